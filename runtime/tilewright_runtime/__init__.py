@@ -1,0 +1,24 @@
+"""Loads and runs programs that Tilewright compiled. Needs neither PyTorch nor the compiler."""
+
+from tilewright_runtime.errors import (
+    ArgumentError,
+    CompileError,
+    Error,
+    LoadError,
+    RunError,
+    UsageError,
+)
+from tilewright_runtime.program import Program, load
+from tilewright_runtime.tensors import aligned_empty
+
+__all__ = [
+    "ArgumentError",
+    "CompileError",
+    "Error",
+    "LoadError",
+    "Program",
+    "RunError",
+    "UsageError",
+    "aligned_empty",
+    "load",
+]

@@ -1,0 +1,65 @@
+"""IREE's CPU devices, shared among all the programs of a process."""
+
+import ctypes
+import os
+import threading
+from functools import cache
+from typing import Any
+
+from iree.runtime import _binding as hal
+
+# Objects that are alive at exit on purpose would be reported as leaks.
+hal.disable_leak_checker()
+
+# IREE would size a worker's scratch by the L2 cache that it detects, which may be smaller than
+# the one that the program was built for.
+_WORKER_SCRATCH_BYTES = 2 << 20
+# Freed results are kept for the next call, since fresh pages cost more than a cheap kernel does.
+# The fields are: the largest block, the total, and the number of blocks.
+_RESULT_CACHE = "caching:*=256mib;256mib;16"
+_IREE_DEFAULT_FLAGS = ("--task_topology_max_group_count=64", "--task_worker_local_memory=0")
+
+_flags_lock = threading.Lock()
+
+
+def usable_cpus() -> frozenset[int]:
+    """The CPUs that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+@cache
+def vm_instance() -> Any:
+    return _immortal(hal.VmInstance())
+
+
+@cache
+def inline_device() -> Any:
+    """Runs kernels on the calling thread."""
+    return _immortal(hal.create_hal_driver("local-sync").create_default_device([_RESULT_CACHE]))
+
+
+def threaded_device(threads: int) -> Any:
+    """Runs kernels on a pool of at most `threads` workers, within the process's affinity."""
+    with _flags_lock:
+        return _threaded_device(threads, usable_cpus())
+
+
+@cache
+def _threaded_device(threads: int, _cpus: frozenset[int]) -> Any:
+    # The flags are process-wide and a driver reads them once, when it is created.
+    hal.parse_flags(
+        f"--task_topology_max_group_count={threads}",
+        f"--task_worker_local_memory={_WORKER_SCRATCH_BYTES}",
+    )
+    try:
+        return _immortal(hal.create_hal_driver("local-task").create_default_device())
+    finally:
+        hal.parse_flags(*_IREE_DEFAULT_FLAGS)
+
+
+def _immortal(owner: Any) -> Any:
+    """Results point into their device's allocator, and may be freed after it at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    return owner

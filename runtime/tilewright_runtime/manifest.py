@@ -1,0 +1,84 @@
+"""The description of a program that its file carries as `manifest.json`."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from tilewright_runtime.errors import LoadError
+from tilewright_runtime.signature import Signature
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    """The CPU that the code was built for, and the LLVM features that it may use."""
+
+    cpu: str
+    architecture: str
+    features: list[str]
+
+
+@dataclass(frozen=True)
+class DispatchInfo:
+    """One launch of a kernel, in program order."""
+
+    name: str
+    generator: str
+    """`tilewright` or `iree`."""
+    reason: str | None
+    """Why IREE generated it."""
+    source: str | None
+    """The user's file and line."""
+    layouts: list[str]
+    schedule: list[str]
+
+
+@dataclass(frozen=True)
+class WeightInfo:
+    """One stored constant."""
+
+    name: str
+    type: str
+    layout: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    signature: Signature
+    target: TargetInfo
+    dispatches: list[DispatchInfo]
+    weights: list[WeightInfo]
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {
+                "format_version": FORMAT_VERSION,
+                "name": self.name,
+                "signature": self.signature.to_json(),
+                "target": asdict(self.target),
+                "dispatches": [asdict(dispatch) for dispatch in self.dispatches],
+                "weights": [asdict(weight) for weight in self.weights],
+            },
+            indent=2,
+        )
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Manifest":
+        try:
+            data = json.loads(text)
+            if data["format_version"] > FORMAT_VERSION:
+                raise LoadError(
+                    f"it has format version {data['format_version']}, and this runtime reads up "
+                    f"to {FORMAT_VERSION}; upgrade Tilewright"
+                )
+            return Manifest(
+                name=data["name"],
+                signature=Signature.from_json(data["signature"]),
+                target=TargetInfo(**data["target"]),
+                dispatches=[DispatchInfo(**dispatch) for dispatch in data["dispatches"]],
+                weights=[WeightInfo(**weight) for weight in data["weights"]],
+            )
+        except (ValueError, KeyError, TypeError) as error:
+            raise LoadError(f"its manifest is malformed ({error!r})") from error

@@ -1,0 +1,130 @@
+"""What a program takes and returns, and the check of a call against it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright_runtime import sizes, trees
+from tilewright_runtime.dtypes import DTYPES, DType, find_dtype
+from tilewright_runtime.errors import ArgumentError
+
+Size = int | str | None
+"""A fixed size, a formula over named dimensions, or None for any size."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor at the program's boundary."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Size, ...]
+
+    def __str__(self) -> str:
+        return describe_tensor(self.dtype, self.shape)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "dtype": self.dtype.name, "shape": list(self.shape)}
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "TensorSpec":
+        return TensorSpec(data["name"], DTYPES[data["dtype"]], tuple(data["shape"]))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The tensors of the entry point, and how Python callers nest them (see `trees`)."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    positional: tuple[trees.Tree, ...]
+    result: trees.Tree
+    keywords: Mapping[str, trees.Tree] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)
+    """The inclusive bounds of those named dimensions that have any."""
+
+    def __str__(self) -> str:
+        inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)
+        return f"({inputs}) -> ({', '.join(map(str, self.outputs))})"
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The tensors among a Python call's arguments, in the entry point's order."""
+        tensors = list(trees.flatten({"dict": self.keywords.items()}, kwargs, "kwargs"))
+        self._check_count(len(self.positional), len(args))
+        return [*trees.flatten({"tuple": self.positional}, args, "args"), *tensors]
+
+    def check(self, tensors: Sequence[Any]) -> None:
+        """Raises ArgumentError unless the tensors have the right number, types and shapes."""
+        self._check_count(len(self.inputs), len(tensors))
+        known: dict[str, int] = {}
+        origins: dict[str, str] = {}
+        # A formula may use a name that only a later argument gives.
+        formulas: list[tuple[str, int, str]] = []
+        for position, (spec, tensor) in enumerate(zip(self.inputs, tensors, strict=True)):
+            where = f"argument {position} ({spec.name})"
+            _check_fixed_parts(spec, tensor, where)
+            for axis, (wanted, size) in enumerate(zip(spec.shape, tensor.shape, strict=True)):
+                if isinstance(wanted, str):
+                    formulas.append((wanted, size, f"dimension {axis} of {where}"))
+        for formula, size, where in sorted(formulas, key=lambda use: not use[0].isidentifier()):
+            known |= sizes.solve(formula, size, known)
+            origin = origins.setdefault(formula, where)
+            wanted = sizes.evaluate(formula, known)
+            if wanted is not None and wanted != size:
+                rule = f"equal {origin}" if origin != where else f"be {formula}"
+                raise ArgumentError(f"{where} is {size}, but must {rule}, which is {wanted}")
+        for name, value in known.items():
+            low, high = self.ranges.get(name, (0, None))
+            if value < low or (high is not None and value > high):
+                bounds = f"at least {low}" if high is None else f"between {low} and {high}"
+                raise ArgumentError(f"{origins.get(name, name)} is {value}, but must be {bounds}")
+
+    def _check_count(self, wanted: int, got: int) -> None:
+        if wanted != got:
+            noun = "argument" if wanted == 1 else "arguments"
+            raise ArgumentError(f"expected {wanted} {noun}, got {got}; the signature is {self}")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "inputs": [spec.to_json() for spec in self.inputs],
+            "outputs": [spec.to_json() for spec in self.outputs],
+            "positional": list(self.positional),
+            "keywords": dict(self.keywords),
+            "result": self.result,
+            "ranges": dict(self.ranges),
+        }
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "Signature":
+        return Signature(
+            inputs=tuple(map(TensorSpec.from_json, data["inputs"])),
+            outputs=tuple(map(TensorSpec.from_json, data["outputs"])),
+            positional=tuple(data["positional"]),
+            keywords=data["keywords"],
+            result=data["result"],
+            ranges={name: (low, high) for name, (low, high) in data["ranges"].items()},
+        )
+
+
+def describe_tensor(dtype: object, shape: Sequence[Size]) -> str:
+    """Spells a tensor type as `f32[batch,?,3200]`."""
+    return f"{dtype}[{','.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def _check_fixed_parts(spec: TensorSpec, tensor: Any, where: str) -> None:
+    if not hasattr(tensor, "shape") or not hasattr(tensor, "dtype"):
+        raise ArgumentError(
+            f"{where} must be a numpy array or a torch tensor, got {type(tensor).__name__}"
+        )
+    dtype, shape = find_dtype(tensor.dtype), tensor.shape
+    detail = f"expected {spec}, got {describe_tensor(dtype or tensor.dtype, shape)}"
+    if dtype != spec.dtype:
+        got = dtype.numpy if dtype else tensor.dtype
+        raise ArgumentError(
+            f"{where} has the wrong dtype: {detail}; convert it from {got} to {spec.dtype.numpy}"
+        )
+    if len(shape) != len(spec.shape):
+        raise ArgumentError(f"{where} has rank {len(shape)}, not {len(spec.shape)}: {detail}")
+    for axis, (wanted, size) in enumerate(zip(spec.shape, shape, strict=True)):
+        if isinstance(wanted, int) and wanted != size:
+            raise ArgumentError(f"{where} has the wrong shape in dimension {axis}: {detail}")

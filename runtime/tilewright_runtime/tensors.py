@@ -1,0 +1,96 @@
+"""Passing numpy arrays and torch tensors to and from a device, without a copy where possible."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from iree.runtime import _binding as hal
+from numpy.typing import DTypeLike
+
+from tilewright_runtime.dtypes import DType
+from tilewright_runtime.errors import ArgumentError
+
+ALIGNMENT = 64
+"""What kernels assume of every buffer, in bytes."""
+
+# Copying an array of this size takes no longer than asking numpy for its address.
+_ALWAYS_COPY_BYTES = 16 << 10
+_MEMORY = int(hal.MemoryType.DEVICE_LOCAL) | int(hal.MemoryType.HOST_VISIBLE)
+_USAGE = int(hal.BufferUsage.DEFAULT) | int(hal.BufferUsage.MAPPING)
+_DLPACK_CPU = 1
+
+
+def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Like `numpy.empty`, but aligned so that a program can read the array in place."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    storage = np.empty(size + ALIGNMENT, np.uint8)
+    start = -storage.ctypes.data % ALIGNMENT
+    return storage[start : start + size].view(dtype).reshape(shape)
+
+
+def is_torch(value: object) -> bool:
+    """Never imports torch: a caller who holds a tensor has imported it already."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def from_numpy(device: Any, array: Any, dtype: DType) -> Any:
+    if array.dtype != dtype.numpy:
+        array = array.astype(dtype.numpy)  # only the byte order can differ
+    if array.size == 0:
+        return _empty(device, array.shape, dtype)
+    if array.nbytes <= _ALWAYS_COPY_BYTES:
+        buffer = device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, device, array.tobytes())
+    else:
+        buffer = device.allocator.import_host_allocation(_aligned_bytes(array), _MEMORY, _USAGE)
+    return hal.HalBufferView(buffer, array.shape, dtype.hal)
+
+
+def from_torch(device: Any, tensor: Any, dtype: DType) -> Any:
+    torch = sys.modules["torch"]
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
+        raise ArgumentError(
+            f"arguments must be dense tensors on the CPU, got {tensor.layout} on {tensor.device}"
+        )
+    if not tensor.numel():
+        return _empty(device, tensor.shape, dtype)  # IREE's DLPack import crashes on these
+    if tensor.data_ptr() % ALIGNMENT or not tensor.is_contiguous() or tensor.is_neg():
+        tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+    return device.from_dlpack_capsule(torch._C._to_dlpack(tensor))
+
+
+def to_numpy(view: Any, dtype: DType) -> np.ndarray:
+    if not view.byte_length:
+        return np.empty(view.shape, dtype.numpy)
+    return np.ndarray(view.shape, dtype.numpy, view.map())
+
+
+def to_torch(device: Any, view: Any, dtype: DType) -> Any:
+    torch = sys.modules["torch"]
+    if not view.byte_length:
+        return torch.empty(view.shape, dtype=getattr(torch, dtype.numpy.name))
+    if view.element_type != dtype.hal:  # MLIR's integers have no sign
+        view = hal.HalBufferView(view.get_buffer(), view.shape, dtype.hal)
+    return torch._C._from_dlpack(device.create_dlpack_capsule(view, _DLPACK_CPU, 0))
+
+
+def _empty(device: Any, shape: Sequence[int], dtype: DType) -> Any:
+    buffer = device.allocator.allocate_buffer(_MEMORY, _USAGE, ALIGNMENT)
+    return hal.HalBufferView(buffer, shape, dtype.hal)
+
+
+def _aligned_bytes(array: np.ndarray) -> Any:
+    """A writable buffer over the array, as IREE demands even of memory that it only reads."""
+    address = array.ctypes.data
+    if address % ALIGNMENT or not array.flags.c_contiguous:
+        copy = aligned_empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy.reshape(-1).view(np.uint8)
+    if array.flags.writeable:
+        return np.asarray(array).reshape(-1).view(np.uint8)
+    alias: Any = (ctypes.c_uint8 * array.nbytes).from_address(address)
+    alias.owner = array
+    return alias
