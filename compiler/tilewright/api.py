@@ -1,0 +1,72 @@
+"""`tilewright.compile`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tilewright import pipeline
+from tilewright.frontend.sources import import_file, import_model
+from tilewright.options import Options
+from tilewright_runtime import Program, UsageError
+from tilewright_runtime.artifact import Artifact
+
+
+def compile(
+    model: Callable[..., Any] | str | os.PathLike[str] | Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str = "host",
+    precision: str = "exact",
+    weights: str | None = None,
+    tuning: str | os.PathLike[str] | None = None,
+    *,
+    threads: int | None = None,
+    dump_dir: str | os.PathLike[str] | None = None,
+    print_ir_after_all: bool = False,
+    print_ir_after: Iterable[str] = (),
+) -> Program:
+    """Compiles a model for inference and returns it ready to call or save.
+
+    Args:
+        model: A function, an `nn.Module`, an `ExportedProgram`, or the path of a .pt2 or .mlir file.
+        args: Example arguments of a function or module. Only shapes and dtypes of tensors count.
+        kwargs: Its example keyword arguments.
+        dynamic_shapes: As for `torch.export`, with an entry for each argument.
+        target: `host`, or a name that `tilewright targets` lists.
+        precision: Only "exact" is supported.
+        weights: Only None, which keeps each weight in its own type, is supported.
+        tuning: Only None, the default schedules, is supported.
+        threads: The most workers that the returned program uses.
+        dump_dir: A folder for each stage's IR, the LLVM IR, the assembly and the ELF file.
+        print_ir_after_all: Print the IR to standard error after every pass.
+        print_ir_after: Print it after these passes.
+
+    Raises:
+        UsageError: An option or the example arguments are wrong.
+        CompileError: The model cannot be compiled.
+    """
+    for name, value, supported in (
+        ("precision", precision, "exact"),
+        ("weights", weights, None),
+        ("tuning", tuning, None),
+    ):
+        if value != supported:
+            raise UsageError(f"{name}={value!r} is not supported; the only value is {supported!r}")
+    options = Options(
+        target=target,
+        print_after_all=print_ir_after_all,
+        print_after=(print_ir_after,) if isinstance(print_ir_after, str) else tuple(print_ir_after),
+        dump_dir=None if dump_dir is None else Path(dump_dir),
+    )
+    # The program maps its file, and so outlives the folder.
+    with pipeline.compilation(options), TemporaryDirectory(prefix="tilewright-") as folder:
+        if isinstance(model, str | os.PathLike):
+            unit = import_file(Path(model))
+        else:
+            unit = import_model(model, args, kwargs or {}, dynamic_shapes)
+        output = Path(folder, "program.vmfb")
+        pipeline.build(unit, output, options)
+        return Program(Artifact(output), threads)

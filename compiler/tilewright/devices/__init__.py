@@ -1,0 +1,1 @@
+"""The `devices` stage: where each operation runs."""

@@ -1,0 +1,1 @@
+"""The `dispatch` stage: each product and its epilogue become one function."""

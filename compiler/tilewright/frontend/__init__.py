@@ -1,0 +1,1 @@
+"""The `import` stage: from PyTorch or MLIR text to a module, a signature and weights."""

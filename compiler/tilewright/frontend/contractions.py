@@ -1,0 +1,194 @@
+"""Decomposes every PyTorch product into one operator, `tilewright::contract`.
+
+PyTorch's own decompositions reach `bmm` through broadcasts, copies and dynamic reshapes that hide
+the operands' layouts, and torch-mlir's lowering of `matmul` fails for some ranks. Here each product
+keeps its operands as they are, and its sums stay in f32 until the bias is added.
+"""
+
+import string
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+
+Labels = list[Hashable]
+Term = tuple[Tensor, Labels]
+"""A tensor with a label for each axis."""
+
+_library = torch.library.Library("tilewright", "DEF")
+_library.define("contract(Tensor lhs, Tensor rhs, str equation) -> Tensor")
+
+
+def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+@torch.library.impl("tilewright::contract", "cpu", lib=_library)
+def _contract(lhs: Tensor, rhs: Tensor, equation: str) -> Tensor:
+    """An einsum of two operands in which every label appears in at least two places."""
+    dtype = _sum_dtype(lhs.dtype)
+    return torch.einsum(equation, lhs.to(dtype), rhs.to(dtype)).contiguous()
+
+
+@torch.library.register_fake("tilewright::contract", lib=_library)
+def _contract_shape(lhs: Tensor, rhs: Tensor, equation: str) -> Tensor:
+    inputs, output = equation.split("->")
+    sizes = dict(zip(inputs.replace(",", ""), [*lhs.shape, *rhs.shape], strict=True))
+    return lhs.new_empty([sizes[label] for label in output], dtype=_sum_dtype(lhs.dtype))
+
+
+def _product(lhs: Term, rhs: Term, output: Labels) -> Tensor:
+    """The unrounded sums of a two-operand einsum, with broadcasting."""
+    if lhs[0].dtype != rhs[0].dtype:
+        raise TypeError(f"a product needs equal dtypes, got {lhs[0].dtype} and {rhs[0].dtype}")
+    dtype = _sum_dtype(lhs[0].dtype)
+    lhs, rhs = _drop_stretched(lhs, rhs), _drop_stretched(rhs, lhs)
+    lhs, rhs = _sum_unless(lhs, [*rhs[1], *output]), _sum_unless(rhs, [*lhs[1], *output])
+    if set(lhs[1]) <= set(output):
+        return _arrange(lhs, output).to(dtype) * _arrange(rhs, output).to(dtype)
+    letters = dict(zip(dict.fromkeys([*lhs[1], *rhs[1]]), string.ascii_letters, strict=False))
+    a, b, c = ("".join(letters[label] for label in each) for each in (lhs[1], rhs[1], output))
+    if lhs[0].dtype != rhs[0].dtype:
+        lhs, rhs = (lhs[0].to(dtype), lhs[1]), (rhs[0].to(dtype), rhs[1])
+    return torch.ops.tilewright.contract(lhs[0], rhs[0], f"{a},{b}->{c}")
+
+
+def _drop_stretched(term: Term, other: Term) -> Term:
+    """Removes the axes of size 1 that broadcast against the other operand."""
+    values, labels = term[0], list(term[1])
+    for axis, label in reversed(list(enumerate(term[1]))):
+        if label in other[1] and statically_known_true(values.shape[axis] == 1):
+            if not statically_known_true(other[0].shape[other[1].index(label)] == 1):
+                values = values.squeeze(axis)
+                del labels[axis]
+    return values, labels
+
+
+def _sum_unless(term: Term, wanted: Labels) -> Term:
+    values, labels = term
+    if axes := [axis for axis, label in enumerate(labels) if label not in wanted]:
+        values = values.sum(axes, dtype=_sum_dtype(values.dtype))
+    return values, [label for label in labels if label in wanted]
+
+
+def _arrange(term: Term, output: Labels) -> Tensor:
+    """Orders the axes as in `output`, with size 1 for each label that the term lacks."""
+    values, labels = term
+    values = values.permute([labels.index(label) for label in output if label in labels])
+    for axis, label in enumerate(output):
+        if label not in labels:
+            values = values.unsqueeze(axis)
+    return values
+
+
+def _take_diagonals(values: Tensor, labels: Labels) -> Term:
+    for first, label in enumerate(labels):
+        if label in labels[first + 1 :]:
+            second = labels.index(label, first + 1)
+            rest = [each for axis, each in enumerate(labels) if axis not in (first, second)]
+            return _take_diagonals(values.diagonal(0, first, second), [*rest, label])
+    return values, labels
+
+
+def _trailing(count: int) -> Labels:
+    """Labels for broadcast axes, which line up from the right."""
+    return list(range(count, 0, -1))
+
+
+def _einsum(equation: str, operands: Sequence[Tensor], *, path: list[int] | None = None) -> Tensor:
+    inputs, arrow, written = equation.replace(" ", "").partition("->")
+    specs = inputs.split(",")
+
+    def expand(spec: str, broadcast_axes: int) -> Labels:
+        head, dots, tail = spec.partition("...")
+        return [*head, *(_trailing(broadcast_axes) if dots else []), *tail]
+
+    hidden = [
+        each.dim() - len(s.replace("...", "")) for s, each in zip(specs, operands, strict=True)
+    ]
+    terms = list(map(_take_diagonals, operands, map(expand, specs, hidden)))
+    if not arrow:
+        written = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    output, dtype = expand(written, max(hidden)), operands[0].dtype
+    # Like PyTorch: by opt_einsum's path if there is one, or else from left to right.
+    steps = iter(path or [])
+    while len(terms) > 1:
+        first, second = sorted((next(steps), next(steps))) if path else (0, 1)
+        rhs, lhs = terms.pop(second), terms.pop(first)
+        needed = [*output, *(label for _, labels in terms for label in labels)]
+        kept = [each for each in dict.fromkeys([*lhs[1], *rhs[1]]) if each in needed]
+        kept = kept if terms else output
+        terms.insert(len(terms) if path else 0, (_product(lhs, rhs, kept).to(dtype), kept))
+    return _arrange(_sum_unless(terms[0], output), output).to(dtype)
+
+
+def _matmul_sums(a: Tensor, b: Tensor, b_labels: str = "kn") -> Tensor:
+    def labelled(values: Tensor, matrix: str) -> Term:
+        return values, [*_trailing(values.dim() - 2), *(matrix if values.dim() > 1 else "k")]
+
+    lhs, rhs = labelled(a, "mk"), labelled(b, b_labels)
+    free = [label for label in "mn" if label in [*lhs[1], *rhs[1]]]
+    return _product(lhs, rhs, [*_trailing(max(a.dim(), b.dim()) - 2), *free])
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    return _matmul_sums(a, b).to(a.dtype)
+
+
+def _add_scaled(sums: Tensor, bias: Tensor, beta: Any, alpha: Any) -> Tensor:
+    if alpha != 1:
+        sums = sums * alpha
+    if beta != 0:  # and if it is zero, a NaN in the bias is ignored
+        addend = bias.to(sums.dtype)
+        sums = sums + (addend if beta == 1 else addend * beta)
+    return sums
+
+
+def _linear(a: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    sums = _matmul_sums(a, weight, "nk")
+    return (sums if bias is None else _add_scaled(sums, bias, 1, 1)).to(a.dtype)
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return _add_scaled(_matmul_sums(a, b), bias, beta, alpha).to(a.dtype)
+
+
+def _addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    sums = _product((a, list("bmk")), (b, list("bkn")), list("mn"))
+    return _add_scaled(sums, bias, beta, alpha).to(a.dtype)
+
+
+def _tensordot(a: Tensor, b: Tensor, a_axes: list[int], b_axes: list[int]) -> Tensor:
+    def labelled(values: Tensor, side: str, axes: list[int]) -> Term:
+        summed: dict[int, Hashable] = {axis % values.dim(): pair for pair, axis in enumerate(axes)}
+        return values, [summed.get(axis, (side, axis)) for axis in range(values.dim())]
+
+    lhs, rhs = labelled(a, "a", a_axes), labelled(b, "b", b_axes)
+    output: Labels = [label for label in [*lhs[1], *rhs[1]] if isinstance(label, tuple)]
+    return _product(lhs, rhs, output).to(a.dtype)
+
+
+def _inner(a: Tensor, b: Tensor) -> Tensor:
+    return _tensordot(a, b, [-1], [-1]) if a.dim() and b.dim() else a * b
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
+    aten.addbmm.default: _addbmm,
+    aten.addmm.default: _addmm,
+    aten.addmv.default: _addmm,
+    aten.baddbmm.default: _addmm,
+    aten.bmm.default: _matmul,
+    aten.dot.default: _matmul,
+    aten.einsum.default: _einsum,
+    aten.inner.default: _inner,
+    aten.linalg_matmul.default: _matmul,
+    aten.linear.default: _linear,
+    aten.matmul.default: _matmul,
+    aten.mm.default: _matmul,
+    aten.mv.default: _matmul,
+    aten.tensordot.default: _tensordot,
+}

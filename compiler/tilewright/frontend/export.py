@@ -1,0 +1,122 @@
+"""Tracing a function or a module with `torch.export`, and reading a saved trace."""
+
+import contextlib
+import inspect
+import logging
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.export import ExportedProgram
+
+import tilewright
+from tilewright_runtime import CompileError, Error, UsageError
+
+_LIBRARIES = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, tilewright))
+_MAX_LINES = 6
+
+
+def export(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    try:
+        signature = inspect.signature(getattr(model, "forward", model))
+        signature.bind(*args, **kwargs)
+    except ValueError:  # a built-in, such as torch.matmul
+        signature = inspect.Signature()
+    except TypeError as error:
+        raise UsageError(
+            f"{model_name(model)} cannot be called with {len(args)} example inputs: {error}"
+        ) from error
+    if not isinstance(model, torch.nn.Module):
+        model = _as_module(model, signature, len(args), list(kwargs))
+    with tracing("torch.export cannot trace the model"):
+        return torch.export.export(model, tuple(args), dict(kwargs), dynamic_shapes=dynamic_shapes)
+
+
+def load_exported(path: Path) -> ExportedProgram:
+    try:
+        with _quiet(), path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as error:
+        raise CompileError(
+            f"{path} is not a program saved by torch.export.save: {_summary(error)}"
+        ) from error
+
+
+def model_name(model: object) -> str:
+    return getattr(model, "__name__", type(model).__name__)
+
+
+@contextlib.contextmanager
+def tracing(failure: str) -> Iterator[None]:
+    """Traces for inference, records the user's lines, and shortens what PyTorch raises."""
+    # Export keeps only frames named `forward`, which loses every line of a plain function.
+    keep_user_frames = mock.patch.object(
+        torch.fx.proxy.TracerBase, "_filter_traceback_frames", _model_frames
+    )
+    try:
+        with torch.no_grad(), _quiet(), keep_user_frames:
+            yield
+    except Error:
+        raise
+    except Exception as error:
+        frames = _user_frames(traceback.extract_tb(error.__traceback__))
+        place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+        raise CompileError(f"{place}{failure}: {_summary(error)}") from error
+
+
+def _as_module(
+    function: Callable[..., Any], signature: inspect.Signature, count: int, keywords: list[str]
+) -> torch.nn.Module:
+    """A module with one named parameter for each argument, as `dynamic_shapes` expects."""
+    plain = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    names = [name for name, each in signature.parameters.items() if each.kind <= plain][:count]
+    names += [f"arg{position}" for position in range(len(names), count)]
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    parameters = [inspect.Parameter(name, plain) for name in [*names, *keywords]]
+    forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    module = torch.nn.Module()
+    module.forward = forward
+    return module
+
+
+def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
+    entry = max((i for i, frame in enumerate(stack) if frame.filename == __file__), default=0)
+    first_forward = next((i for i, frame in enumerate(stack) if frame.name == "forward"), entry)
+    return traceback.StackSummary.from_list(_user_frames(stack[max(entry, first_forward) :]))
+
+
+def _user_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    return [
+        frame
+        for frame in frames
+        if not frame.filename.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen"))
+        and frame.filename != contextlib.__file__
+    ]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch logs a traceback before it raises, and warns about its own internals."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings("ignore", module=r"torch\.")
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def _summary(error: Exception) -> str:
+    paragraph = str(error).strip().split("\n\n")[0]
+    return "\n".join(paragraph.splitlines()[:_MAX_LINES]) or type(error).__name__

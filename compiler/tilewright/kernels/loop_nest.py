@@ -1,0 +1,193 @@
+"""The contraction kernel: one job's loops, from the batch down to the register tile.
+
+for each block of K:
+    stage the blocks of the two operands, if the path says so
+    for each tile of rows:
+        for each tile of columns:
+            multiply, and add to the tile's sums in the scratch
+            after the last block of K, apply the epilogue and store
+"""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.kernels import partition
+from tilewright.kernels.blocks import Block, Span
+from tilewright.kernels.epilogue import finish_tile
+from tilewright.kernels.executable import Bindings, allocate_scratch
+from tilewright.kernels.group import Group
+from tilewright.kernels.layouts import ONE, Dimension, Extent
+from tilewright.kernels.matrix import Matrix
+from tilewright.kernels.prefetch import Lookahead, look_ahead
+from tilewright.kernels.staging import StagingArea
+from tilewright.kernels.tiles import UNROLL, Tile
+from tilewright.mlir import emit, ir
+from tilewright.mlir.emit import Index
+from tilewright.targets import VectorUnit
+from tilewright.tiling.schedule import PANEL, Access, Form, Path
+
+
+def emit_contraction(group: Group, bindings: Bindings, unit: VectorUnit) -> None:
+    paths = group.product.schedule.paths
+    batch, rows, columns = (size.evaluate(bindings.sizes) for size in group.sizes)
+    scratch, base = allocate_scratch(max(sum(_scratch_parts(group, path)) for path in paths))
+
+    def run(path: Path) -> None:
+        job = partition.current_job(path, (batch, rows, columns))
+        for index in emit.loop(job.batch.start, job.batch.end):
+            _Job(
+                group, bindings, unit, path, scratch, base, index, job.rows, job.columns
+            ).generate()
+
+    by_limit = {path.max_rows or sys.maxsize: path for path in paths}
+    for _ in emit.when(partition.is_job()):
+        emit.specialize(rows, list(by_limit), lambda limit: run(by_limit[limit]))
+
+
+def _is_one_pass(group: Group, path: Path) -> bool:
+    """Whether one block covers K, so that no sums outlive their tile."""
+    return group.depth.static is not None and group.depth.static <= path.kc
+
+
+def _scratch_parts(group: Group, path: Path) -> list[int]:
+    """The f32 elements for the sums and the two staged blocks, each in whole cache lines."""
+    sums = path.mr * path.nr if _is_one_pass(group, path) else path.mc * path.nc
+    staged = [
+        StagingArea.size(rows, path.kc) if access is Access.STAGED else 0
+        for access, rows in ((path.lhs, path.mc), (path.rhs, path.nc))
+    ]
+    return [math.ceil(size / PANEL) * PANEL for size in (sums, *staged)]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One block of one matrix of the result."""
+
+    group: Group
+    bindings: Bindings
+    unit: VectorUnit
+    path: Path
+    scratch: ir.Value
+    base: Index
+    batch: Index
+    rows: Span
+    columns: Span
+
+    def generate(self) -> None:
+        group, kc, sizes = self.group, self.path.kc, self.bindings.sizes
+        lhs, rhs = (
+            Matrix.of(self.bindings.tensors[operand.value], layout, self.batch, sizes)
+            for operand, layout in ((group.product.lhs, group.lhs), (group.product.rhs, group.rhs))
+        )
+        total = group.depth.evaluate(sizes)
+        # An empty K still needs one pass, to store the epilogue of zero.
+        for start in emit.loop(0, total.max(1), kc):
+            depth = Span(start, (total - start).min(kc))
+            is_last = total <= start + kc
+            self._multiply(Block(lhs, self.rows, depth), Block(rhs, self.columns, depth), is_last)
+
+    def _multiply(self, lhs: Block, rhs: Block, is_last: emit.Condition) -> None:
+        path, depth = self.path, lhs.depth
+        left, right = self._stage(lhs, rhs)
+        following = Span(emit.select(is_last, 0, depth.end), Index(path.kc))
+        steps_per_row = self.columns.length.ceildiv(path.nr) * depth.length
+        block_ahead = self._next_blocks(lhs, rhs, following, is_last, steps_per_row)
+        for row, height in emit.blocks(self.rows.length, path.mr):
+            ahead = [each.after(row // path.mr * steps_per_row) for each in block_ahead]
+            ahead += self._next_rows(lhs, row, following, steps_per_row)
+            for column, width in emit.blocks(self.columns.length, path.nr):
+                tile = Tile(
+                    left.part(row, height),
+                    right.part(column, width),
+                    self._sums(row, column),
+                    is_first=depth.start.equals(0),
+                    depth_unit=math.gcd(self.group.depth.factor, path.kc),
+                    unit=self.unit,
+                )
+                self._run(tile, [each.after(column // path.nr * depth.length) for each in ahead])
+                rows, columns = self.rows.part(row, height), self.columns.part(column, width)
+                for _ in emit.when(is_last):
+                    lanes = self.unit.lanes
+                    finish_tile(
+                        self.group, self.bindings, self.batch, tile.sums, rows, columns, lanes
+                    )
+
+    def _stage(self, lhs: Block, rhs: Block) -> tuple[Block, Block]:
+        path, lanes = self.path, self.unit.lanes
+        sums_size, lhs_size, _ = _scratch_parts(self.group, path)
+        if path.lhs is Access.STAGED:
+            area = StagingArea(self.scratch, self.base + sums_size, path.mc, path.kc, lanes)
+            across = path.form is Form.OUTER and lhs.matrix.rows.is_contiguous(path.mr)
+            lhs = area.as_panels(lhs, path.mr) if across else area.as_rows(lhs)
+        if path.rhs is Access.STAGED:
+            start = self.base + (sums_size + lhs_size)
+            rhs = StagingArea(self.scratch, start, path.nc, path.kc, lanes).as_panels(rhs, path.nr)
+        return lhs, rhs
+
+    def _sums(self, row: Index, column: Index) -> Matrix:
+        mr, nr, start = self.path.mr, self.path.nr, self.base
+        if not _is_one_pass(self.group, self.path):
+            start += row * self.path.nc + column * mr
+        rows, columns = [(Extent(mr), Extent(nr))], [(Extent(nr), ONE)]
+        return Matrix(self.scratch, start, Dimension.over(rows), Dimension.over(columns), {})
+
+    def _run(self, tile: Tile, ahead: Sequence[Lookahead]) -> None:
+        """Each size that a tile can have at the matrix's edge gets a loop of its own."""
+        path, lanes = self.path, self.unit.lanes
+        _, rows, columns = (size.static for size in self.group.sizes)
+        heights = range(1, path.mr + 1) if rows is None else _tile_sizes(rows, path.mr)
+        if path.form is Form.DOT:
+            emit.specialize(tile.lhs.rows.length, heights, tile.dot_products)
+            return
+        full = path.nr // lanes
+        # With a dynamic N the block is staged, and a tile may safely run past its edge.
+        widths = [full] if columns is None else _tile_sizes(math.ceil(columns / lanes), full)
+        used = tile.rhs.rows.length.ceildiv(lanes)
+
+        def of_height(height: int) -> None:
+            emit.specialize(
+                used, widths, lambda width: tile.outer_products(height, width, ahead, self._streams)
+            )
+
+        emit.specialize(tile.lhs.rows.length, heights, of_height)
+
+    @property
+    def _streams(self) -> bool:
+        """Whether a single tile of rows reads packed panels, so that nothing is read twice."""
+        in_place = self.path.rhs is Access.IN_PLACE and self.group.rhs.rows.is_tiled
+        return in_place and self.path.mc == self.path.mr
+
+    def _next_blocks(
+        self, lhs: Block, rhs: Block, depth: Span, is_last: emit.Condition, steps_per_row: Index
+    ) -> list[Lookahead]:
+        """What is staged or streamed next; after the end of K, that is the next job's start."""
+        path = self.path
+        if path.form is Form.DOT or self._streams:
+            return []
+        steps = self.rows.length.ceildiv(path.mr) * steps_per_row
+        row_tiles = 1 if path.max_rows else path.mc // path.mr
+        rounds = row_tiles * (path.nc // path.nr) * (path.kc // UNROLL)
+        columns = Span(emit.select(is_last, self.columns.end, self.columns.start), rhs.rows.length)
+        ahead = look_ahead(Block(rhs.matrix, columns, depth), (path.nc, path.kc), steps, rounds)
+        if path.lhs is Access.STAGED:
+            ahead += look_ahead(
+                Block(lhs.matrix, lhs.rows, depth), (path.mc, path.kc), steps, rounds
+            )
+        return ahead
+
+    def _next_rows(self, lhs: Block, row: Index, following: Span, steps: Index) -> list[Lookahead]:
+        """The next tile of a left-hand side that is read in place and is too large for L2."""
+        path = self.path
+        if path.lhs is Access.STAGED or path.max_rows or path.mc == path.mr:
+            return []
+        wraps = self.rows.length <= row + path.mr
+        rows = Span(self.rows.start + emit.select(wraps, 0, row + path.mr), Index(path.mr))
+        depth = Span(emit.select(wraps, following.start, lhs.depth.start), following.length)
+        rounds = (path.nc // path.nr) * (path.kc // UNROLL)
+        return look_ahead(Block(lhs.matrix, rows, depth), (path.mr, path.kc), steps, rounds)
+
+
+def _tile_sizes(extent: int, tile: int) -> list[int]:
+    return sorted({min(extent, tile), extent % tile or tile})

@@ -1,0 +1,79 @@
+"""Divides a contraction into jobs, at run time and for the workers that the device really has.
+
+The workgroup count is the number of parts along N, M and the batch. A job finds its share from
+that count alone, so the host and the kernel cannot disagree.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewright.kernels.blocks import Span
+from tilewright.mlir import emit, hal
+from tilewright.mlir.emit import Index
+from tilewright.tiling.schedule import Path, Schedule
+
+# An IREE worker claims eight workgroups at a time, which would leave the others idle at the end.
+# So only every eighth workgroup is a job, and the rest return at once.
+_SPACING = 8
+# Enough that a worker which wakes late or shares its core costs a small part of the call.
+_JOBS_PER_WORKER = 8
+# Beyond this, a job loops over several small matrices. IREE counts workgroups along z in 16 bits.
+_BATCH_JOBS_PER_WORKER = 64
+_MAX_BATCH_JOBS = 0xFFFF
+
+Sizes = tuple[Index, Index, Index]
+"""Batch, M and N."""
+
+
+def count_workgroups(schedule: Schedule, sizes: Sizes, workers: Index) -> list[Index]:
+    batch, rows, columns = sizes
+
+    def of_path(field: Callable[[Path], int]) -> Index:
+        *bounded, last = schedule.paths
+        chosen = Index(field(last))
+        for path in reversed(bounded):
+            chosen = emit.select(rows <= (path.max_rows or 0), field(path), chosen)
+        return chosen
+
+    def parts(needed: Index, others: Index, tiles: Index) -> Index:
+        """At least `needed`, and enough to make up the wanted jobs with the `others`."""
+        return needed.max(wanted.ceildiv(others.max(1))).min(tiles)
+
+    wanted = emit.select(workers <= 1, 1, workers * _JOBS_PER_WORKER)
+    along_batch = batch.min(workers * _BATCH_JOBS_PER_WORKER).min(_MAX_BATCH_JOBS)
+    along_m = rows.ceildiv(of_path(lambda path: path.mc))
+    # Columns are split first, since splitting rows would stage the right-hand side again.
+    along_n = parts(
+        columns.ceildiv(of_path(lambda path: path.nc)),
+        along_batch * along_m,
+        columns.ceildiv(of_path(lambda path: path.nr)),
+    )
+    along_m = parts(along_m, along_batch * along_n, rows.ceildiv(of_path(lambda path: path.mr)))
+    return [along_n * _SPACING, along_m, along_batch]
+
+
+def is_job() -> emit.Condition:
+    return (Index(hal.interface_workgroup_id(0)) % _SPACING).equals(0)
+
+
+@dataclass(frozen=True)
+class Job:
+    batch: Span
+    rows: Span
+    columns: Span
+
+
+def current_job(path: Path, sizes: Sizes) -> Job:
+    """Whole tiles, shared out as evenly as they can be."""
+
+    def share(axis: int, extent: Index, tile: int, spacing: int = 1) -> Span:
+        tiles = extent.ceildiv(tile)
+        if tiles.static == 1:
+            return Span(Index(0), extent)
+        part = Index(hal.interface_workgroup_id(axis)) // spacing
+        parts = Index(hal.interface_workgroup_count(axis)) // spacing
+        start, end = (each * tiles // parts * tile for each in (part, part + 1))
+        return Span(start, end.min(extent) - start)
+
+    batch, rows, columns = sizes
+    return Job(share(2, batch, 1), share(1, rows, path.mr), share(0, columns, path.nr, _SPACING))

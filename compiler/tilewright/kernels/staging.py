@@ -1,0 +1,93 @@
+"""Packs and widens one block of an operand into the worker's scratch.
+
+This is where a dispatch's `linalg.pack` happens: a cache-sized block at a time, and never for the
+whole tensor.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.kernels import vectors
+from tilewright.kernels.blocks import Block, Span
+from tilewright.kernels.layouts import ONE, Dimension, Extent, Layout
+from tilewright.kernels.matrix import Matrix, Run, runs
+from tilewright.mlir import emit, ir
+from tilewright.mlir.emit import Index
+from tilewright.tiling.schedule import PANEL
+
+
+@dataclass(frozen=True)
+class StagingArea:
+    """Room for `rows` by `depth` elements, at `base` in the scratch."""
+
+    scratch: ir.Value
+    base: Index
+    rows: int
+    depth: int
+    lanes: int
+
+    @staticmethod
+    def size(rows: int, depth: int) -> int:
+        return rows * _row_stride(depth)
+
+    def as_rows(self, block: Block) -> Block:
+        """Copies the block so that each row is contiguous along K."""
+        rows = Dimension.over([(Extent(self.rows), Extent(_row_stride(self.depth)))])
+        columns = Dimension.over([(Extent(self.depth), ONE)])
+        staged = Matrix(self.scratch, self.base, rows, columns, {})
+        source, depth = block.matrix, block.depth
+        for row in emit.loop(0, block.rows.length):
+            reader, writer = source.row(block.rows.start + row), staged.row(row)
+            for run in runs(depth.start, depth.length, self.lanes, source.is_ragged(self.lanes)):
+                writer.store(Run(run.start - depth.start, self.lanes), reader.load_f32(run))
+        return _from_origin(staged, block)
+
+    def as_panels(self, block: Block, width: int) -> Block:
+        """Copies the block so that the `width` rows of a tile are neighbours at each step of K."""
+        layout = Layout.panels(Extent(self.rows // width), Extent(self.depth), width)
+        staged = Matrix(self.scratch, self.base, layout.rows, layout.columns, {})
+        source = block.matrix
+        if width % self.lanes:
+            _copy(block, staged, width)
+        elif source.columns.is_contiguous(self.lanes) and not source.rows.is_tiled:
+            _transpose(block, staged, self.lanes)
+        else:
+            _copy(block, staged, self.lanes)
+        return _from_origin(staged, block)
+
+
+def _row_stride(depth: int) -> int:
+    """An odd number of cache lines, so that rows fall into different sets of the cache."""
+    return (depth // PANEL | 1) * PANEL
+
+
+def _from_origin(staged: Matrix, block: Block) -> Block:
+    return Block(staged, Span(Index(0), block.rows.length), Span(Index(0), block.depth.length))
+
+
+def _copy(block: Block, staged: Matrix, width: int) -> None:
+    """Moves vectors that run across the rows, in the order in which the source holds them."""
+    source, target, rows = block.matrix.transposed, staged.transposed, block.rows
+
+    def move(step: Index, run: Run) -> None:
+        values = source.row(block.depth.start + step).load_f32(run)
+        target.row(step).store(Run(run.start - rows.start, width), values)
+
+    if source.columns.is_tiled:
+        for row in emit.loop(0, rows.length, width):
+            for step in emit.loop(0, block.depth.length):
+                move(step, Run(rows.start + row, width))
+        return
+    for step in emit.loop(0, block.depth.length):
+        for run in runs(rows.start, rows.length, width, source.is_ragged(width)):
+            move(step, run)
+
+
+def _transpose(block: Block, staged: Matrix, lanes: int) -> None:
+    """Loads squares along K and turns them in registers."""
+    source, target, depth = block.matrix, staged.transposed, block.depth
+    for row in emit.loop(0, block.rows.length, lanes):
+        readers = block.readers(row, lanes)
+        for run in runs(depth.start, depth.length, lanes, source.is_ragged(lanes)):
+            square = vectors.transpose([reader.load_f32(run) for reader in readers])
+            for skip, values in enumerate(square):
+                target.row(run.start - depth.start, skip).store(Run(row, lanes), values)

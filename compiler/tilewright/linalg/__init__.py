@@ -1,0 +1,1 @@
+"""The `linalg` stage: from the torch dialect to linalg on tensors."""

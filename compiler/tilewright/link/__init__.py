@@ -1,0 +1,1 @@
+"""The `link` stage: IREE compiles the other operations, runs LLVM and writes the .vmfb."""

@@ -1,0 +1,60 @@
+"""Lists a program's dispatches once IREE has formed its own, and says why those are not ours."""
+
+from tilewright.kernels.generate_kernels import DESCRIPTION
+from tilewright.mlir import attributes, ir, linalg, ops
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.locations import source_line
+from tilewright.tiling.tile_contractions import DECLINED
+from tilewright_runtime.manifest import DispatchInfo
+
+
+def declined_contractions(module: ir.Operation) -> dict[ir.Location, str]:
+    """By location, which outlives IREE's rewrites where an attribute may not."""
+    marked = [op for op in ops.walk(module) if DECLINED in op.attributes]
+    return {op.location: attributes.get(op, DECLINED) for op in marked}
+
+
+def list_dispatches(module: ir.Operation, declined: dict[ir.Location, str]) -> list[DispatchInfo]:
+    symbols, dispatches = ir.SymbolTable(module), []
+    for dispatch in ops.walk(module, "flow.dispatch"):
+        executable_name, name = dispatch.attributes["entry_points"][0].value
+        executable, source = symbols[executable_name].operation, source_line(dispatch.location)
+        if ours := attributes.get(executable, DESCRIPTION):
+            info = DispatchInfo(name, "tilewright", None, source, ours["layouts"], ours["schedule"])
+        else:
+            sides = [("operand", dispatch.operands), ("result", dispatch.results)]
+            layouts = [
+                f"{side} {value.type}, row-major"
+                for side, values in sides
+                for value in values
+                if isinstance(value.type, ir.ShapedType)
+            ]
+            info = DispatchInfo(name, "iree", _reason(executable, declined), source, layouts, [])
+        dispatches.append(info)
+    return dispatches
+
+
+def _reason(executable: ir.Operation, declined: dict[ir.Location, str]) -> str:
+    work = [
+        op
+        for op in ops.walk(executable)
+        if op.name.startswith(("linalg.", "iree_linalg_ext.")) and op.regions
+    ]
+    for op in work:
+        if contraction := as_contraction(op):
+            obstacle = declined.get(op.location) or contraction.obstacle()
+            return obstacle or "a contraction that only IREE's own passes formed"
+        if op.name.startswith("iree_linalg_ext."):
+            return f"we have no kernel for {op.name.removeprefix('iree_linalg_ext.')}"
+        if linalg.isa_convolution_op(op):
+            return "we have no kernel for convolution or pooling"
+    if any(map(_reduces, work)) or ops.walk(executable, "linalg.softmax"):
+        return "we have no kernel for a reduction that is not a contraction"
+    if work:
+        return "elementwise work that is not the epilogue of a contraction of ours"
+    return "data movement that is not part of a contraction of ours"
+
+
+def _reduces(op: ir.Operation) -> bool:
+    maps = linalg.get_indexing_maps(op)
+    return maps is not None and len(maps[len(maps) - 1].value.results) < maps[0].value.n_dims

@@ -1,0 +1,82 @@
+"""Hands the module to `iree-compile` and adds our manifest to the file that it writes.
+
+IREE runs twice. It first forms dispatches for the operations that we left, which we then list.
+Only the second run, which generates code, sees the values of the weights.
+"""
+
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tilewright import iree_tools, weights
+from tilewright.devices.assign_devices import target_info
+from tilewright.link.dispatches import declined_contractions, list_dispatches
+from tilewright.mlir import attributes, ir
+from tilewright.options import Options
+from tilewright.tiling.pack_weights import LAYOUT
+from tilewright.unit import Unit
+from tilewright_runtime.artifact import add_manifest
+from tilewright_runtime.files import replacing
+from tilewright_runtime.manifest import Manifest, WeightInfo
+from tilewright_runtime.tensors import ALIGNMENT
+
+_FLAGS = (
+    "--iree-input-type=none",
+    # Left alone, IREE computes f64 in f32.
+    "--iree-input-demote-f64-to-f32=false",
+    # The frontend has folded what should be folded, and IREE would compile and run the rest.
+    "--iree-opt-const-eval=false",
+)
+_DUMPED_SUFFIXES = {".ll": ".ll", ".s": ".s", ".o": ".o", ".so": ".elf"}
+
+
+def link(unit: Unit, output: Path, options: Options) -> None:
+    assert unit.signature is not None
+    flags = [*_FLAGS, "--compile-to=flow", "--emit-mlir-bytecode"]
+    formed = iree_tools.transform("iree-compile", unit.module, flags, options)
+    manifest = Manifest(
+        name=unit.name,
+        signature=unit.signature,
+        target=target_info(unit),
+        dispatches=list_dispatches(formed.operation, declined_contractions(unit.op)),
+        weights=_describe_weights(unit),
+    )
+    _embed_weights(formed.operation, unit.weights)
+    with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
+        flags = [*_FLAGS, "--compile-from=flow"]
+        if options.dump_dir:
+            flags += [
+                f"--iree-hal-dump-executable-intermediates-to={folder}",
+                f"--iree-hal-dump-executable-binaries-to={folder}",
+            ]
+        iree_tools.run_tool("iree-compile", formed, flags, draft, options)
+        add_manifest(draft, manifest)
+        if options.dump_dir:
+            _collect_dumps(Path(folder), options.dump_dir, unit.name)
+
+
+def _describe_weights(unit: Unit) -> list[WeightInfo]:
+    return [
+        WeightInfo(
+            name,
+            str(op.attributes["type"].value),
+            attributes.get(op, LAYOUT) or "row-major",
+            unit.weights.values(op).nbytes,
+        )
+        for name, op in weights.declarations(unit.op).items()
+    ]
+
+
+def _embed_weights(module: ir.Operation, table: weights.WeightTable) -> None:
+    for name, op in weights.declarations(module).items():
+        op.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
+            weights.as_bytes(table.values(op)), name, op.attributes["type"].value, ALIGNMENT
+        )
+
+
+def _collect_dumps(folder: Path, dump_dir: Path, name: str) -> None:
+    """IREE links all kernels into one library, whose files get the model's name."""
+    for path in folder.iterdir():
+        if path.suffix in _DUMPED_SUFFIXES:
+            phase = "".join(path.suffixes[:-1])
+            shutil.move(path, dump_dir / f"{name}{phase}{_DUMPED_SUFFIXES[path.suffix]}")

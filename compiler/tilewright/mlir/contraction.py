@@ -1,0 +1,98 @@
+"""Recognizing and building contractions: sums of products of two tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.mlir import arith, ir, ops, tensors
+from tilewright.mlir.emit import Index
+from tilewright.mlir.structured import Axes, Operand, as_structured, convert_float, generic
+
+# Each pair is the sum and the product of one kind of number.
+_RINGS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
+_CASTS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uitofp")
+
+
+@dataclass(frozen=True)
+class Contraction:
+    op: ir.Operation
+    lhs: Operand
+    rhs: Operand
+    init: Operand
+
+    @property
+    def starts_at_zero(self) -> bool:
+        fill = ops.producer(self.init.value, "linalg.fill")
+        constant = fill and ops.producer(fill.operands[0], "arith.constant")
+        return constant is not None and constant.attributes["value"].value == 0
+
+    @property
+    def is_normal(self) -> bool:
+        """Whether it has the form that `normalize-contractions` gives."""
+        sums_in_f32 = isinstance(tensors.element_type(self.init.value), ir.F32Type)
+        return self.op.name == "linalg.generic" and sums_in_f32 and self.starts_at_zero
+
+    def obstacle(self) -> str | None:
+        """Why the kernel generator cannot take this contraction, or None if it can."""
+        operands = (self.lhs, self.rhs, self.init)
+        for each in operands:
+            if not is_summed_in_f32(each.value):
+                element = tensors.element_type(each.value)
+                return f"a contraction of {element}; our kernels take f32, f16 and bf16"
+        for loop in {loop for each in operands for loop in each.loops}:
+            sizes = [each.static_size(loop) for each in operands if loop in each.axes]
+            if len(sizes) == 1 and sizes != [1]:
+                return "a contraction with a dimension that only one of its tensors has"
+            if len(set(sizes)) > 1:
+                return "a contraction with a dimension that is both static and dynamic"
+        return None
+
+
+def is_summed_in_f32(value: ir.Value) -> bool:
+    return isinstance(tensors.element_type(value), ir.F32Type | ir.F16Type | ir.BF16Type)
+
+
+def as_contraction(op: ir.Operation | None) -> Contraction | None:
+    """Matches any linalg op whose body is `sum += widen(a) * widen(b)`."""
+    structured = as_structured(op)
+    if structured is None or len(structured.inputs) != 2 or len(structured.body.arguments) != 3:
+        return None
+    a, b, total = structured.body.arguments
+    add = ops.producer(structured.yielded, *_RINGS)
+    if add is None or total not in list(add.operands):
+        return None
+    term = add.operands[1 if add.operands[0] == total else 0]
+    multiply = ops.producer(term, _RINGS[add.name])
+    if multiply is None or {_before_cast(factor) for factor in multiply.operands} != {a, b}:
+        return None
+    lhs, rhs = structured.inputs
+    if not all(isinstance(each.value.type, ir.RankedTensorType) for each in (lhs, rhs)):
+        return None
+    return Contraction(structured.op, lhs, rhs, structured.init)
+
+
+def contractions(root: ir.Operation) -> Iterator[Contraction]:
+    """The contractions below `root`. The caller may replace each one as it comes."""
+    for op in [op for op in ops.walk(root) if as_contraction(op)]:
+        # An earlier replacement may have changed the operands.
+        if contraction := as_contraction(op):
+            yield contraction
+
+
+def build_contraction(lhs: Operand, rhs: Operand, axes: Axes, element: ir.Type) -> ir.Value:
+    """A sum from zero over the loops that are not among the result's `axes`."""
+    sizes = []
+    for loop in axes:
+        holders = [each for each in (lhs, rhs) if loop is not None and loop in each.axes]
+        sizes.append(holders[0].size(loop) if holders and loop is not None else Index(1))
+
+    def multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+        if isinstance(element, ir.IntegerType):
+            return arith.addi(total, arith.muli(a, b))
+        return arith.addf(total, arith.mulf(convert_float(a, element), convert_float(b, element)))
+
+    return generic([lhs, rhs], Operand(tensors.zeros(sizes, element), axes), multiply_add)
+
+
+def _before_cast(value: ir.Value) -> ir.Value:
+    cast = ops.producer(value, *_CASTS)
+    return value if cast is None else cast.operands[0]

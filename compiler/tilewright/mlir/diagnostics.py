@@ -1,0 +1,40 @@
+"""Short errors from MLIR's long diagnostics."""
+
+import re
+
+from tilewright.mlir import ir
+from tilewright.mlir.locations import source_line
+from tilewright_runtime import CompileError
+
+_MAX_MESSAGE = 300
+_ERROR_LINE = re.compile(r"^(?:(?P<where>.+?:\d+):\d+: )?error: (?P<message>.+)$", re.MULTILINE)
+_TORCH_OP = re.compile(r"\btorch\.(?!operator\b|vtensor\b)(\w+\.[\w.]+)")
+
+
+def compile_error(what: str, error: ir.MLIRError) -> CompileError:
+    """From a failure in this process."""
+    if not error.error_diagnostics:
+        return CompileError(f"{what}: {error.message}")
+    first = error.error_diagnostics[0]
+    return _describe(what, source_line(first.location), first.message)
+
+
+def tool_error(what: str, output: str) -> CompileError | None:
+    """From what one of IREE's tools printed, or None if that holds no diagnostic."""
+    first = _ERROR_LINE.search(output)
+    if first is None:
+        return None
+    where = first["where"] if first["where"] and not first["where"].startswith("<") else None
+    return _describe(what, where, first["message"])
+
+
+def _describe(what: str, where: str | None, message: str) -> CompileError:
+    place = f"{where}: " if where else ""
+    if "legalize" in message and (op := _TORCH_OP.search(message)):
+        return CompileError(
+            f"{place}the operator {op[1]} cannot be compiled, at least with these arguments; "
+            "express it with other operators"
+        )
+    if len(message) > _MAX_MESSAGE:
+        message = message[:_MAX_MESSAGE] + "..."
+    return CompileError(f"{place}{what}: {message}")

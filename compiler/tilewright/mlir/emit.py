@@ -1,0 +1,170 @@
+"""Index arithmetic and control flow that read like Python and emit `arith` and `scf`.
+
+Whatever is known at compile time is folded on the spot, so one piece of generator code serves
+static and dynamic sizes.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from tilewright.mlir import arith, ir, scf
+
+Condition: TypeAlias = bool | ir.Value
+
+
+class Index:
+    """A size or a position: never negative, and either a Python int or an SSA value."""
+
+    def __init__(self, source: IndexLike | ir.Value) -> None:
+        self._source: int | ir.Value = source._source if isinstance(source, Index) else source
+
+    @property
+    def static(self) -> int | None:
+        return self._source if isinstance(self._source, int) else None
+
+    @property
+    def value(self) -> ir.Value:
+        if self.static is None:
+            return self._source
+        return arith.constant(ir.IndexType.get(), self.static)
+
+    def __add__(self, other: IndexLike) -> Index:
+        if self.static == 0:
+            return Index(other)
+        return self._apply(other, operator.add, arith.addi, identity=0)
+
+    def __sub__(self, other: IndexLike) -> Index:
+        return self._apply(other, operator.sub, arith.subi, identity=0)
+
+    def __mul__(self, other: IndexLike) -> Index:
+        if 0 in (self.static, Index(other).static):
+            return Index(0)
+        if self.static == 1:
+            return Index(other)
+        return self._apply(other, operator.mul, arith.muli, identity=1)
+
+    def __floordiv__(self, other: IndexLike) -> Index:
+        if self.static == 0:
+            return self
+        return self._apply(other, operator.floordiv, arith.divui, identity=1)
+
+    def __mod__(self, other: IndexLike) -> Index:
+        if self.static == 0 or Index(other).static == 1:
+            return Index(0)
+        return self._apply(other, operator.mod, arith.remui)
+
+    def ceildiv(self, other: IndexLike) -> Index:
+        return (self + (Index(other) - 1)) // other
+
+    def min(self, other: IndexLike) -> Index:
+        return self._apply(other, min, arith.minui)
+
+    def max(self, other: IndexLike) -> Index:
+        return self._apply(other, max, arith.maxui)
+
+    def __lt__(self, other: IndexLike) -> Condition:
+        return self._compare(other, operator.lt, arith.CmpIPredicate.ult)
+
+    def __le__(self, other: IndexLike) -> Condition:
+        return self._compare(other, operator.le, arith.CmpIPredicate.ule)
+
+    def equals(self, other: IndexLike) -> Condition:
+        return self._compare(other, operator.eq, arith.CmpIPredicate.eq)
+
+    def _apply(
+        self,
+        other: IndexLike,
+        fold: Callable[[int, int], int],
+        build: Callable[[ir.Value, ir.Value], ir.Value],
+        identity: int | None = None,
+    ) -> Index:
+        other = Index(other)
+        if self.static is not None and other.static is not None:
+            return Index(fold(self.static, other.static))
+        if identity is not None and other.static == identity:
+            return self
+        return Index(build(self.value, other.value))
+
+    def _compare(
+        self, other: IndexLike, fold: Callable[[int, int], bool], predicate: arith.CmpIPredicate
+    ) -> Condition:
+        other = Index(other)
+        if self.static is not None and other.static is not None:
+            return fold(self.static, other.static)
+        return arith.cmpi(predicate, self.value, other.value)
+
+
+IndexLike: TypeAlias = Index | int
+
+
+def select(condition: Condition, then: IndexLike, otherwise: IndexLike) -> Index:
+    if isinstance(condition, bool):
+        return Index(then if condition else otherwise)
+    return Index(arith.select(condition, Index(then).value, Index(otherwise).value))
+
+
+def loop(start: IndexLike, stop: IndexLike, step: int = 1) -> Iterator[Index]:
+    """`for i in loop(...)` emits its body once, inside an `scf.for`."""
+    first, last = Index(start).static, Index(stop).static
+    if first is not None and last is not None and last - first <= step:
+        yield from map(Index, range(first, last, step))
+        return
+    op = scf.ForOp(Index(start).value, Index(stop).value, Index(step).value)
+    with ir.InsertionPoint(op.body):
+        yield Index(op.induction_variable)
+        scf.YieldOp([])
+
+
+def blocks(extent: IndexLike, size: int) -> Iterator[tuple[Index, Index]]:
+    """Loops over the start and length of each block; only the last may be short."""
+    extent = Index(extent)
+    even = extent.static is not None and extent.static % size == 0
+    for start in loop(0, extent, size):
+        yield start, Index(size) if even else (extent - start).min(size)
+
+
+def accumulate(
+    start: IndexLike,
+    stop: IndexLike,
+    step: int,
+    initial: Sequence[ir.Value],
+    advance: Callable[[Index, list[ir.Value]], list[ir.Value]],
+) -> list[ir.Value]:
+    """A loop that carries values from one round to the next, and returns the last."""
+    op = scf.ForOp(Index(start).value, Index(stop).value, Index(step).value, list(initial))
+    with ir.InsertionPoint(op.body):
+        scf.YieldOp(advance(Index(op.induction_variable), list(op.inner_iter_args)))
+    return list(op.results)
+
+
+def when(condition: Condition) -> Iterator[None]:
+    """`for _ in when(...)` emits its body inside an `scf.if`, as it stands, or not at all."""
+    if isinstance(condition, bool):
+        yield from [None] * condition
+        return
+    with ir.InsertionPoint(scf.IfOp(condition).then_block):
+        yield
+        scf.YieldOp([])
+
+
+def branch(
+    condition: Condition, then: Callable[[], object], otherwise: Callable[[], object]
+) -> None:
+    """Emits both arms, or only the live one if the condition is known."""
+    if isinstance(condition, bool):
+        (then if condition else otherwise)()
+        return
+    op = scf.IfOp(condition, has_else=True)
+    for block, arm in ((op.then_block, then), (op.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            arm()
+            scf.YieldOp([])
+
+
+def specialize(value: Index, cases: Sequence[int], emit: Callable[[int], object]) -> None:
+    """Emits code for each of the ascending `cases`, and runs the first that is at least `value`."""
+    first, *rest = cases
+    branch(not rest or value <= first, lambda: emit(first), lambda: specialize(value, rest, emit))

@@ -1,0 +1,19 @@
+"""Finding the user's file and line in an MLIR location."""
+
+from tilewright.mlir import ir
+
+
+def source_line(location: ir.Location) -> str | None:
+    """`file:line` of the innermost frame, or None if the location names no file."""
+    match location:
+        case ir.FileLineColLoc():
+            return f"{location.filename}:{location.start_line}"
+        case ir.CallSiteLoc():
+            parts = [location.callee, location.caller]
+        case ir.FusedLoc():
+            parts = location.locations
+        case ir.NameLoc():
+            parts = [location.child_loc]
+        case _:
+            parts = []
+    return next(filter(None, map(source_line, parts)), None)

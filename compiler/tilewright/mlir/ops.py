@@ -1,0 +1,96 @@
+"""Walking, querying and erasing operations."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tilewright.mlir import ir
+
+_PURE_DIALECTS = ("affine.", "arith.", "math.", "tensor.", "linalg.")
+
+
+def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
+    """The operations below `root` in program order: all of them, or those with the given names."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if not names or op.name in names:
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return [op for op in found if op != root.operation]
+
+
+def body(op: ir.Operation) -> ir.Block:
+    return op.regions[0].blocks[0]
+
+
+def operations(block: ir.Block) -> list[ir.Operation]:
+    return [op.operation for op in block.operations]
+
+
+def terminator(block: ir.Block) -> ir.Operation:
+    return block.operations[len(block.operations) - 1].operation
+
+
+def producer(value: ir.Value, *names: str) -> ir.Operation | None:
+    """The operation that defines `value`, if it has one of the given names or none are given."""
+    owner = value.owner
+    if isinstance(owner, ir.Block):
+        return None
+    return owner.operation if not names or owner.operation.name in names else None
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    return [use.owner.operation for use in value.uses]
+
+
+def symbol_name(op: ir.Operation) -> str:
+    return op.attributes["sym_name"].value
+
+
+def is_inside(value: ir.Value, op: ir.Operation) -> bool:
+    """Whether `value` is defined in one of the regions of `op`."""
+    defining = producer(value)
+    holder = value.owner.owner.operation if defining is None else defining.parent
+    while holder is not None and holder != op:
+        holder = holder.parent
+    return holder is not None
+
+
+def all_operands(op: ir.Operation) -> list[ir.Value]:
+    """The operands of `op`, then the outer values that its regions use."""
+    nested = [value for inner in walk(op) for value in inner.operands if not is_inside(value, op)]
+    return list(dict.fromkeys([*op.operands, *nested]))
+
+
+def clone(op: ir.Operation, mapping: dict[ir.Value, ir.Value]) -> ir.Operation:
+    """Clones at the insertion point with operands from `mapping`, which gains the results."""
+    copy = op.clone().operation
+    for inner in [copy, *walk(copy)]:
+        for position, operand in enumerate(list(inner.operands)):
+            if operand in mapping:
+                inner.operands[position] = mapping[operand]
+    mapping.update(zip(op.results, copy.results, strict=True))
+    return copy
+
+
+@contextmanager
+def before(op: ir.Operation) -> Iterator[None]:
+    """New operations go before `op` and take its location."""
+    with ir.InsertionPoint(op), op.location:
+        yield
+
+
+def replace(op: ir.Operation, values: Sequence[ir.Value]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    op.erase()
+
+
+def erase_unused(root: ir.Operation) -> None:
+    """Erases the pure operations that nothing uses. Unlike `canonicalize`, it rewrites nothing."""
+    for op in reversed(walk(root)):
+        pure = op.name.startswith(_PURE_DIALECTS) or op.name == "util.global.load"
+        if pure and op.results and not any(users(result) for result in op.results):
+            op.erase()

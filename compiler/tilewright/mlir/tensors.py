@@ -1,0 +1,117 @@
+"""Building operations on tensors whose sizes may be dynamic."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from tilewright.mlir import arith, ir, linalg, tensor
+from tilewright.mlir.attributes import to_attribute
+from tilewright.mlir.emit import Index, IndexLike
+
+
+def static_shape(value: ir.Value) -> list[int | None]:
+    """The sizes in the value's type, with None for a dynamic one."""
+    return [None if ir.ShapedType.is_dynamic_size(size) else size for size in value.type.shape]
+
+
+def element_type(value: ir.Value) -> ir.Type:
+    """The type of a tensor's or a vector's elements, or of a scalar."""
+    return value.type.element_type if isinstance(value.type, ir.ShapedType) else value.type
+
+
+def byte_width(element: ir.Type) -> int:
+    return max(1, element.width // 8)
+
+
+def size(value: ir.Value, axis: int) -> Index:
+    static = static_shape(value)[axis]
+    return Index(tensor.dim(value, Index(axis).value) if static is None else static)
+
+
+def shape(value: ir.Value) -> list[Index]:
+    return [size(value, axis) for axis in range(value.type.rank)]
+
+
+def dynamic_sizes(sizes: Sequence[IndexLike]) -> list[ir.Value]:
+    return [Index(each).value for each in sizes if Index(each).static is None]
+
+
+def tensor_type(sizes: Sequence[IndexLike | None], element: ir.Type) -> ir.RankedTensorType:
+    statics = [None if each is None else Index(each).static for each in sizes]
+    dynamic = ir.ShapedType.get_dynamic_size()
+    return ir.RankedTensorType.get([dynamic if each is None else each for each in statics], element)
+
+
+def empty(sizes: Sequence[Index], element: ir.Type) -> ir.Value:
+    mixed = [each.value if each.static is None else each.static for each in sizes]
+    return tensor.empty(mixed, element)
+
+
+def zero(element: ir.Type) -> ir.Value:
+    return arith.constant(element, 0.0 if isinstance(element, ir.FloatType) else 0)
+
+
+def zeros(sizes: Sequence[Index], element: ir.Type) -> ir.Value:
+    return linalg.fill(zero(element), outs=[empty(sizes, element)])
+
+
+def transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
+    """Axis `i` of the result is axis `order[i]` of the value."""
+    if list(order) == sorted(order):
+        return value
+    init = empty([size(value, axis) for axis in order], element_type(value))
+    return linalg.transpose(value, outs=[init], permutation=list(order)).result[0]
+
+
+def merge_axes(value: ir.Value, counts: Sequence[int]) -> ir.Value:
+    """Merges each run of `counts[i]` axes into one. A count of zero makes an axis of size 1."""
+    value = _collapse(value, _runs([count for count in counts if count]))
+    if all(counts):
+        return value
+    sizes = iter(shape(value))
+    return _expand(
+        value, _runs_with_units(counts), [next(sizes) if n else Index(1) for n in counts]
+    )
+
+
+def split_axes(value: ir.Value, groups: Sequence[Sequence[Index]]) -> ir.Value:
+    """Undoes `merge_axes`: axis `i` becomes axes of the sizes `groups[i]`."""
+    counts = [len(group) for group in groups]
+    value = _collapse(value, _runs_with_units(counts))
+    sizes = [each for group in groups for each in group]
+    return _expand(value, _runs([count for count in counts if count]), sizes)
+
+
+def _runs(counts: Sequence[int]) -> list[list[int]]:
+    ends = accumulate(counts)
+    return [list(range(end - count, end)) for count, end in zip(counts, ends, strict=True)]
+
+
+def _runs_with_units(counts: Sequence[int]) -> list[list[int]]:
+    """One run for each nonzero count, which also takes the unit axes next to it."""
+    starts = [axis for axis, count in enumerate(counts) if count]
+    bounds = [0, *starts[1:], len(counts)]
+    return [list(range(bounds[i], bounds[i + 1])) for i in range(len(starts))]
+
+
+def _collapse(value: ir.Value, runs: list[list[int]]) -> ir.Value:
+    if len(runs) == value.type.rank:
+        return value
+    statics = static_shape(value)
+    merged: list[int | None] = []
+    for run in runs:
+        product: int | None = 1
+        for each in (statics[axis] for axis in run):
+            product = None if product is None or each is None else product * each
+        merged.append(product)
+    return tensor.collapse_shape(
+        tensor_type(merged, element_type(value)), value, to_attribute(runs)
+    )
+
+
+def _expand(value: ir.Value, runs: list[list[int]], sizes: Sequence[Index]) -> ir.Value:
+    if len(sizes) == value.type.rank:
+        return value
+    result = tensor_type(sizes, element_type(value))
+    return tensor.expand_shape(
+        result, value, to_attribute(runs), dynamic_sizes(sizes), result.shape
+    )

@@ -1,0 +1,14 @@
+"""What the user asks of one compilation."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str | None = None
+    """A name from the target table or `host`. None is the IR's own target, or else `host`."""
+    print_after_all: bool = False
+    print_after: tuple[str, ...] = ()
+    """Passes, ours or IREE's, after which the IR goes to standard error."""
+    dump_dir: Path | None = None

@@ -1,0 +1,88 @@
+"""The three kinds of step in a stage: our passes, upstream passes and IREE's pipelines."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright import iree_tools
+from tilewright.mlir import ir, ops, passmanager
+from tilewright.mlir.diagnostics import compile_error
+from tilewright.options import Options
+from tilewright.unit import Unit
+
+
+@dataclass(frozen=True)
+class PythonPass:
+    """One of ours. `fold_producers` is `fold-producers` in flags and `FoldProducers` in banners."""
+
+    rewrite: Callable[[Unit, Options], None]
+
+    @property
+    def name(self) -> str:
+        return self.rewrite.__name__.replace("_", "-")
+
+    def run(self, unit: Unit, options: Options) -> None:
+        failures: list[BaseException] = []
+
+        def guarded(_module: ir.Operation, handle: Any) -> None:
+            # An exception must not unwind through the pass manager's C++ frames.
+            try:
+                self.rewrite(unit, options)
+            except BaseException as error:
+                failures.append(error)
+                handle.signal_pass_failure()
+
+        manager = passmanager.PassManager("builtin.module")
+        manager.add(guarded, name=self.name.title().replace("-", ""), argument=self.name)
+        try:
+            _run(manager, self.name, unit, options)
+        finally:
+            if failures:
+                raise failures.pop() from None
+
+
+@dataclass(frozen=True)
+class UpstreamPass:
+    """A pass of MLIR or IREE that is safe to run in this process."""
+
+    name: str
+
+    def run(self, unit: Unit, options: Options) -> None:
+        manager = passmanager.PassManager.parse(f"builtin.module({self.name})")
+        _run(manager, self.name, unit, options)
+
+
+@dataclass(frozen=True)
+class IsolatedPipeline:
+    """A pipeline of IREE's that can crash on unusual input, and so runs in a child process."""
+
+    name: str
+    settings: str
+    dialect: str
+    """What it lowers. A module without this dialect is left alone."""
+
+    def run(self, unit: Unit, options: Options) -> None:
+        prefix = f"{self.dialect}."
+        uses_types = any(
+            f"!{prefix}" in str(op.attributes["function_type"]) for op in unit.functions()
+        )
+        if not uses_types and not any(op.name.startswith(prefix) for op in ops.walk(unit.op)):
+            return
+        pipeline = f"--pass-pipeline=builtin.module({self.name}{{{self.settings}}})"
+        flags = [pipeline, "--emit-bytecode"]
+        unit.module = iree_tools.transform("iree-opt", unit.module, flags, options)
+
+
+Step = PythonPass | UpstreamPass | IsolatedPipeline
+
+
+def _run(manager: passmanager.PassManager, name: str, unit: Unit, options: Options) -> None:
+    if options.print_after_all or name in options.print_after:
+        manager.enable_ir_printing(
+            large_elements_limit=iree_tools.LARGE_CONSTANT,
+            large_resource_limit=iree_tools.LARGE_CONSTANT,
+        )
+    try:
+        manager.run(unit.op)
+    except ir.MLIRError as error:
+        raise compile_error(f"the pass {name} failed", error) from error

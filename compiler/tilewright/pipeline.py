@@ -1,0 +1,130 @@
+"""The stages, in order. Stopping, resuming, dumping and `opt` all work from this one list."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.devices.assign_devices import assign_devices
+from tilewright.dispatch.form_dispatches import form_dispatches
+from tilewright.iree_tools import is_upstream_pass
+from tilewright.kernels.generate_kernels import generate_kernels
+from tilewright.linalg.lower_contractions import lower_contractions
+from tilewright.link.link import link
+from tilewright.mlir import ir
+from tilewright.options import Options
+from tilewright.passes import IsolatedPipeline, PythonPass, Step, UpstreamPass
+from tilewright.simplify.fold_producers import fold_producers
+from tilewright.simplify.fold_result_transposes import fold_result_transposes
+from tilewright.simplify.normalize_contractions import normalize_contractions
+from tilewright.targets import Target, resolve_target
+from tilewright.tiling.pack_weights import pack_weights
+from tilewright.tiling.tile_contractions import tile_contractions
+from tilewright.unit import Unit, new_context
+from tilewright_runtime import Error, UsageError
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    steps: Sequence[Step] = ()
+
+
+_CANONICALIZE = UpstreamPass("canonicalize")
+_CSE = UpstreamPass("cse")
+# A `tensor.dim` of an intermediate result would keep it alive after it is folded or fused.
+_RESOLVE_SIZES = UpstreamPass("resolve-shaped-type-result-dims")
+
+STAGES = (
+    # The frontend has made the module by now; this only tidies it.
+    Stage("import", [_CSE]),
+    Stage(
+        "linalg",
+        [
+            PythonPass(lower_contractions),
+            IsolatedPipeline("torch-to-iree", "emit-async-entry-points=false", dialect="torch"),
+            UpstreamPass("convert-elementwise-to-linalg"),
+            _CANONICALIZE,
+        ],
+    ),
+    Stage("devices", [PythonPass(assign_devices)]),
+    Stage(
+        "simplify",
+        [
+            PythonPass(normalize_contractions),
+            # Only a generic op passes the static sizes of one operand on to the others.
+            _RESOLVE_SIZES,
+            _CANONICALIZE,
+            PythonPass(fold_producers),
+            PythonPass(fold_result_transposes),
+            _RESOLVE_SIZES,
+            _CANONICALIZE,
+            _CSE,
+        ],
+    ),
+    # From here until the kernels exist, canonicalizing would rewrite the packs that they read.
+    Stage("tiling", [PythonPass(tile_contractions), PythonPass(pack_weights)]),
+    Stage("dispatch", [PythonPass(form_dispatches)]),
+    Stage("kernels", [PythonPass(generate_kernels), _CSE, _CANONICALIZE]),
+    Stage("link"),
+)
+STAGE_NAMES = tuple(stage.name for stage in STAGES)
+_STEPS = {step.name: step for stage in STAGES for step in stage.steps}
+
+
+@contextmanager
+def compilation(options: Options) -> Iterator[None]:
+    """Checks the options, then holds the MLIR context in which a unit is made and compiled."""
+    if options.target is not None:
+        resolve_target(options.target)
+    for name in options.print_after:
+        find_step(name)
+    if options.dump_dir is not None:
+        try:
+            options.dump_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise Error(f"cannot create {options.dump_dir}: {error.strerror}") from error
+    with new_context(), ir.Location.unknown():
+        yield
+
+
+def find_step(name: str) -> Step:
+    """One of our passes, or any pass or pipeline that IREE registers."""
+    if name in _STEPS:
+        return _STEPS[name]
+    if is_upstream_pass(name):
+        return UpstreamPass(name)
+    ours = ", ".join(step.name for step in _STEPS.values() if isinstance(step, PythonPass))
+    raise UsageError(
+        f"unknown pass '{name}'; ours are {ours}, and `iree-opt --help` lists the rest"
+    )
+
+
+def run_stages(unit: Unit, options: Options, last: str = STAGE_NAMES[-2]) -> None:
+    """Runs the stages that the unit has not been through, up to and including `last`."""
+    first = 0 if unit.stage is None else STAGE_NAMES.index(unit.stage) + 1
+    if first > STAGE_NAMES.index(last) + 1:
+        raise UsageError(f"the IR is already past the stage {last}: it stopped after {unit.stage}")
+    _check_target(unit, options)
+    for number in range(first, STAGE_NAMES.index(last) + 1):
+        for step in STAGES[number].steps:
+            step.run(unit, options)
+        unit.stage = STAGE_NAMES[number]
+        if options.dump_dir is not None:
+            unit.write(options.dump_dir / f"{number + 1}-{unit.stage}.mlir", share_weights=True)
+
+
+def build(unit: Unit, output: Path, options: Options) -> None:
+    """Runs all the remaining stages and writes the program."""
+    run_stages(unit, options)
+    link(unit, output, options)
+
+
+def _check_target(unit: Unit, options: Options) -> None:
+    if options.target is not None and Target.is_recorded(unit.op):
+        recorded = Target.of(unit.op).name
+        if recorded != resolve_target(options.target).target.name:
+            raise UsageError(
+                f"the IR is already committed to {recorded}; "
+                f"to build for {options.target}, resume from before the stage devices"
+            )

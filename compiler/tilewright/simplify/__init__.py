@@ -1,0 +1,1 @@
+"""The `simplify` stage: contractions take their operands as they lie in memory."""

@@ -1,0 +1,92 @@
+"""From a target's name to its row in the table and to LLVM's description of it."""
+
+import difflib
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from tilewright import iree_tools
+from tilewright.mlir import ir
+from tilewright.options import Options
+from tilewright.targets.table import AVX2, AVX512, CPUS, KIB, NEON, Cpu
+from tilewright.targets.target import Target
+from tilewright_runtime import CompileError, UsageError
+from tilewright_runtime.cpu import host_architecture
+
+HOST = "host"
+
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+# The smallest L2 cache in the table.
+_UNKNOWN_L2_BYTES = 256 * KIB
+_DEVICE_PASSES = (
+    "iree-hal-assign-target-devices{targetDevices=local}",
+    "iree-hal-materialize-target-devices",
+    "iree-hal-resolve-device-aliases",
+)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    target: Target
+    device: str
+    """The `#hal.device.target` attribute that tells IREE the same."""
+
+
+@cache
+def resolve_target(name: str) -> Resolved:
+    if name in CPUS:
+        return Resolved(Target(name, CPUS[name]), _iree_device(name, CPUS[name].architecture))
+    if name != HOST:
+        close = difflib.get_close_matches(name, CPUS, n=1)
+        hint = f"did you mean '{close[0]}'? " if close else ""
+        raise UsageError(f"unknown target '{name}'; {hint}`tilewright targets` lists them")
+    device = _iree_device(HOST, host_architecture())
+    llvm_name, features = describe_device(device)
+    return Resolved(Target(llvm_name, _host_cpu(llvm_name, features)), device)
+
+
+def describe_device(device: str) -> tuple[str, list[str]]:
+    """The CPU name and the enabled features in a `#hal.device.target`."""
+    name, flags = (
+        re.findall(rf'\b{key} = "([^"]*)"', device)[0] for key in ("cpu", "cpu_features")
+    )
+    return name, sorted({flag[1:] for flag in flags.split(",") if flag.startswith("+")})
+
+
+def _host_cpu(llvm_name: str, features: list[str]) -> Cpu:
+    """A virtual machine may hide features and cache, so what is seen overrides the table."""
+    architecture = host_architecture()
+    if architecture == "aarch64":
+        vectors = NEON
+    elif {"avx512f", "avx512bw", "avx512vl"} <= set(features):
+        vectors = AVX512
+    elif {"avx2", "fma", "f16c"} <= set(features):
+        vectors = AVX2
+    else:
+        raise CompileError(f"this CPU ({llvm_name}) has none of AVX-512, AVX2 with FMA, and NEON")
+    row = CPUS.get(llvm_name, Cpu(architecture, vectors, _UNKNOWN_L2_BYTES))
+    return replace(row, vectors=vectors, l2_bytes=_host_l2_bytes() or _UNKNOWN_L2_BYTES)
+
+
+def _host_l2_bytes() -> int | None:
+    for entry in sorted(_CACHES.glob("index*")):
+        try:
+            if (entry / "level").read_text().strip() == "2":
+                return int((entry / "size").read_text().strip().removesuffix("K")) * KIB
+        except (OSError, ValueError):
+            continue
+    return None
+
+
+def _iree_device(cpu: str, architecture: str) -> str:
+    """Asks IREE, since only LLVM knows a CPU's features and data layout."""
+    flags = [
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        f"--iree-llvmcpu-target-cpu={cpu}",
+        f"--iree-llvmcpu-target-triple={architecture}-unknown-unknown-eabi-elf",
+        f"--pass-pipeline=builtin.module({','.join(_DEVICE_PASSES)})",
+    ]
+    with ir.Context(), ir.Location.unknown():
+        module = iree_tools.transform("iree-opt", ir.Module.create(), flags, Options())
+        return str(module.body.operations[0].attributes["initial_value"])

@@ -1,0 +1,81 @@
+"""The target table. Every tile size is computed from these numbers; see `tiling.heuristics`."""
+
+from dataclasses import dataclass
+
+KIB = 1024
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    name: str
+    lanes: int
+    """f32 elements in a register."""
+    registers: int
+
+    def __post_init__(self) -> None:
+        if self.lanes not in (4, 8, 16) or self.registers < 16:
+            raise ValueError(f"no kernel fits {self}")
+
+
+AVX512 = VectorUnit("AVX-512", lanes=16, registers=32)
+AVX2 = VectorUnit("AVX2", lanes=8, registers=16)
+NEON = VectorUnit("NEON", lanes=4, registers=32)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    architecture: str
+    vectors: VectorUnit
+    l2_bytes: int
+    """Of one core. A family takes the size of its smallest common member."""
+    widening_stalls_fma: bool = True
+    """Whether converting f16 to f32 occupies a pipe that the multiply-adds need."""
+
+    def __post_init__(self) -> None:
+        if self.l2_bytes < 32 * KIB:
+            raise ValueError(f"an L2 cache of {self.l2_bytes} bytes is too small to block for")
+
+
+def _intel(vectors: VectorUnit, l2_kib: int) -> Cpu:
+    return Cpu("x86_64", vectors, l2_kib * KIB)
+
+
+def _amd(vectors: VectorUnit, l2_kib: int) -> Cpu:
+    return Cpu("x86_64", vectors, l2_kib * KIB, widening_stalls_fma=False)
+
+
+def _arm(l2_kib: int) -> Cpu:
+    return Cpu("aarch64", NEON, l2_kib * KIB)
+
+
+CPUS = {
+    "x86-64-v3": _intel(AVX2, 256),
+    "x86-64-v4": _intel(AVX512, 1024),
+    "haswell": _intel(AVX2, 256),
+    "broadwell": _intel(AVX2, 256),
+    "skylake": _intel(AVX2, 256),
+    "alderlake": _intel(AVX2, 1280),
+    "raptorlake": _intel(AVX2, 1280),
+    "skylake-avx512": _intel(AVX512, 1024),
+    "cascadelake": _intel(AVX512, 1024),
+    "cooperlake": _intel(AVX512, 1024),
+    "icelake-client": _intel(AVX512, 512),
+    "icelake-server": _intel(AVX512, 1280),
+    "tigerlake": _intel(AVX512, 1280),
+    "sapphirerapids": _intel(AVX512, 2048),
+    "emeraldrapids": _intel(AVX512, 2048),
+    "graniterapids": _intel(AVX512, 2048),
+    "znver1": _amd(AVX2, 512),
+    "znver2": _amd(AVX2, 512),
+    "znver3": _amd(AVX2, 512),
+    "znver4": _amd(AVX512, 1024),
+    "znver5": _amd(AVX512, 1024),
+    "cortex-a72": _arm(256),
+    "cortex-a76": _arm(256),
+    "neoverse-n1": _arm(512),
+    "neoverse-n2": _arm(512),
+    "neoverse-v1": _arm(1024),
+    "neoverse-v2": _arm(1024),
+}
+"""By LLVM's name."""

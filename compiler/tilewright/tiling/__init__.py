@@ -1,0 +1,1 @@
+"""The `tiling` stage: schedules, tiled layouts and packed weights."""

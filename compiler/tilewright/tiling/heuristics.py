@@ -1,0 +1,154 @@
+"""The default schedule of a contraction, computed from the target table."""
+
+import math
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from tilewright.targets import Cpu, VectorUnit
+from tilewright.tiling.roles import THIN
+from tilewright.tiling.schedule import PANEL, Access, Form, Path, Schedule
+
+F32_BYTES = 4
+# Two multiply-add pipes with a latency of four cycles need this many independent sums.
+_CHAINS = 8
+# A tile reads its rows in place, and rows a multiple of 4 KiB apart share a set of an 8-way L1.
+_MAX_TILE_ROWS = 8
+# Up to this many tiles of rows, a call is paced by streaming the right-hand side, and widening
+# it at each use (half a cycle a vector) costs less than staging it once (four cycles).
+_FEW_TILES = 8
+# Scratch is capped by what stock IREE gives a worker, which is the size of its L2. Beyond this
+# size the blocks gain nothing, and a program would only run on fewer machines.
+_MAX_SCRATCH_BYTES = 1 << 20
+# Short rows of a right-hand side that is contiguous along N are followed this many at a time,
+# which is about what hardware prefetchers track.
+_STREAMS = 16
+
+
+class Order(Enum):
+    """Where an operand's neighbouring elements lie."""
+
+    PACKED = auto()
+    ALONG_K = auto()
+    ACROSS_K = auto()
+
+
+@dataclass(frozen=True)
+class Side:
+    extent: int | None
+    """M or N, if static."""
+    order: Order
+    is_f32: bool
+
+
+@dataclass(frozen=True)
+class Problem:
+    lhs: Side
+    rhs: Side
+    depth: int | None
+    """K, if static."""
+
+
+def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
+    paths = [*_streaming_paths(problem, cpu), *_blocked_paths(problem, cpu)]
+    rows = problem.lhs.extent
+    if rows is not None:
+        path = next(each for each in paths if each.max_rows is None or rows <= each.max_rows)
+        paths = [replace(path, max_rows=None)]
+    return Schedule(tuple(_shrink(path, problem) for path in paths))
+
+
+def register_tile(vectors: VectorUnit, columns: int | None) -> tuple[int, int]:
+    """The tile that wastes least on loads: each step loads its rows and its vectors."""
+
+    def rows(width: int) -> int:
+        # Besides the sums, registers hold one step's vectors and two broadcasts.
+        return min(_MAX_TILE_ROWS, (vectors.registers - width - 2) // width)
+
+    def cycles_per_row(width: int) -> float:
+        def tile(used: int) -> float:
+            return max(rows(width) * used, rows(width) + used, _CHAINS) if used else 0
+
+        needed = math.ceil((columns or 0) / vectors.lanes) or _CHAINS * width
+        whole, rest = divmod(needed, width)
+        return (whole * tile(width) + tile(rest)) / (rows(width) * needed)
+
+    per_panel = PANEL // vectors.lanes
+    widths = [width for width in range(per_panel, 5, per_panel) if rows(width) >= THIN]
+    best = min(widths, key=lambda w: (round(cycles_per_row(w), 2), 1 / w + 1 / rows(w)))
+    return rows(best), best * vectors.lanes
+
+
+def _streaming_paths(problem: Problem, cpu: Cpu) -> list[Path]:
+    """For so few rows that each element of the right-hand side is used by one tile only."""
+    lanes, lhs = cpu.vectors.lanes, _lhs_access(problem)
+    # The rows stay in L2 while the right-hand side streams past them.
+    long_k = _scratch(cpu) // (4 * THIN * F32_BYTES) // PANEL * PANEL
+    wide = _CHAINS * lanes
+    match problem.rhs.order:
+        case Order.PACKED:
+            return [Path(Form.OUTER, lhs, Access.IN_PLACE, 1, wide, 1, 8 * wide, long_k, 1)]
+        case Order.ALONG_K:
+            if problem.lhs.order is not Order.ALONG_K:
+                lhs = Access.STAGED
+            return [Path(Form.DOT, lhs, Access.IN_PLACE, THIN, PANEL, THIN, 512, long_k, THIN)]
+    columns = problem.rhs.extent
+    whole_vectors = columns is not None and columns % lanes == 0
+    rhs = Access.IN_PLACE if whole_vectors else Access.STAGED
+    nc = _scratch(cpu) // (8 * _STREAMS * F32_BYTES)
+    return [
+        Path(Form.OUTER, lhs, rhs, mr, nr, mr, nc // nr * nr, _STREAMS, mr)
+        for mr, nr in [(1, wide), register_tile(cpu.vectors, columns)]
+    ]
+
+
+def _blocked_paths(problem: Problem, cpu: Cpu) -> list[Path]:
+    """A block of the right-hand side stays in L2 while tiles of rows pass over it."""
+    mr, nr = register_tile(cpu.vectors, problem.rhs.extent)
+    lhs = _lhs_access(problem)
+    few_rhs = many_rhs = Access.STAGED
+    if problem.rhs.order is Order.PACKED:
+        few_rhs = Access.IN_PLACE
+        if problem.rhs.is_f32 or not cpu.widening_stalls_fma:
+            many_rhs = Access.IN_PLACE
+    # The block takes 3/8 of the scratch, and so do the partial sums, which leaves the cache room
+    # for the next block. Its sides are as 3:8, since only the left-hand side streams for free.
+    block = _scratch(cpu) * 3 // 8 // F32_BYTES
+    if lhs is Access.STAGED:
+        block = block * 2 // 3
+    nc = max(1, round(math.sqrt(block * (1 if lhs is Access.STAGED else 3 / 8)) / nr)) * nr
+    kc = max(PANEL, block // nc // PANEL * PANEL)
+    mc = max(mr, block // nc // mr * mr)
+    few = _FEW_TILES * mr
+    return [
+        Path(Form.OUTER, lhs, few_rhs, mr, nr, min(few, mc), nc, kc, few),
+        Path(Form.OUTER, lhs, many_rhs, mr, nr, mc, nc, kc),
+    ]
+
+
+def _lhs_access(problem: Problem) -> Access:
+    """A tile broadcasts f32 straight from memory, as long as each line is used up."""
+    readable = problem.lhs.is_f32 and problem.lhs.order is not Order.ACROSS_K
+    return Access.IN_PLACE if readable else Access.STAGED
+
+
+def _scratch(cpu: Cpu) -> int:
+    return min(cpu.l2_bytes, _MAX_SCRATCH_BYTES)
+
+
+def _shrink(path: Path, problem: Problem) -> Path:
+    """Fits the blocks to static sizes, and makes those along K about equal."""
+
+    def fit(block: int, extent: int | None, unit: int) -> int:
+        if extent is None:
+            return block
+        parts = max(1, math.ceil(extent / block))
+        return max(1, math.ceil(extent / parts / unit)) * unit
+
+    mr = min(path.mr, problem.lhs.extent or path.mr)
+    return replace(
+        path,
+        mr=mr,
+        mc=fit(path.mc // mr * mr, problem.lhs.extent, mr),
+        nc=fit(path.nc, problem.rhs.extent, path.nr),
+        kc=fit(path.kc, problem.depth, PANEL),
+    )

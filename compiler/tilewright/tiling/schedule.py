@@ -1,0 +1,81 @@
+"""How a contraction is blocked. A schedule says nothing about what is computed."""
+
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+
+from tilewright.mlir import attributes, ir
+
+PANEL = 16
+"""Columns in a panel of packed weights: a cache line of f32, and whole vectors on every target."""
+
+_ATTRIBUTE = "tilewright.schedule"
+
+
+class Access(StrEnum):
+    """How the register tile reads an operand."""
+
+    IN_PLACE = "in-place"
+    STAGED = "staged"
+    """From a block that is packed and widened to f32 in the worker's cache."""
+
+
+class Form(StrEnum):
+    """What the lanes of an accumulator hold."""
+
+    OUTER = "outer"
+    """Neighbouring columns. Each step adds an outer product."""
+    DOT = "dot"
+    """Partial sums of one element, for a right-hand side that is contiguous along K."""
+
+
+@dataclass(frozen=True)
+class Path:
+    """The blocking for a range of row counts. Sizes are in elements and have BLIS's names."""
+
+    form: Form
+    lhs: Access
+    rhs: Access
+    mr: int
+    """Rows of the register tile."""
+    nr: int
+    """Columns of the register tile."""
+    mc: int
+    """Rows of one job, at most."""
+    nc: int
+    """Columns of one job, at most."""
+    kc: int
+    """The part of K that is summed in registers at a time."""
+    max_rows: int | None = None
+    """The path serves up to this many rows; None is any number."""
+
+    def __post_init__(self) -> None:
+        if self.mc % self.mr or self.nc % self.nr or self.kc % PANEL or min(self.mc, self.nc) < 1:
+            raise ValueError(f"blocks must hold whole tiles: {self!r}")
+
+    def __str__(self) -> str:
+        rows = "any rows" if self.max_rows is None else f"rows <= {self.max_rows}"
+        return (
+            f"{rows}: {self.mr}x{self.nr} {self.form} tile, {self.mc}x{self.nc}x{self.kc} block, "
+            f"lhs {self.lhs}, rhs {self.rhs}"
+        )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    paths: tuple[Path, ...]
+    """By ascending `max_rows`. The kernel takes the first that fits; the last takes the rest."""
+
+    def record(self, op: ir.Operation) -> None:
+        attributes.put(op, _ATTRIBUTE, [asdict(path) for path in self.paths])
+
+    @staticmethod
+    def of(op: ir.Operation) -> "Schedule | None":
+        if _ATTRIBUTE not in op.attributes:
+            return None
+        kinds = {"form": Form, "lhs": Access, "rhs": Access}
+        return Schedule(
+            tuple(
+                Path(**{key: kinds.get(key, int)(value) for key, value in path.items()})
+                for path in attributes.get(op, _ATTRIBUTE)
+            )
+        )

@@ -1,0 +1,97 @@
+"""Rewrites each contraction over tiled operands, and chooses its schedule.
+
+    %y = linalg.generic {indexing_maps = [(b, m, k), (n, k), (b, m, n)]} ins(%a, %w)
+
+becomes
+
+    %rows = tensor.collapse_shape %a [[0, 1], [2]]
+    %lhs = linalg.pack %rows inner_tiles = [8, 1]
+    %rhs = linalg.pack %w inner_tiles = [16, 1]
+    %tiles = linalg.mmt4d {tilewright.schedule = [...]} ins(%lhs, %rhs) outs(%zeros)
+    %sums = linalg.unpack %tiles inner_tiles = [8, 16]
+    %y = tensor.expand_shape %sums [[0, 1], [2]]
+
+A contraction that it cannot take gets the reason as the attribute `tilewright.declined`.
+"""
+
+from collections.abc import Collection
+from functools import reduce
+
+from tilewright import weights
+from tilewright.mlir import attributes, ir, linalg, ops, tensors
+from tilewright.mlir.contraction import contractions
+from tilewright.mlir.emit import Index
+from tilewright.mlir.structured import Operand
+from tilewright.options import Options
+from tilewright.targets import Target
+from tilewright.tiling.heuristics import Order, Problem, Side, choose_schedule
+from tilewright.tiling.relayout import from_matrices, to_matrices
+from tilewright.tiling.roles import Roles, assign_roles, extent, innermost
+from tilewright.tiling.schedule import PANEL, Schedule
+from tilewright.unit import Unit
+
+DECLINED = "tilewright.declined"
+
+
+def tile_contractions(unit: Unit, _options: Options) -> None:
+    cpu, constants = Target.of(unit.op).cpu, weights.declarations(unit.op)
+    for contraction in contractions(unit.op):
+        obstacle = contraction.obstacle()
+        if not obstacle and not contraction.is_normal:
+            obstacle = "a contraction that the simplify stage has not normalized"
+        if obstacle:
+            attributes.put(contraction.op, DECLINED, obstacle)
+            continue
+        roles = assign_roles(contraction)
+        schedule = choose_schedule(_describe(roles, constants), cpu)
+        with ops.before(contraction.op):
+            ops.replace(contraction.op, [_tiled(roles, schedule)])
+    ops.erase_unused(unit.op)
+
+
+def _describe(roles: Roles, constants: Collection[str]) -> Problem:
+    def side(operand: Operand, loops: list[int]) -> Side:
+        if weights.loaded_name(operand.value) in constants:
+            order = Order.PACKED
+        else:
+            order = Order.ALONG_K if innermost(operand) in roles.k[-1:] else Order.ACROSS_K
+        is_f32 = isinstance(tensors.element_type(operand.value), ir.F32Type)
+        return Side(extent(operand, loops), order, is_f32)
+
+    return Problem(side(roles.lhs, roles.m), side(roles.rhs, roles.n), extent(roles.lhs, roles.k))
+
+
+def _tiled(roles: Roles, schedule: Schedule) -> ir.Value:
+    batch = [roles.batch] if roles.batch else []
+    tile = [schedule.paths[-1].mr, PANEL]
+    lhs = _pack(to_matrices(roles.lhs, [*batch, roles.m, roles.k]), tile[0])
+    rhs = _pack(to_matrices(roles.rhs, [*batch, roles.n, roles.k]), tile[1])
+    outer = [*tensors.shape(lhs)[:-3], tensors.size(rhs, len(batch))]
+    zeros = tensors.zeros([*outer, *map(Index, tile)], ir.F32Type.get())
+    tiles = (linalg.batch_mmt4d if batch else linalg.mmt4d)(lhs, rhs, outs=[zeros])
+    schedule.record(tiles.owner)
+
+    groups = [*batch, roles.m, roles.n]
+    sizes = {
+        loop: (roles.lhs if loop in roles.lhs.axes else roles.rhs).size(loop)
+        for group in groups
+        for loop in group
+    }
+    merged = [reduce(Index.__mul__, (sizes[loop] for loop in group), Index(1)) for group in groups]
+    matrices = tensors.empty(merged, ir.F32Type.get())
+    sums = linalg.unpack(tiles, matrices, [len(batch), len(batch) + 1], tile)
+    return from_matrices(sums, roles.result, groups, sizes)
+
+
+def _pack(matrices: ir.Value, tile_rows: int) -> ir.Value:
+    *batch, rows, depth = tensors.shape(matrices)
+    element = tensors.element_type(matrices)
+    sizes = [*batch, rows.ceildiv(tile_rows), depth, Index(tile_rows), Index(1)]
+    padded = rows.static is None or rows.static % tile_rows
+    return linalg.pack(
+        matrices,
+        tensors.empty(sizes, element),
+        [len(batch), len(batch) + 1],
+        [tile_rows, 1],
+        padding_value=tensors.zero(element) if padded else None,
+    )
