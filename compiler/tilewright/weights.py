@@ -48,12 +48,12 @@ class WeightTable:
             ).operation
 
     def remove(self, declaration: ir.Operation) -> None:
-        self._arrays.pop(ops.symbol_name(declaration), None)
+        self._arrays.pop(_key(declaration), None)
         self.stored_at = None
         declaration.erase()
 
     def values(self, declaration: ir.Operation) -> np.ndarray:
-        name, tensor_type = ops.symbol_name(declaration), declaration.attributes["type"].value
+        name, tensor_type = _key(declaration), declaration.attributes["type"].value
         if name not in self._arrays:
             raise CompileError(f"the weight table has no values for @{name}")
         array, dtype = self._arrays[name], DTYPES[str(tensor_type.element_type)].numpy
@@ -81,6 +81,11 @@ class WeightTable:
             raise CompileError(f"the weight table {path} is damaged") from error
         for name, entry in index.items():
             self._arrays[name] = np.array(entry.file_view, np.uint8)
+
+
+def _key(declaration: ir.Operation) -> str:
+    """The name in the table, which stays the same when IREE renames the global."""
+    return str(declaration.attributes["initial_value"]).removeprefix(_REFERENCE).split('"')[1]
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

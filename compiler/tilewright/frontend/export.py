@@ -17,6 +17,7 @@ import tilewright
 from tilewright_runtime import CompileError, Error, UsageError
 
 _LIBRARIES = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, tilewright))
+_GENERATED = ("<eval_with_key>", "<frozen", "<string>")
 _MAX_LINES = 6
 
 
@@ -98,7 +99,7 @@ def _user_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.Fra
     return [
         frame
         for frame in frames
-        if not frame.filename.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen"))
+        if not frame.filename.startswith((*_LIBRARIES, *_GENERATED))
         and frame.filename != contextlib.__file__
     ]
 

@@ -10,7 +10,6 @@ for each block of K:
 
 import math
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.kernels import partition
@@ -20,9 +19,8 @@ from tilewright.kernels.executable import Bindings, allocate_scratch
 from tilewright.kernels.group import Group
 from tilewright.kernels.layouts import ONE, Dimension, Extent
 from tilewright.kernels.matrix import Matrix
-from tilewright.kernels.prefetch import Lookahead, look_ahead
 from tilewright.kernels.staging import StagingArea
-from tilewright.kernels.tiles import UNROLL, Tile
+from tilewright.kernels.tiles import Tile
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.targets import VectorUnit
@@ -91,12 +89,7 @@ class _Job:
     def _multiply(self, lhs: Block, rhs: Block, is_last: emit.Condition) -> None:
         path, depth = self.path, lhs.depth
         left, right = self._stage(lhs, rhs)
-        following = Span(emit.select(is_last, 0, depth.end), Index(path.kc))
-        steps_per_row = self.columns.length.ceildiv(path.nr) * depth.length
-        block_ahead = self._next_blocks(lhs, rhs, following, is_last, steps_per_row)
         for row, height in emit.blocks(self.rows.length, path.mr):
-            ahead = [each.after(row // path.mr * steps_per_row) for each in block_ahead]
-            ahead += self._next_rows(lhs, row, following, steps_per_row)
             for column, width in emit.blocks(self.columns.length, path.nr):
                 tile = Tile(
                     left.part(row, height),
@@ -106,7 +99,7 @@ class _Job:
                     depth_unit=math.gcd(self.group.depth.factor, path.kc),
                     unit=self.unit,
                 )
-                self._run(tile, [each.after(column // path.nr * depth.length) for each in ahead])
+                self._run(tile)
                 rows, columns = self.rows.part(row, height), self.columns.part(column, width)
                 for _ in emit.when(is_last):
                     lanes = self.unit.lanes
@@ -133,7 +126,7 @@ class _Job:
         rows, columns = [(Extent(mr), Extent(nr))], [(Extent(nr), ONE)]
         return Matrix(self.scratch, start, Dimension.over(rows), Dimension.over(columns), {})
 
-    def _run(self, tile: Tile, ahead: Sequence[Lookahead]) -> None:
+    def _run(self, tile: Tile) -> None:
         """Each size that a tile can have at the matrix's edge gets a loop of its own."""
         path, lanes = self.path, self.unit.lanes
         _, rows, columns = (size.static for size in self.group.sizes)
@@ -148,45 +141,14 @@ class _Job:
 
         def of_height(height: int) -> None:
             emit.specialize(
-                used, widths, lambda width: tile.outer_products(height, width, ahead, self._streams)
+                used,
+                widths,
+                lambda width: tile.outer_products(
+                    height, width, height == path.mr and width == full
+                ),
             )
 
         emit.specialize(tile.lhs.rows.length, heights, of_height)
-
-    @property
-    def _streams(self) -> bool:
-        """Whether a single tile of rows reads packed panels, so that nothing is read twice."""
-        in_place = self.path.rhs is Access.IN_PLACE and self.group.rhs.rows.is_tiled
-        return in_place and self.path.mc == self.path.mr
-
-    def _next_blocks(
-        self, lhs: Block, rhs: Block, depth: Span, is_last: emit.Condition, steps_per_row: Index
-    ) -> list[Lookahead]:
-        """What is staged or streamed next; after the end of K, that is the next job's start."""
-        path = self.path
-        if path.form is Form.DOT or self._streams:
-            return []
-        steps = self.rows.length.ceildiv(path.mr) * steps_per_row
-        row_tiles = 1 if path.max_rows else path.mc // path.mr
-        rounds = row_tiles * (path.nc // path.nr) * (path.kc // UNROLL)
-        columns = Span(emit.select(is_last, self.columns.end, self.columns.start), rhs.rows.length)
-        ahead = look_ahead(Block(rhs.matrix, columns, depth), (path.nc, path.kc), steps, rounds)
-        if path.lhs is Access.STAGED:
-            ahead += look_ahead(
-                Block(lhs.matrix, lhs.rows, depth), (path.mc, path.kc), steps, rounds
-            )
-        return ahead
-
-    def _next_rows(self, lhs: Block, row: Index, following: Span, steps: Index) -> list[Lookahead]:
-        """The next tile of a left-hand side that is read in place and is too large for L2."""
-        path = self.path
-        if path.lhs is Access.STAGED or path.max_rows or path.mc == path.mr:
-            return []
-        wraps = self.rows.length <= row + path.mr
-        rows = Span(self.rows.start + emit.select(wraps, 0, row + path.mr), Index(path.mr))
-        depth = Span(emit.select(wraps, following.start, lhs.depth.start), following.length)
-        rounds = (path.nc // path.nr) * (path.kc // UNROLL)
-        return look_ahead(Block(lhs.matrix, rows, depth), (path.mr, path.kc), steps, rounds)
 
 
 def _tile_sizes(extent: int, tile: int) -> list[int]:

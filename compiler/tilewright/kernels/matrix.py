@@ -7,9 +7,12 @@ from dataclasses import dataclass, replace
 
 from tilewright.kernels import vectors
 from tilewright.kernels.layouts import Dimension, Layout, Symbol
-from tilewright.mlir import arith, emit, ir, memref, vector
+from tilewright.mlir import arith, emit, ir, memref, tensors, vector
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.structured import convert_float
+from tilewright.targets.table import CACHE_LINE
+
+_INTO_L1 = 3  # as LLVM counts locality
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,11 @@ class Matrix:
     @property
     def element(self) -> ir.Type:
         return self.buffer.type.element_type
+
+    @property
+    def line(self) -> int:
+        """Elements in a cache line."""
+        return CACHE_LINE // tensors.byte_width(self.element)
 
     @property
     def transposed(self) -> Matrix:
@@ -117,6 +125,11 @@ class Row:
 
     def load_f32(self, run: Run) -> ir.Value:
         return convert_float(self.load(run), ir.F32Type.get())
+
+    def prefetch(self, run: Run, lines: int) -> None:
+        """Asks for what lies `lines` cache lines past the run, which may lie outside the buffer."""
+        address = self.address(run.start, run.skip) + lines * self.matrix.line
+        memref.prefetch(self.matrix.buffer, [address.value], False, _INTO_L1, True)
 
     def store(self, run: Run, value: ir.Value) -> None:
         buffer, columns = self.matrix.buffer, self.matrix.columns

@@ -14,6 +14,10 @@ from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.tiling.schedule import PANEL
 
+# Prefetch distances that keep a few dozen cache lines under way: in steps along one packed panel,
+# in rows of a block, and in lines of each of the rows that are transposed together.
+_PANEL_STEPS_AHEAD, _ROWS_AHEAD, _LINES_AHEAD = 64, 4, 4
+
 
 @dataclass(frozen=True)
 class StagingArea:
@@ -67,9 +71,12 @@ def _from_origin(staged: Matrix, block: Block) -> Block:
 def _copy(block: Block, staged: Matrix, width: int) -> None:
     """Moves vectors that run across the rows, in the order in which the source holds them."""
     source, target, rows = block.matrix.transposed, staged.transposed, block.rows
+    ahead = _PANEL_STEPS_AHEAD if source.columns.is_tiled else _ROWS_AHEAD
 
     def move(step: Index, run: Run) -> None:
-        values = source.row(block.depth.start + step).load_f32(run)
+        k = block.depth.start + step
+        source.row(k + ahead).prefetch(run, 0)
+        values = source.row(k).load_f32(run)
         target.row(step).store(Run(run.start - rows.start, width), values)
 
     if source.columns.is_tiled:
@@ -88,6 +95,8 @@ def _transpose(block: Block, staged: Matrix, lanes: int) -> None:
     for row in emit.loop(0, block.rows.length, lanes):
         readers = block.readers(row, lanes)
         for run in runs(depth.start, depth.length, lanes, source.is_ragged(lanes)):
+            for reader in readers:
+                reader.prefetch(run, _LINES_AHEAD)
             square = vectors.transpose([reader.load_f32(run) for reader in readers])
             for skip, values in enumerate(square):
                 target.row(run.start - depth.start, skip).store(Run(row, lanes), values)

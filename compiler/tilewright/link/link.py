@@ -10,15 +10,16 @@ from tempfile import TemporaryDirectory
 
 from tilewright import iree_tools, weights
 from tilewright.devices.assign_devices import target_info
+from tilewright.disassembly import elf
+from tilewright.disassembly.instructions import assembly
 from tilewright.link.dispatches import declined_contractions, list_dispatches
 from tilewright.mlir import attributes, ir
 from tilewright.options import Options
 from tilewright.tiling.pack_weights import LAYOUT
 from tilewright.unit import Unit
-from tilewright_runtime.artifact import add_manifest
+from tilewright_runtime.artifact import Artifact, add_manifest
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import Manifest, WeightInfo
-from tilewright_runtime.tensors import ALIGNMENT
 
 _FLAGS = (
     "--iree-input-type=none",
@@ -26,8 +27,12 @@ _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     # The frontend has folded what should be folded, and IREE would compile and run the rest.
     "--iree-opt-const-eval=false",
+    # Our kernels are written in an order that fits the registers. LLVM's scheduler would hoist
+    # the broadcasts of a whole loop body to its top, and then spill them.
+    "--enable-misched=false",
 )
-_DUMPED_SUFFIXES = {".ll": ".ll", ".s": ".s", ".o": ".o", ".so": ".elf"}
+# MLIR reads a small file to an address that is aligned no further. IREE aligns weights anew.
+_BLOB_ALIGNMENT = 8
 
 
 def link(unit: Unit, output: Path, options: Options) -> None:
@@ -45,14 +50,11 @@ def link(unit: Unit, output: Path, options: Options) -> None:
     with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
         flags = [*_FLAGS, "--compile-from=flow"]
         if options.dump_dir:
-            flags += [
-                f"--iree-hal-dump-executable-intermediates-to={folder}",
-                f"--iree-hal-dump-executable-binaries-to={folder}",
-            ]
+            flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
         iree_tools.run_tool("iree-compile", formed, flags, draft, options)
         add_manifest(draft, manifest)
         if options.dump_dir:
-            _collect_dumps(Path(folder), options.dump_dir, unit.name)
+            _dump_code(Path(folder), Artifact(draft), options.dump_dir)
 
 
 def _describe_weights(unit: Unit) -> list[WeightInfo]:
@@ -70,13 +72,18 @@ def _describe_weights(unit: Unit) -> list[WeightInfo]:
 def _embed_weights(module: ir.Operation, table: weights.WeightTable) -> None:
     for name, op in weights.declarations(module).items():
         op.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
-            weights.as_bytes(table.values(op)), name, op.attributes["type"].value, ALIGNMENT
+            weights.as_bytes(table.values(op)), name, op.attributes["type"].value, _BLOB_ALIGNMENT
         )
 
 
-def _collect_dumps(folder: Path, dump_dir: Path, name: str) -> None:
+def _dump_code(intermediates: Path, artifact: Artifact, dump_dir: Path) -> None:
     """IREE links all kernels into one library, whose files get the model's name."""
-    for path in folder.iterdir():
-        if path.suffix in _DUMPED_SUFFIXES:
-            phase = "".join(path.suffixes[:-1])
-            shutil.move(path, dump_dir / f"{name}{phase}{_DUMPED_SUFFIXES[path.suffix]}")
+    stem = dump_dir / artifact.manifest.name
+    for path in intermediates.glob("*.ll"):
+        shutil.move(path, f"{stem}{''.join(path.suffixes)}")
+    for library in artifact.libraries.values():
+        stem.with_suffix(".elf").write_bytes(elf.with_symbols(library))
+        # IREE's own .s comes from a second run of LLVM, and can differ from the code that ships.
+        architecture = artifact.manifest.target.architecture
+        parts = [assembly(function, architecture) for function in elf.functions(library)]
+        stem.with_suffix(".s").write_text("\n\n".join(parts) + "\n")

@@ -24,7 +24,8 @@ def tool_error(what: str, output: str) -> CompileError | None:
     first = _ERROR_LINE.search(output)
     if first is None:
         return None
-    where = first["where"] if first["where"] and not first["where"].startswith("<") else None
+    # Line 0 stands for the bytecode file that the tool was given.
+    where = first["where"] if first["where"] and not first["where"].endswith(":0") else None
     return _describe(what, where, first["message"])
 
 

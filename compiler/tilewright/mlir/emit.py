@@ -106,6 +106,12 @@ def select(condition: Condition, then: IndexLike, otherwise: IndexLike) -> Index
     return Index(arith.select(condition, Index(then).value, Index(otherwise).value))
 
 
+def negate(condition: Condition) -> Condition:
+    if isinstance(condition, bool):
+        return not condition
+    return arith.xori(condition, arith.constant(condition.type, 1))
+
+
 def loop(start: IndexLike, stop: IndexLike, step: int = 1) -> Iterator[Index]:
     """`for i in loop(...)` emits its body once, inside an `scf.for`."""
     first, last = Index(start).static, Index(stop).static

@@ -22,6 +22,11 @@ _MAX_SCRATCH_BYTES = 1 << 20
 # Short rows of a right-hand side that is contiguous along N are followed this many at a time,
 # which is about what hardware prefetchers track.
 _STREAMS = 16
+# A block's depth over its width. Depth means long streams and few visits to the partial sums;
+# width means fewer passes over the left-hand side, which matters once that outgrows L2.
+_FEW_ASPECT, _MANY_ASPECT = 32, 10
+# With a short K, wider jobs than this would be too few to share out.
+_MAX_COLUMNS = 1024
 
 
 class Order(Enum):
@@ -74,7 +79,7 @@ def register_tile(vectors: VectorUnit, columns: int | None) -> tuple[int, int]:
 
     per_panel = PANEL // vectors.lanes
     widths = [width for width in range(per_panel, 5, per_panel) if rows(width) >= THIN]
-    best = min(widths, key=lambda w: (round(cycles_per_row(w), 2), 1 / w + 1 / rows(w)))
+    best = min(widths, key=lambda w: (round(cycles_per_row(w), 2), -rows(w), -w))
     return rows(best), best * vectors.lanes
 
 
@@ -110,18 +115,23 @@ def _blocked_paths(problem: Problem, cpu: Cpu) -> list[Path]:
         few_rhs = Access.IN_PLACE
         if problem.rhs.is_f32 or not cpu.widening_stalls_fma:
             many_rhs = Access.IN_PLACE
-    # The block takes 3/8 of the scratch, and so do the partial sums, which leaves the cache room
-    # for the next block. Its sides are as 3:8, since only the left-hand side streams for free.
-    block = _scratch(cpu) * 3 // 8 // F32_BYTES
-    if lhs is Access.STAGED:
-        block = block * 2 // 3
-    nc = max(1, round(math.sqrt(block * (1 if lhs is Access.STAGED else 3 / 8)) / nr)) * nr
-    kc = max(PANEL, block // nc // PANEL * PANEL)
-    mc = max(mr, block // nc // mr * mr)
-    few = _FEW_TILES * mr
+    # The block and the partial sums get 3/8 of the scratch each, which leaves the cache room for
+    # the rows that pass through. A staged left-hand side makes it three parts of a quarter.
+    block = _scratch(cpu) // F32_BYTES * (2 if lhs is Access.STAGED else 3) // 8
+
+    def path(rhs: Access, aspect: int, max_rows: int | None) -> Path:
+        nc = max(1, round(math.sqrt(block / aspect) / nr)) * nr
+        kc = _fit(block // nc // PANEL * PANEL, problem.depth, PANEL)
+        mc = min(block // nc, block // kc if lhs is Access.STAGED else block, max_rows or block)
+        if problem.depth is not None and problem.depth <= kc:
+            nc = max(nc, min(block // kc, _MAX_COLUMNS) // nr * nr)  # no sums need the room
+        return Path(Form.OUTER, lhs, rhs, mr, nr, max(1, mc // mr) * mr, nc, kc, max_rows)
+
+    # Staging rows, or short pieces of the right-hand side's rows, is only repaid by wide blocks.
+    wants_width = lhs is Access.STAGED or problem.rhs.order is Order.ACROSS_K
     return [
-        Path(Form.OUTER, lhs, few_rhs, mr, nr, min(few, mc), nc, kc, few),
-        Path(Form.OUTER, lhs, many_rhs, mr, nr, mc, nc, kc),
+        path(few_rhs, 1 if wants_width else _FEW_ASPECT, _FEW_TILES * mr),
+        path(many_rhs, 1 if wants_width else _MANY_ASPECT, None),
     ]
 
 
@@ -136,19 +146,19 @@ def _scratch(cpu: Cpu) -> int:
 
 
 def _shrink(path: Path, problem: Problem) -> Path:
-    """Fits the blocks to static sizes, and makes those along K about equal."""
-
-    def fit(block: int, extent: int | None, unit: int) -> int:
-        if extent is None:
-            return block
-        parts = max(1, math.ceil(extent / block))
-        return max(1, math.ceil(extent / parts / unit)) * unit
-
     mr = min(path.mr, problem.lhs.extent or path.mr)
     return replace(
         path,
         mr=mr,
-        mc=fit(path.mc // mr * mr, problem.lhs.extent, mr),
-        nc=fit(path.nc, problem.rhs.extent, path.nr),
-        kc=fit(path.kc, problem.depth, PANEL),
+        mc=_fit(path.mc // mr * mr, problem.lhs.extent, mr),
+        nc=_fit(path.nc, problem.rhs.extent, path.nr),
+        kc=_fit(path.kc, problem.depth, PANEL),
     )
+
+
+def _fit(block: int, extent: int | None, unit: int) -> int:
+    """The smallest multiple of `unit` that covers a static extent in as few blocks as `block`."""
+    if extent is None:
+        return block
+    parts = max(1, math.ceil(extent / block))
+    return max(1, math.ceil(extent / parts / unit)) * unit

@@ -1,0 +1,89 @@
+"""The other engines, each set up to be as fast as it can at f32."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the library loads
+
+import iree.compiler
+import iree.runtime
+import numpy as np
+import onnx
+import onnxruntime
+import openvino
+import torch
+from iree.compiler.extras.fx_importer import FxImporter
+from limits import CPUS
+from onnx import TensorProto, helper, numpy_helper
+
+Call = Callable[..., Any]
+Shape = Sequence[int | str]
+
+onnxruntime.disable_telemetry_events()
+
+_IREE_CPU = [
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+]
+_UKERNELS = "--iree-llvmcpu-enable-ukernels=all"
+IREE_FLAG_SETS = {
+    "O3": ["--iree-opt-level=O3"],
+    "tiled": ["--iree-opt-data-tiling", _UKERNELS],
+    "O3 tiled": ["--iree-opt-level=O3", "--iree-opt-data-tiling", _UKERNELS],
+    "early tiled": ["--iree-global-opt-data-tiling", _UKERNELS],
+}
+
+
+def onnx_matmul(lhs: Shape, rhs: Shape | np.ndarray) -> bytes:
+    """`a @ b` in f32. An array is a constant `b`, and is cast in the graph if it is narrower."""
+    inputs = [helper.make_tensor_value_info("a", TensorProto.FLOAT, lhs)]
+    nodes, constants = [helper.make_node("MatMul", ["a", "b"], ["y"])], []
+    if not isinstance(rhs, np.ndarray):
+        inputs.append(helper.make_tensor_value_info("b", TensorProto.FLOAT, rhs))
+    elif rhs.dtype == np.float32:
+        constants = [numpy_helper.from_array(rhs, "b")]
+    else:
+        constants = [numpy_helper.from_array(rhs, "narrow")]
+        nodes.insert(0, helper.make_node("Cast", ["narrow"], ["b"], to=TensorProto.FLOAT))
+    result = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
+    graph = helper.make_graph(nodes, "matmul", inputs, [result], constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    return onnx.shape_inference.infer_shapes(model).SerializeToString()
+
+
+def onnx_runtime(model: bytes) -> Call:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(CPUS)
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
+    return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
+
+
+def open_vino(model: bytes) -> Call:
+    # Without the hint it computes in bf16 where the CPU has that.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    core = openvino.Core()
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    return lambda *arrays: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+
+
+def torch_dialect(program: torch.export.ExportedProgram) -> str:
+    importer = FxImporter()
+    importer.import_program(program.run_decompositions({}), import_symbolic_shape_expressions=True)
+    return str(importer.module)
+
+
+def stock_iree(source: str, flags: Sequence[str]) -> Call:
+    """Takes torch tensors without a copy, as our own call does."""
+    binary = iree.compiler.compile_str(source, extra_args=[*_IREE_CPU, *flags])
+    config = iree.runtime.Config("local-task")
+    module = iree.runtime.VmModule.copy_buffer(config.vm_instance, binary)
+    main = iree.runtime.load_vm_module(module, config).main
+
+    def call(*tensors: torch.Tensor) -> np.ndarray:
+        views = [config.device.from_dlpack_capsule(each.__dlpack__()) for each in tensors]
+        return main(*(iree.runtime.DeviceArray(config.device, each) for each in views)).to_host()
+
+    return call

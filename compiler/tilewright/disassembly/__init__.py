@@ -1,0 +1,1 @@
+"""Reading the machine code in a compiled program."""

@@ -1,0 +1,34 @@
+"""Finding the inner loops in a program's machine code."""
+
+import re
+
+from tilewright.disassembly import elf
+from tilewright.disassembly.instructions import decode
+from tilewright_runtime.artifact import Artifact
+
+FMA = re.compile(r"^(vfmadd|fmla)")
+STACK = re.compile(r"%rsp|\[sp\b|\[x29\b")
+FRAME = re.compile(r"\(%rbp[,)]")
+
+
+def fma_loops(path):
+    """The instructions of each innermost loop that multiplies and adds."""
+    artifact = Artifact(path)
+    loops = []
+    for library in artifact.libraries.values():
+        for function in elf.functions(library):
+            code = decode(function, artifact.manifest.target.architecture)
+            for last in code:
+                if last.jumps_to is not None and last.jumps_to < last.address:
+                    body = [each for each in code if last.jumps_to <= each.address < last.address]
+                    if not any(each.jumps_to for each in body):
+                        loops.append([each.text for each in body])
+    return [loop for loop in loops if count(FMA, loop)]
+
+
+def count(pattern, loop):
+    return sum(bool(re.search(pattern, text)) for text in loop)
+
+
+def spills(loop):
+    return count(STACK, loop) + count(FRAME, loop)
