@@ -13,6 +13,18 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Axes, Structured, as_elementwise
 
 
+def fetch_results(
+    group: Group, bindings: Bindings, batch: Index, rows: Span, columns: Span
+) -> None:
+    """Brings in the lines that a tile will write, while its sums are still being computed."""
+    for buffer in bindings.results:
+        result = Matrix.of(buffer, group.result_layout(), batch, bindings.sizes)
+        if result.columns.is_contiguous(result.line):
+            for row in emit.loop(rows.start, rows.end):
+                for column in emit.loop(columns.start, columns.end, result.line):
+                    result.row(row).prefetch(Run(column, 1))
+
+
 def finish_tile(
     group: Group,
     bindings: Bindings,

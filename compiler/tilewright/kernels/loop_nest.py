@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from tilewright.kernels import partition
 from tilewright.kernels.blocks import Block, Span
-from tilewright.kernels.epilogue import finish_tile
+from tilewright.kernels.epilogue import fetch_results, finish_tile
 from tilewright.kernels.executable import Bindings, allocate_scratch
 from tilewright.kernels.group import Group
 from tilewright.kernels.layouts import ONE, Dimension, Extent
@@ -97,10 +97,13 @@ class _Job:
                     self._sums(row, column),
                     is_first=depth.start.equals(0),
                     depth_unit=math.gcd(self.group.depth.factor, path.kc),
+                    has_cold_rows=path.fetch_rows,
                     unit=self.unit,
                 )
-                self._run(tile)
                 rows, columns = self.rows.part(row, height), self.columns.part(column, width)
+                for _ in emit.when(is_last):
+                    fetch_results(self.group, self.bindings, self.batch, rows, columns)
+                self._run(tile)
                 for _ in emit.when(is_last):
                     lanes = self.unit.lanes
                     finish_tile(

@@ -12,7 +12,8 @@ from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.structured import convert_float
 from tilewright.targets.table import CACHE_LINE
 
-_INTO_L1 = 3  # as LLVM counts locality
+L1, L2 = 3, 2
+"""The caches that a prefetch can aim at, as LLVM counts locality."""
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,10 @@ class Row:
     def load_f32(self, run: Run) -> ir.Value:
         return convert_float(self.load(run), ir.F32Type.get())
 
-    def prefetch(self, run: Run, lines: int) -> None:
+    def prefetch(self, run: Run, lines: int = 0, level: int = L1) -> None:
         """Asks for what lies `lines` cache lines past the run, which may lie outside the buffer."""
         address = self.address(run.start, run.skip) + lines * self.matrix.line
-        memref.prefetch(self.matrix.buffer, [address.value], False, _INTO_L1, True)
+        memref.prefetch(self.matrix.buffer, [address.value], False, level, True)
 
     def store(self, run: Run, value: ir.Value) -> None:
         buffer, columns = self.matrix.buffer, self.matrix.columns

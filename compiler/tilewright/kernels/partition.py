@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from tilewright.kernels.blocks import Span
 from tilewright.mlir import emit, hal
 from tilewright.mlir.emit import Index
-from tilewright.tiling.schedule import Path, Schedule
+from tilewright.tiling.schedule import Access, Path, Schedule
 
 # An IREE worker claims eight workgroups at a time, which would leave the others idle at the end.
 # So only every eighth workgroup is a job, and the rest return at once.
 _SPACING = 8
-# Enough that a worker which wakes late or shares its core costs a small part of the call.
-_JOBS_PER_WORKER = 8
+# A block of the right-hand side that this many tiles of rows use has repaid its trip to L2.
+_TILES_PER_BLOCK = 8
 # Beyond this, a job loops over several small matrices. IREE counts workgroups along z in 16 bits.
 _BATCH_JOBS_PER_WORKER = 64
 _MAX_BATCH_JOBS = 0xFFFF
@@ -39,17 +39,20 @@ def count_workgroups(schedule: Schedule, sizes: Sizes, workers: Index) -> list[I
         """At least `needed`, and enough to make up the wanted jobs with the `others`."""
         return needed.max(wanted.ceildiv(others.max(1))).min(tiles)
 
-    wanted = emit.select(workers <= 1, 1, workers * _JOBS_PER_WORKER)
+    wanted = emit.select(workers <= 1, 1, workers * of_path(lambda path: path.jobs_per_worker))
     along_batch = batch.min(workers * _BATCH_JOBS_PER_WORKER).min(_MAX_BATCH_JOBS)
     along_m = rows.ceildiv(of_path(lambda path: path.mc))
-    # Columns are split first, since splitting rows would stage the right-hand side again.
-    along_n = parts(
-        columns.ceildiv(of_path(lambda path: path.nc)),
-        along_batch * along_m,
-        columns.ceildiv(of_path(lambda path: path.nr)),
-    )
+    along_n = columns.ceildiv(of_path(lambda path: path.nc))
+    # Too few blocks are split further: first where that is free, then into single tiles.
+    along_m = parts(along_m, along_batch * along_n, rows.ceildiv(of_path(_least_cheap_rows)))
+    along_n = parts(along_n, along_batch * along_m, columns.ceildiv(of_path(lambda path: path.nr)))
     along_m = parts(along_m, along_batch * along_n, rows.ceildiv(of_path(lambda path: path.mr)))
     return [along_n * _SPACING, along_m, along_batch]
+
+
+def _least_cheap_rows(path: Path) -> int:
+    """Each part along M stages the right-hand side again, if the path stages it."""
+    return path.mc if path.rhs is Access.STAGED else min(path.mc, _TILES_PER_BLOCK * path.mr)
 
 
 def is_job() -> emit.Condition:

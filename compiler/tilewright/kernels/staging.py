@@ -75,7 +75,7 @@ def _copy(block: Block, staged: Matrix, width: int) -> None:
 
     def move(step: Index, run: Run) -> None:
         k = block.depth.start + step
-        source.row(k + ahead).prefetch(run, 0)
+        source.row(k + ahead).prefetch(run)
         values = source.row(k).load_f32(run)
         target.row(step).store(Run(run.start - rows.start, width), values)
 

@@ -27,6 +27,9 @@ _STREAMS = 16
 _FEW_ASPECT, _MANY_ASPECT = 32, 10
 # With a short K, wider jobs than this would be too few to share out.
 _MAX_COLUMNS = 1024
+# With more columns than this, the arithmetic on a line of the left-hand side takes several times
+# as long as memory does to deliver it, and prefetching it only adds instructions.
+_NARROW_COLUMNS = 256
 
 
 class Order(Enum):
@@ -79,7 +82,7 @@ def register_tile(vectors: VectorUnit, columns: int | None) -> tuple[int, int]:
 
     per_panel = PANEL // vectors.lanes
     widths = [width for width in range(per_panel, 5, per_panel) if rows(width) >= THIN]
-    best = min(widths, key=lambda w: (round(cycles_per_row(w), 2), -rows(w), -w))
+    best = min(widths, key=lambda w: (round(cycles_per_row(w), 2), -w * rows(w), -rows(w)))
     return rows(best), best * vectors.lanes
 
 
@@ -99,9 +102,10 @@ def _streaming_paths(problem: Problem, cpu: Cpu) -> list[Path]:
     columns = problem.rhs.extent
     whole_vectors = columns is not None and columns % lanes == 0
     rhs = Access.IN_PLACE if whole_vectors else Access.STAGED
-    nc = _scratch(cpu) // (8 * _STREAMS * F32_BYTES)
+    # Few and wide jobs, since each reads only its own piece of every row.
+    nc = _scratch(cpu) // (4 * _STREAMS * F32_BYTES)
     return [
-        Path(Form.OUTER, lhs, rhs, mr, nr, mr, nc // nr * nr, _STREAMS, mr)
+        Path(Form.OUTER, lhs, rhs, mr, nr, mr, nc // nr * nr, _STREAMS, mr, jobs_per_worker=2)
         for mr, nr in [(1, wide), register_tile(cpu.vectors, columns)]
     ]
 
@@ -119,13 +123,17 @@ def _blocked_paths(problem: Problem, cpu: Cpu) -> list[Path]:
     # the rows that pass through. A staged left-hand side makes it three parts of a quarter.
     block = _scratch(cpu) // F32_BYTES * (2 if lhs is Access.STAGED else 3) // 8
 
+    narrow = problem.rhs.extent is not None and problem.rhs.extent <= _NARROW_COLUMNS
+    cold = narrow and lhs is Access.IN_PLACE and problem.lhs.order is Order.ALONG_K
+
     def path(rhs: Access, aspect: int, max_rows: int | None) -> Path:
         nc = max(1, round(math.sqrt(block / aspect) / nr)) * nr
         kc = _fit(block // nc // PANEL * PANEL, problem.depth, PANEL)
         mc = min(block // nc, block // kc if lhs is Access.STAGED else block, max_rows or block)
         if problem.depth is not None and problem.depth <= kc:
             nc = max(nc, min(block // kc, _MAX_COLUMNS) // nr * nr)  # no sums need the room
-        return Path(Form.OUTER, lhs, rhs, mr, nr, max(1, mc // mr) * mr, nc, kc, max_rows)
+        mc = max(1, mc // mr) * mr
+        return Path(Form.OUTER, lhs, rhs, mr, nr, mc, nc, kc, max_rows, cold and not max_rows)
 
     # Staging rows, or short pieces of the right-hand side's rows, is only repaid by wide blocks.
     wants_width = lhs is Access.STAGED or problem.rhs.order is Order.ACROSS_K

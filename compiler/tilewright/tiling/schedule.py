@@ -47,6 +47,10 @@ class Path:
     """The part of K that is summed in registers at a time."""
     max_rows: int | None = None
     """The path serves up to this many rows; None is any number."""
+    fetch_rows: bool = False
+    """Whether a tile prefetches the next tile's rows."""
+    jobs_per_worker: int = 8
+    """At least. With eight, a worker that wakes late or shares its core costs little."""
 
     def __post_init__(self) -> None:
         if self.mc % self.mr or self.nc % self.nr or self.kc % PANEL or min(self.mc, self.nc) < 1:
@@ -72,7 +76,7 @@ class Schedule:
     def of(op: ir.Operation) -> "Schedule | None":
         if _ATTRIBUTE not in op.attributes:
             return None
-        kinds = {"form": Form, "lhs": Access, "rhs": Access}
+        kinds = {"form": Form, "lhs": Access, "rhs": Access, "fetch_rows": bool}
         return Schedule(
             tuple(
                 Path(**{key: kinds.get(key, int)(value) for key, value in path.items()})
