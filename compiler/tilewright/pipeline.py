@@ -70,6 +70,7 @@ STAGES = (
 )
 STAGE_NAMES = tuple(stage.name for stage in STAGES)
 _STEPS = {step.name: step for stage in STAGES for step in stage.steps}
+OWN_PASSES = tuple(name for name, step in _STEPS.items() if isinstance(step, PythonPass))
 
 
 @contextmanager
@@ -94,7 +95,7 @@ def find_step(name: str) -> Step:
         return _STEPS[name]
     if is_upstream_pass(name):
         return UpstreamPass(name)
-    ours = ", ".join(step.name for step in _STEPS.values() if isinstance(step, PythonPass))
+    ours = ", ".join(OWN_PASSES)
     raise UsageError(
         f"unknown pass '{name}'; ours are {ours}, and `iree-opt --help` lists the rest"
     )

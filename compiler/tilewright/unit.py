@@ -86,11 +86,15 @@ class Unit:
 
     @staticmethod
     def read(path: Path) -> "Unit":
-        """Parses MLIR text or bytecode into the current context."""
         try:
             contents = path.read_bytes()
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
+        return Unit.parse(contents, path)
+
+    @staticmethod
+    def parse(contents: bytes, path: Path) -> "Unit":
+        """Parses MLIR text or bytecode into the current context. `path` is where it came from."""
         unit = Unit(_parse(contents, path))
         if weights := attributes.get(unit.op, _WEIGHTS):
             unit.weights.load(path.parent / weights)

@@ -1,0 +1,5 @@
+import sys
+
+from tilewright_tools.main import main
+
+sys.exit(main())

@@ -1,0 +1,64 @@
+"""Parses the command line, runs one verb, and turns what goes wrong into a message and a status."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from tilewright_runtime import Error, UsageError
+
+VERBS = {
+    "compile": "compile a model to a .vmfb file",
+    "run": "call a compiled program",
+    "inspect": "list a program's signature, dispatches and layouts",
+    "objdump": "disassemble a program's kernels",
+    "opt": "run single passes on MLIR text",
+    "targets": "list the CPUs to compile for",
+}
+FAILURE, WRONG_CALL, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args = _parser(argv).parse_args(argv)
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:
+        if args.traceback:
+            raise
+        print(f"tilewright {args.verb}: error: {_message(error)}", file=sys.stderr)
+        return WRONG_CALL if isinstance(error, UsageError) else FAILURE
+    return 0
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tilewright", description="Compiles PyTorch models to native kernels, and runs them."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('tilewright')}")
+    verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
+    for name, summary in VERBS.items():
+        verb = verbs.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        if name in argv[:1]:  # importing only this verb keeps the compiler out of `run`
+            module = importlib.import_module(f"tilewright_tools.verbs.{name}")
+            module.add_arguments(verb)
+            verb.add_argument("--traceback", action="store_true", help="show where an error arose")
+            verb.set_defaults(run=module.run)
+    return parser
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, Error | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return f"out of memory: {error}"
+    return f"internal fault ({type(error).__name__}: {error}); --traceback shows where"

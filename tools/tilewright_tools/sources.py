@@ -1,0 +1,116 @@
+"""SOURCE: `file.py:name`, `model.pt2` or `file.mlir`, with the SPECs of its inputs."""
+
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tilewright.frontend.sources import import_file, import_model
+from tilewright.unit import Unit
+from tilewright_runtime import CompileError, UsageError
+from tilewright_runtime.signature import describe_tensor
+from tilewright_tools.specs import Spec
+
+# The size at which dynamic dimensions are traced. They share it, since any two may have to be
+# equal, and it has many divisors, since a model may split one.
+_EXAMPLE_SIZE = 24
+
+
+def source_path(source: str) -> Path:
+    file, colon, _ = source.rpartition(":")
+    return Path(file if colon and file.endswith(".py") else source)
+
+
+def import_source(source: str, specs: Sequence[Spec]) -> Unit:
+    path = source_path(source)
+    if path.suffix == ".py":
+        return _import_python(path, source[len(source.rpartition(".py")[0]) + 4 :], specs)
+    unit = import_file(path)
+    if specs:
+        _check_specs(unit, specs)
+    return unit
+
+
+def _import_python(path: Path, name: str, specs: Sequence[Spec]) -> Unit:
+    if not path.is_file():
+        raise UsageError(f"no such file: {path}")
+    if not name:
+        raise UsageError(f"name the function or module to compile, as in {path}:model")
+    import torch
+
+    try:
+        model = _instantiate(_look_up(path, name), has_inputs=bool(specs))
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]
+        place = f"{path}{lines[-1] if lines else ''}"
+        raise CompileError(f"{place}: {type(error).__name__}: {error}") from error
+
+    examples, dynamic = [], []
+    names: dict[tuple[int, int], str] = {}
+    for position, spec in enumerate(specs):
+        sizes = [size if isinstance(size, int) else _EXAMPLE_SIZE for size in spec.shape]
+        examples.append(torch.empty(sizes, dtype=getattr(torch, spec.dtype.numpy.name)))
+        free = {axis: size for axis, size in enumerate(spec.shape) if not isinstance(size, int)}
+        dynamic.append(dict.fromkeys(free, torch.export.Dim.DYNAMIC))
+        names |= {(position, axis): size for axis, size in free.items() if size}
+    try:
+        unit = import_model(model, examples, {}, tuple(dynamic), names, name)
+    except CompileError as error:
+        if any(dynamic) and str(_EXAMPLE_SIZE) in str(error):
+            note = (
+                f"(dynamic sizes are traced as {_EXAMPLE_SIZE}; one that is fixed needs a number)"
+            )
+            raise CompileError(f"{error}\n{note}") from error
+        raise
+    if specs and isinstance(model, torch.export.ExportedProgram):
+        _check_specs(unit, specs)
+    return unit
+
+
+def _look_up(path: Path, name: str) -> Any:
+    """Runs the file as an import would, with its own folder on the path."""
+    loader = importlib.machinery.SourceFileLoader(f"tilewright_source_{path.stem}", str(path))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec is not None
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent.resolve()))
+    loader.exec_module(module)
+    found: Any = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            own = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+            raise UsageError(f"{path} defines no '{name}'; it has: {', '.join(own) or 'nothing'}")
+        found = getattr(found, part)
+    return found
+
+
+def _instantiate(found: Any, has_inputs: bool) -> Any:
+    """A class, or a function without parameters, makes the model."""
+    if inspect.isclass(found):
+        model = found()
+        return model.eval() if hasattr(model, "eval") else model
+    if has_inputs and inspect.isfunction(found) and not inspect.signature(found).parameters:
+        return found()
+    return found
+
+
+def _check_specs(unit: Unit, specs: Sequence[Spec]) -> None:
+    """This kind of source fixes its own input types, so SPECs can only confirm them."""
+    assert unit.signature is not None
+    own = unit.signature.inputs
+    agrees = len(own) == len(specs) and all(
+        (a.dtype, len(a.shape)) == (b.dtype, len(b.shape))
+        and all(x == y for x, y in zip(a.shape, b.shape, strict=True) if isinstance(x, int))
+        for a, b in zip(own, specs, strict=True)
+    )
+    if not agrees:
+        given = ", ".join(describe_tensor(spec.dtype, spec.shape) for spec in specs)
+        taken = ", ".join(map(str, own))
+        raise UsageError(f"the source already takes ({taken}), not ({given}); leave out --input")

@@ -1,0 +1,1 @@
+"""One module for each verb, with `add_arguments(parser)` and `run(args)`."""

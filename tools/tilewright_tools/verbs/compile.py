@@ -1,0 +1,92 @@
+import argparse
+from pathlib import Path
+
+from tilewright import pipeline
+from tilewright.options import Options
+from tilewright.unit import Unit
+from tilewright_runtime import UsageError
+from tilewright_runtime.artifact import Artifact
+from tilewright_tools.flags import add_pass_flags
+from tilewright_tools.sources import import_source, source_path
+from tilewright_tools.specs import parse_spec
+
+_LAST = pipeline.STAGE_NAMES[-1]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    stages = ", ".join(pipeline.STAGE_NAMES)
+    parser.add_argument("source", help="file.py:name, model.pt2 or file.mlir")
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help="an argument's type, as ?x?x3200xf32 or f32[batch,rows,3200]; one for each",
+    )
+    parser.add_argument("-o", "--output", type=Path, help="the .vmfb, or the IR of --compile-to")
+    add_pass_flags(parser)
+    parser.add_argument(
+        "--dump-dir",
+        type=Path,
+        metavar="DIR",
+        help="write each stage's IR, the LLVM IR, the assembly and the ELF file here",
+    )
+    parser.add_argument(
+        "--compile-to",
+        choices=pipeline.STAGE_NAMES,
+        default=_LAST,
+        metavar="STAGE",
+        help=f"stop after this stage and write its IR: {stages}",
+    )
+    parser.add_argument(
+        "--compile-from",
+        choices=pipeline.STAGE_NAMES,
+        metavar="STAGE",
+        help="resume from the IR that --compile-to STAGE wrote",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    specs = [parse_spec(text) for text in args.input]
+    output = None if args.output == Path("-") else args.output
+    _check_output(output, source_path(args.source), needed=args.compile_to == _LAST)
+    if args.compile_from == _LAST:  # nothing is left to do
+        if output is None or args.compile_to != _LAST:
+            raise UsageError(f"a program is past the stage {args.compile_to}")
+        Artifact(args.source).save(output)
+        return
+    options = Options(
+        args.target, args.print_ir_after_all, tuple(args.print_ir_after), args.dump_dir
+    )
+    with pipeline.compilation(options):
+        unit = import_source(args.source, specs)
+        _check_resumption(unit, args.compile_from)
+        if output is not None and args.compile_to == _LAST:
+            pipeline.build(unit, output, options)
+            return
+        pipeline.run_stages(unit, options, args.compile_to)
+        if output is None:
+            print(unit.text(), end="")
+        else:
+            unit.write(output)
+
+
+def _check_output(output: Path | None, source: Path, needed: bool) -> None:
+    """Before the work, not after it."""
+    if output is None:
+        if needed:
+            raise UsageError("name the file to write with -o, as in -o model.vmfb")
+    elif not output.parent.is_dir():
+        raise UsageError(f"cannot write {output}: there is no folder {output.parent}")
+    elif output.is_dir():
+        raise UsageError(f"cannot write {output}: it is a folder")
+    elif output.exists() and source.exists() and output.samefile(source):
+        raise UsageError(f"the output would overwrite the source, {source}")
+
+
+def _check_resumption(unit: Unit, stage: str | None) -> None:
+    # IR that was written elsewhere has no stage, and is as good as what the first two make.
+    allowed = pipeline.STAGE_NAMES[:2] if unit.stage is None else (unit.stage,)
+    if stage is not None and stage not in allowed:
+        found = f"it stopped after {unit.stage}" if unit.stage else "no stage has run on it"
+        raise UsageError(f"cannot resume the source from {stage}: {found}")

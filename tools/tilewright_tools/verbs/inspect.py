@@ -1,0 +1,36 @@
+import argparse
+from collections.abc import Iterator
+
+from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.manifest import Manifest
+from tilewright_tools.flags import add_program, existing_program
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_program(parser)
+    parser.add_argument("--json", action="store_true", help="print the manifest itself")
+
+
+def run(args: argparse.Namespace) -> None:
+    manifest = Artifact(existing_program(args)).manifest
+    print(manifest.to_json() if args.json else "\n".join(_report(manifest)))
+
+
+def _report(manifest: Manifest) -> Iterator[str]:
+    yield f"signature: {manifest.name}{manifest.signature}"
+    for name, (low, high) in manifest.signature.ranges.items():
+        yield f"  {low} <= {name}" + ("" if high is None else f" <= {high}")
+    yield f"target: {manifest.target.cpu} ({manifest.target.architecture})"
+    ours = sum(dispatch.generator == "tilewright" for dispatch in manifest.dispatches)
+    yield f"\ndispatches: {len(manifest.dispatches)}, of which {ours} ours"
+    for dispatch in manifest.dispatches:
+        yield f"  {dispatch.name}"
+        yield f"    kernel    {f'IREE: {dispatch.reason}' if dispatch.reason else 'ours'}"
+        if dispatch.source:
+            yield f"    source    {dispatch.source}"
+        yield from (f"    layout    {line}" for line in dispatch.layouts)
+        yield from (f"    schedule  {line}" for line in dispatch.schedule)
+    total = sum(weight.bytes for weight in manifest.weights)
+    yield f"\nweights: {len(manifest.weights)}, {total:,} bytes"
+    for weight in manifest.weights:
+        yield f"  {weight.name}: {weight.type}, {weight.layout}, {weight.bytes:,} bytes"

@@ -1,0 +1,61 @@
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+
+import tilewright_runtime
+from tilewright_runtime import UsageError
+from tilewright_runtime.signature import describe_tensor
+from tilewright_tools.arrays import read_array, write_array
+from tilewright_tools.flags import add_program, existing_program, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_program(parser)
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="X",
+        help="a .npy file, or a static SPEC such as 4x128xf32 for seeded random values",
+    )
+    parser.add_argument(
+        "--output",
+        action="append",
+        default=[],
+        type=lambda text: Path(text.removeprefix("@")),
+        metavar="FILE",
+        help="a .npy file for each result; without any, the results are printed",
+    )
+    parser.add_argument(
+        "--repeat", type=positive, default=1, metavar="N", help="call N times and print the times"
+    )
+    parser.add_argument("--threads", type=positive, metavar="N", help="default: all usable cores")
+
+
+def run(args: argparse.Namespace) -> None:
+    program = tilewright_runtime.load(existing_program(args), threads=args.threads)
+    outputs = program.signature.outputs
+    if args.output and len(args.output) != len(outputs):
+        raise UsageError(
+            f"give --output once for each result: the program has {len(outputs)}, "
+            f"and {len(args.output)} were named"
+        )
+    inputs = [read_array(text, seed) for seed, text in enumerate(args.input)]
+    times = []
+    for _ in range(args.repeat):
+        start = time.perf_counter()
+        results = program.call_flat(inputs)
+        times.append((time.perf_counter() - start) * 1e3)
+    for position, (spec, result) in enumerate(zip(outputs, results, strict=True)):
+        title = f"{spec.name}: {describe_tensor(spec.dtype, result.shape)}"
+        if args.output:
+            write_array(args.output[position], result)
+            print(f"{title} -> {args.output[position]}")
+        else:
+            print(f"{title}\n{np.array2string(result, threshold=64, edgeitems=2)}")
+    if args.repeat > 1:
+        median, best = statistics.median(times), min(times)
+        print(f"{args.repeat} calls: median {median:.3f} ms, best {best:.3f} ms")
