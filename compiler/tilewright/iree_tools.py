@@ -1,9 +1,9 @@
 """Runs IREE's tools in a child process, where a crash or LLVM's global flags cannot reach us."""
 
+import shutil
 import signal
 import subprocess
 import sys
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,8 +18,6 @@ from tilewright_runtime import CompileError
 LARGE_CONSTANT = 64
 """Dumps elide constants with more elements than this."""
 
-_KEPT_LINES = 200
-
 
 def run_tool(
     tool: str, module: ir.Module, flags: Sequence[str], output: Path, options: Options
@@ -30,18 +28,15 @@ def run_tool(
             module.operation.write_bytecode(file)
         printing = _printing_flags(options)
         command = [find_tool(tool), str(source), "-o", str(output), *flags, *printing]
-        with subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"
-        ) as child:
-            assert child.stderr is not None
-            errors: list[str] = []
-            tail: deque[str] = deque(maxlen=_KEPT_LINES)
-            for line in child.stderr:
-                if printing:
-                    sys.stderr.write(line)
-                (errors if "error: " in line and len(errors) < _KEPT_LINES else tail).append(line)
-    if child.returncode:
-        raise _failure(tool, child.returncode, "".join(errors), "".join(tail))
+        # LLVM writes its dumps a word at a time, which a file takes far faster than a pipe.
+        with Path(folder, "log").open("w+", encoding="utf-8", errors="replace") as log:
+            status = subprocess.run(command, stdin=subprocess.DEVNULL, stderr=log).returncode
+            if printing:
+                log.seek(0)
+                shutil.copyfileobj(log, sys.stderr)
+            if status:
+                log.seek(0)
+                raise _failure(tool, status, log.read())
 
 
 def transform(tool: str, module: ir.Module, flags: Sequence[str], options: Options) -> ir.Module:
@@ -50,6 +45,13 @@ def transform(tool: str, module: ir.Module, flags: Sequence[str], options: Optio
         output = Path(folder, "result.mlirbc")
         run_tool(tool, module, flags, output, options)
         return ir.Module.parse(output.read_bytes())
+
+
+def run_pipeline(
+    module: ir.Module, pipeline: str, options: Options, flags: Sequence[str] = ()
+) -> ir.Module:
+    flags = [*flags, f"--pass-pipeline=builtin.module({pipeline})", "--emit-bytecode"]
+    return transform("iree-opt", module, flags, options)
 
 
 def is_upstream_pass(name: str) -> bool:
@@ -62,7 +64,8 @@ def is_upstream_pass(name: str) -> bool:
 
 def _printing_flags(options: Options) -> list[str]:
     if options.print_after_all:
-        flags = ["--mlir-print-ir-after-all"]
+        # Most of IREE's six hundred passes change nothing, and each would repeat the whole module.
+        flags = ["--mlir-print-ir-after-all", "--mlir-print-ir-after-change"]
     else:
         flags = [f"--mlir-print-ir-after={n}" for n in options.print_after if is_upstream_pass(n)]
     if not flags:
@@ -75,10 +78,10 @@ def _printing_flags(options: Options) -> list[str]:
     ]
 
 
-def _failure(tool: str, status: int, errors: str, tail: str) -> CompileError:
-    if error := tool_error("IREE cannot compile this", errors):
+def _failure(tool: str, status: int, log: str) -> CompileError:
+    if error := tool_error("IREE cannot compile this", log):
         return error
     if status < 0:
         return CompileError(f"{tool} crashed with {signal.Signals(-status).name} on this model")
-    last_words = tail.strip().splitlines()[-1:]
+    last_words = log.strip().splitlines()[-1:]
     return CompileError(": ".join([f"{tool} failed with status {status}", *last_words]))

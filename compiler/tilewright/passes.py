@@ -68,9 +68,8 @@ class IsolatedPipeline:
         )
         if not uses_types and not any(op.name.startswith(prefix) for op in ops.walk(unit.op)):
             return
-        pipeline = f"--pass-pipeline=builtin.module({self.name}{{{self.settings}}})"
-        flags = [pipeline, "--emit-bytecode"]
-        unit.module = iree_tools.transform("iree-opt", unit.module, flags, options)
+        pipeline = f"{self.name}{{{self.settings}}}"
+        unit.module = iree_tools.run_pipeline(unit.module, pipeline, options)
 
 
 Step = PythonPass | UpstreamPass | IsolatedPipeline

@@ -40,6 +40,13 @@ def assign_devices(unit: Unit, options: Options) -> None:
     resolved.target.record(unit.op)
 
 
+def copy_devices(source: ir.Operation, destination: ir.Operation) -> None:
+    """Gives one module the devices of another."""
+    with ir.InsertionPoint(ops.body(destination)):
+        ir.SymbolTable(source)[_DEVICE].clone()
+    destination.attributes[_AFFINITY] = source.attributes[_AFFINITY]
+
+
 def target_info(unit: Unit) -> TargetInfo:
     """What a machine needs in order to run the unit's code."""
     device = ir.SymbolTable(unit.op)[_DEVICE].attributes["initial_value"]

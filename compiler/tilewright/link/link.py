@@ -13,6 +13,7 @@ from tilewright.devices.assign_devices import target_info
 from tilewright.disassembly import elf
 from tilewright.disassembly.instructions import assembly
 from tilewright.link.dispatches import declined_contractions, list_dispatches
+from tilewright.link.lower_kernels import lower_kernels
 from tilewright.mlir import attributes, ir
 from tilewright.options import Options
 from tilewright.tiling.pack_weights import LAYOUT
@@ -31,24 +32,24 @@ _FLAGS = (
     # the broadcasts of a whole loop body to its top, and then spill them.
     "--enable-misched=false",
 )
+_FORM_DISPATCHES = (*_FLAGS, "--compile-to=flow", "--emit-mlir-bytecode")
 # MLIR reads a small file to an address that is aligned no further. IREE aligns weights anew.
 _BLOB_ALIGNMENT = 8
 
 
 def link(unit: Unit, output: Path, options: Options) -> None:
     assert unit.signature is not None
-    flags = [*_FLAGS, "--compile-to=flow", "--emit-mlir-bytecode"]
-    formed = iree_tools.transform("iree-compile", unit.module, flags, options)
-    manifest = Manifest(
-        name=unit.name,
-        signature=unit.signature,
-        target=target_info(unit),
-        dispatches=list_dispatches(formed.operation, declined_contractions(unit.op)),
-        weights=_describe_weights(unit),
-    )
-    _embed_weights(formed.operation, unit.weights)
     with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
-        flags = [*_FLAGS, "--compile-from=flow"]
+        flags = [*_FLAGS, "--compile-from=flow", *lower_kernels(unit.op, Path(folder), options)]
+        formed = iree_tools.transform("iree-compile", unit.module, _FORM_DISPATCHES, options)
+        manifest = Manifest(
+            name=unit.name,
+            signature=unit.signature,
+            target=target_info(unit),
+            dispatches=list_dispatches(formed.operation, declined_contractions(unit.op)),
+            weights=_describe_weights(unit),
+        )
+        _embed_weights(formed.operation, unit.weights)
         if options.dump_dir:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
         iree_tools.run_tool("iree-compile", formed, flags, draft, options)

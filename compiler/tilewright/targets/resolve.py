@@ -85,8 +85,9 @@ def _iree_device(cpu: str, architecture: str) -> str:
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-cpu={cpu}",
         f"--iree-llvmcpu-target-triple={architecture}-unknown-unknown-eabi-elf",
-        f"--pass-pipeline=builtin.module({','.join(_DEVICE_PASSES)})",
     ]
     with ir.Context(), ir.Location.unknown():
-        module = iree_tools.transform("iree-opt", ir.Module.create(), flags, Options())
+        module = iree_tools.run_pipeline(
+            ir.Module.create(), ",".join(_DEVICE_PASSES), Options(), flags
+        )
         return str(module.body.operations[0].attributes["initial_value"])
