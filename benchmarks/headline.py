@@ -5,9 +5,11 @@ import runpy
 from functools import partial
 from pathlib import Path
 
+import torch
+
 import limits
 import peers
-import torch
+import tilewright as tw
 from harness import (
     check_answers,
     fastest,
@@ -17,8 +19,6 @@ from harness import (
     print_row,
     race,
 )
-
-import tilewright as tw
 
 K, N = 3200, 8640
 ROWS = [(4, 128), (1, 16), (1, 1)]
@@ -62,7 +62,7 @@ def build_engines(module: torch.nn.Module) -> dict[str, peers.Call]:
     def on_numpy(call: peers.Call) -> peers.Call:
         return lambda activations: call(activations.numpy())
 
-    engines = {
+    engines: dict[str, peers.Call] = {
         "constant": tw.compile(module, (example,), dynamic_shapes=(rows,)),
         "argument": with_weights(tw.compile(exported)),
     }

@@ -14,8 +14,9 @@ import onnxruntime
 import openvino
 import torch
 from iree.compiler.extras.fx_importer import FxImporter
-from limits import CPUS
 from onnx import TensorProto, helper, numpy_helper
+
+from limits import CPUS
 
 Call = Callable[..., Any]
 Shape = Sequence[int | str]

@@ -5,8 +5,10 @@ import statistics
 from dataclasses import dataclass
 from functools import partial
 
-import peers
 import torch
+
+import peers
+import tilewright as tw
 from harness import (
     check_answers,
     fastest,
@@ -16,8 +18,6 @@ from harness import (
     print_row,
     race,
 )
-
-import tilewright as tw
 
 # A shape that takes the peer less than this is judged by the difference, not by the ratio.
 SHORT_SECONDS = 0.5e-3

@@ -31,7 +31,7 @@ def compile(
     """Compiles a model for inference and returns it ready to call or save.
 
     Args:
-        model: A function, an `nn.Module`, an `ExportedProgram`, or the path of a .pt2 or .mlir file.
+        model: A function, an `nn.Module`, an `ExportedProgram`, or a .pt2 or .mlir file's path.
         args: Example arguments of a function or module. Only shapes and dtypes of tensors count.
         kwargs: Its example keyword arguments.
         dynamic_shapes: As for `torch.export`, with an entry for each argument.

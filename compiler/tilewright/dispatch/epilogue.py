@@ -31,9 +31,9 @@ def choose_epilogue(sums: ir.Value) -> list[ir.Operation]:
             producer = _vectorizable(ops.producer(operand)) if operand not in values else None
             if producer is None or producer.op in fused or producer.op.block != member.block:
                 continue
-            if _is_worth_fusing(producer, fused, sums):
-                if _outer_operands([*fused, producer.op]) <= _MAX_OPERANDS:
-                    fused.append(producer.op)
+            fits = _outer_operands([*fused, producer.op]) <= _MAX_OPERANDS
+            if fits and _is_worth_fusing(producer, fused, sums):
+                fused.append(producer.op)
     return fused
 
 

@@ -114,4 +114,7 @@ def _is_free(op: ir.Operation, visible: set[ir.Value]) -> bool:
 
 
 def _in_program_order(members: list[ir.Operation]) -> list[ir.Operation]:
-    return sorted(members, key=cmp_to_key(lambda a, b: -1 if a.is_before_in_block(b) else 1))
+    def compare(a: ir.Operation, b: ir.Operation) -> int:
+        return -1 if a.is_before_in_block(b) else 1
+
+    return sorted(members, key=cmp_to_key(compare))

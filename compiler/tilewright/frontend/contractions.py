@@ -61,11 +61,14 @@ def _drop_stretched(term: Term, other: Term) -> Term:
     """Removes the axes of size 1 that broadcast against the other operand."""
     values, labels = term[0], list(term[1])
     for axis, label in reversed(list(enumerate(term[1]))):
-        if label in other[1] and statically_known_true(values.shape[axis] == 1):
-            if not statically_known_true(other[0].shape[other[1].index(label)] == 1):
-                values = values.squeeze(axis)
-                del labels[axis]
+        if label in other[1] and _is_unit(term, label) and not _is_unit(other, label):
+            values = values.squeeze(axis)
+            del labels[axis]
     return values, labels
+
+
+def _is_unit(term: Term, label: Hashable) -> bool:
+    return statically_known_true(term[0].shape[term[1].index(label)] == 1)
 
 
 def _sum_unless(term: Term, wanted: Labels) -> Term:

@@ -28,9 +28,9 @@ def first_lanes(count: Index, width: int) -> ir.Value:
     return arith.cmpi(arith.CmpIPredicate.slt, lanes, limit)
 
 
-def transpose(rows: Sequence[ir.Value]) -> list[ir.Value]:
+def transpose(square: Sequence[ir.Value]) -> list[ir.Value]:
     """Transposes a square of f32 registers, by the shuffles that every target has."""
-    rows, width = list(rows), len(rows)
+    rows, width = list(square), len(square)
 
     def exchange(distance: int, low: list[int], high: list[int]) -> None:
         for a in (i for i in range(width) if not i & distance):

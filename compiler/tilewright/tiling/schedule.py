@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from enum import StrEnum
+from typing import Any
 
 from tilewright.mlir import attributes, ir
 
@@ -76,7 +77,7 @@ class Schedule:
     def of(op: ir.Operation) -> "Schedule | None":
         if _ATTRIBUTE not in op.attributes:
             return None
-        kinds = {"form": Form, "lhs": Access, "rhs": Access, "fetch_rows": bool}
+        kinds: dict[str, Any] = {"form": Form, "lhs": Access, "rhs": Access, "fetch_rows": bool}
         return Schedule(
             tuple(
                 Path(**{key: kinds.get(key, int)(value) for key, value in path.items()})
