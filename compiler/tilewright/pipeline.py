@@ -78,14 +78,14 @@ def compilation(options: Options) -> Iterator[None]:
     """Checks the options, then holds the MLIR context in which a unit is made and compiled."""
     if options.target is not None:
         resolve_target(options.target)
-    for name in options.print_after:
-        find_step(name)
     if options.dump_dir is not None:
         try:
             options.dump_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise Error(f"cannot create {options.dump_dir}: {error.strerror}") from error
     with new_context(), ir.Location.unknown():
+        for name in options.print_after:
+            find_step(name)
         yield
 
 

@@ -49,9 +49,16 @@ class Signature:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors among a Python call's arguments, in the entry point's order."""
-        tensors = list(trees.flatten({"dict": self.keywords.items()}, kwargs, "kwargs"))
+        if kwargs.keys() != self.keywords.keys():
+            raise ArgumentError(
+                f"expected the keyword arguments {list(self.keywords)}, got {list(kwargs)}; "
+                "pass each argument as it was passed at compile time"
+            )
         self._check_count(len(self.positional), len(args))
-        return [*trees.flatten({"tuple": self.positional}, args, "args"), *tensors]
+        return [
+            *trees.flatten({"tuple": self.positional}, args, "args"),
+            *trees.flatten({"dict": self.keywords.items()}, kwargs, "kwargs"),
+        ]
 
     def check(self, tensors: Sequence[Any]) -> None:
         """Raises ArgumentError unless the tensors have the right number, types and shapes."""

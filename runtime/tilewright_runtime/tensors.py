@@ -45,7 +45,8 @@ def from_numpy(device: Any, array: Any, dtype: DType) -> Any:
     if array.nbytes <= _ALWAYS_COPY_BYTES:
         buffer = device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, device, array.tobytes())
     else:
-        buffer = device.allocator.import_host_allocation(_aligned_bytes(array), _MEMORY, _USAGE)
+        # Only DLPack makes the buffer keep the array alive. It knows no bf16, hence the bytes.
+        buffer = device.from_dlpack_capsule(_aligned_bytes(array).__dlpack__()).get_buffer()
     return hal.HalBufferView(buffer, array.shape, dtype.hal)
 
 
@@ -82,8 +83,8 @@ def _empty(device: Any, shape: Sequence[int], dtype: DType) -> Any:
     return hal.HalBufferView(buffer, shape, dtype.hal)
 
 
-def _aligned_bytes(array: np.ndarray) -> Any:
-    """A writable buffer over the array, as IREE demands even of memory that it only reads."""
+def _aligned_bytes(array: np.ndarray) -> np.ndarray:
+    """Writable bytes over the array, as IREE demands even of memory that it only reads."""
     address = array.ctypes.data
     if address % ALIGNMENT or not array.flags.c_contiguous:
         copy = aligned_empty(array.shape, array.dtype)
@@ -93,4 +94,4 @@ def _aligned_bytes(array: np.ndarray) -> Any:
         return np.asarray(array).reshape(-1).view(np.uint8)
     alias: Any = (ctypes.c_uint8 * array.nbytes).from_address(address)
     alias.owner = array
-    return alias
+    return np.frombuffer(alias, np.uint8)

@@ -3,6 +3,7 @@
 import importlib.machinery
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -63,7 +64,7 @@ def _import_python(path: Path, name: str, specs: Sequence[Spec]) -> Unit:
     try:
         unit = import_model(model, examples, {}, tuple(dynamic), names, name)
     except CompileError as error:
-        if any(dynamic) and str(_EXAMPLE_SIZE) in str(error):
+        if any(dynamic) and re.search(rf"\b({_EXAMPLE_SIZE}|s\d+)\b", str(error)):
             note = (
                 f"(dynamic sizes are traced as {_EXAMPLE_SIZE}; one that is fixed needs a number)"
             )

@@ -9,7 +9,7 @@ _UNSAFE = frozenset(
     [f"arith.{name}{sign}i" for name in ("div", "rem", "ceildiv") for sign in "su"]
     + ["arith.floordivsi", "math.ipowi"]
 )
-# A dispatch holds at most 64 buffers and 32 scalars of 64 bits, and the product needs some.
+# A dispatch holds at most 32 buffers and 32 scalars of 64 bits, and the product needs some.
 _MAX_OPERANDS = 16
 
 

@@ -85,12 +85,12 @@ def _gather(
     def visit(op: ir.Operation) -> None:
         for value in ops.all_operands(op):
             producer = ops.producer(value)
-            if value in inputs or producer in cloned:
+            if value in inputs:
                 continue
-            if producer is not None and (producer in members or _is_free(producer, visible)):
-                visit(producer)
-            else:
+            if producer is None or not (producer in members or _is_free(producer, visible)):
                 inputs.append(value)
+            elif producer not in cloned:
+                visit(producer)
         cloned.append(op)
 
     for member in members:

@@ -1,14 +1,19 @@
 """Adopts a module of linalg on tensors that was written or generated elsewhere."""
 
+import re
+
 import numpy as np
 
 from tilewright.frontend.size_constraints import constrain_inputs
-from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir import arith, attributes, ir, ops, passmanager
 from tilewright.unit import ENTRY, Unit
 from tilewright.weights import load_weight
 from tilewright_runtime import CompileError, trees
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.signature import Signature, TensorSpec
+
+# The first four bytes are the alignment.
+_RESOURCE = re.compile(r': "0x[0-9A-F]{8}([0-9A-F]*)"')
 
 
 def import_mlir(unit: Unit) -> Unit:
@@ -57,12 +62,40 @@ def _describe(types: list[ir.Type], stem: str) -> tuple[TensorSpec, ...]:
 
 
 def _move_constants_to_table(unit: Unit) -> None:
-    """Constant operands become weights, so that they are packed at compile time like any other."""
+    """Constants become weights, so that they are packed at compile time like any other."""
     for op in ops.walk(unit.op, "arith.constant"):
-        values = op.attributes["value"]
-        if not isinstance(values, ir.DenseFPElementsAttr) or values.is_splat:
-            continue
-        if isinstance(values.type.element_type, ir.F32Type | ir.F16Type):
-            declaration = unit.weights.declare(unit.op, "constant", values.type, np.array(values))
+        if _is_weight(op.attributes["value"]):
             with ops.before(op):
-                ops.replace(op, [load_weight(declaration)])
+                ops.replace(op, [load_weight(_declare(unit, "constant", op.attributes["value"]))])
+    for op in ops.walk(unit.op, "util.global"):
+        is_constant = "is_mutable" not in op.attributes and "initial_value" in op.attributes
+        if is_constant and _is_weight(values := op.attributes["initial_value"]):
+            name = ops.symbol_name(op)
+            op.erase()
+            attributes.put(_declare(unit, name, values), "sym_name", name)
+
+
+def _is_weight(values: ir.Attribute) -> bool:
+    if isinstance(values, ir.DenseElementsAttr):
+        has_many_values = not values.is_splat
+    else:  # the bindings give a resource no class of its own
+        has_many_values = str(values).startswith("dense_resource<")
+    return (
+        has_many_values
+        and isinstance(values.type, ir.RankedTensorType)
+        and isinstance(values.type.element_type, ir.F32Type | ir.F16Type | ir.BF16Type)
+    )
+
+
+def _declare(unit: Unit, name: str, values: ir.Attribute) -> ir.Operation:
+    """The bindings can read neither bf16 nor a resource, but print any resource in hexadecimal."""
+    holder = ir.Module.create()
+    with ir.InsertionPoint(holder.body):
+        arith.ConstantOp(values.type, values)
+    passmanager.PassManager.parse("any(iree-util-import-resources)").run(holder.operation)
+    blob = _RESOURCE.search(str(holder))
+    if blob is None:
+        raise CompileError(f"the IR holds no values for {values}; were they elided in printing?")
+    return unit.weights.declare(
+        unit.op, name, values.type, np.frombuffer(bytes.fromhex(blob[1]), np.uint8)
+    )

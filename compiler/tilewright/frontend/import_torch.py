@@ -20,7 +20,12 @@ from tilewright_runtime import CompileError
 aten = torch.ops.aten
 
 # Operators that torch-mlir cannot lower, and that PyTorch knows how to decompose.
-_LEFT_TO_PYTORCH = (aten._native_batch_norm_legit_no_training, aten.index_copy, aten.squeeze.dims)
+_LEFT_TO_PYTORCH = (
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_no_training,
+    aten.index_copy,
+    aten.squeeze.dims,
+)
 
 
 def import_torch(program: ExportedProgram, name: str, names: DimensionNames) -> Unit:

@@ -51,3 +51,5 @@ def _empty(kernel: ir.Operation) -> None:
         op.erase()
     with ir.InsertionPoint(ops.body(function)):
         func.ReturnOp([])
+    # IREE merges executables that differ in their symbol alone.
+    attributes.put(function, "tilewright.stands_for", ops.symbol_name(kernel))

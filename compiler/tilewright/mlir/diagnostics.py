@@ -16,7 +16,9 @@ def compile_error(what: str, error: ir.MLIRError) -> CompileError:
     if not error.error_diagnostics:
         return CompileError(f"{what}: {error.message}")
     first = error.error_diagnostics[0]
-    return _describe(what, source_line(first.location), first.message)
+    # A diagnostic's own location comes without its class.
+    location = ir.Location.from_attr(first.location.attr, first.location.context)
+    return _describe(what, source_line(location), first.message)
 
 
 def tool_error(what: str, output: str) -> CompileError | None:

@@ -1,0 +1,66 @@
+"""What the runtime does to the process that uses it. Each test runs in a fresh one."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+CPUS = sorted(os.sched_getaffinity(0))
+
+PRELUDE = """
+import os, sys
+import numpy as np
+import tilewright_runtime
+
+def call(rows, **options):
+    program = tilewright_runtime.load(sys.argv[1], **options)
+    result = program(np.ones((rows, 96), np.float32), np.ones((80, 96), np.float16))
+    assert (result == 96).all()
+    return program, result
+
+def workers():
+    names = {task: open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")}
+    return [int(task) for task, name in names.items() if name.startswith("iree-worker")]
+"""
+
+
+@pytest.fixture
+def run(product_file):
+    def run(script):
+        command = [sys.executable, "-c", PRELUDE + script, product_file]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.strip()
+
+    return run
+
+
+def test_it_imports_neither_torch_nor_the_compiler(run):
+    script = "call(3); print({'torch', 'tilewright', 'iree.compiler'} & set(sys.modules))"
+    assert run(script) == "set()"
+
+
+def test_exit_is_quiet_with_programs_and_results_alive(run):
+    assert run("kept = [call(3), call(20000)]; kept.append(kept)") == ""
+
+
+def test_a_small_call_starts_no_workers(run):
+    assert run("call(3); print(len(workers()))") == "0"
+
+
+@pytest.mark.skipif(len(CPUS) < 2, reason="needs two cores")
+def test_a_large_call_uses_the_workers_that_it_may(run):
+    assert run("call(20000, threads=1); print(len(workers()))") == "0"
+    assert run("call(20000, threads=2); print(len(workers()))") == "2"
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_workers_stay_within_the_affinity(run, count):
+    allowed = set(CPUS[-count:])
+    script = f"""
+os.sched_setaffinity(0, {allowed})
+call(20000, threads=64)
+print(len(workers()) <= {count} and all(os.sched_getaffinity(t) <= {allowed} for t in workers()))
+"""
+    assert run(script) == "True"

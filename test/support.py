@@ -1,0 +1,79 @@
+"""What the tests of compiled programs share."""
+
+import ctypes
+import mmap
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+import tilewright as tw
+from tilewright.targets import CPUS, resolve_target
+from tilewright_runtime.artifact import Artifact
+
+ROOT = Path(__file__).parent.parent
+DYNAMIC = torch.export.Dim.DYNAMIC
+
+
+def require_target(name):
+    """Skips the test unless this machine runs the target's instructions."""
+    if name == "host":
+        return
+    host, wanted = resolve_target("host").target.cpu, CPUS[name]
+    if host.architecture != wanted.architecture or host.vectors.lanes < wanted.vectors.lanes:
+        pytest.skip(f"this CPU has no {wanted.vectors.name}")
+
+
+def dispatches(program):
+    with TemporaryDirectory() as folder:
+        program.save(Path(folder, "program.vmfb"))
+        return Artifact(Path(folder, "program.vmfb")).manifest.dispatches
+
+
+def generators(program):
+    return [dispatch.generator for dispatch in dispatches(program)]
+
+
+def fenced(tensor):
+    """A copy that is followed by NaNs up to its cache line's end, and then by a page that traps."""
+    size = -(-tensor.nbytes // 64) * 64
+    if not size:
+        return tensor
+    end = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, end + mmap.PAGESIZE)
+    memory[:end] = b"\xff" * end
+    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=end - size)
+    fence = ctypes.c_void_p(copy.data_ptr() + size)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return copy.view(tensor.shape).copy_(tensor)
+
+
+def in_float64(tree):
+    return tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, tree)
+
+
+def assert_like_eager(program, function, *args, **kwargs):
+    """Types and nesting are eager's. Values are those of float64, to the result's precision."""
+    with torch.no_grad():
+        results, nesting = tree_flatten(program(*args, **kwargs))
+        eager, eager_nesting = tree_flatten(function(*args, **kwargs))
+        exact, _ = tree_flatten(function(*in_float64(args), **in_float64(kwargs)))
+    assert nesting == eager_nesting
+    for result, like, expected in zip(results, eager, exact, strict=True):
+        assert (result.dtype, result.shape) == (like.dtype, like.shape)
+        if not like.is_floating_point():
+            assert torch.equal(result, expected)
+        elif like.numel():
+            precision = max(torch.finfo(like.dtype).eps, 1e-5 * (like.dtype != torch.float64), 1e-13)
+            scale = expected.nan_to_num(0, 0, 0).abs().max().item()
+            torch.testing.assert_close(
+                result.double(), expected.double(), rtol=0, atol=precision * scale, equal_nan=True
+            )
+
+
+def compile_and_check(function, *args, **options):
+    program = tw.compile(function, args, **options)
+    assert_like_eager(program, function, *map(fenced, args))
+    return program

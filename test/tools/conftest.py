@@ -1,0 +1,60 @@
+import sys
+from dataclasses import dataclass
+
+import pytest
+from support import ROOT
+
+from tilewright_tools.main import main
+
+MODELS = """\
+import torch
+
+def layer(x, weight, bias):
+    return torch.softmax(torch.nn.functional.linear(x, weight.float(), bias).relu(), -1)
+
+def pair(a, b):
+    return a @ b, a + 1
+
+def unsupported(x):
+    return torch.linalg.cholesky(x)
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = torch.nn.Dropout()
+        self.weight = torch.nn.Parameter(torch.arange(8 * 20.0).reshape(8, 20))
+
+    def forward(self, x):
+        return (self.dropout(x) @ self.weight).relu()
+
+net = Net().eval()
+
+def make():
+    return net
+"""
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def tilewright(tmp_path, monkeypatch, capfd):
+    """Runs a command line in this process, in a folder that holds `models.py`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "models.py").write_text(MODELS)
+
+    def run(line, status=0):
+        try:
+            returned = main(line.format(root=ROOT).split())
+        except SystemExit as stop:
+            returned = stop.code
+        outcome = Outcome(returned, *capfd.readouterr())
+        assert outcome.status == status, outcome.err[-2000:]
+        return outcome
+
+    return run
