@@ -7,8 +7,8 @@ from tilewright.disassembly.instructions import decode
 from tilewright_runtime.artifact import Artifact
 
 FMA = re.compile(r"^(vfmadd|fmla)")
-STACK = re.compile(r"%rsp|\[sp\b|\[x29\b")
-FRAME = re.compile(r"\(%rbp[,)]")
+# On Arm only vectors count: its displacements are short, and a loop may reload an address.
+SPILL = re.compile(r"%rsp|\(%rbp[,)]|\b[qds]\d+, \[(sp|x29)\b")
 
 
 def fma_loops(path):
@@ -28,7 +28,3 @@ def fma_loops(path):
 
 def count(pattern, loop):
     return sum(bool(re.search(pattern, text)) for text in loop)
-
-
-def spills(loop):
-    return count(STACK, loop) + count(FRAME, loop)

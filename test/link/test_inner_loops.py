@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from assembly import FMA, count, fma_loops, spills
-from support import DYNAMIC
 
 import tilewright as tw
+from assembly import FMA, SPILL, count, fma_loops
+from support import DYNAMIC
 from tilewright.targets import CPUS
 from tilewright.tiling.heuristics import register_tile
 
@@ -18,9 +18,13 @@ def build(path, target, weights, dtype):
     if weights == "constant":
         program = tw.compile(lambda a: a @ w.float().T, (a,), None, ({0: DYNAMIC},), target)
     elif weights == "rows":
-        program = tw.compile(lambda a, w: a @ w.float().T, (a, w), None, ({0: DYNAMIC}, None), target)
+        program = tw.compile(
+            lambda a, w: a @ w.float().T, (a, w), None, ({0: DYNAMIC}, None), target
+        )
     else:
-        program = tw.compile(lambda a, w: a @ w.float(), (a, w.T), None, ({0: DYNAMIC}, None), target)
+        program = tw.compile(
+            lambda a, w: a @ w.float(), (a, w.T), None, ({0: DYNAMIC}, None), target
+        )
     program.save(path)
     return fma_loops(path)
 
@@ -37,10 +41,9 @@ def build(path, target, weights, dtype):
 )
 def test_inner_loops_are_multiply_adds_without_spills(tmp_path, target, weights, dtype):
     loops = build(tmp_path / "mmt.vmfb", target, weights, dtype)
-    assert [(count(FMA, l), len(l), spills(l)) for l in loops if spills(l)] == []
+    assert [loop for loop in loops if count(SPILL, loop)] == []
     vectors = CPUS[target].vectors
     rows, columns = register_tile(vectors, N)
     main = max(loops, key=lambda loop: (count(FMA, loop), -len(loop)))
-    print(count(FMA, main), len(main))
     assert count(FMA, main) >= rows * columns // vectors.lanes
     assert count(FMA, main) / len(main) >= 0.5

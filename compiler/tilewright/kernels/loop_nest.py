@@ -81,8 +81,8 @@ class _Job:
         )
         total = group.depth.evaluate(sizes)
         # An empty K still needs one pass, to store the epilogue of zero.
-        for start in emit.loop(0, total.max(1), kc):
-            depth = Span(start, (total - start).min(kc))
+        for start, length in emit.blocks(total.max(1), kc):
+            depth = Span(start, length.min(total))
             is_last = total <= start + kc
             self._multiply(Block(lhs, self.rows, depth), Block(rhs, self.columns, depth), is_last)
 

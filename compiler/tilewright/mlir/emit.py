@@ -16,40 +16,63 @@ Condition: TypeAlias = bool | ir.Value
 
 
 class Index:
-    """A size or a position: never negative, and either a Python int or an SSA value."""
+    """A size or a position, never negative: a number, plus an SSA value unless it is static.
 
-    def __init__(self, source: IndexLike | ir.Value) -> None:
-        self._source: int | ir.Value = source._source if isinstance(source, Index) else source
+    Sums and multiples keep the number apart and add it last. Neighbouring addresses then share
+    one register, and differ only in the displacements of their instructions.
+    """
+
+    def __init__(self, source: IndexLike | ir.Value, plus: int = 0) -> None:
+        self._variable: ir.Value | None = None
+        self._number: int = plus
+        if isinstance(source, Index):
+            self._variable, self._number = source._variable, source._number + plus
+        elif isinstance(source, int):
+            self._number += source
+        else:
+            self._variable = source
 
     @property
     def static(self) -> int | None:
-        return self._source if isinstance(self._source, int) else None
+        return self._number if self._variable is None else None
 
     @property
     def value(self) -> ir.Value:
-        if self.static is None:
-            return self._source
-        return arith.constant(ir.IndexType.get(), self.static)
+        if self._variable is not None and not self._number:
+            return self._variable
+        number = arith.constant(ir.IndexType.get(), self._number)
+        return number if self._variable is None else arith.addi(self._variable, number)
 
     def __add__(self, other: IndexLike) -> Index:
-        if self.static == 0:
-            return Index(other)
-        return self._apply(other, operator.add, arith.addi, identity=0)
+        other = Index(other)
+        if self._variable is None:
+            return Index(other, self._number)
+        if other._variable is None:
+            return Index(self, other._number)
+        return Index(arith.addi(self._variable, other._variable), self._number + other._number)
 
     def __sub__(self, other: IndexLike) -> Index:
-        return self._apply(other, operator.sub, arith.subi, identity=0)
+        other = Index(other)
+        if other.static is not None:
+            return Index(self, -other.static)
+        return Index(arith.subi(self.value, other.value))
 
     def __mul__(self, other: IndexLike) -> Index:
-        if 0 in (self.static, Index(other).static):
-            return Index(0)
-        if self.static == 1:
-            return Index(other)
-        return self._apply(other, operator.mul, arith.muli, identity=1)
+        factor = Index(other).static
+        if factor is None:
+            if self.static is not None:
+                return Index(other) * self
+            return Index(arith.muli(self.value, Index(other).value))
+        if self._variable is None or factor == 0:
+            return Index(self._number * factor)
+        if factor == 1:
+            return self
+        return Index(arith.muli(self._variable, Index(factor).value), self._number * factor)
 
     def __floordiv__(self, other: IndexLike) -> Index:
-        if self.static == 0:
+        if self.static == 0 or Index(other).static == 1:
             return self
-        return self._apply(other, operator.floordiv, arith.divui, identity=1)
+        return self._apply(other, operator.floordiv, arith.divui)
 
     def __mod__(self, other: IndexLike) -> Index:
         if self.static == 0 or Index(other).static == 1:
@@ -79,13 +102,10 @@ class Index:
         other: IndexLike,
         fold: Callable[[int, int], int],
         build: Callable[[ir.Value, ir.Value], ir.Value],
-        identity: int | None = None,
     ) -> Index:
         other = Index(other)
         if self.static is not None and other.static is not None:
             return Index(fold(self.static, other.static))
-        if identity is not None and other.static == identity:
-            return self
         return Index(build(self.value, other.value))
 
     def _compare(
