@@ -66,7 +66,9 @@ def assert_like_eager(program, function, *args, **kwargs):
         if not like.is_floating_point():
             assert torch.equal(result, expected)
         elif like.numel():
-            precision = max(torch.finfo(like.dtype).eps, 1e-5 * (like.dtype != torch.float64), 1e-13)
+            precision = max(
+                torch.finfo(like.dtype).eps, 1e-5 * (like.dtype != torch.float64), 1e-13
+            )
             scale = expected.nan_to_num(0, 0, 0).abs().max().item()
             torch.testing.assert_close(
                 result.double(), expected.double(), rtol=0, atol=precision * scale, equal_nan=True

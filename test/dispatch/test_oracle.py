@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import generators
 
 import tilewright as tw
+from support import generators
 from tilewright import pipeline
 
 

@@ -6,9 +6,9 @@ import sys
 import mmt
 import pytest
 import torch
-from support import DYNAMIC, dispatches
 
 import tilewright as tw
+from support import DYNAMIC, dispatches
 
 K, N = 3200, 8640
 ROWS = {0: DYNAMIC, 1: DYNAMIC}

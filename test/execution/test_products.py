@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DYNAMIC, assert_like_eager, compile_and_check, fenced, generators
 
 import tilewright as tw
+from support import DYNAMIC, assert_like_eager, compile_and_check, fenced, generators
 
 slow = pytest.mark.slow
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from support import DYNAMIC, fenced, require_target
 
 import tilewright as tw
+from support import DYNAMIC, fenced, require_target
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 31, 32, 48, 49, 64, 65, 97, 128, 131]
 BLOCKED_SIZES = [257, 521, 1031, 1600, 2053, 4099]
@@ -39,7 +39,9 @@ class Case:
 
     def operands(self, sizes):
         shapes = [[sizes[label] for label in term] for term in self.terms]
-        return [torch.randn(shape).to(dtype) for shape, dtype in zip(shapes, self.dtypes, strict=False)]
+        return [
+            torch.randn(shape).to(dtype) for shape, dtype in zip(shapes, self.dtypes, strict=False)
+        ]
 
 
 def draw_sizes(rng, terms, fixed):
@@ -91,7 +93,11 @@ def test_random_einsum(seed, target):
         lambda *arguments: case.compute(*(each.float() for each in with_weight(arguments))),
         [examples[position] for position in passed],
         dynamic_shapes=[
-            {axis: DYNAMIC for axis, label in enumerate(case.terms[position]) if label in case.dynamic}
+            {
+                axis: DYNAMIC
+                for axis, label in enumerate(case.terms[position])
+                if label in case.dynamic
+            }
             for position in passed
         ],
         target=target,

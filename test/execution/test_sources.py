@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from support import DYNAMIC, assert_like_eager, compile_and_check, dispatches, generators
 from torch import nn
 
 import tilewright as tw
+from support import DYNAMIC, assert_like_eager, compile_and_check, dispatches, generators
 from tilewright_runtime.artifact import Artifact
 
 slow = pytest.mark.slow
@@ -154,7 +154,9 @@ def test_linalg_source(tmp_path):
     assert [each.name for each in dispatches(program)] == [
         "accumulate_dispatch_1_mmt4d_Dx24xD_f32f16"
     ]
-    with pytest.raises(tw.ArgumentError, match=r"dimension 0 of argument 1 .* is 6, but must equal"):
+    with pytest.raises(
+        tw.ArgumentError, match=r"dimension 0 of argument 1 .* is 6, but must equal"
+    ):
         program(a, b[:6], c)
 
 
@@ -213,7 +215,13 @@ def branches_on_data(x):
         (torch.relu, (torch.ones(2),), {"precision": "int3"}, tw.UsageError, "precision='int3'"),
         (torch.relu, (torch.ones(2),), {"threads": 0}, tw.UsageError, "threads must be a positive"),
         (torch.relu, (torch.ones(2),), {"print_ir_after": "x"}, tw.UsageError, "unknown pass 'x'"),
-        (branches_on_data, (torch.ones(2),), {}, tw.CompileError, r"test_sources.py:\d+: torch.export"),
+        (
+            branches_on_data,
+            (torch.ones(2),),
+            {},
+            tw.CompileError,
+            r"test_sources.py:\d+: torch.export",
+        ),
         (torch.mm, (torch.ones(2, 3), torch.ones(4, 5)), {}, tw.CompileError, "reduction dim"),
         (torch.abs, (torch.ones(2) * 1j,), {}, tw.CompileError, "torch.complex64"),
         (lambda x: x.add_(1), (torch.ones(2),), {}, tw.CompileError, "changes 'x' in place"),

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support import DYNAMIC
 
 import tilewright as tw
+from support import DYNAMIC
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,8 @@ def call(rows, **options):
     return program, result
 
 def workers():
-    names = {task: open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")}
+    tasks = os.listdir("/proc/self/task")
+    names = {task: open(f"/proc/self/task/{task}/comm").read() for task in tasks}
     return [int(task) for task, name in names.items() if name.startswith("iree-worker")]
 """
 

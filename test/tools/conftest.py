@@ -2,8 +2,8 @@ import sys
 from dataclasses import dataclass
 
 import pytest
-from support import ROOT
 
+from support import ROOT
 from tilewright_tools.main import main
 
 MODELS = """\

@@ -54,7 +54,9 @@ def test_print_ir_after_all_covers_our_passes_and_irees(tilewright):
     outcome = tilewright(f"{NET} -o net.vmfb --print-ir-after-all")
     names = banners(outcome.err)
     assert tuple(name for name in names if name in OWN_PASSES) == OWN_PASSES
-    assert {"convert-torch-to-linalg", "iree-stream-conversion", "iree-convert-to-llvm"} < set(names)
+    assert {"convert-torch-to-linalg", "iree-stream-conversion", "iree-convert-to-llvm"} < set(
+        names
+    )
     assert outcome.out == ""
     assert_is_net("net.vmfb")
 
@@ -158,7 +160,11 @@ def test_a_failure_in_the_last_stage_leaves_the_output_whole(tilewright):
 
 @pytest.mark.parametrize(
     ("output", "message"),
-    [("", "-o model.vmfb"), ("-o a/b.vmfb", "no folder a"), ("-o models.py", "overwrite the source")],
+    [
+        ("", "-o model.vmfb"),
+        ("-o a/b.vmfb", "no folder a"),
+        ("-o models.py", "overwrite the source"),
+    ],
 )
 def test_a_bad_output_is_refused_before_the_work(tilewright, output, message):
     assert message in tilewright(f"{NET} {output}", status=2).err

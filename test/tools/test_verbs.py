@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import DYNAMIC
 
 import tilewright as tw
+from support import DYNAMIC
 from tilewright.targets import CPUS
 from tilewright_runtime.cpu import host_architecture
 
