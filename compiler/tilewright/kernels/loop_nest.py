@@ -18,13 +18,14 @@ from tilewright.kernels.epilogue import fetch_results, finish_tile
 from tilewright.kernels.executable import Bindings, allocate_scratch
 from tilewright.kernels.group import Group
 from tilewright.kernels.layouts import ONE, Dimension, Extent
+from tilewright.kernels.lookahead import Lookahead
 from tilewright.kernels.matrix import Matrix
 from tilewright.kernels.staging import StagingArea
 from tilewright.kernels.tiles import Tile
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.targets import VectorUnit
-from tilewright.tiling.schedule import PANEL, Access, Form, Path
+from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path
 
 
 def emit_contraction(group: Group, bindings: Bindings, unit: VectorUnit) -> None:
@@ -97,7 +98,7 @@ class _Job:
                     self._sums(row, column),
                     is_first=depth.start.equals(0),
                     depth_unit=math.gcd(self.group.depth.factor, path.kc),
-                    has_cold_rows=path.fetch_rows,
+                    lookahead=self._lookahead(lhs, rhs, row, column, is_last),
                     unit=self.unit,
                 )
                 rows, columns = self.rows.part(row, height), self.columns.part(column, width)
@@ -121,6 +122,20 @@ class _Job:
             start = self.base + (sums_size + lhs_size)
             rhs = StagingArea(self.scratch, start, path.nc, path.kc, lanes).as_panels(rhs, path.nr)
         return lhs, rhs
+
+    def _lookahead(
+        self, lhs: Block, rhs: Block, row: Index, column: Index, is_last: emit.Condition
+    ) -> Lookahead | None:
+        """The tiles that read the same part of an operand share the fetching of its next part."""
+        mr, nr = self.path.mr, self.path.nr
+        if self.path.fetch is Fetch.NEXT_ROWS:
+            below = lhs.part(row + mr, Index(mr))
+            return Lookahead.shared(below, mr, column // nr, self.columns.length.ceildiv(nr))
+        if self.path.fetch is Fetch.NEXT_BLOCK and is_last is not True:
+            depth = Span(emit.select(is_last, rhs.depth.start, rhs.depth.end), rhs.depth.length)
+            deeper = Block(rhs.matrix, rhs.rows.part(column, Index(nr)), depth)
+            return Lookahead.shared(deeper, nr, row // mr, self.rows.length.ceildiv(mr))
+        return None
 
     def _sums(self, row: Index, column: Index) -> Matrix:
         mr, nr, start = self.path.mr, self.path.nr, self.base

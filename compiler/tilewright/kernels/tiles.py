@@ -4,13 +4,13 @@ Instructions are emitted in the order in which they should run, which keeps the 
 the registers; `link` turns off the LLVM pass that would reorder them.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.kernels import vectors
 from tilewright.kernels.blocks import Block
-from tilewright.kernels.matrix import L2, Matrix, Row, Run
+from tilewright.kernels.lookahead import Lookahead
+from tilewright.kernels.matrix import Matrix, Row, Run
 from tilewright.mlir import arith, emit, ir, vector
 from tilewright.mlir.emit import Index
 from tilewright.targets import VectorUnit
@@ -36,8 +36,7 @@ class Tile:
     """Whether this block of K starts the sums, as opposed to adding to them."""
     depth_unit: int
     """A known divisor of the block's depth."""
-    has_cold_rows: bool
-    """Whether the left-hand side is reused so little that waiting for it would show."""
+    lookahead: Lookahead | None
     unit: VectorUnit
 
     def outer_products(self, height: int, width: int, is_full: bool) -> None:
@@ -50,7 +49,7 @@ class Tile:
 
         def step(k: Index, sums: list[ir.Value], skip: int = 0) -> list[ir.Value]:
             reader = rhs.matrix.transposed.row(rhs.depth.start + k, skip)
-            self._fetch_columns(k, skip, columns)
+            self._fetch_panels(k, skip, columns)
             loaded: list[ir.Value] = []
             updated: list[ir.Value] = []
             for row in rows:
@@ -62,8 +61,8 @@ class Tile:
             return updated
 
         def round_(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
-            if is_full and self.has_cold_rows:
-                self._fetch_next_rows(height, k, unroll)
+            if self.lookahead:
+                self.lookahead.fetch(k, unroll)
             for skip in range(unroll):
                 sums = step(k, sums, skip)
             return sums
@@ -113,27 +112,14 @@ class Tile:
     def _zeros(self, count: int) -> list[ir.Value]:
         return [vectors.zeros(self.unit.lanes, ir.F32Type.get())] * count
 
-    def _fetch_columns(self, k: Index, skip: int, columns: Sequence[Run]) -> None:
-        """One prefetch for each cache line that a step reads from the right-hand side."""
+    def _fetch_panels(self, k: Index, skip: int, columns: Sequence[Run]) -> None:
+        """One prefetch for each cache line that a step reads from panels."""
         matrix, depth = self.rhs.matrix.transposed, self.rhs.depth
         if matrix.columns.is_tiled:
             panel = matrix.columns.axes[-1][0].factor
             for run in columns:
                 if (skip * panel + run.skip % panel) % matrix.line == 0:
                     matrix.row(depth.start + k, skip).prefetch(run, _PANEL_LINES_AHEAD)
-            return
-        # The same place in the next block. Its rows may all share a set, which L1 cannot hold.
-        for run in columns:
-            if run.skip % matrix.line == 0:
-                matrix.row(depth.end + k, skip).prefetch(run, level=L2)
-
-    def _fetch_next_rows(self, height: int, k: Index, unroll: int) -> None:
-        """The rounds that use up a cache line of each row take turns to fetch the next tile's."""
-        lhs, line = self.lhs, self.lhs.matrix.line
-        share = math.ceil(height * unroll / line)
-        first = lhs.rows.start + height + k % line // unroll * share
-        for skip in range(share):
-            lhs.matrix.row(first, skip).prefetch(Run(lhs.depth.start + k, 1))
 
     def _fetch_sums(self, places: Sequence[tuple[int, Run]]) -> None:
         """The earlier sums have left the cache by now, and the loop gives them time to return."""

@@ -31,6 +31,8 @@ class Cpu:
     """Of one core. A family takes the size of its smallest common member."""
     widening_stalls_fma: bool = True
     """Whether converting f16 to f32 occupies a pipe that the multiply-adds need."""
+    prefetch_fills_l1: bool = False
+    """Whether a prefetch that aims at L2 takes room in L1 as well."""
 
     def __post_init__(self) -> None:
         if self.l2_bytes < 32 * KIB:
@@ -42,7 +44,7 @@ def _intel(vectors: VectorUnit, l2_kib: int) -> Cpu:
 
 
 def _amd(vectors: VectorUnit, l2_kib: int) -> Cpu:
-    return Cpu("x86_64", vectors, l2_kib * KIB, widening_stalls_fma=False)
+    return Cpu("x86_64", vectors, l2_kib * KIB, widening_stalls_fma=False, prefetch_fills_l1=True)
 
 
 def _arm(l2_kib: int) -> Cpu:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from tilewright.targets import Cpu, VectorUnit
 from tilewright.tiling.roles import THIN
-from tilewright.tiling.schedule import PANEL, Access, Form, Path, Schedule
+from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path, Schedule
 
 F32_BYTES = 4
 # Two multiply-add pipes with a latency of four cycles need this many independent sums.
@@ -24,7 +24,13 @@ _MAX_SCRATCH_BYTES = 1 << 20
 _STREAMS = 16
 # A block's depth over its width. Depth means long streams and few visits to the partial sums;
 # width means fewer passes over the left-hand side, which matters once that outgrows L2.
-_FEW_ASPECT, _MANY_ASPECT = 32, 10
+_ASPECT = 10
+# A right-hand side that is contiguous along N is read in pieces as long as the block is wide.
+_ASPECT_ACROSS_K = 4
+_HALF_L1_BYTES = 16 << 10
+# With few rows, the first block of a job is the one that nothing fetches ahead, so blocks are
+# shallow. This depth still hides a tile's start and end; this width gives whole pages to stream.
+_FEW_DEPTH, _FEW_WIDTH = 320, 512
 # With a short K, wider jobs than this would be too few to share out.
 _MAX_COLUMNS = 1024
 # With more columns than this, the arithmetic on a line of the left-hand side takes several times
@@ -57,7 +63,8 @@ class Problem:
 
 
 def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
-    paths = [*_streaming_paths(problem, cpu), *_blocked_paths(problem, cpu)]
+    paths = _streaming_paths(problem, cpu)
+    paths += [_few_rows_path(problem, cpu), _many_rows_path(problem, cpu)]
     rows = problem.lhs.extent
     if rows is not None:
         path = next(each for each in paths if each.max_rows is None or rows <= each.max_rows)
@@ -104,43 +111,62 @@ def _streaming_paths(problem: Problem, cpu: Cpu) -> list[Path]:
     rhs = Access.IN_PLACE if whole_vectors else Access.STAGED
     # Few and wide jobs, since each reads only its own piece of every row.
     nc = _scratch(cpu) // (4 * _STREAMS * F32_BYTES)
+    # The rows of two blocks may all share one set, which L1 cannot hold.
+    fetch = Fetch.NOTHING if cpu.prefetch_fills_l1 else Fetch.NEXT_BLOCK
     return [
-        Path(Form.OUTER, lhs, rhs, mr, nr, mr, nc // nr * nr, _STREAMS, mr, jobs_per_worker=2)
+        Path(Form.OUTER, lhs, rhs, mr, nr, mr, nc // nr * nr, _STREAMS, mr, fetch, 2)
         for mr, nr in [(1, wide), register_tile(cpu.vectors, columns)]
     ]
 
 
-def _blocked_paths(problem: Problem, cpu: Cpu) -> list[Path]:
+def _few_rows_path(problem: Problem, cpu: Cpu) -> Path:
+    """Tiles of rows pass over a small block of the right-hand side while the next one arrives."""
+    mr, nr = register_tile(cpu.vectors, problem.rhs.extent)
+    lhs, rhs = _lhs_access(problem), _rhs_access(problem, cpu, reuse_widened=False)
+    is_shallow = problem.depth is not None and problem.depth <= _FEW_DEPTH
+    # Only width repays staging the rows, reading pieces of rows, or starting a job of one block.
+    wide = lhs is Access.STAGED or problem.rhs.order is Order.ACROSS_K or is_shallow
+    nc = _fit(_FEW_WIDTH // nr * nr, problem.rhs.extent, nr) if wide else nr
+    # This block, the next and the sums get at most a quarter of the scratch each.
+    kc = min(_FEW_DEPTH, _scratch(cpu) // (4 * F32_BYTES * nc) // PANEL * PANEL)
+    rows = _FEW_TILES * mr
+    return Path(Form.OUTER, lhs, rhs, mr, nr, rows, nc, kc, rows, Fetch.NEXT_BLOCK)
+
+
+def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
     """A block of the right-hand side stays in L2 while tiles of rows pass over it."""
     mr, nr = register_tile(cpu.vectors, problem.rhs.extent)
-    lhs = _lhs_access(problem)
-    few_rhs = many_rhs = Access.STAGED
-    if problem.rhs.order is Order.PACKED:
-        few_rhs = Access.IN_PLACE
-        if problem.rhs.is_f32 or not cpu.widening_stalls_fma:
-            many_rhs = Access.IN_PLACE
+    lhs, rhs = _lhs_access(problem), _rhs_access(problem, cpu, reuse_widened=True)
     # The block and the partial sums get 3/8 of the scratch each, which leaves the cache room for
     # the rows that pass through. A staged left-hand side makes it three parts of a quarter.
-    block = _scratch(cpu) // F32_BYTES * (2 if lhs is Access.STAGED else 3) // 8
-
+    part = _scratch(cpu) // F32_BYTES * (2 if lhs is Access.STAGED else 3) // 8
+    block = part if rhs is Access.STAGED or problem.rhs.is_f32 else 2 * part
+    aspect = _ASPECT_ACROSS_K if problem.rhs.order is Order.ACROSS_K else _ASPECT
+    width = math.sqrt(block / (1 if lhs is Access.STAGED else aspect))
+    nc = _fit(max(1, round(width / nr)) * nr, problem.rhs.extent, nr)
+    # If one block covers K, no sums outlive their tile, and the block may take some of their room.
+    is_one_pass = problem.depth is not None and problem.depth * nc <= block * 4 // 3
+    kc = _fit((2 if is_one_pass else 1) * block // nc // PANEL * PANEL, problem.depth, PANEL)
+    mc = part // max(nc, kc if lhs is Access.STAGED else 0)
+    if is_one_pass:
+        nc = max(nc, min(block // kc, _MAX_COLUMNS) // nr * nr)
     narrow = problem.rhs.extent is not None and problem.rhs.extent <= _NARROW_COLUMNS
     cold = narrow and lhs is Access.IN_PLACE and problem.lhs.order is Order.ALONG_K
+    fetch = Fetch.NEXT_ROWS if cold else Fetch.NOTHING
+    return Path(Form.OUTER, lhs, rhs, mr, nr, max(1, mc // mr) * mr, nc, kc, fetch=fetch)
 
-    def path(rhs: Access, aspect: int, max_rows: int | None) -> Path:
-        nc = max(1, round(math.sqrt(block / aspect) / nr)) * nr
-        kc = _fit(block // nc // PANEL * PANEL, problem.depth, PANEL)
-        mc = min(block // nc, block // kc if lhs is Access.STAGED else block, max_rows or block)
-        if problem.depth is not None and problem.depth <= kc:
-            nc = max(nc, min(block // kc, _MAX_COLUMNS) // nr * nr)  # no sums need the room
-        mc = max(1, mc // mr) * mr
-        return Path(Form.OUTER, lhs, rhs, mr, nr, mc, nc, kc, max_rows, cold and not max_rows)
 
-    # Staging rows, or short pieces of the right-hand side's rows, is only repaid by wide blocks.
-    wants_width = lhs is Access.STAGED or problem.rhs.order is Order.ACROSS_K
-    return [
-        path(few_rhs, 1 if wants_width else _FEW_ASPECT, _FEW_TILES * mr),
-        path(many_rhs, 1 if wants_width else _MANY_ASPECT, None),
-    ]
+def _rhs_access(problem: Problem, cpu: Cpu, reuse_widened: bool) -> Access:
+    """Panels are read where they lie, and so is a matrix that is small enough to stay in L1."""
+    rhs = problem.rhs
+    if rhs.order is Order.PACKED:
+        in_place = rhs.is_f32 or not (reuse_widened and cpu.widening_stalls_fma)
+    elif rhs.order is Order.ALONG_K or rhs.extent is None or problem.depth is None:
+        in_place = False
+    else:
+        is_small = rhs.extent * problem.depth * F32_BYTES <= _HALF_L1_BYTES
+        in_place = is_small and rhs.is_f32 and rhs.extent % cpu.vectors.lanes == 0
+    return Access.IN_PLACE if in_place else Access.STAGED
 
 
 def _lhs_access(problem: Problem) -> Access:
@@ -154,7 +180,7 @@ def _scratch(cpu: Cpu) -> int:
 
 
 def _shrink(path: Path, problem: Problem) -> Path:
-    mr = min(path.mr, problem.lhs.extent or path.mr)
+    mr = _fit(path.mr, problem.lhs.extent, 1)
     return replace(
         path,
         mr=mr,

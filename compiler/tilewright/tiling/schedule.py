@@ -29,6 +29,16 @@ class Form(StrEnum):
     """Partial sums of one element, for a right-hand side that is contiguous along K."""
 
 
+class Fetch(StrEnum):
+    """What is reused so little that waiting for it would show, so that tiles fetch it ahead."""
+
+    NOTHING = "nothing"
+    NEXT_ROWS = "next-rows"
+    """The left-hand side of the next tile of rows."""
+    NEXT_BLOCK = "next-block"
+    """The right-hand side of the next block of K."""
+
+
 @dataclass(frozen=True)
 class Path:
     """The blocking for a range of row counts. Sizes are in elements and have BLIS's names."""
@@ -48,8 +58,7 @@ class Path:
     """The part of K that is summed in registers at a time."""
     max_rows: int | None = None
     """The path serves up to this many rows; None is any number."""
-    fetch_rows: bool = False
-    """Whether a tile prefetches the next tile's rows."""
+    fetch: Fetch = Fetch.NOTHING
     jobs_per_worker: int = 8
     """At least. With eight, a worker that wakes late or shares its core costs little."""
 
@@ -77,7 +86,7 @@ class Schedule:
     def of(op: ir.Operation) -> "Schedule | None":
         if _ATTRIBUTE not in op.attributes:
             return None
-        kinds: dict[str, Any] = {"form": Form, "lhs": Access, "rhs": Access, "fetch_rows": bool}
+        kinds: dict[str, Any] = {"form": Form, "lhs": Access, "rhs": Access, "fetch": Fetch}
         return Schedule(
             tuple(
                 Path(**{key: kinds.get(key, int)(value) for key, value in path.items()})
