@@ -9,8 +9,9 @@ from iree.runtime import _binding as hal
 
 from tilewright_runtime import tensors
 from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.devices import vm_instance
+from tilewright_runtime.devices import inline_device, vm_instance
 from tilewright_runtime.errors import ArgumentError, LoadError, RunError
+from tilewright_runtime.scheduling import wait_politely
 
 # The Python exceptions that IREE's status codes become.
 _IREE_FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
@@ -32,6 +33,8 @@ class Engine:
         except _IREE_FAILURES as error:
             raise LoadError(f"IREE cannot load the program: {error}") from error
         self._main = module.lookup_function("main")
+        invoke = self._context.invoke
+        self._invoke = invoke if device is inline_device() else wait_politely(invoke)
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         """Runs checked arguments. The results are torch tensors if any argument is one."""
@@ -49,7 +52,7 @@ class Engine:
                 raise ArgumentError(f"expected a numpy array or a torch tensor, got {kind}")
         try:
             with self._lock:
-                self._context.invoke(self._main, inputs, outputs)
+                self._invoke(self._main, inputs, outputs)
         except _IREE_FAILURES as error:
             raise RunError(f"the call failed: {_cause(error)}") from error
         results = []
