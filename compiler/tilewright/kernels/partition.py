@@ -35,18 +35,20 @@ def count_workgroups(schedule: Schedule, sizes: Sizes, workers: Index) -> list[I
             chosen = emit.select(rows <= (path.max_rows or 0), field(path), chosen)
         return chosen
 
-    def parts(needed: Index, others: Index, tiles: Index) -> Index:
-        """At least `needed`, and enough to make up the wanted jobs with the `others`."""
-        return needed.max(wanted.ceildiv(others.max(1))).min(tiles)
+    def split(parts: Index, limit: Index, others: Index, jobs: Index) -> Index:
+        """Enough parts to make up `jobs` with the `others`, if the limit allows."""
+        return parts.max(jobs.ceildiv((along_batch * others).max(1))).min(limit)
 
     wanted = emit.select(workers <= 1, 1, workers * of_path(lambda path: path.jobs_per_worker))
     along_batch = batch.min(workers * _BATCH_JOBS_PER_WORKER).min(_MAX_BATCH_JOBS)
     along_m = rows.ceildiv(of_path(lambda path: path.mc))
     along_n = columns.ceildiv(of_path(lambda path: path.nc))
-    # Too few blocks are split further: first where that is free, then into single tiles.
-    along_m = parts(along_m, along_batch * along_n, rows.ceildiv(of_path(_least_cheap_rows)))
-    along_n = parts(along_n, along_batch * along_m, columns.ceildiv(of_path(lambda path: path.nr)))
-    along_m = parts(along_m, along_batch * along_n, rows.ceildiv(of_path(lambda path: path.mr)))
+    # Too few blocks are split further where that is free, and then, since each split has an
+    # operand read again, only until there are half the wanted jobs.
+    along_m = split(along_m, rows.ceildiv(of_path(_least_cheap_rows)), along_n, wanted)
+    half = wanted.ceildiv(2)
+    along_n = split(along_n, columns.ceildiv(of_path(lambda path: path.nr)), along_m, half)
+    along_m = split(along_m, rows.ceildiv(of_path(lambda path: path.mr)), along_n, half)
     return [along_n * _SPACING, along_m, along_batch]
 
 

@@ -11,8 +11,8 @@ from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path, Schedul
 F32_BYTES = 4
 # Two multiply-add pipes with a latency of four cycles need this many independent sums.
 _CHAINS = 8
-# A tile reads its rows in place, and rows a multiple of 4 KiB apart share a set of an 8-way L1.
-_MAX_TILE_ROWS = 8
+# Rows a multiple of 4 KiB apart share a set of L1, so no more than this many are read in place.
+_L1_WAYS = 8
 # Up to this many tiles of rows, a call is paced by streaming the right-hand side, and widening
 # it at each use (half a cycle a vector) costs less than staging it once (four cycles).
 _FEW_TILES = 8
@@ -36,6 +36,8 @@ _MAX_COLUMNS = 1024
 # With more columns than this, the arithmetic on a line of the left-hand side takes several times
 # as long as memory does to deliver it, and prefetching it only adds instructions.
 _NARROW_COLUMNS = 256
+# Hardware prefetchers get going within half a page, and follow a longer row by themselves.
+_SHORT_ROW = 512
 
 
 class Order(Enum):
@@ -77,7 +79,7 @@ def register_tile(vectors: VectorUnit, columns: int | None) -> tuple[int, int]:
 
     def rows(width: int) -> int:
         # Besides the sums, registers hold one step's vectors and two broadcasts.
-        return min(_MAX_TILE_ROWS, (vectors.registers - width - 2) // width)
+        return min(_L1_WAYS, (vectors.registers - width - 2) // width)
 
     def cycles_per_row(width: int) -> float:
         def tile(used: int) -> float:
@@ -111,10 +113,11 @@ def _streaming_paths(problem: Problem, cpu: Cpu) -> list[Path]:
     rhs = Access.IN_PLACE if whole_vectors else Access.STAGED
     # Few and wide jobs, since each reads only its own piece of every row.
     nc = _scratch(cpu) // (4 * _STREAMS * F32_BYTES)
-    # The rows of two blocks may all share one set, which L1 cannot hold.
-    fetch = Fetch.NOTHING if cpu.prefetch_fills_l1 else Fetch.NEXT_BLOCK
+    kc, fetch = _STREAMS, Fetch.NEXT_BLOCK
+    if cpu.prefetch_fills_l1:  # all the rows of a block, and of the next, may share one set
+        kc, fetch = _STREAMS if Access.STAGED in (lhs, rhs) else _L1_WAYS, Fetch.NOTHING
     return [
-        Path(Form.OUTER, lhs, rhs, mr, nr, mr, nc // nr * nr, _STREAMS, mr, fetch, 2)
+        Path(Form.OUTER, lhs, rhs, mr, nr, mr, nc // nr * nr, kc, mr, fetch, jobs_per_worker=2)
         for mr, nr in [(1, wide), register_tile(cpu.vectors, columns)]
     ]
 
@@ -152,7 +155,8 @@ def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
         nc = max(nc, min(block // kc, _MAX_COLUMNS) // nr * nr)
     narrow = problem.rhs.extent is not None and problem.rhs.extent <= _NARROW_COLUMNS
     cold = narrow and lhs is Access.IN_PLACE and problem.lhs.order is Order.ALONG_K
-    fetch = Fetch.NEXT_ROWS if cold else Fetch.NOTHING
+    helps = kc <= _SHORT_ROW or not cpu.prefetch_fills_l1
+    fetch = Fetch.NEXT_ROWS if cold and helps else Fetch.NOTHING
     return Path(Form.OUTER, lhs, rhs, mr, nr, max(1, mc // mr) * mr, nc, kc, fetch=fetch)
 
 
@@ -186,7 +190,7 @@ def _shrink(path: Path, problem: Problem) -> Path:
         mr=mr,
         mc=_fit(path.mc // mr * mr, problem.lhs.extent, mr),
         nc=_fit(path.nc, problem.rhs.extent, path.nr),
-        kc=_fit(path.kc, problem.depth, PANEL),
+        kc=_fit(path.kc, problem.depth, min(PANEL, path.kc)),
     )
 
 

@@ -60,11 +60,17 @@ class Path:
     """The path serves up to this many rows; None is any number."""
     fetch: Fetch = Fetch.NOTHING
     jobs_per_worker: int = 8
-    """At least. With eight, a worker that wakes late or shares its core costs little."""
+    """Wanted. With eight, a worker that wakes late or shares its core costs little."""
 
     def __post_init__(self) -> None:
-        if self.mc % self.mr or self.nc % self.nr or self.kc % PANEL or min(self.mc, self.nc) < 1:
+        sizes = (self.mc, self.mr), (self.nc, self.nr), (self.kc, self.k_unit)
+        if any(block < 1 or block % unit for block, unit in sizes):
             raise ValueError(f"blocks must hold whole tiles: {self!r}")
+
+    @property
+    def k_unit(self) -> int:
+        """What `kc` is a multiple of. Staging and dot products read whole vectors along K."""
+        return 1 if self.form is Form.OUTER and Access.STAGED not in (self.lhs, self.rhs) else PANEL
 
     def __str__(self) -> str:
         rows = "any rows" if self.max_rows is None else f"rows <= {self.max_rows}"
