@@ -16,7 +16,8 @@ from tilewright.mlir.emit import Index
 from tilewright.targets import VectorUnit
 
 # Steps in a round of the outer-product loop. Two steps use up a cache line of 16-bit weights;
-# four also hide the loop's own instructions, which is worth the code for a full tile.
+# four also hide the loop's own instructions, which is worth the code for a full tile,
+# and costs little for one row.
 _UNROLL_FULL, _UNROLL_EDGE = 4, 2
 # How far ahead a tile fetches, in cache lines of each stream. All streams together have about
 # as many lines under way as the latency of memory needs.
@@ -45,7 +46,7 @@ class Tile:
         rows = [lhs.matrix.row(lhs.rows.start, skip) for skip in range(height)]
         columns = [Run(rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
         places = [(i, Run(Index(j * lanes), lanes)) for i in range(height) for j in range(width)]
-        unroll = _UNROLL_FULL if is_full else _UNROLL_EDGE
+        unroll = _UNROLL_FULL if is_full or height == 1 else _UNROLL_EDGE
 
         def step(k: Index, sums: list[ir.Value], skip: int = 0) -> list[ir.Value]:
             reader = rhs.matrix.transposed.row(rhs.depth.start + k, skip)

@@ -191,6 +191,16 @@ def branch(
 
 
 def specialize(value: Index, cases: Sequence[int], emit: Callable[[int], object]) -> None:
-    """Emits code for each of the ascending `cases`, and runs the first that is at least `value`."""
-    first, *rest = cases
-    branch(not rest or value <= first, lambda: emit(first), lambda: specialize(value, rest, emit))
+    """Emits code for each of the ascending `cases`, and runs the first that is at least `value`.
+
+    The tests form a balanced tree: LLVM takes the end of a chain for cold code, and spills there.
+    """
+    if len(cases) == 1:
+        emit(cases[0])
+        return
+    low, high = cases[: (len(cases) + 1) // 2], cases[(len(cases) + 1) // 2 :]
+    branch(
+        value <= low[-1],
+        lambda: specialize(value, low, emit),
+        lambda: specialize(value, high, emit),
+    )
