@@ -1,6 +1,6 @@
 """Chooses between the calling thread and the worker pool, by timing the first calls of a shape.
 
-Waking the pool costs 40 to 100 microseconds, and what it gains depends on the kernels and the
+Waking the pool costs 20 to 100 microseconds, and what it gains depends on the kernels and the
 machine. Both routes compute the same bits, so the choice is left to measurement.
 """
 
@@ -16,8 +16,8 @@ _SMALL_BYTES = 1 << 20
 _SURELY_INLINE_SECONDS = 60e-6
 # A threaded call longer than this spends too little on waking the pool to gain from inlining.
 _SURELY_THREADED_SECONDS = 1e-3
-# The best of this many calls stands for a route; the first runs on cold caches.
-_TRIALS = 4
+# The routes take turns, since the first calls run on cold caches and any may be disturbed.
+_CALLS_PER_TURN, _TURNS = 4, 3
 
 
 class Route:
@@ -34,7 +34,7 @@ class Route:
         start = time.perf_counter()
         results = runner(arguments)
         self._times[runner].append(time.perf_counter() - start)
-        if len(self._times[runner]) >= _TRIALS:
+        if len(self._times[runner]) % _CALLS_PER_TURN == 0:
             self._judge(runner)
         return results
 
@@ -46,7 +46,7 @@ class Route:
             rival, certain = self._inline, best > _SURELY_THREADED_SECONDS
         if certain:
             self.run = runner
-        elif self._times[rival]:
+        elif min(map(len, self._times.values())) >= _CALLS_PER_TURN * _TURNS:
             self.run = runner if best < min(self._times[rival]) else rival
         else:
             self._on_trial = rival

@@ -17,19 +17,22 @@ from tilewright_runtime import routing
         (9000, 5000, 1 << 30, "threaded", False),
     ],
 )
-def test_the_faster_route_wins(monkeypatch, inline_us, threaded_us, touched, winner, tries_both):
+@pytest.mark.parametrize("cold_calls", [0, 4])
+def test_the_faster_route_wins(
+    monkeypatch, inline_us, threaded_us, touched, winner, tries_both, cold_calls
+):
     clock, used = [0.0], []
 
     def runner(name, microseconds):
         def run(_arguments):
-            clock[0] += microseconds * 1e-6
+            clock[0] += microseconds * 1e-6 * (3 if len(used) < cold_calls else 1)
             used.append(name)
 
         return run
 
     monkeypatch.setattr(routing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     route = routing.Route(runner("inline", inline_us), runner("threaded", threaded_us), touched)
-    for _ in range(30):
+    for _ in range(40):
         route.run([])
-    assert set(used[10:]) == {winner}
+    assert set(used[24:]) == {winner}
     assert (len(set(used)) == 2) == tries_both
