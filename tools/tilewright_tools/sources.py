@@ -23,13 +23,13 @@ _EXAMPLE_SIZE = 24
 
 def source_path(source: str) -> Path:
     file, colon, _ = source.rpartition(":")
-    return Path(file if colon and file.endswith(".py") else source)
+    return Path(file if colon and file.lower().endswith(".py") else source)
 
 
 def import_source(source: str, specs: Sequence[Spec]) -> Unit:
     path = source_path(source)
-    if path.suffix == ".py":
-        return _import_python(path, source[len(source.rpartition(".py")[0]) + 4 :], specs)
+    if path.suffix.lower() == ".py":
+        return _import_python(path, source[source.lower().rindex(".py") + len(".py:") :], specs)
     unit = import_file(path)
     if specs:
         _check_specs(unit, specs)

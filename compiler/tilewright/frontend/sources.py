@@ -45,11 +45,11 @@ def import_file(path: Path) -> Unit:
     """From a .pt2 file, linalg in a .mlir file, or the IR at which a compilation stopped."""
     if not path.is_file():
         raise UsageError(f"no such file: {path}")
-    if path.suffix == ".pt2":
+    if path.suffix.lower() == ".pt2":
         from tilewright.frontend.export import load_exported
 
         return import_model(load_exported(path), (), {}, None, name=path.stem)
-    if path.suffix not in MLIR_SUFFIXES:
+    if path.suffix.lower() not in MLIR_SUFFIXES:
         raise UsageError(f"cannot tell what {path} holds; expected a .pt2 or .mlir file")
     unit = Unit.read(path)
     return import_mlir(unit) if unit.signature is None else unit
