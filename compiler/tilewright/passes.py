@@ -1,11 +1,11 @@
-"""The three kinds of step in a stage: our passes, upstream passes and IREE's pipelines."""
+"""The two kinds of step in a stage: our passes and upstream passes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright import iree_tools
-from tilewright.mlir import ir, ops, passmanager
+from tilewright.mlir import ir, passmanager
 from tilewright.mlir.diagnostics import compile_error
 from tilewright.options import Options
 from tilewright.unit import Unit
@@ -52,27 +52,7 @@ class UpstreamPass:
         _run(manager, self.name, unit, options)
 
 
-@dataclass(frozen=True)
-class IsolatedPipeline:
-    """A pipeline of IREE's that can crash on unusual input, and so runs in a child process."""
-
-    name: str
-    settings: str
-    dialect: str
-    """What it lowers. A module without this dialect is left alone."""
-
-    def run(self, unit: Unit, options: Options) -> None:
-        prefix = f"{self.dialect}."
-        uses_types = any(
-            f"!{prefix}" in str(op.attributes["function_type"]) for op in unit.functions()
-        )
-        if not uses_types and not any(op.name.startswith(prefix) for op in ops.walk(unit.op)):
-            return
-        pipeline = f"{self.name}{{{self.settings}}}"
-        unit.module = iree_tools.run_pipeline(unit.module, pipeline, options)
-
-
-Step = PythonPass | UpstreamPass | IsolatedPipeline
+Step = PythonPass | UpstreamPass
 
 
 def _run(manager: passmanager.PassManager, name: str, unit: Unit, options: Options) -> None:

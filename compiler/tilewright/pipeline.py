@@ -9,11 +9,11 @@ from tilewright.devices.assign_devices import assign_devices
 from tilewright.dispatch.form_dispatches import form_dispatches
 from tilewright.iree_tools import is_upstream_pass
 from tilewright.kernels.generate_kernels import generate_kernels
-from tilewright.linalg.lower_contractions import lower_contractions
+from tilewright.linalg.lower_primitives import lower_primitives
 from tilewright.link.link import link
 from tilewright.mlir import ir
 from tilewright.options import Options
-from tilewright.passes import IsolatedPipeline, PythonPass, Step, UpstreamPass
+from tilewright.passes import PythonPass, Step, UpstreamPass
 from tilewright.simplify.fold_producers import fold_producers
 from tilewright.simplify.fold_result_transposes import fold_result_transposes
 from tilewright.simplify.normalize_contractions import normalize_contractions
@@ -41,8 +41,7 @@ STAGES = (
     Stage(
         "linalg",
         [
-            PythonPass(lower_contractions),
-            IsolatedPipeline("torch-to-iree", "emit-async-entry-points=false", dialect="torch"),
+            PythonPass(lower_primitives),
             UpstreamPass("convert-elementwise-to-linalg"),
             _CANONICALIZE,
         ],

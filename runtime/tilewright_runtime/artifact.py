@@ -2,54 +2,92 @@
 
 import mmap
 import os
+import tempfile
 import zipfile
+from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import Manifest
 
 _MANIFEST = "manifest.json"
-_MODULE = "module.fb"
-_CODE_SUFFIX = ".so"
+_CODE_SUFFIX, _WEIGHTS_SUFFIX = ".so", ".bin"
+# Checking this many bytes of weights takes about a tenth of a second, and reads them from disk.
+_CHECKED_WEIGHT_BYTES = 512 << 20
 _READ_BYTES = 1 << 20
 
 
 def add_manifest(path: Path, manifest: Manifest) -> None:
     """Turns the module that IREE wrote at `path` into a Tilewright program."""
     with zipfile.ZipFile(path, "a") as archive:
+        text = replace(manifest, members=_members(archive)).to_json()
         # A bare ZipInfo has a fixed date, so equal programs give equal files.
-        archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest.to_json())
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
 
 
 class Artifact:
-    """A mapped program file whose code and manifest have passed their checksums."""
+    """A mapped program file that has passed its checksums.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    `check_weights` is True, False, or None to check them unless they are very large.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], check_weights: bool | None = None) -> None:
         try:
-            with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
-                if _MANIFEST not in archive.namelist():
-                    raise LoadError("it has no manifest, so Tilewright did not compile it")
-                self.manifest = Manifest.from_json(archive.read(_MANIFEST))
-                # zipfile compares a member with its CRC-32 when it reads the last byte.
-                with archive.open(_MODULE) as module:
-                    while module.read(_READ_BYTES):
-                        pass
-                self.libraries = {
-                    name: archive.read(name)
-                    for name in archive.namelist()
-                    if name.endswith(_CODE_SUFFIX)
-                }
-                self.contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            with open(path, "rb") as file:
+                self._read(file, check_weights)
         except OSError as error:
             raise LoadError(f"cannot load {path}: {error.strerror or error}") from error
-        except (zipfile.BadZipFile, KeyError, EOFError, NotImplementedError) as error:
-            raise LoadError(
-                f"cannot load {path}: it is damaged, or not a Tilewright program ({error})"
-            ) from error
         except LoadError as error:
             raise LoadError(f"cannot load {path}: {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with replacing(path) as draft:
             draft.write_bytes(self.contents)
+
+    def __getstate__(self) -> bytes:
+        return bytes(self.contents)
+
+    def __setstate__(self, contents: bytes) -> None:
+        with tempfile.TemporaryFile() as file:
+            file.write(contents)
+            file.flush()
+            self._read(file, check_weights=None)
+
+    def _read(self, file: IO[bytes], check_weights: bool | None) -> None:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if _MANIFEST not in archive.namelist():
+                    raise LoadError("it has no manifest: it is damaged, or not a Tilewright program")
+                self.manifest = Manifest.from_json(archive.read(_MANIFEST))
+                _verify(archive, self.manifest, check_weights)
+                names = [name for name in archive.namelist() if name.endswith(_CODE_SUFFIX)]
+                self.libraries = {name: archive.read(name) for name in names}
+        except LoadError:
+            raise
+        except Exception as error:  # zipfile raises almost anything on a damaged header
+            raise LoadError(f"it is damaged, or not a Tilewright program ({error})") from error
+        self.contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _members(archive: zipfile.ZipFile) -> list[list[str | int]]:
+    """IREE finds a member by its offset, so one that has moved is as bad as one that changed."""
+    return [
+        [each.filename, each.header_offset, each.compress_size, each.CRC]
+        for each in archive.infolist()
+        if each.filename != _MANIFEST
+    ]
+
+
+def _verify(archive: zipfile.ZipFile, manifest: Manifest, check_weights: bool | None) -> None:
+    if _members(archive) != manifest.members:
+        raise LoadError("it is damaged: its members are not those that its manifest lists")
+    weights = [each for each in archive.infolist() if each.filename.endswith(_WEIGHTS_SUFFIX)]
+    if check_weights is None:
+        check_weights = sum(each.file_size for each in weights) <= _CHECKED_WEIGHT_BYTES
+    for each in archive.infolist():
+        # zipfile compares a member with its CRC-32 when it reads the last byte.
+        with archive.open(each) as member:
+            while (check_weights or each not in weights) and member.read(_READ_BYTES):
+                pass

@@ -1,6 +1,9 @@
 """Refuses code that this CPU cannot run. IREE's loader would let it die of SIGILL."""
 
 import platform
+import re
+from functools import cache
+from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__
 
@@ -30,6 +33,15 @@ _NUMPY_NAMES = {
     "fp16fml": "ASIMDFHM",
     "sve": "SVE",
 }
+# Linux's names for the features that LLVM uses unasked, where numpy does not know them.
+_LINUX_NAMES = {
+    **{name: name for name in ("bmi2", "movbe", "sse4a", "gfni", "avx512cd", "avx512ifma")},
+    **{f"avx512{name}": f"avx512_{name}" for name in ("bf16", "fp16", "bitalg", "vpopcntdq")},
+    **{name: name for name in ("i8mm", "bf16", "sve2")},
+    "bmi": "bmi1",
+    "lzcnt": "abm",
+    "avxvnni": "avx_vnni",
+}
 
 
 def host_architecture() -> str:
@@ -41,12 +53,28 @@ def host_architecture() -> str:
 def check_runs_here(target: TargetInfo) -> None:
     if target.architecture != host_architecture():
         problem = f"it is {target.architecture} code and this machine is {host_architecture()}"
-    elif missing := [
-        name for name in target.features if not __cpu_features__.get(_NUMPY_NAMES.get(name), True)
-    ]:
+    elif missing := [name for name in target.features if not _has(name)]:
         problem = f"this CPU lacks {', '.join(missing)}"
     else:
         return
     raise LoadError(
         f"the program was built for {target.cpu}, but {problem}; compile it with the target 'host'"
     )
+
+
+def _has(feature: str) -> bool:
+    if _NUMPY_NAMES.get(feature) in __cpu_features__:
+        return __cpu_features__[_NUMPY_NAMES[feature]]
+    flags = _linux_flags()
+    return not flags or feature not in _LINUX_NAMES or _LINUX_NAMES[feature] in flags
+
+
+@cache
+def _linux_flags() -> list[str]:
+    """Empty if they are unknown, or are those of an emulator's host of another architecture."""
+    title = "Features" if host_architecture() == "aarch64" else "flags"
+    try:
+        line = re.search(rf"^{title}\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        return []
+    return line[1].split() if line else []

@@ -31,13 +31,13 @@ def usable_cpus() -> frozenset[int]:
 
 @cache
 def vm_instance() -> Any:
-    return _immortal(hal.VmInstance())
+    return immortal(hal.VmInstance())
 
 
 @cache
 def inline_device() -> Any:
     """Runs kernels on the calling thread."""
-    return _immortal(hal.create_hal_driver("local-sync").create_default_device([_RESULT_CACHE]))
+    return immortal(hal.create_hal_driver("local-sync").create_default_device([_RESULT_CACHE]))
 
 
 def threaded_device(threads: int) -> Any:
@@ -54,12 +54,20 @@ def _threaded_device(threads: int, _cpus: frozenset[int]) -> Any:
         f"--task_worker_local_memory={_WORKER_SCRATCH_BYTES}",
     )
     try:
-        return _immortal(hal.create_hal_driver("local-task").create_default_device())
+        return immortal(hal.create_hal_driver("local-task").create_default_device())
     finally:
         hal.parse_flags(*_IREE_DEFAULT_FLAGS)
 
 
-def _immortal(owner: Any) -> Any:
+def forget() -> None:
+    """Makes the next use create new devices."""
+    global _flags_lock
+    _flags_lock = threading.Lock()
+    inline_device.cache_clear()
+    _threaded_device.cache_clear()
+
+
+def immortal(owner: Any) -> Any:
     """Results point into their device's allocator, and may be freed after it at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
     return owner

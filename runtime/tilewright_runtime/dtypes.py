@@ -32,6 +32,9 @@ DTYPES = {
         ("i32", np.int32, HalElementType.SINT_32),
         ("i64", np.int64, HalElementType.SINT_64),
         ("ui8", np.uint8, HalElementType.UINT_8),
+        ("ui16", np.uint16, HalElementType.UINT_16),
+        ("ui32", np.uint32, HalElementType.UINT_32),
+        ("ui64", np.uint64, HalElementType.UINT_64),
     ]
 }
 _BY_LIBRARY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES.values()}

@@ -12,6 +12,7 @@ from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.devices import inline_device, vm_instance
 from tilewright_runtime.errors import ArgumentError, LoadError, RunError
 from tilewright_runtime.scheduling import wait_politely
+from tilewright_runtime.signature import INITIAL_STATE
 
 # The Python exceptions that IREE's status codes become.
 _IREE_FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
@@ -21,49 +22,64 @@ class Engine:
     def __init__(self, artifact: Artifact, device: Any) -> None:
         self._device = device
         signature = artifact.manifest.signature
-        self._input_dtypes = [spec.dtype for spec in signature.inputs]
-        self._output_dtypes = [spec.dtype for spec in signature.outputs]
+        operands = [spec.dtype for spec in (*signature.inputs, *signature.state)]
+        self._operands, self._argument_count = operands, len(signature.inputs)
+        # Each result's type, and whether it goes to the caller, as opposed to the state.
+        self._results = [(spec.dtype, True) for spec in signature.outputs]
+        self._results += [(operands[at], at < self._argument_count) for at in signature.updates]
+        self._borrowed = artifact.manifest.borrowed
         self._lock = threading.Lock()  # a VM context serves one call at a time
         instance = vm_instance()
         try:
             # VmModule.mmap wants a writable file, so the mapping is our own.
-            module = hal.VmModule.wrap_buffer(instance, artifact.contents)
-            modules = [hal.create_hal_module(instance, device), module]
+            self._module = hal.VmModule.wrap_buffer(instance, artifact.contents)
+            modules = [hal.create_hal_module(instance, device), self._module]
             self._context = hal.VmContext(instance, modules)
         except _IREE_FAILURES as error:
             raise LoadError(f"IREE cannot load the program: {error}") from error
-        self._main = module.lookup_function("main")
+        self._main = self._module.lookup_function("main")
         invoke = self._context.invoke
         self._invoke = invoke if device is inline_device() else wait_politely(invoke)
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
-        """Runs checked arguments. The results are torch tensors if any argument is one."""
-        device, dtypes = self._device, self._output_dtypes
-        inputs, outputs = hal.VmVariantList(len(arguments)), hal.VmVariantList(len(dtypes))
-        wants_torch = False
-        for argument, dtype in zip(arguments, self._input_dtypes, strict=True):
-            if tensors.is_torch(argument):
-                wants_torch = True
-                inputs.push_ref(tensors.from_torch(device, argument, dtype))
-            elif isinstance(argument, np.ndarray | np.generic):
-                inputs.push_ref(tensors.from_numpy(device, argument, dtype))
-            else:
-                kind = type(argument).__name__
-                raise ArgumentError(f"expected a numpy array or a torch tensor, got {kind}")
+    def run(self, operands: Sequence[Any]) -> list[Any]:
+        """Runs checked operands. The results are torch tensors if any argument is one."""
+        device, wants_torch = self._device, False
+        inputs, outputs = hal.VmVariantList(len(operands)), hal.VmVariantList(len(self._results))
         try:
+            for operand, dtype in zip(operands, self._operands, strict=True):
+                if tensors.is_torch(operand):
+                    wants_torch = True
+                    inputs.push_ref(tensors.from_torch(device, operand, dtype))
+                elif isinstance(operand, np.ndarray | np.generic):
+                    inputs.push_ref(tensors.from_numpy(device, operand, dtype))
+                else:
+                    kind = type(operand).__name__
+                    raise ArgumentError(f"expected a numpy array or a torch tensor, got {kind}")
             with self._lock:
                 self._invoke(self._main, inputs, outputs)
         except _IREE_FAILURES as error:
             raise RunError(f"the call failed: {_cause(error)}") from error
         results = []
-        for index, dtype in enumerate(dtypes):
+        for index, (dtype, is_callers) in enumerate(self._results):
             view = outputs.get_as_object(index, hal.HalBufferView)
             results.append(
                 tensors.to_torch(device, view, dtype)
-                if wants_torch
+                if wants_torch and is_callers
                 else tensors.to_numpy(view, dtype)
             )
+        for index in self._borrowed:
+            results[index] = tensors.copy(results[index])
         return results
+
+    def initial_state(self) -> list[np.ndarray]:
+        dtypes = self._operands[self._argument_count :]
+        outputs = hal.VmVariantList(len(dtypes))
+        with self._lock:
+            self._invoke(self._module.lookup_function(INITIAL_STATE), hal.VmVariantList(0), outputs)
+        return [
+            tensors.to_numpy(outputs.get_as_object(index, hal.HalBufferView), dtype)
+            for index, dtype in enumerate(dtypes)
+        ]
 
 
 def _cause(error: Exception) -> str:

@@ -1,7 +1,7 @@
 """The description of a program that its file carries as `manifest.json`."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.signature import Signature
@@ -50,6 +50,10 @@ class Manifest:
     target: TargetInfo
     dispatches: list[DispatchInfo]
     weights: list[WeightInfo]
+    borrowed: list[int] = field(default_factory=list)
+    """The entry point's results that may share memory with something else, and must be copied."""
+    members: list[list[str | int]] = field(default_factory=list)
+    """The name, offset, size and CRC-32 of each other member of the file."""
 
     def to_json(self) -> str:
         return json.dumps(
@@ -60,6 +64,8 @@ class Manifest:
                 "target": asdict(self.target),
                 "dispatches": [asdict(dispatch) for dispatch in self.dispatches],
                 "weights": [asdict(weight) for weight in self.weights],
+                "borrowed": self.borrowed,
+                "members": self.members,
             },
             indent=2,
         )
@@ -79,6 +85,8 @@ class Manifest:
                 target=TargetInfo(**data["target"]),
                 dispatches=[DispatchInfo(**dispatch) for dispatch in data["dispatches"]],
                 weights=[WeightInfo(**weight) for weight in data["weights"]],
+                borrowed=data["borrowed"],
+                members=data["members"],
             )
         except (ValueError, KeyError, TypeError) as error:
             raise LoadError(f"its manifest is malformed ({error!r})") from error

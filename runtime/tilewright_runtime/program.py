@@ -2,24 +2,40 @@
 
 import math
 import os
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
+
+import numpy as np
 
 from tilewright_runtime import devices, trees
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import check_runs_here
+from tilewright_runtime.effects import Effects
 from tilewright_runtime.engine import Engine
 from tilewright_runtime.errors import UsageError
-from tilewright_runtime.routing import Route, Runner
+from tilewright_runtime.limits import check_size
+from tilewright_runtime.routing import Route
 from tilewright_runtime.signature import Signature
 
 # Bounds the memory of a server whose shapes never repeat.
 _MAX_ROUTES = 1024
 
+_programs: "weakref.WeakSet[Program]" = weakref.WeakSet()
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> "Program":
-    """Maps a compiled program. `threads` caps its workers; the default is all usable cores."""
-    artifact = Artifact(path)
+
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool | None = None
+) -> "Program":
+    """Maps a compiled program.
+
+    Args:
+        path: A .vmfb file.
+        threads: The most workers to use. The default is all usable cores.
+        check_weights: Whether to verify the weights' checksum. The default does up to 512 MB.
+    """
+    artifact = Artifact(path, check_weights)
     check_runs_here(artifact.manifest.target)
     return Program(artifact, threads)
 
@@ -30,17 +46,14 @@ class Program:
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise UsageError(f"threads must be a positive integer or None, got {threads!r}")
-        self._artifact = artifact
+        self._artifact, self._threads = artifact, threads
         self.signature: Signature = artifact.manifest.signature
-        cpus = len(devices.usable_cpus())
-        workers = min(threads or cpus, cpus)
-        self._inline = self._threaded = _on_demand(artifact, devices.inline_device)
-        if workers > 1:
-            self._threaded = _on_demand(artifact, lambda: devices.threaded_device(workers))
-        self._routes: dict[Hashable, Route] = {}
         self._takes_plain_tensors = not self.signature.keywords and all(
             tree == trees.TENSOR for tree in self.signature.positional
         )
+        self._has_effects = bool(self.signature.updates or self.signature.repeats)
+        self._start(state=None)
+        _programs.add(self)
 
     def __repr__(self) -> str:
         return f"<Program {self._artifact.manifest.name}{self.signature}>"
@@ -55,37 +68,79 @@ class Program:
         """Calls with the tensors of `signature.inputs`, and returns those of `outputs`."""
         try:
             route = self._routes.get(tuple([(tensor.shape, tensor.dtype) for tensor in tensors]))
-        except (AttributeError, TypeError):
+        except (AttributeError, TypeError, RuntimeError):
             route = None
-        return (route or self._new_route(tensors)).run(tensors)
+        run = (route or self._new_route(tensors)).run
+        return self._effects.call(run, tensors) if self._has_effects else run(tensors)
+
+    def reset(self) -> None:
+        """Gives the buffers that the model changes the values that they had at compile time."""
+        self._effects.reset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program's .vmfb file. An existing file is replaced whole or not at all."""
         self._artifact.save(path)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy carries the file's contents and the present state, so it needs no path."""
+        return {"artifact": self._artifact, "threads": self._threads, "state": self._effects.state}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        Program.__init__(self, pickled["artifact"], pickled["threads"])
+        self._effects.state = pickled["state"]
+
+    def _start(self, state: list[np.ndarray] | None) -> None:
+        cpus = len(devices.usable_cpus())
+        workers = min(self._threads or cpus, cpus)
+        self._inline = self._threaded = _OnDemand(self._artifact, devices.inline_device)
+        if workers > 1:
+            self._threaded = _OnDemand(self._artifact, lambda: devices.threaded_device(workers))
+        self._routes: dict[Hashable, Route] = {}
+        self._effects = Effects(self.signature, self._inline.initial_state)
+        self._effects.state = state
+
     def _new_route(self, tensors: Sequence[Any]) -> Route:
-        """Only shapes and dtypes that pass the check get a route, so each is checked once."""
-        self.signature.check(tensors)
+        """Only shapes and dtypes that pass the checks get a route, so each is checked once."""
+        check_size(self.signature, tensors, self.signature.check(tensors))
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
         touched = len(self._artifact.contents) + sum(
             math.prod(tensor.shape) * spec.dtype.numpy.itemsize
             for spec, tensor in zip(self.signature.inputs, tensors, strict=True)
         )
-        route = Route(self._inline, self._threaded, touched)
+        route = Route(self._inline.run, self._threaded.run, touched)
         self._routes[tuple((tensor.shape, tensor.dtype) for tensor in tensors)] = route
         return route
 
 
-def _on_demand(artifact: Artifact, device: Callable[[], Any]) -> Runner:
-    """Starts the engine at its first call: most programs only ever need one of the two."""
-    engine: Engine | None = None
+class _OnDemand:
+    """Starts an engine at its first use: most programs only ever need one of their two."""
 
-    def run(tensors: Sequence[Any]) -> list[Any]:
-        nonlocal engine
-        if engine is None:
-            check_runs_here(artifact.manifest.target)
-            engine = Engine(artifact, device())
-        return engine.run(tensors)
+    def __init__(self, artifact: Artifact, device: Callable[[], Any]) -> None:
+        self._artifact, self._device = artifact, device
+        self._engine: Engine | None = None
+        self._lock = threading.Lock()
 
-    return run
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        return (self._engine or self._started()).run(tensors)
+
+    def initial_state(self) -> list[np.ndarray]:
+        return self._started().initial_state()
+
+    def _started(self) -> Engine:
+        with self._lock:
+            if self._engine is None:
+                check_runs_here(self._artifact.manifest.target)
+                self._engine = Engine(self._artifact, self._device())
+            return self._engine
+
+
+def _restart_after_fork() -> None:
+    """A child has none of its parent's threads, and would wait for them even to free an engine."""
+    devices.forget()
+    for program in _programs:
+        devices.immortal((program._inline, program._threaded))
+        program._start(program._effects.state)
+
+
+os.register_at_fork(after_in_child=_restart_after_fork)

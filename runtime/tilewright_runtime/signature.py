@@ -11,6 +11,9 @@ from tilewright_runtime.errors import ArgumentError
 Size = int | str | None
 """A fixed size, a formula over named dimensions, or None for any size."""
 
+INITIAL_STATE = "initial_state"
+"""The function that returns the first values of a program's state."""
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -42,6 +45,16 @@ class Signature:
     keywords: Mapping[str, trees.Tree] = field(default_factory=dict)
     ranges: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)
     """The inclusive bounds of those named dimensions that have any."""
+    guards: tuple[str, ...] = ()
+    """Formulas that must hold."""
+    element_counts: tuple[str, ...] = ()
+    """Formulas for the sizes of the tensors inside the program."""
+    state: tuple[TensorSpec, ...] = ()
+    """The buffers that the model changes. The entry point takes them after the inputs."""
+    updates: tuple[int, ...] = ()
+    """After the outputs, the entry point returns new values for these of its operands."""
+    repeats: tuple[tuple[int, int], ...] = ()
+    """An output, and the position among the inputs and outputs of the object that it is."""
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)
@@ -60,8 +73,8 @@ class Signature:
             *trees.flatten({"dict": self.keywords.items()}, kwargs, "kwargs"),
         ]
 
-    def check(self, tensors: Sequence[Any]) -> None:
-        """Raises ArgumentError unless the tensors have the right number, types and shapes."""
+    def check(self, tensors: Sequence[Any]) -> dict[str, int]:
+        """The named dimensions' sizes. Raises ArgumentError unless the tensors fit."""
         self._check_count(len(self.inputs), len(tensors))
         known: dict[str, int] = {}
         origins: dict[str, str] = {}
@@ -85,6 +98,12 @@ class Signature:
             if value < low or (high is not None and value > high):
                 bounds = f"at least {low}" if high is None else f"between {low} and {high}"
                 raise ArgumentError(f"{origins.get(name, name)} is {value}, but must be {bounds}")
+        for guard in self.guards:
+            if not sizes.evaluate(guard, known):
+                names = sorted(sizes.names_in(guard) & known.keys())
+                facts = (f"{name} ({origins.get(name, 'derived')}) is {known[name]}" for name in names)
+                raise ArgumentError(f"the program needs {guard}, but {' and '.join(facts)}")
+        return known
 
     def _check_count(self, wanted: int, got: int) -> None:
         if wanted != got:
@@ -99,6 +118,11 @@ class Signature:
             "keywords": dict(self.keywords),
             "result": self.result,
             "ranges": dict(self.ranges),
+            "guards": self.guards,
+            "element_counts": self.element_counts,
+            "state": [spec.to_json() for spec in self.state],
+            "updates": self.updates,
+            "repeats": self.repeats,
         }
 
     @staticmethod
@@ -110,6 +134,11 @@ class Signature:
             keywords=data["keywords"],
             result=data["result"],
             ranges={name: (low, high) for name, (low, high) in data["ranges"].items()},
+            guards=tuple(data["guards"]),
+            element_counts=tuple(data["element_counts"]),
+            state=tuple(map(TensorSpec.from_json, data["state"])),
+            updates=tuple(data["updates"]),
+            repeats=tuple(map(tuple, data["repeats"])),
         )
 
 
@@ -119,6 +148,8 @@ def describe_tensor(dtype: object, shape: Sequence[Size]) -> str:
 
 
 def _check_fixed_parts(spec: TensorSpec, tensor: Any, where: str) -> None:
+    if getattr(tensor, "is_nested", False):
+        raise ArgumentError(f"{where} is a nested tensor; pad it")
     if not hasattr(tensor, "shape") or not hasattr(tensor, "dtype"):
         raise ArgumentError(
             f"{where} must be a numpy array or a torch tensor, got {type(tensor).__name__}"

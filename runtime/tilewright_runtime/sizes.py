@@ -1,42 +1,71 @@
-"""Sizes written in terms of named dimensions, such as `rows` or `2*rows + 1`."""
+"""Formulas over named dimensions, such as `2*rows + 1` or `rows % 4 == 0`, in Python's syntax."""
 
 import ast
+import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import cache
+from typing import Any
 
-_OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
+_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.And: all,
+    ast.Or: any,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    each.__name__: each
+    for each in (abs, float, max, min, round, math.ceil, math.floor, math.sqrt, math.trunc)
 }
 
 
-def evaluate(formula: str, known: Mapping[str, int]) -> int | None:
-    """The formula's value, or None if it needs an unknown name or is not plain arithmetic."""
+def evaluate(formula: str, known: Mapping[str, int]) -> Any:
+    """The formula's value, or None if it needs an unknown name or has no value."""
 
-    def value(node: ast.expr) -> int | None:
+    def value(node: ast.expr) -> Any:
         match node:
-            case ast.Constant(value=int(number)):
+            case ast.Constant(value=int(number) | float(number)):
                 return number
             case ast.Name(id=name):
-                return known.get(name)
-            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-                a, b = value(left), value(right)
-                if a is None or b is None or (b == 0 and isinstance(op, ast.FloorDiv | ast.Mod)):
-                    return None
-                return _OPERATORS[type(op)](a, b)
+                return known[name]
+            case ast.UnaryOp(op=op, operand=operand):
+                return _OPERATORS[type(op)](value(operand))
+            case ast.BinOp(left=a, op=op, right=b) | ast.Compare(left=a, ops=[op], comparators=[b]):
+                return _OPERATORS[type(op)](value(a), value(b))
+            case ast.BoolOp(op=op, values=operands):
+                return _OPERATORS[type(op)](map(value, operands))
+            case ast.IfExp(test=test, body=then, orelse=otherwise):
+                return value(then if value(test) else otherwise)
+            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=operands):
+                return _FUNCTIONS[name](*map(value, operands))
+        raise KeyError(node)
+
+    try:
+        return value(_parse(formula))
+    except (KeyError, ArithmeticError, ValueError):
         return None
 
-    return value(_parse(formula))
+
+def names_in(formula: str) -> set[str]:
+    return {node.id for node in ast.walk(_parse(formula)) if isinstance(node, ast.Name)}
 
 
 def solve(formula: str, size: int, known: Mapping[str, int]) -> dict[str, int]:
     """Binds the one unknown name of a linear formula, rounding down if it does not come out."""
-    unknown = {node.id for node in ast.walk(_parse(formula)) if isinstance(node, ast.Name)}
-    unknown -= known.keys()
+    unknown = names_in(formula) - known.keys()
     if len(unknown) != 1:
         return {}
     (name,) = unknown

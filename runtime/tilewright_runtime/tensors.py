@@ -37,6 +37,57 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_dense(tensor: Any) -> bool:
+    if isinstance(tensor, np.ndarray):
+        return tensor.flags.c_contiguous
+    return not _is_plain_torch(tensor) or tensor.is_contiguous()
+
+
+def is_writable(tensor: Any) -> bool:
+    if _is_plain_torch(tensor):
+        strides = tensor.stride()
+    elif isinstance(tensor, np.ndarray) and tensor.flags.writeable:
+        strides = tensor.strides
+    else:
+        return False
+    pairs = zip(tensor.shape, strides, strict=True)
+    return 0 in tensor.shape or all(stride or size == 1 for size, stride in pairs)
+
+
+def overlap(a: Any, b: Any) -> bool:
+    return np.shares_memory(_as_array(a), _as_array(b))
+
+
+def overwrite(target: Any, values: Any) -> None:
+    if not is_torch(target):
+        target[...] = _as_array(values).view(target.dtype.newbyteorder("="))
+        return
+    # Outside inference mode, a tensor that was made in it may not be written to.
+    torch = sys.modules["torch"]
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(values)
+
+
+def copy(tensor: Any) -> Any:
+    if is_torch(tensor):
+        return tensor.clone()
+    result = aligned_empty(tensor.shape, tensor.dtype)
+    result[...] = tensor
+    return result
+
+
+def _is_plain_torch(tensor: Any) -> bool:
+    return is_torch(tensor) and tensor.is_cpu and tensor.layout is sys.modules["torch"].strided
+
+
+def _as_array(tensor: Any) -> np.ndarray:
+    """Over the same memory. numpy is handed integers, since torch cannot hand it bf16."""
+    if not _is_plain_torch(tensor):
+        return tensor if isinstance(tensor, np.ndarray) else np.empty(0)
+    bits = getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}")
+    return tensor.detach().resolve_neg().view(bits).numpy()
+
+
 def from_numpy(device: Any, array: Any, dtype: DType) -> Any:
     if array.dtype != dtype.numpy:
         array = array.astype(dtype.numpy)  # only the byte order can differ

@@ -1,16 +1,31 @@
 """The nesting of a program's arguments and results, in a form that JSON can hold.
 
-A tree is `"tensor"`, `{"constant": value}`, `{"tuple": [tree, ...]}`, `{"list": [tree, ...]}` or
-`{"dict": [[key, tree], ...]}`. Its tensors, read left to right, are the entry point's operands.
+A tree is `"tensor"`, `"number"`, `{"constant": value}`, `{"tuple" or "list": [tree, ...]}`, or
+`{"dict", "record" or "namedtuple": [[key, tree], ...]}`. Its tensors and numbers, read left to
+right, are the entry point's operands or results.
 """
 
+from collections import namedtuple
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from tilewright_runtime.errors import ArgumentError
 
 Tree = Any
-TENSOR = "tensor"
+TENSOR, NUMBER = "tensor", "number"
+
+
+class Record(dict[str, Any]):
+    """Stands for a dataclass, such as a model's output: fields are attributes, keys or positions."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
 
 
 def flatten(tree: Tree, value: Any, where: str) -> Iterator[Any]:
@@ -27,7 +42,12 @@ def flatten(tree: Tree, value: Any, where: str) -> Iterator[Any]:
                 raise ArgumentError(f"{where} must be a tuple or list of {len(children)} items")
             for index, (child, item) in enumerate(zip(children, value, strict=True)):
                 yield from flatten(child, item, f"{where}[{index}]")
-        case {"dict": entries}:
+        case {"namedtuple": entries}:
+            yield from flatten({"tuple": [child for _, child in entries]}, value, where)
+        case {"record": entries} if not isinstance(value, Mapping):
+            fields = {key: getattr(value, key) for key, _ in entries if hasattr(value, key)}
+            yield from flatten(tree, fields, where)
+        case {"dict": entries} | {"record": entries}:
             keys = [key for key, _ in entries]
             if not isinstance(value, Mapping) or set(value) != set(keys):
                 got = list(value) if isinstance(value, Mapping) else f"a {type(value).__name__}"
@@ -49,4 +69,20 @@ def unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
             return [unflatten(child, tensors) for child in children]
         case {"dict": entries}:
             return {key: unflatten(child, tensors) for key, child in entries}
-    return next(tensors)
+        case {"record": entries}:
+            return Record(unflatten({"dict": entries}, tensors))
+        case {"namedtuple": entries}:
+            fields = unflatten({"dict": entries}, tensors)
+            return _named_tuple(tuple(fields), tuple(fields.values()))
+    return next(tensors).item() if tree == NUMBER else next(tensors)
+
+
+def _named_tuple(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _named_tuple_class(names)(*values)
+
+
+@cache
+def _named_tuple_class(names: tuple[str, ...]) -> Any:
+    kind: Any = namedtuple("Result", names)  # type: ignore[misc]
+    kind.__reduce__ = lambda self: (_named_tuple, (names, tuple(self)))
+    return kind

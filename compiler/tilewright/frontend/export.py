@@ -2,7 +2,11 @@
 
 import contextlib
 import inspect
+import io
 import logging
+import operator
+import sys
+import sysconfig
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,13 +16,18 @@ from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import tilewright
 from tilewright_runtime import CompileError, Error, UsageError
 
 _LIBRARIES = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, tilewright))
 _GENERATED = ("<eval_with_key>", "<frozen", "<string>")
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), *_LIBRARIES)
 _MAX_LINES = 6
+
+COMPARISONS = "tilewright_comparisons"
+"""In a graph's `meta`: the comparisons of sizes in the user's code that export decided by itself."""
 
 
 def export(
@@ -35,8 +44,10 @@ def export(
         ) from error
     if not isinstance(model, torch.nn.Module):
         model = _as_module(model, signature, len(args), list(kwargs))
-    with tracing("torch.export cannot trace the model"):
-        return torch.export.export(model, tuple(args), dict(kwargs), dynamic_shapes=dynamic_shapes)
+    with tracing("torch.export cannot trace the model"), _watch_comparisons() as comparisons:
+        program = torch.export.export(model, tuple(args), dict(kwargs), dynamic_shapes=dynamic_shapes)
+    program.graph_module.meta[COMPARISONS] = comparisons
+    return program
 
 
 def load_exported(path: Path) -> ExportedProgram:
@@ -45,7 +56,7 @@ def load_exported(path: Path) -> ExportedProgram:
             return torch.export.load(file)
     except Exception as error:
         raise CompileError(
-            f"{path} is not a program saved by torch.export.save: {_summary(error)}"
+            f"{path} is not a program saved by torch.export.save: {summary(error)}"
         ) from error
 
 
@@ -68,7 +79,36 @@ def tracing(failure: str) -> Iterator[None]:
     except Exception as error:
         frames = _user_frames(traceback.extract_tb(error.__traceback__))
         place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
-        raise CompileError(f"{place}{failure}: {_summary(error)}") from error
+        raise CompileError(f"{place}{failure}: {summary(error)}") from error
+
+
+@contextlib.contextmanager
+def _watch_comparisons() -> Iterator[list[Any]]:
+    """Export takes `if rows > 1` for granted and records no guard, so one row would go wrong.
+
+    Libraries are not watched: they branch on a size of 1 to save work, not to change the answer.
+    """
+    seen: list[Any] = []
+
+    def watched(name: str) -> Callable[[Any, Any], Any]:
+        original = getattr(torch.SymInt, name)
+
+        def compare(a: Any, b: Any) -> Any:
+            result = original(a, b)
+            caller = sys._getframe(1).f_code.co_filename
+            if isinstance(b, int | torch.SymInt) and not caller.startswith((*_INSTALLED, *_GENERATED)):
+                seen.extend(
+                    (getattr(operator, name), (a, b), outcome)
+                    for outcome, holds in ((True, result), (False, torch.sym_not(result)))
+                    if statically_known_true(holds)
+                )
+            return result
+
+        return compare
+
+    names = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+    with mock.patch.multiple(torch.SymInt, **{name: watched(name) for name in names}):
+        yield seen
 
 
 def _as_module(
@@ -106,18 +146,20 @@ def _user_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.Fra
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """PyTorch logs a traceback before it raises, and warns about its own internals."""
+    """PyTorch prints a traceback or a graph before it raises, and warns about its own internals."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()) as printed:
             warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings("ignore", "The tensor attributes self._flat_weights")  # RNNs
             warnings.filterwarnings("ignore", module=r"torch\.")
             yield
+        sys.stderr.write(printed.getvalue())
     finally:
         logging.disable(disabled)
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     paragraph = str(error).strip().split("\n\n")[0]
     return "\n".join(paragraph.splitlines()[:_MAX_LINES]) or type(error).__name__

@@ -7,11 +7,23 @@
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 
-def fold_constants(graph: Graph, weights: dict[Node, torch.Tensor]) -> None:
-    """Rewrites the graph in place. `weights` maps placeholders to values, before and after."""
+def fold_constants(module: GraphModule, weights: dict[Node, torch.Tensor]) -> Graph:
+    """Returns a new graph, whose placeholders replace the old ones as the keys of `weights`."""
+    graph = Graph(owning_module=module)
+    copies: dict[Node, Node] = {}
+    graph.output(graph.graph_copy(module.graph, copies))
+    for node in list(weights):
+        weights[copies[node]] = weights.pop(node)
+    for node in module.graph.find_nodes(op="placeholder"):
+        copies[node].name = node.name
+    _fold(graph, weights)
+    return graph
+
+
+def _fold(graph: Graph, weights: dict[Node, torch.Tensor]) -> None:
     sources: dict[Node, frozenset[Node]] = {node: frozenset([node]) for node in weights}
     for node in graph.nodes:
         inputs = node.all_input_nodes

@@ -1,98 +1,175 @@
-"""From an exported program to the torch dialect, with its weights in the table."""
+"""From an exported program to a function of primitives, with its weights in the table.
 
-import numpy as np
+`main` takes the arguments and then the state, which is the buffers that the model changes. It
+returns the results, and then the new value of each input that the model changes.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
 import torch
-from iree.compiler.extras.fx_importer import FxImporter
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, TensorArgument
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.fx import Node
 
-from tilewright.frontend import contractions
+from tilewright.frontend import guards, signature
 from tilewright.frontend.export import tracing
 from tilewright.frontend.fold_constants import fold_constants
-from tilewright.frontend.signature import DimensionNames, record_signature, supported_dtype
-from tilewright.mlir import ir, ops
-from tilewright.mlir.torch_types import builtin_type, from_builtin
+from tilewright.frontend.functionalize import functionalized, identical_results
+from tilewright.frontend.recording import primitives
+from tilewright.frontend.recording.interpreter import recording, run_graph
+from tilewright.frontend.recording.symbols import static
+from tilewright.frontend.recording.traced import Recording, Traced, element_type, supported
+from tilewright.mlir import func, ir, ops, tensors
 from tilewright.unit import ENTRY, Unit
-from tilewright.weights import load_weight
 from tilewright_runtime import CompileError
-
-aten = torch.ops.aten
-
-# Operators that torch-mlir cannot lower, and that PyTorch knows how to decompose.
-_LEFT_TO_PYTORCH = (
-    aten._native_batch_norm_legit,
-    aten._native_batch_norm_legit_no_training,
-    aten.index_copy,
-    aten.squeeze.dims,
-)
+from tilewright_runtime.signature import INITIAL_STATE
 
 
-def import_torch(program: ExportedProgram, name: str, names: DimensionNames) -> Unit:
-    table = torch._decomp.get_decompositions(_LEFT_TO_PYTORCH) | contractions.DECOMPOSITIONS
-    with tracing("PyTorch cannot decompose the model"):
-        program = program.run_decompositions(table)  # also makes the copy that is edited below
-        signature = record_signature(program, names)
-        weights = _keep_only_tensors(program)
-        fold_constants(program.graph, weights)
+def import_torch(exported: ExportedProgram, name: str, names: signature.DimensionNames) -> Unit:
     unit = Unit(ir.Module.create())
-    try:
-        FxImporter(module=unit.module).import_graph_module(program.graph_module, func_name=ENTRY)
-    except Exception as error:
-        raise CompileError(f"the model cannot be imported into MLIR: {error}") from error
-    placeholders = program.graph.find_nodes(op="placeholder")
-    _load_weights(unit, {placeholders.index(node): (node, weights[node]) for node in weights})
-    unit.name, unit.signature = name, signature
+    unit.name, state = name, Recording(unit)
+    with tracing("the model cannot be imported"):
+        program = functionalized(exported)
+        arguments, weights, buffers = _sort_inputs(program)
+        examples = [node.meta["val"] for node in arguments]
+        for node in [*arguments, *buffers]:
+            _check_type(node.meta.get("weight_name", node.name), node.meta["val"])
+        ranges = guards.declare_symbols(state.symbols, program, examples, names)
+        graph = fold_constants(program.graph_module, weights)
+        with recording(state):
+            inputs = [*arguments, *buffers]
+            with _function(unit, ENTRY, [node.meta["val"] for node in inputs]) as (block, returned):
+                traced = _bind_inputs(state, inputs, block)
+                specs = [signature.describe(node.name, traced[node], state) for node in inputs]
+                guards.replay(state.symbols, exported, [traced[node] for node in arguments])
+                outputs = run_graph(graph, _placeholders(program, traced, weights))
+                results, updates = _sort_outputs(program, outputs, inputs)
+                returned += [*results, *updates.values()]
+            if buffers:
+                with _function(unit, INITIAL_STATE, []) as (_, returned):
+                    returned += [_load(node, values) for node, values in buffers.items()]
+            unit.signature = replace(
+                signature.nesting(program),
+                inputs=tuple(specs[: len(arguments)]),
+                state=tuple(specs[len(arguments) :]),
+                outputs=tuple(
+                    signature.describe(f"result{i}", x, state) for i, x in enumerate(results)
+                ),
+                updates=tuple(updates),
+                repeats=identical_results(exported),
+                ranges=ranges,
+                guards=guards.conditions(state.symbols),
+                element_counts=guards.element_counts(state),
+            )
     return unit
 
 
-def _keep_only_tensors(program: ExportedProgram) -> dict[Node, torch.Tensor]:
-    """Drops the arguments and results that the signature holds as constants; finds the weights."""
-    graph, weights = program.graph, {}
-    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
-        graph.erase_node(node)
-    stored = program.state_dict | program.constants
-    placeholders = graph.find_nodes(op="placeholder")
-    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
-        if not isinstance(spec.arg, TensorArgument):
-            graph.erase_node(node)
-        elif spec.kind != InputKind.USER_INPUT:
-            weights[node] = stored[spec.target].detach()
+def _check_type(name: str, example: torch.Tensor) -> None:
+    try:
+        supported(example.dtype)
+    except NotImplementedError as error:
+        raise CompileError(f"'{name}': {error}") from error
+
+
+def _sort_inputs(
+    program: ExportedProgram,
+) -> tuple[list[Node], dict[Node, torch.Tensor], dict[Node, torch.Tensor]]:
+    """The tensor arguments, the weights, and the buffers that the model changes."""
+    specs, stored = program.graph_signature, program.state_dict | program.constants
+    changed = {spec.target for spec in specs.output_specs if spec.kind != OutputKind.USER_OUTPUT}
+    arguments: list[Node] = []
+    weights: dict[Node, torch.Tensor] = {}
+    buffers: dict[Node, torch.Tensor] = {}
+    for node, spec in zip(_inputs(program), specs.input_specs, strict=True):
+        if not isinstance(spec.arg, TensorArgument | ConstantArgument):
+            raise CompileError(f"'{node.name}' is neither a tensor nor fixed; pass it as a tensor")
+        if spec.kind != InputKind.USER_INPUT:
             node.meta["weight_name"] = spec.target
-    output = graph.output_node()
-    output.args = (tuple(each for each in output.args[0] if isinstance(each, Node)),)
-    return weights
+            (buffers if spec.target in changed else weights)[node] = stored[spec.target].detach()
+        elif isinstance(spec.arg, TensorArgument):
+            arguments.append(node)
+    for node, values in buffers.items():
+        for other, each in (weights | buffers).items():
+            if other is not node and other.users and values.numel() and _overlap(values, each):
+                one, two = node.meta["weight_name"], other.meta["weight_name"]
+                raise CompileError(f"the model changes '{one}', which shares memory with '{two}'")
+    return arguments, weights, buffers
 
 
-def _load_weights(unit: Unit, weights: dict[int, tuple[Node, torch.Tensor]]) -> None:
-    """Replaces the function arguments at the given positions by loads of globals."""
-    entry = ir.SymbolTable(unit.op)[ENTRY].operation
-    block = ops.body(entry)
-    declared: dict[object, ir.Operation] = {}
-    for position, (node, values) in sorted(weights.items(), reverse=True):
-        argument, name = block.arguments[position], node.meta["weight_name"]
-        # Tied weights, and equal views of one weight, are stored once.
-        identity = (values.data_ptr(), values.dtype, values.shape, values.stride())
-        if identity not in declared:
-            array = _as_numpy(values, name)
-            declared[identity] = unit.weights.declare(
-                unit.op, name, builtin_type(argument.type), array
-            )
-        with ir.InsertionPoint.at_block_begin(block):
-            loaded = from_builtin(load_weight(declared[identity]), argument.type)
-        argument.replace_all_uses_with(loaded)
-        block.erase_argument(position)
-    results = entry.attributes["function_type"].value.results
-    inputs = [argument.type for argument in block.arguments]
-    entry.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, results))
-    # Export has already proved that sizes agree, so no dynamic size of 1 needs to broadcast.
-    entry.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
-def _as_numpy(values: torch.Tensor, name: str) -> np.ndarray:
-    dtype = supported_dtype(values, name)
-    if values.is_meta or values.layout is not torch.strided:
-        raise CompileError(f"the weight '{name}' holds no dense values; load real weights first")
-    # torch cannot hand bf16 to numpy, but it can hand over the bits.
-    bits = values.view(torch.int16) if values.dtype == torch.bfloat16 else values
-    return bits.numpy(force=True).view(dtype.numpy)
+def _inputs(program: ExportedProgram) -> list[Node]:
+    return program.graph.find_nodes(op="placeholder")
+
+
+@contextmanager
+def _function(
+    unit: Unit, name: str, examples: Sequence[torch.Tensor]
+) -> Iterator[tuple[ir.Block, list[Any]]]:
+    """Yields the body, and a list for the tensors that it returns."""
+    types = [
+        tensors.tensor_type(list(map(static, each.shape)), element_type(each.dtype))
+        for each in examples
+    ]
+    with ir.InsertionPoint(ops.body(unit.op)):
+        function = func.FuncOp(name, (types, []))
+    returned: list[Traced] = []
+    with ir.InsertionPoint(function.add_entry_block()):
+        yield function.entry_block, returned
+        values = [each.operand() for each in returned]
+        func.ReturnOp(values)
+    function_type = ir.FunctionType.get(types, [each.type for each in values])
+    function.attributes["function_type"] = ir.TypeAttr.get(function_type)
+
+
+def _bind_inputs(state: Recording, inputs: list[Node], block: ir.Block) -> dict[Node, Traced]:
+    traced = {}
+    for node, value in zip(inputs, block.arguments, strict=True):
+        shape = [state.symbols.adopt(size) for size in node.meta["val"].shape]
+        traced[node] = Traced(value, shape, node.meta["val"].dtype)
+        for axis, size in enumerate(shape):
+            if static(size) is None:
+                state.symbols.bind(size, tensors.size(value, axis))
+    return traced
+
+
+def _load(node: Node, values: torch.Tensor) -> torch.Tensor:
+    name = node.meta["weight_name"]
+    _check_type(name, values)
+    return primitives.constant(values, name)
+
+
+def _placeholders(
+    program: ExportedProgram, traced: dict[Node, Traced], weights: dict[Node, torch.Tensor]
+) -> dict[str, Any]:
+    specs = zip(_inputs(program), program.graph_signature.input_specs, strict=True)
+    return {
+        **{n.name: spec.arg.value for n, spec in specs if isinstance(spec.arg, ConstantArgument)},
+        **{node.name: value for node, value in traced.items()},
+        **{node.name: _load(node, values) for node, values in weights.items()},
+    }
+
+
+def _sort_outputs(
+    program: ExportedProgram, outputs: list[Any], inputs: list[Node]
+) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
+    """The results, and the new values of inputs by their position."""
+    positions = {node.meta.get("weight_name", node.name): at for at, node in enumerate(inputs)}
+    results, updates = [], {}
+    for spec, value in zip(program.graph_signature.output_specs, outputs, strict=True):
+        if spec.kind != OutputKind.USER_OUTPUT:
+            old = inputs[positions[spec.target]].meta["val"]
+            if list(map(static, old.shape)) != list(map(static, value.shape)):
+                raise CompileError(f"the model changes the shape of '{spec.target}'")
+            updates[positions[spec.target]] = value.to(old.dtype)
+        elif isinstance(value, torch.Tensor):
+            results.append(value)
+        elif not isinstance(spec.arg, ConstantArgument):
+            is_float = isinstance(value, float | torch.SymFloat)
+            results.append(torch.full([], value, dtype=torch.float64 if is_float else None))
+    return results, dict(sorted(updates.items()))

@@ -1,1 +1,1 @@
-"""The `linalg` stage: from the torch dialect to linalg on tensors."""
+"""The `linalg` stage: from the frontend's primitives to linalg on tensors."""

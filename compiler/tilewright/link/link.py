@@ -14,6 +14,8 @@ from tilewright.disassembly import elf
 from tilewright.disassembly.instructions import assembly
 from tilewright.link.dispatches import declined_contractions, list_dispatches
 from tilewright.link.lower_kernels import lower_kernels
+from tilewright.link.ownership import borrowed_results, protect_arguments
+from tilewright.link.scalar_code import avoid_wrong_vectors
 from tilewright.mlir import attributes, ir
 from tilewright.options import Options
 from tilewright.tiling.pack_weights import LAYOUT
@@ -26,8 +28,10 @@ _FLAGS = (
     "--iree-input-type=none",
     # Left alone, IREE computes f64 in f32.
     "--iree-input-demote-f64-to-f32=false",
-    # The frontend has folded what should be folded, and IREE would compile and run the rest.
+    # The frontend has folded what should be folded, and IREE would compute and keep the rest,
+    # such as masks and ranges, which cost less to compute again where they are used.
     "--iree-opt-const-eval=false",
+    "--iree-opt-const-expr-hoisting=false",
     # Our kernels are written in an order that fits the registers. LLVM's scheduler would hoist
     # the broadcasts of a whole loop body to its top, and then spill them.
     "--enable-misched=false",
@@ -42,12 +46,15 @@ def link(unit: Unit, output: Path, options: Options) -> None:
     with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
         flags = [*_FLAGS, "--compile-from=flow", *lower_kernels(unit.op, Path(folder), options)]
         formed = iree_tools.transform("iree-compile", unit.module, _FORM_DISPATCHES, options)
+        protect_arguments(formed.operation)
+        avoid_wrong_vectors(formed.operation)
         manifest = Manifest(
             name=unit.name,
             signature=unit.signature,
             target=target_info(unit),
             dispatches=list_dispatches(formed.operation, declined_contractions(unit.op)),
             weights=_describe_weights(unit),
+            borrowed=borrowed_results(formed.operation),
         )
         _embed_weights(formed.operation, unit.weights)
         if options.dump_dir:

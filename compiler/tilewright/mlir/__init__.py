@@ -3,10 +3,12 @@
 from iree.compiler import ir, passmanager
 from iree.compiler.dialects import (
     arith,
+    cf,
     flow,
     func,
     hal,
     linalg,
+    math,
     memref,
     scf,
     tensor,
@@ -16,11 +18,13 @@ from iree.compiler.dialects import (
 
 __all__ = [
     "arith",
+    "cf",
     "flow",
     "func",
     "hal",
     "ir",
     "linalg",
+    "math",
     "memref",
     "passmanager",
     "scf",

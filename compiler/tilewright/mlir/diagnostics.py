@@ -8,7 +8,6 @@ from tilewright_runtime import CompileError
 
 _MAX_MESSAGE = 300
 _ERROR_LINE = re.compile(r"^(?:(?P<where>.+?:\d+):\d+: )?error: (?P<message>.+)$", re.MULTILINE)
-_TORCH_OP = re.compile(r"\btorch\.(?!operator\b|vtensor\b)(\w+\.[\w.]+)")
 
 
 def compile_error(what: str, error: ir.MLIRError) -> CompileError:
@@ -33,11 +32,6 @@ def tool_error(what: str, output: str) -> CompileError | None:
 
 def _describe(what: str, where: str | None, message: str) -> CompileError:
     place = f"{where}: " if where else ""
-    if "legalize" in message and (op := _TORCH_OP.search(message)):
-        return CompileError(
-            f"{place}the operator {op[1]} cannot be compiled, at least with these arguments; "
-            "express it with other operators"
-        )
     if len(message) > _MAX_MESSAGE:
         message = message[:_MAX_MESSAGE] + "..."
     return CompileError(f"{place}{what}: {message}")

@@ -17,3 +17,9 @@ def source_line(location: ir.Location) -> str | None:
         case _:
             parts = []
     return next(filter(None, map(source_line, parts)), None)
+
+
+def located(message: str, location: ir.Location | None = None) -> str:
+    """The message, after the user's file and line if the location or the current one has them."""
+    line = source_line(location or ir.Location.current)
+    return f"{line}: {message}" if line else message

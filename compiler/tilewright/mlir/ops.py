@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from tilewright.mlir import ir
 
-_PURE_DIALECTS = ("affine.", "arith.", "math.", "tensor.", "linalg.")
+_PURE_DIALECTS = ("affine.", "arith.", "math.", "tensor.", "linalg.", "torch_c.")
+_PURE_OPERATIONS = ("util.global.load", "flow.tensor.clone")
 
 
 def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
@@ -91,6 +92,6 @@ def replace(op: ir.Operation, values: Sequence[ir.Value]) -> None:
 def erase_unused(root: ir.Operation) -> None:
     """Erases the pure operations that nothing uses. Unlike `canonicalize`, it rewrites nothing."""
     for op in reversed(walk(root)):
-        pure = op.name.startswith(_PURE_DIALECTS) or op.name == "util.global.load"
+        pure = op.name.startswith(_PURE_DIALECTS) or op.name in _PURE_OPERATIONS
         if pure and op.results and not any(users(result) for result in op.results):
             op.erase()

@@ -99,26 +99,34 @@ def generic(inputs: Sequence[Operand], init: Operand, compute: Callable[..., ir.
     operands = [*inputs, init]
     loops = list(dict.fromkeys(loop for operand in [init, *inputs] for loop in operand.loops))
 
-    def indexing(axes: Axes) -> ir.AffineMap:
-        expressions = [
-            ir.AffineConstantExpr.get(0)
-            if loop is None
-            else ir.AffineDimExpr.get(loops.index(loop))
-            for loop in axes
-        ]
-        return ir.AffineMap.get(len(loops), 0, expressions)
+    def expression(loop: int | None) -> ir.AffineExpr:
+        if loop is None:
+            return ir.AffineConstantExpr.get(0)
+        return ir.AffineDimExpr.get(loops.index(loop))
 
+    indexed = [(each.value, list(map(expression, each.axes))) for each in operands]
+    return windowed(indexed, len(loops), compute)
+
+
+def windowed(
+    operands: Sequence[tuple[ir.Value, Sequence[ir.AffineExpr]]],
+    loop_count: int,
+    compute: Callable[..., ir.Value],
+) -> ir.Value:
+    """Builds a `linalg.generic` with any indexing. The last operand is the result's."""
+    *inputs, init = (value for value, _ in operands)
+    kinds = linalg.IteratorType
     op = linalg.GenericOp(
-        [init.value.type],
-        [operand.value for operand in inputs],
-        [init.value],
-        [indexing(operand.axes) for operand in operands],
+        [init.type],
+        inputs,
+        [init],
+        [ir.AffineMap.get(loop_count, 0, list(indexing)) for _, indexing in operands],
         [
-            linalg.IteratorType.parallel if loop in init.axes else linalg.IteratorType.reduction
-            for loop in loops
+            kinds.parallel if ir.AffineDimExpr.get(loop) in operands[-1][1] else kinds.reduction
+            for loop in range(loop_count)
         ],
     )
-    block = op.regions[0].blocks.append(*(tensors.element_type(each.value) for each in operands))
+    block = op.regions[0].blocks.append(*map(tensors.element_type, [*inputs, init]))
     with ir.InsertionPoint(block):
         linalg.YieldOp([compute(*block.arguments)])
     return op.results[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from math import prod
 
 from tilewright.mlir import arith, ir, linalg, tensor
 from tilewright.mlir.attributes import to_attribute
@@ -39,6 +40,17 @@ def tensor_type(sizes: Sequence[IndexLike | None], element: ir.Type) -> ir.Ranke
     statics = [None if each is None else Index(each).static for each in sizes]
     dynamic = ir.ShapedType.get_dynamic_size()
     return ir.RankedTensorType.get([dynamic if each is None else each for each in statics], element)
+
+
+def cast(value: ir.Value, sizes: Sequence[int | None]) -> ir.Value:
+    """Changes which sizes are static."""
+    result = tensor_type(sizes, element_type(value))
+    return value if value.type == result else tensor.cast(result, value)
+
+
+def static_product(sizes: Sequence[IndexLike | None]) -> int | None:
+    statics = [None if each is None else Index(each).static for each in sizes]
+    return None if None in statics else prod(each for each in statics if each is not None)
 
 
 def empty(sizes: Sequence[Index], element: ir.Type) -> ir.Value:
@@ -97,12 +109,7 @@ def _collapse(value: ir.Value, runs: list[list[int]]) -> ir.Value:
     if len(runs) == value.type.rank:
         return value
     statics = static_shape(value)
-    merged: list[int | None] = []
-    for run in runs:
-        product: int | None = 1
-        for each in (statics[axis] for axis in run):
-            product = None if product is None or each is None else product * each
-        merged.append(product)
+    merged = [static_product([statics[axis] for axis in run]) for run in runs]
     return tensor.collapse_shape(
         tensor_type(merged, element_type(value)), value, to_attribute(runs)
     )

@@ -1,8 +1,9 @@
-"""Crossing between `!torch.vtensor` and `tensor`. The torch dialect has no Python bindings."""
+"""Crossing between the torch dialect's types and MLIR's own. It has no Python bindings."""
 
 import re
 
-from tilewright.mlir import ir
+from tilewright.mlir import arith, ir, ops, tensor, tensors
+from tilewright.mlir.emit import Index
 
 _VALUE_TENSOR = re.compile(r"!torch\.vtensor<\[(?P<sizes>[\d?,]*)\],[su]?(?P<element>\w+)>")
 
@@ -14,10 +15,50 @@ def builtin_type(torch_type: ir.Type) -> ir.RankedTensorType:
     return ir.Type.parse(f"tensor<{sizes}{parts['element']}>")
 
 
+def value_tensor_type(builtin: ir.RankedTensorType, is_unsigned: bool) -> ir.Type:
+    sizes = ",".join("?" if builtin.is_dynamic_size(n) else str(n) for n in builtin.shape)
+    element = str(builtin.element_type)
+    sign = "u" if is_unsigned else "s" if element.startswith("i") and element != "i1" else ""
+    return ir.Type.parse(f"!torch.vtensor<[{sizes}],{sign}{element}>")
+
+
+def is_unsigned(value: ir.Value) -> bool:
+    return "],ui" in str(value.type)
+
+
+def is_int(value: ir.Value) -> bool:
+    return str(value.type) == "!torch.int"
+
+
 def to_builtin(value: ir.Value) -> ir.Value:
-    result = builtin_type(value.type)
-    return ir.Operation.create("torch_c.to_builtin_tensor", [result], [value]).result
+    """A tensor, or the scalar that `from_builtin` made it of."""
+    if wrapper := ops.producer(value, "torch_c.from_builtin_tensor"):
+        scalar = ops.producer(wrapper.operands[0], "tensor.from_elements")
+        return (scalar or wrapper).operands[0]
+    return _convert("to_builtin_tensor", value, builtin_type(value.type))
 
 
-def from_builtin(value: ir.Value, torch_type: ir.Type) -> ir.Value:
-    return ir.Operation.create("torch_c.from_builtin_tensor", [torch_type], [value]).result
+def from_builtin(value: ir.Value, unsigned: bool) -> ir.Value:
+    """A scalar becomes a tensor of rank 0."""
+    if not isinstance(value.type, ir.ShapedType):
+        value = tensor.from_elements(tensors.tensor_type([], value.type), [value])
+    wanted = value_tensor_type(value.type, unsigned)
+    unwrapper = ops.producer(value, "torch_c.to_builtin_tensor")
+    if unwrapper and unwrapper.operands[0].type == wanted:
+        return unwrapper.operands[0]
+    return _convert("from_builtin_tensor", value, wanted)
+
+
+def to_index(value: ir.Value) -> Index:
+    number = _convert("to_i64", value, ir.IntegerType.get_signless(64))
+    wrapper = ops.producer(value, "torch_c.from_i64")
+    return Index(arith.index_cast(ir.IndexType.get(), wrapper.operands[0] if wrapper else number))
+
+
+def from_index(index: ir.Value) -> ir.Value:
+    number = arith.index_cast(ir.IntegerType.get_signless(64), index)
+    return _convert("from_i64", number, ir.Type.parse("!torch.int"))
+
+
+def _convert(name: str, value: ir.Value, result: ir.Type) -> ir.Value:
+    return ir.Operation.create(f"torch_c.{name}", [result], [value]).result

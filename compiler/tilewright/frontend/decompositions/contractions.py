@@ -1,44 +1,28 @@
-"""Decomposes every PyTorch product into one operator, `tilewright::contract`.
+"""Decomposes every PyTorch product into one primitive, `contract`.
 
 PyTorch's own decompositions reach `bmm` through broadcasts, copies and dynamic reshapes that hide
-the operands' layouts, and torch-mlir's lowering of `matmul` fails for some ranks. Here each product
-keeps its operands as they are, and its sums stay in f32 until the bias is added.
+the operands' layouts. Here each product keeps its operands as they are, and its sums stay in f32
+until the bias is added.
 """
 
 import string
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-aten = torch.ops.aten
+from tilewright.frontend.decompositions.registry import OURS, aten
+from tilewright.frontend.recording import primitives
 
 Labels = list[Hashable]
 Term = tuple[Tensor, Labels]
 """A tensor with a label for each axis."""
 
-_library = torch.library.Library("tilewright", "DEF")
-_library.define("contract(Tensor lhs, Tensor rhs, str equation) -> Tensor")
-
 
 def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-
-
-@torch.library.impl("tilewright::contract", "cpu", lib=_library)
-def _contract(lhs: Tensor, rhs: Tensor, equation: str) -> Tensor:
-    """An einsum of two operands in which every label appears in at least two places."""
-    dtype = _sum_dtype(lhs.dtype)
-    return torch.einsum(equation, lhs.to(dtype), rhs.to(dtype)).contiguous()
-
-
-@torch.library.register_fake("tilewright::contract", lib=_library)
-def _contract_shape(lhs: Tensor, rhs: Tensor, equation: str) -> Tensor:
-    inputs, output = equation.split("->")
-    sizes = dict(zip(inputs.replace(",", ""), [*lhs.shape, *rhs.shape], strict=True))
-    return lhs.new_empty([sizes[label] for label in output], dtype=_sum_dtype(lhs.dtype))
 
 
 def _product(lhs: Term, rhs: Term, output: Labels) -> Tensor:
@@ -54,7 +38,7 @@ def _product(lhs: Term, rhs: Term, output: Labels) -> Tensor:
     a, b, c = ("".join(letters[label] for label in each) for each in (lhs[1], rhs[1], output))
     if lhs[0].dtype != rhs[0].dtype:
         lhs, rhs = (lhs[0].to(dtype), lhs[1]), (rhs[0].to(dtype), rhs[1])
-    return torch.ops.tilewright.contract(lhs[0], rhs[0], f"{a},{b}->{c}")
+    return primitives.contract(lhs[0], rhs[0], f"{a},{b}->{c}", dtype)
 
 
 def _drop_stretched(term: Term, other: Term) -> Term:
@@ -179,7 +163,7 @@ def _inner(a: Tensor, b: Tensor) -> Tensor:
     return _tensordot(a, b, [-1], [-1]) if a.dim() and b.dim() else a * b
 
 
-DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
+OURS.update({
     aten.addbmm.default: _addbmm,
     aten.addmm.default: _addmm,
     aten.addmv.default: _addmm,
@@ -194,4 +178,5 @@ DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
     aten.mm.default: _matmul,
     aten.mv.default: _matmul,
     aten.tensordot.default: _tensordot,
-}
+    aten.vdot.default: _matmul,
+})

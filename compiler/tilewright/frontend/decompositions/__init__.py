@@ -1,0 +1,46 @@
+"""How each PyTorch operator is expressed in simpler ones.
+
+PyTorch's own decompositions do most of this. Ours connect the operators that those end in to our
+primitives, fill the gaps, and replace the few that differ from eager PyTorch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._refs.nn.functional  # importing these registers their decompositions
+import torch._refs.special
+from torch._decomp import decomposition_table
+
+from tilewright.frontend.decompositions import (  # noqa: F401
+    contractions,
+    elementwise,
+    indexing,
+    networks,
+    reductions,
+    resampling,
+    selection,
+    shapes,
+    sorting,
+    windows,
+)
+from tilewright.frontend.decompositions.registry import OURS
+
+
+class Unsupported(NotImplementedError):
+    def __init__(self, operator: Any) -> None:
+        super().__init__(str(operator))
+        self.operator = operator
+
+
+def find_decomposition(operator: Any) -> Callable[..., Any]:
+    if found := OURS.get(operator) or OURS.get(operator.overloadpacket):
+        return found
+    # The table's entries for composite operators are never used by PyTorch, and some are wrong.
+    if operator._can_decompose():
+        return operator.decompose
+    if operator in decomposition_table:
+        return decomposition_table[operator]
+    if torch.Tag.view_copy in operator.tags:
+        return getattr(torch.ops.aten, operator.overloadpacket.__name__.removesuffix("_copy"))
+    raise Unsupported(operator)

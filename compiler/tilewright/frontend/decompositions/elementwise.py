@@ -1,0 +1,191 @@
+"""Pointwise operators, conversions, new tensors, and numbers that are read from tensors."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, prims, widened
+from tilewright.frontend.recording import primitives
+from tilewright.frontend.recording.traced import CURRENT
+from tilewright.linalg.pointwise import POINTWISE
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+for _name in POINTWISE:
+    if hasattr(prims, _name):
+        _dtype = torch.bool if _name in (*_COMPARISONS, "isfinite", "signbit") else None
+        OURS[getattr(prims, _name)] = partial(primitives.pointwise, _name, dtype=_dtype)
+
+
+def _promoted(a: Any, b: Any) -> list[Any]:
+    """Both in their common type, and of their common shape."""
+    dtype = torch._prims_common.elementwise_dtypes(
+        a, b, type_promotion_kind=torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    )[1]
+    operands = [each.to(dtype) if isinstance(each, Tensor) else each for each in (a, b)]
+    return list(torch._refs._maybe_broadcast(*operands))
+
+
+def _compare(name: str, a: Any, b: Any) -> Tensor:
+    """PyTorch's reference compares in f32, where `half(0.1) == 0.1` no longer holds."""
+    return primitives.pointwise(name, *_promoted(a, b), dtype=torch.bool)
+
+
+def _divide(name: str, a: Any, b: Any) -> Tensor:
+    result = primitives.pointwise(name, a, b)
+    if not result.is_floating_point() and not (isinstance(b, int) and b):
+        divisor = b if isinstance(b, Tensor) else torch.full_like(result, b)
+        primitives.check(divisor.expand(result.shape) != 0, "integer division by zero")
+    return result
+
+
+OURS.update({getattr(aten, name): partial(_compare, name) for name in _COMPARISONS})
+OURS.update({getattr(prims, name): partial(_divide, name) for name in ("div", "fmod", "remainder")})
+
+
+@decomposes(aten.floor_divide)
+def floor_divide(a: Any, b: Any) -> Tensor:
+    return _divide("floor_divide", *_promoted(a, b))
+
+
+@decomposes(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return torch.true_divide(a, b)
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    return _divide("div", *_promoted(a, b)).trunc()
+
+
+@decomposes(aten.relu)
+def relu(x: Tensor) -> Tensor:
+    """The reference turns -0.0 into 0.0."""
+    return x.masked_fill(x < 0, 0)
+
+
+@decomposes(aten.copysign)
+def copysign(x: Tensor, sign: Any) -> Tensor:
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return torch._refs.copysign(x, sign if isinstance(sign, Tensor) else x.new_full([], sign))
+
+
+@decomposes(aten.angle)
+def angle(x: Tensor) -> Tensor:
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return torch.where(x.isnan(), x, torch.zeros_like(x).masked_fill(x < 0, torch.pi))
+
+
+@decomposes(aten.ldexp)
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    dtype = torch.result_type(x, exponent)
+    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
+    return (x.double() * torch.exp2(exponent.double())).to(dtype)
+
+
+@decomposes(prims.frexp)
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    exponent = primitives.pointwise("frexp_exponent", x, dtype=torch.int32)
+    return primitives.pointwise("frexp_fraction", x), exponent
+
+
+@decomposes(aten.round.decimals)
+def round_decimals(x: Tensor, *, decimals: int) -> Tensor:
+    scale, wide = 10.0 ** abs(decimals), widened(x)
+    rounded = (wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale
+    return rounded.to(x.dtype)
+
+
+@decomposes(aten.polygamma)
+def polygamma(order: int, x: Tensor) -> Tensor:
+    if order == 0:
+        return x.digamma()
+    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    factor = torch.lgamma(x.new_full([], order + 1, dtype=torch.float64)).exp()
+    return ((-1) ** (order + 1) * factor * torch.special.zeta(order + 1, x.double())).to(dtype)
+
+
+decomposes(prims.convert_element_type)(primitives.convert)
+
+
+@decomposes(aten._to_copy, aten.to.dtype_layout)
+def to(x: Tensor, *, dtype: Any = None, device: Any = None, layout: Any = None, **_: Any) -> Tensor:
+    if (device is not None and device.type != "cpu") or layout not in (None, torch.strided):
+        raise NotImplementedError(f"only dense tensors on the CPU exist here, not {device or layout}")
+    return primitives.convert(x, dtype or x.dtype)
+
+
+@decomposes(aten.view.dtype)
+def view_as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype.itemsize != x.dtype.itemsize:
+        raise NotImplementedError("the two types differ in width")
+    if torch.bool in (dtype, x.dtype):
+        return x.to(dtype)
+    return primitives.reinterpret(x, dtype)
+
+
+@decomposes(aten.copy.default)
+def copy(target: Tensor, source: Any, _non_blocking: bool = False) -> Tensor:
+    if not isinstance(source, Tensor):
+        return fill(target, source)
+    return source.to(target.dtype).expand(target.shape)
+
+
+@decomposes(aten.fill, prims.fill)
+def fill(x: Tensor, value: Any) -> Tensor:
+    return copy(x, value) if isinstance(value, Tensor) else full(x.shape, value, dtype=x.dtype)
+
+
+@decomposes(aten.full.default)
+def full(shape: Any, value: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+    default = torch._prims_common.type_to_dtype(torch._prims_common.number_type(value))
+    return primitives.full(shape, value, dtype or default)
+
+
+@decomposes(aten.scalar_tensor, prims.scalar_tensor)
+def scalar_tensor(value: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+    return primitives.full([], value, dtype or torch.get_default_dtype())
+
+
+@decomposes(
+    *(aten.empty.memory_format, aten.empty_strided, aten.empty_permuted),
+    *(prims.empty_strided, prims.empty_permuted, aten._efficientzerotensor),
+)
+def empty(shape: Any, _order: Any = None, *, dtype: Any = None, **_: Any) -> Tensor:
+    return primitives.full(shape, 0, dtype or torch.get_default_dtype())
+
+
+@decomposes(aten.empty_like, aten.full_like)
+def full_like(x: Tensor, value: Any = 0, *, dtype: Any = None, **_: Any) -> Tensor:
+    return primitives.full(x.shape, value, dtype or x.dtype)
+
+
+@decomposes(prims.iota)
+def iota(length: Any, *, start: Any, step: Any, dtype: torch.dtype, **_: Any) -> Tensor:
+    return (primitives.iota(length) * step + start).to(dtype)
+
+
+@decomposes(aten._local_scalar_dense, aten.item, prims.item)
+def item(x: Any) -> Any:
+    if x.constant is not None:
+        with torch.utils._python_dispatch._disable_current_modes():
+            return x.constant.item()
+    wide = x.double() if x.is_floating_point() else x.long()
+    number = CURRENT.get().symbols.unknown(primitives.read_scalar(wide))
+    return number == 1 if x.dtype == torch.bool else number
+
+
+@decomposes(aten._assert_async.msg)
+def assert_tensor(holds: Tensor, message: str) -> None:
+    primitives.check(holds != 0, message)
+
+
+@decomposes(aten._assert_scalar)
+def assert_scalar(holds: Any, message: str) -> None:
+    torch._check(holds, lambda: message)
+
+
+@decomposes(aten._assert_tensor_metadata, aten.sym_constrain_range_for_size, aten.sym_constrain_range)
+def already_checked(*_args: Any, **_kwargs: Any) -> None:
+    """Export has checked the types, and asserts each range separately."""

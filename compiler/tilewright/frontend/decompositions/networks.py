@@ -1,0 +1,99 @@
+"""Layers of `torch.nn` that eager PyTorch runs as one native operator."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.frontend.decompositions.registry import aten, decomposes, positions, widened
+from tilewright.frontend.recording import primitives
+
+_MEAN, _MAX = 1, 2
+
+
+@decomposes(aten.scaled_dot_product_attention)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A row in which everything is masked gives zeros."""
+    if dropout:
+        raise NotImplementedError("its dropout is random; put the model in eval mode")
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = widened(query) @ widened(key).mT
+    scores = scores * (scores.new_full([], query.shape[-1]).rsqrt() if scale is None else scale)
+    if is_causal:
+        is_later = positions(key.shape[-2], 1, 2) > positions(query.shape[-2], 0, 2)
+        scores = scores.masked_fill(is_later, -math.inf)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return (aten._safe_softmax(scores, -1) @ widened(value)).to(query.dtype)
+
+
+@decomposes(aten._softmax)
+def softmax(x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
+    powers = _below_maximum(x, dim).exp()
+    return (powers / powers.sum(dim, keepdim=True)).to(x.dtype)
+
+
+@decomposes(aten._log_softmax)
+def log_softmax(x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
+    shifted = _below_maximum(x, dim)
+    return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(x.dtype)
+
+
+def _below_maximum(x: Tensor, dim: int) -> Tensor:
+    """Unlike `amax`, which PyTorch's decomposition uses, this lets a dynamic size be 0."""
+    axes = [dim % x.dim()] if x.dim() else []
+    largest = primitives.reduce(widened(x), axes, "maximum")
+    return widened(x) - (largest.unsqueeze(dim) if axes else largest)
+
+
+@decomposes(aten.bilinear)
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    sums = torch.einsum("...i,oij,...j->...o", widened(a), widened(weight), widened(b))
+    return (sums if bias is None else sums + bias).to(a.dtype)
+
+
+@decomposes(aten.embedding_bag)
+def embedding_bag(
+    table: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    _scale_gradient: bool = False,
+    mode: int = 0,
+    _sparse: bool = False,
+    weights: Tensor | None = None,
+    ends_with_total: bool = False,
+    padding: int | None = None,
+) -> tuple[Tensor, ...]:
+    """The other three results only serve the gradient."""
+    bags = offsets.shape[0] - ends_with_total
+    is_ordered = offsets <= aten.constant_pad_nd(offsets, [-1, 1], index.shape[0])
+    primitives.check(is_ordered & (offsets[:1] == 0), "the offsets must ascend from 0")
+    rows = widened(aten.embedding(table, index))
+    rows = rows if weights is None else rows * weights.unsqueeze(1)
+    # What belongs to no bag goes to a spare one.
+    bag = torch.searchsorted(offsets, primitives.iota(index.shape[0]), right=True) - 1
+    if padding is not None:
+        bag = bag.masked_fill(index == padding % table.shape[0], bags)
+    kind = {_MEAN: "mean", _MAX: "amax"}.get(mode, "sum")
+    totals = rows.new_zeros(bags + 1, table.shape[1])
+    totals = totals.scatter_reduce(0, bag[:, None].expand_as(rows), rows, kind, include_self=False)
+    return totals[:bags].to(table.dtype), *[index.new_zeros(0)] * 3
+
+
+@decomposes(aten.embedding_renorm)
+def embedding_renorm(table: Tensor, index: Tensor, limit: float, p: float) -> Tensor:
+    norms = torch.linalg.vector_norm(table, p, 1, keepdim=True)
+    is_used = torch.zeros_like(norms, dtype=torch.bool).index_fill(0, index.flatten().long(), True)
+    return torch.where(is_used & (norms > limit), table * (limit / (norms + 1e-7)), table)

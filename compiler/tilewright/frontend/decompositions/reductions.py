@@ -1,0 +1,137 @@
+"""Sums, extremes and running totals."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from tilewright.frontend.decompositions.registry import (
+    OURS,
+    aten,
+    axis_of,
+    decomposes,
+    positions,
+    prims,
+    take_along,
+    widened,
+)
+from tilewright.frontend.decompositions.shapes import larger
+from tilewright.frontend.recording import primitives
+
+# Eager PyTorch sums pairwise. One running sum in f32 keeps up with that for about this many terms.
+_SHORT_SUM = 4096
+
+
+def _reduce(combiner: str, x: Tensor, axes: Sequence[int] | None, **_: Any) -> Tensor:
+    axes = [] if not x.dim() else range(x.dim()) if axes is None else axes
+    count, wide = math.prod(x.shape[axis] for axis in axes), widened(x)
+    if combiner in ("maximum", "minimum"):
+        torch._check(count > 0)
+    if x.dtype == torch.bool:
+        wide = x.int()
+    elif combiner == "add" and x.is_floating_point():
+        wide = wide if statically_known_true(count <= _SHORT_SUM) else x.double()
+    return primitives.reduce(wide, axes, combiner).to(x.dtype)
+
+
+for _operator, _combiner in [
+    (prims.sum, "add"),
+    (prims.prod, "mul"),
+    (prims.amax, "maximum"),
+    (prims.amin, "minimum"),
+    (prims.xor_sum, "bitwise_xor"),
+]:
+    OURS[_operator] = partial(_reduce, _combiner)
+
+
+@decomposes(prims.var)
+def variance(x: Tensor, axes: Sequence[int], correction: Any = 1, **_: Any) -> Tensor:
+    """In two passes, since the mean may dwarf the spread."""
+    axes = list(axes) if x.dim() else []
+    count = math.prod(x.shape[axis] for axis in axes)
+    deviations = x - x.mean(axes, keepdim=True)
+    freedom = x.new_full([], count) - (1 if correction is None else correction)
+    return (deviations * deviations).sum(axes) / freedom.clamp(min=0)
+
+
+def _is_match(x: Tensor, extreme: Tensor) -> Tensor:
+    """An extreme is NaN if any element is."""
+    return (x == extreme) | (x != x)
+
+
+def _extreme(pick: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The first of its places, and the value there, which keeps the sign of a zero."""
+    if not x.dim():
+        return x, torch.zeros_like(x, dtype=torch.int64)
+    axis, size = axis_of(x, dim), x.shape[dim]
+    places = positions(size, axis, x.dim())
+    index = torch.where(_is_match(x, pick(x, axis, True)), places, size).amin(axis, True)
+    value = take_along(x, axis, index)
+    return (value, index) if keepdim else (value.squeeze(axis), index.squeeze(axis))
+
+
+def _place_of_extreme(pick: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    if dim is None:
+        return _extreme(pick, x.flatten(), 0)[1].view([1] * x.dim() * keepdim)
+    return _extreme(pick, x, dim, keepdim)[1]
+
+
+def _scan(combiner: str, x: Tensor, dim: int) -> Tensor:
+    if not x.dim():
+        return x
+    moved = (x.int() if x.dtype == torch.bool else x).movedim(dim, -1)
+    # IREE's scan reads the first element even where there is none.
+    length = moved.shape[-1]
+    padded = aten.constant_pad_nd(moved, [0, larger(1 - length, 0)])
+    return primitives.scan(padded, combiner).narrow(-1, 0, length).movedim(-1, dim).to(x.dtype)
+
+
+def _accumulate(combiner: str, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
+    return _scan(combiner, x.double() if x.is_floating_point() else x, dim).to(x.dtype)
+
+
+def _running_extreme(combiner: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """The last of its places."""
+    if not x.dim():
+        return x, torch.zeros_like(x, dtype=torch.int64)
+    axis = axis_of(x, dim)
+    places = positions(x.shape[axis], axis, x.dim())
+    is_new = _is_match(x, _scan(combiner, widened(x), axis))
+    index = _scan("maximum", torch.where(is_new, places, 0), axis)
+    return take_along(x, axis, index), index
+
+
+OURS.update(
+    {
+        aten.max.default: torch.amax,
+        aten.min.default: torch.amin,
+        aten.max.dim: partial(_extreme, torch.amax),
+        aten.min.dim: partial(_extreme, torch.amin),
+        aten.argmax: partial(_place_of_extreme, torch.amax),
+        aten.argmin: partial(_place_of_extreme, torch.amin),
+        aten.cumsum.default: partial(_accumulate, "add"),
+        aten.cumprod.default: partial(_accumulate, "mul"),
+        aten.logcumsumexp.default: partial(_accumulate, "logaddexp"),
+        aten.cummax.default: partial(_running_extreme, "maximum"),
+        aten.cummin.default: partial(_running_extreme, "minimum"),
+    }
+)
+
+
+@decomposes(aten.cdist, aten._cdist_forward)
+def distances(a: Tensor, b: Tensor, p: float = 2, _mode: Any = None) -> Tensor:
+    differences = a.unsqueeze(-2) - b.unsqueeze(-3)
+    if statically_known_true(a.shape[-1] == 0):
+        return differences.sum(-1)
+    return torch.linalg.vector_norm(differences, p, -1)
+
+
+@decomposes(aten.pdist, aten._pdist_forward)
+def pairwise_distances(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1)
+    return distances(x, x, p)[first, second]

@@ -1,0 +1,46 @@
+"""The table of our decompositions, and what several of them share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tilewright.frontend.recording import primitives
+from tilewright.frontend.recording.symbols import Size
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+OURS: dict[Any, Callable[..., Any]] = {}
+"""By overload, or by operator for all of its overloads."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def decomposes(*operators: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        OURS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def widened(x: Tensor) -> Tensor:
+    """In the type that eager PyTorch computes in."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def axis_of(x: Tensor, dim: int) -> int:
+    """A tensor of rank 0 counts as having one axis."""
+    return dim % max(x.dim(), 1)
+
+
+def positions(length: Size, axis: int, rank: int) -> Tensor:
+    """0, 1, 2 and so on along one axis, ready to broadcast."""
+    return primitives.iota(length).view([length if each == axis else 1 for each in range(rank)])
+
+
+def take_along(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """`gather`, for indices that are known to be in range."""
+    picks = [index if each == axis else each for each in range(x.dim())]
+    return primitives.gather(x, picks, index.shape)

@@ -1,0 +1,86 @@
+"""Antialiased resizing, and sampling a volume at given points."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, widened
+from tilewright.frontend.recording import primitives
+from tilewright.frontend.recording.primitives import Shape
+
+_NEAREST, _ZEROS, _REFLECTION = 1, 0, 2
+
+
+def _triangle(distance: Tensor) -> Tensor:
+    return (1 - distance).clamp(min=0)
+
+
+def _cubic(distance: Tensor) -> Tensor:
+    """Keys's, with a = -0.5, as in Pillow."""
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = ((distance - 5) * distance + 8) * distance * -0.5 + 2
+    return torch.where(distance < 1, near, far.masked_fill(distance >= 2, 0))
+
+
+def _antialiased(
+    weigh: Callable[[Tensor], Tensor],
+    radius: int,
+    x: Tensor,
+    shape: Shape,
+    align_corners: bool,
+    *factors: float | None,
+) -> Tensor:
+    if not x.is_floating_point():
+        raise NotImplementedError("only floating-point images are antialiased")
+    result = widened(x)
+    for axis, count, factor in reversed(list(itertools.zip_longest((2, 3), shape, factors))):
+        size = x.shape[axis]
+        if align_corners:
+            scale = (size - 1) / (count - 1) if count > 1 else 0.0
+        else:
+            scale = 1 / factor if factor else size / count
+        stretch = result.new_full([], scale).clamp(min=1)
+        centres = (primitives.iota(count).to(result.dtype).unsqueeze(1) + 0.5) * scale
+        first = (centres - radius * stretch + 0.5).long().clamp(min=0)
+        end = (centres + radius * stretch + 0.5).long().clamp(max=size)
+        index = first + primitives.iota(2 * radius * (torch.sym_int(scale) + 1) + 1)
+        weights = weigh(((index - centres + 0.5) / stretch).abs()).masked_fill(index >= end, 0)
+        taps = aten._unsafe_index(result.movedim(axis, -1), [None, None, None, index])
+        terms = (taps * (weights / weights.sum(1, True))).masked_fill(index >= end, 0)
+        result = terms.sum(-1).movedim(-1, axis)
+    return result.to(x.dtype)
+
+
+OURS[aten._upsample_bilinear2d_aa.default] = partial(_antialiased, _triangle, 1)
+OURS[aten._upsample_bicubic2d_aa.default] = partial(_antialiased, _cubic, 2)
+
+
+def _source_coordinate(point: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
+    low, span = (0, size - 1) if align_corners else (-0.5, size)
+    point = (point + 1) / 2 * span + low
+    if padding == _REFLECTION:
+        folded = (point - low).abs() % point.new_full([], 2 * span).clamp(min=1)
+        point = torch.minimum(folded, 2 * span - folded) + low
+    return point if padding == _ZEROS else point.clamp(0, size - 1)
+
+
+@decomposes(aten.grid_sampler_3d)
+def sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    shape, sizes = [*x.shape[:2], *grid.shape[1:4]], x.shape[2:]
+    neighbours = []
+    for point, size in zip(reversed(widened(grid).unsqueeze(1).unbind(-1)), sizes, strict=True):
+        point = _source_coordinate(point, size, padding, align_corners)
+        below = point.floor()
+        linear = [(below.long(), below + 1 - point), (below.long() + 1, point - below)]
+        neighbours.append([(point.round().long(), 1)] if mode == _NEAREST else linear)
+    total: Any = 0
+    for corner in itertools.product(*neighbours):
+        term = primitives.gather(widened(x), [0, 1, *(index for index, _ in corner)], shape)
+        for (index, weight), size in zip(corner, sizes, strict=True):
+            term = (term * weight).masked_fill((index < 0) | (index >= size), 0)
+        total = total + term
+    return total.to(x.dtype)

@@ -1,0 +1,181 @@
+"""Convolution and pooling, in any number of dimensions."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, positions, widened
+from tilewright.frontend.decompositions.shapes import smaller
+from tilewright.frontend.recording import primitives
+from tilewright.frontend.recording.primitives import Shape
+from tilewright.frontend.recording.symbols import Size, static
+
+Window = tuple[Tensor, Tensor, Size, int]
+"""Along one axis: where each window starts and ends, the most taps in one, and their spacing."""
+
+
+def _each(values: Any, count: int) -> list[Any]:
+    values = list(values) if isinstance(values, Sequence) else [values]
+    return values * count if len(values) == 1 else values
+
+
+def _pad(x: Tensor, before: Shape, after: Shape, value: float = 0) -> Tensor:
+    pairs = reversed(list(zip(before, after, strict=True)))
+    return aten.constant_pad_nd(x, [width for pair in pairs for width in pair], value)
+
+
+@decomposes(aten.convolution, aten._convolution)
+def convolution(
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None,
+    steps: Any,
+    padding: Any,
+    dilations: Any,
+    transposed: bool,
+    extra: Any,
+    groups: int,
+    *_backend: bool,
+) -> Tensor:
+    dtype, count, batch = x.dtype, x.dim() - 2, x.shape[0]
+    steps, before, dilations, extra = (_each(v, count) for v in (steps, padding, dilations, extra))
+    after, x, filters = before, widened(x), widened(filters).unflatten(0, (groups, -1))
+    if transposed:
+        # The ordinary convolution of the input, spread out by the steps, with mirrored filters.
+        spread = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], steps, strict=True)]
+        zeros = x.new_zeros(*x.shape[:2], *spread)
+        x, steps = primitives.insert(zeros, x, [0] * x.dim(), [1, 1, *steps]), [1] * count
+        taps = filters.shape[3:]
+        before = [(n - 1) * d - p for n, d, p in zip(taps, dilations, before, strict=True)]
+        after = [width + more for width, more in zip(before, extra, strict=True)]
+        filters = filters.transpose(1, 2).flip(list(range(3, filters.dim())))
+    x = _pad(x, before, after)
+    if groups == 1:
+        sums = primitives.convolve(x, filters.squeeze(0), steps, dilations)
+    else:
+        grouped = x.view(batch, groups, x.shape[1] // groups, *x.shape[2:])
+        sums = primitives.convolve(grouped, filters, steps, dilations).flatten(1, 2)
+    return (sums if bias is None else sums + bias.view(-1, *[1] * count)).to(dtype)
+
+
+def _pool(
+    x: Tensor, combiner: str, count: int, taps: Any, steps: Any, padding: Any, gaps: Any, ceil: bool
+) -> tuple[Tensor, list[Window]]:
+    """The windows may start in the padding, and end in it or past it."""
+    taps, padding, gaps = (_each(each, count) for each in (taps, padding, gaps))
+    steps = _each(steps, count) or taps
+    windows, after = [], []
+    for size, k, step, pad, gap in zip(x.shape[-count:], taps, steps, padding, gaps, strict=True):
+        reach = (k - 1) * gap + 1
+        slides = (size + 2 * pad - reach + (step - 1) * ceil) // step + 1
+        if ceil:  # no window starts in the padding at the end
+            slides = smaller(slides, (size + pad - 1) // step + 1)
+        torch._check(slides > 0)
+        after.append((slides - 1) * step + reach - size - pad if ceil else pad)
+        starts = primitives.iota(slides) * step - pad
+        windows.append((starts, (starts + reach).clamp(max=size + pad), k, gap))
+    padded = _pad(widened(x), padding, after, primitives.identity(combiner, x.dtype))
+    return primitives.reduce_window(padded, taps, steps, gaps, combiner), windows
+
+
+def _outer_product(vectors: Sequence[Tensor]) -> Any:
+    last = len(vectors) - 1
+    return math.prod(each.view(-1, *[1] * (last - axis)) for axis, each in enumerate(vectors))
+
+
+def _average_pool(
+    count: int,
+    x: Tensor,
+    taps: Any,
+    steps: Any = (),
+    padding: Any = 0,
+    ceil: bool = False,
+    count_padding: bool = True,
+    divisor: Any = None,
+) -> Tensor:
+    sums, windows = _pool(x, "add", count, taps, steps, padding, 1, ceil)
+    if divisor is None:
+        lengths = [
+            ends - starts if count_padding else ends.clamp(max=size) - starts.clamp(min=0)
+            for size, (starts, ends, _, _) in zip(x.shape[-count:], windows, strict=True)
+        ]
+        divisor = _outer_product(lengths)
+    return torch.div(sums, divisor, rounding_mode=None if x.is_floating_point() else "trunc").to(x)
+
+
+def _contents(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor, Tensor]:
+    """[..., *windows, *taps]: the values, whether each is inside, and its place in the image."""
+    count = len(windows)
+    picks: list[int | Tensor] = list(range(x.dim() - count))
+    inside: Any = True
+    place: Any = 0
+    for axis, (size, window) in enumerate(zip(x.shape[-count:], windows, strict=True)):
+        starts, ends = (each.view(-1, *[1] * (2 * count - 1 - axis)) for each in window[:2])
+        index = starts + positions(window[2], count + axis, 2 * count) * window[3]
+        inside, place = (index >= 0) & (index < ends) & (index < size) & inside, place * size + index
+        picks.append(index)
+    return primitives.gather(x, picks, [*x.shape[:-count], *place.shape]), inside, place
+
+
+def _largest(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
+    """Each window's first maximum, or its last NaN."""
+    values, inside, place = _contents(x, windows)
+    taps = list(range(-len(windows), 0))
+    best = values.masked_fill(~inside, primitives.identity("maximum", x.dtype)).amax(taps, True)
+    first = torch.where(inside & (values == best), place, x.numel()).amin(taps)
+    last_nan = torch.where(inside & (values != values), place, -1).amax(taps)
+    return best.squeeze(taps), torch.where(last_nan < 0, first, last_nan)
+
+
+def _max_pool(
+    count: int,
+    x: Tensor,
+    taps: Any,
+    steps: Any = (),
+    padding: Any = 0,
+    gaps: Any = 1,
+    ceil: bool = False,
+) -> tuple[Tensor, Tensor]:
+    values, windows = _pool(x, "maximum", count, taps, steps, padding, gaps, ceil)
+    return values.to(x.dtype), _largest(x, windows)[1]
+
+
+def _adaptive_windows(x: Tensor, counts: Shape) -> list[Window]:
+    windows = []
+    for size, count in zip(x.shape[-len(counts) :], counts, strict=True):
+        torch._check(size > 0)
+        edges = primitives.iota(count) * size
+        starts, ends = (primitives.pointwise("div", e, count) for e in (edges, edges + size + count - 1))
+        is_even = static(count) == 0 or static(size % count) == 0
+        windows.append((starts, ends, size // (count or 1) + (0 if is_even else 2), 1))
+    return windows
+
+
+@decomposes(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def adaptive_max_pool(x: Tensor, counts: Shape) -> tuple[Tensor, Tensor]:
+    return _largest(x, _adaptive_windows(x, counts))
+
+
+@decomposes(
+    *(aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d),
+    *(aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d),
+)
+def adaptive_average_pool(x: Tensor, counts: Shape) -> Tensor:
+    taps = list(range(-len(counts), 0))
+    if all(static(count) == 1 for count in counts):
+        return x.mean(taps, keepdim=True)
+    windows = _adaptive_windows(x, counts)
+    values, inside, _ = _contents(widened(x), windows)
+    areas = _outer_product([ends - starts for starts, ends, _, _ in windows])
+    return (values.masked_fill(~inside, 0).sum(taps) / areas).to(x.dtype)
+
+
+for _count in (1, 2, 3):
+    _max = partial(_max_pool, _count)
+    OURS[getattr(aten, f"max_pool{_count}d_with_indices")] = _max
+    OURS[getattr(aten, f"max_pool{_count}d")] = lambda *args, pool=_max: pool(*args)[0]
+    OURS[getattr(aten, f"avg_pool{_count}d")] = partial(_average_pool, _count)

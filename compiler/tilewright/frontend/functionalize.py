@@ -1,0 +1,53 @@
+"""Takes the writes out of an exported program, and notes which of its results are one object."""
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.fx import Node
+
+
+def functionalized(program: ExportedProgram) -> ExportedProgram:
+    """PyTorch traces the whole model again for this, so a graph without effects is spared it."""
+    return program.run_decompositions({}) if any(map(_has_effect, program.graph.nodes)) else program
+
+
+def _has_effect(node: Node) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return isinstance(node.target, torch._ops.HigherOrderOperator)
+    schema = node.target._schema
+    if any(each.name == "running_mean" for each in schema.arguments):
+        # Norms update their statistics without declaring so.
+        named = dict(zip((each.name for each in schema.arguments), node.args, strict=False))
+        return any((named | node.kwargs).get(flag) for flag in ("training", "use_input_stats"))
+    return schema.is_mutable
+
+
+def identical_results(program: ExportedProgram) -> tuple[tuple[int, int], ...]:
+    """See `Signature.repeats`."""
+    specs = program.graph_signature
+    nodes = {node.name: node for node in program.graph.nodes}
+    arguments = [
+        nodes[spec.arg.name]
+        for spec in specs.input_specs
+        if spec.kind == InputKind.USER_INPUT and isinstance(spec.arg, TensorArgument)
+    ]
+    results = [
+        _written_by(nodes[spec.arg.name])
+        for spec in specs.output_specs
+        if spec.kind == OutputKind.USER_OUTPUT and not isinstance(spec.arg, ConstantArgument)
+    ]
+    objects = [*arguments, *results]
+    return tuple(
+        (position, objects.index(node))
+        for position, node in enumerate(results)
+        if objects.index(node) < len(arguments) + position
+    )
+
+
+def _written_by(node: Node) -> Node:
+    """An in-place operator returns its first argument."""
+    while isinstance(node.target, torch._ops.OpOverload) and node.args:
+        if not node.target._schema.arguments[0].is_write or torch.Tag.inplace_view in node.target.tags:
+            break
+        node = node.args[0]
+    return node

@@ -1,0 +1,86 @@
+"""Decomposes each operator that a traced tensor meets, until only primitives are left."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+from tilewright.frontend.decompositions import find_decomposition
+from tilewright.frontend.recording import primitives
+from tilewright.frontend.recording.traced import Traced
+
+
+class Decomposing(TorchDispatchMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with self:
+            args, kwargs = tree_map_only(Tensor, _traced, (args, kwargs or {}))
+            if pure := _without_effect(func):
+                return _in_place(func, pure, args, kwargs)
+            results = find_decomposition(func)(*args, **kwargs)
+            if func._schema.is_mutable:
+                return results
+            results = tree_map_only(Tensor, lambda each: _traced(each).snapshot(), results)
+            if func.is_view:
+                _link_views(results, args[0], lambda base: func(base, *args[1:], **kwargs))
+            return results
+
+
+def _traced(x: Tensor) -> Traced:
+    if isinstance(x, Traced):
+        return x
+    if x.numel() != 1:
+        return primitives.constant(x)
+    with torch.utils._python_dispatch._disable_current_modes():
+        number = x.item()
+    result = primitives.full(x.shape, number, x.dtype)
+    result.constant = x
+    return result
+
+
+def _without_effect(func: Any) -> Callable[..., Tensor] | None:
+    """For `add_` or `add.out`, what computes the new value."""
+    name = func._schema.name.partition("::")[2]
+    written = [each.name for each in func._schema.arguments if each.is_write]
+    if written == ["out"] or (written == ["self"] and name.endswith("_")):
+        name = "zeros_like" if name == "zero_" else name.removesuffix("_")
+        return getattr(getattr(torch.ops, func.namespace), name, None)
+    return None
+
+
+def _in_place(func: Any, pure: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+    target = kwargs.pop("out") if "out" in kwargs else args[0]
+    new = primitives.convert(pure(*args, **kwargs), target.dtype)
+    if torch.Tag.inplace_view in func.tags or target.dim() != new.dim() or target.numel() == 0:
+        target.assign(new)
+        target.base = None
+        with torch.utils._python_dispatch._disable_current_modes():
+            target.data = new
+    else:
+        _write(target, new)
+    return target
+
+
+def _write(target: Traced, new: Tensor) -> None:
+    """A view's elements go back to their places in its base, which the same view of 0..n tells."""
+    if target.base is not None:
+        base, replay = target.base
+        count = math.prod(base.shape)
+        places = replay(primitives.iota(count).view(base.shape)).flatten()
+        _write(base, base.flatten().index_put([places], new.flatten()).view(base.shape))
+    target.assign(new)
+
+
+def _link_views(results: Any, base: Traced, replay: Callable[[Traced], Any]) -> None:
+    for position, view in enumerate(tree_flatten(results)[0]):
+        if view.dtype == base.dtype:  # or else `to` has made a copy
+            view.make_view_of(base, lambda x, at=position: _pick(replay, x, at))
+
+
+def _pick(replay: Callable[[Traced], Any], base: Traced, position: int) -> Traced:
+    return tree_flatten(replay(base))[0][position].to(base.dtype)

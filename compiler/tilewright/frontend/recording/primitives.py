@@ -1,0 +1,333 @@
+"""The few operators that every model comes down to. `linalg.lower_primitives` lowers each.
+
+Each states what it needs of its sizes, so that no kernel can be called outside its tensors.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_or
+
+from tilewright.frontend.recording.symbols import Number, Size, expression_of, static
+from tilewright.frontend.recording.traced import (
+    CURRENT,
+    Traced,
+    element_type,
+    is_unsigned,
+    supported,
+)
+from tilewright.linalg import pointwise as elements
+from tilewright.linalg import primitive
+from tilewright.mlir import ir, tensor, tensors, torch_types
+from tilewright.mlir.locations import located
+from tilewright.mlir.scalars import Scalar
+from tilewright.weights import load_weight
+
+Shape = Sequence[Size]
+
+# These are folded into their users, so a huge result of theirs takes no memory.
+_WITHOUT_STORAGE = ("prims.broadcast_in_dim", "aten.permute", "aten.view", "prims.convert_")
+
+
+def _record(name: str, inputs: Sequence[Any], shape: Shape, dtype: Any, **settings: Any) -> Tensor:
+    recording = CURRENT.get()
+    for size in shape:
+        torch._check(size >= 0)
+    if 0 in map(static, shape):
+        name, inputs, settings = "aten.empty", [], {}
+    elif not name.startswith(_WITHOUT_STORAGE):
+        recording.element_counts.append(math.prod(shape))
+    values = [
+        torch_types.from_builtin(x.operand(), is_unsigned(x.dtype)) if isinstance(x, Traced) else x
+        for x in inputs
+    ]
+    sizes = _indices(shape)
+    builtin = tensors.tensor_type(sizes, element_type(dtype))
+    of = torch_types.value_tensor_type(builtin, is_unsigned(dtype))
+    result = primitive.create(name, values, sizes, of, **settings)
+    return Traced(torch_types.to_builtin(result), shape, dtype)
+
+
+def _indices(sizes: Shape) -> list[Any]:
+    return [CURRENT.get().symbols.index(size) for size in sizes]
+
+
+def _scalar(number: Number, dtype: torch.dtype) -> ir.Value:
+    if isinstance(number, complex):
+        supported(torch.complex64)
+    if isinstance(number, int | float):
+        scalar = Scalar.constant(number, element_type(dtype))
+    else:
+        scalar = elements.convert(CURRENT.get().symbols.scalar(number), element_type(dtype))
+    return torch_types.from_builtin(scalar.value, is_unsigned(dtype))
+
+
+def _is_empty(x: Tensor) -> bool:
+    return 0 in map(static, x.shape)
+
+
+def require_equal(a: Shape, b: Shape) -> None:
+    for one, other in zip(a, b, strict=True):
+        torch._check(one == other)
+
+
+def constant(values: Tensor, name: str = "constant") -> Tensor:
+    """Loads a weight. Tied weights, and equal views of one weight, are stored once."""
+    if values.is_meta or values.layout is not torch.strided:
+        raise NotImplementedError(f"'{name}' holds no dense values; load real weights first")
+    recording, dtype = CURRENT.get(), supported(values.dtype)
+    if not values.numel():
+        return full(values.shape, 0, values.dtype)
+    stored = torch.uint8 if values.dtype == torch.bool else values.dtype
+    identity = (values.data_ptr(), values.dtype, values.shape, values.stride())
+    if identity not in recording.weights:
+        with torch.utils._python_dispatch._disable_current_modes():
+            # torch cannot hand bf16 to numpy, but it can hand over the bits.
+            bits = values.view(torch.int16) if stored == torch.bfloat16 else values
+            array: np.ndarray = bits.numpy(force=True).view(dtype.numpy)
+        unit, of = recording.unit, tensors.tensor_type(values.shape, element_type(stored))
+        recording.weights[identity] = unit.weights.declare(unit.op, name, of, array), values
+    loaded = Traced(load_weight(recording.weights[identity][0]), values.shape, stored)
+    result = convert(loaded, values.dtype)
+    result.constant = values
+    return result
+
+
+def full(shape: Shape, value: Number, dtype: torch.dtype) -> Tensor:
+    return _record("aten.full", [_scalar(value, dtype)], shape, dtype)
+
+
+def iota(length: Size) -> Tensor:
+    return _record("prims.iota", [], [length], torch.int64)
+
+
+def pointwise(name: str, *operands: Tensor | Number, dtype: torch.dtype | None = None) -> Tensor:
+    """Tensors have one shape, or rank 0. `dtype` is the result's, if not that of the operands."""
+    chosen = operands[1:] if name == "where" else operands
+    if not any(isinstance(each, Tensor) for each in chosen):
+        chosen = (torch.full([], chosen[0]), *chosen[1:])
+    common = max((each for each in chosen if isinstance(each, Tensor)), key=Tensor.dim).dtype
+    shaped = [each.shape for each in operands if isinstance(each, Tensor) and each.dim()]
+    for shape in shaped[1:]:
+        require_equal(shaped[0], shape)
+    inputs = [
+        *operands[: len(operands) - len(chosen)],
+        *(convert(x, common) if isinstance(x, Tensor) else _scalar(x, common) for x in chosen),
+    ]
+    shape = shaped[0] if shaped else ()
+    return _record(f"prims.{name}", inputs, shape, dtype or common)
+
+
+def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    return _record("prims.convert_element_type", [x], x.shape, dtype)
+
+
+def reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Between types of one width."""
+    return _record("prims.view_of_dtype", [x], x.shape, dtype)
+
+
+def broadcast(x: Tensor, shape: Shape, axes: Sequence[int]) -> Tensor:
+    """`axes` has the result's axis for each of x's, in ascending order."""
+    kept = []
+    for size, axis in zip(x.shape, axes, strict=True):
+        if static(size) != 1 or static(shape[axis]) == 1:
+            is_known = CURRENT.get().symbols.is_known_at_call(size == shape[axis])
+            if is_known and size != shape[axis]:
+                torch._check(size == 1)
+                continue
+            torch._check(size == shape[axis])
+            kept.append(axis)
+    x = reshape(x, [shape[axis] for axis in kept])
+    if len(kept) == len(shape):
+        return x
+    return _record("prims.broadcast_in_dim", [x], shape, x.dtype, axes=kept)
+
+
+def permute(x: Tensor, order: Sequence[int]) -> Tensor:
+    if list(order) == sorted(order):
+        return x
+    return _record("aten.permute", [x], [x.shape[axis] for axis in order], x.dtype, order=order)
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    """Regroups the fewest axes, so that the others keep their meaning for later passes."""
+    if 0 in map(static, [*x.shape, *shape]):
+        torch._check(x.numel() == math.prod(shape))
+        return full(shape, 0, x.dtype)
+    old, new, runs = list(x.shape), list(shape), []
+    while old or new:
+        cuts = sorted(itertools.product(range(len(old) + 1), range(len(new) + 1)), key=sum)[1:]
+        if old and new and expression_of(old[0]) == expression_of(new[0]):
+            cuts = [(1, 1)]
+        for merge, split in cuts:
+            if expression_of(math.prod(old[:merge])) == expression_of(math.prod(new[:split])):
+                break
+        else:
+            torch._check(math.prod(old) == math.prod(new))
+        runs.append((merge, split))
+        old, new = old[merge:], new[split:]
+    if all(run == (1, 1) for run in runs):
+        return Traced(x.value, shape, x.dtype)
+    merges, splits = zip(*runs, strict=True)
+    return _record("aten.view", [x], shape, x.dtype, merge=merges, split=splits)
+
+
+def _window(x: Tensor, offsets: Shape, sizes: Shape, steps: Shape) -> dict[str, Any]:
+    for extent, offset, size, step in zip(x.shape, offsets, sizes, steps, strict=True):
+        torch._check(offset >= 0)
+        torch._check(sym_or(size == 0, offset + (size - 1) * step < extent))
+    return {"offsets": _indices(offsets), "steps": _indices(steps)}
+
+
+def extract(x: Tensor, offsets: Shape, sizes: Shape, steps: Shape) -> Tensor:
+    window = _window(x, offsets, sizes, steps)
+    if list(map(expression_of, sizes)) == list(map(expression_of, x.shape)):
+        return x
+    return _record("aten.slice", [x], sizes, x.dtype, **window)
+
+
+def insert(x: Tensor, part: Tensor, offsets: Shape, steps: Shape) -> Tensor:
+    if _is_empty(part):
+        return x
+    window = _window(x, offsets, part.shape, steps) | {"lengths": _indices(part.shape)}
+    return _record("aten.slice_scatter", [x, part], x.shape, x.dtype, **window)
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    shape, offsets = list(parts[0].shape), [0] * parts[0].dim()
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    whole = _record("aten.empty", [], shape, parts[0].dtype)
+    for part in parts:
+        require_equal([*shape[:axis], part.shape[axis], *shape[axis + 1 :]], part.shape)
+        whole = insert(whole, part, offsets, [1] * len(shape))
+        offsets[axis] += part.shape[axis]
+    return whole
+
+
+def gather(x: Tensor, picks: Sequence[int | Tensor], shape: Shape) -> Tensor:
+    """Each axis of x follows an axis of the result, or an int64 tensor, which is clamped."""
+    if _is_empty(x):
+        return full(shape, 0, x.dtype)
+    for pick, size in zip(picks, x.shape, strict=True):
+        if isinstance(pick, int):
+            torch._check(shape[pick] <= size)
+        else:
+            torch._check(sym_or(size > 0, math.prod(shape) == 0))
+    indices = [pick.expand(shape) for pick in picks if isinstance(pick, Tensor)]
+    axes = [-1 if isinstance(pick, Tensor) else pick for pick in picks]
+    return _record("aten.gather", [x, *indices], shape, x.dtype, axes=axes)
+
+
+def scatter(x: Tensor, rows: Tensor, updates: Tensor, combiner: str | None) -> Tensor:
+    """Writes or combines `updates[i]` into `x[rows[i]]`, in order. The rows are clamped."""
+    if _is_empty(x) or _is_empty(updates):
+        return x
+    require_equal(updates.shape, [rows.shape[0], x.shape[1]])
+    torch._check(sym_or(x.shape[0] > 0, rows.shape[0] == 0))
+    inputs = [x, rows.clamp(0, x.shape[0] - 1), updates]
+    return _record("aten.scatter", inputs, x.shape, x.dtype, combiner=combiner)
+
+
+def identity(combiner: str, dtype: torch.dtype) -> float:
+    if combiner in ("add", "bitwise_xor", "mul"):
+        return int(combiner == "mul")
+    if dtype == torch.bool:
+        return combiner == "minimum"
+    if dtype.is_floating_point:
+        return math.inf if combiner == "minimum" else -math.inf
+    return torch.iinfo(dtype).max if combiner == "minimum" else torch.iinfo(dtype).min
+
+
+def reduce(x: Tensor, axes: Sequence[int], combiner: str) -> Tensor:
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    start = identity(combiner, x.dtype)
+    if _is_empty(x):
+        return full(shape, start, x.dtype)
+    inputs = [x, _scalar(start, x.dtype)]
+    return _record("prims.reduce", inputs, shape, x.dtype, axes=list(axes), combiner=combiner)
+
+
+def scan(x: Tensor, combiner: str) -> Tensor:
+    """Inclusive, along the last axis."""
+    return _record("prims.scan", [x], x.shape, x.dtype, combiner=combiner)
+
+
+def _slide(x: Tensor, window: Shape, steps: Shape, dilations: Shape) -> tuple[Tensor, list[Size]]:
+    """The input, and the number of the window's positions along each of its last axes."""
+    slides = []
+    for axis, taps, step, gap in zip(range(-len(window), 0), window, steps, dilations, strict=True):
+        reach = (taps - 1) * gap + 1
+        torch._check(x.shape[axis] >= reach)
+        slides.append((x.shape[axis] - reach) // step + 1)
+        if static(slides[-1]) == 1:  # IREE drops this loop, and then wants the sizes to agree
+            x = x.narrow(axis, 0, reach)
+    return x, slides
+
+
+def reduce_window(
+    x: Tensor, window: Shape, steps: Sequence[int], dilations: Sequence[int], combiner: str
+) -> Tensor:
+    """Over the last axes, with no padding."""
+    count = len(window)
+    x, slides = _slide(x, window, steps, dilations)
+    shape = [*x.shape[:-count], *slides]
+    settings = {"steps": [*map(int, steps)], "dilations": [*map(int, dilations)]}
+    settings |= {"combiner": combiner, "window": _indices(window)}
+    inputs = [x, _scalar(identity(combiner, x.dtype), x.dtype)]
+    return _record("prims.reduce_window", inputs, shape, x.dtype, **settings)
+
+
+def convolve(x: Tensor, filters: Tensor, steps: Sequence[int], dilations: Sequence[int]) -> Tensor:
+    """[batch, group, in, ...] by [group, out, in, ...], with no padding. The group is optional."""
+    count = len(steps)
+    *group, features, channels = filters.shape[:-count]
+    require_equal(x.shape[1:-count], [*group, channels])
+    x, slides = _slide(x, filters.shape[-count:], steps, dilations)
+    shape = [x.shape[0], *group, features, *slides]
+    if _is_empty(x):
+        return full(shape, 0, x.dtype)
+    settings = {"steps": [*map(int, steps)], "dilations": [*map(int, dilations)]}
+    return _record("aten.convolution", [x, filters], shape, x.dtype, **settings)
+
+
+def contract(lhs: Tensor, rhs: Tensor, equation: str, dtype: torch.dtype) -> Tensor:
+    """An einsum of two operands in which every label appears in at least two places."""
+    inputs, output = equation.split("->")
+    sizes: dict[str, Size] = {}
+    for label, size in zip(inputs.replace(",", ""), [*lhs.shape, *rhs.shape], strict=True):
+        torch._check(sizes.setdefault(label, size) == size)
+    shape = [sizes[label] for label in output]
+    return _record("tilewright.contract", [lhs, rhs], shape, dtype, equation=equation)
+
+
+def argsort(keys: Tensor) -> Tensor:
+    """Stable, for each row of an int64 matrix."""
+    return _record("aten.argsort", [keys], keys.shape, torch.int64)
+
+
+def count_less(keys: Tensor, queries: Tensor) -> Tensor:
+    """For each query, how many keys of its sorted row are less. Both are int64 matrices."""
+    if _is_empty(keys):
+        return full(queries.shape, 0, torch.int64)
+    torch._check(keys.shape[0] == queries.shape[0])
+    return _record("aten.searchsorted", [keys, queries], queries.shape, torch.int64)
+
+
+def read_scalar(x: Tensor) -> Scalar:
+    """The one element, on the host."""
+    return Scalar(tensor.extract(reshape(x, []).operand(), []), is_unsigned(x.dtype))
+
+
+def check(holds: Tensor, problem: str) -> None:
+    """The call fails, once it has run, unless every element holds."""
+    if not statically_known_true(holds.numel() == 0):
+        failed = reduce(convert(~holds, torch.int32), range(holds.dim()), "maximum")
+        CURRENT.get().checks.append((failed, located(problem)))

@@ -1,0 +1,109 @@
+"""The tensors that decompositions compute with, and the state of the recording that they join."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tilewright.frontend.recording.symbols import Size, Symbols, static
+from tilewright.mlir import ir, tensors
+from tilewright.unit import Unit
+from tilewright_runtime.dtypes import DTYPES, DType, find_dtype
+
+
+@dataclass
+class Recording:
+    unit: Unit
+    symbols: Symbols = field(default_factory=Symbols)
+    checks: list[tuple[Traced, str]] = field(default_factory=list)
+    """Not yet reported: a flag of rank 0 that is set on failure, and the message."""
+    element_counts: list[Size] = field(default_factory=list)
+    """Of the tensors that may come to exist in memory."""
+    weights: dict[object, tuple[ir.Operation, torch.Tensor]] = field(default_factory=dict)
+
+
+CURRENT: ContextVar[Recording] = ContextVar("recording")
+
+
+class Traced(torch.Tensor):
+    """An SSA value with PyTorch's view of its type. It always counts as contiguous.
+
+    Decompositions write to their own temporaries, through views too. So a view remembers how it
+    was made, and is made again once its base has a new value.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    constant: torch.Tensor | None = None
+    base: tuple[Traced, Callable[[Traced], Traced]] | None = None
+    _value: ir.Value
+    _base_value: ir.Value
+
+    @staticmethod
+    def __new__(cls: type[Traced], value: ir.Value, shape: Sequence[Size], dtype: Any) -> Traced:
+        sizes = [size if static(size) is None else static(size) for size in shape]
+        strides = _strides(sizes)
+        self = torch.Tensor._make_wrapper_subclass(cls, sizes, strides, dtype=dtype, device="cpu")
+        self._value = value
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_args: Any, **_kwargs: Any) -> Any:
+        if func is torch.ops.aten._has_compatible_shallow_copy_type.default:  # asked by `.data =`
+            return True
+        raise RuntimeError(f"{func} got a traced tensor outside a recording")
+
+    def __repr__(self) -> str:
+        return f"Traced({self.dtype}, {list(self.shape)})"
+
+    @property
+    def value(self) -> ir.Value:
+        if self.base is not None and self.base[0].value != self._base_value:
+            self.assign(self.base[1](self.base[0]))
+        return self._value
+
+    def operand(self) -> ir.Value:
+        """The value, with every size static that has become known since it was made."""
+        return tensors.cast(self.value, [static(size) for size in self.shape])
+
+    def snapshot(self) -> Traced:
+        """A tensor that later writes to this one leave alone."""
+        copy = Traced(self.value, self.shape, self.dtype)
+        copy.constant = self.constant
+        return copy
+
+    def assign(self, new: Traced) -> None:
+        self._value, self.constant = new.value, None
+        if self.base is not None:
+            self._base_value = self.base[0].value
+
+    def make_view_of(self, base: Traced, replay: Callable[[Traced], Traced]) -> None:
+        self.base, self._base_value = (base, replay), base.value
+
+
+def supported(dtype: torch.dtype) -> DType:
+    found = find_dtype(dtype)
+    if found is None:
+        raise NotImplementedError(f"{dtype} is not among the types {', '.join(DTYPES)}")
+    return found
+
+
+def element_type(dtype: torch.dtype) -> ir.Type:
+    return ir.Type.parse(supported(dtype).name.removeprefix("u"))
+
+
+def is_unsigned(dtype: torch.dtype) -> bool:
+    return supported(dtype).name.startswith("u")
+
+
+def _strides(sizes: Sequence[Any]) -> list[Size]:
+    strides: list[Size] = []
+    stride: Size = 1
+    for size in reversed(sizes):
+        strides.insert(0, stride)
+        stride = stride * (max(size, 1) if isinstance(size, int) else size)
+    return strides

@@ -1,0 +1,52 @@
+"""Keeps the caller's memory and the program's apart, once IREE has formed its dispatches.
+
+To IREE a tensor is a value. It returns an argument, a weight or another result whenever the values
+are the same, and it updates an argument in place if nothing else reads it.
+"""
+
+from tilewright.mlir import attributes, ir, ops, util
+from tilewright.unit import ENTRY
+
+_SAME_MEMORY = ("hal.tensor.export", "flow.tensor.reshape", "flow.tensor.bitcast")
+_WRITERS = ("flow.dispatch", "flow.tensor.update")
+_NEW_MEMORY = (*_WRITERS, "flow.tensor.empty", "flow.tensor.splat", "flow.tensor.alloca")
+
+
+def protect_arguments(module: ir.Operation) -> None:
+    """Gives a later reader to what is updated in place and may not be the program's own.
+
+    IREE then updates a copy. A copy that we made ourselves would be optimized away.
+    """
+    for op in ops.walk(module, *_WRITERS):
+        for value in _updated_operands(op):
+            if not ops.producer(_storage(value), *_NEW_MEMORY):
+                with ir.InsertionPoint.after(op), op.location:
+                    util.OptimizationBarrierOp([value.type], [value])
+
+
+def borrowed_results(module: ir.Operation) -> list[int]:
+    """The results that the runtime must copy, since a caller may write to them."""
+    entry = ir.SymbolTable(module)[ENTRY].operation
+    if len(entry.regions[0].blocks) > 1:
+        return list(range(len(entry.attributes["function_type"].value.results)))
+    borrowed, seen = [], []
+    for position, value in enumerate(map(_storage, ops.terminator(ops.body(entry)).operands)):
+        # Two launches of one kernel may yet be merged.
+        launch = ops.producer(value, "flow.dispatch")
+        origin = (launch.attributes["entry_points"], value.result_number) if launch else value
+        if not ops.producer(value, *_WRITERS) or origin in seen:
+            borrowed.append(position)
+        seen.append(origin)
+    return borrowed
+
+
+def _storage(value: ir.Value) -> ir.Value:
+    while view := ops.producer(value, *_SAME_MEMORY):
+        value = view.operands[0]
+    return value
+
+
+def _updated_operands(op: ir.Operation) -> list[ir.Value]:
+    if op.name == "flow.tensor.update":
+        return [op.operands[0]]
+    return [op.opview.arguments[at] for at in attributes.get(op, "tied_operands") or [] if at >= 0]

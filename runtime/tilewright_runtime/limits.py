@@ -1,0 +1,56 @@
+"""Refuses a call that is too large, before it allocates anything."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilewright_runtime import sizes, tensors
+from tilewright_runtime.errors import ArgumentError, RunError
+from tilewright_runtime.signature import Signature
+
+MAX_ELEMENTS = 2**31 - 1
+"""In any one tensor. IREE's own kernels index parts of some with 32 bits."""
+
+# Linux grants memory that it does not have, and kills the process that then uses it.
+_SURELY_FREE_BYTES = 64 << 20
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def check_size(signature: Signature, arguments: Sequence[Any], known: Mapping[str, int]) -> None:
+    counts = [math.prod(argument.shape) for argument in arguments]
+    results = [
+        math.prod(sizes.evaluate(str(size), known) or 0 for size in spec.shape)
+        for spec in signature.outputs
+    ]
+    inner = [sizes.evaluate(formula, known) or 0 for formula in signature.element_counts]
+    if (largest := max([0, *counts, *results, *inner])) > MAX_ELEMENTS:
+        raise ArgumentError(
+            f"with these sizes a tensor has {largest:,} elements, and the limit is "
+            f"{MAX_ELEMENTS:,}; split the call"
+        )
+    copied = [0 if tensors.is_dense(x) else n for x, n in zip(arguments, counts, strict=True)]
+    specs = zip([*signature.inputs, *signature.outputs], [*copied, *results], strict=True)
+    needed = sum(count * spec.dtype.numpy.itemsize for spec, count in specs)
+    if needed > _SURELY_FREE_BYTES and needed > (free := available_bytes()):
+        raise RunError(
+            f"the call needs at least {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB "
+            "are available; split the call"
+        )
+
+
+def available_bytes() -> float:
+    """What the machine has free, within the limit of the process's container."""
+    found = re.findall(r"(?:MemAvailable|SwapFree):\s*(\d+)", _read(Path("/proc/meminfo")))
+    free = sum(int(each) << 10 for each in found) if found else math.inf
+    limit = _read(_CGROUP / "memory.max").strip()
+    used = re.findall(r"^anon (\d+)", _read(_CGROUP / "memory.stat"), re.MULTILINE)
+    return min(free, int(limit) - sum(map(int, used))) if limit.isdecimal() else free
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,150 @@
+"""Runs one of PyTorch's own operators, on its own samples, beside eager PyTorch."""
+
+import random
+import re
+import warnings
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+import tilewright as tw
+from tilewright.frontend.export import export
+
+DTYPES = {
+    "f32": torch.float32,
+    "i64": torch.int64,
+    "bool": torch.bool,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f64": torch.float64,
+    "u8": torch.uint8,
+}
+LEFT_OUT = {
+    "random": r"bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal(\..*)?|uniform"
+    r"|rand(n|int)?(_like)?|nn\.functional\.(.*dropout(.d|\.with_train)?|rrelu|fractional_max_pool.d)",
+    "sparse": r"sparse\..*|to_sparse",
+    "uninitialized": r"(new_)?empty(_.*)?",
+    "FFT": r"fft\..*|stft",
+    "special": r"special\..*",
+    "matrix factorization": r"cholesky.*|geqrf|logdet|lu(_.*)?|norm\.nuc|ormqr|pinverse|qr|svd"
+    r"|(pca|svd)_lowrank|triangular_solve|linalg\.(cholesky|cond|det|eig|householder|inv|ldl|lstsq|lu"
+    r"|matrix_rank|pinv|qr|slogdet|solve|svd|tensorinv|tensorsolve).*",
+}
+# Among equal values, these may name any place.
+ANY_TIE = ("topk", "kthvalue", "mode")
+# From the worst to the best. Export declines, or eager PyTorch rejects, every sample of `declined`.
+VERDICTS = ("crashed", "wrong", "refused", "right", "declined")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: str
+    detail: str = ""
+
+
+@cache
+def operators():
+    with warnings.catch_warnings(action="ignore"):
+        from torch.testing._internal.common_methods_invocations import op_db
+    left_out = re.compile("|".join(LEFT_OUT.values()))
+    return {op.full_name: op for op in op_db if not left_out.fullmatch(op.full_name)}
+
+
+def names_for(dtype):
+    return [n for n, op in operators().items() if DTYPES[dtype] in op.supported_dtypes("cpu")]
+
+
+def examine(name, dtype, count, seed=0):
+    """Compiles `count` samples as one program, and one by one if that fails."""
+    op = operators()[name]
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            samples = list(op.sample_inputs("cpu", DTYPES[dtype], requires_grad=False))
+        except Exception:  # some need a GPU
+            samples = []
+        random.Random(seed).shuffle(samples)
+        calls = [call for call in map(Call, [op] * count, samples) if call.expected is not None]
+        outcome = _compare(calls) if calls else Outcome("declined")
+        if outcome.verdict in ("declined", "refused") and len(calls) > 1:
+            singles = [_compare([call]) for call in calls]
+            return min(singles, key=lambda each: VERDICTS.index(each.verdict))
+        return outcome
+
+
+class Call:
+    """A sample, as a function of its tensors."""
+
+    def __init__(self, op, sample):
+        self.op, self.sample = op, sample
+        self.leaves, self.nesting = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+        self.tensors = [leaf for leaf in self.leaves if torch.is_tensor(leaf)]
+        generator = torch.get_rng_state()
+        self.expected = self._eager(torch.clone)
+        is_random = not torch.equal(generator, torch.get_rng_state())
+        if is_random or sample.kwargs.get("dropout_p"):
+            self.expected = None
+
+    def __call__(self, tensors):
+        remaining = iter(tensors)
+        leaves = [next(remaining) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
+        args, kwargs = self.nesting.unflatten(leaves)
+        result = self.op.op(*args, **kwargs)
+        return tree_flatten(tuple(result) if isinstance(result, torch.Size) else result)[0]
+
+    def _eager(self, prepare):
+        try:
+            return self([prepare(each) for each in self.tensors])
+        except Exception:
+            return None
+
+    def check(self, results):
+        expected = self.expected
+        assert len(results) == len(expected), "another number of results"
+        if self.op.name in ANY_TIE:
+            results, expected = results[:1], expected[:1]
+        for position, (result, eager) in enumerate(zip(results, expected, strict=True)):
+            try:
+                assert_close(result, eager)
+            except AssertionError:
+                # In 16 bits, eager PyTorch often rounds more than we do.
+                if getattr(eager, "dtype", None) not in (torch.float16, torch.bfloat16):
+                    raise
+                exact = self._eager(lambda x: x.double() if x.is_floating_point() else x.clone())
+                assert_close(result, (exact or expected)[position].to(eager.dtype))
+
+
+def assert_close(result, expected):
+    """To a share of the result's scale: 1e-4 in f32, and two roundings in 16 bits."""
+    tolerance = {"rtol": 0, "atol": 0}
+    if isinstance(expected, float):
+        tolerance["rtol"] = 1e-6
+    elif torch.is_tensor(expected) and expected.is_floating_point() and expected.numel():
+        share = {8: 1e-10, 4: 1e-4}.get(expected.itemsize, 2 * torch.finfo(expected.dtype).eps)
+        scale = expected.double().nan_to_num(0, 0, 0).abs().max().item()
+        tolerance["atol"] = share * max(scale, 0.01)
+    torch.testing.assert_close(result, expected, equal_nan=True, **tolerance)
+
+
+def _compare(calls):
+    def everything(tensors):
+        return [call(each) for call, each in zip(calls, tensors, strict=True)]
+
+    def arguments():
+        return (tree_map_only(torch.Tensor, torch.clone, [call.tensors for call in calls]),)
+
+    try:
+        exported = export(everything, arguments(), {}, None)
+    except tw.CompileError as error:
+        return Outcome("declined", str(error))
+    try:
+        results = tw.compile(exported, threads=1)(*arguments())
+    except tw.Error as error:
+        return Outcome("refused", str(error))
+    for call, result in zip(calls, results, strict=True):
+        try:
+            call.check([torch.as_tensor(x) if hasattr(x, "dtype") else x for x in result])
+        except (AssertionError, TypeError) as error:
+            return Outcome("wrong", f"{error}\n{call.sample.summary()}")
+    return Outcome("right")
