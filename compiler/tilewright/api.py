@@ -27,6 +27,7 @@ def compile(
     dump_dir: str | os.PathLike[str] | None = None,
     print_ir_after_all: bool = False,
     print_ir_after: Iterable[str] = (),
+    timeout: float | None = None,
 ) -> Program:
     """Compiles a model for inference and returns it ready to call or save.
 
@@ -43,6 +44,7 @@ def compile(
         dump_dir: A folder for each stage's IR, the LLVM IR, the assembly and the ELF file.
         print_ir_after_all: Print the IR to standard error after every pass.
         print_ir_after: Print it after these passes.
+        timeout: Seconds after which a run of IREE counts as hung. The default is about 300.
 
     Raises:
         UsageError: An option or the example arguments are wrong.
@@ -60,6 +62,7 @@ def compile(
         print_after_all=print_ir_after_all,
         print_after=(print_ir_after,) if isinstance(print_ir_after, str) else tuple(print_ir_after),
         dump_dir=None if dump_dir is None else Path(dump_dir),
+        timeout=timeout,
     )
     # The program maps its file, and so outlives the folder.
     with pipeline.compilation(options), TemporaryDirectory(prefix="tilewright-") as folder:

@@ -1,12 +1,13 @@
 """Runs IREE's tools in a child process, where a crash or LLVM's global flags cannot reach us."""
 
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 
 from iree.compiler.tools.binaries import find_tool
 
@@ -18,6 +19,9 @@ from tilewright_runtime import CompileError
 LARGE_CONSTANT = 64
 """Dumps elide constants with more elements than this."""
 
+# A run that takes longer than this, plus the time to copy its weights slowly, counts as hung.
+_SECONDS, _BYTES_PER_SECOND = 300, 10e6
+
 
 def run_tool(
     tool: str, module: ir.Module, flags: Sequence[str], output: Path, options: Options
@@ -28,15 +32,20 @@ def run_tool(
             module.operation.write_bytecode(file)
         printing = _printing_flags(options)
         command = [find_tool(tool), str(source), "-o", str(output), *flags, *printing]
+        seconds = options.timeout or _SECONDS + source.stat().st_size / _BYTES_PER_SECOND
         # LLVM writes its dumps a word at a time, which a file takes far faster than a pipe.
         with Path(folder, "log").open("w+", encoding="utf-8", errors="replace") as log:
-            status = subprocess.run(command, stdin=subprocess.DEVNULL, stderr=log).returncode
+            try:
+                child = subprocess.run(command, stdin=subprocess.DEVNULL, stderr=log, timeout=seconds)
+            except subprocess.TimeoutExpired:
+                fault = f"did not finish in {seconds:.3g} s (the timeout option sets this limit)"
+                raise _fault(tool, fault, source, flags) from None
             if printing:
                 log.seek(0)
                 shutil.copyfileobj(log, sys.stderr)
-            if status:
+            if child.returncode:
                 log.seek(0)
-                raise _failure(tool, status, log.read())
+                raise _failure(tool, child.returncode, log.read(), source, flags)
 
 
 def transform(tool: str, module: ir.Module, flags: Sequence[str], options: Options) -> ir.Module:
@@ -78,10 +87,26 @@ def _printing_flags(options: Options) -> list[str]:
     ]
 
 
-def _failure(tool: str, status: int, log: str) -> CompileError:
+def _failure(tool: str, status: int, log: str, source: Path, flags: Sequence[str]) -> CompileError:
+    if status < 0:
+        return _fault(tool, f"crashed with {signal.Signals(-status).name}", source, flags)
     if error := tool_error("IREE cannot compile this", log):
         return error
-    if status < 0:
-        return CompileError(f"{tool} crashed with {signal.Signals(-status).name} on this model")
     last_words = log.strip().splitlines()[-1:]
-    return CompileError(": ".join([f"{tool} failed with status {status}", *last_words]))
+    return _fault(tool, ": ".join([f"failed with status {status}", *last_words]), source, flags)
+
+
+def _fault(tool: str, what: str, source: Path, flags: Sequence[str]) -> CompileError:
+    """Keeps the tool's input, with a script that runs it again without Tilewright."""
+    folder = Path(mkdtemp(prefix="tilewright-reproducer-"))
+    shutil.copy(source, folder)
+    words = [tool, source.name, "-o", "output"]
+    for flag in flags:
+        setting, _, value = flag.rpartition("=")
+        if value.endswith(source.suffix):
+            flag = f"{setting}={Path(shutil.copy(value, folder)).name}"
+        words.append(flag)
+    script = folder / "reproduce.sh"
+    script.write_text(f'#!/bin/sh\ncd "$(dirname "$0")"\nexec {shlex.join(words)}\n')
+    script.chmod(0o755)
+    return CompileError(f"{tool} {what}; the reproducer is {folder / source.name}, run by {script}")

@@ -12,3 +12,5 @@ class Options:
     print_after: tuple[str, ...] = ()
     """Passes, ours or IREE's, after which the IR goes to standard error."""
     dump_dir: Path | None = None
+    timeout: float | None = None
+    """Seconds that one run of IREE may take. None scales with the size of the model."""

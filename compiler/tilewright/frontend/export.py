@@ -5,6 +5,7 @@ import inspect
 import io
 import logging
 import operator
+import re
 import sys
 import sysconfig
 import traceback
@@ -17,6 +18,8 @@ from unittest import mock
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_map_only
 
 import tilewright
 from tilewright_runtime import CompileError, Error, UsageError
@@ -26,6 +29,7 @@ _GENERATED = ("<eval_with_key>", "<frozen", "<string>")
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), *_LIBRARIES)
 _MAX_LINES = 6
 
+FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 COMPARISONS = "tilewright_comparisons"
 """In a graph's `meta`: the comparisons of sizes in the user's code that export decided by itself."""
 
@@ -42,10 +46,11 @@ def export(
         raise UsageError(
             f"{model_name(model)} cannot be called with {len(args)} example inputs: {error}"
         ) from error
+    args, kwargs = _apart((tuple(args), dict(kwargs)))
     if not isinstance(model, torch.nn.Module):
         model = _as_module(model, signature, len(args), list(kwargs))
     with tracing("torch.export cannot trace the model"), _watch_comparisons() as comparisons:
-        program = torch.export.export(model, tuple(args), dict(kwargs), dynamic_shapes=dynamic_shapes)
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     program.graph_module.meta[COMPARISONS] = comparisons
     return program
 
@@ -111,6 +116,21 @@ def _watch_comparisons() -> Iterator[list[Any]]:
         yield seen
 
 
+def _apart(examples: Any) -> Any:
+    """Export would take examples that share memory for arguments that always do."""
+    seen: set[StorageWeakRef] = set()
+
+    def own(example: torch.Tensor) -> torch.Tensor:
+        if example.layout is not torch.strided or example.is_nested:
+            return example
+        storage = StorageWeakRef(example.untyped_storage())
+        is_shared = storage in seen
+        seen.add(storage)
+        return torch.empty_like(example) if is_shared else example
+
+    return tree_map_only(torch.Tensor, own, examples)
+
+
 def _as_module(
     function: Callable[..., Any], signature: inspect.Signature, count: int, keywords: list[str]
 ) -> torch.nn.Module:
@@ -130,6 +150,9 @@ def _as_module(
 
 
 def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
+    if replayed := torch.fx.traceback.get_current_meta().get("stack_trace"):
+        frames = [(file, int(line), "", "") for file, line in FRAME.findall(replayed)]
+        return traceback.StackSummary.from_list(frames)
     entry = max((i for i, frame in enumerate(stack) if frame.filename == __file__), default=0)
     first_forward = next((i for i, frame in enumerate(stack) if frame.name == "forward"), entry)
     return traceback.StackSummary.from_list(_user_frames(stack[max(entry, first_forward) :]))

@@ -36,14 +36,14 @@ def import_torch(exported: ExportedProgram, name: str, names: signature.Dimensio
         arguments, weights, buffers = _sort_inputs(program)
         examples = [node.meta["val"] for node in arguments]
         for node in [*arguments, *buffers]:
-            _check_type(node.meta.get("weight_name", node.name), node.meta["val"])
+            _check_type(_name(node), node.meta["val"])
         ranges = guards.declare_symbols(state.symbols, program, examples, names)
         graph = fold_constants(program.graph_module, weights)
         with recording(state):
             inputs = [*arguments, *buffers]
             with _function(unit, ENTRY, [node.meta["val"] for node in inputs]) as (block, returned):
                 traced = _bind_inputs(state, inputs, block)
-                specs = [signature.describe(node.name, traced[node], state) for node in inputs]
+                specs = [signature.describe(_name(node), traced[node], state) for node in inputs]
                 guards.replay(state.symbols, exported, [traced[node] for node in arguments])
                 outputs = run_graph(graph, _placeholders(program, traced, weights))
                 results, updates = _sort_outputs(program, outputs, inputs)
@@ -65,6 +65,10 @@ def import_torch(exported: ExportedProgram, name: str, names: signature.Dimensio
                 element_counts=guards.element_counts(state),
             )
     return unit
+
+
+def _name(node: Node) -> str:
+    return node.meta.get("weight_name", node.name)
 
 
 def _check_type(name: str, example: torch.Tensor) -> None:
@@ -159,7 +163,7 @@ def _sort_outputs(
     program: ExportedProgram, outputs: list[Any], inputs: list[Node]
 ) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
     """The results, and the new values of inputs by their position."""
-    positions = {node.meta.get("weight_name", node.name): at for at, node in enumerate(inputs)}
+    positions = {_name(node): at for at, node in enumerate(inputs)}
     results, updates = [], {}
     for spec, value in zip(program.graph_signature.output_specs, outputs, strict=True):
         if spec.kind != OutputKind.USER_OUTPUT:

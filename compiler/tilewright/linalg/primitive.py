@@ -88,7 +88,7 @@ def clamped(index: Scalar, size: Index) -> ir.Value:
 
 
 def in_memory(value: ir.Value) -> ir.Value:
-    """For what `read` reads: IREE would compute all of it again, on each workgroup's stack.
+    """For a tensor that is not read tile by tile: IREE would compute all of it again, on the stack.
 
     It cannot see through the clone, and later finds that the copy is not needed.
     """

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.linalg.pointwise import POINTWISE
-from tilewright.linalg.primitive import Primitive
+from tilewright.linalg.primitive import Primitive, in_memory
 from tilewright.mlir import ir, linalg, tensors
 from tilewright.mlir.contraction import build_contraction
 from tilewright.mlir.structured import Operand, generic, windowed
@@ -74,7 +74,7 @@ def scatter(op: Primitive) -> ir.Value:
         "dimension_map": ir.DenseI64ArrayAttr.get([0]),
         "unique_indices": ir.BoolAttr.get(False),
     }
-    return _extension(op, "scatter", [updates, rows], [target], settings)
+    return _extension(op, "scatter", [updates, rows], [in_memory(target)], settings)
 
 
 def _combine(op: Primitive, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -106,7 +106,7 @@ def _extension(
     """IREE's extensions to linalg have no Python builders."""
     types = [each.type for each in outputs]
     built = ir.Operation.create(
-        f"iree_linalg_ext.{name}", types, [*inputs, *outputs], settings, regions=1
+        f"iree_linalg_ext.{name}", types, [*map(in_memory, inputs), *outputs], settings, regions=1
     )
     block = built.regions[0].blocks.append(op.element, op.element)
     with ir.InsertionPoint(block):

@@ -16,7 +16,7 @@ from tilewright.link.dispatches import declined_contractions, list_dispatches
 from tilewright.link.lower_kernels import lower_kernels
 from tilewright.link.ownership import borrowed_results, protect_arguments
 from tilewright.link.scalar_code import avoid_wrong_vectors
-from tilewright.mlir import attributes, ir
+from tilewright.mlir import attributes, ir, passmanager
 from tilewright.options import Options
 from tilewright.tiling.pack_weights import LAYOUT
 from tilewright.unit import Unit
@@ -37,6 +37,8 @@ _FLAGS = (
     "--enable-misched=false",
 )
 _FORM_DISPATCHES = (*_FLAGS, "--compile-to=flow", "--emit-mlir-bytecode")
+# Where the host's loops and conditions stay structured, IREE loses the offsets of their buffers.
+_BRANCHES = "builtin.module(util.func(convert-scf-to-cf))"
 # MLIR reads a small file to an address that is aligned no further. IREE aligns weights anew.
 _BLOB_ALIGNMENT = 8
 
@@ -56,6 +58,7 @@ def link(unit: Unit, output: Path, options: Options) -> None:
             weights=_describe_weights(unit),
             borrowed=borrowed_results(formed.operation),
         )
+        passmanager.PassManager.parse(_BRANCHES).run(formed.operation)
         _embed_weights(formed.operation, unit.weights)
         if options.dump_dir:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")

@@ -27,7 +27,7 @@ def protect_arguments(module: ir.Operation) -> None:
 def borrowed_results(module: ir.Operation) -> list[int]:
     """The results that the runtime must copy, since a caller may write to them."""
     entry = ir.SymbolTable(module)[ENTRY].operation
-    if len(entry.regions[0].blocks) > 1:
+    if len(entry.regions[0].blocks) > 1:  # only in IR that was written elsewhere
         return list(range(len(entry.attributes["function_type"].value.results)))
     borrowed, seen = [], []
     for position, value in enumerate(map(_storage, ops.terminator(ops.body(entry)).operands)):

@@ -6,7 +6,7 @@ from tilewright.options import Options
 from tilewright.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
-from tilewright_tools.flags import add_pass_flags
+from tilewright_tools.flags import add_pass_flags, positive
 from tilewright_tools.sources import import_source, source_path
 from tilewright_tools.specs import parse_spec
 
@@ -44,6 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="STAGE",
         help="resume from the IR that --compile-to STAGE wrote",
     )
+    parser.add_argument(
+        "--timeout",
+        type=positive,
+        metavar="SECONDS",
+        help="after which a run of IREE counts as hung; default: about 300",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -56,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         Artifact(args.source).save(output)
         return
     options = Options(
-        args.target, args.print_ir_after_all, tuple(args.print_ir_after), args.dump_dir
+        args.target, args.print_ir_after_all, tuple(args.print_ir_after), args.dump_dir, args.timeout
     )
     with pipeline.compilation(options):
         unit = import_source(args.source, specs)

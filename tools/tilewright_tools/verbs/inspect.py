@@ -20,6 +20,12 @@ def _report(manifest: Manifest) -> Iterator[str]:
     yield f"signature: {manifest.name}{manifest.signature}"
     for name, (low, high) in manifest.signature.ranges.items():
         yield f"  {low} <= {name}" + ("" if high is None else f" <= {high}")
+    signature = manifest.signature
+    yield from (f"  {guard}" for guard in signature.guards)
+    for position in signature.updates:
+        spec = [*signature.inputs, *signature.state][position]
+        kind = "argument" if position < len(signature.inputs) else "state"
+        yield f"  changes its {kind} {spec.name}: {spec}"
     yield f"target: {manifest.target.cpu} ({manifest.target.architecture})"
     ours = sum(dispatch.generator == "tilewright" for dispatch in manifest.dispatches)
     yield f"\ndispatches: {len(manifest.dispatches)}, of which {ours} ours"

@@ -33,10 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--repeat", type=positive, default=1, metavar="N", help="call N times and print the times"
     )
     parser.add_argument("--threads", type=positive, metavar="N", help="default: all usable cores")
+    parser.add_argument(
+        "--check-weights",
+        action=argparse.BooleanOptionalAction,
+        help="verify the weights' checksum; default: up to 512 MB",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    program = tilewright_runtime.load(existing_program(args), threads=args.threads)
+    program = tilewright_runtime.load(existing_program(args), args.threads, check_weights=args.check_weights)
     outputs = program.signature.outputs
     if args.output and len(args.output) != len(outputs):
         raise UsageError(

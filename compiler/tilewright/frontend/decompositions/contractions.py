@@ -127,6 +127,8 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _add_scaled(sums: Tensor, bias: Tensor, beta: Any, alpha: Any) -> Tensor:
+    if not sums.is_floating_point():
+        alpha, beta = int(alpha), int(beta)
     if alpha != 1:
         sums = sums * alpha
     if beta != 0:  # and if it is zero, a NaN in the bias is ignored

@@ -43,6 +43,7 @@ def _divide(name: str, a: Any, b: Any) -> Tensor:
 
 OURS.update({getattr(aten, name): partial(_compare, name) for name in _COMPARISONS})
 OURS.update({getattr(prims, name): partial(_divide, name) for name in ("div", "fmod", "remainder")})
+OURS[aten.__lshift__], OURS[aten.__rshift__] = aten.bitwise_left_shift, aten.bitwise_right_shift
 
 
 @decomposes(aten.floor_divide)
@@ -164,6 +165,16 @@ def full_like(x: Tensor, value: Any = 0, *, dtype: Any = None, **_: Any) -> Tens
 @decomposes(prims.iota)
 def iota(length: Any, *, start: Any, step: Any, dtype: torch.dtype, **_: Any) -> Tensor:
     return (primitives.iota(length) * step + start).to(dtype)
+
+
+@decomposes(aten.linspace)
+def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+    """Integers are spaced in f64, between ends that are truncated first."""
+    dtype = dtype or torch.get_default_dtype()
+    if dtype.is_floating_point:
+        return torch._refs.linspace(start, end, steps, dtype=dtype)
+    start, end = (x.to(dtype).double() if isinstance(x, Tensor) else int(x) for x in (start, end))
+    return torch._refs.linspace(start, end, steps, dtype=torch.float64).to(dtype)
 
 
 @decomposes(aten._local_scalar_dense, aten.item, prims.item)

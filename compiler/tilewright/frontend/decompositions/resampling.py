@@ -1,4 +1,4 @@
-"""Antialiased resizing, and sampling a volume at given points."""
+"""Linear and antialiased resizing, and sampling a volume at given points."""
 
 import itertools
 from collections.abc import Callable
@@ -8,11 +8,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, widened
+from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, positions, take_along, widened
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.primitives import Shape
 
 _NEAREST, _ZEROS, _REFLECTION = 1, 0, 2
+
+
+def _image(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        raise NotImplementedError("eager PyTorch rounds integer images its own way; convert them")
+    return widened(x)
+
+
+def _scale(size: Any, count: Any, factor: float | None, align_corners: bool) -> Any:
+    """Input elements for each one of the result."""
+    if align_corners:
+        return (size - 1) * torch.sym_min(count - 1, 1) / torch.sym_max(count - 1, 1)
+    return 1 / factor if factor else size / count
+
+
+@decomposes(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
+def linear(x: Tensor, shape: Shape | None, align_corners: bool, *factors: Any) -> Tensor:
+    """PyTorch's decomposition subtracts neighbours, which turns an infinity into NaN."""
+    if len(factors) == 1 and isinstance(factors[0], list):
+        factors = tuple(factors[0])
+    shape = shape or torch._decomp.decompositions.upsample_compute_output_size(x.shape, None, factors)
+    result = _image(x)
+    for axis, count, factor in reversed(list(itertools.zip_longest(range(2, x.dim()), shape, factors))):
+        size, places = x.shape[axis], positions(count, axis, x.dim()).to(result.dtype)
+        scale = _scale(size, count, factor, align_corners)
+        source = places * scale if align_corners else ((places + 0.5) * scale - 0.5).clamp(min=0)
+        is_kept = places.new_full([], size - count) == 0
+        source = torch.where(is_kept, places, source)
+        first = source.long().clamp(max=size - 1)
+        share, wanted = (source - first).clamp(0, 1), [*result.shape]
+        wanted[axis] = count
+        a, b = (take_along(result, axis, i.expand(wanted)) for i in (first, first + ~is_kept))
+        result = a * (1 - share) + b * share
+    return result.to(x.dtype)
 
 
 def _triangle(distance: Tensor) -> Tensor:
@@ -34,15 +68,10 @@ def _antialiased(
     align_corners: bool,
     *factors: float | None,
 ) -> Tensor:
-    if not x.is_floating_point():
-        raise NotImplementedError("only floating-point images are antialiased")
-    result = widened(x)
+    result = _image(x)
     for axis, count, factor in reversed(list(itertools.zip_longest((2, 3), shape, factors))):
         size = x.shape[axis]
-        if align_corners:
-            scale = (size - 1) / (count - 1) if count > 1 else 0.0
-        else:
-            scale = 1 / factor if factor else size / count
+        scale = _scale(size, count, factor, align_corners)
         stretch = result.new_full([], scale).clamp(min=1)
         centres = (primitives.iota(count).to(result.dtype).unsqueeze(1) + 0.5) * scale
         first = (centres - radius * stretch + 0.5).long().clamp(min=0)

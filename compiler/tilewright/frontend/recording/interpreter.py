@@ -1,6 +1,5 @@
 """Runs the nodes of a graph under a recording, and collects those that cannot be compiled."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_map
 
 from tilewright.frontend.decompositions import Unsupported
-from tilewright.frontend.export import summary
+from tilewright.frontend.export import FRAME, summary
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.dispatch import Decomposing
 from tilewright.frontend.recording.symbols import expression_of, static
@@ -25,7 +24,6 @@ from tilewright_runtime import CompileError
 
 aten = torch.ops.aten
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
@@ -151,7 +149,7 @@ def _report_checks() -> None:
     if checks:
         first = primitives.full([], 0, torch.int32)
         for number, (failed, _) in reversed(list(enumerate(checks, 1))):
-            first = first.masked_fill(failed != 0, number)
+            first = first.masked_fill(failed > 0, number)
         code = primitives.read_scalar(first)
         for number, (_, message) in enumerate(checks, 1):
             cf.AssertOp(code.differs(number).value, message)
@@ -173,7 +171,7 @@ def _stand_in(node: Node) -> Any:
 
 
 def _location(node: Node) -> ir.Location:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
     if not frames:
         return ir.Location.unknown()

@@ -20,7 +20,7 @@ class Recording:
     unit: Unit
     symbols: Symbols = field(default_factory=Symbols)
     checks: list[tuple[Traced, str]] = field(default_factory=list)
-    """Not yet reported: a flag of rank 0 that is set on failure, and the message."""
+    """Not yet reported: a flag of rank 0 that is positive on failure, and the message."""
     element_counts: list[Size] = field(default_factory=list)
     """Of the tensors that may come to exist in memory."""
     weights: dict[object, tuple[ir.Operation, torch.Tensor]] = field(default_factory=dict)

@@ -1,0 +1,79 @@
+"""`torch.compile(backend="tilewright")`."""
+
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+from tilewright import api
+
+
+@pytest.fixture(autouse=True)
+def compilations(monkeypatch):
+    torch.compiler.reset()
+    made, original = [], api.compile
+
+    def counted(*args, **kwargs):
+        made.append(original(*args, **kwargs))
+        return made[-1]
+
+    monkeypatch.setattr(api, "compile", counted)
+    return made
+
+
+def test_dynamic_shapes_share_one_program(compilations):
+    model = nn.Sequential(nn.Linear(6, 9), nn.GELU(), nn.LayerNorm(9), nn.Flatten(0)).eval()
+    compiled = torch.compile(model, backend="tilewright", dynamic=True)
+    for rows in (4, 5, 33):
+        x = torch.randn(rows, 6)
+        torch.testing.assert_close(compiled(x), model(x))
+    assert len(compilations) == 1
+    for rows in (1, 0):
+        x = torch.randn(rows, 6)
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_a_changed_parameter_shows():
+    model, x = nn.Linear(3, 3), torch.randn(2, 3)
+    compiled = torch.compile(model, backend="tilewright")
+    with torch.no_grad():
+        compiled(x)
+        model.weight.mul_(2)
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_writes_through_views_survive_graph_breaks(compilations):
+    def function(x, scale):
+        y = (x * scale).t()
+        row, column = x[0], y[1]
+        torch._dynamo.graph_break()
+        row.add_(1)
+        column.zero_()
+        return y + x.t() if y.sum().item() > 0 else y - x.t()
+
+    compiled = torch.compile(function, backend="tilewright")
+    for scale in (2, -3, 0.5, 1.5):
+        x = torch.rand(3, 4)
+        ours, theirs = x.clone(), x.clone()
+        torch.testing.assert_close((compiled(ours, scale), ours), (function(theirs, scale), theirs))
+    assert len(compilations) > 2
+
+
+def test_buffers_are_updated():
+    ours, theirs, x = nn.BatchNorm1d(3), nn.BatchNorm1d(3), torch.randn(5, 3)
+    compiled = torch.compile(ours, backend="tilewright")
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(compiled(x), theirs(x))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_gradient_is_refused():
+    result = torch.compile(nn.Linear(3, 3), backend="tilewright")(torch.randn(2, 3))
+    with pytest.raises(tw.Error, match="for inference"):
+        result.sum().backward()
+
+
+def test_an_unsupported_operator_is_named():
+    with pytest.raises(tw.CompileError, match=r"test_dynamo.py:\d+: .*linalg_cholesky"):
+        torch.compile(lambda x: torch.linalg.cholesky(x + 1), backend="tilewright")(torch.eye(2))

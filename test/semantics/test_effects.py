@@ -1,0 +1,132 @@
+"""Arguments and buffers that a model changes, and the memory of its results."""
+
+import collections
+import pickle
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+
+
+def test_an_argument_is_changed_in_any_layout():
+    def function(x, y):
+        x[1:] += y
+        return x.mul_(2), y
+
+    program = tw.compile(function, (torch.ones(3, 2), torch.ones(2)))
+    for x in (torch.randn(3, 2), torch.randn(2, 3).T, np.ones((6, 2), ">f4")[::2]):
+        y = torch.randn(2)
+        expected, _ = function(torch.tensor(x.tolist()), y)
+        results = program(x, y)
+        assert results[0] is x and results[1] is y
+        torch.testing.assert_close(torch.tensor(x.tolist()), expected)
+    x = torch.ones(3, 2)
+    with pytest.raises(tw.ArgumentError, match="shares memory with argument 1"):
+        program(x, x[0])
+    with pytest.raises(tw.ArgumentError, match="read-only"):
+        program(np.broadcast_to(np.float32(1), (3, 2)), np.ones(2, np.float32))
+
+
+def test_one_example_for_two_arguments():
+    x, y = torch.ones(2), torch.zeros(2)
+    assert tw.compile(lambda a, b: a - b, (x, x))(x, y).tolist() == [1, 1]
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.ones(3, 2))
+        self.register_buffer("last", torch.zeros(1, 2))
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, slot, row):
+        self.calls += 1
+        before = self.last.clone()
+        self.last.copy_(row)
+        self.rows[slot] = row
+        return self.rows.clone(), before, self.calls + 0
+
+
+def test_state_lasts_until_reset_and_survives_a_failure():
+    model, eager = Cache(), Cache()
+    program = tw.compile(model, (torch.tensor([0]), torch.ones(1, 2)))
+
+    def step(program, slot):
+        args = torch.tensor([slot]), torch.randn(1, 2)
+        results = program(*args)
+        torch.testing.assert_close(results, eager(*args))
+        for each in (*results, args[1]):
+            each.zero_()  # none is the state itself
+
+    for slot in (0, 2):
+        step(program, slot)
+    with pytest.raises(tw.RunError):
+        program(torch.tensor([3]), torch.ones(1, 2))
+    step(program, 1)
+    step(pickle.loads(pickle.dumps(program)), 1)
+    program.reset()
+    eager = Cache()
+    step(program, 2)
+    assert model.calls == 0
+
+
+def test_batch_norm_in_training_keeps_its_statistics():
+    class Normalize(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x), self.running_var * 1
+
+    program, eager = tw.compile(Normalize(3), (torch.ones(4, 3),)), Normalize(3)
+    for x in torch.randn(3, 4, 3):
+        torch.testing.assert_close(program(x), eager(x))
+
+
+def test_every_result_may_be_written_to():
+    weight = torch.arange(4.0)
+
+    def function(x):
+        y = x + 1
+        return y, y * 1, x + 1, x.view(2, 2).clone(), weight.clone(), torch.zeros(4), x.T.T + 0, y
+
+    x = torch.ones(4)
+    program = tw.compile(function, (x,))
+    for _ in range(2):
+        results = program(x)
+        assert results[0] is results[-1]
+        for result, expected in zip(results[:-1], function(torch.ones(4)), strict=False):
+            assert torch.equal(result, expected)
+            result.fill_(9)
+
+
+def test_arguments_are_never_updated_in_place():
+    def function(x, i):
+        return x.index_put((i,), torch.zeros(())), x.slice_scatter(x[:1] * 0, 0, 0, 1)
+
+    for part in (0, 1):
+        x, i = torch.ones(4), torch.tensor([1])
+        tw.compile(lambda x, i, part=part: function(x, i)[part], (x, i))(x, i)
+        assert x.tolist() == [1] * 4
+
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclass
+class Output:
+    total: torch.Tensor
+    extreme: tuple
+
+
+torch.export.register_dataclass(Output)
+
+
+def test_fields_of_results_have_their_names():
+    def function(pair):
+        return Output(pair.low + pair.high, pair.low.max(0)), None, pair.low.shape[0]
+
+    pair = Pair(torch.tensor([1.0, 5]), torch.ones(2))
+    output, nothing, size = pickle.loads(pickle.dumps(tw.compile(function, (pair,))(pair)))
+    assert (output.total.tolist(), output.extreme.indices, nothing, size) == ([2, 6], 1, None, 2)

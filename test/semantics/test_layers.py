@@ -1,0 +1,105 @@
+"""Layers of `torch.nn` in all their modes, compiled once and called at several sizes."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tilewright as tw
+
+pytestmark = pytest.mark.slow
+BOTH = (False, True)
+
+
+def padding(x):
+    modes = ("constant", "reflect", "replicate", "circular")
+    return [F.pad(x, widths, mode) for mode in modes for widths in ((1, 2, 3, 0), (-1, 2, 0, -2))]
+
+
+def pooling(x):
+    return [
+        *(F.max_pool2d(x, 3, 2, 1, gap, ceil, True) for gap in (1, 2) for ceil in BOTH),
+        *(F.avg_pool2d(x, 3, 2, 1, ceil, pad) for ceil, pad in itertools.product(BOTH, BOTH)),
+        *(F.adaptive_avg_pool2d(x, size) for size in (1, (3, 5), (None, 2))),
+        *(F.adaptive_max_pool2d(x, (3, 5), True), F.lp_pool2d(x, 2, 2)),
+        *(F.max_pool3d(x, 2), F.avg_pool3d(x, 2, divisor_override=3), F.avg_pool1d(x[0], 4, 3)),
+    ]
+
+
+def interpolation(x):
+    smooth = itertools.product(("bilinear", "bicubic"), BOTH, BOTH)
+    modes = [{"mode": mode} for mode in ("nearest", "nearest-exact", "area")]
+    modes += [{"mode": m, "align_corners": a, "antialias": anti} for m, a, anti in smooth]
+    return [
+        *(F.interpolate(x, (5, 13), **mode) for mode in modes),
+        *(F.interpolate(x, scale_factor=(1.7, 0.6), **mode) for mode in modes),
+        F.interpolate(x[0], scale_factor=2, mode="linear"),
+        F.interpolate(x[None], (3, 4, 5), mode="trilinear"),
+    ]
+
+
+class Convolutions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            [
+                nn.Conv2d(4, 6, 3, 2, 1, groups=2),
+                nn.Conv2d(4, 8, (2, 3), padding="same", dilation=2, groups=4),
+                nn.Conv2d(4, 3, 3, padding=1, padding_mode="circular", bias=False),
+                nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2),
+                nn.ConvTranspose2d(4, 2, (1, 4), 3, (0, 4), dilation=2),
+            ]
+        )
+        self.line, self.volume = nn.ConvTranspose1d(4, 4, 2, 2, groups=4), nn.Conv3d(1, 2, 2)
+
+    def forward(self, x):
+        return [*(each(x) for each in self.layers), self.line(x[:, :, 0]), self.volume(x[:, None])]
+
+
+@pytest.mark.parametrize("dynamic", BOTH)
+@pytest.mark.parametrize("make", [padding, pooling, interpolation, Convolutions])
+def test_images(make, dynamic):
+    model = make() if isinstance(make, type) else make
+    shapes = ({axis: torch.export.Dim.DYNAMIC for axis in (0, 2, 3)},) if dynamic else None
+    program = tw.compile(model, (torch.ones(2, 4, 11, 14),), None, shapes)
+    for shape in [(2, 4, 11, 14), *[(1, 4, 16, 9), (3, 4, 13, 24)] * dynamic]:
+        x = torch.randn(shape)
+        with torch.no_grad():
+            torch.testing.assert_close(program(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 6, 2, bidirectional=True, proj_size=3),
+        lambda: nn.GRU(4, 6, bidirectional=True),
+        lambda: nn.RNN(4, 6, 2, nonlinearity="relu"),
+        lambda: nn.TransformerEncoderLayer(4, 2, 8),
+    ],
+)
+def test_sequences_with_a_dynamic_batch(make):
+    model = make().eval()
+    program = tw.compile(model, (torch.ones(3, 5, 4),), None, ({1: torch.export.Dim.DYNAMIC},))
+    for x in (torch.randn(3, 1, 4), torch.randn(3, 9, 4)):
+        with torch.no_grad():
+            torch.testing.assert_close(program(x), model(x))
+
+
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_recurrent_cells(cell):
+    model, x = cell(4, 6), torch.randn(3, 4)
+    torch.testing.assert_close(tw.compile(model, (x,))(x), model(x))
+
+
+def test_a_long_sort_is_stable():
+    x = torch.randint(1000, (2, 300_001)).float()
+    function = lambda x: x.sort(stable=True, descending=True)  # noqa: E731
+    torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))
+
+
+def test_a_sum_of_many_arguments():
+    """IREE would fuse them all into a dispatch with more buffers than one can have."""
+    xs = list(torch.randn(70, 3))
+    torch.testing.assert_close(tw.compile(lambda xs: sum(xs), (xs,))(xs), sum(xs))

@@ -1,0 +1,150 @@
+"""Each element is right by itself, at the edges of its type too."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+
+slow = pytest.mark.slow
+NAN, INF = math.nan, math.inf
+EDGES = [0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 10.0, 88.5, 100.0, 709.5, 1000.0, 1e-20, 1e10, 1e22, INF]
+
+UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp exp2 expm1
+floor frac i0 isfinite isinf isnan lgamma log log10 log1p log2 neg reciprocal relu round rsqrt
+sigmoid sign signbit sin sinh sqrt tan tanh trunc nan_to_num"""
+BINARY = """add atan2 copysign div eq floor_divide fmod ge gt hypot le logaddexp lt mul ne nextafter
+pow remainder sub"""
+EXTREMES = "maximum minimum fmax fmin"
+OF_INTEGERS = """add sub mul floor_divide fmod remainder gcd maximum minimum lt ge bitwise_left_shift
+bitwise_right_shift true_divide"""
+
+
+def compare(names, *args, rtol=0.0, atol=0.0, zero_signs=True):
+    def every(*args):
+        return [getattr(torch, name)(*args) for name in names.split()]
+
+    results = tw.compile(every, args)(*args)
+    problems = []
+    for name, result, eager in zip(names.split(), results, every(*args), strict=True):
+        assert result.dtype == eager.dtype, name
+        is_right = result == eager
+        if eager.is_floating_point():
+            is_right = result.isclose(eager, rtol, atol, equal_nan=True)
+            if zero_signs:
+                is_right &= (eager != 0) | (result != 0) | (result.signbit() == eager.signbit())
+        for at in (~is_right).nonzero()[:3, 0]:
+            given = [each[at].item() for each in args]
+            problems.append(f"{name}{given} is {result[at].item()}, not {eager[at].item()}")
+    assert not problems, "\n".join(problems)
+
+
+def edges(dtype):
+    return torch.tensor([*EDGES, *(-x for x in EDGES), NAN], dtype=torch.float64).to(dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rtol"),
+    [
+        (torch.float32, 1e-5),
+        (torch.float64, 1e-12),
+        pytest.param(torch.float16, 2e-3, marks=slow),
+        pytest.param(torch.bfloat16, 1e-2, marks=slow),
+    ],
+)
+def test_functions_of_floats(dtype, rtol):
+    spread = (torch.randn(300, dtype=torch.float64) * torch.logspace(-3, 2, 300)).to(dtype)
+    # Kernels flush subnormal numbers, and eager PyTorch's erf of a tiny bf16 is zero.
+    tiny = 1e-19 if dtype == torch.bfloat16 else torch.finfo(dtype).tiny
+    compare(UNARY, torch.cat([edges(dtype), spread]), rtol=rtol, atol=tiny)
+    pairs = torch.cartesian_prod(edges(dtype), edges(dtype)).T.contiguous()
+    compare(BINARY, *pairs, rtol=rtol, atol=tiny)
+    # Which zero eager PyTorch picks depends on the element's place in its vector.
+    compare(EXTREMES, *pairs, zero_signs=False)
+
+
+def test_results_that_are_whole_are_exact():
+    whole = torch.arange(1, 16, dtype=torch.float64)
+    function = lambda n: (3**n, n**2.0, (10**n).log10(), (2**n).log2(), (n * n) ** 0.5)  # noqa: E731
+    expected = (3**whole, whole * whole, whole, whole, whole)
+    assert all(map(torch.equal, tw.compile(function, (whole,))(whole), expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, pytest.param(torch.int8, marks=slow)])
+def test_functions_of_integers(dtype):
+    info = torch.iinfo(dtype)
+    values = torch.tensor([info.min + 1, -7, -2, -1, 1, 2, 3, 7, 64, 100, info.max]).to(dtype)
+    compare(OF_INTEGERS, *torch.cartesian_prod(values, values).T.contiguous(), rtol=1e-6)
+    compare("pow", *torch.cartesian_prod(values, values[1:-1]).T.contiguous())
+    compare("abs neg sign sqrt bitwise_not", values, rtol=1e-6)
+
+
+def test_the_lowest_integer_over_minus_one_does_not_trap():
+    a, b = torch.tensor([-(2**63)]), torch.tensor([-1])
+    quotient, rest = tw.compile(lambda a, b: (a // b, a % b), (a, b))(a, b)
+    assert (quotient.item(), rest.item()) == (-(2**63), 0)
+
+
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
+def test_integer_division_by_zero_raises(divide):
+    a = torch.tensor([4, 5])
+    program = tw.compile(lambda a, b: divide(a, b), (a, a))
+    with pytest.raises(tw.RunError, match=r"test_numbers.py:\d+: integer division by zero"):
+        program(a, torch.tensor([2, 0]))
+    assert torch.equal(program(a, a), divide(a, a))
+
+
+@slow
+def test_every_conversion():
+    names = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 half bfloat16 float double"
+    dtypes = [getattr(torch, name) for name in names.split()]
+    whole = torch.tensor([0, 1, 2, 127, 128, 255, 257, 70001, 2**31 + 5, -1, -129])
+    fractions = torch.tensor([0, 0.4, 0.6, 1.5, 2.5, 100.9, 127])
+    args = tuple((fractions if each.is_floating_point else whole).to(each) for each in dtypes)
+
+    def every(*args):
+        return [x.to(dtype) for x, dtype in itertools.product(args, dtypes)]
+
+    torch.testing.assert_close(tw.compile(every, args)(*args), every(*args), rtol=0, atol=0)
+
+
+def test_a_number_is_compared_in_the_tensors_type():
+    x = torch.tensor([0.1, 0.2]).half()
+    assert tw.compile(lambda x: x == 0.1, (x,))(x).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=slow)])
+def test_nan_and_infinity_in_reductions(dtype):
+    def function(x):
+        cube = x[None]
+        return (
+            *(x.amax(1), x.amin(1), x.max(1), x.min(1), x.argmax(), x.sum(1), x.prod(1), x.var(1)),
+            *(x.cummax(1), x.cummin(1), x.cumsum(1), x.logsumexp(1), x.logcumsumexp(1)),
+            *(x.softmax(1), x.log_softmax(1), x.norm(INF, 1), x.nansum(1), x.any(1), x.all(1)),
+            *(x.sort(stable=True), x.sort(stable=True, descending=True), x.topk(2).values),
+            *(x.median(1), x.nanmedian(1).values, x.kthvalue(3).values, x.clamp(0, 1), F.hardtanh(x)),
+            *(F.max_pool1d(cube, 2, return_indices=True), F.max_pool2d(cube, 2), F.avg_pool1d(cube, 2)),
+            *(F.adaptive_max_pool1d(cube, 3, True), F.adaptive_avg_pool1d(cube, 3)),
+            F.interpolate(cube, size=7, mode="linear"),
+        )
+
+    rows = itertools.product([NAN, INF, -INF, 1.0, -0.0], repeat=4)
+    x = torch.tensor(list(rows), dtype=dtype)
+    torch.testing.assert_close(tw.compile(function, (x,))(x), function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_long_sums_keep_their_precision(dtype):
+    x = torch.full([20_000_000], 2.0**-10, dtype=dtype)
+    total, mean, running = tw.compile(lambda x: (x.sum(), x.mean(), x.cumsum(0)[-1]), (x,))(x)
+    exact = torch.tensor(20_000_000 / 1024).to(dtype)
+    assert (total, mean, running) == (exact, 2.0**-10, exact)
+
+
+def test_a_sum_of_equal_terms_counts_each():
+    x = torch.arange(6).view(2, 3)
+    function = lambda x: (torch.ones_like(x).sum(), (x * 0 + 2).prod(1), (x == x).sum(0))  # noqa: E731
+    torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))
