@@ -36,7 +36,9 @@ def run_tool(
         # LLVM writes its dumps a word at a time, which a file takes far faster than a pipe.
         with Path(folder, "log").open("w+", encoding="utf-8", errors="replace") as log:
             try:
-                child = subprocess.run(command, stdin=subprocess.DEVNULL, stderr=log, timeout=seconds)
+                child = subprocess.run(
+                    command, stdin=subprocess.DEVNULL, stderr=log, timeout=seconds
+                )
             except subprocess.TimeoutExpired:
                 fault = f"did not finish in {seconds:.3g} s (the timeout option sets this limit)"
                 raise _fault(tool, fault, source, flags) from None

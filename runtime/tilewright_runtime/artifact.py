@@ -59,7 +59,9 @@ class Artifact:
         try:
             with zipfile.ZipFile(file) as archive:
                 if _MANIFEST not in archive.namelist():
-                    raise LoadError("it has no manifest: it is damaged, or not a Tilewright program")
+                    raise LoadError(
+                        "it has no manifest: it is damaged, or not a Tilewright program"
+                    )
                 self.manifest = Manifest.from_json(archive.read(_MANIFEST))
                 _verify(archive, self.manifest, check_weights)
                 names = [name for name in archive.namelist() if name.endswith(_CODE_SUFFIX)]

@@ -1,5 +1,6 @@
 """A program's module, instantiated on one device."""
 
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -42,8 +43,11 @@ class Engine:
         self._invoke = invoke if device is inline_device() else wait_politely(invoke)
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
-        """Runs checked operands. The results are torch tensors if any argument is one."""
-        device, wants_torch = self._device, False
+        """Runs checked operands. The results are torch tensors if any argument is one.
+
+        With no arguments to go by, they are if the caller uses torch.
+        """
+        device, wants_torch = self._device, not self._argument_count and "torch" in sys.modules
         inputs, outputs = hal.VmVariantList(len(operands)), hal.VmVariantList(len(self._results))
         try:
             for operand, dtype in zip(operands, self._operands, strict=True):

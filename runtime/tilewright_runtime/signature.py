@@ -101,7 +101,9 @@ class Signature:
         for guard in self.guards:
             if not sizes.evaluate(guard, known):
                 names = sorted(sizes.names_in(guard) & known.keys())
-                facts = (f"{name} ({origins.get(name, 'derived')}) is {known[name]}" for name in names)
+                facts = (
+                    f"{name} ({origins.get(name, 'derived')}) is {known[name]}" for name in names
+                )
                 raise ArgumentError(f"the program needs {guard}, but {' and '.join(facts)}")
         return known
 

@@ -27,8 +27,9 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Or: any,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    each.__name__: each
-    for each in (abs, float, max, min, round, math.ceil, math.floor, math.sqrt, math.trunc)
+    **{each.__name__: each for each in (abs, max, min, round, math.ceil, math.floor, math.trunc)},
+    "sym_float": float,
+    "_sym_sqrt": math.sqrt,
 }
 
 

@@ -108,14 +108,16 @@ class Call:
             try:
                 assert_close(result, eager)
             except AssertionError:
-                # In 16 bits, eager PyTorch often rounds more than we do.
+                # In 16 bits, eager PyTorch's own roundings may add up. Ours may add up as far.
                 if getattr(eager, "dtype", None) not in (torch.float16, torch.bfloat16):
                     raise
                 exact = self._eager(lambda x: x.double() if x.is_floating_point() else x.clone())
-                assert_close(result, (exact or expected)[position].to(eager.dtype))
+                exact = (exact or expected)[position]
+                slack = (eager - exact).nan_to_num(0, 0, 0).abs().max().item()
+                assert_close(result, exact.to(eager.dtype), 2 * slack)
 
 
-def assert_close(result, expected):
+def assert_close(result, expected, slack=0):
     """To a share of the result's scale: 1e-4 in f32, and two roundings in 16 bits."""
     tolerance = {"rtol": 0, "atol": 0}
     if isinstance(expected, float):
@@ -123,7 +125,7 @@ def assert_close(result, expected):
     elif torch.is_tensor(expected) and expected.is_floating_point() and expected.numel():
         share = {8: 1e-10, 4: 1e-4}.get(expected.itemsize, 2 * torch.finfo(expected.dtype).eps)
         scale = expected.double().nan_to_num(0, 0, 0).abs().max().item()
-        tolerance["atol"] = share * max(scale, 0.01)
+        tolerance["atol"] = max(share * max(scale, 0.01), slack)
     torch.testing.assert_close(result, expected, equal_nan=True, **tolerance)
 
 
@@ -144,7 +146,7 @@ def _compare(calls):
         return Outcome("refused", str(error))
     for call, result in zip(calls, results, strict=True):
         try:
-            call.check([torch.as_tensor(x) if hasattr(x, "dtype") else x for x in result])
+            call.check(result)
         except (AssertionError, TypeError) as error:
             return Outcome("wrong", f"{error}\n{call.sample.summary()}")
     return Outcome("right")

@@ -66,7 +66,9 @@ def write_page(outcomes, count):
     for dtype in SURVEYED:
         tally = Counter(each.verdict for (_, of), each in outcomes.items() if of == dtype)
         counts = [tally[verdict] for verdict in ("right", "refused", "wrong", "crashed")]
-        lines.append(f"| {dtype} | {' | '.join(map(str, counts))} | {counts[0] / sum(counts):.1%} |")
+        lines.append(
+            f"| {dtype} | {' | '.join(map(str, counts))} | {counts[0] / sum(counts):.1%} |"
+        )
     lines += ["", "## Refused", "", "| operator | types | because |", "| --- | --- | --- |"]
     right = []
     for name in sorted({name for name, _ in outcomes}, key=str.lower):

@@ -11,7 +11,24 @@ import tilewright as tw
 
 slow = pytest.mark.slow
 NAN, INF = math.nan, math.inf
-EDGES = [0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 10.0, 88.5, 100.0, 709.5, 1000.0, 1e-20, 1e10, 1e22, INF]
+EDGES = [
+    0.0,
+    0.5,
+    1.0,
+    1.5,
+    2.0,
+    2.5,
+    3.0,
+    10.0,
+    88.5,
+    100.0,
+    709.5,
+    1000.0,
+    1e-20,
+    1e10,
+    1e22,
+    INF,
+]
 
 UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp exp2 expm1
 floor frac i0 isfinite isinf isnan lgamma log log10 log1p log2 neg reciprocal relu round rsqrt
@@ -125,8 +142,18 @@ def test_nan_and_infinity_in_reductions(dtype):
             *(x.cummax(1), x.cummin(1), x.cumsum(1), x.logsumexp(1), x.logcumsumexp(1)),
             *(x.softmax(1), x.log_softmax(1), x.norm(INF, 1), x.nansum(1), x.any(1), x.all(1)),
             *(x.sort(stable=True), x.sort(stable=True, descending=True), x.topk(2).values),
-            *(x.median(1), x.nanmedian(1).values, x.kthvalue(3).values, x.clamp(0, 1), F.hardtanh(x)),
-            *(F.max_pool1d(cube, 2, return_indices=True), F.max_pool2d(cube, 2), F.avg_pool1d(cube, 2)),
+            *(
+                x.median(1),
+                x.nanmedian(1).values,
+                x.kthvalue(3).values,
+                x.clamp(0, 1),
+                F.hardtanh(x),
+            ),
+            *(
+                F.max_pool1d(cube, 2, return_indices=True),
+                F.max_pool2d(cube, 2),
+                F.avg_pool1d(cube, 2),
+            ),
             *(F.adaptive_max_pool1d(cube, 3, True), F.adaptive_avg_pool1d(cube, 3)),
             F.interpolate(cube, size=7, mode="linear"),
         )

@@ -23,5 +23,7 @@ def test_random_program(seed):
         except tw.ArgumentError:
             assert call is not case.calls[0]  # a guard may only exclude other sizes
             continue
-        for result, eager in zip([*results, *arguments], [*case.function(*call), *call], strict=True):
+        for result, eager in zip(
+            [*results, *arguments], [*case.function(*call), *call], strict=True
+        ):
             assert_close(result, eager)

@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from tilewright_runtime import UsageError
 from tilewright_runtime.dtypes import DTYPES, DType
 
-_ALIASES = {"bool": "i1", "u8": "ui8", "u16": "ui16", "u32": "ui32", "u64": "ui64", "si8": "i8", "si16": "i16", "si32": "i32", "si64": "i64"}
+_ALIASES = {
+    "bool": "i1",
+    "u8": "ui8",
+    "u16": "ui16",
+    "u32": "ui32",
+    "u64": "ui64",
+    "si8": "i8",
+    "si16": "i16",
+    "si32": "i32",
+    "si64": "i64",
+}
 _NAMED = re.compile(r"(?P<dtype>\w+)\[(?P<sizes>[^\[\]]*)\]")
 _NUMBER = re.compile(r"[0-9]{1,18}")
 

@@ -31,7 +31,9 @@ class CompiledGraph:
         # A Python float comes as a tensor, which the graph reads at once.
         self._floats = {at for at, node in enumerate(nodes) if _is_float(node)}
         self._tensors = [
-            at for at, each in enumerate(examples) if torch.is_tensor(each) and at not in self._floats
+            at
+            for at, each in enumerate(examples)
+            if torch.is_tensor(each) and at not in self._floats
         ]
         axes = {
             (position, axis): size.node.expr

@@ -16,7 +16,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, _trace
+from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
@@ -49,7 +50,11 @@ def export(
     args, kwargs = _apart((tuple(args), dict(kwargs)))
     if not isinstance(model, torch.nn.Module):
         model = _as_module(model, signature, len(args), list(kwargs))
-    with tracing("torch.export cannot trace the model"), _watch_comparisons() as comparisons:
+    with (
+        tracing("torch.export cannot trace the model"),
+        _without_shortcuts(),
+        _watch_comparisons() as comparisons,
+    ):
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     program.graph_module.meta[COMPARISONS] = comparisons
     return program
@@ -88,6 +93,21 @@ def tracing(failure: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _without_shortcuts() -> Iterator[None]:
+    """PyTorch asks whether a size is 1 to save work, so `x[1:]` would rule out two rows.
+
+    The setting that stops it also drops the convention that sizes are at least 2. Making the
+    symbols without it keeps that, and with it libraries' branches on a size of 1 leave no guards.
+    """
+    make_symbols = symbolic_config.patch(backed_size_oblivious=False)(_trace.make_fake_inputs)
+    with (
+        symbolic_config.patch(backed_size_oblivious=True),
+        mock.patch.object(_trace, "make_fake_inputs", make_symbols),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def _watch_comparisons() -> Iterator[list[Any]]:
     """Export takes `if rows > 1` for granted and records no guard, so one row would go wrong.
 
@@ -101,7 +121,9 @@ def _watch_comparisons() -> Iterator[list[Any]]:
         def compare(a: Any, b: Any) -> Any:
             result = original(a, b)
             caller = sys._getframe(1).f_code.co_filename
-            if isinstance(b, int | torch.SymInt) and not caller.startswith((*_INSTALLED, *_GENERATED)):
+            if isinstance(b, int | torch.SymInt) and not caller.startswith(
+                (*_INSTALLED, *_GENERATED)
+            ):
                 seen.extend(
                     (getattr(operator, name), (a, b), outcome)
                     for outcome, holds in ((True, result), (False, torch.sym_not(result)))

@@ -47,7 +47,10 @@ def identical_results(program: ExportedProgram) -> tuple[tuple[int, int], ...]:
 def _written_by(node: Node) -> Node:
     """An in-place operator returns its first argument."""
     while isinstance(node.target, torch._ops.OpOverload) and node.args:
-        if not node.target._schema.arguments[0].is_write or torch.Tag.inplace_view in node.target.tags:
+        if (
+            not node.target._schema.arguments[0].is_write
+            or torch.Tag.inplace_view in node.target.tags
+        ):
             break
         node = node.args[0]
     return node

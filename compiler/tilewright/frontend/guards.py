@@ -52,7 +52,9 @@ def declare_symbols(
             if bounds.upper < sys.maxsize - 1:
                 high = int(bounds.upper) if high is None else min(high, int(bounds.upper))
             ranges[name] = low, high
-            symbols.declare(symbol, name, int(node.shape_env.backed_var_to_val[symbol]), (low, high))
+            symbols.declare(
+                symbol, name, int(node.shape_env.backed_var_to_val[symbol]), (low, high)
+            )
     return {name: bounds for name, bounds in ranges.items() if bounds != (0, None)}
 
 
@@ -96,7 +98,9 @@ def conditions(symbols: Symbols) -> tuple[str, ...]:
     example = {name: int(symbols.backed_var_to_val[each]) for each, name in symbols.names.items()}
     for condition in found:
         if not sizes.evaluate(condition, example):
-            raise CompileError(f"the model needs {condition}, which a call could not be checked for")
+            raise CompileError(
+                f"the model needs {condition}, which a call could not be checked for"
+            )
     return found
 
 

@@ -7,19 +7,21 @@ are the same, and it updates an argument in place if nothing else reads it.
 from tilewright.mlir import attributes, ir, ops, util
 from tilewright.unit import ENTRY
 
-_SAME_MEMORY = ("hal.tensor.export", "flow.tensor.reshape", "flow.tensor.bitcast")
+_SAME_MEMORY = (
+    "hal.tensor.export",
+    *(f"flow.tensor.{name}" for name in ("reshape", "bitcast", "clone", "tie_shape")),
+)
 _WRITERS = ("flow.dispatch", "flow.tensor.update")
-_NEW_MEMORY = (*_WRITERS, "flow.tensor.empty", "flow.tensor.splat", "flow.tensor.alloca")
 
 
 def protect_arguments(module: ir.Operation) -> None:
-    """Gives a later reader to what is updated in place and may not be the program's own.
+    """Gives a later reader to each argument or weight that is updated in place.
 
     IREE then updates a copy. A copy that we made ourselves would be optimized away.
     """
     for op in ops.walk(module, *_WRITERS):
         for value in _updated_operands(op):
-            if not ops.producer(_storage(value), *_NEW_MEMORY):
+            if ops.producer(_storage(value), "hal.tensor.import", "util.global.load"):
                 with ir.InsertionPoint.after(op), op.location:
                     util.OptimizationBarrierOp([value.type], [value])
 

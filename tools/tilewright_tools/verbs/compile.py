@@ -62,7 +62,11 @@ def run(args: argparse.Namespace) -> None:
         Artifact(args.source).save(output)
         return
     options = Options(
-        args.target, args.print_ir_after_all, tuple(args.print_ir_after), args.dump_dir, args.timeout
+        args.target,
+        args.print_ir_after_all,
+        tuple(args.print_ir_after),
+        args.dump_dir,
+        args.timeout,
     )
     with pipeline.compilation(options):
         unit = import_source(args.source, specs)

@@ -41,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    program = tilewright_runtime.load(existing_program(args), args.threads, check_weights=args.check_weights)
+    program = tilewright_runtime.load(
+        existing_program(args), args.threads, check_weights=args.check_weights
+    )
     outputs = program.signature.outputs
     if args.output and len(args.output) != len(outputs):
         raise UsageError(

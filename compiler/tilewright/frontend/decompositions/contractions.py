@@ -165,20 +165,22 @@ def _inner(a: Tensor, b: Tensor) -> Tensor:
     return _tensordot(a, b, [-1], [-1]) if a.dim() and b.dim() else a * b
 
 
-OURS.update({
-    aten.addbmm.default: _addbmm,
-    aten.addmm.default: _addmm,
-    aten.addmv.default: _addmm,
-    aten.baddbmm.default: _addmm,
-    aten.bmm.default: _matmul,
-    aten.dot.default: _matmul,
-    aten.einsum.default: _einsum,
-    aten.inner.default: _inner,
-    aten.linalg_matmul.default: _matmul,
-    aten.linear.default: _linear,
-    aten.matmul.default: _matmul,
-    aten.mm.default: _matmul,
-    aten.mv.default: _matmul,
-    aten.tensordot.default: _tensordot,
-    aten.vdot.default: _matmul,
-})
+OURS.update(
+    {
+        aten.addbmm.default: _addbmm,
+        aten.addmm.default: _addmm,
+        aten.addmv.default: _addmm,
+        aten.baddbmm.default: _addmm,
+        aten.bmm.default: _matmul,
+        aten.dot.default: _matmul,
+        aten.einsum.default: _einsum,
+        aten.inner.default: _inner,
+        aten.linalg_matmul.default: _matmul,
+        aten.linear.default: _linear,
+        aten.matmul.default: _matmul,
+        aten.mm.default: _matmul,
+        aten.mv.default: _matmul,
+        aten.tensordot.default: _tensordot,
+        aten.vdot.default: _matmul,
+    }
+)

@@ -113,7 +113,9 @@ decomposes(prims.convert_element_type)(primitives.convert)
 @decomposes(aten._to_copy, aten.to.dtype_layout)
 def to(x: Tensor, *, dtype: Any = None, device: Any = None, layout: Any = None, **_: Any) -> Tensor:
     if (device is not None and device.type != "cpu") or layout not in (None, torch.strided):
-        raise NotImplementedError(f"only dense tensors on the CPU exist here, not {device or layout}")
+        raise NotImplementedError(
+            f"only dense tensors on the CPU exist here, not {device or layout}"
+        )
     return primitives.convert(x, dtype or x.dtype)
 
 
@@ -172,9 +174,9 @@ def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -
     """Integers are spaced in f64, between ends that are truncated first."""
     dtype = dtype or torch.get_default_dtype()
     if dtype.is_floating_point:
-        return torch._refs.linspace(start, end, steps, dtype=dtype)
+        return torch._refs.linspace(start, end, steps, dtype=dtype, device="cpu")
     start, end = (x.to(dtype).double() if isinstance(x, Tensor) else int(x) for x in (start, end))
-    return torch._refs.linspace(start, end, steps, dtype=torch.float64).to(dtype)
+    return torch._refs.linspace(start, end, steps, dtype=torch.float64, device="cpu").to(dtype)
 
 
 @decomposes(aten._local_scalar_dense, aten.item, prims.item)
@@ -197,6 +199,8 @@ def assert_scalar(holds: Any, message: str) -> None:
     torch._check(holds, lambda: message)
 
 
-@decomposes(aten._assert_tensor_metadata, aten.sym_constrain_range_for_size, aten.sym_constrain_range)
+@decomposes(
+    aten._assert_tensor_metadata, aten.sym_constrain_range_for_size, aten.sym_constrain_range
+)
 def already_checked(*_args: Any, **_kwargs: Any) -> None:
     """Export has checked the types, and asserts each range separately."""

@@ -200,7 +200,9 @@ def scatter_reduce(
 
 
 @decomposes(aten.scatter)
-def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str | None = None) -> Tensor:
+def scatter(
+    x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str | None = None
+) -> Tensor:
     kinds = {None: None, "add": "sum", "multiply": "prod"}
     return scatter_reduce(x, dim, index, source, kinds[reduce])
 
@@ -222,6 +224,13 @@ def index_reduce(
 @decomposes(aten.index_copy.default)
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return index_reduce(x, dim, index, source, None)
+
+
+@decomposes(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    size = x.shape[dim] if x.dim() else 1
+    is_chosen = x.new_zeros(size, dtype=torch.bool).index_put([index], x.new_ones([]).bool())
+    return x.masked_fill(_spread(x, dim, is_chosen), value)
 
 
 @decomposes(aten.index_add.default)

@@ -67,14 +67,16 @@ def _extreme(pick: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Ten
     """The first of its places, and the value there, which keeps the sign of a zero."""
     if not x.dim():
         return x, torch.zeros_like(x, dtype=torch.int64)
-    axis, size = axis_of(x, dim), x.shape[dim]
+    x, axis, size = primitives.computed_once(x), axis_of(x, dim), x.shape[dim]
     places = positions(size, axis, x.dim())
     index = torch.where(_is_match(x, pick(x, axis, True)), places, size).amin(axis, True)
     value = take_along(x, axis, index)
     return (value, index) if keepdim else (value.squeeze(axis), index.squeeze(axis))
 
 
-def _place_of_extreme(pick: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def _place_of_extreme(
+    pick: Any, x: Tensor, dim: int | None = None, keepdim: bool = False
+) -> Tensor:
     if dim is None:
         return _extreme(pick, x.flatten(), 0)[1].view([1] * x.dim() * keepdim)
     return _extreme(pick, x, dim, keepdim)[1]
@@ -99,7 +101,7 @@ def _running_extreme(combiner: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor
     """The last of its places."""
     if not x.dim():
         return x, torch.zeros_like(x, dtype=torch.int64)
-    axis = axis_of(x, dim)
+    x, axis = primitives.computed_once(x), axis_of(x, dim)
     places = positions(x.shape[axis], axis, x.dim())
     is_new = _is_match(x, _scan(combiner, widened(x), axis))
     index = _scan("maximum", torch.where(is_new, places, 0), axis)

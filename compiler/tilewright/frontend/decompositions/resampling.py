@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, positions, take_along, widened
+from tilewright.frontend.decompositions.registry import (
+    OURS,
+    aten,
+    decomposes,
+    positions,
+    take_along,
+    widened,
+)
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.primitives import Shape
 
@@ -33,9 +40,13 @@ def linear(x: Tensor, shape: Shape | None, align_corners: bool, *factors: Any) -
     """PyTorch's decomposition subtracts neighbours, which turns an infinity into NaN."""
     if len(factors) == 1 and isinstance(factors[0], list):
         factors = tuple(factors[0])
-    shape = shape or torch._decomp.decompositions.upsample_compute_output_size(x.shape, None, factors)
+    shape = shape or torch._decomp.decompositions.upsample_compute_output_size(
+        x.shape, None, factors
+    )
     result = _image(x)
-    for axis, count, factor in reversed(list(itertools.zip_longest(range(2, x.dim()), shape, factors))):
+    for axis, count, factor in reversed(
+        list(itertools.zip_longest(range(2, x.dim()), shape, factors))
+    ):
         size, places = x.shape[axis], positions(count, axis, x.dim()).to(result.dtype)
         scale = _scale(size, count, factor, align_corners)
         source = places * scale if align_corners else ((places + 0.5) * scale - 0.5).clamp(min=0)

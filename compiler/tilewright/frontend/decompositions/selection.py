@@ -114,7 +114,11 @@ def _unique(
     if dim is not None:
         return values.movedim(0, dim), owner, lengths
     nothing = order.new_zeros(0)
-    return values, owner.view(x.shape) if inverse or counts else nothing, lengths if counts else nothing
+    return (
+        values,
+        owner.view(x.shape) if inverse or counts else nothing,
+        lengths if counts else nothing,
+    )
 
 
 @decomposes(aten._unique2)
@@ -128,5 +132,7 @@ def unique_dim(x: Tensor, dim: int, *_options: bool) -> Any:
 
 
 @decomposes(aten.unique_consecutive)
-def unique_consecutive(x: Tensor, inverse: bool = False, counts: bool = False, dim: Any = None) -> Any:
+def unique_consecutive(
+    x: Tensor, inverse: bool = False, counts: bool = False, dim: Any = None
+) -> Any:
     return _unique(x, dim, False, inverse, counts)

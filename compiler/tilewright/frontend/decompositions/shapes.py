@@ -213,7 +213,9 @@ def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor
 
 
 @decomposes(aten.diagonal_scatter)
-def diagonal_scatter(x: Tensor, part: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+def diagonal_scatter(
+    x: Tensor, part: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
     result = x.clone()
     result.diagonal(offset, dim1, dim2).copy_(part)
     return result

@@ -29,7 +29,9 @@ def _rows(x: Tensor) -> Tensor:
 
 
 @decomposes(aten.sort.stable)
-def stable_sort(x: Tensor, *, stable: Any = None, dim: int = -1, descending: bool = False) -> Picked:
+def stable_sort(
+    x: Tensor, *, stable: Any = None, dim: int = -1, descending: bool = False
+) -> Picked:
     if not x.dim():
         return x, torch.zeros_like(x, dtype=torch.int64)
     keys = _keys(x).movedim(dim, -1)
@@ -56,7 +58,9 @@ def _at_rank(x: Tensor, dim: int, keepdim: bool, choose: Any) -> Picked:
     torch._check(x.shape[dim] > 0)
     values, order = sort(x.movedim(dim, -1))
     rank = (order.new_zeros([*order.shape[:-1], 1]) + choose(values)).long()
-    value, index = (take_along(each, x.dim() - 1, rank).movedim(-1, dim) for each in (values, order))
+    value, index = (
+        take_along(each, x.dim() - 1, rank).movedim(-1, dim) for each in (values, order)
+    )
     return (value, index) if keepdim else (value.squeeze(dim), index.squeeze(dim))
 
 
@@ -140,6 +144,8 @@ def bucketize(x: Any, boundaries: Tensor, **options: Any) -> Tensor:
 
 
 @decomposes(aten.isin.Tensor_Tensor)
-def isin(x: Tensor, members: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+def isin(
+    x: Tensor, members: Tensor, *, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
     ordered = members.flatten().sort().values
     return ((searchsorted(ordered, x) < searchsorted(ordered, x, right=True)) & (x == x)) ^ invert

@@ -116,7 +116,10 @@ def _contents(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor, Ten
     for axis, (size, window) in enumerate(zip(x.shape[-count:], windows, strict=True)):
         starts, ends = (each.view(-1, *[1] * (2 * count - 1 - axis)) for each in window[:2])
         index = starts + positions(window[2], count + axis, 2 * count) * window[3]
-        inside, place = (index >= 0) & (index < ends) & (index < size) & inside, place * size + index
+        inside, place = (
+            (index >= 0) & (index < ends) & (index < size) & inside,
+            place * size + index,
+        )
         picks.append(index)
     return primitives.gather(x, picks, [*x.shape[:-count], *place.shape]), inside, place
 
@@ -149,7 +152,9 @@ def _adaptive_windows(x: Tensor, counts: Shape) -> list[Window]:
     for size, count in zip(x.shape[-len(counts) :], counts, strict=True):
         torch._check(size > 0)
         edges = primitives.iota(count) * size
-        starts, ends = (primitives.pointwise("div", e, count) for e in (edges, edges + size + count - 1))
+        starts, ends = (
+            primitives.pointwise("div", e, count) for e in (edges, edges + size + count - 1)
+        )
         is_even = static(count) == 0 or static(size % count) == 0
         windows.append((starts, ends, size // (count or 1) + (0 if is_even else 2), 1))
     return windows

@@ -53,7 +53,9 @@ def run_graph(graph: Graph, inputs: dict[str, Any]) -> list[Any]:
     if len(problems) == 1:
         raise CompileError(*problems)
     if problems:
-        raise CompileError("\n  ".join([f"{len(problems)} operations cannot be compiled:", *problems]))
+        raise CompileError(
+            "\n  ".join([f"{len(problems)} operations cannot be compiled:", *problems])
+        )
     return results
 
 
@@ -181,7 +183,9 @@ def _location(node: Node) -> ir.Location:
 
 def _describe(node: Node, error: Exception) -> str:
     name = getattr(node.target, "overloadpacket", None) or node.target
-    what = f"the operator {name if isinstance(name, torch._ops.OpOverloadPacket) else name.__name__}"
+    what = (
+        f"the operator {name if isinstance(name, torch._ops.OpOverloadPacket) else name.__name__}"
+    )
     if isinstance(error, Unsupported):
         inner = getattr(error.operator, "overloadpacket", error.operator)
         return f"{what} is not supported" + (f": it needs {inner}" if inner is not name else "")

@@ -129,6 +129,11 @@ def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
     return _record("prims.convert_element_type", [x], x.shape, dtype)
 
 
+def computed_once(x: Tensor) -> Tensor:
+    """For comparing x with its own maximum: a second computation of it might round differently."""
+    return _record("prims.clone", [x], x.shape, x.dtype)
+
+
 def reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Between types of one width."""
     return _record("prims.view_of_dtype", [x], x.shape, dtype)
@@ -198,7 +203,27 @@ def insert(x: Tensor, part: Tensor, offsets: Shape, steps: Shape) -> Tensor:
     if _is_empty(part):
         return x
     window = _window(x, offsets, part.shape, steps) | {"lengths": _indices(part.shape)}
+    if any(static(step) != 1 for step in steps):
+        return _interleave(x, part, offsets, steps)
     return _record("aten.slice_scatter", [x, part], x.shape, x.dtype, **window)
+
+
+def _interleave(x: Tensor, part: Tensor, offsets: Shape, steps: Shape) -> Tensor:
+    """IREE can take an insertion with steps for padding, and then loses the steps."""
+    picks: list[int | Tensor] = []
+    is_part = full([], True, torch.bool)
+    for axis, (offset, step) in enumerate(zip(offsets, steps, strict=True)):
+        if static(part.shape[axis] - x.shape[axis]) == 0 and static(step) == 1:
+            picks.append(axis)
+            continue
+        place = iota(x.shape[axis]).view(-1, *[1] * (x.dim() - 1 - axis)) - offset
+        index = pointwise("div", place, step)
+        is_part = is_part & (index * step == place) & (place >= 0) & (index < part.shape[axis])
+        picks.append(index)
+    if not all(statically_known_true(size > 0) for size in part.shape):  # leaves something to read
+        pairs = [(0, int(isinstance(pick, Tensor))) for pick in reversed(picks)]
+        part = torch.constant_pad_nd(part, [width for pair in pairs for width in pair])
+    return torch.where(is_part, gather(part, picks, x.shape), x)
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:

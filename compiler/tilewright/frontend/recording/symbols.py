@@ -67,7 +67,9 @@ class Symbols(ShapeEnv):
 
     def unknown(self, value: Scalar) -> Number:
         """A number that depends on data."""
-        number = self.create_unbacked_symfloat() if value.is_float else self.create_unbacked_symint()
+        number = (
+            self.create_unbacked_symfloat() if value.is_float else self.create_unbacked_symint()
+        )
         self._values[number.node.expr] = value.to(_type(value.is_float))
         self.pending_fresh_unbacked_symbols.clear()
         return number
@@ -128,8 +130,15 @@ def _type(is_float: bool) -> ir.Type:
     return ir.F64Type.get() if is_float else integer(64)
 
 
+def _truncate(x: Scalar) -> Scalar:
+    """In two halves, since IREE's host code cannot convert an f64 to an i64."""
+    high = (x / 2.0**30).to(integer(32))
+    low = (x - high.to(x.type) * 2.0**30).to(integer(32))
+    return high.to(integer(64)) * 2**30 + low.to(integer(64))
+
+
 def _rounding(build: Callable[..., ir.Value]) -> Callable[[Scalar], Scalar]:
-    return lambda x: x.call(build).to(integer(64)) if x.is_float else x
+    return lambda x: _truncate(x.call(build)) if x.is_float else x
 
 
 _OF_FLOATS = {
@@ -150,7 +159,7 @@ _FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "CleanDiv": POINTWISE["div"],
     "Mod": POINTWISE["remainder"],
     "PythonMod": POINTWISE["remainder"],
-    "TruncToInt": lambda x: x.to(integer(64)),
+    "TruncToInt": _truncate,
     "FloorToInt": _rounding(math.floor),
     "CeilToInt": _rounding(math.ceil),
     "RoundToInt": _rounding(math.roundeven),
