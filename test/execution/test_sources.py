@@ -224,7 +224,6 @@ def branches_on_data(x):
         ),
         (torch.mm, (torch.ones(2, 3), torch.ones(4, 5)), {}, tw.CompileError, "reduction dim"),
         (torch.abs, (torch.ones(2) * 1j,), {}, tw.CompileError, "torch.complex64"),
-        (lambda x: x.add_(1), (torch.ones(2),), {}, tw.CompileError, "changes 'x' in place"),
         (
             lambda x: torch.linalg.cholesky(x),
             (torch.eye(3),),

@@ -10,7 +10,7 @@ import torch
 
 import tilewright as tw
 import tilewright_runtime as rt
-from tilewright_runtime import devices, tensors
+from tilewright_runtime import devices, limits, tensors
 from tilewright_runtime.dtypes import DTYPES
 
 
@@ -123,3 +123,24 @@ def test_a_returned_argument_keeps_its_memory():
     results = [program(np.arange(1 << 21, dtype=np.float32)[::2] * n) for n in range(4)]
     gc.collect()
     assert [result[5] for result in results] == [0, 10, 20, 30]
+
+
+def test_a_call_past_the_limit_is_refused(program, operands):
+    rows = torch.ones(1, 96).expand(2**25, 96)
+    with pytest.raises(rt.ArgumentError, match="3,221,225,472 elements, and the limit is"):
+        program(rows, operands[1])
+
+
+def test_a_tensor_inside_the_program_counts_too():
+    shapes = ({0: torch.export.Dim.DYNAMIC},)
+    program = tw.compile(lambda x: (x[:, None] * x).softmax(0).sum(), (torch.ones(3),), None, shapes)
+    with pytest.raises(rt.ArgumentError, match="2,500,000,000 elements"):
+        program(torch.ones(50_000))
+
+
+def test_a_call_too_large_for_memory_is_refused(program, operands, monkeypatch):
+    assert limits.available_bytes() > 0
+    monkeypatch.setattr(limits, "available_bytes", lambda: 1e9)
+    with pytest.raises(rt.RunError, match=r"needs at least 7.0 GB of memory, and 1.0 GB"):
+        program(torch.ones(1, 96).expand(10**7, 96), operands[1])
+    assert_product(program(*operands), *operands)

@@ -5,12 +5,14 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import tilewright as tw
 import tilewright_runtime as rt
-from tilewright_runtime import cpu
+from support import ROOT
+from tilewright_runtime import artifact, cpu
 from tilewright_runtime.manifest import TargetInfo
 
 
@@ -68,10 +70,10 @@ def test_a_damaged_file_is_refused(product_file, tmp_path, damage):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (None, "Tilewright did not compile it"),
+        (None, "not a Tilewright program"),
         (lambda old: old | {"format_version": 99}, "format version 99.*upgrade"),
         (lambda old: old | {"signature": {}}, "manifest is malformed"),
-        (lambda old: old | {"target": old["target"] | {"architecture": "vax"}}, "it is vax code"),
+        (lambda old: old, "its members are not those that its manifest lists"),
     ],
 )
 def test_a_foreign_file_is_refused(product_file, tmp_path, change, message):
@@ -88,3 +90,58 @@ def test_code_for_a_newer_cpu_is_refused(monkeypatch):
     monkeypatch.setitem(cpu.__cpu_features__, "AVX512F", False)
     with pytest.raises(rt.LoadError, match="built for znver4, but this CPU lacks avx512f"):
         cpu.check_runs_here(TargetInfo("znver4", cpu.host_architecture(), ["avx512f"]))
+
+
+def test_a_feature_that_numpy_does_not_know_is_checked_too(monkeypatch):
+    monkeypatch.setattr(cpu, "_linux_flags", lambda: ["bmi1"])
+    with pytest.raises(rt.LoadError, match=r"this CPU lacks sse4a;"):
+        cpu.check_runs_here(TargetInfo("znver3", cpu.host_architecture(), ["bmi", "sse4a"]))
+
+
+FORMAT_1 = {name: ROOT / f"test/fixtures/format1-{name}.vmfb" for name in ("x86_64", "aarch64")}
+X, ROW = np.ones((2, 3), np.float32), np.array([-1])
+
+
+def test_a_file_of_format_1_still_runs():
+    program = rt.load(FORMAT_1[cpu.host_architecture()])
+    for total in ([7, 10], [13, 19]):
+        results = program(X, ROW)
+        assert (results["y"].tolist(), results["total"].tolist()) == ([[6, 9]] * 2, total)
+    with pytest.raises(rt.RunError, match="out of range"):
+        program(X, np.array([2]))
+    program.reset()
+    assert program(X[:1], ROW)["total"].tolist() == [7, 10]
+
+
+def test_code_for_another_architecture_is_refused():
+    (other,) = FORMAT_1.keys() - {cpu.host_architecture()}
+    with pytest.raises(rt.LoadError, match=f"it is {other} code"):
+        rt.load(FORMAT_1[other])
+
+
+def test_any_damaged_byte_is_refused_or_harmless(tmp_path):
+    source, path = FORMAT_1[cpu.host_architecture()], tmp_path / "damaged.vmfb"
+    contents = source.read_bytes()
+    with zipfile.ZipFile(source) as archive:
+        headers = [each.header_offset + at for each in archive.infolist() for at in range(160)]
+    for at in {*headers, *range(0, len(contents), 97), *range(len(contents) - 500, len(contents))}:
+        path.unlink(missing_ok=True)
+        path.write_bytes(contents[:at] + bytes([contents[at] ^ 0x15]) + contents[at + 1 :])
+        try:
+            program = rt.load(path)
+        except rt.LoadError:
+            continue
+        assert program(X, ROW)["total"].tolist() == [7, 10], at
+
+
+def test_very_large_weights_are_checked_on_request(tmp_path, monkeypatch):
+    weight, path = torch.full([5000], 3.0).index_fill(0, torch.tensor(0), 1), tmp_path / "w.vmfb"
+    tw.compile(lambda x: x * weight, (weight.clone(),)).save(path)
+    three, four = (np.full(64, each, np.float32).tobytes() for each in (3, 4))
+    path.write_bytes(path.read_bytes().replace(three, four, 1))
+    with pytest.raises(rt.LoadError, match="damaged"):
+        rt.load(path)
+    monkeypatch.setattr(artifact, "_CHECKED_WEIGHT_BYTES", 1000)
+    assert rt.load(path).signature.inputs[0].shape == (5000,)
+    with pytest.raises(rt.LoadError, match="damaged"):
+        rt.load(path, check_weights=True)

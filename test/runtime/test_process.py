@@ -65,3 +65,43 @@ call(20000, threads=64)
 print(len(workers()) <= {count} and all(os.sched_getaffinity(t) <= {allowed} for t in workers()))
 """
     assert run(script) == "True"
+
+
+def test_a_program_works_after_a_fork_and_both_exit(run):
+    script = """
+program, kept = call(20000)
+for rows in (3, 20000):
+    if not os.fork():
+        assert (program(np.ones((rows, 96), "f4"), np.ones((80, 96), "f2")) == kept[:rows]).all()
+        del program, kept
+        sys.exit(0)
+    print(os.wait()[1], flush=True)
+call(20000)
+"""
+    assert run(script) == "0\n0"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_process_pool_can_use_a_program(run, method):
+    script = f"""
+import multiprocessing
+program, _ = call(20000)
+calls = [(np.ones((rows, 96), "f4"), np.ones((80, 96), "f2")) for rows in (1, 20000)]
+with multiprocessing.get_context("{method}").Pool(2) as pool:
+    print([int(result.mean()) for result in pool.starmap(program, calls)])
+"""
+    assert run(script) == "[96, 96]"
+
+
+@pytest.mark.parametrize(("rows", "calls"), [(3, 100_000), (4000, 3000)])
+def test_many_calls_leave_memory_flat(run, rows, calls):
+    script = f"""
+program, _ = call({rows})
+a, b = np.ones(({rows}, 96), "f4"), np.ones((80, 96), "f2")
+def resident_after(calls):
+    for _ in range(calls):
+        program(a, b)
+    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+print(-resident_after(500) + resident_after({calls}))
+"""
+    assert int(run(script)) < 4 << 20

@@ -39,7 +39,7 @@ def program_file(compiled, tmp_path):
 def test_run_reads_and_writes_npy_files(tilewright):
     x, weight = torch.randn(5, 8), torch.randn(20, 8).half()
     np.save("x.npy", np.asfortranarray(x))
-    np.save("w.npy", weight)
+    np.save("w.npy", weight.numpy().astype(">f2"))
     tilewright("run layer.vmfb --input x.npy --input @w.npy --output y.npy --output top.npy")
     for name, expected in zip(["y.npy", "top.npy"], layer(x, weight), strict=True):
         np.testing.assert_allclose(np.load(name), expected, atol=1e-5)

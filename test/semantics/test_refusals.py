@@ -1,0 +1,57 @@
+"""What cannot be compiled gets one error, which names all of it."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+from tilewright import iree_tools
+
+
+class Unsupported(nn.Module):
+    def forward(self, x):
+        a = torch.linalg.cholesky(x).relu()
+        b = torch.fft.fft(a).abs() * 2
+        return torch.rand_like(b) + torch.linalg.det(x)
+
+
+def test_every_unsupported_operator_is_listed_with_its_line():
+    with pytest.raises(tw.CompileError) as raised:
+        tw.compile(Unsupported(), (torch.eye(3),))
+    found = re.findall(r"test_refusals.py:(\d+): the operator aten\.(\w+)", str(raised.value))
+    first = Unsupported.forward.__code__.co_firstlineno
+    assert [(int(line) - first, name) for line, name in found] == [
+        (1, "linalg_cholesky"),
+        (2, "fft_fft"),
+        (3, "rand_like"),
+        (3, "linalg_det"),
+    ]
+
+
+def test_a_tensor_past_the_limit_is_refused():
+    with pytest.raises(tw.CompileError, match="the limit is 2,147,483,647"):
+        tw.compile(lambda x: x[:, None] * x, (torch.empty(50_000),))
+
+
+@pytest.mark.parametrize(
+    ("script", "message"), [("kill -SEGV $$", "crashed with SIGSEGV"), ("exec sleep 60", "in 2 s")]
+)
+def test_a_crash_or_a_hang_leaves_a_reproducer(tmp_path, monkeypatch, script, message):
+    real, faulty = iree_tools.find_tool, tmp_path / "faulty"
+    last_run = f'case "$*" in *compile-from*) {script};; esac'
+    faulty.write_text(f'#!/bin/sh\n{last_run}\nexec {real("iree-compile")} "$@"\n')
+    faulty.chmod(0o755)
+    tools = {"iree-compile": str(faulty)}
+    monkeypatch.setattr(iree_tools, "find_tool", lambda name: tools.get(name) or real(name))
+    with pytest.raises(tw.CompileError, match=message) as raised:
+        tw.compile(lambda x: x @ x, (torch.ones(3, 3),), timeout=2 if "sleep" in script else None)
+    reproducer = Path(str(raised.value).rpartition("run by ")[2])
+    path = f"{Path(real('iree-compile')).parent}:/usr/bin:/bin"
+    subprocess.run([reproducer], env={"PATH": path}, check=True)
+    assert (reproducer.parent / "output").stat().st_size
+    shutil.rmtree(reproducer.parent)
