@@ -17,7 +17,7 @@ TENSOR, NUMBER = "tensor", "number"
 
 
 class Record(dict[str, Any]):
-    """Stands for a dataclass, such as a model's output: fields are attributes, keys or positions."""
+    """Stands for a dataclass, such as a model's output. Its fields go by name or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -83,6 +83,7 @@ def _named_tuple(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
 
 @cache
 def _named_tuple_class(names: tuple[str, ...]) -> Any:
-    kind: Any = namedtuple("Result", names)  # type: ignore[misc]
-    kind.__reduce__ = lambda self: (_named_tuple, (names, tuple(self)))
-    return kind
+    def pickled(self: tuple[Any, ...]) -> Any:
+        return _named_tuple, (names, tuple(self))
+
+    return type("Result", (namedtuple("Result", names),), {"__reduce__": pickled})

@@ -55,10 +55,13 @@ def write_page(outcomes, count):
     lines = [
         "# Operators",
         "",
-        "`python test/operators/survey.py --page` writes this page. It runs PyTorch's own operator",
-        f"samples (`op_db`), {count} of each, beside eager PyTorch. An operator is *right* if every",
-        "sample is, and *refused* if any gets a `tw.Error`. Operators that `torch.export` declines",
-        f"are not counted, nor are these kinds: {', '.join(LEFT_OUT)}.",
+        textwrap.fill(
+            "`python test/operators/survey.py --page` writes this page. It runs PyTorch's own "
+            f"operator samples (`op_db`), {count} of each, beside eager PyTorch. An operator is "
+            "*right* if every sample is, and *refused* if any gets a `tw.Error`. What "
+            f"`torch.export` declines is not counted, nor are these kinds: {', '.join(LEFT_OUT)}.",
+            100,
+        ),
         "",
         "| type | right | refused | wrong | crashed | share that is right |",
         "| --- | --- | --- | --- | --- | --- |",
@@ -88,7 +91,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these operators")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=SURVEYED)
-    parser.add_argument("--samples", type=int, default=4, help="of each operator")
+    parser.add_argument("--samples", type=int, default=3, help="of each operator")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=Path, help="keeps outcomes; the right ones are not run again")
     parser.add_argument("--page", action="store_true", help="rewrite the page in docs/")

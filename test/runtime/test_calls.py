@@ -133,7 +133,9 @@ def test_a_call_past_the_limit_is_refused(program, operands):
 
 def test_a_tensor_inside_the_program_counts_too():
     shapes = ({0: torch.export.Dim.DYNAMIC},)
-    program = tw.compile(lambda x: (x[:, None] * x).softmax(0).sum(), (torch.ones(3),), None, shapes)
+    program = tw.compile(
+        lambda x: (x[:, None] * x).softmax(0).sum(), (torch.ones(3),), None, shapes
+    )
     with pytest.raises(rt.ArgumentError, match="2,500,000,000 elements"):
         program(torch.ones(50_000))
 

@@ -49,14 +49,15 @@ F.conv_transpose1d(A, A.transpose(0, 1)[:, :2, :3], stride=M) | branch(A, B)
 # These round, so their results only go to steps that are continuous.
 ROUNDED = """
 A / (B.abs() + 1) | A.clamp(-9, 9).exp() | (A.abs() + 1).log() | A.tanh() | A.sigmoid() | A.atan()
-(A.abs() + 1).sqrt() | (A.abs() + 1).rsqrt() | A.erf() | A.clamp(-9, 9).sin() | F.gelu(A) | F.silu(A)
-A.mean(D) | A.var(D, correction=0) | A.softmax(D) | A.log_softmax(D) | A.logsumexp(D) | A.norm(dim=D)
+(A.abs() + 1).sqrt() | (A.abs() + 1).rsqrt() | A.erf() | A.clamp(-9, 9).sin() | F.gelu(A)
+F.silu(A) | A.norm(dim=D)
+A.mean(D) | A.var(D, correction=0) | A.softmax(D) | A.log_softmax(D) | A.logsumexp(D)
 F.layer_norm(A, A.shape[-1:], eps=0.1) | F.avg_pool1d(A, M, ceil_mode=True)
 F.adaptive_avg_pool1d(A, M) | F.interpolate(A, scale_factor=1.5, mode="linear")
 """
 CONTINUOUS = """
-A + B | A * 0.5 | A.relu() | A.maximum(B) | A.transpose(D, E) | A.flatten(D) | A[..., ::M] | A.amax(D)
-A.sum(D) | torch.cat([A, A], D) | A.flip(D)
+A + B | A * 0.5 | A.relu() | A.maximum(B) | A.transpose(D, E) | A.flatten(D) | A[..., ::M]
+A.amax(D) | A.sum(D) | torch.cat([A, A], D) | A.flip(D)
 """
 EXACT, ROUNDED, CONTINUOUS = (
     re.split(r" \| |\n", each.strip()) for each in (EXACT, ROUNDED, CONTINUOUS)
@@ -67,6 +68,7 @@ def written(x, axis, value):
     copy = x.clone()
     copy.narrow(axis, 0, 1).copy_(value.flatten()[0].to(x.dtype))
     copy.transpose(axis, -1)[..., -1] *= 2
+    copy[1:] = copy[:-1] + 1
     return copy
 
 
@@ -122,6 +124,8 @@ def generate(seed):
         if (values := _evaluate(line, scopes)) is None:
             continue
         name, is_rounded = f"v{len(names)}", template in ROUNDED or bool(rounded & set(used))
+        if any(scopes[0][each].dtype != values[0].dtype for each in rounded.intersection(used)):
+            continue  # an f32's rounding would count as an f64's error
         if not all(_is_tame(each, is_rounded) for each in values):
             continue
         rounded |= {name} if is_rounded else set()

@@ -130,3 +130,29 @@ def test_fields_of_results_have_their_names():
     pair = Pair(torch.tensor([1.0, 5]), torch.ones(2))
     output, nothing, size = pickle.loads(pickle.dumps(tw.compile(function, (pair,))(pair)))
     assert (output.total.tolist(), output.extreme.indices, nothing, size) == ([2, 6], 1, None, 2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "y[1:] = y[:-1].clone()",
+        "y[1:] = y[:-1] + 1",
+        "y[:, 1:] = y[:, :-1] + 1",
+        "y[1:] = y[:-1] @ y.T[:, :1].expand(6, 6)",
+        "y[0], y[1] = y[1].clone(), y[0].clone()",
+        "y[torch.arange(y.shape[0]).flip(0)] = y.clone()",
+        "y[::2, ::2] = 0; y = torch.nn.functional.pad(y, (2, 2, 2, 2))",
+    ],
+)
+def test_a_tensor_is_updated_from_itself(statement, dynamic):
+    def function(x, z):
+        scopes = [{"y": x * 2, "torch": torch}, {"y": z, "torch": torch}]
+        for scope in scopes:
+            exec(statement, scope)
+        return [scope["y"] * 1 for scope in scopes]
+
+    x, z = torch.randn(2, 4, 6)
+    shapes = ({0: torch.export.Dim.AUTO},) * 2 if dynamic else None
+    program = tw.compile(function, (x, z), None, shapes)
+    torch.testing.assert_close(program(x, z.clone()), function(x, z.clone()))

@@ -62,6 +62,7 @@ def test_a_fixed_scalar_is_checked():
         (lambda x: (x[:2], x[1:], x[-2:], x[::2], x[:-1]), 0),
         (lambda x: (x.sum(0), x.mean(0), x.prod(), x.any(0), x.cumsum(0), x.softmax(0)), 0),
         (lambda x: (x.T @ x, x @ x.T, torch.cat([x, x]), x.flip(0), x.reshape(-1)), 0),
+        (lambda x: (x.roll(2, 0), x.logsumexp(0), F.batch_norm(x, *torch.ones(2, 3))), 0),
         (lambda x: (x.sort(0), x[x > 0], F.pad(x, (0, 0, 1, 2)), F.layer_norm(x, [3])), 0),
         (lambda x: (x[-1], x.amax(0), x.argmin()), 1),
         (lambda x: x[1], 2),
@@ -141,3 +142,11 @@ def test_only_the_branch_that_is_taken_can_fail():
         torch.testing.assert_close(program(x, index), function(x, index))
     with pytest.raises(tw.RunError, match="out of range"):
         program(x, torch.tensor([0, 9]))
+
+
+def test_a_table_serves_up_to_its_length():
+    table = torch.randn(8)
+    program = tw.compile(lambda x: table[: x.shape[0]] + x, ones(5), None, ({0: DYNAMIC},))
+    assert torch.equal(program(torch.zeros(8)), table)
+    with pytest.raises(tw.ArgumentError, match="is 9"):
+        program(torch.zeros(9))

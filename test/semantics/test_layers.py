@@ -62,7 +62,7 @@ class Convolutions(nn.Module):
 @pytest.mark.parametrize("make", [padding, pooling, interpolation, Convolutions])
 def test_images(make, dynamic):
     model = make() if isinstance(make, type) else make
-    shapes = ({axis: torch.export.Dim.DYNAMIC for axis in (0, 2, 3)},) if dynamic else None
+    shapes = (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),) if dynamic else None
     program = tw.compile(model, (torch.ones(2, 4, 11, 14),), None, shapes)
     for shape in [(2, 4, 11, 14), *[(1, 4, 16, 9), (3, 4, 13, 24)] * dynamic]:
         x = torch.randn(shape)
@@ -103,3 +103,19 @@ def test_a_sum_of_many_arguments():
     """IREE would fuse them all into a dispatch with more buffers than one can have."""
     xs = list(torch.randn(70, 3))
     torch.testing.assert_close(tw.compile(lambda xs: sum(xs), (xs,))(xs), sum(xs))
+
+
+def test_a_reduction_of_a_broadcast():
+    def function(x, y):
+        return y.expand(x.shape[0], -1).sum(), torch.arange(x.shape[0]).max()
+
+    x, y = torch.ones(20_000), torch.ones(3)
+    program = tw.compile(function, (x, y), None, ({0: torch.export.Dim.DYNAMIC}, None))
+    torch.testing.assert_close(program(x, y), function(x, y))
+
+
+def test_padding_the_result_of_a_layer():
+    """IREE would write the layer's result straight into the padded tensor, along the wrong axes."""
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2, 1)).eval()
+    x = torch.randn(1, 3, 32, 32)
+    torch.testing.assert_close(tw.compile(model, (x,))(x), model(x))

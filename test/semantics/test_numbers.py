@@ -30,9 +30,9 @@ EDGES = [
     INF,
 ]
 
-UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp exp2 expm1
+UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp exp2
 floor frac i0 isfinite isinf isnan lgamma log log10 log1p log2 neg reciprocal relu round rsqrt
-sigmoid sign signbit sin sinh sqrt tan tanh trunc nan_to_num"""
+sigmoid sign signbit sin sinh sqrt tan tanh trunc nan_to_num expm1"""
 BINARY = """add atan2 copysign div eq floor_divide fmod ge gt hypot le logaddexp lt mul ne nextafter
 pow remainder sub"""
 EXTREMES = "maximum minimum fmax fmin"
@@ -172,6 +172,6 @@ def test_long_sums_keep_their_precision(dtype):
 
 
 def test_a_sum_of_equal_terms_counts_each():
-    x = torch.arange(6).view(2, 3)
+    x = torch.arange(60_000).view(-1, 3)
     function = lambda x: (torch.ones_like(x).sum(), (x * 0 + 2).prod(1), (x == x).sum(0))  # noqa: E731
     torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))

@@ -45,7 +45,7 @@ class CompiledGraph:
             {axis: torch.export.Dim.AUTO for of, axis in axes if of == position}
             for position in range(len(self._tensors))
         )
-        # Dynamo passes dynamic sizes as numbers too. Any other number gets a program for each value.
+        # Dynamo passes dynamic sizes as numbers too. Other numbers get a program for each value.
         places = {expression: place for place, expression in axes.items()}
         self._sizes = {
             at: places[each.node.expr]

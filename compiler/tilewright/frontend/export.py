@@ -32,7 +32,7 @@ _MAX_LINES = 6
 
 FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 COMPARISONS = "tilewright_comparisons"
-"""In a graph's `meta`: the comparisons of sizes in the user's code that export decided by itself."""
+"""In a graph's `meta`: the user's comparisons of sizes that export decided by itself."""
 
 
 def export(
@@ -50,11 +50,15 @@ def export(
     args, kwargs = _apart((tuple(args), dict(kwargs)))
     if not isinstance(model, torch.nn.Module):
         model = _as_module(model, signature, len(args), list(kwargs))
-    with (
-        tracing("torch.export cannot trace the model"),
-        _without_shortcuts(),
-        _watch_comparisons() as comparisons,
-    ):
+    if dynamic_shapes is not None:
+        # Some models need the answers that PyTorch only gets by guarding on the example's sizes.
+        with contextlib.suppress(CompileError), _without_shortcuts():
+            return _trace_once(model, args, kwargs, dynamic_shapes)
+    return _trace_once(model, args, kwargs, dynamic_shapes)
+
+
+def _trace_once(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    with tracing("torch.export cannot trace the model"), _watch_comparisons() as comparisons:
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     program.graph_module.meta[COMPARISONS] = comparisons
     return program
@@ -134,7 +138,8 @@ def _watch_comparisons() -> Iterator[list[Any]]:
         return compare
 
     names = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-    with mock.patch.multiple(torch.SymInt, **{name: watched(name) for name in names}):
+    methods: dict[str, Any] = {name: watched(name) for name in names}
+    with mock.patch.multiple(torch.SymInt, **methods):
         yield seen
 
 

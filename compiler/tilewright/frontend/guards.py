@@ -1,10 +1,11 @@
-"""The conditions on the arguments' sizes under which a program is right, as the runtime's formulas."""
+"""The conditions on the arguments' sizes under which a program is right, as formulas."""
 
 import itertools
 import math
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -20,6 +21,15 @@ from tilewright_runtime.limits import MAX_ELEMENTS
 
 # Export assumes at least 2 for any dynamic size, as a convention and not as a need of the model.
 _CONVENTIONAL_MINIMUM = 2
+
+# The built-in min and max would pick one side by the example's sizes.
+_GUARD_NAMES = {
+    "math": math,
+    "torch": torch,
+    "inf": math.inf,
+    "min": lambda *sizes: reduce(torch.sym_min, sizes),
+    "max": lambda *sizes: reduce(torch.sym_max, sizes),
+}
 
 Bounds = tuple[int, int | None]
 
@@ -40,7 +50,7 @@ def declare_symbols(
     named = {node.expr: names[place] for place, node in reversed(dynamic.items()) if place in names}
     fresh = (name for name in map("d{}".format, itertools.count()) if name not in names.values())
     ranges: dict[str, Bounds] = {}
-    declared = set()
+    declared: set[Any] = set()
     for node in dynamic.values():
         for symbol in sorted(node.expr.free_symbols - declared, key=str):
             declared.add(symbol)
@@ -77,7 +87,7 @@ def replay(symbols: Symbols, program: ExportedProgram, arguments: Sequence[torch
         for stem, group in itertools.groupby(names, lambda name: re.sub(r"_\d+$", "", name)):
             scope.setdefault(stem, [scope.get(name) for name in group])  # *args
         for code in program._guards_code:
-            torch._check(eval(code, {"L": scope, "math": math, "torch": torch, "inf": math.inf}))
+            torch._check(eval(code, {"L": scope, **_GUARD_NAMES}))
     for compare, operands, outcome in program.graph_module.meta.get(COMPARISONS, []):
         if all(map(symbols.can_adopt, operands)):
             holds = compare(*map(symbols.adopt, operands))

@@ -45,7 +45,8 @@ def slice(op: Primitive) -> ir.Value:
 
 
 def slice_scatter(op: Primitive) -> ir.Value:
-    target, source = op.inputs
+    # Where IREE fuses an insertion with its producer, unit axes can displace the others.
+    target, source = op.inputs[0], in_memory(op.inputs[1])
     return tensor.InsertSliceOp(source, target, *_window(op, op.indices("lengths"))).result
 
 

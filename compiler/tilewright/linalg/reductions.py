@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.linalg.pointwise import POINTWISE
 from tilewright.linalg.primitive import Primitive, in_memory
-from tilewright.mlir import ir, linalg, tensors
+from tilewright.mlir import ir, linalg, ops, tensors, util
 from tilewright.mlir.contraction import build_contraction
 from tilewright.mlir.structured import Operand, generic, windowed
 
@@ -70,11 +70,21 @@ def scan(op: Primitive) -> ir.Value:
 def scatter(op: Primitive) -> ir.Value:
     """Combines rows into a matrix one after the other, or replaces them if there is no combiner."""
     target, rows, updates = op.inputs
+    if _viewed(updates) == _viewed(target):  # IREE would bind one buffer for both
+        updates = util.OptimizationBarrierOp([updates.type], [updates]).result
     settings = {
         "dimension_map": ir.DenseI64ArrayAttr.get([0]),
         "unique_indices": ir.BoolAttr.get(False),
     }
     return _extension(op, "scatter", [updates, rows], [in_memory(target)], settings)
+
+
+def _viewed(value: ir.Value) -> ir.Value:
+    views = (
+        f"tensor.{name}" for name in ("cast", "collapse_shape", "expand_shape", "extract_slice")
+    )
+    view = ops.producer(value, *views, "flow.tensor.clone")
+    return value if view is None else _viewed(view.operands[0])
 
 
 def _combine(op: Primitive, a: ir.Value, b: ir.Value) -> ir.Value:

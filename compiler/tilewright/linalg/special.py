@@ -114,7 +114,7 @@ def bessel_i0(x: Scalar) -> Scalar:
 
 
 def _incomplete_gammas(a: Scalar, x: Scalar) -> tuple[Scalar, Scalar]:
-    """The regularized lower and upper one: a series left of the peak, a continued fraction right."""
+    """The regularized lower and upper one: a series left of the peak, and a fraction right."""
     is_plain = (a > 0) & (x > 0) & (a < INF) & (x < INF)
     # The terms fall like a Gaussian whose width is the root of a.
     count = where(is_plain, sqrt(a.min(2.0**40)) * 10 + 200, 0).call(math.floor)

@@ -14,7 +14,7 @@ from tilewright.disassembly import elf
 from tilewright.disassembly.instructions import assembly
 from tilewright.link.dispatches import declined_contractions, list_dispatches
 from tilewright.link.lower_kernels import lower_kernels
-from tilewright.link.ownership import borrowed_results, protect_arguments
+from tilewright.link.ownership import borrowed_results, protect_arguments, separate_updates
 from tilewright.link.scalar_code import avoid_wrong_vectors
 from tilewright.mlir import attributes, ir, passmanager
 from tilewright.options import Options
@@ -49,6 +49,7 @@ def link(unit: Unit, output: Path, options: Options) -> None:
         flags = [*_FLAGS, "--compile-from=flow", *lower_kernels(unit.op, Path(folder), options)]
         formed = iree_tools.transform("iree-compile", unit.module, _FORM_DISPATCHES, options)
         protect_arguments(formed.operation)
+        separate_updates(formed.operation)
         avoid_wrong_vectors(formed.operation)
         manifest = Manifest(
             name=unit.name,

@@ -26,6 +26,27 @@ def protect_arguments(module: ir.Operation) -> None:
                     util.OptimizationBarrierOp([value.type], [value])
 
 
+def separate_updates(module: ir.Operation) -> None:
+    """Completes a new part before it is written to a tensor that is also read elsewhere.
+
+    IREE would compute `y[1:] = y[:-1] + 1` straight into y, while it is still reading y.
+    """
+    for op in ops.walk(module, "flow.tensor.update"):
+        if _has_other_readers(op.operands[0]):
+            part = op.opview.update
+            position = list(op.operands).index(part, 1)
+            with ops.before(op):
+                op.operands[position] = util.OptimizationBarrierOp([part.type], [part]).result
+
+
+def _has_other_readers(value: ir.Value) -> bool:
+    if ops.producer(value, "flow.tensor.empty", "flow.tensor.splat"):
+        return False
+    view = ops.producer(value, *_SAME_MEMORY)
+    readers = [op for op in ops.users(value) if op.name != "util.optimization_barrier"]
+    return len(readers) > 1 or (view is not None and _has_other_readers(view.operands[0]))
+
+
 def borrowed_results(module: ir.Operation) -> list[int]:
     """The results that the runtime must copy, since a caller may write to them."""
     entry = ir.SymbolTable(module)[ENTRY].operation

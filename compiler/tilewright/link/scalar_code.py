@@ -1,4 +1,7 @@
-"""Has IREE compile some of its dispatches as plain loops, where its vectorizer would go wrong."""
+"""Has IREE compile the reduction of a constant as plain loops.
+
+Its vectorizer adds a term that is the same in every round only once, so `ones(5).sum()` is 1.
+"""
 
 from tilewright.mlir import ir, ops
 
@@ -6,23 +9,27 @@ _PLAIN_LOOPS = "#iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Def
 
 
 def avoid_wrong_vectors(module: ir.Operation) -> None:
-    """The vectorizer adds a term that is the same in every round once, instead of once a round."""
     for executable in ops.walk(module, "flow.executable"):
-        if any(map(_reduces_a_constant, ops.walk(executable, "linalg.generic"))):
-            use_plain_loops(executable)
+        for function in ops.walk(executable, "func.func"):
+            for op in filter(_reduces_a_constant, ops.walk(function, "linalg.generic")):
+                function.attributes["translation_info"] = ir.Attribute.parse(_PLAIN_LOOPS)
+                _inline_fills(op)
 
 
-def use_plain_loops(executable: ir.Operation) -> None:
-    for function in ops.walk(executable, "func.func"):
-        function.attributes["translation_info"] = ir.Attribute.parse(_PLAIN_LOOPS)
+def _inputs(op: ir.Operation) -> list[tuple[ir.Value, ir.BlockArgument]]:
+    return list(zip(op.opview.inputs, ops.body(op).arguments, strict=False))
 
 
 def _reduces_a_constant(op: ir.Operation) -> bool:
-    if "reduction" not in str(op.attributes["iterator_types"]):
-        return False
-    arguments = list(ops.body(op).arguments)[: len(op.opview.inputs)]
-    varies = [
-        ops.users(argument) and not ops.producer(value, "linalg.fill", "arith.constant")
-        for argument, value in zip(arguments, op.opview.inputs, strict=True)
-    ]
-    return not any(varies)
+    return "reduction" in str(op.attributes["iterator_types"]) and all(
+        not ops.users(argument) or ops.producer(value, "linalg.fill", "arith.constant")
+        for value, argument in _inputs(op)
+    )
+
+
+def _inline_fills(op: ir.Operation) -> None:
+    """Plain loops would fill the whole tensor, on the stack."""
+    for position, (value, argument) in enumerate(_inputs(op)):
+        if fill := ops.producer(value, "linalg.fill"):
+            argument.replace_all_uses_with(fill.operands[0])
+            op.operands[position] = fill.operands[1]

@@ -7,7 +7,7 @@ from tilewright.mlir.locations import source_line
 from tilewright_runtime import CompileError
 
 _MAX_MESSAGE = 300
-_ERROR_LINE = re.compile(r"^(?:(?P<where>.+?:\d+):\d+: )?error: (?P<message>.+)$", re.MULTILINE)
+_ERROR_LINE = re.compile(r"(?m)^(?:(?P<where>.+?:\d+)(?::\d+)?: )?error: (?P<message>.+)$")
 
 
 def compile_error(what: str, error: ir.MLIRError) -> CompileError:

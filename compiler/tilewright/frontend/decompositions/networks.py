@@ -51,11 +51,29 @@ def log_softmax(x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
     return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(x.dtype)
 
 
+@decomposes(aten.logsumexp.default)
+def logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    largest = _largest(x, dims).nan_to_num(math.nan, 0, 0)
+    result = (x - largest).exp().sum(dims, keepdim=True).log() + largest
+    return (result if keepdim else result.squeeze(dims or list(range(x.dim())))).to(x.dtype)
+
+
 def _below_maximum(x: Tensor, dim: int) -> Tensor:
-    """Unlike `amax`, which PyTorch's decomposition uses, this lets a dynamic size be 0."""
-    axes = [dim % x.dim()] if x.dim() else []
-    largest = primitives.reduce(widened(x), axes, "maximum")
-    return widened(x) - (largest.unsqueeze(dim) if axes else largest)
+    return widened(x) - _largest(x, [dim])
+
+
+def _largest(x: Tensor, dims: list[int]) -> Tensor:
+    """Unlike `amax`, which PyTorch's decompositions use, this lets a dynamic size be 0."""
+    axes = [axis for axis in range(x.dim()) if not dims or axis in dims or axis - x.dim() in dims]
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return primitives.reduce(widened(x), axes, "maximum").view(kept)
+
+
+@decomposes(aten.batch_norm)
+def batch_norm(x: Tensor, *settings: Any) -> Tensor:
+    """Without the shortcut for an empty batch, which would leave a guard."""
+    return aten.native_batch_norm(x, *settings[:-1])[0]
 
 
 @decomposes(aten.bilinear)

@@ -183,6 +183,19 @@ def reverse(x: Tensor, axes: Sequence[int]) -> Tensor:
     return primitives.gather(x, picks, x.shape)
 
 
+@decomposes(aten.roll)
+def roll(x: Tensor, shifts: Shape, dims: Sequence[int] = ()) -> Tensor:
+    """Unlike PyTorch's decomposition, this lets a dynamic size be 0."""
+    if not dims or not x.dim():
+        return roll(x.flatten(), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        kept = smaller(-shift % larger(size, 1), size)
+        moved = torch.cat([x.narrow(dim, kept, size - kept), x.narrow(dim, 0, kept)], dim)
+        x = moved.view(x.shape)
+    return x
+
+
 @decomposes(aten.repeat)
 def repeat(x: Tensor, counts: Shape) -> Tensor:
     sizes = [*[1] * (len(counts) - x.dim()), *x.shape]

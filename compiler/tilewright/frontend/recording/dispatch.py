@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from tilewright.frontend.decompositions import find_decomposition
 from tilewright.frontend.recording import primitives
+from tilewright.frontend.recording.symbols import static
 from tilewright.frontend.recording.traced import Traced
 
 
@@ -56,7 +57,11 @@ def _without_effect(func: Any) -> Callable[..., Tensor] | None:
 def _in_place(func: Any, pure: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
     target = kwargs.pop("out") if "out" in kwargs else args[0]
     new = primitives.convert(pure(*args, **kwargs), target.dtype)
-    if torch.Tag.inplace_view in func.tags or target.dim() != new.dim() or target.numel() == 0:
+    if (
+        torch.Tag.inplace_view in func.tags
+        or target.dim() != new.dim()
+        or 0 in map(static, target.shape)
+    ):
         target.assign(new)
         target.base = None
         with torch.utils._python_dispatch._disable_current_modes():

@@ -297,6 +297,11 @@ def _slide(x: Tensor, window: Shape, steps: Shape, dilations: Shape) -> tuple[Te
     return x, slides
 
 
+def _strides(steps: Shape, dilations: Shape) -> dict[str, Any]:
+    """An indexing map needs them static."""
+    return {"steps": [*map(int, steps)], "dilations": [*map(int, dilations)]}
+
+
 def reduce_window(
     x: Tensor, window: Shape, steps: Sequence[int], dilations: Sequence[int], combiner: str
 ) -> Tensor:
@@ -304,8 +309,7 @@ def reduce_window(
     count = len(window)
     x, slides = _slide(x, window, steps, dilations)
     shape = [*x.shape[:-count], *slides]
-    settings = {"steps": [*map(int, steps)], "dilations": [*map(int, dilations)]}
-    settings |= {"combiner": combiner, "window": _indices(window)}
+    settings = _strides(steps, dilations) | {"combiner": combiner, "window": _indices(window)}
     inputs = [x, _scalar(identity(combiner, x.dtype), x.dtype)]
     return _record("prims.reduce_window", inputs, shape, x.dtype, **settings)
 
@@ -319,8 +323,7 @@ def convolve(x: Tensor, filters: Tensor, steps: Sequence[int], dilations: Sequen
     shape = [x.shape[0], *group, features, *slides]
     if _is_empty(x):
         return full(shape, 0, x.dtype)
-    settings = {"steps": [*map(int, steps)], "dilations": [*map(int, dilations)]}
-    return _record("aten.convolution", [x, filters], shape, x.dtype, **settings)
+    return _record("aten.convolution", [x, filters], shape, x.dtype, **_strides(steps, dilations))
 
 
 def contract(lhs: Tensor, rhs: Tensor, equation: str, dtype: torch.dtype) -> Tensor:

@@ -4,7 +4,7 @@ import operator
 import sys
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -19,8 +19,8 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.locations import located
 from tilewright.mlir.scalars import Scalar, integer, where
 
-Size = int | torch.SymInt
-Number = float | torch.SymInt | torch.SymFloat | torch.SymBool
+Size: TypeAlias = int | torch.SymInt
+Number: TypeAlias = float | torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 class Symbols(ShapeEnv):
@@ -86,10 +86,10 @@ class Symbols(ShapeEnv):
         return self._evaluate(expression_of(number))
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:
-        if not orig_expr.free_symbols <= self.names.keys():
-            if self._maybe_evaluate_static(orig_expr) is None:
-                message = located(f"a size that depends on the data does not satisfy {orig_expr}")
-                cf.AssertOp(self._evaluate(orig_expr).value, message)
+        depends_on_data = not orig_expr.free_symbols <= self.names.keys()
+        if depends_on_data and self._maybe_evaluate_static(orig_expr) is None:
+            message = located(f"a size that depends on the data does not satisfy {orig_expr}")
+            cf.AssertOp(self._evaluate(orig_expr).value, message)
         return super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node)
 
     def _evaluate(self, expression: Any) -> Scalar:
@@ -141,7 +141,7 @@ def _rounding(build: Callable[..., ir.Value]) -> Callable[[Scalar], Scalar]:
     return lambda x: _truncate(x.call(build)) if x.is_float else x
 
 
-_OF_FLOATS = {
+_OF_FLOATS: dict[str, Callable[..., Scalar]] = {
     "ToFloat": lambda x: x,
     "IntTrueDiv": operator.truediv,
     "FloatTrueDiv": operator.truediv,
