@@ -36,8 +36,8 @@ sigmoid sign signbit sin sinh sqrt tan tanh trunc nan_to_num expm1"""
 BINARY = """add atan2 copysign div eq floor_divide fmod ge gt hypot le logaddexp lt mul ne nextafter
 pow remainder sub"""
 EXTREMES = "maximum minimum fmax fmin"
-OF_INTEGERS = """add sub mul floor_divide fmod remainder gcd maximum minimum lt ge bitwise_left_shift
-bitwise_right_shift true_divide"""
+OF_INTEGERS = """add sub mul floor_divide fmod remainder gcd maximum minimum lt ge
+bitwise_left_shift bitwise_right_shift true_divide"""
 
 
 def compare(names, *args, rtol=0.0, atol=0.0, zero_signs=True):

@@ -54,9 +54,11 @@ def test_print_ir_after_all_covers_our_passes_and_irees(tilewright):
     outcome = tilewright(f"{NET} -o net.vmfb --print-ir-after-all")
     names = banners(outcome.err)
     assert tuple(name for name in names if name in OWN_PASSES) == OWN_PASSES
-    assert {"convert-torch-to-linalg", "iree-stream-conversion", "iree-convert-to-llvm"} < set(
-        names
-    )
+    assert {
+        "convert-elementwise-to-linalg",
+        "iree-stream-conversion",
+        "iree-convert-to-llvm",
+    } < set(names)
     assert outcome.out == ""
     assert_is_net("net.vmfb")
 

@@ -132,7 +132,7 @@ def test_a_closed_pipe_is_no_error(tmp_path):
 
 def test_opt_names_an_unknown_pass_and_a_missing_target(tilewright):
     Path("empty.mlir").write_text("")
-    assert "ours are lower-contractions" in tilewright("opt empty.mlir --pass x", status=2).err
+    assert "ours are lower-primitives" in tilewright("opt empty.mlir --pass x", status=2).err
     assert "assign-devices" in tilewright("opt empty.mlir --pass tile-contractions", status=2).err
 
 

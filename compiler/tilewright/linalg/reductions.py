@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from tilewright.linalg.pointwise import POINTWISE
-from tilewright.linalg.primitive import Primitive, in_memory
-from tilewright.mlir import ir, linalg, ops, tensors, util
+from tilewright.linalg.primitive import Primitive, in_memory, loop_index, position, read
+from tilewright.mlir import ir, linalg, ops, tensors
 from tilewright.mlir.contraction import build_contraction
+from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Operand, generic, windowed
 
 
@@ -71,12 +72,24 @@ def scatter(op: Primitive) -> ir.Value:
     """Combines rows into a matrix one after the other, or replaces them if there is no combiner."""
     target, rows, updates = op.inputs
     if _viewed(updates) == _viewed(target):  # IREE would bind one buffer for both
-        updates = util.OptimizationBarrierOp([updates.type], [updates]).result
+        updates = _opaque_copy(updates, in_memory(rows))
     settings = {
         "dimension_map": ir.DenseI64ArrayAttr.get([0]),
         "unique_indices": ir.BoolAttr.get(False),
     }
     return _extension(op, "scatter", [updates, rows], [in_memory(target)], settings)
+
+
+def _opaque_copy(updates: ir.Value, rows: ir.Value) -> ir.Value:
+    """IREE removes a plain copy. It cannot know that no row is negative."""
+    source = in_memory(updates)
+
+    def element(row: ir.Value, _old: ir.Value) -> ir.Value:
+        place = position(0) + Scalar(row).min(0)
+        return read(source, [place.to_index().value, loop_index(1)]).value
+
+    copy = tensors.empty(tensors.shape(updates), tensors.element_type(updates))
+    return generic([Operand(rows, (0,))], Operand(copy, (0, 1)), element)
 
 
 def _viewed(value: ir.Value) -> ir.Value:
