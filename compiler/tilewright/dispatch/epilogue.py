@@ -1,6 +1,6 @@
 """Chooses the elementwise operations that run inside a product's kernel."""
 
-from tilewright.mlir import ir, ops, tensors
+from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.structured import Structured, as_elementwise
 from tilewright_runtime.dtypes import DTYPES
 
@@ -65,10 +65,17 @@ def _vectorizable(op: ir.Operation | None) -> Structured | None:
         if element not in DTYPES and (element != "index" or isinstance(value.type, ir.ShapedType)):
             return None
     for inner in ops.operations(elementwise.body)[:-1]:
-        is_arithmetic = inner.name.startswith(("arith.", "math.")) and inner.name not in _UNSAFE
+        is_arithmetic = inner.name.startswith(("arith.", "math.")) and not _may_trap(inner)
         if not is_arithmetic and inner.name != "linalg.index":
             return None
     return elementwise
+
+
+def _may_trap(op: ir.Operation) -> bool:
+    if op.name not in _UNSAFE:
+        return False
+    constant = ops.producer(op.operands[1], "arith.constant")
+    return constant is None or attributes.get(constant, "value") <= 0
 
 
 def _keeps_position(consumer: Structured, values: list[ir.Value], sums: ir.Value) -> bool:

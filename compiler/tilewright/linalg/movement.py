@@ -22,8 +22,9 @@ def iota(op: Primitive) -> ir.Value:
 
 
 def broadcast_in_dim(op: Primitive) -> ir.Value:
-    """`axes` has the result's axis for each of the input's."""
-    return op.tabulate([Operand(op.inputs[0], tuple(op["axes"]))], lambda x: x)
+    """`axes` has the result's axis for each of the input's, or -1 for one that is stretched."""
+    axes = tuple(None if axis < 0 else axis for axis in op["axes"])
+    return op.tabulate([Operand(op.inputs[0], axes)], lambda x: x)
 
 
 def permute(op: Primitive) -> ir.Value:

@@ -56,7 +56,8 @@ def to_index(value: ir.Value) -> Index:
 
 
 def from_index(index: ir.Value) -> ir.Value:
-    number = arith.index_cast(ir.IntegerType.get_signless(64), index)
+    cast = ops.producer(index, "arith.index_cast")
+    number = cast.operands[0] if cast else arith.index_cast(ir.IntegerType.get_signless(64), index)
     return _convert("from_i64", number, ir.Type.parse("!torch.int"))
 
 

@@ -141,19 +141,19 @@ def reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def broadcast(x: Tensor, shape: Shape, axes: Sequence[int]) -> Tensor:
     """`axes` has the result's axis for each of x's, in ascending order."""
-    kept = []
+    followed = []
     for size, axis in zip(x.shape, axes, strict=True):
-        if static(size) != 1 or static(shape[axis]) == 1:
-            is_known = CURRENT.get().symbols.is_known_at_call(size == shape[axis])
-            if is_known and size != shape[axis]:
-                torch._check(size == 1)
-                continue
-            torch._check(size == shape[axis])
-            kept.append(axis)
-    x = reshape(x, [shape[axis] for axis in kept])
-    if len(kept) == len(shape):
+        if static(size) == 1:
+            is_stretched = static(shape[axis]) != 1
+        else:
+            is_equal = size == shape[axis]
+            is_stretched = CURRENT.get().symbols.is_known_at_call(is_equal) and not is_equal
+            torch._check(size == 1 if is_stretched else is_equal)
+        followed.append(-1 if is_stretched else axis)
+    x = Traced(x.value, [1 if axis < 0 else shape[axis] for axis in followed], x.dtype)
+    if followed == list(range(len(shape))):
         return x
-    return _record("prims.broadcast_in_dim", [x], shape, x.dtype, axes=kept)
+    return _record("prims.broadcast_in_dim", [x], shape, x.dtype, axes=followed)
 
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:

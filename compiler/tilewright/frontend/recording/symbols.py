@@ -63,7 +63,7 @@ class Symbols(ShapeEnv):
             (symbol,) = expression.free_symbols
             offset, factor = expression.subs(symbol, 0), expression.coeff(symbol)
             if factor and expression == factor * symbol + offset:
-                self._values[symbol] = (Scalar.of_index(value) - int(offset)) / int(factor)
+                self._values[symbol] = Scalar.of_index((value - int(offset)) // int(factor))
 
     def unknown(self, value: Scalar) -> Number:
         """A number that depends on data."""
