@@ -68,6 +68,7 @@ def test_a_fixed_scalar_is_checked():
         (lambda x: x[1], 2),
         (lambda x: x.squeeze(), 2),
         (lambda x: x * 2 if x.shape[0] > 1 else x, 2),
+        (lambda x: x if x.shape[0] == 1 else x * 2, 2),
     ],
 )
 def test_sizes_zero_and_one_work_or_are_refused(function, least):

@@ -33,8 +33,8 @@ EDGES = [
 UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp exp2
 floor frac i0 isfinite isinf isnan lgamma log log10 log1p log2 neg reciprocal relu round rsqrt
 sigmoid sign signbit sin sinh sqrt tan tanh trunc nan_to_num expm1"""
-BINARY = """add atan2 copysign div eq floor_divide fmod ge gt hypot le logaddexp lt mul ne nextafter
-pow remainder sub"""
+BINARY = """add atan2 copysign div eq floor_divide ge gt hypot le logaddexp lt mul ne nextafter
+pow sub"""
 EXTREMES = "maximum minimum fmax fmin"
 OF_INTEGERS = """add sub mul floor_divide fmod remainder gcd maximum minimum lt ge
 bitwise_left_shift bitwise_right_shift true_divide"""
@@ -79,6 +79,9 @@ def test_functions_of_floats(dtype, rtol):
     compare(UNARY, torch.cat([edges(dtype), spread]), rtol=rtol, atol=tiny)
     pairs = torch.cartesian_prod(edges(dtype), edges(dtype)).T.contiguous()
     compare(BINARY, *pairs, rtol=rtol, atol=tiny)
+    # Where the quotient overflows, eager PyTorch gives NaN in its vectors and the rest elsewhere.
+    quotients = (pairs[0].double() / pairs[1].double()).nan_to_num(0, 0, 0)
+    compare("fmod remainder", *pairs[:, quotients.abs() < 1e38], rtol=rtol, atol=tiny)
     # Which zero eager PyTorch picks depends on the element's place in its vector.
     compare(EXTREMES, *pairs, zero_signs=False)
 

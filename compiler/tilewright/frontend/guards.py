@@ -1,5 +1,6 @@
 """The conditions on the arguments' sizes under which a program is right, as formulas."""
 
+import ast
 import itertools
 import math
 import re
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, TensorArgument
+from torch.fx.experimental.symbolic_shapes import sym_and, sym_or
 from torch.utils._sympy.printers import PythonPrinter
 
 from tilewright.frontend.export import COMPARISONS
@@ -87,11 +89,22 @@ def replay(symbols: Symbols, program: ExportedProgram, arguments: Sequence[torch
         for stem, group in itertools.groupby(names, lambda name: re.sub(r"_\d+$", "", name)):
             scope.setdefault(stem, [scope.get(name) for name in group])  # *args
         for code in program._guards_code:
-            torch._check(eval(code, {"L": scope, **_GUARD_NAMES}))
+            torch._check(_evaluate(ast.parse(code, mode="eval").body, scope))
     for compare, operands, outcome in program.graph_module.meta.get(COMPARISONS, []):
         if all(map(symbols.can_adopt, operands)):
             holds = compare(*map(symbols.adopt, operands))
             torch._check(holds if outcome else torch.sym_not(holds))
+
+
+def _evaluate(node: ast.expr, scope: dict[str, Any]) -> Any:
+    """Python's own `and`, `or` and `not` would guard on whichever part held for the example."""
+    match node:
+        case ast.BoolOp(op=op, values=parts):
+            combine = sym_and if isinstance(op, ast.And) else sym_or
+            return combine(*(_evaluate(part, scope) for part in parts))
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return torch.sym_not(_evaluate(operand, scope))
+    return eval(ast.unparse(node), {"L": scope, **_GUARD_NAMES})
 
 
 def formula(number: Any, symbols: Symbols) -> int | str | None:

@@ -196,6 +196,25 @@ def roll(x: Tensor, shifts: Shape, dims: Sequence[int] = ()) -> Tensor:
     return x
 
 
+def _above_diagonal(x: Tensor) -> Tensor:
+    """Unlike PyTorch's decomposition, this reshapes nothing, so it fuses with its neighbours."""
+    rows, columns = (
+        primitives.broadcast(primitives.iota(x.shape[axis]), x.shape, [x.dim() + axis])
+        for axis in (-2, -1)
+    )
+    return columns - rows
+
+
+@decomposes(aten.tril.default)
+def tril(x: Tensor, diagonal: Size = 0) -> Tensor:
+    return x.masked_fill(_above_diagonal(x) > diagonal, 0)
+
+
+@decomposes(aten.triu.default)
+def triu(x: Tensor, diagonal: Size = 0) -> Tensor:
+    return x.masked_fill(_above_diagonal(x) < diagonal, 0)
+
+
 @decomposes(aten.repeat)
 def repeat(x: Tensor, counts: Shape) -> Tensor:
     sizes = [*[1] * (len(counts) - x.dim()), *x.shape]

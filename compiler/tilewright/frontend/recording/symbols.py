@@ -131,10 +131,10 @@ def _type(is_float: bool) -> ir.Type:
 
 
 def _truncate(x: Scalar) -> Scalar:
-    """In two halves, since IREE's host code cannot convert an f64 to an i64."""
-    high = (x / 2.0**30).to(integer(32))
-    low = (x - high.to(x.type) * 2.0**30).to(integer(32))
-    return high.to(integer(64)) * 2**30 + low.to(integer(64))
+    """IREE's host code cannot convert an f64 to an integer. Adding 2**52 puts it in the bits."""
+    unit = x.like(2.0**52)
+    whole = (abs(x).call(math.floor) + unit).bits - unit.bits
+    return where(x < 0, -whole, whole)
 
 
 def _rounding(build: Callable[..., ir.Value]) -> Callable[[Scalar], Scalar]:
