@@ -37,7 +37,7 @@ def compile(
         kwargs: Its example keyword arguments.
         dynamic_shapes: As for `torch.export`, with an entry for each argument.
         target: `host`, or a name that `tilewright targets` lists.
-        precision: Only "exact" is supported.
+        precision: "exact", or "bf16" to round the inputs of products and convolutions to bf16.
         weights: Only None, which keeps each weight in its own type, is supported.
         tuning: Only None, the default schedules, is supported.
         threads: The most workers that the returned program uses.
@@ -51,7 +51,6 @@ def compile(
         CompileError: The model cannot be compiled.
     """
     for name, value, supported in (
-        ("precision", precision, "exact"),
         ("weights", weights, None),
         ("tuning", tuning, None),
     ):
@@ -59,6 +58,7 @@ def compile(
             raise UsageError(f"{name}={value!r} is not supported; the only value is {supported!r}")
     options = Options(
         target=target,
+        precision=precision,
         print_after_all=print_ir_after_all,
         print_after=(print_ir_after,) if isinstance(print_ir_after, str) else tuple(print_ir_after),
         dump_dir=None if dump_dir is None else Path(dump_dir),

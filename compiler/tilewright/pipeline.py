@@ -16,10 +16,18 @@ from tilewright.options import Options
 from tilewright.passes import PythonPass, Step, UpstreamPass
 from tilewright.simplify.fold_producers import fold_producers
 from tilewright.simplify.fold_result_transposes import fold_result_transposes
+from tilewright.simplify.fold_scales import fold_scales
+from tilewright.simplify.merge_siblings import merge_siblings
 from tilewright.simplify.normalize_contractions import normalize_contractions
+from tilewright.simplify.propagate_layouts import propagate_layouts
+from tilewright.simplify.sink_reshapes import sink_reshapes
+from tilewright.simplify.unfold_windows import unfold_windows
 from tilewright.targets import Target, resolve_target
 from tilewright.tiling.pack_weights import pack_weights
+from tilewright.tiling.round_inputs import round_inputs
+from tilewright.tiling.tile_attention import tile_attention
 from tilewright.tiling.tile_contractions import tile_contractions
+from tilewright.tiling.transform_convolutions import transform_convolutions
 from tilewright.unit import Unit, new_context
 from tilewright_runtime import Error, UsageError
 
@@ -50,19 +58,35 @@ STAGES = (
     Stage(
         "simplify",
         [
+            PythonPass(unfold_windows),
             PythonPass(normalize_contractions),
             # Only a generic op passes the static sizes of one operand on to the others.
             _RESOLVE_SIZES,
             _CANONICALIZE,
+            _CSE,
+            PythonPass(propagate_layouts),
             PythonPass(fold_producers),
             PythonPass(fold_result_transposes),
+            PythonPass(sink_reshapes),
+            # With each bias a single addition, siblings can be merged along with theirs.
+            PythonPass(fold_scales),
+            PythonPass(merge_siblings),
             _RESOLVE_SIZES,
             _CANONICALIZE,
             _CSE,
         ],
     ),
     # From here until the kernels exist, canonicalizing would rewrite the packs that they read.
-    Stage("tiling", [PythonPass(tile_contractions), PythonPass(pack_weights)]),
+    Stage(
+        "tiling",
+        [
+            PythonPass(tile_attention),
+            PythonPass(round_inputs),
+            PythonPass(transform_convolutions),
+            PythonPass(tile_contractions),
+            PythonPass(pack_weights),
+        ],
+    ),
     Stage("dispatch", [PythonPass(form_dispatches)]),
     Stage("kernels", [PythonPass(generate_kernels), _CSE, _CANONICALIZE]),
     Stage("link"),

@@ -1,1 +1,1 @@
-"""The `dispatch` stage: each product and its epilogue become one function."""
+"""The `dispatch` stage: each group of operations that one kernel will run becomes a function."""

@@ -1,49 +1,59 @@
-"""Chooses the elementwise operations that run inside a product's kernel."""
+"""Chooses the elementwise operations that run inside a heavy operation's kernel."""
 
-from tilewright.mlir import attributes, ir, ops, tensors
-from tilewright.mlir.structured import Structured, as_elementwise
-from tilewright_runtime.dtypes import DTYPES
+from collections.abc import Collection, Mapping, Sequence
 
-# The lanes past the edge of a tile hold arbitrary values, on which these could trap or spin.
-_UNSAFE = frozenset(
-    [f"arith.{name}{sign}i" for name in ("div", "rem", "ceildiv") for sign in "su"]
-    + ["arith.floordivsi", "math.ipowi"]
-)
-# A dispatch holds at most 32 buffers and 32 scalars of 64 bits, and the product needs some.
-_MAX_OPERANDS = 16
+from tilewright.dispatch.outline import MAX_OPERANDS, count_operands
+from tilewright.mlir import ir, ops, tensors
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.structured import Axes, Operand, Structured, as_elementwise, as_structured
+from tilewright.mlir.vectorizable import is_costly, is_free, vectorizable
+from tilewright.mlir.views import is_window
 
 
-def choose_epilogue(sums: ir.Value) -> list[ir.Operation]:
-    """The users of `sums` to fuse, and then the producers of their other operands."""
+def choose_epilogue(
+    sums: ir.Value, taken: Collection[ir.Operation], before: Sequence[ir.Operation] = ()
+) -> list[ir.Operation]:
+    """The users of `sums` to fuse, and the producers of what they and those `before` also read."""
     fused: list[ir.Operation] = []
-    values = [sums]
+    known = {sums: tuple(range(sums.type.rank))}
     # Stopping at the first other user lets the whole group run in the place of its last member.
-    while user := _first_user(values, fused):
-        consumer = _vectorizable(user)
-        if consumer is None or not _keeps_position(consumer, values, sums):
+    while user := _first_user(list(known), fused):
+        consumer = None if user in taken else _fusable(user)
+        axes = consumer and follow(consumer, known)
+        if axes is None or count_operands([*before, *fused, user]) > MAX_OPERANDS:
             break
-        if _outer_operands([*fused, user]) > _MAX_OPERANDS:
+        if any(value in known for op in ops.walk(user) for value in op.operands):  # a gather
             break
         fused.append(user)
-        values.append(user.result)
+        known[user.result] = axes
+    while fused and _is_better_later(fused, known):
+        del known[fused.pop().result]
+    fused += before
     for member in fused:  # grows on the way
         for operand in list(member.operands)[:-1]:
-            producer = _vectorizable(ops.producer(operand)) if operand not in values else None
+            producer = _fusable(ops.producer(operand)) if operand not in known else None
             if producer is None or producer.op in fused or producer.op.block != member.block:
                 continue
-            fits = _outer_operands([*fused, producer.op]) <= _MAX_OPERANDS
-            if fits and _is_worth_fusing(producer, fused, sums):
+            fits = count_operands([*fused, producer.op]) <= MAX_OPERANDS
+            if fits and producer.op not in taken and _is_worth_fusing(producer, fused):
                 fused.append(producer.op)
     return fused
 
 
-def scalar_inputs(op: ir.Operation) -> list[ir.Value]:
-    """The scalars that an elementwise op reads from outside, apart from constants."""
-    return [
-        value
-        for value in ops.all_operands(op)
-        if not isinstance(value.type, ir.ShapedType) and not ops.producer(value, "arith.constant")
-    ]
+def follow(op: Structured, known: Mapping[ir.Value, Axes]) -> Axes | None:
+    """The axes of its result, if each element needs the known tensors at one place only."""
+    namings = []
+    for each in op.inputs:
+        if each.value in known:
+            labels = Operand(each.value, known[each.value]).moving
+            namings.append(dict(zip(each.moving, labels, strict=True)))
+    if not namings or any(each != namings[0] for each in namings):
+        return None
+    return tuple(map(namings[0].get, op.init.axes)) if {*namings[0]} == {*op.init.moving} else None
+
+
+def _fusable(op: ir.Operation | None) -> Structured | None:
+    return vectorizable(op) if as_elementwise(op) and not is_window(op) else None
 
 
 def _first_user(values: list[ir.Value], fused: list[ir.Operation]) -> ir.Operation | None:
@@ -56,53 +66,32 @@ def _first_user(values: list[ir.Value], fused: list[ir.Operation]) -> ir.Operati
     return first
 
 
-def _vectorizable(op: ir.Operation | None) -> Structured | None:
-    elementwise = as_elementwise(op)
-    if elementwise is None:
-        return None
-    for value in ops.all_operands(elementwise.op):
-        element = str(tensors.element_type(value))
-        if element not in DTYPES and (element != "index" or isinstance(value.type, ir.ShapedType)):
-            return None
-    for inner in ops.operations(elementwise.body)[:-1]:
-        is_arithmetic = inner.name.startswith(("arith.", "math.")) and not _may_trap(inner)
-        if not is_arithmetic and inner.name != "linalg.index":
-            return None
-    return elementwise
-
-
-def _may_trap(op: ir.Operation) -> bool:
-    if op.name not in _UNSAFE:
-        return False
-    constant = ops.producer(op.operands[1], "arith.constant")
-    return constant is None or attributes.get(constant, "value") <= 0
-
-
-def _keeps_position(consumer: Structured, values: list[ir.Value], sums: ir.Value) -> bool:
-    """Whether each element of the result needs only the group's elements at the same place."""
-    shape = tensors.static_shape(sums)
-    if tensors.static_shape(consumer.op.result) != shape:
-        return False
-    return all(
-        size == 1 or read == written
-        for operand in consumer.inputs
-        if operand.value in values
-        for size, read, written in zip(shape, operand.axes, consumer.init.axes, strict=True)
+def _is_better_later(fused: list[ir.Operation], known: Collection[ir.Value]) -> bool:
+    """Whether the last one only adds a result that a reduction can compute from the others."""
+    last = fused[-1]
+    is_stored = all(
+        any(user not in fused for user in ops.users(value))
+        for value in last.operands
+        if value in known
     )
+    users = [as_structured(user) for user in ops.users(last.result)]
+    return is_stored and all(x and not x.is_elementwise and not as_contraction(x.op) for x in users)
 
 
-def _is_worth_fusing(producer: Structured, fused: list[ir.Operation], sums: ir.Value) -> bool:
-    """Copies are free. Other work moves in if nothing else needs it, and it is not repeated."""
-    if producer.moved_input("arith.extf") is not None:
+def _is_worth_fusing(producer: Structured, fused: list[ir.Operation]) -> bool:
+    """Free work is. Other work moves in if nothing else needs it, and it is not repeated."""
+    if is_free(producer):
         return True
-    if not all(user in fused for user in ops.users(producer.op.result)):
+    users = ops.users(producer.op.result)
+    if not all(each in fused and not _is_shared(each, fused) for each in users):
         return False
-    is_costly = any(op.name.startswith("math.") for op in ops.operations(producer.body))
-    return not is_costly or producer.op.result.type.shape == sums.type.shape
+    sizes = [[n for n in tensors.static_shape(x.result) if n != 1] for x in (producer.op, fused[0])]
+    return not is_costly(producer) or sizes[0] == sizes[1]
 
 
-def _outer_operands(group: list[ir.Operation]) -> int:
-    inner = {op.result for op in group}
-    read = {value for op in group for value in [*list(op.operands)[:-1], *scalar_inputs(op)]}
-    escaping = [value for value in inner if any(user not in group for user in ops.users(value))]
-    return len(read - inner) + len(escaping)
+def _is_shared(op: ir.Operation, fused: list[ir.Operation]) -> bool:
+    """Whether it is free work that others will do again, from the same operands."""
+    structured = as_structured(op)
+    return bool(structured and is_free(structured)) and any(
+        x not in fused for x in ops.users(op.result)
+    )

@@ -1,1 +1,1 @@
-"""The `kernels` stage: one generator of vector code for every contraction and CPU."""
+"""The `kernels` stage: vector code for every dispatch function, on every CPU."""

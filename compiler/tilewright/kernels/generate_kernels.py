@@ -8,50 +8,48 @@ becomes
     %y = flow.dispatch @mmt_dispatch_1_mmt4d_Dx64x32_f32f16[%batch, %m, %n](%a, %w)
 """
 
-from tilewright.dispatch.form_dispatches import KIND
-from tilewright.kernels.executable import call_kernel, define_kernel
-from tilewright.kernels.group import Group, read_group
-from tilewright.kernels.loop_nest import emit_contraction
-from tilewright.mlir import attributes, ops
+from collections.abc import Callable
+
+from tilewright.dispatch.outline import DESCRIPTION, KIND, Kind
+from tilewright.kernels.attention import AttentionKernel
+from tilewright.kernels.contraction import ContractionKernel
+from tilewright.kernels.executable import Executable, Kernel, define_executable
+from tilewright.kernels.sweep import SweepKernel
+from tilewright.kernels.winograd import read_transform
+from tilewright.mlir import attributes, ir, ops
 from tilewright.options import Options
-from tilewright.targets import Target, VectorUnit
-from tilewright.tiling.product import TiledOperand
+from tilewright.targets import Cpu, Target
 from tilewright.unit import Unit
 
-DESCRIPTION = "tilewright.kernel"
+_READERS: dict[str, Callable[[ir.Operation, Cpu], Kernel]] = {
+    Kind.CONTRACTION: ContractionKernel.read,
+    Kind.ATTENTION: AttentionKernel.read,
+    Kind.SWEEP: SweepKernel.read,
+    Kind.WINOGRAD: read_transform,
+}
 
 
 def generate_kernels(unit: Unit, _options: Options) -> None:
-    vectors = Target.of(unit.op).cpu.vectors
-    groups = {
-        ops.symbol_name(op): read_group(op) for op in unit.functions() if KIND in op.attributes
-    }
-    kernels: dict[str, str] = {}
+    cpu = Target.of(unit.op).cpu
+    functions = {ops.symbol_name(op): op for op in unit.functions() if KIND in op.attributes}
+    executables: dict[str, Executable] = {}
     for call in ops.walk(unit.op, "util.call"):
         name = attributes.get(call, "callee")
-        if name not in groups:
+        if name not in functions:
             continue
-        group = groups[name]
-        fingerprint = group.function.get_asm(use_local_scope=True).replace(name, "")
-        if fingerprint not in kernels:
-            kernels[fingerprint] = name
-            _define(name, group, vectors)
+        fingerprint = functions[name].get_asm(use_local_scope=True).replace(name, "")
+        if fingerprint not in executables:
+            executables[fingerprint] = _define(functions[name], cpu)
         with ops.before(call):
-            ops.replace(call, call_kernel(kernels[fingerprint], group, list(call.operands)))
-    for group in groups.values():
-        group.function.erase()
+            ops.replace(call, executables[fingerprint].call(list(call.operands)))
+    for function in functions.values():
+        function.erase()
 
 
-def _define(name: str, group: Group, vectors: VectorUnit) -> None:
-    with ops.before(group.function):
-        kernel = define_kernel(name, group, lambda bound: emit_contraction(group, bound, vectors))
-    product = group.product
-    layouts = [f"lhs {_describe(product.lhs)}", f"rhs {_describe(product.rhs)}"]
-    layouts += [f"result {each.type}, row-major" for each in group.results]
-    schedule = [str(path) for path in product.schedule.paths]
-    attributes.put(kernel, DESCRIPTION, {"layouts": layouts, "schedule": schedule})
-
-
-def _describe(operand: TiledOperand) -> str:
-    layout = "packed at compile time" if operand.source is None else "row-major"
-    return f"{operand.value.type}, {layout}"
+def _define(function: ir.Operation, cpu: Cpu) -> Executable:
+    kernel = _READERS[attributes.get(function, KIND)](function, cpu)
+    with ops.before(function):
+        executable = define_executable(function, kernel)
+    description = attributes.get(function, DESCRIPTION) | {"schedule": kernel.describe()}
+    attributes.put(executable.op, DESCRIPTION, description)
+    return executable

@@ -1,4 +1,4 @@
-"""The contraction kernel: one job's loops, from the batch down to the register tile.
+"""One job of a contraction: its loops, from a block of the result down to the register tile.
 
 for each block of K:
     stage the blocks of the two operands, if the path says so
@@ -9,65 +9,71 @@ for each block of K:
 """
 
 import math
-import sys
 from dataclasses import dataclass
 
-from tilewright.kernels import partition
 from tilewright.kernels.blocks import Block, Span
-from tilewright.kernels.epilogue import fetch_results, finish_tile
-from tilewright.kernels.executable import Bindings, allocate_scratch
-from tilewright.kernels.group import Group
-from tilewright.kernels.layouts import ONE, Dimension, Extent
+from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.layouts import Layout
 from tilewright.kernels.lookahead import Lookahead
 from tilewright.kernels.matrix import Matrix
+from tilewright.kernels.pointers import Pointer
+from tilewright.kernels.points import Point
 from tilewright.kernels.staging import StagingArea
-from tilewright.kernels.tiles import Tile
+from tilewright.kernels.taps import TapTable, Windows
+from tilewright.kernels.tiles import Tile, tile_sizes
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent
 from tilewright.targets import VectorUnit
 from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path
 
 
-def emit_contraction(group: Group, bindings: Bindings, unit: VectorUnit) -> None:
-    paths = group.product.schedule.paths
-    batch, rows, columns = (size.evaluate(bindings.sizes) for size in group.sizes)
-    scratch, base = allocate_scratch(max(sum(_scratch_parts(group, path)) for path in paths))
+@dataclass(frozen=True)
+class Factor:
+    """An operand. Its rows are its share of M or N, and its columns are K."""
 
-    def run(path: Path) -> None:
-        job = partition.current_job(path, (batch, rows, columns))
-        for index in emit.loop(job.batch.start, job.batch.end):
-            _Job(
-                group, bindings, unit, path, scratch, base, index, job.rows, job.columns
-            ).generate()
-
-    by_limit = {path.max_rows or sys.maxsize: path for path in paths}
-    for _ in emit.when(partition.is_job()):
-        emit.specialize(rows, list(by_limit), lambda limit: run(by_limit[limit]))
-
-
-def _is_one_pass(group: Group, path: Path) -> bool:
-    """Whether one block covers K, so that no sums outlive their tile."""
-    return group.depth.static is not None and group.depth.static <= path.kc
-
-
-def _scratch_parts(group: Group, path: Path) -> list[int]:
-    """The f32 elements for the sums and the two staged blocks, each in whole cache lines."""
-    sums = path.mr * path.nr if _is_one_pass(group, path) else path.mc * path.nc
-    staged = [
-        StagingArea.size(rows, path.kc) if access is Access.STAGED else 0
-        for access, rows in ((path.lhs, path.mc), (path.rhs, path.nc))
-    ]
-    return [math.ceil(size / PANEL) * PANEL for size in (sums, *staged)]
+    tensor: ir.Value
+    element: ir.Type
+    layout: Layout
 
 
 @dataclass(frozen=True)
-class _Job:
+class Problem:
+    lhs: Factor
+    products: dict[ir.Value, Factor]
+    """The sums that the epilogue reads, each with its right-hand side."""
+    windows: Windows | None
+    """What the left-hand side is, in a convolution."""
+    epilogue: Epilogue
+    unit: VectorUnit
+
+    @property
+    def depth(self) -> Extent:
+        return self.lhs.layout.columns.extent
+
+    def keeps_sums(self, path: Path) -> bool:
+        """Whether sums outlive their tile."""
+        return len(self.products) > 1 or self.depth.static is None or self.depth.static > path.kc
+
+
+def scratch_parts(problem: Problem, path: Path) -> list[int]:
+    """The f32 elements for the sums and for each operand, each in whole cache lines."""
+    sums = path.mc * path.nc if problem.keeps_sums(path) else path.mr * path.nr
+    lhs, rhs = (
+        StagingArea.size(rows, path.kc) if access is Access.STAGED else 0
+        for access, rows in ((path.lhs, path.mc), (path.rhs, path.nc))
+    )
+    lhs += problem.windows.scratch if problem.windows else 0
+    return [math.ceil(size / PANEL) * PANEL for size in (sums * len(problem.products), lhs, rhs)]
+
+
+@dataclass(frozen=True)
+class Job:
     """One block of one matrix of the result."""
 
-    group: Group
-    bindings: Bindings
-    unit: VectorUnit
+    problem: Problem
     path: Path
+    point: Point
     scratch: ir.Value
     base: Index
     batch: Index
@@ -75,45 +81,56 @@ class _Job:
     columns: Span
 
     def generate(self) -> None:
-        group, kc, sizes = self.group, self.path.kc, self.bindings.sizes
-        lhs, rhs = (
-            Matrix.of(self.bindings.tensors[operand.value], layout, self.batch, sizes)
-            for operand, layout in ((group.product.lhs, group.lhs), (group.product.rhs, group.rhs))
-        )
-        total = group.depth.evaluate(sizes)
-        # An empty K still needs one pass, to store the epilogue of zero.
-        for start, length in emit.blocks(total.max(1), kc):
-            depth = Span(start, length.min(total))
-            is_last = total <= start + kc
-            self._multiply(Block(lhs, self.rows, depth), Block(rhs, self.columns, depth), is_last)
+        problem, kc, table = self.problem, self.path.kc, None
+        if problem.windows:
+            room = Pointer.to(self.scratch).plus(self.base + scratch_parts(problem, self.path)[0])
+            table = TapTable(problem.windows, self.point, room)
+        lhs, total = self._matrix(problem.lhs), problem.depth.evaluate(self.point.bindings.size)
+        for number, factor in enumerate(problem.products.values()):
+            rhs = self._matrix(factor)
+            # An empty K still needs one pass, to store the epilogue of zero.
+            for start, length in emit.blocks(total.max(1), kc):
+                depth = Span(start, length.min(total))
+                blocks = Block(lhs, self.rows, depth), Block(rhs, self.columns, depth)
+                self._multiply(number, *blocks, table, is_last=total <= start + kc)
 
-    def _multiply(self, lhs: Block, rhs: Block, is_last: emit.Condition) -> None:
-        path, depth = self.path, lhs.depth
+    def _matrix(self, factor: Factor) -> Matrix:
+        bindings = self.point.bindings
+        buffer = bindings.buffer(factor.tensor, factor.element)
+        return Matrix.of(buffer, factor.layout, self.batch, bindings.size)
+
+    def _multiply(
+        self, number: int, lhs: Block, rhs: Block, table: TapTable | None, is_last: emit.Condition
+    ) -> None:
+        problem, path, epilogue = self.problem, self.path, self.problem.epilogue
         left, right = self._stage(lhs, rhs)
+        finishes = is_last if number == len(problem.products) - 1 else False
         for row, height in emit.blocks(self.rows.length, path.mr):
+            rows = self.rows.part(row, height)
+            if table:
+                table.fill(self.batch, rows)
             for column, width in emit.blocks(self.columns.length, path.nr):
+                columns = self.columns.part(column, width)
+                sums = {x: self._sums(at, row, column) for at, x in enumerate(problem.products)}
                 tile = Tile(
                     left.part(row, height),
                     right.part(column, width),
-                    self._sums(row, column),
-                    is_first=depth.start.equals(0),
-                    depth_unit=math.gcd(self.group.depth.factor, path.kc),
+                    list(sums.values())[number],
+                    is_first=lhs.depth.start.equals(0),
+                    depth_unit=math.gcd(problem.depth.factor, path.kc),
+                    unit=problem.unit,
                     lookahead=self._lookahead(lhs, rhs, row, column, is_last),
-                    unit=self.unit,
+                    table=table,
                 )
-                rows, columns = self.rows.part(row, height), self.columns.part(column, width)
-                for _ in emit.when(is_last):
-                    fetch_results(self.group, self.bindings, self.batch, rows, columns)
+                for _ in emit.when(finishes):
+                    epilogue.fetch(self.point, rows, columns)
                 self._run(tile)
-                for _ in emit.when(is_last):
-                    lanes = self.unit.lanes
-                    finish_tile(
-                        self.group, self.bindings, self.batch, tile.sums, rows, columns, lanes
-                    )
+                for _ in emit.when(finishes):
+                    epilogue.finish(self.point, sums, rows, columns, problem.unit.lanes)
 
     def _stage(self, lhs: Block, rhs: Block) -> tuple[Block, Block]:
-        path, lanes = self.path, self.unit.lanes
-        sums_size, lhs_size, _ = _scratch_parts(self.group, path)
+        path, lanes = self.path, self.problem.unit.lanes
+        sums_size, lhs_size, _ = scratch_parts(self.problem, path)
         if path.lhs is Access.STAGED:
             area = StagingArea(self.scratch, self.base + sums_size, path.mc, path.kc, lanes)
             across = path.form is Form.OUTER and lhs.matrix.rows.is_contiguous(path.mr)
@@ -137,37 +154,22 @@ class _Job:
             return Lookahead.shared(deeper, nr, row // mr, self.rows.length.ceildiv(mr))
         return None
 
-    def _sums(self, row: Index, column: Index) -> Matrix:
-        mr, nr, start = self.path.mr, self.path.nr, self.base
-        if not _is_one_pass(self.group, self.path):
-            start += row * self.path.nc + column * mr
-        rows, columns = [(Extent(mr), Extent(nr))], [(Extent(nr), ONE)]
-        return Matrix(self.scratch, start, Dimension.over(rows), Dimension.over(columns), {})
+    def _sums(self, number: int, row: Index, column: Index) -> Matrix:
+        path, start = self.path, self.base
+        if self.problem.keeps_sums(path):
+            start += row * path.nc + column * path.mr + number * path.mc * path.nc
+        return Matrix.dense(self.scratch, start, path.mr, path.nr)
 
     def _run(self, tile: Tile) -> None:
-        """Each size that a tile can have at the matrix's edge gets a loop of its own."""
-        path, lanes = self.path, self.unit.lanes
-        _, rows, columns = (size.static for size in self.group.sizes)
-        heights = range(1, path.mr + 1) if rows is None else _tile_sizes(rows, path.mr)
+        path, epilogue = self.path, self.problem.epilogue
+        rows, columns = (self.point.extent(x).static for x in (epilogue.rows, epilogue.columns))
+        heights = tile_sizes(rows, path.mr)
         if path.form is Form.DOT:
             emit.specialize(tile.lhs.rows.length, heights, tile.dot_products)
             return
-        full = path.nr // lanes
+        lanes = self.problem.unit.lanes
         # With a dynamic N the block is staged, and a tile may safely run past its edge.
-        widths = [full] if columns is None else _tile_sizes(math.ceil(columns / lanes), full)
-        used = tile.rhs.rows.length.ceildiv(lanes)
-
-        def of_height(height: int) -> None:
-            emit.specialize(
-                used,
-                widths,
-                lambda width: tile.outer_products(
-                    height, width, height == path.mr and width == full
-                ),
-            )
-
-        emit.specialize(tile.lhs.rows.length, heights, of_height)
-
-
-def _tile_sizes(extent: int, tile: int) -> list[int]:
-    return sorted({min(extent, tile), extent % tile or tile})
+        widths = tile_sizes(
+            math.ceil((path.nr if columns is None else columns) / lanes), path.nr // lanes
+        )
+        tile.outer_products(heights, widths)

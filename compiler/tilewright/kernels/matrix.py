@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.kernels import vectors
-from tilewright.kernels.layouts import Dimension, Layout, Symbol
+from tilewright.kernels.layouts import Layout
 from tilewright.mlir import arith, emit, ir, memref, tensors, vector
 from tilewright.mlir.emit import Index, IndexLike
+from tilewright.mlir.extents import ONE, Extent, Sizes, value_of
 from tilewright.mlir.structured import convert_float
+from tilewright.mlir.views import Dimension
 from tilewright.targets.table import CACHE_LINE
 
 L1, L2 = 3, 2
@@ -26,11 +28,22 @@ class Run:
     """None is all of them."""
     skip: int = 0
     """A part of the start that is known now, and so can be a displacement in the instruction."""
+    guard: ir.Value | None = None
+    """A mask that rules out more lanes."""
+
+    @property
+    def is_masked(self) -> bool:
+        return self.valid is not None or self.guard is not None
 
     def mask(self) -> ir.Value:
-        return vectors.first_lanes(
-            Index(self.width) if self.valid is None else self.valid, self.width
-        )
+        if self.guard is not None and self.valid is None:
+            return self.guard
+        count = Index(self.width) if self.valid is None else self.valid
+        first = vectors.first_lanes(count, self.width)
+        return first if self.guard is None else arith.andi(first, self.guard)
+
+    def where(self, mask: ir.Value) -> Run:
+        return replace(self, guard=mask if self.guard is None else arith.andi(self.guard, mask))
 
 
 def runs(start: Index, length: Index, width: int, ragged: bool) -> Iterator[Run]:
@@ -50,12 +63,17 @@ class Matrix:
     base: Index
     rows: Dimension
     columns: Dimension
-    sizes: Mapping[Symbol, Index]
+    sizes: Sizes = value_of
 
     @staticmethod
-    def of(buffer: ir.Value, layout: Layout, batch: Index, sizes: Mapping[Symbol, Index]) -> Matrix:
-        base = _offset(layout.batch, batch, 0, sizes)
+    def of(buffer: ir.Value, layout: Layout, batch: Index, sizes: Sizes) -> Matrix:
+        base = total(layout.offsets, sizes) + offset(layout.batch, batch, sizes)
         return Matrix(buffer, base, layout.rows, layout.columns, sizes)
+
+    @staticmethod
+    def dense(buffer: ir.Value, base: Index, rows: int, columns: int) -> Matrix:
+        down, across = (Extent(rows), Extent(columns)), (Extent(columns), ONE)
+        return Matrix(buffer, base, Dimension((down,)), Dimension((across,)))
 
     @property
     def element(self) -> ir.Type:
@@ -75,84 +93,119 @@ class Matrix:
         return not self.columns.is_tiled and self.columns.extent.factor % width != 0
 
     def row(self, index: IndexLike, skip: int = 0) -> Row:
-        return Row(self, self.base + _offset(self.rows, Index(index), skip, self.sizes))
+        base = self.base + offset(self.rows, Index(index), self.sizes, skip)
+        return Row(self.buffer, base, self.columns, self.sizes)
+
+    def corner(self, row: IndexLike, column: IndexLike) -> Matrix:
+        """The part that starts there."""
+        return replace(self, base=self.row(row).address(column))
 
 
 @dataclass(frozen=True)
 class Row:
     """A row whose address is already computed."""
 
-    matrix: Matrix
+    buffer: ir.Value
     base: Index
+    columns: Dimension
+    sizes: Sizes
+    scattered: ir.Value | None = None
+    """A vector that is added to the addresses of the lanes."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.columns.is_constant and self.scattered is None
+
+    def is_contiguous(self, width: int) -> bool:
+        return self.columns.is_contiguous(width) and self.scattered is None
 
     def address(self, column: IndexLike, skip: int = 0) -> Index:
-        return self.base + _offset(self.matrix.columns, Index(column), skip, self.matrix.sizes)
+        return self.base + offset(self.columns, Index(column), self.sizes, skip)
 
     def addresses(self, run: Run) -> ir.Value:
         """A vector with the address of each lane."""
-        matrix = self.matrix
-
-        def splat(index: Index) -> ir.Value:
-            return vectors.splat(index.value, run.width)
-
-        steps = vector.step(vectors.vector_of(run.width, ir.IndexType.get()))
-        rest, total = arith.addi(splat(run.start + run.skip), steps), splat(self.base)
-        for position, (size, stride) in reversed(list(enumerate(matrix.columns.axes))):
-            coordinate = rest
-            if position:
-                divisor = splat(size.evaluate(matrix.sizes))
-                coordinate, rest = arith.remui(rest, divisor), arith.divui(rest, divisor)
-            total = arith.addi(total, arith.muli(coordinate, splat(stride.evaluate(matrix.sizes))))
-        return total
+        return arith.addi(vectors.splat(self.base.value, run.width), self._offsets(run))
 
     def scalar(self, column: IndexLike, skip: int = 0) -> ir.Value:
-        return memref.load(self.matrix.buffer, [self.address(column, skip).value])
+        return memref.load(self.buffer, [self.address(column, skip).value])
 
     def load(self, run: Run) -> ir.Value:
         """Lanes that are not valid hold zero."""
-        buffer, columns = self.matrix.buffer, self.matrix.columns
-        result = vectors.vector_of(run.width, self.matrix.element)
-        zeros = vectors.zeros(run.width, self.matrix.element)
-        if columns.is_constant:
+        element = self.buffer.type.element_type
+        result, zeros = vectors.vector_of(run.width, element), vectors.zeros(run.width, element)
+        if self.is_constant:
             repeated = vectors.splat(self.scalar(0), run.width)
-            return repeated if run.valid is None else arith.select(run.mask(), repeated, zeros)
-        if not columns.is_contiguous(run.width):
-            origin = [Index(0).value]
-            return vector.gather(result, buffer, origin, self.addresses(run), run.mask(), zeros)
+            return arith.select(run.mask(), repeated, zeros) if run.is_masked else repeated
+        if not self.is_contiguous(run.width):
+            base, offsets = self._apart(run)
+            return vector.gather(result, self.buffer, [base.value], offsets, run.mask(), zeros)
         address = [self.address(run.start, run.skip).value]
-        if run.valid is None:
-            return vector.load(result, buffer, address)
-        return vector.maskedload(result, buffer, address, run.mask(), zeros)
+        if run.is_masked:
+            return vector.maskedload(result, self.buffer, address, run.mask(), zeros)
+        return vector.load(result, self.buffer, address)
 
     def load_f32(self, run: Run) -> ir.Value:
         return convert_float(self.load(run), ir.F32Type.get())
 
     def prefetch(self, run: Run, lines: int = 0, level: int = L1) -> None:
         """Asks for what lies `lines` cache lines past the run, which may lie outside the buffer."""
-        address = self.address(run.start, run.skip) + lines * self.matrix.line
-        memref.prefetch(self.matrix.buffer, [address.value], False, level, True)
+        line = CACHE_LINE // tensors.byte_width(self.buffer.type.element_type)
+        address = self.address(run.start, run.skip) + lines * line
+        memref.prefetch(self.buffer, [address.value], False, level, True)
 
     def store(self, run: Run, value: ir.Value) -> None:
-        buffer, columns = self.matrix.buffer, self.matrix.columns
-        if not columns.is_contiguous(run.width):
-            vector.scatter(None, buffer, [Index(0).value], self.addresses(run), run.mask(), value)
+        if not self.is_contiguous(run.width):
+            base, offsets = self._apart(run)
+            vector.scatter(None, self.buffer, [base.value], offsets, run.mask(), value)
             return
         address = [self.address(run.start, run.skip).value]
-        if run.valid is None:
-            vector.store(value, buffer, address)
+        if run.is_masked:
+            vector.maskedstore(self.buffer, address, run.mask(), value)
         else:
-            vector.maskedstore(buffer, address, run.mask(), value)
+            vector.store(value, self.buffer, address)
+
+    def _apart(self, run: Run) -> tuple[Index, ir.Value]:
+        """An address and the lanes' offsets from it, which do not change from run to run."""
+        if self.columns.stride is None:
+            return self.base, self._offsets(run)
+        return self.address(run.start, run.skip), self._offsets(Run(Index(0), run.width))
+
+    def _offsets(self, run: Run) -> ir.Value:
+        steps = vector.step(vectors.vector_of(run.width, ir.IndexType.get()))
+        indices = arith.addi(vectors.splat((run.start + run.skip).value, run.width), steps)
+        own = lane_offsets(self.columns, indices, self.sizes)
+        return own if self.scattered is None else arith.addi(own, self.scattered)
 
 
-def _offset(dimension: Dimension, index: Index, skip: int, sizes: Mapping[Symbol, Index]) -> Index:
+def total(extents: Iterable[Extent], sizes: Sizes) -> Index:
+    return sum((each.evaluate(sizes) for each in extents), Index(0))
+
+
+def offset(dimension: Dimension, index: Index, sizes: Sizes, skip: int = 0) -> Index:
     """The offset of `index + skip`. With a skip, `index` must start a tile if there are tiles."""
     if skip and (dimension.is_tiled or len(dimension.axes) == 1):
-        return _offset(dimension, index, 0, sizes) + _offset(dimension, Index(skip), 0, sizes)
-    index, total = index + skip, Index(0)
+        return offset(dimension, index, sizes) + offset(dimension, Index(skip), sizes)
+    index, result = index + skip, Index(0)
     for position, (size, stride) in reversed(list(enumerate(dimension.axes))):
         coordinate = index
         if position:
             divisor = size.evaluate(sizes)
             coordinate, index = index % divisor, index // divisor
-        total += coordinate * stride.evaluate(sizes)
-    return total
+        result += coordinate * stride.evaluate(sizes)
+    return result
+
+
+def lane_offsets(dimension: Dimension, indices: ir.Value, sizes: Sizes) -> ir.Value:
+    """`offset` for a vector of indices."""
+
+    def splat(extent: Extent) -> ir.Value:
+        return vectors.splat(extent.evaluate(sizes).value, indices.type.shape[0])
+
+    rest, result = indices, splat(Extent(0))
+    for position, (size, stride) in reversed(list(enumerate(dimension.axes))):
+        coordinate = rest
+        if position:
+            rest = vectors.divide(coordinate, size.evaluate(sizes))
+            coordinate = arith.subi(coordinate, arith.muli(rest, splat(size)))
+        result = arith.addi(result, arith.muli(coordinate, splat(stride)))
+    return result

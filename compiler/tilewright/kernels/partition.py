@@ -1,16 +1,15 @@
-"""Divides a contraction into jobs, at run time and for the workers that the device really has.
+"""Divides a kernel's work into jobs, at run time and for the workers that the device really has.
 
-The workgroup count is the number of parts along N, M and the batch. A job finds its share from
+The workgroup count is the number of parts along the columns, the rows and the batch. A job finds its share from
 that count alone, so the host and the kernel cannot disagree.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 from tilewright.kernels.blocks import Span
 from tilewright.mlir import emit, hal
 from tilewright.mlir.emit import Index
-from tilewright.tiling.schedule import Access, Path, Schedule
+from tilewright.tiling.schedule import JOBS_PER_WORKER, Access, Path, Schedule
 
 # An IREE worker claims eight workgroups at a time, which would leave the others idle at the end.
 # So only every eighth workgroup is a job, and the rest return at once.
@@ -21,11 +20,24 @@ _TILES_PER_BLOCK = 8
 _BATCH_JOBS_PER_WORKER = 64
 _MAX_BATCH_JOBS = 0xFFFF
 
-Sizes = tuple[Index, Index, Index]
-"""Batch, M and N."""
+
+def count_shares(
+    sizes: Sequence[Index], tiles: Sequence[int], workers: Index, worthwhile: Index
+) -> list[Index]:
+    """Splits the batch first and the columns last, into no more jobs than are worthwhile."""
+    wanted = emit.select(workers <= 1, 1, (workers * JOBS_PER_WORKER).min(worthwhile).max(1))
+    # A multiple of the workers, so that they finish together.
+    wanted = emit.select(wanted < workers, wanted, wanted - wanted % workers).min(_MAX_BATCH_JOBS)
+    counts = []
+    for size, tile in zip(sizes, tiles, strict=True):
+        counts.append(size.ceildiv(tile).min(wanted))
+        wanted = wanted.ceildiv(counts[-1].max(1))
+    along_batch, along_rows, along_columns = counts
+    return [along_columns * _SPACING, along_rows, along_batch]
 
 
-def count_workgroups(schedule: Schedule, sizes: Sizes, workers: Index) -> list[Index]:
+def count_blocks(schedule: Schedule, sizes: Sequence[Index], workers: Index) -> list[Index]:
+    """For a contraction, whose jobs must also fit its schedule's blocks."""
     batch, rows, columns = sizes
 
     def of_path(field: Callable[[Path], int]) -> Index:
@@ -61,24 +73,16 @@ def is_job() -> emit.Condition:
     return (Index(hal.interface_workgroup_id(0)) % _SPACING).equals(0)
 
 
-@dataclass(frozen=True)
-class Job:
-    batch: Span
-    rows: Span
-    columns: Span
+def current_job(sizes: Sequence[Index], tiles: Sequence[int]) -> list[Span]:
+    """Its part of the batch, the rows and the columns: whole tiles, shared out evenly."""
 
-
-def current_job(path: Path, sizes: Sizes) -> Job:
-    """Whole tiles, shared out as evenly as they can be."""
-
-    def share(axis: int, extent: Index, tile: int, spacing: int = 1) -> Span:
-        tiles = extent.ceildiv(tile)
-        if tiles.static == 1:
+    def share(axis: int, extent: Index, tile: int, spacing: int) -> Span:
+        count = extent.ceildiv(tile)
+        if count.static == 1:
             return Span(Index(0), extent)
         part = Index(hal.interface_workgroup_id(axis)) // spacing
         parts = Index(hal.interface_workgroup_count(axis)) // spacing
-        start, end = (each * tiles // parts * tile for each in (part, part + 1))
+        start, end = (each * count // parts * tile for each in (part, part + 1))
         return Span(start, end.min(extent) - start)
 
-    batch, rows, columns = sizes
-    return Job(share(2, batch, 1), share(1, rows, path.mr), share(0, columns, path.nr, _SPACING))
+    return list(map(share, (2, 1, 0), sizes, tiles, (1, 1, _SPACING)))

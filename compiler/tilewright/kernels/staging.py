@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from tilewright.kernels import vectors
 from tilewright.kernels.blocks import Block, Span
-from tilewright.kernels.layouts import ONE, Dimension, Extent, Layout
+from tilewright.kernels.layouts import Layout
 from tilewright.kernels.matrix import Matrix, Run, runs
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent
 from tilewright.tiling.schedule import PANEL
 
 # Prefetch distances that keep a few dozen cache lines under way: in steps along one packed panel,
@@ -35,9 +36,7 @@ class StagingArea:
 
     def as_rows(self, block: Block) -> Block:
         """Copies the block so that each row is contiguous along K."""
-        rows = Dimension.over([(Extent(self.rows), Extent(_row_stride(self.depth)))])
-        columns = Dimension.over([(Extent(self.depth), ONE)])
-        staged = Matrix(self.scratch, self.base, rows, columns, {})
+        staged = Matrix.dense(self.scratch, self.base, self.rows, _row_stride(self.depth))
         source, depth = block.matrix, block.depth
         for row in emit.loop(0, block.rows.length):
             reader, writer = source.row(block.rows.start + row), staged.row(row)
@@ -48,7 +47,7 @@ class StagingArea:
     def as_panels(self, block: Block, width: int) -> Block:
         """Copies the block so that the `width` rows of a tile are neighbours at each step of K."""
         layout = Layout.panels(Extent(self.rows // width), Extent(self.depth), width)
-        staged = Matrix(self.scratch, self.base, layout.rows, layout.columns, {})
+        staged = Matrix(self.scratch, self.base, layout.rows, layout.columns)
         source = block.matrix
         if width % self.lanes:
             _copy(block, staged, width)

@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.kernels import vectors
-from tilewright.kernels.blocks import Block
+from tilewright.kernels.blocks import Block, Span
 from tilewright.kernels.lookahead import Lookahead
 from tilewright.kernels.matrix import Matrix, Row, Run
+from tilewright.kernels.pointers import Pointer
+from tilewright.kernels.taps import TapTable
 from tilewright.mlir import arith, emit, ir, vector
 from tilewright.mlir.emit import Index
+from tilewright.mlir.structured import convert_float
 from tilewright.targets import VectorUnit
 
 # Steps in a round of the outer-product loop. Two steps use up a cache line of 16-bit weights;
@@ -26,6 +29,26 @@ _PANEL_LINES_AHEAD, _ROW_LINES_AHEAD = 16, 8
 _MAX_DOT_COLUMNS = 8
 
 
+def tile_sizes(extent: int | None, tile: int) -> list[int]:
+    """The sizes that tiles can have, with those at the edge."""
+    if extent is None:
+        return list(range(1, tile + 1))
+    return sorted({min(extent, tile), extent % tile or tile})
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """A part of K along which each row of the left-hand side has one stride."""
+
+    rows: Sequence[Row | Pointer]
+    span: Span
+    """Its place in those rows."""
+    first: Index
+    """Its place in the block."""
+    unit: int
+    """A known divisor of its length."""
+
+
 @dataclass(frozen=True)
 class Tile:
     """One tile's operands for one block of K, and the place of its sums in the scratch."""
@@ -37,44 +60,89 @@ class Tile:
     """Whether this block of K starts the sums, as opposed to adding to them."""
     depth_unit: int
     """A known divisor of the block's depth."""
-    lookahead: Lookahead | None
     unit: VectorUnit
+    lookahead: Lookahead | None = None
+    table: TapTable | None = None
+    """Filled for the tile's rows, if the left-hand side is read through one."""
 
-    def outer_products(self, height: int, width: int, is_full: bool) -> None:
-        """`height` rows by `width` vectors."""
-        lanes, lhs, rhs = self.unit.lanes, self.lhs, self.rhs
-        rows = [lhs.matrix.row(lhs.rows.start, skip) for skip in range(height)]
-        columns = [Run(rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
+    def outer_products(self, heights: Sequence[int], widths: Sequence[int]) -> None:
+        """Each size that the tile can have, in rows and in vectors, gets a loop of its own."""
+        used = self.rhs.rows.length.ceildiv(self.unit.lanes)
+
+        def of_size(height: int, width: int) -> None:
+            is_full = (height, width) == (heights[-1], widths[-1])
+            self._outer_products(
+                height, width, _UNROLL_FULL if is_full or height == 1 else _UNROLL_EDGE
+            )
+
+        def of_height(height: int) -> None:
+            emit.specialize(used, widths, lambda width: of_size(height, width))
+
+        emit.specialize(self.lhs.rows.length, heights, of_height)
+
+    def _outer_products(self, height: int, width: int, unroll: int) -> None:
+        lanes, lhs, table = self.unit.lanes, self.lhs, self.table
+        columns = [Run(self.rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
         places = [(i, Run(Index(j * lanes), lanes)) for i in range(height) for j in range(width)]
-        unroll = _UNROLL_FULL if is_full or height == 1 else _UNROLL_EDGE
+        self._fetch_sums(places)
+        sums = self._zeros(len(places))
+        if table is None:
+            rows = [lhs.matrix.row(lhs.rows.start, skip) for skip in range(height)]
+            stretch = _Stretch(rows, lhs.depth, Index(0), self.depth_unit)
+            self._commit(places, self._walk(stretch, columns, unroll, sums))
+            return
+        element = lhs.matrix.element
+        run = table.windows.run // (2 if self._has_pairs else 1)
+
+        def tap(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
+            number = (lhs.depth.start + k) // run
+            taps = [table.tap(number, row, element) for row in range(height)]
+            return self._walk(
+                _Stretch(taps, Span(Index(0), Index(run)), k, run), columns, unroll, sums
+            )
+
+        self._commit(places, emit.accumulate(0, lhs.depth.length, run, sums, tap))
+
+    def _walk(
+        self, stretch: _Stretch, columns: Sequence[Run], unroll: int, sums: list[ir.Value]
+    ) -> list[ir.Value]:
+        lanes, rhs, depth = self.unit.lanes, self.rhs, stretch.span.length
 
         def step(k: Index, sums: list[ir.Value], skip: int = 0) -> list[ir.Value]:
-            reader = rhs.matrix.transposed.row(rhs.depth.start + k, skip)
-            self._fetch_panels(k, skip, columns)
+            reader = rhs.matrix.transposed.row(rhs.depth.start + stretch.first + k, skip)
+            self._fetch_panels(stretch.first + k, skip, columns)
             loaded: list[ir.Value] = []
             updated: list[ir.Value] = []
-            for row in rows:
-                factor = vectors.splat(row.scalar(lhs.depth.start + k, skip), lanes)
+            for row in stretch.rows:
+                factor = vectors.splat(self._widen(row.scalar(stretch.span.start + k, skip)), lanes)
                 for j, run in enumerate(columns):
                     if j == len(loaded):  # at its first use, so that one row needs one register
-                        loaded.append(reader.load_f32(run))
-                    updated.append(vector.fma(factor, loaded[j], sums[len(updated)]))
+                        loaded.append(self._widen(reader.load(run)))
+                    updated.append(self._multiply_add(factor, loaded[j], sums[len(updated)]))
             return updated
 
         def round_(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
             if self.lookahead:
-                self.lookahead.fetch(k, unroll)
+                self.lookahead.fetch(stretch.first + k, unroll)
             for skip in range(unroll):
                 sums = step(k, sums, skip)
             return sums
 
-        self._fetch_sums(places)
-        depth = lhs.depth.length
-        whole = self._whole_part(unroll)
-        sums = emit.accumulate(0, whole, unroll, self._zeros(len(places)), round_)
-        if whole is not depth:
-            sums = emit.accumulate(whole, depth, 1, sums, step)
-        self._commit(places, sums)
+        whole = _whole_part(depth, stretch.unit, unroll)
+        sums = emit.accumulate(0, whole, unroll, sums, round_)
+        return sums if whole is depth else emit.accumulate(whole, depth, 1, sums, step)
+
+    @property
+    def _has_pairs(self) -> bool:
+        return isinstance(self.lhs.matrix.element, ir.IntegerType)
+
+    def _widen(self, value: ir.Value) -> ir.Value:
+        return value if self._has_pairs else convert_float(value, ir.F32Type.get())
+
+    def _multiply_add(self, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
+        if self._has_pairs:
+            return vectors.dot_pairs(self.unit.bf16_dot or "", a, b, sums)
+        return vector.fma(a, b, sums)
 
     def dot_products(self, height: int) -> None:
         """`height` rows by all the tile's columns, a few at a time."""
@@ -99,16 +167,12 @@ class Tile:
                 updated += [vector.fma(factor, each, next(remaining)) for each in loaded]
             return updated
 
-        depth, whole = lhs.depth.length, self._whole_part(lanes)
+        depth = lhs.depth.length
+        whole = _whole_part(depth, self.depth_unit, lanes)
         sums = emit.accumulate(0, whole, lanes, self._zeros(height * len(columns)), step)
         if whole is depth:
             return sums
         return emit.accumulate(whole, depth, lanes, sums, lambda k, s: step(k, s, depth - whole))
-
-    def _whole_part(self, steps: int) -> Index:
-        """The depth rounded down to `steps`: the same object, if it is known to be a multiple."""
-        depth = self.lhs.depth.length
-        return depth if self.depth_unit % steps == 0 else depth - depth % steps
 
     def _zeros(self, count: int) -> list[ir.Value]:
         return [vectors.zeros(self.unit.lanes, ir.F32Type.get())] * count
@@ -135,3 +199,8 @@ class Tile:
                 writer.store(run, arith.addf(value, writer.load(run)) if add else value)
 
         emit.branch(self.is_first, lambda: store(add=False), lambda: store(add=True))
+
+
+def _whole_part(depth: Index, unit: int, steps: int) -> Index:
+    """The depth rounded down to `steps`: the same object, if it is known to be a multiple."""
+    return depth if unit % steps == 0 else depth - depth % steps

@@ -1,9 +1,10 @@
 """Operations on whole registers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.mlir import arith, ir, tensors, vector
 from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import Scalar, integer
 
 
 def vector_of(width: int, element: ir.Type) -> ir.VectorType:
@@ -14,13 +15,64 @@ def splat(scalar: ir.Value, width: int) -> ir.Value:
     return vector.broadcast(vector_of(width, scalar.type), scalar)
 
 
+def like(value: ir.Value, element: ir.Type) -> ir.Type:
+    """The type of a scalar or a vector, with other elements."""
+    is_vector = isinstance(value.type, ir.VectorType)
+    return ir.VectorType.get(value.type.shape, element) if is_vector else element
+
+
+def constant(number: float, model: ir.Value) -> ir.Value:
+    """Of the model's type."""
+    scalar = Scalar.constant(number, tensors.element_type(model)).value
+    return splat(scalar, model.type.shape[0]) if isinstance(model.type, ir.VectorType) else scalar
+
+
+def fold(
+    values: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value], width: int = 0
+) -> ir.Value:
+    """Combines the halves of a vector until `width` lanes are left, or until a scalar is."""
+    while (lanes := values.type.shape[0]) > max(width, 1):
+        halves = (range(start, start + lanes // 2) for start in (0, lanes // 2))
+        values = combine(*(vector.shuffle(values, values, each) for each in halves))
+    return values if width else vector.extract(values, [], [0])
+
+
+def any_lane(mask: ir.Value) -> ir.Value:
+    return vector.reduction(integer(1), vector.CombiningKind.OR, mask)
+
+
+def divide(numbers: ir.Value, divisor: Index) -> ir.Value:
+    """For numbers under 2**31. No CPU divides vectors of integers, but f64 holds these exactly."""
+    f64, words = ir.F64Type.get(), like(numbers, integer(32))
+    narrow = numbers if numbers.type == words else arith.index_cast(words, numbers)
+    if divisor.static is not None:
+        quotient = arith.divui(narrow, constant(max(divisor.static, 1), narrow))
+    else:
+        wide, size = arith.sitofp(like(narrow, f64), narrow), Scalar.of_index(divisor).to(f64)
+        middle = arith.addf(wide, constant(0.5, wide))
+        quotient = arith.fptosi(words, arith.mulf(middle, splat((1 / size).value, words.shape[0])))
+    return quotient if numbers.type == words else arith.index_cast(numbers.type, quotient)
+
+
+def dot_pairs(intrinsic: str, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
+    """Each i32 lane of `a` and `b` holds two bf16. Their two products are added to the sums."""
+    halves = vector_of(2 * a.type.shape[0], ir.BF16Type.get())
+    pairs = [ir.Operation.create("llvm.bitcast", [halves], [each]).result for each in (a, b)]
+    settings = {
+        "intrin": ir.StringAttr.get(intrinsic),
+        "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([3, 0]),
+    }
+    return ir.Operation.create("llvm.call_intrinsic", [sums.type], [sums, *pairs], settings).result
+
+
 def zeros(width: int, element: ir.Type) -> ir.Value:
     return splat(tensors.zero(element), width)
 
 
 def first_lanes(count: Index, width: int) -> ir.Value:
     """A mask. Its comparison is on 32 bits, so that it takes one register and not two."""
-    i32 = ir.IntegerType.get_signless(32)
+    i32 = integer(32)
     lanes = arith.index_castui(
         vector_of(width, i32), vector.step(vector_of(width, ir.IndexType.get()))
     )

@@ -28,7 +28,7 @@ def broadcast_in_dim(op: Primitive) -> ir.Value:
 
 
 def permute(op: Primitive) -> ir.Value:
-    return tensors.transpose(op.inputs[0], op["order"])
+    return tensors.permute(op.inputs[0], op["order"])
 
 
 def view(op: Primitive) -> ir.Value:
@@ -46,8 +46,7 @@ def slice(op: Primitive) -> ir.Value:
 
 
 def slice_scatter(op: Primitive) -> ir.Value:
-    # Where IREE fuses an insertion with its producer, unit axes can displace the others.
-    target, source = op.inputs[0], in_memory(op.inputs[1])
+    target, source = op.inputs
     return tensor.InsertSliceOp(source, target, *_window(op, op.indices("lengths"))).result
 
 
@@ -68,7 +67,4 @@ def gather(op: Primitive) -> ir.Value:
 
 
 def _window(op: Primitive, sizes: list[Index]) -> list[list[ir.Value] | list[int]]:
-    parts = op.indices("offsets"), sizes, op.indices("steps")
-    dynamic = ir.ShapedType.get_dynamic_size()
-    statics = [[dynamic if each.static is None else each.static for each in part] for part in parts]
-    return [*map(tensors.dynamic_sizes, parts), *statics]
+    return tensors.window(op.indices("offsets"), sizes, op.indices("steps"))

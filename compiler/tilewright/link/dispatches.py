@@ -1,6 +1,6 @@
 """Lists a program's dispatches once IREE has formed its own, and says why those are not ours."""
 
-from tilewright.kernels.generate_kernels import DESCRIPTION
+from tilewright.dispatch.outline import DESCRIPTION
 from tilewright.mlir import attributes, ir, linalg, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.locations import source_line

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tilewright import iree_tools, weights
+from tilewright.constants import LAYOUT
 from tilewright.devices.assign_devices import target_info
 from tilewright.disassembly import elf
 from tilewright.disassembly.instructions import assembly
@@ -18,7 +19,6 @@ from tilewright.link.ownership import borrowed_results, protect_arguments, separ
 from tilewright.link.scalar_code import avoid_wrong_vectors
 from tilewright.mlir import attributes, ir, passmanager
 from tilewright.options import Options
-from tilewright.tiling.pack_weights import LAYOUT
 from tilewright.unit import Unit
 from tilewright_runtime.artifact import Artifact, add_manifest
 from tilewright_runtime.files import replacing

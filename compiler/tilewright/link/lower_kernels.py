@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tilewright import iree_tools
 from tilewright.devices.assign_devices import copy_devices
-from tilewright.kernels.generate_kernels import DESCRIPTION
+from tilewright.dispatch.outline import DESCRIPTION
 from tilewright.mlir import attributes, func, ir, ops
 from tilewright.options import Options
 
@@ -23,7 +23,8 @@ _PIPELINE = (
 
 def lower_kernels(module: ir.Operation, folder: Path, options: Options) -> list[str]:
     """Moves the kernels' code from `module` to files, and returns the flags that bring it back."""
-    kernels = [op for op in ops.operations(ops.body(module)) if DESCRIPTION in op.attributes]
+    sources = [op for op in ops.operations(ops.body(module)) if op.name == "hal.executable.source"]
+    kernels = [op for op in sources if DESCRIPTION in op.attributes]
     if not kernels:
         return []
     apart = ir.Module.create()

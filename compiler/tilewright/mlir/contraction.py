@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tilewright.mlir import arith, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Axes, Operand, as_structured, convert_float, generic
+from tilewright.mlir.views import is_window, viewed
 
 # Each pair is the sum and the product of one kind of number.
 _RINGS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
@@ -30,6 +31,18 @@ class Contraction:
         """Whether it has the form that `normalize-contractions` gives."""
         sums_in_f32 = isinstance(tensors.element_type(self.init.value), ir.F32Type)
         return self.op.name == "linalg.generic" and sums_in_f32 and self.starts_at_zero
+
+    @property
+    def is_convolution(self) -> bool:
+        op = ops.producer(self.lhs.value)
+        while not is_window(op) and (source := viewed(op)):
+            op = ops.producer(source)
+        return is_window(op)
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether it is a convolution in which no two features read the same element."""
+        return set(self.init.moving) <= set(self.lhs.axes) and self.is_convolution
 
     def obstacle(self) -> str | None:
         """Why the kernel generator cannot take this contraction, or None if it can."""

@@ -160,10 +160,42 @@ def accumulate(
     advance: Callable[[Index, list[ir.Value]], list[ir.Value]],
 ) -> list[ir.Value]:
     """A loop that carries values from one round to the next, and returns the last."""
+    first, last = Index(start).static, Index(stop).static
+    if first is not None and last is not None and last - first <= step:
+        return advance(Index(first), list(initial)) if first < last else list(initial)
     op = scf.ForOp(Index(start).value, Index(stop).value, Index(step).value, list(initial))
     with ir.InsertionPoint(op.body):
         scf.YieldOp(advance(Index(op.induction_variable), list(op.inner_iter_args)))
     return list(op.results)
+
+
+def through_last(count: Index, holds: Callable[[Index], Condition]) -> Index:
+    """Searches from the end: one more than the last index for which something holds, or 0."""
+    index, truth = ir.IndexType.get(), ir.IntegerType.get_signless(1)
+    op = scf.WhileOp([index], [count.value])
+    with ir.InsertionPoint(test := op.before.blocks.append(index)):
+        end = Index(test.arguments[0])
+        fails = choose(
+            Index(0) < end, lambda: negate(holds(end - 1)), lambda: arith.constant(truth, 0), truth
+        )
+        scf.ConditionOp(fails, [end.value])
+    with ir.InsertionPoint(step := op.after.blocks.append(index)):
+        scf.YieldOp([(Index(step.arguments[0]) - 1).value])
+    return Index(op.result)
+
+
+def choose(
+    condition: ir.Value,
+    then: Callable[[], ir.Value],
+    otherwise: Callable[[], ir.Value],
+    of: ir.Type,
+) -> ir.Value:
+    """Unlike `select`, this runs only one of the arms."""
+    op = scf.IfOp(condition, [of], has_else=True)
+    for block, arm in ((op.then_block, then), (op.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            scf.YieldOp([arm()])
+    return op.result
 
 
 def when(condition: Condition) -> Iterator[None]:

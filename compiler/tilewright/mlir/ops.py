@@ -1,12 +1,13 @@
 """Walking, querying and erasing operations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 
 from tilewright.mlir import ir
 
 _PURE_DIALECTS = ("affine.", "arith.", "math.", "tensor.", "linalg.", "torch_c.")
-_PURE_OPERATIONS = ("util.global.load", "flow.tensor.clone")
+_PURE_OPERATIONS = ("util.global.load", "flow.tensor.clone", "flow.tensor.tie_shape")
 
 
 def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
@@ -20,6 +21,19 @@ def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
 
     root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
     return [op for op in found if op != root.operation]
+
+
+def statements(op: ir.Operation) -> list[ir.Operation]:
+    """Like `walk`, but without the scalar code inside linalg operations."""
+    found = []
+    for inner in (x for region in op.regions for block in region.blocks for x in operations(block)):
+        found += [inner] if inner.name.startswith("linalg.") else [inner, *statements(inner)]
+    return found
+
+
+def last_of(candidates: Iterable[ir.Operation]) -> ir.Operation:
+    """Of operations in one block."""
+    return reduce(lambda a, b: b if a.is_before_in_block(b) else a, candidates)
 
 
 def body(op: ir.Operation) -> ir.Block:
@@ -92,6 +106,11 @@ def replace(op: ir.Operation, values: Sequence[ir.Value]) -> None:
 def erase_unused(root: ir.Operation) -> None:
     """Erases the pure operations that nothing uses. Unlike `canonicalize`, it rewrites nothing."""
     for op in reversed(walk(root)):
-        pure = op.name.startswith(_PURE_DIALECTS) or op.name in _PURE_OPERATIONS
-        if pure and op.results and not any(users(result) for result in op.results):
+        if is_unused(op):
             op.erase()
+
+
+def is_unused(op: ir.Operation) -> bool:
+    if not op.results or any(next(iter(result.uses), None) for result in op.results):
+        return False
+    return op.name.startswith(_PURE_DIALECTS) or op.name in _PURE_OPERATIONS

@@ -1,13 +1,17 @@
 """Linalg operations seen by their structure, whatever their name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from tilewright.mlir import arith, ir, linalg, ops, tensors
+from tilewright.mlir import arith, attributes, ir, linalg, ops, tensors
 from tilewright.mlir.emit import Index
 
-Axes = tuple[int | None, ...]
+Axes = tuple[Any, ...]
 """The loop that indexes each axis of an operand. None is an axis of size 1 that no loop moves."""
+
+Terms = list[dict[int, int]]
+"""For each axis of an operand, the factor of each loop in the sum that indexes it."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,14 @@ class Operand:
     @property
     def loops(self) -> list[int]:
         return [loop for loop in self.axes if loop is not None]
+
+    @property
+    def moving(self) -> list[int]:
+        """The loops of its axes whose size may be other than 1, outermost first."""
+        if not self.axes:
+            return []
+        sizes = zip(self.axes, self.value.type.shape, strict=True)
+        return [loop for loop, size in sizes if loop is not None and size != 1]
 
     def size(self, loop: int) -> Index:
         return tensors.size(self.value, self.axes.index(loop))
@@ -48,6 +60,26 @@ class Structured:
         """Whether it writes each element of its result once, without reading the old one."""
         old = list(self.body.arguments)[len(self.inputs) :]
         return len(self.init.loops) == self.loop_count and not any(map(ops.users, old))
+
+    @property
+    def reduced(self) -> list[int]:
+        """The loops that the result lacks, in the order in which the inputs hold them."""
+        held = dict.fromkeys(loop for each in self.inputs for loop in each.loops)
+        return [loop for loop in held if loop not in self.init.axes]
+
+    def holder(self, loop: int) -> Operand:
+        return next(each for each in [self.init, *self.inputs] if loop in each.axes)
+
+    def source(self, scalar: ir.Value) -> Operand | None:
+        """The input of which a value in the body is an element."""
+        arguments = list(self.body.arguments)[: len(self.inputs)]
+        return self.inputs[arguments.index(scalar)] if scalar in arguments else None
+
+    def only_op(self, *names: str) -> ir.Operation | None:
+        """The body's operation, if it has just one, with one of the names."""
+        work = [op for op in ops.operations(self.body)[:-1] if op.name != "arith.constant"]
+        last = ops.producer(self.yielded, *names)
+        return last if last is not None and work == [last] else None
 
     def moved_input(self, *through: str) -> int | None:
         """The input whose elements the body yields, as they are or after one of `through`."""
@@ -82,6 +114,74 @@ def as_elementwise(op: ir.Operation | None) -> Structured | None:
     return structured if structured and structured.is_elementwise else None
 
 
+def as_copy(op: ir.Operation | None) -> tuple[ir.Value, Terms] | None:
+    """For an operation that only moves elements: their tensor, and its index by the result's."""
+    if op is None or len(op.operands) != 2 or len(op.results) != 1:
+        return None
+    if not op.name.startswith("linalg.") or (maps := linalg.get_indexing_maps(op)) is None:
+        return None
+    source, body = op.operands[0], ops.body(op)
+    if ops.terminator(body).operands[0] != body.arguments[0] or not is_tensor(source):
+        return None
+    read, written = (terms_of(each.value) for each in maps)
+    if read is None or written is None or any(list(each.values()) != [1] for each in written):
+        return None
+    axes = {loop: axis for axis, (loop,) in enumerate(written)}
+    followed = [loop for each in read for loop in each]
+    if len(axes) != maps[0].value.n_dims or len(set(followed)) != len(followed):
+        return None
+    return source, [{axes[loop]: step for loop, step in each.items()} for each in read]
+
+
+def terms_of(indexing: ir.AffineMap) -> Terms | None:
+    """None unless each result is a sum of multiples of loops."""
+
+    def terms(expression: ir.AffineExpr) -> dict[int, int]:
+        match expression:
+            case ir.AffineDimExpr():
+                return {expression.position: 1}
+            case ir.AffineConstantExpr() if expression.value == 0:
+                return {}
+            case ir.AffineMulExpr() if isinstance(expression.rhs, ir.AffineConstantExpr):
+                return {k: n * expression.rhs.value for k, n in terms(expression.lhs).items()}
+            case ir.AffineAddExpr() if not terms(expression.lhs).keys() & terms(expression.rhs):
+                return terms(expression.lhs) | terms(expression.rhs)
+        raise ValueError(expression)
+
+    try:
+        return [terms(each) for each in indexing.results]
+    except ValueError:
+        return None
+
+
+def is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
+def splat_of(value: ir.Value) -> ir.Value | None:
+    """The scalar that every element of a tensor is."""
+    op = as_elementwise(ops.producer(value))
+    if op is None:
+        return None
+    if source := op.source(op.yielded):
+        return splat_of(source.value) if is_tensor(source.value) else source.value
+    return None if ops.is_inside(op.yielded, op.op) else op.yielded
+
+
+def is_splat(value: ir.Value) -> bool:
+    return splat_of(value) is not None
+
+
+def number_of(scalar: ir.Value | None) -> float | None:
+    """The value of a constant."""
+    constant = None if scalar is None else ops.producer(scalar, "arith.constant")
+    return (
+        None
+        if constant is None or is_tensor(constant.result)
+        else attributes.get(constant, "value")
+    )
+
+
 def _axes(indexing: ir.AffineMap, value: ir.Value) -> Axes | None:
     axes: list[int | None] = []
     for axis, expression in enumerate(indexing.results):
@@ -94,10 +194,39 @@ def _axes(indexing: ir.AffineMap, value: ir.Value) -> Axes | None:
     return tuple(axes)
 
 
+def rebuild(
+    op: ir.Operation, inputs: Sequence[Operand | ir.Value | None], init: Operand
+) -> ir.Value:
+    """A generic with the body of `op`. An input becomes an operand or a scalar, or None if unread."""
+    operands = [each for each in inputs if isinstance(each, Operand)]
+    loops, body = _loops(operands, init), ops.body(op)
+
+    def compute(*elements: ir.Value) -> ir.Value:
+        remaining = iter(elements)
+        given = [next(remaining) if isinstance(x, Operand) else x for x in [*inputs, init]]
+        mapping = dict(zip(body.arguments, given, strict=False))
+        *work, end = ops.operations(body)
+        for inner in work:
+            if inner.name == "linalg.index":
+                loop = attributes.get(inner, "dim")
+                index = (
+                    linalg.IndexOp(loops.index(loop)).result if loop in loops else Index(0).value
+                )
+                mapping[inner.result] = index
+            else:
+                ops.clone(inner, mapping)
+        return mapping.get(end.operands[0], end.operands[0])
+
+    return generic(operands, init, compute)
+
+
+def _loops(inputs: Sequence[Operand], init: Operand) -> list[Hashable]:
+    return list(dict.fromkeys(loop for operand in [init, *inputs] for loop in operand.loops))
+
+
 def generic(inputs: Sequence[Operand], init: Operand, compute: Callable[..., ir.Value]) -> ir.Value:
     """Builds a `linalg.generic`. Loops that `init` lacks are reductions, and come last."""
-    operands = [*inputs, init]
-    loops = list(dict.fromkeys(loop for operand in [init, *inputs] for loop in operand.loops))
+    operands, loops = [*inputs, init], _loops(inputs, init)
 
     def expression(loop: int | None) -> ir.AffineExpr:
         if loop is None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
 
-from tilewright.mlir import arith, ir, linalg, tensor
+from tilewright.mlir import arith, extents, ir, linalg, tensor
 from tilewright.mlir.attributes import to_attribute
 from tilewright.mlir.emit import Index, IndexLike
 
@@ -24,8 +24,11 @@ def byte_width(element: ir.Type) -> int:
 
 
 def size(value: ir.Value, axis: int) -> Index:
+    """Static if the type says so. It is computed without `value`, which may yet be fused away."""
     static = static_shape(value)[axis]
-    return Index(tensor.dim(value, Index(axis).value) if static is None else static)
+    if static is None:
+        return Index(extents.of_axis(value, axis).evaluate(extents.value_of).value)
+    return Index(static)
 
 
 def shape(value: ir.Value) -> list[Index]:
@@ -66,12 +69,39 @@ def zeros(sizes: Sequence[Index], element: ir.Type) -> ir.Value:
     return linalg.fill(zero(element), outs=[empty(sizes, element)])
 
 
+def window(
+    offsets: Sequence[IndexLike], sizes: Sequence[IndexLike], steps: Sequence[IndexLike]
+) -> list[list[ir.Value] | list[int]]:
+    """The last six arguments of a slice's builder."""
+    parts, dynamic = (offsets, sizes, steps), ir.ShapedType.get_dynamic_size()
+    statics = [[Index(each).static for each in part] for part in parts]
+    return [
+        *map(dynamic_sizes, parts),
+        *([dynamic if n is None else n for n in p] for p in statics),
+    ]
+
+
+def narrow(value: ir.Value, axis: int, start: int, length: IndexLike) -> ir.Value:
+    sizes, offsets = shape(value), [0] * value.type.rank
+    sizes[axis], offsets[axis] = Index(length), start
+    result = tensor_type(sizes, element_type(value))
+    return tensor.ExtractSliceOp(result, value, *window(offsets, sizes, [1] * len(sizes))).result
+
+
 def transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
     """Axis `i` of the result is axis `order[i]` of the value."""
     if list(order) == sorted(order):
         return value
     init = empty([size(value, axis) for axis in order], element_type(value))
     return linalg.transpose(value, outs=[init], permutation=list(order)).result[0]
+
+
+def permute(value: ir.Value, order: Sequence[int]) -> ir.Value:
+    """Like `transpose`, but a reshape if only axes of size 1 move."""
+    moving = [axis for axis in order if value.type.shape[axis] != 1]
+    if moving != sorted(moving):
+        return transpose(value, order)
+    return place_units(value, [value.type.shape[axis] == 1 for axis in order])
 
 
 def merge_axes(value: ir.Value, counts: Sequence[int]) -> ir.Value:
@@ -91,6 +121,15 @@ def split_axes(value: ir.Value, groups: Sequence[Sequence[Index]]) -> ir.Value:
     value = _collapse(value, _runs_with_units(counts))
     sizes = [each for group in groups for each in group]
     return _expand(value, _runs([count for count in counts if count]), sizes)
+
+
+def place_units(value: ir.Value, is_unit: Sequence[bool]) -> ir.Value:
+    """Gives the value axes of size 1 in these places, and in no others."""
+    own = [int(size != 1) for size in static_shape(value)]
+    if own == [not each for each in is_unit]:
+        return value
+    squeezed = _collapse(value, _runs_with_units(own))
+    return merge_axes(squeezed, [int(not each) for each in is_unit])
 
 
 def _runs(counts: Sequence[int]) -> list[list[int]]:

@@ -1,1 +1,1 @@
-"""The `simplify` stage: contractions take their operands as they lie in memory."""
+"""The `simplify` stage: each operation takes its operands as they lie in memory."""

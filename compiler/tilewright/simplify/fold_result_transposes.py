@@ -17,7 +17,7 @@ from tilewright.unit import Unit
 
 def fold_result_transposes(unit: Unit, _options: Options) -> None:
     for contraction in contractions(unit.op):
-        if contraction.obstacle() or not contraction.is_normal:
+        if contraction.obstacle() or not contraction.is_normal or contraction.is_convolution:
             continue
         if found := _only_transpose(contraction):
             transpose, axes = found

@@ -9,7 +9,7 @@ from pathlib import Path
 from tilewright import iree_tools
 from tilewright.mlir import ir
 from tilewright.options import Options
-from tilewright.targets.table import AVX2, AVX512, CPUS, KIB, NEON, Cpu
+from tilewright.targets.table import AVX2, AVX512, AVX512_BF16, CPUS, KIB, NEON, NEON_BF16, Cpu
 from tilewright.targets.target import Target
 from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.cpu import host_architecture
@@ -58,9 +58,9 @@ def _host_cpu(llvm_name: str, features: list[str]) -> Cpu:
     """A virtual machine may hide features and cache, so what is seen overrides the table."""
     architecture = host_architecture()
     if architecture == "aarch64":
-        vectors = NEON
+        vectors = NEON_BF16 if "bf16" in features else NEON
     elif {"avx512f", "avx512bw", "avx512vl"} <= set(features):
-        vectors = AVX512
+        vectors = AVX512_BF16 if "avx512bf16" in features else AVX512
     elif {"avx2", "fma", "f16c"} <= set(features):
         vectors = AVX2
     else:

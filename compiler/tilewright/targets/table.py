@@ -1,9 +1,10 @@
 """The target table. Every tile size is computed from these numbers; see `tiling.heuristics`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 KIB = 1024
 CACHE_LINE = 64
+LINE_OF_F32 = CACHE_LINE // 4
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,8 @@ class VectorUnit:
     lanes: int
     """f32 elements in a register."""
     registers: int
+    bf16_dot: str | None = None
+    """LLVM's intrinsic that adds two products of bf16 to each f32 lane."""
 
     def __post_init__(self) -> None:
         if self.lanes not in (4, 8, 16) or self.registers < 16:
@@ -21,6 +24,8 @@ class VectorUnit:
 AVX512 = VectorUnit("AVX-512", lanes=16, registers=32)
 AVX2 = VectorUnit("AVX2", lanes=8, registers=16)
 NEON = VectorUnit("NEON", lanes=4, registers=32)
+AVX512_BF16 = replace(AVX512, bf16_dot="llvm.x86.avx512bf16.dpbf16ps.512")
+NEON_BF16 = replace(NEON, bf16_dot="llvm.aarch64.neon.bfdot")
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,8 @@ def _amd(vectors: VectorUnit, l2_kib: int) -> Cpu:
     return Cpu("x86_64", vectors, l2_kib * KIB, widening_stalls_fma=False, prefetch_fills_l1=True)
 
 
-def _arm(l2_kib: int) -> Cpu:
-    return Cpu("aarch64", NEON, l2_kib * KIB)
+def _arm(l2_kib: int, vectors: VectorUnit = NEON) -> Cpu:
+    return Cpu("aarch64", vectors, l2_kib * KIB)
 
 
 CPUS = {
@@ -61,23 +66,23 @@ CPUS = {
     "raptorlake": _intel(AVX2, 1280),
     "skylake-avx512": _intel(AVX512, 1024),
     "cascadelake": _intel(AVX512, 1024),
-    "cooperlake": _intel(AVX512, 1024),
+    "cooperlake": _intel(AVX512_BF16, 1024),
     "icelake-client": _intel(AVX512, 512),
     "icelake-server": _intel(AVX512, 1280),
     "tigerlake": _intel(AVX512, 1280),
-    "sapphirerapids": _intel(AVX512, 2048),
-    "emeraldrapids": _intel(AVX512, 2048),
-    "graniterapids": _intel(AVX512, 2048),
+    "sapphirerapids": _intel(AVX512_BF16, 2048),
+    "emeraldrapids": _intel(AVX512_BF16, 2048),
+    "graniterapids": _intel(AVX512_BF16, 2048),
     "znver1": _amd(AVX2, 512),
     "znver2": _amd(AVX2, 512),
     "znver3": _amd(AVX2, 512),
-    "znver4": _amd(AVX512, 1024),
-    "znver5": _amd(AVX512, 1024),
+    "znver4": _amd(AVX512_BF16, 1024),
+    "znver5": _amd(AVX512_BF16, 1024),
     "cortex-a72": _arm(256),
     "cortex-a76": _arm(256),
     "neoverse-n1": _arm(512),
-    "neoverse-n2": _arm(512),
-    "neoverse-v1": _arm(1024),
-    "neoverse-v2": _arm(1024),
+    "neoverse-n2": _arm(512, NEON_BF16),
+    "neoverse-v1": _arm(1024, NEON_BF16),
+    "neoverse-v2": _arm(1024, NEON_BF16),
 }
 """By LLVM's name."""

@@ -38,6 +38,10 @@ _MAX_COLUMNS = 1024
 _NARROW_COLUMNS = 256
 # Hardware prefetchers get going within half a page, and follow a longer row by themselves.
 _SHORT_ROW = 512
+# The elements of a quarter of the smallest L2 cache.
+_SHARED_SUMS = 16 << 10
+# The scores of a tile of queries for this many keys take a quarter of L1.
+_MAX_ATTENTION_BLOCK = 256
 
 
 class Order(Enum):
@@ -53,7 +57,8 @@ class Side:
     extent: int | None
     """M or N, if static."""
     order: Order
-    is_f32: bool
+    is_word: bool
+    """Whether a tile can multiply its elements as they are: f32, or pairs of bf16."""
 
 
 @dataclass(frozen=True)
@@ -62,16 +67,40 @@ class Problem:
     rhs: Side
     depth: int | None
     """K, if static."""
+    run: int | None = None
+    """In a convolution: the part of K that one tap has."""
 
 
 def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
-    paths = _streaming_paths(problem, cpu)
+    paths = [] if problem.run else _streaming_paths(problem, cpu)
     paths += [_few_rows_path(problem, cpu), _many_rows_path(problem, cpu)]
     rows = problem.lhs.extent
     if rows is not None:
         path = next(each for each in paths if each.max_rows is None or rows <= each.max_rows)
         paths = [replace(path, max_rows=None)]
     return Schedule(tuple(_shrink(path, problem) for path in paths))
+
+
+def share_scratch(schedule: Schedule, products: int) -> Schedule:
+    """For a kernel with several products, all of whose sums wait in the scratch."""
+
+    def shared(path: Path) -> Path:
+        rows = _SHARED_SUMS // (products * path.nc) // path.mr * path.mr
+        return replace(path, mc=min(path.mc, max(rows, path.mr)))
+
+    return Schedule(tuple(map(shared, schedule.paths)))
+
+
+def attention_schedule(
+    queries: int | None, keys: int | None, depth: int, width: int, cpu: Cpu
+) -> Schedule:
+    """The queries with their sums, and the keys with their values, get a quarter of L2 each."""
+    mr, nr = register_tile(cpu.vectors, width)
+    rows = min(_MAX_ATTENTION_BLOCK, _scratch(cpu) // (4 * F32_BYTES * (depth + width)))
+    mr = _fit(mr, queries, 1)
+    mc, nc = (_fit(max(1, rows // x) * x, size, x) for x, size in ((mr, queries), (nr, keys)))
+    staged = Access.STAGED
+    return Schedule((Path(Form.OUTER, staged, staged, mr, nr, mc, nc, _fit(depth, depth, PANEL)),))
 
 
 def register_tile(vectors: VectorUnit, columns: int | None) -> tuple[int, int]:
@@ -143,7 +172,7 @@ def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
     # The block and the partial sums get 3/8 of the scratch each, which leaves the cache room for
     # the rows that pass through. A staged left-hand side makes it three parts of a quarter.
     part = _scratch(cpu) // F32_BYTES * (2 if lhs is Access.STAGED else 3) // 8
-    block = part if rhs is Access.STAGED or problem.rhs.is_f32 else 2 * part
+    block = part if rhs is Access.STAGED or problem.rhs.is_word else 2 * part
     aspect = _ASPECT_ACROSS_K if problem.rhs.order is Order.ACROSS_K else _ASPECT
     width = math.sqrt(block / (1 if lhs is Access.STAGED else aspect))
     nc = _fit(max(1, round(width / nr)) * nr, problem.rhs.extent, nr)
@@ -164,18 +193,20 @@ def _rhs_access(problem: Problem, cpu: Cpu, reuse_widened: bool) -> Access:
     """Panels are read where they lie, and so is a matrix that is small enough to stay in L1."""
     rhs = problem.rhs
     if rhs.order is Order.PACKED:
-        in_place = rhs.is_f32 or not (reuse_widened and cpu.widening_stalls_fma)
+        in_place = rhs.is_word or not (reuse_widened and cpu.widening_stalls_fma)
     elif rhs.order is Order.ALONG_K or rhs.extent is None or problem.depth is None:
         in_place = False
     else:
         is_small = rhs.extent * problem.depth * F32_BYTES <= _HALF_L1_BYTES
-        in_place = is_small and rhs.is_f32 and rhs.extent % cpu.vectors.lanes == 0
+        in_place = is_small and rhs.is_word and rhs.extent % cpu.vectors.lanes == 0
     return Access.IN_PLACE if in_place else Access.STAGED
 
 
 def _lhs_access(problem: Problem) -> Access:
     """A tile broadcasts f32 straight from memory, as long as each line is used up."""
-    readable = problem.lhs.is_f32 and problem.lhs.order is not Order.ACROSS_K
+    if problem.run:
+        return Access.INDIRECT
+    readable = problem.lhs.is_word and problem.lhs.order is not Order.ACROSS_K
     return Access.IN_PLACE if readable else Access.STAGED
 
 
@@ -184,13 +215,15 @@ def _scratch(cpu: Cpu) -> int:
 
 
 def _shrink(path: Path, problem: Problem) -> Path:
-    mr = _fit(path.mr, problem.lhs.extent, 1)
+    mr, unit = _fit(path.mr, problem.lhs.extent, 1), min(PANEL, path.kc)
+    if problem.run:  # a block holds whole taps
+        unit = math.lcm(problem.run, path.k_unit)
     return replace(
         path,
         mr=mr,
         mc=_fit(path.mc // mr * mr, problem.lhs.extent, mr),
         nc=_fit(path.nc, problem.rhs.extent, path.nr),
-        kc=_fit(path.kc, problem.depth, min(PANEL, path.kc)),
+        kc=_fit(max(1, path.kc // unit) * unit, problem.depth, unit),
     )
 
 

@@ -31,6 +31,8 @@ def assign_roles(contraction: Contraction) -> Roles:
     """Vectors run along N, so N is the side along which the result is contiguous, unless thin."""
     result = contraction.init
     plain = _roles(contraction.lhs, contraction.rhs, result)
+    if contraction.is_convolution:
+        return plain
     swapped = _roles(contraction.rhs, contraction.lhs, result)
     preferred, other = (swapped, plain) if innermost(result) in plain.m else (plain, swapped)
     rows, columns = extent(result, preferred.m), extent(result, preferred.n)

@@ -9,6 +9,9 @@ from tilewright.mlir import attributes, ir
 PANEL = 16
 """Columns in a panel of packed weights: a cache line of f32, and whole vectors on every target."""
 
+JOBS_PER_WORKER = 8
+"""With this many, a worker that wakes late or shares its core costs little."""
+
 _ATTRIBUTE = "tilewright.schedule"
 
 
@@ -18,6 +21,8 @@ class Access(StrEnum):
     IN_PLACE = "in-place"
     STAGED = "staged"
     """From a block that is packed and widened to f32 in the worker's cache."""
+    INDIRECT = "indirect"
+    """In place, through a table with the address of each tap of a convolution."""
 
 
 class Form(StrEnum):
@@ -59,8 +64,7 @@ class Path:
     max_rows: int | None = None
     """The path serves up to this many rows; None is any number."""
     fetch: Fetch = Fetch.NOTHING
-    jobs_per_worker: int = 8
-    """Wanted. With eight, a worker that wakes late or shares its core costs little."""
+    jobs_per_worker: int = JOBS_PER_WORKER
 
     def __post_init__(self) -> None:
         sizes = (self.mc, self.mr), (self.nc, self.nr), (self.kc, self.k_unit)

@@ -14,28 +14,31 @@ becomes
 A contraction that it cannot take gets the reason as the attribute `tilewright.declined`.
 """
 
-from collections.abc import Collection
 from functools import reduce
 
-from tilewright import weights
+from tilewright.constants import Constants
 from tilewright.mlir import attributes, ir, linalg, ops, tensors
-from tilewright.mlir.contraction import contractions
+from tilewright.mlir.contraction import Contraction, contractions
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand
+from tilewright.mlir.views import view_of
 from tilewright.options import Options
-from tilewright.targets import Target
+from tilewright.targets import Cpu, Target
 from tilewright.tiling.heuristics import Order, Problem, Side, choose_schedule
 from tilewright.tiling.relayout import from_matrices, to_matrices
 from tilewright.tiling.roles import Roles, assign_roles, extent, innermost
 from tilewright.tiling.schedule import PANEL, Schedule
+from tilewright.tiling.tile_attention import ATTENTION
 from tilewright.unit import Unit
 
 DECLINED = "tilewright.declined"
 
 
 def tile_contractions(unit: Unit, _options: Options) -> None:
-    cpu, constants = Target.of(unit.op).cpu, weights.declarations(unit.op)
+    cpu, constants = Target.of(unit.op).cpu, Constants(unit)
     for contraction in contractions(unit.op):
+        if ATTENTION in contraction.op.attributes or contraction.is_depthwise:
+            continue
         obstacle = contraction.obstacle()
         if not obstacle and not contraction.is_normal:
             obstacle = "a contraction that the simplify stage has not normalized"
@@ -43,29 +46,51 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
             attributes.put(contraction.op, DECLINED, obstacle)
             continue
         roles = assign_roles(contraction)
-        schedule = choose_schedule(_describe(roles, constants), cpu)
+        together = 2 if _takes_pairs(contraction, roles, constants, cpu) else 1
+        schedule = choose_schedule(_describe(contraction, roles, constants, together), cpu)
         with ops.before(contraction.op):
-            ops.replace(contraction.op, [_tiled(roles, schedule)])
+            ops.replace(contraction.op, [_tiled(roles, schedule, together)])
     ops.erase_unused(unit.op)
 
 
-def _describe(roles: Roles, constants: Collection[str]) -> Problem:
+def _run(roles: Roles) -> int:
+    """How many steps of K lie side by side in the left-hand side."""
+    view, axis = view_of(roles.lhs.value, ()), roles.k and roles.lhs.axes.index(roles.k[-1])
+    return roles.lhs.value.type.shape[axis] if roles.k and view.is_run(axis) else 1
+
+
+def _takes_pairs(op: Contraction, roles: Roles, constants: Constants, cpu: Cpu) -> bool:
+    """Whether the CPU's dot product of bf16 can read two steps of K as one word."""
+    are_bf16 = all(str(tensors.element_type(x.value)) == "bf16" for x in (op.lhs, op.rhs))
+    if not cpu.vectors.bf16_dot or not are_bf16 or _run(roles) % 2:
+        return False
+    address = view_of(roles.lhs.value).address
+    strides = [stride for each in address.axes for _, stride in each.axes]
+    odd = [each for each in (*address.offsets, *strides) if each.factor % 2]
+    return roles.rhs.value in constants and roles.lhs.value not in constants and len(odd) == 1
+
+
+def _describe(op: Contraction, roles: Roles, constants: Constants, together: int) -> Problem:
     def side(operand: Operand, loops: list[int]) -> Side:
-        if weights.loaded_name(operand.value) in constants:
+        if operand.value in constants:
             order = Order.PACKED
         else:
             order = Order.ALONG_K if innermost(operand) in roles.k[-1:] else Order.ACROSS_K
-        is_f32 = isinstance(tensors.element_type(operand.value), ir.F32Type)
-        return Side(extent(operand, loops), order, is_f32)
+        is_word = together == 2 or isinstance(tensors.element_type(operand.value), ir.F32Type)
+        return Side(extent(operand, loops), order, is_word)
 
-    return Problem(side(roles.lhs, roles.m), side(roles.rhs, roles.n), extent(roles.lhs, roles.k))
+    depth = extent(roles.lhs, roles.k)
+    run = _run(roles) // together if op.is_convolution else None
+    return Problem(
+        side(roles.lhs, roles.m), side(roles.rhs, roles.n), depth and depth // together, run
+    )
 
 
-def _tiled(roles: Roles, schedule: Schedule) -> ir.Value:
+def _tiled(roles: Roles, schedule: Schedule, together: int) -> ir.Value:
     batch = [roles.batch] if roles.batch else []
     tile = [schedule.paths[-1].mr, PANEL]
-    lhs = _pack(to_matrices(roles.lhs, [*batch, roles.m, roles.k]), tile[0])
-    rhs = _pack(to_matrices(roles.rhs, [*batch, roles.n, roles.k]), tile[1])
+    lhs = _pack(to_matrices(roles.lhs, [*batch, roles.m, roles.k]), tile[0], together)
+    rhs = _pack(to_matrices(roles.rhs, [*batch, roles.n, roles.k]), tile[1], together)
     outer = [*tensors.shape(lhs)[:-3], tensors.size(rhs, len(batch))]
     zeros = tensors.zeros([*outer, *map(Index, tile)], ir.F32Type.get())
     tiles = (linalg.batch_mmt4d if batch else linalg.mmt4d)(lhs, rhs, outs=[zeros])
@@ -83,15 +108,15 @@ def _tiled(roles: Roles, schedule: Schedule) -> ir.Value:
     return from_matrices(sums, roles.result, groups, sizes)
 
 
-def _pack(matrices: ir.Value, tile_rows: int) -> ir.Value:
+def _pack(matrices: ir.Value, tile_rows: int, together: int) -> ir.Value:
     *batch, rows, depth = tensors.shape(matrices)
     element = tensors.element_type(matrices)
-    sizes = [*batch, rows.ceildiv(tile_rows), depth, Index(tile_rows), Index(1)]
+    sizes = [*batch, rows.ceildiv(tile_rows), depth // together, Index(tile_rows), Index(together)]
     padded = rows.static is None or rows.static % tile_rows
     return linalg.pack(
         matrices,
         tensors.empty(sizes, element),
         [len(batch), len(batch) + 1],
-        [tile_rows, 1],
+        [tile_rows, together],
         padding_value=tensors.zero(element) if padded else None,
     )

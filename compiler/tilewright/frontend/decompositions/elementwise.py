@@ -1,5 +1,6 @@
 """Pointwise operators, conversions, new tensors, and numbers that are read from tensors."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -64,6 +65,17 @@ def divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Tensor:
 def relu(x: Tensor) -> Tensor:
     """The reference turns -0.0 into 0.0."""
     return x.masked_fill(x < 0, 0)
+
+
+@decomposes(aten.clamp.default)
+def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    """Between plain numbers, a comparison keeps a NaN by itself, and is one instruction."""
+    bounds = [each for each in (low, high) if each is not None]
+    are_plain = all(isinstance(each, int | float) and not math.isnan(each) for each in bounds)
+    if not bounds or not are_plain or x.dtype not in (torch.float32, torch.float64):
+        return torch._refs.clamp(x, low, high)
+    x = x if low is None else x.masked_fill(x < low, low)
+    return x if high is None else x.masked_fill(x > high, high)
 
 
 @decomposes(aten.copysign)

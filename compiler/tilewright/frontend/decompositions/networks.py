@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewright.frontend.decompositions.registry import aten, decomposes, positions, widened
 from tilewright.frontend.recording import primitives
+from tilewright.frontend.recording.primitives import Shape
 
 _MEAN, _MAX = 1, 2
 
@@ -35,45 +36,95 @@ def attention(
         is_later = positions(key.shape[-2], 1, 2) > positions(query.shape[-2], 0, 2)
         scores = scores.masked_fill(is_later, -math.inf)
     if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     return (aten._safe_softmax(scores, -1) @ widened(value)).to(query.dtype)
 
 
 @decomposes(aten._softmax)
 def softmax(x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
-    powers = _below_maximum(x, dim).exp()
-    return (powers / powers.sum(dim, keepdim=True)).to(x.dtype)
+    return _normalized(x, dim, None, None)
+
+
+@decomposes(aten._safe_softmax)
+def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """A row of minus infinity gives zeros. In any other, the sum is too large to feel its start."""
+    x = x.to(dtype or x.dtype)
+    limits = torch.finfo(widened(x).dtype)
+    return _normalized(x, dim, limits.min, limits.tiny)
+
+
+def _normalized(x: Tensor, dim: int, floor: float | None, first_total: float | None) -> Tensor:
+    """In the form that `mlir.attention` recognizes."""
+    wide = widened(x)
+    powers = (wide - _along(wide, [dim], "maximum", floor)).exp()
+    return (powers / _along(powers, [dim], "add", first_total)).to(x.dtype)
 
 
 @decomposes(aten._log_softmax)
 def log_softmax(x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
-    shifted = _below_maximum(x, dim)
+    shifted = widened(x) - _along(widened(x), [dim], "maximum")
     return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(x.dtype)
 
 
 @decomposes(aten.logsumexp.default)
 def logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
-    largest = _largest(x, dims).nan_to_num(math.nan, 0, 0)
+    largest = _along(widened(x), dims, "maximum").nan_to_num(math.nan, 0, 0)
     result = (x - largest).exp().sum(dims, keepdim=True).log() + largest
     return (result if keepdim else result.squeeze(dims or list(range(x.dim())))).to(x.dtype)
 
 
-def _below_maximum(x: Tensor, dim: int) -> Tensor:
-    return widened(x) - _largest(x, [dim])
-
-
-def _largest(x: Tensor, dims: list[int]) -> Tensor:
+def _along(x: Tensor, dims: list[int], combiner: str, start: float | None = None) -> Tensor:
     """Unlike `amax`, which PyTorch's decompositions use, this lets a dynamic size be 0."""
     axes = [axis for axis in range(x.dim()) if not dims or axis in dims or axis - x.dim() in dims]
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    return primitives.reduce(widened(x), axes, "maximum").view(kept)
+    return primitives.reduce(x, axes, combiner, start).view(kept)
 
 
 @decomposes(aten.batch_norm)
 def batch_norm(x: Tensor, *settings: Any) -> Tensor:
     """Without the shortcut for an empty batch, which would leave a guard."""
     return aten.native_batch_norm(x, *settings[:-1])[0]
+
+
+@decomposes(aten.layer_norm)
+def layer_norm(
+    x: Tensor,
+    shape: Shape,
+    gain: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    _cudnn: bool = True,
+) -> Tensor:
+    primitives.require_equal(x.shape[x.dim() - len(shape) :], shape)
+    return _standardized(x, len(shape), gain, bias, eps)
+
+
+@decomposes(aten.group_norm)
+def group_norm(
+    x: Tensor,
+    groups: int,
+    gain: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    _cudnn: bool = True,
+) -> Tensor:
+    """PyTorch's decomposition would take three passes, and a gather for each parameter."""
+    gain, bias = (
+        y if y is None else y.view(groups, -1, *[1] * (x.dim() - 2)) for y in (gain, bias)
+    )
+    grouped = x.view(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    return _standardized(grouped, x.dim() - 1, gain, bias, eps).view(x.shape)
+
+
+def _standardized(
+    x: Tensor, axes: int, gain: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    last = list(range(-axes, 0))
+    centered = widened(x) - widened(x).mean(last, keepdim=True)
+    y = centered * ((centered * centered).mean(last, keepdim=True) + eps).rsqrt()
+    y = y if gain is None else y * gain
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 @decomposes(aten.bilinear)

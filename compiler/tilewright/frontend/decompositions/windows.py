@@ -43,7 +43,7 @@ def convolution(
 ) -> Tensor:
     dtype, count, batch = x.dtype, x.dim() - 2, x.shape[0]
     steps, before, dilations, extra = (_each(v, count) for v in (steps, padding, dilations, extra))
-    after, x, filters = before, widened(x), widened(filters).unflatten(0, (groups, -1))
+    after, x, filters = before, widened(x), filters.unflatten(0, (groups, -1))
     if transposed:
         # The ordinary convolution of the input, spread out by the steps, with mirrored filters.
         spread = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], steps, strict=True)]
@@ -55,10 +55,10 @@ def convolution(
         filters = filters.transpose(1, 2).flip(list(range(3, filters.dim())))
     x = _pad(x, before, after)
     if groups == 1:
-        sums = primitives.convolve(x, filters.squeeze(0), steps, dilations)
+        sums = primitives.convolve(x, widened(filters.squeeze(0)), steps, dilations)
     else:
         grouped = x.view(batch, groups, x.shape[1] // groups, *x.shape[2:])
-        sums = primitives.convolve(grouped, filters, steps, dilations).flatten(1, 2)
+        sums = primitives.convolve(grouped, widened(filters), steps, dilations).flatten(1, 2)
     return (sums if bias is None else sums + bias.view(-1, *[1] * count)).to(dtype)
 
 
@@ -173,6 +173,9 @@ def adaptive_average_pool(x: Tensor, counts: Shape) -> Tensor:
     taps = list(range(-len(counts), 0))
     if all(static(count) == 1 for count in counts):
         return x.mean(taps, keepdim=True)
+    sizes = x.shape[-len(counts) :]
+    if all(static(n) and static(k) and n % k == 0 for n, k in zip(sizes, counts, strict=True)):
+        return _average_pool(len(counts), x, [n // k for n, k in zip(sizes, counts, strict=True)])
     windows = _adaptive_windows(x, counts)
     values, inside, _ = _contents(widened(x), windows)
     areas = _outer_product([ends - starts for starts, ends, _, _ in windows])

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from tilewright.frontend.decompositions import find_decomposition
 from tilewright.frontend.recording import primitives
+from tilewright.frontend.recording.folding import evaluated
 from tilewright.frontend.recording.symbols import static
 from tilewright.frontend.recording.traced import Traced
 
@@ -23,7 +24,9 @@ class Decomposing(TorchDispatchMode):
             args, kwargs = tree_map_only(Tensor, _traced, (args, kwargs or {}))
             if pure := _without_effect(func):
                 return _in_place(func, pure, args, kwargs)
-            results = find_decomposition(func)(*args, **kwargs)
+            results = evaluated(func, args, kwargs)
+            if results is None:
+                results = find_decomposition(func)(*args, **kwargs)
             if func._schema.is_mutable:
                 return results
             results = tree_map_only(Tensor, lambda each: _traced(each).snapshot(), results)

@@ -19,6 +19,7 @@ from tilewright.frontend.recording.traced import (
     Traced,
     element_type,
     is_unsigned,
+    storage_key,
     supported,
 )
 from tilewright.linalg import pointwise as elements
@@ -84,15 +85,15 @@ def constant(values: Tensor, name: str = "constant") -> Tensor:
     if not values.numel():
         return full(values.shape, 0, values.dtype)
     stored = torch.uint8 if values.dtype == torch.bool else values.dtype
-    identity = (values.data_ptr(), values.dtype, values.shape, values.stride())
-    if identity not in recording.weights:
+    key = storage_key(values)
+    if key not in recording.weights:
         with torch.utils._python_dispatch._disable_current_modes():
             # torch cannot hand bf16 to numpy, but it can hand over the bits.
             bits = values.view(torch.int16) if stored == torch.bfloat16 else values
             array: np.ndarray = bits.numpy(force=True).view(dtype.numpy)
         unit, of = recording.unit, tensors.tensor_type(values.shape, element_type(stored))
-        recording.weights[identity] = unit.weights.declare(unit.op, name, of, array), values
-    loaded = Traced(load_weight(recording.weights[identity][0]), values.shape, stored)
+        recording.weights[key] = unit.weights.declare(unit.op, name, of, array), values, name
+    loaded = Traced(load_weight(recording.weights[key][0]), values.shape, stored)
     result = convert(loaded, values.dtype)
     result.constant = values
     return result
@@ -271,9 +272,9 @@ def identity(combiner: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if combiner == "minimum" else torch.iinfo(dtype).min
 
 
-def reduce(x: Tensor, axes: Sequence[int], combiner: str) -> Tensor:
+def reduce(x: Tensor, axes: Sequence[int], combiner: str, start: float | None = None) -> Tensor:
     shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    start = identity(combiner, x.dtype)
+    start = identity(combiner, x.dtype) if start is None else start
     if _is_empty(x):
         return full(shape, start, x.dtype)
     inputs = [x, _scalar(start, x.dtype)]

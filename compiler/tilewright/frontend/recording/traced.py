@@ -23,7 +23,12 @@ class Recording:
     """Not yet reported: a flag of rank 0 that is positive on failure, and the message."""
     element_counts: list[Size] = field(default_factory=list)
     """Of the tensors that may come to exist in memory."""
-    weights: dict[object, tuple[ir.Operation, torch.Tensor]] = field(default_factory=dict)
+    weights: dict[object, tuple[ir.Operation, torch.Tensor, str]] = field(default_factory=dict)
+    """By `storage_key`: each weight's declaration, its values and its name."""
+
+    def name_of(self, values: torch.Tensor) -> str:
+        declared = self.weights.get(storage_key(values))
+        return declared[2] if declared else "constant"
 
 
 CURRENT: ContextVar[Recording] = ContextVar("recording")
@@ -83,6 +88,11 @@ class Traced(torch.Tensor):
 
     def make_view_of(self, base: Traced, replay: Callable[[Traced], Traced]) -> None:
         self.base, self._base_value = (base, replay), base.value
+
+
+def storage_key(values: torch.Tensor) -> object:
+    """Equal for tied weights, and for equal views of one weight."""
+    return values.data_ptr(), values.dtype, values.shape, values.stride()
 
 
 def supported(dtype: torch.dtype) -> DType:

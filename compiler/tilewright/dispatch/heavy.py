@@ -1,0 +1,126 @@
+"""The groups around the operations that the tiling stage has scheduled."""
+
+from collections.abc import Collection
+
+from tilewright.dispatch.epilogue import choose_epilogue
+from tilewright.dispatch.outline import Group, Kind, describe_shape
+from tilewright.mlir import ir, ops, tensors
+from tilewright.mlir.attention import Attention
+from tilewright.mlir.structured import Operand, as_structured
+from tilewright.tiling.heuristics import share_scratch
+from tilewright.tiling.product import TiledOperand, TiledProduct
+from tilewright.tiling.schedule import Access
+from tilewright.tiling.transform_convolutions import cropped
+
+
+def product_group(
+    product: TiledProduct, others: dict[ir.Value, TiledProduct], taken: Collection[ir.Operation]
+) -> Group:
+    """`others` has the products that are in no group yet, by their sums."""
+    epilogue = choose_epilogue(product.sums.value, taken)
+    products = [product]
+    for value in dict.fromkeys(x for op in epilogue for x in op.operands if x in others):
+        if _is_partner(others[value], product, epilogue):
+            products.append(others.pop(value))
+    for each in products if len(products) > 1 else []:
+        share_scratch(each.schedule, len(products)).record(each.mmt4d)
+    members = [*(op for each in products for op in each.operations), *epilogue]
+    operands = [("lhs", product.lhs), *(("rhs", each.rhs) for each in products)]
+    return Group(
+        Kind.CONTRACTION,
+        _name(product),
+        members,
+        _results(product.sums.value, epilogue),
+        product.mmt4d.location,
+        roles={each.value: _role(side, each) for side, each in operands},
+        loose={
+            each.value: each.source.groups[0]
+            for _, each in operands
+            if each.source and product.is_batched and not _is_convolution(product)
+        },
+    )
+
+
+def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
+    epilogue = choose_epilogue(op.result.value, taken, before=op.modifiers)
+    sizes = (op.batch, op.queries, op.keys, op.depth)
+    shape = "x".join(str(op.extent(each)) for each in sizes)
+    operands = {"query": op.query, "key": op.key, "value": op.value}
+    return Group(
+        Kind.ATTENTION,
+        f"attention_{shape}_{tensors.element_type(op.query.value)}",
+        [op.scores.op, *op.softmax, op.weighing.op, *epilogue],
+        _results(op.result.value, epilogue),
+        op.weighing.op.location,
+        roles={each.value: f"{name} {{}}" for name, each in operands.items()},
+        loose={each.value: _axes_of(each, op.batch) for each in operands.values()},
+    )
+
+
+def winograd_group(transform: ir.Operation, taken: Collection[ir.Operation]) -> Group:
+    crop, matrix = cropped(transform), transform.operands[1].owner.operation
+    result = (crop or [transform])[-1].result
+    epilogue = choose_epilogue(result, taken) if crop else []
+    name = f"winograd_{'output' if crop else 'input'}_{describe_shape(result)}"
+    members = [matrix, transform, *crop, *epilogue]
+    return Group(Kind.WINOGRAD, name, members, _results(result, epilogue), transform.location)
+
+
+def _axes_of(operand: Operand, labels: Collection[object]) -> list[int]:
+    return [axis for axis, label in enumerate(operand.axes) if label in labels]
+
+
+def _results(sums: ir.Value, epilogue: list[ir.Operation]) -> list[ir.Value]:
+    """A producer that was only copied into the group stays where it is for its other users."""
+    computed = [sums]
+    for op in epilogue:
+        if any(operand in computed for operand in op.operands):
+            computed.append(op.result)
+    return [each for each in computed if any(user not in epilogue for user in ops.users(each))]
+
+
+def _is_partner(other: TiledProduct, product: TiledProduct, epilogue: list[ir.Operation]) -> bool:
+    """Whether one kernel can compute both, as it does for a gate and what it lets through."""
+    if (
+        other.lhs.source is None
+        or product.lhs.source is None
+        or other.rhs.source
+        or product.rhs.source
+    ):
+        return False
+
+    def traits(each: TiledProduct) -> tuple[object, ...]:
+        lhs = each.lhs.value, each.lhs.source and each.lhs.source.groups
+        return lhs, each.rhs.tiles.type, each.sums.value.type, each.sums.groups, each.schedule
+
+    is_private = all(user in epilogue for user in ops.users(other.sums.value))
+    return traits(other) == traits(product) and is_private and _is_aligned(epilogue)
+
+
+def _is_aligned(epilogue: list[ir.Operation]) -> bool:
+    """Whether the epilogue reads both at the same place, since it transposes nothing."""
+    structured = filter(None, map(as_structured, epilogue))
+    return all(x.moving == sorted(x.moving) for op in structured for x in [*op.inputs, op.init])
+
+
+def _is_convolution(product: TiledProduct) -> bool:
+    return product.schedule.paths[0].lhs is Access.INDIRECT
+
+
+def _name(product: TiledProduct) -> str:
+    """Such as `mmt4d_Dx8640x3200_f32f16`: the sizes [batch,] M, N and K, then the two types."""
+    lhs, rhs = product.lhs.tiles, product.rhs.tiles
+    *_, depth, _, together = tensors.static_shape(lhs)
+    sizes = [
+        *tensors.static_shape(product.unpack.result),
+        tensors.static_product([depth, together]),
+    ]
+    shape = "x".join("D" if size is None else str(size) for size in sizes)
+    kind = "convolution" if _is_convolution(product) else product.mmt4d.name.removeprefix("linalg.")
+    return f"{kind}_{shape}_{lhs.type.element_type}{rhs.type.element_type}"
+
+
+def _role(side: str, operand: TiledOperand) -> str:
+    return (
+        f"{side} {{}}" if operand.source else f"{side} {operand.value.type}, packed at compile time"
+    )

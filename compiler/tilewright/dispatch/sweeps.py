@@ -1,0 +1,240 @@
+"""Groups elementwise operations, reductions and concatenations that one pass over memory can do.
+
+A group grows backwards from its last operation. Reductions join it if they all keep the same axes
+of that one's result, which is what every norm and every softmax looks like.
+"""
+
+import math
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+
+from tilewright.dispatch.outline import MAX_OPERANDS, Group, Kind, count_operands, describe_shape
+from tilewright.mlir import attributes, extents, ir, ops
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.extents import ONE
+from tilewright.mlir.scalars import Scalar
+from tilewright.mlir.structured import Axes, Operand, Structured, as_structured, is_splat, is_tensor
+from tilewright.mlir.vectorizable import is_costly, is_free, is_supported, vectorizable
+from tilewright.mlir.views import RESHAPES, STORED, is_window
+
+# Each reduction computes its terms anew, so the code grows with the product of these two.
+_MAX_REDUCTIONS, _MAX_MEMBERS = 6, 64
+
+_NEUTRAL = {
+    **dict.fromkeys(["addf", "addi", "ori", "xori", "maxui"], lambda _bits: 0),
+    **dict.fromkeys(["mulf", "muli"], lambda _bits: 1),
+    **dict.fromkeys(["andi", "minui"], lambda _bits: -1),
+    "maximumf": lambda _bits: -math.inf,
+    "minimumf": lambda _bits: math.inf,
+    "maxsi": lambda bits: -(1 << bits - 1),
+    "minsi": lambda bits: (1 << bits - 1) - 1,
+}
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """The last operation of a reduction's body, whose operands can come in any order."""
+
+    op: ir.Operation
+    term: ir.Value
+
+    def neutral(self) -> ir.Value:
+        number = _NEUTRAL[self.op.name.removeprefix("arith.")](self.term.type.width)
+        return Scalar.constant(number, self.term.type).value
+
+
+def combiner_of(op: Structured) -> Combiner | None:
+    total, last = op.body.arguments[len(op.body.arguments) - 1], ops.producer(op.yielded)
+    if (
+        last is None
+        or last.name.removeprefix("arith.") not in _NEUTRAL
+        or ops.users(total) != [last]
+    ):
+        return None
+    (term,) = (each for each in last.operands if each != total)
+    return Combiner(last, term) if ops.is_inside(term, op.op) else None
+
+
+def label_loops(op: Structured, axes: Axes) -> dict[int, Hashable]:
+    """Given the labels of the result's axes. Each reduced loop gets a label of its own."""
+    labels = {
+        loop: label for loop, label in zip(op.init.axes, axes, strict=True) if loop is not None
+    }
+    return labels | {loop: (op.op.result, loop) for loop in op.reduced}
+
+
+def reads(op: ir.Operation, axes: Axes) -> list[tuple[ir.Value, Axes]]:
+    """The tensors whose elements it reads in step with its loops, and their labels."""
+    structured = as_structured(op)
+    if structured is None:
+        operands = [Operand(x, axes) for x in op.operands if is_tensor(x)]
+    else:
+        labels = label_loops(structured, axes)
+        read = structured.inputs + ([] if structured.is_elementwise else [structured.init])
+        operands = [Operand(x.value, tuple(map(labels.get, x.axes))) for x in read]
+    return [(x.value, _moving_only(x)) for x in operands if is_tensor(x.value)]
+
+
+def sweep_from(root: ir.Operation, taken: Collection[ir.Operation]) -> Group | None:
+    """The group that ends with this operation, if it should have a kernel."""
+    if not _can_sweep(root) or is_splat(root.result):
+        return None
+    structured = as_structured(root)
+    if structured and is_free(structured) and not _needs_memory(root.result):
+        return None
+    growth = _Growth(root, taken)
+    while growth.requests:
+        growth.consider(ops.last_of(growth.requests))
+    return growth.group()
+
+
+def _moving_only(operand: Operand) -> Axes:
+    sizes = zip(operand.axes, operand.value.type.shape, strict=True)
+    return tuple(None if size == 1 else label for label, size in sizes)
+
+
+def _can_sweep(op: ir.Operation) -> bool:
+    if op.name == "tensor.insert_slice":
+        return _is_concatenation(op)
+    structured, product = vectorizable(op), as_contraction(op)
+    if structured is None or is_window(op) or (product and not product.is_depthwise):
+        return False
+    return structured.is_elementwise or combiner_of(structured) is not None
+
+
+def _is_concatenation(op: ir.Operation | None) -> bool:
+    """Or a padding. An insertion into another tensor is better done in place."""
+    while op is not None and op.name == "tensor.insert_slice":
+        part, whole = op.operands[0], op.operands[1]
+        if part.type.rank != whole.type.rank or any(x != ONE for x in extents.window(op)[2]):
+            return False
+        if not is_supported(part):
+            return False
+        if is_splat(whole) or ops.producer(whole, "tensor.empty"):
+            return True
+        op = ops.producer(whole)
+    return False
+
+
+def _needs_memory(value: ir.Value) -> bool:
+    """Otherwise its users are IREE's, which computes it inside them."""
+    return any(
+        _needs_memory(user.result)
+        if user.name in RESHAPES
+        else user.name.endswith((".call", ".return", ".clone"))
+        for user in ops.users(value)
+    )
+
+
+@dataclass(frozen=True)
+class _Request:
+    """One way in which the group reads a value."""
+
+    axes: Axes
+    loops: frozenset[Hashable]
+    """Those around the place where it is read."""
+    is_in_part: bool = False
+    """Whether that is in one part of a concatenation."""
+
+    @property
+    def labels(self) -> frozenset[Hashable]:
+        return frozenset(self.axes) - {None}
+
+
+class _Growth:
+    def __init__(self, root: ir.Operation, taken: Collection[ir.Operation]) -> None:
+        self._root, self._taken = root, taken
+        self._axes = _moving_only(Operand(root.result, tuple(range(root.result.type.rank))))
+        self._all = frozenset(self._axes) - {None}
+        self._kept: frozenset[Hashable] | None = None
+        self._members: list[ir.Operation] = []
+        self._shared: set[ir.Operation] = set()
+        """Free members that others compute again."""
+        self._results, self._reductions = [root.result], 0
+        self.requests: dict[ir.Operation, set[_Request]] = {}
+        self._add(root, {_Request(self._axes, self._all)})
+
+    def consider(self, op: ir.Operation) -> None:
+        """All its users that will be members are by now."""
+        requests, structured = self.requests.pop(op), as_structured(op)
+        if op in self._taken or not _can_sweep(op) or len(self._members) >= _MAX_MEMBERS:
+            return
+        if count_operands([*self._members, op]) > MAX_OPERANDS:
+            return
+        users = ops.users(op.result)
+        others = [x for x in users if x not in self._members or x in self._shared]
+        if structured and is_free(structured):
+            self._shared.update([op] if others else [])
+        elif any(each.is_in_part for each in requests) and len(users) > 1:
+            return
+        elif structured and not structured.is_elementwise:
+            if others or not self._can_reduce(requests):
+                return
+        elif not self._is_done_once(op, requests) or (
+            others and not self._can_store(requests, others)
+        ):
+            return
+        elif others:
+            self._results.append(op.result)
+        self._add(op, requests)
+
+    def group(self) -> Group:
+        work = [as_structured(op) for op in self._members]
+        moves = all(x is None or x.moved_input() is not None or is_splat(x.op.result) for x in work)
+        name = "copy" if moves else "reduction" if self._reductions else "elementwise"
+        name = f"{name}_{describe_shape(self._root.result)}"
+        reason = self._why_moved() if moves else None
+        return Group(
+            Kind.SWEEP, name, self._members, self._results, self._root.location, reason=reason
+        )
+
+    def _add(self, op: ir.Operation, requests: set[_Request]) -> None:
+        self._members.append(op)
+        structured = as_structured(op)
+        for each in requests:
+            loops = each.loops
+            if structured and not structured.is_elementwise:
+                self._kept = each.labels
+                loops = each.labels | set(label_loops(structured, each.axes).values()) - {None}
+            for value, axes in reads(op, each.axes):
+                producer = ops.producer(value)
+                if producer is not None and producer.block == op.block:
+                    request = _Request(axes, loops, each.is_in_part or structured is None)
+                    self.requests.setdefault(producer, set()).add(request)
+        self._reductions += bool(structured and not structured.is_elementwise)
+
+    def _can_reduce(self, requests: set[_Request]) -> bool:
+        first, *_ = requests
+        is_one_place = all(x.axes == first.axes and not x.is_in_part for x in requests)
+        fits = first.labels <= self._all if self._kept is None else first.labels == self._kept
+        return is_one_place and fits and self._reductions < _MAX_REDUCTIONS
+
+    def _is_done_once(self, op: ir.Operation, requests: set[_Request]) -> bool:
+        """Or else cheaply. Work for a whole row is hoisted out of the row's loop."""
+        structured = as_structured(op)
+        innermost = next((x for x in reversed(self._axes) if x is not None), None)
+        return (structured is not None and not is_costly(structured)) or all(
+            len(x.labels) >= len(self._all) or (innermost not in x.labels and x.labels <= self._all)
+            for x in requests
+        )
+
+    def _can_store(self, requests: set[_Request], users: list[ir.Operation]) -> bool:
+        """As another result, for users that come after the whole group."""
+        outer = [x for x in requests if x.labels <= self._all]
+        own = [x for x in self._axes if x is not None]
+        is_alike = all([x for x in each.axes if x is not None] == own for each in outer)
+        root = self._root
+        are_later = all(x.block == root.block and root.is_before_in_block(x) for x in users)
+        return bool(outer) and is_alike and are_later and not any(x.is_in_part for x in requests)
+
+    def _why_moved(self) -> str:
+        if stored := attributes.get(self._root, STORED):
+            return stored
+        if any(op.name == "tensor.insert_slice" for op in self._members):
+            return "a concatenation or a padding that its users need in memory"
+        value = self._root.result
+        while views := [each for each in ops.users(value) if each.name in RESHAPES]:
+            value = views[0].result
+        if any(user.name.endswith(".return") for user in ops.users(value)):
+            return "a result must be row-major"
+        return "its user merges axes that are not neighbours in memory, or reads it at random"

@@ -1,0 +1,89 @@
+"""The contraction kernel, for products and convolutions: its function, read as matrices."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.kernels import partition
+from tilewright.kernels.bindings import Bindings, allocate_scratch
+from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.layouts import Layout
+from tilewright.kernels.loop_nest import Factor, Job, Problem, scratch_parts
+from tilewright.kernels.points import Loop, Point
+from tilewright.kernels.taps import Windows
+from tilewright.mlir import emit, ir, tensors
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent, product, shape_of
+from tilewright.mlir.scalars import integer
+from tilewright.mlir.views import view_of
+from tilewright.targets import Cpu
+from tilewright.tiling.product import TiledOperand, read_product, scheduled_ops
+from tilewright.tiling.schedule import Access, Path, Schedule
+
+
+@dataclass(frozen=True)
+class ContractionKernel:
+    problem: Problem
+    schedule: Schedule
+    shape: list[Extent]
+    """Of the sums."""
+    batch: Loop
+
+    @staticmethod
+    def read(function: ir.Operation, cpu: Cpu) -> ContractionKernel:
+        products = [read_product(op) for op in scheduled_ops(function)]
+        first = products[0]
+        *_, batch, rows, columns = map(tuple, [[], *first.sums.groups])
+        shape, windows = shape_of(first.sums.value), None
+        if first.schedule.paths[0].lhs is Access.INDIRECT and first.lhs.source:
+            windows = Windows.of(first.lhs.value, *[[], *first.lhs.source.groups][-3:])
+        sums = {each.sums.value: tuple(range(len(shape))) for each in products}
+        lhs = _factor(first.lhs)
+        problem = Problem(
+            lhs,
+            {each.sums.value: _factor(each.rhs) for each in products},
+            windows,
+            Epilogue.of(function, sums, rows, columns),
+            cpu.vectors,
+        )
+        return ContractionKernel(problem, first.schedule, shape, batch)
+
+    @property
+    def workload(self) -> list[Extent]:
+        """Batch, M and N."""
+        loops = self.batch, self.problem.epilogue.rows, self.problem.epilogue.columns
+        return [product(self.shape[axis] for axis in loop) for loop in loops]
+
+    def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
+        return partition.count_blocks(self.schedule, workload, workers)
+
+    def describe(self) -> list[str]:
+        return [str(path) for path in self.schedule.paths]
+
+    def emit(self, bindings: Bindings) -> None:
+        paths, point = self.schedule.paths, Point(bindings, dict(enumerate(self.shape)))
+        sizes = [size.evaluate(bindings.size) for size in self.workload]
+        scratch = allocate_scratch(max(sum(scratch_parts(self.problem, path)) for path in paths))
+
+        def run(path: Path) -> None:
+            batches, rows, columns = partition.current_job(sizes, (1, path.mr, path.nr))
+            for batch in emit.loop(batches.start, batches.end):
+                here = point.at(self.batch, batch)
+                Job(self.problem, path, here, *scratch, batch, rows, columns).generate()
+
+        by_limit = {path.max_rows or sys.maxsize: path for path in paths}
+        for _ in emit.when(partition.is_job()):
+            emit.specialize(sizes[1], list(by_limit), lambda limit: run(by_limit[limit]))
+
+
+def _factor(operand: TiledOperand) -> Factor:
+    """Where the tiles hold pairs along K, a pair is one element of 32 bits."""
+    *batch, count, depth, width, together = shape_of(operand.tiles)
+    view = view_of(operand.value)
+    element = integer(32) if together.factor == 2 else tensors.element_type(view.base)
+    if operand.source is None:
+        return Factor(view.base, element, Layout.panels(count, depth, width.factor, product(batch)))
+    layout = Layout.strided(view.address, operand.source.groups)
+    return Factor(view.base, element, layout.in_pairs if together.factor == 2 else layout)

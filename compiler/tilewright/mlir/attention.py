@@ -1,0 +1,213 @@
+"""Recognizing attention: a product, elementwise work, a softmax, and a second product.
+
+`scaled_dot_product_attention` and attention that is written out by hand both come to this.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import pairwise
+
+import numpy as np
+
+from tilewright.mlir import ir, ops
+from tilewright.mlir.contraction import Contraction, as_contraction
+from tilewright.mlir.extents import Extent, of_axis, product
+from tilewright.mlir.structured import (
+    Operand,
+    Structured,
+    as_elementwise,
+    as_structured,
+    number_of,
+    splat_of,
+)
+from tilewright.mlir.vectorizable import vectorizable
+
+_LOWEST = float(np.finfo(np.float32).min)
+# A scale, a bias, a cap and two masks, with conversions between them, come to fewer than this.
+_MAX_MODIFIERS = 16
+
+Labels = tuple[Hashable, ...]
+
+
+class Hidden(Enum):
+    """Where a mask makes a logit minus infinity."""
+
+    WHERE_TRUE = auto()
+    WHERE_FALSE = auto()
+    WHERE_MINUS_INFINITY = auto()
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The axes of every operand are labelled by the loops of the second product."""
+
+    scores: Contraction
+    modifiers: list[ir.Operation]
+    """The elementwise operations from the scores to the logits."""
+    softmax: list[ir.Operation]
+    weighing: Contraction
+    query: Operand
+    key: Operand
+    value: Operand
+    logits: Operand
+    hidden: list[tuple[Operand, Hidden]]
+    first_total: ir.Value
+    """The scalar at which the softmax's sum starts."""
+    keys: Labels
+
+    @property
+    def result(self) -> Operand:
+        return Operand(self.weighing.op.result, self.weighing.init.axes)
+
+    @property
+    def features(self) -> Labels:
+        return tuple(x for x in self.result.moving if x not in self.logits.axes)
+
+    @property
+    def queries(self) -> Labels:
+        return tuple(x for x in self.result.moving if x not in (*self.key.axes, *self.value.axes))
+
+    @property
+    def batch(self) -> Labels:
+        return tuple(x for x in self.result.moving if x not in (*self.queries, *self.features))
+
+    @property
+    def depth(self) -> Labels:
+        return tuple(x for x in self.query.moving if x not in self.logits.axes)
+
+    @property
+    def sizes(self) -> dict[Hashable, Extent]:
+        operands = self.query, self.value, self.logits, self.result
+        return {x: of_axis(each.value, each.axes.index(x)) for each in operands for x in each.loops}
+
+    def extent(self, labels: Labels) -> Extent:
+        return product(map(self.sizes.__getitem__, labels))
+
+
+def as_attention(weighing: Contraction) -> Attention | None:
+    """Given the second product."""
+    for weights, value in ((weighing.lhs, weighing.rhs), (weighing.rhs, weighing.lhs)):
+        keys = tuple(loop for loop in weights.moving if loop not in weighing.init.axes)
+        found = _softmax(weights, keys[0]) if len(keys) == 1 else None
+        path = found and _path_to_scores(found[0], _MAX_MODIFIERS)
+        if not found or not path:
+            continue
+        (logits, softmax, first_total), (*modifiers, sums) = found, path
+        scores = as_contraction(ops.producer(sums.value))
+        assert scores is not None
+        labels = dict(zip(scores.init.axes, sums.axes, strict=True)) | {None: None}
+        query, key = sorted(
+            (
+                Operand(each.value, tuple(labels.get(x, ("depth", x)) for x in each.axes))
+                for each in (scores.lhs, scores.rhs)
+            ),
+            key=lambda each: keys[0] in each.axes,
+        )
+        steps = [each.value.owner.operation for each in reversed(modifiers)]
+        members = [scores.op, *steps, *softmax, weighing.op]
+        is_closed = all(user in members for op in members[:-1] for user in ops.users(op.result))
+        is_local = all(op.block == weighing.op.block for op in members)
+        if is_closed and is_local and keys[0] not in query.axes:
+            operands = query, key, value, logits
+            return Attention(
+                scores, steps, softmax, weighing, *operands, _masks(path), first_total, keys
+            )
+    return None
+
+
+def _inputs(op: Structured, result: Operand) -> list[Operand]:
+    return [Operand(x.value, op.input_axes(at, result.axes)) for at, x in enumerate(op.inputs)]
+
+
+def _arguments(result: Operand, name: str) -> list[Operand | float | None]:
+    """If the result is made by just this scalar operation: its operands, or their numbers."""
+    op = as_elementwise(ops.producer(result.value))
+    step = op and op.only_op(name)
+    if op is None or step is None:
+        return []
+    inputs = dict(zip(op.body.arguments, _inputs(op, result), strict=False))
+    return [inputs[each] if each in inputs else number_of(each) for each in step.operands]
+
+
+def _is_same(a: object, b: Operand) -> bool:
+    return isinstance(a, Operand) and a.value == b.value and a.moving == b.moving
+
+
+def _start(total: object, terms: Operand, key: Hashable, name: str) -> ir.Value | None:
+    """If `total` combines the terms along the keys: the scalar that it starts from."""
+    op = as_structured(ops.producer(total.value)) if isinstance(total, Operand) else None
+    if op is None or not isinstance(total, Operand) or len(op.inputs) != 1:
+        return None
+    step, labels = op.only_op(name), dict(zip(op.init.axes, total.axes, strict=True))
+    read = Operand(op.inputs[0].value, tuple(labels.get(x, key) for x in op.inputs[0].axes))
+    is_plain = step is not None and set(step.operands) == set(op.body.arguments)
+    return (
+        splat_of(op.init.value)
+        if is_plain and _is_same(read, terms) and key not in total.axes
+        else None
+    )
+
+
+def _softmax(
+    weights: Operand, key: Hashable
+) -> tuple[Operand, list[ir.Operation], ir.Value] | None:
+    """The logits, the operations from them to the weights, and the start of the sum."""
+    made = [weights]
+    match _arguments(weights, "arith.truncf"):
+        case [Operand() as unrounded]:
+            made.append(unrounded)
+    match _arguments(made[-1], "arith.divf"):
+        case [Operand() as powers, Operand() as total]:
+            first_total = _start(total, powers, key, "arith.addf")
+        case _:
+            return None
+    match _arguments(powers, "math.exp"):
+        case [Operand() as shifted] if first_total is not None:
+            pass
+        case _:
+            return None
+    match _arguments(shifted, "arith.subf"):
+        case [Operand() as logits, Operand() as largest] if set(logits.moving) == set(
+            weights.moving
+        ):
+            floor = number_of(_start(largest, logits, key, "arith.maximumf"))
+        case _:
+            return None
+    if floor is None or floor > _LOWEST or str(logits.value.type.element_type) != "f32":
+        return None
+    made += [total, powers, shifted, largest]
+    return logits, [each.value.owner.operation for each in reversed(made)], first_total
+
+
+def _path_to_scores(value: Operand, steps: int) -> list[Operand]:
+    """The tensors from this one back to a product's result, all of one shape."""
+    producer = ops.producer(value.value)
+    if scores := as_contraction(producer):
+        return [value] if scores.is_normal and not scores.obstacle() else []
+    op = vectorizable(producer)
+    for source in _inputs(op, value) if op and op.is_elementwise and steps else []:
+        is_whole = set(source.moving) == set(value.moving)
+        if (
+            is_whole
+            and len(ops.users(source.value)) <= 2
+            and (rest := _path_to_scores(source, steps - 1))
+        ):
+            return [value, *rest]
+    return []
+
+
+def _masks(path: list[Operand]) -> list[tuple[Operand, Hidden]]:
+    """Those among the last steps before the softmax."""
+    masks = []
+    for result, source in pairwise(path):
+        match _arguments(result, "arith.select") or _arguments(result, "arith.addf"):
+            case [Operand() as mask, a, b] if a == -np.inf and _is_same(b, source):
+                masks.append((mask, Hidden.WHERE_TRUE))
+            case [Operand() as mask, a, b] if b == -np.inf and _is_same(a, source):
+                masks.append((mask, Hidden.WHERE_FALSE))
+            case [Operand() as a, Operand() as b] if a.value != b.value:
+                masks.append((b if _is_same(a, source) else a, Hidden.WHERE_MINUS_INFINITY))
+            case _:
+                break
+    return masks

@@ -1,0 +1,123 @@
+"""Sizes as products of symbols, so that two dynamic sizes can be known to be equal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from typing import TypeAlias
+
+from tilewright.mlir import arith, attributes, ir, ops, tensor
+from tilewright.mlir.emit import Index
+
+Symbol: TypeAlias = tuple[ir.Value, int | None]
+"""An axis of a tensor of whose making nothing is known, or an index and None."""
+
+Sizes: TypeAlias = Callable[[Symbol], Index]
+
+
+@dataclass(frozen=True, eq=False)
+class Extent:
+    """A number times some symbols. Equal extents are equal for every call."""
+
+    factor: int
+    symbols: tuple[Symbol, ...] = ()
+
+    @property
+    def static(self) -> int | None:
+        return None if self.symbols else self.factor
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Extent) or self.factor != other.factor:
+            return False
+        return self.symbols == other.symbols or Counter(self.symbols) == Counter(other.symbols)
+
+    def __hash__(self) -> int:
+        return hash((self.factor, frozenset(self.symbols)))
+
+    def __mul__(self, other: Extent) -> Extent:
+        factor = self.factor * other.factor
+        return Extent(factor, self.symbols + other.symbols if factor else ())
+
+    def __neg__(self) -> Extent:
+        return Extent(-self.factor, self.symbols)
+
+    def __str__(self) -> str:
+        return "D" if self.symbols else str(self.factor)
+
+    def evaluate(self, sizes: Sizes) -> Index:
+        return reduce(Index.__mul__, map(sizes, self.symbols), Index(self.factor))
+
+
+ZERO, ONE = Extent(0), Extent(1)
+
+
+def product(extents: Iterable[Extent]) -> Extent:
+    return reduce(Extent.__mul__, extents, ONE)
+
+
+def value_of(symbol: Symbol) -> Index:
+    """The symbol, in the function that has it."""
+    value, axis = symbol
+    if axis is None:
+        return Index(value)
+    return Index(tensor.dim(value, arith.constant(ir.IndexType.get(), axis)))
+
+
+def of_index(index: ir.Value) -> Extent:
+    op = ops.producer(index)
+    match op and op.name:
+        case "arith.constant":
+            return Extent(attributes.get(op, "value"))
+        case "arith.muli":
+            return product(map(of_index, op.operands))
+        case "tensor.dim" if (axis := of_index(op.operands[1]).static) is not None:
+            return of_axis(op.operands[0], axis)
+    return Extent(1, ((index, None),))
+
+
+def of_axis(value: ir.Value, axis: int) -> Extent:
+    while ir.ShapedType.is_dynamic_size(size := value.type.shape[axis]):
+        op = ops.producer(value)
+        match op and op.name:
+            case "tensor.empty":
+                return mixed(value.type.shape, op.operands)[axis]
+            case "tensor.expand_shape" | "flow.tensor.tie_shape":
+                statics = attributes.get(op, "static_output_shape") or value.type.shape
+                return mixed(statics, list(op.operands)[1:])[axis]
+            case "tensor.collapse_shape":
+                merged = attributes.get(op, "reassociation")[axis]
+                return product(of_axis(op.operands[0], each) for each in merged)
+            case "tensor.extract_slice" if op.operands[0].type.rank == value.type.rank:
+                return window(op)[1][axis]
+            case "tensor.cast" | "flow.tensor.clone":
+                value = op.operands[0]
+            case "tensor.insert_slice" | "linalg.pack" | "linalg.unpack":
+                value = op.operands[1]
+            case str(name) if name.startswith("linalg.") and len(op.results) == 1:
+                value = op.operands[len(op.operands) - 1]
+            case _:
+                return Extent(1, ((value, axis),))
+    return Extent(size)
+
+
+def shape_of(value: ir.Value) -> list[Extent]:
+    return [of_axis(value, axis) for axis in range(value.type.rank)]
+
+
+def mixed(statics: Iterable[int], dynamics: Iterable[ir.Value]) -> list[Extent]:
+    """Reads a list that an operation keeps partly in an attribute and partly in its operands."""
+    remaining = iter(dynamics)
+    return [
+        of_index(next(remaining)) if ir.ShapedType.is_dynamic_size(each) else Extent(each)
+        for each in statics
+    ]
+
+
+def window(op: ir.Operation) -> list[list[Extent]]:
+    """The offsets, sizes and steps of a `tensor.extract_slice` or a `tensor.insert_slice`."""
+    return [
+        mixed(attributes.get(op, f"static_{part}"), getattr(op.opview, part))
+        for part in ("offsets", "sizes", "strides")
+    ]

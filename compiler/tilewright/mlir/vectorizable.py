@@ -1,0 +1,59 @@
+"""Which linalg operations our kernels can run on vectors, and at what cost."""
+
+from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir.structured import Structured, as_elementwise, as_structured, is_tensor
+from tilewright_runtime.dtypes import DTYPES
+
+# The lanes past the edge of a tensor hold arbitrary values, on which these could trap or spin.
+_UNSAFE = frozenset(
+    [f"arith.{name}{sign}i" for name in ("div", "rem", "ceildiv") for sign in "su"]
+    + ["arith.floordivsi", "math.ipowi"]
+)
+# A causal or a sliding mask takes no more operations in a row than this.
+_MAX_FREE_DEPTH = 5
+
+
+def vectorizable(op: ir.Operation | None) -> Structured | None:
+    structured = as_structured(op)
+    if structured is None or not all(map(is_supported, ops.all_operands(structured.op))):
+        return None
+    for inner in ops.operations(structured.body)[:-1]:
+        is_arithmetic = inner.name.startswith(("arith.", "math.")) and not _may_trap(inner)
+        if not is_arithmetic and inner.name not in ("linalg.index", "tensor.extract"):
+            return None
+    return structured
+
+
+def is_supported(value: ir.Value) -> bool:
+    element = str(tensors.element_type(value))
+    if not isinstance(value.type, ir.ShapedType):
+        return element in DTYPES or element == "index"
+    return is_tensor(value) and element in DTYPES and 0 not in value.type.shape
+
+
+def is_costly(op: Structured) -> bool:
+    names = [inner.name for inner in ops.operations(op.body)]
+    return any(name.startswith(("math.", "arith.div", "arith.rem", "tensor.")) for name in names)
+
+
+def is_free(op: Structured, depth: int = _MAX_FREE_DEPTH) -> bool:
+    """Whether it is better computed again by each user: a copy, a fill, or a mask of positions."""
+    if not op.is_elementwise or is_costly(op):
+        return False
+    if op.moved_input("arith.extf") is not None or not op.inputs:
+        return True
+    return not isinstance(op.yielded.type, ir.FloatType) and _has_only_positions(op, depth)
+
+
+def _has_only_positions(op: Structured, depth: int) -> bool:
+    sources = [as_elementwise(ops.producer(x.value)) for x in op.inputs if is_tensor(x.value)]
+    return not is_costly(op) and all(
+        x and depth and _has_only_positions(x, depth - 1) for x in sources
+    )
+
+
+def _may_trap(op: ir.Operation) -> bool:
+    if op.name not in _UNSAFE:
+        return False
+    constant = ops.producer(op.operands[1], "arith.constant")
+    return constant is None or attributes.get(constant, "value") <= 0

@@ -1,0 +1,289 @@
+"""Tensors that are another tensor's memory, read with other strides.
+
+Transposes, broadcasts, reshapes, slices, padding and sliding windows are all views. A kernel never
+executes one: it reads the base.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from tilewright.mlir import attributes, extents, ir, ops, tensors
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import ONE, ZERO, Extent, product, shape_of
+from tilewright.mlir.structured import Terms, as_copy, is_splat, is_tensor, splat_of, windowed
+
+STORED = "tilewright.stored"
+"""On a copy that is to be made although it could be a view: the reason."""
+
+_WINDOW = "tilewright.window"
+RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast")
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """One index that runs over several axes in row-major order."""
+
+    axes: tuple[tuple[Extent, Extent], ...]
+    """Each axis's size and stride, outermost first."""
+    is_tiled: bool = False
+    """Whether the inner axis is a padded tile, at whose start every block begins."""
+
+    @staticmethod
+    def over(axes: Iterable[tuple[Extent, Extent]]) -> Dimension:
+        """Merges neighbouring axes that one stride can cover."""
+        merged: list[tuple[Extent, Extent]] = []
+        for size, stride in axes:
+            if merged and merged[-1][1] == size * stride:
+                size *= merged.pop()[0]
+            if size != ONE:
+                merged.append((size, stride))
+        return Dimension(tuple(merged) or ((ONE, ZERO),))
+
+    @property
+    def extent(self) -> Extent:
+        return product(size for size, _ in self.axes)
+
+    @property
+    def stride(self) -> Extent | None:
+        """None if no one stride covers it."""
+        return self.axes[0][1] if len(self.axes) == 1 else None
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether every index gives the same element."""
+        return all(stride == ZERO for _, stride in self.axes)
+
+    def is_contiguous(self, run: int) -> bool:
+        """Whether `run` indices from a multiple of `run` are neighbours in memory."""
+        size, stride = self.axes[-1]
+        return stride == ONE and (len(self.axes) == 1 or size.factor % run == 0)
+
+
+@dataclass(frozen=True)
+class Strides:
+    """A number for each element of a tensor: the sum of the offsets, and a term for each axis."""
+
+    offsets: tuple[Extent, ...]
+    axes: tuple[Dimension, ...]
+
+    @staticmethod
+    def dense(shape: Sequence[Extent]) -> Strides:
+        return Strides.of(shape, [product(shape[axis + 1 :]) for axis in range(len(shape))])
+
+    @staticmethod
+    def of(shape: Sequence[Extent], strides: Sequence[Extent], *offsets: Extent) -> Strides:
+        return Strides(
+            offsets, tuple(Dimension.over([x]) for x in zip(shape, strides, strict=True))
+        )
+
+    def along(self, axes: Iterable[int]) -> Dimension:
+        return Dimension.over(part for axis in axes for part in self.axes[axis].axes)
+
+
+@dataclass(frozen=True)
+class View:
+    base: ir.Value
+    chain: tuple[ir.Operation, ...]
+    """The operations that make the view of its base."""
+    address: Strides
+    bounds: tuple[tuple[Strides, Extent], ...] = ()
+    """An element is padding unless each of these coordinates lies below its limit."""
+    padding: ir.Value | None = None
+    """A scalar."""
+
+    @property
+    def operations(self) -> list[ir.Operation]:
+        """The chain, and what fills its padding."""
+        found = list(self.chain)
+        for op in self.chain:
+            whole = op.operands[1] if op.name == "tensor.insert_slice" else None
+            while whole is not None and is_tensor(whole):
+                found.append(whole.owner.operation)
+                whole = whole.owner.operands[0] if len(whole.owner.operands) > 1 else None
+        return found
+
+    def is_run(self, axis: int) -> bool:
+        """Whether the elements along a static axis are neighbours, and all padding or none."""
+        dimension = self.address.axes[axis]
+        is_dense = dimension.stride == ONE and dimension.extent.static is not None
+        return is_dense and all(each.axes[axis].is_constant for each, _ in self.bounds)
+
+
+def view_of(value: ir.Value, loose: Collection[int] | None = None, stored: Collection[ir.Value] = ()) -> View:
+    """Sees through as many operations as strides can express, but not those that make the `stored`.
+
+    If `loose` is given, the other axes must each have one stride, and so need no division.
+    """
+    op, itself = ops.producer(value), View(value, (), Strides.dense(shape_of(value)))
+    source = viewed(op)
+    if op is None or source is None or value in stored:
+        return itself
+    for below in (view_of(source, None, stored), View(source, (), Strides.dense(shape_of(source)))):
+        view = _apply(op, below)
+        if view and (loose is None or _is_regular(view, loose)):
+            return view
+    return itself
+
+
+def viewed(op: ir.Operation | None) -> ir.Value | None:
+    """The tensor that `op` makes a view of. Padding counts only below a sliding window."""
+    if op is None or STORED in op.attributes:
+        return None
+    if op.name in RESHAPES or _is_slice(op):
+        return op.operands[0]
+    if (copy := as_copy(op)) is None:
+        return None
+    source = copy[0]
+    while is_window(op) and (pad := as_pad(source)) and _pads_alike(pad, copy[0]):
+        source = pad.operands[0]
+    return source
+
+
+def is_window(op: ir.Operation | None) -> bool:
+    """Whether `op` copies each position of a sliding window."""
+    return op is not None and _WINDOW in op.attributes
+
+
+def build_window(
+    image: ir.Value, terms: Terms, sizes: Sequence[Index], channels: int | None = None
+) -> ir.Value:
+    """The result has the taps, and then an axis for each of the image's.
+
+    `channels` is an axis of the image that its user needs to be the innermost.
+    """
+    loops = [ir.AffineDimExpr.get(axis) for axis in range(len(sizes))]
+    read = [reduce(operator.add, (loops[k] * step for k, step in each.items())) for each in terms]
+    result = tensors.empty(sizes, tensors.element_type(image))
+    windows = windowed([(image, read), (result, loops)], len(loops), lambda x, _: x)
+    attributes.put(windows.owner, _WINDOW, {"channels": channels})
+    return windows
+
+
+def channels_of(window: ir.Operation) -> int | None:
+    return attributes.get(window, _WINDOW).get("channels")
+
+
+def _is_slice(op: ir.Operation) -> bool:
+    return op.name == "tensor.extract_slice" and op.operands[0].type.rank == op.result.type.rank
+
+
+def as_pad(value: ir.Value) -> ir.Operation | None:
+    op = ops.producer(value, "tensor.insert_slice")
+    if op is None or op.operands[0].type.rank != value.type.rank or not is_splat(op.operands[1]):
+        return None
+    return op if all(step == ONE for step in extents.window(op)[2]) else None
+
+
+def _pads_alike(pad: ir.Operation, outermost: ir.Value) -> bool:
+    return splat_of(pad.operands[1]) == splat_of(outermost.owner.operands[1])
+
+
+def _is_regular(view: View, loose: Collection[int]) -> bool:
+    return all(each.stride or axis in loose for axis, each in enumerate(view.address.axes))
+
+
+def _apply(op: ir.Operation, view: View) -> View | None:
+    shape, transform = shape_of(op.result), _TRANSFORMS.get(op.name, _copy)
+    if view.bounds and op.name != "tensor.cast":  # only the window's own user reads padding
+        return None
+    if is_window(op):
+        pads, value = [], op.operands[0]
+        while value != viewed(op):
+            pads.append(value.owner.operation)
+            value = value.owner.operands[0]
+        if not _is_regular(view, ()):
+            return None
+        for pad in reversed(pads):
+            view = _pad(pad, view)
+    address = transform(op, view.address, shape)
+    if address is None:
+        return None
+    bounds = tuple((transform(op, each, shape) or each, limit) for each, limit in view.bounds)
+    return View(view.base, (*view.chain, op), address, bounds, view.padding)
+
+
+def _pad(op: ir.Operation, view: View) -> View:
+    offsets, sizes, _ = extents.window(op)
+    shape, bounds = shape_of(op.result), list(view.bounds)
+    for axis, size in enumerate(sizes):
+        if offsets[axis] != ZERO or size != shape[axis]:
+            unit = [ONE if each == axis else ZERO for each in range(len(shape))]
+            bounds.append((Strides((), tuple(map(_single, sizes, unit))), size))
+
+    def shifted(inner: Strides) -> Strides:
+        strides = [each.axes[0][1] for each in inner.axes]
+        moved = (-offset * stride for offset, stride in zip(offsets, strides, strict=True))
+        return Strides((*inner.offsets, *moved), tuple(map(_single, shape, strides)))
+
+    return replace(
+        view,
+        chain=(*view.chain, op),
+        address=shifted(view.address),
+        bounds=tuple((shifted(each), limit) for each, limit in bounds),
+        padding=splat_of(op.operands[1]),
+    )
+
+
+def _single(size: Extent, stride: Extent) -> Dimension:
+    """Unlike `Dimension.over`, this keeps the stride of an axis of size 1."""
+    return Dimension(((size, stride),))
+
+
+def _copy(op: ir.Operation, source: Strides, shape: Sequence[Extent]) -> Strides | None:
+    copy = as_copy(op)
+    assert copy is not None
+    terms: Terms = copy[1]
+    axes = [Dimension.over([(size, ZERO)]) for size in shape]
+    for dimension, followed in zip(source.axes, terms, strict=True):
+        for axis, step in followed.items():
+            stride = dimension.stride
+            axes[axis] = (
+                Dimension.over([(shape[axis], stride * Extent(step))]) if stride else dimension
+            )
+    return Strides(source.offsets, tuple(axes))
+
+
+def _slice(op: ir.Operation, source: Strides, shape: Sequence[Extent]) -> Strides | None:
+    starts, _, steps = extents.window(op)
+    offsets, axes = list(source.offsets), []
+    for dimension, start, size, step in zip(source.axes, starts, shape, steps, strict=True):
+        if dimension.stride:
+            offsets.append(start * dimension.stride)
+            dimension = Dimension.over([(size, dimension.stride * step)])
+        elif (start, size, step) != (ZERO, dimension.extent, ONE):
+            return None
+        axes.append(dimension)
+    return Strides(tuple(offsets), tuple(axes))
+
+
+def _collapse(op: ir.Operation, source: Strides, _shape: Sequence[Extent]) -> Strides:
+    return Strides(source.offsets, tuple(map(source.along, attributes.get(op, "reassociation"))))
+
+
+def _expand(op: ir.Operation, source: Strides, shape: Sequence[Extent]) -> Strides | None:
+    runs = attributes.get(op, "reassociation")
+    if runs is None:  # a cast
+        runs = [[axis] for axis in range(len(shape))]
+    axes = [Dimension.over([])] * len(shape)
+    for dimension, run in zip(source.axes, runs, strict=True):
+        moving = [axis for axis in run if shape[axis] != ONE]
+        if dimension.stride:
+            for at, axis in enumerate(moving):
+                inner = product(shape[each] for each in moving[at + 1 :])
+                axes[axis] = Dimension.over([(shape[axis], dimension.stride * inner)])
+        elif len(moving) == 1:
+            axes[moving[0]] = dimension
+        else:
+            return None
+    return Strides(source.offsets, tuple(axes))
+
+
+_TRANSFORMS: dict[str, Callable[[ir.Operation, Strides, Sequence[Extent]], Strides | None]] = {
+    **dict.fromkeys(RESHAPES, _expand),
+    "tensor.collapse_shape": _collapse,
+    "tensor.extract_slice": _slice,
+}

@@ -1,0 +1,179 @@
+"""Moves a reshape below the elementwise operations and reductions that use it.
+
+    %r = tensor.expand_shape %y [[0, 1], [2]]
+    %z = linalg.generic ins(%r, %bias) { addf }
+
+becomes
+
+    %s = linalg.generic ins(%y, %bias) { addf }
+    %z = tensor.expand_shape %s [[0, 1], [2]]
+
+A kernel has one set of loops, so a reshape between two operations would keep them apart.
+"""
+
+from collections.abc import Hashable
+from itertools import groupby
+
+from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent, shape_of
+from tilewright.mlir.structured import (
+    Axes,
+    Operand,
+    Structured,
+    as_copy,
+    as_structured,
+    is_tensor,
+    rebuild,
+)
+from tilewright.options import Options
+from tilewright.simplify.origins import newest, origin
+from tilewright.simplify.starts import is_blank, resized
+from tilewright.unit import Unit
+
+_RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
+
+Parts = dict[int, list[tuple[Hashable, Index]]]
+"""For a loop that is split: the new loops, with their sizes."""
+Runs = dict[int, tuple[int, ...]]
+"""For a loop that is merged: all the loops that it is merged with."""
+
+
+def sink_reshapes(unit: Unit, _options: Options) -> None:
+    for op in ops.walk(unit.op, "linalg.generic"):
+        with ops.before(op):
+            _sink(op)
+    ops.erase_unused(unit.op)
+
+
+def _sink(op: ir.Operation) -> None:
+    user = _regroupable(op)
+    whole = [x for x in user.inputs if set(x.moving) >= set(user.init.moving)] if user else []
+    if user is None or not whole:
+        return
+    leader = newest(whole, op.block)
+    reshape = ops.producer(leader.value, *_RESHAPES)
+    if reshape is None or not _is_computed(reshape.operands[0]):
+        return
+    if (squeezed := [origin(each, ()) for each in user.inputs]) != user.inputs:
+        result = rebuild(op, squeezed, user.init)
+        _replace(user, result, result)
+    elif reshape.name == "tensor.collapse_shape":
+        _split_loops(user, _parts(reshape, leader))
+    # If one user cannot follow, the tensor has to be stored as it is anyway.
+    elif all(_can_merge(each, reshape) for each in ops.users(reshape.result)):
+        _merge_loops(user, _runs(reshape, leader))
+
+
+def _regroupable(op: ir.Operation) -> Structured | None:
+    user = as_structured(op)
+    if user is None or as_copy(op) or as_contraction(op) or ops.walk(op, "linalg.index"):
+        return None
+    if not all(is_tensor(each.value) for each in user.inputs) or not is_blank(user.init.value):
+        return None
+    sizes = {(loop, x.static_size(loop)) for x in [*user.inputs, user.init] for loop in x.loops}
+    return user if len(sizes) == len(dict(sizes)) else None
+
+
+def _is_computed(value: ir.Value) -> bool:
+    while reshape := ops.producer(value, *_RESHAPES):
+        value = reshape.operands[0]
+    return as_structured(ops.producer(value)) is not None and not as_copy(ops.producer(value))
+
+
+def _parts(collapse: ir.Operation, operand: Operand) -> Parts:
+    sizes = tensors.shape(collapse.operands[0])
+    return {
+        loop: [((loop, axis), sizes[axis]) for axis in run]
+        for loop, run in zip(operand.axes, attributes.get(collapse, "reassociation"), strict=True)
+        if loop in operand.moving
+    }
+
+
+def _split_loops(op: Structured, parts: Parts) -> None:
+    def split(operand: Operand) -> tuple[list[list[Index]], Axes]:
+        groups = [
+            parts.get(loop) or [(loop, size)]
+            for loop, size in zip(operand.axes, tensors.shape(operand.value), strict=True)
+        ]
+        sizes = [[size for _, size in group] for group in groups]
+        return sizes, tuple(loop for group in groups for loop, _ in group)
+
+    inputs = []
+    for each in op.inputs:
+        sizes, axes = split(each)
+        inputs.append(Operand(_cancelled(tensors.split_axes(each.value, sizes)), axes))
+    sizes, axes = split(op.init)
+    result = _rebuilt(op, inputs, [size for group in sizes for size in group], axes)
+    _replace(op, result, tensors.merge_axes(result, list(map(len, sizes))))
+
+
+def _runs(expand: ir.Operation, operand: Operand) -> Runs:
+    runs = [
+        tuple(operand.axes[axis] for axis in run if operand.axes[axis] in operand.moving)
+        for run in attributes.get(expand, "reassociation")
+    ]
+    return {loop: run for run in runs for loop in run}
+
+
+def _grouped(operand: Operand, runs: Runs) -> list[tuple[Hashable, tuple[int, ...]]]:
+    """Each of its axes after merging, and the loops that it has for that."""
+    by_run = groupby(operand.moving, key=lambda loop: runs.get(loop, (loop,)))
+    return [(run, tuple(loops)) for run, loops in by_run]
+
+
+def _can_merge(user: ir.Operation, expand: ir.Operation) -> bool:
+    """Whether each operand has all the loops of a run, in order, or none of them."""
+    op = _regroupable(user)
+    return op is None or all(
+        run == loops
+        for reader in op.inputs
+        if reader.value == expand.result
+        for each in [*op.inputs, op.init]
+        for run, loops in _grouped(each, _runs(expand, reader))
+    )
+
+
+def _merge_loops(op: Structured, runs: Runs) -> None:
+    def merge(operand: Operand) -> Operand:
+        groups = _grouped(operand, runs)
+        squeezed = tensors.place_units(operand.value, [False] * len(operand.moving))
+        merged = tensors.merge_axes(squeezed, [len(loops) for _, loops in groups])
+        return Operand(_cancelled(merged), tuple(run for run, _ in groups))
+
+    inputs, init = [merge(each) for each in op.inputs], merge(op.init)
+    result = _rebuilt(op, inputs, tensors.shape(init.value), init.axes)
+    sizes = [[op.init.size(loop) for loop in loops] for _, loops in _grouped(op.init, runs)]
+    is_unit = [size == 1 for size in op.init.value.type.shape]
+    _replace(op, result, tensors.place_units(tensors.split_axes(result, sizes), is_unit))
+
+
+def _rebuilt(op: Structured, inputs: list[Operand], sizes: list[Index], axes: Axes) -> ir.Value:
+    inputs = [origin(each, ()) for each in inputs]
+    return rebuild(op.op, inputs, Operand(resized(op.init.value, sizes), axes))
+
+
+def _replace(op: Structured, regrouped: ir.Value, reshaped: ir.Value) -> None:
+    """The new operation may meet the next reshape of a series."""
+    ops.replace(op.op, [reshaped])
+    with ops.before(regrouped.owner.operation):
+        _sink(regrouped.owner.operation)
+
+
+def _cancelled(value: ir.Value) -> ir.Value:
+    """The earliest tensor in a series of reshapes that has this shape, but for unit axes."""
+
+    def sizes(each: ir.Value) -> list[tuple[Extent, int | None]]:
+        both = zip(shape_of(each), tensors.static_shape(each), strict=True)
+        return [size for size in both if size[1] != 1]
+
+    best = source = value
+    while reshape := ops.producer(source, *_RESHAPES):
+        source = reshape.operands[0]
+        if sizes(source) == sizes(value):
+            best = source
+    if best == value:
+        return value
+    is_unit = [size == 1 for size in value.type.shape]
+    return best if best.type == value.type else tensors.place_units(best, is_unit)

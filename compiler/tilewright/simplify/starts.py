@@ -1,0 +1,27 @@
+"""The tensor that an operation's result starts as, for a result of another shape."""
+
+from collections.abc import Sequence
+
+from tilewright.mlir import ir, linalg, ops, tensors
+from tilewright.mlir.emit import Index
+from tilewright.mlir.structured import Operand, is_splat, splat_of
+
+
+def is_blank(start: ir.Value) -> bool:
+    """Whether it is empty, or has one value everywhere."""
+    return is_splat(start) or ops.producer(start, "tensor.empty") is not None
+
+
+def resized(blank: ir.Value, sizes: Sequence[Index]) -> ir.Value:
+    scalar, empty = splat_of(blank), tensors.empty(sizes, tensors.element_type(blank))
+    return empty if scalar is None else linalg.fill(scalar, outs=[empty])
+
+
+def reordered(start: ir.Value, order: Sequence[int]) -> ir.Value:
+    if list(order) == sorted(order) or not is_blank(start):
+        return tensors.transpose(start, order)
+    return resized(start, [tensors.size(start, axis) for axis in order])
+
+
+def restart(init: Operand, loops: Sequence[int]) -> Operand:
+    return Operand(reordered(init.value, [init.axes.index(loop) for loop in loops]), tuple(loops))

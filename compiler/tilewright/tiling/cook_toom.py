@@ -1,0 +1,40 @@
+"""The matrices of Winograd's convolution F(m, 3): outputs = A ((G filter) * (B inputs))."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+TAPS = 3
+
+# The points at which polynomials are evaluated, besides infinity. They come in pairs of opposite
+# sign, which halves a transform's work. These lose several times less to rounding than 1 and 2.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+
+TILES = tuple(_POINTS)
+
+
+@dataclass(frozen=True)
+class Transforms:
+    inputs: np.ndarray
+    filters: np.ndarray
+    outputs: np.ndarray
+
+
+@cache
+def transforms(tile: int) -> Transforms:
+    points = np.array(_POINTS[tile], np.float64)
+    others = [np.delete(points, at) for at in range(len(points))]
+    inputs = [[*polynomial.polyfromroots(each), 0] for each in others]
+    norms = np.array([np.prod(point - each) for point, each in zip(points, others, strict=True)])
+
+    def evaluation(degrees: int, scale: np.ndarray) -> np.ndarray:
+        powers = np.vander(points, degrees, increasing=True) / scale[:, None]
+        return np.vstack([powers, np.eye(degrees)[-1]])
+
+    return Transforms(
+        np.array([*inputs, polynomial.polyfromroots(points)]),
+        evaluation(TAPS, norms),
+        evaluation(tile, np.ones_like(points)).T,
+    )

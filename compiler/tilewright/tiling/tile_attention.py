@@ -1,0 +1,51 @@
+"""Finds attention, and gives its two products one schedule, so that they become one kernel.
+
+    %scores = linalg.generic ins(%q, %k)
+    %weights = softmax(mask(%scores))
+    %y = linalg.generic ins(%weights, %v)
+
+becomes
+
+    %scores = linalg.generic {tilewright.attention} ins(%q, %k)
+    %weights = softmax(mask(%scores))
+    %y = linalg.generic {tilewright.attention, tilewright.schedule = [...]} ins(%weights, %v)
+"""
+
+from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.attention import Attention, as_attention
+from tilewright.mlir.contraction import as_contraction, contractions
+from tilewright.options import Options
+from tilewright.targets import Target
+from tilewright.tiling.heuristics import attention_schedule
+from tilewright.tiling.schedule import Schedule
+from tilewright.unit import Unit
+
+ATTENTION = "tilewright.attention"
+
+# With wider heads, a useful block of keys and values would not fit the scratch.
+_MAX_FEATURES = 1024
+
+
+def tile_attention(unit: Unit, _options: Options) -> None:
+    cpu = Target.of(unit.op).cpu
+    for product in contractions(unit.op):
+        op = as_attention(product) if product.is_normal and not product.obstacle() else None
+        if op is None or ATTENTION in op.scores.op.attributes:
+            continue
+        queries, keys, depth, width = (
+            op.extent(each).static for each in (op.queries, op.keys, op.depth, op.features)
+        )
+        if depth and width and max(depth, width) <= _MAX_FEATURES:
+            attention_schedule(queries, keys, depth, width, cpu).record(product.op)
+            for each in (op.scores, product):
+                attributes.put(each.op, ATTENTION, True)
+
+
+def scheduled_attention(root: ir.Operation) -> list[tuple[Attention, Schedule]]:
+    found = []
+    for op in ops.walk(root, "linalg.generic"):
+        if (schedule := Schedule.of(op)) and (product := as_contraction(op)):
+            attention = as_attention(product)
+            assert attention is not None
+            found.append((attention, schedule))
+    return found
