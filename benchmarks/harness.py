@@ -19,7 +19,7 @@ _BURST_SECONDS = 0.15
 _MIN_CALLS = 3
 # Long enough for the previous engine's spinning threads to go to sleep.
 _PAUSE_SECONDS = 0.2
-_TOLERANCE = 1e-4
+TOLERANCE = 1e-4
 
 
 def race(engines: Mapping[str, Engine], rounds: int) -> dict[str, float]:
@@ -32,10 +32,15 @@ def race(engines: Mapping[str, Engine], rounds: int) -> dict[str, float]:
     return best
 
 
+def relative_error(result: Any, expected: np.ndarray) -> float:
+    """The largest error, as a fraction of the result's scale."""
+    return float(np.abs(np.asarray(result) - expected).max() / np.abs(expected).max())
+
+
 def check_answers(engines: Mapping[str, Engine], expected: np.ndarray) -> None:
     for name, engine in engines.items():
-        error = np.abs(np.asarray(engine()) - expected).max() / np.abs(expected).max()
-        if not error <= _TOLERANCE:
+        error = relative_error(engine(), expected)
+        if not error <= TOLERANCE:
             raise SystemExit(f"{name} is wrong: its error is {error:.1e} of the result's scale")
 
 

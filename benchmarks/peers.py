@@ -1,10 +1,14 @@
 """The other engines, each set up to be as fast as it can at f32."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the library loads
+# ruff: noqa: E402
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then uses a stub
 
 import iree.compiler
 import iree.runtime
@@ -54,20 +58,26 @@ def onnx_matmul(lhs: Shape, rhs: Shape | np.ndarray) -> bytes:
     return onnx.shape_inference.infer_shapes(model).SerializeToString()
 
 
-def onnx_runtime(model: bytes) -> Call:
+def onnx_runtime(model: bytes | Path) -> Call:
     options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = len(CPUS)
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [each.name for each in session.get_inputs()]
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
 
 
-def open_vino(model: bytes) -> Call:
+def open_vino(model: bytes | Path, precision: str = "f32") -> Call:
     # Without the hint it computes in bf16 where the CPU has that.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     core = openvino.Core()
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     return lambda *arrays: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+
+
+def open_vino_has_bf16() -> bool:
+    """Without it, OpenVINO accepts the bf16 hint and computes in f32."""
+    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def torch_dialect(program: torch.export.ExportedProgram) -> str:
@@ -77,14 +87,22 @@ def torch_dialect(program: torch.export.ExportedProgram) -> str:
 
 
 def stock_iree(source: str, flags: Sequence[str]) -> Call:
+    return iree_call(iree_binary(source, flags))
+
+
+def iree_binary(source: str | bytes, flags: Sequence[str]) -> bytes:
+    return iree.compiler.compile_str(source, extra_args=[*_IREE_CPU, *flags])
+
+
+def iree_call(binary: bytes) -> Call:
     """Takes torch tensors without a copy, as our own call does."""
-    binary = iree.compiler.compile_str(source, extra_args=[*_IREE_CPU, *flags])
     config = iree.runtime.Config("local-task")
     module = iree.runtime.VmModule.copy_buffer(config.vm_instance, binary)
     main = iree.runtime.load_vm_module(module, config).main
 
     def call(*tensors: torch.Tensor) -> np.ndarray:
         views = [config.device.from_dlpack_capsule(each.__dlpack__()) for each in tensors]
-        return main(*(iree.runtime.DeviceArray(config.device, each) for each in views)).to_host()
+        result = main(*(iree.runtime.DeviceArray(config.device, each) for each in views))
+        return (result[0] if isinstance(result, tuple | list) else result).to_host()
 
     return call

@@ -1,0 +1,224 @@
+"""The ways in which each peer can run a whole model. A race keeps the fastest that is right."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+# First, since it turns the peers' telemetry off.
+import peers
+
+# isort: split
+import openvino
+import torch
+from iree.compiler.extras.fx_importer import FxImporter
+from onnxruntime.transformers.optimizer import optimize_model
+
+import zoo
+from peers import Call
+
+# What IREE cannot take once it is decomposed in PyTorch's default way, or runs faster whole.
+_WHOLE_FOR_IREE = ("scaled_dot_product_attention", "adaptive_avg_pool2d", "linear", "matmul")
+
+
+class Unavailable(Exception):
+    """A set-up does not work for this model."""
+
+
+class Flat(torch.nn.Module):
+    """Tensors in and tensors out, which every exporter understands."""
+
+    def __init__(self, model: zoo.Model) -> None:
+        super().__init__()
+        self.model, self._keywords = model.module, list(model.inputs.kwargs)
+        self.eval()
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        first, *rest = tensors
+        return self.model(first, **dict(zip(self._keywords, rest, strict=True))).to_tuple()
+
+
+@dataclass(frozen=True)
+class Job:
+    model: zoo.Model
+    folder: Path
+    """Holds this job's exported files. One that is already there is used again."""
+    dynamic_axes: Sequence[int] = ()
+    """Of every input."""
+    precision: str = "f32"
+
+    def file(self, name: str, write: Callable[[Path], object]) -> Path:
+        """A failure is kept too. To try again, delete its `.failed` file."""
+        path, failure = self.folder / name, self.folder / f"{name}.failed"
+        if not path.exists() and not failure.exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with _quiet():
+                    write(path)
+            except BaseException as error:
+                path.unlink(missing_ok=True)
+                if not isinstance(error, Exception):
+                    raise
+                failure.write_text(summary(error))
+        if not path.exists():
+            raise Unavailable(failure.read_text())
+        return path
+
+    @property
+    def dynamic_shapes(self) -> Any:
+        """Of `Flat`, as `torch.export` takes them."""
+        axes = dict.fromkeys(self.dynamic_axes, torch.export.Dim.DYNAMIC)
+        return (tuple(axes for _ in self.model.inputs.tensors),) if axes else None
+
+
+def summary(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return next((line for line in lines if "error: " in line), lines[0])[-200:]
+
+
+def _eager(job: Job) -> Call:
+    return _inferring(Flat(job.model))
+
+
+def _inductor(job: Job) -> Call:
+    torch.compiler.reset()
+    # Dynamo reads this setting too, so an option of the backend is not enough. Even a dynamic job
+    # gets a graph for each shape, which is Inductor's fastest.
+    call = _inferring(torch.compile(Flat(job.model), dynamic=False))
+    seen: set[torch.Size] = set()
+
+    def frozen(*tensors: torch.Tensor) -> Any:
+        if tensors[0].shape in seen:
+            return call(*tensors)
+        seen.add(tensors[0].shape)
+        with torch._inductor.config.patch(freezing=True):
+            return call(*tensors)
+
+    return frozen
+
+
+def _inferring(module: Call) -> Call:
+    return torch.no_grad()(lambda *tensors: module(*tensors)[0])
+
+
+def _onnx_file(job: Job, exporter: str) -> Path:
+    def write(path: Path) -> None:
+        tensors = job.model.inputs.tensors
+        names = [f"input{position}" for position in range(len(tensors))]
+        settings: dict[str, Any]
+        if exporter == "export":
+            settings = {"dynamic_shapes": job.dynamic_shapes, "external_data": False}
+        else:
+            axes = {axis: f"size{axis}" for axis in job.dynamic_axes}
+            settings = {"dynamic_axes": dict.fromkeys(names, axes), "opset_version": 17}
+        dynamo = exporter == "export"
+        torch.onnx.export(
+            Flat(job.model), tensors, path, input_names=names, dynamo=dynamo, **settings
+        )
+
+    return job.file(f"{exporter}.onnx", write)
+
+
+def _onnx_runtime(job: Job, exporter: str) -> Call:
+    return _on_numpy(peers.onnx_runtime(_onnx_file(job, exporter)))
+
+
+def _onnx_runtime_fused(job: Job, exporter: str) -> Call:
+    """After the offline optimizer for transformers, which fuses attention, GELU and norms."""
+    config = job.model.module.config
+
+    def write(path: Path) -> None:
+        kind = "bert" if job.model.inputs.kwargs else "vit"
+        source = str(_onnx_file(job, exporter))
+        sizes = config.num_attention_heads, config.hidden_size
+        fused = optimize_model(source, kind, *sizes, opt_level=0)  # the session does the rest
+        fused.save_model_to_file(str(path))
+
+    return _on_numpy(peers.onnx_runtime(job.file(f"{exporter}-fused.onnx", write)))
+
+
+def _open_vino_from_onnx(job: Job) -> Call:
+    return _on_numpy(peers.open_vino(_onnx_file(job, "export"), job.precision))
+
+
+def _open_vino_from_torch(job: Job) -> Call:
+    def write(path: Path) -> None:
+        tensors = job.model.inputs.tensors
+        shapes = [
+            [-1 if axis in job.dynamic_axes else size for axis, size in enumerate(each.shape)]
+            for each in tensors
+        ]
+        converted = openvino.convert_model(Flat(job.model), example_input=tensors, input=shapes)
+        openvino.save_model(converted, path, compress_to_fp16=False)
+
+    return _on_numpy(peers.open_vino(job.file("openvino.xml", write), job.precision))
+
+
+def _stock_iree(job: Job, flags: str) -> Call:
+    def write_source(path: Path) -> None:
+        program = torch.export.export(
+            Flat(job.model), job.model.inputs.tensors, dynamic_shapes=job.dynamic_shapes
+        )
+        table = torch.export.default_decompositions()
+        for name in _WHOLE_FOR_IREE:
+            table.pop(getattr(torch.ops.aten, name).default)
+        importer = FxImporter()
+        importer.import_frozen_program(
+            program.run_decompositions(table), import_symbolic_shape_expressions=True
+        )
+        with path.open("wb") as file:
+            importer.module.operation.write_bytecode(file)
+
+    def write(path: Path) -> None:
+        source = job.file("torch.mlirbc", write_source).read_bytes()
+        path.write_bytes(peers.iree_binary(source, peers.IREE_FLAG_SETS[flags]))
+
+    return peers.iree_call(job.file(f"{flags.replace(' ', '-')}.vmfb", write).read_bytes())
+
+
+def _on_numpy(call: Call) -> Call:
+    return lambda *tensors: call(*[each.numpy() for each in tensors])
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Exporters report their progress, which would end up in the table."""
+    logging.disable(logging.WARNING)
+    try:
+        with torch.no_grad(), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+TITLES = {
+    "eager": "eager",
+    "inductor": "torch.compile",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "iree": "stock IREE",
+}
+
+
+def setups(peer: str, job: Job) -> dict[str, Callable[[], Call]]:
+    """By name. Each makes a call from the model's input tensors to its first result."""
+    if peer == "onnxruntime":
+        ways = {"export": partial(_onnx_runtime, job, "export")}
+        if hasattr(job.model.module.config, "num_attention_heads"):
+            ways["trace"] = partial(_onnx_runtime, job, "trace")
+            ways |= {f"{way}, fused": partial(_onnx_runtime_fused, job, way) for way in ways}
+        return ways
+    if peer == "openvino":
+        return {
+            "from PyTorch": partial(_open_vino_from_torch, job),
+            "from ONNX": partial(_open_vino_from_onnx, job),
+        }
+    if peer == "iree":
+        return {flags: partial(_stock_iree, job, flags) for flags in peers.IREE_FLAG_SETS}
+    return {"default": partial({"eager": _eager, "inductor": _inductor}[peer], job)}
