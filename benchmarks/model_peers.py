@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,12 +18,15 @@ import openvino
 import torch
 from iree.compiler.extras.fx_importer import FxImporter
 from onnxruntime.transformers.optimizer import optimize_model
+from torch._decomp import get_decompositions
 
 import zoo
 from peers import Call
 
-# What IREE cannot take once it is decomposed in PyTorch's default way, or runs faster whole.
+# IREE has lowerings of its own for these, which PyTorch's default table would bypass.
 _WHOLE_FOR_IREE = ("scaled_dot_product_attention", "adaptive_avg_pool2d", "linear", "matmul")
+# At O3, a layer norm exceeds the default.
+_IREE_STACK = "--iree-llvmcpu-stack-allocation-limit=131072"
 
 
 class Unavailable(Exception):
@@ -78,7 +81,7 @@ class Job:
 
 def summary(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    return next((line for line in lines if "error: " in line), lines[0])[-200:]
+    return next((line.split("error: ")[1] for line in lines if "error: " in line), lines[0])[:200]
 
 
 def _eager(job: Job) -> Call:
@@ -107,21 +110,25 @@ def _inferring(module: Call) -> Call:
 
 
 def _onnx_file(job: Job, exporter: str) -> Path:
-    def write(path: Path) -> None:
-        tensors = job.model.inputs.tensors
-        names = [f"input{position}" for position in range(len(tensors))]
-        settings: dict[str, Any]
-        if exporter == "export":
-            settings = {"dynamic_shapes": job.dynamic_shapes, "external_data": False}
-        else:
-            axes = {axis: f"size{axis}" for axis in job.dynamic_axes}
-            settings = {"dynamic_axes": dict.fromkeys(names, axes), "opset_version": 17}
-        dynamo = exporter == "export"
-        torch.onnx.export(
-            Flat(job.model), tensors, path, input_names=names, dynamo=dynamo, **settings
-        )
+    tensors = job.model.inputs.tensors
+    names = [f"input{position}" for position in range(len(tensors))]
+    save = partial(torch.onnx.export, Flat(job.model), tensors, input_names=names)
 
-    return job.file(f"{exporter}.onnx", write)
+    def export(path: Path) -> None:
+        """Attention is one operator from this opset on."""
+        save(path, opset_version=23, dynamic_shapes=job.dynamic_shapes, external_data=False)
+
+    def trace(path: Path) -> None:
+        """With attention spelled out, which is the form that ONNX Runtime's optimizer knows."""
+        module, axes = job.model.module, {axis: f"size{axis}" for axis in job.dynamic_axes}
+        usual = module.config._attn_implementation
+        module.set_attn_implementation("eager")
+        try:
+            save(path, opset_version=17, dynamic_axes=dict.fromkeys(names, axes), dynamo=False)
+        finally:
+            module.set_attn_implementation(usual)
+
+    return job.file(f"{exporter}.onnx", {"export": export, "trace": trace}[exporter])
 
 
 def _onnx_runtime(job: Job, exporter: str) -> Call:
@@ -142,8 +149,8 @@ def _onnx_runtime_fused(job: Job, exporter: str) -> Call:
     return _on_numpy(peers.onnx_runtime(job.file(f"{exporter}-fused.onnx", write)))
 
 
-def _open_vino_from_onnx(job: Job) -> Call:
-    return _on_numpy(peers.open_vino(_onnx_file(job, "export"), job.precision))
+def _open_vino_from_onnx(job: Job, exporter: str) -> Call:
+    return _on_numpy(peers.open_vino(_onnx_file(job, exporter), job.precision))
 
 
 def _open_vino_from_torch(job: Job) -> Call:
@@ -167,16 +174,17 @@ def _stock_iree(job: Job, flags: str) -> Call:
         table = torch.export.default_decompositions()
         for name in _WHOLE_FOR_IREE:
             table.pop(getattr(torch.ops.aten, name).default)
+        table.update(get_decompositions([torch.ops.aten._native_batch_norm_legit_no_training]))
+        program = program.run_decompositions(table)
+        program.state_dict.update(program.constants)  # the importer seeks all buffers there
         importer = FxImporter()
-        importer.import_frozen_program(
-            program.run_decompositions(table), import_symbolic_shape_expressions=True
-        )
+        importer.import_frozen_program(program, import_symbolic_shape_expressions=True)
         with path.open("wb") as file:
             importer.module.operation.write_bytecode(file)
 
     def write(path: Path) -> None:
         source = job.file("torch.mlirbc", write_source).read_bytes()
-        path.write_bytes(peers.iree_binary(source, peers.IREE_FLAG_SETS[flags]))
+        path.write_bytes(peers.iree_binary(source, [*peers.IREE_FLAG_SETS[flags], _IREE_STACK]))
 
     return peers.iree_call(job.file(f"{flags.replace(' ', '-')}.vmfb", write).read_bytes())
 
@@ -206,19 +214,17 @@ TITLES = {
 }
 
 
-def setups(peer: str, job: Job) -> dict[str, Callable[[], Call]]:
+def setups(peer: str, job: Job) -> Mapping[str, Callable[[], Call]]:
     """By name. Each makes a call from the model's input tensors to its first result."""
+    has_attention = hasattr(job.model.module.config, "num_attention_heads")
+    exporters = ["trace", "export"] if has_attention else ["trace"]
     if peer == "onnxruntime":
-        ways = {"export": partial(_onnx_runtime, job, "export")}
-        if hasattr(job.model.module.config, "num_attention_heads"):
-            ways["trace"] = partial(_onnx_runtime, job, "trace")
-            ways |= {f"{way}, fused": partial(_onnx_runtime_fused, job, way) for way in ways}
-        return ways
+        plain = {way: partial(_onnx_runtime, job, way) for way in exporters}
+        fused = {f"{way}, fused": partial(_onnx_runtime_fused, job, way) for way in exporters}
+        return plain | fused if has_attention else plain
     if peer == "openvino":
-        return {
-            "from PyTorch": partial(_open_vino_from_torch, job),
-            "from ONNX": partial(_open_vino_from_onnx, job),
-        }
+        ways = {f"from ONNX, {way}": partial(_open_vino_from_onnx, job, way) for way in exporters}
+        return ways | {"from PyTorch": partial(_open_vino_from_torch, job)}
     if peer == "iree":
         return {flags: partial(_stock_iree, job, flags) for flags in peers.IREE_FLAG_SETS}
     return {"default": partial({"eager": _eager, "inductor": _inductor}[peer], job)}
