@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tilewright import pipeline
+from tilewright import pipeline, progress
 from tilewright.frontend.sources import import_file, import_model
 from tilewright.options import Options
 from tilewright_runtime import Program, UsageError
@@ -65,7 +65,11 @@ def compile(
         timeout=timeout,
     )
     # The program maps its file, and so outlives the folder.
-    with pipeline.compilation(options), TemporaryDirectory(prefix="tilewright-") as folder:
+    with (
+        pipeline.compilation(options),
+        progress.shown(pipeline.STAGE_NAMES, options),
+        TemporaryDirectory(prefix="tilewright-") as folder,
+    ):
         if isinstance(model, str | os.PathLike):
             unit = import_file(Path(model))
         else:

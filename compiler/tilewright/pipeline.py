@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilewright import progress
 from tilewright.devices.assign_devices import assign_devices
 from tilewright.dispatch.form_dispatches import form_dispatches
 from tilewright.iree_tools import is_upstream_pass
@@ -107,6 +108,7 @@ def run_stages(unit: Unit, options: Options, last: str = STAGE_NAMES[-2]) -> Non
         raise UsageError(f"the IR is already past the stage {last}: it stopped after {unit.stage}")
     _check_target(unit, options)
     for number in range(first, STAGE_NAMES.index(last) + 1):
+        progress.enter(STAGE_NAMES[number])
         for step in STAGES[number].steps:
             step.run(unit, options)
         unit.stage = STAGE_NAMES[number]
@@ -117,6 +119,7 @@ def run_stages(unit: Unit, options: Options, last: str = STAGE_NAMES[-2]) -> Non
 def build(unit: Unit, output: Path, options: Options) -> None:
     """Runs all the remaining stages and writes the program."""
     run_stages(unit, options)
+    progress.enter(STAGE_NAMES[-1])
     link(unit, output, options)
 
 

@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from tilewright import pipeline
+from tilewright import pipeline, progress
 from tilewright.options import Options
 from tilewright.unit import Unit
 from tilewright_runtime import UsageError
@@ -69,12 +69,13 @@ def run(args: argparse.Namespace) -> None:
         args.timeout,
     )
     with pipeline.compilation(options):
-        unit = import_source(args.source, specs)
-        _check_resumption(unit, args.compile_from)
-        if output is not None and args.compile_to == _LAST:
-            pipeline.build(unit, output, options)
-            return
-        pipeline.run_stages(unit, options, args.compile_to)
+        with progress.shown(pipeline.STAGE_NAMES, options):
+            unit = import_source(args.source, specs)
+            _check_resumption(unit, args.compile_from)
+            if output is not None and args.compile_to == _LAST:
+                pipeline.build(unit, output, options)
+                return
+            pipeline.run_stages(unit, options, args.compile_to)
         if output is None:
             print(unit.text(), end="")
         else:
