@@ -53,6 +53,8 @@ def _outline_all(caller: ir.Operation) -> list[tuple[Group, ir.Operation, ir.Ope
 
 
 def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation]) -> list[Group]:
+    products = {each.sums.value: each for each in map(read_product, scheduled_ops(caller))}
+    taken.update(op for each in products.values() for op in each.operations)
     groups = []
 
     def add(group: Group) -> None:
@@ -67,7 +69,6 @@ def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation]) -> list[Group]
     for op in ops.walk(caller, "linalg.generic"):
         if WINOGRAD in op.attributes:
             add(winograd_group(op, taken))
-    products = {each.sums.value: each for each in map(read_product, scheduled_ops(caller))}
     for sums in list(products):
         if product := products.pop(sums, None):
             add(product_group(product, products, taken))

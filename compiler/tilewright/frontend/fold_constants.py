@@ -1,13 +1,17 @@
-"""Evaluates the parts of a graph that depend on weights alone, unless that makes them larger.
+"""Evaluates the parts of a graph that depend on no argument, unless that takes much memory.
 
-`w.t()` and `w * 2` become weights. `w.float()` and `w.expand(...)` stay in the graph, where the
-`simplify` stage can fold them into their user at no cost in memory.
+`w.t()`, `w * 2` and a small table of sines become weights. `w.float()`, `w.expand(...)`, ranges and
+masks stay in the graph, where kernels compute them as they go at no cost in memory.
 """
 
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+
+# Folding may add this many bytes in all, and this share of the weights.
+_GROWTH_BYTES, _GROWTH_SHARE = 256 << 10, 0.02
+_FREE = ("to", "_to_copy", "clone", "contiguous", "repeat", "arange", "full", "zeros", "ones")
 
 
 def fold_constants(module: GraphModule, weights: dict[Node, torch.Tensor]) -> Graph:
@@ -27,7 +31,7 @@ def _fold(graph: Graph, weights: dict[Node, torch.Tensor]) -> None:
     sources: dict[Node, frozenset[Node]] = {node: frozenset([node]) for node in weights}
     for node in graph.nodes:
         inputs = node.all_input_nodes
-        if inputs and all(each in sources for each in inputs) and _is_foldable(node):
+        if all(each in sources for each in inputs) and _is_foldable(node):
             sources[node] = frozenset().union(*(sources[each] for each in inputs))
 
     def evaluate(node: Node, known: dict[Node, Any]) -> Any:
@@ -36,15 +40,17 @@ def _fold(graph: Graph, weights: dict[Node, torch.Tensor]) -> None:
             known[node] = node.target(*args, **kwargs)
         return known[node]
 
-    first = next(iter(graph.nodes))
+    first, room = next(iter(graph.nodes)), _GROWTH_BYTES + _GROWTH_SHARE * sum(map(_bytes, weights))
     # From the last node back, so that what is folded is the largest expression that fits.
     for node in reversed(list(graph.nodes)):
         if node not in sources or node in weights:
             continue
-        if node.users and _bytes(node) <= sum(map(_bytes, sources[node])):
+        growth = max(0, _bytes(node) - sum(map(_bytes, sources[node])))
+        if node.users and (not growth or (growth <= room and not _is_free(node))):
+            room -= growth
             with graph.inserting_before(first):
                 folded = graph.placeholder(f"{node.name}_folded")
-            origin = min(source.meta["weight_name"] for source in sources[node])
+            origin = min((each.meta["weight_name"] for each in sources[node]), default="constant")
             folded.meta = {"val": node.meta["val"], "weight_name": f"{origin}.{node.name}"}
             weights[folded] = evaluate(node, dict(weights))
             node.replace_all_uses_with(folded)
@@ -60,9 +66,15 @@ def _is_foldable(node: Node) -> bool:
     return (
         isinstance(node.target, torch._ops.OpOverload)
         and torch.Tag.nondeterministic_seeded not in node.target.tags
+        and "empty" not in node.target.__name__
         and isinstance(value, torch.Tensor)
         and all(isinstance(size, int) for size in value.shape)
     )
+
+
+def _is_free(node: Node) -> bool:
+    name = node.target.overloadpacket.__name__.removeprefix("new_").removesuffix("_like")
+    return node.target.is_view or name in _FREE or not node.meta["val"].is_floating_point()
 
 
 def _bytes(node: Node) -> int:

@@ -10,7 +10,6 @@ becomes
 from collections.abc import Callable
 
 from tilewright.linalg import movement, reductions, searching
-from tilewright.linalg.barriers import Barriers
 from tilewright.linalg.pointwise import POINTWISE, convert
 from tilewright.linalg.primitive import OPERATOR, Primitive, in_memory
 from tilewright.mlir import ir, ops, tensors, torch_types
@@ -23,16 +22,13 @@ from tilewright_runtime import CompileError
 
 
 def lower_primitives(unit: Unit, _options: Options) -> None:
-    barriers = Barriers()
     for op in ops.walk(unit.op, OPERATOR):
         with ops.before(op):
             primitive = Primitive(op)
             if primitive.name not in _LOWERINGS:
                 raise CompileError(located(f"{primitive['name']} is not a primitive"))
-            barriers.before(primitive)
             value = _LOWERINGS[primitive.name](primitive)
             value = tensors.cast(value, [size.static for size in primitive.sizes])
-            value = barriers.after(primitive, value)
             ops.replace(op, [torch_types.from_builtin(value, torch_types.is_unsigned(op.result))])
     for op in ops.walk(unit.op, "torch_c.to_builtin_tensor"):
         with ops.before(op):

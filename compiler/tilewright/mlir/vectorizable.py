@@ -36,20 +36,21 @@ def is_costly(op: Structured) -> bool:
     return any(name.startswith(("math.", "arith.div", "arith.rem", "tensor.")) for name in names)
 
 
-def is_free(op: Structured, depth: int = _MAX_FREE_DEPTH) -> bool:
+def is_free(op: Structured) -> bool:
     """Whether it is better computed again by each user: a copy, a fill, or a mask of positions."""
     if not op.is_elementwise or is_costly(op):
         return False
     if op.moved_input("arith.extf") is not None or not op.inputs:
         return True
-    return not isinstance(op.yielded.type, ir.FloatType) and _has_only_positions(op, depth)
+    return _has_only_positions(op, _MAX_FREE_DEPTH)
 
 
 def _has_only_positions(op: Structured, depth: int) -> bool:
+    """With floats, two users could get different roundings."""
+    if is_costly(op) or isinstance(op.yielded.type, ir.FloatType):
+        return False
     sources = [as_elementwise(ops.producer(x.value)) for x in op.inputs if is_tensor(x.value)]
-    return not is_costly(op) and all(
-        x and depth and _has_only_positions(x, depth - 1) for x in sources
-    )
+    return all(x and depth and _has_only_positions(x, depth - 1) for x in sources)
 
 
 def _may_trap(op: ir.Operation) -> bool:

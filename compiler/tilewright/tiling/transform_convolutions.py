@@ -66,7 +66,9 @@ def _is_eligible(op: Contraction, constants: Constants) -> bool:
         return False
     if not op.is_normal or op.obstacle() or not constants.is_exclusive(op.rhs.value):
         return False
-    is_dense = op.init.axes[:-1] == op.lhs.axes[2:-1] and op.init.axes[-1] not in op.lhs.axes
+    pixels = [loop for loop in op.lhs.moving if loop in op.lhs.axes[2:-1]]
+    is_dense = op.init.value.type.shape[:-1] == op.lhs.value.type.shape[2:-1]
+    is_dense &= op.init.moving[:-1] == pixels and op.init.axes[-1] not in op.lhs.axes
     widths = [each.value.type.shape[-1] for each in (op.lhs, op.init)]
     if (
         not is_dense

@@ -13,7 +13,7 @@ from tilewright.frontend.decompositions import find_decomposition
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.folding import evaluated
 from tilewright.frontend.recording.symbols import static
-from tilewright.frontend.recording.traced import Traced
+from tilewright.frontend.recording.traced import CURRENT, Traced
 
 
 class Decomposing(TorchDispatchMode):
@@ -24,8 +24,9 @@ class Decomposing(TorchDispatchMode):
             args, kwargs = tree_map_only(Tensor, _traced, (args, kwargs or {}))
             if pure := _without_effect(func):
                 return _in_place(func, pure, args, kwargs)
-            results = evaluated(func, args, kwargs)
-            if results is None:
+            if (values := evaluated(func, args, kwargs)) is not None:
+                results = primitives.constant(values, CURRENT.get().name_of(args[0]))
+            else:
                 results = find_decomposition(func)(*args, **kwargs)
             if func._schema.is_mutable:
                 return results

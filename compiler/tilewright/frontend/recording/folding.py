@@ -1,41 +1,32 @@
 """Evaluates the steps of a decomposition that depend on weights alone, such as batch norm's."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tilewright.frontend.recording import primitives
-from tilewright.frontend.recording.traced import CURRENT, Traced
+from tilewright.frontend.recording.traced import Traced
 
 
 def evaluated(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """A weight for the result of a view or a pointwise operator, if it is no larger than one input."""
-    if (not func.is_view and torch.Tag.pointwise not in func.tags) or func._schema.is_mutable:
+    """The result of a view or a pointwise operator, if an input is as large."""
+    if func._schema.is_mutable or not (func.is_view or torch.Tag.pointwise in func.tags):
         return None
     leaves = tree_leaves((args, kwargs))
-    inputs = [each for each in leaves if isinstance(each, Traced)]
-    # Reading the value first brings a view up to date with writes to its base.
-    if not inputs or any(each.value is None or each.constant is None for each in inputs):
+    traced = [each for each in leaves if isinstance(each, Traced)]
+    inputs = [values for each in traced if (values := each.current_constant()) is not None]
+    is_symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in leaves)
+    if not inputs or len(inputs) < len(traced) or is_symbolic:
         return None
-    if any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in leaves):
-        return None
-    largest = max((each.constant for each in inputs), key=Tensor.numel)
-    if largest.numel() <= 1 or not largest.is_floating_point():
-        return None
-    with torch.utils._python_dispatch._disable_current_modes():
-        if (
-            torch.broadcast_shapes(*(each.constant.shape for each in inputs)).numel()
-            > largest.numel()
-        ):
-            return None
-        args, kwargs = tree_map_only(Traced, lambda each: each.constant, (args, kwargs))
-        result = func(*args, **kwargs)
-    if (
-        not isinstance(result, Tensor)
-        or result.dtype != largest.dtype
-        or result.numel() > largest.numel()
-    ):
-        return None
-    return primitives.constant(result, CURRENT.get().name_of(largest))
+    largest = max(inputs, key=lambda each: each.nbytes)
+    # Whatever eager PyTorch refuses, such as a division by zero, is left to fail in the call.
+    with torch.utils._python_dispatch._disable_current_modes(), suppress(RuntimeError):
+        count = torch.broadcast_shapes(*(each.shape for each in inputs)).numel()
+        if 1 < count <= largest.numel():
+            args, kwargs = tree_map_only(Traced, lambda each: each.constant, (args, kwargs))
+            result = func(*args, **kwargs)
+            if isinstance(result, Tensor) and result.nbytes <= largest.nbytes:
+                return result
+    return None

@@ -357,6 +357,9 @@ def read_scalar(x: Tensor) -> Scalar:
 
 def check(holds: Tensor, problem: str) -> None:
     """The call fails, once it has run, unless every element holds."""
-    if not statically_known_true(holds.numel() == 0):
+    known = holds.current_constant()
+    with torch.utils._python_dispatch._disable_current_modes():
+        is_true = known is not None and bool(known.all())
+    if not is_true and not statically_known_true(holds.numel() == 0):
         failed = reduce(convert(~holds, torch.int32), range(holds.dim()), "maximum")
         CURRENT.get().checks.append((failed, located(problem)))

@@ -26,8 +26,9 @@ class Recording:
     weights: dict[object, tuple[ir.Operation, torch.Tensor, str]] = field(default_factory=dict)
     """By `storage_key`: each weight's declaration, its values and its name."""
 
-    def name_of(self, values: torch.Tensor) -> str:
-        declared = self.weights.get(storage_key(values))
+    def name_of(self, weight: Any) -> str:
+        values = getattr(weight, "constant", None)
+        declared = values is not None and self.weights.get(storage_key(values))
         return declared[2] if declared else "constant"
 
 
@@ -70,6 +71,11 @@ class Traced(torch.Tensor):
         if self.base is not None and self.base[0].value != self._base_value:
             self.assign(self.base[1](self.base[0]))
         return self._value
+
+    def current_constant(self) -> torch.Tensor | None:
+        """Its values, if it is a weight, or a view of one that has not been written to."""
+        _ = self.value
+        return self.constant
 
     def operand(self) -> ir.Value:
         """The value, with every size static that has become known since it was made."""
