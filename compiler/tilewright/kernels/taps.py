@@ -138,5 +138,16 @@ class TapTable:
         return (strides.axes[axis].stride or ONE).evaluate(self._sizes)
 
 
+@dataclass(frozen=True)
+class TapRow:
+    """One position's window, where each tap is a single element."""
+
+    table: TapTable
+    position: int
+
+    def scalar(self, tap: IndexLike, skip: int = 0) -> ir.Value:
+        return self.table.tap(Index(tap) + skip, self.position).load()
+
+
 def _splat(index: Index, bits: int = 32) -> ir.Value:
     return vectors.splat(arith.index_cast(integer(bits), index.value), POSITIONS)

@@ -12,7 +12,7 @@ from tilewright.kernels.blocks import Block, Span
 from tilewright.kernels.lookahead import Lookahead
 from tilewright.kernels.matrix import Matrix, Row, Run
 from tilewright.kernels.pointers import Pointer
-from tilewright.kernels.taps import TapTable
+from tilewright.kernels.taps import TapRow, TapTable
 from tilewright.mlir import arith, emit, ir, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import convert_float
@@ -40,7 +40,7 @@ def tile_sizes(extent: int | None, tile: int) -> list[int]:
 class _Stretch:
     """A part of K along which each row of the left-hand side has one stride."""
 
-    rows: Sequence[Row | Pointer]
+    rows: Sequence[Row | Pointer | TapRow]
     span: Span
     """Its place in those rows."""
     first: Index
@@ -86,8 +86,11 @@ class Tile:
         places = [(i, Run(Index(j * lanes), lanes)) for i in range(height) for j in range(width)]
         self._fetch_sums(places)
         sums = self._zeros(len(places))
-        if table is None:
-            rows = [lhs.matrix.row(lhs.rows.start, skip) for skip in range(height)]
+        if table is None or table.windows.run == 1:
+            rows = [
+                TapRow(table, row) if table else lhs.matrix.row(lhs.rows.start, row)
+                for row in range(height)
+            ]
             stretch = _Stretch(rows, lhs.depth, Index(0), self.depth_unit)
             self._commit(places, self._walk(stretch, columns, unroll, sums))
             return

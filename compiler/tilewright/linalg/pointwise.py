@@ -179,7 +179,7 @@ _ARITHMETIC: dict[str, Function] = {
     "exp": _in_f64(elementary.exp, lambda x: x.call(math.exp)),
     "log": _in_f64(elementary.log),
     "tanh": _in_f64(elementary.tanh, lambda x: x.call(math.tanh)),
-    "erf": _in_f64(special.erf, lambda x: with_sign(x.call(math.erf), x)),
+    "erf": _in_f64(special.erf, special.erf_of_f32),
     "erf_inv": _in_f64(special.erfinv),
     "logaddexp": _in_f64(_log_add_exp),
     "frexp_fraction": _in_f64(_fraction),
