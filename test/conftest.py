@@ -1,5 +1,11 @@
+import os
+import uuid
+
 import pytest
 import torch
+
+# For what runs outside a test. A test has a cache of its own.
+os.environ["TILEWRIGHT_CACHE_DIR"] = "off"
 
 
 def pytest_addoption(parser):
@@ -25,3 +31,11 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / f"cache-{uuid.uuid4().hex}"
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(folder))
+    monkeypatch.delenv("TILEWRIGHT_CACHE_MB", raising=False)
+    return folder

@@ -1,5 +1,7 @@
 """Tilewright compiles PyTorch functions and modules into files of native kernels."""
 
+# It notes the state of the source files as they are imported.
+from tilewright import fingerprint  # noqa: F401
 from tilewright.api import compile
 from tilewright_runtime import (
     ArgumentError,

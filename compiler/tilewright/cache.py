@@ -1,0 +1,94 @@
+"""A folder of compiled programs, each named by the key of everything that went into it.
+
+No lock is needed. An entry appears by a rename, and a loaded one stays mapped if it is deleted.
+"""
+
+import contextlib
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright_runtime import Error, LoadError, Program, UsageError
+from tilewright_runtime.artifact import Artifact
+
+FOLDER_VARIABLE, SIZE_VARIABLE = "TILEWRIGHT_CACHE_DIR", "TILEWRIGHT_CACHE_MB"
+OFF = "off"
+
+_DEFAULT_MEGABYTES = 4096
+# The folder may hold other files too, and only these are ever deleted.
+_ENTRY = re.compile(r"[0-9a-f]{64}\.vmfb")
+_DRAFT = re.compile(r"\.tilewright-[0-9a-f]+\.tmp")
+# A draft that has not grown for this long belongs to a process that was killed.
+_ABANDONED_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    limit_bytes: int
+
+    @staticmethod
+    def from_environment() -> "Cache | None":
+        """None if it is turned off, or has no place."""
+        named = os.environ.get(FOLDER_VARIABLE, "")
+        if named.lower() == OFF:
+            return None
+        megabytes = os.environ.get(SIZE_VARIABLE) or str(_DEFAULT_MEGABYTES)
+        if not megabytes.isdecimal():
+            raise UsageError(f"{SIZE_VARIABLE} must be a whole number, got {megabytes!r}")
+        folder = Path(os.path.expanduser(named)) if named else _default_folder()
+        return Cache(folder, int(megabytes) << 20) if folder and int(megabytes) else None
+
+    def load(self, key: str, threads: int | None = None) -> Program | None:
+        """None for an entry that is missing or damaged."""
+        try:
+            artifact = Artifact(self._path(key), check_weights=True)
+        except LoadError:
+            return None
+        self._mark_used(key)
+        return Program(artifact, threads)
+
+    def store(self, key: str, program: Program) -> None:
+        """A folder that is full or cannot be written only costs the next process its time."""
+        with contextlib.suppress(OSError, Error):
+            # Entries hold native code and the model's weights.
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            program.save(self._path(key))
+            self._mark_used(key)
+            self._evict()
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{key}.vmfb"
+
+    def _mark_used(self, key: str) -> None:
+        """In the time of modification, since most mounts keep no times of access."""
+        now = time.time_ns()
+        with contextlib.suppress(OSError):
+            os.utime(self._path(key), ns=(now, now))
+
+    def _evict(self) -> None:
+        entries = []
+        for path in self.folder.iterdir():
+            with contextlib.suppress(OSError):  # another process is evicting too
+                status = path.stat()
+                if _DRAFT.fullmatch(path.name):
+                    if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                        path.unlink()
+                elif _ENTRY.fullmatch(path.name):
+                    if status.st_size > self.limit_bytes:  # it would push out all the others
+                        path.unlink()
+                    else:
+                        entries.append((status.st_mtime_ns, status.st_size, path))
+        total = 0
+        for _, size, path in sorted(entries, reverse=True):
+            total += size
+            if total > self.limit_bytes:
+                path.unlink(missing_ok=True)
+
+
+def _default_folder() -> Path | None:
+    """XDG says to ignore a relative path. A user without a home gets `~` back unexpanded."""
+    bases = (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"))
+    return next((Path(base, "tilewright") for base in bases if os.path.isabs(base)), None)

@@ -1,0 +1,128 @@
+"""Which of a graph's tensors are baked into its programs, and whether they still hold."""
+
+import ctypes
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from tilewright.dynamo.views import example
+from tilewright_runtime import Program
+
+# Compiling takes as long as about a hundred calls, so weights that last for fewer never repay it.
+_BRIEF_CALLS = 100
+# Loading a checkpoint after a warm-up call is one brief life, and must not end the freezing.
+_MAX_BRIEF_LIVES = 2
+# Enough for each block of a deep model, which share one graph when they are compiled one by one.
+_MAX_SNAPSHOTS = 128
+_CACHE_LINE = 64
+
+
+def lift_tensors(module: GraphModule) -> tuple[GraphModule, list[torch.Tensor]]:
+    """Turns the tensors that a graph holds into its last arguments, so that all are alike.
+
+    Dynamo leaves parameters in the graph when Inductor's freezing is on, and constants always.
+    """
+    graph, copies, held = Graph(), dict[Node, Node](), dict[str, Node]()
+    for node in module.graph.find_nodes(op="placeholder"):
+        copies[node] = graph.node_copy(node)
+    for node in module.graph.find_nodes(op="get_attr"):
+        if torch.is_tensor(attrgetter(node.target)(module)) and torch.is_tensor(example(node)):
+            if node.target not in held:
+                held[node.target] = graph.placeholder(node.name)
+                held[node.target].meta = dict(node.meta)
+            copies[node] = held[node.target]
+    if not held:
+        return module, []
+    graph.output(graph.graph_copy(module.graph, copies))
+    return GraphModule(module, graph), [attrgetter(name)(module) for name in held]
+
+
+def is_weight(node: Node) -> bool:
+    """A parameter, a buffer or another tensor of a module."""
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+class Snapshot:
+    """Weights as they were at one time, and the programs that have those values baked in."""
+
+    def __init__(self, args: Sequence[Any], positions: Iterable[int]) -> None:
+        self._weights = {at: (weakref.ref(args[at]), _stamp(args[at])) for at in positions}
+        self.positions = frozenset(self._weights)
+        self.programs: dict[tuple[Any, ...], list[Program]] = {}
+        self.calls = 0
+
+    def holds_for(self, args: Sequence[Any]) -> bool:
+        return all(
+            tensor() is args[at] and stamp == _stamp(args[at])
+            for at, (tensor, stamp) in self._weights.items()
+        )
+
+    def outdated(self) -> list[int]:
+        """The weights that have changed or are gone."""
+        return [
+            at
+            for at, (tensor, stamp) in self._weights.items()
+            if (now := tensor()) is None or stamp != _stamp(now)
+        ]
+
+
+class Freezer:
+    """Keeps a snapshot for each module that runs the graph: Dynamo shares it among instances."""
+
+    def __init__(self, positions: Iterable[int]) -> None:
+        self._positions = set(positions)
+        self._snapshots: list[Snapshot] = []
+        self._brief_lives = Counter[int]()
+
+    def snapshot(self, args: Sequence[Any]) -> Snapshot:
+        found = next((each for each in self._snapshots if each.holds_for(args)), None)
+        if found is None:
+            self._drop_outdated()
+            positions = self._positions if len(self._snapshots) < _MAX_SNAPSHOTS else ()
+            found = Snapshot(args, [at for at in positions if _can_watch(args[at])])
+            self._snapshots.append(found)
+        found.calls += 1
+        return found
+
+    def thaw(self, positions: Iterable[int]) -> None:
+        """These are arguments from now on."""
+        self._positions -= set(positions)
+        self._snapshots = [each for each in self._snapshots if each.positions <= self._positions]
+
+    def _drop_outdated(self) -> None:
+        restless: set[int] = set()
+        for snapshot in list(self._snapshots):
+            if outdated := snapshot.outdated():
+                self._snapshots.remove(snapshot)
+                if snapshot.calls < _BRIEF_CALLS:
+                    restless.update(outdated)
+        self._brief_lives.update(restless)
+        self.thaw(at for at in restless if self._brief_lives[at] > _MAX_BRIEF_LIVES)
+
+
+def _can_watch(tensor: torch.Tensor) -> bool:
+    """A tensor that was made in inference mode has no version counter."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+    return (
+        is_plain and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_inference()
+    )
+
+
+def _stamp(tensor: torch.Tensor) -> Any:
+    """Batch norm's updates of its statistics and writes through `.data` pass the counter by.
+
+    So a vector is compared whole, and the rest by their first bytes, which costs a call little.
+    """
+    address, size = tensor.data_ptr(), tensor.nbytes
+    if not (address and tensor.is_cpu):  # it is empty, or has been offloaded
+        return None
+    if not tensor.is_contiguous():
+        size = tensor.element_size()
+    elif size > _CACHE_LINE and tensor.dim() > 1:
+        size = _CACHE_LINE
+    return tensor._version, address, tensor.stride(), ctypes.string_at(address, size)
