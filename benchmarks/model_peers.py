@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -80,8 +81,10 @@ class Job:
 
 
 def summary(error: BaseException) -> str:
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return next((line.split("error: ")[1] for line in lines if "error: " in line), lines[0])[:200]
+    """IREE's first diagnostic, OpenVINO's list of operators, or else the first line."""
+    text = str(error).strip() or type(error).__name__
+    found = re.search(r"error: (.*)", text) or re.search(r"Summary:\n-- (.*)", text)
+    return (found[1] if found else text.splitlines()[0])[:200]
 
 
 def _eager(job: Job) -> Call:
