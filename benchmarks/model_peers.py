@@ -26,6 +26,7 @@ from peers import Call
 
 # IREE has lowerings of its own for these, which PyTorch's default table would bypass.
 _WHOLE_FOR_IREE = ("scaled_dot_product_attention", "adaptive_avg_pool2d", "linear", "matmul")
+_NOT_IN_IREE = ("_native_batch_norm_legit_no_training", "_native_batch_norm_legit")
 # At O3, a layer norm exceeds the default.
 _IREE_STACK = "--iree-llvmcpu-stack-allocation-limit=131072"
 
@@ -177,7 +178,7 @@ def _stock_iree(job: Job, flags: str) -> Call:
         table = torch.export.default_decompositions()
         for name in _WHOLE_FOR_IREE:
             table.pop(getattr(torch.ops.aten, name).default)
-        table.update(get_decompositions([torch.ops.aten._native_batch_norm_legit_no_training]))
+        table.update(get_decompositions([getattr(torch.ops.aten, name) for name in _NOT_IN_IREE]))
         program = program.run_decompositions(table)
         program.state_dict.update(program.constants)  # the importer seeks all buffers there
         importer = FxImporter()

@@ -1,10 +1,13 @@
 """Whether compile time and memory grow no faster than the model: MiniLM's layer, 6 and 60 times."""
 
 import argparse
+import contextlib
 import multiprocessing
-import resource
+import re
+import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 import transformers as hf
@@ -12,6 +15,26 @@ import transformers as hf
 import tilewright as tw
 import zoo
 from harness import check_answers, print_header, print_machine, print_row
+
+_POLL_SECONDS = 0.05
+
+
+def peak(status: str) -> float:
+    """In megabytes, from the text of a process's status. One that has ended has none."""
+    return sum(int(each) * 1024 / 1e6 for each in re.findall(r"VmHWM:\s*(\d+) kB", status))
+
+
+def peak_of_iree(done: threading.Event) -> float:
+    """By polling, since `getrusage` counts the parent's memory into a child's peak."""
+    highest = 0.0
+    while not done.wait(_POLL_SECONDS):
+        with contextlib.suppress(OSError):  # a thread or a child has just ended
+            for children in Path("/proc/self/task").glob("*/children"):
+                for child in children.read_text().split():
+                    status = Path("/proc", child, "status").read_text()
+                    if status.startswith("Name:\tiree"):
+                        highest = max(highest, peak(status))
+    return highest
 
 
 def measure(layers: int) -> tuple[float, ...]:
@@ -22,13 +45,15 @@ def measure(layers: int) -> tuple[float, ...]:
     )
     model = zoo.Model("bert", hf.BertModel(config).eval(), zoo.tokens())
     args, kwargs = model.inputs.args, model.inputs.kwargs
-    start = time.perf_counter()
-    program = tw.compile(model.module, args, kwargs)
-    seconds = time.perf_counter() - start
-    peaks = [
-        resource.getrusage(who).ru_maxrss * 1024 / 1e6
-        for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    ]
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        watcher, start = pool.submit(peak_of_iree, done), time.perf_counter()
+        try:
+            program = tw.compile(model.module, args, kwargs)
+        finally:
+            done.set()
+        seconds = time.perf_counter() - start
+    peaks = peak(Path("/proc/self/status").read_text()), watcher.result()
     expected = model.module(*args, **kwargs)[0].detach().numpy()
     check_answers({"Tilewright": lambda: program(*args, **kwargs)[0]}, expected)
     return model.weight_bytes / 1e6, seconds, *peaks
