@@ -19,6 +19,12 @@ def existing_program(args: argparse.Namespace) -> Path:
 def add_pass_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="host (the default), or one of `tilewright targets`")
     parser.add_argument(
+        "--precision",
+        choices=["exact", "bf16"],
+        default="exact",
+        help="bf16 rounds the inputs of products and convolutions, and sums in f32",
+    )
+    parser.add_argument(
         "--print-ir-after-all",
         action="store_true",
         help="print the IR to standard error after each pass, ours and IREE's",

@@ -62,7 +62,9 @@ def count_operands(members: Sequence[ir.Operation]) -> int:
     return len(read - inner) + len(escaping)
 
 
-def outline(group: Group, caller: ir.Operation, stored: Collection[ir.Value]) -> tuple[ir.Operation, ir.Operation]:
+def outline(
+    group: Group, caller: ir.Operation, stored: Collection[ir.Value]
+) -> tuple[ir.Operation, ir.Operation]:
     """The function and its call. The originals stay, but no other operation uses the results.
 
     `stored` has the results of groups that are still to be outlined.

@@ -9,6 +9,7 @@ for each block of K:
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.kernels.blocks import Block, Span
@@ -26,6 +27,9 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.targets import VectorUnit
 from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path
+
+Piece = tuple[Index, Index]
+"""A start and a length."""
 
 
 @dataclass(frozen=True)
@@ -105,28 +109,38 @@ class Job:
         problem, path, epilogue = self.problem, self.path, self.problem.epilogue
         left, right = self._stage(lhs, rhs)
         finishes = is_last if number == len(problem.products) - 1 else False
-        for row, height in emit.blocks(self.rows.length, path.mr):
-            rows = self.rows.part(row, height)
-            if table:
-                table.fill(self.batch, rows)
-            for column, width in emit.blocks(self.columns.length, path.nr):
-                columns = self.columns.part(column, width)
-                sums = {x: self._sums(at, row, column) for at, x in enumerate(problem.products)}
-                tile = Tile(
-                    left.part(row, height),
-                    right.part(column, width),
-                    list(sums.values())[number],
-                    is_first=lhs.depth.start.equals(0),
-                    depth_unit=math.gcd(problem.depth.factor, path.kc),
-                    unit=problem.unit,
-                    lookahead=self._lookahead(lhs, rhs, row, column, is_last),
-                    table=table,
-                )
-                for _ in emit.when(finishes):
-                    epilogue.fetch(self.point, rows, columns)
-                self._run(tile)
-                for _ in emit.when(finishes):
-                    epilogue.finish(self.point, sums, rows, columns, problem.unit.lanes)
+        for (row, height), (column, width) in self._tiles(table):
+            rows, columns = self.rows.part(row, height), self.columns.part(column, width)
+            sums = {x: self._sums(at, row, column) for at, x in enumerate(problem.products)}
+            tile = Tile(
+                left.part(row, height),
+                right.part(column, width),
+                list(sums.values())[number],
+                is_first=lhs.depth.start.equals(0),
+                depth_unit=math.gcd(problem.depth.factor, path.kc),
+                unit=problem.unit,
+                lookahead=self._lookahead(lhs, rhs, row, column, is_last),
+                table=table,
+            )
+            for _ in emit.when(finishes):
+                epilogue.fetch(self.point, rows, columns)
+            self._run(tile)
+            for _ in emit.when(finishes):
+                epilogue.finish(self.point, sums, rows, columns, problem.unit.lanes)
+
+    def _tiles(self, table: TapTable | None) -> Iterator[tuple[Piece, Piece]]:
+        def rows() -> Iterator[Piece]:
+            for row, height in emit.blocks(self.rows.length, self.path.mr):
+                if table:
+                    table.fill(self.batch, self.rows.part(row, height))
+                yield row, height
+
+        def columns() -> Iterator[Piece]:
+            return emit.blocks(self.columns.length, self.path.nr)
+
+        if self.path.fetch is Fetch.NEXT_PANEL:
+            return ((row, column) for column in columns() for row in rows())
+        return ((row, column) for row in rows() for column in columns())
 
     def _stage(self, lhs: Block, rhs: Block) -> tuple[Block, Block]:
         path, lanes = self.path, self.problem.unit.lanes
@@ -152,6 +166,14 @@ class Job:
             depth = Span(emit.select(is_last, rhs.depth.start, rhs.depth.end), rhs.depth.length)
             deeper = Block(rhs.matrix, rhs.rows.part(column, Index(nr)), depth)
             return Lookahead.shared(deeper, nr, row // mr, self.rows.length.ceildiv(mr))
+        if self.path.fetch is Fetch.NEXT_PANEL:
+            has_more = column + nr < self.columns.length
+            first = emit.select(has_more, rhs.depth.start, emit.select(is_last, 0, rhs.depth.end))
+            panel = emit.select(has_more, column + nr, emit.select(is_last, column + nr, 0))
+            ahead = Block(
+                rhs.matrix, rhs.rows.part(panel, Index(nr)), Span(first, rhs.depth.length)
+            )
+            return Lookahead.shared(ahead, nr, row // mr, self.rows.length.ceildiv(mr))
         return None
 
     def _sums(self, number: int, row: Index, column: Index) -> Matrix:

@@ -113,7 +113,9 @@ class View:
         return is_dense and all(each.axes[axis].is_constant for each, _ in self.bounds)
 
 
-def view_of(value: ir.Value, loose: Collection[int] | None = None, stored: Collection[ir.Value] = ()) -> View:
+def view_of(
+    value: ir.Value, loose: Collection[int] | None = None, stored: Collection[ir.Value] = ()
+) -> View:
     """Sees through as many operations as strides can express, but not those that make the `stored`.
 
     If `loose` is given, the other axes must each have one stride, and so need no division.

@@ -38,6 +38,15 @@ _MAX_COLUMNS = 1024
 _NARROW_COLUMNS = 256
 # Hardware prefetchers get going within half a page, and follow a longer row by themselves.
 _SHORT_ROW = 512
+# Weights that fewer rows than this use arrive no faster than they are multiplied. Each panel is
+# then fetched while the one before is in use; a job has several, since its first comes cold.
+_FEW_ROWS, _PANELS_WIDTH, _PANELS_DEPTH = 64, 128, 512
+# So few weights stay in L2 whole, and each row of the left-hand side is then read only once.
+_SMALL_WEIGHTS = 32 << 10
+# A block of weights has repaid its trip from memory after this many rows.
+_SMALL_JOB_ROWS = 288
+# A lower tile loads the right-hand side more often, which a smaller saving would not repay.
+_WORTH_A_ROW = 0.97
 # The elements of a quarter of the smallest L2 cache.
 _SHARED_SUMS = 16 << 10
 # The scores of a tile of queries for this many keys take a quarter of L1.
@@ -78,7 +87,7 @@ def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
     if rows is not None:
         path = next(each for each in paths if each.max_rows is None or rows <= each.max_rows)
         paths = [replace(path, max_rows=None)]
-    return Schedule(tuple(_shrink(path, problem) for path in paths))
+    return Schedule(tuple(_shrink(path, problem, cpu.vectors.lanes) for path in paths))
 
 
 def share_scratch(schedule: Schedule, products: int) -> Schedule:
@@ -155,6 +164,9 @@ def _few_rows_path(problem: Problem, cpu: Cpu) -> Path:
     """Tiles of rows pass over a small block of the right-hand side while the next one arrives."""
     mr, nr = register_tile(cpu.vectors, problem.rhs.extent)
     lhs, rhs = _lhs_access(problem), _rhs_access(problem, cpu, reuse_widened=False)
+    if problem.rhs.order is Order.PACKED and problem.rhs.is_word and lhs is Access.IN_PLACE:
+        rows, nc = max(_FEW_TILES * mr, _FEW_ROWS) // mr * mr, max(1, _PANELS_WIDTH // nr) * nr
+        return Path(Form.OUTER, lhs, rhs, mr, nr, rows, nc, _PANELS_DEPTH, rows, Fetch.NEXT_PANEL)
     is_shallow = problem.depth is not None and problem.depth <= _FEW_DEPTH
     # Only width repays staging the rows, reading pieces of rows, or starting a job of one block.
     wide = lhs is Access.STAGED or problem.rhs.order is Order.ACROSS_K or is_shallow
@@ -182,9 +194,20 @@ def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
     mc = part // max(nc, kc if lhs is Access.STAGED else 0)
     if is_one_pass:
         nc = max(nc, min(block // kc, _MAX_COLUMNS) // nr * nr)
+    is_ready = problem.rhs.order is Order.PACKED and problem.rhs.is_word
+    if (
+        is_ready
+        and problem.depth
+        and 2 * nr * problem.depth <= block * 4 // 3
+        and lhs is not Access.STAGED
+    ):
+        # Such weights need no staging, so small blocks that cover K share the work out best.
+        is_small = (problem.rhs.extent or 0) * problem.depth <= _SMALL_WEIGHTS
+        nc = _fit(_SMALL_WEIGHTS if is_small else 2 * nr, problem.rhs.extent, nr)
+        mc, kc = min(mc, _SMALL_JOB_ROWS), _fit(problem.depth, problem.depth, PANEL)
     narrow = problem.rhs.extent is not None and problem.rhs.extent <= _NARROW_COLUMNS
     cold = narrow and lhs is Access.IN_PLACE and problem.lhs.order is Order.ALONG_K
-    helps = kc <= _SHORT_ROW or not cpu.prefetch_fills_l1
+    helps = (kc <= _SHORT_ROW and not is_ready) or not cpu.prefetch_fills_l1
     fetch = Fetch.NEXT_ROWS if cold and helps else Fetch.NOTHING
     return Path(Form.OUTER, lhs, rhs, mr, nr, max(1, mc // mr) * mr, nc, kc, fetch=fetch)
 
@@ -214,17 +237,29 @@ def _scratch(cpu: Cpu) -> int:
     return min(cpu.l2_bytes, _MAX_SCRATCH_BYTES)
 
 
-def _shrink(path: Path, problem: Problem) -> Path:
+def _shrink(path: Path, problem: Problem, lanes: int) -> Path:
     mr, unit = _fit(path.mr, problem.lhs.extent, 1), min(PANEL, path.kc)
+    if path.form is Form.OUTER and problem.lhs.extent:
+        mr = _even_rows(mr, path.nr // lanes, problem.lhs.extent)
     if problem.run:  # a block holds whole taps
         unit = math.lcm(problem.run, path.k_unit)
     return replace(
         path,
         mr=mr,
-        mc=_fit(path.mc // mr * mr, problem.lhs.extent, mr),
+        mc=_fit(math.ceil(path.mc / mr) * mr, problem.lhs.extent, mr),
         nc=_fit(path.nc, problem.rhs.extent, path.nr),
         kc=_fit(max(1, path.kc // unit) * unit, problem.depth, unit),
     )
+
+
+def _even_rows(mr: int, width: int, rows: int) -> int:
+    """One row less, if that spares a last tile too low to keep the multiply-adds busy."""
+
+    def cycles(height: int) -> int:
+        whole, rest = divmod(rows, height)
+        return whole * max(height * width, _CHAINS) + (rest and max(rest * width, _CHAINS))
+
+    return mr - 1 if mr > 1 and cycles(mr - 1) < _WORTH_A_ROW * cycles(mr) else mr
 
 
 def _fit(block: int, extent: int | None, unit: int) -> int:

@@ -42,6 +42,8 @@ class Fetch(StrEnum):
     """The left-hand side of the next tile of rows."""
     NEXT_BLOCK = "next-block"
     """The right-hand side of the next block of K."""
+    NEXT_PANEL = "next-panel"
+    """The right-hand side of the next tile of columns. The loop over those is then the outer one."""
 
 
 @dataclass(frozen=True)

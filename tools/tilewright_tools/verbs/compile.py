@@ -67,6 +67,7 @@ def run(args: argparse.Namespace) -> None:
         tuple(args.print_ir_after),
         args.dump_dir,
         args.timeout,
+        args.precision,
     )
     with pipeline.compilation(options):
         with progress.shown(pipeline.STAGE_NAMES, options):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, positions, widened
 from tilewright.frontend.decompositions.shapes import smaller
@@ -68,18 +69,22 @@ def _pool(
     """The windows may start in the padding, and end in it or past it."""
     taps, padding, gaps = (_each(each, count) for each in (taps, padding, gaps))
     steps = _each(steps, count) or taps
-    windows, after = [], []
+    windows, after, used = [], [], []
     for size, k, step, pad, gap in zip(x.shape[-count:], taps, steps, padding, gaps, strict=True):
         reach = (k - 1) * gap + 1
         slides = (size + 2 * pad - reach + (step - 1) * ceil) // step + 1
         if ceil:  # no window starts in the padding at the end
             slides = smaller(slides, (size + pad - 1) // step + 1)
         torch._check(slides > 0)
-        after.append((slides - 1) * step + reach - size - pad if ceil else pad)
         starts = primitives.iota(slides) * step - pad
         windows.append((starts, (starts + reach).clamp(max=size + pad), k, gap))
+        if ceil and statically_known_true(reach > size + pad):  # the other taps are all padding
+            k = (size + pad - 1) // gap + 1
+            reach = (k - 1) * gap + 1
+        used.append(k)
+        after.append((slides - 1) * step + reach - size - pad if ceil else pad)
     padded = _pad(widened(x), padding, after, primitives.identity(combiner, x.dtype))
-    return primitives.reduce_window(padded, taps, steps, gaps, combiner), windows
+    return primitives.reduce_window(padded, used, steps, gaps, combiner), windows
 
 
 def _outer_product(vectors: Sequence[Tensor]) -> Any:
