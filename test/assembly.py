@@ -12,7 +12,11 @@ SPILL = re.compile(r"%rsp|\(%rbp[,)]|\b[qds]\d+, \[(sp|x29)\b")
 
 
 def fma_loops(path):
-    """The instructions of each innermost loop that multiplies and adds."""
+    return [loop for loop in inner_loops(path) if count(FMA, loop)]
+
+
+def inner_loops(path):
+    """The instructions of each innermost loop."""
     artifact = Artifact(path)
     loops = []
     for library in artifact.libraries.values():
@@ -23,7 +27,7 @@ def fma_loops(path):
                     body = [each for each in code if last.jumps_to <= each.address < last.address]
                     if not any(each.jumps_to for each in body):
                         loops.append([each.text for each in body])
-    return [loop for loop in loops if count(FMA, loop)]
+    return loops
 
 
 def count(pattern, loop):

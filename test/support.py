@@ -2,14 +2,21 @@
 
 import ctypes
 import mmap
+import re
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import tilewright as tw
+from tilewright.devices import assign_devices
+from tilewright.kernels import vectors
+from tilewright.mlir import arith, vector
 from tilewright.targets import CPUS, resolve_target
 from tilewright_runtime.artifact import Artifact
 
@@ -24,6 +31,36 @@ def require_target(name):
     host, wanted = resolve_target("host").target.cpu, CPUS[name]
     if host.architecture != wanted.architecture or host.vectors.lanes < wanted.vectors.lanes:
         pytest.skip(f"this CPU has no {wanted.vectors.name}")
+
+
+@contextmanager
+def emulated(unit):
+    """Inside, kernels are written for another vector unit, and LLVM fits them to this machine."""
+    host = resolve_target("host")
+    cpu = replace(host.target.cpu, vectors=unit)
+    resolved = replace(host, target=replace(host.target, cpu=cpu))
+    with (
+        mock.patch.object(assign_devices, "resolve_target", lambda _: resolved),
+        mock.patch.object(vectors, "dot_pairs", _dot_pairs),
+    ):
+        yield
+
+
+def _dot_pairs(_intrinsic, a, b, sums):
+    for half in (
+        lambda x: arith.shli(x, vectors.constant(16, x)),
+        lambda x: arith.andi(x, vectors.constant(0xFFFF0000, x)),
+    ):
+        sums = vector.fma(*(arith.bitcast(sums.type, half(each)) for each in (a, b)), sums)
+    return sums
+
+
+def kinds(program):
+    """Each dispatch's name, without the model, the number and the sizes."""
+    return [
+        re.search(r"dispatch_\d+_([a-z][a-z_4]*?)(_[\dD]|_[fib]f?\d|$)", x.name)[1]
+        for x in dispatches(program)
+    ]
 
 
 def dispatches(program):
@@ -73,6 +110,15 @@ def assert_like_eager(program, function, *args, **kwargs):
             torch.testing.assert_close(
                 result.double(), expected.double(), rtol=0, atol=precision * scale, equal_nan=True
             )
+
+
+def assert_like_module(program, module, *args, tolerance=1e-5):
+    """For a model with f32 weights of its own. The tolerance is relative to the result's scale."""
+    with torch.no_grad():
+        results, expected = program(*map(fenced, args)), module(*args)
+    for result, wanted in zip(tree_flatten(results)[0], tree_flatten(expected)[0], strict=True):
+        scale = wanted.nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
+        torch.testing.assert_close(result, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 def compile_and_check(function, *args, **options):

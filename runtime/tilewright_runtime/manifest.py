@@ -8,6 +8,9 @@ from tilewright_runtime.signature import Signature
 
 FORMAT_VERSION = 1
 
+MOVES_DATA = "only moves data"
+"""How the reason starts, for a dispatch that only packs, transposes, pads or copies."""
+
 
 @dataclass(frozen=True)
 class TargetInfo:
@@ -26,11 +29,15 @@ class DispatchInfo:
     generator: str
     """`tilewright` or `iree`."""
     reason: str | None
-    """Why IREE generated it."""
+    """Why IREE generated it, or why it exists although it only moves data."""
     source: str | None
     """The user's file and line."""
     layouts: list[str]
     schedule: list[str]
+
+    @property
+    def only_moves_data(self) -> bool:
+        return (self.reason or "").startswith(MOVES_DATA)
 
 
 @dataclass(frozen=True)

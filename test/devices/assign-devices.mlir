@@ -6,7 +6,7 @@
 
 // ZEN: #hal.executable.target<"llvm-cpu", "embedded-elf-x86_64", {cpu = "znver4"
 // ZEN: stream.affinity.default = #hal.device.affinity<@cpu>
-// ZEN-SAME: l2_bytes = 1048576 : i64, {{.*}}vectors = {lanes = 16 : i64, name = "AVX-512"
+// ZEN-SAME: l2_bytes = 1048576 : i64, {{.*}}vectors = {{.*}}lanes = 16 : i64, name = "AVX-512"
 // ZEN: util.global private @cpu = #device_target_local
 // ZEN-NOT: util.global
 

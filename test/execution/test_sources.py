@@ -100,12 +100,12 @@ def test_nested_arguments_keywords_and_constants():
 
 def test_other_operators_go_through_iree_with_a_reason():
     def model(a, b):
-        return torch.softmax(a @ b, -1)
+        return (a @ b).fmod(0.5)
 
     ours, theirs = dispatches(compile_and_check(model, torch.randn(5, 7), torch.randn(7, 9)))
     assert (ours.generator, ours.reason) == ("tilewright", None)
     assert theirs.generator == "iree"
-    assert "reduction" in theirs.reason
+    assert "loops" in theirs.reason
     assert ours.source == theirs.source == f"{__file__}:{model.__code__.co_firstlineno + 1}"
 
 
@@ -124,11 +124,11 @@ def test_other_operators_go_through_iree_with_a_reason():
     ],
 )
 @pytest.mark.parametrize("dynamic", [None, ({0: DYNAMIC},)])
-def test_layers_that_mix_our_kernels_with_irees(build, shape, dynamic):
+def test_layers_that_need_no_kernel_of_irees(build, shape, dynamic):
     model, x = build().eval(), torch.randn(shape)
     program = tw.compile(model, (x,), dynamic_shapes=dynamic)
     assert_same(program, model, x)
-    assert set(generators(program)) == {"tilewright", "iree"}
+    assert set(generators(program)) == {"tilewright"}
 
 
 @slow

@@ -1,10 +1,11 @@
-"""The machine code of the register tile, for every kind of vector unit. Nothing here runs it."""
+"""The machine code of the inner loops, for every kind of vector unit. Nothing here runs it."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tilewright as tw
-from assembly import FMA, SPILL, count, fma_loops
+from assembly import FMA, SPILL, count, fma_loops, inner_loops
 from support import DYNAMIC
 from tilewright.targets import CPUS
 from tilewright.tiling.heuristics import register_tile
@@ -47,3 +48,60 @@ def test_inner_loops_are_multiply_adds_without_spills(tmp_path, target, weights,
     main = max(loops, key=lambda loop: (count(FMA, loop), -len(loop)))
     assert count(FMA, main) >= rows * columns // vectors.lanes
     assert count(FMA, main) / len(main) >= 0.5
+
+
+@pytest.mark.parametrize(
+    ("target", "vector"),
+    [
+        ("haswell", "ymm"),
+        pytest.param("znver4", "zmm", marks=slow),
+        pytest.param("neoverse-n1", r"\.4s", marks=slow),
+    ],
+)
+def test_dynamic_broadcasts_are_vectors_without_division(tmp_path, target, vector):
+    def function(x, row, column):
+        y = (x + row) * column
+        return y, y.softmax(-1), row.expand_as(x) + 0, (y * y).sum(1)
+
+    args = torch.ones(2, 3, 4, 5), torch.ones(3, 1, 5), torch.ones(2, 1, 4, 1)
+    shapes = [{axis: DYNAMIC for axis, size in enumerate(x.shape) if size > 1} for x in args]
+    tw.compile(function, args, None, shapes, target).save(tmp_path / "a.vmfb")
+    loops = inner_loops(tmp_path / "a.vmfb")
+    assert len(loops) >= 4
+    assert [loop for loop in loops if count(r"^[isu]?div[lq]?\s", loop)] == []
+    assert [loop for loop in loops if not count(vector, loop)] == []
+
+
+@slow
+@pytest.mark.parametrize(("target", "dot"), [("znver4", "^vdpbf16ps"), ("neoverse-v2", "^bfdot")])
+@pytest.mark.parametrize("size", [1, 3])
+def test_bf16_runs_on_the_dot_product(tmp_path, target, dot, size):
+    filters, x = torch.zeros(192, 256, size, size), torch.empty(1, 28, 28, 256)
+    program = tw.compile(
+        lambda x: F.conv2d(x.movedim(3, 1), filters, padding=size // 2).movedim(1, 3),
+        (x,),
+        None,
+        None,
+        target,
+        "bf16",
+    )
+    program.save(tmp_path / "a.vmfb")
+    main = max(inner_loops(tmp_path / "a.vmfb"), key=lambda loop: count(dot, loop))
+    assert count(dot, main) / len(main) >= 0.5
+    assert not count(SPILL, main)
+
+
+@slow
+@pytest.mark.parametrize("target", ["znver4", "haswell", "neoverse-n1"])
+def test_convolution_and_attention_keep_their_tiles_in_registers(tmp_path, target):
+    filters = torch.zeros(96, 64, 3, 3)
+
+    def function(x, q):
+        y = F.conv2d(x.movedim(3, 1), filters, stride=2, padding=1)
+        return y.movedim(1, 3), F.scaled_dot_product_attention(q, q, q)
+
+    args = torch.empty(1, 48, 48, 64), torch.empty(2, 192, 64)
+    tw.compile(function, args, target=target).save(tmp_path / "a.vmfb")
+    tiles = [loop for loop in fma_loops(tmp_path / "a.vmfb") if count(FMA, loop) >= 40]
+    assert len(tiles) >= 3
+    assert [loop for loop in tiles if count(SPILL, loop)] == []

@@ -22,7 +22,7 @@ INPUTS = "--input 3x8xf32 --input 20x8xf16"
 
 def layer(x, weight):
     y = x @ weight.float().T
-    return y, y.amax(-1)
+    return y, y[:, 0].fmod(2)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_inspect_says_whose_each_dispatch_is(tilewright):
     assert "layer(x: f32[d0,8], weight: f16[20,8]) -> (f32[d0,20], f32[d0])" in report
     assert f"{KERNEL}\n    kernel    ours" in report
     assert "layout    rhs tensor<20x8xf16>, row-major" in report
-    assert "kernel    IREE: we have no kernel for a reduction" in report
+    assert "kernel    IREE: elementwise work that loops" in report
     manifest = json.loads(tilewright("inspect layer.vmfb --json").out)
     assert [each["generator"] for each in manifest["dispatches"]] == ["tilewright", "iree"]
 

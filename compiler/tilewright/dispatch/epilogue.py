@@ -19,7 +19,7 @@ def choose_epilogue(
     # Stopping at the first other user lets the whole group run in the place of its last member.
     while user := _first_user(list(known), fused):
         consumer = None if user in taken else _fusable(user)
-        axes = consumer and follow(consumer, known)
+        axes = follow(consumer, known) if consumer else None
         if axes is None or count_operands([*before, *fused, user]) > MAX_OPERANDS:
             break
         if any(value in known for op in ops.walk(user) for value in op.operands):  # a gather

@@ -12,6 +12,8 @@ Products and attention choose their epilogues first, and sweeps share out what i
 is the reference for its kernel: if `generate-kernels` does not run, IREE compiles it.
 """
 
+import itertools
+
 from tilewright.dispatch.heavy import attention_group, product_group, winograd_group
 from tilewright.dispatch.outline import KIND, Group, outline
 from tilewright.dispatch.sweeps import sweep_from
@@ -27,14 +29,14 @@ from tilewright.unit import Unit
 
 
 def form_dispatches(unit: Unit, _options: Options) -> None:
-    formed: list[tuple[Group, ir.Operation, ir.Operation]] = []
+    numbers = itertools.count(1)
     for caller in [each for each in unit.functions() if KIND not in each.attributes]:
-        formed += reversed(_outline_all(caller))
+        for group, function, call in reversed(_outline_all(caller)):
+            name = f"{unit.name}_dispatch_{next(numbers)}_{group.name}"
+            attributes.put(function, "sym_name", name)
+            call.attributes["callee"] = ir.FlatSymbolRefAttr.get(name)
+            function.move_before(caller)
         _separate_insertions(caller)
-    for number, (group, function, call) in enumerate(formed, 1):
-        name = f"{unit.name}_dispatch_{number}_{group.name}"
-        attributes.put(function, "sym_name", name)
-        call.attributes["callee"] = ir.FlatSymbolRefAttr.get(name)
     ops.erase_unused(unit.op)
 
 

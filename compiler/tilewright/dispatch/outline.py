@@ -186,4 +186,6 @@ def _is_literal(op: ir.Operation) -> bool:
         value = op.attributes["value"]
         is_splat = isinstance(value, ir.DenseElementsAttr) and value.is_splat
         return is_splat or not isinstance(op.result.type, ir.ShapedType)
+    if op.name.startswith(("arith.", "math.")):  # IREE's host code lacks much of this
+        return any(isinstance(each.type, ir.FloatType) for each in [*op.operands, *op.results])
     return op.name in ("tensor.empty", "linalg.fill")

@@ -5,7 +5,7 @@ of that one's result, which is what every norm and every softmax looks like.
 """
 
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 
 from tilewright.dispatch.outline import MAX_OPERANDS, Group, Kind, count_operands, describe_shape
@@ -20,7 +20,7 @@ from tilewright.mlir.views import RESHAPES, STORED, is_window
 # Each reduction computes its terms anew, so the code grows with the product of these two.
 _MAX_REDUCTIONS, _MAX_MEMBERS = 6, 64
 
-_NEUTRAL = {
+_NEUTRAL: dict[str, Callable[[int], float]] = {
     **dict.fromkeys(["addf", "addi", "ori", "xori", "maxui"], lambda _bits: 0),
     **dict.fromkeys(["mulf", "muli"], lambda _bits: 1),
     **dict.fromkeys(["andi", "minui"], lambda _bits: -1),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from tilewright.kernels import partition
@@ -27,8 +27,8 @@ from tilewright.tiling.schedule import Access, Path, Schedule
 class ContractionKernel:
     problem: Problem
     schedule: Schedule
-    shape: list[Extent]
-    """Of the sums."""
+    sizes: dict[Hashable, Extent]
+    """Of the axes of the sums."""
     batch: Loop
 
     @staticmethod
@@ -48,13 +48,13 @@ class ContractionKernel:
             Epilogue.of(function, sums, rows, columns),
             cpu.vectors,
         )
-        return ContractionKernel(problem, first.schedule, shape, batch)
+        return ContractionKernel(problem, first.schedule, dict(enumerate(shape)), batch)
 
     @property
     def workload(self) -> list[Extent]:
         """Batch, M and N."""
         loops = self.batch, self.problem.epilogue.rows, self.problem.epilogue.columns
-        return [product(self.shape[axis] for axis in loop) for loop in loops]
+        return [product(self.sizes[axis] for axis in loop) for loop in loops]
 
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         return partition.count_blocks(self.schedule, workload, workers)
@@ -63,7 +63,7 @@ class ContractionKernel:
         return [str(path) for path in self.schedule.paths]
 
     def emit(self, bindings: Bindings) -> None:
-        paths, point = self.schedule.paths, Point(bindings, dict(enumerate(self.shape)))
+        paths, point = self.schedule.paths, Point(bindings, self.sizes)
         sizes = [size.evaluate(bindings.size) for size in self.workload]
         scratch = allocate_scratch(max(sum(scratch_parts(self.problem, path)) for path in paths))
 

@@ -1,7 +1,7 @@
 """Divides a kernel's work into jobs, at run time and for the workers that the device really has.
 
-The workgroup count is the number of parts along the columns, the rows and the batch. A job finds its share from
-that count alone, so the host and the kernel cannot disagree.
+The workgroup count is the number of parts along the columns, the rows and the batch. A job finds
+its share from that count alone, so the host and the kernel cannot disagree.
 """
 
 from collections.abc import Callable, Sequence

@@ -6,7 +6,7 @@ that is the same in every lane stays a scalar.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import TypeAlias
@@ -53,6 +53,8 @@ class Point:
     """The indices of the loop `lanes` that the vectors hold. Without one, all is scalar."""
     given: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
     """What the kernel has computed of some tensors here, such as a product's sums."""
+    fenced: Collection[ir.Value] = ()
+    """Tensors that must be rounded before they are used, so that every pass gets the same bits."""
     _known: dict[tuple[ir.Value, Place], ir.Value] = field(init=False, default_factory=dict)
 
     def extent(self, loop: Loop) -> Extent:
@@ -82,7 +84,8 @@ class Point:
             sizes = zip(place, value.type.shape, strict=True)
             place = tuple(Coordinate() if size == 1 else each for each, size in sizes)
         if (value, place) not in self._known:
-            self._known[value, place] = self._compute(value, place)
+            result = self._compute(value, place)
+            self._known[value, place] = vectors.fence(result) if value in self.fenced else result
         return self._known[value, place]
 
     def inside(self, op: Structured, loops: Mapping[int, Coordinate], wanted: ir.Value) -> ir.Value:
@@ -116,6 +119,11 @@ class Point:
     def apply(self, op: ir.Operation, operands: Sequence[ir.Value]) -> list[ir.Value]:
         """A scalar operation, on vectors if any operand is one."""
         types = [result.type for result in op.results]
+        if op.name == "arith.truncf" and [*map(str, [op.operands[0].type, *types])] == [
+            "f32",
+            "bf16",
+        ]:
+            return [vectors.round_to_bf16(operands[0])]
         shapes = [each.type.shape for each in operands if isinstance(each.type, ir.VectorType)]
         if shapes:
             operands = [self.spread(each) for each in operands]

@@ -19,7 +19,7 @@ from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.matrix import Run
 from tilewright.kernels.points import Coordinate, Loop, Point, place_of
 from tilewright.kernels.sweep_loops import Reduction, SweepLoops, plan_loops
-from tilewright.mlir import arith, emit, ir
+from tilewright.mlir import arith, emit, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product
 from tilewright.targets import Cpu
@@ -69,7 +69,16 @@ class SweepKernel:
         return [f"{shape}; reductions {way}: {len(self.loops.reductions)}"]
 
     def emit(self, bindings: Bindings) -> None:
-        loops, origin = self.loops, Point(bindings, self.loops.sizes)
+        loops = self.loops
+        # An element less the maximum must come to zero exactly, however large the two are.
+        compared = [
+            operand.value
+            for each in loops.reductions
+            for operand in each.op.inputs
+            if each.combiner.op.name in ("arith.maximumf", "arith.minimumf")
+            and str(tensors.element_type(operand.value)) in ("f32", "f64")
+        ]
+        origin = Point(bindings, loops.sizes, fenced=compared)
         sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
         for _ in emit.when(partition.is_job()):
             batches, rows, columns = partition.current_job(sizes, self._tiles)

@@ -58,12 +58,36 @@ def dot_pairs(intrinsic: str, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Va
     """Each i32 lane of `a` and `b` holds two bf16. Their two products are added to the sums."""
     halves = vector_of(2 * a.type.shape[0], ir.BF16Type.get())
     pairs = [ir.Operation.create("llvm.bitcast", [halves], [each]).result for each in (a, b)]
+    return _intrinsic(intrinsic, sums, *pairs)
+
+
+def round_to_bf16(value: ir.Value) -> ir.Value:
+    """To the nearest, ties to even. IREE would drop an `arith.truncf` that is widened again."""
+    bits = arith.bitcast(like(value, integer(32)), value)
+    is_odd = arith.andi(arith.shrui(bits, constant(16, bits)), constant(1, bits))
+    rounded = arith.addi(arith.addi(bits, constant(0x7FFF, bits)), is_odd)
+    is_nan = arith.cmpf(arith.CmpFPredicate.UNO, value, value)
+    high = arith.shrui(
+        arith.select(is_nan, constant(0x7FC00000, bits), rounded), constant(16, bits)
+    )
+    return arith.bitcast(
+        like(value, ir.BF16Type.get()), arith.trunci(like(value, integer(16)), high)
+    )
+
+
+def fence(value: ir.Value) -> ir.Value:
+    """Keeps LLVM from fusing the operation that makes a float with one that uses it."""
+    return _intrinsic("llvm.arithmetic.fence", value)
+
+
+def _intrinsic(name: str, *operands: ir.Value) -> ir.Value:
+    """The result has the first operand's type."""
     settings = {
-        "intrin": ir.StringAttr.get(intrinsic),
+        "intrin": ir.StringAttr.get(name),
         "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
-        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([3, 0]),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
     }
-    return ir.Operation.create("llvm.call_intrinsic", [sums.type], [sums, *pairs], settings).result
+    return ir.Operation.create("llvm.call_intrinsic", [operands[0].type], operands, settings).result
 
 
 def zeros(width: int, element: ir.Type) -> ir.Value:

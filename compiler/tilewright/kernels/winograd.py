@@ -1,4 +1,4 @@
-"""The two transforms of Winograd's convolution. Both work on one tile and one vector of channels."""
+"""The two transforms of Winograd's convolution. Each takes a tile and a vector of channels."""
 
 from __future__ import annotations
 

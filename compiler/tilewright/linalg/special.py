@@ -25,8 +25,8 @@ _BERNOULLI = [float(mpmath.bernoulli(2 * n)) for n in range(1, 9)]
 _SHIFT = 10
 # The series for erf serves below this, and the continued fraction for erfc above.
 _ERF_SWITCH = 2.0
-# erf(x) / x as a quotient of polynomials in x squared: a minimax fit up to 3.92, from where erf is 1
-# in f32. The quotient then rises, and is safely above 1 at the limit.
+# erf(x) / x as a quotient of polynomials in x squared: a minimax fit up to 3.92, from where erf is
+# 1 in f32. The quotient then rises, and is safely above 1 at the limit.
 _ERF_ABOVE = (1.1283791, 0.19040696, 0.052748792, 0.0037656394, 0.00028488343, 2.0500863e-06)
 _ERF_BELOW = (1.0, 0.5020765, 0.11410932, 0.014969261, 0.0011625413, 3.809174e-05)
 _ERF_LIMIT = 5.0

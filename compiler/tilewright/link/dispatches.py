@@ -4,8 +4,9 @@ from tilewright.dispatch.outline import DESCRIPTION
 from tilewright.mlir import attributes, ir, linalg, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.locations import source_line
+from tilewright.mlir.structured import as_copy
 from tilewright.tiling.tile_contractions import DECLINED
-from tilewright_runtime.manifest import DispatchInfo
+from tilewright_runtime.manifest import MOVES_DATA, DispatchInfo
 
 
 def declined_contractions(module: ir.Operation) -> dict[ir.Location, str]:
@@ -20,7 +21,10 @@ def list_dispatches(module: ir.Operation, declined: dict[ir.Location, str]) -> l
         executable_name, name = dispatch.attributes["entry_points"][0].value
         executable, source = symbols[executable_name].operation, source_line(dispatch.location)
         if ours := attributes.get(executable, DESCRIPTION):
-            info = DispatchInfo(name, "tilewright", None, source, ours["layouts"], ours["schedule"])
+            reason = ours.get("reason") and f"{MOVES_DATA}: {ours['reason']}"
+            info = DispatchInfo(
+                name, "tilewright", reason, source, ours["layouts"], ours["schedule"]
+            )
         else:
             sides = [("operand", dispatch.operands), ("result", dispatch.results)]
             layouts = [
@@ -47,12 +51,12 @@ def _reason(executable: ir.Operation, declined: dict[ir.Location, str]) -> str:
         if op.name.startswith("iree_linalg_ext."):
             return f"we have no kernel for {op.name.removeprefix('iree_linalg_ext.')}"
         if linalg.isa_convolution_op(op):
-            return "we have no kernel for convolution or pooling"
+            return "a convolution or a pooling that is not of floats up to f32, or has huge filters"
     if any(map(_reduces, work)) or ops.walk(executable, "linalg.softmax"):
-        return "we have no kernel for a reduction that is not a contraction"
-    if work:
-        return "elementwise work that is not the epilogue of a contraction of ours"
-    return "data movement that is not part of a contraction of ours"
+        return "a reduction that we cannot vectorize"
+    if not all(as_copy(op) or op.name == "linalg.fill" for op in work):
+        return "elementwise work that loops, or that feeds an operation of IREE's"
+    return f"{MOVES_DATA}: a result, or an update in place, needs a slice or a copy in memory"
 
 
 def _reduces(op: ir.Operation) -> bool:

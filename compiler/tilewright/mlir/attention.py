@@ -123,7 +123,7 @@ def _inputs(op: Structured, result: Operand) -> list[Operand]:
 def _arguments(result: Operand, name: str) -> list[Operand | float | None]:
     """If the result is made by just this scalar operation: its operands, or their numbers."""
     op = as_elementwise(ops.producer(result.value))
-    step = op and op.only_op(name)
+    step = op.only_op(name) if op else None
     if op is None or step is None:
         return []
     inputs = dict(zip(op.body.arguments, _inputs(op, result), strict=False))

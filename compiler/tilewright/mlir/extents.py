@@ -66,21 +66,19 @@ def value_of(symbol: Symbol) -> Index:
 
 
 def of_index(index: ir.Value) -> Extent:
-    op = ops.producer(index)
-    match op and op.name:
-        case "arith.constant":
-            return Extent(attributes.get(op, "value"))
-        case "arith.muli":
-            return product(map(of_index, op.operands))
-        case "tensor.dim" if (axis := of_index(op.operands[1]).static) is not None:
-            return of_axis(op.operands[0], axis)
+    if (number := ops.producer(index, "arith.constant")) is not None:
+        return Extent(attributes.get(number, "value"))
+    if (multiple := ops.producer(index, "arith.muli")) is not None:
+        return product(map(of_index, multiple.operands))
+    size = ops.producer(index, "tensor.dim")
+    if size is not None and (axis := of_index(size.operands[1]).static) is not None:
+        return of_axis(size.operands[0], axis)
     return Extent(1, ((index, None),))
 
 
 def of_axis(value: ir.Value, axis: int) -> Extent:
-    while ir.ShapedType.is_dynamic_size(size := value.type.shape[axis]):
-        op = ops.producer(value)
-        match op and op.name:
+    while value.type.is_dynamic_dim(axis) and (op := ops.producer(value)):
+        match op.name:
             case "tensor.empty":
                 return mixed(value.type.shape, op.operands)[axis]
             case "tensor.expand_shape" | "flow.tensor.tie_shape":
@@ -95,11 +93,13 @@ def of_axis(value: ir.Value, axis: int) -> Extent:
                 value = op.operands[0]
             case "tensor.insert_slice" | "linalg.pack" | "linalg.unpack":
                 value = op.operands[1]
-            case str(name) if name.startswith("linalg.") and len(op.results) == 1:
+            case name if name.startswith("linalg.") and len(op.results) == 1:
                 value = op.operands[len(op.operands) - 1]
             case _:
-                return Extent(1, ((value, axis),))
-    return Extent(size)
+                break
+    if value.type.is_dynamic_dim(axis):
+        return Extent(1, ((value, axis),))
+    return Extent(value.type.shape[axis])
 
 
 def shape_of(value: ir.Value) -> list[Extent]:

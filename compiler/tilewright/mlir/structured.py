@@ -197,7 +197,7 @@ def _axes(indexing: ir.AffineMap, value: ir.Value) -> Axes | None:
 def rebuild(
     op: ir.Operation, inputs: Sequence[Operand | ir.Value | None], init: Operand
 ) -> ir.Value:
-    """A generic with the body of `op`. An input becomes an operand or a scalar, or None if unread."""
+    """A generic with the body of `op`. Each input is an operand, a scalar, or None if unread."""
     operands = [each for each in inputs if isinstance(each, Operand)]
     loops, body = _loops(operands, init), ops.body(op)
 

@@ -91,6 +91,8 @@ def _is_only_read(value: ir.Value, directly: bool = False) -> bool:
     def reads(user: ir.Operation) -> bool:
         if viewed(user) is not None:
             return _is_only_read(user.result)
+        if user.name == "tensor.insert_slice":
+            return user.operands[1] != value
         op = as_structured(user)
         return op is not None and not (directly and op.is_elementwise)
 

@@ -28,42 +28,43 @@ from tilewright.mlir.structured import (
     rebuild,
 )
 from tilewright.options import Options
-from tilewright.simplify.origins import newest, origin
+from tilewright.simplify.origins import newest
 from tilewright.simplify.starts import is_blank, resized
 from tilewright.unit import Unit
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
 
-Parts = dict[int, list[tuple[Hashable, Index]]]
-"""For a loop that is split: the new loops, with their sizes."""
 Runs = dict[int, tuple[int, ...]]
 """For a loop that is merged: all the loops that it is merged with."""
 
 
 def sink_reshapes(unit: Unit, _options: Options) -> None:
     for op in ops.walk(unit.op, "linalg.generic"):
-        with ops.before(op):
-            _sink(op)
+        user = _regroupable(op)
+        whole = [x for x in user.inputs if set(x.moving) >= set(user.init.moving)] if user else []
+        if user and whole:
+            position = user.inputs.index(newest(whole, op.block))
+            while user := _sunk(user, position):
+                pass
     ops.erase_unused(unit.op)
 
 
-def _sink(op: ir.Operation) -> None:
-    user = _regroupable(op)
-    whole = [x for x in user.inputs if set(x.moving) >= set(user.init.moving)] if user else []
-    if user is None or not whole:
-        return
-    leader = newest(whole, op.block)
+def _sunk(user: Structured, position: int) -> Structured | None:
+    """Takes one reshape off an input, if it can, and returns the new user."""
+    leader = user.inputs[position]
     reshape = ops.producer(leader.value, *_RESHAPES)
-    if reshape is None or not _is_computed(reshape.operands[0]):
-        return
-    if (squeezed := [origin(each, ()) for each in user.inputs]) != user.inputs:
-        result = rebuild(op, squeezed, user.init)
-        _replace(user, result, result)
-    elif reshape.name == "tensor.collapse_shape":
-        _split_loops(user, _parts(reshape, leader))
-    # If one user cannot follow, the tensor has to be stored as it is anyway.
-    elif all(_can_merge(each, reshape) for each in ops.users(reshape.result)):
-        _merge_loops(user, _runs(reshape, leader))
+    if reshape is None or not leader.moving or not _is_computed(reshape.operands[0]):
+        return None
+    with ops.before(user.op):
+        if reshape.name == "tensor.collapse_shape":
+            result, reshaped = _split_loops(user, leader, reshape)
+        # If one user cannot follow, the tensor has to be stored as it is anyway.
+        elif all(_can_merge(each, reshape) for each in ops.users(reshape.result)):
+            result, reshaped = _merge_loops(user, leader, reshape)
+        else:
+            return None
+    ops.replace(user.op, [reshaped])
+    return _regroupable(result.owner.operation)
 
 
 def _regroupable(op: ir.Operation) -> Structured | None:
@@ -82,16 +83,17 @@ def _is_computed(value: ir.Value) -> bool:
     return as_structured(ops.producer(value)) is not None and not as_copy(ops.producer(value))
 
 
-def _parts(collapse: ir.Operation, operand: Operand) -> Parts:
-    sizes = tensors.shape(collapse.operands[0])
-    return {
-        loop: [((loop, axis), sizes[axis]) for axis in run]
-        for loop, run in zip(operand.axes, attributes.get(collapse, "reassociation"), strict=True)
-        if loop in operand.moving
+def _split_loops(
+    op: Structured, leader: Operand, collapse: ir.Operation
+) -> tuple[ir.Value, ir.Value]:
+    """The new result, and that in the old shape."""
+    source, runs = collapse.operands[0], attributes.get(collapse, "reassociation")
+    parts = {
+        loop: [((loop, axis), tensors.size(source, axis)) for axis in run]
+        for loop, run in zip(leader.axes, runs, strict=True)
+        if loop in leader.moving
     }
 
-
-def _split_loops(op: Structured, parts: Parts) -> None:
     def split(operand: Operand) -> tuple[list[list[Index]], Axes]:
         groups = [
             parts.get(loop) or [(loop, size)]
@@ -103,10 +105,16 @@ def _split_loops(op: Structured, parts: Parts) -> None:
     inputs = []
     for each in op.inputs:
         sizes, axes = split(each)
-        inputs.append(Operand(_cancelled(tensors.split_axes(each.value, sizes)), axes))
+        inputs.append(
+            _earliest(
+                Operand(tensors.split_axes(each.value, sizes), axes),
+                source if each == leader else None,
+            )
+        )
     sizes, axes = split(op.init)
-    result = _rebuilt(op, inputs, [size for group in sizes for size in group], axes)
-    _replace(op, result, tensors.merge_axes(result, list(map(len, sizes))))
+    start = resized(op.init.value, [size for group in sizes for size in group])
+    result = rebuild(op.op, inputs, Operand(start, axes))
+    return result, tensors.merge_axes(result, list(map(len, sizes)))
 
 
 def _runs(expand: ir.Operation, operand: Operand) -> Runs:
@@ -135,45 +143,41 @@ def _can_merge(user: ir.Operation, expand: ir.Operation) -> bool:
     )
 
 
-def _merge_loops(op: Structured, runs: Runs) -> None:
+def _merge_loops(
+    op: Structured, leader: Operand, expand: ir.Operation
+) -> tuple[ir.Value, ir.Value]:
+    """The new result, and that in the old shape."""
+    runs = _runs(expand, leader)
+
     def merge(operand: Operand) -> Operand:
         groups = _grouped(operand, runs)
         squeezed = tensors.place_units(operand.value, [False] * len(operand.moving))
         merged = tensors.merge_axes(squeezed, [len(loops) for _, loops in groups])
-        return Operand(_cancelled(merged), tuple(run for run, _ in groups))
+        return Operand(merged, tuple(run for run, _ in groups))
 
-    inputs, init = [merge(each) for each in op.inputs], merge(op.init)
-    result = _rebuilt(op, inputs, tensors.shape(init.value), init.axes)
+    inputs = [
+        _earliest(merge(each), expand.operands[0] if each == leader else None) for each in op.inputs
+    ]
+    init = merge(op.init)
+    result = rebuild(
+        op.op, inputs, Operand(resized(op.init.value, tensors.shape(init.value)), init.axes)
+    )
     sizes = [[op.init.size(loop) for loop in loops] for _, loops in _grouped(op.init, runs)]
     is_unit = [size == 1 for size in op.init.value.type.shape]
-    _replace(op, result, tensors.place_units(tensors.split_axes(result, sizes), is_unit))
+    return result, tensors.place_units(tensors.split_axes(result, sizes), is_unit)
 
 
-def _rebuilt(op: Structured, inputs: list[Operand], sizes: list[Index], axes: Axes) -> ir.Value:
-    inputs = [origin(each, ()) for each in inputs]
-    return rebuild(op.op, inputs, Operand(resized(op.init.value, sizes), axes))
-
-
-def _replace(op: Structured, regrouped: ir.Value, reshaped: ir.Value) -> None:
-    """The new operation may meet the next reshape of a series."""
-    ops.replace(op.op, [reshaped])
-    with ops.before(regrouped.owner.operation):
-        _sink(regrouped.owner.operation)
-
-
-def _cancelled(value: ir.Value) -> ir.Value:
-    """The earliest tensor in a series of reshapes that has this shape, but for unit axes."""
+def _earliest(operand: Operand, known: ir.Value | None) -> Operand:
+    """The `known` tensor, or the earliest in a series of reshapes with this shape but for units."""
 
     def sizes(each: ir.Value) -> list[tuple[Extent, int | None]]:
         both = zip(shape_of(each), tensors.static_shape(each), strict=True)
         return [size for size in both if size[1] != 1]
 
-    best = source = value
-    while reshape := ops.producer(source, *_RESHAPES):
+    best = source = known or operand.value
+    while not known and (reshape := ops.producer(source, *_RESHAPES)):
         source = reshape.operands[0]
-        if sizes(source) == sizes(value):
+        if sizes(source) == sizes(operand.value):
             best = source
-    if best == value:
-        return value
-    is_unit = [size == 1 for size in value.type.shape]
-    return best if best.type == value.type else tensors.place_units(best, is_unit)
+    moving = iter(operand.moving)
+    return Operand(best, tuple(None if size == 1 else next(moving) for size in best.type.shape))

@@ -43,7 +43,7 @@ class Fetch(StrEnum):
     NEXT_BLOCK = "next-block"
     """The right-hand side of the next block of K."""
     NEXT_PANEL = "next-panel"
-    """The right-hand side of the next tile of columns. The loop over those is then the outer one."""
+    """The right-hand side of the next tile of columns. Their loop is then the outer one."""
 
 
 @dataclass(frozen=True)

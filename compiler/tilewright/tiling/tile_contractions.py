@@ -55,8 +55,9 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
 
 def _run(roles: Roles) -> int:
     """How many steps of K lie side by side in the left-hand side."""
-    view, axis = view_of(roles.lhs.value, ()), roles.k and roles.lhs.axes.index(roles.k[-1])
-    return roles.lhs.value.type.shape[axis] if roles.k and view.is_run(axis) else 1
+    axes = [roles.lhs.axes.index(loop) for loop in roles.k[-1:]]
+    is_run = axes and view_of(roles.lhs.value, ()).is_run(axes[0])
+    return roles.lhs.value.type.shape[axes[0]] if is_run else 1
 
 
 def _takes_pairs(op: Contraction, roles: Roles, constants: Constants, cpu: Cpu) -> bool:

@@ -117,7 +117,7 @@ def _transformed(op: Contraction, tile: int, constants: Constants) -> ir.Value:
     filters = np.tensordot(
         np.kron(matrices.filters, matrices.filters), filters.reshape(TAPS**2, -1), 1
     )
-    shape = [each.static for each in (span, span, features, channels)]
+    shape = [each.static or 0 for each in (span, span, features, channels)]
     weights = constants.load(
         f"{constants.name(op.rhs.value)}.winograd", filters.reshape(shape), f32
     )

@@ -29,9 +29,12 @@ def _report(manifest: Manifest) -> Iterator[str]:
     yield f"target: {manifest.target.cpu} ({manifest.target.architecture})"
     ours = sum(dispatch.generator == "tilewright" for dispatch in manifest.dispatches)
     yield f"\ndispatches: {len(manifest.dispatches)}, of which {ours} ours"
+    moves = [dispatch for dispatch in manifest.dispatches if dispatch.only_moves_data]
+    yield f"dispatches that only move data: {len(moves)}"
     for dispatch in manifest.dispatches:
         yield f"  {dispatch.name}"
-        yield f"    kernel    {f'IREE: {dispatch.reason}' if dispatch.reason else 'ours'}"
+        owner = "ours" if dispatch.generator == "tilewright" else "IREE"
+        yield f"    kernel    {owner}" + (f": {dispatch.reason}" if dispatch.reason else "")
         if dispatch.source:
             yield f"    source    {dispatch.source}"
         yield from (f"    layout    {line}" for line in dispatch.layouts)

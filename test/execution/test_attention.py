@@ -1,0 +1,113 @@
+"""Attention as one kernel."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tilewright as tw
+from support import (
+    DYNAMIC,
+    assert_like_eager,
+    assert_like_module,
+    compile_and_check,
+    emulated,
+    fenced,
+    kinds,
+)
+from tilewright.targets.table import AVX2, AVX512, NEON
+
+
+def test_random_attention(seed):
+    choose = random.Random(seed).choice
+    heads, group, depth, width = (
+        choose([1, 2]),
+        choose([1, 3]),
+        *(choose([5, 32, 72]) for _ in "dw"),
+    )
+    masking = choose(["none", "causal", "keys", "boolean", "added"])
+
+    def arguments(batch, queries, keys):
+        shape = (batch, 1, 1 if masking == "keys" else queries, keys)
+        shown = torch.rand(shape) > 0.3
+        shown[..., keys * 2 // 3 + 1 :] = False
+        return (
+            torch.randn(batch, heads * group, queries, depth) * 3,
+            torch.randn(batch, heads, keys, depth),
+            torch.randn(batch, heads, keys, width),
+            torch.randn(shape).where(shown, -torch.inf) if masking == "added" else shown,
+        )
+
+    def function(q, k, v, mask):
+        mask = None if masking in ("none", "causal") else mask
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, 0, masking == "causal", enable_gqa=True
+        )
+
+    sizes, shapes = [(2, choose([2, 13, 130]), choose([3, 64, 301]))], None
+    if choose([False, True]):
+        sizes += [(1, 1, 1), (3, 70, 517), (1, 1, 40)]
+        lengths = (0, 3) if masking == "keys" else (0, 2, 3)
+        shapes = (*[{0: DYNAMIC, 2: DYNAMIC}] * 3, dict.fromkeys(lengths, DYNAMIC))
+    with emulated(choose([AVX2, AVX512, NEON])):
+        program = tw.compile(function, arguments(*sizes[0]), None, shapes)
+    assert kinds(program) == ["attention"]
+    for each in sizes:
+        assert_like_eager(program, function, *map(fenced, arguments(*each)))
+
+
+def test_attention_written_by_hand_with_a_bias_and_a_cap():
+    def function(q, k, v, bias):
+        scores = 30 * torch.tanh(q @ k.mT / 30) + bias
+        return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2).relu()
+
+    qkv = torch.randn(3, 2, 4, 19, 24)
+    assert kinds(compile_and_check(function, *qkv, torch.randn(4, 19, 19))) == ["attention"]
+
+
+@pytest.mark.slow
+def test_a_row_that_is_all_masked_gives_what_eager_gives():
+    def function(q, k, v, mask):
+        lowest = torch.finfo(torch.float32).min
+        return (
+            F.scaled_dot_product_attention(q, k, v, mask),
+            (q @ k.mT).masked_fill(~mask, -torch.inf).softmax(-1) @ v,
+            (q @ v.mT).masked_fill(~mask, lowest).softmax(-1) @ k,
+        )
+
+    args = *torch.randn(3, 2, 9, 8), torch.arange(9)[:, None] > torch.arange(9)
+    program = tw.compile(function, args)
+    zeros, nans, mean = (each[:, 0] for each in program(*args))
+    assert not zeros.any() and nans.isnan().all()
+    torch.testing.assert_close(mean, args[1].mean(1))
+    assert_like_module(program, function, *args)
+
+
+@pytest.mark.slow
+def test_huge_logits_and_nan():
+    q, k, v = torch.randn(3, 2, 300, 16)
+    q *= 1e4
+    q[1, 5, 0] = torch.nan
+
+    def function(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    assert_like_module(tw.compile(function, (q, k, v)), function, q, k, v, tolerance=2e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_attention(dtype):
+    qkv = torch.randn(3, 1, 2, 33, 16).to(dtype)
+    program = compile_and_check(lambda *x: F.scaled_dot_product_attention(*x), *qkv)
+    assert kinds(program) == ["attention"]
+
+
+@pytest.mark.slow
+def test_weights_that_are_returned_are_computed_apart():
+    model, x = nn.MultiheadAttention(16, 2, batch_first=True).eval(), torch.randn(2, 7, 16)
+    program = tw.compile(model, (x, x, x))
+    assert "attention" not in kinds(program)
+    assert_like_module(program, model, x, x, x)

@@ -1,0 +1,124 @@
+"""Convolution and pooling, on kernels of our own."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tilewright as tw
+from support import DYNAMIC, assert_like_module, dispatches, emulated, generators, kinds
+from tilewright.targets.table import AVX2, AVX512, NEON
+
+IMAGE = (dict.fromkeys((0, 2, 3), DYNAMIC),)
+
+
+def batch_norm(channels):
+    norm = nn.BatchNorm2d(channels).eval()
+    for values in (norm.running_mean, norm.weight.data, norm.bias.data):
+        values.normal_()
+    norm.running_var.uniform_(0.5, 2)
+    return norm
+
+
+def random_layer(choose, rank, channels, is_dynamic):
+    """The layer, and the channels that it gives."""
+
+    def each(*values):
+        return tuple(choose(values) for _ in range(rank))
+
+    kind = choose(["dense", "dense", "grouped", "depthwise", "max", "average"])
+    if kind in ("max", "average"):
+        pool = getattr(nn, f"{'Max' if kind == 'max' else 'Avg'}Pool{rank}d")
+        return pool(
+            each(2, 3), each(1, 2), each(0, 1), ceil_mode=choose([False, not is_dynamic])
+        ), channels
+    groups = {"dense": 1, "depthwise": channels}.get(kind, 2 - channels % 2)
+    features = groups * (choose([1, 1, 2]) if kind == "depthwise" else choose([1, 5, 16, 35, 64]))
+    settings = each(1, 2, 3, 3), each(1, 1, 2), each(0, 1, 2), each(1, 1, 2), groups
+    layer = getattr(nn, f"Conv{rank}d")(channels, features, *settings, choose([False, True]))
+    return nn.Sequential(layer, choose([nn.Identity, nn.ReLU, nn.SiLU])()), features
+
+
+def test_random_networks(seed):
+    choose = random.Random(seed).choice
+    rank, first = choose([1, 2, 2]), choose([1, 3, 16, 20])
+    # Export fixes the length in 1-D pooling, and its parity with ceil_mode.
+    layers, channels, is_dynamic = [], first, choose([False, rank == 2])
+    for _ in range(3):
+        layer, channels = random_layer(choose, rank, channels, is_dynamic)
+        layers.append(layer)
+    model = nn.Sequential(*layers)
+    x = torch.randn(choose([2, 3] if is_dynamic else [1, 2]), first, *[41, 46][:rank])
+    shapes = (dict.fromkeys([0, *range(2, 2 + rank)], DYNAMIC),) if is_dynamic else None
+    with emulated(choose([AVX2, AVX512, NEON])):
+        program = tw.compile(model, (x,), None, shapes)
+    assert set(generators(program)) == {"tilewright"}
+    assert_like_module(program, model, x)
+    if is_dynamic:
+        assert_like_module(program, model, torch.randn(1, first, *[55, 43][:rank]))
+
+
+def test_a_convolution_takes_its_padding_its_batch_norm_and_its_activation():
+    model = nn.Sequential(
+        nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(3, 24, 3, 2), batch_norm(24), nn.ReLU6()
+    )
+    x = torch.randn(2, 3, 17, 20)
+    program = tw.compile(model, (x,))
+    assert kinds(program) == ["convolution"]
+    assert_like_module(program, model, x)
+
+
+@pytest.mark.slow
+def test_filters_that_are_arguments_and_padding_that_is_not_zero():
+    def function(x, dense, depthwise):
+        y = F.conv2d(F.pad(x, (1, 2, 2, 0), value=1.5), dense, padding=1)
+        return F.conv2d(y, depthwise, padding=2, groups=21)
+
+    args = torch.randn(2, 18, 9, 8), torch.randn(21, 18, 3, 2), torch.randn(21, 1, 5, 5)
+    program = tw.compile(function, args)
+    assert set(generators(program)) == {"tilewright"}
+    assert_like_module(program, function, *args)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [AVX2, AVX512])
+@pytest.mark.parametrize(("channels", "side", "tile"), [(64, 30, 4), (256, 7, 2)])
+def test_winograd_stays_within_its_error(unit, channels, side, tile):
+    layers = [nn.Conv2d(channels, channels, 3, padding=padding) for padding in (1, 0, 2)]
+    model, x = nn.Sequential(*layers, nn.ReLU()), torch.randn(1, channels, side, side + 1) + 3
+    with emulated(unit):
+        program = tw.compile(model, (x,))
+    assert f"F({tile}x{tile}, 3x3)" in dispatches(program)[1].schedule[0]
+    assert_like_module(program, model, x, tolerance=2e-5)
+
+
+@pytest.mark.slow
+def test_winograd_at_every_size():
+    model = nn.Sequential(nn.Conv2d(32, 48, 3, padding=1), nn.ReLU())
+    program = tw.compile(model, (torch.randn(2, 32, 8, 8),), None, IMAGE)
+    assert kinds(program) == ["copy", "winograd_input", "batch_mmt4d", "winograd_output"]
+    for shape in [(1, 1, 1), (3, 4, 9), (1, 14, 3), (2, 33, 18), (0, 5, 5)]:
+        assert_like_module(program, model, torch.randn(shape[0], 32, *shape[1:]))
+
+
+@pytest.mark.slow
+def test_a_transposed_input_is_listed_with_its_reason():
+    copy, _ = dispatches(tw.compile(nn.Conv2d(16, 8, 3, 2), (torch.randn(1, 16, 9, 9),)))
+    assert copy.only_moves_data
+    assert "channels of its input side by side" in copy.reason
+
+
+@pytest.mark.slow
+def test_a_maximum_keeps_nan_and_ignores_its_padding():
+    model = nn.Sequential(nn.Conv2d(1, 20, 1), nn.MaxPool2d(3, 2, 1))
+    x = torch.randn(1, 1, 9, 9) - 100
+    x[0, 0, 4, 4] = torch.nan
+    assert_like_module(tw.compile(model, (x,)), model, x)
+
+
+@pytest.mark.slow
+def test_a_window_far_larger_than_the_image():
+    model, x = nn.AvgPool2d(50_000, ceil_mode=True), torch.randn(2, 5, 7, 7)
+    assert_like_module(tw.compile(model, (x,)), model, x)

@@ -1,0 +1,29 @@
+"""Single layers, whose IR the tests of passes look at."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+A, B, C = torch.randn(3, 8, 4)
+FILTERS = torch.randn(32, 32, 3, 3)
+
+
+def normed():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU()).eval()
+
+
+def shared(x):
+    return F.linear(x, A) * 3, F.linear(x + 1, A)
+
+
+def siblings(x):
+    return F.linear(x, A, A[:, 0]).T @ F.linear(x, B[:6]), F.linear(x, C).relu()
+
+
+def attention(q, k):
+    weights = (q @ q.T).softmax(-1)
+    return (q @ k.T).softmax(-1) @ k, weights @ q, weights
+
+
+def convolutions(x):
+    return F.conv2d(F.conv2d(x, FILTERS * 2, padding=1), FILTERS, stride=2)
