@@ -12,7 +12,6 @@ from tilewright.dispatch.outline import MAX_OPERANDS, Group, Kind, count_operand
 from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.extents import ONE
-from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Axes, Operand, Structured, as_structured, is_splat, is_tensor
 from tilewright.mlir.vectorizable import is_costly, is_free, is_supported, vectorizable
 from tilewright.mlir.views import RESHAPES, STORED, is_window
@@ -38,9 +37,9 @@ class Combiner:
     op: ir.Operation
     term: ir.Value
 
-    def neutral(self) -> ir.Value:
-        number = _NEUTRAL[self.op.name.removeprefix("arith.")](self.term.type.width)
-        return Scalar.constant(number, self.term.type).value
+    @property
+    def neutral(self) -> float:
+        return _NEUTRAL[self.op.name.removeprefix("arith.")](self.term.type.width)
 
 
 def combiner_of(op: Structured) -> Combiner | None:

@@ -66,6 +66,7 @@ def _is_foldable(node: Node) -> bool:
     return (
         isinstance(node.target, torch._ops.OpOverload)
         and torch.Tag.nondeterministic_seeded not in node.target.tags
+        and not node.target._schema.is_mutable
         and "empty" not in node.target.__name__
         and isinstance(value, torch.Tensor)
         and all(isinstance(size, int) for size in value.shape)

@@ -5,6 +5,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.fx import Node
 
+# Their schemas do not promise a new tensor, but they always make one.
+_LAYERS = ("conv1d", "conv2d", "linear", "batch_norm", "layer_norm", "group_norm")
+
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     """PyTorch traces the whole model again for this, so a graph without effects is spared it."""
@@ -19,7 +22,25 @@ def _has_effect(node: Node) -> bool:
         # Norms update their statistics without declaring so.
         named = dict(zip((each.name for each in schema.arguments), node.args, strict=False))
         return any((named | node.kwargs).get(flag) for flag in ("training", "use_input_stats"))
-    return schema.is_mutable
+    return schema.is_mutable and not _updates_a_temporary(node)
+
+
+def _updates_a_temporary(node: Node) -> bool:
+    """Such as `y += x` or an in-place ReLU, on a new tensor that nothing else reads."""
+    target, written = (
+        node.args[0],
+        [each.name for each in node.target._schema.arguments if each.is_write],
+    )
+    if torch.Tag.pointwise not in node.target.tags or written != ["self"] or len(target.users) > 1:
+        return False
+    maker = target.target
+    if not isinstance(maker, torch._ops.OpOverload):
+        return False
+    if maker._schema.is_mutable:
+        return _updates_a_temporary(target)
+    may_alias = maker.is_view or torch.Tag.maybe_aliasing_or_mutating in maker.tags
+    is_pointwise = torch.Tag.pointwise in maker.tags and not may_alias
+    return is_pointwise or maker.overloadpacket.__name__ in _LAYERS
 
 
 def identical_results(program: ExportedProgram) -> tuple[tuple[int, int], ...]:

@@ -55,6 +55,8 @@ class Point:
     """What the kernel has computed of some tensors here, such as a product's sums."""
     fenced: Collection[ir.Value] = ()
     """Tensors that must be rounded before they are used, so that every pass gets the same bits."""
+    assured: Collection[Strides] = ()
+    """Bounds of padded views that the loops are known to stay within."""
     _known: dict[tuple[ir.Value, Place], ir.Value] = field(init=False, default_factory=dict)
 
     def extent(self, loop: Loop) -> Extent:
@@ -206,7 +208,11 @@ class Point:
                 return loaded
             return arith.trunci(vectors.like(loaded, element), loaded)
 
-        limits = [(self.row(None, each, place), limit) for each, limit in view.bounds]
+        limits = [
+            (self.row(None, each, place), limit)
+            for each, limit in view.bounds
+            if each not in self.assured
+        ]
         return self._within(limits, element, load, lambda point: point.evaluate(view.padding))
 
     def _choose_part(self, op: ir.Operation, place: Place) -> ir.Value:

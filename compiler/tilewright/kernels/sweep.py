@@ -19,9 +19,11 @@ from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.matrix import Run
 from tilewright.kernels.points import Coordinate, Loop, Point, place_of
 from tilewright.kernels.sweep_loops import Reduction, SweepLoops, plan_loops
+from tilewright.kernels.tap_ranges import Ranges, without_padding
 from tilewright.mlir import arith, emit, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product
+from tilewright.mlir.scalars import Scalar
 from tilewright.targets import Cpu
 
 # A reduction keeps this many vectors of totals, which hides the latency of its operation.
@@ -55,6 +57,13 @@ class SweepKernel:
     def _tiles(self) -> tuple[int, int, int]:
         return 1, 1, _CHAINS * self.lanes
 
+    @property
+    def _vectors_together(self) -> int:
+        """In the outer loop. Half as many are better than a rest of single ones."""
+        columns = self.workload[2].factor
+        is_half = columns % (_CHAINS * self.lanes) == _CHAINS // 2 * self.lanes
+        return 1 if not self.loops.reductions else _CHAINS // 2 if is_half else _CHAINS
+
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         batch, rows, columns, inside = workload
         worthwhile = (batch * rows * columns * inside.max(1)).ceildiv(_ELEMENTS_PER_JOB)
@@ -86,8 +95,7 @@ class SweepKernel:
                 for row in emit.loop(rows.start, rows.end):
                     point = origin.at(loops.batch, batch).at(loops.rows, row)
                     if loops.columns:
-                        wide = _CHAINS if loops.reductions else 1
-                        span = columns.start, columns.end
+                        span, wide = (columns.start, columns.end), self._vectors_together
                         self._vectors(point, loops.columns, span, wide, [[], []], self._round)
                     else:
                         self._round(point, [])
@@ -101,7 +109,7 @@ class SweepKernel:
                 here.store(result, axes)
             return []
 
-        self._nest(point, self.loops.inner, 1, [[], []], store)
+        self._nest(point, _whole(point, self.loops.inner), 1, [[], []], store)
         return []
 
     def _reduce(self, point: Point, reduction: Reduction) -> ir.Value:
@@ -123,22 +131,25 @@ class SweepKernel:
             return [combine(here, totals[0], term)]
 
         if point.run is not None or not reduction.loops:
-            return self._nest(point, reduction.loops, 1, [[point.spread(start)], []], add)[0][0]
+            inside, ranges = without_padding(point, reduction)
+            nest = {**_whole(point, reduction.loops), **ranges}
+            return self._nest(inside, nest, 1, [[point.spread(start)], []], add)[0][0]
         totals = [[_neutral(combiner, count * self.lanes)] for count in (_CHAINS, 1)]
-        (wide,), (narrow,) = self._nest(point, reduction.loops, _CHAINS, totals, add)
+        (wide,), (narrow,) = self._nest(point, _whole(point, reduction.loops), _CHAINS, totals, add)
         fold = partial(combine, point)
         total = vectors.fold(fold(vectors.fold(wide, fold, self.lanes), narrow), fold)
         return fold(start, total)
 
     def _nest(
-        self, point: Point, nest: Sequence[Loop], wide: int, carried: list[Carried], body: Body
+        self, point: Point, nest: Ranges, wide: int, carried: list[Carried], body: Body
     ) -> list[Carried]:
         """The last loop gets the vectors, unless an outer one has them."""
         if not nest:
             return [body(point, carried[0]), carried[1]]
-        loop, *rest = nest
+        loop, *others = nest
+        rest = {each: nest[each] for each in others}
         if not rest and point.run is None:
-            return self._vectors(point, loop, (Index(0), point.length(loop)), wide, carried, body)
+            return self._vectors(point, loop, nest[loop], wide, carried, body)
         count = len(carried[0])
 
         def step(index: Index, values: Carried) -> Carried:
@@ -146,7 +157,7 @@ class SweepKernel:
             first, second = self._nest(point.at(loop, index), rest, wide, both, body)
             return [*first, *second]
 
-        values = emit.accumulate(0, point.length(loop), 1, [*carried[0], *carried[1]], step)
+        values = emit.accumulate(*nest[loop], 1, [*carried[0], *carried[1]], step)
         return [values[:count], values[count:]]
 
     def _vectors(
@@ -177,5 +188,9 @@ class SweepKernel:
         ]
 
 
+def _whole(point: Point, loops: Sequence[Loop]) -> Ranges:
+    return {loop: (Index(0), point.length(loop)) for loop in loops}
+
+
 def _neutral(combiner: Combiner, width: int) -> ir.Value:
-    return vectors.splat(combiner.neutral(), width)
+    return vectors.splat(Scalar.constant(combiner.neutral, combiner.term.type).value, width)

@@ -84,7 +84,15 @@ def _along(x: Tensor, dims: list[int], combiner: str, start: float | None = None
 @decomposes(aten.batch_norm)
 def batch_norm(x: Tensor, *settings: Any) -> Tensor:
     """Without the shortcut for an empty batch, which would leave a guard."""
-    return aten.native_batch_norm(x, *settings[:-1])[0]
+    gain, bias, mean, variance, is_training, _momentum, eps, _cudnn = settings
+    if is_training or mean is None:
+        return aten.native_batch_norm(x, *settings[:-1])[0]
+    primitives.require_equal(x.shape[1:2], mean.shape)
+    scale = (widened(variance) + eps).rsqrt()
+    scale = scale if gain is None else scale * gain
+    centered = widened(x) - mean.view(-1, *[1] * (x.dim() - 2))
+    y = centered * scale.view(-1, *[1] * (x.dim() - 2))
+    return (y if bias is None else y + bias.view(-1, *[1] * (x.dim() - 2))).to(x.dtype)
 
 
 @decomposes(aten.layer_norm)

@@ -30,10 +30,17 @@ class Decomposing(TorchDispatchMode):
                 results = find_decomposition(func)(*args, **kwargs)
             if func._schema.is_mutable:
                 return results
-            results = tree_map_only(Tensor, lambda each: _traced(each).snapshot(), results)
+            if not _is_new(results, args, kwargs):
+                results = tree_map_only(Tensor, lambda each: _traced(each).snapshot(), results)
             if func.is_view:
                 _link_views(results, args[0], lambda base: func(base, *args[1:], **kwargs))
             return results
+
+
+def _is_new(result: Any, *arguments: Any) -> bool:
+    """Whether a write to it can reach no other tensor. With dynamic sizes, a snapshot is slow."""
+    is_own = isinstance(result, Traced) and result.base is None
+    return is_own and all(result is not each for each in tree_flatten(arguments)[0])
 
 
 def _traced(x: Tensor) -> Traced:
