@@ -156,3 +156,16 @@ def test_a_tensor_is_updated_from_itself(statement, dynamic):
     shapes = ({0: torch.export.Dim.AUTO},) * 2 if dynamic else None
     program = tw.compile(function, (x, z), None, shapes)
     torch.testing.assert_close(program(x, z.clone()), function(x, z.clone()))
+
+
+def test_updates_of_temporaries_and_of_what_only_looks_like_one():
+    def function(x, y):
+        own = (x * 2).relu_().add_(y)
+        y.view(4).abs_().mul_(3)
+        torch.dropout_(x.view(4), 0.5, False)
+        return own, (torch.ones(4) * 2).add_(1) + x
+
+    x, y = torch.randn(4), torch.randn(4)
+    ours = y.clone()
+    torch.testing.assert_close(tw.compile(function, (x, y))(x, ours), function(x, y))
+    torch.testing.assert_close(ours, y)

@@ -99,6 +99,16 @@ def test_a_long_sort_is_stable():
     torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))
 
 
+def test_a_range_that_is_both_computed_in_place_and_read_from_memory():
+    def function(x):
+        steps = torch.arange(x.shape[0])
+        wide = x.half().float()
+        return steps[1:].sum() + (steps * x[0]).sum(), wide @ wide + wide
+
+    x = torch.randn(5, 5)
+    torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))
+
+
 def test_a_sum_of_many_arguments():
     """IREE would fuse them all into a dispatch with more buffers than one can have."""
     xs = list(torch.randn(70, 3))

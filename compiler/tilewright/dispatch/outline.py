@@ -118,9 +118,13 @@ class _Contents:
         self._seen: set[ir.Value] = set()
         members = set(group.members)
         for value in (x for op in group.members for x in ops.all_operands(op) if is_tensor(x)):
-            if ops.producer(value) not in members:
+            if ops.producer(value) not in members or value in group.roles:
                 self._views[value] = view_of(value, group.loose.get(value, ()), stored)
                 self._included.update(self._views[value].operations)
+        # These are read from memory, even if the group would otherwise compute them.
+        self._bases = {
+            x.base for value, x in self._views.items() if x.chain or value in group.roles
+        }
         for result in group.results:
             self._visit(result)
         sizes = [*self.indices.values(), *(x for v in self.inputs for x in _dynamic_extents(v))]
@@ -154,7 +158,11 @@ class _Contents:
             return
         self._seen.add(value)
         op = ops.producer(value)
-        if op is not None and (op in self._included or _is_literal(op)):
+        if (
+            op is not None
+            and value not in self._bases
+            and (op in self._included or _is_literal(op))
+        ):
             for operand in ops.all_operands(op):
                 self._visit(operand)
             self.operations.append(op)

@@ -75,7 +75,8 @@ def _is_foldable(node: Node) -> bool:
 
 def _is_free(node: Node) -> bool:
     name = node.target.overloadpacket.__name__.removeprefix("new_").removesuffix("_like")
-    return node.target.is_view or name in _FREE or not node.meta["val"].is_floating_point()
+    is_mask = torch.Tag.pointwise in node.target.tags and not node.meta["val"].is_floating_point()
+    return node.target.is_view or name in _FREE or is_mask
 
 
 def _bytes(node: Node) -> int:

@@ -7,6 +7,8 @@ from torch.fx import Node
 
 # Their schemas do not promise a new tensor, but they always make one.
 _LAYERS = ("conv1d", "conv2d", "linear", "batch_norm", "layer_norm", "group_norm")
+# These are pointwise without the tag.
+_ACTIVATIONS = ("hardswish_", "relu6_", "gelu_")
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
@@ -22,16 +24,16 @@ def _has_effect(node: Node) -> bool:
         # Norms update their statistics without declaring so.
         named = dict(zip((each.name for each in schema.arguments), node.args, strict=False))
         return any((named | node.kwargs).get(flag) for flag in ("training", "use_input_stats"))
+    if node.target is torch.ops.aten.dropout_.default:
+        return bool(node.args[2])
     return schema.is_mutable and not _updates_a_temporary(node)
 
 
 def _updates_a_temporary(node: Node) -> bool:
     """Such as `y += x` or an in-place ReLU, on a new tensor that nothing else reads."""
-    target, written = (
-        node.args[0],
-        [each.name for each in node.target._schema.arguments if each.is_write],
-    )
-    if torch.Tag.pointwise not in node.target.tags or written != ["self"] or len(target.users) > 1:
+    target, written = node.args[0], [x.name for x in node.target._schema.arguments if x.is_write]
+    is_pointwise = torch.Tag.pointwise in node.target.tags or _name(node) in _ACTIVATIONS
+    if not is_pointwise or written != ["self"] or len(target.users) > 1:
         return False
     maker = target.target
     if not isinstance(maker, torch._ops.OpOverload):
@@ -39,8 +41,11 @@ def _updates_a_temporary(node: Node) -> bool:
     if maker._schema.is_mutable:
         return _updates_a_temporary(target)
     may_alias = maker.is_view or torch.Tag.maybe_aliasing_or_mutating in maker.tags
-    is_pointwise = torch.Tag.pointwise in maker.tags and not may_alias
-    return is_pointwise or maker.overloadpacket.__name__ in _LAYERS
+    return (torch.Tag.pointwise in maker.tags and not may_alias) or _name(target) in _LAYERS
+
+
+def _name(node: Node) -> str:
+    return node.target.overloadpacket.__name__
 
 
 def identical_results(program: ExportedProgram) -> tuple[tuple[int, int], ...]:

@@ -95,6 +95,13 @@ def batch_norm(x: Tensor, *settings: Any) -> Tensor:
     return (y if bias is None else y + bias.view(-1, *[1] * (x.dim() - 2))).to(x.dtype)
 
 
+@decomposes(aten._native_batch_norm_legit_no_training)
+def batch_norm_in_eval_mode(x: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    """The other two results only serve the gradient."""
+    y = batch_norm(x, *settings[:4], False, *settings[4:], False)
+    return y, *[x.new_zeros(0, dtype=settings[2].dtype)] * 2
+
+
 @decomposes(aten.layer_norm)
 def layer_norm(
     x: Tensor,

@@ -22,6 +22,8 @@ class Decomposing(TorchDispatchMode):
     ) -> Any:
         with self:
             args, kwargs = tree_map_only(Tensor, _traced, (args, kwargs or {}))
+            if func is torch.ops.aten.dropout_.default and not args[2]:
+                return args[0]
             if pure := _without_effect(func):
                 return _in_place(func, pure, args, kwargs)
             if (values := evaluated(func, args, kwargs)) is not None:
