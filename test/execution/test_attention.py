@@ -111,3 +111,12 @@ def test_weights_that_are_returned_are_computed_apart():
     program = tw.compile(model, (x, x, x))
     assert "attention" not in kinds(program)
     assert_like_module(program, model, x, x, x)
+
+
+@pytest.mark.slow
+def test_logits_that_read_the_scores_twice():
+    def function(q, k):
+        a, b, c = q @ k.T, k @ q.T, (q @ q.T).softmax(-1)
+        return (a + a.T).softmax(-1) @ k, (b.tanh() + b).softmax(-1) @ k, c @ c
+
+    assert kinds(compile_and_check(function, *torch.randn(2, 9, 8))).count("attention") == 1

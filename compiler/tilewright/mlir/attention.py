@@ -108,7 +108,8 @@ def as_attention(weighing: Contraction) -> Attention | None:
         members = [scores.op, *steps, *softmax, weighing.op]
         is_closed = all(user in members for op in members[:-1] for user in ops.users(op.result))
         is_local = all(op.block == weighing.op.block for op in members)
-        if is_closed and is_local and keys[0] not in query.axes:
+        is_apart = all(value.value != op.result for op in members)
+        if is_closed and is_local and is_apart and _is_in_step(path) and keys[0] not in query.axes:
             operands = query, key, value, logits
             return Attention(
                 scores, steps, softmax, weighing, *operands, _masks(path), first_total, keys
@@ -197,16 +198,24 @@ def _path_to_scores(value: Operand, steps: int) -> list[Operand]:
     return []
 
 
+def _is_in_step(path: list[Operand]) -> bool:
+    """Whether each logit needs the scores at its own place only."""
+    own = {each.value: each for each in path}
+    steps = ((as_structured(ops.producer(each.value)), each) for each in path[:-1])
+    read = [x for op, result in steps if op for x in _inputs(op, result) if x.value in own]
+    return all(_is_same(each, own[each.value]) for each in read)
+
+
 def _masks(path: list[Operand]) -> list[tuple[Operand, Hidden]]:
     """Those among the last steps before the softmax."""
-    masks = []
+    masks, scores = [], {each.value for each in path}
     for result, source in pairwise(path):
         match _arguments(result, "arith.select") or _arguments(result, "arith.addf"):
             case [Operand() as mask, a, b] if a == -np.inf and _is_same(b, source):
                 masks.append((mask, Hidden.WHERE_TRUE))
             case [Operand() as mask, a, b] if b == -np.inf and _is_same(a, source):
                 masks.append((mask, Hidden.WHERE_FALSE))
-            case [Operand() as a, Operand() as b] if a.value != b.value:
+            case [Operand() as a, Operand() as b] if not {a.value, b.value} <= scores:
                 masks.append((b if _is_same(a, source) else a, Hidden.WHERE_MINUS_INFINITY))
             case _:
                 break

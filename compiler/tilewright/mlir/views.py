@@ -241,6 +241,8 @@ def _copy(op: ir.Operation, source: Strides, shape: Sequence[Extent]) -> Strides
     terms: Terms = copy[1]
     axes = [Dimension.over([(size, ZERO)]) for size in shape]
     for dimension, followed in zip(source.axes, terms, strict=True):
+        if dimension.stride is None and list(followed.values()) != [1]:
+            return None
         for axis, step in followed.items():
             stride = dimension.stride
             axes[axis] = (

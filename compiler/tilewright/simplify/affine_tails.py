@@ -41,7 +41,7 @@ def affine_tail(product: Contraction, weight: Operand, constants: Constants) -> 
     while len(users := ops.users(tail.value)) == 1:
         user = as_elementwise(users[0])
         longer = user and _extended(tail, user, constants)
-        if not longer or not np.isfinite(longer.scale).all() or not longer.scale.all():
+        if not longer or not np.isfinite(longer.scale).all():
             break
         tail = longer
     return tail

@@ -21,7 +21,7 @@ from tilewright.options import Options
 from tilewright.simplify.affine_tails import affine_tail, shifted
 from tilewright.unit import Unit
 
-# A scale in this range can make no weight overflow or vanish that matters to a sum.
+# A larger scale could make terms overflow whose sum would not.
 _SAFE_SCALE = 2.0**40
 
 

@@ -21,12 +21,13 @@ from tilewright.mlir.structured import Operand, Terms, is_tensor, rebuild, splat
 from tilewright.mlir.views import as_pad, build_window
 from tilewright.options import Options
 from tilewright.simplify.starts import restart
+from tilewright.tiling.schedule import PANEL
 from tilewright.unit import Unit
 
 # From this many channels on, reading each with a stride costs more than a transposed copy does.
 _DEEP = 16
-# The table of a window's taps, or a block of one tap's channels, must fit the scratch.
-_MAX_TAPS, _MAX_DEPTH = 4096, 1 << 16
+# The table of a window's taps must fit the scratch, and so must a block of whole taps and vectors.
+_MAX_TAPS, _MAX_DEPTH = 4096, 8192
 
 
 def unfold_windows(unit: Unit, _options: Options) -> None:
@@ -60,7 +61,10 @@ def _fits(filters: ir.Value, own: Terms, image: Terms, result: Terms) -> bool:
     ]
     depth = math.prod(size for size, _ in summed)
     taps = math.prod(size for size, is_channel in summed if not is_channel or size < _DEEP)
-    return taps <= _MAX_TAPS and depth <= _MAX_DEPTH
+    has_whole_vectors = depth // max(taps, 1) % PANEL == 0
+    return (
+        taps <= _MAX_TAPS and (depth // max(taps, 1) if has_whole_vectors else depth) <= _MAX_DEPTH
+    )
 
 
 def _is_plain(terms: dict[int, int]) -> bool:
