@@ -93,6 +93,12 @@ def test_recurrent_cells(cell):
     torch.testing.assert_close(tw.compile(model, (x,))(x), model(x))
 
 
+def test_a_running_sum_with_many_leading_axes():
+    x = torch.randn(2, 16, 32, 16, 8)
+    program = tw.compile(lambda x: x.cumsum(-1), (x,), None, ({0: torch.export.Dim.DYNAMIC},))
+    torch.testing.assert_close(program(x), x.cumsum(-1))
+
+
 def test_a_long_sort_is_stable():
     x = torch.randint(1000, (2, 300_001)).float()
     function = lambda x: x.sort(stable=True, descending=True)  # noqa: E731

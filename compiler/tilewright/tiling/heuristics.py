@@ -69,6 +69,10 @@ class Side:
     is_word: bool
     """Whether a tile can multiply its elements as they are: f32, or pairs of bf16."""
 
+    @property
+    def is_ready(self) -> bool:
+        return self.order is Order.PACKED and self.is_word
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -164,11 +168,9 @@ def _few_rows_path(problem: Problem, cpu: Cpu) -> Path:
     """Tiles of rows pass over a small block of the right-hand side while the next one arrives."""
     mr, nr = register_tile(cpu.vectors, problem.rhs.extent)
     lhs, rhs = _lhs_access(problem), _rhs_access(problem, cpu, reuse_widened=False)
-    if problem.rhs.order is Order.PACKED and problem.rhs.is_word and lhs is Access.IN_PLACE:
-        rows, nc = (
-            math.ceil(max(_FEW_TILES, _FEW_ROWS_PER_LANE * cpu.vectors.lanes / mr)) * mr,
-            max(1, _PANELS_WIDTH // nr) * nr,
-        )
+    if problem.rhs.is_ready and lhs is Access.IN_PLACE:
+        rows = max(_FEW_TILES, math.ceil(_FEW_ROWS_PER_LANE * cpu.vectors.lanes / mr)) * mr
+        nc = max(1, _PANELS_WIDTH // nr) * nr
         return Path(Form.OUTER, lhs, rhs, mr, nr, rows, nc, _PANELS_DEPTH, rows, Fetch.NEXT_PANEL)
     is_shallow = problem.depth is not None and problem.depth <= _FEW_DEPTH
     # Only width repays staging the rows, reading pieces of rows, or starting a job of one block.
@@ -197,17 +199,12 @@ def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
     mc = part // max(nc, kc if lhs is Access.STAGED else 0)
     if is_one_pass:
         nc = max(nc, min(block // kc, _MAX_COLUMNS) // nr * nr)
-    is_ready = problem.rhs.order is Order.PACKED and problem.rhs.is_word
-    if (
-        is_ready
-        and problem.depth
-        and 2 * nr * problem.depth <= block * 4 // 3
-        and lhs is not Access.STAGED
-    ):
-        # Such weights need no staging, so small blocks that cover K share the work out best.
-        is_small = (problem.rhs.extent or 0) * problem.depth <= _SMALL_WEIGHTS
+    is_ready, depth = problem.rhs.is_ready, problem.depth
+    if is_ready and depth and 2 * nr * depth <= block * 4 // 3 and lhs is not Access.STAGED:
+        # With no staging to repay, small blocks that cover K share the work out best.
+        is_small = (problem.rhs.extent or 0) * depth <= _SMALL_WEIGHTS
         nc = _fit(_SMALL_WEIGHTS if is_small else 2 * nr, problem.rhs.extent, nr)
-        mc, kc = min(mc, _SMALL_JOB_ROWS), _fit(problem.depth, problem.depth, PANEL)
+        mc, kc = min(mc, _SMALL_JOB_ROWS), _fit(depth, depth, PANEL)
     narrow = problem.rhs.extent is not None and problem.rhs.extent <= _NARROW_COLUMNS
     cold = narrow and lhs is Access.IN_PLACE and problem.lhs.order is Order.ALONG_K
     helps = (kc <= _SHORT_ROW and not is_ready) or not cpu.prefetch_fills_l1

@@ -89,7 +89,10 @@ def _scan(combiner: str, x: Tensor, dim: int) -> Tensor:
     # IREE's scan reads the first element even where there is none.
     length = moved.shape[-1]
     padded = aten.constant_pad_nd(moved, [0, larger(1 - length, 0)])
-    return primitives.scan(padded, combiner).narrow(-1, 0, length).movedim(-1, dim).to(x.dtype)
+    # It also keeps the totals of all but three leading axes on the stack.
+    rows = padded.reshape(math.prod(padded.shape[:-1]), padded.shape[-1])
+    totals = primitives.scan(rows, combiner).view(padded.shape)
+    return totals.narrow(-1, 0, length).movedim(-1, dim).to(x.dtype)
 
 
 def _accumulate(combiner: str, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
