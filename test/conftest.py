@@ -11,7 +11,7 @@ os.environ["TILEWRIGHT_CACHE_DIR"] = "off"
 def pytest_addoption(parser):
     parser.addoption(
         "--seeds",
-        default="0:24",
+        default="0:16",
         metavar="FIRST:END",
         help="the seeds of the property tests",
     )

@@ -22,7 +22,7 @@ INPUTS = "--input 3x8xf32 --input 20x8xf16"
 
 def layer(x, weight):
     y = x @ weight.float().T
-    return y, y[:, 0].fmod(2)
+    return y, y[:, 0].fmod(5)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +111,7 @@ def test_stock_iree_runs_the_file(tmp_path, device):
     tool = Path(sys.executable).with_name("iree-run-module")
     flags = [f"--module={tmp_path}/layer.vmfb", f"--device={device}", "--function=main"]
     flags += ["--input=99x8xf32=2", "--input=20x8xf16=3"]
-    flags += ["--expected_output=99x20xf32=48", "--expected_output=99xf32=48"]
+    flags += ["--expected_output=99x20xf32=48", "--expected_output=99xf32=3"]
     assert "[SUCCESS]" in subprocess.check_output([tool, *flags], text=True)
 
 

@@ -40,6 +40,13 @@ class Extent:
         factor = self.factor * other.factor
         return Extent(factor, self.symbols + other.symbols if factor else ())
 
+    def over(self, other: Extent) -> Extent | None:
+        """The quotient, if it is whole for every call."""
+        own, others = Counter(self.symbols), Counter(other.symbols)
+        if not other.factor or self.factor % other.factor or others - own:
+            return None
+        return Extent(self.factor // other.factor, tuple((own - others).elements()))
+
     def __neg__(self) -> Extent:
         return Extent(-self.factor, self.symbols)
 

@@ -279,11 +279,30 @@ def _expand(op: ir.Operation, source: Strides, shape: Sequence[Extent]) -> Strid
             for at, axis in enumerate(moving):
                 inner = product(shape[each] for each in moving[at + 1 :])
                 axes[axis] = Dimension.over([(shape[axis], dimension.stride * inner)])
-        elif len(moving) == 1:
-            axes[moving[0]] = dimension
+            continue
+        parts = list(dimension.axes)
+        for axis in reversed(moving[1:]):
+            if (inner_part := _take_inner(parts, shape[axis])) is None:
+                return None
+            axes[axis] = inner_part
+        if moving:
+            axes[moving[0]] = Dimension.over(parts)
+    return Strides(source.offsets, tuple(axes))
+
+
+def _take_inner(parts: list[tuple[Extent, Extent]], size: Extent) -> Dimension | None:
+    """Removes the innermost `size` indices from some axes, if that cuts none of them unevenly."""
+    taken: list[tuple[Extent, Extent]] = []
+    while parts and size != ONE:
+        length, stride = parts.pop()
+        if (rest := size.over(length)) is not None:
+            taken, size = [(length, stride), *taken], rest
+        elif (outer := length.over(size)) is not None:
+            parts.append((outer, stride * size))
+            taken, size = [(size, stride), *taken], ONE
         else:
             return None
-    return Strides(source.offsets, tuple(axes))
+    return Dimension.over(taken) if size == ONE else None
 
 
 _TRANSFORMS: dict[str, Callable[[ir.Operation, Strides, Sequence[Extent]], Strides | None]] = {

@@ -202,8 +202,9 @@ def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
     is_ready, depth = problem.rhs.is_ready, problem.depth
     if is_ready and depth and 2 * nr * depth <= block * 4 // 3 and lhs is not Access.STAGED:
         # With no staging to repay, small blocks that cover K share the work out best.
-        is_small = (problem.rhs.extent or 0) * depth <= _SMALL_WEIGHTS
-        nc = _fit(_SMALL_WEIGHTS if is_small else 2 * nr, problem.rhs.extent, nr)
+        columns = problem.rhs.extent
+        is_small = columns and columns <= min(_SMALL_WEIGHTS // depth, _MAX_COLUMNS)
+        nc = _fit(_MAX_COLUMNS if is_small else 2 * nr, columns, nr)
         mc, kc = min(mc, _SMALL_JOB_ROWS), _fit(depth, depth, PANEL)
     narrow = problem.rhs.extent is not None and problem.rhs.extent <= _NARROW_COLUMNS
     cold = narrow and lhs is Access.IN_PLACE and problem.lhs.order is Order.ALONG_K
