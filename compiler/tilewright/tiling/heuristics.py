@@ -38,9 +38,9 @@ _MAX_COLUMNS = 1024
 _NARROW_COLUMNS = 256
 # Hardware prefetchers get going within half a page, and follow a longer row by themselves.
 _SHORT_ROW = 512
-# With up to this many rows for each lane of a vector, waiting for weights from memory would show.
+# With up to this many rows, waiting for weights from memory would show.
 # Each panel is then fetched while the one before is in use. A job has several: its first is cold.
-_FEW_ROWS_PER_LANE, _PANELS_WIDTH, _PANELS_DEPTH = 8, 128, 512
+_FEW_ROWS, _PANELS_WIDTH, _PANELS_DEPTH = 128, 96, 512
 # So few weights stay in L2 whole, and each row of the left-hand side is then read only once.
 _SMALL_WEIGHTS = 32 << 10
 # A block of weights has repaid its trip from memory after this many rows.
@@ -169,7 +169,7 @@ def _few_rows_path(problem: Problem, cpu: Cpu) -> Path:
     mr, nr = register_tile(cpu.vectors, problem.rhs.extent)
     lhs, rhs = _lhs_access(problem), _rhs_access(problem, cpu, reuse_widened=False)
     if problem.rhs.is_ready and lhs is Access.IN_PLACE:
-        rows = max(_FEW_TILES, math.ceil(_FEW_ROWS_PER_LANE * cpu.vectors.lanes / mr)) * mr
+        rows = math.ceil(_FEW_ROWS / mr) * mr
         nc = max(1, _PANELS_WIDTH // nr) * nr
         return Path(Form.OUTER, lhs, rhs, mr, nr, rows, nc, _PANELS_DEPTH, rows, Fetch.NEXT_PANEL)
     is_shallow = problem.depth is not None and problem.depth <= _FEW_DEPTH
