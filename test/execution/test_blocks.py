@@ -52,3 +52,12 @@ def test_a_weight_with_two_users_is_not_scaled_for_one():
 
     x = torch.randn(5, 20)
     assert_like_module(tw.compile(function, (x,)), function, x)
+
+
+def test_results_of_many_dynamic_sizes_share_their_buffers(tmp_path):
+    model = nn.Sequential(*(nn.Conv2d(4 + step, 5 + step, 2) for step in range(8)))
+    shapes = (dict.fromkeys((0, 2, 3), DYNAMIC),)
+    program = tw.compile(model, (torch.ones(2, 4, 20, 21),), None, shapes, dump_dir=tmp_path)
+    assert (tmp_path / "7-kernels.mlir").read_text().count("-> tensor<?xi8>") == 7
+    for shape in [(1, 4, 9, 30), (3, 4, 40, 12), (0, 4, 10, 10)]:
+        assert_like_module(program, model, torch.randn(shape))

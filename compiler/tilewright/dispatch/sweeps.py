@@ -130,10 +130,8 @@ class _Request:
     """One way in which the group reads a value."""
 
     axes: Axes
-    loops: frozenset[Hashable]
-    """Those around the place where it is read."""
     is_in_part: bool = False
-    """Whether that is in one part of a concatenation."""
+    """Whether it is read for one part of a concatenation."""
 
     @property
     def labels(self) -> frozenset[Hashable]:
@@ -151,7 +149,7 @@ class _Growth:
         """Free members that others compute again."""
         self._results, self._reductions = [root.result], 0
         self.requests: dict[ir.Operation, set[_Request]] = {}
-        self._add(root, {_Request(self._axes, self._all)})
+        self._add(root, {_Request(self._axes)})
 
     def consider(self, op: ir.Operation) -> None:
         """All its users that will be members are by now."""
@@ -191,14 +189,12 @@ class _Growth:
         self._members.append(op)
         structured = as_structured(op)
         for each in requests:
-            loops = each.loops
             if structured and not structured.is_elementwise:
                 self._kept = each.labels
-                loops = each.labels | set(label_loops(structured, each.axes).values()) - {None}
             for value, axes in reads(op, each.axes):
                 producer = ops.producer(value)
                 if producer is not None and producer.block == op.block:
-                    request = _Request(axes, loops, each.is_in_part or structured is None)
+                    request = _Request(axes, each.is_in_part or structured is None)
                     self.requests.setdefault(producer, set()).add(request)
         self._reductions += bool(structured and not structured.is_elementwise)
 

@@ -38,23 +38,28 @@ class Executable:
     scalars: list[int]
     """The positions of the function's scalar arguments that the kernel reads."""
 
-    def call(self, arguments: Sequence[ir.Value]) -> list[ir.Value]:
-        """`arguments` are those of a call to the function, or to an equal one."""
+    def call(
+        self, arguments: Sequence[ir.Value], flat: Sequence[ir.Value | None]
+    ) -> list[ir.Value]:
+        """`arguments` are those of a call to the function, or to an equal one.
+
+        A result for which `flat` has a number becomes a tensor of that many bytes.
+        """
 
         def evaluate(extent: Extent) -> ir.Value:
             return extent.evaluate(lambda symbol: Index(arguments[symbol[0].arg_number])).value
 
         buffers = [each for each in arguments if isinstance(each.type, ir.ShapedType)]
-        results = list(ops.terminator(ops.body(self.function)).operands)
-        result_sizes = [
-            evaluate(extent)
-            for each in results
-            for extent, size in zip(shape_of(each), tensors.static_shape(each), strict=True)
-            if size is None
-        ]
+        types, result_sizes = [], []
+        for result, length in zip(
+            ops.terminator(ops.body(self.function)).operands, flat, strict=True
+        ):
+            sizes = zip(shape_of(result), tensors.static_shape(result), strict=True)
+            types.append(tensors.tensor_type([None], integer(8)) if length else result.type)
+            result_sizes += [length] if length else [evaluate(x) for x, n in sizes if n is None]
         return list(
             flow.DispatchOp(
-                [each.type for each in results],
+                types,
                 workload=list(map(evaluate, self.workload)),
                 entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([self.name, self.name])]),
                 arguments=[*(w for at in self.scalars for w in to_words(arguments[at])), *buffers],

@@ -9,12 +9,14 @@ becomes
 """
 
 from collections.abc import Callable
+from itertools import groupby
 
 from tilewright.dispatch.outline import DESCRIPTION, KIND, Kind
 from tilewright.kernels.attention import AttentionKernel
 from tilewright.kernels.contraction import ContractionKernel
 from tilewright.kernels.executable import Executable, Kernel, define_executable
 from tilewright.kernels.sweep import SweepKernel
+from tilewright.kernels.transients import shared_sizes
 from tilewright.kernels.winograd import read_transform
 from tilewright.mlir import attributes, ir, ops
 from tilewright.options import Options
@@ -32,16 +34,22 @@ _READERS: dict[str, Callable[[ir.Operation, Cpu], Kernel]] = {
 def generate_kernels(unit: Unit, _options: Options) -> None:
     cpu = Target.of(unit.op).cpu
     functions = {ops.symbol_name(op): op for op in unit.functions() if KIND in op.attributes}
+    calls = [
+        (call, functions[name])
+        for call in ops.walk(unit.op, "util.call")
+        if (name := attributes.get(call, "callee")) in functions
+    ]
+    lengths: dict[ir.Value, ir.Value] = {}
+    for _, in_block in groupby(calls, key=lambda each: each[0].block):
+        lengths |= shared_sizes(list(in_block))
     executables: dict[str, Executable] = {}
-    for call in ops.walk(unit.op, "util.call"):
-        name = attributes.get(call, "callee")
-        if name not in functions:
-            continue
-        fingerprint = functions[name].get_asm(use_local_scope=True).replace(name, "")
+    for call, function in calls:
+        fingerprint = function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), "")
         if fingerprint not in executables:
-            executables[fingerprint] = _define(functions[name], cpu)
+            executables[fingerprint] = _define(function, cpu)
         with ops.before(call):
-            ops.replace(call, executables[fingerprint].call(list(call.operands)))
+            flat = [lengths.pop(each, None) for each in call.results]
+            ops.replace(call, executables[fingerprint].call(list(call.operands), flat))
     for function in functions.values():
         function.erase()
 
