@@ -43,6 +43,10 @@ _SHORT_ROW = 512
 _FEW_ROWS, _PANELS_WIDTH, _PANELS_DEPTH = 128, 96, 512
 # So few weights stay in L2 whole, and each row of the left-hand side is then read only once.
 _SMALL_WEIGHTS = 32 << 10
+# With no more K than this, writing the result sets the pace, and that wants long pieces of rows.
+_SHALLOW = 64
+# A left-hand side of this size is still in the last cache after the kernel that wrote it.
+_CACHED_ELEMENTS = 1 << 20
 # A block of weights has repaid its trip from memory after this many rows.
 _SMALL_JOB_ROWS = 288
 # A lower tile loads the right-hand side more often, which a smaller saving would not repay.
@@ -204,11 +208,13 @@ def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
         # With no staging to repay, small blocks that cover K share the work out best.
         columns = problem.rhs.extent
         is_small = columns and columns <= min(_SMALL_WEIGHTS // depth, _MAX_COLUMNS)
-        nc = _fit(_MAX_COLUMNS if is_small else 2 * nr, columns, nr)
+        is_wide = is_small or depth <= _SHALLOW
+        nc = _fit(_MAX_COLUMNS // nr * nr if is_wide else 2 * nr, columns, nr)
         mc, kc = min(mc, _SMALL_JOB_ROWS), _fit(depth, depth, PANEL)
     narrow = problem.rhs.extent is not None and problem.rhs.extent <= _NARROW_COLUMNS
     cold = narrow and lhs is Access.IN_PLACE and problem.lhs.order is Order.ALONG_K
-    helps = (kc <= _SHORT_ROW and not is_ready) or not cpu.prefetch_fills_l1
+    is_cached = is_ready and (problem.lhs.extent or math.inf) * (depth or 0) <= _CACHED_ELEMENTS
+    helps = (kc <= _SHORT_ROW and not is_cached) or not cpu.prefetch_fills_l1
     fetch = Fetch.NEXT_ROWS if cold and helps else Fetch.NOTHING
     return Path(Form.OUTER, lhs, rhs, mr, nr, max(1, mc // mr) * mr, nc, kc, fetch=fetch)
 
