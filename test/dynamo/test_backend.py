@@ -5,20 +5,13 @@ import torch
 from torch import nn
 
 import tilewright as tw
-from tilewright import api
 
 
 @pytest.fixture(autouse=True)
-def compilations(monkeypatch):
-    torch.compiler.reset()
-    made, original = [], api.compile
-
-    def counted(*args, **kwargs):
-        made.append(original(*args, **kwargs))
-        return made[-1]
-
-    monkeypatch.setattr(api, "compile", counted)
-    return made
+def gradients(compilations):
+    """On, as they are for a user who does not turn them off."""
+    with torch.enable_grad():
+        yield
 
 
 def test_dynamic_shapes_share_one_program(compilations):
