@@ -68,5 +68,5 @@ def test_a_gradient_is_refused():
 
 
 def test_an_unsupported_operator_is_named():
-    with pytest.raises(tw.CompileError, match=r"test_dynamo.py:\d+: .*linalg_cholesky"):
+    with pytest.raises(tw.CompileError, match=r"test_backend.py:\d+: .*linalg_cholesky"):
         torch.compile(lambda x: torch.linalg.cholesky(x + 1), backend="tilewright")(torch.eye(2))
