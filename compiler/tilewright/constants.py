@@ -5,6 +5,7 @@ import numpy as np
 from tilewright import weights
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.structured import Axes, Operand
+from tilewright.mlir.views import before_reshapes
 from tilewright.unit import Unit
 from tilewright_runtime.dtypes import DTYPES
 
@@ -20,14 +21,14 @@ class Constants:
         return self.name(value) in self._declared and value.type.has_static_shape
 
     def name(self, value: ir.Value) -> str:
-        return weights.loaded_name(_reshapes(value)[-1]) or ""
+        return weights.loaded_name(before_reshapes(value)[-1]) or ""
 
     def values(self, value: ir.Value) -> np.ndarray:
         return self._unit.weights.values(self._declared[self.name(value)]).reshape(value.type.shape)
 
     def is_exclusive(self, value: ir.Value) -> bool:
         """Whether it is a weight with one user, so that a changed copy takes its place."""
-        return value in self and all(len(ops.users(each)) == 1 for each in _reshapes(value))
+        return value in self and all(len(ops.users(each)) == 1 for each in before_reshapes(value))
 
     def load(
         self, name: str, values: np.ndarray, element: ir.Type, layout: str | None = None
@@ -52,8 +53,3 @@ class Constants:
         values, moving = self.values(operand.value).squeeze(), operand.moving
         values = values.transpose([moving.index(loop) for loop in loops if loop in moving])
         return np.expand_dims(values, [at for at, loop in enumerate(loops) if loop not in moving])
-
-
-def _reshapes(value: ir.Value) -> list[ir.Value]:
-    reshape = ops.producer(value, "tensor.expand_shape", "tensor.collapse_shape")
-    return [value, *_reshapes(reshape.operands[0])] if reshape else [value]

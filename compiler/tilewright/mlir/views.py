@@ -145,6 +145,12 @@ def viewed(op: ir.Operation | None) -> ir.Value | None:
     return source
 
 
+def before_reshapes(value: ir.Value) -> list[ir.Value]:
+    """The tensor, and then each one that a series of splits and merges of axes made it from."""
+    reshape = ops.producer(value, "tensor.expand_shape", "tensor.collapse_shape")
+    return [value, *before_reshapes(reshape.operands[0])] if reshape else [value]
+
+
 def is_window(op: ir.Operation | None) -> bool:
     """Whether `op` copies each position of a sliding window."""
     return op is not None and _WINDOW in op.attributes

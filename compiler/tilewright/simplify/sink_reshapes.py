@@ -27,6 +27,7 @@ from tilewright.mlir.structured import (
     is_tensor,
     rebuild,
 )
+from tilewright.mlir.views import before_reshapes
 from tilewright.options import Options
 from tilewright.simplify.origins import newest
 from tilewright.simplify.starts import is_blank, resized
@@ -78,9 +79,8 @@ def _regroupable(op: ir.Operation) -> Structured | None:
 
 
 def _is_computed(value: ir.Value) -> bool:
-    while reshape := ops.producer(value, *_RESHAPES):
-        value = reshape.operands[0]
-    return as_structured(ops.producer(value)) is not None and not as_copy(ops.producer(value))
+    source = ops.producer(before_reshapes(value)[-1])
+    return as_structured(source) is not None and not as_copy(source)
 
 
 def _split_loops(
@@ -174,10 +174,7 @@ def _earliest(operand: Operand, known: ir.Value | None) -> Operand:
         both = zip(shape_of(each), tensors.static_shape(each), strict=True)
         return [size for size in both if size[1] != 1]
 
-    best = source = known or operand.value
-    while not known and (reshape := ops.producer(source, *_RESHAPES)):
-        source = reshape.operands[0]
-        if sizes(source) == sizes(operand.value):
-            best = source
+    earliest_first = reversed(before_reshapes(operand.value))
+    best = known or next(each for each in earliest_first if sizes(each) == sizes(operand.value))
     moving = iter(operand.moving)
     return Operand(best, tuple(None if size == 1 else next(moving) for size in best.type.shape))
