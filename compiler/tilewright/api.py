@@ -38,7 +38,7 @@ def compile(
         dynamic_shapes: As for `torch.export`, with an entry for each argument.
         target: `host`, or a name that `tilewright targets` lists.
         precision: "exact", or "bf16" to round the inputs of products and convolutions to bf16.
-        weights: Only None, which keeps each weight in its own type, is supported.
+        weights: None to keep their values, or "int8", "int4" or "fp8" to quantize them.
         tuning: Only None, the default schedules, is supported.
         threads: The most workers that the returned program uses.
         dump_dir: A folder for each stage's IR, the LLVM IR, the assembly and the ELF file.
@@ -50,15 +50,12 @@ def compile(
         UsageError: An option or the example arguments are wrong.
         CompileError: The model cannot be compiled.
     """
-    for name, value, supported in (
-        ("weights", weights, None),
-        ("tuning", tuning, None),
-    ):
-        if value != supported:
-            raise UsageError(f"{name}={value!r} is not supported; the only value is {supported!r}")
+    if tuning is not None:
+        raise UsageError(f"tuning={tuning!r} is not supported; the only value is None")
     options = Options(
         target=target,
         precision=precision,
+        weights=weights,
         print_after_all=print_ir_after_all,
         print_after=(print_ir_after,) if isinstance(print_ir_after, str) else tuple(print_ir_after),
         dump_dir=None if dump_dir is None else Path(dump_dir),

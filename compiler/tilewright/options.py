@@ -6,6 +6,7 @@ from pathlib import Path
 from tilewright_runtime import UsageError
 
 PRECISIONS = ("exact", "bf16")
+WEIGHTS = (None, "int8", "int4", "fp8")
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,11 @@ class Options:
     timeout: float | None = None
     """Seconds that one run of IREE may take. None scales with the size of the model."""
     precision: str = PRECISIONS[0]
+    weights: str | None = None
+    """How weights are quantized. None keeps their values."""
 
     def __post_init__(self) -> None:
-        if self.precision not in PRECISIONS:
-            choices = " or ".join(map(repr, PRECISIONS))
-            raise UsageError(f"precision={self.precision!r} is not supported; choose {choices}")
+        for name, allowed in (("precision", PRECISIONS), ("weights", WEIGHTS)):
+            if (value := getattr(self, name)) not in allowed:
+                choices = " or ".join(map(repr, allowed))
+                raise UsageError(f"{name}={value!r} is not supported; choose {choices}")

@@ -12,7 +12,7 @@ from tilewright_runtime import CompileError
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.files import replacing
 
-_SCOPE = "model"
+_SCOPE, _ATTACHED = "model", "attached:"
 _REFERENCE = f'#flow.parameter.named<"{_SCOPE}"::'
 
 
@@ -46,6 +46,19 @@ class WeightTable:
                 sym_visibility="private",
                 initial_value=reference,
             ).operation
+
+    def attach(self, name: str, contents: bytes) -> None:
+        """Adds a file that the program carries but never reads, such as a tokenizer."""
+        self._arrays[_ATTACHED + name] = np.frombuffer(contents, np.uint8)
+        self.stored_at = None
+
+    @property
+    def attachments(self) -> dict[str, bytes]:
+        return {
+            name.removeprefix(_ATTACHED): array.tobytes()
+            for name, array in self._arrays.items()
+            if name.startswith(_ATTACHED)
+        }
 
     def remove(self, declaration: ir.Operation) -> None:
         self._arrays.pop(_key(declaration), None)

@@ -4,6 +4,7 @@ import mmap
 import os
 import tempfile
 import zipfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -12,18 +13,22 @@ from tilewright_runtime.errors import LoadError
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import Manifest
 
-_MANIFEST = "manifest.json"
+_MANIFEST, _ATTACHED = "manifest.json", "attached/"
 _CODE_SUFFIX, _WEIGHTS_SUFFIX = ".so", ".bin"
 # Checking this many bytes of weights takes about a tenth of a second, and reads them from disk.
 _CHECKED_WEIGHT_BYTES = 512 << 20
 _READ_BYTES = 1 << 20
 
 
-def add_manifest(path: Path, manifest: Manifest) -> None:
+def add_manifest(
+    path: Path, manifest: Manifest, attachments: Mapping[str, bytes] | None = None
+) -> None:
     """Turns the module that IREE wrote at `path` into a Tilewright program."""
     with zipfile.ZipFile(path, "a") as archive:
-        text = replace(manifest, members=_members(archive)).to_json()
         # A bare ZipInfo has a fixed date, so equal programs give equal files.
+        for name, contents in sorted((attachments or {}).items()):
+            archive.writestr(zipfile.ZipInfo(_ATTACHED + name), contents, zipfile.ZIP_DEFLATED)
+        text = replace(manifest, members=_members(archive)).to_json()
         archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
 
 
@@ -66,6 +71,11 @@ class Artifact:
                 _verify(archive, self.manifest, check_weights)
                 names = [name for name in archive.namelist() if name.endswith(_CODE_SUFFIX)]
                 self.libraries = {name: archive.read(name) for name in names}
+                self.attachments = {
+                    name.removeprefix(_ATTACHED): archive.read(name)
+                    for name in archive.namelist()
+                    if name.startswith(_ATTACHED)
+                }
         except LoadError:
             raise
         except Exception as error:  # zipfile raises almost anything on a damaged header

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,8 @@ class Program:
             raise UsageError(f"threads must be a positive integer or None, got {threads!r}")
         self._artifact, self._threads = artifact, threads
         self.signature: Signature = artifact.manifest.signature
+        self.attachments: Mapping[str, bytes] = artifact.attachments
+        """Files that the program carries, such as a language model's tokenizer."""
         self._takes_plain_tensors = not self.signature.keywords and all(
             tree == trees.TENSOR for tree in self.signature.positional
         )

@@ -25,6 +25,11 @@ def add_pass_flags(parser: argparse.ArgumentParser) -> None:
         help="bf16 rounds the inputs of products and convolutions, and sums in f32",
     )
     parser.add_argument(
+        "--weights",
+        choices=["int8", "int4", "fp8"],
+        help="quantize the weights of products, convolutions and embeddings",
+    )
+    parser.add_argument(
         "--print-ir-after-all",
         action="store_true",
         help="print the IR to standard error after each pass, ours and IREE's",

@@ -64,7 +64,7 @@ def link(unit: Unit, output: Path, options: Options) -> None:
         if options.dump_dir:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
         iree_tools.run_tool("iree-compile", formed, flags, draft, options)
-        add_manifest(draft, manifest)
+        add_manifest(draft, manifest, unit.weights.attachments)
         if options.dump_dir:
             _dump_code(Path(folder), Artifact(draft), options.dump_dir)
 

@@ -68,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
         args.dump_dir,
         args.timeout,
         args.precision,
+        args.weights,
     )
     with pipeline.compilation(options):
         with progress.shown(pipeline.STAGE_NAMES, options):

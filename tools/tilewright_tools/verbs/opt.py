@@ -28,7 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = Options(
-        args.target, args.print_ir_after_all, tuple(args.print_ir_after), precision=args.precision
+        args.target,
+        args.print_ir_after_all,
+        tuple(args.print_ir_after),
+        precision=args.precision,
+        weights=args.weights,
     )
     with pipeline.compilation(options):
         steps = [pipeline.find_step(name) for name in args.passes]
