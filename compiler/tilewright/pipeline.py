@@ -18,6 +18,7 @@ from tilewright.passes import PythonPass, Step, UpstreamPass
 from tilewright.simplify.fold_producers import fold_producers
 from tilewright.simplify.fold_result_transposes import fold_result_transposes
 from tilewright.simplify.fold_scales import fold_scales
+from tilewright.simplify.guard_writes import guard_writes
 from tilewright.simplify.merge_siblings import merge_siblings
 from tilewright.simplify.normalize_contractions import normalize_contractions
 from tilewright.simplify.propagate_layouts import propagate_layouts
@@ -65,6 +66,8 @@ STAGES = (
             _RESOLVE_SIZES,
             _CANONICALIZE,
             _CSE,
+            # Before layouts move: the state must stay in the order in which it is stored.
+            PythonPass(guard_writes),
             PythonPass(propagate_layouts),
             PythonPass(fold_producers),
             PythonPass(fold_result_transposes),

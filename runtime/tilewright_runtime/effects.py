@@ -1,45 +1,35 @@
 """What a call does besides returning results: it updates its arguments and the program's state."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from tilewright_runtime import tensors
 from tilewright_runtime.errors import ArgumentError
 from tilewright_runtime.routing import Runner
 from tilewright_runtime.signature import Signature
+from tilewright_runtime.state import State
 
 
 class Effects:
-    """Nothing is written until a call has succeeded, so a failure leaves everything whole."""
+    """A failed call leaves everything whole: it has written nothing, and nothing is taken over."""
 
-    def __init__(self, signature: Signature, initial_state: Callable[[], list[np.ndarray]]) -> None:
-        self._signature, self._initial_state = signature, initial_state
-        self._lock = threading.Lock()
-        self.state: list[np.ndarray] | None = None
-        """None until a call has changed it."""
-
-    def reset(self) -> None:
-        with self._lock:
-            self.state = None
+    def __init__(self, signature: Signature, state: State) -> None:
+        self._signature, self.state = signature, state
+        self._changed = [at for at in signature.updates if at < len(signature.inputs)]
+        self.lock = threading.Lock()
 
     def call(self, run: Runner, arguments: Sequence[Any]) -> list[Any]:
-        signature, count = self._signature, len(arguments)
-        for position in signature.updates:
-            if position < count:
-                self._check_writable(arguments, position)
-        with self._lock:
-            state = list(self.state or (self._initial_state() if signature.state else []))
+        signature = self._signature
+        for position in self._changed:
+            self._check_writable(arguments, position)
+        with self.lock:
+            state = self.state.views
             values = run([*arguments, *state])
-            results = values[: len(signature.outputs)]
-            for position, value in zip(signature.updates, values[len(results) :], strict=True):
-                if position < count:
-                    tensors.overwrite(arguments[position], value)
-                else:
-                    state[position - count] = value
-            self.state = state
+            results, updates = values[: len(signature.outputs)], values[len(signature.outputs) :]
+            state[:] = updates[len(self._changed) :]
+            for position, value in zip(self._changed, updates, strict=False):
+                tensors.overwrite(arguments[position], value)
         for position, source in signature.repeats:
             results[position] = [*arguments, *results][source]
         return results

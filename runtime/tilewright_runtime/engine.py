@@ -23,11 +23,10 @@ class Engine:
     def __init__(self, artifact: Artifact, device: Any) -> None:
         self._device = device
         signature = artifact.manifest.signature
-        operands = [spec.dtype for spec in (*signature.inputs, *signature.state)]
-        self._operands, self._argument_count = operands, len(signature.inputs)
-        # Each result's type, and whether it goes to the caller, as opposed to the state.
-        self._results = [(spec.dtype, True) for spec in signature.outputs]
-        self._results += [(operands[at], at < self._argument_count) for at in signature.updates]
+        self._arguments = [spec.dtype for spec in signature.inputs]
+        self._state = [spec.dtype for spec in signature.state]
+        self._results = [spec.dtype for spec in signature.outputs]
+        self._results += [self._arguments[x] for x in signature.updates if x < len(self._arguments)]
         self._borrowed = artifact.manifest.borrowed
         self._lock = threading.Lock()  # a VM context serves one call at a time
         instance = vm_instance()
@@ -43,14 +42,16 @@ class Engine:
         self._invoke = invoke if device is inline_device() else wait_politely(invoke)
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
-        """Runs checked operands. The results are torch tensors if any argument is one.
+        """Runs checked arguments, followed by the state's buffer views, which come back as such.
 
-        With no arguments to go by, they are if the caller uses torch.
+        The results are torch tensors if any argument is one. With no arguments to go by, they are
+        if the caller uses torch.
         """
-        device, wants_torch = self._device, not self._argument_count and "torch" in sys.modules
-        inputs, outputs = hal.VmVariantList(len(operands)), hal.VmVariantList(len(self._results))
+        device, wants_torch = self._device, not self._arguments and "torch" in sys.modules
+        count = len(self._results) + len(self._state)
+        inputs, outputs = hal.VmVariantList(len(operands)), hal.VmVariantList(count)
         try:
-            for operand, dtype in zip(operands, self._operands, strict=True):
+            for operand, dtype in zip(operands, self._arguments, strict=False):
                 if tensors.is_torch(operand):
                     wants_torch = True
                     inputs.push_ref(tensors.from_torch(device, operand, dtype))
@@ -59,24 +60,31 @@ class Engine:
                 else:
                     kind = type(operand).__name__
                     raise ArgumentError(f"expected a numpy array or a torch tensor, got {kind}")
+            for view in operands[len(self._arguments) :]:
+                inputs.push_ref(view)
             with self._lock:
                 self._invoke(self._main, inputs, outputs)
         except _IREE_FAILURES as error:
             raise RunError(f"the call failed: {_cause(error)}") from error
-        results = []
-        for index, (dtype, is_callers) in enumerate(self._results):
-            view = outputs.get_as_object(index, hal.HalBufferView)
-            results.append(
+        results = [outputs.get_as_object(index, hal.HalBufferView) for index in range(count)]
+        for index, dtype in enumerate(self._results):
+            view = results[index]
+            results[index] = (
                 tensors.to_torch(device, view, dtype)
-                if wants_torch and is_callers
+                if wants_torch
                 else tensors.to_numpy(view, dtype)
             )
         for index in self._borrowed:
-            results[index] = tensors.copy(results[index])
+            if index < len(self._results):
+                results[index] = tensors.copy(results[index])
+            else:
+                dtype = self._state[index - len(self._results)]
+                copy = tensors.copy(tensors.to_numpy(results[index], dtype))
+                results[index] = tensors.from_numpy(device, copy, dtype)
         return results
 
     def initial_state(self) -> list[np.ndarray]:
-        dtypes = self._operands[self._argument_count :]
+        dtypes = self._state
         outputs = hal.VmVariantList(len(dtypes))
         with self._lock:
             self._invoke(self._module.lookup_function(INITIAL_STATE), hal.VmVariantList(0), outputs)

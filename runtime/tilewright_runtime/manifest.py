@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.signature import Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MOVES_DATA = "only moves data"
 """How the reason starts, for a dispatch that only packs, transposes, pads or copies."""

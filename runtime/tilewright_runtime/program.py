@@ -18,6 +18,7 @@ from tilewright_runtime.errors import UsageError
 from tilewright_runtime.limits import check_size
 from tilewright_runtime.routing import Route
 from tilewright_runtime.signature import Signature
+from tilewright_runtime.state import State
 
 # Bounds the memory of a server whose shapes never repeat.
 _MAX_ROUTES = 1024
@@ -77,7 +78,8 @@ class Program:
 
     def reset(self) -> None:
         """Gives the buffers that the model changes the values that they had at compile time."""
-        self._effects.reset()
+        with self._effects.lock:
+            self._effects.state.reset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program's .vmfb file. An existing file is replaced whole or not at all."""
@@ -85,21 +87,24 @@ class Program:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy carries the file's contents and the present state, so it needs no path."""
-        return {"artifact": self._artifact, "threads": self._threads, "state": self._effects.state}
+        with self._effects.lock:
+            state = self._effects.state.save()
+        return {"artifact": self._artifact, "threads": self._threads, "state": state}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         Program.__init__(self, pickled["artifact"], pickled["threads"])
-        self._effects.state = pickled["state"]
+        self._effects.state.load(pickled["state"])
 
-    def _start(self, state: list[np.ndarray] | None) -> None:
+    def _start(self, state: State | None) -> None:
         cpus = len(devices.usable_cpus())
         workers = min(self._threads or cpus, cpus)
         self._inline = self._threaded = _OnDemand(self._artifact, devices.inline_device)
         if workers > 1:
             self._threaded = _OnDemand(self._artifact, lambda: devices.threaded_device(workers))
         self._routes: dict[Hashable, Route] = {}
-        self._effects = Effects(self.signature, self._inline.initial_state)
-        self._effects.state = state
+        self._effects = Effects(self.signature, State(self.signature, self._inline.initial_state))
+        if state is not None:
+            self._effects.state.take_over(state)
 
     def _new_route(self, tensors: Sequence[Any]) -> Route:
         """Only shapes and dtypes that pass the checks get a route, so each is checked once."""

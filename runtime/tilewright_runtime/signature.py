@@ -55,6 +55,10 @@ class Signature:
     """After the outputs, the entry point returns new values for these of its operands."""
     repeats: tuple[tuple[int, int], ...] = ()
     """An output, and the position among the inputs and outputs of the object that it is."""
+    zeroed: tuple[int, ...] = ()
+    """The parts of the state that start as zeros."""
+    in_place: tuple[int, ...] = ()
+    """The parts of the state that the entry point writes to, once all its checks have passed."""
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)
@@ -125,6 +129,8 @@ class Signature:
             "state": [spec.to_json() for spec in self.state],
             "updates": self.updates,
             "repeats": self.repeats,
+            "zeroed": self.zeroed,
+            "in_place": self.in_place,
         }
 
     @staticmethod
@@ -141,6 +147,8 @@ class Signature:
             state=tuple(map(TensorSpec.from_json, data["state"])),
             updates=tuple(data["updates"]),
             repeats=tuple(map(tuple, data["repeats"])),
+            zeroed=tuple(data.get("zeroed", ())),
+            in_place=tuple(data.get("in_place", ())),
         )
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,16 @@ _DLPACK_CPU = 1
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """Like `numpy.empty`, but aligned so that a program can read the array in place."""
+    return _aligned(np.empty, shape, dtype)
+
+
+def aligned_zeros(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    return _aligned(np.zeros, shape, dtype)
+
+
+def _aligned(make: Callable[..., np.ndarray], shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    storage = np.empty(size + ALIGNMENT, np.uint8)
+    storage = make(size + ALIGNMENT, np.uint8)
     start = -storage.ctypes.data % ALIGNMENT
     return storage[start : start + size].view(dtype).reshape(shape)
 

@@ -17,10 +17,12 @@ import itertools
 from tilewright.dispatch.heavy import attention_group, product_group, winograd_group
 from tilewright.dispatch.outline import KIND, Group, outline
 from tilewright.dispatch.sweeps import sweep_from
+from tilewright.dispatch.writes import write_group
 from tilewright.linalg.primitive import in_memory
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.structured import as_structured
 from tilewright.mlir.vectorizable import is_free
+from tilewright.mlir.writes import as_write
 from tilewright.options import Options
 from tilewright.tiling.product import read_product, scheduled_ops
 from tilewright.tiling.tile_attention import scheduled_attention
@@ -45,10 +47,16 @@ def _outline_all(caller: ir.Operation) -> list[tuple[Group, ir.Operation, ir.Ope
     taken: set[ir.Operation] = set()
     heavy = {group.last: group for group in _heavy_groups(caller, taken)}
     stored, formed = {x for group in heavy.values() for x in group.results}, []
-    for op in reversed(ops.statements(caller)):
-        if ops.is_unused(op):
+    pending = ops.statements(caller)
+    while pending:
+        if ops.is_unused(op := pending.pop()):
             op.erase()
-        elif group := heavy.pop(op, None) or (None if op in taken else sweep_from(op, taken)):
+            continue
+        if write := as_write(op):
+            heavy[op], copies = write_group(write, taken)
+            stored.update(heavy[op].roles)
+            pending += copies
+        if group := heavy.pop(op, None) or (None if op in taken else sweep_from(op, taken)):
             formed.append((group, *outline(group, caller, stored)))
             op.erase()
     return formed

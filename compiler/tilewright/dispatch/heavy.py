@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from tilewright.dispatch.epilogue import choose_epilogue
 from tilewright.dispatch.outline import Group, Kind, describe_shape
+from tilewright.dispatch.prologue import choose_prologue
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.structured import Operand, as_structured
@@ -46,10 +47,20 @@ def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
     sizes = (op.batch, op.queries, op.keys, op.depth)
     shape = "x".join(str(op.extent(each)) for each in sizes)
     operands = {"query": op.query, "key": op.key, "value": op.value}
+    is_apart = op.query.value != op.key.value
+    prologue = is_apart and choose_prologue(op.query.value, [op.scores.op], {*taken, *epilogue})
+    if prologue:
+        del operands["query"]
     return Group(
         Kind.ATTENTION,
         f"attention_{shape}_{tensors.element_type(op.query.value)}",
-        [op.scores.op, *op.softmax, op.weighing.op, *epilogue],
+        [
+            *(prologue.members if prologue else []),
+            op.scores.op,
+            *op.softmax,
+            op.weighing.op,
+            *epilogue,
+        ],
         _results(op.result.value, epilogue),
         op.weighing.op.location,
         roles={each.value: f"{name} {{}}" for name, each in operands.items()},

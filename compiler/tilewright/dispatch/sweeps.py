@@ -5,16 +5,25 @@ of that one's result, which is what every norm and every softmax looks like.
 """
 
 import math
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from tilewright.dispatch.outline import MAX_OPERANDS, Group, Kind, count_operands, describe_shape
 from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.extents import ONE
-from tilewright.mlir.structured import Axes, Operand, Structured, as_structured, is_splat, is_tensor
+from tilewright.mlir.structured import (
+    Axes,
+    Operand,
+    Structured,
+    as_structured,
+    is_blank,
+    is_splat,
+    is_tensor,
+)
 from tilewright.mlir.vectorizable import is_costly, is_free, is_supported, vectorizable
 from tilewright.mlir.views import RESHAPES, STORED, is_window
+from tilewright.mlir.writes import as_write
 
 # Each reduction computes its terms anew, so the code grows with the product of these two.
 _MAX_REDUCTIONS, _MAX_MEMBERS = 6, 64
@@ -65,7 +74,9 @@ def label_loops(op: Structured, axes: Axes) -> dict[int, Hashable]:
 def reads(op: ir.Operation, axes: Axes) -> list[tuple[ir.Value, Axes]]:
     """The tensors whose elements it reads in step with its loops, and their labels."""
     structured = as_structured(op)
-    if structured is None:
+    if write := as_write(op):
+        operands = [Operand(x, axes[: x.type.rank]) for x in write.read]
+    elif structured is None:
         operands = [Operand(x, axes) for x in op.operands if is_tensor(x)]
     else:
         labels = label_loops(structured, axes)
@@ -76,15 +87,18 @@ def reads(op: ir.Operation, axes: Axes) -> list[tuple[ir.Value, Axes]]:
 
 def sweep_from(root: ir.Operation, taken: Collection[ir.Operation]) -> Group | None:
     """The group that ends with this operation, if it should have a kernel."""
-    if not _can_sweep(root) or is_splat(root.result):
+    if not can_sweep(root) or is_splat(root.result):
         return None
     structured = as_structured(root)
     if structured and is_free(structured) and not _needs_memory(root.result):
         return None
-    growth = _Growth(root, taken)
-    while growth.requests:
-        growth.consider(ops.last_of(growth.requests))
-    return growth.group()
+    return Growth([root], taken, Limits()).group()
+
+
+def swept(op: ir.Operation) -> ir.Value:
+    """The tensor whose elements a sweep visits for this operation."""
+    write = as_write(op)
+    return write.updates if write else op.result
 
 
 def _moving_only(operand: Operand) -> Axes:
@@ -92,7 +106,7 @@ def _moving_only(operand: Operand) -> Axes:
     return tuple(None if size == 1 else label for label, size in sizes)
 
 
-def _can_sweep(op: ir.Operation) -> bool:
+def can_sweep(op: ir.Operation) -> bool:
     if op.name == "tensor.insert_slice":
         return _is_concatenation(op)
     structured, product = vectorizable(op), as_contraction(op)
@@ -109,7 +123,7 @@ def _is_concatenation(op: ir.Operation | None) -> bool:
             return False
         if not is_supported(part):
             return False
-        if is_splat(whole) or ops.producer(whole, "tensor.empty"):
+        if is_blank(whole):
             return True
         op = ops.producer(whole)
     return False
@@ -138,28 +152,46 @@ class _Request:
         return frozenset(self.axes) - {None}
 
 
-class _Growth:
-    def __init__(self, root: ir.Operation, taken: Collection[ir.Operation]) -> None:
-        self._root, self._taken = root, taken
-        self._axes = _moving_only(Operand(root.result, tuple(range(root.result.type.rank))))
-        self._all = frozenset(self._axes) - {None}
-        self._kept: frozenset[Hashable] | None = None
-        self._members: list[ir.Operation] = []
+@dataclass(frozen=True)
+class Limits:
+    """What a group may have."""
+
+    reductions: int = _MAX_REDUCTIONS
+    operands: int = MAX_OPERANDS
+    other_results: bool = True
+    kept: frozenset[Hashable] | None = None
+    """The axes that reductions must keep. None leaves the choice to the first."""
+
+
+class Growth:
+    """The group that ends with the roots, which have one shape. The first comes last."""
+
+    def __init__(
+        self, roots: Sequence[ir.Operation], taken: Collection[ir.Operation], limits: Limits
+    ) -> None:
+        self._root, self._taken, self._limits = roots[0], taken, limits
+        domain = swept(self._root)
+        self._axes = _moving_only(Operand(domain, tuple(range(domain.type.rank))))
+        self._all, self._kept = frozenset(self._axes) - {None}, limits.kept
+        self.members: list[ir.Operation] = []
         self._shared: set[ir.Operation] = set()
         """Free members that others compute again."""
-        self._results, self._reductions = [root.result], 0
-        self.requests: dict[ir.Operation, set[_Request]] = {}
-        self._add(root, {_Request(self._axes)})
+        self._results, self.reductions = [root.result for root in roots], 0
+        self._requests: dict[ir.Operation, set[_Request]] = {}
+        for root in roots:
+            self._add(root, {_Request(self._axes)})
+        while self._requests:
+            self._consider(ops.last_of(self._requests))
 
-    def consider(self, op: ir.Operation) -> None:
+    def _consider(self, op: ir.Operation) -> None:
         """All its users that will be members are by now."""
-        requests, structured = self.requests.pop(op), as_structured(op)
-        if op in self._taken or not _can_sweep(op) or len(self._members) >= _MAX_MEMBERS:
+        requests, structured = self._requests.pop(op), as_structured(op)
+        if op in self._taken or not can_sweep(op) or len(self.members) >= _MAX_MEMBERS:
             return
-        if count_operands([*self._members, op]) > MAX_OPERANDS:
+        if STORED in op.attributes or count_operands([*self.members, op]) > self._limits.operands:
             return
         users = ops.users(op.result)
-        others = [x for x in users if x not in self._members or x in self._shared]
+        others = [x for x in users if x not in self.members or x in self._shared]
         if structured and is_free(structured):
             self._shared.update([op] if others else [])
         elif any(each.is_in_part for each in requests) and len(users) > 1:
@@ -176,17 +208,17 @@ class _Growth:
         self._add(op, requests)
 
     def group(self) -> Group:
-        work = [as_structured(op) for op in self._members]
+        work = [as_structured(op) for op in self.members]
         moves = all(x is None or x.moved_input() is not None or is_splat(x.op.result) for x in work)
-        name = "copy" if moves else "reduction" if self._reductions else "elementwise"
+        name = "copy" if moves else "reduction" if self.reductions else "elementwise"
         name = f"{name}_{describe_shape(self._root.result)}"
         reason = self._why_moved() if moves else None
         return Group(
-            Kind.SWEEP, name, self._members, self._results, self._root.location, reason=reason
+            Kind.SWEEP, name, self.members, self._results, self._root.location, reason=reason
         )
 
     def _add(self, op: ir.Operation, requests: set[_Request]) -> None:
-        self._members.append(op)
+        self.members.append(op)
         structured = as_structured(op)
         for each in requests:
             if structured and not structured.is_elementwise:
@@ -194,15 +226,15 @@ class _Growth:
             for value, axes in reads(op, each.axes):
                 producer = ops.producer(value)
                 if producer is not None and producer.block == op.block:
-                    request = _Request(axes, each.is_in_part or structured is None)
-                    self.requests.setdefault(producer, set()).add(request)
-        self._reductions += bool(structured and not structured.is_elementwise)
+                    request = _Request(axes, each.is_in_part or op.name == "tensor.insert_slice")
+                    self._requests.setdefault(producer, set()).add(request)
+        self.reductions += bool(structured and not structured.is_elementwise)
 
     def _can_reduce(self, requests: set[_Request]) -> bool:
         first, *_ = requests
         is_one_place = all(x.axes == first.axes and not x.is_in_part for x in requests)
         fits = first.labels <= self._all if self._kept is None else first.labels == self._kept
-        return is_one_place and fits and self._reductions < _MAX_REDUCTIONS
+        return is_one_place and fits and self.reductions < self._limits.reductions
 
     def _is_done_once(self, op: ir.Operation, requests: set[_Request]) -> bool:
         """Or else cheaply. Work for a whole row is hoisted out of the row's loop."""
@@ -215,6 +247,8 @@ class _Growth:
 
     def _can_store(self, requests: set[_Request], users: list[ir.Operation]) -> bool:
         """As another result, for users that come after the whole group."""
+        if not self._limits.other_results:
+            return False
         outer = [x for x in requests if x.labels <= self._all]
         own = [x for x in self._axes if x is not None]
         is_alike = all([x for x in each.axes if x is not None] == own for each in outer)
@@ -225,7 +259,7 @@ class _Growth:
     def _why_moved(self) -> str:
         if stored := attributes.get(self._root, STORED):
             return stored
-        if any(op.name == "tensor.insert_slice" for op in self._members):
+        if any(op.name == "tensor.insert_slice" for op in self.members):
             return "a concatenation or a padding that its users need in memory"
         value = self._root.result
         while views := [each for each in ops.users(value) if each.name in RESHAPES]:

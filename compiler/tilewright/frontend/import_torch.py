@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_structure
 
 from tilewright.frontend import guards, signature
 from tilewright.frontend.export import tracing
@@ -22,6 +23,7 @@ from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.interpreter import recording, run_graph
 from tilewright.frontend.recording.symbols import static
 from tilewright.frontend.recording.traced import Recording, Traced, element_type, supported
+from tilewright.frontend.unstack import parts_of, unstack
 from tilewright.mlir import func, ir, ops, tensors
 from tilewright.unit import ENTRY, Unit
 from tilewright_runtime import CompileError
@@ -35,26 +37,38 @@ def import_torch(exported: ExportedProgram, name: str, names: signature.Dimensio
         program = functionalized(exported)
         arguments, weights, buffers = _sort_inputs(program)
         examples = [node.meta["val"] for node in arguments]
-        for node in [*arguments, *buffers]:
-            _check_type(_name(node), node.meta["val"])
         ranges = guards.declare_symbols(state.symbols, program, examples, names)
         graph = fold_constants(program.graph_module, weights)
+        stacks = {_name(node): _unstacked(program, graph, node, x) for node, x in buffers.items()}
+        initial = _by_name(stacks)
+        zeroed = [at for at, values in enumerate(initial.values()) if _is_zero(values)]
+        inputs = [*zip(map(_name, arguments), examples, strict=True), *initial.items()]
+        for each in inputs:
+            _check_type(*each)
         with recording(state):
-            inputs = [*arguments, *buffers]
-            with _function(unit, ENTRY, [node.meta["val"] for node in inputs]) as (block, returned):
-                traced = _bind_inputs(state, inputs, block)
-                specs = [signature.describe(_name(node), traced[node], state) for node in inputs]
-                guards.replay(state.symbols, exported, [traced[node] for node in arguments])
+            with _function(unit, ENTRY, [x for _, x in inputs]) as (block, returned):
+                values = _bind_inputs(state, [x for _, x in inputs], block)
+                specs = [
+                    signature.describe(name, value, state)
+                    for (name, _), value in zip(inputs, values, strict=True)
+                ]
+                guards.replay(state.symbols, exported, values[: len(arguments)])
+                nested = tree_structure([*examples, *stacks.values()]).unflatten(values)
+                traced = dict(zip([*arguments, *buffers], nested, strict=True))
                 outputs = run_graph(graph, _placeholders(program, traced, weights))
                 results, updates = _sort_outputs(program, outputs, inputs)
                 returned += [*results, *updates.values()]
             if buffers:
                 with _function(unit, INITIAL_STATE, []) as (_, returned):
-                    returned += [_load(node, values) for node, values in buffers.items()]
+                    returned += [
+                        primitives.full(x.shape, 0, x.dtype) if at in zeroed else _load(name, x)
+                        for at, (name, x) in enumerate(initial.items())
+                    ]
             unit.signature = replace(
                 signature.nesting(program),
                 inputs=tuple(specs[: len(arguments)]),
                 state=tuple(specs[len(arguments) :]),
+                zeroed=tuple(zeroed),
                 outputs=tuple(
                     signature.describe(f"result{i}", x, state) for i, x in enumerate(results)
                 ),
@@ -65,6 +79,26 @@ def import_torch(exported: ExportedProgram, name: str, names: signature.Dimensio
                 element_counts=guards.element_counts(state),
             )
     return unit
+
+
+def _unstacked(program: ExportedProgram, graph: Graph, buffer: Node, values: torch.Tensor) -> Any:
+    """The buffer's values, or nested lists of its parts."""
+    targets = [spec.target for spec in program.graph_signature.output_specs]
+    own = next(node for node in graph.nodes if node.name == buffer.name)
+    final = graph.output_node().args[0][targets.index(_name(buffer))]
+    return parts_of(values, unstack(own, final))
+
+
+def _by_name(stacks: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """A part is named as in `cache[3]`."""
+    leaves, _ = tree_flatten_with_path(stacks)
+    return {top.key + keystr(tuple(rest)): values for (top, *rest), values in leaves}
+
+
+def _is_zero(values: torch.Tensor) -> bool:
+    """In every bit, which rules out -0.0."""
+    is_dense = not values.is_meta and values.layout is torch.strided
+    return is_dense and not values.contiguous().view(-1).view(torch.uint8).any()
 
 
 def _name(node: Node) -> str:
@@ -131,46 +165,46 @@ def _function(
     function.attributes["function_type"] = ir.TypeAttr.get(function_type)
 
 
-def _bind_inputs(state: Recording, inputs: list[Node], block: ir.Block) -> dict[Node, Traced]:
-    traced = {}
-    for node, value in zip(inputs, block.arguments, strict=True):
-        shape = [state.symbols.adopt(size) for size in node.meta["val"].shape]
-        traced[node] = Traced(value, shape, node.meta["val"].dtype)
+def _bind_inputs(state: Recording, examples: list[torch.Tensor], block: ir.Block) -> list[Traced]:
+    traced = []
+    for example, value in zip(examples, block.arguments, strict=True):
+        shape = [state.symbols.adopt(size) for size in example.shape]
+        traced.append(Traced(value, shape, example.dtype))
         for axis, size in enumerate(shape):
             if static(size) is None:
                 state.symbols.bind(size, tensors.size(value, axis))
     return traced
 
 
-def _load(node: Node, values: torch.Tensor) -> torch.Tensor:
-    name = node.meta["weight_name"]
+def _load(name: str, values: torch.Tensor) -> torch.Tensor:
     _check_type(name, values)
     return primitives.constant(values, name)
 
 
 def _placeholders(
-    program: ExportedProgram, traced: dict[Node, Traced], weights: dict[Node, torch.Tensor]
+    program: ExportedProgram, traced: dict[Node, Any], weights: dict[Node, torch.Tensor]
 ) -> dict[str, Any]:
     specs = zip(_inputs(program), program.graph_signature.input_specs, strict=True)
     return {
         **{n.name: spec.arg.value for n, spec in specs if isinstance(spec.arg, ConstantArgument)},
         **{node.name: value for node, value in traced.items()},
-        **{node.name: _load(node, values) for node, values in weights.items()},
+        **{node.name: _load(_name(node), values) for node, values in weights.items()},
     }
 
 
 def _sort_outputs(
-    program: ExportedProgram, outputs: list[Any], inputs: list[Node]
+    program: ExportedProgram, outputs: list[Any], inputs: list[tuple[str, torch.Tensor]]
 ) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
     """The results, and the new values of inputs by their position."""
-    positions = {_name(node): at for at, node in enumerate(inputs)}
+    positions = {name: at for at, (name, _) in enumerate(inputs)}
     results, updates = [], {}
     for spec, value in zip(program.graph_signature.output_specs, outputs, strict=True):
         if spec.kind != OutputKind.USER_OUTPUT:
-            old = inputs[positions[spec.target]].meta["val"]
-            if list(map(static, old.shape)) != list(map(static, value.shape)):
-                raise CompileError(f"the model changes the shape of '{spec.target}'")
-            updates[positions[spec.target]] = value.to(old.dtype)
+            for name, new in _by_name({spec.target: value}).items():
+                _, old = inputs[positions[name]]
+                if list(map(static, old.shape)) != list(map(static, new.shape)):
+                    raise CompileError(f"the model changes the shape of '{name}'")
+                updates[positions[name]] = new.to(old.dtype)
         elif isinstance(value, torch.Tensor):
             results.append(value)
         elif not isinstance(spec.arg, ConstantArgument):

@@ -22,7 +22,7 @@ from tilewright.kernels.bindings import Bindings, allocate_scratch
 from tilewright.kernels.blocks import Block, Span
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.layouts import Layout
-from tilewright.kernels.matrix import Matrix, Run
+from tilewright.kernels.matrix import Matrix, Run, runs
 from tilewright.kernels.online_softmax import OnlineSoftmax
 from tilewright.kernels.points import Loop, Point, place_of
 from tilewright.kernels.staging import StagingArea
@@ -31,7 +31,7 @@ from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.attention import Attention, Hidden
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
-from tilewright.mlir.structured import Operand
+from tilewright.mlir.structured import Operand, convert_float
 from tilewright.mlir.views import view_of
 from tilewright.targets import Cpu, VectorUnit
 from tilewright.tiling.schedule import PANEL, Path
@@ -125,8 +125,7 @@ class _Job:
     def generate(self) -> None:
         op, path, room = self.kernel.op, self.kernel.path, self.room
         depth, features = (Span(Index(0), self.point.length(x)) for x in (op.depth, op.features))
-        query = self._matrix(op.query, op.queries, op.depth)
-        staged = room.queries.as_rows(Block(query, self.queries, depth))
+        staged = self._stage_queries(depth)
         for row in emit.loop(0, self.queries.length):
             room.softmax.start(row)
         for start, length in emit.blocks(self.point.length(op.keys), path.nc):
@@ -147,6 +146,19 @@ class _Job:
                 room.softmax.normalize(row, self.point.evaluate(op.first_total))
         sums, lanes = {op.result.value: room.softmax.sums}, self.kernel.unit.lanes
         self.kernel.epilogue.finish(self.point, sums, self.queries, features, lanes)
+
+    def _stage_queries(self, depth: Span) -> Block:
+        """This is where a prologue runs, such as a rotary embedding."""
+        op, lanes, staged = self.kernel.op, self.kernel.unit.lanes, self.room.queries.matrix
+        is_ragged = self.point.extent(op.depth).factor % lanes != 0
+        for row in emit.loop(0, self.queries.length):
+            point = self.point.at(op.queries, self.queries.start + row)
+            for run in runs(depth.start, depth.length, lanes, is_ragged):
+                values = self._evaluate(point.at(op.depth, run), op.query)
+                staged.row(row).store(
+                    Run(run.start, lanes), convert_float(values, ir.F32Type.get())
+                )
+        return Block(staged, Span(Index(0), self.queries.length), depth)
 
     def _attend(self, query: Block, key: Block, value: Block, keys: Span) -> None:
         """For one tile of queries and one block of keys."""

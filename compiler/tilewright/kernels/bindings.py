@@ -5,6 +5,7 @@ from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Symbol
 from tilewright.mlir.scalars import integer
+from tilewright.mlir.writes import as_write
 from tilewright.targets.table import CACHE_LINE
 
 _F32_BYTES = 4
@@ -18,7 +19,9 @@ class Bindings:
     def __init__(self, function: ir.Operation) -> None:
         body = ops.body(function)
         self._inputs = [each for each in body.arguments if isinstance(each.type, ir.ShapedType)]
-        self.results: list[ir.Value] = list(ops.terminator(body).operands)
+        results = ops.terminator(body).operands
+        self._written = [each for each in map(written_argument, results) if each]
+        self._results = [each for each in results if not written_argument(each)]
         self._scalars: dict[ir.Value, ir.Value] = {}
         self._buffers: dict[tuple[int, ir.Type], ir.Value] = {}
         self._origin = Index(0).value
@@ -46,7 +49,7 @@ class Bindings:
         """A memref of rank 1 for an argument or a result, with its own elements unless told."""
         element = element or tensors.element_type(tensor)
         stored = integer(8) if element == integer(1) else element
-        key = [*self._inputs, *self.results].index(argument_of(tensor) or tensor), stored
+        key = [*self._inputs, *self._results].index(argument_of(tensor) or tensor), stored
         if key not in self._buffers:
             with self._top:
                 # A slice of a larger buffer is aligned to its elements only.
@@ -69,7 +72,8 @@ class Bindings:
         return layout
 
     def _layout(self) -> ir.Attribute:
-        flags = ['"ReadOnly|Indirect"'] * len(self._inputs) + ["Indirect"] * len(self.results)
+        flags = ["Indirect" if x in self._written else '"ReadOnly|Indirect"' for x in self._inputs]
+        flags += ["Indirect"] * len(self._results)
         bindings = ", ".join(f"#hal.pipeline.binding<storage_buffer, {each}>" for each in flags)
         words = 2 * len(self._scalars)
         return ir.Attribute.parse(
@@ -81,6 +85,12 @@ def argument_of(tensor: ir.Value) -> ir.Value | None:
     """The function's argument that the tensor is, with its sizes attached."""
     tie = ops.producer(tensor, "flow.tensor.tie_shape")
     return tensor if ops.producer(tensor) is None else tie and tie.operands[0]
+
+
+def written_argument(result: ir.Value) -> ir.Value | None:
+    """The argument whose memory a result has, if it is that of a write."""
+    write = as_write(ops.producer(result))
+    return write and argument_of(write.target)
 
 
 def allocate_scratch(elements: int) -> tuple[ir.Value, Index]:

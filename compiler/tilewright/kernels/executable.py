@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.kernels.bindings import Bindings, to_words
+from tilewright.kernels.bindings import Bindings, to_words, written_argument
 from tilewright.mlir import arith, flow, func, hal, ir, ops, tensors
+from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, shape_of
 from tilewright.mlir.scalars import integer
@@ -50,21 +51,25 @@ class Executable:
             return extent.evaluate(lambda symbol: Index(arguments[symbol[0].arg_number])).value
 
         buffers = [each for each in arguments if isinstance(each.type, ir.ShapedType)]
-        types, result_sizes = [], []
+        words = [word for at in self.scalars for word in to_words(arguments[at])]
+        types, result_sizes, tied = [], [], []
         for result, length in zip(
             ops.terminator(ops.body(self.function)).operands, flat, strict=True
         ):
             sizes = zip(shape_of(result), tensors.static_shape(result), strict=True)
             types.append(tensors.tensor_type([None], integer(8)) if length else result.type)
             result_sizes += [length] if length else [evaluate(x) for x, n in sizes if n is None]
+            target = written_argument(result)
+            tied.append(len(words) + buffers.index(arguments[target.arg_number]) if target else -1)
         return list(
             flow.DispatchOp(
                 types,
                 workload=list(map(evaluate, self.workload)),
                 entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([self.name, self.name])]),
-                arguments=[*(w for at in self.scalars for w in to_words(arguments[at])), *buffers],
+                arguments=[*words, *buffers],
                 argument_dims=[n for x in buffers for n in tensors.dynamic_sizes(tensors.shape(x))],
                 result_dims=result_sizes,
+                tied_operands=ir.ArrayAttr.get(list(map(index_attribute, tied))),
             ).results
         )
 

@@ -19,6 +19,7 @@ from tilewright.kernels.sweep import SweepKernel
 from tilewright.kernels.transients import shared_sizes
 from tilewright.kernels.winograd import read_transform
 from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.writes import SCATTER
 from tilewright.options import Options
 from tilewright.targets import Cpu, Target
 from tilewright.unit import Unit
@@ -41,7 +42,7 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
     ]
     lengths: dict[ir.Value, ir.Value] = {}
     for _, in_block in groupby(calls, key=lambda each: each[0].block):
-        lengths |= shared_sizes(list(in_block))
+        lengths |= shared_sizes([each for each in in_block if not ops.walk(each[1], SCATTER)])
     executables: dict[str, Executable] = {}
     for call, function in calls:
         fingerprint = function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), "")

@@ -20,6 +20,7 @@ from tilewright.mlir.extents import ONE, ZERO, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import Axes, Structured, as_structured, is_tensor
 from tilewright.mlir.views import Dimension, Strides, View, view_of
+from tilewright.mlir.writes import as_write
 
 Loop: TypeAlias = tuple[Hashable, ...]
 """The axes that one loop of the kernel runs over, outermost first. Any label names an axis."""
@@ -136,13 +137,22 @@ class Point:
         )
 
     def store(self, result: ir.Value, axes: Axes) -> None:
-        """Computes a result of the function here, and writes it."""
-        value = self.spread(self.evaluate(result, place_of(axes)))
+        """Computes a result of the function here, and writes it. A write has its updates' axes."""
+        place, write = place_of(axes), as_write(ops.producer(result))
+        if write is None:
+            self._put(self.evaluate(result, place), result, place)
+            return
+        value, outer = self.evaluate(write.updates, place), place[: write.rows.type.rank]
+        number = self.evaluate(write.rows, outer)
+        index = arith.index_cast(vectors.like(number, ir.IndexType.get()), number)
+        for _ in emit.when(write.gate is None or self.evaluate(write.gate, outer)):
+            self._put(value, write.target, (Coordinate(index=index), *place[len(outer) :]))
+
+    def _put(self, value: ir.Value, tensor: ir.Value, place: Place) -> None:
+        value = self.spread(value)
         if tensors.element_type(value) == integer(1):  # which takes a byte in memory
             value = arith.extui(vectors.like(value, integer(8)), value)
-        row = self.row(
-            self.bindings.buffer(result), Strides.dense(shape_of(result)), place_of(axes)
-        )
+        row = self.row(self.bindings.buffer(tensor), Strides.dense(shape_of(tensor)), place)
         if self.run is None:
             memref.store(value, row.buffer, [row.base.value])
         else:

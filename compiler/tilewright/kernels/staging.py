@@ -34,10 +34,14 @@ class StagingArea:
     def size(rows: int, depth: int) -> int:
         return rows * _row_stride(depth)
 
+    @property
+    def matrix(self) -> Matrix:
+        """Its rows are contiguous along K."""
+        return Matrix.dense(self.scratch, self.base, self.rows, _row_stride(self.depth))
+
     def as_rows(self, block: Block) -> Block:
         """Copies the block so that each row is contiguous along K."""
-        staged = Matrix.dense(self.scratch, self.base, self.rows, _row_stride(self.depth))
-        source, depth = block.matrix, block.depth
+        staged, source, depth = self.matrix, block.matrix, block.depth
         for row in emit.loop(0, block.rows.length):
             reader, writer = source.row(block.rows.start + row), staged.row(row)
             for run in runs(depth.start, depth.length, self.lanes, source.is_ragged(self.lanes)):

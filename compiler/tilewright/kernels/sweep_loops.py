@@ -10,6 +10,7 @@ from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.extents import ONE, ZERO, Extent, of_axis, shape_of
 from tilewright.mlir.structured import Axes, Structured, as_structured, is_tensor
 from tilewright.mlir.views import Dimension, Strides, view_of
+from tilewright.mlir.writes import as_write
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,25 @@ class SweepLoops:
     reductions: list[Reduction]
     inner: list[Loop]
     results: dict[ir.Value, Axes]
+    in_order: Axes
+    """The axes along which two writes may go to one place, and which no jobs can share."""
 
 
-def plan_loops(function: ir.Operation) -> SweepLoops:
-    root, *others = results = list(ops.terminator(ops.body(function)).operands)
-    trace = _Trace(dict(enumerate(shape_of(root))))
-    trace.visit(root, tuple(trace.sizes))
-    stored = {each: trace.places[each] for each in (root, *others)}
-    trace.accesses += [(Strides.dense(shape_of(each)), stored[each]) for each in results]
-    own = [axis for axis in stored[root] if trace.sizes[axis] != ONE]
+def plan_loops(results: Sequence[ir.Value]) -> SweepLoops:
+    """The axes are labelled by their position in the first result, or in a write's updates."""
+    writes = [each for each in map(as_write, map(ops.producer, results)) if each]
+    trace = _Trace(dict(enumerate(shape_of(writes[0].updates if writes else results[0]))))
+    axes, stored = tuple(trace.sizes), {}
+    for write in writes:
+        for value, value_axes in reads(write.op, axes):
+            trace.visit(value, value_axes)
+        stored[write.op.result], whole = axes, axes[write.rows.type.rank :]
+        trace.accesses.append((Strides.dense(shape_of(write.target)), (None, *whole)))
+    if not writes:
+        trace.visit(results[0], axes)
+        stored = {each: trace.places[each] for each in results}
+        trace.accesses += [(Strides.dense(shape_of(each)), stored[each]) for each in results]
+    own = [axis for axis in axes if trace.sizes[axis] != ONE]
     kept, is_across = own, True
     if trace.reductions:
         op, labels = trace.reductions[0]
@@ -57,7 +68,8 @@ def plan_loops(function: ir.Operation) -> SweepLoops:
         loops = trace.merged([labels[loop] for loop in op.reduced])
         reductions.append(Reduction(op, combiner, labels, loops))
     inner = trace.merged([axis for axis in own if axis not in kept])
-    return SweepLoops(trace.sizes, sum(outer, ()), rows, columns, reductions, inner, stored)
+    batch, in_order = sum(outer, ()), axes[: writes[0].rows.type.rank] if writes else ()
+    return SweepLoops(trace.sizes, batch, rows, columns, reductions, inner, stored, in_order)
 
 
 class _Trace:

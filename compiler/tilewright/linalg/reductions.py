@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from tilewright.linalg.pointwise import POINTWISE
 from tilewright.linalg.primitive import Primitive, in_memory, loop_index, position, read
-from tilewright.mlir import ir, linalg, ops, tensors
+from tilewright.mlir import ir, linalg, tensors
 from tilewright.mlir.contraction import build_contraction
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Operand, generic, windowed
+from tilewright.mlir.writes import build_write, scatter_settings, storage_of
 
 
 def contract(op: Primitive) -> ir.Value:
@@ -69,15 +70,13 @@ def scan(op: Primitive) -> ir.Value:
 
 
 def scatter(op: Primitive) -> ir.Value:
-    """Combines rows into a matrix one after the other, or replaces them if there is no combiner."""
+    """Combines rows into a tensor one after the other, or replaces them if there is no combiner."""
     target, rows, updates = op.inputs
-    if _viewed(updates) == _viewed(target):  # IREE would bind one buffer for both
+    if op["combiner"] is None:
+        return build_write(target, rows, updates)
+    if storage_of(updates) == storage_of(target):  # IREE would bind one buffer for both
         updates = _opaque_copy(updates, in_memory(rows))
-    settings = {
-        "dimension_map": ir.DenseI64ArrayAttr.get([0]),
-        "unique_indices": ir.BoolAttr.get(False),
-    }
-    return _extension(op, "scatter", [updates, rows], [in_memory(target)], settings)
+    return _extension(op, "scatter", [updates, rows], [in_memory(target)], scatter_settings())
 
 
 def _opaque_copy(updates: ir.Value, rows: ir.Value) -> ir.Value:
@@ -90,14 +89,6 @@ def _opaque_copy(updates: ir.Value, rows: ir.Value) -> ir.Value:
 
     copy = tensors.empty(tensors.shape(updates), tensors.element_type(updates))
     return generic([Operand(rows, (0,))], Operand(copy, (0, 1)), element)
-
-
-def _viewed(value: ir.Value) -> ir.Value:
-    views = (
-        f"tensor.{name}" for name in ("cast", "collapse_shape", "expand_shape", "extract_slice")
-    )
-    view = ops.producer(value, *views, "flow.tensor.clone")
-    return value if view is None else _viewed(view.operands[0])
 
 
 def _combine(op: Primitive, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -133,6 +124,5 @@ def _extension(
     )
     block = built.regions[0].blocks.append(op.element, op.element)
     with ir.InsertionPoint(block):
-        value = _combine(op, *block.arguments) if op["combiner"] else block.arguments[0]
-        ir.Operation.create("iree_linalg_ext.yield", operands=[value])
+        ir.Operation.create("iree_linalg_ext.yield", operands=[_combine(op, *block.arguments)])
     return built.results[0]

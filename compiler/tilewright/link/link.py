@@ -48,7 +48,7 @@ def link(unit: Unit, output: Path, options: Options) -> None:
     with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
         flags = [*_FLAGS, "--compile-from=flow", *lower_kernels(unit.op, Path(folder), options)]
         formed = iree_tools.transform("iree-compile", unit.module, _FORM_DISPATCHES, options)
-        protect_arguments(formed.operation)
+        protect_arguments(formed.operation, unit.signature)
         separate_updates(formed.operation)
         avoid_wrong_vectors(formed.operation)
         manifest = Manifest(
@@ -57,7 +57,7 @@ def link(unit: Unit, output: Path, options: Options) -> None:
             target=target_info(unit),
             dispatches=list_dispatches(formed.operation, declined_contractions(unit.op)),
             weights=_describe_weights(unit),
-            borrowed=borrowed_results(formed.operation),
+            borrowed=borrowed_results(formed.operation, unit.signature),
         )
         passmanager.PassManager.parse(_BRANCHES).run(formed.operation)
         _embed_weights(formed.operation, unit.weights)

@@ -6,6 +6,7 @@ are the same, and it updates an argument in place if nothing else reads it.
 
 from tilewright.mlir import attributes, ir, ops, util
 from tilewright.unit import ENTRY
+from tilewright_runtime.signature import Signature
 
 _SAME_MEMORY = (
     "hal.tensor.export",
@@ -14,14 +15,17 @@ _SAME_MEMORY = (
 _WRITERS = ("flow.dispatch", "flow.tensor.update")
 
 
-def protect_arguments(module: ir.Operation) -> None:
-    """Gives a later reader to each argument or weight that is updated in place.
+def protect_arguments(module: ir.Operation, signature: Signature) -> None:
+    """Gives a later reader to each argument or weight that is updated in place, but must not be.
 
     IREE then updates a copy. A copy that we made ourselves would be optimized away.
     """
+    arguments = ops.body(ir.SymbolTable(module)[ENTRY].operation).arguments
+    writable = [arguments[len(signature.inputs) + at] for at in signature.in_place]
     for op in ops.walk(module, *_WRITERS):
         for value in _updated_operands(op):
-            if ops.producer(_storage(value), "hal.tensor.import", "util.global.load"):
+            source = ops.producer(_storage(value), "hal.tensor.import", "util.global.load")
+            if source and not any(each in writable for each in source.operands):
                 with ir.InsertionPoint.after(op), op.location:
                     util.OptimizationBarrierOp([value.type], [value])
 
@@ -47,26 +51,28 @@ def _has_other_readers(value: ir.Value) -> bool:
     return len(readers) > 1 or (view is not None and _has_other_readers(view.operands[0]))
 
 
-def borrowed_results(module: ir.Operation) -> list[int]:
+def borrowed_results(module: ir.Operation, signature: Signature) -> list[int]:
     """The results that the runtime must copy, since a caller may write to them."""
     entry = ir.SymbolTable(module)[ENTRY].operation
     if len(entry.regions[0].blocks) > 1:  # only in IR that was written elsewhere
         return list(range(len(entry.attributes["function_type"].value.results)))
-    borrowed, seen = [], []
-    for position, value in enumerate(map(_storage, ops.terminator(ops.body(entry)).operands)):
+    borrowed, seen = [], set[object]()
+    results = list(enumerate(map(_storage, ops.terminator(ops.body(entry)).operands)))
+    # The state comes last among the results, and has the first claim to its memory.
+    state = len(results) - len(signature.state)
+    for position, value in [*results[state:], *results[:state]]:
         # Two launches of one kernel may yet be merged.
         launch = ops.producer(value, "flow.dispatch")
-        origin = (launch.attributes["entry_points"], value.result_number) if launch else value
-        if not ops.producer(value, *_WRITERS) or origin in seen:
+        kernel = (launch.attributes["entry_points"], value.result_number) if launch else None
+        names = {value} if position - state in signature.in_place else {value, kernel} - {None}
+        if not ops.producer(value, *_WRITERS) or names & seen:
             borrowed.append(position)
-        seen.append(origin)
-    return borrowed
+        seen |= names
+    return sorted(borrowed)
 
 
 def _storage(value: ir.Value) -> ir.Value:
-    while view := ops.producer(value, *_SAME_MEMORY):
-        value = view.operands[0]
-    return value
+    return ops.origin(value, *_SAME_MEMORY)
 
 
 def _updated_operands(op: ir.Operation) -> list[ir.Value]:

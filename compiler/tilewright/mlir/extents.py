@@ -100,7 +100,9 @@ def of_axis(value: ir.Value, axis: int) -> Extent:
                 value = op.operands[0]
             case "tensor.insert_slice" | "linalg.pack" | "linalg.unpack":
                 value = op.operands[1]
-            case name if name.startswith("linalg.") and len(op.results) == 1:
+            case name if (
+                name.startswith(("linalg.", "iree_linalg_ext.scatter")) and len(op.results) == 1
+            ):
                 value = op.operands[len(op.operands) - 1]
             case _:
                 break

@@ -7,7 +7,12 @@ from functools import reduce
 from tilewright.mlir import ir
 
 _PURE_DIALECTS = ("affine.", "arith.", "math.", "tensor.", "linalg.", "torch_c.")
-_PURE_OPERATIONS = ("util.global.load", "flow.tensor.clone", "flow.tensor.tie_shape")
+_PURE_OPERATIONS = (
+    "util.global.load",
+    "flow.tensor.clone",
+    "flow.tensor.tie_shape",
+    "iree_linalg_ext.scatter",
+)
 
 
 def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
@@ -54,6 +59,13 @@ def producer(value: ir.Value, *names: str) -> ir.Operation | None:
     if isinstance(owner, ir.Block):
         return None
     return owner.operation if not names or owner.operation.name in names else None
+
+
+def origin(value: ir.Value, *names: str) -> ir.Value:
+    """What a series of operations with these names, each on the one before, starts from."""
+    while (op := producer(value, *names)) is not None:
+        value = op.operands[0]
+    return value
 
 
 def users(value: ir.Value) -> list[ir.Operation]:

@@ -31,6 +31,10 @@ class Operand:
         sizes = zip(self.axes, self.value.type.shape, strict=True)
         return [loop for loop, size in sizes if loop is not None and size != 1]
 
+    def covers(self, other: "Operand") -> bool:
+        """Whether it has all the other's axes."""
+        return set(self.moving) >= set(other.moving)
+
     def size(self, loop: int) -> Index:
         return tensors.size(self.value, self.axes.index(loop))
 
@@ -170,6 +174,11 @@ def splat_of(value: ir.Value) -> ir.Value | None:
 
 def is_splat(value: ir.Value) -> bool:
     return splat_of(value) is not None
+
+
+def is_blank(value: ir.Value) -> bool:
+    """Whether it is empty, or has one value everywhere."""
+    return is_splat(value) or ops.producer(value, "tensor.empty") is not None
 
 
 def number_of(scalar: ir.Value | None) -> float | None:

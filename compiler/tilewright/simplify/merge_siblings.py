@@ -29,6 +29,7 @@ from tilewright.mlir.structured import (
     generic,
 )
 from tilewright.mlir.views import viewed
+from tilewright.mlir.writes import as_write
 from tilewright.options import Options
 from tilewright.simplify.affine_tails import AffineTail, affine_tail, shifted
 from tilewright.unit import Unit
@@ -93,6 +94,8 @@ def _is_only_read(value: ir.Value, directly: bool = False) -> bool:
             return _is_only_read(user.result)
         if user.name == "tensor.insert_slice":
             return user.operands[1] != value
+        if write := as_write(user):
+            return write.target != value
         op = as_structured(user)
         return op is not None and not (directly and op.is_elementwise)
 

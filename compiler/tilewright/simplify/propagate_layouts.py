@@ -23,14 +23,17 @@ from tilewright.mlir.structured import (
     Structured,
     as_copy,
     as_structured,
+    generic,
+    is_blank,
     is_tensor,
     rebuild,
     splat_of,
 )
 from tilewright.mlir.views import STORED, as_pad, build_window, channels_of, is_window, viewed
+from tilewright.mlir.writes import as_write
 from tilewright.options import Options
 from tilewright.simplify.origins import newest, origin
-from tilewright.simplify.starts import is_blank, reordered, restart
+from tilewright.simplify.starts import reordered, restart
 from tilewright.unit import Unit
 
 Order = list[int]
@@ -42,8 +45,15 @@ def propagate_layouts(unit: Unit, _options: Options) -> None:
     for op in [op for op in ops.walk(unit.op) if len(op.results) == 1 and is_tensor(op.result)]:
         with ops.before(op):
             result = None
-            if rule := _through_window if is_window(op) else _RULES.get(op.name):
-                result = rule(op)
+            if is_window(op):
+                result = _through_window(op)
+            elif write := as_write(op):
+                op.operands[0] = _in_one_step(write.updates)
+            elif op.name == "tensor.insert_slice":
+                result = _through_insert(op)
+            elif rule := _VIEW_RULES.get(op.name):
+                source, order = _stored(op.operands[0])
+                result = None if source == op.operands[0] else rule(op, source, order)
             elif (structured := as_structured(op)) and _follows_its_inputs(structured):
                 result = _through_generic(structured, constants)
             if result is not None:
@@ -91,9 +101,7 @@ def _through_generic(op: Structured, constants: Constants) -> ir.Value | None:
     whole = [
         each
         for each in inputs
-        if isinstance(each, Operand)
-        and each.value not in constants
-        and set(each.moving) >= set(op.init.moving)
+        if isinstance(each, Operand) and each.value not in constants and each.covers(op.init)
     ]
     order = list(op.init.axes)
     if whole:
@@ -118,6 +126,16 @@ def _in_order(operand: Operand | ir.Value, loops: list[int], constants: Constant
     axes = tuple(loop for loop in loops if loop in operand.moving)
     name, element = constants.name(operand.value), tensors.element_type(operand.value)
     return Operand(constants.load(f"{name}.t", constants.arranged(operand, axes), element), axes)
+
+
+def _in_one_step(value: ir.Value) -> ir.Value:
+    """A write keeps its order. With no reshape before it, it can join what makes its values."""
+    axes = tuple(range(value.type.rank))
+    source = origin(Operand(value, axes), axes)
+    if source.value == value:
+        return value
+    result = tensors.empty(tensors.shape(value), tensors.element_type(value))
+    return generic([source], Operand(result, axes), lambda x, _: x)
 
 
 def _through_window(op: ir.Operation) -> ir.Value | None:
@@ -149,21 +167,15 @@ def _transposed_image(image: ir.Value, order: Order) -> ir.Value:
     return tensor.InsertSliceOp(part, reordered(pad.operands[1], order), *window).result
 
 
-def _through_expand(op: ir.Operation) -> ir.Value | None:
-    source, order = _stored(op.operands[0])
-    if source == op.operands[0]:
-        return None
+def _through_expand(op: ir.Operation, source: ir.Value, order: Order) -> ir.Value:
     runs, sizes = attributes.get(op, "reassociation"), tensors.shape(op.result)
     runs = [runs[axis] for axis in _inverse(order)]
     split = tensors.split_axes(source, [[sizes[axis] for axis in run] for run in runs])
     return tensors.permute(split, _inverse([axis for run in runs for axis in run]))
 
 
-def _through_collapse(op: ir.Operation) -> ir.Value | None:
+def _through_collapse(op: ir.Operation, source: ir.Value, order: Order) -> ir.Value | None:
     """Only axes that are neighbours in memory can merge."""
-    source, order = _stored(op.operands[0])
-    if source == op.operands[0]:
-        return None
     runs = [
         [order[axis] for axis in run if source.type.shape[order[axis]] != 1]
         for run in attributes.get(op, "reassociation")
@@ -177,17 +189,13 @@ def _through_collapse(op: ir.Operation) -> ir.Value | None:
     return tensors.permute(merged, _inverse(stored))
 
 
-def _through_cast(op: ir.Operation) -> ir.Value | None:
-    source, order = _stored(op.operands[0])
-    if source == op.operands[0]:
-        return None
+def _through_cast(op: ir.Operation, source: ir.Value, order: Order) -> ir.Value:
     sizes = tensors.static_shape(op.result)
     return tensors.permute(tensors.cast(source, [sizes[at] for at in _inverse(order)]), order)
 
 
-def _through_extract(op: ir.Operation) -> ir.Value | None:
-    source, order = _stored(op.operands[0])
-    if source == op.operands[0] or source.type.rank != op.result.type.rank:
+def _through_extract(op: ir.Operation, source: ir.Value, order: Order) -> ir.Value | None:
+    if source.type.rank != op.result.type.rank:
         return None
     offsets, sizes, steps = _window(op, op.result, _inverse(order))
     of = tensors.tensor_type(sizes, tensors.element_type(source))
@@ -216,10 +224,10 @@ def _window(op: ir.Operation, part: ir.Value, order: Order) -> list[list[Index]]
     return [[each[axis] for axis in order] for each in (offsets, tensors.shape(part), steps)]
 
 
-_RULES: dict[str, Callable[[ir.Operation], ir.Value | None]] = {
+_VIEW_RULES: dict[str, Callable[[ir.Operation, ir.Value, Order], ir.Value | None]] = {
     "tensor.cast": _through_cast,
     "tensor.collapse_shape": _through_collapse,
     "tensor.expand_shape": _through_expand,
     "tensor.extract_slice": _through_extract,
-    "tensor.insert_slice": _through_insert,
 }
+"""Each is given the tensor that its operand is a transpose of."""

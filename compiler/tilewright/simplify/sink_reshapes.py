@@ -24,13 +24,14 @@ from tilewright.mlir.structured import (
     Structured,
     as_copy,
     as_structured,
+    is_blank,
     is_tensor,
     rebuild,
 )
 from tilewright.mlir.views import before_reshapes
 from tilewright.options import Options
 from tilewright.simplify.origins import newest
-from tilewright.simplify.starts import is_blank, resized
+from tilewright.simplify.starts import resized
 from tilewright.unit import Unit
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
@@ -42,7 +43,7 @@ Runs = dict[int, tuple[int, ...]]
 def sink_reshapes(unit: Unit, _options: Options) -> None:
     for op in ops.walk(unit.op, "linalg.generic"):
         user = _regroupable(op)
-        whole = [x for x in user.inputs if set(x.moving) >= set(user.init.moving)] if user else []
+        whole = [x for x in user.inputs if x.covers(user.init)] if user else []
         if user and whole:
             position = user.inputs.index(newest(whole, op.block))
             while user := _sunk(user, position):

@@ -2,14 +2,9 @@
 
 from collections.abc import Sequence
 
-from tilewright.mlir import ir, linalg, ops, tensors
+from tilewright.mlir import ir, linalg, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.structured import Operand, is_splat, splat_of
-
-
-def is_blank(start: ir.Value) -> bool:
-    """Whether it is empty, or has one value everywhere."""
-    return is_splat(start) or ops.producer(start, "tensor.empty") is not None
+from tilewright.mlir.structured import Operand, is_blank, splat_of
 
 
 def resized(blank: ir.Value, sizes: Sequence[Index]) -> ir.Value:

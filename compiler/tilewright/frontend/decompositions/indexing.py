@@ -20,6 +20,8 @@ from tilewright.frontend.decompositions.registry import (
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.primitives import Shape
 from tilewright.frontend.recording.symbols import Size, static
+from tilewright.frontend.recording.traced import CURRENT
+from tilewright.mlir import ir
 
 Indices = Sequence[Tensor | None]
 
@@ -28,10 +30,14 @@ _COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "am
 
 def checked(index: Tensor, size: Size, wraps: bool = False) -> Tensor:
     """With `wraps`, a negative index counts from the end."""
-    index = _wrapped(index, size) if wraps else index.long()
-    extent = "its dimension" if static(size) is None else f"a dimension of size {size}"
-    primitives.check((index >= 0) & (index < size), f"an index is out of range for {extent}")
-    return index
+    known = CURRENT.get().checked
+    key = ir.InsertionPoint.current.block, index.value, index.dtype, str(size), wraps
+    if key not in known:
+        index = _wrapped(index, size) if wraps else index.long()
+        extent = "its dimension" if static(size) is None else f"a dimension of size {size}"
+        primitives.check((index >= 0) & (index < size), f"an index is out of range for {extent}")
+        known[key] = index.snapshot()
+    return known[key].snapshot()
 
 
 def _wrapped(index: Tensor, size: Size) -> Tensor:
@@ -92,9 +98,14 @@ def write(
             torch._check(outer[pick] <= size)
             pick = positions(outer[pick], pick, values.dim())
         row = row * size + pick
-    rows = row.expand([*outer, *[1] * (x.dim() - indexed)]).flatten()
-    length = math.prod(x.shape[indexed:])
-    wide = x.int() if x.dtype == torch.bool else widened(x) if combiner else x
+    rows = row.expand([*outer, *[1] * (x.dim() - indexed)])
+    if combiner is None:
+        table = x.view(math.prod(x.shape[:indexed]), *x.shape[indexed:])
+        rows, values = rows.view(outer or [1]), values.to(x.dtype)
+        values = values if outer else values.unsqueeze(0)
+        return primitives.scatter(table, rows, values, None).view(x.shape)
+    rows, length = rows.flatten(), math.prod(x.shape[indexed:])
+    wide = x.int() if x.dtype == torch.bool else widened(x)
     matrix = wide.view(math.prod(x.shape[:indexed]), length)
     updates = values.to(x.dtype).to(wide.dtype).view(math.prod(outer), length)
     return primitives.scatter(matrix, rows, updates, combiner).view(x.shape).to(x.dtype)
@@ -117,9 +128,10 @@ def index_put(
     return write(x, picks, values.expand(shape), "add" if accumulate else None)
 
 
-def _along(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> list[int | Tensor]:
+def _along(x: Tensor, dim: int, index: Tensor, is_vector: bool = False) -> list[int | Tensor]:
     axis = axis_of(x, dim)
-    index = checked(index, x.shape[axis], wraps)
+    index = checked(index, x.shape[axis])
+    index = _spread(x, dim, index) if is_vector else index
     return [index if each == axis else each for each in range(x.dim())]
 
 
@@ -141,7 +153,7 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     source, axis = torch.atleast_1d(x), axis_of(x, dim)
     shape = [*source.shape[:axis], index.numel(), *source.shape[axis + 1 :]]
-    result = primitives.gather(source, _along(source, dim, _spread(source, dim, index)), shape)
+    result = primitives.gather(source, _along(source, dim, index, is_vector=True), shape)
     return result if x.dim() else result.view([])
 
 
@@ -217,7 +229,7 @@ def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, kind: Any, *, include_self: bool = True
 ) -> Tensor:
     target, source = torch.atleast_1d(x, source)
-    picks = _along(target, dim, _spread(target, dim, index))
+    picks = _along(target, dim, index, is_vector=True)
     return _combine(target, picks, source, kind, include_self).view(x.shape)
 
 

@@ -253,11 +253,14 @@ def gather(x: Tensor, picks: Sequence[int | Tensor], shape: Shape) -> Tensor:
 
 
 def scatter(x: Tensor, rows: Tensor, updates: Tensor, combiner: str | None) -> Tensor:
-    """Writes or combines `updates[i]` into `x[rows[i]]`, in order. The rows are clamped."""
+    """Writes or combines `updates[i]` into `x[rows[i]]`, in order. The rows are clamped.
+
+    With a combiner, x and the updates are matrices. Without one, `i` may have several axes.
+    """
     if _is_empty(x) or _is_empty(updates):
         return x
-    require_equal(updates.shape, [rows.shape[0], x.shape[1]])
-    torch._check(sym_or(x.shape[0] > 0, rows.shape[0] == 0))
+    require_equal(updates.shape, [*rows.shape, *x.shape[1:]])
+    torch._check(sym_or(x.shape[0] > 0, math.prod(rows.shape) == 0))
     inputs = [x, rows.clamp(0, x.shape[0] - 1), updates]
     return _record("aten.scatter", inputs, x.shape, x.dtype, combiner=combiner)
 

@@ -21,6 +21,8 @@ class Recording:
     symbols: Symbols = field(default_factory=Symbols)
     checks: list[tuple[Traced, str]] = field(default_factory=list)
     """Not yet reported: a flag of rank 0 that is positive on failure, and the message."""
+    checked: dict[object, Traced] = field(default_factory=dict)
+    """The indices that have a check, by what was checked. All the layers of a cache share one."""
     element_counts: list[Size] = field(default_factory=list)
     """Of the tensors that may come to exist in memory."""
     weights: dict[object, tuple[ir.Operation, torch.Tensor, str]] = field(default_factory=dict)

@@ -1,0 +1,73 @@
+"""Takes apart a buffer that stacks several, such as the caches of all layers.
+
+With `cache[layer]` as a tensor of its own, its writes stay in place and the layers share kernels.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+_SELECT, _SCATTER = torch.ops.aten.select.int, torch.ops.aten.select_scatter.default
+# Every part is an argument of the entry point, which a call pays for.
+_MAX_PARTS = 512
+
+
+def unstack(buffer: Node, final: Node) -> int:
+    """Has the graph treat the buffer's first axes as nested lists, and returns their number.
+
+    `final` is the buffer's value after the call.
+    """
+    shape, levels = buffer.meta["val"].shape, 0
+    versions = _versions([buffer])
+    if final not in versions or _count_uses(final, "output") > 1:
+        return 0
+    while levels < len(shape) - 1 and 1 < shape[: levels + 1].numel() <= _MAX_PARTS:
+        users = {x for node in versions for x in node.users if (node, x.op) != (final, "output")}
+        if not all(_takes_one_part(each, versions) for each in users):
+            break
+        for each in users:
+            is_read, (stack, *part, _, index) = each.target is _SELECT, each.args
+            each.target, each.args = operator.getitem if is_read else _put, (stack, index, *part)
+        versions = _versions([each for each in users if each.target is operator.getitem])
+        levels += 1
+        if not all(each.args[2] in versions for each in users if each.target is _put):
+            break
+    return levels
+
+
+def parts_of(values: torch.Tensor, levels: int) -> Any:
+    return [parts_of(each, levels - 1) for each in values] if levels else values
+
+
+def _versions(first: Sequence[Node]) -> set[Node]:
+    """These tensors, and what they become when parts of them are replaced."""
+    found = list(first)
+    for node in found:  # grows on the way
+        found += [x for x in node.users if x.target is _SCATTER and x.args[0] is node]
+    return set(found)
+
+
+def _count_uses(node: Node, op: str) -> int:
+    return sum(list(user.args[0]).count(node) for user in node.users if user.op == op)
+
+
+def _takes_one_part(user: Node, versions: set[Node]) -> bool:
+    if user.target not in (_SELECT, _SCATTER):
+        return False
+    stack, *part, axis, index = user.args
+    example = stack.meta["val"]
+    fits = all(
+        (x.meta["val"].dtype, tuple(map(str, x.meta["val"].shape)))
+        == (example.dtype, tuple(map(str, example.shape[1:])))
+        for x in part
+    )
+    return stack in versions and axis == 0 and isinstance(index, int) and fits
+
+
+def _put(stack: list[Any], index: int, part: Any) -> list[Any]:
+    changed = list(stack)
+    changed[index] = part
+    return changed
