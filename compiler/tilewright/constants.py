@@ -23,8 +23,11 @@ class Constants:
     def name(self, value: ir.Value) -> str:
         return weights.loaded_name(before_reshapes(value)[-1]) or ""
 
+    def declaration(self, value: ir.Value) -> ir.Operation:
+        return self._declared[self.name(value)]
+
     def values(self, value: ir.Value) -> np.ndarray:
-        return self._unit.weights.values(self._declared[self.name(value)]).reshape(value.type.shape)
+        return self._unit.weights.values(self.declaration(value)).reshape(value.type.shape)
 
     def is_exclusive(self, value: ir.Value) -> bool:
         """Whether it is a weight with one user, so that a changed copy takes its place."""

@@ -15,17 +15,20 @@ from tilewright.link.link import link
 from tilewright.mlir import ir
 from tilewright.options import Options
 from tilewright.passes import PythonPass, Step, UpstreamPass
+from tilewright.simplify.fold_decoding import fold_decoding
 from tilewright.simplify.fold_producers import fold_producers
 from tilewright.simplify.fold_result_transposes import fold_result_transposes
 from tilewright.simplify.fold_scales import fold_scales
 from tilewright.simplify.guard_writes import guard_writes
 from tilewright.simplify.merge_siblings import merge_siblings
+from tilewright.simplify.narrow_weights import narrow_weights
 from tilewright.simplify.normalize_contractions import normalize_contractions
 from tilewright.simplify.propagate_layouts import propagate_layouts
 from tilewright.simplify.sink_reshapes import sink_reshapes
 from tilewright.simplify.unfold_windows import unfold_windows
 from tilewright.targets import Target, resolve_target
 from tilewright.tiling.pack_weights import pack_weights
+from tilewright.tiling.quantize_weights import quantize_weights
 from tilewright.tiling.round_inputs import round_inputs
 from tilewright.tiling.tile_attention import tile_attention
 from tilewright.tiling.tile_contractions import tile_contractions
@@ -69,6 +72,8 @@ STAGES = (
             # Before layouts move: the state must stay in the order in which it is stored.
             PythonPass(guard_writes),
             PythonPass(propagate_layouts),
+            PythonPass(narrow_weights),
+            PythonPass(fold_decoding),
             PythonPass(fold_producers),
             PythonPass(fold_result_transposes),
             PythonPass(sink_reshapes),
@@ -87,6 +92,7 @@ STAGES = (
             PythonPass(tile_attention),
             PythonPass(round_inputs),
             PythonPass(transform_convolutions),
+            PythonPass(quantize_weights),
             PythonPass(tile_contractions),
             PythonPass(pack_weights),
         ],

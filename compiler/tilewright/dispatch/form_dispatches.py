@@ -24,6 +24,7 @@ from tilewright.mlir.structured import as_structured
 from tilewright.mlir.vectorizable import is_free
 from tilewright.mlir.writes import as_write
 from tilewright.options import Options
+from tilewright.targets import Cpu, Target
 from tilewright.tiling.product import read_product, scheduled_ops
 from tilewright.tiling.tile_attention import scheduled_attention
 from tilewright.tiling.transform_convolutions import WINOGRAD
@@ -33,7 +34,7 @@ from tilewright.unit import Unit
 def form_dispatches(unit: Unit, _options: Options) -> None:
     numbers = itertools.count(1)
     for caller in [each for each in unit.functions() if KIND not in each.attributes]:
-        for group, function, call in reversed(_outline_all(caller)):
+        for group, function, call in reversed(_outline_all(caller, Target.of(unit.op).cpu)):
             name = f"{unit.name}_dispatch_{next(numbers)}_{group.name}"
             attributes.put(function, "sym_name", name)
             call.attributes["callee"] = ir.FlatSymbolRefAttr.get(name)
@@ -42,10 +43,10 @@ def form_dispatches(unit: Unit, _options: Options) -> None:
     ops.erase_unused(unit.op)
 
 
-def _outline_all(caller: ir.Operation) -> list[tuple[Group, ir.Operation, ir.Operation]]:
+def _outline_all(caller: ir.Operation, cpu: Cpu) -> list[tuple[Group, ir.Operation, ir.Operation]]:
     """From the last operation back, so that sizes can still be traced through their producers."""
     taken: set[ir.Operation] = set()
-    heavy = {group.last: group for group in _heavy_groups(caller, taken)}
+    heavy = {group.last: group for group in _heavy_groups(caller, taken, cpu)}
     stored, formed = {x for group in heavy.values() for x in group.results}, []
     pending = ops.statements(caller)
     while pending:
@@ -62,7 +63,7 @@ def _outline_all(caller: ir.Operation) -> list[tuple[Group, ir.Operation, ir.Ope
     return formed
 
 
-def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation]) -> list[Group]:
+def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation], cpu: Cpu) -> list[Group]:
     products = {each.sums.value: each for each in map(read_product, scheduled_ops(caller))}
     taken.update(op for each in products.values() for op in each.operations)
     groups = []
@@ -81,7 +82,7 @@ def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation]) -> list[Group]
             add(winograd_group(op, taken))
     for sums in list(products):
         if product := products.pop(sums, None):
-            add(product_group(product, products, taken))
+            add(product_group(product, products, taken, cpu))
     return groups
 
 

@@ -8,14 +8,18 @@ from tilewright.dispatch.prologue import choose_prologue
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.structured import Operand, as_structured
-from tilewright.tiling.heuristics import share_scratch
+from tilewright.targets import Cpu
+from tilewright.tiling.heuristics import prologue_schedule, share_scratch
 from tilewright.tiling.product import TiledOperand, TiledProduct
 from tilewright.tiling.schedule import Access
 from tilewright.tiling.transform_convolutions import cropped
 
 
 def product_group(
-    product: TiledProduct, others: dict[ir.Value, TiledProduct], taken: Collection[ir.Operation]
+    product: TiledProduct,
+    others: dict[ir.Value, TiledProduct],
+    taken: Collection[ir.Operation],
+    cpu: Cpu,
 ) -> Group:
     """`others` has the products that are in no group yet, by their sums."""
     epilogue = choose_epilogue(product.sums.value, taken)
@@ -26,11 +30,12 @@ def product_group(
     for each in products if len(products) > 1 else []:
         share_scratch(each.schedule, len(products)).record(each.mmt4d)
     members = [*(op for each in products for op in each.operations), *epilogue]
-    operands = [("lhs", product.lhs), *(("rhs", each.rhs) for each in products)]
+    prologue = _prologue(products, {*taken, *epilogue}, cpu)
+    operands = [*([] if prologue else [("lhs", product.lhs)]), *(("rhs", x.rhs) for x in products)]
     return Group(
         Kind.CONTRACTION,
         _name(product),
-        members,
+        [*prologue, *members],
         _results(product.sums.value, epilogue),
         product.mmt4d.location,
         roles={each.value: _role(side, each) for side, each in operands},
@@ -40,6 +45,29 @@ def product_group(
             if each.source and product.is_batched and not _is_convolution(product)
         },
     )
+
+
+def _prologue(
+    products: list[TiledProduct], taken: Collection[ir.Operation], cpu: Cpu
+) -> list[ir.Operation]:
+    """A norm that only these products read, if their kernel can keep whole rows."""
+    first, source = products[0], products[0].lhs.source
+    *_, depth, _, together = tensors.static_shape(first.lhs.tiles)
+    if source is None or first.rhs.source or not depth or together != 1 or _is_convolution(first):
+        return []
+    readers = [op for each in products for op in each.lhs.operations]
+    rows = [axis for group in source.groups[:-1] for axis in group]
+    growth = choose_prologue(source.value, readers, taken, rows)
+    if growth is None or not growth.reductions:
+        return []
+    if first.schedule.paths[-1].lhs is not Access.RESIDENT:
+        *_, height, width = tensors.static_shape(first.unpack.result)
+        schedule = None if first.rhs.coded else prologue_schedule(height, width or 1, depth, cpu)
+        if schedule is None:
+            return []
+        for each in products:
+            schedule.record(each.mmt4d)
+    return growth.members
 
 
 def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
@@ -102,7 +130,14 @@ def _is_partner(other: TiledProduct, product: TiledProduct, epilogue: list[ir.Op
 
     def traits(each: TiledProduct) -> tuple[object, ...]:
         lhs = each.lhs.value, each.lhs.source and each.lhs.source.groups
-        return lhs, each.rhs.tiles.type, each.sums.value.type, each.sums.groups, each.schedule
+        return (
+            lhs,
+            each.rhs.tiles.type,
+            each.rhs.value.type,
+            each.sums.value.type,
+            each.sums.groups,
+            each.schedule,
+        )
 
     is_private = all(user in epilogue for user in ops.users(other.sums.value))
     return traits(other) == traits(product) and is_private and _is_aligned(epilogue)
@@ -127,11 +162,14 @@ def _name(product: TiledProduct) -> str:
         tensors.static_product([depth, together]),
     ]
     shape = "x".join("D" if size is None else str(size) for size in sizes)
+    weights = f"i{coded.coding.bits}" if (coded := product.rhs.coded) else rhs.type.element_type
     kind = "convolution" if _is_convolution(product) else product.mmt4d.name.removeprefix("linalg.")
-    return f"{kind}_{shape}_{lhs.type.element_type}{rhs.type.element_type}"
+    return f"{kind}_{shape}_{lhs.type.element_type}{weights}"
 
 
 def _role(side: str, operand: TiledOperand) -> str:
+    if coded := operand.coded:
+        return f"{side} {operand.tiles.type}, quantized to int{coded.coding.bits} at compile time"
     return (
         f"{side} {{}}" if operand.source else f"{side} {operand.value.type}, packed at compile time"
     )

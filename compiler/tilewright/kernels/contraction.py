@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.kernels import partition
 from tilewright.kernels.bindings import Bindings, allocate_scratch
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.layouts import Layout
-from tilewright.kernels.loop_nest import Factor, Job, Problem, scratch_parts
+from tilewright.kernels.loop_nest import Job
 from tilewright.kernels.points import Loop, Point
+from tilewright.kernels.problem import Factor, Problem
+from tilewright.kernels.prologue import Prologue
+from tilewright.kernels.resident import ResidentJob
 from tilewright.kernels.taps import Windows
 from tilewright.mlir import emit, ir, tensors
 from tilewright.mlir.emit import Index
@@ -40,11 +43,14 @@ class ContractionKernel:
         if first.schedule.paths[0].lhs is Access.INDIRECT and first.lhs.source:
             windows = Windows.of(first.lhs.value, *[[], *first.lhs.source.groups][-3:])
         sums = {each.sums.value: tuple(range(len(shape))) for each in products}
-        lhs = _factor(first.lhs)
+        lhs, prologue = _factor(first.lhs), None
+        if first.lhs.source and any(x.lhs is Access.RESIDENT for x in first.schedule.paths):
+            prologue = Prologue.of(first.lhs.source, cpu.vectors.lanes)
         problem = Problem(
             lhs,
             {each.sums.value: _factor(each.rhs) for each in products},
             windows,
+            prologue,
             Epilogue.of(function, sums, rows, columns),
             cpu.vectors,
         )
@@ -65,25 +71,41 @@ class ContractionKernel:
     def emit(self, bindings: Bindings) -> None:
         paths, point = self.schedule.paths, Point(bindings, self.sizes)
         sizes = [size.evaluate(bindings.size) for size in self.workload]
-        scratch = allocate_scratch(max(sum(scratch_parts(self.problem, path)) for path in paths))
+        needs = (_job_for(path).scratch_parts(self.problem, path) for path in paths)
+        scratch = allocate_scratch(max(map(sum, needs)))
 
         def run(path: Path) -> None:
             batches, rows, columns = partition.current_job(sizes, (1, path.mr, path.nr))
             for batch in emit.loop(batches.start, batches.end):
                 here = point.at(self.batch, batch)
-                Job(self.problem, path, here, *scratch, batch, rows, columns).generate()
+                _job_for(path)(self.problem, path, here, *scratch, batch, rows, columns).generate()
 
         by_limit = {path.max_rows or sys.maxsize: path for path in paths}
         for _ in emit.when(partition.is_job()):
             emit.specialize(sizes[1], list(by_limit), lambda limit: run(by_limit[limit]))
 
 
+def _job_for(path: Path) -> type[Job | ResidentJob]:
+    return ResidentJob if path.lhs is Access.RESIDENT else Job
+
+
 def _factor(operand: TiledOperand) -> Factor:
     """Where the tiles hold pairs along K, a pair is one element of 32 bits."""
     *batch, count, depth, width, together = shape_of(operand.tiles)
+    if coded := operand.coded:
+        return replace(
+            _in_panels(coded.words), coding=coded.coding, scales=_in_panels(coded.scales)
+        )
     view = view_of(operand.value)
     element = integer(32) if together.factor == 2 else tensors.element_type(view.base)
     if operand.source is None:
         return Factor(view.base, element, Layout.panels(count, depth, width.factor, product(batch)))
     layout = Layout.strided(view.address, operand.source.groups)
     return Factor(view.base, element, layout.in_pairs if together.factor == 2 else layout)
+
+
+def _in_panels(tensor: ir.Value) -> Factor:
+    batch, count, depth, width = shape_of(tensor)
+    return Factor(
+        tensor, tensors.element_type(tensor), Layout.panels(count, depth, width.factor, batch)
+    )

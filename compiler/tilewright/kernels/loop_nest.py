@@ -13,62 +13,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.kernels.blocks import Block, Span
-from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.layouts import Layout
 from tilewright.kernels.lookahead import Lookahead
 from tilewright.kernels.matrix import Matrix
 from tilewright.kernels.pointers import Pointer
 from tilewright.kernels.points import Point
-from tilewright.kernels.staging import StagingArea
-from tilewright.kernels.taps import TapTable, Windows
+from tilewright.kernels.problem import Problem
+from tilewright.kernels.staging import Codes, StagingArea
+from tilewright.kernels.taps import TapTable
 from tilewright.kernels.tiles import Tile, tile_sizes
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import Extent
-from tilewright.targets import VectorUnit
 from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path
 
 Piece = tuple[Index, Index]
 """A start and a length."""
-
-
-@dataclass(frozen=True)
-class Factor:
-    """An operand. Its rows are its share of M or N, and its columns are K."""
-
-    tensor: ir.Value
-    element: ir.Type
-    layout: Layout
-
-
-@dataclass(frozen=True)
-class Problem:
-    lhs: Factor
-    products: dict[ir.Value, Factor]
-    """The sums that the epilogue reads, each with its right-hand side."""
-    windows: Windows | None
-    """What the left-hand side is, in a convolution."""
-    epilogue: Epilogue
-    unit: VectorUnit
-
-    @property
-    def depth(self) -> Extent:
-        return self.lhs.layout.columns.extent
-
-    def keeps_sums(self, path: Path) -> bool:
-        """Whether sums outlive their tile."""
-        return len(self.products) > 1 or self.depth.static is None or self.depth.static > path.kc
-
-
-def scratch_parts(problem: Problem, path: Path) -> list[int]:
-    """The f32 elements for the sums and for each operand, each in whole cache lines."""
-    sums = path.mc * path.nc if problem.keeps_sums(path) else path.mr * path.nr
-    lhs, rhs = (
-        StagingArea.size(rows, path.kc) if access is Access.STAGED else 0
-        for access, rows in ((path.lhs, path.mc), (path.rhs, path.nc))
-    )
-    lhs += problem.windows.scratch if problem.windows else 0
-    return [math.ceil(size / PANEL) * PANEL for size in (sums * len(problem.products), lhs, rhs)]
 
 
 @dataclass(frozen=True)
@@ -84,30 +42,51 @@ class Job:
     rows: Span
     columns: Span
 
+    @staticmethod
+    def scratch_parts(problem: Problem, path: Path) -> list[int]:
+        """The f32 elements for the sums and for each operand, each in whole cache lines."""
+        sums = path.mc * path.nc if problem.keeps_sums(path) else path.mr * path.nr
+        lhs, rhs = (
+            StagingArea.size(rows, path.kc) if access is Access.STAGED else 0
+            for access, rows in ((path.lhs, path.mc), (path.rhs, path.nc))
+        )
+        lhs += problem.windows.scratch if problem.windows else 0
+        return [
+            math.ceil(size / PANEL) * PANEL for size in (sums * len(problem.products), lhs, rhs)
+        ]
+
     def generate(self) -> None:
         problem, kc, table = self.problem, self.path.kc, None
         if problem.windows:
-            room = Pointer.to(self.scratch).plus(self.base + scratch_parts(problem, self.path)[0])
+            room = Pointer.to(self.scratch).plus(
+                self.base + self.scratch_parts(problem, self.path)[0]
+            )
             table = TapTable(problem.windows, self.point, room)
-        lhs, total = self._matrix(problem.lhs), problem.depth.evaluate(self.point.bindings.size)
+        bindings = self.point.bindings
+        (lhs,), total = (
+            problem.lhs.matrices(bindings, self.batch),
+            problem.depth.evaluate(bindings.size),
+        )
         for number, factor in enumerate(problem.products.values()):
-            rhs = self._matrix(factor)
+            rhs, *scales = factor.matrices(bindings, self.batch)
+            codes = factor.coding and Codes(factor.coding, *scales)
             # An empty K still needs one pass, to store the epilogue of zero.
             for start, length in emit.blocks(total.max(1), kc):
                 depth = Span(start, length.min(total))
                 blocks = Block(lhs, self.rows, depth), Block(rhs, self.columns, depth)
-                self._multiply(number, *blocks, table, is_last=total <= start + kc)
-
-    def _matrix(self, factor: Factor) -> Matrix:
-        bindings = self.point.bindings
-        buffer = bindings.buffer(factor.tensor, factor.element)
-        return Matrix.of(buffer, factor.layout, self.batch, bindings.size)
+                self._multiply(number, *blocks, codes, table, is_last=total <= start + kc)
 
     def _multiply(
-        self, number: int, lhs: Block, rhs: Block, table: TapTable | None, is_last: emit.Condition
+        self,
+        number: int,
+        lhs: Block,
+        rhs: Block,
+        codes: Codes | None,
+        table: TapTable | None,
+        is_last: emit.Condition,
     ) -> None:
         problem, path, epilogue = self.problem, self.path, self.problem.epilogue
-        left, right = self._stage(lhs, rhs)
+        left, right = self._stage(lhs, rhs, codes)
         finishes = is_last if number == len(problem.products) - 1 else False
         for (row, height), (column, width) in self._tiles(table):
             rows, columns = self.rows.part(row, height), self.columns.part(column, width)
@@ -142,16 +121,17 @@ class Job:
             return ((row, column) for column in columns() for row in rows())
         return ((row, column) for row in rows() for column in columns())
 
-    def _stage(self, lhs: Block, rhs: Block) -> tuple[Block, Block]:
+    def _stage(self, lhs: Block, rhs: Block, codes: Codes | None) -> tuple[Block, Block]:
         path, lanes = self.path, self.problem.unit.lanes
-        sums_size, lhs_size, _ = scratch_parts(self.problem, path)
+        sums_size, lhs_size, _ = self.scratch_parts(self.problem, path)
         if path.lhs is Access.STAGED:
             area = StagingArea(self.scratch, self.base + sums_size, path.mc, path.kc, lanes)
             across = path.form is Form.OUTER and lhs.matrix.rows.is_contiguous(path.mr)
             lhs = area.as_panels(lhs, path.mr) if across else area.as_rows(lhs)
         if path.rhs is Access.STAGED:
             start = self.base + (sums_size + lhs_size)
-            rhs = StagingArea(self.scratch, start, path.nc, path.kc, lanes).as_panels(rhs, path.nr)
+            area = StagingArea(self.scratch, start, path.nc, path.kc, lanes)
+            rhs = area.as_panels(rhs, path.nr, codes)
         return lhs, rhs
 
     def _lookahead(

@@ -65,8 +65,9 @@ def count_blocks(schedule: Schedule, sizes: Sequence[Index], workers: Index) -> 
 
 
 def _least_cheap_rows(path: Path) -> int:
-    """Each part along M stages the right-hand side again, if the path stages it."""
-    return path.mc if path.rhs is Access.STAGED else min(path.mc, _TILES_PER_BLOCK * path.mr)
+    """Each part along M stages the right-hand side again, or streams all of it."""
+    is_costly = path.rhs is Access.STAGED or path.lhs is Access.RESIDENT
+    return path.mc if is_costly else min(path.mc, _TILES_PER_BLOCK * path.mr)
 
 
 def is_job() -> emit.Condition:

@@ -10,14 +10,24 @@ from tilewright.kernels import vectors
 from tilewright.kernels.blocks import Block, Span
 from tilewright.kernels.layouts import Layout
 from tilewright.kernels.matrix import Matrix, Run, runs
-from tilewright.mlir import emit, ir
+from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
+from tilewright.mlir.scalars import Scalar, integer
+from tilewright.storage.codes import GROUP, Coding
 from tilewright.tiling.schedule import PANEL
 
 # Prefetch distances that keep a few dozen cache lines under way: in steps along one packed panel,
 # in rows of a block, and in lines of each of the rows that are transposed together.
 _PANEL_STEPS_AHEAD, _ROWS_AHEAD, _LINES_AHEAD = 64, 4, 4
+
+
+@dataclass(frozen=True)
+class Codes:
+    """What the words of a quantized block mean."""
+
+    coding: Coding
+    scales: Matrix
 
 
 @dataclass(frozen=True)
@@ -48,12 +58,14 @@ class StagingArea:
                 writer.store(Run(run.start - depth.start, self.lanes), reader.load_f32(run))
         return _from_origin(staged, block)
 
-    def as_panels(self, block: Block, width: int) -> Block:
+    def as_panels(self, block: Block, width: int, codes: Codes | None = None) -> Block:
         """Copies the block so that the `width` rows of a tile are neighbours at each step of K."""
         layout = Layout.panels(Extent(self.rows // width), Extent(self.depth), width)
         staged = Matrix(self.scratch, self.base, layout.rows, layout.columns)
         source = block.matrix
-        if width % self.lanes:
+        if codes:
+            _decode(block, codes, staged, self.lanes)
+        elif width % self.lanes:
             _copy(block, staged, width)
         elif source.columns.is_contiguous(self.lanes) and not source.rows.is_tiled:
             _transpose(block, staged, self.lanes)
@@ -90,6 +102,24 @@ def _copy(block: Block, staged: Matrix, width: int) -> None:
     for step in emit.loop(0, block.depth.length):
         for run in runs(rows.start, rows.length, width, source.is_ragged(width)):
             move(step, run)
+
+
+def _decode(block: Block, codes: Codes, staged: Matrix, lanes: int) -> None:
+    coding, source, target = codes.coding, block.matrix.transposed, staged.transposed
+    for row in emit.loop(0, block.rows.length, lanes):
+        run = Run(block.rows.start + row, lanes)
+        for step in emit.loop(0, block.depth.length):
+            k = block.depth.start + step
+            reader = source.row(k // coding.per_word)
+            reader.prefetch(run, _PANEL_STEPS_AHEAD // coding.per_word)
+            words, scales = reader.load(run), codes.scales.transposed.row(k // GROUP).load_f32(run)
+            shift = Scalar.of_index(k % coding.per_word * coding.bits).to(integer(32))
+            code = arith.shrui(words, vectors.splat(shift.value, lanes))
+            code = arith.andi(code, vectors.constant(2 * coding.zero - 1, code))
+            weights = arith.sitofp(
+                scales.type, arith.subi(code, vectors.constant(coding.zero, code))
+            )
+            target.row(step).store(Run(row, lanes), arith.mulf(weights, scales))
 
 
 def _transpose(block: Block, staged: Matrix, lanes: int) -> None:

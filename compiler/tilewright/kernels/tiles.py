@@ -83,7 +83,9 @@ class Tile:
     def _outer_products(self, height: int, width: int, unroll: int) -> None:
         lanes, lhs, table = self.unit.lanes, self.lhs, self.table
         columns = [Run(self.rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
-        places = [(i, Run(Index(j * lanes), lanes)) for i in range(height) for j in range(width)]
+        places = [
+            (i, Run(Index(0), lanes, skip=j * lanes)) for i in range(height) for j in range(width)
+        ]
         self._fetch_sums(places)
         sums = self._zeros(len(places))
         if table is None or table.windows.run == 1:

@@ -27,6 +27,13 @@ def constant(number: float, model: ir.Value) -> ir.Value:
     return splat(scalar, model.type.shape[0]) if isinstance(model.type, ir.VectorType) else scalar
 
 
+def recast(values: ir.Value, element: ir.Type) -> ir.Value:
+    """The same bits as other elements. IREE would take a `vector.bitcast` apart."""
+    bits = values.type.shape[0] * values.type.element_type.width
+    result = vector_of(bits // element.width, element)
+    return ir.Operation.create("llvm.bitcast", [result], [values]).result
+
+
 def fold(
     values: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value], width: int = 0
 ) -> ir.Value:
@@ -54,11 +61,9 @@ def divide(numbers: ir.Value, divisor: Index) -> ir.Value:
     return quotient if numbers.type == words else arith.index_cast(numbers.type, quotient)
 
 
-def dot_pairs(intrinsic: str, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
+def dot_pairs(name: str, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
     """Each i32 lane of `a` and `b` holds two bf16. Their two products are added to the sums."""
-    halves = vector_of(2 * a.type.shape[0], ir.BF16Type.get())
-    pairs = [ir.Operation.create("llvm.bitcast", [halves], [each]).result for each in (a, b)]
-    return _intrinsic(intrinsic, sums, *pairs)
+    return intrinsic(name, sums, *(recast(each, ir.BF16Type.get()) for each in (a, b)))
 
 
 def round_to_bf16(value: ir.Value) -> ir.Value:
@@ -77,17 +82,19 @@ def round_to_bf16(value: ir.Value) -> ir.Value:
 
 def fence(value: ir.Value) -> ir.Value:
     """Keeps LLVM from fusing the operation that makes a float with one that uses it."""
-    return _intrinsic("llvm.arithmetic.fence", value)
+    return intrinsic("llvm.arithmetic.fence", value)
 
 
-def _intrinsic(name: str, *operands: ir.Value) -> ir.Value:
-    """The result has the first operand's type."""
+def intrinsic(name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
+    """The result has the first operand's type, unless told."""
     settings = {
         "intrin": ir.StringAttr.get(name),
         "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
     }
-    return ir.Operation.create("llvm.call_intrinsic", [operands[0].type], operands, settings).result
+    return ir.Operation.create(
+        "llvm.call_intrinsic", [result or operands[0].type], operands, settings
+    ).result
 
 
 def zeros(width: int, element: ir.Type) -> ir.Value:

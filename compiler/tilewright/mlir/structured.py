@@ -270,6 +270,13 @@ def windowed(
     return op.results[0]
 
 
+def converted(value: ir.Value, element: ir.Type) -> ir.Value:
+    """Widens or rounds a tensor."""
+    axes = tuple(range(value.type.rank))
+    result = Operand(tensors.empty(tensors.shape(value), element), axes)
+    return generic([Operand(value, axes)], result, lambda x, _: convert_float(x, element))
+
+
 def convert_float(value: ir.Value, element: ir.Type) -> ir.Value:
     """Widens or rounds a scalar or a vector."""
     source = tensors.element_type(value)

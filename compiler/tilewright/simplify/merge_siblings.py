@@ -25,8 +25,7 @@ from tilewright.mlir.structured import (
     Operand,
     as_elementwise,
     as_structured,
-    convert_float,
-    generic,
+    converted,
 )
 from tilewright.mlir.views import viewed
 from tilewright.mlir.writes import as_write
@@ -114,9 +113,7 @@ def _merge(siblings: list[_Sibling], constants: Constants) -> None:
     shift = np.concatenate([each.tail.shift for each in siblings])
     merged = shifted(Operand(sums, axes), shift, first.tail, name, constants)
     if first.result != first.tail.value:
-        narrow = tensors.element_type(first.result)
-        rounded = Operand(tensors.empty(tensors.shape(merged), narrow), axes)
-        merged = generic([Operand(merged, axes)], rounded, lambda x, _: convert_float(x, narrow))
+        merged = converted(merged, tensors.element_type(first.result))
     start = 0
     for sibling, part in zip(siblings, parts, strict=True):
         sibling.result.replace_all_uses_with(

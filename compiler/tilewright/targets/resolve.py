@@ -9,7 +9,8 @@ from pathlib import Path
 from tilewright import iree_tools
 from tilewright.mlir import ir
 from tilewright.options import Options
-from tilewright.targets.table import AVX2, AVX512, AVX512_BF16, CPUS, KIB, NEON, NEON_BF16, Cpu
+from tilewright.targets import table
+from tilewright.targets.table import CPUS, KIB, Cpu
 from tilewright.targets.target import Target
 from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.cpu import host_architecture
@@ -19,6 +20,23 @@ HOST = "host"
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 # The smallest L2 cache in the table.
 _UNKNOWN_L2_BYTES = 256 * KIB
+_AVX2, _AVX512 = {"avx2", "fma", "f16c"}, {"avx512f", "avx512bw", "avx512vl"}
+# With the features that each needs, the best first.
+_UNITS: dict[str, dict[table.VectorUnit, set[str]]] = {
+    "x86_64": {
+        table.AVX512_BF16: {*_AVX512, "avx512vnni", "avx512bf16"},
+        table.AVX512_VNNI: {*_AVX512, "avx512vnni"},
+        table.AVX512: _AVX512,
+        table.AVX2_VNNI: {*_AVX2, "avxvnni"},
+        table.AVX2: _AVX2,
+    },
+    "aarch64": {
+        table.NEON_BF16: {"dotprod", "bf16"},
+        table.NEON_DOT: {"dotprod"},
+        table.NEON: set(),
+    },
+}
+
 _DEVICE_PASSES = (
     "iree-hal-assign-target-devices{targetDevices=local}",
     "iree-hal-materialize-target-devices",
@@ -57,13 +75,9 @@ def describe_device(device: str) -> tuple[str, list[str]]:
 def _host_cpu(llvm_name: str, features: list[str]) -> Cpu:
     """A virtual machine may hide features and cache, so what is seen overrides the table."""
     architecture = host_architecture()
-    if architecture == "aarch64":
-        vectors = NEON_BF16 if "bf16" in features else NEON
-    elif {"avx512f", "avx512bw", "avx512vl"} <= set(features):
-        vectors = AVX512_BF16 if "avx512bf16" in features else AVX512
-    elif {"avx2", "fma", "f16c"} <= set(features):
-        vectors = AVX2
-    else:
+    units = _UNITS.get(architecture, {}).items()
+    vectors = next((unit for unit, needs in units if needs <= set(features)), None)
+    if vectors is None:
         raise CompileError(f"this CPU ({llvm_name}) has none of AVX-512, AVX2 with FMA, and NEON")
     row = CPUS.get(llvm_name, Cpu(architecture, vectors, _UNKNOWN_L2_BYTES))
     return replace(row, vectors=vectors, l2_bytes=_host_l2_bytes() or _UNKNOWN_L2_BYTES)

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from tilewright.storage.quantization import Quantization
 from tilewright.targets import Cpu, VectorUnit
+from tilewright.tiling.resident import ResidentRows, integer_form, integer_tile
 from tilewright.tiling.roles import THIN
 from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path, Schedule
 
@@ -86,11 +88,46 @@ class Problem:
     """K, if static."""
     run: int | None = None
     """In a convolution: the part of K that one tap has."""
+    quantization: Quantization | None = None
+    """Of the right-hand side."""
+    in_pairs: bool = False
 
 
 def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
-    paths = [] if problem.run else _streaming_paths(problem, cpu)
+    if (
+        problem.quantization
+        and problem.depth
+        and not problem.run
+        and problem.lhs.order is not Order.PACKED
+    ):
+        rows = ResidentRows(integer_form(problem.quantization, cpu), problem.depth)
+        tile = integer_tile(cpu.vectors)
+        if rows.fitting(_scratch(cpu)) >= tile[0]:
+            return _resident_schedule(problem, rows, tile, cpu)
+    paths = [] if problem.run or problem.quantization else _streaming_paths(problem, cpu)
     paths += [_few_rows_path(problem, cpu), _many_rows_path(problem, cpu)]
+    if problem.quantization:  # staging decodes the weights, and fetches ahead by itself
+        paths = [replace(each, fetch=Fetch.NOTHING) for each in paths]
+    return _fitted(paths, problem, cpu)
+
+
+def prologue_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> Schedule | None:
+    """For float weights, if it pays to compute the rows in the same kernel."""
+    resident, tile = ResidentRows(Form.OUTER, depth), register_tile(cpu.vectors, columns)
+    if (rows or 0) > _FEW_TILES * tile[0] or not resident.can_share_weights(_scratch(cpu)):
+        return None
+    sides = Side(rows, Order.ALONG_K, True), Side(columns, Order.PACKED, True)
+    return _resident_schedule(Problem(*sides, depth), resident, tile, cpu)
+
+
+def _resident_schedule(
+    problem: Problem, rows: ResidentRows, tile: tuple[int, int], cpu: Cpu
+) -> Schedule:
+    many = rows.many_rows_path(*tile, problem.rhs.extent or 1, _scratch(cpu))
+    return _fitted([rows.one_row_path(cpu.vectors), many], problem, cpu)
+
+
+def _fitted(paths: list[Path], problem: Problem, cpu: Cpu) -> Schedule:
     rows = problem.lhs.extent
     if rows is not None:
         path = next(each for each in paths if each.max_rows is None or rows <= each.max_rows)
@@ -102,6 +139,8 @@ def share_scratch(schedule: Schedule, products: int) -> Schedule:
     """For a kernel with several products, all of whose sums wait in the scratch."""
 
     def shared(path: Path) -> Path:
+        if path.lhs is Access.RESIDENT:
+            return path
         rows = _SHARED_SUMS // (products * path.nc) // path.mr * path.mr
         return replace(path, mc=min(path.mc, max(rows, path.mr)))
 
@@ -149,6 +188,9 @@ def _streaming_paths(problem: Problem, cpu: Cpu) -> list[Path]:
     wide = _CHAINS * lanes
     match problem.rhs.order:
         case Order.PACKED:
+            is_plain = not problem.in_pairs and problem.lhs.order is not Order.PACKED
+            if is_plain and problem.depth and problem.depth <= long_k:
+                return [ResidentRows(Form.OUTER, problem.depth).one_row_path(cpu.vectors)]
             return [Path(Form.OUTER, lhs, Access.IN_PLACE, 1, wide, 1, 8 * wide, long_k, 1)]
         case Order.ALONG_K:
             if problem.lhs.order is not Order.ALONG_K:
@@ -222,7 +264,9 @@ def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
 def _rhs_access(problem: Problem, cpu: Cpu, reuse_widened: bool) -> Access:
     """Panels are read where they lie, and so is a matrix that is small enough to stay in L1."""
     rhs = problem.rhs
-    if rhs.order is Order.PACKED:
+    if problem.quantization:
+        in_place = False
+    elif rhs.order is Order.PACKED:
         in_place = rhs.is_word or not (reuse_widened and cpu.widening_stalls_fma)
     elif rhs.order is Order.ALONG_K or rhs.extent is None or problem.depth is None:
         in_place = False
@@ -250,12 +294,13 @@ def _shrink(path: Path, problem: Problem, lanes: int) -> Path:
         mr = _even_rows(mr, path.nr // lanes, problem.lhs.extent)
     if problem.run:  # a block holds whole taps
         unit = math.lcm(problem.run, path.k_unit)
+    kc = _fit(max(1, path.kc // unit) * unit, problem.depth, unit)
     return replace(
         path,
         mr=mr,
         mc=_fit(math.ceil(path.mc / mr) * mr, problem.lhs.extent, mr),
         nc=_fit(path.nc, problem.rhs.extent, path.nr),
-        kc=_fit(max(1, path.kc // unit) * unit, problem.depth, unit),
+        kc=path.kc if path.lhs is Access.RESIDENT else kc,
     )
 
 

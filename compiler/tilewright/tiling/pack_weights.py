@@ -1,4 +1,4 @@
-"""Packs constant weights now, so that no call has to.
+"""Packs constant weights now, so that no call has to, and quantizes those that are marked so.
 
     %w = util.global.load @w : tensor<8640x3200xf16>
     %rhs = linalg.pack %w inner_tiles = [16, 1]
@@ -6,62 +6,58 @@
 becomes
 
     %rhs = util.global.load @w.packed : tensor<540x3200x16x1xf16>
+
+A lookup in the same weight, such as a tied embedding, then reads the panels too.
 """
 
-import math
-
-import numpy as np
-
 from tilewright.constants import Constants
-from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir import ir, ops
 from tilewright.options import Options
-from tilewright.tiling.relayout import Groups, source_of
-from tilewright.tiling.schedule import Schedule
+from tilewright.storage.panels import CodedPanels, Groups, Panels, matrix_place
+from tilewright.storage.quantization import quantization_of
+from tilewright.storage.uses import float_weights, redirect
+from tilewright.tiling.relayout import source_of
+from tilewright.tiling.schedule import PANEL, Schedule
 from tilewright.unit import Unit
+from tilewright.weights import loaded_name
 
 
 def pack_weights(unit: Unit, _options: Options) -> None:
     constants = Constants(unit)
-    packed: dict[tuple[str, str, ir.Type], ir.Operation] = {}
+    packed: dict[object, Panels | CodedPanels] = {}
+    homes: dict[str | None, tuple[Panels | CodedPanels, Groups]] = {}
     for pack in ops.walk(unit.op, "linalg.pack"):
         source = source_of(pack.operands[0])
-        if source.value not in constants or not _feeds_our_kernel(pack):
+        products = [user for user in ops.users(pack.result) if Schedule.of(user)]
+        if source.value not in constants or not products:
             continue
-        name, (width, together) = (
-            constants.name(source.value),
-            attributes.get(pack, "static_inner_tiles"),
-        )
-        key = (name, str(source.groups), pack.result.type)
+        weight, groups, of = source.value, source.groups, pack.result.type
+        is_rhs = products[0].operands[1] == pack.result
+        chosen = quantization_of(weight, constants) if is_rhs else None
+        key = constants.name(weight), weight.type, str(groups), of, is_rhs
         with ops.before(pack):
-            if key in packed:
-                load = packed[key].clone().operation
-            else:
-                panels = _panels(constants.values(source.value), source.groups, width, together)
-                load = packed[key] = constants.load(
-                    f"{name}.packed",
-                    panels.reshape(pack.result.type.shape),
-                    tensors.element_type(pack.result),
-                    layout=f"panels of {width}, from {source.value.type}",
-                ).owner.operation
-            ops.replace(pack, [load.result])
+            if key not in packed and chosen:
+                packed[key] = CodedPanels.make(constants, weight, groups, PANEL, chosen.coding)
+            elif key not in packed:
+                packed[key] = Panels.make(constants, weight, groups, of)
+            homes[loaded_name(weight)] = packed[key], groups
+            ops.replace(pack, [packed[key].near(pack).tiles(of)])
+    for name, uses in float_weights(unit.op, constants).items():
+        if (
+            uses.lookups
+            and name not in homes
+            and (chosen := quantization_of(uses.value, constants))
+        ):
+            *rows, features = range(uses.value.type.rank)
+            groups = [rows, [features]]
+            with ops.before(uses.value.owner.operation):
+                made = CodedPanels.make(constants, uses.value, groups, PANEL, chosen.coding)
+            homes[name] = made, groups
+        for lookup in uses.lookups if name in homes else []:
+            _read_from(lookup, *homes[name])
     constants.drop_unused()
 
 
-def _feeds_our_kernel(pack: ir.Operation) -> bool:
-    return any(Schedule.of(user) for user in ops.users(pack.result))
-
-
-def _panels(values: np.ndarray, groups: Groups, width: int, together: int) -> np.ndarray:
-    """From [batch, rows, K] to [batch, panel, K / together, row, together], padded with zeros."""
-    order = [axis for group in groups for axis in group]
-    units = [axis for axis in range(values.ndim) if axis not in order]
-    *_, rows, depth = (math.prod(values.shape[axis] for axis in group) for group in groups)
-    steps = depth // together, together
-    matrices = values.transpose([*order, *units]).reshape(-1, rows, *steps)
-    whole, rest = divmod(rows, width)
-    panels = np.zeros((len(matrices), whole + bool(rest), steps[0], width, together), values.dtype)
-    by_row = panels.swapaxes(2, 3)
-    by_row[:, :whole] = matrices[:, : whole * width].reshape(len(matrices), whole, width, *steps)
-    if rest:
-        by_row[:, whole, :rest] = matrices[:, whole * width :]
-    return panels
+def _read_from(lookup: ir.Operation, panels: Panels | CodedPanels, groups: Groups) -> None:
+    near, shape = panels.near(lookup), lookup.operands[0].type.shape
+    redirect(lookup, lambda indices: near.element(*matrix_place(indices, shape, groups)))

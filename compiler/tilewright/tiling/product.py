@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tilewright.mlir import ir, ops
+from tilewright.storage.panels import CodedPanels
 from tilewright.tiling.relayout import Relayout, destination_of, source_of
 from tilewright.tiling.schedule import Schedule
 
@@ -15,13 +16,21 @@ class TiledOperand:
     """What is packed to make the tiles, or None if they were packed at compile time."""
 
     @property
+    def coded(self) -> CodedPanels | None:
+        return CodedPanels.behind(self.tiles)
+
+    @property
     def value(self) -> ir.Value:
         """The tensor that a kernel reads."""
+        if coded := self.coded:
+            return coded.words
         return self.tiles if self.source is None else self.source.value
 
     @property
     def operations(self) -> list[ir.Operation]:
-        return [] if self.source is None else [self.tiles.owner.operation, *self.source.chain]
+        if self.source is None:
+            return [self.tiles.owner.operation] if self.coded else []
+        return [self.tiles.owner.operation, *self.source.chain]
 
 
 @dataclass(frozen=True)

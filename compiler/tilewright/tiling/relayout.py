@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand
+from tilewright.storage.panels import Groups
 
 _TAG = "tilewright.relayout"
-
-Groups = list[list[int]]
 
 
 @dataclass(frozen=True)

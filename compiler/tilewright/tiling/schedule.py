@@ -23,6 +23,8 @@ class Access(StrEnum):
     """From a block that is packed and widened to f32 in the worker's cache."""
     INDIRECT = "indirect"
     """In place, through a table with the address of each tap of a convolution."""
+    RESIDENT = "resident"
+    """From whole rows that the job computes once, and keeps in the worker's cache."""
 
 
 class Form(StrEnum):
@@ -32,6 +34,10 @@ class Form(StrEnum):
     """Neighbouring columns. Each step adds an outer product."""
     DOT = "dot"
     """Partial sums of one element, for a right-hand side that is contiguous along K."""
+    BYTES = "8-bit"
+    """Neighbouring columns of quantized weights, times rows that are rounded to 8 bits."""
+    HALVES = "16-bit"
+    """The same, with rows of 16 bits."""
 
 
 class Fetch(StrEnum):
@@ -76,7 +82,9 @@ class Path:
     @property
     def k_unit(self) -> int:
         """What `kc` is a multiple of. Staging and dot products read whole vectors along K."""
-        return 1 if self.form is Form.OUTER and Access.STAGED not in (self.lhs, self.rhs) else PANEL
+        return (
+            1 if self.form is not Form.DOT and Access.STAGED not in (self.lhs, self.rhs) else PANEL
+        )
 
     def __str__(self) -> str:
         rows = "any rows" if self.max_rows is None else f"rows <= {self.max_rows}"

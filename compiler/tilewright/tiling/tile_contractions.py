@@ -23,6 +23,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
 from tilewright.options import Options
+from tilewright.storage.quantization import quantization_of
 from tilewright.targets import Cpu, Target
 from tilewright.tiling.heuristics import Order, Problem, Side, choose_schedule
 from tilewright.tiling.relayout import from_matrices, to_matrices
@@ -45,8 +46,10 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
         if obstacle:
             attributes.put(contraction.op, DECLINED, obstacle)
             continue
-        roles = assign_roles(contraction)
-        together = 2 if _takes_pairs(contraction, roles, constants, cpu) else 1
+        sides = contraction.rhs, contraction.lhs
+        coded = next((x for x in sides if quantization_of(x.value, constants)), None)
+        roles = assign_roles(contraction, coded)
+        together = 2 if not coded and _takes_pairs(contraction, roles, constants, cpu) else 1
         schedule = choose_schedule(_describe(contraction, roles, constants, together), cpu)
         with ops.before(contraction.op):
             ops.replace(contraction.op, [_tiled(roles, schedule, together)])
@@ -72,19 +75,21 @@ def _takes_pairs(op: Contraction, roles: Roles, constants: Constants, cpu: Cpu) 
 
 
 def _describe(op: Contraction, roles: Roles, constants: Constants, together: int) -> Problem:
+    quantization = quantization_of(roles.rhs.value, constants)
+
     def side(operand: Operand, loops: list[int]) -> Side:
         if operand.value in constants:
             order = Order.PACKED
         else:
             order = Order.ALONG_K if innermost(operand) in roles.k[-1:] else Order.ACROSS_K
         is_word = together == 2 or isinstance(tensors.element_type(operand.value), ir.F32Type)
-        return Side(extent(operand, loops), order, is_word)
+        is_coded = quantization is not None and operand is roles.rhs
+        return Side(extent(operand, loops), order, is_word and not is_coded)
 
     depth = extent(roles.lhs, roles.k)
     run = _run(roles) // together if op.is_convolution else None
-    return Problem(
-        side(roles.lhs, roles.m), side(roles.rhs, roles.n), depth and depth // together, run
-    )
+    lhs, rhs = side(roles.lhs, roles.m), side(roles.rhs, roles.n)
+    return Problem(lhs, rhs, depth and depth // together, run, quantization, together == 2)
 
 
 def _tiled(roles: Roles, schedule: Schedule, together: int) -> ir.Value:

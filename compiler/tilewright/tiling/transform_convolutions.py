@@ -40,7 +40,7 @@ _SIDE_TIMES_CHANNELS = 3584
 
 
 def transform_convolutions(unit: Unit, options: Options) -> None:
-    if options.precision != "exact":
+    if options.precision != "exact" or options.weights:
         return
     cpu, constants = Target.of(unit.op).cpu, Constants(unit)
     for product in contractions(unit.op):
@@ -76,8 +76,8 @@ def _is_eligible(op: Contraction, constants: Constants) -> bool:
         or not view_of(op.lhs.value).is_run(5)
     ):
         return False
-    weights = constants.values(op.rhs.value)
-    return weights.dtype == np.float32 and bool(np.isfinite(weights).all())
+    is_f32 = isinstance(tensors.element_type(op.lhs.value), ir.F32Type)
+    return is_f32 and bool(np.isfinite(constants.values(op.rhs.value)).all())
 
 
 def _best_tile(op: Contraction, cpu: Cpu) -> int | None:
@@ -114,6 +114,7 @@ def _transformed(op: Contraction, tile: int, constants: Constants) -> ir.Value:
 
     row, column, *_, channel = op.lhs.axes
     filters = constants.arranged(op.rhs, (row, column, op.init.axes[-1], channel))
+    filters = filters.astype(np.float32, copy=False)
     filters = np.tensordot(
         np.kron(matrices.filters, matrices.filters), filters.reshape(TAPS**2, -1), 1
     )

@@ -1,0 +1,57 @@
+"""A contraction, as its jobs see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.kernels.bindings import Bindings
+from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.layouts import Layout
+from tilewright.kernels.matrix import Matrix
+from tilewright.kernels.prologue import Prologue
+from tilewright.kernels.taps import Windows
+from tilewright.mlir import ir
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent
+from tilewright.storage.codes import Coding
+from tilewright.targets import VectorUnit
+from tilewright.tiling.schedule import Path
+
+
+@dataclass(frozen=True)
+class Factor:
+    """An operand. Its rows are its share of M or N, and its columns are K."""
+
+    tensor: ir.Value
+    element: ir.Type
+    layout: Layout
+    coding: Coding | None = None
+    """If it is quantized. Its columns are then words of codes."""
+    scales: Factor | None = None
+
+    def matrices(self, bindings: Bindings, batch: Index) -> list[Matrix]:
+        """Its own, and that of its scales if it has any."""
+        buffer = bindings.buffer(self.tensor, self.element)
+        own = Matrix.of(buffer, self.layout, batch, bindings.size)
+        return [own, *(self.scales.matrices(bindings, batch) if self.scales else [])]
+
+
+@dataclass(frozen=True)
+class Problem:
+    lhs: Factor
+    products: dict[ir.Value, Factor]
+    """The sums that the epilogue reads, each with its right-hand side."""
+    windows: Windows | None
+    """What the left-hand side is, in a convolution."""
+    prologue: Prologue | None
+    """How to compute it, for the paths that keep whole rows."""
+    epilogue: Epilogue
+    unit: VectorUnit
+
+    @property
+    def depth(self) -> Extent:
+        return self.lhs.layout.columns.extent
+
+    def keeps_sums(self, path: Path) -> bool:
+        """Whether sums outlive their tile."""
+        return len(self.products) > 1 or self.depth.static is None or self.depth.static > path.kc

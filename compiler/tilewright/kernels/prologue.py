@@ -1,0 +1,43 @@
+"""Computes the rows of a product's left-hand side, with the norm that may be part of its kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewright.kernels.bindings import Bindings
+from tilewright.kernels.matrix import Run
+from tilewright.kernels.points import Loop, place_of
+from tilewright.kernels.reducing import Reducer
+from tilewright.kernels.sweep_loops import plan_loops
+from tilewright.mlir import ir
+from tilewright.mlir.emit import Index
+from tilewright.mlir.structured import convert_float
+from tilewright.tiling.relayout import Relayout
+
+
+@dataclass(frozen=True)
+class Prologue:
+    value: ir.Value
+    batch: Loop
+    rows: Loop
+    depth: Loop
+    reducer: Reducer
+
+    @staticmethod
+    def of(source: Relayout, lanes: int) -> Prologue:
+        *_, batch, rows, depth = map(tuple, [[], *source.groups])
+        return Prologue(
+            source.value, batch, rows, depth, Reducer(plan_loops([source.value]), lanes)
+        )
+
+    def reader(self, bindings: Bindings, batch: Index, row: Index) -> Callable[[Run], ir.Value]:
+        """Runs the row's reductions. The function then gives its elements, in f32."""
+        origin = self.reducer.origin(bindings).at(self.batch, batch).at(self.rows, row)
+        point, place = self.reducer.reduced(origin), place_of(tuple(range(self.value.type.rank)))
+
+        def read(run: Run) -> ir.Value:
+            here = point.at(self.depth, run)
+            return convert_float(here.spread(here.evaluate(self.value, place)), ir.F32Type.get())
+
+        return read

@@ -1,0 +1,80 @@
+"""Weights as small integers, with a scale for each group of 32 along K.
+
+A weight is `(code - zero) * scale`. The codes of one row fill words of 32 bits from the lowest bit
+up, and the words lie in panels, as floats do: `[panels, K / codes in a word, 16]`.
+"""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+GROUP = 32
+# Rows are quantized this many elements at a time, which stay in the cache through the search.
+_CHUNK = 1 << 16
+# How far past the lowest code the search puts a group's largest element. With few codes, clipping
+# it buys finer steps for the rest; with many, some steps happen to suit a group better than others.
+_OVERSHOOTS = {4: (-1.0, -0.6, -0.3, 0.0, 0.3, 0.6, 1.0, 1.5), 8: (-3.2, -2.4, -1.6, -0.8, 0.0)}
+
+
+@dataclass(frozen=True)
+class Coding:
+    bits: int
+
+    @property
+    def zero(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    def bytes_for(self, rows: int, depth: int) -> int:
+        return rows * -(-depth // GROUP) * (GROUP * self.bits // 8 + 2)
+
+    def encode(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The words and the bf16 scales of each row, which is padded with zeros to whole groups."""
+        rows, depth = matrix.shape
+        count, step = -(-depth // GROUP), max(1, _CHUNK // depth)
+        words = np.empty((rows, count * GROUP // self.per_word), np.int32)
+        scales = np.empty((rows, count), ml_dtypes.bfloat16)
+        for start in range(0, rows, step):
+            part = slice(start, start + step)
+            codes, best = self._search(grouped(matrix[part]))
+            stored = np.ascontiguousarray((codes + self.zero).astype(np.uint8).T)
+            if self.bits == 4:
+                stored = stored[:, ::2] | stored[:, 1::2] << 4
+            words[part] = stored.view("<i4").reshape(-1, words.shape[1])
+            scales[part] = best.reshape(-1, count)
+        return words, scales
+
+    def _search(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Tries several scales for each group, and keeps that with the least squared error."""
+        low, high = groups.min(0), groups.max(0)
+        extreme = np.where(high > -low, high, low)
+        # In units of the extreme, no square overflows. It gets the lowest code, which has no twin.
+        unit = np.where(np.abs(extreme) < np.finfo(np.float32).tiny, 1, extreme)
+        relative = groups / unit
+        best, least = np.zeros_like(unit), np.full_like(unit, np.inf)
+        for overshoot in _OVERSHOOTS[self.bits]:
+            codes = self._nearest(relative * np.float32(-self.zero - overshoot))
+            fitted = _dot(codes, relative) / np.maximum(_dot(codes, codes), 1)
+            scale = (fitted * unit).astype(ml_dtypes.bfloat16).astype(np.float32)
+            codes *= scale / unit
+            codes -= relative
+            error = _dot(codes, codes)
+            best, least = np.where(error < least, scale, best), np.minimum(error, least)
+        return self._nearest(groups / np.where(best == 0, 1, best)), best
+
+    def _nearest(self, values: np.ndarray) -> np.ndarray:
+        return np.clip(np.rint(values, out=values), -self.zero, self.zero - 1, out=values)
+
+
+def grouped(matrix: np.ndarray) -> np.ndarray:
+    """In f32, with a column for each group: numpy is slow along short rows."""
+    padded = np.pad(matrix.astype(np.float32), [(0, 0), (0, -matrix.shape[1] % GROUP)])
+    return np.ascontiguousarray(padded.reshape(-1, GROUP).T)
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", a, b)

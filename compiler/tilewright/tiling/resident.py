@@ -1,0 +1,79 @@
+"""Schedules in which a job keeps whole rows in its scratch, and constant weights stream past.
+
+The rows are computed once for all of K, so a norm or a rounding to integers can be part of that.
+"""
+
+import math
+import os
+from dataclasses import dataclass
+
+from tilewright.storage.codes import GROUP
+from tilewright.storage.quantization import Quantization
+from tilewright.targets import Cpu, VectorUnit
+from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path
+
+
+def T(n, d):
+    return int(os.environ.get(n, d))
+
+
+# One row has this many vectors of sums, which is also what hides the latency of a multiply-add.
+_VECTORS_IN_A_ROW = 8
+# One row's sums wait in L1 until the whole job's are done.
+_ROW_COLUMNS = 4096
+# A weight that serves fewer rows than this comes from memory too often.
+_LEAST_ROWS = 24
+_MAX_ROWS = 288
+
+
+@dataclass(frozen=True)
+class ResidentRows:
+    form: Form
+    depth: int
+
+    @property
+    def groups(self) -> int:
+        return math.ceil(self.depth / GROUP)
+
+    @property
+    def per_word(self) -> int:
+        return {Form.BYTES: 4, Form.HALVES: 2}.get(self.form, 1)
+
+    @property
+    def words(self) -> int:
+        """A row of integers is followed by two words for each group: its scale and its offset."""
+        return self.depth if self.form is Form.OUTER else self.groups * (GROUP // self.per_word + 2)
+
+    def fitting(self, scratch_bytes: int) -> int:
+        """Rows get half of the scratch, or three quarters if they would be too few."""
+        room = scratch_bytes // (4 * (self.words + PANEL))
+        return min(_MAX_ROWS, max(room // 2, min(_LEAST_ROWS, room * 3 // 4)))
+
+    def one_row_path(self, vectors: VectorUnit) -> Path:
+        """Memory sets the pace. Each job computes the row again, so they are few."""
+        width, depth = T("RV", _VECTORS_IN_A_ROW) * vectors.lanes, self.depth
+        tile = self.form, Access.RESIDENT, Access.IN_PLACE, 1, width
+        return Path(
+            *tile, 1, T("RC", _ROW_COLUMNS) // width * width, depth, 1, jobs_per_worker=T("RJ", 2)
+        )
+
+    def many_rows_path(self, mr: int, nr: int, columns: int, scratch_bytes: int) -> Path:
+        mc, nc = self.fitting(scratch_bytes) // mr * mr, math.ceil(columns / nr) * nr
+        tile = self.form, Access.RESIDENT, Access.IN_PLACE, mr, nr
+        return Path(*tile, mc, nc, self.depth, fetch=Fetch.NEXT_PANEL, jobs_per_worker=T("MJ", 8))
+
+    def can_share_weights(self, scratch_bytes: int) -> bool:
+        return self.fitting(scratch_bytes) >= _LEAST_ROWS
+
+
+def integer_form(weights: Quantization, cpu: Cpu) -> Form:
+    """x86's sum of two products of bytes saturates, unless one side has only four bits."""
+    is_fast = cpu.vectors.byte_dot and not weights.is_sensitive
+    is_wide = weights.bits == 8 and cpu.vectors.half_pairs and not is_fast
+    return Form.HALVES if is_wide else Form.BYTES
+
+
+def integer_tile(vectors: VectorUnit) -> tuple[int, int]:
+    """Beside the sums, registers hold a step's words, their codes, a broadcast and a product."""
+    width = max(2, PANEL // vectors.lanes, vectors.registers // 10)
+    return T("MR", (vectors.registers - 2 * width - 2) // width), width * vectors.lanes
