@@ -93,7 +93,7 @@ def test_the_runtime_runs_on_its_declared_dependencies_alone(tmp_path):
     python, packages = install(ROOT / "runtime", tmp_path)
     (metadata,) = packages.glob("tilewright_runtime-*/METADATA")
     for line in metadata.read_text().splitlines():
-        if line.startswith("Requires-Dist: "):
+        if line.startswith("Requires-Dist: ") and "extra ==" not in line:
             name = line.split()[1].split("=")[0].rstrip("<>")
             for file in distribution(name).files:
                 if file.parts[0] != "..":

@@ -7,10 +7,12 @@ from tilewright_runtime import (
     ArgumentError,
     CompileError,
     Error,
+    Generation,
     LoadError,
     Program,
     RunError,
     UsageError,
+    generate,
     load,
 )
 
@@ -18,10 +20,12 @@ __all__ = [
     "ArgumentError",
     "CompileError",
     "Error",
+    "Generation",
     "LoadError",
     "Program",
     "RunError",
     "UsageError",
     "compile",
+    "generate",
     "load",
 ]

@@ -7,7 +7,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tilewright import pipeline, progress
-from tilewright.frontend.sources import import_file, import_model
+from tilewright.frontend.sources import (
+    import_file,
+    import_hugging_face,
+    import_model,
+    is_hugging_face,
+)
 from tilewright.options import Options
 from tilewright_runtime import Program, UsageError
 from tilewright_runtime.artifact import Artifact
@@ -23,6 +28,7 @@ def compile(
     weights: str | None = None,
     tuning: str | os.PathLike[str] | None = None,
     *,
+    context: int | None = None,
     threads: int | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
     print_ir_after_all: bool = False,
@@ -32,7 +38,8 @@ def compile(
     """Compiles a model for inference and returns it ready to call or save.
 
     Args:
-        model: A function, an `nn.Module`, an `ExportedProgram`, or a .pt2 or .mlir file's path.
+        model: A function, an `nn.Module`, an `ExportedProgram`, a .pt2 or .mlir file's path, or
+            "hf:" and a causal language model's name on Hugging Face or its folder.
         args: Example arguments of a function or module. Only shapes and dtypes of tensors count.
         kwargs: Its example keyword arguments.
         dynamic_shapes: As for `torch.export`, with an entry for each argument.
@@ -40,6 +47,7 @@ def compile(
         precision: "exact", or "bf16" to round the inputs of products and convolutions to bf16.
         weights: None to keep their values, or "int8", "int4" or "fp8" to quantize them.
         tuning: Only None, the default schedules, is supported.
+        context: For "hf:", the tokens that the cache holds: 2048 or the model's limit, if lower.
         threads: The most workers that the returned program uses.
         dump_dir: A folder for each stage's IR, the LLVM IR, the assembly and the ELF file.
         print_ir_after_all: Print the IR to standard error after every pass.
@@ -52,6 +60,10 @@ def compile(
     """
     if tuning is not None:
         raise UsageError(f"tuning={tuning!r} is not supported; the only value is None")
+    if context is not None and not is_hugging_face(model):
+        raise UsageError("context sizes the cache of an hf: source; leave it out for other models")
+    if is_hugging_face(model) and (len(args) or kwargs or dynamic_shapes is not None):
+        raise UsageError("an hf: source has its own inputs; leave out the examples and shapes")
     options = Options(
         target=target,
         precision=precision,
@@ -67,7 +79,9 @@ def compile(
         progress.shown(pipeline.STAGE_NAMES, options),
         TemporaryDirectory(prefix="tilewright-") as folder,
     ):
-        if isinstance(model, str | os.PathLike):
+        if is_hugging_face(model):
+            unit = import_hugging_face(str(model), context)
+        elif isinstance(model, str | os.PathLike):
             unit = import_file(Path(model))
         else:
             unit = import_model(model, args, kwargs or {}, dynamic_shapes)

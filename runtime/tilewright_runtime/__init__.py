@@ -8,6 +8,7 @@ from tilewright_runtime.errors import (
     RunError,
     UsageError,
 )
+from tilewright_runtime.language.generation import Generation, generate
 from tilewright_runtime.program import Program, load
 from tilewright_runtime.tensors import aligned_empty
 
@@ -15,10 +16,12 @@ __all__ = [
     "ArgumentError",
     "CompileError",
     "Error",
+    "Generation",
     "LoadError",
     "Program",
     "RunError",
     "UsageError",
     "aligned_empty",
+    "generate",
     "load",
 ]

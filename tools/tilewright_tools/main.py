@@ -12,6 +12,7 @@ from tilewright_runtime import Error, UsageError
 VERBS = {
     "compile": "compile a model to a .vmfb file",
     "run": "call a compiled program",
+    "generate": "generate text with a compiled language model",
     "inspect": "list a program's signature, dispatches and layouts",
     "objdump": "disassemble a program's kernels",
     "opt": "run single passes on MLIR text",

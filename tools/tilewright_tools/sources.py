@@ -1,4 +1,4 @@
-"""SOURCE: `file.py:name`, `model.pt2` or `file.mlir`, with the SPECs of its inputs."""
+"""SOURCE: `file.py:name`, `model.pt2`, `file.mlir` or `hf:name`, with the SPECs of its inputs."""
 
 import importlib.machinery
 import importlib.util
@@ -10,7 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.frontend.sources import import_file, import_model
+from tilewright.frontend.sources import (
+    import_file,
+    import_hugging_face,
+    import_model,
+    is_hugging_face,
+)
 from tilewright.unit import Unit
 from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.signature import describe_tensor
@@ -26,7 +31,11 @@ def source_path(source: str) -> Path:
     return Path(file if colon and file.lower().endswith(".py") else source)
 
 
-def import_source(source: str, specs: Sequence[Spec]) -> Unit:
+def import_source(source: str, specs: Sequence[Spec], context: int | None = None) -> Unit:
+    if is_hugging_face(source):
+        if specs:
+            raise UsageError("an hf: source has its own inputs; leave out --input")
+        return import_hugging_face(source, context)
     path = source_path(source)
     if path.suffix.lower() == ".py":
         return _import_python(path, source[source.lower().rindex(".py") + len(".py:") :], specs)

@@ -1,14 +1,16 @@
 """Makes a unit from any kind of source. Only those that need PyTorch import it."""
 
+import importlib.util
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tilewright.frontend.import_mlir import import_mlir
 from tilewright.unit import Unit
-from tilewright_runtime import UsageError
+from tilewright_runtime import CompileError, UsageError
 
 MLIR_SUFFIXES = (".mlir", ".mlirbc")
+HUGGING_FACE = "hf:"
 
 
 def import_model(
@@ -39,6 +41,22 @@ def import_model(
     program = export.export(model, args, kwargs, dynamic_shapes)
     names = names or signature.names_of_dims(args, dynamic_shapes)
     return import_torch.import_torch(program, name or export.model_name(model), names)
+
+
+def is_hugging_face(source: object) -> bool:
+    return isinstance(source, str) and source.startswith(HUGGING_FACE)
+
+
+def import_hugging_face(source: str, context: int | None) -> Unit:
+    """From a causal language model: `hf:`, and then a name on the hub or a folder."""
+    if importlib.util.find_spec("transformers") is None:
+        raise CompileError(
+            "an hf: source needs the package transformers; "
+            "install Tilewright with its extra `hf`, as in pip install '.[hf]'"
+        )
+    from tilewright.frontend.hugging_face.import_language_model import import_language_model
+
+    return import_language_model(source.removeprefix(HUGGING_FACE), context)
 
 
 def import_file(path: Path) -> Unit:

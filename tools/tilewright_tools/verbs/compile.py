@@ -2,6 +2,7 @@ import argparse
 from pathlib import Path
 
 from tilewright import pipeline, progress
+from tilewright.frontend.sources import is_hugging_face
 from tilewright.options import Options
 from tilewright.unit import Unit
 from tilewright_runtime import UsageError
@@ -15,13 +16,19 @@ _LAST = pipeline.STAGE_NAMES[-1]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     stages = ", ".join(pipeline.STAGE_NAMES)
-    parser.add_argument("source", help="file.py:name, model.pt2 or file.mlir")
+    parser.add_argument("source", help="file.py:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER")
     parser.add_argument(
         "--input",
         action="append",
         default=[],
         metavar="SPEC",
         help="an argument's type, as ?x?x3200xf32 or f32[batch,rows,3200]; one for each",
+    )
+    parser.add_argument(
+        "--context",
+        type=positive,
+        metavar="N",
+        help="for hf:, the tokens that the cache holds; default: 2048, or the model's limit",
     )
     parser.add_argument("-o", "--output", type=Path, help="the .vmfb, or the IR of --compile-to")
     add_pass_flags(parser)
@@ -54,6 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     specs = [parse_spec(text) for text in args.input]
+    if args.context is not None and not is_hugging_face(args.source):
+        raise UsageError("--context sizes the cache of an hf: source; leave it out for others")
     output = None if args.output == Path("-") else args.output
     _check_output(output, source_path(args.source), needed=args.compile_to == _LAST)
     if args.compile_from == _LAST:  # nothing is left to do
@@ -72,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
     )
     with pipeline.compilation(options):
         with progress.shown(pipeline.STAGE_NAMES, options):
-            unit = import_source(args.source, specs)
+            unit = import_source(args.source, specs, args.context)
             _check_resumption(unit, args.compile_from)
             if output is not None and args.compile_to == _LAST:
                 pipeline.build(unit, output, options)

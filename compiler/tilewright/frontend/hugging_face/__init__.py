@@ -1,0 +1,1 @@
+"""`hf:` sources: causal language models from `transformers`, with their tokenizers."""

@@ -1,0 +1,83 @@
+"""From a name on the hub or a folder to a unit that carries all that `generate` needs."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+
+from tilewright.frontend import export, import_torch, signature
+from tilewright.frontend.hugging_face import checkpoints
+from tilewright.frontend.hugging_face.cached_model import CachedModel
+from tilewright.unit import Unit
+from tilewright_runtime import UsageError
+from tilewright_runtime.language.description import Description
+
+DEFAULT_CONTEXT = 2048
+# Export takes a size of 1 for static, and a range that ends at 2 too.
+_EXAMPLE_TOKENS, _MIN_CONTEXT = 2, 3
+
+
+def import_language_model(name: str, context: int | None) -> Unit:
+    with checkpoints.quiet():
+        unit = _import(checkpoints.locate(name), context)
+    gc.collect()  # a trace is full of cycles, which would hold the model through the link stage
+    return unit
+
+
+def _import(name: str, context: int | None) -> Unit:
+    config = checkpoints.load_config(name)
+    context = _checked_context(name, config.get_text_config(), context)
+    model = checkpoints.load_model(name, config)
+    examples = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.int64), torch.arange(_EXAMPLE_TOKENS)
+    count = torch.export.Dim("count", max=context)
+    shapes = {1: count}, {0: count}
+    exported = export.export(CachedModel(name, model, context), examples, {}, shapes)
+    names = signature.names_of_dims(examples, shapes)
+    unit = import_torch.import_torch(exported, Path(name).resolve().name, names)
+    for file, contents in _describe(name, model, context).to_attachments().items():
+        unit.weights.attach(file, contents)
+    return unit
+
+
+def _checked_context(name: str, config: Any, context: int | None) -> int:
+    limit = getattr(config, "max_position_embeddings", None)
+    if context is None:
+        return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
+    if not isinstance(context, int) or context < _MIN_CONTEXT:
+        raise UsageError(f"context must be an integer of at least {_MIN_CONTEXT}, got {context!r}")
+    # Rotary positions are computed, and so have no end.
+    if limit and context > limit and not getattr(config, "rope_parameters", None):
+        raise UsageError(
+            f"a context of {context} is past the {limit} positions that {name} has; "
+            f"choose at most {limit}"
+        )
+    return context
+
+
+def _describe(name: str, model: Any, context: int) -> Description:
+    ends = _token_ids(model.generation_config.eos_token_id)
+    try:
+        tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        reason = f"transformers could not load one ({export.summary(error).splitlines()[0]})"
+        return Description(context, sorted(ends), why_no_tokenizer=reason)
+    # Without its files, a tokenizer is made of its class's special tokens alone.
+    if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
+        return Description(context, sorted(ends), why_no_tokenizer="the checkpoint had none")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        reason = f"the tokenizers library cannot run a {type(tokenizer).__name__}"
+        return Description(context, sorted(ends), why_no_tokenizer=reason)
+    template = tokenizer.chat_template
+    return Description(
+        context,
+        sorted(ends | _token_ids(tokenizer.eos_token_id)),
+        special_tokens=tokenizer.special_tokens_map,
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        tokenizer=tokenizer.backend_tokenizer.to_str().encode(),
+    )
+
+
+def _token_ids(setting: int | list[int] | None) -> set[int]:
+    return {setting} if isinstance(setting, int) else set(setting or ())

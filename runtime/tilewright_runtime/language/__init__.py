@@ -1,0 +1,1 @@
+"""Generates text with a compiled language model. Needs neither PyTorch nor `transformers`."""

@@ -1,0 +1,97 @@
+"""What all the generations of one program share: its tokenizer, and its one cache."""
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewright_runtime.errors import Error, UsageError
+from tilewright_runtime.language.description import Description
+from tilewright_runtime.program import Program
+
+if TYPE_CHECKING:
+    from tilewright_runtime.language.text import Codec
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
+
+_models: "weakref.WeakKeyDictionary[Program, Model]" = weakref.WeakKeyDictionary()
+
+
+def model_of(program: Program) -> "Model":
+    return _models.get(program) or _models.setdefault(program, Model(program))
+
+
+class Model:
+    """It must not refer to its program, which could then never be freed."""
+
+    def __init__(self, program: Program) -> None:
+        self.description = Description.from_attachments(program.attachments)
+        self._vocabulary = int(program.signature.outputs[0].shape[-1])
+        self.lock = threading.Lock()
+        self.owner: object = None
+        """Stands for the generation whose tokens the cache holds."""
+
+    @cached_property
+    def codec(self) -> "Codec":
+        if self.description.tokenizer is None:
+            raise UsageError(
+                f"the program has no tokenizer, since {self.description.why_no_tokenizer}; save "
+                "one beside the model and compile again, or work with token ids from Python"
+            )
+        try:
+            from tilewright_runtime.language.text import Codec
+        except ImportError as error:
+            raise Error(
+                f"generating text needs the package {error.name}; install the runtime with its "
+                "extra `generate`, as in pip install './runtime[generate]'"
+            ) from error
+        return Codec(self.description)
+
+    def encode(self, prompt: Prompt, system: str | None, raw: bool) -> tuple[list[int], bool]:
+        """The prompt's tokens, and whether they are a chat, as opposed to a text to continue."""
+        if isinstance(prompt, np.ndarray):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, str | list | tuple):
+            raise UsageError(
+                f"expected a text, a list of messages or token ids, got {type(prompt).__name__}"
+            )
+        if not prompt:
+            raise UsageError("the prompt is empty; give at least one token")
+        tokens, is_chat = self._tokens(prompt, system, raw)
+        if not tokens:
+            raise UsageError("the prompt is empty once it is tokenized; give at least one token")
+        if len(tokens) > self.description.context:
+            raise UsageError(
+                f"the prompt has {len(tokens)} tokens, and the program's context holds "
+                f"{self.description.context}; shorten it, or compile with a larger context"
+            )
+        if outside := [token for token in tokens if not 0 <= token < self._vocabulary]:
+            raise UsageError(
+                f"the model's token ids are 0 to {self._vocabulary - 1}, "
+                f"and the prompt has {outside[0]}"
+            )
+        return tokens, is_chat
+
+    def _tokens(self, prompt: Any, system: str | None, raw: bool) -> tuple[list[int], bool]:
+        are_ids = all(isinstance(each, Integral) for each in prompt)
+        if system is not None and (raw or are_ids):
+            raise UsageError("a system text needs the chat template, which a raw prompt skips")
+        if are_ids:
+            return [int(each) for each in prompt], False
+        if isinstance(prompt, str):
+            if raw or (self.description.chat_template is None and system is None):
+                return self.codec.encode(prompt), False
+            prompt = [{"role": "user", "content": prompt}]
+        elif not all(isinstance(each, Mapping) and "role" in each for each in prompt):
+            raise UsageError(
+                "expected a list of token ids, or of messages such as "
+                f"{{'role': 'user', 'content': 'Hello'}}, got {prompt!r:.80}"
+            )
+        elif raw:
+            raise UsageError("messages need the chat template, which raw skips; pass a text")
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        return self.codec.encode_chat([*opening, *prompt]), True
