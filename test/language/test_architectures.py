@@ -1,0 +1,85 @@
+"""`hf:` sources against eager PyTorch in f32: a prompt, and then steps."""
+
+import weakref
+
+import complete_text
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+import tiny
+from tilewright import pipeline
+from tilewright.frontend.hugging_face import checkpoints
+from tilewright.frontend.sources import import_hugging_face
+from tilewright.options import Options
+
+SLIDING = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": tiny.WINDOW,
+}
+CAPPED = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8}
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "settings"),
+    [
+        pytest.param("qwen2", torch.float16, SLIDING | {"use_sliding_window": True}, marks=SLOW),
+        pytest.param("qwen3", torch.float32, {}, marks=SLOW),
+        pytest.param("gemma", torch.float32, {"num_key_value_heads": 1}, marks=SLOW),
+        pytest.param("gemma2", torch.float32, SLIDING | CAPPED, marks=SLOW),
+        pytest.param("gemma3_text", torch.bfloat16, SLIDING, marks=SLOW),
+        ("gpt2", torch.float32, {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 24}),
+    ],
+)
+def test_an_architecture_matches_eager(tmp_path, family, dtype, settings):
+    tiny.model(family, **settings).to(dtype).save_pretrained(tmp_path)
+    program = tw.compile(f"hf:{tmp_path}")
+    tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
+    with pytest.raises(tw.UsageError, match="has no tokenizer, since"):
+        tw.generate(program, "a text")
+    assert len(list(tw.generate(program, [5], max_tokens=2, temperature=0).token_ids())) == 2
+
+
+def test_a_llama_matches_eager(llama):
+    tiny.assert_steps_like_eager(llama.program, llama.eager)
+
+
+def test_the_cache_is_a_buffer_in_f32_for_each_layers_keys_and_values(llama):
+    state = llama.program.signature.state
+    assert [(each.dtype.numpy, each.shape) for each in state] == [
+        (np.float32, (1, 2, llama.context, 16))
+    ] * 2
+
+
+def test_positions_need_not_be_consecutive(llama):
+    tokens, order = np.array([[5, 6, 7, 8]]), np.array([2, 0, 1, 3])
+    llama.program.reset()
+    logits = llama.program(tokens[:, order], order)
+    np.testing.assert_allclose(logits, llama.eager(torch.tensor(tokens)).logits[:, -1], atol=1e-4)
+
+
+def test_importing_keeps_tied_weights_once_in_16_bits_and_frees_the_model(llama, monkeypatch):
+    models, load = [], checkpoints.load_model
+
+    def watched(*args):
+        models.append(weakref.ref(model := load(*args)))
+        return model
+
+    monkeypatch.setattr(checkpoints, "load_model", watched)
+    with pipeline.compilation(Options()):
+        unit = import_hugging_face(f"hf:{llama.folder}", None)
+        assert models[0]() is None
+        tables = [line for line in unit.text().splitlines() if "util.global private" in line]
+    (embeddings,) = [line for line in tables if str(tiny.VOCABULARY) + "x" in line]
+    assert "xbf16>" in embeddings
+
+
+@SLOW
+def test_the_sample_wrapper_completes_a_text_as_eager_does(llama, capsys):
+    complete_text.main(["the sky is", "--model", str(llama.folder), "--tokens", "6"])
+    prompt = llama.tokenizer("the sky is").input_ids
+    expected = llama.tokenizer.decode(prompt + llama.greedy(prompt, 6), skip_special_tokens=True)
+    assert capsys.readouterr().out == expected + "\n"

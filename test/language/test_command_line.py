@@ -1,0 +1,70 @@
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilewright as tw
+from support import ROOT
+from tilewright_runtime.language.description import Description
+from tilewright_tools.main import main
+
+SPEEDS = r"prompt: \d+ tokens, [\d.]+ tokens/s; decoding: \d+ tokens(, [\d.]+ tokens/s)?\n"
+
+
+def run(*words):
+    return main(list(map(str, words)))
+
+
+def test_generate_streams_text_without_torch_or_the_compiler(llama):
+    script = """
+import sys
+from tilewright_tools.main import main
+status = main(sys.argv[1:])
+assert not {"torch", "transformers", "tilewright", "iree.compiler"} & set(sys.modules)
+sys.exit(status)
+"""
+    flags = "--system brief --max-tokens 9 --temperature 0.9 --top-p 0.8 --seed 3 --threads 1"
+    command = [sys.executable, "-X", "utf8", "-c", script, "generate", llama.file, *flags.split()]
+    done = subprocess.run([*command, "--prompt", "the sky"], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    options = {"system": "brief", "max_tokens": 9, "temperature": 0.9, "top_p": 0.8, "seed": 3}
+    assert done.stdout.decode() == "".join(tw.generate(llama.program, "the sky", **options)) + "\n"
+    assert re.fullmatch(SPEEDS, done.stderr.decode())
+
+
+def test_a_full_context_is_a_notice(llama, capfd):
+    prompt = "#" * (llama.context - 1)
+    assert run("generate", llama.file, "--raw", "--temperature", 0, "--prompt", prompt) == 0
+    assert re.fullmatch(f"stopped: the context is full.*\n{SPEEDS}", capfd.readouterr().err)
+
+
+def test_wrong_calls(llama, tmp_path, capfd):
+    other = ROOT / f"test/fixtures/format1-{platform.machine()}.vmfb"
+    output = ["-o", tmp_path / "x.vmfb"]
+    for words, reason in [
+        (["generate", other, "--prompt", "a"], "not a language model"),
+        (["generate", llama.file, "--prompt", "#" * 700], "context holds 600"),
+        (["generate", llama.file, "--prompt", "a", "--top-p", 2], "top-p must be"),
+        (["compile", f"hf:{llama.folder}", "--input", "1x8xi64", *output], "leave out --input"),
+        (["compile", "model.pt2", "--context", 8, *output], "--context sizes the cache"),
+    ]:
+        assert run(*words) == 2
+        assert reason in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_tokenizer_survives_stopping_and_resuming(llama, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    stop = ["--context", 3, "--dump-dir", "dump", "--compile-to", "tiling"]
+    assert run("compile", f"hf:{llama.folder}", *stop, "-o", "x.mlir") == 0
+    assert run("compile", "x.mlir", "--compile-from", "tiling", "-o", "x.vmfb") == 0
+    assert capfd.readouterr() == ("", "")
+    assert Path("dump/1-import.mlir").is_file()
+    program = tw.load("x.vmfb")
+    assert Description.from_attachments(program.attachments).context == 3
+    generation = tw.generate(program, "a", raw=True, temperature=0)
+    assert "".join(generation)
+    assert generation.tokens == llama.greedy(generation.prompt_tokens, 2)

@@ -1,0 +1,120 @@
+"""`tw.generate`."""
+
+import copy
+import gc
+import sys
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright_runtime.language.description import Description
+
+QUESTION = [{"role": "user", "content": "why is the sky blue?"}]
+SYSTEM = {"role": "system", "content": "be brief"}
+
+
+def variant(llama, **changes):
+    program = tw.load(llama.file)
+    description = Description.from_attachments(program.attachments)
+    program.attachments = replace(description, **changes).to_attachments()
+    return program
+
+
+def test_a_text_becomes_a_chat_and_gets_eagers_answer(llama):
+    generation = tw.generate(llama.program, QUESTION[0]["content"], max_tokens=12, temperature=0)
+    text = "".join(generation)
+    prompt = llama.tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True).input_ids
+    assert generation.prompt_tokens == prompt
+    assert generation.tokens == llama.greedy(prompt, 12)
+    assert text == llama.tokenizer.decode(generation.tokens, skip_special_tokens=True)
+    assert (generation.stop_reason, generation.steps) == ("max_tokens", 11)
+
+
+def test_the_kinds_of_prompt(llama):
+    def tokens(prompt, program=llama.program, **options):
+        return tw.generate(program, prompt, **options).prompt_tokens
+
+    text = QUESTION[0]["content"]
+    assert tokens(QUESTION) == tokens(text)
+    assert tokens([SYSTEM, *QUESTION]) == tokens(text, system="be brief") != tokens(text)
+    assert tokens(text, raw=True) == llama.tokenizer(text).input_ids
+    assert tokens(text, variant(llama, chat_template=None)) == tokens(text, raw=True)
+    assert tokens(np.array([5, 6])) == tokens((5, 6)) == [5, 6]
+
+
+def test_a_seed_repeats_the_samples(llama):
+    def sampled(seed):
+        return list(
+            tw.generate(llama.program, [5], max_tokens=20, top_p=0.9, seed=seed).token_ids()
+        )
+
+    assert sampled(1) == sampled(1) != sampled(2)
+
+
+def test_an_end_token_stops_it_and_is_not_shown(llama):
+    assert Description.from_attachments(llama.program.attachments).end_tokens == [2]
+    sampled = list(tw.generate(llama.program, [5], max_tokens=4, seed=0, temperature=2).token_ids())
+    generation = tw.generate(variant(llama, end_tokens=sampled[3:]), [5], seed=0, temperature=2)
+    assert list(generation.token_ids()) == sampled[:3]
+    assert generation.stop_reason == "end"
+
+
+def test_a_long_prompt_goes_in_chunks_and_the_context_ends_it(llama, monkeypatch):
+    counts, call = [], llama.program.call_flat
+    monkeypatch.setattr(llama.program, "call_flat", lambda x: counts.append(len(x[1])) or call(x))
+    prompt = torch.randint(3, 300, [llama.context - 2]).tolist()
+    generation = tw.generate(llama.program, prompt, temperature=0)
+    assert list(generation.token_ids()) == llama.greedy(prompt, 3)
+    assert (counts, generation.stop_reason) == ([512, len(prompt) - 512, 1, 1], "context")
+
+
+def test_a_later_generation_takes_the_cache_from_an_earlier_one(llama):
+    first, second = (tw.generate(llama.program, [5], temperature=0).token_ids() for _ in range(2))
+    assert next(first) == next(second)
+    with pytest.raises(tw.UsageError, match="a later generation has taken over"):
+        next(first)
+
+
+def test_generating_does_not_keep_the_program_alive(llama):
+    program = copy.deepcopy(llama.program)
+    assert list(tw.generate(program, [5], max_tokens=1, temperature=0).token_ids())
+    watched = weakref.ref(program)
+    del program
+    gc.collect()
+    assert watched() is None
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "reason"),
+    [
+        ("", {}, "the prompt is empty"),
+        ([], {}, "the prompt is empty"),
+        ([5] * 601, {}, "601 tokens, and the program's context holds 600"),
+        ([5, 320], {}, "ids are 0 to 319, and the prompt has 320"),
+        ([[5, 6]], {}, "expected a list of token ids, or of messages"),
+        (b"bytes", {}, "expected a text"),
+        ("\udcff", {}, "not valid Unicode"),
+        (QUESTION, {"raw": True}, "messages need the chat template"),
+        ("a", {"raw": True, "system": "b"}, "a system text needs the chat template"),
+        ("a", {"temperature": -1}, "temperature must be"),
+        ("a", {"temperature": float("nan")}, "temperature must be"),
+        ("a", {"top_p": 0}, "top-p must be"),
+        ("a", {"top_p": 1.5}, "top-p must be"),
+        ("a", {"seed": -1}, "seed must be"),
+        ("a", {"max_tokens": 0}, "max_tokens must be"),
+    ],
+)
+def test_a_wrong_request_is_refused_at_once(llama, prompt, options, reason):
+    with pytest.raises(tw.UsageError, match=reason):
+        tw.generate(llama.program, prompt, **options)
+
+
+def test_a_missing_extra_is_named(llama, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    monkeypatch.delitem(sys.modules, "tilewright_runtime.language.text", raising=False)
+    with pytest.raises(tw.Error, match=r"needs the package tokenizers.*\[generate\]"):
+        tw.generate(tw.load(llama.file), "a")

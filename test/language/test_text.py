@@ -1,0 +1,68 @@
+"""Tokenizers and chat templates, against `transformers`."""
+
+import pytest
+
+import tilewright as tw
+import tiny
+from tilewright_runtime.language.description import Description
+from tilewright_runtime.language.text import Codec
+
+MESSAGES = [
+    {"role": "system", "content": " Be <brief> & clear. "},
+    {"role": "user", "content": "Où est le café?", "name": None},
+    {"role": "assistant", "content": "a b"},
+]
+DIALECT = """\
+{% set seen = namespace(count=0) %}
+{% for message in messages %}
+  {% if loop.first %}{{ message | tojson }}{% continue %}{% endif %}
+  {% set seen.count = seen.count + 1 %}
+  {% generation %}{{ message | tojson(indent=1) }}{% endgeneration %}
+{% endfor %}
+{{ seen.count }} {{ tools is none }} {{ strftime_now('%Y') | length }}{{ pad_token }}
+"""
+KINDS = [tiny.byte_level_tokenizer, tiny.sentence_piece_tokenizer]
+
+
+def codec_of(tokenizer):
+    stored = tokenizer.backend_tokenizer.to_str().encode()
+    made = Description(64, [], tokenizer.special_tokens_map, tokenizer.chat_template, stored)
+    return Codec(Description.from_attachments(made.to_attachments()))
+
+
+@pytest.mark.parametrize("make", KINDS)
+@pytest.mark.parametrize("template", [tiny.TEMPLATE, DIALECT], ids=["plain", "dialect"])
+def test_a_prompt_has_the_tokens_that_transformers_gives_it(make, template):
+    tokenizer = make(template)
+    expected = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True).input_ids
+    assert codec_of(tokenizer).encode_chat(MESSAGES) == expected
+    assert codec_of(tokenizer).encode("a café") == tokenizer("a café").input_ids
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        (tiny.TEMPLATE, "unknown role robot"),
+        ("{% if %}", "template fails"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        (None, "has no chat template"),
+    ],
+)
+def test_a_template_that_fails_says_why(template, reason):
+    with pytest.raises(tw.UsageError, match=reason):
+        codec_of(tiny.byte_level_tokenizer(template)).encode_chat([{"role": "robot"}])
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_text_streams_in_whole_characters_and_keeps_its_spaces(make):
+    codec = codec_of(make())
+    prompt, tokens = codec.encode("a"), codec.encode("a b  café 🙂日本 a</s> b")
+    pieces = list(codec.stream(tokens[len(prompt) :], after=prompt))
+    assert "".join(pieces) == " b  café 🙂日本 a b"
+    assert {"é", "🙂", "日", "本"} <= set(pieces)
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_an_unfinished_character_ends_the_stream_with_a_mark(make):
+    codec = codec_of(make())
+    assert "".join(codec.stream(codec.encode("aé")[:-1])) == "a\N{REPLACEMENT CHARACTER}"
