@@ -7,6 +7,7 @@ import argparse
 import ctypes
 import json
 import os
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,7 @@ class Llama:
         settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
         settings.no_perf = True
         self._context = llama_cpp.llama_init_from_model(self._model, settings)
+        weakref.finalize(self, _free, self._context, self._model)
         self._memory = llama_cpp.llama_get_memory(self._context)
         words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
         self._logits = ctypes.c_float * words
@@ -59,9 +61,10 @@ class Llama:
         first = llama_cpp.llama_get_logits_ith(self._context, -1).contents
         return np.frombuffer(self._logits.from_address(ctypes.addressof(first)), np.float32)
 
-    def close(self) -> None:
-        llama_cpp.llama_free(self._context)
-        llama_cpp.llama_model_free(self._model)
+
+def _free(context: Any, model: Any) -> None:
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(model)
 
 
 def gguf_file(name: str, kind: str, folder: Path) -> Path:
@@ -166,7 +169,6 @@ def main() -> None:
         llama(tokens[:-1], 0)
         error = np.abs(llama(tokens[-1:], len(tokens) - 1) - expected).max()
         print(f"{path}: {path.stat().st_size / 1e6:.1f} MB, largest logit error {error:.3f}")
-        llama.close()
 
 
 if __name__ == "__main__":

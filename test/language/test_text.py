@@ -63,6 +63,13 @@ def test_text_streams_in_whole_characters_and_keeps_its_spaces(make):
 
 
 @pytest.mark.parametrize("make", KINDS)
+def test_a_stream_finishes_the_last_character_of_its_prompt(make):
+    codec = codec_of(make())
+    tokens = codec.encode("a日 b")
+    assert "".join(codec.stream(tokens[4:], after=tokens[:4])) == "日 b"
+
+
+@pytest.mark.parametrize("make", KINDS)
 def test_an_unfinished_character_ends_the_stream_with_a_mark(make):
     codec = codec_of(make())
     assert "".join(codec.stream(codec.encode("aé")[:-1])) == "a\N{REPLACEMENT CHARACTER}"

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from numbers import Integral
 from typing import Literal
 
 import numpy as np
@@ -45,7 +44,7 @@ def generate(
     """
     if not isinstance(program, Program):
         raise UsageError(f"expected a program, as load(path) gives, got {type(program).__name__}")
-    if not (isinstance(max_tokens, Integral) and max_tokens > 0):
+    if not (isinstance(max_tokens, int | np.integer) and max_tokens > 0):
         raise UsageError(f"max_tokens must be a positive integer, got {max_tokens!r}")
     sampler = Sampler(temperature, top_p, seed)
     tokens, is_chat = model_of(program).encode(prompt, system, raw)

@@ -4,8 +4,7 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -30,7 +29,7 @@ class Model:
 
     def __init__(self, program: Program) -> None:
         self.description = Description.from_attachments(program.attachments)
-        self._vocabulary = int(program.signature.outputs[0].shape[-1])
+        self._vocabulary = cast(int, program.signature.outputs[0].shape[-1])
         self.lock = threading.Lock()
         self.owner: object = None
         """Stands for the generation whose tokens the cache holds."""
@@ -77,7 +76,7 @@ class Model:
         return tokens, is_chat
 
     def _tokens(self, prompt: Any, system: str | None, raw: bool) -> tuple[list[int], bool]:
-        are_ids = all(isinstance(each, Integral) for each in prompt)
+        are_ids = all(isinstance(each, int | np.integer) for each in prompt)
         if system is not None and (raw or are_ids):
             raise UsageError("a system text needs the chat template, which a raw prompt skips")
         if are_ids:

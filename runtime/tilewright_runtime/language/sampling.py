@@ -1,7 +1,6 @@
 """Chooses the next token from the logits, in a few passes over them and without sorting."""
 
 import math
-from numbers import Integral, Real
 
 import numpy as np
 
@@ -11,15 +10,16 @@ from tilewright_runtime.errors import RunError, UsageError
 _BLOCK = 256
 # Dividing by less could overflow f32, and would change no choice.
 _COLDEST = 1e-20
+_NUMBER = int | float | np.integer | np.floating
 
 
 class Sampler:
     def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
-        if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
+        if not (isinstance(temperature, _NUMBER) and 0 <= temperature < math.inf):
             raise UsageError(f"temperature must be a number from 0 up, got {temperature!r}")
-        if not (isinstance(top_p, Real) and 0 < top_p <= 1):
+        if not (isinstance(top_p, _NUMBER) and 0 < top_p <= 1):
             raise UsageError(f"top-p must be above 0 and at most 1, got {top_p!r}")
-        if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise UsageError(f"seed must be an integer from 0 up, got {seed!r}")
         self._temperature, self._top_p = float(temperature), float(top_p)
         self._random = np.random.default_rng(seed)

@@ -1,6 +1,5 @@
 """Between text and token ids. Only this file and `chat` need the extra `generate`."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -55,7 +54,8 @@ class Codec:
 
     def _added_text(self, shown: list[int], waiting: list[int]) -> str:
         old, new = self._tokenizer.decode(shown), self._tokenizer.decode(shown + waiting)
-        return new[len(os.path.commonprefix([old, new])) :]
+        # A prompt of token ids may end inside a character.
+        return new[len(old if new.startswith(old) else old.rstrip(_UNFINISHED)) :]
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
