@@ -181,10 +181,8 @@ def memory_rows(bench: Bench) -> Rows:
     for form in bench.formats:
         ours = bench.ours(form, "hf")
         peak, size = footprint("generate", ours.path, *flags).resident, ours.path.stat().st_size
-        yield [
-            form,
-            *map(megabytes, (peak, size, ours.cache_bytes, peak - size - ours.cache_bytes)),
-        ]
+        beyond = peak - size - ours.cache_bytes
+        yield [form, *map(megabytes, (peak, size, ours.cache_bytes, beyond))]
 
 
 def cache_rows(bench: Bench) -> Rows:
@@ -196,12 +194,7 @@ def cache_rows(bench: Bench) -> Rows:
             bench.fill(f"{form}, {source}, {context} slots", ours)
             engines[str(context)] = partial(ours, [bench.passages[0][PROMPT]], PROMPT)
         small, large = race(engines, bench.rounds).values()
-        yield [
-            f"{form}, {source}",
-            milliseconds(small),
-            milliseconds(large),
-            f"{large / small:.2f}",
-        ]
+        yield [f"{form}, {source}", *map(milliseconds, (small, large)), f"{large / small:.2f}"]
 
 
 PARTS: dict[str, Callable[[Bench], Rows]] = {

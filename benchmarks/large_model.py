@@ -13,7 +13,7 @@ import transformers as hf
 import limits
 from decoders import EXACT_TOLERANCE, PROMPT, STEPS, Compiled, decode, quality, teacher_forced
 from footprint import footprint, megabytes
-from harness import print_header, print_machine, print_row, race
+from harness import Engine, print_header, print_machine, print_row, race
 
 _HEAD_SIZE = 64
 
@@ -71,7 +71,7 @@ def measure(flags: argparse.Namespace, checkpoint: Path, path: Path) -> None:
     if not flags.weights and not found.largest_error <= EXACT_TOLERANCE:
         sys.exit(f"Tilewright is wrong: {found}")
 
-    engines = {
+    engines: dict[str, Engine] = {
         "prompt": partial(ours, tokens[:PROMPT], 0),
         "steps": partial(decode, ours, tokens),
         "stream": limits.read_stream(ours.weight_bytes),

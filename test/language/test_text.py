@@ -1,6 +1,7 @@
 """Tokenizers and chat templates, against `transformers`."""
 
 import pytest
+import transformers as hf
 
 import tilewright as tw
 import tiny
@@ -37,6 +38,17 @@ def test_a_prompt_has_the_tokens_that_transformers_gives_it(make, template):
     expected = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True).input_ids
     assert codec_of(tokenizer).encode_chat(MESSAGES) == expected
     assert codec_of(tokenizer).encode("a café") == tokenizer("a café").input_ids
+
+
+@pytest.mark.slow
+def test_smollm2_is_prompted_as_transformers_would():
+    try:
+        tokenizer = hf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError as error:
+        pytest.skip(f"cannot download SmolLM2's tokenizer: {error}")
+    for messages in (MESSAGES, MESSAGES[1:2]):
+        expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        assert codec_of(tokenizer).encode_chat(messages) == expected
 
 
 @pytest.mark.parametrize(
