@@ -38,7 +38,7 @@ def test_an_architecture_matches_eager(tmp_path, family, dtype, settings):
     tiny.model(family, **settings).to(dtype).save_pretrained(tmp_path)
     program = tw.compile(f"hf:{tmp_path}")
     tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
-    with pytest.raises(tw.UsageError, match="has no tokenizer, since"):
+    with pytest.raises(tw.UsageError, match="has no tokenizer, since the checkpoint had none"):
         tw.generate(program, "a text")
     assert len(list(tw.generate(program, [5], max_tokens=2, temperature=0).token_ids())) == 2
 
@@ -52,6 +52,15 @@ def test_the_cache_is_a_buffer_in_f32_for_each_layers_keys_and_values(llama):
     assert [(each.dtype.numpy, each.shape) for each in state] == [
         (np.float32, (1, 2, llama.context, 16))
     ] * 2
+
+
+def test_a_position_past_the_context_leaves_the_cache_whole(llama):
+    tokens = np.array([[5, 6, 7]])
+    llama.program(tokens[:, :2], np.arange(2))
+    with pytest.raises(tw.RunError):
+        llama.program(np.array([[9, 9]]), np.array([0, llama.context]))
+    expected = llama.eager(torch.tensor(tokens)).logits[:, -1]
+    np.testing.assert_allclose(llama.program(tokens[:, 2:], np.array([2])), expected, atol=1e-4)
 
 
 def test_positions_need_not_be_consecutive(llama):

@@ -148,7 +148,9 @@ class _Contents:
                 roles[x].format(layout(x, read[x]))
                 if x in roles
                 else f"operand {layout(x, read[x])}"
-                for x in sorted(read, key=lambda x: (x not in roles, self.inputs.index(read[x].base)))
+                for x in sorted(
+                    read, key=lambda x: (x not in roles, self.inputs.index(read[x].base))
+                )
             ),
             *(f"result {each.type}, row-major" for each in self._group.results),
         ]

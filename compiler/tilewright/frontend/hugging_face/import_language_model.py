@@ -1,6 +1,7 @@
 """From a name on the hub or a folder to a unit that carries all that `generate` needs."""
 
 import gc
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from tilewright_runtime.language.description import Description
 DEFAULT_CONTEXT = 2048
 # Export takes a size of 1 for static, and a range that ends at 2 too.
 _EXAMPLE_TOKENS, _MIN_CONTEXT = 2, 3
+_TOKENIZER_FILES = ("token*", "vocab*", "*.model", "tekken.json")
 
 
 def import_language_model(name: str, context: int | None) -> Unit:
@@ -58,17 +60,21 @@ def _checked_context(name: str, config: Any, context: int | None) -> int:
 
 def _describe(name: str, model: Any, context: int) -> Description:
     ends = _token_ids(model.generation_config.eos_token_id)
+    bare = Description(context, sorted(ends), why_no_tokenizer="the checkpoint had none")
+    folder = Path(name)
+    if folder.is_dir() and not any(any(folder.glob(each)) for each in _TOKENIZER_FILES):
+        return bare
     try:
         tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         reason = f"transformers could not load one ({export.summary(error).splitlines()[0]})"
-        return Description(context, sorted(ends), why_no_tokenizer=reason)
+        return replace(bare, why_no_tokenizer=reason)
     # Without its files, a tokenizer is made of its class's special tokens alone.
     if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
-        return Description(context, sorted(ends), why_no_tokenizer="the checkpoint had none")
+        return bare
     if not hasattr(tokenizer, "backend_tokenizer"):
         reason = f"the tokenizers library cannot run a {type(tokenizer).__name__}"
-        return Description(context, sorted(ends), why_no_tokenizer=reason)
+        return replace(bare, why_no_tokenizer=reason)
     template = tokenizer.chat_template
     return Description(
         context,
