@@ -5,6 +5,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.fx import Node
 
+from tilewright.frontend.buffer_writes import without_buffer_writes
+
 # Their schemas do not promise a new tensor, but they always make one.
 _LAYERS = ("conv1d", "conv2d", "linear", "batch_norm", "layer_norm", "group_norm")
 # These are pointwise without the tag.
@@ -12,8 +14,11 @@ _ACTIVATIONS = ("hardswish_", "relu6_", "gelu_")
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
-    """PyTorch traces the whole model again for this, so a graph without effects is spared it."""
-    return program.run_decompositions({}) if any(map(_has_effect, program.graph.nodes)) else program
+    """PyTorch traces the whole model again for this, which the commonest graphs are spared."""
+    effects = list(filter(_has_effect, program.graph.nodes))
+    if not effects:
+        return program
+    return without_buffer_writes(program, effects) or program.run_decompositions({})
 
 
 def _has_effect(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """The attention kernel. The scores exist only a tile at a time, under an online softmax.
 
 for each block of keys that the job's queries can see:
-    stage the keys and the values
+    stage the keys and the values, unless there is only one query
     for each tile of queries:
         scores = queries * keys
         for each query: mask them, raise them to powers, and rescale what was summed before
@@ -12,41 +12,46 @@ for each query: divide its sums by its total, apply the epilogue and store
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import accumulate
 
-from tilewright.kernels import partition, vectors
+from tilewright.kernels import partition
 from tilewright.kernels.bindings import Bindings, allocate_scratch
 from tilewright.kernels.blocks import Block, Span
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.layouts import Layout
-from tilewright.kernels.matrix import Matrix, Run, runs
+from tilewright.kernels.matrix import L2, Matrix, Run, runs
 from tilewright.kernels.online_softmax import OnlineSoftmax
 from tilewright.kernels.points import Loop, Point, place_of
 from tilewright.kernels.staging import StagingArea
 from tilewright.kernels.tiles import Tile, tile_sizes
-from tilewright.mlir import arith, emit, ir
-from tilewright.mlir.attention import Attention, Hidden
+from tilewright.kernels.visibility import Visibility
+from tilewright.mlir import emit, ir
+from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.structured import Operand, convert_float
 from tilewright.mlir.views import view_of
 from tilewright.targets import Cpu, VectorUnit
-from tilewright.tiling.schedule import PANEL, Path
+from tilewright.tiling.resident import T
+from tilewright.tiling.schedule import PANEL, Access, Form, Path, Schedule
 from tilewright.tiling.tile_attention import scheduled_attention
 
 # Staging the keys and values costs as much as multiplying about this many queries by them.
 _STAGING_IN_QUERIES = 4
 # With this many times as many queries in a job, the staging no longer shows.
 _LEAST_QUERIES = 16 * _STAGING_IN_QUERIES
+# A block of keys is searched this many at a time: a vector of truth values, and whole panels.
+_COARSE_KEYS = 32
+# Enough rows of keys to cover the latency of memory.
+_KEYS_AHEAD = 32
 
 
 @dataclass(frozen=True)
 class AttentionKernel:
     op: Attention
-    path: Path
+    schedule: Schedule
     """A job has `mc` queries, and takes `nc` keys at a time."""
     epilogue: Epilogue
     unit: VectorUnit
@@ -55,7 +60,7 @@ class AttentionKernel:
     def read(function: ir.Operation, cpu: Cpu) -> AttentionKernel:
         ((op, schedule),) = scheduled_attention(function)
         epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
-        return AttentionKernel(op, schedule.paths[0], epilogue, cpu.vectors)
+        return AttentionKernel(op, schedule, epilogue, cpu.vectors)
 
     @property
     def workload(self) -> list[Extent]:
@@ -63,26 +68,38 @@ class AttentionKernel:
 
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         batch, queries = workload
-        worthwhile = (batch * queries.ceildiv(_LEAST_QUERIES)).max(workers)
-        sizes, tiles = [batch, queries, Index(1)], (1, self.path.mr, 1)
+        # With one query, neighbouring heads stay together: they may read the same keys.
+        parts = emit.select(queries <= 1, 0, batch * queries.ceildiv(_LEAST_QUERIES))
+        worthwhile = parts.max(workers)
+        sizes, tiles = [batch, queries, Index(1)], (1, self.schedule.paths[-1].mr, 1)
         return partition.count_shares(sizes, tiles, workers, worthwhile)
 
     def describe(self) -> list[str]:
-        path = self.path
-        skips = ", skipping those that are masked" if self.op.hidden else ""
-        return [f"{path.mr}x{path.nr} tile, {path.mc} queries by {path.nc} keys at a time{skips}"]
+        skips = ", skipping those that are masked" if self.op.masks else ""
+        return [
+            f"one query: {x.nc} keys at a time, in place{skips}"
+            if x.form is Form.DOT
+            else f"{x.mr}x{x.nr} tile, {x.mc} queries by {x.nc} keys at a time{skips}"
+            for x in self.schedule.paths
+        ]
 
     def emit(self, bindings: Bindings) -> None:
         origin = Point(bindings, self.op.sizes)
         depth, width = (origin.extent(x).factor for x in (self.op.depth, self.op.features))
-        room = _Room.allocate(self.path, depth, width, self.unit.lanes)
+        paths, lanes = self.schedule.paths, self.unit.lanes
+        scratch = allocate_scratch(max(sum(_Room.parts(x, depth, width, lanes)) for x in paths))
         sizes = [*(size.evaluate(bindings.size) for size in self.workload), Index(1)]
-        for _ in emit.when(partition.is_job()):
-            batches, share, _ = partition.current_job(sizes, (1, self.path.mr, 1))
+
+        def run(path: Path) -> None:
+            room = _Room.divide(*scratch, path, depth, width, lanes)
+            batches, share, _ = partition.current_job(sizes, (1, paths[-1].mr, 1))
             for batch in emit.loop(batches.start, batches.end):
-                for start, length in emit.blocks(share.length, self.path.mc):
-                    point = origin.at(self.op.batch, batch)
-                    _Job(self, room, point, batch, share.part(start, length)).generate()
+                for start, length in emit.blocks(share.length, path.mc):
+                    queries = share.part(start, Index(1) if path.mc == 1 else length)
+                    _Job(self, path, room, origin.at(self.op.batch, batch), queries).generate()
+
+        for _ in emit.when(partition.is_job()):
+            partition.choose_path(self.schedule, sizes[1], run)
 
 
 @dataclass(frozen=True)
@@ -96,14 +113,18 @@ class _Room:
     softmax: OnlineSoftmax
 
     @staticmethod
-    def allocate(path: Path, depth: int, width: int, lanes: int) -> _Room:
-        depth, width = (
-            math.ceil(x / unit) * unit for x, unit in ((depth, PANEL), (width, path.nr))
-        )
-        areas = [(path.mc, depth), (path.nc, depth), (width, path.nc)]
-        sizes = [StagingArea.size(*each) for each in [*areas, (path.mr, path.nc)]]
-        *starts, end = accumulate([*sizes, path.mc * width, path.mc * 2 * lanes], initial=0)
-        scratch, base = allocate_scratch(end)
+    def parts(path: Path, depth: int, width: int, lanes: int) -> list[int]:
+        areas = [*_areas(path, depth, width), (path.mr, path.nc)]
+        sums = path.mc * math.ceil(width / path.nr) * path.nr
+        return [*(StagingArea.size(*each) for each in areas), sums, path.mc * 2 * lanes]
+
+    @staticmethod
+    def divide(
+        scratch: ir.Value, base: Index, path: Path, depth: int, width: int, lanes: int
+    ) -> _Room:
+        starts = list(accumulate(_Room.parts(path, depth, width, lanes), initial=0))
+        areas = _areas(path, depth, width)
+        width = math.ceil(width / path.nr) * path.nr
         queries, keys, values = (
             StagingArea(scratch, base + start, *shape, lanes)
             for start, shape in zip(starts, areas, strict=False)
@@ -114,38 +135,63 @@ class _Room:
         return _Room(queries, keys, values, scores, OnlineSoftmax(sums, state, width, lanes))
 
 
+def _areas(path: Path, depth: int, width: int) -> list[tuple[int, int]]:
+    """The rows and the depth of the staged queries, keys and values."""
+    depth, width = (math.ceil(x / unit) * unit for x, unit in ((depth, PANEL), (width, path.nr)))
+    is_staged = path.rhs is Access.STAGED
+    return [(path.mc, depth), (path.nc * is_staged, depth), (width * is_staged, path.nc)]
+
+
 @dataclass(frozen=True)
 class _Job:
     kernel: AttentionKernel
+    path: Path
     room: _Room
     point: Point
-    batch: Index
     queries: Span
 
     def generate(self) -> None:
-        op, path, room = self.kernel.op, self.kernel.path, self.room
+        op, softmax = self.kernel.op, self.room.softmax
         depth, features = (Span(Index(0), self.point.length(x)) for x in (op.depth, op.features))
-        staged = self._stage_queries(depth)
-        for row in emit.loop(0, self.queries.length):
-            room.softmax.start(row)
-        for start, length in emit.blocks(self.point.length(op.keys), path.nc):
-            keys = self._visible(self.queries, Span(start, length))
-            for _ in emit.when(Index(0) < keys.length):
-                key = Block(self._matrix(op.key, op.keys, op.depth), keys, depth)
-                value = Block(self._matrix(op.value, op.features, op.keys), features, keys)
-                key, value = (
-                    room.keys.as_panels(key, path.nr),
-                    room.values.as_panels(value, path.nr),
-                )
-                for row, height in emit.blocks(self.queries.length, path.mr):
-                    seen = self._visible(self.queries.part(row, height), keys)
-                    for _ in emit.when(Index(0) < seen.length):
-                        self._attend(staged.part(row, height), key, value, seen)
-        for _ in emit.when(Index(0) < self.point.length(op.keys)):
+        staged, keys = self._stage_queries(depth), self.point.length(op.keys)
+        for is_strict in self._passes():
             for row in emit.loop(0, self.queries.length):
-                room.softmax.normalize(row, self.point.evaluate(op.first_total))
-        sums, lanes = {op.result.value: room.softmax.sums}, self.kernel.unit.lanes
+                softmax.start(row)
+            visibility = Visibility(op, self.point, is_strict)
+            for start, length in emit.blocks(keys, self.path.nc):
+                seen = visibility.through_last(self.queries, Span(start, length), _COARSE_KEYS)
+                for _ in emit.when(Index(0) < seen.length):
+                    self._take_block(staged, seen, features, visibility)
+        for _ in emit.when(Index(0) < keys):
+            for row in emit.loop(0, self.queries.length):
+                softmax.normalize(row, self.point.evaluate(op.first_total))
+        sums, lanes = {op.result.value: softmax.sums}, self.kernel.unit.lanes
         self.kernel.epilogue.finish(self.point, sums, self.queries, features, lanes)
+
+    def _passes(self) -> Iterator[emit.Condition]:
+        """A query that has met no ordinary logit needs the keys that a finite mask hides."""
+        if not any(mask.may_be_finite for mask in self.kernel.op.masks):
+            yield False
+            return
+        for number in emit.loop(0, 2):
+            rows = emit.select(number.equals(0), 0, self.queries.length)
+            last_blind = emit.through_last(rows, self.room.softmax.is_blind)
+            for _ in emit.when(number <= last_blind):
+                yield number.equals(1)
+
+    def _take_block(
+        self, staged: Block, keys: Span, features: Span, visibility: Visibility
+    ) -> None:
+        op, path, room = self.kernel.op, self.path, self.room
+        key = Block(self._matrix(op.key, op.keys, op.depth), keys, staged.depth)
+        value = Block(self._matrix(op.value, op.features, op.keys), features, keys)
+        if path.rhs is Access.STAGED:
+            key, value = room.keys.as_panels(key, path.nr), room.values.as_panels(value, path.nr)
+        for row, height in emit.blocks(self.queries.length, path.mr):
+            queries = self.queries.part(row, height)
+            seen = visibility.through_last(queries, keys, self.kernel.unit.lanes)
+            for _ in emit.when(Index(0) < seen.length):
+                self._attend(staged.part(row, height), key, value, seen)
 
     def _stage_queries(self, depth: Span) -> Block:
         """This is where a prologue runs, such as a rotary embedding."""
@@ -154,7 +200,7 @@ class _Job:
         for row in emit.loop(0, self.queries.length):
             point = self.point.at(op.queries, self.queries.start + row)
             for run in runs(depth.start, depth.length, lanes, is_ragged):
-                values = self._evaluate(point.at(op.depth, run), op.query)
+                values = point.at(op.depth, run).vector(op.query)
                 staged.row(row).store(
                     Run(run.start, lanes), convert_float(values, ir.F32Type.get())
                 )
@@ -162,18 +208,22 @@ class _Job:
 
     def _attend(self, query: Block, key: Block, value: Block, keys: Span) -> None:
         """For one tile of queries and one block of keys."""
-        op, path, unit, room = self.kernel.op, self.kernel.path, self.kernel.unit, self.room
+        op, path, unit, room = self.kernel.op, self.path, self.kernel.unit, self.room
         count, vectors_in_tile = self.point.extent(op.queries).static, path.nr // unit.lanes
         # A staged tile may run past the last query, so a few heights serve every count.
         heights = tile_sizes(count, path.mr) if count else sorted({1, path.mr // 2 or 1, path.mr})
         depth_unit = self.point.extent(op.depth).factor
-        for column, width in emit.blocks(keys.length, path.nr):
-            scores = room.scores.corner(0, column)
-            tile = Tile(query, key.part(column, width), scores, True, depth_unit, unit)
-            tile.outer_products(heights, sorted({(vectors_in_tile + 1) // 2, vectors_in_tile}))
+        if path.form is Form.DOT:
+            self._score_in_place(query, key, value, keys.length)
+        else:
+            for column, width in emit.blocks(keys.length, path.nr):
+                scores = room.scores.corner(0, column)
+                tile = Tile(query, key.part(column, width), scores, True, depth_unit, unit)
+                tile.outer_products(heights, sorted({(vectors_in_tile + 1) // 2, vectors_in_tile}))
         for row in emit.loop(0, query.rows.length):
             self._weigh(query.rows.start + row, row, keys)
-        powers = Block(room.scores, Span(Index(0), query.rows.length), Span(Index(0), keys.length))
+        depth = Span(Index(0), keys.length)
+        powers = Block(room.scores, Span(Index(0), query.rows.length), depth)
         features = self.point.extent(op.features).factor
         widths = tile_sizes(math.ceil(features / unit.lanes), vectors_in_tile)
         for column, width in emit.blocks(features, path.nr):
@@ -181,51 +231,29 @@ class _Job:
             tile = Tile(powers, value.part(column, width), sums, False, 1, unit)
             tile.outer_products(heights, widths)
 
+    def _score_in_place(self, query: Block, key: Block, value: Block, count: Index) -> None:
+        """A cache comes from memory, so later keys and these keys' values are fetched meanwhile."""
+        op, unit = self.kernel.op, self.kernel.unit
+        depth, features = (self.point.extent(x).factor for x in (op.depth, op.features))
+        for start, length in emit.blocks(count, PANEL):
+            for at in emit.loop(key.rows.start + start, key.rows.start + start + PANEL):
+                rows = key.matrix.row(at + T("KA", _KEYS_AHEAD)), value.matrix.transposed.row(at)
+                for row, size in zip(rows, (depth, features), strict=True):
+                    for column in range(0, size, key.matrix.line):
+                        row.prefetch(Run(Index(column), 1), level=L2)
+            scores = self.room.scores.corner(0, start)
+            Tile(query, key.part(start, length), scores, True, depth, unit).dot_products(1)
+
     def _weigh(self, query: Index, row: Index, keys: Span) -> None:
         op = self.kernel.op
         point = self.point.at(op.queries, self.queries.start + query)
 
         def logits(run: Run, scores: ir.Value) -> ir.Value:
             here = point.at(op.keys, Run(keys.start + run.start, run.width, run.valid))
-            return self._evaluate(here.knowing({op.scores.op.result: scores}), op.logits)
+            return here.knowing({op.scores.op.result: scores}).vector(op.logits)
 
         is_ragged = self.point.extent(op.keys).factor % self.kernel.unit.lanes != 0
         self.room.softmax.update(query, self.room.scores.row(row), keys.length, is_ragged, logits)
-
-    def _visible(self, queries: Span, keys: Span) -> Span:
-        """Without the keys at the end that the masks hide from all these queries."""
-        op, lanes = self.kernel.op, self.kernel.unit.lanes
-        if not op.hidden:
-            return keys
-        is_ragged = self.point.extent(op.keys).factor % lanes != 0
-
-        def sees(query: Index, vector: Index) -> emit.Condition:
-            valid = (keys.length - vector * lanes).min(lanes) if is_ragged else None
-            run = Run(keys.start + vector * lanes, lanes, valid)
-            point = self.point.at(op.queries, queries.start + query).at(op.keys, run)
-            shown = (self._is_shown(point, *each) for each in op.hidden)
-            return vectors.any_lane(reduce(arith.andi, shown, run.mask()))
-
-        def is_seen(vector: Index) -> emit.Condition:
-            return Index(0) < emit.through_last(queries.length, lambda row: sees(row, vector))
-
-        count = emit.through_last(keys.length.ceildiv(lanes), is_seen)
-        return Span(keys.start, (count * lanes).min(keys.length))
-
-    def _is_shown(self, point: Point, mask: Operand, kind: Hidden) -> ir.Value:
-        values = self._evaluate(point, mask)
-        if kind is Hidden.WHERE_MINUS_INFINITY:
-            lowest = vectors.constant(-math.inf, values)
-            return arith.cmpf(arith.CmpFPredicate.UNE, values, lowest)
-        return (
-            values
-            if kind is Hidden.WHERE_FALSE
-            else arith.xori(values, vectors.constant(1, values))
-        )
-
-    @staticmethod
-    def _evaluate(point: Point, operand: Operand) -> ir.Value:
-        return point.spread(point.evaluate(operand.value, place_of(operand.axes)))
 
     def _matrix(self, operand: Operand, rows: Loop, columns: Loop) -> Matrix:
         view, bindings = view_of(operand.value), self.point.bindings

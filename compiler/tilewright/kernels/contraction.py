@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -80,9 +79,8 @@ class ContractionKernel:
                 here = point.at(self.batch, batch)
                 _job_for(path)(self.problem, path, here, *scratch, batch, rows, columns).generate()
 
-        by_limit = {path.max_rows or sys.maxsize: path for path in paths}
         for _ in emit.when(partition.is_job()):
-            emit.specialize(sizes[1], list(by_limit), lambda limit: run(by_limit[limit]))
+            partition.choose_path(self.schedule, sizes[1], run)
 
 
 def _job_for(path: Path) -> type[Job | ResidentJob]:

@@ -9,8 +9,9 @@ import numpy as np
 from tilewright.kernels import vectors
 from tilewright.kernels.matrix import Matrix, Row, Run
 from tilewright.mlir import arith, emit, ir, vector
+from tilewright.mlir.attention import HIDING
 from tilewright.mlir.emit import Index
-from tilewright.mlir.scalars import integer
+from tilewright.mlir.scalars import Scalar, integer
 
 # Starting from here and not from minus infinity, a block that is all masked makes no NaN.
 _LOWEST = float(np.finfo(np.float32).min)
@@ -75,6 +76,10 @@ class OnlineSoftmax:
         state.store(self._totals, emit.accumulate(0, length, lanes, [corrected], weigh)[0])
         state.store(self._largest, largest)
         self._scale(query, correction)
+
+    def is_blind(self, query: Index) -> ir.Value:
+        """Whether all its logits so far may be those of hidden keys."""
+        return (Scalar(self.state.row(query).scalar(0)) < HIDING / 2).value
 
     def normalize(self, query: Index, first_total: ir.Value) -> None:
         total = vectors.fold(self.state.row(query).load(self._totals), arith.addf)

@@ -4,6 +4,7 @@ The workgroup count is the number of parts along the columns, the rows and the b
 its share from that count alone, so the host and the kernel cannot disagree.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 
 from tilewright.kernels.blocks import Span
@@ -68,6 +69,12 @@ def _least_cheap_rows(path: Path) -> int:
     """Each part along M stages the right-hand side again, or streams all of it."""
     is_costly = path.rhs is Access.STAGED or path.lhs is Access.RESIDENT
     return path.mc if is_costly else min(path.mc, _TILES_PER_BLOCK * path.mr)
+
+
+def choose_path(schedule: Schedule, rows: Index, run: Callable[[Path], None]) -> None:
+    """Emits every path, of which a job takes the first that fits."""
+    by_limit = {path.max_rows or sys.maxsize: path for path in schedule.paths}
+    emit.specialize(rows, list(by_limit), lambda limit: run(by_limit[limit]))
 
 
 def is_job() -> emit.Condition:

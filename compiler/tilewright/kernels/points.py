@@ -18,7 +18,7 @@ from tilewright.mlir import arith, attributes, emit, extents, ir, memref, ops, t
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, ZERO, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
-from tilewright.mlir.structured import Axes, Structured, as_structured, is_tensor
+from tilewright.mlir.structured import Axes, Operand, Structured, as_structured, is_tensor
 from tilewright.mlir.views import Dimension, Strides, View, view_of
 from tilewright.mlir.writes import as_write
 
@@ -90,6 +90,10 @@ class Point:
             result = self._compute(value, place)
             self._known[value, place] = vectors.fence(result) if value in self.fenced else result
         return self._known[value, place]
+
+    def vector(self, operand: Operand) -> ir.Value:
+        """Of an operand whose axes have this point's labels."""
+        return self.spread(self.evaluate(operand.value, place_of(operand.axes)))
 
     def inside(self, op: Structured, loops: Mapping[int, Coordinate], wanted: ir.Value) -> ir.Value:
         """A value of the operation's body that does not depend on the old result."""

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.matrix import Run
-from tilewright.kernels.points import Loop, place_of
+from tilewright.kernels.points import Loop
 from tilewright.kernels.reducing import Reducer
 from tilewright.kernels.sweep_loops import plan_loops
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
-from tilewright.mlir.structured import convert_float
+from tilewright.mlir.structured import Operand, convert_float
 from tilewright.tiling.relayout import Relayout
 
 
@@ -34,10 +34,6 @@ class Prologue:
     def reader(self, bindings: Bindings, batch: Index, row: Index) -> Callable[[Run], ir.Value]:
         """Runs the row's reductions. The function then gives its elements, in f32."""
         origin = self.reducer.origin(bindings).at(self.batch, batch).at(self.rows, row)
-        point, place = self.reducer.reduced(origin), place_of(tuple(range(self.value.type.rank)))
-
-        def read(run: Run) -> ir.Value:
-            here = point.at(self.depth, run)
-            return convert_float(here.spread(here.evaluate(self.value, place)), ir.F32Type.get())
-
-        return read
+        point, f32 = self.reducer.reduced(origin), ir.F32Type.get()
+        operand = Operand(self.value, tuple(range(self.value.type.rank)))
+        return lambda run: convert_float(point.at(self.depth, run).vector(operand), f32)

@@ -30,12 +30,25 @@ _MAX_MODIFIERS = 16
 Labels = tuple[Hashable, ...]
 
 
+HIDING = -1e38
+"""A logit this low has no weight beside an ordinary one. Masks often use f32's lowest number."""
+
+
 class Hidden(Enum):
-    """Where a mask makes a logit minus infinity."""
+    """Where a mask hides a key."""
 
     WHERE_TRUE = auto()
     WHERE_FALSE = auto()
-    WHERE_MINUS_INFINITY = auto()
+    WHERE_LOW = auto()
+    """It is added to the logits."""
+
+
+@dataclass(frozen=True)
+class Mask:
+    operand: Operand
+    hides: Hidden
+    may_be_finite: bool
+    """If so, a query from which it hides every key gives them all the same weight."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +64,7 @@ class Attention:
     key: Operand
     value: Operand
     logits: Operand
-    hidden: list[tuple[Operand, Hidden]]
+    masks: list[Mask]
     first_total: ir.Value
     """The scalar at which the softmax's sum starts."""
     keys: Labels
@@ -206,17 +219,17 @@ def _is_in_step(path: list[Operand]) -> bool:
     return all(_is_same(each, own[each.value]) for each in read)
 
 
-def _masks(path: list[Operand]) -> list[tuple[Operand, Hidden]]:
+def _masks(path: list[Operand]) -> list[Mask]:
     """Those among the last steps before the softmax."""
     masks, scores = [], {each.value for each in path}
     for result, source in pairwise(path):
         match _arguments(result, "arith.select") or _arguments(result, "arith.addf"):
-            case [Operand() as mask, a, b] if a == -np.inf and _is_same(b, source):
-                masks.append((mask, Hidden.WHERE_TRUE))
-            case [Operand() as mask, a, b] if b == -np.inf and _is_same(a, source):
-                masks.append((mask, Hidden.WHERE_FALSE))
+            case [Operand() as mask, float(low), b] if low <= HIDING and _is_same(b, source):
+                masks.append(Mask(mask, Hidden.WHERE_TRUE, low > -np.inf))
+            case [Operand() as mask, a, float(low)] if low <= HIDING and _is_same(a, source):
+                masks.append(Mask(mask, Hidden.WHERE_FALSE, low > -np.inf))
             case [Operand() as a, Operand() as b] if not {a.value, b.value} <= scores:
-                masks.append((b if _is_same(a, source) else a, Hidden.WHERE_MINUS_INFINITY))
+                masks.append(Mask(b if _is_same(a, source) else a, Hidden.WHERE_LOW, True))
             case _:
                 break
     return masks

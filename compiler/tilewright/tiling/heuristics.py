@@ -148,15 +148,24 @@ def share_scratch(schedule: Schedule, products: int) -> Schedule:
 
 
 def attention_schedule(
-    queries: int | None, keys: int | None, depth: int, width: int, cpu: Cpu
+    queries: int | None, keys: int | None, depth: int, width: int, in_rows: bool, cpu: Cpu
 ) -> Schedule:
-    """The queries with their sums, and the keys with their values, get a quarter of L2 each."""
+    """The queries with their sums, and the keys with their values, get a quarter of L2 each.
+
+    A single query reads them in place, if they lie `in_rows`: a key or a value after the other.
+    """
     mr, nr = register_tile(cpu.vectors, width)
     rows = min(_MAX_ATTENTION_BLOCK, _scratch(cpu) // (4 * F32_BYTES * (depth + width)))
     mr = _fit(mr, queries, 1)
     mc, nc = (_fit(max(1, rows // x) * x, size, x) for x, size in ((mr, queries), (nr, keys)))
-    staged = Access.STAGED
-    return Schedule((Path(Form.OUTER, staged, staged, mr, nr, mc, nc, _fit(depth, depth, PANEL)),))
+    staged, kc, lanes = Access.STAGED, _fit(depth, depth, PANEL), cpu.vectors.lanes
+    many = Path(Form.OUTER, staged, staged, mr, nr, mc, nc, kc)
+    if not in_rows or width % lanes or queries not in (1, None):
+        return Schedule((many,))
+    wide = _CHAINS * lanes
+    nc = _fit(_MAX_ATTENTION_BLOCK, keys, wide)
+    one = Path(Form.DOT, staged, Access.IN_PLACE, 1, wide, 1, nc, kc)
+    return Schedule((one,) if queries else (replace(one, max_rows=1), many))
 
 
 def register_tile(vectors: VectorUnit, columns: int | None) -> tuple[int, int]:

@@ -12,8 +12,11 @@ becomes
 """
 
 from tilewright.mlir import attributes, ir, ops
-from tilewright.mlir.attention import Attention, as_attention
+from tilewright.mlir.attention import Attention, Labels, as_attention
 from tilewright.mlir.contraction import as_contraction, contractions
+from tilewright.mlir.extents import ONE
+from tilewright.mlir.structured import Operand
+from tilewright.mlir.views import view_of
 from tilewright.options import Options
 from tilewright.targets import Target
 from tilewright.tiling.heuristics import attention_schedule
@@ -36,9 +39,14 @@ def tile_attention(unit: Unit, _options: Options) -> None:
             op.extent(each).static for each in (op.queries, op.keys, op.depth, op.features)
         )
         if depth and width and max(depth, width) <= _MAX_FEATURES:
-            attention_schedule(queries, keys, depth, width, cpu).record(product.op)
+            in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
+            attention_schedule(queries, keys, depth, width, in_rows, cpu).record(product.op)
             for each in (op.scores, product):
                 attributes.put(each.op, ATTENTION, True)
+
+
+def _is_run(operand: Operand, labels: Labels) -> bool:
+    return view_of(operand.value).address.along(map(operand.axes.index, labels)).stride == ONE
 
 
 def scheduled_attention(root: ir.Operation) -> list[tuple[Attention, Schedule]]:

@@ -1,0 +1,92 @@
+"""Takes out of a graph the writes to buffers and to their slices, without tracing it again."""
+
+import copy
+from dataclasses import dataclass, replace
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+from torch.fx import Graph, GraphModule, Node
+
+aten = torch.ops.aten
+_WRITES = {
+    aten.index_copy_.default: aten.index_copy.default,
+    aten.index_put_.default: aten.index_put.default,
+    aten.copy_.default: aten.copy.default,
+}
+_PUT_BACK = {
+    aten.select.int: aten.select_scatter.default,
+    aten.slice.Tensor: aten.slice_scatter.default,
+}
+
+
+@dataclass(frozen=True)
+class _Alias:
+    """A tensor that may share a buffer's memory."""
+
+    buffer: Node
+    seen: Node
+    """The value that the buffer had when it was made."""
+
+
+def without_buffer_writes(program: ExportedProgram, effects: list[Node]) -> ExportedProgram | None:
+    """None if there are other effects, or if an earlier view would have to see a write."""
+    if not all(node.target in _WRITES for node in effects):
+        return None
+    graph, copies = Graph(), dict[Node, Node]()
+    output = graph.output(graph.graph_copy(program.graph, copies))
+    names = program.graph_signature.inputs_to_buffers
+    for node, twin in copies.items():
+        twin.name = node.name
+    current = {x: x for x in graph.find_nodes(op="placeholder") if x.name in names}
+    aliases = {buffer: _Alias(buffer, buffer) for buffer in current}
+    for node in list(graph.nodes):
+        for source in [x for x in node.all_input_nodes if x in aliases]:
+            buffer, seen = aliases[source].buffer, aliases[source].seen
+            if source not in (buffer, seen) and seen is not current[buffer]:
+                return None
+            if source in (buffer, seen):
+                node.replace_input_with(source, current[buffer])
+        shared = [aliases[x] for x in node.all_input_nodes if x in aliases]
+        if node.target in _WRITES:
+            if node.args[0] not in aliases or not _write_back(node, current, aliases):
+                return None
+        elif shared and _may_alias(node):
+            if node is output or node.args[0] not in aliases:
+                return None
+            aliases[node] = _Alias(shared[0].buffer, current[shared[0].buffer])
+    changed = {names[x.name]: new for x, new in current.items() if new is not x}
+    output.args = ((*changed.values(), *output.args[0]),)
+    specs = [
+        OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(new.name), name)
+        for name, new in changed.items()
+    ]
+    result, signature = copy.copy(program), program.graph_signature
+    result._graph_module = GraphModule(program.graph_module, graph)
+    result._graph_signature = replace(signature, output_specs=[*specs, *signature.output_specs])
+    return result
+
+
+def _may_alias(node: Node) -> bool:
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return True
+    return target.is_view or torch.Tag.maybe_aliasing_or_mutating in target.tags
+
+
+def _write_back(write: Node, current: dict[Node, Node], aliases: dict[Node, _Alias]) -> bool:
+    """Makes the write pure, and puts its result back through each slice to the buffer."""
+    view, new = write.args[0], write
+    buffer, made = aliases[view].buffer, [write]
+    write.target = _WRITES[write.target]
+    while view is not current[buffer]:
+        if view.target not in _PUT_BACK or view.kwargs:
+            return False
+        base, *where = view.args
+        with write.graph.inserting_after(new):
+            new = write.graph.call_function(_PUT_BACK[view.target], (base, new, *where))
+        new.meta, view = write.meta | {"val": base.meta["val"]}, base
+        made.append(new)
+    current[buffer] = new
+    aliases.update(dict.fromkeys(made, _Alias(buffer, new)))
+    return True

@@ -1,0 +1,65 @@
+"""Finds the keys that attention may skip, since its masks hide them from a tile of queries."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+from tilewright.kernels import vectors
+from tilewright.kernels.blocks import Span
+from tilewright.kernels.matrix import Run
+from tilewright.kernels.points import Point
+from tilewright.mlir import arith, emit, ir
+from tilewright.mlir.attention import HIDING, Attention, Hidden, Mask
+from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import integer
+from tilewright.mlir.structured import convert_float
+
+
+@dataclass(frozen=True)
+class Visibility:
+    op: Attention
+    point: Point
+    is_strict: emit.Condition
+    """Whether only minus infinity hides a key."""
+
+    def through_last(self, queries: Span, keys: Span, width: int) -> Span:
+        """Without the runs of `width` keys at the end that none of the queries sees."""
+        if not self.op.masks:
+            return keys
+        is_ragged = self.point.extent(self.op.keys).factor % width != 0
+
+        def is_seen(number: Index) -> ir.Value:
+            start, rest = keys.start + number * width, keys.length - number * width
+            if not is_ragged:
+                return self._is_seen(queries, Run(start, width))
+            return emit.choose(
+                rest < width,
+                lambda: self._is_seen(queries, Run(start, width, rest)),
+                lambda: self._is_seen(queries, Run(start, width)),
+                integer(1),
+            )
+
+        count = emit.through_last(keys.length.ceildiv(width), is_seen)
+        return Span(keys.start, (count * width).min(keys.length))
+
+    def _is_seen(self, queries: Span, run: Run) -> ir.Value:
+        def sees(row: Index) -> ir.Value:
+            point = self.point.at(self.op.queries, queries.start + row).at(self.op.keys, run)
+            shown = [self._shown(point, each) for each in self.op.masks]
+            return vectors.any_lane(reduce(arith.andi, shown + [run.mask()] * run.is_masked))
+
+        if self.point.extent(self.op.queries).static == 1 or queries.length.static == 1:
+            return sees(Index(0))
+        return Index(0) < emit.through_last(queries.length, sees)
+
+    def _shown(self, point: Point, mask: Mask) -> ir.Value:
+        values = point.vector(mask.operand)
+        if mask.hides is Hidden.WHERE_LOW:
+            values = convert_float(values, ir.F32Type.get())
+            floors = (vectors.constant(each, values) for each in (-math.inf, HIDING))
+            return arith.cmpf(
+                arith.CmpFPredicate.UGT, values, arith.select(self.is_strict, *floors)
+            )
+        if mask.hides is Hidden.WHERE_TRUE:
+            values = arith.xori(values, vectors.constant(1, values))
+        return arith.ori(values, point.spread(self.is_strict)) if mask.may_be_finite else values
