@@ -20,6 +20,7 @@ from tilewright.simplify.fold_producers import fold_producers
 from tilewright.simplify.fold_result_transposes import fold_result_transposes
 from tilewright.simplify.fold_scales import fold_scales
 from tilewright.simplify.guard_writes import guard_writes
+from tilewright.simplify.hoist_slices import hoist_slices
 from tilewright.simplify.merge_siblings import merge_siblings
 from tilewright.simplify.narrow_weights import narrow_weights
 from tilewright.simplify.normalize_contractions import normalize_contractions
@@ -30,6 +31,7 @@ from tilewright.targets import Target, resolve_target
 from tilewright.tiling.pack_weights import pack_weights
 from tilewright.tiling.quantize_weights import quantize_weights
 from tilewright.tiling.round_inputs import round_inputs
+from tilewright.tiling.scale_weights import scale_weights
 from tilewright.tiling.tile_attention import tile_attention
 from tilewright.tiling.tile_contractions import tile_contractions
 from tilewright.tiling.transform_convolutions import transform_convolutions
@@ -77,6 +79,7 @@ STAGES = (
             PythonPass(fold_producers),
             PythonPass(fold_result_transposes),
             PythonPass(sink_reshapes),
+            PythonPass(hoist_slices),
             # With each bias a single addition, siblings can be merged along with theirs.
             PythonPass(fold_scales),
             PythonPass(merge_siblings),
@@ -92,6 +95,7 @@ STAGES = (
             PythonPass(tile_attention),
             PythonPass(round_inputs),
             PythonPass(transform_convolutions),
+            PythonPass(scale_weights),
             PythonPass(quantize_weights),
             PythonPass(tile_contractions),
             PythonPass(pack_weights),

@@ -15,6 +15,11 @@ class DType:
     numpy: np.dtype
     hal: int
 
+    @property
+    def is_float8(self) -> bool:
+        """Such a type is for storage: it can be moved and converted, but has no arithmetic."""
+        return self.name.startswith("f8")
+
     def __str__(self) -> str:
         return self.name
 
@@ -22,6 +27,8 @@ class DType:
 DTYPES = {
     name: DType(name, np.dtype(scalar), int(hal))
     for name, scalar, hal in [
+        ("f8E4M3FN", ml_dtypes.float8_e4m3fn, HalElementType.FLOAT_8_E4M3_FN),
+        ("f8E5M2", ml_dtypes.float8_e5m2, HalElementType.FLOAT_8_E5M2),
         ("f16", np.float16, HalElementType.FLOAT_16),
         ("bf16", ml_dtypes.bfloat16, HalElementType.BFLOAT_16),
         ("f32", np.float32, HalElementType.FLOAT_32),

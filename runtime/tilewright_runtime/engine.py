@@ -66,9 +66,9 @@ class Engine:
                 self._invoke(self._main, inputs, outputs)
         except _IREE_FAILURES as error:
             raise RunError(f"the call failed: {_cause(error)}") from error
-        results = [outputs.get_as_object(index, hal.HalBufferView) for index in range(count)]
+        results = list(map(outputs.get_as_ref, range(count)))
         for index, dtype in enumerate(self._results):
-            view = results[index]
+            view = tensors.as_view(results[index])
             results[index] = (
                 tensors.to_torch(device, view, dtype)
                 if wants_torch
@@ -79,7 +79,7 @@ class Engine:
                 results[index] = tensors.copy(results[index])
             else:
                 dtype = self._state[index - len(self._results)]
-                copy = tensors.copy(tensors.to_numpy(results[index], dtype))
+                copy = tensors.copy(tensors.to_numpy(tensors.as_view(results[index]), dtype))
                 results[index] = tensors.from_numpy(device, copy, dtype)
         return results
 

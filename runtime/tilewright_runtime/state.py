@@ -51,7 +51,7 @@ class State:
                     self._array(at)[...] = values
 
     def _array(self, at: int) -> np.ndarray:
-        return tensors.to_numpy(self.views[at], self._specs[at].dtype)
+        return tensors.to_numpy(tensors.as_view(self.views[at]), self._specs[at].dtype)
 
     def _adopted(self, at: int, array: np.ndarray) -> Any:
         return tensors.from_numpy(inline_device(), array, self._specs[at].dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from iree.runtime import _binding as hal
 from numpy.typing import DTypeLike
 
-from tilewright_runtime.dtypes import DType
+from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.errors import ArgumentError
 
 ALIGNMENT = 64
@@ -119,7 +119,15 @@ def from_torch(device: Any, tensor: Any, dtype: DType) -> Any:
         return _empty(device, tensor.shape, dtype)  # IREE's DLPack import crashes on these
     if tensor.data_ptr() % ALIGNMENT or not tensor.is_contiguous() or tensor.is_neg():
         tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+    if dtype.is_float8:  # IREE's DLPack knows no such type
+        view = device.from_dlpack_capsule(torch._C._to_dlpack(tensor.view(torch.uint8)))
+        return hal.HalBufferView(view.get_buffer(), tensor.shape, dtype.hal)
     return device.from_dlpack_capsule(torch._C._to_dlpack(tensor))
+
+
+def as_view(reference: Any) -> Any:
+    """The buffer view that a `VmRef` holds. Passing a reference on takes less time."""
+    return reference.deref(hal.HalBufferView) if isinstance(reference, hal.VmRef) else reference
 
 
 def to_numpy(view: Any, dtype: DType) -> np.ndarray:
@@ -132,6 +140,8 @@ def to_torch(device: Any, view: Any, dtype: DType) -> Any:
     torch = sys.modules["torch"]
     if not view.byte_length:
         return torch.empty(view.shape, dtype=getattr(torch, dtype.numpy.name))
+    if dtype.is_float8:
+        return to_torch(device, view, DTYPES["ui8"]).view(getattr(torch, dtype.numpy.name))
     if view.element_type != dtype.hal:  # MLIR's integers have no sign
         view = hal.HalBufferView(view.get_buffer(), view.shape, dtype.hal)
     return torch._C._from_dlpack(device.create_dlpack_capsule(view, _DLPACK_CPU, 0))

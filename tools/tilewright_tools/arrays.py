@@ -23,9 +23,10 @@ def read_array(text: str, seed: int) -> np.ndarray:
 
 
 def write_array(path: Path, array: np.ndarray) -> None:
-    """The .npy format has no bf16, so that is written as f32, which holds it exactly."""
+    """The .npy format has no bf16 or float8, so those are written as f32, which holds them."""
+    is_foreign = array.dtype.name.startswith(("bfloat16", "float8"))
     with replacing(path) as draft, draft.open("wb") as file:
-        np.save(file, array.astype(np.float32) if array.dtype == _BF16 else array)
+        np.save(file, array.astype(np.float32) if is_foreign else array)
 
 
 def _load(path: Path) -> np.ndarray:

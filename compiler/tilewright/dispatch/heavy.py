@@ -62,7 +62,8 @@ def _prologue(
         return []
     if first.schedule.paths[-1].lhs is not Access.RESIDENT:
         *_, height, width = tensors.static_shape(first.unpack.result)
-        schedule = None if first.rhs.coded else prologue_schedule(height, width or 1, depth, cpu)
+        needs_staging = first.rhs.coded or tensors.is_float8(tensors.element_type(first.rhs.tiles))
+        schedule = None if needs_staging else prologue_schedule(height, width or 1, depth, cpu)
         if schedule is None:
             return []
         for each in products:

@@ -16,7 +16,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from tilewright.kernels import partition
+from tilewright.kernels import partition, vectors
 from tilewright.kernels.bindings import Bindings, allocate_scratch
 from tilewright.kernels.blocks import Block, Span
 from tilewright.kernels.epilogue import Epilogue
@@ -31,10 +31,9 @@ from tilewright.mlir import emit, ir
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
-from tilewright.mlir.structured import Operand, convert_float
+from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
 from tilewright.targets import Cpu, VectorUnit
-from tilewright.tiling.resident import T
 from tilewright.tiling.schedule import PANEL, Access, Form, Path, Schedule
 from tilewright.tiling.tile_attention import scheduled_attention
 
@@ -42,8 +41,8 @@ from tilewright.tiling.tile_attention import scheduled_attention
 _STAGING_IN_QUERIES = 4
 # With this many times as many queries in a job, the staging no longer shows.
 _LEAST_QUERIES = 16 * _STAGING_IN_QUERIES
-# A block of keys is searched this many at a time: a vector of truth values, and whole panels.
-_COARSE_KEYS = 32
+# A block is searched this many keys at a time, which is one vector of truth values or four.
+_SEARCH, _WIDE_SEARCH = 32, 128
 # Enough rows of keys to cover the latency of memory.
 _KEYS_AHEAD = 32
 
@@ -157,9 +156,11 @@ class _Job:
         for is_strict in self._passes():
             for row in emit.loop(0, self.queries.length):
                 softmax.start(row)
-            visibility = Visibility(op, self.point, is_strict)
+            visibility = Visibility(op, self.point, self.path.nc, is_strict)
             for start, length in emit.blocks(keys, self.path.nc):
-                seen = visibility.through_last(self.queries, Span(start, length), _COARSE_KEYS)
+                seen = Span(start, length)
+                for width in self._search_widths:
+                    seen = visibility.through_last(self.queries, seen, width)
                 for _ in emit.when(Index(0) < seen.length):
                     self._take_block(staged, seen, features, visibility)
         for _ in emit.when(Index(0) < keys):
@@ -167,6 +168,13 @@ class _Job:
                 softmax.normalize(row, self.point.evaluate(op.first_total))
         sums, lanes = {op.result.value: softmax.sums}, self.kernel.unit.lanes
         self.kernel.epilogue.finish(self.point, sums, self.queries, features, lanes)
+
+    @property
+    def _search_widths(self) -> list[int]:
+        """Most of a long cache is hidden, and is passed over in wider steps."""
+        keys, block = self.point.extent(self.kernel.op.keys).static or 0, self.path.nc
+        is_long = keys > block and keys % _WIDE_SEARCH == block % _WIDE_SEARCH == 0
+        return [_WIDE_SEARCH, _SEARCH] if is_long else [_SEARCH]
 
     def _passes(self) -> Iterator[emit.Condition]:
         """A query that has met no ordinary logit needs the keys that a finite mask hides."""
@@ -201,9 +209,7 @@ class _Job:
             point = self.point.at(op.queries, self.queries.start + row)
             for run in runs(depth.start, depth.length, lanes, is_ragged):
                 values = point.at(op.depth, run).vector(op.query)
-                staged.row(row).store(
-                    Run(run.start, lanes), convert_float(values, ir.F32Type.get())
-                )
+                staged.row(row).store(Run(run.start, lanes), vectors.to_f32(values))
         return Block(staged, Span(Index(0), self.queries.length), depth)
 
     def _attend(self, query: Block, key: Block, value: Block, keys: Span) -> None:
@@ -237,7 +243,7 @@ class _Job:
         depth, features = (self.point.extent(x).factor for x in (op.depth, op.features))
         for start, length in emit.blocks(count, PANEL):
             for at in emit.loop(key.rows.start + start, key.rows.start + start + PANEL):
-                rows = key.matrix.row(at + T("KA", _KEYS_AHEAD)), value.matrix.transposed.row(at)
+                rows = key.matrix.row(at + _KEYS_AHEAD), value.matrix.transposed.row(at)
                 for row, size in zip(rows, (depth, features), strict=True):
                     for column in range(0, size, key.matrix.line):
                         row.prefetch(Run(Index(column), 1), level=L2)

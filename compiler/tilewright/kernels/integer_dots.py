@@ -32,6 +32,11 @@ class IntegerDot:
         is_signed = self.coding.bits == 8 and self.unit.half_pairs is None
         return 0 if is_signed else self.coding.zero
 
+    @property
+    def may_saturate(self) -> bool:
+        """Whether two neighbours in a row must sum to 128 at most, which 255 times fits 16 bits."""
+        return self._in_pairs and not self._in_halves
+
     def part(self, words: ir.Value, number: int) -> ir.Value:
         if self.parts == 1:
             return words if self.zero else arith.xori(words, vectors.constant(0x80808080, words))
@@ -47,25 +52,29 @@ class IntegerDot:
     def add(self, sums: ir.Value, codes: ir.Value, row: ir.Value) -> ir.Value:
         if self.rows.form is Form.HALVES:
             return arith.addi(sums, self._pairs(self.unit.half_pairs, codes, row, 16))
-        if self._in_halves:
-            return arith.addi(sums, self._pairs(self.unit.byte_pairs, codes, row, 8))
+        if self._in_pairs:
+            pairs = self._pairs(self.unit.byte_pairs, codes, row, 8)
+            return arith.addi(sums, pairs if self._in_halves else self._widened(pairs))
         if self.unit.byte_dot is None:
             return arith.addi(sums, _four_products(codes, row))
         factors = (vectors.recast(each, integer(8)) for each in (codes, row))
         return vectors.intrinsic(self.unit.byte_dot, sums, *factors)
 
     def finish(self, sums: ir.Value, offset: ir.Value) -> ir.Value:
-        if not self._in_halves:
-            return sums
-        return arith.addi(
-            self._pairs(self.unit.half_pairs, sums, vectors.constant(1, sums), 16), offset
-        )
+        return arith.addi(self._widened(sums), offset) if self._in_halves else sums
+
+    @property
+    def _in_pairs(self) -> bool:
+        unit = self.unit
+        return self.rows.form is Form.BYTES and unit.byte_pairs is not None and not unit.byte_dot
 
     @property
     def _in_halves(self) -> bool:
         """A group puts 16 products of at most 15 and 127 in a lane, which 16 bits can hold."""
-        unit = self.unit
-        return self.rows.form is Form.BYTES and unit.byte_pairs is not None and not unit.byte_dot
+        return self._in_pairs and self.coding.bits == 4
+
+    def _widened(self, halves: ir.Value) -> ir.Value:
+        return self._pairs(self.unit.half_pairs, halves, vectors.constant(1, halves), 16)
 
     def _pairs(self, name: str | None, a: ir.Value, b: ir.Value, bits: int) -> ir.Value:
         result = vectors.vector_of(self.unit.lanes * 16 // bits, integer(2 * bits))

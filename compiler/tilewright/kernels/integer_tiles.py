@@ -13,27 +13,22 @@ from tilewright.kernels.blocks import Block
 from tilewright.kernels.integer_dots import IntegerDot
 from tilewright.kernels.matrix import Matrix, Row, Run
 from tilewright.mlir import arith, emit, ir, memref, vector
-from tilewright.mlir.emit import Index
+from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.storage.codes import GROUP
-from tilewright.tiling.resident import T
 from tilewright.tiling.schedule import PANEL
 
 # Adding this rounds to a whole number, and leaves it in the lowest bits.
 _ROUNDER = 1.5 * 2**23
 # How far ahead each panel's words and scales are fetched, in cache lines.
-_WORDS_AHEAD, _SCALES_AHEAD = T("WA", 16), T("SA", 2)
+_WORDS_AHEAD, _SCALES_AHEAD = 16, 2
 
 
 def store_group(dot: IntegerDot, row: Row, group: Index, values: ir.Value) -> None:
     """The largest value gets the largest integer. With a NaN or an infinity, so is the scale."""
     i32, f32, per_word = integer(32), ir.F32Type.get(), dot.rows.per_word
     element = integer(32 // per_word)
-    sizes = arith.andi(bits := vectors.recast(values, i32), vectors.constant(0x7FFFFFFF, bits))
-    largest, limit = (
-        Scalar(vectors.fold(sizes, arith.maxsi)).reinterpret(f32),
-        2**element.width // 2 - 1,
-    )
+    largest, limit = _largest(values, dot.may_saturate), 2**element.width // 2 - 1
     rounder = vectors.constant(_ROUNDER, values)
     rounded = vector.fma(values, vectors.splat((limit / largest).value, GROUP), rounder)
     whole = arith.subi(vectors.recast(rounded, i32), vectors.recast(rounder, i32))
@@ -45,6 +40,20 @@ def store_group(dot: IntegerDot, row: Row, group: Index, values: ir.Value) -> No
     offset = Scalar(vectors.fold(whole, arith.addi)) * -dot.zero
     for skip, each in enumerate([largest * (1 / limit), offset.reinterpret(f32)], count):
         memref.store(each.value, row.buffer, [row.address(start, skip).value])
+
+
+def _largest(values: ir.Value, with_pairs: bool) -> Scalar:
+    """In magnitude. Compared as integers, a NaN is the largest of all."""
+
+    def size(each: ir.Value) -> ir.Value:
+        bits = vectors.recast(each, integer(32))
+        return arith.andi(bits, vectors.constant(0x7FFFFFFF, bits))
+
+    sizes = size(values)
+    if with_pairs:
+        neighbours = vector.shuffle(values, values, [k ^ 1 for k in range(GROUP)])
+        sizes = arith.maxsi(sizes, size(arith.addf(values, neighbours)))
+    return Scalar(vectors.fold(sizes, arith.maxsi)).reinterpret(ir.F32Type.get())
 
 
 def _start_of(dot: IntegerDot, group: Index) -> Index:
@@ -84,31 +93,37 @@ class IntegerTile:
                 own, offset = (
                     self._word(row, group, GROUP // self.dot.rows.per_word + x) for x in (0, 1)
                 )
-                for total, scale, place in zip(totals[i], scales, places, strict=True):
+                for total, scale, place in zip(totals[i * width :], scales, places, strict=False):
                     exact = arith.sitofp(scale.type, self.dot.finish(total, offset))
                     factor, sums = arith.mulf(scale, vectors.recast(own, f32)), self.sums.row(i)
                     sums.store(place, vector.fma(exact, factor, sums.load(place)))
 
-    def _group(self, group: Index, rows: list[Row], columns: list[Run]) -> list[list[ir.Value]]:
+    def _group(self, group: Index, rows: list[Row], columns: list[Run]) -> list[ir.Value]:
+        """The loop stays rolled: LLVM would reorder a longer sum of integers, and then spill."""
         dot, steps = self.dot, GROUP // self.dot.coding.per_word
-        offsets = (self._word(row, group, GROUP // dot.rows.per_word + 1) for row in rows)
-        totals = [[dot.start(offset)] * len(columns) for offset in offsets]
-        # One row takes a panel at a time, which needs fewer registers than all at once.
-        together = len(columns) if len(rows) > 1 else PANEL // dot.unit.lanes
-        for first in range(0, len(columns), together):
-            for step in range(steps):
-                reader = self.words.matrix.transposed.row(group * steps, step)
-                for run in columns[first : first + together : PANEL // dot.unit.lanes]:
-                    reader.prefetch(run, _WORDS_AHEAD)
+        together = len(columns) if len(rows) > 1 else 1
+
+        def step(number: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            reader = self.words.matrix.transposed.row(group * steps + number)
+            for run in columns[:: PANEL // dot.unit.lanes]:
+                reader.prefetch(run, _WORDS_AHEAD)
+            updated = list(totals)
+            # A single row is wide, and holds the words of one vector at a time.
+            for first in range(0, len(columns), together):
                 words = [reader.load(run) for run in columns[first : first + together]]
                 for part in range(dot.parts):
                     codes = [dot.part(each, part) for each in words]
-                    for row, sums in zip(rows, totals, strict=True):
-                        factor = self._word(row, group, step * dot.parts + part)
-                        for j, each in enumerate(codes, first):
-                            sums[j] = dot.add(sums[j], each, factor)
-        return totals
+                    for i, row in enumerate(rows):
+                        factor = self._word(row, group, number * dot.parts + part)
+                        for at, each in enumerate(codes, i * len(columns) + first):
+                            updated[at] = dot.add(updated[at], each, factor)
+            return updated
 
-    def _word(self, row: Row, group: Index, number: int) -> ir.Value:
-        word = Scalar(row.scalar(_start_of(self.dot, group), number)).bits
+        offsets = (self._word(row, group, GROUP // dot.rows.per_word + 1) for row in rows)
+        return emit.accumulate(
+            0, steps, 1, [x for x in map(dot.start, offsets) for _ in columns], step
+        )
+
+    def _word(self, row: Row, group: Index, number: IndexLike) -> ir.Value:
+        word = Scalar(row.scalar(_start_of(self.dot, group) + number)).bits
         return vectors.splat(word.value, self.dot.unit.lanes)

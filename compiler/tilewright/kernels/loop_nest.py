@@ -69,7 +69,7 @@ class Job:
         )
         for number, factor in enumerate(problem.products.values()):
             rhs, *scales = factor.matrices(bindings, self.batch)
-            codes = factor.coding and Codes(factor.coding, *scales)
+            codes = Codes(factor.coding, *scales) if factor.coding else None
             # An empty K still needs one pass, to store the epilogue of zero.
             for start, length in emit.blocks(total.max(1), kc):
                 depth = Span(start, length.min(total))

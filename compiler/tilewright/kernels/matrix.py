@@ -10,7 +10,6 @@ from tilewright.kernels.layouts import Layout
 from tilewright.mlir import arith, emit, ir, memref, tensors, vector
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE, Extent, Sizes, value_of
-from tilewright.mlir.structured import convert_float
 from tilewright.mlir.views import Dimension
 from tilewright.targets.table import CACHE_LINE
 
@@ -145,7 +144,7 @@ class Row:
         return vector.load(result, self.buffer, address)
 
     def load_f32(self, run: Run) -> ir.Value:
-        return convert_float(self.load(run), ir.F32Type.get())
+        return vectors.to_f32(self.load(run))
 
     def prefetch(self, run: Run, lines: int = 0, level: int = L1) -> None:
         """Asks for what lies `lines` cache lines past the run, which may lie outside the buffer."""

@@ -10,13 +10,16 @@ from collections.abc import Callable, Sequence
 from tilewright.kernels.blocks import Span
 from tilewright.mlir import emit, hal
 from tilewright.mlir.emit import Index
-from tilewright.tiling.schedule import JOBS_PER_WORKER, Access, Path, Schedule
+from tilewright.tiling.schedule import JOBS_PER_WORKER, Access, Form, Path, Schedule
 
 # An IREE worker claims eight workgroups at a time, which would leave the others idle at the end.
 # So only every eighth workgroup is a job, and the rest return at once.
 _SPACING = 8
 # A block of the right-hand side that this many tiles of rows use has repaid its trip to L2.
 _TILES_PER_BLOCK = 8
+# Multiplying this many rows by a weight takes several times as long as fetching it. Codes
+# are smaller than floats, and their rows cost more to compute again.
+_LEAST_FLOAT_ROWS, _LEAST_INTEGER_ROWS = 64, 32
 # Beyond this, a job loops over several small matrices. IREE counts workgroups along z in 16 bits.
 _BATCH_JOBS_PER_WORKER = 64
 _MAX_BATCH_JOBS = 0xFFFF
@@ -40,35 +43,53 @@ def count_shares(
 def count_blocks(schedule: Schedule, sizes: Sequence[Index], workers: Index) -> list[Index]:
     """For a contraction, whose jobs must also fit its schedule's blocks."""
     batch, rows, columns = sizes
-
-    def of_path(field: Callable[[Path], int]) -> Index:
-        *bounded, last = schedule.paths
-        chosen = Index(field(last))
-        for path in reversed(bounded):
-            chosen = emit.select(rows <= (path.max_rows or 0), field(path), chosen)
-        return chosen
-
-    def split(parts: Index, limit: Index, others: Index, jobs: Index) -> Index:
-        """Enough parts to make up `jobs` with the `others`, if the limit allows."""
-        return parts.max(jobs.ceildiv((along_batch * others).max(1))).min(limit)
-
-    wanted = emit.select(workers <= 1, 1, workers * of_path(lambda path: path.jobs_per_worker))
     along_batch = batch.min(workers * _BATCH_JOBS_PER_WORKER).min(_MAX_BATCH_JOBS)
-    along_m = rows.ceildiv(of_path(lambda path: path.mc))
-    along_n = columns.ceildiv(of_path(lambda path: path.nc))
-    # Too few blocks are split further where that is free, and then, since each split has an
-    # operand read again, only until there are half the wanted jobs.
-    along_m = split(along_m, rows.ceildiv(of_path(_least_cheap_rows)), along_n, wanted)
-    half = wanted.ceildiv(2)
-    along_n = split(along_n, columns.ceildiv(of_path(lambda path: path.nr)), along_m, half)
-    along_m = split(along_m, rows.ceildiv(of_path(lambda path: path.mr)), along_n, half)
-    return [along_n * _SPACING, along_m, along_batch]
+
+    def count(path: Path) -> list[Index]:
+        jobs = emit.select(workers <= 1, 1, workers * path.jobs_per_worker)
+        wanted = jobs.ceildiv(along_batch.max(1))
+        if path.lhs is Access.RESIDENT:
+            return _count_resident(path, rows, columns, wanted, workers)
+        return _count_blocks(path, rows, columns, wanted)
+
+    *bounded, last = schedule.paths
+    counts = count(last)
+    for path in reversed(bounded):
+        fits = rows <= (path.max_rows or 0)
+        counts = [emit.select(fits, a, b) for a, b in zip(count(path), counts, strict=True)]
+    return [counts[1] * _SPACING, counts[0], along_batch]
+
+
+def _count_blocks(path: Path, rows: Index, columns: Index, wanted: Index) -> list[Index]:
+    """Too few blocks are split further where that is free.
+
+    Any other split has an operand read again, and is made only until there are half the jobs.
+    """
+    along_m, along_n, half = rows.ceildiv(path.mc), columns.ceildiv(path.nc), wanted.ceildiv(2)
+    along_m = _split(along_m, rows.ceildiv(_least_cheap_rows(path)), along_n, wanted)
+    along_n = _split(along_n, columns.ceildiv(path.nr), along_m, half)
+    return [_split(along_m, rows.ceildiv(path.mr), along_n, half), along_n]
+
+
+def _count_resident(
+    path: Path, rows: Index, columns: Index, wanted: Index, workers: Index
+) -> list[Index]:
+    """Each part along M streams all the weights, and each part along N computes its rows again."""
+    least = _LEAST_FLOAT_ROWS if path.form is Form.OUTER else _LEAST_INTEGER_ROWS
+    along_m = rows.ceildiv(path.mc).max((rows // least).min(wanted))
+    even = (along_m.ceildiv(workers) * workers).min(rows.ceildiv(path.mr))
+    along_m = emit.select(along_m <= workers, along_m, even)
+    return [along_m, _split(columns.ceildiv(path.nc), columns.ceildiv(path.nr), along_m, wanted)]
+
+
+def _split(parts: Index, limit: Index, others: Index, jobs: Index) -> Index:
+    """Enough parts to make up `jobs` with the `others`, if the limit allows."""
+    return parts.max(jobs.ceildiv(others.max(1))).min(limit)
 
 
 def _least_cheap_rows(path: Path) -> int:
-    """Each part along M stages the right-hand side again, or streams all of it."""
-    is_costly = path.rhs is Access.STAGED or path.lhs is Access.RESIDENT
-    return path.mc if is_costly else min(path.mc, _TILES_PER_BLOCK * path.mr)
+    """Each part along M stages the right-hand side again, if the path stages it."""
+    return path.mc if path.rhs is Access.STAGED else min(path.mc, _TILES_PER_BLOCK * path.mr)
 
 
 def choose_path(schedule: Schedule, rows: Index, run: Callable[[Path], None]) -> None:

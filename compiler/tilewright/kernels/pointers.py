@@ -69,8 +69,8 @@ class Pointer:
 
     @property
     def _bits(self) -> ir.Type:
-        """IREE keeps 16-bit floats in memory as integers."""
-        return integer(16) if self.element.width == 16 else self.element
+        """IREE keeps short floats in memory as integers."""
+        return integer(self.element.width) if self.element.width <= 16 else self.element
 
     @property
     def _alignment(self) -> ir.Attribute:

@@ -18,7 +18,14 @@ from tilewright.mlir import arith, attributes, emit, extents, ir, memref, ops, t
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, ZERO, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
-from tilewright.mlir.structured import Axes, Operand, Structured, as_structured, is_tensor
+from tilewright.mlir.structured import (
+    Axes,
+    Operand,
+    Structured,
+    as_structured,
+    convert_float,
+    is_tensor,
+)
 from tilewright.mlir.views import Dimension, Strides, View, view_of
 from tilewright.mlir.writes import as_write
 
@@ -126,11 +133,11 @@ class Point:
     def apply(self, op: ir.Operation, operands: Sequence[ir.Value]) -> list[ir.Value]:
         """A scalar operation, on vectors if any operand is one."""
         types = [result.type for result in op.results]
-        if op.name == "arith.truncf" and [*map(str, [op.operands[0].type, *types])] == [
-            "f32",
-            "bf16",
-        ]:
+        sides = [str(each.type) for each in (*op.operands, *op.results)]
+        if op.name == "arith.truncf" and sides == ["f32", "bf16"]:
             return [vectors.round_to_bf16(operands[0])]
+        if op.name == "arith.extf" and tensors.is_float8(op.operands[0].type):
+            return [convert_float(vectors.to_f32(operands[0]), types[0])]
         shapes = [each.type.shape for each in operands if isinstance(each.type, ir.VectorType)]
         if shapes:
             operands = [self.spread(each) for each in operands]

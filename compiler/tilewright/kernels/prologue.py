@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tilewright.kernels import vectors
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.matrix import Run
 from tilewright.kernels.points import Loop
@@ -12,7 +13,7 @@ from tilewright.kernels.reducing import Reducer
 from tilewright.kernels.sweep_loops import plan_loops
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
-from tilewright.mlir.structured import Operand, convert_float
+from tilewright.mlir.structured import Operand
 from tilewright.tiling.relayout import Relayout
 
 
@@ -34,6 +35,6 @@ class Prologue:
     def reader(self, bindings: Bindings, batch: Index, row: Index) -> Callable[[Run], ir.Value]:
         """Runs the row's reductions. The function then gives its elements, in f32."""
         origin = self.reducer.origin(bindings).at(self.batch, batch).at(self.rows, row)
-        point, f32 = self.reducer.reduced(origin), ir.F32Type.get()
+        point = self.reducer.reduced(origin)
         operand = Operand(self.value, tuple(range(self.value.type.rank)))
-        return lambda run: convert_float(point.at(self.depth, run).vector(operand), f32)
+        return lambda run: vectors.to_f32(point.at(self.depth, run).vector(operand))

@@ -5,7 +5,7 @@ the registers; `link` turns off the LLVM pass that would reorder them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.kernels import vectors
 from tilewright.kernels.blocks import Block, Span
@@ -15,8 +15,8 @@ from tilewright.kernels.pointers import Pointer
 from tilewright.kernels.taps import TapRow, TapTable
 from tilewright.mlir import arith, emit, ir, vector
 from tilewright.mlir.emit import Index
-from tilewright.mlir.structured import convert_float
 from tilewright.targets import VectorUnit
+from tilewright.tiling.schedule import PANEL
 
 # Steps in a round of the outer-product loop. Two steps use up a cache line of 16-bit weights;
 # four also hide the loop's own instructions, which is worth the code for a full tile,
@@ -81,21 +81,32 @@ class Tile:
         emit.specialize(self.lhs.rows.length, heights, of_height)
 
     def _outer_products(self, height: int, width: int, unroll: int) -> None:
-        lanes, lhs, table = self.unit.lanes, self.lhs, self.table
+        lanes = self.unit.lanes
         columns = [Run(self.rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
         places = [
             (i, Run(Index(0), lanes, skip=j * lanes)) for i in range(height) for j in range(width)
         ]
         self._fetch_sums(places)
-        sums = self._zeros(len(places))
+        sums = self._sum(height, columns, unroll, self._zeros(len(places)))
+        if self._is_woven(width):
+            sums = [
+                x
+                for pair in zip(sums[::2], sums[1::2], strict=True)
+                for x in vectors.unweave(*pair)
+            ]
+        self._commit(places, sums)
+
+    def _sum(
+        self, height: int, columns: Sequence[Run], unroll: int, sums: list[ir.Value]
+    ) -> list[ir.Value]:
+        lhs, table = self.lhs, self.table
         if table is None or table.windows.run == 1:
             rows = [
                 TapRow(table, row) if table else lhs.matrix.row(lhs.rows.start, row)
                 for row in range(height)
             ]
             stretch = _Stretch(rows, lhs.depth, Index(0), self.depth_unit)
-            self._commit(places, self._walk(stretch, columns, unroll, sums))
-            return
+            return self._walk(stretch, columns, unroll, sums)
         element = lhs.matrix.element
         run = table.windows.run // (2 if self._has_pairs else 1)
 
@@ -106,7 +117,7 @@ class Tile:
                 _Stretch(taps, Span(Index(0), Index(run)), k, run), columns, unroll, sums
             )
 
-        self._commit(places, emit.accumulate(0, lhs.depth.length, run, sums, tap))
+        return emit.accumulate(0, lhs.depth.length, run, sums, tap)
 
     def _walk(
         self, stretch: _Stretch, columns: Sequence[Run], unroll: int, sums: list[ir.Value]
@@ -115,14 +126,14 @@ class Tile:
 
         def step(k: Index, sums: list[ir.Value], skip: int = 0) -> list[ir.Value]:
             reader = rhs.matrix.transposed.row(rhs.depth.start + stretch.first + k, skip)
-            self._fetch_panels(stretch.first + k, skip, columns)
+            self._fetch_panels(stretch.first + k, skip, columns, len(stretch.rows))
             loaded: list[ir.Value] = []
             updated: list[ir.Value] = []
             for row in stretch.rows:
                 factor = vectors.splat(self._widen(row.scalar(stretch.span.start + k, skip)), lanes)
                 for j, run in enumerate(columns):
                     if j == len(loaded):  # at its first use, so that one row needs one register
-                        loaded.append(self._widen(reader.load(run)))
+                        loaded += self._load(reader, run, len(columns))
                     updated.append(self._multiply_add(factor, loaded[j], sums[len(updated)]))
             return updated
 
@@ -137,12 +148,24 @@ class Tile:
         sums = emit.accumulate(0, whole, unroll, sums, round_)
         return sums if whole is depth else emit.accumulate(whole, depth, 1, sums, step)
 
+    def _load(self, reader: Row, run: Run, width: int) -> list[ir.Value]:
+        """The next vector of the right-hand side, or the next two."""
+        if self._is_woven(width):
+            return vectors.widen_woven(reader.load(replace(run, width=PANEL)))
+        return [self._widen(reader.load(run))]
+
+    def _is_woven(self, width: int) -> bool:
+        """Whether two vectors share a panel's columns in the order that is cheapest to widen."""
+        matrix = self.rhs.matrix
+        is_panel = matrix.rows.is_tiled and isinstance(matrix.element, ir.BF16Type)
+        return is_panel and 2 * self.unit.lanes == PANEL and width % 2 == 0
+
     @property
     def _has_pairs(self) -> bool:
         return isinstance(self.lhs.matrix.element, ir.IntegerType)
 
     def _widen(self, value: ir.Value) -> ir.Value:
-        return value if self._has_pairs else convert_float(value, ir.F32Type.get())
+        return value if self._has_pairs else vectors.to_f32(value)
 
     def _multiply_add(self, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
         if self._has_pairs:
@@ -182,13 +205,17 @@ class Tile:
     def _zeros(self, count: int) -> list[ir.Value]:
         return [vectors.zeros(self.unit.lanes, ir.F32Type.get())] * count
 
-    def _fetch_panels(self, k: Index, skip: int, columns: Sequence[Run]) -> None:
-        """One prefetch for each cache line that a step reads from panels."""
+    def _fetch_panels(self, k: Index, skip: int, columns: Sequence[Run], height: int) -> None:
+        """One prefetch for each cache line that a step reads from panels.
+
+        A woven tile has one in each step, which keeps LLVM from loading two steps at once.
+        """
         matrix, depth = self.rhs.matrix.transposed, self.rhs.depth
         if matrix.columns.is_tiled:
             panel = matrix.columns.axes[-1][0].factor
+            skipped = 0 if self._is_woven(len(columns)) and height > 1 else skip * panel
             for run in columns:
-                if (skip * panel + run.skip % panel) % matrix.line == 0:
+                if (skipped + run.skip % panel) % matrix.line == 0:
                     matrix.row(depth.start + k, skip).prefetch(run, _PANEL_LINES_AHEAD)
 
     def _fetch_sums(self, places: Sequence[tuple[int, Run]]) -> None:

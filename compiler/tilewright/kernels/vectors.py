@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from tilewright.mlir import arith, ir, tensors, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
+from tilewright.mlir.structured import convert_float
+
+_WOVEN = ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
 
 
 def vector_of(width: int, element: ir.Type) -> ir.VectorType:
@@ -64,6 +67,39 @@ def divide(numbers: ir.Value, divisor: Index) -> ir.Value:
 def dot_pairs(name: str, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
     """Each i32 lane of `a` and `b` holds two bf16. Their two products are added to the sums."""
     return intrinsic(name, sums, *(recast(each, ir.BF16Type.get()) for each in (a, b)))
+
+
+def to_f32(value: ir.Value) -> ir.Value:
+    """A float8 goes through f16, which the CPU widens: its bits need only be moved."""
+    element, f32 = tensors.element_type(value), ir.F32Type.get()
+    if not tensors.is_float8(element):
+        return convert_float(value, f32)
+    bits = arith.extsi(like(value, integer(16)), arith.bitcast(like(value, integer(8)), value))
+    if isinstance(element, ir.Float8E5M2Type):
+        bits, scale = arith.shli(bits, constant(8, bits)), 1
+    else:
+        # The exponent has a bit less, and only a NaN has all other bits set, which carry into it.
+        shifted = arith.shli(bits, constant(7, bits))
+        size = arith.andi(shifted, constant(0x3F80, bits))
+        is_nan = arith.andi(arith.addi(size, constant(0x80, bits)), constant(0x4000, bits))
+        bits, scale = arith.ori(arith.andi(shifted, constant(0xBF80, bits)), is_nan), 256
+    wide = convert_float(arith.bitcast(like(value, ir.F16Type.get()), bits), f32)
+    return arith.mulf(wide, constant(scale, wide))
+
+
+def widen_woven(values: ir.Value) -> list[ir.Value]:
+    """From 16 bf16 to two vectors of f32, at one instruction each. In order, it takes two.
+
+    The first has the elements 0 to 3 and 8 to 11, and the second the others.
+    """
+    halves, count = recast(values, integer(16)), values.type.shape[0]
+    woven = ([x for k in order for x in (k, count + k)] for order in _WOVEN)
+    return [recast(vector.shuffle(constant(0, halves), halves, x), ir.F32Type.get()) for x in woven]
+
+
+def unweave(first: ir.Value, second: ir.Value) -> list[ir.Value]:
+    """Puts the lanes of `widen_woven` in order."""
+    return [vector.shuffle(first, second, order) for order in _WOVEN]
 
 
 def round_to_bf16(value: ir.Value) -> ir.Value:

@@ -12,13 +12,14 @@ from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.attention import HIDING, Attention, Hidden, Mask
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
-from tilewright.mlir.structured import convert_float
 
 
 @dataclass(frozen=True)
 class Visibility:
     op: Attention
     point: Point
+    block: int
+    """The keys that the kernel takes at a time."""
     is_strict: emit.Condition
     """Whether only minus infinity hides a key."""
 
@@ -26,7 +27,7 @@ class Visibility:
         """Without the runs of `width` keys at the end that none of the queries sees."""
         if not self.op.masks:
             return keys
-        is_ragged = self.point.extent(self.op.keys).factor % width != 0
+        is_ragged = math.gcd(self.point.extent(self.op.keys).factor, self.block) % width != 0
 
         def is_seen(number: Index) -> ir.Value:
             start, rest = keys.start + number * width, keys.length - number * width
@@ -55,7 +56,7 @@ class Visibility:
     def _shown(self, point: Point, mask: Mask) -> ir.Value:
         values = point.vector(mask.operand)
         if mask.hides is Hidden.WHERE_LOW:
-            values = convert_float(values, ir.F32Type.get())
+            values = vectors.to_f32(values)
             floors = (vectors.constant(each, values) for each in (-math.inf, HIDING))
             return arith.cmpf(
                 arith.CmpFPredicate.UGT, values, arith.select(self.is_strict, *floors)

@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 from tilewright.linalg import elementary, special
 from tilewright.linalg.elementary import INF, NAN, with_sign
+from tilewright.linalg.float8 import to_float8
 from tilewright.mlir import ir, math
 from tilewright.mlir.scalars import Builder, Scalar, integer, repeat, where
+from tilewright.mlir.tensors import is_float8
 
 Function = Callable[..., Scalar]
 
@@ -15,6 +17,14 @@ def convert(x: Scalar, of: ir.Type, is_unsigned: bool = False) -> Scalar:
     """A float outside an integer's range gives what x86-64 does; LLVM would assume it away."""
     if of == x.type:
         return x.to(of, is_unsigned)
+    if is_float8(x.type):
+        return (
+            x.to(of)
+            if isinstance(of, ir.FloatType) and not is_float8(of)
+            else convert(x.to(ir.F32Type.get()), of, is_unsigned)
+        )
+    if is_float8(of):
+        return to_float8(convert(x, ir.F32Type.get()), of)
     if of.width == 1:
         return x.differs(0)
     if _is_narrow(x.type) or _is_narrow(of):

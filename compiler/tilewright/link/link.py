@@ -14,10 +14,11 @@ from tilewright.devices.assign_devices import target_info
 from tilewright.disassembly import elf
 from tilewright.disassembly.instructions import assembly
 from tilewright.link.dispatches import declined_contractions, list_dispatches
+from tilewright.link.embedding import embed_weights
 from tilewright.link.lower_kernels import lower_kernels
 from tilewright.link.ownership import borrowed_results, protect_arguments, separate_updates
 from tilewright.link.scalar_code import avoid_wrong_vectors
-from tilewright.mlir import attributes, ir, passmanager
+from tilewright.mlir import attributes, passmanager
 from tilewright.options import Options
 from tilewright.unit import Unit
 from tilewright_runtime.artifact import Artifact, add_manifest
@@ -39,8 +40,6 @@ _FLAGS = (
 _FORM_DISPATCHES = (*_FLAGS, "--compile-to=flow", "--emit-mlir-bytecode")
 # Where the host's loops and conditions stay structured, IREE loses the offsets of their buffers.
 _BRANCHES = "builtin.module(util.func(convert-scf-to-cf))"
-# MLIR reads a small file to an address that is aligned no further. IREE aligns weights anew.
-_BLOB_ALIGNMENT = 8
 
 
 def link(unit: Unit, output: Path, options: Options) -> None:
@@ -60,7 +59,7 @@ def link(unit: Unit, output: Path, options: Options) -> None:
             borrowed=borrowed_results(formed.operation, unit.signature),
         )
         passmanager.PassManager.parse(_BRANCHES).run(formed.operation)
-        _embed_weights(formed.operation, unit.weights)
+        embed_weights(formed.operation, unit.weights)
         if options.dump_dir:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
         iree_tools.run_tool("iree-compile", formed, flags, draft, options)
@@ -79,13 +78,6 @@ def _describe_weights(unit: Unit) -> list[WeightInfo]:
         )
         for name, op in weights.declarations(unit.op).items()
     ]
-
-
-def _embed_weights(module: ir.Operation, table: weights.WeightTable) -> None:
-    for name, op in weights.declarations(module).items():
-        op.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
-            weights.as_bytes(table.values(op)), name, op.attributes["type"].value, _BLOB_ALIGNMENT
-        )
 
 
 def _dump_code(intermediates: Path, artifact: Artifact, dump_dir: Path) -> None:

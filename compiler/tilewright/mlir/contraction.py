@@ -7,6 +7,7 @@ from tilewright.mlir import arith, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Axes, Operand, as_structured, convert_float, generic
 from tilewright.mlir.views import is_window, viewed
+from tilewright_runtime.dtypes import DTYPES
 
 # Each pair is the sum and the product of one kind of number.
 _RINGS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
@@ -50,7 +51,7 @@ class Contraction:
         for each in operands:
             if not is_summed_in_f32(each.value):
                 element = tensors.element_type(each.value)
-                return f"a contraction of {element}; our kernels take f32, f16 and bf16"
+                return f"a contraction of {element}; our kernels take floats up to f32"
         for loop in {loop for each in operands for loop in each.loops}:
             sizes = [each.static_size(loop) for each in operands if loop in each.axes]
             if len(sizes) == 1 and sizes != [1]:
@@ -61,7 +62,8 @@ class Contraction:
 
 
 def is_summed_in_f32(value: ir.Value) -> bool:
-    return isinstance(tensors.element_type(value), ir.F32Type | ir.F16Type | ir.BF16Type)
+    element = tensors.element_type(value)
+    return str(element) in DTYPES and isinstance(element, ir.FloatType) and element.width <= 32
 
 
 def as_contraction(op: ir.Operation | None) -> Contraction | None:

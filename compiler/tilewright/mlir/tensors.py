@@ -19,6 +19,10 @@ def element_type(value: ir.Value) -> ir.Type:
     return value.type.element_type if isinstance(value.type, ir.ShapedType) else value.type
 
 
+def is_float8(element: ir.Type) -> bool:
+    return isinstance(element, ir.FloatType) and element.width == 8
+
+
 def byte_width(element: ir.Type) -> int:
     return max(1, element.width // 8)
 
@@ -81,9 +85,9 @@ def window(
     ]
 
 
-def narrow(value: ir.Value, axis: int, start: int, length: IndexLike) -> ir.Value:
-    sizes, offsets = shape(value), [0] * value.type.rank
-    sizes[axis], offsets[axis] = Index(length), start
+def narrow(value: ir.Value, axis: int, start: IndexLike, length: IndexLike) -> ir.Value:
+    sizes, offsets = shape(value), [Index(0)] * value.type.rank
+    sizes[axis], offsets[axis] = Index(length), Index(start)
     result = tensor_type(sizes, element_type(value))
     return tensor.ExtractSliceOp(result, value, *window(offsets, sizes, [1] * len(sizes))).result
 

@@ -12,6 +12,8 @@ becomes
 A lookup converts the elements that it reads, and not the table.
 """
 
+from functools import partial
+
 from tilewright.constants import Constants
 from tilewright.mlir import arith, ir, ops, tensor, tensors
 from tilewright.mlir.contraction import Contraction, build_contraction, contractions
@@ -37,7 +39,7 @@ def fold_decoding(unit: Unit, _options: Options) -> None:
     for op in ops.walk(unit.op, "tensor.extract"):
         table = ops.origin(op.operands[0], "flow.tensor.clone")
         if _decoding(table, constants):
-            redirect(op, lambda indices, table=table: _element(table, indices, constants))
+            redirect(op, partial(_element, table, constants=constants))
     for product in contractions(unit.op):
         if product.is_normal and not product.obstacle():
             _scale_afterwards(product, constants)
@@ -81,9 +83,9 @@ def _element(value: ir.Value, indices: list[ir.Value], constants: Constants) -> 
 
 def _scale_afterwards(product: Contraction, constants: Constants) -> None:
     """If the scale is the same for all the terms of a sum."""
-    result = product.init
-    for side, other in ((product.rhs, product.lhs), (product.lhs, product.rhs)):
-        weight = origin(side, set(other.axes) & set(result.axes))
+    result, sides = product.init, (product.lhs, product.rhs)
+    for position, side in enumerate(sides):
+        weight = origin(side, set(sides[1 - position].axes) & set(result.axes))
         op = _decoding(weight.value, constants)
         step = op.only_op("arith.mulf") if op else None
         if op is None or step is None or step.result.type != ir.F32Type.get():
@@ -95,23 +97,17 @@ def _scale_afterwards(product: Contraction, constants: Constants) -> None:
         for a, b in (step.operands, reversed(step.operands)):
             values, scale = factors.get(a), factors.get(b, Operand(b, ()))
             if values and values.covers(weight) and result.covers(scale):
-                with ops.before(product.op):
-                    pair = (other, values) if side is product.rhs else (values, other)
-                    sums = build_contraction(*pair, result.axes, step.result.type)
-                    ops.replace(product.op, [scaled(Operand(sums, result.axes), scale)])
+                scaled_product(product, position, values, scale)
                 return
 
 
-def scaled(values: Operand, scale: Operand) -> ir.Value:
-    """The scale may be a scalar."""
-    blank = tensors.empty(tensors.shape(values.value), ir.F32Type.get())
-    inputs = [values]
-    if is_tensor(scale.value):
-        inputs += [
-            Operand(scale.value, tuple(x if x in scale.moving else None for x in scale.axes))
-        ]
-    return generic(
-        inputs,
-        Operand(blank, values.axes),
-        lambda x, *rest: arith.mulf(x, rest[0] if len(rest) > 1 else scale.value),
-    )
+def scaled_product(product: Contraction, position: int, values: Operand, scale: Operand) -> None:
+    """Gives the product another operand, and scales its sums by a tensor or a scalar."""
+    sides, axes, f32 = [product.lhs, product.rhs], product.init.axes, ir.F32Type.get()
+    sides[position] = values
+    moving = tuple(loop if loop in scale.moving else None for loop in scale.axes)
+    with ops.before(product.op):
+        sums = build_contraction(sides[0], sides[1], axes, f32)
+        inputs = [Operand(sums, axes), Operand(scale.value, moving)]
+        result = Operand(tensors.empty(tensors.shape(sums), f32), axes)
+        ops.replace(product.op, [generic(inputs, result, lambda x, y, _: arith.mulf(x, y))])

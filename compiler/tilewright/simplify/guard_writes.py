@@ -45,15 +45,17 @@ def guard_writes(unit: Unit, _options: Options) -> None:
     }
     writes = {op for history in histories.values() for op in history}
     checks = ops.walk(body.owner, "cf.assert")
-    needed = _needed_by(checks, body)
-    if not writes or writes & needed or any(each.block != body for each in checks):
+    if not writes or writes & _needed_by(checks, body) or any(x.block != body for x in checks):
         return
-    start = next(op for op in ops.operations(body) if op in writes)
-    for op in ops.operations(body):
-        if op in needed and start.is_before_in_block(op):
-            op.move_before(start)
-    with ops.before(start):
-        passed = _all_hold([each.operands[0] for each in checks]) if checks else None
+    passed = None
+    if checks:
+        with ops.before(checks[-1]):
+            passed = _all_hold([each.operands[0] for each in checks])
+        needed = {passed.owner.operation, *_needed_by([passed.owner.operation], body)}
+        start = next(op for op in ops.operations(body) if op in writes)
+        for op in ops.operations(body):
+            if op in needed and start.is_before_in_block(op):
+                op.move_before(start)
     for op in [op for op in ops.operations(body) if op in writes]:
         with ops.before(op):
             ops.replace(op, [_guarded(op, passed)])

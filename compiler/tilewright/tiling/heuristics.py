@@ -74,6 +74,8 @@ class Side:
     order: Order
     is_word: bool
     """Whether a tile can multiply its elements as they are: f32, or pairs of bf16."""
+    is_float8: bool = False
+    """Widening one takes so long that only a single row should do it in its tile."""
 
     @property
     def is_ready(self) -> bool:
@@ -273,7 +275,7 @@ def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
 def _rhs_access(problem: Problem, cpu: Cpu, reuse_widened: bool) -> Access:
     """Panels are read where they lie, and so is a matrix that is small enough to stay in L1."""
     rhs = problem.rhs
-    if problem.quantization:
+    if problem.quantization or rhs.is_float8:
         in_place = False
     elif rhs.order is Order.PACKED:
         in_place = rhs.is_word or not (reuse_widened and cpu.widening_stalls_fma)

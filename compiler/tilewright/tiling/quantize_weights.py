@@ -21,10 +21,8 @@ from tilewright.mlir.contraction import as_contraction
 from tilewright.options import Options
 from tilewright.storage.codes import Coding, grouped
 from tilewright.storage.quantization import Quantization
-from tilewright.storage.uses import Uses, float_weights
-from tilewright.tiling.roles import assign_roles, extent
+from tilewright.tiling.candidates import candidates
 from tilewright.tiling.schedule import PANEL
-from tilewright.tiling.tile_attention import ATTENTION
 from tilewright.unit import Unit
 
 _BITS = {"int8": 8, "int4": 4}
@@ -34,7 +32,7 @@ _LAST_PRODUCT = 4
 # A weight is sensitive if its error counts this many times the median.
 _SENSITIVE = 2
 # Wider codes may add this share to the bytes: enough for a language model's head.
-_WIDER_SHARE = 0.25
+_WIDER_SHARE = 0.3
 _SAMPLED_ROWS = 256
 
 
@@ -44,9 +42,9 @@ def quantize_weights(unit: Unit, options: Options) -> None:
     constants, coding = Constants(unit), Coding(_BITS[options.weights])
     later = _products_after(unit.op)
     shapes, scores = {}, {}
-    for uses in float_weights(unit.op, constants).values():
-        matrix = _as_matrix(uses, constants)
-        if matrix is not None and _gains(matrix, coding):
+    for each in candidates(unit.op, constants):
+        uses, matrix = each.uses, each.matrix
+        if _gains(matrix, coding):
             distance = min((later[op] for op, _ in uses.products), default=math.inf)
             shapes[uses.value] = matrix.shape
             scores[uses.value] = _peakedness(matrix) * (1 + _LAST_PRODUCT / (1 + distance))
@@ -67,29 +65,10 @@ def _choose(
     return chosen
 
 
-def _as_matrix(uses: Uses, constants: Constants) -> np.ndarray | None:
-    """With K along its rows, if only lookups and our product kernel read the weight."""
-    products = [(as_contraction(op), at) for op, at in uses.products]
-    if uses.has_others or any(
-        not x or x.is_depthwise or ATTENTION in x.op.attributes for x, _ in products
-    ):
-        return None
-    for product, position in products:
-        assert product is not None
-        weight = (product.lhs, product.rhs)[position]
-        roles = assign_roles(product, weight)
-        if roles.rhs == weight:
-            arranged = constants.arranged(weight, (*roles.batch, *roles.n, *roles.k))
-            return arranged.reshape(-1, extent(weight, roles.k) or 1)
-    values = constants.values(uses.value)
-    return values.reshape(-1, values.shape[-1]) if uses.lookups and values.ndim > 1 else None
-
-
 def _gains(matrix: np.ndarray, coding: Coding) -> bool:
-    """Not if its padding would take what the codes save, or if no scale could hold its values."""
+    """Not if its padding would take what the codes save."""
     rows, depth = matrix.shape
-    is_smaller = coding.bytes_for(math.ceil(rows / PANEL) * PANEL, depth) < 2 * matrix.size
-    return is_smaller and bool(np.isfinite(matrix).all())
+    return coding.bytes_for(math.ceil(rows / PANEL) * PANEL, depth) < 2 * matrix.size
 
 
 def _peakedness(matrix: np.ndarray) -> float:

@@ -4,18 +4,12 @@ The rows are computed once for all of K, so a norm or a rounding to integers can
 """
 
 import math
-import os
 from dataclasses import dataclass
 
 from tilewright.storage.codes import GROUP
 from tilewright.storage.quantization import Quantization
 from tilewright.targets import Cpu, VectorUnit
 from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path
-
-
-def T(n, d):
-    return int(os.environ.get(n, d))
-
 
 # One row has this many vectors of sums, which is also what hides the latency of a multiply-add.
 _VECTORS_IN_A_ROW = 8
@@ -51,29 +45,25 @@ class ResidentRows:
 
     def one_row_path(self, vectors: VectorUnit) -> Path:
         """Memory sets the pace. Each job computes the row again, so they are few."""
-        width, depth = T("RV", _VECTORS_IN_A_ROW) * vectors.lanes, self.depth
+        width, depth = _VECTORS_IN_A_ROW * vectors.lanes, self.depth
         tile = self.form, Access.RESIDENT, Access.IN_PLACE, 1, width
-        return Path(
-            *tile, 1, T("RC", _ROW_COLUMNS) // width * width, depth, 1, jobs_per_worker=T("RJ", 2)
-        )
+        return Path(*tile, 1, _ROW_COLUMNS, depth, 1, jobs_per_worker=1)
 
     def many_rows_path(self, mr: int, nr: int, columns: int, scratch_bytes: int) -> Path:
         mc, nc = self.fitting(scratch_bytes) // mr * mr, math.ceil(columns / nr) * nr
         tile = self.form, Access.RESIDENT, Access.IN_PLACE, mr, nr
-        return Path(*tile, mc, nc, self.depth, fetch=Fetch.NEXT_PANEL, jobs_per_worker=T("MJ", 8))
+        return Path(*tile, mc, nc, self.depth, fetch=Fetch.NEXT_PANEL, jobs_per_worker=2)
 
     def can_share_weights(self, scratch_bytes: int) -> bool:
         return self.fitting(scratch_bytes) >= _LEAST_ROWS
 
 
 def integer_form(weights: Quantization, cpu: Cpu) -> Form:
-    """x86's sum of two products of bytes saturates, unless one side has only four bits."""
-    is_fast = cpu.vectors.byte_dot and not weights.is_sensitive
-    is_wide = weights.bits == 8 and cpu.vectors.half_pairs and not is_fast
-    return Form.HALVES if is_wide else Form.BYTES
+    return Form.HALVES if weights.is_sensitive and cpu.vectors.half_pairs else Form.BYTES
 
 
 def integer_tile(vectors: VectorUnit) -> tuple[int, int]:
-    """Beside the sums, registers hold a step's words, their codes, a broadcast and a product."""
+    """Beside the sums, registers hold a step's words, their codes, a mask and a broadcast."""
+    spare = 2 if vectors.byte_dot else 4  # a product, and the ones that widen it
     width = max(2, PANEL // vectors.lanes, vectors.registers // 10)
-    return T("MR", (vectors.registers - 2 * width - 2) // width), width * vectors.lanes
+    return (vectors.registers - 2 * width - spare) // width, width * vectors.lanes

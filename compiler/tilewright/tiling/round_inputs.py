@@ -47,7 +47,7 @@ class _Rounding:
 
     def of(self, value: ir.Value) -> ir.Value:
         bf16 = ir.BF16Type.get()
-        if tensors.element_type(value) == bf16:
+        if tensors.element_type(value) == bf16 or tensors.is_float8(tensors.element_type(value)):
             return value
         # A slice may be a small part of its base, so the rounding moves up no further than that.
         chain = list(view_of(value, ()).chain)

@@ -82,9 +82,12 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
             order = Order.PACKED
         else:
             order = Order.ALONG_K if innermost(operand) in roles.k[-1:] else Order.ACROSS_K
-        is_word = together == 2 or isinstance(tensors.element_type(operand.value), ir.F32Type)
+        element = tensors.element_type(operand.value)
+        is_word = together == 2 or isinstance(element, ir.F32Type)
         is_coded = quantization is not None and operand is roles.rhs
-        return Side(extent(operand, loops), order, is_word and not is_coded)
+        return Side(
+            extent(operand, loops), order, is_word and not is_coded, tensors.is_float8(element)
+        )
 
     depth = extent(roles.lhs, roles.k)
     run = _run(roles) // together if op.is_convolution else None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tilewright.frontend.decompositions.registry import OURS, aten
+from tilewright.frontend.decompositions.registry import OURS, aten, computing_type
 from tilewright.frontend.recording import primitives
 
 Labels = list[Hashable]
@@ -21,22 +21,18 @@ Term = tuple[Tensor, Labels]
 """A tensor with a label for each axis."""
 
 
-def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-
-
 def _product(lhs: Term, rhs: Term, output: Labels) -> Tensor:
     """The unrounded sums of a two-operand einsum, with broadcasting."""
     if lhs[0].dtype != rhs[0].dtype:
         raise TypeError(f"a product needs equal dtypes, got {lhs[0].dtype} and {rhs[0].dtype}")
-    dtype = _sum_dtype(lhs[0].dtype)
+    dtype = computing_type(lhs[0].dtype)
     lhs, rhs = _drop_stretched(lhs, rhs), _drop_stretched(rhs, lhs)
     lhs, rhs = _sum_unless(lhs, [*rhs[1], *output]), _sum_unless(rhs, [*lhs[1], *output])
     if set(lhs[1]) <= set(output):
         return _arrange(lhs, output).to(dtype) * _arrange(rhs, output).to(dtype)
     letters = dict(zip(dict.fromkeys([*lhs[1], *rhs[1]]), string.ascii_letters, strict=False))
     a, b, c = ("".join(letters[label] for label in each) for each in (lhs[1], rhs[1], output))
-    if lhs[0].dtype != rhs[0].dtype:
+    if lhs[0].dtype != rhs[0].dtype or lhs[0].itemsize == 1:
         lhs, rhs = (lhs[0].to(dtype), lhs[1]), (rhs[0].to(dtype), rhs[1])
     return primitives.contract(lhs[0], rhs[0], f"{a},{b}->{c}", dtype)
 
@@ -58,7 +54,7 @@ def _is_unit(term: Term, label: Hashable) -> bool:
 def _sum_unless(term: Term, wanted: Labels) -> Term:
     values, labels = term
     if axes := [axis for axis, label in enumerate(labels) if label not in wanted]:
-        values = values.sum(axes, dtype=_sum_dtype(values.dtype))
+        values = values.sum(axes, dtype=computing_type(values.dtype))
     return values, [label for label in labels if label in wanted]
 
 
@@ -161,12 +157,30 @@ def _tensordot(a: Tensor, b: Tensor, a_axes: list[int], b_axes: list[int]) -> Te
     return _product(lhs, rhs, output).to(a.dtype)
 
 
+def _scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """The product of float8 matrices, each with one scale or with one for each row or column."""
+    sums = _matmul(a.float(), b.float()) * scale_a * scale_b
+    sums = sums if bias is None else sums + bias
+    is_scaled = scale_result is not None and (out_dtype or a.dtype).itemsize == 1
+    return (sums / scale_result if is_scaled else sums).to(out_dtype or a.dtype)
+
+
 def _inner(a: Tensor, b: Tensor) -> Tensor:
     return _tensordot(a, b, [-1], [-1]) if a.dim() and b.dim() else a * b
 
 
 OURS.update(
     {
+        aten._scaled_mm.default: _scaled_mm,
         aten.addbmm.default: _addbmm,
         aten.addmm.default: _addmm,
         aten.addmv.default: _addmm,

@@ -25,9 +25,13 @@ def decomposes(*operators: Any) -> Callable[[Function], Function]:
     return register
 
 
+def computing_type(dtype: torch.dtype) -> torch.dtype:
+    """The type that eager PyTorch computes in."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
 def widened(x: Tensor) -> Tensor:
-    """In the type that eager PyTorch computes in."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    return x if x.dtype == computing_type(x.dtype) else x.float()
 
 
 def axis_of(x: Tensor, dim: int) -> int:

@@ -33,10 +33,18 @@ Shape = Sequence[Size]
 
 # These are folded into their users, so a huge result of theirs takes no memory.
 _WITHOUT_STORAGE = ("prims.broadcast_in_dim", "aten.permute", "aten.view", "prims.convert_")
+_MOVING = (
+    *_WITHOUT_STORAGE,
+    *("prims.clone", "prims.view", "prims.where"),
+    *("aten.slice", "aten.gather", "aten.scatter"),
+)
 
 
 def _record(name: str, inputs: Sequence[Any], shape: Shape, dtype: Any, **settings: Any) -> Tensor:
     recording = CURRENT.get()
+    computes = settings.get("combiner") or not name.startswith(_MOVING)
+    if computes and any(isinstance(x, Traced) and supported(x.dtype).is_float8 for x in inputs):
+        raise NotImplementedError("float8 is for storage; convert it first, as with .float()")
     for size in shape:
         torch._check(size >= 0)
     if 0 in map(static, shape):
@@ -88,8 +96,9 @@ def constant(values: Tensor, name: str = "constant") -> Tensor:
     key = storage_key(values)
     if key not in recording.weights:
         with torch.utils._python_dispatch._disable_current_modes():
-            # torch cannot hand bf16 to numpy, but it can hand over the bits.
-            bits = values.view(torch.int16) if stored == torch.bfloat16 else values
+            # torch cannot hand bf16 or float8 to numpy, but it can hand over the bits.
+            is_short = values.is_floating_point() and values.itemsize < 4
+            bits = values.view(getattr(torch, f"int{8 * values.itemsize}")) if is_short else values
             array: np.ndarray = bits.numpy(force=True).view(dtype.numpy)
         unit, of = recording.unit, tensors.tensor_type(values.shape, element_type(stored))
         recording.weights[key] = unit.weights.declare(unit.op, name, of, array), values, name

@@ -1,0 +1,29 @@
+"""Puts the values of the weights into the IR, for IREE's last run."""
+
+from tilewright import weights
+from tilewright.mlir import flow, ir, ops, tensors
+from tilewright.mlir.scalars import integer
+
+# MLIR reads a small file to an address that is aligned no further. IREE aligns weights anew.
+_BLOB_ALIGNMENT = 8
+
+
+def embed_weights(module: ir.Operation, table: weights.WeightTable) -> None:
+    declared = weights.declarations(module)
+    _store_float8_as_bytes(module, declared)
+    for name, op in declared.items():
+        op.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
+            weights.as_bytes(table.values(op)), name, op.attributes["type"].value, _BLOB_ALIGNMENT
+        )
+
+
+def _store_float8_as_bytes(module: ir.Operation, declared: dict[str, ir.Operation]) -> None:
+    """IREE cannot write a resource of float8."""
+    for load in ops.walk(module, "util.global.load"):
+        declaration, own = declared.get(weights.loaded_name(load.result) or ""), load.result.type
+        if declaration and tensors.is_float8(own.element_type):
+            stored = tensors.tensor_type(own.shape, integer(8))
+            declaration.attributes["type"] = ir.TypeAttr.get(stored)
+            with ops.before(load):
+                bits = weights.load_weight(declaration)
+                ops.replace(load, [flow.tensor_bitcast(own, bits, [], [])])
