@@ -5,6 +5,7 @@ import mmap
 import re
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -37,11 +38,12 @@ def require_target(name):
 def emulated(unit):
     """Inside, kernels are written for another vector unit, and LLVM fits them to this machine."""
     host = resolve_target("host")
-    cpu = replace(host.target.cpu, vectors=unit)
+    cpu = replace(host.target.cpu, vectors=unit or host.target.cpu.vectors)
     resolved = replace(host, target=replace(host.target, cpu=cpu))
     with (
         mock.patch.object(assign_devices, "resolve_target", lambda _: resolved),
         mock.patch.object(vectors, "dot_pairs", _dot_pairs),
+        mock.patch.object(vectors, "intrinsic", partial(_intrinsic, vectors.intrinsic, unit)),
     ):
         yield
 
@@ -55,6 +57,18 @@ def _dot_pairs(_intrinsic, a, b, sums):
     return sums
 
 
+def _intrinsic(native, unit, name, *operands, **settings):
+    """x86's dot product of bytes, whose first factor has no sign."""
+    if unit is None or name != unit.byte_dot:
+        return native(name, *operands, **settings)
+    sums, a, b = operands
+    wide = vectors.like(a, sums.type.element_type)
+    products = arith.muli(arith.extui(wide, a), arith.extsi(wide, b))
+    for first in range(4):
+        sums = arith.addi(sums, vector.shuffle(products, products, range(first, wide.shape[0], 4)))
+    return sums
+
+
 def kinds(program):
     """Each dispatch's name, without the model, the number and the sizes."""
     return [
@@ -63,10 +77,18 @@ def kinds(program):
     ]
 
 
-def dispatches(program):
+def manifest(program):
     with TemporaryDirectory() as folder:
         program.save(Path(folder, "program.vmfb"))
-        return Artifact(Path(folder, "program.vmfb")).manifest.dispatches
+        return Artifact(Path(folder, "program.vmfb")).manifest
+
+
+def dispatches(program):
+    return manifest(program).dispatches
+
+
+def stored_weights(program):
+    return manifest(program).weights
 
 
 def generators(program):

@@ -37,7 +37,9 @@ class Constants:
         self, name: str, values: np.ndarray, element: ir.Type, layout: str | None = None
     ) -> ir.Value:
         """Adds a weight, rounded to `element`."""
-        values = values.astype(DTYPES[str(element)].numpy, copy=False)
+        values = self._unit.weights.spill.keep(
+            values.astype(DTYPES[str(element)].numpy, copy=False)
+        )
         of = tensors.tensor_type(values.shape, element)
         declaration = self._unit.weights.declare(self._unit.op, name, of, values)
         self._declared[ops.symbol_name(declaration)] = declaration

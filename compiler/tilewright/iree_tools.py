@@ -5,9 +5,10 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
+from types import SimpleNamespace
 
 from iree.compiler.tools.binaries import find_tool
 
@@ -24,12 +25,19 @@ _SECONDS, _BYTES_PER_SECOND = 300, 10e6
 
 
 def run_tool(
-    tool: str, module: ir.Module, flags: Sequence[str], output: Path, options: Options
+    tool: str,
+    module: ir.Module,
+    flags: Sequence[str],
+    output: Path,
+    options: Options,
+    after_each_write: Callable[[], None] = lambda: None,
 ) -> None:
+    """`after_each_write` is called as the tool's input is written, a weight at a time."""
     with TemporaryDirectory(prefix="tilewright-") as folder:
         source = Path(folder, "module.mlirbc")
         with source.open("wb") as file:
-            module.operation.write_bytecode(file)
+            sink = SimpleNamespace(write=lambda part: (file.write(part), after_each_write()))
+            module.operation.write_bytecode(sink)
         printing = _printing_flags(options)
         command = [find_tool(tool), str(source), "-o", str(output), *flags, *printing]
         seconds = options.timeout or _SECONDS + source.stat().st_size / _BYTES_PER_SECOND

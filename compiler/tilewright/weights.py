@@ -8,6 +8,7 @@ import numpy as np
 from iree.runtime import ParameterIndex
 
 from tilewright.mlir import ir, ops, util
+from tilewright.storage.spill import Spill
 from tilewright_runtime import CompileError
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.files import replacing
@@ -23,6 +24,7 @@ class WeightTable:
         self._arrays: dict[str, np.ndarray] = {}
         self.stored_at: Path | None = None
         """A file that holds the table as it is now."""
+        self.spill = Spill()
 
     def __len__(self) -> int:
         return len(self._arrays)
@@ -93,7 +95,7 @@ class WeightTable:
         except (RuntimeError, ValueError, IndexError) as error:
             raise CompileError(f"the weight table {path} is damaged") from error
         for name, entry in index.items():
-            self._arrays[name] = np.array(entry.file_view, np.uint8)
+            self._arrays[name] = self.spill.keep(np.array(entry.file_view, np.uint8))
 
 
 def _key(declaration: ir.Operation) -> str:

@@ -13,6 +13,7 @@ from support import (
     assert_like_eager,
     assert_like_module,
     compile_and_check,
+    dispatches,
     emulated,
     fenced,
     kinds,
@@ -120,3 +121,28 @@ def test_logits_that_read_the_scores_twice():
         return (a + a.T).softmax(-1) @ k, (b.tanh() + b).softmax(-1) @ k, c @ c
 
     assert kinds(compile_and_check(function, *torch.randn(2, 9, 8))).count("attention") == 1
+
+
+@pytest.mark.parametrize("hidden", [None, torch.finfo(torch.float32).min])
+def test_a_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden):
+    slots = torch.arange(1024)
+
+    def function(q, k, v, positions):
+        shown = (slots <= positions[:, None]) & (slots > positions[:, None] - 100)
+        mask = shown if hidden is None else torch.where(shown, 0, hidden)
+        rotated = q * 0.5 + torch.cat([-q[..., 16:], q[..., :16]], -1)
+        return F.scaled_dot_product_attention(rotated, k, v, mask, enable_gqa=True)
+
+    k, v = torch.randn(2, 2, 1024, 32)
+    example = torch.ones(6, 2, 32), k, v, torch.arange(2)
+    program = tw.compile(function, example, None, ({1: DYNAMIC}, None, None, {0: DYNAMIC}))
+    assert kinds(program) == ["attention"]
+    assert "in place" in dispatches(program)[0].schedule[0]
+    poisoned = [
+        x.where((slots[:, None] >= 256) & (slots[:, None] < 640), torch.nan) for x in (k, v)
+    ]
+    for positions in (torch.tensor([600]), torch.tensor([512]), torch.arange(500, 570)):
+        q = torch.randn(6, len(positions), 32)
+        torch.testing.assert_close(program(q, *poisoned, positions), function(q, k, v, positions))
+    for positions in (torch.tensor([-1]), torch.tensor([5, -1, 1023])):  # -1 sees nothing
+        assert_like_module(program, function, torch.randn(6, len(positions), 32), k, v, positions)

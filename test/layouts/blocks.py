@@ -43,14 +43,31 @@ class DecoderBlock(nn.Module):
         length = x.shape[2]
         return x * self.cos[:length] + torch.cat([-b, a], -1) * self.sin[:length]
 
-    def forward(self, x):
+    def attend(self, q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    def forward(self, x, *where):
         y = self.first(x)
         q, k, v = (split_heads(each(y)) for each in (self.q, self.k, self.v))
-        q, k = self.rotate(q), self.rotate(k)
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        y = self.attend(self.rotate(q), self.rotate(k), v, *where)
         x = x + self.out(y.transpose(1, 2).flatten(2))
         y = self.second(x)
         return x + self.down(F.silu(self.gate(y)) * self.up(y))
+
+
+class CachedBlock(DecoderBlock):
+    def __init__(self):
+        super().__init__()
+        for name in ("keys", "values"):
+            self.register_buffer(name, torch.zeros(1, 2, 128, HEAD))
+
+    def attend(self, q, k, v, positions):
+        self.keys[:, :, positions], self.values[:, :, positions] = k, v
+        mask = torch.arange(128) <= positions[:, None]
+        return F.scaled_dot_product_attention(q, self.keys, self.values, mask, enable_gqa=True)
+
+    def forward(self, x, positions):
+        return super().forward(x, positions)
 
 
 def normed(inputs, outputs, size, stride=1):

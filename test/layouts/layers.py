@@ -27,3 +27,36 @@ def attention(q, k):
 
 def convolutions(x):
     return F.conv2d(F.conv2d(x, FILTERS * 2, padding=1), FILTERS, stride=2)
+
+
+EXACT, WIDE = torch.randn(2, 32, 64)
+EXACT, CODES = EXACT.bfloat16().float(), WIDE.to(torch.float8_e4m3fn)
+
+
+def two_weights(x):
+    return F.linear(x, EXACT).relu(), F.linear(x, WIDE).relu(), x[:, :4] @ A.T
+
+
+def decoding(x):
+    return F.linear(x, CODES.float() * EXACT[:, :1]), F.linear(x, CODES.float() * EXACT[:1])
+
+
+def last_rows(x):
+    kept = F.linear(x, B).relu()
+    return F.linear(x, A).relu()[-1:], kept[-1:], kept
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(8, 4))
+
+    def forward(self, at, new, later):
+        self.rows[at] = new
+        return self.rows.sum() * A[later]
+
+
+class LookingUp(Remembering):
+    def forward(self, at, new, later):
+        self.rows[at] = new
+        return A[later + self.rows.sum().long()]

@@ -135,7 +135,7 @@ def test_any_damaged_byte_is_refused_or_harmless(tmp_path):
 
 
 def test_very_large_weights_are_checked_on_request(tmp_path, monkeypatch):
-    weight, path = torch.full([5000], 3.0).index_fill(0, torch.tensor(0), 1), tmp_path / "w.vmfb"
+    weight, path = torch.full([5000], 3.0).index_fill(0, torch.tensor(0), 0.1), tmp_path / "w.vmfb"
     tw.compile(lambda x: x * weight, (weight.clone(),)).save(path)
     three, four = (np.full(64, each, np.float32).tobytes() for each in (3, 4))
     path.write_bytes(path.read_bytes().replace(three, four, 1))

@@ -46,7 +46,8 @@ def _fold(graph: Graph, weights: dict[Node, torch.Tensor]) -> None:
         if node not in sources or node in weights:
             continue
         growth = max(0, _bytes(node) - sum(map(_bytes, sources[node])))
-        if node.users and (not growth or (growth <= room and not _is_free(node))):
+        may_grow = growth <= room and not any(map(_is_float8, sources[node]))
+        if node.users and (not growth or (may_grow and not _is_free(node))):
             room -= growth
             with graph.inserting_before(first):
                 folded = graph.placeholder(f"{node.name}_folded")
@@ -77,6 +78,11 @@ def _is_free(node: Node) -> bool:
     name = node.target.overloadpacket.__name__.removeprefix("new_").removesuffix("_like")
     is_mask = torch.Tag.pointwise in node.target.tags and not node.meta["val"].is_floating_point()
     return node.target.is_view or name in _FREE or is_mask
+
+
+def _is_float8(weight: Node) -> bool:
+    """Whoever stores a weight so wants it to stay small."""
+    return weight.meta["val"].is_floating_point() and weight.meta["val"].itemsize == 1
 
 
 def _bytes(node: Node) -> int:

@@ -126,7 +126,7 @@ class Tile:
 
         def step(k: Index, sums: list[ir.Value], skip: int = 0) -> list[ir.Value]:
             reader = rhs.matrix.transposed.row(rhs.depth.start + stretch.first + k, skip)
-            self._fetch_panels(stretch.first + k, skip, columns, len(stretch.rows))
+            self._fetch_panels(stretch.first + k, skip, columns)
             loaded: list[ir.Value] = []
             updated: list[ir.Value] = []
             for row in stretch.rows:
@@ -205,7 +205,7 @@ class Tile:
     def _zeros(self, count: int) -> list[ir.Value]:
         return [vectors.zeros(self.unit.lanes, ir.F32Type.get())] * count
 
-    def _fetch_panels(self, k: Index, skip: int, columns: Sequence[Run], height: int) -> None:
+    def _fetch_panels(self, k: Index, skip: int, columns: Sequence[Run]) -> None:
         """One prefetch for each cache line that a step reads from panels.
 
         A woven tile has one in each step, which keeps LLVM from loading two steps at once.
@@ -213,7 +213,7 @@ class Tile:
         matrix, depth = self.rhs.matrix.transposed, self.rhs.depth
         if matrix.columns.is_tiled:
             panel = matrix.columns.axes[-1][0].factor
-            skipped = 0 if self._is_woven(len(columns)) and height > 1 else skip * panel
+            skipped = 0 if self._is_woven(len(columns)) else skip * panel
             for run in columns:
                 if (skipped + run.skip % panel) % matrix.line == 0:
                     matrix.row(depth.start + k, skip).prefetch(run, _PANEL_LINES_AHEAD)

@@ -62,7 +62,9 @@ def link(unit: Unit, output: Path, options: Options) -> None:
         embed_weights(formed.operation, unit.weights)
         if options.dump_dir:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
-        iree_tools.run_tool("iree-compile", formed, flags, draft, options)
+        iree_tools.run_tool(
+            "iree-compile", formed, flags, draft, options, unit.weights.spill.release
+        )
         add_manifest(draft, manifest, unit.weights.attachments)
         if options.dump_dir:
             _dump_code(Path(folder), Artifact(draft), options.dump_dir)

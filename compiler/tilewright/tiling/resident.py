@@ -11,8 +11,9 @@ from tilewright.storage.quantization import Quantization
 from tilewright.targets import Cpu, VectorUnit
 from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path
 
-# One row has this many vectors of sums, which is also what hides the latency of a multiply-add.
-_VECTORS_IN_A_ROW = 8
+# One row has at most this many vectors of sums. This many panels at once get all that memory
+# gives, and each takes a register for its address.
+_VECTORS_IN_A_ROW, _STREAMS = 8, 4
 # One row's sums wait in L1 until the whole job's are done.
 _ROW_COLUMNS = 4096
 # A weight that serves fewer rows than this comes from memory too often.
@@ -45,7 +46,7 @@ class ResidentRows:
 
     def one_row_path(self, vectors: VectorUnit) -> Path:
         """Memory sets the pace. Each job computes the row again, so they are few."""
-        width, depth = _VECTORS_IN_A_ROW * vectors.lanes, self.depth
+        width, depth = min(_VECTORS_IN_A_ROW * vectors.lanes, _STREAMS * PANEL), self.depth
         tile = self.form, Access.RESIDENT, Access.IN_PLACE, 1, width
         return Path(*tile, 1, _ROW_COLUMNS, depth, 1, jobs_per_worker=1)
 

@@ -54,16 +54,14 @@ class _Forms:
         if axes is None:
             axes = next((x for of, x in self._made if of == weight.type), (weight.type.rank - 1,))
         if (weight.type, axes) not in self._made:
-            values, name = (
-                self._constants.values(weight).astype(np.float32),
-                self._constants.name(weight),
-            )
-            scales = np.maximum(
-                np.abs(values).max(axes, keepdims=True) / _LARGEST, np.finfo(np.float32).tiny
-            )
+            values = self._constants.values(weight).astype(np.float32)
+            largest = np.maximum(values.max(axes, keepdims=True), -values.min(axes, keepdims=True))
+            scales = np.maximum(largest / _LARGEST, np.finfo(np.float32).tiny)
+            values /= scales
+            name = self._constants.name(weight)
             with ops.before(weight.owner.operation):
                 self._made[weight.type, axes] = [
-                    self._constants.load(f"{name}.fp8", values / scales, ir.Float8E4M3FNType.get()),
+                    self._constants.load(f"{name}.fp8", values, ir.Float8E4M3FNType.get()),
                     self._constants.load(f"{name}.scales", scales, ir.F32Type.get()),
                 ]
         return [hoisted(each, user) for each in self._made[weight.type, axes]]

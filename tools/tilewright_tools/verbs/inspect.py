@@ -25,7 +25,8 @@ def _report(manifest: Manifest) -> Iterator[str]:
     for position in signature.updates:
         spec = [*signature.inputs, *signature.state][position]
         kind = "argument" if position < len(signature.inputs) else "state"
-        yield f"  changes its {kind} {spec.name}: {spec}"
+        how = ", in place" if position - len(signature.inputs) in signature.in_place else ""
+        yield f"  changes its {kind} {spec.name}: {spec}{how}"
     yield f"target: {manifest.target.cpu} ({manifest.target.architecture})"
     ours = sum(dispatch.generator == "tilewright" for dispatch in manifest.dispatches)
     yield f"\ndispatches: {len(manifest.dispatches)}, of which {ours} ours"

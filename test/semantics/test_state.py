@@ -1,0 +1,140 @@
+"""State that is written in place, and what a failed call leaves of it."""
+
+import copy
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tilewright as tw
+from support import DYNAMIC, kinds, stored_weights
+
+SLOTS = 12
+slow = pytest.mark.slow
+
+
+class Memory(nn.Module):
+    def __init__(self, statement, shape=(2, SLOTS, 20), start=torch.zeros):
+        super().__init__()
+        self.statement = statement
+        self.register_buffer("cache", start(shape))
+
+    def forward(self, rows, at, word):
+        scope = {"cache": self.cache, "rows": rows, "at": at, "torch": torch, "SLOTS": SLOTS}
+        exec(self.statement, scope)
+        # This check comes after the write, and must still stop it.
+        return scope.get("read", self.cache) * F.embedding(word, torch.arange(1.0, 4)[:, None])
+
+
+def example(at, word=1):
+    return torch.randn(2, len(at), 20), torch.tensor(at), torch.tensor(word)
+
+
+def addresses(program):
+    state = program._effects.state
+    return [state._array(at).ctypes.data for at in range(len(program.signature.state))]
+
+
+@pytest.mark.parametrize(
+    ("statement", "shape"),
+    [
+        ("cache[:, at] = rows * 2", (2, SLOTS, 20)),
+        pytest.param("cache.index_copy_(2, at, rows.mT)", (2, 20, SLOTS), marks=slow),
+        (
+            "cache[1, 0][:, at] = rows; cache[0, 1, :, at] = -rows\n"
+            "read = cache[1, 0] - cache[0, 1]",
+            (2, 2, 2, SLOTS, 20),
+        ),
+        pytest.param("read = cache.cumsum(1); cache[:, at] = rows", (2, SLOTS, 20), marks=slow),
+        pytest.param("cache[:, at] = rows + cache[:, at - 1]", (2, SLOTS, 20), marks=slow),
+        pytest.param(
+            "view = cache[0]; cache[:, at] = rows; read = view", (2, SLOTS, 20), marks=slow
+        ),
+        pytest.param(
+            "i = at[0].item(); torch._check(i >= 0); torch._check(i + at.shape[0] <= SLOTS)\n"
+            "cache[:, i : i + at.shape[0]] = rows",
+            (2, SLOTS, 20),
+            marks=slow,
+        ),
+    ],
+)
+def test_a_write_is_in_place_unless_a_check_fails(statement, shape):
+    eager = Memory(statement, shape)
+    program = tw.compile(eager, example([0, 1]), None, ({1: DYNAMIC}, {0: DYNAMIC}, None))
+    assert not stored_weights(program)[1:]
+
+    def step(at):
+        args = example(at)
+        torch.testing.assert_close(program(*args), eager(*args))
+
+    step([0, 1, 2, 3])
+    first = addresses(program)
+    for bad in (example([SLOTS - 2, SLOTS - 1, SLOTS]), example([1, 2], word=3)):
+        with pytest.raises(tw.RunError):
+            program(*bad)
+    for at in ([4], [7, 5, 7, 7], [10]):
+        step(at)
+    program.reset()
+    eager.cache.zero_()
+    step([3])
+    assert addresses(program) == first
+
+
+def test_a_check_that_depends_on_a_write_still_leaves_the_state_whole():
+    eager = Memory(
+        "cache[:, at] = rows; read = cache + cache[0, cache.max().long()]", start=torch.rand
+    )
+    program = tw.compile(eager, example([0]))
+    assert program.signature.in_place == ()
+    rows, *others = example([2])
+    with pytest.raises(tw.RunError):
+        program(rows + 99, *others)
+    args = example([5])
+    torch.testing.assert_close(program(*args), eager(*args))
+
+
+def test_copies_and_children_have_a_state_of_their_own():
+    eager = Memory("cache[:, at] = rows", start=torch.rand)
+    program, first = tw.compile(eager, example([0])), eager.cache.clone()
+    eager(*(args := example([0])))
+    program(*args)
+    copy.deepcopy(program)(*example([1]))
+    if not (child := os.fork()):
+        program(*(each.numpy() for each in example([2])))
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    torch.testing.assert_close(program(*(args := example([3]))), eager(*args))
+    program.reset()
+    eager.cache = first
+    torch.testing.assert_close(program(*args), eager(*args))
+
+
+def test_a_result_that_is_the_state_is_a_copy():
+    class Returning(Memory):
+        def forward(self, rows, at):
+            self.cache[:, at] = rows
+            return self.cache, self.cache[1]
+
+    rows, at, _ = example([0])
+    program = tw.compile(Returning(""), (rows, at))
+    kept = program(rows, at)
+    before = [each.clone() for each in kept]
+    kept[0][:, 5] = 9
+    assert not program(-rows, at)[0][:, 5].any()
+    np.testing.assert_array_equal(kept[0][:, 0], rows[:, 0])
+    np.testing.assert_array_equal(kept[1], before[1])
+
+
+def test_a_write_joins_the_work_before_it():
+    class Rotating(Memory):
+        def forward(self, rows):
+            self.cache[:, 3:5] = torch.cat([-rows[..., 10:], rows[..., :10]], -1) * rows
+            return self.cache.sum(1)
+
+    rows = torch.randn(2, 2, 20)
+    program = tw.compile(Rotating(""), (rows,))
+    assert kinds(program) == ["write", "reduction"]
+    torch.testing.assert_close(program(rows), Rotating("")(rows))
