@@ -12,7 +12,7 @@ from tilewright.iree_tools import is_upstream_pass
 from tilewright.kernels.generate_kernels import generate_kernels
 from tilewright.linalg.lower_primitives import lower_primitives
 from tilewright.link.link import link
-from tilewright.mlir import ir
+from tilewright.mlir import ir, memo
 from tilewright.options import Options
 from tilewright.passes import PythonPass, Step, UpstreamPass
 from tilewright.simplify.fold_decoding import fold_decoding
@@ -123,7 +123,10 @@ def compilation(options: Options) -> Iterator[None]:
     with new_context(), ir.Location.unknown():
         for name in options.print_after:
             find_step(name)
-        yield
+        try:
+            yield
+        finally:
+            memo.forget()
 
 
 def find_step(name: str) -> Step:

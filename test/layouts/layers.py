@@ -31,6 +31,7 @@ def convolutions(x):
 
 EXACT, WIDE = torch.randn(2, 32, 64)
 EXACT, CODES = EXACT.bfloat16().float(), WIDE.to(torch.float8_e4m3fn)
+DOWN, ACROSS = torch.rand(32, 1), torch.rand(64)
 
 
 def two_weights(x):
@@ -38,7 +39,7 @@ def two_weights(x):
 
 
 def decoding(x):
-    return F.linear(x, CODES.float() * EXACT[:, :1]), F.linear(x, CODES.float() * EXACT[:1])
+    return F.linear(x, CODES.float() * DOWN), F.linear(x, CODES.float() * ACROSS)
 
 
 def last_rows(x):

@@ -4,10 +4,12 @@ import re
 
 from tilewright.mlir import arith, ir, ops, tensor, tensors
 from tilewright.mlir.emit import Index
+from tilewright.mlir.memo import remembered, spelling
 
 _VALUE_TENSOR = re.compile(r"!torch\.vtensor<\[(?P<sizes>[\d?,]*)\],[su]?(?P<element>\w+)>")
 
 
+@remembered
 def builtin_type(torch_type: ir.Type) -> ir.RankedTensorType:
     parts = _VALUE_TENSOR.fullmatch(str(torch_type))
     assert parts is not None, f"{torch_type} is not a ranked value tensor"
@@ -15,6 +17,7 @@ def builtin_type(torch_type: ir.Type) -> ir.RankedTensorType:
     return ir.Type.parse(f"tensor<{sizes}{parts['element']}>")
 
 
+@remembered
 def value_tensor_type(builtin: ir.RankedTensorType, is_unsigned: bool) -> ir.Type:
     sizes = ",".join("?" if builtin.is_dynamic_size(n) else str(n) for n in builtin.shape)
     element = str(builtin.element_type)
@@ -23,11 +26,11 @@ def value_tensor_type(builtin: ir.RankedTensorType, is_unsigned: bool) -> ir.Typ
 
 
 def is_unsigned(value: ir.Value) -> bool:
-    return "],ui" in str(value.type)
+    return "],ui" in spelling(value.type)
 
 
 def is_int(value: ir.Value) -> bool:
-    return str(value.type) == "!torch.int"
+    return spelling(value.type) == "!torch.int"
 
 
 def to_builtin(value: ir.Value) -> ir.Value:

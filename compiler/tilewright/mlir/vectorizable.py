@@ -1,6 +1,7 @@
 """Which linalg operations our kernels can run on vectors, and at what cost."""
 
 from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir.memo import spelling
 from tilewright.mlir.structured import Structured, as_elementwise, as_structured, is_tensor
 from tilewright_runtime.dtypes import DTYPES
 
@@ -25,7 +26,7 @@ def vectorizable(op: ir.Operation | None) -> Structured | None:
 
 
 def is_supported(value: ir.Value) -> bool:
-    element = str(tensors.element_type(value))
+    element = spelling(tensors.element_type(value))
     if not isinstance(value.type, ir.ShapedType):
         return element in DTYPES or element == "index"
     return is_tensor(value) and element in DTYPES and 0 not in value.type.shape

@@ -4,14 +4,17 @@ A weight is `(code - zero) * scale`. The codes of one row fill words of 32 bits 
 up, and the words lie in panels, as floats do: `[panels, K / codes in a word, 16]`.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
+from tilewright_runtime.devices import usable_cpus
+
 GROUP = 32
 # Rows are quantized this many elements at a time, which stay in the cache through the search.
-_CHUNK = 1 << 16
+_CHUNK = 1 << 17
 # How far past the lowest code the search puts a group's largest element. With few codes, clipping
 # it buys finer steps for the rest; with many, some steps happen to suit a group better than others.
 _OVERSHOOTS = {4: (-1.0, -0.6, -0.3, 0.0, 0.3, 0.6, 1.0, 1.5), 8: (-3.2, -2.4, -1.6, -0.8, 0.0)}
@@ -38,7 +41,8 @@ class Coding:
         count, step = -(-depth // GROUP), max(1, _CHUNK // depth)
         words = np.empty((rows, count * GROUP // self.per_word), np.int32)
         scales = np.empty((rows, count), ml_dtypes.bfloat16)
-        for start in range(0, rows, step):
+
+        def encode_rows(start: int) -> None:
             part = slice(start, start + step)
             codes, best = self._search(grouped(matrix[part]))
             stored = np.ascontiguousarray((codes + self.zero).astype(np.uint8).T)
@@ -46,6 +50,9 @@ class Coding:
                 stored = stored[:, ::2] | stored[:, 1::2] << 4
             words[part] = stored.view("<i4").reshape(-1, words.shape[1])
             scales[part] = best.reshape(-1, count)
+
+        with ThreadPoolExecutor(len(usable_cpus())) as pool:
+            list(pool.map(encode_rows, range(0, rows, step)))
         return words, scales
 
     def _search(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

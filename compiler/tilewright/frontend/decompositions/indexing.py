@@ -96,8 +96,9 @@ def write(
     for pick, size in zip(picks[:indexed], x.shape, strict=False):
         if isinstance(pick, int):
             torch._check(outer[pick] <= size)
-            pick = positions(outer[pick], pick, values.dim())
-        row = row * size + pick
+            is_first = static(outer[pick]) == 1
+            pick = 0 if is_first else positions(outer[pick], pick, values.dim())
+        row = row * size + pick if isinstance(row, Tensor) else pick
     rows = row.expand([*outer, *[1] * (x.dim() - indexed)])
     if combiner is None:
         table = x.view(math.prod(x.shape[:indexed]), *x.shape[indexed:])

@@ -270,7 +270,7 @@ def scatter(x: Tensor, rows: Tensor, updates: Tensor, combiner: str | None) -> T
         return x
     require_equal(updates.shape, [*rows.shape, *x.shape[1:]])
     torch._check(sym_or(x.shape[0] > 0, math.prod(rows.shape) == 0))
-    inputs = [x, rows.clamp(0, x.shape[0] - 1), updates]
+    inputs = [x, pointwise("maximum", pointwise("minimum", rows, x.shape[0] - 1), 0), updates]
     return _record("aten.scatter", inputs, x.shape, x.dtype, combiner=combiner)
 
 
