@@ -1,20 +1,21 @@
 """Runs IREE's tools in a child process, where a crash or LLVM's global flags cannot reach us."""
 
+import json
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
-from types import SimpleNamespace
 
 from iree.compiler.tools.binaries import find_tool
 
 from tilewright.mlir import ir, passmanager
 from tilewright.mlir.diagnostics import tool_error
 from tilewright.options import Options
+from tilewright.storage.spill import Place
 from tilewright_runtime import CompileError
 
 LARGE_CONSTANT = 64
@@ -22,6 +23,7 @@ LARGE_CONSTANT = 64
 
 # A run that takes longer than this, plus the time to copy its weights slowly, counts as hung.
 _SECONDS, _BYTES_PER_SECOND = 300, 10e6
+_FROM_FILES = "tilewright.link.from_files"
 
 
 def run_tool(
@@ -30,22 +32,27 @@ def run_tool(
     flags: Sequence[str],
     output: Path,
     options: Options,
-    after_each_write: Callable[[], None] = lambda: None,
+    places: Mapping[str, Place] | None = None,
 ) -> None:
-    """`after_each_write` is called as the tool's input is written, a weight at a time."""
+    """`places` has the weights that lie in files, and not in the module."""
+    places = places or {}
     with TemporaryDirectory(prefix="tilewright-") as folder:
-        source = Path(folder, "module.mlirbc")
+        source, program = Path(folder, "module.mlirbc"), [find_tool(tool)]
         with source.open("wb") as file:
-            sink = SimpleNamespace(write=lambda part: (file.write(part), after_each_write()))
-            module.operation.write_bytecode(sink)
+            module.operation.write_bytecode(file)
+        if places:
+            Path(folder, "places.json").write_text(json.dumps(places))
+            program = [sys.executable, "-m", _FROM_FILES, str(Path(folder, "places.json"))]
         printing = _printing_flags(options)
-        command = [find_tool(tool), str(source), "-o", str(output), *flags, *printing]
-        seconds = options.timeout or _SECONDS + source.stat().st_size / _BYTES_PER_SECOND
+        command = [*program, str(source), "-o", str(output), *flags, *printing]
+        size = source.stat().st_size + sum(size for _, _, size in places.values())
+        seconds = options.timeout or _SECONDS + size / _BYTES_PER_SECOND
+        files = {descriptor for descriptor, _, _ in places.values()}
         # LLVM writes its dumps a word at a time, which a file takes far faster than a pipe.
         with Path(folder, "log").open("w+", encoding="utf-8", errors="replace") as log:
             try:
                 child = subprocess.run(
-                    command, stdin=subprocess.DEVNULL, stderr=log, timeout=seconds
+                    command, stdin=subprocess.DEVNULL, stderr=log, timeout=seconds, pass_fds=files
                 )
             except subprocess.TimeoutExpired:
                 fault = f"did not finish in {seconds:.3g} s (the timeout option sets this limit)"

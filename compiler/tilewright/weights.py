@@ -78,6 +78,13 @@ class WeightTable:
             )
         return array.view(dtype).reshape(tensor_type.shape)
 
+    def detach(self) -> None:
+        """Copies what is left of a large model's own weights. Each may keep all of it in memory."""
+        for name, array in self._arrays.items() if self.spill.is_in_use else ():
+            if self.spill.place_of(array) is None:
+                kept = self.spill.keep(array)
+                self._arrays[name] = array.copy() if kept is array else kept
+
     def save(self, path: Path) -> None:
         index = ParameterIndex()
         for name, array in self._arrays.items():

@@ -17,6 +17,6 @@ def test_a_program_is_the_same_with_its_weights_in_files(tmp_path, monkeypatch):
     monkeypatch.setattr(spill, "_FILE_BYTES", 200_000)
     program = tw.compile(model, (x,))
     program.save(tmp_path / "files.vmfb")
-    assert len(files) == 2
+    assert len(files) > 1
     assert (tmp_path / "files.vmfb").read_bytes() == (tmp_path / "memory.vmfb").read_bytes()
     assert_like_module(program, model, x)

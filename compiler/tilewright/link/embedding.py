@@ -1,20 +1,36 @@
 """Puts the values of the weights into the IR, for IREE's last run."""
 
+import numpy as np
+
 from tilewright import weights
 from tilewright.mlir import flow, ir, ops, tensors
 from tilewright.mlir.scalars import integer
+from tilewright.storage.spill import Place
 
 # MLIR reads a small file to an address that is aligned no further. IREE aligns weights anew.
 _BLOB_ALIGNMENT = 8
 
 
-def embed_weights(module: ir.Operation, table: weights.WeightTable) -> None:
-    declared = weights.declarations(module)
+def embed_weights(module: ir.Operation, table: weights.WeightTable) -> dict[str, Place]:
+    """Returns the places of those that lie in files, which `from_files` embeds."""
+    declared, places = weights.declarations(module), {}
     _store_float8_as_bytes(module, declared)
     for name, op in declared.items():
-        op.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
-            weights.as_bytes(table.values(op)), name, op.attributes["type"].value, _BLOB_ALIGNMENT
-        )
+        values = weights.as_bytes(table.values(op))
+        if place := table.spill.place_of(values):
+            places[name] = place
+        else:
+            embed(op, values)
+    return places
+
+
+def embed(declaration: ir.Operation, contents: np.ndarray) -> None:
+    declaration.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
+        contents,
+        ops.symbol_name(declaration),
+        declaration.attributes["type"].value,
+        _BLOB_ALIGNMENT,
+    )
 
 
 def _store_float8_as_bytes(module: ir.Operation, declared: dict[str, ir.Operation]) -> None:

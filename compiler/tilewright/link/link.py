@@ -44,6 +44,7 @@ _BRANCHES = "builtin.module(util.func(convert-scf-to-cf))"
 
 def link(unit: Unit, output: Path, options: Options) -> None:
     assert unit.signature is not None
+    unit.weights.detach()
     with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
         flags = [*_FLAGS, "--compile-from=flow", *lower_kernels(unit.op, Path(folder), options)]
         formed = iree_tools.transform("iree-compile", unit.module, _FORM_DISPATCHES, options)
@@ -59,12 +60,10 @@ def link(unit: Unit, output: Path, options: Options) -> None:
             borrowed=borrowed_results(formed.operation, unit.signature),
         )
         passmanager.PassManager.parse(_BRANCHES).run(formed.operation)
-        embed_weights(formed.operation, unit.weights)
+        places = embed_weights(formed.operation, unit.weights)
         if options.dump_dir:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
-        iree_tools.run_tool(
-            "iree-compile", formed, flags, draft, options, unit.weights.spill.release
-        )
+        iree_tools.run_tool("iree-compile", formed, flags, draft, options, places)
         add_manifest(draft, manifest, unit.weights.attachments)
         if options.dump_dir:
             _dump_code(Path(folder), Artifact(draft), options.dump_dir)

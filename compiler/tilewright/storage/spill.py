@@ -1,6 +1,7 @@
 """Keeps a large model's rearranged weights in temporary files, and not beside it in memory."""
 
 import mmap
+import os
 import weakref
 from tempfile import TemporaryFile, gettempdir
 from typing import IO
@@ -15,12 +16,18 @@ _SMALL_BYTES = 64 << 10
 # Each file takes two descriptors, so one holds many arrays. It is sparse until they are written.
 _FILE_BYTES = 1 << 30
 
+Place = tuple[int, int, int]
+"""A file descriptor, an offset and a size."""
+
 
 class Spill:
     def __init__(self) -> None:
         self._held = 0
-        self._maps: list[mmap.mmap] = []
-        self._file: IO[bytes] | None = None
+        self._files: list[tuple[IO[bytes], mmap.mmap]] = []
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._files)
 
     def keep(self, array: np.ndarray) -> np.ndarray:
         """The array itself, or the same values in a file."""
@@ -28,28 +35,31 @@ class Spill:
             self._held += array.nbytes
             return array
         try:
-            file = self._with_room(array.nbytes)
+            file, contents = self._with_room(array.nbytes)
             start = file.tell()
-            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-            file.seek(-array.nbytes % mmap.PAGESIZE, 1)
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            file.seek(-array.nbytes % mmap.PAGESIZE, os.SEEK_CUR)
             file.flush()
         except OSError as error:
             raise Error(
                 f"cannot write the weights to {gettempdir()}: {error.strerror}; "
-                "set TMPDIR to a folder with room for three copies of them"
+                "set TMPDIR to a folder with room for two copies of them"
             ) from error
-        self.release()
-        return np.frombuffer(self._maps[-1], array.dtype, array.size, start).reshape(array.shape)
-
-    def release(self) -> None:
-        """Gives back the pages that have been read. Another read brings them in again."""
-        for each in self._maps:
+        for _, each in self._files:  # what has been read since need not stay in memory
             each.madvise(mmap.MADV_DONTNEED)
+        return np.frombuffer(contents, array.dtype, array.size, start).reshape(array.shape)
 
-    def _with_room(self, size: int) -> IO[bytes]:
-        if self._file is None or self._file.tell() + size > len(self._maps[-1]):
-            self._file = TemporaryFile(prefix="tilewright-")  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            self._file.truncate(max(size, _FILE_BYTES))
-            self._maps.append(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
-        return self._file
+    def place_of(self, array: np.ndarray) -> Place | None:
+        for file, contents in self._files:
+            offset = array.ctypes.data - np.frombuffer(contents, np.uint8).ctypes.data
+            if 0 <= offset < len(contents):
+                return file.fileno(), offset, array.nbytes
+        return None
+
+    def _with_room(self, size: int) -> tuple[IO[bytes], mmap.mmap]:
+        if not self._files or self._files[-1][0].tell() + size > len(self._files[-1][1]):
+            file = TemporaryFile(prefix="tilewright-")  # noqa: SIM115
+            weakref.finalize(self, file.close)
+            file.truncate(max(size, _FILE_BYTES))
+            self._files.append((file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+        return self._files[-1]
