@@ -37,6 +37,8 @@ PEERS = {"default": "f16", "int8": "Q8_0", "int4": "Q4_0"}
 SOURCES = ("hf", "wrapper")
 CONTEXT, SMALL_CACHE, LARGE_CACHE = 2048, 256, 4096
 _PASSAGE_TOKENS = 512
+# Far more than any cache holds, so that this is the bandwidth of memory.
+_STREAM_BYTES = 1 << 30
 # In nats. Rounding the weights to 4 bits stays well below this, and a wrong kernel does not.
 _MAX_DIVERGENCE = 1.0
 
@@ -115,14 +117,13 @@ def speed_rows(bench: Bench) -> Rows:
     ]
     for form in bench.formats:
         contenders, tokens = bench.contenders(form), bench.passages[0]
-        streamed = bench.ours(form, bench.builds[0][1]).weight_bytes
-        engines: dict[str, Engine] = {"stream": limits.read_stream(streamed)}
+        engines: dict[str, Engine] = {"stream": limits.read_stream(_STREAM_BYTES)}
         for name, decoder in contenders.items():
             bench.fill(name, decoder)
             engines[f"{name} prompt"] = partial(decoder, tokens[:PROMPT], 0)
             engines[f"{name} steps"] = partial(decode, decoder, tokens)
         times = race(engines, bench.rounds)
-        bandwidth = streamed / times["stream"]
+        bandwidth = _STREAM_BYTES / times["stream"]
         for name, decoder in contenders.items():
             cells = [name]
             for part, count in (("prompt", PROMPT), ("steps", STEPS)):

@@ -135,6 +135,8 @@ def _grouped(operand: Operand, runs: Runs) -> list[tuple[Hashable, tuple[int, ..
 def _can_merge(user: ir.Operation, expand: ir.Operation) -> bool:
     """Whether each operand has all the loops of a run, in order, or none of them."""
     op = _regroupable(user)
+    if op and op.only_op("arith.extf") and not all(map(_regroupable, ops.users(expand.result))):
+        return False  # the tensor is stored anyway, and its widening is free for each reader
     return op is None or all(
         run == loops
         for reader in op.inputs
