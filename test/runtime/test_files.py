@@ -113,6 +113,18 @@ def test_a_file_of_format_1_still_runs():
     assert program(X[:1], ROW)["total"].tolist() == [7, 10]
 
 
+def test_a_file_of_format_2_still_runs():
+    program = rt.load(ROOT / f"test/fixtures/format2-{cpu.host_architecture()}.vmfb")
+    new = np.array([[1, 2]], np.float32)
+    for row, total in ((0, [1, 2]), (2, [2, 4]), (0, [2, 4])):
+        assert program(np.array([row]), new).tolist() == total
+    with pytest.raises(rt.RunError, match="out of range"):
+        program(np.array([3]), new * 9)
+    assert program(np.array([1]), new).tolist() == [3, 6]
+    program.reset()
+    assert program(np.array([1]), new).tolist() == [1, 2]
+
+
 def test_code_for_another_architecture_is_refused():
     (other,) = FORMAT_1.keys() - {cpu.host_architecture()}
     with pytest.raises(rt.LoadError, match=f"it is {other} code"):

@@ -138,3 +138,16 @@ def test_a_write_joins_the_work_before_it():
     program = tw.compile(Rotating(""), (rows,))
     assert kinds(program) == ["write", "reduction"]
     torch.testing.assert_close(program(rows), Rotating("")(rows))
+
+
+def test_the_old_values_survive_where_they_are_returned():
+    class Reporting(Memory):
+        def forward(self, rows, at):
+            old = self.cache.clone()
+            self.cache[:, at] = rows
+            return old
+
+    (rows, at, _), eager = example([4]), Reporting("", start=torch.rand)
+    program = tw.compile(eager, (rows, at))
+    for each in (rows, -rows):
+        torch.testing.assert_close(program(each, at), eager(each, at))

@@ -51,8 +51,8 @@ def without_buffer_writes(program: ExportedProgram, effects: list[Node]) -> Expo
         if node.target in _WRITES:
             if node.args[0] not in aliases or not _write_back(node, current, aliases):
                 return None
-        elif shared and _may_alias(node):
-            if node is output or node.args[0] not in aliases:
+        elif shared and node is not output and _may_alias(node):
+            if node.args[0] not in aliases:
                 return None
             aliases[node] = _Alias(shared[0].buffer, current[shared[0].buffer])
     changed = {names[x.name]: new for x, new in current.items() if new is not x}

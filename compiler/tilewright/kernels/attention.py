@@ -14,17 +14,15 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 from tilewright.kernels import partition, vectors
+from tilewright.kernels.attention_room import Room
 from tilewright.kernels.bindings import Bindings, allocate_scratch
 from tilewright.kernels.blocks import Block, Span
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.layouts import Layout
 from tilewright.kernels.matrix import L2, Matrix, Run, runs
-from tilewright.kernels.online_softmax import OnlineSoftmax
 from tilewright.kernels.points import Loop, Point, place_of
-from tilewright.kernels.staging import StagingArea
 from tilewright.kernels.tiles import Tile, tile_sizes
 from tilewright.kernels.visibility import Visibility
 from tilewright.mlir import emit, ir
@@ -86,11 +84,11 @@ class AttentionKernel:
         origin = Point(bindings, self.op.sizes)
         depth, width = (origin.extent(x).factor for x in (self.op.depth, self.op.features))
         paths, lanes = self.schedule.paths, self.unit.lanes
-        scratch = allocate_scratch(max(sum(_Room.parts(x, depth, width, lanes)) for x in paths))
+        scratch = allocate_scratch(max(sum(Room.parts(x, depth, width, lanes)) for x in paths))
         sizes = [*(size.evaluate(bindings.size) for size in self.workload), Index(1)]
 
         def run(path: Path) -> None:
-            room = _Room.divide(*scratch, path, depth, width, lanes)
+            room = Room.divide(*scratch, path, depth, width, lanes)
             batches, share, _ = partition.current_job(sizes, (1, paths[-1].mr, 1))
             for batch in emit.loop(batches.start, batches.end):
                 for start, length in emit.blocks(share.length, path.mc):
@@ -102,50 +100,10 @@ class AttentionKernel:
 
 
 @dataclass(frozen=True)
-class _Room:
-    """The parts of the worker's scratch."""
-
-    queries: StagingArea
-    keys: StagingArea
-    values: StagingArea
-    scores: Matrix
-    softmax: OnlineSoftmax
-
-    @staticmethod
-    def parts(path: Path, depth: int, width: int, lanes: int) -> list[int]:
-        areas = [*_areas(path, depth, width), (path.mr, path.nc)]
-        sums = path.mc * math.ceil(width / path.nr) * path.nr
-        return [*(StagingArea.size(*each) for each in areas), sums, path.mc * 2 * lanes]
-
-    @staticmethod
-    def divide(
-        scratch: ir.Value, base: Index, path: Path, depth: int, width: int, lanes: int
-    ) -> _Room:
-        starts = list(accumulate(_Room.parts(path, depth, width, lanes), initial=0))
-        areas = _areas(path, depth, width)
-        width = math.ceil(width / path.nr) * path.nr
-        queries, keys, values = (
-            StagingArea(scratch, base + start, *shape, lanes)
-            for start, shape in zip(starts, areas, strict=False)
-        )
-        scores = Matrix.dense(scratch, base + starts[3], path.mr, StagingArea.size(1, path.nc))
-        sums = Matrix.dense(scratch, base + starts[4], path.mc, width)
-        state = Matrix.dense(scratch, base + starts[5], path.mc, 2 * lanes)
-        return _Room(queries, keys, values, scores, OnlineSoftmax(sums, state, width, lanes))
-
-
-def _areas(path: Path, depth: int, width: int) -> list[tuple[int, int]]:
-    """The rows and the depth of the staged queries, keys and values."""
-    depth, width = (math.ceil(x / unit) * unit for x, unit in ((depth, PANEL), (width, path.nr)))
-    is_staged = path.rhs is Access.STAGED
-    return [(path.mc, depth), (path.nc * is_staged, depth), (width * is_staged, path.nc)]
-
-
-@dataclass(frozen=True)
 class _Job:
     kernel: AttentionKernel
     path: Path
-    room: _Room
+    room: Room
     point: Point
     queries: Span
 

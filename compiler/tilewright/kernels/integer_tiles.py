@@ -25,7 +25,7 @@ _WORDS_AHEAD, _SCALES_AHEAD = 16, 2
 
 
 def store_group(dot: IntegerDot, row: Row, group: Index, values: ir.Value) -> None:
-    """The largest value gets the largest integer. With a NaN or an infinity, so is the scale."""
+    """The largest value gets the largest integer. A NaN or an infinity becomes the scale."""
     i32, f32, per_word = integer(32), ir.F32Type.get(), dot.rows.per_word
     element = integer(32 // per_word)
     largest, limit = _largest(values, dot.may_saturate), 2**element.width // 2 - 1

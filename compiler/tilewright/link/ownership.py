@@ -20,8 +20,10 @@ def protect_arguments(module: ir.Operation, signature: Signature) -> None:
 
     IREE then updates a copy. A copy that we made ourselves would be optimized away.
     """
-    arguments = ops.body(ir.SymbolTable(module)[ENTRY].operation).arguments
-    writable = [arguments[len(signature.inputs) + at] for at in signature.in_place]
+    body = ops.body(ir.SymbolTable(module)[ENTRY].operation)
+    state = [body.arguments[len(signature.inputs) + at] for at in signature.in_place]
+    # IREE returns an argument as it came, and does not count that as a use of its old values.
+    writable = [each for each in state if ops.terminator(body) not in ops.users(each)]
     for op in ops.walk(module, *_WRITERS):
         for value in _updated_operands(op):
             source = ops.producer(_storage(value), "hal.tensor.import", "util.global.load")
