@@ -1,6 +1,7 @@
 """Runs IREE's tools in a child process, where a crash or LLVM's global flags cannot reach us."""
 
 import json
+import os
 import shlex
 import shutil
 import signal
@@ -42,17 +43,23 @@ def run_tool(
             module.operation.write_bytecode(file)
         if places:
             Path(folder, "places.json").write_text(json.dumps(places))
-            program = [sys.executable, "-m", _FROM_FILES, str(Path(folder, "places.json"))]
+            program = [sys.executable, "-P", "-m", _FROM_FILES, str(Path(folder, "places.json"))]
         printing = _printing_flags(options)
         command = [*program, str(source), "-o", str(output), *flags, *printing]
         size = source.stat().st_size + sum(size for _, _, size in places.values())
         seconds = options.timeout or _SECONDS + size / _BYTES_PER_SECOND
         files = {descriptor for descriptor, _, _ in places.values()}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         # LLVM writes its dumps a word at a time, which a file takes far faster than a pipe.
         with Path(folder, "log").open("w+", encoding="utf-8", errors="replace") as log:
             try:
                 child = subprocess.run(
-                    command, stdin=subprocess.DEVNULL, stderr=log, timeout=seconds, pass_fds=files
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stderr=log,
+                    timeout=seconds,
+                    pass_fds=files,
+                    env=environment,
                 )
             except subprocess.TimeoutExpired:
                 fault = f"did not finish in {seconds:.3g} s (the timeout option sets this limit)"

@@ -75,11 +75,15 @@ def _count_resident(
     path: Path, rows: Index, columns: Index, wanted: Index, workers: Index
 ) -> list[Index]:
     """Each part along M streams all the weights, and each part along N computes its rows again."""
+
+    def even(parts: Index, limit: Index) -> Index:
+        """So that the workers finish together."""
+        return emit.select(parts <= workers, parts, (parts.ceildiv(workers) * workers).min(limit))
+
     least = _LEAST_FLOAT_ROWS if path.form is Form.OUTER else _LEAST_INTEGER_ROWS
-    along_m = rows.ceildiv(path.mc).max((rows // least).min(wanted))
-    even = (along_m.ceildiv(workers) * workers).min(rows.ceildiv(path.mr))
-    along_m = emit.select(along_m <= workers, along_m, even)
-    return [along_m, _split(columns.ceildiv(path.nc), columns.ceildiv(path.nr), along_m, wanted)]
+    along_m = even(rows.ceildiv(path.mc).max((rows // least).min(wanted)), rows.ceildiv(path.mr))
+    tiles = columns.ceildiv(path.nr)
+    return [along_m, even(_split(columns.ceildiv(path.nc), tiles, along_m, wanted), tiles)]
 
 
 def _split(parts: Index, limit: Index, others: Index, jobs: Index) -> Index:

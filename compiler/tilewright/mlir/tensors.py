@@ -92,6 +92,15 @@ def narrow(value: ir.Value, axis: int, start: IndexLike, length: IndexLike) -> i
     return tensor.ExtractSliceOp(result, value, *window(offsets, sizes, [1] * len(sizes))).result
 
 
+def pad(
+    value: ir.Value, filling: ir.Value, offsets: Sequence[IndexLike], sizes: Sequence[Index]
+) -> ir.Value:
+    whole = linalg.fill(filling, outs=[empty(sizes, element_type(value))])
+    return tensor.InsertSliceOp(
+        value, whole, *window(offsets, shape(value), [1] * len(sizes))
+    ).result
+
+
 def transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
     """Axis `i` of the result is axis `order[i]` of the value."""
     if list(order) == sorted(order):

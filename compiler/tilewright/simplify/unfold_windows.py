@@ -15,7 +15,7 @@ to each other, since that is where its kernel's vectors run.
 import math
 from collections.abc import Sequence
 
-from tilewright.mlir import attributes, extents, ir, linalg, ops, tensor, tensors
+from tilewright.mlir import attributes, extents, ir, linalg, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, Terms, is_tensor, rebuild, splat_of, terms_of
 from tilewright.mlir.views import as_pad, build_window
@@ -121,8 +121,4 @@ def _padding_last(value: ir.Value) -> ir.Value:
         groups.append([outer[at] for at in run] if len(run) > 1 else [tensors.size(inner, axis)])
         offsets += [starts[axis].evaluate(extents.value_of)] * len(run)
     part = _padding_last(tensors.split_axes(inner, groups))
-    whole = linalg.fill(
-        splat_of(pad.operands[1]), outs=[tensors.empty(outer, tensors.element_type(value))]
-    )
-    window = tensors.window(offsets, tensors.shape(part), [1] * len(outer))
-    return tensor.InsertSliceOp(part, whole, *window).result
+    return tensors.pad(part, splat_of(pad.operands[1]), offsets, outer)

@@ -54,8 +54,8 @@ def redirect(lookup: ir.Operation, read: Callable[[list[ir.Value]], ir.Value]) -
 
 
 def hoisted(load: ir.Value, user: ir.Operation) -> ir.Value:
-    """The same load, just outside the linalg operation that `user` may be in."""
-    while user.parent.name not in ("func.func", "util.func"):
+    """The same load, before `user` and whatever operations of its function it lies in."""
+    while user.parent.parent.name != "builtin.module":
         user = user.parent
     with ir.InsertionPoint(user):
         return load.owner.operation.clone().result

@@ -16,6 +16,8 @@ from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path
 _VECTORS_IN_A_ROW, _STREAMS = 8, 4
 # One row's sums wait in L1 until the whole job's are done.
 _ROW_COLUMNS = 4096
+# In jobs of this size, a worker that falls behind costs little, and so does each job's start.
+_ROW_JOB_WEIGHTS = 1 << 20
 # A weight that serves fewer rows than this comes from memory too often.
 _LEAST_ROWS = 24
 _MAX_ROWS = 288
@@ -45,10 +47,11 @@ class ResidentRows:
         return min(_MAX_ROWS, max(room // 2, min(_LEAST_ROWS, room * 3 // 4)))
 
     def one_row_path(self, vectors: VectorUnit) -> Path:
-        """Memory sets the pace. Each job computes the row again, so they are few."""
+        """Memory sets the pace. Each job computes the row again, so a small product has few."""
         width, depth = min(_VECTORS_IN_A_ROW * vectors.lanes, _STREAMS * PANEL), self.depth
         tile = self.form, Access.RESIDENT, Access.IN_PLACE, 1, width
-        return Path(*tile, 1, _ROW_COLUMNS, depth, 1, jobs_per_worker=1)
+        columns = max(1, min(_ROW_COLUMNS, _ROW_JOB_WEIGHTS // depth) // width) * width
+        return Path(*tile, 1, columns, depth, 1, jobs_per_worker=1)
 
     def many_rows_path(self, mr: int, nr: int, columns: int, scratch_bytes: int) -> Path:
         mc, nc = self.fitting(scratch_bytes) // mr * mr, math.ceil(columns / nr) * nr

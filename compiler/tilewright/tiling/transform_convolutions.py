@@ -16,7 +16,7 @@ import math
 import numpy as np
 
 from tilewright.constants import Constants
-from tilewright.mlir import arith, attributes, extents, ir, linalg, ops, tensor, tensors
+from tilewright.mlir import arith, attributes, extents, ir, ops, tensor, tensors
 from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, as_copy, generic, splat_of
@@ -143,9 +143,7 @@ def _padded(image: ir.Value, sides: list[Index]) -> ir.Value:
     if pad := as_pad(image):
         offsets = [each.evaluate(extents.value_of) for each in extents.window(pad)[0]]
         image, filling = pad.operands[0], splat_of(pad.operands[1])
-    whole = linalg.fill(filling, outs=[tensors.empty([sizes[0], *sides, sizes[3]], filling.type)])
-    window = tensors.window(offsets, tensors.shape(image), [1] * 4)
-    return tensor.InsertSliceOp(image, whole, *window).result
+    return tensors.pad(image, filling, offsets, [sizes[0], *sides, sizes[3]])
 
 
 def _transform(
