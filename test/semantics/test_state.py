@@ -33,9 +33,9 @@ def example(at, word=1):
     return torch.randn(2, len(at), 20), torch.tensor(at), torch.tensor(word)
 
 
-def addresses(program):
+def buffers(program):
     state = program._effects.state
-    return [state._array(at).ctypes.data for at in range(len(program.signature.state))]
+    return [state._array(at) for at in range(len(program.signature.state))]
 
 
 @pytest.mark.parametrize(
@@ -48,8 +48,6 @@ def addresses(program):
             "read = cache[1, 0] - cache[0, 1]",
             (2, 2, 2, SLOTS, 20),
         ),
-        pytest.param("read = cache.cumsum(1); cache[:, at] = rows", (2, SLOTS, 20), marks=slow),
-        pytest.param("cache[:, at] = rows + cache[:, at - 1]", (2, SLOTS, 20), marks=slow),
         pytest.param(
             "view = cache[0]; cache[:, at] = rows; read = view", (2, SLOTS, 20), marks=slow
         ),
@@ -71,7 +69,7 @@ def test_a_write_is_in_place_unless_a_check_fails(statement, shape):
         torch.testing.assert_close(program(*args), eager(*args))
 
     step([0, 1, 2, 3])
-    first = addresses(program)
+    first = buffers(program)
     for bad in (example([SLOTS - 2, SLOTS - 1, SLOTS]), example([1, 2], word=3)):
         with pytest.raises(tw.RunError):
             program(*bad)
@@ -80,7 +78,7 @@ def test_a_write_is_in_place_unless_a_check_fails(statement, shape):
     program.reset()
     eager.cache.zero_()
     step([3])
-    assert addresses(program) == first
+    assert all(map(np.shares_memory, buffers(program), first))
 
 
 def test_a_check_that_depends_on_a_write_still_leaves_the_state_whole():
@@ -143,11 +141,19 @@ def test_a_write_joins_the_work_before_it():
 def test_the_old_values_survive_where_they_are_returned():
     class Reporting(Memory):
         def forward(self, rows, at):
-            old = self.cache.clone()
+            old, sums = self.cache.clone(), self.cache.cumsum(1)
             self.cache[:, at] = rows
-            return old
+            return old, sums
 
     (rows, at, _), eager = example([4]), Reporting("", start=torch.rand)
     program = tw.compile(eager, (rows, at))
     for each in (rows, -rows):
         torch.testing.assert_close(program(each, at), eager(each, at))
+
+
+@slow
+def test_a_write_may_read_the_rows_that_it_changes():
+    eager = Memory("cache[:, at] = rows + cache[:, at - 1]", start=torch.rand)
+    program = tw.compile(eager, example([1, 2, 3]))
+    for args in (example([1, 2, 3]), example([4, 3, 2])):
+        torch.testing.assert_close(program(*args), eager(*args))

@@ -26,6 +26,7 @@ def unstack(buffer: Node, final: Node) -> int:
         return 0
     while levels < len(shape) - 1 and 1 < shape[: levels + 1].numel() <= _MAX_PARTS:
         users = {x for node in versions for x in node.users if (node, x.op) != (final, "output")}
+        users = {each for each in users if each.target is not _put}  # those of the level above
         if not all(_takes_one_part(each, versions) for each in users):
             break
         for each in users:

@@ -10,18 +10,16 @@ for each block of K:
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tilewright.kernels.blocks import Block, Span
 from tilewright.kernels.lookahead import Lookahead
 from tilewright.kernels.matrix import Matrix
 from tilewright.kernels.pointers import Pointer
-from tilewright.kernels.points import Point
-from tilewright.kernels.problem import Problem
+from tilewright.kernels.problem import Problem, Share
 from tilewright.kernels.staging import Codes, StagingArea
 from tilewright.kernels.taps import TapTable
 from tilewright.kernels.tiles import Tile, tile_sizes
-from tilewright.mlir import emit, ir
+from tilewright.mlir import emit
 from tilewright.mlir.emit import Index
 from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path
 
@@ -29,19 +27,7 @@ Piece = tuple[Index, Index]
 """A start and a length."""
 
 
-@dataclass(frozen=True)
-class Job:
-    """One block of one matrix of the result."""
-
-    problem: Problem
-    path: Path
-    point: Point
-    scratch: ir.Value
-    base: Index
-    batch: Index
-    rows: Span
-    columns: Span
-
+class Job(Share):
     @staticmethod
     def scratch_parts(problem: Problem, path: Path) -> list[int]:
         """The f32 elements for the sums and for each operand, each in whole cache lines."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.kernels.bindings import Bindings
+from tilewright.kernels.blocks import Span
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.layouts import Layout
 from tilewright.kernels.matrix import Matrix
+from tilewright.kernels.points import Point
 from tilewright.kernels.prologue import Prologue
 from tilewright.kernels.taps import Windows
 from tilewright.mlir import ir
@@ -55,3 +57,18 @@ class Problem:
     def keeps_sums(self, path: Path) -> bool:
         """Whether sums outlive their tile."""
         return len(self.products) > 1 or self.depth.static is None or self.depth.static > path.kc
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one job computes: a block of one matrix of the result."""
+
+    problem: Problem
+    path: Path
+    point: Point
+    scratch: ir.Value
+    base: Index
+    """Where its part of the scratch starts."""
+    batch: Index
+    rows: Span
+    columns: Span

@@ -10,7 +10,7 @@ apart, since memory delivers a few long streams faster than many short ones.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilewright.kernels import vectors
 from tilewright.kernels.blocks import Block, Span
@@ -18,11 +18,10 @@ from tilewright.kernels.integer_dots import IntegerDot
 from tilewright.kernels.integer_tiles import IntegerTile, store_group
 from tilewright.kernels.lookahead import Lookahead
 from tilewright.kernels.matrix import Matrix, Run, runs
-from tilewright.kernels.points import Point
-from tilewright.kernels.problem import Factor, Problem
+from tilewright.kernels.problem import Factor, Problem, Share
 from tilewright.kernels.staging import StagingArea
 from tilewright.kernels.tiles import Tile, tile_sizes
-from tilewright.mlir import arith, emit, ir
+from tilewright.mlir import arith, emit
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, value_of
 from tilewright.mlir.views import Dimension
@@ -31,17 +30,7 @@ from tilewright.tiling.resident import ResidentRows
 from tilewright.tiling.schedule import PANEL, Form, Path
 
 
-@dataclass(frozen=True)
-class ResidentJob:
-    problem: Problem
-    path: Path
-    point: Point
-    scratch: ir.Value
-    base: Index
-    batch: Index
-    rows: Span
-    columns: Span
-
+class ResidentJob(Share):
     @staticmethod
     def scratch_parts(problem: Problem, path: Path) -> list[int]:
         """The f32 elements for the sums and for the rows."""

@@ -62,7 +62,10 @@ def borrowed_results(module: ir.Operation, signature: Signature) -> list[int]:
     results = list(enumerate(map(_storage, ops.terminator(ops.body(entry)).operands)))
     # The state comes last among the results, and has the first claim to its memory.
     state = len(results) - len(signature.state)
+    own = dict(enumerate(list(ops.body(entry).arguments)[len(signature.inputs) :], state))
     for position, value in [*results[state:], *results[:state]]:
+        if position in own and value == own[position]:  # such as an unwritten part of a stack
+            continue
         # Two launches of one kernel may yet be merged.
         launch = ops.producer(value, "flow.dispatch")
         kernel = (launch.attributes["entry_points"], value.result_number) if launch else None
