@@ -6,6 +6,7 @@ from tilewright.api import compile
 from tilewright_runtime import (
     ArgumentError,
     CompileError,
+    DeviceTensor,
     Error,
     Generation,
     LoadError,
@@ -19,6 +20,7 @@ from tilewright_runtime import (
 __all__ = [
     "ArgumentError",
     "CompileError",
+    "DeviceTensor",
     "Error",
     "Generation",
     "LoadError",

@@ -13,7 +13,7 @@ from tilewright.frontend.sources import (
     import_model,
     is_hugging_face,
 )
-from tilewright.options import Options
+from tilewright.options import Options, parse_places
 from tilewright_runtime import Program, UsageError
 from tilewright_runtime.artifact import Artifact
 
@@ -28,6 +28,7 @@ def compile(
     weights: str | None = None,
     tuning: str | os.PathLike[str] | None = None,
     *,
+    place: Mapping[str, str] | Iterable[str] | None = None,
     context: int | None = None,
     threads: int | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
@@ -47,6 +48,7 @@ def compile(
         precision: "exact", or "bf16" to round the inputs of products and convolutions to bf16.
         weights: None to keep their values, or "int8", "int4" or "fp8" to quantize them.
         tuning: Only None, the default schedules, is supported.
+        place: Targets for submodules, by patterns of their paths: `{"embed": "host"}`.
         context: For "hf:", the tokens that the cache holds: 2048 or the model's limit, if lower.
         threads: The most workers that the returned program uses.
         dump_dir: A folder for each stage's IR, the LLVM IR, the assembly and the ELF file.
@@ -72,6 +74,7 @@ def compile(
         print_after=(print_ir_after,) if isinstance(print_ir_after, str) else tuple(print_ir_after),
         dump_dir=None if dump_dir is None else Path(dump_dir),
         timeout=timeout,
+        place=parse_places(place),
     )
     # The program maps its file, and so outlives the folder.
     with (

@@ -1,5 +1,6 @@
 """What the user asks of one compilation."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,9 +23,28 @@ class Options:
     precision: str = PRECISIONS[0]
     weights: str | None = None
     """How weights are quantized. None keeps their values."""
+    place: tuple[tuple[str, str], ...] = ()
+    """Patterns of submodules' paths, each with its target. The last that matches decides."""
 
     def __post_init__(self) -> None:
         for name, allowed in (("precision", PRECISIONS), ("weights", WEIGHTS)):
             if (value := getattr(self, name)) not in allowed:
                 choices = " or ".join(map(repr, allowed))
                 raise UsageError(f"{name}={value!r} is not supported; choose {choices}")
+
+
+def parse_places(
+    rules: Mapping[str, str] | Iterable[str] | str | None,
+) -> tuple[tuple[str, str], ...]:
+    """From a mapping of patterns to targets, or from texts such as `layers.*=vulkan`."""
+    if isinstance(rules, Mapping):
+        rules = [f"{pattern}={target}" for pattern, target in rules.items()]
+    if rules is not None and not isinstance(rules, Iterable):
+        raise UsageError(f"place must map patterns to targets, got {rules!r}")
+    places = []
+    for rule in [rules] if isinstance(rules, str) else rules or []:
+        pattern, _, target = (part.strip() for part in str(rule).rpartition("="))
+        if not pattern or not target:
+            raise UsageError(f"expected PATTERN=TARGET, as in 'layers.*=vulkan', got {rule!r}")
+        places.append((pattern, target))
+    return tuple(places)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright import progress
-from tilewright.devices.assign_devices import assign_devices
+from tilewright.devices.assign_devices import assign_devices, resolve_all, targets_in
 from tilewright.dispatch.form_dispatches import form_dispatches
 from tilewright.iree_tools import is_upstream_pass
 from tilewright.kernels.generate_kernels import generate_kernels
@@ -27,7 +27,7 @@ from tilewright.simplify.normalize_contractions import normalize_contractions
 from tilewright.simplify.propagate_layouts import propagate_layouts
 from tilewright.simplify.sink_reshapes import sink_reshapes
 from tilewright.simplify.unfold_windows import unfold_windows
-from tilewright.targets import Target, resolve_target
+from tilewright.targets import Targets
 from tilewright.tiling.pack_weights import pack_weights
 from tilewright.tiling.quantize_weights import quantize_weights
 from tilewright.tiling.round_inputs import round_inputs
@@ -113,8 +113,8 @@ OWN_PASSES = tuple(name for name, step in _STEPS.items() if isinstance(step, Pyt
 @contextmanager
 def compilation(options: Options) -> Iterator[None]:
     """Checks the options, then holds the MLIR context in which a unit is made and compiled."""
-    if options.target is not None:
-        resolve_target(options.target)
+    if options.target is not None or options.place:
+        resolve_all(options)
     if options.dump_dir is not None:
         try:
             options.dump_dir.mkdir(parents=True, exist_ok=True)
@@ -164,10 +164,17 @@ def build(unit: Unit, output: Path, options: Options) -> None:
 
 
 def _check_target(unit: Unit, options: Options) -> None:
-    if options.target is not None and Target.is_recorded(unit.op):
-        recorded = Target.of(unit.op).name
-        if recorded != resolve_target(options.target).target.name:
-            raise UsageError(
-                f"the IR is already committed to {recorded}; "
-                f"to build for {options.target}, resume from before the stage devices"
-            )
+    if not Targets.are_recorded(unit.op):
+        return
+    recorded, wish = Targets.of(unit.op), None
+    if options.place:
+        wish = "place its submodules"
+    elif options.target and str(targets_in(resolve_all(options))) not in str(recorded).split(
+        " and "
+    ):
+        wish = f"build for {options.target}"
+    if wish:
+        raise UsageError(
+            f"the IR is already committed to {recorded}; "
+            f"to {wish}, resume from before the stage devices"
+        )

@@ -8,6 +8,7 @@ from tilewright_runtime.errors import (
     RunError,
     UsageError,
 )
+from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.language.generation import Generation, generate
 from tilewright_runtime.program import Program, load
 from tilewright_runtime.tensors import aligned_empty
@@ -15,6 +16,7 @@ from tilewright_runtime.tensors import aligned_empty
 __all__ = [
     "ArgumentError",
     "CompileError",
+    "DeviceTensor",
     "Error",
     "Generation",
     "LoadError",

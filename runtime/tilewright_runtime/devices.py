@@ -59,6 +59,11 @@ def _threaded_device(threads: int, _cpus: frozenset[int]) -> Any:
         hal.parse_flags(*_IREE_DEFAULT_FLAGS)
 
 
+def partner_device(threads: int) -> Any:
+    """For the part of a program that is not on its GPU."""
+    return inline_device() if threads == 1 else threaded_device(threads)
+
+
 def forget() -> None:
     """Makes the next use create new devices."""
     global _flags_lock

@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright_runtime import tensors
 from tilewright_runtime.errors import ArgumentError
+from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.routing import Runner
 from tilewright_runtime.signature import Signature
 from tilewright_runtime.state import State
@@ -29,16 +30,25 @@ class Effects:
             results, updates = values[: len(signature.outputs)], values[len(signature.outputs) :]
             state[:] = updates[len(self._changed) :]
             for position, value in zip(self._changed, updates, strict=False):
-                tensors.overwrite(arguments[position], value)
+                if isinstance(value, DeviceTensor):
+                    arguments[position].view = value.view
+                else:
+                    tensors.overwrite(arguments[position], value)
         for position, source in signature.repeats:
-            results[position] = [*arguments, *results][source]
+            same = [*arguments, *results][source]
+            if isinstance(same, DeviceTensor) == isinstance(results[position], DeviceTensor):
+                results[position] = same
         return results
 
     def _check_writable(self, arguments: Sequence[Any], position: int) -> None:
         target = arguments[position]
         what = f"the program changes argument {position} ({self._signature.inputs[position].name})"
-        if not tensors.is_writable(target):
+        if not isinstance(target, DeviceTensor) and not tensors.is_writable(target):
             raise ArgumentError(f"{what}, which is read-only or broadcast; pass a copy")
         for other, argument in enumerate(arguments):
-            if other != position and tensors.overlap(target, argument):
+            if other != position and _overlap(target, argument):
                 raise ArgumentError(f"{what}, which shares memory with argument {other}")
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    return a is b if isinstance(a, DeviceTensor) else tensors.overlap(a, b)

@@ -4,9 +4,12 @@ import json
 from dataclasses import asdict, dataclass, field
 
 from tilewright_runtime.errors import LoadError
+from tilewright_runtime.gpus.description import GpuInfo
 from tilewright_runtime.signature import Signature
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+
+CPU, GPU = "cpu", "gpu"
 
 MOVES_DATA = "only moves data"
 """How the reason starts, for a dispatch that only packs, transposes, pads or copies."""
@@ -34,6 +37,7 @@ class DispatchInfo:
     """The user's file and line."""
     layouts: list[str]
     schedule: list[str]
+    device: str = CPU
 
     @property
     def only_moves_data(self) -> bool:
@@ -48,19 +52,25 @@ class WeightInfo:
     type: str
     layout: str
     bytes: int
+    device: str = CPU
 
 
 @dataclass(frozen=True)
 class Manifest:
     name: str
     signature: Signature
-    target: TargetInfo
+    target: TargetInfo | None
+    """None if all of the program is for its GPU."""
     dispatches: list[DispatchInfo]
     weights: list[WeightInfo]
     borrowed: list[int] = field(default_factory=list)
     """The entry point's results that may share memory with something else, and must be copied."""
     members: list[list[str | int]] = field(default_factory=list)
     """The name, offset, size and CRC-32 of each other member of the file."""
+    gpu: GpuInfo | None = None
+    cpu_operands: list[int] = field(default_factory=list)
+    """In a program with a GPU: the entry point's operands that lie in the host's memory."""
+    cpu_results: list[int] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps(
@@ -68,7 +78,10 @@ class Manifest:
                 "format_version": FORMAT_VERSION,
                 "name": self.name,
                 "signature": self.signature.to_json(),
-                "target": asdict(self.target),
+                "target": self.target and asdict(self.target),
+                "gpu": self.gpu and asdict(self.gpu),
+                "cpu_operands": self.cpu_operands,
+                "cpu_results": self.cpu_results,
                 "dispatches": [asdict(dispatch) for dispatch in self.dispatches],
                 "weights": [asdict(weight) for weight in self.weights],
                 "borrowed": self.borrowed,
@@ -89,7 +102,10 @@ class Manifest:
             return Manifest(
                 name=data["name"],
                 signature=Signature.from_json(data["signature"]),
-                target=TargetInfo(**data["target"]),
+                target=data["target"] and TargetInfo(**data["target"]),
+                gpu=data.get("gpu") and GpuInfo(**data["gpu"]),
+                cpu_operands=data.get("cpu_operands", []),
+                cpu_results=data.get("cpu_results", []),
                 dispatches=[DispatchInfo(**dispatch) for dispatch in data["dispatches"]],
                 weights=[WeightInfo(**weight) for weight in data["weights"]],
                 borrowed=data["borrowed"],

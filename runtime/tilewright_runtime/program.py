@@ -5,17 +5,22 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from tilewright_runtime import devices, trees
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import check_runs_here
+from tilewright_runtime.dtypes import DTYPES, find_dtype
 from tilewright_runtime.effects import Effects
 from tilewright_runtime.engine import Engine
-from tilewright_runtime.errors import UsageError
+from tilewright_runtime.errors import ArgumentError, UsageError
+from tilewright_runtime.gpus.engine import GpuEngine
+from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.limits import check_size
+from tilewright_runtime.memory import HOST
 from tilewright_runtime.routing import Route
 from tilewright_runtime.signature import Signature
 from tilewright_runtime.state import State
@@ -23,13 +28,15 @@ from tilewright_runtime.state import State
 # Bounds the memory of a server whose shapes never repeat.
 _MAX_ROUTES = 1024
 
+_AnyEngine = TypeVar("_AnyEngine", Engine, GpuEngine)
+
 _programs: "weakref.WeakSet[Program]" = weakref.WeakSet()
 
 
 def load(
     path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool | None = None
 ) -> "Program":
-    """Maps a compiled program.
+    """Maps a compiled program. If it is for a GPU, its weights go there now.
 
     Args:
         path: A .vmfb file.
@@ -37,8 +44,12 @@ def load(
         check_weights: Whether to verify the weights' checksum. The default does up to 512 MB.
     """
     artifact = Artifact(path, check_weights)
-    check_runs_here(artifact.manifest.target)
-    return Program(artifact, threads)
+    if artifact.manifest.target is not None:
+        check_runs_here(artifact.manifest.target)
+    program = Program(artifact, threads)
+    if program._gpu is not None:
+        program._gpu.started()
+    return program
 
 
 class Program:
@@ -63,17 +74,26 @@ class Program:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         plain = self._takes_plain_tensors and not kwargs
-        results = self.call_flat(args if plain else self.signature.flatten(args, kwargs))
-        result = self.signature.result
-        return results[0] if result == trees.TENSOR else trees.unflatten(result, iter(results))
+        return self._nested(self.call_flat(args if plain else self.signature.flatten(args, kwargs)))
+
+    def on_device(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Like a call, but the results stay on the GPU, as `DeviceTensor`s."""
+        run = partial(self._gpu_engine().run, keep=True)
+        tensors = self.signature.flatten(args, kwargs)
+        if self._known_route(tensors) is None:
+            self._new_route(tensors)
+        return self._nested(self._effects.call(run, tensors))
+
+    def to_device(self, tensor: Any) -> DeviceTensor:
+        """Copies a numpy array or a torch tensor to the program's GPU, to be passed many times."""
+        if (dtype := find_dtype(getattr(tensor, "dtype", None))) is None:
+            kind = getattr(tensor, "dtype", type(tensor).__name__)
+            raise ArgumentError(f"expected a tensor of one of {', '.join(DTYPES)}, got {kind}")
+        return self._gpu_engine().upload(tensor, dtype)
 
     def call_flat(self, tensors: Sequence[Any]) -> list[Any]:
         """Calls with the tensors of `signature.inputs`, and returns those of `outputs`."""
-        try:
-            route = self._routes.get(tuple([(tensor.shape, tensor.dtype) for tensor in tensors]))
-        except (AttributeError, TypeError, RuntimeError):
-            route = None
-        run = (route or self._new_route(tensors)).run
+        run = (self._known_route(tensors) or self._new_route(tensors)).run
         return self._effects.call(run, tensors) if self._has_effects else run(tensors)
 
     def reset(self) -> None:
@@ -98,13 +118,33 @@ class Program:
     def _start(self, state: State | None) -> None:
         cpus = len(devices.usable_cpus())
         workers = min(self._threads or cpus, cpus)
-        self._inline = self._threaded = _OnDemand(self._artifact, devices.inline_device)
-        if workers > 1:
-            self._threaded = _OnDemand(self._artifact, lambda: devices.threaded_device(workers))
+        artifact = self._artifact
+        gpu = _OnDemand(lambda: GpuEngine(artifact, workers)) if artifact.manifest.gpu else None
+        self._gpu = gpu
+        self._inline = self._threaded = gpu or _on_cpu(artifact, devices.inline_device)
+        if workers > 1 and not gpu:
+            self._threaded = _on_cpu(artifact, lambda: devices.threaded_device(workers))
         self._routes: dict[Hashable, Route] = {}
-        self._effects = Effects(self.signature, State(self.signature, self._inline.initial_state))
+        memory_of = (lambda at: gpu.started().memory_of(at)) if gpu else lambda _: HOST
+        own = State(self.signature, self._inline.initial_state, memory_of)
+        self._effects = Effects(self.signature, own)
         if state is not None:
-            self._effects.state.take_over(state)
+            own.take_over(state)
+
+    def _gpu_engine(self) -> GpuEngine:
+        if self._gpu is None:
+            raise UsageError("the program runs on the CPU, whose tensors need no moving")
+        return self._gpu.started()
+
+    def _nested(self, results: list[Any]) -> Any:
+        result = self.signature.result
+        return results[0] if result == trees.TENSOR else trees.unflatten(result, iter(results))
+
+    def _known_route(self, tensors: Sequence[Any]) -> Route | None:
+        try:
+            return self._routes.get(tuple([(tensor.shape, tensor.dtype) for tensor in tensors]))
+        except (AttributeError, TypeError, RuntimeError):
+            return None
 
     def _new_route(self, tensors: Sequence[Any]) -> Route:
         """Only shapes and dtypes that pass the checks get a route, so each is checked once."""
@@ -120,26 +160,37 @@ class Program:
         return route
 
 
-class _OnDemand:
-    """Starts an engine at its first use: most programs only ever need one of their two."""
+class _OnDemand(Generic[_AnyEngine]):
+    """Starts an engine at its first use.
 
-    def __init__(self, artifact: Artifact, device: Callable[[], Any]) -> None:
-        self._artifact, self._device = artifact, device
-        self._engine: Engine | None = None
+    Most programs only ever need one of their two, and a fresh one may be for another machine.
+    """
+
+    def __init__(self, start: Callable[[], _AnyEngine]) -> None:
+        self._start: Callable[[], _AnyEngine] = start
+        self._engine: _AnyEngine | None = None
         self._lock = threading.Lock()
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
-        return (self._engine or self._started()).run(tensors)
+        return (self._engine or self.started()).run(tensors)
 
     def initial_state(self) -> list[np.ndarray]:
-        return self._started().initial_state()
+        return self.started().initial_state()
 
-    def _started(self) -> Engine:
+    def started(self) -> _AnyEngine:
         with self._lock:
             if self._engine is None:
-                check_runs_here(self._artifact.manifest.target)
-                self._engine = Engine(self._artifact, self._device())
+                self._engine = self._start()
             return self._engine
+
+
+def _on_cpu(artifact: Artifact, device: Callable[[], Any]) -> _OnDemand[Engine]:
+    def start() -> Engine:
+        assert artifact.manifest.target is not None
+        check_runs_here(artifact.manifest.target)
+        return Engine(artifact, device())
+
+    return _OnDemand(start)
 
 
 def _restart_after_fork() -> None:

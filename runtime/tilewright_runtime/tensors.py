@@ -96,6 +96,31 @@ def _as_array(tensor: Any) -> np.ndarray:
     return tensor.detach().resolve_neg().view(bits).numpy()
 
 
+def checked_array(tensor: Any, dtype: DType | None = None) -> Any:
+    """An argument as numpy has it. A torch tensor passes if its `dtype` is given."""
+    if dtype is not None and is_torch(tensor):
+        _check_dense(tensor)
+        return _as_array(tensor).view(dtype.numpy)
+    if not isinstance(tensor, np.ndarray | np.generic):
+        kind = type(tensor).__name__
+        advice = "; take its numpy() for a program on the CPU" if hasattr(tensor, "memory") else ""
+        raise ArgumentError(f"expected a numpy array or a torch tensor, got {kind}{advice}")
+    return tensor
+
+
+def as_torch(array: np.ndarray) -> Any:
+    """Over the same memory."""
+    torch = sys.modules["torch"]
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def _check_dense(tensor: Any) -> None:
+    if not tensor.is_cpu or tensor.layout is not sys.modules["torch"].strided:
+        raise ArgumentError(
+            f"arguments must be dense tensors on the CPU, got {tensor.layout} on {tensor.device}"
+        )
+
+
 def from_numpy(device: Any, array: Any, dtype: DType) -> Any:
     if array.dtype != dtype.numpy:
         array = array.astype(dtype.numpy)  # only the byte order can differ
@@ -111,10 +136,7 @@ def from_numpy(device: Any, array: Any, dtype: DType) -> Any:
 
 def from_torch(device: Any, tensor: Any, dtype: DType) -> Any:
     torch = sys.modules["torch"]
-    if not tensor.is_cpu or tensor.layout is not torch.strided:
-        raise ArgumentError(
-            f"arguments must be dense tensors on the CPU, got {tensor.layout} on {tensor.device}"
-        )
+    _check_dense(tensor)
     if not tensor.numel():
         return _empty(device, tensor.shape, dtype)  # IREE's DLPack import crashes on these
     if tensor.data_ptr() % ALIGNMENT or not tensor.is_contiguous() or tensor.is_neg():

@@ -19,6 +19,13 @@ def existing_program(args: argparse.Namespace) -> Path:
 def add_pass_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="host (the default), or one of `tilewright targets`")
     parser.add_argument(
+        "--place",
+        action="append",
+        default=[],
+        metavar="PATTERN=TARGET",
+        help="run the submodules whose paths match there, as in 'layers.*=vulkan'; may be repeated",
+    )
+    parser.add_argument(
         "--precision",
         choices=["exact", "bf16"],
         default="exact",

@@ -1,54 +1,146 @@
-"""Resolves the target and makes its device the home of every operation.
+"""Resolves the targets, gives each operation a device, and inserts the transfers between them.
 
-    module { ... }
+    %rows = linalg.generic ins(%ids) loc("embed")
+    %y = linalg.generic ins(%rows, %w) loc("layers.0")
 
-becomes
+becomes, with `--target vulkan --place embed=host`,
 
-    module attributes {stream.affinity.default = #hal.device.affinity<@cpu>,
-                       tilewright.target = {name = "znver4", cpu = {...}}} {
-      util.global private @cpu = #hal.device.target<"local", [#hal.executable.target<...>]>
-      ...
+    module attributes {tilewright.target = {name = "znver4", ...}, tilewright.gpu = {...}} {
+      util.global private @accelerator = #hal.device.target<"vulkan", ...>
+      util.global private @cpu = #hal.device.target<"local", ...>
+      %rows = linalg.generic ins(%ids)
+      %moved = flow.tensor.transfer %rows to #hal.device.affinity<@accelerator>
+      %y = linalg.generic ins(%moved, %w)
     }
 """
 
-from tilewright.mlir import ir, ops, util
-from tilewright.options import Options
-from tilewright.targets import Target, resolve_target
-from tilewright.targets.resolve import HOST, describe_device
-from tilewright.unit import Unit
-from tilewright_runtime import CompileError
-from tilewright_runtime.manifest import TargetInfo
+from collections.abc import Callable
 
-_DEVICE = "cpu"
-_AFFINITY = "stream.affinity.default"
+from tilewright.devices.homes import BOUNDARY_AFFINITY, SYMBOLS, affinity, statement_of
+from tilewright.devices.rules import check_rules, chosen_target
+from tilewright.devices.transfers import insert_transfers
+from tilewright.mlir import ir, ops, util
+from tilewright.mlir.locations import module_path
+from tilewright.mlir.structured import is_tensor
+from tilewright.mlir.views import RESHAPES
+from tilewright.options import Options
+from tilewright.targets import Gpu, Target, Targets, resolve_target
+from tilewright.targets.resolve import HOST, Resolved, describe_device
+from tilewright.unit import ENTRY, Unit
+from tilewright_runtime import CompileError, UsageError
+from tilewright_runtime.manifest import CPU, GPU, TargetInfo
+
+_DEFAULT = "stream.affinity.default"
+# The CPU works on memory of the GPU's that it can map. IREE has no copy between two drivers.
+_TOPOLOGY = (
+    f"#hal.device.topology<links = [(@{SYMBOLS[CPU]} -> @{SYMBOLS[GPU]} = "
+    "{transparent_access = true})]>"
+)
 
 
 def assign_devices(unit: Unit, options: Options) -> None:
-    if Target.is_recorded(unit.op):
+    if Targets.are_recorded(unit.op):
         return
-    if _AFFINITY in unit.op.attributes or "hal.device.targets" in unit.op.attributes:
+    if _DEFAULT in unit.op.attributes or "hal.device.targets" in unit.op.attributes:
         raise CompileError("the IR already names devices; remove them and choose with --target")
-    resolved = resolve_target(options.target or HOST)
-    with ir.InsertionPoint.at_block_begin(ops.body(unit.op)):
-        util.GlobalOp(
-            _DEVICE,
-            ir.TypeAttr.get(ir.Type.parse("!hal.device")),
-            sym_visibility="private",
-            initial_value=ir.Attribute.parse(resolved.device),
-        )
-    unit.op.attributes[_AFFINITY] = ir.Attribute.parse(f"#hal.device.affinity<@{_DEVICE}>")
-    resolved.target.record(unit.op)
+    used = resolve_all(options)
+    if options.place:
+        _place(unit, options, used)
+    for device, resolved in used.items():
+        with ir.InsertionPoint.at_block_begin(ops.body(unit.op)):
+            util.GlobalOp(
+                SYMBOLS[device],
+                ir.TypeAttr.get(ir.Type.parse("!hal.device")),
+                sym_visibility="private",
+                initial_value=ir.Attribute.parse(resolved.device),
+            )
+    unit.op.attributes[_DEFAULT] = affinity(GPU if GPU in used else CPU)
+    targets_in(used).record(unit.op)
 
 
-def copy_devices(source: ir.Operation, destination: ir.Operation) -> None:
-    """Gives one module the devices of another."""
+def resolve_all(options: Options) -> dict[str, Resolved]:
+    """By device."""
+    used: dict[str, Resolved] = {}
+    for name in [options.target or HOST, *(name for _, name in options.place)]:
+        resolved = resolve_target(name)
+        if (
+            first := used.setdefault(_device_for(name), resolved).target
+        ).name != resolved.target.name:
+            raise UsageError(
+                f"a program has one CPU and one GPU at most, but both {first.name} and {name} "
+                "are named; choose one of them"
+            )
+    return used
+
+
+def targets_in(used: dict[str, Resolved]) -> Targets:
+    found = [each.target for each in used.values()]
+    host = next((each for each in found if isinstance(each, Target)), None)
+    return Targets(host, next((each for each in found if isinstance(each, Gpu)), None))
+
+
+def _device_for(name: str) -> str:
+    return GPU if isinstance(resolve_target(name).target, Gpu) else CPU
+
+
+def _place(unit: Unit, options: Options, used: dict[str, Resolved]) -> None:
+    entry = ir.SymbolTable(unit.op)[ENTRY].operation
+    work = [op for op in ops.operations(ops.body(entry)) if any(map(is_tensor, op.results))]
+    paths = {op: module_path(op.location) for op in work}
+    check_rules(options.place, paths.values())
+    devices = {
+        path: _device_for(chosen_target(path, options.place) or options.target or HOST)
+        for path in set(paths.values())
+    }
+    if len(used) == 1:
+        return
+    if len(entry.regions[0].blocks) > 1 or ops.walk(entry, "func.call", "util.call"):
+        raise CompileError("cannot place the parts of an entry point that branches or calls")
+
+    def home(op: ir.Operation) -> str:
+        return devices[paths[op]]
+
+    _declare_boundary(unit, entry, home)
+    insert_transfers(unit, entry, home)
+    unit.op.attributes["stream.topology"] = ir.Attribute.parse(_TOPOLOGY)
+
+
+def _declare_boundary(unit: Unit, entry: ir.Operation, home: Callable[[ir.Operation], str]) -> None:
+    """An argument lies where it is first read, and the state where it is last written."""
+    body, signature = ops.body(entry), unit.signature
+
+    def readers(value: ir.Value) -> list[ir.Operation]:
+        users = [statement_of(each) for each in ops.users(value)]
+        return [op for op in users if any(map(is_tensor, op.results))]
+
+    def first_use(value: ir.Value) -> str:
+        users = readers(value)
+        return home(next(op for op in ops.operations(body) if op in users)) if users else CPU
+
+    def holder(value: ir.Value) -> str:
+        op = ops.producer(ops.origin(value, *RESHAPES))
+        return first_use(ops.origin(value, *RESHAPES)) if op is None else home(op)
+
+    arguments = list(map(first_use, body.arguments))
+    results = list(map(holder, ops.terminator(body).operands))
+    if signature and (count := len(signature.state)):
+        arguments[-count:] = results[-count:]
+    for side, devices in (("arg", arguments), ("res", results)):
+        settings = [ir.DictAttr.get({BOUNDARY_AFFINITY: affinity(each)}) for each in devices]
+        entry.attributes[f"{side}_attrs"] = ir.ArrayAttr.get(settings)
+
+
+def copy_device(source: ir.Operation, destination: ir.Operation, device: str) -> None:
+    """Gives one module a device of another."""
     with ir.InsertionPoint(ops.body(destination)):
-        ir.SymbolTable(source)[_DEVICE].clone()
-    destination.attributes[_AFFINITY] = source.attributes[_AFFINITY]
+        ir.SymbolTable(source)[SYMBOLS[device]].clone()
+    destination.attributes[_DEFAULT] = affinity(device)
 
 
-def target_info(unit: Unit) -> TargetInfo:
-    """What a machine needs in order to run the unit's code."""
-    device = ir.SymbolTable(unit.op)[_DEVICE].attributes["initial_value"]
+def target_info(unit: Unit) -> TargetInfo | None:
+    """What a machine needs in order to run the unit's code for the CPU."""
+    if (host := Targets.of(unit.op).host) is None:
+        return None
+    device = ir.SymbolTable(unit.op)[SYMBOLS[CPU]].attributes["initial_value"]
     name, features = describe_device(str(device))
-    return TargetInfo(name, Target.of(unit.op).cpu.architecture, features)
+    return TargetInfo(name, host.cpu.architecture, features)

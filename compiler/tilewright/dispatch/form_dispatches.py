@@ -14,6 +14,8 @@ is the reference for its kernel: if `generate-kernels` does not run, IREE compil
 
 import itertools
 
+from tilewright.devices.homes import AFFINITY, Homes, affinity
+from tilewright.devices.transfers import insert_transfers
 from tilewright.dispatch.heavy import attention_group, product_group, winograd_group
 from tilewright.dispatch.outline import KIND, Group, outline
 from tilewright.dispatch.sweeps import sweep_from
@@ -24,29 +26,32 @@ from tilewright.mlir.structured import as_structured
 from tilewright.mlir.vectorizable import is_free
 from tilewright.mlir.writes import as_write
 from tilewright.options import Options
-from tilewright.targets import Cpu, Target
 from tilewright.tiling.product import read_product, scheduled_ops
 from tilewright.tiling.tile_attention import scheduled_attention
 from tilewright.tiling.transform_convolutions import WINOGRAD
-from tilewright.unit import Unit
+from tilewright.unit import ENTRY, Unit
 
 
 def form_dispatches(unit: Unit, _options: Options) -> None:
-    numbers = itertools.count(1)
+    numbers, homes = itertools.count(1), Homes(unit.op)
     for caller in [each for each in unit.functions() if KIND not in each.attributes]:
-        for group, function, call in reversed(_outline_all(caller, Target.of(unit.op).cpu)):
+        for group, function, call in reversed(_outline_all(caller, homes)):
             name = f"{unit.name}_dispatch_{next(numbers)}_{group.name}"
             attributes.put(function, "sym_name", name)
             call.attributes["callee"] = ir.FlatSymbolRefAttr.get(name)
             function.move_before(caller)
         _separate_insertions(caller)
     ops.erase_unused(unit.op)
+    if homes.is_split:  # since `devices`, passes have shared values and added some
+        insert_transfers(unit, ir.SymbolTable(unit.op)[ENTRY].operation, Homes(unit.op).device)
 
 
-def _outline_all(caller: ir.Operation, cpu: Cpu) -> list[tuple[Group, ir.Operation, ir.Operation]]:
+def _outline_all(
+    caller: ir.Operation, homes: Homes
+) -> list[tuple[Group, ir.Operation, ir.Operation]]:
     """From the last operation back, so that sizes can still be traced through their producers."""
     taken: set[ir.Operation] = set()
-    heavy = {group.last: group for group in _heavy_groups(caller, taken, cpu)}
+    heavy = {group.last: group for group in _heavy_groups(caller, taken, homes)}
     stored, formed = {x for group in heavy.values() for x in group.results}, []
     pending = ops.statements(caller)
     while pending:
@@ -58,12 +63,15 @@ def _outline_all(caller: ir.Operation, cpu: Cpu) -> list[tuple[Group, ir.Operati
             stored.update(heavy[op].roles)
             pending += copies
         if group := heavy.pop(op, None) or (None if op in taken else sweep_from(op, taken)):
-            formed.append((group, *outline(group, caller, stored)))
+            function, call = outline(group, caller, stored)
+            if homes.is_split:
+                call.attributes[AFFINITY] = affinity(homes.device(op))
+            formed.append((group, function, call))
             op.erase()
     return formed
 
 
-def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation], cpu: Cpu) -> list[Group]:
+def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation], homes: Homes) -> list[Group]:
     products = {each.sums.value: each for each in map(read_product, scheduled_ops(caller))}
     taken.update(op for each in products.values() for op in each.operations)
     groups = []
@@ -82,7 +90,7 @@ def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation], cpu: Cpu) -> l
             add(winograd_group(op, taken))
     for sums in list(products):
         if product := products.pop(sums, None):
-            add(product_group(product, products, taken, cpu))
+            add(product_group(product, products, taken, homes.processor(product.mmt4d)))
     return groups
 
 

@@ -8,7 +8,9 @@ from tilewright.dispatch.prologue import choose_prologue
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.structured import Operand, as_structured
-from tilewright.targets import Cpu
+from tilewright.mlir.views import reads_windows
+from tilewright.targets import Cpu, Gpu
+from tilewright.tiling.gpu_heuristics import share_registers
 from tilewright.tiling.heuristics import prologue_schedule, share_scratch
 from tilewright.tiling.product import TiledOperand, TiledProduct
 from tilewright.tiling.schedule import Access
@@ -19,7 +21,7 @@ def product_group(
     product: TiledProduct,
     others: dict[ir.Value, TiledProduct],
     taken: Collection[ir.Operation],
-    cpu: Cpu,
+    processor: Cpu | Gpu,
 ) -> Group:
     """`others` has the products that are in no group yet, by their sums."""
     epilogue = choose_epilogue(product.sums.value, taken)
@@ -27,10 +29,13 @@ def product_group(
     for value in dict.fromkeys(x for op in epilogue for x in op.operands if x in others):
         if _is_partner(others[value], product, epilogue):
             products.append(others.pop(value))
+    share = share_scratch if isinstance(processor, Cpu) else share_registers
     for each in products if len(products) > 1 else []:
-        share_scratch(each.schedule, len(products)).record(each.mmt4d)
+        share(each.schedule, len(products)).record(each.mmt4d)
     members = [*(op for each in products for op in each.operations), *epilogue]
-    prologue = _prologue(products, {*taken, *epilogue}, cpu)
+    prologue = []
+    if isinstance(processor, Cpu):
+        prologue = _prologue(products, {*taken, *epilogue}, processor)
     operands = [*([] if prologue else [("lhs", product.lhs)]), *(("rhs", x.rhs) for x in products)]
     return Group(
         Kind.CONTRACTION,
@@ -151,7 +156,7 @@ def _is_aligned(epilogue: list[ir.Operation]) -> bool:
 
 
 def _is_convolution(product: TiledProduct) -> bool:
-    return product.schedule.paths[0].lhs is Access.INDIRECT
+    return product.lhs.source is not None and reads_windows(product.lhs.value)
 
 
 def _name(product: TiledProduct) -> str:

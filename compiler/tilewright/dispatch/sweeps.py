@@ -134,7 +134,7 @@ def _needs_memory(value: ir.Value) -> bool:
     return any(
         _needs_memory(user.result)
         if user.name in RESHAPES
-        else user.name.endswith((".call", ".return", ".clone"))
+        else user.name.endswith((".call", ".return", ".clone", ".transfer"))
         for user in ops.users(value)
     )
 

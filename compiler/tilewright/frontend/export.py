@@ -29,6 +29,7 @@ _LIBRARIES = tuple(f"{Path(package.__file__ or '').parent}/" for package in (tor
 _GENERATED = ("<eval_with_key>", "<frozen", "<string>")
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), *_LIBRARIES)
 _MAX_LINES = 6
+_MODULES = "nn_module_stack"
 
 FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 COMPARISONS = "tilewright_comparisons"
@@ -72,6 +73,21 @@ def load_exported(path: Path) -> ExportedProgram:
         raise CompileError(
             f"{path} is not a program saved by torch.export.save: {summary(error)}"
         ) from error
+
+
+def submodule_of(node: torch.fx.Node) -> str:
+    """The path of the innermost module that made the node, as `named_modules` spells it."""
+    stack = list((node.meta.get(_MODULES) or {}).values())
+    return stack[-1][0] if stack and not stack[-1][0].startswith("_empty") else ""
+
+
+def unwrap_paths(program: ExportedProgram, attribute: str) -> None:
+    """Makes the paths start at the model that a wrapper holds in this attribute."""
+    for node in program.graph.nodes:
+        node.meta[_MODULES] = {
+            key: (f"{path}.".removeprefix(f"{attribute}.").removesuffix("."), kind)
+            for key, (path, kind) in (node.meta.get(_MODULES) or {}).items()
+        }
 
 
 def model_name(model: object) -> str:

@@ -1,20 +1,42 @@
 """Inside a kernel, what stands for the arguments and results of the dispatch function."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from tilewright.mlir import arith, hal, ir, memref, ops, tensors
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Symbol
-from tilewright.mlir.scalars import integer
+from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.writes import as_write
 from tilewright.targets.table import CACHE_LINE
 
 _F32_BYTES = 4
-# No size is needed to index a buffer of rank 1, but the type has to have one.
-_ANY_LENGTH = 1 << 48
+
+
+@dataclass(frozen=True)
+class Word:
+    """A dispatch's constants have 32 bits each, so a wider scalar travels as two."""
+
+    argument: int | None
+    """Its position among the function's arguments. None gives a zero."""
+    half: int = 0
+
+    def of(self, arguments: Sequence[ir.Value]) -> ir.Value:
+        if self.argument is None:
+            return arith.constant(integer(32), 0)
+        scalar = arguments[self.argument]
+        is_index = isinstance(scalar.type, ir.IndexType)
+        bits = Scalar.of_index(Index(scalar)) if is_index else Scalar(scalar).bits
+        bits = Scalar(bits.value, is_unsigned=True)
+        return (bits >> 32 if self.half else bits).to(integer(32)).value
 
 
 class Bindings:
     """Each is loaded at the top of the kernel, when it is first asked for."""
+
+    ANY_LENGTH = 1 << 48
+    """No size is needed to index a buffer of rank 1, but the type has to have one."""
 
     def __init__(self, function: ir.Operation) -> None:
         body = ops.body(function)
@@ -25,22 +47,25 @@ class Bindings:
         self._scalars: dict[ir.Value, ir.Value] = {}
         self._buffers: dict[tuple[int, ir.Type], ir.Value] = {}
         self._origin = Index(0).value
-        self._top = ir.InsertionPoint(Index(0).value.owner)
-
-    @property
-    def scalar_positions(self) -> list[int]:
-        return [each.arg_number for each in self._scalars]
+        self.top = ir.InsertionPoint(Index(0).value.owner)
+        self.words: list[Word] = []
+        """The dispatch's constants."""
 
     def scalar(self, argument: ir.Value) -> ir.Value:
         if argument not in self._scalars:
-            first, layout = 2 * len(self._scalars), self._layout()
-            with self._top:
-                low, high = (
-                    hal.interface_constant_load(integer(32), layout, index_attribute(first + half))
-                    for half in (0, 1)
-                )
-                self._scalars[argument] = _from_words(low, high, argument.type)
+            with self.top:
+                halves = range(self.count_words(argument.type))
+                words = [self.load_word(Word(argument.arg_number, half)) for half in halves]
+                self._scalars[argument] = _from_words(words, argument.type)
         return self._scalars[argument]
+
+    def count_words(self, of: ir.Type) -> int:
+        return 2 if isinstance(of, ir.IndexType) or of.width == 64 else 1
+
+    def load_word(self, word: Word) -> ir.Value:
+        self.words.append(word)
+        ordinal = index_attribute(len(self.words) - 1)
+        return hal.interface_constant_load(integer(32), self._layout(), ordinal)
 
     def size(self, symbol: Symbol) -> Index:
         return Index(self.scalar(symbol[0]))
@@ -49,24 +74,27 @@ class Bindings:
         """A memref of rank 1 for an argument or a result, with its own elements unless told."""
         element = element or tensors.element_type(tensor)
         stored = integer(8) if element == integer(1) else element
-        key = [*self._inputs, *self._results].index(argument_of(tensor) or tensor), stored
-        if key not in self._buffers:
-            with self._top:
-                # A slice of a larger buffer is aligned to its elements only.
-                self._buffers[key] = hal.interface_binding_subspan(
-                    ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], stored),
+        number = [*self._inputs, *self._results].index(argument_of(tensor) or tensor)
+        # A slice of a larger buffer is aligned to its elements only.
+        return self.binding(number, stored, tensors.byte_width(tensors.element_type(tensor)))
+
+    def binding(self, number: int, element: ir.Type, alignment: int) -> ir.Value:
+        if (number, element) not in self._buffers:
+            with self.top:
+                self._buffers[number, element] = hal.interface_binding_subspan(
+                    ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], element),
                     self._layout(),
-                    index_attribute(key[0]),
-                    [Index(_ANY_LENGTH).value],
+                    index_attribute(number),
+                    [Index(self.ANY_LENGTH).value],
                     byte_offset=self._origin,
-                    alignment=index_attribute(tensors.byte_width(tensors.element_type(tensor))),
+                    alignment=index_attribute(alignment),
                 )
-        return self._buffers[key]
+        return self._buffers[number, element]
 
     def finish(self) -> ir.Attribute:
         """The pipeline layout, now that the number of scalars is known."""
         layout = self._layout()
-        for op in ops.operations(self._top.block):
+        for op in ops.operations(self.top.block):
             if op.name.startswith("hal.interface.") and "layout" in op.attributes:
                 op.attributes["layout"] = layout
         return layout
@@ -75,7 +103,7 @@ class Bindings:
         flags = ["Indirect" if x in self._written else '"ReadOnly|Indirect"' for x in self._inputs]
         flags += ["Indirect"] * len(self._results)
         bindings = ", ".join(f"#hal.pipeline.binding<storage_buffer, {each}>" for each in flags)
-        words = 2 * len(self._scalars)
+        words = len(self.words)
         return ir.Attribute.parse(
             f"#hal.pipeline.layout<constants = {words}, bindings = [{bindings}], flags = Indirect>"
         )
@@ -103,26 +131,10 @@ def allocate_scratch(elements: int) -> tuple[ir.Value, Index]:
     return buffer, (address.ceildiv(CACHE_LINE) * CACHE_LINE - address) // _F32_BYTES
 
 
-def to_words(scalar: ir.Value) -> list[ir.Value]:
-    """A dispatch's constants have 32 bits each, so any scalar travels as two."""
-    i64 = integer(64)
-    if isinstance(scalar.type, ir.IndexType):
-        scalar = arith.index_cast(i64, scalar)
-    elif isinstance(scalar.type, ir.FloatType):
-        scalar = arith.bitcast(integer(scalar.type.width), scalar)
-    if scalar.type != i64:
-        scalar = arith.extui(i64, scalar)
-    high = arith.shrui(scalar, arith.constant(i64, 32))
-    return [arith.trunci(integer(32), half) for half in (scalar, high)]
-
-
-def _from_words(low: ir.Value, high: ir.Value, of: ir.Type) -> ir.Value:
-    i64 = integer(64)
-    bits = arith.ori(
-        arith.extui(i64, low), arith.shli(arith.extui(i64, high), arith.constant(i64, 32))
-    )
+def _from_words(words: Sequence[ir.Value], of: ir.Type) -> ir.Value:
+    bits, *rest = (Scalar(each, is_unsigned=True) for each in words)
+    for high in rest:
+        bits = bits.to(integer(64)) | high.to(integer(64)) << 32
     if isinstance(of, ir.IndexType):
-        return arith.index_cast(of, bits)
-    if of.width < 64:
-        bits = arith.trunci(integer(of.width), bits)
-    return arith.bitcast(of, bits) if isinstance(of, ir.FloatType) else bits
+        return bits.to_index().value
+    return bits.to(integer(of.width)).reinterpret(of).value

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.kernels.bindings import Bindings, to_words, written_argument
+from tilewright.kernels.bindings import Bindings, Word, written_argument
 from tilewright.mlir import arith, flow, func, hal, ir, ops, tensors
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, shape_of
 from tilewright.mlir.scalars import integer
 
-# IREE's code generation passes leave a function with this attribute as it is.
-_NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+NO_PIPELINE = "pipeline = #iree_codegen.no_pipeline"
+"""IREE's code generation passes leave a function with this setting as it is."""
 
 
 class Kernel(Protocol):
@@ -21,8 +21,6 @@ class Kernel(Protocol):
     @property
     def workload(self) -> Sequence[Extent]:
         """The sizes on which the number of jobs depends."""
-
-    def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]: ...
 
     def emit(self, bindings: Bindings) -> None: ...
 
@@ -35,13 +33,10 @@ class Executable:
     name: str
     op: ir.Operation
     function: ir.Operation
-    workload: Sequence[Extent]
-    scalars: list[int]
-    """The positions of the function's scalar arguments that the kernel reads."""
+    launcher: "Launcher"
+    words: list[Word]
 
-    def call(
-        self, arguments: Sequence[ir.Value], flat: Sequence[ir.Value | None]
-    ) -> list[ir.Value]:
+    def call(self, arguments: Sequence[ir.Value], flat: Sequence[ir.Value | None]) -> ir.Operation:
         """`arguments` are those of a call to the function, or to an equal one.
 
         A result for which `flat` has a number becomes a tensor of that many bytes.
@@ -51,7 +46,7 @@ class Executable:
             return extent.evaluate(lambda symbol: Index(arguments[symbol[0].arg_number])).value
 
         buffers = [each for each in arguments if isinstance(each.type, ir.ShapedType)]
-        words = [word for at in self.scalars for word in to_words(arguments[at])]
+        words = [word.of(arguments) for word in self.words]
         types, result_sizes, tied = [], [], []
         for result, length in zip(
             ops.terminator(ops.body(self.function)).operands, flat, strict=True
@@ -61,48 +56,73 @@ class Executable:
             result_sizes += [length] if length else [evaluate(x) for x, n in sizes if n is None]
             target = written_argument(result)
             tied.append(len(words) + buffers.index(arguments[target.arg_number]) if target else -1)
-        return list(
-            flow.DispatchOp(
-                types,
-                workload=list(map(evaluate, self.workload)),
-                entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([self.name, self.name])]),
-                arguments=[*words, *buffers],
-                argument_dims=[n for x in buffers for n in tensors.dynamic_sizes(tensors.shape(x))],
-                result_dims=result_sizes,
-                tied_operands=ir.ArrayAttr.get(list(map(index_attribute, tied))),
-            ).results
-        )
+        workload = list(map(evaluate, self.launcher.kernel.workload))
+        return flow.DispatchOp(
+            types,
+            workload=workload,
+            entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([self.name, self.name])]),
+            arguments=[*words, *buffers],
+            argument_dims=[n for x in buffers for n in tensors.dynamic_sizes(tensors.shape(x))],
+            result_dims=result_sizes,
+            tied_operands=ir.ArrayAttr.get(list(map(index_attribute, tied))),
+        ).operation
 
 
-def define_executable(function: ir.Operation, kernel: Kernel) -> Executable:
-    name = ops.symbol_name(function)
+class Launcher(Protocol):
+    """What differs between the CPU and a GPU in how a kernel becomes an executable."""
+
+    @property
+    def kernel(self) -> Kernel: ...
+
+    @property
+    def translation(self) -> str:
+        """The function's `translation_info`."""
+
+    def emit(self, function: ir.Operation, code: ir.Operation) -> Bindings:
+        """Fills `code` with what stands for `function`."""
+
+    def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]: ...
+
+
+def define_executable(function: ir.Operation, launcher: Launcher) -> Executable:
+    name, workload = ops.symbol_name(function), launcher.kernel.workload
     source = hal.ExecutableSourceOp(name, sym_visibility="private")
     with ir.InsertionPoint(source.regions[0].blocks.append()):
         module = ir.Operation.create("builtin.module", regions=1)
         hal.ExecutableSourceEndOp()
     with ir.InsertionPoint(module.regions[0].blocks.append()):
         code = func.FuncOp(name, ([], []))
-    code.attributes["translation_info"] = ir.Attribute.parse(_NO_PIPELINE)
+    code.attributes["translation_info"] = ir.Attribute.parse(launcher.translation)
     with ir.InsertionPoint(code.add_entry_block()):
-        bindings = Bindings(function)
-        kernel.emit(bindings)
+        bindings = launcher.emit(function, code.operation)
         func.ReturnOp([])
     with ir.InsertionPoint(module):
         export = hal.ExecutableExportOp(name, bindings.finish(), sym_visibility="public")
-    _define_workgroup_count(export, kernel)
-    return Executable(name, source.operation, function, kernel.workload, bindings.scalar_positions)
+    types = [ir.Type.parse("!hal.device"), *[ir.IndexType.get()] * len(workload)]
+    with ir.InsertionPoint(block := export.regions[0].blocks.append(*types)):
+        device, *sizes = block.arguments
+        hal.ReturnOp([x.value for x in launcher.count_workgroups(device, list(map(Index, sizes)))])
+    return Executable(name, source.operation, function, launcher, bindings.words)
 
 
-def _define_workgroup_count(export: ir.OpView, kernel: Kernel) -> None:
-    index, i32 = ir.IndexType.get(), integer(32)
-    types = [ir.Type.parse("!hal.device"), *[index] * len(kernel.workload)]
-    block = export.regions[0].blocks.append(*types)
-    device, *workload = block.arguments
-    with ir.InsertionPoint(block):
+class CpuKernel(Kernel, Protocol):
+    def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]: ...
+
+
+@dataclass(frozen=True)
+class CpuLauncher:
+    kernel: CpuKernel
+    translation: str = f"#iree_codegen.translation_info<{NO_PIPELINE}>"
+
+    def emit(self, function: ir.Operation, code: ir.Operation) -> Bindings:
+        self.kernel.emit(bindings := Bindings(function))
+        return bindings
+
+    def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:
+        i32 = integer(32)
         one = ir.IntegerAttr.get(i32, 1)
         query = hal.DeviceQueryOp(
             integer(1), i32, device, "hal.dispatch", "concurrency", default_value=one
         )
-        workers = Index(arith.index_castui(index, query.results[1]))
-        counts = kernel.count_workgroups(list(map(Index, workload)), workers)
-        hal.ReturnOp([count.value for count in counts])
+        workers = Index(arith.index_castui(ir.IndexType.get(), query.results[1]))
+        return self.kernel.count_workgroups(workload, workers)

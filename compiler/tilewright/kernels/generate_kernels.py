@@ -11,20 +11,28 @@ becomes
 from collections.abc import Callable
 from itertools import groupby
 
+from tilewright.devices.homes import AFFINITY, Homes
 from tilewright.dispatch.outline import DESCRIPTION, KIND, Kind
 from tilewright.kernels.attention import AttentionKernel
 from tilewright.kernels.contraction import ContractionKernel
-from tilewright.kernels.executable import Executable, Kernel, define_executable
+from tilewright.kernels.executable import (
+    CpuKernel,
+    CpuLauncher,
+    Executable,
+    Launcher,
+    define_executable,
+)
+from tilewright.kernels.gpu.launcher import GpuLauncher
 from tilewright.kernels.sweep import SweepKernel
 from tilewright.kernels.transients import shared_sizes
 from tilewright.kernels.winograd import read_transform
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.writes import SCATTER
 from tilewright.options import Options
-from tilewright.targets import Cpu, Target
+from tilewright.targets import Cpu, Gpu
 from tilewright.unit import Unit
 
-_READERS: dict[str, Callable[[ir.Operation, Cpu], Kernel]] = {
+_READERS: dict[str, Callable[[ir.Operation, Cpu], CpuKernel]] = {
     Kind.CONTRACTION: ContractionKernel.read,
     Kind.ATTENTION: AttentionKernel.read,
     Kind.SWEEP: SweepKernel.read,
@@ -33,7 +41,7 @@ _READERS: dict[str, Callable[[ir.Operation, Cpu], Kernel]] = {
 
 
 def generate_kernels(unit: Unit, _options: Options) -> None:
-    cpu = Target.of(unit.op).cpu
+    homes = Homes(unit.op)
     functions = {ops.symbol_name(op): op for op in unit.functions() if KIND in op.attributes}
     calls = [
         (call, functions[name])
@@ -43,22 +51,29 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
     lengths: dict[ir.Value, ir.Value] = {}
     for _, in_block in groupby(calls, key=lambda each: each[0].block):
         lengths |= shared_sizes([each for each in in_block if not ops.walk(each[1], SCATTER)])
-    executables: dict[str, Executable] = {}
-    for call, function in calls:
-        fingerprint = function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), "")
-        if fingerprint not in executables:
-            executables[fingerprint] = _define(function, cpu)
+    executables: dict[tuple[str, str], Executable] = {}
+    for call, function, device in [(*each, homes.device(each[0])) for each in calls]:
+        key = function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), ""), device
+        if key not in executables:
+            executables[key] = _define(function, device, homes.named(device))
         with ops.before(call):
             flat = [lengths.pop(each, None) for each in call.results]
-            ops.replace(call, executables[fingerprint].call(list(call.operands), flat))
+            dispatch = executables[key].call(list(call.operands), flat)
+            if AFFINITY in call.attributes:
+                dispatch.attributes[AFFINITY] = call.attributes[AFFINITY]
+            ops.replace(call, dispatch.results)
     for function in functions.values():
         function.erase()
 
 
-def _define(function: ir.Operation, cpu: Cpu) -> Executable:
-    kernel = _READERS[attributes.get(function, KIND)](function, cpu)
+def _define(function: ir.Operation, device: str, processor: Cpu | Gpu) -> Executable:
+    launcher: Launcher
+    if isinstance(processor, Gpu):
+        launcher = GpuLauncher.read(function, processor)
+    else:
+        launcher = CpuLauncher(_READERS[attributes.get(function, KIND)](function, processor))
     with ops.before(function):
-        executable = define_executable(function, kernel)
-    description = attributes.get(function, DESCRIPTION) | {"schedule": kernel.describe()}
-    attributes.put(executable.op, DESCRIPTION, description)
+        executable = define_executable(function, launcher)
+    added = {"schedule": launcher.kernel.describe(), "device": device}
+    attributes.put(executable.op, DESCRIPTION, attributes.get(function, DESCRIPTION) | added)
     return executable

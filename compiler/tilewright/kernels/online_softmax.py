@@ -13,8 +13,9 @@ from tilewright.mlir.attention import HIDING
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
 
-# Starting from here and not from minus infinity, a block that is all masked makes no NaN.
-_LOWEST = float(np.finfo(np.float32).min)
+LOWEST = float(np.finfo(np.float32).min)
+"""Starting from here and not from minus infinity, a block that is all masked makes no NaN."""
+
 # Adding this rounds to a whole number, and leaves that number plus f32's exponent bias in the
 # lowest bits.
 _ROUNDER = 1.5 * 2**23 + 127
@@ -33,7 +34,7 @@ class OnlineSoftmax:
 
     def start(self, query: Index) -> None:
         zeros, state = vectors.zeros(self.lanes, ir.F32Type.get()), self.state.row(query)
-        state.store(self._largest, vectors.constant(_LOWEST, zeros))
+        state.store(self._largest, vectors.constant(LOWEST, zeros))
         state.store(self._totals, zeros)
         for column in emit.loop(0, self.width, self.lanes):
             self.sums.row(query).store(Run(column, self.lanes), zeros)
@@ -56,7 +57,7 @@ class OnlineSoftmax:
             if valid is not None:
                 values = arith.select(run.mask(), values, vectors.constant(-math.inf, values))
             scores.store(Run(at, lanes), values)
-            return [_larger(values, largest[0])]
+            return [larger(values, largest[0])]
 
         before = state.load(self._largest)
         found = emit.accumulate(0, whole, lanes, [before], mask)
@@ -64,7 +65,7 @@ class OnlineSoftmax:
             found = emit.accumulate(
                 whole, length, lanes, found, lambda i, x: mask(i, x, length - i)
             )
-        largest = vectors.splat(vectors.fold(found[0], _larger), lanes)
+        largest = vectors.splat(vectors.fold(found[0], larger), lanes)
 
         def weigh(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
             powers = _exp(arith.subf(scores.load(Run(at, lanes)), largest))
@@ -78,8 +79,7 @@ class OnlineSoftmax:
         self._scale(query, correction)
 
     def is_blind(self, query: Index) -> ir.Value:
-        """Whether all its logits so far may be those of hidden keys."""
-        return (Scalar(self.state.row(query).scalar(0)) < HIDING / 2).value
+        return is_blind(self.state.row(query).scalar(0))
 
     def normalize(self, query: Index, first_total: ir.Value) -> None:
         total = vectors.fold(self.state.row(query).load(self._totals), arith.addf)
@@ -101,7 +101,12 @@ class OnlineSoftmax:
         return Run(Index(self.lanes), self.lanes)
 
 
-def _larger(a: ir.Value, b: ir.Value) -> ir.Value:
+def is_blind(largest: ir.Value) -> ir.Value:
+    """Whether all a query's logits so far may be those of hidden keys."""
+    return (Scalar(largest) < HIDING / 2).value
+
+
+def larger(a: ir.Value, b: ir.Value) -> ir.Value:
     """One instruction, which gives `b` if either is NaN."""
     return arith.select(arith.cmpf(arith.CmpFPredicate.OGT, a, b), a, b)
 
@@ -113,7 +118,7 @@ def _exp(x: ir.Value) -> ir.Value:
         return vectors.constant(value, x)
 
     # The exponent field of 2**-127 is 0, so anything that low gives exactly zero.
-    exponent = _larger(number(-127), arith.mulf(x, number(math.log2(math.e))))
+    exponent = larger(number(-127), arith.mulf(x, number(math.log2(math.e))))
     rounded = arith.addf(exponent, number(_ROUNDER))
     fraction = arith.subf(exponent, arith.subf(rounded, number(_ROUNDER)))
     bits = arith.bitcast(vectors.like(x, integer(32)), rounded)

@@ -9,7 +9,7 @@ from tilewright.kernels import vectors
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.matrix import Run
 from tilewright.kernels.points import Loop
-from tilewright.kernels.reducing import Reducer
+from tilewright.kernels.reducing import Reducer, sweep_origin
 from tilewright.kernels.sweep_loops import plan_loops
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
@@ -34,7 +34,7 @@ class Prologue:
 
     def reader(self, bindings: Bindings, batch: Index, row: Index) -> Callable[[Run], ir.Value]:
         """Runs the row's reductions. The function then gives its elements, in f32."""
-        origin = self.reducer.origin(bindings).at(self.batch, batch).at(self.rows, row)
+        origin = sweep_origin(self.reducer.loops, bindings).at(self.batch, batch).at(self.rows, row)
         point = self.reducer.reduced(origin)
         operand = Operand(self.value, tuple(range(self.value.type.rank)))
         return lambda run: vectors.to_f32(point.at(self.depth, run).vector(operand))

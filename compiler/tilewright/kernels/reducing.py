@@ -27,17 +27,6 @@ class Reducer:
     loops: SweepLoops
     lanes: int
 
-    def origin(self, bindings: Bindings) -> Point:
-        # An element less the maximum must come to zero exactly, however large the two are.
-        compared = [
-            operand.value
-            for each in self.loops.reductions
-            for operand in each.op.inputs
-            if each.combiner.op.name in ("arith.maximumf", "arith.minimumf")
-            and str(tensors.element_type(operand.value)) in ("f32", "f64")
-        ]
-        return Point(bindings, self.loops.sizes, fenced=compared)
-
     def reduced(self, point: Point) -> Point:
         """The same point, which knows the result of each reduction."""
         for each in self.loops.reductions:
@@ -120,6 +109,18 @@ class Reducer:
             first if is_short else emit.accumulate(start, middle, width, first, whole),
             second if is_even else emit.accumulate(middle, end, lanes, second, rest),
         ]
+
+
+def sweep_origin(loops: SweepLoops, bindings: Bindings) -> Point:
+    # An element less the maximum must come to zero exactly, however large the two are.
+    compared = [
+        operand.value
+        for each in loops.reductions
+        for operand in each.op.inputs
+        if each.combiner.op.name in ("arith.maximumf", "arith.minimumf")
+        and str(tensors.element_type(operand.value)) in ("f32", "f64")
+    ]
+    return Point(bindings, loops.sizes, fenced=compared)
 
 
 def whole_ranges(point: Point, loops: Sequence[Loop]) -> Ranges:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from tilewright.kernels import partition
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.points import Point
-from tilewright.kernels.reducing import CHAINS, Carried, Reducer, whole_ranges
+from tilewright.kernels.reducing import CHAINS, Carried, Reducer, sweep_origin, whole_ranges
 from tilewright.kernels.sweep_loops import SweepLoops, plan_loops
 from tilewright.mlir import emit, ir, ops
 from tilewright.mlir.emit import Index
@@ -34,9 +34,7 @@ class SweepKernel:
 
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu) -> SweepKernel:
-        return SweepKernel(
-            plan_loops(list(ops.terminator(ops.body(function)).operands)), cpu.vectors.lanes
-        )
+        return SweepKernel(plan_loops(ops.returned(function)), cpu.vectors.lanes)
 
     @property
     def workload(self) -> list[Extent]:
@@ -89,7 +87,7 @@ class SweepKernel:
             )
             return []
 
-        origin = reducer.origin(bindings)
+        origin = sweep_origin(loops, bindings)
         sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
         for _ in emit.when(partition.is_job()):
             batches, rows, columns = partition.current_job(sizes, self._tiles)

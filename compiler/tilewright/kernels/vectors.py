@@ -18,6 +18,10 @@ def splat(scalar: ir.Value, width: int) -> ir.Value:
     return vector.broadcast(vector_of(width, scalar.type), scalar)
 
 
+def lanes_of(values: ir.Value) -> list[ir.Value]:
+    return [vector.extract(values, [], [lane]) for lane in range(values.type.shape[0])]
+
+
 def like(value: ir.Value, element: ir.Type) -> ir.Type:
     """The type of a scalar or a vector, with other elements."""
     is_vector = isinstance(value.type, ir.VectorType)

@@ -46,21 +46,21 @@ class Visibility:
     def _is_seen(self, queries: Span, run: Run) -> ir.Value:
         def sees(row: Index) -> ir.Value:
             point = self.point.at(self.op.queries, queries.start + row).at(self.op.keys, run)
-            shown = [self._shown(point, each) for each in self.op.masks]
-            return vectors.any_lane(reduce(arith.andi, shown + [run.mask()] * run.is_masked))
+            masks = [shown(point, each, self.is_strict) for each in self.op.masks]
+            return vectors.any_lane(reduce(arith.andi, masks + [run.mask()] * run.is_masked))
 
         if self.point.extent(self.op.queries).static == 1 or queries.length.static == 1:
             return sees(Index(0))
         return Index(0) < emit.through_last(queries.length, sees)
 
-    def _shown(self, point: Point, mask: Mask) -> ir.Value:
-        values = point.vector(mask.operand)
-        if mask.hides is Hidden.WHERE_LOW:
-            values = vectors.to_f32(values)
-            floors = (vectors.constant(each, values) for each in (-math.inf, HIDING))
-            return arith.cmpf(
-                arith.CmpFPredicate.UGT, values, arith.select(self.is_strict, *floors)
-            )
-        if mask.hides is Hidden.WHERE_TRUE:
-            values = arith.xori(values, vectors.constant(1, values))
-        return arith.ori(values, point.spread(self.is_strict)) if mask.may_be_finite else values
+
+def shown(point: Point, mask: Mask, is_strict: emit.Condition) -> ir.Value:
+    """Whether the mask lets the keys at the point through."""
+    values = point.vector(mask.operand)
+    if mask.hides is Hidden.WHERE_LOW:
+        values = vectors.to_f32(values)
+        floors = (vectors.constant(each, values) for each in (-math.inf, HIDING))
+        return arith.cmpf(arith.CmpFPredicate.UGT, values, arith.select(is_strict, *floors))
+    if mask.hides is Hidden.WHERE_TRUE:
+        values = arith.xori(values, vectors.constant(1, values))
+    return arith.ori(values, point.spread(is_strict)) if mask.may_be_finite else values

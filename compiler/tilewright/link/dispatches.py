@@ -1,5 +1,8 @@
 """Lists a program's dispatches once IREE has formed its own, and says why those are not ours."""
 
+from dataclasses import replace
+
+from tilewright.devices.homes import Homes
 from tilewright.dispatch.outline import DESCRIPTION
 from tilewright.mlir import attributes, ir, linalg, ops
 from tilewright.mlir.contraction import as_contraction
@@ -16,7 +19,7 @@ def declined_contractions(module: ir.Operation) -> dict[ir.Location, str]:
 
 
 def list_dispatches(module: ir.Operation, declined: dict[ir.Location, str]) -> list[DispatchInfo]:
-    symbols, dispatches = ir.SymbolTable(module), []
+    symbols, homes, dispatches = ir.SymbolTable(module), Homes(module), []
     for dispatch in ops.walk(module, "flow.dispatch"):
         executable_name, name = dispatch.attributes["entry_points"][0].value
         executable, source = symbols[executable_name].operation, source_line(dispatch.location)
@@ -34,7 +37,7 @@ def list_dispatches(module: ir.Operation, declined: dict[ir.Location, str]) -> l
                 if isinstance(value.type, ir.ShapedType)
             ]
             info = DispatchInfo(name, "iree", _reason(executable, declined), source, layouts, [])
-        dispatches.append(info)
+        dispatches.append(replace(info, device=homes.device(dispatch)))
     return dispatches
 
 

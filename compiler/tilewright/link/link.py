@@ -11,19 +11,22 @@ from tempfile import TemporaryDirectory
 from tilewright import iree_tools, weights
 from tilewright.constants import LAYOUT
 from tilewright.devices.assign_devices import target_info
+from tilewright.devices.homes import Homes, boundary
 from tilewright.disassembly import elf
 from tilewright.disassembly.instructions import assembly
 from tilewright.link.dispatches import declined_contractions, list_dispatches
 from tilewright.link.embedding import embed_weights
+from tilewright.link.gpu_buffers import buffer_flags
 from tilewright.link.lower_kernels import lower_kernels
 from tilewright.link.ownership import borrowed_results, protect_arguments, separate_updates
 from tilewright.link.scalar_code import avoid_wrong_vectors
-from tilewright.mlir import attributes, passmanager
+from tilewright.mlir import attributes, ir, ops, passmanager
 from tilewright.options import Options
-from tilewright.unit import Unit
+from tilewright.targets import Targets
+from tilewright.unit import ENTRY, Unit
 from tilewright_runtime.artifact import Artifact, add_manifest
 from tilewright_runtime.files import replacing
-from tilewright_runtime.manifest import Manifest, WeightInfo
+from tilewright_runtime.manifest import CPU, Manifest, WeightInfo
 
 _FLAGS = (
     "--iree-input-type=none",
@@ -33,10 +36,10 @@ _FLAGS = (
     # such as masks and ranges, which cost less to compute again where they are used.
     "--iree-opt-const-eval=false",
     "--iree-opt-const-expr-hoisting=false",
-    # Our kernels are written in an order that fits the registers. LLVM's scheduler would hoist
-    # the broadcasts of a whole loop body to its top, and then spill them.
-    "--enable-misched=false",
 )
+# Our kernels for the CPU are written in an order that fits the registers. LLVM's scheduler would
+# hoist the broadcasts of a whole loop body to its top, and then spill them.
+_CPU_FLAGS = ("--enable-misched=false",)
 _FORM_DISPATCHES = (*_FLAGS, "--compile-to=flow", "--emit-mlir-bytecode")
 # Where the host's loops and conditions stay structured, IREE loses the offsets of their buffers.
 _BRANCHES = "builtin.module(util.func(convert-scf-to-cf))"
@@ -45,8 +48,11 @@ _BRANCHES = "builtin.module(util.func(convert-scf-to-cf))"
 def link(unit: Unit, output: Path, options: Options) -> None:
     assert unit.signature is not None
     unit.weights.detach()
+    targets, entry = Targets.of(unit.op), ir.SymbolTable(unit.op)[ENTRY].operation
     with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
         flags = [*_FLAGS, "--compile-from=flow", *lower_kernels(unit.op, Path(folder), options)]
+        flags += _CPU_FLAGS if targets.host else ()
+        flags += buffer_flags(targets.gpu) if targets.gpu else ()
         formed = iree_tools.transform("iree-compile", unit.module, _FORM_DISPATCHES, options)
         protect_arguments(formed.operation, unit.signature)
         separate_updates(formed.operation)
@@ -58,6 +64,9 @@ def link(unit: Unit, output: Path, options: Options) -> None:
             dispatches=list_dispatches(formed.operation, declined_contractions(unit.op)),
             weights=_describe_weights(unit),
             borrowed=borrowed_results(formed.operation, unit.signature),
+            gpu=targets.gpu and targets.gpu.info,
+            cpu_operands=[at for at, x in enumerate(boundary(entry, "arg")) if x == CPU],
+            cpu_results=[at for at, x in enumerate(boundary(entry, "res")) if x == CPU],
         )
         passmanager.PassManager.parse(_BRANCHES).run(formed.operation)
         places = embed_weights(formed.operation, unit.weights)
@@ -70,12 +79,15 @@ def link(unit: Unit, output: Path, options: Options) -> None:
 
 
 def _describe_weights(unit: Unit) -> list[WeightInfo]:
+    homes, loads = Homes(unit.op), ops.walk(unit.op, "util.global.load")
+    devices = {weights.loaded_name(op.result): homes.device(op) for op in loads}
     return [
         WeightInfo(
             name,
             str(op.attributes["type"].value),
             attributes.get(op, LAYOUT) or "row-major",
             unit.weights.values(op).nbytes,
+            devices.get(name, homes.default),
         )
         for name, op in weights.declarations(unit.op).items()
     ]

@@ -1,4 +1,4 @@
-"""Lowers our kernels to the LLVM dialect, apart from the host code.
+"""Lowers our kernels to the LLVM or SPIR-V dialect, apart from the host code.
 
 Some two hundred of IREE's passes would walk a kernel without changing it, which takes longer
 than LLVM does and fills the IR dumps. So IREE sees an empty kernel while it schedules the host
@@ -8,10 +8,11 @@ code, and substitutes the lowered one just before it links.
 from pathlib import Path
 
 from tilewright import iree_tools
-from tilewright.devices.assign_devices import copy_devices
+from tilewright.devices.assign_devices import copy_device
 from tilewright.dispatch.outline import DESCRIPTION
 from tilewright.mlir import attributes, func, ir, ops
 from tilewright.options import Options
+from tilewright_runtime.manifest import CPU
 
 # IREE's own translation, without the passes before it that choose how to tile and vectorize.
 _PIPELINE = (
@@ -24,11 +25,18 @@ _PIPELINE = (
 def lower_kernels(module: ir.Operation, folder: Path, options: Options) -> list[str]:
     """Moves the kernels' code from `module` to files, and returns the flags that bring it back."""
     sources = [op for op in ops.operations(ops.body(module)) if op.name == "hal.executable.source"]
-    kernels = [op for op in sources if DESCRIPTION in op.attributes]
-    if not kernels:
-        return []
+    by_device: dict[str, list[ir.Operation]] = {}
+    for op in sources:
+        if description := attributes.get(op, DESCRIPTION):
+            by_device.setdefault(description.get("device", CPU), []).append(op)
+    return [x for each in by_device.items() for x in _lower(module, *each, folder, options)]
+
+
+def _lower(
+    module: ir.Operation, device: str, kernels: list[ir.Operation], folder: Path, options: Options
+) -> list[str]:
     apart = ir.Module.create()
-    copy_devices(module, apart.operation)
+    copy_device(module, apart.operation, device)
     for kernel in kernels:
         with ir.InsertionPoint(apart.body):
             attributes.put(kernel.clone(), "sym_visibility", "public")  # nothing calls it here

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilewright.mlir import arith, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Axes, Operand, as_structured, convert_float, generic
-from tilewright.mlir.views import is_window, viewed
+from tilewright.mlir.views import reads_windows
 from tilewright_runtime.dtypes import DTYPES
 
 # Each pair is the sum and the product of one kind of number.
@@ -35,10 +35,7 @@ class Contraction:
 
     @property
     def is_convolution(self) -> bool:
-        op = ops.producer(self.lhs.value)
-        while not is_window(op) and (source := viewed(op)):
-            op = ops.producer(source)
-        return is_window(op)
+        return reads_windows(self.lhs.value)
 
     @property
     def is_depthwise(self) -> bool:

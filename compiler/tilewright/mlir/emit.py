@@ -198,6 +198,22 @@ def choose(
     return op.result
 
 
+def changed_if(
+    condition: Condition,
+    values: Sequence[ir.Value],
+    change: Callable[[list[ir.Value]], list[ir.Value]],
+) -> list[ir.Value]:
+    """What `change` makes of the values if the condition holds, and else the values."""
+    if isinstance(condition, bool):
+        return change(list(values)) if condition else list(values)
+    op = scf.IfOp(condition, [each.type for each in values], has_else=True)
+    with ir.InsertionPoint(op.then_block):
+        scf.YieldOp(change(list(values)))
+    with ir.InsertionPoint(op.else_block):
+        scf.YieldOp(list(values))
+    return list(op.results)
+
+
 def when(condition: Condition) -> Iterator[None]:
     """`for _ in when(...)` emits its body inside an `scf.if`, as it stands, or not at all."""
     if isinstance(condition, bool):

@@ -96,7 +96,7 @@ def of_axis(value: ir.Value, axis: int) -> Extent:
                 return product(of_axis(op.operands[0], each) for each in merged)
             case "tensor.extract_slice" if op.operands[0].type.rank == value.type.rank:
                 return window(op)[1][axis]
-            case "tensor.cast" | "flow.tensor.clone":
+            case "tensor.cast" | "flow.tensor.clone" | "flow.tensor.transfer":
                 value = op.operands[0]
             case "tensor.insert_slice" | "linalg.pack" | "linalg.unpack":
                 value = op.operands[1]

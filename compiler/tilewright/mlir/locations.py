@@ -19,6 +19,18 @@ def source_line(location: ir.Location) -> str | None:
     return next(filter(None, map(source_line, parts)), None)
 
 
+def module_path(location: ir.Location) -> str:
+    """Of the submodule that an operation comes from, such as `layers.0.mlp`, or empty."""
+    match location:
+        case ir.NameLoc():
+            return location.name_str
+        case ir.CallSiteLoc():
+            return module_path(location.callee)
+        case ir.FusedLoc():
+            return next(filter(None, map(module_path, location.locations)), "")
+    return ""
+
+
 def located(message: str, location: ir.Location | None = None) -> str:
     """The message, after the user's file and line if the location or the current one has them."""
     line = source_line(location or ir.Location.current)

@@ -1,6 +1,6 @@
 """Walking, querying and erasing operations."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
@@ -11,6 +11,7 @@ _PURE_OPERATIONS = (
     "util.global.load",
     "flow.tensor.clone",
     "flow.tensor.tie_shape",
+    "flow.tensor.transfer",
     "iree_linalg_ext.scatter",
 )
 
@@ -51,6 +52,10 @@ def operations(block: ir.Block) -> list[ir.Operation]:
 
 def terminator(block: ir.Block) -> ir.Operation:
     return block.operations[len(block.operations) - 1].operation
+
+
+def returned(function: ir.Operation) -> list[ir.Value]:
+    return list(terminator(body(function)).operands)
 
 
 def producer(value: ir.Value, *names: str) -> ir.Operation | None:
@@ -94,12 +99,17 @@ def all_operands(op: ir.Operation) -> list[ir.Value]:
 def clone(op: ir.Operation, mapping: dict[ir.Value, ir.Value]) -> ir.Operation:
     """Clones at the insertion point with operands from `mapping`, which gains the results."""
     copy = op.clone().operation
-    for inner in [copy, *walk(copy)]:
+    substitute(copy, mapping)
+    mapping.update(zip(op.results, copy.results, strict=True))
+    return copy
+
+
+def substitute(op: ir.Operation, mapping: Mapping[ir.Value, ir.Value]) -> None:
+    """Changes the operands of `op`, and of the operations inside it."""
+    for inner in [op, *walk(op)]:
         for position, operand in enumerate(list(inner.operands)):
             if operand in mapping:
                 inner.operands[position] = mapping[operand]
-    mapping.update(zip(op.results, copy.results, strict=True))
-    return copy
 
 
 @contextmanager

@@ -156,6 +156,14 @@ def is_window(op: ir.Operation | None) -> bool:
     return op is not None and _WINDOW in op.attributes
 
 
+def reads_windows(value: ir.Value) -> bool:
+    """Whether the tensor is a sliding window's positions, or a view of them."""
+    op = ops.producer(value)
+    while not is_window(op) and (source := viewed(op)):
+        op = ops.producer(source)
+    return is_window(op)
+
+
 def build_window(
     image: ir.Value, terms: Terms, sizes: Sequence[Index], channels: int | None = None
 ) -> ir.Value:

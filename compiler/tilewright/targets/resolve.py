@@ -2,18 +2,23 @@
 
 import difflib
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from tilewright import iree_tools
 from tilewright.mlir import ir
 from tilewright.options import Options
 from tilewright.targets import table
+from tilewright.targets.gpu_devices import gpu_device
+from tilewright.targets.gpus import GPUS, THREADS, WORKGROUP_BYTES, Gpu
 from tilewright.targets.table import CPUS, KIB, Cpu
 from tilewright.targets.target import Target
-from tilewright_runtime import CompileError, UsageError
+from tilewright_runtime import CompileError, LoadError, UsageError
 from tilewright_runtime.cpu import host_architecture
+from tilewright_runtime.gpus.description import TITLES, VULKAN
+from tilewright_runtime.gpus.finding import present
 
 HOST = "host"
 
@@ -37,6 +42,12 @@ _UNITS: dict[str, dict[table.VectorUnit, set[str]]] = {
     },
 }
 
+_LEAST_VULKAN: dict[str, Any] = {
+    "features": ("int64", "int16", "int8", "storage16", "storage8", "subgroup_shuffle"),
+    "workgroup_threads": THREADS,
+    "workgroup_bytes": WORKGROUP_BYTES,
+}
+
 _DEVICE_PASSES = (
     "iree-hal-assign-target-devices{targetDevices=local}",
     "iree-hal-materialize-target-devices",
@@ -46,7 +57,7 @@ _DEVICE_PASSES = (
 
 @dataclass(frozen=True)
 class Resolved:
-    target: Target
+    target: Target | Gpu
     device: str
     """The `#hal.device.target` attribute that tells IREE the same."""
 
@@ -55,13 +66,39 @@ class Resolved:
 def resolve_target(name: str) -> Resolved:
     if name in CPUS:
         return Resolved(Target(name, CPUS[name]), _iree_device(name, CPUS[name].architecture))
+    if gpu := GPUS.get(name) or (name in TITLES and _present_gpu(name)):
+        return Resolved(gpu, gpu_device(gpu))
     if name != HOST:
-        close = difflib.get_close_matches(name, CPUS, n=1)
+        close = difflib.get_close_matches(str(name), [*CPUS, *GPUS, *TITLES], n=1)
+        close = [each for each in GPUS if each.endswith(f":{name}")] or close
         hint = f"did you mean '{close[0]}'? " if close else ""
         raise UsageError(f"unknown target '{name}'; {hint}`tilewright targets` lists them")
     device = _iree_device(HOST, host_architecture())
     llvm_name, features = describe_device(device)
     return Resolved(Target(llvm_name, _host_cpu(llvm_name, features)), device)
+
+
+def _present_gpu(api: str) -> Gpu:
+    """Vulkan's devices differ so much that each is taken as it describes itself."""
+    example = next(name for name in GPUS if name.startswith(api))
+    advice = f"to compile for another machine, name an architecture, as in {example}"
+    try:
+        device = present(api)[0]
+    except LoadError as error:
+        raise CompileError(
+            f"the target '{api}' is this machine's GPU, but {error}; {advice}"
+        ) from None
+    if api != VULKAN:
+        fitting = [x for x in GPUS.values() if x.api == api and not device.info.shortcomings(x)]
+        if not fitting:
+            raise CompileError(f"no target runs on {device.name}, which is {device.info.name}")
+        return fitting[-1]
+    if lacks := device.info.shortcomings(replace(device.info, **_LEAST_VULKAN)):
+        raise CompileError(f"our kernels cannot run on {device.name}, which {' and '.join(lacks)}")
+    own = Gpu(**asdict(device.info))
+    # Indices have 32 bits, and count bytes.
+    own = replace(own, buffer_bytes=min(own.buffer_bytes, 2**31 - 1))
+    return replace(own, cores=GPUS["vulkan:lavapipe"].cores) if device.is_software else own
 
 
 def describe_device(device: str) -> tuple[str, list[str]]:

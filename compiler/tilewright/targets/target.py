@@ -1,12 +1,13 @@
-"""A resolved target, and its record on the module."""
+"""The resolved targets, and their record on the module."""
 
 from dataclasses import asdict, dataclass
 
 from tilewright.mlir import attributes, ir
+from tilewright.targets.gpus import Gpu, MatrixUnit
 from tilewright.targets.table import Cpu, VectorUnit
 from tilewright_runtime import UsageError
 
-_ATTRIBUTE = "tilewright.target"
+_CPU, _GPU = "tilewright.target", "tilewright.gpu"
 
 
 @dataclass(frozen=True)
@@ -15,17 +16,34 @@ class Target:
     """LLVM's name for the CPU."""
     cpu: Cpu
 
+
+@dataclass(frozen=True)
+class Targets:
+    """A program has a CPU, a GPU, or one of each."""
+
+    host: Target | None = None
+    gpu: Gpu | None = None
+
+    def __str__(self) -> str:
+        return " and ".join(each.name for each in (self.host, self.gpu) if each)
+
     def record(self, module: ir.Operation) -> None:
-        attributes.put(module, _ATTRIBUTE, asdict(self))
+        for name, target in ((_CPU, self.host), (_GPU, self.gpu)):
+            if target:
+                attributes.put(module, name, asdict(target))
 
     @staticmethod
-    def is_recorded(module: ir.Operation) -> bool:
-        return _ATTRIBUTE in module.attributes
+    def are_recorded(module: ir.Operation) -> bool:
+        return _CPU in module.attributes or _GPU in module.attributes
 
     @staticmethod
-    def of(module: ir.Operation) -> "Target":
-        if not Target.is_recorded(module):
+    def of(module: ir.Operation) -> "Targets":
+        if not Targets.are_recorded(module):
             raise UsageError("the IR has no target yet; run the pass assign-devices first")
-        data = attributes.get(module, _ATTRIBUTE)
-        vectors = VectorUnit(**data["cpu"].pop("vectors"))
-        return Target(data["name"], Cpu(vectors=vectors, **data["cpu"]))
+        if host := attributes.get(module, _CPU):
+            vectors = VectorUnit(**host["cpu"].pop("vectors"))
+            host = Target(host["name"], Cpu(vectors=vectors, **host["cpu"]))
+        if gpu := attributes.get(module, _GPU):
+            unit = gpu.pop("matrix_unit", None)
+            gpu = Gpu(**gpu, matrix_unit=unit and MatrixUnit(**unit))
+        return Targets(host, gpu)

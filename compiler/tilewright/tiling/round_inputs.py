@@ -13,12 +13,13 @@ depthwise convolutions would gain nothing, and stay exact.
 """
 
 from tilewright.constants import Constants
+from tilewright.devices.homes import Homes
 from tilewright.mlir import arith, ir, linalg, ops, tensors
 from tilewright.mlir.contraction import build_contraction, contractions
 from tilewright.mlir.structured import Operand, convert_float, generic, number_of, splat_of
 from tilewright.mlir.views import view_of
 from tilewright.options import Options
-from tilewright.targets import Target
+from tilewright.targets import Cpu, Gpu
 from tilewright.tiling.tile_attention import ATTENTION
 from tilewright.unit import Unit
 
@@ -26,18 +27,24 @@ from tilewright.unit import Unit
 def round_inputs(unit: Unit, options: Options) -> None:
     if options.precision != "bf16":
         return
-    is_native = Target.of(unit.op).cpu.vectors.bf16_dot is not None
-    rounding = _Rounding(Constants(unit), ir.BF16Type.get() if is_native else ir.F32Type.get())
+    homes, constants = Homes(unit.op), Constants(unit)
+    roundings = {x: _Rounding(constants, x) for x in (ir.BF16Type.get(), ir.F32Type.get())}
     for product in contractions(unit.op):
         is_exempt = ATTENTION in product.op.attributes or product.is_depthwise
         if product.is_normal and not product.obstacle() and not is_exempt:
+            rounding = roundings[_rounded_type(homes.processor(product.op))]
             with ops.before(product.op):
                 lhs, rhs = (
                     Operand(rounding.of(x.value), x.axes) for x in (product.lhs, product.rhs)
                 )
                 sums = build_contraction(lhs, rhs, product.init.axes, ir.F32Type.get())
                 ops.replace(product.op, [sums])
-    rounding.constants.drop_unused()
+    constants.drop_unused()
+
+
+def _rounded_type(processor: Cpu | Gpu) -> ir.Type:
+    is_native = isinstance(processor, Gpu) or processor.vectors.bf16_dot
+    return ir.BF16Type.get() if is_native else ir.F32Type.get()
 
 
 class _Rounding:

@@ -38,6 +38,8 @@ class Form(StrEnum):
     """Neighbouring columns of quantized weights, times rows that are rounded to 8 bits."""
     HALVES = "16-bit"
     """The same, with rows of 16 bits."""
+    SLICED = "sliced"
+    """Neighbouring columns, over one GPU thread's share of K."""
 
 
 class Fetch(StrEnum):

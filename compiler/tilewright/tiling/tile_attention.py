@@ -11,6 +11,7 @@ becomes
     %y = linalg.generic {tilewright.attention, tilewright.schedule = [...]} ins(%weights, %v)
 """
 
+from tilewright.devices.homes import Homes
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.attention import Attention, Labels, as_attention
 from tilewright.mlir.contraction import as_contraction, contractions
@@ -18,7 +19,8 @@ from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
 from tilewright.options import Options
-from tilewright.targets import Target
+from tilewright.targets import Cpu
+from tilewright.tiling import gpu_heuristics
 from tilewright.tiling.heuristics import attention_schedule
 from tilewright.tiling.schedule import Schedule
 from tilewright.unit import Unit
@@ -30,7 +32,7 @@ _MAX_FEATURES = 1024
 
 
 def tile_attention(unit: Unit, _options: Options) -> None:
-    cpu = Target.of(unit.op).cpu
+    homes = Homes(unit.op)
     for product in contractions(unit.op):
         op = as_attention(product) if product.is_normal and not product.obstacle() else None
         if op is None or ATTENTION in op.scores.op.attributes:
@@ -39,8 +41,11 @@ def tile_attention(unit: Unit, _options: Options) -> None:
             op.extent(each).static for each in (op.queries, op.keys, op.depth, op.features)
         )
         if depth and width and max(depth, width) <= _MAX_FEATURES:
-            in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
-            attention_schedule(queries, keys, depth, width, in_rows, cpu).record(product.op)
+            if isinstance(cpu := homes.processor(product.op), Cpu):
+                in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
+                attention_schedule(queries, keys, depth, width, in_rows, cpu).record(product.op)
+            else:
+                gpu_heuristics.attention_schedule(queries, width).record(product.op)
             for each in (op.scores, product):
                 attributes.put(each.op, ATTENTION, True)
 

@@ -17,6 +17,7 @@ A contraction that it cannot take gets the reason as the attribute `tilewright.d
 from functools import reduce
 
 from tilewright.constants import Constants
+from tilewright.devices.homes import Homes
 from tilewright.mlir import attributes, ir, linalg, ops, tensors
 from tilewright.mlir.contraction import Contraction, contractions
 from tilewright.mlir.emit import Index
@@ -24,7 +25,8 @@ from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
 from tilewright.options import Options
 from tilewright.storage.quantization import quantization_of
-from tilewright.targets import Cpu, Target
+from tilewright.targets import Cpu
+from tilewright.tiling.gpu_heuristics import product_schedule
 from tilewright.tiling.heuristics import Order, Problem, Side, choose_schedule
 from tilewright.tiling.relayout import from_matrices, to_matrices
 from tilewright.tiling.roles import Roles, assign_roles, extent, innermost
@@ -36,9 +38,12 @@ DECLINED = "tilewright.declined"
 
 
 def tile_contractions(unit: Unit, _options: Options) -> None:
-    cpu, constants = Target.of(unit.op).cpu, Constants(unit)
+    homes, constants = Homes(unit.op), Constants(unit)
     for contraction in contractions(unit.op):
-        if ATTENTION in contraction.op.attributes or contraction.is_depthwise:
+        if (
+            any(x in contraction.op.attributes for x in (ATTENTION, DECLINED))
+            or contraction.is_depthwise
+        ):
             continue
         obstacle = contraction.obstacle()
         if not obstacle and not contraction.is_normal:
@@ -49,8 +54,17 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
         sides = contraction.rhs, contraction.lhs
         coded = next((x for x in sides if quantization_of(x.value, constants)), None)
         roles = assign_roles(contraction, coded)
-        together = 2 if not coded and _takes_pairs(contraction, roles, constants, cpu) else 1
-        schedule = choose_schedule(_describe(contraction, roles, constants, together), cpu)
+        processor, together = homes.processor(contraction.op), 1
+        if isinstance(processor, Cpu):
+            together += not coded and _takes_pairs(contraction, roles, constants, processor)
+            schedule = choose_schedule(
+                _describe(contraction, roles, constants, together), processor
+            )
+        else:
+            batch, rows, columns = (
+                extent(roles.result, x) for x in (roles.batch, roles.m, roles.n)
+            )
+            schedule = product_schedule(batch, rows, columns, processor)
         with ops.before(contraction.op):
             ops.replace(contraction.op, [_tiled(roles, schedule, together)])
     ops.erase_unused(unit.op)

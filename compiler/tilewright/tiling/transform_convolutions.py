@@ -16,13 +16,14 @@ import math
 import numpy as np
 
 from tilewright.constants import Constants
+from tilewright.devices.homes import Homes
 from tilewright.mlir import arith, attributes, extents, ir, ops, tensor, tensors
 from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, as_copy, generic, splat_of
 from tilewright.mlir.views import as_pad, build_window, is_window, view_of
 from tilewright.options import Options
-from tilewright.targets import Cpu, Target
+from tilewright.targets import Cpu
 from tilewright.tiling.cook_toom import TAPS, TILES, transforms
 from tilewright.tiling.schedule import PANEL
 from tilewright.unit import Unit
@@ -42,9 +43,12 @@ _SIDE_TIMES_CHANNELS = 3584
 def transform_convolutions(unit: Unit, options: Options) -> None:
     if options.precision != "exact" or options.weights:
         return
-    cpu, constants = Target.of(unit.op).cpu, Constants(unit)
+    homes, constants = Homes(unit.op), Constants(unit)
     for product in contractions(unit.op):
-        if _is_eligible(product, constants) and (tile := _best_tile(product, cpu)):
+        cpu = homes.processor(product.op)
+        if not isinstance(cpu, Cpu) or not _is_eligible(product, constants):
+            continue
+        if tile := _best_tile(product, cpu):
             with ops.before(product.op):
                 ops.replace(product.op, [_transformed(product, tile, constants)])
     constants.drop_unused()

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from tilewright import pipeline, progress
 from tilewright.frontend.sources import is_hugging_face
-from tilewright.options import Options
+from tilewright.options import Options, parse_places
 from tilewright.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
@@ -78,6 +78,7 @@ def run(args: argparse.Namespace) -> None:
         args.timeout,
         args.precision,
         args.weights,
+        parse_places(args.place),
     )
     with pipeline.compilation(options):
         with progress.shown(pipeline.STAGE_NAMES, options):

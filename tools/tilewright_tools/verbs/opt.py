@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 from tilewright import pipeline
-from tilewright.options import Options
+from tilewright.options import Options, parse_places
 from tilewright.unit import Unit
 from tilewright_tools.flags import add_pass_flags
 
@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
         tuple(args.print_ir_after),
         precision=args.precision,
         weights=args.weights,
+        place=parse_places(args.place),
     )
     with pipeline.compilation(options):
         steps = [pipeline.find_step(name) for name in args.passes]

@@ -36,6 +36,7 @@ def _import(name: str, context: int | None) -> Unit:
     count = torch.export.Dim("count", max=context)
     shapes = {1: count}, {0: count}
     exported = export.export(CachedModel(name, model, context), examples, {}, shapes)
+    export.unwrap_paths(exported, "model")
     names = signature.names_of_dims(examples, shapes)
     unit = import_torch.import_torch(exported, Path(name).resolve().name, names)
     for file, contents in _describe(name, model, context).to_attachments().items():

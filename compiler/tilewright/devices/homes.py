@@ -1,0 +1,99 @@
+"""Which device each operation runs on, at any stage.
+
+Passes drop attributes as they rebuild operations, so a device is read off the flow of data.
+Arguments, results and transfers name theirs. Any other operation runs where its operands are, or,
+if it needs no argument, where it is first used.
+"""
+
+from __future__ import annotations
+
+from tilewright.mlir import ir, ops
+from tilewright.mlir.structured import is_tensor
+from tilewright.targets import Cpu, Gpu, Targets
+from tilewright_runtime.manifest import CPU, GPU
+
+TRANSFER = "flow.tensor.transfer"
+AFFINITY, BOUNDARY_AFFINITY = "stream.affinity", "iree.abi.affinity"
+
+# The attributes with the device of a transfer, of an import, and of anything else.
+_NAMING = ("target", "affinity", AFFINITY)
+
+# IREE's Python runtime finds two devices only if the GPU's symbol sorts first.
+SYMBOLS = {GPU: "accelerator", CPU: "cpu"}
+
+
+def affinity(device: str) -> ir.Attribute:
+    return ir.Attribute.parse(f"#hal.device.affinity<@{SYMBOLS[device]}>")
+
+
+def device_of(attribute: ir.Attribute) -> str:
+    return GPU if attribute == affinity(GPU) else CPU
+
+
+def boundary(function: ir.Operation, side: str) -> list[str]:
+    """The device of each `arg` or `res`, in a module with two devices."""
+    settings = function.attributes.get(f"{side}_attrs") or []
+    return [device_of(each[BOUNDARY_AFFINITY]) for each in settings if BOUNDARY_AFFINITY in each]
+
+
+def statement_of(op: ir.Operation) -> ir.Operation:
+    """The operation, or the one around it that lies directly in a function."""
+    while op.parent.parent.name != "builtin.module":
+        op = op.parent
+    return op
+
+
+def tensor_operands(op: ir.Operation) -> list[ir.Value]:
+    return [each for each in ops.all_operands(op) if is_tensor(each)]
+
+
+class Homes:
+    """Of the operations that exist when it is made."""
+
+    def __init__(self, module: ir.Operation) -> None:
+        self.targets = Targets.of(module)
+        self.is_split = bool(self.targets.host and self.targets.gpu)
+        self.default = GPU if self.targets.gpu else CPU
+        self._devices: dict[ir.Operation | ir.Value, str] = {}
+        for op in ops.operations(ops.body(module)) if self.is_split else []:
+            if op.name.endswith(".func"):
+                self._follow(op)
+
+    def device(self, op: ir.Operation) -> str:
+        if not self.is_split:
+            return self.default
+        return self._devices.get(statement_of(op), self.default)
+
+    def holder(self, tensor: ir.Value) -> str:
+        return self._devices.get(ops.producer(tensor) or tensor, self.default)
+
+    def processor(self, op: ir.Operation) -> Cpu | Gpu:
+        return self.named(self.device(op))
+
+    def named(self, device: str) -> Cpu | Gpu:
+        host, gpu = self.targets.host, self.targets.gpu
+        processor = gpu if device == GPU else host.cpu if host else None
+        assert processor is not None
+        return processor
+
+    def _follow(self, function: ir.Operation) -> None:
+        body, known = ops.body(function), self._devices
+        known.update(zip(body.arguments, boundary(function, "arg"), strict=False))
+        *work, end = ops.operations(body)
+        operands = {op: [ops.producer(x) or x for x in tensor_operands(op)] for op in work}
+        for op in work:
+            if name := next((x for x in _NAMING if x in op.attributes), None):
+                known[op] = device_of(op.attributes[name])
+            elif found := [known[x] for x in operands[op] if x in known]:
+                known[op] = found[0]
+        anchored = set(known)
+        for value, device in zip(end.operands, boundary(function, "res"), strict=False):
+            known.setdefault(ops.producer(value) or value, device)
+        for op in reversed(work):
+            if op in known:
+                device = other(known[op]) if op.name == TRANSFER else known[op]
+                known.update((x, device) for x in operands[op] if x not in anchored)
+
+
+def other(device: str) -> str:
+    return CPU if device == GPU else GPU

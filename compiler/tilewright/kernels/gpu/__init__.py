@@ -1,0 +1,1 @@
+"""Our GPU kernels, in the gpu and vector dialects. One text serves CUDA, HIP and Vulkan."""

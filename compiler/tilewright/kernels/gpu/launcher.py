@@ -1,0 +1,57 @@
+"""Makes an executable of a GPU kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tilewright.dispatch.outline import KIND, Kind
+from tilewright.kernels.bindings import Bindings
+from tilewright.kernels.executable import NO_PIPELINE, Kernel
+from tilewright.kernels.gpu.accesses import GpuBindings, lower_accesses, lower_fences
+from tilewright.kernels.gpu.attention import AttentionKernel
+from tilewright.kernels.gpu.contraction import ContractionKernel
+from tilewright.kernels.gpu.sweep import SweepKernel
+from tilewright.kernels.gpu.workgroups import grid
+from tilewright.kernels.gpu.writes import WriteKernel
+from tilewright.kernels.sweep_loops import plan_loops
+from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.emit import Index
+from tilewright.targets import Gpu
+from tilewright.targets.gpus import THREADS
+
+
+class GpuKernel(Kernel, Protocol):
+    def count_jobs(self, workload: Sequence[Index]) -> Index: ...
+
+    def count_rounds(self, workload: Sequence[Index]) -> Index:
+        """Of the long loops in one thread, at most."""
+
+
+@dataclass(frozen=True)
+class GpuLauncher:
+    kernel: GpuKernel
+    gpu: Gpu
+
+    @staticmethod
+    def read(function: ir.Operation, gpu: Gpu) -> "GpuLauncher":
+        match attributes.get(function, KIND):
+            case Kind.CONTRACTION:
+                return GpuLauncher(ContractionKernel.read(function, gpu), gpu)
+            case Kind.ATTENTION:
+                return GpuLauncher(AttentionKernel.read(function, gpu), gpu)
+        loops = plan_loops(ops.returned(function))
+        return GpuLauncher((WriteKernel if loops.in_order else SweepKernel)(loops, gpu), gpu)
+
+    @property
+    def translation(self) -> str:
+        sizes = f"workgroup_size = [{THREADS}, 1, 1] subgroup_size = {self.gpu.subgroup_size}"
+        return f"#iree_codegen.translation_info<{NO_PIPELINE} {sizes}>"
+
+    def emit(self, function: ir.Operation, code: ir.Operation) -> Bindings:
+        self.kernel.emit(bindings := GpuBindings(function))
+        lower_accesses(code, bindings)
+        lower_fences(code, bindings)
+        return bindings
+
+    def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:
+        return grid(self.kernel.count_jobs(workload))

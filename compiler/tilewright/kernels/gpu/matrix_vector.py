@@ -1,0 +1,73 @@
+"""A few rows times a panel of columns. Each weight is read once, straight into a register.
+
+A team of threads shares out K, so that a narrow matrix still keeps many loads in flight.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.kernels.gpu.quads import add_outer_products, pick, zero_quad
+from tilewright.kernels.gpu.sources import Elements, Source, steps_of
+from tilewright.kernels.gpu.workgroups import Team, Workgroup
+from tilewright.mlir import arith, emit, ir
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent
+from tilewright.targets.gpus import QUAD, THREADS
+from tilewright.tiling.schedule import Path
+
+
+@dataclass(frozen=True)
+class Slices:
+    """A thread's sums are a list of quads: by product, then by row."""
+
+    team: Team
+    rows: int
+    column: Index
+
+    @staticmethod
+    def of(group: Workgroup, path: Path, column: Index, along_k: bool) -> "Slices":
+        """Neighbouring threads read neighbouring weights."""
+        teams = path.nc // QUAD
+        team = Team(group, THREADS // teams, 1 if along_k else teams)
+        return Slices(team, path.mr, column + team.number * QUAD)
+
+    def zeros(self, products: int) -> list[ir.Value]:
+        return [zero_quad()] * (products * self.rows)
+
+    def multiply(
+        self, lhs: Source, rhs: Sequence[Source], depth: Extent, sums: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        assert isinstance(lhs, Elements)
+        vector, step = replace(lhs, along_k=True), max(each.step for each in rhs)
+        is_even, firsts = depth.factor % step == 0, range(0, step, QUAD)
+
+        def advance(k: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            rows = [
+                [vector.fetch(Index(row), k + first, is_even)() for first in firsts]
+                for row in range(self.rows)
+            ]
+            remaining, added = iter(totals), []
+            for source in rhs:
+                starts = range(0, step, source.step)
+                weights = [
+                    x for at in starts for x in steps_of(source, self.column, k + at, is_even)
+                ]
+                for row in rows:
+                    added.append(next(remaining))
+                    for first, left in zip(firsts, row, strict=True):
+                        added[-1] = add_outer_products(
+                            added[-1], left, weights[first : first + QUAD]
+                        )
+            return added
+
+        length = depth.evaluate(self.team.group.bindings.size)
+        return emit.accumulate(
+            self.team.member * step, length, self.team.size * step, sums, advance
+        )
+
+    def finished(self, sums: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
+        """The first members each store a row."""
+        sums, row = [self.team.combined(each, arith.addf) for each in sums], self.team.member
+        products = [sums[at : at + self.rows] for at in range(0, len(sums), self.rows)]
+        for _ in emit.when(row < self.rows):
+            yield row, self.column, [pick(each, row) for each in products]

@@ -1,0 +1,127 @@
+"""A launch is a line of workgroups, whose threads share memory and combine their values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from tilewright.kernels import vectors
+from tilewright.kernels.bindings import Bindings
+from tilewright.mlir import arith, emit, gpu, hal, ir, memref, tensors, vector
+from tilewright.mlir.emit import Index, IndexLike
+from tilewright.mlir.scalars import integer
+from tilewright.targets import Gpu
+from tilewright.targets.gpus import THREADS
+
+# Vulkan counts workgroups in 16 bits along each axis, so a longer line is folded.
+_FOLD = 1 << 15
+# Each thread reads the values of this many others in one round of combining.
+_FAN_IN = 8
+
+Combine = Callable[[ir.Value, ir.Value], ir.Value]
+
+
+def grid(jobs: Index) -> list[Index]:
+    """Never empty, which CUDA refuses."""
+    jobs = jobs.max(1)
+    return [jobs.min(_FOLD), jobs.ceildiv(_FOLD), Index(1)]
+
+
+def current_job(jobs: Index) -> Iterator[Index]:
+    """`for job in current_job(...)` emits its body for the workgroups that have one."""
+    x, y = (Index(hal.interface_workgroup_id(axis)) for axis in (0, 1))
+    is_exact = jobs.static is not None and 0 < jobs.static <= _FOLD
+    job = x if is_exact else y * _FOLD + x
+    for _ in emit.when(is_exact or job < jobs):
+        yield job
+
+
+def unravel(index: Index, sizes: Sequence[IndexLike]) -> list[Index]:
+    """Its place among `sizes`, of which the last runs fastest."""
+    place = []
+    for size in reversed(sizes[1:]):
+        place.append(index % size)
+        index //= size
+    return [index, *reversed(place)][: len(sizes)]
+
+
+def barrier() -> None:
+    gpu.barrier()
+
+
+class Workgroup:
+    def __init__(self, bindings: Bindings, target: Gpu) -> None:
+        self.bindings, self.subgroup_size = bindings, target.subgroup_size
+        self.thread = Index(gpu.thread_id(gpu.Dimension.x, upper_bound=THREADS))
+        self._buffers: dict[ir.Type, ir.Value] = {}
+
+    def shared(self, element: ir.Type, length: int) -> ir.Value:
+        """The one buffer of this type, which grows to the largest length that is asked for.
+
+        Its users take turns: each ends with a barrier.
+        """
+        space = ir.Attribute.parse("#gpu.address_space<workgroup>")
+        of = ir.MemRefType.get([length], element, memory_space=space)
+        if element not in self._buffers:
+            with self.bindings.top:
+                self._buffers[element] = memref.alloc(of, [], [])
+        elif self._buffers[element].type.shape[0] < length:
+            self._buffers[element].set_type(of)
+        return self._buffers[element]
+
+
+@dataclass(frozen=True)
+class Team:
+    """`size` threads, `stride` apart, that work on one result. Both are powers of two."""
+
+    group: Workgroup
+    size: int
+    stride: int = 1
+
+    @property
+    def member(self) -> Index:
+        return self.group.thread // self.stride % self.size
+
+    @property
+    def number(self) -> Index:
+        """Among the workgroup's teams."""
+        thread = self.group.thread
+        if self.size * self.stride == THREADS:
+            return thread % self.stride
+        return thread // (self.stride * self.size) * self.stride + thread % self.stride
+
+    def combined(self, value: ir.Value, combine: Combine) -> ir.Value:
+        """Every thread of the workgroup must come here. All members get the same bits."""
+        distance, end = self.stride, self.stride * self.size
+        can_shuffle = tensors.element_type(value) in (ir.F32Type.get(), integer(32))
+        while can_shuffle and distance < min(end, self.group.subgroup_size):
+            value, distance = combine(value, self._shuffled(value, distance)), 2 * distance
+        while distance < end:
+            count = min(_FAN_IN, end // distance)
+            value, distance = (
+                reduce(combine, self._gathered(value, distance, count)),
+                distance * count,
+            )
+        return value
+
+    def _shuffled(self, value: ir.Value, distance: int) -> ir.Value:
+        if isinstance(value.type, ir.VectorType):
+            lanes = [self._shuffled(each, distance) for each in vectors.lanes_of(value)]
+            return vector.from_elements(value.type, lanes)
+        offset, width = (
+            arith.constant(integer(32), x) for x in (distance, self.group.subgroup_size)
+        )
+        return gpu.shuffle(value, offset, width, gpu.ShuffleMode.XOR)[0]
+
+    def _gathered(self, value: ir.Value, distance: int, count: int) -> list[ir.Value]:
+        """The values of `count` threads. A truth value has no size in memory, and is widened."""
+        thread, is_truth = self.group.thread, tensors.element_type(value) == integer(1)
+        stored = arith.extui(vectors.like(value, integer(32)), value) if is_truth else value
+        buffer = self.group.shared(stored.type, THREADS)
+        memref.store(stored, buffer, [thread.value])
+        barrier()
+        first = thread - thread // distance % count * distance
+        found = [memref.load(buffer, [(first + at * distance).value]) for at in range(count)]
+        barrier()
+        return [arith.trunci(value.type, each) for each in found] if is_truth else found

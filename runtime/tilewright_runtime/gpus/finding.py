@@ -1,0 +1,33 @@
+"""Chooses the GPU for a program. IREE would run code on one that gives wrong answers with it."""
+
+from functools import cache
+
+from tilewright_runtime.errors import LoadError
+from tilewright_runtime.gpus import cuda, hip, vulkan
+from tilewright_runtime.gpus.description import CUDA, HIP, TITLES, VULKAN, GpuInfo, Present
+
+_FINDERS = {CUDA: cuda.find, HIP: hip.find, VULKAN: vulkan.find}
+
+
+@cache
+def present(api: str) -> list[Present]:
+    """The best first. Raises LoadError if the driver is missing, or has no device."""
+    if found := _FINDERS[api]():
+        return found
+    version = " of version 1.3 or later" if api == VULKAN else ""
+    raise LoadError(f"there is no {TITLES[api]} device{version}, although the driver is installed")
+
+
+def suitable(needed: GpuInfo) -> Present:
+    built = f"the program was built for {needed.name}"
+    try:
+        devices = present(needed.api)
+    except LoadError as error:
+        raise LoadError(f"{built}, but {error}") from None
+    faults = []
+    for each in devices:
+        if not (shortcomings := each.info.shortcomings(needed)):
+            return each
+        faults.append(f"{each.name} {' and '.join(shortcomings)}")
+    target = VULKAN if needed.api == VULKAN else devices[0].info.name
+    raise LoadError(f"{built}, but {', and '.join(faults)}; compile it with the target '{target}'")

@@ -1,0 +1,111 @@
+"""One GPU's memory, which all the programs of a process share."""
+
+import os
+import threading
+from typing import Any
+
+import numpy as np
+from iree.runtime import _binding as hal
+
+from tilewright_runtime import tensors
+from tilewright_runtime.devices import immortal
+from tilewright_runtime.dtypes import DType
+from tilewright_runtime.errors import LoadError
+from tilewright_runtime.gpus.description import TITLES, GpuInfo, Present
+from tilewright_runtime.gpus.finding import suitable
+from tilewright_runtime.instance import IREE_FAILURES, cause
+
+_ON_DEVICE = int(hal.MemoryType.DEVICE_LOCAL), int(hal.BufferUsage.DEFAULT)
+# Without the cache, CUDA gives write-combined memory, which is very slow to read.
+_STAGING = (
+    int(hal.MemoryType.HOST_LOCAL)
+    | int(hal.MemoryType.DEVICE_VISIBLE)
+    | int(hal.MemoryType.HOST_CACHED),
+    int(hal.BufferUsage.TRANSFER) | int(hal.BufferUsage.MAPPING),
+)
+
+_opened: dict[Present, "GpuMemory"] = {}
+_opening = threading.Lock()
+
+
+def open_gpu(needed: GpuInfo) -> "GpuMemory":
+    """Of the best device that can run such code."""
+    with _opening:
+        for each in _opened.values():
+            each.check_process()
+        if (found := suitable(needed)) not in _opened:
+            _opened[found] = GpuMemory(found)
+        return _opened[found]
+
+
+class GpuMemory:
+    def __init__(self, gpu: Present) -> None:
+        self.gpu, self._process, self._lock = gpu, os.getpid(), threading.Lock()
+        self._staging: Any = None
+        """Kept, since pinning memory takes longer than copying it."""
+        api = gpu.info.api
+        try:
+            driver = immortal(hal.create_hal_driver(api))
+            named = [x for x in driver.query_available_devices() if x["name"].startswith(gpu.name)]
+            self.device = immortal(
+                driver.create_device(named[0]["device_id"])
+                if named
+                else driver.create_default_device()
+            )
+        except IREE_FAILURES as error:
+            problem = f"IREE cannot open the {TITLES[api]} device {gpu.name}: {cause(error)}"
+            raise LoadError(problem) from error
+        self._copies, self._timeline = 0, immortal(self.device.create_semaphore(0))
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise LoadError(
+                "a GPU's driver does not survive a fork, and the parent process has used one; "
+                "start workers with multiprocessing's method 'spawn'"
+            )
+
+    def adopt(self, array: np.ndarray, dtype: DType) -> Any:
+        self.check_process()
+        allocator = self.device.allocator
+        if array.size:
+            contents = np.ascontiguousarray(array, dtype.numpy).reshape(-1).view(np.uint8)
+            buffer = allocator.allocate_buffer_copy(*_ON_DEVICE, self.device, contents)
+        else:
+            buffer = allocator.allocate_buffer(*_ON_DEVICE, tensors.ALIGNMENT)
+        return hal.HalBufferView(buffer, array.shape, dtype.hal)
+
+    def read(self, view: Any, dtype: DType) -> np.ndarray:
+        self.check_process()
+        view = tensors.as_view(view)
+        array = tensors.aligned_empty(view.shape, dtype.numpy)
+        if array.size:
+            source = view.get_buffer()
+            with self._lock:
+                if self._staging is None or self._staging.byte_length() < source.byte_length():
+                    self._staging = None  # before the larger one is made
+                    self._staging = self.device.allocator.allocate_buffer(
+                        *_STAGING, source.byte_length()
+                    )
+                self._transfer(source, self._staging)
+                contents = np.frombuffer(self._staging.map(), np.uint8, array.nbytes)
+                array.reshape(-1).view(np.uint8)[...] = contents
+        return array
+
+    def copy(self, view: Any, dtype: DType) -> Any:
+        view = tensors.as_view(view)
+        if not view.byte_length:
+            return view
+        source = view.get_buffer()
+        target = self.device.allocator.allocate_buffer(*_ON_DEVICE, source.byte_length())
+        with self._lock:
+            self._transfer(source, target)
+        return hal.HalBufferView(target, view.shape, dtype.hal)
+
+    def refill(self, view: Any, dtype: DType, values: np.ndarray | None) -> Any:
+        shape = tensors.as_view(view).shape
+        return self.adopt(np.zeros(shape, dtype.numpy) if values is None else values, dtype)
+
+    def _transfer(self, source: Any, target: Any) -> None:
+        self._copies += 1
+        self.device.queue_copy(source, target, [], [(self._timeline, self._copies)])
+        self._timeline.wait(self._copies)
