@@ -29,6 +29,7 @@ from tilewright.simplify.sink_reshapes import sink_reshapes
 from tilewright.simplify.unfold_windows import unfold_windows
 from tilewright.targets import Targets
 from tilewright.tiling.pack_weights import pack_weights
+from tilewright.tiling.pad_products import pad_products
 from tilewright.tiling.quantize_weights import quantize_weights
 from tilewright.tiling.round_inputs import round_inputs
 from tilewright.tiling.scale_weights import scale_weights
@@ -97,6 +98,7 @@ STAGES = (
             PythonPass(transform_convolutions),
             PythonPass(scale_weights),
             PythonPass(quantize_weights),
+            PythonPass(pad_products),
             PythonPass(tile_contractions),
             PythonPass(pack_weights),
         ],

@@ -4,6 +4,7 @@ import mmap
 import os
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,21 +14,27 @@ from tilewright_runtime.errors import LoadError
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import Manifest
 
-_MANIFEST, _ATTACHED = "manifest.json", "attached/"
-_CODE_SUFFIX, _WEIGHTS_SUFFIX = ".so", ".bin"
+_MANIFEST, _LISTING, _ATTACHED = "manifest.json", "listing.txt", "attached/"
+_HOST_PROGRAM = "module.fb"
+_CODE_SUFFIX, _GPU_CODE_SUFFIX, _WEIGHTS_SUFFIX = ".so", ".fb", ".bin"
 # Checking this many bytes of weights takes about a tenth of a second, and reads them from disk.
 _CHECKED_WEIGHT_BYTES = 512 << 20
 _READ_BYTES = 1 << 20
 
 
 def add_manifest(
-    path: Path, manifest: Manifest, attachments: Mapping[str, bytes] | None = None
+    path: Path,
+    manifest: Manifest,
+    attachments: Mapping[str, bytes] | None = None,
+    listing: str | None = None,
 ) -> None:
     """Turns the module that IREE wrote at `path` into a Tilewright program."""
     with zipfile.ZipFile(path, "a") as archive:
         # A bare ZipInfo has a fixed date, so equal programs give equal files.
         for name, contents in sorted((attachments or {}).items()):
             archive.writestr(zipfile.ZipInfo(_ATTACHED + name), contents, zipfile.ZIP_DEFLATED)
+        if listing is not None:
+            archive.writestr(zipfile.ZipInfo(_LISTING), listing, zipfile.ZIP_DEFLATED)
         text = replace(manifest, members=_members(archive)).to_json()
         archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
 
@@ -50,6 +57,21 @@ class Artifact:
     def save(self, path: str | os.PathLike[str]) -> None:
         with replacing(path) as draft:
             draft.write_bytes(self.contents)
+
+    def gpu_executables(self) -> list[bytes]:
+        names = [str(name) for name, *_ in self.manifest.members if name != _HOST_PROGRAM]
+        return [self._member(name) for name in names if name.endswith(_GPU_CODE_SUFFIX)]
+
+    def listing(self) -> str:
+        """The text of its GPU code, for HIP and Vulkan."""
+        return self._member(_LISTING).decode()
+
+    def _member(self, name: str) -> bytes:
+        try:
+            with zipfile.ZipFile(_Seekable(self.contents)) as archive:
+                return archive.read(name)
+        except (zipfile.BadZipFile, zlib.error, KeyError) as error:
+            raise LoadError(f"the program's {name} is damaged ({error})") from error
 
     def __getstate__(self) -> bytes:
         return bytes(self.contents)
@@ -83,6 +105,16 @@ class Artifact:
         self.contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
+class _Seekable:
+    """A mapping, with the one method of a file that it lacks before Python 3.13."""
+
+    def __init__(self, contents: mmap.mmap) -> None:
+        self.read, self.seek, self.tell = contents.read, contents.seek, contents.tell
+
+    def seekable(self) -> bool:
+        return True
+
+
 def _members(archive: zipfile.ZipFile) -> list[list[str | int]]:
     """IREE finds a member by its offset, so one that has moved is as bad as one that changed."""
     return [
@@ -99,7 +131,9 @@ def _verify(archive: zipfile.ZipFile, manifest: Manifest, check_weights: bool | 
     if check_weights is None:
         check_weights = sum(each.file_size for each in weights) <= _CHECKED_WEIGHT_BYTES
     for each in archive.infolist():
-        # zipfile compares a member with its CRC-32 when it reads the last byte.
+        # zipfile compares a member with its CRC-32 when it reads the last byte, which it does
+        # for a compressed one when that is wanted.
+        is_checked = check_weights if each in weights else each.compress_type == zipfile.ZIP_STORED
         with archive.open(each) as member:
-            while (check_weights or each not in weights) and member.read(_READ_BYTES):
+            while is_checked and member.read(_READ_BYTES):
                 pass

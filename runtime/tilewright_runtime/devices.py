@@ -37,7 +37,7 @@ def vm_instance() -> Any:
 @cache
 def inline_device() -> Any:
     """Runs kernels on the calling thread."""
-    return immortal(hal.create_hal_driver("local-sync").create_default_device([_RESULT_CACHE]))
+    return _new_inline_device()
 
 
 def threaded_device(threads: int) -> Any:
@@ -46,8 +46,21 @@ def threaded_device(threads: int) -> Any:
         return _threaded_device(threads, usable_cpus())
 
 
+def unshared_device(threads: int) -> Any:
+    with _flags_lock:
+        return _new_inline_device() if threads == 1 else _new_threaded_device(threads)
+
+
+def _new_inline_device() -> Any:
+    return immortal(hal.create_hal_driver("local-sync").create_default_device([_RESULT_CACHE]))
+
+
 @cache
 def _threaded_device(threads: int, _cpus: frozenset[int]) -> Any:
+    return _new_threaded_device(threads)
+
+
+def _new_threaded_device(threads: int) -> Any:
     # The flags are process-wide and a driver reads them once, when it is created.
     hal.parse_flags(
         f"--task_topology_max_group_count={threads}",
@@ -57,11 +70,6 @@ def _threaded_device(threads: int, _cpus: frozenset[int]) -> Any:
         return immortal(hal.create_hal_driver("local-task").create_default_device())
     finally:
         hal.parse_flags(*_IREE_DEFAULT_FLAGS)
-
-
-def partner_device(threads: int) -> Any:
-    """For the part of a program that is not on its GPU."""
-    return inline_device() if threads == 1 else threaded_device(threads)
 
 
 def forget() -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright_runtime import tensors
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.devices import inline_device
-from tilewright_runtime.instance import IREE_FAILURES, Instance, failed_call
+from tilewright_runtime.instance import IREE_FAILURES, Instance, bind, failed_call
 from tilewright_runtime.memory import HOST
 from tilewright_runtime.signature import INITIAL_STATE
 
@@ -23,7 +23,7 @@ class Engine:
         self._results = [spec.dtype for spec in signature.outputs]
         self._results += [self._arguments[x] for x in signature.updates if x < len(self._arguments)]
         self._borrowed = artifact.manifest.borrowed
-        self._instance = Instance(artifact, [device], has_workers=device is not inline_device())
+        self._instance = Instance(artifact, bind(device), has_workers=device is not inline_device())
         self._main = self._instance.function("main")
 
     def run(self, operands: Sequence[Any]) -> list[Any]:

@@ -16,14 +16,13 @@ IREE_FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
 
 
 class Instance:
-    def __init__(self, artifact: Artifact, devices: Sequence[Any], has_workers: bool) -> None:
+    def __init__(self, artifact: Artifact, hal_module: Any, has_workers: bool) -> None:
         self._lock = threading.Lock()  # a VM context serves one call at a time
         instance = vm_instance()
         try:
             # VmModule.mmap wants a writable file, so the mapping is our own.
             self._module = hal.VmModule.wrap_buffer(instance, artifact.contents)
-            modules = [hal.create_hal_module(instance, devices=list(devices)), self._module]
-            self._context = hal.VmContext(instance, modules)
+            self._context = hal.VmContext(instance, [hal_module, self._module])
         except IREE_FAILURES as error:
             raise LoadError(f"IREE cannot load the program: {cause(error)}") from error
         self._invoke = wait_politely(self._context.invoke) if has_workers else self._context.invoke
@@ -39,6 +38,11 @@ class Instance:
         with self._lock:
             self._invoke(function, inputs, outputs)
         return list(map(outputs.get_as_ref, range(count)))
+
+
+def bind(*devices: Any) -> Any:
+    """IREE's module for these devices. Binding two takes each out of any module that it is in."""
+    return hal.create_hal_module(vm_instance(), devices=list(devices))
 
 
 def failed_call(error: Exception) -> RunError:

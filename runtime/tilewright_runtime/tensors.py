@@ -12,14 +12,13 @@ from numpy.typing import DTypeLike
 
 from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.errors import ArgumentError
+from tilewright_runtime.memory_kinds import ON_HOST
 
 ALIGNMENT = 64
 """What kernels assume of every buffer, in bytes."""
 
 # Copying an array of this size takes no longer than asking numpy for its address.
 _ALWAYS_COPY_BYTES = 16 << 10
-_MEMORY = int(hal.MemoryType.DEVICE_LOCAL) | int(hal.MemoryType.HOST_VISIBLE)
-_USAGE = int(hal.BufferUsage.DEFAULT) | int(hal.BufferUsage.MAPPING)
 _DLPACK_CPU = 1
 
 
@@ -127,7 +126,7 @@ def from_numpy(device: Any, array: Any, dtype: DType) -> Any:
     if array.size == 0:
         return _empty(device, array.shape, dtype)
     if array.nbytes <= _ALWAYS_COPY_BYTES:
-        buffer = device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, device, array.tobytes())
+        buffer = device.allocator.allocate_buffer_copy(*ON_HOST, device, array.tobytes())
     else:
         # Only DLPack makes the buffer keep the array alive. It knows no bf16, hence the bytes.
         buffer = device.from_dlpack_capsule(_aligned_bytes(array).__dlpack__()).get_buffer()
@@ -170,7 +169,7 @@ def to_torch(device: Any, view: Any, dtype: DType) -> Any:
 
 
 def _empty(device: Any, shape: Sequence[int], dtype: DType) -> Any:
-    buffer = device.allocator.allocate_buffer(_MEMORY, _USAGE, ALIGNMENT)
+    buffer = device.allocator.allocate_buffer(*ON_HOST, ALIGNMENT)
     return hal.HalBufferView(buffer, shape, dtype.hal)
 
 

@@ -31,11 +31,6 @@ from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.manifest import CPU, GPU, TargetInfo
 
 _DEFAULT = "stream.affinity.default"
-# The CPU works on memory of the GPU's that it can map. IREE has no copy between two drivers.
-_TOPOLOGY = (
-    f"#hal.device.topology<links = [(@{SYMBOLS[CPU]} -> @{SYMBOLS[GPU]} = "
-    "{transparent_access = true})]>"
-)
 
 
 def assign_devices(unit: Unit, options: Options) -> None:
@@ -102,7 +97,6 @@ def _place(unit: Unit, options: Options, used: dict[str, Resolved]) -> None:
 
     _declare_boundary(unit, entry, home)
     insert_transfers(unit, entry, home)
-    unit.op.attributes["stream.topology"] = ir.Attribute.parse(_TOPOLOGY)
 
 
 def _declare_boundary(unit: Unit, entry: ir.Operation, home: Callable[[ir.Operation], str]) -> None:

@@ -12,13 +12,13 @@ from tilewright.tiling.tile_contractions import DECLINED
 from tilewright_runtime.manifest import MOVES_DATA, DispatchInfo
 
 
-def declined_contractions(module: ir.Operation) -> dict[ir.Location, str]:
+def declined_contractions(module: ir.Operation) -> dict[str, str]:
     """By location, which outlives IREE's rewrites where an attribute may not."""
     marked = [op for op in ops.walk(module) if DECLINED in op.attributes]
-    return {op.location: attributes.get(op, DECLINED) for op in marked}
+    return {str(op.location): attributes.get(op, DECLINED) for op in marked}
 
 
-def list_dispatches(module: ir.Operation, declined: dict[ir.Location, str]) -> list[DispatchInfo]:
+def list_dispatches(module: ir.Operation, declined: dict[str, str]) -> list[DispatchInfo]:
     symbols, homes, dispatches = ir.SymbolTable(module), Homes(module), []
     for dispatch in ops.walk(module, "flow.dispatch"):
         executable_name, name = dispatch.attributes["entry_points"][0].value
@@ -41,7 +41,7 @@ def list_dispatches(module: ir.Operation, declined: dict[ir.Location, str]) -> l
     return dispatches
 
 
-def _reason(executable: ir.Operation, declined: dict[ir.Location, str]) -> str:
+def _reason(executable: ir.Operation, declined: dict[str, str]) -> str:
     work = [
         op
         for op in ops.walk(executable)
@@ -49,7 +49,7 @@ def _reason(executable: ir.Operation, declined: dict[ir.Location, str]) -> str:
     ]
     for op in work:
         if contraction := as_contraction(op):
-            obstacle = declined.get(op.location) or contraction.obstacle()
+            obstacle = declined.get(str(op.location)) or contraction.obstacle()
             return obstacle or "a contraction that only IREE's own passes formed"
         if op.name.startswith("iree_linalg_ext."):
             return f"we have no kernel for {op.name.removeprefix('iree_linalg_ext.')}"

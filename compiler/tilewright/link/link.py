@@ -4,7 +4,6 @@ IREE runs twice. It first forms dispatches for the operations that we left, whic
 Only the second run, which generates code, sees the values of the weights.
 """
 
-import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,14 +11,15 @@ from tilewright import iree_tools, weights
 from tilewright.constants import LAYOUT
 from tilewright.devices.assign_devices import target_info
 from tilewright.devices.homes import Homes, boundary
-from tilewright.disassembly import elf
-from tilewright.disassembly.instructions import assembly
+from tilewright.disassembly import gpu_code
 from tilewright.link.dispatches import declined_contractions, list_dispatches
+from tilewright.link.dumps import dump_code
 from tilewright.link.embedding import embed_weights
 from tilewright.link.gpu_buffers import buffer_flags
 from tilewright.link.lower_kernels import lower_kernels
 from tilewright.link.ownership import borrowed_results, protect_arguments, separate_updates
 from tilewright.link.scalar_code import avoid_wrong_vectors
+from tilewright.link.transfers import lower_transfers
 from tilewright.mlir import attributes, ir, ops, passmanager
 from tilewright.options import Options
 from tilewright.targets import Targets
@@ -68,14 +68,16 @@ def link(unit: Unit, output: Path, options: Options) -> None:
             cpu_operands=[at for at, x in enumerate(boundary(entry, "arg")) if x == CPU],
             cpu_results=[at for at, x in enumerate(boundary(entry, "res")) if x == CPU],
         )
+        lower_transfers(formed.operation)
         passmanager.PassManager.parse(_BRANCHES).run(formed.operation)
         places = embed_weights(formed.operation, unit.weights)
-        if options.dump_dir:
+        if options.dump_dir or targets.gpu:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
         iree_tools.run_tool("iree-compile", formed, flags, draft, options, places)
-        add_manifest(draft, manifest, unit.weights.attachments)
+        listing = gpu_code.dumped_listing(targets.gpu.api, Path(folder)) if targets.gpu else None
+        add_manifest(draft, manifest, unit.weights.attachments, listing)
         if options.dump_dir:
-            _dump_code(Path(folder), Artifact(draft), options.dump_dir)
+            dump_code(Path(folder), Artifact(draft), options.dump_dir)
 
 
 def _describe_weights(unit: Unit) -> list[WeightInfo]:
@@ -91,16 +93,3 @@ def _describe_weights(unit: Unit) -> list[WeightInfo]:
         )
         for name, op in weights.declarations(unit.op).items()
     ]
-
-
-def _dump_code(intermediates: Path, artifact: Artifact, dump_dir: Path) -> None:
-    """IREE links all kernels into one library, whose files get the model's name."""
-    stem = dump_dir / artifact.manifest.name
-    for path in intermediates.glob("*.ll"):
-        shutil.move(path, f"{stem}{''.join(path.suffixes)}")
-    for library in artifact.libraries.values():
-        stem.with_suffix(".elf").write_bytes(elf.with_symbols(library))
-        # IREE's own .s comes from a second run of LLVM, and can differ from the code that ships.
-        architecture = artifact.manifest.target.architecture
-        parts = [assembly(function, architecture) for function in elf.functions(library)]
-        stem.with_suffix(".s").write_text("\n\n".join(parts) + "\n")

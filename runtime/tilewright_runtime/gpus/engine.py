@@ -9,7 +9,6 @@ import numpy as np
 from tilewright_runtime import tensors
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import check_runs_here
-from tilewright_runtime.devices import partner_device
 from tilewright_runtime.dtypes import DType
 from tilewright_runtime.gpus.memory import open_gpu
 from tilewright_runtime.gpus.tensor import DeviceTensor
@@ -22,12 +21,11 @@ class GpuEngine:
     def __init__(self, artifact: Artifact, workers: int) -> None:
         self._manifest = manifest = artifact.manifest
         assert manifest.gpu is not None
-        self._signature, self._gpu = manifest.signature, open_gpu(manifest.gpu)
-        devices = [self._gpu.device]
+        self._signature, threads = manifest.signature, workers if manifest.target else 0
         if manifest.target is not None:
             check_runs_here(manifest.target)
-            devices.append(partner_device(workers))
-        self._instance = Instance(artifact, devices, has_workers=False)
+        self._gpu = open_gpu(manifest.gpu, threads)
+        self._instance = Instance(artifact, self._gpu.hal_module, has_workers=threads > 1)
         self._main = self._instance.function("main")
         operands = [*self._signature.inputs, *self._signature.state]
         results = [*self._signature.outputs, *(operands[at] for at in self._signature.updates)]

@@ -8,38 +8,30 @@ import numpy as np
 from iree.runtime import _binding as hal
 
 from tilewright_runtime import tensors
-from tilewright_runtime.devices import immortal
+from tilewright_runtime.devices import immortal, unshared_device
 from tilewright_runtime.dtypes import DType
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.gpus.description import TITLES, GpuInfo, Present
 from tilewright_runtime.gpus.finding import suitable
-from tilewright_runtime.instance import IREE_FAILURES, cause
+from tilewright_runtime.instance import IREE_FAILURES, bind, cause
+from tilewright_runtime.memory_kinds import ON_GPU, STAGING
 
-_ON_DEVICE = int(hal.MemoryType.DEVICE_LOCAL), int(hal.BufferUsage.DEFAULT)
-# Without the cache, CUDA gives write-combined memory, which is very slow to read.
-_STAGING = (
-    int(hal.MemoryType.HOST_LOCAL)
-    | int(hal.MemoryType.DEVICE_VISIBLE)
-    | int(hal.MemoryType.HOST_CACHED),
-    int(hal.BufferUsage.TRANSFER) | int(hal.BufferUsage.MAPPING),
-)
-
-_opened: dict[Present, "GpuMemory"] = {}
+_opened: dict[tuple[Present, int], "GpuMemory"] = {}
 _opening = threading.Lock()
 
 
-def open_gpu(needed: GpuInfo) -> "GpuMemory":
-    """Of the best device that can run such code."""
+def open_gpu(needed: GpuInfo, cpu_threads: int) -> "GpuMemory":
+    """Of the best device that can run such code, with a CPU beside it unless that has 0 threads."""
     with _opening:
         for each in _opened.values():
             each.check_process()
-        if (found := suitable(needed)) not in _opened:
-            _opened[found] = GpuMemory(found)
-        return _opened[found]
+        if (key := (suitable(needed), cpu_threads)) not in _opened:
+            _opened[key] = GpuMemory(*key)
+        return _opened[key]
 
 
 class GpuMemory:
-    def __init__(self, gpu: Present) -> None:
+    def __init__(self, gpu: Present, cpu_threads: int) -> None:
         self.gpu, self._process, self._lock = gpu, os.getpid(), threading.Lock()
         self._staging: Any = None
         """Kept, since pinning memory takes longer than copying it."""
@@ -55,6 +47,8 @@ class GpuMemory:
         except IREE_FAILURES as error:
             problem = f"IREE cannot open the {TITLES[api]} device {gpu.name}: {cause(error)}"
             raise LoadError(problem) from error
+        partners = [unshared_device(cpu_threads)] if cpu_threads else []
+        self.hal_module = immortal(bind(self.device, *partners))
         self._copies, self._timeline = 0, immortal(self.device.create_semaphore(0))
 
     def check_process(self) -> None:
@@ -69,9 +63,9 @@ class GpuMemory:
         allocator = self.device.allocator
         if array.size:
             contents = np.ascontiguousarray(array, dtype.numpy).reshape(-1).view(np.uint8)
-            buffer = allocator.allocate_buffer_copy(*_ON_DEVICE, self.device, contents)
+            buffer = allocator.allocate_buffer_copy(*ON_GPU, self.device, contents)
         else:
-            buffer = allocator.allocate_buffer(*_ON_DEVICE, tensors.ALIGNMENT)
+            buffer = allocator.allocate_buffer(*ON_GPU, tensors.ALIGNMENT)
         return hal.HalBufferView(buffer, array.shape, dtype.hal)
 
     def read(self, view: Any, dtype: DType) -> np.ndarray:
@@ -84,7 +78,7 @@ class GpuMemory:
                 if self._staging is None or self._staging.byte_length() < source.byte_length():
                     self._staging = None  # before the larger one is made
                     self._staging = self.device.allocator.allocate_buffer(
-                        *_STAGING, source.byte_length()
+                        *STAGING, source.byte_length()
                     )
                 self._transfer(source, self._staging)
                 contents = np.frombuffer(self._staging.map(), np.uint8, array.nbytes)
@@ -96,7 +90,7 @@ class GpuMemory:
         if not view.byte_length:
             return view
         source = view.get_buffer()
-        target = self.device.allocator.allocate_buffer(*_ON_DEVICE, source.byte_length())
+        target = self.device.allocator.allocate_buffer(*ON_GPU, source.byte_length())
         with self._lock:
             self._transfer(source, target)
         return hal.HalBufferView(target, view.shape, dtype.hal)

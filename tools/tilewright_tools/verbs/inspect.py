@@ -27,7 +27,11 @@ def _report(manifest: Manifest) -> Iterator[str]:
         kind = "argument" if position < len(signature.inputs) else "state"
         how = ", in place" if position - len(signature.inputs) in signature.in_place else ""
         yield f"  changes its {kind} {spec.name}: {spec}{how}"
-    yield f"target: {manifest.target.cpu} ({manifest.target.architecture})"
+    if manifest.target:
+        yield f"target: {manifest.target.cpu} ({manifest.target.architecture})"
+    if manifest.gpu:
+        yield f"target: {manifest.gpu.name} (subgroups of {manifest.gpu.subgroup_size})"
+    is_split = manifest.target and manifest.gpu
     ours = sum(dispatch.generator == "tilewright" for dispatch in manifest.dispatches)
     yield f"\ndispatches: {len(manifest.dispatches)}, of which {ours} ours"
     moves = [dispatch for dispatch in manifest.dispatches if dispatch.only_moves_data]
@@ -36,6 +40,8 @@ def _report(manifest: Manifest) -> Iterator[str]:
         yield f"  {dispatch.name}"
         owner = "ours" if dispatch.generator == "tilewright" else "IREE"
         yield f"    kernel    {owner}" + (f": {dispatch.reason}" if dispatch.reason else "")
+        if is_split:
+            yield f"    device    {dispatch.device}"
         if dispatch.source:
             yield f"    source    {dispatch.source}"
         yield from (f"    layout    {line}" for line in dispatch.layouts)
@@ -43,4 +49,5 @@ def _report(manifest: Manifest) -> Iterator[str]:
     total = sum(weight.bytes for weight in manifest.weights)
     yield f"\nweights: {len(manifest.weights)}, {total:,} bytes"
     for weight in manifest.weights:
-        yield f"  {weight.name}: {weight.type}, {weight.layout}, {weight.bytes:,} bytes"
+        where = f", on the {weight.device}" if is_split else ""
+        yield f"  {weight.name}: {weight.type}, {weight.layout}, {weight.bytes:,} bytes{where}"

@@ -1,10 +1,11 @@
 import argparse
 from pathlib import Path
 
-from tilewright.disassembly import elf
+from tilewright.disassembly import elf, gpu_code
 from tilewright.disassembly.instructions import SYNTAXES, listing
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.files import replacing
+from tilewright_runtime.manifest import TargetInfo
 from tilewright_tools.flags import add_program, existing_program
 
 
@@ -15,22 +16,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--extract",
         type=Path,
         metavar="DIR",
-        help="also write the embedded ELF file there, with symbols for other tools",
+        help="also write the code there for other tools: ELF with symbols, .ptx, .hsaco or .spv",
     )
 
 
 def run(args: argparse.Namespace) -> None:
     artifact = Artifact(existing_program(args))
-    target, libraries = artifact.manifest.target, list(artifact.libraries.values())
-    print(f"{args.program}: embedded ELF for {target.architecture} ({target.cpu})")
-    if not libraries:
+    target, gpu = artifact.manifest.target, artifact.manifest.gpu
+    if target is not None:
+        _show_cpu(artifact, target, args)
+    if gpu is not None:
+        print(f"{args.program}: {gpu_code.format_of(artifact).title} for {gpu.name}")
+        for path, contents in gpu_code.named_modules(artifact, Path(args.program.stem)):
+            _extract(args.extract, path, contents)
+        print(f"\n{gpu_code.listing(artifact)}")
+    if not artifact.manifest.dispatches:
         print("It has no kernels: the program only moves data.")
+
+
+def _show_cpu(artifact: Artifact, target: TargetInfo, args: argparse.Namespace) -> None:
+    libraries = list(artifact.libraries.values())
+    print(f"{args.program}: embedded ELF for {target.architecture} ({target.cpu})")
     for number, library in enumerate(libraries if args.extract else []):
-        args.extract.mkdir(parents=True, exist_ok=True)
-        path = args.extract / f"{args.program.stem}{f'-{number}' if number else ''}.elf"
-        with replacing(path) as draft:
-            draft.write_bytes(elf.with_symbols(library))
-        print(f"extracted to {path}")
+        name = Path(f"{args.program.stem}{f'-{number}' if number else ''}.elf")
+        _extract(args.extract, name, elf.with_symbols(library))
     for library in libraries:
         for function in elf.functions(library):
             print(f"\n{listing(function, target.architecture, args.syntax)}")
+
+
+def _extract(folder: Path | None, name: Path, contents: bytes) -> None:
+    if folder is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / name) as draft:
+            draft.write_bytes(contents)
+        print(f"extracted to {folder / name}")
