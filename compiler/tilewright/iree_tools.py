@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from iree.compiler.tools.binaries import find_tool
 
 from tilewright.mlir import ir, passmanager
-from tilewright.mlir.diagnostics import tool_error
+from tilewright.mlir.diagnostics import compile_error, tool_error
 from tilewright.options import Options
 from tilewright.storage.spill import Place
 from tilewright_runtime import CompileError
@@ -49,7 +49,7 @@ def run_tool(
         size = source.stat().st_size + sum(size for _, _, size in places.values())
         seconds = options.timeout or _SECONDS + size / _BYTES_PER_SECOND
         files = {descriptor for descriptor, _, _ in places.values()}
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} if places else None
         # LLVM writes its dumps a word at a time, which a file takes far faster than a pipe.
         with Path(folder, "log").open("w+", encoding="utf-8", errors="replace") as log:
             try:
@@ -77,7 +77,10 @@ def transform(tool: str, module: ir.Module, flags: Sequence[str], options: Optio
     with TemporaryDirectory(prefix="tilewright-") as folder:
         output = Path(folder, "result.mlirbc")
         run_tool(tool, module, flags, output, options)
-        return ir.Module.parse(output.read_bytes())
+        try:
+            return ir.Module.parse(output.read_bytes())
+        except ir.MLIRError as error:
+            raise compile_error("IREE cannot compile this", error) from error
 
 
 def run_pipeline(

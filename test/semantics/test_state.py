@@ -11,6 +11,7 @@ from torch import nn
 
 import tilewright as tw
 from support import DYNAMIC, kinds, stored_weights
+from tilewright_runtime.memory import HOST
 
 SLOTS = 12
 slow = pytest.mark.slow
@@ -35,7 +36,10 @@ def example(at, word=1):
 
 def buffers(program):
     state = program._effects.state
-    return [state._array(at) for at in range(len(program.signature.state))]
+    return [
+        HOST.read(x, spec.dtype)
+        for x, spec in zip(state.views, program.signature.state, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ becomes, with `--target vulkan --place embed=host`,
 
 from collections.abc import Callable
 
-from tilewright.devices.homes import BOUNDARY_AFFINITY, SYMBOLS, affinity, statement_of
+from tilewright.devices.homes import BOUNDARY_AFFINITY, SYMBOLS, Homes, affinity, statement_of
+from tilewright.devices.limits import check_types
 from tilewright.devices.rules import check_rules, chosen_target
 from tilewright.devices.transfers import insert_transfers
 from tilewright.mlir import ir, ops, util
@@ -51,6 +52,7 @@ def assign_devices(unit: Unit, options: Options) -> None:
             )
     unit.op.attributes[_DEFAULT] = affinity(GPU if GPU in used else CPU)
     targets_in(used).record(unit.op)
+    check_types(unit.op, Homes(unit.op))
 
 
 def resolve_all(options: Options) -> dict[str, Resolved]:

@@ -42,8 +42,8 @@ class Executable:
         A result for which `flat` has a number becomes a tensor of that many bytes.
         """
 
-        def evaluate(extent: Extent) -> ir.Value:
-            return extent.evaluate(lambda symbol: Index(arguments[symbol[0].arg_number])).value
+        def evaluate(extent: Extent) -> Index:
+            return extent.evaluate(lambda symbol: Index(arguments[symbol[0].arg_number]))
 
         buffers = [each for each in arguments if isinstance(each.type, ir.ShapedType)]
         words = [word.of(arguments) for word in self.words]
@@ -53,13 +53,16 @@ class Executable:
         ):
             sizes = zip(shape_of(result), tensors.static_shape(result), strict=True)
             types.append(tensors.tensor_type([None], integer(8)) if length else result.type)
-            result_sizes += [length] if length else [evaluate(x) for x, n in sizes if n is None]
+            result_sizes += (
+                [length] if length else [evaluate(x).value for x, n in sizes if n is None]
+            )
             target = written_argument(result)
             tied.append(len(words) + buffers.index(arguments[target.arg_number]) if target else -1)
         workload = list(map(evaluate, self.launcher.kernel.workload))
+        self.launcher.check(workload)
         return flow.DispatchOp(
             types,
-            workload=workload,
+            workload=[each.value for each in workload],
             entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([self.name, self.name])]),
             arguments=[*words, *buffers],
             argument_dims=[n for x in buffers for n in tensors.dynamic_sizes(tensors.shape(x))],
@@ -82,6 +85,9 @@ class Launcher(Protocol):
         """Fills `code` with what stands for `function`."""
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]: ...
+
+    def check(self, workload: Sequence[Index]) -> None:
+        """Refuses a launch that is beyond the device's limits."""
 
 
 def define_executable(function: ir.Operation, launcher: Launcher) -> Executable:
@@ -126,3 +132,6 @@ class CpuLauncher:
         )
         workers = Index(arith.index_castui(ir.IndexType.get(), query.results[1]))
         return self.kernel.count_workgroups(workload, workers)
+
+    def check(self, workload: Sequence[Index]) -> None:
+        """The CPU has no limits of its own."""

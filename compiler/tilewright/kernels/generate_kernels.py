@@ -23,6 +23,7 @@ from tilewright.kernels.executable import (
     define_executable,
 )
 from tilewright.kernels.gpu.launcher import GpuLauncher
+from tilewright.kernels.gpu.long_loops import check_other_loops
 from tilewright.kernels.sweep import SweepKernel
 from tilewright.kernels.transients import shared_sizes
 from tilewright.kernels.winograd import read_transform
@@ -48,6 +49,9 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
         for call in ops.walk(unit.op, "util.call")
         if (name := attributes.get(call, "callee")) in functions
     ]
+    for caller in unit.functions() if homes.targets.gpu else []:
+        if KIND not in caller.attributes:
+            check_other_loops(caller, homes)
     lengths: dict[ir.Value, ir.Value] = {}
     for _, in_block in groupby(calls, key=lambda each: each[0].block):
         lengths |= shared_sizes([each for each in in_block if not ops.walk(each[1], SCATTER)])

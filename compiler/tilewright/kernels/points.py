@@ -136,6 +136,9 @@ class Point:
         sides = [str(each.type) for each in (*op.operands, *op.results)]
         if op.name == "arith.truncf" and sides == ["f32", "bf16"]:
             return [vectors.round_to_bf16(operands[0])]
+        if op.name.endswith("itofp") and sides[1] == "bf16":  # IREE's SPIR-V cannot do it at once
+            wide = vectors.like(operands[0], ir.F32Type.get())
+            return [vectors.round_to_bf16(ir.Operation.create(op.name, [wide], operands).result)]
         if op.name == "arith.extf" and tensors.is_float8(op.operands[0].type):
             return [convert_float(vectors.to_f32(operands[0]), types[0])]
         shapes = [each.type.shape for each in operands if isinstance(each.type, ir.VectorType)]

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from tilewright.linalg import elementary, special
 from tilewright.linalg.elementary import INF, NAN, with_sign
@@ -81,7 +82,10 @@ def _divide(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _fmod(a: Scalar, b: Scalar) -> Scalar:
-    return _in_f64(elementary.fmod)(a, b) if a.is_float else a % _safe_divisor(b)
+    if not a.is_float:
+        return a % _safe_divisor(b)
+    # A product of 24 bits and an f32 is exact even where Vulkan does not fuse a multiply-add.
+    return _in_f64(partial(elementary.fmod, step=48 if a.type.width == 64 else 24))(a, b)
 
 
 def _remainder(a: Scalar, b: Scalar) -> Scalar:

@@ -11,11 +11,13 @@ from tilewright import iree_tools, weights
 from tilewright.constants import LAYOUT
 from tilewright.devices.assign_devices import target_info
 from tilewright.devices.homes import Homes, boundary
+from tilewright.devices.limits import hoist_checks
 from tilewright.disassembly import gpu_code
 from tilewright.link.dispatches import declined_contractions, list_dispatches
 from tilewright.link.dumps import dump_code
 from tilewright.link.embedding import embed_weights
-from tilewright.link.gpu_buffers import buffer_flags
+from tilewright.link.empty_tensors import allow_empty_tensors
+from tilewright.link.gpu_buffers import buffer_flags, fit_buffers
 from tilewright.link.lower_kernels import lower_kernels
 from tilewright.link.ownership import borrowed_results, protect_arguments, separate_updates
 from tilewright.link.scalar_code import avoid_wrong_vectors
@@ -68,7 +70,8 @@ def link(unit: Unit, output: Path, options: Options) -> None:
             cpu_operands=[at for at, x in enumerate(boundary(entry, "arg")) if x == CPU],
             cpu_results=[at for at, x in enumerate(boundary(entry, "res")) if x == CPU],
         )
-        lower_transfers(formed.operation)
+        if targets.gpu:
+            _fit_to_gpu(formed.operation)
         passmanager.PassManager.parse(_BRANCHES).run(formed.operation)
         places = embed_weights(formed.operation, unit.weights)
         if options.dump_dir or targets.gpu:
@@ -78,6 +81,13 @@ def link(unit: Unit, output: Path, options: Options) -> None:
         add_manifest(draft, manifest, unit.weights.attachments, listing)
         if options.dump_dir:
             dump_code(Path(folder), Artifact(draft), options.dump_dir)
+
+
+def _fit_to_gpu(module: ir.Operation) -> None:
+    fit_buffers(module)
+    hoist_checks(ir.SymbolTable(module)[ENTRY].operation)
+    allow_empty_tensors(module)
+    lower_transfers(module)
 
 
 def _describe_weights(unit: Unit) -> list[WeightInfo]:

@@ -26,7 +26,7 @@ def protect_arguments(module: ir.Operation, signature: Signature) -> None:
     writable = [each for each in state if ops.terminator(body) not in ops.users(each)]
     for op in ops.walk(module, *_WRITERS):
         for value in _updated_operands(op):
-            source = ops.producer(_storage(value), "hal.tensor.import", "util.global.load")
+            source = ops.producer(storage(value), "hal.tensor.import", "util.global.load")
             if source and not any(each in writable for each in source.operands):
                 with ir.InsertionPoint.after(op), op.location:
                     util.OptimizationBarrierOp([value.type], [value])
@@ -39,10 +39,14 @@ def separate_updates(module: ir.Operation) -> None:
     """
     for op in ops.walk(module, "flow.tensor.update"):
         if _has_other_readers(op.operands[0]):
-            part = op.opview.update
-            position = list(op.operands).index(part, 1)
-            with ops.before(op):
-                op.operands[position] = util.OptimizationBarrierOp([part.type], [part]).result
+            shield(op, list(op.operands).index(op.opview.update, 1))
+
+
+def shield(op: ir.Operation, position: int) -> None:
+    """Makes IREE give an operand memory of its own, and complete it before the operation."""
+    value = op.operands[position]
+    with ops.before(op):
+        op.operands[position] = util.OptimizationBarrierOp([value.type], [value]).result
 
 
 def _has_other_readers(value: ir.Value) -> bool:
@@ -59,7 +63,7 @@ def borrowed_results(module: ir.Operation, signature: Signature) -> list[int]:
     if len(entry.regions[0].blocks) > 1:  # only in IR that was written elsewhere
         return list(range(len(entry.attributes["function_type"].value.results)))
     borrowed, seen = [], set[object]()
-    results = list(enumerate(map(_storage, ops.terminator(ops.body(entry)).operands)))
+    results = list(enumerate(map(storage, ops.terminator(ops.body(entry)).operands)))
     # The state comes last among the results, and has the first claim to its memory.
     state = len(results) - len(signature.state)
     own = dict(enumerate(list(ops.body(entry).arguments)[len(signature.inputs) :], state))
@@ -76,7 +80,7 @@ def borrowed_results(module: ir.Operation, signature: Signature) -> list[int]:
     return sorted(borrowed)
 
 
-def _storage(value: ir.Value) -> ir.Value:
+def storage(value: ir.Value) -> ir.Value:
     return ops.origin(value, *_SAME_MEMORY)
 
 

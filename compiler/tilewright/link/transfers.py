@@ -13,9 +13,8 @@ The host waits for each. IREE itself would have one driver work on the memory an
 the other, which fails with its thread pool, and frees buffers that are still in use.
 """
 
-from functools import reduce
-
 from tilewright.devices.homes import SYMBOLS, TRANSFER, affinity, device_of, other
+from tilewright.link.empty_tensors import at_least_one
 from tilewright.mlir import arith, emit, hal, ir, ops, tensors, util
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
@@ -26,22 +25,17 @@ from tilewright_runtime.memory_kinds import ON_GPU, ON_HOST, STAGING
 def lower_transfers(module: ir.Operation) -> None:
     for op in ops.walk(module, TRANSFER):
         tensor, *sizes = op.operands
-        receiver, buffer_type = device_of(op.attributes["target"]), ir.Type.parse("!hal.buffer")
-        sender, dynamic = other(receiver), iter(map(Index, sizes))
+        receiver, buffer = device_of(op.attributes["target"]), ir.Type.parse("!hal.buffer")
+        sender, of = other(receiver), tensor.type
         with ops.before(op):
-            shape = [next(dynamic) if x is None else x for x in tensors.static_shape(tensor)]
-            width = Index(tensors.byte_width(tensors.element_type(tensor)))
-            length = reduce(Index.__mul__, shape, width)
-            source = hal.tensor_export(
-                buffer_type, tensor, tensor.type, sizes, affinity=affinity(sender)
-            )
-            staging = _allocate(GPU, STAGING, length)
-            target = _allocate(receiver, ON_GPU if receiver == GPU else ON_HOST, length)
+            allocated = at_least_one(sizes)
+            length, room = (tensors.byte_length(tensor, each) for each in (sizes, allocated))
+            source = hal.tensor_export(buffer, tensor, of, sizes, affinity=affinity(sender))
+            staging = _allocate(GPU, STAGING, room)
+            target = _allocate(receiver, ON_GPU if receiver == GPU else ON_HOST, room)
             _copy(sender, source, staging, length)
             _copy(receiver, staging, target, length)
-            arrived = hal.tensor_import(
-                tensor.type, target, tensor.type, sizes, affinity=affinity(receiver)
-            )
+            arrived = hal.tensor_import(of, target, of, allocated, affinity=affinity(receiver))
             ops.replace(op, [arrived])
 
 
@@ -53,13 +47,13 @@ def _allocate(device: str, kind: tuple[int, int], length: Index) -> ir.Value:
 
 def _copy(name: str, source: ir.Value, target: ir.Value, length: Index) -> None:
     device, start, i32 = _device(name), Index(0).value, integer(32)
-    no_flags = {bits: ir.IntegerAttr.get(integer(bits), 0) for bits in (32, 64)}
+    no_flags = ir.IntegerAttr.get(integer(64), 0)
     for _ in emit.when(Index(0) < length):
-        done = hal.fence_create(device, no_flags[64])
+        done = hal.fence_create(device, no_flags)
         fences = util.null(done.type), done
         places = source, start, target, start, length.value
-        hal.device_queue_copy(device, _any_queue(), *fences, *places, no_flags[64])
-        status = hal.fence_await(arith.constant(i32, -1), no_flags[64], [done])
+        hal.device_queue_copy(device, _any_queue(), *fences, *places, no_flags)
+        status = hal.fence_await(arith.constant(i32, -1), no_flags, [done])
         util.status_check_ok(status, message="a transfer between devices failed")
 
 

@@ -1,6 +1,7 @@
 """Building operations on tensors whose sizes may be dynamic."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
 from math import prod
 
@@ -25,6 +26,14 @@ def is_float8(element: ir.Type) -> bool:
 
 def byte_width(element: ir.Type) -> int:
     return max(1, element.width // 8)
+
+
+def byte_length(value: ir.Value, dynamic: Sequence[ir.Value]) -> Index:
+    """Given its dynamic sizes."""
+    fixed = prod(each for each in static_shape(value) if each is not None)
+    return reduce(
+        Index.__mul__, map(Index, dynamic), Index(fixed * byte_width(element_type(value)))
+    )
 
 
 def size(value: ir.Value, axis: int) -> Index:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 
 from tilewright.targets.table import KIB
-from tilewright_runtime.gpus.description import CUDA, FEATURES, HIP, VULKAN, GpuInfo
+from tilewright_runtime.gpus.description import CUDA, HIP, VULKAN, GpuInfo
 
 THREADS = 256
 """In a workgroup of any of our kernels."""
@@ -57,12 +57,9 @@ def _hip(architecture: str, subgroup_size: int, cores: int, unit: MatrixUnit) ->
     return Gpu(HIP, architecture, subgroup_size, 64 * KIB, cores=cores, matrix_unit=unit, isa="")
 
 
-def _vulkan(architecture: str, subgroup_size: int, kib: int, lacks: str = "") -> Gpu:
+def _vulkan(architecture: str, subgroup_size: int, kib: int) -> Gpu:
     """Drivers allow a buffer of 1 GiB or more. Vulkan grants less workgroup memory than CUDA."""
-    features = tuple(each for each in FEATURES if each != lacks)
-    return Gpu(
-        VULKAN, architecture, subgroup_size, kib * KIB, features=features, buffer_bytes=1 << 30
-    )
+    return Gpu(VULKAN, architecture, subgroup_size, kib * KIB, buffer_bytes=1 << 30)
 
 
 GPUS = {
@@ -76,7 +73,6 @@ GPUS = {
         _hip("gfx1100", 32, 96, WMMA),
         *(_vulkan(each, 32, 48) for each in ("turing", "ampere", "ada")),
         *(_vulkan(each, 64, 32) for each in ("rdna2", "rdna3", "rdna4")),
-        _vulkan("arc", 32, 32, lacks="fp64"),
         # As Mesa 22.3 has it on a CPU with AVX2. Such a file runs on later releases too.
         replace(_vulkan("lavapipe", 8, 32), buffer_bytes=128 << 20, loop_rounds=65535, cores=4),
     )

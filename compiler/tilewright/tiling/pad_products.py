@@ -9,7 +9,8 @@ becomes
     %y = tensor.extract_slice %sums : tensor<?x200xf32>
 
 IREE's fragment layouts are tested on hardware, but it uses them only for sizes that it knows to be
-whole tiles, and a static K. The padding is a sweep of ours, and the next kernel reads the slice in place.
+whole tiles, and a static K. The padding is a sweep of ours, and the next kernel reads the slice
+in place.
 """
 
 from functools import reduce
@@ -78,8 +79,7 @@ class _Padder:
             for loop in group
         }
         lengths = {x: reduce(Index.__mul__, map(sizes.get, loops[x]), Index(1)) for x in loops}
-        # At least one block, since CUDA refuses an empty launch.
-        padded = lengths | {x: lengths[x].ceildiv(_BLOCK).max(1) * _BLOCK for x in "mnk"}
+        padded = lengths | {x: lengths[x].ceildiv(_BLOCK) * _BLOCK for x in "mnk"}
         batch = [name for name in loops if name == "batch"]
 
         def side(operand: Operand, own: str) -> Operand:

@@ -1,5 +1,6 @@
 """One GPU's memory, which all the programs of a process share."""
 
+import math
 import os
 import threading
 from typing import Any
@@ -64,8 +65,9 @@ class GpuMemory:
         if array.size:
             contents = np.ascontiguousarray(array, dtype.numpy).reshape(-1).view(np.uint8)
             buffer = allocator.allocate_buffer_copy(*ON_GPU, self.device, contents)
-        else:
-            buffer = allocator.allocate_buffer(*ON_GPU, tensors.ALIGNMENT)
+        else:  # Vulkan binds no empty buffer, so a program takes each size to be at least 1
+            length = math.prod(size or 1 for size in array.shape) * array.itemsize
+            buffer = allocator.allocate_buffer(*ON_GPU, length)
         return hal.HalBufferView(buffer, array.shape, dtype.hal)
 
     def read(self, view: Any, dtype: DType) -> np.ndarray:

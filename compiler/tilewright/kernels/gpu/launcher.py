@@ -10,6 +10,7 @@ from tilewright.kernels.executable import NO_PIPELINE, Kernel
 from tilewright.kernels.gpu.accesses import GpuBindings, lower_accesses, lower_fences
 from tilewright.kernels.gpu.attention import AttentionKernel
 from tilewright.kernels.gpu.contraction import ContractionKernel
+from tilewright.kernels.gpu.long_loops import require_rounds
 from tilewright.kernels.gpu.sweep import SweepKernel
 from tilewright.kernels.gpu.workgroups import grid
 from tilewright.kernels.gpu.writes import WriteKernel
@@ -18,6 +19,7 @@ from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
+from tilewright_runtime.gpus.description import UNLIMITED
 
 
 class GpuKernel(Kernel, Protocol):
@@ -55,3 +57,7 @@ class GpuLauncher:
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:
         return grid(self.kernel.count_jobs(workload))
+
+    def check(self, workload: Sequence[Index]) -> None:
+        if self.gpu.loop_rounds != UNLIMITED:
+            require_rounds(self.kernel.count_rounds(workload), self.gpu)

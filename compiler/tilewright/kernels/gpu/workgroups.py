@@ -23,9 +23,8 @@ Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
 
 def grid(jobs: Index) -> list[Index]:
-    """Never empty, which CUDA refuses."""
-    jobs = jobs.max(1)
-    return [jobs.min(_FOLD), jobs.ceildiv(_FOLD), Index(1)]
+    """IREE skips a launch whose counts are all 0. CUDA refuses one in which only some are."""
+    return [jobs.min(_FOLD), jobs.ceildiv(_FOLD), jobs.min(1)]
 
 
 def current_job(jobs: Index) -> Iterator[Index]:
