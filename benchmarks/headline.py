@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+import iree_peer
 import limits
 import peers
 import tilewright as tw
@@ -70,9 +71,9 @@ def build_engines(module: torch.nn.Module) -> dict[str, peers.Call]:
         model = peers.onnx_matmul(["B", "M", K], stored.T.contiguous().numpy())
         engines[f"ONNX Runtime, {stored.dtype}"] = on_numpy(peers.onnx_runtime(model))
         engines[f"OpenVINO, {stored.dtype}"] = on_numpy(peers.open_vino(model))
-    for form, source in (("torch", peers.torch_dialect(exported)), ("linalg", FOLDED_LINALG)):
-        for name, flags in peers.IREE_FLAG_SETS.items():
-            engines[f"IREE, {form}, {name}"] = with_weights(peers.stock_iree(source, flags))
+    for form, source in (("torch", iree_peer.torch_dialect(exported)), ("linalg", FOLDED_LINALG)):
+        for name, flags in iree_peer.IREE_FLAG_SETS.items():
+            engines[f"IREE, {form}, {name}"] = with_weights(iree_peer.stock_iree(source, flags))
     return engines
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 # First, since it turns the peers' telemetry off.
+import iree_peer
 import peers
 
 # isort: split
@@ -188,9 +189,11 @@ def _stock_iree(job: Job, flags: str) -> Call:
 
     def write(path: Path) -> None:
         source = job.file("torch.mlirbc", write_source).read_bytes()
-        path.write_bytes(peers.iree_binary(source, [*peers.IREE_FLAG_SETS[flags], _IREE_STACK]))
+        path.write_bytes(
+            iree_peer.iree_binary(source, [*iree_peer.IREE_FLAG_SETS[flags], _IREE_STACK])
+        )
 
-    return peers.iree_call(job.file(f"{flags.replace(' ', '-')}.vmfb", write).read_bytes())
+    return iree_peer.iree_call(job.file(f"{flags.replace(' ', '-')}.vmfb", write).read_bytes())
 
 
 def _on_numpy(call: Call) -> Call:
@@ -230,5 +233,5 @@ def setups(peer: str, job: Job) -> Mapping[str, Callable[[], Call]]:
         ways = {f"from ONNX, {way}": partial(_open_vino_from_onnx, job, way) for way in exporters}
         return ways | {"from PyTorch": partial(_open_vino_from_torch, job)}
     if peer == "iree":
-        return {flags: partial(_stock_iree, job, flags) for flags in peers.IREE_FLAG_SETS}
+        return {flags: partial(_stock_iree, job, flags) for flags in iree_peer.IREE_FLAG_SETS}
     return {"default": partial({"eager": _eager, "inductor": _inductor}[peer], job)}

@@ -1,4 +1,4 @@
-"""The other engines, each set up to be as fast as it can at f32."""
+"""ONNX Runtime and OpenVINO, each set up to be as fast as it can at f32."""
 
 import os
 import sys
@@ -10,14 +10,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the library loads
 # ruff: noqa: E402
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then uses a stub
 
-import iree.compiler
-import iree.runtime
 import numpy as np
 import onnx
 import onnxruntime
 import openvino
-import torch
-from iree.compiler.extras.fx_importer import FxImporter
 from onnx import TensorProto, helper, numpy_helper
 
 from limits import CPUS
@@ -26,19 +22,6 @@ Call = Callable[..., Any]
 Shape = Sequence[int | str]
 
 onnxruntime.disable_telemetry_events()
-
-_IREE_CPU = [
-    "--iree-hal-target-device=local",
-    "--iree-hal-local-target-device-backends=llvm-cpu",
-    "--iree-llvmcpu-target-cpu=host",
-]
-_UKERNELS = "--iree-llvmcpu-enable-ukernels=all"
-IREE_FLAG_SETS = {
-    "O3": ["--iree-opt-level=O3"],
-    "tiled": ["--iree-opt-data-tiling", _UKERNELS],
-    "O3 tiled": ["--iree-opt-level=O3", "--iree-opt-data-tiling", _UKERNELS],
-    "early tiled": ["--iree-global-opt-data-tiling", _UKERNELS],
-}
 
 
 def onnx_matmul(lhs: Shape, rhs: Shape | np.ndarray) -> bytes:
@@ -78,31 +61,3 @@ def open_vino(model: bytes | Path, precision: str = "f32") -> Call:
 def open_vino_has_bf16() -> bool:
     """Without it, OpenVINO accepts the bf16 hint and computes in f32."""
     return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-
-
-def torch_dialect(program: torch.export.ExportedProgram) -> str:
-    importer = FxImporter()
-    importer.import_program(program.run_decompositions({}), import_symbolic_shape_expressions=True)
-    return str(importer.module)
-
-
-def stock_iree(source: str, flags: Sequence[str]) -> Call:
-    return iree_call(iree_binary(source, flags))
-
-
-def iree_binary(source: str | bytes, flags: Sequence[str]) -> bytes:
-    return iree.compiler.compile_str(source, extra_args=[*_IREE_CPU, *flags])
-
-
-def iree_call(binary: bytes) -> Call:
-    """Takes torch tensors without a copy, as our own call does."""
-    config = iree.runtime.Config("local-task")
-    module = iree.runtime.VmModule.copy_buffer(config.vm_instance, binary)
-    main = iree.runtime.load_vm_module(module, config).main
-
-    def call(*tensors: torch.Tensor) -> np.ndarray:
-        views = [config.device.from_dlpack_capsule(each.__dlpack__()) for each in tensors]
-        result = main(*(iree.runtime.DeviceArray(config.device, each) for each in views))
-        return (result[0] if isinstance(result, tuple | list) else result).to_host()
-
-    return call

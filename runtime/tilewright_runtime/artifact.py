@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.files import replacing
@@ -68,7 +68,7 @@ class Artifact:
 
     def _member(self, name: str) -> bytes:
         try:
-            with zipfile.ZipFile(_Seekable(self.contents)) as archive:
+            with zipfile.ZipFile(cast(IO[bytes], _Seekable(self.contents))) as archive:
                 return archive.read(name)
         except (zipfile.BadZipFile, zlib.error, KeyError) as error:
             raise LoadError(f"the program's {name} is damaged ({error})") from error

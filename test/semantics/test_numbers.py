@@ -136,6 +136,12 @@ def test_a_number_is_compared_in_the_tensors_type():
     assert tw.compile(lambda x: x == 0.1, (x,))(x).tolist() == [True, False]
 
 
+def test_a_number_divides_in_the_tensors_type():
+    x = torch.tensor([100.9, -127, 0.6]).bfloat16()
+    function = lambda x: (x % 0.3, x.fmod(0.3), 1000.3 % x, x.int() % 7)  # noqa: E731
+    torch.testing.assert_close(tw.compile(function, (x,))(x), function(x), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=slow)])
 def test_nan_and_infinity_in_reductions(dtype):
     def function(x):

@@ -38,17 +38,16 @@ def check_types(module: ir.Operation, homes: Homes) -> None:
 def hoist_checks(function: ir.Operation) -> None:
     """Once IREE has reduced the sizes to those of the arguments."""
     body, seen = ops.body(function), set()
-    checks = [op for op in ops.operations(body) if _LIMIT in op.attributes]
     early: dict[ir.Operation, None] = {}
 
     def is_early(op: ir.Operation) -> bool:
-        if op not in early and (op.name.startswith(_SIZE_ARITHMETIC) or op in checks):
+        if op not in early and (op.name.startswith(_SIZE_ARITHMETIC) or _LIMIT in op.attributes):
             sources = filter(None, map(ops.producer, op.operands))
             if all(map(is_early, sources)):
                 early[op] = None
         return op in early
 
-    for op in checks:
+    for op in [op for op in ops.operations(body) if _LIMIT in op.attributes]:
         if op.operands[0] in seen:
             op.erase()
         else:

@@ -78,7 +78,7 @@ class _Padder:
             for group in loops.values()
             for loop in group
         }
-        lengths = {x: reduce(Index.__mul__, map(sizes.get, loops[x]), Index(1)) for x in loops}
+        lengths = {x: reduce(Index.__mul__, (sizes[k] for k in loops[x]), Index(1)) for x in loops}
         padded = lengths | {x: lengths[x].ceildiv(_BLOCK) * _BLOCK for x in "mnk"}
         batch = [name for name in loops if name == "batch"]
 
@@ -92,7 +92,7 @@ class _Padder:
         sums = build_contraction(side(roles.lhs, "m"), side(roles.rhs, "n"), kept, ir.F32Type.get())
         attributes.put(sums.owner, DECLINED, reason)
         for axis, name in enumerate("mn", len(batch)):
-            if lengths[name].static is None or lengths[name].static % _BLOCK:
+            if (lengths[name] % _BLOCK).static != 0:
                 sums = tensors.narrow(sums, axis, 0, lengths[name])
         return from_matrices(sums, roles.result, [loops[name] for name in kept], sizes)
 

@@ -42,8 +42,14 @@ def _divide(name: str, a: Any, b: Any) -> Tensor:
     return result
 
 
+def _rest(name: str, a: Any, b: Any) -> Tensor:
+    """Unlike a product, eager PyTorch first rounds a number to the tensor's type."""
+    return _divide(name, *_promoted(a, b))
+
+
 OURS.update({getattr(aten, name): partial(_compare, name) for name in _COMPARISONS})
 OURS.update({getattr(prims, name): partial(_divide, name) for name in ("div", "fmod", "remainder")})
+OURS.update({getattr(aten, name): partial(_rest, name) for name in ("fmod", "remainder")})
 OURS[aten.__lshift__], OURS[aten.__rshift__] = aten.bitwise_left_shift, aten.bitwise_right_shift
 
 
