@@ -8,8 +8,9 @@ import argparse
 import io
 import json
 import tempfile
+import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import iree.compiler
@@ -35,32 +36,43 @@ def main() -> None:
     )
     parser.add_argument("--target", required=True, help="a GPU of `tilewright targets`")
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--small", action="store_true", help="with sizes that suit lavapipe")
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="in a case's name")
     args = parser.parse_args()
-    if not isinstance(resolve_target(args.target).target, Gpu):
+    try:
+        gpu = resolve_target(args.target).target
+    except tw.Error as error:
+        parser.error(str(error))
+    if not isinstance(gpu, Gpu):
         parser.error(f"{args.target} is not a GPU")
+    is_small = gpu.is_software
+    warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's own code
     chosen = [
         (seed, case)
-        for seed, case in enumerate(gpu_cases.cases(args.small))
+        for seed, case in enumerate(gpu_cases.cases(is_small))
         if any(word in case.name for word in args.only)
     ]
+    if not chosen:
+        parser.error("no case has such a word in its name")
     with zipfile.ZipFile(args.output, "w", zipfile.ZIP_DEFLATED) as bundle:
         for source, name in _SCRIPTS.items():
             bundle.write(_HERE / source, name)
         for seed, case in chosen:
             print(case.name, flush=True)
-            for name, contents in _files(case, case.operands(seed), args.target):
+            operands, model = case.operands(seed), case.make_model()
+            files = dict(_ours(case, operands, args.target))
+            if not isinstance(model, torch.nn.Module) and not (is_small and case.is_tiled):
+                files.update(_stock(model, operands, args.target))
+            for name, contents in files.items():
                 bundle.writestr(f"{seed}/{name}", contents)
         seeds = [seed for seed, _ in chosen]
-        bundle.writestr("bundle.json", json.dumps({"small": args.small, "seeds": seeds}))
+        bundle.writestr("bundle.json", json.dumps({"small": is_small, "seeds": seeds}))
     size = args.output.stat().st_size
     print(f"{args.output}: {size / 1e6:.1f} MB")
     if size > _MAX_BYTES:
         raise SystemExit(f"the bundle is over {_MAX_BYTES / 1e6:.0f} MB")
 
 
-def _files(
+def _ours(
     case: gpu_cases.Case, operands: Sequence[torch.Tensor], target: str
 ) -> Iterator[tuple[str, bytes]]:
     model, count = case.make_model(), len(case.arguments)
@@ -75,16 +87,14 @@ def _files(
         list(map(gpu_cases.sampled, gpu_cases.exact(case, operands, "cpu"))),
     )
     yield "expected.npy", expected.getvalue()
-    if not isinstance(model, torch.nn.Module):
-        yield from _stock(model, operands, target)
 
 
 def _stock(
-    function: object, operands: Sequence[torch.Tensor], target: str
+    function: Callable[..., torch.Tensor], operands: Sequence[torch.Tensor], target: str
 ) -> Iterator[tuple[str, bytes]]:
     """With static sizes, on which it does best, and with the weights as arguments."""
     module = torch.nn.Module()
-    module.forward = lambda *given: function(*given)  # type: ignore[operator]
+    module.forward = lambda *given: function(*given)
     source, flags = torch_dialect(torch.export.export(module, tuple(operands))), []
     api, _, architecture = target.partition(":")
     if api == "hip" or (api == "cuda" and architecture not in ("", "sm_90")):

@@ -46,6 +46,8 @@ class Case:
     has_dynamic_rows: bool = False
     tolerance: float = 1e-4
     """Of the result's scale."""
+    is_tiled: bool = False
+    """Whether it has a product of many rows. lavapipe takes minutes to load stock IREE's."""
 
     def operands(self, seed: int) -> list[Tensor]:
         generator = np.random.default_rng(seed)
@@ -120,6 +122,7 @@ def cases(small: bool) -> list[Case]:
             (),
             2 * m * n * k,
             tolerance=tolerance,
+            is_tiled=m > 1,
             **settings,
         )
 
@@ -147,6 +150,7 @@ def cases(small: bool) -> list[Case]:
             lambda: _feed_forward,
             [Random((rows, width)), Random((side, width), scale=0.03), Random((side,))],
             flops=2 * rows * width * side,
+            is_tiled=True,
         ),
         Case("add and layer norm", lambda: _norm, [*[Random((side, width))] * 2, Random((width,))]),
         Case("softmax", lambda: lambda x: x.softmax(-1), [Random((side, side), scale=3)]),
@@ -161,6 +165,7 @@ def cases(small: bool) -> list[Case]:
             lambda: _convolve,
             [Random((2, 3, *[24 if small else 224] * 2))],
             filters,
+            is_tiled=True,
         ),
         Case("state", _Remembering, [Random((8, 64))]),
         Case(

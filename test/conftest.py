@@ -4,6 +4,9 @@ import uuid
 import pytest
 import torch
 
+from tilewright_runtime import LoadError
+from tilewright_runtime.gpus.finding import present
+
 # For what runs outside a test. A test has a cache of its own.
 os.environ["TILEWRIGHT_CACHE_DIR"] = "off"
 
@@ -18,14 +21,28 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `seed` runs for each; the quick subset keeps the first three."""
-    if "seed" in metafunc.fixturenames:
-        first, end = map(int, metafunc.config.getoption("seeds").split(":"))
-        seeds = [
-            pytest.param(seed, marks=[pytest.mark.slow] if seed >= first + 3 else [])
-            for seed in range(first, end)
-        ]
-        metafunc.parametrize("seed", seeds)
+    """A test that takes `seed` runs for each; the quick subset keeps the first three.
+
+    `gpu_seed` has half as many, since lavapipe is slow.
+    """
+    first, end = map(int, metafunc.config.getoption("seeds").split(":"))
+    for name, last in (("seed", end), ("gpu_seed", (first + end + 1) // 2)):
+        if name in metafunc.fixturenames:
+            seeds = [
+                pytest.param(seed, marks=[pytest.mark.slow] if seed >= first + 3 else [])
+                for seed in range(first, last)
+            ]
+            metafunc.parametrize(name, seeds)
+
+
+@pytest.fixture(scope="session")
+def vulkan():
+    """The target of this machine's Vulkan device. In CI, there must be one."""
+    try:
+        present("vulkan")
+    except LoadError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    return "vulkan"
 
 
 @pytest.fixture(autouse=True)

@@ -48,6 +48,15 @@ def emulated(unit):
         yield
 
 
+@contextmanager
+def vulkan_with(**changes):
+    """Inside, `vulkan` gets other limits, a real GPU's tiles, or the padding for matrix units."""
+    own = resolve_target("vulkan")
+    changed = replace(own, target=replace(own.target, **changes))
+    with mock.patch.object(assign_devices, "resolve_target", lambda _: changed):
+        yield
+
+
 def _dot_pairs(_intrinsic, a, b, sums):
     for half in (
         lambda x: arith.shli(x, vectors.constant(16, x)),

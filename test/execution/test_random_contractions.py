@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import tilewright as tw
-from support import DYNAMIC, fenced, require_target
+from support import DYNAMIC, fenced, require_target, vulkan_with
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 31, 32, 48, 49, 64, 65, 97, 128, 131]
 BLOCKED_SIZES = [257, 521, 1031, 1600, 2053, 4099]
-MAX_WORK = 300_000_000
+MAX_WORK, MAX_SOFTWARE_WORK = 300_000_000, 10_000_000
 MAX_ELEMENTS = 5_000_000
 FLOATS = [torch.float32, torch.float32, torch.float16, torch.bfloat16]
 
@@ -44,18 +44,18 @@ class Case:
         ]
 
 
-def draw_sizes(rng, terms, fixed):
+def draw_sizes(rng, terms, fixed, max_work):
     while True:
         sizes = {
             label: rng.choice(rng.choice([SIZES, SIZES, BLOCKED_SIZES]))
             for label in sorted(set("".join(terms)))
         } | fixed
         volumes = [math.prod(sizes[label] for label in term) for term in terms]
-        if math.prod(sizes.values()) <= MAX_WORK and max(volumes) <= MAX_ELEMENTS:
+        if math.prod(sizes.values()) <= max_work and max(volumes) <= MAX_ELEMENTS:
             return sizes
 
 
-def draw_case(rng):
+def draw_case(rng, max_work):
     def labels(letters, counts):
         return letters[: rng.choice(counts)]
 
@@ -70,7 +70,7 @@ def draw_case(rng):
     terms = [arranged(batch, m, k), arranged(batch, n, k), arranged(batch, m, n)]
     constant = rng.choice([None, None, None, 1, 1, 0])
     free = [each for each in batch + m + n + k if constant is None or each not in terms[constant]]
-    sizes = draw_sizes(rng, terms, {})
+    sizes = draw_sizes(rng, terms, {}, max_work)
     dynamic = {label for label in free if sizes[label] > 1 and rng.random() < 0.4}
     dtypes = [rng.choice(FLOATS) for _ in range(3)]
     return Case(*terms, dtypes, sizes, dynamic, constant, rng.random() < 0.4)
@@ -79,8 +79,17 @@ def draw_case(rng):
 @pytest.mark.parametrize("target", ["host", "x86-64-v3"])
 def test_random_einsum(seed, target):
     require_target(target)
-    rng = random.Random(f"{seed} {target}")
-    case = draw_case(rng)
+    check_random_einsum(random.Random(f"{seed} {target}"), target, MAX_WORK)
+
+
+def test_random_einsum_on_a_gpu(gpu_seed, vulkan):
+    """With few cores, small problems reach the largest tiles."""
+    with vulkan_with(cores=1 + gpu_seed % 2 * 99):
+        check_random_einsum(random.Random(gpu_seed), vulkan, MAX_SOFTWARE_WORK)
+
+
+def check_random_einsum(rng, target, max_work):
+    case = draw_case(rng, max_work)
     print(case)
     examples = case.operands(case.sizes)
     passed = [position for position in range(len(examples)) if position != case.constant]
@@ -106,7 +115,8 @@ def test_random_einsum(seed, target):
     static = {label: size for label, size in case.sizes.items() if label not in case.dynamic}
     trials = [case.sizes]
     for label in sorted(case.dynamic):
-        trials += [draw_sizes(rng, [case.lhs, case.rhs, case.result], static) for _ in range(3)]
+        terms = [case.lhs, case.rhs, case.result]
+        trials += [draw_sizes(rng, terms, static, max_work) for _ in range(3)]
         trials += [case.sizes | {label: 0}, case.sizes | {label: 1}]
     for sizes in trials:
         operands = case.operands(sizes)

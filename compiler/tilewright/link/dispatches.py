@@ -15,7 +15,7 @@ from tilewright_runtime.manifest import MOVES_DATA, DispatchInfo
 def declined_contractions(module: ir.Operation) -> dict[str, str]:
     """By location, which outlives IREE's rewrites where an attribute may not."""
     marked = [op for op in ops.walk(module) if DECLINED in op.attributes]
-    return {str(op.location): attributes.get(op, DECLINED) for op in marked}
+    return {_place(op.location): attributes.get(op, DECLINED) for op in marked}
 
 
 def list_dispatches(module: ir.Operation, declined: dict[str, str]) -> list[DispatchInfo]:
@@ -49,7 +49,7 @@ def _reason(executable: ir.Operation, declined: dict[str, str]) -> str:
     ]
     for op in work:
         if contraction := as_contraction(op):
-            obstacle = declined.get(str(op.location)) or contraction.obstacle()
+            obstacle = declined.get(_place(op.location)) or contraction.obstacle()
             return obstacle or "a contraction that only IREE's own passes formed"
         if op.name.startswith("iree_linalg_ext."):
             return f"we have no kernel for {op.name.removeprefix('iree_linalg_ext.')}"
@@ -60,6 +60,11 @@ def _reason(executable: ir.Operation, declined: dict[str, str]) -> str:
     if not all(as_copy(op) or op.name == "linalg.fill" for op in work):
         return "elementwise work that loops, or that feeds an operation of IREE's"
     return f"{MOVES_DATA}: a result, or an update in place, needs a slice or a copy in memory"
+
+
+def _place(location: ir.Location) -> str:
+    """IREE adds a call site as it inlines the entry point."""
+    return _place(location.callee) if isinstance(location, ir.CallSiteLoc) else str(location)
 
 
 def _reduces(op: ir.Operation) -> bool:

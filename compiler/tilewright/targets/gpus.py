@@ -27,6 +27,8 @@ class MatrixUnit:
 class Gpu(GpuInfo):
     cores: int = 32
     """Multiprocessors or compute units, of a family's common member. Vulkan does not tell."""
+    is_software: bool = False
+    """Such a device takes far longer to load a long kernel than to run a short one."""
     matrix_unit: MatrixUnit | None = None
     isa: str = "spirv:v1.6,cap:Shader"
     """The version of the instruction set, in IREE's spelling."""
@@ -74,7 +76,9 @@ GPUS = {
         *(_vulkan(each, 32, 48) for each in ("turing", "ampere", "ada")),
         *(_vulkan(each, 64, 32) for each in ("rdna2", "rdna3", "rdna4")),
         # As Mesa 22.3 has it on a CPU with AVX2. Such a file runs on later releases too.
-        replace(_vulkan("lavapipe", 8, 32), buffer_bytes=128 << 20, loop_rounds=65535, cores=4),
+        replace(
+            _vulkan("lavapipe", 8, 32), buffer_bytes=128 << 20, loop_rounds=65535, is_software=True
+        ),
     )
 }
 """By the name that `--target` takes."""

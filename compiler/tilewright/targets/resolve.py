@@ -95,10 +95,9 @@ def _present_gpu(api: str) -> Gpu:
         return fitting[-1]
     if lacks := device.info.shortcomings(replace(device.info, **_LEAST_VULKAN)):
         raise CompileError(f"our kernels cannot run on {device.name}, which {' and '.join(lacks)}")
-    own = Gpu(**asdict(device.info))
+    own = Gpu(**asdict(device.info), is_software=device.is_software)
     # Indices have 32 bits, and count bytes.
-    own = replace(own, buffer_bytes=min(own.buffer_bytes, 2**31 - 1))
-    return replace(own, cores=GPUS["vulkan:lavapipe"].cores) if device.is_software else own
+    return replace(own, buffer_bytes=min(own.buffer_bytes, 2**31 - 1))
 
 
 def describe_device(device: str) -> tuple[str, list[str]]:

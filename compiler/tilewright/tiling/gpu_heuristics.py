@@ -1,7 +1,9 @@
 """The default schedules on a GPU. A job is a workgroup, and the register tile is a thread's."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import QUAD, THREADS
@@ -20,27 +22,35 @@ _ATTENTION_SIDE = 64
 def product_schedule(
     batch: int | None, rows: int | None, columns: int | None, gpu: Gpu
 ) -> Schedule:
-    """A larger tile loads less for each product, and serves once it gives every core a job."""
-    paths = [
-        Path(
-            Form.SLICED, Access.IN_PLACE, Access.IN_PLACE, count, QUAD, count, PANEL, THREADS, count
-        )
-        for count in ((1, THIN) if rows is None else (min(max(rows, 1), THIN),))
-    ]
-    sides = [side for side, _, _ in _TILES]
-    for (side, own, depth), larger in zip(_TILES, [*sides[1:], None], strict=True):
-        path = Path(Form.OUTER, Access.STAGED, Access.STAGED, own, own, side, side, depth)
-        if larger is None or (columns is not None and columns <= side):
-            paths.append(path)
-            break
-        # A dynamic number of columns is taken to be about that of a square problem.
-        across = math.ceil(columns / larger) if columns else math.isqrt(gpu.cores)
-        limit = max(side, (math.ceil(gpu.cores / (across * (batch or 1))) - 1) * larger)
-        if limit > (paths[-1].max_rows or 0):
-            paths.append(replace(path, max_rows=limit))
+    counts = (1, THIN) if rows is None else (min(max(rows, 1), THIN),)
+    paths = [*map(_few_rows_path, counts), *_tile_paths(batch or 1, columns, gpu)]
     if rows is not None:
         paths = [next(x for x in paths if x.max_rows is None or rows <= x.max_rows)]
+    elif gpu.is_software:
+        paths = [paths[0], _tile_path(*_TILES[1])]
     return Schedule((*paths[:-1], replace(paths[-1], max_rows=None)))
+
+
+def _few_rows_path(rows: int) -> Path:
+    in_place = Access.IN_PLACE
+    return Path(Form.SLICED, in_place, in_place, rows, QUAD, rows, PANEL, THREADS, max_rows=rows)
+
+
+def _tile_paths(batch: int, columns: int | None, gpu: Gpu) -> Iterator[Path]:
+    """A larger tile loads less for each product, and serves once it gives every core a job."""
+    for tile, (larger, _, _) in pairwise(_TILES):
+        if columns is not None and columns <= tile[0]:
+            yield _tile_path(*tile)
+            return
+        # A dynamic number of columns is taken to be about that of a square problem.
+        across = math.ceil(columns / larger) if columns else math.isqrt(gpu.cores)
+        limit = (math.ceil(gpu.cores / (across * batch)) - 1) * larger
+        yield replace(_tile_path(*tile), max_rows=max(tile[0], limit))
+    yield _tile_path(*_TILES[-1])
+
+
+def _tile_path(side: int, own: int, depth: int) -> Path:
+    return Path(Form.OUTER, Access.STAGED, Access.STAGED, own, own, side, side, depth)
 
 
 def share_registers(schedule: Schedule, products: int) -> Schedule:

@@ -23,8 +23,8 @@ from tilewright.linalg.primitive import in_memory
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.emit import Index
-from tilewright.mlir.structured import Operand, generic
-from tilewright.mlir.views import STORED, reads_windows
+from tilewright.mlir.structured import Operand, as_elementwise, convert_float, converted, generic
+from tilewright.mlir.views import STORED, reads_windows, view_of
 from tilewright.options import Options
 from tilewright.storage.quantization import quantization_of
 from tilewright.targets import Gpu
@@ -57,12 +57,22 @@ def _suits(product: Contraction, constants: Constants) -> bool:
         return False
     sides, roles = (product.lhs.value, product.rhs.value), assign_roles(product)
     return (
-        {str(tensors.element_type(each)) for each in sides} in ({"f16"}, {"bf16"})
+        {str(_narrowest(each)) for each in sides} in ({"f16"}, {"bf16"})
         and extent(roles.lhs, roles.k) is not None
         and ATTENTION not in product.op.attributes
         and not any(quantization_of(each, constants) for each in sides)
         and all((extent(roles.result, each) or THIN + 1) > THIN for each in (roles.m, roles.n))
     )
+
+
+def _narrowest(value: ir.Value) -> ir.Type:
+    """An image is widened before its windows are taken, and their copy can undo that."""
+    image = view_of(value).base if reads_windows(value) else None
+    while image and (op := as_elementwise(ops.producer(image))):
+        if (position := op.moved_input("arith.extf")) is None:
+            break
+        value = image = view_of(op.inputs[position].value).base
+    return tensors.element_type(value)
 
 
 class _Padder:
@@ -91,19 +101,24 @@ class _Padder:
         kept = (*batch, "m", "n")
         sums = build_contraction(side(roles.lhs, "m"), side(roles.rhs, "n"), kept, ir.F32Type.get())
         attributes.put(sums.owner, DECLINED, reason)
+        sums = in_memory(sums)  # or IREE would move the slice before the product
         for axis, name in enumerate("mn", len(batch)):
             if (lengths[name] % _BLOCK).static != 0:
                 sums = tensors.narrow(sums, axis, 0, lengths[name])
+        if ops.producer(sums, "tensor.extract_slice"):  # if a copy is needed, it is then ours
+            sums = converted(sums, ir.F32Type.get())
         return from_matrices(sums, roles.result, [loops[name] for name in kept], sizes)
 
     def _padded(self, operand: Operand, groups: list[list[int]], sizes: list[Index]) -> ir.Value:
-        value, element = operand.value, tensors.element_type(operand.value)
+        value, element = operand.value, _narrowest(operand.value)
         order = tuple(loop for group in groups for loop in group)
         if value in self.constants:
             return self._weight(operand, groups, [each.static or 0 for each in sizes])
         if reads_windows(value):
             blank = Operand(tensors.empty(list(map(operand.size, order)), element), order)
-            operand = Operand(generic([operand], blank, lambda x, _: x), order)
+            operand = Operand(
+                generic([operand], blank, lambda x, _: convert_float(x, element)), order
+            )
             attributes.put(operand.value.owner, STORED, "matrix units cannot read windows in place")
         matrices = to_matrices(operand, groups)
         own = tensors.static_shape(matrices)[-2:]

@@ -6,10 +6,10 @@ A team of threads shares out K, so that a narrow matrix still keeps many loads i
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.kernels.gpu.quads import add_outer_products, pick, zero_quad
+from tilewright.kernels.gpu.quads import add_outer_products, zero_quad
 from tilewright.kernels.gpu.sources import Elements, Source, steps_of
 from tilewright.kernels.gpu.workgroups import Team, Workgroup
-from tilewright.mlir import arith, emit, ir
+from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.targets.gpus import QUAD, THREADS
@@ -67,7 +67,7 @@ class Slices:
 
     def finished(self, sums: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
         """The first members each store a row."""
-        sums, row = [self.team.combined(each, arith.addf) for each in sums], self.team.member
-        products = [sums[at : at + self.rows] for at in range(0, len(sums), self.rows)]
-        for _ in emit.when(row < self.rows):
-            yield row, self.column, [pick(each, row) for each in products]
+        starts = range(0, len(sums), self.rows)
+        totals = [self.team.own_sum(sums[at : at + self.rows]) for at in starts]
+        for _ in emit.when(self.team.member < self.rows):
+            yield self.team.member, self.column, totals

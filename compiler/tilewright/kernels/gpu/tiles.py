@@ -16,7 +16,7 @@ from tilewright.kernels import vectors
 from tilewright.kernels.gpu.quads import add_outer_products, pick, transposed, zero_quad
 from tilewright.kernels.gpu.sources import Arrival, Source
 from tilewright.kernels.gpu.workgroups import Team, Workgroup, barrier
-from tilewright.mlir import arith, emit, ir, memref
+from tilewright.mlir import emit, ir, memref
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.targets.gpus import QUAD, THREADS
@@ -119,11 +119,12 @@ class Tile:
 
     def finished(self, sums: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
         """Loops over the quads that this thread must store, with the sums of each product."""
-        sums = [self.team.combined(each, arith.addf) for each in sums]
         products = [sums[at : at + self.quads] for at in range(0, len(sums), self.quads)]
-        for number in emit.loop(self.team.member, self.quads, self.team.size):
+        is_shared = self.team.size > 1  # there is then a member for each quad
+        for number in [self.team.member] if is_shared else emit.loop(0, self.quads):
+            totals = [self.team.own_sum(x) if is_shared else pick(x, number) for x in products]
             row, column = self.place(number)
-            yield self.row + row, self.column + column, [pick(x, number) for x in products]
+            yield self.row + row, self.column + column, totals
 
     def multiply(
         self, lhs: Source, rhs: Sequence[Source], depth: Extent, sums: Sequence[ir.Value]

@@ -92,17 +92,41 @@ class Team:
 
     def combined(self, value: ir.Value, combine: Combine) -> ir.Value:
         """Every thread of the workgroup must come here. All members get the same bits."""
-        distance, end = self.stride, self.stride * self.size
-        can_shuffle = tensors.element_type(value) in (ir.F32Type.get(), integer(32))
-        while can_shuffle and distance < min(end, self.group.subgroup_size):
-            value, distance = combine(value, self._shuffled(value, distance)), 2 * distance
-        while distance < end:
+        value, distance = self._within_subgroup(value, combine)
+        while distance < (end := self.stride * self.size):
             count = min(_FAN_IN, end // distance)
-            value, distance = (
-                reduce(combine, self._gathered(value, distance, count)),
-                distance * count,
-            )
+            value = reduce(combine, self._gathered(value, distance, count))
+            distance *= count
         return value
+
+    def own_sum(self, values: Sequence[ir.Value]) -> ir.Value:
+        """Member `i` gets the team's sum of `values[i]`. It takes one round, however many."""
+        partial = [self._within_subgroup(each, arith.addf) for each in values]
+        agreeing, teams = partial[0][1] // self.stride, THREADS // self.size
+        parts = self.size // agreeing
+        buffer = self.group.shared(values[0].type, len(values) * parts * teams)
+
+        def slot(value: IndexLike, part: Index) -> list[ir.Value]:
+            return [((Index(value) * parts + part) * teams + self.number).value]
+
+        def add(part: Index, total: list[ir.Value]) -> list[ir.Value]:
+            return [arith.addf(total[0], memref.load(buffer, slot(own, part)))]
+
+        for _ in emit.when((self.member % agreeing).equals(0)):
+            for at, (value, _) in enumerate(partial):
+                memref.store(value, buffer, slot(at, self.member // agreeing))
+        barrier()
+        own = self.member.min(len(values) - 1)
+        (total,) = emit.accumulate(0, parts, 1, [vectors.constant(0, values[0])], add)
+        barrier()
+        return total
+
+    def _within_subgroup(self, value: ir.Value, combine: Combine) -> tuple[ir.Value, int]:
+        """With the distance of the nearest member whose value is still to be combined."""
+        distance, end = self.stride, min(self.stride * self.size, self.group.subgroup_size)
+        while distance < end and tensors.element_type(value) in (ir.F32Type.get(), integer(32)):
+            value, distance = combine(value, self._shuffled(value, distance)), 2 * distance
+        return value, distance
 
     def _shuffled(self, value: ir.Value, distance: int) -> ir.Value:
         if isinstance(value.type, ir.VectorType):

@@ -1,0 +1,70 @@
+"""The programs that run on Vulkan also compile for CUDA and HIP, with no spills in our kernels."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import tilewright as tw
+import tiny
+from gpu_models import Gated, convolutional
+from support import DYNAMIC
+from tilewright.disassembly import gpu_code
+from tilewright_runtime.artifact import Artifact
+
+pytestmark = pytest.mark.slow
+
+
+class Everything(nn.Module):
+    """The headline job, gated products with the most sums, an encoder and convolutions."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = {"num_hidden_layers": 1, "intermediate_size": 64, "vocab_size": 50}
+        self.encoder = hf.BertModel(hf.BertConfig(hidden_size=256, num_attention_heads=2, **sizes))
+        self.gated, self.network = Gated(64, 1024), convolutional()
+
+    def forward(self, x, weights, tokens, image):
+        encoded = self.encoder(tokens, tokens > 0).pooler_output
+        return x @ weights.float().T, self.gated(x[..., :64]), encoded, self.network(image)
+
+
+def assert_no_spills(program, folder):
+    program.save(folder / "program.vmfb")
+    artifact = Artifact(folder / "program.vmfb")
+    ours = {
+        each.name
+        for each in artifact.manifest.dispatches
+        if (each.generator, each.device) == ("tilewright", "gpu")
+    }
+    listing, gpu = gpu_code.listing(artifact), artifact.manifest.gpu
+    if gpu.api == "hip":
+        found = re.findall(r"\.name: +(\w+)\n +\.private_segment_fixed_size: +(\d+)", listing)
+    else:
+        if not shutil.which("ptxas"):
+            pytest.skip("the program compiles, but ptxas is not installed to check it")
+        (folder / "program.ptx").write_text(listing)
+        command = ["ptxas", "-v", f"-arch={gpu.architecture}", "program.ptx"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        found = re.findall(r"Function properties for (\w+)\n +(\d+) bytes stack frame", done.stderr)
+    assert {name: int(spilled) for name, spilled in found if name in ours} == dict.fromkeys(ours, 0)
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_86", "hip:gfx942"])
+def test_products_an_encoder_and_convolutions(target, tmp_path):
+    weights, tokens = torch.empty(8640, 3200).half(), torch.ones(1, 70, dtype=torch.int64)
+    args = torch.empty(4, 128, 3200), weights, tokens, torch.empty(2, 3, 32, 32)
+    shapes = {0: DYNAMIC, 1: DYNAMIC}, None, None, None
+    assert_no_spills(tw.compile(Everything().eval(), args, None, shapes, target), tmp_path)
+
+
+@pytest.mark.parametrize(("target", "weights"), [("cuda:sm_90", "int4"), ("hip:gfx1100", "int8")])
+def test_a_split_llama(target, weights, tmp_path):
+    tiny.model("llama", hidden_size=64).save_pretrained(tmp_path)
+    options = {"target": target, "weights": weights, "place": {"lm_head": "host"}}
+    assert_no_spills(tw.compile(f"hf:{tmp_path}", context=32, **options), tmp_path)

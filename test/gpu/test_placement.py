@@ -1,0 +1,56 @@
+"""Models that are split over the CPU and Vulkan."""
+
+import copy
+
+import pytest
+import torch
+
+import tilewright as tw
+from gpu_models import Stack
+from support import DYNAMIC, assert_like_module, manifest
+
+TOKENS = torch.tensor([3, 49, 0, 7, 7])
+
+
+@pytest.mark.parametrize(
+    ("target", "place", "threads", "devices"),
+    [
+        ("vulkan", {"embed": "host"}, None, "cpu gpu gpu"),
+        ("host", ["layers.*=vulkan", "layers.0=host", "h?ad=vulkan"], 1, "cpu cpu gpu"),
+    ],
+)
+def test_a_split_model_is_like_eager(target, place, threads, devices, vulkan):
+    model = Stack()
+    program = tw.compile(
+        copy.deepcopy(model), (TOKENS,), None, ({0: DYNAMIC},), target, place=place, threads=threads
+    )
+    described = manifest(program)
+    assert described.target and described.gpu
+    homes = {(x.device, "packed" in x.name, x.name.split(".")[0]) for x in described.weights}
+    embed, layer, head = devices.split()
+    assert {(embed, False, "head"), (layer, True, "layers"), (head, True, "head")} <= homes
+    for tokens in (TOKENS, TOKENS[:0], TOKENS[:1], TOKENS):
+        assert_like_module(program, model, tokens)
+        with pytest.raises(tw.RunError, match="out of"):
+            program(torch.tensor([50]))
+    on_device = program.on_device(program.to_device(TOKENS))
+    torch.testing.assert_close(on_device.torch(), model(TOKENS).detach())
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ({"embedding": "vulkan:ada"}, "'embedding' matches no submodule.*did you mean 'embed'"),
+        (["layers"], "expected PATTERN=TARGET"),
+        ({"head": "vulcan"}, "unknown target 'vulcan'; did you mean 'vulkan'"),
+        ({"head": "cuda:sm_86", "embed": "hip:gfx942"}, "one CPU and one GPU at most"),
+    ],
+)
+def test_a_wrong_rule_is_refused(place, message):
+    with pytest.raises(tw.UsageError, match=message):
+        tw.compile(Stack(), (TOKENS,), place=place)
+
+
+def test_a_function_has_nothing_to_place():
+    with pytest.raises(tw.UsageError, match="runs no submodules"):
+        tw.compile(torch.neg, (TOKENS,), place={"*": "vulkan:ada"})

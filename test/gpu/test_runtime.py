@@ -1,0 +1,176 @@
+"""Tensors that stay on a GPU, and the devices and calls that are refused."""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from gpu_models import Counting
+from support import DYNAMIC, vulkan_with
+from tilewright_runtime.gpus import finding
+from tilewright_runtime.gpus.memory import GpuMemory
+
+# Its only GPU is a Turing.
+CUDA_DRIVER = """
+#include <string.h>
+int cuInit(int flags) { return 0; }
+int cuDeviceGetCount(int *count) { *count = COUNT; return 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetName(char *name, int room, int device) { strcpy(name, "Tesla T4"); return 0; }
+int cuDeviceGetAttribute(int *value, int what, int device) {
+  *value = what == 75 ? 7 : what == 76 ? 5 : what == 10 ? 32 : 65536;
+  return 0;
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def step(vulkan):
+    def function(x, total):
+        total += x.sum(0)
+        return x * 2 + 1
+
+    return tw.compile(
+        function, (torch.ones(3, 4), torch.ones(4)), None, ({0: DYNAMIC}, None), vulkan
+    )
+
+
+def test_results_stay_on_the_device_and_go_into_the_next_call(step):
+    x, total = step.to_device(np.ones((2, 4), "f4")), step.to_device(np.zeros(4, "f4"))
+    with mock.patch.object(GpuMemory, "adopt"), mock.patch.object(GpuMemory, "read") as read:
+        for _ in range(3):
+            x = step.on_device(x, total)
+        assert not read.called and not GpuMemory.adopt.called
+    assert (x.shape, x.dtype) == ((2, 4), np.float32)
+    assert (x.numpy() == 15).all() and (total.torch() == 22).all()
+    on_host = np.zeros(4, "f4")
+    result = step(x, on_host)
+    assert isinstance(result, np.ndarray) and (result == 31).all() and (on_host == 30).all()
+
+
+def test_a_tensor_on_the_device_is_checked_like_any_other(step):
+    wrong = step.to_device(torch.ones(3, 5).bfloat16())
+    assert wrong.torch().dtype == torch.bfloat16
+    with pytest.raises(tw.ArgumentError, match="wrong dtype"):
+        step.on_device(wrong, torch.ones(4))
+    with pytest.raises(tw.ArgumentError, match="expected a tensor"):
+        step.to_device([1.0])
+    on_cpu = tw.compile(torch.neg, (wrong.torch(),))
+    with pytest.raises(tw.ArgumentError, match=r"take its numpy\(\)"):
+        on_cpu(wrong)
+    with pytest.raises(tw.UsageError, match="runs on the CPU"):
+        on_cpu.on_device(wrong.torch())
+
+
+def test_the_state_stays_on_the_device_and_can_be_reset_and_copied(vulkan):
+    model, x = Counting(), torch.randn(3, 32)
+    program = tw.compile(Counting(), (x,), target=vulkan)
+    first = model(x)
+    torch.testing.assert_close(program(x), first)
+    twin, second = pickle.loads(pickle.dumps(program)), model(x)
+    with mock.patch.object(GpuMemory, "adopt", autospec=True, side_effect=GpuMemory.adopt) as adopt:
+        torch.testing.assert_close(program(x), second)
+    assert [call.args[1].shape for call in adopt.call_args_list] == [x.shape]
+    torch.testing.assert_close(twin(x), second)
+    program.reset()
+    torch.testing.assert_close(program(x), first)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_an_error_and_does_not_hang(step):
+    def call():
+        with pytest.raises(tw.LoadError, match="spawn"):
+            step(np.ones((1, 4), "f4"), np.ones(4, "f4"))
+
+    step.to_device(torch.ones(1))
+    (child := multiprocessing.get_context("fork").Process(target=call)).start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"subgroup_size": 2}, r"has a subgroup size of 2, not \d+"),
+        ({"features": ("fp64", "int64")}, "lacks the features .*storage16"),
+        ({"workgroup_bytes": 1024}, "has a limit of 1,024 bytes of workgroup memory"),
+        ({"loop_rounds": 9}, "has a limit of 9 rounds of loops"),
+    ],
+)
+def test_a_device_that_does_not_match_is_refused(change, message, step, tmp_path):
+    step.save(tmp_path / "step.vmfb")
+    device = finding.present("vulkan")[0]
+    other = replace(device, info=replace(device.info, **change))
+    with (
+        mock.patch.object(finding, "present", lambda _: [other]),
+        pytest.raises(tw.LoadError, match=message),
+    ):
+        tw.load(tmp_path / "step.vmfb")
+
+
+def load_elsewhere(path, then="", **environment):
+    script = f"""
+import tilewright_runtime as runtime
+try:
+    runtime.load({str(path)!r})
+except runtime.LoadError as error:
+    print(error)
+{then}"""
+    command = [sys.executable, "-c", script]
+    return subprocess.check_output(command, text=True, env=os.environ | environment)
+
+
+def test_a_missing_driver_is_named(step, tmp_path):
+    step.save(path := tmp_path / "step.vmfb")
+    none = dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], str(tmp_path / "none.json"))
+    assert "the Vulkan driver is missing" in load_elsewhere(path, **none)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler is installed")
+def test_cuda_devices_are_checked_through_the_drivers_own_name(tmp_path):
+    program = tw.compile(torch.neg, (torch.ones(4),), target="cuda:sm_86")
+    program.save(path := tmp_path / "neg.vmfb")
+    (tmp_path / "driver.c").write_text(CUDA_DRIVER)
+    names = "from tilewright_runtime.gpus.libraries import *\n"
+    names += 'open_driver("", ["libother.so", "libcuda.so.1"], "")\n'
+    names += 'print("as IREE asks:", ctypes.CDLL("libother.so").cuInit(0))'
+    for count, message in [(0, "there is no CUDA device"), (1, "Tesla T4 is sm_75")]:
+        command = (
+            f"cc -shared -fPIC -DCOUNT={count} driver.c -Wl,-soname,libcuda.so.1 -o libcuda.so.1"
+        )
+        subprocess.run(command.split(), cwd=tmp_path, check=True)
+        (tmp_path / "libcuda.so").unlink(missing_ok=True)
+        (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")  # hides a real driver
+        printed = load_elsewhere(path, names, LD_LIBRARY_PATH=str(tmp_path))
+        assert "built for cuda:sm_86" in printed and message in printed
+        assert "as IREE asks: 0" in printed
+
+
+def test_work_beyond_a_devices_limits_is_refused_and_changes_nothing(vulkan):
+    class Keeping(Counting):
+        def forward(self, x):
+            return super().forward(x).cumsum(0)
+
+    x = torch.randn(3, 32)
+    with vulkan_with(buffer_bytes=1 << 20, loop_rounds=1000):
+        program = tw.compile(Keeping(), (x,), None, ({0: DYNAMIC},), vulkan)
+        with pytest.raises(tw.CompileError, match=r"300000xf32> is too large.*1 MiB"):
+            tw.compile(torch.neg, (torch.ones(300_000),), target=vulkan)
+    with pytest.raises(tw.RunError, match="loop more than 1,000 times"):
+        program(torch.ones(2000, 32))
+    torch.testing.assert_close(program(x), Keeping()(x))
+
+
+def test_a_device_without_f64_is_told_what_needs_it(vulkan):
+    message = r"test_runtime.py:\d+: .*has no f64"
+    with vulkan_with(features=("int64",)), pytest.raises(tw.CompileError, match=message):
+        tw.compile(lambda x: x.sin(), (torch.ones(3),), target=vulkan)
