@@ -55,7 +55,7 @@ def assert_no_spills(program, folder):
     assert {name: int(spilled) for name, spilled in found if name in ours} == dict.fromkeys(ours, 0)
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_86", "hip:gfx942"])
+@pytest.mark.parametrize("target", ["cuda:sm_90", "hip:gfx942"])
 def test_products_an_encoder_and_convolutions(target, tmp_path):
     weights, tokens = torch.empty(8640, 3200).half(), torch.ones(1, 70, dtype=torch.int64)
     args = torch.empty(4, 128, 3200), weights, tokens, torch.empty(2, 3, 32, 32)
@@ -63,8 +63,8 @@ def test_products_an_encoder_and_convolutions(target, tmp_path):
     assert_no_spills(tw.compile(Everything().eval(), args, None, shapes, target), tmp_path)
 
 
-@pytest.mark.parametrize(("target", "weights"), [("cuda:sm_90", "int4"), ("hip:gfx1100", "int8")])
+@pytest.mark.parametrize(("target", "weights"), [("cuda:sm_86", "int4"), ("hip:gfx1100", "int8")])
 def test_a_split_llama(target, weights, tmp_path):
-    tiny.model("llama", hidden_size=64).save_pretrained(tmp_path)
+    tiny.model("llama", hidden_size=64, head_dim=64).save_pretrained(tmp_path)
     options = {"target": target, "weights": weights, "place": {"lm_head": "host"}}
-    assert_no_spills(tw.compile(f"hf:{tmp_path}", context=32, **options), tmp_path)
+    assert_no_spills(tw.compile(f"hf:{tmp_path}", context=256, **options), tmp_path)

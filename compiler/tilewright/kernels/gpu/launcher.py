@@ -17,9 +17,10 @@ from tilewright.kernels.gpu.writes import WriteKernel
 from tilewright.kernels.sweep_loops import plan_loops
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import integer
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
-from tilewright_runtime.gpus.description import UNLIMITED
+from tilewright_runtime.gpus.description import CUDA, UNLIMITED
 
 
 class GpuKernel(Kernel, Protocol):
@@ -53,6 +54,8 @@ class GpuLauncher:
         self.kernel.emit(bindings := GpuBindings(function))
         lower_accesses(code, bindings)
         lower_fences(code, bindings)
+        if self.gpu.api == CUDA:  # or else ptxas spills a few registers to fit two workgroups
+            code.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), 1)
         return bindings
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:
