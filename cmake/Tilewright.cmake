@@ -1,6 +1,6 @@
 # tilewright_add_module(<name>
 #   SOURCE <file.py:name | model.pt2 | file.mlir>
-#   [INPUTS <spec>...] [TARGET <cpu>] [OUTPUT <file>] [FLAGS <flag>...] [DEPENDS <file>...])
+#   [INPUTS <spec>...] [TARGET <target>] [OUTPUT <file>] [FLAGS <flag>...] [DEPENDS <file>...])
 #
 # Adds the target <name>, which compiles a model to <name>.vmfb in the current binary folder.
 # The target's property TILEWRIGHT_MODULE holds the file's path. DEPENDS lists what else the

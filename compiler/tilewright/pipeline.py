@@ -166,17 +166,10 @@ def build(unit: Unit, output: Path, options: Options) -> None:
 
 
 def _check_target(unit: Unit, options: Options) -> None:
-    if not Targets.are_recorded(unit.op):
-        return
-    recorded, wish = Targets.of(unit.op), None
-    if options.place:
-        wish = "place its submodules"
-    elif options.target and str(targets_in(resolve_all(options))) not in str(recorded).split(
-        " and "
-    ):
-        wish = f"build for {options.target}"
-    if wish:
-        raise UsageError(
-            f"the IR is already committed to {recorded}; "
-            f"to {wish}, resume from before the stage devices"
-        )
+    if (options.target or options.place) and Targets.are_recorded(unit.op):
+        recorded, wanted = Targets.of(unit.op), targets_in(resolve_all(options))
+        if not wanted.names <= recorded.names:
+            raise UsageError(
+                f"the IR is already committed to {recorded}; "
+                f"to build for {wanted}, resume from before the stage devices"
+            )

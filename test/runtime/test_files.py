@@ -13,6 +13,7 @@ import tilewright as tw
 import tilewright_runtime as rt
 from support import ROOT
 from tilewright_runtime import artifact, cpu
+from tilewright_runtime.gpus.finding import present
 from tilewright_runtime.manifest import TargetInfo
 
 
@@ -114,7 +115,19 @@ def test_a_file_of_format_1_still_runs():
 
 
 def test_a_file_of_format_2_still_runs():
-    program = rt.load(ROOT / f"test/fixtures/format2-{cpu.host_architecture()}.vmfb")
+    assert_keeps_rows(rt.load(ROOT / f"test/fixtures/format2-{cpu.host_architecture()}.vmfb"))
+
+
+def test_a_file_of_format_3_still_runs_or_names_the_subgroup_size(vulkan):
+    path = ROOT / "test/fixtures/format3-lavapipe.vmfb"
+    if any(each.info.subgroup_size == 8 for each in present(vulkan)):
+        assert_keeps_rows(rt.load(path))
+    else:
+        with pytest.raises(rt.LoadError, match=r"subgroup size of \d+, not 8"):
+            rt.load(path)
+
+
+def assert_keeps_rows(program):
     new = np.array([[1, 2]], np.float32)
     for row, total in ((0, [1, 2]), (2, [2, 4]), (0, [2, 4])):
         assert program(np.array([row]), new).tolist() == total

@@ -13,7 +13,7 @@ import torch
 
 import tilewright as tw
 from support import DYNAMIC
-from tilewright.targets import CPUS
+from tilewright.targets import CPUS, GPUS
 from tilewright_runtime.cpu import host_architecture
 
 KERNEL = "layer_dispatch_1_mmt4d_Dx20x8_f32f16"
@@ -137,5 +137,19 @@ def test_opt_names_an_unknown_pass_and_a_missing_target(tilewright):
 
 
 def test_targets_lists_the_table(tilewright):
-    names = [line.split()[0] for line in tilewright("targets").out.splitlines()[1:]]
-    assert names == ["host", *CPUS]
+    tables = [each.splitlines()[1:] for each in tilewright("targets").out.split("\n\n")]
+    cpus, gpus, devices = ([line.split()[0] for line in each] for each in tables)
+    assert (cpus, gpus, set(devices)) == (["host", *CPUS], [*GPUS], {"cuda", "hip", "vulkan"})
+
+
+def test_a_split_model_resumes_runs_and_shows_both_kinds_of_code(tilewright, vulkan):
+    source = "{root}/samples/mlp.py:Mlp --input f32[batch,784]"
+    flags = f"--target {vulkan} --place output=host"
+    tilewright(f"compile {source} {flags} --compile-to tiling -o tiled.mlir")
+    tilewright(f"compile tiled.mlir {flags} -o split.vmfb --dump-dir dump")
+    tilewright("run split.vmfb --input 3x784xf32 --output y.npy")
+    np.testing.assert_allclose(np.load("y.npy").sum(1), 1, rtol=1e-5)
+    assert re.findall(r"device +(\w+)", tilewright("inspect split.vmfb").out)[:2] == ["gpu", "cpu"]
+    code = tilewright("objdump split.vmfb").out
+    assert "embedded ELF" in code and "spirv.EntryPoint" in code
+    assert all(Path("dump", name).exists() for name in ("Mlp.s", "Mlp.spirv.mlir"))

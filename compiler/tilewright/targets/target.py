@@ -25,7 +25,11 @@ class Targets:
     gpu: Gpu | None = None
 
     def __str__(self) -> str:
-        return " and ".join(each.name for each in (self.host, self.gpu) if each)
+        return " and ".join(sorted(self.names))
+
+    @property
+    def names(self) -> set[str]:
+        return {each.name for each in (self.host, self.gpu) if each}
 
     def record(self, module: ir.Operation) -> None:
         for name, target in ((_CPU, self.host), (_GPU, self.gpu)):

@@ -88,10 +88,12 @@ def _by_lane(
             for _ in emit.when(guard):
                 memref.store(value, buffer, address)
         return []
-    zero, lanes = tensors.zero(of.element_type), []
-    for address, guard in zip(addresses, guards, strict=True):
-        lanes += emit.changed_if(guard, [zero], lambda _, at=address: [memref.load(buffer, at)])  # type: ignore[misc]
-    return [vector.from_elements(of, lanes)]
+
+    def load(address: list[ir.Value], guard: emit.Condition) -> ir.Value:
+        zero = tensors.zero(of.element_type)
+        return emit.changed_if(guard, [zero], lambda _: [memref.load(buffer, address)])[0]
+
+    return [vector.from_elements(of, list(map(load, addresses, guards)))]
 
 
 def _factor(index: ir.Value, known: dict[ir.Value, int]) -> int:

@@ -10,7 +10,7 @@ from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.gpu.matrix_vector import Slices
 from tilewright.kernels.gpu.paths import by_path, count_blocks, for_each_block
 from tilewright.kernels.gpu.quads import Quad
-from tilewright.kernels.gpu.sources import source_of
+from tilewright.kernels.gpu.sources import Elements, source_of
 from tilewright.kernels.gpu.tiles import Tile
 from tilewright.kernels.gpu.workgroups import Workgroup
 from tilewright.kernels.points import Loop, Point
@@ -76,6 +76,7 @@ class ContractionKernel:
 
         def emit_job(path: Path, batch: Index, row: Index, column: Index) -> None:
             lhs = source_of(self.products[0].lhs, bindings, batch)
+            assert isinstance(lhs, Elements)  # codes are always on the right
             rhs = [source_of(each.rhs, bindings, batch) for each in self.products]
             work: Slices | Tile = Tile(group, path, row, column)
             if path.form is Form.SLICED:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.kernels.gpu.quads import add_outer_products, zero_quad
-from tilewright.kernels.gpu.sources import Elements, Source, steps_of
+from tilewright.kernels.gpu.sources import Codes, Elements
 from tilewright.kernels.gpu.workgroups import Team, Workgroup
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
@@ -35,9 +35,12 @@ class Slices:
         return [zero_quad()] * (products * self.rows)
 
     def multiply(
-        self, lhs: Source, rhs: Sequence[Source], depth: Extent, sums: Sequence[ir.Value]
+        self,
+        lhs: Elements,
+        rhs: Sequence[Elements | Codes],
+        depth: Extent,
+        sums: Sequence[ir.Value],
     ) -> list[ir.Value]:
-        assert isinstance(lhs, Elements)
         vector, step = replace(lhs, along_k=True), max(each.step for each in rhs)
         is_even, firsts = depth.factor % step == 0, range(0, step, QUAD)
 
@@ -49,9 +52,7 @@ class Slices:
             remaining, added = iter(totals), []
             for source in rhs:
                 starts = range(0, step, source.step)
-                weights = [
-                    x for at in starts for x in steps_of(source, self.column, k + at, is_even)
-                ]
+                weights = [x for at in starts for x in source.steps(self.column, k + at, is_even)]
                 for row in rows:
                     added.append(next(remaining))
                     for first, left in zip(firsts, row, strict=True):

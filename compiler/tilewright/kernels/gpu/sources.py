@@ -31,10 +31,6 @@ class Source(Protocol):
     def along_k(self) -> bool:
         """Whether a quad has four steps of K, and not four rows."""
 
-    @property
-    def step(self) -> int:
-        """The steps of K that are best fetched together."""
-
     def fetch(self, row: Index, k: Index, is_inside: bool) -> Arrival:
         """`is_inside` promises that the quad lies before the end of K."""
 
@@ -48,7 +44,6 @@ class Elements:
     rows: Loop
     depth: Loop
     along_k: bool
-    step: int = QUAD
 
     @staticmethod
     def of(point: Point, operand: Operand, rows: Loop, depth: Loop) -> Elements:
@@ -73,6 +68,17 @@ class Elements:
             return either(k < self.point.length(self.depth), values, zero_quad())
 
         return arrive
+
+    @property
+    def step(self) -> int:
+        return QUAD
+
+    def steps(self, row: Index, k: Index, is_inside: bool) -> list[ir.Value]:
+        """A quad of rows for each of the `step` steps from `k`."""
+        places = [(row + at, k) if self.along_k else (row, k + at) for at in range(QUAD)]
+        arrivals = [self.fetch(*each, is_inside) for each in places]
+        square = [arrive() for arrive in arrivals]
+        return transposed(square) if self.along_k else square
 
     def quad(self, row: Index, k: Index) -> Quad:
         places = (self.rows, row), (self.depth, k)
@@ -106,7 +112,7 @@ class Codes:
 
         return arrive
 
-    def whole_word(self, row: Index, k: Index) -> list[ir.Value]:
+    def steps(self, row: Index, k: Index, is_inside: bool) -> list[ir.Value]:
         """A quad for each step of the word that starts at `k`. Its padding decodes to zero."""
         words, scales = self._load(row, k)
         scales = vectors.to_f32(scales)
@@ -122,16 +128,6 @@ class Codes:
         codes = arith.andi(shifted, vectors.constant(2 * self.coding.zero - 1, words))
         signed = arith.subi(codes, vectors.constant(self.coding.zero, words))
         return arith.mulf(arith.sitofp(scales.type, signed), scales)
-
-
-def steps_of(source: Source, row: Index, k: Index, is_inside: bool) -> list[ir.Value]:
-    """A quad of rows for each of the `source.step` steps from `k`."""
-    if isinstance(source, Codes):
-        return source.whole_word(row, k)
-    places = [(row + at, k) if source.along_k else (row, k + at) for at in range(QUAD)]
-    arrivals = [source.fetch(*each, is_inside) for each in places]
-    square = [arrive() for arrive in arrivals]
-    return transposed(square) if source.along_k else square
 
 
 def source_of(operand: TiledOperand, bindings: Bindings, batch: Index) -> Elements | Codes:

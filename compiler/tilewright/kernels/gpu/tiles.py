@@ -36,7 +36,6 @@ class Stage:
     rows: int
     depth: int
     along_k: bool
-    step: int = QUAD
 
     @staticmethod
     def length(rows: int, depth: int) -> int:
