@@ -57,6 +57,16 @@ def test_results_stay_on_the_device_and_go_into_the_next_call(step):
     assert isinstance(result, np.ndarray) and (result == 31).all() and (on_host == 30).all()
 
 
+def test_each_call_copies_from_its_own_arguments(vulkan):
+    def function(x, y):
+        x[1:] += y
+        return x * 2
+
+    program = tw.compile(function, (torch.ones(3, 2), torch.ones(2)), target=vulkan)
+    for x, y in zip(torch.randn(3, 3, 2), torch.randn(3, 2), strict=True):
+        torch.testing.assert_close(program(x.clone(), y), function(x, y))
+
+
 def test_a_tensor_on_the_device_is_checked_like_any_other(step):
     wrong = step.to_device(torch.ones(3, 5).bfloat16())
     assert wrong.torch().dtype == torch.bfloat16

@@ -56,7 +56,7 @@ def names_for(dtype):
     return [n for n, op in operators().items() if DTYPES[dtype] in op.supported_dtypes("cpu")]
 
 
-def examine(name, dtype, count, seed=0):
+def examine(name, dtype, count, seed=0, target="host"):
     """Compiles `count` samples as one program, and one by one if that fails."""
     op = operators()[name]
     with warnings.catch_warnings(action="ignore"):
@@ -66,9 +66,9 @@ def examine(name, dtype, count, seed=0):
             samples = []
         random.Random(seed).shuffle(samples)
         calls = [call for call in map(Call, [op] * count, samples) if call.expected is not None]
-        outcome = _compare(calls) if calls else Outcome("declined")
+        outcome = _compare(calls, target) if calls else Outcome("declined")
         if outcome.verdict in ("declined", "refused") and len(calls) > 1:
-            singles = [_compare([call]) for call in calls]
+            singles = [_compare([call], target) for call in calls]
             return min(singles, key=lambda each: VERDICTS.index(each.verdict))
         return outcome
 
@@ -129,7 +129,7 @@ def assert_close(result, expected, slack=0):
     torch.testing.assert_close(result, expected, equal_nan=True, **tolerance)
 
 
-def _compare(calls):
+def _compare(calls, target):
     def everything(tensors):
         return [call(each) for call, each in zip(calls, tensors, strict=True)]
 
@@ -141,7 +141,7 @@ def _compare(calls):
     except tw.CompileError as error:
         return Outcome("declined", str(error))
     try:
-        results = tw.compile(exported, threads=1)(*arguments())
+        results = tw.compile(exported, target=target, threads=1)(*arguments())
     except tw.Error as error:
         return Outcome("refused", str(error))
     for call, result in zip(calls, results, strict=True):

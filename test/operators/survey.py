@@ -26,13 +26,13 @@ SURVEYED = ("f32", "i64", "bool", "f16", "bf16")
 SECONDS_FOR_ONE = 300
 
 
-def survey(jobs, count, seed):
+def survey(jobs, *settings):
     """Yields each (name, dtype) with its outcome."""
     context, waiting, running = multiprocessing.get_context("fork"), list(jobs), {}
     while waiting or running:
         while waiting and len(running) < len(os.sched_getaffinity(0)):
             job, (reader, writer) = waiting.pop(0), context.Pipe(duplex=False)
-            child = context.Process(target=_child, args=(writer, *job, count, seed))
+            child = context.Process(target=_child, args=(writer, *job, *settings))
             child.start()
             writer.close()
             running[reader] = job, child
@@ -93,6 +93,7 @@ def main():
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=SURVEYED)
     parser.add_argument("--samples", type=int, default=3, help="of each operator")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--target", default="host", help="one that this machine runs")
     parser.add_argument("--log", type=Path, help="keeps outcomes; the right ones are not run again")
     parser.add_argument("--page", action="store_true", help="rewrite the page in docs/")
     options = parser.parse_args()
@@ -112,7 +113,7 @@ def main():
         or (not options.names and outcomes.get((name, dtype), Outcome("")).verdict != "right")
     ]
     with open(options.log or os.devnull, "a") as log:
-        for job, outcome in survey(jobs, options.samples, options.seed):
+        for job, outcome in survey(jobs, options.samples, options.seed, options.target):
             outcomes[job] = outcome
             print(json.dumps([*job, asdict(outcome)]), file=log, flush=True)
             if outcome.verdict != "right":

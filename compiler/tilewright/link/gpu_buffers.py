@@ -7,7 +7,7 @@ from tilewright.link.ownership import shield, storage
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.structured import is_tensor
 from tilewright.targets import Gpu
-from tilewright_runtime.gpus.description import UNLIMITED
+from tilewright_runtime.gpus.description import UNLIMITED, VULKAN
 
 # The most that Vulkan lets a device ask of a binding's offset.
 _ALIGNMENT = 256
@@ -15,6 +15,8 @@ _ALIGNMENT = 256
 
 def buffer_flags(gpu: Gpu) -> list[str]:
     return [
+        # Vulkan's driver replays a reused command buffer's copies on the buffers of its first call.
+        *(["--iree-hal-indirect-command-buffers=false"] if gpu.api == VULKAN else []),
         # Or else kernels may read the weights from the mapped file, across the bus.
         "--iree-stream-resource-memory-model=discrete",
         f"--iree-stream-resource-min-offset-alignment={_ALIGNMENT}",
