@@ -39,6 +39,10 @@ class Unit:
         return self.module.operation
 
     @property
+    def entry(self) -> ir.Operation:
+        return ir.SymbolTable(self.op)[ENTRY].operation
+
+    @property
     def name(self) -> str:
         """The model's name, which starts the name of each kernel."""
         return attributes.get(self.op, _NAME) or ENTRY

@@ -6,7 +6,10 @@ import pickle
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -125,6 +128,18 @@ def test_a_device_that_does_not_match_is_refused(change, message, step, tmp_path
         pytest.raises(tw.LoadError, match=message),
     ):
         tw.load(tmp_path / "step.vmfb")
+
+
+def test_no_thread_of_an_idle_device_competes_with_other_work(step):
+    def states():
+        return {x.name: (x / "status").read_text() for x in Path("/proc/self/task").iterdir()}
+
+    step.to_device(torch.ones(1))
+    awake = states().keys() - {str(threading.get_native_id())}
+    for _ in range(50):
+        time.sleep(0.01)
+        awake &= {thread for thread, text in states().items() if "State:\tR" in text}
+    assert [os.getpriority(os.PRIO_PROCESS, int(thread)) for thread in awake] == [19] * len(awake)
 
 
 def load_elsewhere(path, then="", **environment):

@@ -14,20 +14,15 @@ becomes, with `--target vulkan --place embed=host`,
     }
 """
 
-from collections.abc import Callable
-
-from tilewright.devices.homes import BOUNDARY_AFFINITY, SYMBOLS, Homes, affinity, statement_of
+from tilewright.devices.homes import SYMBOLS, Homes, affinity
 from tilewright.devices.limits import check_types
 from tilewright.devices.rules import check_rules, chosen_target
-from tilewright.devices.transfers import insert_transfers
+from tilewright.devices.split import module_paths, split
 from tilewright.mlir import ir, ops, util
-from tilewright.mlir.locations import module_path
-from tilewright.mlir.structured import is_tensor
-from tilewright.mlir.views import RESHAPES
 from tilewright.options import Options
 from tilewright.targets import Gpu, Target, Targets, resolve_target
 from tilewright.targets.resolve import HOST, Resolved, describe_device
-from tilewright.unit import ENTRY, Unit
+from tilewright.unit import Unit
 from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.manifest import CPU, GPU, TargetInfo
 
@@ -41,7 +36,10 @@ def assign_devices(unit: Unit, options: Options) -> None:
         raise CompileError("the IR already names devices; remove them and choose with --target")
     used = resolve_all(options)
     if options.place:
-        _place(unit, options, used)
+        paths, default = module_paths(unit), options.target or HOST
+        check_rules(options.place, paths)
+        if len(used) > 1:
+            split(unit, {x: _device_for(chosen_target(x, options.place) or default) for x in paths})
     for device, resolved in used.items():
         with ir.InsertionPoint.at_block_begin(ops.body(unit.op)):
             util.GlobalOp(
@@ -60,9 +58,8 @@ def resolve_all(options: Options) -> dict[str, Resolved]:
     used: dict[str, Resolved] = {}
     for name in [options.target or HOST, *(name for _, name in options.place)]:
         resolved = resolve_target(name)
-        if (
-            first := used.setdefault(_device_for(name), resolved).target
-        ).name != resolved.target.name:
+        first = used.setdefault(_device_for(name), resolved).target
+        if first.name != resolved.target.name:
             raise UsageError(
                 f"a program has one CPU and one GPU at most, but both {first.name} and {name} "
                 "are named; choose one of them"
@@ -78,52 +75,6 @@ def targets_in(used: dict[str, Resolved]) -> Targets:
 
 def _device_for(name: str) -> str:
     return GPU if isinstance(resolve_target(name).target, Gpu) else CPU
-
-
-def _place(unit: Unit, options: Options, used: dict[str, Resolved]) -> None:
-    entry = ir.SymbolTable(unit.op)[ENTRY].operation
-    work = [op for op in ops.operations(ops.body(entry)) if any(map(is_tensor, op.results))]
-    paths = {op: module_path(op.location) for op in work}
-    check_rules(options.place, paths.values())
-    devices = {
-        path: _device_for(chosen_target(path, options.place) or options.target or HOST)
-        for path in set(paths.values())
-    }
-    if len(used) == 1:
-        return
-    if len(entry.regions[0].blocks) > 1 or ops.walk(entry, "func.call", "util.call"):
-        raise CompileError("cannot place the parts of an entry point that branches or calls")
-
-    def home(op: ir.Operation) -> str:
-        return devices[paths[op]]
-
-    _declare_boundary(unit, entry, home)
-    insert_transfers(unit, entry, home)
-
-
-def _declare_boundary(unit: Unit, entry: ir.Operation, home: Callable[[ir.Operation], str]) -> None:
-    """An argument lies where it is first read, and the state where it is last written."""
-    body, signature = ops.body(entry), unit.signature
-
-    def readers(value: ir.Value) -> list[ir.Operation]:
-        users = [statement_of(each) for each in ops.users(value)]
-        return [op for op in users if any(map(is_tensor, op.results))]
-
-    def first_use(value: ir.Value) -> str:
-        users = readers(value)
-        return home(next(op for op in ops.operations(body) if op in users)) if users else CPU
-
-    def holder(value: ir.Value) -> str:
-        op = ops.producer(ops.origin(value, *RESHAPES))
-        return first_use(ops.origin(value, *RESHAPES)) if op is None else home(op)
-
-    arguments = list(map(first_use, body.arguments))
-    results = list(map(holder, ops.terminator(body).operands))
-    if signature and (count := len(signature.state)):
-        arguments[-count:] = results[-count:]
-    for side, devices in (("arg", arguments), ("res", results)):
-        settings = [ir.DictAttr.get({BOUNDARY_AFFINITY: affinity(each)}) for each in devices]
-        entry.attributes[f"{side}_attrs"] = ir.ArrayAttr.get(settings)
 
 
 def copy_device(source: ir.Operation, destination: ir.Operation, device: str) -> None:

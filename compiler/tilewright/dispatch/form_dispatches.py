@@ -29,7 +29,7 @@ from tilewright.options import Options
 from tilewright.tiling.product import read_product, scheduled_ops
 from tilewright.tiling.tile_attention import scheduled_attention
 from tilewright.tiling.transform_convolutions import WINOGRAD
-from tilewright.unit import ENTRY, Unit
+from tilewright.unit import Unit
 
 
 def form_dispatches(unit: Unit, _options: Options) -> None:
@@ -43,7 +43,7 @@ def form_dispatches(unit: Unit, _options: Options) -> None:
         _separate_insertions(caller)
     ops.erase_unused(unit.op)
     if homes.is_split:  # since `devices`, passes have shared values and added some
-        insert_transfers(unit, ir.SymbolTable(unit.op)[ENTRY].operation, Homes(unit.op).device)
+        insert_transfers(unit, unit.entry, Homes(unit.op).device)
 
 
 def _outline_all(

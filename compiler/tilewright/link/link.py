@@ -50,7 +50,7 @@ _BRANCHES = "builtin.module(util.func(convert-scf-to-cf))"
 def link(unit: Unit, output: Path, options: Options) -> None:
     assert unit.signature is not None
     unit.weights.detach()
-    targets, entry = Targets.of(unit.op), ir.SymbolTable(unit.op)[ENTRY].operation
+    targets, entry = Targets.of(unit.op), unit.entry
     with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
         flags = [*_FLAGS, "--compile-from=flow", *lower_kernels(unit.op, Path(folder), options)]
         flags += _CPU_FLAGS if targets.host else ()

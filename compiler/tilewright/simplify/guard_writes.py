@@ -27,7 +27,7 @@ from tilewright.mlir.structured import Operand, generic
 from tilewright.mlir.views import RESHAPES
 from tilewright.mlir.writes import SCATTER, as_write, build_write
 from tilewright.options import Options
-from tilewright.unit import ENTRY, Unit
+from tilewright.unit import Unit
 
 _INSERT = "tensor.insert_slice"
 
@@ -36,7 +36,7 @@ def guard_writes(unit: Unit, _options: Options) -> None:
     signature = unit.signature
     if signature is None or not signature.state:
         return
-    body, first = ops.body(ir.SymbolTable(unit.op)[ENTRY].operation), len(signature.inputs)
+    body, first = ops.body(unit.entry), len(signature.inputs)
     finals = list(ops.terminator(body).operands)[len(signature.outputs) :]
     histories = {
         at - first: history

@@ -1,5 +1,6 @@
 """One GPU's memory, which all the programs of a process share."""
 
+import contextlib
 import math
 import os
 import threading
@@ -14,6 +15,7 @@ from tilewright_runtime.dtypes import DType
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.gpus.description import TITLES, GpuInfo, Present
 from tilewright_runtime.gpus.finding import suitable
+from tilewright_runtime.gpus.spinning import spinners_demoted
 from tilewright_runtime.instance import IREE_FAILURES, bind, cause
 from tilewright_runtime.memory_kinds import ON_GPU, STAGING
 
@@ -36,18 +38,7 @@ class GpuMemory:
         self.gpu, self._process, self._lock = gpu, os.getpid(), threading.Lock()
         self._staging: Any = None
         """Kept, since pinning memory takes longer than copying it."""
-        api = gpu.info.api
-        try:
-            driver = immortal(hal.create_hal_driver(api))
-            named = [x for x in driver.query_available_devices() if x["name"].startswith(gpu.name)]
-            self.device = immortal(
-                driver.create_device(named[0]["device_id"])
-                if named
-                else driver.create_default_device()
-            )
-        except IREE_FAILURES as error:
-            problem = f"IREE cannot open the {TITLES[api]} device {gpu.name}: {cause(error)}"
-            raise LoadError(problem) from error
+        self.device = _open_device(gpu)
         partners = [unshared_device(cpu_threads)] if cpu_threads else []
         self.hal_module = immortal(bind(self.device, *partners))
         self._copies, self._timeline = 0, immortal(self.device.create_semaphore(0))
@@ -105,3 +96,17 @@ class GpuMemory:
         self._copies += 1
         self.device.queue_copy(source, target, [], [(self._timeline, self._copies)])
         self._timeline.wait(self._copies)
+
+
+def _open_device(gpu: Present) -> Any:
+    """IREE's name for it starts with the driver's."""
+    try:
+        driver = immortal(hal.create_hal_driver(gpu.info.api))
+        named = [x for x in driver.query_available_devices() if x["name"].startswith(gpu.name)]
+        with spinners_demoted() if gpu.is_software else contextlib.nullcontext():
+            if not named:
+                return immortal(driver.create_default_device())
+            return immortal(driver.create_device(named[0]["device_id"]))
+    except IREE_FAILURES as error:
+        problem = f"IREE cannot open the {TITLES[gpu.info.api]} device {gpu.name}: {cause(error)}"
+        raise LoadError(problem) from error

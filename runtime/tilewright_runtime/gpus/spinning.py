@@ -1,0 +1,36 @@
+"""Keeps IREE's threads from taking two cores for as long as lavapipe is open.
+
+They wait for either of two semaphores, which lavapipe can only do by spinning.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_THREADS = Path("/proc/self/task")
+_LOWEST_PRIORITY = 19
+# Any other new thread has gone to sleep in one of these samples.
+_SAMPLES, _SECONDS_BETWEEN = 5, 0.005
+
+
+@contextlib.contextmanager
+def spinners_demoted() -> Iterator[None]:
+    """The threads that start inside and never sleep get only the time that nobody else wants."""
+    before = set(_THREADS.glob("*"))
+    yield
+    spinning = set(_THREADS.glob("*")) - before
+    for _ in range(_SAMPLES):
+        time.sleep(_SECONDS_BETWEEN)
+        spinning = set(filter(_is_awake, spinning))
+    for thread in spinning:
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, int(thread.name), _LOWEST_PRIORITY)
+
+
+def _is_awake(thread: Path) -> bool:
+    try:
+        return "State:\tR" in (thread / "status").read_text()
+    except OSError:  # it has ended
+        return False
