@@ -38,9 +38,10 @@ class GpuMemory:
         self.gpu, self._process, self._lock = gpu, os.getpid(), threading.Lock()
         self._staging: Any = None
         """Kept, since pinning memory takes longer than copying it."""
-        self.device = _open_device(gpu)
         partners = [unshared_device(cpu_threads)] if cpu_threads else []
-        self.hal_module = immortal(bind(self.device, *partners))
+        with spinners_demoted() if gpu.is_software else contextlib.nullcontext():
+            self.device = _open_device(gpu)
+            self.hal_module = immortal(bind(self.device, *partners))
         self._copies, self._timeline = 0, immortal(self.device.create_semaphore(0))
 
     def check_process(self) -> None:
@@ -103,10 +104,9 @@ def _open_device(gpu: Present) -> Any:
     try:
         driver = immortal(hal.create_hal_driver(gpu.info.api))
         named = [x for x in driver.query_available_devices() if x["name"].startswith(gpu.name)]
-        with spinners_demoted() if gpu.is_software else contextlib.nullcontext():
-            if not named:
-                return immortal(driver.create_default_device())
-            return immortal(driver.create_device(named[0]["device_id"]))
+        if not named:
+            return immortal(driver.create_default_device())
+        return immortal(driver.create_device(named[0]["device_id"]))
     except IREE_FAILURES as error:
         problem = f"IREE cannot open the {TITLES[gpu.info.api]} device {gpu.name}: {cause(error)}"
         raise LoadError(problem) from error
