@@ -1,5 +1,6 @@
 """The programs that run on Vulkan also compile for CUDA and HIP, with no spills in our kernels."""
 
+import random
 import re
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from torch import nn
 
 import tilewright as tw
 import tiny
+from einsums import Einsum, draw_case
 from gpu_models import Gated, convolutional
 from support import DYNAMIC
 from tilewright.disassembly import gpu_code
@@ -20,12 +22,11 @@ pytestmark = pytest.mark.slow
 
 
 class Everything(nn.Module):
-    """The headline job, gated products with the most sums, an encoder and convolutions."""
+    """The headline job, gated products with the most sums, MiniLM and convolutions."""
 
     def __init__(self):
         super().__init__()
-        sizes = {"num_hidden_layers": 1, "intermediate_size": 64, "vocab_size": 50}
-        self.encoder = hf.BertModel(hf.BertConfig(hidden_size=256, num_attention_heads=2, **sizes))
+        self.encoder = hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
         self.gated, self.network = Gated(64, 1024), convolutional()
 
     def forward(self, x, weights, tokens, image):
@@ -61,6 +62,18 @@ def test_products_an_encoder_and_convolutions(target, tmp_path):
     args = torch.empty(4, 128, 3200), weights, tokens, torch.empty(2, 3, 32, 32)
     shapes = {0: DYNAMIC, 1: DYNAMIC}, None, None, None
     assert_no_spills(tw.compile(Everything().eval(), args, None, shapes, target), tmp_path)
+
+
+@pytest.mark.parametrize(("target", "first"), [("cuda:sm_80", 0), ("hip:gfx942", 3)])
+def test_random_einsums(target, first, tmp_path):
+    einsums = [Einsum(draw_case(random.Random(first + at), 10**8)) for at in range(3)]
+    program = tw.compile(
+        lambda *args: [each.in_float32(*own) for each, own in zip(einsums, args, strict=True)],
+        [each.examples for each in einsums],
+        dynamic_shapes=[each.dynamic_shapes for each in einsums],
+        target=target,
+    )
+    assert_no_spills(program, tmp_path)
 
 
 @pytest.mark.parametrize(("target", "weights"), [("cuda:sm_86", "int4"), ("hip:gfx1100", "int8")])

@@ -91,6 +91,19 @@ def test_the_padding_for_matrix_units_changes_no_result(vulkan):
         assert_like_eager(program, function, *arguments(rows))
 
 
+def test_the_blocks_of_a_dynamic_depth_change_no_result(vulkan, monkeypatch):
+    """IREE has no SPIR-V for this form, so our kernel multiplies."""
+    monkeypatch.setattr("tilewright.tiling.pad_products.DECLINED", "unused")
+    function = lambda x: x.mT @ x[..., 3:]  # noqa: E731
+    with vulkan_with(matrix_unit=MMA_SYNC):
+        program = tw.compile(
+            function, (torch.ones(2, 7, 20).half(),), None, ({1: DYNAMIC},), vulkan
+        )
+    assert any("2xDx64x64" in each.name for each in dispatches(program))
+    for depth in (0, 1, 130):
+        assert_like_eager(program, function, torch.randn(2, depth, 20).half())
+
+
 @pytest.mark.parametrize("shape", [(5, 7), (3, 2052), pytest.param((1031, 12), marks=slow)])
 def test_norms_and_reductions(shape, vulkan):
     def function(x):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -82,6 +83,21 @@ def test_a_tensor_on_the_device_is_checked_like_any_other(step):
         on_cpu(wrong)
     with pytest.raises(tw.UsageError, match="runs on the CPU"):
         on_cpu.on_device(wrong.torch())
+
+
+def test_the_weights_go_to_the_device_once(vulkan, tmp_path):
+    """So the file's copy of them is not needed again."""
+    model, x, path = torch.nn.Linear(64, 96), torch.randn(5, 64), tmp_path / "linear.vmfb"
+    tw.compile(model, (x,), target=vulkan).save(path)
+    program = tw.load(path)
+    with zipfile.ZipFile(path) as archive:
+        (weights,) = [archive.read(name) for name in archive.namelist() if name.endswith(".bin")]
+    with path.open("r+b") as file:
+        file.seek(path.read_bytes().index(weights))
+        file.write(bytes(len(weights)))
+    for _ in range(2):
+        torch.testing.assert_close(program(x), model(x))
+    assert not tw.load(path, check_weights=False)(x).any()
 
 
 def test_the_state_stays_on_the_device_and_can_be_reset_and_copied(vulkan):

@@ -10,6 +10,14 @@ func.func @main(%a: tensor<20x128xf16>, %b: tensor<128x64xf16>) -> tensor<20x64x
   return %y : tensor<20x64xf32>
 }
 
+// CHECK-LABEL: func.func @any_depth
+// CHECK: ins({{.*}} : tensor<?x64x64xf16>, tensor<?x128x64xf16>) {{.*}}tilewright.declined
+func.func @any_depth(%a: tensor<20x?xf16>, %b: tensor<?x70xf16>) -> tensor<20x70xf32> {
+  %zeros = arith.constant dense<0.0> : tensor<20x70xf32>
+  %y = linalg.matmul ins(%a, %b : tensor<20x?xf16>, tensor<?x70xf16>) outs(%zeros : tensor<20x70xf32>) -> tensor<20x70xf32>
+  return %y : tensor<20x70xf32>
+}
+
 // CHECK-LABEL: func.func @few_rows
 // CHECK-NOT: tilewright.declined
 func.func @few_rows(%a: tensor<2x128xf16>, %b: tensor<128x64xf16>) -> tensor<2x64xf32> {

@@ -36,13 +36,6 @@ def boundary(function: ir.Operation, side: str) -> list[str]:
     return [device_of(each[BOUNDARY_AFFINITY]) for each in settings if BOUNDARY_AFFINITY in each]
 
 
-def statement_of(op: ir.Operation) -> ir.Operation:
-    """The operation, or the one around it that lies directly in a function."""
-    while op.parent.parent.name != "builtin.module":
-        op = op.parent
-    return op
-
-
 def tensor_operands(op: ir.Operation) -> list[ir.Value]:
     return [each for each in ops.all_operands(op) if is_tensor(each)]
 
@@ -62,10 +55,7 @@ class Homes:
     def device(self, op: ir.Operation) -> str:
         if not self.is_split:
             return self.default
-        return self._devices.get(statement_of(op), self.default)
-
-    def holder(self, tensor: ir.Value) -> str:
-        return self._devices.get(ops.producer(tensor) or tensor, self.default)
+        return self._devices.get(ops.statement_of(op), self.default)
 
     def processor(self, op: ir.Operation) -> Cpu | Gpu:
         return self.named(self.device(op))

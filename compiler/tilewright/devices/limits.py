@@ -25,9 +25,11 @@ def require(amount: Index, limit: int, message: str) -> None:
 def check_types(module: ir.Operation, homes: Homes) -> None:
     """Some of Vulkan's devices have no f64."""
     gpu = homes.targets.gpu
-    for op in ops.walk(module) if gpu and "fp64" not in gpu.features else []:
+    if gpu is None or "fp64" in gpu.features:
+        return
+    for op in ops.walk(module):
         is_wide = any(isinstance(tensors.element_type(x), ir.F64Type) for x in op.results)
-        if is_wide and op.name != "arith.constant" and gpu and homes.processor(op) == gpu:
+        if is_wide and op.name != "arith.constant" and homes.processor(op) == gpu:
             message = (
                 f"{gpu.name} has no f64, in which this is computed, as are log, pow and the "
                 "trigonometric functions of any type; place that part on the CPU"

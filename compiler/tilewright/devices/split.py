@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from tilewright.devices.homes import BOUNDARY_AFFINITY, affinity, statement_of
+from tilewright.devices.homes import BOUNDARY_AFFINITY, affinity
 from tilewright.devices.transfers import insert_transfers
 from tilewright.mlir import ir, ops
 from tilewright.mlir.locations import module_path
@@ -37,7 +37,7 @@ def _declare_boundary(unit: Unit, home: Callable[[ir.Operation], str]) -> None:
     body, signature = ops.body(unit.entry), unit.signature
 
     def readers(value: ir.Value) -> list[ir.Operation]:
-        users = [statement_of(each) for each in ops.users(value)]
+        users = [ops.statement_of(each) for each in ops.users(value)]
         return [op for op in users if any(map(is_tensor, op.results))]
 
     def first_use(value: ir.Value) -> str:

@@ -48,9 +48,7 @@ class Executable:
         buffers = [each for each in arguments if isinstance(each.type, ir.ShapedType)]
         words = [word.of(arguments) for word in self.words]
         types, result_sizes, tied = [], [], []
-        for result, length in zip(
-            ops.terminator(ops.body(self.function)).operands, flat, strict=True
-        ):
+        for result, length in zip(ops.returned(self.function), flat, strict=True):
             sizes = zip(shape_of(result), tensors.static_shape(result), strict=True)
             types.append(tensors.tensor_type([None], integer(8)) if length else result.type)
             result_sizes += (

@@ -52,11 +52,7 @@ def count_blocks(schedule: Schedule, sizes: Sequence[Index], workers: Index) -> 
             return _count_resident(path, rows, columns, wanted, workers)
         return _count_blocks(path, rows, columns, wanted)
 
-    *bounded, last = schedule.paths
-    counts = count(last)
-    for path in reversed(bounded):
-        fits = rows <= (path.max_rows or 0)
-        counts = [emit.select(fits, a, b) for a, b in zip(count(path), counts, strict=True)]
+    counts = by_path(schedule, rows, count)
     return [counts[1] * _SPACING, counts[0], along_batch]
 
 
@@ -94,6 +90,16 @@ def _split(parts: Index, limit: Index, others: Index, jobs: Index) -> Index:
 def _least_cheap_rows(path: Path) -> int:
     """Each part along M stages the right-hand side again, if the path stages it."""
     return path.mc if path.rhs is Access.STAGED else min(path.mc, _TILES_PER_BLOCK * path.mr)
+
+
+def by_path(schedule: Schedule, rows: Index, compute: Callable[[Path], list[Index]]) -> list[Index]:
+    """What `compute` gives for the path that serves so many rows."""
+    *bounded, last = schedule.paths
+    chosen = compute(last)
+    for path in reversed(bounded):
+        fits = rows <= (path.max_rows or 0)
+        chosen = [emit.select(fits, a, b) for a, b in zip(compute(path), chosen, strict=True)]
+    return chosen
 
 
 def choose_path(schedule: Schedule, rows: Index, run: Callable[[Path], None]) -> None:

@@ -8,7 +8,7 @@ from tilewright.dispatch.sweeps import Combiner
 from tilewright.kernels import vectors
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.matrix import Run
-from tilewright.kernels.points import Coordinate, Loop, Point, place_of
+from tilewright.kernels.points import Loop, Point
 from tilewright.kernels.sweep_loops import Reduction, SweepLoops
 from tilewright.kernels.tap_ranges import Ranges, without_padding
 from tilewright.mlir import arith, emit, ir, tensors
@@ -34,17 +34,10 @@ class Reducer:
         return point
 
     def _reduce(self, point: Point, reduction: Reduction) -> ir.Value:
-        op, combiner = reduction.op, reduction.combiner
-        coordinates = {loop: Coordinate(axis) for loop, axis in reduction.axes.items()}
-        start = point.evaluate(
-            op.init.value, place_of(tuple(map(reduction.axes.get, op.init.axes)))
-        )
-
-        def combine(here: Point, a: ir.Value, b: ir.Value) -> ir.Value:
-            return here.apply(combiner.op, [a, b])[0]
+        combiner, start, combine = reduction.combiner, reduction.start(point), reduction.combine
 
         def add(here: Point, totals: Carried) -> Carried:
-            term = here.inside(op, coordinates, combiner.term)
+            term = reduction.term(here)
             if point.run is None and here.run is not None and here.run.is_masked:
                 term = arith.select(
                     here.run.mask(), here.spread(term), _neutral(combiner, here.run.width)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.dispatch.sweeps import Combiner, combiner_of, label_loops, reads
 from tilewright.kernels.bindings import argument_of
-from tilewright.kernels.points import Loop
+from tilewright.kernels.points import Coordinate, Loop, Point, place_of
 from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.extents import ONE, ZERO, Extent, of_axis, shape_of
 from tilewright.mlir.structured import Axes, Structured, as_structured, is_tensor
@@ -20,6 +20,17 @@ class Reduction:
     axes: dict[int, Hashable]
     """For each of the operation's loops."""
     loops: list[Loop]
+
+    def start(self, point: Point) -> ir.Value:
+        init = self.op.init
+        return point.evaluate(init.value, place_of(tuple(map(self.axes.get, init.axes))))
+
+    def term(self, point: Point) -> ir.Value:
+        coordinates = {loop: Coordinate(axis) for loop, axis in self.axes.items()}
+        return point.inside(self.op, coordinates, self.combiner.term)
+
+    def combine(self, point: Point, a: ir.Value, b: ir.Value) -> ir.Value:
+        return point.apply(self.combiner.op, [a, b])[0]
 
 
 @dataclass(frozen=True)

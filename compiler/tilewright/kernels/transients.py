@@ -23,9 +23,7 @@ def shared_sizes(calls: Sequence[tuple[ir.Operation, ir.Operation]]) -> dict[ir.
     order = {call: at for at, (call, _) in enumerate(calls)}
     sizes: dict[ir.Value, Extent] = {}
     for call, function in calls:
-        for result, own in zip(
-            call.results, ops.terminator(ops.body(function)).operands, strict=True
-        ):
+        for result, own in zip(call.results, ops.returned(function), strict=True):
             size = product([Extent(tensors.byte_width(own.type.element_type)), *shape_of(own)])
             factors = (of_index(call.operands[x.arg_number]) for x, _ in size.symbols)
             size = product([Extent(size.factor), *factors])

@@ -20,8 +20,7 @@ def allow_empty_tensors(module: ir.Operation) -> None:
         with ops.before(op):
             if op.name == "flow.dispatch":
                 _widen_results(op)
-                executable = symbols[op.attributes["entry_points"][0].value[0]].operation
-                exports.update(ops.walk(executable, "flow.executable.export"))
+                exports.update(ops.walk(ops.launched(op, symbols), "flow.executable.export"))
             elif op.opview.target_dims:
                 _widen_argument(op)
     for export in exports:

@@ -31,7 +31,7 @@ def fit_buffers(module: ir.Operation) -> None:
         if isinstance(gpu := homes.processor(op), Gpu):
             if gpu.buffer_bytes != UNLIMITED:
                 _check_sizes(op, gpu, checked)
-            if DESCRIPTION in symbols[op.attributes["entry_points"][0].value[0]].attributes:
+            if DESCRIPTION in ops.launched(op, symbols).attributes:
                 _keep_whole(op)
 
 

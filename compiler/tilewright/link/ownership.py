@@ -63,7 +63,7 @@ def borrowed_results(module: ir.Operation, signature: Signature) -> list[int]:
     if len(entry.regions[0].blocks) > 1:  # only in IR that was written elsewhere
         return list(range(len(entry.attributes["function_type"].value.results)))
     borrowed, seen = [], set[object]()
-    results = list(enumerate(map(storage, ops.terminator(ops.body(entry)).operands)))
+    results = list(enumerate(map(storage, ops.returned(entry))))
     # The state comes last among the results, and has the first claim to its memory.
     state = len(results) - len(signature.state)
     own = dict(enumerate(list(ops.body(entry).arguments)[len(signature.inputs) :], state))

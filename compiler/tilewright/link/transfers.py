@@ -42,7 +42,7 @@ def lower_transfers(module: ir.Operation) -> None:
 def _allocate(device: str, kind: tuple[int, int], length: Index) -> ir.Value:
     kinds = (arith.constant(integer(32), bits) for bits in kind)
     allocator = hal.device_allocator(_device(device))
-    return hal.allocator_allocate(allocator, _any_queue(), *kinds, length.max(1).value)
+    return hal.allocator_allocate(allocator, _any_queue(), *kinds, length.value)
 
 
 def _copy(name: str, source: ir.Value, target: ir.Value, length: Index) -> None:

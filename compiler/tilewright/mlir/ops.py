@@ -37,6 +37,13 @@ def statements(op: ir.Operation) -> list[ir.Operation]:
     return found
 
 
+def statement_of(op: ir.Operation) -> ir.Operation:
+    """The operation, or the one around it that lies directly in a function."""
+    while op.parent.parent.name != "builtin.module":
+        op = op.parent
+    return op
+
+
 def last_of(candidates: Iterable[ir.Operation]) -> ir.Operation:
     """Of operations in one block."""
     return reduce(lambda a, b: b if a.is_before_in_block(b) else a, candidates)
@@ -79,6 +86,11 @@ def users(value: ir.Value) -> list[ir.Operation]:
 
 def symbol_name(op: ir.Operation) -> str:
     return op.attributes["sym_name"].value
+
+
+def launched(dispatch: ir.Operation, symbols: ir.SymbolTable) -> ir.Operation:
+    """The executable of a `flow.dispatch`."""
+    return symbols[dispatch.attributes["entry_points"][0].value[0]].operation
 
 
 def is_inside(value: ir.Value, op: ir.Operation) -> bool:

@@ -55,7 +55,5 @@ def redirect(lookup: ir.Operation, read: Callable[[list[ir.Value]], ir.Value]) -
 
 def hoisted(load: ir.Value, user: ir.Operation) -> ir.Value:
     """The same load, before `user` and whatever operations of its function it lies in."""
-    while user.parent.parent.name != "builtin.module":
-        user = user.parent
-    with ir.InsertionPoint(user):
+    with ir.InsertionPoint(ops.statement_of(user)):
         return load.owner.operation.clone().result

@@ -66,7 +66,7 @@ def share_registers(schedule: Schedule, products: int) -> Schedule:
 
 def attention_schedule(queries: int | None, width: int) -> Schedule:
     """A job has `mc` queries and `nc` of their features, and takes `kc` keys at a time."""
-    quads = 1 << (math.ceil(width / QUAD) - 1).bit_length()
+    quads = power_of_two(math.ceil(width / QUAD))
     one = Path(Form.SLICED, Access.IN_PLACE, Access.IN_PLACE, 1, QUAD, 1, quads * QUAD, THREADS, 1)
     side, wide = _ATTENTION_SIDE, 1 if width <= _ATTENTION_SIDE else 2
     many = Path(
@@ -75,3 +75,7 @@ def attention_schedule(queries: int | None, width: int) -> Schedule:
     if queries is None:
         return Schedule((one, many))
     return Schedule((replace(one, max_rows=None) if queries == 1 else many,))
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

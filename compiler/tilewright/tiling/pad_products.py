@@ -9,8 +9,8 @@ becomes
     %y = tensor.extract_slice %sums : tensor<?x200xf32>
 
 IREE's fragment layouts are tested on hardware, but it uses them only for sizes that it knows to be
-whole tiles, and a static K. The padding is a sweep of ours, and the next kernel reads the slice
-in place.
+whole tiles. So a dynamic K is stored in blocks, as `tensor<?x256x64xf16>`, whose two loops IREE
+cannot merge again. The padding is a sweep of ours, and the next kernel reads the slice in place.
 """
 
 from functools import reduce
@@ -58,7 +58,6 @@ def _suits(product: Contraction, constants: Constants) -> bool:
     sides, roles = (product.lhs.value, product.rhs.value), assign_roles(product)
     return (
         {str(_narrowest(each)) for each in sides} in ({"f16"}, {"bf16"})
-        and extent(roles.lhs, roles.k) is not None
         and ATTENTION not in product.op.attributes
         and not any(quantization_of(each, constants) for each in sides)
         and all((extent(roles.result, each) or THIN + 1) > THIN for each in (roles.m, roles.n))
@@ -73,6 +72,17 @@ def _narrowest(value: ir.Value) -> ir.Type:
             break
         value = image = view_of(op.inputs[position].value).base
     return tensors.element_type(value)
+
+
+def _in_blocks(matrices: Operand, count: Index, own: str) -> Operand:
+    """From the axes `own` and K, in either order, to K's blocks, `own` and K within a block."""
+    sizes = dict(zip(matrices.axes, ([x] for x in tensors.shape(matrices.value)), strict=True))
+    split = tensors.split_axes(
+        matrices.value, list((sizes | {"k": [count, Index(_BLOCK)]}).values())
+    )
+    axes = tuple(x for axis in matrices.axes for x in (("block", "k") if axis == "k" else (axis,)))
+    order = (*axes[:-3], "block", own, "k")
+    return Operand(tensors.transpose(split, list(map(axes.index, order))), order)
 
 
 class _Padder:
@@ -96,7 +106,11 @@ class _Padder:
             is_across = operand.value not in self.constants and innermost(operand) in loops[own]
             names = (*batch, *(("k", own) if is_across else (own, "k")))
             groups, whole = [loops[x] for x in names], [padded[x] for x in names]
-            return Operand(self._padded(operand, groups, whole), names)
+            matrices = Operand(self._padded(operand, groups, whole), names)
+            if lengths["k"].static is None:
+                matrices = _in_blocks(matrices, lengths["k"].ceildiv(_BLOCK), own)
+            is_weight = operand.value in self.constants
+            return matrices if is_weight else Operand(in_memory(matrices.value), matrices.axes)
 
         kept = (*batch, "m", "n")
         sums = build_contraction(side(roles.lhs, "m"), side(roles.rhs, "n"), kept, ir.F32Type.get())
@@ -124,7 +138,7 @@ class _Padder:
         own = tensors.static_shape(matrices)[-2:]
         if None in own or own != [each.static for each in sizes[-2:]]:
             matrices = tensors.pad(matrices, tensors.zero(element), [0] * len(sizes), sizes)
-        return in_memory(matrices)
+        return matrices
 
     def _weight(self, operand: Operand, groups: list[list[int]], sizes: list[int]) -> ir.Value:
         order = tuple(loop for group in groups for loop in group)

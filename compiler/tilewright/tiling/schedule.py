@@ -88,11 +88,14 @@ class Path:
             1 if self.form is not Form.DOT and Access.STAGED not in (self.lhs, self.rhs) else PANEL
         )
 
+    @property
+    def condition(self) -> str:
+        return "any rows" if self.max_rows is None else f"rows <= {self.max_rows}"
+
     def __str__(self) -> str:
-        rows = "any rows" if self.max_rows is None else f"rows <= {self.max_rows}"
         return (
-            f"{rows}: {self.mr}x{self.nr} {self.form} tile, {self.mc}x{self.nc}x{self.kc} block, "
-            f"lhs {self.lhs}, rhs {self.rhs}"
+            f"{self.condition}: {self.mr}x{self.nr} {self.form} tile, "
+            f"{self.mc}x{self.nc}x{self.kc} block, lhs {self.lhs}, rhs {self.rhs}"
         )
 
 

@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.gpu.attention_jobs import ManyQueries, OneQuery
-from tilewright.kernels.gpu.paths import by_path, count_blocks, for_each_block
+from tilewright.kernels.gpu.paths import count_blocks, for_each_block
 from tilewright.kernels.gpu.workgroups import Workgroup
+from tilewright.kernels.partition import by_path
 from tilewright.kernels.points import Point
 from tilewright.mlir import ir
 from tilewright.mlir.attention import Attention
@@ -56,7 +57,7 @@ class AttentionKernel:
             # A tile takes five rounds for 16 steps, and a few more loops start for each block.
             return workload[3].ceildiv(path.kc) * ((depth + second) // 3 + PANEL)
 
-        return by_path(self.schedule, workload[1], rounds)
+        return by_path(self.schedule, workload[1], lambda path: [rounds(path)])[0]
 
     def describe(self) -> list[str]:
         skips = ", skipping blocks that are masked" if self.op.masks else ""

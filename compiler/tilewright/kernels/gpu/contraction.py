@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.gpu.matrix_vector import Slices
-from tilewright.kernels.gpu.paths import by_path, count_blocks, for_each_block
+from tilewright.kernels.gpu.paths import count_blocks, for_each_block
 from tilewright.kernels.gpu.quads import Quad
 from tilewright.kernels.gpu.sources import Elements, source_of
 from tilewright.kernels.gpu.tiles import Tile
 from tilewright.kernels.gpu.workgroups import Workgroup
+from tilewright.kernels.partition import by_path
 from tilewright.kernels.points import Loop, Point
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
@@ -56,11 +57,11 @@ class ContractionKernel:
             inner = 0 if path.form is Form.SLICED else path.kc // QUAD
             return workload[3].ceildiv(path.kc) * (1 + inner)
 
-        return by_path(self._schedule, workload[1], rounds)
+        return by_path(self._schedule, workload[1], lambda path: [rounds(path)])[0]
 
     def describe(self) -> list[str]:
         def describe(path: Path) -> str:
-            rows = "any rows" if path.max_rows is None else f"rows <= {path.max_rows}"
+            rows = path.condition
             if path.form is Form.SLICED:
                 threads = THREADS * QUAD // path.nc
                 return f"{rows}: {path.nc} columns to a workgroup, K over {threads} threads"

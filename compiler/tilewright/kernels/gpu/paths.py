@@ -4,23 +4,13 @@ from collections.abc import Callable, Sequence
 
 from tilewright.kernels import partition
 from tilewright.kernels.gpu.workgroups import current_job, unravel
-from tilewright.mlir import emit
 from tilewright.mlir.emit import Index
 from tilewright.tiling.schedule import Path, Schedule
 
 
-def by_path(schedule: Schedule, rows: Index, compute: Callable[[Path], Index]) -> Index:
-    """What `compute` gives for the path that serves so many rows."""
-    *bounded, last = schedule.paths
-    chosen = compute(last)
-    for path in reversed(bounded):
-        chosen = emit.select(rows <= (path.max_rows or 0), compute(path), chosen)
-    return chosen
-
-
 def count_blocks(schedule: Schedule, sizes: Sequence[Index]) -> Index:
     """The sizes are the batch, the rows and the columns."""
-    return by_path(schedule, sizes[1], lambda path: _count(path, sizes))
+    return partition.by_path(schedule, sizes[1], lambda path: [_count(path, sizes)])[0]
 
 
 def for_each_block(

@@ -18,7 +18,7 @@ from tilewright.kernels import vectors
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.gpu.workgroups import Team, Workgroup, current_job, unravel
 from tilewright.kernels.matrix import Run
-from tilewright.kernels.points import Coordinate, Loop, Point, place_of
+from tilewright.kernels.points import Loop, Point
 from tilewright.kernels.reducing import Carried, sweep_origin
 from tilewright.kernels.sweep_loops import Reduction, SweepLoops
 from tilewright.mlir import emit, ir
@@ -27,6 +27,7 @@ from tilewright.mlir.extents import Extent, product
 from tilewright.mlir.scalars import Scalar
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import QUAD, THREADS
+from tilewright.tiling.gpu_heuristics import power_of_two
 
 # A member that adds up this many quads has done more than combining the totals costs.
 _ROUNDS = 4
@@ -126,26 +127,19 @@ class SweepKernel:
         count, *rounds = (each.static for each in self.workload)
         is_few = count is not None and count < self.gpu.cores
         longest = max(each or (THREADS if is_few else _DYNAMIC_TEAM) * _ROUNDS for each in rounds)
-        size = _power_of_two(math.ceil(longest / _ROUNDS))
+        size = power_of_two(math.ceil(longest / _ROUNDS))
         if not self.loops.columns:
             return min(size, THREADS), 1
         if longest <= _SMALL_WINDOW or (count or 0) >= _MANY_THREADS:
             return 1, 1
-        stride = min(_TEAMS_ACROSS, _power_of_two(count or _TEAMS_ACROSS))
+        stride = min(_TEAMS_ACROSS, power_of_two(count or _TEAMS_ACROSS))
         return min(size, THREADS // stride), stride
 
     def _reduce(self, point: Point, reduction: Reduction, team: Team) -> ir.Value:
-        op, combiner = reduction.op, reduction.combiner
-        coordinates = {loop: Coordinate(axis) for loop, axis in reduction.axes.items()}
-        start = point.evaluate(
-            op.init.value, place_of(tuple(map(reduction.axes.get, op.init.axes)))
-        )
-
-        def combine(here: Point, a: ir.Value, b: ir.Value) -> ir.Value:
-            return here.apply(combiner.op, [a, b])[0]
+        combiner, start, combine = reduction.combiner, reduction.start(point), reduction.combine
 
         def add(here: Point, totals: Carried) -> Carried:
-            return [combine(here, totals[0], here.inside(op, coordinates, combiner.term))]
+            return [combine(here, totals[0], reduction.term(here))]
 
         total = point.spread(Scalar.constant(combiner.neutral, combiner.term.type).value)
         has_quads = self._inside(reduction.loops).width > 1
@@ -168,7 +162,3 @@ class SweepKernel:
         return emit.accumulate(
             team.member, rounds, team.size, carried, lambda at, x: body(nest.enter(point, at), x)
         )
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
