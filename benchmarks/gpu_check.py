@@ -120,7 +120,7 @@ def _stock(path: Path, operands: Sequence[DeviceTensor], result: torch.dtype) ->
     memory, dtype = operands[0].memory, find_dtype(result)
     assert dtype is not None
     module = hal.VmModule.copy_buffer(vm_instance(), path.read_bytes())
-    context = hal.VmContext(vm_instance(), [memory.hal_module, module])
+    context = hal.VmContext(vm_instance(), [memory.binding.module, module])
     function = module.lookup_function("main")
 
     def call() -> Any:

@@ -12,9 +12,11 @@ from tilewright_runtime import (
     LoadError,
     Program,
     RunError,
+    Trace,
     UsageError,
     generate,
     load,
+    trace,
 )
 
 __all__ = [
@@ -26,8 +28,10 @@ __all__ = [
     "LoadError",
     "Program",
     "RunError",
+    "Trace",
     "UsageError",
     "compile",
     "generate",
     "load",
+    "trace",
 ]

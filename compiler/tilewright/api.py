@@ -13,7 +13,7 @@ from tilewright.frontend.sources import (
     import_model,
     is_hugging_face,
 )
-from tilewright.options import Options, parse_places
+from tilewright.options import Options, parse_limits, parse_places
 from tilewright_runtime import Program, UsageError
 from tilewright_runtime.artifact import Artifact
 
@@ -29,6 +29,7 @@ def compile(
     tuning: str | os.PathLike[str] | None = None,
     *,
     place: Mapping[str, str] | Iterable[str] | None = None,
+    memory_limit: Mapping[str, int | str] | Iterable[str] | int | str | None = None,
     context: int | None = None,
     threads: int | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
@@ -49,6 +50,7 @@ def compile(
         weights: None to keep their values, or "int8", "int4" or "fp8" to quantize them.
         tuning: Only None, the default schedules, is supported.
         place: Targets for submodules, by patterns of their paths: `{"embed": "host"}`.
+        memory_limit: The most that a device may hold: "64MiB", or by scope, `{"state": "1GB"}`.
         context: For "hf:", the tokens that the cache holds: 2048 or the model's limit, if lower.
         threads: The most workers that the returned program uses.
         dump_dir: A folder for each stage's IR, the LLVM IR, the assembly and the ELF file.
@@ -75,6 +77,7 @@ def compile(
         dump_dir=None if dump_dir is None else Path(dump_dir),
         timeout=timeout,
         place=parse_places(place),
+        memory_limits=parse_limits(memory_limit),
     )
     # The program maps its file, and so outlives the folder.
     with (

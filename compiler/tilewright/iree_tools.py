@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
@@ -24,6 +25,10 @@ LARGE_CONSTANT = 64
 
 # A run that takes longer than this, plus the time to copy its weights slowly, counts as hung.
 _SECONDS, _BYTES_PER_SECOND = 300, 10e6
+_ELIDING = (
+    f"--mlir-elide-elementsattrs-if-larger={LARGE_CONSTANT}",
+    f"--mlir-elide-resource-strings-if-larger={LARGE_CONSTANT}",
+)
 _FROM_FILES = "tilewright.link.from_files"
 
 
@@ -72,6 +77,26 @@ def run_tool(
                 raise _failure(tool, child.returncode, log.read(), source, flags)
 
 
+def run_and_capture(
+    module: ir.Module,
+    flags: Sequence[str],
+    output: Path,
+    options: Options,
+    places: Mapping[str, Place],
+    after: str,
+) -> ir.Module:
+    """Runs `iree-compile`, and returns the module as it was after a pass, without its weights."""
+    if _printing_flags(options):  # one run cannot print to two places
+        run_tool("iree-compile", module, flags, output, options, places)
+    with TemporaryDirectory(prefix="tilewright-") as folder:
+        capture = [f"--mlir-print-ir-after={after}", f"--mlir-print-ir-tree-dir={folder}"]
+        capture.append("--mlir-print-debuginfo")
+        quiet = replace(options, print_after_all=False, print_after=())
+        run_tool("iree-compile", module, [*flags, *capture, *_ELIDING], output, quiet, places)
+        (printed,) = Path(folder).rglob("*.mlir")
+        return ir.Module.parse(printed.read_text(encoding="utf-8"))
+
+
 def transform(tool: str, module: ir.Module, flags: Sequence[str], options: Options) -> ir.Module:
     """Runs a tool whose flags make it write MLIR, and parses that."""
     with TemporaryDirectory(prefix="tilewright-") as folder:
@@ -104,14 +129,7 @@ def _printing_flags(options: Options) -> list[str]:
         flags = ["--mlir-print-ir-after-all", "--mlir-print-ir-after-change"]
     else:
         flags = [f"--mlir-print-ir-after={n}" for n in options.print_after if is_upstream_pass(n)]
-    if not flags:
-        return []
-    return [
-        *flags,
-        "--mlir-disable-threading",
-        f"--mlir-elide-elementsattrs-if-larger={LARGE_CONSTANT}",
-        f"--mlir-elide-resource-strings-if-larger={LARGE_CONSTANT}",
-    ]
+    return [*flags, "--mlir-disable-threading", *_ELIDING] if flags else []
 
 
 def _failure(tool: str, status: int, log: str, source: Path, flags: Sequence[str]) -> CompileError:

@@ -1,13 +1,18 @@
 """What the user asks of one compilation."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright_runtime import UsageError
+from tilewright_runtime.costs import Scope
 
 PRECISIONS = ("exact", "bf16")
 WEIGHTS = (None, "int8", "int4", "fp8")
+KERNEL_SCOPES = ("workgroup", "stack")
+
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class Options:
     """How weights are quantized. None keeps their values."""
     place: tuple[tuple[str, str], ...] = ()
     """Patterns of submodules' paths, each with its target. The last that matches decides."""
+    memory_limits: tuple[tuple[str, int], ...] = ()
+    """Scopes, each with the most bytes that it may take on a device."""
 
     def __post_init__(self) -> None:
         for name, allowed in (("precision", PRECISIONS), ("weights", WEIGHTS)):
@@ -48,3 +55,26 @@ def parse_places(
             raise UsageError(f"expected PATTERN=TARGET, as in 'layers.*=vulkan', got {rule!r}")
         places.append((pattern, target))
     return tuple(places)
+
+
+def parse_limits(
+    limits: Mapping[str, int | str] | Iterable[str] | int | str | None,
+) -> tuple[tuple[str, int], ...]:
+    """From bytes, from a mapping of scopes to sizes, or from texts such as `weights=64MiB`."""
+    if isinstance(limits, Mapping):
+        limits = [f"{scope}={size}" for scope, size in limits.items()]
+    if limits is not None and (isinstance(limits, str) or not isinstance(limits, Iterable)):
+        limits = [str(limits)]
+    parsed, scopes = [], (*Scope, *KERNEL_SCOPES)
+    for limit in limits or []:
+        scope, _, size = (part.strip() for part in str(limit).rpartition("="))
+        if (scope or Scope.TOTAL) not in scopes:
+            raise UsageError(f"'{scope}' is no scope of memory; choose from {', '.join(scopes)}")
+        if not (found := _SIZE.fullmatch(size)):
+            raise UsageError(f"expected a size such as 64MiB, 2GB or 4096, got '{size}'")
+        number, prefix, is_binary = found.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        parsed.append(
+            (scope or Scope.TOTAL, int(float(number) * (1024 if is_binary else 1000) ** power))
+        )
+    return tuple(parsed)

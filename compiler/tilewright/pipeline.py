@@ -1,6 +1,6 @@
 """The stages, in order. Stopping, resuming, dumping and `opt` all work from this one list."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,8 +143,16 @@ def find_step(name: str) -> Step:
     )
 
 
-def run_stages(unit: Unit, options: Options, last: str = STAGE_NAMES[-2]) -> None:
-    """Runs the stages that the unit has not been through, up to and including `last`."""
+def run_stages(
+    unit: Unit,
+    options: Options,
+    last: str = STAGE_NAMES[-2],
+    watch: Callable[[str, str], None] | None = None,
+) -> None:
+    """Runs the stages that the unit has not been through, up to and including `last`.
+
+    `watch` is called after each pass, with the names of its stage and of itself.
+    """
     first = 0 if unit.stage is None else STAGE_NAMES.index(unit.stage) + 1
     if first > STAGE_NAMES.index(last) + 1:
         raise UsageError(f"the IR is already past the stage {last}: it stopped after {unit.stage}")
@@ -153,6 +161,8 @@ def run_stages(unit: Unit, options: Options, last: str = STAGE_NAMES[-2]) -> Non
         progress.enter(STAGE_NAMES[number])
         for step in STAGES[number].steps:
             step.run(unit, options)
+            if watch is not None:
+                watch(STAGE_NAMES[number], step.name)
         unit.stage = STAGE_NAMES[number]
         if options.dump_dir is not None:
             unit.write(options.dump_dir / f"{number + 1}-{unit.stage}.mlir", share_weights=True)

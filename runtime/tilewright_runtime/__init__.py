@@ -12,6 +12,8 @@ from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.language.generation import Generation, generate
 from tilewright_runtime.program import Program, load
 from tilewright_runtime.tensors import aligned_empty
+from tilewright_runtime.tracing.events import Trace
+from tilewright_runtime.tracing.recording import trace
 
 __all__ = [
     "ArgumentError",
@@ -22,8 +24,10 @@ __all__ = [
     "LoadError",
     "Program",
     "RunError",
+    "Trace",
     "UsageError",
     "aligned_empty",
     "generate",
     "load",
+    "trace",
 ]

@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from iree.runtime import _binding as hal
 
@@ -20,6 +20,19 @@ _RESULT_CACHE = "caching:*=256mib;256mib;16"
 _IREE_DEFAULT_FLAGS = ("--task_topology_max_group_count=64", "--task_worker_local_memory=0")
 
 _flags_lock = threading.Lock()
+tracing_lock = threading.Lock()
+"""Held while a traced device is in use."""
+
+
+class Binding(NamedTuple):
+    module: Any
+    devices: dict[str, Any]
+    """By the manifest's names for them, in the module's order."""
+
+
+def bind(devices: dict[str, Any]) -> Binding:
+    """IREE's module for these devices. Binding two takes each out of any module that it is in."""
+    return Binding(hal.create_hal_module(vm_instance(), devices=list(devices.values())), devices)
 
 
 def usable_cpus() -> frozenset[int]:
@@ -51,6 +64,17 @@ def unshared_device(threads: int) -> Any:
         return _new_inline_device() if threads == 1 else _new_threaded_device(threads)
 
 
+def traced_device(threads: int) -> Any:
+    """With no threads, an inline one. A device that records can serve nobody else."""
+    with _flags_lock:
+        return _traced_device(threads, usable_cpus())
+
+
+@cache
+def _traced_device(threads: int, _cpus: frozenset[int]) -> Any:
+    return _new_threaded_device(threads) if threads else _new_inline_device()
+
+
 def _new_inline_device() -> Any:
     return immortal(hal.create_hal_driver("local-sync").create_default_device([_RESULT_CACHE]))
 
@@ -74,10 +98,11 @@ def _new_threaded_device(threads: int) -> Any:
 
 def forget() -> None:
     """Makes the next use create new devices."""
-    global _flags_lock
-    _flags_lock = threading.Lock()
+    global _flags_lock, tracing_lock
+    _flags_lock, tracing_lock = threading.Lock(), threading.Lock()
     inline_device.cache_clear()
     _threaded_device.cache_clear()
+    _traced_device.cache_clear()
 
 
 def immortal(owner: Any) -> Any:

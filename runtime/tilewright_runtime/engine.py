@@ -8,14 +8,18 @@ import numpy as np
 
 from tilewright_runtime import tensors
 from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.devices import inline_device
-from tilewright_runtime.instance import IREE_FAILURES, Instance, bind, failed_call
+from tilewright_runtime.devices import bind
+from tilewright_runtime.instance import IREE_FAILURES, Instance, failed_call
+from tilewright_runtime.manifest import CPU
 from tilewright_runtime.memory import HOST
 from tilewright_runtime.signature import INITIAL_STATE
+from tilewright_runtime.tracing.log import Log
 
 
 class Engine:
-    def __init__(self, artifact: Artifact, device: Any) -> None:
+    def __init__(
+        self, artifact: Artifact, device: Any, has_workers: bool, log: Log | None = None
+    ) -> None:
         self._device = device
         signature = artifact.manifest.signature
         self._arguments = [spec.dtype for spec in signature.inputs]
@@ -23,10 +27,10 @@ class Engine:
         self._results = [spec.dtype for spec in signature.outputs]
         self._results += [self._arguments[x] for x in signature.updates if x < len(self._arguments)]
         self._borrowed = artifact.manifest.borrowed
-        self._instance = Instance(artifact, bind(device), has_workers=device is not inline_device())
+        self._instance = Instance(artifact, bind({CPU: device}), has_workers, log)
         self._main = self._instance.function("main")
 
-    def run(self, operands: Sequence[Any]) -> list[Any]:
+    def run(self, operands: Sequence[Any], log: Log | None = None) -> list[Any]:
         """Runs checked arguments, followed by the state's buffer views, which come back as such.
 
         The results are torch tensors if any argument is one. With no arguments to go by, they are
@@ -41,7 +45,11 @@ class Engine:
                     views[at] = tensors.from_torch(device, operand, dtype)
                 else:
                     views[at] = tensors.from_numpy(device, tensors.checked_array(operand), dtype)
-            results = self._instance.call(self._main, views, len(self._results) + len(self._state))
+                if log:
+                    log.argument(at, operand, views[at])
+            results = self._instance.call(
+                self._main, views, len(self._results) + len(self._state), log
+            )
         except IREE_FAILURES as error:
             raise failed_call(error) from error
         for index, dtype in enumerate(self._results):
@@ -56,6 +64,9 @@ class Engine:
                 results[index] = tensors.copy(results[index])
             else:
                 results[index] = HOST.copy(results[index], self._state[index - len(self._results)])
+        if log:
+            for index in range(len(self._results)):
+                log.result(index, results[index].nbytes)
         return results
 
     def initial_state(self) -> list[np.ndarray]:

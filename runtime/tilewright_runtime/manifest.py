@@ -1,13 +1,15 @@
 """The description of a program that its file carries as `manifest.json`."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
+from tilewright_runtime.costs import MemoryPlan, Work
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.gpus.description import GpuInfo
 from tilewright_runtime.signature import Signature
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 CPU, GPU = "cpu", "gpu"
 
@@ -38,6 +40,17 @@ class DispatchInfo:
     layouts: list[str]
     schedule: list[str]
     device: str = CPU
+    module: str = ""
+    """The path of the submodule that `source` ran in."""
+    work: Work | None = None
+    scratch_bytes: int = 0
+    """That each worker of the CPU keeps for it."""
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "DispatchInfo":
+        return replace(
+            DispatchInfo(**data), work=Work(**data["work"]) if data.get("work") else None
+        )
 
     @property
     def only_moves_data(self) -> bool:
@@ -71,6 +84,18 @@ class Manifest:
     cpu_operands: list[int] = field(default_factory=list)
     """In a program with a GPU: the entry point's operands that lie in the host's memory."""
     cpu_results: list[int] = field(default_factory=list)
+    memory: MemoryPlan | None = None
+    """None before version 4, as is each dispatch's `work`."""
+
+    @property
+    def devices(self) -> list[str]:
+        return [name for name, used in ((GPU, self.gpu), (CPU, self.target)) if used]
+
+    def device_of_operand(self, position: int) -> str:
+        return GPU if self.gpu and position not in self.cpu_operands else CPU
+
+    def device_of_result(self, position: int) -> str:
+        return GPU if self.gpu and position not in self.cpu_results else CPU
 
     def to_json(self) -> str:
         return json.dumps(
@@ -84,6 +109,7 @@ class Manifest:
                 "cpu_results": self.cpu_results,
                 "dispatches": [asdict(dispatch) for dispatch in self.dispatches],
                 "weights": [asdict(weight) for weight in self.weights],
+                "memory": self.memory and asdict(self.memory),
                 "borrowed": self.borrowed,
                 "members": self.members,
             },
@@ -106,8 +132,9 @@ class Manifest:
                 gpu=data.get("gpu") and GpuInfo(**data["gpu"]),
                 cpu_operands=data.get("cpu_operands", []),
                 cpu_results=data.get("cpu_results", []),
-                dispatches=[DispatchInfo(**dispatch) for dispatch in data["dispatches"]],
+                dispatches=list(map(DispatchInfo.from_json, data["dispatches"])),
                 weights=[WeightInfo(**weight) for weight in data["weights"]],
+                memory=data.get("memory") and MemoryPlan.from_json(data["memory"]),
                 borrowed=data["borrowed"],
                 members=data["members"],
             )

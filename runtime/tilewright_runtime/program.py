@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright_runtime import devices, trees
 from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.costs import Amounts
 from tilewright_runtime.cpu import check_runs_here
 from tilewright_runtime.dtypes import DTYPES, find_dtype
 from tilewright_runtime.effects import Effects
@@ -19,11 +20,15 @@ from tilewright_runtime.engine import Engine
 from tilewright_runtime.errors import ArgumentError, UsageError
 from tilewright_runtime.gpus.engine import GpuEngine
 from tilewright_runtime.gpus.tensor import DeviceTensor
+from tilewright_runtime.language.description import is_language_model
 from tilewright_runtime.limits import check_size
+from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.memory import HOST
-from tilewright_runtime.routing import Route
+from tilewright_runtime.routing import Route, Runner
 from tilewright_runtime.signature import Signature
 from tilewright_runtime.state import State
+from tilewright_runtime.tracing.log import Log, Recorder
+from tilewright_runtime.tracing.recording import RECORDER
 
 # Bounds the memory of a server whose shapes never repeat.
 _MAX_ROUTES = 1024
@@ -44,11 +49,11 @@ def load(
         check_weights: Whether to verify the weights' checksum. The default does up to 512 MB.
     """
     artifact = Artifact(path, check_weights)
-    if artifact.manifest.target is not None:
-        check_runs_here(artifact.manifest.target)
     program = Program(artifact, threads)
     if program._gpu is not None:
         program._gpu.started()
+    elif artifact.manifest.target is not None:
+        check_runs_here(artifact.manifest.target)
     return program
 
 
@@ -78,10 +83,11 @@ class Program:
 
     def on_device(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like a call, but the results stay on the GPU, as `DeviceTensor`s."""
-        run = partial(self._gpu_engine().run, keep=True)
+        run: Runner = partial(self._gpu_engine().run, keep=True)
         tensors = self.signature.flatten(args, kwargs)
-        if self._known_route(tensors) is None:
-            self._new_route(tensors)
+        route = self._known_route(tensors) or self._new_route(tensors)
+        if recorder := RECORDER.get():
+            run = partial(self._run_traced, recorder, route, keep=True)
         return self._nested(self._effects.call(run, tensors))
 
     def to_device(self, tensor: Any) -> DeviceTensor:
@@ -93,8 +99,21 @@ class Program:
 
     def call_flat(self, tensors: Sequence[Any]) -> list[Any]:
         """Calls with the tensors of `signature.inputs`, and returns those of `outputs`."""
-        run = (self._known_route(tensors) or self._new_route(tensors)).run
+        route, recorder = self._known_route(tensors) or self._new_route(tensors), RECORDER.get()
+        run = route.run if recorder is None else partial(self._run_traced, recorder, route)
         return self._effects.call(run, tensors) if self._has_effects else run(tensors)
+
+    @property
+    def manifest(self) -> Manifest:
+        """What the file says about the program."""
+        return self._artifact.manifest
+
+    def amounts(self, tensors: Sequence[Any]) -> Amounts:
+        """Evaluates the manifest's formulas for a call with the tensors of `signature.inputs`."""
+        amounts = Amounts.of_call(self.signature, tensors)
+        if is_language_model(self.attachments):
+            amounts.set_positions(np.asarray(tensors[1]).tolist())
+        return amounts
 
     def reset(self) -> None:
         """Gives the buffers that the model changes the values that they had at compile time."""
@@ -117,19 +136,33 @@ class Program:
 
     def _start(self, state: State | None) -> None:
         cpus = len(devices.usable_cpus())
-        workers = min(self._threads or cpus, cpus)
+        self._workers = workers = min(self._threads or cpus, cpus)
         artifact = self._artifact
-        gpu = _OnDemand(lambda: GpuEngine(artifact, workers)) if artifact.manifest.gpu else None
+        gpu = _on_gpu(artifact, workers) if artifact.manifest.gpu else None
         self._gpu = gpu
-        self._inline = self._threaded = gpu or _on_cpu(artifact, devices.inline_device)
+        self._inline = self._threaded = gpu or _on_cpu(artifact, devices.inline_device, 0)
         if workers > 1 and not gpu:
-            self._threaded = _on_cpu(artifact, lambda: devices.threaded_device(workers))
+            self._threaded = _on_cpu(artifact, partial(devices.threaded_device, workers), workers)
+        self._traced = {
+            count: _on_cpu(artifact, partial(devices.traced_device, count), count)
+            for count in (0, workers)
+        }
         self._routes: dict[Hashable, Route] = {}
         memory_of = (lambda at: gpu.started().memory_of(at)) if gpu else lambda _: HOST
         own = State(self.signature, self._inline.initial_state, memory_of)
         self._effects = Effects(self.signature, own)
         if state is not None:
             own.take_over(state)
+
+    def _run_traced(
+        self, recorder: Recorder, route: Route, operands: Sequence[Any], keep: bool = False
+    ) -> list[Any]:
+        amounts = self.amounts(operands[: len(self.signature.inputs)])
+        with devices.tracing_lock, Log(recorder, self.manifest, amounts).call(keep) as log:
+            if self._gpu is not None:
+                return self._gpu.started(log).run(operands, log, keep)
+            is_inline = recorder.keeps_routes and route.is_inline
+            return self._traced[0 if is_inline else self._workers].started(log).run(operands, log)
 
     def _gpu_engine(self) -> GpuEngine:
         if self._gpu is None:
@@ -166,8 +199,8 @@ class _OnDemand(Generic[_AnyEngine]):
     Most programs only ever need one of their two, and a fresh one may be for another machine.
     """
 
-    def __init__(self, start: Callable[[], _AnyEngine]) -> None:
-        self._start: Callable[[], _AnyEngine] = start
+    def __init__(self, start: Callable[[Log | None], _AnyEngine]) -> None:
+        self._start: Callable[[Log | None], _AnyEngine] = start
         self._engine: _AnyEngine | None = None
         self._lock = threading.Lock()
 
@@ -177,18 +210,27 @@ class _OnDemand(Generic[_AnyEngine]):
     def initial_state(self) -> list[np.ndarray]:
         return self.started().initial_state()
 
-    def started(self) -> _AnyEngine:
+    def started(self, log: Log | None = None) -> _AnyEngine:
         with self._lock:
             if self._engine is None:
-                self._engine = self._start()
+                self._engine = self._start(log)
             return self._engine
 
 
-def _on_cpu(artifact: Artifact, device: Callable[[], Any]) -> _OnDemand[Engine]:
-    def start() -> Engine:
+def _on_cpu(artifact: Artifact, device: Callable[[], Any], workers: int) -> _OnDemand[Engine]:
+    def start(log: Log | None) -> Engine:
         assert artifact.manifest.target is not None
         check_runs_here(artifact.manifest.target)
-        return Engine(artifact, device())
+        return Engine(artifact, device(), workers > 0, log)
+
+    return _OnDemand(start)
+
+
+def _on_gpu(artifact: Artifact, workers: int) -> _OnDemand[GpuEngine]:
+    def start(log: Log | None) -> GpuEngine:
+        if log is None and (recorder := RECORDER.get()):
+            log = Log(recorder, artifact.manifest)
+        return GpuEngine(artifact, workers, log)
 
     return _OnDemand(start)
 
@@ -197,7 +239,7 @@ def _restart_after_fork() -> None:
     """A child has none of its parent's threads, and would wait for them even to free an engine."""
     devices.forget()
     for program in _programs:
-        devices.immortal((program._inline, program._threaded))
+        devices.immortal((program._inline, program._threaded, program._traced))
         program._start(program._effects.state)
 
 

@@ -19,6 +19,9 @@ _SURELY_THREADED_SECONDS = 1e-3
 # The routes take turns, since the first calls run on cold caches and any may be disturbed.
 _CALLS_PER_TURN, _TURNS = 4, 3
 
+TRIAL_CALLS = 2 * _CALLS_PER_TURN * _TURNS
+"""After so many, the choice is made."""
+
 
 class Route:
     """How calls with one set of argument shapes run. `run` settles on one of the two runners."""
@@ -28,6 +31,10 @@ class Route:
         self._times: dict[Runner, list[float]] = {inline: [], threaded: []}
         self._on_trial = inline if touched_bytes <= _SMALL_BYTES else threaded
         self.run: Runner = inline if inline == threaded else self._run_trial
+
+    @property
+    def is_inline(self) -> bool:
+        return self._inline == (self._on_trial if self.run == self._run_trial else self.run)
 
     def _run_trial(self, arguments: Sequence[Any]) -> list[Any]:
         runner = self._on_trial

@@ -64,6 +64,12 @@ class Signature:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)
         return f"({inputs}) -> ({', '.join(map(str, self.outputs))})"
 
+    @property
+    def results(self) -> list[TensorSpec]:
+        """All that the entry point returns."""
+        operands = [*self.inputs, *self.state]
+        return [*self.outputs, *(operands[at] for at in self.updates)]
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors among a Python call's arguments, in the entry point's order."""
         if kwargs.keys() != self.keywords.keys():

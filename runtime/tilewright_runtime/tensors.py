@@ -65,6 +65,11 @@ def overlap(a: Any, b: Any) -> bool:
     return np.shares_memory(_as_array(a), _as_array(b))
 
 
+def lies_in(view: Any, tensor: Any) -> bool:
+    """Whether a buffer view of the host's is the tensor's own memory."""
+    return bool(view.byte_length) and np.may_share_memory(np.asarray(view.map()), _as_array(tensor))
+
+
 def overwrite(target: Any, values: Any) -> None:
     if not is_torch(target):
         target[...] = _as_array(values).view(target.dtype.newbyteorder("="))

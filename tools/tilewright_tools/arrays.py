@@ -1,25 +1,49 @@
 """Arrays on the command line: .npy files, and static SPECs filled with seeded random values."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tilewright_runtime import Error, UsageError, aligned_empty
-from tilewright_runtime.dtypes import DTYPES
+from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.files import replacing
-from tilewright_tools.specs import parse_spec
+from tilewright_tools.specs import Spec, parse_spec
 
 _BF16 = DTYPES["bf16"].numpy
 
 
+def read_arrays(texts: Sequence[str]) -> list[np.ndarray]:
+    return [read_array(text, seed) for seed, text in enumerate(texts)]
+
+
+def is_file(text: str) -> bool:
+    """As opposed to a SPEC."""
+    return text.startswith("@") or bool(Path(text).suffix) or "/" in text or Path(text).is_file()
+
+
 def read_array(text: str, seed: int) -> np.ndarray:
     """The result is aligned, so a program reads it in place."""
-    path = Path(text.removeprefix("@"))
-    is_file = text.startswith("@") or path.suffix or "/" in text or path.is_file()
-    values = _load(path) if is_file else _random(text, seed)
+    if is_file(text):
+        values = _load(Path(text.removeprefix("@")))
+    else:
+        spec = parse_spec(text)
+        values = random_array(spec.dtype, _static_shape(spec, text), seed)
+    return aligned(values)
+
+
+def aligned(values: np.ndarray) -> np.ndarray:
     array = aligned_empty(values.shape, values.dtype.newbyteorder("="))
     array[...] = values
     return array
+
+
+def read_type(text: str) -> np.ndarray:
+    """Only its shape and its dtype count, so a SPEC takes no memory."""
+    if is_file(text):
+        return read_array(text, 0)
+    spec = parse_spec(text)
+    return np.broadcast_to(np.zeros((), spec.dtype.numpy), _static_shape(spec, text))
 
 
 def write_array(path: Path, array: np.ndarray) -> None:
@@ -41,11 +65,14 @@ def _load(path: Path) -> np.ndarray:
     return values.view(_BF16) if values.dtype == np.dtype("V2") else values
 
 
-def _random(text: str, seed: int) -> np.ndarray:
-    spec = parse_spec(text)
+def _static_shape(spec: Spec, text: str) -> tuple[int, ...]:
     if spec.static_shape is None:
         raise UsageError(f"'{text}' has a dynamic size; an input needs all of its sizes")
+    return spec.static_shape
+
+
+def random_array(dtype: DType, shape: Sequence[int], seed: int) -> np.ndarray:
     generator = np.random.default_rng(seed)
-    if "f" in spec.dtype.name:
-        return generator.standard_normal(spec.static_shape, np.float32).astype(spec.dtype.numpy)
-    return generator.integers(0, 2, spec.static_shape).astype(spec.dtype.numpy)
+    if "f" in dtype.name:
+        return generator.standard_normal(shape, np.float32).astype(dtype.numpy)
+    return generator.integers(0, 2, shape).astype(dtype.numpy)

@@ -1,6 +1,7 @@
 """Flags and arguments that several verbs share."""
 
 import argparse
+import math
 from pathlib import Path
 
 from tilewright_runtime import UsageError
@@ -16,7 +17,60 @@ def existing_program(args: argparse.Namespace) -> Path:
     return args.program
 
 
-def add_pass_flags(parser: argparse.ArgumentParser) -> None:
+def add_arrays(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="X",
+        help="a .npy file, or a static SPEC such as 4x128xf32 for seeded random values",
+    )
+
+
+def add_context(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--context",
+        type=positive,
+        metavar="N",
+        help="for hf:, the tokens that the cache holds; default: 2048, or the model's limit",
+    )
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=positive, metavar="N", help="default: all usable cores")
+
+
+def add_timing_flags(parser: argparse.ArgumentParser) -> None:
+    add_program(parser)
+    add_arrays(parser)
+    add_threads(parser)
+    add_seconds(parser)
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def add_seconds(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--seconds",
+        type=positive_number,
+        default=1.0,
+        metavar="S",
+        help="how long to call for; default: 1",
+    )
+
+
+def check_output(output: Path | None, source: Path) -> None:
+    """Before the work, not after it."""
+    if output is None:
+        return
+    if not output.parent.is_dir():
+        raise UsageError(f"cannot write {output}: there is no folder {output.parent}")
+    if output.is_dir():
+        raise UsageError(f"cannot write {output}: it is a folder")
+    if output.exists() and source.exists() and output.samefile(source):
+        raise UsageError(f"the output would overwrite the source, {source}")
+
+
+def add_build_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="host (the default), or one of `tilewright targets`")
     parser.add_argument(
         "--place",
@@ -36,6 +90,10 @@ def add_pass_flags(parser: argparse.ArgumentParser) -> None:
         choices=["int8", "int4", "fp8"],
         help="quantize the weights of products, convolutions and embeddings",
     )
+
+
+def add_pass_flags(parser: argparse.ArgumentParser) -> None:
+    add_build_flags(parser)
     parser.add_argument(
         "--print-ir-after-all",
         action="store_true",
@@ -55,3 +113,12 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive integer, got '{text}'")
     return int(text)
+
+
+def positive_number(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a positive number, got '{text}'")

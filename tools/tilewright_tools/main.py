@@ -13,10 +13,14 @@ VERBS = {
     "compile": "compile a model to a .vmfb file",
     "run": "call a compiled program",
     "generate": "generate text with a compiled language model",
-    "inspect": "list a program's signature, dispatches and layouts",
+    "inspect": "list a program's signature, dispatches, layouts and memory",
+    "bench": "time a program's calls",
+    "profile": "time each dispatch, and compare it with this machine's roofline",
+    "check": "compare a compiled model with eager PyTorch, and find where they part",
+    "report": "write a page with a model's profile, memory, IR and assembly",
     "objdump": "disassemble a program's kernels",
     "opt": "run single passes on MLIR text",
-    "targets": "list the CPUs to compile for",
+    "targets": "list the CPUs and GPUs to compile for",
 }
 FAILURE, WRONG_CALL, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 

@@ -1,5 +1,6 @@
 """SOURCE: `file.py:name`, `model.pt2`, `file.mlir` or `hf:name`, with the SPECs of its inputs."""
 
+import argparse
 import importlib.machinery
 import importlib.util
 import inspect
@@ -23,7 +24,7 @@ from tilewright_tools.specs import Spec
 
 # The size at which dynamic dimensions are traced. They share it, since any two may have to be
 # equal, and it has many divisors, since a model may split one.
-_EXAMPLE_SIZE = 24
+EXAMPLE_SIZE = 24
 
 
 def source_path(source: str) -> Path:
@@ -31,29 +32,38 @@ def source_path(source: str) -> Path:
     return Path(file if colon and file.lower().endswith(".py") else source)
 
 
+def check_context(args: argparse.Namespace) -> None:
+    if args.context is not None and not is_hugging_face(args.source):
+        raise UsageError("--context sizes the cache of an hf: source; leave it out for others")
+
+
+def is_python(source: str) -> bool:
+    return source_path(source).suffix.lower() == ".py"
+
+
 def import_source(source: str, specs: Sequence[Spec], context: int | None = None) -> Unit:
     if is_hugging_face(source):
         if specs:
             raise UsageError("an hf: source has its own inputs; leave out --input")
         return import_hugging_face(source, context)
+    if is_python(source):
+        return _import_python(source, specs)
     path = source_path(source)
-    if path.suffix.lower() == ".py":
-        return _import_python(path, source[source.lower().rindex(".py") + len(".py:") :], specs)
     unit = import_file(path)
     if specs:
         _check_specs(unit, specs)
     return unit
 
 
-def _import_python(path: Path, name: str, specs: Sequence[Spec]) -> Unit:
+def load_python(source: str, has_inputs: bool) -> tuple[Any, str]:
+    """The model, and its name."""
+    path, name = source_path(source), source[source.lower().rindex(".py") + len(".py:") :]
     if not path.is_file():
         raise UsageError(f"no such file: {path}")
     if not name:
         raise UsageError(f"name the function or module to compile, as in {path}:model")
-    import torch
-
     try:
-        model = _instantiate(_look_up(path, name), has_inputs=bool(specs))
+        return _instantiate(_look_up(path, name), has_inputs), name
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
@@ -62,10 +72,15 @@ def _import_python(path: Path, name: str, specs: Sequence[Spec]) -> Unit:
         place = f"{path}{lines[-1] if lines else ''}"
         raise CompileError(f"{place}: {type(error).__name__}: {error}") from error
 
+
+def _import_python(source: str, specs: Sequence[Spec]) -> Unit:
+    model, name = load_python(source, has_inputs=bool(specs))
+    import torch
+
     examples, dynamic = [], []
     names: dict[tuple[int, int], str] = {}
     for position, spec in enumerate(specs):
-        sizes = [size if isinstance(size, int) else _EXAMPLE_SIZE for size in spec.shape]
+        sizes = [size if isinstance(size, int) else EXAMPLE_SIZE for size in spec.shape]
         examples.append(torch.empty(sizes, dtype=getattr(torch, spec.dtype.numpy.name)))
         free = {axis: size for axis, size in enumerate(spec.shape) if not isinstance(size, int)}
         dynamic.append(dict.fromkeys(free, torch.export.Dim.DYNAMIC))
@@ -73,10 +88,8 @@ def _import_python(path: Path, name: str, specs: Sequence[Spec]) -> Unit:
     try:
         unit = import_model(model, examples, {}, tuple(dynamic), names, name)
     except CompileError as error:
-        if any(dynamic) and re.search(rf"\b({_EXAMPLE_SIZE}|s\d+)\b", str(error)):
-            note = (
-                f"(dynamic sizes are traced as {_EXAMPLE_SIZE}; one that is fixed needs a number)"
-            )
+        if any(dynamic) and re.search(rf"\b({EXAMPLE_SIZE}|s\d+)\b", str(error)):
+            note = f"(dynamic sizes are traced as {EXAMPLE_SIZE}; one that is fixed needs a number)"
             raise CompileError(f"{error}\n{note}") from error
         raise
     if specs and isinstance(model, torch.export.ExportedProgram):

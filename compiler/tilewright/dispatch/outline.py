@@ -96,7 +96,8 @@ def outline(
                 ops.clone(op, mapping)
             util.ReturnOp([mapping[each] for each in group.results])
     members = set(contents.operations)
-    with ir.InsertionPoint.after(group.last), group.location:
+    lines = [op.location for op in group.members if not _is_literal(op)]
+    with ir.InsertionPoint.after(group.last), ir.Location.fused([group.location, *lines]):
         operands = [*inputs, *(extents.value_of(each).value for each in symbols)]
         call = util.CallOp(result_types, group.name, operands)
     for old, new in zip(group.results, call.results, strict=True):

@@ -75,6 +75,13 @@ def load_exported(path: Path) -> ExportedProgram:
         ) from error
 
 
+def frame_of(node: torch.fx.Node) -> tuple[str, int] | None:
+    """The file and the line that made the node: the innermost that is not PyTorch's, if any is."""
+    frames = [(file, int(line)) for file, line in FRAME.findall(node.meta.get("stack_trace") or "")]
+    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
+    return (own or frames)[-1] if frames else None
+
+
 def submodule_of(node: torch.fx.Node) -> str:
     """The path of the innermost module that made the node, as `named_modules` spells it."""
     stack = list((node.meta.get(_MODULES) or {}).values())

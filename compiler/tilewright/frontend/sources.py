@@ -47,13 +47,17 @@ def is_hugging_face(source: object) -> bool:
     return isinstance(source, str) and source.startswith(HUGGING_FACE)
 
 
-def import_hugging_face(source: str, context: int | None) -> Unit:
-    """From a causal language model: `hf:`, and then a name on the hub or a folder."""
+def require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise CompileError(
             "an hf: source needs the package transformers; "
             "install Tilewright with its extra `hf`, as in pip install '.[hf]'"
         )
+
+
+def import_hugging_face(source: str, context: int | None) -> Unit:
+    """From a causal language model: `hf:`, and then a name on the hub or a folder."""
+    require_transformers()
     from tilewright.frontend.hugging_face.import_language_model import import_language_model
 
     return import_language_model(source.removeprefix(HUGGING_FACE), context)

@@ -8,9 +8,12 @@ becomes
     %y = flow.dispatch @mmt_dispatch_1_mmt4d_Dx64x32_f32f16[%batch, %m, %n](%a, %w)
 """
 
+import math
 from collections.abc import Callable
+from dataclasses import asdict
 from itertools import groupby
 
+from tilewright.costs.work import WORK, WorkCounter
 from tilewright.devices.homes import AFFINITY, Homes
 from tilewright.dispatch.outline import DESCRIPTION, KIND, Kind
 from tilewright.kernels.attention import AttentionKernel
@@ -27,11 +30,12 @@ from tilewright.kernels.gpu.long_loops import check_other_loops
 from tilewright.kernels.sweep import SweepKernel
 from tilewright.kernels.transients import shared_sizes
 from tilewright.kernels.winograd import read_transform
-from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.writes import SCATTER
 from tilewright.options import Options
 from tilewright.targets import Cpu, Gpu
 from tilewright.unit import Unit
+from tilewright_runtime.manifest import CPU
 
 _READERS: dict[str, Callable[[ir.Operation, Cpu], CpuKernel]] = {
     Kind.CONTRACTION: ContractionKernel.read,
@@ -52,17 +56,21 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
     for caller in unit.functions() if homes.targets.gpu else []:
         if KIND not in caller.attributes:
             check_other_loops(caller, homes)
+    counter = WorkCounter(unit.op, unit.signature)
+    works = [counter.count(function, call.operands, call.results) for call, function in calls]
     lengths: dict[ir.Value, ir.Value] = {}
     for _, in_block in groupby(calls, key=lambda each: each[0].block):
         lengths |= shared_sizes([each for each in in_block if not ops.walk(each[1], SCATTER)])
     executables: dict[tuple[str, str], Executable] = {}
-    for call, function, device in [(*each, homes.device(each[0])) for each in calls]:
+    devices = [homes.device(call) for call, _ in calls]
+    for (call, function), device, work in zip(calls, devices, works, strict=True):
         key = function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), ""), device
         if key not in executables:
             executables[key] = _define(function, device, homes.named(device))
         with ops.before(call):
             flat = [lengths.pop(each, None) for each in call.results]
             dispatch = executables[key].call(list(call.operands), flat)
+            attributes.put(dispatch, WORK, asdict(work))
             if AFFINITY in call.attributes:
                 dispatch.attributes[AFFINITY] = call.attributes[AFFINITY]
             ops.replace(call, dispatch.results)
@@ -78,6 +86,8 @@ def _define(function: ir.Operation, device: str, processor: Cpu | Gpu) -> Execut
         launcher = CpuLauncher(_READERS[attributes.get(function, KIND)](function, processor))
     with ops.before(function):
         executable = define_executable(function, launcher)
-    added = {"schedule": launcher.kernel.describe(), "device": device}
+    scratch = [op.result.type for op in ops.walk(executable.op, "memref.alloc") if device == CPU]
+    size = sum(math.prod(each.shape) * tensors.byte_width(each.element_type) for each in scratch)
+    added = {"schedule": launcher.kernel.describe(), "device": device, "scratch_bytes": size}
     attributes.put(executable.op, DESCRIPTION, attributes.get(function, DESCRIPTION) | added)
     return executable

@@ -2,32 +2,43 @@
 
 from dataclasses import replace
 
+from tilewright.costs.work import WORK, WorkCounter
 from tilewright.devices.homes import Homes
 from tilewright.dispatch.outline import DESCRIPTION
 from tilewright.mlir import attributes, ir, linalg, ops
 from tilewright.mlir.contraction import as_contraction
-from tilewright.mlir.locations import source_line
+from tilewright.mlir.locations import module_path, source_line
 from tilewright.mlir.structured import as_copy
 from tilewright.tiling.tile_contractions import DECLINED
+from tilewright.unit import Unit
+from tilewright_runtime.costs import UNKNOWN, Work
 from tilewright_runtime.manifest import MOVES_DATA, DispatchInfo
 
+# For IR that was edited, or that an older release left after the stage kernels.
+_UNCOUNTED = dict.fromkeys(("operations", "bytes", "stored_bytes"), UNKNOWN)
 
-def declined_contractions(module: ir.Operation) -> dict[str, str]:
+
+def _declined_contractions(module: ir.Operation) -> dict[str, str]:
     """By location, which outlives IREE's rewrites where an attribute may not."""
     marked = [op for op in ops.walk(module) if DECLINED in op.attributes]
     return {_place(op.location): attributes.get(op, DECLINED) for op in marked}
 
 
-def list_dispatches(module: ir.Operation, declined: dict[str, str]) -> list[DispatchInfo]:
+def list_dispatches(module: ir.Operation, unit: Unit) -> list[DispatchInfo]:
+    """`module` is what IREE has made of the unit."""
+    assert unit.signature is not None
     symbols, homes, dispatches = ir.SymbolTable(module), Homes(module), []
+    declined, counter = _declined_contractions(unit.op), WorkCounter(module, unit.signature)
     for dispatch in ops.walk(module, "flow.dispatch"):
-        executable_name, name = dispatch.attributes["entry_points"][0].value
-        executable, source = symbols[executable_name].operation, source_line(dispatch.location)
+        _, name = dispatch.attributes["entry_points"][0].value
+        executable, source = ops.launched(dispatch, symbols), source_line(dispatch.location)
         if ours := attributes.get(executable, DESCRIPTION):
             reason = ours.get("reason") and f"{MOVES_DATA}: {ours['reason']}"
             info = DispatchInfo(
                 name, "tilewright", reason, source, ours["layouts"], ours["schedule"]
             )
+            info = replace(info, scratch_bytes=ours.get("scratch_bytes", 0))
+            work = Work(**(attributes.get(dispatch, WORK) or _UNCOUNTED))
         else:
             sides = [("operand", dispatch.operands), ("result", dispatch.results)]
             layouts = [
@@ -37,7 +48,10 @@ def list_dispatches(module: ir.Operation, declined: dict[str, str]) -> list[Disp
                 if isinstance(value.type, ir.ShapedType)
             ]
             info = DispatchInfo(name, "iree", _reason(executable, declined), source, layouts, [])
-        dispatches.append(replace(info, device=homes.device(dispatch)))
+            (function,) = ops.walk(executable, "func.func")
+            work = counter.count(function, dispatch.opview.arguments, dispatch.results)
+        path = module_path(dispatch.location)
+        dispatches.append(replace(info, device=homes.device(dispatch), module=path, work=work))
     return dispatches
 
 

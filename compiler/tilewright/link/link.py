@@ -4,16 +4,24 @@ IREE runs twice. It first forms dispatches for the operations that we left, whic
 Only the second run, which generates code, sees the values of the weights.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tilewright import iree_tools, weights
 from tilewright.constants import LAYOUT
+from tilewright.costs.memory_limits import limit_buffers, limit_kernels
+from tilewright.costs.memory_plan import (
+    SCHEDULED,
+    list_intermediates,
+    number_dispatches,
+    plan_memory,
+)
 from tilewright.devices.assign_devices import target_info
 from tilewright.devices.homes import Homes, boundary
 from tilewright.devices.limits import hoist_checks
 from tilewright.disassembly import gpu_code
-from tilewright.link.dispatches import declined_contractions, list_dispatches
+from tilewright.link.dispatches import list_dispatches
 from tilewright.link.dumps import dump_code
 from tilewright.link.embedding import embed_weights
 from tilewright.link.empty_tensors import allow_empty_tensors
@@ -63,22 +71,30 @@ def link(unit: Unit, output: Path, options: Options) -> None:
             name=unit.name,
             signature=unit.signature,
             target=target_info(unit),
-            dispatches=list_dispatches(formed.operation, declined_contractions(unit.op)),
+            dispatches=list_dispatches(formed.operation, unit),
             weights=_describe_weights(unit),
             borrowed=borrowed_results(formed.operation, unit.signature),
             gpu=targets.gpu and targets.gpu.info,
             cpu_operands=[at for at, x in enumerate(boundary(entry, "arg")) if x == CPU],
             cpu_results=[at for at, x in enumerate(boundary(entry, "res")) if x == CPU],
         )
+        number_dispatches(formed.operation)
+        intermediates = list_intermediates(formed.operation, unit.signature)
         if targets.gpu:
             _fit_to_gpu(formed.operation)
         passmanager.PassManager.parse(_BRANCHES).run(formed.operation)
         places = embed_weights(formed.operation, unit.weights)
         if options.dump_dir or targets.gpu:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
-        iree_tools.run_tool("iree-compile", formed, flags, draft, options, places)
+        scheduled = iree_tools.run_and_capture(formed, flags, draft, options, places, SCHEDULED)
+        manifest = replace(
+            manifest, memory=plan_memory(scheduled.operation, manifest, intermediates)
+        )
         listing = gpu_code.dumped_listing(targets.gpu.api, Path(folder)) if targets.gpu else None
+        manifest = limit_buffers(manifest, options.memory_limits)
         add_manifest(draft, manifest, unit.weights.attachments, listing)
+        if options.memory_limits:
+            limit_kernels(Artifact(draft, check_weights=False), options.memory_limits)
         if options.dump_dir:
             dump_code(Path(folder), Artifact(draft), options.dump_dir)
 

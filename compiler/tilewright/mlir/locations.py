@@ -31,6 +31,20 @@ def module_path(location: ir.Location) -> str:
     return ""
 
 
+def places(location: ir.Location, path: str = "") -> set[tuple[str, int, str]]:
+    """The file, the line and the submodule of each operation that went into one."""
+    match location:
+        case ir.FileLineColLoc():
+            return {(location.filename, location.start_line, path)}
+        case ir.CallSiteLoc():
+            return places(location.callee, path)
+        case ir.FusedLoc():
+            return {x for each in location.locations for x in places(each, path)}
+        case ir.NameLoc():
+            return places(location.child_loc, location.name_str)
+    return {("", 0, path)} if path else set()
+
+
 def located(message: str, location: ir.Location | None = None) -> str:
     """The message, after the user's file and line if the location or the current one has them."""
     line = source_line(location or ir.Location.current)

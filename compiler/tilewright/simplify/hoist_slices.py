@@ -97,6 +97,7 @@ def _on_part(region: dict[ir.Operation, int], start: Index, length: Index) -> ir
         ]
         sizes = tensors.shape(op.init.value)
         sizes[op.init.axes.index(loop)] = length
-        result = rebuild(original, inputs, Operand(resized(op.init.value, sizes), op.init.axes))
+        with original.location:
+            result = rebuild(original, inputs, Operand(resized(op.init.value, sizes), op.init.axes))
         parts[original.result] = result
     return result

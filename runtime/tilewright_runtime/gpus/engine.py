@@ -15,26 +15,26 @@ from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.instance import IREE_FAILURES, Instance, failed_call
 from tilewright_runtime.memory import HOST, Memory
 from tilewright_runtime.signature import INITIAL_STATE
+from tilewright_runtime.tracing.log import Log
 
 
 class GpuEngine:
-    def __init__(self, artifact: Artifact, workers: int) -> None:
+    def __init__(self, artifact: Artifact, workers: int, log: Log | None) -> None:
         self._manifest = manifest = artifact.manifest
         assert manifest.gpu is not None
         self._signature, threads = manifest.signature, workers if manifest.target else 0
         if manifest.target is not None:
             check_runs_here(manifest.target)
         self._gpu = open_gpu(manifest.gpu, threads)
-        self._instance = Instance(artifact, self._gpu.hal_module, has_workers=threads > 1)
+        with self._gpu.lock:
+            self._instance = Instance(artifact, self._gpu.binding, threads > 1, log)
         self._main = self._instance.function("main")
-        operands = [*self._signature.inputs, *self._signature.state]
-        results = [*self._signature.outputs, *(operands[at] for at in self._signature.updates)]
-        self._results = [each.dtype for each in results]
+        self._results = [each.dtype for each in self._signature.results]
 
     def memory_of(self, operand: int) -> Memory:
         return HOST if operand in self._manifest.cpu_operands else self._gpu
 
-    def run(self, operands: Sequence[Any], keep: bool = False) -> list[Any]:
+    def run(self, operands: Sequence[Any], log: Log | None = None, keep: bool = False) -> list[Any]:
         """As `Engine.run`, but with `keep` the outputs stay on the GPU.
 
         The new value of a changed argument comes back to where the old one was.
@@ -49,7 +49,10 @@ class GpuEngine:
         try:
             for at, spec in enumerate(signature.inputs):
                 views[at] = _view_in(self.memory_of(at), arguments[at], spec.dtype)
-            results = self._instance.call(self._main, views, len(self._results))
+                if log:
+                    log.argument(at, arguments[at], views[at])
+            with self._gpu.lock:
+                results = self._instance.call(self._main, views, len(self._results), log)
             for at, (view, dtype) in enumerate(zip(results, self._results, strict=True)):
                 memory = HOST if at in self._manifest.cpu_results else self._gpu
                 is_read = at < len(homes) and homes[at] is not memory
@@ -63,6 +66,8 @@ class GpuEngine:
                 else:
                     array = memory.read(view, dtype)
                     results[at] = tensors.as_torch(array) if wants_torch else array
+                if log and at < len(homes):
+                    log.result(at, tensors.as_view(view).byte_length, stays=not is_read)
         except IREE_FAILURES as error:
             raise failed_call(error) from error
         return results
@@ -77,7 +82,8 @@ class GpuEngine:
 
     def initial_state(self) -> list[np.ndarray]:
         dtypes = [spec.dtype for spec in self._signature.state]
-        views = self._instance.call(self._instance.function(INITIAL_STATE), [], len(dtypes))
+        with self._gpu.lock:
+            views = self._instance.call(self._instance.function(INITIAL_STATE), [], len(dtypes))
         return list(map(self._gpu.read, views, dtypes))
 
 

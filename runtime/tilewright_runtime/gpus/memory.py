@@ -10,13 +10,14 @@ import numpy as np
 from iree.runtime import _binding as hal
 
 from tilewright_runtime import tensors
-from tilewright_runtime.devices import immortal, unshared_device
+from tilewright_runtime.devices import bind, immortal, unshared_device
 from tilewright_runtime.dtypes import DType
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.gpus.description import TITLES, GpuInfo, Present
 from tilewright_runtime.gpus.finding import suitable
 from tilewright_runtime.gpus.spinning import spinners_demoted
-from tilewright_runtime.instance import IREE_FAILURES, bind, cause
+from tilewright_runtime.instance import IREE_FAILURES, cause
+from tilewright_runtime.manifest import CPU, GPU
 from tilewright_runtime.memory_kinds import ON_GPU, STAGING
 
 _opened: dict[tuple[Present, int], "GpuMemory"] = {}
@@ -35,13 +36,15 @@ def open_gpu(needed: GpuInfo, cpu_threads: int) -> "GpuMemory":
 
 class GpuMemory:
     def __init__(self, gpu: Present, cpu_threads: int) -> None:
-        self.gpu, self._process, self._lock = gpu, os.getpid(), threading.Lock()
+        self.gpu, self._process = gpu, os.getpid()
+        self.lock = threading.RLock()
+        """Its users take turns, since nothing else may run while the device records a trace."""
         self._staging: Any = None
         """Kept, since pinning memory takes longer than copying it."""
-        partners = [unshared_device(cpu_threads)] if cpu_threads else []
+        partner = {CPU: unshared_device(cpu_threads)} if cpu_threads else {}
         with spinners_demoted() if gpu.is_software else contextlib.nullcontext():
             self.device = _open_device(gpu)
-            self.hal_module = immortal(bind(self.device, *partners))
+            self.binding = immortal(bind({GPU: self.device} | partner))
         self._copies, self._timeline = 0, immortal(self.device.create_semaphore(0))
 
     def check_process(self) -> None:
@@ -56,7 +59,8 @@ class GpuMemory:
         allocator = self.device.allocator
         if array.size:
             contents = np.ascontiguousarray(array, dtype.numpy).reshape(-1).view(np.uint8)
-            buffer = allocator.allocate_buffer_copy(*ON_GPU, self.device, contents)
+            with self.lock:
+                buffer = allocator.allocate_buffer_copy(*ON_GPU, self.device, contents)
         else:  # Vulkan binds no empty buffer, so a program takes each size to be at least 1
             length = math.prod(size or 1 for size in array.shape) * array.itemsize
             buffer = allocator.allocate_buffer(*ON_GPU, length)
@@ -68,7 +72,7 @@ class GpuMemory:
         array = tensors.aligned_empty(view.shape, dtype.numpy)
         if array.size:
             source = view.get_buffer()
-            with self._lock:
+            with self.lock:
                 if self._staging is None or self._staging.byte_length() < source.byte_length():
                     self._staging = None  # before the larger one is made
                     self._staging = self.device.allocator.allocate_buffer(
@@ -85,7 +89,7 @@ class GpuMemory:
             return view
         source = view.get_buffer()
         target = self.device.allocator.allocate_buffer(*ON_GPU, source.byte_length())
-        with self._lock:
+        with self.lock:
             self._transfer(source, target)
         return hal.HalBufferView(target, view.shape, dtype.hal)
 

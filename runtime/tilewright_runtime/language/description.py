@@ -9,6 +9,10 @@ from tilewright_runtime.errors import LoadError, UsageError
 _SETTINGS, _TOKENIZER = "language.json", "tokenizer.json"
 
 
+def is_language_model(attachments: Mapping[str, bytes]) -> bool:
+    return _SETTINGS in attachments
+
+
 @dataclass(frozen=True)
 class Description:
     context: int

@@ -2,13 +2,12 @@ import argparse
 from pathlib import Path
 
 from tilewright import pipeline, progress
-from tilewright.frontend.sources import is_hugging_face
-from tilewright.options import Options, parse_places
+from tilewright.options import Options, parse_limits, parse_places
 from tilewright.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
-from tilewright_tools.flags import add_pass_flags, positive
-from tilewright_tools.sources import import_source, source_path
+from tilewright_tools.flags import add_context, add_pass_flags, check_output, positive
+from tilewright_tools.sources import check_context, import_source, source_path
 from tilewright_tools.specs import parse_spec
 
 _LAST = pipeline.STAGE_NAMES[-1]
@@ -24,14 +23,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SPEC",
         help="an argument's type, as ?x?x3200xf32 or f32[batch,rows,3200]; one for each",
     )
-    parser.add_argument(
-        "--context",
-        type=positive,
-        metavar="N",
-        help="for hf:, the tokens that the cache holds; default: 2048, or the model's limit",
-    )
+    add_context(parser)
     parser.add_argument("-o", "--output", type=Path, help="the .vmfb, or the IR of --compile-to")
     add_pass_flags(parser)
+    parser.add_argument(
+        "--memory-limit",
+        action="append",
+        default=[],
+        metavar="[SCOPE=]SIZE",
+        help="fail if a device would hold more, as in 64MiB or transient=8MiB; may be repeated",
+    )
     parser.add_argument(
         "--dump-dir",
         type=Path,
@@ -61,10 +62,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     specs = [parse_spec(text) for text in args.input]
-    if args.context is not None and not is_hugging_face(args.source):
-        raise UsageError("--context sizes the cache of an hf: source; leave it out for others")
+    check_context(args)
     output = None if args.output == Path("-") else args.output
-    _check_output(output, source_path(args.source), needed=args.compile_to == _LAST)
+    if output is None and args.compile_to == _LAST:
+        raise UsageError("name the file to write with -o, as in -o model.vmfb")
+    check_output(output, source_path(args.source))
+    if args.memory_limit and (args.compile_to != _LAST or args.compile_from == _LAST):
+        raise UsageError(f"--memory-limit is checked in the stage {_LAST}, which would not run")
     if args.compile_from == _LAST:  # nothing is left to do
         if output is None or args.compile_to != _LAST:
             raise UsageError(f"a program is past the stage {args.compile_to}")
@@ -79,6 +83,7 @@ def run(args: argparse.Namespace) -> None:
         args.precision,
         args.weights,
         parse_places(args.place),
+        parse_limits(args.memory_limit),
     )
     with pipeline.compilation(options):
         with progress.shown(pipeline.STAGE_NAMES, options):
@@ -92,19 +97,6 @@ def run(args: argparse.Namespace) -> None:
             print(unit.text(), end="")
         else:
             unit.write(output)
-
-
-def _check_output(output: Path | None, source: Path, needed: bool) -> None:
-    """Before the work, not after it."""
-    if output is None:
-        if needed:
-            raise UsageError("name the file to write with -o, as in -o model.vmfb")
-    elif not output.parent.is_dir():
-        raise UsageError(f"cannot write {output}: there is no folder {output.parent}")
-    elif output.is_dir():
-        raise UsageError(f"cannot write {output}: it is a folder")
-    elif output.exists() and source.exists() and output.samefile(source):
-        raise UsageError(f"the output would overwrite the source, {source}")
 
 
 def _check_resumption(unit: Unit, stage: str | None) -> None:

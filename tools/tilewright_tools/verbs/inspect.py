@@ -1,19 +1,71 @@
 import argparse
+import json
 from collections.abc import Iterator
+from dataclasses import asdict
 
+from tilewright.costs.memory_report import largest_buffers, plan_of, scopes
+from tilewright.disassembly.footprints import footprints
 from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.costs import Amounts
 from tilewright_runtime.manifest import Manifest
+from tilewright_runtime.text import table
+from tilewright_tools.arrays import read_type
 from tilewright_tools.flags import add_program, existing_program
+
+_LARGEST = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
-    parser.add_argument("--json", action="store_true", help="print the manifest itself")
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="X",
+        help="a static SPEC or a .npy file for each argument, at whose sizes memory is counted",
+    )
+    parser.add_argument("--json", action="store_true", help="print the manifest and the memory")
 
 
 def run(args: argparse.Namespace) -> None:
-    manifest = Artifact(existing_program(args)).manifest
-    print(manifest.to_json() if args.json else "\n".join(_report(manifest)))
+    artifact = Artifact(existing_program(args))
+    manifest, amounts = artifact.manifest, Amounts()
+    if args.input:
+        plan_of(manifest)
+        amounts = Amounts.of_call(manifest.signature, list(map(read_type, args.input)))
+    if not args.json:
+        print("\n".join([*_report(manifest), *_memory(artifact, amounts)]))
+        return
+    memory = manifest.memory and {
+        "scopes": list(map(asdict, scopes(manifest, amounts))),
+        "largest": list(map(asdict, largest_buffers(manifest, amounts)[:_LARGEST])),
+        "kernels": list(map(asdict, footprints(artifact))),
+    }
+    print(json.dumps(json.loads(manifest.to_json()) | {"memory_report": memory}, indent=2))
+
+
+def _memory(artifact: Artifact, amounts: Amounts) -> Iterator[str]:
+    manifest = artifact.manifest
+    if manifest.memory is None:
+        yield "\nmemory: this file is older than the memory plans; compile it again for one"
+        return
+    totals = scopes(manifest, amounts)
+    sizes = ", ".join(f"{name} = {size}" for name, size in amounts.known.items())
+    is_open = any(each.bytes is None for each in totals)
+    hint = f" at {sizes}" if sizes else "; --input evaluates the formulas" if is_open else ""
+    yield f"\nmemory, in bytes{hint}"
+    yield from _indented(["device", "scope", "size"], [[x.device, x.scope, x.size] for x in totals])
+    yield "\nlargest buffers"
+    buffers = largest_buffers(manifest, amounts)[:_LARGEST]
+    rows = [[x.device, x.scope, x.size, x.name] for x in buffers]
+    yield from _indented(["device", "scope", "size", "buffer"], rows)
+    yield "\nmemory of each kernel"
+    rows = [[x.device, f"{x.workgroup:,}", f"{x.stack:,}", x.kernel] for x in footprints(artifact)]
+    yield from _indented(["device", ">workgroup", ">stack", "kernel"], rows)
+
+
+def _indented(titles: list[str], rows: list[list[str]]) -> list[str]:
+    return [f"  {line}" for line in table(titles, rows)]
 
 
 def _report(manifest: Manifest) -> Iterator[str]:

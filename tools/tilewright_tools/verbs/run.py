@@ -8,19 +8,20 @@ import numpy as np
 import tilewright_runtime
 from tilewright_runtime import UsageError
 from tilewright_runtime.signature import describe_tensor
-from tilewright_tools.arrays import read_array, write_array
-from tilewright_tools.flags import add_program, existing_program, positive
+from tilewright_tools.arrays import read_arrays, write_array
+from tilewright_tools.flags import (
+    add_arrays,
+    add_program,
+    add_threads,
+    check_output,
+    existing_program,
+    positive,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
-    parser.add_argument(
-        "--input",
-        action="append",
-        default=[],
-        metavar="X",
-        help="a .npy file, or a static SPEC such as 4x128xf32 for seeded random values",
-    )
+    add_arrays(parser)
     parser.add_argument(
         "--output",
         action="append",
@@ -32,7 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--repeat", type=positive, default=1, metavar="N", help="call N times and print the times"
     )
-    parser.add_argument("--threads", type=positive, metavar="N", help="default: all usable cores")
+    parser.add_argument(
+        "--trace", action="store_true", help="print each command that the calls run"
+    )
+    parser.add_argument(
+        "--trace-json", type=Path, metavar="FILE", help="write that trace for Perfetto or Chrome"
+    )
+    add_threads(parser)
     parser.add_argument(
         "--check-weights",
         action=argparse.BooleanOptionalAction,
@@ -41,6 +48,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if not args.trace and args.trace_json is None:
+        _call(args)
+        return
+    check_output(args.trace_json, args.program)
+    with tilewright_runtime.trace() as trace:
+        try:
+            _call(args)
+        finally:  # a failed call's trace shows how far it got
+            if args.trace and trace.events:
+                print(trace)
+            if args.trace_json and trace.events:
+                trace.save(args.trace_json)
+
+
+def _call(args: argparse.Namespace) -> None:
     program = tilewright_runtime.load(
         existing_program(args), args.threads, check_weights=args.check_weights
     )
@@ -50,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
             f"give --output once for each result: the program has {len(outputs)}, "
             f"and {len(args.output)} were named"
         )
-    inputs = [read_array(text, seed) for seed, text in enumerate(args.input)]
+    inputs = read_arrays(args.input)
     times = []
     for _ in range(args.repeat):
         start = time.perf_counter()

@@ -26,6 +26,7 @@ class CachedModel(torch.nn.Module):
         layers = _observed_cache(name, model)
         self.model, self._computed = model, computed_buffers(model)
         self.cache = torch.nn.ModuleList(_Slots(layer, context) for layer in layers)
+        self.context = context
         self._keywords = set(inspect.signature(model.forward).parameters)
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

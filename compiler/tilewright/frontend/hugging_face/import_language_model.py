@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 import transformers as hf
+from torch.export import ExportedProgram
 
-from tilewright.frontend import export, import_torch, signature
+from tilewright.frontend import export, import_torch
 from tilewright.frontend.hugging_face import checkpoints
 from tilewright.frontend.hugging_face.cached_model import CachedModel
 from tilewright.unit import Unit
@@ -18,6 +19,7 @@ from tilewright_runtime.language.description import Description
 DEFAULT_CONTEXT = 2048
 # Export takes a size of 1 for static, and a range that ends at 2 too.
 _EXAMPLE_TOKENS, _MIN_CONTEXT = 2, 3
+_COUNT = "count"
 _TOKENIZER_FILES = ("token*", "vocab*", "*.model", "tekken.json")
 
 
@@ -28,18 +30,25 @@ def import_language_model(name: str, context: int | None) -> Unit:
     return unit
 
 
-def _import(name: str, context: int | None) -> Unit:
+def export_language_model(name: str, context: int | None) -> tuple[CachedModel, ExportedProgram]:
+    """`name` is one that `checkpoints.locate` gave."""
     config = checkpoints.load_config(name)
     context = _checked_context(name, config.get_text_config(), context)
     model = checkpoints.load_model(name, config)
     examples = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.int64), torch.arange(_EXAMPLE_TOKENS)
-    count = torch.export.Dim("count", max=context)
+    count = torch.export.Dim(_COUNT, max=context)
     shapes = {1: count}, {0: count}
-    exported = export.export(CachedModel(name, model, context), examples, {}, shapes)
+    cached = CachedModel(name, model, context)
+    exported = export.export(cached, examples, {}, shapes)
     export.unwrap_paths(exported, "model")
-    names = signature.names_of_dims(examples, shapes)
+    return cached, exported
+
+
+def _import(name: str, context: int | None) -> Unit:
+    cached, exported = export_language_model(name, context)
+    names = {(0, 1): _COUNT, (1, 0): _COUNT}
     unit = import_torch.import_torch(exported, Path(name).resolve().name, names)
-    for file, contents in _describe(name, model, context).to_attachments().items():
+    for file, contents in _describe(name, cached.model, cached.context).to_attachments().items():
         unit.weights.attach(file, contents)
     return unit
 

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_map
 
 from tilewright.frontend.decompositions import Unsupported
-from tilewright.frontend.export import FRAME, submodule_of, summary
+from tilewright.frontend.export import frame_of, submodule_of, summary
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.dispatch import Decomposing
 from tilewright.frontend.recording.symbols import expression_of, static
@@ -173,12 +173,8 @@ def _stand_in(node: Node) -> Any:
 
 
 def _location(node: Node) -> ir.Location:
-    frames = FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
-    location = ir.Location.unknown()
-    if frames:
-        file, line = (own or frames)[-1]
-        location = ir.Location.file(file, int(line), 0)
+    frame = frame_of(node)
+    location = ir.Location.file(*frame, 0) if frame else ir.Location.unknown()
     path = submodule_of(node)
     return ir.Location.name(path, location) if path else location
 

@@ -1,0 +1,74 @@
+"""Holds a program to `--memory-limit`.
+
+It must fit at the largest sizes that its signature allows. Where a size has no upper bound, it
+must fit at the smallest, and a guard refuses any call that would not.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tilewright.costs.memory_report import Amount, dimension_names, largest_buffers, scopes
+from tilewright.disassembly.footprints import footprints
+from tilewright.options import KERNEL_SCOPES
+from tilewright_runtime import CompileError
+from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.costs import Amounts, Scope, bytes_of
+from tilewright_runtime.manifest import Manifest
+from tilewright_runtime.sizes import names_in
+
+Limits = Sequence[tuple[str, int]]
+
+_BLAMED = 5
+
+
+def limit_buffers(manifest: Manifest, limits: Limits) -> Manifest:
+    """With the guards that the limits need."""
+    if not limits:
+        return manifest
+    signature, guards = manifest.signature, []
+    ranges = {name: signature.ranges.get(name, (0, None)) for name in dimension_names(manifest)}
+    amounts = Amounts({name: high or max(low, 1) for name, (low, high) in ranges.items()})
+    for scope, limit in limits:
+        for amount in (each for each in scopes(manifest, amounts) if each.scope == scope):
+            if amount.bytes is None:
+                raise CompileError(
+                    f"the arguments' shapes do not decide {_title(amount)}, so it can have no limit"
+                )
+            names = sorted(names_in(amount.formula) & ranges.keys())
+            if amount.bytes > limit:
+                sizes = ", ".join(f"{name} = {amounts.known[name]}" for name in names)
+                buffers = largest_buffers(manifest, amounts)
+                own = [
+                    x
+                    for x in buffers
+                    if x.device == amount.device and scope in (Scope.TOTAL, x.scope)
+                ]
+                raise _too_much(
+                    f"{_title(amount)} is {amount.bytes:,} bytes{sizes and f' at {sizes}'}",
+                    limit,
+                    own,
+                )
+            if any(ranges[name][1] is None for name in names):
+                guards.append(f"{amount.formula} <= {limit}")
+    if not guards:
+        return manifest
+    inputs = tuple(replace(spec, shape=tuple(bytes_of(spec)[1:])) for spec in signature.inputs)
+    return replace(
+        manifest, signature=replace(signature, inputs=inputs, guards=(*signature.guards, *guards))
+    )
+
+
+def limit_kernels(artifact: Artifact, limits: Limits) -> None:
+    for scope, limit in (each for each in limits if each[0] in KERNEL_SCOPES):
+        sizes = sorted(((getattr(x, scope), x) for x in footprints(artifact)), key=lambda x: -x[0])
+        if over := [Amount(x.device, scope, str(n), n, x.kernel) for n, x in sizes if n > limit]:
+            raise _too_much(f"a kernel's {scope} memory is {over[0].size} bytes", limit, over)
+
+
+def _title(amount: Amount) -> str:
+    return f"the memory on the {amount.device} ({amount.scope})"
+
+
+def _too_much(fact: str, limit: int, blamed: Iterable[Amount]) -> CompileError:
+    lines = [f"  {x.bytes or 0:>15,}  {x.scope}: {x.name}" for x in list(blamed)[:_BLAMED]]
+    return CompileError("\n".join([f"{fact}, and the limit is {limit:,}; the largest are", *lines]))

@@ -1,0 +1,1 @@
+"""Tools that say where a program spends its time, and where its answer goes wrong."""

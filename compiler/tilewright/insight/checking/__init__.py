@@ -1,0 +1,1 @@
+"""Compares a compiled model with eager PyTorch, and looks for the cause of a difference."""

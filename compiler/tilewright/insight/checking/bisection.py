@@ -1,0 +1,98 @@
+"""Finds the first operator whose compiled value is not eager's, and the least code that shows it.
+
+Each trial compiles the graph up to some operator, and returns only the values that later ones
+read. So all that comes before is fused and laid out as in the whole program.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tilewright import api
+from tilewright.insight.checking.differences import Difference, largest
+from tilewright.insight.checking.excerpts import Excerpt, Origin, Whole, copied, is_write
+from tilewright_runtime import CompileError, RunError
+
+
+@dataclass(frozen=True)
+class Divergence:
+    origin: Origin
+    difference: Difference
+    excerpt: Excerpt
+    arguments: list[torch.Tensor]
+    """Eager's own values for the excerpt's inputs."""
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Bisection:
+    whole: Whole
+    options: Mapping[str, Any]
+    """For `tilewright.compile`."""
+    tolerance: float
+
+    def first_divergence(self) -> Divergence | None:
+        steps = list(self.whole.steps)
+        if not steps or (found := self._up_to(steps[-1])) is None:
+            return None
+        right, wrong = -1, len(steps) - 1
+        while wrong - right > 1:
+            middle = (right + wrong) // 2
+            try:
+                trial = self._up_to(steps[middle])
+            except CompileError:  # such as for a value of a type that no result may have
+                del steps[middle]
+                wrong -= 1
+                continue
+            right, wrong, found = (
+                (middle, wrong, found) if trial is None else (right, middle, trial)
+            )
+        return self._smallest(steps[wrong]) or found
+
+    def _up_to(self, last: Node) -> Divergence | None:
+        steps = self.whole.steps[: self.whole.steps.index(last) + 1]
+        members = set(self.whole.nodes[: self.whole.nodes.index(last) + 1])
+        read_later = [
+            x for x in steps if x is last or is_write(x) or not members.issuperset(x.users)
+        ]
+        return self._trial(last, steps, read_later)
+
+    def _smallest(self, last: Node) -> Divergence | None:
+        """The operator alone, or else with ever more of the nearest that lead to it."""
+        ancestors, seen = [last], {last}
+        for node in ancestors:
+            fresh = [x for x in node.all_input_nodes if x not in seen and x in self.whole.varying]
+            ancestors += fresh
+            seen.update(fresh)
+        steps, count = [x for x in ancestors if x in set(self.whole.steps)], 1
+        while True:
+            try:
+                if found := self._trial(last, steps[:count], [last]):
+                    return found
+            except CompileError:
+                pass
+            if count >= len(steps):
+                return None
+            count *= 2
+
+    def _trial(
+        self, last: Node, members: Sequence[Node], results: Sequence[Node]
+    ) -> Divergence | None:
+        excerpt, twin = (self.whole.excerpt(set(members), results) for _ in range(2))
+        values = self.whole.values(set(excerpt.inputs))
+        arguments = [values[node] for node in excerpt.inputs]
+        program = api.compile(
+            excerpt.module, arguments, None, excerpt.dynamic_shapes, **self.options
+        )
+        with torch.no_grad():
+            expected = twin.module(*map(copied, arguments))
+        try:
+            difference = largest(program(*map(copied, arguments)), expected)
+        except RunError as error:
+            difference = Difference(torch.inf, str(error))
+        if difference.error <= self.tolerance:
+            return None
+        return Divergence(Origin.of(last), difference, excerpt, arguments, self.options)

@@ -1,0 +1,109 @@
+"""Runs a model both ways. Then it bisects a mismatch, or ranks the layers of a lossy build."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves, tree_map
+
+from tilewright import api
+from tilewright.frontend.export import summary
+from tilewright.insight.checking.bisection import Bisection, Divergence
+from tilewright.insight.checking.differences import Difference, compare, tolerance_for
+from tilewright.insight.checking.excerpts import Whole, copied, is_view
+from tilewright.insight.checking.layer_errors import LayerError, rank_layers
+from tilewright.options import Options
+from tilewright.targets.resolve import HOST
+from tilewright_runtime import Error, Program, RunError
+
+# Rounding never gives a NaN or an infinity, nor an error as large as the values themselves.
+LOSSY_TOLERANCE = 1.0
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: Callable[..., Any]
+    exported: ExportedProgram
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    differences: dict[str, Difference]
+    """By the name of each result, and of each argument that the model changes."""
+    tolerance: float
+    matches: bool
+    divergence: Divergence | None
+    layers: list[LayerError]
+
+
+def check(subject: Subject, options: Options, tolerance: float | None = None) -> Verdict:
+    settings: dict[str, Any] = {"precision": options.precision, "weights": options.weights}
+    is_lossy, target = settings != {"precision": "exact", "weights": None}, options.target or HOST
+    program = api.compile(subject.exported, target=target, place=dict(options.place), **settings)
+    whole = Whole(subject.exported, tree_leaves((subject.args, subject.kwargs)))
+    if tolerance is None:
+        computed = {node.meta["val"].dtype for node in whole.steps if not is_view(node)}
+        tolerance = LOSSY_TOLERANCE if is_lossy else tolerance_for(computed)
+    differences = _differences(subject, program, is_lossy)
+    matches, divergence = all(each.error <= tolerance for each in differences.values()), None
+    # An excerpt has no submodules to place, so it is tried on each device in turn.
+    for each in [] if matches else dict.fromkeys([target, *(x for _, x in options.place)]):
+        if divergence := Bisection(
+            whole, {"target": each} | settings, tolerance
+        ).first_divergence():
+            break
+    layers = rank_layers(whole, {"target": target} | settings) if is_lossy else []
+    return Verdict(differences, tolerance, matches, divergence, layers)
+
+
+def _differences(subject: Subject, program: Program, is_lossy: bool) -> dict[str, Difference]:
+    """A second call shows what the first one left in the state."""
+    signature, found = program.signature, dict[str, Difference]()
+    changed = [at for at in signature.updates if at < len(signature.inputs)]
+
+    def call(function: Callable[..., Any]) -> dict[str, Any]:
+        args, kwargs = tree_map(copied, (subject.args, subject.kwargs))
+        with torch.no_grad():
+            results = [x for x in tree_leaves(function(*args, **kwargs)) if x is not None]
+        arguments = signature.flatten(args, kwargs)
+        named = {f"result{at}": copied(each) for at, each in enumerate(results)}
+        return named | {signature.inputs[at].name: arguments[at] for at in changed}
+
+    with _buffers_restored(subject.exported):
+        for turn in ["", " of a second call"][: 1 + bool(signature.state)]:
+            signature.check(signature.flatten(subject.args, subject.kwargs))
+            try:
+                expected = call(subject.model)
+            except Exception as error:
+                raise Error(f"eager PyTorch fails on these inputs: {summary(error)}") from error
+            try:
+                results = call(program)
+            except RunError as error:
+                return found | {
+                    f"the call{turn and ' after the first'}": Difference(math.inf, str(error))
+                }
+            for name, wanted in expected.items():
+                # A class or a rank may change with any rounding at all.
+                if not is_lossy or (torch.is_tensor(wanted) and wanted.is_floating_point()):
+                    found[name + turn] = compare(results.get(name), wanted)
+    return found
+
+
+@contextmanager
+def _buffers_restored(exported: ExportedProgram) -> Iterator[None]:
+    """The model and its exported graph share them."""
+    buffers = [*exported.buffers(), *filter(torch.is_tensor, exported.constants.values())]
+    saved = list(map(copied, buffers))
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for buffer, values in zip(buffers, saved, strict=True):
+                if not torch.equal(buffer, values):
+                    buffer.copy_(values)

@@ -1,0 +1,100 @@
+"""The data of a report, as the page's script reads it."""
+
+import linecache
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from tilewright.costs.memory_report import largest_buffers, plan_of, scopes
+from tilewright.disassembly import elf, gpu_code
+from tilewright.disassembly.instructions import assembly
+from tilewright.insight.profile import Profile
+from tilewright.insight.report.lineage import Lineage
+from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.costs import Amounts
+from tilewright_runtime.manifest import Manifest
+from tilewright_runtime.tracing.events import Command, Event, memory_change
+
+_LARGEST = 8
+
+
+def contents(
+    artifact: Artifact, lineage: Lineage, amounts: Amounts, profile: Profile | str
+) -> dict[str, Any]:
+    """In place of a profile there may be the reason why there is none."""
+    manifest = artifact.manifest
+    for each in manifest.dispatches:  # IREE's, which no pass of ours has seen
+        file, _, line = (each.source or ":0").rpartition(":")
+        if file or each.module:
+            lineage.kernels[file, int(line), each.module][each.name] = None
+    places = list(dict.fromkeys([*lineage.views, *lineage.kernels]))
+    targets = [
+        manifest.target.cpu if manifest.target else "",
+        manifest.gpu.name if manifest.gpu else "",
+    ]
+    return {
+        "name": manifest.name,
+        "signature": str(manifest.signature),
+        "target": " and ".join(filter(None, targets)),
+        "sizes": amounts.known,
+        "dispatches": list(map(asdict, manifest.dispatches)),
+        "scopes": list(map(asdict, scopes(manifest, amounts))),
+        "largest": list(map(asdict, largest_buffers(manifest, amounts)[:_LARGEST])),
+        "files": {file: linecache.getlines(file) for file, _, _ in places if file},
+        "places": [
+            {
+                "file": place[0],
+                "line": place[1],
+                "module": place[2],
+                "views": lineage.views[place],
+                "kernels": list(lineage.kernels[place]),
+            }
+            for place in places
+        ],
+        "passes": lineage.passes,
+        "texts": list(lineage.texts),
+        "assembly": _assembly(artifact),
+        "whyNoProfile": profile if isinstance(profile, str) else None,
+        "profile": None if isinstance(profile, str) else _timings(profile, manifest, amounts),
+    }
+
+
+def _assembly(artifact: Artifact) -> dict[str, str]:
+    target, found = artifact.manifest.target, dict[str, str]()
+    for library in artifact.libraries.values():
+        assert target is not None
+        found |= {x.name: assembly(x, target.architecture) for x in elf.functions(library)}
+    if artifact.manifest.gpu:
+        found |= gpu_code.by_kernel(artifact)
+    return found
+
+
+def _timings(profile: Profile, manifest: Manifest, amounts: Amounts) -> dict[str, Any]:
+    origin = profile.events[-1].start
+    return profile.to_json() | {
+        "events": [asdict(each) | {"start": each.start - origin} for each in profile.events],
+        "allocated": _steps([(x.start - origin, memory_change(x)) for x in profile.events]),
+        "live": _steps(
+            [(at - origin, size) for at, size in _lives(profile.events, manifest, amounts)]
+        ),
+    }
+
+
+def _lives(
+    events: Sequence[Event], manifest: Manifest, amounts: Amounts
+) -> list[tuple[float, int]]:
+    """An intermediate tensor lives from its writer's start to its last reader's end."""
+    launches = [each for each in events if each.command is Command.LAUNCH]
+    first, last = ({x.dispatch: x for x in order} for order in (reversed(launches), launches))
+    changes = []
+    for each in plan_of(manifest).intermediates:
+        if each.writer in first and (size := amounts(each.bytes)):
+            end = max(last[x].end for x in (each.writer, *each.readers) if x in last)
+            changes += [(first[each.writer].start, size), (end, -size)]
+    return changes
+
+
+def _steps(changes: Sequence[tuple[float, int]]) -> list[tuple[float, int]]:
+    """The running total after each change."""
+    total = 0
+    return [(at, total := total + size) for at, size in sorted(changes, key=lambda x: x[0]) if size]

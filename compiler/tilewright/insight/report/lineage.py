@@ -1,0 +1,110 @@
+"""Follows each line of the user's source through the passes.
+
+A view is the IR that comes from one line in one submodule. Its values are numbered anew, so that
+it changes only when a pass changes it, and so that equal layers share their text.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tilewright.iree_tools import LARGE_CONSTANT
+from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.locations import places
+from tilewright.unit import ENTRY, Unit
+
+Place = tuple[str, int, str]
+"""A file, a line and a submodule's path."""
+
+_VALUE = re.compile(r"%[\w$.-]+")
+_NUMBERED = re.compile(r"%(?!arg\d)(.*?)_?\d*")
+# Several lines share these once `cse` has run, and they keep the location of only one.
+_SHARED = ("arith.constant", "tensor.empty", "tensor.dim", "util.global.load")
+
+
+@dataclass
+class Lineage:
+    passes: list[tuple[str, str]] = field(default_factory=list)
+    """Each with its stage."""
+    texts: dict[str, int] = field(default_factory=dict)
+    """All that views are made of, numbered."""
+    views: defaultdict[Place, list[tuple[int, list[int]]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    """For each pass that changed a view: its number, and the view's texts after it."""
+    kernels: defaultdict[Place, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    _last: str = ""
+
+    def record(self, unit: Unit, stage: str, name: str) -> None:
+        self.passes.append((stage, name))
+        printed = unit.op.get_asm(large_elements_limit=LARGE_CONSTANT, use_local_scope=True)
+        if printed == self._last:
+            return
+        self._last, found = printed, self._views(unit, printed)
+        for place in [*found, *(each for each in self.views if each not in found)]:
+            view = [self.texts.setdefault(each, len(self.texts)) for each in found.get(place, [])]
+            if not (history := self.views[place]) or history[-1][1] != view:
+                history.append((len(self.passes) - 1, view))
+
+    def _views(self, unit: Unit, printed: str) -> dict[Place, list[str]]:
+        """A view has the line's statements, and then each function or kernel that they call."""
+        symbols = {
+            ops.symbol_name(op): text
+            for op, text in _with_text(unit.op, printed)
+            if "sym_name" in op.attributes
+        }
+        statements, callees = (
+            defaultdict[Place, list[str]](list),
+            defaultdict[Place, dict[str, None]](dict),
+        )
+        shared = {}
+        for op, text in _with_text(unit.entry, symbols[ENTRY]):
+            if op.name in _SHARED:
+                shared[text.partition(" ")[0]] = text
+                continue
+            for place in sorted(places(op.location)) if op.results else []:
+                statements[place].append(text)
+                if op.name == "util.call":
+                    callees[place][attributes.get(op, "callee")] = None
+                elif op.name == "flow.dispatch":
+                    name = op.attributes["entry_points"][0].value[0]
+                    callees[place][name] = self.kernels[place][name] = None
+        return {
+            place: [
+                _renumbered(_with_definitions(texts, shared)),
+                *(symbols[x] for x in callees[place]),
+            ]
+            for place, texts in statements.items()
+        }
+
+
+def _with_text(parent: ir.Operation, printed: str) -> Iterator[tuple[ir.Operation, str]]:
+    """The operations of its first block. Each starts a line, one level in."""
+    body = "\n".join(line.removeprefix("  ") for line in printed.rstrip().splitlines()[1:-1])
+    texts = re.split(r"\n(?=[^\s}^])", body)
+    return zip(ops.operations(ops.body(parent)), texts, strict=False)
+
+
+def _with_definitions(statements: list[str], shared: dict[str, str]) -> str:
+    used = dict.fromkeys(x for text in statements for x in _VALUE.findall(text) if x in shared)
+    return "\n".join([*(shared[each] for each in used), *statements])
+
+
+def _renumbered(text: str) -> str:
+    names: dict[str, str] = {}
+    counts = defaultdict[str, int](int)
+
+    def rename(value: re.Match[str]) -> str:
+        if value[0] not in names:
+            found = _NUMBERED.fullmatch(value[0])
+            if found is None or re.fullmatch(r"%c-?\d+(_i\d+)?", value[0]):
+                return value[0]
+            stem, number = found[1], counts[found[1]]
+            names[value[0]] = (
+                f"%{number}" if not stem else f"%{stem}_{number}" if number else f"%{stem}"
+            )
+            counts[stem] += 1
+        return names[value[0]]
+
+    return _VALUE.sub(rename, text)

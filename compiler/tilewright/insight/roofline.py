@@ -1,0 +1,146 @@
+"""Measures the most arithmetic and the most bandwidth that this machine's devices give.
+
+Each probe is one dispatch of our own sweep kernel, so it needs no other compiler.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from tilewright import pipeline
+from tilewright.frontend.import_mlir import import_mlir
+from tilewright.mlir import arith, func, ir, ops, tensors
+from tilewright.mlir import math as math_dialect
+from tilewright.mlir.structured import Operand, generic
+from tilewright.options import Options
+from tilewright.targets import Target, resolve_target
+from tilewright.unit import ENTRY, Unit
+from tilewright_runtime import Program, aligned_empty, trace
+from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.devices import usable_cpus
+from tilewright_runtime.tracing.events import Command
+
+# Long enough that a chain's start and end do not count, and short enough for a micro-op cache.
+_CHAIN_LENGTH = 96
+_MOST_CHAINS, _SPARE_REGISTERS, _GPU_CHAINS = 24, 4, 8
+# Several streams at once reach more of the bandwidth than one does.
+_STREAMS = 8
+_WORKING_SETS = [1 << bits for bits in range(18, 29, 2)]
+_GPU_ROW_BYTES = 16 << 10
+# A probe grows until it lasts this long, and the best of some runs counts.
+_PROBE_SECONDS, _RUNS = 0.01, 5
+_MOST_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Roofline:
+    flops: float
+    """Per second, of multiply-adds in f32."""
+    bandwidths: list[tuple[int, float]]
+    """The bytes read per second, by the size of what is read again and again."""
+
+    def bandwidth(self, working_set: int) -> float:
+        sizes, rates = zip(*self.bandwidths, strict=True)
+        return float(np.interp(math.log(max(working_set, 1)), np.log(sizes), rates))
+
+
+class Probes:
+    """Of one device. Measuring again only raises the roof, which a busy moment may have lowered."""
+
+    def __init__(self, target: str, threads: int | None) -> None:
+        resolved = resolve_target(target).target
+        self._workers, self._chains = None, _GPU_CHAINS
+        if isinstance(resolved, Target):
+            self._workers = min(threads or len(usable_cpus()), len(usable_cpus()))
+            self._chains = min(_MOST_CHAINS, resolved.cpu.vectors.registers - _SPARE_REGISTERS)
+        self._arithmetic = _compile([1], self._multiply_add, target, threads)
+        self._stream = _compile([*[2] * _STREAMS, 1], _read_repeatedly, target, threads)
+        self._flops, self._rates = 0.0, dict[int, float]()
+
+    def measure(self, working_set: int) -> Roofline:
+        """With the bandwidths up to that of `working_set` bytes."""
+        elements = _rate(
+            self._arithmetic, lambda count: [_ones(count * 1024)], _MOST_ELEMENTS >> 10
+        )
+        self._flops = max(self._flops, elements * 1024 * self._chains * _CHAIN_LENGTH * 2)
+        for size in _WORKING_SETS:
+            self._rates[size] = max(self._rates.get(size, 0), self._bandwidth(size))
+            if size >= working_set:
+                break
+        return Roofline(self._flops, sorted(self._rates.items()))
+
+    def _bandwidth(self, size: int) -> float:
+        """A worker reads its own row, so that stays in its cache if it can."""
+        rows = self._workers or size // _GPU_ROW_BYTES
+        streams = [_ones(rows, size // rows // _STREAMS // 4) for _ in range(_STREAMS)]
+        rounds = _rate(self._stream, lambda count: [*streams, _ones(count)], _MOST_ELEMENTS)
+        return rounds * sum(each.nbytes for each in streams)
+
+    def _multiply_add(self, x: ir.Value) -> ir.Value:
+        def chains(element: ir.Value, _old: ir.Value) -> ir.Value:
+            sums = [
+                arith.addf(element, arith.constant(element.type, 1.0 + n))
+                for n in range(self._chains)
+            ]
+            half = arith.constant(element.type, 0.5)
+            for _ in range(_CHAIN_LENGTH):
+                sums = [math_dialect.fma(element, half, each) for each in sums]
+            return reduce(arith.addf, sums)
+
+        blank = tensors.empty(tensors.shape(x), x.type.element_type)
+        return generic([Operand(x, (0,))], Operand(blank, (0,)), chains)
+
+
+def _read_repeatedly(*arguments: ir.Value) -> ir.Value:
+    """The last argument has an element for each round."""
+    *streams, rounds = arguments
+    zeros = tensors.zeros([tensors.size(streams[0], 0)], rounds.type.element_type)
+    inputs = [Operand(rounds, ("round",)), *(Operand(x, ("row", "column")) for x in streams)]
+
+    def add(*elements: ir.Value) -> ir.Value:
+        *terms, total = elements
+        return arith.addf(total, reduce(arith.addf, terms))
+
+    return generic(inputs, Operand(zeros, ("row",)), add)
+
+
+def _compile(
+    ranks: Sequence[int], build: Callable[..., ir.Value], target: str, threads: int | None
+) -> Program:
+    options = Options(target)
+    with pipeline.compilation(options), TemporaryDirectory(prefix="tilewright-") as folder:
+        unit = Unit(ir.Module.create())
+        *types, vector = (tensors.tensor_type([None] * x, ir.F32Type.get()) for x in [*ranks, 1])
+        with ir.InsertionPoint(ops.body(unit.op)):
+            function = func.FuncOp(ENTRY, (types, [vector]))
+        with ir.InsertionPoint(function.add_entry_block()):
+            func.ReturnOp([build(*function.arguments)])
+        pipeline.build(import_mlir(unit), path := Path(folder, "probe.vmfb"), options)
+        return Program(Artifact(path), threads)
+
+
+def _ones(*shape: int) -> np.ndarray:
+    array = aligned_empty(shape, np.float32)
+    array.fill(1)
+    return array
+
+
+def _rate(probe: Program, arguments: Callable[[int], list[np.ndarray]], most: int) -> float:
+    """In counts per second of the device's own time."""
+
+    def seconds(arrays: list[np.ndarray]) -> float:
+        with trace() as recorded:
+            probe.call_flat(arrays)
+        return sum(x.seconds or 0 for x in recorded.events if x.command is Command.LAUNCH)
+
+    count = 1
+    seconds(arrays := arguments(count))  # a GPU's driver compiles at the first call
+    while (taken := seconds(arrays)) < _PROBE_SECONDS / 2 and count < most:
+        count = min(most, count * min(64, math.ceil(_PROBE_SECONDS / max(taken, 1e-6))))
+        arrays = arguments(count)
+    return count / min(seconds(arrays) for _ in range(_RUNS))

@@ -1,0 +1,111 @@
+"""Turns the records of one device into events. Their times are still the host clock's."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tilewright_runtime.tracing import records
+from tilewright_runtime.tracing.events import FREED, Command, Event
+from tilewright_runtime.tracing.records import CommandType, MemoryChange, Operation
+from tilewright_runtime.tracing.sessions import Capture
+
+_Span = tuple[float, float]
+_QUEUED = {
+    **dict.fromkeys((Operation.COPY, Operation.UPDATE, Operation.READ), Command.COPY),
+    Operation.FILL: Command.FILL,
+}
+_RECORDED = {
+    **dict.fromkeys((CommandType.COPY, CommandType.UPDATE), Command.COPY),
+    CommandType.FILL: Command.FILL,
+}
+
+
+class DeviceCommands:
+    def __init__(self, capture: Capture, device: str) -> None:
+        self._capture, self._device = capture, device
+        self._names, self._seconds = records.kernel_names(capture), _clock(capture)
+        self._commands = defaultdict[int, dict[int, records.Command]](dict)
+        for command in records.read(capture, records.Command):
+            self._commands[command.command_buffer][command.position] = command
+        self._launches = defaultdict[int, list[tuple[int, Event]]](list)
+        self._spans: dict[int, _Span] = {}
+        for span in records.read(capture, records.HostSpan):
+            if span.operation == Operation.DISPATCH:
+                self._add_launch(span, span.start * 1e-9, span.end * 1e-9)
+            else:
+                self._spans[span.submission] = span.start * 1e-9, span.end * 1e-9
+        if seconds := self._seconds:
+            for launch in records.read(capture, records.DispatchSpan):
+                self._add_launch(launch, seconds(launch.start), seconds(launch.end))
+            for whole in records.read(capture, records.QueueSpan):
+                self._spans[whole.submission] = seconds(whole.start), seconds(whole.end)
+
+    def events(self) -> Iterator[Event]:
+        """A copy on its own is named `queue`, and an allocation has its number for a name.
+
+        That is negative if the driver gives none, and so records no frees.
+        """
+        for each in records.read(self._capture, records.Submission):
+            start, end = self._spans.get(each.number, (each.time * 1e-9, None))
+            if each.operation in (Operation.EXECUTE, Operation.DISPATCH):
+                yield from self._executed(each, start, end)
+            elif command := _QUEUED.get(Operation(each.operation)):
+                seconds = None if end is None else end - start
+                yield Event(command, self._device, "queue", each.bytes, start, seconds)
+        yield from self._allocations()
+
+    def _add_launch(
+        self, span: records.HostSpan | records.DispatchSpan, start: float, end: float
+    ) -> None:
+        name = self._names.get((span.executable, span.function), "")
+        event = Event(Command.LAUNCH, self._device, name, None, start, end - start)
+        self._launches[span.submission].append((span.position, event))
+
+    def _executed(
+        self, submission: records.Submission, start: float, end: float | None
+    ) -> Iterator[Event]:
+        """A barrier lasts from the last end before it to the first start after it."""
+        launches = self._launches[submission.number]
+        commands = self._commands.get(submission.command_buffer)
+        if not commands:
+            yield from (event for _, event in launches)
+            return
+        timed, now = dict(launches), start
+        for position, command in sorted(commands.items()):
+            event = Event(Command.BARRIER, self._device, "", None, now)
+            if position in timed:
+                yield timed[position]
+                now = max(now, timed[position].end)
+            elif command.type == CommandType.DISPATCH:
+                name = self._names.get((command.executable, command.function), "")
+                yield replace(event, command=Command.LAUNCH, name=name)
+            elif command.type == CommandType.BARRIER:
+                is_last = position + 1 not in commands
+                until = (
+                    timed[position + 1].start if position + 1 in timed else end if is_last else None
+                )
+                yield replace(event, seconds=None if until is None else max(0, until - now))
+            elif command.type in _RECORDED:
+                yield replace(
+                    event, command=_RECORDED[CommandType(command.type)], bytes=command.bytes
+                )
+
+    def _allocations(self) -> Iterator[Event]:
+        for number, each in enumerate(records.read(self._capture, records.Memory)):
+            name, start = str(each.allocation or -1 - number), each.time * 1e-9
+            event = Event(Command.ALLOC, self._device, name, each.bytes, start)
+            if each.change == MemoryChange.ALLOCA:
+                yield event
+            elif each.change == MemoryChange.DEALLOCA:
+                yield replace(event, command=Command.DEALLOC, note=FREED)
+
+
+def _clock(capture: Capture) -> Callable[[int], float] | None:
+    """From a device's ticks to the host's seconds, by a reading at each end of the session."""
+    readings = records.read(capture, records.Clock)
+    if len({each.tick for each in readings}) < 2:
+        return None
+    (first, early), (last, late) = (
+        (x.tick, (x.before + x.after) / 2e9) for x in (readings[0], readings[-1])
+    )
+    return lambda tick: early + (tick - first) * (late - early) / (last - first)

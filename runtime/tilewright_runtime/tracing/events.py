@@ -1,0 +1,121 @@
+"""A trace, and its two forms: text, and the JSON that Perfetto and Chrome open."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Any
+
+from tilewright_runtime.files import replacing
+from tilewright_runtime.text import count_bytes, duration, table
+
+
+class Command(StrEnum):
+    @staticmethod
+    def _generate_next_value_(name: str, *_: Any) -> str:
+        return name
+
+    ALLOC = auto()
+    TRANSFER_HOST_TO_DEVICE_ONCE = auto()
+    TRANSFER_HOST_TO_DEVICE_ALWAYS = auto()
+    TRANSFER_DEVICE_TO_HOST = auto()
+    ON_DEVICE = auto()
+    LAUNCH = auto()
+    COPY = auto()
+    FILL = auto()
+    BARRIER = auto()
+    DEALLOC = auto()
+    END = auto()
+
+
+@dataclass(frozen=True)
+class Event:
+    command: Command
+    device: str
+    name: str
+    bytes: int | None
+    start: float
+    """In seconds since the trace began, less those that recording took."""
+    seconds: float | None = None
+    """None if the driver does not time it. `start` is then that of what came before."""
+    note: str = ""
+    call: int = 0
+    """Counted from 1. An explicit `load` has 0."""
+    dispatch: int | None = None
+    """Of a launch: its position in the manifest."""
+
+    @property
+    def end(self) -> float:
+        return self.start + (self.seconds or 0)
+
+
+@dataclass
+class Trace:
+    events: list[Event] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What could not be recorded."""
+
+    def __str__(self) -> str:
+        rows = [
+            [
+                x.command,
+                x.device,
+                x.name,
+                count_bytes(x.bytes),
+                f"{x.start * 1e3:.3f} ms",
+                duration(x.seconds),
+                x.note,
+            ]
+            for x in self.events
+        ]
+        lines = table(["command", "device", "name", ">bytes", ">at", ">took", ""], rows)
+        return "\n".join([*lines, *(f"note: {each}" for each in self.notes)])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """In Chrome's trace event format, for ui.perfetto.dev or chrome://tracing."""
+        document = {"traceEvents": list(self._chrome_events()), "otherData": {"notes": self.notes}}
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(document), encoding="utf-8")
+
+    def _chrome_events(self) -> Iterator[dict[str, Any]]:
+        """A process for each device. Spans that overlap need threads of their own."""
+        lanes: dict[str, list[float]] = {}
+        held: dict[str, int] = {}
+        for event in self.events:
+            track = "calls" if event.command is Command.END else event.device
+            if track not in lanes:
+                lanes[track] = []
+                yield {
+                    "ph": "M",
+                    "name": "process_name",
+                    "pid": len(lanes),
+                    "args": {"name": track},
+                }
+            ends, where = (
+                lanes[track],
+                {"pid": list(lanes).index(track) + 1, "ts": event.start * 1e6},
+            )
+            details = {"bytes": event.bytes, "note": event.note, "call": event.call}
+            is_launch = event.command is Command.LAUNCH
+            name = event.name if is_launch else f"{event.command} {event.name}".strip()
+            common = where | {"name": name, "cat": event.command, "args": details}
+            if event.seconds is None:
+                yield common | {"ph": "i", "s": "p", "tid": 0}
+            else:
+                lane = next(
+                    (at for at, end in enumerate(ends) if end <= event.start + 1e-9), len(ends)
+                )
+                ends[lane : lane + 1] = [event.end]
+                yield common | {"ph": "X", "tid": lane, "dur": event.seconds * 1e6}
+            if change := memory_change(event):
+                held[track] = held.get(track, 0) + change
+                yield where | {"ph": "C", "name": "allocated", "args": {"bytes": held[track]}}
+
+
+FREED, PERSISTED = "freed", "persisted"
+
+
+def memory_change(event: Event) -> int:
+    """To what the runtime holds. A persisted buffer has gone to the caller, or to the state."""
+    return {Command.ALLOC: 1, Command.DEALLOC: -1}.get(event.command, 0) * (event.bytes or 0)

@@ -1,0 +1,245 @@
+"""Collects the events of one call, or of one load, as an engine goes through its steps."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tilewright_runtime import tensors
+from tilewright_runtime.costs import Amounts, Scope
+from tilewright_runtime.devices import Binding
+from tilewright_runtime.errors import Error
+from tilewright_runtime.gpus.description import TITLES, VULKAN
+from tilewright_runtime.manifest import CPU, GPU, Manifest
+from tilewright_runtime.tracing import naming, sessions
+from tilewright_runtime.tracing.commands import DeviceCommands
+from tilewright_runtime.tracing.events import FREED, PERSISTED, Command, Event, Trace
+from tilewright_runtime.tracing.sessions import Capture, Family
+
+_UNTIMED = Family.QUEUE | Family.EXECUTABLES | Family.MEMORY
+_TIMED = {CPU: Family.HOST_EXECUTION, GPU: Family.DEVICE_QUEUE | Family.DISPATCH}
+_WEIGHTS = "weights"
+
+
+class Recorder:
+    """What lasts from one call to the next."""
+
+    def __init__(self, keeps_routes: bool) -> None:
+        self.trace, self.calls = Trace(), 0
+        self.keeps_routes = keeps_routes
+        """Whether a small call may stay on the caller's thread, where less is recorded."""
+        self.origin = time.monotonic()
+        """IREE reads the same clock."""
+
+    def now(self) -> float:
+        return time.monotonic() - self.origin
+
+    def note(self, text: str) -> None:
+        if text not in self.trace.notes:
+            self.trace.notes.append(text)
+
+
+class Log:
+    """Each step is timed from the end of the one before."""
+
+    def __init__(
+        self, recorder: Recorder, manifest: Manifest, amounts: Amounts | None = None
+    ) -> None:
+        """A load has no amounts."""
+        self._recorder, self._manifest, self._amounts = recorder, manifest, amounts or Amounts()
+        recorder.calls += amounts is not None
+        self._call = 0 if amounts is None else recorder.calls
+        self._start = self._mark = self._now = recorder.now()
+        self._held: list[Event] = []
+        self._commands: list[Event] = []
+        self._has_loaded = False
+
+    @contextmanager
+    def loading(self, binding: Binding) -> Iterator[None]:
+        before = {name: _allocated(device) for name, device in binding.devices.items()}
+        self._mark = self._recorder.now()
+        yield
+        with self._paused():
+            self._has_loaded = True
+            for name, device in binding.devices.items():
+                size, note = _allocated(device) - before[name], ""
+                if name == CPU:
+                    size, note = self._weight_bytes(CPU), "mapped from the file, not copied"
+                elif size:
+                    self._add(Command.ALLOC, name, _WEIGHTS, size, is_timed=False)
+                if size:
+                    self._add(Command.TRANSFER_HOST_TO_DEVICE_ONCE, name, _WEIGHTS, size, note)
+
+    def argument(self, position: int, given: Any, view: Any) -> None:
+        """Once `view` stands for what the caller gave."""
+        with self._paused():
+            device, view = self._manifest.device_of_operand(position), tensors.as_view(view)
+            name, size = self._manifest.signature.inputs[position].name, view.byte_length
+            command = Command.TRANSFER_HOST_TO_DEVICE_ALWAYS
+            if getattr(given, "view", None) is view:
+                self._add(Command.ON_DEVICE, device, name, size)
+            elif device == CPU and tensors.lies_in(view, given):
+                self._add(command, device, name, size, "read in place, not copied")
+            else:
+                self._held.append(self._add(Command.ALLOC, device, name, size, is_timed=False))
+                self._add(command, device, name, size)
+
+    @contextmanager
+    def invoking(self, binding: Binding, operands: Sequence[Any]) -> Iterator[None]:
+        with self._paused():
+            self._add_residents(operands)
+            stack = ExitStack()
+            captures = {name: self._begin(stack, binding, name) for name in binding.devices}
+        origin, start = self._recorder.origin, self._mark
+        try:
+            yield
+        finally:
+            with self._paused():
+                stack.close()
+                found = [
+                    x
+                    for name, each in captures.items()
+                    for x in self._read(name, each, start + origin)
+                ]
+                shifted = (replace(x, start=x.start - origin, call=self._call) for x in found)
+                self._commands = sorted(shifted, key=lambda event: event.start)
+
+    def returned(self, views: Sequence[Any]) -> None:
+        """What the entry point returned. It tells the results' memory from the transients'."""
+        with self._paused():
+            manifest, fresh = self._manifest, Counter[str]()
+            state = len(views) - len(manifest.signature.state)
+            for at, view in enumerate(views):
+                device = manifest.device_of_result(at)
+                is_copied_later = device == CPU and at in manifest.borrowed
+                if not is_copied_later and at - state not in manifest.signature.in_place:
+                    fresh[device] += tensors.as_view(view).byte_length
+            self._flush(fresh)
+
+    def result(self, position: int, size: int, stays: bool = False) -> None:
+        """Once the caller's tensor is made."""
+        with self._paused():
+            manifest = self._manifest
+            device, name = (
+                manifest.device_of_result(position),
+                manifest.signature.results[position].name,
+            )
+            is_shared = device == CPU and position not in manifest.borrowed
+            if stays:
+                self._add(Command.ON_DEVICE, device, name, size, "stays there")
+            else:
+                note = "handed over, not copied" if is_shared else ""
+                self._add(Command.TRANSFER_DEVICE_TO_HOST, device, name, size, note)
+
+    @contextmanager
+    def call(self, keeps_results: bool) -> Iterator["Log"]:
+        try:
+            yield self
+        except Error as failure:
+            self._end(keeps_results, failure)
+            raise
+        self._end(keeps_results, None)
+
+    def _end(self, keeps_results: bool, failure: Error | None) -> None:
+        with self._paused():
+            self._flush({})
+            signature = self._manifest.signature
+            keeps_results |= len(signature.in_place) < len(signature.state)
+            for each in self._held:
+                lasts = each.name == naming.RESULTS and (keeps_results or each.device == CPU)
+                note = PERSISTED if lasts else FREED
+                self._add(Command.DEALLOC, each.device, each.name, each.bytes, note, is_timed=False)
+            self._mark, device = self._start, self._manifest.devices[0]
+            note = f"call {self._call}" + (f" failed: {failure}" if failure else "")
+            self._add(Command.END, device, self._manifest.name, None, note)
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """The trace's clock stands still while we do the recording's own work."""
+        self._now = self._recorder.now()
+        try:
+            yield
+        finally:
+            self._recorder.origin, self._mark = time.monotonic() - self._now, self._now
+
+    def _add(
+        self,
+        command: Command,
+        device: str,
+        name: str,
+        size: int | None,
+        note: str = "",
+        is_timed: bool = True,
+    ) -> Event:
+        is_timed &= command is not Command.ON_DEVICE
+        start = self._now if command is Command.DEALLOC else self._mark
+        event = Event(
+            command,
+            device,
+            name,
+            size,
+            start,
+            self._now - start if is_timed else None,
+            note,
+            self._call,
+        )
+        self._recorder.trace.events.append(event)
+        return event
+
+    def _weight_bytes(self, device: str) -> int:
+        if plan := self._manifest.memory:  # it counts the padding too
+            return int(plan.scopes[device][Scope.WEIGHTS])
+        return sum(each.bytes for each in self._manifest.weights if each.device == device)
+
+    def _add_residents(self, operands: Sequence[Any]) -> None:
+        manifest, state = self._manifest, Counter[str]()
+        for at in range(len(manifest.signature.inputs), len(operands)):
+            state[manifest.device_of_operand(at)] += tensors.as_view(operands[at]).byte_length
+        for device in manifest.devices:
+            if (size := self._weight_bytes(device)) and not self._has_loaded:
+                self._add(Command.ON_DEVICE, device, _WEIGHTS, size)
+            if state[device]:
+                self._add(Command.ON_DEVICE, device, "state", state[device])
+
+    def _begin(self, stack: ExitStack, binding: Binding, name: str) -> Capture | None:
+        gpu = self._manifest.gpu
+        if name == GPU and gpu and gpu.api != VULKAN:
+            self._recorder.note(
+                f"IREE's {TITLES[gpu.api]} driver records no commands, so one LAUNCH stands for all"
+            )
+            return None
+        address = sessions.address_of(binding.module, list(binding.devices).index(name))
+        try:
+            return stack.enter_context(
+                sessions.profiled(binding.devices[name], address, _UNTIMED | _TIMED[name])
+            )
+        except Error:
+            self._recorder.note(f"the {name} has no timestamps, so its commands have no times")
+            return stack.enter_context(sessions.profiled(binding.devices[name], address, _UNTIMED))
+
+    def _read(self, device: str, capture: Capture | None, start: float) -> list[Event]:
+        if capture is None:
+            return [Event(Command.LAUNCH, device, "main", None, start, self._now - self._mark)]
+        events, note = list(DeviceCommands(capture, device).events()), self._recorder.note
+        if capture.dropped:
+            note(f"the driver of the {device} ran out of room, and dropped events")
+        if any(x.command is Command.ALLOC and x.name.startswith("-") for x in events):
+            note("on the caller's thread, IREE records no barriers, copies, fills or frees")
+        if any(x.command in (Command.COPY, Command.FILL) and x.seconds is None for x in events):
+            note("drivers do not time the copies and fills among launches")
+        if len(self._manifest.devices) > 1:
+            note("drivers do not record the memory that transfers between devices allocate")
+        return events
+
+    def _flush(self, result_bytes: Mapping[str, int]) -> None:
+        events = naming.name_launches(self._commands, self._manifest, self._amounts)
+        events, held = naming.name_allocations(naming.name_transfers(events), result_bytes)
+        self._recorder.trace.events += events
+        self._held, self._commands = [*self._held, *held], []
+
+
+def _allocated(device: Any) -> int:
+    counts = device.allocator.statistics
+    return counts["device_bytes_allocated"] - counts["device_bytes_freed"]

@@ -1,0 +1,71 @@
+"""Says what the program means by each command of one invocation: a driver knows only sizes."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import cycle, pairwise
+
+from tilewright_runtime.costs import Amounts
+from tilewright_runtime.manifest import GPU, Manifest
+from tilewright_runtime.tracing.events import Command, Event
+
+RESULTS, TRANSIENTS = "results", "transients"
+
+
+def name_launches(events: Sequence[Event], manifest: Manifest, amounts: Amounts) -> list[Event]:
+    """Dispatches that share a kernel are told apart by their order."""
+    order = manifest.memory.launches if manifest.memory else range(len(manifest.dispatches))
+    by_kernel = defaultdict[str, list[int]](list)
+    for number in order:
+        by_kernel[manifest.dispatches[number].name].append(number)
+    turns = {name: cycle(numbers) for name, numbers in by_kernel.items()}
+
+    def named(event: Event) -> Event:
+        if event.command is not Command.LAUNCH or event.name not in turns:
+            return event
+        dispatch = manifest.dispatches[number := next(turns[event.name])]
+        size = amounts(dispatch.work.bytes) if dispatch.work else None
+        return replace(event, dispatch=number, bytes=size, note=dispatch.module)
+
+    return list(map(named, events))
+
+
+def name_transfers(events: Sequence[Event]) -> list[Event]:
+    """A tensor crosses between two devices as a copy on each."""
+    named = list(events)
+    queued = [at for at, x in enumerate(events) if (x.command, x.name) == (Command.COPY, "queue")]
+    for first, second in pairwise(queued):
+        sender, receiver = named[first], named[second]
+        if (
+            sender.name == "queue"
+            and sender.device != receiver.device
+            and sender.bytes == receiver.bytes
+        ):
+            is_upload = receiver.device == GPU
+            command = (
+                Command.TRANSFER_HOST_TO_DEVICE_ALWAYS
+                if is_upload
+                else Command.TRANSFER_DEVICE_TO_HOST
+            )
+            on_gpu, on_cpu = (second, first) if is_upload else (first, second)
+            named[on_gpu] = replace(named[on_gpu], command=command, name="intermediate")
+            named[on_cpu] = replace(named[on_cpu], name="staging")
+    return [replace(x, name="") if x.name == "queue" else x for x in named]
+
+
+def name_allocations(
+    events: Sequence[Event], result_bytes: Mapping[str, int]
+) -> tuple[list[Event], list[Event]]:
+    """The events, and the allocations that are still held. The last of those hold the results."""
+    freed = {(x.device, x.name) for x in events if x.command is Command.DEALLOC}
+    wanted, named, held = dict(result_bytes), list(events), []
+    for at, event in reversed(list(enumerate(events))):
+        if event.command in (Command.ALLOC, Command.DEALLOC):
+            is_held = (event.device, event.name) not in freed
+            is_result = is_held and wanted.get(event.device, 0) > 0
+            named[at] = replace(event, name=RESULTS if is_result else TRANSIENTS)
+            if is_result:
+                wanted[event.device] -= event.bytes or 0
+            if is_held:
+                held.append(named[at])
+    return named, held[::-1]

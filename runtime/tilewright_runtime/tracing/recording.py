@@ -1,0 +1,26 @@
+"""Turns tracing on, for the calls of one thread."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from tilewright_runtime.tracing.events import Trace
+from tilewright_runtime.tracing.log import Recorder
+
+RECORDER = ContextVar[Recorder | None]("recorder", default=None)
+
+
+@contextmanager
+def trace(*, keep_routes: bool = False) -> Iterator[Trace]:
+    """Records the loads and the calls that this thread makes inside the block.
+
+    Args:
+        keep_routes: Let a small call on the CPU stay on this thread, as it does when untraced.
+            By default it goes to the workers, since only their driver records every command.
+    """
+    recorder = Recorder(keep_routes)
+    token = RECORDER.set(recorder)
+    try:
+        yield recorder.trace
+    finally:
+        RECORDER.reset(token)

@@ -1,0 +1,153 @@
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_flatten
+
+from tilewright.frontend import export
+from tilewright.frontend.sources import HUGGING_FACE, is_hugging_face, require_transformers
+from tilewright.insight.checking.check import LOSSY_TOLERANCE, Subject, Verdict, check
+from tilewright.insight.checking.reproducer import write_reproducer
+from tilewright_runtime import Error, UsageError
+from tilewright_runtime.tensors import as_torch
+from tilewright_runtime.text import file_and_line, table
+from tilewright_tools.examples import (
+    Example,
+    add_source_flags,
+    build_options,
+    prompt,
+    read_examples,
+)
+from tilewright_tools.flags import check_output, positive_number
+from tilewright_tools.sources import is_python, load_python, source_path
+
+_REPRODUCER = "reproducer"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_flags(parser, "file.py:name, model.pt2 or hf:NAME_OR_FOLDER")
+    parser.add_argument(
+        "--tolerance",
+        type=positive_number,
+        metavar="SHARE",
+        help="the largest error, as a share of a result's scale; default: 1e-4 for f32",
+    )
+    parser.add_argument(
+        "--reproducer",
+        type=Path,
+        metavar="FILE",
+        help="the script to write on a mismatch; default: reproducer.py, or a free name like it",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    options, path = build_options(args), args.reproducer or _free_name()
+    if path.suffix != ".py":
+        raise UsageError(f"the reproducer is a script, so its name must end in .py, unlike {path}")
+    check_output(path, source_path(args.source))
+    verdict = check(_subject(args, read_examples(args)), options, args.tolerance)
+    print("\n".join(_report(verdict)))
+    if verdict.divergence:
+        write_reproducer(verdict.divergence, verdict.tolerance, path)
+        print(f"reproducer: {path}, with its tensors in {path.with_suffix('.pt')}")
+    if not verdict.matches:
+        raise Error("the program does not match eager PyTorch")
+
+
+def _free_name() -> Path:
+    path, number = Path(f"{_REPRODUCER}.py"), 1
+    while path.exists() or path.with_suffix(".pt").exists():
+        path = Path(f"{_REPRODUCER}{(number := number + 1)}.py")
+    return path
+
+
+def _subject(args: argparse.Namespace, examples: list[Example]) -> Subject:
+    values = [as_torch(each.values) for each in examples]
+    if is_hugging_face(args.source):
+        return _language_model(args.source.removeprefix(HUGGING_FACE), args.context, values)
+    path = source_path(args.source)
+    if is_python(args.source):
+        model, _ = load_python(args.source, has_inputs=bool(examples))
+    elif not path.is_file():
+        raise UsageError(f"no such file: {path}")
+    elif path.suffix.lower() == ".pt2":
+        model = export.load_exported(path)
+    else:
+        raise UsageError(f"{path} has no eager form to compare with; name a .py or a .pt2 source")
+    if isinstance(model, torch.export.ExportedProgram):
+        return _exported(model, values)
+    if not callable(model):
+        raise UsageError(f"expected a function or an nn.Module, got {type(model).__name__}")
+    free = [
+        [at for at, x in enumerate(each.spec.shape) if not isinstance(x, int)] for each in examples
+    ]
+    # Export would take a size of 0 or 1 for a fixed one.
+    traced = [
+        each.new_empty([max(size, 2) if at in axes else size for at, size in enumerate(each.shape)])
+        for each, axes in zip(values, free, strict=True)
+    ]
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free)
+    return Subject(model, export.export(model, traced, {}, shapes), values)
+
+
+def _exported(exported: torch.export.ExportedProgram, values: list[torch.Tensor]) -> Subject:
+    """Its own examples serve unless others are given."""
+    if exported.example_inputs is None:
+        return Subject(exported.module(), exported, values)
+    leaves, nesting = tree_flatten(exported.example_inputs)
+    if values and len(values) != (count := sum(map(torch.is_tensor, leaves))):
+        raise UsageError(f"give --input once for each tensor: the model takes {count}")
+    given = iter(values)
+    args, kwargs = nesting.unflatten([next(given, x) if torch.is_tensor(x) else x for x in leaves])
+    return Subject(exported.module(), exported, args, kwargs)
+
+
+def _language_model(name: str, context: int | None, values: list[torch.Tensor]) -> Subject:
+    require_transformers()
+    from tilewright.frontend.hugging_face import checkpoints
+    from tilewright.frontend.hugging_face.import_language_model import export_language_model
+
+    with checkpoints.quiet():
+        cached, exported = export_language_model(checkpoints.locate(name), context)
+    vocabulary = cached.model.get_input_embeddings().num_embeddings
+    # The module's own forward needs the branches that transformers takes while it is traced.
+    return Subject(
+        exported.module(),
+        exported,
+        values or list(map(as_torch, prompt(vocabulary, cached.context))),
+    )
+
+
+def _report(verdict: Verdict) -> Iterator[str]:
+    for name, difference in verdict.differences.items():
+        is_close = difference.error <= verdict.tolerance
+        yield f"{name}: " + (
+            f"off by {difference.error:.1e} of its scale" if is_close else f"differs: {difference}"
+        )
+    if verdict.layers:
+        yield "\nthe error that each layer adds, as a share of the root mean square:"
+        rows = [
+            [
+                f"{x.added:.1e}",
+                f"{x.own:.1e}",
+                x.origin.module,
+                x.origin.operator,
+                file_and_line(x.origin.source),
+            ]
+            for x in verdict.layers
+        ]
+        yield from table([">in the results", ">in its own", "module", "operator", "source"], rows)
+        yield ""
+    if verdict.matches and verdict.tolerance == LOSSY_TOLERANCE:
+        yield "rounding is expected, so any error below the scale passes; --tolerance sets a limit"
+    elif verdict.matches:
+        yield f"the program matches eager PyTorch within {verdict.tolerance:g}"
+    elif verdict.divergence:
+        yield f"first to diverge: {verdict.divergence.origin}"
+        yield f"  it differs: {verdict.divergence.difference}"
+    else:
+        yield (
+            "no operator of the exported graph diverges in a first call: look for randomness, for "
+            "state that export does not see, or for an error that only the whole program shows"
+        )

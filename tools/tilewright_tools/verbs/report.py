@@ -1,0 +1,72 @@
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from tilewright import pipeline, progress
+from tilewright.insight.profile import Profile, profile
+from tilewright.insight.report.contents import contents
+from tilewright.insight.report.lineage import Lineage
+from tilewright.insight.report.page import render
+from tilewright_runtime import LoadError, Program, UsageError
+from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.files import replacing
+from tilewright_runtime.language.description import Description, is_language_model
+from tilewright_tools.examples import (
+    add_source_flags,
+    build_options,
+    for_signature,
+    prompt,
+    read_examples,
+)
+from tilewright_tools.flags import add_seconds, add_threads, check_output
+from tilewright_tools.sources import import_source, is_python, source_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_flags(parser, "file.py:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER")
+    parser.add_argument("-o", "--output", type=Path, required=True, help="the .html file")
+    add_threads(parser)
+    add_seconds(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    options, examples, lineage = build_options(args), read_examples(args), Lineage()
+    check_output(args.output, source_path(args.source))
+    specs = [each.spec for each in examples] if is_python(args.source) else []
+    with (
+        pipeline.compilation(options),
+        progress.shown(pipeline.STAGE_NAMES, options),
+        TemporaryDirectory(prefix="tilewright-") as folder,
+    ):
+        unit = import_source(args.source, specs, args.context)
+        if unit.stage is not None:
+            lineage.record(unit, unit.stage, "resumed")
+        pipeline.run_stages(unit, options, watch=partial(lineage.record, unit))
+        pipeline.build(unit, path := Path(folder, "program.vmfb"), options)
+        artifact = Artifact(path)
+    program = Program(artifact, args.threads)
+    inputs = [each.values for each in examples] or _default_inputs(program)
+    amounts, timings = program.amounts(inputs), _timings(program, inputs, args)
+    with replacing(args.output) as draft:
+        draft.write_text(render(contents(artifact, lineage, amounts, timings)), encoding="utf-8")
+
+
+def _default_inputs(program: Program) -> list[np.ndarray]:
+    if not is_language_model(program.attachments):
+        return for_signature(program.signature)
+    vocabulary = program.signature.outputs[0].shape[-1]
+    assert isinstance(vocabulary, int)
+    return prompt(vocabulary, Description.from_attachments(program.attachments).context)
+
+
+def _timings(program: Program, inputs: list[np.ndarray], args: argparse.Namespace) -> Profile | str:
+    """A program for another machine still has its code and its memory to show."""
+    try:
+        return profile(program, inputs, args.seconds, args.threads)
+    except (LoadError, UsageError) as error:
+        print(f"tilewright report: the page has no times: {error}", file=sys.stderr)
+        return str(error)
