@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 
@@ -18,6 +19,11 @@ def pytest_addoption(parser):
         metavar="FIRST:END",
         help="the seeds of the property tests",
     )
+
+
+def pytest_collection_finish():
+    """Or each full collection would walk all of PyTorch and transformers again."""
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

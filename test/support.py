@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from unittest import mock
 
 import pytest
@@ -19,7 +18,6 @@ from tilewright.devices import assign_devices
 from tilewright.kernels import vectors
 from tilewright.mlir import arith, vector
 from tilewright.targets import CPUS, resolve_target
-from tilewright_runtime.artifact import Artifact
 
 ROOT = Path(__file__).parent.parent
 DYNAMIC = torch.export.Dim.DYNAMIC
@@ -87,9 +85,7 @@ def kinds(program):
 
 
 def manifest(program):
-    with TemporaryDirectory() as folder:
-        program.save(Path(folder, "program.vmfb"))
-        return Artifact(Path(folder, "program.vmfb")).manifest
+    return program.manifest
 
 
 def dispatches(program):

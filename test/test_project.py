@@ -83,6 +83,7 @@ def test_the_installed_wheel_does_the_headline_job(tmp_path):
         "run mmt.vmfb --input 4x128x3200xf32 --input 8640x3200xf16 --output y.npy",
     ]:
         run(python.with_name("tilewright"), *line.split(), **place)
+    assert (packages / "tilewright/insight/report/main.js").is_file()
     result = np.load(tmp_path / "y.npy")
     assert result.shape == (4, 128, 8640)
     assert result.std() == pytest.approx(3200**0.5, rel=0.01)
@@ -94,7 +95,7 @@ def test_the_runtime_runs_on_its_declared_dependencies_alone(tmp_path):
     (metadata,) = packages.glob("tilewright_runtime-*/METADATA")
     for line in metadata.read_text().splitlines():
         if line.startswith("Requires-Dist: ") and "extra ==" not in line:
-            name = line.split()[1].split("=")[0].rstrip("<>")
+            name = line.split()[1].split("=")[0].rstrip("<>!")
             for file in distribution(name).files:
                 if file.parts[0] != "..":
                     (packages / file).parent.mkdir(parents=True, exist_ok=True)

@@ -61,6 +61,7 @@ def run_tool(
                 child = subprocess.run(
                     command,
                     stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,  # its end wakes us, where a timeout alone would poll
                     stderr=log,
                     timeout=seconds,
                     pass_fds=files,

@@ -118,6 +118,12 @@ def test_a_file_of_format_2_still_runs():
     assert_keeps_rows(rt.load(ROOT / f"test/fixtures/format2-{cpu.host_architecture()}.vmfb"))
 
 
+def test_a_file_of_format_4_still_runs_and_has_its_plan():
+    program = rt.load(ROOT / f"test/fixtures/format4-{cpu.host_architecture()}.vmfb")
+    assert_keeps_rows(program)
+    assert program.manifest.memory.scopes["cpu"]["state"] == "24"
+
+
 def test_a_file_of_format_3_still_runs_or_names_the_subgroup_size(vulkan):
     path = ROOT / "test/fixtures/format3-lavapipe.vmfb"
     if any(each.info.subgroup_size == 8 for each in present(vulkan)):

@@ -78,7 +78,7 @@ def plan_memory(
         if _lifetime(op) not in ("transient", "staging") and _is_returned(op.results[0]):
             parts[device, Scope.RESULTS].append(length)
         else:
-            alive[op.results[0]] = device, length
+            alive[op.results[0]] = device, length + length if _is_carried(op) else length
             peaks[device].append(total(size for home, size in alive.values() if home == device))
     for at in manifest.borrowed:
         if manifest.device_of_result(at) == CPU:
@@ -131,6 +131,13 @@ def _device(allocation: ir.Operation, manifest: Manifest) -> str:
     load = ops.origin(allocator, "hal.device.allocator").owner
     is_staging = attributes.get(memory_type.owner, "value") == STAGING[0]
     return GPU if attributes.get(load, "global") == SYMBOLS[GPU] and not is_staging else CPU
+
+
+def _is_carried(allocation: ir.Operation) -> bool:
+    """To a loop's next round, which reads it while it fills another."""
+    blocks = list(allocation.block.region.blocks)
+    jumps = [op for op in ops.users(allocation.results[0]) if op.name == "cf.br"]
+    return any(blocks.index(op.successors[0]) <= blocks.index(op.block) for op in jumps)
 
 
 def _is_returned(buffer: ir.Value) -> bool:

@@ -116,7 +116,7 @@ def profile(
     probes = {device: Probes(_TARGETS[device], threads) for device in stored}
     measure()
     whole, calls = _time(program, tensors, seconds)
-    rooflines, shares = measure(), list(map(_time_shares, calls))
+    rooflines, shares = measure(), list(map(time_shares, calls))
     launches = Counter(event.dispatch for event in calls[0])
 
     def timed(number: int) -> Timed:
@@ -152,7 +152,7 @@ def _length(call: Sequence[Event]) -> float:
     return call[-1].seconds or 0
 
 
-def _time_shares(call: Sequence[Event]) -> defaultdict[int | None, float]:
+def time_shares(call: Sequence[Event]) -> defaultdict[int | None, float]:
     """Launches that overlap share that time, and the wait at a barrier is the next launch's."""
     spans, waiting = [], None
     for before, event in pairwise(call):

@@ -1,5 +1,8 @@
 """A small kit over the MLIR Python bindings, which only this module imports."""
 
+import sys
+from types import ModuleType
+
 from iree.compiler import ir, passmanager
 from iree.compiler.dialects import (
     arith,
@@ -16,6 +19,10 @@ from iree.compiler.dialects import (
     util,
     vector,
 )
+
+# The bindings look for a dialect's module at each of its types and values, until they find one.
+for _name in ("iree.compiler.dialects.torch", "iree.compiler.dialects.torch_c"):
+    sys.modules.setdefault(_name, ModuleType(_name))
 
 __all__ = [
     "arith",

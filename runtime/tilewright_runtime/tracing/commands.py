@@ -91,13 +91,31 @@ class DeviceCommands:
                 )
 
     def _allocations(self) -> Iterator[Event]:
-        for number, each in enumerate(records.read(self._capture, records.Memory)):
+        changes = records.read(self._capture, records.Memory)
+        for number, each in enumerate([*changes, *_unrecorded_frees(changes)]):
             name, start = str(each.allocation or -1 - number), each.time * 1e-9
             event = Event(Command.ALLOC, self._device, name, each.bytes, start)
             if each.change == MemoryChange.ALLOCA:
                 yield event
             elif each.change == MemoryChange.DEALLOCA:
                 yield replace(event, command=Command.DEALLOC, note=FREED)
+
+
+def _unrecorded_frees(changes: list[records.Memory]) -> Iterator[records.Memory]:
+    """A buffer that a loop drops has no event of its own, but its pool then holds less."""
+    recorded = {each.allocation for each in changes if each.change == MemoryChange.DEALLOCA}
+    reserved, held = dict[int, int](), list[records.Memory]()
+    for each in changes:
+        if sign := (each.change == MemoryChange.RESERVE) - (each.change == MemoryChange.RELEASE):
+            missing = reserved.get(each.pool, 0) + sign * each.bytes - each.reserved
+            for old in list(held):
+                if old.pool == each.pool and old.bytes <= missing:
+                    missing -= old.bytes
+                    held.remove(old)
+                    yield old._replace(change=MemoryChange.DEALLOCA, time=each.time - 1)
+            reserved[each.pool] = each.reserved
+            if sign > 0 and each.allocation not in recorded:
+                held.append(each)
 
 
 def _clock(capture: Capture) -> Callable[[int], float] | None:

@@ -19,7 +19,7 @@ class CommandType(IntEnum):
 
 
 class MemoryChange(IntEnum):
-    ALLOCA, DEALLOCA, ALLOCATE, FREE = range(7, 11)
+    RESERVE, RELEASE, ALLOCA, DEALLOCA = 3, 5, 7, 8
 
 
 class Submission(NamedTuple):
@@ -70,7 +70,10 @@ class Memory(NamedTuple):
     change: int
     time: int
     allocation: int
+    pool: int
     bytes: int
+    reserved: int
+    """In the pool, after the change."""
 
 
 class Clock(NamedTuple):
@@ -87,7 +90,7 @@ _LAYOUTS: dict[type, tuple[str, str]] = {
     HostSpan: ("host-execution-events", "<4xI16xQ8xQ24xII24xqq16xq"),
     DispatchSpan: ("dispatch-events", "<16xQ8xQII24xQQ"),
     QueueSpan: ("queue-device-events", "<24xQ48xQQ"),
-    Memory: ("memory-events", "<4xI16xqQ64xQ"),
+    Memory: ("memory-events", "<4xI16xqQQ56xQ8xQ"),
     Clock: ("clock-correlations", "<24xQ24xqq"),
 }
 _FUNCTION = struct.Struct("<8xQI24xI16x")
