@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.kernels import partition, vectors
 from tilewright.kernels.attention_room import Room
@@ -73,8 +73,9 @@ class AttentionKernel:
 
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""
+        heads = f" of {self.op.sharing} heads" if self.op.sharing > 1 else ""
         return [
-            f"one query: {x.nc} keys at a time, in place{skips}"
+            f"one query{heads}: {x.nc} keys at a time, in place{skips}"
             if x.form is Form.DOT
             else f"{x.mr}x{x.nr} tile, {x.mc} queries by {x.nc} keys at a time{skips}"
             for x in self.schedule.paths
@@ -90,13 +91,26 @@ class AttentionKernel:
         def run(path: Path) -> None:
             room = Room.divide(*scratch, path, depth, width, lanes)
             batches, share, _ = partition.current_job(sizes, (1, paths[-1].mr, 1))
+            if path.form is Form.DOT and path.mc > 1:
+                for heads in _groups(batches, self.op.sharing):
+                    point = origin.at(self.op.queries, Index(0)).at(self.op.batch, heads.start)
+                    _Job(self, path, room, point, self.op.batch, heads).generate()
+                return
             for batch in emit.loop(batches.start, batches.end):
+                point = origin.at(self.op.batch, batch)
                 for start, length in emit.blocks(share.length, path.mc):
                     queries = share.part(start, Index(1) if path.mc == 1 else length)
-                    _Job(self, path, room, origin.at(self.op.batch, batch), queries).generate()
+                    _Job(self, path, room, point, self.op.queries, queries).generate()
 
         for _ in emit.when(partition.is_job()):
             partition.choose_path(self.schedule, sizes[1], run)
+
+
+def _groups(heads: Span, size: int) -> Iterator[Span]:
+    """The parts of the span between the multiples of `size`."""
+    for first in emit.loop(heads.start - heads.start % size, heads.end, size):
+        start = first.max(heads.start)
+        yield Span(start, (first + size).min(heads.end) - start)
 
 
 @dataclass(frozen=True)
@@ -105,6 +119,8 @@ class _Job:
     path: Path
     room: Room
     point: Point
+    rows: Loop
+    """What counts the queries: their own axes, or the heads of a single one that share keys."""
     queries: Span
 
     def generate(self) -> None:
@@ -114,25 +130,26 @@ class _Job:
         for is_strict in self._passes():
             for row in emit.loop(0, self.queries.length):
                 softmax.start(row)
-            visibility = Visibility(op, self.point, self.path.nc, is_strict)
-            for start, length in emit.blocks(keys, self.path.nc):
-                seen = Span(start, length)
-                for width in self._search_widths:
-                    seen = visibility.through_last(self.queries, seen, width)
+            visibility = Visibility(op, self.point, self.rows, self.path.nc, is_strict)
+            end = visibility.end(self.queries, keys, _WIDE_SEARCH) if self._is_long else keys
+            for start, length in emit.blocks(end, self.path.nc):
+                seen = visibility.through_last(self.queries, Span(start, length), _SEARCH)
                 for _ in emit.when(Index(0) < seen.length):
                     self._take_block(staged, seen, features, visibility)
         for _ in emit.when(Index(0) < keys):
             for row in emit.loop(0, self.queries.length):
                 softmax.normalize(row, self.point.evaluate(op.first_total))
         sums, lanes = {op.result.value: softmax.sums}, self.kernel.unit.lanes
-        self.kernel.epilogue.finish(self.point, sums, self.queries, features, lanes)
+        replace(self.kernel.epilogue, rows=self.rows).finish(
+            self.point, sums, self.queries, features, lanes
+        )
 
     @property
-    def _search_widths(self) -> list[int]:
+    def _is_long(self) -> bool:
         """Most of a long cache is hidden, and is passed over in wider steps."""
         keys, block = self.point.extent(self.kernel.op.keys).static or 0, self.path.nc
-        is_long = keys > block and keys % _WIDE_SEARCH == block % _WIDE_SEARCH == 0
-        return [_WIDE_SEARCH, _SEARCH] if is_long else [_SEARCH]
+        is_even = keys % _WIDE_SEARCH == block % _WIDE_SEARCH == 0
+        return bool(self.kernel.op.masks) and keys > block and is_even
 
     def _passes(self) -> Iterator[emit.Condition]:
         """A query that has met no ordinary logit needs the keys that a finite mask hides."""
@@ -164,7 +181,7 @@ class _Job:
         op, lanes, staged = self.kernel.op, self.kernel.unit.lanes, self.room.queries.matrix
         is_ragged = self.point.extent(op.depth).factor % lanes != 0
         for row in emit.loop(0, self.queries.length):
-            point = self.point.at(op.queries, self.queries.start + row)
+            point = self.point.at(self.rows, self.queries.start + row)
             for run in runs(depth.start, depth.length, lanes, is_ragged):
                 values = point.at(op.depth, run).vector(op.query)
                 staged.row(row).store(Run(run.start, lanes), vectors.to_f32(values))
@@ -178,14 +195,18 @@ class _Job:
         heights = tile_sizes(count, path.mr) if count else sorted({1, path.mr // 2 or 1, path.mr})
         depth_unit = self.point.extent(op.depth).factor
         if path.form is Form.DOT:
-            self._score_in_place(query, key, value, keys.length)
+            heights = tile_sizes(1 if path.mc == 1 else None, path.mr)
+            self._score_in_place(query, key, value, keys.length, heights)
         else:
             for column, width in emit.blocks(keys.length, path.nr):
                 scores = room.scores.corner(0, column)
                 tile = Tile(query, key.part(column, width), scores, True, depth_unit, unit)
                 tile.outer_products(heights, sorted({(vectors_in_tile + 1) // 2, vectors_in_tile}))
         for row in emit.loop(0, query.rows.length):
-            self._weigh(query.rows.start + row, row, keys)
+            self._find_largest(query.rows.start + row, row, keys)
+        # In a loop of its own, so that no query's powers wait for its largest logit.
+        for row in emit.loop(0, query.rows.length):
+            room.softmax.weigh(query.rows.start + row, room.scores.row(row), keys.length)
         depth = Span(Index(0), keys.length)
         powers = Block(room.scores, Span(Index(0), query.rows.length), depth)
         features = self.point.extent(op.features).factor
@@ -195,7 +216,9 @@ class _Job:
             tile = Tile(powers, value.part(column, width), sums, False, 1, unit)
             tile.outer_products(heights, widths)
 
-    def _score_in_place(self, query: Block, key: Block, value: Block, count: Index) -> None:
+    def _score_in_place(
+        self, query: Block, key: Block, value: Block, count: Index, heights: list[int]
+    ) -> None:
         """A cache comes from memory, so later keys and these keys' values are fetched meanwhile."""
         op, unit = self.kernel.op, self.kernel.unit
         depth, features = (self.point.extent(x).factor for x in (op.depth, op.features))
@@ -206,18 +229,20 @@ class _Job:
                     for column in range(0, size, key.matrix.line):
                         row.prefetch(Run(Index(column), 1), level=L2)
             scores = self.room.scores.corner(0, start)
-            Tile(query, key.part(start, length), scores, True, depth, unit).dot_products(1)
+            tile = Tile(query, key.part(start, length), scores, True, depth, unit)
+            emit.specialize(query.rows.length, heights, tile.dot_products)
 
-    def _weigh(self, query: Index, row: Index, keys: Span) -> None:
+    def _find_largest(self, query: Index, row: Index, keys: Span) -> None:
         op = self.kernel.op
-        point = self.point.at(op.queries, self.queries.start + query)
+        point = self.point.at(self.rows, self.queries.start + query)
 
         def logits(run: Run, scores: ir.Value) -> ir.Value:
             here = point.at(op.keys, Run(keys.start + run.start, run.width, run.valid))
             return here.knowing({op.scores.op.result: scores}).vector(op.logits)
 
         is_ragged = self.point.extent(op.keys).factor % self.kernel.unit.lanes != 0
-        self.room.softmax.update(query, self.room.scores.row(row), keys.length, is_ragged, logits)
+        scores, has_earlier = self.room.scores.row(row), Index(0) < keys.start
+        self.room.softmax.find_largest(query, scores, keys.length, is_ragged, logits, has_earlier)
 
     def _matrix(self, operand: Operand, rows: Loop, columns: Loop) -> Matrix:
         view, bindings = view_of(operand.value), self.point.bindings

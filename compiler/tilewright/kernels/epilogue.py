@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -16,12 +17,17 @@ from tilewright.mlir.structured import Axes, as_elementwise
 from tilewright.mlir.views import Strides
 from tilewright.targets.table import LINE_OF_F32
 
+# At about four cycles each, so many operations outlast what a core's scheduler can look past.
+_LONG_CHAIN = 12
+
 
 @dataclass(frozen=True)
 class Epilogue:
     results: dict[ir.Value, Axes]
     rows: Loop
     columns: Loop
+    is_long: bool = False
+    """Whether one vector's chain of operations is too long to overlap the next one's by itself."""
 
     @staticmethod
     def of(
@@ -31,11 +37,18 @@ class Epilogue:
         for op in filter(None, map(as_elementwise, ops.operations(body))):
             if (axes := follow(op, known)) is not None:
                 known[op.op.result] = axes
-        return Epilogue({x: known[x] for x in ops.terminator(body).operands}, rows, columns)
+        length = sum(len(ops.walk(x.owner)) - 1 for x in known if x not in sums)
+        results = {x: known[x] for x in ops.returned(function)}
+        return Epilogue(results, rows, columns, length >= _LONG_CHAIN)
 
     def store(self, point: Point) -> None:
         for result, axes in self.results.items():
             point.store(result, axes)
+
+    def width(self, point: Point, lanes: int, tile_columns: int) -> int:
+        """The columns to finish at a time: two vectors, if their chains should be interleaved."""
+        are_pairs = math.gcd(point.extent(self.columns).factor, tile_columns) % (2 * lanes) == 0
+        return 2 * lanes if self.is_long and are_pairs else lanes
 
     def fetch(self, point: Point, rows: Span, columns: Span) -> None:
         """Brings in the lines that a tile will write, while its sums are still being computed."""

@@ -25,6 +25,8 @@ from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path
 
 Piece = tuple[Index, Index]
 """A start and a length."""
+RowPiece = tuple[Index, Index, Index]
+"""A number, a start and a length."""
 
 
 class Job(Share):
@@ -74,9 +76,9 @@ class Job(Share):
         problem, path, epilogue = self.problem, self.path, self.problem.epilogue
         left, right = self._stage(lhs, rhs, codes)
         finishes = is_last if number == len(problem.products) - 1 else False
-        for (row, height), (column, width) in self._tiles(table):
+        for (turn, row, height), (column, width) in self._tiles(table):
             rows, columns = self.rows.part(row, height), self.columns.part(column, width)
-            sums = {x: self._sums(at, row, column) for at, x in enumerate(problem.products)}
+            sums = {x: self._sums(at, turn, column) for at, x in enumerate(problem.products)}
             tile = Tile(
                 left.part(row, height),
                 right.part(column, width),
@@ -84,21 +86,22 @@ class Job(Share):
                 is_first=lhs.depth.start.equals(0),
                 depth_unit=math.gcd(problem.depth.factor, path.kc),
                 unit=problem.unit,
-                lookahead=self._lookahead(lhs, rhs, row, column, is_last),
+                lookahead=self._lookahead(lhs, rhs, turn, column, is_last),
                 table=table,
             )
             for _ in emit.when(finishes):
                 epilogue.fetch(self.point, rows, columns)
             self._run(tile)
             for _ in emit.when(finishes):
-                epilogue.finish(self.point, sums, rows, columns, problem.unit.lanes)
+                together = epilogue.width(self.point, problem.unit.lanes, path.nr)
+                epilogue.finish(self.point, sums, rows, columns, together)
 
-    def _tiles(self, table: TapTable | None) -> Iterator[tuple[Piece, Piece]]:
-        def rows() -> Iterator[Piece]:
-            for row, height in emit.blocks(self.rows.length, self.path.mr):
+    def _tiles(self, table: TapTable | None) -> Iterator[tuple[RowPiece, Piece]]:
+        def rows() -> Iterator[RowPiece]:
+            for turn, row, height in self.row_tiles.visit(self.rows.length):
                 if table:
                     table.fill(self.batch, self.rows.part(row, height))
-                yield row, height
+                yield turn, row, height
 
         def columns() -> Iterator[Piece]:
             return emit.blocks(self.columns.length, self.path.nr)
@@ -121,17 +124,17 @@ class Job(Share):
         return lhs, rhs
 
     def _lookahead(
-        self, lhs: Block, rhs: Block, row: Index, column: Index, is_last: emit.Condition
+        self, lhs: Block, rhs: Block, turn: Index, column: Index, is_last: emit.Condition
     ) -> Lookahead | None:
         """The tiles that read the same part of an operand share the fetching of its next part."""
         mr, nr = self.path.mr, self.path.nr
         if self.path.fetch is Fetch.NEXT_ROWS:
-            below = lhs.part(row + mr, Index(mr))
+            below = lhs.part(turn * mr + mr, Index(mr))
             return Lookahead.shared(below, mr, column // nr, self.columns.length.ceildiv(nr))
         if self.path.fetch is Fetch.NEXT_BLOCK and is_last is not True:
             depth = Span(emit.select(is_last, rhs.depth.start, rhs.depth.end), rhs.depth.length)
             deeper = Block(rhs.matrix, rhs.rows.part(column, Index(nr)), depth)
-            return Lookahead.shared(deeper, nr, row // mr, self.rows.length.ceildiv(mr))
+            return Lookahead.shared(deeper, nr, turn, self.rows.length.ceildiv(mr))
         if self.path.fetch is Fetch.NEXT_PANEL:
             has_more = column + nr < self.columns.length
             first = emit.select(has_more, rhs.depth.start, emit.select(is_last, 0, rhs.depth.end))
@@ -139,19 +142,18 @@ class Job(Share):
             ahead = Block(
                 rhs.matrix, rhs.rows.part(panel, Index(nr)), Span(first, rhs.depth.length)
             )
-            return Lookahead.shared(ahead, nr, row // mr, self.rows.length.ceildiv(mr))
+            return Lookahead.shared(ahead, nr, turn, self.rows.length.ceildiv(mr))
         return None
 
-    def _sums(self, number: int, row: Index, column: Index) -> Matrix:
+    def _sums(self, number: int, turn: Index, column: Index) -> Matrix:
         path, start = self.path, self.base
         if self.problem.keeps_sums(path):
-            start += row * path.nc + column * path.mr + number * path.mc * path.nc
+            start += turn * path.mr * path.nc + column * path.mr + number * path.mc * path.nc
         return Matrix.dense(self.scratch, start, path.mr, path.nr)
 
     def _run(self, tile: Tile) -> None:
         path, epilogue = self.path, self.problem.epilogue
-        rows, columns = (self.point.extent(x).static for x in (epilogue.rows, epilogue.columns))
-        heights = tile_sizes(rows, path.mr)
+        columns, heights = self.point.extent(epilogue.columns).static, self.row_tiles.heights
         if path.form is Form.DOT:
             emit.specialize(tile.lhs.rows.length, heights, tile.dot_products)
             return

@@ -39,15 +39,16 @@ class OnlineSoftmax:
         for column in emit.loop(0, self.width, self.lanes):
             self.sums.row(query).store(Run(column, self.lanes), zeros)
 
-    def update(
+    def find_largest(
         self,
         query: Index,
         scores: Row,
         length: Index,
         is_ragged: bool,
         logits: Callable[[Run, ir.Value], ir.Value],
+        has_earlier: emit.Condition,
     ) -> None:
-        """Replaces a query's scores by the weights of their values."""
+        """Replaces a query's scores by its logits, and corrects what earlier blocks have summed."""
         lanes, state = self.lanes, self.state.row(query)
         whole = length - length % lanes if is_ragged else length
 
@@ -66,17 +67,24 @@ class OnlineSoftmax:
                 whole, length, lanes, found, lambda i, x: mask(i, x, length - i)
             )
         largest = vectors.splat(vectors.fold(found[0], larger), lanes)
+        state.store(self._largest, largest)
+        for _ in emit.when(has_earlier):
+            correction = _exp(arith.subf(before, largest))
+            state.store(self._totals, arith.mulf(state.load(self._totals), correction))
+            self._scale(query, correction)
+
+    def weigh(self, query: Index, scores: Row, length: Index) -> None:
+        """Replaces the logits by the weights of their values."""
+        lanes, state = self.lanes, self.state.row(query)
+        largest = state.load(self._largest)
 
         def weigh(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
             powers = _exp(arith.subf(scores.load(Run(at, lanes)), largest))
             scores.store(Run(at, lanes), powers)
             return [arith.addf(totals[0], powers)]
 
-        correction = _exp(arith.subf(before, largest))
-        corrected = arith.mulf(state.load(self._totals), correction)
-        state.store(self._totals, emit.accumulate(0, length, lanes, [corrected], weigh)[0])
-        state.store(self._largest, largest)
-        self._scale(query, correction)
+        (totals,) = emit.accumulate(0, length, lanes, [state.load(self._totals)], weigh)
+        state.store(self._totals, totals)
 
     def is_blind(self, query: Index) -> ir.Value:
         return is_blind(self.state.row(query).scalar(0))

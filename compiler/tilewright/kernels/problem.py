@@ -11,6 +11,7 @@ from tilewright.kernels.layouts import Layout
 from tilewright.kernels.matrix import Matrix
 from tilewright.kernels.points import Point
 from tilewright.kernels.prologue import Prologue
+from tilewright.kernels.row_tiles import RowTiles
 from tilewright.kernels.taps import Windows
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
@@ -72,3 +73,8 @@ class Share:
     batch: Index
     rows: Span
     columns: Span
+
+    @property
+    def row_tiles(self) -> RowTiles:
+        rows = self.point.extent(self.problem.epilogue.rows).static
+        return RowTiles(self.path, self.problem.unit.lanes, rows)

@@ -39,7 +39,10 @@ class ResidentJob(Share):
 
     def generate(self) -> None:
         problem, path, width = self.problem, self.path, _strip_width(self.path)
-        lhs, lanes = self._stage(), problem.unit.lanes
+        lhs, together = (
+            self._stage(),
+            problem.epilogue.width(self.point, problem.unit.lanes, path.nr),
+        )
         sums = {
             value: Matrix.dense(self.scratch, self.base + at * path.mc * width, path.mc, width)
             for at, value in enumerate(problem.products)
@@ -50,7 +53,7 @@ class ResidentJob(Share):
                 (self._one_row if path.mc == 1 else self._many_rows)(
                     lhs, factor, strip, sums[value]
                 )
-            problem.epilogue.finish(self.point, sums, self.rows, strip, lanes)
+            problem.epilogue.finish(self.point, sums, self.rows, strip, together)
 
     def _stage(self) -> Block:
         path, lanes, depth = self.path, self.problem.unit.lanes, Span(Index(0), Index(self.path.kc))
@@ -71,11 +74,11 @@ class ResidentJob(Share):
         return Block(staged, Span(Index(0), self.rows.length), depth)
 
     def _many_rows(self, lhs: Block, factor: Factor, strip: Span, sums: Matrix) -> None:
-        mr, nr, count = self.path.mr, self.path.nr, self.rows.length.ceildiv(self.path.mr)
+        nr, count = self.path.nr, self.rows.length.ceildiv(self.path.mr)
         matrices = factor.matrices(self.point.bindings, self.batch)
         ahead = Block(matrices[0], strip.part(Index(nr), Index(nr)), lhs.depth)
-        for row, height in emit.blocks(self.rows.length, mr):
-            lookahead = Lookahead.shared(ahead, nr, row // mr, count)
+        for turn, row, height in self.row_tiles.visit(self.rows.length):
+            lookahead = Lookahead.shared(ahead, nr, turn, count)
             self._multiply(lhs.part(row, height), matrices, strip, sums.corner(row, 0), lookahead)
 
     def _one_row(self, lhs: Block, factor: Factor, strip: Span, sums: Matrix) -> None:
@@ -104,7 +107,7 @@ class ResidentJob(Share):
         rows, count = (self.point.extent(x).static for x in (epilogue.rows, epilogue.columns))
         # A tile may run past the last row, so a few heights serve every count.
         thirds = sorted({math.ceil(path.mr * each / 3) for each in (1, 2, 3)})
-        heights = tile_sizes(rows, path.mr) if rows else thirds
+        heights = self.row_tiles.heights if rows else thirds
         widths = tile_sizes(math.ceil((count or 1) / unit.lanes), path.nr // unit.lanes)
         rhs = Block(matrices[0], columns, lhs.depth)
         tile = (

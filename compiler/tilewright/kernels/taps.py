@@ -3,6 +3,9 @@
 For a few neighbouring positions of the window, the table has the address of each tap's channels.
 A tap in the padding gets the address of one row of the padding's value. So no loop over the
 channels tests a bound, and the image is never copied.
+
+In an image of planes, a tap is a row of the window. One that ends in the padding is patched: the
+table points to a padded copy of it.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.views import Strides, View, view_of
 from tilewright.targets.table import LINE_OF_F32
+from tilewright.tiling.runs import run_length
 
 POSITIONS = 8
 """In a table. Their addresses fill a cache line for each tap."""
@@ -40,6 +44,7 @@ class Windows:
     taps: Sequence[int]
     run: int
     """The elements that lie side by side at each tap."""
+    run_axis: int | None = None
 
     @staticmethod
     def of(
@@ -47,9 +52,13 @@ class Windows:
     ) -> Windows:
         """The last of the `rest` makes the run if it can, and the others are taps."""
         view, shape = view_of(value), shape_of(value)
-        if rest and view.is_run(rest[-1]):
-            return Windows(view, shape, batch, positions, rest[:-1], shape[rest[-1]].factor)
+        if (run := run_length(view, rest)) > 1:
+            return Windows(view, shape, batch, positions, rest[:-1], run, rest[-1])
         return Windows(view, shape, batch, positions, rest, 1)
+
+    def cuts(self, bound: Strides) -> bool:
+        """Whether the bound can fall inside a run."""
+        return self.run_axis is not None and not bound.axes[self.run_axis].is_constant
 
     @property
     def tap_count(self) -> int:
@@ -57,8 +66,14 @@ class Windows:
 
     @property
     def scratch(self) -> int:
-        """The f32 elements that a table needs, with its row of padding."""
-        return (self.tap_count + math.ceil(self.run / LINE_OF_F32)) * LINE_OF_F32
+        """The f32 elements that a table needs, with its row of padding and its patches."""
+        has_patches = any(self.cuts(bound) for bound, _ in self.view.bounds)
+        elements = self.padded_run + has_patches * self.tap_count * POSITIONS * self.run
+        return self.tap_count * LINE_OF_F32 + elements
+
+    @property
+    def padded_run(self) -> int:
+        return math.ceil(self.run / LINE_OF_F32) * LINE_OF_F32
 
 
 class TapTable:
@@ -78,8 +93,7 @@ class TapTable:
     def fill(self, batch: Index, positions: Span) -> None:
         """For up to `POSITIONS` of them. The last one is repeated after that."""
         windows, view = self.windows, self.windows.view
-        steps = vector.step(vectors.vector_of(POSITIONS, ir.IndexType.get()))
-        steps = arith.index_cast(vectors.like(steps, integer(32)), steps)
+        steps = _steps()
         rest = arith.minsi(arith.addi(_splat(positions.start), steps), _splat(positions.end - 1))
         digits = {}
         for axis in reversed(windows.positions):
@@ -95,9 +109,10 @@ class TapTable:
             return reduce(arith.addi, terms, _splat(start))
 
         offsets = arith.extsi(vectors.like(steps, integer(64)), first(view.address))
-        self._fill_taps(
-            self._image.addresses(offsets), [first(x) for x, _ in view.bounds], Index(0), []
-        )
+        places = [first(bound) for bound, _ in view.bounds]
+        self._fill_taps(self._image.addresses(offsets), places, Index(0), [])
+        if any(windows.cuts(bound) for bound, _ in view.bounds):
+            self._patch(places, positions.length)
 
     def tap(
         self, number: IndexLike, position: IndexLike, element: ir.Type | None = None
@@ -128,11 +143,47 @@ class TapTable:
                 _splat(limit.evaluate(self._sizes)),
             )
             for place, (strides, limit) in zip(places, view.bounds, strict=True)
+            if not windows.cuts(strides)
         ]
         if inside:
             padding = vectors.splat(self._padding.address, POSITIONS)
             addresses = arith.select(reduce(arith.andi, inside), addresses, padding)
         self._entries.plus(number * POSITIONS).store(addresses)
+
+    def _patch(self, places: list[ir.Value], count: Index) -> None:
+        windows, patches = self.windows, self._padding.plus(self.windows.padded_run)
+
+        def is_inside(step: int) -> ir.Value:
+            """For each position."""
+            tests = [
+                arith.cmpi(
+                    arith.CmpIPredicate.ult,
+                    arith.addi(place, _splat(self._stride(bound, windows.run_axis or 0) * step)),
+                    _splat(limit.evaluate(self._sizes)),
+                )
+                for place, (bound, limit) in zip(places, windows.view.bounds, strict=True)
+                if windows.cuts(bound)
+            ]
+            return reduce(arith.andi, tests)
+
+        def at(mask: ir.Value, position: Index) -> ir.Value:
+            here = arith.cmpi(arith.CmpIPredicate.eq, _steps(), _splat(position))
+            return vectors.any_lane(arith.andi(mask, here))
+
+        is_whole = arith.andi(is_inside(0), is_inside(windows.run - 1))
+        is_cut = arith.xori(is_whole, vectors.constant(1, is_whole))
+        for position in emit.loop(0, emit.select(vectors.any_lane(is_cut), count, 0)):
+            for _ in emit.when(at(is_cut, position)):
+                inside = [at(is_inside(step), position) for step in range(windows.run)]
+                for tap in emit.loop(0, windows.tap_count):
+                    source, entry = self.tap(tap, position), tap * POSITIONS + position
+                    patch = patches.plus(entry * windows.run)
+                    for step, holds in enumerate(inside):
+                        chosen = arith.select(
+                            holds, source.plus(step).address, self._padding.address
+                        )
+                        patch.plus(step).store(Pointer.at(chosen, self._element).load())
+                    self._entries.plus(entry).store(patch.address)
 
     def _stride(self, strides: Strides, axis: int) -> Index:
         return (strides.axes[axis].stride or ONE).evaluate(self._sizes)
@@ -147,6 +198,11 @@ class TapRow:
 
     def scalar(self, tap: IndexLike, skip: int = 0) -> ir.Value:
         return self.table.tap(Index(tap) + skip, self.position).load()
+
+
+def _steps() -> ir.Value:
+    steps = vector.step(vectors.vector_of(POSITIONS, ir.IndexType.get()))
+    return arith.index_cast(vectors.like(steps, integer(32)), steps)
 
 
 def _splat(index: Index, bits: int = 32) -> ir.Value:

@@ -109,6 +109,7 @@ class Tile:
             return self._walk(stretch, columns, unroll, sums)
         element = lhs.matrix.element
         run = table.windows.run // (2 if self._has_pairs else 1)
+        unroll = run if run < 2 * _UNROLL_FULL and unroll == _UNROLL_FULL else unroll
 
         def tap(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
             number = (lhs.depth.start + k) // run

@@ -7,7 +7,7 @@ from functools import reduce
 from tilewright.kernels import vectors
 from tilewright.kernels.blocks import Span
 from tilewright.kernels.matrix import Run
-from tilewright.kernels.points import Point
+from tilewright.kernels.points import Loop, Point
 from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.attention import HIDING, Attention, Hidden, Mask
 from tilewright.mlir.emit import Index
@@ -18,10 +18,21 @@ from tilewright.mlir.scalars import integer
 class Visibility:
     op: Attention
     point: Point
+    rows: Loop
+    """What counts the queries: their own axes, or the heads of a single one."""
     block: int
     """The keys that the kernel takes at a time."""
     is_strict: emit.Condition
     """Whether only minus infinity hides a key."""
+
+    def end(self, queries: Span, keys: Index, width: int) -> Index:
+        """As `through_last`, but a query at a time, which reads a long mask in its own order."""
+
+        def extend(row: Index, ends: list[ir.Value]) -> list[ir.Value]:
+            rest = Span(Index(ends[0]), keys - Index(ends[0]))
+            return [self.through_last(queries.part(row, Index(1)), rest, width).end.value]
+
+        return Index(emit.accumulate(0, queries.length, 1, [Index(0).value], extend)[0])
 
     def through_last(self, queries: Span, keys: Span, width: int) -> Span:
         """Without the runs of `width` keys at the end that none of the queries sees."""
@@ -45,11 +56,11 @@ class Visibility:
 
     def _is_seen(self, queries: Span, run: Run) -> ir.Value:
         def sees(row: Index) -> ir.Value:
-            point = self.point.at(self.op.queries, queries.start + row).at(self.op.keys, run)
+            point = self.point.at(self.rows, queries.start + row).at(self.op.keys, run)
             masks = [shown(point, each, self.is_strict) for each in self.op.masks]
             return vectors.any_lane(reduce(arith.andi, masks + [run.mask()] * run.is_masked))
 
-        if self.point.extent(self.op.queries).static == 1 or queries.length.static == 1:
+        if self.point.extent(self.rows).static == 1 or queries.length.static == 1:
             return sees(Index(0))
         return Index(0) < emit.through_last(queries.length, sees)
 

@@ -3,6 +3,7 @@
 `scaled_dot_product_attention` and attention that is written out by hand both come to this.
 """
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -12,7 +13,7 @@ import numpy as np
 
 from tilewright.mlir import ir, ops
 from tilewright.mlir.contraction import Contraction, as_contraction
-from tilewright.mlir.extents import Extent, of_axis, product
+from tilewright.mlir.extents import ZERO, Extent, of_axis, product
 from tilewright.mlir.structured import (
     Operand,
     Structured,
@@ -22,6 +23,7 @@ from tilewright.mlir.structured import (
     splat_of,
 )
 from tilewright.mlir.vectorizable import vectorizable
+from tilewright.mlir.views import view_of
 
 _LOWEST = float(np.finfo(np.float32).min)
 # A scale, a bias, a cap and two masks, with conversions between them, come to fewer than this.
@@ -93,6 +95,19 @@ class Attention:
     def sizes(self) -> dict[Hashable, Extent]:
         operands = self.query, self.value, self.logits, self.result
         return {x: of_axis(each.value, each.axes.index(x)) for each in operands for x in each.loops}
+
+    @property
+    def sharing(self) -> int:
+        """How many neighbouring heads read the same keys and values."""
+
+        def repeats(operand: Operand) -> int:
+            if not self.batch or self.batch[-1] not in operand.axes:
+                return 1
+            heads = view_of(operand.value).address.axes[operand.axes.index(self.batch[-1])]
+            size, stride = heads.axes[-1]
+            return (size.static or 1) if stride == ZERO else 1
+
+        return math.gcd(repeats(self.key), repeats(self.value))
 
     def extent(self, labels: Labels) -> Extent:
         return product(map(self.sizes.__getitem__, labels))

@@ -108,9 +108,12 @@ class View:
 
     def is_run(self, axis: int) -> bool:
         """Whether the elements along a static axis are neighbours, and all padding or none."""
+        return self.is_dense(axis) and all(each.axes[axis].is_constant for each, _ in self.bounds)
+
+    def is_dense(self, axis: int) -> bool:
+        """Whether the elements along a static axis are neighbours, apart from any padding."""
         dimension = self.address.axes[axis]
-        is_dense = dimension.stride == ONE and dimension.extent.static is not None
-        return is_dense and all(each.axes[axis].is_constant for each, _ in self.bounds)
+        return dimension.stride == ONE and dimension.extent.static is not None
 
 
 def view_of(

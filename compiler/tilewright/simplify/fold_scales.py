@@ -49,5 +49,6 @@ def _fold(product: Contraction, weight: Operand, constants: Constants) -> None:
     with ops.before(tail.value.owner.operation):
         scaled = Operand(constants.load(f"{name}.scaled", values, f32), tuple(weight.moving))
         lhs, rhs = (scaled if each is weight else each for each in (product.lhs, product.rhs))
-        sums = Operand(build_contraction(lhs, rhs, tail.axes, f32), tail.axes)
+        with product.op.location:
+            sums = Operand(build_contraction(lhs, rhs, tail.axes, f32), tail.axes)
         tail.value.replace_all_uses_with(shifted(sums, tail.shift, tail, name, constants))

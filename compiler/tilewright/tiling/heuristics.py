@@ -12,7 +12,7 @@ from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path, Schedul
 
 F32_BYTES = 4
 # Two multiply-add pipes with a latency of four cycles need this many independent sums.
-_CHAINS = 8
+CHAINS = 8
 # Rows a multiple of 4 KiB apart share a set of L1, so no more than this many are read in place.
 _L1_WAYS = 8
 # Up to this many tiles of rows, a call is paced by streaming the right-hand side, and widening
@@ -150,11 +150,12 @@ def share_scratch(schedule: Schedule, products: int) -> Schedule:
 
 
 def attention_schedule(
-    queries: int | None, keys: int | None, depth: int, width: int, in_rows: bool, cpu: Cpu
+    queries: int | None, keys: int | None, depth: int, width: int, heads: int | None, cpu: Cpu
 ) -> Schedule:
     """The queries with their sums, and the keys with their values, get a quarter of L2 each.
 
-    A single query reads them in place, if they lie `in_rows`: a key or a value after the other.
+    A single query reads them in place, for all the `heads` that share them at once. That is None
+    unless they lie in rows: a key or a value after the other.
     """
     mr, nr = register_tile(cpu.vectors, width)
     rows = min(_MAX_ATTENTION_BLOCK, _scratch(cpu) // (4 * F32_BYTES * (depth + width)))
@@ -162,11 +163,14 @@ def attention_schedule(
     mc, nc = (_fit(max(1, rows // x) * x, size, x) for x, size in ((mr, queries), (nr, keys)))
     staged, kc, lanes = Access.STAGED, _fit(depth, depth, PANEL), cpu.vectors.lanes
     many = Path(Form.OUTER, staged, staged, mr, nr, mc, nc, kc)
-    if not in_rows or width % lanes or queries not in (1, None):
+    if heads is None or width % lanes or queries not in (1, None):
         return Schedule((many,))
-    wide = _CHAINS * lanes
-    nc = _fit(_MAX_ATTENTION_BLOCK, keys, wide)
-    one = Path(Form.DOT, staged, Access.IN_PLACE, 1, wide, 1, nc, kc)
+    mr = _fit(THIN, heads, 1)
+    # Registers hold the sums, one step's vectors and two broadcasts.
+    room = (cpu.vectors.registers - 2) // (mr + 1)
+    together = CHAINS if mr == 1 else min(CHAINS, 1 << (room.bit_length() - 1))
+    nc, mc = _fit(_MAX_ATTENTION_BLOCK, keys, CHAINS * lanes), _fit(heads, heads, mr)
+    one = Path(Form.DOT, staged, Access.IN_PLACE, mr, together * lanes, mc, nc, kc)
     return Schedule((one,) if queries else (replace(one, max_rows=1), many))
 
 
@@ -179,9 +183,9 @@ def register_tile(vectors: VectorUnit, columns: int | None) -> tuple[int, int]:
 
     def cycles_per_row(width: int) -> float:
         def tile(used: int) -> float:
-            return max(rows(width) * used, rows(width) + used, _CHAINS) if used else 0
+            return max(rows(width) * used, rows(width) + used, CHAINS) if used else 0
 
-        needed = math.ceil((columns or 0) / vectors.lanes) or _CHAINS * width
+        needed = math.ceil((columns or 0) / vectors.lanes) or CHAINS * width
         whole, rest = divmod(needed, width)
         return (whole * tile(width) + tile(rest)) / (rows(width) * needed)
 
@@ -196,7 +200,7 @@ def _streaming_paths(problem: Problem, cpu: Cpu) -> list[Path]:
     lanes, lhs = cpu.vectors.lanes, _lhs_access(problem)
     # The rows stay in L2 while the right-hand side streams past them.
     long_k = _scratch(cpu) // (4 * THIN * F32_BYTES) // PANEL * PANEL
-    wide = _CHAINS * lanes
+    wide = CHAINS * lanes
     match problem.rhs.order:
         case Order.PACKED:
             is_plain = not problem.in_pairs and problem.lhs.order is not Order.PACKED
@@ -320,7 +324,7 @@ def _even_rows(mr: int, width: int, rows: int) -> int:
 
     def cycles(height: int) -> int:
         whole, rest = divmod(rows, height)
-        return whole * max(height * width, _CHAINS) + (rest and max(rest * width, _CHAINS))
+        return whole * max(height * width, CHAINS) + (rest and max(rest * width, CHAINS))
 
     return mr - 1 if mr > 1 and cycles(mr - 1) < _WORTH_A_ROW * cycles(mr) else mr
 

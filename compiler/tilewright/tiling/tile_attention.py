@@ -43,7 +43,8 @@ def tile_attention(unit: Unit, _options: Options) -> None:
         if depth and width and max(depth, width) <= _MAX_FEATURES:
             if isinstance(cpu := homes.processor(product.op), Cpu):
                 in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
-                attention_schedule(queries, keys, depth, width, in_rows, cpu).record(product.op)
+                heads = op.sharing if in_rows else None
+                attention_schedule(queries, keys, depth, width, heads, cpu).record(product.op)
             else:
                 gpu_heuristics.attention_schedule(queries, width).record(product.op)
             for each in (op.scores, product):

@@ -14,6 +14,7 @@ becomes
 A contraction that it cannot take gets the reason as the attribute `tilewright.declined`.
 """
 
+from dataclasses import replace
 from functools import reduce
 
 from tilewright.constants import Constants
@@ -30,6 +31,7 @@ from tilewright.tiling.gpu_heuristics import product_schedule
 from tilewright.tiling.heuristics import Order, Problem, Side, choose_schedule
 from tilewright.tiling.relayout import from_matrices, to_matrices
 from tilewright.tiling.roles import Roles, assign_roles, extent, innermost
+from tilewright.tiling.runs import run_length
 from tilewright.tiling.schedule import PANEL, Schedule
 from tilewright.tiling.tile_attention import ATTENTION
 from tilewright.unit import Unit
@@ -56,6 +58,7 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
         roles = assign_roles(contraction, coded)
         processor, together = homes.processor(contraction.op), 1
         if isinstance(processor, Cpu):
+            roles = _with_a_run(roles) if contraction.is_convolution and not coded else roles
             together += not coded and _takes_pairs(contraction, roles, constants, processor)
             schedule = choose_schedule(
                 _describe(contraction, roles, constants, together), processor
@@ -70,11 +73,16 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
     ops.erase_unused(unit.op)
 
 
+def _with_a_run(roles: Roles) -> Roles:
+    """In an image of planes the channels lie far apart, and a window's rows make the runs."""
+    orders = [[*(x for x in roles.k if x != last), last] for last in reversed(roles.k)]
+    return next((x for k in orders if _run(x := replace(roles, k=k)) > 1), roles)
+
+
 def _run(roles: Roles) -> int:
     """How many steps of K lie side by side in the left-hand side."""
-    axes = [roles.lhs.axes.index(loop) for loop in roles.k[-1:]]
-    is_run = axes and view_of(roles.lhs.value, ()).is_run(axes[0])
-    return roles.lhs.value.type.shape[axes[0]] if is_run else 1
+    axes = [roles.lhs.axes.index(loop) for loop in roles.k]
+    return run_length(view_of(roles.lhs.value, ()), axes)
 
 
 def _takes_pairs(op: Contraction, roles: Roles, constants: Constants, cpu: Cpu) -> bool:

@@ -1,0 +1,63 @@
+"""Divides a job's rows into tiles."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.kernels.tiles import tile_sizes
+from tilewright.mlir import emit
+from tilewright.mlir.emit import Index
+from tilewright.tiling.heuristics import CHAINS
+from tilewright.tiling.schedule import Access, Form, Path
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """A last tile that is too low to keep the multiply-adds busy borrows from the one before."""
+
+    path: Path
+    lanes: int
+    all_rows: int | None
+    """Of the matrix, if static. Only its last job can have a low tile."""
+
+    def visit(self, rows: Index) -> Iterator[tuple[Index, Index, Index]]:
+        """Each tile's number, first row and height."""
+        mr = self.path.mr
+        if self._most_lent <= 0 or (
+            self.all_rows is not None and not self._lent(Index(self.all_rows)).static
+        ):
+            for start, height in emit.blocks(rows, mr):
+                yield start // mr, start, height
+            return
+        lent = self._lent(rows)
+        border = rows - rows % mr
+
+        def moved(edge: Index) -> Index:
+            return emit.select(edge.equals(border), edge - lent, edge.min(rows))
+
+        for start in emit.loop(0, rows, mr):
+            first = moved(start)
+            yield start // mr, first, moved(start + mr) - first
+
+    @property
+    def heights(self) -> list[int]:
+        mr, rows = self.path.mr, self.all_rows
+        lent = (self._lent(Index(rows)).static or 0) if rows and self._most_lent > 0 else 0
+        return sorted(
+            {*tile_sizes(rows, mr), *([mr - lent, (rows or 0) % mr + lent] if lent else [])}
+        )
+
+    @property
+    def _least(self) -> int:
+        return math.ceil(CHAINS * self.lanes / self.path.nr)
+
+    @property
+    def _most_lent(self) -> int:
+        """Staged rows may lie in panels of a whole tile each."""
+        can_move = self.path.form is Form.OUTER and self.path.lhs is not Access.STAGED
+        return self.path.mr - self._least if can_move else 0
+
+    def _lent(self, rows: Index) -> Index:
+        mr, least = self.path.mr, Index(self._least)
+        lacking = (least - (rows % mr).min(least)).min(self._most_lent)
+        return emit.select(Index(mr) < rows, emit.select((rows % mr).equals(0), 0, lacking), 0)
