@@ -38,7 +38,7 @@ class Work:
     stored_bytes: str
     """The part of those that is weights or state, and so is not fresh in a cache."""
     products_per_lane: int = 1
-    """Of its multiplying instruction: 2 for pairs of 16 bits, and 4 for bytes."""
+    """For each multiplying instruction: 2 for pairs of 16 bits, and up to 4 for bytes."""
     is_masked: bool = False
     """Whether it is attention, and skips the keys that a mask hides."""
 

@@ -146,3 +146,15 @@ def test_a_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden):
         torch.testing.assert_close(program(q, *poisoned, positions), function(q, k, v, positions))
     for positions in (torch.tensor([-1]), torch.tensor([5, -1, 1023])):  # -1 sees nothing
         assert_like_module(program, function, torch.randn(6, len(positions), 32), k, v, positions)
+
+
+@pytest.mark.parametrize(("unit", "heads", "group"), [(AVX2, 3, 3), (AVX512, 1, 7), (NEON, 2, 2)])
+def test_heads_that_share_keys_decode_together_each_under_its_own_mask(unit, heads, group):
+    def function(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    q, (k, v) = torch.randn(1, heads * group, 1, 32), torch.randn(2, 1, heads, 512, 32)
+    shown = torch.arange(512) <= torch.randint(512, (1, heads * group, 1, 1))
+    with emulated(unit):
+        program = compile_and_check(function, q, k, v, shown)
+    assert f"one query of {group} heads" in dispatches(program)[0].schedule[0]

@@ -8,7 +8,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import tilewright as tw
-from support import DYNAMIC, assert_like_module, dispatches, emulated, generators, kinds
+from support import (
+    DYNAMIC,
+    assert_like_eager,
+    assert_like_module,
+    dispatches,
+    emulated,
+    fenced,
+    generators,
+    kinds,
+)
 from tilewright.targets.table import AVX2, AVX512, NEON
 
 IMAGE = (dict.fromkeys((0, 2, 3), DYNAMIC),)
@@ -122,3 +131,17 @@ def test_a_maximum_keeps_nan_and_ignores_its_padding():
 def test_a_window_far_larger_than_the_image():
     model, x = nn.AvgPool2d(50_000, ceil_mode=True), torch.randn(2, 5, 7, 7)
     assert_like_module(tw.compile(model, (x,)), model, x)
+
+
+@pytest.mark.parametrize(("unit", "dtype"), [(AVX2, torch.float32), (AVX512, torch.float16)])
+def test_rows_of_windows_that_the_padding_cuts(unit, dtype):
+    """In a narrow image it cuts both ends of one row, and may take all of it."""
+    filters = torch.randn(20, 3, 2, 7).to(dtype)
+
+    def function(x):
+        return F.conv2d(F.pad(x, (9, 4, 1, 1), value=2.0), filters.to(x.dtype), stride=(1, 2))
+
+    with emulated(unit):
+        program = tw.compile(function, (torch.ones(2, 3, 5, 30).to(dtype),), None, IMAGE)
+    for shape in [(2, 3, 5, 30), (1, 3, 2, 3), (1, 3, 3, 2)]:
+        assert_like_eager(program, function, fenced(torch.randn(shape).to(dtype)))

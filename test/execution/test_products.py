@@ -5,7 +5,14 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from support import DYNAMIC, assert_like_eager, compile_and_check, fenced, generators
+from support import (
+    DYNAMIC,
+    assert_like_eager,
+    assert_like_module,
+    compile_and_check,
+    fenced,
+    generators,
+)
 
 slow = pytest.mark.slow
 
@@ -147,3 +154,10 @@ def test_operands_that_are_slices():
         return a[3:] @ b[1, 1:], a[:, 1:4] @ b[0, :3]
 
     compile_and_check(product, torch.randn(21, 13), torch.randn(2, 14, 19))
+
+
+def test_a_low_last_tile_borrows_rows_at_every_count():
+    layer = torch.nn.Sequential(torch.nn.Linear(600, 32), torch.nn.GELU())
+    program = tw.compile(layer, (torch.ones(9, 600),), None, ({0: DYNAMIC},))
+    for rows in [*range(1, 27), 128, 133, 290]:
+        assert_like_module(program, layer, torch.randn(rows, 600))

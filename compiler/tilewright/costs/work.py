@@ -9,6 +9,7 @@ from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import RESHAPES, view_of
 from tilewright.mlir.writes import as_write
+from tilewright.targets import Cpu, Gpu
 from tilewright.tiling.product import TiledProduct, read_product, scheduled_ops
 from tilewright.tiling.schedule import Form
 from tilewright.tiling.tile_attention import scheduled_attention
@@ -21,7 +22,6 @@ WORK = "tilewright.work"
 _OPERATIONS = {"math.fma": 2} | {
     f"arith.{name}f": 1 for name in ("add", "sub", "mul", "div", "maximum", "minimum")
 }
-_PRODUCTS_PER_LANE = {Form.BYTES: 4, Form.HALVES: 2}
 _TIE = "flow.tensor.tie_shape"
 _VIEWS = (*RESHAPES, _TIE, "tensor.extract_slice")
 _SAME_MEMORY = (*RESHAPES, "flow.tensor.reshape", "flow.tensor.bitcast", "hal.tensor.import")
@@ -33,7 +33,11 @@ class WorkCounter:
         self._state = set(self._sizes.state)
 
     def count(
-        self, function: ir.Operation, operands: Sequence[ir.Value], results: Sequence[ir.Value]
+        self,
+        function: ir.Operation,
+        operands: Sequence[ir.Value],
+        results: Sequence[ir.Value],
+        processor: Cpu | Gpu,
     ) -> Work:
         """Of a call of a dispatch function, ours or IREE's. Calls must come in program order."""
         sizes, products = self._sizes, list(map(read_product, scheduled_ops(function)))
@@ -60,7 +64,7 @@ class WorkCounter:
             str(operations),
             str(total([*read.values(), *(_bytes(x, sizes.elements(x)) for x in written)])),
             str(total(read[each] for each in stored)),
-            max(map(_products_per_lane, products), default=1),
+            max((_products_per_lane(each, processor) for each in products), default=1),
             bool(masked),
         )
 
@@ -90,9 +94,15 @@ def _of_product(tiled: TiledProduct, sizes: Sizes) -> Formula:
     return Formula.of(2) * sizes.elements(tiled.unpack.result) * depth * together
 
 
-def _products_per_lane(tiled: TiledProduct) -> int:
-    together = tensors.static_shape(tiled.lhs.tiles)[-1] or 1
-    return _PRODUCTS_PER_LANE.get(tiled.schedule.paths[-1].form, together)
+def _products_per_lane(tiled: TiledProduct, processor: Cpu | Gpu) -> int:
+    """Without a dot product, bytes take a second multiplication to widen their sums of pairs."""
+    form, coded = tiled.schedule.paths[-1].form, tiled.rhs.coded
+    if coded is None or not isinstance(processor, Cpu) or form not in (Form.BYTES, Form.HALVES):
+        return tensors.static_shape(tiled.lhs.tiles)[-1] or 1
+    unit = processor.vectors
+    if form is Form.BYTES and (unit.byte_dot or (unit.byte_pairs and coded.coding.bits == 4)):
+        return 4
+    return 2 if unit.half_pairs else 1
 
 
 def _of_loops(op: ir.Operation, sizes: Sizes) -> Formula:

@@ -4,6 +4,8 @@ Each probe is one dispatch of our own sweep kernel, so it needs no other compile
 """
 
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -32,9 +34,9 @@ _MOST_CHAINS, _SPARE_REGISTERS, _GPU_CHAINS = 24, 4, 8
 _STREAMS = 8
 _WORKING_SETS = [1 << bits for bits in range(18, 29, 2)]
 _GPU_ROW_BYTES = 16 << 10
-# A probe grows until it lasts this long, and the best of some runs counts.
+# A probe grows until it lasts this long, and then runs so many times.
 _PROBE_SECONDS, _RUNS = 0.01, 5
-_MOST_ELEMENTS = 1 << 24
+_BLOCK, _MOST_ELEMENTS = 1 << 10, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,11 @@ class Roofline:
 
 
 class Probes:
-    """Of one device. Measuring again only raises the roof, which a busy moment may have lowered."""
+    """Of one device, over all its measurements.
+
+    A busy moment only slows arithmetic, so its best run counts. A shared cache is sometimes
+    luckier than a program will find it, so for bandwidth the median does.
+    """
 
     def __init__(self, target: str, threads: int | None) -> None:
         resolved = resolve_target(target).target
@@ -60,26 +66,25 @@ class Probes:
             self._chains = min(_MOST_CHAINS, resolved.cpu.vectors.registers - _SPARE_REGISTERS)
         self._arithmetic = _compile([1], self._multiply_add, target, threads)
         self._stream = _compile([*[2] * _STREAMS, 1], _read_repeatedly, target, threads)
-        self._flops, self._rates = 0.0, dict[int, float]()
+        self._flops, self._bandwidths = 0.0, defaultdict[int, list[float]](list)
 
     def measure(self, working_set: int) -> Roofline:
         """With the bandwidths up to that of `working_set` bytes."""
-        elements = _rate(
-            self._arithmetic, lambda count: [_ones(count * 1024)], _MOST_ELEMENTS >> 10
-        )
-        self._flops = max(self._flops, elements * 1024 * self._chains * _CHAIN_LENGTH * 2)
+        blocks = _rates(self._arithmetic, lambda n: [_ones(n * _BLOCK)], _MOST_ELEMENTS // _BLOCK)
+        self._flops = max(self._flops, max(blocks) * _BLOCK * self._chains * _CHAIN_LENGTH * 2)
         for size in _WORKING_SETS:
-            self._rates[size] = max(self._rates.get(size, 0), self._bandwidth(size))
+            self._bandwidths[size] += self._read(size)
             if size >= working_set:
                 break
-        return Roofline(self._flops, sorted(self._rates.items()))
+        medians = [(size, statistics.median(rates)) for size, rates in self._bandwidths.items()]
+        return Roofline(self._flops, medians)
 
-    def _bandwidth(self, size: int) -> float:
+    def _read(self, size: int) -> list[float]:
         """A worker reads its own row, so that stays in its cache if it can."""
         rows = self._workers or size // _GPU_ROW_BYTES
         streams = [_ones(rows, size // rows // _STREAMS // 4) for _ in range(_STREAMS)]
-        rounds = _rate(self._stream, lambda count: [*streams, _ones(count)], _MOST_ELEMENTS)
-        return rounds * sum(each.nbytes for each in streams)
+        rounds = _rates(self._stream, lambda count: [*streams, _ones(count)], _MOST_ELEMENTS)
+        return [each * sum(x.nbytes for x in streams) for each in rounds]
 
     def _multiply_add(self, x: ir.Value) -> ir.Value:
         def chains(element: ir.Value, _old: ir.Value) -> ir.Value:
@@ -130,8 +135,8 @@ def _ones(*shape: int) -> np.ndarray:
     return array
 
 
-def _rate(probe: Program, arguments: Callable[[int], list[np.ndarray]], most: int) -> float:
-    """In counts per second of the device's own time."""
+def _rates(probe: Program, arguments: Callable[[int], list[np.ndarray]], most: int) -> list[float]:
+    """Of each run, in counts per second of the device's own time."""
 
     def seconds(arrays: list[np.ndarray]) -> float:
         with trace() as recorded:
@@ -143,4 +148,4 @@ def _rate(probe: Program, arguments: Callable[[int], list[np.ndarray]], most: in
     while (taken := seconds(arrays)) < _PROBE_SECONDS / 2 and count < most:
         count = min(most, count * min(64, math.ceil(_PROBE_SECONDS / max(taken, 1e-6))))
         arrays = arguments(count)
-    return count / min(seconds(arrays) for _ in range(_RUNS))
+    return [count / seconds(arrays) for _ in range(_RUNS)]

@@ -57,7 +57,10 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
         if KIND not in caller.attributes:
             check_other_loops(caller, homes)
     counter = WorkCounter(unit.op, unit.signature)
-    works = [counter.count(function, call.operands, call.results) for call, function in calls]
+    works = [
+        counter.count(function, call.operands, call.results, homes.processor(call))
+        for call, function in calls
+    ]
     lengths: dict[ir.Value, ir.Value] = {}
     for _, in_block in groupby(calls, key=lambda each: each[0].block):
         lengths |= shared_sizes([each for each in in_block if not ops.walk(each[1], SCATTER)])

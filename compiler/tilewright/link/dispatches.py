@@ -49,7 +49,9 @@ def list_dispatches(module: ir.Operation, unit: Unit) -> list[DispatchInfo]:
             ]
             info = DispatchInfo(name, "iree", _reason(executable, declined), source, layouts, [])
             (function,) = ops.walk(executable, "func.func")
-            work = counter.count(function, dispatch.opview.arguments, dispatch.results)
+            work = counter.count(
+                function, dispatch.opview.arguments, dispatch.results, homes.processor(dispatch)
+            )
         path = module_path(dispatch.location)
         dispatches.append(replace(info, device=homes.device(dispatch), module=path, work=work))
     return dispatches

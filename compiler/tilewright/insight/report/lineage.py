@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tilewright.iree_tools import LARGE_CONSTANT
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.locations import places
 from tilewright.unit import ENTRY, Unit
@@ -17,6 +16,7 @@ from tilewright.unit import ENTRY, Unit
 Place = tuple[str, int, str]
 """A file, a line and a submodule's path."""
 
+_SHOWN_ELEMENTS = 16
 _VALUE = re.compile(r"%[\w$.-]+")
 _NUMBERED = re.compile(r"%(?!arg\d)(.*?)_?\d*")
 # Several lines share these once `cse` has run, and they keep the location of only one.
@@ -38,7 +38,7 @@ class Lineage:
 
     def record(self, unit: Unit, stage: str, name: str) -> None:
         self.passes.append((stage, name))
-        printed = unit.op.get_asm(large_elements_limit=LARGE_CONSTANT, use_local_scope=True)
+        printed = unit.op.get_asm(large_elements_limit=_SHOWN_ELEMENTS, use_local_scope=True)
         if printed == self._last:
             return
         self._last, found = printed, self._views(unit, printed)
@@ -87,8 +87,12 @@ def _with_text(parent: ir.Operation, printed: str) -> Iterator[tuple[ir.Operatio
 
 
 def _with_definitions(statements: list[str], shared: dict[str, str]) -> str:
-    used = dict.fromkeys(x for text in statements for x in _VALUE.findall(text) if x in shared)
-    return "\n".join([*(shared[each] for each in used), *statements])
+    """Each comes just before its first use. An empty tensor says no more than its user's types."""
+    lines: dict[str, None] = {}
+    for text in statements:
+        used = [shared[each] for each in _VALUE.findall(text) if each in shared]
+        lines |= dict.fromkeys([*(x for x in used if " = tensor.empty(" not in x), text])
+    return "\n".join(lines)
 
 
 def _renumbered(text: str) -> str:
