@@ -148,7 +148,7 @@ def test_a_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden):
         assert_like_module(program, function, torch.randn(6, len(positions), 32), k, v, positions)
 
 
-@pytest.mark.parametrize(("unit", "heads", "group"), [(AVX2, 3, 3), (AVX512, 1, 7), (NEON, 2, 2)])
+@pytest.mark.parametrize(("unit", "heads", "group"), [(AVX2, 3, 3), (AVX512, 2, 7), (NEON, 2, 2)])
 def test_heads_that_share_keys_decode_together_each_under_its_own_mask(unit, heads, group):
     def function(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)

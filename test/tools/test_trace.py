@@ -3,6 +3,7 @@
 import json
 import threading
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -16,18 +17,19 @@ import tilewright_runtime
 from gpu_models import Stack
 from support import DYNAMIC, ROOT
 from tilewright_runtime.cpu import host_architecture
-from tilewright_runtime.tracing import log, sessions
+from tilewright_runtime.tracing import drivers, log, sessions
+from tilewright_runtime.tracing.naming import name_launches
 
 
 class Twins(nn.Module):
-    """Its two layers share a kernel, and IREE starts the second one first."""
+    """Its two layers share a kernel."""
 
     def __init__(self):
         super().__init__()
-        self.late, self.early = nn.Linear(64, 64), nn.Linear(64, 64)
+        self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 64)
 
     def forward(self, x):
-        return self.late(x), self.early(x.softmax(0)).softmax(0).softmax(1).softmax(0)
+        return self.first(x), self.second(x.softmax(-1)).softmax(-1)
 
 
 @pytest.fixture(scope="module", params=["cpu", "gpu"])
@@ -71,8 +73,12 @@ def test_launches_lie_inside_their_call_and_name_their_own_dispatch(twins):
     assert all(end.start <= each.start < each.end <= end.end for each in launches)
     assert sorted(x.dispatch for x in launches) == list(range(len(program.manifest.dispatches)))
     products = [each for each in launches if "mmt4d" in each.name]
-    assert [each.note for each in products] == ["early", "late"]
+    assert [each.note for each in products] == ["first", "second"]
     assert {each.bytes for each in products} == {(65 + 2 * 9) * 64 * 4}
+    plan = program.manifest.memory
+    reordered = replace(program.manifest, memory=replace(plan, launches=plan.launches[::-1]))
+    renamed = name_launches(products, reordered, program.amounts([x]))
+    assert [each.note for each in renamed] == ["second", "first"]
 
 
 def test_it_records_what_ran_and_not_the_plan():
@@ -131,7 +137,7 @@ def test_a_driver_that_records_nothing_is_named(twins):
     device, program = twins
     if device == "cpu":
         pytest.skip("the CPU's drivers all record")
-    with mock.patch.object(log, "VULKAN", "another"), tw.trace() as trace:
+    with mock.patch.object(drivers, "VULKAN", "another"), tw.trace() as trace:
         program(torch.ones(3, 64))
     assert [each.name for each in of(trace, "LAUNCH")] == ["main"]
     assert "driver records no commands" in str(trace)

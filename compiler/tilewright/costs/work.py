@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.costs.formula import ONE, ZERO, Formula, product, total
 from tilewright.costs.sizes import LOAD, STORE, Sizes
+from tilewright.dispatch.outline import KIND
 from tilewright.mlir import extents, ir, linalg, ops, tensors
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.structured import is_tensor
@@ -40,11 +41,12 @@ class WorkCounter:
         processor: Cpu | Gpu,
     ) -> Work:
         """Of a call of a dispatch function, ours or IREE's. Calls must come in program order."""
-        sizes, products = self._sizes, list(map(read_product, scheduled_ops(function)))
+        sizes, is_ours = self._sizes, KIND in function.attributes
+        products = list(map(read_product, scheduled_ops(function))) if is_ours else []
         sizes.enter(function, operands)
         operations = _count_operations(function, products, sizes)
         read = {x: _bytes_read(x, sizes) for x in ops.body(function).arguments}
-        masked = [each for each, _ in scheduled_attention(function) if each.masks]
+        masked = [x for x, _ in scheduled_attention(function) if x.masks] if is_ours else []
         for attention in masked:
             keys = sizes.of_extent(attention.extent(attention.keys))
             operations = _part(operations, sizes.least(keys, Formula.of(KEYS_SEEN)), keys)

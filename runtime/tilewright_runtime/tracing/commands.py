@@ -40,11 +40,13 @@ class DeviceCommands:
             for whole in records.read(capture, records.QueueSpan):
                 self._spans[whole.submission] = seconds(whole.start), seconds(whole.end)
 
-    def events(self) -> Iterator[Event]:
-        """A copy on its own is named `queue`, and an allocation has its number for a name.
+    @property
+    def is_partial(self) -> bool:
+        """Whether the driver has kept only the launches of its command buffers."""
+        return any(self._launches.values()) and not self._commands
 
-        That is negative if the driver gives none, and so records no frees.
-        """
+    def events(self) -> Iterator[Event]:
+        """A copy on its own is named `queue`, and an allocation has a number for a name."""
         for each in records.read(self._capture, records.Submission):
             start, end = self._spans.get(each.number, (each.time * 1e-9, None))
             if each.operation in (Operation.EXECUTE, Operation.DISPATCH):

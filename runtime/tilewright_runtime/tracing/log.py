@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +11,11 @@ from tilewright_runtime import tensors
 from tilewright_runtime.costs import Amounts, Scope
 from tilewright_runtime.devices import Binding
 from tilewright_runtime.errors import Error
-from tilewright_runtime.gpus.description import TITLES, VULKAN
-from tilewright_runtime.manifest import CPU, GPU, Manifest
-from tilewright_runtime.tracing import naming, sessions
-from tilewright_runtime.tracing.commands import DeviceCommands
+from tilewright_runtime.manifest import CPU, Manifest
+from tilewright_runtime.tracing import naming
+from tilewright_runtime.tracing.drivers import Drivers
 from tilewright_runtime.tracing.events import FREED, PERSISTED, Command, Event, Trace
-from tilewright_runtime.tracing.sessions import Capture, Family
 
-_UNTIMED = Family.QUEUE | Family.EXECUTABLES | Family.MEMORY
-_TIMED = {CPU: Family.HOST_EXECUTION, GPU: Family.DEVICE_QUEUE | Family.DISPATCH}
 _WEIGHTS = "weights"
 
 
@@ -90,21 +86,16 @@ class Log:
     def invoking(self, binding: Binding, operands: Sequence[Any]) -> Iterator[None]:
         with self._paused():
             self._add_residents(operands)
-            stack = ExitStack()
-            captures = {name: self._begin(stack, binding, name) for name in binding.devices}
-        origin, start = self._recorder.origin, self._mark
+            drivers = Drivers(binding, self._manifest.gpu, self._recorder.note)
         try:
             yield
         finally:
+            origin = self._recorder.origin
             with self._paused():
-                stack.close()
-                found = [
-                    x
-                    for name, each in captures.items()
-                    for x in self._read(name, each, start + origin)
+                found = drivers.stop(origin + self._mark, self._now - self._mark)
+                self._commands = [
+                    replace(x, start=x.start - origin, call=self._call) for x in found
                 ]
-                shifted = (replace(x, start=x.start - origin, call=self._call) for x in found)
-                self._commands = sorted(shifted, key=lambda event: event.start)
 
     def returned(self, views: Sequence[Any]) -> None:
         """What the entry point returned. It tells the results' memory from the transients'."""
@@ -122,10 +113,8 @@ class Log:
         """Once the caller's tensor is made."""
         with self._paused():
             manifest = self._manifest
-            device, name = (
-                manifest.device_of_result(position),
-                manifest.signature.results[position].name,
-            )
+            device = manifest.device_of_result(position)
+            name = manifest.signature.results[position].name
             is_shared = device == CPU and position not in manifest.borrowed
             if stays:
                 self._add(Command.ON_DEVICE, device, name, size, "stays there")
@@ -175,16 +164,8 @@ class Log:
     ) -> Event:
         is_timed &= command is not Command.ON_DEVICE
         start = self._now if command is Command.DEALLOC else self._mark
-        event = Event(
-            command,
-            device,
-            name,
-            size,
-            start,
-            self._now - start if is_timed else None,
-            note,
-            self._call,
-        )
+        seconds = self._now - start if is_timed else None
+        event = Event(command, device, name, size, start, seconds, note, self._call)
         self._recorder.trace.events.append(event)
         return event
 
@@ -202,36 +183,6 @@ class Log:
                 self._add(Command.ON_DEVICE, device, _WEIGHTS, size)
             if state[device]:
                 self._add(Command.ON_DEVICE, device, "state", state[device])
-
-    def _begin(self, stack: ExitStack, binding: Binding, name: str) -> Capture | None:
-        gpu = self._manifest.gpu
-        if name == GPU and gpu and gpu.api != VULKAN:
-            self._recorder.note(
-                f"IREE's {TITLES[gpu.api]} driver records no commands, so one LAUNCH stands for all"
-            )
-            return None
-        address = sessions.address_of(binding.module, list(binding.devices).index(name))
-        try:
-            return stack.enter_context(
-                sessions.profiled(binding.devices[name], address, _UNTIMED | _TIMED[name])
-            )
-        except Error:
-            self._recorder.note(f"the {name} has no timestamps, so its commands have no times")
-            return stack.enter_context(sessions.profiled(binding.devices[name], address, _UNTIMED))
-
-    def _read(self, device: str, capture: Capture | None, start: float) -> list[Event]:
-        if capture is None:
-            return [Event(Command.LAUNCH, device, "main", None, start, self._now - self._mark)]
-        events, note = list(DeviceCommands(capture, device).events()), self._recorder.note
-        if capture.dropped:
-            note(f"the driver of the {device} ran out of room, and dropped events")
-        if any(x.command is Command.ALLOC and x.name.startswith("-") for x in events):
-            note("on the caller's thread, IREE records no barriers, copies, fills or frees")
-        if any(x.command in (Command.COPY, Command.FILL) and x.seconds is None for x in events):
-            note("drivers do not time the copies and fills among launches")
-        if len(self._manifest.devices) > 1:
-            note("drivers do not record the memory that transfers between devices allocate")
-        return events
 
     def _flush(self, result_bytes: Mapping[str, int]) -> None:
         events = naming.name_launches(self._commands, self._manifest, self._amounts)

@@ -1,0 +1,65 @@
+"""Has each device's driver record one invocation, and notes what it cannot."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from tilewright_runtime.devices import Binding
+from tilewright_runtime.errors import Error
+from tilewright_runtime.gpus.description import TITLES, VULKAN, GpuInfo
+from tilewright_runtime.manifest import CPU, GPU
+from tilewright_runtime.tracing import sessions
+from tilewright_runtime.tracing.commands import DeviceCommands
+from tilewright_runtime.tracing.events import Command, Event
+from tilewright_runtime.tracing.sessions import Capture, Family
+
+_UNTIMED = Family.QUEUE | Family.EXECUTABLES | Family.MEMORY
+_TIMED = {CPU: Family.HOST_EXECUTION, GPU: Family.DEVICE_QUEUE | Family.DISPATCH}
+
+
+class Drivers:
+    """They record from when this is made until `stop`."""
+
+    def __init__(self, binding: Binding, gpu: GpuInfo | None, note: Callable[[str], None]) -> None:
+        self._note, self._captures, self._is_gpu_silent = note, dict[str, Capture](), False
+        with ExitStack() as started:
+            for position, name in enumerate(binding.devices):
+                if name == GPU and gpu and gpu.api != VULKAN:
+                    note(f"IREE's {TITLES[gpu.api]} driver records no commands: one LAUNCH is all")
+                    self._is_gpu_silent = True
+                else:
+                    self._captures[name] = started.enter_context(self._session(binding, position))
+            self._sessions = started.pop_all()
+        if len(binding.devices) > 1:
+            note("drivers do not record the memory that transfers between devices allocate")
+
+    def stop(self, start: float, seconds: float) -> list[Event]:
+        """Given when the invocation ran. All times are the host clock's."""
+        self._sessions.close()
+        events = [x for name, each in self._captures.items() for x in self._read(name, each)]
+        if self._is_gpu_silent:
+            events.append(Event(Command.LAUNCH, GPU, "main", None, start, seconds))
+        return sorted(events, key=lambda event: event.start)
+
+    @contextmanager
+    def _session(self, binding: Binding, position: int) -> Iterator[Capture]:
+        name, device = list(binding.devices.items())[position]
+        address = sessions.address_of(binding.module, position)
+        with ExitStack() as stack:
+            try:
+                families = _UNTIMED | _TIMED[name]
+                capture = stack.enter_context(sessions.profiled(device, address, families))
+            except Error:
+                self._note(f"the {name} has no timestamps, so its commands have no times")
+                capture = stack.enter_context(sessions.profiled(device, address, _UNTIMED))
+            yield capture
+
+    def _read(self, device: str, capture: Capture) -> list[Event]:
+        commands = DeviceCommands(capture, device)
+        events = list(commands.events())
+        if capture.dropped:
+            self._note(f"the driver of the {device} ran out of room, and dropped events")
+        if commands.is_partial:
+            self._note("on the caller's thread, IREE records no barriers, copies, fills or frees")
+        if any(x.command in (Command.COPY, Command.FILL) and x.seconds is None for x in events):
+            self._note("drivers do not time the copies and fills among launches")
+        return events
