@@ -29,7 +29,7 @@ class Twins(nn.Module):
         self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 64)
 
     def forward(self, x):
-        return self.first(x), self.second(x.softmax(-1)).softmax(-1)
+        return self.second(self.first(x)).softmax(-1), x + 1
 
 
 @pytest.fixture(scope="module", params=["cpu", "gpu"])

@@ -33,12 +33,12 @@ class Drivers:
             note("drivers do not record the memory that transfers between devices allocate")
 
     def stop(self, start: float, seconds: float) -> list[Event]:
-        """Given when the invocation ran. All times are the host clock's."""
+        """Given when the invocation ran, by the host's clock. Launches are in submitted order."""
         self._sessions.close()
         events = [x for name, each in self._captures.items() for x in self._read(name, each)]
         if self._is_gpu_silent:
             events.append(Event(Command.LAUNCH, GPU, "main", None, start, seconds))
-        return sorted(events, key=lambda event: event.start)
+        return events
 
     @contextmanager
     def _session(self, binding: Binding, position: int) -> Iterator[Capture]:

@@ -186,6 +186,7 @@ class Log:
 
     def _flush(self, result_bytes: Mapping[str, int]) -> None:
         events = naming.name_launches(self._commands, self._manifest, self._amounts)
+        events.sort(key=lambda event: event.start)
         events, held = naming.name_allocations(naming.name_transfers(events), result_bytes)
         self._recorder.trace.events += events
         self._held, self._commands = [*self._held, *held], []

@@ -13,7 +13,7 @@ RESULTS, TRANSIENTS = "results", "transients"
 
 
 def name_launches(events: Sequence[Event], manifest: Manifest, amounts: Amounts) -> list[Event]:
-    """Dispatches that share a kernel are told apart by their order."""
+    """Dispatches that share a kernel are told apart by the order in which they were submitted."""
     order = manifest.memory.launches if manifest.memory else range(len(manifest.dispatches))
     by_kernel = defaultdict[str, list[int]](list)
     for number in order:

@@ -6,6 +6,7 @@ import numpy as np
 
 import tilewright_runtime
 from tilewright_runtime import Program
+from tilewright_runtime.gpus.description import VULKAN
 from tilewright_runtime.text import duration, figure
 from tilewright_runtime.timing import time_calls, warm_up
 from tilewright_tools.arrays import read_arrays
@@ -22,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     warm_up(program, inputs, args.seconds)
     times = time_calls(program, inputs, args.seconds)
     best, low, median, high, worst = map(float, np.percentile(times, [0, 10, 50, 90, 100]))
-    operations, moved = (_total(program, inputs, each) for each in ("operations", "bytes"))
+    operations, moved = _work(program, inputs)
     gflops, gbytes = (None if each is None else each / median / 1e9 for each in (operations, moved))
     if args.json:
         seconds = {"median": median, "min": best, "p10": low, "p90": high, "max": worst}
@@ -43,9 +44,16 @@ def run(args: argparse.Namespace) -> None:
     print(f"memory      {figure(gbytes)} GB/s")
 
 
-def _total(program: Program, inputs: list[Any], field: str) -> int | None:
+def _work(program: Program, inputs: list[Any]) -> list[int | None]:
+    """The operations and the bytes of what a call launches, or of the plan if no driver says."""
     manifest, amounts = program.manifest, program.amounts(inputs)
     if manifest.memory is None:
-        return None
-    parts = [amounts(getattr(manifest.dispatches[x].work, field)) for x in manifest.memory.launches]
-    return None if None in parts else sum(filter(None, parts))
+        return [None, None]
+    with tilewright_runtime.trace(keep_routes=True) as trace:
+        program.call_flat(inputs)
+    launched = [each.dispatch for each in trace.events if each.dispatch is not None]
+    if manifest.gpu and manifest.gpu.api != VULKAN:
+        launched = manifest.memory.launches
+    works = [work for number in launched if (work := manifest.dispatches[number].work)]
+    columns = [amounts(x.operations) for x in works], [amounts(x.bytes) for x in works]
+    return [None if None in each else sum(filter(None, each)) for each in columns]

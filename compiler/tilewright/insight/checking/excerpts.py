@@ -23,7 +23,15 @@ class Origin:
 
     @staticmethod
     def of(node: Node) -> "Origin":
-        frame = frame_of(node := call_of(node))
+        node = call_of(node)
+        # What wraps a block of the model, such as `torch.enable_grad`, has no line of its own.
+        parts = [
+            getattr(node.graph.owning_module, x.target, None)
+            for x in node.all_input_nodes
+            if x.op == "get_attr"
+        ]
+        inner = [x for each in parts if isinstance(each, GraphModule) for x in each.graph.nodes]
+        frame = next(filter(None, map(frame_of, [node, *inner])), None)
         name = getattr(node.target, "overloadpacket", None) or node.target.__name__
         return Origin(str(name), frame and f"{frame[0]}:{frame[1]}", submodule_of(node))
 
