@@ -10,7 +10,7 @@ from tilewright_runtime import sizes
 from tilewright_runtime.signature import Signature, TensorSpec
 
 UNKNOWN = "unknown"
-"""In a formula: a size that the arguments' shapes do not decide. It never has a value."""
+"""In a formula, starts the name of a size that the arguments' shapes do not decide."""
 
 KEYS_SEEN, KEYS_READ = "keys_seen", "keys_read"
 """How many keys a mask shows to the average query, and to any query."""

@@ -28,6 +28,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (abs, max, min, round, math.ceil, math.floor, math.trunc)},
+    "memory_bytes": int,  # it tells the reader of a guard what is limited
     "sym_float": float,
     "_sym_sqrt": math.sqrt,
 }

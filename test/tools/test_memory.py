@@ -145,8 +145,16 @@ def test_a_limit_holds_at_every_size():
         tw.compile(function, (x,), None, bounded, memory_limit={"results": "1MB"})
     program = tw.compile(function, (x,), None, ({0: DYNAMIC},), memory_limit={"results": "1MB"})
     assert program(torch.ones(500, 4)).nbytes == 10**6
-    with pytest.raises(tw.ArgumentError, match="<= 1000000"):
+    with pytest.raises(tw.ArgumentError, match=r"memory_bytes\(.*<= 1000000"):
         program(torch.ones(501, 4))
+
+
+def test_a_size_that_depends_on_the_data_is_unknown_and_not_zero():
+    function, x = (lambda x: x[x > 0] * 2), torch.randn(9)
+    program = tw.compile(function, (x,))
+    assert program.amounts([x])(program.manifest.memory.scopes["cpu"]["results"]) is None
+    with pytest.raises(tw.CompileError, match="depends on the data"):
+        tw.compile(function, (x,), memory_limit="1GB")
 
 
 def test_limits_are_read_as_people_write_them():

@@ -23,39 +23,32 @@ _BLAMED = 5
 
 def limit_buffers(manifest: Manifest, limits: Limits) -> Manifest:
     """With the guards that the limits need."""
-    if not limits:
-        return manifest
     signature, guards = manifest.signature, []
     ranges = {name: signature.ranges.get(name, (0, None)) for name in dimension_names(manifest)}
     amounts = Amounts({name: high or max(low, 1) for name, (low, high) in ranges.items()})
     for scope, limit in limits:
         for amount in (each for each in scopes(manifest, amounts) if each.scope == scope):
-            if amount.bytes is None:
-                raise CompileError(
-                    f"the arguments' shapes do not decide {_title(amount)}, so it can have no limit"
-                )
-            names = sorted(names_in(amount.formula) & ranges.keys())
-            if amount.bytes > limit:
-                sizes = ", ".join(f"{name} = {amounts.known[name]}" for name in names)
-                buffers = largest_buffers(manifest, amounts)
-                own = [
-                    x
-                    for x in buffers
-                    if x.device == amount.device and scope in (Scope.TOTAL, x.scope)
-                ]
-                raise _too_much(
-                    f"{_title(amount)} is {amount.bytes:,} bytes{sizes and f' at {sizes}'}",
-                    limit,
-                    own,
-                )
-            if any(ranges[name][1] is None for name in names):
-                guards.append(f"{amount.formula} <= {limit}")
+            _check(manifest, amount, amounts, limit)
+            if any(ranges[name][1] is None for name in names_in(amount.formula) & ranges.keys()):
+                guards.append(f"memory_bytes({amount.formula}) <= {limit}")
     if not guards:
         return manifest
-    inputs = tuple(replace(spec, shape=tuple(bytes_of(spec)[1:])) for spec in signature.inputs)
-    return replace(
-        manifest, signature=replace(signature, inputs=inputs, guards=(*signature.guards, *guards))
-    )
+    named = tuple(replace(spec, shape=tuple(bytes_of(spec)[1:])) for spec in signature.inputs)
+    guarded = replace(signature, inputs=named, guards=(*signature.guards, *guards))
+    return replace(manifest, signature=guarded)
+
+
+def _check(manifest: Manifest, amount: Amount, amounts: Amounts, limit: int) -> None:
+    title = f"the memory on the {amount.device} ({amount.scope})"
+    if amount.bytes is None:
+        raise CompileError(f"{title} depends on the data, so it can have no limit")
+    if amount.bytes > limit:
+        names = sorted(names_in(amount.formula) & amounts.known.keys())
+        sizes = ", ".join(f"{name} = {amounts.known[name]}" for name in names)
+        buffers = [x for x in largest_buffers(manifest, amounts) if x.device == amount.device]
+        blamed = [each for each in buffers if amount.scope in (Scope.TOTAL, each.scope)]
+        where = f" at {sizes}" if sizes else ""
+        raise _too_much(f"{title} is {amount.bytes:,} bytes{where}", limit, blamed)
 
 
 def limit_kernels(artifact: Artifact, limits: Limits) -> None:
@@ -63,10 +56,6 @@ def limit_kernels(artifact: Artifact, limits: Limits) -> None:
         sizes = sorted(((getattr(x, scope), x) for x in footprints(artifact)), key=lambda x: -x[0])
         if over := [Amount(x.device, scope, str(n), n, x.kernel) for n, x in sizes if n > limit]:
             raise _too_much(f"a kernel's {scope} memory is {over[0].size} bytes", limit, over)
-
-
-def _title(amount: Amount) -> str:
-    return f"the memory on the {amount.device} ({amount.scope})"
 
 
 def _too_much(fact: str, limit: int, blamed: Iterable[Amount]) -> CompileError:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 
-from tilewright.costs.formula import ONE, Formula, extreme, product, total
+from tilewright.costs.formula import ONE, ZERO, Formula, extreme, product, total
+from tilewright.dispatch.outline import KIND
 from tilewright.mlir import attributes, extents, ir, ops, tensors
 from tilewright.mlir.extents import Extent, Symbol
 from tilewright.unit import ENTRY
@@ -43,7 +45,8 @@ _UNCHANGED = (
     "util.optimization_barrier",
     "iree_tensor_ext.dispatch.workload.ordinal",
 )
-_UNKNOWN = Formula.of(UNKNOWN)
+# A formula that names its parts twice at each of many steps would outgrow any file.
+_LONGEST_FORMULA = 50_000
 
 
 class Sizes:
@@ -56,6 +59,7 @@ class Sizes:
         self._least = {name: low for name, (low, _) in signature.ranges.items()}
         self._known: dict[ir.Value, Formula] = {}
         self._passed: dict[ir.Value, ir.Value] = {}
+        self._unknowns = itertools.count(1)
 
     def enter(self, function: ir.Operation, operands: Sequence[ir.Value]) -> None:
         """From now on, the function's arguments stand for those of this call."""
@@ -76,7 +80,9 @@ class Sizes:
             elif missing := [each for each in sources if each not in self._known]:
                 pending += missing
             else:
-                self._known[value] = self._compute(value, op)
+                found = self._compute(value, op)
+                is_short = len(str(found)) <= _LONGEST_FORMULA
+                self._known[value] = found if is_short else self._unknown()
         return self._known[index]
 
     def of_extent(self, extent: Extent) -> Formula:
@@ -91,6 +97,10 @@ class Sizes:
     def most(self, *parts: Formula) -> Formula:
         return extreme("max", parts, self._least)
 
+    def _unknown(self) -> Formula:
+        """Each has a name of its own, so that no two cancel."""
+        return Formula.of(f"{UNKNOWN}{next(self._unknowns)}")
+
     def _of_symbol(self, symbol: Symbol) -> Formula:
         value, axis = symbol
         if axis is None:
@@ -104,30 +114,31 @@ class Sizes:
             return self._of_result(call, value.result_number, axis)
         if source := _shaped_like(value):
             return self.of_extent(extents.of_axis(source, axis))
-        return _UNKNOWN
+        return self._unknown()
 
     def _of_result(self, call: ir.Operation, position: int, axis: int) -> Formula:
         """A dispatch function's sizes are products of its arguments."""
-        callee = ir.SymbolTable(ops.statement_of(call).parent.parent)[
-            attributes.get(call, "callee")
-        ]
+        module = ops.statement_of(call).parent.parent
+        callee = ir.SymbolTable(module)[attributes.get(call, "callee")]
+        if KIND not in callee.attributes:
+            return self._unknown()
         size = extents.of_axis(ops.returned(callee)[position], axis)
         if any(own is not None or ops.producer(x) for x, own in size.symbols):
-            return _UNKNOWN
+            return self._unknown()
         factors = (self.of_index(call.operands[x.arg_number]) for x, _ in size.symbols)
         return product([Formula.of(size.factor), *factors])
 
     def _compute(self, value: ir.Value, op: ir.Operation | None) -> Formula:
         if op is None:
-            return self.of_index(self._passed[value]) if value in self._passed else _UNKNOWN
-        name, parts = op.name, [self._known.get(each, _UNKNOWN) for each in op.operands]
+            return self.of_index(self._passed[value]) if value in self._passed else self._unknown()
+        name, parts = op.name, [self._known.get(each, ZERO) for each in op.operands]
         if name == "arith.subi" and (found := parts[1].arguments_of("max")):
             return self.least(*(parts[0] - each for each in found))
         if name in _ARITHMETIC:
             return _ARITHMETIC[name](*parts)
         if name in _UNCHANGED:
             return parts[value.result_number]
-        if name.startswith("affine."):
+        if name in ("affine.apply", "affine.min", "affine.max"):
             layout = op.attributes["map"].value
             parts = [_affine(each, parts, layout.n_dims) for each in layout.results]
         match name.partition(".")[2], parts:
@@ -152,7 +163,7 @@ class Sizes:
                 return self.of_extent(extents.of_axis(op.operands[0], axis.static))
             case "buffer_view.dim", _:
                 return self._of_symbol((op.operands[0], attributes.get(op, "index")))
-        return _UNKNOWN
+        return self._unknown()
 
     def _compare(self, a: Formula, relation: str, b: Formula) -> Formula:
         """IREE writes a division that rounds down with a test for a negative remainder."""

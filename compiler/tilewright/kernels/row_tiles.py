@@ -23,14 +23,11 @@ class RowTiles:
     def visit(self, rows: Index) -> Iterator[tuple[Index, Index, Index]]:
         """Each tile's number, first row and height."""
         mr = self.path.mr
-        if self._most_lent <= 0 or (
-            self.all_rows is not None and not self._lent(Index(self.all_rows)).static
-        ):
+        if self._most_lent == 0 or (self.all_rows is not None and not self._known_loan):
             for start, height in emit.blocks(rows, mr):
                 yield start // mr, start, height
             return
-        lent = self._lent(rows)
-        border = rows - rows % mr
+        border, lent = rows - rows % mr, self._lent(rows)
 
         def moved(edge: Index) -> Index:
             return emit.select(edge.equals(border), edge - lent, edge.min(rows))
@@ -41,11 +38,13 @@ class RowTiles:
 
     @property
     def heights(self) -> list[int]:
-        mr, rows = self.path.mr, self.all_rows
-        lent = (self._lent(Index(rows)).static or 0) if rows and self._most_lent > 0 else 0
-        return sorted(
-            {*tile_sizes(rows, mr), *([mr - lent, (rows or 0) % mr + lent] if lent else [])}
-        )
+        mr, rows, lent = self.path.mr, self.all_rows, self._known_loan
+        changed = [mr - lent, rows % mr + lent] if rows and lent else []
+        return sorted({*tile_sizes(rows, mr), *changed})
+
+    @property
+    def _known_loan(self) -> int:
+        return self._lent(Index(self.all_rows or 0)).static or 0
 
     @property
     def _least(self) -> int:
@@ -55,7 +54,7 @@ class RowTiles:
     def _most_lent(self) -> int:
         """Staged rows may lie in panels of a whole tile each."""
         can_move = self.path.form is Form.OUTER and self.path.lhs is not Access.STAGED
-        return self.path.mr - self._least if can_move else 0
+        return max(0, self.path.mr - self._least) if can_move else 0
 
     def _lent(self, rows: Index) -> Index:
         mr, least = self.path.mr, Index(self._least)

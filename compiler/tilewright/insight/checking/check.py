@@ -54,9 +54,8 @@ def check(subject: Subject, options: Options, tolerance: float | None = None) ->
     matches, divergence = all(each.error <= tolerance for each in differences.values()), None
     # An excerpt has no submodules to place, so it is tried on each device in turn.
     for each in [] if matches else dict.fromkeys([target, *(x for _, x in options.place)]):
-        if divergence := Bisection(
-            whole, {"target": each} | settings, tolerance
-        ).first_divergence():
+        bisection = Bisection(whole, {"target": each} | settings, tolerance)
+        if divergence := bisection.first_divergence():
             break
     layers = rank_layers(whole, {"target": target} | settings) if is_lossy else []
     return Verdict(differences, tolerance, matches, divergence, layers)
@@ -75,9 +74,9 @@ def _differences(subject: Subject, program: Program, is_lossy: bool) -> dict[str
         named = {f"result{at}": copied(each) for at, each in enumerate(results)}
         return named | {signature.inputs[at].name: arguments[at] for at in changed}
 
+    signature.check(signature.flatten(subject.args, subject.kwargs))
     with _buffers_restored(subject.exported):
         for turn in ["", " of a second call"][: 1 + bool(signature.state)]:
-            signature.check(signature.flatten(subject.args, subject.kwargs))
             try:
                 expected = call(subject.model)
             except Exception as error:
@@ -85,9 +84,7 @@ def _differences(subject: Subject, program: Program, is_lossy: bool) -> dict[str
             try:
                 results = call(program)
             except RunError as error:
-                return found | {
-                    f"the call{turn and ' after the first'}": Difference(math.inf, str(error))
-                }
+                return found | {f"the results{turn}": Difference(math.inf, str(error))}
             for name, wanted in expected.items():
                 # A class or a rank may change with any rounding at all.
                 if not is_lossy or (torch.is_tensor(wanted) and wanted.is_floating_point()):
