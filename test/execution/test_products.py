@@ -161,3 +161,11 @@ def test_a_low_last_tile_borrows_rows_at_every_count():
     program = tw.compile(layer, (torch.ones(9, 600),), None, ({0: DYNAMIC},))
     for rows in [*range(1, 27), 128, 133, 290]:
         assert_like_module(program, layer, torch.randn(rows, 600))
+
+
+def test_a_low_last_tile_of_packed_rows_stays_in_its_panel():
+    weight = torch.randn(295, 40)
+    function = lambda x: weight.to(x.dtype) @ x  # noqa: E731
+    program = tw.compile(function, (torch.ones(40, 32),))
+    assert "packed at compile time" in program.manifest.dispatches[0].layouts[0]
+    assert_like_module(program, function, torch.randn(40, 32))

@@ -77,4 +77,5 @@ class Share:
     @property
     def row_tiles(self) -> RowTiles:
         rows = self.point.extent(self.problem.epilogue.rows).static
-        return RowTiles(self.path, self.problem.unit.lanes, rows)
+        is_packed = self.problem.lhs.layout.rows.is_tiled
+        return RowTiles(self.path, self.problem.unit.lanes, rows, is_packed)

@@ -19,6 +19,8 @@ class RowTiles:
     lanes: int
     all_rows: int | None
     """Of the matrix, if static. Only its last job can have a low tile."""
+    is_packed: bool
+    """Whether the rows are stored in panels."""
 
     def visit(self, rows: Index) -> Iterator[tuple[Index, Index, Index]]:
         """Each tile's number, first row and height."""
@@ -52,8 +54,9 @@ class RowTiles:
 
     @property
     def _most_lent(self) -> int:
-        """Staged rows may lie in panels of a whole tile each."""
-        can_move = self.path.form is Form.OUTER and self.path.lhs is not Access.STAGED
+        """A tile cannot start inside a panel, in which staged rows may lie too."""
+        in_panels = self.is_packed or self.path.lhs is Access.STAGED
+        can_move = self.path.form is Form.OUTER and not in_panels
         return max(0, self.path.mr - self._least) if can_move else 0
 
     def _lent(self, rows: Index) -> Index:
