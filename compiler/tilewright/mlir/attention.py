@@ -28,6 +28,8 @@ from tilewright.mlir.views import view_of
 _LOWEST = float(np.finfo(np.float32).min)
 # A scale, a bias, a cap and two masks, with conversions between them, come to fewer than this.
 _MAX_MODIFIERS = 16
+# Heads that are taken together keep their queries and their sums in a worker's scratch.
+_MAX_SHARING = 16
 
 Labels = tuple[Hashable, ...]
 
@@ -107,7 +109,8 @@ class Attention:
             size, stride = heads.axes[-1]
             return (size.static or 1) if stride == ZERO else 1
 
-        return math.gcd(repeats(self.key), repeats(self.value))
+        common = math.gcd(repeats(self.key), repeats(self.value))
+        return max(count for count in range(1, _MAX_SHARING + 1) if common % count == 0)
 
     def extent(self, labels: Labels) -> Extent:
         return product(map(self.sizes.__getitem__, labels))
