@@ -113,6 +113,7 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], Inputs]]] = {
         _random("resnet", layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]),
         images,
     ),
+    "mobilenet": (_random("mobilenet_v1"), images),
     "mobilenetv2": (_random("mobilenet_v2"), images),
     "convnext": (_random("convnext"), images),  # ConvNeXt-T
     "regnet": (_random("regnet"), images),  # RegNetY-4GF

@@ -45,7 +45,7 @@ def compile(
         args: Example arguments of a function or module. Only shapes and dtypes of tensors count.
         kwargs: Its example keyword arguments.
         dynamic_shapes: As for `torch.export`, with an entry for each argument.
-        target: `host`, or a name that `tilewright targets` lists.
+        target: `host`, a name that `tilewright targets` lists, or several CPUs joined by commas.
         precision: "exact", or "bf16" to round the inputs of products and convolutions to bf16.
         weights: None to keep their values, or "int8", "int4" or "fp8" to quantize them.
         tuning: Only None, the default schedules, is supported.

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
@@ -29,7 +29,17 @@ _ELIDING = (
     f"--mlir-elide-elementsattrs-if-larger={LARGE_CONSTANT}",
     f"--mlir-elide-resource-strings-if-larger={LARGE_CONSTANT}",
 )
-_FROM_FILES = "tilewright.link.from_files"
+_DRIVER = "tilewright.link.driver"
+
+
+@dataclass(frozen=True)
+class Linking:
+    """What `iree-compile` cannot do. With any of it, our driver runs in its place."""
+
+    places: Mapping[str, Place] = field(default_factory=dict)
+    """The weights that lie in files, and not in the module."""
+    checksums: str | None = None
+    """For several CPUs: a file in which to note the CRC-32 of each one's library."""
 
 
 def run_tool(
@@ -38,23 +48,21 @@ def run_tool(
     flags: Sequence[str],
     output: Path,
     options: Options,
-    places: Mapping[str, Place] | None = None,
+    linking: Linking | None = None,
 ) -> None:
-    """`places` has the weights that lie in files, and not in the module."""
-    places = places or {}
+    places, environment = linking.places if linking else {}, None
     with TemporaryDirectory(prefix="tilewright-") as folder:
         source, program = Path(folder, "module.mlirbc"), [find_tool(tool)]
         with source.open("wb") as file:
             module.operation.write_bytecode(file)
-        if places:
-            Path(folder, "places.json").write_text(json.dumps(places))
-            program = [sys.executable, "-P", "-m", _FROM_FILES, str(Path(folder, "places.json"))]
+        if linking and linking != Linking():
+            (job := Path(folder, "job.json")).write_text(json.dumps(asdict(linking)))
+            program, environment = python_child(_DRIVER, str(job))
         printing = _printing_flags(options)
         command = [*program, str(source), "-o", str(output), *flags, *printing]
         size = source.stat().st_size + sum(size for _, _, size in places.values())
         seconds = options.timeout or _SECONDS + size / _BYTES_PER_SECOND
         files = {descriptor for descriptor, _, _ in places.values()}
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} if places else None
         # LLVM writes its dumps a word at a time, which a file takes far faster than a pipe.
         with Path(folder, "log").open("w+", encoding="utf-8", errors="replace") as log:
             try:
@@ -78,22 +86,28 @@ def run_tool(
                 raise _failure(tool, child.returncode, log.read(), source, flags)
 
 
+def python_child(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
+    """The command and the environment that run a module of ours, with this process's packages."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return [sys.executable, "-P", "-m", module, *arguments], environment
+
+
 def run_and_capture(
     module: ir.Module,
     flags: Sequence[str],
     output: Path,
     options: Options,
-    places: Mapping[str, Place],
+    linking: Linking,
     after: str,
 ) -> ir.Module:
     """Runs `iree-compile`, and returns the module as it was after a pass, without its weights."""
     if _printing_flags(options):  # one run cannot print to two places
-        run_tool("iree-compile", module, flags, output, options, places)
+        run_tool("iree-compile", module, flags, output, options, linking)
     with TemporaryDirectory(prefix="tilewright-") as folder:
         capture = [f"--mlir-print-ir-after={after}", f"--mlir-print-ir-tree-dir={folder}"]
         capture.append("--mlir-print-debuginfo")
         quiet = replace(options, print_after_all=False, print_after=())
-        run_tool("iree-compile", module, [*flags, *capture, *_ELIDING], output, quiet, places)
+        run_tool("iree-compile", module, [*flags, *capture, *_ELIDING], output, quiet, linking)
         (printed,) = Path(folder).rglob("*.mlir")
         return ir.Module.parse(printed.read_text(encoding="utf-8"))
 

@@ -13,6 +13,7 @@ from typing import IO, cast
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import Manifest
+from tilewright_runtime.variants import choose_variant
 
 _MANIFEST, _LISTING, _ATTACHED = "manifest.json", "listing.txt", "attached/"
 _HOST_PROGRAM = "module.fb"
@@ -42,10 +43,17 @@ def add_manifest(
 class Artifact:
     """A mapped program file that has passed its checksums.
 
-    `check_weights` is True, False, or None to check them unless they are very large.
+    `check_weights` is True, False, or None to check them unless they are very large. Of several
+    CPUs, `manifest` and `libraries` are those of `target`, or else of the best for this machine.
     """
 
-    def __init__(self, path: str | os.PathLike[str], check_weights: bool | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        check_weights: bool | None = None,
+        target: str | None = None,
+    ) -> None:
+        self._forced = target
         try:
             with open(path, "rb") as file:
                 self._read(file, check_weights)
@@ -53,6 +61,12 @@ class Artifact:
             raise LoadError(f"cannot load {path}: {error.strerror or error}") from error
         except LoadError as error:
             raise LoadError(f"cannot load {path}: {error}") from error
+
+    @staticmethod
+    def for_each_target(path: str | os.PathLike[str]) -> list["Artifact"]:
+        """Their weights are not checked."""
+        first = Artifact(path, False)
+        return [Artifact(path, False, x.target.cpu) for x in first.manifest.variants] or [first]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with replacing(path) as draft:
@@ -73,10 +87,11 @@ class Artifact:
         except (zipfile.BadZipFile, zlib.error, KeyError) as error:
             raise LoadError(f"the program's {name} is damaged ({error})") from error
 
-    def __getstate__(self) -> bytes:
-        return bytes(self.contents)
+    def __getstate__(self) -> bytes | tuple[bytes, str]:
+        return (bytes(self.contents), self._forced) if self._forced else bytes(self.contents)
 
-    def __setstate__(self, contents: bytes) -> None:
+    def __setstate__(self, state: bytes | tuple[bytes, str]) -> None:
+        contents, self._forced = (state, None) if isinstance(state, bytes) else state
         with tempfile.TemporaryFile() as file:
             file.write(contents)
             file.flush()
@@ -92,6 +107,9 @@ class Artifact:
                 self.manifest = Manifest.from_json(archive.read(_MANIFEST))
                 _verify(archive, self.manifest, check_weights)
                 names = [name for name in archive.namelist() if name.endswith(_CODE_SUFFIX)]
+                if variant := choose_variant(self.manifest, self._forced):
+                    self.manifest = self.manifest.of_variant(variant)
+                    names = [x for x in names if variant.library == archive.getinfo(x).CRC]
                 self.libraries = {name: archive.read(name) for name in names}
                 self.attachments = {
                     name.removeprefix(_ATTACHED): archive.read(name)

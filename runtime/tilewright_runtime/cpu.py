@@ -42,6 +42,7 @@ _LINUX_NAMES = {
     "lzcnt": "abm",
     "avxvnni": "avx_vnni",
 }
+CHECKED_FEATURES = frozenset({*_NUMPY_NAMES, *_LINUX_NAMES})
 
 
 def host_architecture() -> str:
@@ -50,16 +51,20 @@ def host_architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
-def check_runs_here(target: TargetInfo) -> None:
+def obstacle(target: TargetInfo) -> str | None:
+    """Why this machine cannot run the target's code, or None if it can."""
     if target.architecture != host_architecture():
-        problem = f"it is {target.architecture} code and this machine is {host_architecture()}"
-    elif missing := [name for name in target.features if not _has(name)]:
-        problem = f"this CPU lacks {', '.join(missing)}"
-    else:
-        return
-    raise LoadError(
-        f"the program was built for {target.cpu}, but {problem}; compile it with the target 'host'"
-    )
+        return f"it is {target.architecture} code and this machine is {host_architecture()}"
+    missing = [name for name in target.features if not _has(name)]
+    return f"this CPU lacks {', '.join(missing)}" if missing else None
+
+
+def check_runs_here(target: TargetInfo) -> None:
+    if problem := obstacle(target):
+        raise LoadError(
+            f"the program was built for {target.cpu}, but {problem}; "
+            "compile it with the target 'host'"
+        )
 
 
 def _has(feature: str) -> bool:

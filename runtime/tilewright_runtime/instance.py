@@ -12,6 +12,7 @@ from tilewright_runtime.devices import Binding, vm_instance
 from tilewright_runtime.errors import LoadError, RunError
 from tilewright_runtime.scheduling import wait_politely
 from tilewright_runtime.tracing.log import Log
+from tilewright_runtime.variants import imports_of
 
 IREE_FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
 """The Python exceptions that IREE's status codes become."""
@@ -28,7 +29,9 @@ class Instance:
             # VmModule.mmap wants a writable file, so the mapping is our own.
             self._module = hal.VmModule.wrap_buffer(instance, artifact.contents)
             with log.loading(binding) if log else nullcontext():
-                self._context = hal.VmContext(instance, [binding.module, self._module])
+                self._context = hal.VmContext(
+                    instance, [binding.module, *imports_of(artifact.manifest), self._module]
+                )
         except IREE_FAILURES as error:
             raise LoadError(f"IREE cannot load the program: {cause(error)}") from error
         self._invoke = wait_politely(self._context.invoke) if has_workers else self._context.invoke

@@ -9,7 +9,7 @@ from tilewright_runtime.errors import LoadError
 from tilewright_runtime.gpus.description import GpuInfo
 from tilewright_runtime.signature import Signature
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 CPU, GPU = "cpu", "gpu"
 
@@ -24,6 +24,22 @@ class TargetInfo:
     cpu: str
     architecture: str
     features: list[str]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The code for one of a program's several CPUs."""
+
+    target: TargetInfo
+    schedules: dict[str, list[str]]
+    """Of our kernels, by name."""
+    scratch_bytes: dict[str, int]
+    library: int | None = None
+    """The CRC-32 of the member with its code, if there is any."""
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Variant":
+        return replace(Variant(**data), target=TargetInfo(**data["target"]))
 
 
 @dataclass(frozen=True)
@@ -86,6 +102,19 @@ class Manifest:
     cpu_results: list[int] = field(default_factory=list)
     memory: MemoryPlan | None = None
     """None before version 4, as is each dispatch's `work`."""
+    variants: list[Variant] = field(default_factory=list)
+    """With several CPUs: the best first. `target` and `dispatches` describe one of them."""
+
+    def of_variant(self, variant: Variant) -> "Manifest":
+        def described(dispatch: DispatchInfo) -> DispatchInfo:
+            if (name := dispatch.name) not in variant.schedules:
+                return dispatch
+            schedule, scratch = variant.schedules[name], variant.scratch_bytes[name]
+            return replace(dispatch, schedule=schedule, scratch_bytes=scratch)
+
+        return replace(
+            self, target=variant.target, dispatches=list(map(described, self.dispatches))
+        )
 
     @property
     def devices(self) -> list[str]:
@@ -104,6 +133,7 @@ class Manifest:
                 "name": self.name,
                 "signature": self.signature.to_json(),
                 "target": self.target and asdict(self.target),
+                "variants": list(map(asdict, self.variants)),
                 "gpu": self.gpu and asdict(self.gpu),
                 "cpu_operands": self.cpu_operands,
                 "cpu_results": self.cpu_results,
@@ -137,6 +167,7 @@ class Manifest:
                 memory=data.get("memory") and MemoryPlan.from_json(data["memory"]),
                 borrowed=data["borrowed"],
                 members=data["members"],
+                variants=list(map(Variant.from_json, data.get("variants", []))),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise LoadError(f"its manifest is malformed ({error!r})") from error

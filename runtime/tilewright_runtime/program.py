@@ -39,7 +39,11 @@ _programs: "weakref.WeakSet[Program]" = weakref.WeakSet()
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool | None = None
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    check_weights: bool | None = None,
+    target: str | None = None,
 ) -> "Program":
     """Maps a compiled program. If it is for a GPU, its weights go there now.
 
@@ -47,8 +51,9 @@ def load(
         path: A .vmfb file.
         threads: The most workers to use. The default is all usable cores.
         check_weights: Whether to verify the weights' checksum. The default does up to 512 MB.
+        target: Which of the file's CPUs to use the kernels of. The default is the best that runs.
     """
-    artifact = Artifact(path, check_weights)
+    artifact = Artifact(path, check_weights, target)
     program = Program(artifact, threads)
     if program._gpu is not None:
         program._gpu.started()
@@ -107,6 +112,11 @@ class Program:
     def manifest(self) -> Manifest:
         """What the file says about the program."""
         return self._artifact.manifest
+
+    @property
+    def target(self) -> str | None:
+        """The CPU whose kernels it runs, or None if all of it is for a GPU."""
+        return self.manifest.target.cpu if self.manifest.target else None
 
     def amounts(self, tensors: Sequence[Any]) -> Amounts:
         """Evaluates the manifest's formulas for a call with the tensors of `signature.inputs`."""

@@ -9,6 +9,11 @@ from tilewright_runtime import UsageError
 
 def add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", type=Path, help="a .vmfb file from `tilewright compile`")
+    parser.add_argument(
+        "--target",
+        metavar="CPU",
+        help="of a file for several CPUs, the one to use; default: the best that runs here",
+    )
 
 
 def existing_program(args: argparse.Namespace) -> Path:
@@ -71,7 +76,9 @@ def check_output(output: Path | None, source: Path) -> None:
 
 
 def add_build_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", help="host (the default), or one of `tilewright targets`")
+    parser.add_argument(
+        "--target", help="host (the default), one of `tilewright targets`, or CPUs joined by commas"
+    )
     parser.add_argument(
         "--place",
         action="append",

@@ -21,7 +21,8 @@ from tilewright.devices.split import module_paths, split
 from tilewright.mlir import ir, ops, util
 from tilewright.options import Options
 from tilewright.targets import Gpu, Target, Targets, resolve_target
-from tilewright.targets.resolve import HOST, Resolved, describe_device
+from tilewright.targets.cpu_devices import describe, parts_of
+from tilewright.targets.resolve import HOST, Resolved
 from tilewright.unit import Unit
 from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.manifest import CPU, GPU, TargetInfo
@@ -58,8 +59,8 @@ def resolve_all(options: Options) -> dict[str, Resolved]:
     used: dict[str, Resolved] = {}
     for name in [options.target or HOST, *(name for _, name in options.place)]:
         resolved = resolve_target(name)
-        first = used.setdefault(_device_for(name), resolved).target
-        if first.name != resolved.target.name:
+        first = used.setdefault(_device_for(name), resolved)
+        if first.name != resolved.name:
             raise UsageError(
                 f"a program has one CPU and one GPU at most, but both {first.name} and {name} "
                 "are named; choose one of them"
@@ -70,24 +71,27 @@ def resolve_all(options: Options) -> dict[str, Resolved]:
 def targets_in(used: dict[str, Resolved]) -> Targets:
     found = [each.target for each in used.values()]
     host = next((each for each in found if isinstance(each, Target)), None)
-    return Targets(host, next((each for each in found if isinstance(each, Gpu)), None))
+    gpu = next((each for each in found if isinstance(each, Gpu)), None)
+    return Targets(host, gpu, used[CPU].fallbacks if host else ())
 
 
 def _device_for(name: str) -> str:
     return GPU if isinstance(resolve_target(name).target, Gpu) else CPU
 
 
-def copy_device(source: ir.Operation, destination: ir.Operation, device: str) -> None:
-    """Gives one module a device of another."""
+def copy_device(source: ir.Operation, destination: ir.Operation, device: str, cpu: int = 0) -> None:
+    """Gives one module a device of another. Of several CPUs, it gets the one at this position."""
     with ir.InsertionPoint(ops.body(destination)):
-        ir.SymbolTable(source)[SYMBOLS[device]].clone()
+        copy = ir.SymbolTable(source)[SYMBOLS[device]].clone()
+    if device == CPU:
+        copy.attributes["initial_value"] = ir.Attribute.parse(_cpu_devices(source)[cpu])
     destination.attributes[_DEFAULT] = affinity(device)
 
 
-def target_info(unit: Unit) -> TargetInfo | None:
-    """What a machine needs in order to run the unit's code for the CPU."""
-    if (host := Targets.of(unit.op).host) is None:
-        return None
-    device = ir.SymbolTable(unit.op)[SYMBOLS[CPU]].attributes["initial_value"]
-    name, features = describe_device(str(device))
-    return TargetInfo(name, host.cpu.architecture, features)
+def target_infos(module: ir.Operation) -> list[TargetInfo]:
+    """For each CPU, what a machine needs in order to run its code."""
+    return list(map(describe, _cpu_devices(module))) if Targets.of(module).host else []
+
+
+def _cpu_devices(module: ir.Operation) -> list[str]:
+    return parts_of(str(ir.SymbolTable(module)[SYMBOLS[CPU]].attributes["initial_value"]))

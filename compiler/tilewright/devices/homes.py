@@ -60,6 +60,10 @@ class Homes:
     def processor(self, op: ir.Operation) -> Cpu | Gpu:
         return self.named(self.device(op))
 
+    def cpus(self, op: ir.Operation) -> list[Cpu]:
+        """Its processor and the fallbacks, or none if it runs on a GPU."""
+        return [each.cpu for each in self.targets.cpus] if self.device(op) == CPU else []
+
     def named(self, device: str) -> Cpu | Gpu:
         host, gpu = self.targets.host, self.targets.gpu
         processor = gpu if device == GPU else host.cpu if host else None

@@ -90,7 +90,7 @@ def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation], homes: Homes) 
             add(winograd_group(op, taken))
     for sums in list(products):
         if product := products.pop(sums, None):
-            add(product_group(product, products, taken, homes.processor(product.mmt4d)))
+            add(product_group(product, products, taken, homes.cpus(product.mmt4d)))
     return groups
 
 

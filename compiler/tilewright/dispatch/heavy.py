@@ -1,6 +1,6 @@
 """The groups around the operations that the tiling stage has scheduled."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from tilewright.dispatch.epilogue import choose_epilogue
 from tilewright.dispatch.outline import Group, Kind, describe_shape
@@ -9,11 +9,11 @@ from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.structured import Operand, as_structured
 from tilewright.mlir.views import reads_windows
-from tilewright.targets import Cpu, Gpu
+from tilewright.targets import Cpu
 from tilewright.tiling.gpu_heuristics import share_registers
-from tilewright.tiling.heuristics import prologue_schedule, share_scratch
+from tilewright.tiling.heuristics import prologue_pays, prologue_schedule, share_scratch
 from tilewright.tiling.product import TiledOperand, TiledProduct
-from tilewright.tiling.schedule import Access
+from tilewright.tiling.schedule import Access, record_schedules, schedules_of
 from tilewright.tiling.transform_convolutions import cropped
 
 
@@ -21,21 +21,19 @@ def product_group(
     product: TiledProduct,
     others: dict[ir.Value, TiledProduct],
     taken: Collection[ir.Operation],
-    processor: Cpu | Gpu,
+    cpus: Sequence[Cpu],
 ) -> Group:
-    """`others` has the products that are in no group yet, by their sums."""
+    """`others` has the products that are in no group yet, by their sums. A GPU has no `cpus`."""
     epilogue = choose_epilogue(product.sums.value, taken)
     products = [product]
     for value in dict.fromkeys(x for op in epilogue for x in op.operands if x in others):
         if _is_partner(others[value], product, epilogue):
             products.append(others.pop(value))
-    share = share_scratch if isinstance(processor, Cpu) else share_registers
+    share = share_scratch if cpus else share_registers
     for each in products if len(products) > 1 else []:
-        share(each.schedule, len(products)).record(each.mmt4d)
+        record_schedules(each.mmt4d, [share(x, len(products)) for x in schedules_of(each.mmt4d)])
     members = [*(op for each in products for op in each.operations), *epilogue]
-    prologue = []
-    if isinstance(processor, Cpu):
-        prologue = _prologue(products, {*taken, *epilogue}, processor)
+    prologue = _prologue(products, {*taken, *epilogue}, cpus) if cpus else []
     operands = [*([] if prologue else [("lhs", product.lhs)]), *(("rhs", x.rhs) for x in products)]
     return Group(
         Kind.CONTRACTION,
@@ -53,7 +51,7 @@ def product_group(
 
 
 def _prologue(
-    products: list[TiledProduct], taken: Collection[ir.Operation], cpu: Cpu
+    products: list[TiledProduct], taken: Collection[ir.Operation], cpus: Sequence[Cpu]
 ) -> list[ir.Operation]:
     """A norm that only these products read, if their kernel can keep whole rows."""
     first, source = products[0], products[0].lhs.source
@@ -65,14 +63,14 @@ def _prologue(
     growth = choose_prologue(source.value, readers, taken, rows)
     if growth is None or not growth.reductions:
         return []
-    if first.schedule.paths[-1].lhs is not Access.RESIDENT:
+    if any(each.paths[-1].lhs is not Access.RESIDENT for each in schedules_of(first.mmt4d)):
         *_, height, width = tensors.static_shape(first.unpack.result)
         needs_staging = first.rhs.coded or tensors.is_float8(tensors.element_type(first.rhs.tiles))
-        schedule = None if needs_staging else prologue_schedule(height, width or 1, depth, cpu)
-        if schedule is None:
+        sizes = height, width or 1, depth
+        if needs_staging or not prologue_pays(*sizes, cpus[0]):
             return []
         for each in products:
-            schedule.record(each.mmt4d)
+            record_schedules(each.mmt4d, [prologue_schedule(*sizes, cpu) for cpu in cpus])
     return growth.members
 
 

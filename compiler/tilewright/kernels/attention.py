@@ -32,7 +32,7 @@ from tilewright.mlir.extents import Extent
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
 from tilewright.targets import Cpu, VectorUnit
-from tilewright.tiling.schedule import PANEL, Access, Form, Path, Schedule
+from tilewright.tiling.schedule import PANEL, Access, Form, Path, Schedule, schedules_of
 from tilewright.tiling.tile_attention import scheduled_attention
 
 # Staging the keys and values costs as much as multiplying about this many queries by them.
@@ -54,8 +54,9 @@ class AttentionKernel:
     unit: VectorUnit
 
     @staticmethod
-    def read(function: ir.Operation, cpu: Cpu) -> AttentionKernel:
-        ((op, schedule),) = scheduled_attention(function)
+    def read(function: ir.Operation, cpu: Cpu, position: int) -> AttentionKernel:
+        ((op, _),) = scheduled_attention(function)
+        schedule = schedules_of(op.weighing.op)[position]
         epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
         return AttentionKernel(op, schedule, epilogue, cpu.vectors)
 

@@ -38,7 +38,7 @@ class Bindings:
     ANY_LENGTH = 1 << 48
     """No size is needed to index a buffer of rank 1, but the type has to have one."""
 
-    def __init__(self, function: ir.Operation) -> None:
+    def __init__(self, function: ir.Operation, words: list[Word]) -> None:
         body = ops.body(function)
         self._inputs = [each for each in body.arguments if isinstance(each.type, ir.ShapedType)]
         results = ops.terminator(body).operands
@@ -48,8 +48,8 @@ class Bindings:
         self._buffers: dict[tuple[int, ir.Type], ir.Value] = {}
         self._origin = Index(0).value
         self.top = ir.InsertionPoint(Index(0).value.owner)
-        self.words: list[Word] = []
-        """The dispatch's constants."""
+        self.words = words
+        """The dispatch's constants. The kernels for several CPUs add to one list."""
 
     def scalar(self, argument: ir.Value) -> ir.Value:
         if argument not in self._scalars:
@@ -63,8 +63,9 @@ class Bindings:
         return 2 if isinstance(of, ir.IndexType) or of.width == 64 else 1
 
     def load_word(self, word: Word) -> ir.Value:
-        self.words.append(word)
-        ordinal = index_attribute(len(self.words) - 1)
+        if word not in self.words:
+            self.words.append(word)
+        ordinal = index_attribute(self.words.index(word))
         return hal.interface_constant_load(integer(32), self._layout(), ordinal)
 
     def size(self, symbol: Symbol) -> Index:

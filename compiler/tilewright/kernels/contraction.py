@@ -22,7 +22,7 @@ from tilewright.mlir.scalars import integer
 from tilewright.mlir.views import view_of
 from tilewright.targets import Cpu
 from tilewright.tiling.product import TiledOperand, read_product, scheduled_ops
-from tilewright.tiling.schedule import Access, Path, Schedule
+from tilewright.tiling.schedule import Access, Path, Schedule, schedules_of
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,16 @@ class ContractionKernel:
     batch: Loop
 
     @staticmethod
-    def read(function: ir.Operation, cpu: Cpu) -> ContractionKernel:
+    def read(function: ir.Operation, cpu: Cpu, position: int) -> ContractionKernel:
         products = [read_product(op) for op in scheduled_ops(function)]
-        first = products[0]
+        first, schedule = products[0], schedules_of(products[0].mmt4d)[position]
         *_, batch, rows, columns = map(tuple, [[], *first.sums.groups])
         shape, windows = shape_of(first.sums.value), None
-        if first.schedule.paths[0].lhs is Access.INDIRECT and first.lhs.source:
+        if schedule.paths[0].lhs is Access.INDIRECT and first.lhs.source:
             windows = Windows.of(first.lhs.value, *[[], *first.lhs.source.groups][-3:])
         sums = {each.sums.value: tuple(range(len(shape))) for each in products}
         lhs, prologue = _factor(first.lhs), None
-        if first.lhs.source and any(x.lhs is Access.RESIDENT for x in first.schedule.paths):
+        if first.lhs.source and any(x.lhs is Access.RESIDENT for x in schedule.paths):
             prologue = Prologue.of(first.lhs.source, cpu.vectors.lanes)
         problem = Problem(
             lhs,
@@ -53,7 +53,7 @@ class ContractionKernel:
             Epilogue.of(function, sums, rows, columns),
             cpu.vectors,
         )
-        return ContractionKernel(problem, first.schedule, dict(enumerate(shape)), batch)
+        return ContractionKernel(problem, schedule, dict(enumerate(shape)), batch)
 
     @property
     def workload(self) -> list[Extent]:

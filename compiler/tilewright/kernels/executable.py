@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tilewright.kernels.bindings import Bindings, Word, written_argument
-from tilewright.mlir import arith, flow, func, hal, ir, ops, tensors
+from tilewright.mlir import arith, attributes, flow, func, hal, ir, ops, tensors
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, shape_of
@@ -31,7 +31,8 @@ class Kernel(Protocol):
 @dataclass(frozen=True)
 class Executable:
     name: str
-    op: ir.Operation
+    sources: list[ir.Operation]
+    """The one that is called, and those for the fallbacks."""
     function: ir.Operation
     launcher: "Launcher"
     words: list[Word]
@@ -79,8 +80,8 @@ class Launcher(Protocol):
     def translation(self) -> str:
         """The function's `translation_info`."""
 
-    def emit(self, function: ir.Operation, code: ir.Operation) -> Bindings:
-        """Fills `code` with what stands for `function`."""
+    def emit(self, function: ir.Operation, code: ir.Operation, words: list[Word]) -> Bindings:
+        """Fills `code` with what stands for `function`, and adds the constants that it reads."""
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]: ...
 
@@ -88,25 +89,45 @@ class Launcher(Protocol):
         """Refuses a launch that is beyond the device's limits."""
 
 
-def define_executable(function: ir.Operation, launcher: Launcher) -> Executable:
-    name, workload = ops.symbol_name(function), launcher.kernel.workload
-    source = hal.ExecutableSourceOp(name, sym_visibility="private")
+def define_executable(function: ir.Operation, launchers: Sequence[Launcher]) -> Executable:
+    """With a source for each launcher. One dispatch serves all, so they get the same layout."""
+    name, words = ops.symbol_name(function), list[Word]()
+    symbols = [source_name(name, position) for position in range(len(launchers))]
+    sources = [hal.ExecutableSourceOp(x, sym_visibility="public") for x in symbols]
+    attributes.put(sources[0], "sym_visibility", "private")  # nothing calls the others
+    filled = [_fill(x, function, y, words) for x, y in zip(sources, launchers, strict=True)]
+    for source, launcher, bindings in zip(sources, launchers, filled, strict=True):
+        _export(source, name, launcher, bindings.finish())
+    return Executable(name, [each.operation for each in sources], function, launchers[0], words)
+
+
+def source_name(kernel: str, position: int) -> str:
+    """The symbol of a kernel's source for the CPU at this position."""
+    return f"{kernel}.fallback{position}" if position else kernel
+
+
+def _fill(
+    source: ir.Operation, function: ir.Operation, launcher: Launcher, words: list[Word]
+) -> Bindings:
     with ir.InsertionPoint(source.regions[0].blocks.append()):
         module = ir.Operation.create("builtin.module", regions=1)
         hal.ExecutableSourceEndOp()
     with ir.InsertionPoint(module.regions[0].blocks.append()):
-        code = func.FuncOp(name, ([], []))
+        code = func.FuncOp(ops.symbol_name(function), ([], []))
     code.attributes["translation_info"] = ir.Attribute.parse(launcher.translation)
     with ir.InsertionPoint(code.add_entry_block()):
-        bindings = launcher.emit(function, code.operation)
+        bindings = launcher.emit(function, code.operation, words)
         func.ReturnOp([])
-    with ir.InsertionPoint(module):
-        export = hal.ExecutableExportOp(name, bindings.finish(), sym_visibility="public")
-    types = [ir.Type.parse("!hal.device"), *[ir.IndexType.get()] * len(workload)]
+    return bindings
+
+
+def _export(source: ir.Operation, name: str, launcher: Launcher, layout: ir.Attribute) -> None:
+    with ir.InsertionPoint.at_block_begin(ops.body(source)):
+        export = hal.ExecutableExportOp(name, layout, sym_visibility="public")
+    types = [ir.Type.parse("!hal.device"), *[ir.IndexType.get()] * len(launcher.kernel.workload)]
     with ir.InsertionPoint(block := export.regions[0].blocks.append(*types)):
         device, *sizes = block.arguments
         hal.ReturnOp([x.value for x in launcher.count_workgroups(device, list(map(Index, sizes)))])
-    return Executable(name, source.operation, function, launcher, bindings.words)
 
 
 class CpuKernel(Kernel, Protocol):
@@ -118,8 +139,8 @@ class CpuLauncher:
     kernel: CpuKernel
     translation: str = f"#iree_codegen.translation_info<{NO_PIPELINE}>"
 
-    def emit(self, function: ir.Operation, code: ir.Operation) -> Bindings:
-        self.kernel.emit(bindings := Bindings(function))
+    def emit(self, function: ir.Operation, code: ir.Operation, words: list[Word]) -> Bindings:
+        self.kernel.emit(bindings := Bindings(function, words))
         return bindings
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:

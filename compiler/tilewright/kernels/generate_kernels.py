@@ -9,7 +9,7 @@ becomes
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import groupby
 
@@ -33,11 +33,11 @@ from tilewright.kernels.winograd import read_transform
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.writes import SCATTER
 from tilewright.options import Options
-from tilewright.targets import Cpu, Gpu
+from tilewright.targets import Cpu, Targets
 from tilewright.unit import Unit
 from tilewright_runtime.manifest import CPU
 
-_READERS: dict[str, Callable[[ir.Operation, Cpu], CpuKernel]] = {
+_READERS: dict[str, Callable[[ir.Operation, Cpu, int], CpuKernel]] = {
     Kind.CONTRACTION: ContractionKernel.read,
     Kind.ATTENTION: AttentionKernel.read,
     Kind.SWEEP: SweepKernel.read,
@@ -69,7 +69,7 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
     for (call, function), device, work in zip(calls, devices, works, strict=True):
         key = function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), ""), device
         if key not in executables:
-            executables[key] = _define(function, device, homes.named(device))
+            executables[key] = _define(function, device, homes.targets)
         with ops.before(call):
             flat = [lengths.pop(each, None) for each in call.results]
             dispatch = executables[key].call(list(call.operands), flat)
@@ -81,16 +81,24 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
         function.erase()
 
 
-def _define(function: ir.Operation, device: str, processor: Cpu | Gpu) -> Executable:
-    launcher: Launcher
-    if isinstance(processor, Gpu):
-        launcher = GpuLauncher.read(function, processor)
+def read_kernel(function: ir.Operation, cpu: Cpu, position: int = 0) -> CpuKernel:
+    """`position` is the CPU's among the targets."""
+    return _READERS[attributes.get(function, KIND)](function, cpu, position)
+
+
+def _define(function: ir.Operation, device: str, targets: Targets) -> Executable:
+    launchers: Sequence[Launcher]
+    if device == CPU:
+        kernels = (read_kernel(function, x.cpu, at) for at, x in enumerate(targets.cpus))
+        launchers = list(map(CpuLauncher, kernels))
     else:
-        launcher = CpuLauncher(_READERS[attributes.get(function, KIND)](function, processor))
+        assert targets.gpu is not None
+        launchers = [GpuLauncher.read(function, targets.gpu)]
     with ops.before(function):
-        executable = define_executable(function, launcher)
-    scratch = [op.result.type for op in ops.walk(executable.op, "memref.alloc") if device == CPU]
-    size = sum(math.prod(each.shape) * tensors.byte_width(each.element_type) for each in scratch)
-    added = {"schedule": launcher.kernel.describe(), "device": device, "scratch_bytes": size}
-    attributes.put(executable.op, DESCRIPTION, attributes.get(function, DESCRIPTION) | added)
+        executable = define_executable(function, launchers)
+    for source, launcher in zip(executable.sources, launchers, strict=True):
+        scratch = [op.result.type for op in ops.walk(source, "memref.alloc") if device == CPU]
+        size = sum(math.prod(x.shape) * tensors.byte_width(x.element_type) for x in scratch)
+        added = {"schedule": launcher.kernel.describe(), "device": device, "scratch_bytes": size}
+        attributes.put(source, DESCRIPTION, attributes.get(function, DESCRIPTION) | added)
     return executable

@@ -33,7 +33,7 @@ class SweepKernel:
     lanes: int
 
     @staticmethod
-    def read(function: ir.Operation, cpu: Cpu) -> SweepKernel:
+    def read(function: ir.Operation, cpu: Cpu, _position: int) -> SweepKernel:
         return SweepKernel(plan_loops(ops.returned(function)), cpu.vectors.lanes)
 
     @property

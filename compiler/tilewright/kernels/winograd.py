@@ -26,7 +26,9 @@ from tilewright.tiling.transform_convolutions import WINOGRAD, cropped
 _ELEMENTS_PER_JOB = 16384
 
 
-def read_transform(function: ir.Operation, cpu: Cpu) -> InputTransform | OutputTransform:
+def read_transform(
+    function: ir.Operation, cpu: Cpu, _position: int
+) -> InputTransform | OutputTransform:
     (op,) = (each for each in ops.walk(function, "linalg.generic") if WINOGRAD in each.attributes)
     tile, lanes = attributes.get(op, WINOGRAD), cpu.vectors.lanes
     if not (crop := cropped(op)):

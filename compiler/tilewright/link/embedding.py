@@ -12,7 +12,7 @@ _BLOB_ALIGNMENT = 8
 
 
 def embed_weights(module: ir.Operation, table: weights.WeightTable) -> dict[str, Place]:
-    """Returns the places of those that lie in files, which `from_files` embeds."""
+    """Returns the places of those that lie in files, which `driver` embeds."""
     declared, places = weights.declarations(module), {}
     _store_float8_as_bytes(module, declared)
     for name, op in declared.items():

@@ -4,6 +4,7 @@ IREE runs twice. It first forms dispatches for the operations that we left, whic
 Only the second run, which generates code, sees the values of the weights.
 """
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +18,7 @@ from tilewright.costs.memory_plan import (
     number_dispatches,
     plan_memory,
 )
-from tilewright.devices.assign_devices import target_info
+from tilewright.devices.assign_devices import target_infos
 from tilewright.devices.homes import Homes, boundary
 from tilewright.devices.limits import hoist_checks
 from tilewright.disassembly import gpu_code
@@ -26,7 +27,7 @@ from tilewright.link.dumps import dump_code
 from tilewright.link.embedding import embed_weights
 from tilewright.link.empty_tensors import allow_empty_tensors
 from tilewright.link.gpu_buffers import buffer_flags, fit_buffers
-from tilewright.link.lower_kernels import lower_kernels
+from tilewright.link.lower_kernels import describe_variants, lower_kernels
 from tilewright.link.ownership import borrowed_results, protect_arguments, separate_updates
 from tilewright.link.scalar_code import avoid_wrong_vectors
 from tilewright.link.transfers import lower_transfers
@@ -36,7 +37,7 @@ from tilewright.targets import Targets
 from tilewright.unit import ENTRY, Unit
 from tilewright_runtime.artifact import Artifact, add_manifest
 from tilewright_runtime.files import replacing
-from tilewright_runtime.manifest import CPU, Manifest, WeightInfo
+from tilewright_runtime.manifest import CPU, Manifest, Variant, WeightInfo
 
 _FLAGS = (
     "--iree-input-type=none",
@@ -59,6 +60,7 @@ def link(unit: Unit, output: Path, options: Options) -> None:
     assert unit.signature is not None
     unit.weights.detach()
     targets, entry = Targets.of(unit.op), unit.entry
+    variants = describe_variants(unit.op)
     with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
         flags = [*_FLAGS, "--compile-from=flow", *lower_kernels(unit.op, Path(folder), options)]
         flags += _CPU_FLAGS if targets.host else ()
@@ -70,7 +72,7 @@ def link(unit: Unit, output: Path, options: Options) -> None:
         manifest = Manifest(
             name=unit.name,
             signature=unit.signature,
-            target=target_info(unit),
+            target=next(iter(target_infos(unit.op)), None),
             dispatches=list_dispatches(formed.operation, unit),
             weights=_describe_weights(unit),
             borrowed=borrowed_results(formed.operation, unit.signature),
@@ -83,20 +85,30 @@ def link(unit: Unit, output: Path, options: Options) -> None:
         if targets.gpu:
             _fit_to_gpu(formed.operation)
         passmanager.PassManager.parse(_BRANCHES).run(formed.operation)
-        places = embed_weights(formed.operation, unit.weights)
+        checksums = Path(folder, "checksums.json")
+        linking = iree_tools.Linking(
+            embed_weights(formed.operation, unit.weights), str(checksums) if variants else None
+        )
         if options.dump_dir or targets.gpu:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
-        scheduled = iree_tools.run_and_capture(formed, flags, draft, options, places, SCHEDULED)
+        scheduled = iree_tools.run_and_capture(formed, flags, draft, options, linking, SCHEDULED)
         manifest = replace(
-            manifest, memory=plan_memory(scheduled.operation, manifest, intermediates)
+            manifest,
+            memory=plan_memory(scheduled.operation, manifest, intermediates),
+            variants=[_with_library(each, checksums) for each in variants],
         )
         listing = gpu_code.dumped_listing(targets.gpu.api, Path(folder)) if targets.gpu else None
         manifest = limit_buffers(manifest, options.memory_limits)
         add_manifest(draft, manifest, unit.weights.attachments, listing)
         if options.memory_limits:
-            limit_kernels(Artifact(draft, check_weights=False), options.memory_limits)
+            for each in Artifact.for_each_target(draft):
+                limit_kernels(each, options.memory_limits)
         if options.dump_dir:
-            dump_code(Path(folder), Artifact(draft), options.dump_dir)
+            dump_code(Path(folder), Artifact.for_each_target(draft), options.dump_dir)
+
+
+def _with_library(variant: Variant, checksums: Path) -> Variant:
+    return replace(variant, library=json.loads(checksums.read_text()).get(variant.target.cpu))
 
 
 def _fit_to_gpu(module: ir.Operation) -> None:

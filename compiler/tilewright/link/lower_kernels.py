@@ -5,14 +5,17 @@ than LLVM does and fills the IR dumps. So IREE sees an empty kernel while it sch
 code, and substitutes the lowered one just before it links.
 """
 
+from itertools import starmap
 from pathlib import Path
 
 from tilewright import iree_tools
-from tilewright.devices.assign_devices import copy_device
+from tilewright.devices.assign_devices import copy_device, target_infos
 from tilewright.dispatch.outline import DESCRIPTION
+from tilewright.kernels.executable import source_name
+from tilewright.link.variants import add_conditions, in_module_order
 from tilewright.mlir import attributes, func, ir, ops
 from tilewright.options import Options
-from tilewright_runtime.manifest import CPU
+from tilewright_runtime.manifest import CPU, TargetInfo, Variant
 
 # IREE's own translation, without the passes before it that choose how to tile and vectorize.
 _PIPELINE = (
@@ -24,34 +27,75 @@ _PIPELINE = (
 
 def lower_kernels(module: ir.Operation, folder: Path, options: Options) -> list[str]:
     """Moves the kernels' code from `module` to files, and returns the flags that bring it back."""
-    sources = [op for op in ops.operations(ops.body(module)) if op.name == "hal.executable.source"]
-    by_device: dict[str, list[ir.Operation]] = {}
-    for op in sources:
-        if description := attributes.get(op, DESCRIPTION):
-            by_device.setdefault(description.get("device", CPU), []).append(op)
-    return [x for each in by_device.items() for x in _lower(module, *each, folder, options)]
+    symbols, flags = ir.SymbolTable(module), []
+    for device, names in _kernel_names(module).items():
+        targets = target_infos(module) if device == CPU else []
+        positions = [targets.index(each) for each in in_module_order(targets)] or [0]
+        lowered = [
+            _lower(module, device, at, [symbols[source_name(x, at)] for x in names], options)
+            for at in positions
+        ]
+        executables = (ops.walk(each.operation, "hal.executable") for each in lowered)
+        for name, executable, *others in zip(names, *executables, strict=True):
+            _merge(executable, others)
+            attributes.put(executable, "sym_name", name)
+            attributes.put(executable, "sym_visibility", "private")
+            path = folder / f"{name}.mlirbc"
+            with path.open("wb") as file:
+                executable.write_bytecode(file)
+            flags.append(f"--iree-hal-substitute-executable-object={name}={path}")
+            _empty(symbols[name])
+            for at in filter(None, positions):
+                symbols.erase(symbols[source_name(name, at)])
+    return flags
+
+
+def describe_variants(module: ir.Operation) -> list[Variant]:
+    """None for a single CPU. Their libraries are not known yet."""
+    targets, symbols = target_infos(module), ir.SymbolTable(module)
+
+    def variant(position: int, target: TargetInfo) -> Variant:
+        described = {
+            name: attributes.get(symbols[source_name(name, position)], DESCRIPTION)
+            for name in _kernel_names(module).get(CPU, [])
+        }
+        schedules = {name: each["schedule"] for name, each in described.items()}
+        return Variant(target, schedules, {k: x["scratch_bytes"] for k, x in described.items()})
+
+    return list(starmap(variant, enumerate(targets))) if len(targets) > 1 else []
+
+
+def _kernel_names(module: ir.Operation) -> dict[str, list[str]]:
+    """By device."""
+    names: dict[str, list[str]] = {}
+    for op in ops.operations(ops.body(module)):
+        description = op.name == "hal.executable.source" and attributes.get(op, DESCRIPTION)
+        if description and attributes.get(op, "sym_visibility") == "private":
+            names.setdefault(description.get("device", CPU), []).append(ops.symbol_name(op))
+    return names
 
 
 def _lower(
-    module: ir.Operation, device: str, kernels: list[ir.Operation], folder: Path, options: Options
-) -> list[str]:
+    module: ir.Operation, device: str, cpu: int, kernels: list[ir.Operation], options: Options
+) -> ir.Module:
     apart = ir.Module.create()
-    copy_device(module, apart.operation, device)
+    copy_device(module, apart.operation, device, cpu)
     for kernel in kernels:
         with ir.InsertionPoint(apart.body):
             attributes.put(kernel.clone(), "sym_visibility", "public")  # nothing calls it here
-        _empty(kernel)
     # The result is verified when it is read; doing so after each pass would double the time.
-    lowered = iree_tools.run_pipeline(apart, _PIPELINE, options, ["--verify-each=false"])
-    flags = []
-    for executable in ops.walk(lowered.operation, "hal.executable"):
-        name = ops.symbol_name(executable)
-        attributes.put(executable, "sym_visibility", "private")
-        path = folder / f"{name}.mlirbc"
-        with path.open("wb") as file:
-            executable.write_bytecode(file)
-        flags.append(f"--iree-hal-substitute-executable-object={name}={path}")
-    return flags
+    return iree_tools.run_pipeline(apart, _PIPELINE, options, ["--verify-each=false"])
+
+
+def _merge(executable: ir.Operation, others: list[ir.Operation]) -> None:
+    """The symbol table numbers the variants as it did for the empty kernel."""
+    symbols = ir.SymbolTable(executable)
+    for other in others:
+        (variant,) = ops.walk(other, "hal.executable.variant")
+        variant.move_before(ops.terminator(ops.body(executable)))
+        symbols.insert(variant)
+    if others:
+        add_conditions(executable)
 
 
 def _empty(kernel: ir.Operation) -> None:

@@ -1,16 +1,13 @@
 """From a target's name to its row in the table and to LLVM's description of it."""
 
 import difflib
-import re
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tilewright import iree_tools
-from tilewright.mlir import ir
-from tilewright.options import Options
 from tilewright.targets import table
+from tilewright.targets.cpu_devices import cpu_device, describe, joined
 from tilewright.targets.gpu_devices import gpu_device
 from tilewright.targets.gpus import GPUS, THREADS, WORKGROUP_BYTES, Gpu
 from tilewright.targets.table import CPUS, KIB, Cpu
@@ -48,24 +45,26 @@ _LEAST_VULKAN: dict[str, Any] = {
     "workgroup_bytes": WORKGROUP_BYTES,
 }
 
-_DEVICE_PASSES = (
-    "iree-hal-assign-target-devices{targetDevices=local}",
-    "iree-hal-materialize-target-devices",
-    "iree-hal-resolve-device-aliases",
-)
-
 
 @dataclass(frozen=True)
 class Resolved:
     target: Target | Gpu
     device: str
     """The `#hal.device.target` attribute that tells IREE the same."""
+    fallbacks: tuple[Target, ...] = ()
+    """Of a list of CPUs, those after the best."""
+
+    @property
+    def name(self) -> str:
+        return ",".join(each.name for each in (self.target, *self.fallbacks))
 
 
 @cache
 def resolve_target(name: str) -> Resolved:
+    if "," in str(name):
+        return _resolve_list([each.strip() for each in name.split(",")])
     if name in CPUS:
-        return Resolved(Target(name, CPUS[name]), _iree_device(name, CPUS[name].architecture))
+        return Resolved(Target(name, CPUS[name]), cpu_device(name, CPUS[name].architecture))
     if gpu := GPUS.get(name) or (name in TITLES and _present_gpu(name)):
         return Resolved(gpu, gpu_device(gpu))
     if name != HOST:
@@ -73,9 +72,31 @@ def resolve_target(name: str) -> Resolved:
         close = [each for each in GPUS if each.endswith(f":{name}")] or close
         hint = f"did you mean '{close[0]}'? " if close else ""
         raise UsageError(f"unknown target '{name}'; {hint}`tilewright targets` lists them")
-    device = _iree_device(HOST, host_architecture())
-    llvm_name, features = describe_device(device)
-    return Resolved(Target(llvm_name, _host_cpu(llvm_name, features)), device)
+    device = cpu_device(HOST, host_architecture())
+    host = describe(device)
+    return Resolved(Target(host.cpu, _host_cpu(host.cpu, host.features)), device)
+
+
+def _resolve_list(names: list[str]) -> Resolved:
+    devices: dict[Target, str] = {}
+    for name in names:
+        if name in GPUS or name in TITLES:
+            raise UsageError(
+                f"a list of targets holds CPUs alone, and {name} is a GPU; "
+                "to split a model between the two, use --place"
+            )
+        resolved = resolve_target(name)
+        assert isinstance(resolved.target, Target)
+        if all(each.name != resolved.target.name for each in devices):
+            devices[resolved.target] = resolved.device
+
+    def rank(target: Target) -> tuple[object, ...]:
+        """Wider vectors, then dot products, then any other features."""
+        unit, features = target.cpu.vectors, describe(devices[target]).features
+        return unit.lanes, bool(unit.bf16_dot), bool(unit.byte_dot), len(features), target.name
+
+    best, *rest = ranked = sorted(devices, key=rank, reverse=True)
+    return Resolved(best, joined(devices[each] for each in ranked), tuple(rest))
 
 
 def _present_gpu(api: str) -> Gpu:
@@ -100,14 +121,6 @@ def _present_gpu(api: str) -> Gpu:
     return replace(own, buffer_bytes=min(own.buffer_bytes, 2**31 - 1))
 
 
-def describe_device(device: str) -> tuple[str, list[str]]:
-    """The CPU name and the enabled features in a `#hal.device.target`."""
-    name, flags = (
-        re.findall(rf'\b{key} = "([^"]*)"', device)[0] for key in ("cpu", "cpu_features")
-    )
-    return name, sorted({flag[1:] for flag in flags.split(",") if flag.startswith("+")})
-
-
 def _host_cpu(llvm_name: str, features: list[str]) -> Cpu:
     """A virtual machine may hide features and cache, so what is seen overrides the table."""
     architecture = host_architecture()
@@ -127,17 +140,3 @@ def _host_l2_bytes() -> int | None:
         except (OSError, ValueError):
             continue
     return None
-
-
-def _iree_device(cpu: str, architecture: str) -> str:
-    """Asks IREE, since only LLVM knows a CPU's features and data layout."""
-    flags = [
-        "--iree-hal-local-target-device-backends=llvm-cpu",
-        f"--iree-llvmcpu-target-cpu={cpu}",
-        f"--iree-llvmcpu-target-triple={architecture}-unknown-unknown-eabi-elf",
-    ]
-    with ir.Context(), ir.Location.unknown():
-        module = iree_tools.run_pipeline(
-            ir.Module.create(), ",".join(_DEVICE_PASSES), Options(), flags
-        )
-        return str(module.body.operations[0].attributes["initial_value"])

@@ -1,13 +1,14 @@
 """The resolved targets, and their record on the module."""
 
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from tilewright.mlir import attributes, ir
 from tilewright.targets.gpus import Gpu, MatrixUnit
 from tilewright.targets.table import Cpu, VectorUnit
 from tilewright_runtime import UsageError
 
-_CPU, _GPU = "tilewright.target", "tilewright.gpu"
+_CPU, _GPU, _FALLBACKS = "tilewright.target", "tilewright.gpu", "tilewright.fallbacks"
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Target:
     """LLVM's name for the CPU."""
     cpu: Cpu
 
+    @staticmethod
+    def from_attribute(fields: dict[str, Any]) -> "Target":
+        vectors = VectorUnit(**fields["cpu"]["vectors"])
+        return Target(fields["name"], Cpu(**fields["cpu"] | {"vectors": vectors}))
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -23,18 +29,26 @@ class Targets:
 
     host: Target | None = None
     gpu: Gpu | None = None
+    fallbacks: tuple[Target, ...] = ()
+    """More CPUs, by falling rank. Each gets its own kernels, for the host's graph and weights."""
 
     def __str__(self) -> str:
         return " and ".join(sorted(self.names))
 
     @property
+    def cpus(self) -> list[Target]:
+        return [self.host, *self.fallbacks] if self.host else []
+
+    @property
     def names(self) -> set[str]:
-        return {each.name for each in (self.host, self.gpu) if each}
+        return {each.name for each in (self.host, self.gpu, *self.fallbacks) if each}
 
     def record(self, module: ir.Operation) -> None:
         for name, target in ((_CPU, self.host), (_GPU, self.gpu)):
             if target:
                 attributes.put(module, name, asdict(target))
+        if self.fallbacks:
+            attributes.put(module, _FALLBACKS, list(map(asdict, self.fallbacks)))
 
     @staticmethod
     def are_recorded(module: ir.Operation) -> bool:
@@ -45,9 +59,9 @@ class Targets:
         if not Targets.are_recorded(module):
             raise UsageError("the IR has no target yet; run the pass assign-devices first")
         if host := attributes.get(module, _CPU):
-            vectors = VectorUnit(**host["cpu"].pop("vectors"))
-            host = Target(host["name"], Cpu(vectors=vectors, **host["cpu"]))
+            host = Target.from_attribute(host)
         if gpu := attributes.get(module, _GPU):
             unit = gpu.pop("matrix_unit", None)
             gpu = Gpu(**gpu, matrix_unit=unit and MatrixUnit(**unit))
-        return Targets(host, gpu)
+        fallbacks = map(Target.from_attribute, attributes.get(module, _FALLBACKS) or [])
+        return Targets(host, gpu, tuple(fallbacks))

@@ -1,6 +1,7 @@
 """The default schedule of a contraction, computed from the target table."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -95,6 +96,16 @@ class Problem:
     in_pairs: bool = False
 
 
+def choose_schedules(problem: Problem, cpus: Sequence[Cpu]) -> list[Schedule]:
+    """For each CPU. Constant rows are packed once, in panels as high as the lowest tile."""
+    schedules = [choose_schedule(problem, cpu) for cpu in cpus]
+    if problem.lhs.order is not Order.PACKED or len(cpus) == 1:
+        return schedules
+    paths = [path for each in schedules for path in each.paths]
+    mr = min(path.mr for path in paths)
+    return [Schedule((replace(x, mr=mr, mc=x.mc // mr * mr),)) for x in paths]
+
+
 def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
     if (
         problem.quantization
@@ -104,8 +115,10 @@ def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
     ):
         rows = ResidentRows(integer_form(problem.quantization, cpu), problem.depth)
         tile = integer_tile(cpu.vectors)
-        if rows.fitting(_scratch(cpu)) >= tile[0]:
-            return _resident_schedule(problem, rows, tile, cpu)
+        # Rows that spill out of a small cache still beat decoding the weights to floats.
+        for roomy in (cpu, replace(cpu, l2_bytes=_MAX_SCRATCH_BYTES)):
+            if rows.fitting(_scratch(roomy)) >= tile[0]:
+                return _resident_schedule(problem, rows, tile, roomy)
     paths = [] if problem.run or problem.quantization else _streaming_paths(problem, cpu)
     paths += [_few_rows_path(problem, cpu), _many_rows_path(problem, cpu)]
     if problem.quantization:  # staging decodes the weights, and fetches ahead by itself
@@ -113,11 +126,16 @@ def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
     return _fitted(paths, problem, cpu)
 
 
-def prologue_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> Schedule | None:
-    """For float weights, if it pays to compute the rows in the same kernel."""
+def prologue_pays(rows: int | None, columns: int, depth: int, cpu: Cpu) -> bool:
+    """For float weights: whether to compute the rows in the same kernel."""
+    is_low = (rows or 0) <= _FEW_TILES * register_tile(cpu.vectors, columns)[0]
+    return is_low and ResidentRows(Form.OUTER, depth).can_share_weights(_scratch(cpu))
+
+
+def prologue_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> Schedule:
     resident, tile = ResidentRows(Form.OUTER, depth), register_tile(cpu.vectors, columns)
-    if (rows or 0) > _FEW_TILES * tile[0] or not resident.can_share_weights(_scratch(cpu)):
-        return None
+    if not resident.can_share_weights(_scratch(cpu)):  # a fallback, with a smaller cache
+        cpu = replace(cpu, l2_bytes=_MAX_SCRATCH_BYTES)
     sides = Side(rows, Order.ALONG_K, True), Side(columns, Order.PACKED, True)
     return _resident_schedule(Problem(*sides, depth), resident, tile, cpu)
 

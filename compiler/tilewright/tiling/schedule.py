@@ -1,5 +1,6 @@
 """How a contraction is blocked. A schedule says nothing about what is computed."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
@@ -12,7 +13,7 @@ PANEL = 16
 JOBS_PER_WORKER = 8
 """With this many, a worker that wakes late or shares its core costs little."""
 
-_ATTRIBUTE = "tilewright.schedule"
+_ATTRIBUTE, _FALLBACKS = "tilewright.schedule", "tilewright.fallback_schedules"
 
 
 class Access(StrEnum):
@@ -81,6 +82,12 @@ class Path:
         if any(block < 1 or block % unit for block, unit in sizes):
             raise ValueError(f"blocks must hold whole tiles: {self!r}")
 
+    @staticmethod
+    def from_fields(fields: Mapping[str, Any]) -> "Path":
+        kinds: dict[str, Any] = {"form": Form, "lhs": Access, "rhs": Access, "fetch": Fetch}
+        typed = {key: kinds[key](x) for key, x in fields.items() if key in kinds}
+        return Path(**{**fields, **typed})
+
     @property
     def k_unit(self) -> int:
         """What `kc` is a multiple of. Staging and dot products read whole vectors along K."""
@@ -111,10 +118,18 @@ class Schedule:
     def of(op: ir.Operation) -> "Schedule | None":
         if _ATTRIBUTE not in op.attributes:
             return None
-        kinds: dict[str, Any] = {"form": Form, "lhs": Access, "rhs": Access, "fetch": Fetch}
-        return Schedule(
-            tuple(
-                Path(**{key: kinds.get(key, int)(value) for key, value in path.items()})
-                for path in attributes.get(op, _ATTRIBUTE)
-            )
-        )
+        return Schedule(tuple(map(Path.from_fields, attributes.get(op, _ATTRIBUTE))))
+
+
+def record_schedules(op: ir.Operation, schedules: Sequence[Schedule]) -> None:
+    """One for the operation's processor, and one for each fallback."""
+    first, *others = schedules
+    first.record(op)
+    if others:
+        attributes.put(op, _FALLBACKS, [list(map(asdict, each.paths)) for each in others])
+
+
+def schedules_of(op: ir.Operation) -> list[Schedule]:
+    first, others = Schedule.of(op), attributes.get(op, _FALLBACKS) or []
+    assert first is not None
+    return [first, *(Schedule(tuple(map(Path.from_fields, paths))) for paths in others)]

@@ -19,10 +19,9 @@ from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
 from tilewright.options import Options
-from tilewright.targets import Cpu
 from tilewright.tiling import gpu_heuristics
 from tilewright.tiling.heuristics import attention_schedule
-from tilewright.tiling.schedule import Schedule
+from tilewright.tiling.schedule import Schedule, record_schedules
 from tilewright.unit import Unit
 
 ATTENTION = "tilewright.attention"
@@ -41,10 +40,11 @@ def tile_attention(unit: Unit, _options: Options) -> None:
             op.extent(each).static for each in (op.queries, op.keys, op.depth, op.features)
         )
         if depth and width and max(depth, width) <= _MAX_FEATURES:
-            if isinstance(cpu := homes.processor(product.op), Cpu):
+            if cpus := homes.cpus(product.op):
                 in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
                 heads = op.sharing if in_rows else None
-                attention_schedule(queries, keys, depth, width, heads, cpu).record(product.op)
+                sizes = queries, keys, depth, width, heads
+                record_schedules(product.op, [attention_schedule(*sizes, cpu) for cpu in cpus])
             else:
                 gpu_heuristics.attention_schedule(queries, width).record(product.op)
             for each in (op.scores, product):

@@ -28,11 +28,11 @@ from tilewright.options import Options
 from tilewright.storage.quantization import quantization_of
 from tilewright.targets import Cpu
 from tilewright.tiling.gpu_heuristics import product_schedule
-from tilewright.tiling.heuristics import Order, Problem, Side, choose_schedule
+from tilewright.tiling.heuristics import Order, Problem, Side, choose_schedules
 from tilewright.tiling.relayout import from_matrices, to_matrices
 from tilewright.tiling.roles import Roles, assign_roles, extent, innermost
 from tilewright.tiling.runs import run_length
-from tilewright.tiling.schedule import PANEL, Schedule
+from tilewright.tiling.schedule import PANEL, Schedule, record_schedules
 from tilewright.tiling.tile_attention import ATTENTION
 from tilewright.unit import Unit
 
@@ -60,16 +60,15 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
         if isinstance(processor, Cpu):
             roles = _with_a_run(roles) if contraction.is_convolution and not coded else roles
             together += not coded and _takes_pairs(contraction, roles, constants, processor)
-            schedule = choose_schedule(
-                _describe(contraction, roles, constants, together), processor
-            )
+            problem = _describe(contraction, roles, constants, together)
+            schedules = choose_schedules(problem, homes.cpus(contraction.op))
         else:
             batch, rows, columns = (
                 extent(roles.result, x) for x in (roles.batch, roles.m, roles.n)
             )
-            schedule = product_schedule(batch, rows, columns, processor)
+            schedules = [product_schedule(batch, rows, columns, processor)]
         with ops.before(contraction.op):
-            ops.replace(contraction.op, [_tiled(roles, schedule, together)])
+            ops.replace(contraction.op, [_tiled(roles, schedules, together)])
     ops.erase_unused(unit.op)
 
 
@@ -117,15 +116,15 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
     return Problem(lhs, rhs, depth and depth // together, run, quantization, together == 2)
 
 
-def _tiled(roles: Roles, schedule: Schedule, together: int) -> ir.Value:
+def _tiled(roles: Roles, schedules: list[Schedule], together: int) -> ir.Value:
     batch = [roles.batch] if roles.batch else []
-    tile = [schedule.paths[-1].mr, PANEL]
+    tile = [schedules[0].paths[-1].mr, PANEL]
     lhs = _pack(to_matrices(roles.lhs, [*batch, roles.m, roles.k]), tile[0], together)
     rhs = _pack(to_matrices(roles.rhs, [*batch, roles.n, roles.k]), tile[1], together)
     outer = [*tensors.shape(lhs)[:-3], tensors.size(rhs, len(batch))]
     zeros = tensors.zeros([*outer, *map(Index, tile)], ir.F32Type.get())
     tiles = (linalg.batch_mmt4d if batch else linalg.mmt4d)(lhs, rhs, outs=[zeros])
-    schedule.record(tiles.owner)
+    record_schedules(tiles.owner, schedules)
 
     groups = [*batch, roles.m, roles.n]
     sizes = {

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    program = tilewright_runtime.load(existing_program(args), args.threads)
+    program = tilewright_runtime.load(existing_program(args), args.threads, target=args.target)
     inputs = read_arrays(args.input)
     warm_up(program, inputs, args.seconds)
     times = time_calls(program, inputs, args.seconds)

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     generation = tilewright_runtime.generate(
-        tilewright_runtime.load(existing_program(args), args.threads),
+        tilewright_runtime.load(existing_program(args), args.threads, target=args.target),
         args.prompt,
         max_tokens=args.max_tokens,
         temperature=args.temperature,

@@ -7,6 +7,7 @@ from tilewright.costs.memory_report import largest_buffers, plan_of, scopes
 from tilewright.disassembly.footprints import footprints
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.costs import Amounts
+from tilewright_runtime.cpu import obstacle
 from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.text import table
 from tilewright_tools.arrays import read_type
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    artifact = Artifact(existing_program(args))
+    artifact = Artifact(existing_program(args), target=args.target)
     manifest, amounts = artifact.manifest, Amounts()
     if args.input:
         plan_of(manifest)
@@ -81,6 +82,9 @@ def _report(manifest: Manifest) -> Iterator[str]:
         yield f"  changes its {kind} {spec.name}: {spec}{how}"
     if manifest.target:
         yield f"target: {manifest.target.cpu} ({manifest.target.architecture})"
+    for target in (each.target for each in manifest.variants):
+        status = obstacle(target) or ("chosen" if target == manifest.target else "runs here too")
+        yield f"  kernels for {target.cpu}: {status}"
     if manifest.gpu:
         yield f"target: {manifest.gpu.name} (subgroups of {manifest.gpu.subgroup_size})"
     is_split = manifest.target and manifest.gpu

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    artifact = Artifact(existing_program(args))
+    artifact = Artifact(existing_program(args), target=args.target)
     target, gpu = artifact.manifest.target, artifact.manifest.gpu
     if target is not None:
         _show_cpu(artifact, target, args)
@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
 def _show_cpu(artifact: Artifact, target: TargetInfo, args: argparse.Namespace) -> None:
     libraries = list(artifact.libraries.values())
     print(f"{args.program}: embedded ELF for {target.architecture} ({target.cpu})")
+    if others := [x.target.cpu for x in artifact.manifest.variants if x.target != target]:
+        print(f"--target shows the code for {' or '.join(others)}")
     for number, library in enumerate(libraries if args.extract else []):
         name = Path(f"{args.program.stem}{f'-{number}' if number else ''}.elf")
         _extract(args.extract, name, elf.with_symbols(library))

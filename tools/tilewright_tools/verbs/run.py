@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _call(args: argparse.Namespace) -> None:
     program = tilewright_runtime.load(
-        existing_program(args), args.threads, check_weights=args.check_weights
+        existing_program(args), args.threads, check_weights=args.check_weights, target=args.target
     )
     outputs = program.signature.outputs
     if args.output and len(args.output) != len(outputs):

@@ -23,8 +23,8 @@ class GpuBindings(Bindings):
 
     ANY_LENGTH = MAX_ELEMENTS
 
-    def __init__(self, function: ir.Operation) -> None:
-        super().__init__(function)
+    def __init__(self, function: ir.Operation, words: list[Word]) -> None:
+        super().__init__(function, words)
         self._zero: ir.Value | None = None
 
     def count_words(self, of: ir.Type) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tilewright.dispatch.outline import KIND, Kind
-from tilewright.kernels.bindings import Bindings
+from tilewright.kernels.bindings import Bindings, Word
 from tilewright.kernels.executable import NO_PIPELINE, Kernel
 from tilewright.kernels.gpu.accesses import GpuBindings, lower_accesses, lower_fences
 from tilewright.kernels.gpu.attention import AttentionKernel
@@ -50,8 +50,8 @@ class GpuLauncher:
         sizes = f"workgroup_size = [{THREADS}, 1, 1] subgroup_size = {self.gpu.subgroup_size}"
         return f"#iree_codegen.translation_info<{NO_PIPELINE} {sizes}>"
 
-    def emit(self, function: ir.Operation, code: ir.Operation) -> Bindings:
-        self.kernel.emit(bindings := GpuBindings(function))
+    def emit(self, function: ir.Operation, code: ir.Operation, words: list[Word]) -> Bindings:
+        self.kernel.emit(bindings := GpuBindings(function, words))
         lower_accesses(code, bindings)
         lower_fences(code, bindings)
         if self.gpu.api == CUDA:  # or else ptxas spills a few registers to fit two workgroups
