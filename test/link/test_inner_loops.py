@@ -105,3 +105,13 @@ def test_convolution_and_attention_keep_their_tiles_in_registers(tmp_path, targe
     tiles = [loop for loop in fma_loops(tmp_path / "a.vmfb") if count(FMA, loop) >= 40]
     assert len(tiles) >= 3
     assert [loop for loop in tiles if count(SPILL, loop)] == []
+
+
+@pytest.mark.parametrize("activation", [F.gelu, pytest.param(F.silu, marks=slow)])
+def test_the_constants_of_an_epilogue_leave_the_registers_to_the_sums(tmp_path, activation):
+    w, a = torch.zeros(256, 784), torch.empty(512, 784)
+    program = tw.compile(lambda a: activation(a @ w.T), (a,), None, ({0: DYNAMIC},), "znver4")
+    program.save(tmp_path / "a.vmfb")
+    tiles = [loop for loop in fma_loops(tmp_path / "a.vmfb") if count("^prefetch", loop)]
+    assert len(tiles) >= 6
+    assert [loop for loop in tiles if count(r"%zmm.*\(%r[sb]p\)", loop)] == []

@@ -146,7 +146,7 @@ class Tile:
             return sums
 
         whole = _whole_part(depth, stretch.unit, unroll)
-        sums = emit.accumulate(0, whole, unroll, sums, round_)
+        sums = emit.accumulate_hot(whole, unroll, sums, round_)
         return sums if whole is depth else emit.accumulate(whole, depth, 1, sums, step)
 
     def _load(self, reader: Row, run: Run, width: int) -> list[ir.Value]:

@@ -169,6 +169,35 @@ def accumulate(
     return list(op.results)
 
 
+def accumulate_hot(
+    stop: Index,
+    step: int,
+    initial: Sequence[ir.Value],
+    advance: Callable[[Index, list[ir.Value]], list[ir.Value]],
+) -> list[ir.Value]:
+    """Like `accumulate` from 0, for the loop whose values must get the registers.
+
+    LLVM guesses the same number of rounds for every loop. It would take an epilogue, which is
+    nested deeper, for the hotter code, and spill the sums to keep that one's constants.
+    """
+    if stop.static is not None and stop.static <= step:
+        return accumulate(0, stop, step, initial, advance)
+    values = [Index(0).value, *initial]
+    types = [each.type for each in values]
+    op = scf.WhileOp(types, values)
+    with ir.InsertionPoint(test := op.before.blocks.append(*types)):
+        goes_on = Index(test.arguments[0]) < stop
+        assert isinstance(goes_on, ir.Value)
+        operands = [goes_on, arith.constant(goes_on.type, 1)]
+        expected = ir.Operation.create("llvm.intr.expect", [goes_on.type], operands)
+        scf.ConditionOp(expected.result, list(test.arguments))
+    with ir.InsertionPoint(body := op.after.blocks.append(*types)):
+        index, *carried = body.arguments
+        results = advance(Index(index), carried)
+        scf.YieldOp([(Index(index) + step).value, *results])
+    return list(op.results)[1:]
+
+
 def through_last(count: Index, holds: Callable[[Index], Condition]) -> Index:
     """Searches from the end: one more than the last index for which something holds, or 0."""
     index, truth = ir.IndexType.get(), ir.IntegerType.get_signless(1)
