@@ -28,6 +28,7 @@ from tilewright.simplify.propagate_layouts import propagate_layouts
 from tilewright.simplify.sink_reshapes import sink_reshapes
 from tilewright.simplify.unfold_windows import unfold_windows
 from tilewright.targets import Targets
+from tilewright.tiling.narrow_images import narrow_images
 from tilewright.tiling.pack_weights import pack_weights
 from tilewright.tiling.pad_products import pad_products
 from tilewright.tiling.quantize_weights import quantize_weights
@@ -96,6 +97,7 @@ STAGES = (
             PythonPass(tile_attention),
             PythonPass(round_inputs),
             PythonPass(transform_convolutions),
+            PythonPass(narrow_images),
             PythonPass(scale_weights),
             PythonPass(quantize_weights),
             PythonPass(pad_products),

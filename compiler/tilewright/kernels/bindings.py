@@ -11,8 +11,6 @@ from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.writes import as_write
 from tilewright.targets.table import CACHE_LINE
 
-_F32_BYTES = 4
-
 
 @dataclass(frozen=True)
 class Word:
@@ -122,14 +120,16 @@ def written_argument(result: ir.Value) -> ir.Value | None:
     return write and argument_of(write.target)
 
 
-def allocate_scratch(elements: int) -> tuple[ir.Value, Index]:
-    """The worker's own f32 buffer, and the first index in it that starts a cache line."""
+def allocate_scratch(elements: int, element: ir.Type | None = None) -> tuple[ir.Value, Index]:
+    """The worker's own buffer, of f32 unless told, and the first index that starts a cache line."""
+    element = element or ir.F32Type.get()
+    width = tensors.byte_width(element)
     space = ir.Attribute.parse("#iree_codegen.workgroup_local")
-    shape = [elements + CACHE_LINE // _F32_BYTES]
-    buffer = memref.alloc(ir.MemRefType.get(shape, ir.F32Type.get(), memory_space=space), [], [])
+    shape = [elements + CACHE_LINE // width]
+    buffer = memref.alloc(ir.MemRefType.get(shape, element, memory_space=space), [], [])
     # IREE's inline driver takes this memory from malloc, which aligns it to 16 bytes only.
     address = Index(memref.extract_aligned_pointer_as_index(buffer))
-    return buffer, (address.ceildiv(CACHE_LINE) * CACHE_LINE - address) // _F32_BYTES
+    return buffer, (address.ceildiv(CACHE_LINE) * CACHE_LINE - address) // width
 
 
 def _from_words(words: Sequence[ir.Value], of: ir.Type) -> ir.Value:

@@ -14,10 +14,11 @@ from tilewright.kernels.points import Loop, Point
 from tilewright.kernels.problem import Factor, Problem
 from tilewright.kernels.prologue import Prologue
 from tilewright.kernels.resident import ResidentJob
+from tilewright.kernels.staging import StagingArea
 from tilewright.kernels.taps import Windows
 from tilewright.mlir import emit, ir, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import Extent, product, shape_of
+from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.views import view_of
 from tilewright.targets import Cpu
@@ -72,12 +73,15 @@ class ContractionKernel:
         sizes = [size.evaluate(bindings.size) for size in self.workload]
         needs = (_job_for(path).scratch_parts(self.problem, path) for path in paths)
         scratch = allocate_scratch(max(map(sum, needs)))
+        staged = [StagingArea.size(x.nc, x.kc) for x in paths if self.problem.stages_halves(x)]
+        halves = allocate_scratch(max(staged), ir.F16Type.get()) if staged else None
 
         def run(path: Path) -> None:
             batches, rows, columns = partition.current_job(sizes, (1, path.mr, path.nr))
             for batch in emit.loop(batches.start, batches.end):
                 here = point.at(self.batch, batch)
-                _job_for(path)(self.problem, path, here, *scratch, batch, rows, columns).generate()
+                job = _job_for(path)
+                job(self.problem, path, here, *scratch, batch, rows, columns, halves).generate()
 
         for _ in emit.when(partition.is_job()):
             partition.choose_path(self.schedule, sizes[1], run)
@@ -88,7 +92,7 @@ def _job_for(path: Path) -> type[Job | ResidentJob]:
 
 
 def _factor(operand: TiledOperand) -> Factor:
-    """Where the tiles hold pairs along K, a pair is one element of 32 bits."""
+    """Where the tiles hold pairs along K, a pair that lies together is one element of 32 bits."""
     *batch, count, depth, width, together = shape_of(operand.tiles)
     if coded := operand.coded:
         return replace(
@@ -99,6 +103,8 @@ def _factor(operand: TiledOperand) -> Factor:
     if operand.source is None:
         return Factor(view.base, element, Layout.panels(count, depth, width.factor, product(batch)))
     layout = Layout.strided(view.address, operand.source.groups)
+    if layout.columns.axes and layout.columns.axes[-1][1] != ONE:
+        return Factor(view.base, tensors.element_type(view.base), layout)
     return Factor(view.base, element, layout.in_pairs if together.factor == 2 else layout)
 
 

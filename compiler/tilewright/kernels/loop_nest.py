@@ -38,6 +38,7 @@ class Job(Share):
             StagingArea.size(rows, path.kc) if access is Access.STAGED else 0
             for access, rows in ((path.lhs, path.mc), (path.rhs, path.nc))
         )
+        rhs = 0 if problem.stages_halves(path) else rhs
         lhs += problem.windows.scratch if problem.windows else 0
         return [
             math.ceil(size / PANEL) * PANEL for size in (sums * len(problem.products), lhs, rhs)
@@ -88,6 +89,8 @@ class Job(Share):
                 unit=problem.unit,
                 lookahead=self._lookahead(lhs, rhs, turn, column, is_last),
                 table=table,
+                unroll=path.unroll,
+                lines_ahead=path.lines_ahead,
             )
             for _ in emit.when(finishes):
                 epilogue.fetch(self.point, rows, columns)
@@ -106,7 +109,7 @@ class Job(Share):
         def columns() -> Iterator[Piece]:
             return emit.blocks(self.columns.length, self.path.nr)
 
-        if self.path.fetch is Fetch.NEXT_PANEL:
+        if self.path.columns_first or self.path.fetch is Fetch.NEXT_PANEL:
             return ((row, column) for column in columns() for row in rows())
         return ((row, column) for row in rows() for column in columns())
 
@@ -119,7 +122,10 @@ class Job(Share):
             lhs = area.as_panels(lhs, path.mr) if across else area.as_rows(lhs)
         if path.rhs is Access.STAGED:
             start = self.base + (sums_size + lhs_size)
-            area = StagingArea(self.scratch, start, path.nc, path.kc, lanes)
+            room = self.halves if self.halves and self.problem.stages_halves(path) else None
+            area = StagingArea(*room or (self.scratch, start), path.nc, path.kc, lanes)
+            if self.problem.in_pairs and rhs.matrix.element != lhs.matrix.element:
+                return lhs, area.as_pairs(rhs, path.nr)
             rhs = area.as_panels(rhs, path.nr, codes)
         return lhs, rhs
 

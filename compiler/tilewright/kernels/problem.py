@@ -9,6 +9,7 @@ from tilewright.kernels.blocks import Span
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.layouts import Layout
 from tilewright.kernels.matrix import Matrix
+from tilewright.kernels.multipliers import multiplies_halves
 from tilewright.kernels.points import Point
 from tilewright.kernels.prologue import Prologue
 from tilewright.kernels.row_tiles import RowTiles
@@ -18,7 +19,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.storage.codes import Coding
 from tilewright.targets import VectorUnit
-from tilewright.tiling.schedule import Path
+from tilewright.tiling.schedule import Access, Path
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,17 @@ class Problem:
     def depth(self) -> Extent:
         return self.lhs.layout.columns.extent
 
+    @property
+    def in_pairs(self) -> bool:
+        """Whether a step of K is a word with two bf16."""
+        return isinstance(self.lhs.element, ir.IntegerType)
+
+    def stages_halves(self, path: Path) -> bool:
+        """Whether the right-hand side is staged as f16, which the CPU multiplies as it is."""
+        elements = (each.element for each in (self.lhs, *self.products.values()))
+        is_direct = path.lhs in (Access.IN_PLACE, Access.INDIRECT)
+        return path.rhs is Access.STAGED and is_direct and multiplies_halves(self.unit, *elements)
+
     def keeps_sums(self, path: Path) -> bool:
         """Whether sums outlive their tile."""
         return len(self.products) > 1 or self.depth.static is None or self.depth.static > path.kc
@@ -73,6 +85,8 @@ class Share:
     batch: Index
     rows: Span
     columns: Span
+    halves: tuple[ir.Value, Index] | None = None
+    """A second scratch and its start, for a path that stages f16."""
 
     @property
     def row_tiles(self) -> RowTiles:

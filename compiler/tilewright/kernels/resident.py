@@ -111,7 +111,9 @@ class ResidentJob(Share):
         widths = tile_sizes(math.ceil((count or 1) / unit.lanes), path.nr // unit.lanes)
         rhs = Block(matrices[0], columns, lhs.depth)
         tile = (
-            Tile(lhs, rhs, sums, True, path.kc, unit, lookahead)
+            Tile(
+                lhs, rhs, sums, True, path.kc, unit, lookahead, None, path.unroll, path.lines_ahead
+            )
             if path.form is Form.OUTER
             else IntegerTile(lhs, rhs, matrices[1], sums, self._dot)
         )

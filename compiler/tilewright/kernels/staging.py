@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tilewright.kernels import vectors
 from tilewright.kernels.blocks import Block, Span
 from tilewright.kernels.layouts import Layout
-from tilewright.kernels.matrix import Matrix, Run, runs
+from tilewright.kernels.matrix import Matrix, Row, Run, runs
 from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
@@ -60,9 +60,7 @@ class StagingArea:
 
     def as_panels(self, block: Block, width: int, codes: Codes | None = None) -> Block:
         """Copies the block so that the `width` rows of a tile are neighbours at each step of K."""
-        layout = Layout.panels(Extent(self.rows // width), Extent(self.depth), width)
-        staged = Matrix(self.scratch, self.base, layout.rows, layout.columns)
-        source = block.matrix
+        staged, source = self._panels(width), block.matrix
         if codes:
             _decode(block, codes, staged, self.lanes)
         elif width % self.lanes:
@@ -72,6 +70,30 @@ class StagingArea:
         else:
             _copy(block, staged, self.lanes)
         return _from_origin(staged, block)
+
+    def as_pairs(self, block: Block, width: int) -> Block:
+        """Like `as_panels`, for bf16 that lie apart along K. The block's depth counts pairs."""
+        staged, source, rows = self._panels(width), block.matrix.transposed, block.rows
+        for step in emit.loop(0, block.depth.length):
+            k = (block.depth.start + step) * 2
+            for run in runs(rows.start, rows.length, self.lanes, source.is_ragged(self.lanes)):
+                for skip in range(2):
+                    source.row(k + (_ROWS_AHEAD + skip)).prefetch(run)
+                words = vectors.interleave(*(source.row(k + skip).load(run) for skip in range(2)))
+                staged.transposed.row(step).store(Run(run.start - rows.start, self.lanes), words)
+        return _from_origin(staged, block)
+
+    def _panels(self, width: int) -> Matrix:
+        layout = Layout.panels(Extent(self.rows // width), Extent(self.depth), width)
+        return Matrix(self.scratch, self.base, layout.rows, layout.columns)
+
+
+def _load(reader: Row, run: Run, staged: Matrix) -> ir.Value:
+    """As the scratch holds it. A pair of bf16 passes for an f32."""
+    values = reader.load(run)
+    if isinstance(values.type.element_type, ir.IntegerType):
+        return vectors.recast(values, staged.element)
+    return values if values.type.element_type == staged.element else vectors.to_f32(values)
 
 
 def _row_stride(depth: int) -> int:
@@ -91,7 +113,7 @@ def _copy(block: Block, staged: Matrix, width: int) -> None:
     def move(step: Index, run: Run) -> None:
         k = block.depth.start + step
         source.row(k + ahead).prefetch(run)
-        values = source.row(k).load_f32(run)
+        values = _load(source.row(k), run, staged)
         target.row(step).store(Run(run.start - rows.start, width), values)
 
     if source.columns.is_tiled:
@@ -130,6 +152,6 @@ def _transpose(block: Block, staged: Matrix, lanes: int) -> None:
         for run in runs(depth.start, depth.length, lanes, source.is_ragged(lanes)):
             for reader in readers:
                 reader.prefetch(run, _LINES_AHEAD)
-            square = vectors.transpose([reader.load_f32(run) for reader in readers])
+            square = vectors.transpose([_load(reader, run, staged) for reader in readers])
             for skip, values in enumerate(square):
                 target.row(run.start - depth.start, skip).store(Run(row, lanes), values)

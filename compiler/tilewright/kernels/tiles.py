@@ -5,26 +5,22 @@ the registers; `link` turns off the LLVM pass that would reorder them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright.kernels import vectors
 from tilewright.kernels.blocks import Block, Span
 from tilewright.kernels.lookahead import Lookahead
 from tilewright.kernels.matrix import Matrix, Row, Run
+from tilewright.kernels.multipliers import Halves, Multiplier, Woven, multiplier_for
 from tilewright.kernels.pointers import Pointer
 from tilewright.kernels.taps import TapRow, TapTable
-from tilewright.mlir import arith, emit, ir, vector
+from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.targets import VectorUnit
-from tilewright.tiling.schedule import PANEL
+from tilewright.tiling.schedule import LINES_AHEAD, UNROLL
 
-# Steps in a round of the outer-product loop. Two steps use up a cache line of 16-bit weights;
-# four also hide the loop's own instructions, which is worth the code for a full tile,
-# and costs little for one row.
-_UNROLL_FULL, _UNROLL_EDGE = 4, 2
-# How far ahead a tile fetches, in cache lines of each stream. All streams together have about
-# as many lines under way as the latency of memory needs.
-_PANEL_LINES_AHEAD, _ROW_LINES_AHEAD = 16, 8
+# Steps in a round of a tile at the edge, which use up a cache line of 16-bit weights.
+_UNROLL_EDGE = 2
 # More columns than this in a dot tile would be more streams than a core keeps in flight.
 _MAX_DOT_COLUMNS = 8
 
@@ -64,6 +60,8 @@ class Tile:
     lookahead: Lookahead | None = None
     table: TapTable | None = None
     """Filled for the tile's rows, if the left-hand side is read through one."""
+    unroll: int = UNROLL
+    lines_ahead: int = LINES_AHEAD
 
     def outer_products(self, heights: Sequence[int], widths: Sequence[int]) -> None:
         """Each size that the tile can have, in rows and in vectors, gets a loop of its own."""
@@ -72,7 +70,9 @@ class Tile:
         def of_size(height: int, width: int) -> None:
             is_full = (height, width) == (heights[-1], widths[-1])
             self._outer_products(
-                height, width, _UNROLL_FULL if is_full or height == 1 else _UNROLL_EDGE
+                height,
+                width,
+                self.unroll if is_full or height == 1 else min(self.unroll, _UNROLL_EDGE),
             )
 
         def of_height(height: int) -> None:
@@ -88,13 +88,7 @@ class Tile:
         ]
         self._fetch_sums(places)
         sums = self._sum(height, columns, unroll, self._zeros(len(places)))
-        if self._is_woven(width):
-            sums = [
-                x
-                for pair in zip(sums[::2], sums[1::2], strict=True)
-                for x in vectors.unweave(*pair)
-            ]
-        self._commit(places, sums)
+        self._commit(places, self._multiplier(width).in_order(sums))
 
     def _sum(
         self, height: int, columns: Sequence[Run], unroll: int, sums: list[ir.Value]
@@ -108,8 +102,8 @@ class Tile:
             stretch = _Stretch(rows, lhs.depth, Index(0), self.depth_unit)
             return self._walk(stretch, columns, unroll, sums)
         element = lhs.matrix.element
-        run = table.windows.run // (2 if self._has_pairs else 1)
-        unroll = run if run < 2 * _UNROLL_FULL and unroll == _UNROLL_FULL else unroll
+        run = table.windows.run // (2 if isinstance(element, ir.IntegerType) else 1)
+        unroll = run if run < 2 * UNROLL and unroll >= UNROLL else unroll
 
         def tap(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
             number = (lhs.depth.start + k) // run
@@ -123,20 +117,20 @@ class Tile:
     def _walk(
         self, stretch: _Stretch, columns: Sequence[Run], unroll: int, sums: list[ir.Value]
     ) -> list[ir.Value]:
-        lanes, rhs, depth = self.unit.lanes, self.rhs, stretch.span.length
+        rhs, depth, multiplier = self.rhs, stretch.span.length, self._multiplier(len(columns))
 
         def step(k: Index, sums: list[ir.Value], skip: int = 0) -> list[ir.Value]:
             reader = rhs.matrix.transposed.row(rhs.depth.start + stretch.first + k, skip)
             self._fetch_panels(stretch.first + k, skip, columns)
-            loaded: list[ir.Value] = []
-            updated: list[ir.Value] = []
-            for row in stretch.rows:
-                factor = vectors.splat(self._widen(row.scalar(stretch.span.start + k, skip)), lanes)
-                for j, run in enumerate(columns):
-                    if j == len(loaded):  # at its first use, so that one row needs one register
-                        loaded += self._load(reader, run, len(columns))
-                    updated.append(self._multiply_add(factor, loaded[j], sums[len(updated)]))
-            return updated
+            for part in range(multiplier.parts):
+                earlier, sums, loaded = iter(sums), [], list[ir.Value]()
+                for row in stretch.rows:
+                    factor = multiplier.factor(row.scalar(stretch.span.start + k, skip), part)
+                    for j in range(len(columns)):
+                        if j == len(loaded):  # at its first use, so that one row needs one register
+                            loaded += multiplier.columns(reader, columns[j:], part)
+                        sums.append(multiplier.add(factor, loaded[j], next(earlier), j))
+            return sums
 
         def round_(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
             if self.lookahead:
@@ -149,29 +143,8 @@ class Tile:
         sums = emit.accumulate_hot(whole, unroll, sums, round_)
         return sums if whole is depth else emit.accumulate(whole, depth, 1, sums, step)
 
-    def _load(self, reader: Row, run: Run, width: int) -> list[ir.Value]:
-        """The next vector of the right-hand side, or the next two."""
-        if self._is_woven(width):
-            return vectors.widen_woven(reader.load(replace(run, width=PANEL)))
-        return [self._widen(reader.load(run))]
-
-    def _is_woven(self, width: int) -> bool:
-        """Whether two vectors share a panel's columns in the order that is cheapest to widen."""
-        matrix = self.rhs.matrix
-        is_panel = matrix.rows.is_tiled and isinstance(matrix.element, ir.BF16Type)
-        return is_panel and 2 * self.unit.lanes == PANEL and width % 2 == 0
-
-    @property
-    def _has_pairs(self) -> bool:
-        return isinstance(self.lhs.matrix.element, ir.IntegerType)
-
-    def _widen(self, value: ir.Value) -> ir.Value:
-        return value if self._has_pairs else vectors.to_f32(value)
-
-    def _multiply_add(self, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
-        if self._has_pairs:
-            return vectors.dot_pairs(self.unit.bf16_dot or "", a, b, sums)
-        return vector.fma(a, b, sums)
+    def _multiplier(self, width: int = 1) -> Multiplier:
+        return multiplier_for(self.lhs.matrix, self.rhs.matrix, self.unit, width)
 
     def dot_products(self, height: int) -> None:
         """`height` rows by all the tile's columns, a few at a time."""
@@ -184,16 +157,23 @@ class Tile:
             self._commit([(row, Run(column, width)) for row in range(height)], totals)
 
     def _dots(self, height: int, columns: list[Row]) -> list[ir.Value]:
-        lanes, lhs, rhs = self.unit.lanes, self.lhs, self.rhs
+        lhs, rhs, multiplier = self.lhs, self.rhs, self._multiplier()
+        halves, load = (2, Row.load) if isinstance(multiplier, Halves) else (1, Row.load_f32)
+        lanes = halves * self.unit.lanes
         rows = [lhs.matrix.row(lhs.rows.start, skip) for skip in range(height)]
 
         def step(k: Index, sums: list[ir.Value], valid: Index | None = None) -> list[ir.Value]:
-            loaded = [row.load_f32(Run(lhs.depth.start + k, lanes, valid)) for row in rows]
+            loaded = [load(row, Run(lhs.depth.start + k, lanes, valid)) for row in rows]
             run, remaining, updated = Run(rhs.depth.start + k, lanes, valid), iter(sums), []
             for column in columns:
-                column.prefetch(run, _ROW_LINES_AHEAD)
-                factor = column.load_f32(run)
-                updated += [vector.fma(factor, each, next(remaining)) for each in loaded]
+                if self.lines_ahead:  # a tile has twice as many rows in flight as it has panels
+                    column.prefetch(run, self.lines_ahead // 2)
+                factor = load(column, run)
+                for each in loaded:
+                    total = next(remaining)
+                    for half in range(halves):
+                        total = multiplier.add(factor, each, total, half)
+                    updated.append(total)
             return updated
 
         depth = lhs.depth.length
@@ -212,12 +192,12 @@ class Tile:
         A woven tile has one in each step, which keeps LLVM from loading two steps at once.
         """
         matrix, depth = self.rhs.matrix.transposed, self.rhs.depth
-        if matrix.columns.is_tiled:
+        if matrix.columns.is_tiled and self.lines_ahead:
             panel = matrix.columns.axes[-1][0].factor
-            skipped = 0 if self._is_woven(len(columns)) else skip * panel
+            skipped = 0 if isinstance(self._multiplier(len(columns)), Woven) else skip * panel
             for run in columns:
                 if (skipped + run.skip % panel) % matrix.line == 0:
-                    matrix.row(depth.start + k, skip).prefetch(run, _PANEL_LINES_AHEAD)
+                    matrix.row(depth.start + k, skip).prefetch(run, self.lines_ahead)
 
     def _fetch_sums(self, places: Sequence[tuple[int, Run]]) -> None:
         """The earlier sums have left the cache by now, and the loop gives them time to return."""

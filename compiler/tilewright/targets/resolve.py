@@ -33,7 +33,8 @@ _UNITS: dict[str, dict[table.VectorUnit, set[str]]] = {
         table.AVX2: _AVX2,
     },
     "aarch64": {
-        table.NEON_BF16: {"dotprod", "bf16"},
+        table.NEON_BF16: {"dotprod", "fp16fml", "bf16"},
+        table.NEON_FML: {"dotprod", "fp16fml"},
         table.NEON_DOT: {"dotprod"},
         table.NEON: set(),
     },

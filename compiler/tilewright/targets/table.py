@@ -21,6 +21,8 @@ class VectorUnit:
     """The one that sums two products of bytes in each i16 lane."""
     half_pairs: str | None = None
     """The one that sums two products of i16 in each i32 lane."""
+    f16_fma: str | None = None
+    """The one that adds products of f16 to f32 lanes. With a 2, it takes the upper half."""
 
     def __post_init__(self) -> None:
         if self.lanes not in (4, 8, 16) or self.registers < 16:
@@ -46,7 +48,8 @@ AVX2_VNNI = replace(AVX2, byte_dot="llvm.x86.avx512.vpdpbusd.256")
 AVX512_VNNI = replace(AVX512, byte_dot="llvm.x86.avx512.vpdpbusd.512")
 AVX512_BF16 = replace(AVX512_VNNI, bf16_dot="llvm.x86.avx512bf16.dpbf16ps.512")
 NEON_DOT = replace(NEON, byte_dot="llvm.aarch64.neon.sdot")
-NEON_BF16 = replace(NEON_DOT, bf16_dot="llvm.aarch64.neon.bfdot")
+NEON_FML = replace(NEON_DOT, f16_fma="llvm.aarch64.neon.fmlal")
+NEON_BF16 = replace(NEON_FML, bf16_dot="llvm.aarch64.neon.bfdot")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ F32_BYTES = 4
 # Two multiply-add pipes with a latency of four cycles need this many independent sums.
 CHAINS = 8
 # Rows a multiple of 4 KiB apart share a set of L1, so no more than this many are read in place.
-_L1_WAYS = 8
+MAX_TILE_ROWS = _L1_WAYS = 8
 # Up to this many tiles of rows, a call is paced by streaming the right-hand side, and widening
 # it at each use (half a cycle a vector) costs less than staging it once (four cycles).
 _FEW_TILES = 8
@@ -74,7 +74,7 @@ class Side:
     """M or N, if static."""
     order: Order
     is_word: bool
-    """Whether a tile can multiply its elements as they are: f32, or pairs of bf16."""
+    """Whether a tile can multiply its elements as they are: f32, pairs of bf16, or Arm's f16."""
     is_float8: bool = False
     """Widening one takes so long that only a single row should do it in its tile."""
 
@@ -94,6 +94,8 @@ class Problem:
     quantization: Quantization | None = None
     """Of the right-hand side."""
     in_pairs: bool = False
+    is_f16: bool = False
+    """Whether both operands are."""
 
 
 def choose_schedules(problem: Problem, cpus: Sequence[Cpu]) -> list[Schedule]:
@@ -107,6 +109,9 @@ def choose_schedules(problem: Problem, cpus: Sequence[Cpu]) -> list[Schedule]:
 
 
 def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
+    if problem.is_f16 and cpu.vectors.f16_fma:
+        lhs, rhs = (replace(each, is_word=True) for each in (problem.lhs, problem.rhs))
+        problem = replace(problem, lhs=lhs, rhs=rhs)
     if (
         problem.quantization
         and problem.depth
@@ -221,7 +226,8 @@ def _streaming_paths(problem: Problem, cpu: Cpu) -> list[Path]:
     wide = CHAINS * lanes
     match problem.rhs.order:
         case Order.PACKED:
-            is_plain = not problem.in_pairs and problem.lhs.order is not Order.PACKED
+            is_short = problem.in_pairs or (problem.is_f16 and problem.lhs.is_word)
+            is_plain = not is_short and problem.lhs.order is not Order.PACKED
             if is_plain and problem.depth and problem.depth <= long_k:
                 return [ResidentRows(Form.OUTER, problem.depth).one_row_path(cpu.vectors)]
             return [Path(Form.OUTER, lhs, Access.IN_PLACE, 1, wide, 1, 8 * wide, long_k, 1)]
@@ -301,7 +307,12 @@ def _rhs_access(problem: Problem, cpu: Cpu, reuse_widened: bool) -> Access:
         in_place = False
     elif rhs.order is Order.PACKED:
         in_place = rhs.is_word or not (reuse_widened and cpu.widening_stalls_fma)
-    elif rhs.order is Order.ALONG_K or rhs.extent is None or problem.depth is None:
+    elif (
+        rhs.order is Order.ALONG_K
+        or rhs.extent is None
+        or problem.depth is None
+        or problem.in_pairs
+    ):
         in_place = False
     else:
         is_small = rhs.extent * problem.depth * F32_BYTES <= _HALF_L1_BYTES

@@ -71,7 +71,7 @@ class _Rounding:
                 self._done[base] = self._rounded(base)
         rounded = self._done[base]
         for op in chain:
-            rounded = self._again(op, rounded)
+            rounded = view_again(op, rounded)
         return rounded
 
     def _rounded(self, value: ir.Value) -> ir.Value:
@@ -82,19 +82,20 @@ class _Rounding:
         result = Operand(tensors.empty(tensors.shape(value), self._element), axes)
         return generic([Operand(value, axes)], result, lambda x, _: _round(x, self._element))
 
-    def _again(self, view: ir.Operation, source: ir.Value) -> ir.Value:
-        """The same view of another tensor."""
-        element, mapping = tensors.element_type(source), {view.operands[0]: source}
-        if view.name == "tensor.insert_slice" or view.regions:
-            blank = tensors.empty(tensors.shape(view.result), element)
-            if not view.regions:
-                blank = linalg.fill(_round(splat_of(view.operands[1]), element), outs=[blank])
-            mapping[view.operands[1]] = blank
-        copy = ops.clone(view, mapping)
-        copy.result.set_type(tensors.tensor_type(tensors.static_shape(view.result), element))
-        for argument in ops.body(copy).arguments if view.regions else []:
-            argument.set_type(element)
-        return copy.result
+
+def view_again(view: ir.Operation, source: ir.Value) -> ir.Value:
+    """The same view of another tensor."""
+    element, mapping = tensors.element_type(source), {view.operands[0]: source}
+    if view.name == "tensor.insert_slice" or view.regions:
+        blank = tensors.empty(tensors.shape(view.result), element)
+        if not view.regions:
+            blank = linalg.fill(_round(splat_of(view.operands[1]), element), outs=[blank])
+        mapping[view.operands[1]] = blank
+    copy = ops.clone(view, mapping)
+    copy.result.set_type(tensors.tensor_type(tensors.static_shape(view.result), element))
+    for argument in ops.body(copy).arguments if view.regions else []:
+        argument.set_type(element)
+    return copy.result
 
 
 def _round(scalar: ir.Value, element: ir.Type) -> ir.Value:

@@ -13,6 +13,12 @@ PANEL = 16
 JOBS_PER_WORKER = 8
 """With this many, a worker that wakes late or shares its core costs little."""
 
+UNROLL = 4
+"""Steps of K in a round of a full tile's loop. So many hide the loop's own instructions."""
+
+LINES_AHEAD = 16
+"""For each of a tile's panels. All together are about what the latency of memory needs."""
+
 _ATTRIBUTE, _FALLBACKS = "tilewright.schedule", "tilewright.fallback_schedules"
 
 
@@ -76,6 +82,11 @@ class Path:
     """The path serves up to this many rows; None is any number."""
     fetch: Fetch = Fetch.NOTHING
     jobs_per_worker: int = JOBS_PER_WORKER
+    unroll: int = UNROLL
+    lines_ahead: int = LINES_AHEAD
+    """How far ahead a tile fetches its own right-hand side. 0 leaves that to the hardware."""
+    columns_first: bool = False
+    """Whether the loop over the tiles of columns is the outer one, whatever is fetched."""
 
     def __post_init__(self) -> None:
         sizes = (self.mc, self.mr), (self.nc, self.nr), (self.kc, self.k_unit)

@@ -22,13 +22,14 @@ from tilewright.devices.homes import Homes
 from tilewright.mlir import attributes, ir, linalg, ops, tensors
 from tilewright.mlir.contraction import Contraction, contractions
 from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
 from tilewright.options import Options
 from tilewright.storage.quantization import quantization_of
 from tilewright.targets import Cpu
 from tilewright.tiling.gpu_heuristics import product_schedule
-from tilewright.tiling.heuristics import Order, Problem, Side, choose_schedules
+from tilewright.tiling.heuristics import MAX_TILE_ROWS, Order, Problem, Side, choose_schedules
 from tilewright.tiling.relayout import from_matrices, to_matrices
 from tilewright.tiling.roles import Roles, assign_roles, extent, innermost
 from tilewright.tiling.runs import run_length
@@ -86,13 +87,27 @@ def _run(roles: Roles) -> int:
 
 def _takes_pairs(op: Contraction, roles: Roles, constants: Constants, cpu: Cpu) -> bool:
     """Whether the CPU's dot product of bf16 can read two steps of K as one word."""
-    are_bf16 = all(str(tensors.element_type(x.value)) == "bf16" for x in (op.lhs, op.rhs))
-    if not cpu.vectors.bf16_dot or not are_bf16 or _run(roles) % 2:
+    if not cpu.vectors.bf16_dot or not _are_both(op, "bf16") or roles.lhs.value in constants:
         return False
-    address = view_of(roles.lhs.value).address
+    if not _lies_in_pairs(roles.lhs, roles.k):
+        return False
+    if roles.rhs.value in constants:
+        return True
+    is_staged = (extent(roles.lhs, roles.m) or 0) > MAX_TILE_ROWS
+    along_k = view_of(roles.rhs.value).address.along(map(roles.rhs.axes.index, roles.k))
+    return is_staged and (along_k.axes[-1][1] != ONE or _lies_in_pairs(roles.rhs, roles.k))
+
+
+def _lies_in_pairs(operand: Operand, k: list[int]) -> bool:
+    if run_length(view_of(operand.value, ()), [operand.axes.index(loop) for loop in k]) % 2:
+        return False
+    address = view_of(operand.value).address
     strides = [stride for each in address.axes for _, stride in each.axes]
-    odd = [each for each in (*address.offsets, *strides) if each.factor % 2]
-    return roles.rhs.value in constants and roles.lhs.value not in constants and len(odd) == 1
+    return sum(each.factor % 2 for each in (*address.offsets, *strides)) == 1
+
+
+def _are_both(op: Contraction, element: str) -> bool:
+    return all(str(tensors.element_type(each.value)) == element for each in (op.lhs, op.rhs))
 
 
 def _describe(op: Contraction, roles: Roles, constants: Constants, together: int) -> Problem:
@@ -113,7 +128,8 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
     depth = extent(roles.lhs, roles.k)
     run = _run(roles) // together if op.is_convolution else None
     lhs, rhs = side(roles.lhs, roles.m), side(roles.rhs, roles.n)
-    return Problem(lhs, rhs, depth and depth // together, run, quantization, together == 2)
+    is_f16 = _are_both(op, "f16") and quantization is None
+    return Problem(lhs, rhs, depth and depth // together, run, quantization, together == 2, is_f16)
 
 
 def _tiled(roles: Roles, schedules: list[Schedule], together: int) -> ir.Value:

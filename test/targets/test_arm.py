@@ -1,0 +1,113 @@
+"""Code for Arm gives the right answers under qemu-user, on the instructions that each CPU has."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+from assembly import SPILL, count, inner_loops
+from qemu import on_arm
+from support import DYNAMIC
+from tilewright.targets import CPUS, resolve_target
+from tilewright.targets.cpu_devices import describe
+
+N1, V2 = "neoverse-n1", "neoverse-v2"
+slow = pytest.mark.slow
+CASES = [
+    pytest.param(N1, torch.float32, "fmla", marks=slow),
+    pytest.param(N1, torch.float16, "fmla", marks=slow),
+    (V2, torch.float16, "fmlal2?"),
+    pytest.param(V2, torch.bfloat16, "bfdot", marks=slow),
+]
+
+
+def assert_close(results, expected, tolerance):
+    for result, wanted in zip(results, expected, strict=True):
+        scale = wanted.abs().max().item()
+        torch.testing.assert_close(result.double(), wanted.double(), rtol=0, atol=tolerance * scale)
+
+
+def tolerance_of(dtype):
+    """The result is rounded to its type once."""
+    return max(torch.finfo(dtype).eps, 1e-5)
+
+
+def assert_multiplies_with(instruction, folder, kernels):
+    tiles = [loop for loop in inner_loops(folder / "program.vmfb") if count("^prfm", loop)]
+    loops = [loop for loop in tiles if count(rf"^{instruction} ", loop) >= 16]
+    assert len(loops) >= kernels
+    assert [loop for loop in loops if count(SPILL, loop)] == []
+
+
+@pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES)
+def test_products(tmp_path, cpu, dtype, instruction):
+    weight, bias = torch.randn(75, 1110).to(dtype), torch.randn(75).to(dtype)
+
+    def products(a, rows, columns, one):
+        results = F.linear(a, weight, bias), a @ rows.T, a @ columns, one @ rows.T, one @ weight.T
+        return [each.float() for each in results]
+
+    args = [torch.randn(x).to(dtype) for x in [(77, 1110), (53, 1110), (1110, 45), (1, 1110)]]
+    results = on_arm(tw.compile(products, args, target=cpu), cpu, tmp_path, *args)
+    weight, bias = weight.double(), bias.double()
+    assert_close(results, products(*(each.double() for each in args)), tolerance_of(dtype))
+    assert_multiplies_with(instruction, tmp_path, 3)
+
+
+@slow
+@pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES)
+def test_any_number_of_rows(tmp_path, cpu, dtype, instruction):
+    weight, other = torch.randn(37, 70).to(dtype), torch.randn(70, 20).to(dtype)
+    program = tw.compile(
+        lambda a, b: ((a @ weight.T).float(), (a @ b).float()),
+        (torch.ones(3, 70, dtype=dtype), other),
+        dynamic_shapes=({0: DYNAMIC}, None),
+        target=cpu,
+    )
+    for rows in (1, 5, 23, 150):
+        a = torch.randn(rows, 70).to(dtype)
+        expected = a.double() @ weight.double().T, a.double() @ other.double()
+        assert_close(on_arm(program, cpu, tmp_path, a, other), expected, tolerance_of(dtype))
+    assert_multiplies_with(instruction, tmp_path, 1)
+
+
+@pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES)
+def test_convolutions(tmp_path, cpu, dtype, instruction):
+    filters = [torch.randn(x).to(dtype) for x in [(42, 32, 3, 3), (48, 32, 3, 3), (32, 1, 3, 3)]]
+
+    def layers(x):
+        strided, plain, depthwise = (each.to(x.dtype) for each in filters)
+        x = x.movedim(3, 1)
+        results = F.conv2d(x, strided, None, 2, 1), F.conv2d(x, plain, padding=1)
+        return [y.float().movedim(1, 3) for y in (*results, F.conv2d(x, depthwise, groups=32))]
+
+    x = torch.randn(2, 17, 19, 32).to(dtype)
+    results = on_arm(tw.compile(layers, (x,), target=cpu), cpu, tmp_path, x)
+    assert_close(results, layers(x.double()), tolerance_of(dtype))
+    assert_multiplies_with(instruction, tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "weights", "tolerance"),
+    [
+        (N1, "int8", 0.02),
+        pytest.param(V2, "int8", 0.02, marks=slow),
+        pytest.param(V2, "int4", 0.15, marks=slow),
+        pytest.param("cortex-a72", "int8", 0.02, marks=slow),
+    ],
+)
+def test_a_quantized_layer(tmp_path, cpu, weights, tolerance):
+    layer, shapes = torch.nn.Linear(320, 200), ({0: DYNAMIC},)
+    program = tw.compile(layer, (torch.ones(3, 320),), None, shapes, cpu, weights=weights)
+    for rows in (1, 45):
+        x = torch.randn(rows, 320)
+        assert_close(on_arm(program, cpu, tmp_path, x), [layer(x).detach()], tolerance)
+    has_dots = any(count("^sdot ", loop) for loop in inner_loops(tmp_path / "program.vmfb"))
+    assert has_dots == (cpu != "cortex-a72")
+
+
+@pytest.mark.parametrize("name", [x for x, cpu in CPUS.items() if cpu.architecture == "aarch64"])
+def test_the_table_gives_a_cpu_the_instructions_that_llvm_does(name):
+    unit, features = CPUS[name].vectors, describe(resolve_target(name).device).features
+    known = {"fp16fml": unit.f16_fma, "bf16": unit.bf16_dot, "dotprod": unit.byte_dot}
+    assert {x for x, intrinsic in known.items() if intrinsic} == known.keys() & features
