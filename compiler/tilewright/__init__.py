@@ -2,7 +2,9 @@
 
 # It notes the state of the source files as they are imported.
 from tilewright import fingerprint  # noqa: F401
-from tilewright.api import compile
+from tilewright.api import compile, tune
+from tilewright.tuning.choices import TuningWarning
+from tilewright.tuning.summary import Tuning
 from tilewright_runtime import (
     ArgumentError,
     CompileError,
@@ -29,9 +31,12 @@ __all__ = [
     "Program",
     "RunError",
     "Trace",
+    "Tuning",
+    "TuningWarning",
     "UsageError",
     "compile",
     "generate",
     "load",
     "trace",
+    "tune",
 ]

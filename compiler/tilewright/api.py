@@ -1,4 +1,4 @@
-"""`tilewright.compile`."""
+"""`tilewright.compile` and `tilewright.tune`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +14,10 @@ from tilewright.frontend.sources import (
     is_hugging_face,
 )
 from tilewright.options import Options, parse_limits, parse_places
+from tilewright.tuning import tuner
+from tilewright.tuning.choices import read_choices
+from tilewright.tuning.summary import Tuning
+from tilewright.unit import Unit
 from tilewright_runtime import Program, UsageError
 from tilewright_runtime.artifact import Artifact
 
@@ -48,7 +52,7 @@ def compile(
         target: `host`, a name that `tilewright targets` lists, or several CPUs joined by commas.
         precision: "exact", or "bf16" to round the inputs of products and convolutions to bf16.
         weights: None to keep their values, or "int8", "int4" or "fp8" to quantize them.
-        tuning: Only None, the default schedules, is supported.
+        tuning: A log that `tune` wrote. A `TuningWarning` says what of it does not apply.
         place: Targets for submodules, by patterns of their paths: `{"embed": "host"}`.
         memory_limit: The most that a device may hold: "64MiB", or by scope, `{"state": "1GB"}`.
         context: For "hf:", the tokens that the cache holds: 2048 or the model's limit, if lower.
@@ -62,12 +66,6 @@ def compile(
         UsageError: An option or the example arguments are wrong.
         CompileError: The model cannot be compiled.
     """
-    if tuning is not None:
-        raise UsageError(f"tuning={tuning!r} is not supported; the only value is None")
-    if context is not None and not is_hugging_face(model):
-        raise UsageError("context sizes the cache of an hf: source; leave it out for other models")
-    if is_hugging_face(model) and (len(args) or kwargs or dynamic_shapes is not None):
-        raise UsageError("an hf: source has its own inputs; leave out the examples and shapes")
     options = Options(
         target=target,
         precision=precision,
@@ -78,6 +76,7 @@ def compile(
         timeout=timeout,
         place=parse_places(place),
         memory_limits=parse_limits(memory_limit),
+        tuning=read_choices(tuning),
     )
     # The program maps its file, and so outlives the folder.
     with (
@@ -85,12 +84,67 @@ def compile(
         progress.shown(pipeline.STAGE_NAMES, options),
         TemporaryDirectory(prefix="tilewright-") as folder,
     ):
-        if is_hugging_face(model):
-            unit = import_hugging_face(str(model), context)
-        elif isinstance(model, str | os.PathLike):
-            unit = import_file(Path(model))
-        else:
-            unit = import_model(model, args, kwargs or {}, dynamic_shapes)
+        unit = _import(model, args, kwargs, dynamic_shapes, context)
         output = Path(folder, "program.vmfb")
         pipeline.build(unit, output, options)
         return Program(Artifact(output), threads)
+
+
+def tune(
+    model: Callable[..., Any] | str | os.PathLike[str] | Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str = "host",
+    precision: str = "exact",
+    weights: str | None = None,
+    *,
+    log: str | os.PathLike[str] = "tuning.jsonl",
+    budget: float | str = 120,
+    context: int | None = None,
+    threads: int | None = None,
+    timeout: float | None = None,
+    progress: bool = True,
+) -> Tuning:
+    """Searches for schedules that run the model faster on this machine, and logs them.
+
+    The model and its settings are those of `compile`, which takes the log as `tuning`. The model is
+    called with the example arguments, or with random ones if it needs no examples.
+
+    Args:
+        log: The file to append to. What it has already is not measured again.
+        budget: The time for all of it: seconds, or a text such as "90s" or "5m".
+        threads: The most workers that the model will run on.
+        timeout: Seconds after which compiling or running one candidate counts as hung.
+        progress: Whether to say on standard error how it is going.
+
+    Raises:
+        UsageError: An option is wrong, or the target does not run on this machine.
+        CompileError: The model cannot be compiled.
+    """
+
+    def load() -> tuple[Unit, list[Any]]:
+        unit = _import(model, args, kwargs, dynamic_shapes, context)
+        assert unit.signature is not None
+        return unit, unit.signature.flatten(args, kwargs or {}) if len(args) or kwargs else []
+
+    request = tuner.Request(Path(log), tuner.parse_budget(budget), threads, timeout, progress)
+    return tuner.tune(load, Options(target, precision=precision, weights=weights), request)
+
+
+def _import(
+    model: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    context: int | None,
+) -> Unit:
+    if is_hugging_face(model):
+        if len(args) or kwargs or dynamic_shapes is not None:
+            raise UsageError("an hf: source has its own inputs; leave out the examples and shapes")
+        return import_hugging_face(str(model), context)
+    if context is not None:
+        raise UsageError("context sizes the cache of an hf: source; leave it out for other models")
+    if isinstance(model, str | os.PathLike):
+        return import_file(Path(model))
+    return import_model(model, args, kwargs or {}, dynamic_shapes)

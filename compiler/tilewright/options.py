@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilewright.tuning.choices import Choices
 from tilewright_runtime import UsageError
 from tilewright_runtime.costs import Scope
 
@@ -32,6 +33,7 @@ class Options:
     """Patterns of submodules' paths, each with its target. The last that matches decides."""
     memory_limits: tuple[tuple[str, int], ...] = ()
     """Scopes, each with the most bytes that it may take on a device."""
+    tuning: Choices | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (("precision", PRECISIONS), ("weights", WEIGHTS)):

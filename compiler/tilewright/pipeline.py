@@ -37,6 +37,7 @@ from tilewright.tiling.scale_weights import scale_weights
 from tilewright.tiling.tile_attention import tile_attention
 from tilewright.tiling.tile_contractions import tile_contractions
 from tilewright.tiling.transform_convolutions import transform_convolutions
+from tilewright.tuning.apply_tuning import apply_tuning
 from tilewright.unit import Unit, new_context
 from tilewright_runtime import Error, UsageError
 
@@ -105,7 +106,7 @@ STAGES = (
             PythonPass(pack_weights),
         ],
     ),
-    Stage("dispatch", [PythonPass(form_dispatches)]),
+    Stage("dispatch", [PythonPass(form_dispatches), PythonPass(apply_tuning)]),
     Stage("kernels", [PythonPass(generate_kernels), _CSE, _CANONICALIZE]),
     Stage("link"),
 )
@@ -159,6 +160,7 @@ def run_stages(
     if first > STAGE_NAMES.index(last) + 1:
         raise UsageError(f"the IR is already past the stage {last}: it stopped after {unit.stage}")
     _check_target(unit, options)
+    _check_tuning(unit, options)
     for number in range(first, STAGE_NAMES.index(last) + 1):
         progress.enter(STAGE_NAMES[number])
         for step in STAGES[number].steps:
@@ -175,6 +177,14 @@ def build(unit: Unit, output: Path, options: Options) -> None:
     run_stages(unit, options)
     progress.enter(STAGE_NAMES[-1])
     link(unit, output, options)
+
+
+def _check_tuning(unit: Unit, options: Options) -> None:
+    if options.tuning and unit.stage in STAGE_NAMES[STAGE_NAMES.index("dispatch") :]:
+        raise UsageError(
+            f"the IR has its schedules already, since it stopped after {unit.stage}; "
+            "to apply a tuning log, resume from before the stage tiling"
+        )
 
 
 def _check_target(unit: Unit, options: Options) -> None:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright_runtime import Error, UsageError, aligned_empty
-from tilewright_runtime.dtypes import DTYPES, DType
+from tilewright_runtime import Error, UsageError
+from tilewright_runtime.dtypes import DTYPES
+from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.files import replacing
 from tilewright_tools.specs import Spec, parse_spec
 
@@ -30,12 +31,6 @@ def read_array(text: str, seed: int) -> np.ndarray:
         spec = parse_spec(text)
         values = random_array(spec.dtype, _static_shape(spec, text), seed)
     return aligned(values)
-
-
-def aligned(values: np.ndarray) -> np.ndarray:
-    array = aligned_empty(values.shape, values.dtype.newbyteorder("="))
-    array[...] = values
-    return array
 
 
 def read_type(text: str) -> np.ndarray:
@@ -69,10 +64,3 @@ def _static_shape(spec: Spec, text: str) -> tuple[int, ...]:
     if spec.static_shape is None:
         raise UsageError(f"'{text}' has a dynamic size; an input needs all of its sizes")
     return spec.static_shape
-
-
-def random_array(dtype: DType, shape: Sequence[int], seed: int) -> np.ndarray:
-    generator = np.random.default_rng(seed)
-    if "f" in dtype.name:
-        return generator.standard_normal(shape, np.float32).astype(dtype.numpy)
-    return generator.integers(0, 2, shape).astype(dtype.numpy)

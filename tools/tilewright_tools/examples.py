@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.options import Options, parse_places
+from tilewright.tuning.choices import read_choices
 from tilewright_runtime import UsageError
 from tilewright_runtime.dtypes import find_dtype
-from tilewright_runtime.signature import Signature, describe_tensor
-from tilewright_runtime.sizes import evaluate, names_in
-from tilewright_tools.arrays import aligned, is_file, random_array, read_array
-from tilewright_tools.flags import add_build_flags, add_context
-from tilewright_tools.sources import EXAMPLE_SIZE, check_context
+from tilewright_runtime.examples import EXAMPLE_SIZE, aligned, random_array
+from tilewright_runtime.signature import describe_tensor
+from tilewright_tools.arrays import is_file, read_array
+from tilewright_tools.flags import add_context
+from tilewright_tools.sources import check_context
 from tilewright_tools.specs import Spec, parse_spec
 
 
@@ -34,40 +35,21 @@ def add_source_flags(parser: argparse.ArgumentParser, kinds: str) -> None:
         "SPEC and call with X, as in 'f32[batch,784]=x.npy'",
     )
     add_context(parser)
-    add_build_flags(parser)
 
 
 def build_options(args: argparse.Namespace) -> Options:
     check_context(args)
     return Options(
-        args.target, precision=args.precision, weights=args.weights, place=parse_places(args.place)
+        args.target,
+        precision=args.precision,
+        weights=args.weights,
+        place=parse_places(args.place),
+        tuning=read_choices(args.tuning),
     )
 
 
 def read_examples(args: argparse.Namespace) -> list[Example]:
     return [_read(text, seed) for seed, text in enumerate(args.input)]
-
-
-def prompt(vocabulary: int, context: int) -> list[np.ndarray]:
-    """A language model's inputs: seeded random tokens at the first positions."""
-    count = min(EXAMPLE_SIZE, context)
-    return [np.random.default_rng(0).integers(0, vocabulary, (1, count)), np.arange(count)]
-
-
-def for_signature(signature: Signature) -> list[np.ndarray]:
-    """Seeded random values, for a source that fixes its own types."""
-
-    def size(formula: int | str | None) -> int:
-        known = {}
-        for name in names_in(str(formula)):
-            low, high = signature.ranges.get(name, (0, None))
-            known[name] = max(low, min(EXAMPLE_SIZE, high or EXAMPLE_SIZE))
-        return EXAMPLE_SIZE if formula is None else evaluate(str(formula), known)
-
-    return [
-        aligned(random_array(spec.dtype, list(map(size, spec.shape)), seed))
-        for seed, spec in enumerate(signature.inputs)
-    ]
 
 
 def _read(text: str, seed: int) -> Example:

@@ -75,16 +75,10 @@ def check_output(output: Path | None, source: Path) -> None:
         raise UsageError(f"the output would overwrite the source, {source}")
 
 
-def add_build_flags(parser: argparse.ArgumentParser) -> None:
+def add_code_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that decide which kernels a model has."""
     parser.add_argument(
         "--target", help="host (the default), one of `tilewright targets`, or CPUs joined by commas"
-    )
-    parser.add_argument(
-        "--place",
-        action="append",
-        default=[],
-        metavar="PATTERN=TARGET",
-        help="run the submodules whose paths match there, as in 'layers.*=vulkan'; may be repeated",
     )
     parser.add_argument(
         "--precision",
@@ -96,6 +90,23 @@ def add_build_flags(parser: argparse.ArgumentParser) -> None:
         "--weights",
         choices=["int8", "int4", "fp8"],
         help="quantize the weights of products, convolutions and embeddings",
+    )
+
+
+def add_build_flags(parser: argparse.ArgumentParser) -> None:
+    add_code_flags(parser)
+    parser.add_argument(
+        "--place",
+        action="append",
+        default=[],
+        metavar="PATTERN=TARGET",
+        help="run the submodules whose paths match there, as in 'layers.*=vulkan'; may be repeated",
+    )
+    parser.add_argument(
+        "--tuning",
+        type=Path,
+        metavar="LOG",
+        help="apply the schedules that `tilewright tune` found",
     )
 
 

@@ -4,7 +4,9 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 
 from tilewright_runtime import Error, UsageError
@@ -18,6 +20,7 @@ VERBS = {
     "profile": "time each dispatch, and compare it with this machine's roofline",
     "check": "compare a compiled model with eager PyTorch, and find where they part",
     "report": "write a page with a model's profile, memory, IR and assembly",
+    "tune": "search for schedules that run a model faster on this machine",
     "objdump": "disassemble a program's kernels",
     "opt": "run single passes on MLIR text",
     "targets": "list the CPUs and GPUs to compile for",
@@ -29,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     args = _parser(argv).parse_args(argv)
     try:
-        args.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = partial(_show_warning, args.verb, warnings.showwarning)
+            args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python would complain again when it flushes at exit.
@@ -59,6 +64,15 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             verb.add_argument("--traceback", action="store_true", help="show where an error arose")
             verb.set_defaults(run=module.run)
     return parser
+
+
+def _show_warning(
+    verb: str, others: Callable[..., None], message: object, category: type, *where: object
+) -> None:
+    if category.__module__.startswith("tilewright"):
+        print(f"tilewright {verb}: notice: {message}", file=sys.stderr)
+    else:
+        others(message, category, *where)
 
 
 def _message(error: Exception) -> str:

@@ -19,12 +19,9 @@ from tilewright.frontend.sources import (
 )
 from tilewright.unit import Unit
 from tilewright_runtime import CompileError, UsageError
+from tilewright_runtime.examples import EXAMPLE_SIZE
 from tilewright_runtime.signature import describe_tensor
 from tilewright_tools.specs import Spec
-
-# The size at which dynamic dimensions are traced. They share it, since any two may have to be
-# equal, and it has many divisors, since a model may split one.
-EXAMPLE_SIZE = 24
 
 
 def source_path(source: str) -> Path:

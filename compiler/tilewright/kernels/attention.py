@@ -69,8 +69,10 @@ class AttentionKernel:
         # With one query, neighbouring heads stay together: they may read the same keys.
         parts = emit.select(queries <= 1, 0, batch * queries.ceildiv(_LEAST_QUERIES))
         worthwhile = parts.max(workers)
-        sizes, tiles = [batch, queries, Index(1)], (1, self.schedule.paths[-1].mr, 1)
-        return partition.count_shares(sizes, tiles, workers, worthwhile)
+        sizes, last = [batch, queries, Index(1)], self.schedule.paths[-1]
+        return partition.count_shares(
+            sizes, (1, last.mr, 1), workers, worthwhile, last.jobs_per_worker
+        )
 
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""

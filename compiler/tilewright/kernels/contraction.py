@@ -68,11 +68,13 @@ class ContractionKernel:
     def describe(self) -> list[str]:
         return [str(path) for path in self.schedule.paths]
 
+    def scratch_elements(self, path: Path) -> int:
+        return sum(_job_for(path).scratch_parts(self.problem, path))
+
     def emit(self, bindings: Bindings) -> None:
         paths, point = self.schedule.paths, Point(bindings, self.sizes)
         sizes = [size.evaluate(bindings.size) for size in self.workload]
-        needs = (_job_for(path).scratch_parts(self.problem, path) for path in paths)
-        scratch = allocate_scratch(max(map(sum, needs)))
+        scratch = allocate_scratch(max(map(self.scratch_elements, paths)))
         staged = [StagingArea.size(x.nc, x.kc) for x in paths if self.problem.stages_halves(x)]
         halves = allocate_scratch(max(staged), ir.F16Type.get()) if staged else None
 

@@ -69,7 +69,7 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
     for (call, function), device, work in zip(calls, devices, works, strict=True):
         key = function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), ""), device
         if key not in executables:
-            executables[key] = _define(function, device, homes.targets)
+            executables[key] = define_kernel(function, device, homes.targets)
         with ops.before(call):
             flat = [lengths.pop(each, None) for each in call.results]
             dispatch = executables[key].call(list(call.operands), flat)
@@ -86,7 +86,7 @@ def read_kernel(function: ir.Operation, cpu: Cpu, position: int = 0) -> CpuKerne
     return _READERS[attributes.get(function, KIND)](function, cpu, position)
 
 
-def _define(function: ir.Operation, device: str, targets: Targets) -> Executable:
+def define_kernel(function: ir.Operation, device: str, targets: Targets) -> Executable:
     launchers: Sequence[Launcher]
     if device == CPU:
         kernels = (read_kernel(function, x.cpu, at) for at, x in enumerate(targets.cpus))

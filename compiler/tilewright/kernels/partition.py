@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from tilewright.kernels.blocks import Span
 from tilewright.mlir import emit, hal
 from tilewright.mlir.emit import Index
-from tilewright.tiling.schedule import JOBS_PER_WORKER, Access, Form, Path, Schedule
+from tilewright.tiling.schedule import Access, Form, Path, Schedule
 
 # An IREE worker claims eight workgroups at a time, which would leave the others idle at the end.
 # So only every eighth workgroup is a job, and the rest return at once.
-_SPACING = 8
+SPACING = 8
 # A block of the right-hand side that this many tiles of rows use has repaid its trip to L2.
 _TILES_PER_BLOCK = 8
 # Multiplying this many rows by a weight takes several times as long as fetching it. Codes
@@ -26,10 +26,14 @@ _MAX_BATCH_JOBS = 0xFFFF
 
 
 def count_shares(
-    sizes: Sequence[Index], tiles: Sequence[int], workers: Index, worthwhile: Index
+    sizes: Sequence[Index],
+    tiles: Sequence[int],
+    workers: Index,
+    worthwhile: Index,
+    jobs_per_worker: int,
 ) -> list[Index]:
     """Splits the batch first and the columns last, into no more jobs than are worthwhile."""
-    wanted = emit.select(workers <= 1, 1, (workers * JOBS_PER_WORKER).min(worthwhile).max(1))
+    wanted = emit.select(workers <= 1, 1, (workers * jobs_per_worker).min(worthwhile).max(1))
     # A multiple of the workers, so that they finish together.
     wanted = emit.select(wanted < workers, wanted, wanted - wanted % workers).min(_MAX_BATCH_JOBS)
     counts = []
@@ -37,7 +41,7 @@ def count_shares(
         counts.append(size.ceildiv(tile).min(wanted))
         wanted = wanted.ceildiv(counts[-1].max(1))
     along_batch, along_rows, along_columns = counts
-    return [along_columns * _SPACING, along_rows, along_batch]
+    return [along_columns * SPACING, along_rows, along_batch]
 
 
 def count_blocks(schedule: Schedule, sizes: Sequence[Index], workers: Index) -> list[Index]:
@@ -53,7 +57,7 @@ def count_blocks(schedule: Schedule, sizes: Sequence[Index], workers: Index) -> 
         return _count_blocks(path, rows, columns, wanted)
 
     counts = by_path(schedule, rows, count)
-    return [counts[1] * _SPACING, counts[0], along_batch]
+    return [counts[1] * SPACING, counts[0], along_batch]
 
 
 def _count_blocks(path: Path, rows: Index, columns: Index, wanted: Index) -> list[Index]:
@@ -109,7 +113,7 @@ def choose_path(schedule: Schedule, rows: Index, run: Callable[[Path], None]) ->
 
 
 def is_job() -> emit.Condition:
-    return (Index(hal.interface_workgroup_id(0)) % _SPACING).equals(0)
+    return (Index(hal.interface_workgroup_id(0)) % SPACING).equals(0)
 
 
 def current_job(sizes: Sequence[Index], tiles: Sequence[int]) -> list[Span]:
@@ -124,4 +128,4 @@ def current_job(sizes: Sequence[Index], tiles: Sequence[int]) -> list[Span]:
         start, end = (each * count // parts * tile for each in (part, part + 1))
         return Span(start, end.min(extent) - start)
 
-    return list(map(share, (2, 1, 0), sizes, tiles, (1, 1, _SPACING)))
+    return list(map(share, (2, 1, 0), sizes, tiles, (1, 1, SPACING)))

@@ -21,6 +21,7 @@ from tilewright.mlir import emit, ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product
 from tilewright.targets import Cpu
+from tilewright.tiling.schedule import Sweep
 from tilewright_runtime.limits import MAX_ELEMENTS
 
 # With fewer elements than this, a job takes no longer than handing it to a worker.
@@ -31,10 +32,12 @@ _ELEMENTS_PER_JOB = 8192
 class SweepKernel:
     loops: SweepLoops
     lanes: int
+    schedule: Sweep
 
     @staticmethod
-    def read(function: ir.Operation, cpu: Cpu, _position: int) -> SweepKernel:
-        return SweepKernel(plan_loops(ops.returned(function)), cpu.vectors.lanes)
+    def read(function: ir.Operation, cpu: Cpu, position: int) -> SweepKernel:
+        loops = plan_loops(ops.returned(function))
+        return SweepKernel(loops, cpu.vectors.lanes, Sweep.of(function, position))
 
     @property
     def workload(self) -> list[Extent]:
@@ -47,15 +50,15 @@ class SweepKernel:
 
     @property
     def _tiles(self) -> list[int]:
-        loops = self.loops
-        tiles = zip(
-            (loops.batch, loops.rows, loops.columns), (1, 1, CHAINS * self.lanes), strict=True
-        )
+        loops, width = self.loops, max(CHAINS, self.schedule.vectors) * self.lanes
+        tiles = zip((loops.batch, loops.rows, loops.columns), (1, 1, width), strict=True)
         return [MAX_ELEMENTS if set(loop) & set(loops.in_order) else tile for loop, tile in tiles]
 
     @property
     def _vectors_together(self) -> int:
         """In the outer loop. Half as many are better than a rest of single ones."""
+        if self.schedule.vectors:
+            return self.schedule.vectors
         columns = self.workload[2].factor
         is_half = columns % (CHAINS * self.lanes) == CHAINS // 2 * self.lanes
         return 1 if not self.loops.reductions else CHAINS // 2 if is_half else CHAINS
@@ -63,7 +66,9 @@ class SweepKernel:
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         batch, rows, columns, inside = workload
         worthwhile = (batch * rows * columns * inside.max(1)).ceildiv(_ELEMENTS_PER_JOB)
-        return partition.count_shares(workload[:3], self._tiles, workers, worthwhile)
+        return partition.count_shares(
+            workload[:3], self._tiles, workers, worthwhile, self.schedule.jobs_per_worker
+        )
 
     def describe(self) -> list[str]:
         batch, rows, columns, inside = self.workload

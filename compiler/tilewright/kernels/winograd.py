@@ -20,6 +20,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product, shape_of
 from tilewright.targets import Cpu
 from tilewright.tiling.cook_toom import transforms
+from tilewright.tiling.schedule import Sweep
 from tilewright.tiling.transform_convolutions import WINOGRAD, cropped
 
 # Fewer elements than this are transformed in less time than it takes to hand out a job.
@@ -27,17 +28,20 @@ _ELEMENTS_PER_JOB = 16384
 
 
 def read_transform(
-    function: ir.Operation, cpu: Cpu, _position: int
+    function: ir.Operation, cpu: Cpu, position: int
 ) -> InputTransform | OutputTransform:
     (op,) = (each for each in ops.walk(function, "linalg.generic") if WINOGRAD in each.attributes)
     tile, lanes = attributes.get(op, WINOGRAD), cpu.vectors.lanes
+    schedule = Sweep.of(function, position)
     if not (crop := cropped(op)):
         return InputTransform(
-            op, tile, lanes, product(shape_of(op.result)[:3]), shape_of(op.result)[-1]
+            op, tile, lanes, schedule, product(shape_of(op.result)[:3]), shape_of(op.result)[-1]
         )
     source, image = shape_of(op.operands[0]), crop[-1].result
     epilogue = Epilogue.of(function, {image: (0, 1, 2, 3)}, (2,), (3,))
-    return OutputTransform(op, tile, lanes, product(source[:3]), source[-1], image, epilogue)
+    return OutputTransform(
+        op, tile, lanes, schedule, product(source[:3]), source[-1], image, epilogue
+    )
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class _Transform:
     op: ir.Operation
     tile: int
     lanes: int
+    schedule: Sweep
     tiles: Extent
     channels: Extent
 
@@ -59,7 +64,8 @@ class _Transform:
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         (tiles,) = workload
         worthwhile = (tiles * self.span**2 * self.channels.factor).ceildiv(_ELEMENTS_PER_JOB)
-        return partition.count_shares([Index(1), tiles, Index(1)], (1, 1, 1), workers, worthwhile)
+        sizes, jobs = [Index(1), tiles, Index(1)], self.schedule.jobs_per_worker
+        return partition.count_shares(sizes, (1, 1, 1), workers, worthwhile, jobs)
 
     def describe(self) -> list[str]:
         return [f"F({self.tile}x{self.tile}, 3x3): {self.tiles} tiles of {self.channels} channels"]

@@ -21,7 +21,7 @@ MAX_TILE_ROWS = _L1_WAYS = 8
 _FEW_TILES = 8
 # Scratch is capped by what stock IREE gives a worker, which is the size of its L2. Beyond this
 # size the blocks gain nothing, and a program would only run on fewer machines.
-_MAX_SCRATCH_BYTES = 1 << 20
+MAX_SCRATCH_BYTES = 1 << 20
 # Short rows of a right-hand side that is contiguous along N are followed this many at a time,
 # which is about what hardware prefetchers track.
 _STREAMS = 16
@@ -121,7 +121,7 @@ def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
         rows = ResidentRows(integer_form(problem.quantization, cpu), problem.depth)
         tile = integer_tile(cpu.vectors)
         # Rows that spill out of a small cache still beat decoding the weights to floats.
-        for roomy in (cpu, replace(cpu, l2_bytes=_MAX_SCRATCH_BYTES)):
+        for roomy in (cpu, replace(cpu, l2_bytes=MAX_SCRATCH_BYTES)):
             if rows.fitting(_scratch(roomy)) >= tile[0]:
                 return _resident_schedule(problem, rows, tile, roomy)
     paths = [] if problem.run or problem.quantization else _streaming_paths(problem, cpu)
@@ -140,7 +140,7 @@ def prologue_pays(rows: int | None, columns: int, depth: int, cpu: Cpu) -> bool:
 def prologue_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> Schedule:
     resident, tile = ResidentRows(Form.OUTER, depth), register_tile(cpu.vectors, columns)
     if not resident.can_share_weights(_scratch(cpu)):  # a fallback, with a smaller cache
-        cpu = replace(cpu, l2_bytes=_MAX_SCRATCH_BYTES)
+        cpu = replace(cpu, l2_bytes=MAX_SCRATCH_BYTES)
     sides = Side(rows, Order.ALONG_K, True), Side(columns, Order.PACKED, True)
     return _resident_schedule(Problem(*sides, depth), resident, tile, cpu)
 
@@ -329,7 +329,7 @@ def _lhs_access(problem: Problem) -> Access:
 
 
 def _scratch(cpu: Cpu) -> int:
-    return min(cpu.l2_bytes, _MAX_SCRATCH_BYTES)
+    return min(cpu.l2_bytes, MAX_SCRATCH_BYTES)
 
 
 def _shrink(path: Path, problem: Problem, lanes: int) -> Path:

@@ -20,6 +20,7 @@ LINES_AHEAD = 16
 """For each of a tile's panels. All together are about what the latency of memory needs."""
 
 _ATTRIBUTE, _FALLBACKS = "tilewright.schedule", "tilewright.fallback_schedules"
+_SWEEPS = "tilewright.sweeps"
 
 
 class Access(StrEnum):
@@ -114,7 +115,17 @@ class Path:
         return (
             f"{self.condition}: {self.mr}x{self.nr} {self.form} tile, "
             f"{self.mc}x{self.nc}x{self.kc} block, lhs {self.lhs}, rhs {self.rhs}"
-        )
+        ) + self._details
+
+    @property
+    def _details(self) -> str:
+        """What only a tuning log sets."""
+        details = {
+            "columns first": self.columns_first,
+            f"unrolled by {self.unroll}": self.unroll != UNROLL,
+            f"{self.lines_ahead} lines ahead": self.lines_ahead != LINES_AHEAD,
+        }
+        return "".join(f", {text}" for text, is_set in details.items() if is_set)
 
 
 @dataclass(frozen=True)
@@ -130,6 +141,24 @@ class Schedule:
         if _ATTRIBUTE not in op.attributes:
             return None
         return Schedule(tuple(map(Path.from_fields, attributes.get(op, _ATTRIBUTE))))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The schedule of a kernel that makes one pass over memory. It is its function's attribute."""
+
+    vectors: int = 0
+    """That a round of the outer loop takes together. 0 chooses by the length of the loop."""
+    jobs_per_worker: int = JOBS_PER_WORKER
+
+    @staticmethod
+    def of(function: ir.Operation, position: int) -> "Sweep":
+        """For the CPU at this position among the targets."""
+        return Sweep(**(attributes.get(function, _SWEEPS) or {}).get(f"cpu{position}", {}))
+
+    def record(self, function: ir.Operation, position: int) -> None:
+        others = attributes.get(function, _SWEEPS) or {}
+        attributes.put(function, _SWEEPS, others | {f"cpu{position}": asdict(self)})
 
 
 def record_schedules(op: ir.Operation, schedules: Sequence[Schedule]) -> None:

@@ -12,6 +12,7 @@ A tile of 4x4 outputs then takes 36 multiplications for each pair of channels, a
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -23,12 +24,15 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, as_copy, generic, splat_of
 from tilewright.mlir.views import as_pad, build_window, is_window, view_of
 from tilewright.options import Options
-from tilewright.targets import Cpu
+from tilewright.targets import Cpu, Targets
 from tilewright.tiling.cook_toom import TAPS, TILES, transforms
 from tilewright.tiling.schedule import PANEL
 from tilewright.unit import Unit
 
 WINOGRAD = "tilewright.winograd"
+
+ALGORITHMS, TILE = (0, *TILES), "winograd_tile"
+"""The tiles, where 0 is the direct convolution, and their field in a tuning log's schedule."""
 
 _PLAIN_3X3 = [{2: 1}, {0: 1, 3: 1}, {1: 1, 4: 1}, {5: 1}]
 # Transforming an element takes as long as about this many multiply-adds.
@@ -41,17 +45,30 @@ _SIDE_TIMES_CHANNELS = 3584
 
 
 def transform_convolutions(unit: Unit, options: Options) -> None:
-    if options.precision != "exact" or options.weights:
-        return
-    homes, constants = Homes(unit.op), Constants(unit)
-    for product in contractions(unit.op):
-        cpu = homes.processor(product.op)
-        if not isinstance(cpu, Cpu) or not _is_eligible(product, constants):
-            continue
-        if tile := _best_tile(product, cpu):
+    constants, targets = Constants(unit), Targets.of(unit.op).cpus
+    for product, workload, tile in eligible_convolutions(unit, options, constants):
+        for target in reversed(targets) if options.tuning else []:
+            fields = options.tuning and options.tuning.schedule(target.name, workload)
+            tile = next((each for each in ALGORITHMS if fields == {TILE: each}), tile)
+        if tile:
             with ops.before(product.op):
                 ops.replace(product.op, [_transformed(product, tile, constants)])
     constants.drop_unused()
+
+
+def eligible_convolutions(
+    unit: Unit, options: Options, constants: Constants
+) -> Iterator[tuple[Contraction, str, int]]:
+    """Each with its name in a tuning log, and its default among `ALGORITHMS`."""
+    if options.precision != "exact" or options.weights:
+        return
+    homes = Homes(unit.op)
+    for product in contractions(unit.op):
+        cpu = homes.processor(product.op)
+        if isinstance(cpu, Cpu) and _is_eligible(product, constants):
+            sizes = [*tensors.static_shape(product.init.value), product.lhs.value.type.shape[-1]]
+            name = f"convolution3x3_{'x'.join(str(size or 'D') for size in sizes)}"
+            yield product, name, _best_tile(product, cpu) or 0
 
 
 def cropped(transform: ir.Operation) -> list[ir.Operation]:

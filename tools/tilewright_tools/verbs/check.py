@@ -10,16 +10,16 @@ from tilewright.frontend.sources import HUGGING_FACE, is_hugging_face, require_t
 from tilewright.insight.checking.check import LOSSY_TOLERANCE, Subject, Verdict, check
 from tilewright.insight.checking.reproducer import write_reproducer
 from tilewright_runtime import Error, UsageError
+from tilewright_runtime.examples import prompt
 from tilewright_runtime.tensors import as_torch
 from tilewright_runtime.text import file_and_line, table
 from tilewright_tools.examples import (
     Example,
     add_source_flags,
     build_options,
-    prompt,
     read_examples,
 )
-from tilewright_tools.flags import check_output, positive_number
+from tilewright_tools.flags import add_build_flags, check_output, positive_number
 from tilewright_tools.sources import is_python, load_python, source_path
 
 _REPRODUCER = "reproducer"
@@ -27,6 +27,7 @@ _REPRODUCER = "reproducer"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_flags(parser, "file.py:name, model.pt2 or hf:NAME_OR_FOLDER")
+    add_build_flags(parser)
     parser.add_argument(
         "--tolerance",
         type=positive_number,

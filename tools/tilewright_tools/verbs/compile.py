@@ -3,6 +3,7 @@ from pathlib import Path
 
 from tilewright import pipeline, progress
 from tilewright.options import Options, parse_limits, parse_places
+from tilewright.tuning.choices import read_choices
 from tilewright.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
@@ -84,6 +85,7 @@ def run(args: argparse.Namespace) -> None:
         args.weights,
         parse_places(args.place),
         parse_limits(args.memory_limit),
+        read_choices(args.tuning),
     )
     with pipeline.compilation(options):
         with progress.shown(pipeline.STAGE_NAMES, options):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tilewright import pipeline
 from tilewright.options import Options, parse_places
+from tilewright.tuning.choices import read_choices
 from tilewright.unit import Unit
 from tilewright_tools.flags import add_pass_flags
 
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
         precision=args.precision,
         weights=args.weights,
         place=parse_places(args.place),
+        tuning=read_choices(args.tuning),
     )
     with pipeline.compilation(options):
         steps = [pipeline.find_step(name) for name in args.passes]

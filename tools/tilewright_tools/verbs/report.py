@@ -1,5 +1,6 @@
 import argparse
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,21 +14,20 @@ from tilewright.insight.report.lineage import Lineage
 from tilewright.insight.report.page import render
 from tilewright_runtime import LoadError, Program, UsageError
 from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.examples import default_inputs
 from tilewright_runtime.files import replacing
-from tilewright_runtime.language.description import Description, is_language_model
 from tilewright_tools.examples import (
     add_source_flags,
     build_options,
-    for_signature,
-    prompt,
     read_examples,
 )
-from tilewright_tools.flags import add_seconds, add_threads, check_output
+from tilewright_tools.flags import add_build_flags, add_seconds, add_threads, check_output
 from tilewright_tools.sources import import_source, is_python, source_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_flags(parser, "file.py:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER")
+    add_build_flags(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, help="the .html file")
     add_threads(parser)
     add_seconds(parser)
@@ -46,21 +46,15 @@ def run(args: argparse.Namespace) -> None:
         if unit.stage is not None:
             lineage.record(unit, unit.stage, "resumed")
         pipeline.run_stages(unit, options, watch=partial(lineage.record, unit))
-        pipeline.build(unit, path := Path(folder, "program.vmfb"), options)
+        pipeline.build(unit, path := Path(folder, "program.vmfb"), replace(options, tuning=None))
         artifact = Artifact(path)
     program = Program(artifact, args.threads)
-    inputs = [each.values for each in examples] or _default_inputs(program)
+    inputs = [each.values for each in examples] or default_inputs(
+        program.signature, program.attachments
+    )
     amounts, timings = program.amounts(inputs), _timings(program, inputs, args)
     with replacing(args.output) as draft:
         draft.write_text(render(contents(artifact, lineage, amounts, timings)), encoding="utf-8")
-
-
-def _default_inputs(program: Program) -> list[np.ndarray]:
-    if not is_language_model(program.attachments):
-        return for_signature(program.signature)
-    vocabulary = program.signature.outputs[0].shape[-1]
-    assert isinstance(vocabulary, int)
-    return prompt(vocabulary, Description.from_attachments(program.attachments).context)
 
 
 def _timings(program: Program, inputs: list[np.ndarray], args: argparse.Namespace) -> Profile | str:

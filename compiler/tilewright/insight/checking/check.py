@@ -45,7 +45,10 @@ class Verdict:
 def check(subject: Subject, options: Options, tolerance: float | None = None) -> Verdict:
     settings: dict[str, Any] = {"precision": options.precision, "weights": options.weights}
     is_lossy, target = settings != {"precision": "exact", "weights": None}, options.target or HOST
-    program = api.compile(subject.exported, target=target, place=dict(options.place), **settings)
+    log = options.tuning.log.path if options.tuning and options.tuning.log else None
+    program = api.compile(
+        subject.exported, target=target, tuning=log, place=dict(options.place), **settings
+    )
     whole = Whole(subject.exported, tree_leaves((subject.args, subject.kwargs)))
     if tolerance is None:
         computed = {node.meta["val"].dtype for node in whole.steps if not is_view(node)}

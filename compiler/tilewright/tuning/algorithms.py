@@ -1,0 +1,96 @@
+"""Chooses between a direct convolution and Winograd's, by timing each in the whole model.
+
+The choice changes the dispatches and the layouts between them, so a convolution is charged with
+all that comes from its line of the source: the transforms, and any copy that they need.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.constants import Constants
+from tilewright.mlir.locations import module_path, source_line
+from tilewright.tiling.transform_convolutions import ALGORITHMS, TILE, eligible_convolutions
+from tilewright.tuning.choices import Choices
+from tilewright.tuning.log import Outcome, Record
+from tilewright.tuning.pairs import Pairs
+from tilewright.tuning.run import Run
+from tilewright.tuning.whole_model import Timing
+from tilewright.tuning.workers import Failure
+from tilewright.unit import Unit
+from tilewright_runtime.artifact import Artifact
+
+# Less than this could be undone by tuning the kernels of either.
+_MARGIN = 0.03
+# The step builds the model twice more, and a winner once again.
+_BUILDS_NEEDED = 8
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    workload: str
+    places: set[tuple[str, str | None]]
+    tile: int
+    """In the build that the others are compared with."""
+    speedup: float
+
+
+def choose_algorithms(run: Run, unit: Unit, accepted: Choices) -> list[Record]:
+    """The winners, which the whole model has yet to confirm."""
+    convolutions, winners = _convolutions(run, unit, accepted), []
+    trials: list[dict[str, Record]] = [{} for _ in ALGORITHMS[1:]]
+    for each in convolutions:
+        known = [x.schedule for x in run.records_of(each.workload, [])]
+        untried = [x for x in ALGORITHMS if x != each.tile and {TILE: x} not in known]
+        for trial, tile in zip(trials, untried, strict=False):
+            trial[each.workload] = run.record(each.workload, [], {TILE: tile}, None)
+    if trials[0] and run.seconds_left > _BUILDS_NEEDED * run.build_seconds:
+        run.display.step("comparing the algorithms for convolutions")
+        _measure(run, convolutions, accepted, list(filter(None, trials)))
+    for each in convolutions:
+        records = run.records_of(each.workload, [])
+        judged = [x.schedule for x in records if x.is_verdict]
+        fresh = [x for x in records if x.outcome is Outcome.OK and x.schedule not in judged]
+        better = [x for x in fresh if (x.speedup or 0) >= each.speedup * (1 + _MARGIN)]
+        winners += sorted(better, key=lambda x: x.speedup or 0)[-1:]
+    return winners
+
+
+def _convolutions(run: Run, unit: Unit, accepted: Choices) -> list[_Convolution]:
+    places, tiles = defaultdict[str, set[tuple[str, str | None]]](set), {}
+    for product, workload, tile in eligible_convolutions(unit, run.model.options, Constants(unit)):
+        places[workload].add((module_path(product.op.location), source_line(product.op.location)))
+        tiles[workload] = tile
+    found = []
+    for workload, tile in tiles.items():
+        record = accepted.best.get((run.target, workload))
+        tile, speedup = (record.schedule.get(TILE, tile), record.speedup) if record else (tile, 1)
+        found.append(_Convolution(workload, places[workload], tile, speedup or 1))
+    return found
+
+
+def _measure(
+    run: Run,
+    convolutions: Sequence[_Convolution],
+    accepted: Choices,
+    trials: list[dict[str, Record]],
+) -> None:
+    try:
+        paths = run.build(accepted, *(accepted.adding(each.values()) for each in trials))
+        timings = run.time(paths, by_dispatch=True)
+    except Failure as failure:
+        for record in (x for trial in trials for x in trial.values()):
+            run.log.append(run.record(record.workload, [], record.schedule, failure))
+        return
+    for each in convolutions:
+        rival, *others = (_times(each, *build) for build in zip(paths, timings, strict=True))
+        for trial, times in zip(trials, others, strict=True):
+            if tried := trial.get(each.workload):
+                pairs = Pairs(times, rival)
+                run.log.append(run.record(each.workload, [], tried.schedule, pairs, each.speedup))
+
+
+def _times(convolution: _Convolution, path: Path, timing: Timing) -> list[float]:
+    dispatches = enumerate(Artifact(path, check_weights=False).manifest.dispatches)
+    return timing.of([at for at, x in dispatches if (x.module, x.source) in convolution.places])

@@ -1,0 +1,135 @@
+"""A program that runs one kernel alone, many times in a row. Children build and time it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tilewright import pipeline, weights
+from tilewright.frontend.import_mlir import import_mlir
+from tilewright.kernels.executable import Executable
+from tilewright.kernels.generate_kernels import define_kernel
+from tilewright.mlir import func, ir, ops, tensors
+from tilewright.mlir.attributes import index_attribute
+from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import Scalar, integer
+from tilewright.options import Options
+from tilewright.targets import Targets
+from tilewright.tuning.log import Fields
+from tilewright.tuning.pairs import Pairs, check_answers, seconds_of, turns
+from tilewright.tuning.workloads import spaces_of
+from tilewright.unit import ENTRY, Unit
+from tilewright_runtime import Program, load
+from tilewright_runtime.dtypes import DTYPES
+from tilewright_runtime.examples import aligned, random_array
+from tilewright_runtime.manifest import CPU
+
+_SECONDS, _LEAST_PAIRS, _MOST_PAIRS = 0.12, 7, 25
+
+
+@dataclass(frozen=True)
+class Buffer:
+    element: str
+    count: int
+    values: Path | None = None
+    """Of a weight."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * DTYPES[self.element].numpy.itemsize
+
+    def filled(self, seed: int) -> np.ndarray:
+        """As bytes. Integers may be indices, and truth values a mask that should hide nothing."""
+        dtype = DTYPES[self.element]
+        if self.values:
+            return aligned(np.load(self.values, mmap_mode="r")).view(np.int8)
+        if "f" in dtype.name:
+            values = random_array(dtype, [self.count], seed)
+        else:
+            values = np.full(self.count, dtype.name == "i1", dtype.numpy)
+        return aligned(weights.as_bytes(values)).view(np.int8)
+
+
+@dataclass(frozen=True)
+class Harness:
+    source: Path
+    """A module with the dispatch function."""
+    position: int
+    """Among the function's spaces."""
+    operands: list[Buffer | int]
+    results: list[Buffer]
+    launches: int
+    copies: int
+    """Of each weight. The launches take turns at them."""
+
+    def build(self, schedule: Fields, output: Path) -> None:
+        options = Options()
+        with pipeline.compilation(options):
+            unit = Unit.read(self.source)
+            (function,), targets = unit.functions(), Targets.of(unit.op)
+            space = spaces_of(function, targets.cpus[0].cpu)[self.position]
+            space.record_alone(space.parse(schedule))
+            self._emit_entry(unit, define_kernel(function, CPU, targets))
+            function.erase()
+            import_mlir(unit).stage = "dispatch"
+            pipeline.build(unit, output, options)
+
+    def measure(self, path: Path, rival_path: Path, threads: int, tolerance: float) -> Pairs:
+        """The times are of one launch. Raises Failure if the answers differ."""
+        programs, arguments = [load(x, threads) for x in (path, rival_path)], self._arguments(0)
+        # A result that is not written in full would otherwise find the answer in recycled memory.
+        programs[1].call_flat(self._arguments(1, arguments))
+        results, expected = (self._answers(each, arguments) for each in programs)
+        check_answers(results, expected, tolerance)
+        times: list[list[float]] = [[], []]
+        for at in turns(2, _SECONDS, _LEAST_PAIRS, _MOST_PAIRS):
+            times[at].append(seconds_of(partial(programs[at].call_flat, arguments)) / self.launches)
+        return Pairs(*times)
+
+    @property
+    def _buffers(self) -> list[Buffer]:
+        """The entry point's arguments."""
+        buffers = (each for each in self.operands if isinstance(each, Buffer))
+        return [each for each in buffers for _ in range(self.copies if each.values else 1)]
+
+    def _arguments(self, seed: int, weights: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+        return [
+            weights[at] if weights and each.values else each.filled(seed * len(self._buffers) + at)
+            for at, each in enumerate(self._buffers)
+        ]
+
+    def _answers(self, program: Program, arguments: list[np.ndarray]) -> list[np.ndarray]:
+        results = zip(program.call_flat(arguments), self.results, strict=True)
+        return [result.view(DTYPES[each.element].numpy) for result, each in results]
+
+    def _emit_entry(self, unit: Unit, executable: Executable) -> None:
+        """Each launch overwrites the results of the one before, and so has to wait for it."""
+        inputs = [tensors.tensor_type([each.nbytes], integer(8)) for each in self._buffers]
+        outputs = [tensors.tensor_type([None], integer(8))] * len(self.results)
+        with ir.InsertionPoint(ops.body(unit.op)):
+            entry = func.FuncOp(ENTRY, (inputs, outputs))
+        with ir.InsertionPoint(entry.add_entry_block()):
+            remaining, choices = iter(entry.arguments), []
+            for each, own in zip(
+                self.operands, ops.body(executable.function).arguments, strict=True
+            ):
+                if isinstance(each, Buffer):
+                    choices.append(
+                        [next(remaining) for _ in range(self.copies if each.values else 1)]
+                    )
+                elif isinstance(own.type, ir.IndexType):
+                    choices.append([Index(each).value])
+                else:
+                    choices.append([Scalar.constant(each, own.type).value])
+            lengths, results = [Index(each.nbytes).value for each in self.results], list[ir.Value]()
+            for launch in range(self.launches):
+                operands = [each[launch % len(each)] for each in choices]
+                dispatch = executable.call([*operands, *results], lengths)
+                if results:
+                    end = len(dispatch.opview.arguments)
+                    tied = map(index_attribute, range(end - len(results), end))
+                    dispatch.attributes["tied_operands"] = ir.ArrayAttr.get(list(tied))
+                results = list(dispatch.results)
+            func.ReturnOp(results)

@@ -1,0 +1,104 @@
+"""What the steps of one tuning run share: the log, the children, the clock and the builds."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tilewright.tuning.choices import Choices
+from tilewright.tuning.display import Display
+from tilewright.tuning.log import Fields, Log, Outcome, Record
+from tilewright.tuning.pairs import Pairs
+from tilewright.tuning.whole_model import Timing, WholeModel
+from tilewright.tuning.workers import Failure, Workers
+
+# The first build has no other to go by. After it, a step hangs if it takes this many times as long.
+_FIRST_SECONDS, _LEAST_SECONDS, _SLOWDOWN = 3600, 20, 10
+# Each comparison of whole models gets this share of the budget, within these bounds.
+_COMPARING_SHARE, _COMPARING_SECONDS = 0.04, (0.5, 20)
+
+
+@dataclass
+class Run:
+    model: WholeModel
+    target: str
+    log: Log
+    workers: Workers
+    display: Display
+    folder: Path
+    budget: float
+    deadline: float
+    timeout: float | None
+    """The user's limit for compiling or running one candidate."""
+    build_seconds: float = 0
+    """Of the whole model."""
+    _builds: dict[frozenset[object], Path] = field(default_factory=dict)
+    _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    @property
+    def comparing_seconds(self) -> float:
+        least, most = _COMPARING_SECONDS
+        return min(max(least, _COMPARING_SHARE * self.budget), most)
+
+    @property
+    def limit(self) -> float:
+        """For a step that takes no longer than building the model."""
+        return (
+            _LEAST_SECONDS + _SLOWDOWN * self.build_seconds
+            if self.build_seconds
+            else _FIRST_SECONDS
+        )
+
+    def new_path(self) -> Path:
+        return self.folder / f"{next(self._numbers)}.vmfb"
+
+    def build(self, *choices: Choices) -> list[Path]:
+        """Each set of schedules is built once. Raises Failure."""
+        keys = [frozenset(x.key for x in each.best.values()) for each in choices]
+        new = {
+            x: (each, self.new_path())
+            for x, each in zip(keys, choices, strict=True)
+            if x not in self._builds
+        }
+        jobs, start = [partial(self.model.build, *each) for each in new.values()], time.monotonic()
+        for (key, (_, path)), failure in zip(
+            new.items(), self.workers.each(jobs, self.limit), strict=True
+        ):
+            if isinstance(failure, Failure):
+                raise failure
+            self._builds[key] = path
+        self.build_seconds = self.build_seconds or time.monotonic() - start
+        return [self._builds[each] for each in keys]
+
+    def time(self, paths: Sequence[Path], by_dispatch: bool, share: float = 1) -> list[Timing]:
+        job = partial(self.model.time, paths, share * self.comparing_seconds, by_dispatch)
+        return self.workers.call(job, len(paths) * self.limit + self.comparing_seconds)
+
+    def records_of(self, workload: str, sizes: Sequence[int]) -> list[Record]:
+        """Those that were measured as this run would."""
+        alike = self.target, workload, list(sizes), self.model.threads
+        return [x for x in self.log.records if (x.target, x.workload, x.sizes, x.threads) == alike]
+
+    def record(
+        self,
+        workload: str,
+        sizes: Sequence[int],
+        schedule: Fields,
+        result: Pairs | Failure | None,
+        rival_speedup: float = 1,
+    ) -> Record:
+        """Not yet in the log. Without a result it is the default's own."""
+        fields: dict[str, Any] = {"outcome": Outcome.OK, "speedup": 1.0}
+        if isinstance(result, Failure):
+            fields = {"outcome": result.outcome, "note": result.note}
+        elif result is not None:
+            fields |= vars(result) | {"speedup": round(result.speedup * rival_speedup, 4)}
+        threads = self.model.threads
+        return Record(self.target, workload, schedule, sizes=list(sizes), threads=threads, **fields)

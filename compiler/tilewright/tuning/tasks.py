@@ -1,0 +1,149 @@
+"""Extracts a model's distinct kernels, each with what a call of it needs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright import weights
+from tilewright.constants import Constants
+from tilewright.costs.sizes import Sizes
+from tilewright.devices.assign_devices import copy_device
+from tilewright.devices.homes import Homes
+from tilewright.kernels.generate_kernels import read_kernel
+from tilewright.mlir import ir, ops, tensors
+from tilewright.mlir.structured import is_tensor
+from tilewright.targets import Targets
+from tilewright.tuning.apply_tuning import calls_on_cpu
+from tilewright.tuning.harness import Buffer, Harness
+from tilewright.tuning.space import Setting, Space
+from tilewright.tuning.workloads import spaces_of
+from tilewright.unit import Unit
+from tilewright_runtime.costs import Amounts
+from tilewright_runtime.dtypes import DTYPES
+from tilewright_runtime.manifest import CPU, Manifest
+
+# A kernel with less of the model's time than this could not show a gain in the whole.
+_LEAST_SHARE = 0.002
+# A harness runs at least this long, so that waking the workers does not show.
+_HARNESS_SECONDS, _MOST_LAUNCHES = 0.002, 24
+# Its weights have left the caches by their next use, as far as the model's would have.
+_COLD_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Task:
+    space: Space[Any]
+    setting: Setting
+    harness: Harness
+    dispatches: list[int]
+    """Their positions in the manifest."""
+    seconds: float
+    """Of all of them, in one call of the model."""
+    operations: int
+    """Of one."""
+
+
+@dataclass(frozen=True)
+class Extraction:
+    unit: Unit
+    """After the stage `dispatch`."""
+    manifest: Manifest
+    """Of the program that it becomes."""
+    amounts: Amounts
+    seconds: Mapping[int, float]
+    """Of each dispatch."""
+    workers: int
+    folder: Path
+
+    def tasks(self) -> list[Task]:
+        """By falling time. A kernel that runs at several sizes is tuned at the slowest one's."""
+        sizes, by_name = Sizes(self.unit.op, self.unit.signature), defaultdict[str, list[int]](list)
+        for number, dispatch in enumerate(self.manifest.dispatches):
+            by_name[dispatch.name].append(number)
+        (target,), found = Targets.of(self.unit.op).cpus, defaultdict[str, list[_Call]](list)
+        for call, function in calls_on_cpu(self.unit, Homes(self.unit.op)):
+            # Equal functions share the kernel that is named after the first.
+            if not (numbers := by_name.pop(ops.symbol_name(function), None)):
+                continue
+            sizes.enter(function, call.operands)
+            extents = read_kernel(function, target.cpu).workload
+            workload = [self.amounts(str(sizes.of_extent(each))) or 0 for each in extents]
+            setting = Setting(workload, self.workers)
+            for position, space in enumerate(
+                spaces_of(function, target.cpu) if all(workload) else []
+            ):
+                if space.serves(setting):
+                    seconds = sum(self.seconds.get(each, 0) for each in numbers)
+                    found[space.workload].append(
+                        _Call(call, function, space, position, setting, numbers, seconds)
+                    )
+        tasks = (self._task(calls, sizes) for calls in found.values())
+        return sorted(filter(None, tasks), key=lambda each: -each.seconds)
+
+    def _task(self, calls: Sequence["_Call"], sizes: Sizes) -> Task | None:
+        chosen, seconds = max(calls, key=lambda x: x.seconds), sum(x.seconds for x in calls)
+        if not seconds or seconds < _LEAST_SHARE * sum(self.seconds.values()):
+            return None
+        (folder := self.folder / ops.symbol_name(chosen.function)[-100:]).mkdir()
+        operands = [self._operand(x, sizes, folder) for x in chosen.call.operands]
+        results = [self._buffer(each, sizes) for each in chosen.call.results]
+        if None in operands or None in results:
+            return None
+        stored = sum(x.nbytes for x in operands if isinstance(x, Buffer) and x.values)
+        cold = min(_COLD_BYTES, sum(each.bytes for each in self.manifest.weights))
+        copies = min(math.ceil(cold / stored), _MOST_LAUNCHES) if stored else 1
+        warm = math.ceil(_HARNESS_SECONDS * len(chosen.numbers) / chosen.seconds)
+        launches = min(max(copies, warm), _MOST_LAUNCHES)
+        self._write_function(chosen.function, source := folder / "kernel.mlir")
+        harness = Harness(
+            source,
+            chosen.position,
+            [each for each in operands if each is not None],
+            list(filter(None, results)),
+            launches,
+            copies,
+        )
+        work = self.manifest.dispatches[chosen.numbers[0]].work
+        operations = (self.amounts(work.operations) if work else 0) or 0
+        numbers = [number for each in calls for number in each.numbers]
+        return Task(chosen.space, chosen.setting, harness, numbers, seconds, operations)
+
+    def _operand(self, value: ir.Value, sizes: Sizes, folder: Path) -> Buffer | int | None:
+        """None if its size depends on the data."""
+        if not is_tensor(value):
+            is_size = isinstance(value.type, ir.IndexType)
+            return self.amounts(str(sizes.of_index(value))) if is_size else 1
+        constants = Constants(self.unit)
+        if value not in constants:
+            return self._buffer(value, sizes)
+        values = constants.values(value)
+        np.save(path := folder / f"{len(list(folder.iterdir()))}.npy", weights.as_bytes(values))
+        return Buffer(str(tensors.element_type(value)), values.size, path)
+
+    def _buffer(self, tensor: ir.Value, sizes: Sizes) -> Buffer | None:
+        count, element = self.amounts(str(sizes.elements(tensor))), tensors.element_type(tensor)
+        return Buffer(str(element), count) if count and str(element) in DTYPES else None
+
+    def _write_function(self, function: ir.Operation, path: Path) -> None:
+        apart = Unit(ir.Module.create())
+        Targets.of(self.unit.op).record(apart.op)
+        copy_device(self.unit.op, apart.op, CPU)
+        with ir.InsertionPoint(apart.module.body):
+            function.clone()
+        apart.write(path)
+
+
+@dataclass(frozen=True)
+class _Call:
+    call: ir.Operation
+    function: ir.Operation
+    space: Space[Any]
+    position: int
+    setting: Setting
+    numbers: list[int]
+    seconds: float

@@ -1,0 +1,172 @@
+"""Tunes a model: profiles it, chooses algorithms, searches the kernels, and judges the whole."""
+
+import math
+import pickle
+import re
+import statistics
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tilewright import pipeline
+from tilewright.constants import Constants
+from tilewright.devices.assign_devices import target_infos
+from tilewright.options import Options
+from tilewright.targets import Targets
+from tilewright.tiling.transform_convolutions import eligible_convolutions
+from tilewright.tuning.algorithms import choose_algorithms
+from tilewright.tuning.choices import Choices, TuningWarning
+from tilewright.tuning.display import Display
+from tilewright.tuning.log import Log
+from tilewright.tuning.run import Run
+from tilewright.tuning.search import Search
+from tilewright.tuning.summary import TunedKernel, Tuning
+from tilewright.tuning.tasks import Extraction, Task
+from tilewright.tuning.trials import Trials
+from tilewright.tuning.verdicts import Verdicts
+from tilewright.tuning.whole_model import WholeModel
+from tilewright.tuning.workers import Failure, Workers
+from tilewright.unit import Unit
+from tilewright_runtime import CompileError, Program, UsageError
+from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.cpu import obstacle
+from tilewright_runtime.devices import usable_cpus
+from tilewright_runtime.examples import default_inputs
+from tilewright_runtime.tensors import checked_array
+
+_LAST_SHARED_STAGE = "simplify"
+# More children than this would try too many candidates before learning from any.
+_MOST_WORKERS = 4
+# Of a result's scale. Where inputs are rounded, another order of sums can change a rounding.
+_TOLERANCE, _LOSSY_TOLERANCE = 1e-4, 5e-2
+_DURATION = re.compile(r"(\d+(?:\.\d*)?) *(|s|m|min|h)", re.ASCII | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Request:
+    log: Path
+    budget: float
+    threads: int | None = None
+    timeout: float | None = None
+    progress: bool = True
+
+
+def parse_budget(budget: float | str) -> float:
+    """In seconds, from a number of them or from a text such as `90s` or `5m`."""
+    if isinstance(budget, str) and (found := _DURATION.fullmatch(budget.strip())):
+        budget = float(found[1]) * {"m": 60, "h": 3600}.get(found[2][:1].lower(), 1)
+    if not isinstance(budget, int | float) or not 0 < budget < math.inf:
+        raise UsageError(f"expected a budget such as 120s, 5m or 1h, got {budget!r}")
+    return budget
+
+
+def tune(
+    load: Callable[[], tuple[Unit, Sequence[Any]]], options: Options, request: Request
+) -> Tuning:
+    """`load` imports the model, and gives the tensors to call it with or none for random ones."""
+    deadline, cores = time.monotonic() + request.budget, len(usable_cpus())
+    if request.threads is not None and (
+        not isinstance(request.threads, int) or request.threads < 1
+    ):
+        raise UsageError(f"threads must be a positive integer or None, got {request.threads!r}")
+    with (
+        pipeline.compilation(options),
+        TemporaryDirectory(prefix="tilewright-") as name,
+        closing(Workers(min(cores, _MOST_WORKERS), folder := Path(name))) as workers,
+    ):
+        unit, tensors = load()
+        target = _prepare(unit, options)
+        model = _save(unit, tensors, options, min(request.threads or cores, cores), folder)
+        log, display = Log.for_appending(request.log), Display(deadline, request.progress)
+        for notice in log.notices:
+            warnings.warn(f"{log.path}: {notice}", TuningWarning, stacklevel=3)
+        limits = request.budget, deadline, request.timeout
+        try:
+            return _tune(Run(model, target, log, workers, display, folder, *limits), unit)
+        except Failure as failure:
+            raise CompileError(f"the model fails before any tuning: {failure}") from None
+        finally:
+            display.clear()
+
+
+def _prepare(unit: Unit, options: Options) -> str:
+    """Runs the stages that no schedule affects, and gives the target's name."""
+    pipeline.run_stages(unit, options, _LAST_SHARED_STAGE)
+    targets = Targets.of(unit.op)
+    if targets.gpu:
+        raise UsageError(f"only kernels for a CPU can be tuned, and {targets.gpu.name} is a GPU")
+    if targets.fallbacks:
+        raise UsageError("tune one target at a time; one log can hold them all")
+    (target,) = target_infos(unit.op)
+    if problem := obstacle(target):
+        raise UsageError(f"{target.cpu} cannot be tuned on this machine: {problem}")
+    return targets.cpus[0].name
+
+
+def _save(
+    unit: Unit, tensors: Sequence[Any], options: Options, threads: int, folder: Path
+) -> WholeModel:
+    assert unit.signature is not None
+    tensors = tensors or default_inputs(unit.signature, unit.weights.attachments)
+    unit.signature.check(tensors)
+    specs = zip(tensors, unit.signature.inputs, strict=True)
+    inputs = [checked_array(tensor, spec.dtype) for tensor, spec in specs]
+    (folder / "inputs").write_bytes(pickle.dumps(inputs))
+    unit.write(folder / "model.mlir")
+    is_short = any(each.dtype.numpy.itemsize < 4 for each in unit.signature.outputs)
+    is_lossy = options.precision != "exact" or options.weights or is_short
+    tolerance = _LOSSY_TOLERANCE if is_lossy else _TOLERANCE
+    return WholeModel(folder / "model.mlir", folder / "inputs", options, threads, tolerance)
+
+
+def _tune(run: Run, unit: Unit) -> Tuning:
+    earlier = len(run.log.records)
+    run.display.step("building the model")
+    run.build(Choices())
+    best = Choices.of(run.log.records).best.values()
+    known = [each for each in best if each.target == run.target and (each.speedup or 1) > 1]
+    convolutions = eligible_convolutions(unit, run.model.options, Constants(unit))
+    names = {workload for _, workload, _ in convolutions}
+    accepted = Choices().adding(x for x in known if x.workload in names)
+    algorithms = choose_algorithms(run, unit, accepted)
+
+    tasks, seconds = _extract(run, unit, accepted.adding(algorithms))
+    searches = [Search(x, run.records_of(x.space.workload, x.setting.sizes)) for x in tasks]
+    skipped = sum(each.tries for each in searches)
+    names = {each.space.workload for each in tasks}
+    accepted = accepted.adding(x for x in known if x.workload in names)
+    verdicts = Verdicts(run, searches, accepted, algorithms)
+    Trials(run, searches).until(run.deadline - verdicts.seconds_needed)
+    whole = verdicts.pronounce()
+
+    chosen, total = Choices.of(run.log.records).best, sum(each.seconds for each in tasks)
+    kernels = []
+    for search in searches:
+        record = chosen.get((run.target, workload := search.task.space.workload))
+        speedup = (record and record.speedup) or 1
+        kernels.append(TunedKernel(workload, search.task.seconds / total, search.tries, speedup))
+    outcomes = Counter(each.outcome for each in run.log.records[earlier:] if not each.is_verdict)
+    seconds, speedup = (
+        (statistics.median(whole.rival_times), whole.speedup) if whole else (seconds, 1)
+    )
+    return Tuning(run.log.path, run.target, kernels, outcomes, skipped, seconds, speedup)
+
+
+def _extract(run: Run, unit: Unit, algorithms: Choices) -> tuple[list[Task], float]:
+    """With the default schedules: the tasks, and the time of a call."""
+    run.display.step("profiling the model")
+    (path,) = run.build(algorithms)
+    (timing,) = run.time([path], by_dispatch=True, share=0.1)
+    pipeline.run_stages(unit, replace(run.model.options, tuning=algorithms), "dispatch")
+    program = Program(Artifact(path, check_weights=False))
+    amounts = program.amounts(pickle.loads(run.model.inputs.read_bytes()))
+    numbers = range(len(program.manifest.dispatches))
+    seconds = {number: statistics.median(timing.of([number])) for number in numbers}
+    found = Extraction(unit, program.manifest, amounts, seconds, run.model.threads, run.folder)
+    return found.tasks(), sum(seconds.values())

@@ -1,0 +1,135 @@
+"""Decides which schedules are accepted.
+
+Alone, a kernel finds the caches otherwise than it does in the model. So the best few of each are
+timed again in place, and the winners of that must then make the whole model faster.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+from tilewright.tuning.choices import Choices
+from tilewright.tuning.log import Outcome, Record
+from tilewright.tuning.pairs import Pairs
+from tilewright.tuning.run import Run
+from tilewright.tuning.search import Search
+from tilewright.tuning.workers import Failure
+
+# The gains that count as real: of a kernel, and of the model.
+_KERNEL_MARGIN, _MODEL_MARGIN = 0.01, 0.003
+# With a budget of this many builds of the model, each kernel has four finalists and not two.
+_AMPLE_BUILDS = 20
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    run: Run
+    searches: Sequence[Search]
+    accepted: Choices
+    """By earlier runs."""
+    algorithms: Sequence[Record]
+    """This run's winners, on which its kernels depend."""
+
+    @property
+    def seconds_needed(self) -> float:
+        builds = -(-self._finalists // len(self.run.workers)) + 1
+        return 1.25 * builds * self.run.build_seconds + 2.5 * self.run.comparing_seconds
+
+    def pronounce(self) -> Pairs | None:
+        """Logs them. Gives the model's times with all that is accepted, beside the default's."""
+        winners = [*self.algorithms, *self._play_finals()]
+        if not winners and not self.accepted.best:
+            self._confirm_defaults()
+            return None
+        self.run.display.step("timing the whole model")
+        try:
+            default, earlier, tuned = self._time_whole(winners)
+        except Failure as failure:
+            self._log(winners, Outcome.REJECTED, f"in the whole model, {failure}")
+            return None
+        gains = Pairs(tuned, earlier).wins_by(_MODEL_MARGIN) and Pairs(tuned, default).speedup > 1
+        note = (
+            f"the whole model ran {Pairs(tuned, default).speedup:.3f} times as fast as the default"
+        )
+        self._log(winners, Outcome.ACCEPTED if gains else Outcome.REJECTED, note)
+        if not gains and Pairs(default, earlier).wins_by(_KERNEL_MARGIN):
+            own = list(self.accepted.best.values())
+            self._log(own, Outcome.REJECTED, "the whole model ran faster by default")
+            earlier = default
+        self._confirm_defaults()
+        return Pairs(tuned if gains else earlier, default)
+
+    @property
+    def _finalists(self) -> int:
+        return 4 if self.run.budget >= _AMPLE_BUILDS * self.run.build_seconds else 2
+
+    def _play_finals(self) -> list[Record]:
+        """Each build has one finalist of every kernel."""
+        run, base = self.run, self.accepted.adding(self.algorithms)
+        entries = {search: self._entries(search) for search in self.searches}
+        heats = [
+            {search: own[rank] for search, own in entries.items() if rank < len(own)}
+            for rank in range(max(map(len, entries.values()), default=0))
+        ]
+        if not heats:
+            return []
+        run.display.step("timing the best schedules in the model")
+        try:
+            paths = run.build(base, *(base.adding(each.values()) for each in heats))
+            rival, *timings = run.time(paths, by_dispatch=True, share=1.5)
+        except Failure as failure:
+            finalists = [x for heat in heats for x in heat.values()]
+            self._log(finalists, Outcome.REJECTED, f"in the whole model, {failure}")
+            return []
+        winners = []
+        for search, own in entries.items():
+            numbers, results = search.task.dispatches, []
+            for entry, timing in zip(own, timings, strict=False):
+                pairs = Pairs(timing.of(numbers), rival.of(numbers))
+                record = run.record(
+                    entry.workload, entry.sizes, entry.schedule, pairs, self._speedup(search)
+                )
+                results.append((pairs.wins_by(_KERNEL_MARGIN), pairs.speedup, record))
+            results.sort(key=lambda each: each[:2], reverse=True)
+            won = [record for wins, _, record in results[:1] if wins]
+            losers = [record for *_, record in results[len(won) :]]
+            self._log(losers, Outcome.REJECTED, "in the model, another schedule was as fast")
+            winners += won
+        return winners
+
+    def _entries(self, search: Search) -> list[Record]:
+        workload, sizes = search.task.space.workload, search.task.setting.sizes
+        judged = [x.schedule for x in self.run.records_of(workload, sizes) if x.is_verdict]
+        best = [
+            x for x in search.ranking[: self._finalists] if search.speedups[x] > 1 + _KERNEL_MARGIN
+        ]
+        return [
+            self.run.record(workload, sizes, asdict(x), None)
+            for x in best
+            if asdict(x) not in judged
+        ]
+
+    def _speedup(self, search: Search) -> float:
+        """Of the schedule that its finalists are up against."""
+        record = self.accepted.best.get((self.run.target, search.task.space.workload))
+        return (record and record.speedup) or 1
+
+    def _time_whole(self, winners: Sequence[Record]) -> list[list[float]]:
+        """The default, the model with what was accepted before, and with the winners too."""
+        paths = self.run.build(Choices(), self.accepted, self.accepted.adding(winners))
+        distinct = list(dict.fromkeys(paths))
+        timings = self.run.time(distinct, by_dispatch=False)
+        return [timings[distinct.index(each)].calls for each in paths]
+
+    def _confirm_defaults(self) -> None:
+        """So that `--tuning` can tell a kernel whose default is best from an untried one."""
+        chosen = Choices.of(self.run.log.records)
+        for search in self.searches:
+            space, sizes = search.task.space, search.task.setting.sizes
+            if search.tries and chosen.schedule(self.run.target, space.workload) is None:
+                record = self.run.record(space.workload, sizes, asdict(space.default), None)
+                self._log([record], Outcome.ACCEPTED, "nothing beat the default")
+
+    def _log(self, records: Sequence[Record], outcome: Outcome, note: str) -> None:
+        for each in records:
+            self.run.log.append(replace(each, outcome=outcome, note=note, time=time.time()))

@@ -1,0 +1,78 @@
+"""Builds and times the whole model. Children call these methods."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tilewright import pipeline
+from tilewright.insight.profile import time_shares
+from tilewright.options import Options
+from tilewright.tuning.choices import Choices
+from tilewright.tuning.pairs import check_answers, seconds_of, turns
+from tilewright.unit import Unit
+from tilewright_runtime import Program, load, trace
+from tilewright_runtime.examples import aligned
+from tilewright_runtime.timing import warm_up
+
+_LEAST_ROUNDS, _MOST_ROUNDS = 9, 200
+_WARM_UP_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Timing:
+    """With an entry for each round."""
+
+    calls: list[float] = field(default_factory=list)
+    dispatches: list[dict[int | None, float]] = field(default_factory=list)
+
+    def of(self, numbers: Sequence[int]) -> list[float]:
+        return [sum(each.get(number, 0) for number in numbers) for each in self.dispatches]
+
+
+@dataclass(frozen=True)
+class WholeModel:
+    source: Path
+    """Its IR, from before any schedule is chosen."""
+    inputs: Path
+    options: Options
+    threads: int
+    tolerance: float
+
+    def build(self, choices: Choices, output: Path) -> None:
+        options = replace(self.options, tuning=choices)
+        with pipeline.compilation(options):
+            pipeline.build(Unit.read(self.source), output, options)
+
+    def time(self, paths: Sequence[Path], seconds: float, by_dispatch: bool) -> list[Timing]:
+        """In turns. Raises Failure unless all give the answer of the first."""
+        programs, timings = [load(each, self.threads) for each in paths], [Timing() for _ in paths]
+        expected, *others = (each.call_flat(self._read_inputs()) for each in programs)
+        for results in others:
+            check_answers(results, expected, self.tolerance)
+        inputs = self._read_inputs()
+        for program in programs:
+            program.reset()
+            warm_up(program, inputs, _WARM_UP_SECONDS)
+        for at in turns(len(programs), seconds, _LEAST_ROUNDS, _MOST_ROUNDS):
+            programs[at].reset()
+            (_trace_turn if by_dispatch else _time_turn)(programs[at], inputs, timings[at])
+        return timings
+
+    def _read_inputs(self) -> list[np.ndarray]:
+        return list(map(aligned, pickle.loads(self.inputs.read_bytes())))
+
+
+def _time_turn(program: Program, inputs: list[np.ndarray], timing: Timing) -> None:
+    """The first call brings the program back into the caches."""
+    program.call_flat(inputs)
+    timing.calls.append(seconds_of(partial(program.call_flat, inputs)))
+
+
+def _trace_turn(program: Program, inputs: list[np.ndarray], timing: Timing) -> None:
+    with trace(keep_routes=True) as recorded:
+        _time_turn(program, inputs, timing)
+    timing.dispatches.append(dict(time_shares([x for x in recorded.events if x.call == 2])))

@@ -1,0 +1,59 @@
+"""Seeded random inputs, for tools that call a program and are given no values."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tilewright_runtime.dtypes import DType
+from tilewright_runtime.language.description import Description, is_language_model
+from tilewright_runtime.signature import Signature
+from tilewright_runtime.sizes import evaluate, names_in
+from tilewright_runtime.tensors import aligned_empty
+
+EXAMPLE_SIZE = 24
+"""Of a dynamic dimension. All share it, since any two may have to be equal, and it has many
+divisors, since a model may split one."""
+
+
+def aligned(values: np.ndarray) -> np.ndarray:
+    """A copy that a program reads in place."""
+    array = aligned_empty(values.shape, values.dtype.newbyteorder("="))
+    array[...] = values
+    return array
+
+
+def random_array(dtype: DType, shape: Sequence[int], seed: int) -> np.ndarray:
+    generator = np.random.default_rng(seed)
+    if "f" in dtype.name:
+        return generator.standard_normal(shape, np.float32).astype(dtype.numpy)
+    return generator.integers(0, 2, shape).astype(dtype.numpy)
+
+
+def default_inputs(signature: Signature, attachments: Mapping[str, bytes]) -> list[np.ndarray]:
+    if not is_language_model(attachments):
+        return for_signature(signature)
+    vocabulary = signature.outputs[0].shape[-1]
+    assert isinstance(vocabulary, int)
+    return prompt(vocabulary, Description.from_attachments(attachments).context)
+
+
+def prompt(vocabulary: int, context: int) -> list[np.ndarray]:
+    """A language model's inputs: seeded random tokens at the first positions."""
+    count = min(EXAMPLE_SIZE, context)
+    return [np.random.default_rng(0).integers(0, vocabulary, (1, count)), np.arange(count)]
+
+
+def for_signature(signature: Signature) -> list[np.ndarray]:
+    """Seeded random values, for a source that fixes its own types."""
+
+    def size(formula: int | str | None) -> int:
+        known = {}
+        for name in names_in(str(formula)):
+            low, high = signature.ranges.get(name, (0, None))
+            known[name] = max(low, min(EXAMPLE_SIZE, high or EXAMPLE_SIZE))
+        return EXAMPLE_SIZE if formula is None else evaluate(str(formula), known)
+
+    return [
+        aligned(random_array(spec.dtype, list(map(size, spec.shape)), seed))
+        for seed, spec in enumerate(signature.inputs)
+    ]

@@ -1,0 +1,55 @@
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from tilewright.options import Options
+from tilewright.tuning.tuner import Request, parse_budget, tune
+from tilewright.unit import Unit
+from tilewright_tools.examples import add_source_flags, read_examples
+from tilewright_tools.flags import add_code_flags, add_threads, check_output, positive_number
+from tilewright_tools.sources import check_context, import_source, is_python, source_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_flags(parser, "file.py:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER")
+    add_code_flags(parser)
+    parser.add_argument(
+        "--log",
+        type=Path,
+        default=Path("tuning.jsonl"),
+        metavar="FILE",
+        help="to append to; what it has is not measured again; default: tuning.jsonl",
+    )
+    parser.add_argument(
+        "--budget", default="120s", metavar="TIME", help="such as 90s, 5m or 1h; default: 120s"
+    )
+    add_threads(parser)
+    parser.add_argument(
+        "--timeout",
+        type=positive_number,
+        metavar="SECONDS",
+        help="after which one candidate counts as hung; default: 20, and ten builds of the model",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    check_context(args)
+    check_output(args.log, source_path(args.source))
+    request = Request(args.log, parse_budget(args.budget), args.threads, args.timeout)
+    examples = read_examples(args)
+
+    def load() -> tuple[Unit, list[np.ndarray]]:
+        specs = [each.spec for each in examples] if is_python(args.source) else []
+        return import_source(args.source, specs, args.context), [each.values for each in examples]
+
+    try:
+        print(
+            tune(
+                load, Options(args.target, precision=args.precision, weights=args.weights), request
+            )
+        )
+    except KeyboardInterrupt:
+        print(f"interrupted; the same command goes on from what {args.log} has", file=sys.stderr)
+        raise
