@@ -1,5 +1,6 @@
 """A program that runs one kernel alone, many times in a row. Children build and time it."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +27,7 @@ from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.manifest import CPU
 
-_SECONDS, _LEAST_PAIRS, _MOST_PAIRS = 0.12, 7, 25
+_LEAST_PAIRS, _MOST_SECONDS, _PRECISION = 9, 0.7, 0.005
 
 
 @dataclass(frozen=True)
@@ -76,17 +77,28 @@ class Harness:
             import_mlir(unit).stage = "dispatch"
             pipeline.build(unit, output, options)
 
-    def measure(self, path: Path, rival_path: Path, threads: int, tolerance: float) -> Pairs:
-        """The times are of one launch. Raises Failure if the answers differ."""
+    def measure(
+        self, path: Path, rival_path: Path, threads: int, tolerance: float, record: float
+    ) -> Pairs:
+        """Until the speedup is precise, or is clearly below the `record`.
+
+        The times are of one launch. Raises Failure if the answers differ.
+        """
         programs, arguments = [load(x, threads) for x in (path, rival_path)], self._arguments(0)
         # A result that is not written in full would otherwise find the answer in recycled memory.
         programs[1].call_flat(self._arguments(1, arguments))
         results, expected = (self._answers(each, arguments) for each in programs)
         check_answers(results, expected, tolerance)
         times: list[list[float]] = [[], []]
-        for at in turns(2, _SECONDS, _LEAST_PAIRS, _MOST_PAIRS):
+        pairs, deadline = Pairs(*times), time.monotonic() + _MOST_SECONDS
+
+        def is_done() -> bool:
+            is_beaten = pairs.speedup + 2 * pairs.uncertainty < record
+            return is_beaten or pairs.uncertainty < _PRECISION or time.monotonic() > deadline
+
+        for at in turns(2, _LEAST_PAIRS, is_done):
             times[at].append(seconds_of(partial(programs[at].call_flat, arguments)) / self.launches)
-        return Pairs(*times)
+        return pairs
 
     @property
     def _buffers(self) -> list[Buffer]:

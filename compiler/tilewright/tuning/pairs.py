@@ -1,5 +1,8 @@
 """Compares a candidate with its rival: their answers, and their times in paired runs."""
 
+import itertools
+import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +27,15 @@ class Pairs:
 
     @property
     def speedup(self) -> float:
-        return statistics.median(self._ratios)
+        """The lower of two estimates: drift fools the one less, and disturbances the other."""
+        own, rivals = (_undisturbed(each) for each in (self.times, self.rival_times))
+        return min(statistics.median(self._ratios), rivals / own if own else 1)
+
+    @property
+    def uncertainty(self) -> float:
+        """About the standard error of the speedup."""
+        low, _, high = statistics.quantiles(self._ratios)
+        return (high - low) / math.sqrt(len(self.times))
 
     def wins_by(self, margin: float) -> bool:
         wins = sum(each > 1 for each in self._ratios)
@@ -35,13 +46,17 @@ class Pairs:
         return [b / a if a and b else 1 for a, b in zip(self.times, self.rival_times, strict=True)]
 
 
-def turns(count: int, seconds: float, least: int, most: int) -> Iterator[int]:
-    """Whose turn it is. Each round has all of them, and every other one goes backwards."""
-    deadline = time.monotonic() + seconds
-    for number in range(most):
-        if number >= least and time.monotonic() > deadline:
+def _undisturbed(times: Sequence[float]) -> float:
+    return statistics.fmean(sorted(times)[: (len(times) + 1) // 2])
+
+
+def turns(count: int, least: int, is_done: Callable[[], bool]) -> Iterator[int]:
+    """Whose turn it is. Each round has all, in an order that no periodic disturbance can follow."""
+    shuffler = random.Random(0)
+    for number in itertools.count():
+        if number >= least and is_done():
             return
-        yield from reversed(range(count)) if number % 2 else range(count)
+        yield from shuffler.sample(range(count), count)
 
 
 def seconds_of(call: Callable[[], object]) -> float:

@@ -21,7 +21,7 @@ _RUNNERS_UP = 2
 # Each try of the same knob counts against the next as a loss of so much, which spreads the tries.
 _REPETITION = 0.004
 # A kernel's first tries are not much more likely to gain than the next few.
-_PATIENCE = 6
+_PATIENCE = 2
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,11 @@ class Experience:
 
 
 def next_candidate(searches: Sequence[Search], experience: Experience) -> Candidate | None:
-    """Kernels get tries in proportion to their share of the model's time."""
+    """Kernels get tries by their share of the model's time, with diminishing returns."""
     while remaining := [each for each in searches if not each.is_exhausted]:
-        search = max(remaining, key=lambda each: each.task.seconds / (each.tries + _PATIENCE))
+        search = max(
+            remaining, key=lambda each: each.task.seconds / (each.tries + _PATIENCE) ** 1.5
+        )
         if candidate := search.propose(experience):
             return candidate
     return None

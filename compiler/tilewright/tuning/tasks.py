@@ -30,9 +30,9 @@ from tilewright_runtime.manifest import CPU, Manifest
 # A kernel with less of the model's time than this could not show a gain in the whole.
 _LEAST_SHARE = 0.002
 # A harness runs at least this long, so that waking the workers does not show.
-_HARNESS_SECONDS, _MOST_LAUNCHES = 0.002, 24
-# Its weights have left the caches by their next use, as far as the model's would have.
-_COLD_BYTES = 64 << 20
+_HARNESS_SECONDS, _MOST_LAUNCHES = 0.002, 16
+# With this many bytes of copies, a weight has left the cores' own caches by its next use.
+_COLD_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)

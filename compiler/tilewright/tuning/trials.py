@@ -62,7 +62,8 @@ class Trials:
             return built
         run, harness = self._run, search.task.harness
         tolerance = _TOLERANCES[run.model.options.precision]
-        job = partial(harness.measure, built, self._defaults[search], run.model.threads, tolerance)
+        settings = run.model.threads, tolerance, max(search.speedups.values())
+        job = partial(harness.measure, built, self._defaults[search], *settings)
         (result,) = run.workers.each([job], run.timeout or run.limit)
         built.unlink()
         return result

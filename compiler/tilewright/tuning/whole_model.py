@@ -1,6 +1,7 @@
 """Builds and times the whole model. Children call these methods."""
 
 import pickle
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,7 +19,7 @@ from tilewright_runtime import Program, load, trace
 from tilewright_runtime.examples import aligned
 from tilewright_runtime.timing import warm_up
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 9, 200
+_LEAST_ROUNDS, _MOST_ROUNDS = 9, 300
 _WARM_UP_SECONDS = 0.1
 
 
@@ -57,7 +58,12 @@ class WholeModel:
         for program in programs:
             program.reset()
             warm_up(program, inputs, _WARM_UP_SECONDS)
-        for at in turns(len(programs), seconds, _LEAST_ROUNDS, _MOST_ROUNDS):
+        deadline = time.monotonic() + seconds
+
+        def is_done() -> bool:
+            return time.monotonic() > deadline or len(timings[0].calls) >= _MOST_ROUNDS
+
+        for at in turns(len(programs), _LEAST_ROUNDS, is_done):
             programs[at].reset()
             (_trace_turn if by_dispatch else _time_turn)(programs[at], inputs, timings[at])
         return timings
