@@ -7,11 +7,17 @@ from tilewright.dispatch.outline import Group, Kind, describe_shape
 from tilewright.dispatch.prologue import choose_prologue
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.attention import Attention
+from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.structured import Operand, as_structured
 from tilewright.mlir.views import reads_windows
 from tilewright.targets import Cpu
 from tilewright.tiling.gpu_heuristics import share_registers
-from tilewright.tiling.heuristics import prologue_pays, prologue_schedule, share_scratch
+from tilewright.tiling.heuristics import (
+    depthwise_schedule,
+    prologue_pays,
+    prologue_schedule,
+    share_scratch,
+)
 from tilewright.tiling.product import TiledOperand, TiledProduct
 from tilewright.tiling.schedule import Access, record_schedules, schedules_of
 from tilewright.tiling.transform_convolutions import cropped
@@ -53,25 +59,38 @@ def product_group(
 def _prologue(
     products: list[TiledProduct], taken: Collection[ir.Operation], cpus: Sequence[Cpu]
 ) -> list[ir.Operation]:
-    """A norm that only these products read, if their kernel can keep whole rows."""
+    """A norm or a depthwise convolution that only these products read, if rows can be resident."""
     first, source = products[0], products[0].lhs.source
     *_, depth, _, together = tensors.static_shape(first.lhs.tiles)
     if source is None or first.rhs.source or not depth or together != 1 or _is_convolution(first):
         return []
     readers = [op for each in products for op in each.lhs.operations]
     rows = [axis for group in source.groups[:-1] for axis in group]
-    growth = choose_prologue(source.value, readers, taken, rows)
-    if growth is None or not growth.reductions:
+    norm, depthwise = (
+        choose_prologue(source.value, readers, taken, kept)
+        for kept in (rows, [*rows, *source.groups[-1]])
+    )
+    *_, height, width = tensors.static_shape(first.unpack.result)
+    sizes = height, width or 1, depth
+    if norm and norm.reductions:
+        growth, pays = norm, prologue_pays(*sizes, cpus[0])
+        schedules = [prologue_schedule(*sizes, cpu) for cpu in cpus] if pays else []
+    elif depthwise and depthwise.reductions == 1 and any(map(_is_depthwise, depthwise.members)):
+        growth = depthwise
+        schedules = list(filter(None, (depthwise_schedule(*sizes, cpu) for cpu in cpus)))
+    else:
         return []
     if any(each.paths[-1].lhs is not Access.RESIDENT for each in schedules_of(first.mmt4d)):
-        *_, height, width = tensors.static_shape(first.unpack.result)
         needs_staging = first.rhs.coded or tensors.is_float8(tensors.element_type(first.rhs.tiles))
-        sizes = height, width or 1, depth
-        if needs_staging or not prologue_pays(*sizes, cpus[0]):
+        if needs_staging or not schedules:
             return []
         for each in products:
-            record_schedules(each.mmt4d, [prologue_schedule(*sizes, cpu) for cpu in cpus])
+            record_schedules(each.mmt4d, schedules)
     return growth.members
+
+
+def _is_depthwise(op: ir.Operation) -> bool:
+    return (product := as_contraction(op)) is not None and product.is_depthwise
 
 
 def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:

@@ -52,6 +52,9 @@ def count_blocks(schedule: Schedule, sizes: Sequence[Index], workers: Index) -> 
     def count(path: Path) -> list[Index]:
         jobs = emit.select(workers <= 1, 1, workers * path.jobs_per_worker)
         wanted = jobs.ceildiv(along_batch.max(1))
+        if path.takes_rows_in_turn:
+            along_m = rows.ceildiv(path.mc).min(wanted)
+            return [along_m, _split(Index(1), columns.ceildiv(path.nr), along_m, workers)]
         if path.lhs is Access.RESIDENT:
             return _count_resident(path, rows, columns, wanted, workers)
         return _count_blocks(path, rows, columns, wanted)

@@ -1,4 +1,4 @@
-"""Computes the rows of a product's left-hand side, with the norm that may be part of its kernel."""
+"""Computes the rows of a product's left-hand side, with the norm or the filter before it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tilewright.kernels import vectors
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.matrix import Run
 from tilewright.kernels.points import Loop
-from tilewright.kernels.reducing import Reducer, sweep_origin
+from tilewright.kernels.reducing import CHAINS, Reducer, sweep_origin
 from tilewright.kernels.sweep_loops import plan_loops
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
@@ -32,9 +32,27 @@ class Prologue:
             source.value, batch, rows, depth, Reducer(plan_loops([source.value]), lanes)
         )
 
+    @property
+    def reduces_across(self) -> bool:
+        """Whether each element has a sum of its own, as in a depthwise convolution."""
+        loops = self.reducer.loops
+        return bool(loops.reductions) and not loops.inner
+
+    def width(self, depth: int) -> int:
+        """The elements to compute at a time. Sums need several vectors to hide their latency."""
+        lanes = self.reducer.lanes
+        counts = (CHAINS, CHAINS // 2) if self.reduces_across else ()
+        return next((x * lanes for x in counts if depth % (x * lanes) == 0), lanes)
+
     def reader(self, bindings: Bindings, batch: Index, row: Index) -> Callable[[Run], ir.Value]:
         """Runs the row's reductions. The function then gives its elements, in f32."""
         origin = sweep_origin(self.reducer.loops, bindings).at(self.batch, batch).at(self.rows, row)
-        point = self.reducer.reduced(origin)
         operand = Operand(self.value, tuple(range(self.value.type.rank)))
-        return lambda run: vectors.to_f32(point.at(self.depth, run).vector(operand))
+        in_row = origin if self.reduces_across else self.reducer.reduced(origin)
+
+        def read(run: Run) -> ir.Value:
+            point = in_row.at(self.depth, run)
+            point = self.reducer.reduced(point) if self.reduces_across else point
+            return vectors.to_f32(point.vector(operand))
+
+        return read

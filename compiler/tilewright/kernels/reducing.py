@@ -1,5 +1,7 @@
 """Loops that carry vectors of totals, and the reductions that are made of them."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +16,12 @@ from tilewright.kernels.tap_ranges import Ranges, without_padding
 from tilewright.mlir import arith, emit, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar
+from tilewright.mlir.views import reads_windows
 
 CHAINS = 4
 """A reduction keeps this many vectors of totals, which hides the latency of its operation."""
+
+_UNROLLED_TAPS = 9
 
 Carried = list[ir.Value]
 Body = Callable[[Point, Carried], Carried]
@@ -45,9 +50,7 @@ class Reducer:
             return [combine(here, totals[0], term)]
 
         if point.run is not None or not reduction.loops:
-            inside, ranges = without_padding(point, reduction)
-            nest = {**whole_ranges(point, reduction.loops), **ranges}
-            return self.nest(inside, nest, 1, [[point.spread(start)], []], add)[0][0]
+            return self._across(point, reduction, point.spread(start), add)
         totals = [[_neutral(combiner, count * self.lanes)] for count in (CHAINS, 1)]
         (wide,), (narrow,) = self.nest(
             point, whole_ranges(point, reduction.loops), CHAINS, totals, add
@@ -55,6 +58,34 @@ class Reducer:
         fold = partial(combine, point)
         total = vectors.fold(fold(vectors.fold(wide, fold, self.lanes), narrow), fold)
         return fold(start, total)
+
+    def _across(self, point: Point, reduction: Reduction, start: ir.Value, add: Body) -> ir.Value:
+        """Each lane has a total of its own. A small window that no padding cuts is unrolled."""
+        inside, ranges = without_padding(point, reduction)
+        whole = whole_ranges(point, reduction.loops)
+
+        def rolled() -> ir.Value:
+            return self.nest(inside, {**whole, **ranges}, 1, [[start], []], add)[0][0]
+
+        def unrolled() -> ir.Value:
+            totals = [start]
+            for taps in itertools.product(*map(range, lengths)):
+                here = inside
+                for loop, tap in zip(whole, taps, strict=True):
+                    here = here.at(loop, Index(tap))
+                totals = add(here, totals)
+            return totals[0]
+
+        lengths = [end.static or 0 for _, end in whole.values()]
+        if not 1 < math.prod(lengths) <= _UNROLLED_TAPS or not reads_windows(
+            reduction.op.inputs[0].value
+        ):
+            return rolled()
+        lacking = (first + (whole[loop][1] - end) for loop, (first, end) in ranges.items())
+        is_whole = sum(lacking, Index(0)).equals(0)
+        if isinstance(is_whole, bool):
+            return unrolled() if is_whole else rolled()
+        return emit.choose(is_whole, unrolled, rolled, start.type)
 
     def nest(
         self, point: Point, nest: Ranges, wide: int, carried: list[Carried], body: Body

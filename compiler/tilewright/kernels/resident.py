@@ -7,6 +7,8 @@ for each strip of columns:
 
 A strip is one tile wide. For a single row it is the whole job, and the panels of a tile lie far
 apart, since memory delivers a few long streams faster than many short ones.
+
+Where the weights stay in L2, a job does all this for one small block of rows after the other.
 """
 
 import math
@@ -27,7 +29,7 @@ from tilewright.mlir.extents import ONE, Extent, value_of
 from tilewright.mlir.views import Dimension
 from tilewright.storage.codes import GROUP
 from tilewright.tiling.resident import ResidentRows
-from tilewright.tiling.schedule import PANEL, Form, Path
+from tilewright.tiling.schedule import PANEL, Fetch, Form, Path
 
 
 class ResidentJob(Share):
@@ -38,6 +40,13 @@ class ResidentJob(Share):
         return [sums, StagingArea.size(path.mc, _row_words(path))]
 
     def generate(self) -> None:
+        if not self.path.takes_rows_in_turn:
+            self._generate_block()
+            return
+        for start, length in emit.blocks(self.rows.length, self.path.mc):
+            replace(self, rows=self.rows.part(start, length))._generate_block()
+
+    def _generate_block(self) -> None:
         problem, path, width = self.problem, self.path, _strip_width(self.path)
         lhs, together = (
             self._stage(),
@@ -49,6 +58,8 @@ class ResidentJob(Share):
         }
         for start, length in emit.blocks(self.columns.length, width):
             strip = self.columns.part(start, length)
+            if path.takes_rows_in_turn:
+                problem.epilogue.fetch(self.point, self.rows, strip)
             for value, factor in problem.products.items():
                 (self._one_row if path.mc == 1 else self._many_rows)(
                     lhs, factor, strip, sums[value]
@@ -59,14 +70,15 @@ class ResidentJob(Share):
         path, lanes, depth = self.path, self.problem.unit.lanes, Span(Index(0), Index(self.path.kc))
         start = self.base + self.scratch_parts(self.problem, path)[0]
         staged = StagingArea(self.scratch, start, path.mc, _row_words(path), lanes).matrix
-        prologue, width = self.problem.prologue, lanes if path.form is Form.OUTER else GROUP
+        prologue = self.problem.prologue
         assert prologue is not None
+        width = prologue.width(path.kc) if path.form is Form.OUTER else GROUP
         for row in emit.loop(0, self.rows.length):
             read = prologue.reader(self.point.bindings, self.batch, self.rows.start + row)
             for run in runs(depth.start, depth.length, width, ragged=True):
                 values = read(run)
                 if path.form is Form.OUTER:
-                    staged.row(row).store(Run(run.start, lanes), values)
+                    staged.row(row).store(Run(run.start, width), values)
                     continue
                 if run.is_masked:
                     values = arith.select(run.mask(), values, vectors.constant(0, values))
@@ -78,7 +90,8 @@ class ResidentJob(Share):
         matrices = factor.matrices(self.point.bindings, self.batch)
         ahead = Block(matrices[0], strip.part(Index(nr), Index(nr)), lhs.depth)
         for turn, row, height in self.row_tiles.visit(self.rows.length):
-            lookahead = Lookahead.shared(ahead, nr, turn, count)
+            fetches = self.path.fetch is Fetch.NEXT_PANEL
+            lookahead = Lookahead.shared(ahead, nr, turn, count) if fetches else None
             self._multiply(lhs.part(row, height), matrices, strip, sums.corner(row, 0), lookahead)
 
     def _one_row(self, lhs: Block, factor: Factor, strip: Span, sums: Matrix) -> None:

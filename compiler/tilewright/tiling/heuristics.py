@@ -9,7 +9,7 @@ from tilewright.storage.quantization import Quantization
 from tilewright.targets import Cpu, VectorUnit
 from tilewright.tiling.resident import ResidentRows, integer_form, integer_tile
 from tilewright.tiling.roles import THIN
-from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path, Schedule
+from tilewright.tiling.schedule import JOBS_PER_WORKER, PANEL, Access, Fetch, Form, Path, Schedule
 
 F32_BYTES = 4
 # Two multiply-add pipes with a latency of four cycles need this many independent sums.
@@ -143,6 +143,24 @@ def prologue_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> S
         cpu = replace(cpu, l2_bytes=MAX_SCRATCH_BYTES)
     sides = Side(rows, Order.ALONG_K, True), Side(columns, Order.PACKED, True)
     return _resident_schedule(Problem(*sides, depth), resident, tile, cpu)
+
+
+def depthwise_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> Schedule | None:
+    """For a product that computes its rows by a depthwise convolution, if they can be resident.
+
+    Small weights stay in L2, so each tile of rows is computed into L1 and used at once. Larger ones
+    stream past one block of rows for each worker, so that none is computed twice.
+    """
+    resident, (mr, nr) = ResidentRows(Form.OUTER, depth), register_tile(cpu.vectors, columns)
+    if not resident.can_share_weights(MAX_SCRATCH_BYTES):
+        return None
+    room = _scratch(cpu) if resident.can_share_weights(_scratch(cpu)) else MAX_SCRATCH_BYTES
+    path = replace(resident.many_rows_path(mr, nr, columns, room), jobs_per_worker=1)
+    if columns * depth * F32_BYTES <= cpu.l2_bytes // 2:
+        path = replace(path, mc=mr, fetch=Fetch.NEXT_ROWS, jobs_per_worker=JOBS_PER_WORKER)
+    sides = Side(rows, Order.ALONG_K, True), Side(columns, Order.PACKED, True)
+    (path,) = _fitted([path], Problem(*sides, depth), cpu).paths
+    return Schedule((replace(path, mc=path.mr) if path.takes_rows_in_turn else path,))
 
 
 def _resident_schedule(

@@ -108,6 +108,11 @@ class Path:
         )
 
     @property
+    def takes_rows_in_turn(self) -> bool:
+        """For resident rows: whether a job has many blocks of them, as the weights stay in L2."""
+        return self.lhs is Access.RESIDENT and self.fetch is Fetch.NEXT_ROWS
+
+    @property
     def condition(self) -> str:
         return "any rows" if self.max_rows is None else f"rows <= {self.max_rows}"
 
@@ -119,8 +124,8 @@ class Path:
 
     @property
     def _details(self) -> str:
-        """What only a tuning log sets."""
         details = {
+            "rows in turn": self.takes_rows_in_turn,
             "columns first": self.columns_first,
             f"unrolled by {self.unroll}": self.unroll != UNROLL,
             f"{self.lines_ahead} lines ahead": self.lines_ahead != LINES_AHEAD,

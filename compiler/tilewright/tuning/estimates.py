@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tilewright.targets import Cpu
 from tilewright.tiling.heuristics import CHAINS, F32_BYTES
-from tilewright.tiling.schedule import Access, Path
+from tilewright.tiling.schedule import Access, Fetch, Path
 
 # A core starts two multiply-adds and two loads in a cycle.
 _PIPES = 2
@@ -26,12 +26,14 @@ def product_cycles(
     _, along_m, along_n = jobs
     lanes, count = cpu.vectors.lanes, math.prod(jobs)
     cycles = tile_cycles(path, rows, columns, depth, lanes)
-    for access, elements in ((path.lhs, rows * along_n), (path.rhs, columns * along_m)):
-        cycles += _EXPOSED * elements * depth * F32_BYTES / _FAR_BYTES
+    for access, extent, reads in ((path.lhs, rows, along_n), (path.rhs, columns, along_m)):
+        size = extent * depth * F32_BYTES
+        trips = min(reads, workers) if size <= cpu.l2_bytes // 2 else reads
+        cycles += _EXPOSED * trips * size / _FAR_BYTES
         if access in (Access.STAGED, Access.RESIDENT):
-            cycles += _STAGING_CYCLES * elements * depth / lanes
+            cycles += _STAGING_CYCLES * reads * extent * depth / lanes
     # What the inner loop over tiles passes must stay in L2, or each round of the outer one waits.
-    by_columns = path.columns_first or path.lhs is Access.RESIDENT
+    by_columns = path.columns_first or path.fetch is Fetch.NEXT_PANEL
     passed = rows / along_m if by_columns else columns / along_n
     if passed * min(path.kc, depth) * F32_BYTES > cpu.l2_bytes * 3 // 4:
         rounds = rows * columns / (path.nr if by_columns else path.mr)

@@ -1,7 +1,6 @@
 """A program that runs one kernel alone, many times in a row. Children build and time it."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -45,12 +44,12 @@ class Buffer:
         """As bytes. Integers may be indices, and truth values a mask that should hide nothing."""
         dtype = DTYPES[self.element]
         if self.values:
-            return aligned(np.load(self.values, mmap_mode="r")).view(np.int8)
+            return np.load(self.values).view(np.int8)
         if "f" in dtype.name:
             values = random_array(dtype, [self.count], seed)
         else:
             values = np.full(self.count, dtype.name == "i1", dtype.numpy)
-        return aligned(weights.as_bytes(values)).view(np.int8)
+        return weights.as_bytes(values).view(np.int8)
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Harness:
     results: list[Buffer]
     launches: int
     copies: int
-    """Of each weight. The launches take turns at them."""
+    """Of each operand. The launches take turns at them."""
 
     def build(self, schedule: Fields, output: Path) -> None:
         options = Options()
@@ -86,7 +85,7 @@ class Harness:
         """
         programs, arguments = [load(x, threads) for x in (path, rival_path)], self._arguments(0)
         # A result that is not written in full would otherwise find the answer in recycled memory.
-        programs[1].call_flat(self._arguments(1, arguments))
+        programs[1].call_flat(self._arguments(1))
         results, expected = (self._answers(each, arguments) for each in programs)
         check_answers(results, expected, tolerance)
         times: list[list[float]] = [[], []]
@@ -104,13 +103,12 @@ class Harness:
     def _buffers(self) -> list[Buffer]:
         """The entry point's arguments."""
         buffers = (each for each in self.operands if isinstance(each, Buffer))
-        return [each for each in buffers for _ in range(self.copies if each.values else 1)]
+        return [each for each in buffers for _ in range(self.copies)]
 
-    def _arguments(self, seed: int, weights: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
-        return [
-            weights[at] if weights and each.values else each.filled(seed * len(self._buffers) + at)
-            for at, each in enumerate(self._buffers)
-        ]
+    def _arguments(self, seed: int) -> list[np.ndarray]:
+        buffers = [each for each in self.operands if isinstance(each, Buffer)]
+        filled = (each.filled(seed * len(buffers) + at) for at, each in enumerate(buffers))
+        return [aligned(values) for values in filled for _ in range(self.copies)]
 
     def _answers(self, program: Program, arguments: list[np.ndarray]) -> list[np.ndarray]:
         results = zip(program.call_flat(arguments), self.results, strict=True)
@@ -128,9 +126,7 @@ class Harness:
                 self.operands, ops.body(executable.function).arguments, strict=True
             ):
                 if isinstance(each, Buffer):
-                    choices.append(
-                        [next(remaining) for _ in range(self.copies if each.values else 1)]
-                    )
+                    choices.append([next(remaining) for _ in range(self.copies)])
                 elif isinstance(own.type, ir.IndexType):
                     choices.append([Index(each).value])
                 else:

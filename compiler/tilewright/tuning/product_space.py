@@ -11,7 +11,7 @@ from tilewright.kernels.taps import POSITIONS
 from tilewright.mlir import tensors
 from tilewright.targets import Cpu
 from tilewright.tiling.heuristics import F32_BYTES, MAX_SCRATCH_BYTES
-from tilewright.tiling.schedule import PANEL, Access, Fetch, Form, Path, Schedule
+from tilewright.tiling.schedule import JOBS_PER_WORKER, PANEL, Access, Fetch, Form, Path, Schedule
 from tilewright.tuning.estimates import product_cycles
 from tilewright.tuning.space import JOBS, PathSpace, Setting, job_counts, whole
 
@@ -20,6 +20,7 @@ _DEPTHS = (64, 128, 256, 512, 1024)
 _PARTS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 # Each row of a tile takes a general register for its address.
 _MAX_ROWS = 14
+_TILES_IN_TURN, _RESIDENT_ROWS = (1, 2, 4), 256
 
 
 @dataclass
@@ -54,8 +55,12 @@ class ProductSpace(PathSpace):
 
         for mr, nr in self._tiles:
             if mr <= rows and nr < columns + PANEL:
-                yield changed(f"tile {mr}x{nr}", mr=mr, nr=nr)
-        for down, across in product(_PARTS, _PARTS):
+                mc = plan.mc // plan.mr * mr if plan.takes_rows_in_turn else plan.mc
+                yield changed(f"tile {mr}x{nr}", mr=mr, nr=nr, mc=mc)
+        if plan.takes_rows_in_turn:
+            yield from (changed(f"{x} jobs", jobs_per_worker=x) for x in JOBS)
+            yield from (changed(f"{x} tiles", mc=x * plan.mr) for x in _TILES_IN_TURN)
+        for down, across in [] if plan.takes_rows_in_turn else product(_PARTS, _PARTS):
             jobs = max(each for each in JOBS if each <= max(1, down * across // setting.workers))
             if down * across % setting.workers == 0 and down * across <= JOBS[-1] * setting.workers:
                 blocks = {"mc": rows / down, "nc": columns / across}
@@ -70,7 +75,14 @@ class ProductSpace(PathSpace):
             parts = math.ceil((self._depth or depth) / depth)
             yield changed(f"depth {depth}", kc=(self._depth or depth) / parts)
         for first, fetch in self._orders(plan):
-            yield changed(f"order {first}, {fetch}", columns_first=first, fetch=fetch)
+            name, ordered = changed(f"order {first}, {fetch}", columns_first=first, fetch=fetch)
+            if ordered.takes_rows_in_turn:
+                ordered = replace(ordered, mc=ordered.mr, jobs_per_worker=JOBS_PER_WORKER)
+            elif plan.takes_rows_in_turn:
+                ordered = self._fitted(
+                    ordered, {"mc": min(rows, _RESIDENT_ROWS), "jobs_per_worker": 1}
+                )
+            yield name, ordered
         if plan.form is Form.OUTER:
             yield from (changed(f"unroll {x}", unroll=x) for x in _UNROLLS)
         if plan.form in (Form.OUTER, Form.DOT):
@@ -82,7 +94,11 @@ class ProductSpace(PathSpace):
 
     def essence(self, plan: Path, setting: Setting) -> object:
         """Blocks and jobs only matter through the split that they lead to."""
-        return replace(plan, mc=plan.mr, nc=plan.nr, jobs_per_worker=1), self._jobs(plan, setting)
+        mc = plan.mc if plan.takes_rows_in_turn else plan.mr
+        return replace(plan, mc=mc, nc=plan.nr, jobs_per_worker=1), self._jobs(plan, setting)
+
+    def family(self, plan: Path, setting: Setting) -> object:
+        return plan.lhs, plan.rhs, plan.fetch, self._jobs(plan, setting)
 
     def _jobs(self, plan: Path, setting: Setting) -> tuple[int, ...]:
         return job_counts(replace(self.kernel, schedule=Schedule((plan,))), setting)
@@ -147,10 +163,9 @@ class ProductSpace(PathSpace):
         return list(dict.fromkeys([(own.lhs, own.rhs), *found]))
 
     def _orders(self, plan: Path) -> list[tuple[bool, Fetch]]:
-        """Whether columns come first, and what is fetched ahead. Resident rows have one order."""
-        own = self.default
+        """Whether columns come first, and what is fetched ahead."""
         if plan.lhs is Access.RESIDENT:
-            return [(False, own.fetch if own.lhs is Access.RESIDENT else Fetch.NEXT_PANEL)]
+            return [(False, x) for x in (Fetch.NEXT_PANEL, Fetch.NOTHING, Fetch.NEXT_ROWS)]
         orders = [(False, Fetch.NOTHING), (True, Fetch.NOTHING)]
         if plan.form is Form.DOT or any(x.coding for x in self.kernel.problem.products.values()):
             return orders

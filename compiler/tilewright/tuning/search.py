@@ -55,6 +55,12 @@ class Search:
     def ranking(self) -> list[Any]:
         return sorted(self.speedups, key=lambda each: -self.speedups[each])
 
+    def finalists(self, margin: float) -> list[Any]:
+        """Those that beat the default: the best of each family, and then the others."""
+        better = [each for each in self.ranking if self.speedups[each] > 1 + margin]
+        heads = {self._space.family(each, self._setting): each for each in reversed(better)}
+        return sorted(better, key=lambda each: each not in heads.values())
+
     def note(self, plan: Any, record: Record) -> None:
         self._tried.add(self._essence(plan))
         if record.outcome is Outcome.OK and record.speedup:

@@ -57,6 +57,10 @@ class Space(ABC, Generic[Plan]):
         """Equal for plans that would run alike."""
         return plan
 
+    def family(self, plan: Plan, setting: Setting) -> object:
+        """Equal for plans that move data alike, and so fare alike in the model."""
+        return self.essence(plan, setting)
+
     @abstractmethod
     def allows(self, plan: Plan) -> bool: ...
 

@@ -31,7 +31,8 @@ from tilewright_runtime.manifest import CPU, Manifest
 _LEAST_SHARE = 0.002
 # A harness runs at least this long, so that waking the workers does not show.
 _HARNESS_SECONDS, _MOST_LAUNCHES = 0.002, 16
-# With this many bytes of copies, a weight has left the cores' own caches by its next use.
+# In the model, weights come from beyond a core's own caches, and so does what another core wrote.
+# With this many bytes of copies, an operand has left those caches by its next use.
 _COLD_BYTES = 8 << 20
 
 
@@ -94,9 +95,8 @@ class Extraction:
         results = [self._buffer(each, sizes) for each in chosen.call.results]
         if None in operands or None in results:
             return None
-        stored = sum(x.nbytes for x in operands if isinstance(x, Buffer) and x.values)
-        cold = min(_COLD_BYTES, sum(each.bytes for each in self.manifest.weights))
-        copies = min(math.ceil(cold / stored), _MOST_LAUNCHES) if stored else 1
+        own = sum(each.nbytes for each in operands if isinstance(each, Buffer)) or 1
+        copies = min(math.ceil(min(_COLD_BYTES, self._bytes_read) / own) or 1, _MOST_LAUNCHES)
         warm = math.ceil(_HARNESS_SECONDS * len(chosen.numbers) / chosen.seconds)
         launches = min(max(copies, warm), _MOST_LAUNCHES)
         self._write_function(chosen.function, source := folder / "kernel.mlir")
@@ -112,6 +112,12 @@ class Extraction:
         operations = (self.amounts(work.operations) if work else 0) or 0
         numbers = [number for each in calls for number in each.numbers]
         return Task(chosen.space, chosen.setting, harness, numbers, seconds, operations)
+
+    @property
+    def _bytes_read(self) -> int:
+        """By a call of the model, at most. A small one finds everything in the caches."""
+        works = (each.work for each in self.manifest.dispatches if each.work)
+        return sum(self.amounts(each.bytes) or 0 for each in works)
 
     def _operand(self, value: ir.Value, sizes: Sizes, folder: Path) -> Buffer | int | None:
         """None if its size depends on the data."""

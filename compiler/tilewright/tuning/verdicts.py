@@ -15,8 +15,8 @@ from tilewright.tuning.run import Run
 from tilewright.tuning.search import Search
 from tilewright.tuning.workers import Failure
 
-# The gains that count as real: of a kernel, and of the model.
-_KERNEL_MARGIN, _MODEL_MARGIN = 0.01, 0.003
+# The least gain that counts as real.
+_MARGIN = 0.01
 # With a budget of this many builds of the model, each kernel has four finalists and not two.
 _AMPLE_BUILDS = 20
 
@@ -47,12 +47,12 @@ class Verdicts:
         except Failure as failure:
             self._log(winners, Outcome.REJECTED, f"in the whole model, {failure}")
             return None
-        gains = Pairs(tuned, earlier).wins_by(_MODEL_MARGIN) and Pairs(tuned, default).speedup > 1
+        gains = all(Pairs(tuned, rival).speedup > 1 for rival in (earlier, default))
         note = (
             f"the whole model ran {Pairs(tuned, default).speedup:.3f} times as fast as the default"
         )
         self._log(winners, Outcome.ACCEPTED if gains else Outcome.REJECTED, note)
-        if not gains and Pairs(default, earlier).wins_by(_KERNEL_MARGIN):
+        if not gains and Pairs(default, earlier).wins_by(_MARGIN):
             own = list(self.accepted.best.values())
             self._log(own, Outcome.REJECTED, "the whole model ran faster by default")
             earlier = default
@@ -89,7 +89,7 @@ class Verdicts:
                 record = run.record(
                     entry.workload, entry.sizes, entry.schedule, pairs, self._speedup(search)
                 )
-                results.append((pairs.wins_by(_KERNEL_MARGIN), pairs.speedup, record))
+                results.append((pairs.wins_by(_MARGIN), pairs.speedup, record))
             results.sort(key=lambda each: each[:2], reverse=True)
             won = [record for wins, _, record in results[:1] if wins]
             losers = [record for *_, record in results[len(won) :]]
@@ -100,9 +100,7 @@ class Verdicts:
     def _entries(self, search: Search) -> list[Record]:
         workload, sizes = search.task.space.workload, search.task.setting.sizes
         judged = [x.schedule for x in self.run.records_of(workload, sizes) if x.is_verdict]
-        best = [
-            x for x in search.ranking[: self._finalists] if search.speedups[x] > 1 + _KERNEL_MARGIN
-        ]
+        best = search.finalists(_MARGIN)[: self._finalists]
         return [
             self.run.record(workload, sizes, asdict(x), None)
             for x in best
