@@ -27,15 +27,19 @@ class Lookahead:
     first: Index
     pace: Index
     """Step k of the tile fetches step `(first + k * pace) / _WHOLE` of the block."""
+    least_turns: int = 1
+    """That share it, as far as is known now. With more of them, each has less to ask for."""
 
     @staticmethod
-    def shared(block: Block, rows: int, turn: Index, turns: Index) -> "Lookahead | None":
+    def shared(
+        block: Block, rows: int, turn: Index, turns: Index, least_turns: int = 1
+    ) -> "Lookahead | None":
         """The share of one among `turns` tiles, or None if addresses would need a division."""
         dimensions = block.matrix.rows, block.matrix.columns
         if any(len(each.axes) > 1 and not each.is_tiled for each in dimensions):
             return None
         pace = Index(_WHOLE).ceildiv(turns)
-        return Lookahead(block, rows, turn * block.depth.length * pace, pace)
+        return Lookahead(block, rows, turn * block.depth.length * pace, pace, least_turns)
 
     def fetch(self, k: Index, steps: int) -> None:
         """For the round that runs `steps` steps from `k`."""
@@ -51,7 +55,7 @@ class Lookahead:
                 matrix.row(first, skip).prefetch(Run(at, 1), skew, L2)
             return
         width = matrix.rows.axes[-1][0].factor if matrix.rows.is_tiled else line
-        for step in range(0, steps, max(1, line // width)):
+        for step in range(0, math.ceil(steps / self.least_turns), max(1, line // width)):
             for skip in range(0, self.rows, width):
                 run = Run(block.rows.start, 1, skip=skip)
                 matrix.transposed.row(at, step).prefetch(run, level=L2)

@@ -134,13 +134,14 @@ class Job(Share):
     ) -> Lookahead | None:
         """The tiles that read the same part of an operand share the fetching of its next part."""
         mr, nr = self.path.mr, self.path.nr
+        turns = self.rows.length.ceildiv(mr), self.row_tiles.least_count
         if self.path.fetch is Fetch.NEXT_ROWS:
             below = lhs.part(turn * mr + mr, Index(mr))
             return Lookahead.shared(below, mr, column // nr, self.columns.length.ceildiv(nr))
         if self.path.fetch is Fetch.NEXT_BLOCK and is_last is not True:
             depth = Span(emit.select(is_last, rhs.depth.start, rhs.depth.end), rhs.depth.length)
             deeper = Block(rhs.matrix, rhs.rows.part(column, Index(nr)), depth)
-            return Lookahead.shared(deeper, nr, turn, self.rows.length.ceildiv(mr))
+            return Lookahead.shared(deeper, nr, turn, *turns)
         if self.path.fetch is Fetch.NEXT_PANEL:
             has_more = column + nr < self.columns.length
             first = emit.select(has_more, rhs.depth.start, emit.select(is_last, 0, rhs.depth.end))
@@ -148,7 +149,7 @@ class Job(Share):
             ahead = Block(
                 rhs.matrix, rhs.rows.part(panel, Index(nr)), Span(first, rhs.depth.length)
             )
-            return Lookahead.shared(ahead, nr, turn, self.rows.length.ceildiv(mr))
+            return Lookahead.shared(ahead, nr, turn, *turns)
         return None
 
     def _sums(self, number: int, turn: Index, column: Index) -> Matrix:

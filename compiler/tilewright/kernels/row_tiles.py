@@ -45,6 +45,11 @@ class RowTiles:
         return sorted({*tile_sizes(rows, mr), *changed})
 
     @property
+    def least_count(self) -> int:
+        """In a job, unless many workers share few rows. Then less is fetched ahead than could be."""
+        return math.ceil(min(self.all_rows or 1, self.path.mc) / self.path.mr / 2)
+
+    @property
     def _known_loan(self) -> int:
         return self._lent(Index(self.all_rows or 0)).static or 0
 
