@@ -17,9 +17,9 @@ from tilewright_runtime.cpu import host_architecture
 CPUS = sorted(os.sched_getaffinity(0))
 
 
-def fma_peak(flops: float) -> Callable[[], object]:
-    """Does `flops` operations on registers, shared among all cores."""
-    library, seed = _library(), aligned_empty([32, 16], np.float32)
+def fma_peak(flops: float, cpu: str = "native") -> Callable[[], object]:
+    """Does `flops` operations on registers, shared among all cores, with that CPU's vectors."""
+    library, seed = _library(cpu), aligned_empty([32, 16], np.float32)
     seed[...] = 0.5
     rounds = ctypes.c_long(round(flops / len(CPUS) / library.flops_per_round()))
     return _on_all_cores(lambda _: library.multiply_add(ctypes.c_void_p(seed.ctypes.data), rounds))
@@ -41,9 +41,9 @@ def _on_all_cores(work: Callable[[int], object]) -> Callable[[], object]:
 
 
 @cache
-def _library() -> ctypes.CDLL:
-    native = "-march=native" if host_architecture() == "x86_64" else "-mcpu=native"
-    flags = ["-O3", native, "-ffp-contract=fast", "-shared", "-fPIC"]
+def _library(cpu: str = "native") -> ctypes.CDLL:
+    choice = f"-march={cpu}" if host_architecture() == "x86_64" else f"-mcpu={cpu}"
+    flags = ["-O3", choice, "-ffp-contract=fast", "-shared", "-fPIC"]
     with TemporaryDirectory() as folder:
         path = Path(folder, "limits.so")
         subprocess.run(["cc", *flags, Path(__file__).with_suffix(".c"), "-o", path], check=True)

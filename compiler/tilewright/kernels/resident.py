@@ -91,7 +91,11 @@ class ResidentJob(Share):
         ahead = Block(matrices[0], strip.part(Index(nr), Index(nr)), lhs.depth)
         for turn, row, height in self.row_tiles.visit(self.rows.length):
             fetches = self.path.fetch is Fetch.NEXT_PANEL
-            lookahead = Lookahead.shared(ahead, nr, turn, count, self.row_tiles.least_count) if fetches else None
+            lookahead = (
+                Lookahead.shared(ahead, nr, turn, count, self.row_tiles.least_count)
+                if fetches
+                else None
+            )
             self._multiply(lhs.part(row, height), matrices, strip, sums.corner(row, 0), lookahead)
 
     def _one_row(self, lhs: Block, factor: Factor, strip: Span, sums: Matrix) -> None:

@@ -46,7 +46,7 @@ class RowTiles:
 
     @property
     def least_count(self) -> int:
-        """In a job, unless many workers share few rows. Then less is fetched ahead than could be."""
+        """Of a job's tiles, unless many workers share few rows. Less is then fetched ahead."""
         return math.ceil(min(self.all_rows or 1, self.path.mc) / self.path.mr / 2)
 
     @property

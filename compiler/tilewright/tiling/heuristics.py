@@ -44,8 +44,9 @@ _SHORT_ROW = 512
 # With up to this many rows, waiting for weights from memory would show.
 # Each panel is then fetched while the one before is in use. A job has several: its first is cold.
 _FEW_ROWS, _PANELS_WIDTH, _PANELS_DEPTH = 128, 96, 512
-# So few weights stay in L2 whole, and each row of the left-hand side is then read only once.
-_SMALL_WEIGHTS = 32 << 10
+# So few weights stay in L2 whole, as do any that take up to this part of it. Each row of the
+# left-hand side is then read only once, and each row of the result written in one piece.
+_SMALL_WEIGHTS, _SMALL_SHARE = 32 << 10, 4
 # With no more K than this, writing the result sets the pace, and that wants long pieces of rows.
 _SHALLOW = 64
 # A left-hand side of this size is still in the last cache after the kernel that wrote it.
@@ -306,7 +307,8 @@ def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
     if is_ready and depth and 2 * nr * depth <= block * 4 // 3 and lhs is not Access.STAGED:
         # With no staging to repay, small blocks that cover K share the work out best.
         columns = problem.rhs.extent
-        is_small = columns and columns <= min(_SMALL_WEIGHTS // depth, _MAX_COLUMNS)
+        small = max(_SMALL_WEIGHTS, _scratch(cpu) // (_SMALL_SHARE * F32_BYTES))
+        is_small = columns and columns <= min(small // depth, _MAX_COLUMNS)
         is_wide = is_small or depth <= _SHALLOW
         nc = _fit(_MAX_COLUMNS // nr * nr if is_wide else 2 * nr, columns, nr)
         mc, kc = min(mc, _SMALL_JOB_ROWS), _fit(depth, depth, PANEL)

@@ -38,7 +38,7 @@ _PLAIN_3X3 = [{2: 1}, {0: 1, 3: 1}, {1: 1, 4: 1}, {5: 1}]
 # Transforming an element takes as long as about this many multiply-adds.
 _TRANSFORM_COST = 12
 # For each lane of a vector, a weight arrives from memory in the time of this many multiply-adds.
-_WEIGHT_COST_PER_LANE = 1.5
+_WEIGHT_COST_PER_LANE = 1.75
 # Image networks halve the side when they double the channels. So a dynamic side is guessed as this
 # over the channels: 56 at 64 of them.
 _SIDE_TIMES_CHANNELS = 3584
