@@ -124,6 +124,12 @@ def test_a_file_of_format_4_still_runs_and_has_its_plan():
     assert program.manifest.memory.scopes["cpu"]["state"] == "24"
 
 
+def test_a_file_of_format_5_still_runs_on_either_architecture():
+    program = rt.load(ROOT / "test/fixtures/format5.vmfb")
+    assert_keeps_rows(program)
+    assert [each.target.cpu for each in program.manifest.variants] == ["x86-64-v3", "cortex-a72"]
+
+
 def test_a_file_of_format_3_still_runs_or_names_the_subgroup_size(vulkan):
     path = ROOT / "test/fixtures/format3-lavapipe.vmfb"
     if any(each.info.subgroup_size == 8 for each in present(vulkan)):

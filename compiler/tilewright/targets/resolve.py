@@ -130,10 +130,10 @@ def _host_cpu(llvm_name: str, features: list[str]) -> Cpu:
     if vectors is None:
         raise CompileError(f"this CPU ({llvm_name}) has none of AVX-512, AVX2 with FMA, and NEON")
     row = CPUS.get(llvm_name, Cpu(architecture, vectors, _UNKNOWN_L2_BYTES))
-    return replace(row, vectors=vectors, l2_bytes=_host_l2_bytes() or _UNKNOWN_L2_BYTES)
+    return replace(row, vectors=vectors, l2_bytes=host_l2_bytes() or _UNKNOWN_L2_BYTES)
 
 
-def _host_l2_bytes() -> int | None:
+def host_l2_bytes() -> int | None:
     for entry in sorted(_CACHES.glob("index*")):
         try:
             if (entry / "level").read_text().strip() == "2":

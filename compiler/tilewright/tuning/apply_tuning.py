@@ -67,7 +67,7 @@ def _apply(
         yield f"ignoring the record for {workload}, whose kernel cannot have that schedule"
     if missing := [name for name, has_one in has_record.items() if not has_one]:
         share = f"{len(missing)} of {counted(len(has_record), 'kernel')}"
-        yield f"{share} for {target.name} have no record: {', '.join(missing)}"
+        yield f"no record on {target.name} for {share}: {', '.join(missing)}"
 
 
 def _other_targets(log: Log, names: set[str]) -> Iterator[str]:

@@ -20,6 +20,7 @@ _DEPTHS = (64, 128, 256, 512, 1024)
 _PARTS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 # Each row of a tile takes a general register for its address.
 _MAX_ROWS = 14
+_SCALES = (0.25, 0.5, 2, 4)
 _TILES_IN_TURN, _RESIDENT_ROWS = (1, 2, 4), 256
 
 
@@ -65,6 +66,9 @@ class ProductSpace(PathSpace):
             if down * across % setting.workers == 0 and down * across <= JOBS[-1] * setting.workers:
                 blocks = {"mc": rows / down, "nc": columns / across}
                 yield changed(f"split {down}x{across}", **blocks, jobs_per_worker=jobs)
+        for scale in [] if plan.takes_rows_in_turn else _SCALES:
+            yield changed(f"rows times {scale}", mc=min(plan.mc, rows) * scale)
+            yield changed(f"columns times {scale}", nc=min(plan.nc, columns) * scale)
         for lhs, rhs in self._accesses:
             order = {
                 "columns_first": False,
@@ -90,7 +94,8 @@ class ProductSpace(PathSpace):
 
     def estimate(self, plan: Path, setting: Setting) -> float:
         sizes = *setting.sizes, self._depth or plan.kc
-        return product_cycles(plan, sizes, self._jobs(plan, setting), setting.workers, self.cpu)
+        cpu = replace(self.cpu, l2_bytes=setting.l2_bytes or self.cpu.l2_bytes)
+        return product_cycles(plan, sizes, self._jobs(plan, setting), setting.workers, cpu)
 
     def essence(self, plan: Path, setting: Setting) -> object:
         """Blocks and jobs only matter through the split that they lead to."""

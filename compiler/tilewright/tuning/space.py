@@ -29,6 +29,8 @@ class Setting:
     sizes: Sequence[int]
     """The kernel's workload."""
     workers: int
+    l2_bytes: int | None = None
+    """Of this machine, which may have more than the target promises."""
 
 
 @dataclass

@@ -18,6 +18,7 @@ from tilewright.kernels.generate_kernels import read_kernel
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.structured import is_tensor
 from tilewright.targets import Targets
+from tilewright.targets.resolve import host_l2_bytes
 from tilewright.tuning.apply_tuning import calls_on_cpu
 from tilewright.tuning.harness import Buffer, Harness
 from tilewright.tuning.space import Setting, Space
@@ -74,7 +75,7 @@ class Extraction:
             sizes.enter(function, call.operands)
             extents = read_kernel(function, target.cpu).workload
             workload = [self.amounts(str(sizes.of_extent(each))) or 0 for each in extents]
-            setting = Setting(workload, self.workers)
+            setting = Setting(workload, self.workers, host_l2_bytes())
             for position, space in enumerate(
                 spaces_of(function, target.cpu) if all(workload) else []
             ):

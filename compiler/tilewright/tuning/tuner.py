@@ -56,6 +56,14 @@ class Request:
     timeout: float | None = None
     progress: bool = True
 
+    def __post_init__(self) -> None:
+        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
+            raise UsageError(f"threads must be a positive integer or None, got {self.threads!r}")
+        if self.timeout is not None and not (
+            isinstance(self.timeout, int | float) and self.timeout > 0
+        ):
+            raise UsageError(f"timeout must be a positive number or None, got {self.timeout!r}")
+
 
 def parse_budget(budget: float | str) -> float:
     """In seconds, from a number of them or from a text such as `90s` or `5m`."""
@@ -71,10 +79,6 @@ def tune(
 ) -> Tuning:
     """`load` imports the model, and gives the tensors to call it with or none for random ones."""
     deadline, cores = time.monotonic() + request.budget, len(usable_cpus())
-    if request.threads is not None and (
-        not isinstance(request.threads, int) or request.threads < 1
-    ):
-        raise UsageError(f"threads must be a positive integer or None, got {request.threads!r}")
     with (
         pipeline.compilation(options),
         TemporaryDirectory(prefix="tilewright-") as name,

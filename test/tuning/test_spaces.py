@@ -1,0 +1,111 @@
+"""Whatever schedule the tuner may choose gives the right answer."""
+
+import random
+from dataclasses import asdict
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+from einsums import Einsum, draw_case
+from support import DYNAMIC, assert_like_module, dispatches, require_target
+from tilewright import pipeline
+from tilewright.devices.homes import Homes
+from tilewright.frontend.sources import import_model
+from tilewright.kernels.generate_kernels import read_kernel
+from tilewright.options import Options
+from tilewright.targets import Targets
+from tilewright.tuning.apply_tuning import calls_on_cpu
+from tilewright.tuning.log import Log, Outcome, Record
+from tilewright.tuning.space import Setting
+from tilewright.tuning.workloads import spaces_of
+
+
+def einsum(rng):
+    case = Einsum(draw_case(rng, 20_000_000))
+    return case.in_float32, [torch.randn_like(x) for x in case.examples], case.dynamic_shapes, {}
+
+
+def convolutions(rng):
+    channels, size = rng.choice([3, 16, 24, 64]), rng.choice([1, 3, 3, 5])
+    middle, features = rng.choice([16, 32, 40]), rng.randint(1, 130)
+    layers = torch.nn.Sequential(
+        torch.nn.Conv2d(channels, middle, size, rng.randint(1, 2), size // 2),
+        torch.nn.Conv2d(middle, middle, 3, rng.randint(1, 2), rng.randint(0, 1), groups=middle),
+        torch.nn.ReLU6(),
+        torch.nn.Conv2d(middle, features, 1),
+    )
+    x = torch.randn(2, channels, rng.randint(12, 30), rng.randint(12, 30))
+    return layers, [x], rng.choice([None, [{0: DYNAMIC, 3: DYNAMIC}]]), {}
+
+
+def attention(rng):
+    queries, keys, depth = rng.randint(2, 150), rng.randint(2, 300), rng.choice([16, 40, 64])
+    args = [torch.randn(3, size, depth) for size in (queries, keys, keys)]
+    is_causal, shapes = rng.random() < 0.5, rng.choice([None, [{1: DYNAMIC}] * 3])
+    return lambda *x: F.scaled_dot_product_attention(*x, is_causal=is_causal), args, shapes, {}
+
+
+def gated(rng):
+    depth, width = rng.choice([96, 200, 1100]), rng.randint(20, 300)
+    gate, up = torch.randn(2, width, depth).to(rng.choice([torch.float32, torch.float16])).float()
+
+    def layer(x):
+        x = F.rms_norm(x, [depth])
+        return F.silu(x @ gate.T) * (x @ up.T)
+
+    settings = rng.choice([{}, {}, {"weights": "int8"}, {"weights": "int4"}, {"precision": "bf16"}])
+    return (
+        layer,
+        [torch.randn(rng.randint(2, 140), depth)],
+        rng.choice([None, [{0: DYNAMIC}]]),
+        settings,
+    )
+
+
+def write_random_log(rng, path, function, args, shapes, options):
+    """With the end of a random walk through each space."""
+    log = Log.for_appending(path)
+    with pipeline.compilation(options):
+        pipeline.run_stages(unit := import_model(function, args, {}, shapes), options, "dispatch")
+        (target,) = Targets.of(unit.op).cpus
+        for _, kernel in calls_on_cpu(unit, Homes(unit.op)):
+            sizes = [
+                x.static or rng.randint(1, 300) for x in read_kernel(kernel, target.cpu).workload
+            ]
+            for space in spaces_of(kernel, target.cpu):
+                plan = space.default
+                for _ in range(6):
+                    changes = list(space.changes(plan, Setting(sizes, 2)))
+                    changes = [(name.split()[0], x) for name, x in changes if space.allows(x)]
+                    knob = rng.choice(sorted({name for name, _ in changes}) or [None])
+                    plan = rng.choice([x for name, x in changes if name == knob] or [plan])
+                print(space.workload, plan)
+                log.append(Record(target.name, space.workload, asdict(plan), Outcome.ACCEPTED))
+
+
+@pytest.mark.filterwarnings("error::tilewright.TuningWarning")
+def test_random_schedules(seed, tmp_path):
+    rng, target = random.Random(seed), "x86-64-v3" if seed % 3 == 2 else "host"
+    require_target(target)
+    function, args, shapes, settings = (convolutions, gated, attention, einsum)[seed % 4](rng)
+    write_random_log(
+        rng, log := tmp_path / "log", function, args, shapes, Options(target, **settings)
+    )
+    program = tw.compile(function, args, None, shapes, target, tuning=log, **settings)
+    # Where values are rounded, only the default schedule rounds them alike.
+    reference = (
+        tw.compile(function, args, None, shapes, target, **settings) if settings else function
+    )
+    assert_like_module(program, reference, *args, tolerance=2e-2 if settings else 1e-4)
+
+
+def test_each_of_several_cpus_gets_its_own_records(tmp_path):
+    layer, args, log = torch.nn.Linear(64, 96), [torch.randn(100, 64)], tmp_path / "log"
+    write_random_log(random.Random(0), log, layer, args, None, Options("haswell"))
+    alone = tw.compile(layer, args, target="haswell", tuning=log)
+    with pytest.warns(tw.TuningWarning, match="no record on znver4 for 1 of 1 kernel"):
+        both = tw.compile(layer, args, target="znver4,haswell", tuning=log)
+    wide, narrow = (list(each.schedules.values()) for each in both.manifest.variants)
+    assert narrow == [dispatches(alone)[0].schedule] != wide
