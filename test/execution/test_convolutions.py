@@ -91,6 +91,30 @@ def test_filters_that_are_arguments_and_padding_that_is_not_zero():
     assert_like_module(program, function, *args)
 
 
+@pytest.mark.parametrize(
+    ("unit", "channels", "features", "weights"),
+    [
+        (AVX512, 32, 70, None),
+        pytest.param(AVX2, 21, 5, None, marks=pytest.mark.slow),
+        pytest.param(NEON, 640, 600, None, marks=pytest.mark.slow),
+        pytest.param(None, 72, 64, "int8", marks=pytest.mark.slow),
+    ],
+)
+def test_a_depthwise_convolution_joins_the_product_after_it(unit, channels, features, weights):
+    depthwise = nn.Conv2d(channels, channels, 3, (2, 1), 1, groups=channels)
+    layers = nn.Sequential(depthwise, nn.ReLU6(), nn.Conv2d(channels, features, 1))
+
+    def model(x):
+        return layers(x.movedim(3, 1)).movedim(1, 3)
+
+    x, shapes = torch.randn(2, 13, 11, channels), (dict.fromkeys(range(3), DYNAMIC),)
+    with emulated(unit):
+        program = tw.compile(model, (x,), None, shapes, weights=weights)
+    assert kinds(program) == ["mmt4d"]
+    for each in (x, torch.randn(1, 4, 2, channels), torch.randn(1, 40, 31, channels)):
+        assert_like_module(program, model, each, tolerance=2e-2 if weights else 1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("unit", [AVX2, AVX512])
 @pytest.mark.parametrize(("channels", "side", "tile"), [(64, 30, 4), (256, 7, 2)])

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from tilewright.dispatch.epilogue import choose_epilogue
 from tilewright.dispatch.outline import Group, Kind, describe_shape
 from tilewright.dispatch.prologue import choose_prologue
+from tilewright.dispatch.sweeps import Growth
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.contraction import as_contraction
@@ -19,6 +20,7 @@ from tilewright.tiling.heuristics import (
     share_scratch,
 )
 from tilewright.tiling.product import TiledOperand, TiledProduct
+from tilewright.tiling.relayout import Relayout
 from tilewright.tiling.schedule import Access, record_schedules, schedules_of
 from tilewright.tiling.transform_convolutions import cropped
 
@@ -75,7 +77,7 @@ def _prologue(
     if norm and norm.reductions:
         growth, pays = norm, prologue_pays(*sizes, cpus[0])
         schedules = [prologue_schedule(*sizes, cpu) for cpu in cpus] if pays else []
-    elif depthwise and depthwise.reductions == 1 and any(map(_is_depthwise, depthwise.members)):
+    elif depthwise and depthwise.reductions == 1 and _filters_channels(depthwise, source):
         growth = depthwise
         schedules = list(filter(None, (depthwise_schedule(*sizes, cpu) for cpu in cpus)))
     else:
@@ -89,8 +91,11 @@ def _prologue(
     return growth.members
 
 
-def _is_depthwise(op: ir.Operation) -> bool:
-    return (product := as_contraction(op)) is not None and product.is_depthwise
+def _filters_channels(growth: Growth, source: Relayout) -> bool:
+    """Whether it has a depthwise convolution, and K is the innermost axis of what it computes."""
+    moving = [at for at, size in enumerate(tensors.static_shape(source.value)) if size != 1]
+    products = filter(None, map(as_contraction, growth.members))
+    return list(source.groups[-1]) == moving[-1:] and any(x.is_depthwise for x in products)
 
 
 def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
