@@ -138,8 +138,8 @@ def test_a_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden):
     program = tw.compile(function, example, None, ({1: DYNAMIC}, None, None, {0: DYNAMIC}))
     assert kinds(program) == ["attention"]
     assert "in place" in dispatches(program)[0].schedule[0]
-    poisoned = [
-        x.where((slots[:, None] >= 256) & (slots[:, None] < 640), torch.nan) for x in (k, v)
+    poisoned = [  # further from the window than any target's block of keys is long
+        x.where((slots[:, None] >= 128) & (slots[:, None] < 640), torch.nan) for x in (k, v)
     ]
     for positions in (torch.tensor([600]), torch.tensor([512]), torch.arange(500, 570)):
         q = torch.randn(6, len(positions), 32)

@@ -81,11 +81,11 @@ def test_a_planted_fault_is_named_and_reproduced(tilewright, monkeypatch, capfd)
 def test_a_fault_of_fusion_is_reproduced_with_what_it_is_fused_to(tilewright, monkeypatch):
     """Only a product's kernel has its choices the wrong way round."""
 
-    def read(function, cpu):
+    def read(function, *target):
         for op in ops.walk(function, "arith.select"):
             with ops.before(op):
                 ops.replace(op, [arith.select(*(op.operands[at] for at in (0, 2, 1)))])
-        return ContractionKernel.read(function, cpu)
+        return ContractionKernel.read(function, *target)
 
     monkeypatch.setitem(generate_kernels._READERS, "contraction", read)
     printed = tilewright("check deep.py:Deep --input 9x32xf32 --reproducer fused.py", 1).out

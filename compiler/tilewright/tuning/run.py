@@ -68,18 +68,14 @@ class Run:
             if x not in self._builds
         }
         jobs, start = [partial(self.model.build, *each) for each in new.values()], time.monotonic()
-        for (key, (_, path)), failure in zip(
-            new.items(), self.workers.each(jobs, self.limit), strict=True
-        ):
-            if isinstance(failure, Failure):
-                raise failure
-            self._builds[key] = path
+        self.workers.insist(jobs, self.limit)
+        self._builds |= {key: path for key, (_, path) in new.items()}
         self.build_seconds = self.build_seconds or time.monotonic() - start
         return [self._builds[each] for each in keys]
 
     def time(self, paths: Sequence[Path], by_dispatch: bool, share: float = 1) -> list[Timing]:
         job = partial(self.model.time, paths, share * self.comparing_seconds, by_dispatch)
-        return self.workers.call(job, len(paths) * self.limit + self.comparing_seconds)
+        return self.workers.insist([job], len(paths) * self.limit + self.comparing_seconds)[0]
 
     def records_of(self, workload: str, sizes: Sequence[int]) -> list[Record]:
         """Those that were measured as this run would."""

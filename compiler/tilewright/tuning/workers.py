@@ -20,7 +20,7 @@ from tilewright_runtime import Error
 
 Result = TypeVar("Result")
 
-_START_SECONDS = 120
+_START_SECONDS = 30
 # A child whose parent was killed ends itself, this long after the parent would have.
 _GRACE_SECONDS = 5
 
@@ -48,12 +48,16 @@ class Workers:
         for child in self._children:
             child.kill()
 
-    def call(self, job: Callable[[], Result], seconds: float) -> Result:
-        """Nothing else runs meanwhile, so the job may take times. Raises Failure."""
-        (result,) = self.each([job], seconds)
-        if isinstance(result, Failure):
-            raise result
-        return result
+    def insist(self, jobs: Sequence[Callable[[], Result]], seconds: float) -> list[Result]:
+        """For jobs that should not fail. One whose process was lost gets a second try."""
+        results = []
+        for job, result in zip(jobs, list(self.each(jobs, seconds)), strict=True):
+            if isinstance(result, Failure) and result.outcome in (Outcome.CRASH, Outcome.HANG):
+                (result,) = self.each([job], seconds)
+            if isinstance(result, Failure):
+                raise result
+            results.append(result)
+        return results
 
     def each(
         self, jobs: Sequence[Callable[[], Result]], seconds: float
