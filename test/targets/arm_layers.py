@@ -1,9 +1,15 @@
 import torch
 
 
-def linear(dtype):
-    return torch.nn.Linear(256, 96, dtype=dtype)
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.half_, self.brain = (
+            torch.nn.Linear(256, 96, dtype=x) for x in (torch.half, torch.bfloat16)
+        )
+
+    def forward(self, a, b):
+        return self.half_(a), self.brain(b)
 
 
-f32, f16, bf16 = map(linear, (torch.float32, torch.float16, torch.bfloat16))
 convolution = torch.nn.Conv2d(32, 16, 3, 2, 1, dtype=torch.float16)

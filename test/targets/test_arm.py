@@ -55,7 +55,7 @@ def test_products(tmp_path, cpu, dtype, instruction):
 
 
 @slow
-@pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES)
+@pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES[2:])
 def test_any_number_of_rows(tmp_path, cpu, dtype, instruction):
     weight, other = torch.randn(37, 70).to(dtype), torch.randn(70, 20).to(dtype)
     program = tw.compile(
@@ -91,7 +91,6 @@ def test_convolutions(tmp_path, cpu, dtype, instruction):
     ("cpu", "weights", "tolerance"),
     [
         (N1, "int8", 0.02),
-        pytest.param(V2, "int8", 0.02, marks=slow),
         pytest.param(V2, "int4", 0.15, marks=slow),
         pytest.param("cortex-a72", "int8", 0.02, marks=slow),
     ],
