@@ -4,6 +4,7 @@ import platform
 import re
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -30,6 +31,16 @@ def race(engines: Mapping[str, Engine], rounds: int) -> dict[str, float]:
             time.sleep(_PAUSE_SECONDS)
             best[name] = min(best[name], _burst(engine))
     return best
+
+
+def time_over(engine: Engine, other: Engine, seconds: float) -> float:
+    """The median ratio of calls in turn. For engines that do not spin, it resolves a percent."""
+    ratios, deadline = list[float](), time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        order = [engine, other][:: -1 if len(ratios) % 2 else 1]
+        times = {each: timeit.repeat(each, number=1, repeat=2)[-1] for each in order}
+        ratios.append(times[engine] / times[other])
+    return statistics.median(ratios)
 
 
 def relative_error(result: Any, expected: np.ndarray) -> float:

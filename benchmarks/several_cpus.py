@@ -20,6 +20,7 @@ from harness import (
     print_machine,
     print_row,
     race,
+    time_over,
 )
 from headline import ROWS, SAMPLE, K, N
 from tilewright_runtime.cpu import obstacle
@@ -54,7 +55,7 @@ def rows(
                 title,
                 f"{name}{', chosen' if name == program.target else ''}",
                 *(milliseconds(times[each]) for each in engines),
-                f"{times['combined'] / times['alone']:.2f}",
+                f"{time_over(engines['combined'], engines['alone'], flags.rounds):.2f}",
                 f"{combined.stat().st_size / alone.stat().st_size:.3f}",
                 f"{times['peak'] / times['alone']:.0%} of {flops / times['peak'] / 1e9:.0f}"
                 if flops
@@ -66,7 +67,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["mobilenet", "minilm", "resnet50"])
     parser.add_argument("--targets", default="x86-64-v3,x86-64-v4,znver4")
-    parser.add_argument("--rounds", type=int, default=16, help="bursts for each engine")
+    parser.add_argument(
+        "--rounds", type=int, default=16, help="bursts for each engine, and seconds of pairs"
+    )
     flags = parser.parse_args()
     print_machine("iree-base-compiler")
     ratios = ["time over alone", "file over alone", "alone: of the FMA peak, GFLOP/s"]

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 import tilewright as tw
 import zoo
-from harness import milliseconds, print_header, print_machine, print_row
+from harness import milliseconds, print_header, print_machine, print_row, time_over
 from model_peers import Job
 from models import OURS, Bench
 
@@ -23,7 +23,8 @@ def row(bench: Bench, model: zoo.Model, log: Path, budget: str) -> list[str]:
     ours = bench.builds(OURS, model, tuning=log) | bench.builds(DEFAULT, model)
     calls = bench.prepare(Job(model, bench.folder / model.name))
     times, _ = bench.measure(model.name, model, ours, calls)
-    default = [milliseconds(times[DEFAULT]), f"{times[DEFAULT] / times[OURS]:.2f}"]
+    ratio = time_over(ours[DEFAULT].engine(inputs), ours[OURS].engine(inputs), bench.rounds)
+    default = [milliseconds(times[DEFAULT]), f"{ratio:.2f}"]
     return [
         model.name,
         *bench.cells(times),
