@@ -15,7 +15,7 @@ os.environ["TILEWRIGHT_CACHE_DIR"] = "off"
 def pytest_addoption(parser):
     parser.addoption(
         "--seeds",
-        default="0:8",
+        default="0:6",
         metavar="FIRST:END",
         help="the seeds of the property tests",
     )

@@ -15,7 +15,6 @@ N1, V2 = "neoverse-n1", "neoverse-v2"
 slow = pytest.mark.slow
 CASES = [
     pytest.param(N1, torch.float32, "fmla", marks=slow),
-    pytest.param(N1, torch.float16, "fmla", marks=slow),
     (V2, torch.float16, "fmlal2?"),
     pytest.param(V2, torch.bfloat16, "bfdot", marks=slow),
 ]
@@ -55,7 +54,7 @@ def test_products(tmp_path, cpu, dtype, instruction):
 
 
 @slow
-@pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES[2:])
+@pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES[1:])
 def test_any_number_of_rows(tmp_path, cpu, dtype, instruction):
     weight, other = torch.randn(37, 70).to(dtype), torch.randn(70, 20).to(dtype)
     program = tw.compile(

@@ -62,7 +62,7 @@ def test_faults_are_logged_the_winner_is_applied_and_nothing_is_measured_twice(
 ):
     script([faults.CRASHES, faults.HANGS, faults.IS_WRONG, faults.IS_FAST], 0.5, 0.8)
     log = source.with_name("tuning.jsonl")
-    tuning = tw.tune(source, log=log, budget="1h", timeout=12)
+    tuning = tw.tune(source, log=log, budget="1h", timeout=10)
     assert tuning.outcomes == {"crash": 1, "hang": 1, "wrong": 1, "ok": 1}
     assert (tuning.speedup, tuning.kernels[0].speedup) == (pytest.approx(1.25), 2)
     assert "task 1/1: crash, best" in capfd.readouterr().err
