@@ -27,7 +27,10 @@ def fma_peak(flops: float, cpu: str = "native") -> Callable[[], object]:
 
 def read_stream(size: int) -> Callable[[], object]:
     """Reads `size` bytes, shared among all cores."""
-    library, data = _library(), aligned_empty([len(CPUS), size // len(CPUS) // 64, 16], np.float32)
+    library, data = (
+        _library("native"),
+        aligned_empty([len(CPUS), size // len(CPUS) // 64, 16], np.float32),
+    )
     data[...] = 1
     share = ctypes.c_size_t(data[0].nbytes)
     return _on_all_cores(lambda i: library.stream(ctypes.c_void_p(data[i].ctypes.data), share))
@@ -41,7 +44,7 @@ def _on_all_cores(work: Callable[[int], object]) -> Callable[[], object]:
 
 
 @cache
-def _library(cpu: str = "native") -> ctypes.CDLL:
+def _library(cpu: str) -> ctypes.CDLL:
     choice = f"-march={cpu}" if host_architecture() == "x86_64" else f"-mcpu={cpu}"
     flags = ["-O3", choice, "-ffp-contract=fast", "-shared", "-fPIC"]
     with TemporaryDirectory() as folder:

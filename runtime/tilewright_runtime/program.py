@@ -62,12 +62,16 @@ def load(
     return program
 
 
+def check_threads(threads: int | None) -> None:
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise UsageError(f"threads must be a positive integer or None, got {threads!r}")
+
+
 class Program:
     """A compiled function: torch tensors in, torch tensors out; numpy in, numpy out."""
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
-        if threads is not None and (not isinstance(threads, int) or threads < 1):
-            raise UsageError(f"threads must be a positive integer or None, got {threads!r}")
+        check_threads(threads)
         self._artifact, self._threads = artifact, threads
         self.signature: Signature = artifact.manifest.signature
         self.attachments: Mapping[str, bytes] = artifact.attachments

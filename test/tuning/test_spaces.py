@@ -11,12 +11,10 @@ import tilewright as tw
 from einsums import Einsum, draw_case
 from support import DYNAMIC, assert_like_module, dispatches, require_target
 from tilewright import pipeline
-from tilewright.devices.homes import Homes
 from tilewright.frontend.sources import import_model
-from tilewright.kernels.generate_kernels import read_kernel
+from tilewright.kernels.generate_kernels import dispatch_calls, read_kernel
 from tilewright.options import Options
 from tilewright.targets import Targets
-from tilewright.tuning.apply_tuning import calls_on_cpu
 from tilewright.tuning.log import Log, Outcome, Record
 from tilewright.tuning.space import Setting
 from tilewright.tuning.workloads import spaces_of
@@ -70,7 +68,7 @@ def write_random_log(rng, path, function, args, shapes, options):
     with pipeline.compilation(options):
         pipeline.run_stages(unit := import_model(function, args, {}, shapes), options, "dispatch")
         (target,) = Targets.of(unit.op).cpus
-        for _, kernel in calls_on_cpu(unit, Homes(unit.op)):
+        for _, kernel in dispatch_calls(unit):
             sizes = [
                 x.static or rng.randint(1, 300) for x in read_kernel(kernel, target.cpu).workload
             ]

@@ -105,7 +105,7 @@ def _factor(operand: TiledOperand) -> Factor:
     if operand.source is None:
         return Factor(view.base, element, Layout.panels(count, depth, width.factor, product(batch)))
     layout = Layout.strided(view.address, operand.source.groups)
-    if layout.columns.axes and layout.columns.axes[-1][1] != ONE:
+    if layout.columns.axes[-1][1] != ONE:
         return Factor(view.base, tensors.element_type(view.base), layout)
     return Factor(view.base, element, layout.in_pairs if together.factor == 2 else layout)
 

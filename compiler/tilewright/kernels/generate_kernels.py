@@ -46,13 +46,7 @@ _READERS: dict[str, Callable[[ir.Operation, Cpu, int], CpuKernel]] = {
 
 
 def generate_kernels(unit: Unit, _options: Options) -> None:
-    homes = Homes(unit.op)
-    functions = {ops.symbol_name(op): op for op in unit.functions() if KIND in op.attributes}
-    calls = [
-        (call, functions[name])
-        for call in ops.walk(unit.op, "util.call")
-        if (name := attributes.get(call, "callee")) in functions
-    ]
+    homes, calls = Homes(unit.op), dispatch_calls(unit)
     for caller in unit.functions() if homes.targets.gpu else []:
         if KIND not in caller.attributes:
             check_other_loops(caller, homes)
@@ -77,8 +71,18 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
             if AFFINITY in call.attributes:
                 dispatch.attributes[AFFINITY] = call.attributes[AFFINITY]
             ops.replace(call, dispatch.results)
-    for function in functions.values():
+    for function in [op for op in unit.functions() if KIND in op.attributes]:
         function.erase()
+
+
+def dispatch_calls(unit: Unit) -> list[tuple[ir.Operation, ir.Operation]]:
+    """In program order, each with its dispatch function."""
+    functions = {ops.symbol_name(op): op for op in unit.functions() if KIND in op.attributes}
+    return [
+        (call, functions[name])
+        for call in ops.walk(unit.op, "util.call")
+        if (name := attributes.get(call, "callee")) in functions
+    ]
 
 
 def read_kernel(function: ir.Operation, cpu: Cpu, position: int = 0) -> CpuKernel:

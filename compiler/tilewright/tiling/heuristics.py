@@ -158,7 +158,7 @@ def depthwise_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> 
     room = _scratch(cpu) if resident.can_share_weights(_scratch(cpu)) else MAX_SCRATCH_BYTES
     path = replace(resident.many_rows_path(mr, nr, columns, room), jobs_per_worker=1)
     if columns * depth * F32_BYTES <= cpu.l2_bytes // 2:
-        path = replace(path, mc=mr, fetch=Fetch.NEXT_ROWS, jobs_per_worker=JOBS_PER_WORKER)
+        path = replace(path, fetch=Fetch.NEXT_ROWS, jobs_per_worker=JOBS_PER_WORKER)
     sides = Side(rows, Order.ALONG_K, True), Side(columns, Order.PACKED, True)
     (path,) = _fitted([path], Problem(*sides, depth), cpu).paths
     return Schedule((replace(path, mc=path.mr) if path.takes_rows_in_turn else path,))

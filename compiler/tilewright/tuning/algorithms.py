@@ -64,9 +64,9 @@ def _convolutions(run: Run, unit: Unit, accepted: Choices) -> list[_Convolution]
         tiles[workload] = tile
     found = []
     for workload, tile in tiles.items():
-        record = accepted.best.get((run.target, workload))
-        tile, speedup = (record.schedule.get(TILE, tile), record.speedup) if record else (tile, 1)
-        found.append(_Convolution(workload, places[workload], tile, speedup or 1))
+        tile = (accepted.schedule(run.target, workload) or {}).get(TILE, tile)
+        speedup = accepted.speedup(run.target, workload)
+        found.append(_Convolution(workload, places[workload], tile, speedup))
     return found
 
 

@@ -14,8 +14,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tilewright.devices.homes import Homes
-from tilewright.dispatch.outline import KIND
-from tilewright.mlir import attributes, ir, ops
+from tilewright.kernels.generate_kernels import dispatch_calls
+from tilewright.mlir import ir
 from tilewright.options import Options
 from tilewright.targets import Target
 from tilewright.tuning.choices import Choices, TuningWarning
@@ -28,7 +28,9 @@ def apply_tuning(unit: Unit, options: Options) -> None:
     if (choices := options.tuning) is None:
         return
     homes, notices = Homes(unit.op), []
-    functions = list(dict.fromkeys(function for _, function in calls_on_cpu(unit, homes)))
+    functions = list(
+        dict.fromkeys(function for call, function in dispatch_calls(unit) if homes.cpus(call))
+    )
     for position, target in enumerate(homes.targets.cpus):
         notices += list(_apply(choices, functions, target, position))
     if homes.targets.gpu:
@@ -36,16 +38,6 @@ def apply_tuning(unit: Unit, options: Options) -> None:
     if log := choices.log:
         for text in [*log.notices, *_other_targets(log, homes.targets.names), *notices]:
             warnings.warn(f"{log.path}: {text}", TuningWarning, stacklevel=1)
-
-
-def calls_on_cpu(unit: Unit, homes: Homes) -> list[tuple[ir.Operation, ir.Operation]]:
-    """Each with its dispatch function."""
-    functions = {ops.symbol_name(op): op for op in unit.functions() if KIND in op.attributes}
-    return [
-        (call, functions[name])
-        for call in ops.walk(unit.op, "util.call")
-        if (name := attributes.get(call, "callee")) in functions and homes.cpus(call)
-    ]
 
 
 def _apply(

@@ -36,6 +36,11 @@ class Choices:
         record = self.best.get((target, workload))
         return None if record is None else record.schedule
 
+    def speedup(self, target: str, workload: str) -> float:
+        """Of the chosen schedule over the default."""
+        record = self.best.get((target, workload))
+        return (record and record.speedup) or 1
+
 
 def read_choices(path: str | os.PathLike[str] | None) -> Choices | None:
     if path is None:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,11 @@ from tilewright import weights
 from tilewright.constants import Constants
 from tilewright.costs.sizes import Sizes
 from tilewright.devices.assign_devices import copy_device
-from tilewright.devices.homes import Homes
-from tilewright.kernels.generate_kernels import read_kernel
+from tilewright.kernels.generate_kernels import dispatch_calls, read_kernel
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.structured import is_tensor
 from tilewright.targets import Targets
 from tilewright.targets.resolve import host_l2_bytes
-from tilewright.tuning.apply_tuning import calls_on_cpu
 from tilewright.tuning.harness import Buffer, Harness
 from tilewright.tuning.space import Setting, Space
 from tilewright.tuning.workloads import spaces_of
@@ -68,7 +67,7 @@ class Extraction:
         for number, dispatch in enumerate(self.manifest.dispatches):
             by_name[dispatch.name].append(number)
         (target,), found = Targets.of(self.unit.op).cpus, defaultdict[str, list[_Call]](list)
-        for call, function in calls_on_cpu(self.unit, Homes(self.unit.op)):
+        for call, function in dispatch_calls(self.unit):
             # Equal functions share the kernel that is named after the first.
             if not (numbers := by_name.pop(ops.symbol_name(function), None)):
                 continue
@@ -114,7 +113,11 @@ class Extraction:
         numbers = [number for each in calls for number in each.numbers]
         return Task(chosen.space, chosen.setting, harness, numbers, seconds, operations)
 
-    @property
+    @cached_property
+    def _constants(self) -> Constants:
+        return Constants(self.unit)
+
+    @cached_property
     def _bytes_read(self) -> int:
         """By a call of the model, at most. A small one finds everything in the caches."""
         works = (each.work for each in self.manifest.dispatches if each.work)
@@ -125,10 +128,9 @@ class Extraction:
         if not is_tensor(value):
             is_size = isinstance(value.type, ir.IndexType)
             return self.amounts(str(sizes.of_index(value))) if is_size else 1
-        constants = Constants(self.unit)
-        if value not in constants:
+        if value not in self._constants:
             return self._buffer(value, sizes)
-        values = constants.values(value)
+        values = self._constants.values(value)
         np.save(path := folder / f"{len(list(folder.iterdir()))}.npy", weights.as_bytes(values))
         return Buffer(str(tensors.element_type(value)), values.size, path)
 

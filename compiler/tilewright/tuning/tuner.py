@@ -38,6 +38,7 @@ from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import obstacle
 from tilewright_runtime.devices import usable_cpus
 from tilewright_runtime.examples import default_inputs
+from tilewright_runtime.program import check_threads
 from tilewright_runtime.tensors import checked_array
 
 _LAST_SHARED_STAGE = "simplify"
@@ -57,8 +58,7 @@ class Request:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
-            raise UsageError(f"threads must be a positive integer or None, got {self.threads!r}")
+        check_threads(self.threads)
         if self.timeout is not None and not (
             isinstance(self.timeout, int | float) and self.timeout > 0
         ):
@@ -149,11 +149,10 @@ def _tune(run: Run, unit: Unit) -> Tuning:
     Trials(run, searches).until(run.deadline - verdicts.seconds_needed)
     whole = verdicts.pronounce()
 
-    chosen, total = Choices.of(run.log.records).best, sum(each.seconds for each in tasks)
+    chosen, total = Choices.of(run.log.records), sum(each.seconds for each in tasks)
     kernels = []
     for search in searches:
-        record = chosen.get((run.target, workload := search.task.space.workload))
-        speedup = (record and record.speedup) or 1
+        speedup = chosen.speedup(run.target, workload := search.task.space.workload)
         kernels.append(TunedKernel(workload, search.task.seconds / total, search.tries, speedup))
     outcomes = Counter(each.outcome for each in run.log.records[earlier:] if not each.is_verdict)
     seconds, speedup = (

@@ -84,10 +84,11 @@ class Verdicts:
         winners = []
         for search, own in entries.items():
             numbers, results = search.task.dispatches, []
+            rival_speedup = self.accepted.speedup(run.target, search.task.space.workload)
             for entry, timing in zip(own, timings, strict=False):
                 pairs = Pairs(timing.of(numbers), rival.of(numbers))
                 record = run.record(
-                    entry.workload, entry.sizes, entry.schedule, pairs, self._speedup(search)
+                    entry.workload, entry.sizes, entry.schedule, pairs, rival_speedup
                 )
                 results.append((pairs.wins_by(_MARGIN), pairs.speedup, record))
             results.sort(key=lambda each: each[:2], reverse=True)
@@ -106,11 +107,6 @@ class Verdicts:
             for x in best
             if asdict(x) not in judged
         ]
-
-    def _speedup(self, search: Search) -> float:
-        """Of the schedule that its finalists are up against."""
-        record = self.accepted.best.get((self.run.target, search.task.space.workload))
-        return (record and record.speedup) or 1
 
     def _time_whole(self, winners: Sequence[Record]) -> list[list[float]]:
         """The default, the model with what was accepted before, and with the winners too."""
