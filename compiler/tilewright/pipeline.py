@@ -30,7 +30,6 @@ from tilewright.simplify.unfold_windows import unfold_windows
 from tilewright.targets import Targets
 from tilewright.tiling.narrow_images import narrow_images
 from tilewright.tiling.pack_weights import pack_weights
-from tilewright.tiling.pad_products import pad_products
 from tilewright.tiling.quantize_weights import quantize_weights
 from tilewright.tiling.round_inputs import round_inputs
 from tilewright.tiling.scale_weights import scale_weights
@@ -101,7 +100,6 @@ STAGES = (
             PythonPass(narrow_images),
             PythonPass(scale_weights),
             PythonPass(quantize_weights),
-            PythonPass(pad_products),
             PythonPass(tile_contractions),
             PythonPass(pack_weights),
         ],

@@ -7,6 +7,8 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.structured import convert_float
 
+FENCE = "llvm.arithmetic.fence"
+
 _WOVEN = ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
 
 
@@ -128,7 +130,7 @@ def round_to_bf16(value: ir.Value) -> ir.Value:
 
 def fence(value: ir.Value) -> ir.Value:
     """Keeps LLVM from fusing the operation that makes a float with one that uses it."""
-    return intrinsic("llvm.arithmetic.fence", value)
+    return intrinsic(FENCE, value)
 
 
 def intrinsic(name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:

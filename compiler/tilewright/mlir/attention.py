@@ -112,6 +112,18 @@ class Attention:
         common = math.gcd(repeats(self.key), repeats(self.value))
         return max(count for count in range(1, _MAX_SHARING + 1) if common % count == 0)
 
+    @property
+    def scale(self) -> float | None:
+        """If the first modifier multiplies by a number, and the others only hide keys: that number."""
+        if len(self.modifiers) != len(self.masks) + 1:
+            return None
+        if any(each.hides is Hidden.WHERE_LOW for each in self.masks):
+            return None
+        scaled = self.modifiers[0].result
+        factors = _arguments(Operand(scaled, tuple(range(scaled.type.rank))), "arith.mulf")
+        numbers = (number_of(splat_of(x.value)) if isinstance(x, Operand) else x for x in factors)
+        return next(filter(None, numbers), None)
+
     def extent(self, labels: Labels) -> Extent:
         return product(map(self.sizes.__getitem__, labels))
 

@@ -79,6 +79,9 @@ class Index:
             return Index(0)
         return self._apply(other, operator.mod, arith.remui)
 
+    def __xor__(self, other: IndexLike) -> Index:
+        return self if Index(other).static == 0 else self._apply(other, operator.xor, arith.xori)
+
     def ceildiv(self, other: IndexLike) -> Index:
         return (self + (Index(other) - 1)) // other
 
@@ -130,6 +133,12 @@ def negate(condition: Condition) -> Condition:
     if isinstance(condition, bool):
         return not condition
     return arith.xori(condition, arith.constant(condition.type, 1))
+
+
+def both(a: Condition, b: Condition) -> Condition:
+    if isinstance(a, bool):
+        return a and b
+    return (b and a) if isinstance(b, bool) else arith.andi(a, b)
 
 
 def loop(start: IndexLike, stop: IndexLike, step: int = 1) -> Iterator[Index]:
@@ -227,20 +236,29 @@ def choose(
     return op.result
 
 
+def choose_all(
+    condition: Condition,
+    then: Callable[[], Sequence[ir.Value]],
+    otherwise: Callable[[], Sequence[ir.Value]],
+    like: Sequence[ir.Value],
+) -> list[ir.Value]:
+    """As `choose`, for values of the types that those of `like` have."""
+    if isinstance(condition, bool):
+        return list(then() if condition else otherwise())
+    op = scf.IfOp(condition, [each.type for each in like], has_else=True)
+    for block, arm in ((op.then_block, then), (op.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            scf.YieldOp(list(arm()))
+    return list(op.results)
+
+
 def changed_if(
     condition: Condition,
     values: Sequence[ir.Value],
     change: Callable[[list[ir.Value]], list[ir.Value]],
 ) -> list[ir.Value]:
     """What `change` makes of the values if the condition holds, and else the values."""
-    if isinstance(condition, bool):
-        return change(list(values)) if condition else list(values)
-    op = scf.IfOp(condition, [each.type for each in values], has_else=True)
-    with ir.InsertionPoint(op.then_block):
-        scf.YieldOp(change(list(values)))
-    with ir.InsertionPoint(op.else_block):
-        scf.YieldOp(list(values))
-    return list(op.results)
+    return choose_all(condition, lambda: change(list(values)), lambda: values, values)
 
 
 def when(condition: Condition) -> Iterator[None]:

@@ -25,8 +25,6 @@ def gpu_device(gpu: Gpu) -> str:
         name: "|".join([*always, *(word for x, word in optional.items() if x in gpu.features)])
         for name, (always, optional) in _SETS.items()
     }
-    if gpu.matrix_unit:
-        processor["mma"] = f"[{', '.join(f'<{each}>' for each in gpu.matrix_unit.layouts)}]"
     threads, groups = gpu.workgroup_threads, 0xFFFF if gpu.api == VULKAN else 2**31 - 1
     processor |= {
         "subgroup_size_choices": f"[{gpu.subgroup_size}]",

@@ -2,6 +2,16 @@
 
 from dataclasses import dataclass, fields, replace
 
+from tilewright.targets.matrix_units import (
+    MATRIX_UNITS,
+    MFMA,
+    MMA,
+    MMA_K8,
+    WGMMA,
+    WMMA_RDNA3,
+    WMMA_RDNA4,
+    MatrixUnit,
+)
 from tilewright.targets.table import KIB
 from tilewright_runtime.gpus.description import CUDA, HIP, VULKAN, GpuInfo
 
@@ -10,17 +20,7 @@ THREADS = 256
 QUAD = 4
 """The elements that a thread moves at a time: 16 bytes of f32."""
 WORKGROUP_BYTES = 32 * KIB
-"""No kernel of ours needs more."""
-
-
-@dataclass(frozen=True)
-class MatrixUnit:
-    instruction: str
-    layouts: tuple[str, ...]
-    """IREE's names for its shapes that multiply f16 or bf16 and sum in f32."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "layouts", tuple(self.layouts))  # an attribute gives a list
+"""No kernel of ours needs more, unless it is for matrix units."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,18 @@ class Gpu(GpuInfo):
     """Multiprocessors or compute units, of a family's common member. Vulkan does not tell."""
     is_software: bool = False
     """Such a device takes far longer to load a long kernel than to run a short one."""
-    matrix_unit: MatrixUnit | None = None
+    matrix_units: tuple[str, ...] = ()
+    """Names from `MATRIX_UNITS`. The first takes tiles of any size, and the last is the fastest."""
     isa: str = "spirv:v1.6,cap:Shader"
     """The version of the instruction set, in IREE's spelling."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "matrix_units", tuple(self.matrix_units))  # the IR gives a list
+
+    def units_for(self, element: str) -> list[MatrixUnit]:
+        """The matrix units that multiply operands of this type."""
+        return [x for x in map(MATRIX_UNITS.__getitem__, self.matrix_units) if element in x.types]
 
     @property
     def info(self) -> GpuInfo:
@@ -39,24 +48,15 @@ class Gpu(GpuInfo):
         return GpuInfo(**{each.name: getattr(self, each.name) for each in fields(GpuInfo)})
 
 
-def _shapes(*names: str) -> tuple[str, ...]:
-    return tuple(f"{name}_{element}" for name in names for element in ("F16", "BF16"))
+def _cuda(architecture: str, cores: int, ptx: int, *units: MatrixUnit, kib: int = 99) -> Gpu:
+    """99 KiB is the least workgroup memory from sm_80 on, so a file runs on every later GPU."""
+    names = tuple(unit.name for unit in units)
+    return Gpu(CUDA, architecture, 32, kib * KIB, cores=cores, matrix_units=names, isa=f"+ptx{ptx}")
 
 
-MMA_SYNC = MatrixUnit("mma.sync", _shapes("NV_MMA_SYNC_F32_16x8x16"))
-MFMA = MatrixUnit("MFMA", _shapes("MFMA_F32_16x16x16", "MFMA_F32_32x32x8"))
-WMMA = MatrixUnit("WMMA", _shapes("WMMAR3_F32_16x16x16"))
-
-
-def _cuda(architecture: str, cores: int, ptx: int) -> Gpu:
-    """With the least workgroup memory of them all, so that a file runs on every later GPU."""
-    return Gpu(
-        CUDA, architecture, 32, 99 * KIB, cores=cores, matrix_unit=MMA_SYNC, isa=f"+ptx{ptx}"
-    )
-
-
-def _hip(architecture: str, subgroup_size: int, cores: int, unit: MatrixUnit) -> Gpu:
-    return Gpu(HIP, architecture, subgroup_size, 64 * KIB, cores=cores, matrix_unit=unit, isa="")
+def _hip(architecture: str, cores: int, unit: MatrixUnit) -> Gpu:
+    lanes = 1 << len(unit.accumulator.lane_steps)
+    return Gpu(HIP, architecture, lanes, 64 * KIB, cores=cores, matrix_units=(unit.name,), isa="")
 
 
 def _vulkan(architecture: str, subgroup_size: int, kib: int) -> Gpu:
@@ -64,15 +64,25 @@ def _vulkan(architecture: str, subgroup_size: int, kib: int) -> Gpu:
     return Gpu(VULKAN, architecture, subgroup_size, kib * KIB, buffer_bytes=1 << 30)
 
 
+# AMD's chips, each with its compute units.
+_CDNA = {"90a": 104, "942": 304, "950": 256}
+_RDNA3 = {1100: 96, 1101: 60, 1102: 32, 1103: 12, 1150: 16, 1151: 40, 1152: 8, 1153: 4}
+_RDNA4 = {1200: 32, 1201: 64}
+
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        _cuda("sm_80", 108, ptx=76),
-        _cuda("sm_86", 68, ptx=76),
-        _cuda("sm_89", 76, ptx=78),
-        _cuda("sm_90", 132, ptx=80),
-        _hip("gfx942", 64, 304, MFMA),
-        _hip("gfx1100", 32, 96, WMMA),
+        _cuda("sm_75", 40, 76, MMA_K8, kib=64),
+        _cuda("sm_80", 108, 76, MMA),
+        _cuda("sm_86", 68, 76, MMA),
+        _cuda("sm_89", 76, 78, MMA),
+        _cuda("sm_90", 132, 80, MMA),
+        _cuda("sm_90a", 132, 80, MMA, WGMMA, kib=227),
+        _cuda("sm_100", 148, 86, MMA),
+        _cuda("sm_120", 84, 87, MMA),
+        *(_hip(f"gfx{chip}", cores, MFMA) for chip, cores in _CDNA.items()),
+        *(_hip(f"gfx{chip}", cores, WMMA_RDNA3) for chip, cores in _RDNA3.items()),
+        *(_hip(f"gfx{chip}", cores, WMMA_RDNA4) for chip, cores in _RDNA4.items()),
         *(_vulkan(each, 32, 48) for each in ("turing", "ampere", "ada")),
         *(_vulkan(each, 64, 32) for each in ("rdna2", "rdna3", "rdna4")),
         # As Mesa 22.3 has it on a CPU with AVX2. Such a file runs on later releases too.

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tilewright.mlir import attributes, ir
-from tilewright.targets.gpus import Gpu, MatrixUnit
+from tilewright.targets.gpus import Gpu
 from tilewright.targets.table import Cpu, VectorUnit
 from tilewright_runtime import UsageError
 
@@ -61,7 +61,7 @@ class Targets:
         if host := attributes.get(module, _CPU):
             host = Target.from_attribute(host)
         if gpu := attributes.get(module, _GPU):
-            unit = gpu.pop("matrix_unit", None)
-            gpu = Gpu(**gpu, matrix_unit=unit and MatrixUnit(**unit))
+            gpu.pop("matrix_unit", None)  # in IR from release 0.1, it named IREE's instructions
+            gpu = Gpu(**gpu)
         fallbacks = map(Target.from_attribute, attributes.get(module, _FALLBACKS) or [])
         return Targets(host, gpu, tuple(fallbacks))

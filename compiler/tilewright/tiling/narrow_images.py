@@ -1,4 +1,4 @@
-"""Has a convolution read its image in 16 bits, on a CPU that multiplies those as they are.
+"""Has a convolution read its image in 16 bits, on a CPU or a GPU that multiplies those as such.
 
     %wide = linalg.generic ins(%x : tensor<1x9x9x32xf16>) { extf }
     %y = linalg.generic ins(windows(%wide), %w : tensor<8x3x3x32xf16>)
@@ -7,7 +7,7 @@ becomes
 
     %y = linalg.generic ins(windows(%x), %w)
 
-Any other CPU would widen each element at every use, and is better off doing so once.
+Any other processor would widen each element at every use, and is better off doing so once.
 """
 
 from tilewright.devices.homes import Homes
@@ -16,7 +16,7 @@ from tilewright.mlir.contraction import Contraction, build_contraction, contract
 from tilewright.mlir.structured import Operand, as_elementwise, generic, is_tensor, number_of
 from tilewright.mlir.views import view_of
 from tilewright.options import Options
-from tilewright.targets import Cpu
+from tilewright.targets import Cpu, Gpu
 from tilewright.tiling.round_inputs import view_again
 from tilewright.unit import Unit
 
@@ -24,8 +24,7 @@ from tilewright.unit import Unit
 def narrow_images(unit: Unit, options: Options) -> None:
     homes = Homes(unit.op)
     for product in [] if options.weights else contractions(unit.op):
-        cpu = homes.processor(product.op)
-        if not isinstance(cpu, Cpu) or not _would_gain(product, cpu):
+        if not _would_gain(product, homes.processor(product.op)):
             continue
         view, element = view_of(product.lhs.value, ()), tensors.element_type(product.rhs.value)
         if view.bounds and number_of(view.padding) != 0:
@@ -41,12 +40,14 @@ def narrow_images(unit: Unit, options: Options) -> None:
     ops.erase_unused(unit.op)
 
 
-def _would_gain(op: Contraction, cpu: Cpu) -> bool:
+def _would_gain(op: Contraction, processor: Cpu | Gpu) -> bool:
     if not op.is_convolution or op.is_depthwise or not op.is_normal or op.obstacle():
         return False
-    channels = tensors.static_shape(op.lhs.value)[-1] or 1
-    native = {"f16": cpu.vectors.f16_fma, "bf16": channels % 2 == 0 and cpu.vectors.bf16_dot}
-    return bool(native.get(str(tensors.element_type(op.rhs.value))))
+    element = str(tensors.element_type(op.rhs.value))
+    if isinstance(processor, Gpu):
+        return bool(processor.units_for(element))
+    channels, unit = tensors.static_shape(op.lhs.value)[-1] or 1, processor.vectors
+    return bool({"f16": unit.f16_fma, "bf16": channels % 2 == 0 and unit.bf16_dot}.get(element))
 
 
 def _before_widening(wide: ir.Value, element: ir.Type) -> ir.Value | None:

@@ -48,6 +48,8 @@ class Form(StrEnum):
     """The same, with rows of 16 bits."""
     SLICED = "sliced"
     """Neighbouring columns, over one GPU thread's share of K."""
+    MATRIX = "matrix"
+    """A GPU thread's fragment of a tile, as a matrix unit has it."""
 
 
 class Fetch(StrEnum):
@@ -98,7 +100,7 @@ class Path:
     def from_fields(fields: Mapping[str, Any]) -> "Path":
         kinds: dict[str, Any] = {"form": Form, "lhs": Access, "rhs": Access, "fetch": Fetch}
         typed = {key: kinds[key](x) for key, x in fields.items() if key in kinds}
-        return Path(**{**fields, **typed})
+        return (MatrixPath if typed["form"] is Form.MATRIX else Path)(**{**fields, **typed})
 
     @property
     def k_unit(self) -> int:
@@ -131,6 +133,21 @@ class Path:
             f"{self.lines_ahead} lines ahead": self.lines_ahead != LINES_AHEAD,
         }
         return "".join(f", {text}" for text, is_set in details.items() if is_set)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixPath(Path):
+    """On a GPU's matrix units. The register tile is a subgroup's.
+
+    If a job has more subgroups than register tiles, those with the same tile share out K.
+    """
+
+    unit: str
+    """A name from `MATRIX_UNITS`."""
+    stages: int
+    """Blocks of K that shared memory holds: one is multiplied while the next ones arrive."""
+    resident: int = 1
+    """Workgroups that must fit one core's registers together."""
 
 
 @dataclass(frozen=True)

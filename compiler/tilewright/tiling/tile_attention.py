@@ -21,6 +21,7 @@ from tilewright.mlir.views import view_of
 from tilewright.options import Options
 from tilewright.tiling import gpu_heuristics
 from tilewright.tiling.heuristics import attention_schedule
+from tilewright.tiling.matrix_heuristics import units_for
 from tilewright.tiling.schedule import Schedule, record_schedules
 from tilewright.unit import Unit
 
@@ -46,7 +47,11 @@ def tile_attention(unit: Unit, _options: Options) -> None:
                 sizes = queries, keys, depth, width, heads
                 record_schedules(product.op, [attention_schedule(*sizes, cpu) for cpu in cpus])
             else:
-                gpu_heuristics.attention_schedule(queries, width).record(product.op)
+                gpu, operands = homes.targets.gpu, (op.query, op.key, op.value)
+                assert gpu is not None
+                units = units_for(gpu, *(each.value for each in operands))
+                schedule = gpu_heuristics.attention_schedule(queries, depth, width, gpu, units)
+                schedule.record(product.op)
             for each in (op.scores, product):
                 attributes.put(each.op, ATTENTION, True)
 

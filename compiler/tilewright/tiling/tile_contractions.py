@@ -30,6 +30,7 @@ from tilewright.storage.quantization import quantization_of
 from tilewright.targets import Cpu
 from tilewright.tiling.gpu_heuristics import product_schedule
 from tilewright.tiling.heuristics import MAX_TILE_ROWS, Order, Problem, Side, choose_schedules
+from tilewright.tiling.matrix_heuristics import Sizes, units_for
 from tilewright.tiling.relayout import from_matrices, to_matrices
 from tilewright.tiling.roles import Roles, assign_roles, extent, innermost
 from tilewright.tiling.runs import run_length
@@ -64,10 +65,11 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
             problem = _describe(contraction, roles, constants, together)
             schedules = choose_schedules(problem, homes.cpus(contraction.op))
         else:
-            batch, rows, columns = (
-                extent(roles.result, x) for x in (roles.batch, roles.m, roles.n)
-            )
-            schedules = [product_schedule(batch, rows, columns, processor)]
+            sizes = [extent(roles.result, x) for x in (roles.batch, roles.m, roles.n)]
+            units = units_for(processor, roles.lhs.value, roles.rhs.value)
+            schedules = [
+                product_schedule(Sizes(*sizes, extent(roles.lhs, roles.k)), processor, units)
+            ]
         with ops.before(contraction.op):
             ops.replace(contraction.op, [_tiled(roles, schedules, together)])
     ops.erase_unused(unit.op)

@@ -32,7 +32,7 @@ def _gpus() -> Iterator[str]:
     yield f"{'GPU target':28}{'subgroup':14}{'workgroup memory':>18}  matrix units"
     for name, gpu in GPUS.items():
         memory = f"{gpu.workgroup_bytes // KIB} KiB"
-        unit = gpu.matrix_unit.instruction if gpu.matrix_unit else "-"
+        unit = ", ".join(gpu.matrix_units) or "-"
         yield f"{name:28}{gpu.subgroup_size:<14}{memory:>18}  {unit}"
 
 

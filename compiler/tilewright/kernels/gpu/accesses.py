@@ -63,6 +63,8 @@ def lower_accesses(function: ir.Operation, bindings: GpuBindings) -> None:
 def lower_fences(function: ir.Operation, bindings: GpuBindings) -> None:
     """No compiler fuses an operation across an exclusive or with a number that it cannot see."""
     for op in ops.walk(function, "llvm.call_intrinsic"):
+        if attributes.get(op, "intrin") != vectors.FENCE:
+            continue
         (value,) = op.operands
         with ops.before(op):
             bits = arith.bitcast(

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.gpu.attention_jobs import ManyQueries, OneQuery
-from tilewright.kernels.gpu.paths import count_blocks, for_each_block
+from tilewright.kernels.gpu.attention_jobs import Job, ManyQueries, OneQuery
+from tilewright.kernels.gpu.matrix.attention import MatrixQueries
+from tilewright.kernels.gpu.paths import count_blocks, for_each_block, in_bands, last_rows_first
 from tilewright.kernels.gpu.workgroups import Workgroup
 from tilewright.kernels.partition import by_path
 from tilewright.kernels.points import Point
@@ -24,8 +25,14 @@ from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.targets import Gpu
-from tilewright.tiling.schedule import PANEL, Form, Path, Schedule
+from tilewright.tiling.schedule import PANEL, Form, MatrixPath, Path, Schedule
 from tilewright.tiling.tile_attention import scheduled_attention
+
+_JOBS: dict[Form, type[Job]] = {
+    Form.SLICED: OneQuery,
+    Form.OUTER: ManyQueries,
+    Form.MATRIX: MatrixQueries,
+}
 
 
 @dataclass(frozen=True)
@@ -61,20 +68,22 @@ class AttentionKernel:
 
     def describe(self) -> list[str]:
         skips = ", skipping blocks that are masked" if self.op.masks else ""
-        return [
-            f"one query: a thread for each of {x.kc} keys at a time{skips}"
-            if x.form is Form.SLICED
-            else f"{x.mc} queries by {x.kc} keys at a time, in shared memory{skips}"
-            for x in self.schedule.paths
-        ]
+
+        def describe(path: Path) -> str:
+            if path.form is Form.SLICED:
+                return f"one query: a thread for each of {path.kc} keys at a time"
+            where = f"on {path.unit}" if isinstance(path, MatrixPath) else "in shared memory"
+            return f"{path.mc} queries by {path.kc} keys at a time, {where}"
+
+        return [describe(path) + skips for path in self.schedule.paths]
 
     def emit(self, bindings: Bindings) -> None:
         group, origin = Workgroup(bindings, self.gpu), Point(bindings, self.op.sizes)
 
         def emit_job(path: Path, batch: Index, row: Index, column: Index) -> None:
-            job = OneQuery if path.form is Form.SLICED else ManyQueries
             point = origin.at(self.op.batch, batch)
-            job(self.op, self.epilogue, group, path, point, row, column).generate()
+            _JOBS[path.form](self.op, self.epilogue, group, path, point, row, column).generate()
 
         sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
-        for_each_block(self.schedule, sizes, emit_job)
+        order = last_rows_first if self.op.masks else in_bands
+        for_each_block(self.schedule, sizes, order, emit_job)

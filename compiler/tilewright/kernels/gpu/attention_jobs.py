@@ -28,8 +28,8 @@ from tilewright.tiling.schedule import PANEL, Path
 
 
 @dataclass(frozen=True)
-class _Job(ABC):
-    """The state of a softmax is each query's largest logit, the thread's total, and its sums."""
+class Job(ABC):
+    """Some queries of one head, from `row`, and some of their features, from `column`."""
 
     op: Attention
     epilogue: Epilogue
@@ -42,6 +42,29 @@ class _Job(ABC):
     @property
     def keys(self) -> Index:
         return self.point.length(self.op.keys)
+
+    @abstractmethod
+    def generate(self) -> None: ...
+
+    def logits(self, point: Point) -> ir.Value:
+        """Rounded here, so that the largest less itself is exactly zero."""
+        return vectors.fence(point.evaluate(self.op.logits.value, place_of(self.op.logits.axes)))
+
+    def inverse(self, total: ir.Value) -> ir.Value:
+        first = self.point.evaluate(self.op.first_total)
+        inverse = arith.divf(vectors.constant(1, total), arith.addf(total, first))
+        return either(Index(0) < self.keys, inverse, vectors.constant(0, total))
+
+    def store(self, query: Index, feature: Index, sums: ir.Value) -> None:
+        op = self.op
+        for _ in emit.when(query < self.point.length(op.queries)):
+            quad = Quad(self.point.at(op.queries, query), op.features, feature)
+            for point in quad.visit({op.result.value: sums}):
+                self.epilogue.store(point)
+
+
+class _BlockByBlock(Job):
+    """The state of a softmax is each query's largest logit, the thread's total, and its sums."""
 
     def over_blocks(self, model: ir.Value, sums: Sequence[ir.Value]) -> list[ir.Value]:
         """The final state. `model` has the type of its first two values."""
@@ -69,24 +92,8 @@ class _Job(ABC):
         """A query that has met no ordinary logit needs the keys that a finite mask hides."""
         return reduce(arith.andi, (shown(point, each, is_blind(largest)) for each in self.op.masks))
 
-    def logits(self, point: Point) -> ir.Value:
-        """Rounded here, so that the largest less itself is exactly zero."""
-        return vectors.fence(point.evaluate(self.op.logits.value, place_of(self.op.logits.axes)))
 
-    def inverse(self, total: ir.Value) -> ir.Value:
-        first = self.point.evaluate(self.op.first_total)
-        inverse = arith.divf(vectors.constant(1, total), arith.addf(total, first))
-        return either(Index(0) < self.keys, inverse, vectors.constant(0, total))
-
-    def store(self, query: Index, feature: Index, sums: ir.Value) -> None:
-        op = self.op
-        for _ in emit.when(query < self.point.length(op.queries)):
-            quad = Quad(self.point.at(op.queries, query), op.features, feature)
-            for point in quad.visit({op.result.value: sums}):
-                self.epilogue.store(point)
-
-
-class ManyQueries(_Job):
+class ManyQueries(_BlockByBlock):
     """Two tiles with the same four queries in each thread, which are the lanes of the state."""
 
     def generate(self) -> None:
@@ -147,7 +154,7 @@ class ManyQueries(_Job):
         return quads
 
 
-class OneQuery(_Job):
+class OneQuery(_BlockByBlock):
     """A thread scores one key. Then teams share out the values, each with a quad of features."""
 
     def generate(self) -> None:

@@ -7,21 +7,23 @@ from dataclasses import dataclass
 
 from tilewright.kernels.bindings import Bindings
 from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.gpu.matrix.contraction import MatrixTile
+from tilewright.kernels.gpu.matrix.fragments import Fragments
 from tilewright.kernels.gpu.matrix_vector import Slices
-from tilewright.kernels.gpu.paths import count_blocks, for_each_block
+from tilewright.kernels.gpu.paths import count_blocks, for_each_block, in_bands
 from tilewright.kernels.gpu.quads import Quad
 from tilewright.kernels.gpu.sources import Elements, source_of
 from tilewright.kernels.gpu.tiles import Tile
 from tilewright.kernels.gpu.workgroups import Workgroup
 from tilewright.kernels.partition import by_path
 from tilewright.kernels.points import Loop, Point
-from tilewright.mlir import emit, ir
+from tilewright.mlir import emit, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product, shape_of
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import QUAD, THREADS
 from tilewright.tiling.product import TiledProduct, read_product, scheduled_ops
-from tilewright.tiling.schedule import Form, Path, Schedule
+from tilewright.tiling.schedule import Form, MatrixPath, Path, Schedule
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,14 @@ class ContractionKernel:
         return [*(product(self.sizes[axis] for axis in loop) for loop in loops), self._depth]
 
     def count_jobs(self, workload: Sequence[Index]) -> Index:
-        return count_blocks(self._schedule, workload[:3])
+        return count_blocks(self.schedule, workload[:3])
 
     def count_rounds(self, workload: Sequence[Index]) -> Index:
         def rounds(path: Path) -> Index:
             inner = 0 if path.form is Form.SLICED else path.kc // QUAD
             return workload[3].ceildiv(path.kc) * (1 + inner)
 
-        return by_path(self._schedule, workload[1], lambda path: [rounds(path)])[0]
+        return by_path(self.schedule, workload[1], lambda path: [rounds(path)])[0]
 
     def describe(self) -> list[str]:
         def describe(path: Path) -> str:
@@ -66,21 +68,27 @@ class ContractionKernel:
                 threads = THREADS * QUAD // path.nc
                 return f"{rows}: {path.nc} columns to a workgroup, K over {threads} threads"
             block = f"{path.mc}x{path.nc}x{path.kc} block in shared memory"
+            if isinstance(path, MatrixPath):
+                tile = f"{path.mr}x{path.nr} tile for each subgroup on {path.unit}"
+                return f"{rows}: {tile}, {path.stages} stages of a {block}"
             return f"{rows}: {path.mr}x{path.nr} tile in registers, {block}"
 
-        return list(map(describe, self._schedule.paths))
+        return list(map(describe, self.schedule.paths))
 
     def emit(self, bindings: Bindings) -> None:
         group, origin = Workgroup(bindings, self.gpu), Point(bindings, self.sizes)
         *sizes, depth = (size.evaluate(bindings.size) for size in self.workload)
-        epilogue, tensors = self.epilogue, [each.sums.value for each in self.products]
+        epilogue, results = self.epilogue, [each.sums.value for each in self.products]
 
         def emit_job(path: Path, batch: Index, row: Index, column: Index) -> None:
             lhs = source_of(self.products[0].lhs, bindings, batch)
             assert isinstance(lhs, Elements)  # codes are always on the right
             rhs = [source_of(each.rhs, bindings, batch) for each in self.products]
-            work: Slices | Tile = Tile(group, path, row, column)
-            if path.form is Form.SLICED:
+            work: Slices | Tile | MatrixTile = Tile(group, path, row, column)
+            if isinstance(path, MatrixPath):
+                element = tensors.element_type(lhs.operand.value)
+                work = MatrixTile(Fragments(group, path, element), row, column)
+            elif path.form is Form.SLICED:
                 work = Slices.of(group, path, column, rhs[0].along_k)
             sums = emit.changed_if(
                 Index(0) < depth,
@@ -90,14 +98,14 @@ class ContractionKernel:
             for at, start, totals in work.finished(sums):
                 for _ in emit.when(at < sizes[1]):
                     point = origin.at(self.batch, batch).at(epilogue.rows, at)
-                    known = dict(zip(tensors, totals, strict=True))
+                    known = dict(zip(results, totals, strict=True))
                     for here in Quad(point, epilogue.columns, start).visit(known):
                         epilogue.store(here)
 
-        for_each_block(self._schedule, sizes, emit_job)
+        for_each_block(self.schedule, sizes, in_bands, emit_job)
 
     @property
-    def _schedule(self) -> Schedule:
+    def schedule(self) -> Schedule:
         return self.products[0].schedule
 
     @property

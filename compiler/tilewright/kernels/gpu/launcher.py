@@ -20,6 +20,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
+from tilewright.tiling.schedule import MatrixPath
 from tilewright_runtime.gpus.description import CUDA, UNLIMITED
 
 
@@ -55,11 +56,20 @@ class GpuLauncher:
         lower_accesses(code, bindings)
         lower_fences(code, bindings)
         if self.gpu.api == CUDA:  # or else ptxas spills a few registers to fit two workgroups
-            code.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), 1)
+            code.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), self._resident)
         return bindings
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:
         return grid(self.kernel.count_jobs(workload))
+
+    @property
+    def _resident(self) -> int:
+        """The workgroups that must fit one core's registers together."""
+        if not isinstance(self.kernel, ContractionKernel | AttentionKernel):
+            return 1
+        return min(
+            (x.resident for x in self.kernel.schedule.paths if isinstance(x, MatrixPath)), default=1
+        )
 
     def check(self, workload: Sequence[Index]) -> None:
         if self.gpu.loop_rounds != UNLIMITED:

@@ -114,9 +114,17 @@ class Codes:
 
     def steps(self, row: Index, k: Index, is_inside: bool) -> list[ir.Value]:
         """A quad for each step of the word that starts at `k`. Its padding decodes to zero."""
+        return self.fetch_word(row, k, is_inside=True)()
+
+    def fetch_word(self, row: Index, k: Index, is_inside: bool) -> Callable[[], list[ir.Value]]:
+        """As `steps`, for a word that may lie past the padding too."""
         words, scales = self._load(row, k)
-        scales = vectors.to_f32(scales)
-        return [self._decoded(words, scales, Index(at)) for at in range(self.step)]
+
+        def arrive() -> list[ir.Value]:
+            own = either(is_inside or k < self.depth, vectors.to_f32(scales), zero_quad())
+            return [self._decoded(words, own, Index(at)) for at in range(self.step)]
+
+        return arrive
 
     def _load(self, row: Index, k: Index) -> list[ir.Value]:
         parts = (self.words, self.step), (self.scales, GROUP)

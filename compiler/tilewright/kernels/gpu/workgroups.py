@@ -9,6 +9,7 @@ from functools import reduce
 from tilewright.kernels import vectors
 from tilewright.kernels.bindings import Bindings
 from tilewright.mlir import arith, emit, gpu, hal, ir, memref, tensors, vector
+from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.scalars import integer
 from tilewright.targets import Gpu
@@ -29,9 +30,11 @@ def grid(jobs: Index) -> list[Index]:
 
 def current_job(jobs: Index) -> Iterator[Index]:
     """`for job in current_job(...)` emits its body for the workgroups that have one."""
-    x, y = (Index(hal.interface_workgroup_id(axis)) for axis in (0, 1))
     is_exact = jobs.static is not None and 0 < jobs.static <= _FOLD
-    job = x if is_exact else y * _FOLD + x
+    # With the bound, LLVM drops the tests of edges that no job reaches.
+    bound = index_attribute((is_exact and jobs.static) or _FOLD)
+    x = Index(hal.interface_workgroup_id(0, upper_bound=bound))
+    job = x if is_exact else Index(hal.interface_workgroup_id(1)) * _FOLD + x
     for _ in emit.when(is_exact or job < jobs):
         yield job
 
@@ -51,9 +54,33 @@ def barrier() -> None:
 
 class Workgroup:
     def __init__(self, bindings: Bindings, target: Gpu) -> None:
-        self.bindings, self.subgroup_size = bindings, target.subgroup_size
+        self.bindings, self.api, self.subgroup_size = bindings, target.api, target.subgroup_size
         self.thread = Index(gpu.thread_id(gpu.Dimension.x, upper_bound=THREADS))
         self._buffers: dict[ir.Type, ir.Value] = {}
+
+    @property
+    def subgroup(self) -> Index:
+        return self.thread // self.subgroup_size
+
+    @property
+    def lane(self) -> Index:
+        return self.thread % self.subgroup_size
+
+    def shuffled(self, value: ir.Value, distance: int) -> ir.Value:
+        """From the lane whose number differs in these bits."""
+        if isinstance(value.type, ir.VectorType):
+            lanes = [self.shuffled(each, distance) for each in vectors.lanes_of(value)]
+            return vector.from_elements(value.type, lanes)
+        return self._shuffle(value, distance, gpu.ShuffleMode.XOR)
+
+    def uniform(self, index: Index) -> Index:
+        """Tells the driver's compiler that all lanes share it, which then computes with it once."""
+        first = self._shuffle(arith.index_castui(integer(32), index.value), 0, gpu.ShuffleMode.IDX)
+        return Index(arith.index_castui(ir.IndexType.get(), first))
+
+    def _shuffle(self, value: ir.Value, offset: int, mode: gpu.ShuffleMode) -> ir.Value:
+        numbers = (arith.constant(integer(32), x) for x in (offset, self.subgroup_size))
+        return gpu.shuffle(value, *numbers, mode)[0]
 
     def shared(self, element: ir.Type, length: int) -> ir.Value:
         """The one buffer of this type, which grows to the largest length that is asked for.
@@ -125,17 +152,8 @@ class Team:
         """With the distance of the nearest member whose value is still to be combined."""
         distance, end = self.stride, min(self.stride * self.size, self.group.subgroup_size)
         while distance < end and tensors.element_type(value) in (ir.F32Type.get(), integer(32)):
-            value, distance = combine(value, self._shuffled(value, distance)), 2 * distance
+            value, distance = combine(value, self.group.shuffled(value, distance)), 2 * distance
         return value, distance
-
-    def _shuffled(self, value: ir.Value, distance: int) -> ir.Value:
-        if isinstance(value.type, ir.VectorType):
-            lanes = [self._shuffled(each, distance) for each in vectors.lanes_of(value)]
-            return vector.from_elements(value.type, lanes)
-        offset, width = (
-            arith.constant(integer(32), x) for x in (distance, self.group.subgroup_size)
-        )
-        return gpu.shuffle(value, offset, width, gpu.ShuffleMode.XOR)[0]
 
     def _gathered(self, value: ir.Value, distance: int, count: int) -> list[ir.Value]:
         """The values of `count` threads. A truth value has no size in memory, and is widened."""
