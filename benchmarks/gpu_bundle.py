@@ -1,33 +1,54 @@
 """Packs what a GPU machine needs in order to check and time our kernels: a zip file that runs.
 
-python benchmarks/gpu_bundle.py --target cuda:sm_90 -o bundle.zip
-python bundle.zip        # there, with only the runtime and PyTorch
+python benchmarks/gpu_bundle.py --target cuda:sm_90a -o bundle.zip
+python bundle.zip        # there, with only PyTorch, and transformers for the two models
 """
 
 import argparse
-import io
 import json
+import platform
+import subprocess
+import sys
 import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
 from pathlib import Path
 
-import iree.compiler
-import numpy as np
 import torch
+from iree.compiler.tools.binaries import find_tool
 
 import gpu_cases
 import tilewright as tw
+import tilewright_runtime
+from gpu_cases import Case
+from gpu_schedules import rivals
 from iree_peer import torch_dialect
+from tilewright import pipeline
+from tilewright.frontend.sources import import_hugging_face, import_model
+from tilewright.mlir import ops
+from tilewright.options import Options, parse_places
 from tilewright.targets import Gpu, resolve_target
+from tilewright.targets.gpu_devices import gpu_device
+from tilewright.tiling.schedule import Path as Blocking
+from tilewright.tiling.schedule import Schedule
 
 _HERE = Path(__file__).parent
 _SCRIPTS = {"gpu_check.py": "__main__.py"} | {
-    x: x for x in ("gpu_cases.py", "harness.py", "limits.py")
+    x: x for x in ("gpu_cases.py", "gpu_worker.py", "harness.py", "limits.py")
 }
-_MAX_BYTES = 20_000_000
+_MAX_BYTES = 60_000_000
+_WHEELS = ("iree-base-runtime", "ml_dtypes")
+# The oldest systems for which IREE has wheels.
+_GLIBC = ("2_27", "2_28")
+_CPUS = {"x86-64-v3": "x86-64-v4,x86-64-v3", "cortex-a72": "cortex-a72"}[gpu_cases.ANY_CPU]
 _STOCK_LEVELS = ("O0", "O3")
+_STOCK_SECONDS = 30
+# IREE's table lacks these, and the driver compiles an earlier GPU's PTX for them.
+_STOCK_STAND_INS = {"sm_90": "sm_89", "sm_90a": "sm_89", "sm_100": "sm_89"}
+
+Files = Iterator[tuple[str, bytes]]
 
 
 def main() -> None:
@@ -37,6 +58,11 @@ def main() -> None:
     parser.add_argument("--target", required=True, help="a GPU of `tilewright targets`")
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="in a case's name")
+    parser.add_argument(
+        "--python",
+        default="{}.{}".format(*sys.version_info),
+        help="the version on that machine, for which wheels are packed; `none` packs none",
+    )
     args = parser.parse_args()
     try:
         gpu = resolve_target(args.target).target
@@ -44,74 +70,112 @@ def main() -> None:
         parser.error(str(error))
     if not isinstance(gpu, Gpu):
         parser.error(f"{args.target} is not a GPU")
-    is_small = gpu.is_software
     warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's own code
-    chosen = [
-        (seed, case)
-        for seed, case in enumerate(gpu_cases.cases(is_small))
+    chosen = {
+        seed: case
+        for seed, case in enumerate(gpu_cases.cases(gpu.is_software))
         if any(word in case.name for word in args.only)
-    ]
+    }
     if not chosen:
         parser.error("no case has such a word in its name")
     with zipfile.ZipFile(args.output, "w", zipfile.ZIP_DEFLATED) as bundle:
-        for source, name in _SCRIPTS.items():
-            bundle.write(_HERE / source, name)
-        for seed, case in chosen:
+        for name, contents in _software(args.python):
+            bundle.writestr(name, contents)
+        for seed, case in chosen.items():
             print(case.name, flush=True)
-            operands, model = case.operands(seed), case.make_model()
-            files = dict(_ours(case, operands, args.target))
-            if not isinstance(model, torch.nn.Module) and not (is_small and case.is_tiled):
-                files.update(_stock(model, operands, args.target))
-            for name, contents in files.items():
-                bundle.writestr(f"{seed}/{name}", contents)
-        seeds = [seed for seed, _ in chosen]
-        bundle.writestr("bundle.json", json.dumps({"small": is_small, "seeds": seeds}))
+            for name, contents in _programs(case, case.operands(seed), args.target, gpu):
+                bundle.writestr(f"{seed}/{name}.vmfb", contents)
+        settings = {"small": gpu.is_software, "cases": {x: chosen[x].name for x in chosen}}
+        bundle.writestr("bundle.json", json.dumps(settings))
     size = args.output.stat().st_size
     print(f"{args.output}: {size / 1e6:.1f} MB")
     if size > _MAX_BYTES:
         raise SystemExit(f"the bundle is over {_MAX_BYTES / 1e6:.0f} MB")
 
 
-def _ours(
-    case: gpu_cases.Case, operands: Sequence[torch.Tensor], target: str
-) -> Iterator[tuple[str, bytes]]:
-    model, count = case.make_model(), len(case.arguments)
-    ours = (lambda *given: model(*given, *operands[count:])) if case.weights else model
-    shapes = [{0: torch.export.Dim.DYNAMIC}, None] if case.has_dynamic_rows else None
+def _software(python: str) -> Files:
+    for source, name in _SCRIPTS.items():
+        yield name, (_HERE / source).read_bytes()
+    runtime = Path(tilewright_runtime.__file__).parent
+    for path in runtime.rglob("*.py"):
+        yield str(path.relative_to(runtime.parent)), path.read_bytes()
+    if python == "none":
+        return
+    machine = platform.machine()
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "ours.vmfb")
-        tw.compile(ours, operands[:count], None, shapes, target, **case.options).save(path)
-        yield path.name, path.read_bytes()
-    np.save(
-        expected := io.BytesIO(),
-        list(map(gpu_cases.sampled, gpu_cases.exact(case, operands, "cpu"))),
-    )
-    yield "expected.npy", expected.getvalue()
+        command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "-d", folder]
+        command += ["--only-binary=:all:", f"--python-version={python}"]
+        command += [f"--platform=manylinux_{each}_{machine}" for each in _GLIBC]
+        if subprocess.run([*command, *(f"{x}=={version(x)}" for x in _WHEELS)]).returncode:
+            raise SystemExit(f"pip finds no wheels for Python {python}")
+        yield from ((f"wheels/{x.name}", x.read_bytes()) for x in Path(folder).iterdir())
+
+
+def _programs(case: Case, operands: Sequence[torch.Tensor], target: str, gpu: Gpu) -> Files:
+    contents, paths = _ours(case, operands, target)
+    yield "ours", contents
+    if case.has_schedules:
+        for number, path in enumerate(rivals(paths[0], gpu, "attention" in case.name)):
+            yield f"rival-{number}", _ours(case, operands, target, path)[0]
+    if case.scales:
+        yield "cpu", _ours(case, operands, _CPUS)[0]
+    if case.has_stock and not isinstance(model := case.make_model(), torch.nn.Module):
+        yield from _stock(model, operands, gpu)
+
+
+def _ours(
+    case: Case, operands: Sequence[torch.Tensor], target: str, rival: Blocking | None = None
+) -> tuple[bytes, list[Blocking]]:
+    """The file, and each kernel's own blocking, which the rival replaces."""
+    model, count, settings = case.make_model(), len(case.arguments), dict(case.options)
+    options = Options(target, place=parse_places(settings.pop("place", None)), **settings)
+    with tempfile.TemporaryDirectory() as folder, pipeline.compilation(options):
+        if isinstance(model, gpu_cases.Decoder):
+            model.model.bfloat16().save_pretrained(folder)
+            unit = import_hugging_face(folder, None)
+        else:
+            ours = (lambda *given: model(*given, *operands[count:])) if case.weights else model
+            shapes = [{0: torch.export.Dim.DYNAMIC}, None] if case.has_dynamic_rows else None
+            unit = import_model(ours, operands[:count], {}, shapes)
+        pipeline.run_stages(unit, options, "dispatch")
+        schedules = {op: x for op in ops.walk(unit.op) if (x := Schedule.of(op))}
+        if rival is not None:
+            Schedule((rival,)).record(*schedules)
+        pipeline.build(unit, path := Path(folder, "program.vmfb"), options)
+        return path.read_bytes(), [each.paths[-1] for each in schedules.values()]
 
 
 def _stock(
-    function: Callable[..., torch.Tensor], operands: Sequence[torch.Tensor], target: str
-) -> Iterator[tuple[str, bytes]]:
+    function: Callable[..., torch.Tensor], operands: Sequence[torch.Tensor], gpu: Gpu
+) -> Files:
     """With static sizes, on which it does best, and with the weights as arguments."""
     module = torch.nn.Module()
     module.forward = lambda *given: function(*given)
     source, flags = torch_dialect(torch.export.export(module, tuple(operands))), []
-    api, _, architecture = target.partition(":")
-    if api == "hip" or (api == "cuda" and architecture not in ("", "sm_90")):
-        back_end = "rocm" if api == "hip" else api
-        flags = [f"--iree-hal-target-device={api}", f"--iree-{back_end}-target={architecture}"]
-    else:  # IREE's table lacks sm_90, and its default for Vulkan reads f16 wrongly
-        devices = f"hal.device.targets = [{resolve_target(target).device}]"
+    if gpu.api == "vulkan":  # IREE's default for Vulkan reads f16 wrongly
+        devices = f"hal.device.targets = [{gpu_device(gpu)}]"
         source = source.replace("module {", f"module attributes {{{devices}}} {{", 1)
+    else:
+        back_end = "rocm" if gpu.api == "hip" else gpu.api
+        chip = _STOCK_STAND_INS.get(gpu.architecture, gpu.architecture)
+        flags = [f"--iree-hal-target-device={gpu.api}", f"--iree-{back_end}-target={chip}"]
     for level in _STOCK_LEVELS:
+        command = [find_tool("iree-compile"), "-", *flags, f"--iree-opt-level={level}"]
         try:
-            binary = iree.compiler.compile_str(
-                source, extra_args=[*flags, f"--iree-opt-level={level}"]
+            done = subprocess.run(
+                command,
+                input=source.encode(),
+                capture_output=True,
+                timeout=_STOCK_SECONDS,
+                check=True,
             )
-        except iree.compiler.CompilerToolError:
+        except subprocess.TimeoutExpired:
+            print(f"  stock IREE does not compile it in {_STOCK_SECONDS} s")
+            return
+        except subprocess.CalledProcessError:
             print(f"  stock IREE cannot compile it at {level}")
         else:
-            yield f"stock-{level}.vmfb", binary
+            yield f"stock-{level}", done.stdout
 
 
 if __name__ == "__main__":

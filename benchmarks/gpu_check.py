@@ -1,136 +1,136 @@
-"""The script of a GPU bundle: checks every answer, and times it beside PyTorch and stock IREE.
+"""The script of a GPU bundle: checks every answer, and then times the programs beside their peers.
 
-All operands and results stay on the device, and each call waits for its result. PyTorch's products
-are cuBLAS's or hipBLAS's, without TF32.
+A worker process does the steps in turn. If it crashes or hangs, a new one goes on with the next.
 """
 
 import argparse
 import json
+import os
+import queue
 import shutil
+import subprocess
+import sys
 import tempfile
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-from iree.runtime import _binding as hal
+_STEP_SECONDS = 120
+_TABLES = {
+    "check": ["answers", "error", "allowed"],
+    "time": [
+        *("microseconds", "call", "PyTorch's", "stock IREE's"),
+        *("kernels", "PyTorch's", "stock IREE's", "our kernels reach"),
+    ],
+    "rivals": ["schedules", "schedule", "microseconds"],
+    "scale": ["ms on the CPU, and PyTorch's", "threads", "call", "PyTorch's", "our speedup"],
+}
+_NEEDS = {"check": "ours", "time": "ours", "rivals": "rival-0", "scale": "cpu"}
 
-import gpu_cases
-import harness
-import tilewright_runtime
-from tilewright_runtime import DeviceTensor
-from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.devices import vm_instance
-from tilewright_runtime.dtypes import find_dtype
-from tilewright_runtime.gpus.finding import suitable
-from tilewright_runtime.instance import IREE_FAILURES
-
-_TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Step = tuple[str, str]
+"""A table, and the seed of a case."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="of timing; 0 only checks")
-    rounds = parser.parse_args().rounds
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    with tempfile.TemporaryDirectory() as unpacked, torch.no_grad():
-        folder = Path(__file__).parent
-        if folder.is_file():
-            shutil.unpack_archive(folder, unpacked, "zip")
-            folder = Path(unpacked)
-        settings = json.loads((folder / "bundle.json").read_text())
-        cases, wrong = gpu_cases.cases(settings["small"]), []
-        _print_device(folder / str(settings["seeds"][0]))
-        peer = "PyTorch (cuBLAS)" if _TORCH_DEVICE == "cuda" else "PyTorch on the CPU"
-        harness.print_header(
-            ["ms for one call", "error", "Tilewright", peer, "stock IREE", "our GFLOP/s"]
+    parser.add_argument("--tables", nargs="+", choices=_TABLES, default=list(_TABLES))
+    parser.add_argument("--rounds", type=int, default=3, help="of timing, for each program")
+    parser.add_argument("--minutes", type=float, default=7, help="after which no step begins")
+    args = parser.parse_args()
+    deadline, failed = time.monotonic() + 60 * args.minutes, dict[str, str]()
+    with tempfile.TemporaryDirectory() as unpacked:
+        folder = _unpack(Path(__file__).parent, Path(unpacked))
+        names, worker = (
+            json.loads((folder / "bundle.json").read_text())["cases"],
+            _Worker(folder, args.rounds),
         )
-        for seed in settings["seeds"]:
-            try:
-                is_right = _run(cases[seed], cases[seed].operands(seed), folder / str(seed), rounds)
-            except tilewright_runtime.Error as error:
-                is_right = False
-                harness.print_row(cases[seed].name, error, *"----")
-            wrong += [] if is_right else [cases[seed].name]
-    if wrong:
-        raise SystemExit(f"\nfailed: {'; '.join(wrong)}")
-    print(f"\nAll {len(settings['seeds'])} answers are right.")
-
-
-def _print_device(folder: Path) -> None:
-    needed = Artifact(folder / "ours.vmfb").manifest.gpu
-    assert needed is not None
-    try:
-        device = suitable(needed)
-    except tilewright_runtime.LoadError as error:
-        raise SystemExit(str(error)) from None
-    notice = "; it is software, so the times say nothing of a GPU" * device.is_software
-    print(f"{needed.name} on {device.name}{notice}\n")
-
-
-def _run(case: gpu_cases.Case, operands: Sequence[torch.Tensor], folder: Path, rounds: int) -> bool:
-    program = tilewright_runtime.load(folder / "ours.vmfb")
-    moved = [program.to_device(each) for each in operands]
-    given, stored = moved[: len(case.arguments)], np.load(folder / "expected.npy")
-    errors, exact = [], gpu_cases.exact(case, operands, _TORCH_DEVICE)
-    for expected, samples in zip(exact, stored, strict=True):
-        result = program.on_device(*given).torch()
-        errors += [
-            _error(result, expected),
-            harness.relative_error(gpu_cases.sampled(result), samples),
-        ]
-    engines = {"ours": lambda: program.on_device(*given), "torch": _eager(case, operands)}
-    remark = "-"
-    for path in sorted(folder.glob("stock-*.vmfb")):
         try:
-            engine = _stock(path, moved, result.dtype)
-            if _error(engine().torch(), exact[0]) <= case.tolerance:
-                engines[path.stem] = engine
-            else:
-                remark = "wrong"
-        except IREE_FAILURES:
-            remark = "fails"
-    cells = ["-", "-", "right" if len(engines) > 2 else remark, "-"]
-    if rounds:
-        times = harness.race(engines, rounds)
-        cells[:2] = (harness.milliseconds(times[name]) for name in ("ours", "torch"))
-        cells[2] = (
-            harness.milliseconds(harness.fastest(times, "stock")) if len(times) > 2 else remark
+            for table in (each for each in _TABLES if each in (*args.tables, "check")):
+                seeds = [
+                    x
+                    for x in names
+                    if x not in failed and (folder / x / f"{_NEEDS[table]}.vmfb").exists()
+                ]
+                print(
+                    *(
+                        ["", _row(_TABLES[table]), _row(["---"] * len(_TABLES[table]))]
+                        if seeds
+                        else []
+                    ),
+                    sep="\n",
+                )
+                for seed in seeds:
+                    is_late = time.monotonic() > deadline
+                    rows, fault = ([], "the time was up") if is_late else worker.do((table, seed))
+                    for cells in [*rows, *[[fault]] * bool(fault)]:
+                        print(_row([names[seed], *cells]), flush=True)
+                    failed |= {seed: names[seed]} if fault else {}
+        finally:
+            worker.stop()
+    if failed:
+        raise SystemExit(f"\nfailed: {'; '.join(failed.values())}")
+    print(f"\nAll {len(names)} answers are right.")
+
+
+def _unpack(bundle: Path, folder: Path) -> Path:
+    if bundle.is_dir():
+        shutil.copytree(bundle, folder, dirs_exist_ok=True)
+    else:
+        shutil.unpack_archive(bundle, folder, "zip")
+    for wheel in folder.glob("wheels/*.whl"):
+        shutil.unpack_archive(wheel, folder, "zip")
+    return folder
+
+
+def _row(cells: Sequence[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+class _Worker:
+    def __init__(self, folder: Path, rounds: int) -> None:
+        self._command = [sys.executable, str(folder / "gpu_worker.py"), str(rounds)]
+        self._process: subprocess.Popen[str] | None = None
+        self._replies: queue.Queue[str] = queue.Queue()
+
+    def do(self, step: Step) -> tuple[list[list[str]], str | None]:
+        """The step's rows, and what went wrong."""
+        process = self._process or self._start()
+        assert process.stdin is not None
+        print(json.dumps(step), file=process.stdin, flush=True)
+        try:
+            reply = self._replies.get(timeout=_STEP_SECONDS)
+        except queue.Empty:
+            reply = json.dumps([[], f"no answer in {_STEP_SECONDS} s"])
+        rows, fault = json.loads(reply) if reply else ([], f"it ended with status {process.wait()}")
+        if fault:  # a GPU's driver stays broken after a fault
+            self.stop()
+        return rows, fault
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+
+    def _start(self) -> "subprocess.Popen[str]":
+        """It replies on a pipe of its own, since libraries print too."""
+        reading, writing = os.pipe()
+        command, replies = [*self._command, str(writing)], queue.Queue[str]()
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, pass_fds=[writing], text=True
         )
-        cells[3] = f"{case.flops / times['ours'] / 1e9:.4g}" if case.flops else "-"
-    harness.print_row(case.name, f"{np.max(errors):.1e}", *cells)
-    return bool(np.max(errors) <= case.tolerance)
+        os.close(writing)
+        threading.Thread(target=lambda: [*map(replies.put, _lines(reading))], daemon=True).start()
+        self._replies = replies
+        return self._process
 
 
-def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
-    return harness.relative_error(result.double(), expected.cpu().numpy())
-
-
-def _eager(case: gpu_cases.Case, operands: Sequence[torch.Tensor]) -> harness.Engine:
-    """It gets weights that are already widened, since it has no product of two types."""
-    model, tensors = case.make_model(), [x.to(_TORCH_DEVICE, operands[0].dtype) for x in operands]
-    if isinstance(model, torch.nn.Module):
-        model.to(_TORCH_DEVICE)
-    wait = torch.cuda.synchronize if _TORCH_DEVICE == "cuda" else lambda: None
-    return lambda: (model(*tensors), wait())
-
-
-def _stock(path: Path, operands: Sequence[DeviceTensor], result: torch.dtype) -> harness.Engine:
-    memory, dtype = operands[0].memory, find_dtype(result)
-    assert dtype is not None
-    module = hal.VmModule.copy_buffer(vm_instance(), path.read_bytes())
-    context = hal.VmContext(vm_instance(), [memory.binding.module, module])
-    function = module.lookup_function("main")
-
-    def call() -> Any:
-        inputs, outputs = hal.VmVariantList(len(operands)), hal.VmVariantList(1)
-        for each in operands:
-            inputs.push_ref(each.view)
-        context.invoke(function, inputs, outputs)
-        return DeviceTensor(memory, outputs.get_as_ref(0), dtype, is_torch=True)
-
-    return call
+def _lines(descriptor: int) -> Iterator[str]:
+    """The last one is empty."""
+    with open(descriptor) as pipe:
+        yield from pipe
+    yield ""
 
 
 if __name__ == "__main__":

@@ -23,12 +23,14 @@ _PAUSE_SECONDS = 0.2
 TOLERANCE = 1e-4
 
 
-def race(engines: Mapping[str, Engine], rounds: int) -> dict[str, float]:
+def race(
+    engines: Mapping[str, Engine], rounds: int, pause: float = _PAUSE_SECONDS
+) -> dict[str, float]:
     """Each engine's best burst median, in seconds for one call."""
     best = dict.fromkeys(engines, float("inf"))
     for _ in range(rounds):
         for name, engine in engines.items():
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(pause)
             best[name] = min(best[name], _burst(engine))
     return best
 

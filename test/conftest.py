@@ -19,6 +19,12 @@ def pytest_addoption(parser):
         metavar="FIRST:END",
         help="the seeds of the property tests",
     )
+    parser.addoption(
+        "--gpu",
+        default="vulkan",
+        choices=["vulkan", "cuda", "hip"],
+        help="the driver on which the tests of GPU kernels run",
+    )
 
 
 def pytest_collection_finish():
@@ -41,14 +47,23 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, seeds)
 
 
-@pytest.fixture(scope="session")
-def vulkan():
-    """The target of this machine's Vulkan device. In CI, there must be one."""
+def _if_present(api):
+    """The target of this machine's device. In CI, there must be one."""
     try:
-        present("vulkan")
+        present(api)
     except LoadError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
-    return "vulkan"
+    return api
+
+
+@pytest.fixture(scope="session")
+def vulkan():
+    return _if_present("vulkan")
+
+
+@pytest.fixture(scope="session")
+def gpu(request):
+    return _if_present(request.config.getoption("gpu"))
 
 
 @pytest.fixture(autouse=True)

@@ -47,9 +47,9 @@ def emulated(unit):
 
 
 @contextmanager
-def vulkan_with(**changes):
-    """Inside, `vulkan` gets other limits, a real GPU's tiles, or the padding for matrix units."""
-    own = resolve_target("vulkan")
+def gpu_with(target, **changes):
+    """Inside, the target gets other limits. With few cores, small problems get large tiles."""
+    own = resolve_target(target)
     changed = replace(own, target=replace(own.target, **changes))
     with mock.patch.object(assign_devices, "resolve_target", lambda _: changed):
         yield

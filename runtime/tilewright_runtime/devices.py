@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,9 +18,8 @@ _WORKER_SCRATCH_BYTES = 2 << 20
 # Freed results are kept for the next call, since fresh pages cost more than a cheap kernel does.
 # The fields are: the largest block, the total, and the number of blocks.
 _RESULT_CACHE = "caching:*=256mib;256mib;16"
-_IREE_DEFAULT_FLAGS = ("--task_topology_max_group_count=64", "--task_worker_local_memory=0")
 
-_flags_lock = threading.Lock()
+_flags_lock = threading.RLock()
 tracing_lock = threading.Lock()
 """Held while a traced device is in use."""
 
@@ -85,21 +85,27 @@ def _threaded_device(threads: int, _cpus: frozenset[int]) -> Any:
 
 
 def _new_threaded_device(threads: int) -> Any:
-    # The flags are process-wide and a driver reads them once, when it is created.
-    hal.parse_flags(
-        f"--task_topology_max_group_count={threads}",
-        f"--task_worker_local_memory={_WORKER_SCRATCH_BYTES}",
-    )
-    try:
-        return immortal(hal.create_hal_driver("local-task").create_default_device())
-    finally:
-        hal.parse_flags(*_IREE_DEFAULT_FLAGS)
+    flags = {
+        "task_topology_max_group_count": (threads, 64),
+        "task_worker_local_memory": (_WORKER_SCRATCH_BYTES, 0),
+    }
+    return immortal(driver_with("local-task", flags).create_default_device())
+
+
+def driver_with(name: str, flags: Mapping[str, tuple[object, object]]) -> Any:
+    """Each flag has our value and IREE's. They are process-wide, and a driver reads them once."""
+    with _flags_lock:
+        hal.parse_flags(*(f"--{flag}={ours}" for flag, (ours, _) in flags.items()))
+        try:
+            return immortal(hal.create_hal_driver(name))
+        finally:
+            hal.parse_flags(*(f"--{flag}={usual}" for flag, (_, usual) in flags.items()))
 
 
 def forget() -> None:
     """Makes the next use create new devices."""
     global _flags_lock, tracing_lock
-    _flags_lock, tracing_lock = threading.Lock(), threading.Lock()
+    _flags_lock, tracing_lock = threading.RLock(), threading.Lock()
     inline_device.cache_clear()
     _threaded_device.cache_clear()
     _traced_device.cache_clear()

@@ -16,7 +16,12 @@ ON_HOST = _kind(
 )
 ON_GPU = _kind([MemoryType.DEVICE_LOCAL], [BufferUsage.DEFAULT])
 STAGING = _kind(
-    [MemoryType.HOST_LOCAL, MemoryType.HOST_CACHED, MemoryType.DEVICE_VISIBLE],
+    [
+        MemoryType.HOST_LOCAL,
+        MemoryType.HOST_CACHED,
+        MemoryType.HOST_COHERENT,
+        MemoryType.DEVICE_VISIBLE,
+    ],
     [BufferUsage.TRANSFER, BufferUsage.MAPPING],
 )
 """Without the cache, CUDA gives write-combined memory, which is very slow to read."""

@@ -4,6 +4,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ ALIGNMENT = 64
 
 # Copying an array of this size takes no longer than asking numpy for its address.
 _ALWAYS_COPY_BYTES = 16 << 10
-_DLPACK_CPU = 1
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
@@ -44,6 +45,10 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_on_cuda(value: object) -> bool:
+    return getattr(value, "is_cuda", False) and _is_plain_torch(value)
+
+
 def is_dense(tensor: Any) -> bool:
     if isinstance(tensor, np.ndarray):
         return tensor.flags.c_contiguous
@@ -62,6 +67,8 @@ def is_writable(tensor: Any) -> bool:
 
 
 def overlap(a: Any, b: Any) -> bool:
+    if is_on_cuda(a) != is_on_cuda(b):
+        return False
     return np.shares_memory(_as_array(a), _as_array(b))
 
 
@@ -89,13 +96,24 @@ def copy(tensor: Any) -> Any:
 
 
 def _is_plain_torch(tensor: Any) -> bool:
-    return is_torch(tensor) and tensor.is_cpu and tensor.layout is sys.modules["torch"].strided
+    is_strided = is_torch(tensor) and tensor.layout is sys.modules["torch"].strided
+    return is_strided and (tensor.is_cpu or tensor.is_cuda)
 
 
 def _as_array(tensor: Any) -> np.ndarray:
-    """Over the same memory. numpy is handed integers, since torch cannot hand it bf16."""
+    """Over the same memory. numpy is handed integers, since torch cannot hand it bf16.
+
+    Over a GPU's memory, the array tells where the elements lie, and must not be read.
+    """
     if not _is_plain_torch(tensor):
         return tensor if isinstance(tensor, np.ndarray) else np.empty(0)
+    if tensor.is_cuda:
+        place = {"data": (tensor.data_ptr() or ALIGNMENT, True), "typestr": f"V{tensor.itemsize}"}
+        place |= {
+            "shape": tensor.shape,
+            "strides": tuple(x * tensor.itemsize for x in tensor.stride()),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=place))
     bits = getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}")
     return tensor.detach().resolve_neg().view(bits).numpy()
 
@@ -120,9 +138,9 @@ def as_torch(array: np.ndarray) -> Any:
 
 def _check_dense(tensor: Any) -> None:
     if not tensor.is_cpu or tensor.layout is not sys.modules["torch"].strided:
-        raise ArgumentError(
-            f"arguments must be dense tensors on the CPU, got {tensor.layout} on {tensor.device}"
-        )
+        advice = "; to pass it in place, compile with the target 'cuda'" * is_on_cuda(tensor)
+        got = f"{tensor.layout} on {tensor.device}{advice}"
+        raise ArgumentError(f"arguments must be dense tensors on the CPU, got {got}")
 
 
 def from_numpy(device: Any, array: Any, dtype: DType) -> Any:
@@ -139,10 +157,15 @@ def from_numpy(device: Any, array: Any, dtype: DType) -> Any:
 
 
 def from_torch(device: Any, tensor: Any, dtype: DType) -> Any:
-    torch = sys.modules["torch"]
     _check_dense(tensor)
-    if not tensor.numel():
-        return _empty(device, tensor.shape, dtype)  # IREE's DLPack import crashes on these
+    return (
+        in_place(device, tensor, dtype) if tensor.numel() else _empty(device, tensor.shape, dtype)
+    )
+
+
+def in_place(device: Any, tensor: Any, dtype: DType) -> Any:
+    """For a torch tensor in the device's memory. IREE's DLPack import crashes on an empty one."""
+    torch = sys.modules["torch"]
     if tensor.data_ptr() % ALIGNMENT or not tensor.is_contiguous() or tensor.is_neg():
         tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
     if dtype.is_float8:  # IREE's DLPack knows no such type
@@ -162,15 +185,18 @@ def to_numpy(view: Any, dtype: DType) -> np.ndarray:
     return np.ndarray(view.shape, dtype.numpy, view.map())
 
 
-def to_torch(device: Any, view: Any, dtype: DType) -> Any:
+def to_torch(device: Any, view: Any, dtype: DType, gpu: int | None = None) -> Any:
+    """Over the same memory, which is the host's or that of the CUDA device with this number."""
     torch = sys.modules["torch"]
     if not view.byte_length:
-        return torch.empty(view.shape, dtype=getattr(torch, dtype.numpy.name))
+        home = "cpu" if gpu is None else f"cuda:{gpu}"
+        return torch.empty(view.shape, dtype=getattr(torch, dtype.numpy.name), device=home)
     if dtype.is_float8:
-        return to_torch(device, view, DTYPES["ui8"]).view(getattr(torch, dtype.numpy.name))
+        return to_torch(device, view, DTYPES["ui8"], gpu).view(getattr(torch, dtype.numpy.name))
     if view.element_type != dtype.hal:  # MLIR's integers have no sign
         view = hal.HalBufferView(view.get_buffer(), view.shape, dtype.hal)
-    return torch._C._from_dlpack(device.create_dlpack_capsule(view, _DLPACK_CPU, 0))
+    kind = _DLPACK_CPU if gpu is None else _DLPACK_CUDA
+    return torch._C._from_dlpack(device.create_dlpack_capsule(view, kind, gpu or 0))
 
 
 def _empty(device: Any, shape: Sequence[int], dtype: DType) -> Any:

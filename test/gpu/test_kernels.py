@@ -1,4 +1,4 @@
-"""Each GPU kernel against float64, on Vulkan."""
+"""Each GPU kernel against float64, on the GPU that `--gpu` names."""
 
 import math
 
@@ -16,19 +16,18 @@ from support import (
     compile_and_check,
     dispatches,
     generators,
+    gpu_with,
     kinds,
-    vulkan_with,
 )
-from tilewright.targets.gpus import MMA_SYNC
 
 slow = pytest.mark.slow
 
 
 @slow
-def test_one_file_has_a_path_for_every_row_count(vulkan):
+def test_one_file_has_a_path_for_every_row_count(gpu):
     model = nn.Sequential(nn.Linear(37, 203), nn.ReLU())
-    with vulkan_with(is_software=False, cores=4):
-        program = tw.compile(model, (torch.randn(9, 37),), None, ({0: DYNAMIC},), vulkan)
+    with gpu_with(gpu, is_software=False, cores=4):
+        program = tw.compile(model, (torch.randn(9, 37),), None, ({0: DYNAMIC},), gpu)
     (dispatch,) = dispatches(program)
     assert len(dispatch.schedule) == 5
     for rows in (0, 1, 3, 5, 33, 100, 131, 700):
@@ -36,10 +35,10 @@ def test_one_file_has_a_path_for_every_row_count(vulkan):
 
 
 @pytest.mark.parametrize("rows", [3, 20, 300])
-def test_a_gate_and_its_values_are_one_kernel(rows, vulkan):
+def test_a_gate_and_its_values_are_one_kernel(rows, gpu):
     model, x = Gated(40, 136), torch.randn(rows, 40)
-    with vulkan_with(cores=2):
-        program = tw.compile(model, (x,), target=vulkan)
+    with gpu_with(gpu, cores=2):
+        program = tw.compile(model, (x,), target=gpu)
     assert kinds(program) == ["mmt4d"]
     assert_like_module(program, model, x)
 
@@ -51,11 +50,11 @@ def test_a_gate_and_its_values_are_one_kernel(rows, vulkan):
         *(pytest.param(*each, marks=slow) for each in [("int8", 0.01), ("fp8", 0.08)]),
     ],
 )
-def test_quantized_weights_are_the_same_for_a_vector_and_a_tile(weights, error, vulkan):
+def test_quantized_weights_are_the_same_for_a_vector_and_a_tile(weights, error, gpu):
     """K ends inside a word of codes, and N inside a panel."""
     model = nn.Linear(250, 70, bias=False)
     shapes = ({0: torch.export.Dim("rows", max=1024)},)
-    program = tw.compile(model, (torch.randn(9, 250),), None, shapes, vulkan, weights=weights)
+    program = tw.compile(model, (torch.randn(9, 250),), None, shapes, gpu, weights=weights)
     decoded, weight = program(torch.eye(250)), model.weight.detach().T
     assert 0 < (decoded - weight).abs().max() < error * weight.abs().max()
     for rows in (1, 3):
@@ -63,80 +62,50 @@ def test_quantized_weights_are_the_same_for_a_vector_and_a_tile(weights, error, 
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_vector_by_weights_of_16_bits(dtype, vulkan):
+def test_a_vector_by_weights_of_16_bits(dtype, gpu):
     weight = torch.randn(50, 1030).to(dtype)
 
     def function(x, along, across):
         return x @ weight.to(x.dtype).T, x @ along.to(x.dtype).T, x @ across.to(x.dtype)
 
     args = torch.randn(1, 1030), weight + 1, torch.randn(1030, 48).to(dtype)
-    program = compile_and_check(function, *args, target=vulkan)
+    program = compile_and_check(function, *args, target=gpu)
     assert all("K over 64 threads" in each.schedule[0] for each in dispatches(program))
 
 
-def test_the_padding_for_matrix_units_changes_no_result(vulkan):
-    weight, filters = torch.randn(70, 20).half(), torch.randn(6, 3, 3, 3).half()
-
-    def function(x, y, image):
-        linear = x @ weight.to(x.dtype).T
-        return linear, x @ y, F.conv2d(image, filters.to(x.dtype), padding=1)
-
-    def arguments(rows):
-        return [torch.randn(x).half() for x in [(2, rows, 20), (2, 20, 9), (1, 3, 5, 6)]]
-
-    with vulkan_with(matrix_unit=MMA_SYNC):
-        program = tw.compile(function, arguments(7), None, ({1: DYNAMIC}, None, None), vulkan)
-    assert sum("matrix units (mma.sync)" in (x.reason or "") for x in dispatches(program)) == 3
-    for rows in (0, 1, 70):
-        assert_like_eager(program, function, *arguments(rows))
-
-
-def test_the_blocks_of_a_dynamic_depth_change_no_result(vulkan, monkeypatch):
-    """IREE has no SPIR-V for this form, so our kernel multiplies."""
-    monkeypatch.setattr("tilewright.tiling.pad_products.DECLINED", "unused")
-    function = lambda x: x.mT @ x[..., 3:]  # noqa: E731
-    with vulkan_with(matrix_unit=MMA_SYNC):
-        program = tw.compile(
-            function, (torch.ones(2, 7, 20).half(),), None, ({1: DYNAMIC},), vulkan
-        )
-    assert any("2xDx64x64" in each.name for each in dispatches(program))
-    for depth in (0, 1, 130):
-        assert_like_eager(program, function, torch.randn(2, depth, 20).half())
-
-
 @pytest.mark.parametrize("shape", [(5, 7), (3, 2052), pytest.param((1031, 12), marks=slow)])
-def test_norms_and_reductions(shape, vulkan):
+def test_norms_and_reductions(shape, gpu):
     def function(x):
         return (
             *(F.layer_norm(x, x.shape[1:]), F.rms_norm(x, x.shape[1:]), x.softmax(1), x.softmax(0)),
             *(x.sum(), (x > 1).sum(0), (x > 2).any(1), x.half().amax(1).to(x.dtype).round()),
         )
 
-    program = compile_and_check(function, torch.randn(shape), target=vulkan)
+    program = compile_and_check(function, torch.randn(shape), target=gpu)
     assert set(generators(program)) == {"tilewright"}
 
 
-def test_a_softmax_of_any_length_and_of_huge_logits(vulkan):
+def test_a_softmax_of_any_length_and_of_huge_logits(gpu):
     function = lambda x: (x * 0.3).softmax(-1)  # noqa: E731
-    program = tw.compile(function, (torch.randn(3, 5),), None, ({0: DYNAMIC, 1: DYNAMIC},), vulkan)
+    program = tw.compile(function, (torch.randn(3, 5),), None, ({0: DYNAMIC, 1: DYNAMIC},), gpu)
     for shape, scale in [((1, 1), 1), ((9, 333), 1), ((0, 4), 1), ((4, 0), 1), ((2, 70), 1e30)]:
         assert_like_eager(program, function, torch.randn(shape) * scale)
 
 
-def test_views_that_are_not_aligned(vulkan):
+def test_views_that_are_not_aligned(gpu):
     def function(x):
         joined = torch.cat([x[:, 1:6], x[:, 8:] * 2, x[:, :3]], 1)
         return joined + 1, x[:, 2:14].T * 2, x.cumsum(1)[1, 1:13].exp(), x.long().bfloat16()
 
-    compile_and_check(function, torch.randn(4, 16), target=vulkan)
+    compile_and_check(function, torch.randn(4, 16), target=gpu)
 
 
-def test_more_workgroups_than_vulkan_counts_along_one_axis(vulkan):
+def test_more_workgroups_than_vulkan_counts_along_one_axis(gpu):
     x = torch.randn(256 * 70_000 + 1).to(torch.int8)
-    assert torch.equal(tw.compile(torch.neg, (x,), target=vulkan)(x), -x)
+    assert torch.equal(tw.compile(torch.neg, (x,), target=gpu)(x), -x)
 
 
-def test_of_equal_indices_the_last_is_written(vulkan):
+def test_of_equal_indices_the_last_is_written(gpu):
     def function(x, rows, new):
         return x.index_copy(0, rows, new * 2)
 
@@ -144,11 +113,11 @@ def test_of_equal_indices_the_last_is_written(vulkan):
     expected = x.clone()
     for row, values in zip(rows, new, strict=True):
         expected[row] = values * 2
-    assert torch.equal(tw.compile(function, (x, rows, new), target=vulkan)(x, rows, new), expected)
+    assert torch.equal(tw.compile(function, (x, rows, new), target=gpu)(x, rows, new), expected)
 
 
 @pytest.mark.parametrize("width", [32, pytest.param(138, marks=slow)])
-def test_causal_attention_with_grouped_heads(width, vulkan):
+def test_causal_attention_with_grouped_heads(width, gpu):
     def function(q, k, v):
         visible = torch.ones(q.shape[2], k.shape[2]).tril(k.shape[2] - q.shape[2]).bool()
         return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
@@ -156,7 +125,7 @@ def test_causal_attention_with_grouped_heads(width, vulkan):
     def arguments(queries, keys):
         return [torch.randn(1, *x) for x in [(4, queries, 22), (2, keys, 22), (2, keys, width)]]
 
-    program = tw.compile(function, arguments(5, 9), None, [{2: DYNAMIC}] * 3, vulkan)
+    program = tw.compile(function, arguments(5, 9), None, [{2: DYNAMIC}] * 3, gpu)
     assert kinds(program).count("attention") == 1
     for sizes in [(1, 1), (1, 300), (3, 64), (70, 141)]:
         assert_like_eager(program, function, *arguments(*sizes))
@@ -165,10 +134,10 @@ def test_causal_attention_with_grouped_heads(width, vulkan):
 @pytest.mark.parametrize(
     ("queries", "hidden"), [(1, torch.finfo().min), (6, torch.finfo().min), (6, -math.inf)]
 )
-def test_a_mask_that_hides_the_first_keys_the_last_or_all(queries, hidden, vulkan):
+def test_a_mask_that_hides_the_first_keys_the_last_or_all(queries, hidden, gpu):
     """Under a finite mask, a query that sees nothing weighs all keys alike."""
     mask = torch.zeros(4, 1, 1, 600)
     mask[1, ..., :530], mask[2, ..., 3:], mask[3] = hidden, hidden, hidden
     args = torch.randn(4, 1, queries, 16), *torch.randn(2, 4, 1, 600, 16), mask
-    program = tw.compile(F.scaled_dot_product_attention, args, target=vulkan)
+    program = tw.compile(F.scaled_dot_product_attention, args, target=gpu)
     assert_like_module(program, F.scaled_dot_product_attention, *args)

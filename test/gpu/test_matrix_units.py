@@ -1,9 +1,6 @@
-"""The kernels for matrix units against float64: in the simulator, and on a real GPU if there is one."""
+"""The kernels for matrix units against float64: on a GPU that runs them, or else simulated."""
 
 import math
-from contextlib import contextmanager
-from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +10,8 @@ from torch.nn import functional as F
 import tilewright as tw
 from gpu_models import Gated
 from simulator import simulate
-from support import DYNAMIC, assert_like_eager, assert_like_module
-from tilewright.devices import assign_devices
-from tilewright.targets import GPUS, resolve_target
+from support import DYNAMIC, assert_like_eager, assert_like_module, gpu_with
+from tilewright.targets import GPUS
 from tilewright_runtime import LoadError
 from tilewright_runtime.gpus.finding import suitable
 
@@ -35,18 +31,9 @@ def is_present(target):
         return False
 
 
-@contextmanager
-def with_cores(target, cores):
-    """With few cores, a small problem gets the tiles of a large one."""
-    own = resolve_target(target)
-    changed = replace(own, target=replace(own.target, cores=cores))
-    with mock.patch.object(assign_devices, "resolve_target", lambda _: changed):
-        yield
-
-
 def build(target, model, args, shapes=None, cores=1, **options):
     """The program, and the schedules of all its dispatches in one text."""
-    with with_cores(target, cores):
+    with gpu_with(target, cores=cores):
         if is_present(target):
             program = tw.compile(model, args, None, shapes, target, **options)
             return program, str([each.schedule for each in program.manifest.dispatches])

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 import threading
@@ -19,33 +18,18 @@ import torch
 
 import tilewright as tw
 from gpu_models import Counting
-from support import DYNAMIC, vulkan_with
+from support import DYNAMIC, gpu_with
 from tilewright_runtime.gpus import finding
 from tilewright_runtime.gpus.memory import GpuMemory
 
-# Its only GPU is a Turing.
-CUDA_DRIVER = """
-#include <string.h>
-int cuInit(int flags) { return 0; }
-int cuDeviceGetCount(int *count) { *count = COUNT; return 0; }
-int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
-int cuDeviceGetName(char *name, int room, int device) { strcpy(name, "Tesla T4"); return 0; }
-int cuDeviceGetAttribute(int *value, int what, int device) {
-  *value = what == 75 ? 7 : what == 76 ? 5 : what == 10 ? 32 : 65536;
-  return 0;
-}
-"""
-
 
 @pytest.fixture(scope="module")
-def step(vulkan):
+def step(gpu):
     def function(x, total):
         total += x.sum(0)
         return x * 2 + 1
 
-    return tw.compile(
-        function, (torch.ones(3, 4), torch.ones(4)), None, ({0: DYNAMIC}, None), vulkan
-    )
+    return tw.compile(function, (torch.ones(3, 4), torch.ones(4)), None, ({0: DYNAMIC}, None), gpu)
 
 
 def test_results_stay_on_the_device_and_go_into_the_next_call(step):
@@ -61,12 +45,12 @@ def test_results_stay_on_the_device_and_go_into_the_next_call(step):
     assert isinstance(result, np.ndarray) and (result == 31).all() and (on_host == 30).all()
 
 
-def test_each_call_copies_from_its_own_arguments(vulkan):
+def test_each_call_copies_from_its_own_arguments(gpu):
     def function(x, y):
         x[1:] += y
         return x * 2
 
-    program = tw.compile(function, (torch.ones(3, 2), torch.ones(2)), target=vulkan)
+    program = tw.compile(function, (torch.ones(3, 2), torch.ones(2)), target=gpu)
     for x, y in zip(torch.randn(3, 3, 2), torch.randn(3, 2), strict=True):
         torch.testing.assert_close(program(x.clone(), y), function(x, y))
 
@@ -85,10 +69,10 @@ def test_a_tensor_on_the_device_is_checked_like_any_other(step):
         on_cpu.on_device(wrong.torch())
 
 
-def test_the_weights_go_to_the_device_once(vulkan, tmp_path):
+def test_the_weights_go_to_the_device_once(gpu, tmp_path):
     """So the file's copy of them is not needed again."""
     model, x, path = torch.nn.Linear(64, 96), torch.randn(5, 64), tmp_path / "linear.vmfb"
-    tw.compile(model, (x,), target=vulkan).save(path)
+    tw.compile(model, (x,), target=gpu).save(path)
     program = tw.load(path)
     with zipfile.ZipFile(path) as archive:
         (weights,) = [archive.read(name) for name in archive.namelist() if name.endswith(".bin")]
@@ -100,9 +84,9 @@ def test_the_weights_go_to_the_device_once(vulkan, tmp_path):
     assert not tw.load(path, check_weights=False)(x).any()
 
 
-def test_the_state_stays_on_the_device_and_can_be_reset_and_copied(vulkan):
+def test_the_state_stays_on_the_device_and_can_be_reset_and_copied(gpu):
     model, x = Counting(), torch.randn(3, 32)
-    program = tw.compile(Counting(), (x,), target=vulkan)
+    program = tw.compile(Counting(), (x,), target=gpu)
     first = model(x)
     torch.testing.assert_close(program(x), first)
     twin, second = pickle.loads(pickle.dumps(program)), model(x)
@@ -135,8 +119,8 @@ def test_a_forked_child_gets_an_error_and_does_not_hang(step):
         ({"loop_rounds": 9}, "has a limit of 9 rounds of loops"),
     ],
 )
-def test_a_device_that_does_not_match_is_refused(change, message, step, tmp_path):
-    step.save(tmp_path / "step.vmfb")
+def test_a_device_that_does_not_match_is_refused(change, message, vulkan, tmp_path):
+    tw.compile(torch.neg, (torch.ones(4),), target=vulkan).save(tmp_path / "step.vmfb")
     device = finding.present("vulkan")[0]
     other = replace(device, info=replace(device.info, **change))
     with (
@@ -158,42 +142,24 @@ def test_no_thread_of_an_idle_device_competes_with_other_work(step):
     assert [os.getpriority(os.PRIO_PROCESS, int(thread)) for thread in awake] == [19] * len(awake)
 
 
-def load_elsewhere(path, then="", **environment):
+def load_elsewhere(path, **environment):
     script = f"""
 import tilewright_runtime as runtime
 try:
     runtime.load({str(path)!r})
 except runtime.LoadError as error:
     print(error)
-{then}"""
+"""
     command = [sys.executable, "-c", script]
     return subprocess.check_output(command, text=True, env=os.environ | environment)
 
 
-def test_a_missing_driver_is_named(step, tmp_path):
-    step.save(path := tmp_path / "step.vmfb")
+def test_a_missing_driver_is_named(tmp_path):
+    tw.compile(torch.neg, (torch.ones(4),), target="vulkan:ampere").save(
+        path := tmp_path / "step.vmfb"
+    )
     none = dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], str(tmp_path / "none.json"))
     assert "the Vulkan driver is missing" in load_elsewhere(path, **none)
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler is installed")
-def test_cuda_devices_are_checked_through_the_drivers_own_name(tmp_path):
-    program = tw.compile(torch.neg, (torch.ones(4),), target="cuda:sm_86")
-    program.save(path := tmp_path / "neg.vmfb")
-    (tmp_path / "driver.c").write_text(CUDA_DRIVER)
-    names = "from tilewright_runtime.gpus.libraries import *\n"
-    names += 'open_driver("", ["libother.so", "libcuda.so.1"], "")\n'
-    names += 'print("as IREE asks:", ctypes.CDLL("libother.so").cuInit(0))'
-    for count, message in [(0, "there is no CUDA device"), (1, "Tesla T4 is sm_75")]:
-        command = (
-            f"cc -shared -fPIC -DCOUNT={count} driver.c -Wl,-soname,libcuda.so.1 -o libcuda.so.1"
-        )
-        subprocess.run(command.split(), cwd=tmp_path, check=True)
-        (tmp_path / "libcuda.so").unlink(missing_ok=True)
-        (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")  # hides a real driver
-        printed = load_elsewhere(path, names, LD_LIBRARY_PATH=str(tmp_path))
-        assert "built for cuda:sm_86" in printed and message in printed
-        assert "as IREE asks: 0" in printed
 
 
 def test_work_beyond_a_devices_limits_is_refused_and_changes_nothing(vulkan):
@@ -202,7 +168,7 @@ def test_work_beyond_a_devices_limits_is_refused_and_changes_nothing(vulkan):
             return super().forward(x).cumsum(0)
 
     x = torch.randn(3, 32)
-    with vulkan_with(buffer_bytes=1 << 20, loop_rounds=1000):
+    with gpu_with(vulkan, buffer_bytes=1 << 20, loop_rounds=1000):
         program = tw.compile(Keeping(), (x,), None, ({0: DYNAMIC},), vulkan)
         with pytest.raises(tw.CompileError, match=r"300000xf32> is too large.*1 MiB"):
             tw.compile(torch.neg, (torch.ones(300_000),), target=vulkan)
@@ -213,5 +179,5 @@ def test_work_beyond_a_devices_limits_is_refused_and_changes_nothing(vulkan):
 
 def test_a_device_without_f64_is_told_what_needs_it(vulkan):
     message = r"test_runtime.py:\d+: .*has no f64"
-    with vulkan_with(features=("int64",)), pytest.raises(tw.CompileError, match=message):
+    with gpu_with(vulkan, features=("int64",)), pytest.raises(tw.CompileError, match=message):
         tw.compile(lambda x: x.sin(), (torch.ones(3),), target=vulkan)

@@ -17,6 +17,7 @@ from tilewright.dynamo.keys import digest, graph_key
 from tilewright.dynamo.views import example, split_off_views
 from tilewright.fingerprint import fingerprint
 from tilewright_runtime import ArgumentError, Error, Program, UsageError
+from tilewright_runtime.gpus.description import CUDA
 
 _WEIGHT = "weight"
 
@@ -42,6 +43,8 @@ class CompiledGraph:
         self._examples = examples = [example(node) for node in nodes]
         # A Python float comes as a tensor, which the graph reads at once.
         self._floats = {at for at, node in enumerate(nodes) if _is_float(node)}
+        if any(getattr(example(node), "is_cuda", False) for node in self._module.graph.nodes):
+            _choose_cuda(self._options)
         self._tensors = [
             at
             for at, each in enumerate(examples)
@@ -153,6 +156,15 @@ class CompiledGraph:
         return api.compile(module, examples, None, (dynamic,) if passed else None, **self._options)
 
 
+def _choose_cuda(options: dict[str, Any]) -> None:
+    target = options.setdefault("target", CUDA)
+    if not str(target).startswith(CUDA):
+        raise UsageError(
+            f"the model's tensors are on a CUDA device, which the target '{target}' cannot read; "
+            "move them to the CPU, or leave the target out"
+        )
+
+
 def _call(
     program: Program, tensors: Sequence[torch.Tensor], args: Sequence[Any], frozen: frozenset[int]
 ) -> list[Any]:
@@ -189,11 +201,12 @@ def _like_eager(result: Any, expected: Any) -> Any:
     """With the memory layout, and the need of a gradient, that the code after the graph expects."""
     if not torch.is_tensor(expected):
         return result
-    result = torch.as_tensor(result)
+    result = torch.as_tensor(result, device=expected.device)
     strides = [optimization_hint(stride) for stride in expected.stride()]
     if strides != sorted(strides, reverse=True):
         order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-        result = torch.empty_permuted(result.shape, order, dtype=result.dtype).copy_(result)
+        kind = {"dtype": result.dtype, "device": result.device}
+        result = torch.empty_permuted(result.shape, order, **kind).copy_(result)
     if expected.requires_grad:
         return _WithoutGradient.apply(torch.empty(0, requires_grad=True), [result])
     return result

@@ -3,6 +3,7 @@
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.export.passes import move_to_device_pass
 from torch.fx import Node
 
 from tilewright.frontend.buffer_writes import without_buffer_writes
@@ -15,10 +16,19 @@ _ACTIVATIONS = ("hardswish_", "relu6_", "gelu_")
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     """PyTorch traces the whole model again for this, which the commonest graphs are spared."""
+    if any(getattr(node.meta.get("val"), "is_cuda", False) for node in program.graph.nodes):
+        return _on_the_cpu(program)
     effects = list(filter(_has_effect, program.graph.nodes))
     if not effects:
         return program
     return without_buffer_writes(program, effects) or program.run_decompositions({})
+
+
+def _on_the_cpu(program: ExportedProgram) -> ExportedProgram:
+    """A copy. Tracing it again first, on its own device, records what CUDA's autocast does."""
+    copy = program.run_decompositions({})
+    copy._state_dict, copy._constants = dict(copy.state_dict), dict(copy.constants)
+    return move_to_device_pass(copy, "cpu")
 
 
 def _has_effect(node: Node) -> bool:

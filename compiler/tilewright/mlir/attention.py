@@ -114,7 +114,7 @@ class Attention:
 
     @property
     def scale(self) -> float | None:
-        """If the first modifier multiplies by a number, and the others only hide keys: that number."""
+        """The number by which the first modifier multiplies, if the others only hide keys."""
         if len(self.modifiers) != len(self.masks) + 1:
             return None
         if any(each.hides is Hidden.WHERE_LOW for each in self.masks):

@@ -111,10 +111,9 @@ def _present_gpu(api: str) -> Gpu:
             f"the target '{api}' is this machine's GPU, but {error}; {advice}"
         ) from None
     if api != VULKAN:
-        fitting = [x for x in GPUS.values() if x.api == api and not device.info.shortcomings(x)]
-        if not fitting:
+        if (best := device.info.best_target) is None:
             raise CompileError(f"no target runs on {device.name}, which is {device.info.name}")
-        return fitting[-1]
+        return GPUS[best]
     if lacks := device.info.shortcomings(replace(device.info, **_LEAST_VULKAN)):
         raise CompileError(f"our kernels cannot run on {device.name}, which {' and '.join(lacks)}")
     own = Gpu(**asdict(device.info), is_software=device.is_software)

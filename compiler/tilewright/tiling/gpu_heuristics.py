@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise, starmap
+from itertools import pairwise
 
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import QUAD, THREADS
@@ -26,9 +26,9 @@ _BUSY = 0.7
 
 def product_schedule(sizes: Sizes, gpu: Gpu, units: Sequence[MatrixUnit]) -> Schedule:
     """With a few rows, reading the weights sets the pace, and matrix units would gain nothing."""
-    rows, tiles = sizes.rows, list(starmap(_tile_path, _TILES))
+    rows, tiles = sizes.rows, tile_paths()
     if units:
-        tiles = list(matrix_heuristics.contraction_paths(sizes, gpu, units))
+        tiles = list(matrix_heuristics.contraction_paths(gpu, units, rows is not None))
     counts = (1, THIN) if rows is None else (min(max(rows, 1), THIN),)
     paths = [*map(_few_rows_path, counts), *_by_rows(tiles, sizes, gpu)]
     if rows is not None:
@@ -58,8 +58,10 @@ def _by_rows(tiles: Sequence[Path], sizes: Sizes, gpu: Gpu) -> Iterator[Path]:
     yield tiles[-1]
 
 
-def _tile_path(side: int, own: int, depth: int) -> Path:
-    return Path(Form.OUTER, Access.STAGED, Access.STAGED, own, own, side, side, depth)
+def tile_paths() -> list[Path]:
+    """Without matrix units, by ascending size."""
+    staged = Access.STAGED, Access.STAGED
+    return [Path(Form.OUTER, *staged, own, own, side, side, depth) for side, own, depth in _TILES]
 
 
 def share_registers(schedule: Schedule, products: int) -> Schedule:
@@ -68,7 +70,7 @@ def share_registers(schedule: Schedule, products: int) -> Schedule:
     def shared(path: Path) -> Path:
         if isinstance(path, MatrixPath):
             narrow = matrix_heuristics.for_products(path, products)
-            return narrow or replace(_tile_path(*_TILES[0]), max_rows=path.max_rows)
+            return narrow or replace(tile_paths()[0], max_rows=path.max_rows)
         if products * path.mr * path.nr <= _MAX_SUMS or path.nr == QUAD:
             return path
         return replace(path, nr=path.nr // 2, nc=path.nc // 2)

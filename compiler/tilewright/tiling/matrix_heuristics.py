@@ -43,9 +43,11 @@ def units_for(gpu: Gpu, lhs: ir.Value, *others: ir.Value) -> list[MatrixUnit]:
     return gpu.units_for(str(element)) if is_alike else []
 
 
-def contraction_paths(sizes: Sizes, gpu: Gpu, units: Sequence[MatrixUnit]) -> Iterator[MatrixPath]:
+def contraction_paths(
+    gpu: Gpu, units: Sequence[MatrixUnit], has_static_rows: bool
+) -> Iterator[MatrixPath]:
     """By ascending size. With dynamic rows the largest would starve the others of their cores."""
-    has_largest = units[-1].subgroups > 1 and sizes.rows is not None
+    has_largest = units[-1].subgroups > 1 and has_static_rows
     for mc, nc, kc in (*_BLOCKS, _LARGEST) if has_largest else _BLOCKS:
         unit = units[-1] if mc >= units[-1].subgroups * SIDE else units[0]
         mr, nr = _register_tile(mc, nc, THREADS // gpu.subgroup_size, unit)

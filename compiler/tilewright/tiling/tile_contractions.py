@@ -65,11 +65,12 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
             problem = _describe(contraction, roles, constants, together)
             schedules = choose_schedules(problem, homes.cpus(contraction.op))
         else:
-            sizes = [extent(roles.result, x) for x in (roles.batch, roles.m, roles.n)]
+            batch, rows, columns = (
+                extent(roles.result, x) for x in (roles.batch, roles.m, roles.n)
+            )
+            sizes = Sizes(batch, rows, columns, extent(roles.lhs, roles.k))
             units = units_for(processor, roles.lhs.value, roles.rhs.value)
-            schedules = [
-                product_schedule(Sizes(*sizes, extent(roles.lhs, roles.k)), processor, units)
-            ]
+            schedules = [product_schedule(sizes, processor, units)]
         with ops.before(contraction.op):
             ops.replace(contraction.op, [_tiled(roles, schedules, together)])
     ops.erase_unused(unit.op)

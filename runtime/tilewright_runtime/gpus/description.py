@@ -13,6 +13,13 @@ FEATURES = (
 )
 """What Vulkan leaves optional. CUDA and HIP have them all."""
 
+CUDA_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120")
+HIP_ARCHITECTURES = (
+    *("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1102", "gfx1103"),
+    *("gfx1150", "gfx1151", "gfx1152", "gfx1153", "gfx1200", "gfx1201"),
+)
+"""The compiler's targets, from the oldest. A refusal advises one, with no compiler to ask."""
+
 UNLIMITED = 2**63 - 1
 
 _LIMITS = {
@@ -43,6 +50,14 @@ class GpuInfo:
     def name(self) -> str:
         return f"{self.api}:{self.architecture}"
 
+    @property
+    def best_target(self) -> str | None:
+        """The newest target that this device runs, if there is any."""
+        if self.api == VULKAN:
+            return VULKAN
+        known = CUDA_ARCHITECTURES if self.api == CUDA else HIP_ARCHITECTURES
+        return next((f"{self.api}:{x}" for x in reversed(known) if self._runs(x)), None)
+
     def shortcomings(self, needed: GpuInfo) -> list[str]:
         """Why this device cannot run code that was built for `needed`."""
         found = []
@@ -59,10 +74,14 @@ class GpuInfo:
         return found
 
     def _runs(self, architecture: str) -> bool:
-        """CUDA's driver compiles PTX for any later GPU. HIP gets machine code."""
-        if self.api == CUDA:
+        """CUDA's driver compiles PTX for any later GPU, unless its name ends in `a`.
+
+        HIP gets machine code.
+        """
+        if self.api == CUDA and not architecture.endswith("a"):
             return int(self.architecture[3:]) >= int(architecture[3:])
-        return self.api == VULKAN or self.architecture == architecture
+        own = f"{self.architecture}a" if self.api == CUDA else self.architecture
+        return self.api == VULKAN or own == architecture
 
 
 @dataclass(frozen=True)
@@ -73,3 +92,5 @@ class Present:
     """As its driver spells it."""
     info: GpuInfo
     is_software: bool = False
+    number: int = 0
+    """Among CUDA's devices, as in PyTorch's `cuda:1`."""

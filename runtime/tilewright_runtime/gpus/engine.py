@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,12 +10,16 @@ from tilewright_runtime import tensors
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import check_runs_here
 from tilewright_runtime.dtypes import DType
-from tilewright_runtime.gpus.memory import open_gpu
+from tilewright_runtime.gpus.memory import GpuMemory, open_gpu
 from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.instance import IREE_FAILURES, Instance, failed_call
 from tilewright_runtime.memory import HOST, Memory
 from tilewright_runtime.signature import INITIAL_STATE
 from tilewright_runtime.tracing.log import Log
+
+_CUDA = "cuda"
+_Home: TypeAlias = GpuMemory | str | None
+"""Where a result goes: into a `DeviceTensor`, to PyTorch's `cuda` device, or to the host."""
 
 
 class GpuEngine:
@@ -26,7 +30,7 @@ class GpuEngine:
         if manifest.target is not None:
             check_runs_here(manifest.target)
         self._gpu = open_gpu(manifest.gpu, threads)
-        with self._gpu.lock:
+        with self._gpu.turn():
             self._instance = Instance(artifact, self._gpu.binding, threads > 1, log)
         self._main = self._instance.function("main")
         self._results = [each.dtype for each in self._signature.results]
@@ -37,36 +41,34 @@ class GpuEngine:
     def run(self, operands: Sequence[Any], log: Log | None = None, keep: bool = False) -> list[Any]:
         """As `Engine.run`, but with `keep` the outputs stay on the GPU.
 
-        The new value of a changed argument comes back to where the old one was.
+        If an argument is on PyTorch's `cuda` device, so are the outputs. The new value of a changed
+        argument comes back to where the old one was.
         """
-        self._gpu.check_process()
         signature, count = self._signature, len(self._signature.inputs)
         arguments, views = operands[:count], list(operands)
         wants_torch = any(map(_is_torch, arguments)) if arguments else "torch" in sys.modules
-        changed = [arguments[at] for at in signature.updates if at < count]
-        homes = [self._gpu if keep else None] * len(signature.outputs)
-        homes += [each.memory if isinstance(each, DeviceTensor) else None for each in changed]
+        on_cuda = _CUDA if any(map(tensors.is_on_cuda, arguments)) else None
+        homes: list[_Home] = [self._gpu if keep else on_cuda] * len(signature.outputs)
+        homes += [_home_of(arguments[at]) for at in signature.updates if at < count]
         try:
-            for at, spec in enumerate(signature.inputs):
-                views[at] = _view_in(self.memory_of(at), arguments[at], spec.dtype)
-                if log:
-                    log.argument(at, arguments[at], views[at])
-            with self._gpu.lock:
+            with self._gpu.turn():
+                for at, spec in enumerate(signature.inputs):
+                    views[at] = self._view_in(self.memory_of(at), arguments[at], spec.dtype)
+                    if log:
+                        log.argument(at, arguments[at], views[at])
+                self._gpu.wait_for_torch()
                 results = self._instance.call(self._main, views, len(self._results), log)
             for at, (view, dtype) in enumerate(zip(results, self._results, strict=True)):
                 memory = HOST if at in self._manifest.cpu_results else self._gpu
-                is_read = at < len(homes) and homes[at] is not memory
+                home = homes[at] if at < len(homes) else memory
+                is_read = (self._gpu if home == _CUDA else home) is not memory
                 if at in self._manifest.borrowed and (memory is HOST or not is_read):
                     view = memory.copy(view, dtype)
                 if at >= len(homes):
                     results[at] = view
-                elif home := homes[at]:
-                    moved = home.adopt(memory.read(view, dtype), dtype) if is_read else view
-                    results[at] = DeviceTensor(home, moved, dtype, wants_torch)
-                else:
-                    array = memory.read(view, dtype)
-                    results[at] = tensors.as_torch(array) if wants_torch else array
-                if log and at < len(homes):
+                    continue
+                results[at] = self._delivered(memory, view, dtype, homes[at], wants_torch)
+                if log:
                     log.result(at, tensors.as_view(view).byte_length, stays=not is_read)
         except IREE_FAILURES as error:
             raise failed_call(error) from error
@@ -74,24 +76,50 @@ class GpuEngine:
 
     def upload(self, tensor: Any, dtype: DType) -> DeviceTensor:
         try:
-            return DeviceTensor(
-                self._gpu, _view_in(self._gpu, tensor, dtype), dtype, _is_torch(tensor)
-            )
+            view = self._view_in(self._gpu, tensor, dtype)
+            if tensors.is_on_cuda(tensor):
+                view = self._gpu.copy(view, dtype)
+            return DeviceTensor(self._gpu, view, dtype, _is_torch(tensor))
         except IREE_FAILURES as error:
             raise failed_call(error) from error
 
     def initial_state(self) -> list[np.ndarray]:
         dtypes = [spec.dtype for spec in self._signature.state]
-        with self._gpu.lock:
+        with self._gpu.turn():
             views = self._instance.call(self._instance.function(INITIAL_STATE), [], len(dtypes))
         return list(map(self._gpu.read, views, dtypes))
+
+    def _view_in(self, memory: Memory, tensor: Any, dtype: DType) -> Any:
+        if isinstance(tensor, DeviceTensor):
+            return tensor.view if tensor.memory is memory else memory.adopt(tensor.numpy(), dtype)
+        if tensors.is_on_cuda(tensor):
+            view = self._gpu.borrow(tensor, dtype)
+            if memory is self._gpu:
+                return view
+            tensor = tensor.cpu()
+        return memory.adopt(tensors.checked_array(tensor, dtype), dtype)
+
+    def _delivered(
+        self, memory: Memory, view: Any, dtype: DType, home: _Home, wants_torch: bool
+    ) -> Any:
+        if home is None:
+            array = memory.read(view, dtype)
+            return tensors.as_torch(array) if wants_torch else array
+        target = home if isinstance(home, GpuMemory) else self._gpu
+        if target is not memory:
+            view = target.adopt(memory.read(view, dtype), dtype)
+        return (
+            target.lend(view, dtype)
+            if home == _CUDA
+            else DeviceTensor(target, view, dtype, wants_torch)
+        )
+
+
+def _home_of(tensor: Any) -> _Home:
+    if isinstance(tensor, DeviceTensor):
+        return tensor.memory
+    return _CUDA if tensors.is_on_cuda(tensor) else None
 
 
 def _is_torch(tensor: Any) -> bool:
     return tensor.is_torch if isinstance(tensor, DeviceTensor) else tensors.is_torch(tensor)
-
-
-def _view_in(memory: Memory, tensor: Any, dtype: DType) -> Any:
-    if not isinstance(tensor, DeviceTensor):
-        return memory.adopt(tensors.checked_array(tensor, dtype), dtype)
-    return tensor.view if tensor.memory is memory else memory.adopt(tensor.numpy(), dtype)

@@ -29,5 +29,6 @@ def suitable(needed: GpuInfo) -> Present:
         if not (shortcomings := each.info.shortcomings(needed)):
             return each
         faults.append(f"{each.name} {' and '.join(shortcomings)}")
-    target = VULKAN if needed.api == VULKAN else devices[0].info.name
-    raise LoadError(f"{built}, but {', and '.join(faults)}; compile it with the target '{target}'")
+    target = next(filter(None, (each.info.best_target for each in devices)), None)
+    advice = f"compile it with the target '{target}'" if target else "no target runs on such a GPU"
+    raise LoadError(f"{built}, but {', and '.join(faults)}; {advice}")

@@ -3,22 +3,31 @@
 import contextlib
 import math
 import os
+import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from iree.runtime import _binding as hal
 
 from tilewright_runtime import tensors
-from tilewright_runtime.devices import bind, immortal, unshared_device
+from tilewright_runtime.devices import bind, driver_with, immortal, unshared_device
 from tilewright_runtime.dtypes import DType
-from tilewright_runtime.errors import LoadError
-from tilewright_runtime.gpus.description import TITLES, GpuInfo, Present
+from tilewright_runtime.errors import ArgumentError, LoadError
+from tilewright_runtime.gpus import cuda
+from tilewright_runtime.gpus.description import CUDA, TITLES, GpuInfo, Present
 from tilewright_runtime.gpus.finding import suitable
 from tilewright_runtime.gpus.spinning import spinners_demoted
 from tilewright_runtime.instance import IREE_FAILURES, cause
 from tilewright_runtime.manifest import CPU, GPU
 from tilewright_runtime.memory_kinds import ON_GPU, STAGING
+
+# Freed buffers are kept for later calls, up to this share of the device's memory. IREE drops the
+# oldest when there are too many bytes, but the newest when there are too many buffers.
+_CACHE_SHARE, _CACHED_BUFFERS = 8, 4096
+# Copying so much takes twenty times as long as waiting for it to finish.
+_STAGING_BYTES = 16 << 20
 
 _opened: dict[tuple[Present, int], "GpuMemory"] = {}
 _opening = threading.Lock()
@@ -37,15 +46,16 @@ def open_gpu(needed: GpuInfo, cpu_threads: int) -> "GpuMemory":
 class GpuMemory:
     def __init__(self, gpu: Present, cpu_threads: int) -> None:
         self.gpu, self._process = gpu, os.getpid()
-        self.lock = threading.RLock()
-        """Its users take turns, since nothing else may run while the device records a trace."""
+        self._lock = threading.RLock()
+        self._context = cuda.Context(gpu) if gpu.info.api == CUDA else None
         self._staging: Any = None
         """Kept, since pinning memory takes longer than copying it."""
+        self._is_shared_with_torch = False
         partner = {CPU: unshared_device(cpu_threads)} if cpu_threads else {}
-        with spinners_demoted() if gpu.is_software else contextlib.nullcontext():
+        with self.turn(), spinners_demoted() if gpu.is_software else contextlib.nullcontext():
             self.device = _open_device(gpu)
             self.binding = immortal(bind({GPU: self.device} | partner))
-        self._copies, self._timeline = 0, immortal(self.device.create_semaphore(0))
+            self._copies, self._timeline = 0, immortal(self.device.create_semaphore(0))
 
     def check_process(self) -> None:
         if os.getpid() != self._process:
@@ -54,63 +64,115 @@ class GpuMemory:
                 "start workers with multiprocessing's method 'spawn'"
             )
 
-    def adopt(self, array: np.ndarray, dtype: DType) -> Any:
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Inside, this thread may use the device. Nothing else may run while it records a trace."""
         self.check_process()
-        allocator = self.device.allocator
-        if array.size:
-            contents = np.ascontiguousarray(array, dtype.numpy).reshape(-1).view(np.uint8)
-            with self.lock:
-                buffer = allocator.allocate_buffer_copy(*ON_GPU, self.device, contents)
-        else:  # Vulkan binds no empty buffer, so a program takes each size to be at least 1
-            length = math.prod(size or 1 for size in array.shape) * array.itemsize
-            buffer = allocator.allocate_buffer(*ON_GPU, length)
+        with self._lock:
+            own = self._context.enter() if self._context else None
+            try:
+                yield
+            finally:
+                if self._context:
+                    self._context.leave(own)
+
+    def wait_for_torch(self) -> None:
+        """Its stream may still write an argument, or read a result whose memory is free again."""
+        if self._is_shared_with_torch:
+            sys.modules["torch"].cuda.current_stream(self.gpu.number).synchronize()
+
+    def borrow(self, tensor: Any, dtype: DType) -> Any:
+        """A view of a tensor on PyTorch's `cuda` device, in its own memory if it is dense."""
+        if self._context is None or tensor.get_device() != self.gpu.number:
+            own = f"cuda:{self.gpu.number}" if self._context else TITLES[self.gpu.info.api]
+            raise ArgumentError(
+                f"a tensor is on {tensor.device}, but the program runs on {own}; move it to the CPU"
+            )
+        self._is_shared_with_torch = True
+        if not tensor.numel():
+            return self.adopt(np.empty(tensor.shape, dtype.numpy), dtype)
+        return tensors.in_place(self.device, tensor, dtype)
+
+    def lend(self, view: Any, dtype: DType) -> Any:
+        """The view's memory, as a tensor on PyTorch's `cuda` device."""
+        return tensors.to_torch(self.device, tensors.as_view(view), dtype, self.gpu.number)
+
+    def adopt(self, array: np.ndarray, dtype: DType) -> Any:
+        # Vulkan binds no empty buffer, so a program takes each size to be at least 1.
+        length = math.prod(size or 1 for size in array.shape) * array.itemsize
+        with self.turn():
+            buffer = self._allocate(length)
+            for start, piece, staged in self._pieces(np.ascontiguousarray(array, dtype.numpy)):
+                staged[...] = piece
+                self._transfer(self._staging, buffer, len(piece), target_offset=start)
         return hal.HalBufferView(buffer, array.shape, dtype.hal)
 
     def read(self, view: Any, dtype: DType) -> np.ndarray:
-        self.check_process()
         view = tensors.as_view(view)
         array = tensors.aligned_empty(view.shape, dtype.numpy)
-        if array.size:
-            source = view.get_buffer()
-            with self.lock:
-                if self._staging is None or self._staging.byte_length() < source.byte_length():
-                    self._staging = None  # before the larger one is made
-                    self._staging = self.device.allocator.allocate_buffer(
-                        *STAGING, source.byte_length()
-                    )
-                self._transfer(source, self._staging)
-                contents = np.frombuffer(self._staging.map(), np.uint8, array.nbytes)
-                array.reshape(-1).view(np.uint8)[...] = contents
+        with self.turn():
+            for start, piece, staged in self._pieces(array):
+                self._transfer(view.get_buffer(), self._staging, len(piece), source_offset=start)
+                piece[...] = staged
         return array
 
     def copy(self, view: Any, dtype: DType) -> Any:
         view = tensors.as_view(view)
         if not view.byte_length:
             return view
-        source = view.get_buffer()
-        target = self.device.allocator.allocate_buffer(*ON_GPU, source.byte_length())
-        with self.lock:
-            self._transfer(source, target)
+        with self.turn():
+            target = self._allocate(view.byte_length)
+            self._transfer(view.get_buffer(), target, view.byte_length)
         return hal.HalBufferView(target, view.shape, dtype.hal)
 
     def refill(self, view: Any, dtype: DType, values: np.ndarray | None) -> Any:
         shape = tensors.as_view(view).shape
         return self.adopt(np.zeros(shape, dtype.numpy) if values is None else values, dtype)
 
-    def _transfer(self, source: Any, target: Any) -> None:
+    def _allocate(self, length: int) -> Any:
+        self.wait_for_torch()
+        return self.device.allocator.allocate_buffer(*ON_GPU, length)
+
+    def _pieces(self, array: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Its bytes in pieces, each with its offset and with as much of the staging buffer."""
+        if self._staging is None:
+            self._staging = self.device.allocator.allocate_buffer(*STAGING, _STAGING_BYTES)
+        contents, staged = (
+            array.reshape(-1).view(np.uint8),
+            np.frombuffer(self._staging.map(), np.uint8),
+        )
+        for start in range(0, len(contents), _STAGING_BYTES):
+            piece = contents[start : start + _STAGING_BYTES]
+            yield start, piece, staged[: len(piece)]
+
+    def _transfer(self, source: Any, target: Any, length: int, **offsets: int) -> None:
+        commands = hal.HalCommandBuffer(self.device)
+        commands.copy(source, target, length=length, end=True, **offsets)
         self._copies += 1
-        self.device.queue_copy(source, target, [], [(self._timeline, self._copies)])
+        self.device.queue_execute(commands, [], [(self._timeline, self._copies)])
         self._timeline.wait(self._copies)
 
 
 def _open_device(gpu: Present) -> Any:
     """IREE's name for it starts with the driver's."""
     try:
-        driver = immortal(hal.create_hal_driver(gpu.info.api))
+        driver, allocators = _open_driver(gpu)
         named = [x for x in driver.query_available_devices() if x["name"].startswith(gpu.name)]
         if not named:
-            return immortal(driver.create_default_device())
-        return immortal(driver.create_device(named[0]["device_id"]))
+            return immortal(driver.create_default_device(allocators=allocators))
+        return immortal(driver.create_device(named[0]["device_id"], allocators=allocators))
     except IREE_FAILURES as error:
         problem = f"IREE cannot open the {TITLES[gpu.info.api]} device {gpu.name}: {cause(error)}"
         raise LoadError(problem) from error
+
+
+def _open_driver(gpu: Present) -> tuple[Any, list[str]]:
+    """With the allocators for its device.
+
+    CUDA's own pools, as IREE sets them, give their memory back after every call, and IREE cannot
+    export a buffer of theirs.
+    """
+    if gpu.info.api != CUDA:
+        return immortal(hal.create_hal_driver(gpu.info.api)), []
+    driver = driver_with(CUDA, {"cuda_async_allocations": ("false", "true")})
+    return driver, [f"caching:*=*;{cuda.memory_bytes(gpu) // _CACHE_SHARE};{_CACHED_BUFFERS}"]

@@ -74,7 +74,9 @@ class Log:
             device, view = self._manifest.device_of_operand(position), tensors.as_view(view)
             name, size = self._manifest.signature.inputs[position].name, view.byte_length
             command = Command.TRANSFER_HOST_TO_DEVICE_ALWAYS
-            if getattr(given, "view", None) is view:
+            if getattr(given, "view", None) is view or (
+                device != CPU and tensors.is_on_cuda(given)
+            ):
                 self._add(Command.ON_DEVICE, device, name, size)
             elif device == CPU and tensors.lies_in(view, given):
                 self._add(command, device, name, size, "read in place, not copied")

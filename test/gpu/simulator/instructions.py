@@ -13,7 +13,7 @@ _WARP, _WARPGROUP = 32, 128
 
 
 def run_ptx(group, text, inputs, results):
-    """`inputs` has a column for each operand of the inline assembly. Returns one for each result."""
+    """`inputs` has an array for each operand of the inline assembly, and `results` is a count."""
     name, _, rest = text.removesuffix(";").partition(" ")
     tied = inputs[len(inputs) - results :]
 

@@ -198,7 +198,7 @@ class MatrixQueries(Job):
 
     @cached_property
     def _late_scale(self) -> float | None:
-        """A positive scale keeps the order of the scores, and can join the exponent's own factor."""
+        """A positive scale keeps the scores' order, and so can join the exponent's factor."""
         scale = self.op.scale
         return scale if scale and _LEAST_SCALE <= scale <= 1 else None
 
