@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
 _STEP_SECONDS = 120
@@ -38,38 +39,24 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of timing, for each program")
     parser.add_argument("--minutes", type=float, default=7, help="after which no step begins")
     args = parser.parse_args()
-    deadline, failed = time.monotonic() + 60 * args.minutes, dict[str, str]()
+    deadline = time.monotonic() + 60 * args.minutes
     with tempfile.TemporaryDirectory() as unpacked:
         folder = _unpack(Path(__file__).parent, Path(unpacked))
-        names, worker = (
-            json.loads((folder / "bundle.json").read_text())["cases"],
-            _Worker(folder, args.rounds),
-        )
-        try:
+        names = json.loads((folder / "bundle.json").read_text())["cases"]
+        sound = dict(names)
+        with closing(_Worker(folder, args.rounds, deadline)) as worker:
             for table in (each for each in _TABLES if each in (*args.tables, "check")):
-                seeds = [
-                    x
-                    for x in names
-                    if x not in failed and (folder / x / f"{_NEEDS[table]}.vmfb").exists()
-                ]
-                print(
-                    *(
-                        ["", _row(_TABLES[table]), _row(["---"] * len(_TABLES[table]))]
-                        if seeds
-                        else []
-                    ),
-                    sep="\n",
-                )
+                seeds = [x for x in sound if (folder / x / f"{_NEEDS[table]}.vmfb").exists()]
+                if seeds:
+                    print(f"\n{_row(_TABLES[table])}\n{_row(['---'] * len(_TABLES[table]))}")
                 for seed in seeds:
-                    is_late = time.monotonic() > deadline
-                    rows, fault = ([], "the time was up") if is_late else worker.do((table, seed))
-                    for cells in [*rows, *[[fault]] * bool(fault)]:
+                    rows, fault = worker.do((table, seed))
+                    for cells in rows:
                         print(_row([names[seed], *cells]), flush=True)
-                    failed |= {seed: names[seed]} if fault else {}
-        finally:
-            worker.stop()
-    if failed:
-        raise SystemExit(f"\nfailed: {'; '.join(failed.values())}")
+                    if fault:
+                        print(_row([sound.pop(seed), fault]), flush=True)
+    if failed := [name for seed, name in names.items() if seed not in sound]:
+        raise SystemExit(f"\nfailed: {'; '.join(failed)}")
     print(f"\nAll {len(names)} answers are right.")
 
 
@@ -88,13 +75,16 @@ def _row(cells: Sequence[object]) -> str:
 
 
 class _Worker:
-    def __init__(self, folder: Path, rounds: int) -> None:
+    def __init__(self, folder: Path, rounds: int, deadline: float) -> None:
+        self._deadline = deadline
         self._command = [sys.executable, str(folder / "gpu_worker.py"), str(rounds)]
         self._process: subprocess.Popen[str] | None = None
         self._replies: queue.Queue[str] = queue.Queue()
 
     def do(self, step: Step) -> tuple[list[list[str]], str | None]:
         """The step's rows, and what went wrong."""
+        if time.monotonic() > self._deadline:
+            return [], "the time was up"
         process = self._process or self._start()
         assert process.stdin is not None
         print(json.dumps(step), file=process.stdin, flush=True)
@@ -104,10 +94,10 @@ class _Worker:
             reply = json.dumps([[], f"no answer in {_STEP_SECONDS} s"])
         rows, fault = json.loads(reply) if reply else ([], f"it ended with status {process.wait()}")
         if fault:  # a GPU's driver stays broken after a fault
-            self.stop()
+            self.close()
         return rows, fault
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._process is not None:
             self._process.kill()
             self._process.wait()

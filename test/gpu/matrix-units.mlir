@@ -11,7 +11,7 @@
 
 // BF16-CUDA: mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
 // INSPECT: target: cuda:sm_89
-// INSPECT-COUNT-2: IREE: it runs on the matrix units (mma.sync)
+// INSPECT-COUNT-2: any rows: {{.*}} on mma.sync.m16n8k16
 // CUDA: mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32
 // MFMA: v_mfma_f32_{{.*}}_bf16
 // WMMA: v_wmma_f32_16x16x16_f16

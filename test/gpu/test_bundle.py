@@ -20,16 +20,23 @@ def test_a_bundle_checks_its_answers_and_times_them(vulkan, tmp_path):
         command = [sys.executable, *words]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
-    packer = ROOT / "benchmarks/gpu_bundle.py"
-    packed = run(packer, "--target", vulkan, "-o", "bundle.zip", "--only", "int4", "split")
+    packer, cases = ROOT / "benchmarks/gpu_bundle.py", ["int4", "split", "constant f16 1x"]
+    packed = run(packer, "--target", vulkan, "--python", "none", "-o", "all.zip", "--only", *cases)
     assert packed.returncode == 0, packed.stderr
-    done = run("-c", WITHOUT_COMPILER, "bundle.zip", "--rounds", "1")
-    assert "All 2 answers are right" in done.stdout, done.stdout + done.stderr
-    row = next(line for line in done.stdout.splitlines() if "int4" in line)
-    assert all(float(cell) > 0 for cell in row.split("|")[3:-1])
 
-    zipfile.ZipFile(tmp_path / "bundle.zip").extractall(tmp_path / "changed")
-    path = next((tmp_path / "changed").glob("*/expected.npy"))
-    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
-    done = run("changed", "--rounds", "0")
-    assert done.returncode == 1 and "failed: " in done.stderr
+    done = run("-c", WITHOUT_COMPILER, "all.zip", "--rounds", "1")
+    assert "All 3 answers are right" in done.stdout, done.stdout + done.stderr
+    _, times, rivals, scaling = (
+        [line.split(" | ") for line in table.splitlines()[2:]]
+        for table in done.stdout.strip().split("\n\n")[:4]
+    )
+    assert len(times) == 3 and all(float(row[1].replace(",", "")) > 0 for row in times)
+    assert [row[1].endswith("(the default)") for row in rivals] == [True, False, False]
+    assert scaling[0][1] == "1"
+
+    zipfile.ZipFile(tmp_path / "all.zip").extractall(tmp_path / "changed")
+    programs = sorted((tmp_path / "changed").glob("*/ours.vmfb"))
+    programs[0].write_bytes(programs[1].read_bytes())
+    done = run("changed", "--tables", "check")
+    assert done.returncode == 1 and done.stderr.endswith("failed: f32 by constant f16 1x512x192\n")
+    assert "| state, split | " in done.stdout

@@ -16,6 +16,7 @@ from einsums import Einsum, draw_case
 from gpu_models import Gated, convolutional
 from support import DYNAMIC
 from tilewright.disassembly import gpu_code
+from tilewright.targets import GPUS
 from tilewright_runtime.artifact import Artifact
 
 pytestmark = pytest.mark.slow
@@ -81,3 +82,24 @@ def test_a_split_llama(target, weights, tmp_path):
     tiny.model("llama", hidden_size=64, head_dim=64).save_pretrained(tmp_path)
     options = {"target": target, "weights": weights, "place": {"lm_head": "host"}}
     assert_no_spills(tw.compile(f"hf:{tmp_path}", context=256, **options), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["cuda:sm_75", "cuda:sm_80", "cuda:sm_90a", "hip:gfx942", "hip:gfx1100", "hip:gfx1201"],
+)
+def test_the_largest_blocks_of_each_matrix_unit(target, tmp_path):
+    def function(a, heads):
+        attended = nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return (a @ a.T).relu(), attended
+
+    args = torch.empty(4096, 512).half(), torch.empty(1, 8, 1024, 128).half()
+    assert_no_spills(tw.compile(function, args, target=target), tmp_path)
+
+
+@pytest.mark.parametrize("target", [x for x, gpu in GPUS.items() if gpu.matrix_units])
+def test_llvm_has_the_matrix_unit_of_every_target(target, tmp_path):
+    args = torch.empty(2, 16, 16).half().unbind()
+    tw.compile(torch.mm, args, target=target).save(tmp_path / "program.vmfb")
+    listing = gpu_code.listing(Artifact(tmp_path / "program.vmfb"))
+    assert GPUS[target].matrix_units[0].partition(".")[0] in listing

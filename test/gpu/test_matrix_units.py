@@ -174,3 +174,26 @@ def test_a_window_odd_heads_and_huge_logits(target):
     program, schedules = build(target, function, args)
     assert schedules.count("keys at a time, on") == 2
     assert_like_eager(program, function, *args)
+
+
+@every_unit
+@slow
+@pytest.mark.parametrize("rows", [16, 64, 128])
+def test_the_bank_conflicts_of_every_block(target, rows):
+    """Whole chunks have none, whichever way an operand lies.
+
+    AMD's fragments that are part of a chunk take two cycles, and so may the epilogue's f32.
+    """
+
+    def function(a, b, tall, wide, heads):
+        return a @ b.T, tall.T @ wide, F.scaled_dot_product_attention(heads, heads, heads)
+
+    depth, columns = 128, 2 * rows
+    shapes = (rows, depth), (columns, depth), (depth, rows), (depth, columns), (1, 1, 64, rows)
+    args = halves(target, *shapes)
+    with gpu_with(target, cores=1):
+        program = simulate(function, args, target=target)
+    program(*args)
+    of_chunks = {"cp.async", "ldmatrix", "store vector<4xi32>", "load vector<8xi16>"}
+    assert {cycles for kind, cycles in program.conflicts.items() if kind in of_chunks} == {1}
+    assert max(program.conflicts.values()) <= 2

@@ -78,7 +78,7 @@ def test_a_click_on_a_line_shows_its_ir_its_diffs_and_its_assembly(tilewright, b
         for (const stage of stages) seen[stage] = press(stage);
         press("tiling");
         seen.packing = press("pack-weights");
-        seen.padding = press("pad-products");
+        seen.narrowing = press("narrow-images");
         line(12);
         seen.fused = press("assembly");
         const marks = ["#timeline rect.dispatch", "#roofline circle", "#memory path"];
@@ -103,7 +103,7 @@ def test_a_click_on_a_line_shows_its_ir_its_diffs_and_its_assembly(tilewright, b
     assert "util.func private" in seen["dispatch"] and "vector.fma" in seen["kernels"]
     assert re.search(r"^- .*linalg\.pack", seen["packing"], re.MULTILINE)
     assert re.search(r"^\+ .*\.packed", seen["packing"], re.MULTILINE)
-    assert "leaves the line's operations as they are" in seen["padding"]
+    assert "leaves the line's operations as they are" in seen["narrowing"]
     assert re.search("vfmadd|fmla", seen["assembly"]) and "mmt4d_Dx96x64" in seen["fused"]
     assert seen["marks"] == [3, 3, 2] and seen["last"] == "13" and seen["zooms"]
     assert "rows = 50" in seen["text"] and "Most to gain: Odd_dispatch" in seen["text"]
