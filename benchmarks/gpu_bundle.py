@@ -1,6 +1,6 @@
 """Packs what a GPU machine needs in order to check and time our kernels: a zip file that runs.
 
-python benchmarks/gpu_bundle.py --target cuda:sm_90a -o bundle.zip
+tools/gpu-bundle --target cuda:sm_90a -o bundle.zip
 python bundle.zip        # there, with only PyTorch, and transformers for the two models
 """
 
