@@ -33,6 +33,7 @@ from tilewright.tiling.pack_weights import pack_weights
 from tilewright.tiling.quantize_weights import quantize_weights
 from tilewright.tiling.round_inputs import round_inputs
 from tilewright.tiling.scale_weights import scale_weights
+from tilewright.tiling.split_k import split_k
 from tilewright.tiling.tile_attention import tile_attention
 from tilewright.tiling.tile_contractions import tile_contractions
 from tilewright.tiling.transform_convolutions import transform_convolutions
@@ -100,6 +101,7 @@ STAGES = (
             PythonPass(narrow_images),
             PythonPass(scale_weights),
             PythonPass(quantize_weights),
+            PythonPass(split_k),
             PythonPass(tile_contractions),
             PythonPass(pack_weights),
         ],

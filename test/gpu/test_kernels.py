@@ -1,6 +1,7 @@
 """Each GPU kernel against float64, on the GPU that `--gpu` names."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -141,3 +142,18 @@ def test_a_mask_that_hides_the_first_keys_the_last_or_all(queries, hidden, gpu):
     args = torch.randn(4, 1, queries, 16), *torch.randn(2, 4, 1, 600, 16), mask
     program = tw.compile(F.scaled_dot_product_attention, args, target=gpu)
     assert_like_module(program, F.scaled_dot_product_attention, *args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_long_k_is_split_among_workgroups_where_the_result_is_small(gpu, dtype):
+    weight = torch.randn(10, 6 * 1030).to(dtype)
+
+    def function(x, tall, prime):
+        return (x @ weight.to(x.dtype).T).relu(), tall.T @ tall[:, :7], prime @ prime.T
+
+    args = [torch.randn(shape).to(dtype) / 8 for shape in [(1, 6 * 1030), (8192, 20), (3, 4099)]]
+    with gpu_with(gpu, cores=16):
+        program = tw.compile(function, args, target=gpu)
+    shapes = re.findall(r"mmt4d_([\dx]+)", str([x.name for x in program.manifest.dispatches]))
+    assert sorted(shapes) == ["3x3x4099", "6x1x10x1030", "8x20x7x1024"]
+    assert_like_eager(program, function, *args)

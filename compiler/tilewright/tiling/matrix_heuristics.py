@@ -32,7 +32,6 @@ class Sizes(NamedTuple):
     batch: int | None
     rows: int | None
     columns: int | None
-    depth: int | None
 
 
 def units_for(gpu: Gpu, lhs: ir.Value, *others: ir.Value) -> list[MatrixUnit]:

@@ -65,10 +65,7 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
             problem = _describe(contraction, roles, constants, together)
             schedules = choose_schedules(problem, homes.cpus(contraction.op))
         else:
-            batch, rows, columns = (
-                extent(roles.result, x) for x in (roles.batch, roles.m, roles.n)
-            )
-            sizes = Sizes(batch, rows, columns, extent(roles.lhs, roles.k))
+            sizes = Sizes(*(extent(roles.result, x) for x in (roles.batch, roles.m, roles.n)))
             units = units_for(processor, roles.lhs.value, roles.rhs.value)
             schedules = [product_schedule(sizes, processor, units)]
         with ops.before(contraction.op):
