@@ -175,7 +175,8 @@ def cases(small: bool) -> list[Case]:
         return Case(
             f"{name} {m}x{n}x{k}",
             lambda: _mmt,
-            *((operands[:1], operands[1:]) if is_constant else (operands, ())),
+            operands[:1] if is_constant else operands,
+            operands[1:] if is_constant else (),
             flops=2 * m * n * k,
             streamed=n * k * types[1].itemsize if m <= 16 else 0,
             # lavapipe takes minutes to load stock IREE's tiles.

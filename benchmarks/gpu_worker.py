@@ -10,7 +10,7 @@ import json
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -125,8 +125,14 @@ class Trial:
         tensors = [x.to(device, dtype if x.is_floating_point() else None) for x in self._operands]
         if isinstance(model, torch.nn.Module):
             model.to(device, dtype)
-        wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None
-        return lambda: (model(*tensors), wait())[0]
+
+        def call() -> torch.Tensor:
+            result = model(*tensors)
+            if device == "cuda":
+                torch.cuda.synchronize()
+            return result
+
+        return call
 
     def _stock(self, path: Path) -> Engine:
         operands = list(map(self._program.to_device, self._operands))
