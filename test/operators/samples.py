@@ -1,5 +1,6 @@
 """Runs one of PyTorch's own operators, on its own samples, beside eager PyTorch."""
 
+import contextlib
 import random
 import re
 import warnings
@@ -10,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import tilewright as tw
+from tilewright.frontend.decompositions import OURS
 from tilewright.frontend.export import export
 
 DTYPES = {
@@ -32,6 +34,8 @@ LEFT_OUT = {
     r"|(pca|svd)_lowrank|triangular_solve|linalg\.(cholesky|cond|det|eig|householder|inv|ldl|lstsq|lu"
     r"|matrix_rank|pinv|qr|slogdet|solve|svd|tensorinv|tensorsolve).*",
 }
+# The samples in one program.
+BATCH = 16
 # Among equal values, these may name any place.
 ANY_TIE = ("topk", "kthvalue", "mode")
 # From the worst to the best. Export declines, or eager PyTorch rejects, every sample of `declined`.
@@ -57,7 +61,7 @@ def names_for(dtype):
 
 
 def examine(name, dtype, count, seed=0, target="host"):
-    """Compiles `count` samples as one program, and one by one if that fails."""
+    """The worst outcome among `count` samples, or among all if that is 0."""
     op = operators()[name]
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -65,12 +69,32 @@ def examine(name, dtype, count, seed=0, target="host"):
         except Exception:  # some need a GPU
             samples = []
         random.Random(seed).shuffle(samples)
-        calls = [call for call in map(Call, [op] * count, samples) if call.expected is not None]
-        outcome = _compare(calls, target) if calls else Outcome("declined")
-        if outcome.verdict in ("declined", "refused") and len(calls) > 1:
-            singles = [_compare([call], target) for call in calls]
-            return min(singles, key=lambda each: VERDICTS.index(each.verdict))
-        return outcome
+        calls = [Call(op, each) for each in samples[: count or None]]
+        calls = [each for each in calls if each.expected is not None]
+        batches = [calls[at : at + BATCH] for at in range(0, len(calls), BATCH)]
+        return _worst([_examine_batch(each, target) for each in batches])
+
+
+def is_ours(name):
+    """Whether the operator's trace has one that Tilewright decomposes by hand."""
+    op = operators()[name]
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+        call = Call(op, next(iter(op.sample_inputs("cpu", torch.float32))))
+        targets = [node.target for node in export(call, (call.tensors,), {}, None).graph.nodes]
+        return any(x in OURS or getattr(x, "overloadpacket", None) in OURS for x in targets)
+    return False
+
+
+def _examine_batch(calls, target):
+    """As one program, and one by one if that fails."""
+    outcome = _compare(calls, target)
+    if outcome.verdict in ("declined", "refused") and len(calls) > 1:
+        return _worst([_compare([call], target) for call in calls])
+    return outcome
+
+
+def _worst(outcomes):
+    return min(outcomes, key=lambda x: VERDICTS.index(x.verdict), default=Outcome("declined"))
 
 
 class Call:

@@ -4,6 +4,7 @@ Each operator runs in a process of its own, so that a crash or a hang is one out
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
@@ -17,13 +18,13 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
-from samples import DTYPES, LEFT_OUT, Outcome, examine, names_for
+from samples import DTYPES, LEFT_OUT, Outcome, examine, is_ours, names_for
 
 from tilewright.targets import resolve_target
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 SURVEYED = ("f32", "i64", "bool", "f16", "bf16")
-SECONDS_FOR_ONE = 300
+SECONDS_FOR_ONE = 900
 
 
 def survey(jobs, *settings):
@@ -91,7 +92,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these operators")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=SURVEYED)
-    parser.add_argument("--samples", type=int, default=3, help="of each operator")
+    parser.add_argument("--samples", type=int, default=3, help="of each operator; 0 is all")
+    parser.add_argument("--ours", action="store_true", help="only those decomposed by hand")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--target", default="host", help="one that this machine runs")
     parser.add_argument("--log", type=Path, help="keeps outcomes; the right ones are not run again")
@@ -101,14 +103,14 @@ def main():
     resolve_target("host")
     examine("add", "f32", 1)  # loads all that the children need
 
-    outcomes = {}
+    outcomes, is_wanted = {}, functools.cache(is_ours) if options.ours else bool
     if options.log and options.log.exists():
         for name, dtype, outcome in map(json.loads, options.log.read_text().splitlines()):
             outcomes[name, dtype] = Outcome(**outcome)
     jobs = [
         (name, dtype)
         for dtype in options.dtypes
-        for name in names_for(dtype)
+        for name in filter(is_wanted, names_for(dtype))
         if name in options.names
         or (not options.names and outcomes.get((name, dtype), Outcome("")).verdict != "right")
     ]

@@ -169,3 +169,23 @@ def test_updates_of_temporaries_and_of_what_only_looks_like_one():
     ours = y.clone()
     torch.testing.assert_close(tw.compile(function, (x, y))(x, ours), function(x, y))
     torch.testing.assert_close(ours, y)
+
+
+def test_a_write_reaches_the_input_that_an_operator_has_returned():
+    aliases = [
+        lambda y: nn.functional.dropout(y, 0.5, training=False),
+        lambda y: nn.functional.feature_alpha_dropout(y, 0, training=True),
+        lambda y: torch.einsum("ij->ji", y),
+        lambda y: torch.meshgrid(y[0], y[1, :1], indexing="ij")[0],
+        lambda y: y.unsafe_split(1)[1],
+        torch.conj_physical,
+    ]
+
+    def function(x):
+        copies = [x * 2 for _ in aliases]
+        for alias, y in zip(aliases, copies, strict=True):
+            alias(y).relu_()
+        return [y + 1 for y in copies]
+
+    x = -torch.rand(2, 3)
+    torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))

@@ -135,3 +135,35 @@ def test_padding_the_result_of_a_layer():
     model = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2, 1)).eval()
     x = torch.randn(1, 3, 32, 32)
     torch.testing.assert_close(tw.compile(model, (x,))(x), model(x))
+
+
+def test_a_factor_that_leaves_a_size_as_it_is_or_doubles_it():
+    """Which of its kernels eager PyTorch takes depends on the size and the layout."""
+
+    def function(small, wide):
+        last = wide.contiguous(memory_format=torch.channels_last)
+        modes = [{"mode": x} for x in ("nearest", "nearest-exact")]
+        modes += [{"mode": "bilinear", "antialias": x} for x in BOTH]
+        return [
+            F.interpolate(x, scale_factor=factors, **mode)
+            for x in (small, wide, last)
+            for factors in ((2.3, 1.1), (1.4, 2.1))
+            for mode in modes
+        ]
+
+    args = torch.randn(1, 1, 2, 7), torch.randn(1, 4, 2, 140)
+    torch.testing.assert_close(
+        tw.compile(function, args)(*args), function(*args), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("checks", BOTH)
+def test_an_encoder_gives_zeros_for_padding_that_comes_last(checks):
+    layer, norm = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.LayerNorm(8)
+    nn.init.normal_(norm.bias)
+    encoder = nn.TransformerEncoder(layer, 2, norm, mask_check=checks).eval().requires_grad_(False)
+    x, last = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [2]])
+    program = tw.compile(encoder, (x,), {"src_key_padding_mask": last})
+    for padding in (last, last.roll(-1, 1)):
+        keywords = {"src_key_padding_mask": padding}
+        torch.testing.assert_close(program(x, **keywords), encoder(x, **keywords))

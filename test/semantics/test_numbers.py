@@ -1,5 +1,6 @@
 """Each element is right by itself, at the edges of its type too."""
 
+import contextlib
 import itertools
 import math
 
@@ -184,3 +185,26 @@ def test_a_sum_of_equal_terms_counts_each():
     x = torch.arange(60_000).view(-1, 3)
     function = lambda x: (torch.ones_like(x).sum(), (x * 0 + 2).prod(1), (x == x).sum(0))  # noqa: E731
     torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))
+
+
+def test_equal_values_have_no_spread():
+    def function(x):
+        variance, mean = torch.var_mean(x, (1, 2))
+        norms = F.layer_norm(x, (6, 128)), F.group_norm(x, 2), F.layer_norm(x.double() / 7, (128,))
+        return *norms, F.instance_norm(x), x.std(-1), variance, mean - x[:, 0, 0]
+
+    x = torch.tensor([1234.567, 100000.1, -3e-7, 7e20])[:, None, None].repeat(1, 6, 128)
+    assert not any(each.any() for each in tw.compile(function, (x,))(x))
+
+
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_autocast_reaches_the_contractions_inside_an_operator(is_outside):
+    def function(x, y):
+        with contextlib.nullcontext() if is_outside else torch.autocast("cpu"):
+            cast = torch.einsum("ik,jk->ij", x, y.bfloat16()), torch.tensordot(x, y.T, 1)
+            with torch.autocast("cpu", enabled=False):
+                return *cast, x @ y.T
+
+    args = torch.randn(2, 5, 7).unbind()
+    with torch.autocast("cpu", enabled=is_outside):
+        torch.testing.assert_close(tw.compile(function, args)(*args), function(*args))

@@ -1,6 +1,10 @@
 """Seeded random programs beside eager PyTorch. `--seeds FIRST:END` runs more of them."""
 
+import re
+
+import mutations
 import pytest
+import torch
 from programs import generate
 from samples import assert_close
 
@@ -27,3 +31,15 @@ def test_random_program(seed):
             [*results, *arguments], [*case.function(*call), *call], strict=True
         ):
             assert_close(result, eager)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:mutations", "error:The use of `x.T`")
+def test_random_writes_through_aliases(seed):
+    print(source := mutations.generate(seed))
+    try:
+        program = tw.compile(mutations.build(source), mutations.calls(seed)[0])
+    except tw.CompileError as error:
+        assert re.search("memory that it shares with|Could not guard on data", str(error))
+        pytest.skip(f"it is refused: {error}")
+    expected = mutations.outcomes(mutations.build(source), seed)
+    torch.testing.assert_close(mutations.outcomes(program, seed), expected, rtol=0, atol=0)

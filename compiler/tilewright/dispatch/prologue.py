@@ -8,8 +8,8 @@ from tilewright.mlir import ir, ops
 from tilewright.mlir.structured import as_elementwise
 from tilewright.mlir.vectorizable import is_free
 
-# A layer norm has two, and the epilogue may have its full share of operands as well.
-_MAX_REDUCTIONS, _MAX_OPERANDS = 2, MAX_OPERANDS // 2
+# A layer norm has three, and the epilogue may have its full share of operands as well.
+_MAX_REDUCTIONS, _MAX_OPERANDS = 3, MAX_OPERANDS // 2
 
 
 def choose_prologue(

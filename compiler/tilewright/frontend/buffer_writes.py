@@ -1,12 +1,13 @@
 """Takes out of a graph the writes to buffers and to their slices, without tracing it again."""
 
-import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Node
+
+from tilewright.frontend.programs import copied
 
 aten = torch.ops.aten
 _WRITES = {
@@ -33,11 +34,9 @@ def without_buffer_writes(program: ExportedProgram, effects: list[Node]) -> Expo
     """None if there are other effects, or if an earlier view would have to see a write."""
     if not all(node.target in _WRITES for node in effects):
         return None
-    graph, copies = Graph(), dict[Node, Node]()
-    output = graph.output(graph.graph_copy(program.graph, copies))
-    names = program.graph_signature.inputs_to_buffers
-    for node, twin in copies.items():
-        twin.name = node.name
+    program = copied(program)
+    graph, signature = program.graph, program.graph_signature
+    output, names = graph.output_node(), signature.inputs_to_buffers
     current = {x: x for x in graph.find_nodes(op="placeholder") if x.name in names}
     aliases = {buffer: _Alias(buffer, buffer) for buffer in current}
     for node in list(graph.nodes):
@@ -61,10 +60,8 @@ def without_buffer_writes(program: ExportedProgram, effects: list[Node]) -> Expo
         OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(new.name), name)
         for name, new in changed.items()
     ]
-    result, signature = copy.copy(program), program.graph_signature
-    result._graph_module = GraphModule(program.graph_module, graph)
-    result._graph_signature = replace(signature, output_specs=[*specs, *signature.output_specs])
-    return result
+    signature.output_specs[:0] = specs
+    return program
 
 
 def _may_alias(node: Node) -> bool:

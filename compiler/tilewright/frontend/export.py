@@ -5,9 +5,7 @@ import inspect
 import io
 import logging
 import operator
-import re
 import sys
-import sysconfig
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,16 +20,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
-import tilewright
+from tilewright.frontend import changes, eager_paths
+from tilewright.frontend.frames import FRAME, is_users, model_frames
+from tilewright.frontend.repeats import Subject
 from tilewright_runtime import CompileError, Error, UsageError
 
-_LIBRARIES = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, tilewright))
-_GENERATED = ("<eval_with_key>", "<frozen", "<string>")
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), *_LIBRARIES)
 _MAX_LINES = 6
-_MODULES = "nn_module_stack"
+_CANNOT_TRACE = "torch.export cannot trace the model"
 
-FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 COMPARISONS = "tilewright_comparisons"
 """In a graph's `meta`: the user's comparisons of sizes that export decided by itself."""
 
@@ -48,19 +44,24 @@ def export(
         raise UsageError(
             f"{model_name(model)} cannot be called with {len(args)} example inputs: {error}"
         ) from error
-    args, kwargs = _apart((tuple(args), dict(kwargs)))
-    if not isinstance(model, torch.nn.Module):
-        model = _as_module(model, signature, len(args), list(kwargs))
+    module = model
+    if not isinstance(module, torch.nn.Module):
+        module = _as_module(model, signature, len(args), list(kwargs))
+    subject = Subject(model, module, tuple(args), dict(kwargs))
     if dynamic_shapes is not None:
         # Some models need the answers that PyTorch only gets by guarding on the example's sizes.
-        with contextlib.suppress(CompileError), _without_shortcuts():
-            return _trace_once(model, args, kwargs, dynamic_shapes)
-    return _trace_once(model, args, kwargs, dynamic_shapes)
+        with contextlib.suppress(CompileError), tracing(_CANNOT_TRACE), _without_shortcuts():
+            return changes.trace_with_state(subject, dynamic_shapes, _trace_once)
+    with tracing(_CANNOT_TRACE):
+        return changes.trace_with_state(subject, dynamic_shapes, _trace_once)
 
 
-def _trace_once(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    with tracing("torch.export cannot trace the model"), _watch_comparisons() as comparisons:
-        program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+def _trace_once(
+    module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
+) -> ExportedProgram:
+    args, kwargs = _apart((args, kwargs))
+    with tracing(_CANNOT_TRACE), eager_paths.followed(), _watch_comparisons() as comparisons:
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     program.graph_module.meta[COMPARISONS] = comparisons
     return program
 
@@ -75,28 +76,6 @@ def load_exported(path: Path) -> ExportedProgram:
         ) from error
 
 
-def frame_of(node: torch.fx.Node) -> tuple[str, int] | None:
-    """The file and the line that made the node: the innermost that is not PyTorch's, if any is."""
-    frames = [(file, int(line)) for file, line in FRAME.findall(node.meta.get("stack_trace") or "")]
-    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
-    return (own or frames)[-1] if frames else None
-
-
-def submodule_of(node: torch.fx.Node) -> str:
-    """The path of the innermost module that made the node, as `named_modules` spells it."""
-    stack = list((node.meta.get(_MODULES) or {}).values())
-    return stack[-1][0] if stack and not stack[-1][0].startswith("_empty") else ""
-
-
-def unwrap_paths(program: ExportedProgram, attribute: str) -> None:
-    """Makes the paths start at the model that a wrapper holds in this attribute."""
-    for node in program.graph.nodes:
-        node.meta[_MODULES] = {
-            key: (f"{path}.".removeprefix(f"{attribute}.").removesuffix("."), kind)
-            for key, (path, kind) in (node.meta.get(_MODULES) or {}).items()
-        }
-
-
 def model_name(model: object) -> str:
     return getattr(model, "__name__", type(model).__name__)
 
@@ -106,7 +85,7 @@ def tracing(failure: str) -> Iterator[None]:
     """Traces for inference, records the user's lines, and shortens what PyTorch raises."""
     # Export keeps only frames named `forward`, which loses every line of a plain function.
     keep_user_frames = mock.patch.object(
-        torch.fx.proxy.TracerBase, "_filter_traceback_frames", _model_frames
+        torch.fx.proxy.TracerBase, "_filter_traceback_frames", _recorded_frames
     )
     try:
         with torch.no_grad(), _quiet(), keep_user_frames:
@@ -114,7 +93,7 @@ def tracing(failure: str) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        frames = _user_frames(traceback.extract_tb(error.__traceback__))
+        frames = model_frames(traceback.extract_tb(error.__traceback__))
         place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
         raise CompileError(f"{place}{failure}: {summary(error)}") from error
 
@@ -148,9 +127,7 @@ def _watch_comparisons() -> Iterator[list[Any]]:
         def compare(a: Any, b: Any) -> Any:
             result = original(a, b)
             caller = sys._getframe(1).f_code.co_filename
-            if isinstance(b, int | torch.SymInt) and not caller.startswith(
-                (*_INSTALLED, *_GENERATED)
-            ):
+            if isinstance(b, int | torch.SymInt) and is_users(caller):
                 seen.extend(
                     (getattr(operator, name), (a, b), outcome)
                     for outcome, holds in ((True, result), (False, torch.sym_not(result)))
@@ -199,22 +176,13 @@ def _as_module(
     return module
 
 
-def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
+def _recorded_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
     if replayed := torch.fx.traceback.get_current_meta().get("stack_trace"):
         frames = [(file, int(line), "", "") for file, line in FRAME.findall(replayed)]
         return traceback.StackSummary.from_list(frames)
     entry = max((i for i, frame in enumerate(stack) if frame.filename == __file__), default=0)
     first_forward = next((i for i, frame in enumerate(stack) if frame.name == "forward"), entry)
-    return traceback.StackSummary.from_list(_user_frames(stack[max(entry, first_forward) :]))
-
-
-def _user_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    return [
-        frame
-        for frame in frames
-        if not frame.filename.startswith((*_LIBRARIES, *_GENERATED))
-        and frame.filename != contextlib.__file__
-    ]
+    return traceback.StackSummary.from_list(model_frames(stack[max(entry, first_forward) :]))
 
 
 @contextlib.contextmanager

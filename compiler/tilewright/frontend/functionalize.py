@@ -7,6 +7,8 @@ from torch.export.passes import move_to_device_pass
 from torch.fx import Node
 
 from tilewright.frontend.buffer_writes import without_buffer_writes
+from tilewright.frontend.composites import reveal_composites
+from tilewright.frontend.programs import copied, make_buffers
 
 # Their schemas do not promise a new tensor, but they always make one.
 _LAYERS = ("conv1d", "conv2d", "linear", "batch_norm", "layer_norm", "group_norm")
@@ -16,19 +18,19 @@ _ACTIVATIONS = ("hardswish_", "relu6_", "gelu_")
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     """PyTorch traces the whole model again for this, which the commonest graphs are spared."""
-    if any(getattr(node.meta.get("val"), "is_cuda", False) for node in program.graph.nodes):
-        return _on_the_cpu(program)
-    effects = list(filter(_has_effect, program.graph.nodes))
-    if not effects:
+    is_on_cuda = any(getattr(x.meta.get("val"), "is_cuda", False) for x in program.graph.nodes)
+    must_trace = is_on_cuda or torch.is_autocast_enabled("cpu")
+    if not must_trace and not any(map(_has_effect, program.graph.nodes)):
         return program
-    return without_buffer_writes(program, effects) or program.run_decompositions({})
-
-
-def _on_the_cpu(program: ExportedProgram) -> ExportedProgram:
-    """A copy. Tracing it again first, on its own device, records what CUDA's autocast does."""
-    copy = program.run_decompositions({})
-    copy._state_dict, copy._constants = dict(copy.state_dict), dict(copy.constants)
-    return move_to_device_pass(copy, "cpu")
+    program = copied(program)
+    make_buffers(program)
+    if not reveal_composites(program) and not must_trace:
+        effects = list(filter(_has_effect, program.graph.nodes))
+        if pure := without_buffer_writes(program, effects):
+            return pure
+    program = program.run_decompositions({})
+    # Only now, since the trace on its own device has recorded what CUDA's autocast does.
+    return move_to_device_pass(program, "cpu") if is_on_cuda else program
 
 
 def _has_effect(node: Node) -> bool:

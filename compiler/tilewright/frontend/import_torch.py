@@ -29,12 +29,16 @@ from tilewright.unit import ENTRY, Unit
 from tilewright_runtime import CompileError
 from tilewright_runtime.signature import INITIAL_STATE
 
+_CANNOT_IMPORT = "the model cannot be imported"
+
 
 def import_torch(exported: ExportedProgram, name: str, names: signature.DimensionNames) -> Unit:
     unit = Unit(ir.Module.create())
     unit.name, state = name, Recording(unit)
-    with tracing("the model cannot be imported"):
+    with tracing(_CANNOT_IMPORT):
         program = functionalized(exported)
+    # Any casts of autocast are in the graph by now.
+    with tracing(_CANNOT_IMPORT), torch.autocast("cpu", enabled=False):
         arguments, weights, buffers = _sort_inputs(program)
         examples = [node.meta["val"] for node in arguments]
         ranges = guards.declare_symbols(state.symbols, program, examples, names)

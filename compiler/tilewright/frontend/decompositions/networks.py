@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.frontend.decompositions.reductions import centre
 from tilewright.frontend.decompositions.registry import aten, decomposes, positions, widened
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.primitives import Shape
@@ -136,7 +137,7 @@ def _standardized(
     x: Tensor, axes: int, gain: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     last = list(range(-axes, 0))
-    centered = widened(x) - widened(x).mean(last, keepdim=True)
+    centered = widened(x) - centre(widened(x), last)
     y = centered * ((centered * centered).mean(last, keepdim=True) + eps).rsqrt()
     y = y if gain is None else y * gain
     return (y if bias is None else y + bias).to(x.dtype)

@@ -48,12 +48,33 @@ for _operator, _combiner in [
     OURS[_operator] = partial(_reduce, _combiner)
 
 
+def centre(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The mean, with the rounding error of its sum taken out again. The axes are kept.
+
+    Of equal values it is then that value, as it is by eager PyTorch's method, which is Welford's.
+    """
+    axes = [axis_of(x, each) for each in axes]
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    count = math.prod(x.shape[axis] for axis in axes)
+    rough = primitives.reduce(x, axes, "add").view(kept) / count
+    return rough + (x - rough).mean(axes, keepdim=True) if axes else x
+
+
+@decomposes(aten.var_mean.correction)
+def variance_and_mean(
+    x: Tensor, dims: Sequence[int] | None = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    spread = x.var(dims, correction=correction, keepdim=keepdim)
+    mean = centre(widened(x), (dims or range(x.dim())) if x.dim() else [])
+    return spread, mean.view(spread.shape).to(x.dtype)
+
+
 @decomposes(prims.var)
 def variance(x: Tensor, axes: Sequence[int], correction: Any = 1, **_: Any) -> Tensor:
     """In two passes, since the mean may dwarf the spread."""
     axes = list(axes) if x.dim() else []
     count = math.prod(x.shape[axis] for axis in axes)
-    deviations = x - x.mean(axes, keepdim=True)
+    deviations = x - centre(x, axes)
     freedom = x.new_full([], count) - (1 if correction is None else correction)
     return (deviations * deviations).sum(axes) / freedom.clamp(min=0)
 

@@ -1,12 +1,14 @@
-"""Linear and antialiased resizing, and sampling a volume at given points."""
+"""Resizing by nearest, linear and antialiased filters, and sampling a volume at given points."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tilewright.frontend.decompositions.registry import (
     OURS,
@@ -18,8 +20,11 @@ from tilewright.frontend.decompositions.registry import (
 )
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.primitives import Shape
+from tilewright.frontend.recording.traced import CURRENT
 
 _NEAREST, _ZEROS, _REFLECTION = 1, 0, 2
+# Up to this height plus width of the result, eager PyTorch takes its kernel for channels last.
+_SHORT_SIDES = 128
 
 
 def _image(x: Tensor) -> Tensor:
@@ -35,18 +40,46 @@ def _scale(size: Any, count: Any, factor: float | None, align_corners: bool) -> 
     return 1 / factor if factor else size / count
 
 
+def _resized(x: Tensor, shape: Shape | None, factors: Sequence[Any]) -> list[tuple[int, Any, Any]]:
+    """Each axis with its new size and its factor, from the arguments of any overload."""
+    if len(factors) == 1 and isinstance(factors[0], list):
+        factors = factors[0]
+    shape = shape or upsample_compute_output_size(x.shape, None, factors)
+    return list(itertools.zip_longest(range(2, x.dim()), shape, factors))
+
+
+def _nearest(offset: float, x: Tensor, shape: Shape | None, *factors: Any) -> Tensor:
+    """One of eager PyTorch's two kernels ignores the factor where a size stays or doubles."""
+    axes, indices = _resized(x, shape, factors), []
+    for axis, count, factor in axes:
+        size, places = x.shape[axis], positions(count, axis - 2, len(axes))
+        scale = _scale(size, count, factor, align_corners=False)
+        index = ((places.float() + offset) * scale).long()
+        if not offset and factor and factor % 1:
+            is_short = _takes_short_kernel(x, [count for _, count, _ in axes])
+            for ratio in (1, 2):
+                is_whole = places.new_full([], count - ratio * size) == 0
+                index = torch.where(is_short & is_whole, places // ratio, index)
+        indices.append(index)
+    return aten._unsafe_index(x, [None, None, *indices])
+
+
+def _takes_short_kernel(x: Tensor, sizes: Shape) -> Tensor | bool:
+    if x.dim() > 3 and CURRENT.get().reads_channels_last and optimization_hint(x.shape[1]) > 3:
+        return True
+    return x.dim() == 4 and primitives.full([], sum(sizes), torch.int64) <= _SHORT_SIDES
+
+
+for _rank in (1, 2, 3):
+    OURS[getattr(aten, f"upsample_nearest{_rank}d")] = partial(_nearest, 0)
+    OURS[getattr(aten, f"_upsample_nearest_exact{_rank}d")] = partial(_nearest, 0.5)
+
+
 @decomposes(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
 def linear(x: Tensor, shape: Shape | None, align_corners: bool, *factors: Any) -> Tensor:
     """PyTorch's decomposition subtracts neighbours, which turns an infinity into NaN."""
-    if len(factors) == 1 and isinstance(factors[0], list):
-        factors = tuple(factors[0])
-    shape = shape or torch._decomp.decompositions.upsample_compute_output_size(
-        x.shape, None, factors
-    )
     result = _image(x)
-    for axis, count, factor in reversed(
-        list(itertools.zip_longest(range(2, x.dim()), shape, factors))
-    ):
+    for axis, count, factor in reversed(_resized(x, shape, factors)):
         size, places = x.shape[axis], positions(count, axis, x.dim()).to(result.dtype)
         scale = _scale(size, count, factor, align_corners)
         source = places * scale if align_corners else ((places + 0.5) * scale - 0.5).clamp(min=0)
@@ -83,6 +116,8 @@ def _antialiased(
     for axis, count, factor in reversed(list(itertools.zip_longest((2, 3), shape, factors))):
         size = x.shape[axis]
         scale = _scale(size, count, factor, align_corners)
+        if factor and factor % 1 and size == count:  # eager PyTorch leaves such an axis alone
+            continue
         stretch = result.new_full([], scale).clamp(min=1)
         centres = (primitives.iota(count).to(result.dtype).unsqueeze(1) + 0.5) * scale
         first = (centres - radius * stretch + 0.5).long().clamp(min=0)

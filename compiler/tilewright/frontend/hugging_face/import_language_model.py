@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from torch.export import ExportedProgram
 
-from tilewright.frontend import export, import_torch
+from tilewright.frontend import export, frames, import_torch
 from tilewright.frontend.hugging_face import checkpoints
 from tilewright.frontend.hugging_face.cached_model import CachedModel
 from tilewright.unit import Unit
@@ -40,7 +40,7 @@ def export_language_model(name: str, context: int | None) -> tuple[CachedModel, 
     shapes = {1: count}, {0: count}
     cached = CachedModel(name, model, context)
     exported = export.export(cached, examples, {}, shapes)
-    export.unwrap_paths(exported, "model")
+    frames.unwrap_paths(exported, "model")
     return cached, exported
 
 

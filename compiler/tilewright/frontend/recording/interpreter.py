@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import _config as symbolic_config
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, optimization_hint
 from torch.utils._pytree import tree_map
 
 from tilewright.frontend.decompositions import Unsupported
-from tilewright.frontend.export import frame_of, submodule_of, summary
+from tilewright.frontend.export import summary
+from tilewright.frontend.frames import frame_of, submodule_of
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.dispatch import Decomposing
 from tilewright.frontend.recording.symbols import expression_of, static
@@ -89,7 +90,13 @@ def _call(node: Node, values: dict[Node, Any], problems: dict[str, None]) -> Any
         raise Unsupported(node.target)
     if node.target in _STRIDED:
         args = _relative_to_input(node, args, kwargs)
+    CURRENT.get().reads_channels_last = "upsample" in str(node.target) and _is_channels_last(node)
     return node.target(*args, **kwargs)
+
+
+def _is_channels_last(node: Node) -> bool:
+    channels, *sides = map(optimization_hint, node.args[0].meta["val"].stride()[1:])
+    return channels == 1 < min(sides)
 
 
 def _relative_to_input(node: Node, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -27,6 +27,8 @@ class Recording:
     """Of the tensors that may come to exist in memory."""
     weights: dict[object, tuple[ir.Operation, torch.Tensor, str]] = field(default_factory=dict)
     """By `storage_key`: each weight's declaration, its values and its name."""
+    reads_channels_last: bool = False
+    """Whether eager PyTorch has the current operator's first operand so."""
 
     def name_of(self, weight: Any) -> str:
         values = getattr(weight, "constant", None)

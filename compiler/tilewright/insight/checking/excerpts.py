@@ -10,7 +10,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from tilewright.frontend.export import frame_of, submodule_of
+from tilewright.frontend.frames import frame_of, submodule_of
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,105 @@
+"""Changes to an exported program's inputs, for which PyTorch has no public interface."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec
+from torch.fx import Graph, GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+def copied(program: ExportedProgram) -> ExportedProgram:
+    """With graphs and tables of its own, and the same tensors."""
+    twin, signature = copy.copy(program), program.graph_signature
+    twin._graph_module = _copied_module(program.graph_module)
+    twin._graph_signature = replace(
+        signature,
+        input_specs=copy.deepcopy(signature.input_specs),
+        output_specs=copy.deepcopy(signature.output_specs),
+    )
+    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
+    return twin
+
+
+def _copied_module(module: GraphModule) -> GraphModule:
+    graph, copies = Graph(), dict[Node, Node]()
+    graph.output(graph.graph_copy(module.graph, copies)).meta = dict(
+        module.graph.output_node().meta
+    )
+    for node, each in copies.items():
+        each.name = node.name
+    twin = GraphModule(module, graph)
+    twin.meta = dict(module.meta)
+    for name, child in list(twin.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(twin, name, _copied_module(child))
+    return twin
+
+
+def stored_inputs(program: ExportedProgram) -> Iterator[tuple[Node, InputSpec, torch.Tensor]]:
+    """The parameters, the buffers and the constants."""
+    nodes, stored = (
+        program.graph.find_nodes(op="placeholder"),
+        program.state_dict | program.constants,
+    )
+    for node, spec in list(zip(nodes, program.graph_signature.input_specs, strict=True)):
+        if spec.kind in _STORED:
+            yield node, spec, stored[spec.target]
+
+
+def memory_of(tensor: torch.Tensor) -> object:
+    """Equal for the views of one tensor."""
+    is_plain = tensor.layout is torch.strided and not tensor.is_nested
+    return StorageWeakRef(tensor.untyped_storage()) if is_plain else id(tensor)
+
+
+def elements_of(tensor: torch.Tensor) -> object:
+    """Equal for two names of one tensor."""
+    if isinstance(memory := memory_of(tensor), int):
+        return memory
+    return memory, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def make_buffers(program: ExportedProgram) -> None:
+    """PyTorch lets a graph write only to a buffer, and to none that has a second name."""
+    first: dict[object, Node] = {}
+    for node, spec, tensor in stored_inputs(program):
+        if (same := first.setdefault(elements_of(tensor), node)) is not node:
+            node.replace_all_uses_with(same)
+            program.graph.erase_node(node)
+            program.graph_signature.replace_all_uses(node.name, same.name)
+            specs = program.graph_signature.input_specs
+            specs[:] = [each for each in specs if each is not spec]
+            (program.state_dict if spec.target in program.state_dict else program.constants).pop(
+                spec.target
+            )
+        elif spec.kind is InputKind.CONSTANT_TENSOR:
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+    program.graph_module.recompile()
+
+
+def is_nameless(spec: InputSpec) -> bool:
+    """Export only numbers the tensors that are not attributes of a module."""
+    return "lifted_tensor_" in spec.target
+
+
+def name_constants(program: ExportedProgram, known: Mapping[str, torch.Tensor]) -> None:
+    """After their paths."""
+    paths = {id(tensor): path for path, tensor in reversed(list(known.items()))}
+    taken = {name.partition(".")[0] for name in program.state_dict | program.constants}
+    for _, spec, tensor in stored_inputs(program):
+        if is_nameless(spec) and id(tensor) in paths:
+            name = re.sub(r"\W+", "_", paths[id(tensor)]).strip("_")
+            if (
+                name.isidentifier()
+                and name not in taken
+                and not hasattr(program.graph_module, name)
+            ):
+                program.constants[name], spec.target = program.constants.pop(spec.target), name
+                taken.add(name)

@@ -1,0 +1,191 @@
+"""Everything in Python that a model can reach and change: attributes, items and variables."""
+
+import contextlib
+import copyreg
+import functools
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewright.frontend.frames import is_users
+
+# A larger container is data, such as a vocabulary, and only its length is watched.
+_MAX_ITEMS, _MAX_ARRAY_BYTES = 10_000, 1 << 20
+_CLOSED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "tilewright", "tilewright_runtime"}
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"}
+_PLAIN = (int, float, complex, str, bytes, torch.dtype, torch.device)
+_ABSENT = object()
+
+Entries = dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class _Holder:
+    read: Callable[[], Entries]
+    write: Callable[[Entries], object]
+    spelling: str = ".{}"
+
+
+class Snapshot:
+    """Values go by their paths from the model, such as `layers.0.cache['keys']`."""
+
+    def __init__(self, model: object) -> None:
+        self.values: dict[str, Any] = {}
+        self._places: dict[str, tuple[_Holder, Any]] = {}
+        self._contents: list[tuple[_Holder, Entries]] = []
+        self._outlines: dict[str, Any] = {}
+        """Of the values that hold others: the type, or the path under which it was met first."""
+        first, waiting = dict[int, str](), deque([("", model)])
+        while waiting:
+            path, owner = waiting.popleft()
+            if id(owner) in first:
+                self._outlines[path] = first[id(owner)]
+                continue
+            for holder in _holders(owner, functools.partial(self._get, path), self.putter(path)):
+                self._outlines[path] = type(owner)
+                if not isinstance(owner, tuple):
+                    first[id(owner)] = path
+                self._contents.append((holder, entries := holder.read()))
+                for key, value in entries.items():
+                    inner = (path + holder.spelling.format(key)).removeprefix(".")
+                    self.values[inner], self._places[inner] = value, (holder, key)
+                    waiting.append((inner, value))
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {path: x for path, x in self.values.items() if isinstance(x, torch.Tensor)}
+
+    def changes(self, later: "Snapshot") -> list[str]:
+        """The paths whose values are new, gone or other."""
+
+        def is_same(path: str) -> bool:
+            if path in self._outlines or path in later._outlines:
+                return self._outlines.get(path) == later._outlines.get(path)
+            return _is_same(self.values.get(path, _ABSENT), later.values.get(path, _ABSENT))
+
+        return [path for path in self.values | later.values if not is_same(path)]
+
+    def putter(self, path: str) -> Callable[[Any], object]:
+        def put(value: Any) -> object:
+            holder, key = self._places[path]
+            return holder.write(holder.read() | {key: value})
+
+        return put
+
+    def restore(self) -> None:
+        for holder, entries in self._contents:
+            now = holder.read()
+            if now.keys() != entries.keys() or any(now[x] is not entries[x] for x in entries):
+                holder.write(entries)
+
+    def _get(self, path: str) -> Any:
+        holder, key = self._places[path]
+        return holder.read()[key]
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """A weak reference is a note about another attribute, as in PyTorch's RNNs."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    return isinstance(old, weakref.ref) or (isinstance(old, _PLAIN) and repr(old) == repr(new))
+
+
+def _holders(owner: Any, get: Callable[[], Any], put: Callable[[Any], object]) -> Iterator[_Holder]:
+    """`get` and `put` reach the owner's own place."""
+    match owner:
+        case torch.Tensor():
+            return
+        case dict() | list() | deque() | set() | tuple() if len(owner) > _MAX_ITEMS:
+            yield _Holder(lambda: {"length": len(owner)}, lambda _: None)
+        case dict():
+            yield _items(owner, spelling="[{!r}]")
+        case list() | deque() | set():
+            fill = owner.update if isinstance(owner, set) else owner.extend
+            write = lambda new: (owner.clear(), fill(new.values()))  # noqa: E731
+            yield _Holder(lambda: dict(enumerate(owner)), write, "[{}]")
+        case tuple():
+            make = getattr(owner, "_make", type(owner))
+            yield _Holder(lambda: dict(enumerate(get())), lambda x: put(make(x.values())), "[{}]")
+        case np.ndarray() if owner.nbytes <= _MAX_ARRAY_BYTES and not owner.dtype.hasobject:
+            yield _Holder(lambda: {"...": owner.tobytes()}, functools.partial(_fill, owner), "[{}]")
+        case MethodType():
+            yield _attributes(owner, ["__self__", "__func__"], spelling="")
+        case functools.partial():
+            yield _attributes(owner, ["func", "args", "keywords"])
+        case FunctionType():
+            code = owner.__code__
+            for name, cell in zip(code.co_freevars, owner.__closure__ or (), strict=True):
+                yield _attributes(cell, ["cell_contents"], spelling=f".{name}")
+            if is_users(code.co_filename):
+                yield _items(owner.__globals__, _names_in(code).__contains__)
+        case type():
+            if is_users(getattr(sys.modules.get(owner.__module__), "__file__", None) or ""):
+                yield _attributes(owner, [x for x in vars(owner) if not _is_special(x)])
+        case torch.nn.Module():
+            yield from (_items(vars(owner)[each]) for each in _REGISTRIES)
+            yield _items(vars(owner), lambda name: name not in _BOOKKEEPING)
+            yield _attributes(owner, ["__class__"])
+        case _ if isinstance(owner, SimpleNamespace) or not _is_closed(type(owner)):
+            yield _items(getattr(owner, "__dict__", {}))
+            yield _attributes(owner, ["__class__", *copyreg._slotnames(type(owner))])  # type: ignore[attr-defined]
+
+
+def _items(
+    mapping: Any, is_wanted: Callable[[Any], bool] = lambda _: True, spelling: str = ".{}"
+) -> _Holder:
+    def read() -> Entries:
+        return {key: value for key, value in mapping.items() if is_wanted(key)}
+
+    return _Holder(read, _writer(read, mapping.__setitem__, mapping.__delitem__), spelling)
+
+
+def _attributes(owner: Any, names: Collection[str], spelling: str = ".{}") -> _Holder:
+    def read() -> Entries:
+        found = {}
+        for name in names:
+            with contextlib.suppress(AttributeError, KeyError, ValueError):  # it is not bound
+                found[name] = vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+        return found
+
+    put, remove = (functools.partial(each, owner) for each in (setattr, delattr))
+    return _Holder(read, _writer(read, put, remove), spelling)
+
+
+def _writer(
+    read: Callable[[], Entries], put: Callable[[Any, Any], None], remove: Callable[[Any], None]
+) -> Callable[[Entries], None]:
+    def write(new: Entries) -> None:
+        old = read()
+        for key in old.keys() - new.keys():
+            remove(key)
+        for key, value in new.items():
+            if old.get(key, _ABSENT) is not value:
+                put(key, value)
+
+    return write
+
+
+def _fill(array: np.ndarray, new: Entries) -> None:
+    if array.tobytes() != new["..."]:
+        array[...] = np.frombuffer(new["..."], array.dtype).reshape(array.shape)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name != "__call__"
+
+
+def _is_closed(kind: type) -> bool:
+    """Tracing itself changes such objects: loggers, locks and PyTorch's own tables."""
+    return str(kind.__module__).partition(".")[0] in _CLOSED_PACKAGES - {"__main__"}
