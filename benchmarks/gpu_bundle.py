@@ -39,9 +39,9 @@ _SCRIPTS = {"gpu_check.py": "__main__.py"} | {
     x: x for x in ("gpu_cases.py", "gpu_worker.py", "harness.py", "limits.py")
 }
 _MAX_BYTES = 60_000_000
-_WHEELS = ("iree-base-runtime", "ml_dtypes")
-# The oldest systems for which IREE has wheels.
-_GLIBC = ("2_27", "2_28")
+_WHEELS = ("iree-base-runtime", "ml_dtypes", "msgspec")
+# The versions of glibc for which they have wheels.
+_GLIBC = ("2_17", "2_27", "2_28")
 _CPUS = {"x86-64-v3": "x86-64-v4,x86-64-v3", "cortex-a72": "cortex-a72"}[gpu_cases.ANY_CPU]
 _STOCK_LEVELS = ("O0", "O3")
 _STOCK_SECONDS = 30

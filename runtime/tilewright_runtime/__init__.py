@@ -10,6 +10,7 @@ from tilewright_runtime.errors import (
 )
 from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.language.generation import Generation, generate
+from tilewright_runtime.language.settings import GenerationWarning
 from tilewright_runtime.program import Program, load
 from tilewright_runtime.tensors import aligned_empty
 from tilewright_runtime.tracing.events import Trace
@@ -21,6 +22,7 @@ __all__ = [
     "DeviceTensor",
     "Error",
     "Generation",
+    "GenerationWarning",
     "LoadError",
     "Program",
     "RunError",

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -27,10 +28,12 @@ assert not {"torch", "transformers", "tilewright", "iree.compiler"} & set(sys.mo
 sys.exit(status)
 """
     flags = "--system brief --max-tokens 9 --temperature 0.9 --top-p 0.8 --seed 3 --threads 1"
+    flags += " --top-k 9 --min-p 0.1 --repetition-penalty 1.2 --min-tokens 2 --stop zz"
     command = [sys.executable, "-X", "utf8", "-c", script, "generate", llama.file, *flags.split()]
     done = subprocess.run([*command, "--prompt", "the sky"], capture_output=True)
     assert done.returncode == 0, done.stderr
     options = {"system": "brief", "max_tokens": 9, "temperature": 0.9, "top_p": 0.8, "seed": 3}
+    options |= {"top_k": 9, "min_p": 0.1, "repetition_penalty": 1.2, "min_tokens": 2, "stop": "zz"}
     assert done.stdout.decode() == "".join(tw.generate(llama.program, "the sky", **options)) + "\n"
     assert re.fullmatch(SPEEDS, done.stderr.decode())
 
@@ -39,6 +42,16 @@ def test_a_full_context_is_a_notice(llama, capfd):
     prompt = "#" * (llama.context - 1)
     assert run("generate", llama.file, "--raw", "--temperature", 0, "--prompt", prompt) == 0
     assert re.fullmatch(f"stopped: the context is full.*\n{SPEEDS}", capfd.readouterr().err)
+
+
+def test_a_template_variable_is_json_a_file_or_a_text(llama, tmp_path):
+    (tmp_path / "tools.json").write_text('[{"name": "é"}]\r\n', "utf-8-sig")
+    values = ["a=False", "b = 2", "c=high", f"tools=@{tmp_path}/tools.json"]
+    flags = [f"--template-variable={each}" for each in values]
+    with mock.patch("tilewright_runtime.generate", wraps=tw.generate) as generate:
+        assert run("generate", llama.file, "--prompt", "a", "--max-tokens", 1, *flags) == 0
+    expected = {"a": False, "b": 2, "c": "high", "tools": [{"name": "é"}]}
+    assert generate.call_args.kwargs["template_variables"] == expected
 
 
 def test_wrong_calls(llama, tmp_path, capfd):

@@ -9,8 +9,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
 import tilewright as tw
+from tilewright.frontend.hugging_face.generation_config import read_settings
 from tilewright_runtime.language.description import Description
 
 QUESTION = [{"role": "user", "content": "why is the sky blue?"}]
@@ -44,6 +46,56 @@ def test_the_kinds_of_prompt(llama):
     assert tokens(text, raw=True) == llama.tokenizer(text).input_ids
     assert tokens(text, variant(llama, chat_template=None)) == tokens(text, raw=True)
     assert tokens(np.array([5, 6])) == tokens((5, 6)) == [5, 6]
+
+
+def with_config(llama, config):
+    defaults, ignored = read_settings(config, has_tokenizer=True)
+    return variant(llama, defaults=defaults, ignored=ignored)
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"repetition_penalty": 1.5, "max_new_tokens": 30},
+        {"repetition_penalty": 0.5, "max_length": 12, "num_beams": 1, "use_cache": True},
+        {"suppress_tokens": list(range(3, 300)), "min_new_tokens": 25, "max_new_tokens": 40},
+        {"begin_suppress_tokens": list(range(318)), "min_length": 9, "max_length": 20},
+    ],
+)
+@pytest.mark.filterwarnings("error::tilewright.GenerationWarning")
+def test_the_checkpoints_settings_are_the_defaults(llama, stated):
+    config, prompt = hf.GenerationConfig(do_sample=False, eos_token_id=2, **stated), [5, 6, 7]
+    expected = llama.eager.generate(torch.tensor([prompt]), config)[0, len(prompt) :].tolist()
+    program = with_config(llama, config)
+    assert list(tw.generate(program, prompt).token_ids()) == [x for x in expected if x != 2]
+    assert len(list(tw.generate(program, prompt, max_tokens=2).token_ids())) == 2
+
+
+def test_a_setting_that_is_not_followed_gets_a_notice(llama):
+    config = hf.GenerationConfig(do_sample=True, no_repeat_ngram_size=3, top_p=7)
+    with pytest.warns(tw.GenerationWarning, match="top_p=7, no_repeat_ngram_size=3$"):
+        tw.generate(with_config(llama, config), [5])
+
+
+def test_a_stop_text_ends_it_unless_it_comes_too_soon(llama):
+    def run(**settings):
+        generation = tw.generate(llama.program, "a", max_tokens=40, seed=0, **settings)
+        return "".join(generation), generation.stop_reason, len(generation.tokens)
+
+    whole, _, count = run()
+    stop = next(x for x in whole[5:] if x.isascii() and whole.count(x) == 1)
+    text, reason, fewer = run(stop=stop)
+    assert (text, reason) == (whole.partition(stop)[0], "stop") and fewer < count
+    whole, _, _ = run(min_tokens=40)
+    assert run(stop=list(whole), min_tokens=40)[0] == whole
+
+
+def test_variables_reach_the_template(llama):
+    templates = {"chat_template": "{{ enable_thinking }}", "tool_template": "{{ tools | tojson }}"}
+    program = variant(llama, **templates)
+    for variables, text in [({"enable_thinking": False}, "False"), ({"tools": [{}]}, "[{}]")]:
+        tokens = tw.generate(program, "a", template_variables=variables).prompt_tokens
+        assert llama.tokenizer.decode(tokens) == text
 
 
 def test_a_seed_repeats_the_samples(llama):
@@ -106,6 +158,13 @@ def test_generating_does_not_keep_the_program_alive(llama):
         ("a", {"top_p": 1.5}, "top-p must be"),
         ("a", {"seed": -1}, "seed must be"),
         ("a", {"max_tokens": 0}, "max_tokens must be"),
+        ("a", {"min_tokens": -1}, "min_tokens must be"),
+        ("a", {"top_k": 0.5}, "top_k must be"),
+        ("a", {"min_p": 2}, "min-p must be"),
+        ("a", {"repetition_penalty": 0}, "repetition_penalty must be"),
+        ("a", {"stop": ["a", ""]}, "stop must be"),
+        ("a", {"template_variables": ["tools"]}, "must be a dict"),
+        ("a", {"raw": True, "template_variables": {"a": 1}}, "a variable needs the chat template"),
     ],
 )
 def test_a_wrong_request_is_refused_at_once(llama, prompt, options, reason):

@@ -3,26 +3,33 @@ import pytest
 
 import tilewright as tw
 from tilewright_runtime.language.sampling import Sampler
+from tilewright_runtime.language.settings import Settings
 
 CHANCES = {700: 0.4, 3: 0.3, 256: 0.2, 999: 0.1}
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p", "odds"),
+    ("settings", "odds"),
     [
-        (1, 1, [4, 3, 2, 1]),
-        (0.5, 1, [16, 9, 4, 1]),
-        (1, 0.75, [4, 3, 2, 0]),
-        (1, 0.65, [4, 3, 0, 0]),
-        (1, 1e-9, [1, 0, 0, 0]),
-        (1e-15, 1, [1, 0, 0, 0]),
-        (0, 1, [1, 0, 0, 0]),
+        ({}, [4, 3, 2, 1]),
+        ({"temperature": 0.5}, [16, 9, 4, 1]),
+        ({"top_p": 0.75}, [4, 3, 2, 0]),
+        ({"top_p": 0.65}, [4, 3, 0, 0]),
+        ({"top_p": 1e-9}, [1, 0, 0, 0]),
+        ({"temperature": 1e-15}, [1, 0, 0, 0]),
+        ({"temperature": 0}, [1, 0, 0, 0]),
+        ({"top_k": 3}, [4, 3, 2, 0]),
+        ({"top_k": 5000}, [4, 3, 2, 1]),
+        ({"top_k": 3, "top_p": 0.75}, [4, 3, 0, 0]),
+        ({"min_p": 0.6}, [4, 3, 0, 0]),
+        ({"min_p": 0.4, "top_p": 0.75}, [4, 3, 2, 0]),
     ],
 )
-def test_tokens_come_with_their_probabilities(temperature, top_p, odds):
+def test_tokens_come_with_their_probabilities(settings, odds):
     logits = np.full(1000, -np.inf, np.float32)
     logits[list(CHANCES)] = np.log(list(CHANCES.values())) + 100
-    sample, expected = Sampler(temperature, top_p, seed=0), np.divide(odds, sum(odds))
+    sample = Sampler(Settings(**{"temperature": 1} | settings), seed=0)
+    expected = np.divide(odds, sum(odds))
     counts = np.bincount([sample(logits) for _ in range(2000)], minlength=1000)
     assert counts[list(CHANCES)][expected > 0].sum() == 2000
     np.testing.assert_allclose(counts[list(CHANCES)] / 2000, expected, atol=0.03)
@@ -30,4 +37,4 @@ def test_tokens_come_with_their_probabilities(temperature, top_p, odds):
 
 def test_logits_that_are_no_numbers_are_an_error():
     with pytest.raises(tw.RunError, match="a logit of nan"):
-        Sampler(0, 1, None)(np.array([1, np.nan], np.float32))
+        Sampler(Settings(), None)(np.array([1, np.nan], np.float32))

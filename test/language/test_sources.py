@@ -9,6 +9,8 @@ import torch
 import transformers as hf
 
 import tilewright as tw
+import tiny
+from tilewright_runtime.language.description import Description
 
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 32}
 
@@ -92,6 +94,42 @@ def test_the_context_must_fit_a_table_of_positions(tmp_path):
     for context, reason in [(25, "past the 24 positions"), (0, "at least"), (8.0, "an integer")]:
         with pytest.raises(tw.UsageError, match=reason):
             tw.compile(f"hf:{tmp_path}", context=context)
+
+
+def test_the_context_ends_where_long_rope_would_rotate_the_cache_again(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    settings = {"original_max_position_embeddings": 13, "rope_parameters": rope, "hidden_size": 64}
+    tiny.model("phi3", **settings).save_pretrained(tmp_path)
+    with pytest.raises(tw.UsageError, match=r"past the 13 positions .*LongRoPE"):
+        tw.compile(f"hf:{tmp_path}", context=14)
+    program = tw.compile(f"hf:{tmp_path}")
+    assert Description.from_attachments(program.attachments).context == 13
+    tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
+
+
+def test_a_checkpoint_of_mixed_types_is_not_rounded_and_brings_its_settings(tmp_path):
+    model = tiny.model("llama")
+    for each in model.parameters():
+        each.data = each.data.bfloat16() if each.dim() > 1 else each.data
+    model.generation_config.update(repetition_penalty=1.1, no_repeat_ngram_size=2)
+    model.save_pretrained(tmp_path)
+    with pytest.warns(tw.GenerationWarning, match="no_repeat_ngram_size=2"):
+        program = tw.compile(f"hf:{tmp_path}")
+    tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
+    assert all("bf16" in each.type for each in program.manifest.weights if each.bytes > 4096)
+    assert Description.from_attachments(program.attachments).defaults.repetition_penalty == 1.1
+
+
+def test_a_pickle_in_a_checkpoint_runs_no_code(llama, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    shutil.copy(llama.folder / "config.json", tmp_path)
+    torch.save({"lm_head.weight": Marker()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(tw.CompileError, match="cannot load the weights"):
+        tw.compile(f"hf:{tmp_path}")
+    assert not (tmp_path / "ran").exists()
 
 
 def test_options_for_other_sources_do_not_mix(tmp_path):

@@ -1,10 +1,12 @@
 """Tokenizers and chat templates, against `transformers`."""
 
+import numpy as np
 import pytest
 import transformers as hf
 
 import tilewright as tw
 import tiny
+from tilewright_runtime.language import chat
 from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.text import Codec
 
@@ -65,11 +67,55 @@ def test_a_template_that_fails_says_why(template, reason):
         codec_of(tiny.byte_level_tokenizer(template)).encode_chat([{"role": "robot"}])
 
 
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "2 s"),
+        ("{% for a in range(99999) %}{{ 'a' * 999 }}{% endfor %}", "more than .* characters"),
+        ("{{ 'a'.ljust(10**10) | length }}", "MiB of memory"),
+        ("{{ dict.update(messages[0], role='x') }}", "unsafe"),
+        ("{{ dict['clear'](messages[0]) }}", "unsafe"),
+        ("{% set ns = namespace() %}{% set ns.__html__ = range %}", "unsafe"),
+        ("{{ cycler | tojson(default=range) }}", "unsafe"),
+    ],
+)
+def test_a_template_has_limits_and_the_next_one_still_runs(template, reason):
+    with pytest.raises(tw.UsageError, match=reason):
+        chat.render(template, [{"role": "user"}], {})
+    assert chat.render("{{ dict(a=1) }}{{ dict.fromkeys('b') }}", [], {}) == "{'a': 1}{'b': None}"
+
+
+def test_a_template_gets_plain_data_and_not_the_callers_objects():
+    message = {"role": np.str_("user"), "image": np.ones(3), "n": np.int8(2), "reasoning": "hm"}
+    template = "{% set m = messages[0] %}{{ m.role }} {{ m.image }} {{ m.n + 1 }} {{ m.thinking }}"
+    assert chat.render(template, [message], {}) == "user <ndarray> 3 hm"
+    with pytest.raises(tw.UsageError, match="give the JSON schema"):
+        chat.render(template, [message], {"tools": [len]})
+
+
+def pieces_of(codec, tokens, after=(), stop=()):
+    stream, pieces = codec.stream(after, stop), []
+    for token in tokens:
+        if not stream.has_stopped:
+            stream.add(token)
+            pieces.append(stream.take())
+    return [*pieces, stream.take(is_last=True)]
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [(["b c"], "ab a"), (["日本", "a日"], "ab ab c"), (["本x"], "ab ab ca日本"), (["c", "b"], "a")],
+)
+def test_a_stop_text_may_span_tokens_and_none_of_it_is_shown(stop, text):
+    codec = codec_of(tiny.byte_level_tokenizer())
+    assert "".join(pieces_of(codec, codec.encode("ab ab ca日本"), stop=stop)) == text
+
+
 @pytest.mark.parametrize("make", KINDS)
 def test_text_streams_in_whole_characters_and_keeps_its_spaces(make):
     codec = codec_of(make())
     prompt, tokens = codec.encode("a"), codec.encode("a b  café 🙂日本 a</s> b")
-    pieces = list(codec.stream(tokens[len(prompt) :], after=prompt))
+    pieces = pieces_of(codec, tokens[len(prompt) :], after=prompt)
     assert "".join(pieces) == " b  café 🙂日本 a b"
     assert {"é", "🙂", "日", "本"} <= set(pieces)
 
@@ -78,10 +124,10 @@ def test_text_streams_in_whole_characters_and_keeps_its_spaces(make):
 def test_a_stream_finishes_the_last_character_of_its_prompt(make):
     codec = codec_of(make())
     tokens = codec.encode("a日 b")
-    assert "".join(codec.stream(tokens[4:], after=tokens[:4])) == "日 b"
+    assert "".join(pieces_of(codec, tokens[4:], after=tokens[:4])) == "日 b"
 
 
 @pytest.mark.parametrize("make", KINDS)
 def test_an_unfinished_character_ends_the_stream_with_a_mark(make):
     codec = codec_of(make())
-    assert "".join(codec.stream(codec.encode("aé")[:-1])) == "a\N{REPLACEMENT CHARACTER}"
+    assert "".join(pieces_of(codec, codec.encode("aé")[:-1])) == "a\N{REPLACEMENT CHARACTER}"

@@ -1,10 +1,15 @@
 """What a language model's program carries besides its code and weights."""
 
 import json
+import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import msgspec
 
 from tilewright_runtime.errors import LoadError, UsageError
+from tilewright_runtime.language.settings import GenerationWarning, Settings
 
 _SETTINGS, _TOKENIZER = "language.json", "tokenizer.json"
 
@@ -24,6 +29,17 @@ class Description:
     tokenizer: bytes | None = None
     """In the format of the `tokenizers` library."""
     why_no_tokenizer: str | None = None
+    tool_template: str | None = None
+    """Takes the place of the chat template where there are tools."""
+    defaults: Settings = field(default_factory=Settings)
+    ignored: dict[str, Any] = field(default_factory=dict)
+    """The checkpoint's settings that `generate` does not follow."""
+
+    def warn_of_ignored(self) -> None:
+        if self.ignored:
+            listed = ", ".join(f"{name}={value!r:.40}" for name, value in self.ignored.items())
+            message = f"generate does not follow these settings of the checkpoint: {listed}"
+            warnings.warn(message, GenerationWarning, stacklevel=3)
 
     def to_attachments(self) -> dict[str, bytes]:
         settings = asdict(self)
@@ -39,8 +55,9 @@ class Description:
                 "an hf: source, as by `tilewright compile hf:NAME -o model.vmfb`"
             )
         try:
-            return Description(**json.loads(files[_SETTINGS]), tokenizer=files.get(_TOKENIZER))
-        except (ValueError, TypeError) as error:
+            read = msgspec.json.decode(files[_SETTINGS], type=Description)
+            return replace(read, tokenizer=files.get(_TOKENIZER))
+        except (msgspec.DecodeError, UsageError) as error:
             raise LoadError(
                 f"this runtime cannot read the program's {_SETTINGS} ({error}); upgrade Tilewright"
             ) from error

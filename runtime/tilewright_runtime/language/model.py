@@ -29,6 +29,7 @@ class Model:
 
     def __init__(self, program: Program) -> None:
         self.description = Description.from_attachments(program.attachments)
+        self.description.warn_of_ignored()
         self._vocabulary = cast(int, program.signature.outputs[0].shape[-1])
         self.lock = threading.Lock()
         self.owner: object = None
@@ -50,7 +51,9 @@ class Model:
             ) from error
         return Codec(self.description)
 
-    def encode(self, prompt: Prompt, system: str | None, raw: bool) -> tuple[list[int], bool]:
+    def encode(
+        self, prompt: Prompt, system: str | None, raw: bool, variables: Mapping[str, Any]
+    ) -> tuple[list[int], bool]:
         """The prompt's tokens, and whether they are a chat, as opposed to a text to continue."""
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
@@ -60,7 +63,7 @@ class Model:
             )
         if not prompt:
             raise UsageError("the prompt is empty; give at least one token")
-        tokens, is_chat = self._tokens(prompt, system, raw)
+        tokens, is_chat = self._tokens(prompt, system, raw, variables)
         if not tokens:
             raise UsageError("the prompt is empty once it is tokenized; give at least one token")
         if len(tokens) > self.description.context:
@@ -75,14 +78,18 @@ class Model:
             )
         return tokens, is_chat
 
-    def _tokens(self, prompt: Any, system: str | None, raw: bool) -> tuple[list[int], bool]:
+    def _tokens(
+        self, prompt: Any, system: str | None, raw: bool, variables: Mapping[str, Any]
+    ) -> tuple[list[int], bool]:
         are_ids = all(isinstance(each, int | np.integer) for each in prompt)
-        if system is not None and (raw or are_ids):
-            raise UsageError("a system text needs the chat template, which a raw prompt skips")
+        needs_template = system is not None or bool(variables)
+        if needs_template and (raw or are_ids):
+            what = "a variable" if system is None else "a system text"
+            raise UsageError(f"{what} needs the chat template, which a raw prompt skips")
         if are_ids:
             return [int(each) for each in prompt], False
         if isinstance(prompt, str):
-            if raw or (self.description.chat_template is None and system is None):
+            if raw or (self.description.chat_template is None and not needs_template):
                 return self.codec.encode(prompt), False
             prompt = [{"role": "user", "content": prompt}]
         elif not all(isinstance(each, Mapping) and "role" in each for each in prompt):
@@ -93,4 +100,4 @@ class Model:
         elif raw:
             raise UsageError("messages need the chat template, which raw skips; pass a text")
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return self.codec.encode_chat([*opening, *prompt]), True
+        return self.codec.encode_chat([*opening, *prompt], variables), True

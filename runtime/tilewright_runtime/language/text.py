@@ -1,6 +1,6 @@
-"""Between text and token ids. Only this file and `chat` need the extra `generate`."""
+"""Between text and token ids. Only this file and the chat templates need the extra `generate`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -15,6 +15,8 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 class Codec:
     def __init__(self, description: Description) -> None:
         self._description = description
+        if description.chat_template is not None:
+            chat.RENDERER.start()  # it gets ready while the tokenizer loads
         try:
             self._tokenizer = tokenizers.Tokenizer.from_buffer(description.tokenizer)
         except Exception as error:  # the library raises the base class
@@ -27,35 +29,23 @@ class Codec:
     def encode(self, text: str) -> list[int]:
         return self._ids(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        template, special = self._description.chat_template, self._description.special_tokens
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        description = self._description
+        template = description.chat_template
+        variables = {**description.special_tokens, **(variables or {})}
+        if variables.get("tools") is not None:
+            template = description.tool_template or template
         if template is None:
             raise UsageError(
-                "the model has no chat template, so it takes no messages and no system text; "
+                "the model has no chat template, so it takes no messages and no variables; "
                 "pass plain text for it to continue"
             )
-        return self._ids(chat.render(template, messages, special), add_special_tokens=False)
+        return self._ids(chat.render(template, messages, variables), add_special_tokens=False)
 
-    def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text of `tokens` in whole characters, as it continues that of the tokens `after`.
-
-        Whether a token starts with a space depends on those before it, so each piece is decoded
-        together with the last. The library's `DecodeStream` would drop an unfinished end.
-        """
-        shown, waiting = list(after), []
-        for token in tokens:
-            waiting.append(token)
-            piece = self._added_text(shown, waiting)
-            if piece and not piece.endswith(_UNFINISHED):
-                shown, waiting = waiting, []
-                yield piece
-        if waiting and (piece := self._added_text(shown, waiting)):
-            yield piece
-
-    def _added_text(self, shown: list[int], waiting: list[int]) -> str:
-        old, new = self._tokenizer.decode(shown), self._tokenizer.decode(shown + waiting)
-        # A prompt of token ids may end inside a character.
-        return new[len(old if new.startswith(old) else old.rstrip(_UNFINISHED)) :]
+    def stream(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> "TextStream":
+        return TextStream(self._tokenizer, after, stop)
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -65,3 +55,47 @@ class Codec:
                 f"the prompt is not valid Unicode at character {error.start}; pass it as UTF-8"
             ) from error
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+
+class TextStream:
+    """The text of tokens in whole characters, as it continues that of the tokens `after`.
+
+    Whether a token starts with a space depends on those before it, so each piece is decoded
+    together with the last. The library's `DecodeStream` would drop an unfinished end.
+    """
+
+    def __init__(self, tokenizer: Any, after: Sequence[int], stop: Sequence[str]) -> None:
+        self._tokenizer, self._stop = tokenizer, stop
+        self._decoded, self._waiting = list(after), list[int]()
+        self._ready = self._held = ""
+        """What may be the start of a stop text is held back."""
+        self.has_stopped = False
+
+    def add(self, token: int, may_stop: bool = True) -> None:
+        self._waiting.append(token)
+        piece = self._waiting_text()
+        if piece and not piece.endswith(_UNFINISHED):
+            self._decoded, self._waiting = self._waiting, []
+            self._release(self._held + piece, may_stop)
+
+    def take(self, is_last: bool = False) -> str:
+        """The text since it was last taken."""
+        text, self._ready = self._ready, ""
+        if is_last and not self.has_stopped:
+            text += self._held + self._waiting_text()
+            self._held, self._waiting = "", []
+        return text
+
+    def _release(self, text: str, may_stop: bool) -> None:
+        found = [text.index(each) for each in self._stop if may_stop and each in text]
+        longest = max(map(len, self._stop), default=0)
+        tails = range(max(len(text) - longest + 1, 0), len(text))
+        begun = (at for at in tails if any(x[:-1].startswith(text[at:]) for x in self._stop))
+        end = min(found) if found else next(begun, len(text))
+        self._ready, self._held = self._ready + text[:end], text[end:]
+        self.has_stopped = bool(found)
+
+    def _waiting_text(self) -> str:
+        old, new = map(self._tokenizer.decode, (self._decoded, self._decoded + self._waiting))
+        # A prompt of token ids may end inside a character.
+        return new[len(old if new.startswith(old) else old.rstrip(_UNFINISHED)) :]

@@ -1,4 +1,4 @@
-"""Loads a causal language model in its checkpoint's dtype, and never runs the checkpoint's code."""
+"""Loads a causal language model without rounding it, and never runs the checkpoint's code."""
 
 import contextlib
 import sys
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers as hf
+from transformers.modeling_utils import load_state_dict
 
 from tilewright.frontend.export import summary
 from tilewright_runtime import CompileError, UsageError
@@ -66,7 +67,7 @@ def load_config(name: str) -> Any:
     if (
         type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING
         or config.is_encoder_decoder
-        or not all(each.can_generate() for each in saved_as)
+        or not all(getattr(each, "can_generate", bool)() for each in saved_as)
     ):
         raise not_causal(name, f"it is a {(config.architectures or [config.model_type])[0]}")
     if getattr(config, "quantization_config", None):
@@ -84,16 +85,36 @@ def not_causal(name: str, reason: str) -> CompileError:
 
 
 def load_model(name: str, config: Any) -> Any:
-    has_sdpa = hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
+    """transformers gives all weights one type, so a checkpoint with several is loaded in f32."""
     config.dtype = None  # the weights' own counts, and not what the configuration claims
+    model = _load_as(name, config, "auto")
+    if model.dtype.itemsize < 4 and _stored_types(name) - {model.dtype}:
+        del model
+        return _load_as(name, config, torch.float32)
+    return model
+
+
+def _stored_types(name: str) -> set[torch.dtype]:
+    """Of the floats in a checkpoint that has been fetched."""
+    folder = Path(hf.utils.cached_file(name, hf.CONFIG_NAME)).parent
+    files = list(folder.glob("*.safetensors")) or folder.glob("pytorch_model*.bin")
+    tables = (load_state_dict(str(file), map_location="meta", weights_only=True) for file in files)
+    # A scalar is no weight: old checkpoints keep their value for masking so.
+    return {x.dtype for each in tables for x in each.values() if x.is_floating_point() and x.dim()}
+
+
+def _load_as(name: str, config: Any, dtype: torch.dtype | str) -> Any:
+    has_sdpa = hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
     try:
         model, report = hf.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
-            dtype="auto",
+            dtype=dtype,
             # Left open, the configuration could name a kernel to download.
             attn_implementation="sdpa" if has_sdpa else "eager",
+            experts_implementation=None,
             trust_remote_code=False,
+            weights_only=True,
             output_loading_info=True,
         )
     except Exception as error:

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from tilewright.frontend import export, frames, import_torch
 from tilewright.frontend.hugging_face import checkpoints
 from tilewright.frontend.hugging_face.cached_model import CachedModel
+from tilewright.frontend.hugging_face.generation_config import read_settings
 from tilewright.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.language.description import Description
@@ -25,7 +26,8 @@ _TOKENIZER_FILES = ("token*", "vocab*", "*.model", "tekken.json")
 
 def import_language_model(name: str, context: int | None) -> Unit:
     with checkpoints.quiet():
-        unit = _import(checkpoints.locate(name), context)
+        unit, description = _import(checkpoints.locate(name), context)
+    description.warn_of_ignored()
     gc.collect()  # a trace is full of cycles, which would hold the model through the link stage
     return unit
 
@@ -44,21 +46,30 @@ def export_language_model(name: str, context: int | None) -> tuple[CachedModel, 
     return cached, exported
 
 
-def _import(name: str, context: int | None) -> Unit:
+def _import(name: str, context: int | None) -> tuple[Unit, Description]:
     cached, exported = export_language_model(name, context)
     names = {(0, 1): _COUNT, (1, 0): _COUNT}
     unit = import_torch.import_torch(exported, Path(name).resolve().name, names)
-    for file, contents in _describe(name, cached.model, cached.context).to_attachments().items():
+    description = _describe(name, cached.model, cached.context)
+    defaults, ignored = read_settings(cached.model.generation_config, bool(description.tokenizer))
+    description = replace(description, defaults=defaults, ignored=ignored)
+    for file, contents in description.to_attachments().items():
         unit.weights.attach(file, contents)
-    return unit
+    return unit, description
 
 
 def _checked_context(name: str, config: Any, context: int | None) -> int:
     limit = getattr(config, "max_position_embeddings", None)
+    switch = _long_rope_switch(config)
     if context is None:
-        return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
+        return min(filter(None, (DEFAULT_CONTEXT, limit, switch)))
     if not isinstance(context, int) or context < _MIN_CONTEXT:
         raise UsageError(f"context must be an integer of at least {_MIN_CONTEXT}, got {context!r}")
+    if switch and context > switch:
+        raise UsageError(
+            f"a context of {context} is past the {switch} positions after which {name} rotates "
+            f"all its keys anew (LongRoPE), which a compiled cache cannot; choose at most {switch}"
+        )
     # Rotary positions are computed, and so have no end.
     if limit and context > limit and not getattr(config, "rope_parameters", None):
         raise UsageError(
@@ -66,6 +77,14 @@ def _checked_context(name: str, config: Any, context: int | None) -> int:
             f"choose at most {limit}"
         )
     return context
+
+
+def _long_rope_switch(config: Any) -> int | None:
+    """The length above which LongRoPE takes other frequencies. Each kind of layer may have one."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    kinds = [each for each in (parameters, *parameters.values()) if isinstance(each, dict)]
+    long = [each for each in kinds if each.get("rope_type") == "longrope"]
+    return min((each["original_max_position_embeddings"] for each in long), default=None)
 
 
 def _describe(name: str, model: Any, context: int) -> Description:
@@ -85,12 +104,14 @@ def _describe(name: str, model: Any, context: int) -> Description:
     if not hasattr(tokenizer, "backend_tokenizer"):
         reason = f"the tokenizers library cannot run a {type(tokenizer).__name__}"
         return replace(bare, why_no_tokenizer=reason)
-    template = tokenizer.chat_template
+    templates = tokenizer.chat_template
+    templates = templates if isinstance(templates, dict) else {"default": templates}
     return Description(
         context,
         sorted(ends | _token_ids(tokenizer.eos_token_id)),
         special_tokens=tokenizer.special_tokens_map,
-        chat_template=template.get("default") if isinstance(template, dict) else template,
+        chat_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
         tokenizer=tokenizer.backend_tokenizer.to_str().encode(),
     )
 

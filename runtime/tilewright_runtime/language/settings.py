@@ -1,0 +1,69 @@
+"""How to generate. A call's keywords come first, then the checkpoint's settings, then these."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright_runtime.errors import UsageError
+
+MAX_TOKENS, TEMPERATURE = 256, 0.7
+_INTEGER = int | np.integer
+_NUMBER = _INTEGER | float | np.floating
+
+
+class GenerationWarning(UserWarning):
+    """A checkpoint asks for a way of generating that Tilewright does not follow."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`generate` describes those that are its keywords."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float = TEMPERATURE
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    stop: Sequence[str] = ()
+    max_length: int = 0
+    """Of the prompt and the answer together. It counts where `max_tokens` is None."""
+    min_length: int = 0
+    suppressed: Sequence[int] = ()
+    """Tokens that are never chosen."""
+    suppressed_at_first: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            _require(self.max_tokens, "max_tokens", _INTEGER, 1, "a positive integer")
+        for name in ("min_tokens", "top_k", "max_length", "min_length"):
+            if (value := getattr(self, name)) is not None:
+                _require(value, name, _INTEGER, 0, "an integer from 0 up")
+        tiny = math.ulp(0)
+        _require(self.temperature, "temperature", _NUMBER, 0, "a number from 0 up")
+        _require(self.top_p, "top-p", _NUMBER, tiny, "above 0 and at most 1", 1)
+        _require(self.min_p, "min-p", _NUMBER, 0, "from 0 to 1", 1)
+        _require(self.repetition_penalty, "repetition_penalty", _NUMBER, tiny, "above 0")
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", (self.stop,))
+        is_listed = isinstance(self.stop, list | tuple)
+        if not (is_listed and all(isinstance(each, str) and each for each in self.stop)):
+            raise UsageError(f"stop must be texts that are not empty, got {self.stop!r}")
+
+    def token_range(self, prompt: int) -> tuple[int, int]:
+        """The fewest and the most tokens to generate after a prompt of this length."""
+        most = self.max_tokens or max(self.max_length - prompt, 0) or MAX_TOKENS
+        return max(
+            self.min_length - prompt, 0
+        ) if self.min_tokens is None else self.min_tokens, most
+
+
+def _require(
+    value: Any, name: str, kind: Any, least: float, wanted: str, most: float = math.inf
+) -> None:
+    if not (isinstance(value, kind) and least <= value <= most and value < math.inf):
+        raise UsageError(f"{name} must be {wanted}, got {value!r}")
