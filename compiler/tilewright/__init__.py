@@ -3,6 +3,7 @@
 # It notes the state of the source files as they are imported.
 from tilewright import fingerprint  # noqa: F401
 from tilewright.api import compile, tune
+from tilewright.errors import FallbackWarning
 from tilewright.tuning.choices import TuningWarning
 from tilewright.tuning.summary import Tuning
 from tilewright_runtime import (
@@ -27,6 +28,7 @@ __all__ = [
     "CompileError",
     "DeviceTensor",
     "Error",
+    "FallbackWarning",
     "Generation",
     "GenerationWarning",
     "LoadError",

@@ -67,6 +67,43 @@ def test_a_gradient_is_refused():
         result.sum().backward()
 
 
-def test_an_unsupported_operator_is_named():
-    with pytest.raises(tw.CompileError, match=r"test_backend.py:\d+: .*linalg_cholesky"):
-        torch.compile(lambda x: torch.linalg.cholesky(x + 1), backend="tilewright")(torch.eye(2))
+@pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
+def test_every_mode_is_accepted(mode):
+    compiled = torch.compile(lambda x: x[1:], backend="tilewright", mode=mode)
+    assert compiled(torch.arange(3)).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"mode": "fastest"}, "unknown mode 'fastest'"),
+        ({"options": {"max_autotune": True}}, "unknown option 'max_autotune'.* precision"),
+        ({"options": {"fallback": "no"}}, "True or False"),
+        ({"options": {"precision": "f4"}}, "not supported"),
+    ],
+)
+def test_a_wrong_setting_is_a_usage_error(settings, reason):
+    with pytest.raises(tw.UsageError, match=reason):
+        torch.compile(lambda x: x + 1, backend="tilewright", **settings)(torch.ones(2))
+
+
+def test_numbers_that_keep_changing_share_a_program(compilations):
+    def function(x, n, scale):
+        return x[: abs(n)] * n + torch.arange(3) * scale
+
+    compiled, x = torch.compile(function, backend="tilewright"), torch.randn(40, 3)
+    for n in range(2, 30):
+        torch.testing.assert_close(compiled(x, n, n / 7), function(x, n, n / 7))
+    assert len(compilations) == 3
+    for n in (-5, -6, 1, 0, 50):
+        torch.testing.assert_close(compiled(x, n, 0.1), function(x, n, 0.1))
+
+
+@torch._dynamo.config.patch(recompile_limit=3)
+def test_a_number_that_cannot_be_dynamic_gets_few_programs(compilations):
+    function = lambda x, n: torch.nn.functional.softplus(x, 1.0) + (n & 6)  # noqa: E731
+    compiled, x = torch.compile(function, backend="tilewright", dynamic=True), torch.randn(3)
+    with pytest.warns(tw.FallbackWarning, match="keeps changing") as warned:
+        for n in range(2, 12):
+            torch.testing.assert_close(compiled(x, n), function(x, n))
+    assert (len(compilations), len(warned)) == (3, 1)

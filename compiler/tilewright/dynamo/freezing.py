@@ -20,6 +20,7 @@ _MAX_BRIEF_LIVES = 2
 # Enough for each block of a deep model, which share one graph when they are compiled one by one.
 _MAX_SNAPSHOTS = 128
 _CACHE_LINE = 64
+_HELD = "tilewright_held"
 
 
 def lift_tensors(module: GraphModule) -> tuple[GraphModule, list[torch.Tensor]]:
@@ -34,12 +35,16 @@ def lift_tensors(module: GraphModule) -> tuple[GraphModule, list[torch.Tensor]]:
         if torch.is_tensor(attrgetter(node.target)(module)) and torch.is_tensor(example(node)):
             if node.target not in held:
                 held[node.target] = graph.placeholder(node.name)
-                held[node.target].meta = dict(node.meta)
+                held[node.target].meta = node.meta | {_HELD: True}
             copies[node] = held[node.target]
     if not held:
         return module, []
     graph.output(graph.graph_copy(module.graph, copies))
     return GraphModule(module, graph), [attrgetter(name)(module) for name in held]
+
+
+def is_held(node: Node) -> bool:
+    return _HELD in node.meta
 
 
 def is_weight(node: Node) -> bool:

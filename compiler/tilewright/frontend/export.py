@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
+from tilewright.errors import UnsupportedModelError
 from tilewright.frontend import changes, eager_paths
 from tilewright.frontend.frames import FRAME, is_users, model_frames
 from tilewright.frontend.repeats import Subject
@@ -90,12 +91,14 @@ def tracing(failure: str) -> Iterator[None]:
     try:
         with torch.no_grad(), _quiet(), keep_user_frames:
             yield
-    except Error:
+    except Error as error:
+        if type(error) is CompileError:
+            raise UnsupportedModelError(*error.args) from error.__cause__
         raise
     except Exception as error:
         frames = model_frames(traceback.extract_tb(error.__traceback__))
         place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
-        raise CompileError(f"{place}{failure}: {summary(error)}") from error
+        raise UnsupportedModelError(f"{place}{failure}: {summary(error)}") from error
 
 
 @contextlib.contextmanager

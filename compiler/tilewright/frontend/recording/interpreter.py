@@ -11,6 +11,7 @@ from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, optimization_hint
 from torch.utils._pytree import tree_map
 
+from tilewright.errors import UnsupportedModelError
 from tilewright.frontend.decompositions import Unsupported
 from tilewright.frontend.export import summary
 from tilewright.frontend.frames import frame_of, submodule_of
@@ -21,11 +22,13 @@ from tilewright.frontend.recording.traced import CURRENT, Recording, Traced, ele
 from tilewright.mlir import cf, ir, scf, tensors
 from tilewright.mlir.locations import located
 from tilewright.mlir.scalars import Scalar
-from tilewright_runtime import CompileError
 
 aten = torch.ops.aten
 
 _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+
+_Problems = list[tuple[Node, str | None]]
+"""A node that only depends on another's failure has no text."""
 
 
 class _Lost:
@@ -49,18 +52,17 @@ def recording(state: Recording) -> Iterator[None]:
 
 def run_graph(graph: Graph, inputs: dict[str, Any]) -> list[Any]:
     """The graph's results. One error lists every operator that fails."""
-    problems: dict[str, None] = {}
+    problems: _Problems = []
     results = _run(graph, inputs, problems)
-    if len(problems) == 1:
-        raise CompileError(*problems)
-    if problems:
-        raise CompileError(
-            "\n  ".join([f"{len(problems)} operations cannot be compiled:", *problems])
-        )
+    if texts := list(dict.fromkeys(text for _, text in problems if text)):
+        heading = [f"{len(texts)} operations cannot be compiled:"] * (len(texts) > 1)
+        error = UnsupportedModelError("\n  ".join([*heading, *texts]))
+        error.nodes = [node.meta.get("custom", {}) for node, _ in problems]
+        raise error
     return results
 
 
-def _run(graph: Graph, inputs: dict[str, Any], problems: dict[str, None]) -> list[Any]:
+def _run(graph: Graph, inputs: dict[str, Any], problems: _Problems) -> list[Any]:
     values = {}
     for node in graph.nodes:
         if node.op == "placeholder":
@@ -69,20 +71,23 @@ def _run(graph: Graph, inputs: dict[str, Any], problems: dict[str, None]) -> lis
             values[node] = getattr(graph.owning_module, node.target)
         elif node.op == "call_function":
             with _location(node):
+                known = len(problems)
                 try:
                     if any(values[each] is _Lost for each in node.all_input_nodes):
                         values[node] = _stand_in(node)
+                        problems.append((node, None))
                     else:
                         values[node] = _call(node, values, problems)
+                        problems += [(node, None)] * (len(problems) > known)  # in a branch
                 except Exception as error:
-                    problems[located(_describe(node, error))] = None
+                    problems.append((node, located(_describe(node, error))))
                     values[node] = _stand_in(node)
     if not problems:
         _report_checks()
     return list(torch.fx.map_arg(graph.output_node().args[0], values.get))
 
 
-def _call(node: Node, values: dict[Node, Any], problems: dict[str, None]) -> Any:
+def _call(node: Node, values: dict[Node, Any], problems: _Problems) -> Any:
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.get)
     if node.target is torch.ops.higher_order.cond:
         return _cond(node, problems, *args)
@@ -113,7 +118,7 @@ def _relative_to_input(node: Node, args: Any, kwargs: dict[str, Any]) -> list[An
 
 def _cond(
     node: Node,
-    problems: dict[str, None],
+    problems: _Problems,
     predicate: Any,
     then: GraphModule,
     otherwise: GraphModule,

@@ -1,0 +1,246 @@
+"""Compiles each graph that TorchDynamo captures, at its first call."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch._inductor.config
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+from tilewright import api
+from tilewright.cache import Cache
+from tilewright.dynamo.freezing import Freezer, is_held, is_weight, lift_tensors
+from tilewright.dynamo.keys import digest, graph_key
+from tilewright.dynamo.numbers import Numbers, carried
+from tilewright.dynamo.views import example, split_off_views
+from tilewright.errors import UnsupportedModelError
+from tilewright.fingerprint import fingerprint
+from tilewright_runtime import ArgumentError, CompileError, Error, Program, UsageError
+from tilewright_runtime.gpus.description import CUDA
+
+ORIGIN = "tilewright_origin"
+"""In an exported node's `custom` meta: the name of Dynamo's node that it comes from."""
+
+_WEIGHT = "weight"
+
+
+class TooManyPrograms(CompileError):
+    pass
+
+
+@dataclass(frozen=True)
+class _Call:
+    args: Sequence[Any]
+    frozen: frozenset[int]
+    tensors: dict[int, torch.Tensor]
+    """What the program takes: the tensors that are not frozen, and those that carry numbers."""
+    fixed: tuple[Any, ...]
+
+    def fits(self, program: Program) -> bool:
+        try:
+            program.signature.check(list(self.tensors.values()))
+        except ArgumentError:
+            return False
+        return True
+
+    def run(self, program: Program) -> list[Any]:
+        tensors, updates = list(self.tensors.values()), program.signature.updates
+        if self.frozen and updates:
+            written = {_memory(tensors[at]) for at in updates if at < len(tensors)}
+            if any(_memory(self.args[at]) in written for at in self.frozen):
+                raise ArgumentError("the graph writes to a view of a frozen weight")
+        return program(*tensors)
+
+
+class CompiledGraph:
+    """A change to a parameter shows in the next call: it is an argument, or else it is watched."""
+
+    def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
+        self._options = dict(options)
+        freeze = self._options.pop("freeze", bool(torch._inductor.config.freezing))
+        if not isinstance(freeze, bool):
+            raise UsageError(f"freeze must be True or False, got {freeze!r}")
+        self.module, self.held = lift_tensors(module)
+        for node in self.module.graph.nodes:
+            node.meta["custom"] = node.meta.get("custom", {}) | {ORIGIN: node.name}
+        self._core, self._views = split_off_views(self.module)
+        nodes = self.module.graph.find_nodes(op="placeholder")
+        self._examples = examples = [example(node) for node in nodes]
+        # A Python float comes as a tensor, which the graph reads at once.
+        self._floats = {at for at, node in enumerate(nodes) if _is_float(node)}
+        if any(getattr(example(node), "is_cuda", False) for node in self.module.graph.nodes):
+            _choose_cuda(self._options)
+        self._tensors = [
+            at
+            for at, each in enumerate(examples)
+            if torch.is_tensor(each) and at not in self._floats
+        ]
+        axes = {
+            (at, axis): size.node.expr
+            for at in self._tensors
+            for axis, size in enumerate(examples[at].shape)
+            if isinstance(size, torch.SymInt)
+        }
+        self._dynamic = {at: [axis for of, axis in axes if of == at] for at in self._tensors}
+        # Dynamo passes dynamic sizes as numbers too.
+        places = {expression: place for place, expression in axes.items()}
+        self._sizes = {
+            at: places[each.node.expr]
+            for at, each in enumerate(examples)
+            if isinstance(each, torch.SymInt) and each.node.expr in places
+        }
+        known = {*self._tensors, *self._sizes}
+        self._numbers = Numbers([at for at, x in enumerate(nodes) if x.users and at not in known])
+        self._results = [example(node) for node in self._core.graph.output_node().args[0]]
+        self._freezer = Freezer(
+            at
+            for at in self._tensors
+            if (is_held(nodes[at]) and options.get("freeze", True))
+            or (freeze and is_weight(nodes[at]))
+            if not self._dynamic[at] and not _is_written(examples[at])
+        )
+
+    def __call__(self, *args: Any) -> Any:
+        args = (*args, *self.held)
+        try:
+            results = self._run(args)
+        except ArgumentError:  # the graph writes to an argument that is a view of another
+            return self.module(*args)
+        return self._views(*args, *map(_like_eager, results, self._results))
+
+    def _run(self, given: Sequence[Any]) -> list[Any]:
+        args = [np.float64(x.item()) if at in self._floats else x for at, x in enumerate(given)]
+        snapshot = self._freezer.snapshot(args)
+        frozen, carriers = snapshot.positions, self._numbers.carriers(args)
+        tensors = {at: args[at] for at in self._tensors if at not in frozen} | carriers
+        call = _Call(args, frozen, tensors, self._numbers.fixed(args, carriers))
+        for program in snapshot.programs.get(call.fixed, ()):
+            try:
+                return call.run(program)
+            except ArgumentError:
+                if call.fits(program):
+                    raise
+        if sum(map(len, snapshot.programs.values())) >= torch._dynamo.config.recompile_limit:
+            raise TooManyPrograms(
+                "a number or a size that the graph needs to know keeps changing, and the graph has "
+                "reached torch._dynamo.config.recompile_limit; pass the number as a tensor"
+            )
+        try:
+            program = self._obtain(call)
+        except UnsupportedModelError:
+            if not carriers:
+                raise
+            self._numbers.may_move = False
+            return self._run(given)
+        # Batch norm updates its statistics unseen, until they turn up as the program's state.
+        state = {spec.name for spec in program.signature.state}
+        if written := [at for at in frozen if f"{_WEIGHT}{at}" in state]:
+            self._freezer.thaw(written)
+            return self._run(given)
+        snapshot.programs.setdefault(call.fixed, []).append(program)
+        return call.run(program)
+
+    def _obtain(self, call: _Call) -> Program:
+        cache = Cache.from_environment()
+        key = self._key(call) if cache else None
+        if cache is None or key is None:
+            return self._compile(call)
+        # The key leaves dynamic sizes out. Those that a program refuses get the next entry.
+        for number in itertools.count():
+            entry = digest(key, number)
+            program = cache.load(entry, self._options.get("threads"))
+            if program is None:
+                break
+            if call.fits(program):
+                return program
+        program = self._compile(call)
+        if fingerprint() is not None and call.fits(program):
+            cache.store(entry, program)
+        return program
+
+    def _key(self, call: _Call) -> str | None:
+        inputs: dict[int, Any] = {at: call.args[at] for at in sorted(call.frozen)}
+        for at in self._tensors:
+            if type(call.args[at]) not in (torch.Tensor, torch.nn.Parameter):
+                return None
+            if at not in call.frozen:
+                each = self._examples[at]
+                layout = (each.shape, each.stride(), each.storage_offset())
+                inputs[at] = [each.dtype, each.device, str(layout), self._dynamic[at]]
+        return graph_key(self._core, [inputs, call.fixed, self._sizes], self._options)
+
+    def _compile(self, call: _Call) -> Program:
+        module, args, frozen = torch.nn.Module(), call.args, call.frozen
+        for at in sorted(frozen):
+            module.register_buffer(f"{_WEIGHT}{at}", args[at].detach())
+
+        def graph(*traced: torch.Tensor) -> Any:
+            values = dict(enumerate(args))
+            for at, each in zip(call.tensors, traced, strict=True):
+                values[at] = each if at in self._dynamic else carried(each, args[at])
+            values |= {at: getattr(module, f"{_WEIGHT}{at}") for at in frozen}
+            values |= {at: values[of].shape[axis] for at, (of, axis) in self._sizes.items()}
+            with torch.fx.traceback.preserve_node_meta():  # keeps the user's lines
+                return torch.fx.Interpreter(self._core).run(*values.values())
+
+        examples = tuple(each.detach() for each in call.tensors.values())
+        axes = (self._dynamic.get(at, [0][: each.dim()]) for at, each in call.tensors.items())
+        dynamic = tuple(dict.fromkeys(each, torch.export.Dim.AUTO) for each in axes)
+        if not frozen:
+            return api.compile(graph, examples, None, dynamic or None, **self._options)
+        module.forward = graph
+        return api.compile(module, examples, None, (dynamic,) if dynamic else None, **self._options)
+
+
+def _choose_cuda(options: dict[str, Any]) -> None:
+    target = options.setdefault("target", CUDA)
+    if not str(target).startswith(CUDA):
+        raise UsageError(
+            f"the model's tensors are on a CUDA device, which the target '{target}' cannot read; "
+            "move them to the CPU, or leave the target out"
+        )
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _is_written(traced: torch.Tensor) -> bool:
+    return not traced.is_inference() and traced._version > 0
+
+
+def _is_float(node: Node) -> bool:
+    is_double = getattr(example(node), "dtype", None) == torch.float64
+    was_number = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    return is_double and was_number and not example(node).dim()
+
+
+def _like_eager(result: Any, expected: Any) -> Any:
+    """With the memory layout, and the need of a gradient, that the code after the graph expects."""
+    if not torch.is_tensor(expected):
+        return result
+    result = torch.as_tensor(result, device=expected.device)
+    strides = [optimization_hint(stride) for stride in expected.stride()]
+    if strides != sorted(strides, reverse=True):
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        kind = {"dtype": result.dtype, "device": result.device}
+        result = torch.empty_permuted(result.shape, order, **kind).copy_(result)
+    if expected.requires_grad:
+        return _WithoutGradient.apply(torch.empty(0, requires_grad=True), [result])
+    return result
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Makes `backward` fail. It would otherwise leave out this graph's share, and say nothing."""
+
+    @staticmethod
+    def forward(_context: Any, _anchor: torch.Tensor, held: list[torch.Tensor]) -> torch.Tensor:
+        return held[0]
+
+    @staticmethod
+    def backward(_context: Any, _gradient: torch.Tensor) -> Any:
+        raise Error("the tilewright backend is for inference, and computes no gradients")

@@ -1,0 +1,128 @@
+"""Runs eagerly the operators of a graph that cannot be compiled, and the rest compiled."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from tilewright.dynamo.compiled_graph import ORIGIN, CompiledGraph, TooManyPrograms
+from tilewright.dynamo.views import example
+from tilewright.errors import FallbackWarning, UnsupportedModelError
+from tilewright_runtime import CompileError
+from tilewright_runtime.dtypes import find_dtype
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class WithFallback:
+    def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
+        self._whole, self._options = CompiledGraph(module, options), options
+        self._parts: GraphModule | None = None
+        self._has_warned = False
+
+    def __call__(self, *args: Any) -> Any:
+        whole = self._whole
+        if self._parts is not None:
+            return self._parts(*args, *whole.held)
+        try:
+            return whole(*args)
+        except TooManyPrograms as error:
+            self._warn("this call", error)
+            return whole.module(*args, *whole.held)
+        except CompileError as error:
+            is_unsupported = isinstance(error, UnsupportedModelError)
+            if not is_unsupported and not torch._dynamo.config.suppress_errors:
+                raise
+            eager = _culprits(whole.module, error) if is_unsupported else set()
+            # Export loses the origins of what runs under a switch, so the parts must find them.
+            hidden = set() if eager else set(filter(_is_switch, whole.module.graph.nodes))
+            if not hidden:
+                self._warn("a part of the graph" if eager else "the graph", error)
+        eager |= hidden
+        self._parts = _split(whole.module, eager, self._compiled) if eager else whole.module
+        return self(*args)
+
+    def _compiled(self, part: GraphModule) -> Callable[..., Any]:
+        compiled = WithFallback(part, self._options)
+        return lambda *args: compiled(*args)  # a graph can call only what has a name
+
+    def _warn(self, what: str, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            message = (
+                f"{what} runs eagerly: {error}\n(options={{'fallback': False}} raises instead)"
+            )
+            warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+def _culprits(module: GraphModule, error: Any) -> set[Node]:
+    names = {each.get(ORIGIN) for each in error.nodes}
+    return {
+        node
+        for node in module.graph.nodes
+        if node.op.startswith("call")
+        if node.name in names or not all(map(_has_our_type, [node, *node.all_input_nodes]))
+    }
+
+
+def _has_our_type(node: Node) -> bool:
+    tensors = filter(torch.is_tensor, tree_leaves(example(node)))
+    return all(find_dtype(x.dtype) and x.layout is torch.strided for x in tensors)
+
+
+def _split(
+    module: GraphModule, eager: Collection[Node], compiled: Callable[[GraphModule], Any]
+) -> GraphModule:
+    """Each run of other nodes becomes a call. All stay in their order, since some write."""
+    outside = _outside(module, eager)
+    graph, copies = Graph(), dict[Node, Node]()
+    for is_outside, group in itertools.groupby([*module.graph.nodes], outside.__contains__):
+        nodes = list(group)
+        if is_outside or not any(torch.is_tensor(example(each)) for each in nodes):
+            for node in nodes:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+            continue
+        part, inputs, outputs = _extracted(module, nodes)
+        call = graph.call_function(compiled(part), tuple(copies[each] for each in inputs))
+        copies |= {x: torch.fx.Proxy(call)[at].node for at, x in enumerate(outputs)}
+    return GraphModule(module, graph)
+
+
+def _outside(module: GraphModule, eager: Collection[Node]) -> set[Node]:
+    """With the switches of autocast and of gradients, and what takes an eager tuple apart."""
+    found, run = set(eager), set[Node]()
+    for node in module.graph.nodes:
+        taken = (x for x in node.all_input_nodes if x not in run and x.op != "get_attr")
+        is_plain = all(isinstance(example(x), (torch.Tensor, *_NUMBERS)) for x in taken)
+        if node in found or not node.op.startswith("call") or _is_switch(node) or not is_plain:
+            found.add(node)
+            run.clear()
+        else:
+            run.add(node)
+    return found
+
+
+def _is_switch(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    return example(node) is None and name.startswith(("_enter_", "_exit_", "_set_"))
+
+
+def _extracted(
+    module: GraphModule, nodes: list[Node]
+) -> tuple[GraphModule, list[Node], list[Node]]:
+    """As a graph of their own, with the nodes that they take and those that others need."""
+    graph, copies, own = Graph(), dict[Node, Node](), set(nodes)
+    taken = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in own)
+    inputs = [each for each in taken if each.op != "get_attr"]
+    for each in inputs:
+        copies[each] = graph.placeholder(each.name)
+        copies[each].meta = dict(each.meta)
+    for node in [*(each for each in taken if each.op == "get_attr"), *nodes]:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    outputs = [node for node in nodes if not own.issuperset(node.users)]
+    graph.output([copies[each] for each in outputs])
+    return GraphModule(module, graph), inputs, outputs

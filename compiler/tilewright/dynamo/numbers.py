@@ -1,0 +1,51 @@
+"""The Python numbers among a graph's arguments: fixed in its programs, until they change."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewright_runtime.limits import MAX_ELEMENTS
+
+
+class Numbers:
+    def __init__(self, positions: Sequence[int]) -> None:
+        self.positions = positions
+        self.may_move = True
+        """False once a graph has turned out to need their values."""
+        self._first: dict[int, str] = {}
+        self._moving: set[int] = set()
+
+    def carriers(self, args: Sequence[Any]) -> dict[int, torch.Tensor]:
+        """Tensors for those that have changed. An integer is the size of an empty one.
+
+        It can then be a size or a bound, and each branch on it becomes a guard.
+        """
+        found = {}
+        for at in self.positions if self.may_move else ():
+            value = args[at]
+            if self._first.setdefault(at, repr(value)) != repr(value):
+                self._moving.add(at)
+            if at in self._moving and type(value) is int and abs(value) <= MAX_ELEMENTS:
+                found[at] = torch.empty(abs(value), 0)
+            elif at in self._moving and isinstance(value, float | np.float64):
+                found[at] = torch.tensor(value, dtype=torch.float64)
+        return found
+
+    def fixed(self, args: Sequence[Any], carriers: dict[int, torch.Tensor]) -> tuple[Any, ...]:
+        """What a program for these arguments takes for granted."""
+
+        def part(at: int) -> Any:
+            if at not in carriers:
+                return repr(args[at])
+            return ("int", args[at] < 0) if carriers[at].dim() else ("float",)
+
+        return tuple(map(part, self.positions))
+
+
+def carried(carrier: torch.Tensor, like: Any) -> Any:
+    """Inside a trace: the number, or a float that Dynamo passes as a tensor."""
+    if carrier.dim():
+        return -carrier.shape[0] if like < 0 else carrier.shape[0]
+    return carrier if isinstance(like, np.float64) else carrier.item()

@@ -1,0 +1,17 @@
+"""What only the compiler raises or warns of."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright_runtime import CompileError
+
+
+class UnsupportedModelError(CompileError):
+    """The model cannot be traced, or has an operator or a type that cannot be compiled."""
+
+    nodes: Sequence[Mapping[str, Any]] = ()
+    """The `custom` meta of the traced nodes that are to blame, if those are known."""
+
+
+class FallbackWarning(UserWarning):
+    """Under `torch.compile`, a part of a model runs eagerly."""
