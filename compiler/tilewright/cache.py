@@ -4,9 +4,12 @@ No lock is needed. An entry appears by a rename, and a loaded one stays mapped i
 """
 
 import contextlib
+import grp
 import os
 import re
+import stat
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,10 +42,20 @@ class Cache:
         if not megabytes.isdecimal():
             raise UsageError(f"{SIZE_VARIABLE} must be a whole number, got {megabytes!r}")
         folder = Path(os.path.expanduser(named)) if named else _default_folder()
-        return Cache(folder, int(megabytes) << 20) if folder and int(megabytes) else None
+        if not (folder and int(megabytes)):
+            return None
+        if os.path.exists(folder) and not _is_private(folder):
+            message = (
+                f"the cache {folder} is not used, since it is not yours or others may write to it"
+            )
+            warnings.warn(message, stacklevel=1)
+            return None
+        return Cache(folder, int(megabytes) << 20)
 
     def load(self, key: str, threads: int | None = None) -> Program | None:
-        """None for an entry that is missing or damaged."""
+        """None for an entry that is missing or damaged, or that another user could have written."""
+        if not (_is_private(self.folder) and _is_private(self._path(key))):
+            return None
         try:
             artifact = Artifact(self._path(key), check_weights=True)
         except LoadError:
@@ -55,9 +68,11 @@ class Cache:
         with contextlib.suppress(OSError, Error):
             # Entries hold native code and the model's weights.
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            program.save(self._path(key))
-            self._mark_used(key)
-            self._evict()
+            if _is_private(self.folder):
+                program.save(self._path(key))
+                self._path(key).chmod(0o600)
+                self._mark_used(key)
+                self._evict()
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}.vmfb"
@@ -86,6 +101,17 @@ class Cache:
             total += size
             if total > self.limit_bytes:
                 path.unlink(missing_ok=True)
+
+
+def _is_private(path: Path) -> bool:
+    """An entry is native code. The user's own group, as most systems make one, is no other user."""
+    try:
+        status = path.stat()
+        group = grp.getgrgid(status.st_gid) if status.st_mode & stat.S_IWGRP else None
+        is_shared = group and (group.gr_name != path.owner() or group.gr_mem)
+    except (OSError, KeyError):
+        return False
+    return status.st_uid == os.geteuid() and not (is_shared or status.st_mode & stat.S_IWOTH)
 
 
 def _default_folder() -> Path | None:

@@ -185,6 +185,9 @@ def _check_tuning(unit: Unit, options: Options) -> None:
             f"the IR has its schedules already, since it stopped after {unit.stage}; "
             "to apply a tuning log, resume from before the stage tiling"
         )
+    if options.tuning and unit.stage == "tiling":
+        reason = "the stage tiling has made it; resume from before that"
+        options.tuning.warn_of_algorithms(Targets.of(unit.op).names, reason)
 
 
 def _check_target(unit: Unit, options: Options) -> None:

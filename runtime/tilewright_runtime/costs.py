@@ -60,14 +60,6 @@ class MemoryPlan:
     launches: list[int]
     """The dispatches, in the order in which they start."""
 
-    @staticmethod
-    def from_json(data: Mapping[str, Any]) -> "MemoryPlan":
-        return MemoryPlan(
-            {x: {Scope(k): size for k, size in own.items()} for x, own in data["scopes"].items()},
-            [Intermediate(**each) for each in data["intermediates"]],
-            data["launches"],
-        )
-
 
 def dimension_name(spec: TensorSpec, axis: int) -> str:
     """For a size that the signature leaves open and nameless."""

@@ -2,14 +2,15 @@
 
 import json
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+
+import msgspec
 
 from tilewright_runtime.costs import MemoryPlan, Work
 from tilewright_runtime.errors import LoadError
-from tilewright_runtime.gpus.description import GpuInfo
-from tilewright_runtime.signature import Signature
+from tilewright_runtime.gpus.description import TITLES, GpuInfo
+from tilewright_runtime.signature import MALFORMED, Signature, require_positions
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 CPU, GPU = "cpu", "gpu"
 
@@ -37,10 +38,6 @@ class Variant:
     library: int | None = None
     """The CRC-32 of the member with its code, if there is any."""
 
-    @staticmethod
-    def from_json(data: dict[str, Any]) -> "Variant":
-        return replace(Variant(**data), target=TargetInfo(**data["target"]))
-
 
 @dataclass(frozen=True)
 class DispatchInfo:
@@ -61,12 +58,6 @@ class DispatchInfo:
     work: Work | None = None
     scratch_bytes: int = 0
     """That each worker of the CPU keeps for it."""
-
-    @staticmethod
-    def from_json(data: dict[str, Any]) -> "DispatchInfo":
-        return replace(
-            DispatchInfo(**data), work=Work(**data["work"]) if data.get("work") else None
-        )
 
     @property
     def only_moves_data(self) -> bool:
@@ -104,6 +95,12 @@ class Manifest:
     """None before version 4, as is each dispatch's `work`."""
     variants: list[Variant] = field(default_factory=list)
     """With several CPUs: the best first. `target` and `dispatches` describe one of them."""
+    copied_state: list[int] = field(default_factory=list)
+    """The parts of `signature.in_place` that IREE copies all the same, to keep their old values."""
+
+    @property
+    def state_in_place(self) -> list[int]:
+        return [at for at in self.signature.in_place if at not in self.copied_state]
 
     def of_variant(self, variant: Variant) -> "Manifest":
         def described(dispatch: DispatchInfo) -> DispatchInfo:
@@ -141,6 +138,7 @@ class Manifest:
                 "weights": [asdict(weight) for weight in self.weights],
                 "memory": self.memory and asdict(self.memory),
                 "borrowed": self.borrowed,
+                "copied_state": self.copied_state,
                 "members": self.members,
             },
             indent=2,
@@ -155,19 +153,21 @@ class Manifest:
                     f"it has format version {data['format_version']}, and this runtime reads up "
                     f"to {FORMAT_VERSION}; upgrade Tilewright"
                 )
-            return Manifest(
-                name=data["name"],
-                signature=Signature.from_json(data["signature"]),
-                target=data["target"] and TargetInfo(**data["target"]),
-                gpu=data.get("gpu") and GpuInfo(**data["gpu"]),
-                cpu_operands=data.get("cpu_operands", []),
-                cpu_results=data.get("cpu_results", []),
-                dispatches=list(map(DispatchInfo.from_json, data["dispatches"])),
-                weights=[WeightInfo(**weight) for weight in data["weights"]],
-                memory=data.get("memory") and MemoryPlan.from_json(data["memory"]),
-                borrowed=data["borrowed"],
-                members=data["members"],
-                variants=list(map(Variant.from_json, data.get("variants", []))),
-            )
-        except (ValueError, KeyError, TypeError) as error:
-            raise LoadError(f"its manifest is malformed ({error!r})") from error
+            signature = Signature.from_json(data["signature"])
+            manifest = msgspec.convert(data | {"signature": signature}, Manifest)
+            manifest._validate()
+        except MALFORMED as error:
+            raise LoadError(f"its manifest is malformed ({error!r:.300})") from error
+        return manifest
+
+    def _validate(self) -> None:
+        signature = self.signature
+        if not self.devices or (self.gpu and self.gpu.api not in TITLES):
+            raise ValueError("it names no device that is known")
+        require_positions("results", [*self.borrowed, *self.cpu_results], len(signature.results))
+        require_positions("operands", self.cpu_operands, len(signature.inputs + signature.state))
+        if plan := self.memory:
+            users = (at for each in plan.intermediates for at in (each.writer, *each.readers))
+            require_positions("memory", [*plan.launches, *users], len(self.dispatches))
+        if any(each.schedules.keys() != each.scratch_bytes.keys() for each in self.variants):
+            raise ValueError("a variant lacks a kernel's scratch")

@@ -1,8 +1,11 @@
 """What a program takes and returns, and the check of a call against it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
+
+import msgspec
 
 from tilewright_runtime import sizes, trees
 from tilewright_runtime.dtypes import DTYPES, DType, find_dtype
@@ -10,6 +13,8 @@ from tilewright_runtime.errors import ArgumentError
 
 Size = int | str | None
 """A fixed size, a formula over named dimensions, or None for any size."""
+
+MALFORMED = (msgspec.ValidationError, ValueError, KeyError, TypeError, RecursionError)
 
 INITIAL_STATE = "initial_state"
 """The function that returns the first values of a program's state."""
@@ -31,7 +36,7 @@ class TensorSpec:
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "TensorSpec":
-        return TensorSpec(data["name"], DTYPES[data["dtype"]], tuple(data["shape"]))
+        return msgspec.convert({**data, "dtype": DTYPES[data["dtype"]]}, TensorSpec)
 
 
 @dataclass(frozen=True)
@@ -59,10 +64,23 @@ class Signature:
     """The parts of the state that start as zeros."""
     in_place: tuple[int, ...] = ()
     """The parts of the state that the entry point writes to, once all its checks have passed."""
+    parameters: tuple[str, ...] = ()
+    """The names of the model's parameters that have a position, whether or not they were given."""
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)
         return f"({inputs}) -> ({', '.join(map(str, self.outputs))})"
+
+    @property
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        """Their keys or fields in the result, such as `logits`, or else `result0` and so on."""
+        keys = list(trees.leaf_names(self.result))
+        names = [key or spec.name for key, spec in zip(keys, self.outputs, strict=True)]
+        return names if len(set(names)) == len(names) else [spec.name for spec in self.outputs]
 
     @property
     def results(self) -> list[TensorSpec]:
@@ -72,16 +90,34 @@ class Signature:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors among a Python call's arguments, in the entry point's order."""
+        if len(args) != len(self.positional):
+            args, kwargs = self._as_compiled(args, kwargs)
         if kwargs.keys() != self.keywords.keys():
             raise ArgumentError(
                 f"expected the keyword arguments {list(self.keywords)}, got {list(kwargs)}; "
-                "pass each argument as it was passed at compile time"
+                "pass the arguments that were passed at compile time"
             )
-        self._check_count(len(self.positional), len(args))
         return [
             *trees.flatten({"tuple": self.positional}, args, "args"),
             *trees.flatten({"dict": self.keywords.items()}, kwargs, "kwargs"),
         ]
+
+    def _as_compiled(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """Moves arguments between their positions and their keywords."""
+        count, named = len(self.positional), dict(kwargs)
+        if len(args) < count:
+            args = [
+                *args,
+                *map(named.pop, takewhile(named.__contains__, self.parameters[len(args) : count])),
+            ]
+        surplus = dict(zip(self.parameters[count:], args[count:], strict=False))
+        if twice := [name for name in self.parameters[: len(args)] if name in named]:
+            raise ArgumentError(f"the argument {twice[0]} is given by position and by keyword")
+        if not self.keywords or len(args) != count + len(surplus):
+            self._check_count(count, len(args))
+        return args[:count], surplus | named
 
     def check(self, tensors: Sequence[Any]) -> dict[str, int]:
         """The named dimensions' sizes. Raises ArgumentError unless the tensors fit."""
@@ -137,25 +173,41 @@ class Signature:
             "repeats": self.repeats,
             "zeroed": self.zeroed,
             "in_place": self.in_place,
+            "parameters": self.parameters,
         }
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Signature":
-        return Signature(
-            inputs=tuple(map(TensorSpec.from_json, data["inputs"])),
-            outputs=tuple(map(TensorSpec.from_json, data["outputs"])),
-            positional=tuple(data["positional"]),
-            keywords=data["keywords"],
-            result=data["result"],
-            ranges={name: (low, high) for name, (low, high) in data["ranges"].items()},
-            guards=tuple(data["guards"]),
-            element_counts=tuple(data["element_counts"]),
-            state=tuple(map(TensorSpec.from_json, data["state"])),
-            updates=tuple(data["updates"]),
-            repeats=tuple(map(tuple, data["repeats"])),
-            zeroed=tuple(data.get("zeroed", ())),
-            in_place=tuple(data.get("in_place", ())),
-        )
+        """Raises one of `MALFORMED`."""
+        lists = {
+            x: list(map(TensorSpec.from_json, data[x])) for x in ("inputs", "outputs", "state")
+        }
+        signature = msgspec.convert({**data, **lists}, Signature)
+        signature._validate()
+        return signature
+
+    def _validate(self) -> None:
+        arguments = {"tuple": [*self.positional, *self.keywords.values()]}
+        if [*map(trees.count_leaves, (arguments, self.result))] != [
+            len(self.inputs),
+            len(self.outputs),
+        ]:
+            raise ValueError("the nesting does not hold each tensor once")
+        shapes = [size for spec in (*self.inputs, *self.outputs) for size in spec.shape]
+        for formula in (*self.guards, *self.element_counts, *map(str, shapes)):
+            sizes.names_in(formula)
+        if not all(isinstance(size, int) and size >= 0 for x in self.state for size in x.shape):
+            raise ValueError("the state has a size that is not fixed")
+        require_positions("updates", self.updates, len(self.inputs) + len(self.state))
+        require_positions("state", [*self.zeroed, *self.in_place], len(self.state))
+        for output, source in self.repeats:
+            require_positions("repeats", [output], len(self.outputs))
+            require_positions("repeats", [source], len(self.inputs) + output)
+
+
+def require_positions(name: str, positions: Iterable[int], count: int) -> None:
+    if outside := [each for each in positions if not 0 <= each < count]:
+        raise ValueError(f"{name} has the position {outside[0]} among {count}")
 
 
 def describe_tensor(dtype: object, shape: Sequence[Size]) -> str:

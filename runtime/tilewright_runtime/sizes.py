@@ -7,14 +7,34 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+# No number in a formula may have more bits. A file could otherwise ask for `9**9**9`.
+_MAX_BITS = 512
+
+
+def _bounded(number: Any) -> Any:
+    if isinstance(number, complex) or (isinstance(number, int) and number.bit_length() > _MAX_BITS):
+        raise OverflowError
+    return number
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int) and exponent > _MAX_BITS:
+        raise OverflowError
+    return _bounded(base**exponent)
+
+
+def _round(number: Any, digits: int | None = None) -> Any:
+    return round(number) if digits is None else round(number, max(digits, -_MAX_BITS))
+
+
+ARITHMETIC: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
+    ast.Mult: lambda a, b: _bounded(a * b),
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
+    ast.Pow: _power,
     ast.USub: operator.neg,
     ast.Not: operator.not_,
     ast.Eq: operator.eq,
@@ -26,8 +46,9 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.And: all,
     ast.Or: any,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (abs, max, min, round, math.ceil, math.floor, math.trunc)},
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{each.__name__: each for each in (abs, max, min, math.ceil, math.floor, math.trunc)},
+    "round": _round,
     "memory_bytes": int,  # it tells the reader of a guard what is limited
     "sym_float": float,
     "_sym_sqrt": math.sqrt,
@@ -40,24 +61,24 @@ def evaluate(formula: str, known: Mapping[str, int]) -> Any:
     def value(node: ast.expr) -> Any:
         match node:
             case ast.Constant(value=int(number) | float(number)):
-                return number
+                return _bounded(number)
             case ast.Name(id=name):
                 return known[name]
             case ast.UnaryOp(op=op, operand=operand):
-                return _OPERATORS[type(op)](value(operand))
+                return ARITHMETIC[type(op)](value(operand))
             case ast.BinOp(left=a, op=op, right=b) | ast.Compare(left=a, ops=[op], comparators=[b]):
-                return _OPERATORS[type(op)](value(a), value(b))
+                return ARITHMETIC[type(op)](value(a), value(b))
             case ast.BoolOp(op=op, values=operands):
-                return _OPERATORS[type(op)](map(value, operands))
+                return ARITHMETIC[type(op)](map(value, operands))
             case ast.IfExp(test=test, body=then, orelse=otherwise):
                 return value(then if value(test) else otherwise)
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=operands):
-                return _FUNCTIONS[name](*map(value, operands))
+                return FUNCTIONS[name](*map(value, operands))
         raise KeyError(node)
 
     try:
         return value(_parse(formula))
-    except (KeyError, ArithmeticError, ValueError):
+    except (KeyError, ArithmeticError, ValueError, TypeError, RecursionError):
         return None
 
 
@@ -79,4 +100,8 @@ def solve(formula: str, size: int, known: Mapping[str, int]) -> dict[str, int]:
 
 @cache
 def _parse(formula: str) -> ast.expr:
-    return ast.parse(formula, mode="eval").body
+    """Raises ValueError for what is no expression."""
+    try:
+        return ast.parse(formula, mode="eval").body
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        raise ValueError(f"{formula!r:.80} is not a formula") from error

@@ -28,6 +28,36 @@ class Record(dict[str, Any]):
         return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
 
 
+def count_leaves(tree: Tree) -> int:
+    """Raises ValueError for what is no tree."""
+    match tree:
+        case "tensor" | "number":
+            return 1
+        case {"constant": _}:
+            return 0
+        case {"tuple": [*children]} | {"list": [*children]}:
+            return sum(map(count_leaves, children))
+        case {"dict": [*entries]} | {"record": [*entries]} | {"namedtuple": [*entries]}:
+            if "namedtuple" in tree:
+                _named_tuple_class(tuple(key for key, _ in entries))
+            if all(isinstance(key, str | int) for key, _ in entries):
+                return sum(count_leaves(child) for _, child in entries)
+    raise ValueError(f"{tree!r:.80} is no nesting of tensors")
+
+
+def leaf_names(tree: Tree, name: str = "") -> Iterator[str]:
+    """Such as `hidden.0`. A leaf that lies under no key has the empty name."""
+    match tree:
+        case {"tuple": children} | {"list": children}:
+            for index, child in enumerate(children):
+                yield from leaf_names(child, name and f"{name}.{index}")
+        case {"dict": entries} | {"record": entries} | {"namedtuple": entries}:
+            for key, child in entries:
+                yield from leaf_names(child, f"{name}.{key}" if name else str(key))
+        case str():
+            yield name
+
+
 def flatten(tree: Tree, value: Any, where: str) -> Iterator[Any]:
     """Yields the tensors of `value`, which must be nested like `tree`."""
     match tree:

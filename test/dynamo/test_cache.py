@@ -171,6 +171,21 @@ def test_a_folder_that_cannot_be_made_is_no_error(program, tmp_path):
     assert cache.load(A) is None
 
 
+def test_a_folder_that_another_user_could_write_is_not_used(program, cache_folder, monkeypatch):
+    cache = Cache.from_environment()
+    cache.store(A, program)
+    for path in (cache_folder, *cache_folder.iterdir()):
+        path.chmod(0o777)
+        assert cache.load(A) is None
+        path.chmod(0o700)
+    assert cache.load(A) is not None
+    monkeypatch.setattr(os, "geteuid", lambda: cache_folder.stat().st_uid + 1)
+    cache.store(B, program)
+    assert cache.load(A) is None and len(list(cache_folder.iterdir())) == 1
+    with pytest.warns(UserWarning, match="not yours"):
+        assert Cache.from_environment() is None
+
+
 def test_the_environment_places_limits_and_disables_it(monkeypatch, tmp_path, cache_folder):
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "3")
     assert Cache.from_environment() == Cache(cache_folder, 3 << 20)

@@ -18,13 +18,13 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
-from samples import DTYPES, LEFT_OUT, Outcome, examine, is_ours, names_for
+from samples import BATCH, DTYPES, LEFT_OUT, Outcome, examine, is_ours, names_for
 
 from tilewright.targets import resolve_target
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 SURVEYED = ("f32", "i64", "bool", "f16", "bf16")
-SECONDS_FOR_ONE = 900
+SECONDS_FOR_ONE = 300
 
 
 def survey(jobs, *settings):
@@ -47,9 +47,9 @@ def survey(jobs, *settings):
             yield job, outcome or Outcome("crashed", f"exit status {child.exitcode}")
 
 
-def _child(pipe, *job):
-    signal.alarm(SECONDS_FOR_ONE)
-    pipe.send(examine(*job))
+def _child(pipe, name, dtype, count, *settings):
+    signal.alarm(SECONDS_FOR_ONE if 0 < count <= BATCH else 12 * SECONDS_FOR_ONE)
+    pipe.send(examine(name, dtype, count, *settings))
 
 
 def write_page(outcomes, count):

@@ -114,8 +114,23 @@ def test_wrong_arguments_are_named_and_do_no_harm(program, operands, spoil, mess
 
 
 def test_an_unexpected_keyword_is_named(program, operands):
-    with pytest.raises(rt.ArgumentError, match=r"keyword arguments \[\], got \['b'\]"):
-        program(operands[0], b=operands[1])
+    with pytest.raises(rt.ArgumentError, match=r"keyword arguments \[\], got \['c'\]"):
+        program(*operands, c=operands[1])
+
+
+def test_an_argument_goes_by_position_or_by_keyword_however_it_was_compiled():
+    def function(x, scale, shift, unused=None, last=0):
+        return x * scale + shift + last
+
+    x, scale, shift = torch.randn(3, 4)
+    program = tw.compile(function, (x,), {"last": 1, "shift": shift, "scale": scale})
+    expected = function(x, scale, shift, last=1)
+    torch.testing.assert_close(program(x, scale, shift, last=1), expected)
+    torch.testing.assert_close(program(last=1, shift=shift, x=x, scale=scale), expected)
+    with pytest.raises(rt.ArgumentError, match="scale is given by position and by keyword"):
+        program(x, scale, scale=scale, shift=shift, last=1)
+    with pytest.raises(rt.ArgumentError, match="expected the keyword arguments"):
+        program(x, scale, shift, 1)
 
 
 def test_a_returned_argument_keeps_its_memory():

@@ -12,7 +12,7 @@ import torch
 import tilewright as tw
 import tilewright_runtime as rt
 from support import ROOT
-from tilewright_runtime import artifact, cpu
+from tilewright_runtime import artifact, cpu, sizes
 from tilewright_runtime.gpus.finding import present
 from tilewright_runtime.manifest import TargetInfo
 
@@ -82,6 +82,44 @@ def test_a_foreign_file_is_refused(product_file, tmp_path, change, message):
         rt.load(rewritten(product_file, tmp_path / "foreign.vmfb", change))
 
 
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("format_version", "5"),
+        ("name", 3),
+        ("dispatches", [{"name": 1}]),
+        ("target", None),
+        ("borrowed", [7]),
+        ("memory.launches", [-1]),
+        ("signature.inputs", [{"name": "a", "dtype": "f32", "shape": [1.5]}]),
+        ("signature.inputs", [{"name": "a", "dtype": ["f32"], "shape": []}]),
+        ("signature.guards", "rows"),
+        ("signature.guards", ["rows +"]),
+        ("signature.guards", ["(" * 9999]),
+        ("signature.ranges", {"d0": [0]}),
+        ("signature.result", {"tuple": 3}),
+        ("signature.result", {"namedtuple": [["a b", "tensor"]]}),
+        ("signature.positional", []),
+        ("signature.updates", [2]),
+    ],
+)
+def test_a_manifest_of_the_wrong_types_is_refused(product_file, tmp_path, path, value):
+    def change(manifest):
+        *outer, name = path.split(".")
+        (manifest[outer[0]] if outer else manifest)[name] = value
+        return manifest
+
+    with pytest.raises(rt.LoadError, match="manifest is malformed"):
+        rt.load(rewritten(product_file, tmp_path / "foreign.vmfb", change))
+
+
+def test_a_formula_cannot_ask_for_a_huge_number():
+    assert sizes.evaluate("n**2 + 2**62", {"n": 3}) == 9 + 2**62
+    for formula in ("9**9**9", "((n**99)**99)**99", "*".join(["n**99"] * 99), "(-n)**0.5", "abs()"):
+        assert sizes.evaluate(formula, {"n": 3}) is None
+    assert sizes.evaluate("round(n, -10**12)", {"n": 3}) == 0
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(rt.LoadError, match=r"absent.vmfb: No such file"):
         rt.load(tmp_path / "absent.vmfb")
@@ -128,6 +166,12 @@ def test_a_file_of_format_5_still_runs_on_either_architecture():
     program = rt.load(ROOT / "test/fixtures/format5.vmfb")
     assert_keeps_rows(program)
     assert [each.target.cpu for each in program.manifest.variants] == ["x86-64-v3", "cortex-a72"]
+
+
+def test_a_file_of_format_6_still_runs_and_takes_keywords():
+    program = rt.load(ROOT / "test/fixtures/format6.vmfb")
+    assert_keeps_rows(program)
+    assert program(new=np.ones((1, 2), np.float32), at=np.array([1])).tolist() == [1, 1]
 
 
 def test_a_file_of_format_3_still_runs_or_names_the_subgroup_size(vulkan):

@@ -151,3 +151,30 @@ def test_a_table_serves_up_to_its_length():
     assert torch.equal(program(torch.zeros(8)), table)
     with pytest.raises(tw.ArgumentError, match="is 9"):
         program(torch.zeros(9))
+
+
+def test_a_dim_keeps_its_name_wherever_it_is_given():
+    x, y = ones((4, 6), 5)
+    shapes = {"x": [Dim("batch"), 2 * Dim("half")], "extra": {"y": {0: Dim("items")}}}
+    program = tw.compile(
+        lambda x, extra: (x * 2, extra["y"] + 1), (x,), {"extra": {"y": y}}, shapes
+    )
+    assert list(map(str, program.signature.inputs)) == ["f32[batch,2*half]", "f32[items]"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "open({!r}, 'w')",
+        "torch.save(1, {!r})",
+        "L['x'].numpy().tofile({!r})",
+        "L.__class__",
+        "9**9**9",
+    ],
+)
+def test_a_guard_is_read_and_never_run(code, tmp_path):
+    exported = torch.export.export(nn.ReLU(), (), {"input": torch.ones(3)})
+    exported._guards_code = [code.format(str(tmp_path / "ran")).replace("'x'", "'input'")]
+    with pytest.raises(tw.CompileError, match="no formula of sizes"):
+        tw.compile(exported)
+    assert not list(tmp_path.iterdir())

@@ -55,3 +55,15 @@ def test_a_crash_or_a_hang_leaves_a_reproducer(tmp_path, monkeypatch, script, me
     subprocess.run([reproducer], env={"PATH": path}, check=True)
     assert (reproducer.parent / "output").stat().st_size
     shutil.rmtree(reproducer.parent)
+
+
+def test_a_huge_step_towards_a_small_constant_is_not_folded():
+    function = lambda x: x + torch.ones(40000, 40000).triu()[:3, :3]  # noqa: E731
+    program = tw.compile(function, (torch.ones(3, 3),))
+    assert not program.manifest.weights
+
+
+def test_a_constant_that_eager_pytorch_refuses_names_its_line():
+    table = torch.ones(3)
+    with pytest.raises(tw.CompileError, match=r"test_refusals.py:\d+: .*out of bounds"):
+        tw.compile(lambda x: x + table[torch.arange(2, 4)], (torch.ones(2),))

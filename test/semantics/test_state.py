@@ -161,3 +161,14 @@ def test_a_write_may_read_the_rows_that_it_changes():
     program = tw.compile(eager, example([1, 2, 3]))
     for args in (example([1, 2, 3]), example([4, 3, 2])):
         torch.testing.assert_close(program(*args), eager(*args))
+
+
+@pytest.mark.parametrize(("read", "is_in_place"), [("cache * 2", True), ("cache * old", False)])
+def test_the_manifest_knows_whether_a_write_is_in_place(read, is_in_place):
+    eager = Memory(f"old = cache.clone(); cache[:, at] = rows; read = {read}", start=torch.rand)
+    program = tw.compile(eager, example([0]))
+    program(*example([0]))
+    first = buffers(program)
+    program(*example([1]))
+    assert np.shares_memory(*buffers(program), *first) == is_in_place
+    assert program.manifest.state_in_place == [0] * is_in_place

@@ -7,8 +7,11 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from tilewright_tools.verbs import report
 
 pytestmark = pytest.mark.slow
 
@@ -120,3 +123,19 @@ def test_a_program_for_another_machine_has_its_code_and_no_times(tilewright, bro
     )
     assert "v_wmma" in seen["assembly"]
     assert "There are no times" in seen["text"] and "Roofline" not in seen["text"]
+
+
+def test_a_file_that_a_location_merely_names_is_not_embedded(tilewright):
+    for name in ("private.txt", "private.py"):
+        Path(name).write_text("confidential")
+    Path("model.mlir").write_text(f"""
+    func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {{
+      %y = arith.addf %x, %x : tensor<4xf32> loc("private.txt":1:1)
+      %z = arith.mulf %y, %x : tensor<4xf32> loc("{Path.cwd()}/private.py":1:1)
+      %w = arith.subf %z, %x : tensor<4xf32>
+      return %w : tensor<4xf32>
+    }}""")
+    with mock.patch.object(report, "render", wraps=report.render) as render:
+        tilewright("report model.mlir --seconds 0.01 -o page.html")
+    files = render.call_args.args[0]["files"]
+    assert len(files) == 3 and [Path(x).name for x in files if files[x]] == ["model.mlir"]

@@ -4,9 +4,12 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from support import ROOT
-from tilewright import UsageError
+from tilewright import TuningWarning, UsageError, pipeline
+from tilewright.frontend.sources import import_model
+from tilewright.options import Options
 from tilewright.tuning.choices import Choices, read_choices
 from tilewright.tuning.log import Log, Outcome, Record
 from tilewright.tuning.pairs import Pairs
@@ -125,3 +128,26 @@ def test_budgets():
     for wrong in ("0s", "soon", "5ms", -1, None):
         with pytest.raises(UsageError, match="expected a budget such as 120s"):
             parse_budget(wrong)
+
+
+@pytest.mark.parametrize(
+    ("tile", "stops_at", "options", "reason"),
+    [
+        (3, "import", {}, "no algorithm is so named"),
+        (2, "import", {"weights": "int8"}, "every convolution is direct"),
+        (2, "tiling", {}, "resume from before"),
+    ],
+)
+def test_a_choice_of_winograds_form_that_cannot_apply_gets_a_notice(
+    tile, stops_at, options, reason, tmp_path
+):
+    workload, schedule = "convolution3x3_1x8x8x32x32", {"winograd_tile": tile}
+    (tmp_path / "log").write_text(text(Record("x86-64-v3", workload, schedule, Outcome.ACCEPTED)))
+    plain = Options("x86-64-v3", **options)
+    with pipeline.compilation(plain):
+        unit = import_model(torch.nn.Conv2d(32, 32, 3), (torch.ones(1, 32, 10, 10),), {}, None)
+        pipeline.run_stages(unit, plain, stops_at)
+        with pytest.warns(TuningWarning, match=f"{workload}.*{reason}"):
+            pipeline.run_stages(
+                unit, replace(plain, tuning=read_choices(tmp_path / "log")), "tiling"
+            )

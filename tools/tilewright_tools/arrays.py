@@ -1,9 +1,13 @@
-"""Arrays on the command line: .npy files, and static SPECs filled with seeded random values."""
+"""Arrays on the command line: .npy and .npz files, and SPECs for seeded random values."""
 
-from collections.abc import Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from tilewright_runtime import Error, UsageError
 from tilewright_runtime.dtypes import DTYPES
@@ -11,29 +15,79 @@ from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.files import replacing
 from tilewright_tools.specs import Spec, parse_spec
 
+_Read = TypeVar("_Read")
 _BF16 = DTYPES["bf16"].numpy
 
 
-def read_arrays(texts: Sequence[str]) -> list[np.ndarray]:
-    return [read_array(text, seed) for seed, text in enumerate(texts)]
+def read_arrays(texts: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
+    return in_order(texts, names, read_array)
+
+
+def in_order(
+    texts: Sequence[str], names: Sequence[str], read: Callable[[str, int], _Read]
+) -> list[_Read | np.ndarray]:
+    """The inputs of these names. Those that no .npz file has are the other texts, in turn."""
+    named: dict[str, _Read | np.ndarray] = {}
+    for text in filter(is_archive, texts):
+        arrays = read_archive(text, names)
+        if twice := arrays.keys() & named.keys():
+            raise UsageError(f"two .npz files have the input {min(twice)}")
+        named |= arrays
+    others: list[_Read | np.ndarray] = [
+        read(x, at) for at, x in enumerate(texts) if not is_archive(x)
+    ]
+    if not named:
+        return others
+    missing = [name for name in names if name not in named]
+    if len(missing) != len(others):
+        raise UsageError(
+            f"the inputs are {', '.join(names)}; an .npz file gives {', '.join(named)}, "
+            f"and {len(others)} more are given where {len(missing)} are left"
+        )
+    named |= zip(missing, others, strict=True)
+    return [named[name] for name in names]
+
+
+def is_archive(text: str | Path) -> bool:
+    return Path(text).suffix.lower() == ".npz"
+
+
+def read_archive(text: str, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+    """`numpy.savez` calls an array without a name `arr_0` and so on, which is its position."""
+    path = _existing(text)
+    try:
+        with path.open("rb") as file, NpzFile(file) as archive:
+            arrays = {key: aligned(_with_bf16(archive[key])) for key in archive}
+    except (ValueError, EOFError, AttributeError, zipfile.BadZipFile, zlib.error) as error:
+        raise Error(f"{path} is not a readable .npz file: {error}") from error
+    if names is None:
+        return arrays
+    known = {f"arr_{at}": name for at, name in enumerate(names)} | {name: name for name in names}
+    known = {name.lower(): name for name in names} | known
+    found = {known.get(key) or known.get(key.lower()): values for key, values in arrays.items()}
+    if None in found or len(found) != len(arrays) or not arrays:
+        given = ", ".join(arrays) or "nothing"
+        raise UsageError(f"{path} has {given}, but the inputs are {', '.join(names)}")
+    return {name: values for name, values in found.items() if name}
 
 
 def is_file(text: str) -> bool:
     """As opposed to a SPEC."""
-    return text.startswith("@") or bool(Path(text).suffix) or "/" in text or Path(text).is_file()
+    has_suffix = bool(Path(text.replace("torch.", "")).suffix)
+    return text.startswith("@") or has_suffix or "/" in text or Path(text).is_file()
 
 
 def read_array(text: str, seed: int) -> np.ndarray:
     """The result is aligned, so a program reads it in place."""
     if is_file(text):
-        values = _load(Path(text.removeprefix("@")))
+        values = _load(_existing(text))
     else:
         spec = parse_spec(text)
         values = random_array(spec.dtype, _static_shape(spec, text), seed)
     return aligned(values)
 
 
-def read_type(text: str) -> np.ndarray:
+def read_type(text: str, _seed: int = 0) -> np.ndarray:
     """Only its shape and its dtype count, so a SPEC takes no memory."""
     if is_file(text):
         return read_array(text, 0)
@@ -42,25 +96,44 @@ def read_type(text: str) -> np.ndarray:
 
 
 def write_array(path: Path, array: np.ndarray) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.save(file, _storable(array))
+
+
+def write_archive(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, _storable(array))
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
     """The .npy format has no bf16 or float8, so those are written as f32, which holds them."""
     is_foreign = array.dtype.name.startswith(("bfloat16", "float8"))
-    with replacing(path) as draft, draft.open("wb") as file:
-        np.save(file, array.astype(np.float32) if is_foreign else array)
+    return array.astype(np.float32) if is_foreign else array
+
+
+def _existing(text: str) -> Path:
+    if not (path := Path(text.removeprefix("@"))).is_file():
+        raise UsageError(f"no such file: {path}")
+    return path
 
 
 def _load(path: Path) -> np.ndarray:
-    if not path.is_file():
-        raise UsageError(f"no such file: {path}")
     try:
         with path.open("rb") as file:
             values = np.lib.format.read_array(file)
     except (ValueError, EOFError) as error:
         raise Error(f"{path} is not a readable .npy file: {error}") from error
-    # This is how numpy.save writes an array of ml_dtypes.bfloat16.
+    return _with_bf16(values)
+
+
+def _with_bf16(values: np.ndarray) -> np.ndarray:
+    """This is how numpy.save writes an array of ml_dtypes.bfloat16."""
     return values.view(_BF16) if values.dtype == np.dtype("V2") else values
 
 
-def _static_shape(spec: Spec, text: str) -> tuple[int, ...]:
+def _static_shape(spec: Spec, text: str) -> list[int]:
     if spec.static_shape is None:
         raise UsageError(f"'{text}' has a dynamic size; an input needs all of its sizes")
-    return spec.static_shape
+    return spec.example_shape

@@ -9,11 +9,11 @@ from tilewright.options import Options, parse_places
 from tilewright.tuning.choices import read_choices
 from tilewright_runtime import UsageError
 from tilewright_runtime.dtypes import find_dtype
-from tilewright_runtime.examples import EXAMPLE_SIZE, aligned, random_array
+from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.signature import describe_tensor
-from tilewright_tools.arrays import is_file, read_array
+from tilewright_tools.arrays import in_order, is_archive, is_file, read_archive, read_array
 from tilewright_tools.flags import add_context
-from tilewright_tools.sources import check_context
+from tilewright_tools.sources import check_context, input_names
 from tilewright_tools.specs import Spec, parse_spec
 
 
@@ -31,8 +31,8 @@ def add_source_flags(parser: argparse.ArgumentParser, kinds: str) -> None:
         action="append",
         default=[],
         metavar="X",
-        help="a .npy file, a SPEC for seeded random values, or SPEC=X to compile for a dynamic "
-        "SPEC and call with X, as in 'f32[batch,784]=x.npy'",
+        help="a .npy or .npz file, a SPEC for seeded random values, or SPEC=X to compile for a "
+        "dynamic SPEC and call with X, as in 'f32[batch,784]=x.npy'",
     )
     add_context(parser)
 
@@ -49,7 +49,12 @@ def build_options(args: argparse.Namespace) -> Options:
 
 
 def read_examples(args: argparse.Namespace) -> list[Example]:
-    return [_read(text, seed) for seed, text in enumerate(args.input)]
+    names, archives = [], list(filter(is_archive, args.input))
+    if archives:  # a function may have further parameters, with defaults
+        count = len(args.input) + sum(len(read_archive(each)) - 1 for each in archives)
+        names = input_names(args.source, args.context)[:count]
+    read = in_order(args.input, names, _read)
+    return [x if isinstance(x, Example) else _of_values(x, archives[0]) for x in read]
 
 
 def _read(text: str, seed: int) -> Example:
@@ -58,9 +63,11 @@ def _read(text: str, seed: int) -> Example:
         written, given = ("", text) if is_file(text) else (text, "")
     if not given:
         spec = parse_spec(written)
-        shape = [size if isinstance(size, int) else EXAMPLE_SIZE for size in spec.shape]
-        return Example(spec, aligned(random_array(spec.dtype, shape, seed)))
-    values = read_array(given, seed)
+        return Example(spec, aligned(random_array(spec.dtype, spec.example_shape, seed)))
+    return _of_values(read_array(given, seed), given, written)
+
+
+def _of_values(values: np.ndarray, given: str, written: str = "") -> Example:
     if (dtype := find_dtype(values.dtype)) is None:
         raise UsageError(f"{given} holds {values.dtype}, which no program takes")
     spec = parse_spec(written) if written else Spec(dtype, values.shape)

@@ -28,7 +28,7 @@ def add_arrays(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="X",
-        help="a .npy file, or a static SPEC such as 4x128xf32 for seeded random values",
+        help="a .npy file, an .npz of inputs by name, or a SPEC like 4x128xf32 for random values",
     )
 
 

@@ -1,27 +1,31 @@
-"""SOURCE: `file.py:name`, `model.pt2`, `file.mlir` or `hf:name`, with the SPECs of its inputs."""
+"""SOURCE: `file.py:name`, `pkg.module:name`, `model.pt2`, `file.mlir` or `hf:name`."""
 
 import argparse
-import importlib.machinery
-import importlib.util
 import inspect
 import re
-import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from tilewright import pipeline
 from tilewright.frontend.sources import (
     import_file,
     import_hugging_face,
     import_model,
     is_hugging_face,
 )
+from tilewright.options import Options
 from tilewright.unit import Unit
 from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.examples import EXAMPLE_SIZE
 from tilewright_runtime.signature import describe_tensor
+from tilewright_tools.modules import import_by_name, import_by_path
 from tilewright_tools.specs import Spec
+
+_MODULE = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 
 
 def source_path(source: str) -> Path:
@@ -35,7 +39,12 @@ def check_context(args: argparse.Namespace) -> None:
 
 
 def is_python(source: str) -> bool:
-    return source_path(source).suffix.lower() == ".py"
+    return source_path(source).suffix.lower() == ".py" or _names_a_module(source)
+
+
+def _names_a_module(source: str) -> bool:
+    is_other = is_hugging_face(source) or source_path(source).suffix.lower() == ".py"
+    return not is_other and bool(_MODULE.fullmatch(source)) and not Path(source).exists()
 
 
 def import_source(source: str, specs: Sequence[Spec], context: int | None = None) -> Unit:
@@ -52,22 +61,41 @@ def import_source(source: str, specs: Sequence[Spec], context: int | None = None
     return unit
 
 
+def input_names(source: str, context: int | None) -> list[str]:
+    """It loads the source for this alone."""
+    if is_python(source):
+        model, _ = load_python(source, has_inputs=True)
+        if exported := getattr(model, "graph_signature", None):
+            return list(exported.user_inputs)
+        return list(inspect.signature(getattr(model, "forward", model)).parameters)
+    with pipeline.compilation(Options()):
+        signature = import_source(source, [], context).signature
+    assert signature is not None
+    return signature.input_names
+
+
 def load_python(source: str, has_inputs: bool) -> tuple[Any, str]:
     """The model, and its name."""
-    path, name = source_path(source), source[source.lower().rindex(".py") + len(".py:") :]
-    if not path.is_file():
-        raise UsageError(f"no such file: {path}")
-    if not name:
-        raise UsageError(f"name the function or module to compile, as in {path}:model")
+    load: Callable[[], ModuleType]
+    if _names_a_module(source):
+        place, _, name = source.partition(":")
+        load = partial(import_by_name, place)
+    else:
+        path, name = source_path(source), source[source.lower().rindex(".py") + len(".py:") :]
+        if not path.is_file():
+            raise UsageError(f"no such file: {path}")
+        if not name:
+            raise UsageError(f"name the function or module to compile, as in {path}:model")
+        place, load = str(path), partial(import_by_path, path)
     try:
-        return _instantiate(_look_up(path, name), has_inputs), name
+        return _instantiate(_look_up(load(), place, name), has_inputs), name
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]
-        place = f"{path}{lines[-1] if lines else ''}"
-        raise CompileError(f"{place}: {type(error).__name__}: {error}") from error
+        stem, frames = Path(place).stem, traceback.extract_tb(error.__traceback__)
+        names = (stem, place.rpartition(".")[2])
+        lines = [f"{x.filename}:{x.lineno}" for x in frames if Path(x.filename).stem in names]
+        raise CompileError(f"{[place, *lines][-1]}: {type(error).__name__}: {error}") from error
 
 
 def _import_python(source: str, specs: Sequence[Spec]) -> Unit:
@@ -77,8 +105,9 @@ def _import_python(source: str, specs: Sequence[Spec]) -> Unit:
     examples, dynamic = [], []
     names: dict[tuple[int, int], str] = {}
     for position, spec in enumerate(specs):
-        sizes = [size if isinstance(size, int) else EXAMPLE_SIZE for size in spec.shape]
-        examples.append(torch.empty(sizes, dtype=getattr(torch, spec.dtype.numpy.name)))
+        examples.append(
+            torch.empty(spec.example_shape, dtype=getattr(torch, spec.dtype.numpy.name))
+        )
         free = {axis: size for axis, size in enumerate(spec.shape) if not isinstance(size, int)}
         dynamic.append(dict.fromkeys(free, torch.export.Dim.DYNAMIC))
         names |= {(position, axis): size for axis, size in free.items() if size}
@@ -94,19 +123,12 @@ def _import_python(source: str, specs: Sequence[Spec]) -> Unit:
     return unit
 
 
-def _look_up(path: Path, name: str) -> Any:
-    """Runs the file as an import would, with its own folder on the path."""
-    loader = importlib.machinery.SourceFileLoader(f"tilewright_source_{path.stem}", str(path))
-    spec = importlib.util.spec_from_loader(loader.name, loader)
-    assert spec is not None
-    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent.resolve()))
-    loader.exec_module(module)
+def _look_up(module: ModuleType, place: str, name: str) -> Any:
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
             own = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-            raise UsageError(f"{path} defines no '{name}'; it has: {', '.join(own) or 'nothing'}")
+            raise UsageError(f"{place} defines no '{name}'; it has: {', '.join(own) or 'nothing'}")
         found = getattr(found, part)
     return found
 

@@ -1,24 +1,24 @@
 """SPEC: a tensor type on the command line, as `?x?x3200xf32` or `f32[batch,rows,3200]`."""
 
 import keyword
+import math
 import re
 from dataclasses import dataclass
 
 from tilewright_runtime import UsageError
 from tilewright_runtime.dtypes import DTYPES, DType
+from tilewright_runtime.examples import EXAMPLE_SIZE
+from tilewright_runtime.limits import MAX_ELEMENTS
+from tilewright_runtime.signature import describe_tensor
 
-_ALIASES = {
-    "bool": "i1",
-    "u8": "ui8",
-    "u16": "ui16",
-    "u32": "ui32",
-    "u64": "ui64",
-    "si8": "i8",
-    "si16": "i16",
-    "si32": "i32",
-    "si64": "i64",
+# In lower case: ours, numpy's and PyTorch's names, and some others.
+_TYPES = {
+    **{name.lower(): each for each in DTYPES.values() for name in (each.name, each.numpy.name)},
+    **{f"u{bits}": DTYPES[f"ui{bits}"] for bits in (8, 16, 32, 64)},
+    **{f"si{bits}": DTYPES[f"i{bits}"] for bits in (8, 16, 32, 64)},
+    **{f"fp{bits}": DTYPES[f"f{bits}"] for bits in (16, 32, 64)},
 }
-_NAMED = re.compile(r"(?P<dtype>\w+)\[(?P<sizes>[^\[\]]*)\]")
+_NAMED = re.compile(r"(?P<dtype>[\w.]+)\s*\[(?P<sizes>[^\[\]]*)\]")
 _NUMBER = re.compile(r"[0-9]{1,18}")
 
 
@@ -33,6 +33,17 @@ class Spec:
         sizes = tuple(size for size in self.shape if isinstance(size, int))
         return sizes if len(sizes) == len(self.shape) else None
 
+    @property
+    def example_shape(self) -> list[int]:
+        """With a number for each dynamic size. Raises UsageError if it is too large."""
+        shape = [size if isinstance(size, int) else EXAMPLE_SIZE for size in self.shape]
+        if (count := math.prod(filter(None, shape))) > MAX_ELEMENTS:
+            raise UsageError(
+                f"an example of {describe_tensor(self.dtype, shape)} has {count:,} elements, "
+                f"and the limit is {MAX_ELEMENTS:,}"
+            )
+        return shape
+
 
 def parse_spec(text: str) -> Spec:
     def fail(problem: str) -> UsageError:
@@ -42,9 +53,11 @@ def parse_spec(text: str) -> Spec:
 
     if named := _NAMED.fullmatch(text.strip()):
         dtype = named["dtype"]
-        words = [word.strip() for word in named["sizes"].split(",")] if named["sizes"] else []
+        words = (
+            [word.strip() for word in named["sizes"].split(",")] if named["sizes"].strip() else []
+        )
     else:
-        *words, dtype = text.strip().split("x")
+        *words, dtype = (word.strip() for word in re.split("[xX\N{MULTIPLICATION SIGN}]", text))
     shape: list[int | str | None] = []
     for word in words:
         if _NUMBER.fullmatch(word):
@@ -55,6 +68,6 @@ def parse_spec(text: str) -> Spec:
             shape.append(word)
         else:
             raise fail(f"'{word}' is not a size")
-    if (dtype := _ALIASES.get(dtype, dtype)) not in DTYPES:
+    if (element := _TYPES.get(dtype.lower().removeprefix("torch."))) is None:
         raise fail(f"'{dtype}' is not one of the element types {', '.join(DTYPES)}")
-    return Spec(DTYPES[dtype], tuple(shape))
+    return Spec(element, tuple(shape))

@@ -95,6 +95,23 @@ def plan_memory(
     )
 
 
+def copied_state(scheduled: ir.Operation, signature: Signature) -> list[int]:
+    """Of the state that may be written in place, the parts whose new value is in other memory."""
+    if not signature.in_place:
+        return []
+    entry = ir.SymbolTable(scheduled)[ENTRY].operation
+    (end,) = ops.walk(entry, "util.return")
+    old = list(ops.body(entry).arguments)[len(signature.inputs) :]
+    new = list(end.operands)[-len(signature.state) :]
+    return [at for at in signature.in_place if _source(new[at]) != old[at]]
+
+
+def _source(buffer: ir.Value) -> ir.Value:
+    while op := ops.producer(buffer, "stream.timepoint.await", *_HANDED_ON):
+        buffer = op.operands[buffer.result_number]
+    return buffer
+
+
 def _tied(dispatch: ir.Operation) -> list[int]:
     return attributes.get(dispatch, "tied_operands") or [-1] * len(dispatch.results)
 

@@ -74,7 +74,7 @@ def _buffers(manifest: Manifest) -> Iterator[tuple[str, Scope, str, str]]:
         yield manifest.device_of_operand(at), scope, str(of_factors(bytes_of(spec))), spec.name
     state = len(signature.results) - len(signature.state)
     for at, spec in enumerate(signature.results):
-        if at - state not in signature.in_place:
+        if at - state not in manifest.state_in_place:
             size = str(of_factors(bytes_of(spec)))
             yield manifest.device_of_result(at), Scope.RESULTS, size, spec.name
     for each in plan_of(manifest).intermediates:

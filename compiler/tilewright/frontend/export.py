@@ -5,6 +5,7 @@ import inspect
 import io
 import logging
 import operator
+import re
 import sys
 import traceback
 import warnings
@@ -15,6 +16,8 @@ from unittest import mock
 
 import torch
 from torch.export import ExportedProgram, _trace
+from torch.export.pt2_archive import is_pt2_package
+from torch.export.pt2_archive._package import load_pt2
 from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -31,6 +34,8 @@ _CANNOT_TRACE = "torch.export cannot trace the model"
 
 COMPARISONS = "tilewright_comparisons"
 """In a graph's `meta`: the user's comparisons of sizes that export decided by itself."""
+PARAMETERS = "tilewright_parameters"
+"""Likewise: the names of the model's parameters that have a position."""
 
 
 def export(
@@ -48,13 +53,23 @@ def export(
     module = model
     if not isinstance(module, torch.nn.Module):
         module = _as_module(model, signature, len(args), list(kwargs))
-    subject = Subject(model, module, tuple(args), dict(kwargs))
+    program = _trace_subject(Subject(model, module, tuple(args), dict(kwargs)), dynamic_shapes)
+    program.graph_module.meta[PARAMETERS] = _positional_names(signature)
+    return program
+
+
+def _trace_subject(subject: Subject, dynamic_shapes: Any) -> ExportedProgram:
     if dynamic_shapes is not None:
-        # Some models need the answers that PyTorch only gets by guarding on the example's sizes.
+        # Some models need answers that PyTorch only gets by guarding on the example's sizes.
         with contextlib.suppress(CompileError), tracing(_CANNOT_TRACE), _without_shortcuts():
             return changes.trace_with_state(subject, dynamic_shapes, _trace_once)
     with tracing(_CANNOT_TRACE):
         return changes.trace_with_state(subject, dynamic_shapes, _trace_once)
+
+
+def _positional_names(signature: inspect.Signature) -> list[str]:
+    parameters = signature.parameters.values()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 def _trace_once(
@@ -72,9 +87,24 @@ def load_exported(path: Path) -> ExportedProgram:
         with _quiet(), path.open("rb") as file:
             return torch.export.load(file)
     except Exception as error:
-        raise CompileError(
-            f"{path} is not a program saved by torch.export.save: {summary(error)}"
-        ) from error
+        raise CompileError(_why_unreadable(path, error)) from error
+
+
+def _why_unreadable(path: Path, error: Exception) -> str:
+    """`torch.export.load` only logs why a file of the present format fails, and tries the last."""
+    if not is_pt2_package(str(path)):
+        return f"{path} is not a program saved by torch.export.save: {summary(error)}"
+    try:
+        with _quiet(), path.open("rb") as file:
+            load_pt2(file)
+    except Exception as cause:
+        error = cause
+    if found := re.search(r"failed to resolve torch\.ops\.(\w+\.\w+)", str(error)):
+        return (
+            f"{path} uses the operator {found[1]}, which is not registered; export the model "
+            "with that operator written in PyTorch's own"
+        )
+    return f"PyTorch {torch.__version__} cannot read the program in {path}: {summary(error)}"
 
 
 def model_name(model: object) -> str:
@@ -166,7 +196,7 @@ def _as_module(
 ) -> torch.nn.Module:
     """A module with one named parameter for each argument, as `dynamic_shapes` expects."""
     plain = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    names = [name for name, each in signature.parameters.items() if each.kind <= plain][:count]
+    names = _positional_names(signature)[:count]
     names += [f"arg{position}" for position in range(len(names), count)]
 
     def forward(*args: Any, **kwargs: Any) -> Any:

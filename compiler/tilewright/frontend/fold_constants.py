@@ -9,8 +9,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from tilewright.frontend.export import summary
+from tilewright.frontend.frames import frame_of
+from tilewright_runtime import CompileError
+
 # Folding may add this many bytes in all, and this share of the weights.
 _GROWTH_BYTES, _GROWTH_SHARE = 256 << 10, 0.02
+# A step on the way to a folded value may take this many bytes, or hold its weights as f64.
+_STEP_BYTES, _STEP_FACTOR = 32 << 20, 8
 _FREE = ("to", "_to_copy", "clone", "contiguous", "repeat", "arange", "full", "zeros", "ones")
 
 
@@ -32,12 +38,20 @@ def _fold(graph: Graph, weights: dict[Node, torch.Tensor]) -> None:
     for node in graph.nodes:
         inputs = node.all_input_nodes
         if all(each in sources for each in inputs) and _is_foldable(node):
-            sources[node] = frozenset().union(*(sources[each] for each in inputs))
+            own = frozenset[Node]().union(*(sources[each] for each in inputs))
+            if _bytes(node) <= max(_STEP_BYTES, _STEP_FACTOR * sum(map(_bytes, own))):
+                sources[node] = own
 
     def evaluate(node: Node, known: dict[Node, Any]) -> Any:
         if node not in known:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: evaluate(n, known))
-            known[node] = node.target(*args, **kwargs)
+            try:
+                known[node] = node.target(*args, **kwargs)
+            except (RuntimeError, IndexError) as error:
+                place = "".join(f"{each}:" for each in frame_of(node) or ())
+                raise CompileError(
+                    f"{place} {node.target} fails: {summary(error)}".strip()
+                ) from error
         return known[node]
 
     first, room = next(iter(graph.nodes)), _GROWTH_BYTES + _GROWTH_SHARE * sum(map(_bytes, weights))

@@ -1,20 +1,18 @@
 """The conditions on the arguments' sizes under which a program is right, as formulas."""
 
-import ast
 import itertools
-import math
+import keyword
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, TensorArgument
-from torch.fx.experimental.symbolic_shapes import sym_and, sym_or
 from torch.utils._sympy.printers import PythonPrinter
 
+from tilewright.frontend import guard_code
 from tilewright.frontend.export import COMPARISONS
 from tilewright.frontend.recording.symbols import Symbols, expression_of, static
 from tilewright.frontend.recording.traced import Recording
@@ -23,15 +21,6 @@ from tilewright_runtime.limits import MAX_ELEMENTS
 
 # Export assumes at least 2 for any dynamic size, as a convention and not as a need of the model.
 _CONVENTIONAL_MINIMUM = 2
-
-# The built-in min and max would pick one side by the example's sizes.
-_GUARD_NAMES = {
-    "math": math,
-    "torch": torch,
-    "inf": math.inf,
-    "min": lambda *sizes: reduce(torch.sym_min, sizes),
-    "max": lambda *sizes: reduce(torch.sym_max, sizes),
-}
 
 Bounds = tuple[int, int | None]
 
@@ -49,8 +38,9 @@ def declare_symbols(
         for axis, size in enumerate(example.shape)
         if static(size) is None
     }
-    named = {node.expr: names[place] for place, node in reversed(dynamic.items()) if place in names}
-    fresh = (name for name in map("d{}".format, itertools.count()) if name not in names.values())
+    named = _names_of_dims(next(iter(dynamic.values())).shape_env) if dynamic else {}
+    named |= {x.expr: names[place] for place, x in reversed(dynamic.items()) if place in names}
+    fresh = (name for name in map("d{}".format, itertools.count()) if name not in named.values())
     ranges: dict[str, Bounds] = {}
     declared: set[Any] = set()
     for node in dynamic.values():
@@ -70,10 +60,21 @@ def declare_symbols(
     return {name: bounds for name, bounds in ranges.items() if bounds != (0, None)}
 
 
+def _names_of_dims(environment: Any) -> dict[Any, str]:
+    """Those of the `torch.export.Dim`s. A saved program has lost them."""
+    named, known = dict[Any, str](), environment.source_name_to_debug_name
+    for symbol, sources in environment.var_to_sources.items():
+        # The root of a derived size, such as `2 * half`, is a source by itself.
+        for name in (known.get(each.name, each.name) for each in sources) if known else ():
+            if name.isidentifier() and not keyword.iskeyword(name):
+                named.setdefault(environment.replace(symbol), name)
+    return named
+
+
 def replay(symbols: Symbols, program: ExportedProgram, arguments: Sequence[torch.Tensor]) -> None:
     """Requires of our symbols what export required of its own.
 
-    A saved program has its guards only as Python code over its arguments, which PyTorch runs too.
+    A saved program has its guards only as Python code over its arguments.
     """
     tensors = iter(arguments)
     leaves = [
@@ -89,22 +90,11 @@ def replay(symbols: Symbols, program: ExportedProgram, arguments: Sequence[torch
         for stem, group in itertools.groupby(names, lambda name: re.sub(r"_\d+$", "", name)):
             scope.setdefault(stem, [scope.get(name) for name in group])  # *args
         for code in program._guards_code:
-            torch._check(_evaluate(ast.parse(code, mode="eval").body, scope))
+            torch._check(guard_code.evaluate(code, scope))
     for compare, operands, outcome in program.graph_module.meta.get(COMPARISONS, []):
         if all(map(symbols.can_adopt, operands)):
             holds = compare(*map(symbols.adopt, operands))
             torch._check(holds if outcome else torch.sym_not(holds))
-
-
-def _evaluate(node: ast.expr, scope: dict[str, Any]) -> Any:
-    """Python's own `and`, `or` and `not` would guard on whichever part held for the example."""
-    match node:
-        case ast.BoolOp(op=op, values=parts):
-            combine = sym_and if isinstance(op, ast.And) else sym_or
-            return combine(*(_evaluate(part, scope) for part in parts))
-        case ast.UnaryOp(op=ast.Not(), operand=operand):
-            return torch.sym_not(_evaluate(operand, scope))
-    return eval(ast.unparse(node), {"L": scope, **_GUARD_NAMES})
 
 
 def formula(number: Any, symbols: Symbols) -> int | str | None:

@@ -69,7 +69,7 @@ def import_torch(exported: ExportedProgram, name: str, names: signature.Dimensio
                         for at, (name, x) in enumerate(initial.items())
                     ]
             unit.signature = replace(
-                signature.nesting(program),
+                signature.nesting(exported),
                 inputs=tuple(specs[: len(arguments)]),
                 state=tuple(specs[len(arguments) :]),
                 zeroed=tuple(zeroed),

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.utils._pytree import TreeSpec
 
+from tilewright.frontend.export import PARAMETERS
 from tilewright.frontend.guards import formula
 from tilewright.frontend.recording.traced import Recording, supported
 from tilewright_runtime import CompileError, trees
@@ -26,23 +27,16 @@ def nesting(program: ExportedProgram) -> Signature:
     results = (spec.arg for spec in specs.output_specs if spec.kind == OutputKind.USER_OUTPUT)
     args, kwargs = _tree(program.call_spec.in_spec, arguments)["tuple"]
     result = _tree(program.call_spec.out_spec, results)
-    return Signature((), (), tuple(args["tuple"]), result, dict(kwargs["dict"]))
+    traced = (program.module_call_graph[0].signature.forward_arg_names or [])[: len(args["tuple"])]
+    parameters = tuple(program.graph_module.meta.get(PARAMETERS, traced))
+    return Signature(
+        (), (), tuple(args["tuple"]), result, dict(kwargs["dict"]), parameters=parameters
+    )
 
 
 def describe(name: str, value: torch.Tensor, state: Recording) -> TensorSpec:
     shape = tuple(formula(size, state.symbols) for size in value.shape)
     return TensorSpec(name, supported(value.dtype), shape)
-
-
-def names_of_dims(args: Sequence[Any], dynamic_shapes: Any) -> DimensionNames:
-    """The names of the `torch.export.Dim`s that are given for a plain list of tensors."""
-    plain = isinstance(dynamic_shapes, Sequence) and all(map(torch.is_tensor, args))
-    names = {}
-    for position, dims in enumerate(dynamic_shapes[: len(args)] if plain else []):
-        for axis, dim in dims.items() if isinstance(dims, Mapping) else enumerate(dims or []):
-            if getattr(dim, "__name__", "").isidentifier():
-                names[position, axis] = dim.__name__
-    return names
 
 
 def _tree(spec: TreeSpec, leaves: Iterator[Any]) -> trees.Tree:

@@ -24,7 +24,7 @@ def import_model(
     """From a function, a module or an ExportedProgram. `names` names axes of the inputs."""
     import torch
 
-    from tilewright.frontend import export, import_torch, signature
+    from tilewright.frontend import export, import_torch
 
     if isinstance(model, torch.export.ExportedProgram):
         return import_torch.import_torch(model, name or "model", {})
@@ -39,8 +39,7 @@ def import_model(
             "for one argument write (x,)"
         )
     program = export.export(model, args, kwargs, dynamic_shapes)
-    names = names or signature.names_of_dims(args, dynamic_shapes)
-    return import_torch.import_torch(program, name or export.model_name(model), names)
+    return import_torch.import_torch(program, name or export.model_name(model), names or {})
 
 
 def is_hugging_face(source: object) -> bool:

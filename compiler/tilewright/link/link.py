@@ -14,6 +14,7 @@ from tilewright.constants import LAYOUT
 from tilewright.costs.memory_limits import limit_buffers, limit_kernels
 from tilewright.costs.memory_plan import (
     SCHEDULED,
+    copied_state,
     list_intermediates,
     number_dispatches,
     plan_memory,
@@ -95,6 +96,7 @@ def link(unit: Unit, output: Path, options: Options) -> None:
         manifest = replace(
             manifest,
             memory=plan_memory(scheduled.operation, manifest, intermediates),
+            copied_state=copied_state(scheduled.operation, unit.signature),
             variants=[_with_library(each, checksums) for each in variants],
         )
         listing = gpu_code.dumped_listing(targets.gpu.api, Path(folder)) if targets.gpu else None

@@ -12,7 +12,7 @@ A tile of 4x4 outputs then takes 36 multiplications for each pair of channels, a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from tilewright.options import Options
 from tilewright.targets import Cpu, Targets
 from tilewright.tiling.cook_toom import TAPS, TILES, transforms
 from tilewright.tiling.schedule import PANEL
+from tilewright.tuning.choices import CONVOLUTION, Choices
 from tilewright.unit import Unit
 
 WINOGRAD = "tilewright.winograd"
@@ -45,29 +46,49 @@ _SIDE_TIMES_CHANNELS = 3584
 
 
 def transform_convolutions(unit: Unit, options: Options) -> None:
-    constants, targets = Constants(unit), Targets.of(unit.op).cpus
+    constants, tuning = Constants(unit), options.tuning
+    names = [each.name for each in Targets.of(unit.op).cpus]
+    if tuning and not _may_transform(options):
+        tuning.warn_of_algorithms(names, "under precision or weights every convolution is direct")
     for product, workload, tile in eligible_convolutions(unit, options, constants):
-        for target in reversed(targets) if options.tuning else []:
-            fields = options.tuning and options.tuning.schedule(target.name, workload)
-            tile = next((each for each in ALGORITHMS if fields == {TILE: each}), tile)
+        if tuning and (recorded := _recorded_tile(tuning, names, workload)) is not None:
+            tile = recorded
         if tile:
             with ops.before(product.op):
                 ops.replace(product.op, [_transformed(product, tile, constants)])
     constants.drop_unused()
 
 
+def _may_transform(options: Options) -> bool:
+    return options.precision == "exact" and not options.weights
+
+
+def _recorded_tile(tuning: Choices, targets: Sequence[str], workload: str) -> int | None:
+    """All the CPUs of a file share its weights, so the first that has a record decides."""
+    chosen = None
+    for target in targets:
+        if (fields := tuning.schedule(target, workload)) is None:
+            continue
+        tile = next((each for each in ALGORITHMS if fields == {TILE: each}), None)
+        chosen = tile if chosen is None else chosen
+        if tile is None or tile != chosen:
+            why = "no algorithm is so named" if tile is None else "an earlier CPU has another"
+            tuning.warn(f"ignoring the record for {workload} on {target}: {why}")
+    return chosen
+
+
 def eligible_convolutions(
     unit: Unit, options: Options, constants: Constants
 ) -> Iterator[tuple[Contraction, str, int]]:
     """Each with its name in a tuning log, and its default among `ALGORITHMS`."""
-    if options.precision != "exact" or options.weights:
+    if not _may_transform(options):
         return
     homes = Homes(unit.op)
     for product in contractions(unit.op):
         cpu = homes.processor(product.op)
         if isinstance(cpu, Cpu) and _is_eligible(product, constants):
             sizes = [*tensors.static_shape(product.init.value), product.lhs.value.type.shape[-1]]
-            name = f"convolution3x3_{'x'.join(str(size or 'D') for size in sizes)}"
+            name = f"{CONVOLUTION}{'x'.join(str(size or 'D') for size in sizes)}"
             yield product, name, _best_tile(product, cpu) or 0
 
 

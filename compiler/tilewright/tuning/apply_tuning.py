@@ -9,7 +9,6 @@ becomes, with `--tuning`,
 The packs around it keep their tiles. They are the reference, which the kernel reads through.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +17,7 @@ from tilewright.kernels.generate_kernels import dispatch_calls
 from tilewright.mlir import ir
 from tilewright.options import Options
 from tilewright.targets import Target
-from tilewright.tuning.choices import Choices, TuningWarning
+from tilewright.tuning.choices import Choices
 from tilewright.tuning.log import Log, counted
 from tilewright.tuning.workloads import spaces_of
 from tilewright.unit import Unit
@@ -37,7 +36,7 @@ def apply_tuning(unit: Unit, options: Options) -> None:
         notices.append(f"the kernels for {homes.targets.gpu.name} are not tuned: it is a GPU")
     if log := choices.log:
         for text in [*log.notices, *_other_targets(log, homes.targets.names), *notices]:
-            warnings.warn(f"{log.path}: {text}", TuningWarning, stacklevel=1)
+            choices.warn(text)
 
 
 def _apply(

@@ -1,12 +1,16 @@
 """The schedules that a log recommends."""
 
 import os
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tilewright.tuning.log import Fields, Log, Outcome, Record
 from tilewright_runtime import UsageError
+
+CONVOLUTION = "convolution3x3_"
+"""Starts a workload that is a choice between direct and Winograd's form, and no kernel."""
 
 
 class TuningWarning(UserWarning):
@@ -40,6 +44,20 @@ class Choices:
         """Of the chosen schedule over the default."""
         record = self.best.get((target, workload))
         return (record and record.speedup) or 1
+
+    def warn(self, text: str) -> None:
+        if self.log:
+            warnings.warn(f"{self.log.path}: {text}", TuningWarning, stacklevel=1)
+
+    def warn_of_algorithms(self, targets: Collection[str], reason: str) -> None:
+        """That the choices of an algorithm for convolutions do not apply."""
+        workloads = [
+            x for target, x in self.best if target in targets and x.startswith(CONVOLUTION)
+        ]
+        if workloads:
+            self.warn(
+                f"ignoring the choice of Winograd's form for {', '.join(workloads)}: {reason}"
+            )
 
 
 def read_choices(path: str | os.PathLike[str] | None) -> Choices | None:

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     program = tilewright_runtime.load(existing_program(args), args.threads, target=args.target)
-    inputs = read_arrays(args.input)
+    inputs = read_arrays(args.input, program.signature.input_names)
     warm_up(program, inputs, args.seconds)
     times = time_calls(program, inputs, args.seconds)
     best, low, median, high, worst = map(float, np.percentile(times, [0, 10, 50, 90, 100]))

@@ -26,7 +26,7 @@ _REPRODUCER = "reproducer"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source_flags(parser, "file.py:name, model.pt2 or hf:NAME_OR_FOLDER")
+    add_source_flags(parser, "file.py:name, pkg.module:name, model.pt2 or hf:NAME_OR_FOLDER")
     add_build_flags(parser)
     parser.add_argument(
         "--tolerance",

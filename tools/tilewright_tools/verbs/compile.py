@@ -16,7 +16,9 @@ _LAST = pipeline.STAGE_NAMES[-1]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     stages = ", ".join(pipeline.STAGE_NAMES)
-    parser.add_argument("source", help="file.py:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER")
+    parser.add_argument(
+        "source", help="file.py:name, pkg.module:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER"
+    )
     parser.add_argument(
         "--input",
         action="append",

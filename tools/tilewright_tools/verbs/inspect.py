@@ -10,7 +10,7 @@ from tilewright_runtime.costs import Amounts
 from tilewright_runtime.cpu import obstacle
 from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.text import table
-from tilewright_tools.arrays import read_type
+from tilewright_tools.arrays import in_order, read_type
 from tilewright_tools.flags import add_program, existing_program
 
 _LARGEST = 8
@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> None:
     manifest, amounts = artifact.manifest, Amounts()
     if args.input:
         plan_of(manifest)
-        amounts = Amounts.of_call(manifest.signature, list(map(read_type, args.input)))
+        inputs = in_order(args.input, manifest.signature.input_names, read_type)
+        amounts = Amounts.of_call(manifest.signature, inputs)
     if not args.json:
         print("\n".join([*_report(manifest), *_memory(artifact, amounts)]))
         return
@@ -78,7 +79,7 @@ def _report(manifest: Manifest) -> Iterator[str]:
     for position in signature.updates:
         spec = [*signature.inputs, *signature.state][position]
         kind = "argument" if position < len(signature.inputs) else "state"
-        how = ", in place" if position - len(signature.inputs) in signature.in_place else ""
+        how = ", in place" if position - len(signature.inputs) in manifest.state_in_place else ""
         yield f"  changes its {kind} {spec.name}: {spec}{how}"
     if manifest.target:
         yield f"target: {manifest.target.cpu} ({manifest.target.architecture})"

@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     program = tilewright_runtime.load(existing_program(args), args.threads, target=args.target)
-    found = profile(program, read_arrays(args.input), args.seconds, args.threads)
+    found = profile(
+        program, read_arrays(args.input, program.signature.input_names), args.seconds, args.threads
+    )
     print(json.dumps(found.to_json(), indent=2) if args.json else "\n".join(_report(found)))
 
 

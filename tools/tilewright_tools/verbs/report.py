@@ -2,12 +2,14 @@ import argparse
 import sys
 from dataclasses import replace
 from functools import partial
+from inspect import ismodule
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from tilewright import pipeline, progress
+from tilewright.frontend.sources import is_hugging_face
 from tilewright.insight.profile import Profile, profile
 from tilewright.insight.report.contents import contents
 from tilewright.insight.report.lineage import Lineage
@@ -26,7 +28,9 @@ from tilewright_tools.sources import import_source, is_python, source_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source_flags(parser, "file.py:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER")
+    add_source_flags(
+        parser, "file.py:name, pkg.module:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER"
+    )
     add_build_flags(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, help="the .html file")
     add_threads(parser)
@@ -53,8 +57,19 @@ def run(args: argparse.Namespace) -> None:
         program.signature, program.attachments
     )
     amounts, timings = program.amounts(inputs), _timings(program, inputs, args)
+    page = render(contents(artifact, lineage, amounts, timings, _sources(args.source)))
     with replacing(args.output) as draft:
-        draft.write_text(render(contents(artifact, lineage, amounts, timings)), encoding="utf-8")
+        draft.write_text(page, encoding="utf-8")
+
+
+def _sources(source: str) -> set[str]:
+    """The modules that a trace may have run through, or else the file of IR itself."""
+    if is_python(source) or is_hugging_face(source):
+        files = (
+            vars(each).get("__file__") for each in list(sys.modules.values()) if ismodule(each)
+        )
+        return {each for each in files if isinstance(each, str) and each.lower().endswith(".py")}
+    return {source, str(Path(source).resolve())} if source.lower().endswith(".mlir") else set()
 
 
 def _timings(program: Program, inputs: list[np.ndarray], args: argparse.Namespace) -> Profile | str:

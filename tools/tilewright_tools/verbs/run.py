@@ -8,7 +8,7 @@ import numpy as np
 import tilewright_runtime
 from tilewright_runtime import UsageError
 from tilewright_runtime.signature import describe_tensor
-from tilewright_tools.arrays import read_arrays, write_array
+from tilewright_tools.arrays import is_archive, read_arrays, write_archive, write_array
 from tilewright_tools.flags import (
     add_arrays,
     add_program,
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=lambda text: Path(text.removeprefix("@")),
         metavar="FILE",
-        help="a .npy file for each result; without any, the results are printed",
+        help="a .npy file for each result, or one .npz for all; without any, they are printed",
     )
     parser.add_argument(
         "--repeat", type=positive, default=1, metavar="N", help="call N times and print the times"
@@ -67,20 +67,28 @@ def _call(args: argparse.Namespace) -> None:
         existing_program(args), args.threads, check_weights=args.check_weights, target=args.target
     )
     outputs = program.signature.outputs
-    if args.output and len(args.output) != len(outputs):
+    archive = args.output[0] if len(args.output) == 1 and is_archive(args.output[0]) else None
+    if not archive and any(map(is_archive, args.output)):
+        raise UsageError("an .npz file takes all the results, so it must be the only --output")
+    if args.output and not archive and len(args.output) != len(outputs):
         raise UsageError(
             f"give --output once for each result: the program has {len(outputs)}, "
             f"and {len(args.output)} were named"
         )
-    inputs = read_arrays(args.input)
+    inputs = read_arrays(args.input, program.signature.input_names)
     times = []
     for _ in range(args.repeat):
         start = time.perf_counter()
         results = program.call_flat(inputs)
         times.append((time.perf_counter() - start) * 1e3)
+    names = program.signature.output_names
+    if archive:
+        write_archive(archive, dict(zip(names, results, strict=True)))
     for position, (spec, result) in enumerate(zip(outputs, results, strict=True)):
         title = f"{spec.name}: {describe_tensor(spec.dtype, result.shape)}"
-        if args.output:
+        if archive:
+            print(f"{title} -> {names[position]} in {archive}")
+        elif args.output:
             write_array(args.output[position], result)
             print(f"{title} -> {args.output[position]}")
         else:

@@ -13,7 +13,9 @@ from tilewright_tools.sources import check_context, import_source, is_python, so
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source_flags(parser, "file.py:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER")
+    add_source_flags(
+        parser, "file.py:name, pkg.module:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER"
+    )
     add_code_flags(parser)
     parser.add_argument(
         "--log",

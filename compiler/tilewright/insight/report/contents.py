@@ -1,7 +1,7 @@
 """The data of a report, as the page's script reads it."""
 
 import linecache
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -19,9 +19,16 @@ _LARGEST = 8
 
 
 def contents(
-    artifact: Artifact, lineage: Lineage, amounts: Amounts, profile: Profile | str
+    artifact: Artifact,
+    lineage: Lineage,
+    amounts: Amounts,
+    profile: Profile | str,
+    sources: Collection[str],
 ) -> dict[str, Any]:
-    """In place of a profile there may be the reason why there is none."""
+    """In place of a profile there may be the reason why there is none.
+
+    A location can name any file, and pages are passed around, so only `sources` are shown.
+    """
     manifest = artifact.manifest
     for each in manifest.dispatches:  # IREE's, which no pass of ours has seen
         file, _, line = (each.source or ":0").rpartition(":")
@@ -40,7 +47,7 @@ def contents(
         "dispatches": list(map(asdict, manifest.dispatches)),
         "scopes": list(map(asdict, scopes(manifest, amounts))),
         "largest": list(map(asdict, largest_buffers(manifest, amounts)[:_LARGEST])),
-        "files": {file: linecache.getlines(file) for file, _, _ in places if file},
+        "files": {x: linecache.getlines(x) if x in sources else [] for x, _, _ in places if x},
         "places": [
             {
                 "file": place[0],
