@@ -113,11 +113,16 @@ def test_a_checkpoint_of_mixed_types_is_not_rounded_and_brings_its_settings(tmp_
         each.data = each.data.bfloat16() if each.dim() > 1 else each.data
     model.generation_config.update(repetition_penalty=1.1, no_repeat_ngram_size=2)
     model.save_pretrained(tmp_path)
+    settings = tmp_path / "generation_config.json"
+    settings.write_text(settings.read_text(), "utf-8-sig", newline="\r\n")
     with pytest.warns(tw.GenerationWarning, match="no_repeat_ngram_size=2"):
         program = tw.compile(f"hf:{tmp_path}")
     tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
     assert all("bf16" in each.type for each in program.manifest.weights if each.bytes > 4096)
     assert Description.from_attachments(program.attachments).defaults.repetition_penalty == 1.1
+    settings.write_text("{'top_k': 3}")
+    with pytest.raises(tw.CompileError, match=r"cannot read the generation_config\.json"):
+        tw.compile(f"hf:{tmp_path}")
 
 
 def test_a_pickle_in_a_checkpoint_runs_no_code(llama, tmp_path):

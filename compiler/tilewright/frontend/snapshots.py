@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from tilewright.frontend.frames import is_users
 
 # A larger container is data, such as a vocabulary, and only its length is watched.
 _MAX_ITEMS, _MAX_ARRAY_BYTES = 10_000, 1 << 20
+# The nearest come first. A model of a thousand layers has a tenth of this.
+_MAX_VALUES = 500_000
 _CLOSED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "tilewright", "tilewright_runtime"}
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"}
@@ -44,7 +46,7 @@ class Snapshot:
         self._outlines: dict[str, Any] = {}
         """Of the values that hold others: the type, or the path under which it was met first."""
         first, waiting = dict[int, str](), deque([("", model)])
-        while waiting:
+        while waiting and len(self.values) < _MAX_VALUES:
             path, owner = waiting.popleft()
             if id(owner) in first:
                 self._outlines[path] = first[id(owner)]
@@ -100,7 +102,7 @@ def _is_same(old: Any, new: Any) -> bool:
 def _holders(owner: Any, get: Callable[[], Any], put: Callable[[Any], object]) -> Iterator[_Holder]:
     """`get` and `put` reach the owner's own place."""
     match owner:
-        case torch.Tensor():
+        case torch.Tensor() | ModuleType():
             return
         case dict() | list() | deque() | set() | tuple() if len(owner) > _MAX_ITEMS:
             yield _Holder(lambda: {"length": len(owner)}, lambda _: None)
@@ -133,7 +135,8 @@ def _holders(owner: Any, get: Callable[[], Any], put: Callable[[Any], object]) -
             yield _items(vars(owner), lambda name: name not in _BOOKKEEPING)
             yield _attributes(owner, ["__class__"])
         case _ if isinstance(owner, SimpleNamespace) or not _is_closed(type(owner)):
-            yield _items(getattr(owner, "__dict__", {}))
+            if type(owner).__dictoffset__:
+                yield _items(object.__getattribute__(owner, "__dict__"))
             yield _attributes(owner, ["__class__", *copyreg._slotnames(type(owner))])  # type: ignore[attr-defined]
 
 
@@ -141,7 +144,7 @@ def _items(
     mapping: Any, is_wanted: Callable[[Any], bool] = lambda _: True, spelling: str = ".{}"
 ) -> _Holder:
     def read() -> Entries:
-        return {key: value for key, value in mapping.items() if is_wanted(key)}
+        return {key: value for key, value in list(dict.items(mapping)) if is_wanted(key)}
 
     return _Holder(read, _writer(read, mapping.__setitem__, mapping.__delitem__), spelling)
 
@@ -188,4 +191,4 @@ def _is_special(name: str) -> bool:
 
 def _is_closed(kind: type) -> bool:
     """Tracing itself changes such objects: loggers, locks and PyTorch's own tables."""
-    return str(kind.__module__).partition(".")[0] in _CLOSED_PACKAGES - {"__main__"}
+    return str(kind.__module__).partition(".")[0] in _CLOSED_PACKAGES

@@ -1,6 +1,7 @@
 """Loads a causal language model without rounding it, and never runs the checkpoint's code."""
 
 import contextlib
+import json
 import sys
 import warnings
 from collections.abc import Iterator
@@ -87,11 +88,23 @@ def not_causal(name: str, reason: str) -> CompileError:
 def load_model(name: str, config: Any) -> Any:
     """transformers gives all weights one type, so a checkpoint with several is loaded in f32."""
     config.dtype = None  # the weights' own counts, and not what the configuration claims
-    model = _load_as(name, config, "auto")
+    generation, model = _generation_config(name), _load_as(name, config, "auto")
     if model.dtype.itemsize < 4 and _stored_types(name) - {model.dtype}:
         del model
-        return _load_as(name, config, torch.float32)
+        model = _load_as(name, config, torch.float32)
+    model.generation_config = generation or model.generation_config
     return model
+
+
+def _generation_config(name: str) -> Any:
+    """transformers passes over a file that it cannot read, such as one with a byte order mark."""
+    file = hf.utils.GENERATION_CONFIG_NAME
+    if not (path := hf.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)):
+        return None
+    try:
+        return hf.GenerationConfig(**json.loads(Path(path).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise CompileError(f"cannot read the {file} of {name}: {summary(error)}") from error
 
 
 def _stored_types(name: str) -> set[torch.dtype]:
