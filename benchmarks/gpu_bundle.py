@@ -26,13 +26,14 @@ from gpu_cases import Case
 from gpu_schedules import rivals
 from iree_peer import torch_dialect
 from tilewright import pipeline
+from tilewright.core.options import Options, parse_places
+from tilewright.core.resolve_targets import resolve_target
 from tilewright.frontend.sources import import_hugging_face, import_model
 from tilewright.mlir import ops
-from tilewright.options import Options, parse_places
-from tilewright.targets import Gpu, resolve_target
+from tilewright.schedule.schedules import Path as Blocking
+from tilewright.schedule.schedules import Schedule
+from tilewright.targets import Gpu
 from tilewright.targets.gpu_devices import gpu_device
-from tilewright.tiling.schedule import Path as Blocking
-from tilewright.tiling.schedule import Schedule
 
 _HERE = Path(__file__).parent
 _SCRIPTS = {"gpu_check.py": "__main__.py"} | {

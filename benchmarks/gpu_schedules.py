@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tilewright.schedule import gpu_heuristics, matrix_heuristics
+from tilewright.schedule.schedules import Form, MatrixPath, Path
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
 from tilewright.targets.matrix_units import MATRIX_UNITS, SIDE
-from tilewright.tiling import gpu_heuristics, matrix_heuristics
-from tilewright.tiling.schedule import Form, MatrixPath, Path
 
 
 def rivals(path: Path, gpu: Gpu, is_attention: bool) -> list[Path]:

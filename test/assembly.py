@@ -2,8 +2,8 @@
 
 import re
 
-from tilewright.disassembly import elf
-from tilewright.disassembly.instructions import decode
+from tilewright.analysis.disassembly import elf
+from tilewright.analysis.disassembly.instructions import decode
 from tilewright_runtime.artifact import Artifact
 
 FMA = re.compile(r"^(vfmadd|fmla)")

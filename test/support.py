@@ -14,10 +14,11 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import tilewright as tw
-from tilewright.devices import assign_devices
-from tilewright.kernels import vectors
+from tilewright.codegen.common import vectors
+from tilewright.core.resolve_targets import resolve_target
 from tilewright.mlir import arith, vector
-from tilewright.targets import CPUS, resolve_target
+from tilewright.stages.devices import assign_devices
+from tilewright.targets import CPUS
 
 ROOT = Path(__file__).parent.parent
 DYNAMIC = torch.export.Dim.DYNAMIC

@@ -1,10 +1,11 @@
 """Tilewright compiles PyTorch functions and modules into files of native kernels."""
 
 # It notes the state of the source files as they are imported.
-from tilewright import fingerprint  # noqa: F401
-from tilewright.api import compile, tune
-from tilewright.errors import FallbackWarning
-from tilewright.tuning.choices import TuningWarning
+from tilewright.api import compile
+from tilewright.core.errors import FallbackWarning
+from tilewright.core.tuning_choices import TuningWarning
+from tilewright.dynamo import fingerprint  # noqa: F401
+from tilewright.tuning.api import tune
 from tilewright.tuning.summary import Tuning
 from tilewright_runtime import (
     ArgumentError,

@@ -1,4 +1,4 @@
-"""`tilewright.compile` and `tilewright.tune`."""
+"""`tilewright.compile`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,19 +6,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tilewright import pipeline, progress
+from tilewright import pipeline
+from tilewright.core import progress
+from tilewright.core.options import Options, parse_limits, parse_places
+from tilewright.core.tuning_choices import read_choices
 from tilewright.frontend.sources import (
-    import_file,
-    import_hugging_face,
-    import_model,
-    is_hugging_face,
+    import_any,
 )
-from tilewright.options import Options, parse_limits, parse_places
-from tilewright.tuning import tuner
-from tilewright.tuning.choices import read_choices
-from tilewright.tuning.summary import Tuning
-from tilewright.unit import Unit
-from tilewright_runtime import Program, UsageError
+from tilewright_runtime import Program
 from tilewright_runtime.artifact import Artifact
 
 
@@ -84,67 +79,7 @@ def compile(
         progress.shown(pipeline.STAGE_NAMES, options),
         TemporaryDirectory(prefix="tilewright-") as folder,
     ):
-        unit = _import(model, args, kwargs, dynamic_shapes, context)
+        unit = import_any(model, args, kwargs, dynamic_shapes, context)
         output = Path(folder, "program.vmfb")
         pipeline.build(unit, output, options)
         return Program(Artifact(output), threads)
-
-
-def tune(
-    model: Callable[..., Any] | str | os.PathLike[str] | Any,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    target: str = "host",
-    precision: str = "exact",
-    weights: str | None = None,
-    *,
-    log: str | os.PathLike[str] = "tuning.jsonl",
-    budget: float | str = 120,
-    context: int | None = None,
-    threads: int | None = None,
-    timeout: float | None = None,
-    progress: bool = True,
-) -> Tuning:
-    """Searches for schedules that run the model faster on this machine, and logs them.
-
-    The model and its settings are those of `compile`, which takes the log as `tuning`. The model is
-    called with the example arguments, or with random ones if it needs no examples.
-
-    Args:
-        log: The file to append to. What it has already is not measured again.
-        budget: The time for all of it: seconds, or a text such as "90s" or "5m".
-        threads: The most workers that the model will run on.
-        timeout: Seconds after which compiling or running one candidate counts as hung.
-        progress: Whether to say on standard error how it is going.
-
-    Raises:
-        UsageError: An option is wrong, or the target does not run on this machine.
-        CompileError: The model cannot be compiled.
-    """
-
-    def load() -> tuple[Unit, list[Any]]:
-        unit = _import(model, args, kwargs, dynamic_shapes, context)
-        assert unit.signature is not None
-        return unit, unit.signature.flatten(args, kwargs or {}) if len(args) or kwargs else []
-
-    request = tuner.Request(Path(log), tuner.parse_budget(budget), threads, timeout, progress)
-    return tuner.tune(load, Options(target, precision=precision, weights=weights), request)
-
-
-def _import(
-    model: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    context: int | None,
-) -> Unit:
-    if is_hugging_face(model):
-        if len(args) or kwargs or dynamic_shapes is not None:
-            raise UsageError("an hf: source has its own inputs; leave out the examples and shapes")
-        return import_hugging_face(str(model), context)
-    if context is not None:
-        raise UsageError("context sizes the cache of an hf: source; leave it out for other models")
-    if isinstance(model, str | os.PathLike):
-        return import_file(Path(model))
-    return import_model(model, args, kwargs or {}, dynamic_shapes)

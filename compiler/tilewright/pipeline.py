@@ -1,44 +1,52 @@
-"""The stages, in order. Stopping, resuming, dumping and `opt` all work from this one list."""
+"""The stages, in order. Stopping and resuming between them, dumps and `opt` use this one list."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright import progress
-from tilewright.devices.assign_devices import assign_devices, resolve_all, targets_in
-from tilewright.dispatch.form_dispatches import form_dispatches
-from tilewright.iree_tools import is_upstream_pass
-from tilewright.kernels.generate_kernels import generate_kernels
-from tilewright.linalg.lower_primitives import lower_primitives
-from tilewright.link.link import link
+from tilewright.core import progress
+from tilewright.core.iree_tools import is_upstream_pass
+from tilewright.core.options import Options
+from tilewright.core.passes import PythonPass, Step, UpstreamPass
+from tilewright.core.unit import Unit, new_context
 from tilewright.mlir import ir, memo
-from tilewright.options import Options
-from tilewright.passes import PythonPass, Step, UpstreamPass
-from tilewright.simplify.fold_decoding import fold_decoding
-from tilewright.simplify.fold_producers import fold_producers
-from tilewright.simplify.fold_result_transposes import fold_result_transposes
-from tilewright.simplify.fold_scales import fold_scales
-from tilewright.simplify.guard_writes import guard_writes
-from tilewright.simplify.hoist_slices import hoist_slices
-from tilewright.simplify.merge_siblings import merge_siblings
-from tilewright.simplify.narrow_weights import narrow_weights
-from tilewright.simplify.normalize_contractions import normalize_contractions
-from tilewright.simplify.propagate_layouts import propagate_layouts
-from tilewright.simplify.sink_reshapes import sink_reshapes
-from tilewright.simplify.unfold_windows import unfold_windows
+from tilewright.stages.devices.assign_devices import assign_devices, resolve_all, targets_in
+from tilewright.stages.devices.restore_transfers import restore_transfers
+from tilewright.stages.dispatch.apply_tuning import apply_tuning
+from tilewright.stages.dispatch.form_dispatches import form_dispatches
+from tilewright.stages.kernels.generate_kernels import generate_kernels
+from tilewright.stages.linalg.lower_primitives import lower_primitives
+from tilewright.stages.link.allow_empty_tensors import allow_empty_tensors
+from tilewright.stages.link.avoid_wrong_vectors import avoid_wrong_vectors
+from tilewright.stages.link.fit_buffers import fit_buffers
+from tilewright.stages.link.hoist_checks import hoist_checks
+from tilewright.stages.link.link import link
+from tilewright.stages.link.lower_transfers import lower_transfers
+from tilewright.stages.link.protect_arguments import protect_arguments
+from tilewright.stages.link.separate_updates import separate_updates
+from tilewright.stages.simplify.fold_decoding import fold_decoding
+from tilewright.stages.simplify.fold_producers import fold_producers
+from tilewright.stages.simplify.fold_result_transposes import fold_result_transposes
+from tilewright.stages.simplify.fold_scales import fold_scales
+from tilewright.stages.simplify.guard_writes import guard_writes
+from tilewright.stages.simplify.hoist_slices import hoist_slices
+from tilewright.stages.simplify.merge_siblings import merge_siblings
+from tilewright.stages.simplify.narrow_weights import narrow_weights
+from tilewright.stages.simplify.normalize_contractions import normalize_contractions
+from tilewright.stages.simplify.propagate_layouts import propagate_layouts
+from tilewright.stages.simplify.sink_reshapes import sink_reshapes
+from tilewright.stages.simplify.unfold_windows import unfold_windows
+from tilewright.stages.tiling.narrow_images import narrow_images
+from tilewright.stages.tiling.pack_weights import pack_weights
+from tilewright.stages.tiling.quantize_weights import quantize_weights
+from tilewright.stages.tiling.round_inputs import round_inputs
+from tilewright.stages.tiling.scale_weights import scale_weights
+from tilewright.stages.tiling.split_k import split_k
+from tilewright.stages.tiling.tile_attention import tile_attention
+from tilewright.stages.tiling.tile_contractions import tile_contractions
+from tilewright.stages.tiling.transform_convolutions import transform_convolutions
 from tilewright.targets import Targets
-from tilewright.tiling.narrow_images import narrow_images
-from tilewright.tiling.pack_weights import pack_weights
-from tilewright.tiling.quantize_weights import quantize_weights
-from tilewright.tiling.round_inputs import round_inputs
-from tilewright.tiling.scale_weights import scale_weights
-from tilewright.tiling.split_k import split_k
-from tilewright.tiling.tile_attention import tile_attention
-from tilewright.tiling.tile_contractions import tile_contractions
-from tilewright.tiling.transform_convolutions import transform_convolutions
-from tilewright.tuning.apply_tuning import apply_tuning
-from tilewright.unit import Unit, new_context
 from tilewright_runtime import Error, UsageError
 
 
@@ -106,9 +114,27 @@ STAGES = (
             PythonPass(pack_weights),
         ],
     ),
-    Stage("dispatch", [PythonPass(form_dispatches), PythonPass(apply_tuning)]),
+    Stage(
+        "dispatch",
+        [PythonPass(form_dispatches), PythonPass(restore_transfers), PythonPass(apply_tuning)],
+    ),
     Stage("kernels", [PythonPass(generate_kernels), _CSE, _CANONICALIZE]),
-    Stage("link"),
+    # These run on what IREE has made of the module, between its two runs.
+    Stage(
+        "link",
+        [
+            PythonPass(protect_arguments),
+            PythonPass(separate_updates),
+            PythonPass(avoid_wrong_vectors),
+            PythonPass(fit_buffers),
+            # Only now has IREE reduced the sizes to those of the arguments.
+            PythonPass(hoist_checks),
+            PythonPass(allow_empty_tensors),
+            PythonPass(lower_transfers),
+            # Where the host's loops stay structured, IREE loses the offsets of their buffers.
+            UpstreamPass("util.func(convert-scf-to-cf)"),
+        ],
+    ),
 )
 STAGE_NAMES = tuple(stage.name for stage in STAGES)
 _STEPS = {step.name: step for stage in STAGES for step in stage.steps}
@@ -176,7 +202,7 @@ def build(unit: Unit, output: Path, options: Options) -> None:
     """Runs all the remaining stages and writes the program."""
     run_stages(unit, options)
     progress.enter(STAGE_NAMES[-1])
-    link(unit, output, options)
+    link(unit, STAGES[-1].steps, output, options)
 
 
 def _check_tuning(unit: Unit, options: Options) -> None:

@@ -15,6 +15,9 @@ from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.variants import choose_variant
 
+LANGUAGE = "language.json"
+"""The attachment that only a language model has."""
+
 _MANIFEST, _LISTING, _ATTACHED = "manifest.json", "listing.txt", "attached/"
 _HOST_PROGRAM = "module.fb"
 _CODE_SUFFIX, _GPU_CODE_SUFFIX, _WEIGHTS_SUFFIX = ".so", ".fb", ".bin"

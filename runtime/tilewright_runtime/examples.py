@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tilewright_runtime.artifact import LANGUAGE
 from tilewright_runtime.dtypes import DType
-from tilewright_runtime.language.description import Description, is_language_model
+from tilewright_runtime.language.description import Description
 from tilewright_runtime.signature import Signature
 from tilewright_runtime.sizes import evaluate, names_in
 from tilewright_runtime.tensors import aligned_empty
@@ -30,7 +31,7 @@ def random_array(dtype: DType, shape: Sequence[int], seed: int) -> np.ndarray:
 
 
 def default_inputs(signature: Signature, attachments: Mapping[str, bytes]) -> list[np.ndarray]:
-    if not is_language_model(attachments):
+    if LANGUAGE not in attachments:
         return for_signature(signature)
     vocabulary = signature.outputs[0].shape[-1]
     assert isinstance(vocabulary, int)

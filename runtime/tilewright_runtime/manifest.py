@@ -7,7 +7,7 @@ import msgspec
 
 from tilewright_runtime.costs import MemoryPlan, Work
 from tilewright_runtime.errors import LoadError
-from tilewright_runtime.gpus.description import TITLES, GpuInfo
+from tilewright_runtime.gpu_info import TITLES, GpuInfo
 from tilewright_runtime.signature import MALFORMED, Signature, require_positions
 
 FORMAT_VERSION = 6

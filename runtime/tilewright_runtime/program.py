@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from tilewright_runtime import devices, trees
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.artifact import LANGUAGE, Artifact
 from tilewright_runtime.costs import Amounts
 from tilewright_runtime.cpu import check_runs_here
 from tilewright_runtime.dtypes import DTYPES, find_dtype
@@ -20,7 +20,6 @@ from tilewright_runtime.engine import Engine
 from tilewright_runtime.errors import ArgumentError, UsageError
 from tilewright_runtime.gpus.engine import GpuEngine
 from tilewright_runtime.gpus.tensor import DeviceTensor
-from tilewright_runtime.language.description import is_language_model
 from tilewright_runtime.limits import check_size
 from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.memory import HOST
@@ -125,7 +124,7 @@ class Program:
     def amounts(self, tensors: Sequence[Any]) -> Amounts:
         """Evaluates the manifest's formulas for a call with the tensors of `signature.inputs`."""
         amounts = Amounts.of_call(self.signature, tensors)
-        if is_language_model(self.attachments):
+        if LANGUAGE in self.attachments:
             amounts.set_positions(np.asarray(tensors[1]).tolist())
         return amounts
 

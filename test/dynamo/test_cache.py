@@ -13,8 +13,8 @@ from torch.fx import symbolic_trace
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright import fingerprint
-from tilewright.cache import Cache
+from tilewright.dynamo import fingerprint
+from tilewright.dynamo.cache import Cache
 from tilewright.dynamo.keys import digest, graph_key
 
 A, B, C = map(digest, "abc")

@@ -15,7 +15,7 @@ import tiny
 from einsums import Einsum, draw_case
 from gpu_models import Gated, convolutional
 from support import DYNAMIC
-from tilewright.disassembly import gpu_code
+from tilewright.analysis.disassembly import gpu_code
 from tilewright.targets import GPUS
 from tilewright_runtime.artifact import Artifact
 

@@ -11,7 +11,7 @@ import torch
 
 import tilewright as tw
 from tilewright.targets import GPUS
-from tilewright_runtime.gpus.description import CUDA_ARCHITECTURES, HIP_ARCHITECTURES, GpuInfo
+from tilewright_runtime.gpu_info import CUDA_ARCHITECTURES, HIP_ARCHITECTURES, GpuInfo
 
 PRELUDE = """
 import ctypes, numpy as np, tilewright_runtime as runtime

@@ -12,7 +12,7 @@ from iree.compiler.dialects import iree_gpu
 from simulator import Fault, manuals, simulate
 from simulator.memory import bank_cycles
 from support import gpu_with
-from tilewright.kernels.gpu.matrix import nvidia, pipeline
+from tilewright.codegen.gpu.matrix import nvidia, pipeline
 
 
 def places_in_iree(intrinsic, operand, lane):

@@ -10,9 +10,9 @@ import torch
 import tilewright as tw
 import tiny
 from tilewright import pipeline
+from tilewright.core.options import Options
 from tilewright.frontend.hugging_face import checkpoints
 from tilewright.frontend.sources import import_hugging_face
-from tilewright.options import Options
 
 SLIDING = {
     "num_hidden_layers": 2,

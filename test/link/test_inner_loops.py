@@ -7,8 +7,8 @@ import torch.nn.functional as F
 import tilewright as tw
 from assembly import FMA, SPILL, count, fma_loops, inner_loops
 from support import DYNAMIC
+from tilewright.schedule.cpu_heuristics import register_tile
 from tilewright.targets import CPUS
-from tilewright.tiling.heuristics import register_tile
 
 slow = pytest.mark.slow
 N, K = 1056, 3200

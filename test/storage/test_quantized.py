@@ -11,7 +11,7 @@ from torch import nn
 import tilewright as tw
 from assembly import SPILL, count, inner_loops
 from support import DYNAMIC, assert_like_module, dispatches, emulated, kinds, stored_weights
-from tilewright.storage.codes import GROUP, Coding
+from tilewright.core.storage.codes import GROUP, Coding
 from tilewright.targets import table
 
 slow = pytest.mark.slow

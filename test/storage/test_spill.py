@@ -5,7 +5,7 @@ from torch import nn
 
 import tilewright as tw
 from support import assert_like_module
-from tilewright.storage import spill
+from tilewright.core import spill
 
 
 def test_a_program_is_the_same_with_its_weights_in_files(tmp_path, monkeypatch):

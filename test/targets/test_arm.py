@@ -8,8 +8,9 @@ import tilewright as tw
 from assembly import SPILL, count, inner_loops
 from qemu import on_arm
 from support import DYNAMIC
-from tilewright.targets import CPUS, resolve_target
-from tilewright.targets.cpu_devices import describe
+from tilewright.core.cpu_devices import describe
+from tilewright.core.resolve_targets import resolve_target
+from tilewright.targets import CPUS
 
 N1, V2 = "neoverse-n1", "neoverse-v2"
 slow = pytest.mark.slow

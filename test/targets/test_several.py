@@ -16,8 +16,8 @@ import torch.nn.functional as F
 import tilewright as tw
 from qemu import module_flags, on_arm, on_haswell
 from support import DYNAMIC, assert_like_module
-from tilewright.disassembly import elf
-from tilewright.disassembly.instructions import decode
+from tilewright.analysis.disassembly import elf
+from tilewright.analysis.disassembly.instructions import decode
 from tilewright_runtime import cpu
 from tilewright_runtime.artifact import Artifact
 from tilewright_tools.main import main

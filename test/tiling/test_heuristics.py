@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
-from tilewright.kernels.staging import StagingArea
+from tilewright.codegen.cpu.staging import StagingArea
+from tilewright.schedule.cpu_heuristics import Order, Problem, Side, choose_schedule
+from tilewright.schedule.schedules import Access
 from tilewright.targets import CPUS
-from tilewright.tiling.heuristics import Order, Problem, Side, choose_schedule
-from tilewright.tiling.schedule import Access
 
 SIDES = [
     Side(extent, order, is_f32)

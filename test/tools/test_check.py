@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from tilewright.codegen.cpu.contraction import ContractionKernel
 from tilewright.insight.checking.differences import compare
-from tilewright.kernels import generate_kernels
-from tilewright.kernels.contraction import ContractionKernel
 from tilewright.mlir import arith, math, ops
+from tilewright.stages.kernels import generate_kernels
 
 MODEL = """\
 import torch

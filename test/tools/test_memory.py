@@ -14,8 +14,8 @@ from torch import nn
 import tilewright as tw
 from gpu_models import Counting, convolutional
 from support import DYNAMIC
-from tilewright.disassembly.footprints import footprints
-from tilewright.options import parse_limits
+from tilewright.analysis.disassembly.footprints import footprints
+from tilewright.core.options import parse_limits
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.tracing.events import memory_change
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import tilewright as tw
 from support import DYNAMIC
-from tilewright.costs.formula import Formula, extreme
+from tilewright.analysis.costs.formula import Formula, extreme
 from tilewright.insight.profile import time_shares
 from tilewright_runtime.sizes import evaluate
 from tilewright_runtime.tracing.events import Command, Event

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright import pipeline, progress
-from tilewright.options import Options
+from tilewright import pipeline
+from tilewright.core import progress
+from tilewright.core.options import Options
 
 
 class Terminal:

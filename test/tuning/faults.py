@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from unittest import mock
 
-from tilewright.kernels import multipliers
+from tilewright.codegen.cpu import multipliers
 from tilewright.tuning.harness import Harness
 from tilewright.tuning.pairs import Pairs
 

@@ -8,10 +8,10 @@ import torch
 
 from support import ROOT
 from tilewright import TuningWarning, UsageError, pipeline
+from tilewright.core.options import Options
+from tilewright.core.tuning_choices import Choices, read_choices
+from tilewright.core.tuning_log import Log, Outcome, Record
 from tilewright.frontend.sources import import_model
-from tilewright.options import Options
-from tilewright.tuning.choices import Choices, read_choices
-from tilewright.tuning.log import Log, Outcome, Record
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.tuner import parse_budget
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 
+from tilewright.codegen.spaces.estimates import product_cycles
+from tilewright.codegen.spaces.space import Setting, Space
+from tilewright.schedule.schedules import Access, Form, Path, Sweep
 from tilewright.targets import CPUS
-from tilewright.tiling.schedule import Access, Form, Path, Sweep
-from tilewright.tuning.estimates import product_cycles
 from tilewright.tuning.search import Experience, Search, next_candidate
-from tilewright.tuning.space import Setting, Space
 from tilewright.tuning.tasks import Task
 
 

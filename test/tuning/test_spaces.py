@@ -11,13 +11,14 @@ import tilewright as tw
 from einsums import Einsum, draw_case
 from support import DYNAMIC, assert_like_module, dispatches, require_target
 from tilewright import pipeline
+from tilewright.analysis.dispatches import dispatch_calls
+from tilewright.codegen.kinds import read_kernel
+from tilewright.codegen.spaces.space import Setting
+from tilewright.codegen.spaces.workloads import spaces_of
+from tilewright.core.options import Options
+from tilewright.core.tuning_log import Log, Outcome, Record
 from tilewright.frontend.sources import import_model
-from tilewright.kernels.generate_kernels import dispatch_calls, read_kernel
-from tilewright.options import Options
 from tilewright.targets import Targets
-from tilewright.tuning.log import Log, Outcome, Record
-from tilewright.tuning.space import Setting
-from tilewright.tuning.workloads import spaces_of
 
 
 def einsum(rng):

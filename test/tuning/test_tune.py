@@ -14,11 +14,11 @@ import torch
 import faults
 import tilewright as tw
 from support import assert_like_module, dispatches
+from tilewright.codegen.spaces.contraction import ProductSpace
+from tilewright.codegen.spaces.space import SweepSpace
+from tilewright.core.tuning_log import Log
 from tilewright.tuning import tasks
-from tilewright.tuning.log import Log
-from tilewright.tuning.product_space import ProductSpace
 from tilewright.tuning.run import Run
-from tilewright.tuning.space import SweepSpace
 from tilewright.tuning.whole_model import Timing
 
 slow = pytest.mark.slow

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.options import Options, parse_places
-from tilewright.tuning.choices import read_choices
+from tilewright.core.options import Options, parse_places
+from tilewright.core.tuning_choices import read_choices
 from tilewright_runtime import UsageError
 from tilewright_runtime.dtypes import find_dtype
 from tilewright_runtime.examples import aligned, random_array

@@ -11,14 +11,14 @@ from types import ModuleType
 from typing import Any
 
 from tilewright import pipeline
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
 from tilewright.frontend.sources import (
     import_file,
     import_hugging_face,
     import_model,
     is_hugging_face,
 )
-from tilewright.options import Options
-from tilewright.unit import Unit
 from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.examples import EXAMPLE_SIZE
 from tilewright_runtime.signature import describe_tensor

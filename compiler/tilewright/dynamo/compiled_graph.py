@@ -12,15 +12,15 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tilewright import api
-from tilewright.cache import Cache
+from tilewright.core.errors import UnsupportedModelError
+from tilewright.dynamo.cache import Cache
+from tilewright.dynamo.fingerprint import fingerprint
 from tilewright.dynamo.freezing import Freezer, is_held, is_weight, lift_tensors
 from tilewright.dynamo.keys import digest, graph_key
 from tilewright.dynamo.numbers import Numbers, carried
 from tilewright.dynamo.views import example, split_off_views
-from tilewright.errors import UnsupportedModelError
-from tilewright.fingerprint import fingerprint
 from tilewright_runtime import ArgumentError, CompileError, Error, Program, UsageError
-from tilewright_runtime.gpus.description import CUDA
+from tilewright_runtime.gpu_info import CUDA
 
 ORIGIN = "tilewright_origin"
 """In an exported node's `custom` meta: the name of Dynamo's node that it comes from."""

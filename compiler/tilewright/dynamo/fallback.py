@@ -9,9 +9,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from tilewright.core.errors import FallbackWarning, UnsupportedModelError
 from tilewright.dynamo.compiled_graph import ORIGIN, CompiledGraph, TooManyPrograms
 from tilewright.dynamo.views import example
-from tilewright.errors import FallbackWarning, UnsupportedModelError
 from tilewright_runtime import CompileError
 from tilewright_runtime.dtypes import find_dtype
 

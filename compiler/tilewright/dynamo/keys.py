@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
-from tilewright.fingerprint import fingerprint
-from tilewright.targets import resolve_target
+from tilewright.core.resolve_targets import resolve_target
+from tilewright.dynamo.fingerprint import fingerprint
 
 _PLAIN = (
     *(type(None), type(...), bool, int, float, complex, str, bytes, np.float64),

@@ -23,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
-from tilewright.errors import UnsupportedModelError
+from tilewright.core.errors import UnsupportedModelError
 from tilewright.frontend import changes, eager_paths
 from tilewright.frontend.frames import FRAME, is_users, model_frames
 from tilewright.frontend.repeats import Subject

@@ -10,9 +10,7 @@ from pathlib import Path
 import torch
 from torch.export import ExportedProgram
 
-import tilewright
-
-_LIBRARIES = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, tilewright))
+_LIBRARIES = f"{torch.__path__[0]}/", f"{Path(__file__).parents[1]}/"
 _GENERATED = ("<eval_with_key>", "<frozen", "<string>")
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), *_LIBRARIES)
 _MODULES = "nn_module_stack"

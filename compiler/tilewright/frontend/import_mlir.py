@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
+from tilewright.core.unit import ENTRY, Unit
+from tilewright.core.weights import load_weight
 from tilewright.frontend.size_constraints import constrain_inputs
 from tilewright.mlir import arith, attributes, ir, ops, passmanager
-from tilewright.unit import ENTRY, Unit
-from tilewright.weights import load_weight
 from tilewright_runtime import CompileError, trees
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.signature import Signature, TensorSpec

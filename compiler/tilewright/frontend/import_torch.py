@@ -15,17 +15,17 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Graph, Node
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_structure
 
+from tilewright.core.unit import ENTRY, Unit
 from tilewright.frontend import guards, signature
 from tilewright.frontend.export import tracing
 from tilewright.frontend.fold_constants import fold_constants
 from tilewright.frontend.functionalize import functionalized, identical_results
+from tilewright.frontend.interpreter import recording, run_graph
 from tilewright.frontend.recording import primitives
-from tilewright.frontend.recording.interpreter import recording, run_graph
 from tilewright.frontend.recording.symbols import static
 from tilewright.frontend.recording.traced import Recording, Traced, element_type, supported
 from tilewright.frontend.unstack import parts_of, unstack
 from tilewright.mlir import func, ir, ops, tensors
-from tilewright.unit import ENTRY, Unit
 from tilewright_runtime import CompileError
 from tilewright_runtime.signature import INITIAL_STATE
 

@@ -1,12 +1,13 @@
 """Makes a unit from any kind of source. Only those that need PyTorch import it."""
 
 import importlib.util
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tilewright.core.unit import Unit
 from tilewright.frontend.import_mlir import import_mlir
-from tilewright.unit import Unit
 from tilewright_runtime import CompileError, UsageError
 
 MLIR_SUFFIXES = (".mlir", ".mlirbc")
@@ -74,3 +75,21 @@ def import_file(path: Path) -> Unit:
         raise UsageError(f"cannot tell what {path} holds; expected a .pt2 or .mlir file")
     unit = Unit.read(path)
     return import_mlir(unit) if unit.signature is None else unit
+
+
+def import_any(
+    model: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    context: int | None,
+) -> Unit:
+    if is_hugging_face(model):
+        if len(args) or kwargs or dynamic_shapes is not None:
+            raise UsageError("an hf: source has its own inputs; leave out the examples and shapes")
+        return import_hugging_face(str(model), context)
+    if context is not None:
+        raise UsageError("context sizes the cache of an hf: source; leave it out for other models")
+    if isinstance(model, str | os.PathLike):
+        return import_file(Path(model))
+    return import_model(model, args, kwargs or {}, dynamic_shapes)

@@ -15,13 +15,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from tilewright import pipeline
+from tilewright.core.options import Options
+from tilewright.core.resolve_targets import resolve_target
+from tilewright.core.unit import ENTRY, Unit
 from tilewright.frontend.import_mlir import import_mlir
 from tilewright.mlir import arith, func, ir, ops, tensors
 from tilewright.mlir import math as math_dialect
 from tilewright.mlir.structured import Operand, generic
-from tilewright.options import Options
-from tilewright.targets import Target, resolve_target
-from tilewright.unit import ENTRY, Unit
+from tilewright.targets import Target
 from tilewright_runtime import Program, aligned_empty, trace
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.devices import usable_cpus

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from tilewright.mlir import arith, ir, ops, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.structured import Axes, Operand, as_structured, convert_float, generic
+from tilewright.mlir.structured import (
+    Axes,
+    Operand,
+    as_structured,
+    convert_float,
+    generic,
+)
 from tilewright.mlir.views import reads_windows
 from tilewright_runtime.dtypes import DTYPES
 
@@ -108,3 +114,15 @@ def build_contraction(lhs: Operand, rhs: Operand, axes: Axes, element: ir.Type) 
 def _before_cast(value: ir.Value) -> ir.Value:
     cast = ops.producer(value, *_CASTS)
     return value if cast is None else cast.operands[0]
+
+
+def scaled_product(product: Contraction, position: int, values: Operand, scale: Operand) -> None:
+    """Gives the product another operand, and scales its sums by a tensor or a scalar."""
+    sides, axes, f32 = [product.lhs, product.rhs], product.init.axes, ir.F32Type.get()
+    sides[position] = values
+    moving = tuple(loop if loop in scale.moving else None for loop in scale.axes)
+    with ops.before(product.op):
+        sums = build_contraction(sides[0], sides[1], axes, f32)
+        inputs = [Operand(sums, axes), Operand(scale.value, moving)]
+        result = Operand(tensors.empty(tensors.shape(sums), f32), axes)
+        ops.replace(product.op, [generic(inputs, result, lambda x, y, _: arith.mulf(x, y))])

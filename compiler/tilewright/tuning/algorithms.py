@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright.constants import Constants
+from tilewright.core.constants import Constants
+from tilewright.core.tuning_choices import Choices
+from tilewright.core.tuning_log import Outcome, Record
+from tilewright.core.unit import Unit
 from tilewright.mlir.locations import module_path, source_line
-from tilewright.tiling.transform_convolutions import ALGORITHMS, TILE, eligible_convolutions
-from tilewright.tuning.choices import Choices
-from tilewright.tuning.log import Outcome, Record
+from tilewright.stages.tiling.transform_convolutions import ALGORITHMS, TILE, eligible_convolutions
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.run import Run
 from tilewright.tuning.whole_model import Timing
 from tilewright.tuning.workers import Failure
-from tilewright.unit import Unit
 from tilewright_runtime.artifact import Artifact
 
 # Less than this could be undone by tuning the kernels of either.

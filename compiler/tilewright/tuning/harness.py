@@ -7,20 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright import pipeline, weights
+from tilewright import pipeline
+from tilewright.codegen.common.executable import Executable
+from tilewright.codegen.kinds import define_kernel
+from tilewright.codegen.spaces.workloads import spaces_of
+from tilewright.core import weights
+from tilewright.core.options import Options
+from tilewright.core.tuning_log import Fields
+from tilewright.core.unit import ENTRY, Unit
 from tilewright.frontend.import_mlir import import_mlir
-from tilewright.kernels.executable import Executable
-from tilewright.kernels.generate_kernels import define_kernel
 from tilewright.mlir import func, ir, ops, tensors
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.options import Options
 from tilewright.targets import Targets
-from tilewright.tuning.log import Fields
 from tilewright.tuning.pairs import Pairs, check_answers, seconds_of, turns
-from tilewright.tuning.workloads import spaces_of
-from tilewright.unit import ENTRY, Unit
 from tilewright_runtime import Program, load
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.examples import aligned, random_array

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tilewright.tuning.choices import Choices
+from tilewright.core.tuning_choices import Choices
+from tilewright.core.tuning_log import Fields, Log, Outcome, Record
 from tilewright.tuning.display import Display
-from tilewright.tuning.log import Fields, Log, Outcome, Record
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.whole_model import Timing, WholeModel
 from tilewright.tuning.workers import Failure, Workers

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tilewright.tuning.log import Fields, Outcome, Record
+from tilewright.core.tuning_log import Fields, Outcome, Record
 from tilewright.tuning.tasks import Task
 
 # A change that the model expects to cost more than this is not tried.

@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import weights
-from tilewright.constants import Constants
-from tilewright.costs.sizes import Sizes
-from tilewright.devices.assign_devices import copy_device
-from tilewright.kernels.generate_kernels import dispatch_calls, read_kernel
+from tilewright.analysis.costs.sizes import Sizes
+from tilewright.analysis.dispatches import dispatch_calls
+from tilewright.analysis.module_devices import copy_device
+from tilewright.codegen.kinds import read_kernel
+from tilewright.codegen.spaces.space import Setting, Space
+from tilewright.codegen.spaces.workloads import spaces_of
+from tilewright.core import weights
+from tilewright.core.constants import Constants
+from tilewright.core.resolve_targets import host_l2_bytes
+from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.structured import is_tensor
 from tilewright.targets import Targets
-from tilewright.targets.resolve import host_l2_bytes
 from tilewright.tuning.harness import Buffer, Harness
-from tilewright.tuning.space import Setting, Space
-from tilewright.tuning.workloads import spaces_of
-from tilewright.unit import Unit
 from tilewright_runtime.costs import Amounts
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.manifest import CPU, Manifest

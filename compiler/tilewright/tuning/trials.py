@@ -7,7 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from tilewright.tuning.log import Record
+from tilewright.core.tuning_log import Record
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.run import Run
 from tilewright.tuning.search import Candidate, Experience, Search, next_candidate

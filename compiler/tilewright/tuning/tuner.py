@@ -15,15 +15,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tilewright import pipeline
-from tilewright.constants import Constants
-from tilewright.devices.assign_devices import target_infos
-from tilewright.options import Options
+from tilewright.analysis.module_devices import target_infos
+from tilewright.core.constants import Constants
+from tilewright.core.options import Options
+from tilewright.core.tuning_choices import Choices, TuningWarning
+from tilewright.core.tuning_log import Log
+from tilewright.core.unit import Unit
+from tilewright.stages.tiling.transform_convolutions import eligible_convolutions
 from tilewright.targets import Targets
-from tilewright.tiling.transform_convolutions import eligible_convolutions
 from tilewright.tuning.algorithms import choose_algorithms
-from tilewright.tuning.choices import Choices, TuningWarning
 from tilewright.tuning.display import Display
-from tilewright.tuning.log import Log
 from tilewright.tuning.run import Run
 from tilewright.tuning.search import Search
 from tilewright.tuning.summary import TunedKernel, Tuning
@@ -32,7 +33,6 @@ from tilewright.tuning.trials import Trials
 from tilewright.tuning.verdicts import Verdicts
 from tilewright.tuning.whole_model import WholeModel
 from tilewright.tuning.workers import Failure, Workers
-from tilewright.unit import Unit
 from tilewright_runtime import CompileError, Program, UsageError
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import obstacle

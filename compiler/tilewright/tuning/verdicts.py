@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
-from tilewright.tuning.choices import Choices
-from tilewright.tuning.log import Outcome, Record
+from tilewright.core.tuning_choices import Choices
+from tilewright.core.tuning_log import Outcome, Record
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.run import Run
 from tilewright.tuning.search import Search

@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilewright.iree_tools import python_child
-from tilewright.tuning.log import Outcome
+from tilewright.core.iree_tools import python_child
+from tilewright.core.tuning_log import Outcome
 from tilewright_runtime import Error
 
 Result = TypeVar("Result")

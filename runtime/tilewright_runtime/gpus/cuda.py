@@ -4,7 +4,7 @@ from ctypes import CDLL, byref, c_char_p, c_int, c_size_t, c_void_p, create_stri
 from functools import cache
 
 from tilewright_runtime.errors import LoadError
-from tilewright_runtime.gpus.description import CUDA, GpuInfo, Present
+from tilewright_runtime.gpu_info import CUDA, GpuInfo, Present
 from tilewright_runtime.gpus.libraries import open_driver
 
 _NO_DEVICE = 100

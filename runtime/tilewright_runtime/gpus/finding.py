@@ -3,8 +3,8 @@
 from functools import cache
 
 from tilewright_runtime.errors import LoadError
+from tilewright_runtime.gpu_info import CUDA, HIP, TITLES, VULKAN, GpuInfo, Present
 from tilewright_runtime.gpus import cuda, hip, vulkan
-from tilewright_runtime.gpus.description import CUDA, HIP, TITLES, VULKAN, GpuInfo, Present
 
 _FINDERS = {CUDA: cuda.find, HIP: hip.find, VULKAN: vulkan.find}
 

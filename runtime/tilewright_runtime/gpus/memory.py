@@ -15,8 +15,8 @@ from tilewright_runtime import tensors
 from tilewright_runtime.devices import bind, driver_with, immortal, unshared_device
 from tilewright_runtime.dtypes import DType
 from tilewright_runtime.errors import ArgumentError, LoadError
+from tilewright_runtime.gpu_info import CUDA, TITLES, GpuInfo, Present
 from tilewright_runtime.gpus import cuda
-from tilewright_runtime.gpus.description import CUDA, TITLES, GpuInfo, Present
 from tilewright_runtime.gpus.finding import suitable
 from tilewright_runtime.gpus.spinning import spinners_demoted
 from tilewright_runtime.instance import IREE_FAILURES, cause

@@ -8,14 +8,11 @@ from typing import Any
 
 import msgspec
 
+from tilewright_runtime.artifact import LANGUAGE
 from tilewright_runtime.errors import LoadError, UsageError
 from tilewright_runtime.language.settings import GenerationWarning, Settings
 
-_SETTINGS, _TOKENIZER = "language.json", "tokenizer.json"
-
-
-def is_language_model(attachments: Mapping[str, bytes]) -> bool:
-    return _SETTINGS in attachments
+_TOKENIZER = "tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -44,20 +41,20 @@ class Description:
     def to_attachments(self) -> dict[str, bytes]:
         settings = asdict(self)
         tokenizer = settings.pop("tokenizer")
-        files = {_SETTINGS: json.dumps(settings, indent=2).encode()}
+        files = {LANGUAGE: json.dumps(settings, indent=2).encode()}
         return files | ({_TOKENIZER: tokenizer} if tokenizer else {})
 
     @staticmethod
     def from_attachments(files: Mapping[str, bytes]) -> "Description":
-        if _SETTINGS not in files:
+        if LANGUAGE not in files:
             raise UsageError(
                 "the program is not a language model: generate needs one that was compiled from "
                 "an hf: source, as by `tilewright compile hf:NAME -o model.vmfb`"
             )
         try:
-            read = msgspec.json.decode(files[_SETTINGS], type=Description)
+            read = msgspec.json.decode(files[LANGUAGE], type=Description)
             return replace(read, tokenizer=files.get(_TOKENIZER))
         except (msgspec.DecodeError, UsageError) as error:
             raise LoadError(
-                f"this runtime cannot read the program's {_SETTINGS} ({error}); upgrade Tilewright"
+                f"this runtime cannot read the program's {LANGUAGE} ({error}); upgrade Tilewright"
             ) from error

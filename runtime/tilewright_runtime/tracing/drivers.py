@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from tilewright_runtime.devices import Binding
 from tilewright_runtime.errors import Error
-from tilewright_runtime.gpus.description import TITLES, VULKAN, GpuInfo
+from tilewright_runtime.gpu_info import TITLES, VULKAN, GpuInfo
 from tilewright_runtime.manifest import CPU, GPU
 from tilewright_runtime.tracing import sessions
 from tilewright_runtime.tracing.commands import DeviceCommands

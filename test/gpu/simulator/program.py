@@ -5,11 +5,12 @@ import torch
 
 from simulator.interpreter import Interpreter, dtype_of
 from simulator.workgroup import Workgroup
-from tilewright import pipeline, weights
-from tilewright.dispatch.outline import DESCRIPTION
+from tilewright import pipeline
+from tilewright.analysis.dispatches import DESCRIPTION
+from tilewright.core import weights
+from tilewright.core.options import Options
 from tilewright.frontend.sources import import_model
 from tilewright.mlir import attributes, ir, ops
-from tilewright.options import Options
 from tilewright.targets import Targets
 from tilewright_runtime import dtypes, tensors, trees
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import tilewright_runtime
 from tilewright_runtime import Program
-from tilewright_runtime.gpus.description import VULKAN
+from tilewright_runtime.gpu_info import VULKAN
 from tilewright_runtime.text import duration, figure
 from tilewright_runtime.timing import time_calls, warm_up
 from tilewright_tools.arrays import read_arrays

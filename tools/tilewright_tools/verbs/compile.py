@@ -1,10 +1,11 @@
 import argparse
 from pathlib import Path
 
-from tilewright import pipeline, progress
-from tilewright.options import Options, parse_limits, parse_places
-from tilewright.tuning.choices import read_choices
-from tilewright.unit import Unit
+from tilewright import pipeline
+from tilewright.core import progress
+from tilewright.core.options import Options, parse_limits, parse_places
+from tilewright.core.tuning_choices import read_choices
+from tilewright.core.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
 from tilewright_tools.flags import add_context, add_pass_flags, check_output, positive

@@ -3,8 +3,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from tilewright.costs.memory_report import largest_buffers, plan_of, scopes
-from tilewright.disassembly.footprints import footprints
+from tilewright.analysis.costs.memory_report import largest_buffers, plan_of, scopes
+from tilewright.analysis.disassembly.footprints import footprints
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.costs import Amounts
 from tilewright_runtime.cpu import obstacle

@@ -1,8 +1,8 @@
 import argparse
 from pathlib import Path
 
-from tilewright.disassembly import elf, gpu_code
-from tilewright.disassembly.instructions import SYNTAXES, listing
+from tilewright.analysis.disassembly import elf, gpu_code
+from tilewright.analysis.disassembly.instructions import SYNTAXES, listing
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import TargetInfo

@@ -3,9 +3,9 @@ import sys
 from pathlib import Path
 
 from tilewright import pipeline
-from tilewright.options import Options, parse_places
-from tilewright.tuning.choices import read_choices
-from tilewright.unit import Unit
+from tilewright.core.options import Options, parse_places
+from tilewright.core.tuning_choices import read_choices
+from tilewright.core.unit import Unit
 from tilewright_tools.flags import add_pass_flags
 
 

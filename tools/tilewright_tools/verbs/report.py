@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from tilewright import pipeline, progress
+from tilewright import pipeline
+from tilewright.core import progress
 from tilewright.frontend.sources import is_hugging_face
 from tilewright.insight.profile import Profile, profile
 from tilewright.insight.report.contents import contents

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, prims, widened
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.traced import CURRENT
-from tilewright.linalg.pointwise import POINTWISE
+from tilewright.mlir.numerics.pointwise import POINTWISE
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 

@@ -9,11 +9,11 @@ import torch
 import transformers as hf
 from torch.export import ExportedProgram
 
+from tilewright.core.unit import Unit
 from tilewright.frontend import export, frames, import_torch
 from tilewright.frontend.hugging_face import checkpoints
 from tilewright.frontend.hugging_face.cached_model import CachedModel
 from tilewright.frontend.hugging_face.generation_config import read_settings
-from tilewright.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.language.description import Description
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_or
 
+from tilewright.core.weights import load_weight
 from tilewright.frontend.recording.symbols import Number, Size, expression_of, static
 from tilewright.frontend.recording.traced import (
     CURRENT,
@@ -22,12 +23,10 @@ from tilewright.frontend.recording.traced import (
     storage_key,
     supported,
 )
-from tilewright.linalg import pointwise as elements
-from tilewright.linalg import primitive
-from tilewright.mlir import ir, tensor, tensors, torch_types
+from tilewright.mlir import ir, primitive, tensor, tensors, torch_types
 from tilewright.mlir.locations import located
+from tilewright.mlir.numerics import pointwise as elements
 from tilewright.mlir.scalars import Scalar
-from tilewright.weights import load_weight
 
 Shape = Sequence[Size]
 

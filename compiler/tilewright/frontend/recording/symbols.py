@@ -13,10 +13,10 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from tilewright.linalg.pointwise import POINTWISE
 from tilewright.mlir import cf, ir, math
 from tilewright.mlir.emit import Index
 from tilewright.mlir.locations import located
+from tilewright.mlir.numerics.pointwise import POINTWISE
 from tilewright.mlir.scalars import Scalar, integer, where
 
 Size: TypeAlias = int | torch.SymInt

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from tilewright.core.unit import Unit
 from tilewright.frontend.recording.symbols import Size, Symbols, static
 from tilewright.mlir import ir, tensors
-from tilewright.unit import Unit
 from tilewright_runtime.dtypes import DTYPES, DType, find_dtype
 
 

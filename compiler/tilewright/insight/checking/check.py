@@ -11,13 +11,13 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tilewright import api
+from tilewright.core.options import Options
+from tilewright.core.resolve_targets import HOST
 from tilewright.frontend.export import summary
 from tilewright.insight.checking.bisection import Bisection, Divergence
 from tilewright.insight.checking.differences import Difference, compare, tolerance_for
 from tilewright.insight.checking.excerpts import Whole, copied, is_view
 from tilewright.insight.checking.layer_errors import LayerError, rank_layers
-from tilewright.options import Options
-from tilewright.targets.resolve import HOST
 from tilewright_runtime import Error, Program, RunError
 
 # Rounding never gives a NaN or an infinity, nor an error as large as the values themselves.

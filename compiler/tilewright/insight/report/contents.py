@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from tilewright.costs.memory_report import largest_buffers, plan_of, scopes
-from tilewright.disassembly import elf, gpu_code
-from tilewright.disassembly.instructions import assembly
+from tilewright.analysis.costs.memory_report import largest_buffers, plan_of, scopes
+from tilewright.analysis.disassembly import elf, gpu_code
+from tilewright.analysis.disassembly.instructions import assembly
 from tilewright.insight.profile import Profile
 from tilewright.insight.report.lineage import Lineage
 from tilewright_runtime.artifact import Artifact

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tilewright.core.unit import ENTRY, Unit
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.locations import places
-from tilewright.unit import ENTRY, Unit
 
 Place = tuple[str, int, str]
 """A file, a line and a submodule's path."""

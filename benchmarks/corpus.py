@@ -1,0 +1,116 @@
+"""Shows that a change leaves the generated code as it is, or where it does not.
+
+It compiles a corpus of models with this checkout and with a commit, and compares the assembly.
+The listings stay in build/corpus, and those of a commit are made only once.
+"""
+
+import argparse
+import contextlib
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+import tilewright as tw
+import zoo
+from tilewright_tools.main import main as command_line
+
+_ROOT = Path(__file__).parent.parent
+_TARGETS = ["x86-64-v3", "znver4", "neoverse-v2", "vulkan:ampere"]
+_ANY = torch.export.Dim.DYNAMIC
+
+
+def _mmt(target: str, is_constant: bool = False) -> tw.Program:
+    sample = runpy.run_path(str(_ROOT / "samples/mmt.py"))
+    x, weights, rows = torch.empty(4, 128, 3200), torch.empty(8640, 3200).half(), {0: _ANY, 1: _ANY}
+    if is_constant:
+        return tw.compile(sample["ConstantMmt"](), (x,), None, (rows,), target)
+    return tw.compile(sample["mmt"], (x, weights), None, (rows, None), target)
+
+
+def _model(name: str, target: str, precision: str = "exact") -> tw.Program:
+    model = zoo.load(name)
+    return tw.compile(model.module, model.inputs.args, model.inputs.kwargs, None, target, precision)
+
+
+def _smollm2(weights: str | None, target: str) -> tw.Program:
+    """With one layer of random weights. Further layers would share its kernels."""
+    config = hf.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    config.num_hidden_layers, config.vocab_size = 1, 4096
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        hf.AutoModelForCausalLM.from_config(config).save_pretrained(
+            model := Path(folder, "smollm2")
+        )
+        return tw.compile(f"hf:{model}", target=target, weights=weights)
+
+
+_CASES: dict[str, Callable[[str], tw.Program]] = {
+    "mmt": _mmt,
+    "constant-mmt": partial(_mmt, is_constant=True),
+    **{name: partial(_model, name) for name in ("minilm", "resnet50", "mobilenetv2")},
+    "minilm-bf16": partial(_model, "minilm", precision="bf16"),
+    **{f"smollm2-{x or 'bf16'}": partial(_smollm2, x) for x in (None, "int8", "int4", "fp8")},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", default="HEAD", metavar="COMMIT", help="default: HEAD")
+    parser.add_argument("--cases", nargs="+", choices=_CASES, default=list(_CASES))
+    parser.add_argument("--targets", nargs="+", default=_TARGETS)
+    parser.add_argument("--only-into", type=Path, help="write the missing listings here, and stop")
+    args = parser.parse_args()
+    wanted = {f"{x}.{y.replace(':', '-')}.s": (x, y) for x in args.cases for y in args.targets}
+    if args.only_into:
+        for name, (case, target) in wanted.items():
+            if not (args.only_into / name).exists():
+                _write_listing(_CASES[case](target), args.only_into / name)
+        return
+    commit = _git("rev-parse", "--short", args.against).decode().strip()
+    old, new = (_ROOT / "build/corpus" / each for each in (commit, "checkout"))
+    for name in wanted:
+        (new / name).unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory() as tree:
+        subprocess.run(["tar", "-x", "-C", tree], input=_git("archive", commit), check=True)
+        children = [_start(Path(tree), old), _start(_ROOT, new)]
+        if {each.wait() for each in children} != {0}:
+            raise SystemExit("the corpus does not compile")
+    changed = [name for name in wanted if (old / name).read_text() != (new / name).read_text()]
+    for name in changed:
+        print("diff", old / name, new / name)
+    print(f"{len(wanted) - len(changed)} of {len(wanted)} programs have the code of {commit}")
+    sys.exit(bool(changed))
+
+
+def _start(tree: Path, listings: Path) -> "subprocess.Popen[bytes]":
+    """This script again, on that tree's compiler."""
+    packages = os.pathsep.join(str(tree / each) for each in ("compiler", "runtime", "tools"))
+    command = [sys.executable, *sys.argv, "--only-into", str(listings)]
+    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": packages})
+
+
+def _write_listing(program: tw.Program, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        program.save("program.vmfb")
+        with open("listing", "w") as listing, contextlib.redirect_stdout(listing):
+            command_line(["objdump", "program.vmfb"])
+        launches = "".join(f"{each.name}\n" for each in program.manifest.dispatches)
+        text = launches + Path("listing").read_text()
+    path.write_text(text)
+
+
+def _git(*words: str) -> bytes:
+    return subprocess.run(["git", *words], cwd=_ROOT, stdout=subprocess.PIPE, check=True).stdout
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What several stages ask of the IR, and of a finished program."""

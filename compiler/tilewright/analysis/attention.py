@@ -1,0 +1,18 @@
+"""Attention, as `tile-attention` leaves it."""
+
+from tilewright.mlir import ir, ops
+from tilewright.mlir.attention import Attention, as_attention
+from tilewright.mlir.contraction import as_contraction
+from tilewright.schedule.schedules import Schedule
+
+ATTENTION = "tilewright.attention"
+
+
+def scheduled_attention(root: ir.Operation) -> list[tuple[Attention, Schedule]]:
+    found = []
+    for op in ops.walk(root, "linalg.generic"):
+        if (schedule := Schedule.of(op)) and (product := as_contraction(op)):
+            attention = as_attention(product)
+            assert attention is not None
+            found.append((attention, schedule))
+    return found

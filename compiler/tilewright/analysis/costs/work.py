@@ -1,0 +1,157 @@
+"""Counts the arithmetic and the bytes of a dispatch, from its reference body."""
+
+from collections.abc import Sequence
+
+from tilewright.analysis.attention import scheduled_attention
+from tilewright.analysis.costs.formula import ONE, ZERO, Formula, product, total
+from tilewright.analysis.costs.sizes import LOAD, STORE, Sizes
+from tilewright.analysis.dispatches import KIND
+from tilewright.analysis.product import TiledProduct, read_product, scheduled_ops
+from tilewright.analysis.winograd import WINOGRAD
+from tilewright.mlir import extents, ir, linalg, ops, tensors
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.structured import is_tensor
+from tilewright.mlir.views import RESHAPES, view_of
+from tilewright.mlir.writes import as_write
+from tilewright.schedule.schedules import Form
+from tilewright.targets import Cpu, Gpu
+from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN, Work
+from tilewright_runtime.signature import Signature
+
+WORK = "tilewright.work"
+
+_OPERATIONS = {"math.fma": 2} | {
+    f"arith.{name}f": 1 for name in ("add", "sub", "mul", "div", "maximum", "minimum")
+}
+_TIE = "flow.tensor.tie_shape"
+_VIEWS = (*RESHAPES, _TIE, "tensor.extract_slice")
+_SAME_MEMORY = (*RESHAPES, "flow.tensor.reshape", "flow.tensor.bitcast", "hal.tensor.import")
+
+
+class WorkCounter:
+    def __init__(self, module: ir.Operation, signature: Signature | None) -> None:
+        self._sizes = Sizes(module, signature)
+        self._state = set(self._sizes.state)
+
+    def count(
+        self,
+        function: ir.Operation,
+        operands: Sequence[ir.Value],
+        results: Sequence[ir.Value],
+        processor: Cpu | Gpu,
+    ) -> Work:
+        """Of a call of a dispatch function, ours or IREE's. Calls must come in program order."""
+        sizes, is_ours = self._sizes, KIND in function.attributes
+        products = list(map(read_product, scheduled_ops(function))) if is_ours else []
+        sizes.enter(function, operands)
+        operations = _count_operations(function, products, sizes)
+        read = {x: _bytes_read(x, sizes) for x in ops.body(function).arguments}
+        masked = [x for x, _ in scheduled_attention(function) if x.masks] if is_ours else []
+        for attention in masked:
+            keys = sizes.of_extent(attention.extent(attention.keys))
+            operations = _part(operations, sizes.least(keys, Formula.of(KEYS_SEEN)), keys)
+            bases = {
+                ops.origin(view_of(x.value).base, _TIE) for x in (attention.key, attention.value)
+            }
+            for each in bases & read.keys():
+                read[each] = _part(read[each], sizes.least(keys, Formula.of(KEYS_READ)), keys)
+        stored = [x for x, operand in zip(read, operands, strict=False) if self._is_stored(operand)]
+        written = [op.operands[0] for op in ops.walk(function, STORE)]
+        for own, result in zip(ops.returned(function), results, strict=False):
+            if (write := as_write(ops.producer(own))) is None:
+                written.append(own)
+            elif ops.origin(write.target, _TIE) in stored:
+                self._state.add(result)
+        return Work(
+            str(operations),
+            str(total([*read.values(), *(_bytes(x, sizes.elements(x)) for x in written)])),
+            str(total(read[each] for each in stored)),
+            max((_products_per_lane(each, processor) for each in products), default=1),
+            bool(masked),
+        )
+
+    def _is_stored(self, operand: ir.Value) -> bool:
+        source = ops.origin(operand, *_SAME_MEMORY)
+        return source in self._state or ops.producer(source, "util.global.load") is not None
+
+
+def _count_operations(
+    function: ir.Operation, products: list[TiledProduct], sizes: Sizes
+) -> Formula:
+    """Packing and decoding are overhead, and a transform's kernel skips its matrix's zeros."""
+    overhead = {op for each in products for op in each.operations}
+    rest = [
+        x for x in ops.statements(function) if x not in overhead and WINOGRAD not in x.attributes
+    ]
+    return total([*(_of_product(x, sizes) for x in products), *(_of_loops(x, sizes) for x in rest)])
+
+
+def _part(amount: Formula, some: Formula, whole: Formula) -> Formula:
+    return amount * some // whole
+
+
+def _of_product(tiled: TiledProduct, sizes: Sizes) -> Formula:
+    """Without the padding of the tiles."""
+    *_, depth, _, together = map(sizes.of_extent, extents.shape_of(tiled.lhs.tiles))
+    return Formula.of(2) * sizes.elements(tiled.unpack.result) * depth * together
+
+
+def _products_per_lane(tiled: TiledProduct, processor: Cpu | Gpu) -> int:
+    """Without a dot product, bytes take a second multiplication to widen their sums of pairs."""
+    form, coded = tiled.schedule.paths[-1].form, tiled.rhs.coded
+    if coded is None or not isinstance(processor, Cpu) or form not in (Form.BYTES, Form.HALVES):
+        return tensors.static_shape(tiled.lhs.tiles)[-1] or 1
+    unit = processor.vectors
+    if form is Form.BYTES and (unit.byte_dot or (unit.byte_pairs and coded.coding.bits == 4)):
+        return 4
+    return 2 if unit.half_pairs else 1
+
+
+def _of_loops(op: ir.Operation, sizes: Sizes) -> Formula:
+    if not op.name.startswith("linalg.") or not op.regions:
+        return ZERO
+    each = sum(_OPERATIONS.get(x.name, x.name.startswith("math.")) for x in ops.walk(op))
+    each = 2 if as_contraction(op) else each
+    return Formula.of(each) * _rounds(op, sizes) if each else ZERO
+
+
+def _rounds(op: ir.Operation, sizes: Sizes) -> Formula:
+    lengths = {}
+    for operand, indexing in zip(op.operands, linalg.get_indexing_maps(op) or [], strict=False):
+        for axis, index in enumerate(indexing.value.results):
+            if isinstance(index, ir.AffineDimExpr) and index.position not in lengths:
+                lengths[index.position] = sizes.of_extent(extents.of_axis(operand, axis))
+    return product(lengths.values())
+
+
+def _bytes_read(argument: ir.Value, sizes: Sizes) -> Formula:
+    ties = [op for op in ops.users(argument) if op.name.endswith(".tie_shape")]
+    views = [op.result for op in ties if op.operands[0] == argument] or [argument]
+    loads = [
+        op.result for x in views for op in ops.users(x) if op.name == LOAD and op.operands[0] == x
+    ]
+    return total(_bytes(x, _elements_read(x, sizes)) for x in filter(is_tensor, loads or views))
+
+
+def _elements_read(tensor: ir.Value, sizes: Sizes) -> Formula:
+    """A slice, a lookup and a write each touch only a part."""
+    whole, parts = sizes.elements(tensor), []
+    for user in ops.users(tensor):
+        if user.name in _VIEWS:
+            parts.append(_elements_read(user.result, sizes))
+        elif user.name == "tensor.extract":
+            parts.append(
+                _rounds(user.parent, sizes) if user.parent.name.startswith("linalg.") else ONE
+            )
+        elif (write := as_write(user)) and write.target == tensor:
+            parts.append(sizes.elements(write.updates))
+        elif user.name != "tensor.dim":
+            return whole
+    return sizes.least(whole, total(parts))
+
+
+def _bytes(tensor: ir.Value, elements: Formula) -> Formula:
+    element = tensors.element_type(tensor)
+    return elements * Formula.of(
+        8 if isinstance(element, ir.IndexType) else tensors.byte_width(element)
+    )

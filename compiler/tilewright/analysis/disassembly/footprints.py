@@ -1,0 +1,102 @@
+"""The memory that each kernel takes for itself, read from its code."""
+
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.analysis.disassembly import elf, gpu_code
+from tilewright.analysis.disassembly.instructions import decode
+from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.gpu_info import CUDA, HIP, VULKAN
+from tilewright_runtime.manifest import CPU, GPU
+
+_WORD = 8
+_GROWS_STACK = re.compile(
+    r"sub \$(?P<x86>\w+),%rsp|sub sp, sp, #(?P<arm>\w+)(?P<pages>, lsl #12)?"
+    r"|st[pr] .*\[sp, #-(?P<stored>\w+)\]!|sub x\d+, sp, #(?P<aligned>\w+)(?P<more>, lsl #12)?"
+)
+_HIP = re.compile(
+    r"\.amdhsa_kernel (\w+).*?group_segment_fixed_size (\d+).*?private_segment_fixed_size (\d+)",
+    re.DOTALL,
+)
+_SPIRV_ARRAY = re.compile(r"array<(\d+) x (?:vector<(\d+)x)?[a-z]+(\d+)")
+# IREE's header comes before the flatbuffer of `cuda_executable_def.fbs`.
+_HEADER_BYTES, _EXPORTS, _KERNEL_NAME, _SHARED_BYTES = 64, 0, 1, 3
+
+
+@dataclass(frozen=True)
+class Footprint:
+    kernel: str
+    device: str
+    workgroup: int
+    """Shared memory on a GPU, and each worker's scratch on the CPU."""
+    stack: int
+    """Of each thread. On a GPU the driver's compiler may add spilled registers."""
+
+
+def footprints(artifact: Artifact) -> list[Footprint]:
+    manifest, found = artifact.manifest, []
+    scratch = {each.name: each.scratch_bytes for each in manifest.dispatches if each.device == CPU}
+    for library in artifact.libraries.values() if manifest.target else []:
+        found += [
+            Footprint(x.name, CPU, scratch[x.name], _stack(x, manifest.target.architecture))
+            for x in elf.functions(library)
+            if x.name in scratch and manifest.target
+        ]
+    if manifest.gpu and any(each.device == GPU for each in manifest.dispatches):
+        found += {CUDA: _of_cuda, HIP: _of_hip, VULKAN: _of_vulkan}[manifest.gpu.api](artifact)
+    return found
+
+
+def _stack(function: elf.Function, architecture: str) -> int:
+    size = 0
+    for each in decode(function, architecture):
+        if each.text.startswith("push"):
+            size += _WORD
+        elif grows := _GROWS_STACK.fullmatch(each.text):
+            number = grows["x86"] or grows["arm"] or grows["stored"] or grows["aligned"]
+            size += int(number, 0) << (12 if grows["pages"] or grows["more"] else 0)
+    return size
+
+
+def _of_cuda(artifact: Artifact) -> Iterator[Footprint]:
+    """Shared memory is dynamic, so its size is in the launch's description and not in the PTX."""
+    code = gpu_code.by_kernel(artifact)
+    for executable in artifact.gpu_executables():
+        for name, shared in _cuda_exports(executable[_HEADER_BYTES:]):
+            depots = re.findall(r"__local_depot\d+\[(\d+)\]", code[name])
+            yield Footprint(name, GPU, shared, sum(map(int, depots)))
+
+
+def _cuda_exports(flatbuffer: bytes) -> Iterator[tuple[str, int]]:
+    def word(at: int, form: str = "<I") -> int:
+        return struct.unpack_from(form, flatbuffer, at)[0]
+
+    def follow(at: int) -> int:
+        return at + word(at)
+
+    def field(table: int, number: int) -> int:
+        """Its place, or the table's own if it is left out."""
+        layout, entry = table - word(table, "<i"), 4 + 2 * number
+        return table + (word(layout + entry, "<H") if entry < word(layout, "<H") else 0)
+
+    exports = follow(field(follow(0), _EXPORTS))
+    for table in (follow(exports + 4 + 4 * at) for at in range(word(exports))):
+        name, shared = follow(field(table, _KERNEL_NAME)), field(table, _SHARED_BYTES)
+        yield flatbuffer[name + 4 :][: word(name)].decode(), 0 if shared == table else word(shared)
+
+
+def _of_hip(artifact: Artifact) -> Iterator[Footprint]:
+    for name, shared, private in _HIP.findall(gpu_code.listing(artifact)):
+        yield Footprint(name, GPU, int(shared), int(private))
+
+
+def _of_vulkan(artifact: Artifact) -> Iterator[Footprint]:
+    def size(code: str, declaration: str) -> int:
+        arrays = _SPIRV_ARRAY.findall("\n".join(re.findall(declaration, code)))
+        return sum(int(n) * int(lanes or 1) * int(bits) // 8 for n, lanes, bits in arrays)
+
+    for name, code in gpu_code.by_kernel(artifact).items():
+        shared = size(code, r"spirv\.GlobalVariable .*, Workgroup>")
+        yield Footprint(name, GPU, shared, size(code, r"spirv\.Variable .*, Function>"))

@@ -1,0 +1,70 @@
+"""One tiled product, as `tile-contractions` and `pack-weights` leave it."""
+
+from dataclasses import dataclass
+
+from tilewright.analysis.relayout import Relayout, destination_of, source_of
+from tilewright.core.storage.panels import CodedPanels
+from tilewright.mlir import ir, ops
+from tilewright.schedule.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class TiledOperand:
+    tiles: ir.Value
+    """What the mmt4d reads."""
+    source: Relayout | None
+    """What is packed to make the tiles, or None if they were packed at compile time."""
+
+    @property
+    def coded(self) -> CodedPanels | None:
+        return CodedPanels.behind(self.tiles)
+
+    @property
+    def value(self) -> ir.Value:
+        """The tensor that a kernel reads."""
+        if coded := self.coded:
+            return coded.words
+        return self.tiles if self.source is None else self.source.value
+
+    @property
+    def operations(self) -> list[ir.Operation]:
+        if self.source is None:
+            return [self.tiles.owner.operation] if self.coded else []
+        return [self.tiles.owner.operation, *self.source.chain]
+
+
+@dataclass(frozen=True)
+class TiledProduct:
+    mmt4d: ir.Operation
+    schedule: Schedule
+    lhs: TiledOperand
+    rhs: TiledOperand
+    unpack: ir.Operation
+    sums: Relayout
+
+    @property
+    def is_batched(self) -> bool:
+        return self.mmt4d.name == "linalg.batch_mmt4d"
+
+    @property
+    def operations(self) -> list[ir.Operation]:
+        fill = self.mmt4d.operands[2].owner.operation
+        operands = [*self.lhs.operations, *self.rhs.operations]
+        return [*operands, fill, self.mmt4d, self.unpack, *self.sums.chain]
+
+
+def scheduled_ops(root: ir.Operation) -> list[ir.Operation]:
+    """The mmt4d ops that `tile-contractions` made, as opposed to any that the input had."""
+    return [op for op in ops.walk(root, "linalg.mmt4d", "linalg.batch_mmt4d") if Schedule.of(op)]
+
+
+def read_product(mmt4d: ir.Operation) -> TiledProduct:
+    def operand(tiles: ir.Value) -> TiledOperand:
+        pack = ops.producer(tiles, "linalg.pack")
+        return TiledOperand(tiles, None if pack is None else source_of(pack.operands[0]))
+
+    schedule = Schedule.of(mmt4d)
+    assert schedule is not None
+    (unpack,) = ops.users(mmt4d.result)
+    lhs, rhs = operand(mmt4d.operands[0]), operand(mmt4d.operands[1])
+    return TiledProduct(mmt4d, schedule, lhs, rhs, unpack, destination_of(unpack.result))

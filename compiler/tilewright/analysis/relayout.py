@@ -1,0 +1,99 @@
+"""Moves between a tensor's own axes and the matrices that are packed, and reads that back.
+
+The transposes and reshapes made here are tagged, since the program's own may lie right next to
+them. A kernel does not execute them: it turns them into strides.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.core.storage.panels import Groups
+from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir.emit import Index
+from tilewright.mlir.structured import Operand
+
+_TAG = "tilewright.relayout"
+
+
+@dataclass(frozen=True)
+class Relayout:
+    value: ir.Value
+    """The tensor at the far end of the chain."""
+    groups: Groups
+    """For each axis of the matrices, the tensor's axes: outermost first, and none of size 1."""
+    chain: list[ir.Operation]
+    """From the matrices to the tensor."""
+
+
+def to_matrices(operand: Operand, loops: Sequence[list[int]]) -> ir.Value:
+    """Gives the operand one axis for each group of loops."""
+    order, counts = _grouping(operand, loops)
+    matrices = tensors.merge_axes(tensors.transpose(operand.value, order), counts)
+    _tag(matrices, operand.value, "operand")
+    return matrices
+
+
+def from_matrices(
+    matrices: ir.Value, result: Operand, loops: Sequence[list[int]], sizes: dict[int, Index]
+) -> ir.Value:
+    """Undoes `to_matrices`, giving a tensor with the axes of `result`."""
+    order, counts = _grouping(result, loops)
+    groups = [[sizes[loop] for loop in group] for group in loops]
+    groups[-1] += [Index(1)] * (counts[-1] - len(loops[-1]))
+    inverse = [order.index(axis) for axis in range(len(order))]
+    value = tensors.transpose(tensors.split_axes(matrices, groups), inverse)
+    _tag(value, matrices, "result")
+    return value
+
+
+def source_of(matrices: ir.Value) -> Relayout:
+    """Reads back `to_matrices`."""
+    value, chain = matrices, []
+    while (op := ops.producer(value)) and attributes.get(op, _TAG) == "operand":
+        value = op.operands[0]
+        chain.append(op)
+    return Relayout(value, _carry(value, chain[::-1], forward=True), chain)
+
+
+def destination_of(matrices: ir.Value) -> Relayout:
+    """Reads back `from_matrices`."""
+    value, chain = matrices, []
+    while tagged := [op for op in ops.users(value) if attributes.get(op, _TAG) == "result"]:
+        value = tagged[0].result
+        chain.append(tagged[0])
+    return Relayout(value, _carry(value, chain[::-1], forward=False), chain)
+
+
+def _grouping(operand: Operand, loops: Sequence[list[int]]) -> tuple[list[int], list[int]]:
+    """The operand's axes sorted into the groups, and how many each has. Units join the last."""
+    order = [operand.axes.index(loop) for group in loops for loop in group]
+    units = [axis for axis in range(len(operand.axes)) if axis not in order]
+    counts = [len(group) for group in loops]
+    counts[-1] += len(units)
+    return [*order, *units], counts
+
+
+def _tag(value: ir.Value, origin: ir.Value, side: str) -> None:
+    while value != origin:
+        attributes.put(value.owner, _TAG, side)
+        value = value.owner.operands[0]
+
+
+def _carry(start: ir.Value, chain: list[ir.Operation], forward: bool) -> Groups:
+    """Follows the axes of `start` to the matrices. On that way, a split only adds unit axes."""
+    groups = [[] if size == 1 else [axis] for axis, size in enumerate(tensors.static_shape(start))]
+    for op in chain:
+        if op.name == "linalg.transpose":
+            order = attributes.get(op, "permutation")
+            groups = [groups[order[i] if forward else order.index(i)] for i in range(len(order))]
+            continue
+        runs = attributes.get(op, "reassociation")
+        if (op.name == "tensor.collapse_shape") == forward:
+            groups = [[axis for member in run for axis in groups[member]] for run in runs]
+        else:
+            sizes = tensors.static_shape(op.result if forward else op.operands[0])
+            held = {
+                member: group for run, group in zip(runs, groups, strict=True) for member in run
+            }
+            groups = [[] if size == 1 else held[axis] for axis, size in enumerate(sizes)]
+    return groups

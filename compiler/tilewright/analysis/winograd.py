@@ -1,0 +1,15 @@
+"""Winograd's transforms, as `transform-convolutions` leaves them."""
+
+from tilewright.mlir import ir, ops
+from tilewright.mlir.views import is_window
+
+WINOGRAD = "tilewright.winograd"
+
+
+def cropped(transform: ir.Operation) -> list[ir.Operation]:
+    """The operations that make an image of a transform's tiles: none for the input's transform."""
+    if is_window(ops.producer(transform.operands[0])):
+        return []
+    (merge,) = ops.users(transform.result)
+    (crop,) = ops.users(merge.result)
+    return [merge, crop]

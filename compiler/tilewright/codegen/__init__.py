@@ -1,0 +1,1 @@
+"""Generates a kernel from a dispatch function."""

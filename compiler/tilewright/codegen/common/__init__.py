@@ -1,0 +1,1 @@
+"""What the kernels for CPUs and for GPUs share."""

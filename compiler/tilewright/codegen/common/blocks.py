@@ -1,0 +1,40 @@
+"""The parts of matrices that the loop nest hands to its inner levels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tilewright.codegen.common.matrix import Matrix, Row
+from tilewright.mlir.emit import Index
+
+
+@dataclass(frozen=True)
+class Span:
+    start: Index
+    length: Index
+
+    @property
+    def end(self) -> Index:
+        return self.start + self.length
+
+    def part(self, offset: Index, length: Index) -> Span:
+        return Span(self.start + offset, length)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows of an operand, and a stretch of K."""
+
+    matrix: Matrix
+    rows: Span
+    depth: Span
+
+    def part(self, offset: Index, length: Index) -> Block:
+        return replace(self, rows=self.rows.part(offset, length))
+
+    def readers(self, offset: Index, count: int) -> list[Row]:
+        """`count` rows from a multiple of `count`. Past the matrix's end, the last one repeats."""
+        first = self.rows.start + offset
+        if not self.matrix.transposed.is_ragged(count):
+            return [self.matrix.row(first, skip) for skip in range(count)]
+        return [self.matrix.row((first + skip).min(self.rows.end - 1)) for skip in range(count)]

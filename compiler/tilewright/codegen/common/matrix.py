@@ -1,0 +1,210 @@
+"""A matrix in a buffer, and vector loads and stores that suit its strides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.layouts import Layout
+from tilewright.mlir import arith, emit, ir, memref, tensors, vector
+from tilewright.mlir.emit import Index, IndexLike
+from tilewright.mlir.extents import ONE, Extent, Sizes, value_of
+from tilewright.mlir.views import Dimension
+from tilewright.targets.table import CACHE_LINE
+
+L1, L2 = 3, 2
+"""The caches that a prefetch can aim at, as LLVM counts locality."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """`width` neighbouring indices from `start + skip`, of which only `valid` may be touched."""
+
+    start: Index
+    width: int
+    valid: Index | None = None
+    """None is all of them."""
+    skip: int = 0
+    """A part of the start that is known now, and so can be a displacement in the instruction."""
+    guard: ir.Value | None = None
+    """A mask that rules out more lanes."""
+
+    @property
+    def is_masked(self) -> bool:
+        return self.valid is not None or self.guard is not None
+
+    def mask(self) -> ir.Value:
+        if self.guard is not None and self.valid is None:
+            return self.guard
+        count = Index(self.width) if self.valid is None else self.valid
+        first = vectors.first_lanes(count, self.width)
+        return first if self.guard is None else arith.andi(first, self.guard)
+
+    def where(self, mask: ir.Value) -> Run:
+        return replace(self, guard=mask if self.guard is None else arith.andi(self.guard, mask))
+
+
+def runs(start: Index, length: Index, width: int, ragged: bool) -> Iterator[Run]:
+    """Loops over whole runs; then, if the length may be `ragged`, over one that is masked."""
+    rest = length % width if ragged else Index(0)
+    whole = length - rest
+    for offset in emit.loop(0, whole, width):
+        yield Run(start + offset, width)
+    for _ in emit.loop(0, rest, width):
+        yield Run(start + whole, width, rest)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    buffer: ir.Value
+    """A memref of rank 1."""
+    base: Index
+    rows: Dimension
+    columns: Dimension
+    sizes: Sizes = value_of
+
+    @staticmethod
+    def of(buffer: ir.Value, layout: Layout, batch: Index, sizes: Sizes) -> Matrix:
+        base = total(layout.offsets, sizes) + offset(layout.batch, batch, sizes)
+        return Matrix(buffer, base, layout.rows, layout.columns, sizes)
+
+    @staticmethod
+    def dense(buffer: ir.Value, base: Index, rows: int, columns: int) -> Matrix:
+        down, across = (Extent(rows), Extent(columns)), (Extent(columns), ONE)
+        return Matrix(buffer, base, Dimension((down,)), Dimension((across,)))
+
+    @property
+    def element(self) -> ir.Type:
+        return self.buffer.type.element_type
+
+    @property
+    def line(self) -> int:
+        """Elements in a cache line."""
+        return CACHE_LINE // tensors.byte_width(self.element)
+
+    @property
+    def transposed(self) -> Matrix:
+        return replace(self, rows=self.columns, columns=self.rows)
+
+    def is_ragged(self, width: int) -> bool:
+        """Whether the last run of columns may be short, with no padding behind it."""
+        return not self.columns.is_tiled and self.columns.extent.factor % width != 0
+
+    def row(self, index: IndexLike, skip: int = 0) -> Row:
+        base = self.base + offset(self.rows, Index(index), self.sizes, skip)
+        return Row(self.buffer, base, self.columns, self.sizes)
+
+    def corner(self, row: IndexLike, column: IndexLike) -> Matrix:
+        """The part that starts there."""
+        return replace(self, base=self.row(row).address(column))
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row whose address is already computed."""
+
+    buffer: ir.Value
+    base: Index
+    columns: Dimension
+    sizes: Sizes
+    scattered: ir.Value | None = None
+    """A vector that is added to the addresses of the lanes."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.columns.is_constant and self.scattered is None
+
+    def is_contiguous(self, width: int) -> bool:
+        return self.columns.is_contiguous(width) and self.scattered is None
+
+    def address(self, column: IndexLike, skip: int = 0) -> Index:
+        return self.base + offset(self.columns, Index(column), self.sizes, skip)
+
+    def addresses(self, run: Run) -> ir.Value:
+        """A vector with the address of each lane."""
+        return arith.addi(vectors.splat(self.base.value, run.width), self._offsets(run))
+
+    def scalar(self, column: IndexLike, skip: int = 0) -> ir.Value:
+        return memref.load(self.buffer, [self.address(column, skip).value])
+
+    def load(self, run: Run) -> ir.Value:
+        """Lanes that are not valid hold zero."""
+        element = self.buffer.type.element_type
+        result, zeros = vectors.vector_of(run.width, element), vectors.zeros(run.width, element)
+        if self.is_constant:
+            repeated = vectors.splat(self.scalar(0), run.width)
+            return arith.select(run.mask(), repeated, zeros) if run.is_masked else repeated
+        if not self.is_contiguous(run.width):
+            base, offsets = self._apart(run)
+            return vector.gather(result, self.buffer, [base.value], offsets, run.mask(), zeros)
+        address = [self.address(run.start, run.skip).value]
+        if run.is_masked:
+            return vector.maskedload(result, self.buffer, address, run.mask(), zeros)
+        return vector.load(result, self.buffer, address)
+
+    def load_f32(self, run: Run) -> ir.Value:
+        return vectors.to_f32(self.load(run))
+
+    def prefetch(self, run: Run, lines: int = 0, level: int = L1) -> None:
+        """Asks for what lies `lines` cache lines past the run, which may lie outside the buffer."""
+        line = CACHE_LINE // tensors.byte_width(self.buffer.type.element_type)
+        address = self.address(run.start, run.skip) + lines * line
+        memref.prefetch(self.buffer, [address.value], False, level, True)
+
+    def store(self, run: Run, value: ir.Value) -> None:
+        if not self.is_contiguous(run.width):
+            base, offsets = self._apart(run)
+            vector.scatter(None, self.buffer, [base.value], offsets, run.mask(), value)
+            return
+        address = [self.address(run.start, run.skip).value]
+        if run.is_masked:
+            vector.maskedstore(self.buffer, address, run.mask(), value)
+        else:
+            vector.store(value, self.buffer, address)
+
+    def _apart(self, run: Run) -> tuple[Index, ir.Value]:
+        """An address and the lanes' offsets from it, which do not change from run to run."""
+        if self.columns.stride is None:
+            return self.base, self._offsets(run)
+        return self.address(run.start, run.skip), self._offsets(Run(Index(0), run.width))
+
+    def _offsets(self, run: Run) -> ir.Value:
+        steps = vector.step(vectors.vector_of(run.width, ir.IndexType.get()))
+        indices = arith.addi(vectors.splat((run.start + run.skip).value, run.width), steps)
+        own = lane_offsets(self.columns, indices, self.sizes)
+        return own if self.scattered is None else arith.addi(own, self.scattered)
+
+
+def total(extents: Iterable[Extent], sizes: Sizes) -> Index:
+    return sum((each.evaluate(sizes) for each in extents), Index(0))
+
+
+def offset(dimension: Dimension, index: Index, sizes: Sizes, skip: int = 0) -> Index:
+    """The offset of `index + skip`. With a skip, `index` must start a tile if there are tiles."""
+    if skip and (dimension.is_tiled or len(dimension.axes) == 1):
+        return offset(dimension, index, sizes) + offset(dimension, Index(skip), sizes)
+    index, result = index + skip, Index(0)
+    for position, (size, stride) in reversed(list(enumerate(dimension.axes))):
+        coordinate = index
+        if position:
+            divisor = size.evaluate(sizes)
+            coordinate, index = index % divisor, index // divisor
+        result += coordinate * stride.evaluate(sizes)
+    return result
+
+
+def lane_offsets(dimension: Dimension, indices: ir.Value, sizes: Sizes) -> ir.Value:
+    """`offset` for a vector of indices."""
+
+    def splat(extent: Extent) -> ir.Value:
+        return vectors.splat(extent.evaluate(sizes).value, indices.type.shape[0])
+
+    rest, result = indices, splat(Extent(0))
+    for position, (size, stride) in reversed(list(enumerate(dimension.axes))):
+        coordinate = rest
+        if position:
+            rest = vectors.divide(coordinate, size.evaluate(sizes))
+            coordinate = arith.subi(coordinate, arith.muli(rest, splat(size)))
+        result = arith.addi(result, arith.muli(coordinate, splat(stride)))
+    return result

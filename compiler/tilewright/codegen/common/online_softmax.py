@@ -1,0 +1,137 @@
+"""A softmax over blocks of keys, which corrects its earlier sums when a larger logit turns up."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.matrix import Matrix, Row, Run
+from tilewright.mlir import arith, emit, ir, vector
+from tilewright.mlir.attention import HIDING
+from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import Scalar, integer
+
+LOWEST = float(np.finfo(np.float32).min)
+"""Starting from here and not from minus infinity, a block that is all masked makes no NaN."""
+
+# Adding this rounds to a whole number, and leaves that number plus f32's exponent bias in the
+# lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
+# Of 2**x on [-0.5, 0.5], from the highest power down. The relative error is under 2e-7.
+_POWER_OF_TWO = (1.3264727e-3, 9.6715126e-3, 5.5507336e-2, 0.24022242, 0.69314697, 1.0)
+
+
+@dataclass(frozen=True)
+class OnlineSoftmax:
+    sums: Matrix
+    """For each query, its weighted values so far."""
+    state: Matrix
+    """For each query, a vector that repeats its largest logit, and one of partial totals."""
+    width: int
+    lanes: int
+
+    def start(self, query: Index) -> None:
+        zeros, state = vectors.zeros(self.lanes, ir.F32Type.get()), self.state.row(query)
+        state.store(self._largest, vectors.constant(LOWEST, zeros))
+        state.store(self._totals, zeros)
+        for column in emit.loop(0, self.width, self.lanes):
+            self.sums.row(query).store(Run(column, self.lanes), zeros)
+
+    def find_largest(
+        self,
+        query: Index,
+        scores: Row,
+        length: Index,
+        is_ragged: bool,
+        logits: Callable[[Run, ir.Value], ir.Value],
+        has_earlier: emit.Condition,
+    ) -> None:
+        """Replaces a query's scores by its logits, and corrects what earlier blocks have summed."""
+        lanes, state = self.lanes, self.state.row(query)
+        whole = length - length % lanes if is_ragged else length
+
+        def mask(at: Index, largest: list[ir.Value], valid: Index | None = None) -> list[ir.Value]:
+            run = Run(at, lanes, valid)
+            values = logits(run, scores.load(Run(at, lanes)))
+            if valid is not None:
+                values = arith.select(run.mask(), values, vectors.constant(-math.inf, values))
+            scores.store(Run(at, lanes), values)
+            return [larger(values, largest[0])]
+
+        before = state.load(self._largest)
+        found = emit.accumulate(0, whole, lanes, [before], mask)
+        if is_ragged:
+            found = emit.accumulate(
+                whole, length, lanes, found, lambda i, x: mask(i, x, length - i)
+            )
+        largest = vectors.splat(vectors.fold(found[0], larger), lanes)
+        state.store(self._largest, largest)
+        for _ in emit.when(has_earlier):
+            correction = _exp(arith.subf(before, largest))
+            state.store(self._totals, arith.mulf(state.load(self._totals), correction))
+            self._scale(query, correction)
+
+    def weigh(self, query: Index, scores: Row, length: Index) -> None:
+        """Replaces the logits by the weights of their values."""
+        lanes, state = self.lanes, self.state.row(query)
+        largest = state.load(self._largest)
+
+        def weigh(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            powers = _exp(arith.subf(scores.load(Run(at, lanes)), largest))
+            scores.store(Run(at, lanes), powers)
+            return [arith.addf(totals[0], powers)]
+
+        (totals,) = emit.accumulate(0, length, lanes, [state.load(self._totals)], weigh)
+        state.store(self._totals, totals)
+
+    def is_blind(self, query: Index) -> ir.Value:
+        return is_blind(self.state.row(query).scalar(0))
+
+    def normalize(self, query: Index, first_total: ir.Value) -> None:
+        total = vectors.fold(self.state.row(query).load(self._totals), arith.addf)
+        inverse = arith.divf(vectors.constant(1, total), arith.addf(total, first_total))
+        self._scale(query, vectors.splat(inverse, self.lanes))
+
+    def _scale(self, query: Index, factor: ir.Value) -> None:
+        sums = self.sums.row(query)
+        for column in emit.loop(0, self.width, self.lanes):
+            run = Run(column, self.lanes)
+            sums.store(run, arith.mulf(sums.load(run), factor))
+
+    @property
+    def _largest(self) -> Run:
+        return Run(Index(0), self.lanes)
+
+    @property
+    def _totals(self) -> Run:
+        return Run(Index(self.lanes), self.lanes)
+
+
+def is_blind(largest: ir.Value) -> ir.Value:
+    """Whether all a query's logits so far may be those of hidden keys."""
+    return (Scalar(largest) < HIDING / 2).value
+
+
+def larger(a: ir.Value, b: ir.Value) -> ir.Value:
+    """One instruction, which gives `b` if either is NaN."""
+    return arith.select(arith.cmpf(arith.CmpFPredicate.OGT, a, b), a, b)
+
+
+def _exp(x: ir.Value) -> ir.Value:
+    """For x <= 0 or NaN. The error grows with |x|, where the result no longer counts in a sum."""
+
+    def number(value: float) -> ir.Value:
+        return vectors.constant(value, x)
+
+    # The exponent field of 2**-127 is 0, so anything that low gives exactly zero.
+    exponent = larger(number(-127), arith.mulf(x, number(math.log2(math.e))))
+    rounded = arith.addf(exponent, number(_ROUNDER))
+    fraction = arith.subf(exponent, arith.subf(rounded, number(_ROUNDER)))
+    bits = arith.bitcast(vectors.like(x, integer(32)), rounded)
+    scale = arith.bitcast(x.type, arith.shli(bits, vectors.constant(23, bits)))
+    power = number(_POWER_OF_TWO[0])
+    for coefficient in _POWER_OF_TWO[1:]:
+        power = vector.fma(power, fraction, number(coefficient))
+    return arith.mulf(power, scale)

@@ -1,0 +1,77 @@
+"""Finds the keys that attention may skip, since its masks hide them from a tile of queries."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.blocks import Span
+from tilewright.codegen.common.matrix import Run
+from tilewright.codegen.common.points import Loop, Point
+from tilewright.mlir import arith, emit, ir
+from tilewright.mlir.attention import HIDING, Attention, Hidden, Mask
+from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import integer
+
+
+@dataclass(frozen=True)
+class Visibility:
+    op: Attention
+    point: Point
+    rows: Loop
+    """What counts the queries: their own axes, or the heads of a single one."""
+    block: int
+    """The keys that the kernel takes at a time."""
+    is_strict: emit.Condition
+    """Whether only minus infinity hides a key."""
+
+    def end(self, queries: Span, keys: Index, width: int) -> Index:
+        """As `through_last`, but a query at a time, which reads a long mask in its own order."""
+
+        def extend(row: Index, ends: list[ir.Value]) -> list[ir.Value]:
+            rest = Span(Index(ends[0]), keys - Index(ends[0]))
+            return [self.through_last(queries.part(row, Index(1)), rest, width).end.value]
+
+        return Index(emit.accumulate(0, queries.length, 1, [Index(0).value], extend)[0])
+
+    def through_last(self, queries: Span, keys: Span, width: int) -> Span:
+        """Without the runs of `width` keys at the end that none of the queries sees."""
+        if not self.op.masks:
+            return keys
+        is_ragged = math.gcd(self.point.extent(self.op.keys).factor, self.block) % width != 0
+
+        def is_seen(number: Index) -> ir.Value:
+            start, rest = keys.start + number * width, keys.length - number * width
+            if not is_ragged:
+                return self._is_seen(queries, Run(start, width))
+            return emit.choose(
+                rest < width,
+                lambda: self._is_seen(queries, Run(start, width, rest)),
+                lambda: self._is_seen(queries, Run(start, width)),
+                integer(1),
+            )
+
+        count = emit.through_last(keys.length.ceildiv(width), is_seen)
+        return Span(keys.start, (count * width).min(keys.length))
+
+    def _is_seen(self, queries: Span, run: Run) -> ir.Value:
+        def sees(row: Index) -> ir.Value:
+            point = self.point.at(self.rows, queries.start + row).at(self.op.keys, run)
+            masks = [shown(point, each, self.is_strict) for each in self.op.masks]
+            return vectors.any_lane(reduce(arith.andi, masks + [run.mask()] * run.is_masked))
+
+        if self.point.extent(self.rows).static == 1 or queries.length.static == 1:
+            return sees(Index(0))
+        return Index(0) < emit.through_last(queries.length, sees)
+
+
+def shown(point: Point, mask: Mask, is_strict: emit.Condition) -> ir.Value:
+    """Whether the mask lets the keys at the point through."""
+    values = point.vector(mask.operand)
+    if mask.hides is Hidden.WHERE_LOW:
+        values = vectors.to_f32(values)
+        floors = (vectors.constant(each, values) for each in (-math.inf, HIDING))
+        return arith.cmpf(arith.CmpFPredicate.UGT, values, arith.select(is_strict, *floors))
+    if mask.hides is Hidden.WHERE_TRUE:
+        values = arith.xori(values, vectors.constant(1, values))
+    return arith.ori(values, point.spread(is_strict)) if mask.may_be_finite else values

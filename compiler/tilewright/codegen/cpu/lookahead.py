@@ -1,0 +1,61 @@
+"""Fetches a block that later tiles will read, a little in each round of this tile's loop.
+
+Memory then delivers at an even pace while the multiply-adds run, instead of in a burst while
+they wait.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tilewright.codegen.common.blocks import Block
+from tilewright.codegen.common.matrix import L2, Run
+from tilewright.mlir.emit import Index
+from tilewright.targets.table import CACHE_LINE
+
+# The unit of a fixed-point fraction, which keeps division out of the loop.
+_WHOLE = 1 << 16
+# Rows that are a multiple of this many bytes apart crowd into one or two sets of L1. Some CPUs
+# fetch into L1 whatever the hint, so fetching a few lines further on spares the lines in use.
+_CROWDED_STRIDE, _SKEW_LINES = 2048, 4
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    block: Block
+    """It is as deep as the tile, and may lie past the end of its matrix."""
+    rows: int
+    first: Index
+    pace: Index
+    """Step k of the tile fetches step `(first + k * pace) / _WHOLE` of the block."""
+    least_turns: int = 1
+    """That share it, as far as is known now. With more of them, each has less to ask for."""
+
+    @staticmethod
+    def shared(
+        block: Block, rows: int, turn: Index, turns: Index, least_turns: int = 1
+    ) -> "Lookahead | None":
+        """The share of one among `turns` tiles, or None if addresses would need a division."""
+        dimensions = block.matrix.rows, block.matrix.columns
+        if any(len(each.axes) > 1 and not each.is_tiled for each in dimensions):
+            return None
+        pace = Index(_WHOLE).ceildiv(turns)
+        return Lookahead(block, rows, turn * block.depth.length * pace, pace, least_turns)
+
+    def fetch(self, k: Index, steps: int) -> None:
+        """For the round that runs `steps` steps from `k`."""
+        block, matrix, line = self.block, self.block.matrix, self.block.matrix.line
+        at = block.depth.start + (self.first + k * self.pace) // _WHOLE
+        if matrix.columns.is_contiguous(line):
+            # A line of each row lasts for several rounds, which take turns at the rows.
+            share = math.ceil(self.rows * steps / line)
+            first = block.rows.start + k % line // steps * share
+            stride = matrix.rows.axes[-1][1].factor * CACHE_LINE // line
+            skew = 0 if stride % _CROWDED_STRIDE else _SKEW_LINES
+            for skip in range(share):
+                matrix.row(first, skip).prefetch(Run(at, 1), skew, L2)
+            return
+        width = matrix.rows.axes[-1][0].factor if matrix.rows.is_tiled else line
+        for step in range(0, math.ceil(steps / self.least_turns), max(1, line // width)):
+            for skip in range(0, self.rows, width):
+                run = Run(block.rows.start, 1, skip=skip)
+                matrix.transposed.row(at, step).prefetch(run, level=L2)

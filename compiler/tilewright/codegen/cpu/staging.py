@@ -1,0 +1,157 @@
+"""Packs and widens one block of an operand into the worker's scratch.
+
+This is where a dispatch's `linalg.pack` happens: a cache-sized block at a time, and never for the
+whole tensor.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.blocks import Block, Span
+from tilewright.codegen.common.layouts import Layout
+from tilewright.codegen.common.matrix import Matrix, Row, Run, runs
+from tilewright.core.storage.codes import GROUP, Coding
+from tilewright.mlir import arith, emit, ir
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent
+from tilewright.mlir.scalars import Scalar, integer
+from tilewright.schedule.schedules import PANEL
+
+# Prefetch distances that keep a few dozen cache lines under way: in steps along one packed panel,
+# in rows of a block, and in lines of each of the rows that are transposed together.
+_PANEL_STEPS_AHEAD, _ROWS_AHEAD, _LINES_AHEAD = 64, 4, 4
+
+
+@dataclass(frozen=True)
+class Codes:
+    """What the words of a quantized block mean."""
+
+    coding: Coding
+    scales: Matrix
+
+
+@dataclass(frozen=True)
+class StagingArea:
+    """Room for `rows` by `depth` elements, at `base` in the scratch."""
+
+    scratch: ir.Value
+    base: Index
+    rows: int
+    depth: int
+    lanes: int
+
+    @staticmethod
+    def size(rows: int, depth: int) -> int:
+        return rows * _row_stride(depth)
+
+    @property
+    def matrix(self) -> Matrix:
+        """Its rows are contiguous along K."""
+        return Matrix.dense(self.scratch, self.base, self.rows, _row_stride(self.depth))
+
+    def as_rows(self, block: Block) -> Block:
+        """Copies the block so that each row is contiguous along K."""
+        staged, source, depth = self.matrix, block.matrix, block.depth
+        for row in emit.loop(0, block.rows.length):
+            reader, writer = source.row(block.rows.start + row), staged.row(row)
+            for run in runs(depth.start, depth.length, self.lanes, source.is_ragged(self.lanes)):
+                writer.store(Run(run.start - depth.start, self.lanes), reader.load_f32(run))
+        return _from_origin(staged, block)
+
+    def as_panels(self, block: Block, width: int, codes: Codes | None = None) -> Block:
+        """Copies the block so that the `width` rows of a tile are neighbours at each step of K."""
+        staged, source = self._panels(width), block.matrix
+        if codes:
+            _decode(block, codes, staged, self.lanes)
+        elif width % self.lanes:
+            _copy(block, staged, width)
+        elif source.columns.is_contiguous(self.lanes) and not source.rows.is_tiled:
+            _transpose(block, staged, self.lanes)
+        else:
+            _copy(block, staged, self.lanes)
+        return _from_origin(staged, block)
+
+    def as_pairs(self, block: Block, width: int) -> Block:
+        """Like `as_panels`, for bf16 that lie apart along K. The block's depth counts pairs."""
+        staged, source, rows = self._panels(width), block.matrix.transposed, block.rows
+        for step in emit.loop(0, block.depth.length):
+            k = (block.depth.start + step) * 2
+            for run in runs(rows.start, rows.length, self.lanes, source.is_ragged(self.lanes)):
+                for skip in range(2):
+                    source.row(k + (_ROWS_AHEAD + skip)).prefetch(run)
+                words = vectors.interleave(*(source.row(k + skip).load(run) for skip in range(2)))
+                staged.transposed.row(step).store(Run(run.start - rows.start, self.lanes), words)
+        return _from_origin(staged, block)
+
+    def _panels(self, width: int) -> Matrix:
+        layout = Layout.panels(Extent(self.rows // width), Extent(self.depth), width)
+        return Matrix(self.scratch, self.base, layout.rows, layout.columns)
+
+
+def _load(reader: Row, run: Run, staged: Matrix) -> ir.Value:
+    """As the scratch holds it. A pair of bf16 passes for an f32."""
+    values = reader.load(run)
+    if isinstance(values.type.element_type, ir.IntegerType):
+        return vectors.recast(values, staged.element)
+    return values if values.type.element_type == staged.element else vectors.to_f32(values)
+
+
+def _row_stride(depth: int) -> int:
+    """An odd number of cache lines, so that rows fall into different sets of the cache."""
+    return (depth // PANEL | 1) * PANEL
+
+
+def _from_origin(staged: Matrix, block: Block) -> Block:
+    return Block(staged, Span(Index(0), block.rows.length), Span(Index(0), block.depth.length))
+
+
+def _copy(block: Block, staged: Matrix, width: int) -> None:
+    """Moves vectors that run across the rows, in the order in which the source holds them."""
+    source, target, rows = block.matrix.transposed, staged.transposed, block.rows
+    ahead = _PANEL_STEPS_AHEAD if source.columns.is_tiled else _ROWS_AHEAD
+
+    def move(step: Index, run: Run) -> None:
+        k = block.depth.start + step
+        source.row(k + ahead).prefetch(run)
+        values = _load(source.row(k), run, staged)
+        target.row(step).store(Run(run.start - rows.start, width), values)
+
+    if source.columns.is_tiled:
+        for row in emit.loop(0, rows.length, width):
+            for step in emit.loop(0, block.depth.length):
+                move(step, Run(rows.start + row, width))
+        return
+    for step in emit.loop(0, block.depth.length):
+        for run in runs(rows.start, rows.length, width, source.is_ragged(width)):
+            move(step, run)
+
+
+def _decode(block: Block, codes: Codes, staged: Matrix, lanes: int) -> None:
+    coding, source, target = codes.coding, block.matrix.transposed, staged.transposed
+    for row in emit.loop(0, block.rows.length, lanes):
+        run = Run(block.rows.start + row, lanes)
+        for step in emit.loop(0, block.depth.length):
+            k = block.depth.start + step
+            reader = source.row(k // coding.per_word)
+            reader.prefetch(run, _PANEL_STEPS_AHEAD // coding.per_word)
+            words, scales = reader.load(run), codes.scales.transposed.row(k // GROUP).load_f32(run)
+            shift = Scalar.of_index(k % coding.per_word * coding.bits).to(integer(32))
+            code = arith.shrui(words, vectors.splat(shift.value, lanes))
+            code = arith.andi(code, vectors.constant(2 * coding.zero - 1, code))
+            weights = arith.sitofp(
+                scales.type, arith.subi(code, vectors.constant(coding.zero, code))
+            )
+            target.row(step).store(Run(row, lanes), arith.mulf(weights, scales))
+
+
+def _transpose(block: Block, staged: Matrix, lanes: int) -> None:
+    """Loads squares along K and turns them in registers."""
+    source, target, depth = block.matrix, staged.transposed, block.depth
+    for row in emit.loop(0, block.rows.length, lanes):
+        readers = block.readers(row, lanes)
+        for run in runs(depth.start, depth.length, lanes, source.is_ragged(lanes)):
+            for reader in readers:
+                reader.prefetch(run, _LINES_AHEAD)
+            square = vectors.transpose([_load(reader, run, staged) for reader in readers])
+            for skip, values in enumerate(square):
+                target.row(run.start - depth.start, skip).store(Run(row, lanes), values)

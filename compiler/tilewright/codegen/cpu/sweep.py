@@ -1,0 +1,106 @@
+"""The sweep kernel: norms, softmax, pooling, other reductions, writes, and elementwise work.
+
+for each index of the axes that the reductions keep:
+    for each reduction: loop over its axes
+    loop over the result's other axes, and store
+
+The vectors run along whichever of these axes is innermost in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.common import partition
+from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.points import Point
+from tilewright.codegen.common.reducing import CHAINS, Carried, Reducer, sweep_origin, whole_ranges
+from tilewright.codegen.common.sweep_loops import SweepLoops, plan_loops
+from tilewright.mlir import emit, ir, ops
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent, product
+from tilewright.schedule.schedules import Sweep
+from tilewright.targets import Cpu
+from tilewright_runtime.limits import MAX_ELEMENTS
+
+# With fewer elements than this, a job takes no longer than handing it to a worker.
+_ELEMENTS_PER_JOB = 8192
+
+
+@dataclass(frozen=True)
+class SweepKernel:
+    loops: SweepLoops
+    lanes: int
+    schedule: Sweep
+
+    @staticmethod
+    def read(function: ir.Operation, cpu: Cpu, position: int) -> SweepKernel:
+        loops = plan_loops(ops.returned(function))
+        return SweepKernel(loops, cpu.vectors.lanes, Sweep.of(function, position))
+
+    @property
+    def workload(self) -> list[Extent]:
+        """The three outer loops, and the elements that one of their rounds visits."""
+        loops = self.loops
+        nest = loops.reductions[0].loops if loops.reductions else loops.inner
+        inside = [axis for loop in nest for axis in loop]
+        outer = (loops.batch, loops.rows, loops.columns, inside)
+        return [product(loops.sizes[axis] for axis in each) for each in outer]
+
+    @property
+    def _tiles(self) -> list[int]:
+        loops, width = self.loops, max(CHAINS, self.schedule.vectors) * self.lanes
+        tiles = zip((loops.batch, loops.rows, loops.columns), (1, 1, width), strict=True)
+        return [MAX_ELEMENTS if set(loop) & set(loops.in_order) else tile for loop, tile in tiles]
+
+    @property
+    def _vectors_together(self) -> int:
+        """In the outer loop. Half as many are better than a rest of single ones."""
+        if self.schedule.vectors:
+            return self.schedule.vectors
+        columns = self.workload[2].factor
+        is_half = columns % (CHAINS * self.lanes) == CHAINS // 2 * self.lanes
+        return 1 if not self.loops.reductions else CHAINS // 2 if is_half else CHAINS
+
+    def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
+        batch, rows, columns, inside = workload
+        worthwhile = (batch * rows * columns * inside.max(1)).ceildiv(_ELEMENTS_PER_JOB)
+        return partition.count_shares(
+            workload[:3], self._tiles, workers, worthwhile, self.schedule.jobs_per_worker
+        )
+
+    def describe(self) -> list[str]:
+        batch, rows, columns, inside = self.workload
+        shape = f"{batch * rows} rows of {columns if self.loops.columns else inside}"
+        if not self.loops.reductions:
+            return [f"one pass over {shape}"]
+        way = f"across {inside} elements" if self.loops.columns else "along each row"
+        return [f"{shape}; reductions {way}: {len(self.loops.reductions)}"]
+
+    def emit(self, bindings: Bindings) -> None:
+        loops, reducer = self.loops, Reducer(self.loops, self.lanes)
+
+        def store(point: Point, _nothing: Carried) -> Carried:
+            for result, axes in loops.results.items():
+                point.store(result, axes)
+            return []
+
+        def round_(point: Point, _nothing: Carried) -> Carried:
+            reducer.nest(
+                reducer.reduced(point), whole_ranges(point, loops.inner), 1, [[], []], store
+            )
+            return []
+
+        origin = sweep_origin(loops, bindings)
+        sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
+        for _ in emit.when(partition.is_job()):
+            batches, rows, columns = partition.current_job(sizes, self._tiles)
+            for batch in emit.loop(batches.start, batches.end):
+                for row in emit.loop(rows.start, rows.end):
+                    point = origin.at(loops.batch, batch).at(loops.rows, row)
+                    if loops.columns:
+                        span, wide = (columns.start, columns.end), self._vectors_together
+                        reducer.along(point, loops.columns, span, wide, [[], []], round_)
+                    else:
+                        round_(point, [])

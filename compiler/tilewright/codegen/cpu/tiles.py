@@ -1,0 +1,219 @@
+"""The register tile: the innermost loop over K, in its two forms.
+
+Instructions are emitted in the order in which they should run, which keeps the live values within
+the registers; `link` turns off the LLVM pass that would reorder them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.blocks import Block, Span
+from tilewright.codegen.common.matrix import Matrix, Row, Run
+from tilewright.codegen.common.pointers import Pointer
+from tilewright.codegen.cpu.lookahead import Lookahead
+from tilewright.codegen.cpu.multipliers import Halves, Multiplier, Woven, multiplier_for
+from tilewright.codegen.cpu.taps import TapRow, TapTable
+from tilewright.mlir import arith, emit, ir
+from tilewright.mlir.emit import Index
+from tilewright.schedule.schedules import LINES_AHEAD, UNROLL
+from tilewright.targets import VectorUnit
+
+# Steps in a round of a tile at the edge, which use up a cache line of 16-bit weights.
+_UNROLL_EDGE = 2
+# More columns than this in a dot tile would be more streams than a core keeps in flight.
+_MAX_DOT_COLUMNS = 8
+
+
+def tile_sizes(extent: int | None, tile: int) -> list[int]:
+    """The sizes that tiles can have, with those at the edge."""
+    if extent is None:
+        return list(range(1, tile + 1))
+    return sorted({min(extent, tile), extent % tile or tile})
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """A part of K along which each row of the left-hand side has one stride."""
+
+    rows: Sequence[Row | Pointer | TapRow]
+    span: Span
+    """Its place in those rows."""
+    first: Index
+    """Its place in the block."""
+    unit: int
+    """A known divisor of its length."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One tile's operands for one block of K, and the place of its sums in the scratch."""
+
+    lhs: Block
+    rhs: Block
+    sums: Matrix
+    is_first: emit.Condition
+    """Whether this block of K starts the sums, as opposed to adding to them."""
+    depth_unit: int
+    """A known divisor of the block's depth."""
+    unit: VectorUnit
+    lookahead: Lookahead | None = None
+    table: TapTable | None = None
+    """Filled for the tile's rows, if the left-hand side is read through one."""
+    unroll: int = UNROLL
+    lines_ahead: int = LINES_AHEAD
+
+    def outer_products(self, heights: Sequence[int], widths: Sequence[int]) -> None:
+        """Each size that the tile can have, in rows and in vectors, gets a loop of its own."""
+        used = self.rhs.rows.length.ceildiv(self.unit.lanes)
+
+        def of_size(height: int, width: int) -> None:
+            is_full = (height, width) == (heights[-1], widths[-1])
+            self._outer_products(
+                height,
+                width,
+                self.unroll if is_full or height == 1 else min(self.unroll, _UNROLL_EDGE),
+            )
+
+        def of_height(height: int) -> None:
+            emit.specialize(used, widths, lambda width: of_size(height, width))
+
+        emit.specialize(self.lhs.rows.length, heights, of_height)
+
+    def _outer_products(self, height: int, width: int, unroll: int) -> None:
+        lanes = self.unit.lanes
+        columns = [Run(self.rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
+        places = [
+            (i, Run(Index(0), lanes, skip=j * lanes)) for i in range(height) for j in range(width)
+        ]
+        self._fetch_sums(places)
+        sums = self._sum(height, columns, unroll, self._zeros(len(places)))
+        self._commit(places, self._multiplier(width).in_order(sums))
+
+    def _sum(
+        self, height: int, columns: Sequence[Run], unroll: int, sums: list[ir.Value]
+    ) -> list[ir.Value]:
+        lhs, table = self.lhs, self.table
+        if table is None or table.windows.run == 1:
+            rows = [
+                TapRow(table, row) if table else lhs.matrix.row(lhs.rows.start, row)
+                for row in range(height)
+            ]
+            stretch = _Stretch(rows, lhs.depth, Index(0), self.depth_unit)
+            return self._walk(stretch, columns, unroll, sums)
+        element = lhs.matrix.element
+        run = table.windows.run // (2 if isinstance(element, ir.IntegerType) else 1)
+        unroll = run if run < 2 * UNROLL and unroll >= UNROLL else unroll
+
+        def tap(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
+            number = (lhs.depth.start + k) // run
+            taps = [table.tap(number, row, element) for row in range(height)]
+            return self._walk(
+                _Stretch(taps, Span(Index(0), Index(run)), k, run), columns, unroll, sums
+            )
+
+        return emit.accumulate(0, lhs.depth.length, run, sums, tap)
+
+    def _walk(
+        self, stretch: _Stretch, columns: Sequence[Run], unroll: int, sums: list[ir.Value]
+    ) -> list[ir.Value]:
+        rhs, depth, multiplier = self.rhs, stretch.span.length, self._multiplier(len(columns))
+
+        def step(k: Index, sums: list[ir.Value], skip: int = 0) -> list[ir.Value]:
+            reader = rhs.matrix.transposed.row(rhs.depth.start + stretch.first + k, skip)
+            self._fetch_panels(stretch.first + k, skip, columns)
+            for part in range(multiplier.parts):
+                earlier, sums, loaded = iter(sums), [], list[ir.Value]()
+                for row in stretch.rows:
+                    factor = multiplier.factor(row.scalar(stretch.span.start + k, skip), part)
+                    for j in range(len(columns)):
+                        if j == len(loaded):  # at its first use, so that one row needs one register
+                            loaded += multiplier.columns(reader, columns[j:], part)
+                        sums.append(multiplier.add(factor, loaded[j], next(earlier), j))
+            return sums
+
+        def round_(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
+            if self.lookahead:
+                self.lookahead.fetch(stretch.first + k, unroll)
+            for skip in range(unroll):
+                sums = step(k, sums, skip)
+            return sums
+
+        whole = _whole_part(depth, stretch.unit, unroll)
+        sums = emit.accumulate_hot(whole, unroll, sums, round_)
+        return sums if whole is depth else emit.accumulate(whole, depth, 1, sums, step)
+
+    def _multiplier(self, width: int = 1) -> Multiplier:
+        return multiplier_for(self.lhs.matrix, self.rhs.matrix, self.unit, width)
+
+    def dot_products(self, height: int) -> None:
+        """`height` rows by all the tile's columns, a few at a time."""
+        # Registers hold the sums, a vector of each row, one of a column and a mask.
+        room = min(self.unit.lanes, _MAX_DOT_COLUMNS, (self.unit.registers - 2) // height - 1)
+        width = 1 << (room.bit_length() - 1)
+        for column in emit.loop(0, self.rhs.rows.length, width):
+            sums = self._dots(height, self.rhs.readers(column, width))
+            totals = [vectors.sum_each(sums[row::height]) for row in range(height)]
+            self._commit([(row, Run(column, width)) for row in range(height)], totals)
+
+    def _dots(self, height: int, columns: list[Row]) -> list[ir.Value]:
+        lhs, rhs, multiplier = self.lhs, self.rhs, self._multiplier()
+        halves, load = (2, Row.load) if isinstance(multiplier, Halves) else (1, Row.load_f32)
+        lanes = halves * self.unit.lanes
+        rows = [lhs.matrix.row(lhs.rows.start, skip) for skip in range(height)]
+
+        def step(k: Index, sums: list[ir.Value], valid: Index | None = None) -> list[ir.Value]:
+            loaded = [load(row, Run(lhs.depth.start + k, lanes, valid)) for row in rows]
+            run, remaining, updated = Run(rhs.depth.start + k, lanes, valid), iter(sums), []
+            for column in columns:
+                if self.lines_ahead:  # a tile has twice as many rows in flight as it has panels
+                    column.prefetch(run, self.lines_ahead // 2)
+                factor = load(column, run)
+                for each in loaded:
+                    total = next(remaining)
+                    for half in range(halves):
+                        total = multiplier.add(factor, each, total, half)
+                    updated.append(total)
+            return updated
+
+        depth = lhs.depth.length
+        whole = _whole_part(depth, self.depth_unit, lanes)
+        sums = emit.accumulate(0, whole, lanes, self._zeros(height * len(columns)), step)
+        if whole is depth:
+            return sums
+        return emit.accumulate(whole, depth, lanes, sums, lambda k, s: step(k, s, depth - whole))
+
+    def _zeros(self, count: int) -> list[ir.Value]:
+        return [vectors.zeros(self.unit.lanes, ir.F32Type.get())] * count
+
+    def _fetch_panels(self, k: Index, skip: int, columns: Sequence[Run]) -> None:
+        """One prefetch for each cache line that a step reads from panels.
+
+        A woven tile has one in each step, which keeps LLVM from loading two steps at once.
+        """
+        matrix, depth = self.rhs.matrix.transposed, self.rhs.depth
+        if matrix.columns.is_tiled and self.lines_ahead:
+            panel = matrix.columns.axes[-1][0].factor
+            skipped = 0 if isinstance(self._multiplier(len(columns)), Woven) else skip * panel
+            for run in columns:
+                if (skipped + run.skip % panel) % matrix.line == 0:
+                    matrix.row(depth.start + k, skip).prefetch(run, self.lines_ahead)
+
+    def _fetch_sums(self, places: Sequence[tuple[int, Run]]) -> None:
+        """The earlier sums have left the cache by now, and the loop gives them time to return."""
+        for _ in emit.when(emit.negate(self.is_first)):
+            for row, run in places[:: self.sums.line // self.unit.lanes]:
+                self.sums.row(row).prefetch(run)
+
+    def _commit(self, places: Sequence[tuple[int, Run]], values: Sequence[ir.Value]) -> None:
+        def store(add: bool) -> None:
+            for (row, run), value in zip(places, values, strict=True):
+                writer = self.sums.row(row)
+                writer.store(run, arith.addf(value, writer.load(run)) if add else value)
+
+        emit.branch(self.is_first, lambda: store(add=False), lambda: store(add=True))
+
+
+def _whole_part(depth: Index, unit: int, steps: int) -> Index:
+    """The depth rounded down to `steps`: the same object, if it is known to be a multiple."""
+    return depth if unit % steps == 0 else depth - depth % steps

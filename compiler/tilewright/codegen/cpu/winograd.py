@@ -1,0 +1,175 @@
+"""The two transforms of Winograd's convolution. Each takes a tile and a vector of channels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.analysis.cook_toom import transforms
+from tilewright.analysis.winograd import WINOGRAD, cropped
+from tilewright.codegen.common import partition, vectors
+from tilewright.codegen.common.bindings import Bindings, allocate_scratch
+from tilewright.codegen.common.blocks import Span
+from tilewright.codegen.common.epilogue import Epilogue
+from tilewright.codegen.common.matrix import Matrix, Run
+from tilewright.codegen.common.pointers import Pointer
+from tilewright.codegen.common.points import Point
+from tilewright.codegen.cpu.taps import POSITIONS, TapTable, Windows
+from tilewright.mlir import arith, attributes, emit, ir, ops, vector
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent, product, shape_of
+from tilewright.schedule.schedules import Sweep
+from tilewright.targets import Cpu
+
+# Fewer elements than this are transformed in less time than it takes to hand out a job.
+_ELEMENTS_PER_JOB = 16384
+
+
+def read_transform(
+    function: ir.Operation, cpu: Cpu, position: int
+) -> InputTransform | OutputTransform:
+    (op,) = (each for each in ops.walk(function, "linalg.generic") if WINOGRAD in each.attributes)
+    tile, lanes = attributes.get(op, WINOGRAD), cpu.vectors.lanes
+    schedule = Sweep.of(function, position)
+    if not (crop := cropped(op)):
+        return InputTransform(
+            op, tile, lanes, schedule, product(shape_of(op.result)[:3]), shape_of(op.result)[-1]
+        )
+    source, image = shape_of(op.operands[0]), crop[-1].result
+    epilogue = Epilogue.of(function, {image: (0, 1, 2, 3)}, (2,), (3,))
+    return OutputTransform(
+        op, tile, lanes, schedule, product(source[:3]), source[-1], image, epilogue
+    )
+
+
+@dataclass(frozen=True)
+class _Transform:
+    op: ir.Operation
+    tile: int
+    lanes: int
+    schedule: Sweep
+    tiles: Extent
+    channels: Extent
+
+    @property
+    def span(self) -> int:
+        return len(transforms(self.tile).inputs)
+
+    @property
+    def workload(self) -> list[Extent]:
+        return [self.tiles]
+
+    def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
+        (tiles,) = workload
+        worthwhile = (tiles * self.span**2 * self.channels.factor).ceildiv(_ELEMENTS_PER_JOB)
+        sizes, jobs = [Index(1), tiles, Index(1)], self.schedule.jobs_per_worker
+        return partition.count_shares(sizes, (1, 1, 1), workers, worthwhile, jobs)
+
+    def describe(self) -> list[str]:
+        return [f"F({self.tile}x{self.tile}, 3x3): {self.tiles} tiles of {self.channels} channels"]
+
+    def _share(self, bindings: Bindings) -> Span:
+        sizes = [Index(1), self.tiles.evaluate(bindings.size), Index(1)]
+        return partition.current_job(sizes, (1, 1, 1))[1]
+
+    def _points(self, buffer: ir.Value, tile: Index) -> Matrix:
+        """A tile in the transformed domain, with a row of channels for each point."""
+        points, channels = self.span**2, self.channels.factor
+        return Matrix.dense(buffer, tile * (points * channels), points, channels)
+
+
+@dataclass(frozen=True)
+class InputTransform(_Transform):
+    def emit(self, bindings: Bindings) -> None:
+        windows = Windows.of(self.op.operands[0], [], [2, 3, 4], [0, 1, 5])
+        scratch, base = allocate_scratch(windows.scratch)
+        for _ in emit.when(partition.is_job()):
+            share = self._share(bindings)
+            table = TapTable(windows, Point(bindings, {}), Pointer.to(scratch).plus(base))
+            for first, count in emit.blocks(share.length, POSITIONS):
+                tiles = share.part(first, count)
+                table.fill(Index(0), tiles)
+                for at in emit.loop(0, count):
+                    result = self._points(bindings.buffer(self.op.result), tiles.start + at)
+                    for channel in emit.loop(0, self.channels.factor, self.lanes):
+                        self._transform(table, at, Run(channel, self.lanes), result)
+
+    def _transform(self, table: TapTable, at: Index, run: Run, result: Matrix) -> None:
+        matrix, span = transforms(self.tile).inputs, self.span
+        rows = [
+            _apply(
+                matrix,
+                [table.tap(p * span + q, at).plus(run.start).load(run.width) for q in range(span)],
+            )
+            for p in range(span)
+        ]
+        for j, column in enumerate(zip(*rows, strict=True)):
+            for i, value in enumerate(_apply(matrix, column)):
+                result.row(i * span + j).store(run, value)
+
+
+@dataclass(frozen=True)
+class OutputTransform(_Transform):
+    image: ir.Value
+    epilogue: Epilogue
+
+    def emit(self, bindings: Bindings) -> None:
+        tile, channels = self.tile, self.channels.factor
+        scratch, base = allocate_scratch(tile * tile * channels)
+        pixels = Matrix.dense(scratch, base, tile * tile, channels)
+        point = Point(bindings, dict(enumerate(shape_of(self.image))))
+        _, down, across, *_ = (x.evaluate(bindings.size) for x in shape_of(self.op.operands[0]))
+        for _ in emit.when(partition.is_job()):
+            share = self._share(bindings)
+            for at in emit.loop(share.start, share.end):
+                source = self._points(bindings.buffer(self.op.operands[0]), at)
+                for channel in emit.loop(0, channels, self.lanes):
+                    self._transform(source, Run(channel, self.lanes), pixels)
+                top, left = at // across % down * tile, at % across * tile
+                columns = Span(left, (point.length((2,)) - left).min(tile))
+                for i in emit.loop(0, (point.length((1,)) - top).min(tile)):
+                    here = point.at((0,), at // across // down).at((1,), top + i)
+                    sums = {self.image: pixels.corner(i * tile, 0)}
+                    features = Span(Index(0), Index(channels))
+                    self.epilogue.finish(here, sums, columns, features, self.lanes)
+
+    def _transform(self, source: Matrix, run: Run, pixels: Matrix) -> None:
+        matrix, span = transforms(self.tile).outputs, self.span
+        rows = [
+            _apply(matrix, [source.row(p * span + q).load(run) for q in range(span)])
+            for p in range(span)
+        ]
+        for j, column in enumerate(zip(*rows, strict=True)):
+            for i, value in enumerate(_apply(matrix, column)):
+                pixels.row(i * self.tile + j).store(run, value)
+
+
+def _apply(matrix: np.ndarray, values: Sequence[ir.Value]) -> list[ir.Value]:
+    """Points of opposite sign share their even and their odd terms."""
+    points = range(1, max(matrix.shape) - 1, 2)
+    if len(matrix) < len(values):  # the columns are points
+        even, odd = list(values), list(values)
+        matrix = matrix.copy()
+        for at in points:
+            pair = values[at], values[at + 1]
+            even[at], odd[at], matrix[:, at + 1] = arith.addf(*pair), arith.subf(*pair), 0
+        return [_dot(row, odd if power % 2 else even) for power, row in enumerate(matrix)]
+    results = [_dot(matrix[0], values)]
+    for at in points:
+        a, b = (_dot(matrix[at][first::2], values[first::2]) for first in (0, 1))
+        results += [arith.addf(a, b), arith.subf(a, b)]
+    return [*results, _dot(matrix[-1], values)]
+
+
+def _dot(factors: np.ndarray, values: Sequence[ir.Value]) -> ir.Value:
+    terms = sorted(
+        ((x, y) for x, y in zip(factors, values, strict=True) if x), key=lambda t: t[0] != 1
+    )
+    (factor, total), *rest = terms
+    if factor != 1:
+        total = arith.mulf(total, vectors.constant(factor, total))
+    for factor, value in rest:
+        total = vector.fma(vectors.constant(factor, value), value, total)
+    return total

@@ -1,0 +1,89 @@
+"""The attention kernel. The scores exist only a tile at a time, under an online softmax.
+
+for each block of keys that one of the job's queries can see:
+    scores = queries * keys
+    mask them, raise them to powers, and rescale what was summed before
+    sums += powers * values
+divide the sums by their totals, apply the epilogue and store
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.analysis.attention import scheduled_attention
+from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.epilogue import Epilogue
+from tilewright.codegen.common.partition import by_path
+from tilewright.codegen.common.points import Point
+from tilewright.codegen.gpu.attention_jobs import Job, ManyQueries, OneQuery
+from tilewright.codegen.gpu.matrix.attention import MatrixQueries
+from tilewright.codegen.gpu.paths import count_blocks, for_each_block, in_bands, last_rows_first
+from tilewright.codegen.gpu.workgroups import Workgroup
+from tilewright.mlir import ir
+from tilewright.mlir.attention import Attention
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent
+from tilewright.schedule.schedules import PANEL, Form, MatrixPath, Path, Schedule
+from tilewright.targets import Gpu
+
+_JOBS: dict[Form, type[Job]] = {
+    Form.SLICED: OneQuery,
+    Form.OUTER: ManyQueries,
+    Form.MATRIX: MatrixQueries,
+}
+
+
+@dataclass(frozen=True)
+class AttentionKernel:
+    op: Attention
+    schedule: Schedule
+    epilogue: Epilogue
+    gpu: Gpu
+
+    @staticmethod
+    def read(function: ir.Operation, gpu: Gpu) -> AttentionKernel:
+        ((op, schedule),) = scheduled_attention(function)
+        epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
+        return AttentionKernel(op, schedule, epilogue, gpu)
+
+    @property
+    def workload(self) -> list[Extent]:
+        op = self.op
+        return [op.extent(each) for each in (op.batch, op.queries, op.features, op.keys)]
+
+    def count_jobs(self, workload: Sequence[Index]) -> Index:
+        return count_blocks(self.schedule, workload[:3])
+
+    def count_rounds(self, workload: Sequence[Index]) -> Index:
+        depth = self.op.extent(self.op.depth).factor
+
+        def rounds(path: Path) -> Index:
+            second = path.nc if path.form is Form.SLICED else path.kc
+            # A tile takes five rounds for 16 steps, and a few more loops start for each block.
+            return workload[3].ceildiv(path.kc) * ((depth + second) // 3 + PANEL)
+
+        return by_path(self.schedule, workload[1], lambda path: [rounds(path)])[0]
+
+    def describe(self) -> list[str]:
+        skips = ", skipping blocks that are masked" if self.op.masks else ""
+
+        def describe(path: Path) -> str:
+            if path.form is Form.SLICED:
+                return f"one query: a thread for each of {path.kc} keys at a time"
+            where = f"on {path.unit}" if isinstance(path, MatrixPath) else "in shared memory"
+            return f"{path.mc} queries by {path.kc} keys at a time, {where}"
+
+        return [describe(path) + skips for path in self.schedule.paths]
+
+    def emit(self, bindings: Bindings) -> None:
+        group, origin = Workgroup(bindings, self.gpu), Point(bindings, self.op.sizes)
+
+        def emit_job(path: Path, batch: Index, row: Index, column: Index) -> None:
+            point = origin.at(self.op.batch, batch)
+            _JOBS[path.form](self.op, self.epilogue, group, path, point, row, column).generate()
+
+        sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
+        order = last_rows_first if self.op.masks else in_bands
+        for_each_block(self.schedule, sizes, order, emit_job)

@@ -1,0 +1,258 @@
+"""What one workgroup of the attention kernel does, for many queries or for one."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.epilogue import Epilogue
+from tilewright.codegen.common.online_softmax import LOWEST, is_blind, larger
+from tilewright.codegen.common.points import Point, place_of
+from tilewright.codegen.common.visibility import shown
+from tilewright.codegen.gpu.quads import Quad, either, zero_quad
+from tilewright.codegen.gpu.sources import Arrival, Elements
+from tilewright.codegen.gpu.tiles import Stage, Tile
+from tilewright.codegen.gpu.workgroups import Team, Workgroup, barrier
+from tilewright.mlir import arith, emit, ir, memref, vector
+from tilewright.mlir import math as math_ops
+from tilewright.mlir.attention import Attention
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent
+from tilewright.mlir.scalars import Scalar, integer
+from tilewright.schedule.schedules import PANEL, Path
+from tilewright.targets.gpus import QUAD, THREADS
+
+
+@dataclass(frozen=True)
+class Job(ABC):
+    """Some queries of one head, from `row`, and some of their features, from `column`."""
+
+    op: Attention
+    epilogue: Epilogue
+    group: Workgroup
+    path: Path
+    point: Point
+    row: Index
+    column: Index
+
+    @property
+    def keys(self) -> Index:
+        return self.point.length(self.op.keys)
+
+    @abstractmethod
+    def generate(self) -> None: ...
+
+    def logits(self, point: Point) -> ir.Value:
+        """Rounded here, so that the largest less itself is exactly zero."""
+        return vectors.fence(point.evaluate(self.op.logits.value, place_of(self.op.logits.axes)))
+
+    def inverse(self, total: ir.Value) -> ir.Value:
+        first = self.point.evaluate(self.op.first_total)
+        inverse = arith.divf(vectors.constant(1, total), arith.addf(total, first))
+        return either(Index(0) < self.keys, inverse, vectors.constant(0, total))
+
+    def store(self, query: Index, feature: Index, sums: ir.Value) -> None:
+        op = self.op
+        for _ in emit.when(query < self.point.length(op.queries)):
+            quad = Quad(self.point.at(op.queries, query), op.features, feature)
+            for point in quad.visit({op.result.value: sums}):
+                self.epilogue.store(point)
+
+
+class _BlockByBlock(Job):
+    """The state of a softmax is each query's largest logit, the thread's total, and its sums."""
+
+    def over_blocks(self, model: ir.Value, sums: Sequence[ir.Value]) -> list[ir.Value]:
+        """The final state. `model` has the type of its first two values."""
+
+        def block(start: Index, state: list[ir.Value]) -> list[ir.Value]:
+            is_needed: emit.Condition = True
+            if self.op.masks:
+                sees = arith.extui(integer(32), self.sees_any(start, state[0]))
+                is_needed = (
+                    Scalar(Team(self.group, THREADS).combined(sees, arith.ori)).differs(0).value
+                )
+            return emit.changed_if(is_needed, state, lambda x: self.take_block(start, x))
+
+        initial = [vectors.constant(LOWEST, model), vectors.constant(0, model), *sums]
+        return emit.accumulate(0, self.keys, self.path.kc, initial, block)
+
+    @abstractmethod
+    def sees_any(self, start: Index, largest: ir.Value) -> ir.Value:
+        """Whether this thread needs the block of keys."""
+
+    @abstractmethod
+    def take_block(self, start: Index, state: list[ir.Value]) -> list[ir.Value]: ...
+
+    def sees(self, point: Point, largest: ir.Value) -> ir.Value:
+        """A query that has met no ordinary logit needs the keys that a finite mask hides."""
+        return reduce(arith.andi, (shown(point, each, is_blind(largest)) for each in self.op.masks))
+
+
+class ManyQueries(_BlockByBlock):
+    """Two tiles with the same four queries in each thread, which are the lanes of the state."""
+
+    def generate(self) -> None:
+        tile = self._weighing
+        _, totals, *sums = self.over_blocks(zero_quad(), tile.zeros())
+        inverses = map(self.inverse, vectors.lanes_of(tile.neighbours.combined(totals, arith.addf)))
+        for query, feature, (quad,) in tile.finished(_scaled(sums, list(inverses))):
+            self.store(self.row + query, feature, quad)
+
+    def sees_any(self, start: Index, largest: ir.Value) -> ir.Value:
+        found = [
+            quad.gather(partial(self.sees, largest=own))
+            for quad, own in zip(self._quads(start), vectors.lanes_of(largest), strict=True)
+        ]
+        return reduce(arith.ori, vectors.lanes_of(reduce(arith.ori, found)))
+
+    def take_block(self, start: Index, state: list[ir.Value]) -> list[ir.Value]:
+        (before, totals, *sums), op, point = state, self.op, self.point
+        scoring, weighing = self._scoring(start), self._weighing
+        query = Elements.of(point, op.query, op.queries, op.depth)
+        key = Elements.of(point, op.key, op.keys, op.depth)
+        scores = scoring.multiply(query, [key], point.extent(op.depth), scoring.zeros())
+        logits = [
+            quad.filled(quad.gather(self.logits, {op.scores.op.result: own}), -math.inf)
+            for quad, own in zip(self._quads(start), scores, strict=True)
+        ]
+        own = _quad_of([reduce(larger, vectors.lanes_of(each)) for each in logits])
+        largest = scoring.neighbours.combined(larger(own, before), larger)
+        base = max(scoring.shared_quads(), weighing.shared_quads())
+        staged, added = Stage(self.group, base, self.path.mc, self.path.kc, along_k=True), []
+        for at, (quad, top) in enumerate(zip(logits, vectors.lanes_of(largest), strict=True)):
+            powers = math_ops.exp(arith.subf(quad, vectors.splat(top, QUAD)))
+            staged.put(*scoring.place(Index(at)), powers)
+            added.append(reduce(arith.addf, vectors.lanes_of(powers)))
+        barrier()
+        correction = math_ops.exp(arith.subf(before, largest))
+        value = _Block(Elements.of(point, op.value, op.features, op.keys), start, self.path.kc)
+        sums = _scaled(sums, vectors.lanes_of(correction))
+        sums = weighing.multiply(staged, [value], Extent(self.path.kc), sums)
+        return [largest, vector.fma(totals, correction, _quad_of(added)), *sums]
+
+    def _scoring(self, start: Index) -> Tile:
+        return Tile(
+            self.group, replace(self.path, nr=QUAD, nc=self.path.kc, kc=PANEL), self.row, start
+        )
+
+    @property
+    def _weighing(self) -> Tile:
+        return Tile(self.group, replace(self.path, kc=PANEL), Index(0), self.column)
+
+    def _quads(self, start: Index) -> list[Quad]:
+        """The thread's keys, for each of its queries."""
+        op, quads = self.op, []
+        for at in range(QUAD):
+            row, column = self._scoring(start).place(Index(at))
+            query = (self.row + row).min(self.point.length(op.queries) - 1)
+            quads.append(Quad(self.point.at(op.queries, query), op.keys, start + column))
+        return quads
+
+
+class OneQuery(_BlockByBlock):
+    """A thread scores one key. Then teams share out the values, each with a quad of features."""
+
+    def generate(self) -> None:
+        op, team = self.op, self._team
+        query = Elements(self.point, op.query, op.queries, op.depth, along_k=True)
+        for _ in emit.when(self.group.thread < self._depth_quads):
+            quad = query.fetch(Index(0), self.group.thread * QUAD, is_inside=False)()
+            memref.store(quad, self._query, [(self.group.thread + THREADS).value])
+        barrier()
+        _, total, sums = self.over_blocks(Scalar.constant(0, ir.F32Type.get()).value, [zero_quad()])
+        inverse = self.inverse(Team(self.group, THREADS).combined(total, arith.addf))
+        (sums,) = _scaled([team.combined(sums, arith.addf)], [inverse])
+        for _ in emit.when(team.member.equals(0)):
+            self.store(Index(0), team.number * QUAD, sums)
+
+    def sees_any(self, start: Index, largest: ir.Value) -> ir.Value:
+        return self.sees(self._at_key(start), largest)
+
+    def take_block(self, start: Index, state: list[ir.Value]) -> list[ir.Value]:
+        (before, total, sums), op, thread, team = state, self.op, self.group.thread, self._team
+        known = {op.scores.op.result: self._score(start + thread)}
+        logit = self.logits(self._at_key(start).knowing(known))
+        logit = either(start + thread < self.keys, logit, vectors.constant(-math.inf, logit))
+        largest = Team(self.group, THREADS).combined(larger(logit, before), larger)
+        power, correction = (math_ops.exp(arith.subf(x, largest)) for x in (logit, before))
+        powers = self.group.shared(power.type, THREADS)
+        memref.store(power, powers, [thread.value])
+        barrier()
+        value = Elements(self.point, op.value, op.features, op.keys, along_k=False)
+
+        def weigh(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            weight = vectors.splat(memref.load(powers, [at.value]), QUAD)
+            return [
+                vector.fma(weight, value.fetch(team.number * QUAD, start + at, True)(), totals[0])
+            ]
+
+        count = (self.keys - start).min(THREADS)
+        (sums,) = emit.accumulate(
+            team.member, count, team.size, _scaled([sums], [correction]), weigh
+        )
+        barrier()
+        return [largest, arith.addf(arith.mulf(total, correction), power), sums]
+
+    def _score(self, number: Index) -> ir.Value:
+        op = self.op
+        key = Elements(self.point, op.key, op.keys, op.depth, along_k=True)
+        is_even = self.point.extent(op.depth).factor % QUAD == 0
+
+        def add(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            query = memref.load(self._query, [(at + THREADS).value])
+            return [vector.fma(query, key.fetch(number, at * QUAD, is_even)(), totals[0])]
+
+        (totals,) = emit.accumulate(0, self._depth_quads, 1, [zero_quad()], add)
+        return reduce(arith.addf, vectors.lanes_of(totals))
+
+    def _at_key(self, start: Index) -> Point:
+        key = (start + self.group.thread).min(self.keys - 1)
+        return self.point.at(self.op.queries, Index(0)).at(self.op.keys, key)
+
+    @property
+    def _team(self) -> Team:
+        teams = self.path.nc // QUAD
+        return Team(self.group, THREADS // teams, teams)
+
+    @property
+    def _depth_quads(self) -> int:
+        return math.ceil(self.point.extent(self.op.depth).factor / QUAD)
+
+    @property
+    def _query(self) -> ir.Value:
+        """It lies after the quads through which teams combine."""
+        return self.group.shared(
+            vectors.vector_of(QUAD, ir.F32Type.get()), THREADS + self._depth_quads
+        )
+
+
+@dataclass(frozen=True)
+class _Block:
+    """`length` steps of K from `start`."""
+
+    whole: Elements
+    start: Index
+    length: int
+
+    @property
+    def along_k(self) -> bool:
+        return self.whole.along_k
+
+    def fetch(self, row: Index, k: Index, is_inside: bool) -> Arrival:
+        is_even = self.whole.point.extent(self.whole.depth).factor % self.length == 0
+        return self.whole.fetch(row, self.start + k, is_inside and is_even)
+
+
+def _quad_of(lanes: Sequence[ir.Value]) -> ir.Value:
+    return vector.from_elements(vectors.vector_of(QUAD, lanes[0].type), lanes)
+
+
+def _scaled(sums: Sequence[ir.Value], factors: Sequence[ir.Value]) -> list[ir.Value]:
+    """The quads of each row, by its factor."""
+    in_row = len(sums) // len(factors)
+    return [arith.mulf(x, vectors.splat(factors[at // in_row], QUAD)) for at, x in enumerate(sums)]

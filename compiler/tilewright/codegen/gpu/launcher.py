@@ -1,0 +1,76 @@
+"""Makes an executable of a GPU kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tilewright.analysis.dispatches import KIND, Kind
+from tilewright.codegen.common.bindings import Bindings, Word
+from tilewright.codegen.common.executable import NO_PIPELINE, Kernel
+from tilewright.codegen.common.sweep_loops import plan_loops
+from tilewright.codegen.gpu.accesses import GpuBindings, lower_accesses, lower_fences
+from tilewright.codegen.gpu.attention import AttentionKernel
+from tilewright.codegen.gpu.contraction import ContractionKernel
+from tilewright.codegen.gpu.long_loops import require_rounds
+from tilewright.codegen.gpu.sweep import SweepKernel
+from tilewright.codegen.gpu.workgroups import grid
+from tilewright.codegen.gpu.writes import WriteKernel
+from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import integer
+from tilewright.schedule.schedules import MatrixPath
+from tilewright.targets import Gpu
+from tilewright.targets.gpus import THREADS
+from tilewright_runtime.gpu_info import CUDA, UNLIMITED
+
+
+class GpuKernel(Kernel, Protocol):
+    def count_jobs(self, workload: Sequence[Index]) -> Index: ...
+
+    def count_rounds(self, workload: Sequence[Index]) -> Index:
+        """Of the long loops in one thread, at most."""
+
+
+@dataclass(frozen=True)
+class GpuLauncher:
+    kernel: GpuKernel
+    gpu: Gpu
+
+    @staticmethod
+    def read(function: ir.Operation, gpu: Gpu) -> "GpuLauncher":
+        match attributes.get(function, KIND):
+            case Kind.CONTRACTION:
+                return GpuLauncher(ContractionKernel.read(function, gpu), gpu)
+            case Kind.ATTENTION:
+                return GpuLauncher(AttentionKernel.read(function, gpu), gpu)
+        loops = plan_loops(ops.returned(function))
+        return GpuLauncher((WriteKernel if loops.in_order else SweepKernel)(loops, gpu), gpu)
+
+    @property
+    def translation(self) -> str:
+        sizes = f"workgroup_size = [{THREADS}, 1, 1] subgroup_size = {self.gpu.subgroup_size}"
+        return f"#iree_codegen.translation_info<{NO_PIPELINE} {sizes}>"
+
+    def emit(self, function: ir.Operation, code: ir.Operation, words: list[Word]) -> Bindings:
+        self.kernel.emit(bindings := GpuBindings(function, words))
+        lower_accesses(code, bindings)
+        lower_fences(code, bindings)
+        if self.gpu.api == CUDA:  # or else ptxas spills a few registers to fit two workgroups
+            code.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), self._resident)
+        return bindings
+
+    def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:
+        return grid(self.kernel.count_jobs(workload))
+
+    @property
+    def _resident(self) -> int:
+        """The workgroups that must fit one core's registers together."""
+        if not isinstance(self.kernel, ContractionKernel | AttentionKernel):
+            return 1
+        return min(
+            (x.resident for x in self.kernel.schedule.paths if isinstance(x, MatrixPath)), default=1
+        )
+
+    def check(self, workload: Sequence[Index]) -> None:
+        if self.gpu.loop_rounds != UNLIMITED:
+            require_rounds(self.kernel.count_rounds(workload), self.gpu)

@@ -1,0 +1,130 @@
+"""Blocks of operands in shared memory, swizzled so that no two lanes wait for the same bank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.gpu.workgroups import Workgroup
+from tilewright.mlir import arith, ir, memref, tensors
+from tilewright.mlir.emit import Index, IndexLike
+from tilewright.mlir.scalars import integer
+from tilewright.targets.matrix_units import ELEMENT_BYTES, MatrixUnit, Place
+
+CHUNK_BYTES = 16
+"""The most that a thread moves at a time."""
+CHUNK = CHUNK_BYTES // ELEMENT_BYTES
+BANKS_BYTES = 128
+"""All the banks together serve so much in one cycle."""
+
+# The bits of an offset that tell its chunk within the banks.
+_SWIZZLED = BANKS_BYTES - CHUNK_BYTES
+# wgmma swizzles whole addresses, so its blocks must start where the pattern does.
+_PERIOD = BANKS_BYTES * BANKS_BYTES // CHUNK_BYTES
+
+Position: TypeAlias = tuple[Index, Index]
+"""A place that differs from thread to thread."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`rows` by `depth` elements, as lines that run the way that the operand lies in memory.
+
+    Lines are cut into slabs of `width` elements. Within each 128 bytes, the number of a chunk is
+    XORed with the number of those bytes, so the same chunk of eight lines lies in different banks.
+    """
+
+    rows: int
+    depth: int
+    along_k: bool
+    width: int
+
+    @property
+    def lines(self) -> int:
+        return self.rows if self.along_k else self.depth
+
+    @property
+    def slabs(self) -> int:
+        return self.rows * self.depth // (self.lines * self.width)
+
+    @property
+    def line_bytes(self) -> int:
+        return self.width * ELEMENT_BYTES
+
+    @property
+    def slab_bytes(self) -> int:
+        return self.lines * self.line_bytes
+
+    @property
+    def bytes(self) -> int:
+        return self.slabs * self.slab_bytes
+
+    def offset(self, row: IndexLike, k: IndexLike) -> Index:
+        line, along = map(Index, (row, k) if self.along_k else (k, row))
+        plain = line * self.line_bytes + along % self.width * ELEMENT_BYTES
+        twist = plain // BANKS_BYTES % (self.width // CHUNK) * CHUNK_BYTES
+        return (plain ^ twist) + along // self.width * self.slab_bytes
+
+
+@dataclass(frozen=True)
+class Block:
+    layout: Layout
+    start: Index
+
+    def address(self, own: Position, step: Place) -> Index:
+        """Of the sum of the two places, which must have no bits in common.
+
+        The swizzle is linear, so most of a step becomes a displacement in the instruction.
+        """
+        distance = self.layout.offset(*step).static
+        assert distance is not None
+        twisted = self.layout.offset(*own) ^ distance & _SWIZZLED
+        return self.start + twisted + (distance & ~_SWIZZLED)
+
+
+def allocate(group: Workgroup, unit: MatrixUnit, size: int) -> Index:
+    """The address of so many bytes. They are the same bytes each time, so users take turns."""
+    alignment = _PERIOD if unit.subgroups > 1 else BANKS_BYTES
+    chunk = vectors.vector_of(CHUNK_BYTES // 4, integer(32))
+    buffer = group.shared(chunk, (size + alignment) // CHUNK_BYTES)
+    return Index(memref.extract_aligned_pointer_as_index(buffer)).ceildiv(alignment) * alignment
+
+
+def position(number: Index, steps: Sequence[Place]) -> Position:
+    """The sum of the steps for the bits that are set in the number."""
+    row, column = Index(0), Index(0)
+    for at, (down, across) in enumerate(steps):
+        bit = number // (1 << at) % 2
+        row, column = row + bit * down, column + bit * across
+    return row, column
+
+
+def word(address: Index) -> ir.Value:
+    """Addresses in shared memory have 32 bits."""
+    return arith.index_castui(integer(32), address.value)
+
+
+def load(address: Index, of: ir.VectorType) -> ir.Value:
+    return ir.Operation.create("llvm.load", [of], [_pointer(address)], _aligned(of)).result
+
+
+def store(address: Index, value: ir.Value) -> None:
+    ir.Operation.create("llvm.store", [], [value, _pointer(address)], _aligned(value.type))
+
+
+def packed(values: ir.Value, element: ir.Type) -> ir.Value:
+    """A vector of f32, rounded, as words. IREE would round an `arith.truncf` in software."""
+    rounded = ir.Operation.create("llvm.fptrunc", [vectors.like(values, element)], [values])
+    return vectors.recast(rounded.result, integer(32))
+
+
+def _pointer(address: Index) -> ir.Value:
+    shared = ir.Type.parse("!llvm.ptr<3>")
+    return ir.Operation.create("llvm.inttoptr", [shared], [word(address)]).result
+
+
+def _aligned(of: ir.VectorType) -> dict[str, ir.Attribute]:
+    size = of.shape[0] * tensors.byte_width(of.element_type)
+    return {"alignment": ir.IntegerAttr.get(integer(64), size)}

@@ -1,0 +1,60 @@
+"""A workgroup's tile of a contraction on matrix units."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.gpu.matrix import blocks, nvidia, results
+from tilewright.codegen.gpu.matrix.blocks import Block
+from tilewright.codegen.gpu.matrix.copies import copy_of
+from tilewright.codegen.gpu.matrix.fragments import Fragments
+from tilewright.codegen.gpu.matrix.pipeline import Carried, Pipeline, Stream
+from tilewright.codegen.gpu.sources import Codes, Elements
+from tilewright.mlir import ir
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent
+
+
+@dataclass(frozen=True)
+class MatrixTile:
+    fragments: Fragments
+    row: Index
+    column: Index
+
+    def zeros(self, products: int) -> list[ir.Value]:
+        return self.fragments.zeros(products)
+
+    def multiply(
+        self,
+        lhs: Elements,
+        rhs: Sequence[Elements | Codes],
+        depth: Extent,
+        totals: Sequence[ir.Value],
+    ) -> list[ir.Value]:
+        """Adds to the accumulators. K must not be zero."""
+        tile = self.fragments
+        group, path, unit = tile.group, tile.path, tile.unit
+
+        def stream(source: Elements | Codes, first: Index, rows: int) -> Stream:
+            copy = copy_of(source, group, unit, tile.element, (rows, path.kc))
+            return Stream(copy, lambda at: (first, at * path.kc), depth.factor % path.kc == 0)
+
+        # wgmma goes on with one block across the barrier, so that it never runs dry.
+        lag = int(unit.subgroups > 1)
+
+        def work(_number: Index, staged: list[Block], carried: Carried) -> Carried:
+            carried = tile.multiply(staged[0], staged[1:], carried)
+            if lag:
+                nvidia.await_wgmma(lag)
+            return carried
+
+        streams = [stream(lhs, self.row, path.mc), *(stream(x, self.column, path.nc) for x in rhs)]
+        pipeline = Pipeline(unit, streams, path.stages, lag)
+        memory = blocks.allocate(group, unit, pipeline.bytes)
+        count = depth.evaluate(group.bindings.size).ceildiv(path.kc)
+        return tile.settled(pipeline.run(memory, Index(0), count, list(totals), work))
+
+    def finished(self, totals: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
+        for row, column, quads in results.finished(self.fragments, totals):
+            yield self.row + row, self.column + column, quads

@@ -1,0 +1,198 @@
+"""Brings a block of an operand from global memory to shared memory.
+
+Past the operand's last row a block repeats earlier rows, and past the end of K it has zeros, so no
+operand is ever padded.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.bindings import argument_of
+from tilewright.codegen.common.pointers import Pointer
+from tilewright.codegen.common.points import place_of
+from tilewright.codegen.gpu.accesses import GpuBindings
+from tilewright.codegen.gpu.matrix import blocks, nvidia
+from tilewright.codegen.gpu.matrix.blocks import BANKS_BYTES, CHUNK, Block, Layout, Position
+from tilewright.codegen.gpu.quads import either
+from tilewright.codegen.gpu.sources import Codes, Elements
+from tilewright.codegen.gpu.workgroups import Workgroup, unravel
+from tilewright.mlir import emit, ir, memref, tensors
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import ONE
+from tilewright.mlir.scalars import integer
+from tilewright.mlir.structured import number_of
+from tilewright.mlir.views import view_of
+from tilewright.targets.gpus import QUAD, THREADS
+from tilewright.targets.matrix_units import ELEMENT_BYTES, SIDE, MatrixUnit, Place
+
+Finish = Callable[[], None]
+"""Stores what was loaded. Other work can go before it, while the loads are under way."""
+
+# Given how many lines further, the address of a piece in shared memory.
+_Target = Callable[[int], Index]
+
+
+@dataclass(frozen=True)
+class Copy(ABC):
+    """Threads take pieces of the block in turn, in the order in which it is stored."""
+
+    group: Workgroup
+    unit: MatrixUnit
+    element: ir.Type
+    layout: Layout
+
+    @property
+    def is_async(self) -> bool:
+        return False
+
+    def start(self, block: Block, row: Index, k: Index, is_inside: bool) -> list[Finish]:
+        """From this row and step of the operand. `is_inside` promises that K does not end here."""
+
+        def target(own: Position, step: Place, further: int) -> Index:
+            return block.address(own, (step[0], step[1] + further))
+
+        return [
+            self._start_piece(
+                row + own[0] + step[0], k + own[1] + step[1], is_inside, partial(target, own, step)
+            )
+            for own, step in self._pieces()
+        ]
+
+    @property
+    @abstractmethod
+    def _piece(self) -> tuple[int, int]:
+        """Its lines, and its elements in each."""
+
+    @abstractmethod
+    def _start_piece(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish: ...
+
+    def _pieces(self) -> Iterator[tuple[Position, Place]]:
+        """In a last round with too few pieces, several threads copy the same one."""
+        layout, (lines, length) = self.layout, self._piece
+        shape = layout.slabs, layout.lines // lines, layout.width // length
+
+        def place(number: Index) -> Position:
+            slab, down, across = unravel(number, shape)
+            line, along = down * lines, slab * layout.width + across * length
+            return (line, along) if layout.along_k else (along, line)
+
+        rounds, rest = divmod(math.prod(shape), THREADS)
+        own = place(self.group.thread)
+        for number in range(rounds):
+            row, k = place(Index(number * THREADS))
+            yield own, (row.static or 0, k.static or 0)
+        if rest:
+            yield place(self.group.thread % rest + rounds * THREADS), (0, 0)
+
+
+@dataclass(frozen=True)
+class _Chunks(Copy):
+    """For a view that lies in aligned chunks, which are copied as they are."""
+
+    source: Elements
+
+    @property
+    def is_async(self) -> bool:
+        return self.unit.copies_async
+
+    @property
+    def _piece(self) -> tuple[int, int]:
+        return 1, CHUNK
+
+    def _start_piece(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish:
+        source, bindings = self.source, self.group.bindings
+        assert isinstance(bindings, GpuBindings)
+        if source.point.extent(source.rows).factor % self.layout.rows:
+            row = row.min(source.point.length(source.rows) - (1 if source.along_k else CHUNK))
+        point = source.point.at(source.rows, row).at(source.depth, k)
+        view, place = view_of(source.operand.value), place_of(source.operand.axes)
+        tests = [] if is_inside else [k < point.length(source.depth)]
+        tests += [
+            point.row(None, each, place).base < limit.evaluate(bindings.size)
+            for each, limit in view.bounds
+        ]
+        is_wanted = reduce(emit.both, tests, True)
+        first = emit.select(is_wanted, point.row(None, view.address, place).base, 0)
+        chunk = vectors.vector_of(CHUNK // 2, integer(32))
+        buffer = bindings.in_vectors(bindings.buffer(view.base), chunk)
+        if self.is_async:
+            address = Pointer.to(buffer).as_type(integer(16)).plus(first).address
+            nvidia.copy_async(target(0), address, is_wanted)
+            return lambda: None
+        words = memref.load(buffer, [(first // CHUNK).value])
+        return lambda: blocks.store(target(0), either(is_wanted, words, vectors.constant(0, words)))
+
+
+@dataclass(frozen=True)
+class _Quads(Copy):
+    """For anything else that a point can compute: an odd stride, float8, or a prologue."""
+
+    source: Elements
+
+    @property
+    def _piece(self) -> tuple[int, int]:
+        return 1, QUAD
+
+    def _start_piece(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish:
+        arrive = self.source.fetch(row, k, is_inside)
+        return lambda: blocks.store(target(0), blocks.packed(arrive(), self.element))
+
+
+@dataclass(frozen=True)
+class _Decoded(Copy):
+    """For quantized weights, which are widened in registers. A piece is four rows of one word."""
+
+    source: Codes
+
+    @property
+    def _piece(self) -> tuple[int, int]:
+        return self.source.step, QUAD
+
+    def _start_piece(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish:
+        arrive = self.source.fetch_word(row, k, is_inside)
+
+        def finish() -> None:
+            for step, quad in enumerate(arrive()):
+                blocks.store(target(step), blocks.packed(quad, self.element))
+
+        return finish
+
+
+def copy_of(
+    source: Elements | Codes, group: Workgroup, unit: MatrixUnit, element: ir.Type, shape: Place
+) -> Copy:
+    """For blocks of so many rows and steps."""
+    width = math.gcd(shape[source.along_k], BANKS_BYTES // ELEMENT_BYTES)
+    layout = partial(Layout, *shape, source.along_k)
+    if isinstance(source, Codes):
+        return _Decoded(group, unit, element, layout(width), source)
+    if (run := _run_in_chunks(source, element)) is None:
+        return _Quads(group, unit, element, layout(width), source)
+    # Lines no longer than a panel's have neighbouring threads read neighbouring chunks.
+    return _Chunks(group, unit, element, layout(max(SIDE, math.gcd(width, run))), source)
+
+
+def _run_in_chunks(source: Elements, element: ir.Type) -> int | None:
+    """If the operand lies in whole, aligned chunks: how many elements are neighbours, 0 for all."""
+    view, loop = view_of(source.operand.value), source.depth if source.along_k else source.rows
+    if not loop or not argument_of(view.base) or tensors.element_type(view.base) != element:
+        return None
+    axes = list(map(source.operand.axes.index, loop))
+    size, stride = view.address.axes[axes[-1]].axes[-1]
+    if stride != ONE or size.factor % CHUNK:
+        return None
+    strides = [stride for each in view.address.axes for _, stride in each.axes]
+    if sum(each.factor % CHUNK != 0 for each in (*view.address.offsets, *strides)) > 1:
+        return None
+    if view.bounds and number_of(view.padding) != 0:
+        return None
+    if not all(each.axes[axes[-1]].is_constant for each, _ in view.bounds):
+        return None
+    along = view.address.along(axes)
+    return 0 if along.stride else along.axes[-1][0].factor

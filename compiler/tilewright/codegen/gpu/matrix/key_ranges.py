@@ -1,0 +1,140 @@
+"""Finds, before a job of attention starts, which blocks of keys its masks hide or leave whole.
+
+The blocks are fetched ahead, so this cannot be decided as each one comes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from tilewright.codegen.common.points import Point
+from tilewright.codegen.common.visibility import shown
+from tilewright.codegen.gpu.workgroups import Team, Workgroup
+from tilewright.mlir import arith, attributes, emit, ir, ops
+from tilewright.mlir.attention import Attention, Hidden
+from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import Scalar, integer
+from tilewright.schedule.schedules import Path
+from tilewright.targets.gpus import THREADS
+
+_FOLLOW_OPERANDS = ("arith.addi", "arith.andi", "arith.ori", "arith.index_cast", "arith.extsi")
+_Predicate = arith.CmpIPredicate
+_SIGNS = {_Predicate.sgt: 1, _Predicate.sge: 1, _Predicate.slt: -1, _Predicate.sle: -1}
+
+
+@dataclass(frozen=True)
+class KeyRanges:
+    op: Attention
+    group: Workgroup
+    path: Path
+    point: Point
+    row: Index
+    """The job's first query."""
+
+    def count_seen(self) -> Index:
+        """No query of the job sees a key after so many blocks."""
+        kc, thread = self.path.kc, self.group.thread
+        count = self._keys.ceildiv(kc)
+
+        def sees_first(block: Index) -> ir.Value:
+            return self._sees(thread % self.path.mc, block * kc)
+
+        def sees_any(block: Index) -> ir.Value:
+            key = (block * kc + thread % kc).min(self._keys - 1)
+
+            def add(at: Index, found: list[ir.Value]) -> list[ir.Value]:
+                return [arith.ori(found[0], self._sees(at + thread // kc, key))]
+
+            nothing = Scalar.constant(0, integer(1)).value
+            return emit.accumulate(0, self.path.mc, THREADS // kc, [nothing], add)[0]
+
+        if not self.op.masks:
+            return count
+        last = emit.through_last(count, sees_first if self.hides_a_suffix else sees_any)
+        return self._agreed(last, arith.maxui)
+
+    def count_whole(self) -> Index:
+        """Every query of the job sees all the keys of the first so many blocks."""
+        kc, query = self.path.kc, self.group.thread % self.path.mc
+        if not self.hides_a_suffix:
+            return Index(0)
+        if not self.op.masks:
+            return self._keys // kc
+        last = emit.through_last(self._keys // kc, lambda at: self._sees(query, at * kc + kc - 1))
+        return self._agreed(last, arith.minui)
+
+    def open_masks(self) -> dict[ir.Value, ir.Value]:
+        """What the masks are within a whole block."""
+        return {
+            each.operand.value: Scalar.constant(each.hides is Hidden.WHERE_FALSE, integer(1)).value
+            for each in self.op.masks
+        }
+
+    @cached_property
+    def hides_a_suffix(self) -> bool:
+        """Whether a query that sees a key sees all before it, as under a causal mask."""
+        if any(each.hides is Hidden.WHERE_LOW for each in self.op.masks):
+            return False
+        key = Index(0).value
+        return not self.op.masks or _trend(self._sees(self.group.thread, Index(key)), key) in (
+            0,
+            -1,
+        )
+
+    @property
+    def _keys(self) -> Index:
+        return self.point.length(self.op.keys)
+
+    def _sees(self, query: Index, key: Index) -> ir.Value:
+        op = self.op
+        query = (self.row + query).min(self.point.length(op.queries) - 1)
+        point, lenient = (
+            self.point.at(op.queries, query).at(op.keys, key),
+            Scalar.constant(0, integer(1)),
+        )
+        return reduce(arith.andi, (shown(point, each, lenient.value) for each in op.masks))
+
+    def _agreed(self, count: Index, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> Index:
+        own = arith.index_castui(integer(32), count.value)
+        agreed = Team(self.group, THREADS).combined(own, combine)
+        return self.group.uniform(Index(arith.index_castui(ir.IndexType.get(), agreed)))
+
+
+def _trend(value: ir.Value, key: ir.Value) -> int | None:
+    """As the key grows: 1 if the value never falls, -1 if it never rises, 0 if both, or None."""
+    known: dict[ir.Value, int | None] = {key: 1}
+
+    def trend(of: ir.Value) -> int | None:
+        if of not in known:
+            op = ops.producer(of)
+            known[of] = 0 if op is None else _combined(op, list(map(trend, ops.all_operands(op))))
+        return known[of]
+
+    return trend(value)
+
+
+def _combined(op: ir.Operation, trends: list[int | None]) -> int | None:
+    if not any(each != 0 for each in trends):
+        return 0
+    is_truth = op.result.type == integer(1) if len(op.results) == 1 else False
+    if op.name in ("arith.andi", "arith.ori") and not is_truth:
+        return None
+    if op.name in _FOLLOW_OPERANDS:
+        signs = [1] * len(trends)
+    elif op.name == "arith.subi":
+        signs = [1, -1]
+    elif op.name == "arith.cmpi" and (sign := _SIGNS.get(attributes.get(op, "predicate"))):
+        signs = [sign, -sign]
+    elif op.name == "arith.xori" and is_truth and _is_true(op.operands[1]):
+        signs = [-1, 1]
+    else:
+        return None
+    moved = {each and each * sign for each, sign in zip(trends, signs, strict=True)} - {0}
+    return moved.pop() if len(moved) == 1 else None
+
+
+def _is_true(value: ir.Value) -> bool:
+    constant = ops.producer(value, "arith.constant")
+    return constant is not None and bool(attributes.get(constant, "value"))

@@ -1,0 +1,176 @@
+"""NVIDIA's instructions, as inline PTX. An operand's fragment is a list of 32-bit words."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.gpu.matrix.blocks import CHUNK, CHUNK_BYTES, Block, word
+from tilewright.mlir import arith, emit, ir, vector
+from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import integer
+
+Registers = Sequence[ir.Value]
+
+_CONSTRAINTS = {"i32": "r", "i64": "l", "f32": "f"}
+# The fields of wgmma's matrix descriptor, by their first bits. Addresses count chunks.
+_LEADING_OFFSET, _STRIDE_OFFSET, _SWIZZLE = 16, 32, 62
+_SWIZZLES = {128: 1, 64: 2, 32: 3}
+
+
+def mma_k16(lhs: Registers, rhs: Registers, total: ir.Value, element: ir.Type) -> ir.Value:
+    """One instruction for each half of the columns."""
+    left, right = _halves(vectors.lanes_of(total))
+    low, high = _halves(rhs)
+    sums = [*_mma(16, lhs, low, left, element), *_mma(16, lhs, high, right, element)]
+    return vector.from_elements(total.type, sums)
+
+
+def mma_k8(lhs: Registers, rhs: Registers, total: ir.Value, element: ir.Type) -> ir.Value:
+    """One instruction for each half of the columns and of K."""
+    sums: list[ir.Value] = []
+    for columns, own in zip(_halves(rhs), _halves(vectors.lanes_of(total)), strict=True):
+        for a, b in zip(_halves(lhs), _halves(columns), strict=True):
+            own = _mma(8, a, b, own, element)
+        sums += own
+    return vector.from_elements(total.type, sums)
+
+
+def _mma(depth: int, a: Registers, b: Registers, c: Registers, element: ir.Type) -> Registers:
+    name = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{element}.{element}.f32"
+    return _ptx(f"{name} {{0}}, {{1}}, {{2}}, {{3}};", [x.type for x in c], a, b, c)
+
+
+def load_matrices(address: Index, transposed: bool) -> Registers:
+    """Four matrices of 8x8. Each lane gives the address of one of their lines."""
+    name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+    return _ptx(f"{name} {{0}}, [{{1}}];", [integer(32)] * 4, word(address))
+
+
+def copy_async(target: Index, source: ir.Value, is_wanted: emit.Condition) -> None:
+    """Starts to copy a chunk from a global address, or else to fill it with zeros."""
+    size = word(emit.select(is_wanted, CHUNK_BYTES, 0))
+    text = f"cp.async.cg.shared.global [{{1}}], [{{2}}], {CHUNK_BYTES}, {{3}};"
+    _ptx(text, [], word(target), source, size)
+
+
+def commit_copies() -> None:
+    _ptx("cp.async.commit_group;", [])
+
+
+def await_copies(pending: int) -> None:
+    """Until at most so many of this thread's commits are unfinished."""
+    _ptx(f"cp.async.wait_group {pending};", [])
+
+
+def publish_to_wgmma() -> None:
+    """wgmma reads shared memory by another route than threads write it."""
+    _ptx("fence.proxy.async.shared::cta;", [])
+
+
+def describe(block: Block, address: Index) -> ir.Value:
+    """The descriptor of an operand of wgmma that starts at this address of the block."""
+    layout = block.layout
+    fields = (
+        layout.slab_bytes // CHUNK_BYTES << _LEADING_OFFSET
+        | CHUNK * layout.line_bytes // CHUNK_BYTES << _STRIDE_OFFSET
+        | _SWIZZLES[layout.line_bytes] << _SWIZZLE
+    )
+    start = arith.extui(integer(64), word(address // CHUNK_BYTES))
+    return arith.ori(start, vectors.constant(fields, start))
+
+
+def wgmma(
+    lhs: ir.Value | Registers,
+    rhs: ir.Value,
+    along_k: Sequence[bool],
+    totals: Registers,
+    element: ir.Type,
+    adds: bool,
+) -> Registers:
+    """Starts to multiply 64 rows by a row of tiles. The left-hand side may be in registers.
+
+    `along_k` has an entry for each operand that is a descriptor.
+    """
+    sums = _scalars(totals)
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k16.f32.{element}.{element}"
+    transposed = ", ".join(str(int(not each)) for each in along_k)
+    text = f"{name} {{0}}, {{1}}, {{2}}, {int(adds)}, 1, 1, {transposed};"
+    return _like(totals, _ptx(text, [x.type for x in sums], lhs, rhs, tied=sums if adds else ()))
+
+
+def begin_wgmma(totals: Registers) -> Registers:
+    """Whatever computes the accumulators must come before."""
+    return _ordering("wgmma.fence.sync.aligned;", totals)
+
+
+def commit_wgmma() -> None:
+    _ptx("wgmma.commit_group.sync.aligned;", [])
+
+
+def await_wgmma(pending: int, totals: Registers = ()) -> Registers:
+    """Until at most so many commits are unfinished. Only then may the accumulators be read."""
+    return _ordering(f"wgmma.wait_group.sync.aligned {pending};", totals)
+
+
+def power_of_two(exponent: ir.Value) -> ir.Value:
+    return _ptx("ex2.approx.ftz.f32 $0, {1};", [exponent.type], exponent, is_pure=True)[0]
+
+
+def _ordering(text: str, totals: Registers) -> Registers:
+    """LLVM takes the instruction to change these registers, and moves none of their uses past."""
+    sums = _scalars(totals)
+    return _like(totals, _ptx(text, [x.type for x in sums], tied=sums))
+
+
+def _halves(registers: Registers) -> tuple[Registers, Registers]:
+    return registers[: len(registers) // 2], registers[len(registers) // 2 :]
+
+
+def _scalars(totals: Registers) -> Registers:
+    return [lane for total in totals for lane in vectors.lanes_of(total)]
+
+
+def _like(totals: Registers, scalars: Registers) -> Registers:
+    remaining = iter(scalars)
+    return [
+        vector.from_elements(x.type, [next(remaining) for _ in range(x.type.shape[0])])
+        for x in totals
+    ]
+
+
+def _ptx(
+    template: str,
+    results: Sequence[ir.Type],
+    *operands: ir.Value | Registers,
+    tied: Registers = (),
+    is_pure: bool = False,
+) -> Registers:
+    """In the template, `{0}` stands for the results and the next numbers for the operands.
+
+    The `tied` values are what the results' registers hold at the start.
+    """
+    groups = [[each] if isinstance(each, ir.Value) else each for each in operands]
+    ends = accumulate(map(len, [results, *groups]), initial=0)
+    names = [", ".join(f"${at}" for at in range(*each)) for each in pairwise(ends)]
+    names = [
+        name if isinstance(each, ir.Value) else f"{{{name}}}"
+        for name, each in zip(names, [results, *operands], strict=True)
+    ]
+    inputs = [value for group in groups for value in group]
+    constraints = [f"={_CONSTRAINTS[str(each)]}" for each in results]
+    constraints += [*(_CONSTRAINTS[str(x.type)] for x in inputs), *map(str, range(len(tied)))]
+    settings = {
+        "asm_string": ir.StringAttr.get(template.format(*names)),
+        "constraints": ir.StringAttr.get(",".join(constraints + ["~{memory}"] * (not is_pure))),
+        **({} if is_pure else {"has_side_effects": ir.UnitAttr.get()}),
+    }
+    if len(results) <= 1:
+        return ir.Operation.create("llvm.inline_asm", results, [*inputs, *tied], settings).results
+    together = ir.Type.parse(f"!llvm.struct<({', '.join(map(str, results))})>")
+    made = ir.Operation.create("llvm.inline_asm", [together], [*inputs, *tied], settings).result
+    return [
+        ir.Operation.create(
+            "llvm.extractvalue", [of], [made], {"position": ir.DenseI64ArrayAttr.get([at])}
+        ).result
+        for at, of in enumerate(results)
+    ]

@@ -1,0 +1,74 @@
+"""A few rows times a panel of columns. Each weight is read once, straight into a register.
+
+A team of threads shares out K, so that a narrow matrix still keeps many loads in flight.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.codegen.gpu.quads import add_outer_products, zero_quad
+from tilewright.codegen.gpu.sources import Codes, Elements
+from tilewright.codegen.gpu.workgroups import Team, Workgroup
+from tilewright.mlir import emit, ir
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent
+from tilewright.schedule.schedules import Path
+from tilewright.targets.gpus import QUAD, THREADS
+
+
+@dataclass(frozen=True)
+class Slices:
+    """A thread's sums are a list of quads: by product, then by row."""
+
+    team: Team
+    rows: int
+    column: Index
+
+    @staticmethod
+    def of(group: Workgroup, path: Path, column: Index, along_k: bool) -> "Slices":
+        """Neighbouring threads read neighbouring weights."""
+        teams = path.nc // QUAD
+        team = Team(group, THREADS // teams, 1 if along_k else teams)
+        return Slices(team, path.mr, column + team.number * QUAD)
+
+    def zeros(self, products: int) -> list[ir.Value]:
+        return [zero_quad()] * (products * self.rows)
+
+    def multiply(
+        self,
+        lhs: Elements,
+        rhs: Sequence[Elements | Codes],
+        depth: Extent,
+        sums: Sequence[ir.Value],
+    ) -> list[ir.Value]:
+        vector, step = replace(lhs, along_k=True), max(each.step for each in rhs)
+        is_even, firsts = depth.factor % step == 0, range(0, step, QUAD)
+
+        def advance(k: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            rows = [
+                [vector.fetch(Index(row), k + first, is_even)() for first in firsts]
+                for row in range(self.rows)
+            ]
+            remaining, added = iter(totals), []
+            for source in rhs:
+                starts = range(0, step, source.step)
+                weights = [x for at in starts for x in source.steps(self.column, k + at, is_even)]
+                for row in rows:
+                    added.append(next(remaining))
+                    for first, left in zip(firsts, row, strict=True):
+                        added[-1] = add_outer_products(
+                            added[-1], left, weights[first : first + QUAD]
+                        )
+            return added
+
+        length = depth.evaluate(self.team.group.bindings.size)
+        return emit.accumulate(
+            self.team.member * step, length, self.team.size * step, sums, advance
+        )
+
+    def finished(self, sums: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
+        """The first members each store a row."""
+        starts = range(0, len(sums), self.rows)
+        totals = [self.team.own_sum(sums[at : at + self.rows]) for at in starts]
+        for _ in emit.when(self.team.member < self.rows):
+            yield self.team.member, self.column, totals

@@ -1,0 +1,102 @@
+"""Four neighbouring elements of any tensor, which is what a thread loads and stores at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.matrix import Run
+from tilewright.codegen.common.points import Loop, Point
+from tilewright.mlir import arith, emit, ir, vector
+from tilewright.mlir.emit import Index
+from tilewright.targets.gpus import QUAD
+
+Known = Mapping[ir.Value, ir.Value]
+
+
+@dataclass(frozen=True)
+class Quad:
+    """The indices of a loop from `start`, a multiple of 4. Some or all may lie past its end."""
+
+    point: Point
+    loop: Loop
+    start: Index
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it lies within one row of the innermost axis, and so can be a vector."""
+        return bool(self.loop) and self.point.sizes[self.loop[-1]].factor % QUAD == 0
+
+    def gather(self, compute: Callable[[Point], ir.Value], known: Known | None = None) -> ir.Value:
+        """A lane past the end repeats an earlier one. `known` has some tensors' quads here."""
+        length, known = self.point.length(self.loop), known or {}
+        if self.is_whole:
+            point = self._vector_at(self.start.min(length - QUAD)).knowing(known)
+            return point.spread(compute(point))
+        lanes = []
+        for lane in range(QUAD):
+            point = self.point.at(self.loop, (self.start + lane).min(length - 1))
+            own = {tensor: vector.extract(quad, [], [lane]) for tensor, quad in known.items()}
+            lanes.append(compute(point.knowing(own)))
+        return vector.from_elements(vectors.vector_of(QUAD, lanes[0].type), lanes)
+
+    def visit(self, known: Known) -> Iterator[Point]:
+        """Loops over what lies before the end: the whole quad, or one lane after the other."""
+        length = self.point.length(self.loop)
+        for _ in emit.when(self.start < length):
+            if self.is_whole:
+                yield self._vector_at(self.start).knowing(known)
+                continue
+            for lane in emit.loop(0, (length - self.start).min(QUAD)):
+                own = {tensor: pick(vectors.lanes_of(x), lane) for tensor, x in known.items()}
+                yield self.point.at(self.loop, self.start + lane).knowing(own)
+
+    def filled(self, values: ir.Value, filling: float) -> ir.Value:
+        """With that number in the lanes past the end."""
+        length = self.point.length(self.loop)
+        if self.is_whole:
+            return either(self.start < length, values, vectors.constant(filling, values))
+        lanes = [
+            either(self.start + at < length, each, vectors.constant(filling, each))
+            for at, each in enumerate(vectors.lanes_of(values))
+        ]
+        return vector.from_elements(values.type, lanes)
+
+    def _vector_at(self, start: Index) -> Point:
+        *outer, inner = self.loop
+        if not outer:
+            return self.point.at(self.loop, Run(start, QUAD))
+        size = self.point.length((inner,))
+        return self.point.at(tuple(outer), start // size).at((inner,), Run(start % size, QUAD))
+
+
+def either(condition: emit.Condition, then: ir.Value, otherwise: ir.Value) -> ir.Value:
+    if isinstance(condition, bool):
+        return then if condition else otherwise
+    return arith.select(condition, then, otherwise)
+
+
+def pick(values: Sequence[ir.Value], index: Index) -> ir.Value:
+    """Registers cannot be indexed. This lets the loop of an epilogue stay rolled."""
+    chosen = values[0]
+    for at, each in enumerate(values[1:], 1):
+        chosen = either(index.equals(at), each, chosen)
+    return chosen
+
+
+def zero_quad() -> ir.Value:
+    return vectors.zeros(QUAD, ir.F32Type.get())
+
+
+def transposed(square: Sequence[ir.Value]) -> list[ir.Value]:
+    """It costs nothing: a thread's vector is only a group of registers."""
+    columns = zip(*map(vectors.lanes_of, square), strict=True)
+    return [vector.from_elements(square[0].type, each) for each in columns]
+
+
+def add_outer_products(total: ir.Value, left: ir.Value, right: Sequence[ir.Value]) -> ir.Value:
+    """`left` has four steps of K, and `right` a quad of columns for each."""
+    for factor, columns in zip(vectors.lanes_of(left), right, strict=True):
+        total = vector.fma(vectors.splat(factor, QUAD), columns, total)
+    return total

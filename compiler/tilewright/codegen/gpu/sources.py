@@ -1,0 +1,158 @@
+"""The operands of a product, as threads fetch them: quads of f32, whatever is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from tilewright.analysis.product import TiledOperand
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.points import Loop, Point, place_of
+from tilewright.codegen.gpu.quads import Quad, either, transposed, zero_quad
+from tilewright.core.storage.codes import GROUP, Coding
+from tilewright.mlir import arith, ir
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import ONE, Extent, shape_of
+from tilewright.mlir.scalars import Scalar, integer
+from tilewright.mlir.structured import Operand
+from tilewright.mlir.views import view_of
+from tilewright.targets.gpus import QUAD
+
+Arrival = Callable[[], ir.Value]
+"""Widens what was loaded. Other work can go before it, while the load is under way."""
+
+
+class Source(Protocol):
+    """Its rows are its share of M or N. Past the last row lies garbage, and past K zeros."""
+
+    @property
+    def along_k(self) -> bool:
+        """Whether a quad has four steps of K, and not four rows."""
+
+    def fetch(self, row: Index, k: Index, is_inside: bool) -> Arrival:
+        """`is_inside` promises that the quad lies before the end of K."""
+
+
+@dataclass(frozen=True)
+class Elements:
+    """Any tensor that a point can compute: a view, a window with padding, or packed panels."""
+
+    point: Point
+    operand: Operand
+    rows: Loop
+    depth: Loop
+    along_k: bool
+
+    @staticmethod
+    def of(point: Point, operand: Operand, rows: Loop, depth: Loop) -> Elements:
+        """Quads run the way that the elements lie."""
+        address = view_of(operand.value).address
+
+        def is_dense(loop: Loop) -> bool:
+            return bool(loop) and address.axes[operand.axes.index(loop[-1])].axes[-1][1] == ONE
+
+        return Elements(point, operand, rows, depth, is_dense(depth) or not is_dense(rows))
+
+    def fetch(self, row: Index, k: Index, is_inside: bool) -> Arrival:
+        quad = self.quad(row, k)
+        loaded = self.load(quad)
+
+        def arrive() -> ir.Value:
+            values = vectors.to_f32(loaded)
+            if is_inside:
+                return values
+            if self.along_k:
+                return quad.filled(values, 0)
+            return either(k < self.point.length(self.depth), values, zero_quad())
+
+        return arrive
+
+    @property
+    def step(self) -> int:
+        return QUAD
+
+    def steps(self, row: Index, k: Index, is_inside: bool) -> list[ir.Value]:
+        """A quad of rows for each of the `step` steps from `k`."""
+        places = [(row + at, k) if self.along_k else (row, k + at) for at in range(QUAD)]
+        arrivals = [self.fetch(*each, is_inside) for each in places]
+        square = [arrive() for arrive in arrivals]
+        return transposed(square) if self.along_k else square
+
+    def quad(self, row: Index, k: Index) -> Quad:
+        places = (self.rows, row), (self.depth, k)
+        (fixed, index), (loop, start) = places if self.along_k else reversed(places)
+        return Quad(self.point.at(fixed, index.min(self.point.length(fixed) - 1)), loop, start)
+
+    def load(self, quad: Quad) -> ir.Value:
+        return quad.gather(lambda x: x.evaluate(self.operand.value, place_of(self.operand.axes)))
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Quantized weights. They are multiplied in f32, so the other operand is not rounded."""
+
+    words: Elements
+    scales: Elements
+    coding: Coding
+    depth: int
+    along_k: bool = False
+
+    @property
+    def step(self) -> int:
+        return self.coding.per_word
+
+    def fetch(self, row: Index, k: Index, is_inside: bool) -> Arrival:
+        words, scales = self._load(row, k)
+
+        def arrive() -> ir.Value:
+            values = self._decoded(words, vectors.to_f32(scales), k % self.step)
+            return either(is_inside or k < self.depth, values, zero_quad())
+
+        return arrive
+
+    def steps(self, row: Index, k: Index, is_inside: bool) -> list[ir.Value]:
+        """A quad for each step of the word that starts at `k`. Its padding decodes to zero."""
+        return self.fetch_word(row, k, is_inside=True)()
+
+    def fetch_word(self, row: Index, k: Index, is_inside: bool) -> Callable[[], list[ir.Value]]:
+        """As `steps`, for a word that may lie past the padding too."""
+        words, scales = self._load(row, k)
+
+        def arrive() -> list[ir.Value]:
+            own = either(is_inside or k < self.depth, vectors.to_f32(scales), zero_quad())
+            return [self._decoded(words, own, Index(at)) for at in range(self.step)]
+
+        return arrive
+
+    def _load(self, row: Index, k: Index) -> list[ir.Value]:
+        parts = (self.words, self.step), (self.scales, GROUP)
+        return [each.load(each.quad(row, k // steps)) for each, steps in parts]
+
+    def _decoded(self, words: ir.Value, scales: ir.Value, position: Index) -> ir.Value:
+        shift = Scalar.of_index(position * self.coding.bits).to(integer(32)).value
+        shifted = arith.shrui(words, vectors.splat(shift, QUAD))
+        codes = arith.andi(shifted, vectors.constant(2 * self.coding.zero - 1, words))
+        signed = arith.subi(codes, vectors.constant(self.coding.zero, words))
+        return arith.mulf(arith.sitofp(scales.type, signed), scales)
+
+
+def source_of(operand: TiledOperand, bindings: Bindings, batch: Index) -> Elements | Codes:
+    def elements(tensor: ir.Value, *groups: list[int]) -> Elements:
+        sizes: dict[Hashable, Extent] = dict(enumerate(shape_of(tensor)))
+        outer, rows, depth = map(tuple, [[], *groups][-3:])
+        point = Point(bindings, sizes).at(outer, batch)
+        return Elements.of(point, Operand(tensor, tuple(sizes)), rows, depth)
+
+    def panels(tensor: ir.Value, first: int) -> Elements:
+        """`[batch, panel, K, row]`, where the panels are the axis `first`."""
+        made = elements(tensor, list(range(first)), [first, first + 2], [first + 1])
+        return replace(made, along_k=False)
+
+    if coded := operand.coded:
+        depth = operand.tiles.type.shape[-3]
+        return Codes(panels(coded.words, 1), panels(coded.scales, 1), coded.coding, depth)
+    if operand.source is None:
+        return panels(operand.tiles, operand.tiles.type.rank - 4)
+    return elements(operand.value, *operand.source.groups)

@@ -1,0 +1,164 @@
+"""The sweep kernel: norms, softmax, pooling, other reductions, and elementwise work.
+
+for each index of the axes that the reductions keep, a team of threads:
+    for each reduction: shares out its axes, and combines the members' totals
+    shares out the result's other axes, and stores
+
+Elementwise work has teams of one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.matrix import Run
+from tilewright.codegen.common.points import Loop, Point
+from tilewright.codegen.common.reducing import Carried, sweep_origin
+from tilewright.codegen.common.sweep_loops import Reduction, SweepLoops
+from tilewright.codegen.gpu.workgroups import Team, Workgroup, current_job, unravel
+from tilewright.mlir import emit, ir
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent, product
+from tilewright.mlir.scalars import Scalar
+from tilewright.schedule.gpu_heuristics import power_of_two
+from tilewright.targets import Gpu
+from tilewright.targets.gpus import QUAD, THREADS
+
+# A member that adds up this many quads has done more than combining the totals costs.
+_ROUNDS = 4
+# Neighbouring threads already read neighbouring columns, so a window this small needs no team.
+_SMALL_WINDOW = 64
+# So many teams across fill a memory transaction, and so many threads on their own fill any GPU.
+_TEAMS_ACROSS, _MANY_THREADS = 8, 1 << 16
+# For rows of unknown length: it wastes little on short ones, and long ones are usually many.
+_DYNAMIC_TEAM = 64
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Loops that run as one. The last has quads, if its length allows."""
+
+    loops: Sequence[Loop]
+    lengths: Sequence[Extent]
+    width: int
+
+    @staticmethod
+    def of(sweep: SweepLoops, loops: Sequence[Loop], may_have_quads: bool) -> Nest:
+        lengths = [product(sweep.sizes[axis] for axis in loop) for loop in loops]
+        if not may_have_quads or not loops or lengths[-1].factor % QUAD:
+            return Nest(loops, lengths, 1)
+        return Nest(
+            loops, [*lengths[:-1], Extent(lengths[-1].factor // QUAD, lengths[-1].symbols)], QUAD
+        )
+
+    @property
+    def rounds(self) -> Extent:
+        return product(self.lengths)
+
+    def enter(self, point: Point, number: Index) -> Point:
+        place = unravel(number, [each.evaluate(point.bindings.size) for each in self.lengths])
+        for loop, index in zip(self.loops, place, strict=True):
+            has_quads = self.width > 1 and loop is self.loops[-1]
+            point = point.at(loop, Run(index * QUAD, QUAD) if has_quads else index)
+        return point
+
+
+@dataclass(frozen=True)
+class SweepKernel:
+    loops: SweepLoops
+    gpu: Gpu
+
+    @property
+    def workload(self) -> list[Extent]:
+        """The number of teams, and the rounds of each of their nests."""
+        nests = [*(each.loops for each in self.loops.reductions), self.loops.inner]
+        return [self._outer.rounds, *(self._inside(each).rounds for each in nests)]
+
+    def count_jobs(self, workload: Sequence[Index]) -> Index:
+        return workload[0].ceildiv(THREADS // self._team[0])
+
+    def count_rounds(self, workload: Sequence[Index]) -> Index:
+        return sum((each.ceildiv(self._team[0]) for each in workload[1:]), Index(0))
+
+    def describe(self) -> list[str]:
+        unit = "quad" if self._outer.width > 1 else "element" if self.loops.columns else "row"
+        size = self._team[0]
+        workers = "a thread" if size == 1 else f"{size} threads"
+        reductions = f"; reductions: {len(self.loops.reductions)}" * bool(self.loops.reductions)
+        return [f"{workers} for each of {self._outer.rounds} {unit}s{reductions}"]
+
+    def emit(self, bindings: Bindings) -> None:
+        team = Team(Workgroup(bindings, self.gpu), *self._team)
+        workload = [each.evaluate(bindings.size) for each in self.workload]
+        count, in_job = workload[0], THREADS // team.size
+        is_even = self._outer.rounds.factor % in_job == 0
+
+        def store(point: Point, _nothing: Carried) -> Carried:
+            for result, axes in self.loops.results.items():
+                point.store(result, axes)
+            return []
+
+        for job in current_job(self.count_jobs(workload)):
+            # A team past the end repeats the last one's work, since it must reach the barriers.
+            number = job * in_job + team.number
+            point = sweep_origin(self.loops, bindings)
+            point = self._outer.enter(point, number if is_even else number.min(count - 1))
+            for each in self.loops.reductions:
+                point = point.knowing({each.op.op.result: self._reduce(point, each, team)})
+            for _ in emit.when(is_even or number < count):
+                self._share(point, self.loops.inner, team, [], store)
+
+    @property
+    def _outer(self) -> Nest:
+        loops = self.loops
+        return Nest.of(loops, [loops.batch, loops.rows, loops.columns], may_have_quads=True)
+
+    def _inside(self, loops: Sequence[Loop]) -> Nest:
+        return Nest.of(self.loops, loops, may_have_quads=not self.loops.columns)
+
+    @property
+    def _team(self) -> tuple[int, int]:
+        """Its size and its stride. Neighbouring threads always read neighbouring elements."""
+        count, *rounds = (each.static for each in self.workload)
+        is_few = count is not None and count < self.gpu.cores
+        longest = max(each or (THREADS if is_few else _DYNAMIC_TEAM) * _ROUNDS for each in rounds)
+        size = power_of_two(math.ceil(longest / _ROUNDS))
+        if not self.loops.columns:
+            return min(size, THREADS), 1
+        if longest <= _SMALL_WINDOW or (count or 0) >= _MANY_THREADS:
+            return 1, 1
+        stride = min(_TEAMS_ACROSS, power_of_two(count or _TEAMS_ACROSS))
+        return min(size, THREADS // stride), stride
+
+    def _reduce(self, point: Point, reduction: Reduction, team: Team) -> ir.Value:
+        combiner, start, combine = reduction.combiner, reduction.start(point), reduction.combine
+
+        def add(here: Point, totals: Carried) -> Carried:
+            return [combine(here, totals[0], reduction.term(here))]
+
+        total = point.spread(Scalar.constant(combiner.neutral, combiner.term.type).value)
+        has_quads = self._inside(reduction.loops).width > 1
+        total = vectors.splat(total, QUAD) if has_quads else total
+        (total,) = self._share(point, reduction.loops, team, [total], add)
+        fold = partial(combine, point)
+        total = reduce(fold, vectors.lanes_of(total)) if has_quads else total
+        return fold(start, team.combined(total, fold))
+
+    def _share(
+        self,
+        point: Point,
+        loops: Sequence[Loop],
+        team: Team,
+        carried: Carried,
+        body: Callable[[Point, Carried], Carried],
+    ) -> Carried:
+        nest = self._inside(loops)
+        rounds = nest.rounds.evaluate(point.bindings.size)
+        return emit.accumulate(
+            team.member, rounds, team.size, carried, lambda at, x: body(nest.enter(point, at), x)
+        )

@@ -1,0 +1,193 @@
+"""A workgroup's tile of a product, through shared memory and registers.
+
+fetch the first block of each operand
+for each block of K:
+    put the fetched block in shared memory, and start to fetch the next
+    for each four steps: every thread adds outer products to its own sums
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.gpu.quads import add_outer_products, pick, transposed, zero_quad
+from tilewright.codegen.gpu.sources import Arrival, Source
+from tilewright.codegen.gpu.workgroups import Team, Workgroup, barrier
+from tilewright.mlir import emit, ir, memref
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent
+from tilewright.schedule.schedules import Path
+from tilewright.targets.gpus import QUAD, THREADS
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A block in shared memory, as squares of four rows by four steps.
+
+    A square is four quads, which run the way that they were fetched. Neighbouring threads read
+    neighbouring squares, and the padding spreads their writes over the banks.
+    """
+
+    group: Workgroup
+    base: int
+    rows: int
+    depth: int
+    along_k: bool
+
+    @staticmethod
+    def length(rows: int, depth: int) -> int:
+        return depth * (rows // QUAD + 1)
+
+    def share(self) -> list[tuple[Index, Index]]:
+        """The row and the step of each quad that this thread fetches."""
+        count, places = self.rows * self.depth // QUAD, []
+        across = (self.depth if self.along_k else self.rows) // QUAD
+        thread = self.group.thread % count if count < THREADS else self.group.thread
+        for first in range(0, count, THREADS):
+            slow, fast = thread // across + first // across, thread % across * QUAD
+            places.append((slow, fast) if self.along_k else (fast, slow))
+        return places
+
+    def put(self, row: Index, k: Index, quad: ir.Value) -> None:
+        memref.store(quad, self._buffer, [self._address(row, k).value])
+
+    def fetch(self, row: Index, k: Index, is_inside: bool) -> Arrival:
+        quad = memref.load(self._buffer, [self._address(row, k).value])
+        return lambda: quad
+
+    def square(self, row_quad: Index, k_quad: Index, along_k: bool) -> list[ir.Value]:
+        first = k_quad * (QUAD * self._pitch) + row_quad + self.base
+        quads = [
+            memref.load(self._buffer, [(first + at * self._pitch).value]) for at in range(QUAD)
+        ]
+        return quads if along_k == self.along_k else transposed(quads)
+
+    @property
+    def _pitch(self) -> int:
+        return self.rows // QUAD + 1
+
+    @property
+    def _buffer(self) -> ir.Value:
+        end = self.base + Stage.length(self.rows, self.depth)
+        return self.group.shared(vectors.vector_of(QUAD, ir.F32Type.get()), end)
+
+    def _address(self, row: Index, k: Index) -> Index:
+        line = k + row % QUAD if self.along_k else k
+        return line * self._pitch + row // QUAD + self.base
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A thread's sums are a list of quads: by product, then by row, then by quad of columns."""
+
+    group: Workgroup
+    path: Path
+    row: Index
+    column: Index
+
+    @property
+    def team(self) -> Team:
+        """Where a tile needs fewer threads than there are, those that have the same sums."""
+        needed = self._down * self._across
+        return Team(self.group, THREADS // needed, needed)
+
+    @property
+    def neighbours(self) -> Team:
+        """The threads that have the same rows."""
+        return Team(self.group, self._across)
+
+    @property
+    def quads(self) -> int:
+        """Of one product in one thread."""
+        return self.path.mr * self.path.nr // QUAD
+
+    def zeros(self, products: int = 1) -> list[ir.Value]:
+        return [zero_quad()] * (products * self.quads)
+
+    def shared_quads(self, products: int = 1) -> int:
+        return sum(Stage.length(rows, self.path.kc) for rows in self._sides(products))
+
+    def place(self, number: Index) -> tuple[Index, Index]:
+        """The row and the first column of one of the thread's quads, within the tile."""
+        own_row, quad = number // (self.path.nr // QUAD), number % (self.path.nr // QUAD)
+        row = self._row_quad(own_row // QUAD) * QUAD + own_row % QUAD
+        return row, self._column_quad(quad) * QUAD
+
+    def finished(self, sums: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
+        """Loops over the quads that this thread must store, with the sums of each product."""
+        products = [sums[at : at + self.quads] for at in range(0, len(sums), self.quads)]
+        is_shared = self.team.size > 1  # there is then a member for each quad
+        for number in [self.team.member] if is_shared else emit.loop(0, self.quads):
+            totals = [self.team.own_sum(x) if is_shared else pick(x, number) for x in products]
+            row, column = self.place(number)
+            yield self.row + row, self.column + column, totals
+
+    def multiply(
+        self, lhs: Source, rhs: Sequence[Source], depth: Extent, sums: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        """Adds to the sums. K must not be zero."""
+        kc, sources, sides = self.path.kc, [lhs, *rhs], self._sides(len(rhs))
+        bases = accumulate((Stage.length(rows, kc) for rows in sides), initial=0)
+        stages = [
+            Stage(self.group, base, rows, kc, source.along_k)
+            for base, rows, source in zip(bases, sides, sources, strict=False)
+        ]
+        origins = [self.row, *[self.column] * len(rhs)]
+        pieces = [
+            (stage, source, origin, *place)
+            for stage, source, origin in zip(stages, sources, origins, strict=True)
+            for place in stage.share()
+        ]
+        length, is_even = depth.evaluate(self.group.bindings.size), depth.factor % kc == 0
+
+        def fetch(start: Index) -> list[Arrival]:
+            return [x.fetch(origin + row, start + k, is_even) for _, x, origin, row, k in pieces]
+
+        def block(start: Index, carried: list[ir.Value]) -> list[ir.Value]:
+            for (stage, _, _, row, k), quad in zip(pieces, carried, strict=False):
+                stage.put(row, k, quad)
+            barrier()
+            # After the last block, the first is fetched again and not used.
+            later = fetch(emit.select(start + kc < length, start + kc, 0))
+            totals = self._add_block(stages, carried[len(pieces) :])
+            barrier()
+            return [*(arrive() for arrive in later), *totals]
+
+        first = [arrive() for arrive in fetch(Index(0))]
+        return emit.accumulate(0, length, kc, [*first, *sums], block)[len(pieces) :]
+
+    def _add_block(self, stages: Sequence[Stage], sums: Sequence[ir.Value]) -> list[ir.Value]:
+        (lhs, *rhs), path, team = stages, self.path, self.team
+
+        def four_steps(number: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            k_quad, remaining = number * team.size + team.member, iter(totals)
+            squares = (self._row_quad(Index(at)) for at in range(path.mr // QUAD))
+            rows = [row for each in squares for row in lhs.square(each, k_quad, along_k=True)]
+            added = []
+            for stage in rhs:
+                squares = (self._column_quad(Index(at)) for at in range(path.nr // QUAD))
+                columns = [stage.square(each, k_quad, along_k=False) for each in squares]
+                added += [add_outer_products(next(remaining), a, b) for a in rows for b in columns]
+            return added
+
+        return emit.accumulate(0, path.kc // QUAD // team.size, 1, sums, four_steps)
+
+    def _sides(self, products: int) -> list[int]:
+        return [self.path.mc, *[self.path.nc] * products]
+
+    @property
+    def _down(self) -> int:
+        return self.path.mc // self.path.mr
+
+    @property
+    def _across(self) -> int:
+        return self.path.nc // self.path.nr
+
+    def _row_quad(self, number: Index) -> Index:
+        return self.group.thread // self._across % self._down + number * self._down
+
+    def _column_quad(self, number: Index) -> Index:
+        return self.group.thread % self._across + number * self._across

@@ -1,0 +1,168 @@
+"""A launch is a line of workgroups, whose threads share memory and combine their values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.bindings import Bindings
+from tilewright.mlir import arith, emit, gpu, hal, ir, memref, tensors, vector
+from tilewright.mlir.attributes import index_attribute
+from tilewright.mlir.emit import Index, IndexLike
+from tilewright.mlir.scalars import integer
+from tilewright.targets import Gpu
+from tilewright.targets.gpus import THREADS
+
+# Vulkan counts workgroups in 16 bits along each axis, so a longer line is folded.
+_FOLD = 1 << 15
+# Each thread reads the values of this many others in one round of combining.
+_FAN_IN = 8
+
+Combine = Callable[[ir.Value, ir.Value], ir.Value]
+
+
+def grid(jobs: Index) -> list[Index]:
+    """IREE skips a launch whose counts are all 0. CUDA refuses one in which only some are."""
+    return [jobs.min(_FOLD), jobs.ceildiv(_FOLD), jobs.min(1)]
+
+
+def current_job(jobs: Index) -> Iterator[Index]:
+    """`for job in current_job(...)` emits its body for the workgroups that have one."""
+    is_exact = jobs.static is not None and 0 < jobs.static <= _FOLD
+    # With the bound, LLVM drops the tests of edges that no job reaches.
+    bound = index_attribute((is_exact and jobs.static) or _FOLD)
+    x = Index(hal.interface_workgroup_id(0, upper_bound=bound))
+    job = x if is_exact else Index(hal.interface_workgroup_id(1)) * _FOLD + x
+    for _ in emit.when(is_exact or job < jobs):
+        yield job
+
+
+def unravel(index: Index, sizes: Sequence[IndexLike]) -> list[Index]:
+    """Its place among `sizes`, of which the last runs fastest."""
+    place = []
+    for size in reversed(sizes[1:]):
+        place.append(index % size)
+        index //= size
+    return [index, *reversed(place)][: len(sizes)]
+
+
+def barrier() -> None:
+    gpu.barrier()
+
+
+class Workgroup:
+    def __init__(self, bindings: Bindings, target: Gpu) -> None:
+        self.bindings, self.api, self.subgroup_size = bindings, target.api, target.subgroup_size
+        self.thread = Index(gpu.thread_id(gpu.Dimension.x, upper_bound=THREADS))
+        self._buffers: dict[ir.Type, ir.Value] = {}
+
+    @property
+    def subgroup(self) -> Index:
+        return self.thread // self.subgroup_size
+
+    @property
+    def lane(self) -> Index:
+        return self.thread % self.subgroup_size
+
+    def shuffled(self, value: ir.Value, distance: int) -> ir.Value:
+        """From the lane whose number differs in these bits."""
+        if isinstance(value.type, ir.VectorType):
+            lanes = [self.shuffled(each, distance) for each in vectors.lanes_of(value)]
+            return vector.from_elements(value.type, lanes)
+        return self._shuffle(value, distance, gpu.ShuffleMode.XOR)
+
+    def uniform(self, index: Index) -> Index:
+        """Tells the driver's compiler that all lanes share it, which then computes with it once."""
+        first = self._shuffle(arith.index_castui(integer(32), index.value), 0, gpu.ShuffleMode.IDX)
+        return Index(arith.index_castui(ir.IndexType.get(), first))
+
+    def _shuffle(self, value: ir.Value, offset: int, mode: gpu.ShuffleMode) -> ir.Value:
+        numbers = (arith.constant(integer(32), x) for x in (offset, self.subgroup_size))
+        return gpu.shuffle(value, *numbers, mode)[0]
+
+    def shared(self, element: ir.Type, length: int) -> ir.Value:
+        """The one buffer of this type, which grows to the largest length that is asked for.
+
+        Its users take turns: each ends with a barrier.
+        """
+        space = ir.Attribute.parse("#gpu.address_space<workgroup>")
+        of = ir.MemRefType.get([length], element, memory_space=space)
+        if element not in self._buffers:
+            with self.bindings.top:
+                self._buffers[element] = memref.alloc(of, [], [])
+        elif self._buffers[element].type.shape[0] < length:
+            self._buffers[element].set_type(of)
+        return self._buffers[element]
+
+
+@dataclass(frozen=True)
+class Team:
+    """`size` threads, `stride` apart, that work on one result. Both are powers of two."""
+
+    group: Workgroup
+    size: int
+    stride: int = 1
+
+    @property
+    def member(self) -> Index:
+        return self.group.thread // self.stride % self.size
+
+    @property
+    def number(self) -> Index:
+        """Among the workgroup's teams."""
+        thread = self.group.thread
+        if self.size * self.stride == THREADS:
+            return thread % self.stride
+        return thread // (self.stride * self.size) * self.stride + thread % self.stride
+
+    def combined(self, value: ir.Value, combine: Combine) -> ir.Value:
+        """Every thread of the workgroup must come here. All members get the same bits."""
+        value, distance = self._within_subgroup(value, combine)
+        while distance < (end := self.stride * self.size):
+            count = min(_FAN_IN, end // distance)
+            value = reduce(combine, self._gathered(value, distance, count))
+            distance *= count
+        return value
+
+    def own_sum(self, values: Sequence[ir.Value]) -> ir.Value:
+        """Member `i` gets the team's sum of `values[i]`. It takes one round, however many."""
+        partial = [self._within_subgroup(each, arith.addf) for each in values]
+        agreeing, teams = partial[0][1] // self.stride, THREADS // self.size
+        parts = self.size // agreeing
+        buffer = self.group.shared(values[0].type, len(values) * parts * teams)
+
+        def slot(value: IndexLike, part: Index) -> list[ir.Value]:
+            return [((Index(value) * parts + part) * teams + self.number).value]
+
+        def add(part: Index, total: list[ir.Value]) -> list[ir.Value]:
+            return [arith.addf(total[0], memref.load(buffer, slot(own, part)))]
+
+        for _ in emit.when((self.member % agreeing).equals(0)):
+            for at, (value, _) in enumerate(partial):
+                memref.store(value, buffer, slot(at, self.member // agreeing))
+        barrier()
+        own = self.member.min(len(values) - 1)
+        (total,) = emit.accumulate(0, parts, 1, [vectors.constant(0, values[0])], add)
+        barrier()
+        return total
+
+    def _within_subgroup(self, value: ir.Value, combine: Combine) -> tuple[ir.Value, int]:
+        """With the distance of the nearest member whose value is still to be combined."""
+        distance, end = self.stride, min(self.stride * self.size, self.group.subgroup_size)
+        while distance < end and tensors.element_type(value) in (ir.F32Type.get(), integer(32)):
+            value, distance = combine(value, self.group.shuffled(value, distance)), 2 * distance
+        return value, distance
+
+    def _gathered(self, value: ir.Value, distance: int, count: int) -> list[ir.Value]:
+        """The values of `count` threads. A truth value has no size in memory, and is widened."""
+        thread, is_truth = self.group.thread, tensors.element_type(value) == integer(1)
+        stored = arith.extui(vectors.like(value, integer(32)), value) if is_truth else value
+        buffer = self.group.shared(stored.type, THREADS)
+        memref.store(stored, buffer, [thread.value])
+        barrier()
+        first = thread - thread // distance % count * distance
+        found = [memref.load(buffer, [(first + at * distance).value]) for at in range(count)]
+        barrier()
+        return [arith.trunci(value.type, each) for each in found] if is_truth else found

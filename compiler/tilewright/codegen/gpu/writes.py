@@ -1,0 +1,72 @@
+"""The kernel for indexed writes, such as those to a cache. Of equal indices, the last one wins.
+
+Each target row belongs to one of a few owners. Every owner goes through all the indices in order,
+and writes the rows that are its own, with a thread for each quad.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.points import Loop, Point, place_of
+from tilewright.codegen.common.sweep_loops import SweepLoops
+from tilewright.codegen.gpu.sweep import Nest
+from tilewright.codegen.gpu.workgroups import Workgroup, current_job
+from tilewright.mlir import emit, ops
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import ONE, Extent, product
+from tilewright.mlir.scalars import Scalar
+from tilewright.mlir.writes import as_write
+from tilewright.targets import Gpu
+from tilewright.targets.gpus import THREADS
+
+# A prime, so that rows at any usual stride are spread over all the owners.
+_OWNERS = 127
+
+
+@dataclass(frozen=True)
+class WriteKernel:
+    loops: SweepLoops
+    gpu: Gpu
+
+    @property
+    def workload(self) -> list[Extent]:
+        """The indices, and the threads that write one row."""
+        return [product(self.loops.sizes[axis] for axis in self._indices), self._row.rounds]
+
+    def count_jobs(self, workload: Sequence[Index]) -> Index:
+        return (workload[0].min(1) * _OWNERS * workload[1]).ceildiv(THREADS)
+
+    def count_rounds(self, workload: Sequence[Index]) -> Index:
+        return workload[0]
+
+    def describe(self) -> list[str]:
+        indices, threads = self.workload
+        return [f"{indices} rows in order, among {_OWNERS} owners of {threads} threads"]
+
+    def emit(self, bindings: Bindings) -> None:
+        thread, results = Workgroup(bindings, self.gpu).thread, self.loops.results
+        count, threads = workload = [each.evaluate(bindings.size) for each in self.workload]
+        write = as_write(ops.producer(next(iter(results))))
+        assert write is not None
+        for job in current_job(self.count_jobs(workload)):
+            number, origin = job * THREADS + thread, Point(bindings, self.loops.sizes)
+            for at in emit.loop(0, count):
+                point = origin.at(self._indices, at)
+                row = Scalar(point.evaluate(write.rows, place_of(self.loops.in_order))).to_index()
+                for _ in emit.when((row % _OWNERS).equals(number // threads)):
+                    here = self._row.enter(point, number % threads)
+                    for result, axes in results.items():
+                        here.store(result, axes)
+
+    @property
+    def _indices(self) -> Loop:
+        return tuple(axis for axis in self.loops.in_order if self.loops.sizes[axis] != ONE)
+
+    @property
+    def _row(self) -> Nest:
+        loops = self.loops.batch, self.loops.rows, self.loops.columns
+        free = [tuple(axis for axis in loop if axis not in self._indices) for loop in loops]
+        return Nest.of(self.loops, free, may_have_quads=True)

@@ -1,0 +1,66 @@
+"""The schedules of attention for many queries."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from tilewright.codegen.cpu.attention import AttentionKernel
+from tilewright.codegen.cpu.attention_room import Room
+from tilewright.codegen.spaces.estimates import tile_cycles
+from tilewright.codegen.spaces.space import JOBS, PathSpace, Setting, whole
+from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES, MAX_TILE_ROWS
+from tilewright.schedule.roles import THIN
+from tilewright.schedule.schedules import PANEL, Path
+
+_BLOCKS = (32, 64, 128, 256, 512)
+
+
+@dataclass
+class AttentionSpace(PathSpace):
+    kernel: AttentionKernel
+
+    def allows(self, plan: Path) -> bool:
+        free = {x: getattr(plan, x) for x in ("mr", "nr", "mc", "nc", "jobs_per_worker")}
+        room = sum(Room.parts(plan, *self._features, self.kernel.unit.lanes))
+        return (
+            plan == replace(self.default, **free)
+            and (plan.mr, plan.nr) in self._tiles
+            and plan.jobs_per_worker in JOBS
+            and room * F32_BYTES <= MAX_SCRATCH_BYTES
+        )
+
+    def changes(self, plan: Path, setting: Setting) -> Iterator[tuple[str, Path]]:
+        queries, keys = setting.sizes[1], self._keys or _BLOCKS[-1]
+        for mr, nr in self._tiles:
+            blocks = {"mc": whole(plan.mc, mr), "nc": whole(min(plan.nc, keys), nr)}
+            yield f"tile {mr}x{nr}", replace(plan, mr=mr, nr=nr, mc=blocks["mc"], nc=blocks["nc"])
+        for size in _BLOCKS:
+            yield f"{size} queries", replace(plan, mc=whole(min(size, queries), plan.mr))
+            yield f"{size} keys", replace(plan, nc=whole(min(size, keys), plan.nr))
+        yield from ((f"{x} jobs", replace(plan, jobs_per_worker=x)) for x in JOBS)
+
+    def estimate(self, plan: Path, setting: Setting) -> float:
+        """Of the two products alone."""
+        (depth, width), keys = self._features, self._keys or plan.nc
+        queries, lanes = setting.sizes[1], self.kernel.unit.lanes
+        scores = tile_cycles(plan, queries, keys, depth, lanes)
+        return scores + tile_cycles(replace(plan, kc=plan.nc), queries, width, keys, lanes)
+
+    @property
+    def _keys(self) -> int | None:
+        return self.kernel.op.extent(self.kernel.op.keys).static
+
+    @property
+    def _features(self) -> tuple[int, int]:
+        """Of a key, and of a value."""
+        op = self.kernel.op
+        return op.extent(op.depth).factor, op.extent(op.features).factor
+
+    @property
+    def _tiles(self) -> list[tuple[int, int]]:
+        unit = self.kernel.unit
+        sizes = product(range(THIN, MAX_TILE_ROWS + 1), range(PANEL, 5 * PANEL, PANEL))
+        fitting = [
+            (mr, nr) for mr, nr in sizes if (mr + 1) * nr // unit.lanes + 2 <= unit.registers
+        ]
+        return list(dict.fromkeys([(self.default.mr, self.default.nr), *fitting]))

@@ -1,0 +1,186 @@
+"""The schedules of a product or a convolution."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from tilewright.codegen.cpu.contraction import ContractionKernel
+from tilewright.codegen.cpu.taps import POSITIONS
+from tilewright.codegen.spaces.estimates import product_cycles
+from tilewright.codegen.spaces.space import JOBS, PathSpace, Setting, job_counts, whole
+from tilewright.mlir import tensors
+from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES
+from tilewright.schedule.schedules import (
+    JOBS_PER_WORKER,
+    PANEL,
+    Access,
+    Fetch,
+    Form,
+    Path,
+    Schedule,
+)
+from tilewright.targets import Cpu
+
+_UNROLLS, _LINES_AHEAD = (1, 2, 4, 8), (0, 4, 8, 16, 32)
+_DEPTHS = (64, 128, 256, 512, 1024)
+_PARTS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
+# Each row of a tile takes a general register for its address.
+_MAX_ROWS = 14
+_SCALES = (0.25, 0.5, 2, 4)
+_TILES_IN_TURN, _RESIDENT_ROWS = (1, 2, 4), 256
+
+
+@dataclass
+class ProductSpace(PathSpace):
+    kernel: ContractionKernel
+    cpu: Cpu
+    has_prologue: bool
+    """Whether the left-hand side is computed, and so cannot be read from memory."""
+
+    def allows(self, plan: Path) -> bool:
+        own = self.default
+        if (plan.form, plan.max_rows) != (own.form, own.max_rows):
+            return False
+        if (plan.lhs, plan.rhs) not in self._accesses or (plan.mr, plan.nr) not in self._tiles:
+            return False
+        if plan.unroll not in _UNROLLS or plan.lines_ahead not in _LINES_AHEAD:
+            return False
+        if plan.jobs_per_worker not in JOBS or (plan.columns_first, plan.fetch) not in self._orders(
+            plan
+        ):
+            return False
+        is_resident = plan.lhs is Access.RESIDENT
+        if plan.kc != self._depth if is_resident else plan.kc % self._k_unit(plan):
+            return False
+        return self.kernel.scratch_elements(plan) * F32_BYTES <= MAX_SCRATCH_BYTES
+
+    def changes(self, plan: Path, setting: Setting) -> Iterator[tuple[str, Path]]:
+        _, rows, columns = setting.sizes
+
+        def changed(name: str, **fields: Any) -> tuple[str, Path]:
+            return name, self._fitted(plan, fields)
+
+        for mr, nr in self._tiles:
+            if mr <= rows and nr < columns + PANEL:
+                mc = plan.mc // plan.mr * mr if plan.takes_rows_in_turn else plan.mc
+                yield changed(f"tile {mr}x{nr}", mr=mr, nr=nr, mc=mc)
+        if plan.takes_rows_in_turn:
+            yield from (changed(f"{x} jobs", jobs_per_worker=x) for x in JOBS)
+            yield from (changed(f"{x} tiles", mc=x * plan.mr) for x in _TILES_IN_TURN)
+        for down, across in [] if plan.takes_rows_in_turn else product(_PARTS, _PARTS):
+            jobs = max(each for each in JOBS if each <= max(1, down * across // setting.workers))
+            if down * across % setting.workers == 0 and down * across <= JOBS[-1] * setting.workers:
+                blocks = {"mc": rows / down, "nc": columns / across}
+                yield changed(f"split {down}x{across}", **blocks, jobs_per_worker=jobs)
+        for scale in [] if plan.takes_rows_in_turn else _SCALES:
+            yield changed(f"rows times {scale}", mc=min(plan.mc, rows) * scale)
+            yield changed(f"columns times {scale}", nc=min(plan.nc, columns) * scale)
+        for lhs, rhs in self._accesses:
+            order = {
+                "columns_first": False,
+                "fetch": self._orders(replace(plan, lhs=lhs, kc=PANEL))[0][1],
+            }
+            yield changed(f"lhs {lhs}, rhs {rhs}", lhs=lhs, rhs=rhs, **order)
+        for depth in [*_DEPTHS, self._depth or _DEPTHS[-1]]:
+            parts = math.ceil((self._depth or depth) / depth)
+            yield changed(f"depth {depth}", kc=(self._depth or depth) / parts)
+        for first, fetch in self._orders(plan):
+            name, ordered = changed(f"order {first}, {fetch}", columns_first=first, fetch=fetch)
+            if ordered.takes_rows_in_turn:
+                ordered = replace(ordered, mc=ordered.mr, jobs_per_worker=JOBS_PER_WORKER)
+            elif plan.takes_rows_in_turn:
+                ordered = self._fitted(
+                    ordered, {"mc": min(rows, _RESIDENT_ROWS), "jobs_per_worker": 1}
+                )
+            yield name, ordered
+        if plan.form is Form.OUTER:
+            yield from (changed(f"unroll {x}", unroll=x) for x in _UNROLLS)
+        if plan.form in (Form.OUTER, Form.DOT):
+            yield from (changed(f"ahead {x}", lines_ahead=x) for x in _LINES_AHEAD)
+
+    def estimate(self, plan: Path, setting: Setting) -> float:
+        sizes = *setting.sizes, self._depth or plan.kc
+        cpu = replace(self.cpu, l2_bytes=setting.l2_bytes or self.cpu.l2_bytes)
+        return product_cycles(plan, sizes, self._jobs(plan, setting), setting.workers, cpu)
+
+    def essence(self, plan: Path, setting: Setting) -> object:
+        """Blocks and jobs only matter through the split that they lead to."""
+        mc = plan.mc if plan.takes_rows_in_turn else plan.mr
+        return replace(plan, mc=mc, nc=plan.nr, jobs_per_worker=1), self._jobs(plan, setting)
+
+    def family(self, plan: Path, setting: Setting) -> object:
+        return plan.lhs, plan.rhs, plan.fetch, self._jobs(plan, setting)
+
+    def _jobs(self, plan: Path, setting: Setting) -> tuple[int, ...]:
+        return job_counts(replace(self.kernel, schedule=Schedule((plan,))), setting)
+
+    def _fitted(self, plan: Path, changes: dict[str, Any]) -> Path:
+        """With blocks of whole tiles."""
+        fields = vars(plan) | changes
+        draft = Path.from_fields(fields | {"mc": fields["mr"], "nc": fields["nr"], "kc": PANEL})
+        is_resident = draft.lhs is Access.RESIDENT
+        return replace(
+            draft,
+            mc=whole(fields["mc"], draft.mr),
+            nc=whole(fields["nc"], draft.nr),
+            kc=self._depth or 0 if is_resident else whole(fields["kc"], self._k_unit(draft)),
+        )
+
+    @property
+    def _depth(self) -> int | None:
+        return self.kernel.problem.depth.static
+
+    def _k_unit(self, plan: Path) -> int:
+        """A block of a convolution holds whole taps."""
+        problem = self.kernel.problem
+        run = problem.windows.run // (2 if problem.in_pairs else 1) if problem.windows else 1
+        return math.lcm(run, plan.k_unit)
+
+    @property
+    def _tiles(self) -> list[tuple[int, int]]:
+        own, unit, problem = self.default, self.cpu.vectors, self.kernel.problem
+        if own.form is Form.DOT:
+            return [(own.mr, own.nr)]
+        heights = range(1, (POSITIONS if problem.windows else _MAX_ROWS) + 1)
+        widths = range(PANEL // unit.lanes, unit.registers // 2, PANEL // unit.lanes)
+        # Besides the sums there are a step's vectors and a broadcast, or twice that for codes.
+        besides = 1 if own.form is Form.OUTER else 2
+        fitting = [
+            (mr, width * unit.lanes)
+            for mr, width in product(heights, widths)
+            if mr * width + besides * ((width if mr > 1 else 1) + 1) <= unit.registers
+            and (mr == own.mr or not problem.lhs.layout.rows.is_tiled)
+        ]
+        return list(dict.fromkeys([(own.mr, own.nr), *fitting]))
+
+    @property
+    def _accesses(self) -> list[tuple[Access, Access]]:
+        """The algorithms: what is read in place, what is staged, and whether rows are resident."""
+        own, problem = self.default, self.kernel.problem
+        rhs, *_ = problem.products.values()
+        is_packed = rhs.layout.rows.is_tiled and not tensors.is_float8(rhs.element)
+        if own.form is not Form.OUTER or self.has_prologue or rhs.coding or problem.in_pairs:
+            return [(own.lhs, own.rhs)]
+        lefts = [own.lhs] if own.lhs is Access.INDIRECT else [own.lhs, Access.STAGED]
+        rights = [own.rhs, Access.STAGED, *([Access.IN_PLACE] if is_packed else [])]
+        found = [x for x in product(lefts, rights) if x[0] is not Access.RESIDENT]
+        if (
+            is_packed
+            and self._depth
+            and not problem.windows
+            and not problem.lhs.layout.rows.is_tiled
+        ):
+            found.append((Access.RESIDENT, Access.IN_PLACE))
+        return list(dict.fromkeys([(own.lhs, own.rhs), *found]))
+
+    def _orders(self, plan: Path) -> list[tuple[bool, Fetch]]:
+        """Whether columns come first, and what is fetched ahead."""
+        if plan.lhs is Access.RESIDENT:
+            return [(False, x) for x in (Fetch.NEXT_PANEL, Fetch.NOTHING, Fetch.NEXT_ROWS)]
+        orders = [(False, Fetch.NOTHING), (True, Fetch.NOTHING)]
+        if plan.form is Form.DOT or any(x.coding for x in self.kernel.problem.products.values()):
+            return orders
+        orders += [(False, Fetch.NEXT_BLOCK), (False, Fetch.NEXT_PANEL)]
+        return orders + [(False, Fetch.NEXT_ROWS)] * (plan.lhs is Access.IN_PLACE)

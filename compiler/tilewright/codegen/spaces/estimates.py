@@ -1,0 +1,60 @@
+"""The target's model of a product's time. It need only tell hopeless schedules from the rest."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.schedule.cpu_heuristics import CHAINS, F32_BYTES
+from tilewright.schedule.schedules import Access, Fetch, Path
+from tilewright.targets import Cpu
+
+# A core starts two multiply-adds and two loads in a cycle.
+_PIPES = 2
+# What a core gets from its L2 cache in a cycle, and from beyond it.
+_L2_BYTES, _FAR_BYTES = 32, 8
+# Multiplying hides most of the wait for memory.
+_EXPOSED = 0.25
+_TILE_CYCLES, _JOB_CYCLES, _STAGING_CYCLES = 30, 1000, 3
+# Workers finish this much of a job apart, on average.
+_STRAGGLING = 0.1
+
+
+def product_cycles(
+    path: Path, sizes: Sequence[int], jobs: Sequence[int], workers: int, cpu: Cpu
+) -> float:
+    """`sizes` are the batch, M, N and K, and `jobs` the parts of the first three."""
+    batch, rows, columns, depth = sizes
+    _, along_m, along_n = jobs
+    lanes, count = cpu.vectors.lanes, math.prod(jobs)
+    cycles = tile_cycles(path, rows, columns, depth, lanes)
+    for access, extent, reads in ((path.lhs, rows, along_n), (path.rhs, columns, along_m)):
+        size = extent * depth * F32_BYTES
+        trips = min(reads, workers) if size <= cpu.l2_bytes // 2 else reads
+        cycles += _EXPOSED * trips * size / _FAR_BYTES
+        if access in (Access.STAGED, Access.RESIDENT):
+            cycles += _STAGING_CYCLES * reads * extent * depth / lanes
+    # What the inner loop over tiles passes must stay in L2, or each round of the outer one waits.
+    by_columns = path.columns_first or path.fetch is Fetch.NEXT_PANEL
+    passed = rows / along_m if by_columns else columns / along_n
+    if passed * min(path.kc, depth) * F32_BYTES > cpu.l2_bytes * 3 // 4:
+        rounds = rows * columns / (path.nr if by_columns else path.mr)
+        cycles += _EXPOSED * rounds * depth * F32_BYTES / _FAR_BYTES
+    one_job = batch * cycles / count + _JOB_CYCLES
+    return one_job * (math.ceil(count / workers) + _STRAGGLING * (workers > 1))
+
+
+def tile_cycles(path: Path, rows: int, columns: int, depth: int, lanes: int) -> float:
+    """Of all the register tiles, those at the edges included."""
+
+    def tile(height: int, width: int) -> float:
+        step = max(height * width, height + width, CHAINS) / _PIPES
+        step = max(step, width * lanes * F32_BYTES / _L2_BYTES) + (height + width) / 16
+        return depth * step + math.ceil(depth / path.kc) * (_TILE_CYCLES + height * width)
+
+    heights = _pieces(rows, path.mr)
+    widths = _pieces(math.ceil(columns / lanes), path.nr // lanes)
+    return sum(m * n * tile(height, width) for height, m in heights for width, n in widths)
+
+
+def _pieces(extent: int, tile: int) -> list[tuple[int, int]]:
+    """Each size, and how often it occurs."""
+    return [(tile, extent // tile), (extent % tile, extent % tile > 0)]

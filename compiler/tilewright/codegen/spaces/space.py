@@ -1,0 +1,149 @@
+"""What the tuner may choose for one kernel, or for one of its paths."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
+from typing import Any, Generic, TypeVar
+
+from tilewright.codegen.common.executable import CpuKernel
+from tilewright.codegen.common.partition import SPACING
+from tilewright.codegen.cpu.sweep import SweepKernel
+from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform
+from tilewright.core.tuning_log import Fields
+from tilewright.mlir import ir
+from tilewright.mlir.emit import Index
+from tilewright.schedule.schedules import Path, Schedule, Sweep, record_schedules, schedules_of
+
+Plan = TypeVar("Plan", Path, Sweep)
+
+JOBS = (1, 2, 4, 8, 16, 32)
+"""For each worker."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The call that is tuned for."""
+
+    sizes: Sequence[int]
+    """The kernel's workload."""
+    workers: int
+    l2_bytes: int | None = None
+    """Of this machine, which may have more than the target promises."""
+
+
+@dataclass
+class Space(ABC, Generic[Plan]):
+    workload: str
+    """What a log calls it."""
+    default: Plan
+
+    def parse(self, fields: Fields) -> Plan | None:
+        """None unless the kernel can have that schedule. A log may have been edited."""
+        own = asdict(self.default)
+        try:
+            plan = replace(self.default, **{x: _like(own[x], value) for x, value in fields.items()})
+        except (KeyError, TypeError, ValueError, ZeroDivisionError):
+            return None
+        return plan if plan == self.default or self.allows(plan) else None
+
+    def serves(self, setting: Setting) -> bool:
+        return True
+
+    def estimate(self, plan: Plan, setting: Setting) -> float:
+        """Its time by the target's model, in any unit."""
+        return 1
+
+    def essence(self, plan: Plan, setting: Setting) -> object:
+        """Equal for plans that would run alike."""
+        return plan
+
+    def family(self, plan: Plan, setting: Setting) -> object:
+        """Equal for plans that move data alike, and so fare alike in the model."""
+        return self.essence(plan, setting)
+
+    @abstractmethod
+    def allows(self, plan: Plan) -> bool: ...
+
+    @abstractmethod
+    def changes(self, plan: Plan, setting: Setting) -> Iterator[tuple[str, Plan]]:
+        """Plans that differ in one respect, each with a name for that. Not all are allowed."""
+
+    @abstractmethod
+    def record(self, plan: Plan) -> None:
+        """In the kernel's function."""
+
+    def record_alone(self, plan: Plan) -> None:
+        """Without the kernel's other paths, which would only take time to compile."""
+        self.record(plan)
+
+
+@dataclass
+class PathSpace(Space[Path]):
+    """Of a kernel that has a path for each range of row counts."""
+
+    holders: list[ir.Operation]
+    """The operations with the schedule."""
+    position: int
+    """The CPU's, among the targets."""
+
+    def serves(self, setting: Setting) -> bool:
+        paths = schedules_of(self.holders[0])[self.position].paths
+        taken = next(x for x in paths if x.max_rows is None or setting.sizes[1] <= x.max_rows)
+        return taken.max_rows == self.default.max_rows
+
+    def record(self, plan: Path) -> None:
+        for op in self.holders:
+            schedules = schedules_of(op)
+            paths = (
+                plan if x.max_rows == plan.max_rows else x for x in schedules[self.position].paths
+            )
+            schedules[self.position] = Schedule(tuple(paths))
+            record_schedules(op, schedules)
+
+    def record_alone(self, plan: Path) -> None:
+        for op in self.holders:
+            Schedule((replace(plan, max_rows=None),)).record(op)
+
+
+@dataclass
+class SweepSpace(Space[Sweep]):
+    function: ir.Operation
+    position: int
+    kernel: SweepKernel | InputTransform | OutputTransform
+    widths: Sequence[int]
+    """The numbers of vectors that it can take together."""
+
+    def allows(self, plan: Sweep) -> bool:
+        return plan.vectors in (0, *self.widths) and plan.jobs_per_worker in JOBS
+
+    def changes(self, plan: Sweep, setting: Setting) -> Iterator[tuple[str, Sweep]]:
+        yield from ((f"{x} jobs", replace(plan, jobs_per_worker=x)) for x in JOBS)
+        yield from ((f"{x} vectors", replace(plan, vectors=x)) for x in self.widths)
+
+    def essence(self, plan: Sweep, setting: Setting) -> object:
+        return plan.vectors, job_counts(replace(self.kernel, schedule=plan), setting)
+
+    def record(self, plan: Sweep) -> None:
+        plan.record(self.function, self.position)
+
+
+def job_counts(kernel: CpuKernel, setting: Setting) -> tuple[int, ...]:
+    """Along the batch, the rows and the columns."""
+    counts = kernel.count_workgroups(list(map(Index, setting.sizes)), Index(setting.workers))
+    along_n, along_m, along_batch = (each.static or 0 for each in counts)
+    return along_batch, along_m, along_n // SPACING
+
+
+def whole(size: float, unit: int) -> int:
+    """The least multiple of `unit` that holds the size."""
+    return max(1, math.ceil(size / unit)) * unit
+
+
+def _like(model: Any, value: Any) -> Any:
+    if isinstance(model, StrEnum):
+        return type(model)(value)
+    if type(value) is not type(model):
+        raise TypeError(value)
+    return value

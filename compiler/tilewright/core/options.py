@@ -1,0 +1,82 @@
+"""What the user asks of one compilation."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.core.tuning_choices import Choices
+from tilewright_runtime import UsageError
+from tilewright_runtime.costs import Scope
+
+PRECISIONS = ("exact", "bf16")
+WEIGHTS = (None, "int8", "int4", "fp8")
+KERNEL_SCOPES = ("workgroup", "stack")
+
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str | None = None
+    """A name from the target table or `host`. None is the IR's own target, or else `host`."""
+    print_after_all: bool = False
+    print_after: tuple[str, ...] = ()
+    """Passes, ours or IREE's, after which the IR goes to standard error."""
+    dump_dir: Path | None = None
+    timeout: float | None = None
+    """Seconds that one run of IREE may take. None scales with the size of the model."""
+    precision: str = PRECISIONS[0]
+    weights: str | None = None
+    """How weights are quantized. None keeps their values."""
+    place: tuple[tuple[str, str], ...] = ()
+    """Patterns of submodules' paths, each with its target. The last that matches decides."""
+    memory_limits: tuple[tuple[str, int], ...] = ()
+    """Scopes, each with the most bytes that it may take on a device."""
+    tuning: Choices | None = None
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("precision", PRECISIONS), ("weights", WEIGHTS)):
+            if (value := getattr(self, name)) not in allowed:
+                choices = " or ".join(map(repr, allowed))
+                raise UsageError(f"{name}={value!r} is not supported; choose {choices}")
+
+
+def parse_places(
+    rules: Mapping[str, str] | Iterable[str] | str | None,
+) -> tuple[tuple[str, str], ...]:
+    """From a mapping of patterns to targets, or from texts such as `layers.*=vulkan`."""
+    if isinstance(rules, Mapping):
+        rules = [f"{pattern}={target}" for pattern, target in rules.items()]
+    if rules is not None and not isinstance(rules, Iterable):
+        raise UsageError(f"place must map patterns to targets, got {rules!r}")
+    places = []
+    for rule in [rules] if isinstance(rules, str) else rules or []:
+        pattern, _, target = (part.strip() for part in str(rule).rpartition("="))
+        if not pattern or not target:
+            raise UsageError(f"expected PATTERN=TARGET, as in 'layers.*=vulkan', got {rule!r}")
+        places.append((pattern, target))
+    return tuple(places)
+
+
+def parse_limits(
+    limits: Mapping[str, int | str] | Iterable[str] | int | str | None,
+) -> tuple[tuple[str, int], ...]:
+    """From bytes, from a mapping of scopes to sizes, or from texts such as `weights=64MiB`."""
+    if isinstance(limits, Mapping):
+        limits = [f"{scope}={size}" for scope, size in limits.items()]
+    if limits is not None and (isinstance(limits, str) or not isinstance(limits, Iterable)):
+        limits = [str(limits)]
+    parsed, scopes = [], (*Scope, *KERNEL_SCOPES)
+    for limit in limits or []:
+        scope, _, size = (part.strip() for part in str(limit).rpartition("="))
+        if (scope or Scope.TOTAL) not in scopes:
+            raise UsageError(f"'{scope}' is no scope of memory; choose from {', '.join(scopes)}")
+        if not (found := _SIZE.fullmatch(size)):
+            raise UsageError(f"expected a size such as 64MiB, 2GB or 4096, got '{size}'")
+        number, prefix, is_binary = found.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        parsed.append(
+            (scope or Scope.TOTAL, int(float(number) * (1024 if is_binary else 1000) ** power))
+        )
+    return tuple(parsed)

@@ -1,0 +1,28 @@
+"""The mark on a weight that is to be quantized."""
+
+from dataclasses import asdict, dataclass
+
+from tilewright.core.constants import Constants
+from tilewright.core.storage.codes import Coding
+from tilewright.mlir import attributes, ir
+
+_QUANTIZED = "tilewright.quantized"
+
+
+@dataclass(frozen=True)
+class Quantization:
+    bits: int
+    is_sensitive: bool = False
+    """Whether the other operand should have 16 bits, where the CPU multiplies those well."""
+
+    @property
+    def coding(self) -> Coding:
+        return Coding(self.bits)
+
+    def record(self, weight: ir.Value, constants: Constants) -> None:
+        attributes.put(constants.declaration(weight), _QUANTIZED, asdict(self))
+
+
+def quantization_of(value: ir.Value, constants: Constants) -> Quantization | None:
+    marked = value in constants and attributes.get(constants.declaration(value), _QUANTIZED)
+    return Quantization(**marked) if marked else None

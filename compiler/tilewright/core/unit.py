@@ -1,0 +1,124 @@
+"""What the stages work on: a module and its weight table. On disk they are .mlir and .irpa."""
+
+import json
+import re
+from pathlib import Path
+
+from tilewright.core.weights import WeightTable
+from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.diagnostics import compile_error
+from tilewright_runtime import UsageError
+from tilewright_runtime.files import replacing
+from tilewright_runtime.signature import Signature
+
+ENTRY = "main"
+
+_NAME = "tilewright.name"
+_SIGNATURE = "tilewright.signature"
+_STAGE = "tilewright.stage"
+_WEIGHTS = "tilewright.weights"
+_BYTECODE_MAGIC = b"ML\xefR"
+
+
+def new_context() -> ir.Context:
+    context = ir.Context()
+    # Printing the IR after a pass needs it, and passes in Python could not run in parallel.
+    context.enable_multithreading(False)
+    return context
+
+
+class Unit:
+    """Everything else that a later stage needs is an attribute of the module, so it can resume."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self.module = module
+        self.weights = WeightTable()
+
+    @property
+    def op(self) -> ir.Operation:
+        return self.module.operation
+
+    @property
+    def entry(self) -> ir.Operation:
+        return ir.SymbolTable(self.op)[ENTRY].operation
+
+    @property
+    def name(self) -> str:
+        """The model's name, which starts the name of each kernel."""
+        return attributes.get(self.op, _NAME) or ENTRY
+
+    @name.setter
+    def name(self, name: str) -> None:
+        identifier = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
+        attributes.put(self.op, _NAME, re.sub(r"^(?![A-Za-z])", "model", identifier))
+
+    @property
+    def stage(self) -> str | None:
+        """The last stage that has run."""
+        return attributes.get(self.op, _STAGE)
+
+    @stage.setter
+    def stage(self, stage: str) -> None:
+        attributes.put(self.op, _STAGE, stage)
+
+    @property
+    def signature(self) -> Signature | None:
+        text = attributes.get(self.op, _SIGNATURE)
+        return None if text is None else Signature.from_json(json.loads(text))
+
+    @signature.setter
+    def signature(self, signature: Signature) -> None:
+        attributes.put(self.op, _SIGNATURE, json.dumps(signature.to_json()))
+
+    def functions(self) -> list[ir.Operation]:
+        top = ops.operations(ops.body(self.op))
+        return [op for op in top if op.name in ("func.func", "util.func")]
+
+    def text(self, locations: bool = True) -> str:
+        return self.op.get_asm(enable_debug_info=locations)
+
+    def write(self, path: Path, share_weights: bool = False) -> None:
+        """Writes the IR and, beside it, the weights. Files that share them write them once."""
+        if len(self.weights):
+            stored = self.weights.stored_at
+            if not (share_weights and stored and stored.parent == path.parent):
+                stored = path.with_suffix(".irpa")
+                self.weights.save(stored)
+            attributes.put(self.op, _WEIGHTS, stored.name)
+        with replacing(path) as draft:
+            draft.write_text(self.text(), encoding="utf-8")
+
+    @staticmethod
+    def read(path: Path) -> "Unit":
+        try:
+            contents = path.read_bytes()
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from error
+        return Unit.parse(contents, path)
+
+    @staticmethod
+    def parse(contents: bytes, path: Path) -> "Unit":
+        """Parses MLIR text or bytecode into the current context. `path` is where it came from."""
+        unit = Unit(_parse(contents, path))
+        if weights := attributes.get(unit.op, _WEIGHTS):
+            unit.weights.load(path.parent / weights)
+        if _NAME not in unit.op.attributes:
+            unit.name = path.stem
+        return unit
+
+
+def _parse(contents: bytes, path: Path) -> ir.Module:
+    try:
+        if contents.startswith(_BYTECODE_MAGIC):
+            return ir.Module.parse(contents)
+        return _parse_text(contents, path)
+    except ir.MLIRError as error:
+        raise compile_error(f"{path} is not valid MLIR", error) from error
+
+
+def _parse_text(contents: bytes, path: Path) -> ir.Module:
+    encoding = "utf-16" if contents.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    text = contents.decode(encoding, errors="replace")
+    if path.is_file() and text.encode() == contents:
+        return ir.Module.parseFile(str(path))  # gives locations that name the file
+    return ir.Module.parse(text)

@@ -1,0 +1,1 @@
+"""Eager PyTorch's functions of one element, in MLIR's arithmetic."""

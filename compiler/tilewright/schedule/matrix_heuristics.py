@@ -1,0 +1,98 @@
+"""The default blocks for a GPU's matrix units. The register tile is a subgroup's."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.mlir import ir, tensors
+from tilewright.schedule.schedules import Access, Form, MatrixPath
+from tilewright.targets import Gpu
+from tilewright.targets.gpus import THREADS
+from tilewright.targets.matrix_units import ELEMENT_BYTES, SIDE, MatrixUnit
+from tilewright.targets.table import KIB
+
+# The rows, the columns and the depth of a job's block. The subgroups of the small ones share out
+# K, so that a small result still has many jobs, and each keeps many loads in flight.
+_BLOCKS = ((16, 32, 128), (64, 64, 64), (128, 128, 64))
+# It takes all of a core's registers and shared memory, which only wgmma can keep busy.
+_LARGEST = (128, 256, 64)
+# A fifth stage would hide no more of the latency of memory.
+_MAX_STAGES = 4
+# Of a workgroup's memory, this is left for the other variants in the same kernel.
+_RESERVED_BYTES = 12 * KIB
+# Beyond this, the sums of a subgroup's queries would leave no registers for their scores.
+_MAX_FEATURES = 128
+_KEYS = 64
+
+
+class Sizes(NamedTuple):
+    """Of a contraction. None is dynamic."""
+
+    batch: int | None
+    rows: int | None
+    columns: int | None
+
+
+def units_for(gpu: Gpu, lhs: ir.Value, *others: ir.Value) -> list[MatrixUnit]:
+    """Those that can multiply these tensors. Either type of 16 bits holds any float8 exactly."""
+    element = tensors.element_type(lhs)
+    types = map(tensors.element_type, others)
+    is_alike = all(each == element or tensors.is_float8(each) for each in types)
+    return gpu.units_for(str(element)) if is_alike else []
+
+
+def contraction_paths(
+    gpu: Gpu, units: Sequence[MatrixUnit], has_static_rows: bool
+) -> Iterator[MatrixPath]:
+    """By ascending size. With dynamic rows the largest would starve the others of their cores."""
+    has_largest = units[-1].subgroups > 1 and has_static_rows
+    for mc, nc, kc in (*_BLOCKS, _LARGEST) if has_largest else _BLOCKS:
+        unit = units[-1] if mc >= units[-1].subgroups * SIDE else units[0]
+        mr, nr = _register_tile(mc, nc, THREADS // gpu.subgroup_size, unit)
+        while (stages := _count_stages((mc + nc) * kc, 0, gpu, unit)) < _least_stages(unit):
+            kc //= 2
+        yield _path(unit, mr, nr, mc, nc, kc, stages)
+
+
+def for_products(path: MatrixPath, products: int) -> MatrixPath | None:
+    """Narrower, so that several right-hand sides take no more registers and memory than one."""
+    parts = 1 << (products - 1).bit_length()
+    is_wide = path.nr >= parts * SIDE
+    return replace(path, nr=path.nr // parts, nc=path.nc // parts) if is_wide else None
+
+
+def attention_path(depth: int, width: int, gpu: Gpu, unit: MatrixUnit) -> MatrixPath | None:
+    """Each subgroup has 16 queries. None if the heads are too deep for shared memory."""
+    depth, width = (math.ceil(each / SIDE) * SIDE for each in (depth, min(width, _MAX_FEATURES)))
+    queries = THREADS // gpu.subgroup_size * SIDE
+    for keys in (_KEYS, _KEYS // 2):
+        stages = _count_stages(keys * (depth + width), queries * depth, gpu, unit)
+        if stages >= 2:
+            return _path(unit, SIDE, width, queries, width, keys, min(stages, 3))
+    return None
+
+
+def _register_tile(mc: int, nc: int, subgroups: int, unit: MatrixUnit) -> tuple[int, int]:
+    """A square tile loads the least for each product. wgmma loads none, and takes whole rows."""
+    if unit.subgroups > 1:
+        return SIDE, nc
+    mr, nr = min(mc, 2 * SIDE), min(nc, 2 * SIDE)
+    while mc * nc > subgroups * mr * nr:
+        mr, nr = (2 * mr, nr) if mr <= nr else (mr, 2 * nr)
+    return mr, nr
+
+
+def _count_stages(elements: int, fixed: int, gpu: Gpu, unit: MatrixUnit) -> int:
+    """Copies through registers finish within a round, and have no use for more than two."""
+    room = (gpu.workgroup_bytes - _RESERVED_BYTES) // ELEMENT_BYTES - fixed
+    return min(room // elements, _MAX_STAGES if unit.copies_async else 2)
+
+
+def _least_stages(unit: MatrixUnit) -> int:
+    return 3 if unit.copies_async else 2
+
+
+def _path(unit: MatrixUnit, mr: int, nr: int, mc: int, nc: int, kc: int, stages: int) -> MatrixPath:
+    staged = Access.STAGED, Access.STAGED
+    return MatrixPath(Form.MATRIX, *staged, mr, nr, mc, nc, kc, unit=unit.name, stages=stages)

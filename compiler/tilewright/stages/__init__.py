@@ -1,0 +1,1 @@
+"""A folder of passes for each stage of `pipeline`. None imports another."""

@@ -1,0 +1,19 @@
+"""In a split program, brings tensors to their readers' devices again once dispatches are formed.
+
+    %y = util.call @dispatch_2(%x) {stream.affinity = @accelerator}
+
+becomes, if a pass has since had it share a value that lies on the CPU,
+
+    %moved = flow.tensor.transfer %x to #hal.device.affinity<@accelerator>
+    %y = util.call @dispatch_2(%moved) {stream.affinity = @accelerator}
+"""
+
+from tilewright.analysis.homes import Homes
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.stages.devices.transfers import insert_transfers
+
+
+def restore_transfers(unit: Unit, _options: Options) -> None:
+    if (homes := Homes(unit.op)).is_split:
+        insert_transfers(unit, unit.entry, homes.device)

@@ -1,0 +1,91 @@
+"""Brings each operation's tensors to its device."""
+
+from collections.abc import Callable
+
+from tilewright.analysis.homes import TRANSFER, affinity, boundary, tensor_operands
+from tilewright.core import weights
+from tilewright.core.unit import Unit
+from tilewright.mlir import flow, ir, ops, tensors
+from tilewright.mlir.structured import as_structured
+from tilewright.mlir.vectorizable import is_free
+from tilewright.mlir.views import viewed
+
+
+def insert_transfers(
+    unit: Unit, function: ir.Operation, home: Callable[[ir.Operation], str]
+) -> None:
+    """Weights, and what costs nothing to make from them or from sizes, exist on both instead."""
+    _Mover(unit, function, home).run()
+
+
+class _Mover:
+    def __init__(
+        self, unit: Unit, function: ir.Operation, home: Callable[[ir.Operation], str]
+    ) -> None:
+        self._unit, self._function, self._home = unit, function, home
+        self._weights = weights.declarations(unit.op)
+        self._holders = dict(
+            zip(ops.body(function).arguments, boundary(function, "arg"), strict=True)
+        )
+        self._copies: dict[tuple[ir.Value, str], ir.Value] = {}
+        self._literals: set[ir.Value] = set()
+        self._owners: dict[ir.Value | str, str] = {}
+        """Of a literal or a weight: the device that has the original."""
+        self._twins: dict[str, ir.Operation] = {}
+
+    def run(self) -> None:
+        *work, end = ops.operations(ops.body(self._function))
+        for op in work:
+            if self._is_literal(op):
+                self._literals.update(op.results)
+            elif op.name == TRANSFER or any(isinstance(x.type, ir.ShapedType) for x in op.results):
+                device = self._home(op)
+                if op.name != TRANSFER:
+                    self._supply(op, device)
+                self._holders.update(dict.fromkeys(op.results, device))
+        for at, device in enumerate(boundary(self._function, "res")):
+            with ops.before(end):
+                end.operands[at] = self._on(device, end.operands[at])
+
+    def _is_literal(self, op: ir.Operation) -> bool:
+        structured = as_structured(op)
+        is_cheap = (structured and is_free(structured)) or viewed(op) is not None
+        is_cheap = is_cheap or op.name in ("tensor.empty", "arith.constant", "flow.tensor.clone")
+        if op.name == "util.global.load":
+            return weights.loaded_name(op.result) in self._weights
+        return bool(is_cheap) and all(each in self._literals for each in tensor_operands(op))
+
+    def _supply(self, op: ir.Operation, device: str) -> None:
+        with ops.before(op):
+            moved = {each: self._on(device, each) for each in tensor_operands(op)}
+        ops.substitute(op, moved)
+
+    def _on(self, device: str, value: ir.Value) -> ir.Value:
+        if (value, device) not in self._copies:
+            if value in self._literals:
+                self._copies[value, device] = self._literal_on(device, value)
+            elif self._holders[value] == device:
+                return value
+            else:
+                sizes = tensors.dynamic_sizes(tensors.shape(value))
+                self._copies[value, device] = flow.tensor_transfer(value, sizes, affinity(device))
+        return self._copies[value, device]
+
+    def _literal_on(self, device: str, value: ir.Value) -> ir.Value:
+        op = value.owner.operation
+        with op.location:
+            if name := weights.loaded_name(value):
+                is_own = self._owners.setdefault(name, device) == device
+                return value if is_own else weights.load_weight(self._twin(name))
+            operands = {each: self._on(device, each) for each in tensor_operands(op)}
+            is_own = all(old == new for old, new in operands.items())
+            if is_own and self._owners.setdefault(value, device) == device:
+                return value
+            return ops.clone(op, operands).result
+
+    def _twin(self, name: str) -> ir.Operation:
+        if name not in self._twins:
+            table, original = self._unit.weights, self._weights[name]
+            of = original.attributes["type"].value
+            self._twins[name] = table.declare(self._unit.op, name, of, table.values(original))
+        return self._twins[name]

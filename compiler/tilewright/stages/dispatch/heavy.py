@@ -1,0 +1,204 @@
+"""The groups around the operations that the tiling stage has scheduled."""
+
+from collections.abc import Collection, Sequence
+
+from tilewright.analysis.dispatches import Kind
+from tilewright.analysis.product import TiledOperand, TiledProduct
+from tilewright.analysis.relayout import Relayout
+from tilewright.analysis.winograd import cropped
+from tilewright.mlir import ir, ops, tensors
+from tilewright.mlir.attention import Attention
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.structured import Operand, as_structured
+from tilewright.mlir.views import reads_windows
+from tilewright.schedule.cpu_heuristics import (
+    depthwise_schedule,
+    prologue_pays,
+    prologue_schedule,
+    share_scratch,
+)
+from tilewright.schedule.gpu_heuristics import share_registers
+from tilewright.schedule.schedules import Access, record_schedules, schedules_of
+from tilewright.stages.dispatch.epilogue import choose_epilogue
+from tilewright.stages.dispatch.outline import Group, describe_shape
+from tilewright.stages.dispatch.prologue import choose_prologue
+from tilewright.stages.dispatch.sweeps import Growth
+from tilewright.targets import Cpu
+
+
+def product_group(
+    product: TiledProduct,
+    others: dict[ir.Value, TiledProduct],
+    taken: Collection[ir.Operation],
+    cpus: Sequence[Cpu],
+) -> Group:
+    """`others` has the products that are in no group yet, by their sums. A GPU has no `cpus`."""
+    epilogue = choose_epilogue(product.sums.value, taken)
+    products = [product]
+    for value in dict.fromkeys(x for op in epilogue for x in op.operands if x in others):
+        if _is_partner(others[value], product, epilogue):
+            products.append(others.pop(value))
+    share = share_scratch if cpus else share_registers
+    for each in products if len(products) > 1 else []:
+        record_schedules(each.mmt4d, [share(x, len(products)) for x in schedules_of(each.mmt4d)])
+    members = [*(op for each in products for op in each.operations), *epilogue]
+    prologue = _prologue(products, {*taken, *epilogue}, cpus) if cpus else []
+    operands = [*([] if prologue else [("lhs", product.lhs)]), *(("rhs", x.rhs) for x in products)]
+    return Group(
+        Kind.CONTRACTION,
+        _name(product),
+        [*prologue, *members],
+        _results(product.sums.value, epilogue),
+        product.mmt4d.location,
+        roles={each.value: _role(side, each) for side, each in operands},
+        loose={
+            each.value: each.source.groups[0]
+            for _, each in operands
+            if each.source and product.is_batched and not _is_convolution(product)
+        },
+    )
+
+
+def _prologue(
+    products: list[TiledProduct], taken: Collection[ir.Operation], cpus: Sequence[Cpu]
+) -> list[ir.Operation]:
+    """A norm or a depthwise convolution that only these products read, if rows can be resident."""
+    first, source = products[0], products[0].lhs.source
+    *_, depth, _, together = tensors.static_shape(first.lhs.tiles)
+    if source is None or first.rhs.source or not depth or together != 1 or _is_convolution(first):
+        return []
+    readers = [op for each in products for op in each.lhs.operations]
+    rows = [axis for group in source.groups[:-1] for axis in group]
+    norm, depthwise = (
+        choose_prologue(source.value, readers, taken, kept)
+        for kept in (rows, [*rows, *source.groups[-1]])
+    )
+    *_, height, width = tensors.static_shape(first.unpack.result)
+    sizes = height, width or 1, depth
+    if norm and norm.reductions:
+        growth, pays = norm, prologue_pays(*sizes, cpus[0])
+        schedules = [prologue_schedule(*sizes, cpu) for cpu in cpus] if pays else []
+    elif depthwise and depthwise.reductions == 1 and _filters_channels(depthwise, source):
+        growth = depthwise
+        schedules = list(filter(None, (depthwise_schedule(*sizes, cpu) for cpu in cpus)))
+    else:
+        return []
+    if any(each.paths[-1].lhs is not Access.RESIDENT for each in schedules_of(first.mmt4d)):
+        needs_staging = first.rhs.coded or tensors.is_float8(tensors.element_type(first.rhs.tiles))
+        if needs_staging or not schedules:
+            return []
+        for each in products:
+            record_schedules(each.mmt4d, schedules)
+    return growth.members
+
+
+def _filters_channels(growth: Growth, source: Relayout) -> bool:
+    """Whether it has a depthwise convolution, and K is the innermost axis of what it computes."""
+    moving = [at for at, size in enumerate(tensors.static_shape(source.value)) if size != 1]
+    products = filter(None, map(as_contraction, growth.members))
+    return list(source.groups[-1]) == moving[-1:] and any(x.is_depthwise for x in products)
+
+
+def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
+    epilogue = choose_epilogue(op.result.value, taken, before=op.modifiers)
+    sizes = (op.batch, op.queries, op.keys, op.depth)
+    shape = "x".join(str(op.extent(each)) for each in sizes)
+    operands = {"query": op.query, "key": op.key, "value": op.value}
+    is_apart = op.query.value != op.key.value
+    prologue = is_apart and choose_prologue(op.query.value, [op.scores.op], {*taken, *epilogue})
+    if prologue:
+        del operands["query"]
+    return Group(
+        Kind.ATTENTION,
+        f"attention_{shape}_{tensors.element_type(op.query.value)}",
+        [
+            *(prologue.members if prologue else []),
+            op.scores.op,
+            *op.softmax,
+            op.weighing.op,
+            *epilogue,
+        ],
+        _results(op.result.value, epilogue),
+        op.weighing.op.location,
+        roles={each.value: f"{name} {{}}" for name, each in operands.items()},
+        loose={each.value: _axes_of(each, op.batch) for each in operands.values()},
+    )
+
+
+def winograd_group(transform: ir.Operation, taken: Collection[ir.Operation]) -> Group:
+    crop, matrix = cropped(transform), transform.operands[1].owner.operation
+    result = (crop or [transform])[-1].result
+    epilogue = choose_epilogue(result, taken) if crop else []
+    name = f"winograd_{'output' if crop else 'input'}_{describe_shape(result)}"
+    members = [matrix, transform, *crop, *epilogue]
+    return Group(Kind.WINOGRAD, name, members, _results(result, epilogue), transform.location)
+
+
+def _axes_of(operand: Operand, labels: Collection[object]) -> list[int]:
+    return [axis for axis, label in enumerate(operand.axes) if label in labels]
+
+
+def _results(sums: ir.Value, epilogue: list[ir.Operation]) -> list[ir.Value]:
+    """A producer that was only copied into the group stays where it is for its other users."""
+    computed = [sums]
+    for op in epilogue:
+        if any(operand in computed for operand in op.operands):
+            computed.append(op.result)
+    return [each for each in computed if any(user not in epilogue for user in ops.users(each))]
+
+
+def _is_partner(other: TiledProduct, product: TiledProduct, epilogue: list[ir.Operation]) -> bool:
+    """Whether one kernel can compute both, as it does for a gate and what it lets through."""
+    if (
+        other.lhs.source is None
+        or product.lhs.source is None
+        or other.rhs.source
+        or product.rhs.source
+    ):
+        return False
+
+    def traits(each: TiledProduct) -> tuple[object, ...]:
+        lhs = each.lhs.value, each.lhs.source and each.lhs.source.groups
+        return (
+            lhs,
+            each.rhs.tiles.type,
+            each.rhs.value.type,
+            each.sums.value.type,
+            each.sums.groups,
+            each.schedule,
+        )
+
+    is_private = all(user in epilogue for user in ops.users(other.sums.value))
+    return traits(other) == traits(product) and is_private and _is_aligned(epilogue)
+
+
+def _is_aligned(epilogue: list[ir.Operation]) -> bool:
+    """Whether the epilogue reads both at the same place, since it transposes nothing."""
+    structured = filter(None, map(as_structured, epilogue))
+    return all(x.moving == sorted(x.moving) for op in structured for x in [*op.inputs, op.init])
+
+
+def _is_convolution(product: TiledProduct) -> bool:
+    return product.lhs.source is not None and reads_windows(product.lhs.value)
+
+
+def _name(product: TiledProduct) -> str:
+    """Such as `mmt4d_Dx8640x3200_f32f16`: the sizes [batch,] M, N and K, then the two types."""
+    lhs, rhs = product.lhs.tiles, product.rhs.tiles
+    *_, depth, _, together = tensors.static_shape(lhs)
+    sizes = [
+        *tensors.static_shape(product.unpack.result),
+        tensors.static_product([depth, together]),
+    ]
+    shape = "x".join("D" if size is None else str(size) for size in sizes)
+    weights = f"i{coded.coding.bits}" if (coded := product.rhs.coded) else rhs.type.element_type
+    kind = "convolution" if _is_convolution(product) else product.mmt4d.name.removeprefix("linalg.")
+    return f"{kind}_{shape}_{lhs.type.element_type}{weights}"
+
+
+def _role(side: str, operand: TiledOperand) -> str:
+    if coded := operand.coded:
+        return f"{side} {operand.tiles.type}, quantized to int{coded.coding.bits} at compile time"
+    return (
+        f"{side} {{}}" if operand.source else f"{side} {operand.value.type}, packed at compile time"
+    )

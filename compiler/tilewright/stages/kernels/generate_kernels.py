@@ -1,0 +1,54 @@
+"""Replaces each dispatch function by a vector kernel. Equal functions share one.
+
+    %y = util.call @mmt_dispatch_1_mmt4d_Dx64x32_f32f16(%a, %w)
+
+becomes
+
+    hal.executable.source @mmt_dispatch_1_mmt4d_Dx64x32_f32f16 { ... vector.fma ... }
+    %y = flow.dispatch @mmt_dispatch_1_mmt4d_Dx64x32_f32f16[%batch, %m, %n](%a, %w)
+"""
+
+from dataclasses import asdict
+from itertools import groupby
+
+from tilewright.analysis.costs.work import WORK, WorkCounter
+from tilewright.analysis.dispatches import KIND, dispatch_calls
+from tilewright.analysis.homes import AFFINITY, Homes
+from tilewright.codegen.common.executable import Executable
+from tilewright.codegen.gpu.long_loops import check_other_loops
+from tilewright.codegen.kinds import define_kernel
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.writes import SCATTER
+from tilewright.stages.kernels.transients import shared_sizes
+
+
+def generate_kernels(unit: Unit, _options: Options) -> None:
+    homes, calls = Homes(unit.op), dispatch_calls(unit)
+    for caller in unit.functions() if homes.targets.gpu else []:
+        if KIND not in caller.attributes:
+            check_other_loops(caller, homes)
+    counter = WorkCounter(unit.op, unit.signature)
+    works = [
+        counter.count(function, call.operands, call.results, homes.processor(call))
+        for call, function in calls
+    ]
+    lengths: dict[ir.Value, ir.Value] = {}
+    for _, in_block in groupby(calls, key=lambda each: each[0].block):
+        lengths |= shared_sizes([each for each in in_block if not ops.walk(each[1], SCATTER)])
+    executables: dict[tuple[str, str], Executable] = {}
+    devices = [homes.device(call) for call, _ in calls]
+    for (call, function), device, work in zip(calls, devices, works, strict=True):
+        key = function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), ""), device
+        if key not in executables:
+            executables[key] = define_kernel(function, device, homes.targets)
+        with ops.before(call):
+            flat = [lengths.pop(each, None) for each in call.results]
+            dispatch = executables[key].call(list(call.operands), flat)
+            attributes.put(dispatch, WORK, asdict(work))
+            if AFFINITY in call.attributes:
+                dispatch.attributes[AFFINITY] = call.attributes[AFFINITY]
+            ops.replace(call, dispatch.results)
+    for function in [op for op in unit.functions() if KIND in op.attributes]:
+        function.erase()

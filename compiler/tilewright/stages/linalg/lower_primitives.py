@@ -1,0 +1,67 @@
+"""Lowers the frontend's primitives to linalg on tensors, with eager PyTorch's semantics.
+
+    %y = torch.operator "torch.prims.maximum"(%a, %b) : ... -> !torch.vtensor<[8],ui8>
+
+becomes
+
+    %y = linalg.generic ins(%a, %b) outs(%empty) { arith.maxui }
+"""
+
+from collections.abc import Callable
+
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import ir, ops, tensors, torch_types
+from tilewright.mlir.locations import located
+from tilewright.mlir.numerics.pointwise import POINTWISE, convert
+from tilewright.mlir.primitive import OPERATOR, Primitive, in_memory
+from tilewright.mlir.scalars import Scalar
+from tilewright.mlir.structured import Operand
+from tilewright.stages.linalg import movement, reductions, searching
+from tilewright_runtime import CompileError
+
+
+def lower_primitives(unit: Unit, _options: Options) -> None:
+    for op in ops.walk(unit.op, OPERATOR):
+        with ops.before(op):
+            primitive = Primitive(op)
+            if primitive.name not in _LOWERINGS:
+                raise CompileError(located(f"{primitive['name']} is not a primitive"))
+            value = _LOWERINGS[primitive.name](primitive)
+            value = tensors.cast(value, [size.static for size in primitive.sizes])
+            ops.replace(op, [torch_types.from_builtin(value, torch_types.is_unsigned(op.result))])
+    for op in ops.walk(unit.op, "torch_c.to_builtin_tensor"):
+        with ops.before(op):
+            ops.replace(op, [torch_types.to_builtin(op.operands[0])])
+    ops.erase_unused(unit.op)
+
+
+def _map(op: Primitive, compute: Callable[..., Scalar]) -> ir.Value:
+    """An input is a tensor of the result's shape, a tensor of rank 0, or a scalar."""
+    shaped = [each for each in op.inputs if isinstance(each.type, ir.ShapedType)]
+
+    def element(*values: Scalar) -> Scalar:
+        known = dict(zip(shaped, values, strict=True))
+        return compute(*(known[each] if each in known else op.scalar(each) for each in op.inputs))
+
+    return op.tabulate([Operand(each, op.axes[: each.type.rank]) for each in shaped], element)
+
+
+_LOWERINGS: dict[str, Callable[[Primitive], ir.Value]] = {
+    **dict.fromkeys(POINTWISE, lambda op: _map(op, POINTWISE[op.name])),
+    "convert_element_type": lambda op: _map(
+        op, lambda x: convert(x, op.element, torch_types.is_unsigned(op.op.result))
+    ),
+    "clone": lambda op: in_memory(op.inputs[0]),
+    "view_of_dtype": lambda op: _map(op, lambda x: x.reinterpret(op.element)),
+    **{
+        lowering.__name__: lowering
+        for lowering in (
+            *(movement.empty, movement.full, movement.iota, movement.broadcast_in_dim),
+            *(movement.permute, movement.view, movement.slice, movement.slice_scatter),
+            *(movement.gather, reductions.scatter, reductions.scan, reductions.reduce),
+            *(reductions.reduce_window, reductions.convolution, reductions.contract),
+            *(searching.argsort, searching.searchsorted),
+        )
+    },
+}

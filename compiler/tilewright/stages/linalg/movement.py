@@ -1,0 +1,70 @@
+"""Lowers the primitives that only move elements."""
+
+from itertools import islice
+
+from tilewright.mlir import ir, tensor, tensors
+from tilewright.mlir.emit import Index
+from tilewright.mlir.primitive import Primitive, clamped, in_memory, loop_index, position, read
+from tilewright.mlir.scalars import Scalar
+from tilewright.mlir.structured import Operand
+
+
+def empty(op: Primitive) -> ir.Value:
+    return tensors.empty(op.sizes, op.element)
+
+
+def full(op: Primitive) -> ir.Value:
+    return op.tabulate([], lambda: Scalar(op.inputs[0]))
+
+
+def iota(op: Primitive) -> ir.Value:
+    return op.tabulate([], lambda: position(0))
+
+
+def broadcast_in_dim(op: Primitive) -> ir.Value:
+    """`axes` has the result's axis for each of the input's, or -1 for one that is stretched."""
+    axes = tuple(None if axis < 0 else axis for axis in op["axes"])
+    return op.tabulate([Operand(op.inputs[0], axes)], lambda x: x)
+
+
+def permute(op: Primitive) -> ir.Value:
+    return tensors.permute(op.inputs[0], op["order"])
+
+
+def view(op: Primitive) -> ir.Value:
+    """Each run of `merge[i]` axes becomes a run of `split[i]` axes."""
+    sizes = iter(op.sizes)
+    groups = [list(islice(sizes, count)) for count in op["split"]]
+    merged = tensors.merge_axes(op.inputs[0], op["merge"])
+    flat = [tensors.static_product(group) for group in groups]
+    return tensors.split_axes(tensors.cast(merged, flat), groups)
+
+
+def slice(op: Primitive) -> ir.Value:
+    window = _window(op, op.sizes)
+    return tensor.ExtractSliceOp(op.type, op.inputs[0], *window).result
+
+
+def slice_scatter(op: Primitive) -> ir.Value:
+    target, source = op.inputs
+    return tensor.InsertSliceOp(source, target, *_window(op, op.indices("lengths"))).result
+
+
+def gather(op: Primitive) -> ir.Value:
+    """For each axis of the source, `axes` has an axis of the result, or -1 for the next index."""
+    source, indices = in_memory(op.inputs[0]), op.inputs[1:]
+    sizes = tensors.shape(source)
+
+    def element(*values: Scalar) -> Scalar:
+        remaining = iter(values)
+        place = [
+            clamped(Scalar(next(remaining).value), size) if axis < 0 else loop_index(axis)
+            for axis, size in zip(op["axes"], sizes, strict=True)
+        ]
+        return read(source, place)
+
+    return op.tabulate([Operand(each, op.axes) for each in indices], element)
+
+
+def _window(op: Primitive, sizes: list[Index]) -> list[list[ir.Value] | list[int]]:
+    return tensors.window(op.indices("offsets"), sizes, op.indices("steps"))

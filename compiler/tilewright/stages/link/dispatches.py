@@ -1,0 +1,87 @@
+"""Lists a program's dispatches once IREE has formed its own, and says why those are not ours."""
+
+from dataclasses import replace
+
+from tilewright.analysis.costs.work import WORK, WorkCounter
+from tilewright.analysis.dispatches import DECLINED, DESCRIPTION
+from tilewright.analysis.homes import Homes
+from tilewright.core.unit import Unit
+from tilewright.mlir import attributes, ir, linalg, ops
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.locations import module_path, source_line
+from tilewright.mlir.structured import as_copy
+from tilewright_runtime.costs import UNKNOWN, Work
+from tilewright_runtime.manifest import MOVES_DATA, DispatchInfo
+
+# For IR that was edited, or that an older release left after the stage kernels.
+_UNCOUNTED = dict.fromkeys(("operations", "bytes", "stored_bytes"), UNKNOWN)
+
+
+def _declined_contractions(module: ir.Operation) -> dict[str, str]:
+    """By location, which outlives IREE's rewrites where an attribute may not."""
+    marked = [op for op in ops.walk(module) if DECLINED in op.attributes]
+    return {_place(op.location): attributes.get(op, DECLINED) for op in marked}
+
+
+def list_dispatches(module: ir.Operation, unit: Unit) -> list[DispatchInfo]:
+    """`module` is what IREE has made of the unit."""
+    assert unit.signature is not None
+    symbols, homes, dispatches = ir.SymbolTable(module), Homes(module), []
+    declined, counter = _declined_contractions(unit.op), WorkCounter(module, unit.signature)
+    for dispatch in ops.walk(module, "flow.dispatch"):
+        _, name = dispatch.attributes["entry_points"][0].value
+        executable, source = ops.launched(dispatch, symbols), source_line(dispatch.location)
+        if ours := attributes.get(executable, DESCRIPTION):
+            reason = ours.get("reason") and f"{MOVES_DATA}: {ours['reason']}"
+            info = DispatchInfo(
+                name, "tilewright", reason, source, ours["layouts"], ours["schedule"]
+            )
+            info = replace(info, scratch_bytes=ours.get("scratch_bytes", 0))
+            work = Work(**(attributes.get(dispatch, WORK) or _UNCOUNTED))
+        else:
+            sides = [("operand", dispatch.operands), ("result", dispatch.results)]
+            layouts = [
+                f"{side} {value.type}, row-major"
+                for side, values in sides
+                for value in values
+                if isinstance(value.type, ir.ShapedType)
+            ]
+            info = DispatchInfo(name, "iree", _reason(executable, declined), source, layouts, [])
+            (function,) = ops.walk(executable, "func.func")
+            work = counter.count(
+                function, dispatch.opview.arguments, dispatch.results, homes.processor(dispatch)
+            )
+        path = module_path(dispatch.location)
+        dispatches.append(replace(info, device=homes.device(dispatch), module=path, work=work))
+    return dispatches
+
+
+def _reason(executable: ir.Operation, declined: dict[str, str]) -> str:
+    work = [
+        op
+        for op in ops.walk(executable)
+        if op.name.startswith(("linalg.", "iree_linalg_ext.")) and op.regions
+    ]
+    for op in work:
+        if contraction := as_contraction(op):
+            obstacle = declined.get(_place(op.location)) or contraction.obstacle()
+            return obstacle or "a contraction that only IREE's own passes formed"
+        if op.name.startswith("iree_linalg_ext."):
+            return f"we have no kernel for {op.name.removeprefix('iree_linalg_ext.')}"
+        if linalg.isa_convolution_op(op):
+            return "a convolution or a pooling that is not of floats up to f32, or has huge filters"
+    if any(map(_reduces, work)) or ops.walk(executable, "linalg.softmax"):
+        return "a reduction that we cannot vectorize"
+    if not all(as_copy(op) or op.name == "linalg.fill" for op in work):
+        return "elementwise work that loops, or that feeds an operation of IREE's"
+    return f"{MOVES_DATA}: a result, or an update in place, needs a slice or a copy in memory"
+
+
+def _place(location: ir.Location) -> str:
+    """IREE adds a call site as it inlines the entry point."""
+    return _place(location.callee) if isinstance(location, ir.CallSiteLoc) else str(location)
+
+
+def _reduces(op: ir.Operation) -> bool:
+    maps = linalg.get_indexing_maps(op)
+    return maps is not None and len(maps[len(maps) - 1].value.results) < maps[0].value.n_dims

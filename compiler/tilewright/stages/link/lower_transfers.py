@@ -1,0 +1,70 @@
+"""Turns each transfer into two copies, through a buffer that both devices can reach.
+
+    %y = flow.tensor.transfer %x to #hal.device.affinity<@accelerator>
+
+becomes
+
+    %source = hal.tensor.export %x
+    hal.device.queue.copy<%cpu> source(%source) target(%staging)
+    hal.device.queue.copy<%accelerator> source(%staging) target(%target)
+    %y = hal.tensor.import %target
+
+The host waits for each. IREE itself would have one driver work on the memory and the semaphores of
+the other, which fails with its thread pool, and frees buffers that are still in use.
+"""
+
+from tilewright.analysis.homes import SYMBOLS, TRANSFER, affinity, device_of, other
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import arith, emit, hal, ir, ops, tensors, util
+from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import integer
+from tilewright.stages.link.allow_empty_tensors import at_least_one
+from tilewright.targets import Targets
+from tilewright_runtime.manifest import GPU
+from tilewright_runtime.memory_kinds import ON_GPU, ON_HOST, STAGING
+
+
+def lower_transfers(unit: Unit, _options: Options) -> None:
+    if not Targets.of(module := unit.op).gpu:
+        return
+    for op in ops.walk(module, TRANSFER):
+        tensor, *sizes = op.operands
+        receiver, buffer = device_of(op.attributes["target"]), ir.Type.parse("!hal.buffer")
+        sender, of = other(receiver), tensor.type
+        with ops.before(op):
+            allocated = at_least_one(sizes)
+            length, room = (tensors.byte_length(tensor, each) for each in (sizes, allocated))
+            source = hal.tensor_export(buffer, tensor, of, sizes, affinity=affinity(sender))
+            staging = _allocate(GPU, STAGING, room)
+            target = _allocate(receiver, ON_GPU if receiver == GPU else ON_HOST, room)
+            _copy(sender, source, staging, length)
+            _copy(receiver, staging, target, length)
+            arrived = hal.tensor_import(of, target, of, allocated, affinity=affinity(receiver))
+            ops.replace(op, [arrived])
+
+
+def _allocate(device: str, kind: tuple[int, int], length: Index) -> ir.Value:
+    kinds = (arith.constant(integer(32), bits) for bits in kind)
+    allocator = hal.device_allocator(_device(device))
+    return hal.allocator_allocate(allocator, _any_queue(), *kinds, length.value)
+
+
+def _copy(name: str, source: ir.Value, target: ir.Value, length: Index) -> None:
+    device, start, i32 = _device(name), Index(0).value, integer(32)
+    no_flags = ir.IntegerAttr.get(integer(64), 0)
+    for _ in emit.when(Index(0) < length):
+        done = hal.fence_create(device, no_flags)
+        fences = util.null(done.type), done
+        places = source, start, target, start, length.value
+        hal.device_queue_copy(device, _any_queue(), *fences, *places, no_flags)
+        status = hal.fence_await(arith.constant(i32, -1), no_flags, [done])
+        util.status_check_ok(status, message="a transfer between devices failed")
+
+
+def _device(name: str) -> ir.Value:
+    return util.global_load(ir.Type.parse("!hal.device"), SYMBOLS[name], is_immutable=True)
+
+
+def _any_queue() -> ir.Value:
+    return arith.constant(integer(64), -1)

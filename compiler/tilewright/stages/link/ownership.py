@@ -1,0 +1,49 @@
+"""Keeps the caller's memory and the program's apart, once IREE has formed its dispatches.
+
+To IREE a tensor is a value. It returns an argument, a weight or another result whenever the values
+are the same, and it updates an argument in place if nothing else reads it.
+"""
+
+from tilewright.core.unit import ENTRY
+from tilewright.mlir import ir, ops, util
+from tilewright_runtime.signature import Signature
+
+SAME_MEMORY = (
+    "hal.tensor.export",
+    *(f"flow.tensor.{name}" for name in ("reshape", "bitcast", "clone", "tie_shape")),
+)
+WRITERS = ("flow.dispatch", "flow.tensor.update")
+
+
+def shield(op: ir.Operation, position: int) -> None:
+    """Makes IREE give an operand memory of its own, and complete it before the operation."""
+    value = op.operands[position]
+    with ops.before(op):
+        op.operands[position] = util.OptimizationBarrierOp([value.type], [value]).result
+
+
+def borrowed_results(module: ir.Operation, signature: Signature) -> list[int]:
+    """The results that the runtime must copy, since a caller may write to them."""
+    entry = ir.SymbolTable(module)[ENTRY].operation
+    if len(entry.regions[0].blocks) > 1:  # only in IR that was written elsewhere
+        return list(range(len(entry.attributes["function_type"].value.results)))
+    borrowed, seen = [], set[object]()
+    results = list(enumerate(map(storage, ops.returned(entry))))
+    # The state comes last among the results, and has the first claim to its memory.
+    state = len(results) - len(signature.state)
+    own = dict(enumerate(list(ops.body(entry).arguments)[len(signature.inputs) :], state))
+    for position, value in [*results[state:], *results[:state]]:
+        if position in own and value == own[position]:  # such as an unwritten part of a stack
+            continue
+        # Two launches of one kernel may yet be merged.
+        launch = ops.producer(value, "flow.dispatch")
+        kernel = (launch.attributes["entry_points"], value.result_number) if launch else None
+        names = {value} if position - state in signature.in_place else {value, kernel} - {None}
+        if not ops.producer(value, *WRITERS) or names & seen:
+            borrowed.append(position)
+        seen |= names
+    return sorted(borrowed)
+
+
+def storage(value: ir.Value) -> ir.Value:
+    return ops.origin(value, *SAME_MEMORY)

@@ -1,0 +1,38 @@
+"""Folds the broadcasts, transposes and widening casts that feed a contraction into its maps.
+
+    %b = linalg.broadcast ins(%w : tensor<8x4xf16>) outs(tensor<?x8x4xf16>)
+    %t = linalg.transpose ins(%b) outs(tensor<?x4x8xf16>)
+    %f = linalg.generic ins(%t) outs(tensor<?x4x8xf32>) { extf }
+    %y = linalg.generic {indexing_maps = [(b, m, k), (b, k, n), (b, m, n)]} ins(%a, %f)
+
+becomes
+
+    %y = linalg.generic {indexing_maps = [(b, m, k), (n, k), (b, m, n)]} ins(%a, %w)
+"""
+
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import ir, ops
+from tilewright.mlir.contraction import build_contraction, contractions
+from tilewright.mlir.structured import Operand
+from tilewright.stages.simplify.origins import origin
+
+
+def fold_producers(unit: Unit, _options: Options) -> None:
+    for contraction in contractions(unit.op):
+        if contraction.obstacle() or not contraction.is_normal:
+            continue
+        result = contraction.init
+        # The right-hand side goes first: if both are broadcast, it is more likely the weights.
+        rhs = _origin(contraction.rhs, contraction.lhs, result)
+        lhs = _origin(contraction.lhs, rhs, result)
+        if (lhs, rhs) != (contraction.lhs, contraction.rhs):
+            with ops.before(contraction.op):
+                sums = build_contraction(lhs, rhs, result.axes, ir.F32Type.get())
+                ops.replace(contraction.op, [sums])
+    ops.erase_unused(unit.op)
+
+
+def _origin(operand: Operand, other: Operand, result: Operand) -> Operand:
+    """A loop that the origin lacks must be one of the other operand, and not be summed over."""
+    return origin(operand, set(other.axes) & set(result.axes), widening=True)

@@ -1,0 +1,44 @@
+"""Lets a contraction write its result in the order that its only user transposes it to.
+
+    %y = linalg.generic {indexing_maps = [(m, k), (k, n), (m, n)]} ins(%a, %b)
+    %t = linalg.transpose ins(%y) permutation = [1, 0]
+
+becomes
+
+    %t = linalg.generic {indexing_maps = [(m, k), (k, n), (n, m)]} ins(%a, %b)
+"""
+
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import ir, ops
+from tilewright.mlir.contraction import Contraction, build_contraction, contractions
+from tilewright.mlir.structured import Axes, as_elementwise
+
+
+def fold_result_transposes(unit: Unit, _options: Options) -> None:
+    for contraction in contractions(unit.op):
+        if contraction.obstacle() or not contraction.is_normal or contraction.is_convolution:
+            continue
+        if found := _only_transpose(contraction):
+            transpose, axes = found
+            with ops.before(contraction.op):
+                sums = build_contraction(contraction.lhs, contraction.rhs, axes, ir.F32Type.get())
+                ops.replace(transpose, [sums])
+    ops.erase_unused(unit.op)
+
+
+def _only_transpose(contraction: Contraction) -> tuple[ir.Operation, Axes] | None:
+    """The transpose, and the contraction's loop for each axis of its result."""
+    users = ops.users(contraction.op.result)
+    copy = as_elementwise(users[0]) if len(users) == 1 else None
+    if copy is None or len(copy.inputs) != 1 or copy.moved_input() != 0:
+        return None
+    source = copy.inputs[0]
+    if source.value != contraction.op.result or set(source.axes) != set(copy.init.axes):
+        return None
+    if None in source.axes or any(
+        source.static_size(loop) != copy.init.static_size(loop) for loop in source.loops
+    ):
+        return None
+    loops = dict(zip(source.axes, contraction.init.axes, strict=True))
+    return copy.op, tuple(loops[axis] for axis in copy.init.axes)

@@ -1,0 +1,54 @@
+"""Folds batch norm, and any other scaling of a product's features, into its weight and one bias.
+
+    %sums = linalg.generic ins(%x, %w)
+    %y = (%sums - %mean) * %gain + %bias
+
+becomes
+
+    %sums = linalg.generic ins(%x, %w.scaled)
+    %y = %sums + %w.shift
+
+A weight that has other users, or that is not f32, stays as it is.
+"""
+
+import numpy as np
+
+from tilewright.core.constants import Constants
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import ir, ops, tensors
+from tilewright.mlir.contraction import Contraction, build_contraction, contractions
+from tilewright.mlir.structured import Operand
+from tilewright.stages.simplify.affine_tails import affine_tail, shifted
+
+# A larger scale could make terms overflow whose sum would not.
+_SAFE_SCALE = 2.0**40
+
+
+def fold_scales(unit: Unit, _options: Options) -> None:
+    constants = Constants(unit)
+    for product in contractions(unit.op):
+        if product.is_normal and not product.obstacle():
+            for weight in (product.rhs, product.lhs):
+                is_f32 = isinstance(tensors.element_type(weight.value), ir.F32Type)
+                if is_f32 and constants.is_exclusive(weight.value):
+                    _fold(product, weight, constants)
+                    break
+    constants.drop_unused()
+
+
+def _fold(product: Contraction, weight: Operand, constants: Constants) -> None:
+    tail, f32 = affine_tail(product, weight, constants), ir.F32Type.get()
+    if (tail.scale == 1).all() or np.abs(tail.scale).max() > _SAFE_SCALE:
+        return
+    axes = (*tail.features, *(loop for loop in weight.moving if loop not in tail.features))
+    factor = tail.scale.reshape(tail.scale.shape + (1,) * (len(axes) - tail.scale.ndim))
+    values = constants.arranged(weight, axes) * factor.astype(np.float32)
+    values = values.transpose([axes.index(loop) for loop in weight.moving])
+    name = constants.name(weight.value)
+    with ops.before(tail.value.owner.operation):
+        scaled = Operand(constants.load(f"{name}.scaled", values, f32), tuple(weight.moving))
+        lhs, rhs = (scaled if each is weight else each for each in (product.lhs, product.rhs))
+        with product.op.location:
+            sums = Operand(build_contraction(lhs, rhs, tail.axes, f32), tail.axes)
+        tail.value.replace_all_uses_with(shifted(sums, tail.shift, tail, name, constants))

@@ -1,0 +1,163 @@
+"""Lets the writes to a program's state happen in place, by running every check before them.
+
+    %new = iree_linalg_ext.scatter ins(%keys, %rows) outs(%cache)
+    ...
+    %failed = linalg.generic ins(%positions) { out of range }
+
+becomes
+
+    %failed = linalg.generic ins(%positions) { out of range }
+    %passed = linalg.generic ins(%failed) { not }
+    %new = iree_linalg_ext.scatter ins(%keys, %rows, %passed) outs(%cache)
+
+The host still reads the flag once, at the end. If a check depends on a write, it cannot come
+first, and the writes go to copies.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import arith, extents, ir, ops, tensors
+from tilewright.mlir.extents import ONE, ZERO, shape_of
+from tilewright.mlir.primitive import position
+from tilewright.mlir.scalars import Scalar, integer
+from tilewright.mlir.structured import Operand, generic
+from tilewright.mlir.views import RESHAPES
+from tilewright.mlir.writes import SCATTER, as_write, build_write
+
+_INSERT = "tensor.insert_slice"
+
+
+def guard_writes(unit: Unit, _options: Options) -> None:
+    signature = unit.signature
+    if signature is None or not signature.state:
+        return
+    body, first = ops.body(unit.entry), len(signature.inputs)
+    finals = list(ops.terminator(body).operands)[len(signature.outputs) :]
+    histories = {
+        at - first: history
+        for at, final in zip(signature.updates, finals, strict=True)
+        if at >= first and (history := _history(body.arguments[at], final))
+    }
+    writes = {op for history in histories.values() for op in history}
+    checks = ops.walk(body.owner, "cf.assert")
+    if not writes or writes & _needed_by(checks, body) or any(x.block != body for x in checks):
+        return
+    passed = None
+    if checks:
+        with ops.before(checks[-1]):
+            passed = _all_hold([each.operands[0] for each in checks])
+        needed = {passed.owner.operation, *_needed_by([passed.owner.operation], body)}
+        start = next(op for op in ops.operations(body) if op in writes)
+        for op in ops.operations(body):
+            if op in needed and start.is_before_in_block(op):
+                op.move_before(start)
+    for op in [op for op in ops.operations(body) if op in writes]:
+        with ops.before(op):
+            ops.replace(op, [_guarded(op, passed)])
+    unit.signature = replace(signature, in_place=tuple(histories))
+
+
+def _history(initial: ir.Value, final: ir.Value) -> list[ir.Operation]:
+    """The writes that make one of the other, if nothing else does or might write to them."""
+    history, value = [], ops.origin(final, *RESHAPES)
+    while value != initial:
+        op = ops.producer(value)
+        if op is None or not (as_write(op) or _is_plain_insertion(op)):
+            return []
+        history.append(op)
+        value = ops.origin(_target(op), *RESHAPES)
+    versions = [initial, *(op.result for op in history)]
+    return history if all(op in history for x in versions for op in _writers(x)) else []
+
+
+def _is_plain_insertion(op: ir.Operation) -> bool:
+    if op.name != _INSERT or op.operands[0].type.rank != op.result.type.rank:
+        return False
+    return all(step == ONE for step in extents.window(op)[2])
+
+
+def _target(op: ir.Operation) -> ir.Value:
+    return op.operands[1 if op.name == _INSERT else len(op.operands) - 1]
+
+
+def _writers(value: ir.Value) -> Iterator[ir.Operation]:
+    for user in ops.users(value):
+        if user.name in (*RESHAPES, "tensor.extract_slice", "flow.tensor.clone"):
+            yield from _writers(user.result)
+        elif user.name in (_INSERT, SCATTER) and _target(user) == value:
+            yield user
+
+
+def _needed_by(users: Sequence[ir.Operation], block: ir.Block) -> set[ir.Operation]:
+    found, pending = set(), list(users)
+    while pending:
+        for op in filter(None, map(ops.producer, ops.all_operands(pending.pop()))):
+            if op not in found and op.block == block:
+                found.add(op)
+                pending.append(op)
+    return found
+
+
+def _all_hold(conditions: Sequence[ir.Value]) -> ir.Value:
+    """A tensor of rank 0. Kernels do again what the host does with the numbers that it reads."""
+    mapping: dict[ir.Value, ir.Value] = {}
+    steps: dict[ir.Operation, None] = {}
+    numbers: dict[ir.Value, Operand] = {}
+
+    def visit(value: ir.Value) -> None:
+        op = ops.producer(value)
+        if op is not None and op.name == "tensor.extract" and len(op.operands) == 1:
+            numbers[value] = Operand(op.operands[0], ())
+        elif op is not None and op.name.startswith(("arith.", "math.")) and op not in steps:
+            for operand in op.operands:
+                visit(operand)
+            steps[op] = None
+
+    def compute(*elements: ir.Value) -> ir.Value:
+        mapping.update(zip(numbers, elements, strict=False))
+        for op in steps:
+            ops.clone(op, mapping)
+        return reduce(arith.andi, (mapping.get(each, each) for each in conditions))
+
+    for each in conditions:
+        visit(each)
+    return generic(list(numbers.values()), Operand(tensors.empty([], integer(1)), ()), compute)
+
+
+def _guarded(op: ir.Operation, passed: ir.Value | None) -> ir.Value:
+    def gate(rows: ir.Value) -> ir.Value | None:
+        if passed is None:
+            return None
+        result = tensors.empty(tensors.shape(rows), integer(1))
+        axes = tuple(range(rows.type.rank))
+        return generic([Operand(passed, ())], Operand(result, axes), lambda x, _: x)
+
+    if write := as_write(op):
+        return build_write(write.target, write.rows, write.updates, gate(write.rows))
+    part, whole = op.operands[0], op.operands[1]
+    rows, sizes = _rows_of(op), tensors.shape(whole)
+    counts = [rows.type.rank, *[1] * (whole.type.rank - rows.type.rank)]
+    table = build_write(tensors.merge_axes(whole, counts), rows, part, gate(rows))
+    return tensors.split_axes(table, [sizes[: counts[0]], *([x] for x in sizes[counts[0] :])])
+
+
+def _rows_of(insertion: ir.Operation) -> ir.Value:
+    """The trailing axes that are written whole make up a row."""
+    part, shape = insertion.operands[0], shape_of(insertion.result)
+    offsets, lengths, _ = extents.window(insertion)
+    partial = [at for at, size in enumerate(shape) if (offsets[at], lengths[at]) != (ZERO, size)]
+    axes = tuple(range(max(partial, default=0) + 1))
+    starts = [Scalar.of_index(offsets[axis].evaluate(extents.value_of)) for axis in axes]
+    sizes = [shape[axis].factor for axis in axes]
+
+    def row(_old: ir.Value) -> ir.Value:
+        terms = ((position(at) + starts[at]) * math.prod(sizes[at + 1 :]) for at in axes)
+        return reduce(Scalar.__add__, terms).min(math.prod(sizes) - 1).max(0).value
+
+    outer = tensors.shape(part)[: len(axes)]
+    return generic([], Operand(tensors.empty(outer, integer(64)), axes), row)

@@ -1,0 +1,103 @@
+"""Moves a slice up through the operations that only it needs, so that they compute less.
+
+    %y = linalg.generic ins(%x, %w : tensor<?x8xf32>, tensor<4x8xf32>)
+    %last = tensor.extract_slice %y[%row, 0] [1, 4]
+
+becomes
+
+    %part = tensor.extract_slice %x[%row, 0] [1, 8]
+    %last = linalg.generic ins(%part, %w)
+
+A language model that is asked for its last position then runs most of its last layer on that alone.
+"""
+
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.core.weights import loaded_name
+from tilewright.mlir import extents, ir, ops, tensors
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import ONE, ZERO, shape_of
+from tilewright.mlir.structured import (
+    Operand,
+    Structured,
+    as_copy,
+    as_structured,
+    is_blank,
+    rebuild,
+)
+from tilewright.stages.simplify.starts import resized
+
+
+def hoist_slices(unit: Unit, _options: Options) -> None:
+    for op in reversed(ops.walk(unit.op, "tensor.extract_slice")):
+        source, (starts, lengths, steps) = op.operands[0], extents.window(op)
+        if source.type.rank != op.result.type.rank or any(each != ONE for each in steps):
+            continue
+        places = enumerate(zip(starts, lengths, shape_of(source), strict=True))
+        cut = [axis for axis, (start, length, size) in places if (start, length) != (ZERO, size)]
+        region = _region(op, cut[0]) if len(cut) == 1 else {}
+        if any(as_contraction(each) for each in region):
+            with ops.before(op):
+                start = starts[cut[0]].evaluate(extents.value_of)
+                part = _on_part(region, start, tensors.size(op.result, cut[0]))
+                op.result.replace_all_uses_with(tensors.cast(part, tensors.static_shape(op.result)))
+    ops.erase_unused(unit.op)
+
+
+def _region(slice_: ir.Operation, axis: int) -> dict[ir.Operation, int]:
+    """The operations of which only that part is needed, last first, and the loop to cut in each."""
+    region: dict[ir.Operation, int] = {}
+    wanted: dict[ir.Value, set[int | None]] = {slice_.operands[0]: {axis}}
+    pending = {ops.producer(slice_.operands[0])}
+    while pending := {op for op in pending if op is not None and op.block == slice_.block}:
+        pending.remove(last := ops.last_of(pending))
+        op = as_structured(last)
+        if op is None or not all(x == slice_ or x in region for x in ops.users(last.result)):
+            continue
+        own, *others = wanted[last.result]
+        if not others and own is not None and _can_cut(op, loop := op.init.axes[own]):
+            region[last] = loop
+            for each in op.inputs:
+                at = each.axes.index(loop) if loop in each.axes else None
+                wanted.setdefault(each.value, set()).add(at)
+                pending.add(ops.producer(each.value))
+    return region
+
+
+def _can_cut(op: Structured, loop: int | None) -> bool:
+    """A copy is a view, which costs nothing. A weight that is cut could not be packed."""
+    if loop is None or as_copy(op.op) or ops.walk(op.op, "linalg.index", "tensor.extract"):
+        return False
+    cuts_weight = any(loaded_name(each.value) for each in op.inputs if loop in each.axes)
+    product = as_contraction(op.op)
+    if product and (cuts_weight or product.is_convolution or not _has_weight(op)):
+        return False
+    return is_blank(op.init.value)
+
+
+def _has_weight(product: Structured) -> bool:
+    """Unlike attention's products, which must stay whole to be recognized."""
+    return any(loaded_name(each.value) for each in product.inputs)
+
+
+def _on_part(region: dict[ir.Operation, int], start: Index, length: Index) -> ir.Value:
+    parts: dict[ir.Value, ir.Value] = {}
+    for original, loop in reversed(region.items()):
+        op = as_structured(original)
+        assert op is not None
+        inputs = [
+            Operand(
+                parts.get(x.value) or tensors.narrow(x.value, x.axes.index(loop), start, length),
+                x.axes,
+            )
+            if loop in x.axes
+            else x
+            for x in op.inputs
+        ]
+        sizes = tensors.shape(op.init.value)
+        sizes[op.init.axes.index(loop)] = length
+        with original.location:
+            result = rebuild(original, inputs, Operand(resized(op.init.value, sizes), op.init.axes))
+        parts[original.result] = result
+    return result

@@ -1,0 +1,183 @@
+"""Moves a reshape below the elementwise operations and reductions that use it.
+
+    %r = tensor.expand_shape %y [[0, 1], [2]]
+    %z = linalg.generic ins(%r, %bias) { addf }
+
+becomes
+
+    %s = linalg.generic ins(%y, %bias) { addf }
+    %z = tensor.expand_shape %s [[0, 1], [2]]
+
+A kernel has one set of loops, so a reshape between two operations would keep them apart.
+"""
+
+from collections.abc import Hashable
+from itertools import groupby
+
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import Extent, shape_of
+from tilewright.mlir.structured import (
+    Axes,
+    Operand,
+    Structured,
+    as_copy,
+    as_structured,
+    is_blank,
+    is_tensor,
+    rebuild,
+)
+from tilewright.mlir.views import before_reshapes
+from tilewright.stages.simplify.origins import newest
+from tilewright.stages.simplify.starts import resized
+
+_RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
+
+Runs = dict[int, tuple[int, ...]]
+"""For a loop that is merged: all the loops that it is merged with."""
+
+
+def sink_reshapes(unit: Unit, _options: Options) -> None:
+    for op in ops.walk(unit.op, "linalg.generic"):
+        user = _regroupable(op)
+        whole = [x for x in user.inputs if x.covers(user.init)] if user else []
+        if user and whole:
+            position = user.inputs.index(newest(whole, op.block))
+            while user := _sunk(user, position):
+                pass
+    ops.erase_unused(unit.op)
+
+
+def _sunk(user: Structured, position: int) -> Structured | None:
+    """Takes one reshape off an input, if it can, and returns the new user."""
+    leader = user.inputs[position]
+    reshape = ops.producer(leader.value, *_RESHAPES)
+    if reshape is None or not leader.moving or not _is_computed(reshape.operands[0]):
+        return None
+    with ops.before(user.op):
+        if reshape.name == "tensor.collapse_shape":
+            result, reshaped = _split_loops(user, leader, reshape)
+        # If one user cannot follow, the tensor has to be stored as it is anyway.
+        elif all(_can_merge(each, reshape) for each in ops.users(reshape.result)):
+            result, reshaped = _merge_loops(user, leader, reshape)
+        else:
+            return None
+    ops.replace(user.op, [reshaped])
+    return _regroupable(result.owner.operation)
+
+
+def _regroupable(op: ir.Operation) -> Structured | None:
+    user = as_structured(op)
+    if user is None or as_copy(op) or as_contraction(op) or ops.walk(op, "linalg.index"):
+        return None
+    if not all(is_tensor(each.value) for each in user.inputs) or not is_blank(user.init.value):
+        return None
+    sizes = {(loop, x.static_size(loop)) for x in [*user.inputs, user.init] for loop in x.loops}
+    return user if len(sizes) == len(dict(sizes)) else None
+
+
+def _is_computed(value: ir.Value) -> bool:
+    source = ops.producer(before_reshapes(value)[-1])
+    return as_structured(source) is not None and not as_copy(source)
+
+
+def _split_loops(
+    op: Structured, leader: Operand, collapse: ir.Operation
+) -> tuple[ir.Value, ir.Value]:
+    """The new result, and that in the old shape."""
+    source, runs = collapse.operands[0], attributes.get(collapse, "reassociation")
+    parts = {
+        loop: [((loop, axis), tensors.size(source, axis)) for axis in run]
+        for loop, run in zip(leader.axes, runs, strict=True)
+        if loop in leader.moving
+    }
+
+    def split(operand: Operand) -> tuple[list[list[Index]], Axes]:
+        groups = [
+            parts.get(loop) or [(loop, size)]
+            for loop, size in zip(operand.axes, tensors.shape(operand.value), strict=True)
+        ]
+        sizes = [[size for _, size in group] for group in groups]
+        return sizes, tuple(loop for group in groups for loop, _ in group)
+
+    inputs = []
+    for each in op.inputs:
+        sizes, axes = split(each)
+        inputs.append(
+            _earliest(
+                Operand(tensors.split_axes(each.value, sizes), axes),
+                source if each == leader else None,
+            )
+        )
+    sizes, axes = split(op.init)
+    start = resized(op.init.value, [size for group in sizes for size in group])
+    result = rebuild(op.op, inputs, Operand(start, axes))
+    return result, tensors.merge_axes(result, list(map(len, sizes)))
+
+
+def _runs(expand: ir.Operation, operand: Operand) -> Runs:
+    runs = [
+        tuple(operand.axes[axis] for axis in run if operand.axes[axis] in operand.moving)
+        for run in attributes.get(expand, "reassociation")
+    ]
+    return {loop: run for run in runs for loop in run}
+
+
+def _grouped(operand: Operand, runs: Runs) -> list[tuple[Hashable, tuple[int, ...]]]:
+    """Each of its axes after merging, and the loops that it has for that."""
+    by_run = groupby(operand.moving, key=lambda loop: runs.get(loop, (loop,)))
+    return [(run, tuple(loops)) for run, loops in by_run]
+
+
+def _can_merge(user: ir.Operation, expand: ir.Operation) -> bool:
+    """Whether each operand has all the loops of a run, in order, or none of them."""
+    op = _regroupable(user)
+    if op and op.only_op("arith.extf") and not all(map(_regroupable, ops.users(expand.result))):
+        return False  # the tensor is stored anyway, and its widening is free for each reader
+    return op is None or all(
+        run == loops
+        for reader in op.inputs
+        if reader.value == expand.result
+        for each in [*op.inputs, op.init]
+        for run, loops in _grouped(each, _runs(expand, reader))
+    )
+
+
+def _merge_loops(
+    op: Structured, leader: Operand, expand: ir.Operation
+) -> tuple[ir.Value, ir.Value]:
+    """The new result, and that in the old shape."""
+    runs = _runs(expand, leader)
+
+    def merge(operand: Operand) -> Operand:
+        groups = _grouped(operand, runs)
+        squeezed = tensors.place_units(operand.value, [False] * len(operand.moving))
+        merged = tensors.merge_axes(squeezed, [len(loops) for _, loops in groups])
+        return Operand(merged, tuple(run for run, _ in groups))
+
+    inputs = [
+        _earliest(merge(each), expand.operands[0] if each == leader else None) for each in op.inputs
+    ]
+    init = merge(op.init)
+    result = rebuild(
+        op.op, inputs, Operand(resized(op.init.value, tensors.shape(init.value)), init.axes)
+    )
+    sizes = [[op.init.size(loop) for loop in loops] for _, loops in _grouped(op.init, runs)]
+    is_unit = [size == 1 for size in op.init.value.type.shape]
+    return result, tensors.place_units(tensors.split_axes(result, sizes), is_unit)
+
+
+def _earliest(operand: Operand, known: ir.Value | None) -> Operand:
+    """The `known` tensor, or the earliest in a series of reshapes with this shape but for units."""
+
+    def sizes(each: ir.Value) -> list[tuple[Extent, int | None]]:
+        both = zip(shape_of(each), tensors.static_shape(each), strict=True)
+        return [size for size in both if size[1] != 1]
+
+    earliest_first = reversed(before_reshapes(operand.value))
+    best = known or next(each for each in earliest_first if sizes(each) == sizes(operand.value))
+    moving = iter(operand.moving)
+    return Operand(best, tuple(None if size == 1 else next(moving) for size in best.type.shape))

@@ -1,0 +1,54 @@
+"""The weights that `weights=` may quantize: those that only products and lookups read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.analysis.attention import ATTENTION
+from tilewright.core.constants import Constants
+from tilewright.core.storage.uses import Uses, float_weights
+from tilewright.mlir import ir, tensors
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.structured import Operand
+from tilewright.schedule.roles import extent
+
+
+@dataclass(frozen=True)
+class Candidate:
+    uses: Uses
+    matrix: np.ndarray
+    """Its values, with a row for each feature of its first use."""
+
+
+def candidates(module: ir.Operation, constants: Constants) -> Iterator[Candidate]:
+    for uses in float_weights(module, constants).values():
+        is_short = tensors.is_float8(tensors.element_type(uses.value))
+        if is_short or uses.has_others or not all(_is_tiled(*each) for each in uses.products):
+            continue
+        if uses.products:
+            weight, depth = summed_operand(*uses.products[0])
+            features = (loop for loop in weight.moving if loop not in depth)
+            values, columns = constants.arranged(weight, (*features, *depth)), extent(weight, depth)
+        elif uses.lookups and uses.value.type.rank > 1:
+            values, columns = constants.values(uses.value), uses.value.type.shape[-1]
+        else:
+            continue
+        if np.isfinite(values).all():
+            yield Candidate(uses, values.reshape(-1, columns or 1))
+
+
+def summed_operand(product: ir.Operation, position: int) -> tuple[Operand, list[int]]:
+    """The operand, and its loops that are summed over, in the order of the other's."""
+    op = as_contraction(product)
+    assert op is not None
+    own, other = (op.lhs, op.rhs) if position == 0 else (op.rhs, op.lhs)
+    return own, [loop for loop in other.moving if loop not in op.init.axes]
+
+
+def _is_tiled(product: ir.Operation, position: int) -> bool:
+    """Whether the product kernel will read that operand as its weights."""
+    op = as_contraction(product)
+    if op is None or op.is_depthwise or ATTENTION in product.attributes:
+        return False
+    return position == 1 or not op.is_convolution

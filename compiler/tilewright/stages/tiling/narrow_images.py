@@ -1,0 +1,67 @@
+"""Has a convolution read its image in 16 bits, on a CPU or a GPU that multiplies those as such.
+
+    %wide = linalg.generic ins(%x : tensor<1x9x9x32xf16>) { extf }
+    %y = linalg.generic ins(windows(%wide), %w : tensor<8x3x3x32xf16>)
+
+becomes
+
+    %y = linalg.generic ins(windows(%x), %w)
+
+Any other processor would widen each element at every use, and is better off doing so once.
+"""
+
+from tilewright.analysis.homes import Homes
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import ir, ops, tensors
+from tilewright.mlir.contraction import Contraction, build_contraction, contractions
+from tilewright.mlir.structured import Operand, as_elementwise, generic, is_tensor, number_of
+from tilewright.mlir.views import view_of
+from tilewright.stages.tiling.round_inputs import view_again
+from tilewright.targets import Cpu, Gpu
+
+
+def narrow_images(unit: Unit, options: Options) -> None:
+    homes = Homes(unit.op)
+    for product in [] if options.weights else contractions(unit.op):
+        if not _would_gain(product, homes.processor(product.op)):
+            continue
+        view, element = view_of(product.lhs.value, ()), tensors.element_type(product.rhs.value)
+        if view.bounds and number_of(view.padding) != 0:
+            continue
+        with ops.before(product.op):
+            if (image := _before_widening(view.base, element)) is None:
+                continue
+            for op in view.chain:
+                image = view_again(op, image)
+            lhs = Operand(image, product.lhs.axes)
+            sums = build_contraction(lhs, product.rhs, product.init.axes, ir.F32Type.get())
+            ops.replace(product.op, [sums])
+    ops.erase_unused(unit.op)
+
+
+def _would_gain(op: Contraction, processor: Cpu | Gpu) -> bool:
+    if not op.is_convolution or op.is_depthwise or not op.is_normal or op.obstacle():
+        return False
+    element = str(tensors.element_type(op.rhs.value))
+    if isinstance(processor, Gpu):
+        return bool(processor.units_for(element))
+    channels, unit = tensors.static_shape(op.lhs.value)[-1] or 1, processor.vectors
+    return bool({"f16": unit.f16_fma, "bf16": channels % 2 == 0 and unit.bf16_dot}.get(element))
+
+
+def _before_widening(wide: ir.Value, element: ir.Type) -> ir.Value | None:
+    """Transposes may lie in between, or be part of the widening."""
+    op = as_elementwise(ops.producer(wide))
+    if op is None or (position := op.moved_input("arith.extf")) is None:
+        return None
+    source = op.inputs[position]
+    if op.moved_input() is not None:
+        narrow = _before_widening(source.value, element) if len(op.inputs) == 1 else None
+        return narrow and view_again(op.op, narrow)
+    if not is_tensor(source.value) or tensors.element_type(source.value) != element:
+        return None
+    if source.axes == op.init.axes:
+        return source.value
+    result = Operand(tensors.empty(tensors.shape(wide), element), op.init.axes)
+    return generic([source], result, lambda x, _: x)

@@ -1,0 +1,86 @@
+"""Under `weights="int8"` or `"int4"`, marks the weights to quantize, and those to keep wider.
+
+    util.global @w : tensor<64x64xf32>
+
+becomes
+
+    util.global @w {tilewright.quantized = {bits = 4, is_sensitive = false}} : tensor<64x64xf32>
+
+`tile-contractions` then schedules their products for integers, and `pack-weights` makes the codes.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping
+
+import numpy as np
+
+from tilewright.core.constants import Constants
+from tilewright.core.options import Options
+from tilewright.core.storage.codes import Coding, grouped
+from tilewright.core.storage.quantization import Quantization
+from tilewright.core.unit import Unit
+from tilewright.mlir import ir, ops
+from tilewright.mlir.contraction import as_contraction
+from tilewright.schedule.schedules import PANEL
+from tilewright.stages.tiling.candidates import candidates
+
+_BITS = {"int8": 8, "int4": 4}
+# The error of the last product reaches the results whole, and later layers damp that of the
+# others. In language models the last counts about this many times more than a typical one.
+_LAST_PRODUCT = 4
+# A weight is sensitive if its error counts this many times the median.
+_SENSITIVE = 2
+# Wider codes may add this share to the bytes: enough for a language model's head.
+_WIDER_SHARE = 0.3
+_SAMPLED_ROWS = 256
+
+
+def quantize_weights(unit: Unit, options: Options) -> None:
+    if options.weights not in _BITS:
+        return
+    constants, coding = Constants(unit), Coding(_BITS[options.weights])
+    later = _products_after(unit.op)
+    shapes, scores = {}, {}
+    for each in candidates(unit.op, constants):
+        uses, matrix = each.uses, each.matrix
+        if _gains(matrix, coding):
+            distance = min((later[op] for op, _ in uses.products), default=math.inf)
+            shapes[uses.value] = matrix.shape
+            scores[uses.value] = _peakedness(matrix) * (1 + _LAST_PRODUCT / (1 + distance))
+    for value, chosen in _choose(shapes, scores, coding).items():
+        chosen.record(value, constants)
+
+
+def _choose(
+    shapes: Mapping[ir.Value, tuple[int, ...]], scores: Mapping[ir.Value, float], coding: Coding
+) -> dict[ir.Value, Quantization]:
+    chosen = dict.fromkeys(shapes, Quantization(coding.bits))
+    room = _WIDER_SHARE * sum(coding.bytes_for(*shape) for shape in shapes.values())
+    typical = statistics.median(scores.values() or [0])
+    for value in sorted(scores, key=scores.__getitem__, reverse=True):
+        growth = Coding(8).bytes_for(*shapes[value]) - coding.bytes_for(*shapes[value])
+        if scores[value] > _SENSITIVE * typical and growth <= room:
+            chosen[value], room = Quantization(8, is_sensitive=coding.bits == 8), room - growth
+    return chosen
+
+
+def _gains(matrix: np.ndarray, coding: Coding) -> bool:
+    """Not if its padding would take what the codes save."""
+    rows, depth = matrix.shape
+    return coding.bytes_for(math.ceil(rows / PANEL) * PANEL, depth) < 2 * matrix.size
+
+
+def _peakedness(matrix: np.ndarray) -> float:
+    """The squared error, relative to the weights, is proportional to this."""
+    squares = grouped(matrix[:: max(1, len(matrix) // _SAMPLED_ROWS)]).astype(np.float64) ** 2
+    return float(squares.max(0).mean() / (squares.mean() or 1))
+
+
+def _products_after(module: ir.Operation) -> dict[ir.Operation, int]:
+    """For each operation, the most products that lie on a path from it to a result."""
+    after: dict[ir.Operation, int] = {}
+    for op in reversed(ops.statements(module)):
+        users = [user for result in op.results for user in ops.users(result)]
+        after[op] = max((after.get(x, 0) + bool(as_contraction(x)) for x in users), default=0)
+    return after

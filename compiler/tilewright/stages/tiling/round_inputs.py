@@ -1,0 +1,105 @@
+"""Under `precision="bf16"`, rounds the operands of products and convolutions to bf16.
+
+    %y = linalg.generic ins(%x, %w : tensor<8x4xf32>, tensor<2x4xf32>)
+
+becomes
+
+    %r = linalg.generic ins(%x) { truncf }
+    %y = linalg.generic ins(%r, %w.bf16 : tensor<8x4xbf16>, tensor<2x4xbf16>)
+
+The rounding follows the operand's producer, and so joins its kernel. On a CPU without a dot product
+of bf16, the rounded activations stay in f32, where a tile reads them fastest. Attention and
+depthwise convolutions would gain nothing, and stay exact.
+"""
+
+from tilewright.analysis.attention import ATTENTION
+from tilewright.analysis.homes import Homes
+from tilewright.core.constants import Constants
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import arith, ir, linalg, ops, tensors
+from tilewright.mlir.contraction import build_contraction, contractions
+from tilewright.mlir.structured import Operand, convert_float, generic, number_of, splat_of
+from tilewright.mlir.views import view_of
+from tilewright.targets import Cpu, Gpu
+
+
+def round_inputs(unit: Unit, options: Options) -> None:
+    if options.precision != "bf16":
+        return
+    homes, constants = Homes(unit.op), Constants(unit)
+    roundings = {x: _Rounding(constants, x) for x in (ir.BF16Type.get(), ir.F32Type.get())}
+    for product in contractions(unit.op):
+        is_exempt = ATTENTION in product.op.attributes or product.is_depthwise
+        if product.is_normal and not product.obstacle() and not is_exempt:
+            rounding = roundings[_rounded_type(homes.processor(product.op))]
+            with ops.before(product.op):
+                lhs, rhs = (
+                    Operand(rounding.of(x.value), x.axes) for x in (product.lhs, product.rhs)
+                )
+                sums = build_contraction(lhs, rhs, product.init.axes, ir.F32Type.get())
+                ops.replace(product.op, [sums])
+    constants.drop_unused()
+
+
+def _rounded_type(processor: Cpu | Gpu) -> ir.Type:
+    is_native = isinstance(processor, Gpu) or processor.vectors.bf16_dot
+    return ir.BF16Type.get() if is_native else ir.F32Type.get()
+
+
+class _Rounding:
+    def __init__(self, constants: Constants, element: ir.Type) -> None:
+        self.constants, self._element = constants, element
+        self._done: dict[ir.Value, ir.Value] = {}
+
+    def of(self, value: ir.Value) -> ir.Value:
+        bf16 = ir.BF16Type.get()
+        if tensors.element_type(value) == bf16 or tensors.is_float8(tensors.element_type(value)):
+            return value
+        # A slice may be a small part of its base, so the rounding moves up no further than that.
+        chain = list(view_of(value, ()).chain)
+        while slices := [at for at, op in enumerate(chain) if op.name == "tensor.extract_slice"]:
+            del chain[: slices[0] + 1]
+        base = chain[0].operands[0] if chain else value
+        if base not in self._done:
+            source = ops.producer(base)
+            with (
+                ir.InsertionPoint.after(source)
+                if source
+                else ir.InsertionPoint.at_block_begin(base.owner)
+            ):
+                self._done[base] = self._rounded(base)
+        rounded = self._done[base]
+        for op in chain:
+            rounded = view_again(op, rounded)
+        return rounded
+
+    def _rounded(self, value: ir.Value) -> ir.Value:
+        if value in self.constants:
+            name = f"{self.constants.name(value)}.bf16"
+            return self.constants.load(name, self.constants.values(value), ir.BF16Type.get())
+        axes = tuple(range(value.type.rank))
+        result = Operand(tensors.empty(tensors.shape(value), self._element), axes)
+        return generic([Operand(value, axes)], result, lambda x, _: _round(x, self._element))
+
+
+def view_again(view: ir.Operation, source: ir.Value) -> ir.Value:
+    """The same view of another tensor."""
+    element, mapping = tensors.element_type(source), {view.operands[0]: source}
+    if view.name == "tensor.insert_slice" or view.regions:
+        blank = tensors.empty(tensors.shape(view.result), element)
+        if not view.regions:
+            blank = linalg.fill(_round(splat_of(view.operands[1]), element), outs=[blank])
+        mapping[view.operands[1]] = blank
+    copy = ops.clone(view, mapping)
+    copy.result.set_type(tensors.tensor_type(tensors.static_shape(view.result), element))
+    for argument in ops.body(copy).arguments if view.regions else []:
+        argument.set_type(element)
+    return copy.result
+
+
+def _round(scalar: ir.Value, element: ir.Type) -> ir.Value:
+    if number_of(scalar) == 0:
+        return arith.constant(element, 0.0)
+    narrow = convert_float(convert_float(scalar, ir.F32Type.get()), ir.BF16Type.get())
+    return convert_float(narrow, element)

@@ -1,0 +1,59 @@
+"""Finds attention, and gives its two products one schedule, so that they become one kernel.
+
+    %scores = linalg.generic ins(%q, %k)
+    %weights = softmax(mask(%scores))
+    %y = linalg.generic ins(%weights, %v)
+
+becomes
+
+    %scores = linalg.generic {tilewright.attention} ins(%q, %k)
+    %weights = softmax(mask(%scores))
+    %y = linalg.generic {tilewright.attention, tilewright.schedule = [...]} ins(%weights, %v)
+"""
+
+from tilewright.analysis.attention import ATTENTION
+from tilewright.analysis.homes import Homes
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.mlir import attributes
+from tilewright.mlir.attention import Labels, as_attention
+from tilewright.mlir.contraction import contractions
+from tilewright.mlir.extents import ONE
+from tilewright.mlir.structured import Operand
+from tilewright.mlir.views import view_of
+from tilewright.schedule import gpu_heuristics
+from tilewright.schedule.cpu_heuristics import attention_schedule
+from tilewright.schedule.matrix_heuristics import units_for
+from tilewright.schedule.schedules import record_schedules
+
+# With wider heads, a useful block of keys and values would not fit the scratch.
+_MAX_FEATURES = 1024
+
+
+def tile_attention(unit: Unit, _options: Options) -> None:
+    homes = Homes(unit.op)
+    for product in contractions(unit.op):
+        op = as_attention(product) if product.is_normal and not product.obstacle() else None
+        if op is None or ATTENTION in op.scores.op.attributes:
+            continue
+        queries, keys, depth, width = (
+            op.extent(each).static for each in (op.queries, op.keys, op.depth, op.features)
+        )
+        if depth and width and max(depth, width) <= _MAX_FEATURES:
+            if cpus := homes.cpus(product.op):
+                in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
+                heads = op.sharing if in_rows else None
+                sizes = queries, keys, depth, width, heads
+                record_schedules(product.op, [attention_schedule(*sizes, cpu) for cpu in cpus])
+            else:
+                gpu, operands = homes.targets.gpu, (op.query, op.key, op.value)
+                assert gpu is not None
+                units = units_for(gpu, *(each.value for each in operands))
+                schedule = gpu_heuristics.attention_schedule(queries, depth, width, gpu, units)
+                schedule.record(product.op)
+            for each in (op.scores, product):
+                attributes.put(each.op, ATTENTION, True)
+
+
+def _is_run(operand: Operand, labels: Labels) -> bool:
+    return view_of(operand.value).address.along(map(operand.axes.index, labels)).stride == ONE

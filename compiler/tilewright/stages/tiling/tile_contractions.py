@@ -1,0 +1,167 @@
+"""Rewrites each contraction over tiled operands, and chooses its schedule.
+
+    %y = linalg.generic {indexing_maps = [(b, m, k), (n, k), (b, m, n)]} ins(%a, %w)
+
+becomes
+
+    %rows = tensor.collapse_shape %a [[0, 1], [2]]
+    %lhs = linalg.pack %rows inner_tiles = [8, 1]
+    %rhs = linalg.pack %w inner_tiles = [16, 1]
+    %tiles = linalg.mmt4d {tilewright.schedule = [...]} ins(%lhs, %rhs) outs(%zeros)
+    %sums = linalg.unpack %tiles inner_tiles = [8, 16]
+    %y = tensor.expand_shape %sums [[0, 1], [2]]
+
+A contraction that it cannot take gets the reason as the attribute `tilewright.declined`.
+"""
+
+from dataclasses import replace
+from functools import reduce
+
+from tilewright.analysis.attention import ATTENTION
+from tilewright.analysis.dispatches import DECLINED
+from tilewright.analysis.homes import Homes
+from tilewright.analysis.relayout import from_matrices, to_matrices
+from tilewright.core.constants import Constants
+from tilewright.core.options import Options
+from tilewright.core.storage.quantization import quantization_of
+from tilewright.core.unit import Unit
+from tilewright.mlir import attributes, ir, linalg, ops, tensors
+from tilewright.mlir.contraction import Contraction, contractions
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import ONE
+from tilewright.mlir.structured import Operand
+from tilewright.mlir.views import view_of
+from tilewright.schedule.cpu_heuristics import MAX_TILE_ROWS, Order, Problem, Side, choose_schedules
+from tilewright.schedule.gpu_heuristics import product_schedule
+from tilewright.schedule.matrix_heuristics import Sizes, units_for
+from tilewright.schedule.roles import Roles, assign_roles, extent, innermost
+from tilewright.schedule.runs import run_length
+from tilewright.schedule.schedules import PANEL, Schedule, record_schedules
+from tilewright.targets import Cpu
+
+
+def tile_contractions(unit: Unit, _options: Options) -> None:
+    homes, constants = Homes(unit.op), Constants(unit)
+    for contraction in contractions(unit.op):
+        if (
+            any(x in contraction.op.attributes for x in (ATTENTION, DECLINED))
+            or contraction.is_depthwise
+        ):
+            continue
+        obstacle = contraction.obstacle()
+        if not obstacle and not contraction.is_normal:
+            obstacle = "a contraction that the simplify stage has not normalized"
+        if obstacle:
+            attributes.put(contraction.op, DECLINED, obstacle)
+            continue
+        sides = contraction.rhs, contraction.lhs
+        coded = next((x for x in sides if quantization_of(x.value, constants)), None)
+        roles = assign_roles(contraction, coded)
+        processor, together = homes.processor(contraction.op), 1
+        if isinstance(processor, Cpu):
+            roles = _with_a_run(roles) if contraction.is_convolution and not coded else roles
+            together += not coded and _takes_pairs(contraction, roles, constants, processor)
+            problem = _describe(contraction, roles, constants, together)
+            schedules = choose_schedules(problem, homes.cpus(contraction.op))
+        else:
+            sizes = Sizes(*(extent(roles.result, x) for x in (roles.batch, roles.m, roles.n)))
+            units = units_for(processor, roles.lhs.value, roles.rhs.value)
+            schedules = [product_schedule(sizes, processor, units)]
+        with ops.before(contraction.op):
+            ops.replace(contraction.op, [_tiled(roles, schedules, together)])
+    ops.erase_unused(unit.op)
+
+
+def _with_a_run(roles: Roles) -> Roles:
+    """In an image of planes the channels lie far apart, and a window's rows make the runs."""
+    orders = [[*(x for x in roles.k if x != last), last] for last in reversed(roles.k)]
+    return next((x for k in orders if _run(x := replace(roles, k=k)) > 1), roles)
+
+
+def _run(roles: Roles) -> int:
+    """How many steps of K lie side by side in the left-hand side."""
+    axes = [roles.lhs.axes.index(loop) for loop in roles.k]
+    return run_length(view_of(roles.lhs.value, ()), axes)
+
+
+def _takes_pairs(op: Contraction, roles: Roles, constants: Constants, cpu: Cpu) -> bool:
+    """Whether the CPU's dot product of bf16 can read two steps of K as one word."""
+    if not cpu.vectors.bf16_dot or not _are_both(op, "bf16") or roles.lhs.value in constants:
+        return False
+    if not _lies_in_pairs(roles.lhs, roles.k):
+        return False
+    if roles.rhs.value in constants:
+        return True
+    is_staged = (extent(roles.lhs, roles.m) or 0) > MAX_TILE_ROWS
+    along_k = view_of(roles.rhs.value).address.along(map(roles.rhs.axes.index, roles.k))
+    return is_staged and (along_k.axes[-1][1] != ONE or _lies_in_pairs(roles.rhs, roles.k))
+
+
+def _lies_in_pairs(operand: Operand, k: list[int]) -> bool:
+    if run_length(view_of(operand.value, ()), [operand.axes.index(loop) for loop in k]) % 2:
+        return False
+    address = view_of(operand.value).address
+    strides = [stride for each in address.axes for _, stride in each.axes]
+    return sum(each.factor % 2 for each in (*address.offsets, *strides)) == 1
+
+
+def _are_both(op: Contraction, element: str) -> bool:
+    return all(str(tensors.element_type(each.value)) == element for each in (op.lhs, op.rhs))
+
+
+def _describe(op: Contraction, roles: Roles, constants: Constants, together: int) -> Problem:
+    quantization = quantization_of(roles.rhs.value, constants)
+
+    def side(operand: Operand, loops: list[int]) -> Side:
+        if operand.value in constants:
+            order = Order.PACKED
+        else:
+            order = Order.ALONG_K if innermost(operand) in roles.k[-1:] else Order.ACROSS_K
+        element = tensors.element_type(operand.value)
+        is_word = together == 2 or isinstance(element, ir.F32Type)
+        is_coded = quantization is not None and operand is roles.rhs
+        return Side(
+            extent(operand, loops), order, is_word and not is_coded, tensors.is_float8(element)
+        )
+
+    depth = extent(roles.lhs, roles.k)
+    run = _run(roles) // together if op.is_convolution else None
+    lhs, rhs = side(roles.lhs, roles.m), side(roles.rhs, roles.n)
+    is_f16 = _are_both(op, "f16") and quantization is None
+    return Problem(lhs, rhs, depth and depth // together, run, quantization, together == 2, is_f16)
+
+
+def _tiled(roles: Roles, schedules: list[Schedule], together: int) -> ir.Value:
+    batch = [roles.batch] if roles.batch else []
+    tile = [schedules[0].paths[-1].mr, PANEL]
+    lhs = _pack(to_matrices(roles.lhs, [*batch, roles.m, roles.k]), tile[0], together)
+    rhs = _pack(to_matrices(roles.rhs, [*batch, roles.n, roles.k]), tile[1], together)
+    outer = [*tensors.shape(lhs)[:-3], tensors.size(rhs, len(batch))]
+    zeros = tensors.zeros([*outer, *map(Index, tile)], ir.F32Type.get())
+    tiles = (linalg.batch_mmt4d if batch else linalg.mmt4d)(lhs, rhs, outs=[zeros])
+    record_schedules(tiles.owner, schedules)
+
+    groups = [*batch, roles.m, roles.n]
+    sizes = {
+        loop: (roles.lhs if loop in roles.lhs.axes else roles.rhs).size(loop)
+        for group in groups
+        for loop in group
+    }
+    merged = [reduce(Index.__mul__, (sizes[loop] for loop in group), Index(1)) for group in groups]
+    matrices = tensors.empty(merged, ir.F32Type.get())
+    sums = linalg.unpack(tiles, matrices, [len(batch), len(batch) + 1], tile)
+    return from_matrices(sums, roles.result, groups, sizes)
+
+
+def _pack(matrices: ir.Value, tile_rows: int, together: int) -> ir.Value:
+    *batch, rows, depth = tensors.shape(matrices)
+    element = tensors.element_type(matrices)
+    sizes = [*batch, rows.ceildiv(tile_rows), depth // together, Index(tile_rows), Index(together)]
+    padded = rows.static is None or rows.static % tile_rows
+    return linalg.pack(
+        matrices,
+        tensors.empty(sizes, element),
+        [len(batch), len(batch) + 1],
+        [tile_rows, together],
+        padding_value=tensors.zero(element) if padded else None,
+    )

@@ -1,0 +1,56 @@
+"""`tilewright.tune`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilewright.core.options import Options
+from tilewright.core.unit import Unit
+from tilewright.frontend.sources import (
+    import_any,
+)
+from tilewright.tuning import tuner
+from tilewright.tuning.summary import Tuning
+
+
+def tune(
+    model: Callable[..., Any] | str | os.PathLike[str] | Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str = "host",
+    precision: str = "exact",
+    weights: str | None = None,
+    *,
+    log: str | os.PathLike[str] = "tuning.jsonl",
+    budget: float | str = 120,
+    context: int | None = None,
+    threads: int | None = None,
+    timeout: float | None = None,
+    progress: bool = True,
+) -> Tuning:
+    """Searches for schedules that run the model faster on this machine, and logs them.
+
+    The model and its settings are those of `compile`, which takes the log as `tuning`. The model is
+    called with the example arguments, or with random ones if it needs no examples.
+
+    Args:
+        log: The file to append to. What it has already is not measured again.
+        budget: The time for all of it: seconds, or a text such as "90s" or "5m".
+        threads: The most workers that the model will run on.
+        timeout: Seconds after which compiling or running one candidate counts as hung.
+        progress: Whether to say on standard error how it is going.
+
+    Raises:
+        UsageError: An option is wrong, or the target does not run on this machine.
+        CompileError: The model cannot be compiled.
+    """
+
+    def load() -> tuple[Unit, list[Any]]:
+        unit = import_any(model, args, kwargs, dynamic_shapes, context)
+        assert unit.signature is not None
+        return unit, unit.signature.flatten(args, kwargs or {}) if len(args) or kwargs else []
+
+    request = tuner.Request(Path(log), tuner.parse_budget(budget), threads, timeout, progress)
+    return tuner.tune(load, Options(target, precision=precision, weights=weights), request)
