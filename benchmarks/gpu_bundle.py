@@ -30,8 +30,8 @@ from tilewright.core.options import Options, parse_places
 from tilewright.core.resolve_targets import resolve_target
 from tilewright.frontend.sources import import_hugging_face, import_model
 from tilewright.mlir import ops
-from tilewright.schedule.schedules import Path as Blocking
-from tilewright.schedule.schedules import Schedule
+from tilewright.schedule.gpu_variants import GpuVariant, gpu_schedule
+from tilewright.schedule.schedules import Schedule, is_scheduled, record_schedules
 from tilewright.targets import Gpu
 from tilewright.targets.gpu_devices import gpu_device
 
@@ -125,8 +125,8 @@ def _programs(case: Case, operands: Sequence[torch.Tensor], target: str, gpu: Gp
 
 
 def _ours(
-    case: Case, operands: Sequence[torch.Tensor], target: str, rival: Blocking | None = None
-) -> tuple[bytes, list[Blocking]]:
+    case: Case, operands: Sequence[torch.Tensor], target: str, rival: GpuVariant | None = None
+) -> tuple[bytes, list[GpuVariant]]:
     """The file, and each kernel's own blocking, which the rival replaces."""
     model, count, settings = case.make_model(), len(case.arguments), dict(case.options)
     options = Options(target, place=parse_places(settings.pop("place", None)), **settings)
@@ -139,9 +139,10 @@ def _ours(
             shapes = [{0: torch.export.Dim.DYNAMIC}, None] if case.has_dynamic_rows else None
             unit = import_model(ours, operands[:count], {}, shapes)
         pipeline.run_stages(unit, options, "dispatch")
-        schedules = {op: x for op in ops.walk(unit.op) if (x := Schedule.of(op))}
+        schedules = {op: gpu_schedule(op) for op in ops.walk(unit.op) if is_scheduled(op)}
         if rival is not None:
-            Schedule((rival,)).record(*schedules)
+            (op,) = schedules
+            record_schedules(op, [Schedule((rival,))])
         pipeline.build(unit, path := Path(folder, "program.vmfb"), options)
         return path.read_bytes(), [each.paths[-1] for each in schedules.values()]
 

@@ -16,9 +16,10 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 import tilewright as tw
 from tilewright.codegen.common import vectors
 from tilewright.core.resolve_targets import resolve_target
-from tilewright.mlir import arith, vector
+from tilewright.mlir import arith, ir, vector
 from tilewright.stages.devices import assign_devices
 from tilewright.targets import CPUS
+from tilewright.targets.microkernels import VDPBF16PS, VPDPBUSD
 
 ROOT = Path(__file__).parent.parent
 DYNAMIC = torch.export.Dim.DYNAMIC
@@ -41,8 +42,7 @@ def emulated(unit):
     resolved = replace(host, target=replace(host.target, cpu=cpu))
     with (
         mock.patch.object(assign_devices, "resolve_target", lambda _: resolved),
-        mock.patch.object(vectors, "dot_pairs", _dot_pairs),
-        mock.patch.object(vectors, "intrinsic", partial(_intrinsic, vectors.intrinsic, unit)),
+        mock.patch.object(vectors, "intrinsic", partial(_intrinsic, vectors.intrinsic)),
     ):
         yield
 
@@ -56,7 +56,8 @@ def gpu_with(target, **changes):
         yield
 
 
-def _dot_pairs(_intrinsic, a, b, sums):
+def _dot_pairs(sums, *pairs):
+    a, b = (vectors.recast(each, ir.IntegerType.get_signless(32)) for each in pairs)
     for half in (
         lambda x: arith.shli(x, vectors.constant(16, x)),
         lambda x: arith.andi(x, vectors.constant(0xFFFF0000, x)),
@@ -65,9 +66,11 @@ def _dot_pairs(_intrinsic, a, b, sums):
     return sums
 
 
-def _intrinsic(native, unit, name, *operands, **settings):
-    """x86's dot product of bytes, whose first factor has no sign."""
-    if unit is None or name != unit.byte_dot:
+def _intrinsic(native, name, *operands, **settings):
+    """x86's dot products. That of bytes takes its first factor without a sign."""
+    if name == VDPBF16PS:
+        return _dot_pairs(*operands)
+    if name not in VPDPBUSD.values():
         return native(name, *operands, **settings)
     sums, a, b = operands
     wide = vectors.like(a, sums.type.element_type)

@@ -11,7 +11,7 @@
 // ZEN-NOT: util.global
 
 // ARM: #hal.executable.target<"llvm-cpu", "embedded-elf-arm_64", {cpu = "neoverse-n1"
-// ARM: vectors = {byte_dot = "llvm.aarch64.neon.sdot", lanes = 4 : i64, name = "NEON"
+// ARM: vectors = {instructions = ["llvm.aarch64.neon.sdot"], lanes = 4 : i64, name = "NEON"
 func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   return %x : tensor<4xf32>
 }

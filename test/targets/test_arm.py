@@ -11,6 +11,7 @@ from support import DYNAMIC
 from tilewright.core.cpu_devices import describe
 from tilewright.core.resolve_targets import resolve_target
 from tilewright.targets import CPUS
+from tilewright.targets.microkernels import BFDOT, FMLAL, SDOT
 
 N1, V2 = "neoverse-n1", "neoverse-v2"
 slow = pytest.mark.slow
@@ -108,5 +109,7 @@ def test_a_quantized_layer(tmp_path, cpu, weights, tolerance):
 @pytest.mark.parametrize("name", [x for x, cpu in CPUS.items() if cpu.architecture == "aarch64"])
 def test_the_table_gives_a_cpu_the_instructions_that_llvm_does(name):
     unit, features = CPUS[name].vectors, describe(resolve_target(name).device).features
-    known = {"fp16fml": unit.f16_fma, "bf16": unit.bf16_dot, "dotprod": unit.byte_dot}
-    assert {x for x, intrinsic in known.items() if intrinsic} == known.keys() & features
+    known = {"fp16fml": FMLAL, "bf16": BFDOT, "dotprod": SDOT}
+    assert {
+        x for x, intrinsic in known.items() if intrinsic in unit.instructions
+    } == known.keys() & features

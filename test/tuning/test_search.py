@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from tilewright.codegen.spaces.estimates import product_cycles
 from tilewright.codegen.spaces.space import Setting, Space
-from tilewright.schedule.schedules import Access, Form, Path, Sweep
+from tilewright.schedule.cpu_variants import Access, Outer
+from tilewright.schedule.schedules import Sweep
 from tilewright.targets import CPUS
 from tilewright.tuning.search import Experience, Search, next_candidate
 from tilewright.tuning.tasks import Task
@@ -23,8 +24,7 @@ class Priced(Space):
     def estimate(self, plan, setting):
         return plan.vectors / 1000
 
-    def record(self, plan):
-        raise NotImplementedError
+    record = _from_fields = None
 
 
 def search(seconds):
@@ -47,6 +47,6 @@ def test_the_model_prices_a_starved_tile_and_an_idle_worker():
     def cycles(path, jobs):
         return product_cycles(path, (1, 480, 480, 256), jobs, 2, CPUS["x86-64-v4"])
 
-    path = Path(Form.OUTER, Access.IN_PLACE, Access.IN_PLACE, 8, 48, 240, 480, 256)
+    path = Outer(8, 48, 240, 480, 256, lhs=Access.IN_PLACE, rhs=Access.IN_PLACE)
     assert cycles(replace(path, mr=2, nr=16), (1, 2, 1)) > 2 * cycles(path, (1, 2, 1))
     assert cycles(path, (1, 1, 1)) > 1.8 * cycles(path, (1, 2, 1))

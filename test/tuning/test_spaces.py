@@ -1,7 +1,6 @@
 """Whatever schedule the tuner may choose gives the right answer."""
 
 import random
-from dataclasses import asdict
 
 import pytest
 import torch
@@ -81,7 +80,7 @@ def write_random_log(rng, path, function, args, shapes, options):
                     knob = rng.choice(sorted({name for name, _ in changes}) or [None])
                     plan = rng.choice([x for name, x in changes if name == knob] or [plan])
                 print(space.workload, plan)
-                log.append(Record(target.name, space.workload, asdict(plan), Outcome.ACCEPTED))
+                log.append(Record(target.name, space.workload, plan.to_fields(), Outcome.ACCEPTED))
 
 
 @pytest.mark.filterwarnings("error::tilewright.TuningWarning")

@@ -3,16 +3,16 @@
 from tilewright.mlir import ir, ops
 from tilewright.mlir.attention import Attention, as_attention
 from tilewright.mlir.contraction import as_contraction
-from tilewright.schedule.schedules import Schedule
+from tilewright.schedule.schedules import is_scheduled
 
 ATTENTION = "tilewright.attention"
 
 
-def scheduled_attention(root: ir.Operation) -> list[tuple[Attention, Schedule]]:
+def scheduled_attention(root: ir.Operation) -> list[Attention]:
     found = []
     for op in ops.walk(root, "linalg.generic"):
-        if (schedule := Schedule.of(op)) and (product := as_contraction(op)):
+        if is_scheduled(op) and (product := as_contraction(op)):
             attention = as_attention(product)
             assert attention is not None
-            found.append((attention, schedule))
+            found.append(attention)
     return found

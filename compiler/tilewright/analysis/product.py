@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tilewright.analysis.relayout import Relayout, destination_of, source_of
 from tilewright.core.storage.panels import CodedPanels
 from tilewright.mlir import ir, ops
-from tilewright.schedule.schedules import Schedule
+from tilewright.schedule.schedules import is_scheduled
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,6 @@ class TiledOperand:
 @dataclass(frozen=True)
 class TiledProduct:
     mmt4d: ir.Operation
-    schedule: Schedule
     lhs: TiledOperand
     rhs: TiledOperand
     unpack: ir.Operation
@@ -55,7 +54,7 @@ class TiledProduct:
 
 def scheduled_ops(root: ir.Operation) -> list[ir.Operation]:
     """The mmt4d ops that `tile-contractions` made, as opposed to any that the input had."""
-    return [op for op in ops.walk(root, "linalg.mmt4d", "linalg.batch_mmt4d") if Schedule.of(op)]
+    return [op for op in ops.walk(root, "linalg.mmt4d", "linalg.batch_mmt4d") if is_scheduled(op)]
 
 
 def read_product(mmt4d: ir.Operation) -> TiledProduct:
@@ -63,8 +62,6 @@ def read_product(mmt4d: ir.Operation) -> TiledProduct:
         pack = ops.producer(tiles, "linalg.pack")
         return TiledOperand(tiles, None if pack is None else source_of(pack.operands[0]))
 
-    schedule = Schedule.of(mmt4d)
-    assert schedule is not None
     (unpack,) = ops.users(mmt4d.result)
     lhs, rhs = operand(mmt4d.operands[0]), operand(mmt4d.operands[1])
-    return TiledProduct(mmt4d, schedule, lhs, rhs, unpack, destination_of(unpack.result))
+    return TiledProduct(mmt4d, lhs, rhs, unpack, destination_of(unpack.result))

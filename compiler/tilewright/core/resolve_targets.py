@@ -94,7 +94,8 @@ def _resolve_list(names: list[str]) -> Resolved:
     def rank(target: Target) -> tuple[object, ...]:
         """Wider vectors, then dot products, then any other features."""
         unit, features = target.cpu.vectors, describe(devices[target]).features
-        return unit.lanes, bool(unit.bf16_dot), bool(unit.byte_dot), len(features), target.name
+        rates = [getattr(unit.microkernel(x), "products", 0) for x in ("bf16", "i8")]
+        return unit.lanes, *rates, len(features), target.name
 
     best, *rest = ranked = sorted(devices, key=rank, reverse=True)
     return Resolved(best, joined(devices[each] for each in ranked), tuple(rest))

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from tilewright.core.storage.quantization import Quantization
-from tilewright.schedule.resident import ResidentRows, integer_form, integer_tile
-from tilewright.schedule.roles import THIN
-from tilewright.schedule.schedules import (
-    JOBS_PER_WORKER,
-    PANEL,
+from tilewright.schedule.cpu_variants import (
     Access,
+    CpuSchedule,
+    CpuVariant,
+    Dot,
     Fetch,
-    Form,
-    Path,
-    Schedule,
+    Outer,
 )
+from tilewright.schedule.resident import ResidentRows, integer_rows, integer_tile
+from tilewright.schedule.roles import THIN
+from tilewright.schedule.schedules import JOBS_PER_WORKER, PANEL, Schedule
 from tilewright.targets import Cpu, VectorUnit
 
 F32_BYTES = 4
@@ -107,7 +107,7 @@ class Problem:
     """Whether both operands are."""
 
 
-def choose_schedules(problem: Problem, cpus: Sequence[Cpu]) -> list[Schedule]:
+def choose_schedules(problem: Problem, cpus: Sequence[Cpu]) -> list[CpuSchedule]:
     """For each CPU. Constant rows are packed once, in panels as high as the lowest tile."""
     schedules = [choose_schedule(problem, cpu) for cpu in cpus]
     if problem.lhs.order is not Order.PACKED or len(cpus) == 1:
@@ -117,8 +117,8 @@ def choose_schedules(problem: Problem, cpus: Sequence[Cpu]) -> list[Schedule]:
     return [Schedule((replace(x, mr=mr, mc=x.mc // mr * mr),)) for x in paths]
 
 
-def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
-    if problem.is_f16 and cpu.vectors.f16_fma:
+def choose_schedule(problem: Problem, cpu: Cpu) -> CpuSchedule:
+    if problem.is_f16 and cpu.vectors.microkernel("f16"):
         lhs, rhs = (replace(each, is_word=True) for each in (problem.lhs, problem.rhs))
         problem = replace(problem, lhs=lhs, rhs=rhs)
     if (
@@ -127,40 +127,39 @@ def choose_schedule(problem: Problem, cpu: Cpu) -> Schedule:
         and not problem.run
         and problem.lhs.order is not Order.PACKED
     ):
-        rows = ResidentRows(integer_form(problem.quantization, cpu), problem.depth)
+        rows = ResidentRows(integer_rows(problem.quantization, cpu), problem.depth)
         tile = integer_tile(cpu.vectors)
         # Rows that spill out of a small cache still beat decoding the weights to floats.
         for roomy in (cpu, replace(cpu, l2_bytes=MAX_SCRATCH_BYTES)):
             if rows.fitting(_scratch(roomy)) >= tile[0]:
                 return _resident_schedule(problem, rows, tile, roomy)
-    paths = [] if problem.run or problem.quantization else _streaming_paths(problem, cpu)
-    paths += [_few_rows_path(problem, cpu), _many_rows_path(problem, cpu)]
-    if problem.quantization:  # staging decodes the weights, and fetches ahead by itself
-        paths = [replace(each, fetch=Fetch.NOTHING) for each in paths]
-    return _fitted(paths, problem, cpu)
+    paths = [_few_rows_path(problem, cpu), _many_rows_path(problem, cpu)]
+    if problem.quantization:  # packing decodes the weights, and prefetches by itself
+        return _fitted([replace(each, fetch=Fetch.NOTHING) for each in paths], problem, cpu)
+    return _fitted([*([] if problem.run else _streaming_paths(problem, cpu)), *paths], problem, cpu)
 
 
 def prologue_pays(rows: int | None, columns: int, depth: int, cpu: Cpu) -> bool:
     """For float weights: whether to compute the rows in the same kernel."""
     is_low = (rows or 0) <= _FEW_TILES * register_tile(cpu.vectors, columns)[0]
-    return is_low and ResidentRows(Form.OUTER, depth).can_share_weights(_scratch(cpu))
+    return is_low and ResidentRows("f32", depth).can_share_weights(_scratch(cpu))
 
 
-def prologue_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> Schedule:
-    resident, tile = ResidentRows(Form.OUTER, depth), register_tile(cpu.vectors, columns)
+def prologue_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> CpuSchedule:
+    resident, tile = ResidentRows("f32", depth), register_tile(cpu.vectors, columns)
     if not resident.can_share_weights(_scratch(cpu)):  # a fallback, with a smaller cache
         cpu = replace(cpu, l2_bytes=MAX_SCRATCH_BYTES)
     sides = Side(rows, Order.ALONG_K, True), Side(columns, Order.PACKED, True)
     return _resident_schedule(Problem(*sides, depth), resident, tile, cpu)
 
 
-def depthwise_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> Schedule | None:
+def depthwise_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> CpuSchedule | None:
     """For a product that computes its rows by a depthwise convolution, if they can be resident.
 
     Small weights stay in L2, so each tile of rows is computed into L1 and used at once. Larger ones
     stream past one block of rows for each worker, so that none is computed twice.
     """
-    resident, (mr, nr) = ResidentRows(Form.OUTER, depth), register_tile(cpu.vectors, columns)
+    resident, (mr, nr) = ResidentRows("f32", depth), register_tile(cpu.vectors, columns)
     if not resident.can_share_weights(MAX_SCRATCH_BYTES):
         return None
     room = _scratch(cpu) if resident.can_share_weights(_scratch(cpu)) else MAX_SCRATCH_BYTES
@@ -168,30 +167,29 @@ def depthwise_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> 
     if columns * depth * F32_BYTES <= cpu.l2_bytes // 2:
         path = replace(path, fetch=Fetch.NEXT_ROWS, jobs_per_worker=JOBS_PER_WORKER)
     sides = Side(rows, Order.ALONG_K, True), Side(columns, Order.PACKED, True)
-    (path,) = _fitted([path], Problem(*sides, depth), cpu).paths
-    return Schedule((replace(path, mc=path.mr) if path.takes_rows_in_turn else path,))
+    (fitted,) = _fitted([path], Problem(*sides, depth), cpu).paths
+    return Schedule((replace(fitted, mc=fitted.mr) if path.takes_rows_in_turn else fitted,))
 
 
 def _resident_schedule(
     problem: Problem, rows: ResidentRows, tile: tuple[int, int], cpu: Cpu
-) -> Schedule:
+) -> CpuSchedule:
     many = rows.many_rows_path(*tile, problem.rhs.extent or 1, _scratch(cpu))
     return _fitted([rows.one_row_path(cpu.vectors), many], problem, cpu)
 
 
-def _fitted(paths: list[Path], problem: Problem, cpu: Cpu) -> Schedule:
+def _fitted(paths: Sequence[CpuVariant], problem: Problem, cpu: Cpu) -> CpuSchedule:
     rows = problem.lhs.extent
     if rows is not None:
-        path = next(each for each in paths if each.max_rows is None or rows <= each.max_rows)
-        paths = [replace(path, max_rows=None)]
+        paths = [replace(Schedule(tuple(paths)).for_rows(rows), max_rows=None)]
     return Schedule(tuple(_shrink(path, problem, cpu.vectors.lanes) for path in paths))
 
 
-def share_scratch(schedule: Schedule, products: int) -> Schedule:
+def share_scratch(schedule: CpuSchedule, products: int) -> CpuSchedule:
     """For a kernel with several products, all of whose sums wait in the scratch."""
 
-    def shared(path: Path) -> Path:
-        if path.lhs is Access.RESIDENT:
+    def shared(path: CpuVariant) -> CpuVariant:
+        if path.lhs is Access.PACKED_ONCE:
             return path
         rows = _SHARED_SUMS // (products * path.nc) // path.mr * path.mr
         return replace(path, mc=min(path.mc, max(rows, path.mr)))
@@ -201,7 +199,7 @@ def share_scratch(schedule: Schedule, products: int) -> Schedule:
 
 def attention_schedule(
     queries: int | None, keys: int | None, depth: int, width: int, heads: int | None, cpu: Cpu
-) -> Schedule:
+) -> CpuSchedule:
     """The queries with their sums, and the keys with their values, get a quarter of L2 each.
 
     A single query reads them in place, for all the `heads` that share them at once. That is None
@@ -211,8 +209,8 @@ def attention_schedule(
     rows = min(_MAX_ATTENTION_BLOCK, _scratch(cpu) // (4 * F32_BYTES * (depth + width)))
     mr = _fit(mr, queries, 1)
     mc, nc = (_fit(max(1, rows // x) * x, size, x) for x, size in ((mr, queries), (nr, keys)))
-    staged, kc, lanes = Access.STAGED, _fit(depth, depth, PANEL), cpu.vectors.lanes
-    many = Path(Form.OUTER, staged, staged, mr, nr, mc, nc, kc)
+    staged, kc, lanes = Access.PACKED_PER_BLOCK, _fit(depth, depth, PANEL), cpu.vectors.lanes
+    many = Outer(mr, nr, mc, nc, kc, lhs=staged, rhs=staged)
     if heads is None or width % lanes or queries not in (1, None):
         return Schedule((many,))
     mr = _fit(THIN, heads, 1)
@@ -220,7 +218,7 @@ def attention_schedule(
     room = (cpu.vectors.registers - 2) // (mr + 1)
     together = CHAINS if mr == 1 else min(CHAINS, 1 << (room.bit_length() - 1))
     nc, mc = _fit(_MAX_ATTENTION_BLOCK, keys, CHAINS * lanes), _fit(heads, heads, mr)
-    one = Path(Form.DOT, staged, Access.IN_PLACE, mr, together * lanes, mc, nc, kc)
+    one = Dot(mr, together * lanes, mc, nc, kc, lhs=staged)
     return Schedule((one,) if queries else (replace(one, max_rows=1), many))
 
 
@@ -245,7 +243,7 @@ def register_tile(vectors: VectorUnit, columns: int | None) -> tuple[int, int]:
     return rows(best), best * vectors.lanes
 
 
-def _streaming_paths(problem: Problem, cpu: Cpu) -> list[Path]:
+def _streaming_paths(problem: Problem, cpu: Cpu) -> list[CpuVariant]:
     """For so few rows that each element of the right-hand side is used by one tile only."""
     lanes, lhs = cpu.vectors.lanes, _lhs_access(problem)
     # The rows stay in L2 while the right-hand side streams past them.
@@ -256,63 +254,70 @@ def _streaming_paths(problem: Problem, cpu: Cpu) -> list[Path]:
             is_short = problem.in_pairs or (problem.is_f16 and problem.lhs.is_word)
             is_plain = not is_short and problem.lhs.order is not Order.PACKED
             if is_plain and problem.depth and problem.depth <= long_k:
-                return [ResidentRows(Form.OUTER, problem.depth).one_row_path(cpu.vectors)]
-            return [Path(Form.OUTER, lhs, Access.IN_PLACE, 1, wide, 1, 8 * wide, long_k, 1)]
+                return [ResidentRows("f32", problem.depth).one_row_path(cpu.vectors)]
+            return [Outer(1, wide, 1, 8 * wide, long_k, 1, lhs=lhs, rhs=Access.IN_PLACE)]
         case Order.ALONG_K:
             if problem.lhs.order is not Order.ALONG_K:
-                lhs = Access.STAGED
-            return [Path(Form.DOT, lhs, Access.IN_PLACE, THIN, PANEL, THIN, 512, long_k, THIN)]
+                lhs = Access.PACKED_PER_BLOCK
+            return [Dot(THIN, PANEL, THIN, 512, long_k, THIN, lhs=lhs)]
     columns = problem.rhs.extent
     whole_vectors = columns is not None and columns % lanes == 0
-    rhs = Access.IN_PLACE if whole_vectors else Access.STAGED
+    rhs = Access.IN_PLACE if whole_vectors else Access.PACKED_PER_BLOCK
     # Few and wide jobs, since each reads only its own piece of every row.
     nc = _scratch(cpu) // (4 * _STREAMS * F32_BYTES)
     kc, fetch = _STREAMS, Fetch.NEXT_BLOCK
     if cpu.prefetch_fills_l1:  # all the rows of a block, and of the next, may share one set
-        kc, fetch = _STREAMS if Access.STAGED in (lhs, rhs) else _L1_WAYS, Fetch.NOTHING
+        kc, fetch = _STREAMS if Access.PACKED_PER_BLOCK in (lhs, rhs) else _L1_WAYS, Fetch.NOTHING
     return [
-        Path(Form.OUTER, lhs, rhs, mr, nr, mr, nc // nr * nr, kc, mr, fetch, jobs_per_worker=2)
+        Outer(mr, nr, mr, nc // nr * nr, kc, mr, jobs_per_worker=2, lhs=lhs, rhs=rhs, fetch=fetch)
         for mr, nr in [(1, wide), register_tile(cpu.vectors, columns)]
     ]
 
 
-def _few_rows_path(problem: Problem, cpu: Cpu) -> Path:
+def _few_rows_path(problem: Problem, cpu: Cpu) -> Outer:
     """Tiles of rows pass over a small block of the right-hand side while the next one arrives."""
     mr, nr = register_tile(cpu.vectors, problem.rhs.extent)
     lhs, rhs = _lhs_access(problem), _rhs_access(problem, cpu, reuse_widened=False)
     if problem.rhs.is_ready and lhs is Access.IN_PLACE:
         rows = math.ceil(_FEW_ROWS / mr) * mr
         nc = max(1, _PANELS_WIDTH // nr) * nr
-        return Path(Form.OUTER, lhs, rhs, mr, nr, rows, nc, _PANELS_DEPTH, rows, Fetch.NEXT_PANEL)
+        return Outer(
+            mr, nr, rows, nc, _PANELS_DEPTH, rows, lhs=lhs, rhs=rhs, fetch=Fetch.NEXT_PANEL
+        )
     is_shallow = problem.depth is not None and problem.depth <= _FEW_DEPTH
     # Only width repays staging the rows, reading pieces of rows, or starting a job of one block.
-    wide = lhs is Access.STAGED or problem.rhs.order is Order.ACROSS_K or is_shallow
+    wide = lhs is Access.PACKED_PER_BLOCK or problem.rhs.order is Order.ACROSS_K or is_shallow
     nc = _fit(_FEW_WIDTH // nr * nr, problem.rhs.extent, nr) if wide else nr
     # This block, the next and the sums get at most a quarter of the scratch each.
     kc = min(_FEW_DEPTH, _scratch(cpu) // (4 * F32_BYTES * nc) // PANEL * PANEL)
     rows = _FEW_TILES * mr
-    return Path(Form.OUTER, lhs, rhs, mr, nr, rows, nc, kc, rows, Fetch.NEXT_BLOCK)
+    return Outer(mr, nr, rows, nc, kc, rows, lhs=lhs, rhs=rhs, fetch=Fetch.NEXT_BLOCK)
 
 
-def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
+def _many_rows_path(problem: Problem, cpu: Cpu) -> Outer:
     """A block of the right-hand side stays in L2 while tiles of rows pass over it."""
     mr, nr = register_tile(cpu.vectors, problem.rhs.extent)
     lhs, rhs = _lhs_access(problem), _rhs_access(problem, cpu, reuse_widened=True)
     # The block and the partial sums get 3/8 of the scratch each, which leaves the cache room for
     # the rows that pass through. A staged left-hand side makes it three parts of a quarter.
-    part = _scratch(cpu) // F32_BYTES * (2 if lhs is Access.STAGED else 3) // 8
-    block = part if rhs is Access.STAGED or problem.rhs.is_word else 2 * part
+    part = _scratch(cpu) // F32_BYTES * (2 if lhs is Access.PACKED_PER_BLOCK else 3) // 8
+    block = part if rhs is Access.PACKED_PER_BLOCK or problem.rhs.is_word else 2 * part
     aspect = _ASPECT_ACROSS_K if problem.rhs.order is Order.ACROSS_K else _ASPECT
-    width = math.sqrt(block / (1 if lhs is Access.STAGED else aspect))
+    width = math.sqrt(block / (1 if lhs is Access.PACKED_PER_BLOCK else aspect))
     nc = _fit(max(1, round(width / nr)) * nr, problem.rhs.extent, nr)
     # If one block covers K, no sums outlive their tile, and the block may take some of their room.
     is_one_pass = problem.depth is not None and problem.depth * nc <= block * 4 // 3
     kc = _fit((2 if is_one_pass else 1) * block // nc // PANEL * PANEL, problem.depth, PANEL)
-    mc = part // max(nc, kc if lhs is Access.STAGED else 0)
+    mc = part // max(nc, kc if lhs is Access.PACKED_PER_BLOCK else 0)
     if is_one_pass:
         nc = max(nc, min(block // kc, _MAX_COLUMNS) // nr * nr)
     is_ready, depth = problem.rhs.is_ready, problem.depth
-    if is_ready and depth and 2 * nr * depth <= block * 4 // 3 and lhs is not Access.STAGED:
+    if (
+        is_ready
+        and depth
+        and 2 * nr * depth <= block * 4 // 3
+        and lhs is not Access.PACKED_PER_BLOCK
+    ):
         # With no staging to repay, small blocks that cover K share the work out best.
         columns = problem.rhs.extent
         small = max(_SMALL_WEIGHTS, _scratch(cpu) // (_SMALL_SHARE * F32_BYTES))
@@ -325,7 +330,7 @@ def _many_rows_path(problem: Problem, cpu: Cpu) -> Path:
     is_cached = is_ready and (problem.lhs.extent or math.inf) * (depth or 0) <= _CACHED_ELEMENTS
     helps = (kc <= _SHORT_ROW and not is_cached) or not cpu.prefetch_fills_l1
     fetch = Fetch.NEXT_ROWS if cold and helps else Fetch.NOTHING
-    return Path(Form.OUTER, lhs, rhs, mr, nr, max(1, mc // mr) * mr, nc, kc, fetch=fetch)
+    return Outer(mr, nr, max(1, mc // mr) * mr, nc, kc, lhs=lhs, rhs=rhs, fetch=fetch)
 
 
 def _rhs_access(problem: Problem, cpu: Cpu, reuse_widened: bool) -> Access:
@@ -345,7 +350,7 @@ def _rhs_access(problem: Problem, cpu: Cpu, reuse_widened: bool) -> Access:
     else:
         is_small = rhs.extent * problem.depth * F32_BYTES <= _HALF_L1_BYTES
         in_place = is_small and rhs.is_word and rhs.extent % cpu.vectors.lanes == 0
-    return Access.IN_PLACE if in_place else Access.STAGED
+    return Access.IN_PLACE if in_place else Access.PACKED_PER_BLOCK
 
 
 def _lhs_access(problem: Problem) -> Access:
@@ -353,16 +358,16 @@ def _lhs_access(problem: Problem) -> Access:
     if problem.run:
         return Access.INDIRECT
     readable = problem.lhs.is_word and problem.lhs.order is not Order.ACROSS_K
-    return Access.IN_PLACE if readable else Access.STAGED
+    return Access.IN_PLACE if readable else Access.PACKED_PER_BLOCK
 
 
 def _scratch(cpu: Cpu) -> int:
     return min(cpu.l2_bytes, MAX_SCRATCH_BYTES)
 
 
-def _shrink(path: Path, problem: Problem, lanes: int) -> Path:
+def _shrink(path: CpuVariant, problem: Problem, lanes: int) -> CpuVariant:
     mr, unit = _fit(path.mr, problem.lhs.extent, 1), min(PANEL, path.kc)
-    if path.form is Form.OUTER and problem.lhs.extent:
+    if path.form == Outer.form and problem.lhs.extent:
         mr = _even_rows(mr, path.nr // lanes, problem.lhs.extent)
     if problem.run:  # a block holds whole taps
         unit = math.lcm(problem.run, path.k_unit)
@@ -372,7 +377,7 @@ def _shrink(path: Path, problem: Problem, lanes: int) -> Path:
         mr=mr,
         mc=_fit(math.ceil(path.mc / mr) * mr, problem.lhs.extent, mr),
         nc=_fit(path.nc, problem.rhs.extent, path.nr),
-        kc=path.kc if path.lhs is Access.RESIDENT else kc,
+        kc=path.kc if path.lhs is Access.PACKED_ONCE else kc,
     )
 
 

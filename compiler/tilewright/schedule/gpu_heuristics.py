@@ -6,9 +6,10 @@ from dataclasses import replace
 from itertools import pairwise
 
 from tilewright.schedule import matrix_heuristics
+from tilewright.schedule.gpu_variants import GpuSchedule, GpuVariant, OnMatrixUnits, Sliced, Tiled
 from tilewright.schedule.matrix_heuristics import Sizes
 from tilewright.schedule.roles import THIN
-from tilewright.schedule.schedules import PANEL, Access, Form, MatrixPath, Path, Schedule
+from tilewright.schedule.schedules import PANEL, Schedule
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import QUAD, THREADS
 from tilewright.targets.matrix_units import MatrixUnit
@@ -24,7 +25,7 @@ _ATTENTION_SIDE = 64
 _BUSY = 0.7
 
 
-def product_schedule(sizes: Sizes, gpu: Gpu, units: Sequence[MatrixUnit]) -> Schedule:
+def product_schedule(sizes: Sizes, gpu: Gpu, units: Sequence[MatrixUnit]) -> GpuSchedule:
     """With a few rows, reading the weights sets the pace, and matrix units would gain nothing."""
     rows, tiles = sizes.rows, tile_paths()
     if units:
@@ -32,18 +33,17 @@ def product_schedule(sizes: Sizes, gpu: Gpu, units: Sequence[MatrixUnit]) -> Sch
     counts = (1, THIN) if rows is None else (min(max(rows, 1), THIN),)
     paths = [*map(_few_rows_path, counts), *_by_rows(tiles, sizes, gpu)]
     if rows is not None:
-        paths = [next(x for x in paths if x.max_rows is None or rows <= x.max_rows)]
+        paths = [Schedule(tuple(paths)).for_rows(rows)]
     elif gpu.is_software:
         paths = [paths[0], tiles[1]]
     return Schedule((*paths[:-1], replace(paths[-1], max_rows=None)))
 
 
-def _few_rows_path(rows: int) -> Path:
-    in_place = Access.IN_PLACE
-    return Path(Form.SLICED, in_place, in_place, rows, QUAD, rows, PANEL, THREADS, max_rows=rows)
+def _few_rows_path(rows: int) -> GpuVariant:
+    return Sliced(rows, QUAD, rows, PANEL, THREADS, max_rows=rows)
 
 
-def _by_rows(tiles: Sequence[Path], sizes: Sizes, gpu: Gpu) -> Iterator[Path]:
+def _by_rows(tiles: Sequence[GpuVariant], sizes: Sizes, gpu: Gpu) -> Iterator[GpuVariant]:
     """A larger tile loads less for each product, and serves once it gives most cores a job."""
     served, columns = THIN, sizes.columns
     for tile, larger in pairwise(tiles):
@@ -58,17 +58,16 @@ def _by_rows(tiles: Sequence[Path], sizes: Sizes, gpu: Gpu) -> Iterator[Path]:
     yield tiles[-1]
 
 
-def tile_paths() -> list[Path]:
+def tile_paths() -> list[GpuVariant]:
     """Without matrix units, by ascending size."""
-    staged = Access.STAGED, Access.STAGED
-    return [Path(Form.OUTER, *staged, own, own, side, side, depth) for side, own, depth in _TILES]
+    return [Tiled(own, own, side, side, depth) for side, own, depth in _TILES]
 
 
-def share_registers(schedule: Schedule, products: int) -> Schedule:
+def share_registers(schedule: GpuSchedule, products: int) -> GpuSchedule:
     """For a kernel with several products."""
 
-    def shared(path: Path) -> Path:
-        if isinstance(path, MatrixPath):
+    def shared(path: GpuVariant) -> GpuVariant:
+        if isinstance(path, OnMatrixUnits):
             narrow = matrix_heuristics.for_products(path, products)
             return narrow or replace(tile_paths()[0], max_rows=path.max_rows)
         if products * path.mr * path.nr <= _MAX_SUMS or path.nr == QUAD:
@@ -80,14 +79,12 @@ def share_registers(schedule: Schedule, products: int) -> Schedule:
 
 def attention_schedule(
     queries: int | None, depth: int, width: int, gpu: Gpu, units: Sequence[MatrixUnit]
-) -> Schedule:
+) -> GpuSchedule:
     """A job has `mc` queries and `nc` of their features, and takes `kc` keys at a time."""
     quads = power_of_two(math.ceil(width / QUAD))
-    one = Path(Form.SLICED, Access.IN_PLACE, Access.IN_PLACE, 1, QUAD, 1, quads * QUAD, THREADS, 1)
+    one = Sliced(1, QUAD, 1, quads * QUAD, THREADS, 1)
     side, wide = _ATTENTION_SIDE, 1 if width <= _ATTENTION_SIDE else 2
-    many = Path(
-        Form.OUTER, Access.STAGED, Access.STAGED, QUAD, wide * QUAD, side, wide * side, side
-    )
+    many: GpuVariant = Tiled(QUAD, wide * QUAD, side, wide * side, side)
     if units:
         many = matrix_heuristics.attention_path(depth, width, gpu, units[-1]) or many
     if queries is None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.mlir import ir, tensors
-from tilewright.schedule.schedules import Access, Form, MatrixPath
+from tilewright.schedule.gpu_variants import OnMatrixUnits
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
 from tilewright.targets.matrix_units import ELEMENT_BYTES, SIDE, MatrixUnit
@@ -44,7 +44,7 @@ def units_for(gpu: Gpu, lhs: ir.Value, *others: ir.Value) -> list[MatrixUnit]:
 
 def contraction_paths(
     gpu: Gpu, units: Sequence[MatrixUnit], has_static_rows: bool
-) -> Iterator[MatrixPath]:
+) -> Iterator[OnMatrixUnits]:
     """By ascending size. With dynamic rows the largest would starve the others of their cores."""
     has_largest = units[-1].subgroups > 1 and has_static_rows
     for mc, nc, kc in (*_BLOCKS, _LARGEST) if has_largest else _BLOCKS:
@@ -52,24 +52,26 @@ def contraction_paths(
         mr, nr = _register_tile(mc, nc, THREADS // gpu.subgroup_size, unit)
         while (stages := _count_stages((mc + nc) * kc, 0, gpu, unit)) < _least_stages(unit):
             kc //= 2
-        yield _path(unit, mr, nr, mc, nc, kc, stages)
+        yield OnMatrixUnits(mr, nr, mc, nc, kc, unit=unit.name, stages=stages)
 
 
-def for_products(path: MatrixPath, products: int) -> MatrixPath | None:
+def for_products(path: OnMatrixUnits, products: int) -> OnMatrixUnits | None:
     """Narrower, so that several right-hand sides take no more registers and memory than one."""
     parts = 1 << (products - 1).bit_length()
     is_wide = path.nr >= parts * SIDE
     return replace(path, nr=path.nr // parts, nc=path.nc // parts) if is_wide else None
 
 
-def attention_path(depth: int, width: int, gpu: Gpu, unit: MatrixUnit) -> MatrixPath | None:
+def attention_path(depth: int, width: int, gpu: Gpu, unit: MatrixUnit) -> OnMatrixUnits | None:
     """Each subgroup has 16 queries. None if the heads are too deep for shared memory."""
     depth, width = (math.ceil(each / SIDE) * SIDE for each in (depth, min(width, _MAX_FEATURES)))
     queries = THREADS // gpu.subgroup_size * SIDE
     for keys in (_KEYS, _KEYS // 2):
         stages = _count_stages(keys * (depth + width), queries * depth, gpu, unit)
         if stages >= 2:
-            return _path(unit, SIDE, width, queries, width, keys, min(stages, 3))
+            return OnMatrixUnits(
+                SIDE, width, queries, width, keys, unit=unit.name, stages=min(stages, 3)
+            )
     return None
 
 
@@ -91,8 +93,3 @@ def _count_stages(elements: int, fixed: int, gpu: Gpu, unit: MatrixUnit) -> int:
 
 def _least_stages(unit: MatrixUnit) -> int:
     return 3 if unit.copies_async else 2
-
-
-def _path(unit: MatrixUnit, mr: int, nr: int, mc: int, nc: int, kc: int, stages: int) -> MatrixPath:
-    staged = Access.STAGED, Access.STAGED
-    return MatrixPath(Form.MATRIX, *staged, mr, nr, mc, nc, kc, unit=unit.name, stages=stages)

@@ -1,6 +1,18 @@
-"""The target table. Every tile size is computed from these numbers; see `tiling.heuristics`."""
+"""The target table. Every tile size is computed from these numbers; see `schedule/`."""
 
 from dataclasses import dataclass, replace
+
+from tilewright.targets.microkernels import (
+    BFDOT,
+    FMLAL,
+    MICROKERNELS,
+    SDOT,
+    VDPBF16PS,
+    VPDPBUSD,
+    VPMADDUBSW,
+    VPMADDWD,
+    Microkernel,
+)
 
 KIB = 1024
 CACHE_LINE = 64
@@ -13,43 +25,34 @@ class VectorUnit:
     lanes: int
     """f32 elements in a register."""
     registers: int
-    bf16_dot: str | None = None
-    """LLVM's intrinsic that adds two products of bf16 to each f32 lane."""
-    byte_dot: str | None = None
-    """The one that adds four products of bytes to each i32 lane."""
-    byte_pairs: str | None = None
-    """The one that sums two products of bytes in each i16 lane."""
-    half_pairs: str | None = None
-    """The one that sums two products of i16 in each i32 lane."""
-    f16_fma: str | None = None
-    """The one that adds products of f16 to f32 lanes. With a 2, it takes the upper half."""
+    instructions: tuple[str, ...] = ()
+    """LLVM's intrinsics for the microkernels that it has beside plain multiply-adds."""
 
     def __post_init__(self) -> None:
         if self.lanes not in (4, 8, 16) or self.registers < 16:
             raise ValueError(f"no kernel fits {self}")
 
+    @property
+    def microkernels(self) -> list[Microkernel]:
+        return [x for x in MICROKERNELS if x.intrinsic in (None, *self.instructions)]
 
-AVX512 = VectorUnit(
-    "AVX-512",
-    lanes=16,
-    registers=32,
-    byte_pairs="llvm.x86.avx512.pmaddubs.w.512",
-    half_pairs="llvm.x86.avx512.pmaddw.d.512",
-)
-AVX2 = VectorUnit(
-    "AVX2",
-    lanes=8,
-    registers=16,
-    byte_pairs="llvm.x86.avx2.pmadd.ub.sw",
-    half_pairs="llvm.x86.avx2.pmadd.wd",
-)
+    def microkernel(self, lhs: str, rhs: str | None = None) -> Microkernel | None:
+        """The best for these element types. The second is the first unless given."""
+        return next((x for x in self.microkernels if x.lhs == lhs and (rhs or lhs) in x.rhs), None)
+
+    def adding(self, *instructions: str) -> "VectorUnit":
+        return replace(self, instructions=(*self.instructions, *instructions))
+
+
+AVX512 = VectorUnit("AVX-512", lanes=16, registers=32).adding(VPMADDUBSW[512], VPMADDWD[512])
+AVX2 = VectorUnit("AVX2", lanes=8, registers=16).adding(VPMADDUBSW[256], VPMADDWD[256])
 NEON = VectorUnit("NEON", lanes=4, registers=32)
-AVX2_VNNI = replace(AVX2, byte_dot="llvm.x86.avx512.vpdpbusd.256")
-AVX512_VNNI = replace(AVX512, byte_dot="llvm.x86.avx512.vpdpbusd.512")
-AVX512_BF16 = replace(AVX512_VNNI, bf16_dot="llvm.x86.avx512bf16.dpbf16ps.512")
-NEON_DOT = replace(NEON, byte_dot="llvm.aarch64.neon.sdot")
-NEON_FML = replace(NEON_DOT, f16_fma="llvm.aarch64.neon.fmlal")
-NEON_BF16 = replace(NEON_FML, bf16_dot="llvm.aarch64.neon.bfdot")
+AVX2_VNNI = AVX2.adding(VPDPBUSD[256])
+AVX512_VNNI = AVX512.adding(VPDPBUSD[512])
+AVX512_BF16 = AVX512_VNNI.adding(VDPBF16PS)
+NEON_DOT = NEON.adding(SDOT)
+NEON_FML = NEON_DOT.adding(FMLAL)
+NEON_BF16 = NEON_FML.adding(BFDOT)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,10 @@ class Target:
 
     @staticmethod
     def from_attribute(fields: dict[str, Any]) -> "Target":
-        vectors = VectorUnit(**fields["cpu"]["vectors"])
+        unit = dict(fields["cpu"]["vectors"])
+        sizes = [unit.pop(name) for name in ("name", "lanes", "registers")]
+        # IR from release 0.1 has a field for each instruction.
+        vectors = VectorUnit(*sizes).adding(*unit.get("instructions", unit.values()))
         return Target(fields["name"], Cpu(**fields["cpu"] | {"vectors": vectors}))
 
 

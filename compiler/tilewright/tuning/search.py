@@ -8,7 +8,7 @@ so far, in this kernel and in the others.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from tilewright.core.tuning_log import Fields, Outcome, Record
@@ -33,7 +33,7 @@ class Candidate:
 
     @property
     def fields(self) -> Fields:
-        return asdict(self.plan)
+        return self.plan.to_fields()
 
 
 class Search:

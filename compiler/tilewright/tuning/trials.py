@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -42,7 +41,7 @@ class Trials:
         run = self._run
         new = list(dict.fromkeys(x.search for x in batch if x.search not in self._defaults))
         wanted = [(x.search, x.fields) for x in batch] + [
-            (x, asdict(x.task.space.default)) for x in new
+            (x, x.task.space.default.to_fields()) for x in new
         ]
         paths = [run.new_path() for _ in wanted]
         jobs = [

@@ -6,7 +6,7 @@ timed again in place, and the winners of that must then make the whole model fas
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from tilewright.core.tuning_choices import Choices
 from tilewright.core.tuning_log import Outcome, Record
@@ -103,9 +103,9 @@ class Verdicts:
         judged = [x.schedule for x in self.run.records_of(workload, sizes) if x.is_verdict]
         best = search.finalists(_MARGIN)[: self._finalists]
         return [
-            self.run.record(workload, sizes, asdict(x), None)
+            self.run.record(workload, sizes, x.to_fields(), None)
             for x in best
-            if asdict(x) not in judged
+            if x.to_fields() not in judged
         ]
 
     def _time_whole(self, winners: Sequence[Record]) -> list[list[float]]:
@@ -121,7 +121,7 @@ class Verdicts:
         for search in self.searches:
             space, sizes = search.task.space, search.task.setting.sizes
             if search.tries and chosen.schedule(self.run.target, space.workload) is None:
-                record = self.run.record(space.workload, sizes, asdict(space.default), None)
+                record = self.run.record(space.workload, sizes, space.default.to_fields(), None)
                 self._log([record], Outcome.ACCEPTED, "nothing beat the default")
 
     def _log(self, records: Sequence[Record], outcome: Outcome, note: str) -> None:

@@ -13,7 +13,7 @@ from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import RESHAPES, view_of
 from tilewright.mlir.writes import as_write
-from tilewright.schedule.schedules import Form
+from tilewright.schedule.cpu_variants import PackedOnce, cpu_schedules
 from tilewright.targets import Cpu, Gpu
 from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN, Work
 from tilewright_runtime.signature import Signature
@@ -46,7 +46,7 @@ class WorkCounter:
         sizes.enter(function, operands)
         operations = _count_operations(function, products, sizes)
         read = {x: _bytes_read(x, sizes) for x in ops.body(function).arguments}
-        masked = [x for x, _ in scheduled_attention(function) if x.masks] if is_ours else []
+        masked = [x for x in scheduled_attention(function) if x.masks] if is_ours else []
         for attention in masked:
             keys = sizes.of_extent(attention.extent(attention.keys))
             operations = _part(operations, sizes.least(keys, Formula.of(KEYS_SEEN)), keys)
@@ -97,14 +97,11 @@ def _of_product(tiled: TiledProduct, sizes: Sizes) -> Formula:
 
 
 def _products_per_lane(tiled: TiledProduct, processor: Cpu | Gpu) -> int:
-    """Without a dot product, bytes take a second multiplication to widen their sums of pairs."""
-    form, coded = tiled.schedule.paths[-1].form, tiled.rhs.coded
-    if coded is None or not isinstance(processor, Cpu) or form not in (Form.BYTES, Form.HALVES):
-        return tensors.static_shape(tiled.lhs.tiles)[-1] or 1
-    unit = processor.vectors
-    if form is Form.BYTES and (unit.byte_dot or (unit.byte_pairs and coded.coding.bits == 4)):
-        return 4
-    return 2 if unit.half_pairs else 1
+    path = cpu_schedules(tiled.mmt4d)[0].paths[-1] if isinstance(processor, Cpu) else None
+    if isinstance(processor, Cpu) and isinstance(path, PackedOnce) and (coded := tiled.rhs.coded):
+        microkernel = processor.vectors.microkernel(path.row_type, f"i{coded.coding.bits}")
+        return microkernel.products if microkernel else 1
+    return tensors.static_shape(tiled.lhs.tiles)[-1] or 1
 
 
 def _of_loops(op: ir.Operation, sizes: Sizes) -> Formula:

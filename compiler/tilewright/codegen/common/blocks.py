@@ -20,6 +20,9 @@ class Span:
     def part(self, offset: Index, length: Index) -> Span:
         return Span(self.start + offset, length)
 
+    def within(self, inner: Span) -> Span:
+        return self.part(inner.start, inner.length)
+
 
 @dataclass(frozen=True)
 class Block:
@@ -31,6 +34,9 @@ class Block:
 
     def part(self, offset: Index, length: Index) -> Block:
         return replace(self, rows=self.rows.part(offset, length))
+
+    def within(self, rows: Span) -> Block:
+        return self.part(rows.start, rows.length)
 
     def readers(self, offset: Index, count: int) -> list[Row]:
         """`count` rows from a multiple of `count`. Past the matrix's end, the last one repeats."""

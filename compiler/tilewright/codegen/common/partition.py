@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from tilewright.codegen.common.blocks import Span
 from tilewright.mlir import emit, hal
 from tilewright.mlir.emit import Index
-from tilewright.schedule.schedules import Access, Form, Path, Schedule
+from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, PackedOnce
+from tilewright.schedule.schedules import AnyVariant, Schedule
 
 # An IREE worker claims eight workgroups at a time, which would leave the others idle at the end.
 # So only every eighth workgroup is a job, and the rest return at once.
@@ -44,18 +45,18 @@ def count_shares(
     return [along_columns * SPACING, along_rows, along_batch]
 
 
-def count_blocks(schedule: Schedule, sizes: Sequence[Index], workers: Index) -> list[Index]:
+def count_blocks(schedule: CpuSchedule, sizes: Sequence[Index], workers: Index) -> list[Index]:
     """For a contraction, whose jobs must also fit its schedule's blocks."""
     batch, rows, columns = sizes
     along_batch = batch.min(workers * _BATCH_JOBS_PER_WORKER).min(_MAX_BATCH_JOBS)
 
-    def count(path: Path) -> list[Index]:
+    def count(path: CpuVariant) -> list[Index]:
         jobs = emit.select(workers <= 1, 1, workers * path.jobs_per_worker)
         wanted = jobs.ceildiv(along_batch.max(1))
         if path.takes_rows_in_turn:
             along_m = rows.ceildiv(path.mc).min(wanted)
             return [along_m, _split(Index(1), columns.ceildiv(path.nr), along_m, workers)]
-        if path.lhs is Access.RESIDENT:
+        if isinstance(path, PackedOnce):
             return _count_resident(path, rows, columns, wanted, workers)
         return _count_blocks(path, rows, columns, wanted)
 
@@ -63,7 +64,7 @@ def count_blocks(schedule: Schedule, sizes: Sequence[Index], workers: Index) -> 
     return [counts[1] * SPACING, counts[0], along_batch]
 
 
-def _count_blocks(path: Path, rows: Index, columns: Index, wanted: Index) -> list[Index]:
+def _count_blocks(path: CpuVariant, rows: Index, columns: Index, wanted: Index) -> list[Index]:
     """Too few blocks are split further where that is free.
 
     Any other split has an operand read again, and is made only until there are half the jobs.
@@ -75,7 +76,7 @@ def _count_blocks(path: Path, rows: Index, columns: Index, wanted: Index) -> lis
 
 
 def _count_resident(
-    path: Path, rows: Index, columns: Index, wanted: Index, workers: Index
+    path: PackedOnce, rows: Index, columns: Index, wanted: Index, workers: Index
 ) -> list[Index]:
     """Each part along M streams all the weights, and each part along N computes its rows again."""
 
@@ -83,7 +84,7 @@ def _count_resident(
         """So that the workers finish together."""
         return emit.select(parts <= workers, parts, (parts.ceildiv(workers) * workers).min(limit))
 
-    least = _LEAST_FLOAT_ROWS if path.form is Form.OUTER else _LEAST_INTEGER_ROWS
+    least = _LEAST_FLOAT_ROWS if path.row_type == "f32" else _LEAST_INTEGER_ROWS
     along_m = even(rows.ceildiv(path.mc).max((rows // least).min(wanted)), rows.ceildiv(path.mr))
     tiles = columns.ceildiv(path.nr)
     return [along_m, even(_split(columns.ceildiv(path.nc), tiles, along_m, wanted), tiles)]
@@ -94,12 +95,16 @@ def _split(parts: Index, limit: Index, others: Index, jobs: Index) -> Index:
     return parts.max(jobs.ceildiv(others.max(1))).min(limit)
 
 
-def _least_cheap_rows(path: Path) -> int:
+def _least_cheap_rows(path: CpuVariant) -> int:
     """Each part along M stages the right-hand side again, if the path stages it."""
-    return path.mc if path.rhs is Access.STAGED else min(path.mc, _TILES_PER_BLOCK * path.mr)
+    return (
+        path.mc if path.rhs is Access.PACKED_PER_BLOCK else min(path.mc, _TILES_PER_BLOCK * path.mr)
+    )
 
 
-def by_path(schedule: Schedule, rows: Index, compute: Callable[[Path], list[Index]]) -> list[Index]:
+def by_path(
+    schedule: Schedule[AnyVariant], rows: Index, compute: Callable[[AnyVariant], list[Index]]
+) -> list[Index]:
     """What `compute` gives for the path that serves so many rows."""
     *bounded, last = schedule.paths
     chosen = compute(last)
@@ -109,7 +114,9 @@ def by_path(schedule: Schedule, rows: Index, compute: Callable[[Path], list[Inde
     return chosen
 
 
-def choose_path(schedule: Schedule, rows: Index, run: Callable[[Path], None]) -> None:
+def choose_path(
+    schedule: Schedule[AnyVariant], rows: Index, run: Callable[[AnyVariant], None]
+) -> None:
     """Emits every path, of which a job takes the first that fits."""
     by_limit = {path.max_rows or sys.maxsize: path for path in schedule.paths}
     emit.specialize(rows, list(by_limit), lambda limit: run(by_limit[limit]))

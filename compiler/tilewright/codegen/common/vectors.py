@@ -70,11 +70,6 @@ def divide(numbers: ir.Value, divisor: Index) -> ir.Value:
     return quotient if numbers.type == words else arith.index_cast(numbers.type, quotient)
 
 
-def dot_pairs(name: str, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
-    """Each i32 lane of `a` and `b` holds two bf16. Their two products are added to the sums."""
-    return intrinsic(name, sums, *(recast(each, ir.BF16Type.get()) for each in (a, b)))
-
-
 def interleave(low: ir.Value, high: ir.Value) -> ir.Value:
     """From two vectors of bf16 to one of words, typed as f32, that hold an element of each."""
     low, high = (arith.extui(like(x, integer(32)), recast(x, integer(16))) for x in (low, high))
@@ -133,7 +128,7 @@ def fence(value: ir.Value) -> ir.Value:
     return intrinsic(FENCE, value)
 
 
-def intrinsic(name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
+def intrinsic(name: str | None, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
     """The result has the first operand's type, unless told."""
     settings = {
         "intrin": ir.StringAttr.get(name),

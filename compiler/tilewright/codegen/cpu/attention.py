@@ -32,7 +32,8 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
-from tilewright.schedule.schedules import PANEL, Access, Form, Path, Schedule, schedules_of
+from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, Dot, cpu_schedules
+from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Cpu, VectorUnit
 
 # Staging the keys and values costs as much as multiplying about this many queries by them.
@@ -48,15 +49,15 @@ _KEYS_AHEAD = 32
 @dataclass(frozen=True)
 class AttentionKernel:
     op: Attention
-    schedule: Schedule
+    schedule: CpuSchedule
     """A job has `mc` queries, and takes `nc` keys at a time."""
     epilogue: Epilogue
     unit: VectorUnit
 
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu, position: int) -> AttentionKernel:
-        ((op, _),) = scheduled_attention(function)
-        schedule = schedules_of(op.weighing.op)[position]
+        (op,) = scheduled_attention(function)
+        schedule = cpu_schedules(op.weighing.op)[position]
         epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
         return AttentionKernel(op, schedule, epilogue, cpu.vectors)
 
@@ -79,7 +80,7 @@ class AttentionKernel:
         heads = f" of {self.op.sharing} heads" if self.op.sharing > 1 else ""
         return [
             f"one query{heads}: {x.nc} keys at a time, in place{skips}"
-            if x.form is Form.DOT
+            if isinstance(x, Dot)
             else f"{x.mr}x{x.nr} tile, {x.mc} queries by {x.nc} keys at a time{skips}"
             for x in self.schedule.paths
         ]
@@ -91,10 +92,10 @@ class AttentionKernel:
         scratch = allocate_scratch(max(sum(Room.parts(x, depth, width, lanes)) for x in paths))
         sizes = [*(size.evaluate(bindings.size) for size in self.workload), Index(1)]
 
-        def run(path: Path) -> None:
+        def run(path: CpuVariant) -> None:
             room = Room.divide(*scratch, path, depth, width, lanes)
             batches, share, _ = partition.current_job(sizes, (1, paths[-1].mr, 1))
-            if path.form is Form.DOT and path.mc > 1:
+            if isinstance(path, Dot) and path.mc > 1:
                 for heads in _groups(batches, self.op.sharing):
                     point = origin.at(self.op.queries, Index(0)).at(self.op.batch, heads.start)
                     _Job(self, path, room, point, self.op.batch, heads).generate()
@@ -119,7 +120,7 @@ def _groups(heads: Span, size: int) -> Iterator[Span]:
 @dataclass(frozen=True)
 class _Job:
     kernel: AttentionKernel
-    path: Path
+    path: CpuVariant
     room: Room
     point: Point
     rows: Loop
@@ -171,7 +172,7 @@ class _Job:
         op, path, room = self.kernel.op, self.path, self.room
         key = Block(self._matrix(op.key, op.keys, op.depth), keys, staged.depth)
         value = Block(self._matrix(op.value, op.features, op.keys), features, keys)
-        if path.rhs is Access.STAGED:
+        if path.rhs is Access.PACKED_PER_BLOCK:
             key, value = room.keys.as_panels(key, path.nr), room.values.as_panels(value, path.nr)
         for row, height in emit.blocks(self.queries.length, path.mr):
             queries = self.queries.part(row, height)
@@ -197,14 +198,15 @@ class _Job:
         # A staged tile may run past the last query, so a few heights serve every count.
         heights = tile_sizes(count, path.mr) if count else sorted({1, path.mr // 2 or 1, path.mr})
         depth_unit = self.point.extent(op.depth).factor
-        if path.form is Form.DOT:
+        if isinstance(path, Dot):
             heights = tile_sizes(1 if path.mc == 1 else None, path.mr)
             self._score_in_place(query, key, value, keys.length, heights)
         else:
             for column, width in emit.blocks(keys.length, path.nr):
                 scores = room.scores.corner(0, column)
                 tile = Tile(query, key.part(column, width), scores, True, depth_unit, unit)
-                tile.outer_products(heights, sorted({(vectors_in_tile + 1) // 2, vectors_in_tile}))
+                widths = sorted({(vectors_in_tile + 1) // 2, vectors_in_tile})
+                tile.specialize(heights, widths, tile.outer_products)
         for row in emit.loop(0, query.rows.length):
             self._find_largest(query.rows.start + row, row, keys)
         # In a loop of its own, so that no query's powers wait for its largest logit.
@@ -217,7 +219,7 @@ class _Job:
         for column, width in emit.blocks(features, path.nr):
             sums = room.softmax.sums.corner(query.rows.start, column)
             tile = Tile(powers, value.part(column, width), sums, False, 1, unit)
-            tile.outer_products(heights, widths)
+            tile.specialize(heights, widths, tile.outer_products)
 
     def _score_in_place(
         self, query: Block, key: Block, value: Block, count: Index, heights: list[int]

@@ -11,7 +11,8 @@ from tilewright.codegen.common.online_softmax import OnlineSoftmax
 from tilewright.codegen.cpu.staging import StagingArea
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
-from tilewright.schedule.schedules import PANEL, Access, Path
+from tilewright.schedule.cpu_variants import Access, CpuVariant
+from tilewright.schedule.schedules import PANEL
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Room:
     softmax: OnlineSoftmax
 
     @staticmethod
-    def parts(path: Path, depth: int, width: int, lanes: int) -> list[int]:
+    def parts(path: CpuVariant, depth: int, width: int, lanes: int) -> list[int]:
         """In f32 elements: the three staged areas, the scores, the sums and the softmax's state."""
         areas = [*_areas(path, depth, width), (path.mr, path.nc)]
         sums = path.mc * math.ceil(width / path.nr) * path.nr
@@ -31,7 +32,7 @@ class Room:
 
     @staticmethod
     def divide(
-        scratch: ir.Value, base: Index, path: Path, depth: int, width: int, lanes: int
+        scratch: ir.Value, base: Index, path: CpuVariant, depth: int, width: int, lanes: int
     ) -> Room:
         starts = list(accumulate(Room.parts(path, depth, width, lanes), initial=0))
         areas = _areas(path, depth, width)
@@ -46,8 +47,8 @@ class Room:
         return Room(queries, keys, values, scores, OnlineSoftmax(sums, state, width, lanes))
 
 
-def _areas(path: Path, depth: int, width: int) -> list[tuple[int, int]]:
+def _areas(path: CpuVariant, depth: int, width: int) -> list[tuple[int, int]]:
     """The rows and the depth of the staged queries, keys and values."""
     depth, width = (math.ceil(x / unit) * unit for x, unit in ((depth, PANEL), (width, path.nr)))
-    is_staged = path.rhs is Access.STAGED
+    is_staged = path.rhs is Access.PACKED_PER_BLOCK
     return [(path.mc, depth), (path.nc * is_staged, depth), (width * is_staged, path.nc)]

@@ -11,10 +11,9 @@ from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.points import Loop, Point
-from tilewright.codegen.cpu.loop_nest import Job
+from tilewright.codegen.cpu.loop_nest import LoopNest, scratch_parts
 from tilewright.codegen.cpu.problem import Factor, Problem
 from tilewright.codegen.cpu.prologue import Prologue
-from tilewright.codegen.cpu.resident import ResidentJob
 from tilewright.codegen.cpu.staging import StagingArea
 from tilewright.codegen.cpu.taps import Windows
 from tilewright.mlir import emit, ir, tensors
@@ -22,14 +21,14 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.views import view_of
-from tilewright.schedule.schedules import Access, Path, Schedule, schedules_of
+from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, cpu_schedules
 from tilewright.targets import Cpu
 
 
 @dataclass(frozen=True)
 class ContractionKernel:
     problem: Problem
-    schedule: Schedule
+    schedule: CpuSchedule
     sizes: dict[Hashable, Extent]
     """Of the axes of the sums."""
     batch: Loop
@@ -37,14 +36,14 @@ class ContractionKernel:
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu, position: int) -> ContractionKernel:
         products = [read_product(op) for op in scheduled_ops(function)]
-        first, schedule = products[0], schedules_of(products[0].mmt4d)[position]
+        first, schedule = products[0], cpu_schedules(products[0].mmt4d)[position]
         *_, batch, rows, columns = map(tuple, [[], *first.sums.groups])
         shape, windows = shape_of(first.sums.value), None
         if schedule.paths[0].lhs is Access.INDIRECT and first.lhs.source:
             windows = Windows.of(first.lhs.value, *[[], *first.lhs.source.groups][-3:])
         sums = {each.sums.value: tuple(range(len(shape))) for each in products}
         lhs, prologue = _factor(first.lhs), None
-        if first.lhs.source and any(x.lhs is Access.RESIDENT for x in schedule.paths):
+        if first.lhs.source and any(x.lhs is Access.PACKED_ONCE for x in schedule.paths):
             prologue = Prologue.of(first.lhs.source, cpu.vectors.lanes)
         problem = Problem(
             lhs,
@@ -68,8 +67,8 @@ class ContractionKernel:
     def describe(self) -> list[str]:
         return [str(path) for path in self.schedule.paths]
 
-    def scratch_elements(self, path: Path) -> int:
-        return sum(_job_for(path).scratch_parts(self.problem, path))
+    def scratch_elements(self, path: CpuVariant) -> int:
+        return sum(scratch_parts(self.problem, path))
 
     def emit(self, bindings: Bindings) -> None:
         paths, point = self.schedule.paths, Point(bindings, self.sizes)
@@ -78,19 +77,16 @@ class ContractionKernel:
         staged = [StagingArea.size(x.nc, x.kc) for x in paths if self.problem.stages_halves(x)]
         halves = allocate_scratch(max(staged), ir.F16Type.get()) if staged else None
 
-        def run(path: Path) -> None:
+        def run(path: CpuVariant) -> None:
             batches, rows, columns = partition.current_job(sizes, (1, path.mr, path.nr))
             for batch in emit.loop(batches.start, batches.end):
                 here = point.at(self.batch, batch)
-                job = _job_for(path)
-                job(self.problem, path, here, *scratch, batch, rows, columns, halves).generate()
+                LoopNest(
+                    self.problem, path, here, *scratch, batch, rows, columns, halves
+                ).generate()
 
         for _ in emit.when(partition.is_job()):
             partition.choose_path(self.schedule, sizes[1], run)
-
-
-def _job_for(path: Path) -> type[Job | ResidentJob]:
-    return ResidentJob if path.lhs is Access.RESIDENT else Job
 
 
 def _factor(operand: TiledOperand) -> Factor:

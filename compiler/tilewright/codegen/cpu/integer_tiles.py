@@ -5,17 +5,17 @@ for each group of K:
     add those sums, times the row's scale and the column's, to the tile's sums in the scratch
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.common import vectors
-from tilewright.codegen.common.blocks import Block
-from tilewright.codegen.common.matrix import Matrix, Row, Run
-from tilewright.codegen.cpu.integer_dots import IntegerDot
+from tilewright.codegen.common.matrix import Row, Run
+from tilewright.codegen.cpu.multipliers import Multiplier
+from tilewright.codegen.cpu.tiles import Tile
 from tilewright.core.storage.codes import GROUP
 from tilewright.mlir import arith, emit, ir, memref, vector
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.scalars import Scalar, integer
+from tilewright.schedule.resident import group_words
 from tilewright.schedule.schedules import PANEL
 
 # Adding this rounds to a whole number, and leaves it in the lowest bits.
@@ -24,15 +24,15 @@ _ROUNDER = 1.5 * 2**23
 _WORDS_AHEAD, _SCALES_AHEAD = 16, 2
 
 
-def store_group(dot: IntegerDot, row: Row, group: Index, values: ir.Value) -> None:
+def store_group(dot: Multiplier, row: Row, group: Index, values: ir.Value) -> None:
     """The largest value gets the largest integer. A NaN or an infinity becomes the scale."""
-    i32, f32, per_word = integer(32), ir.F32Type.get(), dot.rows.per_word
+    i32, f32, per_word = integer(32), ir.F32Type.get(), dot.microkernel.steps
     element = integer(32 // per_word)
-    largest, limit = _largest(values, dot.may_saturate), 2**element.width // 2 - 1
+    largest, limit = _largest(values, dot.microkernel.may_saturate), 2**element.width // 2 - 1
     rounder = vectors.constant(_ROUNDER, values)
     rounded = vector.fma(values, vectors.splat((limit / largest).value, GROUP), rounder)
     whole = arith.subi(vectors.recast(rounded, i32), vectors.recast(rounder, i32))
-    span = dot.coding.per_word
+    span = dot.per_word
     order = sorted(range(GROUP), key=lambda k: (k // span, k % dot.parts))
     narrow = arith.trunci(vectors.like(whole, element), vector.shuffle(whole, whole, order))
     start, count = _start_of(dot, group), GROUP // per_word
@@ -56,74 +56,64 @@ def _largest(values: ir.Value, with_pairs: bool) -> Scalar:
     return Scalar(vectors.fold(sizes, arith.maxsi)).reinterpret(ir.F32Type.get())
 
 
-def _start_of(dot: IntegerDot, group: Index) -> Index:
-    return group * (dot.rows.words // dot.rows.groups)
+def _start_of(dot: Multiplier, group: Index) -> Index:
+    return group * group_words(dot.microkernel.steps)
 
 
 @dataclass(frozen=True)
 class IntegerTile:
-    lhs: Block
-    words: Block
-    scales: Matrix
-    sums: Matrix
-    dot: IntegerDot
+    tile: Tile
+    dot: Multiplier
 
-    def outer_products(self, heights: Sequence[int], widths: Sequence[int]) -> None:
-        used = self.words.rows.length.ceildiv(self.dot.unit.lanes)
-
-        def of_height(height: int) -> None:
-            emit.specialize(used, widths, lambda width: self._multiply(height, width))
-
-        emit.specialize(self.lhs.rows.length, heights, of_height)
-
-    def _multiply(self, height: int, width: int) -> None:
-        lanes, f32 = self.dot.unit.lanes, ir.F32Type.get()
-        rows = [self.lhs.matrix.row(self.lhs.rows.start, skip) for skip in range(height)]
-        columns = [Run(self.words.rows.start, lanes, skip=j * lanes) for j in range(width)]
+    def outer_products(self, height: int, width: int, _unroll: int) -> None:
+        tile, lanes, f32 = self.tile, self.dot.lanes, ir.F32Type.get()
+        assert tile.scales is not None
+        rows = [tile.lhs.matrix.row(tile.lhs.rows.start, skip) for skip in range(height)]
+        columns = [Run(tile.rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
         places = [Run(Index(0), lanes, skip=j * lanes) for j in range(width)]
         for i in range(height):
             for place in places:
-                self.sums.row(i).store(place, vectors.zeros(lanes, f32))
-        for group in emit.loop(0, self.dot.rows.groups):
-            totals, reader = self._group(group, rows, columns), self.scales.transposed.row(group)
+                tile.sums.row(i).store(place, vectors.zeros(lanes, f32))
+        for group in emit.loop(0, tile.lhs.depth.length.ceildiv(GROUP)):
+            totals, reader = self._group(group, rows, columns), tile.scales.transposed.row(group)
             for run in columns[:: PANEL // lanes]:
                 reader.prefetch(run, _SCALES_AHEAD)
             scales = [reader.load_f32(run) for run in columns]
             for i, row in enumerate(rows):
                 own, offset = (
-                    self._word(row, group, GROUP // self.dot.rows.per_word + x) for x in (0, 1)
+                    self._word(row, group, GROUP // self.dot.microkernel.steps + x) for x in (0, 1)
                 )
                 for total, scale, place in zip(totals[i * width :], scales, places, strict=False):
                     exact = arith.sitofp(scale.type, self.dot.finish(total, offset))
-                    factor, sums = arith.mulf(scale, vectors.recast(own, f32)), self.sums.row(i)
+                    factor, sums = arith.mulf(scale, vectors.recast(own, f32)), tile.sums.row(i)
                     sums.store(place, vector.fma(exact, factor, sums.load(place)))
 
     def _group(self, group: Index, rows: list[Row], columns: list[Run]) -> list[ir.Value]:
         """The loop stays rolled: LLVM would reorder a longer sum of integers, and then spill."""
-        dot, steps = self.dot, GROUP // self.dot.coding.per_word
+        dot, steps = self.dot, GROUP // self.dot.per_word
         together = len(columns) if len(rows) > 1 else 1
 
         def step(number: Index, totals: list[ir.Value]) -> list[ir.Value]:
-            reader = self.words.matrix.transposed.row(group * steps + number)
-            for run in columns[:: PANEL // dot.unit.lanes]:
+            reader = self.tile.rhs.matrix.transposed.row(group * steps + number)
+            for run in columns[:: PANEL // dot.lanes]:
                 reader.prefetch(run, _WORDS_AHEAD)
             updated = list(totals)
             # A single row is wide, and holds the words of one vector at a time.
             for first in range(0, len(columns), together):
                 words = [reader.load(run) for run in columns[first : first + together]]
                 for part in range(dot.parts):
-                    codes = [dot.part(each, part) for each in words]
+                    codes = [dot.unpack(each, part) for each in words]
                     for i, row in enumerate(rows):
                         factor = self._word(row, group, number * dot.parts + part)
                         for at, each in enumerate(codes, i * len(columns) + first):
-                            updated[at] = dot.add(updated[at], each, factor)
+                            updated[at] = dot.add(updated[at], factor, each)
             return updated
 
-        offsets = (self._word(row, group, GROUP // dot.rows.per_word + 1) for row in rows)
+        offsets = (self._word(row, group, GROUP // dot.microkernel.steps + 1) for row in rows)
         return emit.accumulate(
             0, steps, 1, [x for x in map(dot.start, offsets) for _ in columns], step
         )
 
     def _word(self, row: Row, group: Index, number: IndexLike) -> ir.Value:
         word = Scalar(row.scalar(_start_of(self.dot, group) + number)).bits
-        return vectors.splat(word.value, self.dot.unit.lanes)
+        return vectors.splat(word.value, self.dot.lanes)

@@ -1,114 +1,166 @@
-"""How a register tile multiplies its operands' elements, on the instructions that a CPU has."""
+"""Emits the microkernels of `targets.microkernels`, and brings their operands into registers.
 
-from collections.abc import Sequence
+A word of the right-hand side may hold more steps of K than the instruction takes. It is then
+unpacked into several *parts*, each of which meets its own word of the left-hand side.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.matrix import Matrix, Row, Run
+from tilewright.core.storage.codes import Coding
 from tilewright.mlir import arith, ir, vector
 from tilewright.mlir.scalars import integer
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import VectorUnit
+from tilewright.targets.microkernels import FMA, Microkernel
 
 
 @dataclass(frozen=True)
 class Multiplier:
-    """Widens both operands to f32."""
+    microkernel: Microkernel
+    lanes: int
+    per_word: int = 1
+    """The steps of K in a word of the right-hand side."""
+    coding: Coding | None = None
+    is_woven: bool = False
+    """Whether two vectors share a panel of bf16, in the order that is cheapest to widen."""
 
-    unit: VectorUnit
+    @staticmethod
+    def of_floats(lhs: Matrix, rhs: Matrix, unit: VectorUnit, width: int = 1) -> "Multiplier":
+        """For a tile that is `width` vectors wide. An integer element is a pair of bf16."""
+        if isinstance(lhs.element, ir.IntegerType):
+            return Multiplier(unit.microkernel("bf16") or FMA, unit.lanes, per_word=2)
+        if (own := unit.microkernel(str(lhs.element), str(rhs.element))) and own.steps == 1:
+            return Multiplier(own, unit.lanes)
+        is_panel = rhs.rows.is_tiled and isinstance(rhs.element, ir.BF16Type)
+        return Multiplier(FMA, unit.lanes, is_woven=is_panel and _weaves(unit, width))
 
-    parts = 1
-    """The rounds of multiply-adds in one step of K."""
+    @staticmethod
+    def of_integers(row_type: str, coding: Coding, unit: VectorUnit) -> "Multiplier":
+        microkernel = unit.microkernel(row_type, f"i{coding.bits}")
+        assert microkernel is not None
+        return Multiplier(microkernel, unit.lanes, coding.per_word, coding)
 
-    def factor(self, element: ir.Value, part: int) -> ir.Value:
-        """A register with an element of the left-hand side in every lane."""
-        return vectors.splat(vectors.to_f32(element), self.unit.lanes)
+    @property
+    def parts(self) -> int:
+        return self.per_word // self.microkernel.steps
 
-    def columns(self, reader: Row, runs: Sequence[Run], part: int) -> list[ir.Value]:
-        """Registers for the first of the runs of the right-hand side, or for the first two."""
-        return [reader.load_f32(runs[0])]
+    @property
+    def halves(self) -> int:
+        """The vectors of accumulators that one register of the right-hand side serves."""
+        return 2 if self.microkernel.lhs == "f16" else 1
 
-    def add(self, factor: ir.Value, columns: ir.Value, sums: ir.Value, position: int) -> ir.Value:
-        """`position` is that of the vector in the tile's row."""
-        return vector.fma(factor, columns, sums)
+    @property
+    def zero(self) -> int:
+        """What `unpack` gives for a quantized weight of zero."""
+        assert self.coding is not None
+        return self.coding.zero if self.microkernel.is_unsigned or self.parts > 1 else 0
 
-    def in_order(self, sums: list[ir.Value]) -> list[ir.Value]:
-        return sums
+    def broadcast(self, element: ir.Value, part: int) -> ir.Value:
+        """A register with a float, or a pair of bf16, in every lane."""
+        if self.per_word == 1 and self.microkernel is FMA:
+            element = vectors.to_f32(element)
+        return self.unpack(vectors.splat(element, self.halves * self.lanes), part)
 
-
-class Woven(Multiplier):
-    """Two vectors share the columns of a panel of bf16, in the order that is cheapest to widen."""
-
-    def columns(self, reader: Row, runs: Sequence[Run], part: int) -> list[ir.Value]:
-        return vectors.widen_woven(reader.load(replace(runs[0], width=PANEL)))
-
-    def in_order(self, sums: list[ir.Value]) -> list[ir.Value]:
-        return [
-            x for pair in zip(sums[::2], sums[1::2], strict=True) for x in vectors.unweave(*pair)
-        ]
-
-
-class Pairs(Multiplier):
-    """Each word holds the bf16 of two steps of K, for the CPU's dot product."""
-
-    def factor(self, element: ir.Value, part: int) -> ir.Value:
-        return vectors.splat(element, self.unit.lanes)
-
-    def columns(self, reader: Row, runs: Sequence[Run], part: int) -> list[ir.Value]:
-        return [reader.load(runs[0])]
-
-    def add(self, factor: ir.Value, columns: ir.Value, sums: ir.Value, position: int) -> ir.Value:
-        return vectors.dot_pairs(self.unit.bf16_dot or "", factor, columns, sums)
-
-
-class SplitPairs(Multiplier):
-    """The same words, on a CPU without the dot product that shares them with one that has it."""
-
-    parts = 2
-
-    def factor(self, element: ir.Value, part: int) -> ir.Value:
-        return self._half(vectors.splat(element, self.unit.lanes), part)
-
-    def columns(self, reader: Row, runs: Sequence[Run], part: int) -> list[ir.Value]:
-        return [self._half(reader.load(runs[0]), part)]
-
-    def _half(self, words: ir.Value, part: int) -> ir.Value:
-        bits = vectors.recast(words, integer(32))
-        if part:
-            bits = arith.andi(bits, vectors.constant(0xFFFF0000, bits))
-        else:
-            bits = arith.shli(bits, vectors.constant(16, bits))
-        return vectors.recast(bits, ir.F32Type.get())
-
-
-class Halves(Multiplier):
-    """Both operands stay in f16. A register of them has the columns of two vectors of sums."""
-
-    def factor(self, element: ir.Value, part: int) -> ir.Value:
-        return vectors.splat(element, 2 * self.unit.lanes)
-
-    def columns(self, reader: Row, runs: Sequence[Run], part: int) -> list[ir.Value]:
-        lanes = self.unit.lanes
+    def load(self, reader: Row, runs: Sequence[Run], part: int) -> list[ir.Value]:
+        """Registers for the first of these runs of the right-hand side, or for the first two."""
+        first = runs[0]
+        if self.is_woven:
+            return vectors.widen_woven(reader.load(replace(first, width=PANEL)))
+        if self.halves == 1:
+            load = reader.load_f32 if self.per_word == 1 else reader.load
+            return [self.unpack(load(first), part)]
         if len(runs) > 1:
-            return [reader.load(replace(runs[0], width=2 * lanes))] * 2
-        last = reader.load(runs[0])
-        return [vector.shuffle(last, last, range(2 * lanes))]
+            return [reader.load(replace(first, width=2 * self.lanes))] * 2
+        last = reader.load(first)
+        return [vector.shuffle(last, last, range(2 * self.lanes))]
 
-    def add(self, factor: ir.Value, columns: ir.Value, sums: ir.Value, position: int) -> ir.Value:
-        name = f"{self.unit.f16_fma}{'2' if position % 2 else ''}"
-        return vectors.intrinsic(name, sums, columns, factor)
+    def unpack(self, words: ir.Value, part: int) -> ir.Value:
+        if self.coding is None:
+            return words if self.parts == 1 else _bf16_as_f32(words, part)
+        if self.parts == 1:
+            return words if self.zero else arith.xori(words, vectors.constant(0x80808080, words))
+        halves = vectors.recast(words, integer(16))
+        shifted = arith.shrui(halves, vectors.constant(part * self.coding.bits, halves))
+        mask = vectors.constant(0x00FF if self.coding.bits == 8 else 0x0F0F, halves)
+        return vectors.recast(arith.andi(shifted, mask), integer(32))
+
+    def add(self, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, position: int = 0) -> ir.Value:
+        """`position` is that of the vector in the tile's row."""
+        return _EMITTERS[self.microkernel.emitter](self.microkernel, sums, lhs, rhs, position)
+
+    def in_order(self, sums: list[ir.Value]) -> list[ir.Value]:
+        if not self.is_woven:
+            return sums
+        pairs = zip(sums[::2], sums[1::2], strict=True)
+        return [each for pair in pairs for each in vectors.unweave(*pair)]
+
+    def start(self, offset: ir.Value) -> ir.Value:
+        """Integer accumulators. `offset`, in i32, makes up for the weights' `zero`."""
+        is_narrow = self.microkernel.accumulator == "i16"
+        return vectors.zeros(2 * self.lanes, integer(16)) if is_narrow else offset
+
+    def finish(self, sums: ir.Value, offset: ir.Value) -> ir.Value:
+        is_narrow = self.microkernel.accumulator == "i16"
+        return arith.addi(_widened(self.microkernel, sums), offset) if is_narrow else sums
 
 
-def multiplier_for(lhs: Matrix, rhs: Matrix, unit: VectorUnit, width: int = 1) -> Multiplier:
-    """For a tile that is `width` vectors wide."""
-    if isinstance(lhs.element, ir.IntegerType):
-        return Pairs(unit) if unit.bf16_dot else SplitPairs(unit)
-    if multiplies_halves(unit, lhs.element, rhs.element):
-        return Halves(unit)
-    is_panel = rhs.rows.is_tiled and isinstance(rhs.element, ir.BF16Type)
-    is_woven = is_panel and 2 * unit.lanes == PANEL and width % 2 == 0
-    return Woven(unit) if is_woven else Multiplier(unit)
+def _weaves(unit: VectorUnit, width: int) -> bool:
+    return 2 * unit.lanes == PANEL and width % 2 == 0
 
 
-def multiplies_halves(unit: VectorUnit, *elements: ir.Type) -> bool:
-    return bool(unit.f16_fma) and all(isinstance(each, ir.F16Type) for each in elements)
+def _bf16_as_f32(words: ir.Value, part: int) -> ir.Value:
+    bits = vectors.recast(words, integer(32))
+    if part:
+        bits = arith.andi(bits, vectors.constant(0xFFFF0000, bits))
+    else:
+        bits = arith.shli(bits, vectors.constant(16, bits))
+    return vectors.recast(bits, ir.F32Type.get())
+
+
+def _fma(_row: Microkernel, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
+    return vector.fma(lhs, rhs, sums)
+
+
+def _dot(row: Microkernel, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
+    """x86's dot product of bytes takes the operand without a sign first."""
+    element, operands = ir.Type.parse(row.lhs), (rhs, lhs) if row.lhs == "i8" else (lhs, rhs)
+    return vectors.intrinsic(row.intrinsic, sums, *(vectors.recast(x, element) for x in operands))
+
+
+def _halves(row: Microkernel, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, at: int) -> ir.Value:
+    """With a 2 after its name, the instruction takes the upper halves of its registers."""
+    return vectors.intrinsic(f"{row.intrinsic}{'2' if at % 2 else ''}", sums, rhs, lhs)
+
+
+def _pairs(row: Microkernel, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
+    pairs = _add_pairs(row.intrinsic, rhs, lhs, 32 // row.steps)
+    return arith.addi(sums, pairs if pairs.type == sums.type else _widened(row, pairs))
+
+
+def _shifts(_row: Microkernel, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
+    def byte(words: ir.Value, number: int) -> ir.Value:
+        top = arith.shli(words, vectors.constant(24 - 8 * number, words))
+        return arith.shrsi(top, vectors.constant(24, words))
+
+    products = (arith.muli(byte(rhs, number), byte(lhs, number)) for number in range(4))
+    return arith.addi(sums, reduce(arith.addi, products))
+
+
+def _widened(row: Microkernel, halves: ir.Value) -> ir.Value:
+    return _add_pairs(row.widening, halves, vectors.constant(1, halves), 16)
+
+
+def _add_pairs(intrinsic: str | None, a: ir.Value, b: ir.Value, bits: int) -> ir.Value:
+    """Multiplies integers of so many bits, and adds neighbouring products in twice as many."""
+    a, b = (vectors.recast(each, integer(bits)) for each in (a, b))
+    result = vectors.vector_of(a.type.shape[0] // 2, integer(2 * bits))
+    return vectors.intrinsic(intrinsic, a, b, result=result)
+
+
+_EMITTERS: dict[str, Callable[[Microkernel, ir.Value, ir.Value, ir.Value, int], ir.Value]] = {
+    each.__name__.removeprefix("_"): each for each in (_fma, _dot, _halves, _pairs, _shifts)
+}

@@ -5,20 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.codegen.common.bindings import Bindings
-from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix
-from tilewright.codegen.common.points import Point
-from tilewright.codegen.cpu.multipliers import multiplies_halves
 from tilewright.codegen.cpu.prologue import Prologue
-from tilewright.codegen.cpu.row_tiles import RowTiles
 from tilewright.codegen.cpu.taps import Windows
 from tilewright.core.storage.codes import Coding
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
-from tilewright.schedule.schedules import Access, Path
+from tilewright.schedule.cpu_variants import Access, CpuVariant
 from tilewright.targets import VectorUnit
 
 
@@ -61,35 +57,13 @@ class Problem:
         """Whether a step of K is a word with two bf16."""
         return isinstance(self.lhs.element, ir.IntegerType)
 
-    def stages_halves(self, path: Path) -> bool:
+    def stages_halves(self, path: CpuVariant) -> bool:
         """Whether the right-hand side is staged as f16, which the CPU multiplies as it is."""
-        elements = (each.element for each in (self.lhs, *self.products.values()))
+        elements = {str(each.element) for each in (self.lhs, *self.products.values())}
         is_direct = path.lhs in (Access.IN_PLACE, Access.INDIRECT)
-        return path.rhs is Access.STAGED and is_direct and multiplies_halves(self.unit, *elements)
+        is_native = elements == {"f16"} and self.unit.microkernel("f16") is not None
+        return path.rhs is Access.PACKED_PER_BLOCK and is_direct and is_native
 
-    def keeps_sums(self, path: Path) -> bool:
+    def keeps_sums(self, path: CpuVariant) -> bool:
         """Whether sums outlive their tile."""
         return len(self.products) > 1 or self.depth.static is None or self.depth.static > path.kc
-
-
-@dataclass(frozen=True)
-class Share:
-    """What one job computes: a block of one matrix of the result."""
-
-    problem: Problem
-    path: Path
-    point: Point
-    scratch: ir.Value
-    base: Index
-    """Where its part of the scratch starts."""
-    batch: Index
-    rows: Span
-    columns: Span
-    halves: tuple[ir.Value, Index] | None = None
-    """A second scratch and its start, for a path that stages f16."""
-
-    @property
-    def row_tiles(self) -> RowTiles:
-        rows = self.point.extent(self.problem.epilogue.rows).static
-        is_packed = self.problem.lhs.layout.rows.is_tiled
-        return RowTiles(self.path, self.problem.unit.lanes, rows, is_packed)

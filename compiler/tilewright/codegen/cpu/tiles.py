@@ -4,7 +4,7 @@ Instructions are emitted in the order in which they should run, which keeps the 
 the registers; `link` turns off the LLVM pass that would reorder them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.common import vectors
@@ -12,11 +12,11 @@ from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.matrix import Matrix, Row, Run
 from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.cpu.lookahead import Lookahead
-from tilewright.codegen.cpu.multipliers import Halves, Multiplier, Woven, multiplier_for
+from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.taps import TapRow, TapTable
 from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.emit import Index
-from tilewright.schedule.schedules import LINES_AHEAD, UNROLL
+from tilewright.schedule.cpu_variants import LINES_AHEAD, UNROLL
 from tilewright.targets import VectorUnit
 
 # Steps in a round of a tile at the edge, which use up a cache line of 16-bit weights.
@@ -57,30 +57,36 @@ class Tile:
     depth_unit: int
     """A known divisor of the block's depth."""
     unit: VectorUnit
+    scales: Matrix | None = None
+    """Of a quantized right-hand side."""
     lookahead: Lookahead | None = None
     table: TapTable | None = None
     """Filled for the tile's rows, if the left-hand side is read through one."""
     unroll: int = UNROLL
     lines_ahead: int = LINES_AHEAD
 
-    def outer_products(self, heights: Sequence[int], widths: Sequence[int]) -> None:
-        """Each size that the tile can have, in rows and in vectors, gets a loop of its own."""
+    def specialize(
+        self,
+        heights: Sequence[int],
+        widths: Sequence[int],
+        emit_size: Callable[[int, int, int], None],
+    ) -> None:
+        """Each size that the tile can have, in rows and in vectors, gets a loop of its own.
+
+        `emit_size` takes the height, the width, and the steps of K in a round of that loop.
+        """
         used = self.rhs.rows.length.ceildiv(self.unit.lanes)
 
         def of_size(height: int, width: int) -> None:
-            is_full = (height, width) == (heights[-1], widths[-1])
-            self._outer_products(
-                height,
-                width,
-                self.unroll if is_full or height == 1 else min(self.unroll, _UNROLL_EDGE),
-            )
+            is_hot = (height, width) == (heights[-1], widths[-1]) or height == 1
+            emit_size(height, width, self.unroll if is_hot else min(self.unroll, _UNROLL_EDGE))
 
         def of_height(height: int) -> None:
             emit.specialize(used, widths, lambda width: of_size(height, width))
 
         emit.specialize(self.lhs.rows.length, heights, of_height)
 
-    def _outer_products(self, height: int, width: int, unroll: int) -> None:
+    def outer_products(self, height: int, width: int, unroll: int) -> None:
         lanes = self.unit.lanes
         columns = [Run(self.rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
         places = [
@@ -125,11 +131,11 @@ class Tile:
             for part in range(multiplier.parts):
                 earlier, sums, loaded = iter(sums), [], list[ir.Value]()
                 for row in stretch.rows:
-                    factor = multiplier.factor(row.scalar(stretch.span.start + k, skip), part)
+                    factor = multiplier.broadcast(row.scalar(stretch.span.start + k, skip), part)
                     for j in range(len(columns)):
                         if j == len(loaded):  # at its first use, so that one row needs one register
-                            loaded += multiplier.columns(reader, columns[j:], part)
-                        sums.append(multiplier.add(factor, loaded[j], next(earlier), j))
+                            loaded += multiplier.load(reader, columns[j:], part)
+                        sums.append(multiplier.add(next(earlier), factor, loaded[j], j))
             return sums
 
         def round_(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
@@ -144,7 +150,7 @@ class Tile:
         return sums if whole is depth else emit.accumulate(whole, depth, 1, sums, step)
 
     def _multiplier(self, width: int = 1) -> Multiplier:
-        return multiplier_for(self.lhs.matrix, self.rhs.matrix, self.unit, width)
+        return Multiplier.of_floats(self.lhs.matrix, self.rhs.matrix, self.unit, width)
 
     def dot_products(self, height: int) -> None:
         """`height` rows by all the tile's columns, a few at a time."""
@@ -158,7 +164,7 @@ class Tile:
 
     def _dots(self, height: int, columns: list[Row]) -> list[ir.Value]:
         lhs, rhs, multiplier = self.lhs, self.rhs, self._multiplier()
-        halves, load = (2, Row.load) if isinstance(multiplier, Halves) else (1, Row.load_f32)
+        halves, load = multiplier.halves, Row.load_f32 if multiplier.halves == 1 else Row.load
         lanes = halves * self.unit.lanes
         rows = [lhs.matrix.row(lhs.rows.start, skip) for skip in range(height)]
 
@@ -172,7 +178,7 @@ class Tile:
                 for each in loaded:
                     total = next(remaining)
                     for half in range(halves):
-                        total = multiplier.add(factor, each, total, half)
+                        total = multiplier.add(total, factor, each, half)
                     updated.append(total)
             return updated
 
@@ -194,7 +200,7 @@ class Tile:
         matrix, depth = self.rhs.matrix.transposed, self.rhs.depth
         if matrix.columns.is_tiled and self.lines_ahead:
             panel = matrix.columns.axes[-1][0].factor
-            skipped = 0 if isinstance(self._multiplier(len(columns)), Woven) else skip * panel
+            skipped = 0 if self._multiplier(len(columns)).is_woven else skip * panel
             for run in columns:
                 if (skipped + run.skip % panel) % matrix.line == 0:
                     matrix.row(depth.start + k, skip).prefetch(run, self.lines_ahead)

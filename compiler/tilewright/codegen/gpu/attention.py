@@ -25,28 +25,36 @@ from tilewright.mlir import ir
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
-from tilewright.schedule.schedules import PANEL, Form, MatrixPath, Path, Schedule
+from tilewright.schedule.gpu_variants import (
+    GpuSchedule,
+    GpuVariant,
+    OnMatrixUnits,
+    Sliced,
+    Tiled,
+    gpu_schedule,
+)
+from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Gpu
 
-_JOBS: dict[Form, type[Job]] = {
-    Form.SLICED: OneQuery,
-    Form.OUTER: ManyQueries,
-    Form.MATRIX: MatrixQueries,
+_JOBS: dict[type[GpuVariant], type[Job]] = {
+    Sliced: OneQuery,
+    Tiled: ManyQueries,
+    OnMatrixUnits: MatrixQueries,
 }
 
 
 @dataclass(frozen=True)
 class AttentionKernel:
     op: Attention
-    schedule: Schedule
+    schedule: GpuSchedule
     epilogue: Epilogue
     gpu: Gpu
 
     @staticmethod
     def read(function: ir.Operation, gpu: Gpu) -> AttentionKernel:
-        ((op, schedule),) = scheduled_attention(function)
+        (op,) = scheduled_attention(function)
         epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
-        return AttentionKernel(op, schedule, epilogue, gpu)
+        return AttentionKernel(op, gpu_schedule(op.weighing.op), epilogue, gpu)
 
     @property
     def workload(self) -> list[Extent]:
@@ -59,8 +67,8 @@ class AttentionKernel:
     def count_rounds(self, workload: Sequence[Index]) -> Index:
         depth = self.op.extent(self.op.depth).factor
 
-        def rounds(path: Path) -> Index:
-            second = path.nc if path.form is Form.SLICED else path.kc
+        def rounds(path: GpuVariant) -> Index:
+            second = path.nc if isinstance(path, Sliced) else path.kc
             # A tile takes five rounds for 16 steps, and a few more loops start for each block.
             return workload[3].ceildiv(path.kc) * ((depth + second) // 3 + PANEL)
 
@@ -69,10 +77,10 @@ class AttentionKernel:
     def describe(self) -> list[str]:
         skips = ", skipping blocks that are masked" if self.op.masks else ""
 
-        def describe(path: Path) -> str:
-            if path.form is Form.SLICED:
+        def describe(path: GpuVariant) -> str:
+            if isinstance(path, Sliced):
                 return f"one query: a thread for each of {path.kc} keys at a time"
-            where = f"on {path.unit}" if isinstance(path, MatrixPath) else "in shared memory"
+            where = f"on {path.unit}" if isinstance(path, OnMatrixUnits) else "in shared memory"
             return f"{path.mc} queries by {path.kc} keys at a time, {where}"
 
         return [describe(path) + skips for path in self.schedule.paths]
@@ -80,9 +88,9 @@ class AttentionKernel:
     def emit(self, bindings: Bindings) -> None:
         group, origin = Workgroup(bindings, self.gpu), Point(bindings, self.op.sizes)
 
-        def emit_job(path: Path, batch: Index, row: Index, column: Index) -> None:
+        def emit_job(path: GpuVariant, batch: Index, row: Index, column: Index) -> None:
             point = origin.at(self.op.batch, batch)
-            _JOBS[path.form](self.op, self.epilogue, group, path, point, row, column).generate()
+            _JOBS[type(path)](self.op, self.epilogue, group, path, point, row, column).generate()
 
         sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
         order = last_rows_first if self.op.masks else in_bands

@@ -23,7 +23,10 @@ from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.schedule.schedules import PANEL, Path
+from tilewright.schedule.gpu_variants import (
+    GpuVariant,
+)
+from tilewright.schedule.schedules import PANEL
 from tilewright.targets.gpus import QUAD, THREADS
 
 
@@ -34,7 +37,7 @@ class Job(ABC):
     op: Attention
     epilogue: Epilogue
     group: Workgroup
-    path: Path
+    path: GpuVariant
     point: Point
     row: Index
     column: Index

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilewright.analysis.product import TiledProduct, read_product, scheduled_ops
 from tilewright.codegen.common.bindings import Bindings
@@ -21,7 +22,13 @@ from tilewright.codegen.gpu.workgroups import Workgroup
 from tilewright.mlir import emit, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product, shape_of
-from tilewright.schedule.schedules import Form, MatrixPath, Path, Schedule
+from tilewright.schedule.gpu_variants import (
+    GpuSchedule,
+    GpuVariant,
+    OnMatrixUnits,
+    Sliced,
+    gpu_schedule,
+)
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import QUAD, THREADS
 
@@ -55,20 +62,20 @@ class ContractionKernel:
         return count_blocks(self.schedule, workload[:3])
 
     def count_rounds(self, workload: Sequence[Index]) -> Index:
-        def rounds(path: Path) -> Index:
-            inner = 0 if path.form is Form.SLICED else path.kc // QUAD
+        def rounds(path: GpuVariant) -> Index:
+            inner = 0 if isinstance(path, Sliced) else path.kc // QUAD
             return workload[3].ceildiv(path.kc) * (1 + inner)
 
         return by_path(self.schedule, workload[1], lambda path: [rounds(path)])[0]
 
     def describe(self) -> list[str]:
-        def describe(path: Path) -> str:
+        def describe(path: GpuVariant) -> str:
             rows = path.condition
-            if path.form is Form.SLICED:
+            if isinstance(path, Sliced):
                 threads = THREADS * QUAD // path.nc
                 return f"{rows}: {path.nc} columns to a workgroup, K over {threads} threads"
             block = f"{path.mc}x{path.nc}x{path.kc} block in shared memory"
-            if isinstance(path, MatrixPath):
+            if isinstance(path, OnMatrixUnits):
                 tile = f"{path.mr}x{path.nr} tile for each subgroup on {path.unit}"
                 return f"{rows}: {tile}, {path.stages} stages of a {block}"
             return f"{rows}: {path.mr}x{path.nr} tile in registers, {block}"
@@ -80,15 +87,15 @@ class ContractionKernel:
         *sizes, depth = (size.evaluate(bindings.size) for size in self.workload)
         epilogue, results = self.epilogue, [each.sums.value for each in self.products]
 
-        def emit_job(path: Path, batch: Index, row: Index, column: Index) -> None:
+        def emit_job(path: GpuVariant, batch: Index, row: Index, column: Index) -> None:
             lhs = source_of(self.products[0].lhs, bindings, batch)
             assert isinstance(lhs, Elements)  # codes are always on the right
             rhs = [source_of(each.rhs, bindings, batch) for each in self.products]
             work: Slices | Tile | MatrixTile = Tile(group, path, row, column)
-            if isinstance(path, MatrixPath):
+            if isinstance(path, OnMatrixUnits):
                 element = tensors.element_type(lhs.operand.value)
                 work = MatrixTile(Fragments(group, path, element), row, column)
-            elif path.form is Form.SLICED:
+            elif isinstance(path, Sliced):
                 work = Slices.of(group, path, column, rhs[0].along_k)
             sums = emit.changed_if(
                 Index(0) < depth,
@@ -104,9 +111,9 @@ class ContractionKernel:
 
         for_each_block(self.schedule, sizes, in_bands, emit_job)
 
-    @property
-    def schedule(self) -> Schedule:
-        return self.products[0].schedule
+    @cached_property
+    def schedule(self) -> GpuSchedule:
+        return gpu_schedule(self.products[0].mmt4d)
 
     @property
     def _depth(self) -> Extent:

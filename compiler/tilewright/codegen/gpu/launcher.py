@@ -18,7 +18,9 @@ from tilewright.codegen.gpu.writes import WriteKernel
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
-from tilewright.schedule.schedules import MatrixPath
+from tilewright.schedule.gpu_variants import (
+    OnMatrixUnits,
+)
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
 from tilewright_runtime.gpu_info import CUDA, UNLIMITED
@@ -56,19 +58,20 @@ class GpuLauncher:
         lower_accesses(code, bindings)
         lower_fences(code, bindings)
         if self.gpu.api == CUDA:  # or else ptxas spills a few registers to fit two workgroups
-            code.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), self._resident)
+            code.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), self._occupancy)
         return bindings
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:
         return grid(self.kernel.count_jobs(workload))
 
     @property
-    def _resident(self) -> int:
+    def _occupancy(self) -> int:
         """The workgroups that must fit one core's registers together."""
         if not isinstance(self.kernel, ContractionKernel | AttentionKernel):
             return 1
         return min(
-            (x.resident for x in self.kernel.schedule.paths if isinstance(x, MatrixPath)), default=1
+            (x.occupancy for x in self.kernel.schedule.paths if isinstance(x, OnMatrixUnits)),
+            default=1,
         )
 
     def check(self, workload: Sequence[Index]) -> None:

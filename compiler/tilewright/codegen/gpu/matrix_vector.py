@@ -12,7 +12,9 @@ from tilewright.codegen.gpu.workgroups import Team, Workgroup
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
-from tilewright.schedule.schedules import Path
+from tilewright.schedule.gpu_variants import (
+    GpuVariant,
+)
 from tilewright.targets.gpus import QUAD, THREADS
 
 
@@ -25,7 +27,7 @@ class Slices:
     column: Index
 
     @staticmethod
-    def of(group: Workgroup, path: Path, column: Index, along_k: bool) -> "Slices":
+    def of(group: Workgroup, path: GpuVariant, column: Index, along_k: bool) -> "Slices":
         """Neighbouring threads read neighbouring weights."""
         teams = path.nc // QUAD
         team = Team(group, THREADS // teams, 1 if along_k else teams)

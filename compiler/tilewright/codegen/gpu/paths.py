@@ -5,22 +5,25 @@ from collections.abc import Callable, Sequence
 from tilewright.codegen.common import partition
 from tilewright.codegen.gpu.workgroups import current_job, unravel
 from tilewright.mlir.emit import Index
-from tilewright.schedule.schedules import Path, Schedule
+from tilewright.schedule.gpu_variants import (
+    GpuSchedule,
+    GpuVariant,
+)
 
 # Blocks of rows in a band: about the square root of the number of jobs that a GPU runs at a time.
 _BAND = 16
 
 
-def count_blocks(schedule: Schedule, sizes: Sequence[Index]) -> Index:
+def count_blocks(schedule: GpuSchedule, sizes: Sequence[Index]) -> Index:
     """The sizes are the batch, the rows and the columns."""
     return partition.by_path(schedule, sizes[1], lambda path: [_count(path, sizes)])[0]
 
 
 def for_each_block(
-    schedule: Schedule,
+    schedule: GpuSchedule,
     sizes: Sequence[Index],
     order: Callable[[Index, Index, Index, Index], Sequence[Index]],
-    emit_job: Callable[[Path, Index, Index, Index], None],
+    emit_job: Callable[[GpuVariant, Index, Index, Index], None],
 ) -> None:
     """`emit_job` gets the batch, and the first row and column.
 
@@ -28,7 +31,7 @@ def for_each_block(
     """
     batch, rows, columns = sizes
 
-    def run(path: Path) -> None:
+    def run(path: GpuVariant) -> None:
         for job in current_job(_count(path, sizes)):
             place = order(job, batch, rows.ceildiv(path.mc), columns.ceildiv(path.nc))
             emit_job(path, place[0], place[1] * path.mc, place[2] * path.nc)
@@ -54,6 +57,6 @@ def last_rows_first(job: Index, batch: Index, rows: Index, columns: Index) -> Se
     return matrix, rows - 1 - row, column
 
 
-def _count(path: Path, sizes: Sequence[Index]) -> Index:
+def _count(path: GpuVariant, sizes: Sequence[Index]) -> Index:
     batch, rows, columns = sizes
     return batch * rows.ceildiv(path.mc) * columns.ceildiv(path.nc)

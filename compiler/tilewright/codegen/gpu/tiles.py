@@ -19,7 +19,9 @@ from tilewright.codegen.gpu.workgroups import Team, Workgroup, barrier
 from tilewright.mlir import emit, ir, memref
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
-from tilewright.schedule.schedules import Path
+from tilewright.schedule.gpu_variants import (
+    GpuVariant,
+)
 from tilewright.targets.gpus import QUAD, THREADS
 
 
@@ -84,7 +86,7 @@ class Tile:
     """A thread's sums are a list of quads: by product, then by row, then by quad of columns."""
 
     group: Workgroup
-    path: Path
+    path: GpuVariant
     row: Index
     column: Index
 

@@ -9,8 +9,9 @@ from tilewright.codegen.cpu.attention_room import Room
 from tilewright.codegen.spaces.estimates import tile_cycles
 from tilewright.codegen.spaces.space import JOBS, PathSpace, Setting, whole
 from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES, MAX_TILE_ROWS
+from tilewright.schedule.cpu_variants import CpuVariant
 from tilewright.schedule.roles import THIN
-from tilewright.schedule.schedules import PANEL, Path
+from tilewright.schedule.schedules import PANEL
 
 _BLOCKS = (32, 64, 128, 256, 512)
 
@@ -19,7 +20,7 @@ _BLOCKS = (32, 64, 128, 256, 512)
 class AttentionSpace(PathSpace):
     kernel: AttentionKernel
 
-    def allows(self, plan: Path) -> bool:
+    def allows(self, plan: CpuVariant) -> bool:
         free = {x: getattr(plan, x) for x in ("mr", "nr", "mc", "nc", "jobs_per_worker")}
         room = sum(Room.parts(plan, *self._features, self.kernel.unit.lanes))
         return (
@@ -29,7 +30,7 @@ class AttentionSpace(PathSpace):
             and room * F32_BYTES <= MAX_SCRATCH_BYTES
         )
 
-    def changes(self, plan: Path, setting: Setting) -> Iterator[tuple[str, Path]]:
+    def changes(self, plan: CpuVariant, setting: Setting) -> Iterator[tuple[str, CpuVariant]]:
         queries, keys = setting.sizes[1], self._keys or _BLOCKS[-1]
         for mr, nr in self._tiles:
             blocks = {"mc": whole(plan.mc, mr), "nc": whole(min(plan.nc, keys), nr)}
@@ -39,7 +40,7 @@ class AttentionSpace(PathSpace):
             yield f"{size} keys", replace(plan, nc=whole(min(size, keys), plan.nr))
         yield from ((f"{x} jobs", replace(plan, jobs_per_worker=x)) for x in JOBS)
 
-    def estimate(self, plan: Path, setting: Setting) -> float:
+    def estimate(self, plan: CpuVariant, setting: Setting) -> float:
         """Of the two products alone."""
         (depth, width), keys = self._features, self._keys or plan.nc
         queries, lanes = setting.sizes[1], self.kernel.unit.lanes

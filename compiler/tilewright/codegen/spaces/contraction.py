@@ -12,15 +12,8 @@ from tilewright.codegen.spaces.estimates import product_cycles
 from tilewright.codegen.spaces.space import JOBS, PathSpace, Setting, job_counts, whole
 from tilewright.mlir import tensors
 from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES
-from tilewright.schedule.schedules import (
-    JOBS_PER_WORKER,
-    PANEL,
-    Access,
-    Fetch,
-    Form,
-    Path,
-    Schedule,
-)
+from tilewright.schedule.cpu_variants import Access, CpuVariant, Dot, Fetch, Outer, from_fields
+from tilewright.schedule.schedules import JOBS_PER_WORKER, PANEL, Schedule
 from tilewright.targets import Cpu
 
 _UNROLLS, _LINES_AHEAD = (1, 2, 4, 8), (0, 4, 8, 16, 32)
@@ -39,7 +32,7 @@ class ProductSpace(PathSpace):
     has_prologue: bool
     """Whether the left-hand side is computed, and so cannot be read from memory."""
 
-    def allows(self, plan: Path) -> bool:
+    def allows(self, plan: CpuVariant) -> bool:
         own = self.default
         if (plan.form, plan.max_rows) != (own.form, own.max_rows):
             return False
@@ -48,18 +41,18 @@ class ProductSpace(PathSpace):
         if plan.unroll not in _UNROLLS or plan.lines_ahead not in _LINES_AHEAD:
             return False
         if plan.jobs_per_worker not in JOBS or (plan.columns_first, plan.fetch) not in self._orders(
-            plan
+            plan.lhs
         ):
             return False
-        is_resident = plan.lhs is Access.RESIDENT
+        is_resident = plan.lhs is Access.PACKED_ONCE
         if plan.kc != self._depth if is_resident else plan.kc % self._k_unit(plan):
             return False
         return self.kernel.scratch_elements(plan) * F32_BYTES <= MAX_SCRATCH_BYTES
 
-    def changes(self, plan: Path, setting: Setting) -> Iterator[tuple[str, Path]]:
+    def changes(self, plan: CpuVariant, setting: Setting) -> Iterator[tuple[str, CpuVariant]]:
         _, rows, columns = setting.sizes
 
-        def changed(name: str, **fields: Any) -> tuple[str, Path]:
+        def changed(name: str, **fields: Any) -> tuple[str, CpuVariant]:
             return name, self._fitted(plan, fields)
 
         for mr, nr in self._tiles:
@@ -80,13 +73,13 @@ class ProductSpace(PathSpace):
         for lhs, rhs in self._accesses:
             order = {
                 "columns_first": False,
-                "fetch": self._orders(replace(plan, lhs=lhs, kc=PANEL))[0][1],
+                "fetch": self._orders(lhs)[0][1],
             }
             yield changed(f"lhs {lhs}, rhs {rhs}", lhs=lhs, rhs=rhs, **order)
         for depth in [*_DEPTHS, self._depth or _DEPTHS[-1]]:
             parts = math.ceil((self._depth or depth) / depth)
             yield changed(f"depth {depth}", kc=(self._depth or depth) / parts)
-        for first, fetch in self._orders(plan):
+        for first, fetch in self._orders(plan.lhs):
             name, ordered = changed(f"order {first}, {fetch}", columns_first=first, fetch=fetch)
             if ordered.takes_rows_in_turn:
                 ordered = replace(ordered, mc=ordered.mr, jobs_per_worker=JOBS_PER_WORKER)
@@ -95,32 +88,32 @@ class ProductSpace(PathSpace):
                     ordered, {"mc": min(rows, _RESIDENT_ROWS), "jobs_per_worker": 1}
                 )
             yield name, ordered
-        if plan.form is Form.OUTER:
+        if plan.form == Outer.form:
             yield from (changed(f"unroll {x}", unroll=x) for x in _UNROLLS)
-        if plan.form in (Form.OUTER, Form.DOT):
+        if plan.form in (Outer.form, Dot.form):
             yield from (changed(f"ahead {x}", lines_ahead=x) for x in _LINES_AHEAD)
 
-    def estimate(self, plan: Path, setting: Setting) -> float:
+    def estimate(self, plan: CpuVariant, setting: Setting) -> float:
         sizes = *setting.sizes, self._depth or plan.kc
         cpu = replace(self.cpu, l2_bytes=setting.l2_bytes or self.cpu.l2_bytes)
         return product_cycles(plan, sizes, self._jobs(plan, setting), setting.workers, cpu)
 
-    def essence(self, plan: Path, setting: Setting) -> object:
+    def essence(self, plan: CpuVariant, setting: Setting) -> object:
         """Blocks and jobs only matter through the split that they lead to."""
         mc = plan.mc if plan.takes_rows_in_turn else plan.mr
         return replace(plan, mc=mc, nc=plan.nr, jobs_per_worker=1), self._jobs(plan, setting)
 
-    def family(self, plan: Path, setting: Setting) -> object:
+    def family(self, plan: CpuVariant, setting: Setting) -> object:
         return plan.lhs, plan.rhs, plan.fetch, self._jobs(plan, setting)
 
-    def _jobs(self, plan: Path, setting: Setting) -> tuple[int, ...]:
+    def _jobs(self, plan: CpuVariant, setting: Setting) -> tuple[int, ...]:
         return job_counts(replace(self.kernel, schedule=Schedule((plan,))), setting)
 
-    def _fitted(self, plan: Path, changes: dict[str, Any]) -> Path:
+    def _fitted(self, plan: CpuVariant, changes: dict[str, Any]) -> CpuVariant:
         """With blocks of whole tiles."""
-        fields = vars(plan) | changes
-        draft = Path.from_fields(fields | {"mc": fields["mr"], "nc": fields["nr"], "kc": PANEL})
-        is_resident = draft.lhs is Access.RESIDENT
+        fields = plan.to_fields() | changes
+        draft = from_fields(fields | {"mc": fields["mr"], "nc": fields["nr"], "kc": PANEL})
+        is_resident = draft.lhs is Access.PACKED_ONCE
         return replace(
             draft,
             mc=whole(fields["mc"], draft.mr),
@@ -132,7 +125,7 @@ class ProductSpace(PathSpace):
     def _depth(self) -> int | None:
         return self.kernel.problem.depth.static
 
-    def _k_unit(self, plan: Path) -> int:
+    def _k_unit(self, plan: CpuVariant) -> int:
         """A block of a convolution holds whole taps."""
         problem = self.kernel.problem
         run = problem.windows.run // (2 if problem.in_pairs else 1) if problem.windows else 1
@@ -141,12 +134,12 @@ class ProductSpace(PathSpace):
     @property
     def _tiles(self) -> list[tuple[int, int]]:
         own, unit, problem = self.default, self.cpu.vectors, self.kernel.problem
-        if own.form is Form.DOT:
+        if isinstance(own, Dot):
             return [(own.mr, own.nr)]
         heights = range(1, (POSITIONS if problem.windows else _MAX_ROWS) + 1)
         widths = range(PANEL // unit.lanes, unit.registers // 2, PANEL // unit.lanes)
         # Besides the sums there are a step's vectors and a broadcast, or twice that for codes.
-        besides = 1 if own.form is Form.OUTER else 2
+        besides = 1 if own.form == Outer.form else 2
         fitting = [
             (mr, width * unit.lanes)
             for mr, width in product(heights, widths)
@@ -161,26 +154,28 @@ class ProductSpace(PathSpace):
         own, problem = self.default, self.kernel.problem
         rhs, *_ = problem.products.values()
         is_packed = rhs.layout.rows.is_tiled and not tensors.is_float8(rhs.element)
-        if own.form is not Form.OUTER or self.has_prologue or rhs.coding or problem.in_pairs:
+        if own.form != Outer.form or self.has_prologue or rhs.coding or problem.in_pairs:
             return [(own.lhs, own.rhs)]
-        lefts = [own.lhs] if own.lhs is Access.INDIRECT else [own.lhs, Access.STAGED]
-        rights = [own.rhs, Access.STAGED, *([Access.IN_PLACE] if is_packed else [])]
-        found = [x for x in product(lefts, rights) if x[0] is not Access.RESIDENT]
+        lefts = [own.lhs] if own.lhs is Access.INDIRECT else [own.lhs, Access.PACKED_PER_BLOCK]
+        rights = [own.rhs, Access.PACKED_PER_BLOCK, *([Access.IN_PLACE] if is_packed else [])]
+        found = [x for x in product(lefts, rights) if x[0] is not Access.PACKED_ONCE]
         if (
             is_packed
             and self._depth
             and not problem.windows
             and not problem.lhs.layout.rows.is_tiled
         ):
-            found.append((Access.RESIDENT, Access.IN_PLACE))
+            found.append((Access.PACKED_ONCE, Access.IN_PLACE))
         return list(dict.fromkeys([(own.lhs, own.rhs), *found]))
 
-    def _orders(self, plan: Path) -> list[tuple[bool, Fetch]]:
+    def _orders(self, lhs: Access) -> list[tuple[bool, Fetch]]:
         """Whether columns come first, and what is fetched ahead."""
-        if plan.lhs is Access.RESIDENT:
+        if lhs is Access.PACKED_ONCE:
             return [(False, x) for x in (Fetch.NEXT_PANEL, Fetch.NOTHING, Fetch.NEXT_ROWS)]
         orders = [(False, Fetch.NOTHING), (True, Fetch.NOTHING)]
-        if plan.form is Form.DOT or any(x.coding for x in self.kernel.problem.products.values()):
+        if self.default.form == Dot.form or any(
+            x.coding for x in self.kernel.problem.products.values()
+        ):
             return orders
         orders += [(False, Fetch.NEXT_BLOCK), (False, Fetch.NEXT_PANEL)]
-        return orders + [(False, Fetch.NEXT_ROWS)] * (plan.lhs is Access.IN_PLACE)
+        return orders + [(False, Fetch.NEXT_ROWS)] * (lhs is Access.IN_PLACE)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.schedule.cpu_heuristics import CHAINS, F32_BYTES
-from tilewright.schedule.schedules import Access, Fetch, Path
+from tilewright.schedule.cpu_variants import Access, CpuVariant, Fetch
 from tilewright.targets import Cpu
 
 # A core starts two multiply-adds and two loads in a cycle.
@@ -19,7 +19,7 @@ _STRAGGLING = 0.1
 
 
 def product_cycles(
-    path: Path, sizes: Sequence[int], jobs: Sequence[int], workers: int, cpu: Cpu
+    path: CpuVariant, sizes: Sequence[int], jobs: Sequence[int], workers: int, cpu: Cpu
 ) -> float:
     """`sizes` are the batch, M, N and K, and `jobs` the parts of the first three."""
     batch, rows, columns, depth = sizes
@@ -30,7 +30,7 @@ def product_cycles(
         size = extent * depth * F32_BYTES
         trips = min(reads, workers) if size <= cpu.l2_bytes // 2 else reads
         cycles += _EXPOSED * trips * size / _FAR_BYTES
-        if access in (Access.STAGED, Access.RESIDENT):
+        if access in (Access.PACKED_PER_BLOCK, Access.PACKED_ONCE):
             cycles += _STAGING_CYCLES * reads * extent * depth / lanes
     # What the inner loop over tiles passes must stay in L2, or each round of the outer one waits.
     by_columns = path.columns_first or path.fetch is Fetch.NEXT_PANEL
@@ -42,7 +42,7 @@ def product_cycles(
     return one_job * (math.ceil(count / workers) + _STRAGGLING * (workers > 1))
 
 
-def tile_cycles(path: Path, rows: int, columns: int, depth: int, lanes: int) -> float:
+def tile_cycles(path: CpuVariant, rows: int, columns: int, depth: int, lanes: int) -> float:
     """Of all the register tiles, those at the edges included."""
 
     def tile(height: int, width: int) -> float:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
@@ -14,9 +14,10 @@ from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform
 from tilewright.core.tuning_log import Fields
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
-from tilewright.schedule.schedules import Path, Schedule, Sweep, record_schedules, schedules_of
+from tilewright.schedule.cpu_variants import CpuVariant, cpu_schedules, from_fields
+from tilewright.schedule.schedules import Schedule, Sweep, record_schedules
 
-Plan = TypeVar("Plan", Path, Sweep)
+Plan = TypeVar("Plan", CpuVariant, Sweep)
 
 JOBS = (1, 2, 4, 8, 16, 32)
 """For each worker."""
@@ -41,9 +42,9 @@ class Space(ABC, Generic[Plan]):
 
     def parse(self, fields: Fields) -> Plan | None:
         """None unless the kernel can have that schedule. A log may have been edited."""
-        own = asdict(self.default)
+        own = self.default.to_fields()
         try:
-            plan = replace(self.default, **{x: _like(own[x], value) for x, value in fields.items()})
+            plan = self._from_fields(own | {x: _like(own[x], value) for x, value in fields.items()})
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
             return None
         return plan if plan == self.default or self.allows(plan) else None
@@ -64,6 +65,9 @@ class Space(ABC, Generic[Plan]):
         return self.essence(plan, setting)
 
     @abstractmethod
+    def _from_fields(self, fields: Fields) -> Plan: ...
+
+    @abstractmethod
     def allows(self, plan: Plan) -> bool: ...
 
     @abstractmethod
@@ -80,7 +84,7 @@ class Space(ABC, Generic[Plan]):
 
 
 @dataclass
-class PathSpace(Space[Path]):
+class PathSpace(Space[CpuVariant]):
     """Of a kernel that has a path for each range of row counts."""
 
     holders: list[ir.Operation]
@@ -88,23 +92,25 @@ class PathSpace(Space[Path]):
     position: int
     """The CPU's, among the targets."""
 
+    def _from_fields(self, fields: Fields) -> CpuVariant:
+        return from_fields(fields)
+
     def serves(self, setting: Setting) -> bool:
-        paths = schedules_of(self.holders[0])[self.position].paths
-        taken = next(x for x in paths if x.max_rows is None or setting.sizes[1] <= x.max_rows)
+        taken = cpu_schedules(self.holders[0])[self.position].for_rows(setting.sizes[1])
         return taken.max_rows == self.default.max_rows
 
-    def record(self, plan: Path) -> None:
+    def record(self, plan: CpuVariant) -> None:
         for op in self.holders:
-            schedules = schedules_of(op)
+            schedules = cpu_schedules(op)
             paths = (
                 plan if x.max_rows == plan.max_rows else x for x in schedules[self.position].paths
             )
             schedules[self.position] = Schedule(tuple(paths))
             record_schedules(op, schedules)
 
-    def record_alone(self, plan: Path) -> None:
+    def record_alone(self, plan: CpuVariant) -> None:
         for op in self.holders:
-            Schedule((replace(plan, max_rows=None),)).record(op)
+            record_schedules(op, [Schedule((replace(plan, max_rows=None),))])
 
 
 @dataclass
@@ -114,6 +120,9 @@ class SweepSpace(Space[Sweep]):
     kernel: SweepKernel | InputTransform | OutputTransform
     widths: Sequence[int]
     """The numbers of vectors that it can take together."""
+
+    def _from_fields(self, fields: Fields) -> Sweep:
+        return Sweep(**fields)
 
     def allows(self, plan: Sweep) -> bool:
         return plan.vectors in (0, *self.widths) and plan.jobs_per_worker in JOBS

@@ -16,7 +16,7 @@ from tilewright.codegen.spaces.contraction import ProductSpace
 from tilewright.codegen.spaces.space import Space, SweepSpace
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.writes import SCATTER
-from tilewright.schedule.schedules import Form, Path
+from tilewright.schedule.cpu_variants import CpuVariant, Outer
 from tilewright.targets import Cpu
 
 _VECTORS = (1, 2, 4, 8)
@@ -26,7 +26,7 @@ def spaces_of(function: ir.Operation, cpu: Cpu, position: int = 0) -> list[Space
     """One for each path that has a choice. `position` is the CPU's among the targets."""
     kernel, name = read_kernel(function, cpu, position), _name(function)
 
-    def of_path(path: Path) -> str:
+    def of_path(path: CpuVariant) -> str:
         return name if path.max_rows is None else f"{name}, {path.condition}"
 
     match kernel:
@@ -43,7 +43,7 @@ def spaces_of(function: ir.Operation, cpu: Cpu, position: int = 0) -> list[Space
             return [
                 AttentionSpace(of_path(path), path, [kernel.op.weighing.op], position, kernel)
                 for path in kernel.schedule.paths
-                if path.form is Form.OUTER
+                if isinstance(path, Outer)
             ]
         case SweepKernel() if not ops.walk(function, SCATTER):
             length = kernel.workload[2].static or _VECTORS[-1] * kernel.lanes

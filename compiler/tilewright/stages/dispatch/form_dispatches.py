@@ -81,7 +81,7 @@ def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation], homes: Homes) 
             if not structured or not is_free(structured) or op.result in group.results:
                 taken.add(op)
 
-    for attention, _ in scheduled_attention(caller):
+    for attention in scheduled_attention(caller):
         add(attention_group(attention, taken))
     for op in ops.walk(caller, "linalg.generic"):
         if WINOGRAD in op.attributes:

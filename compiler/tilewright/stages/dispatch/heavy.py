@@ -17,8 +17,10 @@ from tilewright.schedule.cpu_heuristics import (
     prologue_schedule,
     share_scratch,
 )
+from tilewright.schedule.cpu_variants import Access, cpu_schedules
 from tilewright.schedule.gpu_heuristics import share_registers
-from tilewright.schedule.schedules import Access, record_schedules, schedules_of
+from tilewright.schedule.gpu_variants import gpu_schedule
+from tilewright.schedule.schedules import record_schedules, recorded
 from tilewright.stages.dispatch.epilogue import choose_epilogue
 from tilewright.stages.dispatch.outline import Group, describe_shape
 from tilewright.stages.dispatch.prologue import choose_prologue
@@ -38,9 +40,13 @@ def product_group(
     for value in dict.fromkeys(x for op in epilogue for x in op.operands if x in others):
         if _is_partner(others[value], product, epilogue):
             products.append(others.pop(value))
-    share = share_scratch if cpus else share_registers
     for each in products if len(products) > 1 else []:
-        record_schedules(each.mmt4d, [share(x, len(products)) for x in schedules_of(each.mmt4d)])
+        if cpus:
+            record_schedules(
+                each.mmt4d, [share_scratch(x, len(products)) for x in cpu_schedules(each.mmt4d)]
+            )
+        else:
+            record_schedules(each.mmt4d, [share_registers(gpu_schedule(each.mmt4d), len(products))])
     members = [*(op for each in products for op in each.operations), *epilogue]
     prologue = _prologue(products, {*taken, *epilogue}, cpus) if cpus else []
     operands = [*([] if prologue else [("lhs", product.lhs)]), *(("rhs", x.rhs) for x in products)]
@@ -83,7 +89,7 @@ def _prologue(
         schedules = list(filter(None, (depthwise_schedule(*sizes, cpu) for cpu in cpus)))
     else:
         return []
-    if any(each.paths[-1].lhs is not Access.RESIDENT for each in schedules_of(first.mmt4d)):
+    if any(each.paths[-1].lhs is not Access.PACKED_ONCE for each in cpu_schedules(first.mmt4d)):
         needs_staging = first.rhs.coded or tensors.is_float8(tensors.element_type(first.rhs.tiles))
         if needs_staging or not schedules:
             return []
@@ -165,7 +171,7 @@ def _is_partner(other: TiledProduct, product: TiledProduct, epilogue: list[ir.Op
             each.rhs.value.type,
             each.sums.value.type,
             each.sums.groups,
-            each.schedule,
+            recorded(each.mmt4d)[0],
         )
 
     is_private = all(user in epilogue for user in ops.users(other.sums.value))

@@ -46,8 +46,11 @@ def _would_gain(op: Contraction, processor: Cpu | Gpu) -> bool:
     element = str(tensors.element_type(op.rhs.value))
     if isinstance(processor, Gpu):
         return bool(processor.units_for(element))
-    channels, unit = tensors.static_shape(op.lhs.value)[-1] or 1, processor.vectors
-    return bool({"f16": unit.f16_fma, "bf16": channels % 2 == 0 and unit.bf16_dot}.get(element))
+    channels, native = (
+        tensors.static_shape(op.lhs.value)[-1] or 1,
+        processor.vectors.microkernel(element),
+    )
+    return element in ("f16", "bf16") and native is not None and channels % native.steps == 0
 
 
 def _before_widening(wide: ir.Value, element: ir.Type) -> ir.Value | None:

@@ -19,7 +19,7 @@ from tilewright.core.storage.uses import float_weights, redirect
 from tilewright.core.unit import Unit
 from tilewright.core.weights import loaded_name
 from tilewright.mlir import ir, ops
-from tilewright.schedule.schedules import PANEL, Schedule
+from tilewright.schedule.schedules import PANEL, is_scheduled
 
 
 def pack_weights(unit: Unit, _options: Options) -> None:
@@ -28,7 +28,7 @@ def pack_weights(unit: Unit, _options: Options) -> None:
     homes: dict[str | None, tuple[Panels | CodedPanels, Groups]] = {}
     for pack in ops.walk(unit.op, "linalg.pack"):
         source = source_of(pack.operands[0])
-        products = [user for user in ops.users(pack.result) if Schedule.of(user)]
+        products = [user for user in ops.users(pack.result) if is_scheduled(user)]
         if source.value not in constants or not products:
             continue
         weight, groups, of = source.value, source.groups, pack.result.type

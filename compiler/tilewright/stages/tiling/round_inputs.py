@@ -43,7 +43,7 @@ def round_inputs(unit: Unit, options: Options) -> None:
 
 
 def _rounded_type(processor: Cpu | Gpu) -> ir.Type:
-    is_native = isinstance(processor, Gpu) or processor.vectors.bf16_dot
+    is_native = isinstance(processor, Gpu) or processor.vectors.microkernel("bf16")
     return ir.BF16Type.get() if is_native else ir.F32Type.get()
 
 

@@ -50,7 +50,7 @@ def tile_attention(unit: Unit, _options: Options) -> None:
                 assert gpu is not None
                 units = units_for(gpu, *(each.value for each in operands))
                 schedule = gpu_heuristics.attention_schedule(queries, depth, width, gpu, units)
-                schedule.record(product.op)
+                record_schedules(product.op, [schedule])
             for each in (op.scores, product):
                 attributes.put(each.op, ATTENTION, True)
 

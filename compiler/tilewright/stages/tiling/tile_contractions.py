@@ -14,6 +14,7 @@ becomes
 A contraction that it cannot take gets the reason as the attribute `tilewright.declined`.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -36,7 +37,7 @@ from tilewright.schedule.gpu_heuristics import product_schedule
 from tilewright.schedule.matrix_heuristics import Sizes, units_for
 from tilewright.schedule.roles import Roles, assign_roles, extent, innermost
 from tilewright.schedule.runs import run_length
-from tilewright.schedule.schedules import PANEL, Schedule, record_schedules
+from tilewright.schedule.schedules import PANEL, Schedule, Variant, record_schedules
 from tilewright.targets import Cpu
 
 
@@ -58,6 +59,7 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
         coded = next((x for x in sides if quantization_of(x.value, constants)), None)
         roles = assign_roles(contraction, coded)
         processor, together = homes.processor(contraction.op), 1
+        schedules: Sequence[Schedule[Variant]]
         if isinstance(processor, Cpu):
             roles = _with_a_run(roles) if contraction.is_convolution and not coded else roles
             together += not coded and _takes_pairs(contraction, roles, constants, processor)
@@ -86,7 +88,11 @@ def _run(roles: Roles) -> int:
 
 def _takes_pairs(op: Contraction, roles: Roles, constants: Constants, cpu: Cpu) -> bool:
     """Whether the CPU's dot product of bf16 can read two steps of K as one word."""
-    if not cpu.vectors.bf16_dot or not _are_both(op, "bf16") or roles.lhs.value in constants:
+    if (
+        not cpu.vectors.microkernel("bf16")
+        or not _are_both(op, "bf16")
+        or roles.lhs.value in constants
+    ):
         return False
     if not _lies_in_pairs(roles.lhs, roles.k):
         return False
@@ -131,7 +137,7 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
     return Problem(lhs, rhs, depth and depth // together, run, quantization, together == 2, is_f16)
 
 
-def _tiled(roles: Roles, schedules: list[Schedule], together: int) -> ir.Value:
+def _tiled(roles: Roles, schedules: Sequence[Schedule[Variant]], together: int) -> ir.Value:
     batch = [roles.batch] if roles.batch else []
     tile = [schedules[0].paths[-1].mr, PANEL]
     lhs = _pack(to_matrices(roles.lhs, [*batch, roles.m, roles.k]), tile[0], together)

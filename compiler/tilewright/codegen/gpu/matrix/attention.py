@@ -27,7 +27,9 @@ from tilewright.codegen.gpu.workgroups import Team, barrier
 from tilewright.mlir import arith, emit, ir, tensors, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.schedule.schedules import MatrixPath
+from tilewright.schedule.gpu_variants import (
+    OnMatrixUnits,
+)
 from tilewright.targets.gpus import THREADS
 from tilewright.targets.matrix_units import SIDE, Place
 from tilewright_runtime.gpu_info import CUDA, HIP
@@ -44,7 +46,7 @@ ByQuery = list[list[ir.Value]]
 class MatrixQueries(Job):
     """The state is each query's largest logit, then its total in this thread, then the sums."""
 
-    path: MatrixPath
+    path: OnMatrixUnits
 
     def generate(self) -> None:
         count, start = len(self._queries), partial(Scalar.constant, of=ir.F32Type.get())

@@ -16,7 +16,9 @@ from tilewright.mlir import arith, attributes, emit, ir, ops
 from tilewright.mlir.attention import Attention, Hidden
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.schedule.schedules import Path
+from tilewright.schedule.gpu_variants import (
+    GpuVariant,
+)
 from tilewright.targets.gpus import THREADS
 
 _FOLLOW_OPERANDS = ("arith.addi", "arith.andi", "arith.ori", "arith.index_cast", "arith.extsi")
@@ -28,7 +30,7 @@ _SIGNS = {_Predicate.sgt: 1, _Predicate.sge: 1, _Predicate.slt: -1, _Predicate.s
 class KeyRanges:
     op: Attention
     group: Workgroup
-    path: Path
+    path: GpuVariant
     point: Point
     row: Index
     """The job's first query."""

@@ -1,0 +1,62 @@
+"""The ways in which a GPU can block a contraction or attention."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, ClassVar
+
+from tilewright.mlir import ir
+from tilewright.schedule.schedules import Schedule, Variant, recorded
+
+
+@dataclass(frozen=True)
+class _OnGpu(Variant):
+    form: ClassVar[str]
+    """How the IR spells the kind."""
+
+    def to_fields(self) -> dict[str, Any]:
+        return {"form": self.form} | asdict(self)
+
+
+@dataclass(frozen=True)
+class Sliced(_OnGpu):
+    """For a few rows. Threads share out K, and read their operands straight from global memory."""
+
+    form = "sliced"
+
+
+@dataclass(frozen=True)
+class Tiled(_OnGpu):
+    """Blocks pass through shared memory, and each thread adds outer products to its own tile."""
+
+    form = "outer"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnMatrixUnits(_OnGpu):
+    """The register tile is a subgroup's.
+
+    If a workgroup has more subgroups than register tiles, those with the same tile share out K.
+    """
+
+    form = "matrix"
+    unit: str
+    """A name from `MATRIX_UNITS`."""
+    stages: int
+    """Blocks of K that shared memory holds: one is multiplied while the next ones arrive."""
+    occupancy: int = 1
+    """Workgroups that must fit one core's registers together."""
+
+
+GpuVariant = Sliced | Tiled | OnMatrixUnits
+GpuSchedule = Schedule[GpuVariant]
+
+_KINDS: dict[str, type[GpuVariant]] = {x.form: x for x in (Sliced, Tiled, OnMatrixUnits)}
+
+
+def gpu_schedule(op: ir.Operation) -> GpuSchedule:
+    return Schedule(tuple(map(_from_fields, recorded(op)[0])))
+
+
+def _from_fields(given: Mapping[str, Any]) -> GpuVariant:
+    kind = _KINDS[given["form"]]
+    return kind(**{each.name: given[each.name] for each in fields(kind) if each.name in given})
