@@ -15,6 +15,7 @@ from tilewright.stages.devices.assign_devices import assign_devices, resolve_all
 from tilewright.stages.devices.restore_transfers import restore_transfers
 from tilewright.stages.dispatch.apply_tuning import apply_tuning
 from tilewright.stages.dispatch.form_dispatches import form_dispatches
+from tilewright.stages.dispatch.round_activations import round_activations
 from tilewright.stages.kernels.generate_kernels import generate_kernels
 from tilewright.stages.linalg.lower_primitives import lower_primitives
 from tilewright.stages.link.allow_empty_tensors import allow_empty_tensors
@@ -116,7 +117,12 @@ STAGES = (
     ),
     Stage(
         "dispatch",
-        [PythonPass(form_dispatches), PythonPass(restore_transfers), PythonPass(apply_tuning)],
+        [
+            PythonPass(form_dispatches),
+            PythonPass(restore_transfers),
+            PythonPass(apply_tuning),
+            PythonPass(round_activations),
+        ],
     ),
     Stage("kernels", [PythonPass(generate_kernels), _CSE, _CANONICALIZE]),
     # These run on what IREE has made of the module, between its two runs.

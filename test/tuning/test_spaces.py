@@ -11,9 +11,8 @@ from einsums import Einsum, draw_case
 from support import DYNAMIC, assert_like_module, dispatches, require_target
 from tilewright import pipeline
 from tilewright.analysis.dispatches import dispatch_calls
-from tilewright.codegen.kinds import read_kernel
+from tilewright.codegen.kinds import read_kernel, spaces_of
 from tilewright.codegen.spaces.space import Setting
-from tilewright.codegen.spaces.workloads import spaces_of
 from tilewright.core.options import Options
 from tilewright.core.tuning_log import Log, Outcome, Record
 from tilewright.frontend.sources import import_model

@@ -1,14 +1,14 @@
 """The functions that `form-dispatches` outlines, and the attributes that describe them."""
 
+import hashlib
 from enum import StrEnum
 
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
 
 DECLINED = "tilewright.declined"
-
-
 KIND, DESCRIPTION = "tilewright.kind", "tilewright.kernel"
+_DIGEST = "tilewright.digest"
 
 
 class Kind(StrEnum):
@@ -26,3 +26,16 @@ def dispatch_calls(unit: Unit) -> list[tuple[ir.Operation, ir.Operation]]:
         for call in ops.walk(unit.op, "util.call")
         if (name := attributes.get(call, "callee")) in functions
     ]
+
+
+def record_digest(function: ir.Operation) -> None:
+    """Of its layouts and its arithmetic. Tuning logs hold it, so no later pass may change it."""
+    bodies = [op for op in ops.walk(function) if op.parent.name.startswith("linalg.")]
+    facts = attributes.get(function, DESCRIPTION)["layouts"], sorted(op.name for op in bodies)
+    attributes.put(function, _DIGEST, hashlib.sha256(repr(facts).encode()).hexdigest()[:6])
+
+
+def workload_name(function: ir.Operation) -> str:
+    """Such as `mmt4d_Dx64x32_f32f16.3fa81c`, whatever the model, the schedule and the target."""
+    shape = ops.symbol_name(function).rpartition("_dispatch_")[2].partition("_")[2]
+    return f"{shape}.{attributes.get(function, _DIGEST)}"

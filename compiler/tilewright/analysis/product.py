@@ -1,19 +1,22 @@
 """One tiled product, as `tile-contractions` and `pack-weights` leave it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.analysis.relayout import Relayout, destination_of, source_of
 from tilewright.core.storage.panels import CodedPanels
 from tilewright.mlir import ir, ops
 from tilewright.schedule.schedules import is_scheduled
 
+ROUNDS = "tilewright.rounds"
+
 
 @dataclass(frozen=True)
 class TiledOperand:
     tiles: ir.Value
-    """What the mmt4d reads."""
+    """What the mmt4d reads, before any rounding."""
     source: Relayout | None
     """What is packed to make the tiles, or None if they were packed at compile time."""
+    rounding: ir.Operation | None = None
 
     @property
     def coded(self) -> CodedPanels | None:
@@ -30,7 +33,11 @@ class TiledOperand:
     def operations(self) -> list[ir.Operation]:
         if self.source is None:
             return [self.tiles.owner.operation] if self.coded else []
-        return [self.tiles.owner.operation, *self.source.chain]
+        rounds = [self.rounding] if self.rounding else []
+        largest = [
+            x.operands[0].owner.operation for op in rounds for x in ops.walk(op, "tensor.extract")
+        ]
+        return [*rounds, *largest, self.tiles.owner.operation, *self.source.chain]
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,8 @@ def scheduled_ops(root: ir.Operation) -> list[ir.Operation]:
 
 def read_product(mmt4d: ir.Operation) -> TiledProduct:
     def operand(tiles: ir.Value) -> TiledOperand:
+        if (op := ops.producer(tiles)) and ROUNDS in op.attributes:
+            return replace(operand(op.operands[0]), rounding=op)
         pack = ops.producer(tiles, "linalg.pack")
         return TiledOperand(tiles, None if pack is None else source_of(pack.operands[0]))
 

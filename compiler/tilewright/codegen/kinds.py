@@ -1,8 +1,11 @@
-"""From a dispatch function to its kernel, by its kind."""
+"""The kinds of kernel. Each has one row here, for the CPU, the GPU, the tuner and the costs."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from tilewright.analysis.costs import work
 from tilewright.analysis.dispatches import DESCRIPTION, KIND, Kind
 from tilewright.codegen.common.executable import (
     CpuKernel,
@@ -15,22 +18,60 @@ from tilewright.codegen.cpu.attention import AttentionKernel
 from tilewright.codegen.cpu.contraction import ContractionKernel
 from tilewright.codegen.cpu.sweep import SweepKernel
 from tilewright.codegen.cpu.winograd import read_transform
-from tilewright.codegen.gpu.launcher import GpuLauncher
+from tilewright.codegen.gpu import attention as gpu_attention
+from tilewright.codegen.gpu import contraction as gpu_contraction
+from tilewright.codegen.gpu.launcher import GpuKernel, GpuLauncher, read_sweep
+from tilewright.codegen.spaces.attention import attention_spaces
+from tilewright.codegen.spaces.contraction import product_spaces
+from tilewright.codegen.spaces.space import Space, sweep_spaces, transform_spaces
 from tilewright.mlir import attributes, ir, ops, tensors
-from tilewright.targets import Cpu, Targets
+from tilewright.targets import Cpu, Gpu, Targets
+from tilewright_runtime import Error
 from tilewright_runtime.manifest import CPU
 
-_READERS: dict[str, Callable[[ir.Operation, Cpu, int], CpuKernel]] = {
-    Kind.CONTRACTION: ContractionKernel.read,
-    Kind.ATTENTION: AttentionKernel.read,
-    Kind.SWEEP: SweepKernel.read,
-    Kind.WINOGRAD: read_transform,
+
+@dataclass(frozen=True)
+class KernelKind:
+    """The integer that these take is the CPU's position among the targets."""
+
+    on_cpu: Callable[[ir.Operation, Cpu, int], CpuKernel]
+    on_gpu: Callable[[ir.Operation, Gpu], GpuKernel] | None
+    spaces: Callable[[ir.Operation, Cpu, int], Sequence[Space[Any]]]
+    """One for each variant that leaves the tuner a choice."""
+    arithmetic: work.Counter
+
+
+_KINDS = {
+    Kind.CONTRACTION: KernelKind(
+        ContractionKernel.read,
+        gpu_contraction.ContractionKernel.read,
+        product_spaces,
+        work.of_products,
+    ),
+    Kind.ATTENTION: KernelKind(
+        AttentionKernel.read,
+        gpu_attention.AttentionKernel.read,
+        attention_spaces,
+        work.of_attention,
+    ),
+    Kind.SWEEP: KernelKind(SweepKernel.read, read_sweep, sweep_spaces, work.of_loops),
+    Kind.WINOGRAD: KernelKind(read_transform, None, transform_spaces, work.of_transform),
 }
 
 
+def kind_of(function: ir.Operation) -> KernelKind:
+    if (name := attributes.get(function, KIND)) not in _KINDS:
+        known = ", ".join(_KINDS)
+        raise Error(f"{ops.symbol_name(function)} has the kind '{name}'; expected one of {known}")
+    return _KINDS[name]
+
+
 def read_kernel(function: ir.Operation, cpu: Cpu, position: int = 0) -> CpuKernel:
-    """`position` is the CPU's among the targets."""
-    return _READERS[attributes.get(function, KIND)](function, cpu, position)
+    return kind_of(function).on_cpu(function, cpu, position)
+
+
+def spaces_of(function: ir.Operation, cpu: Cpu, position: int = 0) -> Sequence[Space[Any]]:
+    return kind_of(function).spaces(function, cpu, position)
 
 
 def define_kernel(function: ir.Operation, device: str, targets: Targets) -> Executable:
@@ -38,9 +79,10 @@ def define_kernel(function: ir.Operation, device: str, targets: Targets) -> Exec
     if device == CPU:
         kernels = (read_kernel(function, x.cpu, at) for at, x in enumerate(targets.cpus))
         launchers = list(map(CpuLauncher, kernels))
+    elif targets.gpu and (read := kind_of(function).on_gpu):
+        launchers = [GpuLauncher(read(function, targets.gpu), targets.gpu)]
     else:
-        assert targets.gpu is not None
-        launchers = [GpuLauncher.read(function, targets.gpu)]
+        raise Error(f"{ops.symbol_name(function)} is of a kind that has no kernel for a GPU")
     with ops.before(function):
         executable = define_executable(function, launchers)
     for source, launcher in zip(executable.sources, launchers, strict=True):

@@ -9,8 +9,7 @@ import numpy as np
 
 from tilewright import pipeline
 from tilewright.codegen.common.executable import Executable
-from tilewright.codegen.kinds import define_kernel
-from tilewright.codegen.spaces.workloads import spaces_of
+from tilewright.codegen.kinds import define_kernel, spaces_of
 from tilewright.core import weights
 from tilewright.core.options import Options
 from tilewright.core.tuning_log import Fields

@@ -13,9 +13,8 @@ import numpy as np
 from tilewright.analysis.costs.sizes import Sizes
 from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.analysis.module_devices import copy_device
-from tilewright.codegen.kinds import read_kernel
+from tilewright.codegen.kinds import read_kernel, spaces_of
 from tilewright.codegen.spaces.space import Setting, Space
-from tilewright.codegen.spaces.workloads import spaces_of
 from tilewright.core import weights
 from tilewright.core.constants import Constants
 from tilewright.core.resolve_targets import host_l2_bytes

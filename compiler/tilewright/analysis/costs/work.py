@@ -1,14 +1,15 @@
 """Counts the arithmetic and the bytes of a dispatch, from its reference body."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 
 from tilewright.analysis.attention import scheduled_attention
 from tilewright.analysis.costs.formula import ONE, ZERO, Formula, product, total
 from tilewright.analysis.costs.sizes import LOAD, STORE, Sizes
-from tilewright.analysis.dispatches import KIND
 from tilewright.analysis.product import TiledProduct, read_product, scheduled_ops
 from tilewright.analysis.winograd import WINOGRAD
 from tilewright.mlir import extents, ir, linalg, ops, tensors
+from tilewright.mlir.attention import Attention
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import RESHAPES, view_of
@@ -28,6 +29,41 @@ _VIEWS = (*RESHAPES, _TIE, "tensor.extract_slice")
 _SAME_MEMORY = (*RESHAPES, "flow.tensor.reshape", "flow.tensor.bitcast", "hal.tensor.import")
 
 
+@dataclass(frozen=True)
+class Arithmetic:
+    operations: Formula
+    products_per_lane: int = 1
+    """That one instruction multiplies."""
+    masked: Attention | None = None
+    """Its kernel skips the keys that the mask hides, which `operations` still counts."""
+
+
+Counter = Callable[[ir.Operation, Sizes, Cpu | Gpu], Arithmetic]
+
+
+def of_loops(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
+    return Arithmetic(_of_statements(function, sizes))
+
+
+def of_products(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) -> Arithmetic:
+    """Packing, rounding and decoding are overhead."""
+    products = list(map(read_product, scheduled_ops(function)))
+    rest = _of_statements(function, sizes, {op for each in products for op in each.operations})
+    operations = total([*(_of_product(each, sizes) for each in products), rest])
+    return Arithmetic(operations, max(_products_per_lane(each, processor) for each in products))
+
+
+def of_attention(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
+    (op,) = scheduled_attention(function)
+    return Arithmetic(_of_statements(function, sizes), masked=op if op.masks else None)
+
+
+def of_transform(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
+    """The kernel skips the zeros of the transform's matrix, so only its epilogue counts."""
+    transforms = {op for op in ops.statements(function) if WINOGRAD in op.attributes}
+    return Arithmetic(_of_statements(function, sizes, transforms))
+
+
 class WorkCounter:
     def __init__(self, module: ir.Operation, signature: Signature | None) -> None:
         self._sizes = Sizes(module, signature)
@@ -39,15 +75,15 @@ class WorkCounter:
         operands: Sequence[ir.Value],
         results: Sequence[ir.Value],
         processor: Cpu | Gpu,
+        counter: Counter = of_loops,
     ) -> Work:
         """Of a call of a dispatch function, ours or IREE's. Calls must come in program order."""
-        sizes, is_ours = self._sizes, KIND in function.attributes
-        products = list(map(read_product, scheduled_ops(function))) if is_ours else []
+        sizes = self._sizes
         sizes.enter(function, operands)
-        operations = _count_operations(function, products, sizes)
+        arithmetic = counter(function, sizes, processor)
+        operations = arithmetic.operations
         read = {x: _bytes_read(x, sizes) for x in ops.body(function).arguments}
-        masked = [x for x in scheduled_attention(function) if x.masks] if is_ours else []
-        for attention in masked:
+        if attention := arithmetic.masked:
             keys = sizes.of_extent(attention.extent(attention.keys))
             operations = _part(operations, sizes.least(keys, Formula.of(KEYS_SEEN)), keys)
             bases = {
@@ -66,8 +102,8 @@ class WorkCounter:
             str(operations),
             str(total([*read.values(), *(_bytes(x, sizes.elements(x)) for x in written)])),
             str(total(read[each] for each in stored)),
-            max((_products_per_lane(each, processor) for each in products), default=1),
-            bool(masked),
+            arithmetic.products_per_lane,
+            attention is not None,
         )
 
     def _is_stored(self, operand: ir.Value) -> bool:
@@ -75,15 +111,10 @@ class WorkCounter:
         return source in self._state or ops.producer(source, "util.global.load") is not None
 
 
-def _count_operations(
-    function: ir.Operation, products: list[TiledProduct], sizes: Sizes
+def _of_statements(
+    function: ir.Operation, sizes: Sizes, skipped: Container[ir.Operation] = ()
 ) -> Formula:
-    """Packing and decoding are overhead, and a transform's kernel skips its matrix's zeros."""
-    overhead = {op for each in products for op in each.operations}
-    rest = [
-        x for x in ops.statements(function) if x not in overhead and WINOGRAD not in x.attributes
-    ]
-    return total([*(_of_product(x, sizes) for x in products), *(_of_loops(x, sizes) for x in rest)])
+    return total(_of_loops(op, sizes) for op in ops.statements(function) if op not in skipped)
 
 
 def _part(amount: Formula, some: Formula, whole: Formula) -> Formula:

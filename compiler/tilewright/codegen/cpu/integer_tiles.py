@@ -11,15 +11,13 @@ from tilewright.codegen.common import vectors
 from tilewright.codegen.common.matrix import Row, Run
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.tiles import Tile
-from tilewright.core.storage.codes import GROUP
+from tilewright.core.storage.codes import GROUP, ROUNDER
 from tilewright.mlir import arith, emit, ir, memref, vector
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.schedule.resident import group_words
 from tilewright.schedule.schedules import PANEL
 
-# Adding this rounds to a whole number, and leaves it in the lowest bits.
-_ROUNDER = 1.5 * 2**23
 # How far ahead each panel's words and scales are fetched, in cache lines.
 _WORDS_AHEAD, _SCALES_AHEAD = 16, 2
 
@@ -29,7 +27,7 @@ def store_group(dot: Multiplier, row: Row, group: Index, values: ir.Value) -> No
     i32, f32, per_word = integer(32), ir.F32Type.get(), dot.microkernel.steps
     element = integer(32 // per_word)
     largest, limit = _largest(values, dot.microkernel.may_saturate), 2**element.width // 2 - 1
-    rounder = vectors.constant(_ROUNDER, values)
+    rounder = vectors.constant(ROUNDER, values)
     rounded = vector.fma(values, vectors.splat((limit / largest).value, GROUP), rounder)
     whole = arith.subi(vectors.recast(rounded, i32), vectors.recast(rounder, i32))
     span = dot.per_word

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.analysis.dispatches import KIND, Kind
 from tilewright.codegen.common.bindings import Bindings, Word
 from tilewright.codegen.common.executable import NO_PIPELINE, Kernel
 from tilewright.codegen.common.sweep_loops import plan_loops
@@ -15,7 +14,7 @@ from tilewright.codegen.gpu.long_loops import require_rounds
 from tilewright.codegen.gpu.sweep import SweepKernel
 from tilewright.codegen.gpu.workgroups import grid
 from tilewright.codegen.gpu.writes import WriteKernel
-from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir import ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
 from tilewright.schedule.gpu_variants import (
@@ -33,20 +32,15 @@ class GpuKernel(Kernel, Protocol):
         """Of the long loops in one thread, at most."""
 
 
+def read_sweep(function: ir.Operation, gpu: Gpu) -> GpuKernel:
+    loops = plan_loops(ops.returned(function))
+    return (WriteKernel if loops.in_order else SweepKernel)(loops, gpu)
+
+
 @dataclass(frozen=True)
 class GpuLauncher:
     kernel: GpuKernel
     gpu: Gpu
-
-    @staticmethod
-    def read(function: ir.Operation, gpu: Gpu) -> "GpuLauncher":
-        match attributes.get(function, KIND):
-            case Kind.CONTRACTION:
-                return GpuLauncher(ContractionKernel.read(function, gpu), gpu)
-            case Kind.ATTENTION:
-                return GpuLauncher(AttentionKernel.read(function, gpu), gpu)
-        loops = plan_loops(ops.returned(function))
-        return GpuLauncher((WriteKernel if loops.in_order else SweepKernel)(loops, gpu), gpu)
 
     @property
     def translation(self) -> str:

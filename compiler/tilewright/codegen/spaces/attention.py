@@ -7,11 +7,13 @@ from itertools import product
 from tilewright.codegen.cpu.attention import AttentionKernel
 from tilewright.codegen.cpu.attention_room import Room
 from tilewright.codegen.spaces.estimates import tile_cycles
-from tilewright.codegen.spaces.space import JOBS, PathSpace, Setting, whole
+from tilewright.codegen.spaces.space import JOBS, PathSpace, Setting, name_of, whole
+from tilewright.mlir import ir
 from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES, MAX_TILE_ROWS
-from tilewright.schedule.cpu_variants import CpuVariant
+from tilewright.schedule.cpu_variants import CpuVariant, Outer
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL
+from tilewright.targets import Cpu
 
 _BLOCKS = (32, 64, 128, 256, 512)
 
@@ -65,3 +67,12 @@ class AttentionSpace(PathSpace):
             (mr, nr) for mr, nr in sizes if (mr + 1) * nr // unit.lanes + 2 <= unit.registers
         ]
         return list(dict.fromkeys([(self.default.mr, self.default.nr), *fitting]))
+
+
+def attention_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[AttentionSpace]:
+    kernel = AttentionKernel.read(function, cpu, position)
+    return [
+        AttentionSpace(name_of(function, path), path, [kernel.op.weighing.op], position, kernel)
+        for path in kernel.schedule.paths
+        if isinstance(path, Outer)
+    ]

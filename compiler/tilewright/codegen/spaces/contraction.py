@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+from tilewright.analysis.product import scheduled_ops
+from tilewright.codegen.common.bindings import argument_of
 from tilewright.codegen.cpu.contraction import ContractionKernel
 from tilewright.codegen.cpu.taps import POSITIONS
 from tilewright.codegen.spaces.estimates import product_cycles
-from tilewright.codegen.spaces.space import JOBS, PathSpace, Setting, job_counts, whole
-from tilewright.mlir import tensors
+from tilewright.codegen.spaces.space import JOBS, PathSpace, Setting, job_counts, name_of, whole
+from tilewright.mlir import ir, tensors
 from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES
 from tilewright.schedule.cpu_variants import Access, CpuVariant, Dot, Fetch, Outer, from_fields
 from tilewright.schedule.schedules import JOBS_PER_WORKER, PANEL, Schedule
@@ -179,3 +181,12 @@ class ProductSpace(PathSpace):
             return orders
         orders += [(False, Fetch.NEXT_BLOCK), (False, Fetch.NEXT_PANEL)]
         return orders + [(False, Fetch.NEXT_ROWS)] * (lhs is Access.IN_PLACE)
+
+
+def product_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[ProductSpace]:
+    kernel, holders = ContractionKernel.read(function, cpu, position), scheduled_ops(function)
+    is_computed = not argument_of(kernel.problem.lhs.tensor)
+    return [
+        ProductSpace(name_of(function, path), path, holders, position, kernel, cpu, is_computed)
+        for path in kernel.schedule.paths
+    ]

@@ -7,20 +7,24 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
+from tilewright.analysis.dispatches import workload_name
 from tilewright.codegen.common.executable import CpuKernel
 from tilewright.codegen.common.partition import SPACING
 from tilewright.codegen.cpu.sweep import SweepKernel
-from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform
+from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform, read_transform
 from tilewright.core.tuning_log import Fields
-from tilewright.mlir import ir
+from tilewright.mlir import ir, ops
 from tilewright.mlir.emit import Index
+from tilewright.mlir.writes import SCATTER
 from tilewright.schedule.cpu_variants import CpuVariant, cpu_schedules, from_fields
 from tilewright.schedule.schedules import Schedule, Sweep, record_schedules
+from tilewright.targets import Cpu
 
 Plan = TypeVar("Plan", CpuVariant, Sweep)
 
 JOBS = (1, 2, 4, 8, 16, 32)
 """For each worker."""
+_VECTORS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -136,6 +140,24 @@ class SweepSpace(Space[Sweep]):
 
     def record(self, plan: Sweep) -> None:
         plan.record(self.function, self.position)
+
+
+def sweep_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[SweepSpace]:
+    kernel = SweepKernel.read(function, cpu, position)
+    length = kernel.workload[2].static or _VECTORS[-1] * kernel.lanes
+    widths = [each for each in _VECTORS if each * kernel.lanes <= length]
+    space = SweepSpace(workload_name(function), kernel.schedule, function, position, kernel, widths)
+    return [] if ops.walk(function, SCATTER) else [space]
+
+
+def transform_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[SweepSpace]:
+    kernel = read_transform(function, cpu, position)
+    return [SweepSpace(workload_name(function), kernel.schedule, function, position, kernel, [])]
+
+
+def name_of(function: ir.Operation, path: CpuVariant) -> str:
+    name = workload_name(function)
+    return name if path.max_rows is None else f"{name}, {path.condition}"
 
 
 def job_counts(kernel: CpuKernel, setting: Setting) -> tuple[int, ...]:

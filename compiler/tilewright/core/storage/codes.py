@@ -13,6 +13,8 @@ import numpy as np
 from tilewright_runtime.devices import usable_cpus
 
 GROUP = 32
+ROUNDER = 1.5 * 2**23
+"""Adding this to an f32 rounds it to a whole number, and leaves that in the lowest bits."""
 # Rows are quantized this many elements at a time, which stay in the cache through the search.
 _CHUNK = 1 << 17
 # How far past the lowest code the search puts a group's largest element. With few codes, clipping

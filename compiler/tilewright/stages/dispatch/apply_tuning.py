@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.analysis.homes import Homes
-from tilewright.codegen.spaces.workloads import spaces_of
+from tilewright.codegen.kinds import spaces_of
 from tilewright.core.options import Options
 from tilewright.core.tuning_choices import Choices
 from tilewright.core.tuning_log import Log, counted

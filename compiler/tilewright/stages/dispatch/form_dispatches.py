@@ -15,7 +15,7 @@ is the reference for its kernel: if `generate-kernels` does not run, IREE compil
 import itertools
 
 from tilewright.analysis.attention import scheduled_attention
-from tilewright.analysis.dispatches import KIND
+from tilewright.analysis.dispatches import KIND, dispatch_calls, record_digest
 from tilewright.analysis.homes import AFFINITY, Homes, affinity
 from tilewright.analysis.product import read_product, scheduled_ops
 from tilewright.analysis.winograd import WINOGRAD
@@ -42,6 +42,8 @@ def form_dispatches(unit: Unit, _options: Options) -> None:
             function.move_before(caller)
         _separate_insertions(caller)
     ops.erase_unused(unit.op)
+    for _, function in dispatch_calls(unit):
+        record_digest(function)
 
 
 def _outline_all(

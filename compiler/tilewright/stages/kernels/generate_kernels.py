@@ -16,7 +16,7 @@ from tilewright.analysis.dispatches import KIND, dispatch_calls
 from tilewright.analysis.homes import AFFINITY, Homes
 from tilewright.codegen.common.executable import Executable
 from tilewright.codegen.gpu.long_loops import check_other_loops
-from tilewright.codegen.kinds import define_kernel
+from tilewright.codegen.kinds import define_kernel, kind_of
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
@@ -31,7 +31,13 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
             check_other_loops(caller, homes)
     counter = WorkCounter(unit.op, unit.signature)
     works = [
-        counter.count(function, call.operands, call.results, homes.processor(call))
+        counter.count(
+            function,
+            call.operands,
+            call.results,
+            homes.processor(call),
+            kind_of(function).arithmetic,
+        )
         for call, function in calls
     ]
     lengths: dict[ir.Value, ir.Value] = {}

@@ -1,0 +1,102 @@
+"""States in the IR how a CPU's kernel rounds its rows before it multiplies quantized weights.
+
+    %tiles = linalg.mmt4d ins(%lhs, %decoded)
+
+becomes, where the schedule multiplies integers,
+
+    %largest = linalg.generic { maximumf of the magnitudes in each group of 32 along K }
+    %rounded = linalg.generic {tilewright.rounds = "i8"} ins(%lhs) { round(x / step) * step }
+    %tiles = linalg.mmt4d ins(%rounded, %decoded)
+
+The step is the group's largest magnitude over the largest integer. The function is then the oracle
+of its kernel. Where a program has several CPUs, it is that of the first.
+"""
+
+import math
+
+from tilewright.analysis.dispatches import dispatch_calls
+from tilewright.analysis.homes import Homes
+from tilewright.analysis.product import ROUNDS, read_product, scheduled_ops
+from tilewright.core.options import Options
+from tilewright.core.storage.codes import GROUP, ROUNDER
+from tilewright.core.unit import Unit
+from tilewright.mlir import attributes, ir, linalg, ops, tensor, tensors
+from tilewright.mlir import math as math_ops
+from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import Scalar, where
+from tilewright.mlir.structured import Operand, generic
+from tilewright.schedule.cpu_variants import PackedOnce, cpu_schedules
+from tilewright.targets.microkernels import Microkernel
+
+# Of the tiles, which are [batch,] M / MR, K, MR, 1.
+_K = -3
+
+
+def round_activations(unit: Unit, _options: Options) -> None:
+    homes, f32 = Homes(unit.op), ir.F32Type.get()
+    for call, function in dispatch_calls(unit):
+        for op in scheduled_ops(function) if (cpus := homes.cpus(call)) else []:
+            tiled, path = read_product(op), cpu_schedules(op)[0].paths[-1]
+            if (coded := tiled.rhs.coded) is None or tiled.lhs.rounding:
+                continue
+            with ops.before(op):
+                if tensors.element_type(tiled.rhs.tiles) != f32:  # as the CPU decodes them
+                    op.operands[1] = coded.tiles(
+                        ir.RankedTensorType.get(tiled.rhs.tiles.type.shape, f32)
+                    )
+                if isinstance(path, PackedOnce):
+                    microkernel = cpus[0].vectors.microkernel(
+                        path.row_type, f"i{coded.coding.bits}"
+                    )
+                    assert microkernel is not None
+                    op.operands[0] = _rounded(tiled.lhs.tiles, microkernel)
+    ops.erase_unused(unit.op)
+
+
+def _rounded(tiles: ir.Value, microkernel: Microkernel) -> ir.Value:
+    f32, axes = ir.F32Type.get(), tuple(range(tiles.type.rank))
+    largest = _largest(tiles, microkernel.may_saturate)
+    limit = 2 ** (32 // microkernel.steps - 1) - 1
+
+    def round_(element: ir.Value, _old: ir.Value) -> ir.Value:
+        place = _place(tiles)
+        place[_K] //= GROUP
+        extreme = _read(largest, place)
+        factor = limit / extreme
+        whole = Scalar(element).to(f32).call(math_ops.fma, factor, ROUNDER) - ROUNDER
+        return where(factor.equals(math.inf), 0, whole * (extreme * (1 / limit))).value
+
+    blank = tensors.empty(tensors.shape(tiles), f32)
+    rounded = generic([Operand(tiles, axes)], Operand(blank, axes), round_)
+    attributes.put(rounded.owner, ROUNDS, microkernel.lhs)
+    return rounded
+
+
+def _largest(tiles: ir.Value, with_pairs: bool) -> ir.Value:
+    """In each group. `with_pairs` bounds the sum of each two neighbours as well."""
+    f32, sizes, rank = ir.F32Type.get(), tensors.shape(tiles), tiles.type.rank
+    depth, sizes[_K] = sizes[_K], sizes[_K].ceildiv(GROUP)
+
+    def at(step: Index) -> Scalar:
+        place = _place(tiles)
+        k = place[_K] * GROUP + step
+        place[_K] = k.min(depth - 1)
+        return where(Scalar.of_index(k) < Scalar.of_index(depth), _read(tiles, place).to(f32), 0)
+
+    def widen(_unread: ir.Value, so_far: ir.Value) -> ir.Value:
+        step = Index(linalg.IndexOp(rank).result)
+        largest = Scalar(so_far).max(abs(own := at(step)))
+        if with_pairs:
+            largest = largest.max(abs(own + at(step + 1 - step % 2 * 2)))
+        return largest.value
+
+    steps = Operand(tensors.empty([Index(GROUP)], f32), (rank,))
+    return generic([steps], Operand(tensors.zeros(sizes, f32), tuple(range(rank))), widen)
+
+
+def _place(tiles: ir.Value) -> list[Index]:
+    return [Index(linalg.IndexOp(axis).result) for axis in range(tiles.type.rank)]
+
+
+def _read(source: ir.Value, place: list[Index]) -> Scalar:
+    return Scalar(tensor.extract(source, [each.value for each in place]))
