@@ -7,7 +7,7 @@ import torch
 
 import tilewright as tw
 from einsums import Einsum, draw_case, draw_sizes
-from support import fenced, require_target, vulkan_with
+from support import fenced, gpu_with, require_target
 
 MAX_WORK, MAX_SOFTWARE_WORK = 300_000_000, 10_000_000
 
@@ -20,7 +20,7 @@ def test_random_einsum(seed, target):
 
 def test_random_einsum_on_a_gpu(gpu_seed, vulkan):
     """With few cores, small problems reach the largest tiles."""
-    with vulkan_with(cores=1 + gpu_seed % 2 * 99):
+    with gpu_with(vulkan, cores=1 + gpu_seed % 2 * 99):
         check_random_einsum(random.Random(gpu_seed), vulkan, MAX_SOFTWARE_WORK)
 
 

@@ -28,7 +28,7 @@ def test_a_split_model_is_like_eager(target, place, threads, devices, vulkan):
     assert described.target and described.gpu
     homes = {(x.device, "packed" in x.name, x.name.split(".")[0]) for x in described.weights}
     embed, layer, head = devices.split()
-    assert {(embed, False, "head"), (layer, True, "layers"), (head, True, "head")} <= homes
+    assert {(embed, False, "embed"), (layer, True, "layers"), (head, True, "embed")} <= homes
     for tokens in (TOKENS, TOKENS[:0], TOKENS[:1], TOKENS):
         assert_like_module(program, model, tokens)
         with pytest.raises(tw.RunError, match="out of"):
