@@ -1,16 +1,19 @@
 """Shows that a change leaves the generated code as it is, or where it does not.
 
 It compiles a corpus of models with this checkout and with a commit, and compares the assembly.
+Where that differs, it compares the instructions of the inner loops, whatever their registers.
 The listings stay in build/corpus, and those of a commit are made only once.
 """
 
 import argparse
 import contextlib
 import os
+import re
 import runpy
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -25,6 +28,10 @@ from tilewright_tools.main import main as command_line
 _ROOT = Path(__file__).parent.parent
 _TARGETS = ["x86-64-v3", "znver4", "neoverse-v2", "vulkan:ampere"]
 _ANY = torch.export.Dim.DYNAMIC
+_SAME = "the same code"
+_INSTRUCTION = re.compile(r"^ *([0-9a-f]+):\t(\S+) ?(.*)", re.MULTILINE)
+_JUMP = re.compile(r"j\w+|b(\.\w+)?|[ct]bn?z|ret")
+_MULTIPLY = re.compile(r"vfmadd|vp?dp|vpmadd|fmla|[sb]f?dot")
 
 
 def _mmt(target: str, is_constant: bool = False) -> tw.Program:
@@ -83,11 +90,40 @@ def main() -> None:
         children = [_start(Path(tree), old), _start(_ROOT, new)]
         if {each.wait() for each in children} != {0}:
             raise SystemExit("the corpus does not compile")
-    changed = [name for name in wanted if (old / name).read_text() != (new / name).read_text()]
-    for name in changed:
-        print("diff", old / name, new / name)
-    print(f"{len(wanted) - len(changed)} of {len(wanted)} programs have the code of {commit}")
-    sys.exit(bool(changed))
+    verdicts = {
+        name: _compare((old / name).read_text(), (new / name).read_text()) for name in wanted
+    }
+    for name, verdict in verdicts.items():
+        print(f"{name:36} {verdict}")
+    print(f"The listings are in {old} and {new}.")
+    sys.exit(set(verdicts.values()) != {_SAME})
+
+
+def _compare(old: str, new: str) -> str:
+    if old == new:
+        return _SAME
+    before, after = _inner_loops(old), _inner_loops(new)
+    sizes = f"{len(old.splitlines())} lines became {len(new.splitlines())}"
+    if not (changed := (before - after).total()):
+        return f"the same inner loops; {sizes}" if before else sizes
+    lengths = " became ".join(str(sum(map(len, x.elements()))) for x in (before, after))
+    return (
+        f"{changed} of {before.total()} inner loops differ, whose instructions {lengths}; {sizes}"
+    )
+
+
+def _inner_loops(listing: str) -> Counter[tuple[str, ...]]:
+    """The sorted mnemonics of each innermost loop that multiplies vectors."""
+    loops, straight = Counter[tuple[str, ...]](), list[tuple[int, str]]()
+    for address, mnemonic, operands in _INSTRUCTION.findall(listing):
+        straight.append((int(address, 16), mnemonic))
+        if _JUMP.fullmatch(mnemonic):
+            target = re.search(r"0x\w+$", operands)
+            if target and straight[0][0] <= (start := int(target[0], 16)) < straight[-1][0]:
+                body = sorted(name for at, name in straight if at >= start)
+                loops.update([tuple(body)] if any(map(_MULTIPLY.match, body)) else [])
+            straight = []
+    return loops
 
 
 def _start(tree: Path, listings: Path) -> "subprocess.Popen[bytes]":

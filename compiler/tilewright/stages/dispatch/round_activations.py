@@ -26,6 +26,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, where
 from tilewright.mlir.structured import Operand, generic
 from tilewright.schedule.cpu_variants import PackedOnce, cpu_schedules
+from tilewright.schedule.schedules import record_schedules
 from tilewright.targets.microkernels import Microkernel
 
 # Of the tiles, which are [batch,] M / MR, K, MR, 1.
@@ -40,17 +41,23 @@ def round_activations(unit: Unit, _options: Options) -> None:
             if (coded := tiled.rhs.coded) is None or tiled.lhs.rounding:
                 continue
             with ops.before(op):
-                if tensors.element_type(tiled.rhs.tiles) != f32:  # as the CPU decodes them
-                    op.operands[1] = coded.tiles(
-                        ir.RankedTensorType.get(tiled.rhs.tiles.type.shape, f32)
-                    )
+                lhs, shape = tiled.lhs.tiles, tiled.rhs.tiles.type.shape
                 if isinstance(path, PackedOnce):
                     microkernel = cpus[0].vectors.microkernel(
                         path.row_type, f"i{coded.coding.bits}"
                     )
                     assert microkernel is not None
-                    op.operands[0] = _rounded(tiled.lhs.tiles, microkernel)
+                    lhs = _rounded(lhs, microkernel)
+                # A CPU does not round the decoded weights to the type that they once had.
+                _multiply_instead(op, lhs, coded.tiles(ir.RankedTensorType.get(shape, f32)))
     ops.erase_unused(unit.op)
+
+
+def _multiply_instead(op: ir.Operation, lhs: ir.Value, rhs: ir.Value) -> None:
+    """The body of an mmt4d depends on its operands' types, so it is built anew."""
+    tiles = getattr(linalg, op.name.removeprefix("linalg."))(lhs, rhs, outs=[op.operands[2]])
+    record_schedules(tiles.owner, cpu_schedules(op))
+    ops.replace(op, [tiles])
 
 
 def _rounded(tiles: ir.Value, microkernel: Microkernel) -> ir.Value:
