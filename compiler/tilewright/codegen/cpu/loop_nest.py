@@ -95,13 +95,17 @@ class LoopNest:
     columns: Span
     halves: tuple[ir.Value, Index] | None = None
     """A second scratch and its start, for a variant that packs f16."""
+    table: TapTable | None = None
 
     def generate(self) -> None:
-        if not self.path.takes_rows_in_turn:
+        if windows := self.problem.windows:
+            scratch = Pointer.to(self.scratch).plus(self._start(_LHS))
+            replace(self, table=TapTable(windows, self.point, scratch))._over_k()
+        elif self.path.takes_rows_in_turn:
+            for start, length in emit.blocks(self.rows.length, self.path.mc):
+                replace(self, rows=self.rows.part(start, length))._over_k()
+        else:
             self._over_k()
-            return
-        for start, length in emit.blocks(self.rows.length, self.path.mc):
-            replace(self, rows=self.rows.part(start, length))._over_k()
 
     def _over_k(self) -> None:
         problem, path, bindings = self.problem, self.path, self.point.bindings
@@ -120,31 +124,29 @@ class LoopNest:
 
     def _over_regions(self, blocks: list[_Operands], finishes: emit.Condition) -> None:
         problem, path, epilogue = self.problem, self.path, self.problem.epilogue
-        packed, table = list(map(self._pack, blocks)), None
-        if problem.windows:
-            room = Pointer.to(self.scratch).plus(self._start(_LHS))
-            table = TapTable(problem.windows, self.point, room)
-        prefetches = not isinstance(path, PackedOnce) or path.takes_rows_in_turn
-        for region in self._regions(table):
+        packed = list(map(self._pack, blocks))
+        for region in self._regions():
             rows, columns = self.rows.within(region.rows), self.columns.within(region.columns)
             sums = {x: self._sums(at, region) for at, x in enumerate(problem.products)}
-            for _ in emit.when(prefetches and finishes):
+            if path.takes_rows_in_turn:
                 epilogue.fetch(self.point, rows, columns)
             for source, operands in zip(blocks, packed, strict=True):
                 for tile in self._tiles(source, operands, region, sums[source.result]):
-                    self._run(replace(tile, table=table), source)
+                    for _ in emit.when(not isinstance(path, PackedOnce) and finishes):
+                        epilogue.fetch(self.point, rows, columns)
+                    self._run(tile, source)
             for _ in emit.when(finishes):
                 together = epilogue.width(self.point, problem.unit.lanes, path.nr)
                 epilogue.finish(self.point, sums, rows, columns, together)
 
-    def _regions(self, table: TapTable | None) -> Iterator[_Region]:
+    def _regions(self) -> Iterator[_Region]:
         def rows() -> Iterator[tuple[Index, Span]]:
             if isinstance(self.path, PackedOnce):
                 yield Index(0), Span(Index(0), self.rows.length)
                 return
             for number, span in self._row_tiles.visit(self.rows.length):
-                if table:
-                    table.fill(self.batch, self.rows.within(span))
+                if self.table:
+                    self.table.fill(self.batch, self.rows.within(span))
                 yield number, span
 
         def columns() -> Iterator[Span]:
@@ -161,7 +163,7 @@ class LoopNest:
         is_first = source.lhs.depth.start.equals(0)
         depth_unit = math.gcd(self.problem.depth.factor, path.kc)
         tile = Tile(packed.lhs, rhs, sums, is_first, depth_unit, unit, packed.scales)
-        tile = replace(tile, unroll=path.unroll, lines_ahead=path.lines_ahead)
+        tile = replace(tile, table=self.table, unroll=path.unroll, lines_ahead=path.lines_ahead)
         if _is_single_row(path):
             yield from single_row_tiles(tile, path.nr)
             return
