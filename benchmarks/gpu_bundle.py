@@ -144,7 +144,7 @@ def _ours(
             (op,) = schedules
             record_schedules(op, [Schedule((rival,))])
         pipeline.build(unit, path := Path(folder, "program.vmfb"), options)
-        return path.read_bytes(), [each.paths[-1] for each in schedules.values()]
+        return path.read_bytes(), [each.variants[-1] for each in schedules.values()]
 
 
 def _stock(

@@ -14,25 +14,27 @@ from tilewright.targets.gpus import THREADS
 from tilewright.targets.matrix_units import MATRIX_UNITS, SIDE
 
 
-def rivals(path: GpuVariant, gpu: Gpu, is_attention: bool) -> list[GpuVariant]:
-    if isinstance(path, OnMatrixUnits):
-        found: list[GpuVariant] = [*_on_matrix_units(path, gpu, is_attention)]
-    elif isinstance(path, Sliced):
-        found = [replace(path, nc=columns) for columns in (path.nc // 2, path.nc * 2)]
+def rivals(variant: GpuVariant, gpu: Gpu, is_attention: bool) -> list[GpuVariant]:
+    if isinstance(variant, OnMatrixUnits):
+        found: list[GpuVariant] = [*_on_matrix_units(variant, gpu, is_attention)]
+    elif isinstance(variant, Sliced):
+        found = [replace(variant, nc=columns) for columns in (variant.nc // 2, variant.nc * 2)]
     else:
-        found = [] if is_attention else gpu_heuristics.tile_paths()
-    return [each for each in dict.fromkeys(found) if each != path]
+        found = [] if is_attention else gpu_heuristics.tile_variants()
+    return [each for each in dict.fromkeys(found) if each != variant]
 
 
-def _on_matrix_units(path: OnMatrixUnits, gpu: Gpu, is_attention: bool) -> Iterator[OnMatrixUnits]:
-    unit = MATRIX_UNITS[path.unit]
+def _on_matrix_units(
+    variant: OnMatrixUnits, gpu: Gpu, is_attention: bool
+) -> Iterator[OnMatrixUnits]:
+    unit = MATRIX_UNITS[variant.unit]
     if not is_attention:
         units = list(map(MATRIX_UNITS.__getitem__, gpu.matrix_units))
-        yield from matrix_heuristics.contraction_paths(gpu, units, has_static_rows=True)
-    parts = THREADS // gpu.subgroup_size * path.mr * path.nr // (path.mc * path.nc)
-    if path.kc >= 2 * parts * SIDE:
-        yield replace(path, kc=path.kc // 2)
-    if path.stages > (3 if unit.subgroups > 1 and not is_attention else 2):
-        yield replace(path, stages=path.stages - 1, occupancy=1)
+        yield from matrix_heuristics.contraction_variants(gpu, units, has_static_rows=True)
+    parts = THREADS // gpu.subgroup_size * variant.mr * variant.nr // (variant.mc * variant.nc)
+    if variant.kc >= 2 * parts * SIDE:
+        yield replace(variant, kc=variant.kc // 2)
+    if variant.stages > (3 if unit.subgroups > 1 and not is_attention else 2):
+        yield replace(variant, stages=variant.stages - 1, occupancy=1)
     if unit.subgroups > 1 and is_attention:
-        yield replace(path, unit=gpu.matrix_units[0], occupancy=1)
+        yield replace(variant, unit=gpu.matrix_units[0], occupancy=1)

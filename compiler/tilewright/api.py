@@ -45,7 +45,7 @@ def compile(
         kwargs: Its example keyword arguments.
         dynamic_shapes: As for `torch.export`, with an entry for each argument.
         target: `host`, a name that `tilewright targets` lists, or several CPUs joined by commas.
-        precision: "exact", or "bf16" to round the inputs of products and convolutions to bf16.
+        precision: "exact", or "bf16" to round the inputs of matmuls and convolutions to bf16.
         weights: None to keep their values, or "int8", "int4" or "fp8" to quantize them.
         tuning: A log that `tune` wrote. A `TuningWarning` says what of it does not apply.
         place: Targets for submodules, by patterns of their paths: `{"embed": "host"}`.

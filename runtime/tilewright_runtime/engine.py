@@ -13,12 +13,12 @@ from tilewright_runtime.instance import IREE_FAILURES, Instance, failed_call
 from tilewright_runtime.manifest import CPU
 from tilewright_runtime.memory import HOST
 from tilewright_runtime.signature import INITIAL_STATE
-from tilewright_runtime.tracing.log import Log
+from tilewright_runtime.tracing.log import EventLog
 
 
 class Engine:
     def __init__(
-        self, artifact: Artifact, device: Any, has_workers: bool, log: Log | None = None
+        self, artifact: Artifact, device: Any, has_workers: bool, log: EventLog | None = None
     ) -> None:
         self._device = device
         signature = artifact.manifest.signature
@@ -30,7 +30,7 @@ class Engine:
         self._instance = Instance(artifact, bind({CPU: device}), has_workers, log)
         self._main = self._instance.function("main")
 
-    def run(self, operands: Sequence[Any], log: Log | None = None) -> list[Any]:
+    def run(self, operands: Sequence[Any], log: EventLog | None = None) -> list[Any]:
         """Runs checked arguments, followed by the state's buffer views, which come back as such.
 
         The results are torch tensors if any argument is one. With no arguments to go by, they are

@@ -11,7 +11,7 @@ from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.devices import Binding, vm_instance
 from tilewright_runtime.errors import LoadError, RunError
 from tilewright_runtime.scheduling import wait_politely
-from tilewright_runtime.tracing.log import Log
+from tilewright_runtime.tracing.log import EventLog
 from tilewright_runtime.variants import imports_of
 
 IREE_FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
@@ -20,7 +20,7 @@ IREE_FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
 
 class Instance:
     def __init__(
-        self, artifact: Artifact, binding: Binding, has_workers: bool, log: Log | None
+        self, artifact: Artifact, binding: Binding, has_workers: bool, log: EventLog | None
     ) -> None:
         self._binding = binding
         self._lock = threading.Lock()  # a VM context serves one call at a time
@@ -40,7 +40,7 @@ class Instance:
         return self._module.lookup_function(name)
 
     def call(
-        self, function: Any, views: Sequence[Any], count: int, log: Log | None = None
+        self, function: Any, views: Sequence[Any], count: int, log: EventLog | None = None
     ) -> list[Any]:
         """From buffer views, or references to them, to `count` references."""
         inputs, outputs = hal.VmVariantList(len(views)), hal.VmVariantList(count)

@@ -26,7 +26,7 @@ from tilewright_runtime.memory import HOST
 from tilewright_runtime.routing import Route, Runner
 from tilewright_runtime.signature import Signature
 from tilewright_runtime.state import State
-from tilewright_runtime.tracing.log import Log, Recorder
+from tilewright_runtime.tracing.log import EventLog, Recorder
 from tilewright_runtime.tracing.recording import RECORDER
 
 # Bounds the memory of a server whose shapes never repeat.
@@ -171,7 +171,7 @@ class Program:
         self, recorder: Recorder, route: Route, operands: Sequence[Any], keep: bool = False
     ) -> list[Any]:
         amounts = self.amounts(operands[: len(self.signature.inputs)])
-        with devices.tracing_lock, Log(recorder, self.manifest, amounts).call(keep) as log:
+        with devices.tracing_lock, EventLog(recorder, self.manifest, amounts).call(keep) as log:
             if self._gpu is not None:
                 return self._gpu.started(log).run(operands, log, keep)
             is_inline = recorder.keeps_routes and route.is_inline
@@ -212,8 +212,8 @@ class _OnDemand(Generic[_AnyEngine]):
     Most programs only ever need one of their two, and a fresh one may be for another machine.
     """
 
-    def __init__(self, start: Callable[[Log | None], _AnyEngine]) -> None:
-        self._start: Callable[[Log | None], _AnyEngine] = start
+    def __init__(self, start: Callable[[EventLog | None], _AnyEngine]) -> None:
+        self._start: Callable[[EventLog | None], _AnyEngine] = start
         self._engine: _AnyEngine | None = None
         self._lock = threading.Lock()
 
@@ -223,7 +223,7 @@ class _OnDemand(Generic[_AnyEngine]):
     def initial_state(self) -> list[np.ndarray]:
         return self.started().initial_state()
 
-    def started(self, log: Log | None = None) -> _AnyEngine:
+    def started(self, log: EventLog | None = None) -> _AnyEngine:
         with self._lock:
             if self._engine is None:
                 self._engine = self._start(log)
@@ -231,7 +231,7 @@ class _OnDemand(Generic[_AnyEngine]):
 
 
 def _on_cpu(artifact: Artifact, device: Callable[[], Any], workers: int) -> _OnDemand[Engine]:
-    def start(log: Log | None) -> Engine:
+    def start(log: EventLog | None) -> Engine:
         assert artifact.manifest.target is not None
         check_runs_here(artifact.manifest.target)
         return Engine(artifact, device(), workers > 0, log)
@@ -240,9 +240,9 @@ def _on_cpu(artifact: Artifact, device: Callable[[], Any], workers: int) -> _OnD
 
 
 def _on_gpu(artifact: Artifact, workers: int) -> _OnDemand[GpuEngine]:
-    def start(log: Log | None) -> GpuEngine:
+    def start(log: EventLog | None) -> GpuEngine:
         if log is None and (recorder := RECORDER.get()):
-            log = Log(recorder, artifact.manifest)
+            log = EventLog(recorder, artifact.manifest)
         return GpuEngine(artifact, workers, log)
 
     return _OnDemand(start)

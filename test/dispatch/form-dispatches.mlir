@@ -13,7 +13,7 @@
 
 // The reduction gets a function of its own.
 // CHECK: util.func private @layer_dispatch_2_reduction_20_f32
-// CHECK-SAME: tilewright.kind = "sweep"
+// CHECK-SAME: tilewright.kind = "fusion"
 // CHECK-LABEL: @main
 // CHECK-NOT: linalg.
 // CHECK: %[[Y:.*]] = util.call @layer_dispatch_1_mmt4d_Dx20x7_f32f16(%arg0, %arg1,

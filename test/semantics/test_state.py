@@ -138,7 +138,7 @@ def test_a_write_joins_the_work_before_it():
 
     rows = torch.randn(2, 2, 20)
     program = tw.compile(Rotating(""), (rows,))
-    assert kinds(program) == ["write", "reduction"]
+    assert kinds(program) == ["scatter", "reduction"]
     torch.testing.assert_close(program(rows), Rotating("")(rows))
 
 

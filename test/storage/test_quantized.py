@@ -11,7 +11,7 @@ from torch import nn
 import tilewright as tw
 from assembly import SPILL, count, inner_loops
 from support import DYNAMIC, assert_like_module, dispatches, emulated, kinds, stored_weights
-from tilewright.core.storage.codes import GROUP, Coding
+from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.targets import table
 
 slow = pytest.mark.slow
@@ -20,11 +20,11 @@ FORMATS = ["int8", "int4"]
 
 def decoded(weight, form):
     """The values that the codes stand for, by the format's own definition."""
-    coding, matrix = Coding(int(form[3:])), weight.flatten(1).float().numpy()
-    words, scales = coding.encode(matrix)
-    shifts = np.arange(0, 32, coding.bits)
-    codes = (words[..., None] >> shifts & 2**coding.bits - 1).reshape(len(matrix), -1, GROUP)
-    values = (codes - coding.zero) * scales.astype(np.float32)[..., None]
+    int_format, matrix = IntegerFormat(int(form[3:])), weight.flatten(1).float().numpy()
+    words, scales = int_format.encode(matrix)
+    shifts = np.arange(0, 32, int_format.bits)
+    codes = (words[..., None] >> shifts & 2**int_format.bits - 1).reshape(len(matrix), -1, GROUP)
+    values = (codes - int_format.zero) * scales.astype(np.float32)[..., None]
     return (
         torch.tensor(values.reshape(len(matrix), -1)[:, : matrix.shape[1]]).float().view_as(weight)
     )

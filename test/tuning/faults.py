@@ -19,7 +19,7 @@ CRASHES, HANGS, IS_WRONG, IS_FAST = (
 
 
 def only(*changes):
-    """Stands for `ProductSpace.changes`."""
+    """Stands for `ContractionSpace.changes`."""
     return lambda space, _plan, _setting: [("fault", replace(space.default, **x)) for x in changes]
 
 

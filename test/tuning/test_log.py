@@ -10,12 +10,14 @@ from support import ROOT
 from tilewright import TuningWarning, UsageError, pipeline
 from tilewright.core.options import Options
 from tilewright.core.tuning_choices import Choices, read_choices
-from tilewright.core.tuning_log import Log, Outcome, Record
+from tilewright.core.tuning_log import Outcome, TuningLog, TuningRecord
 from tilewright.frontend.sources import import_model
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.tuner import parse_budget
 
-A, B, C = (Record("znver4", name, {"mr": 4}, Outcome.OK, 1.5, [0.25], [0.375]) for name in "abc")
+A, B, C = (
+    TuningRecord("znver4", name, {"mr": 4}, Outcome.OK, 1.5, [0.25], [0.375]) for name in "abc"
+)
 
 
 def text(*records):
@@ -26,17 +28,17 @@ def read(tmp_path, contents):
     (path := tmp_path / "log").write_bytes(
         contents if type(contents) is bytes else contents.encode()
     )
-    return Log.read(path)
+    return TuningLog.read(path)
 
 
 def test_a_log_that_is_torn_anywhere_loses_one_record_and_takes_more(tmp_path):
     whole = text(A, B)
     for end in range(len(whole)):
         (path := tmp_path / "log").write_text(whole[:end])
-        Log.for_appending(path).append(C)
+        TuningLog.for_appending(path).append(C)
         assert path.read_text().startswith(whole[:end])
         kept = [x for x in (A, B) if x.to_json() in whole[:end]]
-        assert Log.read(path).records == [*kept, C]
+        assert TuningLog.read(path).records == [*kept, C]
 
 
 @pytest.mark.parametrize("cut", [0, 1, 30])
@@ -76,7 +78,7 @@ def test_another_kind_of_file_is_refused_and_left_alone(tmp_path, contents):
         read(tmp_path, contents)
     before = (tmp_path / "log").read_bytes()
     with pytest.raises(UsageError, match="is not a tuning log"):
-        Log.for_appending(tmp_path / "log")
+        TuningLog.for_appending(tmp_path / "log")
     assert (tmp_path / "log").read_bytes() == before
 
 
@@ -84,7 +86,7 @@ def test_a_log_that_cannot_be_read_or_written(tmp_path):
     with pytest.raises(UsageError, match=r"cannot read the tuning log .*absent: No such file"):
         read_choices(tmp_path / "absent")
     with pytest.raises(UsageError, match="cannot write the tuning log"):
-        Log.for_appending(tmp_path / "no folder" / "log")
+        TuningLog.for_appending(tmp_path / "no folder" / "log")
 
 
 def test_the_fastest_schedule_whose_last_verdict_accepts_it_is_chosen():
@@ -105,7 +107,7 @@ def test_the_fastest_schedule_whose_last_verdict_accepts_it_is_chosen():
 
 def test_a_log_of_version_1_still_opens_whole():
     path = ROOT / "test/fixtures/tuning1.jsonl"
-    log = Log.read(path)
+    log = TuningLog.read(path)
     assert (len(log.records), log.notices) == (len(path.read_text().splitlines()), [])
 
 
@@ -142,7 +144,9 @@ def test_a_choice_of_winograds_form_that_cannot_apply_gets_a_notice(
     tile, stops_at, options, reason, tmp_path
 ):
     workload, schedule = "convolution3x3_1x8x8x32x32", {"winograd_tile": tile}
-    (tmp_path / "log").write_text(text(Record("x86-64-v3", workload, schedule, Outcome.ACCEPTED)))
+    (tmp_path / "log").write_text(
+        text(TuningRecord("x86-64-v3", workload, schedule, Outcome.ACCEPTED))
+    )
     plain = Options("x86-64-v3", **options)
     with pipeline.compilation(plain):
         unit = import_model(torch.nn.Conv2d(32, 32, 3), (torch.ones(1, 32, 10, 10),), {}, None)

@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-from tilewright.codegen.spaces.estimates import product_cycles
+from tilewright.codegen.spaces.estimates import contraction_cycles
 from tilewright.codegen.spaces.space import Setting, Space
 from tilewright.schedule.cpu_variants import Access, Outer
-from tilewright.schedule.schedules import Sweep
+from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets import CPUS
 from tilewright.tuning.search import Experience, Search, next_candidate
 from tilewright.tuning.tasks import Task
@@ -19,7 +19,7 @@ class Priced(Space):
         return True
 
     def changes(self, plan, setting):
-        return [(f"{x} vectors", Sweep(x)) for x in (2000, *range(1040, 960, -1))]
+        return [(f"{x} vectors", FusionSchedule(x)) for x in (2000, *range(1040, 960, -1))]
 
     def estimate(self, plan, setting):
         return plan.vectors / 1000
@@ -28,7 +28,9 @@ class Priced(Space):
 
 
 def search(seconds):
-    return Search(Task(Priced("workload", Sweep(1000)), Setting([], 2), None, [], seconds, 0), [])
+    return Search(
+        Task(Priced("workload", FusionSchedule(1000)), Setting([], 2), None, [], seconds, 0), []
+    )
 
 
 def test_the_model_orders_the_candidates_and_drops_the_hopeless():
@@ -45,7 +47,7 @@ def test_the_kernel_that_takes_longer_gets_more_tries():
 
 def test_the_model_prices_a_starved_tile_and_an_idle_worker():
     def cycles(path, jobs):
-        return product_cycles(path, (1, 480, 480, 256), jobs, 2, CPUS["x86-64-v4"])
+        return contraction_cycles(path, (1, 480, 480, 256), jobs, 2, CPUS["x86-64-v4"])
 
     path = Outer(8, 48, 240, 480, 256, lhs=Access.IN_PLACE, rhs=Access.IN_PLACE)
     assert cycles(replace(path, mr=2, nr=16), (1, 2, 1)) > 2 * cycles(path, (1, 2, 1))

@@ -14,7 +14,7 @@ from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.codegen.kinds import read_kernel, spaces_of
 from tilewright.codegen.spaces.space import Setting
 from tilewright.core.options import Options
-from tilewright.core.tuning_log import Log, Outcome, Record
+from tilewright.core.tuning_log import Outcome, TuningLog, TuningRecord
 from tilewright.frontend.sources import import_model
 from tilewright.targets import Targets
 
@@ -63,7 +63,7 @@ def gated(rng):
 
 def write_random_log(rng, path, function, args, shapes, options):
     """With the end of a random walk through each space."""
-    log = Log.for_appending(path)
+    log = TuningLog.for_appending(path)
     with pipeline.compilation(options):
         pipeline.run_stages(unit := import_model(function, args, {}, shapes), options, "dispatch")
         (target,) = Targets.of(unit.op).cpus
@@ -79,7 +79,9 @@ def write_random_log(rng, path, function, args, shapes, options):
                     knob = rng.choice(sorted({name for name, _ in changes}) or [None])
                     plan = rng.choice([x for name, x in changes if name == knob] or [plan])
                 print(space.workload, plan)
-                log.append(Record(target.name, space.workload, plan.to_fields(), Outcome.ACCEPTED))
+                log.append(
+                    TuningRecord(target.name, space.workload, plan.to_fields(), Outcome.ACCEPTED)
+                )
 
 
 @pytest.mark.filterwarnings("error::tilewright.TuningWarning")

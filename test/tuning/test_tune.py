@@ -14,11 +14,11 @@ import torch
 import faults
 import tilewright as tw
 from support import assert_like_module, dispatches
-from tilewright.codegen.spaces.contraction import ProductSpace
-from tilewright.codegen.spaces.space import SweepSpace
-from tilewright.core.tuning_log import Log
+from tilewright.codegen.spaces.contraction import ContractionSpace
+from tilewright.codegen.spaces.space import FusionSpace
+from tilewright.core.tuning_log import TuningLog
 from tilewright.tuning import tasks
-from tilewright.tuning.run import Run
+from tilewright.tuning.run import TuningRun
 from tilewright.tuning.whole_model import Timing
 
 slow = pytest.mark.slow
@@ -42,17 +42,17 @@ def script(monkeypatch):
     """Limits the search, and sets a tuned build's times over the default's."""
 
     def set_up(changes, in_place, whole):
-        real = Run.time
+        real = TuningRun.time
 
         def scripted(run, paths, by_dispatch, share=1):
             first, *others = real(run, paths, by_dispatch, share=0)
             scaled = [{k: x * in_place for k, x in each.items()} for each in first.dispatches]
             return [first, *(Timing([x * whole for x in first.calls], scaled) for _ in others)]
 
-        monkeypatch.setattr(Run, "time", scripted)
+        monkeypatch.setattr(TuningRun, "time", scripted)
         monkeypatch.setattr(tasks, "Harness", faults.FaultyHarness)
-        monkeypatch.setattr(ProductSpace, "changes", faults.only(*changes))
-        monkeypatch.setattr(SweepSpace, "changes", faults.only())
+        monkeypatch.setattr(ContractionSpace, "changes", faults.only(*changes))
+        monkeypatch.setattr(FusionSpace, "changes", faults.only())
 
     return set_up
 
@@ -85,7 +85,7 @@ def test_faults_are_logged_the_winner_is_applied_and_nothing_is_measured_twice(
 def test_a_winner_that_loses_in_the_model_is_not_applied(source, script, in_place, whole):
     script([faults.IS_FAST], in_place, whole)
     tuning = tw.tune(source, log=source.with_name("log"), budget="1h")
-    assert [x.outcome for x in Log.read(tuning.log).records] == ["ok", "rejected", "accepted"]
+    assert [x.outcome for x in TuningLog.read(tuning.log).records] == ["ok", "rejected", "accepted"]
     assert "nothing beat the defaults" in str(tuning)
     assert dispatches(tw.compile(source, tuning=tuning)) == dispatches(tw.compile(source))
 
@@ -95,7 +95,7 @@ def test_the_algorithm_of_a_convolution_is_chosen_in_the_model(tmp_path, script)
     script([], 0.5, 0.8)
     layer, x = torch.nn.Conv2d(32, 32, 3, padding=1), torch.randn(1, 32, 24, 24)
     tuning = tw.tune(layer, (x,), log=tmp_path / "log", budget="1h")
-    records = Log.read(tuning.log).records
+    records = TuningLog.read(tuning.log).records
     assert [x.outcome for x in records] == ["ok", "ok", "accepted"]
     with pytest.warns(tw.TuningWarning, match="no record on"):
         program = tw.compile(layer, (x,), tuning=tuning)
@@ -136,7 +136,7 @@ def test_stopping_it_keeps_the_log_and_leaves_no_child(source, stop):
         run.send_signal(stop)
         said = run.stderr.read().decode()
     assert log.read_text().startswith(seen)
-    assert len(Log.read(log).records) >= 2
+    assert len(TuningLog.read(log).records) >= 2
     assert "GFLOP/s" in said
     if stop == signal.SIGINT:
         assert (run.returncode, list(folder.iterdir())) == (130, [])

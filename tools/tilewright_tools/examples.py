@@ -12,7 +12,7 @@ from tilewright_runtime.dtypes import find_dtype
 from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.signature import describe_tensor
 from tilewright_tools.arrays import in_order, is_archive, is_file, read_archive, read_array
-from tilewright_tools.flags import add_context
+from tilewright_tools.flags import add_context, add_inputs
 from tilewright_tools.sources import check_context, input_names
 from tilewright_tools.specs import Spec, parse_spec
 
@@ -26,12 +26,9 @@ class Example:
 
 def add_source_flags(parser: argparse.ArgumentParser, kinds: str) -> None:
     parser.add_argument("source", help=kinds)
-    parser.add_argument(
-        "--input",
-        action="append",
-        default=[],
-        metavar="X",
-        help="a .npy or .npz file, a SPEC for seeded random values, or SPEC=X to compile for a "
+    add_inputs(
+        parser,
+        "a .npy or .npz file, a SPEC for seeded random values, or SPEC=X to compile for a "
         "dynamic SPEC and call with X, as in 'f32[batch,784]=x.npy'",
     )
     add_context(parser)

@@ -22,13 +22,13 @@ def existing_program(args: argparse.Namespace) -> Path:
     return args.program
 
 
+def add_inputs(parser: argparse.ArgumentParser, meaning: str, metavar: str = "X") -> None:
+    parser.add_argument("--input", action="append", default=[], metavar=metavar, help=meaning)
+
+
 def add_arrays(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--input",
-        action="append",
-        default=[],
-        metavar="X",
-        help="a .npy file, an .npz of inputs by name, or a SPEC like 4x128xf32 for random values",
+    add_inputs(
+        parser, "a .npy file, an .npz of inputs by name, or a SPEC like 4x128xf32 for random values"
     )
 
 
@@ -84,12 +84,12 @@ def add_code_flags(parser: argparse.ArgumentParser) -> None:
         "--precision",
         choices=["exact", "bf16"],
         default="exact",
-        help="bf16 rounds the inputs of products and convolutions, and sums in f32",
+        help="bf16 rounds the inputs of matmuls and convolutions, and accumulates in f32",
     )
     parser.add_argument(
         "--weights",
         choices=["int8", "int4", "fp8"],
-        help="quantize the weights of products, convolutions and embeddings",
+        help="quantize the weights of matmuls, convolutions and embeddings",
     )
 
 

@@ -11,8 +11,8 @@ ATTENTION = "tilewright.attention"
 def scheduled_attention(root: ir.Operation) -> list[Attention]:
     found = []
     for op in ops.walk(root, "linalg.generic"):
-        if is_scheduled(op) and (product := as_contraction(op)):
-            attention = as_attention(product)
+        if is_scheduled(op) and (contraction := as_contraction(op)):
+            attention = as_attention(contraction)
             assert attention is not None
             found.append(attention)
     return found

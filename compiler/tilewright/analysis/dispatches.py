@@ -14,7 +14,7 @@ _DIGEST = "tilewright.digest"
 class Kind(StrEnum):
     CONTRACTION = "contraction"
     ATTENTION = "attention"
-    SWEEP = "sweep"
+    FUSION = "fusion"
     WINOGRAD = "winograd"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from tilewright.mlir import ir, ops
+from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import (
     Axes,
     Operand,
@@ -12,7 +13,6 @@ from tilewright.mlir.structured import (
     as_structured,
     is_tensor,
 )
-from tilewright.mlir.writes import as_write
 
 _NEUTRAL: dict[str, Callable[[int], float]] = {
     **dict.fromkeys(["addf", "addi", "ori", "xori", "maxui"], lambda _bits: 0),
@@ -60,8 +60,8 @@ def label_loops(op: Structured, axes: Axes) -> dict[int, Hashable]:
 def reads(op: ir.Operation, axes: Axes) -> list[tuple[ir.Value, Axes]]:
     """The tensors whose elements it reads in step with its loops, and their labels."""
     structured = as_structured(op)
-    if write := as_write(op):
-        operands = [Operand(x, axes[: x.type.rank]) for x in write.read]
+    if scatter := as_scatter(op):
+        operands = [Operand(x, axes[: x.type.rank]) for x in scatter.read]
     elif structured is None:
         operands = [Operand(x, axes) for x in op.operands if is_tensor(x)]
     else:

@@ -1,6 +1,6 @@
 """The devices that a module declares, once the stage `devices` has run."""
 
-from tilewright.analysis.homes import SYMBOLS, affinity
+from tilewright.analysis.affinities import SYMBOLS, affinity
 from tilewright.core.cpu_devices import describe, parts_of
 from tilewright.mlir import ir, ops
 from tilewright.targets import Targets

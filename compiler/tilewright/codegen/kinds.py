@@ -16,14 +16,14 @@ from tilewright.codegen.common.executable import (
 )
 from tilewright.codegen.cpu.attention import AttentionKernel
 from tilewright.codegen.cpu.contraction import ContractionKernel
-from tilewright.codegen.cpu.sweep import SweepKernel
+from tilewright.codegen.cpu.fusion import FusionKernel
 from tilewright.codegen.cpu.winograd import read_transform
 from tilewright.codegen.gpu import attention as gpu_attention
 from tilewright.codegen.gpu import contraction as gpu_contraction
-from tilewright.codegen.gpu.launcher import GpuKernel, GpuLauncher, read_sweep
+from tilewright.codegen.gpu.launcher import GpuKernel, GpuLauncher, read_fusion
 from tilewright.codegen.spaces.attention import attention_spaces
-from tilewright.codegen.spaces.contraction import product_spaces
-from tilewright.codegen.spaces.space import Space, sweep_spaces, transform_spaces
+from tilewright.codegen.spaces.contraction import contraction_spaces
+from tilewright.codegen.spaces.space import Space, fusion_spaces, transform_spaces
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.targets import Cpu, Gpu, Targets
 from tilewright_runtime import Error
@@ -45,8 +45,8 @@ _KINDS = {
     Kind.CONTRACTION: KernelKind(
         ContractionKernel.read,
         gpu_contraction.ContractionKernel.read,
-        product_spaces,
-        work.of_products,
+        contraction_spaces,
+        work.of_contractions,
     ),
     Kind.ATTENTION: KernelKind(
         AttentionKernel.read,
@@ -54,13 +54,15 @@ _KINDS = {
         attention_spaces,
         work.of_attention,
     ),
-    Kind.SWEEP: KernelKind(SweepKernel.read, read_sweep, sweep_spaces, work.of_loops),
+    Kind.FUSION: KernelKind(FusionKernel.read, read_fusion, fusion_spaces, work.of_loops),
     Kind.WINOGRAD: KernelKind(read_transform, None, transform_spaces, work.of_transform),
 }
+_OLD_NAMES = {"sweep": Kind.FUSION}  # in IR from release 0.1
 
 
 def kind_of(function: ir.Operation) -> KernelKind:
-    if (name := attributes.get(function, KIND)) not in _KINDS:
+    name = attributes.get(function, KIND)
+    if (name := _OLD_NAMES.get(name, name)) not in _KINDS:
         known = ", ".join(_KINDS)
         raise Error(f"{ops.symbol_name(function)} has the kind '{name}'; expected one of {known}")
     return _KINDS[name]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tilewright.core.tuning_log import Fields, Log, Outcome, Record
+from tilewright.core.tuning_log import Fields, Outcome, TuningLog, TuningRecord
 from tilewright_runtime import UsageError
 
 CONVOLUTION = "convolution3x3_"
@@ -19,20 +19,20 @@ class TuningWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Choices:
-    best: Mapping[tuple[str, str], Record] = field(default_factory=dict)
+    best: Mapping[tuple[str, str], TuningRecord] = field(default_factory=dict)
     """By target and workload."""
-    log: Log | None = None
+    log: TuningLog | None = None
     """Without one, they are the tuner's own, and nothing is said about them."""
 
     @staticmethod
-    def of(records: Iterable[Record]) -> "Choices":
+    def of(records: Iterable[TuningRecord]) -> "Choices":
         """A schedule's last verdict counts, whatever the order in which logs were concatenated."""
         verdicts = sorted((each for each in records if each.is_verdict), key=lambda x: x.time)
         last = {each.key: each for each in verdicts}.values()
         accepted = (each for each in last if each.outcome is Outcome.ACCEPTED)
         return Choices().adding(sorted(accepted, key=lambda x: (x.speedup or 1, x.time)))
 
-    def adding(self, records: Iterable[Record]) -> "Choices":
+    def adding(self, records: Iterable[TuningRecord]) -> "Choices":
         """They take the place of those for the same workloads."""
         return replace(self, best={**self.best, **{(x.target, x.workload): x for x in records}})
 
@@ -65,5 +65,5 @@ def read_choices(path: str | os.PathLike[str] | None) -> Choices | None:
         return None
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"tuning must be the path of a tuning log or None, got {path!r}")
-    log = Log.read(Path(path))
+    log = TuningLog.read(Path(path))
     return replace(Choices.of(log.records), log=log)

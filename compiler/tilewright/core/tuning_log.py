@@ -37,7 +37,7 @@ class Outcome(StrEnum):
 
 
 @dataclass(frozen=True)
-class Record:
+class TuningRecord:
     target: str
     workload: str
     schedule: Fields
@@ -69,10 +69,10 @@ class Record:
         return json.dumps({"version": VERSION} | asdict(self) | rounded)
 
     @staticmethod
-    def from_json(data: Fields) -> "Record":
+    def from_json(data: Fields) -> "TuningRecord":
         """Raises KeyError, TypeError or ValueError unless it is a record."""
-        known = {each.name: data[each.name] for each in fields(Record)}
-        record = replace(Record(**known), outcome=Outcome(data["outcome"]))
+        known = {each.name: data[each.name] for each in fields(TuningRecord)}
+        record = replace(TuningRecord(**known), outcome=Outcome(data["outcome"]))
         kinds = {"target": str, "workload": str, "schedule": dict, "sizes": list}
         if not all(isinstance(known[name], kind) for name, kind in kinds.items()):
             raise TypeError(data)
@@ -82,26 +82,26 @@ class Record:
 
 
 @dataclass
-class Log:
+class TuningLog:
     path: Path
-    records: list[Record] = field(default_factory=list)
+    records: list[TuningRecord] = field(default_factory=list)
     """Those of this generator."""
     notices: list[str] = field(default_factory=list)
     """About the others."""
 
     @staticmethod
-    def read(path: Path) -> "Log":
+    def read(path: Path) -> "TuningLog":
         try:
             contents = path.read_bytes()
         except OSError as error:
             raise UsageError(f"cannot read the tuning log {path}: {error.strerror}") from error
         text = contents.decode(json.detect_encoding(contents), errors="replace")
-        log, newer, outdated, torn = Log(path), 0, 0, []
+        log, newer, outdated, torn = TuningLog(path), 0, 0, []
         for number, data in _objects(text):
             try:
                 if data["version"] > VERSION:
                     newer += 1
-                elif (record := Record.from_json(data)).generator == GENERATOR:
+                elif (record := TuningRecord.from_json(data)).generator == GENERATOR:
                     log.records.append(record)
                 else:
                     outdated += 1
@@ -123,15 +123,15 @@ class Log:
         return log
 
     @staticmethod
-    def for_appending(path: Path) -> "Log":
+    def for_appending(path: Path) -> "TuningLog":
         """Creates the file if there is none."""
-        log = Log.read(path) if path.exists() else Log(path)
+        log = TuningLog.read(path) if path.exists() else TuningLog(path)
         log._write(b"")
         if json.detect_encoding(path.read_bytes()[:4]).startswith(("utf-16", "utf-32")):
             raise UsageError(f"cannot add to {path}, which is not in UTF-8; save it as that")
         return log
 
-    def append(self, record: Record) -> None:
+    def append(self, record: TuningRecord) -> None:
         self._write(f"{record.to_json()}\n".encode())
         self.records.append(record)
 

@@ -54,15 +54,18 @@ def _fold(graph: Graph, weights: dict[Node, torch.Tensor]) -> None:
                 ) from error
         return known[node]
 
-    first, room = next(iter(graph.nodes)), _GROWTH_BYTES + _GROWTH_SHARE * sum(map(_bytes, weights))
+    first, capacity = (
+        next(iter(graph.nodes)),
+        _GROWTH_BYTES + _GROWTH_SHARE * sum(map(_bytes, weights)),
+    )
     # From the last node back, so that what is folded is the largest expression that fits.
     for node in reversed(list(graph.nodes)):
         if node not in sources or node in weights:
             continue
         growth = max(0, _bytes(node) - sum(map(_bytes, sources[node])))
-        may_grow = growth <= room and not any(map(_is_float8, sources[node]))
+        may_grow = growth <= capacity and not any(map(_is_float8, sources[node]))
         if node.users and (not growth or (may_grow and not _is_free(node))):
-            room -= growth
+            capacity -= growth
             with graph.inserting_before(first):
                 folded = graph.placeholder(f"{node.name}_folded")
             origin = min((each.meta["weight_name"] for each in sources[node]), default="constant")

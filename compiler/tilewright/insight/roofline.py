@@ -1,6 +1,6 @@
 """Measures the most arithmetic and the most bandwidth that this machine's devices give.
 
-Each probe is one dispatch of our own sweep kernel, so it needs no other compiler.
+Each probe is one dispatch of our own fusion kernel, so it needs no other compiler.
 """
 
 import math

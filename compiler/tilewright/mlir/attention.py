@@ -1,4 +1,4 @@
-"""Recognizing attention: a product, elementwise work, a softmax, and a second product.
+"""Recognizing attention: a contraction, elementwise work, a softmax, and a second contraction.
 
 `scaled_dot_product_attention` and attention that is written out by hand both come to this.
 """
@@ -28,7 +28,7 @@ from tilewright.mlir.views import view_of
 _LOWEST = float(np.finfo(np.float32).min)
 # A scale, a bias, a cap and two masks, with conversions between them, come to fewer than this.
 _MAX_MODIFIERS = 16
-# Heads that are taken together keep their queries and their sums in a worker's scratch.
+# Heads that are taken together keep their queries and their accumulators in a worker's scratch.
 _MAX_SHARING = 16
 
 Labels = tuple[Hashable, ...]
@@ -57,7 +57,7 @@ class Mask:
 
 @dataclass(frozen=True)
 class Attention:
-    """The axes of every operand are labelled by the loops of the second product."""
+    """The axes of every operand are labelled by the loops of the second contraction."""
 
     scores: Contraction
     modifiers: list[ir.Operation]
@@ -129,7 +129,7 @@ class Attention:
 
 
 def as_attention(weighing: Contraction) -> Attention | None:
-    """Given the second product."""
+    """Given the second contraction."""
     for weights, value in ((weighing.lhs, weighing.rhs), (weighing.rhs, weighing.lhs)):
         keys = tuple(loop for loop in weights.moving if loop not in weighing.init.axes)
         found = _softmax(weights, keys[0]) if len(keys) == 1 else None
@@ -225,7 +225,7 @@ def _softmax(
 
 
 def _path_to_scores(value: Operand, steps: int) -> list[Operand]:
-    """The tensors from this one back to a product's result, all of one shape."""
+    """The tensors from this one back to a contraction's result, all of one shape."""
     producer = ops.producer(value.value)
     if scores := as_contraction(producer):
         return [value] if scores.is_normal and not scores.obstacle() else []

@@ -116,13 +116,15 @@ def _before_cast(value: ir.Value) -> ir.Value:
     return value if cast is None else cast.operands[0]
 
 
-def scaled_product(product: Contraction, position: int, values: Operand, scale: Operand) -> None:
-    """Gives the product another operand, and scales its sums by a tensor or a scalar."""
-    sides, axes, f32 = [product.lhs, product.rhs], product.init.axes, ir.F32Type.get()
+def scaled_contraction(
+    contraction: Contraction, position: int, values: Operand, scale: Operand
+) -> None:
+    """Gives the contraction another operand, and scales its result by a tensor or a scalar."""
+    sides, axes, f32 = [contraction.lhs, contraction.rhs], contraction.init.axes, ir.F32Type.get()
     sides[position] = values
     moving = tuple(loop if loop in scale.moving else None for loop in scale.axes)
-    with ops.before(product.op):
+    with ops.before(contraction.op):
         sums = build_contraction(sides[0], sides[1], axes, f32)
         inputs = [Operand(sums, axes), Operand(scale.value, moving)]
         result = Operand(tensors.empty(tensors.shape(sums), f32), axes)
-        ops.replace(product.op, [generic(inputs, result, lambda x, y, _: arith.mulf(x, y))])
+        ops.replace(contraction.op, [generic(inputs, result, lambda x, y, _: arith.mulf(x, y))])

@@ -187,7 +187,7 @@ def accumulate_hot(
     """Like `accumulate` from 0, for the loop whose values must get the registers.
 
     LLVM guesses the same number of rounds for every loop. It would take an epilogue, which is
-    nested deeper, for the hotter code, and spill the sums to keep that one's constants.
+    nested deeper, for the hotter code, and spill the accumulators to keep that one's constants.
     """
     if stop.static is not None and stop.static <= step:
         return accumulate(0, stop, step, initial, advance)

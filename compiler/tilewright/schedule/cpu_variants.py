@@ -6,13 +6,13 @@ from enum import StrEnum
 from typing import Any, ClassVar, Literal
 
 from tilewright.mlir import ir
-from tilewright.schedule.schedules import JOBS_PER_WORKER, PANEL, Schedule, Variant, recorded
+from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Blocking, Schedule, recorded
 
 UNROLL = 4
 """Steps of K in a round of a full tile's loop. So many hide the loop's own instructions."""
 
 LINES_AHEAD = 16
-"""For each of a tile's panels. All together are about what the latency of memory needs."""
+"""The prefetch distance in each of a tile's panels. Together they cover the latency of memory."""
 
 RowType = Literal["f32", "i16", "i8"]
 
@@ -38,7 +38,9 @@ class Access(StrEnum):
 
 
 class Fetch(StrEnum):
-    """What the tiles prefetch, since it is reused so little that waiting for it would show."""
+    """The operand that tiles prefetch for later tiles, where it is reused too little to hide a
+    miss.
+    """
 
     NOTHING = "nothing"
     NEXT_ROWS = "next-rows"
@@ -50,8 +52,9 @@ class Fetch(StrEnum):
 
 
 @dataclass(frozen=True)
-class _OnCpu(Variant):
-    jobs_per_worker: int = JOBS_PER_WORKER
+class _OnCpu(Blocking):
+    jobs_per_worker: int = WORKGROUPS_PER_WORKER
+    """The workgroups to aim at for each worker. Tuning logs store it by this name."""
     lines_ahead: int = LINES_AHEAD
     """How far ahead a tile prefetches its own right-hand side. 0 leaves that to the hardware."""
 
@@ -71,7 +74,7 @@ class _OnCpu(Variant):
         return False
 
     def to_fields(self) -> dict[str, Any]:
-        """All kinds have the same ones, so that the tuner can change one into another."""
+        """As the IR and a tuning log store it. All kinds have the same fields, for the tuner."""
         return {name: getattr(self, name) for name in _FIELDS}
 
     def __str__(self) -> str:

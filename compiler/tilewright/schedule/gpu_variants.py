@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar
 
 from tilewright.mlir import ir
-from tilewright.schedule.schedules import Schedule, Variant, recorded
+from tilewright.schedule.schedules import Blocking, Schedule, recorded
 
 
 @dataclass(frozen=True)
-class _OnGpu(Variant):
+class _OnGpu(Blocking):
     form: ClassVar[str]
     """How the IR spells the kind."""
 

@@ -12,21 +12,21 @@ from tilewright.targets.gpus import THREADS
 from tilewright.targets.matrix_units import ELEMENT_BYTES, SIDE, MatrixUnit
 from tilewright.targets.table import KIB
 
-# The rows, the columns and the depth of a job's block. The subgroups of the small ones share out
-# K, so that a small result still has many jobs, and each keeps many loads in flight.
+# MC, NC and KC. The subgroups of the small blocks share out K, so that a small result still has
+# many workgroups, and each keeps many loads in flight.
 _BLOCKS = ((16, 32, 128), (64, 64, 64), (128, 128, 64))
-# It takes all of a core's registers and shared memory, which only wgmma can keep busy.
+# This block takes all of a core's registers and shared memory, which pays only with wgmma.
 _LARGEST = (128, 256, 64)
 # A fifth stage would hide no more of the latency of memory.
 _MAX_STAGES = 4
 # Of a workgroup's memory, this is left for the other variants in the same kernel.
 _RESERVED_BYTES = 12 * KIB
-# Beyond this, the sums of a subgroup's queries would leave no registers for their scores.
+# Beyond this, the accumulators of a subgroup's queries would leave no registers for their scores.
 _MAX_FEATURES = 128
 _KEYS = 64
 
 
-class Sizes(NamedTuple):
+class ProblemSizes(NamedTuple):
     """Of a contraction. None is dynamic."""
 
     batch: int | None
@@ -42,7 +42,7 @@ def units_for(gpu: Gpu, lhs: ir.Value, *others: ir.Value) -> list[MatrixUnit]:
     return gpu.units_for(str(element)) if is_alike else []
 
 
-def contraction_paths(
+def contraction_variants(
     gpu: Gpu, units: Sequence[MatrixUnit], has_static_rows: bool
 ) -> Iterator[OnMatrixUnits]:
     """By ascending size. With dynamic rows the largest would starve the others of their cores."""
@@ -55,14 +55,14 @@ def contraction_paths(
         yield OnMatrixUnits(mr, nr, mc, nc, kc, unit=unit.name, stages=stages)
 
 
-def for_products(path: OnMatrixUnits, products: int) -> OnMatrixUnits | None:
+def for_contractions(variant: OnMatrixUnits, contractions: int) -> OnMatrixUnits | None:
     """Narrower, so that several right-hand sides take no more registers and memory than one."""
-    parts = 1 << (products - 1).bit_length()
-    is_wide = path.nr >= parts * SIDE
-    return replace(path, nr=path.nr // parts, nc=path.nc // parts) if is_wide else None
+    parts = 1 << (contractions - 1).bit_length()
+    is_wide = variant.nr >= parts * SIDE
+    return replace(variant, nr=variant.nr // parts, nc=variant.nc // parts) if is_wide else None
 
 
-def attention_path(depth: int, width: int, gpu: Gpu, unit: MatrixUnit) -> OnMatrixUnits | None:
+def attention_variant(depth: int, width: int, gpu: Gpu, unit: MatrixUnit) -> OnMatrixUnits | None:
     """Each subgroup has 16 queries. None if the heads are too deep for shared memory."""
     depth, width = (math.ceil(each / SIDE) * SIDE for each in (depth, min(width, _MAX_FEATURES)))
     queries = THREADS // gpu.subgroup_size * SIDE
@@ -76,7 +76,7 @@ def attention_path(depth: int, width: int, gpu: Gpu, unit: MatrixUnit) -> OnMatr
 
 
 def _register_tile(mc: int, nc: int, subgroups: int, unit: MatrixUnit) -> tuple[int, int]:
-    """A square tile loads the least for each product. wgmma loads none, and takes whole rows."""
+    """A square tile loads the least per multiply-add. wgmma loads none, and takes whole rows."""
     if unit.subgroups > 1:
         return SIDE, nc
     mr, nr = min(mc, 2 * SIDE), min(nc, 2 * SIDE)
@@ -87,8 +87,8 @@ def _register_tile(mc: int, nc: int, subgroups: int, unit: MatrixUnit) -> tuple[
 
 def _count_stages(elements: int, fixed: int, gpu: Gpu, unit: MatrixUnit) -> int:
     """Copies through registers finish within a round, and have no use for more than two."""
-    room = (gpu.workgroup_bytes - _RESERVED_BYTES) // ELEMENT_BYTES - fixed
-    return min(room // elements, _MAX_STAGES if unit.copies_async else 2)
+    capacity = (gpu.workgroup_bytes - _RESERVED_BYTES) // ELEMENT_BYTES - fixed
+    return min(capacity // elements, _MAX_STAGES if unit.copies_async else 2)
 
 
 def _least_stages(unit: MatrixUnit) -> int:

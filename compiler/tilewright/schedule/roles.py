@@ -27,17 +27,17 @@ class Roles:
     k: list[int]
 
 
-def assign_roles(contraction: Contraction, coded: Operand | None = None) -> Roles:
+def assign_roles(contraction: Contraction, quantized: Operand | None = None) -> Roles:
     """Vectors run along N, so N is the side along which the result is contiguous, unless thin.
 
     An operand that is to be quantized has to be the right-hand side.
     """
     result = contraction.init
     plain = _roles(contraction.lhs, contraction.rhs, result)
-    if contraction.is_convolution or coded == contraction.rhs:
+    if contraction.is_convolution or quantized == contraction.rhs:
         return plain
     swapped = _roles(contraction.rhs, contraction.lhs, result)
-    if coded == contraction.lhs:
+    if quantized == contraction.lhs:
         return swapped
     preferred, other = (swapped, plain) if innermost(result) in plain.m else (plain, swapped)
     rows, columns = extent(result, preferred.m), extent(result, preferred.n)

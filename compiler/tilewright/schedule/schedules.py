@@ -9,15 +9,15 @@ from tilewright.mlir import attributes, ir
 PANEL = 16
 """Columns in a panel of packed weights: a cache line of f32, and whole vectors on every target."""
 
-JOBS_PER_WORKER = 8
-"""With this many, a worker that wakes late or shares its core costs little."""
+WORKGROUPS_PER_WORKER = 8
+"""With this many, the others make up for a worker that wakes late or shares its core."""
 
 _ATTRIBUTE, _FALLBACKS = "tilewright.schedule", "tilewright.fallback_schedules"
-_SWEEPS = "tilewright.sweeps"
+_FUSIONS = "tilewright.sweeps"
 
 
 @dataclass(frozen=True)
-class Variant:
+class Blocking:
     """The blocking for a range of M. Sizes are in elements, and have the names that BLIS uses."""
 
     mr: int
@@ -45,46 +45,48 @@ class Variant:
         return asdict(self)
 
 
-AnyVariant = TypeVar("AnyVariant", bound=Variant, covariant=True)
+AnyVariant = TypeVar("AnyVariant", bound=Blocking, covariant=True)
 
 
 @dataclass(frozen=True)
 class Schedule(Generic[AnyVariant]):
-    paths: tuple[AnyVariant, ...]
+    variants: tuple[AnyVariant, ...]
     """By ascending `max_rows`. The kernel takes the first that fits; the last takes the rest."""
 
     def for_rows(self, rows: int) -> AnyVariant:
-        return next(x for x in self.paths if x.max_rows is None or rows <= x.max_rows)
+        return next(x for x in self.variants if x.max_rows is None or rows <= x.max_rows)
 
 
 @dataclass(frozen=True)
-class Sweep:
+class FusionSchedule:
     """The schedule of a kernel that makes one pass over memory. It is its function's attribute."""
 
     vectors: int = 0
-    """That a round of the outer loop takes together. 0 chooses by the length of the loop."""
-    jobs_per_worker: int = JOBS_PER_WORKER
+    """The vectors that a round of the outer loop takes. 0 chooses by the length of the loop."""
+    jobs_per_worker: int = WORKGROUPS_PER_WORKER
 
     @staticmethod
-    def of(function: ir.Operation, position: int) -> "Sweep":
+    def of(function: ir.Operation, position: int) -> "FusionSchedule":
         """For the CPU at this position among the targets."""
-        return Sweep(**(attributes.get(function, _SWEEPS) or {}).get(f"cpu{position}", {}))
+        return FusionSchedule(
+            **(attributes.get(function, _FUSIONS) or {}).get(f"cpu{position}", {})
+        )
 
     def to_fields(self) -> dict[str, Any]:
         return asdict(self)
 
     def record(self, function: ir.Operation, position: int) -> None:
-        others = attributes.get(function, _SWEEPS) or {}
-        attributes.put(function, _SWEEPS, others | {f"cpu{position}": self.to_fields()})
+        others = attributes.get(function, _FUSIONS) or {}
+        attributes.put(function, _FUSIONS, others | {f"cpu{position}": self.to_fields()})
 
 
 def is_scheduled(op: ir.Operation) -> bool:
     return _ATTRIBUTE in op.attributes
 
 
-def record_schedules(op: ir.Operation, schedules: Sequence[Schedule[Variant]]) -> None:
+def record_schedules(op: ir.Operation, schedules: Sequence[Schedule[Blocking]]) -> None:
     """One for the operation's processor, and one for each fallback."""
-    first, *others = ([x.to_fields() for x in each.paths] for each in schedules)
+    first, *others = ([x.to_fields() for x in each.variants] for each in schedules)
     attributes.put(op, _ATTRIBUTE, first)
     if others:
         attributes.put(op, _FALLBACKS, others)

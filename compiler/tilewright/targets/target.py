@@ -7,6 +7,7 @@ from tilewright.mlir import attributes, ir
 from tilewright.targets.gpus import Gpu
 from tilewright.targets.table import Cpu, VectorUnit
 from tilewright_runtime import UsageError
+from tilewright_runtime.manifest import GPU
 
 _CPU, _GPU, _FALLBACKS = "tilewright.target", "tilewright.gpu", "tilewright.fallbacks"
 
@@ -45,6 +46,11 @@ class Targets:
     @property
     def names(self) -> set[str]:
         return {each.name for each in (self.host, self.gpu, *self.fallbacks) if each}
+
+    def processor(self, device: str) -> Cpu | Gpu:
+        processor = self.gpu if device == GPU else self.host.cpu if self.host else None
+        assert processor is not None
+        return processor
 
     def record(self, module: ir.Operation) -> None:
         for name, target in ((_CPU, self.host), (_GPU, self.gpu)):

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from tilewright.core.constants import Constants
 from tilewright.core.tuning_choices import Choices
-from tilewright.core.tuning_log import Outcome, Record
+from tilewright.core.tuning_log import Outcome, TuningRecord
 from tilewright.core.unit import Unit
 from tilewright.mlir.locations import module_path, source_line
 from tilewright.stages.tiling.transform_convolutions import ALGORITHMS, TILE, eligible_convolutions
 from tilewright.tuning.pairs import Pairs
-from tilewright.tuning.run import Run
+from tilewright.tuning.run import TuningRun
 from tilewright.tuning.whole_model import Timing
 from tilewright.tuning.workers import Failure
 from tilewright_runtime.artifact import Artifact
@@ -36,10 +36,10 @@ class _Convolution:
     speedup: float
 
 
-def choose_algorithms(run: Run, unit: Unit, accepted: Choices) -> list[Record]:
+def choose_algorithms(run: TuningRun, unit: Unit, accepted: Choices) -> list[TuningRecord]:
     """The winners, which the whole model has yet to confirm."""
     convolutions, winners = _convolutions(run, unit, accepted), []
-    trials: list[dict[str, Record]] = [{} for _ in ALGORITHMS[1:]]
+    trials: list[dict[str, TuningRecord]] = [{} for _ in ALGORITHMS[1:]]
     for each in convolutions:
         known = [x.schedule for x in run.records_of(each.workload, [])]
         untried = [x for x in ALGORITHMS if x != each.tile and {TILE: x} not in known]
@@ -57,7 +57,7 @@ def choose_algorithms(run: Run, unit: Unit, accepted: Choices) -> list[Record]:
     return winners
 
 
-def _convolutions(run: Run, unit: Unit, accepted: Choices) -> list[_Convolution]:
+def _convolutions(run: TuningRun, unit: Unit, accepted: Choices) -> list[_Convolution]:
     places, tiles = defaultdict[str, set[tuple[str, str | None]]](set), {}
     for product, workload, tile in eligible_convolutions(unit, run.model.options, Constants(unit)):
         places[workload].add((module_path(product.op.location), source_line(product.op.location)))
@@ -71,10 +71,10 @@ def _convolutions(run: Run, unit: Unit, accepted: Choices) -> list[_Convolution]
 
 
 def _measure(
-    run: Run,
+    run: TuningRun,
     convolutions: Sequence[_Convolution],
     accepted: Choices,
-    trials: list[dict[str, Record]],
+    trials: list[dict[str, TuningRecord]],
 ) -> None:
     try:
         paths = run.build(accepted, *(accepted.adding(each.values()) for each in trials))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.core.tuning_choices import Choices
-from tilewright.core.tuning_log import Fields, Log, Outcome, Record
+from tilewright.core.tuning_log import Fields, Outcome, TuningLog, TuningRecord
 from tilewright.tuning.display import Display
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.whole_model import Timing, WholeModel
@@ -22,10 +22,10 @@ _COMPARING_SHARE, _COMPARING_SECONDS = 0.04, (0.5, 20)
 
 
 @dataclass
-class Run:
+class TuningRun:
     model: WholeModel
     target: str
-    log: Log
+    log: TuningLog
     workers: Workers
     display: Display
     folder: Path
@@ -77,7 +77,7 @@ class Run:
         job = partial(self.model.time, paths, share * self.comparing_seconds, by_dispatch)
         return self.workers.insist([job], len(paths) * self.limit + self.comparing_seconds)[0]
 
-    def records_of(self, workload: str, sizes: Sequence[int]) -> list[Record]:
+    def records_of(self, workload: str, sizes: Sequence[int]) -> list[TuningRecord]:
         """Those that were measured as this run would."""
         alike = self.target, workload, list(sizes), self.model.threads
         return [x for x in self.log.records if (x.target, x.workload, x.sizes, x.threads) == alike]
@@ -89,7 +89,7 @@ class Run:
         schedule: Fields,
         result: Pairs | Failure | None,
         rival_speedup: float = 1,
-    ) -> Record:
+    ) -> TuningRecord:
         """Not yet in the log. Without a result it is the default's own."""
         fields: dict[str, Any] = {"outcome": Outcome.OK, "speedup": 1.0}
         if isinstance(result, Failure):
@@ -97,4 +97,6 @@ class Run:
         elif result is not None:
             fields |= vars(result) | {"speedup": round(result.speedup * rival_speedup, 4)}
         threads = self.model.threads
-        return Record(self.target, workload, schedule, sizes=list(sizes), threads=threads, **fields)
+        return TuningRecord(
+            self.target, workload, schedule, sizes=list(sizes), threads=threads, **fields
+        )

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.tuning_log import Fields, Outcome, Record
+from tilewright.core.tuning_log import Fields, Outcome, TuningRecord
 from tilewright.tuning.tasks import Task
 
 # A change that the model expects to cost more than this is not tried.
@@ -37,7 +37,7 @@ class Candidate:
 
 
 class Search:
-    def __init__(self, task: Task, records: Iterable[Record]) -> None:
+    def __init__(self, task: Task, records: Iterable[TuningRecord]) -> None:
         """The records are earlier measurements of this task."""
         self.task, self._space, self._setting = task, task.space, task.setting
         self.speedups: dict[Any, float] = {task.space.default: 1}
@@ -61,7 +61,7 @@ class Search:
         heads = {self._space.family(each, self._setting): each for each in reversed(better)}
         return sorted(better, key=lambda each: each not in heads.values())
 
-    def note(self, plan: Any, record: Record) -> None:
+    def note(self, plan: Any, record: TuningRecord) -> None:
         self._tried.add(self._essence(plan))
         if record.outcome is Outcome.OK and record.speedup:
             self.speedups[plan] = record.speedup

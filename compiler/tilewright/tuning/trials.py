@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from tilewright.core.tuning_log import Record
+from tilewright.core.tuning_log import TuningRecord
 from tilewright.tuning.pairs import Pairs
-from tilewright.tuning.run import Run
+from tilewright.tuning.run import TuningRun
 from tilewright.tuning.search import Candidate, Experience, Search, next_candidate
 from tilewright.tuning.workers import Failure
 
@@ -17,7 +17,7 @@ _TOLERANCES = {"exact": 1e-4, "bf16": 2**-6}
 
 
 class Trials:
-    def __init__(self, run: Run, searches: Sequence[Search]) -> None:
+    def __init__(self, run: TuningRun, searches: Sequence[Search]) -> None:
         self._run, self._searches, self._experience = run, list(searches), Experience()
         self._defaults: dict[Search, Path] = {}
         self._default_rates: dict[Search, float] = {}
@@ -78,7 +78,7 @@ class Trials:
             self._default_rates.setdefault(search, rate)
         self._show(search, record)
 
-    def _show(self, search: Search, record: Record) -> None:
+    def _show(self, search: Search, record: TuningRecord) -> None:
         """Speeds are the default's times a speedup, so that the machine's drift does not show."""
         rate = self._default_rates.get(search, 0.0)
         self._run.display.trial(

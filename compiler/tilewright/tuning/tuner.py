@@ -19,13 +19,13 @@ from tilewright.analysis.module_devices import target_infos
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.tuning_choices import Choices, TuningWarning
-from tilewright.core.tuning_log import Log
+from tilewright.core.tuning_log import TuningLog
 from tilewright.core.unit import Unit
 from tilewright.stages.tiling.transform_convolutions import eligible_convolutions
 from tilewright.targets import Targets
 from tilewright.tuning.algorithms import choose_algorithms
 from tilewright.tuning.display import Display
-from tilewright.tuning.run import Run
+from tilewright.tuning.run import TuningRun
 from tilewright.tuning.search import Search
 from tilewright.tuning.summary import TunedKernel, Tuning
 from tilewright.tuning.tasks import Extraction, Task
@@ -87,12 +87,12 @@ def tune(
         unit, tensors = load()
         target = _prepare(unit, options)
         model = _save(unit, tensors, options, min(request.threads or cores, cores), folder)
-        log, display = Log.for_appending(request.log), Display(deadline, request.progress)
+        log, display = TuningLog.for_appending(request.log), Display(deadline, request.progress)
         for notice in log.notices:
             warnings.warn(f"{log.path}: {notice}", TuningWarning, stacklevel=3)
         limits = request.budget, deadline, request.timeout
         try:
-            return _tune(Run(model, target, log, workers, display, folder, *limits), unit)
+            return _tune(TuningRun(model, target, log, workers, display, folder, *limits), unit)
         except Failure as failure:
             raise CompileError(f"the model fails before any tuning: {failure}") from None
         finally:
@@ -129,7 +129,7 @@ def _save(
     return WholeModel(folder / "model.mlir", folder / "inputs", options, threads, tolerance)
 
 
-def _tune(run: Run, unit: Unit) -> Tuning:
+def _tune(run: TuningRun, unit: Unit) -> Tuning:
     earlier = len(run.log.records)
     run.display.step("building the model")
     run.build(Choices())
@@ -161,7 +161,7 @@ def _tune(run: Run, unit: Unit) -> Tuning:
     return Tuning(run.log.path, run.target, kernels, outcomes, skipped, seconds, speedup)
 
 
-def _extract(run: Run, unit: Unit, algorithms: Choices) -> tuple[list[Task], float]:
+def _extract(run: TuningRun, unit: Unit, algorithms: Choices) -> tuple[list[Task], float]:
     """With the default schedules: the tasks, and the time of a call."""
     run.display.step("profiling the model")
     (path,) = run.build(algorithms)

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.core.tuning_choices import Choices
-from tilewright.core.tuning_log import Outcome, Record
+from tilewright.core.tuning_log import Outcome, TuningRecord
 from tilewright.tuning.pairs import Pairs
-from tilewright.tuning.run import Run
+from tilewright.tuning.run import TuningRun
 from tilewright.tuning.search import Search
 from tilewright.tuning.workers import Failure
 
@@ -23,11 +23,11 @@ _AMPLE_BUILDS = 20
 
 @dataclass(frozen=True)
 class Verdicts:
-    run: Run
+    run: TuningRun
     searches: Sequence[Search]
     accepted: Choices
     """By earlier runs."""
-    algorithms: Sequence[Record]
+    algorithms: Sequence[TuningRecord]
     """This run's winners, on which its kernels depend."""
 
     @property
@@ -63,7 +63,7 @@ class Verdicts:
     def _finalists(self) -> int:
         return 4 if self.run.budget >= _AMPLE_BUILDS * self.run.build_seconds else 2
 
-    def _play_finals(self) -> list[Record]:
+    def _play_finals(self) -> list[TuningRecord]:
         """Each build has one finalist of every kernel."""
         run, base = self.run, self.accepted.adding(self.algorithms)
         entries = {search: self._entries(search) for search in self.searches}
@@ -98,7 +98,7 @@ class Verdicts:
             winners += won
         return winners
 
-    def _entries(self, search: Search) -> list[Record]:
+    def _entries(self, search: Search) -> list[TuningRecord]:
         workload, sizes = search.task.space.workload, search.task.setting.sizes
         judged = [x.schedule for x in self.run.records_of(workload, sizes) if x.is_verdict]
         best = search.finalists(_MARGIN)[: self._finalists]
@@ -108,7 +108,7 @@ class Verdicts:
             if x.to_fields() not in judged
         ]
 
-    def _time_whole(self, winners: Sequence[Record]) -> list[list[float]]:
+    def _time_whole(self, winners: Sequence[TuningRecord]) -> list[list[float]]:
         """The default, the model with what was accepted before, and with the winners too."""
         paths = self.run.build(Choices(), self.accepted, self.accepted.adding(winners))
         distinct = list(dict.fromkeys(paths))
@@ -124,6 +124,6 @@ class Verdicts:
                 record = self.run.record(space.workload, sizes, space.default.to_fields(), None)
                 self._log([record], Outcome.ACCEPTED, "nothing beat the default")
 
-    def _log(self, records: Sequence[Record], outcome: Outcome, note: str) -> None:
+    def _log(self, records: Sequence[TuningRecord], outcome: Outcome, note: str) -> None:
         for each in records:
             self.run.log.append(replace(each, outcome=outcome, note=note, time=time.time()))

@@ -15,15 +15,15 @@ from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.instance import IREE_FAILURES, Instance, failed_call
 from tilewright_runtime.memory import HOST, Memory
 from tilewright_runtime.signature import INITIAL_STATE
-from tilewright_runtime.tracing.log import Log
+from tilewright_runtime.tracing.log import EventLog
 
 _CUDA = "cuda"
-_Home: TypeAlias = GpuMemory | str | None
+_Destination: TypeAlias = GpuMemory | str | None
 """Where a result goes: into a `DeviceTensor`, to PyTorch's `cuda` device, or to the host."""
 
 
 class GpuEngine:
-    def __init__(self, artifact: Artifact, workers: int, log: Log | None) -> None:
+    def __init__(self, artifact: Artifact, workers: int, log: EventLog | None) -> None:
         self._manifest = manifest = artifact.manifest
         assert manifest.gpu is not None
         self._signature, threads = manifest.signature, workers if manifest.target else 0
@@ -38,7 +38,9 @@ class GpuEngine:
     def memory_of(self, operand: int) -> Memory:
         return HOST if operand in self._manifest.cpu_operands else self._gpu
 
-    def run(self, operands: Sequence[Any], log: Log | None = None, keep: bool = False) -> list[Any]:
+    def run(
+        self, operands: Sequence[Any], log: EventLog | None = None, keep: bool = False
+    ) -> list[Any]:
         """As `Engine.run`, but with `keep` the outputs stay on the GPU.
 
         If an argument is on PyTorch's `cuda` device, so are the outputs. The new value of a changed
@@ -48,8 +50,8 @@ class GpuEngine:
         arguments, views = operands[:count], list(operands)
         wants_torch = any(map(_is_torch, arguments)) if arguments else "torch" in sys.modules
         on_cuda = _CUDA if any(map(tensors.is_on_cuda, arguments)) else None
-        homes: list[_Home] = [self._gpu if keep else on_cuda] * len(signature.outputs)
-        homes += [_home_of(arguments[at]) for at in signature.updates if at < count]
+        destinations: list[_Destination] = [self._gpu if keep else on_cuda] * len(signature.outputs)
+        destinations += [_destination_of(arguments[at]) for at in signature.updates if at < count]
         try:
             with self._gpu.turn():
                 for at, spec in enumerate(signature.inputs):
@@ -60,14 +62,14 @@ class GpuEngine:
                 results = self._instance.call(self._main, views, len(self._results), log)
             for at, (view, dtype) in enumerate(zip(results, self._results, strict=True)):
                 memory = HOST if at in self._manifest.cpu_results else self._gpu
-                home = homes[at] if at < len(homes) else memory
-                is_read = (self._gpu if home == _CUDA else home) is not memory
+                destination = destinations[at] if at < len(destinations) else memory
+                is_read = (self._gpu if destination == _CUDA else destination) is not memory
                 if at in self._manifest.borrowed and (memory is HOST or not is_read):
                     view = memory.copy(view, dtype)
-                if at >= len(homes):
+                if at >= len(destinations):
                     results[at] = view
                     continue
-                results[at] = self._delivered(memory, view, dtype, homes[at], wants_torch)
+                results[at] = self._delivered(memory, view, dtype, destinations[at], wants_torch)
                 if log:
                     log.result(at, tensors.as_view(view).byte_length, stays=not is_read)
         except IREE_FAILURES as error:
@@ -100,22 +102,22 @@ class GpuEngine:
         return memory.adopt(tensors.checked_array(tensor, dtype), dtype)
 
     def _delivered(
-        self, memory: Memory, view: Any, dtype: DType, home: _Home, wants_torch: bool
+        self, memory: Memory, view: Any, dtype: DType, destination: _Destination, wants_torch: bool
     ) -> Any:
-        if home is None:
+        if destination is None:
             array = memory.read(view, dtype)
             return tensors.as_torch(array) if wants_torch else array
-        target = home if isinstance(home, GpuMemory) else self._gpu
+        target = destination if isinstance(destination, GpuMemory) else self._gpu
         if target is not memory:
             view = target.adopt(memory.read(view, dtype), dtype)
         return (
             target.lend(view, dtype)
-            if home == _CUDA
+            if destination == _CUDA
             else DeviceTensor(target, view, dtype, wants_torch)
         )
 
 
-def _home_of(tensor: Any) -> _Home:
+def _destination_of(tensor: Any) -> _Destination:
     if isinstance(tensor, DeviceTensor):
         return tensor.memory
     return _CUDA if tensors.is_on_cuda(tensor) else None

@@ -23,7 +23,7 @@ _RECORDED = {
 class DeviceCommands:
     def __init__(self, capture: Capture, device: str) -> None:
         self._capture, self._device = capture, device
-        self._names, self._seconds = records.kernel_names(capture), _clock(capture)
+        self._names = records.kernel_names(capture)
         self._commands = defaultdict[int, dict[int, records.Command]](dict)
         for command in records.read(capture, records.Command):
             self._commands[command.command_buffer][command.position] = command
@@ -34,7 +34,7 @@ class DeviceCommands:
                 self._add_launch(span, span.start * 1e-9, span.end * 1e-9)
             else:
                 self._spans[span.submission] = span.start * 1e-9, span.end * 1e-9
-        if seconds := self._seconds:
+        if seconds := _clock(capture):
             for launch in records.read(capture, records.DispatchSpan):
                 self._add_launch(launch, seconds(launch.start), seconds(launch.end))
             for whole in records.read(capture, records.QueueSpan):

@@ -37,7 +37,7 @@ class Recorder:
             self.trace.notes.append(text)
 
 
-class Log:
+class EventLog:
     """Each step is timed from the end of the one before."""
 
     def __init__(
@@ -125,7 +125,7 @@ class Log:
                 self._add(Command.TRANSFER_DEVICE_TO_HOST, device, name, size, note)
 
     @contextmanager
-    def call(self, keeps_results: bool) -> Iterator["Log"]:
+    def call(self, keeps_results: bool) -> Iterator["EventLog"]:
         try:
             yield self
         except Error as failure:

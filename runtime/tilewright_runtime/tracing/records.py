@@ -27,7 +27,6 @@ class Submission(NamedTuple):
     time: int
     number: int
     command_buffer: int
-    allocation: int
     bytes: int
 
 
@@ -48,7 +47,6 @@ class HostSpan(NamedTuple):
     function: int
     start: int
     end: int
-    busy: int
 
 
 class DispatchSpan(NamedTuple):
@@ -85,9 +83,9 @@ class Clock(NamedTuple):
 _Record = TypeVar("_Record", Submission, Command, HostSpan, DispatchSpan, QueueSpan, Memory, Clock)
 
 _LAYOUTS: dict[type, tuple[str, str]] = {
-    Submission: ("queue-events", "<4xI16xqQQQ32xQ"),
+    Submission: ("queue-events", "<4xI16xqQQ40xQ"),
     Command: ("command-operations", "<4xI4xIQ8xQI44xQ"),
-    HostSpan: ("host-execution-events", "<4xI16xQ8xQ24xII24xqq16xq"),
+    HostSpan: ("host-execution-events", "<4xI16xQ8xQ24xII24xqq"),
     DispatchSpan: ("dispatch-events", "<16xQ8xQII24xQQ"),
     QueueSpan: ("queue-device-events", "<24xQ48xQQ"),
     Memory: ("memory-events", "<4xI16xqQQ56xQ8xQ"),

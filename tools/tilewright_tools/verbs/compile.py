@@ -8,7 +8,7 @@ from tilewright.core.tuning_choices import read_choices
 from tilewright.core.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
-from tilewright_tools.flags import add_context, add_pass_flags, check_output, positive
+from tilewright_tools.flags import add_context, add_inputs, add_pass_flags, check_output, positive
 from tilewright_tools.sources import check_context, import_source, source_path
 from tilewright_tools.specs import parse_spec
 
@@ -20,12 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", help="file.py:name, pkg.module:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER"
     )
-    parser.add_argument(
-        "--input",
-        action="append",
-        default=[],
-        metavar="SPEC",
-        help="an argument's type, as ?x?x3200xf32 or f32[batch,rows,3200]; one for each",
+    add_inputs(
+        parser, "an argument's type, as ?x?x3200xf32 or f32[batch,rows,3200]; one for each", "SPEC"
     )
     add_context(parser)
     parser.add_argument("-o", "--output", type=Path, help="the .vmfb, or the IR of --compile-to")

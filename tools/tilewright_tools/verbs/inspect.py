@@ -3,7 +3,13 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from tilewright.analysis.costs.memory_report import largest_buffers, plan_of, scopes
+from tilewright.analysis.costs.memory_report import (
+    SHOWN_BUFFERS,
+    largest_buffers,
+    plan_of,
+    scopes,
+    summary,
+)
 from tilewright.analysis.disassembly.footprints import footprints
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.costs import Amounts
@@ -11,19 +17,14 @@ from tilewright_runtime.cpu import obstacle
 from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.text import table
 from tilewright_tools.arrays import in_order, read_type
-from tilewright_tools.flags import add_program, existing_program
-
-_LARGEST = 8
+from tilewright_tools.flags import add_inputs, add_program, existing_program
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
-    parser.add_argument(
-        "--input",
-        action="append",
-        default=[],
-        metavar="X",
-        help="a static SPEC or a .npy file for each argument, at whose sizes memory is counted",
+    add_inputs(
+        parser,
+        "a static SPEC or a .npy file for each argument, at whose sizes memory is counted",
     )
     parser.add_argument("--json", action="store_true", help="print the manifest and the memory")
 
@@ -39,8 +40,7 @@ def run(args: argparse.Namespace) -> None:
         print("\n".join([*_report(manifest), *_memory(artifact, amounts)]))
         return
     memory = manifest.memory and {
-        "scopes": list(map(asdict, scopes(manifest, amounts))),
-        "largest": list(map(asdict, largest_buffers(manifest, amounts)[:_LARGEST])),
+        **summary(manifest, amounts),
         "kernels": list(map(asdict, footprints(artifact))),
     }
     print(json.dumps(json.loads(manifest.to_json()) | {"memory_report": memory}, indent=2))
@@ -58,7 +58,7 @@ def _memory(artifact: Artifact, amounts: Amounts) -> Iterator[str]:
     yield f"\nmemory, in bytes{hint}"
     yield from _indented(["device", "scope", "size"], [[x.device, x.scope, x.size] for x in totals])
     yield "\nlargest buffers"
-    buffers = largest_buffers(manifest, amounts)[:_LARGEST]
+    buffers = largest_buffers(manifest, amounts)[:SHOWN_BUFFERS]
     rows = [[x.device, x.scope, x.size, x.name] for x in buffers]
     yield from _indented(["device", "scope", "size", "buffer"], rows)
     yield "\nmemory of each kernel"

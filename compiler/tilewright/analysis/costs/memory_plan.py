@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from tilewright.analysis.affinities import SYMBOLS, device_of
 from tilewright.analysis.costs.formula import ZERO, Formula, of_factors, product, total
 from tilewright.analysis.costs.sizes import Sizes
-from tilewright.analysis.homes import SYMBOLS, device_of
 from tilewright.core.unit import ENTRY
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.locations import module_path
@@ -79,7 +79,7 @@ def plan_memory(
             parts[device, Scope.RESULTS].append(length)
         else:
             alive[op.results[0]] = device, length + length if _is_carried(op) else length
-            peaks[device].append(total(size for home, size in alive.values() if home == device))
+            peaks[device].append(total(size for owner, size in alive.values() if owner == device))
     for at in manifest.borrowed:
         if manifest.device_of_result(at) == CPU:
             parts[CPU, Scope.RESULTS].append(of_factors(bytes_of(signature.results[at])))

@@ -1,7 +1,8 @@
 """A program's memory by device and scope, with the buffers that make it up."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from tilewright.analysis.costs.formula import of_factors
 from tilewright_runtime.costs import Amounts, MemoryPlan, Scope, bytes_of
@@ -12,6 +13,7 @@ from tilewright_runtime.sizes import names_in
 # A longer formula helps nobody, and `inspect --json` has it whole.
 _SHOWN_CHARACTERS = 100
 _GUESSED_SIZE = 64
+SHOWN_BUFFERS = 8
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,12 @@ def largest_buffers(manifest: Manifest, amounts: Amounts) -> list[Amount]:
         Amount(x, scope, size, amounts(size), name) for x, scope, size, name in _buffers(manifest)
     ]
     return sorted(found, key=lambda each: -(guessed(each.formula) or 0))
+
+
+def summary(manifest: Manifest, amounts: Amounts) -> dict[str, list[dict[str, Any]]]:
+    """The scopes and the largest buffers, for JSON."""
+    largest = largest_buffers(manifest, amounts)[:SHOWN_BUFFERS]
+    return {"scopes": [*map(asdict, scopes(manifest, amounts))], "largest": [*map(asdict, largest)]}
 
 
 def dimension_names(manifest: Manifest) -> set[str]:

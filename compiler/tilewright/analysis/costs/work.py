@@ -4,16 +4,16 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from tilewright.analysis.attention import scheduled_attention
+from tilewright.analysis.contraction import TiledContraction, read_contraction, scheduled_ops
 from tilewright.analysis.costs.formula import ONE, ZERO, Formula, product, total
 from tilewright.analysis.costs.sizes import LOAD, STORE, Sizes
-from tilewright.analysis.product import TiledProduct, read_product, scheduled_ops
 from tilewright.analysis.winograd import WINOGRAD
 from tilewright.mlir import extents, ir, linalg, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import RESHAPES, view_of
-from tilewright.mlir.writes import as_write
 from tilewright.schedule.cpu_variants import PackedOnce, cpu_schedules
 from tilewright.targets import Cpu, Gpu
 from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN, Work
@@ -45,12 +45,12 @@ def of_loops(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Ari
     return Arithmetic(_of_statements(function, sizes))
 
 
-def of_products(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) -> Arithmetic:
+def of_contractions(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) -> Arithmetic:
     """Packing, rounding and decoding are overhead."""
-    products = list(map(read_product, scheduled_ops(function)))
-    rest = _of_statements(function, sizes, {op for each in products for op in each.operations})
-    operations = total([*(_of_product(each, sizes) for each in products), rest])
-    return Arithmetic(operations, max(_products_per_lane(each, processor) for each in products))
+    contractions = list(map(read_contraction, scheduled_ops(function)))
+    rest = _of_statements(function, sizes, {op for each in contractions for op in each.operations})
+    operations = total([*(_of_contraction(each, sizes) for each in contractions), rest])
+    return Arithmetic(operations, max(_products_per_lane(each, processor) for each in contractions))
 
 
 def of_attention(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
@@ -94,9 +94,9 @@ class WorkCounter:
         stored = [x for x, operand in zip(read, operands, strict=False) if self._is_stored(operand)]
         written = [op.operands[0] for op in ops.walk(function, STORE)]
         for own, result in zip(ops.returned(function), results, strict=False):
-            if (write := as_write(ops.producer(own))) is None:
+            if (scatter := as_scatter(ops.producer(own))) is None:
                 written.append(own)
-            elif ops.origin(write.target, _TIE) in stored:
+            elif ops.origin(scatter.target, _TIE) in stored:
                 self._state.add(result)
         return Work(
             str(operations),
@@ -121,16 +121,22 @@ def _part(amount: Formula, some: Formula, whole: Formula) -> Formula:
     return amount * some // whole
 
 
-def _of_product(tiled: TiledProduct, sizes: Sizes) -> Formula:
+def _of_contraction(tiled: TiledContraction, sizes: Sizes) -> Formula:
     """Without the padding of the tiles."""
     *_, depth, _, together = map(sizes.of_extent, extents.shape_of(tiled.lhs.tiles))
     return Formula.of(2) * sizes.elements(tiled.unpack.result) * depth * together
 
 
-def _products_per_lane(tiled: TiledProduct, processor: Cpu | Gpu) -> int:
-    path = cpu_schedules(tiled.mmt4d)[0].paths[-1] if isinstance(processor, Cpu) else None
-    if isinstance(processor, Cpu) and isinstance(path, PackedOnce) and (coded := tiled.rhs.coded):
-        microkernel = processor.vectors.microkernel(path.row_type, f"i{coded.coding.bits}")
+def _products_per_lane(tiled: TiledContraction, processor: Cpu | Gpu) -> int:
+    variant = cpu_schedules(tiled.mmt4d)[0].variants[-1] if isinstance(processor, Cpu) else None
+    if (
+        isinstance(processor, Cpu)
+        and isinstance(variant, PackedOnce)
+        and (quantized := tiled.rhs.quantized)
+    ):
+        microkernel = processor.vectors.microkernel(
+            variant.row_type, f"i{quantized.int_format.bits}"
+        )
         return microkernel.products if microkernel else 1
     return tensors.static_shape(tiled.lhs.tiles)[-1] or 1
 
@@ -162,7 +168,7 @@ def _bytes_read(argument: ir.Value, sizes: Sizes) -> Formula:
 
 
 def _elements_read(tensor: ir.Value, sizes: Sizes) -> Formula:
-    """A slice, a lookup and a write each touch only a part."""
+    """A slice, a lookup and a scatter each touch only a part."""
     whole, parts = sizes.elements(tensor), []
     for user in ops.users(tensor):
         if user.name in _VIEWS:
@@ -171,8 +177,8 @@ def _elements_read(tensor: ir.Value, sizes: Sizes) -> Formula:
             parts.append(
                 _rounds(user.parent, sizes) if user.parent.name.startswith("linalg.") else ONE
             )
-        elif (write := as_write(user)) and write.target == tensor:
-            parts.append(sizes.elements(write.updates))
+        elif (scatter := as_scatter(user)) and scatter.target == tensor:
+            parts.append(sizes.elements(scatter.updates))
         elif user.name != "tensor.dim":
             return whole
     return sizes.least(whole, total(parts))

@@ -1,4 +1,4 @@
-"""Inside a kernel, what stands for the arguments and results of the dispatch function."""
+"""Maps a dispatch function's arguments and results to its kernel's bindings and constants."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Symbol
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.mlir.writes import as_write
+from tilewright.mlir.scatters import as_scatter
 from tilewright.targets.table import CACHE_LINE
 
 
@@ -31,7 +31,7 @@ class Word:
 
 
 class Bindings:
-    """Each is loaded at the top of the kernel, when it is first asked for."""
+    """Loads each binding and constant at the top of the kernel, when it is first asked for."""
 
     ANY_LENGTH = 1 << 48
     """No size is needed to index a buffer of rank 1, but the type has to have one."""
@@ -70,7 +70,7 @@ class Bindings:
         return Index(self.scalar(symbol[0]))
 
     def buffer(self, tensor: ir.Value, element: ir.Type | None = None) -> ir.Value:
-        """A memref of rank 1 for an argument or a result, with its own elements unless told."""
+        """A memref of rank 1 for an argument or a result. `element` reinterprets its elements."""
         element = element or tensors.element_type(tensor)
         stored = integer(8) if element == integer(1) else element
         number = [*self._inputs, *self._results].index(argument_of(tensor) or tensor)
@@ -115,13 +115,13 @@ def argument_of(tensor: ir.Value) -> ir.Value | None:
 
 
 def written_argument(result: ir.Value) -> ir.Value | None:
-    """The argument whose memory a result has, if it is that of a write."""
-    write = as_write(ops.producer(result))
-    return write and argument_of(write.target)
+    """The argument whose memory a scatter's result shares, or None for any other result."""
+    scatter = as_scatter(ops.producer(result))
+    return scatter and argument_of(scatter.target)
 
 
 def allocate_scratch(elements: int, element: ir.Type | None = None) -> tuple[ir.Value, Index]:
-    """The worker's own buffer, of f32 unless told, and the first index that starts a cache line."""
+    """The worker's scratch, of f32 by default, and the first index that starts a cache line."""
     element = element or ir.F32Type.get()
     width = tensors.byte_width(element)
     space = ir.Attribute.parse("#iree_codegen.workgroup_local")

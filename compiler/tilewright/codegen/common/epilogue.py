@@ -1,4 +1,4 @@
-"""Finishes a heavy operation: applies the elementwise ones after it, and stores the results."""
+"""Applies the elementwise operations after a contraction or attention, and stores the results."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from tilewright.mlir.structured import Axes, as_elementwise
 from tilewright.mlir.views import Strides
 from tilewright.targets.table import LINE_OF_F32
 
-# At about four cycles each, so many operations outlast what a core's scheduler can look past.
+# A chain of this many dependent operations, at about four cycles each, is longer than a core's
+# out-of-order window.
 _LONG_CHAIN = 12
 
 
@@ -31,13 +32,13 @@ class Epilogue:
 
     @staticmethod
     def of(
-        function: ir.Operation, sums: Mapping[ir.Value, Axes], rows: Loop, columns: Loop
+        function: ir.Operation, acc: Mapping[ir.Value, Axes], rows: Loop, columns: Loop
     ) -> Epilogue:
-        known, body = dict(sums), ops.body(function)
+        known, body = dict(acc), ops.body(function)
         for op in filter(None, map(as_elementwise, ops.operations(body))):
             if (axes := follow(op, known)) is not None:
                 known[op.op.result] = axes
-        length = sum(len(ops.walk(x.owner)) - 1 for x in known if x not in sums)
+        length = sum(len(ops.walk(x.owner)) - 1 for x in known if x not in acc)
         results = {x: known[x] for x in ops.returned(function)}
         return Epilogue(results, rows, columns, length >= _LONG_CHAIN)
 
@@ -51,7 +52,7 @@ class Epilogue:
         return 2 * lanes if self.is_long and are_pairs else lanes
 
     def fetch(self, point: Point, rows: Span, columns: Span) -> None:
-        """Brings in the lines that a tile will write, while its sums are still being computed."""
+        """Prefetches the cache lines that a tile will write, while it is still being multiplied."""
         point = replace(point, lanes=self.columns)
         for row in emit.loop(rows.start, rows.end):
             for result, axes in self.results.items():
@@ -62,13 +63,13 @@ class Epilogue:
                         line.prefetch(Run(column, 1))
 
     def finish(
-        self, point: Point, sums: Mapping[ir.Value, Matrix], rows: Span, columns: Span, lanes: int
+        self, point: Point, acc: Mapping[ir.Value, Matrix], rows: Span, columns: Span, lanes: int
     ) -> None:
         """For a tile. The loops stay rolled, so that the code does not grow with the tile."""
         is_ragged = point.extent(self.columns).factor % lanes != 0
         for row in emit.loop(0, rows.length):
             in_row = point.at(self.rows, rows.start + row)
             for run in runs(Index(0), columns.length, lanes, is_ragged):
-                totals = {x: tile.row(row).load(Run(run.start, lanes)) for x, tile in sums.items()}
+                totals = {x: tile.row(row).load(Run(run.start, lanes)) for x, tile in acc.items()}
                 run = replace(run, start=columns.start + run.start)
                 self.store(in_row.at(self.columns, run).knowing(totals))

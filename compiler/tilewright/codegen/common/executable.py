@@ -20,7 +20,7 @@ class Kernel(Protocol):
 
     @property
     def workload(self) -> Sequence[Extent]:
-        """The sizes on which the number of jobs depends."""
+        """The sizes on which the number of workgroups depends."""
 
     def emit(self, bindings: Bindings) -> None: ...
 

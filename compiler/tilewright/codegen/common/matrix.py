@@ -19,12 +19,12 @@ L1, L2 = 3, 2
 
 @dataclass(frozen=True)
 class Run:
-    """`width` neighbouring indices from `start + skip`, of which only `valid` may be touched."""
+    """The indices of one vector: `width` neighbours from `start + skip`."""
 
     start: Index
     width: int
     valid: Index | None = None
-    """None is all of them."""
+    """How many of them exist. The other lanes are masked. None means that all exist."""
     skip: int = 0
     """A part of the start that is known now, and so can be a displacement in the instruction."""
     guard: ir.Value | None = None
@@ -46,7 +46,7 @@ class Run:
 
 
 def runs(start: Index, length: Index, width: int, ragged: bool) -> Iterator[Run]:
-    """Loops over whole runs; then, if the length may be `ragged`, over one that is masked."""
+    """Loops over whole vectors, and then over one masked vector if the length may be `ragged`."""
     rest = length % width if ragged else Index(0)
     whole = length - rest
     for offset in emit.loop(0, whole, width):

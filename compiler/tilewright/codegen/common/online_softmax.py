@@ -1,4 +1,4 @@
-"""A softmax over blocks of keys, which corrects its earlier sums when a larger logit turns up."""
+"""The online softmax, which rescales its accumulators when a block of keys has a larger logit."""
 
 import math
 from collections.abc import Callable
@@ -25,10 +25,10 @@ _POWER_OF_TWO = (1.3264727e-3, 9.6715126e-3, 5.5507336e-2, 0.24022242, 0.6931469
 
 @dataclass(frozen=True)
 class OnlineSoftmax:
-    sums: Matrix
-    """For each query, its weighted values so far."""
+    acc: Matrix
+    """For each query, the sum of the values so far, each times its weight."""
     state: Matrix
-    """For each query, a vector that repeats its largest logit, and one of partial totals."""
+    """For each query, a vector that repeats its largest logit, and one of partial denominators."""
     width: int
     lanes: int
 
@@ -37,7 +37,7 @@ class OnlineSoftmax:
         state.store(self._largest, vectors.constant(LOWEST, zeros))
         state.store(self._totals, zeros)
         for column in emit.loop(0, self.width, self.lanes):
-            self.sums.row(query).store(Run(column, self.lanes), zeros)
+            self.acc.row(query).store(Run(column, self.lanes), zeros)
 
     def find_largest(
         self,
@@ -95,10 +95,10 @@ class OnlineSoftmax:
         self._scale(query, vectors.splat(inverse, self.lanes))
 
     def _scale(self, query: Index, factor: ir.Value) -> None:
-        sums = self.sums.row(query)
+        acc = self.acc.row(query)
         for column in emit.loop(0, self.width, self.lanes):
             run = Run(column, self.lanes)
-            sums.store(run, arith.mulf(sums.load(run), factor))
+            acc.store(run, arith.mulf(acc.load(run), factor))
 
     @property
     def _largest(self) -> Run:
@@ -110,7 +110,7 @@ class OnlineSoftmax:
 
 
 def is_blind(largest: ir.Value) -> ir.Value:
-    """Whether all a query's logits so far may be those of hidden keys."""
+    """Whether all of a query's logits so far are so low that a finite mask may have made them."""
     return (Scalar(largest) < HIDING / 2).value
 
 

@@ -18,6 +18,7 @@ from tilewright.mlir import arith, attributes, emit, extents, ir, memref, ops, t
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, ZERO, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
+from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import (
     Axes,
     Operand,
@@ -27,7 +28,6 @@ from tilewright.mlir.structured import (
     is_tensor,
 )
 from tilewright.mlir.views import Dimension, Strides, View, view_of
-from tilewright.mlir.writes import as_write
 
 Loop: TypeAlias = tuple[Hashable, ...]
 """The axes that one loop of the kernel runs over, outermost first. Any label names an axis."""
@@ -58,9 +58,12 @@ class Point:
     indices: Mapping[Loop, Index] = field(default_factory=dict)
     lanes: Loop = ()
     run: Run | None = None
-    """The indices of the loop `lanes` that the vectors hold. Without one, all is scalar."""
+    """The indices of the loop `lanes` that a vector holds.
+
+    If it is None, all values are scalars.
+    """
     given: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
-    """What the kernel has computed of some tensors here, such as a product's sums."""
+    """What the kernel has computed of some tensors here, such as a contraction's accumulators."""
     fenced: Collection[ir.Value] = ()
     """Tensors that must be rounded before they are used, so that every pass gets the same bits."""
     assured: Collection[Strides] = ()
@@ -82,7 +85,7 @@ class Point:
         return replace(self, given={**self.given, **values})
 
     def spread(self, value: ir.Value) -> ir.Value:
-        """A vector, if the point has lanes."""
+        """The value in every lane, if the point is vectorized."""
         if self.run is None or isinstance(value.type, ir.VectorType):
             return value
         return vectors.splat(value, self.run.width)
@@ -151,16 +154,19 @@ class Point:
         )
 
     def store(self, result: ir.Value, axes: Axes) -> None:
-        """Computes a result of the function here, and writes it. A write has its updates' axes."""
-        place, write = place_of(axes), as_write(ops.producer(result))
-        if write is None:
+        """Computes a result of the function here, and writes it.
+
+        A scatter has its updates' axes.
+        """
+        place, scatter = place_of(axes), as_scatter(ops.producer(result))
+        if scatter is None:
             self._put(self.evaluate(result, place), result, place)
             return
-        value, outer = self.evaluate(write.updates, place), place[: write.rows.type.rank]
-        number = self.evaluate(write.rows, outer)
+        value, outer = self.evaluate(scatter.updates, place), place[: scatter.rows.type.rank]
+        number = self.evaluate(scatter.rows, outer)
         index = arith.index_cast(vectors.like(number, ir.IndexType.get()), number)
-        for _ in emit.when(write.gate is None or self.evaluate(write.gate, outer)):
-            self._put(value, write.target, (Coordinate(index=index), *place[len(outer) :]))
+        for _ in emit.when(scatter.gate is None or self.evaluate(scatter.gate, outer)):
+            self._put(value, scatter.target, (Coordinate(index=index), *place[len(outer) :]))
 
     def _put(self, value: ir.Value, tensor: ir.Value, place: Place) -> None:
         value = self.spread(value)
@@ -258,7 +264,7 @@ class Point:
         )
 
     def _first_lane(self, position: Row, edges: Sequence[Extent]) -> Row:
-        """If no edge can fall inside a vector, its first lane speaks for all."""
+        """If no boundary can fall inside a vector, only its first lane needs to be tested."""
         run = self.run
         if (
             run

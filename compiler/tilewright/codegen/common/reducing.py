@@ -9,9 +9,9 @@ from functools import partial
 from tilewright.analysis.fusions import Combiner
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.fusion_loops import FusionLoops, Reduction
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Loop, Point
-from tilewright.codegen.common.sweep_loops import Reduction, SweepLoops
 from tilewright.codegen.common.tap_ranges import Ranges, without_padding
 from tilewright.mlir import arith, emit, ir, tensors
 from tilewright.mlir.emit import Index
@@ -19,7 +19,7 @@ from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.views import reads_windows
 
 CHAINS = 4
-"""A reduction keeps this many vectors of totals, which hides the latency of its operation."""
+"""A reduction keeps this many vectors of partial results, to hide the latency of its operation."""
 
 _UNROLLED_TAPS = 9
 
@@ -29,7 +29,7 @@ Body = Callable[[Point, Carried], Carried]
 
 @dataclass(frozen=True)
 class Reducer:
-    loops: SweepLoops
+    loops: FusionLoops
     lanes: int
 
     def reduced(self, point: Point) -> Point:
@@ -135,8 +135,8 @@ class Reducer:
         ]
 
 
-def sweep_origin(loops: SweepLoops, bindings: Bindings) -> Point:
-    # An element less the maximum must come to zero exactly, however large the two are.
+def fusion_origin(loops: FusionLoops, bindings: Bindings) -> Point:
+    # Fencing makes an element minus the maximum exactly zero, however large the two are.
     compared = [
         operand.value
         for each in loops.reductions

@@ -6,8 +6,8 @@ The loops over the taps then start late or end early, and need no test inside.
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tilewright.codegen.common.fusion_loops import Reduction
 from tilewright.codegen.common.points import Loop, Point, place_of
-from tilewright.codegen.common.sweep_loops import Reduction
 from tilewright.mlir import arith, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, number_of
@@ -46,8 +46,8 @@ def without_padding(point: Point, reduction: Reduction) -> tuple[Point, Ranges]:
 
 def _adds_nothing(operand: Operand, view: View, reduction: Reduction) -> bool:
     combiner, padding = reduction.combiner, number_of(view.padding)
-    product = ops.producer(combiner.term, "arith.mulf") if padding == 0 else None
-    terms = [combiner.term] if product is None else list(product.operands)
+    contraction = ops.producer(combiner.term, "arith.mulf") if padding == 0 else None
+    terms = [combiner.term] if contraction is None else list(contraction.operands)
     sources = [source.value for source in map(reduction.op.source, terms) if source]
     return padding == combiner.neutral and operand.value in sources
 

@@ -178,7 +178,7 @@ def transpose(square: Sequence[ir.Value]) -> list[ir.Value]:
 
 
 def sum_each(registers: Sequence[ir.Value]) -> ir.Value:
-    """A vector of the sums of a power of two of registers, at about one addition for each."""
+    """Sums the lanes of each of a power of two of registers, at about one addition for each."""
 
     def add_pairs(a: ir.Value, b: ir.Value, count: int) -> ir.Value:
         even, odd = (vector.shuffle(a, b, range(first, count, 2)) for first in (0, 1))

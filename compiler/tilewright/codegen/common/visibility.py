@@ -19,14 +19,14 @@ class Visibility:
     op: Attention
     point: Point
     rows: Loop
-    """What counts the queries: their own axes, or the heads of a single one."""
+    """The loop over the queries. With a single query, it runs over the heads that share keys."""
     block: int
     """The keys that the kernel takes at a time."""
     is_strict: emit.Condition
     """Whether only minus infinity hides a key."""
 
     def end(self, queries: Span, keys: Index, width: int) -> Index:
-        """As `through_last`, but a query at a time, which reads a long mask in its own order."""
+        """Like `through_last`, but takes one query at a time, to read a long mask row by row."""
 
         def extend(row: Index, ends: list[ir.Value]) -> list[ir.Value]:
             rest = Span(Index(ends[0]), keys - Index(ends[0]))
@@ -35,7 +35,7 @@ class Visibility:
         return Index(emit.accumulate(0, queries.length, 1, [Index(0).value], extend)[0])
 
     def through_last(self, queries: Span, keys: Span, width: int) -> Span:
-        """Without the runs of `width` keys at the end that none of the queries sees."""
+        """Trims the keys at the end that none of the queries can see, `width` keys at a time."""
         if not self.op.masks:
             return keys
         is_ragged = math.gcd(self.point.extent(self.op.keys).factor, self.block) % width != 0

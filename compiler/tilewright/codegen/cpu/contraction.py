@@ -1,20 +1,20 @@
-"""The contraction kernel, for products and convolutions: its function, read as matrices."""
+"""The kernel for matmuls, convolutions and other contractions, which it reads as matrices."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.analysis.product import TiledOperand, read_product, scheduled_ops
+from tilewright.analysis.contraction import TiledOperand, read_contraction, scheduled_ops
 from tilewright.codegen.common import partition
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.points import Loop, Point
 from tilewright.codegen.cpu.loop_nest import LoopNest, scratch_parts
+from tilewright.codegen.cpu.packing import PackingBuffer
 from tilewright.codegen.cpu.problem import Factor, Problem
 from tilewright.codegen.cpu.prologue import Prologue
-from tilewright.codegen.cpu.staging import StagingArea
 from tilewright.codegen.cpu.taps import Windows
 from tilewright.mlir import emit, ir, tensors
 from tilewright.mlir.emit import Index
@@ -30,27 +30,27 @@ class ContractionKernel:
     problem: Problem
     schedule: CpuSchedule
     sizes: dict[Hashable, Extent]
-    """Of the axes of the sums."""
+    """The size of each axis of the result."""
     batch: Loop
 
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu, position: int) -> ContractionKernel:
-        products = [read_product(op) for op in scheduled_ops(function)]
-        first, schedule = products[0], cpu_schedules(products[0].mmt4d)[position]
-        *_, batch, rows, columns = map(tuple, [[], *first.sums.groups])
-        shape, windows = shape_of(first.sums.value), None
-        if schedule.paths[0].lhs is Access.INDIRECT and first.lhs.source:
+        contractions = [read_contraction(op) for op in scheduled_ops(function)]
+        first, schedule = contractions[0], cpu_schedules(contractions[0].mmt4d)[position]
+        *_, batch, rows, columns = map(tuple, [[], *first.result.groups])
+        shape, windows = shape_of(first.result.value), None
+        if schedule.variants[0].lhs is Access.INDIRECT and first.lhs.source:
             windows = Windows.of(first.lhs.value, *[[], *first.lhs.source.groups][-3:])
-        sums = {each.sums.value: tuple(range(len(shape))) for each in products}
+        acc = {each.result.value: tuple(range(len(shape))) for each in contractions}
         lhs, prologue = _factor(first.lhs), None
-        if first.lhs.source and any(x.lhs is Access.PACKED_ONCE for x in schedule.paths):
+        if first.lhs.source and any(x.lhs is Access.PACKED_ONCE for x in schedule.variants):
             prologue = Prologue.of(first.lhs.source, cpu.vectors.lanes)
         problem = Problem(
             lhs,
-            {each.sums.value: _factor(each.rhs) for each in products},
+            {each.result.value: _factor(each.rhs) for each in contractions},
             windows,
             prologue,
-            Epilogue.of(function, sums, rows, columns),
+            Epilogue.of(function, acc, rows, columns),
             cpu.vectors,
         )
         return ContractionKernel(problem, schedule, dict(enumerate(shape)), batch)
@@ -65,36 +65,38 @@ class ContractionKernel:
         return partition.count_blocks(self.schedule, workload, workers)
 
     def describe(self) -> list[str]:
-        return [str(path) for path in self.schedule.paths]
+        return [str(variant) for variant in self.schedule.variants]
 
-    def scratch_elements(self, path: CpuVariant) -> int:
-        return sum(scratch_parts(self.problem, path))
+    def scratch_elements(self, variant: CpuVariant) -> int:
+        return sum(scratch_parts(self.problem, variant))
 
     def emit(self, bindings: Bindings) -> None:
-        paths, point = self.schedule.paths, Point(bindings, self.sizes)
+        variants, point = self.schedule.variants, Point(bindings, self.sizes)
         sizes = [size.evaluate(bindings.size) for size in self.workload]
-        scratch = allocate_scratch(max(map(self.scratch_elements, paths)))
-        staged = [StagingArea.size(x.nc, x.kc) for x in paths if self.problem.stages_halves(x)]
-        halves = allocate_scratch(max(staged), ir.F16Type.get()) if staged else None
+        scratch = allocate_scratch(max(map(self.scratch_elements, variants)))
+        packed = [PackingBuffer.size(x.nc, x.kc) for x in variants if self.problem.packs_halves(x)]
+        halves = allocate_scratch(max(packed), ir.F16Type.get()) if packed else None
 
-        def run(path: CpuVariant) -> None:
-            batches, rows, columns = partition.current_job(sizes, (1, path.mr, path.nr))
+        def run(variant: CpuVariant) -> None:
+            batches, rows, columns = partition.current_workgroup(sizes, (1, variant.mr, variant.nr))
             for batch in emit.loop(batches.start, batches.end):
                 here = point.at(self.batch, batch)
                 LoopNest(
-                    self.problem, path, here, *scratch, batch, rows, columns, halves
+                    self.problem, variant, here, *scratch, batch, rows, columns, halves
                 ).generate()
 
-        for _ in emit.when(partition.is_job()):
-            partition.choose_path(self.schedule, sizes[1], run)
+        for _ in emit.when(partition.has_work()):
+            partition.choose_variant(self.schedule, sizes[1], run)
 
 
 def _factor(operand: TiledOperand) -> Factor:
-    """Where the tiles hold pairs along K, a pair that lies together is one element of 32 bits."""
+    """The operand as a matrix. Two bf16 that are neighbours along K make one 32-bit element."""
     *batch, count, depth, width, together = shape_of(operand.tiles)
-    if coded := operand.coded:
+    if quantized := operand.quantized:
         return replace(
-            _in_panels(coded.words), coding=coded.coding, scales=_in_panels(coded.scales)
+            _in_panels(quantized.words),
+            int_format=quantized.int_format,
+            scales=_in_panels(quantized.scales),
         )
     view = view_of(operand.value)
     element = integer(32) if together.factor == 2 else tensors.element_type(view.base)

@@ -1,8 +1,8 @@
-"""Products with quantized weights: rounding a row to integers, and the register tile.
+"""Contractions with quantized weights: rounding a row to integers, and the register tile.
 
-for each group of K:
-    sum the products of the codes, in integers
-    add those sums, times the row's scale and the column's, to the tile's sums in the scratch
+for each group of 32 along K:
+    accumulate the products of the rounded row and the quantized weights, in integers
+    multiply by the row's scale and the column's, and add to the f32 accumulators in the scratch
 """
 
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from tilewright.codegen.common import vectors
 from tilewright.codegen.common.matrix import Row, Run
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.tiles import Tile
-from tilewright.core.storage.codes import GROUP, ROUNDER
+from tilewright.core.storage.integer_formats import GROUP, ROUNDER
 from tilewright.mlir import arith, emit, ir, memref, vector
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.schedule.resident import group_words
+from tilewright.schedule.packed_once import group_words
 from tilewright.schedule.schedules import PANEL
 
 # How far ahead each panel's words and scales are fetched, in cache lines.
@@ -23,7 +23,11 @@ _WORDS_AHEAD, _SCALES_AHEAD = 16, 2
 
 
 def store_group(dot: Multiplier, row: Row, group: Index, values: ir.Value) -> None:
-    """The largest value gets the largest integer. A NaN or an infinity becomes the scale."""
+    """Rounds one group of a row, as `round-activations` states, and stores it with its scale.
+
+    The last word is the group's sum times minus the weights' zero point, which the accumulators
+    start from. A NaN or an infinity becomes the scale, and so reaches the result.
+    """
     i32, f32, per_word = integer(32), ir.F32Type.get(), dot.microkernel.steps
     element = integer(32 // per_word)
     largest, limit = _largest(values, dot.microkernel.may_saturate), 2**element.width // 2 - 1
@@ -41,7 +45,7 @@ def store_group(dot: Multiplier, row: Row, group: Index, values: ir.Value) -> No
 
 
 def _largest(values: ir.Value, with_pairs: bool) -> Scalar:
-    """In magnitude. Compared as integers, a NaN is the largest of all."""
+    """The largest magnitude, `with_pairs` also of two neighbours' sum. A NaN beats all others."""
 
     def size(each: ir.Value) -> ir.Value:
         bits = vectors.recast(each, integer(32))
@@ -71,7 +75,7 @@ class IntegerTile:
         places = [Run(Index(0), lanes, skip=j * lanes) for j in range(width)]
         for i in range(height):
             for place in places:
-                tile.sums.row(i).store(place, vectors.zeros(lanes, f32))
+                tile.acc.row(i).store(place, vectors.zeros(lanes, f32))
         for group in emit.loop(0, tile.lhs.depth.length.ceildiv(GROUP)):
             totals, reader = self._group(group, rows, columns), tile.scales.transposed.row(group)
             for run in columns[:: PANEL // lanes]:
@@ -83,11 +87,14 @@ class IntegerTile:
                 )
                 for total, scale, place in zip(totals[i * width :], scales, places, strict=False):
                     exact = arith.sitofp(scale.type, self.dot.finish(total, offset))
-                    factor, sums = arith.mulf(scale, vectors.recast(own, f32)), tile.sums.row(i)
-                    sums.store(place, vector.fma(exact, factor, sums.load(place)))
+                    factor, acc = arith.mulf(scale, vectors.recast(own, f32)), tile.acc.row(i)
+                    acc.store(place, vector.fma(exact, factor, acc.load(place)))
 
     def _group(self, group: Index, rows: list[Row], columns: list[Run]) -> list[ir.Value]:
-        """The loop stays rolled: LLVM would reorder a longer sum of integers, and then spill."""
+        """Multiplies one group.
+
+        The loop stays rolled, or LLVM would reorder its additions and spill.
+        """
         dot, steps = self.dot, GROUP // self.dot.per_word
         together = len(columns) if len(rows) > 1 else 1
 
@@ -96,14 +103,15 @@ class IntegerTile:
             for run in columns[:: PANEL // dot.lanes]:
                 reader.prefetch(run, _WORDS_AHEAD)
             updated = list(totals)
-            # A single row is wide, and holds the words of one vector at a time.
+            # A tile of one row is too wide to keep all its weights in registers, so it loads one at
+            # a time.
             for first in range(0, len(columns), together):
                 words = [reader.load(run) for run in columns[first : first + together]]
                 for part in range(dot.parts):
-                    codes = [dot.unpack(each, part) for each in words]
+                    integers = [dot.unpack(each, part) for each in words]
                     for i, row in enumerate(rows):
                         factor = self._word(row, group, number * dot.parts + part)
-                        for at, each in enumerate(codes, i * len(columns) + first):
+                        for at, each in enumerate(integers, i * len(columns) + first):
                             updated[at] = dot.add(updated[at], factor, each)
             return updated
 

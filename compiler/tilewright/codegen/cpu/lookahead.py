@@ -14,21 +14,24 @@ from tilewright.targets.table import CACHE_LINE
 
 # The unit of a fixed-point fraction, which keeps division out of the loop.
 _WHOLE = 1 << 16
-# Rows that are a multiple of this many bytes apart crowd into one or two sets of L1. Some CPUs
-# fetch into L1 whatever the hint, so fetching a few lines further on spares the lines in use.
+# Rows that are a multiple of this many bytes apart fall into one or two sets of L1. Some CPUs
+# prefetch into L1 whatever the hint, so we aim a few lines further on, to evict no line in use.
 _CROWDED_STRIDE, _SKEW_LINES = 2048, 4
 
 
 @dataclass(frozen=True)
 class Lookahead:
     block: Block
-    """It is as deep as the tile, and may lie past the end of its matrix."""
+    """What to prefetch. It is as deep as the tile, and may lie past the end of its matrix."""
     rows: int
     first: Index
     pace: Index
     """Step k of the tile fetches step `(first + k * pace) / _WHOLE` of the block."""
     least_turns: int = 1
-    """That share it, as far as is known now. With more of them, each has less to ask for."""
+    """A static lower bound on the tiles that share the work.
+
+    More tiles need fewer prefetches each.
+    """
 
     @staticmethod
     def shared(
@@ -46,7 +49,8 @@ class Lookahead:
         block, matrix, line = self.block, self.block.matrix, self.block.matrix.line
         at = block.depth.start + (self.first + k * self.pace) // _WHOLE
         if matrix.columns.is_contiguous(line):
-            # A line of each row lasts for several rounds, which take turns at the rows.
+            # A cache line of a row covers the steps of several rounds, so each round takes only
+            # some rows.
             share = math.ceil(self.rows * steps / line)
             first = block.rows.start + k % line // steps * share
             stride = matrix.rows.axes[-1][1].factor * CACHE_LINE // line

@@ -24,9 +24,9 @@ from tilewright.codegen.cpu.integer_tiles import IntegerTile
 from tilewright.codegen.cpu.lookahead import Lookahead
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.packed_rows import pack_rows, row_words, single_row_tiles
+from tilewright.codegen.cpu.packing import PackingBuffer, QuantizedBlock
 from tilewright.codegen.cpu.problem import Factor, Problem
 from tilewright.codegen.cpu.row_tiles import RowTiles
-from tilewright.codegen.cpu.staging import Codes, StagingArea
 from tilewright.codegen.cpu.taps import TapTable
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
 from tilewright.mlir import emit, ir
@@ -37,27 +37,34 @@ from tilewright.schedule.schedules import PANEL
 _LHS, _RHS = 1, 2  # their positions among the parts of the scratch
 
 
-def scratch_parts(problem: Problem, path: CpuVariant) -> list[int]:
+def scratch_parts(problem: Problem, variant: CpuVariant) -> list[int]:
     """The f32 elements for the accumulators and for each operand, each in whole cache lines."""
     lhs, rhs = (
-        StagingArea.size(rows, path.kc) if access is Access.PACKED_PER_BLOCK else 0
-        for access, rows in ((path.lhs, path.mc), (path.rhs, path.nc))
+        PackingBuffer.size(rows, variant.kc) if access is Access.PACKED_PER_BLOCK else 0
+        for access, rows in ((variant.lhs, variant.mc), (variant.rhs, variant.nc))
     )
-    if isinstance(path, PackedOnce):
-        sums, lhs = path.mc * _region_width(path), StagingArea.size(path.mc, row_words(path))
+    if isinstance(variant, PackedOnce):
+        acc, lhs = (
+            variant.mc * _region_width(variant),
+            PackingBuffer.size(variant.mc, row_words(variant)),
+        )
     else:
-        sums = path.mc * path.nc if problem.keeps_sums(path) else path.mr * path.nr
+        acc = (
+            variant.mc * variant.nc
+            if problem.keeps_accumulators(variant)
+            else variant.mr * variant.nr
+        )
     lhs += problem.windows.scratch if problem.windows else 0
-    sizes = sums * len(problem.products), lhs, 0 if problem.stages_halves(path) else rhs
+    sizes = acc * len(problem.contractions), lhs, 0 if problem.packs_halves(variant) else rhs
     return [math.ceil(size / PANEL) * PANEL for size in sizes]
 
 
-def _region_width(path: CpuVariant) -> int:
-    return path.nc if _is_single_row(path) else path.nr
+def _region_width(variant: CpuVariant) -> int:
+    return variant.nc if _is_single_row(variant) else variant.nr
 
 
-def _is_single_row(path: CpuVariant) -> bool:
-    return isinstance(path, PackedOnce) and path.mc == 1
+def _is_single_row(variant: CpuVariant) -> bool:
+    return isinstance(variant, PackedOnce) and variant.mc == 1
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class _Region:
     """Its rows and its columns count from the workgroup's first."""
 
     number: Index
-    """Among the tiles of rows."""
+    """Its position among the tiles of rows."""
     rows: Span
     columns: Span
 
@@ -85,7 +92,7 @@ class _Operands:
 @dataclass(frozen=True)
 class LoopNest:
     problem: Problem
-    path: CpuVariant
+    variant: CpuVariant
     point: Point
     scratch: ir.Value
     base: Index
@@ -101,47 +108,47 @@ class LoopNest:
         if windows := self.problem.windows:
             scratch = Pointer.to(self.scratch).plus(self._start(_LHS))
             replace(self, table=TapTable(windows, self.point, scratch))._over_k()
-        elif self.path.takes_rows_in_turn:
-            for start, length in emit.blocks(self.rows.length, self.path.mc):
+        elif self.variant.takes_rows_in_turn:
+            for start, length in emit.blocks(self.rows.length, self.variant.mc):
                 replace(self, rows=self.rows.part(start, length))._over_k()
         else:
             self._over_k()
 
     def _over_k(self) -> None:
-        problem, path, bindings = self.problem, self.path, self.point.bindings
-        if isinstance(path, PackedOnce):  # all the contractions share these rows
-            area = self._area(_LHS, path.mc, row_words(path))
-            lhs = pack_rows(problem, path, bindings, self.batch, self.rows, area.matrix)
-            self._over_regions([self._operands(x, lhs, True) for x in problem.products], True)
+        problem, variant, bindings = self.problem, self.variant, self.point.bindings
+        if isinstance(variant, PackedOnce):  # all the contractions share these rows
+            area = self._area(_LHS, variant.mc, row_words(variant))
+            lhs = pack_rows(problem, variant, bindings, self.batch, self.rows, area.matrix)
+            self._over_regions([self._operands(x, lhs, True) for x in problem.contractions], True)
             return
         (matrix,), total = self._matrices(problem.lhs), problem.depth.evaluate(bindings.size)
-        for left, result in enumerate(problem.products, 1 - len(problem.products)):
+        for left, result in enumerate(problem.contractions, 1 - len(problem.contractions)):
             # An empty K still needs one pass, to store the epilogue of zero.
-            for start, length in emit.blocks(total.max(1), path.kc):
+            for start, length in emit.blocks(total.max(1), variant.kc):
                 lhs = Block(matrix, self.rows, Span(start, length.min(total)))
-                operands = self._operands(result, lhs, total <= start + path.kc)
+                operands = self._operands(result, lhs, total <= start + variant.kc)
                 self._over_regions([operands], False if left else operands.is_last)
 
     def _over_regions(self, blocks: list[_Operands], finishes: emit.Condition) -> None:
-        problem, path, epilogue = self.problem, self.path, self.problem.epilogue
+        problem, variant, epilogue = self.problem, self.variant, self.problem.epilogue
         packed = list(map(self._pack, blocks))
         for region in self._regions():
             rows, columns = self.rows.within(region.rows), self.columns.within(region.columns)
-            sums = {x: self._sums(at, region) for at, x in enumerate(problem.products)}
-            if path.takes_rows_in_turn:
+            acc = {x: self._accumulators(at, region) for at, x in enumerate(problem.contractions)}
+            if variant.takes_rows_in_turn:
                 epilogue.fetch(self.point, rows, columns)
             for source, operands in zip(blocks, packed, strict=True):
-                for tile in self._tiles(source, operands, region, sums[source.result]):
-                    for _ in emit.when(not isinstance(path, PackedOnce) and finishes):
+                for tile in self._tiles(source, operands, region, acc[source.result]):
+                    for _ in emit.when(not isinstance(variant, PackedOnce) and finishes):
                         epilogue.fetch(self.point, rows, columns)
                     self._run(tile, source)
             for _ in emit.when(finishes):
-                together = epilogue.width(self.point, problem.unit.lanes, path.nr)
-                epilogue.finish(self.point, sums, rows, columns, together)
+                together = epilogue.width(self.point, problem.unit.lanes, variant.nr)
+                epilogue.finish(self.point, acc, rows, columns, together)
 
     def _regions(self) -> Iterator[_Region]:
         def rows() -> Iterator[tuple[Index, Span]]:
-            if isinstance(self.path, PackedOnce):
+            if isinstance(self.variant, PackedOnce):
                 yield Index(0), Span(Index(0), self.rows.length)
                 return
             for number, span in self._row_tiles.visit(self.rows.length):
@@ -150,24 +157,26 @@ class LoopNest:
                 yield number, span
 
         def columns() -> Iterator[Span]:
-            return starmap(Span, emit.blocks(self.columns.length, _region_width(self.path)))
+            return starmap(Span, emit.blocks(self.columns.length, _region_width(self.variant)))
 
-        if self.path.columns_first or self.path.fetch is Fetch.NEXT_PANEL:
+        if self.variant.columns_first or self.variant.fetch is Fetch.NEXT_PANEL:
             return (_Region(*row, column) for column in columns() for row in rows())
         return (_Region(*row, column) for row in rows() for column in columns())
 
     def _tiles(
-        self, source: _Operands, packed: _Operands, region: _Region, sums: Matrix
+        self, source: _Operands, packed: _Operands, region: _Region, acc: Matrix
     ) -> Iterator[Tile]:
-        path, unit, rhs = self.path, self.problem.unit, packed.rhs.within(region.columns)
+        variant, unit, rhs = self.variant, self.problem.unit, packed.rhs.within(region.columns)
         is_first = source.lhs.depth.start.equals(0)
-        depth_unit = math.gcd(self.problem.depth.factor, path.kc)
-        tile = Tile(packed.lhs, rhs, sums, is_first, depth_unit, unit, packed.scales)
-        tile = replace(tile, table=self.table, unroll=path.unroll, lines_ahead=path.lines_ahead)
-        if _is_single_row(path):
-            yield from single_row_tiles(tile, path.nr)
+        depth_unit = math.gcd(self.problem.depth.factor, variant.kc)
+        tile = Tile(packed.lhs, rhs, acc, is_first, depth_unit, unit, packed.scales)
+        tile = replace(
+            tile, table=self.table, unroll=variant.unroll, lines_ahead=variant.lines_ahead
+        )
+        if _is_single_row(variant):
+            yield from single_row_tiles(tile, variant.nr)
             return
-        is_strip = isinstance(path, PackedOnce)
+        is_strip = isinstance(variant, PackedOnce)
         parts = (
             self._row_tiles.visit(self.rows.length) if is_strip else [(region.number, region.rows)]
         )
@@ -175,61 +184,67 @@ class LoopNest:
             yield replace(
                 tile,
                 lhs=packed.lhs.within(rows),
-                sums=sums.corner(rows.start, 0) if is_strip else sums,
+                acc=acc.corner(rows.start, 0) if is_strip else acc,
                 lookahead=self._lookahead(source, number, region.columns.start),
             )
 
     def _run(self, tile: Tile, operands: _Operands) -> None:
-        problem, path, heights = self.problem, self.path, self._row_tiles.heights
-        if isinstance(path, Dot):
+        problem, variant, heights = self.problem, self.variant, self._row_tiles.heights
+        if isinstance(variant, Dot):
             emit.specialize(tile.lhs.rows.length, heights, tile.dot_products)
             return
         # With a dynamic N the block is packed, and a tile may safely run past its edge.
         columns, lanes = self.point.extent(problem.epilogue.columns).static, problem.unit.lanes
         widths = tile_sizes(
-            math.ceil((path.nr if columns is None else columns) / lanes), path.nr // lanes
+            math.ceil((variant.nr if columns is None else columns) / lanes), variant.nr // lanes
         )
-        if isinstance(path, PackedOnce) and (coding := problem.products[operands.result].coding):
-            multiplier = Multiplier.of_integers(path.row_type, coding, problem.unit)
+        if isinstance(variant, PackedOnce) and (
+            int_format := problem.contractions[operands.result].int_format
+        ):
+            multiplier = Multiplier.of_integers(variant.row_type, int_format, problem.unit)
             tile.specialize(heights, widths, IntegerTile(tile, multiplier).outer_products)
         else:
             tile.specialize(heights, widths, tile.outer_products)
 
     def _operands(self, result: ir.Value, lhs: Block, is_last: emit.Condition) -> _Operands:
-        matrix, *scales = self._matrices(self.problem.products[result])
+        matrix, *scales = self._matrices(self.problem.contractions[result])
         rhs = Block(matrix, self.columns, lhs.depth)
         return _Operands(result, lhs, rhs, scales[0] if scales else None, is_last)
 
     def _pack(self, operands: _Operands) -> _Operands:
-        problem, path, lhs, rhs = self.problem, self.path, operands.lhs, operands.rhs
-        if path.lhs is Access.PACKED_PER_BLOCK:
-            area = self._area(_LHS, path.mc, path.kc)
-            across = isinstance(path, Outer) and lhs.matrix.rows.is_contiguous(path.mr)
-            lhs = area.as_panels(lhs, path.mr) if across else area.as_rows(lhs)
-        if path.rhs is Access.PACKED_PER_BLOCK:
-            area, coding = (
-                self._area(_RHS, path.nc, path.kc),
-                problem.products[operands.result].coding,
+        problem, variant, lhs, rhs = self.problem, self.variant, operands.lhs, operands.rhs
+        if variant.lhs is Access.PACKED_PER_BLOCK:
+            area = self._area(_LHS, variant.mc, variant.kc)
+            across = isinstance(variant, Outer) and lhs.matrix.rows.is_contiguous(variant.mr)
+            lhs = area.as_panels(lhs, variant.mr) if across else area.as_rows(lhs)
+        if variant.rhs is Access.PACKED_PER_BLOCK:
+            area, int_format = (
+                self._area(_RHS, variant.nc, variant.kc),
+                problem.contractions[operands.result].int_format,
             )
-            if self.halves and problem.stages_halves(path):
+            if self.halves and problem.packs_halves(variant):
                 area = replace(area, scratch=self.halves[0], base=self.halves[1])
             if problem.in_pairs and rhs.matrix.element != lhs.matrix.element:
-                rhs = area.as_pairs(rhs, path.nr)
+                rhs = area.as_pairs(rhs, variant.nr)
             else:
-                codes = Codes(coding, operands.scales) if coding and operands.scales else None
-                rhs = area.as_panels(rhs, path.nr, codes)
+                quantized = (
+                    QuantizedBlock(int_format, operands.scales)
+                    if int_format and operands.scales
+                    else None
+                )
+                rhs = area.as_panels(rhs, variant.nr, quantized)
         return replace(operands, lhs=lhs, rhs=rhs)
 
     def _lookahead(self, source: _Operands, number: Index, column: Index) -> Lookahead | None:
-        """The tiles that read the same part of an operand take turns to prefetch the next."""
-        path, rhs, is_last = self.path, source.rhs, source.is_last
-        mr, nr = path.mr, path.nr
-        if path.fetch is Fetch.NEXT_ROWS and not path.takes_rows_in_turn:
+        """What this tile prefetches. Tiles that read the same block share the work for the next."""
+        variant, rhs, is_last = self.variant, source.rhs, source.is_last
+        mr, nr = variant.mr, variant.nr
+        if variant.fetch is Fetch.NEXT_ROWS and not variant.takes_rows_in_turn:
             below = source.lhs.part(number * mr + mr, Index(mr))
             return Lookahead.shared(below, mr, column // nr, self.columns.length.ceildiv(nr))
-        if path.fetch is Fetch.NEXT_BLOCK and is_last is not True:
+        if variant.fetch is Fetch.NEXT_BLOCK and is_last is not True:
             first = emit.select(is_last, rhs.depth.start, rhs.depth.end)
-        elif path.fetch is Fetch.NEXT_PANEL:
+        elif variant.fetch is Fetch.NEXT_PANEL:
             has_more = column + nr < self.columns.length
             first = emit.select(has_more, rhs.depth.start, emit.select(is_last, 0, rhs.depth.end))
             column = emit.select(has_more, column + nr, emit.select(is_last, column + nr, 0))
@@ -239,27 +254,29 @@ class LoopNest:
         turns = self.rows.length.ceildiv(mr)
         return Lookahead.shared(ahead, nr, number, turns, self._row_tiles.least_count)
 
-    def _sums(self, position: int, region: _Region) -> Matrix:
+    def _accumulators(self, position: int, region: _Region) -> Matrix:
         """Of the contraction at this position, for one region."""
-        path, start, width = self.path, self.base, _region_width(self.path)
-        if isinstance(path, PackedOnce):
-            return Matrix.dense(self.scratch, start + position * path.mc * width, path.mc, width)
-        if self.problem.keeps_sums(path):
-            start += region.number * path.mr * path.nc + region.columns.start * path.mr
-            start += position * path.mc * path.nc
-        return Matrix.dense(self.scratch, start, path.mr, width)
+        variant, start, width = self.variant, self.base, _region_width(self.variant)
+        if isinstance(variant, PackedOnce):
+            return Matrix.dense(
+                self.scratch, start + position * variant.mc * width, variant.mc, width
+            )
+        if self.problem.keeps_accumulators(variant):
+            start += region.number * variant.mr * variant.nc + region.columns.start * variant.mr
+            start += position * variant.mc * variant.nc
+        return Matrix.dense(self.scratch, start, variant.mr, width)
 
     def _matrices(self, factor: Factor) -> list[Matrix]:
         return factor.matrices(self.point.bindings, self.batch)
 
     def _start(self, part: int) -> Index:
-        return self.base + sum(scratch_parts(self.problem, self.path)[:part])
+        return self.base + sum(scratch_parts(self.problem, self.variant)[:part])
 
-    def _area(self, part: int, rows: int, depth: int) -> StagingArea:
-        return StagingArea(self.scratch, self._start(part), rows, depth, self.problem.unit.lanes)
+    def _area(self, part: int, rows: int, depth: int) -> PackingBuffer:
+        return PackingBuffer(self.scratch, self._start(part), rows, depth, self.problem.unit.lanes)
 
     @property
     def _row_tiles(self) -> RowTiles:
         problem = self.problem
         rows = self.point.extent(problem.epilogue.rows).static
-        return RowTiles(self.path, problem.unit.lanes, rows, problem.lhs.layout.rows.is_tiled)
+        return RowTiles(self.variant, problem.unit.lanes, rows, problem.lhs.layout.rows.is_tiled)

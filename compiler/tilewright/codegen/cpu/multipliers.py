@@ -10,7 +10,7 @@ from functools import reduce
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.matrix import Matrix, Row, Run
-from tilewright.core.storage.codes import Coding
+from tilewright.core.storage.integer_formats import IntegerFormat
 from tilewright.mlir import arith, ir, vector
 from tilewright.mlir.scalars import integer
 from tilewright.schedule.schedules import PANEL
@@ -24,7 +24,7 @@ class Multiplier:
     lanes: int
     per_word: int = 1
     """The steps of K in a word of the right-hand side."""
-    coding: Coding | None = None
+    int_format: IntegerFormat | None = None
     is_woven: bool = False
     """Whether two vectors share a panel of bf16, in the order that is cheapest to widen."""
 
@@ -39,10 +39,10 @@ class Multiplier:
         return Multiplier(FMA, unit.lanes, is_woven=is_panel and _weaves(unit, width))
 
     @staticmethod
-    def of_integers(row_type: str, coding: Coding, unit: VectorUnit) -> "Multiplier":
-        microkernel = unit.microkernel(row_type, f"i{coding.bits}")
+    def of_integers(row_type: str, int_format: IntegerFormat, unit: VectorUnit) -> "Multiplier":
+        microkernel = unit.microkernel(row_type, f"i{int_format.bits}")
         assert microkernel is not None
-        return Multiplier(microkernel, unit.lanes, coding.per_word, coding)
+        return Multiplier(microkernel, unit.lanes, int_format.per_word, int_format)
 
     @property
     def parts(self) -> int:
@@ -56,8 +56,8 @@ class Multiplier:
     @property
     def zero(self) -> int:
         """What `unpack` gives for a quantized weight of zero."""
-        assert self.coding is not None
-        return self.coding.zero if self.microkernel.is_unsigned or self.parts > 1 else 0
+        assert self.int_format is not None
+        return self.int_format.zero if self.microkernel.is_unsigned or self.parts > 1 else 0
 
     def broadcast(self, element: ir.Value, part: int) -> ir.Value:
         """A register with a float, or a pair of bf16, in every lane."""
@@ -79,23 +79,23 @@ class Multiplier:
         return [vector.shuffle(last, last, range(2 * self.lanes))]
 
     def unpack(self, words: ir.Value, part: int) -> ir.Value:
-        if self.coding is None:
+        if self.int_format is None:
             return words if self.parts == 1 else _bf16_as_f32(words, part)
         if self.parts == 1:
             return words if self.zero else arith.xori(words, vectors.constant(0x80808080, words))
         halves = vectors.recast(words, integer(16))
-        shifted = arith.shrui(halves, vectors.constant(part * self.coding.bits, halves))
-        mask = vectors.constant(0x00FF if self.coding.bits == 8 else 0x0F0F, halves)
+        shifted = arith.shrui(halves, vectors.constant(part * self.int_format.bits, halves))
+        mask = vectors.constant(0x00FF if self.int_format.bits == 8 else 0x0F0F, halves)
         return vectors.recast(arith.andi(shifted, mask), integer(32))
 
-    def add(self, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, position: int = 0) -> ir.Value:
+    def add(self, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, position: int = 0) -> ir.Value:
         """`position` is that of the vector in the tile's row."""
-        return _EMITTERS[self.microkernel.emitter](self.microkernel, sums, lhs, rhs, position)
+        return _EMITTERS[self.microkernel.emitter](self.microkernel, acc, lhs, rhs, position)
 
-    def in_order(self, sums: list[ir.Value]) -> list[ir.Value]:
+    def in_order(self, acc: list[ir.Value]) -> list[ir.Value]:
         if not self.is_woven:
-            return sums
-        pairs = zip(sums[::2], sums[1::2], strict=True)
+            return acc
+        pairs = zip(acc[::2], acc[1::2], strict=True)
         return [each for pair in pairs for each in vectors.unweave(*pair)]
 
     def start(self, offset: ir.Value) -> ir.Value:
@@ -103,9 +103,9 @@ class Multiplier:
         is_narrow = self.microkernel.accumulator == "i16"
         return vectors.zeros(2 * self.lanes, integer(16)) if is_narrow else offset
 
-    def finish(self, sums: ir.Value, offset: ir.Value) -> ir.Value:
+    def finish(self, acc: ir.Value, offset: ir.Value) -> ir.Value:
         is_narrow = self.microkernel.accumulator == "i16"
-        return arith.addi(_widened(self.microkernel, sums), offset) if is_narrow else sums
+        return arith.addi(_widened(self.microkernel, acc), offset) if is_narrow else acc
 
 
 def _weaves(unit: VectorUnit, width: int) -> bool:
@@ -121,33 +121,33 @@ def _bf16_as_f32(words: ir.Value, part: int) -> ir.Value:
     return vectors.recast(bits, ir.F32Type.get())
 
 
-def _fma(_row: Microkernel, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
-    return vector.fma(lhs, rhs, sums)
+def _fma(_row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
+    return vector.fma(lhs, rhs, acc)
 
 
-def _dot(row: Microkernel, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
+def _dot(row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
     """x86's dot product of bytes takes the operand without a sign first."""
     element, operands = ir.Type.parse(row.lhs), (rhs, lhs) if row.lhs == "i8" else (lhs, rhs)
-    return vectors.intrinsic(row.intrinsic, sums, *(vectors.recast(x, element) for x in operands))
+    return vectors.intrinsic(row.intrinsic, acc, *(vectors.recast(x, element) for x in operands))
 
 
-def _halves(row: Microkernel, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, at: int) -> ir.Value:
+def _halves(row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, at: int) -> ir.Value:
     """With a 2 after its name, the instruction takes the upper halves of its registers."""
-    return vectors.intrinsic(f"{row.intrinsic}{'2' if at % 2 else ''}", sums, rhs, lhs)
+    return vectors.intrinsic(f"{row.intrinsic}{'2' if at % 2 else ''}", acc, rhs, lhs)
 
 
-def _pairs(row: Microkernel, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
+def _pairs(row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
     pairs = _add_pairs(row.intrinsic, rhs, lhs, 32 // row.steps)
-    return arith.addi(sums, pairs if pairs.type == sums.type else _widened(row, pairs))
+    return arith.addi(acc, pairs if pairs.type == acc.type else _widened(row, pairs))
 
 
-def _shifts(_row: Microkernel, sums: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
+def _shifts(_row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
     def byte(words: ir.Value, number: int) -> ir.Value:
         top = arith.shli(words, vectors.constant(24 - 8 * number, words))
         return arith.shrsi(top, vectors.constant(24, words))
 
     products = (arith.muli(byte(rhs, number), byte(lhs, number)) for number in range(4))
-    return arith.addi(sums, reduce(arith.addi, products))
+    return arith.addi(acc, reduce(arith.addi, products))
 
 
 def _widened(row: Microkernel, halves: ir.Value) -> ir.Value:

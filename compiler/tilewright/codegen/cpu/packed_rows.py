@@ -12,38 +12,43 @@ from tilewright.codegen.cpu.integer_tiles import store_group
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.problem import Problem
 from tilewright.codegen.cpu.tiles import Tile
-from tilewright.core.storage.codes import GROUP
+from tilewright.core.storage.integer_formats import GROUP
 from tilewright.mlir import arith, emit
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, value_of
 from tilewright.mlir.views import Dimension
 from tilewright.schedule.cpu_variants import PackedOnce
-from tilewright.schedule.resident import ResidentRows
+from tilewright.schedule.packed_once import PackedRows
 from tilewright.schedule.schedules import PANEL
 
 
-def row_words(path: PackedOnce) -> int:
-    return math.ceil(ResidentRows(path.row_type, path.kc).words / PANEL) * PANEL
+def row_words(variant: PackedOnce) -> int:
+    return math.ceil(PackedRows(variant.row_type, variant.kc).words / PANEL) * PANEL
 
 
 def pack_rows(
-    problem: Problem, path: PackedOnce, bindings: Bindings, batch: Index, rows: Span, into: Matrix
+    problem: Problem,
+    variant: PackedOnce,
+    bindings: Bindings,
+    batch: Index,
+    rows: Span,
+    into: Matrix,
 ) -> Block:
     """Runs the prologue for each row, and rounds the row to integers if the weights are."""
-    prologue, depth = problem.prologue, Span(Index(0), Index(path.kc))
+    prologue, depth = problem.prologue, Span(Index(0), Index(variant.kc))
     assert prologue is not None
-    coding = next(iter(problem.products.values())).coding
-    width = GROUP if coding else prologue.width(path.kc)
+    int_format = next(iter(problem.contractions.values())).int_format
+    width = GROUP if int_format else prologue.width(variant.kc)
     for row in emit.loop(0, rows.length):
         read = prologue.reader(bindings, batch, rows.start + row)
         for run in runs(depth.start, depth.length, width, ragged=True):
             values = read(run)
-            if coding is None:
+            if int_format is None:
                 into.row(row).store(Run(run.start, width), values)
                 continue
             if run.is_masked:
                 values = arith.select(run.mask(), values, vectors.constant(0, values))
-            multiplier = Multiplier.of_integers(path.row_type, coding, problem.unit)
+            multiplier = Multiplier.of_integers(variant.row_type, int_format, problem.unit)
             store_group(multiplier, into.row(row), run.start // GROUP, values)
     return Block(into, Span(Index(0), rows.length), depth)
 
@@ -64,8 +69,8 @@ def single_row_tiles(strip: Tile, nr: int) -> Iterator[Tile]:
         scales = strip.scales and _spread(strip.scales, columns.start + first, apart)
         places = (Extent(nr // PANEL), apart * Extent(PANEL)), (Extent(PANEL), ONE)
         own = Span(Index(0), emit.select(is_whole, nr, columns.length % nr))
-        sums = replace(strip.sums.corner(0, first), columns=Dimension(places, is_tiled=True))
-        yield replace(strip, rhs=Block(panels, own, strip.rhs.depth), scales=scales, sums=sums)
+        acc = replace(strip.acc.corner(0, first), columns=Dimension(places, is_tiled=True))
+        yield replace(strip, rhs=Block(panels, own, strip.rhs.depth), scales=scales, acc=acc)
 
 
 def _spread(weights: Matrix, first: Index, apart: Extent) -> Matrix:

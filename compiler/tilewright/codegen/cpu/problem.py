@@ -1,4 +1,4 @@
-"""A contraction, as its jobs see it."""
+"""A contraction, as its workgroups see it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix
 from tilewright.codegen.cpu.prologue import Prologue
 from tilewright.codegen.cpu.taps import Windows
-from tilewright.core.storage.codes import Coding
+from tilewright.core.storage.integer_formats import IntegerFormat
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
@@ -25,8 +25,8 @@ class Factor:
     tensor: ir.Value
     element: ir.Type
     layout: Layout
-    coding: Coding | None = None
-    """If it is quantized. Its columns are then words of codes."""
+    int_format: IntegerFormat | None = None
+    """If it is quantized. Its columns are then words of quantized values."""
     scales: Factor | None = None
 
     def matrices(self, bindings: Bindings, batch: Index) -> list[Matrix]:
@@ -39,12 +39,12 @@ class Factor:
 @dataclass(frozen=True)
 class Problem:
     lhs: Factor
-    products: dict[ir.Value, Factor]
-    """The sums that the epilogue reads, each with its right-hand side."""
+    contractions: dict[ir.Value, Factor]
+    """Each result that the epilogue reads, with its right-hand side. They share the left one."""
     windows: Windows | None
-    """What the left-hand side is, in a convolution."""
+    """In a convolution, the left-hand side as windows of an image."""
     prologue: Prologue | None
-    """How to compute it, for the paths that keep whole rows."""
+    """How to compute the left-hand side, for the variants that pack it once."""
     epilogue: Epilogue
     unit: VectorUnit
 
@@ -57,13 +57,17 @@ class Problem:
         """Whether a step of K is a word with two bf16."""
         return isinstance(self.lhs.element, ir.IntegerType)
 
-    def stages_halves(self, path: CpuVariant) -> bool:
-        """Whether the right-hand side is staged as f16, which the CPU multiplies as it is."""
-        elements = {str(each.element) for each in (self.lhs, *self.products.values())}
-        is_direct = path.lhs in (Access.IN_PLACE, Access.INDIRECT)
+    def packs_halves(self, variant: CpuVariant) -> bool:
+        """Whether the right-hand side is packed as f16, which the CPU multiplies as it is."""
+        elements = {str(each.element) for each in (self.lhs, *self.contractions.values())}
+        is_direct = variant.lhs in (Access.IN_PLACE, Access.INDIRECT)
         is_native = elements == {"f16"} and self.unit.microkernel("f16") is not None
-        return path.rhs is Access.PACKED_PER_BLOCK and is_direct and is_native
+        return variant.rhs is Access.PACKED_PER_BLOCK and is_direct and is_native
 
-    def keeps_sums(self, path: CpuVariant) -> bool:
-        """Whether sums outlive their tile."""
-        return len(self.products) > 1 or self.depth.static is None or self.depth.static > path.kc
+    def keeps_accumulators(self, variant: CpuVariant) -> bool:
+        """Whether the scratch must hold the accumulators of a whole block, not just one tile's."""
+        return (
+            len(self.contractions) > 1
+            or self.depth.static is None
+            or self.depth.static > variant.kc
+        )

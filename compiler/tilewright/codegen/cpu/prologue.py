@@ -1,4 +1,4 @@
-"""Computes the rows of a product's left-hand side, with the norm or the filter before it."""
+"""Computes the rows of a contraction's left-hand side, with the norm or convolution before it."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from tilewright.analysis.relayout import Relayout
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.fusion_loops import plan_loops
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Loop
-from tilewright.codegen.common.reducing import CHAINS, Reducer, sweep_origin
-from tilewright.codegen.common.sweep_loops import plan_loops
+from tilewright.codegen.common.reducing import CHAINS, Reducer, fusion_origin
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand
@@ -39,14 +39,19 @@ class Prologue:
         return bool(loops.reductions) and not loops.inner
 
     def width(self, depth: int) -> int:
-        """The elements to compute at a time. Sums need several vectors to hide their latency."""
+        """The elements to compute at a time.
+
+        A convolution takes several vectors, to hide latency.
+        """
         lanes = self.reducer.lanes
         counts = (CHAINS, CHAINS // 2) if self.reduces_across else ()
         return next((x * lanes for x in counts if depth % (x * lanes) == 0), lanes)
 
     def reader(self, bindings: Bindings, batch: Index, row: Index) -> Callable[[Run], ir.Value]:
         """Runs the row's reductions. The function then gives its elements, in f32."""
-        origin = sweep_origin(self.reducer.loops, bindings).at(self.batch, batch).at(self.rows, row)
+        origin = (
+            fusion_origin(self.reducer.loops, bindings).at(self.batch, batch).at(self.rows, row)
+        )
         operand = Operand(self.value, tuple(range(self.value.type.rank)))
         in_row = origin if self.reduces_across else self.reducer.reduced(origin)
 

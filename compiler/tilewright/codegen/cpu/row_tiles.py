@@ -1,4 +1,4 @@
-"""Divides a job's rows into tiles."""
+"""Divides a workgroup's rows into tiles."""
 
 import math
 from collections.abc import Iterator
@@ -14,18 +14,23 @@ from tilewright.schedule.cpu_variants import Access, CpuVariant, Outer, PackedOn
 
 @dataclass(frozen=True)
 class RowTiles:
-    """A last tile that is too low to keep the multiply-adds busy borrows from the one before."""
+    """Evens out the last two tiles where the last would be too low.
 
-    path: CpuVariant
+    A tile needs `CHAINS` independent accumulators to keep the multiply-add units busy. If the rows
+    that are left over give fewer, the tile before gives up some of its rows. With
+    MR = 8 and three vectors of columns, 17 rows become tiles of 8, 6 and 3.
+    """
+
+    variant: CpuVariant
     lanes: int
     all_rows: int | None
-    """Of the matrix, if static. Only its last job can have a low tile."""
+    """M, if it is static. Only the last workgroup can have a tile that is not full."""
     is_packed: bool
     """Whether the rows are stored in panels."""
 
     def visit(self, rows: Index) -> Iterator[tuple[Index, Span]]:
         """Each tile's number and rows."""
-        mr = self.path.mr
+        mr = self.variant.mr
         if self._most_lent == 0 or (self.all_rows is not None and not self._known_loan):
             for start, height in emit.blocks(rows, mr):
                 yield start // mr, Span(start, height)
@@ -41,8 +46,8 @@ class RowTiles:
 
     @property
     def heights(self) -> list[int]:
-        mr, rows, lent = self.path.mr, self.all_rows, self._known_loan
-        if not rows and isinstance(self.path, PackedOnce):
+        mr, rows, lent = self.variant.mr, self.all_rows, self._known_loan
+        if not rows and isinstance(self.variant, PackedOnce):
             # Such a tile may run past the last row, so a few heights serve every count.
             return sorted({math.ceil(mr * thirds / 3) for thirds in (1, 2, 3)})
         changed = [mr - lent, rows % mr + lent] if rows and lent else []
@@ -50,8 +55,8 @@ class RowTiles:
 
     @property
     def least_count(self) -> int:
-        """Of a job's tiles, unless many workers share few rows. Less is then fetched ahead."""
-        return math.ceil(min(self.all_rows or 1, self.path.mc) / self.path.mr / 2)
+        """The fewest tiles that a workgroup is likely to have, for `Lookahead.least_turns`."""
+        return math.ceil(min(self.all_rows or 1, self.variant.mc) / self.variant.mr / 2)
 
     @property
     def _known_loan(self) -> int:
@@ -59,16 +64,20 @@ class RowTiles:
 
     @property
     def _least(self) -> int:
-        return math.ceil(CHAINS * self.lanes / self.path.nr)
+        return math.ceil(CHAINS * self.lanes / self.variant.nr)
 
     @property
     def _most_lent(self) -> int:
-        """A tile cannot start inside a panel, in which staged rows may lie too."""
-        path = self.path
-        in_panels = self.is_packed or path.lhs is Access.PACKED_PER_BLOCK
-        return max(0, path.mr - self._least) if path.form == Outer.form and not in_panels else 0
+        """The most rows that a full tile can give up: none in panels, where tiles have fixed
+        places.
+        """
+        variant = self.variant
+        in_panels = self.is_packed or variant.lhs is Access.PACKED_PER_BLOCK
+        return (
+            max(0, variant.mr - self._least) if variant.form == Outer.form and not in_panels else 0
+        )
 
     def _lent(self, rows: Index) -> Index:
-        mr, least = self.path.mr, Index(self._least)
+        mr, least = self.variant.mr, Index(self._least)
         lacking = (least - (rows % mr).min(least)).min(self._most_lent)
         return emit.select(Index(mr) < rows, emit.select((rows % mr).equals(0), 0, lacking), 0)

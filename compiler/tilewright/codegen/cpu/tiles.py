@@ -19,9 +19,9 @@ from tilewright.mlir.emit import Index
 from tilewright.schedule.cpu_variants import LINES_AHEAD, UNROLL
 from tilewright.targets import VectorUnit
 
-# Steps in a round of a tile at the edge, which use up a cache line of 16-bit weights.
+# Tiles at the edges are unrolled only this far, which uses up a cache line of 16-bit weights.
 _UNROLL_EDGE = 2
-# More columns than this in a dot tile would be more streams than a core keeps in flight.
+# Each column of a dot-product tile is a stream from memory, and a core keeps this many in flight.
 _MAX_DOT_COLUMNS = 8
 
 
@@ -47,13 +47,13 @@ class _Stretch:
 
 @dataclass(frozen=True)
 class Tile:
-    """One tile's operands for one block of K, and the place of its sums in the scratch."""
+    """One tile's operands for one block of K, and the place of its accumulators in the scratch."""
 
     lhs: Block
     rhs: Block
-    sums: Matrix
+    acc: Matrix
     is_first: emit.Condition
-    """Whether this block of K starts the sums, as opposed to adding to them."""
+    """Whether this block of K starts the accumulators, as opposed to adding to them."""
     depth_unit: int
     """A known divisor of the block's depth."""
     unit: VectorUnit
@@ -92,12 +92,12 @@ class Tile:
         places = [
             (i, Run(Index(0), lanes, skip=j * lanes)) for i in range(height) for j in range(width)
         ]
-        self._fetch_sums(places)
-        sums = self._sum(height, columns, unroll, self._zeros(len(places)))
-        self._commit(places, self._multiplier(width).in_order(sums))
+        self._fetch_accumulators(places)
+        acc = self._sum(height, columns, unroll, self._zeros(len(places)))
+        self._commit(places, self._multiplier(width).in_order(acc))
 
     def _sum(
-        self, height: int, columns: Sequence[Run], unroll: int, sums: list[ir.Value]
+        self, height: int, columns: Sequence[Run], unroll: int, acc: list[ir.Value]
     ) -> list[ir.Value]:
         lhs, table = self.lhs, self.table
         if table is None or table.windows.run == 1:
@@ -106,60 +106,60 @@ class Tile:
                 for row in range(height)
             ]
             stretch = _Stretch(rows, lhs.depth, Index(0), self.depth_unit)
-            return self._walk(stretch, columns, unroll, sums)
+            return self._walk(stretch, columns, unroll, acc)
         element = lhs.matrix.element
         run = table.windows.run // (2 if isinstance(element, ir.IntegerType) else 1)
         unroll = run if run < 2 * UNROLL and unroll >= UNROLL else unroll
 
-        def tap(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
+        def tap(k: Index, acc: list[ir.Value]) -> list[ir.Value]:
             number = (lhs.depth.start + k) // run
             taps = [table.tap(number, row, element) for row in range(height)]
             return self._walk(
-                _Stretch(taps, Span(Index(0), Index(run)), k, run), columns, unroll, sums
+                _Stretch(taps, Span(Index(0), Index(run)), k, run), columns, unroll, acc
             )
 
-        return emit.accumulate(0, lhs.depth.length, run, sums, tap)
+        return emit.accumulate(0, lhs.depth.length, run, acc, tap)
 
     def _walk(
-        self, stretch: _Stretch, columns: Sequence[Run], unroll: int, sums: list[ir.Value]
+        self, stretch: _Stretch, columns: Sequence[Run], unroll: int, acc: list[ir.Value]
     ) -> list[ir.Value]:
         rhs, depth, multiplier = self.rhs, stretch.span.length, self._multiplier(len(columns))
 
-        def step(k: Index, sums: list[ir.Value], skip: int = 0) -> list[ir.Value]:
+        def step(k: Index, acc: list[ir.Value], skip: int = 0) -> list[ir.Value]:
             reader = rhs.matrix.transposed.row(rhs.depth.start + stretch.first + k, skip)
             self._fetch_panels(stretch.first + k, skip, columns)
             for part in range(multiplier.parts):
-                earlier, sums, loaded = iter(sums), [], list[ir.Value]()
+                earlier, acc, loaded = iter(acc), [], list[ir.Value]()
                 for row in stretch.rows:
                     factor = multiplier.broadcast(row.scalar(stretch.span.start + k, skip), part)
                     for j in range(len(columns)):
                         if j == len(loaded):  # at its first use, so that one row needs one register
                             loaded += multiplier.load(reader, columns[j:], part)
-                        sums.append(multiplier.add(next(earlier), factor, loaded[j], j))
-            return sums
+                        acc.append(multiplier.add(next(earlier), factor, loaded[j], j))
+            return acc
 
-        def round_(k: Index, sums: list[ir.Value]) -> list[ir.Value]:
+        def round_(k: Index, acc: list[ir.Value]) -> list[ir.Value]:
             if self.lookahead:
                 self.lookahead.fetch(stretch.first + k, unroll)
             for skip in range(unroll):
-                sums = step(k, sums, skip)
-            return sums
+                acc = step(k, acc, skip)
+            return acc
 
         whole = _whole_part(depth, stretch.unit, unroll)
-        sums = emit.accumulate_hot(whole, unroll, sums, round_)
-        return sums if whole is depth else emit.accumulate(whole, depth, 1, sums, step)
+        acc = emit.accumulate_hot(whole, unroll, acc, round_)
+        return acc if whole is depth else emit.accumulate(whole, depth, 1, acc, step)
 
     def _multiplier(self, width: int = 1) -> Multiplier:
         return Multiplier.of_floats(self.lhs.matrix, self.rhs.matrix, self.unit, width)
 
     def dot_products(self, height: int) -> None:
         """`height` rows by all the tile's columns, a few at a time."""
-        # Registers hold the sums, a vector of each row, one of a column and a mask.
-        room = min(self.unit.lanes, _MAX_DOT_COLUMNS, (self.unit.registers - 2) // height - 1)
-        width = 1 << (room.bit_length() - 1)
+        # Registers hold the accumulators, a vector of each row, one of a column and a mask.
+        capacity = min(self.unit.lanes, _MAX_DOT_COLUMNS, (self.unit.registers - 2) // height - 1)
+        width = 1 << (capacity.bit_length() - 1)
         for column in emit.loop(0, self.rhs.rows.length, width):
-            sums = self._dots(height, self.rhs.readers(column, width))
-            totals = [vectors.sum_each(sums[row::height]) for row in range(height)]
+            acc = self._dots(height, self.rhs.readers(column, width))
+            totals = [vectors.sum_each(acc[row::height]) for row in range(height)]
             self._commit([(row, Run(column, width)) for row in range(height)], totals)
 
     def _dots(self, height: int, columns: list[Row]) -> list[ir.Value]:
@@ -168,9 +168,9 @@ class Tile:
         lanes = halves * self.unit.lanes
         rows = [lhs.matrix.row(lhs.rows.start, skip) for skip in range(height)]
 
-        def step(k: Index, sums: list[ir.Value], valid: Index | None = None) -> list[ir.Value]:
+        def step(k: Index, acc: list[ir.Value], valid: Index | None = None) -> list[ir.Value]:
             loaded = [load(row, Run(lhs.depth.start + k, lanes, valid)) for row in rows]
-            run, remaining, updated = Run(rhs.depth.start + k, lanes, valid), iter(sums), []
+            run, remaining, updated = Run(rhs.depth.start + k, lanes, valid), iter(acc), []
             for column in columns:
                 if self.lines_ahead:  # a tile has twice as many rows in flight as it has panels
                     column.prefetch(run, self.lines_ahead // 2)
@@ -184,18 +184,19 @@ class Tile:
 
         depth = lhs.depth.length
         whole = _whole_part(depth, self.depth_unit, lanes)
-        sums = emit.accumulate(0, whole, lanes, self._zeros(height * len(columns)), step)
+        acc = emit.accumulate(0, whole, lanes, self._zeros(height * len(columns)), step)
         if whole is depth:
-            return sums
-        return emit.accumulate(whole, depth, lanes, sums, lambda k, s: step(k, s, depth - whole))
+            return acc
+        return emit.accumulate(whole, depth, lanes, acc, lambda k, s: step(k, s, depth - whole))
 
     def _zeros(self, count: int) -> list[ir.Value]:
         return [vectors.zeros(self.unit.lanes, ir.F32Type.get())] * count
 
     def _fetch_panels(self, k: Index, skip: int, columns: Sequence[Run]) -> None:
-        """One prefetch for each cache line that a step reads from panels.
+        """Prefetches once for each cache line that a step reads from panels.
 
-        A woven tile has one in each step, which keeps LLVM from loading two steps at once.
+        A tile of woven bf16 prefetches in every step. Without that, LLVM would merge the loads of
+        two steps, and spill.
         """
         matrix, depth = self.rhs.matrix.transposed, self.rhs.depth
         if matrix.columns.is_tiled and self.lines_ahead:
@@ -205,16 +206,16 @@ class Tile:
                 if (skipped + run.skip % panel) % matrix.line == 0:
                     matrix.row(depth.start + k, skip).prefetch(run, self.lines_ahead)
 
-    def _fetch_sums(self, places: Sequence[tuple[int, Run]]) -> None:
-        """The earlier sums have left the cache by now, and the loop gives them time to return."""
+    def _fetch_accumulators(self, places: Sequence[tuple[int, Run]]) -> None:
+        """Prefetches the accumulators of earlier blocks of K, which the tile adds to at its end."""
         for _ in emit.when(emit.negate(self.is_first)):
-            for row, run in places[:: self.sums.line // self.unit.lanes]:
-                self.sums.row(row).prefetch(run)
+            for row, run in places[:: self.acc.line // self.unit.lanes]:
+                self.acc.row(row).prefetch(run)
 
     def _commit(self, places: Sequence[tuple[int, Run]], values: Sequence[ir.Value]) -> None:
         def store(add: bool) -> None:
             for (row, run), value in zip(places, values, strict=True):
-                writer = self.sums.row(row)
+                writer = self.acc.row(row)
                 writer.store(run, arith.addf(value, writer.load(run)) if add else value)
 
         emit.branch(self.is_first, lambda: store(add=False), lambda: store(add=True))

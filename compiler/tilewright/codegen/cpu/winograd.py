@@ -20,11 +20,11 @@ from tilewright.codegen.cpu.taps import POSITIONS, TapTable, Windows
 from tilewright.mlir import arith, attributes, emit, ir, ops, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product, shape_of
-from tilewright.schedule.schedules import Sweep
+from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets import Cpu
 
-# Fewer elements than this are transformed in less time than it takes to hand out a job.
-_ELEMENTS_PER_JOB = 16384
+# Fewer elements than this are transformed in less time than it takes to hand out a workgroup.
+_ELEMENTS_PER_WORKGROUP = 16384
 
 
 def read_transform(
@@ -32,7 +32,7 @@ def read_transform(
 ) -> InputTransform | OutputTransform:
     (op,) = (each for each in ops.walk(function, "linalg.generic") if WINOGRAD in each.attributes)
     tile, lanes = attributes.get(op, WINOGRAD), cpu.vectors.lanes
-    schedule = Sweep.of(function, position)
+    schedule = FusionSchedule.of(function, position)
     if not (crop := cropped(op)):
         return InputTransform(
             op, tile, lanes, schedule, product(shape_of(op.result)[:3]), shape_of(op.result)[-1]
@@ -49,7 +49,7 @@ class _Transform:
     op: ir.Operation
     tile: int
     lanes: int
-    schedule: Sweep
+    schedule: FusionSchedule
     tiles: Extent
     channels: Extent
 
@@ -63,16 +63,16 @@ class _Transform:
 
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         (tiles,) = workload
-        worthwhile = (tiles * self.span**2 * self.channels.factor).ceildiv(_ELEMENTS_PER_JOB)
-        sizes, jobs = [Index(1), tiles, Index(1)], self.schedule.jobs_per_worker
-        return partition.count_shares(sizes, (1, 1, 1), workers, worthwhile, jobs)
+        worthwhile = (tiles * self.span**2 * self.channels.factor).ceildiv(_ELEMENTS_PER_WORKGROUP)
+        sizes, workgroups = [Index(1), tiles, Index(1)], self.schedule.jobs_per_worker
+        return partition.count_shares(sizes, (1, 1, 1), workers, worthwhile, workgroups)
 
     def describe(self) -> list[str]:
         return [f"F({self.tile}x{self.tile}, 3x3): {self.tiles} tiles of {self.channels} channels"]
 
     def _share(self, bindings: Bindings) -> Span:
         sizes = [Index(1), self.tiles.evaluate(bindings.size), Index(1)]
-        return partition.current_job(sizes, (1, 1, 1))[1]
+        return partition.current_workgroup(sizes, (1, 1, 1))[1]
 
     def _points(self, buffer: ir.Value, tile: Index) -> Matrix:
         """A tile in the transformed domain, with a row of channels for each point."""
@@ -85,7 +85,7 @@ class InputTransform(_Transform):
     def emit(self, bindings: Bindings) -> None:
         windows = Windows.of(self.op.operands[0], [], [2, 3, 4], [0, 1, 5])
         scratch, base = allocate_scratch(windows.scratch)
-        for _ in emit.when(partition.is_job()):
+        for _ in emit.when(partition.has_work()):
             share = self._share(bindings)
             table = TapTable(windows, Point(bindings, {}), Pointer.to(scratch).plus(base))
             for first, count in emit.blocks(share.length, POSITIONS):
@@ -121,7 +121,7 @@ class OutputTransform(_Transform):
         pixels = Matrix.dense(scratch, base, tile * tile, channels)
         point = Point(bindings, dict(enumerate(shape_of(self.image))))
         _, down, across, *_ = (x.evaluate(bindings.size) for x in shape_of(self.op.operands[0]))
-        for _ in emit.when(partition.is_job()):
+        for _ in emit.when(partition.has_work()):
             share = self._share(bindings)
             for at in emit.loop(share.start, share.end):
                 source = self._points(bindings.buffer(self.op.operands[0]), at)
@@ -131,9 +131,9 @@ class OutputTransform(_Transform):
                 columns = Span(left, (point.length((2,)) - left).min(tile))
                 for i in emit.loop(0, (point.length((1,)) - top).min(tile)):
                     here = point.at((0,), at // across // down).at((1,), top + i)
-                    sums = {self.image: pixels.corner(i * tile, 0)}
+                    acc = {self.image: pixels.corner(i * tile, 0)}
                     features = Span(Index(0), Index(channels))
-                    self.epilogue.finish(here, sums, columns, features, self.lanes)
+                    self.epilogue.finish(here, acc, columns, features, self.lanes)
 
     def _transform(self, source: Matrix, run: Run, pixels: Matrix) -> None:
         matrix, span = transforms(self.tile).outputs, self.span

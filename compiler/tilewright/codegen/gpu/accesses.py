@@ -19,7 +19,7 @@ _KEEP_FACTORS = ("addi", "subi", "minui", "maxui", "remui")
 
 
 class GpuBindings(Bindings):
-    """Every buffer starts at a multiple of a quad's size; `link.gpu_buffers` sees to that."""
+    """Every buffer starts at a multiple of a quad's size; the pass `fit-buffers` sees to that."""
 
     ANY_LENGTH = MAX_ELEMENTS
 

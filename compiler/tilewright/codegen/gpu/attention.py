@@ -1,10 +1,10 @@
 """The attention kernel. The scores exist only a tile at a time, under an online softmax.
 
-for each block of keys that one of the job's queries can see:
+for each block of keys that one of the workgroup's queries can see:
     scores = queries * keys
-    mask them, raise them to powers, and rescale what was summed before
-    sums += powers * values
-divide the sums by their totals, apply the epilogue and store
+    weights = exp(masked scores - largest logit), and rescale the accumulators
+    accumulators += weights * values
+divide the accumulators by the sums of their weights, apply the epilogue and store
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from tilewright.analysis.attention import scheduled_attention
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.epilogue import Epilogue
-from tilewright.codegen.common.partition import by_path
+from tilewright.codegen.common.partition import by_variant
 from tilewright.codegen.common.points import Point
-from tilewright.codegen.gpu.attention_jobs import Job, ManyQueries, OneQuery
+from tilewright.codegen.gpu.attention_tiles import AttentionTile, ManyQueries, OneQuery
+from tilewright.codegen.gpu.grids import count_blocks, for_each_block, in_bands, last_rows_first
 from tilewright.codegen.gpu.matrix.attention import MatrixQueries
-from tilewright.codegen.gpu.paths import count_blocks, for_each_block, in_bands, last_rows_first
 from tilewright.codegen.gpu.workgroups import Workgroup
 from tilewright.mlir import ir
 from tilewright.mlir.attention import Attention
@@ -36,7 +36,7 @@ from tilewright.schedule.gpu_variants import (
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Gpu
 
-_JOBS: dict[type[GpuVariant], type[Job]] = {
+_TILES: dict[type[GpuVariant], type[AttentionTile]] = {
     Sliced: OneQuery,
     Tiled: ManyQueries,
     OnMatrixUnits: MatrixQueries,
@@ -61,37 +61,41 @@ class AttentionKernel:
         op = self.op
         return [op.extent(each) for each in (op.batch, op.queries, op.features, op.keys)]
 
-    def count_jobs(self, workload: Sequence[Index]) -> Index:
+    def count_tiles(self, workload: Sequence[Index]) -> Index:
         return count_blocks(self.schedule, workload[:3])
 
     def count_rounds(self, workload: Sequence[Index]) -> Index:
         depth = self.op.extent(self.op.depth).factor
 
-        def rounds(path: GpuVariant) -> Index:
-            second = path.nc if isinstance(path, Sliced) else path.kc
+        def rounds(variant: GpuVariant) -> Index:
+            second = variant.nc if isinstance(variant, Sliced) else variant.kc
             # A tile takes five rounds for 16 steps, and a few more loops start for each block.
-            return workload[3].ceildiv(path.kc) * ((depth + second) // 3 + PANEL)
+            return workload[3].ceildiv(variant.kc) * ((depth + second) // 3 + PANEL)
 
-        return by_path(self.schedule, workload[1], lambda path: [rounds(path)])[0]
+        return by_variant(self.schedule, workload[1], lambda variant: [rounds(variant)])[0]
 
     def describe(self) -> list[str]:
         skips = ", skipping blocks that are masked" if self.op.masks else ""
 
-        def describe(path: GpuVariant) -> str:
-            if isinstance(path, Sliced):
-                return f"one query: a thread for each of {path.kc} keys at a time"
-            where = f"on {path.unit}" if isinstance(path, OnMatrixUnits) else "in shared memory"
-            return f"{path.mc} queries by {path.kc} keys at a time, {where}"
+        def describe(variant: GpuVariant) -> str:
+            if isinstance(variant, Sliced):
+                return f"one query: a thread for each of {variant.kc} keys at a time"
+            where = (
+                f"on {variant.unit}" if isinstance(variant, OnMatrixUnits) else "in shared memory"
+            )
+            return f"{variant.mc} queries by {variant.kc} keys at a time, {where}"
 
-        return [describe(path) + skips for path in self.schedule.paths]
+        return [describe(variant) + skips for variant in self.schedule.variants]
 
     def emit(self, bindings: Bindings) -> None:
         group, origin = Workgroup(bindings, self.gpu), Point(bindings, self.op.sizes)
 
-        def emit_job(path: GpuVariant, batch: Index, row: Index, column: Index) -> None:
+        def emit_tile(variant: GpuVariant, batch: Index, row: Index, column: Index) -> None:
             point = origin.at(self.op.batch, batch)
-            _JOBS[type(path)](self.op, self.epilogue, group, path, point, row, column).generate()
+            _TILES[type(variant)](
+                self.op, self.epilogue, group, variant, point, row, column
+            ).generate()
 
         sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
         order = last_rows_first if self.op.masks else in_bands
-        for_each_block(self.schedule, sizes, order, emit_job)
+        for_each_block(self.schedule, sizes, order, emit_tile)

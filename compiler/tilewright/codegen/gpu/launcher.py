@@ -6,14 +6,14 @@ from typing import Protocol
 
 from tilewright.codegen.common.bindings import Bindings, Word
 from tilewright.codegen.common.executable import NO_PIPELINE, Kernel
-from tilewright.codegen.common.sweep_loops import plan_loops
+from tilewright.codegen.common.fusion_loops import plan_loops
 from tilewright.codegen.gpu.accesses import GpuBindings, lower_accesses, lower_fences
 from tilewright.codegen.gpu.attention import AttentionKernel
 from tilewright.codegen.gpu.contraction import ContractionKernel
+from tilewright.codegen.gpu.fusion import FusionKernel
 from tilewright.codegen.gpu.long_loops import require_rounds
-from tilewright.codegen.gpu.sweep import SweepKernel
+from tilewright.codegen.gpu.scatter import ScatterKernel
 from tilewright.codegen.gpu.workgroups import grid
-from tilewright.codegen.gpu.writes import WriteKernel
 from tilewright.mlir import ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
@@ -26,15 +26,15 @@ from tilewright_runtime.gpu_info import CUDA, UNLIMITED
 
 
 class GpuKernel(Kernel, Protocol):
-    def count_jobs(self, workload: Sequence[Index]) -> Index: ...
+    def count_tiles(self, workload: Sequence[Index]) -> Index: ...
 
     def count_rounds(self, workload: Sequence[Index]) -> Index:
         """Of the long loops in one thread, at most."""
 
 
-def read_sweep(function: ir.Operation, gpu: Gpu) -> GpuKernel:
+def read_fusion(function: ir.Operation, gpu: Gpu) -> GpuKernel:
     loops = plan_loops(ops.returned(function))
-    return (WriteKernel if loops.in_order else SweepKernel)(loops, gpu)
+    return (ScatterKernel if loops.in_order else FusionKernel)(loops, gpu)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class GpuLauncher:
         return bindings
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:
-        return grid(self.kernel.count_jobs(workload))
+        return grid(self.kernel.count_tiles(workload))
 
     @property
     def _occupancy(self) -> int:
@@ -64,7 +64,7 @@ class GpuLauncher:
         if not isinstance(self.kernel, ContractionKernel | AttentionKernel):
             return 1
         return min(
-            (x.occupancy for x in self.kernel.schedule.paths if isinstance(x, OnMatrixUnits)),
+            (x.occupancy for x in self.kernel.schedule.variants if isinstance(x, OnMatrixUnits)),
             default=1,
         )
 

@@ -2,12 +2,12 @@
 
 from functools import reduce
 
+from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.gpu_limits import require
-from tilewright.analysis.homes import Homes
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.emit import Index
+from tilewright.mlir.scatters import SCATTER
 from tilewright.mlir.structured import as_structured
-from tilewright.mlir.writes import SCATTER
 from tilewright.targets import Gpu
 from tilewright_runtime.gpu_info import UNLIMITED
 
@@ -23,10 +23,10 @@ def require_rounds(rounds: Index, gpu: Gpu) -> None:
     require(rounds, gpu.loop_rounds - _SPARE_ROUNDS, message)
 
 
-def check_other_loops(function: ir.Operation, homes: Homes) -> None:
+def check_other_loops(function: ir.Operation, affinities: Affinities) -> None:
     """Those of the operations that are left to IREE."""
     for op in ops.statements(function):
-        gpu = homes.processor(op)
+        gpu = affinities.processor(op)
         if isinstance(gpu, Gpu) and gpu.loop_rounds != UNLIMITED:
             with ops.before(op):
                 require_rounds(reduce(Index.__mul__, _serial_sizes(op), Index(1)), gpu)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.gpu.quads import add_outer_products, zero_quad
-from tilewright.codegen.gpu.sources import Codes, Elements
+from tilewright.codegen.gpu.sources import Elements, QuantizedSource
 from tilewright.codegen.gpu.workgroups import Team, Workgroup
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
@@ -20,28 +20,28 @@ from tilewright.targets.gpus import QUAD, THREADS
 
 @dataclass(frozen=True)
 class Slices:
-    """A thread's sums are a list of quads: by product, then by row."""
+    """A thread's accumulators are a list of quads: by contraction, then by row."""
 
     team: Team
     rows: int
     column: Index
 
     @staticmethod
-    def of(group: Workgroup, path: GpuVariant, column: Index, along_k: bool) -> "Slices":
+    def of(group: Workgroup, variant: GpuVariant, column: Index, along_k: bool) -> "Slices":
         """Neighbouring threads read neighbouring weights."""
-        teams = path.nc // QUAD
+        teams = variant.nc // QUAD
         team = Team(group, THREADS // teams, 1 if along_k else teams)
-        return Slices(team, path.mr, column + team.number * QUAD)
+        return Slices(team, variant.mr, column + team.number * QUAD)
 
-    def zeros(self, products: int) -> list[ir.Value]:
-        return [zero_quad()] * (products * self.rows)
+    def zeros(self, contractions: int) -> list[ir.Value]:
+        return [zero_quad()] * (contractions * self.rows)
 
     def multiply(
         self,
         lhs: Elements,
-        rhs: Sequence[Elements | Codes],
+        rhs: Sequence[Elements | QuantizedSource],
         depth: Extent,
-        sums: Sequence[ir.Value],
+        acc: Sequence[ir.Value],
     ) -> list[ir.Value]:
         vector, step = replace(lhs, along_k=True), max(each.step for each in rhs)
         is_even, firsts = depth.factor % step == 0, range(0, step, QUAD)
@@ -64,13 +64,11 @@ class Slices:
             return added
 
         length = depth.evaluate(self.team.group.bindings.size)
-        return emit.accumulate(
-            self.team.member * step, length, self.team.size * step, sums, advance
-        )
+        return emit.accumulate(self.team.member * step, length, self.team.size * step, acc, advance)
 
-    def finished(self, sums: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
+    def finished(self, acc: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
         """The first members each store a row."""
-        starts = range(0, len(sums), self.rows)
-        totals = [self.team.own_sum(sums[at : at + self.rows]) for at in starts]
+        starts = range(0, len(acc), self.rows)
+        totals = [self.team.own_sum(acc[at : at + self.rows]) for at in starts]
         for _ in emit.when(self.team.member < self.rows):
             yield self.team.member, self.column, totals

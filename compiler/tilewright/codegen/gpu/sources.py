@@ -1,4 +1,4 @@
-"""The operands of a product, as threads fetch them: quads of f32, whatever is stored."""
+"""The operands of a contraction, as threads fetch them: quads of f32, whatever is stored."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from tilewright.analysis.product import TiledOperand
+from tilewright.analysis.contraction import TiledOperand
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.points import Loop, Point, place_of
 from tilewright.codegen.gpu.quads import Quad, either, transposed, zero_quad
-from tilewright.core.storage.codes import GROUP, Coding
+from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.mlir import arith, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, shape_of
@@ -90,18 +90,18 @@ class Elements:
 
 
 @dataclass(frozen=True)
-class Codes:
+class QuantizedSource:
     """Quantized weights. They are multiplied in f32, so the other operand is not rounded."""
 
     words: Elements
     scales: Elements
-    coding: Coding
+    int_format: IntegerFormat
     depth: int
     along_k: bool = False
 
     @property
     def step(self) -> int:
-        return self.coding.per_word
+        return self.int_format.per_word
 
     def fetch(self, row: Index, k: Index, is_inside: bool) -> Arrival:
         words, scales = self._load(row, k)
@@ -131,14 +131,16 @@ class Codes:
         return [each.load(each.quad(row, k // steps)) for each, steps in parts]
 
     def _decoded(self, words: ir.Value, scales: ir.Value, position: Index) -> ir.Value:
-        shift = Scalar.of_index(position * self.coding.bits).to(integer(32)).value
+        shift = Scalar.of_index(position * self.int_format.bits).to(integer(32)).value
         shifted = arith.shrui(words, vectors.splat(shift, QUAD))
-        codes = arith.andi(shifted, vectors.constant(2 * self.coding.zero - 1, words))
-        signed = arith.subi(codes, vectors.constant(self.coding.zero, words))
+        integers = arith.andi(shifted, vectors.constant(2 * self.int_format.zero - 1, words))
+        signed = arith.subi(integers, vectors.constant(self.int_format.zero, words))
         return arith.mulf(arith.sitofp(scales.type, signed), scales)
 
 
-def source_of(operand: TiledOperand, bindings: Bindings, batch: Index) -> Elements | Codes:
+def source_of(
+    operand: TiledOperand, bindings: Bindings, batch: Index
+) -> Elements | QuantizedSource:
     def elements(tensor: ir.Value, *groups: list[int]) -> Elements:
         sizes: dict[Hashable, Extent] = dict(enumerate(shape_of(tensor)))
         outer, rows, depth = map(tuple, [[], *groups][-3:])
@@ -150,9 +152,11 @@ def source_of(operand: TiledOperand, bindings: Bindings, batch: Index) -> Elemen
         made = elements(tensor, list(range(first)), [first, first + 2], [first + 1])
         return replace(made, along_k=False)
 
-    if coded := operand.coded:
+    if quantized := operand.quantized:
         depth = operand.tiles.type.shape[-3]
-        return Codes(panels(coded.words, 1), panels(coded.scales, 1), coded.coding, depth)
+        return QuantizedSource(
+            panels(quantized.words, 1), panels(quantized.scales, 1), quantized.int_format, depth
+        )
     if operand.source is None:
         return panels(operand.tiles, operand.tiles.type.rank - 4)
     return elements(operand.value, *operand.source.groups)

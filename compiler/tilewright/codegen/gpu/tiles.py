@@ -1,9 +1,9 @@
-"""A workgroup's tile of a product, through shared memory and registers.
+"""A workgroup's tile of a contraction, through shared memory and registers.
 
 fetch the first block of each operand
 for each block of K:
     put the fetched block in shared memory, and start to fetch the next
-    for each four steps: every thread adds outer products to its own sums
+    for each four steps: every thread adds outer products to its own accumulators
 """
 
 from __future__ import annotations
@@ -83,16 +83,18 @@ class Stage:
 
 @dataclass(frozen=True)
 class Tile:
-    """A thread's sums are a list of quads: by product, then by row, then by quad of columns."""
+    """A thread's accumulators are a list of quads: by contraction, then by row, then by column."""
 
     group: Workgroup
-    path: GpuVariant
+    variant: GpuVariant
     row: Index
     column: Index
 
     @property
     def team(self) -> Team:
-        """Where a tile needs fewer threads than there are, those that have the same sums."""
+        """The threads that share out K for one register tile, where a block has fewer tiles than
+        threads.
+        """
         needed = self._down * self._across
         return Team(self.group, THREADS // needed, needed)
 
@@ -103,35 +105,35 @@ class Tile:
 
     @property
     def quads(self) -> int:
-        """Of one product in one thread."""
-        return self.path.mr * self.path.nr // QUAD
+        """Of one contraction in one thread."""
+        return self.variant.mr * self.variant.nr // QUAD
 
-    def zeros(self, products: int = 1) -> list[ir.Value]:
-        return [zero_quad()] * (products * self.quads)
+    def zeros(self, contractions: int = 1) -> list[ir.Value]:
+        return [zero_quad()] * (contractions * self.quads)
 
-    def shared_quads(self, products: int = 1) -> int:
-        return sum(Stage.length(rows, self.path.kc) for rows in self._sides(products))
+    def shared_quads(self, contractions: int = 1) -> int:
+        return sum(Stage.length(rows, self.variant.kc) for rows in self._sides(contractions))
 
     def place(self, number: Index) -> tuple[Index, Index]:
         """The row and the first column of one of the thread's quads, within the tile."""
-        own_row, quad = number // (self.path.nr // QUAD), number % (self.path.nr // QUAD)
+        own_row, quad = number // (self.variant.nr // QUAD), number % (self.variant.nr // QUAD)
         row = self._row_quad(own_row // QUAD) * QUAD + own_row % QUAD
         return row, self._column_quad(quad) * QUAD
 
-    def finished(self, sums: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
-        """Loops over the quads that this thread must store, with the sums of each product."""
-        products = [sums[at : at + self.quads] for at in range(0, len(sums), self.quads)]
+    def finished(self, acc: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
+        """Loops over the quads that this thread must store, with each contraction's results."""
+        contractions = [acc[at : at + self.quads] for at in range(0, len(acc), self.quads)]
         is_shared = self.team.size > 1  # there is then a member for each quad
         for number in [self.team.member] if is_shared else emit.loop(0, self.quads):
-            totals = [self.team.own_sum(x) if is_shared else pick(x, number) for x in products]
+            totals = [self.team.own_sum(x) if is_shared else pick(x, number) for x in contractions]
             row, column = self.place(number)
             yield self.row + row, self.column + column, totals
 
     def multiply(
-        self, lhs: Source, rhs: Sequence[Source], depth: Extent, sums: Sequence[ir.Value]
+        self, lhs: Source, rhs: Sequence[Source], depth: Extent, acc: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        """Adds to the sums. K must not be zero."""
-        kc, sources, sides = self.path.kc, [lhs, *rhs], self._sides(len(rhs))
+        """Adds to the accumulators. K must not be zero."""
+        kc, sources, sides = self.variant.kc, [lhs, *rhs], self._sides(len(rhs))
         bases = accumulate((Stage.length(rows, kc) for rows in sides), initial=0)
         stages = [
             Stage(self.group, base, rows, kc, source.along_k)
@@ -159,34 +161,34 @@ class Tile:
             return [*(arrive() for arrive in later), *totals]
 
         first = [arrive() for arrive in fetch(Index(0))]
-        return emit.accumulate(0, length, kc, [*first, *sums], block)[len(pieces) :]
+        return emit.accumulate(0, length, kc, [*first, *acc], block)[len(pieces) :]
 
-    def _add_block(self, stages: Sequence[Stage], sums: Sequence[ir.Value]) -> list[ir.Value]:
-        (lhs, *rhs), path, team = stages, self.path, self.team
+    def _add_block(self, stages: Sequence[Stage], acc: Sequence[ir.Value]) -> list[ir.Value]:
+        (lhs, *rhs), variant, team = stages, self.variant, self.team
 
         def four_steps(number: Index, totals: list[ir.Value]) -> list[ir.Value]:
             k_quad, remaining = number * team.size + team.member, iter(totals)
-            squares = (self._row_quad(Index(at)) for at in range(path.mr // QUAD))
+            squares = (self._row_quad(Index(at)) for at in range(variant.mr // QUAD))
             rows = [row for each in squares for row in lhs.square(each, k_quad, along_k=True)]
             added = []
             for stage in rhs:
-                squares = (self._column_quad(Index(at)) for at in range(path.nr // QUAD))
+                squares = (self._column_quad(Index(at)) for at in range(variant.nr // QUAD))
                 columns = [stage.square(each, k_quad, along_k=False) for each in squares]
                 added += [add_outer_products(next(remaining), a, b) for a in rows for b in columns]
             return added
 
-        return emit.accumulate(0, path.kc // QUAD // team.size, 1, sums, four_steps)
+        return emit.accumulate(0, variant.kc // QUAD // team.size, 1, acc, four_steps)
 
-    def _sides(self, products: int) -> list[int]:
-        return [self.path.mc, *[self.path.nc] * products]
+    def _sides(self, contractions: int) -> list[int]:
+        return [self.variant.mc, *[self.variant.nc] * contractions]
 
     @property
     def _down(self) -> int:
-        return self.path.mc // self.path.mr
+        return self.variant.mc // self.variant.mr
 
     @property
     def _across(self) -> int:
-        return self.path.nc // self.path.nr
+        return self.variant.nc // self.variant.nr
 
     def _row_quad(self, number: Index) -> Index:
         return self.group.thread // self._across % self._down + number * self._down

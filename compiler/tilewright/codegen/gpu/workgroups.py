@@ -23,20 +23,20 @@ _FAN_IN = 8
 Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
 
-def grid(jobs: Index) -> list[Index]:
+def grid(workgroups: Index) -> list[Index]:
     """IREE skips a launch whose counts are all 0. CUDA refuses one in which only some are."""
-    return [jobs.min(_FOLD), jobs.ceildiv(_FOLD), jobs.min(1)]
+    return [workgroups.min(_FOLD), workgroups.ceildiv(_FOLD), workgroups.min(1)]
 
 
-def current_job(jobs: Index) -> Iterator[Index]:
-    """`for job in current_job(...)` emits its body for the workgroups that have one."""
-    is_exact = jobs.static is not None and 0 < jobs.static <= _FOLD
-    # With the bound, LLVM drops the tests of edges that no job reaches.
-    bound = index_attribute((is_exact and jobs.static) or _FOLD)
+def current_workgroup(workgroups: Index) -> Iterator[Index]:
+    """A `for` over it emits its body once, for the workgroups whose number is below the count."""
+    is_exact = workgroups.static is not None and 0 < workgroups.static <= _FOLD
+    # With the bound, LLVM drops the tests of edges that no workgroup reaches.
+    bound = index_attribute((is_exact and workgroups.static) or _FOLD)
     x = Index(hal.interface_workgroup_id(0, upper_bound=bound))
-    job = x if is_exact else Index(hal.interface_workgroup_id(1)) * _FOLD + x
-    for _ in emit.when(is_exact or job < jobs):
-        yield job
+    workgroup = x if is_exact else Index(hal.interface_workgroup_id(1)) * _FOLD + x
+    for _ in emit.when(is_exact or workgroup < workgroups):
+        yield workgroup
 
 
 def unravel(index: Index, sizes: Sequence[IndexLike]) -> list[Index]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from tilewright.codegen.cpu.attention import AttentionKernel
-from tilewright.codegen.cpu.attention_room import Room
+from tilewright.codegen.cpu.attention_scratch import AttentionScratch
 from tilewright.codegen.spaces.estimates import tile_cycles
-from tilewright.codegen.spaces.space import JOBS, PathSpace, Setting, name_of, whole
+from tilewright.codegen.spaces.space import WORKGROUPS, Setting, VariantSpace, name_of, whole
 from tilewright.mlir import ir
 from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES, MAX_TILE_ROWS
 from tilewright.schedule.cpu_variants import CpuVariant, Outer
@@ -19,17 +19,17 @@ _BLOCKS = (32, 64, 128, 256, 512)
 
 
 @dataclass
-class AttentionSpace(PathSpace):
+class AttentionSpace(VariantSpace):
     kernel: AttentionKernel
 
     def allows(self, plan: CpuVariant) -> bool:
         free = {x: getattr(plan, x) for x in ("mr", "nr", "mc", "nc", "jobs_per_worker")}
-        room = sum(Room.parts(plan, *self._features, self.kernel.unit.lanes))
+        capacity = sum(AttentionScratch.parts(plan, *self._features, self.kernel.unit.lanes))
         return (
             plan == replace(self.default, **free)
             and (plan.mr, plan.nr) in self._tiles
-            and plan.jobs_per_worker in JOBS
-            and room * F32_BYTES <= MAX_SCRATCH_BYTES
+            and plan.jobs_per_worker in WORKGROUPS
+            and capacity * F32_BYTES <= MAX_SCRATCH_BYTES
         )
 
     def changes(self, plan: CpuVariant, setting: Setting) -> Iterator[tuple[str, CpuVariant]]:
@@ -40,10 +40,10 @@ class AttentionSpace(PathSpace):
         for size in _BLOCKS:
             yield f"{size} queries", replace(plan, mc=whole(min(size, queries), plan.mr))
             yield f"{size} keys", replace(plan, nc=whole(min(size, keys), plan.nr))
-        yield from ((f"{x} jobs", replace(plan, jobs_per_worker=x)) for x in JOBS)
+        yield from ((f"{x} workgroups", replace(plan, jobs_per_worker=x)) for x in WORKGROUPS)
 
     def estimate(self, plan: CpuVariant, setting: Setting) -> float:
-        """Of the two products alone."""
+        """Of the two contractions alone."""
         (depth, width), keys = self._features, self._keys or plan.nc
         queries, lanes = setting.sizes[1], self.kernel.unit.lanes
         scores = tile_cycles(plan, queries, keys, depth, lanes)
@@ -72,7 +72,9 @@ class AttentionSpace(PathSpace):
 def attention_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[AttentionSpace]:
     kernel = AttentionKernel.read(function, cpu, position)
     return [
-        AttentionSpace(name_of(function, path), path, [kernel.op.weighing.op], position, kernel)
-        for path in kernel.schedule.paths
-        if isinstance(path, Outer)
+        AttentionSpace(
+            name_of(function, variant), variant, [kernel.op.weighing.op], position, kernel
+        )
+        for variant in kernel.schedule.variants
+        if isinstance(variant, Outer)
     ]

@@ -1,4 +1,4 @@
-"""The schedules of a product or a convolution."""
+"""The schedules of a contraction, which may be a convolution."""
 
 import math
 from collections.abc import Iterator
@@ -6,16 +6,23 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from tilewright.analysis.product import scheduled_ops
+from tilewright.analysis.contraction import scheduled_ops
 from tilewright.codegen.common.bindings import argument_of
 from tilewright.codegen.cpu.contraction import ContractionKernel
 from tilewright.codegen.cpu.taps import POSITIONS
-from tilewright.codegen.spaces.estimates import product_cycles
-from tilewright.codegen.spaces.space import JOBS, PathSpace, Setting, job_counts, name_of, whole
+from tilewright.codegen.spaces.estimates import contraction_cycles
+from tilewright.codegen.spaces.space import (
+    WORKGROUPS,
+    Setting,
+    VariantSpace,
+    name_of,
+    whole,
+    workgroup_counts,
+)
 from tilewright.mlir import ir, tensors
 from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES
 from tilewright.schedule.cpu_variants import Access, CpuVariant, Dot, Fetch, Outer, from_fields
-from tilewright.schedule.schedules import JOBS_PER_WORKER, PANEL, Schedule
+from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Schedule
 from tilewright.targets import Cpu
 
 _UNROLLS, _LINES_AHEAD = (1, 2, 4, 8), (0, 4, 8, 16, 32)
@@ -24,11 +31,11 @@ _PARTS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 # Each row of a tile takes a general register for its address.
 _MAX_ROWS = 14
 _SCALES = (0.25, 0.5, 2, 4)
-_TILES_IN_TURN, _RESIDENT_ROWS = (1, 2, 4), 256
+_TILES_IN_TURN, _PACKED_ONCE_ROWS = (1, 2, 4), 256
 
 
 @dataclass
-class ProductSpace(PathSpace):
+class ContractionSpace(VariantSpace):
     kernel: ContractionKernel
     cpu: Cpu
     has_prologue: bool
@@ -42,12 +49,13 @@ class ProductSpace(PathSpace):
             return False
         if plan.unroll not in _UNROLLS or plan.lines_ahead not in _LINES_AHEAD:
             return False
-        if plan.jobs_per_worker not in JOBS or (plan.columns_first, plan.fetch) not in self._orders(
-            plan.lhs
-        ):
+        if plan.jobs_per_worker not in WORKGROUPS or (
+            plan.columns_first,
+            plan.fetch,
+        ) not in self._orders(plan.lhs):
             return False
-        is_resident = plan.lhs is Access.PACKED_ONCE
-        if plan.kc != self._depth if is_resident else plan.kc % self._k_unit(plan):
+        is_packed_once = plan.lhs is Access.PACKED_ONCE
+        if plan.kc != self._depth if is_packed_once else plan.kc % self._k_unit(plan):
             return False
         return self.kernel.scratch_elements(plan) * F32_BYTES <= MAX_SCRATCH_BYTES
 
@@ -62,13 +70,18 @@ class ProductSpace(PathSpace):
                 mc = plan.mc // plan.mr * mr if plan.takes_rows_in_turn else plan.mc
                 yield changed(f"tile {mr}x{nr}", mr=mr, nr=nr, mc=mc)
         if plan.takes_rows_in_turn:
-            yield from (changed(f"{x} jobs", jobs_per_worker=x) for x in JOBS)
+            yield from (changed(f"{x} workgroups", jobs_per_worker=x) for x in WORKGROUPS)
             yield from (changed(f"{x} tiles", mc=x * plan.mr) for x in _TILES_IN_TURN)
         for down, across in [] if plan.takes_rows_in_turn else product(_PARTS, _PARTS):
-            jobs = max(each for each in JOBS if each <= max(1, down * across // setting.workers))
-            if down * across % setting.workers == 0 and down * across <= JOBS[-1] * setting.workers:
+            workgroups = max(
+                each for each in WORKGROUPS if each <= max(1, down * across // setting.workers)
+            )
+            if (
+                down * across % setting.workers == 0
+                and down * across <= WORKGROUPS[-1] * setting.workers
+            ):
                 blocks = {"mc": rows / down, "nc": columns / across}
-                yield changed(f"split {down}x{across}", **blocks, jobs_per_worker=jobs)
+                yield changed(f"split {down}x{across}", **blocks, jobs_per_worker=workgroups)
         for scale in [] if plan.takes_rows_in_turn else _SCALES:
             yield changed(f"rows times {scale}", mc=min(plan.mc, rows) * scale)
             yield changed(f"columns times {scale}", nc=min(plan.nc, columns) * scale)
@@ -84,10 +97,10 @@ class ProductSpace(PathSpace):
         for first, fetch in self._orders(plan.lhs):
             name, ordered = changed(f"order {first}, {fetch}", columns_first=first, fetch=fetch)
             if ordered.takes_rows_in_turn:
-                ordered = replace(ordered, mc=ordered.mr, jobs_per_worker=JOBS_PER_WORKER)
+                ordered = replace(ordered, mc=ordered.mr, jobs_per_worker=WORKGROUPS_PER_WORKER)
             elif plan.takes_rows_in_turn:
                 ordered = self._fitted(
-                    ordered, {"mc": min(rows, _RESIDENT_ROWS), "jobs_per_worker": 1}
+                    ordered, {"mc": min(rows, _PACKED_ONCE_ROWS), "jobs_per_worker": 1}
                 )
             yield name, ordered
         if plan.form == Outer.form:
@@ -98,29 +111,31 @@ class ProductSpace(PathSpace):
     def estimate(self, plan: CpuVariant, setting: Setting) -> float:
         sizes = *setting.sizes, self._depth or plan.kc
         cpu = replace(self.cpu, l2_bytes=setting.l2_bytes or self.cpu.l2_bytes)
-        return product_cycles(plan, sizes, self._jobs(plan, setting), setting.workers, cpu)
+        return contraction_cycles(
+            plan, sizes, self._workgroups(plan, setting), setting.workers, cpu
+        )
 
     def essence(self, plan: CpuVariant, setting: Setting) -> object:
-        """Blocks and jobs only matter through the split that they lead to."""
+        """Blocks and workgroups only matter through the split that they lead to."""
         mc = plan.mc if plan.takes_rows_in_turn else plan.mr
-        return replace(plan, mc=mc, nc=plan.nr, jobs_per_worker=1), self._jobs(plan, setting)
+        return replace(plan, mc=mc, nc=plan.nr, jobs_per_worker=1), self._workgroups(plan, setting)
 
     def family(self, plan: CpuVariant, setting: Setting) -> object:
-        return plan.lhs, plan.rhs, plan.fetch, self._jobs(plan, setting)
+        return plan.lhs, plan.rhs, plan.fetch, self._workgroups(plan, setting)
 
-    def _jobs(self, plan: CpuVariant, setting: Setting) -> tuple[int, ...]:
-        return job_counts(replace(self.kernel, schedule=Schedule((plan,))), setting)
+    def _workgroups(self, plan: CpuVariant, setting: Setting) -> tuple[int, ...]:
+        return workgroup_counts(replace(self.kernel, schedule=Schedule((plan,))), setting)
 
     def _fitted(self, plan: CpuVariant, changes: dict[str, Any]) -> CpuVariant:
         """With blocks of whole tiles."""
         fields = plan.to_fields() | changes
         draft = from_fields(fields | {"mc": fields["mr"], "nc": fields["nr"], "kc": PANEL})
-        is_resident = draft.lhs is Access.PACKED_ONCE
+        is_packed_once = draft.lhs is Access.PACKED_ONCE
         return replace(
             draft,
             mc=whole(fields["mc"], draft.mr),
             nc=whole(fields["nc"], draft.nr),
-            kc=self._depth or 0 if is_resident else whole(fields["kc"], self._k_unit(draft)),
+            kc=self._depth or 0 if is_packed_once else whole(fields["kc"], self._k_unit(draft)),
         )
 
     @property
@@ -140,7 +155,8 @@ class ProductSpace(PathSpace):
             return [(own.mr, own.nr)]
         heights = range(1, (POSITIONS if problem.windows else _MAX_ROWS) + 1)
         widths = range(PANEL // unit.lanes, unit.registers // 2, PANEL // unit.lanes)
-        # Besides the sums there are a step's vectors and a broadcast, or twice that for codes.
+        # Registers also hold a step's vectors and a broadcast, and twice as many if they are
+        # unpacked.
         besides = 1 if own.form == Outer.form else 2
         fitting = [
             (mr, width * unit.lanes)
@@ -152,11 +168,11 @@ class ProductSpace(PathSpace):
 
     @property
     def _accesses(self) -> list[tuple[Access, Access]]:
-        """The algorithms: what is read in place, what is staged, and whether rows are resident."""
+        """The ways in which the left-hand side and the right-hand side can be read."""
         own, problem = self.default, self.kernel.problem
-        rhs, *_ = problem.products.values()
+        rhs, *_ = problem.contractions.values()
         is_packed = rhs.layout.rows.is_tiled and not tensors.is_float8(rhs.element)
-        if own.form != Outer.form or self.has_prologue or rhs.coding or problem.in_pairs:
+        if own.form != Outer.form or self.has_prologue or rhs.int_format or problem.in_pairs:
             return [(own.lhs, own.rhs)]
         lefts = [own.lhs] if own.lhs is Access.INDIRECT else [own.lhs, Access.PACKED_PER_BLOCK]
         rights = [own.rhs, Access.PACKED_PER_BLOCK, *([Access.IN_PLACE] if is_packed else [])]
@@ -176,17 +192,19 @@ class ProductSpace(PathSpace):
             return [(False, x) for x in (Fetch.NEXT_PANEL, Fetch.NOTHING, Fetch.NEXT_ROWS)]
         orders = [(False, Fetch.NOTHING), (True, Fetch.NOTHING)]
         if self.default.form == Dot.form or any(
-            x.coding for x in self.kernel.problem.products.values()
+            x.int_format for x in self.kernel.problem.contractions.values()
         ):
             return orders
         orders += [(False, Fetch.NEXT_BLOCK), (False, Fetch.NEXT_PANEL)]
         return orders + [(False, Fetch.NEXT_ROWS)] * (lhs is Access.IN_PLACE)
 
 
-def product_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[ProductSpace]:
+def contraction_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[ContractionSpace]:
     kernel, holders = ContractionKernel.read(function, cpu, position), scheduled_ops(function)
     is_computed = not argument_of(kernel.problem.lhs.tensor)
     return [
-        ProductSpace(name_of(function, path), path, holders, position, kernel, cpu, is_computed)
-        for path in kernel.schedule.paths
+        ContractionSpace(
+            name_of(function, variant), variant, holders, position, kernel, cpu, is_computed
+        )
+        for variant in kernel.schedule.variants
     ]

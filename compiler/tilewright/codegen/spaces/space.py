@@ -1,4 +1,4 @@
-"""What the tuner may choose for one kernel, or for one of its paths."""
+"""What the tuner may choose for one kernel, or for one of its variants."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,20 +10,20 @@ from typing import Any, Generic, TypeVar
 from tilewright.analysis.dispatches import workload_name
 from tilewright.codegen.common.executable import CpuKernel
 from tilewright.codegen.common.partition import SPACING
-from tilewright.codegen.cpu.sweep import SweepKernel
+from tilewright.codegen.cpu.fusion import FusionKernel
 from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform, read_transform
 from tilewright.core.tuning_log import Fields
 from tilewright.mlir import ir, ops
 from tilewright.mlir.emit import Index
-from tilewright.mlir.writes import SCATTER
+from tilewright.mlir.scatters import SCATTER
 from tilewright.schedule.cpu_variants import CpuVariant, cpu_schedules, from_fields
-from tilewright.schedule.schedules import Schedule, Sweep, record_schedules
+from tilewright.schedule.schedules import FusionSchedule, Schedule, record_schedules
 from tilewright.targets import Cpu
 
-Plan = TypeVar("Plan", CpuVariant, Sweep)
+Plan = TypeVar("Plan", CpuVariant, FusionSchedule)
 
-JOBS = (1, 2, 4, 8, 16, 32)
-"""For each worker."""
+WORKGROUPS = (1, 2, 4, 8, 16, 32)
+"""The numbers of workgroups for each worker that the tuner tries."""
 _VECTORS = (1, 2, 4, 8)
 
 
@@ -83,13 +83,13 @@ class Space(ABC, Generic[Plan]):
         """In the kernel's function."""
 
     def record_alone(self, plan: Plan) -> None:
-        """Without the kernel's other paths, which would only take time to compile."""
+        """Without the kernel's other variants, which would only take time to compile."""
         self.record(plan)
 
 
 @dataclass
-class PathSpace(Space[CpuVariant]):
-    """Of a kernel that has a path for each range of row counts."""
+class VariantSpace(Space[CpuVariant]):
+    """Of a kernel that has a variant for each range of row counts."""
 
     holders: list[ir.Operation]
     """The operations with the schedule."""
@@ -106,10 +106,11 @@ class PathSpace(Space[CpuVariant]):
     def record(self, plan: CpuVariant) -> None:
         for op in self.holders:
             schedules = cpu_schedules(op)
-            paths = (
-                plan if x.max_rows == plan.max_rows else x for x in schedules[self.position].paths
+            variants = (
+                plan if x.max_rows == plan.max_rows else x
+                for x in schedules[self.position].variants
             )
-            schedules[self.position] = Schedule(tuple(paths))
+            schedules[self.position] = Schedule(tuple(variants))
             record_schedules(op, schedules)
 
     def record_alone(self, plan: CpuVariant) -> None:
@@ -118,49 +119,53 @@ class PathSpace(Space[CpuVariant]):
 
 
 @dataclass
-class SweepSpace(Space[Sweep]):
+class FusionSpace(Space[FusionSchedule]):
     function: ir.Operation
     position: int
-    kernel: SweepKernel | InputTransform | OutputTransform
+    kernel: FusionKernel | InputTransform | OutputTransform
     widths: Sequence[int]
     """The numbers of vectors that it can take together."""
 
-    def _from_fields(self, fields: Fields) -> Sweep:
-        return Sweep(**fields)
+    def _from_fields(self, fields: Fields) -> FusionSchedule:
+        return FusionSchedule(**fields)
 
-    def allows(self, plan: Sweep) -> bool:
-        return plan.vectors in (0, *self.widths) and plan.jobs_per_worker in JOBS
+    def allows(self, plan: FusionSchedule) -> bool:
+        return plan.vectors in (0, *self.widths) and plan.jobs_per_worker in WORKGROUPS
 
-    def changes(self, plan: Sweep, setting: Setting) -> Iterator[tuple[str, Sweep]]:
-        yield from ((f"{x} jobs", replace(plan, jobs_per_worker=x)) for x in JOBS)
+    def changes(
+        self, plan: FusionSchedule, setting: Setting
+    ) -> Iterator[tuple[str, FusionSchedule]]:
+        yield from ((f"{x} workgroups", replace(plan, jobs_per_worker=x)) for x in WORKGROUPS)
         yield from ((f"{x} vectors", replace(plan, vectors=x)) for x in self.widths)
 
-    def essence(self, plan: Sweep, setting: Setting) -> object:
-        return plan.vectors, job_counts(replace(self.kernel, schedule=plan), setting)
+    def essence(self, plan: FusionSchedule, setting: Setting) -> object:
+        return plan.vectors, workgroup_counts(replace(self.kernel, schedule=plan), setting)
 
-    def record(self, plan: Sweep) -> None:
+    def record(self, plan: FusionSchedule) -> None:
         plan.record(self.function, self.position)
 
 
-def sweep_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[SweepSpace]:
-    kernel = SweepKernel.read(function, cpu, position)
+def fusion_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[FusionSpace]:
+    kernel = FusionKernel.read(function, cpu, position)
     length = kernel.workload[2].static or _VECTORS[-1] * kernel.lanes
     widths = [each for each in _VECTORS if each * kernel.lanes <= length]
-    space = SweepSpace(workload_name(function), kernel.schedule, function, position, kernel, widths)
+    space = FusionSpace(
+        workload_name(function), kernel.schedule, function, position, kernel, widths
+    )
     return [] if ops.walk(function, SCATTER) else [space]
 
 
-def transform_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[SweepSpace]:
+def transform_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[FusionSpace]:
     kernel = read_transform(function, cpu, position)
-    return [SweepSpace(workload_name(function), kernel.schedule, function, position, kernel, [])]
+    return [FusionSpace(workload_name(function), kernel.schedule, function, position, kernel, [])]
 
 
-def name_of(function: ir.Operation, path: CpuVariant) -> str:
+def name_of(function: ir.Operation, variant: CpuVariant) -> str:
     name = workload_name(function)
-    return name if path.max_rows is None else f"{name}, {path.condition}"
+    return name if variant.max_rows is None else f"{name}, {variant.condition}"
 
 
-def job_counts(kernel: CpuKernel, setting: Setting) -> tuple[int, ...]:
+def workgroup_counts(kernel: CpuKernel, setting: Setting) -> tuple[int, ...]:
     """Along the batch, the rows and the columns."""
     counts = kernel.count_workgroups(list(map(Index, setting.sizes)), Index(setting.workers))
     along_n, along_m, along_batch = (each.static or 0 for each in counts)

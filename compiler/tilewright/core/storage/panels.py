@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.core.constants import Constants
-from tilewright.core.storage.codes import GROUP, Coding
+from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.core.storage.uses import hoisted
 from tilewright.mlir import attributes, ir, ops, tensor, tensors
 from tilewright.mlir.emit import Index
@@ -47,43 +47,47 @@ class Panels:
 
 
 @dataclass(frozen=True)
-class CodedPanels:
+class QuantizedPanels:
     """Words and scales, each as `[batch, panel, along K, row]`."""
 
     words: ir.Value
     scales: ir.Value
-    coding: Coding
+    int_format: IntegerFormat
 
     @staticmethod
     def make(
-        constants: Constants, weight: ir.Value, groups: Groups, width: int, coding: Coding
-    ) -> "CodedPanels":
+        constants: Constants,
+        weight: ir.Value,
+        groups: Groups,
+        width: int,
+        int_format: IntegerFormat,
+    ) -> "QuantizedPanels":
         matrices, name = _as_matrices(constants.values(weight), groups), constants.name(weight)
         words, scales = (
             _in_panels(each.reshape(*matrices.shape[:2], -1), width, 1)[..., 0]
-            for each in coding.encode(matrices.reshape(-1, matrices.shape[2]))
+            for each in int_format.encode(matrices.reshape(-1, matrices.shape[2]))
         )
-        layout = f"int{coding.bits} in panels of {width}, from {weight.type}"
-        return CodedPanels(
+        layout = f"int{int_format.bits} in panels of {width}, from {weight.type}"
+        return QuantizedPanels(
             constants.load(f"{name}.codes", words, integer(32), layout),
             constants.load(f"{name}.scales", scales, ir.BF16Type.get(), f"one for each {GROUP}"),
-            coding,
+            int_format,
         )
 
     @staticmethod
-    def behind(tiles: ir.Value) -> "CodedPanels | None":
+    def behind(tiles: ir.Value) -> "QuantizedPanels | None":
         """Reads back `tiles`."""
         op = ops.producer(tiles)
         if op is None or _DECODES not in op.attributes:
             return None
         words, scales = (each.operands[0] for each in ops.walk(op, "tensor.extract"))
-        return CodedPanels(words, scales, Coding(attributes.get(op, _DECODES)))
+        return QuantizedPanels(words, scales, IntegerFormat(attributes.get(op, _DECODES)))
 
-    def near(self, user: ir.Operation) -> "CodedPanels":
+    def near(self, user: ir.Operation) -> "QuantizedPanels":
         return replace(self, words=hoisted(self.words, user), scales=hoisted(self.scales, user))
 
     def tiles(self, of: ir.Type) -> ir.Value:
-        """What an mmt4d would read. A kernel reads the codes instead."""
+        """What an mmt4d would read. A kernel reads the quantized values instead."""
 
         def decode(_old: ir.Value) -> ir.Value:
             *batch, panel, k, row, _ = (Index(loop_index(axis)) for axis in range(of.rank))
@@ -92,17 +96,17 @@ class CodedPanels:
 
         blank = tensors.empty(list(map(Index, of.shape)), of.element_type)
         decoded = generic([], Operand(blank, tuple(range(of.rank))), decode)
-        attributes.put(decoded.owner, _DECODES, self.coding.bits)
+        attributes.put(decoded.owner, _DECODES, self.int_format.bits)
         return decoded
 
     def element(self, batch: Index, row: Index, k: Index) -> ir.Value:
-        coding, width, f32 = self.coding, self.words.type.shape[-1], ir.F32Type.get()
+        int_format, width, f32 = self.int_format, self.words.type.shape[-1], ir.F32Type.get()
         word, scale = (
             Scalar(_read(each, [batch, row // width, k // step, row % width]))
-            for each, step in ((self.words, coding.per_word), (self.scales, GROUP))
+            for each, step in ((self.words, int_format.per_word), (self.scales, GROUP))
         )
-        shift = Scalar.of_index(k % coding.per_word * coding.bits).to(word.type)
-        code = (word >> shift & 2 * coding.zero - 1) - coding.zero
+        shift = Scalar.of_index(k % int_format.per_word * int_format.bits).to(word.type)
+        code = (word >> shift & 2 * int_format.zero - 1) - int_format.zero
         return (code.to(f32) * scale.to(f32)).value
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from tilewright.core.constants import Constants
-from tilewright.core.storage.codes import Coding
+from tilewright.core.storage.integer_formats import IntegerFormat
 from tilewright.mlir import attributes, ir
 
 _QUANTIZED = "tilewright.quantized"
@@ -16,8 +16,8 @@ class Quantization:
     """Whether the other operand should have 16 bits, where the CPU multiplies those well."""
 
     @property
-    def coding(self) -> Coding:
-        return Coding(self.bits)
+    def int_format(self) -> IntegerFormat:
+        return IntegerFormat(self.bits)
 
     def record(self, weight: ir.Value, constants: Constants) -> None:
         attributes.put(constants.declaration(weight), _QUANTIZED, asdict(self))

@@ -14,7 +14,7 @@ from tilewright.mlir.structured import convert_float
 class Uses:
     value: ir.Value
     """A load of the weight."""
-    products: list[tuple[ir.Operation, int]] = field(default_factory=list)
+    contractions: list[tuple[ir.Operation, int]] = field(default_factory=list)
     """With the position of the operand, which may be a reshape of the weight."""
     lookups: list[ir.Operation] = field(default_factory=list)
     """The `tensor.extract` of each gather, such as an embedding."""
@@ -34,7 +34,7 @@ def float_weights(module: ir.Operation, constants: Constants) -> dict[str, Uses]
             elif user.name == "tensor.extract" and loaded_name(value):
                 uses.lookups.append(user)
             elif product and product.is_normal and not product.obstacle():
-                uses.products.append((user, use.operand_number))
+                uses.contractions.append((user, use.operand_number))
             else:
                 uses.has_others = True
 

@@ -24,7 +24,7 @@ Term = tuple[Tensor, Labels]
 def _product(lhs: Term, rhs: Term, output: Labels) -> Tensor:
     """The unrounded sums of a two-operand einsum, with broadcasting."""
     if lhs[0].dtype != rhs[0].dtype:
-        raise TypeError(f"a product needs equal dtypes, got {lhs[0].dtype} and {rhs[0].dtype}")
+        raise TypeError(f"a matmul needs equal dtypes, got {lhs[0].dtype} and {rhs[0].dtype}")
     dtype = computing_type(lhs[0].dtype)
     lhs, rhs = _drop_stretched(lhs, rhs), _drop_stretched(rhs, lhs)
     lhs, rhs = _sum_unless(lhs, [*rhs[1], *output]), _sum_unless(rhs, [*lhs[1], *output])

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from tilewright.analysis.costs.memory_report import largest_buffers, plan_of, scopes
+from tilewright.analysis.costs import memory_report
+from tilewright.analysis.costs.memory_report import plan_of
 from tilewright.analysis.disassembly import elf, gpu_code
 from tilewright.analysis.disassembly.instructions import assembly
 from tilewright.insight.profile import Profile
@@ -14,8 +15,6 @@ from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.costs import Amounts
 from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.tracing.events import Command, Event, memory_change
-
-_LARGEST = 8
 
 
 def contents(
@@ -45,8 +44,7 @@ def contents(
         "target": " and ".join(filter(None, targets)),
         "sizes": amounts.known,
         "dispatches": list(map(asdict, manifest.dispatches)),
-        "scopes": list(map(asdict, scopes(manifest, amounts))),
-        "largest": list(map(asdict, largest_buffers(manifest, amounts)[:_LARGEST])),
+        **memory_report.summary(manifest, amounts),
         "files": {x: linecache.getlines(x) if x in sources else [] for x, _, _ in places if x},
         "places": [
             {

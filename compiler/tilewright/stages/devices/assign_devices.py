@@ -14,7 +14,7 @@ becomes, with `--target vulkan --place embed=host`,
     }
 """
 
-from tilewright.analysis.homes import SYMBOLS, Homes, affinity
+from tilewright.analysis.affinities import SYMBOLS, Affinities, affinity
 from tilewright.analysis.module_devices import (
     DEFAULT_AFFINITY,
 )
@@ -51,7 +51,7 @@ def assign_devices(unit: Unit, options: Options) -> None:
             )
     unit.op.attributes[DEFAULT_AFFINITY] = affinity(GPU if GPU in used else CPU)
     targets_in(used).record(unit.op)
-    check_types(unit.op, Homes(unit.op))
+    check_types(unit.op, Affinities(unit.op))
 
 
 def resolve_all(options: Options) -> dict[str, Resolved]:

@@ -8,12 +8,12 @@ becomes, if a pass has since had it share a value that lies on the CPU,
     %y = util.call @dispatch_2(%moved) {stream.affinity = @accelerator}
 """
 
-from tilewright.analysis.homes import Homes
+from tilewright.analysis.affinities import Affinities
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.stages.devices.transfers import insert_transfers
 
 
 def restore_transfers(unit: Unit, _options: Options) -> None:
-    if (homes := Homes(unit.op)).is_split:
-        insert_transfers(unit, unit.entry, homes.device)
+    if (affinities := Affinities(unit.op)).is_split:
+        insert_transfers(unit, unit.entry, affinities.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from tilewright.analysis.homes import BOUNDARY_AFFINITY, affinity
+from tilewright.analysis.affinities import BOUNDARY_AFFINITY, affinity
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
 from tilewright.mlir.locations import module_path
@@ -25,14 +25,14 @@ def split(unit: Unit, devices: Mapping[str, str]) -> None:
     if len(entry.regions[0].blocks) > 1 or ops.walk(entry, "func.call", "util.call"):
         raise CompileError("cannot place the parts of an entry point that branches or calls")
 
-    def home(op: ir.Operation) -> str:
+    def device_for(op: ir.Operation) -> str:
         return devices[module_path(op.location)]
 
-    _declare_boundary(unit, home)
-    insert_transfers(unit, entry, home)
+    _declare_boundary(unit, device_for)
+    insert_transfers(unit, entry, device_for)
 
 
-def _declare_boundary(unit: Unit, home: Callable[[ir.Operation], str]) -> None:
+def _declare_boundary(unit: Unit, device_for: Callable[[ir.Operation], str]) -> None:
     """An argument lies where it is first read, and the state where it is last written."""
     body, signature = ops.body(unit.entry), unit.signature
 
@@ -42,11 +42,11 @@ def _declare_boundary(unit: Unit, home: Callable[[ir.Operation], str]) -> None:
 
     def first_use(value: ir.Value) -> str:
         users = readers(value)
-        return home(next(op for op in ops.operations(body) if op in users)) if users else CPU
+        return device_for(next(op for op in ops.operations(body) if op in users)) if users else CPU
 
     def holder(value: ir.Value) -> str:
         op = ops.producer(ops.origin(value, *RESHAPES))
-        return first_use(ops.origin(value, *RESHAPES)) if op is None else home(op)
+        return first_use(ops.origin(value, *RESHAPES)) if op is None else device_for(op)
 
     arguments = list(map(first_use, body.arguments))
     results = list(map(holder, ops.terminator(body).operands))

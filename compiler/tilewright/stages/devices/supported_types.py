@@ -1,19 +1,19 @@
 """Refuses a type that the device of an operation lacks."""
 
-from tilewright.analysis.homes import Homes
+from tilewright.analysis.affinities import Affinities
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.locations import located
 from tilewright_runtime import CompileError
 
 
-def check_types(module: ir.Operation, homes: Homes) -> None:
+def check_types(module: ir.Operation, affinities: Affinities) -> None:
     """Some of Vulkan's devices have no f64."""
-    gpu = homes.targets.gpu
+    gpu = affinities.targets.gpu
     if gpu is None or "fp64" in gpu.features:
         return
     for op in ops.walk(module):
         is_wide = any(isinstance(tensors.element_type(x), ir.F64Type) for x in op.results)
-        if is_wide and op.name != "arith.constant" and homes.processor(op) == gpu:
+        if is_wide and op.name != "arith.constant" and affinities.processor(op) == gpu:
             message = (
                 f"{gpu.name} has no f64, in which this is computed, as are log, pow and the "
                 "trigonometric functions of any type; place that part on the CPU"

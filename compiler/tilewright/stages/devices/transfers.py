@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tilewright.analysis.homes import TRANSFER, affinity, boundary, tensor_operands
+from tilewright.analysis.affinities import TRANSFER, affinity, boundary, tensor_operands
 from tilewright.core import weights
 from tilewright.core.unit import Unit
 from tilewright.mlir import flow, ir, ops, tensors
@@ -12,17 +12,17 @@ from tilewright.mlir.views import viewed
 
 
 def insert_transfers(
-    unit: Unit, function: ir.Operation, home: Callable[[ir.Operation], str]
+    unit: Unit, function: ir.Operation, device_for: Callable[[ir.Operation], str]
 ) -> None:
     """Weights, and what costs nothing to make from them or from sizes, exist on both instead."""
-    _Mover(unit, function, home).run()
+    _Mover(unit, function, device_for).run()
 
 
 class _Mover:
     def __init__(
-        self, unit: Unit, function: ir.Operation, home: Callable[[ir.Operation], str]
+        self, unit: Unit, function: ir.Operation, device_for: Callable[[ir.Operation], str]
     ) -> None:
-        self._unit, self._function, self._home = unit, function, home
+        self._unit, self._function, self._device_for = unit, function, device_for
         self._weights = weights.declarations(unit.op)
         self._holders = dict(
             zip(ops.body(function).arguments, boundary(function, "arg"), strict=True)
@@ -39,7 +39,7 @@ class _Mover:
             if self._is_literal(op):
                 self._literals.update(op.results)
             elif op.name == TRANSFER or any(isinstance(x.type, ir.ShapedType) for x in op.results):
-                device = self._home(op)
+                device = self._device_for(op)
                 if op.name != TRANSFER:
                     self._supply(op, device)
                 self._holders.update(dict.fromkeys(op.results, device))

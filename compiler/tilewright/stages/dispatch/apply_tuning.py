@@ -12,12 +12,12 @@ The packs around it keep their tiles. They are the reference, which the kernel r
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.dispatches import dispatch_calls
-from tilewright.analysis.homes import Homes
 from tilewright.codegen.kinds import spaces_of
 from tilewright.core.options import Options
 from tilewright.core.tuning_choices import Choices
-from tilewright.core.tuning_log import Log, counted
+from tilewright.core.tuning_log import TuningLog, counted
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir
 from tilewright.targets import Target
@@ -26,16 +26,16 @@ from tilewright.targets import Target
 def apply_tuning(unit: Unit, options: Options) -> None:
     if (choices := options.tuning) is None:
         return
-    homes, notices = Homes(unit.op), []
+    affinities, notices = Affinities(unit.op), []
     functions = list(
-        dict.fromkeys(function for call, function in dispatch_calls(unit) if homes.cpus(call))
+        dict.fromkeys(function for call, function in dispatch_calls(unit) if affinities.cpus(call))
     )
-    for position, target in enumerate(homes.targets.cpus):
+    for position, target in enumerate(affinities.targets.cpus):
         notices += list(_apply(choices, functions, target, position))
-    if homes.targets.gpu:
-        notices.append(f"the kernels for {homes.targets.gpu.name} are not tuned: it is a GPU")
+    if affinities.targets.gpu:
+        notices.append(f"the kernels for {affinities.targets.gpu.name} are not tuned: it is a GPU")
     if log := choices.log:
-        for text in [*log.notices, *_other_targets(log, homes.targets.names), *notices]:
+        for text in [*log.notices, *_other_targets(log, affinities.targets.names), *notices]:
             choices.warn(text)
 
 
@@ -61,7 +61,7 @@ def _apply(
         yield f"no record on {target.name} for {share}: {', '.join(missing)}"
 
 
-def _other_targets(log: Log, names: set[str]) -> Iterator[str]:
+def _other_targets(log: TuningLog, names: set[str]) -> Iterator[str]:
     others = Counter(each.target for each in log.records if each.target not in names)
     for name, number in others.items():
         yield f"ignoring {counted(number)} for the target {name}, which this build is not for"

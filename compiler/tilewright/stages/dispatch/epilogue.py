@@ -1,4 +1,4 @@
-"""Chooses the elementwise operations that run inside a heavy operation's kernel."""
+"""Chooses the elementwise operations that run in the kernel of a contraction or attention."""
 
 from collections.abc import Collection, Sequence
 
@@ -12,11 +12,11 @@ from tilewright.stages.dispatch.outline import MAX_OPERANDS, count_operands
 
 
 def choose_epilogue(
-    sums: ir.Value, taken: Collection[ir.Operation], before: Sequence[ir.Operation] = ()
+    result: ir.Value, taken: Collection[ir.Operation], before: Sequence[ir.Operation] = ()
 ) -> list[ir.Operation]:
-    """The users of `sums` to fuse, and the producers of what they and those `before` also read."""
+    """The users of `result` to fuse, and the producers of what they and `before` also read."""
     fused: list[ir.Operation] = []
-    known = {sums: tuple(range(sums.type.rank))}
+    known = {result: tuple(range(result.type.rank))}
     # Stopping at the first other user lets the whole group run in the place of its last member.
     while user := _first_user(list(known), fused):
         consumer = None if user in taken else _fusable(user)

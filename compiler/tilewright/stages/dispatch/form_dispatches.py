@@ -1,41 +1,42 @@
 """Outlines each group of operations that one kernel will run into a private function.
 
     %tiles = linalg.mmt4d ins(%lhs, %rhs)
-    %sums = linalg.unpack %tiles
-    %y = linalg.generic ins(%sums, %bias) { addf }
+    %acc = linalg.unpack %tiles
+    %y = linalg.generic ins(%acc, %bias) { addf }
 
 becomes
 
     %y = util.call @model_dispatch_1_mmt4d_Dx64x32_f32f16(%a, %w, %bias, %rows)
 
-Products and attention choose their epilogues first, and sweeps share out what is left. A function
-is the reference for its kernel: if `generate-kernels` does not run, IREE compiles it.
+Contractions and attention choose their epilogues first, and elementwise and reduction fusions share
+out what is left. A function is the reference for its kernel: if `generate-kernels` does not run,
+IREE compiles it.
 """
 
 import itertools
 
+from tilewright.analysis.affinities import AFFINITY, Affinities, affinity
 from tilewright.analysis.attention import scheduled_attention
+from tilewright.analysis.contraction import read_contraction, scheduled_ops
 from tilewright.analysis.dispatches import KIND, dispatch_calls, record_digest
-from tilewright.analysis.homes import AFFINITY, Homes, affinity
-from tilewright.analysis.product import read_product, scheduled_ops
 from tilewright.analysis.winograd import WINOGRAD
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.primitive import in_memory
+from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import as_structured
 from tilewright.mlir.vectorizable import is_free
-from tilewright.mlir.writes import as_write
-from tilewright.stages.dispatch.heavy import attention_group, product_group, winograd_group
+from tilewright.stages.dispatch.anchors import attention_group, contraction_group, winograd_group
+from tilewright.stages.dispatch.fusions import fusion_from
 from tilewright.stages.dispatch.outline import Group, outline
-from tilewright.stages.dispatch.sweeps import sweep_from
-from tilewright.stages.dispatch.writes import write_group
+from tilewright.stages.dispatch.scatters import scatter_group
 
 
 def form_dispatches(unit: Unit, _options: Options) -> None:
-    numbers, homes = itertools.count(1), Homes(unit.op)
+    numbers, affinities = itertools.count(1), Affinities(unit.op)
     for caller in [each for each in unit.functions() if KIND not in each.attributes]:
-        for group, function, call in reversed(_outline_all(caller, homes)):
+        for group, function, call in reversed(_outline_all(caller, affinities)):
             name = f"{unit.name}_dispatch_{next(numbers)}_{group.name}"
             attributes.put(function, "sym_name", name)
             call.attributes["callee"] = ir.FlatSymbolRefAttr.get(name)
@@ -47,33 +48,37 @@ def form_dispatches(unit: Unit, _options: Options) -> None:
 
 
 def _outline_all(
-    caller: ir.Operation, homes: Homes
+    caller: ir.Operation, affinities: Affinities
 ) -> list[tuple[Group, ir.Operation, ir.Operation]]:
     """From the last operation back, so that sizes can still be traced through their producers."""
     taken: set[ir.Operation] = set()
-    heavy = {group.last: group for group in _heavy_groups(caller, taken, homes)}
-    stored, formed = {x for group in heavy.values() for x in group.results}, []
+    anchored = {group.last: group for group in _anchored_groups(caller, taken, affinities)}
+    stored, formed = {x for group in anchored.values() for x in group.results}, []
     pending = ops.statements(caller)
     while pending:
         if ops.is_unused(op := pending.pop()):
             op.erase()
             continue
-        if write := as_write(op):
-            heavy[op], copies = write_group(write, taken)
-            stored.update(heavy[op].roles)
+        if scatter := as_scatter(op):
+            anchored[op], copies = scatter_group(scatter, taken)
+            stored.update(anchored[op].roles)
             pending += copies
-        if group := heavy.pop(op, None) or (None if op in taken else sweep_from(op, taken)):
+        if group := anchored.pop(op, None) or (None if op in taken else fusion_from(op, taken)):
             function, call = outline(group, caller, stored)
-            if homes.is_split:
-                call.attributes[AFFINITY] = affinity(homes.device(op))
+            if affinities.is_split:
+                call.attributes[AFFINITY] = affinity(affinities.device(op))
             formed.append((group, function, call))
             op.erase()
     return formed
 
 
-def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation], homes: Homes) -> list[Group]:
-    products = {each.sums.value: each for each in map(read_product, scheduled_ops(caller))}
-    taken.update(op for each in products.values() for op in each.operations)
+def _anchored_groups(
+    caller: ir.Operation, taken: set[ir.Operation], affinities: Affinities
+) -> list[Group]:
+    contractions = {
+        each.result.value: each for each in map(read_contraction, scheduled_ops(caller))
+    }
+    taken.update(op for each in contractions.values() for op in each.operations)
     groups = []
 
     def add(group: Group) -> None:
@@ -88,9 +93,13 @@ def _heavy_groups(caller: ir.Operation, taken: set[ir.Operation], homes: Homes) 
     for op in ops.walk(caller, "linalg.generic"):
         if WINOGRAD in op.attributes:
             add(winograd_group(op, taken))
-    for sums in list(products):
-        if product := products.pop(sums, None):
-            add(product_group(product, products, taken, homes.cpus(product.mmt4d)))
+    for sums in list(contractions):
+        if contraction := contractions.pop(sums, None):
+            add(
+                contraction_group(
+                    contraction, contractions, taken, affinities.cpus(contraction.mmt4d)
+                )
+            )
     return groups
 
 

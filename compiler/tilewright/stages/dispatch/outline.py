@@ -11,7 +11,7 @@ from tilewright.mlir.structured import as_structured, is_tensor
 from tilewright.mlir.views import View, is_window, view_of
 
 MAX_OPERANDS = 16
-"""A dispatch holds at most 32 buffers and 32 scalars, and its heavy operation needs some."""
+"""A dispatch holds at most 32 buffers and 32 scalars, and its contraction needs some."""
 
 
 @dataclass

@@ -14,11 +14,11 @@ of its kernel. Where a program has several CPUs, it is that of the first.
 
 import math
 
+from tilewright.analysis.affinities import Affinities
+from tilewright.analysis.contraction import ROUNDS, read_contraction, scheduled_ops
 from tilewright.analysis.dispatches import dispatch_calls
-from tilewright.analysis.homes import Homes
-from tilewright.analysis.product import ROUNDS, read_product, scheduled_ops
 from tilewright.core.options import Options
-from tilewright.core.storage.codes import GROUP, ROUNDER
+from tilewright.core.storage.integer_formats import GROUP, ROUNDER
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, linalg, ops, tensor, tensors
 from tilewright.mlir import math as math_ops
@@ -34,22 +34,22 @@ _K = -3
 
 
 def round_activations(unit: Unit, _options: Options) -> None:
-    homes, f32 = Homes(unit.op), ir.F32Type.get()
+    affinities, f32 = Affinities(unit.op), ir.F32Type.get()
     for call, function in dispatch_calls(unit):
-        for op in scheduled_ops(function) if (cpus := homes.cpus(call)) else []:
-            tiled, path = read_product(op), cpu_schedules(op)[0].paths[-1]
-            if (coded := tiled.rhs.coded) is None or tiled.lhs.rounding:
+        for op in scheduled_ops(function) if (cpus := affinities.cpus(call)) else []:
+            tiled, variant = read_contraction(op), cpu_schedules(op)[0].variants[-1]
+            if (quantized := tiled.rhs.quantized) is None or tiled.lhs.rounding:
                 continue
             with ops.before(op):
                 lhs, shape = tiled.lhs.tiles, tiled.rhs.tiles.type.shape
-                if isinstance(path, PackedOnce):
+                if isinstance(variant, PackedOnce):
                     microkernel = cpus[0].vectors.microkernel(
-                        path.row_type, f"i{coded.coding.bits}"
+                        variant.row_type, f"i{quantized.int_format.bits}"
                     )
                     assert microkernel is not None
                     lhs = _rounded(lhs, microkernel)
                 # A CPU does not round the decoded weights to the type that they once had.
-                _multiply_instead(op, lhs, coded.tiles(ir.RankedTensorType.get(shape, f32)))
+                _multiply_instead(op, lhs, quantized.tiles(ir.RankedTensorType.get(shape, f32)))
     ops.erase_unused(unit.op)
 
 

@@ -11,31 +11,31 @@ becomes
 from dataclasses import asdict
 from itertools import groupby
 
+from tilewright.analysis.affinities import AFFINITY, Affinities
 from tilewright.analysis.costs.work import WORK, WorkCounter
 from tilewright.analysis.dispatches import KIND, dispatch_calls
-from tilewright.analysis.homes import AFFINITY, Homes
 from tilewright.codegen.common.executable import Executable
 from tilewright.codegen.gpu.long_loops import check_other_loops
 from tilewright.codegen.kinds import define_kernel, kind_of
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
-from tilewright.mlir.writes import SCATTER
+from tilewright.mlir.scatters import SCATTER
 from tilewright.stages.kernels.transients import shared_sizes
 
 
 def generate_kernels(unit: Unit, _options: Options) -> None:
-    homes, calls = Homes(unit.op), dispatch_calls(unit)
-    for caller in unit.functions() if homes.targets.gpu else []:
+    affinities, calls = Affinities(unit.op), dispatch_calls(unit)
+    for caller in unit.functions() if affinities.targets.gpu else []:
         if KIND not in caller.attributes:
-            check_other_loops(caller, homes)
+            check_other_loops(caller, affinities)
     counter = WorkCounter(unit.op, unit.signature)
     works = [
         counter.count(
             function,
             call.operands,
             call.results,
-            homes.processor(call),
+            affinities.processor(call),
             kind_of(function).arithmetic,
         )
         for call, function in calls
@@ -44,11 +44,11 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
     for _, in_block in groupby(calls, key=lambda each: each[0].block):
         lengths |= shared_sizes([each for each in in_block if not ops.walk(each[1], SCATTER)])
     executables: dict[tuple[str, str], Executable] = {}
-    devices = [homes.device(call) for call, _ in calls]
+    devices = [affinities.device(call) for call, _ in calls]
     for (call, function), device, work in zip(calls, devices, works, strict=True):
         key = function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), ""), device
         if key not in executables:
-            executables[key] = define_kernel(function, device, homes.targets)
+            executables[key] = define_kernel(function, device, affinities.targets)
         with ops.before(call):
             flat = [lengths.pop(each, None) for each in call.results]
             dispatch = executables[key].call(list(call.operands), flat)

@@ -7,8 +7,8 @@ from tilewright.mlir.contraction import build_contraction
 from tilewright.mlir.numerics.pointwise import POINTWISE
 from tilewright.mlir.primitive import Primitive, in_memory, loop_index, position, read
 from tilewright.mlir.scalars import Scalar
+from tilewright.mlir.scatters import build_scatter, scatter_settings, storage_of
 from tilewright.mlir.structured import Operand, generic, windowed
-from tilewright.mlir.writes import build_write, scatter_settings, storage_of
 
 
 def contract(op: Primitive) -> ir.Value:
@@ -73,7 +73,7 @@ def scatter(op: Primitive) -> ir.Value:
     """Combines rows into a tensor one after the other, or replaces them if there is no combiner."""
     target, rows, updates = op.inputs
     if op["combiner"] is None:
-        return build_write(target, rows, updates)
+        return build_scatter(target, rows, updates)
     if storage_of(updates) == storage_of(target):  # IREE would bind one buffer for both
         updates = _opaque_copy(updates, in_memory(rows))
     return _extension(op, "scatter", [updates, rows], [in_memory(target)], scatter_settings())

@@ -6,7 +6,7 @@ without work gets the grid (0, 0, 0), which IREE skips.
 
 from collections.abc import Sequence
 
-from tilewright.analysis.homes import Homes
+from tilewright.analysis.affinities import recorded_device
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, hal, ir, ops, tensors
@@ -18,9 +18,9 @@ from tilewright_runtime.manifest import GPU
 def allow_empty_tensors(unit: Unit, _options: Options) -> None:
     if not Targets.of(module := unit.op).gpu:
         return
-    homes, symbols, exports = Homes(module), ir.SymbolTable(module), set()
+    symbols, exports = ir.SymbolTable(module), set()
     for op in ops.walk(module, "hal.tensor.import", "flow.dispatch"):
-        if homes.device(op) != GPU:
+        if recorded_device(op) != GPU:
             continue
         with ops.before(op):
             if op.name == "flow.dispatch":

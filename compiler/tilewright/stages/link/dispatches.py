@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
+from tilewright.analysis.affinities import recorded_device
 from tilewright.analysis.costs.work import WORK, WorkCounter
 from tilewright.analysis.dispatches import DECLINED, DESCRIPTION
-from tilewright.analysis.homes import Homes
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, linalg, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.locations import module_path, source_line
 from tilewright.mlir.structured import as_copy
+from tilewright.targets import Targets
 from tilewright_runtime.costs import UNKNOWN, Work
 from tilewright_runtime.manifest import MOVES_DATA, DispatchInfo
 
@@ -26,7 +27,7 @@ def _declined_contractions(module: ir.Operation) -> dict[str, str]:
 def list_dispatches(module: ir.Operation, unit: Unit) -> list[DispatchInfo]:
     """`module` is what IREE has made of the unit."""
     assert unit.signature is not None
-    symbols, homes, dispatches = ir.SymbolTable(module), Homes(module), []
+    symbols, targets, dispatches = ir.SymbolTable(module), Targets.of(module), []
     declined, counter = _declined_contractions(unit.op), WorkCounter(module, unit.signature)
     for dispatch in ops.walk(module, "flow.dispatch"):
         _, name = dispatch.attributes["entry_points"][0].value
@@ -49,10 +50,13 @@ def list_dispatches(module: ir.Operation, unit: Unit) -> list[DispatchInfo]:
             info = DispatchInfo(name, "iree", _reason(executable, declined), source, layouts, [])
             (function,) = ops.walk(executable, "func.func")
             work = counter.count(
-                function, dispatch.opview.arguments, dispatch.results, homes.processor(dispatch)
+                function,
+                dispatch.opview.arguments,
+                dispatch.results,
+                targets.processor(recorded_device(dispatch)),
             )
         path = module_path(dispatch.location)
-        dispatches.append(replace(info, device=homes.device(dispatch), module=path, work=work))
+        dispatches.append(replace(info, device=recorded_device(dispatch), module=path, work=work))
     return dispatches
 
 

@@ -1,8 +1,8 @@
 """Lays a program's buffers out as a GPU needs them, once IREE has formed its dispatches."""
 
+from tilewright.analysis.affinities import recorded_device
 from tilewright.analysis.dispatches import DESCRIPTION
 from tilewright.analysis.gpu_limits import require
-from tilewright.analysis.homes import Homes
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
@@ -10,6 +10,7 @@ from tilewright.mlir.structured import is_tensor
 from tilewright.stages.link.ownership import shield, storage
 from tilewright.targets import Gpu, Targets
 from tilewright_runtime.gpu_info import UNLIMITED, VULKAN
+from tilewright_runtime.manifest import GPU
 
 # The most that Vulkan lets a device ask of a binding's offset.
 _ALIGNMENT = 256
@@ -28,11 +29,11 @@ def buffer_flags(gpu: Gpu) -> list[str]:
 
 
 def fit_buffers(unit: Unit, _options: Options) -> None:
-    if not Targets.of(module := unit.op).gpu:
+    if not (gpu := Targets.of(module := unit.op).gpu):
         return
-    homes, symbols, checked = Homes(module), ir.SymbolTable(module), set[object]()
+    symbols, checked = ir.SymbolTable(module), set[object]()
     for op in ops.walk(module, "flow.dispatch"):
-        if isinstance(gpu := homes.processor(op), Gpu):
+        if recorded_device(op) == GPU:
             if gpu.buffer_bytes != UNLIMITED:
                 _check_sizes(op, gpu, checked)
             if DESCRIPTION in ops.launched(op, symbols).attributes:

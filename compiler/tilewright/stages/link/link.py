@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tilewright.analysis.affinities import Affinities, boundary, record_devices
 from tilewright.analysis.costs.memory_plan import (
     SCHEDULED,
     copied_state,
@@ -19,7 +20,6 @@ from tilewright.analysis.costs.memory_plan import (
     plan_memory,
 )
 from tilewright.analysis.disassembly import gpu_code
-from tilewright.analysis.homes import Homes, boundary
 from tilewright.analysis.module_devices import target_infos
 from tilewright.core import iree_tools, weights
 from tilewright.core.constants import LAYOUT
@@ -64,6 +64,7 @@ def link(unit: Unit, passes: Sequence[Step], output: Path, options: Options) -> 
         flags += _CPU_FLAGS if targets.host else ()
         flags += buffer_flags(targets.gpu) if targets.gpu else ()
         formed = iree_tools.transform("iree-compile", unit.module, _FORM_DISPATCHES, options)
+        record_devices(formed.operation)
         manifest = Manifest(
             name=unit.name,
             signature=unit.signature,
@@ -107,15 +108,15 @@ def _with_library(variant: Variant, checksums: Path) -> Variant:
 
 
 def _describe_weights(unit: Unit) -> list[WeightInfo]:
-    homes, loads = Homes(unit.op), ops.walk(unit.op, "util.global.load")
-    devices = {weights.loaded_name(op.result): homes.device(op) for op in loads}
+    affinities, loads = Affinities(unit.op), ops.walk(unit.op, "util.global.load")
+    devices = {weights.loaded_name(op.result): affinities.device(op) for op in loads}
     return [
         WeightInfo(
             name,
             str(op.attributes["type"].value),
             attributes.get(op, LAYOUT) or "row-major",
             unit.weights.values(op).nbytes,
-            devices.get(name, homes.default),
+            devices.get(name, affinities.default),
         )
         for name, op in weights.declarations(unit.op).items()
     ]

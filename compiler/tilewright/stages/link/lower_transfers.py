@@ -13,7 +13,7 @@ The host waits for each. IREE itself would have one driver work on the memory an
 the other, which fails with its thread pool, and frees buffers that are still in use.
 """
 
-from tilewright.analysis.homes import SYMBOLS, TRANSFER, affinity, device_of, other
+from tilewright.analysis.affinities import SYMBOLS, TRANSFER, affinity, device_of, other
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import arith, emit, hal, ir, ops, tensors, util
@@ -34,10 +34,10 @@ def lower_transfers(unit: Unit, _options: Options) -> None:
         sender, of = other(receiver), tensor.type
         with ops.before(op):
             allocated = at_least_one(sizes)
-            length, room = (tensors.byte_length(tensor, each) for each in (sizes, allocated))
+            length, capacity = (tensors.byte_length(tensor, each) for each in (sizes, allocated))
             source = hal.tensor_export(buffer, tensor, of, sizes, affinity=affinity(sender))
-            staging = _allocate(GPU, STAGING, room)
-            target = _allocate(receiver, ON_GPU if receiver == GPU else ON_HOST, room)
+            staging = _allocate(GPU, STAGING, capacity)
+            target = _allocate(receiver, ON_GPU if receiver == GPU else ON_HOST, capacity)
             _copy(sender, source, staging, length)
             _copy(receiver, staging, target, length)
             arrived = hal.tensor_import(of, target, of, allocated, affinity=affinity(receiver))

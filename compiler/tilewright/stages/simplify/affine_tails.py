@@ -1,4 +1,4 @@
-"""The scaling and shifting by constants that follows a product with a weight."""
+"""The scaling and shifting by constants that follows a contraction with a weight."""
 
 from dataclasses import dataclass, replace
 
@@ -24,19 +24,19 @@ class AffineTail:
 
     value: ir.Value
     axes: Axes
-    """The product's loop for each axis of the value."""
+    """The contraction's loop for each axis of the value."""
     features: Axes
     """The loops that both the weight and the result have."""
     scale: np.ndarray
     shift: np.ndarray
 
 
-def affine_tail(product: Contraction, weight: Operand, constants: Constants) -> AffineTail:
+def affine_tail(contraction: Contraction, weight: Operand, constants: Constants) -> AffineTail:
     """As long as each operation is the only user of the one before."""
-    features = tuple(loop for loop in product.init.moving if loop in weight.axes)
+    features = tuple(loop for loop in contraction.init.moving if loop in weight.axes)
     shape = [weight.static_size(loop) or 0 for loop in features]
     tail = AffineTail(
-        product.op.result, product.init.axes, features, np.ones(shape), np.zeros(shape)
+        contraction.op.result, contraction.init.axes, features, np.ones(shape), np.zeros(shape)
     )
     while len(users := ops.users(tail.value)) == 1:
         user = as_elementwise(users[0])

@@ -1,13 +1,13 @@
 """Moves the widening and the scaling of a stored weight to where its elements are read.
 
-    %w = linalg.generic ins(%codes : tensor<8x4xf8E4M3FN>) { extf }
+    %w = linalg.generic ins(%stored : tensor<8x4xf8E4M3FN>) { extf }
     %scaled = linalg.generic ins(%w, %scales : tensor<8xf32>) { mulf }
     %y = linalg.generic ins(%x, %scaled)
 
 becomes
 
-    %sums = linalg.generic ins(%x, %codes)
-    %y = linalg.generic ins(%sums, %scales) { mulf }
+    %acc = linalg.generic ins(%x, %stored)
+    %y = linalg.generic ins(%acc, %scales) { mulf }
 
 A lookup converts the elements that it reads, and not the table.
 """
@@ -19,7 +19,7 @@ from tilewright.core.options import Options
 from tilewright.core.storage.uses import redirect
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensor, tensors
-from tilewright.mlir.contraction import Contraction, contractions, scaled_product
+from tilewright.mlir.contraction import Contraction, contractions, scaled_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import (
     Operand,
@@ -39,9 +39,9 @@ def fold_decoding(unit: Unit, _options: Options) -> None:
         table = ops.origin(op.operands[0], "flow.tensor.clone")
         if _decoding(table, constants):
             redirect(op, partial(_element, table, constants=constants))
-    for product in contractions(unit.op):
-        if product.is_normal and not product.obstacle():
-            _scale_afterwards(product, constants)
+    for contraction in contractions(unit.op):
+        if contraction.is_normal and not contraction.obstacle():
+            _scale_afterwards(contraction, constants)
     ops.erase_unused(unit.op)
 
 
@@ -80,9 +80,9 @@ def _element(value: ir.Value, indices: list[ir.Value], constants: Constants) -> 
     return mapping[op.yielded]
 
 
-def _scale_afterwards(product: Contraction, constants: Constants) -> None:
+def _scale_afterwards(contraction: Contraction, constants: Constants) -> None:
     """If the scale is the same for all the terms of a sum."""
-    result, sides = product.init, (product.lhs, product.rhs)
+    result, sides = contraction.init, (contraction.lhs, contraction.rhs)
     for position, side in enumerate(sides):
         weight = origin(side, set(sides[1 - position].axes) & set(result.axes))
         op = _decoding(weight.value, constants)
@@ -96,5 +96,5 @@ def _scale_afterwards(product: Contraction, constants: Constants) -> None:
         for a, b in (step.operands, reversed(step.operands)):
             values, scale = factors.get(a), factors.get(b, Operand(b, ()))
             if values and values.covers(weight) and result.covers(scale):
-                scaled_product(product, position, values, scale)
+                scaled_contraction(contraction, position, values, scale)
                 return

@@ -1,12 +1,12 @@
-"""Folds batch norm, and any other scaling of a product's features, into its weight and one bias.
+"""Folds batch norm, and any scaling of a contraction's features, into its weight and one bias.
 
-    %sums = linalg.generic ins(%x, %w)
-    %y = (%sums - %mean) * %gain + %bias
+    %acc = linalg.generic ins(%x, %w)
+    %y = (%acc - %mean) * %gain + %bias
 
 becomes
 
-    %sums = linalg.generic ins(%x, %w.scaled)
-    %y = %sums + %w.shift
+    %acc = linalg.generic ins(%x, %w.scaled)
+    %y = %acc + %w.shift
 
 A weight that has other users, or that is not f32, stays as it is.
 """
@@ -27,18 +27,18 @@ _SAFE_SCALE = 2.0**40
 
 def fold_scales(unit: Unit, _options: Options) -> None:
     constants = Constants(unit)
-    for product in contractions(unit.op):
-        if product.is_normal and not product.obstacle():
-            for weight in (product.rhs, product.lhs):
+    for contraction in contractions(unit.op):
+        if contraction.is_normal and not contraction.obstacle():
+            for weight in (contraction.rhs, contraction.lhs):
                 is_f32 = isinstance(tensors.element_type(weight.value), ir.F32Type)
                 if is_f32 and constants.is_exclusive(weight.value):
-                    _fold(product, weight, constants)
+                    _fold(contraction, weight, constants)
                     break
     constants.drop_unused()
 
 
-def _fold(product: Contraction, weight: Operand, constants: Constants) -> None:
-    tail, f32 = affine_tail(product, weight, constants), ir.F32Type.get()
+def _fold(contraction: Contraction, weight: Operand, constants: Constants) -> None:
+    tail, f32 = affine_tail(contraction, weight, constants), ir.F32Type.get()
     if (tail.scale == 1).all() or np.abs(tail.scale).max() > _SAFE_SCALE:
         return
     axes = (*tail.features, *(loop for loop in weight.moving if loop not in tail.features))
@@ -48,7 +48,9 @@ def _fold(product: Contraction, weight: Operand, constants: Constants) -> None:
     name = constants.name(weight.value)
     with ops.before(tail.value.owner.operation):
         scaled = Operand(constants.load(f"{name}.scaled", values, f32), tuple(weight.moving))
-        lhs, rhs = (scaled if each is weight else each for each in (product.lhs, product.rhs))
-        with product.op.location:
+        lhs, rhs = (
+            scaled if each is weight else each for each in (contraction.lhs, contraction.rhs)
+        )
+        with contraction.op.location:
             sums = Operand(build_contraction(lhs, rhs, tail.axes, f32), tail.axes)
         tail.value.replace_all_uses_with(shifted(sums, tail.shift, tail, name, constants))

@@ -25,9 +25,9 @@ from tilewright.mlir import arith, extents, ir, ops, tensors
 from tilewright.mlir.extents import ONE, ZERO, shape_of
 from tilewright.mlir.primitive import position
 from tilewright.mlir.scalars import Scalar, integer
+from tilewright.mlir.scatters import SCATTER, as_scatter, build_scatter
 from tilewright.mlir.structured import Operand, generic
 from tilewright.mlir.views import RESHAPES
-from tilewright.mlir.writes import SCATTER, as_write, build_write
 
 _INSERT = "tensor.insert_slice"
 
@@ -43,20 +43,20 @@ def guard_writes(unit: Unit, _options: Options) -> None:
         for at, final in zip(signature.updates, finals, strict=True)
         if at >= first and (history := _history(body.arguments[at], final))
     }
-    writes = {op for history in histories.values() for op in history}
+    scatters = {op for history in histories.values() for op in history}
     checks = ops.walk(body.owner, "cf.assert")
-    if not writes or writes & _needed_by(checks, body) or any(x.block != body for x in checks):
+    if not scatters or scatters & _needed_by(checks, body) or any(x.block != body for x in checks):
         return
     passed = None
     if checks:
         with ops.before(checks[-1]):
             passed = _all_hold([each.operands[0] for each in checks])
         needed = {passed.owner.operation, *_needed_by([passed.owner.operation], body)}
-        start = next(op for op in ops.operations(body) if op in writes)
+        start = next(op for op in ops.operations(body) if op in scatters)
         for op in ops.operations(body):
             if op in needed and start.is_before_in_block(op):
                 op.move_before(start)
-    for op in [op for op in ops.operations(body) if op in writes]:
+    for op in [op for op in ops.operations(body) if op in scatters]:
         with ops.before(op):
             ops.replace(op, [_guarded(op, passed)])
     unit.signature = replace(signature, in_place=tuple(histories))
@@ -67,7 +67,7 @@ def _history(initial: ir.Value, final: ir.Value) -> list[ir.Operation]:
     history, value = [], ops.origin(final, *RESHAPES)
     while value != initial:
         op = ops.producer(value)
-        if op is None or not (as_write(op) or _is_plain_insertion(op)):
+        if op is None or not (as_scatter(op) or _is_plain_insertion(op)):
             return []
         history.append(op)
         value = ops.origin(_target(op), *RESHAPES)
@@ -137,12 +137,12 @@ def _guarded(op: ir.Operation, passed: ir.Value | None) -> ir.Value:
         axes = tuple(range(rows.type.rank))
         return generic([Operand(passed, ())], Operand(result, axes), lambda x, _: x)
 
-    if write := as_write(op):
-        return build_write(write.target, write.rows, write.updates, gate(write.rows))
+    if scatter := as_scatter(op):
+        return build_scatter(scatter.target, scatter.rows, scatter.updates, gate(scatter.rows))
     part, whole = op.operands[0], op.operands[1]
     rows, sizes = _rows_of(op), tensors.shape(whole)
     counts = [rows.type.rank, *[1] * (whole.type.rank - rows.type.rank)]
-    table = build_write(tensors.merge_axes(whole, counts), rows, part, gate(rows))
+    table = build_scatter(tensors.merge_axes(whole, counts), rows, part, gate(rows))
     return tensors.split_axes(table, [sizes[: counts[0]], *([x] for x in sizes[counts[0] :])])
 
 

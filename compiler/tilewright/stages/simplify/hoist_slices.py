@@ -70,15 +70,15 @@ def _can_cut(op: Structured, loop: int | None) -> bool:
     if loop is None or as_copy(op.op) or ops.walk(op.op, "linalg.index", "tensor.extract"):
         return False
     cuts_weight = any(loaded_name(each.value) for each in op.inputs if loop in each.axes)
-    product = as_contraction(op.op)
-    if product and (cuts_weight or product.is_convolution or not _has_weight(op)):
+    contraction = as_contraction(op.op)
+    if contraction and (cuts_weight or contraction.is_convolution or not _has_weight(op)):
         return False
     return is_blank(op.init.value)
 
 
-def _has_weight(product: Structured) -> bool:
-    """Unlike attention's products, which must stay whole to be recognized."""
-    return any(loaded_name(each.value) for each in product.inputs)
+def _has_weight(contraction: Structured) -> bool:
+    """Unlike attention's contractions, which must stay whole to be recognized."""
+    return any(loaded_name(each.value) for each in contraction.inputs)
 
 
 def _on_part(region: dict[ir.Operation, int], start: Index, length: Index) -> ir.Value:

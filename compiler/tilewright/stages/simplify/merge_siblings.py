@@ -1,4 +1,4 @@
-"""Merges products that multiply one tensor by several weights, such as Q, K and V.
+"""Merges contractions that multiply one tensor by several weights, such as Q, K and V.
 
     %q = linalg.generic ins(%x, %wq) + %bq
     %k = linalg.generic ins(%x, %wk) + %bk
@@ -9,7 +9,7 @@ becomes
     %q = tensor.extract_slice %all[0, 0]
     %k = tensor.extract_slice %all[0, 384]
 
-A product stays apart if it would lose an epilogue, or if its slice would have to be copied.
+A contraction stays apart if it would lose an epilogue, or if its slice would have to be copied.
 Siblings that meet in one epilogue, such as gate and up, are joined by `form-dispatches`.
 """
 
@@ -23,6 +23,7 @@ from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.contraction import Contraction, build_contraction, contractions
+from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import (
     Operand,
     as_elementwise,
@@ -30,48 +31,51 @@ from tilewright.mlir.structured import (
     converted,
 )
 from tilewright.mlir.views import viewed
-from tilewright.mlir.writes import as_write
 from tilewright.stages.simplify.affine_tails import AffineTail, affine_tail, shifted
 
 
 @dataclass(frozen=True)
 class _Sibling:
-    product: Contraction
+    contraction: Contraction
     tail: AffineTail
     result: ir.Value
     """The tail's value, or that rounded to 16 bits."""
 
     @property
     def weight_axes(self) -> tuple[int, ...]:
-        depth = (loop for loop in self.product.lhs.moving if loop in self.product.rhs.axes)
+        depth = (loop for loop in self.contraction.lhs.moving if loop in self.contraction.rhs.axes)
         return (*self.tail.features, *depth)
 
     @property
     def family(self) -> Hashable:
-        """Equal for products that differ only in their features."""
-        lhs, rhs = self.product.lhs, self.product.rhs
+        """Equal for contractions that differ only in their features."""
+        lhs, rhs = self.contraction.lhs, self.contraction.rhs
         places = (lhs.axes.index(x) if x in lhs.moving else None for x in self.tail.axes)
         types = tensors.element_type(rhs.value), tensors.element_type(self.result)
-        return lhs.value, self.product.op.parent, tuple(places), types
+        return lhs.value, self.contraction.op.parent, tuple(places), types
 
 
 def merge_siblings(unit: Unit, _options: Options) -> None:
     constants, families = Constants(unit), dict[Hashable, list[_Sibling]]()
-    for product in contractions(unit.op):
-        if sibling := _as_sibling(product, constants):
+    for contraction in contractions(unit.op):
+        if sibling := _as_sibling(contraction, constants):
             families.setdefault(sibling.family, []).append(sibling)
     for siblings in families.values():
-        if len(siblings) > 1 and len({each.product.op.block for each in siblings}) == 1:
-            with ops.before(siblings[0].product.op):
+        if len(siblings) > 1 and len({each.contraction.op.block for each in siblings}) == 1:
+            with ops.before(siblings[0].contraction.op):
                 _merge(siblings, constants)
     constants.drop_unused()
 
 
-def _as_sibling(product: Contraction, constants: Constants) -> _Sibling | None:
-    if not product.is_normal or product.obstacle() or not constants.is_exclusive(product.rhs.value):
+def _as_sibling(contraction: Contraction, constants: Constants) -> _Sibling | None:
+    if (
+        not contraction.is_normal
+        or contraction.obstacle()
+        or not constants.is_exclusive(contraction.rhs.value)
+    ):
         return None
-    tail = affine_tail(product, product.rhs, constants)
-    if tail.features != tail.axes[-1:] or not tail.axes or tail.axes[-1] in product.lhs.axes:
+    tail = affine_tail(contraction, contraction.rhs, constants)
+    if tail.features != tail.axes[-1:] or not tail.axes or tail.axes[-1] in contraction.lhs.axes:
         return None
     result, users = tail.value, ops.users(tail.value)
     rounding = as_elementwise(users[0]) if len(users) == 1 else None
@@ -82,7 +86,7 @@ def _as_sibling(product: Contraction, constants: Constants) -> _Sibling | None:
     ):
         result = rounding.op.result
     is_free = (tail.scale == 1).all() and _is_only_read(result, directly=True)
-    return _Sibling(product, tail, result) if is_free else None
+    return _Sibling(contraction, tail, result) if is_free else None
 
 
 def _is_only_read(value: ir.Value, directly: bool = False) -> bool:
@@ -93,8 +97,8 @@ def _is_only_read(value: ir.Value, directly: bool = False) -> bool:
             return _is_only_read(user.result)
         if user.name == "tensor.insert_slice":
             return user.operands[1] != value
-        if write := as_write(user):
-            return write.target != value
+        if scatter := as_scatter(user):
+            return scatter.target != value
         op = as_structured(user)
         return op is not None and not (directly and op.is_elementwise)
 
@@ -103,12 +107,12 @@ def _is_only_read(value: ir.Value, directly: bool = False) -> bool:
 
 def _merge(siblings: list[_Sibling], constants: Constants) -> None:
     first = siblings[0]
-    name, axes = constants.name(first.product.rhs.value), first.tail.axes
-    parts = [constants.arranged(each.product.rhs, each.weight_axes) for each in siblings]
-    element = tensors.element_type(first.product.rhs.value)
+    name, axes = constants.name(first.contraction.rhs.value), first.tail.axes
+    parts = [constants.arranged(each.contraction.rhs, each.weight_axes) for each in siblings]
+    element = tensors.element_type(first.contraction.rhs.value)
     weight = constants.load(f"{name}.merged", np.concatenate(parts), element)
     # An earlier merge may have replaced the left-hand side.
-    lhs = Operand(first.product.op.operands[0], first.product.lhs.axes)
+    lhs = Operand(first.contraction.op.operands[0], first.contraction.lhs.axes)
     sums = build_contraction(lhs, Operand(weight, first.weight_axes), axes, ir.F32Type.get())
     shift = np.concatenate([each.tail.shift for each in siblings])
     merged = shifted(Operand(sums, axes), shift, first.tail, name, constants)

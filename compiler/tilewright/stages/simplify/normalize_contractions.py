@@ -4,8 +4,8 @@
 
 becomes
 
-    %sums = linalg.generic ins(%a, %b) outs(%zeros : tensor<4x8xf32>)
-    %y = linalg.generic ins(%sums, %c) { truncf(sum + extf(c)) }
+    %acc = linalg.generic ins(%a, %b) outs(%zeros : tensor<4x8xf32>)
+    %y = linalg.generic ins(%acc, %c) { truncf(sum + extf(c)) }
 """
 
 from tilewright.core.options import Options

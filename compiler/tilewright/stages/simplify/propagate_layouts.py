@@ -20,6 +20,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, extents, ir, ops, tensor, tensors
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.emit import Index
+from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import (
     Operand,
     Structured,
@@ -32,7 +33,6 @@ from tilewright.mlir.structured import (
     splat_of,
 )
 from tilewright.mlir.views import STORED, as_pad, build_window, channels_of, is_window, viewed
-from tilewright.mlir.writes import as_write
 from tilewright.stages.simplify.origins import newest, origin
 from tilewright.stages.simplify.starts import reordered, restart
 
@@ -47,8 +47,8 @@ def propagate_layouts(unit: Unit, _options: Options) -> None:
             result = None
             if is_window(op):
                 result = _through_window(op)
-            elif write := as_write(op):
-                op.operands[0] = _in_one_step(write.updates)
+            elif scatter := as_scatter(op):
+                op.operands[0] = _in_one_step(scatter.updates)
             elif op.name == "tensor.insert_slice":
                 result = _through_insert(op)
             elif rule := _VIEW_RULES.get(op.name):
@@ -79,10 +79,10 @@ def _inverse(order: Sequence[int]) -> Order:
 
 
 def _follows_its_inputs(op: Structured) -> bool:
-    """A product chooses its own layout, and a copy is folded into its users."""
-    product = as_contraction(op.op)
-    if product is not None:
-        return product.is_depthwise
+    """A contraction chooses its own layout, and a copy is folded into its users."""
+    contraction = as_contraction(op.op)
+    if contraction is not None:
+        return contraction.is_depthwise
     return bool(op.inputs) and op.moved_input() is None and None not in op.init.axes
 
 
@@ -129,7 +129,7 @@ def _in_order(operand: Operand | ir.Value, loops: list[int], constants: Constant
 
 
 def _in_one_step(value: ir.Value) -> ir.Value:
-    """A write keeps its order. With no reshape before it, it can join what makes its values."""
+    """A scatter keeps its order. With no reshape before it, it can join what makes its values."""
     axes = tuple(range(value.type.rank))
     source = origin(Operand(value, axes), axes)
     if source.value == value:

@@ -1,4 +1,4 @@
-"""The weights that `weights=` may quantize: those that only products and lookups read."""
+"""The weights that `weights=` may quantize: those that only contractions and lookups read."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,10 +24,10 @@ class Candidate:
 def candidates(module: ir.Operation, constants: Constants) -> Iterator[Candidate]:
     for uses in float_weights(module, constants).values():
         is_short = tensors.is_float8(tensors.element_type(uses.value))
-        if is_short or uses.has_others or not all(_is_tiled(*each) for each in uses.products):
+        if is_short or uses.has_others or not all(_is_tiled(*each) for each in uses.contractions):
             continue
-        if uses.products:
-            weight, depth = summed_operand(*uses.products[0])
+        if uses.contractions:
+            weight, depth = summed_operand(*uses.contractions[0])
             features = (loop for loop in weight.moving if loop not in depth)
             values, columns = constants.arranged(weight, (*features, *depth)), extent(weight, depth)
         elif uses.lookups and uses.value.type.rank > 1:
@@ -38,17 +38,17 @@ def candidates(module: ir.Operation, constants: Constants) -> Iterator[Candidate
             yield Candidate(uses, values.reshape(-1, columns or 1))
 
 
-def summed_operand(product: ir.Operation, position: int) -> tuple[Operand, list[int]]:
+def summed_operand(contraction: ir.Operation, position: int) -> tuple[Operand, list[int]]:
     """The operand, and its loops that are summed over, in the order of the other's."""
-    op = as_contraction(product)
+    op = as_contraction(contraction)
     assert op is not None
     own, other = (op.lhs, op.rhs) if position == 0 else (op.rhs, op.lhs)
     return own, [loop for loop in other.moving if loop not in op.init.axes]
 
 
-def _is_tiled(product: ir.Operation, position: int) -> bool:
-    """Whether the product kernel will read that operand as its weights."""
-    op = as_contraction(product)
-    if op is None or op.is_depthwise or ATTENTION in product.attributes:
+def _is_tiled(contraction: ir.Operation, position: int) -> bool:
+    """Whether the contraction kernel will read that operand as its weights."""
+    op = as_contraction(contraction)
+    if op is None or op.is_depthwise or ATTENTION in contraction.attributes:
         return False
     return position == 1 or not op.is_convolution

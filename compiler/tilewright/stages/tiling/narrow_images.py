@@ -10,7 +10,7 @@ becomes
 Any other processor would widen each element at every use, and is better off doing so once.
 """
 
-from tilewright.analysis.homes import Homes
+from tilewright.analysis.affinities import Affinities
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
@@ -22,21 +22,24 @@ from tilewright.targets import Cpu, Gpu
 
 
 def narrow_images(unit: Unit, options: Options) -> None:
-    homes = Homes(unit.op)
-    for product in [] if options.weights else contractions(unit.op):
-        if not _would_gain(product, homes.processor(product.op)):
+    affinities = Affinities(unit.op)
+    for contraction in [] if options.weights else contractions(unit.op):
+        if not _would_gain(contraction, affinities.processor(contraction.op)):
             continue
-        view, element = view_of(product.lhs.value, ()), tensors.element_type(product.rhs.value)
+        view, element = (
+            view_of(contraction.lhs.value, ()),
+            tensors.element_type(contraction.rhs.value),
+        )
         if view.bounds and number_of(view.padding) != 0:
             continue
-        with ops.before(product.op):
+        with ops.before(contraction.op):
             if (image := _before_widening(view.base, element)) is None:
                 continue
             for op in view.chain:
                 image = view_again(op, image)
-            lhs = Operand(image, product.lhs.axes)
-            sums = build_contraction(lhs, product.rhs, product.init.axes, ir.F32Type.get())
-            ops.replace(product.op, [sums])
+            lhs = Operand(image, contraction.lhs.axes)
+            sums = build_contraction(lhs, contraction.rhs, contraction.init.axes, ir.F32Type.get())
+            ops.replace(contraction.op, [sums])
     ops.erase_unused(unit.op)
 
 

@@ -13,7 +13,7 @@ A lookup in the same weight, such as a tied embedding, then reads the panels too
 from tilewright.analysis.relayout import source_of
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.panels import CodedPanels, Groups, Panels, matrix_place
+from tilewright.core.storage.panels import Groups, Panels, QuantizedPanels, matrix_place
 from tilewright.core.storage.quantization import quantization_of
 from tilewright.core.storage.uses import float_weights, redirect
 from tilewright.core.unit import Unit
@@ -24,40 +24,42 @@ from tilewright.schedule.schedules import PANEL, is_scheduled
 
 def pack_weights(unit: Unit, _options: Options) -> None:
     constants = Constants(unit)
-    packed: dict[object, Panels | CodedPanels] = {}
-    homes: dict[str | None, tuple[Panels | CodedPanels, Groups]] = {}
+    packed: dict[object, Panels | QuantizedPanels] = {}
+    packed_as: dict[str | None, tuple[Panels | QuantizedPanels, Groups]] = {}
     for pack in ops.walk(unit.op, "linalg.pack"):
         source = source_of(pack.operands[0])
-        products = [user for user in ops.users(pack.result) if is_scheduled(user)]
-        if source.value not in constants or not products:
+        contractions = [user for user in ops.users(pack.result) if is_scheduled(user)]
+        if source.value not in constants or not contractions:
             continue
         weight, groups, of = source.value, source.groups, pack.result.type
-        is_rhs = products[0].operands[1] == pack.result
+        is_rhs = contractions[0].operands[1] == pack.result
         chosen = quantization_of(weight, constants) if is_rhs else None
         key = constants.name(weight), weight.type, str(groups), of, is_rhs
         with ops.before(pack):
             if key not in packed and chosen:
-                packed[key] = CodedPanels.make(constants, weight, groups, PANEL, chosen.coding)
+                packed[key] = QuantizedPanels.make(
+                    constants, weight, groups, PANEL, chosen.int_format
+                )
             elif key not in packed:
                 packed[key] = Panels.make(constants, weight, groups, of)
-            homes[loaded_name(weight)] = packed[key], groups
+            packed_as[loaded_name(weight)] = packed[key], groups
             ops.replace(pack, [packed[key].near(pack).tiles(of)])
     for name, uses in float_weights(unit.op, constants).items():
         if (
             uses.lookups
-            and name not in homes
+            and name not in packed_as
             and (chosen := quantization_of(uses.value, constants))
         ):
             *rows, features = range(uses.value.type.rank)
             groups = [rows, [features]]
             with ops.before(uses.value.owner.operation):
-                made = CodedPanels.make(constants, uses.value, groups, PANEL, chosen.coding)
-            homes[name] = made, groups
-        for lookup in uses.lookups if name in homes else []:
-            _read_from(lookup, *homes[name])
+                made = QuantizedPanels.make(constants, uses.value, groups, PANEL, chosen.int_format)
+            packed_as[name] = made, groups
+        for lookup in uses.lookups if name in packed_as else []:
+            _read_from(lookup, *packed_as[name])
     constants.drop_unused()
 
 
-def _read_from(lookup: ir.Operation, panels: Panels | CodedPanels, groups: Groups) -> None:
+def _read_from(lookup: ir.Operation, panels: Panels | QuantizedPanels, groups: Groups) -> None:
     near, shape = panels.near(lookup), lookup.operands[0].type.shape
     redirect(lookup, lambda indices: near.element(*matrix_place(indices, shape, groups)))

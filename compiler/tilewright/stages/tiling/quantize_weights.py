@@ -6,7 +6,8 @@ becomes
 
     util.global @w {tilewright.quantized = {bits = 4, is_sensitive = false}} : tensor<64x64xf32>
 
-`tile-contractions` then schedules their products for integers, and `pack-weights` makes the codes.
+`tile-contractions` then schedules their contractions for integers, and `pack-weights` quantizes
+them.
 """
 
 import math
@@ -17,7 +18,7 @@ import numpy as np
 
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.codes import Coding, grouped
+from tilewright.core.storage.integer_formats import IntegerFormat, grouped
 from tilewright.core.storage.quantization import Quantization
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
@@ -26,12 +27,12 @@ from tilewright.schedule.schedules import PANEL
 from tilewright.stages.tiling.candidates import candidates
 
 _BITS = {"int8": 8, "int4": 4}
-# The error of the last product reaches the results whole, and later layers damp that of the
+# The error of the last contraction reaches the results whole, and later layers damp that of the
 # others. In language models the last counts about this many times more than a typical one.
-_LAST_PRODUCT = 4
+_LAST_CONTRACTION = 4
 # A weight is sensitive if its error counts this many times the median.
 _SENSITIVE = 2
-# Wider codes may add this share to the bytes: enough for a language model's head.
+# Keeping weights in 8 bits may add this share to the bytes: enough for a language model's head.
 _WIDER_SHARE = 0.3
 _SAMPLED_ROWS = 256
 
@@ -39,36 +40,41 @@ _SAMPLED_ROWS = 256
 def quantize_weights(unit: Unit, options: Options) -> None:
     if options.weights not in _BITS:
         return
-    constants, coding = Constants(unit), Coding(_BITS[options.weights])
-    later = _products_after(unit.op)
+    constants, int_format = Constants(unit), IntegerFormat(_BITS[options.weights])
+    later = _contractions_after(unit.op)
     shapes, scores = {}, {}
     for each in candidates(unit.op, constants):
         uses, matrix = each.uses, each.matrix
-        if _gains(matrix, coding):
-            distance = min((later[op] for op, _ in uses.products), default=math.inf)
+        if _gains(matrix, int_format):
+            distance = min((later[op] for op, _ in uses.contractions), default=math.inf)
             shapes[uses.value] = matrix.shape
-            scores[uses.value] = _peakedness(matrix) * (1 + _LAST_PRODUCT / (1 + distance))
-    for value, chosen in _choose(shapes, scores, coding).items():
+            scores[uses.value] = _peakedness(matrix) * (1 + _LAST_CONTRACTION / (1 + distance))
+    for value, chosen in _choose(shapes, scores, int_format).items():
         chosen.record(value, constants)
 
 
 def _choose(
-    shapes: Mapping[ir.Value, tuple[int, ...]], scores: Mapping[ir.Value, float], coding: Coding
+    shapes: Mapping[ir.Value, tuple[int, ...]],
+    scores: Mapping[ir.Value, float],
+    int_format: IntegerFormat,
 ) -> dict[ir.Value, Quantization]:
-    chosen = dict.fromkeys(shapes, Quantization(coding.bits))
-    room = _WIDER_SHARE * sum(coding.bytes_for(*shape) for shape in shapes.values())
+    chosen = dict.fromkeys(shapes, Quantization(int_format.bits))
+    capacity = _WIDER_SHARE * sum(int_format.bytes_for(*shape) for shape in shapes.values())
     typical = statistics.median(scores.values() or [0])
     for value in sorted(scores, key=scores.__getitem__, reverse=True):
-        growth = Coding(8).bytes_for(*shapes[value]) - coding.bytes_for(*shapes[value])
-        if scores[value] > _SENSITIVE * typical and growth <= room:
-            chosen[value], room = Quantization(8, is_sensitive=coding.bits == 8), room - growth
+        growth = IntegerFormat(8).bytes_for(*shapes[value]) - int_format.bytes_for(*shapes[value])
+        if scores[value] > _SENSITIVE * typical and growth <= capacity:
+            chosen[value], capacity = (
+                Quantization(8, is_sensitive=int_format.bits == 8),
+                capacity - growth,
+            )
     return chosen
 
 
-def _gains(matrix: np.ndarray, coding: Coding) -> bool:
-    """Not if its padding would take what the codes save."""
+def _gains(matrix: np.ndarray, int_format: IntegerFormat) -> bool:
+    """Whether quantizing it saves bytes, once its rows are padded to whole groups."""
     rows, depth = matrix.shape
-    return coding.bytes_for(math.ceil(rows / PANEL) * PANEL, depth) < 2 * matrix.size
+    return int_format.bytes_for(math.ceil(rows / PANEL) * PANEL, depth) < 2 * matrix.size
 
 
 def _peakedness(matrix: np.ndarray) -> float:
@@ -77,8 +83,8 @@ def _peakedness(matrix: np.ndarray) -> float:
     return float(squares.max(0).mean() / (squares.mean() or 1))
 
 
-def _products_after(module: ir.Operation) -> dict[ir.Operation, int]:
-    """For each operation, the most products that lie on a path from it to a result."""
+def _contractions_after(module: ir.Operation) -> dict[ir.Operation, int]:
+    """For each operation, the most contractions that lie on a path from it to a result."""
     after: dict[ir.Operation, int] = {}
     for op in reversed(ops.statements(module)):
         users = [user for result in op.results for user in ops.users(result)]

@@ -1,4 +1,4 @@
-"""Under `precision="bf16"`, rounds the operands of products and convolutions to bf16.
+"""Under `precision="bf16"`, rounds the operands of contractions and convolutions to bf16.
 
     %y = linalg.generic ins(%x, %w : tensor<8x4xf32>, tensor<2x4xf32>)
 
@@ -12,8 +12,8 @@ of bf16, the rounded activations stay in f32, where a tile reads them fastest. A
 depthwise convolutions would gain nothing, and stay exact.
 """
 
+from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import ATTENTION
-from tilewright.analysis.homes import Homes
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
@@ -27,18 +27,19 @@ from tilewright.targets import Cpu, Gpu
 def round_inputs(unit: Unit, options: Options) -> None:
     if options.precision != "bf16":
         return
-    homes, constants = Homes(unit.op), Constants(unit)
+    affinities, constants = Affinities(unit.op), Constants(unit)
     roundings = {x: _Rounding(constants, x) for x in (ir.BF16Type.get(), ir.F32Type.get())}
-    for product in contractions(unit.op):
-        is_exempt = ATTENTION in product.op.attributes or product.is_depthwise
-        if product.is_normal and not product.obstacle() and not is_exempt:
-            rounding = roundings[_rounded_type(homes.processor(product.op))]
-            with ops.before(product.op):
+    for contraction in contractions(unit.op):
+        is_exempt = ATTENTION in contraction.op.attributes or contraction.is_depthwise
+        if contraction.is_normal and not contraction.obstacle() and not is_exempt:
+            rounding = roundings[_rounded_type(affinities.processor(contraction.op))]
+            with ops.before(contraction.op):
                 lhs, rhs = (
-                    Operand(rounding.of(x.value), x.axes) for x in (product.lhs, product.rhs)
+                    Operand(rounding.of(x.value), x.axes)
+                    for x in (contraction.lhs, contraction.rhs)
                 )
-                sums = build_contraction(lhs, rhs, product.init.axes, ir.F32Type.get())
-                ops.replace(product.op, [sums])
+                sums = build_contraction(lhs, rhs, contraction.init.axes, ir.F32Type.get())
+                ops.replace(contraction.op, [sums])
     constants.drop_unused()
 
 

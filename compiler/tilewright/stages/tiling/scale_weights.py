@@ -4,8 +4,8 @@
 
 becomes
 
-    %sums = linalg.generic ins(%x, %w.fp8 : tensor<8x64xf32>, tensor<32x64xf8E4M3FN>)
-    %y = linalg.generic ins(%sums, %w.scales : tensor<8x32xf32>, tensor<32x1xf32>) { mulf }
+    %acc = linalg.generic ins(%x, %w.fp8 : tensor<8x64xf32>, tensor<32x64xf8E4M3FN>)
+    %y = linalg.generic ins(%acc, %w.scales : tensor<8x32xf32>, tensor<32x1xf32>) { mulf }
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ from tilewright.core.options import Options
 from tilewright.core.storage.uses import hoisted, redirect
 from tilewright.core.unit import Unit
 from tilewright.mlir import arith, ir, ops, tensor
-from tilewright.mlir.contraction import as_contraction, scaled_product
+from tilewright.mlir.contraction import as_contraction, scaled_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, convert_float
 from tilewright.stages.tiling.candidates import candidates, summed_operand
@@ -32,8 +32,8 @@ def scale_weights(unit: Unit, options: Options) -> None:
     for each in candidates(unit.op, constants):
         if each.matrix.shape[1] >= _LEAST_DEPTH:
             forms = _Forms(constants)
-            for product, position in each.uses.products:
-                _multiply(product, position, forms)
+            for contraction, position in each.uses.contractions:
+                _multiply(contraction, position, forms)
             for lookup in each.uses.lookups:
                 _look_up(lookup, forms)
     constants.drop_unused()
@@ -49,7 +49,10 @@ class _Forms:
     def of(
         self, weight: ir.Value, axes: tuple[int, ...] | None, user: ir.Operation
     ) -> list[ir.Value]:
-        """The codes, and a scale for all of them along `axes`. None takes any that exist."""
+        """The float8 values, and one scale for all of them along `axes`.
+
+        None takes any that exist.
+        """
         if axes is None:
             axes = next((x for of, x in self._made if of == weight.type), (weight.type.rank - 1,))
         if (weight.type, axes) not in self._made:
@@ -67,18 +70,20 @@ class _Forms:
 
 
 def _multiply(op: ir.Operation, position: int, forms: _Forms) -> None:
-    product, (weight, depth) = as_contraction(op), summed_operand(op, position)
-    assert product is not None
-    codes, scales = forms.of(weight.value, tuple(sorted(map(weight.axes.index, depth))), op)
-    scaled_product(product, position, Operand(codes, weight.axes), Operand(scales, weight.axes))
+    contraction, (weight, depth) = as_contraction(op), summed_operand(op, position)
+    assert contraction is not None
+    integers, scales = forms.of(weight.value, tuple(sorted(map(weight.axes.index, depth))), op)
+    scaled_contraction(
+        contraction, position, Operand(integers, weight.axes), Operand(scales, weight.axes)
+    )
 
 
 def _look_up(lookup: ir.Operation, forms: _Forms) -> None:
-    codes, scales = forms.of(lookup.operands[0], None, lookup)
+    integers, scales = forms.of(lookup.operands[0], None, lookup)
 
     def read(indices: list[ir.Value]) -> ir.Value:
         sizes = zip(indices, scales.type.shape, strict=True)
         scale = tensor.extract(scales, [Index(0).value if n == 1 else at for at, n in sizes])
-        return arith.mulf(convert_float(tensor.extract(codes, indices), scale.type), scale)
+        return arith.mulf(convert_float(tensor.extract(integers, indices), scale.type), scale)
 
     redirect(lookup, read)

@@ -12,8 +12,8 @@ The epilogue then joins the second kernel. No atomics are needed, so every run g
 
 import math
 
+from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import ATTENTION
-from tilewright.analysis.homes import Homes
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.storage.quantization import quantization_of
@@ -34,9 +34,9 @@ _LEAST_PARTS = 4
 
 
 def split_k(unit: Unit, _options: Options) -> None:
-    homes, constants = Homes(unit.op), Constants(unit)
+    affinities, constants = Affinities(unit.op), Constants(unit)
     for contraction in contractions(unit.op):
-        gpu = homes.processor(contraction.op)
+        gpu = affinities.processor(contraction.op)
         if not isinstance(gpu, Gpu) or not _is_plain(contraction, constants):
             continue
         roles = assign_roles(contraction)

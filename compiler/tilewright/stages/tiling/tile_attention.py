@@ -1,4 +1,4 @@
-"""Finds attention, and gives its two products one schedule, so that they become one kernel.
+"""Finds attention, and gives its two contractions one schedule, so that they become one kernel.
 
     %scores = linalg.generic ins(%q, %k)
     %weights = softmax(mask(%scores))
@@ -11,8 +11,8 @@ becomes
     %y = linalg.generic {tilewright.attention, tilewright.schedule = [...]} ins(%weights, %v)
 """
 
+from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import ATTENTION
-from tilewright.analysis.homes import Homes
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes
@@ -31,27 +31,31 @@ _MAX_FEATURES = 1024
 
 
 def tile_attention(unit: Unit, _options: Options) -> None:
-    homes = Homes(unit.op)
-    for product in contractions(unit.op):
-        op = as_attention(product) if product.is_normal and not product.obstacle() else None
+    affinities = Affinities(unit.op)
+    for contraction in contractions(unit.op):
+        op = (
+            as_attention(contraction)
+            if contraction.is_normal and not contraction.obstacle()
+            else None
+        )
         if op is None or ATTENTION in op.scores.op.attributes:
             continue
         queries, keys, depth, width = (
             op.extent(each).static for each in (op.queries, op.keys, op.depth, op.features)
         )
         if depth and width and max(depth, width) <= _MAX_FEATURES:
-            if cpus := homes.cpus(product.op):
+            if cpus := affinities.cpus(contraction.op):
                 in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
                 heads = op.sharing if in_rows else None
                 sizes = queries, keys, depth, width, heads
-                record_schedules(product.op, [attention_schedule(*sizes, cpu) for cpu in cpus])
+                record_schedules(contraction.op, [attention_schedule(*sizes, cpu) for cpu in cpus])
             else:
-                gpu, operands = homes.targets.gpu, (op.query, op.key, op.value)
+                gpu, operands = affinities.targets.gpu, (op.query, op.key, op.value)
                 assert gpu is not None
                 units = units_for(gpu, *(each.value for each in operands))
                 schedule = gpu_heuristics.attention_schedule(queries, depth, width, gpu, units)
-                record_schedules(product.op, [schedule])
-            for each in (op.scores, product):
+                record_schedules(contraction.op, [schedule])
+            for each in (op.scores, contraction):
                 attributes.put(each.op, ATTENTION, True)
 
 

@@ -8,8 +8,8 @@ becomes
     %lhs = linalg.pack %rows inner_tiles = [8, 1]
     %rhs = linalg.pack %w inner_tiles = [16, 1]
     %tiles = linalg.mmt4d {tilewright.schedule = [...]} ins(%lhs, %rhs) outs(%zeros)
-    %sums = linalg.unpack %tiles inner_tiles = [8, 16]
-    %y = tensor.expand_shape %sums [[0, 1], [2]]
+    %acc = linalg.unpack %tiles inner_tiles = [8, 16]
+    %y = tensor.expand_shape %acc [[0, 1], [2]]
 
 A contraction that it cannot take gets the reason as the attribute `tilewright.declined`.
 """
@@ -18,9 +18,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
+from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import ATTENTION
 from tilewright.analysis.dispatches import DECLINED
-from tilewright.analysis.homes import Homes
 from tilewright.analysis.relayout import from_matrices, to_matrices
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
@@ -32,17 +32,17 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
-from tilewright.schedule.cpu_heuristics import MAX_TILE_ROWS, Order, Problem, Side, choose_schedules
-from tilewright.schedule.gpu_heuristics import product_schedule
-from tilewright.schedule.matrix_heuristics import Sizes, units_for
+from tilewright.schedule.cpu_heuristics import MAX_TILE_ROWS, Order, Side, Traits, choose_schedules
+from tilewright.schedule.gpu_heuristics import contraction_schedule
+from tilewright.schedule.matrix_heuristics import ProblemSizes, units_for
 from tilewright.schedule.roles import Roles, assign_roles, extent, innermost
 from tilewright.schedule.runs import run_length
-from tilewright.schedule.schedules import PANEL, Schedule, Variant, record_schedules
+from tilewright.schedule.schedules import PANEL, Blocking, Schedule, record_schedules
 from tilewright.targets import Cpu
 
 
 def tile_contractions(unit: Unit, _options: Options) -> None:
-    homes, constants = Homes(unit.op), Constants(unit)
+    affinities, constants = Affinities(unit.op), Constants(unit)
     for contraction in contractions(unit.op):
         if (
             any(x in contraction.op.attributes for x in (ATTENTION, DECLINED))
@@ -56,19 +56,21 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
             attributes.put(contraction.op, DECLINED, obstacle)
             continue
         sides = contraction.rhs, contraction.lhs
-        coded = next((x for x in sides if quantization_of(x.value, constants)), None)
-        roles = assign_roles(contraction, coded)
-        processor, together = homes.processor(contraction.op), 1
-        schedules: Sequence[Schedule[Variant]]
+        quantized = next((x for x in sides if quantization_of(x.value, constants)), None)
+        roles = assign_roles(contraction, quantized)
+        processor, together = affinities.processor(contraction.op), 1
+        schedules: Sequence[Schedule[Blocking]]
         if isinstance(processor, Cpu):
-            roles = _with_a_run(roles) if contraction.is_convolution and not coded else roles
-            together += not coded and _takes_pairs(contraction, roles, constants, processor)
-            problem = _describe(contraction, roles, constants, together)
-            schedules = choose_schedules(problem, homes.cpus(contraction.op))
+            roles = _with_a_run(roles) if contraction.is_convolution and not quantized else roles
+            together += not quantized and _takes_pairs(contraction, roles, constants, processor)
+            traits = _describe(contraction, roles, constants, together)
+            schedules = choose_schedules(traits, affinities.cpus(contraction.op))
         else:
-            sizes = Sizes(*(extent(roles.result, x) for x in (roles.batch, roles.m, roles.n)))
+            sizes = ProblemSizes(
+                *(extent(roles.result, x) for x in (roles.batch, roles.m, roles.n))
+            )
             units = units_for(processor, roles.lhs.value, roles.rhs.value)
-            schedules = [product_schedule(sizes, processor, units)]
+            schedules = [contraction_schedule(sizes, processor, units)]
         with ops.before(contraction.op):
             ops.replace(contraction.op, [_tiled(roles, schedules, together)])
     ops.erase_unused(unit.op)
@@ -98,9 +100,9 @@ def _takes_pairs(op: Contraction, roles: Roles, constants: Constants, cpu: Cpu) 
         return False
     if roles.rhs.value in constants:
         return True
-    is_staged = (extent(roles.lhs, roles.m) or 0) > MAX_TILE_ROWS
+    is_packed = (extent(roles.lhs, roles.m) or 0) > MAX_TILE_ROWS
     along_k = view_of(roles.rhs.value).address.along(map(roles.rhs.axes.index, roles.k))
-    return is_staged and (along_k.axes[-1][1] != ONE or _lies_in_pairs(roles.rhs, roles.k))
+    return is_packed and (along_k.axes[-1][1] != ONE or _lies_in_pairs(roles.rhs, roles.k))
 
 
 def _lies_in_pairs(operand: Operand, k: list[int]) -> bool:
@@ -115,7 +117,7 @@ def _are_both(op: Contraction, element: str) -> bool:
     return all(str(tensors.element_type(each.value)) == element for each in (op.lhs, op.rhs))
 
 
-def _describe(op: Contraction, roles: Roles, constants: Constants, together: int) -> Problem:
+def _describe(op: Contraction, roles: Roles, constants: Constants, together: int) -> Traits:
     quantization = quantization_of(roles.rhs.value, constants)
 
     def side(operand: Operand, loops: list[int]) -> Side:
@@ -125,21 +127,21 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
             order = Order.ALONG_K if innermost(operand) in roles.k[-1:] else Order.ACROSS_K
         element = tensors.element_type(operand.value)
         is_word = together == 2 or isinstance(element, ir.F32Type)
-        is_coded = quantization is not None and operand is roles.rhs
+        is_quantized = quantization is not None and operand is roles.rhs
         return Side(
-            extent(operand, loops), order, is_word and not is_coded, tensors.is_float8(element)
+            extent(operand, loops), order, is_word and not is_quantized, tensors.is_float8(element)
         )
 
     depth = extent(roles.lhs, roles.k)
     run = _run(roles) // together if op.is_convolution else None
     lhs, rhs = side(roles.lhs, roles.m), side(roles.rhs, roles.n)
     is_f16 = _are_both(op, "f16") and quantization is None
-    return Problem(lhs, rhs, depth and depth // together, run, quantization, together == 2, is_f16)
+    return Traits(lhs, rhs, depth and depth // together, run, quantization, together == 2, is_f16)
 
 
-def _tiled(roles: Roles, schedules: Sequence[Schedule[Variant]], together: int) -> ir.Value:
+def _tiled(roles: Roles, schedules: Sequence[Schedule[Blocking]], together: int) -> ir.Value:
     batch = [roles.batch] if roles.batch else []
-    tile = [schedules[0].paths[-1].mr, PANEL]
+    tile = [schedules[0].variants[-1].mr, PANEL]
     lhs = _pack(to_matrices(roles.lhs, [*batch, roles.m, roles.k]), tile[0], together)
     rhs = _pack(to_matrices(roles.rhs, [*batch, roles.n, roles.k]), tile[1], together)
     outer = [*tensors.shape(lhs)[:-3], tensors.size(rhs, len(batch))]

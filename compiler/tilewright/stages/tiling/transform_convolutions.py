@@ -5,7 +5,7 @@
 becomes
 
     %v = linalg.generic {tilewright.winograd} ins(%b, %b, %tiles : tensor<6x6x1x7x7x128xf32>)
-    %m = linalg.generic ins(%v, %w.winograd : tensor<6x6x128x128xf32>)    // 36 products
+    %m = linalg.generic ins(%v, %w.winograd : tensor<6x6x128x128xf32>)    // 36 contractions
     %y = linalg.generic {tilewright.winograd} ins(%a, %a, %m)
 
 A tile of 4x4 outputs then takes 36 multiplications for each pair of channels, and not 144.
@@ -16,8 +16,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.cook_toom import TAPS, TILES, transforms
-from tilewright.analysis.homes import Homes
 from tilewright.analysis.winograd import WINOGRAD
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
@@ -49,12 +49,12 @@ def transform_convolutions(unit: Unit, options: Options) -> None:
     names = [each.name for each in Targets.of(unit.op).cpus]
     if tuning and not _may_transform(options):
         tuning.warn_of_algorithms(names, "under precision or weights every convolution is direct")
-    for product, workload, tile in eligible_convolutions(unit, options, constants):
+    for contraction, workload, tile in eligible_convolutions(unit, options, constants):
         if tuning and (recorded := _recorded_tile(tuning, names, workload)) is not None:
             tile = recorded
         if tile:
-            with ops.before(product.op):
-                ops.replace(product.op, [_transformed(product, tile, constants)])
+            with ops.before(contraction.op):
+                ops.replace(contraction.op, [_transformed(contraction, tile, constants)])
     constants.drop_unused()
 
 
@@ -82,13 +82,16 @@ def eligible_convolutions(
     """Each with its name in a tuning log, and its default among `ALGORITHMS`."""
     if not _may_transform(options):
         return
-    homes = Homes(unit.op)
-    for product in contractions(unit.op):
-        cpu = homes.processor(product.op)
-        if isinstance(cpu, Cpu) and _is_eligible(product, constants):
-            sizes = [*tensors.static_shape(product.init.value), product.lhs.value.type.shape[-1]]
+    affinities = Affinities(unit.op)
+    for contraction in contractions(unit.op):
+        cpu = affinities.processor(contraction.op)
+        if isinstance(cpu, Cpu) and _is_eligible(contraction, constants):
+            sizes = [
+                *tensors.static_shape(contraction.init.value),
+                contraction.lhs.value.type.shape[-1],
+            ]
             name = f"{CONVOLUTION}{'x'.join(str(size or 'D') for size in sizes)}"
-            yield product, name, _best_tile(product, cpu) or 0
+            yield contraction, name, _best_tile(contraction, cpu) or 0
 
 
 def _is_eligible(op: Contraction, constants: Constants) -> bool:

@@ -14,7 +14,7 @@ from functools import cached_property, partial, reduce
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.online_softmax import LOWEST, is_blind
 from tilewright.codegen.common.points import Point, place_of
-from tilewright.codegen.gpu.attention_jobs import Job
+from tilewright.codegen.gpu.attention_tiles import AttentionTile
 from tilewright.codegen.gpu.matrix import amd, blocks, nvidia, results
 from tilewright.codegen.gpu.matrix.blocks import Block
 from tilewright.codegen.gpu.matrix.copies import Copy, copy_of
@@ -43,55 +43,57 @@ ByQuery = list[list[ir.Value]]
 
 
 @dataclass(frozen=True)
-class MatrixQueries(Job):
-    """The state is each query's largest logit, then its total in this thread, then the sums."""
+class MatrixQueries(AttentionTile):
+    """Carries each query's largest logit, its denominator in this thread, and the accumulators."""
 
-    path: OnMatrixUnits
+    variant: OnMatrixUnits
 
     def generate(self) -> None:
         count, start = len(self._queries), partial(Scalar.constant, of=ir.F32Type.get())
         state = [*[start(LOWEST).value] * count, *[start(0).value] * count, *self._weighing.zeros()]
         state = emit.changed_if(Index(0) < self.keys, state, self._over_keys)
         inverses = [self.inverse(self._across(x, arith.addf)) for x in state[count : 2 * count]]
-        sums = self._scaled(state[2 * count :], inverses)
-        for query, feature, (quad,) in results.finished(self._weighing, sums):
+        acc = self._scaled(state[2 * count :], inverses)
+        for query, feature, (quad,) in results.finished(self._weighing, acc):
             self.store(self.row + query, self.column + feature, quad)
 
     def _over_keys(self, state: Carried) -> Carried:
-        op, path, point, unit = self.op, self.path, self.point, self._scoring.unit
-        depth = self._scoring.path.kc
+        op, variant, point, unit = self.op, self.variant, self.point, self._scoring.unit
+        depth = self._scoring.variant.kc
         is_deep, is_long = point.extent(op.depth).factor == depth, self._is_even
-        query = self._copy(Elements.of(point, op.query, op.queries, op.depth), path.mc, depth)
-        key = self._copy(Elements.of(point, op.key, op.keys, op.depth), path.kc, depth)
-        value = self._copy(Elements.of(point, op.value, op.features, op.keys), path.nc, path.kc)
+        query = self._copy(Elements.of(point, op.query, op.queries, op.depth), variant.mc, depth)
+        key = self._copy(Elements.of(point, op.key, op.keys, op.depth), variant.kc, depth)
+        value = self._copy(
+            Elements.of(point, op.value, op.features, op.keys), variant.nc, variant.kc
+        )
         streams = [
-            Stream(key, lambda at: (at * path.kc, Index(0)), is_deep),
-            Stream(value, lambda at: (self.column, at * path.kc), is_long),
+            Stream(key, lambda at: (at * variant.kc, Index(0)), is_deep),
+            Stream(value, lambda at: (self.column, at * variant.kc), is_long),
         ]
-        pipeline = Pipeline(unit, streams, path.stages)
+        pipeline = Pipeline(unit, streams, variant.stages)
         memory = blocks.allocate(self.group, unit, query.layout.bytes + pipeline.bytes)
         queries = Block(query.layout, memory + pipeline.bytes)
         for finish in query.start(queries, self.row, Index(0), is_deep):
             finish()  # the first block of keys is waited for together with these
-        ranges = KeyRanges(op, self.group, path, point, self.row)
+        ranges = KeyRanges(op, self.group, variant, point, self.row)
         seen, whole = ranges.count_seen().max(1), ranges.count_whole()
 
         def take(number: Index, staged: list[Block], carried: Carried) -> Carried:
             scores = self._scoring.settled(self._scoring.multiply(queries, staged[:1], None))
-            masked = partial(self._logits, scores, number * path.kc, None)
+            masked = partial(self._logits, scores, number * variant.kc, None)
             if whole.static == 0:
                 return self._add_block(masked(), staged[1], carried)
-            unmasked = partial(self._logits, scores, number * path.kc, ranges.open_masks())
+            unmasked = partial(self._logits, scores, number * variant.kc, ranges.open_masks())
             is_whole = (is_long and not op.masks) or number < whole
             logits = emit.choose_all(is_whole, unmasked, masked, scores)
             return self._add_block(logits, staged[1], carried)
 
         def run(round: Index, carried: Carried) -> Carried:
-            """A query that has met no ordinary logit needs the keys that a finite mask hides."""
+            """If a finite mask hides all of a query's keys, PyTorch still takes their softmax."""
             barrier()
             blind = arith.extui(integer(32), reduce(arith.ori, map(is_blind, carried[:count])))
             is_needed = Scalar(Team(self.group, THREADS).combined(blind, arith.ori)).differs(0)
-            last = emit.select(is_needed.value, self.keys.ceildiv(path.kc), seen)
+            last = emit.select(is_needed.value, self.keys.ceildiv(variant.kc), seen)
             first, end = (emit.select(round.equals(0), *x) for x in ((0, seen), (seen, last)))
             return emit.changed_if(
                 first < end, carried, lambda x: pipeline.run(memory, first, end, x, take)
@@ -135,7 +137,7 @@ class MatrixQueries(Job):
 
     def _add_block(self, logits: Carried, values: Block, state: Carried) -> Carried:
         count, tile = len(self._queries), self._scoring
-        before, totals, sums = state[:count], state[count : 2 * count], state[2 * count :]
+        before, totals, acc = state[:count], state[count : 2 * count], state[2 * count :]
         largest = [
             self._across(reduce(arith.maxnumf, own, earlier), arith.maxnumf)
             for own, earlier in zip(self._by_query(logits), before, strict=True)
@@ -148,9 +150,9 @@ class MatrixQueries(Job):
                 self._by_query(powers), totals, corrections, strict=True
             )
         ]
-        weights, sums = tile.as_lhs(powers), self._scaled(sums, corrections)
-        sums = self._weighing.settled(self._weighing.multiply(weights, [values], sums))
-        return [*largest, *totals, *sums]
+        weights, acc = tile.as_lhs(powers), self._scaled(acc, corrections)
+        acc = self._weighing.settled(self._weighing.multiply(weights, [values], acc))
+        return [*largest, *totals, *acc]
 
     def _exp(self, logit: ir.Value, largest: ir.Value) -> ir.Value:
         exponent = (Scalar(logit) - Scalar(largest)) * (math.log2(math.e) * (self._late_scale or 1))
@@ -163,8 +165,8 @@ class MatrixQueries(Job):
                 value = combine(value, self.group.shuffled(value, 1 << bit))
         return value
 
-    def _scaled(self, sums: Carried, factors: Sequence[ir.Value]) -> Carried:
-        return self._map(self._weighing, sums, lambda x, query: arith.mulf(x, factors[query]))
+    def _scaled(self, acc: Carried, factors: Sequence[ir.Value]) -> Carried:
+        return self._map(self._weighing, acc, lambda x, query: arith.mulf(x, factors[query]))
 
     def _map(
         self, tile: Fragments, totals: Carried, change: Callable[[ir.Value, int], ir.Value]
@@ -206,7 +208,7 @@ class MatrixQueries(Job):
 
     @property
     def _is_even(self) -> bool:
-        return self.point.extent(self.op.keys).factor % self.path.kc == 0
+        return self.point.extent(self.op.keys).factor % self.variant.kc == 0
 
     @cached_property
     def _queries(self) -> list[int]:
@@ -218,9 +220,9 @@ class MatrixQueries(Job):
     @cached_property
     def _scoring(self) -> Fragments:
         depth = math.ceil(self.point.extent(self.op.depth).factor / SIDE) * SIDE
-        path = replace(self.path, nr=self.path.kc, nc=self.path.kc, kc=depth)
-        return replace(self._weighing, path=path)
+        variant = replace(self.variant, nr=self.variant.kc, nc=self.variant.kc, kc=depth)
+        return replace(self._weighing, variant=variant)
 
     @cached_property
     def _weighing(self) -> Fragments:
-        return Fragments(self.group, self.path, tensors.element_type(self.op.value.value))
+        return Fragments(self.group, self.variant, tensors.element_type(self.op.value.value))

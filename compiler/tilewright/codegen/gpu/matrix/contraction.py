@@ -10,7 +10,7 @@ from tilewright.codegen.gpu.matrix.blocks import Block
 from tilewright.codegen.gpu.matrix.copies import copy_of
 from tilewright.codegen.gpu.matrix.fragments import Fragments
 from tilewright.codegen.gpu.matrix.pipeline import Carried, Pipeline, Stream
-from tilewright.codegen.gpu.sources import Codes, Elements
+from tilewright.codegen.gpu.sources import Elements, QuantizedSource
 from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
@@ -22,23 +22,23 @@ class MatrixTile:
     row: Index
     column: Index
 
-    def zeros(self, products: int) -> list[ir.Value]:
-        return self.fragments.zeros(products)
+    def zeros(self, contractions: int) -> list[ir.Value]:
+        return self.fragments.zeros(contractions)
 
     def multiply(
         self,
         lhs: Elements,
-        rhs: Sequence[Elements | Codes],
+        rhs: Sequence[Elements | QuantizedSource],
         depth: Extent,
         totals: Sequence[ir.Value],
     ) -> list[ir.Value]:
         """Adds to the accumulators. K must not be zero."""
         tile = self.fragments
-        group, path, unit = tile.group, tile.path, tile.unit
+        group, variant, unit = tile.group, tile.variant, tile.unit
 
-        def stream(source: Elements | Codes, first: Index, rows: int) -> Stream:
-            copy = copy_of(source, group, unit, tile.element, (rows, path.kc))
-            return Stream(copy, lambda at: (first, at * path.kc), depth.factor % path.kc == 0)
+        def stream(source: Elements | QuantizedSource, first: Index, rows: int) -> Stream:
+            copy = copy_of(source, group, unit, tile.element, (rows, variant.kc))
+            return Stream(copy, lambda at: (first, at * variant.kc), depth.factor % variant.kc == 0)
 
         # wgmma goes on with one block across the barrier, so that it never runs dry.
         lag = int(unit.subgroups > 1)
@@ -49,10 +49,13 @@ class MatrixTile:
                 nvidia.await_wgmma(lag)
             return carried
 
-        streams = [stream(lhs, self.row, path.mc), *(stream(x, self.column, path.nc) for x in rhs)]
-        pipeline = Pipeline(unit, streams, path.stages, lag)
+        streams = [
+            stream(lhs, self.row, variant.mc),
+            *(stream(x, self.column, variant.nc) for x in rhs),
+        ]
+        pipeline = Pipeline(unit, streams, variant.stages, lag)
         memory = blocks.allocate(group, unit, pipeline.bytes)
-        count = depth.evaluate(group.bindings.size).ceildiv(path.kc)
+        count = depth.evaluate(group.bindings.size).ceildiv(variant.kc)
         return tile.settled(pipeline.run(memory, Index(0), count, list(totals), work))
 
     def finished(self, totals: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:

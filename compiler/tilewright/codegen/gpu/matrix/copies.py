@@ -20,7 +20,7 @@ from tilewright.codegen.gpu.accesses import GpuBindings
 from tilewright.codegen.gpu.matrix import blocks, nvidia
 from tilewright.codegen.gpu.matrix.blocks import BANKS_BYTES, CHUNK, Block, Layout, Position
 from tilewright.codegen.gpu.quads import either
-from tilewright.codegen.gpu.sources import Codes, Elements
+from tilewright.codegen.gpu.sources import Elements, QuantizedSource
 from tilewright.codegen.gpu.workgroups import Workgroup, unravel
 from tilewright.mlir import emit, ir, memref, tensors
 from tilewright.mlir.emit import Index
@@ -148,7 +148,7 @@ class _Quads(Copy):
 class _Decoded(Copy):
     """For quantized weights, which are widened in registers. A piece is four rows of one word."""
 
-    source: Codes
+    source: QuantizedSource
 
     @property
     def _piece(self) -> tuple[int, int]:
@@ -165,12 +165,16 @@ class _Decoded(Copy):
 
 
 def copy_of(
-    source: Elements | Codes, group: Workgroup, unit: MatrixUnit, element: ir.Type, shape: Place
+    source: Elements | QuantizedSource,
+    group: Workgroup,
+    unit: MatrixUnit,
+    element: ir.Type,
+    shape: Place,
 ) -> Copy:
     """For blocks of so many rows and steps."""
     width = math.gcd(shape[source.along_k], BANKS_BYTES // ELEMENT_BYTES)
     layout = partial(Layout, *shape, source.along_k)
-    if isinstance(source, Codes):
+    if isinstance(source, QuantizedSource):
         return _Decoded(group, unit, element, layout(width), source)
     if (run := _run_in_chunks(source, element)) is None:
         return _Quads(group, unit, element, layout(width), source)

@@ -39,31 +39,31 @@ InRegisters: TypeAlias = Sequence[Sequence[Words]]
 class Fragments:
     """Subgroups take tiles of rows in turn. Across, each has `nr` neighbouring columns.
 
-    A thread's accumulators are a list of fragments: by product, then by row, then by column.
+    A thread's accumulators are a list of fragments: by contraction, then by row, then by column.
     """
 
     group: Workgroup
-    path: OnMatrixUnits
+    variant: OnMatrixUnits
     element: ir.Type
 
     @property
     def unit(self) -> MatrixUnit:
-        return MATRIX_UNITS[self.path.unit]
+        return MATRIX_UNITS[self.variant.unit]
 
     @property
     def tiles(self) -> tuple[int, int]:
         """In one subgroup, down and across."""
-        return self.path.mr // SIDE, self.path.nr // SIDE
+        return self.variant.mr // SIDE, self.variant.nr // SIDE
 
     @property
     def subgroups(self) -> tuple[int, int, int]:
         """Along K, across and down."""
-        across, down = self.path.nc // self.path.nr, self.path.mc // self.path.mr
+        across, down = self.variant.nc // self.variant.nr, self.variant.mc // self.variant.mr
         return THREADS // self.group.subgroup_size // (across * down), across, down
 
-    def zeros(self, products: int = 1) -> list[ir.Value]:
+    def zeros(self, contractions: int = 1) -> list[ir.Value]:
         zero = vectors.zeros(len(self.unit.accumulator.elements), ir.F32Type.get())
-        return [zero] * (products * self.tiles[0] * self.tiles[1])
+        return [zero] * (contractions * self.tiles[0] * self.tiles[1])
 
     def own(self, fragment: Fragment) -> Position:
         """The place in a tile of this thread's first element."""
@@ -72,7 +72,7 @@ class Fragments:
     def corner(self, subgroup: Index) -> tuple[Index, Index, Index]:
         """The row, the column and the step of K at which a subgroup's first tile starts."""
         parts, across, down = self.subgroups
-        row, column = subgroup % down * SIDE, subgroup // down % across * self.path.nr
+        row, column = subgroup % down * SIDE, subgroup // down % across * self.variant.nr
         return row, column, subgroup // (down * across) % parts * SIDE
 
     def row_step(self, tile: int) -> int:
@@ -95,11 +95,11 @@ class Fragments:
                 rows = [load((self.row_step(i), step)) for i in range(down)]
             else:
                 rows = [each[step // SIDE] for each in lhs]
-            for product, block in enumerate(rhs):
+            for contraction, block in enumerate(rhs):
                 for j in range(across):
                     columns = self._load(block, self.unit.rhs, (column, k), (j * SIDE, step))
                     for i, words in enumerate(rows):
-                        at = (product * down + i) * across + j
+                        at = (contraction * down + i) * across + j
                         totals[at] = instruction(words, columns, totals[at], self.element)
         return totals
 
@@ -162,11 +162,11 @@ class Fragments:
         adds = totals is not None
         totals = [*nvidia.begin_wgmma(totals or ())] or self.zeros(len(rhs))
         for step in steps:
-            for product, block in enumerate(rhs):
+            for contraction, block in enumerate(rhs):
                 right = nvidia.describe(block, block.address((column, k), (0, step)))
                 sides = [*along_k, block.layout.along_k]
                 for i in range(down):
-                    own = slice(first := (product * down + i) * across, first + across)
+                    own = slice(first := (contraction * down + i) * across, first + across)
                     totals[own] = nvidia.wgmma(
                         left(i, step), right, sides, totals[own], self.element, adds or step > 0
                     )

@@ -1,6 +1,6 @@
-"""Finds, before a job of attention starts, which blocks of keys its masks hide or leave whole.
+"""Finds, before a workgroup starts, the blocks of keys that its masks hide or show whole.
 
-The blocks are fetched ahead, so this cannot be decided as each one comes.
+The blocks are prefetched, so this cannot be decided as each one comes.
 """
 
 from __future__ import annotations
@@ -30,18 +30,18 @@ _SIGNS = {_Predicate.sgt: 1, _Predicate.sge: 1, _Predicate.slt: -1, _Predicate.s
 class KeyRanges:
     op: Attention
     group: Workgroup
-    path: GpuVariant
+    variant: GpuVariant
     point: Point
     row: Index
-    """The job's first query."""
+    """The workgroup's first query."""
 
     def count_seen(self) -> Index:
-        """No query of the job sees a key after so many blocks."""
-        kc, thread = self.path.kc, self.group.thread
+        """No query of the workgroup sees a key after so many blocks."""
+        kc, thread = self.variant.kc, self.group.thread
         count = self._keys.ceildiv(kc)
 
         def sees_first(block: Index) -> ir.Value:
-            return self._sees(thread % self.path.mc, block * kc)
+            return self._sees(thread % self.variant.mc, block * kc)
 
         def sees_any(block: Index) -> ir.Value:
             key = (block * kc + thread % kc).min(self._keys - 1)
@@ -50,7 +50,7 @@ class KeyRanges:
                 return [arith.ori(found[0], self._sees(at + thread // kc, key))]
 
             nothing = Scalar.constant(0, integer(1)).value
-            return emit.accumulate(0, self.path.mc, THREADS // kc, [nothing], add)[0]
+            return emit.accumulate(0, self.variant.mc, THREADS // kc, [nothing], add)[0]
 
         if not self.op.masks:
             return count
@@ -58,8 +58,8 @@ class KeyRanges:
         return self._agreed(last, arith.maxui)
 
     def count_whole(self) -> Index:
-        """Every query of the job sees all the keys of the first so many blocks."""
-        kc, query = self.path.kc, self.group.thread % self.path.mc
+        """Every query of the workgroup sees all the keys of the first so many blocks."""
+        kc, query = self.variant.kc, self.group.thread % self.variant.mc
         if not self.hides_a_suffix:
             return Index(0)
         if not self.op.masks:

@@ -21,18 +21,18 @@ def mma_k16(lhs: Registers, rhs: Registers, total: ir.Value, element: ir.Type) -
     """One instruction for each half of the columns."""
     left, right = _halves(vectors.lanes_of(total))
     low, high = _halves(rhs)
-    sums = [*_mma(16, lhs, low, left, element), *_mma(16, lhs, high, right, element)]
-    return vector.from_elements(total.type, sums)
+    acc = [*_mma(16, lhs, low, left, element), *_mma(16, lhs, high, right, element)]
+    return vector.from_elements(total.type, acc)
 
 
 def mma_k8(lhs: Registers, rhs: Registers, total: ir.Value, element: ir.Type) -> ir.Value:
     """One instruction for each half of the columns and of K."""
-    sums: list[ir.Value] = []
+    acc: list[ir.Value] = []
     for columns, own in zip(_halves(rhs), _halves(vectors.lanes_of(total)), strict=True):
         for a, b in zip(_halves(lhs), _halves(columns), strict=True):
             own = _mma(8, a, b, own, element)
-        sums += own
-    return vector.from_elements(total.type, sums)
+        acc += own
+    return vector.from_elements(total.type, acc)
 
 
 def _mma(depth: int, a: Registers, b: Registers, c: Registers, element: ir.Type) -> Registers:
@@ -91,11 +91,11 @@ def wgmma(
 
     `along_k` has an entry for each operand that is a descriptor.
     """
-    sums = _scalars(totals)
-    name = f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k16.f32.{element}.{element}"
+    acc = _scalars(totals)
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * len(acc)}k16.f32.{element}.{element}"
     transposed = ", ".join(str(int(not each)) for each in along_k)
     text = f"{name} {{0}}, {{1}}, {{2}}, {int(adds)}, 1, 1, {transposed};"
-    return _like(totals, _ptx(text, [x.type for x in sums], lhs, rhs, tied=sums if adds else ()))
+    return _like(totals, _ptx(text, [x.type for x in acc], lhs, rhs, tied=acc if adds else ()))
 
 
 def begin_wgmma(totals: Registers) -> Registers:
@@ -118,8 +118,8 @@ def power_of_two(exponent: ir.Value) -> ir.Value:
 
 def _ordering(text: str, totals: Registers) -> Registers:
     """LLVM takes the instruction to change these registers, and moves none of their uses past."""
-    sums = _scalars(totals)
-    return _like(totals, _ptx(text, [x.type for x in sums], tied=sums))
+    acc = _scalars(totals)
+    return _like(totals, _ptx(text, [x.type for x in acc], tied=acc))
 
 
 def _halves(registers: Registers) -> tuple[Registers, Registers]:

@@ -25,34 +25,34 @@ _COLUMNS = 64
 def finished(
     tile: Fragments, totals: Sequence[ir.Value]
 ) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
-    """Loops over the quads that this thread must store, with the totals of each product."""
+    """Loops over the quads that this thread must store, with the totals of each contraction."""
     group, fragment = tile.group, tile.unit.accumulator
     (down, across), (parts, wide, high) = tile.tiles, tile.subgroups
-    products = len(totals) // (down * across)
-    width = math.gcd(tile.path.nr, max(SIDE, _COLUMNS >> products - 1))
+    contractions = len(totals) // (down * across)
+    width = math.gcd(tile.variant.nr, max(SIDE, _COLUMNS >> contractions - 1))
     run, count = min(fragment.run, QUAD), width // SIDE
     # The rows that lanes write at the same time then lie in different banks.
     pitch = width + (2 * QUAD if run == 2 else QUAD)
-    size = products * parts * wide * high * SIDE * pitch * _F32_BYTES
+    size = contractions * parts * wide * high * SIDE * pitch * _F32_BYTES
     memory = blocks.allocate(group, tile.unit, size)
 
-    def address(product: int, subgroup: Index, row: Index, column: Index) -> Index:
-        line = (subgroup + product * parts * wide * high) * SIDE + row
+    def address(contraction: int, subgroup: Index, row: Index, column: Index) -> Index:
+        line = (subgroup + contraction * parts * wide * high) * SIDE + row
         return memory + (line * pitch + column) * _F32_BYTES
 
     def hand_over(number: int) -> None:
         row, column = tile.own(fragment)
-        for product in range(products):
-            first = product * down * across + number * count
+        for contraction in range(contractions):
+            first = contraction * down * across + number * count
             for j, total in enumerate(totals[first : first + count]):
                 for at, (below, beside) in list(enumerate(fragment.elements))[::run]:
                     place = row + below, column + j * SIDE + beside
                     values = vector.shuffle(total, total, range(at, at + run))
-                    blocks.store(address(product, group.subgroup, *place), values)
+                    blocks.store(address(contraction, group.subgroup, *place), values)
 
-    def total(product: int, subgroup: Index, row: Index, column: Index) -> ir.Value:
+    def total(contraction: int, subgroup: Index, row: Index, column: Index) -> ir.Value:
         quad, owners = vectors.vector_of(QUAD, ir.F32Type.get()), wide * high
-        shares = (address(product, subgroup + x * owners, row, column) for x in range(parts))
+        shares = (address(contraction, subgroup + x * owners, row, column) for x in range(parts))
         return reduce(arith.addf, [blocks.load(each, quad) for each in shares])
 
     rounds, shape = down * across // count, (wide * high, SIDE, width // QUAD)
@@ -67,5 +67,5 @@ def finished(
             ):
                 subgroup, row, quad = unravel(first + group.thread, shape)
                 top, left, _k = tile.corner(subgroup)
-                quads = [total(x, subgroup, row, quad * QUAD) for x in range(products)]
+                quads = [total(x, subgroup, row, quad * QUAD) for x in range(contractions)]
                 yield top + i * tile.row_step(1) + row, left + j * width + quad * QUAD, quads

@@ -1,9 +1,9 @@
-"""One tiled product, as `tile-contractions` and `pack-weights` leave it."""
+"""One tiled contraction, as `tile-contractions` and `pack-weights` leave it."""
 
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.relayout import Relayout, destination_of, source_of
-from tilewright.core.storage.panels import CodedPanels
+from tilewright.core.storage.panels import QuantizedPanels
 from tilewright.mlir import ir, ops
 from tilewright.schedule.schedules import is_scheduled
 
@@ -19,20 +19,20 @@ class TiledOperand:
     rounding: ir.Operation | None = None
 
     @property
-    def coded(self) -> CodedPanels | None:
-        return CodedPanels.behind(self.tiles)
+    def quantized(self) -> QuantizedPanels | None:
+        return QuantizedPanels.behind(self.tiles)
 
     @property
     def value(self) -> ir.Value:
         """The tensor that a kernel reads."""
-        if coded := self.coded:
-            return coded.words
+        if quantized := self.quantized:
+            return quantized.words
         return self.tiles if self.source is None else self.source.value
 
     @property
     def operations(self) -> list[ir.Operation]:
         if self.source is None:
-            return [self.tiles.owner.operation] if self.coded else []
+            return [self.tiles.owner.operation] if self.quantized else []
         rounds = [self.rounding] if self.rounding else []
         largest = [
             x.operands[0].owner.operation for op in rounds for x in ops.walk(op, "tensor.extract")
@@ -41,12 +41,12 @@ class TiledOperand:
 
 
 @dataclass(frozen=True)
-class TiledProduct:
+class TiledContraction:
     mmt4d: ir.Operation
     lhs: TiledOperand
     rhs: TiledOperand
     unpack: ir.Operation
-    sums: Relayout
+    result: Relayout
 
     @property
     def is_batched(self) -> bool:
@@ -56,7 +56,7 @@ class TiledProduct:
     def operations(self) -> list[ir.Operation]:
         fill = self.mmt4d.operands[2].owner.operation
         operands = [*self.lhs.operations, *self.rhs.operations]
-        return [*operands, fill, self.mmt4d, self.unpack, *self.sums.chain]
+        return [*operands, fill, self.mmt4d, self.unpack, *self.result.chain]
 
 
 def scheduled_ops(root: ir.Operation) -> list[ir.Operation]:
@@ -64,7 +64,7 @@ def scheduled_ops(root: ir.Operation) -> list[ir.Operation]:
     return [op for op in ops.walk(root, "linalg.mmt4d", "linalg.batch_mmt4d") if is_scheduled(op)]
 
 
-def read_product(mmt4d: ir.Operation) -> TiledProduct:
+def read_contraction(mmt4d: ir.Operation) -> TiledContraction:
     def operand(tiles: ir.Value) -> TiledOperand:
         if (op := ops.producer(tiles)) and ROUNDS in op.attributes:
             return replace(operand(op.operands[0]), rounding=op)
@@ -73,4 +73,4 @@ def read_product(mmt4d: ir.Operation) -> TiledProduct:
 
     (unpack,) = ops.users(mmt4d.result)
     lhs, rhs = operand(mmt4d.operands[0]), operand(mmt4d.operands[1])
-    return TiledProduct(mmt4d, lhs, rhs, unpack, destination_of(unpack.result))
+    return TiledContraction(mmt4d, lhs, rhs, unpack, destination_of(unpack.result))

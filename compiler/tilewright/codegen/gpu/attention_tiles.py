@@ -31,13 +31,13 @@ from tilewright.targets.gpus import QUAD, THREADS
 
 
 @dataclass(frozen=True)
-class Job(ABC):
+class AttentionTile(ABC):
     """Some queries of one head, from `row`, and some of their features, from `column`."""
 
     op: Attention
     epilogue: Epilogue
     group: Workgroup
-    path: GpuVariant
+    variant: GpuVariant
     point: Point
     row: Index
     column: Index
@@ -50,7 +50,7 @@ class Job(ABC):
     def generate(self) -> None: ...
 
     def logits(self, point: Point) -> ir.Value:
-        """Rounded here, so that the largest less itself is exactly zero."""
+        """They are fenced here, so that the largest minus itself is exactly zero."""
         return vectors.fence(point.evaluate(self.op.logits.value, place_of(self.op.logits.axes)))
 
     def inverse(self, total: ir.Value) -> ir.Value:
@@ -58,18 +58,18 @@ class Job(ABC):
         inverse = arith.divf(vectors.constant(1, total), arith.addf(total, first))
         return either(Index(0) < self.keys, inverse, vectors.constant(0, total))
 
-    def store(self, query: Index, feature: Index, sums: ir.Value) -> None:
+    def store(self, query: Index, feature: Index, acc: ir.Value) -> None:
         op = self.op
         for _ in emit.when(query < self.point.length(op.queries)):
             quad = Quad(self.point.at(op.queries, query), op.features, feature)
-            for point in quad.visit({op.result.value: sums}):
+            for point in quad.visit({op.result.value: acc}):
                 self.epilogue.store(point)
 
 
-class _BlockByBlock(Job):
-    """The state of a softmax is each query's largest logit, the thread's total, and its sums."""
+class _BlockByBlock(AttentionTile):
+    """Carries each query's largest logit, this thread's denominator, and its accumulators."""
 
-    def over_blocks(self, model: ir.Value, sums: Sequence[ir.Value]) -> list[ir.Value]:
+    def over_blocks(self, model: ir.Value, acc: Sequence[ir.Value]) -> list[ir.Value]:
         """The final state. `model` has the type of its first two values."""
 
         def block(start: Index, state: list[ir.Value]) -> list[ir.Value]:
@@ -81,8 +81,8 @@ class _BlockByBlock(Job):
                 )
             return emit.changed_if(is_needed, state, lambda x: self.take_block(start, x))
 
-        initial = [vectors.constant(LOWEST, model), vectors.constant(0, model), *sums]
-        return emit.accumulate(0, self.keys, self.path.kc, initial, block)
+        initial = [vectors.constant(LOWEST, model), vectors.constant(0, model), *acc]
+        return emit.accumulate(0, self.keys, self.variant.kc, initial, block)
 
     @abstractmethod
     def sees_any(self, start: Index, largest: ir.Value) -> ir.Value:
@@ -92,7 +92,7 @@ class _BlockByBlock(Job):
     def take_block(self, start: Index, state: list[ir.Value]) -> list[ir.Value]: ...
 
     def sees(self, point: Point, largest: ir.Value) -> ir.Value:
-        """A query that has met no ordinary logit needs the keys that a finite mask hides."""
+        """If a finite mask hides all of a query's keys, PyTorch still takes their softmax."""
         return reduce(arith.andi, (shown(point, each, is_blind(largest)) for each in self.op.masks))
 
 
@@ -101,9 +101,9 @@ class ManyQueries(_BlockByBlock):
 
     def generate(self) -> None:
         tile = self._weighing
-        _, totals, *sums = self.over_blocks(zero_quad(), tile.zeros())
+        _, totals, *acc = self.over_blocks(zero_quad(), tile.zeros())
         inverses = map(self.inverse, vectors.lanes_of(tile.neighbours.combined(totals, arith.addf)))
-        for query, feature, (quad,) in tile.finished(_scaled(sums, list(inverses))):
+        for query, feature, (quad,) in tile.finished(_scaled(acc, list(inverses))):
             self.store(self.row + query, feature, quad)
 
     def sees_any(self, start: Index, largest: ir.Value) -> ir.Value:
@@ -114,7 +114,7 @@ class ManyQueries(_BlockByBlock):
         return reduce(arith.ori, vectors.lanes_of(reduce(arith.ori, found)))
 
     def take_block(self, start: Index, state: list[ir.Value]) -> list[ir.Value]:
-        (before, totals, *sums), op, point = state, self.op, self.point
+        (before, totals, *acc), op, point = state, self.op, self.point
         scoring, weighing = self._scoring(start), self._weighing
         query = Elements.of(point, op.query, op.queries, op.depth)
         key = Elements.of(point, op.key, op.keys, op.depth)
@@ -126,26 +126,29 @@ class ManyQueries(_BlockByBlock):
         own = _quad_of([reduce(larger, vectors.lanes_of(each)) for each in logits])
         largest = scoring.neighbours.combined(larger(own, before), larger)
         base = max(scoring.shared_quads(), weighing.shared_quads())
-        staged, added = Stage(self.group, base, self.path.mc, self.path.kc, along_k=True), []
+        staged, added = Stage(self.group, base, self.variant.mc, self.variant.kc, along_k=True), []
         for at, (quad, top) in enumerate(zip(logits, vectors.lanes_of(largest), strict=True)):
             powers = math_ops.exp(arith.subf(quad, vectors.splat(top, QUAD)))
             staged.put(*scoring.place(Index(at)), powers)
             added.append(reduce(arith.addf, vectors.lanes_of(powers)))
         barrier()
         correction = math_ops.exp(arith.subf(before, largest))
-        value = _Block(Elements.of(point, op.value, op.features, op.keys), start, self.path.kc)
-        sums = _scaled(sums, vectors.lanes_of(correction))
-        sums = weighing.multiply(staged, [value], Extent(self.path.kc), sums)
-        return [largest, vector.fma(totals, correction, _quad_of(added)), *sums]
+        value = _Block(Elements.of(point, op.value, op.features, op.keys), start, self.variant.kc)
+        acc = _scaled(acc, vectors.lanes_of(correction))
+        acc = weighing.multiply(staged, [value], Extent(self.variant.kc), acc)
+        return [largest, vector.fma(totals, correction, _quad_of(added)), *acc]
 
     def _scoring(self, start: Index) -> Tile:
         return Tile(
-            self.group, replace(self.path, nr=QUAD, nc=self.path.kc, kc=PANEL), self.row, start
+            self.group,
+            replace(self.variant, nr=QUAD, nc=self.variant.kc, kc=PANEL),
+            self.row,
+            start,
         )
 
     @property
     def _weighing(self) -> Tile:
-        return Tile(self.group, replace(self.path, kc=PANEL), Index(0), self.column)
+        return Tile(self.group, replace(self.variant, kc=PANEL), Index(0), self.column)
 
     def _quads(self, start: Index) -> list[Quad]:
         """The thread's keys, for each of its queries."""
@@ -167,17 +170,17 @@ class OneQuery(_BlockByBlock):
             quad = query.fetch(Index(0), self.group.thread * QUAD, is_inside=False)()
             memref.store(quad, self._query, [(self.group.thread + THREADS).value])
         barrier()
-        _, total, sums = self.over_blocks(Scalar.constant(0, ir.F32Type.get()).value, [zero_quad()])
+        _, total, acc = self.over_blocks(Scalar.constant(0, ir.F32Type.get()).value, [zero_quad()])
         inverse = self.inverse(Team(self.group, THREADS).combined(total, arith.addf))
-        (sums,) = _scaled([team.combined(sums, arith.addf)], [inverse])
+        (acc,) = _scaled([team.combined(acc, arith.addf)], [inverse])
         for _ in emit.when(team.member.equals(0)):
-            self.store(Index(0), team.number * QUAD, sums)
+            self.store(Index(0), team.number * QUAD, acc)
 
     def sees_any(self, start: Index, largest: ir.Value) -> ir.Value:
         return self.sees(self._at_key(start), largest)
 
     def take_block(self, start: Index, state: list[ir.Value]) -> list[ir.Value]:
-        (before, total, sums), op, thread, team = state, self.op, self.group.thread, self._team
+        (before, total, acc), op, thread, team = state, self.op, self.group.thread, self._team
         known = {op.scores.op.result: self._score(start + thread)}
         logit = self.logits(self._at_key(start).knowing(known))
         logit = either(start + thread < self.keys, logit, vectors.constant(-math.inf, logit))
@@ -195,11 +198,9 @@ class OneQuery(_BlockByBlock):
             ]
 
         count = (self.keys - start).min(THREADS)
-        (sums,) = emit.accumulate(
-            team.member, count, team.size, _scaled([sums], [correction]), weigh
-        )
+        (acc,) = emit.accumulate(team.member, count, team.size, _scaled([acc], [correction]), weigh)
         barrier()
-        return [largest, arith.addf(arith.mulf(total, correction), power), sums]
+        return [largest, arith.addf(arith.mulf(total, correction), power), acc]
 
     def _score(self, number: Index) -> ir.Value:
         op = self.op
@@ -219,7 +220,7 @@ class OneQuery(_BlockByBlock):
 
     @property
     def _team(self) -> Team:
-        teams = self.path.nc // QUAD
+        teams = self.variant.nc // QUAD
         return Team(self.group, THREADS // teams, teams)
 
     @property
@@ -255,7 +256,7 @@ def _quad_of(lanes: Sequence[ir.Value]) -> ir.Value:
     return vector.from_elements(vectors.vector_of(QUAD, lanes[0].type), lanes)
 
 
-def _scaled(sums: Sequence[ir.Value], factors: Sequence[ir.Value]) -> list[ir.Value]:
+def _scaled(acc: Sequence[ir.Value], factors: Sequence[ir.Value]) -> list[ir.Value]:
     """The quads of each row, by its factor."""
-    in_row = len(sums) // len(factors)
-    return [arith.mulf(x, vectors.splat(factors[at // in_row], QUAD)) for at, x in enumerate(sums)]
+    in_row = len(acc) // len(factors)
+    return [arith.mulf(x, vectors.splat(factors[at // in_row], QUAD)) for at, x in enumerate(acc)]

@@ -1,4 +1,4 @@
-"""The sweep kernel: norms, softmax, pooling, other reductions, and elementwise work.
+"""The fusion kernel: norms, softmax, pooling, other reductions, and elementwise work.
 
 for each index of the axes that the reductions keep, a team of threads:
     for each reduction: shares out its axes, and combines the members' totals
@@ -16,11 +16,11 @@ from functools import partial, reduce
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.fusion_loops import FusionLoops, Reduction
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Loop, Point
-from tilewright.codegen.common.reducing import Carried, sweep_origin
-from tilewright.codegen.common.sweep_loops import Reduction, SweepLoops
-from tilewright.codegen.gpu.workgroups import Team, Workgroup, current_job, unravel
+from tilewright.codegen.common.reducing import Carried, fusion_origin
+from tilewright.codegen.gpu.workgroups import Team, Workgroup, current_workgroup, unravel
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product
@@ -48,7 +48,7 @@ class Nest:
     width: int
 
     @staticmethod
-    def of(sweep: SweepLoops, loops: Sequence[Loop], may_have_quads: bool) -> Nest:
+    def of(sweep: FusionLoops, loops: Sequence[Loop], may_have_quads: bool) -> Nest:
         lengths = [product(sweep.sizes[axis] for axis in loop) for loop in loops]
         if not may_have_quads or not loops or lengths[-1].factor % QUAD:
             return Nest(loops, lengths, 1)
@@ -69,8 +69,8 @@ class Nest:
 
 
 @dataclass(frozen=True)
-class SweepKernel:
-    loops: SweepLoops
+class FusionKernel:
+    loops: FusionLoops
     gpu: Gpu
 
     @property
@@ -79,7 +79,7 @@ class SweepKernel:
         nests = [*(each.loops for each in self.loops.reductions), self.loops.inner]
         return [self._outer.rounds, *(self._inside(each).rounds for each in nests)]
 
-    def count_jobs(self, workload: Sequence[Index]) -> Index:
+    def count_tiles(self, workload: Sequence[Index]) -> Index:
         return workload[0].ceildiv(THREADS // self._team[0])
 
     def count_rounds(self, workload: Sequence[Index]) -> Index:
@@ -95,18 +95,18 @@ class SweepKernel:
     def emit(self, bindings: Bindings) -> None:
         team = Team(Workgroup(bindings, self.gpu), *self._team)
         workload = [each.evaluate(bindings.size) for each in self.workload]
-        count, in_job = workload[0], THREADS // team.size
-        is_even = self._outer.rounds.factor % in_job == 0
+        count, in_workgroup = workload[0], THREADS // team.size
+        is_even = self._outer.rounds.factor % in_workgroup == 0
 
         def store(point: Point, _nothing: Carried) -> Carried:
             for result, axes in self.loops.results.items():
                 point.store(result, axes)
             return []
 
-        for job in current_job(self.count_jobs(workload)):
+        for workgroup in current_workgroup(self.count_tiles(workload)):
             # A team past the end repeats the last one's work, since it must reach the barriers.
-            number = job * in_job + team.number
-            point = sweep_origin(self.loops, bindings)
+            number = workgroup * in_workgroup + team.number
+            point = fusion_origin(self.loops, bindings)
             point = self._outer.enter(point, number if is_even else number.min(count - 1))
             for each in self.loops.reductions:
                 point = point.knowing({each.op.op.result: self._reduce(point, each, team)})

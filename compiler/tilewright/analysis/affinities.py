@@ -7,13 +7,15 @@ if it needs no argument, where it is first used.
 
 from __future__ import annotations
 
-from tilewright.mlir import ir, ops
+from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.structured import is_tensor
 from tilewright.targets import Cpu, Gpu, Targets
 from tilewright_runtime.manifest import CPU, GPU
 
 TRANSFER = "flow.tensor.transfer"
 AFFINITY, BOUNDARY_AFFINITY = "stream.affinity", "iree.abi.affinity"
+
+_DEVICE = "tilewright.device"
 
 # The attributes with the device of a transfer, of an import, and of anything else.
 _NAMING = ("target", "affinity", AFFINITY)
@@ -40,7 +42,7 @@ def tensor_operands(op: ir.Operation) -> list[ir.Value]:
     return [each for each in ops.all_operands(op) if is_tensor(each)]
 
 
-class Homes:
+class Affinities:
     """Of the operations that exist when it is made."""
 
     def __init__(self, module: ir.Operation) -> None:
@@ -58,17 +60,11 @@ class Homes:
         return self._devices.get(ops.statement_of(op), self.default)
 
     def processor(self, op: ir.Operation) -> Cpu | Gpu:
-        return self.named(self.device(op))
+        return self.targets.processor(self.device(op))
 
     def cpus(self, op: ir.Operation) -> list[Cpu]:
         """Its processor and the fallbacks, or none if it runs on a GPU."""
         return [each.cpu for each in self.targets.cpus] if self.device(op) == CPU else []
-
-    def named(self, device: str) -> Cpu | Gpu:
-        host, gpu = self.targets.host, self.targets.gpu
-        processor = gpu if device == GPU else host.cpu if host else None
-        assert processor is not None
-        return processor
 
     def _follow(self, function: ir.Operation) -> None:
         body, known = ops.body(function), self._devices
@@ -87,6 +83,17 @@ class Homes:
             if op in known:
                 device = other(known[op]) if op.name == TRANSFER else known[op]
                 known.update((x, device) for x in operands[op] if x not in anchored)
+
+
+def record_devices(module: ir.Operation) -> None:
+    """On IREE's dispatches and imports, so that the passes of `link` need not infer them again."""
+    affinities = Affinities(module)
+    for op in ops.walk(module, "flow.dispatch", "hal.tensor.import"):
+        attributes.put(op, _DEVICE, affinities.device(op))
+
+
+def recorded_device(op: ir.Operation) -> str:
+    return attributes.get(op, _DEVICE)
 
 
 def other(device: str) -> str:

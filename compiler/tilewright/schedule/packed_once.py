@@ -1,4 +1,4 @@
-"""Schedules in which a job keeps whole rows in its scratch, and constant weights stream past.
+"""Schedules in which a workgroup keeps whole rows in its scratch, and constant weights stream past.
 
 The rows are computed once for all of K, so a norm or a rounding to integers can be part of that.
 """
@@ -6,21 +6,22 @@ The rows are computed once for all of K, so a norm or a rounding to integers can
 import math
 from dataclasses import dataclass
 
-from tilewright.core.storage.codes import GROUP
+from tilewright.core.storage.integer_formats import GROUP
 from tilewright.core.storage.quantization import Quantization
 from tilewright.schedule.cpu_variants import Fetch, PackedOnce, RowType
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Cpu, VectorUnit
 
-# One row has at most this many vectors of sums. This many panels at once get all that memory
-# gives, and each takes a register for its address.
+# The tile of a single row has at most 8 vectors of accumulators, and reads at most 4 panels. So
+# many streams saturate a core's share of the bandwidth, and each takes an address register.
 _VECTORS_IN_A_ROW, _STREAMS = 8, 4
-# One row's sums wait in L1 until the whole job's are done.
+# The largest NC for a single row, whose accumulators must stay in L1 until the epilogue.
 _ROW_COLUMNS = 4096
-# In jobs of this size, a worker that falls behind costs little, and so does each job's start.
-_ROW_JOB_WEIGHTS = 1 << 20
-# A weight that serves fewer rows than this comes from memory too often.
-_LEAST_ROWS = 24
+# The weights for one workgroup of a single row: enough to make its start negligible, and few enough
+# that the others do not wait long for a slow worker.
+_ROW_WORKGROUP_WEIGHTS = 1 << 20
+# The smallest useful MC. With fewer rows, each weight is loaded from memory too often.
+LEAST_ROWS = 24
 _MAX_ROWS = 288
 
 
@@ -30,7 +31,7 @@ def group_words(per_word: int) -> int:
 
 
 @dataclass(frozen=True)
-class ResidentRows:
+class PackedRows:
     row_type: RowType
     depth: int
 
@@ -41,17 +42,20 @@ class ResidentRows:
         return math.ceil(self.depth / GROUP) * group_words(4 if self.row_type == "i8" else 2)
 
     def fitting(self, scratch_bytes: int) -> int:
-        """Rows get half of the scratch, or three quarters if they would be too few."""
-        room = scratch_bytes // (4 * (self.words + PANEL))
-        return min(_MAX_ROWS, max(room // 2, min(_LEAST_ROWS, room * 3 // 4)))
+        """MC: the rows in half of the scratch, or in three quarters if those would be too few."""
+        capacity = scratch_bytes // (4 * (self.words + PANEL))
+        return min(_MAX_ROWS, max(capacity // 2, min(LEAST_ROWS, capacity * 3 // 4)))
 
-    def one_row_path(self, vectors: VectorUnit) -> PackedOnce:
-        """Memory sets the pace. Each job computes the row again, so a small product has few."""
+    def one_row_variant(self, vectors: VectorUnit) -> PackedOnce:
+        """Bound by memory.
+
+        Each workgroup computes the row again, so small weights get few of them.
+        """
         width, depth = min(_VECTORS_IN_A_ROW * vectors.lanes, _STREAMS * PANEL), self.depth
-        columns = max(1, min(_ROW_COLUMNS, _ROW_JOB_WEIGHTS // depth) // width) * width
+        columns = max(1, min(_ROW_COLUMNS, _ROW_WORKGROUP_WEIGHTS // depth) // width) * width
         return PackedOnce(1, width, 1, columns, depth, 1, jobs_per_worker=1, row_type=self.row_type)
 
-    def many_rows_path(self, mr: int, nr: int, columns: int, scratch_bytes: int) -> PackedOnce:
+    def many_rows_variant(self, mr: int, nr: int, columns: int, scratch_bytes: int) -> PackedOnce:
         mc, nc = self.fitting(scratch_bytes) // mr * mr, math.ceil(columns / nr) * nr
         return PackedOnce(
             mr,
@@ -63,9 +67,6 @@ class ResidentRows:
             row_type=self.row_type,
             fetch=Fetch.NEXT_PANEL,
         )
-
-    def can_share_weights(self, scratch_bytes: int) -> bool:
-        return self.fitting(scratch_bytes) >= _LEAST_ROWS
 
 
 def integer_rows(weights: Quantization, cpu: Cpu) -> RowType:

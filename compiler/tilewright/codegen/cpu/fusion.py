@@ -1,4 +1,4 @@
-"""The sweep kernel: norms, softmax, pooling, other reductions, writes, and elementwise work.
+"""The fusion kernel: norms, softmax, pooling, other reductions, scatters, and elementwise work.
 
 for each index of the axes that the reductions keep:
     for each reduction: loop over its axes
@@ -14,30 +14,30 @@ from dataclasses import dataclass
 
 from tilewright.codegen.common import partition
 from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.fusion_loops import FusionLoops, plan_loops
 from tilewright.codegen.common.points import Point
-from tilewright.codegen.common.reducing import CHAINS, Carried, Reducer, sweep_origin, whole_ranges
-from tilewright.codegen.common.sweep_loops import SweepLoops, plan_loops
+from tilewright.codegen.common.reducing import CHAINS, Carried, Reducer, fusion_origin, whole_ranges
 from tilewright.mlir import emit, ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product
-from tilewright.schedule.schedules import Sweep
+from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets import Cpu
 from tilewright_runtime.limits import MAX_ELEMENTS
 
-# With fewer elements than this, a job takes no longer than handing it to a worker.
-_ELEMENTS_PER_JOB = 8192
+# With fewer elements than this, a workgroup takes no longer than handing it to a worker.
+_ELEMENTS_PER_WORKGROUP = 8192
 
 
 @dataclass(frozen=True)
-class SweepKernel:
-    loops: SweepLoops
+class FusionKernel:
+    loops: FusionLoops
     lanes: int
-    schedule: Sweep
+    schedule: FusionSchedule
 
     @staticmethod
-    def read(function: ir.Operation, cpu: Cpu, position: int) -> SweepKernel:
+    def read(function: ir.Operation, cpu: Cpu, position: int) -> FusionKernel:
         loops = plan_loops(ops.returned(function))
-        return SweepKernel(loops, cpu.vectors.lanes, Sweep.of(function, position))
+        return FusionKernel(loops, cpu.vectors.lanes, FusionSchedule.of(function, position))
 
     @property
     def workload(self) -> list[Extent]:
@@ -56,7 +56,10 @@ class SweepKernel:
 
     @property
     def _vectors_together(self) -> int:
-        """In the outer loop. Half as many are better than a rest of single ones."""
+        """The vectors that a round of the outer loop takes.
+
+        It halves them if that leaves no rest.
+        """
         if self.schedule.vectors:
             return self.schedule.vectors
         columns = self.workload[2].factor
@@ -65,7 +68,7 @@ class SweepKernel:
 
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         batch, rows, columns, inside = workload
-        worthwhile = (batch * rows * columns * inside.max(1)).ceildiv(_ELEMENTS_PER_JOB)
+        worthwhile = (batch * rows * columns * inside.max(1)).ceildiv(_ELEMENTS_PER_WORKGROUP)
         return partition.count_shares(
             workload[:3], self._tiles, workers, worthwhile, self.schedule.jobs_per_worker
         )
@@ -92,10 +95,10 @@ class SweepKernel:
             )
             return []
 
-        origin = sweep_origin(loops, bindings)
+        origin = fusion_origin(loops, bindings)
         sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
-        for _ in emit.when(partition.is_job()):
-            batches, rows, columns = partition.current_job(sizes, self._tiles)
+        for _ in emit.when(partition.has_work()):
+            batches, rows, columns = partition.current_workgroup(sizes, self._tiles)
             for batch in emit.loop(batches.start, batches.end):
                 for row in emit.loop(rows.start, rows.end):
                     point = origin.at(loops.batch, batch).at(loops.rows, row)

@@ -12,6 +12,7 @@ from tilewright.analysis.fusions import _moving_only, combiner_of, reads
 from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.extents import ONE
+from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import (
     Axes,
     Operand,
@@ -21,16 +22,15 @@ from tilewright.mlir.structured import (
 )
 from tilewright.mlir.vectorizable import is_costly, is_free, is_supported, vectorizable
 from tilewright.mlir.views import RESHAPES, STORED, is_window
-from tilewright.mlir.writes import as_write
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, Group, count_operands, describe_shape
 
 # Each reduction computes its terms anew, so the code grows with the product of these two.
 _MAX_REDUCTIONS, _MAX_MEMBERS = 6, 64
 
 
-def sweep_from(root: ir.Operation, taken: Collection[ir.Operation]) -> Group | None:
+def fusion_from(root: ir.Operation, taken: Collection[ir.Operation]) -> Group | None:
     """The group that ends with this operation, if it should have a kernel."""
-    if not can_sweep(root) or is_splat(root.result):
+    if not can_fuse(root) or is_splat(root.result):
         return None
     structured = as_structured(root)
     if structured and is_free(structured) and not _needs_memory(root.result):
@@ -38,17 +38,17 @@ def sweep_from(root: ir.Operation, taken: Collection[ir.Operation]) -> Group | N
     return Growth([root], taken, Limits()).group()
 
 
-def swept(op: ir.Operation) -> ir.Value:
-    """The tensor whose elements a sweep visits for this operation."""
-    write = as_write(op)
-    return write.updates if write else op.result
+def domain_of(op: ir.Operation) -> ir.Value:
+    """The tensor whose elements a fusion visits for this operation."""
+    scatter = as_scatter(op)
+    return scatter.updates if scatter else op.result
 
 
-def can_sweep(op: ir.Operation) -> bool:
+def can_fuse(op: ir.Operation) -> bool:
     if op.name == "tensor.insert_slice":
         return _is_concatenation(op)
-    structured, product = vectorizable(op), as_contraction(op)
-    if structured is None or is_window(op) or (product and not product.is_depthwise):
+    structured, contraction = vectorizable(op), as_contraction(op)
+    if structured is None or is_window(op) or (contraction and not contraction.is_depthwise):
         return False
     return structured.is_elementwise or combiner_of(structured) is not None
 
@@ -108,7 +108,7 @@ class Growth:
         self, roots: Sequence[ir.Operation], taken: Collection[ir.Operation], limits: Limits
     ) -> None:
         self._root, self._taken, self._limits = roots[0], taken, limits
-        domain = swept(self._root)
+        domain = domain_of(self._root)
         self._axes = _moving_only(Operand(domain, tuple(range(domain.type.rank))))
         self._all, self._kept = frozenset(self._axes) - {None}, limits.kept
         self.members: list[ir.Operation] = []
@@ -124,7 +124,7 @@ class Growth:
     def _consider(self, op: ir.Operation) -> None:
         """All its users that will be members are by now."""
         requests, structured = self._requests.pop(op), as_structured(op)
-        if op in self._taken or not can_sweep(op) or len(self.members) >= _MAX_MEMBERS:
+        if op in self._taken or not can_fuse(op) or len(self.members) >= _MAX_MEMBERS:
             return
         if STORED in op.attributes or count_operands([*self.members, op]) > self._limits.operands:
             return
@@ -152,7 +152,7 @@ class Growth:
         name = f"{name}_{describe_shape(self._root.result)}"
         reason = self._why_moved() if moves else None
         return Group(
-            Kind.SWEEP, name, self.members, self._results, self._root.location, reason=reason
+            Kind.FUSION, name, self.members, self._results, self._root.location, reason=reason
         )
 
     def _add(self, op: ir.Operation, requests: set[_Request]) -> None:

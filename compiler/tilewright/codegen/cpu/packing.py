@@ -10,7 +10,7 @@ from tilewright.codegen.common import vectors
 from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix, Row, Run, runs
-from tilewright.core.storage.codes import GROUP, Coding
+from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
@@ -23,16 +23,16 @@ _PANEL_STEPS_AHEAD, _ROWS_AHEAD, _LINES_AHEAD = 64, 4, 4
 
 
 @dataclass(frozen=True)
-class Codes:
-    """What the words of a quantized block mean."""
+class QuantizedBlock:
+    """The format and the scales with which to decode a block of quantized weights."""
 
-    coding: Coding
+    int_format: IntegerFormat
     scales: Matrix
 
 
 @dataclass(frozen=True)
-class StagingArea:
-    """Room for `rows` by `depth` elements, at `base` in the scratch."""
+class PackingBuffer:
+    """A part of the scratch for `rows` by `depth` elements, from `base`."""
 
     scratch: ir.Value
     base: Index
@@ -51,49 +51,49 @@ class StagingArea:
 
     def as_rows(self, block: Block) -> Block:
         """Copies the block so that each row is contiguous along K."""
-        staged, source, depth = self.matrix, block.matrix, block.depth
+        packed, source, depth = self.matrix, block.matrix, block.depth
         for row in emit.loop(0, block.rows.length):
-            reader, writer = source.row(block.rows.start + row), staged.row(row)
+            reader, writer = source.row(block.rows.start + row), packed.row(row)
             for run in runs(depth.start, depth.length, self.lanes, source.is_ragged(self.lanes)):
                 writer.store(Run(run.start - depth.start, self.lanes), reader.load_f32(run))
-        return _from_origin(staged, block)
+        return _from_origin(packed, block)
 
-    def as_panels(self, block: Block, width: int, codes: Codes | None = None) -> Block:
+    def as_panels(self, block: Block, width: int, quantized: QuantizedBlock | None = None) -> Block:
         """Copies the block so that the `width` rows of a tile are neighbours at each step of K."""
-        staged, source = self._panels(width), block.matrix
-        if codes:
-            _decode(block, codes, staged, self.lanes)
+        packed, source = self._panels(width), block.matrix
+        if quantized:
+            _decode(block, quantized, packed, self.lanes)
         elif width % self.lanes:
-            _copy(block, staged, width)
+            _copy(block, packed, width)
         elif source.columns.is_contiguous(self.lanes) and not source.rows.is_tiled:
-            _transpose(block, staged, self.lanes)
+            _transpose(block, packed, self.lanes)
         else:
-            _copy(block, staged, self.lanes)
-        return _from_origin(staged, block)
+            _copy(block, packed, self.lanes)
+        return _from_origin(packed, block)
 
     def as_pairs(self, block: Block, width: int) -> Block:
         """Like `as_panels`, for bf16 that lie apart along K. The block's depth counts pairs."""
-        staged, source, rows = self._panels(width), block.matrix.transposed, block.rows
+        packed, source, rows = self._panels(width), block.matrix.transposed, block.rows
         for step in emit.loop(0, block.depth.length):
             k = (block.depth.start + step) * 2
             for run in runs(rows.start, rows.length, self.lanes, source.is_ragged(self.lanes)):
                 for skip in range(2):
                     source.row(k + (_ROWS_AHEAD + skip)).prefetch(run)
                 words = vectors.interleave(*(source.row(k + skip).load(run) for skip in range(2)))
-                staged.transposed.row(step).store(Run(run.start - rows.start, self.lanes), words)
-        return _from_origin(staged, block)
+                packed.transposed.row(step).store(Run(run.start - rows.start, self.lanes), words)
+        return _from_origin(packed, block)
 
     def _panels(self, width: int) -> Matrix:
         layout = Layout.panels(Extent(self.rows // width), Extent(self.depth), width)
         return Matrix(self.scratch, self.base, layout.rows, layout.columns)
 
 
-def _load(reader: Row, run: Run, staged: Matrix) -> ir.Value:
-    """As the scratch holds it. A pair of bf16 passes for an f32."""
+def _load(reader: Row, run: Run, packed: Matrix) -> ir.Value:
+    """Loads elements in the type that the scratch has. A pair of bf16 is stored as one f32."""
     values = reader.load(run)
     if isinstance(values.type.element_type, ir.IntegerType):
-        return vectors.recast(values, staged.element)
-    return values if values.type.element_type == staged.element else vectors.to_f32(values)
+        return vectors.recast(values, packed.element)
+    return values if values.type.element_type == packed.element else vectors.to_f32(values)
 
 
 def _row_stride(depth: int) -> int:
@@ -101,19 +101,19 @@ def _row_stride(depth: int) -> int:
     return (depth // PANEL | 1) * PANEL
 
 
-def _from_origin(staged: Matrix, block: Block) -> Block:
-    return Block(staged, Span(Index(0), block.rows.length), Span(Index(0), block.depth.length))
+def _from_origin(packed: Matrix, block: Block) -> Block:
+    return Block(packed, Span(Index(0), block.rows.length), Span(Index(0), block.depth.length))
 
 
-def _copy(block: Block, staged: Matrix, width: int) -> None:
+def _copy(block: Block, packed: Matrix, width: int) -> None:
     """Moves vectors that run across the rows, in the order in which the source holds them."""
-    source, target, rows = block.matrix.transposed, staged.transposed, block.rows
+    source, target, rows = block.matrix.transposed, packed.transposed, block.rows
     ahead = _PANEL_STEPS_AHEAD if source.columns.is_tiled else _ROWS_AHEAD
 
     def move(step: Index, run: Run) -> None:
         k = block.depth.start + step
         source.row(k + ahead).prefetch(run)
-        values = _load(source.row(k), run, staged)
+        values = _load(source.row(k), run, packed)
         target.row(step).store(Run(run.start - rows.start, width), values)
 
     if source.columns.is_tiled:
@@ -126,32 +126,35 @@ def _copy(block: Block, staged: Matrix, width: int) -> None:
             move(step, run)
 
 
-def _decode(block: Block, codes: Codes, staged: Matrix, lanes: int) -> None:
-    coding, source, target = codes.coding, block.matrix.transposed, staged.transposed
+def _decode(block: Block, quantized: QuantizedBlock, packed: Matrix, lanes: int) -> None:
+    int_format, source, target = quantized.int_format, block.matrix.transposed, packed.transposed
     for row in emit.loop(0, block.rows.length, lanes):
         run = Run(block.rows.start + row, lanes)
         for step in emit.loop(0, block.depth.length):
             k = block.depth.start + step
-            reader = source.row(k // coding.per_word)
-            reader.prefetch(run, _PANEL_STEPS_AHEAD // coding.per_word)
-            words, scales = reader.load(run), codes.scales.transposed.row(k // GROUP).load_f32(run)
-            shift = Scalar.of_index(k % coding.per_word * coding.bits).to(integer(32))
+            reader = source.row(k // int_format.per_word)
+            reader.prefetch(run, _PANEL_STEPS_AHEAD // int_format.per_word)
+            words, scales = (
+                reader.load(run),
+                quantized.scales.transposed.row(k // GROUP).load_f32(run),
+            )
+            shift = Scalar.of_index(k % int_format.per_word * int_format.bits).to(integer(32))
             code = arith.shrui(words, vectors.splat(shift.value, lanes))
-            code = arith.andi(code, vectors.constant(2 * coding.zero - 1, code))
+            code = arith.andi(code, vectors.constant(2 * int_format.zero - 1, code))
             weights = arith.sitofp(
-                scales.type, arith.subi(code, vectors.constant(coding.zero, code))
+                scales.type, arith.subi(code, vectors.constant(int_format.zero, code))
             )
             target.row(step).store(Run(row, lanes), arith.mulf(weights, scales))
 
 
-def _transpose(block: Block, staged: Matrix, lanes: int) -> None:
-    """Loads squares along K and turns them in registers."""
-    source, target, depth = block.matrix, staged.transposed, block.depth
+def _transpose(block: Block, packed: Matrix, lanes: int) -> None:
+    """Loads square blocks whose rows run along K, and transposes them in registers."""
+    source, target, depth = block.matrix, packed.transposed, block.depth
     for row in emit.loop(0, block.rows.length, lanes):
         readers = block.readers(row, lanes)
         for run in runs(depth.start, depth.length, lanes, source.is_ragged(lanes)):
             for reader in readers:
                 reader.prefetch(run, _LINES_AHEAD)
-            square = vectors.transpose([_load(reader, run, staged) for reader in readers])
+            square = vectors.transpose([_load(reader, run, packed) for reader in readers])
             for skip, values in enumerate(square):
                 target.row(run.start - depth.start, skip).store(Run(row, lanes), values)

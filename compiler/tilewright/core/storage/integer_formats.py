@@ -1,7 +1,7 @@
 """Weights as small integers, with a scale for each group of 32 along K.
 
-A weight is `(code - zero) * scale`. The codes of one row fill words of 32 bits from the lowest bit
-up, and the words lie in panels, as floats do: `[panels, K / codes in a word, 16]`.
+A weight is `(quantized - zero) * scale`. The quantized values of one row fill words of 32 bits from
+the lowest bit up, and the words lie in panels, as floats do: `[panels, words along K, 16]`.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -17,13 +17,13 @@ ROUNDER = 1.5 * 2**23
 """Adding this to an f32 rounds it to a whole number, and leaves that in the lowest bits."""
 # Rows are quantized this many elements at a time, which stay in the cache through the search.
 _CHUNK = 1 << 17
-# How far past the lowest code the search puts a group's largest element. With few codes, clipping
-# it buys finer steps for the rest; with many, some steps happen to suit a group better than others.
+# The candidate scales put a group's largest element so many steps past the lowest integer. With 4
+# bits, clipping it buys finer steps for the rest. With 8, some steps happen to fit a group better.
 _OVERSHOOTS = {4: (-1.0, -0.6, -0.3, 0.0, 0.3, 0.6, 1.0, 1.5), 8: (-3.2, -2.4, -1.6, -0.8, 0.0)}
 
 
 @dataclass(frozen=True)
-class Coding:
+class IntegerFormat:
     bits: int
 
     @property

@@ -1,4 +1,4 @@
-"""Reads a sweep's function, and merges its axes into as few loops as its tensors allow."""
+"""Reads a fusion's function, and merges its axes into as few loops as its tensors allow."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ from tilewright.codegen.common.bindings import argument_of
 from tilewright.codegen.common.points import Coordinate, Loop, Point, place_of
 from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.extents import ONE, ZERO, Extent, of_axis, shape_of
+from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import Axes, Structured, as_structured, is_tensor
 from tilewright.mlir.views import Dimension, Strides, view_of
-from tilewright.mlir.writes import as_write
 
 
 @dataclass(frozen=True)
@@ -34,30 +34,30 @@ class Reduction:
 
 
 @dataclass(frozen=True)
-class SweepLoops:
+class FusionLoops:
     sizes: dict[Hashable, Extent]
     batch: Loop
     rows: Loop
     columns: Loop
-    """The outer loop that has the vectors, if one has."""
+    """The outer loop that is vectorized, if any is."""
     reductions: list[Reduction]
     inner: list[Loop]
     results: dict[ir.Value, Axes]
     in_order: Axes
-    """The axes along which two writes may go to one place, and which no jobs can share."""
+    """The axes along which a scatter may store to one place twice. No two workgroups share one."""
 
 
-def plan_loops(results: Sequence[ir.Value]) -> SweepLoops:
-    """The axes are labelled by their position in the first result, or in a write's updates."""
-    writes = [each for each in map(as_write, map(ops.producer, results)) if each]
-    trace = _Trace(dict(enumerate(shape_of(writes[0].updates if writes else results[0]))))
+def plan_loops(results: Sequence[ir.Value]) -> FusionLoops:
+    """The axes are labelled by their position in the first result, or in a scatter's updates."""
+    scatters = [each for each in map(as_scatter, map(ops.producer, results)) if each]
+    trace = _Trace(dict(enumerate(shape_of(scatters[0].updates if scatters else results[0]))))
     axes, stored = tuple(trace.sizes), {}
-    for write in writes:
-        for value, value_axes in reads(write.op, axes):
+    for scatter in scatters:
+        for value, value_axes in reads(scatter.op, axes):
             trace.visit(value, value_axes)
-        stored[write.op.result], whole = axes, axes[write.rows.type.rank :]
-        trace.accesses.append((Strides.dense(shape_of(write.target)), (None, *whole)))
-    if not writes:
+        stored[scatter.op.result], whole = axes, axes[scatter.rows.type.rank :]
+        trace.accesses.append((Strides.dense(shape_of(scatter.target)), (None, *whole)))
+    if not scatters:
         trace.visit(results[0], axes)
         stored = {each: trace.places[each] for each in results}
         trace.accesses += [(Strides.dense(shape_of(each)), stored[each]) for each in results]
@@ -79,8 +79,8 @@ def plan_loops(results: Sequence[ir.Value]) -> SweepLoops:
         loops = trace.merged([labels[loop] for loop in op.reduced])
         reductions.append(Reduction(op, combiner, labels, loops))
     inner = trace.merged([axis for axis in own if axis not in kept])
-    batch, in_order = sum(outer, ()), axes[: writes[0].rows.type.rank] if writes else ()
-    return SweepLoops(trace.sizes, batch, rows, columns, reductions, inner, stored, in_order)
+    batch, in_order = sum(outer, ()), axes[: scatters[0].rows.type.rank] if scatters else ()
+    return FusionLoops(trace.sizes, batch, rows, columns, reductions, inner, stored, in_order)
 
 
 class _Trace:
@@ -91,9 +91,9 @@ class _Trace:
         self.places: dict[ir.Value, Axes] = {}
         self.accesses: list[tuple[Strides, Axes]] = []
         self.reductions: list[tuple[Structured, dict[int, Hashable]]] = []
-        """Each after those that it needs."""
+        """In an order in which each comes after the reductions that it reads."""
         self._alone: set[Hashable] = set()
-        """Axes whose own index is needed."""
+        """The axes whose index an operation reads, which therefore cannot be merged with others."""
         self._seen: set[tuple[ir.Value, Axes]] = set()
 
     def visit(self, value: ir.Value, axes: Axes) -> None:

@@ -1,44 +1,46 @@
-"""Groups a write with what computes its rows, and with its siblings, such as keys with values."""
+"""Groups a scatter with what computes its rows, and with a sibling, such as keys with values."""
 
 from collections.abc import Collection
 
 from tilewright.analysis.dispatches import Kind
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.extents import shape_of
+from tilewright.mlir.scatters import Scatter, as_scatter, storage_of
 from tilewright.mlir.structured import Operand, generic, is_tensor
 from tilewright.mlir.views import RESHAPES, STORED, view_of
-from tilewright.mlir.writes import Write, as_write, storage_of
+from tilewright.stages.dispatch.fusions import Growth, Limits
 from tilewright.stages.dispatch.outline import Group, describe_shape
-from tilewright.stages.dispatch.sweeps import Growth, Limits
 
-# A reduction would change the order of the writes, which decides between equal indices.
+# A reduction would change the order of the stores, which decides between equal indices.
 _LIMITS = Limits(reductions=0, other_results=False)
 
 
-def write_group(last: Write, taken: Collection[ir.Operation]) -> tuple[Group, list[ir.Operation]]:
+def scatter_group(
+    last: Scatter, taken: Collection[ir.Operation]
+) -> tuple[Group, list[ir.Operation]]:
     """The group, and any copies that had to be put before it."""
-    writes, copies = [last, *_sibling(last)], []
-    members = Growth([each.op for each in writes], taken, _LIMITS).members
-    if _reads_a_target(members, writes):
-        writes, members, copies = [last], [last.op], _copy_operands(last)
-    for each in writes[1:]:
+    scatters, copies = [last, *_sibling(last)], []
+    members = Growth([each.op for each in scatters], taken, _LIMITS).members
+    if _reads_a_target(members, scatters):
+        scatters, members, copies = [last], [last.op], _copy_operands(last)
+    for each in scatters[1:]:
         for view in reversed(_reshapes(each.op.result)):
             if view.is_before_in_block(last.op):
                 view.move_after(last.op)
     group = Group(
-        Kind.SWEEP,
-        f"write_{describe_shape(last.updates)}",
+        Kind.FUSION,
+        f"scatter_{describe_shape(last.updates)}",
         members,
-        [each.op.result for each in writes],
+        [each.op.result for each in scatters],
         last.op.location,
-        roles={each.target: "target {}, in place" for each in writes},
+        roles={each.target: "target {}, in place" for each in scatters},
     )
     return group, copies
 
 
-def _sibling(last: Write) -> list[Write]:
-    """An earlier write to the same rows of another tensor, if it can wait."""
-    for other in filter(None, map(as_write, ops.users(last.rows))):
+def _sibling(last: Scatter) -> list[Scatter]:
+    """An earlier scatter to the same rows of another tensor, if it can wait."""
+    for other in filter(None, map(as_scatter, ops.users(last.rows))):
         if other.op.block != last.op.block or not other.op.is_before_in_block(last.op):
             continue
         views = _reshapes(other.op.result)
@@ -59,20 +61,20 @@ def _reshapes(value: ir.Value) -> list[ir.Operation]:
     return [op for user in users for op in [user, *_reshapes(user.result)]]
 
 
-def _reads_a_target(members: list[ir.Operation], writes: list[Write]) -> bool:
-    own = {each.op: each.read for each in writes}
+def _reads_a_target(members: list[ir.Operation], scatters: list[Scatter]) -> bool:
+    own = {each.op: each.read for each in scatters}
     read = [x for op in members for x in own.get(op) or ops.all_operands(op) if is_tensor(x)]
     sources = {storage_of(each) for value in read for each in (value, view_of(value).base)}
-    return any(storage_of(each.target) in sources for each in writes)
+    return any(storage_of(each.target) in sources for each in scatters)
 
 
-def _copy_operands(write: Write) -> list[ir.Operation]:
+def _copy_operands(scatter: Scatter) -> list[ir.Operation]:
     """What is written is complete before the first row changes."""
-    for position, value in enumerate([write.updates, write.rows]):
+    for position, value in enumerate([scatter.updates, scatter.rows]):
         axes = tuple(range(value.type.rank))
-        with ops.before(write.op):
+        with ops.before(scatter.op):
             blank = tensors.empty(tensors.shape(value), tensors.element_type(value))
             copy = generic([Operand(value, axes)], Operand(blank, axes), lambda x, _: x)
         attributes.put(copy.owner, STORED, "a write reads the tensor that it changes")
-        write.op.operands[position] = copy
-    return [each.owner.operation for each in write.read[:2]]
+        scatter.op.operands[position] = copy
+    return [each.owner.operation for each in scatter.read[:2]]

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from tilewright.analysis.contraction import TiledContraction, TiledOperand
 from tilewright.analysis.dispatches import Kind
-from tilewright.analysis.product import TiledOperand, TiledProduct
 from tilewright.analysis.relayout import Relayout
 from tilewright.analysis.winograd import cropped
 from tilewright.mlir import ir, ops, tensors
@@ -22,58 +22,63 @@ from tilewright.schedule.gpu_heuristics import share_registers
 from tilewright.schedule.gpu_variants import gpu_schedule
 from tilewright.schedule.schedules import record_schedules, recorded
 from tilewright.stages.dispatch.epilogue import choose_epilogue
+from tilewright.stages.dispatch.fusions import Growth
 from tilewright.stages.dispatch.outline import Group, describe_shape
 from tilewright.stages.dispatch.prologue import choose_prologue
-from tilewright.stages.dispatch.sweeps import Growth
 from tilewright.targets import Cpu
 
 
-def product_group(
-    product: TiledProduct,
-    others: dict[ir.Value, TiledProduct],
+def contraction_group(
+    contraction: TiledContraction,
+    others: dict[ir.Value, TiledContraction],
     taken: Collection[ir.Operation],
     cpus: Sequence[Cpu],
 ) -> Group:
-    """`others` has the products that are in no group yet, by their sums. A GPU has no `cpus`."""
-    epilogue = choose_epilogue(product.sums.value, taken)
-    products = [product]
+    """`others` has the contractions in no group yet, by their results. A GPU has no `cpus`."""
+    epilogue = choose_epilogue(contraction.result.value, taken)
+    contractions = [contraction]
     for value in dict.fromkeys(x for op in epilogue for x in op.operands if x in others):
-        if _is_partner(others[value], product, epilogue):
-            products.append(others.pop(value))
-    for each in products if len(products) > 1 else []:
+        if _is_partner(others[value], contraction, epilogue):
+            contractions.append(others.pop(value))
+    for each in contractions if len(contractions) > 1 else []:
         if cpus:
             record_schedules(
-                each.mmt4d, [share_scratch(x, len(products)) for x in cpu_schedules(each.mmt4d)]
+                each.mmt4d, [share_scratch(x, len(contractions)) for x in cpu_schedules(each.mmt4d)]
             )
         else:
-            record_schedules(each.mmt4d, [share_registers(gpu_schedule(each.mmt4d), len(products))])
-    members = [*(op for each in products for op in each.operations), *epilogue]
-    prologue = _prologue(products, {*taken, *epilogue}, cpus) if cpus else []
-    operands = [*([] if prologue else [("lhs", product.lhs)]), *(("rhs", x.rhs) for x in products)]
+            record_schedules(
+                each.mmt4d, [share_registers(gpu_schedule(each.mmt4d), len(contractions))]
+            )
+    members = [*(op for each in contractions for op in each.operations), *epilogue]
+    prologue = _prologue(contractions, {*taken, *epilogue}, cpus) if cpus else []
+    operands = [
+        *([] if prologue else [("lhs", contraction.lhs)]),
+        *(("rhs", x.rhs) for x in contractions),
+    ]
     return Group(
         Kind.CONTRACTION,
-        _name(product),
+        _name(contraction),
         [*prologue, *members],
-        _results(product.sums.value, epilogue),
-        product.mmt4d.location,
+        _results(contraction.result.value, epilogue),
+        contraction.mmt4d.location,
         roles={each.value: _role(side, each) for side, each in operands},
         loose={
             each.value: each.source.groups[0]
             for _, each in operands
-            if each.source and product.is_batched and not _is_convolution(product)
+            if each.source and contraction.is_batched and not _is_convolution(contraction)
         },
     )
 
 
 def _prologue(
-    products: list[TiledProduct], taken: Collection[ir.Operation], cpus: Sequence[Cpu]
+    contractions: list[TiledContraction], taken: Collection[ir.Operation], cpus: Sequence[Cpu]
 ) -> list[ir.Operation]:
-    """A norm or a depthwise convolution that only these products read, if rows can be resident."""
-    first, source = products[0], products[0].lhs.source
+    """A norm or a depthwise convolution that only these read, if its rows can be packed once."""
+    first, source = contractions[0], contractions[0].lhs.source
     *_, depth, _, together = tensors.static_shape(first.lhs.tiles)
     if source is None or first.rhs.source or not depth or together != 1 or _is_convolution(first):
         return []
-    readers = [op for each in products for op in each.lhs.operations]
+    readers = [op for each in contractions for op in each.lhs.operations]
     rows = [axis for group in source.groups[:-1] for axis in group]
     norm, depthwise = (
         choose_prologue(source.value, readers, taken, kept)
@@ -89,11 +94,13 @@ def _prologue(
         schedules = list(filter(None, (depthwise_schedule(*sizes, cpu) for cpu in cpus)))
     else:
         return []
-    if any(each.paths[-1].lhs is not Access.PACKED_ONCE for each in cpu_schedules(first.mmt4d)):
-        needs_staging = first.rhs.coded or tensors.is_float8(tensors.element_type(first.rhs.tiles))
-        if needs_staging or not schedules:
+    if any(each.variants[-1].lhs is not Access.PACKED_ONCE for each in cpu_schedules(first.mmt4d)):
+        needs_packing = first.rhs.quantized or tensors.is_float8(
+            tensors.element_type(first.rhs.tiles)
+        )
+        if needs_packing or not schedules:
             return []
-        for each in products:
+        for each in contractions:
             record_schedules(each.mmt4d, schedules)
     return growth.members
 
@@ -101,8 +108,8 @@ def _prologue(
 def _filters_channels(growth: Growth, source: Relayout) -> bool:
     """Whether it has a depthwise convolution, and K is the innermost axis of what it computes."""
     moving = [at for at, size in enumerate(tensors.static_shape(source.value)) if size != 1]
-    products = filter(None, map(as_contraction, growth.members))
-    return list(source.groups[-1]) == moving[-1:] and any(x.is_depthwise for x in products)
+    contractions = filter(None, map(as_contraction, growth.members))
+    return list(source.groups[-1]) == moving[-1:] and any(x.is_depthwise for x in contractions)
 
 
 def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
@@ -153,29 +160,31 @@ def _results(sums: ir.Value, epilogue: list[ir.Operation]) -> list[ir.Value]:
     return [each for each in computed if any(user not in epilogue for user in ops.users(each))]
 
 
-def _is_partner(other: TiledProduct, product: TiledProduct, epilogue: list[ir.Operation]) -> bool:
+def _is_partner(
+    other: TiledContraction, contraction: TiledContraction, epilogue: list[ir.Operation]
+) -> bool:
     """Whether one kernel can compute both, as it does for a gate and what it lets through."""
     if (
         other.lhs.source is None
-        or product.lhs.source is None
+        or contraction.lhs.source is None
         or other.rhs.source
-        or product.rhs.source
+        or contraction.rhs.source
     ):
         return False
 
-    def traits(each: TiledProduct) -> tuple[object, ...]:
+    def traits(each: TiledContraction) -> tuple[object, ...]:
         lhs = each.lhs.value, each.lhs.source and each.lhs.source.groups
         return (
             lhs,
             each.rhs.tiles.type,
             each.rhs.value.type,
-            each.sums.value.type,
-            each.sums.groups,
+            each.result.value.type,
+            each.result.groups,
             recorded(each.mmt4d)[0],
         )
 
-    is_private = all(user in epilogue for user in ops.users(other.sums.value))
-    return traits(other) == traits(product) and is_private and _is_aligned(epilogue)
+    is_private = all(user in epilogue for user in ops.users(other.result.value))
+    return traits(other) == traits(contraction) and is_private and _is_aligned(epilogue)
 
 
 def _is_aligned(epilogue: list[ir.Operation]) -> bool:
@@ -184,27 +193,36 @@ def _is_aligned(epilogue: list[ir.Operation]) -> bool:
     return all(x.moving == sorted(x.moving) for op in structured for x in [*op.inputs, op.init])
 
 
-def _is_convolution(product: TiledProduct) -> bool:
-    return product.lhs.source is not None and reads_windows(product.lhs.value)
+def _is_convolution(contraction: TiledContraction) -> bool:
+    return contraction.lhs.source is not None and reads_windows(contraction.lhs.value)
 
 
-def _name(product: TiledProduct) -> str:
+def _name(contraction: TiledContraction) -> str:
     """Such as `mmt4d_Dx8640x3200_f32f16`: the sizes [batch,] M, N and K, then the two types."""
-    lhs, rhs = product.lhs.tiles, product.rhs.tiles
+    lhs, rhs = contraction.lhs.tiles, contraction.rhs.tiles
     *_, depth, _, together = tensors.static_shape(lhs)
     sizes = [
-        *tensors.static_shape(product.unpack.result),
+        *tensors.static_shape(contraction.unpack.result),
         tensors.static_product([depth, together]),
     ]
     shape = "x".join("D" if size is None else str(size) for size in sizes)
-    weights = f"i{coded.coding.bits}" if (coded := product.rhs.coded) else rhs.type.element_type
-    kind = "convolution" if _is_convolution(product) else product.mmt4d.name.removeprefix("linalg.")
+    weights = (
+        f"i{quantized.int_format.bits}"
+        if (quantized := contraction.rhs.quantized)
+        else rhs.type.element_type
+    )
+    kind = (
+        "convolution"
+        if _is_convolution(contraction)
+        else contraction.mmt4d.name.removeprefix("linalg.")
+    )
     return f"{kind}_{shape}_{lhs.type.element_type}{weights}"
 
 
 def _role(side: str, operand: TiledOperand) -> str:
-    if coded := operand.coded:
-        return f"{side} {operand.tiles.type}, quantized to int{coded.coding.bits} at compile time"
+    if quantized := operand.quantized:
+        bits = quantized.int_format.bits
+        return f"{side} {operand.tiles.type}, quantized to int{bits} at compile time"
     return (
         f"{side} {{}}" if operand.source else f"{side} {operand.value.type}, packed at compile time"
     )

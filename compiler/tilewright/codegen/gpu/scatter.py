@@ -1,4 +1,4 @@
-"""The kernel for indexed writes, such as those to a cache. Of equal indices, the last one wins.
+"""The scatter kernel, as for a cache of keys. Of equal indices, the last one wins.
 
 Each target row belongs to one of a few owners. Every owner goes through all the indices in order,
 and writes the rows that are its own, with a thread for each quad.
@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.fusion_loops import FusionLoops
 from tilewright.codegen.common.points import Loop, Point, place_of
-from tilewright.codegen.common.sweep_loops import SweepLoops
-from tilewright.codegen.gpu.sweep import Nest
-from tilewright.codegen.gpu.workgroups import Workgroup, current_job
+from tilewright.codegen.gpu.fusion import Nest
+from tilewright.codegen.gpu.workgroups import Workgroup, current_workgroup
 from tilewright.mlir import emit, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, product
 from tilewright.mlir.scalars import Scalar
-from tilewright.mlir.writes import as_write
+from tilewright.mlir.scatters import as_scatter
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
 
@@ -27,8 +27,8 @@ _OWNERS = 127
 
 
 @dataclass(frozen=True)
-class WriteKernel:
-    loops: SweepLoops
+class ScatterKernel:
+    loops: FusionLoops
     gpu: Gpu
 
     @property
@@ -36,7 +36,7 @@ class WriteKernel:
         """The indices, and the threads that write one row."""
         return [product(self.loops.sizes[axis] for axis in self._indices), self._row.rounds]
 
-    def count_jobs(self, workload: Sequence[Index]) -> Index:
+    def count_tiles(self, workload: Sequence[Index]) -> Index:
         return (workload[0].min(1) * _OWNERS * workload[1]).ceildiv(THREADS)
 
     def count_rounds(self, workload: Sequence[Index]) -> Index:
@@ -49,13 +49,13 @@ class WriteKernel:
     def emit(self, bindings: Bindings) -> None:
         thread, results = Workgroup(bindings, self.gpu).thread, self.loops.results
         count, threads = workload = [each.evaluate(bindings.size) for each in self.workload]
-        write = as_write(ops.producer(next(iter(results))))
-        assert write is not None
-        for job in current_job(self.count_jobs(workload)):
-            number, origin = job * THREADS + thread, Point(bindings, self.loops.sizes)
+        scatter = as_scatter(ops.producer(next(iter(results))))
+        assert scatter is not None
+        for workgroup in current_workgroup(self.count_tiles(workload)):
+            number, origin = workgroup * THREADS + thread, Point(bindings, self.loops.sizes)
             for at in emit.loop(0, count):
                 point = origin.at(self._indices, at)
-                row = Scalar(point.evaluate(write.rows, place_of(self.loops.in_order))).to_index()
+                row = Scalar(point.evaluate(scatter.rows, place_of(self.loops.in_order))).to_index()
                 for _ in emit.when((row % _OWNERS).equals(number // threads)):
                     here = self._row.enter(point, number % threads)
                     for result, axes in results.items():

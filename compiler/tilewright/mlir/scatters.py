@@ -1,4 +1,4 @@
-"""Writes: some rows of a tensor replaced, at indices that come from data and lie in range."""
+"""Scatters: some rows of a tensor replaced, at indices that come from data and lie in range."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _SAME_MEMORY = (
 
 
 @dataclass(frozen=True)
-class Write:
+class Scatter:
     """`target[rows[i]] = updates[i]` for each `i` in order, where `i` may have several axes."""
 
     op: ir.Operation
@@ -29,14 +29,14 @@ class Write:
         return list(self.op.operands)[:-1]
 
 
-def as_write(op: ir.Operation | None) -> Write | None:
+def as_scatter(op: ir.Operation | None) -> Scatter | None:
     if op is None or _WRITE not in op.attributes:
         return None
     updates, rows, *gate, target = op.operands
-    return Write(op, updates, rows, gate[0] if gate else None, target)
+    return Scatter(op, updates, rows, gate[0] if gate else None, target)
 
 
-def build_write(
+def build_scatter(
     target: ir.Value, rows: ir.Value, updates: ir.Value, gate: ir.Value | None = None
 ) -> ir.Value:
     operands = [updates, rows, *([] if gate is None else [gate]), target]
