@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import uuid
 
@@ -35,14 +36,15 @@ def pytest_collection_finish():
 def pytest_generate_tests(metafunc):
     """A test that takes `seed` runs for each; the quick subset keeps the first three.
 
-    `gpu_seed` has half as many, since lavapipe is slow.
+    `gpu_seed` has half as many, since lavapipe is slow. `sparse_seed` has a sixth, for a test that
+    has many other parameters.
     """
     first, end = map(int, metafunc.config.getoption("seeds").split(":"))
-    for name, last in (("seed", end), ("gpu_seed", (first + end + 1) // 2)):
+    for name, share in (("seed", 1), ("gpu_seed", 2), ("sparse_seed", 6)):
         if name in metafunc.fixturenames:
             seeds = [
                 pytest.param(seed, marks=[pytest.mark.slow] if seed >= first + 3 else [])
-                for seed in range(first, last)
+                for seed in range(first, first + math.ceil((end - first) / share))
             ]
             metafunc.parametrize(name, seeds)
 

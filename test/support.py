@@ -5,7 +5,6 @@ import mmap
 import re
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,12 +13,10 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import tilewright as tw
-from tilewright.codegen.common import vectors
+from tilewright import pipeline
 from tilewright.core.resolve_targets import resolve_target
-from tilewright.mlir import arith, ir, vector
 from tilewright.stages.devices import assign_devices
 from tilewright.targets import CPUS
-from tilewright.targets.microkernels import VDPBF16PS, VPDPBUSD
 
 ROOT = Path(__file__).parent.parent
 DYNAMIC = torch.export.Dim.DYNAMIC
@@ -34,17 +31,10 @@ def require_target(name):
         pytest.skip(f"this CPU has no {wanted.vectors.name}")
 
 
-@contextmanager
-def emulated(unit):
-    """Inside, kernels are written for another vector unit, and LLVM fits them to this machine."""
-    host = resolve_target("host")
-    cpu = replace(host.target.cpu, vectors=unit or host.target.cpu.vectors)
-    resolved = replace(host, target=replace(host.target, cpu=cpu))
-    with (
-        mock.patch.object(assign_devices, "resolve_target", lambda _: resolved),
-        mock.patch.object(vectors, "intrinsic", partial(_intrinsic, vectors.intrinsic)),
-    ):
-        yield
+def reference_bodies():
+    """Inside, no kernel is generated, and IREE compiles the dispatch functions."""
+    stages = [pipeline.Stage("kernels") if x.name == "kernels" else x for x in pipeline.STAGES]
+    return mock.patch.object(pipeline, "STAGES", stages)
 
 
 @contextmanager
@@ -54,30 +44,6 @@ def gpu_with(target, **changes):
     changed = replace(own, target=replace(own.target, **changes))
     with mock.patch.object(assign_devices, "resolve_target", lambda _: changed):
         yield
-
-
-def _dot_pairs(sums, *pairs):
-    a, b = (vectors.recast(each, ir.IntegerType.get_signless(32)) for each in pairs)
-    for half in (
-        lambda x: arith.shli(x, vectors.constant(16, x)),
-        lambda x: arith.andi(x, vectors.constant(0xFFFF0000, x)),
-    ):
-        sums = vector.fma(*(arith.bitcast(sums.type, half(each)) for each in (a, b)), sums)
-    return sums
-
-
-def _intrinsic(native, name, *operands, **settings):
-    """x86's dot products. That of bytes takes its first factor without a sign."""
-    if name == VDPBF16PS:
-        return _dot_pairs(*operands)
-    if name not in VPDPBUSD.values():
-        return native(name, *operands, **settings)
-    sums, a, b = operands
-    wide = vectors.like(a, sums.type.element_type)
-    products = arith.muli(arith.extui(wide, a), arith.extsi(wide, b))
-    for first in range(4):
-        sums = arith.addi(sums, vector.shuffle(products, products, range(first, wide.shape[0], 4)))
-    return sums
 
 
 def kinds(program):

@@ -6,12 +6,11 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from support import generators
-from tilewright import pipeline
+from support import generators, reference_bodies
 
 
 @pytest.mark.slow
-def test_the_tiled_ir_computes_what_the_kernel_does(monkeypatch):
+def test_the_tiled_ir_computes_what_the_kernel_does():
     weight, bias = torch.randn(21, 13).half(), torch.randn(21)
 
     def model(x, y):
@@ -19,9 +18,8 @@ def test_the_tiled_ir_computes_what_the_kernel_does(monkeypatch):
 
     args = torch.randn(2, 9, 13), torch.randn(2, 19, 13)
     ours = tw.compile(model, args)
-    stages = [pipeline.Stage("kernels") if s.name == "kernels" else s for s in pipeline.STAGES]
-    monkeypatch.setattr(pipeline, "STAGES", stages)
-    reference = tw.compile(model, args)
+    with reference_bodies():
+        reference = tw.compile(model, args)
     assert set(generators(ours)) == {"tilewright"}
     assert set(generators(reference)) == {"iree"}
     for a, b, expected in zip(ours(*args), reference(*args), model(*args), strict=True):

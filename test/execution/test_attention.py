@@ -1,6 +1,7 @@
 """Attention as one kernel."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -8,13 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import tilewright as tw
+from emulation import emulated
 from support import (
     DYNAMIC,
     assert_like_eager,
     assert_like_module,
     compile_and_check,
     dispatches,
-    emulated,
     fenced,
     kinds,
 )
@@ -138,10 +139,14 @@ def test_a_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden):
     program = tw.compile(function, example, None, ({1: DYNAMIC}, None, None, {0: DYNAMIC}))
     assert kinds(program) == ["attention"]
     assert "in place" in dispatches(program)[0].schedule[0]
-    poisoned = [  # further from the window than any target's block of keys is long
-        x.where((slots[:, None] >= 128) & (slots[:, None] < 640), torch.nan) for x in (k, v)
+    blocks = [
+        int(re.search(r"(\d+) keys at a time", x)[1]) for x in dispatches(program)[0].schedule
     ]
     for positions in (torch.tensor([600]), torch.tensor([512]), torch.arange(500, 570)):
+        # It may read from the start of the block that has the first visible key.
+        block = blocks[len(positions) > 1]
+        is_read = (slots >= (positions[0] - 99) // block * block) & (slots < 640)
+        poisoned = [x.where(is_read[:, None], torch.nan) for x in (k, v)]
         q = torch.randn(6, len(positions), 32)
         torch.testing.assert_close(program(q, *poisoned, positions), function(q, k, v, positions))
     for positions in (torch.tensor([-1]), torch.tensor([5, -1, 1023])):  # -1 sees nothing

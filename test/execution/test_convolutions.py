@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import tilewright as tw
+from emulation import emulated
 from support import (
     DYNAMIC,
     assert_like_eager,
     assert_like_module,
     dispatches,
-    emulated,
     fenced,
     generators,
     kinds,

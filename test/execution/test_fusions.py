@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from support import DYNAMIC, assert_like_eager, compile_and_check, emulated, fenced, kinds
+from emulation import emulated
+from support import DYNAMIC, assert_like_eager, compile_and_check, fenced, kinds
 from tilewright.targets.table import AVX2, AVX512
 
 

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from support import DYNAMIC, assert_like_module, dispatches, emulated, kinds
+from emulation import emulated
+from support import DYNAMIC, assert_like_module, dispatches, kinds
 from tilewright.targets.table import AVX512_BF16, NEON_BF16
 
 UNITS = [None, *(pytest.param(x, marks=pytest.mark.slow) for x in (AVX512_BF16, NEON_BF16))]

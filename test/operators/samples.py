@@ -163,7 +163,9 @@ def _compare(calls, target):
     try:
         exported = export(everything, arguments(), {}, None)
     except tw.CompileError as error:
-        return Outcome("declined", str(error))
+        return Outcome(
+            "refused" if _torch_exports(everything, arguments()) else "declined", str(error)
+        )
     try:
         results = tw.compile(exported, target=target, threads=1)(*arguments())
     except tw.Error as error:
@@ -174,3 +176,11 @@ def _compare(calls, target):
         except (AssertionError, TypeError) as error:
             return Outcome("wrong", f"{error}\n{call.sample.summary()}")
     return Outcome("right")
+
+
+def _torch_exports(function, arguments):
+    module = torch.nn.Module()
+    module.forward = function
+    with contextlib.suppress(Exception), contextlib.redirect_stderr(None):
+        return bool(torch.export.export(module, arguments).run_decompositions({}))
+    return False

@@ -12,6 +12,15 @@ import tilewright as tw
 from tilewright.frontend.export import export
 
 
+def allows(exported, call):
+    """Whether the sizes pass the guards that PyTorch recorded, by PyTorch's own check."""
+    try:
+        exported.module()(*(each.clone() for each in call))
+    except (AssertionError, RuntimeError):
+        return False
+    return True
+
+
 def test_random_program(seed):
     case = generate(seed)
     print(case.source, *([(x.dtype, [*x.shape]) for x in call] for call in case.calls), sep="\n")
@@ -22,11 +31,11 @@ def test_random_program(seed):
     program = tw.compile(exported)
     for call in case.calls:
         arguments = [each.clone() for each in call]
-        try:
-            results = program(*arguments)
-        except tw.ArgumentError:
-            assert call is not case.calls[0]  # a guard may only exclude other sizes
+        if not allows(exported, call):
+            with pytest.raises(tw.ArgumentError):
+                program(*arguments)
             continue
+        results = program(*arguments)
         for result, eager in zip(
             [*results, *arguments], [*case.function(*call), *call], strict=True
         ):

@@ -10,7 +10,8 @@ from torch import nn
 
 import tilewright as tw
 from assembly import SPILL, count, inner_loops
-from support import DYNAMIC, assert_like_module, dispatches, emulated, kinds, stored_weights
+from emulation import emulated
+from support import DYNAMIC, assert_like_module, dispatches, kinds, stored_weights
 from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.targets import table
 

@@ -1,12 +1,15 @@
 """Properties of the default schedules, for CPUs that the machine at hand may not be."""
 
 import itertools
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
-from tilewright.codegen.cpu.packing import PackingBuffer
+from tilewright.codegen.cpu.loop_nest import scratch_parts
+from tilewright.codegen.cpu.problem import Problem
 from tilewright.schedule.cpu_heuristics import Order, Side, Traits, choose_schedule
-from tilewright.schedule.schedules import Access
+from tilewright.schedule.cpu_variants import Access, Outer, from_fields
 from tilewright.targets import CPUS
 
 SIDES = [
@@ -18,14 +21,42 @@ SIDES = [
 DEPTHS = (None, 1, 64, 700, 2700, 100_000)
 
 
+def one_contraction(depth):
+    """As much of a `Problem` as the kernel generator reads to size the scratch."""
+    problem = SimpleNamespace(
+        contractions=[None], windows=None, depth=SimpleNamespace(static=depth)
+    )
+    problem.keeps_accumulators = partial(Problem.keeps_accumulators, problem)
+    problem.packs_halves = lambda _variant: False
+    return problem
+
+
 @pytest.mark.parametrize("cpu", sorted(set(CPUS.values()), key=str), ids=lambda c: c.vectors.name)
-def test_scratch_fits_what_stock_iree_gives_a_worker(cpu):
+def test_what_the_generator_allocates_fits_what_stock_iree_gives_a_worker(cpu):
     for lhs, rhs, depth in itertools.product(SIDES, SIDES, DEPTHS):
-        for path in choose_schedule(Traits(lhs, rhs, depth), cpu).variants:
-            elements = path.mr * path.nr if depth and depth <= path.kc else path.mc * path.nc
-            for access, rows in ((path.lhs, path.mc), (path.rhs, path.nc)):
-                elements += PackingBuffer.size(rows, path.kc) * (access is Access.STAGED)
-            assert 4 * elements < cpu.l2_bytes, (lhs, rhs, depth, path)
+        for variant in choose_schedule(Traits(lhs, rhs, depth), cpu).variants:
+            elements = sum(scratch_parts(one_contraction(depth), variant))
+            assert 4 * elements < cpu.l2_bytes, (lhs, rhs, depth, variant)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"form": "dot", "rhs": "staged"},
+        {"form": "8-bit"},
+        {"form": "matrix"},
+        {"lhs": "resident", "columns_first": True},
+        {"lhs": "resident", "fetch": "next-block"},
+        {"rhs": "indirect"},
+        {"rhs": "staged", "kc": 100},
+        {"mc": 100},
+    ],
+)
+def test_an_invalid_schedule_cannot_be_written_down(changes):
+    valid = Outer(8, 48, 240, 480, 256, lhs=Access.IN_PLACE, rhs=Access.IN_PLACE)
+    assert from_fields(valid.to_fields()) == valid
+    with pytest.raises(ValueError):
+        from_fields(valid.to_fields() | changes)
 
 
 def test_static_rows_are_shared_evenly_among_tiles():

@@ -1,6 +1,7 @@
 """Whatever schedule the tuner may choose gives the right answer."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -44,7 +45,7 @@ def attention(rng):
     return lambda *x: F.scaled_dot_product_attention(*x, is_causal=is_causal), args, shapes, {}
 
 
-def gated(rng):
+def gated(rng, **settings):
     depth, width = rng.choice([96, 200, 1100]), rng.randint(20, 300)
     gate, up = torch.randn(2, width, depth).to(rng.choice([torch.float32, torch.float16])).float()
 
@@ -52,13 +53,19 @@ def gated(rng):
         x = F.rms_norm(x, [depth])
         return F.silu(x @ gate.T) * (x @ up.T)
 
-    settings = rng.choice([{}, {}, {"weights": "int8"}, {"weights": "int4"}, {"precision": "bf16"}])
     return (
         layer,
         [torch.randn(rng.randint(2, 140), depth)],
         rng.choice([None, [{0: DYNAMIC}]]),
         settings,
     )
+
+
+FAMILIES = {each.__name__: each for each in (convolutions, gated, attention, einsum)} | {
+    "int8": partial(gated, weights="int8"),
+    "int4": partial(gated, weights="int4"),
+    "bf16": partial(gated, precision="bf16"),
+}
 
 
 def write_random_log(rng, path, function, args, shapes, options):
@@ -85,10 +92,12 @@ def write_random_log(rng, path, function, args, shapes, options):
 
 
 @pytest.mark.filterwarnings("error::tilewright.TuningWarning")
-def test_random_schedules(seed, tmp_path):
-    rng, target = random.Random(seed), "x86-64-v3" if seed % 3 == 2 else "host"
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_schedules(family, sparse_seed, tmp_path):
+    rng = random.Random(f"{family} {sparse_seed}")
+    target = rng.choice(["host", "host", "x86-64-v3"])
     require_target(target)
-    function, args, shapes, settings = (convolutions, gated, attention, einsum)[seed % 4](rng)
+    function, args, shapes, settings = FAMILIES[family](rng)
     write_random_log(
         rng, log := tmp_path / "log", function, args, shapes, Options(target, **settings)
     )

@@ -1,6 +1,7 @@
 """Parses the command line, runs one verb, and turns what goes wrong into a message and a status."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -26,6 +27,19 @@ VERBS = {
     "targets": "list the CPUs and GPUs to compile for",
 }
 FAILURE, WRONG_CALL, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+
+
+def command() -> int:
+    """The process's entry point.
+
+    Importing PyTorch makes a million objects that never die. Looking for cycles among them, as they
+    are made and again at exit, would take a quarter of a small compilation's time.
+    """
+    gc.set_threshold(100_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -22,6 +22,8 @@ def cpu_device(cpu: str, architecture: str) -> str:
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-cpu={cpu}",
         f"--iree-llvmcpu-target-triple={architecture}-unknown-unknown-eabi-elf",
+        # Where its own microkernels for mmt4d lack a tile, they flush subnormal f16 to zero.
+        "--iree-llvmcpu-enable-ukernels=none",
     ]
     with ir.Context(), ir.Location.unknown():
         module = iree_tools.run_pipeline(

@@ -29,6 +29,10 @@ _ELIDING = (
     f"--mlir-elide-elementsattrs-if-larger={LARGE_CONSTANT}",
     f"--mlir-elide-resource-strings-if-larger={LARGE_CONSTANT}",
 )
+# MLIR allocates many small objects, and compiles a fifth faster if glibc caches more of them.
+_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.top_pad=67108864:glibc.malloc.tcache_count=1000"}
+# With less bytecode than this, MLIR's threads cost as much time as they save.
+_THREADED_BYTES = 200_000
 _DRIVER = "tilewright.stages.link.driver"
 
 
@@ -50,7 +54,7 @@ def run_tool(
     options: Options,
     linking: Linking | None = None,
 ) -> None:
-    places, environment = linking.places if linking else {}, None
+    places, environment = linking.places if linking else {}, dict(os.environ)
     with TemporaryDirectory(prefix="tilewright-") as folder:
         source, program = Path(folder, "module.mlirbc"), [find_tool(tool)]
         with source.open("wb") as file:
@@ -59,8 +63,9 @@ def run_tool(
             (job := Path(folder, "job.json")).write_text(json.dumps(asdict(linking)))
             program, environment = python_child(_DRIVER, str(job))
         printing = _printing_flags(options)
-        command = [*program, str(source), "-o", str(output), *flags, *printing]
         size = source.stat().st_size + sum(size for _, _, size in places.values())
+        serial = ["--mlir-disable-threading"] if printing or size < _THREADED_BYTES else []
+        command = [*program, str(source), "-o", str(output), *flags, *printing, *serial]
         seconds = options.timeout or _SECONDS + size / _BYTES_PER_SECOND
         files = {descriptor for descriptor, _, _ in places.values()}
         # LLVM writes its dumps a word at a time, which a file takes far faster than a pipe.
@@ -73,7 +78,7 @@ def run_tool(
                     stderr=log,
                     timeout=seconds,
                     pass_fds=files,
-                    env=environment,
+                    env=_ALLOCATOR | environment,
                 )
             except subprocess.TimeoutExpired:
                 fault = f"did not finish in {seconds:.3g} s (the timeout option sets this limit)"
@@ -144,7 +149,7 @@ def _printing_flags(options: Options) -> list[str]:
         flags = ["--mlir-print-ir-after-all", "--mlir-print-ir-after-change"]
     else:
         flags = [f"--mlir-print-ir-after={n}" for n in options.print_after if is_upstream_pass(n)]
-    return [*flags, "--mlir-disable-threading", *_ELIDING] if flags else []
+    return [*flags, *_ELIDING] if flags else []
 
 
 def _failure(tool: str, status: int, log: str, source: Path, flags: Sequence[str]) -> CompileError:

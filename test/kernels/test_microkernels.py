@@ -1,0 +1,164 @@
+"""Every microkernel, at every height and width of its tile, against its reference body.
+
+With a dynamic M, one kernel has the tiles of all heights. A constant weight fixes N, so a program
+has a weight for each width at the edge.
+"""
+
+import itertools
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+
+import tilewright as tw
+from emulation import emulated
+from support import DYNAMIC, fenced, generators, reference_bodies
+from tilewright.codegen.cpu.multipliers import Multiplier
+from tilewright.codegen.cpu.tiles import Tile
+from tilewright.schedule import cpu_heuristics
+from tilewright.targets import CPUS
+from tilewright.targets.microkernels import MICROKERNELS
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+# Up to two tiles and a row, and then the same past the last variant's lower bound.
+ROWS = [*range(19), *range(133, 152)]
+# Two groups of quantized weights and part of a third, and no multiple of the unrolling.
+DEPTH = 70
+# The products sum to about DEPTH in magnitude, and f32 rounds a few partial sums of that size.
+TOLERANCE = 4 * DEPTH * 2**-23
+# N in vectors. These leave every rest for a tile that is 2, 3 or 4 vectors wide.
+VECTORS = (13, 14, 15)
+
+
+class Form(NamedTuple):
+    """How to get a microkernel for these types: the operands' dtypes, and `weights=`."""
+
+    types: tuple[str, str]
+    lhs: torch.dtype
+    rhs: torch.dtype
+    weights: str | None = None
+
+
+FORMS = {
+    "f32": Form(("f32", "f32"), F32, F32),
+    "f16-weights": Form(("f32", "f32"), F32, F16),
+    "bf16-weights": Form(("f32", "f32"), F32, BF16),
+    "fp8-weights": Form(("f32", "f32"), F32, F32, "fp8"),
+    "f16": Form(("f16", "f16"), F16, F16),
+    "bf16": Form(("bf16", "bf16"), BF16, BF16),
+    "int8": Form(("i8", "i8"), F32, F32, "int8"),
+    "int4": Form(("i8", "i4"), F32, BF16, "int4"),
+    "int8-by-int16": Form(("i16", "i8"), F32, F32, "int8"),
+}
+UNITS = sorted({cpu.vectors for cpu in CPUS.values()}, key=lambda x: (x.name, len(x.instructions)))
+
+
+def enumerate_cases():
+    """Each microkernel and form, on the first unit of each width that chooses it."""
+    cases = {}
+    for unit, (name, form) in itertools.product(UNITS, FORMS.items()):
+        if microkernel := unit.microkernel(*form.types):
+            label = (
+                f"{unit.name}-{(microkernel.intrinsic or microkernel.emitter).split('.', 3)[-1]}"
+            )
+            is_quick = (unit.lanes, name) in ((8, "int4"), (16, "f32"))
+            marks = [] if is_quick else [pytest.mark.slow]
+            case = pytest.param(unit, form, microkernel, id=f"{label}-{name}", marks=marks)
+            cases.setdefault((unit.lanes, microkernel, name), case)
+    return list(cases.values())
+
+
+CASES = enumerate_cases()
+FLOAT_CASES = [x for x in CASES if x.values[1].lhs == x.values[1].rhs and not x.values[1].weights]
+
+
+def test_the_cases_reach_every_microkernel():
+    assert {case.values[2] for case in CASES} == set(MICROKERNELS)
+
+
+@contextmanager
+def watched(unit, form):
+    """Gives the microkernels that are emitted, and the widths of the tiles of many rows."""
+    used, widths, add, specialize = set(), set(), Multiplier.add, Tile.specialize
+
+    def spy_add(self, *operands):
+        used.add(self.microkernel)
+        return add(self, *operands)
+
+    def spy_specialize(self, heights, own_widths, emit_size):
+        widths.update(own_widths if heights[-1] > 1 else [])
+        specialize(self, heights, own_widths, emit_size)
+
+    with (
+        emulated(unit),
+        mock.patch.object(cpu_heuristics, "integer_rows", lambda *_: form.types[0]),
+        mock.patch.object(Multiplier, "add", spy_add),
+        mock.patch.object(Tile, "specialize", spy_specialize),
+    ):
+        yield used, widths
+
+
+def assert_like_reference(result, reference):
+    """They may differ only in the order of a sum in f32."""
+    torch.testing.assert_close(result, reference, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize(("unit", "form", "microkernel"), CASES)
+def test_packed_weights(unit, form, microkernel):
+    whole = torch.randn(VECTORS[-1] * unit.lanes, DEPTH).to(form.rhs)
+    weights = [whole[: count * unit.lanes - at].clone() for at, count in enumerate(VECTORS)]
+
+    def build(weights):
+        def layers(*rows):
+            return [x.float() @ weight.float().T for x, weight in zip(rows, weights, strict=True)]
+
+        examples = [torch.ones(3, DEPTH, dtype=form.lhs) for _ in weights]
+        shapes = [{0: DYNAMIC}] * len(weights)
+        return tw.compile(layers, examples, None, shapes, weights=form.weights, threads=1)
+
+    with watched(unit, form) as (used, widths):
+        program = build(weights)
+        with reference_bodies():
+            reference = build([whole])
+    assert microkernel in used
+    assert widths == set(range(1, max(widths) + 1))
+    assert set(generators(reference)) == {"iree"}
+    for rows in ROWS:
+        x = fenced(torch.randn(rows, DEPTH).to(form.lhs))
+        (expected,) = reference(x)
+        for result in program(*[x] * len(weights)):
+            assert_like_reference(result, expected[:, : result.shape[1]])
+
+
+@pytest.mark.parametrize(("unit", "form", "microkernel"), FLOAT_CASES)
+def test_operands_in_every_layout(unit, form, microkernel):
+    """Each lies along K or across it, and the left one may also be packed at compile time."""
+    constant = torch.randn(13, DEPTH).to(form.lhs)
+    # Operands that are not constant are paired up only if M is static, and more than a tile.
+    counts, m = (ROWS, DYNAMIC) if microkernel.steps == 1 else ([13], None)
+
+    def contractions(a, a_across, b, b_across):
+        lefts, rights = (a.float(), a_across.float().T), (b.float().T, b_across.float())
+        return [x @ y for x in lefts for y in rights], constant.float() @ rights[1]
+
+    def operands(rows, columns):
+        a, b = (torch.randn(each, DEPTH).to(form.lhs) for each in (rows, columns))
+        return [fenced(x) for x in (a, a.T.contiguous(), b, b.T.contiguous())]
+
+    example, shapes = operands(13, 5), [{0: m}, {1: m}, {0: DYNAMIC}, {1: DYNAMIC}]
+    with watched(unit, form) as (used, _):
+        program = tw.compile(contractions, example, None, shapes, threads=1)
+        with reference_bodies():
+            plain = lambda a, b: a.float() @ b.float().T  # noqa: E731
+            reference = tw.compile(plain, example[::2], None, shapes[::2], threads=1)
+    assert microkernel in used
+    edges = [vectors * unit.lanes + more for vectors in range(9) for more in (0, 1)]
+    for rows, columns in itertools.product(counts, edges):
+        a, _, b, _ = given = operands(rows, columns)
+        results, of_constant = program(*given)
+        expected = reference(a, b)
+        for result in results:
+            assert_like_reference(result, expected)
+        assert_like_reference(of_constant, reference(constant, b))
