@@ -1,7 +1,9 @@
 import gc
 import math
 import os
+import re
 import uuid
+from collections import Counter
 
 import pytest
 import torch
@@ -20,6 +22,8 @@ def pytest_addoption(parser):
         metavar="FIRST:END",
         help="the seeds of the property tests",
     )
+    parser.addoption("--quick", action="store_true", help="one case of each test that is not slow")
+    parser.addoption("--exhaustive", action="store_true", help="also the cases that are marked so")
     parser.addoption(
         "--gpu",
         default="vulkan",
@@ -28,13 +32,37 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    seen, quick, kept = Counter(), set(), []
+    for item in items:
+        test, _, case = item.nodeid.partition("[")
+        seen[test] += 1
+        if any(name.endswith("seed") for name in item.fixturenames):
+            item.add_marker("seeded")
+        mark = None if config.getoption("exhaustive") else item.get_closest_marker("exhaustive")
+        if mark and not _is_excepted(case, seen[test] - 1, **mark.kwargs):
+            continue
+        if config.getoption("quick") and (item.get_closest_marker("slow") or test in quick):
+            continue
+        quick.add(test)
+        kept.append(item)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
+def _is_excepted(case, position, but=None, but_every=None):
+    return bool(but and re.search(but, case)) or bool(but_every and position % but_every == 0)
+
+
 def pytest_collection_finish():
     """Or each full collection would walk all of PyTorch and transformers again."""
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `seed` runs for each; the quick subset keeps the first three.
+    """A test that takes `seed` runs for each.
 
     `gpu_seed` has half as many, since lavapipe is slow. `sparse_seed` has a sixth, for a test that
     has many other parameters.
@@ -42,11 +70,7 @@ def pytest_generate_tests(metafunc):
     first, end = map(int, metafunc.config.getoption("seeds").split(":"))
     for name, share in (("seed", 1), ("gpu_seed", 2), ("sparse_seed", 6)):
         if name in metafunc.fixturenames:
-            seeds = [
-                pytest.param(seed, marks=[pytest.mark.slow] if seed >= first + 3 else [])
-                for seed in range(first, first + math.ceil((end - first) / share))
-            ]
-            metafunc.parametrize(name, seeds)
+            metafunc.parametrize(name, range(first, first + math.ceil((end - first) / share)))
 
 
 def _if_present(api):

@@ -1,5 +1,6 @@
 """The stages, in order. Stopping and resuming between them, dumps and `opt` use this one list."""
 
+import difflib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -172,9 +173,10 @@ def find_step(name: str) -> Step:
         return _STEPS[name]
     if is_upstream_pass(name):
         return UpstreamPass(name)
-    ours = ", ".join(OWN_PASSES)
+    ours = ", ".join(difflib.get_close_matches(name, OWN_PASSES, n=5, cutoff=0))
     raise UsageError(
-        f"unknown pass '{name}'; ours are {ours}, and `iree-opt --help` lists the rest"
+        f"unknown pass '{name}'; the closest of ours are {ours}. "
+        "`tilewright opt --help` lists ours, and `iree-opt --help` the rest"
     )
 
 

@@ -14,6 +14,7 @@ def gradients(compilations):
         yield
 
 
+@pytest.mark.slow
 def test_dynamic_shapes_share_one_program(compilations):
     model = nn.Sequential(nn.Linear(6, 9), nn.GELU(), nn.LayerNorm(9), nn.Flatten(0)).eval()
     compiled = torch.compile(model, backend="tilewright", dynamic=True)
@@ -35,6 +36,7 @@ def test_a_changed_parameter_shows():
         torch.testing.assert_close(compiled(x), model(x))
 
 
+@pytest.mark.slow
 def test_writes_through_views_survive_graph_breaks(compilations):
     def function(x, scale):
         y = (x * scale).t()
@@ -87,6 +89,7 @@ def test_a_wrong_setting_is_a_usage_error(settings, reason):
         torch.compile(lambda x: x + 1, backend="tilewright", **settings)(torch.ones(2))
 
 
+@pytest.mark.slow
 def test_numbers_that_keep_changing_share_a_program(compilations):
     def function(x, n, scale):
         return x[: abs(n)] * n + torch.arange(3) * scale
@@ -99,6 +102,7 @@ def test_numbers_that_keep_changing_share_a_program(compilations):
         torch.testing.assert_close(compiled(x, n, 0.1), function(x, n, 0.1))
 
 
+@pytest.mark.slow
 @torch._dynamo.config.patch(recompile_limit=3)
 def test_a_number_that_cannot_be_dynamic_gets_few_programs(compilations):
     function = lambda x, n: torch.nn.functional.softplus(x, 1.0) + (n & 6)  # noqa: E731

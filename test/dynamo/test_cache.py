@@ -26,6 +26,7 @@ def call_afresh(model, x, dynamic=None, **options):
     assert_close(compiled(x), model(x))
 
 
+@pytest.mark.slow
 def test_a_graph_compiles_once_for_all_sizes_and_parameters(compilations, cache_folder):
     for rows in (4, 9):
         call_afresh(nn.Linear(3, 5), torch.randn(rows, 3), dynamic=True)

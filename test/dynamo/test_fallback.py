@@ -33,6 +33,8 @@ def under_autocast(y):
         return halves(y @ torch.eye(4))[0] @ torch.eye(4)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="fft|autocast")
 @pytest.mark.parametrize(
     ("middle", "name", "programs"),
     [

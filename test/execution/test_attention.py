@@ -22,6 +22,7 @@ from support import (
 from tilewright.targets.table import AVX2, AVX512, NEON
 
 
+@pytest.mark.slow
 def test_random_attention(seed):
     choose = random.Random(seed).choice
     heads, group, depth, width = (
@@ -60,6 +61,7 @@ def test_random_attention(seed):
         assert_like_eager(program, function, *map(fenced, arguments(*each)))
 
 
+@pytest.mark.slow
 def test_attention_written_by_hand_with_a_bias_and_a_cap():
     def function(q, k, v, bias):
         scores = 30 * torch.tanh(q @ k.mT / 30) + bias
@@ -124,6 +126,7 @@ def test_logits_that_read_the_scores_twice():
     assert kinds(compile_and_check(function, *torch.randn(2, 9, 8))).count("attention") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", [None, torch.finfo(torch.float32).min])
 def test_a_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden):
     slots = torch.arange(1024)

@@ -12,6 +12,7 @@ from support import DYNAMIC, assert_like_module, dispatches, kinds
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive(but="Decoder")
 @pytest.mark.parametrize("block", [EncoderBlock, DecoderBlock])
 def test_identical_layers_share_their_kernels(block):
     model, x = nn.Sequential(block(), block(), block()), torch.randn(2, 21, 64)

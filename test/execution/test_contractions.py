@@ -51,6 +51,7 @@ PRODUCTS = {
 QUICK = ("batch by matrix", "linear", "addmm", "attention scores")
 
 
+@pytest.mark.exhaustive(but_every=2)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in QUICK else [slow]) for name in PRODUCTS]
 )
@@ -99,6 +100,7 @@ def test_static_size_of_zero(m, n, k, constant):
         compile_and_check(F.linear, a, weight, bias)
 
 
+@pytest.mark.exhaustive(but="True")
 @slow
 @pytest.mark.parametrize("transposed", [False, True])
 def test_every_size_dynamic(transposed):
@@ -113,6 +115,7 @@ def test_every_size_dynamic(transposed):
             assert_like_eager(program, product, fenced(a), fenced(b))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constant", [False, pytest.param(True, marks=slow)])
 def test_infinities_and_nans_stay_in_their_rows_and_columns(constant):
     a, weight = torch.randn(70, 37), torch.randn(19, 37)

@@ -115,6 +115,7 @@ def test_a_depthwise_convolution_joins_the_product_after_it(unit, channels, feat
         assert_like_module(program, model, each, tolerance=2e-2 if weights else 1e-5)
 
 
+@pytest.mark.exhaustive(but="unit1")
 @pytest.mark.slow
 @pytest.mark.parametrize("unit", [AVX2, AVX512])
 @pytest.mark.parametrize(("channels", "side", "tile"), [(64, 30, 4), (256, 7, 2)])
@@ -157,6 +158,7 @@ def test_a_window_far_larger_than_the_image():
     assert_like_module(tw.compile(model, (x,)), model, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unit", "dtype"), [(AVX2, torch.float32), (AVX512, torch.float16)])
 def test_rows_of_windows_that_the_padding_cuts(unit, dtype):
     """In a narrow image it cuts both ends of one row, and may take all of it."""

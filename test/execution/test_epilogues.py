@@ -34,6 +34,7 @@ EPILOGUES = {
 }
 
 
+@pytest.mark.exhaustive(but_every=2)
 @pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=[] if n in ("bias and gelu", "mask") else [slow]) for n in EPILOGUES],

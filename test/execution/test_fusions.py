@@ -33,6 +33,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.exhaustive(but_every=2)
 @pytest.mark.parametrize(
     ("unit", "width"), [(AVX2, 64), pytest.param(AVX512, 166, marks=pytest.mark.slow)]
 )

@@ -23,6 +23,8 @@ def compile_in_bf16(unit, *args):
         return tw.compile(*args, precision="bf16")
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="37-None|1100-unit2")
 @pytest.mark.parametrize("unit", UNITS)
 @pytest.mark.parametrize("depth", [pytest.param(37, marks=pytest.mark.slow), 1100])
 def test_a_product(unit, depth):
@@ -38,6 +40,7 @@ def test_a_product(unit, depth):
         assert_like_module(program, lambda x: layer(x, rounded), torch.randn(rows, depth))
 
 
+@pytest.mark.exhaustive(but="3-None|34-unit2")
 @pytest.mark.parametrize("unit", UNITS)
 @pytest.mark.parametrize("channels", [3, pytest.param(34, marks=pytest.mark.slow)])
 def test_a_convolution(unit, channels):

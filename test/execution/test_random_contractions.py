@@ -18,6 +18,7 @@ def test_random_einsum(seed, target):
     check_random_einsum(random.Random(f"{seed} {target}"), target, MAX_WORK)
 
 
+@pytest.mark.slow
 def test_random_einsum_on_a_gpu(gpu_seed, vulkan):
     """With few cores, small problems reach the largest tiles."""
     with gpu_with(vulkan, cores=1 + gpu_seed % 2 * 99):

@@ -20,6 +20,7 @@ def assert_same(program, model, *args):
     torch.testing.assert_close(program(*args), model(*args).detach(), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_module_with_a_named_dynamic_dimension():
     model, rows = mlp(), torch.export.Dim("rows", max=100)
     program = tw.compile(model, (torch.empty(4, 37),), dynamic_shapes=({0: rows},))
@@ -109,6 +110,7 @@ def test_other_operators_go_through_iree_with_a_reason():
     assert ours.source == theirs.source == f"{__file__}:{model.__code__.co_firstlineno + 1}"
 
 
+@pytest.mark.exhaustive(but="None|shape2")
 @slow
 @pytest.mark.parametrize(
     ("build", "shape"),
@@ -146,6 +148,7 @@ func.func @accumulate(%a: tensor<?x?xf32>, %b: tensor<?x24xf16>, %c: tensor<?x24
 """
 
 
+@pytest.mark.slow
 def test_linalg_source(tmp_path):
     (tmp_path / "matmul.mlir").write_text(MATMUL)
     program = tw.compile(tmp_path / "matmul.mlir")

@@ -14,6 +14,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_bundle_checks_its_answers_and_times_them(vulkan, tmp_path):
     def run(*words):

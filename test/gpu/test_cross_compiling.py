@@ -57,6 +57,7 @@ def assert_no_spills(program, folder):
     assert {name: int(spilled) for name, spilled in found if name in ours} == dict.fromkeys(ours, 0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["cuda:sm_90", "hip:gfx942"])
 def test_products_an_encoder_and_convolutions(target, tmp_path):
     weights, tokens = torch.empty(8640, 3200).half(), torch.ones(1, 70, dtype=torch.int64)
@@ -77,6 +78,7 @@ def test_random_einsums(target, first, tmp_path):
     assert_no_spills(program, tmp_path)
 
 
+@pytest.mark.exhaustive(but="cuda")
 @pytest.mark.parametrize(("target", "weights"), [("cuda:sm_86", "int4"), ("hip:gfx1100", "int8")])
 def test_a_split_llama(target, weights, tmp_path):
     tiny.model("llama", hidden_size=64, head_dim=64).save_pretrained(tmp_path)
@@ -84,6 +86,7 @@ def test_a_split_llama(target, weights, tmp_path):
     assert_no_spills(tw.compile(f"hf:{tmp_path}", context=256, **options), tmp_path)
 
 
+@pytest.mark.exhaustive(but="sm_90a|gfx942")
 @pytest.mark.parametrize(
     "target",
     ["cuda:sm_75", "cuda:sm_80", "cuda:sm_90a", "hip:gfx942", "hip:gfx1100", "hip:gfx1201"],
@@ -97,6 +100,7 @@ def test_the_largest_blocks_of_each_matrix_unit(target, tmp_path):
     assert_no_spills(tw.compile(function, args, target=target), tmp_path)
 
 
+@pytest.mark.exhaustive(but_every=5)
 @pytest.mark.parametrize("target", [x for x, gpu in GPUS.items() if gpu.matrix_units])
 def test_llvm_has_the_matrix_unit_of_every_target(target, tmp_path):
     args = torch.empty(2, 16, 16).half().unbind()

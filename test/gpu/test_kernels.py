@@ -117,6 +117,7 @@ def test_of_equal_indices_the_last_is_written(gpu):
     assert torch.equal(tw.compile(function, (x, rows, new), target=gpu)(x, rows, new), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [32, pytest.param(138, marks=slow)])
 def test_causal_attention_with_grouped_heads(width, gpu):
     def function(q, k, v):

@@ -46,6 +46,8 @@ def halves(target, *shapes):
     return [torch.randn(shape).to(dtype) for shape in shapes]
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="sm_90a|sm_75|gfx1100")
 @every_unit
 def test_operands_in_every_order_with_edges_on_all_sides(target):
     """K is long enough to go round the ring of stages."""
@@ -60,6 +62,8 @@ def test_operands_in_every_order_with_edges_on_all_sides(target):
     assert_like_eager(program, function, *args)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="sm_80|gfx1201")
 @every_unit
 def test_one_kernel_has_a_tile_for_every_row_count(target):
     weight, bias = halves(target, (136, 200), (136,))
@@ -70,6 +74,7 @@ def test_one_kernel_has_a_tile_for_every_row_count(target):
         assert_like_eager(program, function, *halves(target, (rows, 200)))
 
 
+@pytest.mark.exhaustive(but="sm_80|gfx942")
 @every_unit
 def test_operands_that_lie_in_no_chunks_and_a_dynamic_depth(target):
     function = lambda x, y: (x.mT @ x[..., 3:], y[:, 1:38] @ y[3:, 2:39].T)  # noqa: E731
@@ -126,6 +131,8 @@ def test_quantized_weights_are_widened_on_the_way_to_shared_memory(target, weigh
     assert_like_eager(program, lambda x: x @ decoded.to(x.dtype), x)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="sm_90a|gfx942")
 @every_unit
 def test_causal_attention_with_grouped_heads_and_any_lengths(target):
     def function(q, k, v):
@@ -163,6 +170,7 @@ def test_a_mask_that_hides_the_first_keys_the_last_or_all(target, hidden):
     assert_like_eager(program, F.scaled_dot_product_attention, *args)
 
 
+@pytest.mark.slow
 @nvidia
 def test_a_window_odd_heads_and_huge_logits(target):
     def function(q, k, v):
@@ -176,6 +184,7 @@ def test_a_window_odd_heads_and_huge_logits(target):
     assert_like_eager(program, function, *args)
 
 
+@pytest.mark.exhaustive(but_every=3)
 @every_unit
 @slow
 @pytest.mark.parametrize("rows", [16, 64, 128])

@@ -21,6 +21,7 @@ def test_the_headline_job_at_its_full_weight_size(gpu):
         assert_like_module(lambda x: program(x, moved), lambda x: mmt.mmt(x, weights), x)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_minilm(gpu):
     name = "sentence-transformers/all-MiniLM-L6-v2"

@@ -12,6 +12,8 @@ from support import DYNAMIC, assert_like_module, manifest
 TOKENS = torch.tensor([3, 49, 0, 7, 7])
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="place0")
 @pytest.mark.parametrize(
     ("target", "place", "threads", "devices"),
     [

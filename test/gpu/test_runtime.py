@@ -84,6 +84,7 @@ def test_the_weights_go_to_the_device_once(gpu, tmp_path):
     assert not tw.load(path, check_weights=False)(x).any()
 
 
+@pytest.mark.slow
 def test_the_state_stays_on_the_device_and_can_be_reset_and_copied(gpu):
     model, x = Counting(), torch.randn(3, 32)
     program = tw.compile(Counting(), (x,), target=gpu)
@@ -162,6 +163,7 @@ def test_a_missing_driver_is_named(tmp_path):
     assert "the Vulkan driver is missing" in load_elsewhere(path, **none)
 
 
+@pytest.mark.slow
 def test_work_beyond_a_devices_limits_is_refused_and_changes_nothing(vulkan):
     class Keeping(Counting):
         def forward(self, x):

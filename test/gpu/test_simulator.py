@@ -31,6 +31,7 @@ def places_in_iree(intrinsic, operand, lane):
     return list(product(rows, columns))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("instruction", "intrinsic"),
     [

@@ -63,7 +63,7 @@ def enumerate_cases():
             label = (
                 f"{unit.name}-{(microkernel.intrinsic or microkernel.emitter).split('.', 3)[-1]}"
             )
-            is_quick = (unit.lanes, name) in ((8, "int4"), (16, "f32"))
+            is_quick = (unit.lanes, name) == (8, "int4")
             marks = [] if is_quick else [pytest.mark.slow]
             case = pytest.param(unit, form, microkernel, id=f"{label}-{name}", marks=marks)
             cases.setdefault((unit.lanes, microkernel, name), case)
@@ -132,6 +132,7 @@ def test_packed_weights(unit, form, microkernel):
             assert_like_reference(result, expected[:, : result.shape[1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unit", "form", "microkernel"), FLOAT_CASES)
 def test_operands_in_every_layout(unit, form, microkernel):
     """Each lies along K or across it, and the left one may also be packed at compile time."""

@@ -23,6 +23,8 @@ CAPPED = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_
 SLOW = pytest.mark.slow
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="gemma2|gpt2")
 @pytest.mark.parametrize(
     ("family", "dtype", "settings"),
     [
@@ -43,6 +45,7 @@ def test_an_architecture_matches_eager(tmp_path, family, dtype, settings):
     assert len(list(tw.generate(program, [5], max_tokens=2, temperature=0).token_ids())) == 2
 
 
+@pytest.mark.slow
 def test_a_llama_matches_eager(llama):
     tiny.assert_steps_like_eager(llama.program, llama.eager)
 
@@ -70,6 +73,7 @@ def test_positions_need_not_be_consecutive(llama):
     np.testing.assert_allclose(logits, llama.eager(torch.tensor(tokens)).logits[:, -1], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_importing_keeps_tied_weights_once_in_16_bits_and_frees_the_model(llama, monkeypatch):
     models, load = [], checkpoints.load_model
 
@@ -86,6 +90,7 @@ def test_importing_keeps_tied_weights_once_in_16_bits_and_frees_the_model(llama,
     assert "xbf16>" in embeddings
 
 
+@pytest.mark.exhaustive
 @SLOW
 def test_the_sample_wrapper_completes_a_text_as_eager_does(llama, capsys):
     complete_text.main(["the sky is", "--model", str(llama.folder), "--tokens", "6"])

@@ -68,6 +68,7 @@ def test_wrong_calls(llama, tmp_path, capfd):
         assert reason in capfd.readouterr().err
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_tokenizer_survives_stopping_and_resuming(llama, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)

@@ -96,6 +96,7 @@ def test_the_context_must_fit_a_table_of_positions(tmp_path):
             tw.compile(f"hf:{tmp_path}", context=context)
 
 
+@pytest.mark.slow
 def test_the_context_ends_where_long_rope_would_rotate_the_cache_again(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     settings = {"original_max_position_embeddings": 13, "rope_parameters": rope, "hidden_size": 64}
@@ -107,6 +108,7 @@ def test_the_context_ends_where_long_rope_would_rotate_the_cache_again(tmp_path)
     tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_mixed_types_is_not_rounded_and_brings_its_settings(tmp_path):
     model = tiny.model("llama")
     for each in model.parameters():

@@ -30,6 +30,8 @@ def build(path, target, weights, dtype):
     return fma_loops(path)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but_every=3)
 @pytest.mark.parametrize("target", ["skylake-avx512", "znver4", "haswell", "neoverse-n1"])
 @pytest.mark.parametrize(
     ("weights", "dtype"),
@@ -107,6 +109,7 @@ def test_convolution_and_attention_keep_their_tiles_in_registers(tmp_path, targe
     assert [loop for loop in tiles if count(SPILL, loop)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", [F.gelu, pytest.param(F.silu, marks=slow)])
 def test_the_constants_of_an_epilogue_leave_the_registers_to_the_sums(tmp_path, activation):
     w, a = torch.zeros(256, 784), torch.empty(512, 784)

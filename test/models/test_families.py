@@ -44,6 +44,7 @@ def check(model, example, dynamic_axes=(), others=()):
             torch.testing.assert_close(results[name], values, rtol=0, atol=1e-4 * scale)
 
 
+@pytest.mark.slow
 def test_bert_with_dynamic_batch_and_length():
     model = hf.BertModel(hf.BertConfig(**TEXT))
     check(model, tokens(2, 12), (0, 1), [tokens(1, 1), tokens(1, 16), tokens(3, 37)])
@@ -69,6 +70,7 @@ def test_llama_with_grouped_heads_and_dynamic_length():
     check(model, tokens(2, 12), (1,), [tokens(2, 3), tokens(2, 37)])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_vit_with_dynamic_batch():
     model = hf.ViTForImageClassification(hf.ViTConfig(**PATCHES, num_labels=10))
@@ -94,6 +96,7 @@ def test_whisper_encoder():
     check(encoder, zoo.Inputs((torch.randn(1, 10, 50),)))
 
 
+@pytest.mark.slow
 def test_resnet_with_bottlenecks():
     model = hf.ResNetForImageClassification(hf.ResNetConfig(**STAGES, num_labels=10))
     check(model, images(1, 56, 56))
@@ -105,11 +108,13 @@ def test_resnet_with_dynamic_batch_and_image_size():
     check(model, images(2, 64, 48), (0, 2, 3), [images(1, 32, 32), images(3, 45, 71)])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_regnet():
     check(hf.RegNetModel(hf.RegNetConfig(**STAGES, groups_width=8)), images(2, 32, 32))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_mobilenet_v2():
     """Its configuration has no depth. At this stride, its later blocks are dilated."""
@@ -118,6 +123,7 @@ def test_mobilenet_v2():
     check(model, images(1, 48, 48))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_efficientnet():
     config = hf.EfficientNetConfig(

@@ -6,6 +6,7 @@ from samples import examine, names_for
 from survey import PAGE, SURVEYED
 
 
+@pytest.mark.slow
 def test_operator_samples(seed):
     rng, refused = random.Random(seed), PAGE.read_text().partition("## Right")[0]
     for dtype in ("f32", rng.choice(SURVEYED)):

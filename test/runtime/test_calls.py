@@ -24,6 +24,7 @@ def assert_product(result, a, b):
     np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_results_are_of_the_arguments_kind(program, operands):
     a, b = operands
     for given, kind in [((a, b), torch.Tensor), ((a.numpy(), b.numpy()), np.ndarray)]:

@@ -93,6 +93,8 @@ with multiprocessing.get_context("{method}").Pool(2) as pool:
     assert run(script) == "[96, 96]"
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="100000")
 @pytest.mark.parametrize(("rows", "calls"), [(3, 100_000), (4000, 3000)])
 def test_many_calls_leave_memory_flat(run, rows, calls):
     script = f"""

@@ -74,6 +74,7 @@ def test_state_lasts_until_reset_and_survives_a_failure():
     assert model.calls == 0
 
 
+@pytest.mark.slow
 def test_batch_norm_in_training_keeps_its_statistics():
     class Normalize(nn.BatchNorm1d):
         def forward(self, x):
@@ -132,6 +133,8 @@ def test_fields_of_results_have_their_names():
     assert (output.total.tolist(), output.extreme.indices, nothing, size) == ([2, 6], 1, None, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but_every=2)
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     "statement",
@@ -171,6 +174,7 @@ def test_updates_of_temporaries_and_of_what_only_looks_like_one():
     torch.testing.assert_close(ours, y)
 
 
+@pytest.mark.slow
 def test_a_write_reaches_the_input_that_an_operator_has_returned():
     aliases = [
         lambda y: nn.functional.dropout(y, 0.5, training=False),

@@ -56,6 +56,7 @@ def test_a_fixed_scalar_is_checked():
         program(torch.ones(2), gain=3)
 
 
+@pytest.mark.exhaustive(but_every=2)
 @pytest.mark.parametrize(
     ("function", "least"),
     [
@@ -82,6 +83,7 @@ def test_sizes_zero_and_one_work_or_are_refused(function, least):
             torch.testing.assert_close(program(x), function(x), equal_nan=True)
 
 
+@pytest.mark.exhaustive(but_every=2)
 @pytest.mark.parametrize(
     ("function", "wraps"),
     [
@@ -117,6 +119,7 @@ def test_indices_into_nothing_are_refused():
         program(torch.ones(0), example[1])
 
 
+@pytest.mark.slow
 def test_sizes_that_depend_on_data():
     def function(x, count):
         n = count.item()
@@ -132,6 +135,7 @@ def test_sizes_that_depend_on_data():
             program(x, count)
 
 
+@pytest.mark.slow
 def test_only_the_branch_that_is_taken_can_fail():
     def function(x, i):
         y = torch.cond(i[0] < 3, lambda x, i: x[i] @ x, lambda x, i: x[:2] * 2, (x, i))

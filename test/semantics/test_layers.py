@@ -58,6 +58,7 @@ class Convolutions(nn.Module):
         return [*(each(x) for each in self.layers), self.line(x[:, :, 0]), self.volume(x[:, None])]
 
 
+@pytest.mark.exhaustive(but="padding-True|pooling-False|Convolutions-False")
 @pytest.mark.parametrize("dynamic", BOTH)
 @pytest.mark.parametrize("make", [padding, pooling, interpolation, Convolutions])
 def test_images(make, dynamic):
@@ -70,6 +71,7 @@ def test_images(make, dynamic):
             torch.testing.assert_close(program(x), model(x), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.exhaustive(but=">[13]")
 @pytest.mark.parametrize(
     "make",
     [

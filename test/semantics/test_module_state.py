@@ -110,6 +110,7 @@ def test_any_other_change_is_refused_by_its_name(setup, step, name):
     assert repr(vars(model[0])) == before
 
 
+@pytest.mark.slow
 def test_a_function_has_state_in_its_variables():
     total, last, count = torch.zeros(3), torch.ones(3), 0
 

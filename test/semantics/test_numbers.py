@@ -64,6 +64,8 @@ def edges(dtype):
     return torch.tensor([*EDGES, *(-x for x in EDGES), NAN], dtype=torch.float64).to(dtype)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="dtype0|dtype2")
 @pytest.mark.parametrize(
     ("dtype", "rtol"),
     [
@@ -94,6 +96,7 @@ def test_results_that_are_whole_are_exact():
     assert all(map(torch.equal, tw.compile(function, (whole,))(whole), expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, pytest.param(torch.int8, marks=slow)])
 def test_functions_of_integers(dtype):
     info = torch.iinfo(dtype)
@@ -143,6 +146,8 @@ def test_a_number_divides_in_the_tensors_type():
     torch.testing.assert_close(tw.compile(function, (x,))(x), function(x), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="dtype0")
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=slow)])
 def test_nan_and_infinity_in_reductions(dtype):
     def function(x):
@@ -187,6 +192,7 @@ def test_a_sum_of_equal_terms_counts_each():
     torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))
 
 
+@pytest.mark.slow
 def test_equal_values_have_no_spread():
     def function(x):
         variance, mean = torch.var_mean(x, (1, 2))
@@ -197,6 +203,7 @@ def test_equal_values_have_no_spread():
     assert not any(each.any() for each in tw.compile(function, (x,))(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_outside", [False, True])
 def test_autocast_reaches_the_contractions_inside_an_operator(is_outside):
     def function(x, y):

@@ -42,6 +42,7 @@ def test_random_program(seed):
             assert_close(result, eager)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning:mutations", "error:The use of `x.T`")
 def test_random_writes_through_aliases(seed):
     print(source := mutations.generate(seed))

@@ -85,6 +85,7 @@ def test_a_write_is_in_place_unless_a_check_fails(statement, shape):
     assert all(map(np.shares_memory, buffers(program), first))
 
 
+@pytest.mark.slow
 def test_a_check_that_depends_on_a_write_still_leaves_the_state_whole():
     eager = Memory(
         "cache[:, at] = rows; read = cache + cache[0, cache.max().long()]", start=torch.rand

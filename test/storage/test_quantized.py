@@ -52,6 +52,7 @@ def test_the_search_beats_the_plain_scale_at_any_magnitude(bits):
     assert not decoded(torch.zeros(2, 40), f"int{bits}").any()
 
 
+@pytest.mark.exhaustive(but="None")
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
     ("unit", "features", "depth"),
@@ -162,6 +163,7 @@ def test_what_cannot_be_quantized_stays_exact():
         tw.compile(function, (x,), weights="int3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [None, pytest.param("int8", marks=slow)])
 def test_a_norm_runs_inside_the_products_that_read_it(form):
     norm, gate, up = nn.LayerNorm(100), nn.Linear(100, 150), nn.Linear(100, 150)
@@ -179,6 +181,7 @@ def test_a_norm_runs_inside_the_products_that_read_it(form):
         )
 
 
+@pytest.mark.exhaustive(but_every=2)
 @pytest.mark.parametrize(
     ("target", "form", "instruction"),
     [

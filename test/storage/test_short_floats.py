@@ -16,6 +16,7 @@ def element_types(program):
     return sorted(each.type[:-1].rpartition("x")[2] for each in stored_weights(program))
 
 
+@pytest.mark.slow
 def test_a_weight_is_narrowed_only_if_every_value_fits():
     brain, half, almost = torch.randn(3, 53, 70)
     brain, half, almost = brain.bfloat16().float(), half.half().float(), almost.half().float()
@@ -68,6 +69,7 @@ def test_every_float8_converts_as_in_eager(dtype):
     np.testing.assert_array_equal(program(*arrays)[0], codes.float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOAT8)
 def test_a_float8_weight_is_widened_and_scaled_inside_its_kernels(dtype):
     weight, scale = torch.randn(53, 70).to(dtype), torch.rand(53, 1)

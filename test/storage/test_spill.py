@@ -1,5 +1,6 @@
 """The rearranged weights of a large model wait in files."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -8,6 +9,7 @@ from support import assert_like_module
 from tilewright.core import spill
 
 
+@pytest.mark.slow
 def test_a_program_is_the_same_with_its_weights_in_files(tmp_path, monkeypatch):
     model, x = nn.Sequential(*(nn.Linear(150, 150) for _ in range(5))), torch.randn(3, 150)
     tw.compile(model, (x,)).save(tmp_path / "memory.vmfb")

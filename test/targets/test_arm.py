@@ -40,6 +40,8 @@ def assert_multiplies_with(instruction, folder, kernels):
     assert [loop for loop in loops if count(SPILL, loop)] == []
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="dtype1")
 @pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES)
 def test_products(tmp_path, cpu, dtype, instruction):
     weight, bias = torch.randn(75, 1110).to(dtype), torch.randn(75).to(dtype)
@@ -55,6 +57,7 @@ def test_products(tmp_path, cpu, dtype, instruction):
     assert_multiplies_with(instruction, tmp_path, 3)
 
 
+@pytest.mark.exhaustive(but="bfdot")
 @slow
 @pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES[1:])
 def test_any_number_of_rows(tmp_path, cpu, dtype, instruction):
@@ -72,6 +75,8 @@ def test_any_number_of_rows(tmp_path, cpu, dtype, instruction):
     assert_multiplies_with(instruction, tmp_path, 1)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="dtype1")
 @pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES)
 def test_convolutions(tmp_path, cpu, dtype, instruction):
     filters = [torch.randn(x).to(dtype) for x in [(42, 32, 3, 3), (48, 32, 3, 3), (32, 1, 3, 3)]]

@@ -64,6 +64,7 @@ def check_each_target(path, function, *args, tolerance=1e-5):
 
 
 class TestOneFile:
+    @pytest.mark.slow
     def test_each_target_gives_the_answer_and_the_best_is_chosen(self, built):
         net, x, path = built
         check_each_target(path, net, x)
@@ -122,6 +123,7 @@ class TestOneFile:
         (result,) = on_arm(tw.Program(Artifact(path)), "neoverse-n1", tmp_path, x)
         torch.testing.assert_close(result, net(x).detach(), rtol=0, atol=1e-4)
 
+    @pytest.mark.slow
     def test_a_cpu_with_avx2_alone_runs_it_and_refuses_a_file_for_avx512(self, built, tmp_path):
         net, x, path = built
         np.save(tmp_path / "x.npy", x.numpy())
@@ -145,6 +147,7 @@ def rounded(x):
     return x.bfloat16().float()
 
 
+@pytest.mark.exhaustive
 @slow
 def test_a_cpu_without_the_dot_product_reads_pairs_of_bf16(tmp_path):
     weight, filters = torch.randn(70, 600), torch.randn(40, 34, 3, 3)
@@ -159,6 +162,7 @@ def test_a_cpu_without_the_dot_product_reads_pairs_of_bf16(tmp_path):
     check_each_target(path, lambda *args: layers(*args, rounded), *args)
 
 
+@pytest.mark.exhaustive(but="int8")
 @slow
 @pytest.mark.parametrize(("weights", "tolerance"), [(None, 1e-5), ("int8", 0.02)])
 def test_a_fused_norm_and_constant_rows_with_any_number_of_columns(tmp_path, weights, tolerance):

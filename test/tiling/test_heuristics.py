@@ -31,6 +31,7 @@ def one_contraction(depth):
     return problem
 
 
+@pytest.mark.exhaustive(but_every=3)
 @pytest.mark.parametrize("cpu", sorted(set(CPUS.values()), key=str), ids=lambda c: c.vectors.name)
 def test_what_the_generator_allocates_fits_what_stock_iree_gives_a_worker(cpu):
     for lhs, rhs, depth in itertools.product(SIDES, SIDES, DEPTHS):

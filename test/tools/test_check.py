@@ -1,16 +1,17 @@
 """`check`, with faults that are planted in the compiler."""
 
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from tilewright.codegen import kinds
 from tilewright.codegen.cpu.contraction import ContractionKernel
 from tilewright.insight.checking.differences import compare
 from tilewright.mlir import arith, math, ops
-from tilewright.stages.kernels import generate_kernels
 
 MODEL = """\
 import torch
@@ -54,6 +55,7 @@ def model_file(tilewright):
     Path("deep.py").write_text(MODEL)
 
 
+@pytest.mark.slow
 def test_a_right_program_passes(tilewright):
     np.save("x.npy", np.ones((1, 32), np.float32))
     printed = tilewright("check deep.py:Deep --input f32[rows,32]=x.npy").out
@@ -61,6 +63,7 @@ def test_a_right_program_passes(tilewright):
     assert not Path("reproducer.py").exists()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_planted_fault_is_named_and_reproduced(tilewright, monkeypatch, capfd):
     Path("reproducer.py").write_text("the user's own")
@@ -87,7 +90,8 @@ def test_a_fault_of_fusion_is_reproduced_with_what_it_is_fused_to(tilewright, mo
                 ops.replace(op, [arith.select(*(op.operands[at] for at in (0, 2, 1)))])
         return ContractionKernel.read(function, *target)
 
-    monkeypatch.setitem(generate_kernels._READERS, "contraction", read)
+    planted = replace(kinds._KINDS["contraction"], on_cpu=read)
+    monkeypatch.setitem(kinds._KINDS, "contraction", planted)
     printed = tilewright("check deep.py:Deep --input 9x32xf32 --reproducer fused.py", 1).out
     assert "first to diverge: aten.relu at deep.py:20\n" in printed
     assert Path("fused.py").read_text().count("torch.ops.") == 2
@@ -95,6 +99,7 @@ def test_a_fault_of_fusion_is_reproduced_with_what_it_is_fused_to(tilewright, mo
         runpy.run_path("fused.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "ranked"),
     [("--weights int4", ["loud", "quiet"]), ("--precision bf16", ["aten.matmul", "loud", "quiet"])],
@@ -108,6 +113,7 @@ def test_layers_are_ranked_by_the_error_that_they_add(flag, ranked, tilewright):
     assert 0.5 < float(loud[1]) / float(quiet[1]) < 2
 
 
+@pytest.mark.slow
 def test_a_saved_program_is_checked_on_its_own_examples(tilewright):
     exported = torch.export.export(torch.nn.Softmax(-1), (torch.randn(3, 50),))
     torch.export.save(exported, "softmax.pt2")

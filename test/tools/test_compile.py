@@ -50,6 +50,7 @@ def test_named_and_unnamed_dimensions(tilewright):
         program(np.ones((2, 3), np.float32), np.ones((3, 4), np.float32))
 
 
+@pytest.mark.slow
 def test_print_ir_after_all_covers_our_passes_and_irees(tilewright):
     outcome = tilewright(f"{NET} -o net.vmfb --print-ir-after-all")
     names = banners(outcome.err)
@@ -72,6 +73,8 @@ def test_print_ir_after_prints_only_the_named_passes(tilewright):
     assert "llvm.intr.fmuladd" in dump
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="devices|dispatch|kernels")
 @pytest.mark.parametrize(
     "stage", [pytest.param(each, marks=[] if each == "tiling" else [slow]) for each in STAGE_NAMES]
 )
@@ -102,6 +105,7 @@ def test_resuming_checks_the_stage_the_target_and_the_weights(tilewright):
     assert "net.irpa is missing" in tilewright(resume, status=1).err
 
 
+@pytest.mark.slow
 def test_dump_dir_has_every_level(tilewright):
     tilewright(f"{NET} --target x86-64-v3 -o net.vmfb --dump-dir dump/deep")
     dump = Path("dump/deep")

@@ -60,6 +60,8 @@ def recorded(program, x, path):
     return found
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="stateful-shapes[15]|convolutional")
 @pytest.mark.parametrize(
     ("device", "make", "shapes"),
     [
@@ -86,6 +88,7 @@ def test_the_plan_is_what_the_runtime_allocates(device, make, shapes, request, t
         assert planned == pytest.approx({scope: real[scope] for scope in planned}, rel=0.05)
 
 
+@pytest.mark.slow
 def test_inspect_gives_formulas_and_evaluates_them(tilewright):
     tilewright(f"compile {MLP} -o mlp.vmfb")
     printed = tilewright("inspect mlp.vmfb").out
@@ -118,6 +121,8 @@ def test_a_gpu_kernel_has_its_tiles_in_workgroup_memory(target, tmp_path):
     assert found[sweep.name] == 0
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="transient")
 @pytest.mark.parametrize(
     ("limit", "message"),
     [
@@ -138,6 +143,7 @@ def test_a_limit_fails_with_the_buffers_to_blame(limit, message, tilewright):
     assert re.search(message, failure.err) and Path("mlp.vmfb").read_text() == "old"
 
 
+@pytest.mark.slow
 def test_a_limit_holds_at_every_size():
     function, x = (lambda x: x.softmax(0) @ x.T), torch.ones(3, 4)
     bounded = ({0: torch.export.Dim("rows", max=1000)},)
@@ -149,6 +155,7 @@ def test_a_limit_holds_at_every_size():
         program(torch.ones(501, 4))
 
 
+@pytest.mark.slow
 def test_a_size_that_depends_on_the_data_is_unknown_and_not_zero():
     function, x = (lambda x: x[x > 0] * 2), torch.randn(9)
     program = tw.compile(function, (x,))

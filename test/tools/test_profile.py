@@ -24,6 +24,7 @@ def mlp(tilewright):
     return "mlp.vmfb --input 64x784xf32 --seconds 0.05"
 
 
+@pytest.mark.slow
 def test_bench_and_profile(tilewright, mlp):
     assert re.search(r"median .*\nspread .*\n.*GFLOP/s\n.*GB/s", tilewright(f"bench {mlp}").out)
     bench = json.loads(tilewright(f"bench {mlp} --json").out)
@@ -42,6 +43,7 @@ def test_bench_and_profile(tilewright, mlp):
     assert "expected a positive number" in tilewright(f"profile {mlp} --seconds nan", 2).err
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_profile_on_vulkan(tilewright, vulkan):
     tilewright(f"compile models.py:net --input 5x8xf32 --target {vulkan} -o net.vmfb")
@@ -63,6 +65,7 @@ def test_each_moment_goes_to_one_dispatch_or_is_shared():
     assert time_shares(call) == {0: 2 + 1 + 1, 1: 1 + 2, 2: 1 + 2}
 
 
+@pytest.mark.slow
 def test_work_counts_what_is_touched():
     table, filters = torch.randn(1000, 32), torch.randn(8, 4, 3, 3)
 

@@ -151,7 +151,7 @@ def test_nothing_is_recorded_outside_the_block_or_for_other_threads(twins):
         with mock.patch.object(sessions, "profiled") as profiled:
             (other := threading.Thread(target=program, args=[x])).start()
             other.join()
-    with mock.patch.object(log.Log, "__init__") as logged:
+    with mock.patch.object(log.EventLog, "__init__") as logged:
         program(x)
     assert len(of(trace, "END")) == 1 and not profiled.called and not logged.called
 

@@ -132,7 +132,7 @@ def test_a_closed_pipe_is_no_error(tmp_path):
 
 def test_opt_names_an_unknown_pass_and_a_missing_target(tilewright):
     Path("empty.mlir").write_text("")
-    assert "ours are lower-primitives" in tilewright("opt empty.mlir --pass x", status=2).err
+    assert "ours are fold-scales" in tilewright("opt empty.mlir --pass fold-scale", status=2).err
     assert "assign-devices" in tilewright("opt empty.mlir --pass tile-contractions", status=2).err
 
 
@@ -142,6 +142,7 @@ def test_targets_lists_the_table(tilewright):
     assert (cpus, gpus, set(devices)) == (["host", *CPUS], [*GPUS], {"cuda", "hip", "vulkan"})
 
 
+@pytest.mark.slow
 def test_a_split_model_resumes_runs_and_shows_both_kinds_of_code(tilewright, vulkan):
     source = "{root}/samples/mlp.py:Mlp --input f32[batch,784]"
     flags = f"--target {vulkan} --place output=host"

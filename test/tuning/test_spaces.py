@@ -91,6 +91,7 @@ def write_random_log(rng, path, function, args, shapes, options):
                 )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::tilewright.TuningWarning")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_schedules(family, sparse_seed, tmp_path):
@@ -109,6 +110,7 @@ def test_random_schedules(family, sparse_seed, tmp_path):
     assert_like_module(program, reference, *args, tolerance=2e-2 if settings else 1e-4)
 
 
+@pytest.mark.slow
 def test_each_of_several_cpus_gets_its_own_records(tmp_path):
     layer, args, log = torch.nn.Linear(64, 96), [torch.randn(100, 64)], tmp_path / "log"
     write_random_log(random.Random(0), log, layer, args, None, Options("haswell"))

@@ -57,6 +57,7 @@ def script(monkeypatch):
     return set_up
 
 
+@pytest.mark.slow
 def test_faults_are_logged_the_winner_is_applied_and_nothing_is_measured_twice(
     source, script, capfd
 ):
@@ -80,6 +81,7 @@ def test_faults_are_logged_the_winner_is_applied_and_nothing_is_measured_twice(
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.exhaustive(but="0.5")
 @slow
 @pytest.mark.parametrize(("in_place", "whole"), [(1.1, 0.8), (0.5, 1.1)])
 def test_a_winner_that_loses_in_the_model_is_not_applied(source, script, in_place, whole):
@@ -90,6 +92,7 @@ def test_a_winner_that_loses_in_the_model_is_not_applied(source, script, in_plac
     assert dispatches(tw.compile(source, tuning=tuning)) == dispatches(tw.compile(source))
 
 
+@pytest.mark.exhaustive
 @slow
 def test_the_algorithm_of_a_convolution_is_chosen_in_the_model(tmp_path, script):
     script([], 0.5, 0.8)
@@ -119,6 +122,7 @@ def test_a_real_search_with_dynamic_sizes_and_state(tmp_path):
     assert model.calls == 0
 
 
+@pytest.mark.exhaustive(but="9")
 @slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_stopping_it_keeps_the_log_and_leaves_no_child(source, stop):
