@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from samples import examine, names_for
 from survey import PAGE, SURVEYED
 
