@@ -141,7 +141,7 @@ def _write_listing(program: tw.Program, path: Path) -> None:
             command_line(["objdump", "program.vmfb"])
         launches = "".join(f"{each.name}\n" for each in program.manifest.dispatches)
         text = launches + Path("listing").read_text()
-    path.write_text(text)
+    path.write_text(text.replace(str(_ROOT), "."))
 
 
 def _git(*words: str) -> bytes:

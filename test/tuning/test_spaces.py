@@ -12,7 +12,7 @@ from einsums import Einsum, draw_case
 from support import DYNAMIC, assert_like_module, dispatches, require_target
 from tilewright import pipeline
 from tilewright.analysis.dispatches import dispatch_calls
-from tilewright.codegen.kinds import read_kernel, spaces_of
+from tilewright.codegen.kinds import kind_of, spaces_of
 from tilewright.codegen.spaces.space import Setting
 from tilewright.core.options import Options
 from tilewright.core.tuning_log import Outcome, TuningLog, TuningRecord
@@ -76,7 +76,8 @@ def write_random_log(rng, path, function, args, shapes, options):
         (target,) = Targets.of(unit.op).cpus
         for _, kernel in dispatch_calls(unit):
             sizes = [
-                x.static or rng.randint(1, 300) for x in read_kernel(kernel, target.cpu).workload
+                x.static or rng.randint(1, 300)
+                for x in kind_of(kernel).on_cpu(kernel, target.cpu, 0).workload
             ]
             for space in spaces_of(kernel, target.cpu):
                 plan = space.default

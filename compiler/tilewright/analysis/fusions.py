@@ -6,13 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.mlir import ir, ops
 from tilewright.mlir.scatters import as_scatter
-from tilewright.mlir.structured import (
-    Axes,
-    Operand,
-    Structured,
-    as_structured,
-    is_tensor,
-)
+from tilewright.mlir.structured import Axes, Operand, Structured, as_structured, is_tensor
 
 _NEUTRAL: dict[str, Callable[[int], float]] = {
     **dict.fromkeys(["addf", "addi", "ori", "xori", "maxui"], lambda _bits: 0),

@@ -18,8 +18,8 @@ from tilewright.codegen.cpu.attention import AttentionKernel
 from tilewright.codegen.cpu.contraction import ContractionKernel
 from tilewright.codegen.cpu.fusion import FusionKernel
 from tilewright.codegen.cpu.winograd import read_transform
-from tilewright.codegen.gpu import attention as gpu_attention
-from tilewright.codegen.gpu import contraction as gpu_contraction
+from tilewright.codegen.gpu.attention import GpuAttention
+from tilewright.codegen.gpu.contraction import GpuContraction
 from tilewright.codegen.gpu.launcher import GpuKernel, GpuLauncher, read_fusion
 from tilewright.codegen.spaces.attention import attention_spaces
 from tilewright.codegen.spaces.contraction import contraction_spaces
@@ -43,16 +43,10 @@ class KernelKind:
 
 _KINDS = {
     Kind.CONTRACTION: KernelKind(
-        ContractionKernel.read,
-        gpu_contraction.ContractionKernel.read,
-        contraction_spaces,
-        work.of_contractions,
+        ContractionKernel.read, GpuContraction.read, contraction_spaces, work.of_contractions
     ),
     Kind.ATTENTION: KernelKind(
-        AttentionKernel.read,
-        gpu_attention.AttentionKernel.read,
-        attention_spaces,
-        work.of_attention,
+        AttentionKernel.read, GpuAttention.read, attention_spaces, work.of_attention
     ),
     Kind.FUSION: KernelKind(FusionKernel.read, read_fusion, fusion_spaces, work.of_loops),
     Kind.WINOGRAD: KernelKind(read_transform, None, transform_spaces, work.of_transform),
@@ -68,10 +62,6 @@ def kind_of(function: ir.Operation) -> KernelKind:
     return _KINDS[name]
 
 
-def read_kernel(function: ir.Operation, cpu: Cpu, position: int = 0) -> CpuKernel:
-    return kind_of(function).on_cpu(function, cpu, position)
-
-
 def spaces_of(function: ir.Operation, cpu: Cpu, position: int = 0) -> Sequence[Space[Any]]:
     return kind_of(function).spaces(function, cpu, position)
 
@@ -79,7 +69,9 @@ def spaces_of(function: ir.Operation, cpu: Cpu, position: int = 0) -> Sequence[S
 def define_kernel(function: ir.Operation, device: str, targets: Targets) -> Executable:
     launchers: Sequence[Launcher]
     if device == CPU:
-        kernels = (read_kernel(function, x.cpu, at) for at, x in enumerate(targets.cpus))
+        kernels = (
+            kind_of(function).on_cpu(function, x.cpu, at) for at, x in enumerate(targets.cpus)
+        )
         launchers = list(map(CpuLauncher, kernels))
     elif targets.gpu and (read := kind_of(function).on_gpu):
         launchers = [GpuLauncher(read(function, targets.gpu), targets.gpu)]

@@ -6,14 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from tilewright.core.storage.quantization import Quantization
-from tilewright.schedule.cpu_variants import (
-    Access,
-    CpuSchedule,
-    CpuVariant,
-    Dot,
-    Fetch,
-    Outer,
-)
+from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, Dot, Fetch, Outer
 from tilewright.schedule.packed_once import LEAST_ROWS, PackedRows, integer_rows, integer_tile
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Schedule

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from tilewright.mlir import ir
 from tilewright.schedule.schedules import Blocking, Schedule, recorded
+from tilewright.targets.gpus import QUAD, THREADS
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,10 @@ class _OnGpu(Blocking):
     def to_fields(self) -> dict[str, Any]:
         return {"form": self.form} | asdict(self)
 
+    @property
+    def _block(self) -> str:
+        return f"{self.mc}x{self.nc}x{self.kc} block in shared memory"
+
 
 @dataclass(frozen=True)
 class Sliced(_OnGpu):
@@ -23,12 +28,19 @@ class Sliced(_OnGpu):
 
     form = "sliced"
 
+    def __str__(self) -> str:
+        threads = THREADS * QUAD // self.nc
+        return f"{self.condition}: {self.nc} columns to a workgroup, K over {threads} threads"
+
 
 @dataclass(frozen=True)
 class Tiled(_OnGpu):
     """Blocks pass through shared memory, and each thread adds outer products to its own tile."""
 
     form = "outer"
+
+    def __str__(self) -> str:
+        return f"{self.condition}: {self.mr}x{self.nr} tile in registers, {self._block}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +57,10 @@ class OnMatrixUnits(_OnGpu):
     """Blocks of K that shared memory holds: one is multiplied while the next ones arrive."""
     occupancy: int = 1
     """Workgroups that must fit one core's registers together."""
+
+    def __str__(self) -> str:
+        tile = f"{self.mr}x{self.nr} tile for each subgroup on {self.unit}"
+        return f"{self.condition}: {tile}, {self.stages} stages of a {self._block}"
 
 
 GpuVariant = Sliced | Tiled | OnMatrixUnits

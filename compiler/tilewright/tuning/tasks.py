@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.analysis.costs.sizes import Sizes
 from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.analysis.module_devices import copy_device
-from tilewright.codegen.kinds import read_kernel, spaces_of
+from tilewright.codegen.kinds import kind_of, spaces_of
 from tilewright.codegen.spaces.space import Setting, Space
 from tilewright.core import weights
 from tilewright.core.constants import Constants
@@ -72,7 +72,7 @@ class Extraction:
             if not (numbers := by_name.pop(ops.symbol_name(function), None)):
                 continue
             sizes.enter(function, call.operands)
-            extents = read_kernel(function, target.cpu).workload
+            extents = kind_of(function).on_cpu(function, target.cpu, 0).workload
             workload = [self.amounts(str(sizes.of_extent(each))) or 0 for each in extents]
             setting = Setting(workload, self.workers, host_l2_bytes())
             for position, space in enumerate(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.common.matrix import Matrix, Row
+from tilewright.core.storage.integer_formats import IntegerFormat
 from tilewright.mlir.emit import Index
 
 
@@ -31,6 +32,8 @@ class Block:
     matrix: Matrix
     rows: Span
     depth: Span
+    quantized: tuple[IntegerFormat, Matrix] | None = None
+    """The format and the scales, if the matrix holds words of quantized values."""
 
     def part(self, offset: Index, length: Index) -> Block:
         return replace(self, rows=self.rows.part(offset, length))

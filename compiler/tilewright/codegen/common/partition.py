@@ -24,7 +24,7 @@ _LEAST_FLOAT_ROWS, _LEAST_INTEGER_ROWS = 64, 32
 # With a larger batch than this, a workgroup loops over several matrices. IREE counts the workgroups
 # along z in 16 bits.
 _BATCH_WORKGROUPS_PER_WORKER = 64
-_MAX_BATCH_WORKGROUPS = 0xFFFF
+_MAX_ALONG_Z = 0xFFFF
 
 
 def count_shares(
@@ -37,9 +37,7 @@ def count_shares(
     """Splits the batch first and the columns last, into no more workgroups than are worthwhile."""
     wanted = emit.select(workers <= 1, 1, (workers * jobs_per_worker).min(worthwhile).max(1))
     # A multiple of the workers, so that they finish together.
-    wanted = emit.select(wanted < workers, wanted, wanted - wanted % workers).min(
-        _MAX_BATCH_WORKGROUPS
-    )
+    wanted = emit.select(wanted < workers, wanted, wanted - wanted % workers).min(_MAX_ALONG_Z)
     counts = []
     for size, tile in zip(sizes, tiles, strict=True):
         counts.append(size.ceildiv(tile).min(wanted))
@@ -51,7 +49,7 @@ def count_shares(
 def count_blocks(schedule: CpuSchedule, sizes: Sequence[Index], workers: Index) -> list[Index]:
     """For a contraction, whose workgroups must also fit its schedule's blocks."""
     batch, rows, columns = sizes
-    along_batch = batch.min(workers * _BATCH_WORKGROUPS_PER_WORKER).min(_MAX_BATCH_WORKGROUPS)
+    along_batch = batch.min(workers * _BATCH_WORKGROUPS_PER_WORKER).min(_MAX_ALONG_Z)
 
     def count(variant: CpuVariant) -> list[Index]:
         workgroups = emit.select(workers <= 1, 1, workers * variant.jobs_per_worker)
@@ -73,12 +71,11 @@ def _count_blocks(variant: CpuVariant, rows: Index, columns: Index, wanted: Inde
     M is split first, as far as that costs nothing. Any further split makes workgroups read an
     operand again, so it stops at half of `wanted`.
     """
-    along_m, along_n, half = (
-        rows.ceildiv(variant.mc),
-        columns.ceildiv(variant.nc),
-        wanted.ceildiv(2),
-    )
-    along_m = _split(along_m, rows.ceildiv(_least_cheap_rows(variant)), along_n, wanted)
+    along_m, along_n = rows.ceildiv(variant.mc), columns.ceildiv(variant.nc)
+    # Each part along M packs the right-hand side again, if it is packed at all.
+    is_packed, half = variant.rhs is Access.PACKED_PER_BLOCK, wanted.ceildiv(2)
+    least = variant.mc if is_packed else min(variant.mc, _TILES_PER_BLOCK * variant.mr)
+    along_m = _split(along_m, rows.ceildiv(least), along_n, wanted)
     along_n = _split(along_n, columns.ceildiv(variant.nr), along_m, half)
     return [_split(along_m, rows.ceildiv(variant.mr), along_n, half), along_n]
 
@@ -93,9 +90,8 @@ def _count_packed_once(
         return emit.select(parts <= workers, parts, (parts.ceildiv(workers) * workers).min(limit))
 
     least = _LEAST_FLOAT_ROWS if variant.row_type == "f32" else _LEAST_INTEGER_ROWS
-    along_m = even(
-        rows.ceildiv(variant.mc).max((rows // least).min(wanted)), rows.ceildiv(variant.mr)
-    )
+    parts = rows.ceildiv(variant.mc).max((rows // least).min(wanted))
+    along_m = even(parts, rows.ceildiv(variant.mr))
     tiles = columns.ceildiv(variant.nr)
     return [along_m, even(_split(columns.ceildiv(variant.nc), tiles, along_m, wanted), tiles)]
 
@@ -103,15 +99,6 @@ def _count_packed_once(
 def _split(parts: Index, limit: Index, others: Index, workgroups: Index) -> Index:
     """Enough parts to make up `workgroups` with the `others`, if the limit allows."""
     return parts.max(workgroups.ceildiv(others.max(1))).min(limit)
-
-
-def _least_cheap_rows(variant: CpuVariant) -> int:
-    """The fewest rows at which splitting M costs nothing. Each part packs the weights again."""
-    return (
-        variant.mc
-        if variant.rhs is Access.PACKED_PER_BLOCK
-        else min(variant.mc, _TILES_PER_BLOCK * variant.mr)
-    )
 
 
 def by_variant(

@@ -238,11 +238,8 @@ class Point:
                 return loaded
             return arith.trunci(vectors.like(loaded, element), loaded)
 
-        limits = [
-            (self.row(None, each, place), limit)
-            for each, limit in view.bounds
-            if each not in self.assured
-        ]
+        tested = [bound for bound in view.bounds if bound[0] not in self.assured]
+        limits = [(self.row(None, each, place), limit) for each, limit in tested]
         return self._within(limits, element, load, lambda point: point.evaluate(view.padding))
 
     def _choose_part(self, op: ir.Operation, place: Place) -> ir.Value:

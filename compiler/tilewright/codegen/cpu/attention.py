@@ -71,9 +71,8 @@ class AttentionKernel:
         parts = emit.select(queries <= 1, 0, batch * queries.ceildiv(_LEAST_QUERIES))
         worthwhile = parts.max(workers)
         sizes, last = [batch, queries, Index(1)], self.schedule.variants[-1]
-        return partition.count_shares(
-            sizes, (1, last.mr, 1), workers, worthwhile, last.jobs_per_worker
-        )
+        tiles = 1, last.mr, 1
+        return partition.count_shares(sizes, tiles, workers, worthwhile, last.jobs_per_worker)
 
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""
@@ -89,9 +88,8 @@ class AttentionKernel:
         origin = Point(bindings, self.op.sizes)
         depth, width = (origin.extent(x).factor for x in (self.op.depth, self.op.features))
         variants, lanes = self.schedule.variants, self.unit.lanes
-        memory = allocate_scratch(
-            max(sum(AttentionScratch.parts(x, depth, width, lanes)) for x in variants)
-        )
+        needs = (sum(AttentionScratch.parts(x, depth, width, lanes)) for x in variants)
+        memory = allocate_scratch(max(needs))
         sizes = [*(size.evaluate(bindings.size) for size in self.workload), Index(1)]
 
         def run(variant: CpuVariant) -> None:
@@ -146,16 +144,12 @@ class _QueryBlock:
             for row in emit.loop(0, self.queries.length):
                 softmax.normalize(row, self.point.evaluate(op.first_total))
         acc, lanes = {op.result.value: softmax.acc}, self.kernel.unit.lanes
-        replace(self.kernel.epilogue, rows=self.rows).finish(
-            self.point, acc, self.queries, features, lanes
-        )
+        epilogue = replace(self.kernel.epilogue, rows=self.rows)
+        epilogue.finish(self.point, acc, self.queries, features, lanes)
 
     @property
     def _is_long(self) -> bool:
-        """Whether the keys span several blocks.
-
-        A cache is mostly masked, so it is searched faster.
-        """
+        """Whether masked keys span several blocks, as in a cache. Those get the wide search."""
         keys, block = self.point.extent(self.kernel.op.keys).static or 0, self.variant.nc
         is_even = keys % _WIDE_SEARCH == block % _WIDE_SEARCH == 0
         return bool(self.kernel.op.masks) and keys > block and is_even
@@ -164,8 +158,7 @@ class _QueryBlock:
         """Emits the passes over the keys, and yields whether only minus infinity hides a key.
 
         The first pass skips the keys that a large finite mask hides. If that leaves a query with no
-        key at all, PyTorch gives it the softmax of those masked logits, so a second pass reads
-        them.
+        key at all, PyTorch takes the softmax of the masked logits, so a second pass reads them.
         """
         if not any(mask.may_be_finite for mask in self.kernel.op.masks):
             yield False
@@ -183,10 +176,8 @@ class _QueryBlock:
         key = Block(self._matrix(op.key, op.keys, op.depth), keys, packed.depth)
         value = Block(self._matrix(op.value, op.features, op.keys), features, keys)
         if variant.rhs is Access.PACKED_PER_BLOCK:
-            key, value = (
-                scratch.keys.as_panels(key, variant.nr),
-                scratch.values.as_panels(value, variant.nr),
-            )
+            key = scratch.keys.as_panels(key, variant.nr)
+            value = scratch.values.as_panels(value, variant.nr)
         for row, height in emit.blocks(self.queries.length, variant.mr):
             queries = self.queries.part(row, height)
             seen = visibility.through_last(queries, keys, self.kernel.unit.lanes)
@@ -208,13 +199,9 @@ class _QueryBlock:
         """For one tile of queries and one block of keys."""
         op, variant, unit, scratch = self.kernel.op, self.variant, self.kernel.unit, self.scratch
         count, vectors_in_tile = self.point.extent(op.queries).static, variant.nr // unit.lanes
-        # The scratch has whole tiles, so a tile may run past the last query, and three heights
-        # suffice.
-        heights = (
-            tile_sizes(count, variant.mr)
-            if count
-            else sorted({1, variant.mr // 2 or 1, variant.mr})
-        )
+        # The scratch has whole tiles, so a tile may run past the last query: three heights suffice.
+        mr = variant.mr
+        heights = tile_sizes(count, mr) if count else sorted({1, mr // 2 or 1, mr})
         depth_unit = self.point.extent(op.depth).factor
         if isinstance(variant, Dot):
             heights = tile_sizes(1 if variant.mc == 1 else None, variant.mr)
@@ -231,21 +218,18 @@ class _QueryBlock:
         for row in emit.loop(0, query.rows.length):
             scratch.softmax.weigh(query.rows.start + row, scratch.scores.row(row), keys.length)
         depth = Span(Index(0), keys.length)
-        powers = Block(scratch.scores, Span(Index(0), query.rows.length), depth)
+        weights = Block(scratch.scores, Span(Index(0), query.rows.length), depth)
         features = self.point.extent(op.features).factor
         widths = tile_sizes(math.ceil(features / unit.lanes), vectors_in_tile)
         for column, width in emit.blocks(features, variant.nr):
             acc = scratch.softmax.acc.corner(query.rows.start, column)
-            tile = Tile(powers, value.part(column, width), acc, False, 1, unit)
+            tile = Tile(weights, value.part(column, width), acc, False, 1, unit)
             tile.specialize(heights, widths, tile.outer_products)
 
     def _score_in_place(
         self, query: Block, key: Block, value: Block, count: Index, heights: list[int]
     ) -> None:
-        """Scores unpacked keys.
-
-        They come from memory, so it prefetches later keys and the values.
-        """
+        """Unpacked keys come from memory, so this prefetches later keys, and the values."""
         op, unit = self.kernel.op, self.kernel.unit
         depth, features = (self.point.extent(x).factor for x in (op.depth, op.features))
         for start, length in emit.blocks(count, PANEL):
@@ -268,9 +252,8 @@ class _QueryBlock:
 
         is_ragged = self.point.extent(op.keys).factor % self.kernel.unit.lanes != 0
         scores, has_earlier = self.scratch.scores.row(row), Index(0) < keys.start
-        self.scratch.softmax.find_largest(
-            query, scores, keys.length, is_ragged, logits, has_earlier
-        )
+        softmax = self.scratch.softmax
+        softmax.find_largest(query, scores, keys.length, is_ragged, logits, has_earlier)
 
     def _matrix(self, operand: Operand, rows: Loop, columns: Loop) -> Matrix:
         view, bindings = view_of(operand.value), self.point.bindings

@@ -41,14 +41,12 @@ class AttentionScratch:
             PackingBuffer(scratch, base + start, *shape, lanes)
             for start, shape in zip(starts, areas, strict=False)
         )
-        scores = Matrix.dense(
-            scratch, base + starts[3], variant.mr, PackingBuffer.size(1, variant.nc)
-        )
+        pitch = PackingBuffer.size(1, variant.nc)
+        scores = Matrix.dense(scratch, base + starts[3], variant.mr, pitch)
         acc = Matrix.dense(scratch, base + starts[4], variant.mc, width)
         state = Matrix.dense(scratch, base + starts[5], variant.mc, 2 * lanes)
-        return AttentionScratch(
-            queries, keys, values, scores, OnlineSoftmax(acc, state, width, lanes)
-        )
+        softmax = OnlineSoftmax(acc, state, width, lanes)
+        return AttentionScratch(queries, keys, values, scores, softmax)
 
 
 def _areas(variant: CpuVariant, depth: int, width: int) -> list[tuple[int, int]]:

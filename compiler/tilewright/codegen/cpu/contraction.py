@@ -45,14 +45,9 @@ class ContractionKernel:
         lhs, prologue = _factor(first.lhs), None
         if first.lhs.source and any(x.lhs is Access.PACKED_ONCE for x in schedule.variants):
             prologue = Prologue.of(first.lhs.source, cpu.vectors.lanes)
-        problem = Problem(
-            lhs,
-            {each.result.value: _factor(each.rhs) for each in contractions},
-            windows,
-            prologue,
-            Epilogue.of(function, acc, rows, columns),
-            cpu.vectors,
-        )
+        rhs = {each.result.value: _factor(each.rhs) for each in contractions}
+        epilogue = Epilogue.of(function, acc, rows, columns)
+        problem = Problem(lhs, rhs, windows, prologue, epilogue, cpu.vectors)
         return ContractionKernel(problem, schedule, dict(enumerate(shape)), batch)
 
     @property
@@ -80,10 +75,8 @@ class ContractionKernel:
         def run(variant: CpuVariant) -> None:
             batches, rows, columns = partition.current_workgroup(sizes, (1, variant.mr, variant.nr))
             for batch in emit.loop(batches.start, batches.end):
-                here = point.at(self.batch, batch)
-                LoopNest(
-                    self.problem, variant, here, *scratch, batch, rows, columns, halves
-                ).generate()
+                place = point.at(self.batch, batch), *scratch, batch, rows, columns
+                LoopNest(self.problem, variant, *place, halves).generate()
 
         for _ in emit.when(partition.has_work()):
             partition.choose_variant(self.schedule, sizes[1], run)
@@ -93,11 +86,8 @@ def _factor(operand: TiledOperand) -> Factor:
     """The operand as a matrix. Two bf16 that are neighbours along K make one 32-bit element."""
     *batch, count, depth, width, together = shape_of(operand.tiles)
     if quantized := operand.quantized:
-        return replace(
-            _in_panels(quantized.words),
-            int_format=quantized.int_format,
-            scales=_in_panels(quantized.scales),
-        )
+        words, scales = map(_in_panels, (quantized.words, quantized.scales))
+        return replace(words, int_format=quantized.int_format, scales=scales)
     view = view_of(operand.value)
     element = integer(32) if together.factor == 2 else tensors.element_type(view.base)
     if operand.source is None:
@@ -110,6 +100,5 @@ def _factor(operand: TiledOperand) -> Factor:
 
 def _in_panels(tensor: ir.Value) -> Factor:
     batch, count, depth, width = shape_of(tensor)
-    return Factor(
-        tensor, tensors.element_type(tensor), Layout.panels(count, depth, width.factor, batch)
-    )
+    layout = Layout.panels(count, depth, width.factor, batch)
+    return Factor(tensor, tensors.element_type(tensor), layout)

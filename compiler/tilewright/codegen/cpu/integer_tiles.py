@@ -69,7 +69,7 @@ class IntegerTile:
 
     def outer_products(self, height: int, width: int, _unroll: int) -> None:
         tile, lanes, f32 = self.tile, self.dot.lanes, ir.F32Type.get()
-        assert tile.scales is not None
+        assert tile.rhs.quantized is not None
         rows = [tile.lhs.matrix.row(tile.lhs.rows.start, skip) for skip in range(height)]
         columns = [Run(tile.rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
         places = [Run(Index(0), lanes, skip=j * lanes) for j in range(width)]
@@ -77,7 +77,8 @@ class IntegerTile:
             for place in places:
                 tile.acc.row(i).store(place, vectors.zeros(lanes, f32))
         for group in emit.loop(0, tile.lhs.depth.length.ceildiv(GROUP)):
-            totals, reader = self._group(group, rows, columns), tile.scales.transposed.row(group)
+            totals = self._group(group, rows, columns)
+            reader = tile.rhs.quantized[1].transposed.row(group)
             for run in columns[:: PANEL // lanes]:
                 reader.prefetch(run, _SCALES_AHEAD)
             scales = [reader.load_f32(run) for run in columns]

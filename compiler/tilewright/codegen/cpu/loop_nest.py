@@ -15,6 +15,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import starmap
+from typing import NamedTuple
 
 from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.matrix import Matrix
@@ -24,8 +25,8 @@ from tilewright.codegen.cpu.integer_tiles import IntegerTile
 from tilewright.codegen.cpu.lookahead import Lookahead
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.packed_rows import pack_rows, row_words, single_row_tiles
-from tilewright.codegen.cpu.packing import PackingBuffer, QuantizedBlock
-from tilewright.codegen.cpu.problem import Factor, Problem
+from tilewright.codegen.cpu.packing import PackingBuffer
+from tilewright.codegen.cpu.problem import Problem
 from tilewright.codegen.cpu.row_tiles import RowTiles
 from tilewright.codegen.cpu.taps import TapTable
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
@@ -39,54 +40,35 @@ _LHS, _RHS = 1, 2  # their positions among the parts of the scratch
 
 def scratch_parts(problem: Problem, variant: CpuVariant) -> list[int]:
     """The f32 elements for the accumulators and for each operand, each in whole cache lines."""
-    lhs, rhs = (
-        PackingBuffer.size(rows, variant.kc) if access is Access.PACKED_PER_BLOCK else 0
-        for access, rows in ((variant.lhs, variant.mc), (variant.rhs, variant.nc))
-    )
+    mc, nc, kc, packed = variant.mc, variant.nc, variant.kc, Access.PACKED_PER_BLOCK
+    acc = mc * nc if problem.keeps_accumulators(variant) else variant.mr * variant.nr
+    lhs = PackingBuffer.size(mc, kc) * (variant.lhs is packed)
+    rhs = PackingBuffer.size(nc, kc) * (variant.rhs is packed and not problem.packs_halves(variant))
     if isinstance(variant, PackedOnce):
-        acc, lhs = (
-            variant.mc * _region_width(variant),
-            PackingBuffer.size(variant.mc, row_words(variant)),
-        )
-    else:
-        acc = (
-            variant.mc * variant.nc
-            if problem.keeps_accumulators(variant)
-            else variant.mr * variant.nr
-        )
+        acc, lhs = mc * _region_width(variant), PackingBuffer.size(mc, row_words(variant))
     lhs += problem.windows.scratch if problem.windows else 0
-    sizes = acc * len(problem.contractions), lhs, 0 if problem.packs_halves(variant) else rhs
-    return [math.ceil(size / PANEL) * PANEL for size in sizes]
+    return [math.ceil(x / PANEL) * PANEL for x in (acc * len(problem.contractions), lhs, rhs)]
 
 
 def _region_width(variant: CpuVariant) -> int:
-    return variant.nc if _is_single_row(variant) else variant.nr
+    return variant.nc if isinstance(variant, PackedOnce) and variant.mc == 1 else variant.nr
 
 
-def _is_single_row(variant: CpuVariant) -> bool:
-    return isinstance(variant, PackedOnce) and variant.mc == 1
-
-
-@dataclass(frozen=True)
-class _Region:
-    """Its rows and its columns count from the workgroup's first."""
+class _Region(NamedTuple):
+    """A tile of rows with its number, and some columns. Both count from the workgroup's first."""
 
     number: Index
-    """Its position among the tiles of rows."""
     rows: Span
     columns: Span
 
 
-@dataclass(frozen=True)
-class _Operands:
-    """Of one contraction, for one block of K."""
+class _Operands(NamedTuple):
+    """Of one contraction, for one block of K, which may be the last."""
 
     result: ir.Value
     lhs: Block
     rhs: Block
-    scales: Matrix | None
     is_last: emit.Condition
-    """Whether this block ends K."""
 
 
 @dataclass(frozen=True)
@@ -121,11 +103,12 @@ class LoopNest:
             lhs = pack_rows(problem, variant, bindings, self.batch, self.rows, area.matrix)
             self._over_regions([self._operands(x, lhs, True) for x in problem.contractions], True)
             return
-        (matrix,), total = self._matrices(problem.lhs), problem.depth.evaluate(bindings.size)
+        whole = problem.lhs.block(bindings, self.batch, self.rows, Span(Index(0), Index(0)))
+        total = problem.depth.evaluate(bindings.size)
         for left, result in enumerate(problem.contractions, 1 - len(problem.contractions)):
             # An empty K still needs one pass, to store the epilogue of zero.
             for start, length in emit.blocks(total.max(1), variant.kc):
-                lhs = Block(matrix, self.rows, Span(start, length.min(total)))
+                lhs = replace(whole, depth=Span(start, length.min(total)))
                 operands = self._operands(result, lhs, total <= start + variant.kc)
                 self._over_regions([operands], False if left else operands.is_last)
 
@@ -141,7 +124,7 @@ class LoopNest:
                 for tile in self._tiles(source, operands, region, acc[source.result]):
                     for _ in emit.when(not isinstance(variant, PackedOnce) and finishes):
                         epilogue.fetch(self.point, rows, columns)
-                    self._run(tile, source)
+                    self._run(tile)
             for _ in emit.when(finishes):
                 together = epilogue.width(self.point, problem.unit.lanes, variant.nr)
                 epilogue.finish(self.point, acc, rows, columns, together)
@@ -166,50 +149,40 @@ class LoopNest:
     def _tiles(
         self, source: _Operands, packed: _Operands, region: _Region, acc: Matrix
     ) -> Iterator[Tile]:
-        variant, unit, rhs = self.variant, self.problem.unit, packed.rhs.within(region.columns)
-        is_first = source.lhs.depth.start.equals(0)
-        depth_unit = math.gcd(self.problem.depth.factor, variant.kc)
-        tile = Tile(packed.lhs, rhs, acc, is_first, depth_unit, unit, packed.scales)
-        tile = replace(
-            tile, table=self.table, unroll=variant.unroll, lines_ahead=variant.lines_ahead
-        )
-        if _is_single_row(variant):
+        variant, rhs = self.variant, packed.rhs.within(region.columns)
+        unit = math.gcd(self.problem.depth.factor, variant.kc)
+        tile = Tile(packed.lhs, rhs, acc, source.lhs.depth.start.equals(0), unit, self.problem.unit)
+        tile = replace(tile, unroll=variant.unroll, lines_ahead=variant.lines_ahead)
+        if not isinstance(variant, PackedOnce):
+            lhs, ahead = packed.lhs.within(region.rows), self._lookahead(source, region)
+            yield replace(tile, lhs=lhs, lookahead=ahead, table=self.table)
+        elif variant.mc == 1:
             yield from single_row_tiles(tile, variant.nr)
-            return
-        is_strip = isinstance(variant, PackedOnce)
-        parts = (
-            self._row_tiles.visit(self.rows.length) if is_strip else [(region.number, region.rows)]
-        )
-        for number, rows in parts:
-            yield replace(
-                tile,
-                lhs=packed.lhs.within(rows),
-                acc=acc.corner(rows.start, 0) if is_strip else acc,
-                lookahead=self._lookahead(source, number, region.columns.start),
-            )
+        else:
+            for number, rows in self._row_tiles.visit(self.rows.length):
+                lhs, own = packed.lhs.within(rows), acc.corner(rows.start, 0)
+                ahead = self._lookahead(source, region._replace(number=number))
+                yield replace(tile, lhs=lhs, acc=own, lookahead=ahead)
 
-    def _run(self, tile: Tile, operands: _Operands) -> None:
-        problem, variant, heights = self.problem, self.variant, self._row_tiles.heights
+    def _run(self, tile: Tile) -> None:
+        variant, heights, lanes = self.variant, self._row_tiles.heights, tile.unit.lanes
         if isinstance(variant, Dot):
             emit.specialize(tile.lhs.rows.length, heights, tile.dot_products)
             return
         # With a dynamic N the block is packed, and a tile may safely run past its edge.
-        columns, lanes = self.point.extent(problem.epilogue.columns).static, problem.unit.lanes
-        widths = tile_sizes(
-            math.ceil((variant.nr if columns is None else columns) / lanes), variant.nr // lanes
-        )
-        if isinstance(variant, PackedOnce) and (
-            int_format := problem.contractions[operands.result].int_format
-        ):
-            multiplier = Multiplier.of_integers(variant.row_type, int_format, problem.unit)
+        columns = self.point.extent(self.problem.epilogue.columns).static
+        used = math.ceil((variant.nr if columns is None else columns) / lanes)
+        widths = tile_sizes(used, variant.nr // lanes)
+        if isinstance(variant, PackedOnce) and tile.rhs.quantized:
+            multiplier = Multiplier.of_integers(variant.row_type, tile.rhs.quantized[0], tile.unit)
             tile.specialize(heights, widths, IntegerTile(tile, multiplier).outer_products)
         else:
             tile.specialize(heights, widths, tile.outer_products)
 
     def _operands(self, result: ir.Value, lhs: Block, is_last: emit.Condition) -> _Operands:
-        matrix, *scales = self._matrices(self.problem.contractions[result])
-        rhs = Block(matrix, self.columns, lhs.depth)
-        return _Operands(result, lhs, rhs, scales[0] if scales else None, is_last)
+        factor, bindings = self.problem.contractions[result], self.point.bindings
+        rhs = factor.block(bindings, self.batch, self.columns, lhs.depth)
+        return _Operands(result, lhs, rhs, is_last)
 
     def _pack(self, operands: _Operands) -> _Operands:
         problem, variant, lhs, rhs = self.problem, self.variant, operands.lhs, operands.rhs
@@ -218,27 +191,17 @@ class LoopNest:
             across = isinstance(variant, Outer) and lhs.matrix.rows.is_contiguous(variant.mr)
             lhs = area.as_panels(lhs, variant.mr) if across else area.as_rows(lhs)
         if variant.rhs is Access.PACKED_PER_BLOCK:
-            area, int_format = (
-                self._area(_RHS, variant.nc, variant.kc),
-                problem.contractions[operands.result].int_format,
-            )
+            area = self._area(_RHS, variant.nc, variant.kc)
             if self.halves and problem.packs_halves(variant):
                 area = replace(area, scratch=self.halves[0], base=self.halves[1])
-            if problem.in_pairs and rhs.matrix.element != lhs.matrix.element:
-                rhs = area.as_pairs(rhs, variant.nr)
-            else:
-                quantized = (
-                    QuantizedBlock(int_format, operands.scales)
-                    if int_format and operands.scales
-                    else None
-                )
-                rhs = area.as_panels(rhs, variant.nr, quantized)
-        return replace(operands, lhs=lhs, rhs=rhs)
+            pairs_up = problem.in_pairs and rhs.matrix.element != lhs.matrix.element
+            rhs = (area.as_pairs if pairs_up else area.as_panels)(rhs, variant.nr)
+        return operands._replace(lhs=lhs, rhs=rhs)
 
-    def _lookahead(self, source: _Operands, number: Index, column: Index) -> Lookahead | None:
+    def _lookahead(self, source: _Operands, region: _Region) -> Lookahead | None:
         """What this tile prefetches. Tiles that read the same block share the work for the next."""
         variant, rhs, is_last = self.variant, source.rhs, source.is_last
-        mr, nr = variant.mr, variant.nr
+        mr, nr, number, column = variant.mr, variant.nr, region.number, region.columns.start
         if variant.fetch is Fetch.NEXT_ROWS and not variant.takes_rows_in_turn:
             below = source.lhs.part(number * mr + mr, Index(mr))
             return Lookahead.shared(below, mr, column // nr, self.columns.length.ceildiv(nr))
@@ -256,18 +219,14 @@ class LoopNest:
 
     def _accumulators(self, position: int, region: _Region) -> Matrix:
         """Of the contraction at this position, for one region."""
-        variant, start, width = self.variant, self.base, _region_width(self.variant)
-        if isinstance(variant, PackedOnce):
-            return Matrix.dense(
-                self.scratch, start + position * variant.mc * width, variant.mc, width
-            )
-        if self.problem.keeps_accumulators(variant):
-            start += region.number * variant.mr * variant.nc + region.columns.start * variant.mr
-            start += position * variant.mc * variant.nc
-        return Matrix.dense(self.scratch, start, variant.mr, width)
-
-    def _matrices(self, factor: Factor) -> list[Matrix]:
-        return factor.matrices(self.point.bindings, self.batch)
+        mr, mc, nc, start = self.variant.mr, self.variant.mc, self.variant.nc, self.base
+        width = _region_width(self.variant)
+        if isinstance(self.variant, PackedOnce):
+            return Matrix.dense(self.scratch, start + position * mc * width, mc, width)
+        if self.problem.keeps_accumulators(self.variant):
+            start += region.number * mr * nc + region.columns.start * mr
+            start += position * mc * nc
+        return Matrix.dense(self.scratch, start, mr, width)
 
     def _start(self, part: int) -> Index:
         return self.base + sum(scratch_parts(self.problem, self.variant)[:part])

@@ -65,12 +65,13 @@ def single_row_tiles(strip: Tile, nr: int) -> Iterator[Tile]:
         is_whole = number < whole
         first = emit.select(is_whole, number * PANEL, whole * nr)
         apart = Extent(1, ((emit.select(is_whole, whole, 1).value, None),))
-        panels = _spread(strip.rhs.matrix, columns.start + first, apart)
-        scales = strip.scales and _spread(strip.scales, columns.start + first, apart)
+        rhs = replace(strip.rhs, matrix=_spread(strip.rhs.matrix, columns.start + first, apart))
+        if q := rhs.quantized:
+            rhs = replace(rhs, quantized=(q[0], _spread(q[1], columns.start + first, apart)))
         places = (Extent(nr // PANEL), apart * Extent(PANEL)), (Extent(PANEL), ONE)
         own = Span(Index(0), emit.select(is_whole, nr, columns.length % nr))
         acc = replace(strip.acc.corner(0, first), columns=Dimension(places, is_tiled=True))
-        yield replace(strip, rhs=Block(panels, own, strip.rhs.depth), scales=scales, acc=acc)
+        yield replace(strip, rhs=replace(rhs, rows=own), acc=acc)
 
 
 def _spread(weights: Matrix, first: Index, apart: Extent) -> Matrix:

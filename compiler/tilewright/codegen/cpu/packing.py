@@ -23,14 +23,6 @@ _PANEL_STEPS_AHEAD, _ROWS_AHEAD, _LINES_AHEAD = 64, 4, 4
 
 
 @dataclass(frozen=True)
-class QuantizedBlock:
-    """The format and the scales with which to decode a block of quantized weights."""
-
-    int_format: IntegerFormat
-    scales: Matrix
-
-
-@dataclass(frozen=True)
 class PackingBuffer:
     """A part of the scratch for `rows` by `depth` elements, from `base`."""
 
@@ -58,11 +50,11 @@ class PackingBuffer:
                 writer.store(Run(run.start - depth.start, self.lanes), reader.load_f32(run))
         return _from_origin(packed, block)
 
-    def as_panels(self, block: Block, width: int, quantized: QuantizedBlock | None = None) -> Block:
+    def as_panels(self, block: Block, width: int) -> Block:
         """Copies the block so that the `width` rows of a tile are neighbours at each step of K."""
         packed, source = self._panels(width), block.matrix
-        if quantized:
-            _decode(block, quantized, packed, self.lanes)
+        if block.quantized:
+            _decode(block, *block.quantized, packed, self.lanes)
         elif width % self.lanes:
             _copy(block, packed, width)
         elif source.columns.is_contiguous(self.lanes) and not source.rows.is_tiled:
@@ -126,25 +118,19 @@ def _copy(block: Block, packed: Matrix, width: int) -> None:
             move(step, run)
 
 
-def _decode(block: Block, quantized: QuantizedBlock, packed: Matrix, lanes: int) -> None:
-    int_format, source, target = quantized.int_format, block.matrix.transposed, packed.transposed
+def _decode(block: Block, form: IntegerFormat, scales: Matrix, packed: Matrix, lanes: int) -> None:
     for row in emit.loop(0, block.rows.length, lanes):
         run = Run(block.rows.start + row, lanes)
         for step in emit.loop(0, block.depth.length):
             k = block.depth.start + step
-            reader = source.row(k // int_format.per_word)
-            reader.prefetch(run, _PANEL_STEPS_AHEAD // int_format.per_word)
-            words, scales = (
-                reader.load(run),
-                quantized.scales.transposed.row(k // GROUP).load_f32(run),
-            )
-            shift = Scalar.of_index(k % int_format.per_word * int_format.bits).to(integer(32))
-            code = arith.shrui(words, vectors.splat(shift.value, lanes))
-            code = arith.andi(code, vectors.constant(2 * int_format.zero - 1, code))
-            weights = arith.sitofp(
-                scales.type, arith.subi(code, vectors.constant(int_format.zero, code))
-            )
-            target.row(step).store(Run(row, lanes), arith.mulf(weights, scales))
+            reader = block.matrix.transposed.row(k // form.per_word)
+            reader.prefetch(run, _PANEL_STEPS_AHEAD // form.per_word)
+            words, scale = reader.load(run), scales.transposed.row(k // GROUP).load_f32(run)
+            shift = Scalar.of_index(k % form.per_word * form.bits).to(integer(32))
+            own = arith.shrui(words, vectors.splat(shift.value, lanes))
+            own = arith.andi(own, vectors.constant(2 * form.zero - 1, own))
+            weights = arith.sitofp(scale.type, arith.subi(own, vectors.constant(form.zero, own)))
+            packed.transposed.row(step).store(Run(row, lanes), arith.mulf(weights, scale))
 
 
 def _transpose(block: Block, packed: Matrix, lanes: int) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix
@@ -29,11 +30,13 @@ class Factor:
     """If it is quantized. Its columns are then words of quantized values."""
     scales: Factor | None = None
 
-    def matrices(self, bindings: Bindings, batch: Index) -> list[Matrix]:
-        """Its own, and that of its scales if it has any."""
+    def block(self, bindings: Bindings, batch: Index, rows: Span, depth: Span) -> Block:
         buffer = bindings.buffer(self.tensor, self.element)
-        own = Matrix.of(buffer, self.layout, batch, bindings.size)
-        return [own, *(self.scales.matrices(bindings, batch) if self.scales else [])]
+        own = Block(Matrix.of(buffer, self.layout, batch, bindings.size), rows, depth)
+        if self.int_format is None or self.scales is None:
+            return own
+        scales = self.scales.block(bindings, batch, rows, depth).matrix
+        return replace(own, quantized=(self.int_format, scales))
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,5 @@ class Problem:
 
     def keeps_accumulators(self, variant: CpuVariant) -> bool:
         """Whether the scratch must hold the accumulators of a whole block, not just one tile's."""
-        return (
-            len(self.contractions) > 1
-            or self.depth.static is None
-            or self.depth.static > variant.kc
-        )
+        depth = self.depth.static
+        return len(self.contractions) > 1 or depth is None or depth > variant.kc

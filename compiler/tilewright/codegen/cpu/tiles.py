@@ -57,8 +57,6 @@ class Tile:
     depth_unit: int
     """A known divisor of the block's depth."""
     unit: VectorUnit
-    scales: Matrix | None = None
-    """Of a quantized right-hand side."""
     lookahead: Lookahead | None = None
     table: TapTable | None = None
     """Filled for the tile's rows, if the left-hand side is read through one."""

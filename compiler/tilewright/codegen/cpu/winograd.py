@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -98,13 +99,8 @@ class InputTransform(_Transform):
 
     def _transform(self, table: TapTable, at: Index, run: Run, result: Matrix) -> None:
         matrix, span = transforms(self.tile).inputs, self.span
-        rows = [
-            _apply(
-                matrix,
-                [table.tap(p * span + q, at).plus(run.start).load(run.width) for q in range(span)],
-            )
-            for p in range(span)
-        ]
+        taps = (table.tap(tap, at).plus(run.start).load(run.width) for tap in range(span * span))
+        rows = [_apply(matrix, list(islice(taps, span))) for _ in range(span)]
         for j, column in enumerate(zip(*rows, strict=True)):
             for i, value in enumerate(_apply(matrix, column)):
                 result.row(i * span + j).store(run, value)

@@ -11,13 +11,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.analysis.attention import scheduled_attention
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.partition import by_variant
 from tilewright.codegen.common.points import Point
-from tilewright.codegen.gpu.attention_tiles import AttentionTile, ManyQueries, OneQuery
+from tilewright.codegen.gpu.attention_tiles import ManyQueries, OneQuery
 from tilewright.codegen.gpu.grids import count_blocks, for_each_block, in_bands, last_rows_first
 from tilewright.codegen.gpu.matrix.attention import MatrixQueries
 from tilewright.codegen.gpu.workgroups import Workgroup
@@ -36,25 +37,21 @@ from tilewright.schedule.gpu_variants import (
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Gpu
 
-_TILES: dict[type[GpuVariant], type[AttentionTile]] = {
-    Sliced: OneQuery,
-    Tiled: ManyQueries,
-    OnMatrixUnits: MatrixQueries,
-}
+_TILES: dict[type, Any] = {Sliced: OneQuery, Tiled: ManyQueries, OnMatrixUnits: MatrixQueries}
 
 
 @dataclass(frozen=True)
-class AttentionKernel:
+class GpuAttention:
     op: Attention
     schedule: GpuSchedule
     epilogue: Epilogue
     gpu: Gpu
 
     @staticmethod
-    def read(function: ir.Operation, gpu: Gpu) -> AttentionKernel:
+    def read(function: ir.Operation, gpu: Gpu) -> GpuAttention:
         (op,) = scheduled_attention(function)
         epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
-        return AttentionKernel(op, gpu_schedule(op.weighing.op), epilogue, gpu)
+        return GpuAttention(op, gpu_schedule(op.weighing.op), epilogue, gpu)
 
     @property
     def workload(self) -> list[Extent]:

@@ -23,9 +23,7 @@ from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.schedule.gpu_variants import (
-    GpuVariant,
-)
+from tilewright.schedule.gpu_variants import GpuVariant
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets.gpus import QUAD, THREADS
 
@@ -139,12 +137,8 @@ class ManyQueries(_BlockByBlock):
         return [largest, vector.fma(totals, correction, _quad_of(added)), *acc]
 
     def _scoring(self, start: Index) -> Tile:
-        return Tile(
-            self.group,
-            replace(self.variant, nr=QUAD, nc=self.variant.kc, kc=PANEL),
-            self.row,
-            start,
-        )
+        variant = replace(self.variant, nr=QUAD, nc=self.variant.kc, kc=PANEL)
+        return Tile(self.group, variant, self.row, start)
 
     @property
     def _weighing(self) -> Tile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 
 from tilewright.analysis.contraction import TiledContraction, read_contraction, scheduled_ops
 from tilewright.codegen.common.bindings import Bindings
@@ -30,27 +30,29 @@ from tilewright.schedule.gpu_variants import (
     gpu_schedule,
 )
 from tilewright.targets import Gpu
-from tilewright.targets.gpus import QUAD, THREADS
+from tilewright.targets.gpus import QUAD
 
 
 @dataclass(frozen=True)
-class ContractionKernel:
+class GpuContraction:
     contractions: list[TiledContraction]
     """They share their left-hand side."""
     sizes: dict[Hashable, Extent]
     """The size of each axis of the result."""
     batch: Loop
     epilogue: Epilogue
+    schedule: GpuSchedule
     gpu: Gpu
 
     @staticmethod
-    def read(function: ir.Operation, gpu: Gpu) -> ContractionKernel:
+    def read(function: ir.Operation, gpu: Gpu) -> GpuContraction:
         contractions = [read_contraction(op) for op in scheduled_ops(function)]
         *_, batch, rows, columns = map(tuple, [[], *contractions[0].result.groups])
         shape = shape_of(contractions[0].result.value)
         acc = {each.result.value: tuple(range(len(shape))) for each in contractions}
         epilogue = Epilogue.of(function, acc, rows, columns)
-        return ContractionKernel(contractions, dict(enumerate(shape)), batch, epilogue, gpu)
+        schedule = gpu_schedule(contractions[0].mmt4d)
+        return GpuContraction(contractions, dict(enumerate(shape)), batch, epilogue, schedule, gpu)
 
     @property
     def workload(self) -> list[Extent]:
@@ -69,18 +71,7 @@ class ContractionKernel:
         return by_variant(self.schedule, workload[1], lambda variant: [rounds(variant)])[0]
 
     def describe(self) -> list[str]:
-        def describe(variant: GpuVariant) -> str:
-            rows = variant.condition
-            if isinstance(variant, Sliced):
-                threads = THREADS * QUAD // variant.nc
-                return f"{rows}: {variant.nc} columns to a workgroup, K over {threads} threads"
-            block = f"{variant.mc}x{variant.nc}x{variant.kc} block in shared memory"
-            if isinstance(variant, OnMatrixUnits):
-                tile = f"{variant.mr}x{variant.nr} tile for each subgroup on {variant.unit}"
-                return f"{rows}: {tile}, {variant.stages} stages of a {block}"
-            return f"{rows}: {variant.mr}x{variant.nr} tile in registers, {block}"
-
-        return list(map(describe, self.schedule.variants))
+        return list(map(str, self.schedule.variants))
 
     def emit(self, bindings: Bindings) -> None:
         group, origin = Workgroup(bindings, self.gpu), Point(bindings, self.sizes)
@@ -97,11 +88,8 @@ class ContractionKernel:
                 work = MatrixTile(Fragments(group, variant, element), row, column)
             elif isinstance(variant, Sliced):
                 work = Slices.of(group, variant, column, rhs[0].along_k)
-            acc = emit.changed_if(
-                Index(0) < depth,
-                work.zeros(len(rhs)),
-                lambda x: work.multiply(lhs, rhs, self._depth, x),
-            )
+            multiply = partial(work.multiply, lhs, rhs, self._depth)
+            acc = emit.changed_if(Index(0) < depth, work.zeros(len(rhs)), multiply)
             for at, start, totals in work.finished(acc):
                 for _ in emit.when(at < sizes[1]):
                     point = origin.at(self.batch, batch).at(epilogue.rows, at)
@@ -110,10 +98,6 @@ class ContractionKernel:
                         epilogue.store(here)
 
         for_each_block(self.schedule, sizes, in_bands, emit_tile)
-
-    @cached_property
-    def schedule(self) -> GpuSchedule:
-        return gpu_schedule(self.contractions[0].mmt4d)
 
     @property
     def _depth(self) -> Extent:

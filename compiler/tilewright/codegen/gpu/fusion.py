@@ -69,7 +69,7 @@ class Nest:
 
 
 @dataclass(frozen=True)
-class FusionKernel:
+class GpuFusion:
     loops: FusionLoops
     gpu: Gpu
 

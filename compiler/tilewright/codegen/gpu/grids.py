@@ -5,10 +5,7 @@ from collections.abc import Callable, Sequence
 from tilewright.codegen.common import partition
 from tilewright.codegen.gpu.workgroups import current_workgroup, unravel
 from tilewright.mlir.emit import Index
-from tilewright.schedule.gpu_variants import (
-    GpuSchedule,
-    GpuVariant,
-)
+from tilewright.schedule.gpu_variants import GpuSchedule, GpuVariant
 
 # Blocks of rows in a band: about the square root of the number of workgroups that a GPU runs at a
 # time.

@@ -8,18 +8,16 @@ from tilewright.codegen.common.bindings import Bindings, Word
 from tilewright.codegen.common.executable import NO_PIPELINE, Kernel
 from tilewright.codegen.common.fusion_loops import plan_loops
 from tilewright.codegen.gpu.accesses import GpuBindings, lower_accesses, lower_fences
-from tilewright.codegen.gpu.attention import AttentionKernel
-from tilewright.codegen.gpu.contraction import ContractionKernel
-from tilewright.codegen.gpu.fusion import FusionKernel
+from tilewright.codegen.gpu.attention import GpuAttention
+from tilewright.codegen.gpu.contraction import GpuContraction
+from tilewright.codegen.gpu.fusion import GpuFusion
 from tilewright.codegen.gpu.long_loops import require_rounds
-from tilewright.codegen.gpu.scatter import ScatterKernel
+from tilewright.codegen.gpu.scatter import GpuScatter
 from tilewright.codegen.gpu.workgroups import grid
 from tilewright.mlir import ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
-from tilewright.schedule.gpu_variants import (
-    OnMatrixUnits,
-)
+from tilewright.schedule.gpu_variants import OnMatrixUnits
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
 from tilewright_runtime.gpu_info import CUDA, UNLIMITED
@@ -34,7 +32,7 @@ class GpuKernel(Kernel, Protocol):
 
 def read_fusion(function: ir.Operation, gpu: Gpu) -> GpuKernel:
     loops = plan_loops(ops.returned(function))
-    return (ScatterKernel if loops.in_order else FusionKernel)(loops, gpu)
+    return (GpuScatter if loops.in_order else GpuFusion)(loops, gpu)
 
 
 @dataclass(frozen=True)
@@ -61,12 +59,10 @@ class GpuLauncher:
     @property
     def _occupancy(self) -> int:
         """The workgroups that must fit one core's registers together."""
-        if not isinstance(self.kernel, ContractionKernel | AttentionKernel):
+        if not isinstance(self.kernel, GpuContraction | GpuAttention):
             return 1
-        return min(
-            (x.occupancy for x in self.kernel.schedule.variants if isinstance(x, OnMatrixUnits)),
-            default=1,
-        )
+        variants = self.kernel.schedule.variants
+        return min((x.occupancy for x in variants if isinstance(x, OnMatrixUnits)), default=1)
 
     def check(self, workload: Sequence[Index]) -> None:
         if self.gpu.loop_rounds != UNLIMITED:

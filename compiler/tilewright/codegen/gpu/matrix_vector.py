@@ -12,9 +12,7 @@ from tilewright.codegen.gpu.workgroups import Team, Workgroup
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
-from tilewright.schedule.gpu_variants import (
-    GpuVariant,
-)
+from tilewright.schedule.gpu_variants import GpuVariant
 from tilewright.targets.gpus import QUAD, THREADS
 
 

@@ -27,7 +27,7 @@ _OWNERS = 127
 
 
 @dataclass(frozen=True)
-class ScatterKernel:
+class GpuScatter:
     loops: FusionLoops
     gpu: Gpu
 

@@ -19,9 +19,7 @@ from tilewright.codegen.gpu.workgroups import Team, Workgroup, barrier
 from tilewright.mlir import emit, ir, memref
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
-from tilewright.schedule.gpu_variants import (
-    GpuVariant,
-)
+from tilewright.schedule.gpu_variants import GpuVariant
 from tilewright.targets.gpus import QUAD, THREADS
 
 

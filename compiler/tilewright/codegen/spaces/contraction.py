@@ -86,10 +86,7 @@ class ContractionSpace(VariantSpace):
             yield changed(f"rows times {scale}", mc=min(plan.mc, rows) * scale)
             yield changed(f"columns times {scale}", nc=min(plan.nc, columns) * scale)
         for lhs, rhs in self._accesses:
-            order = {
-                "columns_first": False,
-                "fetch": self._orders(lhs)[0][1],
-            }
+            order = {"columns_first": False, "fetch": self._orders(lhs)[0][1]}
             yield changed(f"lhs {lhs}, rhs {rhs}", lhs=lhs, rhs=rhs, **order)
         for depth in [*_DEPTHS, self._depth or _DEPTHS[-1]]:
             parts = math.ceil((self._depth or depth) / depth)

@@ -15,9 +15,7 @@ becomes, with `--target vulkan --place embed=host`,
 """
 
 from tilewright.analysis.affinities import SYMBOLS, Affinities, affinity
-from tilewright.analysis.module_devices import (
-    DEFAULT_AFFINITY,
-)
+from tilewright.analysis.module_devices import DEFAULT_AFFINITY
 from tilewright.core.options import Options
 from tilewright.core.resolve_targets import HOST, Resolved, resolve_target
 from tilewright.core.unit import Unit

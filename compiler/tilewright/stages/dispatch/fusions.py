@@ -13,13 +13,7 @@ from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.scatters import as_scatter
-from tilewright.mlir.structured import (
-    Axes,
-    Operand,
-    as_structured,
-    is_blank,
-    is_splat,
-)
+from tilewright.mlir.structured import Axes, Operand, as_structured, is_blank, is_splat
 from tilewright.mlir.vectorizable import is_costly, is_free, is_supported, vectorizable
 from tilewright.mlir.views import RESHAPES, STORED, is_window
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, Group, count_operands, describe_shape

@@ -24,12 +24,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.scatters import as_scatter
-from tilewright.mlir.structured import (
-    Operand,
-    as_elementwise,
-    as_structured,
-    converted,
-)
+from tilewright.mlir.structured import Operand, as_elementwise, as_structured, converted
 from tilewright.mlir.views import viewed
 from tilewright.stages.simplify.affine_tails import AffineTail, affine_tail, shifted
 

@@ -27,9 +27,7 @@ from tilewright.codegen.gpu.workgroups import Team, barrier
 from tilewright.mlir import arith, emit, ir, tensors, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.schedule.gpu_variants import (
-    OnMatrixUnits,
-)
+from tilewright.schedule.gpu_variants import OnMatrixUnits
 from tilewright.targets.gpus import THREADS
 from tilewright.targets.matrix_units import SIDE, Place
 from tilewright_runtime.gpu_info import CUDA, HIP

@@ -15,9 +15,7 @@ from tilewright.codegen.gpu.workgroups import Workgroup
 from tilewright.mlir import ir, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
-from tilewright.schedule.gpu_variants import (
-    OnMatrixUnits,
-)
+from tilewright.schedule.gpu_variants import OnMatrixUnits
 from tilewright.targets import matrix_units as units
 from tilewright.targets.gpus import THREADS
 from tilewright.targets.matrix_units import MATRIX_UNITS, SIDE, Fragment, MatrixUnit, Place

@@ -16,9 +16,7 @@ from tilewright.mlir import arith, attributes, emit, ir, ops
 from tilewright.mlir.attention import Attention, Hidden
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.schedule.gpu_variants import (
-    GpuVariant,
-)
+from tilewright.schedule.gpu_variants import GpuVariant
 from tilewright.targets.gpus import THREADS
 
 _FOLLOW_OPERANDS = ("arith.addi", "arith.andi", "arith.ori", "arith.index_cast", "arith.extsi")
@@ -80,10 +78,9 @@ class KeyRanges:
         if any(each.hides is Hidden.WHERE_LOW for each in self.op.masks):
             return False
         key = Index(0).value
-        return not self.op.masks or _trend(self._sees(self.group.thread, Index(key)), key) in (
-            0,
-            -1,
-        )
+        if not self.op.masks:
+            return True
+        return _trend(self._sees(self.group.thread, Index(key)), key) in (0, -1)
 
     @property
     def _keys(self) -> Index:
@@ -92,10 +89,8 @@ class KeyRanges:
     def _sees(self, query: Index, key: Index) -> ir.Value:
         op = self.op
         query = (self.row + query).min(self.point.length(op.queries) - 1)
-        point, lenient = (
-            self.point.at(op.queries, query).at(op.keys, key),
-            Scalar.constant(0, integer(1)),
-        )
+        point = self.point.at(op.queries, query).at(op.keys, key)
+        lenient = Scalar.constant(0, integer(1))
         return reduce(arith.andi, (shown(point, each, lenient.value) for each in op.masks))
 
     def _agreed(self, count: Index, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> Index:
