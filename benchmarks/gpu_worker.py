@@ -23,9 +23,10 @@ import gpu_cases
 import harness
 import tilewright_runtime as runtime
 from harness import Engine
-from tilewright_runtime.devices import usable_cpus, vm_instance
+from tilewright_runtime.devices import vm_instance
 from tilewright_runtime.dtypes import find_dtype
 from tilewright_runtime.instance import IREE_FAILURES
+from tilewright_runtime.threads import usable_cpus
 
 _FOLDER = Path(__file__).parent
 _HAS_GPU = torch.cuda.is_available()

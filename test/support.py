@@ -71,15 +71,15 @@ def generators(program):
 
 
 def fenced(tensor):
-    """A copy that is followed by NaNs up to its cache line's end, and then by a page that traps."""
-    size = -(-tensor.nbytes // 64) * 64
-    if not size:
+    """A copy that ends where a page begins that traps. Most are aligned to their elements only."""
+    if not tensor.nbytes:
         return tensor
-    end = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = mmap.mmap(-1, end + mmap.PAGESIZE)
     memory[:end] = b"\xff" * end
-    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=end - size)
-    fence = ctypes.c_void_p(copy.data_ptr() + size)
+    start = end - tensor.nbytes
+    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=start)
+    fence = ctypes.c_void_p(copy.data_ptr() + tensor.nbytes)
     assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
     return copy.view(tensor.shape).copy_(tensor)
 

@@ -84,6 +84,7 @@ def test_the_installed_wheel_does_the_headline_job(tmp_path):
         "run mmt.vmfb --input 4x128x3200xf32 --input 8640x3200xf16 --output y.npy",
     ]:
         run(python.with_name("tilewright"), *line.split(), **place)
+    assert (packages / "tilewright/export/templates/header.h").is_file()
     assert (packages / "tilewright/insight/report/main.js").is_file()
     result = np.load(tmp_path / "y.npy")
     assert result.shape == (4, 128, 8640)
@@ -104,7 +105,21 @@ def test_the_runtime_runs_on_its_declared_dependencies_alone(tmp_path):
     tw.compile(torch.matmul, (torch.empty(2, 3), torch.empty(3))).save(tmp_path / "product.vmfb")
     script = """
 import importlib.util, numpy, tilewright_runtime
-assert not any(map(importlib.util.find_spec, ["torch", "tilewright", "iree.compiler"]))
+assert not any(map(importlib.util.find_spec, ["torch", "tilewright", "iree"]))
 print(tilewright_runtime.load("product.vmfb")(numpy.ones((2, 3), "f4"), numpy.ones(3, "f4")))
 """
     assert run(python, "-I", "-c", script, cwd=tmp_path) == "[3. 3.]\n"
+    command, place = python.with_name("tilewright"), {"cwd": tmp_path, "env": {}}
+    inputs = ["product.vmfb", "--input", "2x3xf32", "--input", "3xf32"]
+    assert "f32[2]" in run(command, "run", *inputs, **place)
+    assert "GFLOP/s" in run(command, "bench", *inputs, "--seconds", "0.01", **place)
+    old = [
+        command,
+        "run",
+        ROOT / "test/fixtures/format6.vmfb",
+        "--input",
+        "1xi64",
+        "--input",
+        "1x2xf32",
+    ]
+    assert "runtime[iree]" in subprocess.run(old, capture_output=True, text=True, **place).stderr

@@ -2,13 +2,16 @@
 
 import mmap
 import os
+import struct
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
+
+from zlib_ng import zlib_ng
 
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.files import replacing
@@ -21,9 +24,24 @@ LANGUAGE = "language.json"
 _MANIFEST, _LISTING, _ATTACHED = "manifest.json", "listing.txt", "attached/"
 _HOST_PROGRAM = "module.fb"
 _CODE_SUFFIX, _GPU_CODE_SUFFIX, _WEIGHTS_SUFFIX = ".so", ".fb", ".bin"
-# Checking this many bytes of weights takes about a tenth of a second, and reads them from disk.
+# Beyond this, reading them all from disk would be most of a short run's time.
 _CHECKED_WEIGHT_BYTES = 512 << 20
-_READ_BYTES = 1 << 20
+_HEADER = struct.Struct("<26xHH")
+
+
+class Native(NamedTuple):
+    """The ELF files through which a program runs without IREE."""
+
+    host: bytes
+    library: bytes
+
+
+def host_member(cpu: str) -> str:
+    return f"native/host.{cpu}.elf"
+
+
+def library_member(architecture: str) -> str:
+    return f"native/library.{architecture}.elf"
 
 
 def add_manifest(
@@ -31,12 +49,15 @@ def add_manifest(
     manifest: Manifest,
     attachments: Mapping[str, bytes] | None = None,
     listing: str | None = None,
+    native: Mapping[str, bytes] | None = None,
 ) -> None:
     """Turns the module that IREE wrote at `path` into a Tilewright program."""
     with zipfile.ZipFile(path, "a") as archive:
         # A bare ZipInfo has a fixed date, so equal programs give equal files.
         for name, contents in sorted((attachments or {}).items()):
             archive.writestr(zipfile.ZipInfo(_ATTACHED + name), contents, zipfile.ZIP_DEFLATED)
+        for name, contents in (native or {}).items():
+            archive.writestr(zipfile.ZipInfo(name), contents)
         if listing is not None:
             archive.writestr(zipfile.ZipInfo(_LISTING), listing, zipfile.ZIP_DEFLATED)
         text = replace(manifest, members=_members(archive)).to_json()
@@ -103,17 +124,19 @@ class Artifact:
     def _read(self, file: IO[bytes], check_weights: bool | None) -> None:
         try:
             with zipfile.ZipFile(file) as archive:
+                self.contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 if _MANIFEST not in archive.namelist():
                     raise LoadError(
                         "it has no manifest: it is damaged, or not a Tilewright program"
                     )
                 self.manifest = Manifest.from_json(archive.read(_MANIFEST))
-                _verify(archive, self.manifest, check_weights)
+                _verify(archive, self.contents, self.manifest, check_weights)
                 names = [name for name in archive.namelist() if name.endswith(_CODE_SUFFIX)]
                 if variant := choose_variant(self.manifest, self._forced):
                     self.manifest = self.manifest.of_variant(variant)
                     names = [x for x in names if variant.library == archive.getinfo(x).CRC]
                 self.libraries = {name: archive.read(name) for name in names}
+                self.native = _native(archive, self.manifest)
                 self.attachments = {
                     name.removeprefix(_ATTACHED): archive.read(name)
                     for name in archive.namelist()
@@ -123,7 +146,6 @@ class Artifact:
             raise
         except Exception as error:  # zipfile raises almost anything on a damaged header
             raise LoadError(f"it is damaged, or not a Tilewright program ({error})") from error
-        self.contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 class _Seekable:
@@ -145,16 +167,35 @@ def _members(archive: zipfile.ZipFile) -> list[list[str | int]]:
     ]
 
 
-def _verify(archive: zipfile.ZipFile, manifest: Manifest, check_weights: bool | None) -> None:
+def member_offset(contents: mmap.mmap | bytes, member: zipfile.ZipInfo) -> int:
+    """Of its data. Its header ends with the lengths of its name and its padding, which follow."""
+    start = member.header_offset
+    return start + _HEADER.size + sum(_HEADER.unpack_from(contents, start))
+
+
+def _native(archive: zipfile.ZipFile, manifest: Manifest) -> Native | None:
+    target = manifest.target
+    if target is None or host_member(target.cpu) not in archive.namelist():
+        return None
+    return Native(
+        *map(archive.read, (host_member(target.cpu), library_member(target.architecture)))
+    )
+
+
+def _verify(
+    archive: zipfile.ZipFile, contents: mmap.mmap, manifest: Manifest, check_weights: bool | None
+) -> None:
+    """A compressed member is checked when it is read."""
     if _members(archive) != manifest.members:
         raise LoadError("it is damaged: its members are not those that its manifest lists")
+    if any(not 0 <= start <= start + size <= len(contents) for start, size in manifest.constants):
+        raise LoadError("it is damaged: a constant lies outside it")
     weights = [each for each in archive.infolist() if each.filename.endswith(_WEIGHTS_SUFFIX)]
     if check_weights is None:
         check_weights = sum(each.file_size for each in weights) <= _CHECKED_WEIGHT_BYTES
     for each in archive.infolist():
-        # zipfile compares a member with its CRC-32 when it reads the last byte, which it does
-        # for a compressed one when that is wanted.
-        is_checked = check_weights if each in weights else each.compress_type == zipfile.ZIP_STORED
-        with archive.open(each) as member:
-            while is_checked and member.read(_READ_BYTES):
-                pass
+        archive.open(each).close()  # compares its own header with the archive's directory
+        if check_weights if each in weights else each.compress_type == zipfile.ZIP_STORED:
+            start = member_offset(contents, each)
+            if zlib_ng.crc32(memoryview(contents)[start : start + each.file_size]) != each.CRC:
+                raise LoadError(f"it is damaged: {each.filename} fails its CRC-32")

@@ -1,16 +1,13 @@
 """IREE's CPU devices, shared among all the programs of a process."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from iree.runtime import _binding as hal
-
-# Objects that are alive at exit on purpose would be reported as leaks.
-hal.disable_leak_checker()
+from tilewright_runtime.iree_binding import hal
+from tilewright_runtime.threads import usable_cpus
 
 # IREE would size a worker's scratch by the L2 cache that it detects, which may be smaller than
 # the one that the program was built for.
@@ -33,13 +30,6 @@ class Binding(NamedTuple):
 def bind(devices: dict[str, Any]) -> Binding:
     """IREE's module for these devices. Binding two takes each out of any module that it is in."""
     return Binding(hal.create_hal_module(vm_instance(), devices=list(devices.values())), devices)
-
-
-def usable_cpus() -> frozenset[int]:
-    """The CPUs that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return frozenset(os.sched_getaffinity(0))
-    return frozenset(range(os.cpu_count() or 1))
 
 
 @cache
@@ -65,14 +55,14 @@ def unshared_device(threads: int) -> Any:
 
 
 def traced_device(threads: int) -> Any:
-    """With no threads, an inline one. A device that records can serve nobody else."""
+    """A device that records can serve nobody else."""
     with _flags_lock:
         return _traced_device(threads, usable_cpus())
 
 
 @cache
 def _traced_device(threads: int, _cpus: frozenset[int]) -> Any:
-    return _new_threaded_device(threads) if threads else _new_inline_device()
+    return _new_threaded_device(threads)
 
 
 def _new_inline_device() -> Any:

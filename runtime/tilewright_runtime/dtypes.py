@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
-from iree.runtime import HalElementType
 
 
 @dataclass(frozen=True)
@@ -14,6 +13,7 @@ class DType:
     name: str
     numpy: np.dtype
     hal: int
+    """IREE's number for it: its kind in the top byte, and its bits in the lowest."""
 
     @property
     def is_float8(self) -> bool:
@@ -25,23 +25,23 @@ class DType:
 
 
 DTYPES = {
-    name: DType(name, np.dtype(scalar), int(hal))
+    name: DType(name, np.dtype(scalar), hal << 24 | 8 * np.dtype(scalar).itemsize)
     for name, scalar, hal in [
-        ("f8E4M3FN", ml_dtypes.float8_e4m3fn, HalElementType.FLOAT_8_E4M3_FN),
-        ("f8E5M2", ml_dtypes.float8_e5m2, HalElementType.FLOAT_8_E5M2),
-        ("f16", np.float16, HalElementType.FLOAT_16),
-        ("bf16", ml_dtypes.bfloat16, HalElementType.BFLOAT_16),
-        ("f32", np.float32, HalElementType.FLOAT_32),
-        ("f64", np.float64, HalElementType.FLOAT_64),
-        ("i1", np.bool_, HalElementType.BOOL_8),
-        ("i8", np.int8, HalElementType.SINT_8),
-        ("i16", np.int16, HalElementType.SINT_16),
-        ("i32", np.int32, HalElementType.SINT_32),
-        ("i64", np.int64, HalElementType.SINT_64),
-        ("ui8", np.uint8, HalElementType.UINT_8),
-        ("ui16", np.uint16, HalElementType.UINT_16),
-        ("ui32", np.uint32, HalElementType.UINT_32),
-        ("ui64", np.uint64, HalElementType.UINT_64),
+        ("f8E4M3FN", ml_dtypes.float8_e4m3fn, 0x25),
+        ("f8E5M2", ml_dtypes.float8_e5m2, 0x24),
+        ("f16", np.float16, 0x21),
+        ("bf16", ml_dtypes.bfloat16, 0x22),
+        ("f32", np.float32, 0x21),
+        ("f64", np.float64, 0x21),
+        ("i1", np.bool_, 0x13),
+        ("i8", np.int8, 0x11),
+        ("i16", np.int16, 0x11),
+        ("i32", np.int32, 0x11),
+        ("i64", np.int64, 0x11),
+        ("ui8", np.uint8, 0x12),
+        ("ui16", np.uint16, 0x12),
+        ("ui32", np.uint32, 0x12),
+        ("ui64", np.uint64, 0x12),
     ]
 }
 _BY_LIBRARY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES.values()}

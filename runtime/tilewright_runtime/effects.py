@@ -1,35 +1,35 @@
 """What a call does besides returning results: it updates its arguments and the program's state."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright_runtime import tensors
 from tilewright_runtime.errors import ArgumentError
 from tilewright_runtime.gpus.tensor import DeviceTensor
-from tilewright_runtime.routing import Runner
 from tilewright_runtime.signature import Signature
-from tilewright_runtime.state import State
 
 
 class Effects:
     """A failed call leaves everything whole: it has written nothing, and nothing is taken over."""
 
-    def __init__(self, signature: Signature, state: State) -> None:
-        self._signature, self.state = signature, state
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
         self._changed = [at for at in signature.updates if at < len(signature.inputs)]
         self.lock = threading.Lock()
 
-    def call(self, run: Runner, arguments: Sequence[Any]) -> list[Any]:
+    def call(
+        self, run: Callable[[Sequence[Any]], list[Any]], arguments: Sequence[Any]
+    ) -> list[Any]:
         signature = self._signature
+        if self._changed:
+            signature.check(arguments)
         for position in self._changed:
             self._check_writable(arguments, position)
         with self.lock:
-            state = self.state.views
-            values = run([*arguments, *state])
+            values = run(arguments)
             results, updates = values[: len(signature.outputs)], values[len(signature.outputs) :]
-            state[:] = updates[len(self._changed) :]
-            for position, value in zip(self._changed, updates, strict=False):
+            for position, value in zip(self._changed, updates, strict=True):
                 if isinstance(value, DeviceTensor):
                     arguments[position].view = value.view
                 else:

@@ -44,8 +44,8 @@ def prompt(vocabulary: int, context: int) -> list[np.ndarray]:
     return [np.random.default_rng(0).integers(0, vocabulary, (1, count)), np.arange(count)]
 
 
-def for_signature(signature: Signature) -> list[np.ndarray]:
-    """Seeded random values, for a source that fixes its own types."""
+def shapes_for(signature: Signature) -> list[list[int]]:
+    """Of the inputs, with each dynamic size small and within its range."""
 
     def size(formula: int | str | None) -> int:
         known = {}
@@ -54,7 +54,10 @@ def for_signature(signature: Signature) -> list[np.ndarray]:
             known[name] = max(low, min(EXAMPLE_SIZE, high or EXAMPLE_SIZE))
         return EXAMPLE_SIZE if formula is None else evaluate(str(formula), known)
 
-    return [
-        aligned(random_array(spec.dtype, list(map(size, spec.shape)), seed))
-        for seed, spec in enumerate(signature.inputs)
-    ]
+    return [list(map(size, spec.shape)) for spec in signature.inputs]
+
+
+def for_signature(signature: Signature) -> list[np.ndarray]:
+    """Seeded random values, for a source that fixes its own types."""
+    inputs = enumerate(zip(signature.inputs, shapes_for(signature), strict=True))
+    return [aligned(random_array(spec.dtype, shape, seed)) for seed, (spec, shape) in inputs]

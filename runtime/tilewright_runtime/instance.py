@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from iree.runtime import _binding as hal
-
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.devices import Binding, vm_instance
 from tilewright_runtime.errors import LoadError, RunError
+from tilewright_runtime.iree_binding import hal
 from tilewright_runtime.scheduling import wait_politely
 from tilewright_runtime.tracing.log import EventLog
 from tilewright_runtime.variants import imports_of

@@ -9,12 +9,13 @@ from typing import Any
 from tilewright_runtime import sizes, tensors
 from tilewright_runtime.errors import ArgumentError, RunError
 from tilewright_runtime.signature import Signature
+from tilewright_runtime.threads import read_or_empty
 
 MAX_ELEMENTS = 2**31 - 1
 """In any one tensor. IREE's own kernels index parts of some with 32 bits."""
 
 # Linux grants memory that it does not have, and kills the process that then uses it.
-_SURELY_FREE_BYTES = 64 << 20
+SURELY_FREE_BYTES = 64 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -32,8 +33,12 @@ def check_size(signature: Signature, arguments: Sequence[Any], known: Mapping[st
         )
     copied = [0 if tensors.is_dense(x) else n for x, n in zip(arguments, counts, strict=True)]
     specs = zip([*signature.inputs, *signature.outputs], [*copied, *results], strict=True)
-    needed = sum(count * spec.dtype.numpy.itemsize for spec, count in specs)
-    if needed > _SURELY_FREE_BYTES and needed > (free := available_bytes()):
+    admit(sum(count * spec.dtype.numpy.itemsize for spec, count in specs))
+
+
+def admit(needed: int) -> None:
+    """Raises RunError unless so many bytes are available."""
+    if needed > SURELY_FREE_BYTES and needed > (free := available_bytes()):
         raise RunError(
             f"the call needs at least {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB "
             "are available; split the call"
@@ -42,15 +47,8 @@ def check_size(signature: Signature, arguments: Sequence[Any], known: Mapping[st
 
 def available_bytes() -> float:
     """What the machine has free, within the limit of the process's container."""
-    found = re.findall(r"(?:MemAvailable|SwapFree):\s*(\d+)", _read(Path("/proc/meminfo")))
+    found = re.findall(r"(?:MemAvailable|SwapFree):\s*(\d+)", read_or_empty(Path("/proc/meminfo")))
     free = sum(int(each) << 10 for each in found) if found else math.inf
-    limit = _read(_CGROUP / "memory.max").strip()
-    used = re.findall(r"^anon (\d+)", _read(_CGROUP / "memory.stat"), re.MULTILINE)
+    limit = read_or_empty(_CGROUP / "memory.max").strip()
+    used = re.findall(r"^anon (\d+)", read_or_empty(_CGROUP / "memory.stat"), re.MULTILINE)
     return min(free, int(limit) - sum(map(int, used))) if limit.isdecimal() else free
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -10,7 +10,7 @@ from tilewright_runtime.errors import LoadError
 from tilewright_runtime.gpu_info import TITLES, GpuInfo
 from tilewright_runtime.signature import MALFORMED, Signature, require_positions
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 CPU, GPU = "cpu", "gpu"
 
@@ -97,6 +97,10 @@ class Manifest:
     """With several CPUs: the best first. `target` and `dispatches` describe one of them."""
     copied_state: list[int] = field(default_factory=list)
     """The parts of `signature.in_place` that IREE copies all the same, to keep their old values."""
+    constants: list[tuple[int, int]] = field(default_factory=list)
+    """The offset in the file and the length of each constant that the native code reads."""
+    alignments: list[int] = field(default_factory=list)
+    """The native code copies an argument whose address is no multiple of its number."""
 
     @property
     def state_in_place(self) -> list[int]:
@@ -139,6 +143,8 @@ class Manifest:
                 "memory": self.memory and asdict(self.memory),
                 "borrowed": self.borrowed,
                 "copied_state": self.copied_state,
+                "constants": self.constants,
+                "alignments": self.alignments,
                 "members": self.members,
             },
             indent=2,
@@ -166,6 +172,10 @@ class Manifest:
             raise ValueError("it names no device that is known")
         require_positions("results", [*self.borrowed, *self.cpu_results], len(signature.results))
         require_positions("operands", self.cpu_operands, len(signature.inputs + signature.state))
+        if self.alignments and (
+            len(self.alignments) != len(signature.inputs) or 0 in self.alignments
+        ):
+            raise ValueError("its alignments do not fit its arguments")
         if plan := self.memory:
             users = (at for each in plan.intermediates for at in (each.writer, *each.readers))
             require_positions("memory", [*plan.launches, *users], len(self.dispatches))

@@ -1,27 +1,35 @@
 """The kinds of buffer that we allocate, each as IREE's memory type and usage."""
 
-from functools import reduce
-from operator import or_
-
-from iree.runtime import BufferUsage, MemoryType
+from enum import IntFlag
 
 
-def _kind(types: list[int], usages: list[int]) -> tuple[int, int]:
-    return reduce(or_, map(int, types)), reduce(or_, map(int, usages))
+class Type(IntFlag):
+    """Some of IREE's `MemoryType`."""
+
+    DEVICE_LOCAL = 0x30
+    DEVICE_VISIBLE = 0x10
+    HOST_CACHED = 0x8
+    HOST_COHERENT = 0x4
+    HOST_LOCAL = 0x46
+    HOST_VISIBLE = 0x2
 
 
-ON_HOST = _kind(
-    [MemoryType.DEVICE_LOCAL, MemoryType.HOST_VISIBLE],
-    [BufferUsage.DEFAULT, BufferUsage.MAPPING, BufferUsage.MAPPING_PERSISTENT],
+class Usage(IntFlag):
+    """Some of IREE's `BufferUsage`."""
+
+    DEFAULT = 0xC03
+    MAPPING = 0x9000000
+    MAPPING_PERSISTENT = 0x2000000
+    TRANSFER = 0x3
+
+
+ON_HOST = (
+    int(Type.DEVICE_LOCAL | Type.HOST_VISIBLE),
+    int(Usage.DEFAULT | Usage.MAPPING | Usage.MAPPING_PERSISTENT),
 )
-ON_GPU = _kind([MemoryType.DEVICE_LOCAL], [BufferUsage.DEFAULT])
-STAGING = _kind(
-    [
-        MemoryType.HOST_LOCAL,
-        MemoryType.HOST_CACHED,
-        MemoryType.HOST_COHERENT,
-        MemoryType.DEVICE_VISIBLE,
-    ],
-    [BufferUsage.TRANSFER, BufferUsage.MAPPING],
+ON_GPU = int(Type.DEVICE_LOCAL), int(Usage.DEFAULT)
+STAGING = (
+    int(Type.HOST_LOCAL | Type.HOST_CACHED | Type.HOST_COHERENT | Type.DEVICE_VISIBLE),
+    int(Usage.TRANSFER | Usage.MAPPING),
 )
 """Without the cache, CUDA gives write-combined memory, which is very slow to read."""

@@ -77,13 +77,13 @@ def evaluate(formula: str, known: Mapping[str, int]) -> Any:
         raise KeyError(node)
 
     try:
-        return value(_parse(formula))
+        return value(parse(formula))
     except (KeyError, ArithmeticError, ValueError, TypeError, RecursionError):
         return None
 
 
 def names_in(formula: str) -> set[str]:
-    return {node.id for node in ast.walk(_parse(formula)) if isinstance(node, ast.Name)}
+    return {node.id for node in ast.walk(parse(formula)) if isinstance(node, ast.Name)}
 
 
 def solve(formula: str, size: int, known: Mapping[str, int]) -> dict[str, int]:
@@ -99,7 +99,7 @@ def solve(formula: str, size: int, known: Mapping[str, int]) -> dict[str, int]:
 
 
 @cache
-def _parse(formula: str) -> ast.expr:
+def parse(formula: str) -> ast.expr:
     """Raises ValueError for what is no expression."""
     try:
         return ast.parse(formula, mode="eval").body

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from iree.runtime import _binding as hal
 from numpy.typing import DTypeLike
 
 from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.errors import ArgumentError
+from tilewright_runtime.iree_binding import hal
 from tilewright_runtime.memory_kinds import ON_HOST
 
 ALIGNMENT = 64
@@ -128,6 +128,15 @@ def checked_array(tensor: Any, dtype: DType | None = None) -> Any:
         advice = "; take its numpy() for a program on the CPU" if hasattr(tensor, "memory") else ""
         raise ArgumentError(f"expected a numpy array or a torch tensor, got {kind}{advice}")
     return tensor
+
+
+def dense_array(tensor: Any, dtype: DType) -> np.ndarray:
+    """A plain array in row-major order, over the tensor's own memory if that is possible."""
+    array = np.asarray(checked_array(tensor, dtype))
+    if array.flags.c_contiguous and array.dtype == dtype.numpy:
+        return array.view(dtype.numpy)
+    (dense := aligned_empty(array.shape, dtype.numpy))[...] = array
+    return dense
 
 
 def as_torch(array: np.ndarray) -> Any:

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright_runtime.program import Program
-from tilewright_runtime.routing import TRIAL_CALLS
 
-_MOST_CALLS = 1_000_000
+_MOST_CALLS, _WARMING_CALLS = 1_000_000, 24
 
 
 def warm_up(program: Program, tensors: Sequence[Any], seconds: float) -> None:
-    """Starts the workers or a GPU's compiler, and lets a call that is short choose its route."""
+    """Starts the workers or a GPU's compiler, and fills the caches."""
     program.call_flat(tensors)
-    time_calls(program, tensors, seconds / 4, 0, TRIAL_CALLS)
+    time_calls(program, tensors, seconds / 4, 0, _WARMING_CALLS)
 
 
 def time_calls(

@@ -3,10 +3,9 @@
 from functools import cache
 from typing import Any
 
-from iree.runtime import _binding as hal
-
 from tilewright_runtime.cpu import host_architecture, obstacle
 from tilewright_runtime.errors import LoadError
+from tilewright_runtime.iree_binding import hal
 from tilewright_runtime.manifest import Manifest, Variant
 
 IMPORT = "tilewright.target"

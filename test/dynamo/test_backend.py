@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import tilewright as tw
+from tilewright_runtime.threads import usable_cpus
 
 
 @pytest.fixture(autouse=True)
@@ -111,3 +112,18 @@ def test_a_number_that_cannot_be_dynamic_gets_few_programs(compilations):
         for n in range(2, 12):
             torch.testing.assert_close(compiled(x, n), function(x, n))
     assert (len(compilations), len(warned)) == (3, 1)
+
+
+@pytest.mark.skipif(len(usable_cpus()) < 2, reason="needs two cores")
+def test_it_uses_as_many_threads_as_torch_is_told_to():
+    compiled, x = torch.compile(torch.exp, backend="tilewright"), torch.ones(1 << 20)
+    usual, used = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 1):
+            torch.set_num_threads(threads)
+            with tw.trace() as trace:
+                compiled(x)
+            used.append([each.note for each in trace.events if each.command == "BARRIER"])
+    finally:
+        torch.set_num_threads(usual)
+    assert used == [[], ["2 threads"], []]

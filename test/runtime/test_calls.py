@@ -10,7 +10,7 @@ import torch
 
 import tilewright as tw
 import tilewright_runtime as rt
-from tilewright_runtime import devices, limits, tensors
+from tilewright_runtime import limits
 from tilewright_runtime.dtypes import DTYPES
 
 
@@ -47,17 +47,14 @@ def test_any_memory_layout_is_accepted(program, operands):
 
 
 @pytest.mark.parametrize("kind", ["torch", "numpy", "read-only"])
-def test_aligned_arguments_are_not_copied(kind):
-    tensor, device = torch.zeros(1 << 16), devices.inline_device()
-    if kind == "torch":
-        view = tensors.from_torch(device, tensor, DTYPES["f32"])
-    else:
-        array = tensor.numpy()
-        if kind == "read-only":
-            array.flags.writeable = False
-        view = tensors.from_numpy(device, array, DTYPES["f32"])
-    tensor[-1] = 7
-    assert tensors.to_numpy(view, DTYPES["f32"])[-1] == 7
+def test_aligned_arguments_are_not_copied(program, operands, kind):
+    a = operands[0] if kind == "torch" else operands[0].numpy()
+    if kind == "read-only":
+        a.flags.writeable = False
+    with rt.trace() as trace:
+        program(a, operands[1])
+    notes = [x.note for x in trace.events if x.command == "TRANSFER_HOST_TO_DEVICE_ALWAYS"]
+    assert notes == ["read in place, not copied"] * 2
 
 
 def test_results_outlive_later_calls_and_their_program(product_file, operands):

@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import iree.runtime
 import numpy as np
 import pytest
 import torch
@@ -13,8 +14,10 @@ import tilewright as tw
 import tilewright_runtime as rt
 from support import ROOT
 from tilewright_runtime import artifact, cpu, sizes
+from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.gpus.finding import present
 from tilewright_runtime.manifest import TargetInfo
+from tilewright_runtime.memory_kinds import Type, Usage
 
 
 def rewritten(source, path, change):
@@ -172,6 +175,19 @@ def test_a_file_of_format_6_still_runs_and_takes_keywords():
     program = rt.load(ROOT / "test/fixtures/format6.vmfb")
     assert_keeps_rows(program)
     assert program(new=np.ones((1, 2), np.float32), at=np.array([1])).tolist() == [1, 1]
+
+
+def test_a_file_of_format_7_still_runs_as_native_code():
+    assert_keeps_rows(rt.load(path := ROOT / "test/fixtures/format7.vmfb"))
+    assert all(each.native for each in artifact.Artifact.for_each_target(path))
+
+
+def test_our_numbers_for_types_and_memories_are_irees():
+    for dtype in DTYPES.values():
+        name = iree.runtime.HalElementType(dtype.hal).name
+        assert str(8 * dtype.numpy.itemsize) in name and ("FLOAT" in name) == ("f" in dtype.name)
+    for ours, theirs in ((Type, iree.runtime.MemoryType), (Usage, iree.runtime.BufferUsage)):
+        assert all(int(getattr(theirs, name)) == each for name, each in ours.__members__.items())
 
 
 def test_a_file_of_format_3_still_runs_or_names_the_subgroup_size(vulkan):

@@ -6,7 +6,10 @@ import sys
 
 import pytest
 
+from tilewright_runtime.threads import usable_threads
+
 CPUS = sorted(os.sched_getaffinity(0))
+needs_two_cores = pytest.mark.skipif(len(CPUS) < 2, reason="needs two cores")
 
 PRELUDE = """
 import os, sys
@@ -22,7 +25,7 @@ def call(rows, **options):
 def workers():
     tasks = os.listdir("/proc/self/task")
     names = {task: open(f"/proc/self/task/{task}/comm").read() for task in tasks}
-    return [int(task) for task, name in names.items() if name.startswith("iree-worker")]
+    return [int(task) for task, name in names.items() if name.startswith("tilewright")]
 """
 
 
@@ -37,8 +40,8 @@ def run(product_file):
     return run
 
 
-def test_it_imports_neither_torch_nor_the_compiler(run):
-    script = "call(3); print({'torch', 'tilewright', 'iree.compiler'} & set(sys.modules))"
+def test_it_imports_neither_torch_nor_iree_nor_the_compiler(run):
+    script = "call(3); print({'torch', 'tilewright', 'iree'} & set(sys.modules))"
     assert run(script) == "set()"
 
 
@@ -50,10 +53,10 @@ def test_a_small_call_starts_no_workers(run):
     assert run("call(3); print(len(workers()))") == "0"
 
 
-@pytest.mark.skipif(len(CPUS) < 2, reason="needs two cores")
+@needs_two_cores
 def test_a_large_call_uses_the_workers_that_it_may(run):
     assert run("call(20000, threads=1); print(len(workers()))") == "0"
-    assert run("call(20000, threads=2); print(len(workers()))") == "2"
+    assert run("call(20000, threads=2); print(len(workers()))") == "1"
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -79,6 +82,84 @@ for rows in (3, 20000):
 call(20000)
 """
     assert run(script) == "0\n0"
+
+
+@needs_two_cores
+def test_workers_are_not_pinned_and_serve_every_program(run):
+    script = "kept = [call(20000) for _ in range(3)]; print(*map(os.sched_getaffinity, workers()))"
+    assert run(script) == " ".join([str(set(CPUS))] * (usable_threads() - 1))
+
+
+@pytest.mark.slow
+@needs_two_cores
+def test_workers_leave_the_core_that_openmp_binds_the_main_thread_to(run, monkeypatch):
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    script = "import torch; call(20000, threads=2); print(*map(os.sched_getaffinity, workers()))"
+    assert run(script) == str(set(CPUS))
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu.max": "150000 100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+    ],
+)
+def test_a_containers_quota_bounds_the_threads(tmp_path, monkeypatch, files, threads):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("tilewright_runtime.threads._CGROUPS", tmp_path)
+    monkeypatch.setattr("tilewright_runtime.threads.usable_cpus", lambda: range(8))
+    assert usable_threads() == threads
+
+
+@needs_two_cores
+def test_idle_workers_go_to_sleep(run):
+    script = """
+import time
+kept, states = call(20000, threads=2), ""
+while states != "S":
+    time.sleep(0.01)
+    states = "".join(open(f"/proc/self/task/{t}/stat").read().split()[2] for t in workers())
+call(20000, threads=2)
+"""
+    assert run(script) == ""
+
+
+def test_exit_is_quiet_with_a_daemon_thread_inside_a_call(run):
+    script = """
+import threading
+program, _ = call(3)
+a, b, started = np.ones((50000, 96), "f4"), np.ones((80, 96), "f2"), threading.Event()
+def forever():
+    while True:
+        program(a, b)
+        started.set()
+threading.Thread(target=forever, daemon=True).start()
+started.wait()
+"""
+    assert run(script) == ""
+
+
+def test_a_child_can_call_a_program_that_another_thread_was_inside(run):
+    script = """
+import threading
+program, kept = call(20000)
+a, b, done = np.ones((20000, 96), "f4"), np.ones((80, 96), "f2"), threading.Event()
+def keep_calling():
+    while not done.is_set():
+        program(a, b)
+(busy := threading.Thread(target=keep_calling)).start()
+for _ in range(20):
+    if not os.fork():
+        os._exit(int((program(a, b) != kept).any()))
+    assert os.wait()[1] == 0
+done.set()
+"""
+    assert run(script) == ""
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -84,6 +84,7 @@ def test_images(make, dynamic):
 def test_sequences_with_a_dynamic_batch(make):
     model = make().eval()
     program = tw.compile(model, (torch.ones(3, 5, 4),), None, ({1: torch.export.Dim.DYNAMIC},))
+    assert not program.signature.state
     for x in (torch.randn(3, 1, 4), torch.randn(3, 9, 4)):
         with torch.no_grad():
             torch.testing.assert_close(program(x), model(x))

@@ -62,6 +62,7 @@ def buffers(*names):
         ("m.q = deque([z(), z() * 2])", "m.q.append(x); y = m.q.popleft() + 1", 2),
         (buffers("a") + "; m.b = m.a", "m.a.add_(x); y = m.b * 2", ["0.a"]),
         (buffers("a"), "m.a.data.mul_(0.5).add_(x); y = m.a.data * 2", ["0.a"]),
+        (buffers("a") + "; m.old = m.a", "y = m.old + 1; m.old = m.a; m.a = m.a + x", 2),
         ("m.t = z(); m.calls = 0", "m.calls += 1; m.t = m.t * x; y = m.t + 1", ["0.t"]),
     ],
 )
@@ -74,6 +75,7 @@ def test_a_tensor_that_a_call_changes_is_state(setup, step, state):
     ("setup", "step"),
     [
         ("m.seen = z()", "m.seen = y = x.relu()"),
+        ("m.rnn = nn.GRU(3, 3)", "y = m.rnn(x[None])[0][0]"),
         ("m.seen = None", "m.seen = x.relu(); y = m.seen + 1"),
         ("m.table = None", "if m.table is None: m.table = z(); m.table[1:] *= 3\ny = x * m.table"),
         ("m.log = []", "m.log.append(x); y = x * torch.tensor([1, 2, 3])"),

@@ -11,7 +11,6 @@ from torch import nn
 
 import tilewright as tw
 from support import DYNAMIC, kinds, stored_weights
-from tilewright_runtime.memory import HOST
 
 SLOTS = 12
 slow = pytest.mark.slow
@@ -35,11 +34,7 @@ def example(at, word=1):
 
 
 def buffers(program):
-    state = program._effects.state
-    return [
-        HOST.read(x, spec.dtype)
-        for x, spec in zip(state.views, program.signature.state, strict=True)
-    ]
+    return program._runner.native.started().state()
 
 
 @pytest.mark.parametrize(

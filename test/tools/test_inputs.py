@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tilewright_tools.arrays import is_file
-from tilewright_tools.specs import parse_spec
+from tilewright_runtime.command.arrays import is_file
+from tilewright_runtime.command.specs import parse_spec
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ import tilewright_runtime
 from gpu_models import Stack
 from support import DYNAMIC, ROOT
 from tilewright_runtime.cpu import host_architecture
+from tilewright_runtime.threads import usable_threads
 from tilewright_runtime.tracing import drivers, log, sessions
 from tilewright_runtime.tracing.naming import name_launches
 
@@ -54,7 +55,8 @@ def test_two_calls_move_the_weights_once(twins, tilewright):
     assert ["TRANSFER_HOST_TO_DEVICE_ALWAYS", device, "x", "25,600"] in [x[:4] for x in lines]
     assert counts["TRANSFER_HOST_TO_DEVICE_ALWAYS"] == counts["END"] == 2
     assert (counts["LAUNCH"], counts["TRANSFER_DEVICE_TO_HOST"]) == (2 * launches, 4)
-    assert counts["ON_DEVICE"] and counts["BARRIER"] and counts["DEALLOC"] >= 4
+    assert counts["ON_DEVICE"] and counts["DEALLOC"] >= 4
+    assert counts["BARRIER"] or (device == "cpu" and usable_threads() == 1)
     assert {each[-1] for each in lines if each[0] == "DEALLOC"} == (
         {"freed", "persisted"} if device == "cpu" else {"freed"}
     )
@@ -101,7 +103,7 @@ def test_it_tells_an_argument_that_is_copied_from_one_that_is_not():
     assert [each.name for each in of(trace, "ALLOC", 2)] == ["arg0", "results"]
     with tw.trace(keep_routes=True) as trace:
         program(aligned)
-    assert len(of(trace, "LAUNCH")) == 1 and "records no barriers" in str(trace)
+    assert len(of(trace, "LAUNCH")) == 1 and not trace.notes
 
 
 def test_tensors_that_stay_on_the_device_are_not_moved(twins):

@@ -1,5 +1,5 @@
 import sys
 
-from tilewright_tools.main import main
+from tilewright_tools.main import command
 
-sys.exit(main())
+sys.exit(command())

@@ -8,13 +8,20 @@ import numpy as np
 from tilewright.core.options import Options, parse_places
 from tilewright.core.tuning_choices import read_choices
 from tilewright_runtime import UsageError
+from tilewright_runtime.command.arrays import (
+    in_order,
+    is_archive,
+    is_file,
+    read_archive,
+    read_array,
+)
+from tilewright_runtime.command.flags import add_inputs
+from tilewright_runtime.command.specs import Spec, parse_spec
 from tilewright_runtime.dtypes import find_dtype
 from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.signature import describe_tensor
-from tilewright_tools.arrays import in_order, is_archive, is_file, read_archive, read_array
-from tilewright_tools.flags import add_context, add_inputs
+from tilewright_tools.flags import add_context
 from tilewright_tools.sources import check_context, input_names
-from tilewright_tools.specs import Spec, parse_spec
 
 
 @dataclass(frozen=True)

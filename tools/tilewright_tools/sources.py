@@ -20,10 +20,10 @@ from tilewright.frontend.sources import (
     is_hugging_face,
 )
 from tilewright_runtime import CompileError, UsageError
+from tilewright_runtime.command.specs import Spec
 from tilewright_runtime.examples import EXAMPLE_SIZE
 from tilewright_runtime.signature import describe_tensor
 from tilewright_tools.modules import import_by_name, import_by_path
-from tilewright_tools.specs import Spec
 
 _MODULE = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 

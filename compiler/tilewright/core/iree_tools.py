@@ -103,18 +103,24 @@ def run_and_capture(
     output: Path,
     options: Options,
     linking: Linking,
-    after: str,
-) -> ir.Module:
-    """Runs `iree-compile`, and returns the module as it was after a pass, without its weights."""
+    passes: Sequence[str],
+) -> list[list[ir.Module]]:
+    """Runs `iree-compile`, and returns the IR as each pass left it, without the weights.
+
+    A pass that runs on each executable leaves a module for each.
+    """
     if _printing_flags(options):  # one run cannot print to two places
         run_tool("iree-compile", module, flags, output, options, linking)
     with TemporaryDirectory(prefix="tilewright-") as folder:
-        capture = [f"--mlir-print-ir-after={after}", f"--mlir-print-ir-tree-dir={folder}"]
+        capture = [
+            f"--mlir-print-ir-after={','.join(passes)}",
+            f"--mlir-print-ir-tree-dir={folder}",
+        ]
         capture.append("--mlir-print-debuginfo")
         quiet = replace(options, print_after_all=False, print_after=())
         run_tool("iree-compile", module, [*flags, *capture, *_ELIDING], output, quiet, linking)
-        (printed,) = Path(folder).rglob("*.mlir")
-        return ir.Module.parse(printed.read_text(encoding="utf-8"))
+        printed = (sorted(Path(folder).rglob(f"*{name}.mlir")) for name in passes)
+        return [[ir.Module.parse(each.read_bytes()) for each in files] for files in printed]
 
 
 def transform(tool: str, module: ir.Module, flags: Sequence[str], options: Options) -> ir.Module:

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 
 import numpy as np
-from iree.runtime import ParameterIndex
 
 from tilewright.core.spill import Spill
 from tilewright.mlir import ir, ops, util
 from tilewright_runtime import CompileError
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.files import replacing
+from tilewright_runtime.iree_binding import hal
 
 _SCOPE, _ATTACHED = "model", "attached:"
 _REFERENCE = f'#flow.parameter.named<"{_SCOPE}"::'
@@ -86,7 +86,7 @@ class WeightTable:
                 self._arrays[name] = array.copy() if kept is array else kept
 
     def save(self, path: Path) -> None:
-        index = ParameterIndex()
+        index = hal.ParameterIndex()
         for name, array in self._arrays.items():
             index.add_buffer(name, as_bytes(array))
         with replacing(path) as draft:
@@ -96,7 +96,7 @@ class WeightTable:
     def load(self, path: Path) -> None:
         if not path.is_file():
             raise CompileError(f"the IR's weight table {path} is missing; keep the two together")
-        index = ParameterIndex()
+        index = hal.ParameterIndex()
         try:
             index.load(os.fspath(path), format="irpa")
         except (RuntimeError, ValueError, IndexError) as error:

@@ -39,6 +39,7 @@ class _Call:
     tensors: dict[int, torch.Tensor]
     """What the program takes: the tensors that are not frozen, and those that carry numbers."""
     fixed: tuple[Any, ...]
+    threads: int
 
     def fits(self, program: Program) -> bool:
         try:
@@ -53,6 +54,8 @@ class _Call:
             written = {_memory(tensors[at]) for at in updates if at < len(tensors)}
             if any(_memory(self.args[at]) in written for at in self.frozen):
                 raise ArgumentError("the graph writes to a view of a frozen weight")
+        if program.threads != self.threads:
+            program.threads = self.threads
         return program(*tensors)
 
 
@@ -117,7 +120,8 @@ class CompiledGraph:
         snapshot = self._freezer.snapshot(args)
         frozen, carriers = snapshot.positions, self._numbers.carriers(args)
         tensors = {at: args[at] for at in self._tensors if at not in frozen} | carriers
-        call = _Call(args, frozen, tensors, self._numbers.fixed(args, carriers))
+        threads = self._options.get("threads") or torch.get_num_threads()
+        call = _Call(args, frozen, tensors, self._numbers.fixed(args, carriers), threads)
         for program in snapshot.programs.get(call.fixed, ()):
             try:
                 return call.run(program)

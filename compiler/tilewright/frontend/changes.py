@@ -31,7 +31,7 @@ def trace_with_state(subject: Subject, dynamic_shapes: Any, trace: Tracer) -> Ex
     """The model is left as it was."""
 
     def watched(carried: Collection[str]) -> tuple[ExportedProgram, _Call]:
-        with _Call(subject.model, carried).watching(subject.module) as call:
+        with _Call(subject.model, original, carried).watching(subject.module) as call:
             return trace(subject.module, subject.args, subject.kwargs, dynamic_shapes), call
 
     original = Snapshot(subject.model)
@@ -62,6 +62,7 @@ class _Call:
     """Looks at the model from inside the trace, where its parameters and buffers are fake."""
 
     model: Any
+    original: Snapshot
     carried: Collection[str]
     before: Snapshot = field(init=False)
     after: Snapshot = field(init=False)
@@ -94,13 +95,27 @@ class _Call:
         if not self._depth:
             self._patches.close()
             self.after = Snapshot(self.model)
-            self.changes = self.before.changes(self.after)
+            self.changes = self._real_changes()
             self.before.restore()
             for path in self.carried:
                 old, new = self.before.values[path], self.after.values[path]
                 for sizes in zip(old.shape, new.shape, strict=True):
                     torch._check(sizes[0] == sizes[1])
                 old.copy_(new)
+
+    def _real_changes(self) -> list[str]:
+        """An RNN rebinds its list of weights to their fakes, which is no change outside a trace."""
+        before, after = self.before.values, self.after.values
+        fakes = {
+            id(real): before[path]
+            for path, real in self.original.tensors().items()
+            if path in before and before[path] is not real and before[path] is after.get(path)
+        }
+        return [
+            path
+            for path in self.before.changes(self.after)
+            if (fake := fakes.get(id(before.get(path)))) is None or fake is not after.get(path)
+        ]
 
     def has_moved(self, path: str) -> bool:
         """Whether its old tensor lies elsewhere now, as in a queue."""

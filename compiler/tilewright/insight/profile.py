@@ -140,7 +140,7 @@ def _time(
     times, calls, deadline = list[float](), list[list[Event]](), time.monotonic() + seconds
     while len(calls) < _LEAST_CALLS or (time.monotonic() < deadline and len(calls) < _MOST_CALLS):
         times += time_calls(program, tensors, _TURN_SECONDS, least=_TURN_CALLS)[1:]
-        with trace(keep_routes=True) as recorded:
+        with trace() as recorded:
             for _ in range(_TURN_CALLS):
                 program.call_flat(tensors)
         calls += [[x for x in recorded.events if x.call == n] for n in range(2, _TURN_CALLS + 1)]

@@ -25,7 +25,7 @@ from tilewright.mlir.structured import Operand, generic
 from tilewright.targets import Target
 from tilewright_runtime import Program, aligned_empty, trace
 from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.devices import usable_cpus
+from tilewright_runtime.threads import usable_cpus
 from tilewright_runtime.tracing.events import Command
 
 # Long enough that a chain's start and end do not count, and short enough for a micro-op cache.

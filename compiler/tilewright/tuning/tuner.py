@@ -36,10 +36,10 @@ from tilewright.tuning.workers import Failure, Workers
 from tilewright_runtime import CompileError, Program, UsageError
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import obstacle
-from tilewright_runtime.devices import usable_cpus
 from tilewright_runtime.examples import default_inputs
 from tilewright_runtime.program import check_threads
 from tilewright_runtime.tensors import checked_array
+from tilewright_runtime.threads import usable_cpus
 
 _LAST_SHARED_STAGE = "simplify"
 # More children than this would try too many candidates before learning from any.

@@ -79,6 +79,6 @@ def _time_turn(program: Program, inputs: list[np.ndarray], timing: Timing) -> No
 
 
 def _trace_turn(program: Program, inputs: list[np.ndarray], timing: Timing) -> None:
-    with trace(keep_routes=True) as recorded:
+    with trace() as recorded:
         _time_turn(program, inputs, timing)
     timing.dispatches.append(dict(time_shares([x for x in recorded.events if x.call == 2])))

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from iree.runtime import _binding as hal
 
 from tilewright_runtime import tensors
 from tilewright_runtime.devices import bind, driver_with, immortal, unshared_device
@@ -20,6 +19,7 @@ from tilewright_runtime.gpus import cuda
 from tilewright_runtime.gpus.finding import suitable
 from tilewright_runtime.gpus.spinning import spinners_demoted
 from tilewright_runtime.instance import IREE_FAILURES, cause
+from tilewright_runtime.iree_binding import hal
 from tilewright_runtime.manifest import CPU, GPU
 from tilewright_runtime.memory_kinds import ON_GPU, STAGING
 

@@ -12,7 +12,8 @@ from tilewright_runtime.costs import Amounts, Scope
 from tilewright_runtime.devices import Binding
 from tilewright_runtime.errors import Error
 from tilewright_runtime.manifest import CPU, Manifest
-from tilewright_runtime.tracing import naming
+from tilewright_runtime.native.engine import NativeEngine
+from tilewright_runtime.tracing import naming, native
 from tilewright_runtime.tracing.drivers import Drivers
 from tilewright_runtime.tracing.events import FREED, PERSISTED, Command, Event, Trace
 
@@ -22,10 +23,8 @@ _WEIGHTS = "weights"
 class Recorder:
     """What lasts from one call to the next."""
 
-    def __init__(self, keeps_routes: bool) -> None:
+    def __init__(self) -> None:
         self.trace, self.calls = Trace(), 0
-        self.keeps_routes = keeps_routes
-        """Whether a small call may stay on the caller's thread, where less is recorded."""
         self.origin = time.monotonic()
         """IREE reads the same clock."""
 
@@ -60,34 +59,63 @@ class EventLog:
         with self._paused():
             self._has_loaded = True
             for name, device in binding.devices.items():
-                size, note = _allocated(device) - before[name], ""
                 if name == CPU:
-                    size, note = self._weight_bytes(CPU), "mapped from the file, not copied"
-                elif size:
+                    self.mapped_weights()
+                elif size := _allocated(device) - before[name]:
                     self._add(Command.ALLOC, name, _WEIGHTS, size, is_timed=False)
-                if size:
-                    self._add(Command.TRANSFER_HOST_TO_DEVICE_ONCE, name, _WEIGHTS, size, note)
+                    self._add(Command.TRANSFER_HOST_TO_DEVICE_ONCE, name, _WEIGHTS, size)
+
+    def mapped_weights(self) -> None:
+        with self._paused():
+            self._has_loaded, note = True, "mapped from the file, not copied"
+            if size := self._weight_bytes(CPU):
+                self._add(Command.TRANSFER_HOST_TO_DEVICE_ONCE, CPU, _WEIGHTS, size, note)
+
+    def native_call(self, engine: NativeEngine, arguments: Sequence[Any]) -> list[Any]:
+        """Makes the call, and records it."""
+        manifest, arrays = self._manifest, engine.arrays(arguments)
+        with self._paused():
+            for at, (spec, array) in enumerate(zip(manifest.signature.inputs, arrays, strict=True)):
+                is_aligned = array.ctypes.data % manifest.alignments[at] == 0
+                is_shared = is_aligned and tensors.overlap(arguments[at], array)
+                self._add_argument(CPU, spec.name, array.nbytes, is_shared)
+            self._add_residents({CPU: sum(each.nbytes for each in engine.state())})
+            engine.start_trace()
+        try:
+            results = engine.run_arrays(arrays, arguments)
+        finally:
+            origin = self._recorder.origin
+            with self._paused():
+                events, held = native.events_of(engine.end_trace(), manifest, self._amounts)
+                events = [replace(x, start=x.start - origin, call=self._call) for x in events]
+                self._recorder.trace.events += events
+                self._held += held
+        for position, result in enumerate(results):
+            self.result(position, result.nbytes, is_native=True)
+        return results
 
     def argument(self, position: int, given: Any, view: Any) -> None:
         """Once `view` stands for what the caller gave."""
         with self._paused():
             device, view = self._manifest.device_of_operand(position), tensors.as_view(view)
             name, size = self._manifest.signature.inputs[position].name, view.byte_length
-            command = Command.TRANSFER_HOST_TO_DEVICE_ALWAYS
             if getattr(given, "view", None) is view or (
                 device != CPU and tensors.is_on_cuda(given)
             ):
                 self._add(Command.ON_DEVICE, device, name, size)
-            elif device == CPU and tensors.lies_in(view, given):
-                self._add(command, device, name, size, "read in place, not copied")
             else:
-                self._held.append(self._add(Command.ALLOC, device, name, size, is_timed=False))
-                self._add(command, device, name, size)
+                self._add_argument(
+                    device, name, size, device == CPU and tensors.lies_in(view, given)
+                )
 
     @contextmanager
     def invoking(self, binding: Binding, operands: Sequence[Any]) -> Iterator[None]:
         with self._paused():
-            self._add_residents(operands)
+            state = Counter[str]()
+            for at in range(len(self._manifest.signature.inputs), len(operands)):
+                size = tensors.as_view(operands[at]).byte_length
+                state[self._manifest.device_of_operand(at)] += size
+            self._add_residents(state)
             drivers = Drivers(binding, self._manifest.gpu, self._recorder.note)
         try:
             yield
@@ -111,13 +139,15 @@ class EventLog:
                     fresh[device] += tensors.as_view(view).byte_length
             self._flush(fresh)
 
-    def result(self, position: int, size: int, stays: bool = False) -> None:
+    def result(
+        self, position: int, size: int, stays: bool = False, is_native: bool = False
+    ) -> None:
         """Once the caller's tensor is made."""
         with self._paused():
             manifest = self._manifest
             device = manifest.device_of_result(position)
             name = manifest.signature.results[position].name
-            is_shared = device == CPU and position not in manifest.borrowed
+            is_shared = device == CPU and (is_native or position not in manifest.borrowed)
             if stays:
                 self._add(Command.ON_DEVICE, device, name, size, "stays there")
             else:
@@ -176,11 +206,14 @@ class EventLog:
             return int(plan.scopes[device][Scope.WEIGHTS])
         return sum(each.bytes for each in self._manifest.weights if each.device == device)
 
-    def _add_residents(self, operands: Sequence[Any]) -> None:
-        manifest, state = self._manifest, Counter[str]()
-        for at in range(len(manifest.signature.inputs), len(operands)):
-            state[manifest.device_of_operand(at)] += tensors.as_view(operands[at]).byte_length
-        for device in manifest.devices:
+    def _add_argument(self, device: str, name: str, size: int, is_shared: bool) -> None:
+        if not is_shared:
+            self._held.append(self._add(Command.ALLOC, device, name, size, is_timed=False))
+        note = "read in place, not copied" if is_shared else ""
+        self._add(Command.TRANSFER_HOST_TO_DEVICE_ALWAYS, device, name, size, note)
+
+    def _add_residents(self, state: Mapping[str, int]) -> None:
+        for device in self._manifest.devices:
             if (size := self._weight_bytes(device)) and not self._has_loaded:
                 self._add(Command.ON_DEVICE, device, _WEIGHTS, size)
             if state[device]:

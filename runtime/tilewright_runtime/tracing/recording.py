@@ -15,10 +15,9 @@ def trace(*, keep_routes: bool = False) -> Iterator[Trace]:
     """Records the loads and the calls that this thread makes inside the block.
 
     Args:
-        keep_routes: Let a small call on the CPU stay on this thread, as it does when untraced.
-            By default it goes to the workers, since only their driver records every command.
+        keep_routes: It has no effect: a traced call runs on the same threads as any other.
     """
-    recorder = Recorder(keep_routes)
+    recorder = Recorder()
     token = RECORDER.set(recorder)
     try:
         yield recorder.trace

@@ -12,13 +12,12 @@ from contextlib import contextmanager
 from ctypes import POINTER, Structure, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from enum import IntFlag
 from functools import cache
+from importlib.metadata import version
 from typing import Any
-
-from iree.runtime import _binding as hal
-from iree.runtime import version
 
 from tilewright_runtime.devices import vm_instance
 from tilewright_runtime.errors import Error
+from tilewright_runtime.iree_binding import hal
 
 _RELEASE = "3.14.0"
 _PROFILING_BEGIN = 31
@@ -111,8 +110,10 @@ def profiled(device: Any, address: int, families: Family) -> Iterator[Capture]:
 @cache
 def address_of(hal_module: Any, position: int) -> int:
     """Of one of the module's devices. Only the text of a reference tells it."""
-    if not version.VERSION.startswith(_RELEASE):
-        raise Error(f"tracing needs iree-base-runtime {_RELEASE}, not {version.VERSION}")
+    if not version("iree-base-runtime").startswith(_RELEASE):
+        raise Error(
+            f"tracing needs iree-base-runtime {_RELEASE}, not {version('iree-base-runtime')}"
+        )
     arguments, results = hal.VmVariantList(1), hal.VmVariantList(1)
     arguments.push_int(position)
     context = hal.VmContext(vm_instance(), [hal_module])

@@ -10,6 +10,7 @@ from tilewright.frontend.sources import HUGGING_FACE, is_hugging_face, require_t
 from tilewright.insight.checking.check import LOSSY_TOLERANCE, Subject, Verdict, check
 from tilewright.insight.checking.reproducer import write_reproducer
 from tilewright_runtime import Error, UsageError
+from tilewright_runtime.command.flags import check_output, positive_number
 from tilewright_runtime.examples import prompt
 from tilewright_runtime.tensors import as_torch
 from tilewright_runtime.text import file_and_line, table
@@ -19,7 +20,7 @@ from tilewright_tools.examples import (
     build_options,
     read_examples,
 )
-from tilewright_tools.flags import add_build_flags, check_output, positive_number
+from tilewright_tools.flags import add_build_flags
 from tilewright_tools.sources import is_python, load_python, source_path
 
 _REPRODUCER = "reproducer"

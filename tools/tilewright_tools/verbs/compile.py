@@ -8,9 +8,10 @@ from tilewright.core.tuning_choices import read_choices
 from tilewright.core.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
-from tilewright_tools.flags import add_context, add_inputs, add_pass_flags, check_output, positive
+from tilewright_runtime.command.flags import add_inputs, check_output, positive
+from tilewright_runtime.command.specs import parse_spec
+from tilewright_tools.flags import add_context, add_pass_flags
 from tilewright_tools.sources import check_context, import_source, source_path
-from tilewright_tools.specs import parse_spec
 
 _LAST = pipeline.STAGE_NAMES[-1]
 

@@ -12,12 +12,12 @@ from tilewright.analysis.costs.memory_report import (
 )
 from tilewright.analysis.disassembly.footprints import footprints
 from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.command.arrays import in_order, read_type
+from tilewright_runtime.command.flags import add_inputs, add_program, existing_program
 from tilewright_runtime.costs import Amounts
 from tilewright_runtime.cpu import obstacle
 from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.text import table
-from tilewright_tools.arrays import in_order, read_type
-from tilewright_tools.flags import add_inputs, add_program, existing_program
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,15 +3,19 @@ from pathlib import Path
 
 from tilewright.analysis.disassembly import elf, gpu_code
 from tilewright.analysis.disassembly.instructions import SYNTAXES, listing
+from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.command.flags import add_program, existing_program
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import TargetInfo
-from tilewright_tools.flags import add_program, existing_program
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
     parser.add_argument("--syntax", choices=SYNTAXES, default="att", help="of x86-64; default: att")
+    parser.add_argument(
+        "--host", action="store_true", help="show the code around the kernels instead"
+    )
     parser.add_argument(
         "--extract",
         type=Path,
@@ -23,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     artifact = Artifact(existing_program(args), target=args.target)
     target, gpu = artifact.manifest.target, artifact.manifest.gpu
+    if args.host:
+        _show_host(artifact, args)
+        return
     if target is not None:
         _show_cpu(artifact, target, args)
     if gpu is not None:
@@ -45,6 +52,17 @@ def _show_cpu(artifact: Artifact, target: TargetInfo, args: argparse.Namespace) 
     for library in libraries:
         for function in elf.functions(library):
             print(f"\n{listing(function, target.architecture, args.syntax)}")
+
+
+def _show_host(artifact: Artifact, args: argparse.Namespace) -> None:
+    if artifact.native is None or (target := artifact.manifest.target) is None:
+        raise UsageError(
+            "IREE's VM runs this program, which is for a GPU or older than native code"
+        )
+    print(f"{args.program}: host code for {target.architecture} ({target.cpu})")
+    _extract(args.extract, Path(f"{args.program.stem}.host.elf"), artifact.native.host)
+    for function in elf.named_functions(artifact.native.host):
+        print(f"\n{listing(function, target.architecture, args.syntax)}")
 
 
 def _extract(folder: Path | None, name: Path, contents: bytes) -> None:

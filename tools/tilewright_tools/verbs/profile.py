@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import tilewright_runtime
 from tilewright.insight.profile import Profile, Timed, profile
+from tilewright_runtime.command.arrays import read_arrays
+from tilewright_runtime.command.flags import add_timing_flags, existing_program
 from tilewright_runtime.text import duration, figure, file_and_line, table
-from tilewright_tools.arrays import read_arrays
-from tilewright_tools.flags import add_timing_flags, existing_program
 
 _TITLES = (">time", ">share", ">GFLOP/s", ">GB/s", ">of roof", "bound", ">to gain")
 

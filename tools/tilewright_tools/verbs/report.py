@@ -17,6 +17,7 @@ from tilewright.insight.report.lineage import Lineage
 from tilewright.insight.report.page import render
 from tilewright_runtime import LoadError, Program, UsageError
 from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.command.flags import add_seconds, add_threads, check_output
 from tilewright_runtime.examples import default_inputs
 from tilewright_runtime.files import replacing
 from tilewright_tools.examples import (
@@ -24,7 +25,7 @@ from tilewright_tools.examples import (
     build_options,
     read_examples,
 )
-from tilewright_tools.flags import add_build_flags, add_seconds, add_threads, check_output
+from tilewright_tools.flags import add_build_flags
 from tilewright_tools.sources import import_source, is_python, source_path
 
 

@@ -32,7 +32,7 @@ def number_dispatches(formed: ir.Operation) -> None:
         op.location = ir.Location.name(f"#{number}", op.location)
 
 
-def _number(dispatch: ir.Operation) -> int | None:
+def dispatch_number(dispatch: ir.Operation) -> int | None:
     path = module_path(dispatch.location)
     return int(path[1:]) if path.startswith("#") else None
 
@@ -50,7 +50,7 @@ def list_intermediates(formed: ir.Operation, signature: Signature) -> list[Inter
             readers = list(_readers(result))
             if tied < 0 and not any(each.name == "hal.tensor.export" for each in readers):
                 size = product([Formula.of(tensors.byte_width(result.type.element_type)), *shape])
-                numbers = {_number(x) or 0 for x in readers if x.name == "flow.dispatch"}
+                numbers = {dispatch_number(x) or 0 for x in readers if x.name == "flow.dispatch"}
                 found.append(Intermediate(str(size), number, sorted(numbers)))
     return found
 
@@ -87,7 +87,7 @@ def plan_memory(
         parts[device, Scope.TRANSIENT].append(sizes.most(ZERO, *candidates))
     for device in manifest.devices:
         parts[device, Scope.TOTAL] = [x for scope in Scope for x in parts[device, scope]]
-    launches = map(_number, ops.walk(entry, "stream.cmd.dispatch"))
+    launches = map(dispatch_number, ops.walk(entry, "stream.cmd.dispatch"))
     return MemoryPlan(
         {x: {scope: str(total(parts[x, scope])) for scope in Scope} for x in manifest.devices},
         list(intermediates),

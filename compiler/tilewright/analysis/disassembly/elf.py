@@ -4,6 +4,8 @@ IREE's linker discards their symbols but keeps their debug information, which ha
 """
 
 import io
+import struct
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from elftools.construct import Container
@@ -30,6 +32,38 @@ def functions(library: bytes) -> list[Function]:
                 body = code[address - text["sh_addr"] :][: fields["DW_AT_high_pc"]]
                 found[address] = Function(fields["DW_AT_name"].decode(), address, body)
     return [found[address] for address in sorted(found) if address >= text["sh_addr"]]
+
+
+def exported(library: bytes, names: Collection[str]) -> dict[str, int]:
+    """The address of each of a library's kernels, which have these names.
+
+    Its table of exports has an array of functions, and later one of names. They are read off the
+    relocations, since the linker folds equal functions, and then drops their debug information.
+    """
+    elf = ELFFile(io.BytesIO(library))
+    text, entries = elf.get_section_by_name(".text"), elf.get_section_by_name(".rela.dyn").data()
+    targets = [target for _, _, target in sorted(struct.iter_unpack("<QQq", entries))]
+    code = [
+        at for at, target in enumerate(targets) if 0 <= target - text["sh_addr"] < text["sh_size"]
+    ]
+    # The first segment has the strings, and starts at the start of the file.
+    strings = (
+        library[x : library.find(0, x)].decode(errors="replace") for x in targets[code[-1] :]
+    )
+    listed = [each for each in strings if each in names][: len(code)]
+    return {name: targets[at] for name, at in zip(listed, code, strict=True)}
+
+
+def named_functions(library: bytes) -> list[Function]:
+    """Of a library that has its symbols, in order of address."""
+    elf = ELFFile(io.BytesIO(library))
+    text, symbols = (elf.get_section_by_name(name) for name in (".text", ".symtab"))
+    code, own = text.data(), [x for x in symbols.iter_symbols() if x.name.startswith("tw.")]
+    return [
+        Function(x.name[3:], x["st_value"], code[x["st_value"] - text["sh_addr"] :][: x["st_size"]])
+        for x in sorted(own, key=lambda each: each["st_value"])
+        if x["st_info"]["type"] == "STT_FUNC"
+    ]
 
 
 def with_symbols(library: bytes) -> bytes:

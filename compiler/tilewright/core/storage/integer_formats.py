@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from tilewright_runtime.devices import usable_cpus
+from tilewright_runtime.threads import usable_cpus
 
 GROUP = 32
 ROUNDER = 1.5 * 2**23

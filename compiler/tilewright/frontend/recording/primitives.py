@@ -236,6 +236,10 @@ def _interleave(x: Tensor, part: Tensor, offsets: Shape, steps: Shape) -> Tensor
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    # A cache that starts empty is joined to its first contents.
+    filled = [part for part in parts if not statically_known_true(part.shape[axis] == 0)]
+    if len(parts := filled or parts[:1]) == 1:
+        return parts[0]
     shape, offsets = list(parts[0].shape), [0] * parts[0].dim()
     shape[axis] = sum(part.shape[axis] for part in parts)
     whole = _record("aten.empty", [], shape, parts[0].dtype)

@@ -48,6 +48,11 @@ def _devices_of(paths: Sequence[Path], manifest: Manifest) -> dict[Path, str]:
 
 
 def _dump_libraries(artifact: Artifact, target: TargetInfo, stem: str) -> None:
+    if artifact.native:
+        parts = [
+            assembly(x, target.architecture) for x in elf.named_functions(artifact.native.host)
+        ]
+        Path(f"{stem}.host.s").write_text("\n\n".join(parts) + "\n")
     for library in artifact.libraries.values():
         Path(f"{stem}.elf").write_bytes(elf.with_symbols(library))
         # IREE's own .s comes from a second run of LLVM, and can differ from the code that ships.

@@ -33,6 +33,7 @@ from tilewright.stages.link.embedding import embed_weights
 from tilewright.stages.link.fit_buffers import buffer_flags
 from tilewright.stages.link.lower_kernels import describe_variants, lower_kernels
 from tilewright.stages.link.memory_limits import limit_buffers, limit_kernels
+from tilewright.stages.link.native import HOST_PASS, KERNEL_PASS, build_native
 from tilewright.stages.link.ownership import borrowed_results
 from tilewright.targets import Targets
 from tilewright_runtime.artifact import Artifact, add_manifest
@@ -86,7 +87,10 @@ def link(unit: Unit, passes: Sequence[Step], output: Path, options: Options) -> 
         )
         if options.dump_dir or targets.gpu:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
-        scheduled = iree_tools.run_and_capture(formed, flags, draft, options, linking, SCHEDULED)
+        wanted = [SCHEDULED] if targets.gpu else [SCHEDULED, HOST_PASS, KERNEL_PASS]
+        (scheduled,), *later = iree_tools.run_and_capture(
+            formed, flags, draft, options, linking, wanted
+        )
         manifest = replace(
             manifest,
             memory=plan_memory(scheduled.operation, manifest, intermediates),
@@ -95,7 +99,13 @@ def link(unit: Unit, passes: Sequence[Step], output: Path, options: Options) -> 
         )
         listing = gpu_code.dumped_listing(targets.gpu.api, Path(folder)) if targets.gpu else None
         manifest = limit_buffers(manifest, options.memory_limits)
-        add_manifest(draft, manifest, unit.weights.attachments, listing)
+        native: dict[str, bytes] = {}
+        if later:
+            (host,), executables = later
+            manifest, native = build_native(
+                host, executables, manifest, targets.cpus, draft, options
+            )
+        add_manifest(draft, manifest, unit.weights.attachments, listing, native)
         if options.memory_limits:
             for each in Artifact.for_each_target(draft):
                 limit_kernels(each, options.memory_limits)

@@ -6,6 +6,7 @@ are the same, and it updates an argument in place if nothing else reads it.
 
 from tilewright.core.unit import ENTRY
 from tilewright.mlir import ir, ops, util
+from tilewright.mlir.structured import is_tensor
 from tilewright_runtime.signature import Signature
 
 SAME_MEMORY = (
@@ -27,7 +28,7 @@ def borrowed_results(module: ir.Operation, signature: Signature) -> list[int]:
     entry = ir.SymbolTable(module)[ENTRY].operation
     if len(entry.regions[0].blocks) > 1:  # only in IR that was written elsewhere
         return list(range(len(entry.attributes["function_type"].value.results)))
-    borrowed, seen = [], set[object]()
+    borrowed, seen, numbers = [], set[object](), _value_numbers(entry)
     results = list(enumerate(map(storage, ops.returned(entry))))
     # The state comes last among the results, and has the first claim to its memory.
     state = len(results) - len(signature.state)
@@ -35,14 +36,33 @@ def borrowed_results(module: ir.Operation, signature: Signature) -> list[int]:
     for position, value in [*results[state:], *results[:state]]:
         if position in own and value == own[position]:  # such as an unwritten part of a stack
             continue
-        # Two launches of one kernel may yet be merged.
-        launch = ops.producer(value, "flow.dispatch")
-        kernel = (launch.attributes["entry_points"], value.result_number) if launch else None
-        names = {value} if position - state in signature.in_place else {value, kernel} - {None}
+        names: set[object] = {value}
+        if position - state not in signature.in_place and ops.producer(value, "flow.dispatch"):
+            names.add(numbers[value])
         if not ops.producer(value, *WRITERS) or names & seen:
             borrowed.append(position)
         seen |= names
     return sorted(borrowed)
+
+
+def _value_numbers(entry: ir.Operation) -> dict[ir.Value, int]:
+    """Tensors that IREE may yet find to be equal, and merge, get the same number.
+
+    They are made by the same kernels from the same arguments, whatever the scalars and weights.
+    """
+    body = ops.body(entry)
+    known: dict[object, int] = {each: at for at, each in enumerate(body.arguments)}
+    numbers = {each: known[each] for each in body.arguments}
+    for op in ops.operations(body):
+        sources = frozenset(numbers[x] for x in map(storage, op.operands) if x in numbers)
+        for at, result in enumerate(op.results):
+            if is_tensor(result):
+                key = (op.attributes["entry_points"], at) if op.name == "flow.dispatch" else None
+                # A slice of all of a tensor, or an update of all of it, may fold to its source.
+                is_source = key is None and len(sources) == 1
+                number = min(sources) if is_source else known.setdefault((key, sources), len(known))
+                numbers[result] = number
+    return numbers
 
 
 def storage(value: ir.Value) -> ir.Value:

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from tilewright_runtime import Error, UsageError
+from tilewright_runtime.command.specs import Spec, parse_spec
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.files import replacing
-from tilewright_tools.specs import Spec, parse_spec
 
 _Read = TypeVar("_Read")
 _BF16 = DTYPES["bf16"].numpy

@@ -7,9 +7,8 @@ import numpy as np
 
 import tilewright_runtime
 from tilewright_runtime import UsageError
-from tilewright_runtime.signature import describe_tensor
-from tilewright_tools.arrays import is_archive, read_arrays, write_archive, write_array
-from tilewright_tools.flags import (
+from tilewright_runtime.command.arrays import is_archive, read_arrays, write_archive, write_array
+from tilewright_runtime.command.flags import (
     add_arrays,
     add_program,
     add_threads,
@@ -17,6 +16,7 @@ from tilewright_tools.flags import (
     existing_program,
     positive,
 )
+from tilewright_runtime.signature import describe_tensor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,11 +6,11 @@ import numpy as np
 
 import tilewright_runtime
 from tilewright_runtime import Program
+from tilewright_runtime.command.arrays import read_arrays
+from tilewright_runtime.command.flags import add_timing_flags, existing_program
 from tilewright_runtime.gpu_info import VULKAN
 from tilewright_runtime.text import duration, figure
 from tilewright_runtime.timing import time_calls, warm_up
-from tilewright_tools.arrays import read_arrays
-from tilewright_tools.flags import add_timing_flags, existing_program
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def _work(program: Program, inputs: list[Any]) -> list[int | None]:
     manifest, amounts = program.manifest, program.amounts(inputs)
     if manifest.memory is None:
         return [None, None]
-    with tilewright_runtime.trace(keep_routes=True) as trace:
+    with tilewright_runtime.trace() as trace:
         program.call_flat(inputs)
     launched = [each.dispatch for each in trace.events if each.dispatch is not None]
     if manifest.gpu and manifest.gpu.api != VULKAN:

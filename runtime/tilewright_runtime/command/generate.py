@@ -7,8 +7,8 @@ from typing import Any
 
 import tilewright_runtime
 from tilewright_runtime import Generation
+from tilewright_runtime.command.flags import add_program, add_threads, existing_program, positive
 from tilewright_runtime.language.settings import MAX_TOKENS, TEMPERATURE
-from tilewright_tools.flags import add_program, add_threads, existing_program, positive
 
 # The keywords of `generate` that are numbers, each with its type, its letter and its meaning.
 _SETTINGS: dict[str, tuple[Any, str, str]] = {

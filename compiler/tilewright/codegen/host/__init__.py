@@ -1,0 +1,1 @@
+"""A program's host code: the checks, the sizes, the buffers and the order of the dispatches."""

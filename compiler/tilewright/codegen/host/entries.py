@@ -1,0 +1,135 @@
+"""The one function of a program's host code, which initializes it, resets it or calls it."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tilewright.codegen.common.context import Context, Tensor
+from tilewright.codegen.host.arguments import check_arguments
+from tilewright.codegen.host.launches import Launches
+from tilewright.codegen.host.translation import Program, Translation, View, acquire, stop_if_failed
+from tilewright.core.unit import ENTRY
+from tilewright.mlir import ir, ops
+from tilewright.mlir.procedures import Procedure, Word, call_at, give, when, word
+from tilewright.mlir.records import WORD, Cell
+from tilewright_runtime.manifest import Manifest
+from tilewright_runtime.native.abi import DTYPE_CODES, Entry, Step
+from tilewright_runtime.signature import INITIAL_STATE, TensorSpec
+
+
+class Host:
+    """`Context.globals` holds the state's addresses, then the results' shapes, then IREE's."""
+
+    def __init__(
+        self,
+        module: ir.Operation,
+        manifest: Manifest,
+        launches: Launches,
+        constants: Mapping[ir.Operation, int],
+    ) -> None:
+        self._module, self._manifest, self._signature = module, manifest, manifest.signature
+        signature, self._globals = manifest.signature, ops.walk(module, "util.global")
+        self._results = signature.results[: len(signature.results) - len(signature.state)]
+        first = len(signature.state) + sum(len(each.shape) for each in self._results)
+        places = {ops.symbol_name(op): at for at, op in enumerate(self._globals, first)}
+        self._words = first + len(places)
+        self._program = Program(ir.SymbolTable(module), launches, places, constants)
+
+    def define(self) -> Procedure:
+        entries = {
+            Entry.INITIALIZE: Procedure("initialize", self._initialize, Context, Tensor, Tensor),
+            Entry.RESET: Procedure("reset", self._reset, Context, Tensor, Tensor),
+            Entry.MAIN: Procedure(ENTRY, self._main, Context, Tensor, Tensor),
+        }
+        self._restore = Procedure("restore", self._restore_values, Context)
+
+        def choose(context: Word, entry: Word, inputs: Word, results: Word) -> None:
+            for number, each in entries.items():
+                each.is_inlinable = False
+                with when(entry.equals(number)):
+                    give(each(context, inputs, results))
+
+        return Procedure("host", choose, *[word] * 4)
+
+    def _initialize(self, context: Context, *_none: Tensor) -> None:
+        context.globals = acquire(context, Step.PERSISTENT, self._words * WORD)
+        stop_if_failed(context)
+        words = Cell(context.globals)
+        for at, spec in enumerate(self._signature.state):
+            words[at].set(acquire(context, Step.PERSISTENT, _static_length(spec)))
+        for op in self._globals:
+            if isinstance(value := op.attributes.get("initial_value"), ir.IntegerAttr):
+                words[self._program.globals[ops.symbol_name(op)]].set(value.value)
+        for initializer in ops.walk(self._module, "util.initializer"):
+            Translation(self._program, context).inline(initializer, [], lambda _: None)
+        self._restore(context)
+
+    def _reset(self, context: Context, *_none: Tensor) -> None:
+        state = self._state(context)
+        for at in self._signature.zeroed:
+            call_at(context.fill, context, state[at].address, 0, state[at].length)
+        self._restore(context)
+
+    def _restore_values(self, context: Context) -> None:
+        """Of the state that does not start as zeros."""
+
+        def finish(values: list[View]) -> None:
+            for at, (own, first) in enumerate(zip(self._state(context), values, strict=True)):
+                if at not in self._signature.zeroed:
+                    call_at(context.copy, context, own.address, first.address, own.length)
+
+        if len(self._signature.zeroed) < len(self._signature.state):
+            function = self._program.symbols[INITIAL_STATE].operation
+            Translation(self._program, context).inline(function, [], finish)
+
+    def _main(self, context: Context, inputs: Tensor, results: Tensor) -> None:
+        shapes, known = check_arguments(context, self._signature, inputs, results)
+        arguments, aligned = list[View](), Cell.holding(*[0] * len(shapes))
+        for at, (spec, shape) in enumerate(zip(self._signature.inputs, shapes, strict=True)):
+            length = math.prod(shape, start=word(spec.dtype.numpy.itemsize))
+            aligned[at].set(given := inputs[at].data)
+            with when((given & self._manifest.alignments[at] - 1).differs(0) | given.equals(0)):
+                aligned[at].set(
+                    call_at(context.acquire, context, Step.ARGUMENT, length, aligned, at)
+                )
+                call_at(context.copy, context, aligned[at].get(), given, length)
+            arguments.append(View(aligned[at].get(), shape, length))
+        translation = Translation(self._program, context, self._program.launches.estimate(known))
+        function, operands = (
+            self._program.symbols[ENTRY].operation,
+            arguments + self._state(context),
+        )
+        translation.inline(function, operands, lambda views: self._finish(context, views, results))
+
+    def _finish(self, context: Context, views: Sequence[View], results: Tensor) -> None:
+        """A result that shares memory is copied first, since the state is about to change."""
+        addresses = [each.address for each in views]
+        for at in self._manifest.borrowed:
+            addresses[at] = acquire(
+                context, Step.RESULT, views[at].length, addresses + [x.address for x in views]
+            )
+            call_at(context.copy, context, addresses[at], views[at].address, views[at].length)
+        for own, new in zip(self._state(context), addresses[len(self._results) :], strict=True):
+            call_at(context.copy, context, own.address, new, own.length)
+        shapes = Cell(context.globals)[len(self._signature.state)]
+        for at, (spec, view) in enumerate(zip(self._results, views, strict=False)):
+            result = results[at]
+            result.data, result.dtype = addresses[at], DTYPE_CODES[spec.dtype.name]
+            result.rank, result.shape = len(view.shape), shapes
+            for axis, size in enumerate(view.shape):
+                shapes[axis].set(size)
+            shapes = shapes[len(view.shape)]
+
+    def _state(self, context: Context) -> list[View]:
+        addresses, specs = Cell(context.globals), self._signature.state
+        return [
+            View(
+                addresses[at].get(),
+                [word(x) for x in spec.shape if x is not None],
+                word(_static_length(spec)),
+            )
+            for at, spec in enumerate(specs)
+        ]
+
+
+def _static_length(spec: TensorSpec) -> int:
+    return spec.dtype.numpy.itemsize * math.prod(x for x in spec.shape if isinstance(x, int))

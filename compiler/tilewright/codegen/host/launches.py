@@ -1,0 +1,99 @@
+"""Emits a dispatch: how many threads it deserves, its workgroups for so many, and its launch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tilewright.codegen.common.context import Context
+from tilewright.codegen.common.partition import SPACING
+from tilewright.codegen.host import formulas, scalars
+from tilewright.mlir import ir, ops
+from tilewright.mlir.procedures import Procedure, Word, call_at, word
+from tilewright.mlir.scalars import Scalar, integer
+from tilewright_runtime import CompileError, sizes
+from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN
+from tilewright_runtime.manifest import DispatchInfo
+
+# A thread must get this many cycles of work, about 2 µs. Handing them over and waiting for them
+# takes half a microsecond, and their results must then cross to another core's cache.
+_CYCLES_PER_THREAD = 6000
+# What a core does in a cycle: two multiply-adds in each lane, or moving so many bytes through L2.
+_OPERATIONS_PER_LANE, _BYTES_PER_CYCLE = 4, 24
+# For a dispatch whose sizes depend on data. It gets all the threads.
+_UNKNOWN_CYCLES = 2_000_000
+
+
+@dataclass
+class Launches:
+    exports: Mapping[str, ir.Operation]
+    """Each kernel's `hal.executable.export`, whose region counts its workgroups."""
+    addresses: Mapping[str, int]
+    """In the kernels' library."""
+    dispatches: Sequence[DispatchInfo]
+    lanes: int
+    _procedures: dict[str, Procedure] = field(default_factory=dict)
+
+    def estimate(self, known: formulas.Known) -> list[Word]:
+        """The cycles of each dispatch, on one core. A mask is taken to hide nothing."""
+        known = {**known, **dict.fromkeys((KEYS_SEEN, KEYS_READ), formulas.real(2.0**62))}
+
+        def cycles(formula: str) -> Word:
+            if (fixed := sizes.evaluate(formula, {})) is not None:
+                return word(int(fixed))
+            value = formulas.evaluate(formula, known)
+            return word(_UNKNOWN_CYCLES) if value is None else formulas.whole(value)
+
+        texts = list(map(self._formula, self.dispatches))
+        emitted = {text: cycles(text) for text in dict.fromkeys(texts)}
+        return [emitted[text] for text in texts]
+
+    def launch(
+        self,
+        context: Context,
+        name: str,
+        number: int,
+        cycles: Word | None,
+        workload: Sequence[Word],
+    ) -> None:
+        """The constants and the bindings must be in the context."""
+        if name not in self._procedures:
+            self._procedures[name] = self._define(name, len(workload))
+        estimate = _UNKNOWN_CYCLES if cycles is None else cycles
+        self._procedures[name](context, number, estimate, *workload)
+
+    def _formula(self, dispatch: DispatchInfo) -> str:
+        if (work := dispatch.work) is None:
+            return str(_UNKNOWN_CYCLES)
+        # IREE's own kernels are often scalar, and their searches and comparisons are not counted.
+        is_ours = dispatch.generator == "tilewright"
+        rate = _OPERATIONS_PER_LANE * self.lanes * work.products_per_lane if is_ours else 1
+        return (
+            f"({work.operations}) / {rate} + ({work.bytes}) / {_BYTES_PER_CYCLE if is_ours else 1}"
+        )
+
+    def _define(self, name: str, workload_count: int) -> Procedure:
+        is_ours = any(x.name == name and x.generator == "tilewright" for x in self.dispatches)
+
+        def body(context: Context, number: Word, cycles: Word, *workload: Word) -> None:
+            workers = (cycles / _CYCLES_PER_THREAD).min(context.threads).max(1)
+            counts = _count_workgroups(self.exports[name], workers, workload)
+            function, stride = context.kernels + self.addresses[name], SPACING if is_ours else 1
+            call_at(context.launch, context, function, *counts, stride, workers, number, cycles)
+
+        made = Procedure(f"launch.{name}", body, Context, *[word] * (2 + workload_count))
+        made.is_inlinable = False
+        return made
+
+
+def _count_workgroups(export: ir.Operation, workers: Word, workload: Sequence[Word]) -> list[Word]:
+    body = ops.body(export)
+    values: dict[ir.Value, Scalar] = dict(zip(list(body.arguments)[1:], workload, strict=True))
+    *work, end = ops.operations(body)
+    for op in work:
+        if op.name == "hal.device.query":  # our kernels ask only for the number of workers
+            results: list[Scalar] | None = [word(1).to(integer(1)), workers.to(integer(32))]
+        else:
+            results = scalars.compute(op, [values[each] for each in op.operands])
+        if results is None:
+            raise CompileError(f"the host's code cannot count workgroups with {op.name}")
+        values.update(zip(op.results, results, strict=True))
+    return [values[each] for each in end.operands]

@@ -1,0 +1,130 @@
+"""A context's memory: a list of blocks that are kept from one call to the next.
+
+Nothing is freed explicitly. With each request, the host code passes the addresses that it will
+still use, and any block of the right kind that holds none of them may serve.
+"""
+
+from collections.abc import Iterator
+
+from tilewright.codegen.common.context import ALIGNMENT
+from tilewright.codegen.library.session import Running, consult_hook, fail, record, start_step
+from tilewright.mlir.procedures import (
+    Variable,
+    Word,
+    count,
+    external,
+    forever,
+    give,
+    procedure,
+    when,
+)
+from tilewright.mlir.records import Cell, Field, Record
+from tilewright.mlir.scalars import Scalar, where
+from tilewright_runtime.limits import SURELY_FREE_BYTES
+from tilewright_runtime.native.abi import Status, Step
+
+# A result keeps its whole block alive, so it takes none that is more than twice this much larger.
+_SLACK = 2048
+
+
+class Block(Record):
+    """It lies in the cache line before its data."""
+
+    next = Field()
+    allocation = Field()
+    """As malloc gave it."""
+    capacity = Field()
+    kind = Field()
+    owner = Field()
+    """The Python object that it is being handed to."""
+
+    @property
+    def data(self) -> Word:
+        return self.address + ALIGNMENT
+
+    def holds(self, address: Word) -> Scalar:
+        """An empty tensor may lie at the very end."""
+        return (self.data <= address) & (address <= self.data + self.capacity)
+
+
+def blocks_of(context: Running) -> Iterator[Block]:
+    """The loop's body may free its block."""
+    cursor = Variable(context.blocks)
+    with forever() as leave_if:
+        leave_if((address := cursor.get()).equals(0))
+        cursor.set(Block(address).next)
+        yield Block(address)
+
+
+@procedure
+def acquire(context: Running, kind: Word, size: Word, live: Cell, live_count: Word) -> None:
+    """Aligned memory, or 0 once the call has failed. Persistent memory starts as zeros."""
+    with when(context.status):
+        give(0)
+    start, best, outgrown = start_step(context), Variable(0), Variable(0)
+    best_capacity = Variable(where(kind.equals(Step.RESULT), (size + _SLACK) * 2, 2**63 - 1))
+    for block in blocks_of(context):
+        is_reusable = block.kind.equals(kind) & kind.differs(Step.PERSISTENT)
+        with when(is_reusable), when(_is_in_use(block, live, live_count).equals(0)):
+            with when(block.capacity < size):
+                outgrown.set(block)
+            with when((size <= block.capacity) & (block.capacity < best_capacity.get())):
+                best.set(block)
+                best_capacity.set(block.capacity)
+    with when(best.get().equals(0)):
+        with when(outgrown.get()):
+            discard(context, outgrown.get())
+        best.set(_allocate(context, kind, size))
+        with when(context.status):
+            give(0)
+    record(context, kind, data := Block(best.get()).data, size, start)
+    give(data)
+
+
+@procedure
+def release(context: Running, address: Word, size: Word) -> None:
+    """Only a trace needs to know."""
+    record(context, Step.RELEASE, address, size, start_step(context))
+
+
+@procedure
+def unlink(context: Running, block: Block) -> None:
+    with when(context.blocks.equals(block.address)):
+        context.blocks = block.next
+    for each in blocks_of(context):
+        with when(each.next.equals(block.address)):
+            each.next = block.next
+
+
+@procedure
+def discard(context: Running, block: Block) -> None:
+    unlink(context, block)
+    external("free", block.allocation)
+
+
+@procedure
+def _is_in_use(block: Block, live: Cell, live_count: Word) -> None:
+    for at in count(live_count):
+        with when(block.holds(live[at].get())):
+            give(1)
+
+
+@procedure
+def _allocate(context: Running, kind: Word, size: Word) -> None:
+    """A kernel may read on to the end of a cache line."""
+    capacity, allocation = (size + (ALIGNMENT - 1)) & -ALIGNMENT, Variable(0)
+    with when(kind.equals(Step.PERSISTENT)):
+        allocation.set(external("calloc", capacity + 2 * ALIGNMENT, 1))
+    with when(kind.differs(Step.PERSISTENT) & (capacity >= 0)):
+        with when(size > SURELY_FREE_BYTES):
+            consult_hook(context, size)
+        with when(context.status):
+            give(0)
+        allocation.set(external("malloc", capacity + 2 * ALIGNMENT))
+    with when(allocation.get().equals(0)):
+        fail(context, Status.OUT_OF_MEMORY, "%ld bytes of memory are not available", size, 0)
+        give(0)
+    block = Block((allocation.get() + (ALIGNMENT - 1)) & -ALIGNMENT)
+    block.next, block.allocation, block.capacity = context.blocks, allocation.get(), capacity
+    block.kind, block.owner, context.blocks = kind, 0, block
+    give(block)

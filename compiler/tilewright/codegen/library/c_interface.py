@@ -1,0 +1,288 @@
+"""The functions of an exported library. `export/header.h` documents them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.common.context import MESSAGE_BYTES, Tensor
+from tilewright.codegen.library import arena, calls, weight_file
+from tilewright.codegen.library.cpu_features import read_features
+from tilewright.codegen.library.pool import MASK_BYTES
+from tilewright.codegen.library.session import Running, fail
+from tilewright.mlir.procedures import (
+    Procedure,
+    Variable,
+    Word,
+    WordLike,
+    as_int,
+    constant,
+    count,
+    external,
+    give,
+    procedure,
+    when,
+    word,
+    zeros,
+)
+from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
+from tilewright.mlir.scalars import where
+from tilewright_runtime.manifest import TargetInfo
+from tilewright_runtime.native.abi import Entry, Status, Step
+from tilewright_runtime.native.images import flatten
+from tilewright_runtime.signature import Signature
+
+MAX_RANK = 12
+FUNCTIONS = ("create", "main", "reset", "destroy", "last_error", "target")
+
+# Arm's code finds its constants by their pages.
+_PAGE = 4096
+_NO_PROGRAM = "the program is null"
+
+
+@dataclass(frozen=True)
+class Code:
+    """For one CPU, as ELF files."""
+
+    target: TargetInfo
+    host: bytes
+    kernels: bytes | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    file: str
+    length: int
+    checksum: int
+    offsets: Sequence[int]
+    """Of each constant."""
+
+
+class _CTensor(Record):
+    """`tw_tensor`."""
+
+    data = Field()
+    dtype = Field(size=4)
+    rank = Field(size=4)
+    shape = Cells(MAX_RANK)
+
+
+class _Program(Record):
+    context = Field()
+    target = Field()
+    mapping = Field()
+    constants = Cells()
+    """As many as there are."""
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    signature: Signature
+    codes: Sequence[Code]
+    """The best first."""
+    weights: Weights
+
+    def export_all(self) -> None:
+        destroy = Procedure("c.destroy", self._destroy, _Program)
+        functions = (
+            Procedure("c.create", lambda *x: self._create(destroy, *x), Cell, as_int),
+            Procedure("c.main", self._main, _Program, _CTensor, _CTensor),
+            *(_reset, destroy, _last_error, _target),
+        )
+        for name, function in zip(FUNCTIONS, functions, strict=True):
+            function.export(f"{self.name}_{name}")
+
+    def _create(self, destroy: Procedure, place: Cell, threads: Word) -> None:
+        def refuse(status: WordLike, text: str, *values: WordLike) -> None:
+            external("snprintf", _thread_message(), MESSAGE_BYTES, text, *values)
+            destroy(made.get())
+            give(status)
+
+        made, weights = Variable(0), self.weights
+        with when(place.address.equals(0) | (threads < 0)):
+            refuse(Status.BAD_ARGUMENT, "expected a place for the program, and 0 threads or more")
+        place.set(0)
+        host, kernels, target, lacking = self._choose_code()
+        with when(host.equals(0)):
+            text = "the library was built for %s, but this CPU lacks %s"
+            refuse(Status.WRONG_CPU, text, self.codes[-1].target.cpu, lacking)
+        made.set(external("calloc", _Program.SIZE + WORD * len(weights.offsets), 1))
+        with when((program := _Program(made.get())).address):
+            program.context, program.target = calls.create(host, kernels, program.constants), target
+        with when(program.address.equals(0)):
+            refuse(Status.OUT_OF_MEMORY, "no memory is left for the program")
+        with when(program.context.equals(0)):
+            refuse(Status.OUT_OF_MEMORY, "no memory is left for the program")
+        if weights.length:
+            path = Cell.on_stack(2 * weight_file.PATH_BYTES // WORD)
+            weight_file.path_beside_library(path, weights.file)
+            with when((mapping := weight_file.map_file(path, weights.length)).equals(-1)):
+                reason = weight_file.last_system_error()
+                refuse(Status.BAD_WEIGHTS, "cannot read the weights %s: %s", path, reason)
+            program.mapping = mapping
+            is_whole = Variable(0)
+            with when(mapping):
+                is_whole.set(weight_file.checksum(mapping, weights.length).equals(weights.checksum))
+            with when(is_whole.get().equals(0)):
+                refuse(Status.BAD_WEIGHTS, "the weights %s are damaged, or another library's", path)
+            for at, offset in enumerate(weights.offsets):
+                program.constants[at].set(mapping + offset)
+        calls.set_threads(program.context, _count_threads(threads))
+        with when(status := calls.prepare(program.context, Entry.INITIALIZE)):
+            refuse(status, "%s", Running(program.context).message)
+        place.set(program)
+
+    def _choose_code(self) -> list[Word]:
+        """The host code, the kernels and the name of the best CPU, and what the last one lacks."""
+        has, (host, kernels, target, lacking) = read_features(), [Variable(0) for _ in range(4)]
+        for code in self.codes:
+            with when(host.get().equals(0)):
+                lacking.set(0)
+                for feature in (each for each in code.target.features if each in has):
+                    lacking.set(where(has[feature], lacking.get(), word(feature)))
+                with when(lacking.get().equals(0)):
+                    host.set(_embed(code.host))
+                    kernels.set(_embed(code.kernels) if code.kernels else 0)
+                    target.set(code.target.cpu)
+        return [each.get() for each in (host, kernels, target, lacking)]
+
+    def _destroy(self, program: _Program) -> None:
+        with when(program.address):
+            with when(program.context):
+                calls.destroy(program.context)
+            with when(program.mapping):
+                external("munmap", program.mapping, self.weights.length)
+            external("free", program)
+
+    def _main(self, program: _Program, given: _CTensor, wanted: _CTensor) -> None:
+        signature = self.signature
+        counts = len(signature.inputs), len(signature.outputs)
+        changed = [at for at in signature.updates if at < counts[0]]
+        inputs, results = Tensor.on_stack(counts[0]), Tensor.on_stack(counts[1] + len(changed))
+        context = _lock(program)
+        for array, length in zip((given, wanted), counts, strict=True):
+            with when(array.address.equals(0) & (word(length) > 0)):
+                fail(context, Status.BAD_ARGUMENT, "the inputs or the outputs are null", 0, 0)
+                give(_unlock(context))
+        _describe(given, inputs, counts[0])
+        _describe(wanted, results, counts[1])
+        buffers = Cell.on_stack(max(1, counts[1]))
+        # An output that still points to the last call's result has no buffer of the caller's.
+        for at in count(counts[1]):
+            for block in arena.blocks_of(context):
+                with when(block.holds(results[at].data)):
+                    results[at].data = 0
+            buffers[at].set(results[at].data)
+        # An input may be such a result, which this call must then not overwrite.
+        _reclassify(context, inputs, counts[0], Step.RESULT, Step.PERSISTENT)
+        calls.run(context, Entry.MAIN, inputs, results)
+        _reclassify(context, inputs, counts[0], Step.PERSISTENT, Step.RESULT)
+        for position, spec in enumerate(
+            [*signature.outputs, *(signature.inputs[x] for x in changed)]
+        ):
+            size, own = spec.dtype.numpy.itemsize, results[position]
+            with when(context.status.equals(0)):
+                if position < counts[1]:
+                    _deliver(
+                        context, own, wanted[position], buffers[position].get(), size, position
+                    )
+                else:
+                    argument = given[changed[position - counts[1]]]
+                    _deliver(context, own, argument, argument.data, size, position)
+        give(_unlock(context))
+
+
+def _embed(library: bytes) -> Word:
+    """The address of its entry point, or else of its start."""
+    image, entry = flatten(library)
+    return constant(image, ".text.images", _PAGE) + entry
+
+
+def _thread_message() -> Word:
+    return zeros("message", MESSAGE_BYTES, per_thread=True)
+
+
+def _lock(program: _Program) -> Running:
+    with when(program.address.equals(0)):
+        external("snprintf", _thread_message(), MESSAGE_BYTES, _NO_PROGRAM)
+        give(Status.BAD_ARGUMENT)
+    external("pthread_mutex_lock", (context := Running(program.context)).mutex)
+    context.status = 0
+    return context
+
+
+def _unlock(context: Running) -> Word:
+    status = context.status
+    external("pthread_mutex_unlock", context.mutex)
+    return status
+
+
+@procedure
+def _describe(theirs: _CTensor, ours: Tensor, length: Word) -> None:
+    for at in count(length):
+        source, target = theirs[at], ours[at]
+        target.data, target.dtype = source.data, source.dtype
+        target.rank, target.shape = source.rank, source.shape
+
+
+@procedure
+def _reclassify(context: Running, inputs: Tensor, length: Word, old: Word, new: Word) -> None:
+    for block in arena.blocks_of(context):
+        for at in count(length):
+            with when(block.kind.equals(old) & block.holds(inputs[at].data)):
+                block.kind = new
+
+
+@procedure
+def _deliver(
+    context: Running, result: Tensor, output: _CTensor, buffer: Word, itemsize: Word, position: Word
+) -> None:
+    """The host code has checked a buffer's shape, but for the sizes that depend on data."""
+    length = Variable(itemsize)
+    for axis in count(result.rank):
+        size = Cell(result.shape)[axis].get()
+        with when(buffer.differs(0) & size.differs(output.shape[axis].get())):
+            text = "the buffer for output %ld has the wrong shape: the result has a size of %ld"
+            give(fail(context, Status.BAD_ARGUMENT, text, position, size))
+        output.shape[axis].set(size)
+        length.set(length.get() * size)
+    output.dtype, output.rank = result.dtype, result.rank
+    output.data = where(buffer.differs(0), buffer, result.data)
+    with when(buffer):
+        external("memmove", buffer, result.data, length.get())
+
+
+@procedure
+def _count_threads(asked: Word) -> None:
+    """With 0, the CPUs that the caller may run on, within its container's quota."""
+    with when(asked):
+        give(asked)
+    mask, cpus = Cell.on_stack(MASK_BYTES // WORD), Variable(1)
+    with when(as_int(external("sched_getaffinity", 0, MASK_BYTES, mask)).equals(0)):
+        cpus.set(as_int(external("__sched_cpucount", MASK_BYTES, mask)))
+    with when(file := external("fopen", "/sys/fs/cgroup/cpu.max", "re")):
+        quota, period = Cell.holding(0), Cell.holding(0)
+        external("fscanf", file, "%ld %ld", quota, period)
+        external("fclose", file)
+        with when((quota.get() > 0) & (period.get() > 0)):
+            cpus.set(cpus.get().min((quota.get() + period.get() - 1) / period.get()))
+    give(cpus.get())
+
+
+@procedure
+def _reset(program: _Program) -> None:
+    _unlock(context := _lock(program))
+    give(calls.prepare(context, Entry.RESET))
+
+
+@procedure
+def _last_error(program: _Program) -> None:
+    with when(program.address):
+        give(Running(program.context).message)
+    give(_thread_message())
+
+
+@procedure
+def _target(program: _Program) -> None:
+    with when(program.address):
+        give(program.target)
+    give("")

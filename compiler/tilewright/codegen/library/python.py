@@ -1,0 +1,262 @@
+"""A call from Python, as a built-in function: from a tuple of tensors to a list of them.
+
+It takes plain, dense numpy arrays and torch tensors that fit the signature. For anything else it
+returns None, and the runtime converts the arguments or says what is wrong with them. It needs only
+CPython's stable ABI, the start of numpy's array struct, and DLPack.
+"""
+
+from tilewright.codegen.common.context import Tensor
+from tilewright.codegen.library import arena, calls, pool
+from tilewright.codegen.library.session import Running
+from tilewright.mlir.procedures import (
+    Variable,
+    Word,
+    WordLike,
+    as_int,
+    call_at,
+    count,
+    external,
+    give,
+    procedure,
+    when,
+    word,
+    zeros,
+)
+from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
+from tilewright_runtime.native.abi import DTYPE_CODES, PYTHON, Entry, Status
+
+_C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
+_DLPACK_CPU, _BIG_ENDIAN = 1, ord(">")
+
+
+class _Array(Record):
+    """numpy's `PyArrayObject`, after the header of a Python object."""
+
+    data = Field()
+    rank = Field(size=4)
+    shape = Field()
+    _strides_and_base = Cells(2)
+    descriptor = Field()
+    flags = Field(size=4)
+
+
+class _Descriptor(Record):
+    """numpy's `PyArray_Descr`, likewise."""
+
+    scalar_type = Field()
+    _kind_and_letter = Cells(2, size=1)
+    byte_order = Field(size=1)
+
+
+class _DlTensor(Record):
+    data = Field()
+    device = Field(size=4)
+    _ordinal = Field(size=4)
+    rank = Field(size=4)
+    dtype = Field(size=4)
+    shape = Field()
+    strides = Field()
+    byte_offset = Field()
+
+
+class _Binding(Record):
+    """What the built-in function is bound to."""
+
+    context = Field()
+    input_count = Field()
+    result_count = Field()
+    none = Field()
+
+
+def export_all() -> None:
+    """For `tilewright_runtime.native`."""
+    for each in (calls.create, calls.destroy, calls.prepare, calls.set_threads, pool.set_cpus):
+        each.export(f"tw_{each.name}")
+    for each in (call, python_table, message, state_table, trace, steps, after_fork):
+        each.export(f"tw_{each.name}")
+
+
+@procedure
+def python_table() -> None:
+    give(zeros("python", len(PYTHON) * WORD))
+
+
+@procedure
+def message(context: Running) -> None:
+    give(context.message)
+
+
+@procedure
+def state_table(context: Running) -> None:
+    give(context.globals)
+
+
+@procedure
+def trace(context: Running, is_traced: Word) -> None:
+    """Gives the number of steps that were recorded until now, and starts again."""
+    recorded, context.is_traced, context.step_count = context.step_count, is_traced, 0
+    give(recorded)
+
+
+@procedure
+def steps(context: Running) -> None:
+    give(context.steps)
+
+
+@procedure
+def after_fork(context: Running) -> None:
+    external("pthread_mutex_init", context.mutex, 0)
+
+
+def _python(name: str) -> Word:
+    return Cell(python_table())[PYTHON.index(name)].get()
+
+
+def _type_of(thing: Word) -> Word:
+    return Cell(thing + _python("type_offset")).get()
+
+
+def _body_of(thing: Word) -> Word:
+    return thing + _python("type_offset") + WORD
+
+
+def _apply(function: Word, argument: WordLike) -> Word:
+    return external("PyObject_CallFunctionObjArgs", function, argument, 0)
+
+
+@procedure
+def call(bound: Word, arguments: Word) -> None:
+    binding = _Binding(external("PyLong_AsVoidPtr", bound))
+    context, given = Running(binding.context), external("PyTuple_Size", arguments)
+    inputs, results = Tensor.on_stack(binding.input_count), Tensor.on_stack(binding.result_count)
+    capsules, fits = Cell.on_stack(binding.input_count), Variable(given.equals(binding.input_count))
+    outcome, wants_torch, read = Variable(binding.none), Variable(0), given * fits.get()
+    for at in count(binding.result_count):
+        results[at].data = 0
+    for at in count(read):
+        argument = external("PyTuple_GetItem", arguments, at)
+        capsules[at].set(0)
+        with when(_read_array(argument, inputs[at]).equals(0)):
+            fits.set(fits.get() & _read_torch(argument, inputs[at], capsules[at]))
+            wants_torch.set(1)
+    with when(fits.get()):
+        # No thread waits for the mutex while it holds the interpreter's lock.
+        thread = external("PyEval_SaveThread")
+        external("pthread_mutex_lock", context.mutex)
+        context.hook, context.hook_data, context.cycles = _check_in, thread, 0
+        status = calls.run(context, Entry.MAIN, inputs, results)
+        context.hook = 0
+        external("PyEval_RestoreThread", thread)
+        with when(status.differs(Status.BAD_ARGUMENT)):
+            outcome.set(_finish(context, results, binding.result_count, wants_torch.get()))
+        external("pthread_mutex_unlock", context.mutex)
+    for at in count(read):
+        external("Py_DecRef", capsules[at].get())
+    with when(outcome.get().equals(binding.none)):
+        external("Py_IncRef", binding.none)
+    give(outcome.get())
+
+
+@procedure
+def _check_in(context: Running, size: Word) -> None:
+    """Between two dispatches, runs Python's signal handlers, and asks before a large allocation."""
+    external("PyEval_RestoreThread", context.hook_data)
+    with when(as_int(external("PyErr_CheckSignals")).equals(0) & (size > 0)):
+        external("Py_DecRef", external("PyObject_CallFunction", _python("admit"), "L", size))
+    has_raised = external("PyErr_Occurred").differs(0)
+    external("PyEval_SaveThread")
+    give(has_raised)
+
+
+@procedure
+def _code_of(table: Cell, key: Word) -> None:
+    for code in count(len(DTYPE_CODES) + 1, 1):
+        with when(table[code].get().equals(key)):
+            give(code)
+
+
+@procedure
+def _read_array(argument: Word, tensor: Tensor) -> None:
+    with when(_type_of(argument).equals(_python("ndarray"))):
+        array = _Array(_body_of(argument))
+        descriptor = _Descriptor(_body_of(array.descriptor))
+        tensor.data, tensor.rank, tensor.shape = array.data, array.rank, array.shape
+        tensor.dtype = _code_of(_python("scalar_types"), descriptor.scalar_type)
+        give((array.flags & _C_CONTIGUOUS).differs(0) & descriptor.byte_order.differs(_BIG_ENDIAN))
+
+
+@procedure
+def _read_torch(argument: Word, tensor: Tensor, capsule: Cell) -> None:
+    """The capsule keeps the tensor's memory and its shape alive."""
+    kind = _type_of(argument)
+    with when(kind.differs(_python("tensor")) & kind.differs(_python("parameter"))):
+        give(0)
+    # DLPack would pass over a negation that PyTorch has put off.
+    with when((is_negated := _apply(_python("is_neg"), argument)).differs(0)):
+        with when(as_int(external("PyObject_IsTrue", is_negated)).equals(0)):
+            capsule.set(_apply(_python("to_dlpack"), argument))
+        external("Py_DecRef", is_negated)
+    with when(capsule.get().equals(0)):
+        external("PyErr_Clear")
+        give(0)
+    own, stride = (
+        _DlTensor(external("PyCapsule_GetPointer", capsule.get(), "dltensor")),
+        Variable(1),
+    )
+    tensor.data, tensor.rank, tensor.shape = own.data + own.byte_offset, own.rank, own.shape
+    tensor.dtype = _code_of(_python("dlpack_types"), own.dtype)
+    for inner in count(own.rank * word(own.strides.differs(0))):
+        size, step = (Cell(x)[own.rank - 1 - inner].get() for x in (own.shape, own.strides))
+        with when(size.differs(1) & step.differs(stride.get())):
+            give(0)
+        stride.set(stride.get() * size)
+    give(own.device.equals(_DLPACK_CPU))
+
+
+@procedure
+def _finish(context: Running, results: Tensor, length: Word, wants_torch: Word) -> None:
+    """The list of results, or 0 with an exception. Their blocks now belong to Python."""
+    with when(context.status):
+        with when(context.status.differs(Status.INTERRUPTED)):
+            external("PyErr_Format", _python("run_error"), "the call failed: %s", context.message)
+        give(0)
+    listed = external("PyList_New", length)
+    for at in count(length):
+        with when(external("PyErr_Occurred").equals(0)):
+            external("PyList_SetItem", listed, at, _make_result(context, results[at], wants_torch))
+    for block in arena.blocks_of(context):
+        with when(block.owner):
+            arena.unlink(context, block)
+            external("Py_DecRef", block.owner)
+    with when(external("PyErr_Occurred")):
+        external("Py_DecRef", listed)
+        give(0)
+    give(listed)
+
+
+@procedure
+def _make_result(context: Running, tensor: Tensor, wants_torch: Word) -> None:
+    owner = Variable(0)
+    for block in arena.blocks_of(context):
+        with when(block.holds(tensor.data)):
+            with when(block.owner.equals(0)):
+                block.owner = external("PyCapsule_New", block.allocation, 0, _free_block)
+            owner.set(block.owner)
+    with when(owner.get().equals(0)):
+        give(external("PyErr_NoMemory"))
+    external("Py_IncRef", descriptor := Cell(_python("descriptors"))[tensor.dtype].get())
+    layout = descriptor, tensor.rank, tensor.shape, 0, tensor.data, _C_CONTIGUOUS | _WRITEABLE
+    with when((array := call_at(_python("new_array"), _python("ndarray"), *layout, 0)).equals(0)):
+        give(0)
+    external("Py_IncRef", owner.get())
+    call_at(_python("set_base"), array, owner.get())
+    with when(wants_torch.equals(0)):
+        give(array)
+    converted = _apply(Cell(_python("to_torch"))[tensor.dtype].get(), array)
+    external("Py_DecRef", array)
+    give(converted)
+
+
+@procedure
+def _free_block(capsule: Word) -> None:
+    external("free", external("PyCapsule_GetPointer", capsule, 0))

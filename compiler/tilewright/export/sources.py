@@ -1,0 +1,52 @@
+"""The header, the example and the CMake package of an exported library."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import jinja2
+
+from tilewright.codegen.library.c_interface import MAX_RANK
+from tilewright_runtime.dtypes import DTYPES
+from tilewright_runtime.examples import shapes_for
+from tilewright_runtime.manifest import Manifest
+from tilewright_runtime.native.abi import DTYPE_CODES, Status
+
+_TEMPLATES = {
+    "header.h": "{}.h",
+    "example.c": "{}_example.c",
+    "config.cmake": "{}Config.cmake",
+}
+
+
+def write_sources(
+    name: str, manifest: Manifest, cpus: Sequence[str], draft: Callable[[str], Path]
+) -> None:
+    """`draft` gives the path to write a file to."""
+    loader, signature = jinja2.PackageLoader(__package__, "templates"), manifest.signature
+    pages = jinja2.Environment(
+        loader=loader,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    pages.filters["comment"] = _comment
+    facts = {
+        "name": name,
+        "model": manifest.name,
+        "cpus": cpus,
+        "signature": signature,
+        "alignments": manifest.alignments,
+        "outputs": list(zip(signature.output_names, signature.outputs, strict=True)),
+        "shapes": shapes_for(signature),
+        "dtypes": [(DTYPES[each], code) for each, code in DTYPE_CODES.items()],
+        "statuses": [each for each in Status if each is not Status.INTERRUPTED],
+        "max_rank": MAX_RANK,
+    }
+    for template, file in _TEMPLATES.items():
+        draft(file.format(name)).write_text(pages.get_template(template).render(facts), "ascii")
+
+
+def _comment(text: object) -> str:
+    """Nothing in it can end a C comment, start one, join lines, or form a trigraph."""
+    return re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", "_", str(text))

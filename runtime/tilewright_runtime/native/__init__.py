@@ -1,0 +1,1 @@
+"""Runs a program for the CPU through the native code that its file carries."""

@@ -1,0 +1,189 @@
+"""The ways in which a program runs: as native code, or through IREE's runtime."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from tilewright_runtime import devices
+from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.cpu import check_runs_here
+from tilewright_runtime.engine import Engine
+from tilewright_runtime.gpus.engine import GpuEngine
+from tilewright_runtime.limits import check_size
+from tilewright_runtime.memory import HOST
+from tilewright_runtime.native.engine import NativeEngine
+from tilewright_runtime.state import State
+from tilewright_runtime.tracing.log import EventLog
+from tilewright_runtime.tracing.recording import RECORDER
+
+# Bounds the memory of a server whose shapes never repeat.
+_MAX_CHECKED = 1024
+
+_AnyEngine = TypeVar("_AnyEngine", Engine, GpuEngine, NativeEngine)
+
+
+class OnDemand(Generic[_AnyEngine]):
+    """Starts an engine at its first use, since a fresh program may be for another machine."""
+
+    def __init__(self, start: Callable[[EventLog | None], _AnyEngine]) -> None:
+        self._start: Callable[[EventLog | None], _AnyEngine] = start
+        self.engine: _AnyEngine | None = None
+        self.lock = threading.Lock()
+
+    def started(self, log: EventLog | None = None) -> _AnyEngine:
+        if self.engine is None:
+            with self.lock:
+                self.engine = self.engine or self._start(log)
+        return self.engine
+
+
+class Runner(ABC):
+    """It checks a call's arguments, and keeps the program's state."""
+
+    @abstractmethod
+    def run(self, arguments: Sequence[Any], log: EventLog | None = None) -> list[Any]:
+        """The outputs, and then the new values of the arguments that the program changes."""
+
+    @abstractmethod
+    def reset(self) -> None: ...
+
+    @abstractmethod
+    def save(self) -> list[np.ndarray] | None:
+        """A copy of the state, or None before the first call."""
+
+    @abstractmethod
+    def load(self, saved: Sequence[np.ndarray]) -> None: ...
+
+    @abstractmethod
+    def after_fork(self) -> None: ...
+
+
+class NativeRunner(Runner):
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        def start(log: EventLog | None) -> NativeEngine:
+            _check_cpu(artifact)
+            engine = NativeEngine(artifact, threads)
+            if log:
+                log.mapped_weights()
+            return engine
+
+        self.native = OnDemand(start)
+        self._tracing = threading.Lock()
+
+    def run(self, arguments: Sequence[Any], log: EventLog | None = None) -> list[Any]:
+        engine = self.native.started(log)
+        if log is None:
+            return engine.run(arguments)
+        with self._tracing:
+            return log.native_call(engine, arguments)
+
+    def reset(self) -> None:
+        if self.native.engine:
+            self.native.engine.reset()
+
+    def save(self) -> list[np.ndarray] | None:
+        engine = self.native.engine
+        return None if engine is None else [each.copy() for each in engine.state()]
+
+    def load(self, saved: Sequence[np.ndarray]) -> None:
+        for own, values in zip(self.native.started().state(), saved, strict=True):
+            own[...] = values
+
+    def after_fork(self) -> None:
+        self.native.lock, self._tracing = threading.Lock(), threading.Lock()
+        if self.native.engine:
+            self.native.engine.after_fork()
+
+
+class IreeRunner(Runner):
+    """For a program with a GPU, or a file from before format 7."""
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        self._artifact, self._threads = artifact, threads
+        self._signature, self._checked = artifact.manifest.signature, set[Hashable]()
+        self._start()
+
+    def run(
+        self, arguments: Sequence[Any], log: EventLog | None = None, keep: bool = False
+    ) -> list[Any]:
+        """With `keep`, the results stay on the GPU."""
+        self._check(arguments)
+        operands = [*arguments, *(state := self._state.views)]
+        if log is None:
+            values = self._invoke(operands, None, keep)
+        else:
+            with devices.tracing_lock:
+                values = self._invoke(operands, log, keep)
+        count = len(values) - len(state)
+        state[:] = values[count:]
+        return values[:count]
+
+    def reset(self) -> None:
+        self._state.reset()
+
+    def save(self) -> list[np.ndarray] | None:
+        return self._state.save()
+
+    def load(self, saved: Sequence[np.ndarray]) -> None:
+        self._state.load(saved)
+
+    def after_fork(self) -> None:
+        """A child has none of its parent's threads, and would wait for them to free an engine."""
+        devices.immortal((self.gpu, self._plain, self._traced))
+        earlier = self._state
+        self._start()
+        self._state.take_over(earlier)
+
+    def _start(self) -> None:
+        artifact, threads = self._artifact, self._threads
+        self.gpu = gpu = _on_gpu(artifact, threads) if artifact.manifest.gpu else None
+        shared = partial(devices.threaded_device, threads) if threads > 1 else devices.inline_device
+        self._plain = plain = _on_cpu(artifact, shared, threads > 1)
+        self._traced = _on_cpu(artifact, partial(devices.traced_device, threads), True)
+        memory_of = (lambda at: gpu.started().memory_of(at)) if gpu else lambda _: HOST
+        self._state = State(
+            self._signature, lambda: (gpu or plain).started().initial_state(), memory_of
+        )
+
+    def _invoke(self, operands: Sequence[Any], log: EventLog | None, keep: bool) -> list[Any]:
+        if self.gpu:
+            return self.gpu.started(log).run(operands, log, keep)
+        return (self._traced if log else self._plain).started(log).run(operands, log)
+
+    def _check(self, arguments: Sequence[Any]) -> None:
+        """Each combination of shapes and dtypes is checked once."""
+        try:
+            key = tuple([(each.shape, each.dtype) for each in arguments])
+        except (AttributeError, TypeError, RuntimeError):
+            key = None
+        if key is None or key not in self._checked:
+            check_size(self._signature, arguments, self._signature.check(arguments))
+            if len(self._checked) >= _MAX_CHECKED:
+                self._checked.clear()
+            self._checked.add(key)
+
+
+def _check_cpu(artifact: Artifact) -> None:
+    assert artifact.manifest.target is not None
+    check_runs_here(artifact.manifest.target)
+
+
+def _on_cpu(artifact: Artifact, device: Callable[[], Any], has_workers: bool) -> OnDemand[Engine]:
+    def start(log: EventLog | None) -> Engine:
+        _check_cpu(artifact)
+        return Engine(artifact, device(), has_workers, log)
+
+    return OnDemand(start)
+
+
+def _on_gpu(artifact: Artifact, workers: int) -> OnDemand[GpuEngine]:
+    def start(log: EventLog | None) -> GpuEngine:
+        if log is None and (recorder := RECORDER.get()):
+            log = EventLog(recorder, artifact.manifest)
+        return GpuEngine(artifact, workers, log)
+
+    return OnDemand(start)

@@ -1,0 +1,221 @@
+"""`tilewright export`, and the libraries that it writes."""
+
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from elftools.elf.elffile import ELFFile
+from torch import nn
+
+import tilewright as tw
+from qemu import ARM_LIBRARIES, emulator, on_haswell
+from support import ROOT
+from tilewright.codegen.library.cpu_features import read_features
+from tilewright.core.native_code import BASELINES, build_library
+from tilewright.core.options import Options
+from tilewright.core.unit import new_context
+from tilewright.mlir import ir
+from tilewright.mlir.procedures import Procedure, constant, external, give, word
+from tilewright.mlir.records import Cell
+from tilewright_runtime import cpu
+from tilewright_runtime.native.abi import DTYPE_CODES, Status
+from tilewright_tools.main import main
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler"),
+]
+STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
+
+
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("counts", torch.full((3,), 10.0))
+
+    def forward(self, index, amount):
+        self.counts.index_add_(0, index, amount)
+        amount *= 2
+        return self.counts
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def export(program, name, folder, *flags):
+    return main(["export", str(program), "--name", name, "-o", str(folder), *flags])
+
+
+def build_example(folder, name="net"):
+    flags = ["-std=c99", *STRICT, "-L.", f"-l{name}", "-Wl,-rpath,$ORIGIN", "-o", "example"]
+    run("cc", f"{name}_example.c", *flags, cwd=folder)
+    return folder / "example"
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """A folder with the libraries `net` and `tally`, and `net`'s values for 200 rows."""
+    folder = tmp_path_factory.mktemp("exported")
+    model, x = (
+        nn.Sequential(nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 128)),
+        torch.randn(200, 128),
+    )
+    rows, targets = {0: torch.export.Dim("rows")}, "x86-64-v3,x86-64-v4,neoverse-n1"
+    tw.compile(model, (x,), None, (rows,), targets).save(folder / "net.vmfb")
+    tw.compile(Tally(), (torch.tensor([0]), torch.ones(1))).save(folder / "tally.vmfb")
+    assert [export(folder / f"{name}.vmfb", name, folder) for name in ("net", "tally")] == [0, 0]
+    (folder / "values").write_bytes(torch.stack([x, model(x).detach()]).numpy().tobytes())
+    return folder
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    [["cc", "-std=c99", "-fsanitize=address"], ["c++", "-x", "c++"]],
+    ids=["asan", "c++"],
+)
+def test_an_application_uses_and_misuses_two_libraries(exported, compiler, tmp_path):
+    if not shutil.which(compiler[0]):
+        pytest.skip("there is no C++ compiler")
+    linking = [f"-L{exported}", f"-Wl,-rpath,{exported}", "-lnet", "-ltally", "-pthread"]
+    source = Path(__file__).with_name("caller.c")
+    run(*compiler, *STRICT, f"-I{exported}", source, *linking, "-o", tmp_path / "caller")
+    assert run(tmp_path / "caller", cwd=exported) == "done\n"
+
+
+def test_it_is_small_exports_only_its_names_and_needs_only_libc(exported):
+    library = exported / "libnet.so"
+    with library.open("rb") as file:
+        symbols = [x for x in ELFFile(file).get_section_by_name(".dynsym").iter_symbols() if x.name]
+    defined = {each.name for each in symbols if each["st_shndx"] != "SHN_UNDEF"}
+    assert defined == {
+        f"net_{x}" for x in ("create", "main", "reset", "destroy", "last_error", "target")
+    }
+    libc = ctypes.CDLL("libc.so.6")
+    assert all(hasattr(libc, each.name) for each in symbols if each.name not in defined)
+    assert library.stat().st_size < 400_000
+
+
+def test_the_folder_can_move_and_damaged_weights_are_refused(exported, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "moved here")
+    example, weights = build_example(folder), folder / "net.weights"
+    assert run(example) == "output 0: [24, 128]\n"
+    whole = weights.read_bytes()
+    swapped = whole[8:16] + whole[:8] + whole[16:]
+    for contents in (whole[:-64], whole[:-1] + bytes([whole[-1] ^ 128]), swapped, None):
+        weights.unlink() if contents is None else weights.write_bytes(contents)
+        done = subprocess.run(example, capture_output=True, text=True)
+        assert done.returncode == 1 and str(weights) in done.stderr
+        assert ("No such file" if contents is None else "damaged") in done.stderr
+
+
+def test_it_picks_the_code_for_its_cpu_or_names_what_that_lacks(exported, tmp_path):
+    library, program = ctypes.CDLL(exported / "libnet.so"), ctypes.c_void_p()
+    library.net_target.restype = ctypes.c_char_p
+    assert library.net_create(ctypes.byref(program), 1) == Status.OK
+    assert library.net_target(program).decode() == tw.load(exported / "net.vmfb").target
+    library.net_destroy(program)
+    assert on_haswell(build_example(exported)).stdout == "output 0: [24, 128]\n"
+    assert export(exported / "net.vmfb", "net", tmp_path, "--target", "x86-64-v4") == 0
+    done = on_haswell(build_example(tmp_path))
+    assert done.returncode == 1 and "built for x86-64-v4, but this CPU lacks avx512" in done.stderr
+
+
+def test_it_sees_the_features_that_python_does(tmp_path):
+    names, architecture = [], cpu.host_architecture()
+
+    def mask():
+        names.extend(has := read_features())
+        give(sum((word(each) << at for at, each in enumerate(has.values())), word(0)))
+
+    with new_context(), ir.Location.unknown():
+        define = lambda: Procedure("mask", mask).export("mask")  # noqa: E731
+        code = build_library(define, architecture, BASELINES[architecture], Options())
+    (tmp_path / "mask.so").write_bytes(code)
+    found = ctypes.CDLL(tmp_path / "mask.so").mask()
+    assert {x: bool(found >> at & 1) for at, x in enumerate(names)} == {
+        x: cpu._has(x) for x in names
+    }
+    features = tw.compile(torch.neg, (torch.ones(1),)).manifest.target.features
+    assert cpu.CHECKED_FEATURES.intersection(features) <= set(names)
+
+
+def test_a_library_for_arm_runs_under_qemu(exported, tmp_path):
+    """There is no C compiler for Arm, so the caller is a library that runs as it is loaded."""
+    if not ARM_LIBRARIES.exists():
+        pytest.skip("there are no libraries for Arm; tools/run-tests installs them")
+    assert export(exported / "net.vmfb", "net", tmp_path, "--architecture", "aarch64") == 0
+    x, expected = torch.frombuffer(
+        bytearray((exported / "values").read_bytes()), dtype=torch.float32
+    ).chunk(2)
+
+    def call():
+        header = 2 << 32 | DTYPE_CODES["f32"]
+        given = Cell.holding(constant(x.numpy().tobytes()), header, 200, 128, *[0] * 10)
+        result, program = Cell.holding(*[0] * 14), Cell.on_stack()
+        status = external("net_create", program, 3) | external(
+            "net_main", program.get(), given, result
+        )
+        external("write", 1, result.get(), x.nbytes)
+        external("_exit", status)
+
+    with new_context(), ir.Location.unknown():
+        define = lambda: Procedure("call", call).export("call")  # noqa: E731
+        flags = ["--init=call", str(tmp_path / "libnet.so"), f"--rpath={tmp_path}"]
+        (tmp_path / "caller.so").write_bytes(
+            build_library(define, "aarch64", "generic", Options(), flags)
+        )
+    qemu = [
+        *emulator("aarch64", "neoverse-n1"),
+        "-L",
+        ARM_LIBRARIES,
+        "-E",
+        f"LD_PRELOAD={tmp_path}/caller.so",
+    ]
+    done = subprocess.run(
+        [*qemu, ARM_LIBRARIES / "lib/libc.so.6"], capture_output=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    torch.testing.assert_close(
+        torch.frombuffer(bytearray(done.stdout), dtype=torch.float32), expected
+    )
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="CMake is not installed")
+def test_cmake_finds_the_package(exported, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+    cmake_minimum_required(VERSION 3.21)
+    project(User C)
+    find_package(tally CONFIG REQUIRED)
+    add_executable(app {exported}/tally_example.c)
+    target_link_libraries(app PRIVATE tally::tally)""")
+    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={exported}")
+    run("cmake", "--build", tmp_path / "build")
+    assert run(tmp_path / "build/app") == "output 0: [3]\n"
+
+
+def test_names_in_the_model_stay_text(tmp_path):
+    key = "*/ #error ??/\\\n é %n %s /*"
+    program = tw.compile(lambda x: {key: x[key].sum()}, ({key: torch.ones(2)},))
+    program.save(tmp_path / "odd.vmfb")
+    assert export(tmp_path / "odd.vmfb", "net", tmp_path) == 0
+    assert run(build_example(tmp_path)) == "output 0: []\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "words"),
+    [
+        *(("format7", name, "not a C identifier") for name in ("my-net", "1st", "", "é", "a\n")),
+        *(("format7", name, "clash with the C library") for name in ("pthread", "timer", "m")),
+        ("format6", "net", "compile it again"),
+        ("format3-lavapipe", "net", "only one for the CPU"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused(file, name, words, tmp_path, capsys):
+    assert export(ROOT / f"test/fixtures/{file}.vmfb", name, tmp_path / "out") == 2
+    assert words in capsys.readouterr().err and not (tmp_path / "out").exists()

@@ -1,0 +1,156 @@
+"""The host's side of a program, as native code."""
+
+import ctypes
+import itertools
+import signal
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from support import DYNAMIC, generators
+from tilewright.codegen.host import formulas
+from tilewright.core.native_code import BASELINES, build_library
+from tilewright.core.options import Options
+from tilewright.core.unit import new_context
+from tilewright.mlir import ir
+from tilewright.mlir.procedures import Procedure, give, word
+from tilewright_runtime import sizes
+from tilewright_runtime.cpu import host_architecture
+from tilewright_runtime.threads import usable_threads
+from tilewright_tools.main import main
+
+FORMULAS = [
+    *("a // b - (a - 9) // b", "(a - 20) % b", "a ** 2 + 2 ** b", "math.floor(a ** 0.5 * b ** -1)"),
+    *("a != b and not a < 3 or b >= 7", "max(a, b, 4) * min(a, b)", "a if a % 2 == 0 else -b"),
+    *("math.ceil(a / b) + math.trunc(-a / b) + abs(b - a)", "round(a / 2) + round(a * b, -1)"),
+    "math.floor(torch._sym_sqrt(torch.sym_float(a)) * 1.7)",
+]
+
+
+def test_formulas_have_the_values_that_they_have_in_python(tmp_path):
+    def define():
+        for number, formula in enumerate(FORMULAS):
+
+            def body(a, b, formula=formula):
+                known = {"a": formulas.real(a), "b": formulas.real(b)}
+                give(formulas.whole(formulas.evaluate(formula, known)))
+
+            Procedure(f"f{number}", body, word, word).export(f"formula{number}")
+
+    with new_context(), ir.Location.unknown():
+        code = build_library(define, host_architecture(), BASELINES[host_architecture()], Options())
+    (tmp_path / "formulas.so").write_bytes(code)
+    ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(tmp_path / "formulas.so")
+    for (number, formula), a, b in itertools.product(enumerate(FORMULAS), range(26), range(1, 9)):
+        native = library[f"formula{number}"](ctypes.c_int64(a), ctypes.c_int64(b))
+        assert native == sizes.evaluate(formula, {"a": a, "b": b}), (formula, a, b)
+
+
+def test_it_takes_exactly_the_sizes_that_the_signature_does():
+    rows = torch.export.Dim("rows", min=2, max=6)
+    shapes = {0: 2 * rows + 1}, {0: rows, 1: torch.export.Dim.AUTO}
+    examples = torch.ones(7), torch.ones(3, 8)
+    program = tw.compile(lambda x, y: (x[1::2], y.view(y.shape[0], -1, 4)), examples, None, shapes)
+    engine, verdicts = program._runner.native.started(), Counter()
+    for length, count, columns in itertools.product(range(16), range(8), range(13)):
+        arguments = np.ones(length, np.float32), np.ones((count, columns), np.float32)
+        try:
+            fits = program.signature.check(arguments) is not None
+        except tw.ArgumentError:
+            fits = False
+        assert (engine.call(arguments) is not None) == fits, (length, count, columns)
+        verdicts[fits] += 1
+    assert verdicts[True] >= 10
+
+
+@pytest.fixture(scope="module")
+def chain():
+    layer = torch.nn.Linear(256, 256)
+    model = torch.nn.Sequential(*[layer, torch.nn.Tanh()] * 24)
+    return model, tw.compile(model, (torch.ones(3, 256),), None, ({0: DYNAMIC},))
+
+
+def test_only_a_dispatch_that_repays_it_wakes_the_pool(chain):
+    _, program = chain
+    with tw.trace() as trace:
+        program(torch.ones(0, 256)[:0])
+        program(torch.ones(64, 256))
+    barriers = Counter(each.call for each in trace.events if each.command == "BARRIER")
+    assert barriers[2] == 24 * (usable_threads() > 1) and not barriers[1]
+
+
+def test_a_call_leaves_nothing_behind_but_its_results(chain):
+    _, program = chain
+    x = torch.ones(5, 256)
+    for argument in (x, x.numpy(), x.T.contiguous().T):
+        program(argument)
+        before = [sys.getrefcount(each) for each in (argument, np.dtype(np.float32))]
+        for _ in range(50):
+            program(argument)
+        assert [sys.getrefcount(each) for each in (argument, np.dtype(np.float32))] == before
+
+
+def test_a_signal_stops_a_call_between_two_dispatches(chain):
+    model, program = chain
+    x, earlier = (
+        torch.randn(40_000, 256),
+        signal.signal(signal.SIGVTALRM, signal.default_int_handler),
+    )
+    try:
+        with tw.trace() as trace, pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+            for _ in range(100):
+                program(x)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, earlier)
+    assert sum(each.command == "LAUNCH" for each in trace.events) % 24
+    torch.testing.assert_close(program(x[:9]), model(x[:9]).detach())
+
+
+def test_a_call_leaves_the_threads_arithmetic_as_it_was(chain):
+    chain[1](torch.ones(2, 256))
+    assert sys.float_info.min / len("four") > 0
+
+
+def test_the_host_code_is_dumped_and_disassembled(tmp_path, capsys):
+    program = tw.compile(torch.neg, (torch.ones(2),), dump_dir=tmp_path)
+    assert "llvm.func @tw.main" in (tmp_path / "neg.host.mlir").read_text()
+    assert "launch.neg_dispatch_1" in (tmp_path / "neg.host.s").read_text()
+    program.save(tmp_path / "neg.vmfb")
+    assert main(["objdump", str(tmp_path / "neg.vmfb"), "--host"]) == 0
+    assert "<main>:" in capsys.readouterr().out
+
+
+def commands(program, *arguments):
+    with tw.trace() as trace:
+        results = program(*arguments)
+    return results, trace.events
+
+
+@pytest.mark.parametrize("function", [torch.neg, lambda x: x @ x.T, lambda x: x.cumsum(0)])
+def test_only_an_argument_that_irees_kernels_read_must_start_a_cache_line(function):
+    x = torch.randn(65)[1:].view(8, 8)
+    program = tw.compile(function, (x,))
+    result, events = commands(program, x)
+    torch.testing.assert_close(result, function(x))
+    (note,) = (each.note for each in events if each.command == "TRANSFER_HOST_TO_DEVICE_ALWAYS")
+    assert ("not copied" in note) == (generators(program)[0] == "tilewright")
+
+
+def test_a_growing_cache_is_written_once_and_returned_where_it_lies():
+    def step(x, *caches):
+        caches = [torch.cat([torch.tensor([]), each], 1) for each in caches]
+        return [torch.cat([each, x], 1) for each in caches]
+
+    arguments = torch.randn(4, 1, 8), *torch.randn(3, 4, 5, 8)
+    program = tw.compile(step, arguments, None, (None, *[{1: DYNAMIC}] * 3))
+    results, events = commands(program, *arguments)
+    torch.testing.assert_close(results, step(*arguments))
+    work = Counter(each.command for each in events)
+    assert (work["LAUNCH"], work["COPY"]) == (3, 0)

@@ -1,0 +1,25 @@
+import argparse
+from pathlib import Path
+
+from tilewright.core.native_code import BASELINES
+from tilewright.export.library import export
+from tilewright_runtime.command.flags import add_program, existing_program
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_program(parser, "of a file for several CPUs, the only one to export; default: all")
+    parser.add_argument(
+        "--name", help="of the library and its functions; default: the file's, without .vmfb"
+    )
+    parser.add_argument(
+        "--architecture",
+        choices=BASELINES,
+        help="of a file for both, the one to export; default: this machine's",
+    )
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="a folder")
+
+
+def run(args: argparse.Namespace) -> None:
+    name = args.program.stem if args.name is None else args.name
+    for path in export(existing_program(args), name, args.output, args.target, args.architecture):
+        print(path)
