@@ -10,8 +10,6 @@ import torch
 
 import tilewright as tw
 from harness import print_header, print_machine, print_row, race
-from tilewright_runtime.limits import check_size
-from tilewright_runtime.signature import Signature
 
 K, N = 3200, 8640
 MMT = runpy.run_path(str(Path(__file__).parent.parent / "samples" / "mmt.py"))["mmt"]
@@ -37,10 +35,6 @@ def peak_growth(program: tw.Program, *arguments: torch.Tensor) -> int:
     return resident("VmHWM") - before
 
 
-def check_call(signature: Signature, arguments: list[torch.Tensor]) -> None:
-    check_size(signature, arguments, signature.check(arguments))
-
-
 def main() -> None:
     print_machine("torch", "iree-base-compiler")
     print_header(["cost", "measured"])
@@ -55,10 +49,6 @@ def main() -> None:
     print_row(
         "memory of a first call at 4x128, beyond its result", f"{(growth - result) / 1e6:.1f} MB"
     )
-
-    checks = partial(check_call, program.signature, [activations, weights])
-    seconds = race({"checks": checks}, rounds=3)["checks"]
-    print_row("checking its arguments, in the first call of a shape", f"{seconds * 1e6:.0f} µs")
 
     a, b = torch.randn(4, 8), torch.randn(8, 8)
     tiny = tw.compile(lambda a, b: torch.relu(a @ b), (a, b))

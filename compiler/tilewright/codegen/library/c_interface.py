@@ -1,4 +1,4 @@
-"""The functions of an exported library. `export/header.h` documents them."""
+"""The functions of an exported library. `export/templates/header.h` documents them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
