@@ -2,7 +2,7 @@
 
 # It notes the state of the source files as they are imported.
 from tilewright.api import compile
-from tilewright.core.errors import FallbackWarning
+from tilewright.core.errors import FallbackWarning, PrecisionWarning
 from tilewright.core.tuning_choices import TuningWarning
 from tilewright.dynamo import fingerprint  # noqa: F401
 from tilewright.tuning.api import tune
@@ -33,6 +33,7 @@ __all__ = [
     "Generation",
     "GenerationWarning",
     "LoadError",
+    "PrecisionWarning",
     "Program",
     "RunError",
     "Trace",

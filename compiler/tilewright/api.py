@@ -7,8 +7,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tilewright import pipeline
+from tilewright.calibration.calibrator import Calibrator
 from tilewright.core import progress
-from tilewright.core.options import Options, parse_limits, parse_places
+from tilewright.core.options import Options, parse_limits, parse_patterns, parse_places
 from tilewright.core.tuning_choices import read_choices
 from tilewright.frontend.sources import (
     import_any,
@@ -27,6 +28,8 @@ def compile(
     weights: str | None = None,
     tuning: str | os.PathLike[str] | None = None,
     *,
+    calibration: Iterable[Any] | None = None,
+    exclude: Iterable[str] | str = (),
     place: Mapping[str, str] | Iterable[str] | None = None,
     memory_limit: Mapping[str, int | str] | Iterable[str] | int | str | None = None,
     context: int | None = None,
@@ -45,9 +48,12 @@ def compile(
         kwargs: Its example keyword arguments.
         dynamic_shapes: As for `torch.export`, with an entry for each argument.
         target: `host`, a name that `tilewright targets` lists, or several CPUs joined by commas.
-        precision: "exact", or "bf16" to round the inputs of matmuls and convolutions to bf16.
+        precision: "exact", or the type that matmuls and convolutions multiply: "bf16" or "int8".
         weights: None to keep their values, or "int8", "int4" or "fp8" to quantize them.
         tuning: A log that `tune` wrote. A `TuningWarning` says what of it does not apply.
+        calibration: Examples from which to choose the integers of `precision` or `weights`. Each is
+            a tuple of arguments or a dict of keyword arguments, or for "hf:" a text.
+        exclude: Patterns of the submodules that `precision` and `weights` leave as they are.
         place: Targets for submodules, by patterns of their paths: `{"embed": "host"}`.
         memory_limit: The most that a device may hold: "64MiB", or by scope, `{"state": "1GB"}`.
         context: For "hf:", the tokens that the cache holds: 2048 or the model's limit, if lower.
@@ -72,6 +78,8 @@ def compile(
         place=parse_places(place),
         memory_limits=parse_limits(memory_limit),
         tuning=read_choices(tuning),
+        calibration=None if calibration is None else Calibrator(calibration),
+        exclude=parse_patterns(exclude),
     )
     # The program maps its file, and so outlives the folder.
     with (

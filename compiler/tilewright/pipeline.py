@@ -39,6 +39,9 @@ from tilewright.stages.simplify.normalize_contractions import normalize_contract
 from tilewright.stages.simplify.propagate_layouts import propagate_layouts
 from tilewright.stages.simplify.sink_reshapes import sink_reshapes
 from tilewright.stages.simplify.unfold_windows import unfold_windows
+from tilewright.stages.tiling.calibrate import calibrate
+from tilewright.stages.tiling.fold_dequantization import fold_dequantization
+from tilewright.stages.tiling.quantize_layers import quantize_layers
 from tilewright.stages.tiling.narrow_images import narrow_images
 from tilewright.stages.tiling.pack_weights import pack_weights
 from tilewright.stages.tiling.quantize_weights import quantize_weights
@@ -105,7 +108,11 @@ STAGES = (
     Stage(
         "tiling",
         [
+            # The examples run through the program as it is before anything is rounded.
+            PythonPass(calibrate),
             PythonPass(tile_attention),
+            PythonPass(fold_dequantization),
+            PythonPass(quantize_layers),
             PythonPass(round_inputs),
             PythonPass(transform_convolutions),
             PythonPass(narrow_images),
@@ -195,6 +202,8 @@ def run_stages(
         raise UsageError(f"the IR is already past the stage {last}: it stopped after {unit.stage}")
     _check_target(unit, options)
     _check_tuning(unit, options)
+    if options.calibration and first > STAGE_NAMES.index("tiling"):
+        raise UsageError("the IR is past the stage tiling, which calibrates; resume from before it")
     for number in range(first, STAGE_NAMES.index(last) + 1):
         progress.enter(STAGE_NAMES[number])
         for step in STAGES[number].steps:

@@ -76,6 +76,18 @@ class WeightInfo:
 
 
 @dataclass(frozen=True)
+class LayerInfo:
+    """A matmul or a convolution with a weight, in a program that quantizes some."""
+
+    module: str
+    source: str | None
+    type: str
+    """What it multiplies, and how that is scaled or why it is not quantized."""
+    error: float | None = None
+    """In its output on the calibration examples, as a share of that output's deviation."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     name: str
     signature: Signature
@@ -101,6 +113,7 @@ class Manifest:
     """The offset in the file and the length of each constant that the native code reads."""
     alignments: list[int] = field(default_factory=list)
     """The native code copies an argument whose address is no multiple of its number."""
+    layers: list[LayerInfo] = field(default_factory=list)
 
     @property
     def state_in_place(self) -> list[int]:
@@ -140,6 +153,7 @@ class Manifest:
                 "cpu_results": self.cpu_results,
                 "dispatches": [asdict(dispatch) for dispatch in self.dispatches],
                 "weights": [asdict(weight) for weight in self.weights],
+                "layers": [asdict(layer) for layer in self.layers],
                 "memory": self.memory and asdict(self.memory),
                 "borrowed": self.borrowed,
                 "copied_state": self.copied_state,

@@ -4,10 +4,16 @@ from dataclasses import dataclass, replace
 
 from tilewright.analysis.relayout import Relayout, destination_of, source_of
 from tilewright.core.storage.panels import QuantizedPanels
-from tilewright.mlir import ir, ops
+from tilewright.mlir import attributes, ir, ops
 from tilewright.schedule.schedules import is_scheduled
+from tilewright.targets import VectorUnit
+from tilewright.targets.microkernels import Microkernel
 
 ROUNDS = "tilewright.rounds"
+"""On an operation that restates what a kernel does to the tiles that it reads."""
+
+NARROW_TERMS = "tilewright.narrow_terms"
+"""On an mmt4d of bytes: how many of its products can be added in 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,12 @@ class TiledContraction:
     @property
     def is_batched(self) -> bool:
         return self.mmt4d.name == "linalg.batch_mmt4d"
+
+    def word_microkernel(self, unit: VectorUnit) -> Microkernel | None:
+        """If its tiles hold several steps of K in a word."""
+        if (terms := attributes.get(self.mmt4d, NARROW_TERMS)) is not None:
+            return unit.for_bytes(terms)
+        return unit.for_pairs() if self.lhs.tiles.type.shape[-1] > 1 else None
 
     @property
     def operations(self) -> list[ir.Operation]:

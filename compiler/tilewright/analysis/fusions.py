@@ -8,6 +8,9 @@ from tilewright.mlir import ir, ops
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import Axes, Operand, Structured, as_structured, is_tensor
 
+ROW_SCALE = "tilewright.row_scale"
+"""On a value for each row, which the kernel that quantizes the rows is to store beside them."""
+
 _NEUTRAL: dict[str, Callable[[int], float]] = {
     **dict.fromkeys(["addf", "addi", "ori", "xori", "maxui"], lambda _bits: 0),
     **dict.fromkeys(["mulf", "muli"], lambda _bits: 1),

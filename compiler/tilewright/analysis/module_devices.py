@@ -1,6 +1,6 @@
 """The devices that a module declares, once the stage `devices` has run."""
 
-from tilewright.analysis.affinities import SYMBOLS, affinity
+from tilewright.analysis.affinities import SYMBOLS, TRANSFER, affinity
 from tilewright.core.cpu_devices import describe, parts_of
 from tilewright.mlir import ir, ops
 from tilewright.targets import Targets
@@ -16,6 +16,19 @@ def copy_device(source: ir.Operation, destination: ir.Operation, device: str, cp
     if device == CPU:
         copy.attributes["initial_value"] = ir.Attribute.parse(_cpu_devices(source)[cpu])
     destination.attributes[DEFAULT_AFFINITY] = affinity(device)
+
+
+def forget_devices(module: ir.Operation, entry: ir.Operation) -> None:
+    """Undoes `assign-devices`."""
+    for op in ops.walk(module, TRANSFER):
+        ops.replace(op, [op.operands[0]])
+    for op in ops.walk(module, "util.global"):
+        if ops.symbol_name(op) in SYMBOLS.values():
+            op.erase()
+    for name in {"arg_attrs", "res_attrs"} & set(entry.attributes):
+        del entry.attributes[name]
+    del module.attributes[DEFAULT_AFFINITY]
+    Targets.forget(module)
 
 
 def target_infos(module: ir.Operation) -> list[TargetInfo]:

@@ -13,5 +13,9 @@ class UnsupportedModelError(CompileError):
     """The `custom` meta of the traced nodes that are to blame, if those are known."""
 
 
+class PrecisionWarning(UserWarning):
+    """The type that `precision` asks for is no faster on the target, or no layer takes it."""
+
+
 class FallbackWarning(UserWarning):
     """Under `torch.compile`, a part of a model runs eagerly."""

@@ -1,19 +1,31 @@
 """What the user asks of one compilation."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
+from tilewright.core.statistics import Probe, Statistics
+from tilewright.core.submodules import covers
 from tilewright.core.tuning_choices import Choices
+from tilewright.core.unit import Unit
+from tilewright.mlir import ir
+from tilewright.mlir.locations import module_path
 from tilewright_runtime import UsageError
 from tilewright_runtime.costs import Scope
 
-PRECISIONS = ("exact", "bf16")
+PRECISIONS = ("exact", "bf16", "int8")
 WEIGHTS = (None, "int8", "int4", "fp8")
 KERNEL_SCOPES = ("workgroup", "stack")
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+
+
+class Calibration(Protocol):
+    """Runs examples through a unit, which takes the whole pipeline and so lies above it."""
+
+    def observe(self, unit: Unit, probes: Sequence[Probe]) -> list[Statistics]: ...
 
 
 @dataclass(frozen=True)
@@ -34,12 +46,33 @@ class Options:
     memory_limits: tuple[tuple[str, int], ...] = ()
     """Scopes, each with the most bytes that it may take on a device."""
     tuning: Choices | None = None
+    calibration: Calibration | None = None
+    exclude: tuple[str, ...] = ()
+    """Patterns of the submodules that `precision` and `weights` leave as they are."""
 
     def __post_init__(self) -> None:
         for name, allowed in (("precision", PRECISIONS), ("weights", WEIGHTS)):
             if (value := getattr(self, name)) not in allowed:
                 choices = " or ".join(map(repr, allowed))
                 raise UsageError(f"{name}={value!r} is not supported; choose {choices}")
+        if self.calibration and self.precision != "int8" and self.weights not in ("int8", "int4"):
+            raise UsageError(
+                "calibration chooses the integers of a quantized model; "
+                "add precision='int8', weights='int8' or weights='int4', or leave it out"
+            )
+        if self.exclude and self.precision == "exact" and not self.weights:
+            raise UsageError("exclude exempts submodules from precision and weights; set one")
+
+    def excludes(self, op: ir.Operation) -> bool:
+        return any(covers(pattern, module_path(op.location)) for pattern in self.exclude)
+
+
+def parse_patterns(patterns: Iterable[str] | str | None) -> tuple[str, ...]:
+    given = [patterns] if isinstance(patterns, str) else patterns or []
+    found = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(each, str) for each in found):
+        raise UsageError(f"exclude takes paths of submodules, as in ['head'], got {patterns!r:.80}")
+    return tuple(each.strip() for each in found)
 
 
 def parse_places(

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 from tqdm import tqdm
@@ -16,7 +16,7 @@ from tilewright.core.options import Options
 _DELAY_SECONDS = 1.0
 _REFRESH_SECONDS = 0.25
 
-_entered: ContextVar[list[str] | None] = ContextVar("progress", default=None)
+_entered: ContextVar[list[tuple[str, str]] | None] = ContextVar("progress", default=None)
 # Of compilations that run at once, the first has the line.
 _terminal = threading.Lock()
 
@@ -63,15 +63,15 @@ def shown(stages: Sequence[str], options: Options) -> Iterator[None]:
     if descriptor is None or is_printing or not _terminal.acquire(blocking=False):
         yield
         return
-    entered, done, start = [stages[0]], threading.Event(), time.monotonic()
+    entered, done, start = [(stages[0], "")], threading.Event(), time.monotonic()
 
     def draw() -> None:
         """On a thread, so that the seconds go on while one pass or IREE runs."""
         with Line(descriptor, _DELAY_SECONDS) as line:
             while not done.wait(_REFRESH_SECONDS):
-                stage, seconds = entered[-1], time.monotonic() - start
+                (stage, detail), seconds = entered[-1], time.monotonic() - start
                 place = f"{stages.index(stage) + 1} of {len(stages)}"
-                line.show(f"tilewright: {stage} ({place}), {seconds:.0f} s")
+                line.show(f"tilewright: {stage} ({place}), {detail}{seconds:.0f} s")
 
     token = _entered.set(entered)
     (thread := threading.Thread(target=draw, name="tilewright-progress", daemon=True)).start()
@@ -86,4 +86,20 @@ def shown(stages: Sequence[str], options: Options) -> Iterator[None]:
 
 def enter(stage: str) -> None:
     if entered := _entered.get():
-        entered.append(stage)
+        entered.append((stage, ""))
+
+
+@contextlib.contextmanager
+def within_stage() -> Iterator[Callable[[str], None]]:
+    """For a long step. The line shows what it passes to the function, and no stage that it runs."""
+    entered = _entered.get() or [("", "")]
+    stage, token = entered[-1][0], _entered.set(None)
+
+    def show(text: str) -> None:
+        entered[-1] = stage, text and f"{text}, "
+
+    try:
+        yield show
+    finally:
+        show("")
+        _entered.reset(token)

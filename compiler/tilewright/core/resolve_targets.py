@@ -33,6 +33,7 @@ _UNITS: dict[str, dict[table.VectorUnit, set[str]]] = {
         table.AVX2: _AVX2,
     },
     "aarch64": {
+        table.NEON_MMLA: {"dotprod", "fp16fml", "bf16", "i8mm"},
         table.NEON_BF16: {"dotprod", "fp16fml", "bf16"},
         table.NEON_FML: {"dotprod", "fp16fml"},
         table.NEON_DOT: {"dotprod"},

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from tilewright.core.statistics import Statistics
 from tilewright.core.weights import WeightTable
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.diagnostics import compile_error
@@ -33,6 +34,8 @@ class Unit:
     def __init__(self, module: ir.Module) -> None:
         self.module = module
         self.weights = WeightTable()
+        self.statistics: list[Statistics] = []
+        """From `calibrate`, for the passes of its own stage."""
 
     @property
     def op(self) -> ir.Operation:

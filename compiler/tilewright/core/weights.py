@@ -49,6 +49,12 @@ class WeightTable:
                 initial_value=reference,
             ).operation
 
+    def copy(self) -> "WeightTable":
+        """With the same arrays, which no pass changes, and no attachments."""
+        table = WeightTable()
+        table._arrays = {k: x for k, x in self._arrays.items() if not k.startswith(_ATTACHED)}
+        return table
+
     def attach(self, name: str, contents: bytes) -> None:
         """Adds a file that the program carries but never reads, such as a tokenizer."""
         self._arrays[_ATTACHED + name] = np.frombuffer(contents, np.uint8)

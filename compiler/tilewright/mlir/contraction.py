@@ -1,10 +1,11 @@
 """Recognizing and building contractions: sums of products of two tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.mlir import arith, ir, ops, tensors
+from tilewright.mlir import arith, attributes, ir, ops, tensors
 from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.structured import (
     Axes,
     Operand,
@@ -17,6 +18,7 @@ from tilewright_runtime.dtypes import DTYPES
 
 # Each pair is the sum and the product of one kind of number.
 _RINGS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
+_QUANTIZED = "tilewright.int8"
 _CASTS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uitofp")
 
 
@@ -38,6 +40,11 @@ class Contraction:
         """Whether it has the form that `normalize-contractions` gives."""
         sums_in_f32 = isinstance(tensors.element_type(self.init.value), ir.F32Type)
         return self.op.name == "linalg.generic" and sums_in_f32 and self.starts_at_zero
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether `build_quantized` made it."""
+        return _QUANTIZED in self.op.attributes
 
     @property
     def is_convolution(self) -> bool:
@@ -98,10 +105,7 @@ def contractions(root: ir.Operation) -> Iterator[Contraction]:
 
 def build_contraction(lhs: Operand, rhs: Operand, axes: Axes, element: ir.Type) -> ir.Value:
     """A sum from zero over the loops that are not among the result's `axes`."""
-    sizes = []
-    for loop in axes:
-        holders = [each for each in (lhs, rhs) if loop is not None and loop in each.axes]
-        sizes.append(holders[0].size(loop) if holders and loop is not None else Index(1))
+    sizes = _sizes((lhs, rhs), axes)
 
     def multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
         if isinstance(element, ir.IntegerType):
@@ -109,6 +113,28 @@ def build_contraction(lhs: Operand, rhs: Operand, axes: Axes, element: ir.Type) 
         return arith.addf(total, arith.mulf(convert_float(a, element), convert_float(b, element)))
 
     return generic([lhs, rhs], Operand(tensors.zeros(sizes, element), axes), multiply_add)
+
+
+def build_quantized(
+    activations: Operand, weights: Operand, axes: Axes, is_unsigned: bool
+) -> ir.Value:
+    """A sum of products of bytes in i32, for the CPU's kernel. The weights have a sign.
+
+    The last loop of K must run over whole words of the activations.
+    """
+    i32, sides = integer(32), (activations, weights)
+
+    def multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+        return (Scalar(total) + Scalar(a, is_unsigned).to(i32) * Scalar(b).to(i32)).value
+
+    sums = generic(sides, Operand(tensors.zeros(_sizes(sides, axes), i32), axes), multiply_add)
+    attributes.put(sums.owner, _QUANTIZED, True)
+    return sums
+
+
+def _sizes(sides: Sequence[Operand], axes: Axes) -> list[Index]:
+    holders = ([x for x in sides if loop is not None and loop in x.axes] for loop in axes)
+    return [x[0].size(loop) if x else Index(1) for x, loop in zip(holders, axes, strict=True)]
 
 
 def _before_cast(value: ir.Value) -> ir.Value:

@@ -131,6 +131,14 @@ def before(op: ir.Operation) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def after(value: ir.Value) -> Iterator[None]:
+    """New operations follow the definition of `value`, and so can join its producer's kernel."""
+    op = producer(value)
+    with ir.InsertionPoint.after(op) if op else ir.InsertionPoint.at_block_begin(value.owner):
+        yield
+
+
 def replace(op: ir.Operation, values: Sequence[ir.Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from tilewright.mlir import attributes, extents, ir, ops, tensors
+from tilewright.mlir import attributes, extents, ir, linalg, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, ZERO, Extent, product, shape_of
 from tilewright.mlir.structured import Terms, as_copy, is_splat, is_tensor, splat_of, windowed
@@ -148,6 +148,24 @@ def viewed(op: ir.Operation | None) -> ir.Value | None:
     return source
 
 
+def view_again(
+    view: ir.Operation, source: ir.Value, filling: Callable[[ir.Value], ir.Value] | None = None
+) -> ir.Value:
+    """The same view of another tensor. `filling` converts a padding's value; the default is 0."""
+    element, mapping = tensors.element_type(source), {view.operands[0]: source}
+    if view.name == "tensor.insert_slice" or view.regions:
+        blank = tensors.empty(tensors.shape(view.result), element)
+        if not view.regions:
+            scalar = filling(splat_of(view.operands[1])) if filling else tensors.zero(element)
+            blank = linalg.fill(scalar, outs=[blank])
+        mapping[view.operands[1]] = blank
+    copy = ops.clone(view, mapping)
+    copy.result.set_type(tensors.tensor_type(tensors.static_shape(view.result), element))
+    for argument in ops.body(copy).arguments if view.regions else []:
+        argument.set_type(element)
+    return copy.result
+
+
 def before_reshapes(value: ir.Value) -> list[ir.Value]:
     """The tensor, and then each one that a series of splits and merges of axes made it from."""
     reshape = ops.producer(value, "tensor.expand_shape", "tensor.collapse_shape")
@@ -192,7 +210,9 @@ def _is_slice(op: ir.Operation) -> bool:
 
 def as_pad(value: ir.Value) -> ir.Operation | None:
     op = ops.producer(value, "tensor.insert_slice")
-    if op is None or op.operands[0].type.rank != value.type.rank or not is_splat(op.operands[1]):
+    if op is None or STORED in op.attributes:
+        return None
+    if op.operands[0].type.rank != value.type.rank or not is_splat(op.operands[1]):
         return None
     return op if all(step == ONE for step in extents.window(op)[2]) else None
 

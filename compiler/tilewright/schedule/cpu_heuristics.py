@@ -11,6 +11,7 @@ from tilewright.schedule.packed_once import LEAST_ROWS, PackedRows, integer_rows
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Schedule
 from tilewright.targets import Cpu, VectorUnit
+from tilewright.targets.microkernels import FMA, Microkernel
 
 F32_BYTES = 4
 # Two multiply-add pipes with a latency of four cycles need this many independent accumulators.
@@ -77,7 +78,7 @@ class Side:
     """M or N, if static."""
     order: Order
     is_word: bool
-    """Whether a tile can multiply its elements as they are: f32, pairs of bf16, or Arm's f16."""
+    """Whether a tile can multiply its elements as they are: f32, words, or Arm's f16."""
     is_float8: bool = False
     """Widening float8 is slow, so all but the single-row variant pack it first."""
 
@@ -96,9 +97,16 @@ class Traits:
     """In a convolution: the part of K that one tap has."""
     quantization: Quantization | None = None
     """Of the right-hand side."""
-    in_pairs: bool = False
+    in_words: bool = False
+    """Whether a step of K is a word with two bf16 or four bytes."""
     is_f16: bool = False
     """Whether both operands are."""
+    narrow_terms: int | None = None
+    """If both are bytes: how many products can be added in 16 bits."""
+
+    def tile(self, vectors: VectorUnit) -> tuple[int, int]:
+        row = None if self.narrow_terms is None else vectors.for_bytes(self.narrow_terms)
+        return register_tile(vectors, self.rhs.extent, row or FMA)
 
 
 def choose_schedules(traits: Traits, cpus: Sequence[Cpu]) -> list[CpuSchedule]:
@@ -214,12 +222,13 @@ def attention_schedule(
     return Schedule((one,) if queries else (replace(one, max_rows=1), many))
 
 
-def register_tile(vectors: VectorUnit, columns: int | None) -> tuple[int, int]:
+def register_tile(vectors: VectorUnit, columns: int | None, row: Microkernel = FMA) -> tuple[int, int]:
     """MR and NR with the fewest cycles for each result, counting loads and multiply-adds."""
 
     def rows(width: int) -> int:
         # Besides the accumulators, registers hold one step's vectors and two broadcasts.
-        return min(_L1_WAYS, (vectors.registers - width - 2) // width)
+        operands = row.words * width + 2 if row.narrow_terms else width + 2
+        return min(_L1_WAYS, (vectors.registers - operands - row.temporaries) // width)
 
     def cycles_per_row(width: int) -> float:
         def tile(used: int) -> float:
@@ -243,7 +252,7 @@ def _streaming_variants(traits: Traits, cpu: Cpu) -> list[CpuVariant]:
     wide = CHAINS * lanes
     match traits.rhs.order:
         case Order.PACKED:
-            is_short = traits.in_pairs or (traits.is_f16 and traits.lhs.is_word)
+            is_short = traits.in_words or (traits.is_f16 and traits.lhs.is_word)
             is_plain = not is_short and traits.lhs.order is not Order.PACKED
             if is_plain and traits.depth and traits.depth <= long_k:
                 return [PackedRows("f32", traits.depth).one_row_variant(cpu.vectors)]
@@ -268,7 +277,7 @@ def _streaming_variants(traits: Traits, cpu: Cpu) -> list[CpuVariant]:
 
 def _few_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
     """Tiles of rows pass over a small block of the right-hand side while the next one arrives."""
-    mr, nr = register_tile(cpu.vectors, traits.rhs.extent)
+    mr, nr = traits.tile(cpu.vectors)
     lhs, rhs = _lhs_access(traits), _rhs_access(traits, cpu, reuse_widened=False)
     if traits.rhs.is_ready and lhs is Access.IN_PLACE:
         rows = math.ceil(_FEW_ROWS / mr) * mr
@@ -290,7 +299,7 @@ def _few_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
 
 def _many_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
     """A block of the right-hand side stays in L2 while tiles of rows pass over it."""
-    mr, nr = register_tile(cpu.vectors, traits.rhs.extent)
+    mr, nr = traits.tile(cpu.vectors)
     lhs, rhs = _lhs_access(traits), _rhs_access(traits, cpu, reuse_widened=True)
     # The block of the right-hand side and the accumulators get 3/8 of the scratch each, which
     # leaves a quarter of L2 for the rows that pass through. If the rows are packed too, each gets a
@@ -338,7 +347,7 @@ def _rhs_access(traits: Traits, cpu: Cpu, reuse_widened: bool) -> Access:
     elif rhs.order is Order.PACKED:
         in_place = rhs.is_word or not (reuse_widened and cpu.widening_stalls_fma)
     elif (
-        rhs.order is Order.ALONG_K or rhs.extent is None or traits.depth is None or traits.in_pairs
+        rhs.order is Order.ALONG_K or rhs.extent is None or traits.depth is None or traits.in_words
     ):
         in_place = False
     else:

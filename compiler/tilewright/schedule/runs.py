@@ -7,7 +7,7 @@ from tilewright.mlir.views import View
 
 # A run that the padding cuts is copied. That pays for the rows of a window over a few planes,
 # where a table would otherwise need an address for each element.
-_LONGEST_CUT_RUN, _MOST_CUT_RUNS = 16, 64
+LONGEST_CUT_RUN, MOST_CUT_RUNS = 16, 64
 
 
 def run_length(view: View, axes: Sequence[int]) -> int:
@@ -18,6 +18,6 @@ def run_length(view: View, axes: Sequence[int]) -> int:
     length = view.address.axes[last].extent.factor
     cutting = [each for each, _ in view.bounds if not each.axes[last].is_constant]
     count = product(view.address.axes[axis].extent for axis in taps).factor
-    is_cheap = length <= _LONGEST_CUT_RUN and count <= _MOST_CUT_RUNS
+    is_cheap = length <= LONGEST_CUT_RUN and count <= MOST_CUT_RUNS
     cuts_alike = all(each.axes[axis].is_constant for each in cutting for axis in taps)
     return length if not cutting or (is_cheap and cuts_alike) else 1

@@ -31,7 +31,16 @@ class Microkernel:
     """Whether two neighbours in a row must sum to 128 at most: 255 times that fits 16 bits."""
     temporaries: int = 0
     """The registers that it needs beside its operands and accumulators."""
+    narrow_terms: int = 0
+    """The products of bytes that it adds in 16 bits. The weights must keep that sum in range."""
+    words: int = 1
+    """The consecutive words along K that it takes at once."""
+    single: "Microkernel | None" = None
+    """With several `words`: the microkernel for a word or a row that is left over."""
 
+
+NARROW_TERMS = 4
+"""The most that any row has."""
 
 FMA = Microkernel("fma", "f32", ("f32",), "f32", steps=1, products=1)
 _BF16_DOT = Microkernel("dot", "bf16", ("bf16",), "f32", steps=2, products=2)
@@ -39,12 +48,34 @@ _BYTE_DOT = Microkernel("dot", "i8", ("i8", "i4"), "i32", steps=4, products=4)
 
 VDPBF16PS, BFDOT = "llvm.x86.avx512bf16.dpbf16ps.512", "llvm.aarch64.neon.bfdot"
 FMLAL, SDOT = "llvm.aarch64.neon.fmlal", "llvm.aarch64.neon.sdot"
+BFMMLA, SMMLA = "llvm.aarch64.neon.bfmmla", "llvm.aarch64.neon.smmla"
 VPDPBUSD = {bits: f"llvm.x86.avx512.vpdpbusd.{bits}" for bits in (256, 512)}
 VPMADDUBSW = {256: "llvm.x86.avx2.pmadd.ub.sw", 512: "llvm.x86.avx512.pmaddubs.w.512"}
 VPMADDWD = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}
 
 
+def _x86_bytes(bits: int) -> list[Microkernel]:
+    """For activations without a sign, and weights with one."""
+    dot = replace(_BYTE_DOT, lhs="u8", rhs=("i8",), intrinsic=VPDPBUSD[bits])
+    pairs = replace(dot, emitter="pairs", intrinsic=VPMADDUBSW[bits], widening=VPMADDWD[bits])
+    pairs = replace(pairs, products=2, narrow_terms=2, temporaries=2)
+    return [
+        dot,
+        # Two words share one widening, so three multiplying instructions do the work of four.
+        replace(pairs, emitter="quads", products=3, narrow_terms=4, words=2, single=pairs),
+        pairs,
+        Microkernel("pairs", "u8", ("i8",), "i32", 2, 2, VPMADDWD[bits], temporaries=2),
+    ]
+
+
+def _two_by_two(single: Microkernel, intrinsic: str) -> Microkernel:
+    """Arm's matrix instructions take two words of two rows and of two columns."""
+    doubled = replace(single, products=2 * single.products, words=2, single=single)
+    return replace(doubled, emitter="two_by_two", intrinsic=intrinsic)
+
+
 def _x86_integers(bits: int) -> list[Microkernel]:
+    """For activations with a sign, and weights without one."""
     dot = replace(_BYTE_DOT, intrinsic=VPDPBUSD[bits], is_unsigned=True)
     pairs = replace(
         dot, emitter="pairs", intrinsic=VPMADDUBSW[bits], widening=VPMADDWD[bits], temporaries=2
@@ -61,10 +92,14 @@ def _x86_integers(bits: int) -> list[Microkernel]:
 MICROKERNELS = (
     FMA,
     replace(_BF16_DOT, intrinsic=VDPBF16PS),
+    _two_by_two(replace(_BF16_DOT, intrinsic=BFDOT), BFMMLA),
     replace(_BF16_DOT, intrinsic=BFDOT),
     Microkernel("halves", "f16", ("f16",), "f32", steps=1, products=1, intrinsic=FMLAL),
+    *_x86_bytes(512),
+    *_x86_bytes(256),
     *_x86_integers(512),
     *_x86_integers(256),
+    _two_by_two(replace(_BYTE_DOT, intrinsic=SDOT), SMMLA),
     replace(_BYTE_DOT, intrinsic=SDOT),
     replace(_BYTE_DOT, emitter="shifts", products=1, temporaries=2),
 )

@@ -4,9 +4,13 @@ from dataclasses import dataclass, replace
 
 from tilewright.targets.microkernels import (
     BFDOT,
+    BFMMLA,
+    FMA,
     FMLAL,
     MICROKERNELS,
+    NARROW_TERMS,
     SDOT,
+    SMMLA,
     VDPBF16PS,
     VPDPBUSD,
     VPMADDUBSW,
@@ -37,8 +41,18 @@ class VectorUnit:
         return [x for x in MICROKERNELS if x.intrinsic in (None, *self.instructions)]
 
     def microkernel(self, lhs: str, rhs: str | None = None) -> Microkernel | None:
-        """The best for these element types. The second is the first unless given."""
-        return next((x for x in self.microkernels if x.lhs == lhs and (rhs or lhs) in x.rhs), None)
+        """The best that takes one word of these types. The second is the first unless given."""
+        rows = (x for x in self.microkernels if x.words == 1)
+        return next((x for x in rows if x.lhs == lhs and (rhs or lhs) in x.rhs), None)
+
+    def for_pairs(self) -> Microkernel:
+        """The best for operands whose words hold two bf16."""
+        return next((x for x in self.microkernels if x.lhs == "bf16"), FMA)
+
+    def for_bytes(self, narrow_terms: int = NARROW_TERMS) -> Microkernel:
+        """The best for signed int8 weights, of whose products so many fit 16 bits."""
+        rows = (x for x in self.microkernels if "i8" in x.rhs and not x.is_unsigned)
+        return next(x for x in rows if x.narrow_terms <= narrow_terms)
 
     def adding(self, *instructions: str) -> "VectorUnit":
         return replace(self, instructions=(*self.instructions, *instructions))
@@ -53,6 +67,7 @@ AVX512_BF16 = AVX512_VNNI.adding(VDPBF16PS)
 NEON_DOT = NEON.adding(SDOT)
 NEON_FML = NEON_DOT.adding(FMLAL)
 NEON_BF16 = NEON_FML.adding(BFDOT)
+NEON_MMLA = NEON_BF16.adding(BFMMLA, SMMLA)
 
 
 @dataclass(frozen=True)
@@ -108,8 +123,8 @@ CPUS = {
     "cortex-a72": _arm(256),
     "cortex-a76": _arm(256, NEON_DOT),
     "neoverse-n1": _arm(512, NEON_DOT),
-    "neoverse-n2": _arm(512, NEON_BF16),
-    "neoverse-v1": _arm(1024, NEON_BF16),
-    "neoverse-v2": _arm(1024, NEON_BF16),
+    "neoverse-n2": _arm(512, NEON_MMLA),
+    "neoverse-v1": _arm(1024, NEON_MMLA),
+    "neoverse-v2": _arm(1024, NEON_MMLA),
 }
 """By LLVM's name."""

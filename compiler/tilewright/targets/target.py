@@ -60,6 +60,11 @@ class Targets:
             attributes.put(module, _FALLBACKS, list(map(asdict, self.fallbacks)))
 
     @staticmethod
+    def forget(module: ir.Operation) -> None:
+        for name in {_CPU, _GPU, _FALLBACKS} & set(module.attributes):
+            del module.attributes[name]
+
+    @staticmethod
     def are_recorded(module: ir.Operation) -> bool:
         return _CPU in module.attributes or _GPU in module.attributes
 

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright_runtime.errors import Error, UsageError
 from tilewright_runtime.language.description import Description
 from tilewright_runtime.program import Program
+from tilewright_runtime.signature import Signature
 
 if TYPE_CHECKING:
     from tilewright_runtime.language.text import Codec
@@ -21,16 +22,16 @@ _models: "weakref.WeakKeyDictionary[Program, Model]" = weakref.WeakKeyDictionary
 
 
 def model_of(program: Program) -> "Model":
-    return _models.get(program) or _models.setdefault(program, Model(program))
+    return _models.get(program) or _models.setdefault(program, Model(program.signature, program.attachments))
 
 
 class Model:
     """It must not refer to its program, which could then never be freed."""
 
-    def __init__(self, program: Program) -> None:
-        self.description = Description.from_attachments(program.attachments)
+    def __init__(self, signature: Signature, attachments: Mapping[str, bytes]) -> None:
+        self.description = Description.from_attachments(attachments)
         self.description.warn_of_ignored()
-        self._vocabulary = cast(int, program.signature.outputs[0].shape[-1])
+        self._vocabulary = cast(int, signature.outputs[0].shape[-1])
         self.lock = threading.Lock()
         self.owner: object = None
         """Stands for the generation whose tokens the cache holds."""
@@ -55,6 +56,18 @@ class Model:
         self, prompt: Prompt, system: str | None, raw: bool, variables: Mapping[str, Any]
     ) -> tuple[list[int], bool]:
         """The prompt's tokens, and whether they are a chat, as opposed to a text to continue."""
+        tokens, is_chat = self.tokenize(prompt, system, raw, variables)
+        if len(tokens) > self.description.context:
+            raise UsageError(
+                f"the prompt has {len(tokens)} tokens, and the program's context holds "
+                f"{self.description.context}; shorten it, or compile with a larger context"
+            )
+        return tokens, is_chat
+
+    def tokenize(
+        self, prompt: Prompt, system: str | None, raw: bool, variables: Mapping[str, Any]
+    ) -> tuple[list[int], bool]:
+        """Like `encode`, at any length."""
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
@@ -66,11 +79,6 @@ class Model:
         tokens, is_chat = self._tokens(prompt, system, raw, variables)
         if not tokens:
             raise UsageError("the prompt is empty once it is tokenized; give at least one token")
-        if len(tokens) > self.description.context:
-            raise UsageError(
-                f"the prompt has {len(tokens)} tokens, and the program's context holds "
-                f"{self.description.context}; shorten it, or compile with a larger context"
-            )
         if outside := [token for token in tokens if not 0 <= token < self._vocabulary]:
             raise UsageError(
                 f"the model's token ids are 0 to {self._vocabulary - 1}, "

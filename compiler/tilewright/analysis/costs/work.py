@@ -138,7 +138,8 @@ def _products_per_lane(tiled: TiledContraction, processor: Cpu | Gpu) -> int:
             variant.row_type, f"i{quantized.int_format.bits}"
         )
         return microkernel.products if microkernel else 1
-    return tensors.static_shape(tiled.lhs.tiles)[-1] or 1
+    row = tiled.word_microkernel(processor.vectors) if isinstance(processor, Cpu) else None
+    return row.products if row else 1
 
 
 def _of_loops(op: ir.Operation, sizes: Sizes) -> Formula:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.fusions import follow
+from tilewright.codegen.common import vectors
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.matrix import Matrix, Run, runs
 from tilewright.codegen.common.points import Loop, Point, place_of
@@ -70,6 +71,7 @@ class Epilogue:
         for row in emit.loop(0, rows.length):
             in_row = point.at(self.rows, rows.start + row)
             for run in runs(Index(0), columns.length, lanes, is_ragged):
-                totals = {x: tile.row(row).load(Run(run.start, lanes)) for x, tile in acc.items()}
+                loaded = {x: tile.row(row).load(Run(run.start, lanes)) for x, tile in acc.items()}
+                totals = {x: vectors.recast(loaded[x], x.type.element_type) for x in loaded}
                 run = replace(run, start=columns.start + run.start)
                 self.store(in_row.at(self.columns, run).knowing(totals))

@@ -32,20 +32,19 @@ class Layout:
             Dimension(((depth, Extent(width)),)),
         )
 
-    @property
-    def in_pairs(self) -> Layout:
-        """The same memory, with two neighbouring columns as one element."""
+    def in_words(self, together: int) -> Layout:
+        """The same memory, with so many neighbouring columns as one element."""
 
-        def half(extent: Extent) -> Extent:
-            return Extent(extent.factor // 2, extent.symbols)
+        def part(extent: Extent) -> Extent:
+            return Extent(extent.factor // together, extent.symbols)
 
-        def halved(axes: Sequence[tuple[Extent, Extent]]) -> tuple[tuple[Extent, Extent], ...]:
-            return tuple((size, half(stride)) for size, stride in axes)
+        def divided(axes: Sequence[tuple[Extent, Extent]]) -> tuple[tuple[Extent, Extent], ...]:
+            return tuple((size, part(stride)) for size, stride in axes)
 
         *outer, (size, _) = self.columns.axes
         return Layout(
-            Dimension(halved(self.batch.axes)),
-            Dimension(halved(self.rows.axes)),
-            Dimension((*halved(outer), (half(size), ONE))),
-            tuple(map(half, self.offsets)),
+            Dimension(divided(self.batch.axes)),
+            Dimension(divided(self.rows.axes)),
+            Dimension((*divided(outer), (part(size), ONE))),
+            tuple(map(part, self.offsets)),
         )

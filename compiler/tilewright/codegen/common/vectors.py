@@ -38,6 +38,8 @@ def constant(number: float, model: ir.Value) -> ir.Value:
 
 def recast(values: ir.Value, element: ir.Type) -> ir.Value:
     """The same bits as other elements. IREE would take a `vector.bitcast` apart."""
+    if values.type.element_type == element:
+        return values
     bits = values.type.shape[0] * values.type.element_type.width
     result = vector_of(bits // element.width, element)
     return ir.Operation.create("llvm.bitcast", [result], [values]).result

@@ -47,7 +47,8 @@ class ContractionKernel:
             prologue = Prologue.of(first.lhs.source, cpu.vectors.lanes)
         rhs = {each.result.value: _factor(each.rhs) for each in contractions}
         epilogue = Epilogue.of(function, acc, rows, columns)
-        problem = Problem(lhs, rhs, windows, prologue, epilogue, cpu.vectors)
+        row = first.word_microkernel(cpu.vectors)
+        problem = Problem(lhs, rhs, windows, prologue, epilogue, cpu.vectors, row)
         return ContractionKernel(problem, schedule, dict(enumerate(shape)), batch)
 
     @property
@@ -83,19 +84,19 @@ class ContractionKernel:
 
 
 def _factor(operand: TiledOperand) -> Factor:
-    """The operand as a matrix. Two bf16 that are neighbours along K make one 32-bit element."""
+    """The operand as a matrix. Two bf16 or four bytes along K make one 32-bit element."""
     *batch, count, depth, width, together = shape_of(operand.tiles)
     if quantized := operand.quantized:
         words, scales = map(_in_panels, (quantized.words, quantized.scales))
         return replace(words, int_format=quantized.int_format, scales=scales)
     view = view_of(operand.value)
-    element = integer(32) if together.factor == 2 else tensors.element_type(view.base)
+    element = integer(32) if together.factor > 1 else tensors.element_type(view.base)
     if operand.source is None:
         return Factor(view.base, element, Layout.panels(count, depth, width.factor, product(batch)))
     layout = Layout.strided(view.address, operand.source.groups)
     if layout.columns.axes[-1][1] != ONE:
         return Factor(view.base, tensors.element_type(view.base), layout)
-    return Factor(view.base, element, layout.in_pairs if together.factor == 2 else layout)
+    return Factor(view.base, element, layout.in_words(together.factor) if together.factor > 1 else layout)
 
 
 def _in_panels(tensor: ir.Value) -> Factor:

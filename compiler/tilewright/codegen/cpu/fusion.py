@@ -84,15 +84,20 @@ class FusionKernel:
     def emit(self, bindings: Bindings) -> None:
         loops, reducer = self.loops, Reducer(self.loops, self.lanes)
 
+        inner = {axis for loop in loops.inner for axis in loop}
+        for_rows = {x: axes for x, axes in loops.results.items() if inner and inner.isdisjoint(axes)}
+
         def store(point: Point, _nothing: Carried) -> Carried:
             for result, axes in loops.results.items():
-                point.store(result, axes)
+                if result not in for_rows:
+                    point.store(result, axes)
             return []
 
         def round_(point: Point, _nothing: Carried) -> Carried:
-            reducer.nest(
-                reducer.reduced(point), whole_ranges(point, loops.inner), 1, [[], []], store
-            )
+            point = reducer.reduced(point)
+            for result, axes in for_rows.items():
+                point.store(result, axes)
+            reducer.nest(point, whole_ranges(point, loops.inner), 1, [[], []], store)
             return []
 
         origin = fusion_origin(loops, bindings)

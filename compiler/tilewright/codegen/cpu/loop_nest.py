@@ -153,6 +153,7 @@ class LoopNest:
         unit = math.gcd(self.problem.depth.factor, variant.kc)
         tile = Tile(packed.lhs, rhs, acc, source.lhs.depth.start.equals(0), unit, self.problem.unit)
         tile = replace(tile, unroll=variant.unroll, lines_ahead=variant.lines_ahead)
+        tile = replace(tile, in_words=self.problem.microkernel(variant))
         if not isinstance(variant, PackedOnce):
             lhs, ahead = packed.lhs.within(region.rows), self._lookahead(source, region)
             yield replace(tile, lhs=lhs, lookahead=ahead, table=self.table)
@@ -194,7 +195,7 @@ class LoopNest:
             area = self._area(_RHS, variant.nc, variant.kc)
             if self.halves and problem.packs_halves(variant):
                 area = replace(area, scratch=self.halves[0], base=self.halves[1])
-            pairs_up = problem.in_pairs and rhs.matrix.element != lhs.matrix.element
+            pairs_up = problem.in_words and rhs.matrix.element != lhs.matrix.element
             rhs = (area.as_pairs if pairs_up else area.as_panels)(rhs, variant.nr)
         return operands._replace(lhs=lhs, rhs=rhs)
 

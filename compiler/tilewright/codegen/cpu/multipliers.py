@@ -12,7 +12,7 @@ from tilewright.codegen.common import vectors
 from tilewright.codegen.common.matrix import Matrix, Row, Run
 from tilewright.core.storage.integer_formats import IntegerFormat
 from tilewright.mlir import arith, ir, vector
-from tilewright.mlir.scalars import integer
+from tilewright.mlir.scalars import Builder, integer
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import FMA, Microkernel
@@ -29,10 +29,13 @@ class Multiplier:
     """Whether two vectors share a panel of bf16, in the order that is cheapest to widen."""
 
     @staticmethod
+    def of_words(microkernel: Microkernel, unit: VectorUnit) -> "Multiplier":
+        """For operands whose elements are words of two bf16, or of four bytes."""
+        return Multiplier(microkernel, unit.lanes, 4 if microkernel.accumulator == "i32" else 2)
+
+    @staticmethod
     def of_floats(lhs: Matrix, rhs: Matrix, unit: VectorUnit, width: int = 1) -> "Multiplier":
-        """For a tile that is `width` vectors wide. An integer element is a pair of bf16."""
-        if isinstance(lhs.element, ir.IntegerType):
-            return Multiplier(unit.microkernel("bf16") or FMA, unit.lanes, per_word=2)
+        """For a tile that is `width` vectors wide."""
         if (own := unit.microkernel(str(lhs.element), str(rhs.element))) and own.steps == 1:
             return Multiplier(own, unit.lanes)
         is_panel = rhs.rows.is_tiled and isinstance(rhs.element, ir.BF16Type)
@@ -60,10 +63,17 @@ class Multiplier:
         return self.int_format.zero if self.microkernel.is_unsigned or self.parts > 1 else 0
 
     def broadcast(self, element: ir.Value, part: int) -> ir.Value:
-        """A register with a float, or a pair of bf16, in every lane."""
+        """A register with a float, or a word, in every lane."""
         if self.per_word == 1 and self.microkernel is FMA:
             element = vectors.to_f32(element)
-        return self.unpack(vectors.splat(element, self.halves * self.lanes), part)
+        words = vectors.splat(element, self.halves * self.lanes)
+        if self._widens_bytes:
+            return _bytes_as_i16(words, part, arith.shrui)
+        return self.unpack(words, part)
+
+    @property
+    def _widens_bytes(self) -> bool:
+        return self.microkernel.lhs == "u8" and self.parts > 1
 
     def load(self, reader: Row, runs: Sequence[Run], part: int) -> list[ir.Value]:
         """Registers for the first of these runs of the right-hand side, or for the first two."""
@@ -79,6 +89,8 @@ class Multiplier:
         return [vector.shuffle(last, last, range(2 * self.lanes))]
 
     def unpack(self, words: ir.Value, part: int) -> ir.Value:
+        if self._widens_bytes:
+            return _bytes_as_i16(words, part, arith.shrsi)
         if self.int_format is None:
             return words if self.parts == 1 else _bf16_as_f32(words, part)
         if self.parts == 1:
@@ -105,7 +117,7 @@ class Multiplier:
 
     def finish(self, acc: ir.Value, offset: ir.Value) -> ir.Value:
         is_narrow = self.microkernel.accumulator == "i16"
-        return arith.addi(_widened(self.microkernel, acc), offset) if is_narrow else acc
+        return arith.addi(widened(self.microkernel, acc), offset) if is_narrow else acc
 
 
 def _weaves(unit: VectorUnit, width: int) -> bool:
@@ -121,14 +133,19 @@ def _bf16_as_f32(words: ir.Value, part: int) -> ir.Value:
     return vectors.recast(bits, ir.F32Type.get())
 
 
+def _bytes_as_i16(words: ir.Value, part: int, shift_right: Builder) -> ir.Value:
+    """The even bytes, or the odd ones."""
+    halves = vectors.recast(words, integer(16))
+    eight = vectors.constant(8, halves)
+    return shift_right(halves if part else arith.shli(halves, eight), eight)
+
+
 def _fma(_row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
     return vector.fma(lhs, rhs, acc)
 
 
 def _dot(row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
-    """x86's dot product of bytes takes the operand without a sign first."""
-    element, operands = ir.Type.parse(row.lhs), (rhs, lhs) if row.lhs == "i8" else (lhs, rhs)
-    return vectors.intrinsic(row.intrinsic, acc, *(vectors.recast(x, element) for x in operands))
+    return vectors.intrinsic(row.intrinsic, acc, *typed_operands(row, lhs, rhs))
 
 
 def _halves(row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, at: int) -> ir.Value:
@@ -137,8 +154,8 @@ def _halves(row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, at: i
 
 
 def _pairs(row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
-    pairs = _add_pairs(row.intrinsic, rhs, lhs, 32 // row.steps)
-    return arith.addi(acc, pairs if pairs.type == acc.type else _widened(row, pairs))
+    pairs = add_pairs(row.intrinsic, *typed_operands(row, lhs, rhs))
+    return arith.addi(acc, pairs if pairs.type == acc.type else widened(row, pairs))
 
 
 def _shifts(_row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int) -> ir.Value:
@@ -150,13 +167,19 @@ def _shifts(_row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at:
     return arith.addi(acc, reduce(arith.addi, products))
 
 
-def _widened(row: Microkernel, halves: ir.Value) -> ir.Value:
-    return _add_pairs(row.widening, halves, vectors.constant(1, halves), 16)
+def typed_operands(row: Microkernel, lhs: ir.Value, rhs: ir.Value) -> list[ir.Value]:
+    """As the instruction takes them. On x86, the one without a sign comes first."""
+    element = ir.BF16Type.get() if row.lhs == "bf16" else integer(32 // row.steps)
+    return [vectors.recast(x, element) for x in ((rhs, lhs) if row.is_unsigned else (lhs, rhs))]
 
 
-def _add_pairs(intrinsic: str | None, a: ir.Value, b: ir.Value, bits: int) -> ir.Value:
-    """Multiplies integers of so many bits, and adds neighbouring products in twice as many."""
-    a, b = (vectors.recast(each, integer(bits)) for each in (a, b))
+def widened(row: Microkernel, halves: ir.Value) -> ir.Value:
+    return add_pairs(row.widening, halves, vectors.constant(1, halves))
+
+
+def add_pairs(intrinsic: str | None, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Multiplies integers, and adds neighbouring products in twice as many bits."""
+    bits = a.type.element_type.width
     result = vectors.vector_of(a.type.shape[0] // 2, integer(2 * bits))
     return vectors.intrinsic(intrinsic, a, b, result=result)
 

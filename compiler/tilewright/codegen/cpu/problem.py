@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.common.bindings import Bindings
@@ -12,11 +13,12 @@ from tilewright.codegen.common.matrix import Matrix
 from tilewright.codegen.cpu.prologue import Prologue
 from tilewright.codegen.cpu.taps import Windows
 from tilewright.core.storage.integer_formats import IntegerFormat
-from tilewright.mlir import ir
+from tilewright.mlir import ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.schedule.cpu_variants import Access, CpuVariant
 from tilewright.targets import VectorUnit
+from tilewright.targets.microkernels import Microkernel
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,23 @@ class Problem:
     """How to compute the left-hand side, for the variants that pack it once."""
     epilogue: Epilogue
     unit: VectorUnit
+    in_words: Microkernel | None = None
+    """The microkernel, if a step of K is a word with two bf16 or four bytes."""
 
     @property
     def depth(self) -> Extent:
         return self.lhs.layout.columns.extent
 
     @property
-    def in_pairs(self) -> bool:
-        """Whether a step of K is a word with two bf16."""
-        return isinstance(self.lhs.element, ir.IntegerType)
+    def run(self) -> int:
+        """The steps of K at each tap of a convolution, or else 1."""
+        together = 4 // tensors.byte_width(tensors.element_type(self.lhs.tensor))
+        return self.windows.run // (together if self.in_words else 1) if self.windows else 1
+
+    def microkernel(self, variant: CpuVariant) -> Microkernel | None:
+        """`in_words`, unless a block of K could begin between two words that it takes at once."""
+        row, is_one_block = self.in_words, variant.kc >= (self.depth.static or math.inf)
+        return row.single if row and variant.kc % row.words and not is_one_block else row
 
     def packs_halves(self, variant: CpuVariant) -> bool:
         """Whether the right-hand side is packed as f16, which the CPU multiplies as it is."""

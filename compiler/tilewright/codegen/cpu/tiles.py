@@ -6,11 +6,13 @@ the registers; `link` turns off the LLVM pass that would reorder them.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.matrix import Matrix, Row, Run
 from tilewright.codegen.common.pointers import Pointer
+from tilewright.codegen.cpu import double_words
 from tilewright.codegen.cpu.lookahead import Lookahead
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.taps import TapRow, TapTable
@@ -18,6 +20,7 @@ from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.schedule.cpu_variants import LINES_AHEAD, UNROLL
 from tilewright.targets import VectorUnit
+from tilewright.targets.microkernels import Microkernel
 
 # Tiles at the edges are unrolled only this far, which uses up a cache line of 16-bit weights.
 _UNROLL_EDGE = 2
@@ -57,6 +60,8 @@ class Tile:
     depth_unit: int
     """A known divisor of the block's depth."""
     unit: VectorUnit
+    in_words: Microkernel | None = None
+    """The microkernel, if an element of the operands is a word with several steps of K."""
     lookahead: Lookahead | None = None
     table: TapTable | None = None
     """Filled for the tile's rows, if the left-hand side is read through one."""
@@ -106,7 +111,7 @@ class Tile:
             stretch = _Stretch(rows, lhs.depth, Index(0), self.depth_unit)
             return self._walk(stretch, columns, unroll, acc)
         element = lhs.matrix.element
-        run = table.windows.run // (2 if isinstance(element, ir.IntegerType) else 1)
+        run = table.windows.run // self._multiplier().per_word
         unroll = run if run < 2 * UNROLL and unroll >= UNROLL else unroll
 
         def tap(k: Index, acc: list[ir.Value]) -> list[ir.Value]:
@@ -143,11 +148,45 @@ class Tile:
                 acc = step(k, acc, skip)
             return acc
 
-        whole = _whole_part(depth, stretch.unit, unroll)
-        acc = emit.accumulate_hot(whole, unroll, acc, round_)
+        if self.in_words and self.in_words.words > 1:
+            whole, acc = self._walk_doubled(self.in_words, stretch, columns, acc)
+        else:
+            whole = _whole_part(depth, stretch.unit, unroll)
+            acc = emit.accumulate_hot(whole, unroll, acc, round_)
         return acc if whole is depth else emit.accumulate(whole, depth, 1, acc, step)
 
+    def _walk_doubled(
+        self, row: Microkernel, stretch: _Stretch, columns: Sequence[Run], acc: list[ir.Value]
+    ) -> tuple[Index, list[ir.Value]]:
+        """As far as whole rounds reach, and how far that is."""
+        weights, width = self.rhs.matrix.transposed, len(columns)
+
+        def grid(acc: list[ir.Value]) -> double_words.Grid:
+            return [acc[first : first + width] for first in range(0, len(acc), width)]
+
+        def exchanged(acc: list[ir.Value]) -> list[ir.Value]:
+            return list(chain(*double_words.exchanged(row, grid(acc))))
+
+        def round_(k: Index, acc: list[ir.Value]) -> list[ir.Value]:
+            def lhs(i: int, word: int) -> ir.Value:
+                element = stretch.rows[i].scalar(stretch.span.start + k, word)
+                return vectors.splat(element, self.unit.lanes)
+
+            def rhs(j: int, word: int) -> ir.Value:
+                return weights.row(self.rhs.depth.start + stretch.first + k, word).load(columns[j])
+
+            if self.lookahead:
+                self.lookahead.fetch(stretch.first + k, row.words)
+            for word in range(row.words):
+                self._fetch_panels(stretch.first + k, word, columns)
+            return list(chain(*double_words.add_product(row, grid(acc), lhs, rhs)))
+
+        whole = _whole_part(stretch.span.length, stretch.unit, row.words)
+        return whole, exchanged(emit.accumulate_hot(whole, row.words, exchanged(acc), round_))
+
     def _multiplier(self, width: int = 1) -> Multiplier:
+        if self.in_words:
+            return Multiplier.of_words(self.in_words.single or self.in_words, self.unit)
         return Multiplier.of_floats(self.lhs.matrix, self.rhs.matrix, self.unit, width)
 
     def dot_products(self, height: int) -> None:
@@ -188,7 +227,8 @@ class Tile:
         return emit.accumulate(whole, depth, lanes, acc, lambda k, s: step(k, s, depth - whole))
 
     def _zeros(self, count: int) -> list[ir.Value]:
-        return [vectors.zeros(self.unit.lanes, ir.F32Type.get())] * count
+        element = ir.Type.parse(self._multiplier().microkernel.accumulator)
+        return [vectors.zeros(self.unit.lanes, element)] * count
 
     def _fetch_panels(self, k: Index, skip: int, columns: Sequence[Run]) -> None:
         """Prefetches once for each cache line that a step reads from panels.
@@ -213,8 +253,11 @@ class Tile:
     def _commit(self, places: Sequence[tuple[int, Run]], values: Sequence[ir.Value]) -> None:
         def store(add: bool) -> None:
             for (row, run), value in zip(places, values, strict=True):
-                writer = self.acc.row(row)
-                writer.store(run, arith.addf(value, writer.load(run)) if add else value)
+                writer, element = self.acc.row(row), value.type.element_type
+                if add:
+                    plus = arith.addf if isinstance(element, ir.FloatType) else arith.addi
+                    value = plus(value, vectors.recast(writer.load(run), element))
+                writer.store(run, vectors.recast(value, self.acc.element))
 
         emit.branch(self.is_first, lambda: store(add=False), lambda: store(add=True))
 

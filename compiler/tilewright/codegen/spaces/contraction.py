@@ -141,9 +141,7 @@ class ContractionSpace(VariantSpace):
 
     def _k_unit(self, plan: CpuVariant) -> int:
         """A block of a convolution holds whole taps."""
-        problem = self.kernel.problem
-        run = problem.windows.run // (2 if problem.in_pairs else 1) if problem.windows else 1
-        return math.lcm(run, plan.k_unit)
+        return math.lcm(self.kernel.problem.run, plan.k_unit)
 
     @property
     def _tiles(self) -> list[tuple[int, int]]:
@@ -169,7 +167,7 @@ class ContractionSpace(VariantSpace):
         own, problem = self.default, self.kernel.problem
         rhs, *_ = problem.contractions.values()
         is_packed = rhs.layout.rows.is_tiled and not tensors.is_float8(rhs.element)
-        if own.form != Outer.form or self.has_prologue or rhs.int_format or problem.in_pairs:
+        if own.form != Outer.form or self.has_prologue or rhs.int_format or problem.in_words:
             return [(own.lhs, own.rhs)]
         lefts = [own.lhs] if own.lhs is Access.INDIRECT else [own.lhs, Access.PACKED_PER_BLOCK]
         rights = [own.rhs, Access.PACKED_PER_BLOCK, *([Access.IN_PLACE] if is_packed else [])]

@@ -18,9 +18,9 @@ from tilewright.analysis.affinities import SYMBOLS, Affinities, affinity
 from tilewright.analysis.module_devices import DEFAULT_AFFINITY
 from tilewright.core.options import Options
 from tilewright.core.resolve_targets import HOST, Resolved, resolve_target
+from tilewright.core.submodules import check_patterns, covers
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, util
-from tilewright.stages.devices.rules import check_rules, chosen_target
 from tilewright.stages.devices.split import module_paths, split
 from tilewright.stages.devices.supported_types import check_types
 from tilewright.targets import Gpu, Target, Targets
@@ -34,11 +34,12 @@ def assign_devices(unit: Unit, options: Options) -> None:
     if DEFAULT_AFFINITY in unit.op.attributes or "hal.device.targets" in unit.op.attributes:
         raise CompileError("the IR already names devices; remove them and choose with --target")
     used = resolve_all(options)
-    if options.place:
-        paths, default = module_paths(unit), options.target or HOST
-        check_rules(options.place, paths)
+    if options.place or options.exclude:
+        paths = module_paths(unit)
+        check_patterns(dict(options.place), paths, "place")
+        check_patterns(options.exclude, paths, "exclude")
         if len(used) > 1:
-            split(unit, {x: _device_for(chosen_target(x, options.place) or default) for x in paths})
+            split(unit, {x: _device_for(_chosen_target(x, options)) for x in paths})
     for device, resolved in used.items():
         with ir.InsertionPoint.at_block_begin(ops.body(unit.op)):
             util.GlobalOp(
@@ -71,6 +72,12 @@ def targets_in(used: dict[str, Resolved]) -> Targets:
     host = next((each for each in found if isinstance(each, Target)), None)
     gpu = next((each for each in found if isinstance(each, Gpu)), None)
     return Targets(host, gpu, used[CPU].fallbacks if host else ())
+
+
+def _chosen_target(path: str, options: Options) -> str:
+    """That of the last rule which covers the module."""
+    names = (name for pattern, name in reversed(options.place) if covers(pattern, path))
+    return next(names, options.target or HOST)
 
 
 def _device_for(name: str) -> str:

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from tilewright.analysis.contraction import TiledContraction, TiledOperand
+from tilewright.analysis.contraction import NARROW_TERMS, TiledContraction, TiledOperand
 from tilewright.analysis.dispatches import Kind
 from tilewright.analysis.relayout import Relayout
 from tilewright.analysis.winograd import cropped
-from tilewright.mlir import ir, ops, tensors
+from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.structured import Operand, as_structured
@@ -181,6 +181,7 @@ def _is_partner(
             each.result.value.type,
             each.result.groups,
             recorded(each.mmt4d)[0],
+            attributes.get(each.mmt4d, NARROW_TERMS),
         )
 
     is_private = all(user in epilogue for user in ops.users(other.result.value))

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from tilewright.analysis.dispatches import Kind
-from tilewright.analysis.fusions import _moving_only, combiner_of, reads
+from tilewright.analysis.fusions import ROW_SCALE, _moving_only, combiner_of, reads
 from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.extents import ONE
@@ -131,6 +131,8 @@ class Growth:
         elif structured and not structured.is_elementwise:
             if others or not self._can_reduce(requests):
                 return
+        elif ROW_SCALE in op.attributes and self._limits.other_results:
+            self._results += [op.result] if others else []
         elif not self._is_done_once(op, requests) or (
             others and not self._can_store(requests, others)
         ):

@@ -20,6 +20,7 @@ from tilewright.analysis.costs.memory_plan import (
     plan_memory,
 )
 from tilewright.analysis.disassembly import gpu_code
+from tilewright.analysis.layers import recorded_layers
 from tilewright.analysis.module_devices import target_infos
 from tilewright.core import iree_tools, weights
 from tilewright.core.constants import LAYOUT
@@ -72,6 +73,7 @@ def link(unit: Unit, passes: Sequence[Step], output: Path, options: Options) -> 
             target=next(iter(target_infos(unit.op)), None),
             dispatches=list_dispatches(formed.operation, unit),
             weights=_describe_weights(unit),
+            layers=recorded_layers(unit.op),
             borrowed=borrowed_results(formed.operation, unit.signature),
             gpu=targets.gpu and targets.gpu.info,
             cpu_operands=[at for at, x in enumerate(boundary(entry, "arg")) if x == CPU],

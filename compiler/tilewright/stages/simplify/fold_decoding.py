@@ -22,7 +22,7 @@ from tilewright.mlir import ir, ops, tensor, tensors
 from tilewright.mlir.contraction import Contraction, contractions, scaled_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, Structured, as_elementwise, converted, is_tensor
-from tilewright.stages.simplify.origins import origin
+from tilewright.analysis.origins import origin
 
 
 def fold_decoding(unit: Unit, _options: Options) -> None:

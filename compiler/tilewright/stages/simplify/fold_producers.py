@@ -15,7 +15,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
 from tilewright.mlir.contraction import build_contraction, contractions
 from tilewright.mlir.structured import Operand
-from tilewright.stages.simplify.origins import origin
+from tilewright.analysis.origins import origin
 
 
 def fold_producers(unit: Unit, _options: Options) -> None:

@@ -19,7 +19,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.structured import Operand
-from tilewright.stages.simplify.affine_tails import affine_tail, shifted
+from tilewright.analysis.affine_tails import affine_tail, shifted
 
 # A larger scale could make terms overflow whose sum would not.
 _SAFE_SCALE = 2.0**40

@@ -26,7 +26,7 @@ from tilewright.mlir.contraction import Contraction, build_contraction, contract
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import Operand, as_elementwise, as_structured, converted
 from tilewright.mlir.views import viewed
-from tilewright.stages.simplify.affine_tails import AffineTail, affine_tail, shifted
+from tilewright.analysis.affine_tails import AffineTail, affine_tail, shifted
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,12 @@ class _Sibling:
         return lhs.value, self.contraction.op.parent, tuple(places), types
 
 
-def merge_siblings(unit: Unit, _options: Options) -> None:
+def merge_siblings(unit: Unit, options: Options) -> None:
     constants, families = Constants(unit), dict[Hashable, list[_Sibling]]()
     for contraction in contractions(unit.op):
         if sibling := _as_sibling(contraction, constants):
-            families.setdefault(sibling.family, []).append(sibling)
+            family = sibling.family, options.excludes(contraction.op)
+            families.setdefault(family, []).append(sibling)
     for siblings in families.values():
         if len(siblings) > 1 and len({each.contraction.op.block for each in siblings}) == 1:
             with ops.before(siblings[0].contraction.op):

@@ -33,7 +33,7 @@ from tilewright.mlir.structured import (
     splat_of,
 )
 from tilewright.mlir.views import STORED, as_pad, build_window, channels_of, is_window, viewed
-from tilewright.stages.simplify.origins import newest, origin
+from tilewright.analysis.origins import newest, origin
 from tilewright.stages.simplify.starts import reordered, restart
 
 Order = list[int]

@@ -31,7 +31,7 @@ from tilewright.mlir.structured import (
     rebuild,
 )
 from tilewright.mlir.views import before_reshapes
-from tilewright.stages.simplify.origins import newest
+from tilewright.analysis.origins import newest
 from tilewright.stages.simplify.starts import resized
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")

@@ -16,8 +16,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.structured import Operand, as_elementwise, generic, is_tensor, number_of
-from tilewright.mlir.views import view_of
-from tilewright.stages.tiling.round_inputs import view_again
+from tilewright.mlir.views import view_again, view_of
 from tilewright.targets import Cpu, Gpu
 
 

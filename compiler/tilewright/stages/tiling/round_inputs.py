@@ -12,6 +12,8 @@ of bf16, the rounded activations stay in f32, where a tile reads them fastest. A
 depthwise convolutions would gain nothing, and stay exact.
 """
 
+from functools import partial
+
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import ATTENTION
 from tilewright.core.constants import Constants
@@ -20,7 +22,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import arith, ir, linalg, ops, tensors
 from tilewright.mlir.contraction import build_contraction, contractions
 from tilewright.mlir.structured import Operand, convert_float, generic, number_of, splat_of
-from tilewright.mlir.views import view_of
+from tilewright.mlir.views import view_again, view_of
 from tilewright.targets import Cpu, Gpu
 
 
@@ -31,6 +33,7 @@ def round_inputs(unit: Unit, options: Options) -> None:
     roundings = {x: _Rounding(constants, x) for x in (ir.BF16Type.get(), ir.F32Type.get())}
     for contraction in contractions(unit.op):
         is_exempt = ATTENTION in contraction.op.attributes or contraction.is_depthwise
+        is_exempt |= options.excludes(contraction.op)
         if contraction.is_normal and not contraction.obstacle() and not is_exempt:
             rounding = roundings[_rounded_type(affinities.processor(contraction.op))]
             with ops.before(contraction.op):
@@ -63,16 +66,11 @@ class _Rounding:
             del chain[: slices[0] + 1]
         base = chain[0].operands[0] if chain else value
         if base not in self._done:
-            source = ops.producer(base)
-            with (
-                ir.InsertionPoint.after(source)
-                if source
-                else ir.InsertionPoint.at_block_begin(base.owner)
-            ):
+            with ops.after(base):
                 self._done[base] = self._rounded(base)
         rounded = self._done[base]
         for op in chain:
-            rounded = view_again(op, rounded)
+            rounded = view_again(op, rounded, partial(_round, element=self._element))
         return rounded
 
     def _rounded(self, value: ir.Value) -> ir.Value:
@@ -82,21 +80,6 @@ class _Rounding:
         axes = tuple(range(value.type.rank))
         result = Operand(tensors.empty(tensors.shape(value), self._element), axes)
         return generic([Operand(value, axes)], result, lambda x, _: _round(x, self._element))
-
-
-def view_again(view: ir.Operation, source: ir.Value) -> ir.Value:
-    """The same view of another tensor."""
-    element, mapping = tensors.element_type(source), {view.operands[0]: source}
-    if view.name == "tensor.insert_slice" or view.regions:
-        blank = tensors.empty(tensors.shape(view.result), element)
-        if not view.regions:
-            blank = linalg.fill(_round(splat_of(view.operands[1]), element), outs=[blank])
-        mapping[view.operands[1]] = blank
-    copy = ops.clone(view, mapping)
-    copy.result.set_type(tensors.tensor_type(tensors.static_shape(view.result), element))
-    for argument in ops.body(copy).arguments if view.regions else []:
-        argument.set_type(element)
-    return copy.result
 
 
 def _round(scalar: ir.Value, element: ir.Type) -> ir.Value:

@@ -20,17 +20,20 @@ from functools import reduce
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import ATTENTION
+from tilewright.analysis.contraction import NARROW_TERMS, ROUNDS
 from tilewright.analysis.dispatches import DECLINED
 from tilewright.analysis.relayout import from_matrices, to_matrices
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
+from tilewright.core.storage.channels import WORD, narrow_terms
 from tilewright.core.storage.quantization import quantization_of
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, linalg, ops, tensors
+from tilewright.mlir import arith, attributes, ir, linalg, ops, tensors
 from tilewright.mlir.contraction import Contraction, contractions
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE
-from tilewright.mlir.structured import Operand
+from tilewright.mlir.scalars import integer
+from tilewright.mlir.structured import Operand, generic
 from tilewright.mlir.views import view_of
 from tilewright.schedule.cpu_heuristics import MAX_TILE_ROWS, Order, Side, Traits, choose_schedules
 from tilewright.schedule.gpu_heuristics import contraction_schedule
@@ -48,6 +51,9 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
             any(x in contraction.op.attributes for x in (ATTENTION, DECLINED))
             or contraction.is_depthwise
         ):
+            continue
+        if contraction.is_quantized:
+            _tile_bytes(contraction, constants, affinities.cpus(contraction.op))
             continue
         obstacle = contraction.obstacle()
         if not obstacle and not contraction.is_normal:
@@ -74,6 +80,19 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
         with ops.before(contraction.op):
             ops.replace(contraction.op, [_tiled(roles, schedules, together)])
     ops.erase_unused(unit.op)
+
+
+def _tile_bytes(op: Contraction, constants: Constants, cpus: Sequence[Cpu]) -> None:
+    roles = assign_roles(op, op.rhs)
+    roles = _with_a_run(roles) if op.is_convolution else roles
+    weights = constants.arranged(roles.rhs, (*roles.batch, *roles.n, *roles.k))
+    length = _run(roles) if op.is_convolution else extent(roles.rhs, roles.k)
+    terms = narrow_terms(weights.reshape(-1, length or 1))
+    traits = replace(_describe(op, roles, constants, WORD), narrow_terms=terms)
+    with ops.before(op.op):
+        is_unsigned = bool(ops.walk(op.op, "arith.extui"))
+        result = _tiled(roles, choose_schedules(traits, cpus), WORD, terms, is_unsigned)
+        ops.replace(op.op, [result])
 
 
 def _with_a_run(roles: Roles) -> Roles:
@@ -126,7 +145,7 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
         else:
             order = Order.ALONG_K if innermost(operand) in roles.k[-1:] else Order.ACROSS_K
         element = tensors.element_type(operand.value)
-        is_word = together == 2 or isinstance(element, ir.F32Type)
+        is_word = together > 1 or isinstance(element, ir.F32Type)
         is_quantized = quantization is not None and operand is roles.rhs
         return Side(
             extent(operand, loops), order, is_word and not is_quantized, tensors.is_float8(element)
@@ -136,18 +155,28 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
     run = _run(roles) // together if op.is_convolution else None
     lhs, rhs = side(roles.lhs, roles.m), side(roles.rhs, roles.n)
     is_f16 = _are_both(op, "f16") and quantization is None
-    return Traits(lhs, rhs, depth and depth // together, run, quantization, together == 2, is_f16)
+    return Traits(lhs, rhs, depth and depth // together, run, quantization, together > 1, is_f16)
 
 
-def _tiled(roles: Roles, schedules: Sequence[Schedule[Blocking]], together: int) -> ir.Value:
-    batch = [roles.batch] if roles.batch else []
+def _tiled(
+    roles: Roles,
+    schedules: Sequence[Schedule[Blocking]],
+    together: int,
+    terms: int | None = None,
+    is_unsigned: bool = False,
+) -> ir.Value:
+    """The last two are for bytes."""
+    batch, element = [roles.batch] if roles.batch else [], tensors.element_type(roles.result.value)
     tile = [schedules[0].variants[-1].mr, PANEL]
     lhs = _pack(to_matrices(roles.lhs, [*batch, roles.m, roles.k]), tile[0], together)
     rhs = _pack(to_matrices(roles.rhs, [*batch, roles.n, roles.k]), tile[1], together)
     outer = [*tensors.shape(lhs)[:-3], tensors.size(rhs, len(batch))]
-    zeros = tensors.zeros([*outer, *map(Index, tile)], ir.F32Type.get())
+    zeros = tensors.zeros([*outer, *map(Index, tile)], element)
+    lhs = _without_sign(lhs) if is_unsigned else lhs
     tiles = (linalg.batch_mmt4d if batch else linalg.mmt4d)(lhs, rhs, outs=[zeros])
     record_schedules(tiles.owner, schedules)
+    if terms is not None:
+        attributes.put(tiles.owner, NARROW_TERMS, terms)
 
     groups = [*batch, roles.m, roles.n]
     sizes = {
@@ -156,9 +185,18 @@ def _tiled(roles: Roles, schedules: Sequence[Schedule[Blocking]], together: int)
         for loop in group
     }
     merged = [reduce(Index.__mul__, (sizes[loop] for loop in group), Index(1)) for group in groups]
-    matrices = tensors.empty(merged, ir.F32Type.get())
+    matrices = tensors.empty(merged, element)
     sums = linalg.unpack(tiles, matrices, [len(batch), len(batch) + 1], tile)
     return from_matrices(sums, roles.result, groups, sizes)
+
+
+def _without_sign(tiles: ir.Value) -> ir.Value:
+    """An mmt4d would extend the sign of a byte."""
+    axes, i16 = tuple(range(tiles.type.rank)), integer(16)
+    result = Operand(tensors.empty(tensors.shape(tiles), i16), axes)
+    wide = generic([Operand(tiles, axes)], result, lambda x, _: arith.extui(i16, x))
+    attributes.put(wide.owner, ROUNDS, "u8")
+    return wide
 
 
 def _pack(matrices: ir.Value, tile_rows: int, together: int) -> ir.Value:

@@ -8,7 +8,7 @@ from tilewright.core.constants import Constants
 from tilewright.mlir import arith, ir, ops, tensors
 from tilewright.mlir.contraction import Contraction
 from tilewright.mlir.structured import Axes, Operand, Structured, as_elementwise, generic, number_of
-from tilewright.stages.simplify.origins import origin
+from tilewright.analysis.origins import origin
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""The user's rules that place submodules on devices."""
+"""The patterns by which a user names submodules, to place or to exclude them."""
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 from tilewright_runtime import UsageError
@@ -15,21 +15,19 @@ def with_parents(path: str) -> list[str]:
     return [".".join(parts[: count + 1]) for count in range(len(parts))]
 
 
-def chosen_target(path: str, rules: Sequence[tuple[str, str]]) -> str | None:
-    """That of the last rule which matches the module, or a module around it."""
-    return next(
-        (name for pattern, name in reversed(rules) if _matches(pattern, with_parents(path))), None
-    )
+def covers(pattern: str, path: str) -> bool:
+    """Whether it matches the module, or a module around it."""
+    return _matches(pattern, with_parents(path))
 
 
-def check_rules(rules: Sequence[tuple[str, str]], paths: Collection[str]) -> None:
+def check_patterns(patterns: Iterable[str], paths: Collection[str], verb: str) -> None:
     """A pattern that matches nothing is a mistake."""
     modules = list(dict.fromkeys(each for path in paths for each in with_parents(path)))
-    for pattern, _ in rules:
+    for pattern in patterns:
         if _matches(pattern, modules):
             continue
         if not modules:
-            raise UsageError(f"cannot place '{pattern}': the model runs no submodules")
+            raise UsageError(f"cannot {verb} '{pattern}': the model runs no submodules")
         close = difflib.get_close_matches(pattern, modules, n=1)
         close += [each for each in modules if each.endswith(f".{pattern}")]
         outer = sorted(modules, key=lambda each: each.count("."))[:_SHOWN_PATHS]

@@ -1,0 +1,1 @@
+"""Runs examples through a model, to learn the ranges of its activations."""

@@ -1,0 +1,66 @@
+"""What calibration asks about a program's tensors, and what it learns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.core.storage.compensation import Moments
+from tilewright.mlir import ir
+
+# The memory for moments grows with this, times the channels.
+_MAX_BLOCK = 2048
+# Enough rows to estimate an error within a few percent, at 2 MB for a tensor.
+_SAMPLE_ELEMENTS, _LEAST_SAMPLES = 1 << 19, 64
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A tensor, seen as rows of channels."""
+
+    value: ir.Value
+    channels: tuple[int, ...]
+    """The axes that make up a row, outermost first."""
+    with_moments: bool = True
+    with_samples: bool = True
+
+
+class Statistics:
+    """Of each channel, over all the rows so far. Its size does not depend on their number."""
+
+    def __init__(self, channels: int, with_moments: bool = True, with_samples: bool = True) -> None:
+        self.rows = 0
+        self.most_rows = 0
+        """In one call."""
+        self.low, self.high = (np.full(channels, x, np.float32) for x in (np.inf, -np.inf))
+        self.samples = np.empty((0, channels), np.float32)
+        """Rows, all equally likely to be among these."""
+        self._total, self._lots = np.zeros(channels), np.empty(0)
+        self._capacity = max(_LEAST_SAMPLES, _SAMPLE_ELEMENTS // channels) * with_samples
+        self._random = np.random.default_rng(0)
+        parts = np.array_split(range(channels), -(-channels // _MAX_BLOCK)) if with_moments else []
+        self._products = [np.zeros((len(each), len(each)), np.float32) for each in parts]
+
+    @property
+    def mean(self) -> np.ndarray:
+        return (self._total / self.rows).astype(np.float32)
+
+    @property
+    def moments(self) -> Moments | None:
+        blocks = [each / self.rows for each in self._products]
+        is_usable = blocks and all(np.isfinite(each).all() for each in blocks)
+        return Moments(blocks, self.rows) if is_usable else None
+
+    def add(self, rows: np.ndarray) -> None:
+        if not len(rows):
+            return
+        self.rows, self.most_rows = self.rows + len(rows), max(self.most_rows, len(rows))
+        self.low, self.high = np.minimum(self.low, rows.min(0)), np.maximum(self.high, rows.max(0))
+        self._total += rows.sum(0, np.float64)
+        start = 0
+        for products in self._products:
+            part = rows[:, start : (start := start + len(products))]
+            products += part.T @ part
+        lots = np.concatenate([self._lots, self._random.random(len(rows))])
+        kept, old = np.sort(np.argsort(lots)[: self._capacity]), len(self._lots)
+        parts = self.samples[kept[kept < old]], rows[kept[kept >= old] - old]
+        self.samples, self._lots = np.concatenate(parts), lots[kept]

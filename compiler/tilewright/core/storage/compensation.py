@@ -1,0 +1,72 @@
+"""Rounds a weight so as to keep its layer's output, in the manner of GPTQ.
+
+The columns are rounded in turn. Each one's error is made up for by the columns that are still to
+come, as far as their inputs correlate with its own.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+# Errors reach the columns of one batch one by one, and all later columns in one matmul.
+_BATCH = 64
+# This share of the mean square is added to each input's, which keeps the matrix invertible.
+_DAMPING = 0.01
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The mean product of each two inputs of a layer."""
+
+    blocks: list[np.ndarray]
+    """Along the diagonal. The inputs of different blocks count as independent."""
+    rows: int
+    """How many were seen."""
+
+    @property
+    def squares(self) -> np.ndarray:
+        return np.concatenate([np.diag(each) for each in self.blocks])
+
+    def of_scaled(self, mean: np.ndarray, unit: np.ndarray) -> "Moments":
+        """Those of `(inputs - mean) / unit`."""
+        cuts = np.cumsum([len(each) for each in self.blocks])[:-1]
+        parts = zip(self.blocks, np.split(mean, cuts), np.split(unit, cuts), strict=True)
+        return Moments([(x - np.outer(m, m)) / np.outer(u, u) for x, m, u in parts], self.rows)
+
+
+def round_compensating(
+    matrix: np.ndarray, moments: Moments, nearest: Callable[[int, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """`nearest` gets a column's number and values, and returns the closest that can be stored."""
+    result, first = np.zeros(matrix.shape[::-1], np.float32), 0
+    for block in moments.blocks:
+        # The inputs that matter most come first, while many columns can make up for them.
+        order = np.argsort(-np.diag(block), kind="stable")
+        shares = _shares(block[np.ix_(order, order)], moments.rows)
+        columns = first + order
+        wanted = np.ascontiguousarray(matrix.T[columns], np.float32)
+        errors = np.empty_like(wanted)
+        for start in range(0, len(order), _BATCH):
+            batch = wanted[start : start + _BATCH]
+            batch = batch + shares[start : start + _BATCH, :start] @ errors[:start]
+            for at, values in enumerate(batch, start):
+                values = values + shares[at, start:at] @ errors[start:at]
+                result[columns[at]] = nearest(columns[at], values)
+                errors[at] = wanted[at] - result[columns[at]]
+        first += len(block)
+    return result.T
+
+
+def _shares(moments: np.ndarray, rows: int) -> np.ndarray:
+    """How much of each earlier column's error a column takes on: its row of an LDL factor.
+
+    With few rows for their number, inputs correlate by chance, so that is trusted less.
+    """
+    squares = np.maximum(np.diag(moments), 0).astype(np.float64)
+    doubt = len(moments) / (len(moments) + rows)
+    damped = moments * (1 - doubt)
+    damped = damped.astype(np.float64)
+    np.fill_diagonal(damped, squares + _DAMPING * (squares.mean() or 1))
+    factor = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
+    return np.ascontiguousarray((factor / np.diag(factor)).T, np.float32)

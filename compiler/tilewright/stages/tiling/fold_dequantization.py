@@ -1,0 +1,2 @@
+def fold_dequantization(unit, options):
+    pass

@@ -1,0 +1,224 @@
+"""Builds the operations that round an activation to bytes, and that read it back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.analysis.fusions import ROW_SCALE
+from tilewright.core.constants import Constants
+from tilewright.core.storage.integer_formats import ROUNDER
+from tilewright.mlir import attributes, ir, linalg, math, ops, tensors
+from tilewright.mlir.scalars import Number, Scalar, integer, where
+from tilewright.mlir.structured import Axes, Operand, as_structured, generic, number_of
+from tilewright.mlir.views import viewed
+from tilewright.stages.tiling.int8.grids import ROW_STEPS, TOP, Grid
+
+SIGN = 128
+"""A CPU that multiplies signed bytes stores each this much lower."""
+
+Term = Operand | float
+"""A tensor that is broadcast over the loops that it lacks, or one number for all."""
+
+# The scale of a row of zeros. Its inverse is finite.
+_LEAST_SCALE = 1e-37
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """An activation on a grid. The operands are labelled with the axes of the activation."""
+
+    values: Operand
+    grid: Grid
+    is_unsigned: bool
+    zero: Term
+    """Without `SIGN`."""
+    scale: Term = 1.0
+    """Found at run time."""
+
+    def filling(self) -> ir.Value:
+        """The byte that pads it."""
+        assert not isinstance(self.zero, Operand)
+        return Scalar.constant(self.zero - SIGN * (not self.is_unsigned), integer(8)).value
+
+
+def tabulate(
+    like: Operand, element: ir.Type, terms: Sequence[Term], compute: Callable[..., Scalar]
+) -> Operand:
+    """A tensor with the axes of `like`, each of whose elements is computed from the terms."""
+    blank = Operand(tensors.empty(tensors.shape(like.value), element), like.axes)
+    return _generic(blank, terms, lambda *values: compute(*values[:-1]))
+
+
+def per_channel(values: np.ndarray, of: Operand, axes: Axes, constants: Constants, name: str = "steps", element: ir.Type | None = None) -> Term:
+    """A weight that runs along these axes of a tensor, unless all its values are the same."""
+    if (values == values.flat[0]).all():
+        return float(values.flat[0])
+    shape = [of.static_size(axis) or 1 for axis in axes]
+    return Operand(constants.load(name, values.reshape(shape), element or ir.F32Type.get()), axes)
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    source: ir.Value
+    channels: Axes
+    order: Axes
+    """In which the bytes have the source's axes."""
+    grid: Grid
+    is_unsigned: bool
+    constants: Constants
+
+    def fixed(self) -> Bytes:
+        """A value outside the grid becomes its nearest end, and a NaN its lower one."""
+        zero = self.grid.zero or 0
+
+        def byte(x: Scalar, factor: Number, offset: Number) -> Scalar:
+            return self._byte(x.to(ir.F32Type.get()) * factor + offset, clamps=True)
+
+        return Bytes(self._bytes(self._terms(zero), byte), self.grid, self.is_unsigned, zero)
+
+    def by_rows(self) -> Bytes:
+        """Each row spans the bytes. A NaN or an infinity becomes its scale, and so is not lost."""
+        f32, rows = ir.F32Type.get(), self._others(self.channels)
+        steps = self._smoothed()
+        high, low = (_extreme(steps, rows, is_low) for is_low in (False, True))
+
+        def span(high: Scalar, low: Scalar) -> Scalar:
+            size = high.reinterpret(f32) * (1 / ROW_STEPS) - low.reinterpret(f32) * (1 / ROW_STEPS)
+            return size.max(_LEAST_SCALE)
+
+        scale = tabulate(high, f32, [high, low], span)
+        zero = tabulate(
+            high, f32, [low, scale], lambda x, size: (-x.reinterpret(f32) / size).call(math.ceil)
+        )
+        for each in (scale, zero):
+            attributes.put(each.value.owner, ROW_SCALE, True)
+        values = self._bytes(
+            [steps, scale, zero], lambda x, size, at: self._byte(x.to(f32) * (1 / size) + at)
+        )
+        return Bytes(values, self.grid, self.is_unsigned, zero, scale)
+
+    def by_images(self, batch: Axes) -> Bytes:
+        """Each image has one scale. The zero point is the same for all, since it pads them."""
+        f32, source = ir.F32Type.get(), self._operand
+        zero = 0 if is_never_negative(self.source) else SIGN
+        sizes = tabulate(source, f32, [source], lambda x: abs(x.to(f32)))
+        # The rows of one image are reduced apart first, so that the workers can share it.
+        rows = self._others((*batch, *self.channels))[:1]
+        partial = _extreme(sizes, tuple(x for x in source.axes if x in (*batch, *rows)), False)
+        largest = _extreme(partial, batch, False)
+
+        def scale_of(bits: Scalar) -> Scalar:
+            return (bits.reinterpret(f32) * (1 / (TOP - zero))).max(_LEAST_SCALE)
+
+        scale = tabulate(largest, f32, [largest], scale_of)
+        values = self._bytes(
+            [source, scale], lambda x, size: self._byte(x.to(f32) * (1 / size) + zero)
+        )
+        return Bytes(values, self.grid, self.is_unsigned, zero, scale)
+
+    @property
+    def _operand(self) -> Operand:
+        return Operand(self.source, tuple(range(self.source.type.rank)))
+
+    def _others(self, axes: Axes) -> Axes:
+        return tuple(x for x in self._operand.moving if x not in axes)
+
+    def _terms(self, zero: int) -> list[Term]:
+        """The source, and the factor and the offset that bring it to steps."""
+        arrays = 1 / self.grid.step, zero - self.grid.shift / self.grid.step
+        source = self._operand
+        return [source, *(per_channel(x, source, self.channels, self.constants) for x in arrays)]
+
+    def _smoothed(self) -> Operand:
+        f32, terms = ir.F32Type.get(), self._terms(0)
+        if terms[1:] == [1, 0]:
+            return self._operand
+        return tabulate(self._operand, f32, terms, lambda x, a, b: x.to(f32) * a + b)
+
+    def _bytes(self, terms: Sequence[Term], compute: Callable[..., Scalar]) -> Operand:
+        blank = tensors.empty([self._operand.size(x) for x in self.order], integer(8))
+        return _generic(Operand(blank, self.order), terms, lambda *x: compute(*x[:-1]))
+
+    def _byte(self, steps: Scalar, clamps: bool = False) -> Scalar:
+        if clamps:  # a comparison and a choice make one instruction, which `max` does not
+            steps = where(steps > 0, steps, 0)
+            steps = where(steps < TOP, steps, TOP)
+        return (steps + (ROUNDER - SIGN * (not self.is_unsigned))).bits.to(integer(8))
+
+
+def decoded(byte: Scalar, of: Bytes) -> Scalar:
+    """In steps from the zero point, which must be fixed."""
+    assert not isinstance(of.zero, Operand)
+    whole = Scalar(byte.value, of.is_unsigned).to(ir.F32Type.get())
+    zero = of.zero - SIGN * (not of.is_unsigned)
+    return whole - zero if zero else whole
+
+
+def dequantize(of: Bytes, channels: Axes, element: ir.Type, constants: Constants) -> ir.Value:
+    step, shift = (per_channel(x, of.values, channels, constants) for x in (of.grid.step, of.grid.shift))
+
+    def value(byte: Scalar, step: Number, shift: Number) -> Scalar:
+        scaled = decoded(byte, of) * step
+        return (scaled + shift if of.grid.shift.any() else scaled).to(element)
+
+    return tabulate(of.values, element, [of.values, step, shift], value).value
+
+
+def with_values(of: Bytes, values: ir.Value) -> Bytes:
+    return replace(of, values=Operand(values, tuple(range(values.type.rank))))
+
+
+def is_never_negative(value: ir.Value, depth: int = 8) -> bool:
+    """Whether it comes from a ReLU, through operations that keep the sign."""
+    op = ops.producer(value)
+    if (source := viewed(op)) and not (op and op.regions and op.operands[0] != source):
+        return is_never_negative(source, depth)
+    structured = as_structured(op)
+    if structured is None or not structured.is_elementwise or not depth:
+        return False
+
+    def holds(scalar: ir.Value) -> bool:
+        if read := structured.source(scalar):
+            return is_never_negative(read.value, depth - 1)
+        if (number := number_of(scalar)) is not None:
+            return number >= 0
+        inner = ops.producer(scalar)
+        rule = _KEEPS_SIGN.get(inner.name) if inner else None
+        return inner is not None and rule is not None and rule(map(holds, inner.operands))
+
+    return holds(structured.yielded)
+
+
+_KEEPS_SIGN = {"arith.maximumf": any} | dict.fromkeys(
+    (f"arith.{name}" for name in ("minimumf", "addf", "mulf", "extf", "truncf")), all
+)
+
+
+def _extreme(source: Operand, kept: Axes, is_low: bool) -> Operand:
+    """The bits of the highest float or of the lowest, with zero among them.
+
+    As integers, positive floats are ordered with a sign and negative ones without. A NaN beats all
+    others of its sign, at one instruction where `maximumf` takes four.
+    """
+    i32, sizes = integer(32), [source.size(axis) for axis in kept]
+    start = Scalar.constant(1 << 31 if is_low else 0, i32).value
+    init = Operand(linalg.fill(start, outs=[tensors.empty(sizes, i32)]), kept)
+
+    def farther(x: Scalar, so_far: Scalar) -> Scalar:
+        bits = x.to(ir.F32Type.get()).bits if x.is_float else x
+        return Scalar(so_far.value, is_low).max(bits)
+
+    return _generic(init, [source], farther)
+
+
+def _generic(init: Operand, terms: Sequence[Term], compute: Callable[..., Scalar]) -> Operand:
+    def body(*elements: ir.Value) -> ir.Value:
+        read = map(Scalar, elements)
+        given = [next(read) if isinstance(each, Operand) else each for each in terms]
+        return compute(*given, next(read)).value
+
+    operands = [x for x in terms if isinstance(x, Operand)]
+    loops = {*init.axes, *(loop for each in operands for loop in each.moving)}
+    operands = [Operand(x.value, tuple(y if y in loops else None for y in x.axes)) for x in operands]
+    return Operand(generic(operands, init, body), init.axes)

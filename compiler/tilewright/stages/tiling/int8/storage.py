@@ -1,0 +1,157 @@
+"""Keeps calibrated activations in bytes from one kernel to the next.
+
+Floats that a layer has as bytes are not stored for their other readers, such as a residual sum,
+which decode the bytes instead. The input of a depthwise convolution becomes bytes too, and a
+max-pooling compares bytes.
+"""
+
+import math
+import os
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tilewright.core.constants import Constants
+from tilewright.core.options import Options
+from tilewright.core.statistics import Statistics
+from tilewright.core.unit import Unit
+from tilewright.mlir import attributes, ir, linalg, ops, tensors
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.scalars import Scalar, integer
+from tilewright.mlir.structured import Operand, as_elementwise, as_structured, generic, number_of, splat_of
+from tilewright.mlir.views import view_again, viewed
+from tilewright.stages.tiling.int8.activations import (
+    SIGN,
+    Bytes,
+    Quantizer,
+    decoded,
+    dequantize,
+    with_values,
+)
+from tilewright.stages.tiling.int8.grids import Grid, storage_grid
+from tilewright.stages.tiling.int8.layers import Layer, Windows, layers, statistics_of
+
+# Bytes stand in for floats whose rounding changes them by less than this share of their deviation.
+_FAITHFUL = float(os.environ.get("FAITH", 0.03))
+# With fewer elements in an example, the floats stay in L2, where they cost little.
+_LEAST_ELEMENTS = 1 << 16
+
+
+@dataclass
+class Storage:
+    constants: Constants
+    is_unsigned: bool
+    _twins: list[tuple[ir.Operation, Bytes, Quantizer]] = field(default_factory=list)
+    """The roundings whose results may stand in for their inputs."""
+
+    def quantize(self, quantizer: Quantizer, seen: Statistics | None) -> Bytes:
+        """On a fixed grid, as early as it can be."""
+        source, is_in_order = quantizer.source, list(quantizer.order) == sorted(quantizer.order)
+        earlier = is_in_order and (self._before_split(quantizer, seen) or self._pooled(quantizer))
+        if earlier:
+            return earlier
+        with ops.after(source):
+            rounded = quantizer.fixed()
+        if is_in_order and seen and _is_worth_storing(seen, quantizer.grid):
+            self._twins.append((rounded.values.value.owner.operation, rounded, quantizer))
+        return rounded
+
+    def narrow(self, unit: Unit, options: Options) -> None:
+        """After the layers that multiply integers are in place."""
+        for layer in list(layers(unit.op, self.constants)):
+            seen = statistics_of(layer.op, unit) if layer.contraction.is_depthwise else None
+            if seen and not os.environ.get("NODW") and _is_worth_storing(seen, grid := storage_grid(seen)):
+                self._filter_bytes(layer, grid, seen)
+        ops.erase_unused(unit.op)
+        for rounding, rounded, quantizer in self._twins:
+            if rounding in ops.operations(ops.body(unit.entry)):
+                self._stand_in(rounding, rounded, quantizer, options)
+
+    def _before_split(self, quantizer: Quantizer, seen: Statistics | None) -> Bytes | None:
+        """A grouped convolution reads a tensor whose last axis is split."""
+        split = ops.producer(quantizer.source, "tensor.expand_shape")
+        *others, last = attributes.get(split, "reassociation") if split else [[]]
+        if split is None or tuple(last) != quantizer.channels or any(len(x) > 1 for x in others):
+            return None
+        order = tuple(range(len(others) + 1))
+        whole = replace(quantizer, source=split.operands[0], channels=order[-1:], order=order)
+        rounded = self.quantize(whole, seen)
+        with ops.before(split):
+            return with_values(rounded, view_again(split, rounded.values.value))
+
+    def _pooled(self, quantizer: Quantizer) -> Bytes | None:
+        """Rounding keeps the order of values, so it can come before a maximum."""
+        pool = as_structured(ops.producer(quantizer.source))
+        if pool is None or pool.is_elementwise or not pool.only_op("arith.maximumf"):
+            return None
+        (read, *_), start = pool.inputs, number_of(splat_of(pool.init.value))
+        windows, rank = Windows.behind(read.value, -math.inf), quantizer.source.type.rank
+        is_plain = len(pool.inputs) == 1 and read.axes[-rank:] == pool.init.axes
+        if not windows.views or not is_plain or start != -math.inf:
+            return None
+        kept = [windows.source.type.shape[x] == read.value.type.shape[x - rank] for x in quantizer.channels]
+        if not all(kept) or quantizer.channels != (rank - 1,):
+            return None
+        with ops.after(windows.source):
+            rounded = replace(quantizer, source=windows.source).fixed()
+        with ops.before(pool.op):
+            lowest = Scalar.constant(-SIGN * (not self.is_unsigned), integer(8)).value
+            values = rounded.values.value
+            for view in windows.views:
+                values = view_again(view, values, lambda _: lowest)
+            blank = tensors.empty(tensors.shape(quantizer.source), integer(8))
+            result = generic(
+                [Operand(values, read.axes)],
+                Operand(linalg.fill(lowest, outs=[blank]), pool.init.axes),
+                lambda x, so_far: Scalar(so_far, self.is_unsigned).max(Scalar(x)).value,
+            )
+        return with_values(rounded, result)
+
+    def _filter_bytes(self, layer: Layer, grid: Grid, seen: Statistics) -> None:
+        """A depthwise convolution widens each byte as it reads it, and sums in floats."""
+        source, constants, f32 = layer.source.value, self.constants, ir.F32Type.get()
+        if ops.producer(source) is None or layer.depth:
+            return
+        order, loops = tuple(range(source.type.rank)), (*layer.taps, *layer.groups)
+        with ops.before(layer.op):
+            quantizer = Quantizer(source, layer.channels, order, grid, self.is_unsigned, constants)
+            rounded = self.quantize(quantizer, seen)
+            values = rounded.values.value
+            for view in layer.windows.views:
+                values = view_again(view, values, lambda _: rounded.filling())
+            filters = constants.arranged(layer.weight, loops).astype(np.float32)
+            filters *= grid.step.reshape(filters.shape[len(layer.taps) :])
+            name = f"{constants.name(layer.weight.value)}.scaled"
+            weight = Operand(constants.load(name, filters, f32), loops)
+
+            def add(byte: ir.Value, factor: ir.Value, total: ir.Value) -> ir.Value:
+                return (Scalar(total) + decoded(Scalar(byte), rounded) * Scalar(factor)).value
+
+            inputs = [Operand(values, layer.input.axes), weight]
+            init = Operand(layer.op.operands[2], layer.contraction.init.axes)
+            ops.replace(layer.op, [generic(inputs, init, add)])
+
+    def _stand_in(
+        self, rounding: ir.Operation, rounded: Bytes, quantizer: Quantizer, options: Options
+    ) -> None:
+        """Only if no reader is left that needs the floats in memory."""
+        source = rounding.operands[0]
+        uses = [(x.owner.operation, x.operand_number) for x in source.uses if x.owner != rounding]
+
+        def can_decode(user: ir.Operation) -> bool:
+            is_fusion = as_structured(user) and not as_contraction(user) and not viewed(user)
+            is_later = user.block == rounding.block and rounding.is_before_in_block(user)
+            return bool(is_fusion) and is_later and not options.excludes(user)
+
+        if not as_elementwise(ops.producer(source)) or not all(can_decode(x) for x, _ in uses):
+            return
+        for user, position in uses:
+            with ops.before(user):
+                element = tensors.element_type(source)
+                user.operands[position] = dequantize(rounded, quantizer.channels, element, self.constants)
+
+
+def _is_worth_storing(seen: Statistics, grid: Grid) -> bool:
+    noise = (grid.nearest(seen.samples) - seen.samples).var(0).sum()
+    is_faithful = noise <= _FAITHFUL**2 * seen.samples.var(0).sum()
+    return bool(is_faithful) and seen.most_rows * len(grid.step) >= _LEAST_ELEMENTS

@@ -1,0 +1,121 @@
+"""Under `precision="int8"`, has each matmul and convolution that gains from it multiply bytes.
+
+    %y = linalg.generic ins(%x, %w : tensor<8x64xf32>, tensor<32x64xf32>)
+
+becomes
+
+    %scale = linalg.generic { from the extremes of each row of %x }
+    %q = linalg.generic ins(%x, %scale, %zero) { round(x / scale + zero) }
+    %acc = linalg.generic {tilewright.int8} ins(%q, %w.int8 : tensor<8x64xi8>, tensor<32x64xi8>)
+    %y = linalg.generic ins(%acc, ...) { (acc - zero * w.sums) * scale * w.scales + bias }
+
+With calibration, the scale and the zero point are constants wherever that is as accurate. The
+rounding then joins the kernel that computes %x.
+"""
+
+import os
+from collections.abc import Hashable, Sequence
+
+from tilewright.analysis.affinities import Affinities
+from tilewright.analysis.layers import describe_layer, record_layers
+from tilewright.core.constants import Constants
+from tilewright.core.options import Options
+from tilewright.core.statistics import Statistics
+from tilewright.core.unit import Unit
+from tilewright.mlir import ir, ops
+from tilewright.mlir.structured import Axes, as_copy
+from tilewright.stages.tiling.int8.activations import Bytes, Quantizer
+from tilewright.stages.tiling.int8.grids import Grid, best_grid, output_error
+from tilewright.stages.tiling.int8.integers import IntegerWeights, multiply_bytes
+from tilewright.stages.tiling.int8.layers import Layer, layers, statistics_of
+from tilewright.stages.tiling.int8.storage import Storage
+from tilewright_runtime.manifest import LayerInfo
+
+# A fixed scale is as accurate as one for each row if it has at most this many times the error, or
+# less error than a layer's weights usually add.
+_AS_ACCURATE, _NEGLIGIBLE = float(os.environ.get("ACC", 1.25)), float(os.environ.get("NEG", 0.02))
+# A layer whose output would be off by more than this share of its deviation stays in floats.
+_TOO_SENSITIVE = 0.1
+
+
+def quantize_layers(unit: Unit, options: Options) -> None:
+    if options.precision != "int8":
+        return
+    constants, affinities = Constants(unit), Affinities(unit.op)
+    every, readers = list(layers(unit.op, constants)), dict[Hashable, list[Layer]]()
+    described: dict[ir.Operation, LayerInfo] = {}
+    for layer in every:
+        if reason := _exemption(layer, options, affinities) or layer.obstacle(constants):
+            described[layer.op] = describe_layer(layer.op, f"floats: {reason}")
+        else:
+            readers.setdefault((layer.source.value, layer.channels, _order(layer)), []).append(layer)
+    cpus = [each.cpu for each in affinities.targets.cpus]
+    storage = Storage(constants, any(x.vectors.for_bytes().lhs == "u8" for x in cpus))
+    for siblings in readers.values():
+        described |= _quantize(siblings, statistics_of(siblings[0].op, unit), storage)
+    record_layers(unit.op, (described[each.op] for each in every))
+    ops.erase_unused(unit.op)
+    storage.narrow(unit, options)
+    constants.drop_unused()
+
+
+def _exemption(layer: Layer, options: Options, affinities: Affinities) -> str | None:
+    if options.excludes(layer.op):
+        return "excluded"
+    if not affinities.cpus(layer.op):
+        return "on a GPU"
+    is_taken = options.weights in ("int4", "fp8") and not layer.windows.views
+    return f"left to weights={options.weights!r}" if is_taken else None
+
+
+def _order(layer: Layer) -> Axes:
+    """Of the source's axes among its bytes. An image keeps its own, and a matrix ends with K."""
+    axes, source = range(len(layer.source.axes)), layer.source
+    if layer.windows.views:
+        return tuple(axes)
+    return tuple(sorted(axes, key=lambda axis: source.axes[axis] in layer.depth))
+
+
+def _quantize(
+    siblings: Sequence[Layer], seen: Statistics | None, storage: Storage
+) -> dict[ir.Operation, LayerInfo]:
+    """For the layers that read one tensor."""
+    first, constants = siblings[0], storage.constants
+    image = next((each for each in siblings if each.windows.views), None)
+    exact = [each.values(constants) for each in siblings]
+    grid = Grid.plain(first.size((*first.groups, *first.depth)))
+    if seen:
+        choice = best_grid(seen, exact, is_fixed=True, may_shift=not image)
+        if not image and choice.error > _NEGLIGIBLE:
+            by_rows = best_grid(seen, exact, is_fixed=False, may_shift=True)
+            choice = by_rows if choice.error > _AS_ACCURATE * by_rows.error else choice
+        grid = choice.grid
+    quantizer = Quantizer(
+        first.source.value, first.channels, _order(first), grid, storage.is_unsigned, constants
+    )
+    with first.op.location:
+        if grid.zero is not None:
+            inputs, kind = storage.quantize(quantizer, seen), "int8, fixed scales"
+        else:
+            with ops.after(quantizer.source):
+                inputs = quantizer.by_images(_batch(image)) if image else quantizer.by_rows()
+            kind = f"int8, a scale for each {'image' if image else 'row'} at run time"
+    described = {}
+    for layer, values in zip(siblings, exact, strict=True):
+        weights = IntegerWeights.rounding(layer, values, grid, seen)
+        error = seen and output_error(seen, grid, values, weights.decoded(grid))
+        if error and error > _TOO_SENSITIVE:
+            described[layer.op] = describe_layer(layer.op, f"floats: int8 is off by {error:.0%}")
+        else:
+            described[layer.op] = describe_layer(layer.op, kind, error)
+            multiply_bytes(layer, inputs, weights, constants)
+    return described
+
+
+def _batch(layer: Layer) -> Axes:
+    """The source's axes along which no window slides."""
+    copy = as_copy(layer.windows.views[-1])
+    assert copy is not None
+    sizes = zip(copy[1], layer.source.value.type.shape, strict=True)
+    still = [at for at, (terms, size) in enumerate(sizes) if [*terms.values()] == [1] and size != 1]
+    return tuple(at for at in still if at not in layer.channels and at == 0)
