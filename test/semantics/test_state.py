@@ -164,7 +164,7 @@ def test_the_manifest_knows_whether_a_write_is_in_place(read, is_in_place):
     eager = Memory(f"old = cache.clone(); cache[:, at] = rows; read = {read}", start=torch.rand)
     program = tw.compile(eager, example([0]))
     program(*example([0]))
-    first = buffers(program)
-    program(*example([1]))
-    assert np.shares_memory(*buffers(program), *first) == is_in_place
+    with tw.trace() as recorded:
+        program(*example([1]))
+    assert any(each.command == "COPY" for each in recorded.events) != is_in_place
     assert program.manifest.state_in_place == [0] * is_in_place

@@ -110,7 +110,7 @@ def test_dump_dir_has_every_level(tilewright):
     tilewright(f"{NET} --target x86-64-v3 -o net.vmfb --dump-dir dump/deep")
     dump = Path("dump/deep")
     stages = [f"{number}-{name}.mlir" for number, name in enumerate(STAGE_NAMES[:-1], 1)]
-    assert sorted(path.name for path in dump.glob("*.mlir")) == stages
+    assert sorted(path.name for path in dump.glob("*.mlir")) == [*stages, "Net.host.mlir"]
     assert "define internal" in (dump / "Net.optimized.ll").read_text()
     assert re.search(r"^Net_dispatch_1_mmt4d_3x20x8_f32f32:$", (dump / "Net.s").read_text(), re.M)
     assert (dump / "Net.elf").read_bytes().startswith(b"\x7fELF")
