@@ -166,5 +166,6 @@ def test_the_manifest_knows_whether_a_write_is_in_place(read, is_in_place):
     program(*example([0]))
     with tw.trace() as recorded:
         program(*example([1]))
-    assert any(each.command == "COPY" for each in recorded.events) != is_in_place
+    copied = [each.bytes for each in recorded.events if each.command == "COPY"]
+    assert (eager.cache.nbytes in copied) != is_in_place
     assert program.manifest.state_in_place == [0] * is_in_place
