@@ -76,6 +76,10 @@ class Job:
         return path
 
     @property
+    def has_attention(self) -> bool:
+        return hasattr(self.model.module.config, "num_attention_heads")
+
+    @property
     def dynamic_shapes(self) -> Any:
         """Of `Flat`, as `torch.export` takes them."""
         axes = dict.fromkeys(self.dynamic_axes, torch.export.Dim.DYNAMIC)
@@ -114,7 +118,7 @@ def _inferring(module: Call) -> Call:
     return torch.no_grad()(lambda *tensors: module(*tensors)[0])
 
 
-def _onnx_file(job: Job, exporter: str) -> Path:
+def onnx_file(job: Job, exporter: str) -> Path:
     tensors = job.model.inputs.tensors
     names = [f"input{position}" for position in range(len(tensors))]
     save = partial(torch.onnx.export, Flat(job.model), tensors, input_names=names)
@@ -137,28 +141,36 @@ def _onnx_file(job: Job, exporter: str) -> Path:
 
 
 def _onnx_runtime(job: Job, exporter: str) -> Call:
-    return _on_numpy(peers.onnx_runtime(_onnx_file(job, exporter)))
+    return on_numpy(peers.onnx_runtime(onnx_file(job, exporter)))
 
 
 def _onnx_runtime_fused(job: Job, exporter: str) -> Call:
+    return on_numpy(peers.onnx_runtime(fused_onnx_file(job, exporter)))
+
+
+def fused_onnx_file(job: Job, exporter: str) -> Path:
     """After the offline optimizer for transformers, which fuses attention, GELU and norms."""
     config = job.model.module.config
 
     def write(path: Path) -> None:
         kind = "bert" if job.model.inputs.kwargs else "vit"
-        source = str(_onnx_file(job, exporter))
+        source = str(onnx_file(job, exporter))
         sizes = config.num_attention_heads, config.hidden_size
         fused = optimize_model(source, kind, *sizes, opt_level=0)  # the session does the rest
         fused.save_model_to_file(str(path))
 
-    return _on_numpy(peers.onnx_runtime(job.file(f"{exporter}-fused.onnx", write)))
+    return job.file(f"{exporter}-fused.onnx", write)
 
 
 def _open_vino_from_onnx(job: Job, exporter: str) -> Call:
-    return _on_numpy(peers.open_vino(_onnx_file(job, exporter), job.precision))
+    return on_numpy(peers.open_vino(onnx_file(job, exporter), job.precision))
 
 
 def _open_vino_from_torch(job: Job) -> Call:
+    return on_numpy(peers.open_vino(open_vino_file(job), job.precision))
+
+
+def open_vino_file(job: Job) -> Path:
     def write(path: Path) -> None:
         tensors = job.model.inputs.tensors
         shapes = [
@@ -168,7 +180,7 @@ def _open_vino_from_torch(job: Job) -> Call:
         converted = openvino.convert_model(Flat(job.model), example_input=tensors, input=shapes)
         openvino.save_model(converted, path, compress_to_fp16=False)
 
-    return _on_numpy(peers.open_vino(job.file("openvino.xml", write), job.precision))
+    return job.file("openvino.xml", write)
 
 
 def _stock_iree(job: Job, flags: str) -> Call:
@@ -196,7 +208,7 @@ def _stock_iree(job: Job, flags: str) -> Call:
     return iree_peer.iree_call(job.file(f"{flags.replace(' ', '-')}.vmfb", write).read_bytes())
 
 
-def _on_numpy(call: Call) -> Call:
+def on_numpy(call: Call) -> Call:
     return lambda *tensors: call(*[each.numpy() for each in tensors])
 
 
@@ -223,12 +235,11 @@ TITLES = {
 
 def setups(peer: str, job: Job) -> Mapping[str, Callable[[], Call]]:
     """By name. Each makes a call from the model's input tensors to its first result."""
-    has_attention = hasattr(job.model.module.config, "num_attention_heads")
-    exporters = ["trace", "export"] if has_attention else ["trace"]
+    exporters = ["trace", "export"] if job.has_attention else ["trace"]
     if peer == "onnxruntime":
         plain = {way: partial(_onnx_runtime, job, way) for way in exporters}
         fused = {f"{way}, fused": partial(_onnx_runtime_fused, job, way) for way in exporters}
-        return plain | fused if has_attention else plain
+        return plain | fused if job.has_attention else plain
     if peer == "openvino":
         ways = {f"from ONNX, {way}": partial(_open_vino_from_onnx, job, way) for way in exporters}
         return ways | {"from PyTorch": partial(_open_vino_from_torch, job)}

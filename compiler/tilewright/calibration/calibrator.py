@@ -72,7 +72,7 @@ def _started(pending: Iterator[Call]) -> Iterator[Call]:
 def _add(results: Sequence[np.ndarray], probes: Sequence[Probe], seen: list[Statistics]) -> None:
     for values, probe, statistics in zip(results, probes, seen, strict=True):
         moved = np.moveaxis(values, probe.channels, range(-len(probe.channels), 0))
-        rows = moved.reshape(-1, len(statistics.low)).astype(np.float32, copy=False)
+        rows = moved.reshape(-1, statistics.lows.shape[1]).astype(np.float32, copy=False)
         if not np.isfinite(rows).all():
             raise UsageError(located("a layer gets a NaN or an infinity", probe.value.location))
         statistics.add(rows)

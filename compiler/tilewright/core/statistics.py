@@ -31,9 +31,13 @@ class Statistics:
         self.rows = 0
         self.most_rows = 0
         """In one call."""
-        self.low, self.high = (np.full(channels, x, np.float32) for x in (np.inf, -np.inf))
+        self.lows, self.highs = (np.full((2, channels), x, np.float32) for x in (np.inf, -np.inf))
+        """In each of two halves of the rows, so that a range can be tried on rows that it lacks."""
         self.samples = np.empty((0, channels), np.float32)
         """Rows, all equally likely to be among these."""
+        self.halves = np.empty(0, int)
+        """That each sample is from."""
+        self._calls = 0
         self._total, self._lots = np.zeros(channels), np.empty(0)
         self._capacity = max(_LEAST_SAMPLES, _SAMPLE_ELEMENTS // channels) * with_samples
         self._random = np.random.default_rng(0)
@@ -54,7 +58,14 @@ class Statistics:
         if not len(rows):
             return
         self.rows, self.most_rows = self.rows + len(rows), max(self.most_rows, len(rows))
-        self.low, self.high = np.minimum(self.low, rows.min(0)), np.maximum(self.high, rows.max(0))
+        # The rows of one call resemble each other, so they stay together. Only the first call's are
+        # divided, since it may be the only one.
+        halves = np.full(len(rows), self._calls % 2)
+        halves[len(rows) // 2 + 1 :] |= not self._calls
+        self._calls += 1
+        for half, part in enumerate(np.split(rows, [np.count_nonzero(halves == 0)])):
+            self.lows[half] = np.minimum(self.lows[half], part.min(0, initial=np.inf))
+            self.highs[half] = np.maximum(self.highs[half], part.max(0, initial=-np.inf))
         self._total += rows.sum(0, np.float64)
         start = 0
         for products in self._products:
@@ -64,3 +75,4 @@ class Statistics:
         kept, old = np.sort(np.argsort(lots)[: self._capacity]), len(self._lots)
         parts = self.samples[kept[kept < old]], rows[kept[kept >= old] - old]
         self.samples, self._lots = np.concatenate(parts), lots[kept]
+        self.halves = np.concatenate([self.halves, halves])[kept]

@@ -5,8 +5,10 @@ its own moves that imbalance into the weights, as SmoothQuant does. How far to m
 the error of the layers' outputs.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product, starmap
 
 import numpy as np
 
@@ -20,6 +22,10 @@ ROW_STEPS = TOP - 1
 # A channel's step is its own range to this power, times the widest range to the rest. Below 1, the
 # narrower channels have room for values that the examples lacked.
 _BALANCES = (0.0, 0.25, 0.5, 0.75)
+# A fixed grid reaches this many times as far as the examples did. Many examples have extremes that
+# are rare enough to clip, and few have not shown them all.
+_MARGINS = (0.8, 1.0, 1.4)
+_LEAST_SPAN = 1e-30
 # No step is smaller than this share of the largest: the examples may have left a channel idle.
 _LEAST_STEP = 1 / 16
 # Errors are estimated from this many of a layer's features.
@@ -65,9 +71,9 @@ def best_grid(
     signals = [np.square(_outputs(deviations, each)).mean(0).sum() or 1 for each in weights]
     variances = np.square(deviations).mean(0)
 
-    def error(grid: Grid) -> float:
+    def error(recipe: _Recipe) -> float:
         """The errors of the channels and of the weights count as independent."""
-        squares, noises = np.square(grid.nearest(seen.samples) - seen.samples).mean(0), []
+        grid, squares, noises = recipe.grid(seen), recipe.squared_errors(seen), []
         for each in weights:
             groups, features, taps, _ = each.shape
             own, spread, step = (x.reshape(groups, -1) for x in (squares, variances, grid.step))
@@ -77,14 +83,17 @@ def best_grid(
             noises.append(of_weights + (np.square(each).sum((1, 2)) * own).sum())
         return float(np.sqrt(np.mean(np.divide(noises, signals))))
 
-    shifts = [np.zeros_like(seen.mean), *([seen.mean] if may_shift and seen.low.min() < 0 else [])]
-    grids = [_grid(seen, x, balance, is_fixed) for x in shifts for balance in _BALANCES]
-    return min((Choice(each, error(each)) for each in grids), key=lambda each: each.error)
+    centerings = {False, may_shift and bool(seen.lows.min() < 0)}
+    recipes = starmap(_Recipe, product(_BALANCES, centerings, _MARGINS if is_fixed else [None]))
+    return min((Choice(x.grid(seen), error(x)) for x in recipes), key=lambda each: each.error)
 
 
-def storage_grid(seen: Statistics) -> Grid:
-    """For a tensor that no layer multiplies as integers, so that steps cost the weights nothing."""
-    return _grid(seen, np.zeros_like(seen.mean), _BALANCES[-1], is_fixed=True)
+def storage_grid(seen: Statistics) -> Choice:
+    """For a tensor that no layer multiplies as integers. The error is the tensor's own."""
+    recipes = starmap(_Recipe, product(_BALANCES, [False], _MARGINS))
+    variance = seen.samples.var(0).sum() or 1
+    choices = (Choice(x.grid(seen), math.sqrt(x.squared_errors(seen).sum() / variance)) for x in recipes)
+    return min(choices, key=lambda each: each.error)
 
 
 def output_error(seen: Statistics, grid: Grid, exact: np.ndarray, rounded: np.ndarray) -> float:
@@ -94,14 +103,30 @@ def output_error(seen: Statistics, grid: Grid, exact: np.ndarray, rounded: np.nd
     return float(np.sqrt(errors.var(0).sum() / (wanted.var(0).sum() or np.inf)))
 
 
-def _grid(seen: Statistics, shift: np.ndarray, balance: float, is_fixed: bool) -> Grid:
-    above, below = np.maximum(seen.high - shift, 0), np.maximum(shift - seen.low, 0)
-    if not (span := float(above.max()) + float(below.max())) > np.finfo(np.float32).eps ** 4:
-        return Grid(np.ones_like(shift), shift, TOP // 2 if is_fixed else None)
-    zero = int(np.clip(round(TOP * below.max() / span), below.any(), TOP - int(above.any())))
-    needed = np.maximum(above / max(TOP - zero, 1), below / max(zero, 1))
-    shares = np.maximum((needed / needed.max()) ** balance, _LEAST_STEP)
-    return Grid(shares * needed.max(), shift, zero) if is_fixed else Grid(shares, shift)
+@dataclass(frozen=True)
+class _Recipe:
+    balance: float
+    is_centered: bool
+    margin: float | None
+    """None leaves the range to the run time."""
+
+    def grid(self, seen: Statistics, halves: Sequence[int] = (0, 1)) -> Grid:
+        shift = seen.mean * self.is_centered
+        above = (seen.highs[list(halves)] - shift).max(0, initial=0)
+        below = (shift - seen.lows[list(halves)]).max(0, initial=0)
+        if (span := float(above.max()) + float(below.max())) < _LEAST_SPAN:
+            return Grid(np.ones_like(shift), shift, None if self.margin is None else TOP // 2)
+        zero = int(np.clip(round(TOP * below.max() / span), below.any(), TOP - int(above.any())))
+        needed = np.maximum(above / max(TOP - zero, 1), below / max(zero, 1))
+        shares = np.maximum((needed / needed.max()) ** self.balance, _LEAST_STEP)
+        if self.margin is None:
+            return Grid(shares, shift)
+        return Grid(shares * needed.max() * self.margin, shift, zero)
+
+    def squared_errors(self, seen: Statistics) -> np.ndarray:
+        """For each channel. Each half of the samples meets the grid that the other would give."""
+        parts = ((seen.samples[seen.halves == x], self.grid(seen, [1 - x])) for x in (0, 1))
+        return sum(np.square(grid.nearest(x) - x).sum(0) for x, grid in parts) / len(seen.samples)
 
 
 def _some_features(weights: np.ndarray) -> np.ndarray:

@@ -60,7 +60,7 @@ class Storage:
         """After the layers that multiply integers are in place."""
         for layer in list(layers(unit.op, self.constants)):
             seen = statistics_of(layer.op, unit) if layer.contraction.is_depthwise else None
-            if seen and not os.environ.get("NODW") and _is_worth_storing(seen, grid := storage_grid(seen)):
+            if seen and not os.environ.get("NODW") and _is_worth_storing(seen, grid := storage_grid(seen).grid):
                 self._filter_bytes(layer, grid, seen)
         ops.erase_unused(unit.op)
         for rounding, rounded, quantizer in self._twins:
@@ -71,7 +71,8 @@ class Storage:
         """A grouped convolution reads a tensor whose last axis is split."""
         split = ops.producer(quantizer.source, "tensor.expand_shape")
         *others, last = attributes.get(split, "reassociation") if split else [[]]
-        if split is None or tuple(last) != quantizer.channels or any(len(x) > 1 for x in others):
+        moving = tuple(axis for axis in last if quantizer.source.type.shape[axis] != 1)
+        if split is None or moving != quantizer.channels or any(len(x) > 1 for x in others):
             return None
         order = tuple(range(len(others) + 1))
         whole = replace(quantizer, source=split.operands[0], channels=order[-1:], order=order)
