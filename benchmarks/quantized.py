@@ -41,15 +41,19 @@ def ours(job: Job, examples: Examples | None) -> Call:
     return lambda *tensors: program.call_flat(tensors)[0]
 
 
-def open_vino(job: Job, examples: Examples) -> Call:
+def traced(job: Job) -> Path:
+    return model_peers.onnx_file(job, "trace")
+
+
+def open_vino(job: Job, examples: Examples, source: Callable[[Job], Path]) -> Call:
     def write(path: Path) -> None:
-        source = openvino.Core().read_model(model_peers.open_vino_file(job))
+        floats = openvino.Core().read_model(source(job))
         data = nncf.Dataset(examples, lambda each: [x.numpy() for x in each.tensors])
         kind = nncf.ModelType.TRANSFORMER if job.has_attention else None
-        model = nncf.quantize(source, data, model_type=kind, subset_size=len(examples))
+        model = nncf.quantize(floats, data, model_type=kind, subset_size=len(examples))
         openvino.save_model(model, path, compress_to_fp16=False)
 
-    return model_peers.on_numpy(peers.open_vino(job.file("nncf.xml", write)))
+    return model_peers.on_numpy(peers.open_vino(job.file(f"nncf-{source.__name__}.xml", write)))
 
 
 def onnx_runtime(job: Job, examples: Examples) -> Call:
@@ -70,7 +74,7 @@ def onnx_runtime(job: Job, examples: Examples) -> Call:
             source = model_peers.fused_onnx_file(job, "trace")
             quantization.quantize_dynamic(source, path, extra_options=hint, **settings)
             return
-        quantization.quant_pre_process(model_peers.onnx_file(job, "trace"), path)
+        quantization.quant_pre_process(traced(job), path)
         unsigned = quantization.QuantType.QUInt8
         quantization.quantize_static(path, path, Reader(), activation_type=unsigned, **settings)
 
@@ -84,7 +88,8 @@ def rows(job: Job, rounds: int) -> Iterator[list[str]]:
     makers: dict[str, Callable[[], Call]] = {
         CALIBRATED: partial(ours, job, examples),
         NO_DATA: partial(ours, job, None),
-        "OpenVINO with NNCF": partial(open_vino, job, examples),
+        "NNCF, from PyTorch": partial(open_vino, job, examples, model_peers.open_vino_file),
+        "NNCF, from ONNX": partial(open_vino, job, examples, traced),
         "ONNX Runtime": partial(onnx_runtime, job, examples),
     }
     calls, costs = {}, {}

@@ -12,6 +12,7 @@ from tilewright.mlir import attributes, ir, linalg, math, ops, tensors
 from tilewright.mlir.scalars import Number, Scalar, integer, where
 from tilewright.mlir.structured import Axes, Operand, as_structured, generic, number_of
 from tilewright.mlir.views import viewed
+from tilewright.stages.tiling.int8.clamps import is_never_negative
 from tilewright.stages.tiling.int8.grids import ROW_STEPS, TOP, Grid
 
 SIGN = 128
@@ -73,9 +74,13 @@ class Quantizer:
         zero = self.grid.zero or 0
 
         def byte(x: Scalar, factor: Number, offset: Number) -> Scalar:
-            return self._byte(x.to(ir.F32Type.get()) * factor + offset, clamps=True)
+            rounded = x.to(ir.F32Type.get()) * factor + offset
+            # A comparison and a choice make one instruction, which `max` does not.
+            rounded = where(rounded > self._lowest, rounded, self._lowest)
+            return _byte(where(rounded < self._lowest + TOP, rounded, self._lowest + TOP))
 
-        return Bytes(self._bytes(self._terms(zero), byte), self.grid, self.is_unsigned, zero)
+        terms = self._terms(self._lowest + zero)
+        return Bytes(self._bytes(terms, byte), self.grid, self.is_unsigned, zero)
 
     def by_rows(self) -> Bytes:
         """Each row spans the bytes. A NaN or an infinity becomes its scale, and so is not lost."""
@@ -94,7 +99,7 @@ class Quantizer:
         for each in (scale, zero):
             attributes.put(each.value.owner, ROW_SCALE, True)
         values = self._bytes(
-            [steps, scale, zero], lambda x, size, at: self._byte(x.to(f32) * (1 / size) + at)
+            [steps, scale, zero], lambda x, size, at: _byte(x.to(f32) * (1 / size) + (at + self._lowest))
         )
         return Bytes(values, self.grid, self.is_unsigned, zero, scale)
 
@@ -113,7 +118,7 @@ class Quantizer:
 
         scale = tabulate(largest, f32, [largest], scale_of)
         values = self._bytes(
-            [source, scale], lambda x, size: self._byte(x.to(f32) * (1 / size) + zero)
+            [source, scale], lambda x, size: _byte(x.to(f32) * (1 / size) + (zero + self._lowest))
         )
         return Bytes(values, self.grid, self.is_unsigned, zero, scale)
 
@@ -124,9 +129,9 @@ class Quantizer:
     def _others(self, axes: Axes) -> Axes:
         return tuple(x for x in self._operand.moving if x not in axes)
 
-    def _terms(self, zero: int) -> list[Term]:
+    def _terms(self, zero: float) -> list[Term]:
         """The source, and the factor and the offset that bring it to steps."""
-        arrays = 1 / self.grid.step, zero - self.grid.shift / self.grid.step
+        arrays = 1 / self.grid.step, zero - np.rint(self.grid.shift / self.grid.step)
         source = self._operand
         return [source, *(per_channel(x, source, self.channels, self.constants) for x in arrays)]
 
@@ -140,11 +145,14 @@ class Quantizer:
         blank = tensors.empty([self._operand.size(x) for x in self.order], integer(8))
         return _generic(Operand(blank, self.order), terms, lambda *x: compute(*x[:-1]))
 
-    def _byte(self, steps: Scalar, clamps: bool = False) -> Scalar:
-        if clamps:  # a comparison and a choice make one instruction, which `max` does not
-            steps = where(steps > 0, steps, 0)
-            steps = where(steps < TOP, steps, TOP)
-        return (steps + (ROUNDER - SIGN * (not self.is_unsigned))).bits.to(integer(8))
+    @property
+    def _lowest(self) -> float:
+        """Added to a number of steps, it rounds that and leaves the byte in the lowest bits."""
+        return ROUNDER - SIGN * (not self.is_unsigned)
+
+
+def _byte(rounded: Scalar) -> Scalar:
+    return rounded.bits.to(integer(8))
 
 
 def decoded(byte: Scalar, of: Bytes) -> Scalar:
@@ -167,32 +175,6 @@ def dequantize(of: Bytes, channels: Axes, element: ir.Type, constants: Constants
 
 def with_values(of: Bytes, values: ir.Value) -> Bytes:
     return replace(of, values=Operand(values, tuple(range(values.type.rank))))
-
-
-def is_never_negative(value: ir.Value, depth: int = 8) -> bool:
-    """Whether it comes from a ReLU, through operations that keep the sign."""
-    op = ops.producer(value)
-    if (source := viewed(op)) and not (op and op.regions and op.operands[0] != source):
-        return is_never_negative(source, depth)
-    structured = as_structured(op)
-    if structured is None or not structured.is_elementwise or not depth:
-        return False
-
-    def holds(scalar: ir.Value) -> bool:
-        if read := structured.source(scalar):
-            return is_never_negative(read.value, depth - 1)
-        if (number := number_of(scalar)) is not None:
-            return number >= 0
-        inner = ops.producer(scalar)
-        rule = _KEEPS_SIGN.get(inner.name) if inner else None
-        return inner is not None and rule is not None and rule(map(holds, inner.operands))
-
-    return holds(structured.yielded)
-
-
-_KEEPS_SIGN = {"arith.maximumf": any} | dict.fromkeys(
-    (f"arith.{name}" for name in ("minimumf", "addf", "mulf", "extf", "truncf")), all
-)
 
 
 def _extreme(source: Operand, kept: Axes, is_low: bool) -> Operand:

@@ -7,7 +7,7 @@ the error of the layers' outputs.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product, starmap
 
 import numpy as np
@@ -21,10 +21,10 @@ ROW_STEPS = TOP - 1
 
 # A channel's step is its own range to this power, times the widest range to the rest. Below 1, the
 # narrower channels have room for values that the examples lacked.
-_BALANCES = (0.0, 0.25, 0.5, 0.75)
-# A fixed grid reaches this many times as far as the examples did. Many examples have extremes that
-# are rare enough to clip, and few have not shown them all.
-_MARGINS = (0.8, 1.0, 1.4)
+_BALANCES = (0.0, 0.3, 0.6)
+# A fixed grid reaches this many times as far as the examples did. Few examples have not shown all
+# extremes, and a clipped value costs far more than a coarser step.
+_MARGINS = (1.0, 1.3, 1.7)
 _LEAST_SPAN = 1e-30
 # No step is smaller than this share of the largest: the examples may have left a channel idle.
 _LEAST_STEP = 1 / 16
@@ -38,6 +38,7 @@ class Grid:
 
     step: np.ndarray
     shift: np.ndarray
+    """A whole number of steps."""
     zero: int | None = None
     """If None, each row gets a zero point and a further scale at run time."""
 
@@ -115,13 +116,12 @@ class _Recipe:
         above = (seen.highs[list(halves)] - shift).max(0, initial=0)
         below = (shift - seen.lows[list(halves)]).max(0, initial=0)
         if (span := float(above.max()) + float(below.max())) < _LEAST_SPAN:
-            return Grid(np.ones_like(shift), shift, None if self.margin is None else TOP // 2)
+            return replace(Grid.plain(len(shift)), zero=None if self.margin is None else TOP // 2)
         zero = int(np.clip(round(TOP * below.max() / span), below.any(), TOP - int(above.any())))
         needed = np.maximum(above / max(TOP - zero, 1), below / max(zero, 1))
         shares = np.maximum((needed / needed.max()) ** self.balance, _LEAST_STEP)
-        if self.margin is None:
-            return Grid(shares, shift)
-        return Grid(shares * needed.max() * self.margin, shift, zero)
+        step = shares * needed.max() * (self.margin or 1)
+        return Grid(step, np.rint(shift / step) * step, None if self.margin is None else zero)
 
     def squared_errors(self, seen: Statistics) -> np.ndarray:
         """For each channel. Each half of the samples meets the grid that the other would give."""

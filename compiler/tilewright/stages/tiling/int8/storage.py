@@ -28,6 +28,7 @@ from tilewright.stages.tiling.int8.activations import (
     dequantize,
     with_values,
 )
+from tilewright.stages.tiling.int8.clamps import as_clamp
 from tilewright.stages.tiling.int8.grids import Grid, storage_grid
 from tilewright.stages.tiling.int8.layers import Layer, Windows, layers, statistics_of
 
@@ -43,15 +44,16 @@ class Storage:
     is_unsigned: bool
     _twins: list[tuple[ir.Operation, Bytes, Quantizer]] = field(default_factory=list)
     """The roundings whose results may stand in for their inputs."""
+    _from_zero: set[ir.Operation] = field(default_factory=set)
+    """The roundings whose lowest byte stands for zero."""
 
     def quantize(self, quantizer: Quantizer, seen: Statistics | None) -> Bytes:
         """On a fixed grid, as early as it can be."""
-        source, is_in_order = quantizer.source, list(quantizer.order) == sorted(quantizer.order)
+        is_in_order = list(quantizer.order) == sorted(quantizer.order)
         earlier = is_in_order and (self._before_split(quantizer, seen) or self._pooled(quantizer))
         if earlier:
             return earlier
-        with ops.after(source):
-            rounded = quantizer.fixed()
+        rounded = self._rounded(quantizer)
         if is_in_order and seen and _is_worth_storing(seen, quantizer.grid):
             self._twins.append((rounded.values.value.owner.operation, rounded, quantizer))
         return rounded
@@ -63,9 +65,20 @@ class Storage:
             if seen and not os.environ.get("NODW") and _is_worth_storing(seen, grid := storage_grid(seen).grid):
                 self._filter_bytes(layer, grid, seen)
         ops.erase_unused(unit.op)
+        alive = set(ops.statements(unit.entry))
         for rounding, rounded, quantizer in self._twins:
-            if rounding in ops.operations(ops.body(unit.entry)):
+            if rounding in alive:
                 self._stand_in(rounding, rounded, quantizer, options)
+        for rounding in alive & self._from_zero:  # it makes every negative value zero by itself
+            if (relu := as_clamp(rounding.operands[0])) and relu.is_lower and relu.bound == 0:
+                rounding.operands[0] = relu.source
+
+    def _rounded(self, quantizer: Quantizer) -> Bytes:
+        with ops.after(quantizer.source):
+            rounded = quantizer.fixed()
+        if not rounded.zero and not quantizer.grid.shift.any():
+            self._from_zero.add(rounded.values.value.owner.operation)
+        return rounded
 
     def _before_split(self, quantizer: Quantizer, seen: Statistics | None) -> Bytes | None:
         """A grouped convolution reads a tensor whose last axis is split."""
@@ -93,8 +106,7 @@ class Storage:
         kept = [windows.source.type.shape[x] == read.value.type.shape[x - rank] for x in quantizer.channels]
         if not all(kept) or quantizer.channels != (rank - 1,):
             return None
-        with ops.after(windows.source):
-            rounded = replace(quantizer, source=windows.source).fixed()
+        rounded = self._rounded(replace(quantizer, source=windows.source))
         with ops.before(pool.op):
             lowest = Scalar.constant(-SIGN * (not self.is_unsigned), integer(8)).value
             values = rounded.values.value
