@@ -49,7 +49,7 @@ class Calibrator:
         assert unit.signature is not None
         pending = _started(calls(self.examples, unit.signature, unit.weights.attachments))
         widths = [math.prod(each.value.type.shape[x] for x in each.channels) for each in probes]
-        seen = [Statistics(n, x.with_moments) for n, x in zip(widths, probes, strict=True)]
+        seen = [Statistics(n, x.with_moments, x.with_samples) for n, x in zip(widths, probes, strict=True)]
         count = f" of {len(self.examples)}" if isinstance(self.examples, list | tuple) else ""
         with progress.within_stage() as show, TemporaryDirectory(prefix="tilewright-") as folder:
             show("compiling for calibration")

@@ -73,6 +73,11 @@ class Unit:
     def signature(self, signature: Signature) -> None:
         attributes.put(self.op, _SIGNATURE, json.dumps(signature.to_json()))
 
+    def observation(self, position: int | None) -> Statistics | None:
+        """None unless this process has calibrated, and the tensor had any elements."""
+        found = None if position is None or not self.statistics else self.statistics[position]
+        return found if found and found.rows else None
+
     def functions(self) -> list[ir.Operation]:
         top = ops.operations(ops.body(self.op))
         return [op for op in top if op.name in ("func.func", "util.func")]

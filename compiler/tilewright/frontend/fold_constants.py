@@ -1,7 +1,8 @@
 """Evaluates the parts of a graph that depend on no argument, unless that takes much memory.
 
 `w.t()`, `w * 2` and a small table of sines become weights. `w.float()`, `w.expand(...)`, ranges and
-masks stay in the graph, where kernels compute them as they go at no cost in memory.
+masks stay in the graph, where kernels compute them as they go at no cost in memory. A weight that
+PT2E dequantizes is always folded, and becomes integers again in `fold-dequantization`.
 """
 
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from tilewright.frontend.decompositions import quantized
 from tilewright.frontend.export import summary
 from tilewright.frontend.frames import frame_of
 from tilewright_runtime import CompileError
@@ -63,6 +65,7 @@ def _fold(graph: Graph, weights: dict[Node, torch.Tensor]) -> None:
         if node not in sources or node in weights:
             continue
         growth = max(0, _bytes(node) - sum(map(_bytes, sources[node])))
+        growth *= not node.target.name().startswith(f"{quantized.PREFIX}dequantize")
         may_grow = growth <= capacity and not any(map(_is_float8, sources[node]))
         if node.users and (not growth or (may_grow and not _is_free(node))):
             capacity -= growth

@@ -14,6 +14,8 @@ WORD = 4
 """The bytes along K that a kernel reads as one element."""
 
 _LARGEST = 127
+# In steps: a few roundings in f32 stay below this. So many elements rule out most wrong scales.
+_OFF_THE_GRID, _GLANCE = 1e-4, 16
 _LARGEST_SUM = np.iinfo(np.int16).max // np.iinfo(np.uint8).max
 
 
@@ -54,6 +56,27 @@ def quantize_features(
         return whole
 
     return round_compensating(runs, moments, nearest).astype(np.int8).reshape(exact.shape), scales
+
+
+def exact_integers(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """If each of `[group, feature, ...]` is bytes times one scale: the bytes and the scales."""
+    rows = weights.reshape(len(weights) * weights.shape[1], -1)
+    largest, scales = np.abs(rows).max(1, keepdims=True), np.zeros((len(rows), 1), np.float32)
+    scales[largest == 0] = 1
+
+    def fit(values: np.ndarray, tried: np.ndarray) -> np.ndarray:
+        whole = np.minimum(np.rint(values / tried), _LARGEST)
+        return (np.abs(values / tried - whole) < _OFF_THE_GRID).all(1)
+
+    for top in range(_LARGEST + 1, 0, -1):
+        pending = np.flatnonzero(scales == 0)
+        likely = pending[fit(rows[pending, :_GLANCE], largest[pending] / top)]
+        certain = likely[fit(rows[likely], largest[likely] / top)]
+        scales[certain] = largest[certain] / top
+    if not scales.all():
+        return None
+    values = np.rint(rows / scales).astype(np.int8)
+    return values.reshape(weights.shape), scales.reshape(weights.shape[:2])
 
 
 def _quads(runs: np.ndarray) -> np.ndarray:

@@ -28,6 +28,16 @@ class Moments:
     def squares(self) -> np.ndarray:
         return np.concatenate([np.diag(each) for each in self.blocks])
 
+    def relative_error(self, exact: np.ndarray, rounded: np.ndarray) -> float:
+        """Of the products with two weights, as a share of their root mean square."""
+        cuts = np.cumsum([len(each) for each in self.blocks])[:-1]
+
+        def power(matrix: np.ndarray) -> float:
+            parts = zip(np.split(matrix, cuts, 1), self.blocks, strict=True)
+            return abs(sum(float((part @ block * part).sum()) for part, block in parts))
+
+        return (power(rounded - exact) / (power(exact) or np.inf)) ** 0.5
+
     def of_scaled(self, mean: np.ndarray, unit: np.ndarray) -> "Moments":
         """Those of `(inputs - mean) / unit`."""
         cuts = np.cumsum([len(each) for each in self.blocks])[:-1]

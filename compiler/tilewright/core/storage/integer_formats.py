@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from tilewright.core.storage.compensation import Moments, round_compensating
 from tilewright_runtime.threads import usable_cpus
 
 GROUP = 32
@@ -37,27 +38,49 @@ class IntegerFormat:
     def bytes_for(self, rows: int, depth: int) -> int:
         return rows * -(-depth // GROUP) * (GROUP * self.bits // 8 + 2)
 
-    def encode(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The words and the bf16 scales of each row, which is padded with zeros to whole groups."""
+    def encode(
+        self, matrix: np.ndarray, moments: Moments | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The words and the bf16 scales of each row, which is padded with zeros to whole groups.
+
+        With the `moments` of its inputs, it keeps the products close, and not each weight.
+        """
         rows, depth = matrix.shape
         count, step = -(-depth // GROUP), max(1, _CHUNK // depth)
-        words = np.empty((rows, count * GROUP // self.per_word), np.int32)
+        stored = np.empty((rows, count * GROUP), np.uint8)
         scales = np.empty((rows, count), ml_dtypes.bfloat16)
+        importance = grouped(_importance(moments)[None]) if moments else None
 
         def encode_rows(start: int) -> None:
-            part = slice(start, start + step)
-            codes, best = self._search(grouped(matrix[part]))
-            stored = np.ascontiguousarray((codes + self.zero).astype(np.uint8).T)
-            if self.bits == 4:
-                stored = stored[:, ::2] | stored[:, 1::2] << 4
-            words[part] = stored.view("<i4").reshape(-1, words.shape[1])
-            scales[part] = best.reshape(-1, count)
+            part = matrix[start : start + step]
+            repeated = None if importance is None else np.tile(importance, len(part))
+            codes, best = self._search(grouped(part), repeated)
+            stored[start : start + step] = (codes + self.zero).T.reshape(len(part), -1)
+            scales[start : start + step] = best.reshape(-1, count)
 
         with ThreadPoolExecutor(len(usable_cpus())) as pool:
             list(pool.map(encode_rows, range(0, rows, step)))
-        return words, scales
+        if moments:
+            stored[:, :depth] = self._compensated(matrix, scales, moments) + self.zero
+        packed = stored[:, ::2] | stored[:, 1::2] << 4 if self.bits == 4 else stored
+        return packed.view("<i4"), scales
 
-    def _search(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def decode(self, words: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        shifted = words[..., None] >> np.arange(0, 32, self.bits)
+        codes = (shifted & 2 * self.zero - 1).reshape(len(words), -1) - self.zero
+        return codes * scales.astype(np.float32).repeat(GROUP, 1)
+
+    def _compensated(self, matrix: np.ndarray, scales: np.ndarray, moments: Moments) -> np.ndarray:
+        steps = np.ascontiguousarray(scales.T, np.float32)
+        inverses = 1 / np.where(steps == 0, np.inf, steps)
+
+        def nearest(column: int, values: np.ndarray) -> np.ndarray:
+            return self._nearest(values * inverses[column // GROUP]) * steps[column // GROUP]
+
+        rounded = round_compensating(matrix, moments, nearest).T
+        return np.rint(rounded * inverses.repeat(GROUP, 0)[: len(rounded)]).T
+
+    def _search(self, groups: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Tries several scales for each group, and keeps that with the least squared error."""
         low, high = groups.min(0), groups.max(0)
         extreme = np.where(high > -low, high, low)
@@ -67,11 +90,12 @@ class IntegerFormat:
         best, least = np.zeros_like(unit), np.full_like(unit, np.inf)
         for overshoot in _OVERSHOOTS[self.bits]:
             codes = self._nearest(relative * np.float32(-self.zero - overshoot))
-            fitted = _dot(codes, relative) / np.maximum(_dot(codes, codes), 1)
+            weighed = codes if importance is None else codes * importance
+            fitted = _dot(weighed, relative) / np.maximum(_dot(weighed, codes), 1)
             scale = (fitted * unit).astype(ml_dtypes.bfloat16).astype(np.float32)
             codes *= scale / unit
             codes -= relative
-            error = _dot(codes, codes)
+            error = _dot(codes if importance is None else codes * importance, codes)
             best, least = np.where(error < least, scale, best), np.minimum(error, least)
         return self._nearest(groups / np.where(best == 0, 1, best)), best
 
@@ -83,6 +107,12 @@ def grouped(matrix: np.ndarray) -> np.ndarray:
     """In f32, with a column for each group: numpy is slow along short rows."""
     padded = np.pad(matrix.astype(np.float32), [(0, 0), (0, -matrix.shape[1] % GROUP)])
     return np.ascontiguousarray(padded.reshape(-1, GROUP).T)
+
+
+def _importance(moments: Moments) -> np.ndarray:
+    """Of each column's squared error. It is at least 1."""
+    squares = moments.squares
+    return 1 + squares / (float(np.median(squares)) or 1) * float(__import__('os').environ.get('IMP', 10))
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:

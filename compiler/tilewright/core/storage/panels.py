@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.core.constants import Constants
+from tilewright.core.storage.compensation import Moments
 from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.core.storage.uses import hoisted
 from tilewright.mlir import attributes, ir, ops, tensor, tensors
@@ -19,6 +20,7 @@ Groups = list[list[int]]
 """A tensor's axes for the batch, if there is one, for the rows and for K."""
 
 _DECODES = "tilewright.decodes"
+_SAMPLED_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class QuantizedPanels:
     words: ir.Value
     scales: ir.Value
     int_format: IntegerFormat
+    error: float | None = None
+    """Of the products with the calibration examples, for panels that were just made."""
 
     @staticmethod
     def make(
@@ -61,17 +65,24 @@ class QuantizedPanels:
         groups: Groups,
         width: int,
         int_format: IntegerFormat,
+        moments: Moments | None = None,
     ) -> "QuantizedPanels":
         matrices, name = _as_matrices(constants.values(weight), groups), constants.name(weight)
+        matrix, error = matrices.reshape(-1, matrices.shape[2]), None
+        encoded = int_format.encode(matrix, moments)
         words, scales = (
-            _in_panels(each.reshape(*matrices.shape[:2], -1), width, 1)[..., 0]
-            for each in int_format.encode(matrices.reshape(-1, matrices.shape[2]))
+            _in_panels(each.reshape(*matrices.shape[:2], -1), width, 1)[..., 0] for each in encoded
         )
+        if moments:
+            some = slice(None, None, max(1, len(matrix) // _SAMPLED_ROWS))
+            rounded = int_format.decode(*(each[some] for each in encoded))[:, : matrix.shape[1]]
+            error = moments.relative_error(matrix[some].astype(np.float32), rounded)
         layout = f"int{int_format.bits} in panels of {width}, from {weight.type}"
         return QuantizedPanels(
             constants.load(f"{name}.codes", words, integer(32), layout),
             constants.load(f"{name}.scales", scales, ir.BF16Type.get(), f"one for each {GROUP}"),
             int_format,
+            error,
         )
 
     @staticmethod

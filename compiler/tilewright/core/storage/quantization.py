@@ -14,6 +14,8 @@ class Quantization:
     bits: int
     is_sensitive: bool = False
     """Whether the other operand should have 16 bits, where the CPU multiplies those well."""
+    observed: int | None = None
+    """The position of that operand's statistics in the unit's, if it was calibrated."""
 
     @property
     def int_format(self) -> IntegerFormat:

@@ -17,6 +17,7 @@ from tilewright.frontend.decompositions import (  # noqa: F401
     elementwise,
     indexing,
     networks,
+    quantized,
     reductions,
     resampling,
     selection,
@@ -34,7 +35,8 @@ class Unsupported(NotImplementedError):
 
 
 def find_decomposition(operator: Any) -> Callable[..., Any]:
-    if found := OURS.get(operator) or OURS.get(operator.overloadpacket):
+    keys = operator, operator.overloadpacket, operator._schema.name
+    if found := next(filter(None, map(OURS.get, keys)), None):
         return found
     # The table's entries for composite operators are never used by PyTorch, and some are wrong.
     if operator._can_decompose():

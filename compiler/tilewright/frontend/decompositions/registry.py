@@ -12,7 +12,7 @@ from tilewright.frontend.recording.symbols import Size
 aten, prims = torch.ops.aten, torch.ops.prims
 
 OURS: dict[Any, Callable[..., Any]] = {}
-"""By overload, or by operator for all of its overloads."""
+"""By overload, or by operator for all of its overloads, or by name if PyTorch may lack it."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.analysis.attention import ATTENTION
 from tilewright.core.constants import Constants
+from tilewright.core.options import Options
 from tilewright.core.storage.uses import Uses, float_weights
 from tilewright.mlir import ir, tensors
 from tilewright.mlir.contraction import as_contraction
@@ -21,8 +22,10 @@ class Candidate:
     """Its values, with a row for each feature of its first use."""
 
 
-def candidates(module: ir.Operation, constants: Constants) -> Iterator[Candidate]:
+def candidates(module: ir.Operation, constants: Constants, options: Options) -> Iterator[Candidate]:
     for uses in float_weights(module, constants).values():
+        if any(map(options.excludes, [*uses.lookups, *(op for op, _ in uses.contractions)])):
+            continue
         is_short = tensors.is_float8(tensors.element_type(uses.value))
         if is_short or uses.has_others or not all(_is_tiled(*each) for each in uses.contractions):
             continue

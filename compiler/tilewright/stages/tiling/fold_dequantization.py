@@ -1,2 +1,122 @@
-def fold_dequantization(unit, options):
-    pass
+"""Has a layer of a model that is already quantized multiply its bytes.
+
+    %x = (uitofp(%q) - 7.0) * 0.02
+    %y = linalg.generic ins(%x, %w : tensor<8x64xf32>, tensor<32x64xf32>)
+
+becomes, if each feature of %w is a set of bytes times one scale,
+
+    %acc = linalg.generic {tilewright.int8} ins(%q, %w.int8 : tensor<8x64xi8>, tensor<32x64xi8>)
+    %y = linalg.generic ins(%acc, %w.scales, %w.bias) { acc * scale + bias }
+
+The weight's integers are found from its values, so they survive a folded batch norm or a merge.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.analysis.affinities import Affinities
+from tilewright.analysis.layers import describe_layer, record_layers
+from tilewright.core.constants import Constants
+from tilewright.core.options import Options
+from tilewright.core.storage.channels import exact_integers
+from tilewright.core.unit import Unit
+from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir.scalars import integer
+from tilewright.mlir.structured import Operand, as_elementwise, generic, number_of
+from tilewright.mlir.views import RESHAPES, STORED, is_window, view_again, viewed
+from tilewright.stages.tiling.int8.activations import SIGN, Bytes, Term, tabulate, takes_unsigned
+from tilewright.stages.tiling.int8.grids import TOP, Grid
+from tilewright.stages.tiling.int8.integers import IntegerWeights, multiply_bytes
+from tilewright.stages.tiling.int8.layers import Layer, layers
+
+
+@dataclass(frozen=True)
+class _Decoding:
+    """A tensor that is `(views(bytes) - zero) * scale`."""
+
+    bytes: ir.Value
+    is_unsigned: bool
+    views: tuple[ir.Operation, ...] = ()
+    zero: Term = 0
+    scale: Term = 1
+
+
+def fold_dequantization(unit: Unit, _options: Options) -> None:
+    affinities, constants, described = Affinities(unit.op), Constants(unit), []
+    flipped: dict[ir.Value, ir.Value] = {}
+    for layer in list(layers(unit.op, constants)):
+        decoding = _decoding(layer.source.value) if affinities.cpus(layer.op) else None
+        if decoding is None or not _can_pad(layer, decoding) or layer.obstacle(constants):
+            continue
+        if found := exact_integers(layer.values(constants)):
+            values, scales = found
+            is_fixed = not isinstance(decoding.scale, Operand)
+            scales = scales * (decoding.scale if is_fixed else 1)
+            inputs = _bytes(layer, decoding, takes_unsigned(affinities.targets), flipped)
+            weights = IntegerWeights(values, scales, np.zeros(scales.shape))
+            multiply_bytes(layer, inputs, weights, constants)
+            described.append(describe_layer(layer.op, "int8, with the model's own scales"))
+    if described:
+        record_layers(unit.op, described)
+        constants.drop_unused()
+
+
+def _decoding(value: ir.Value) -> _Decoding | None:
+    op = ops.producer(value)
+    if op and viewed(op) and not is_window(op):
+        inner = _decoding(op.operands[0])
+        return inner and replace(inner, views=(*inner.views, op))
+    outer = as_elementwise(op)
+    step = outer and outer.only_op("arith.uitofp", "arith.sitofp", "arith.subf", "arith.mulf")
+    source = outer.source(step.operands[0]) if outer and step else None
+    if not outer or not step or not source or source.axes != outer.init.axes:
+        return None
+    if step.name.endswith("itofp"):
+        is_byte = tensors.element_type(source.value) == integer(8)
+        return _Decoding(source.value, step.name == "arith.uitofp") if is_byte else None
+    term: Term | None = number_of(step.operands[1])
+    if (read := outer.source(step.operands[1])) and not read.moving:
+        term = Operand(read.value, (None,) * len(read.axes))
+    inner = _decoding(source.value)
+    if term is None or inner is None or inner.scale != 1 or step.result.type != ir.F32Type.get():
+        return None
+    if step.name == "arith.mulf":
+        return replace(inner, scale=term)
+    return replace(inner, zero=term) if inner.zero == 0 else None
+
+
+def _can_pad(layer: Layer, decoding: _Decoding) -> bool:
+    """A window needs a known byte that stands for zero."""
+    if not layer.windows.views:
+        return True
+    zero, lowest = decoding.zero, -SIGN * (not decoding.is_unsigned)
+    return not isinstance(zero, Operand) and zero in range(lowest, lowest + TOP + 1)
+
+
+def _bytes(
+    layer: Layer, decoding: _Decoding, is_unsigned: bool, flipped: dict[ir.Value, ir.Value]
+) -> Bytes:
+    values, zero, i8 = decoding.bytes, decoding.zero, integer(8)
+    if decoding.is_unsigned != is_unsigned:
+        if values not in flipped:
+            with ops.after(values), layer.op.location:
+                own = Operand(values, tuple(range(values.type.rank)))
+                flipped[values] = tabulate(own, i8, [own], lambda x: x ^ SIGN).value
+        values = flipped[values]
+    with ops.before(layer.op):
+        for view in decoding.views:
+            values = view_again(view, values)
+        stored = Operand(values, tuple(range(values.type.rank)))
+        if layer.order != stored.axes or any(x.name not in RESHAPES for x in decoding.views):
+            blank = tensors.empty([stored.size(axis) for axis in layer.order], i8)
+            copy = generic([stored], Operand(blank, layer.order), lambda x, _: x)
+            attributes.put(copy.owner, STORED, "its user reads four bytes along K at a time")
+            stored = Operand(copy, layer.order)
+        if not decoding.is_unsigned and isinstance(zero, Operand):
+            own = Operand(zero.value, tuple(range(len(zero.axes))))
+            zero = replace(zero, value=tabulate(own, ir.F32Type.get(), [own], lambda x: x + SIGN).value)
+        elif not isinstance(zero, Operand):
+            zero += SIGN * (not decoding.is_unsigned)
+    scale = decoding.scale if isinstance(decoding.scale, Operand) else 1
+    return Bytes(stored, Grid.plain(1), is_unsigned, zero, scale)

@@ -10,9 +10,11 @@ becomes
 A lookup in the same weight, such as a tied embedding, then reads the panels too.
 """
 
+from tilewright.analysis.layers import describe_layer, record_layers
 from tilewright.analysis.relayout import source_of
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
+from tilewright.core.storage.integer_formats import GROUP
 from tilewright.core.storage.panels import Groups, Panels, QuantizedPanels, matrix_place
 from tilewright.core.storage.quantization import quantization_of
 from tilewright.core.storage.uses import float_weights, redirect
@@ -20,12 +22,14 @@ from tilewright.core.unit import Unit
 from tilewright.core.weights import loaded_name
 from tilewright.mlir import ir, ops
 from tilewright.schedule.schedules import PANEL, is_scheduled
+from tilewright_runtime.manifest import LayerInfo
 
 
 def pack_weights(unit: Unit, _options: Options) -> None:
     constants = Constants(unit)
     packed: dict[object, Panels | QuantizedPanels] = {}
     packed_as: dict[str | None, tuple[Panels | QuantizedPanels, Groups]] = {}
+    described: list[LayerInfo] = []
     for pack in ops.walk(unit.op, "linalg.pack"):
         source = source_of(pack.operands[0])
         contractions = [user for user in ops.users(pack.result) if is_scheduled(user)]
@@ -37,9 +41,12 @@ def pack_weights(unit: Unit, _options: Options) -> None:
         key = constants.name(weight), weight.type, str(groups), of, is_rhs
         with ops.before(pack):
             if key not in packed and chosen:
-                packed[key] = QuantizedPanels.make(
-                    constants, weight, groups, PANEL, chosen.int_format
+                seen = unit.observation(chosen.observed)
+                packed[key] = made = QuantizedPanels.make(
+                    constants, weight, groups, PANEL, chosen.int_format, seen and seen.moments
                 )
+                kind = f"int{chosen.bits} weights, a scale for each {GROUP}"
+                described.append(describe_layer(pack, kind, made.error))
             elif key not in packed:
                 packed[key] = Panels.make(constants, weight, groups, of)
             packed_as[loaded_name(weight)] = packed[key], groups
@@ -57,6 +64,7 @@ def pack_weights(unit: Unit, _options: Options) -> None:
             packed_as[name] = made, groups
         for lookup in uses.lookups if name in packed_as else []:
             _read_from(lookup, *packed_as[name])
+    record_layers(unit.op, described)
     constants.drop_unused()
 
 

@@ -24,7 +24,7 @@ from tilewright.core.statistics import Statistics
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
 from tilewright.mlir.structured import Axes, as_copy
-from tilewright.stages.tiling.int8.activations import Bytes, Quantizer
+from tilewright.stages.tiling.int8.activations import Quantizer, takes_unsigned
 from tilewright.stages.tiling.int8.grids import Grid, best_grid, output_error
 from tilewright.stages.tiling.int8.integers import IntegerWeights, multiply_bytes
 from tilewright.stages.tiling.int8.layers import Layer, layers, statistics_of
@@ -45,15 +45,16 @@ def quantize_layers(unit: Unit, options: Options) -> None:
     every, readers = list(layers(unit.op, constants)), dict[Hashable, list[Layer]]()
     described: dict[ir.Operation, LayerInfo] = {}
     for layer in every:
+        if options.weights in ("int4", "fp8") and not layer.windows.views:
+            continue  # they would only grow
         if reason := _exemption(layer, options, affinities) or layer.obstacle(constants):
             described[layer.op] = describe_layer(layer.op, f"floats: {reason}")
         else:
-            readers.setdefault((layer.source.value, layer.channels, _order(layer)), []).append(layer)
-    cpus = [each.cpu for each in affinities.targets.cpus]
-    storage = Storage(constants, any(x.vectors.for_bytes().lhs == "u8" for x in cpus))
+            readers.setdefault((layer.source.value, layer.channels, layer.order), []).append(layer)
+    storage = Storage(constants, takes_unsigned(affinities.targets))
     for siblings in readers.values():
         described |= _quantize(siblings, statistics_of(siblings[0].op, unit), storage)
-    record_layers(unit.op, (described[each.op] for each in every))
+    record_layers(unit.op, (described[x.op] for x in every if x.op in described))
     ops.erase_unused(unit.op)
     storage.narrow(unit, options)
     constants.drop_unused()
@@ -62,18 +63,7 @@ def quantize_layers(unit: Unit, options: Options) -> None:
 def _exemption(layer: Layer, options: Options, affinities: Affinities) -> str | None:
     if options.excludes(layer.op):
         return "excluded"
-    if not affinities.cpus(layer.op):
-        return "on a GPU"
-    is_taken = options.weights in ("int4", "fp8") and not layer.windows.views
-    return f"left to weights={options.weights!r}" if is_taken else None
-
-
-def _order(layer: Layer) -> Axes:
-    """Of the source's axes among its bytes. An image keeps its own, and a matrix ends with K."""
-    axes, source = range(len(layer.source.axes)), layer.source
-    if layer.windows.views:
-        return tuple(axes)
-    return tuple(sorted(axes, key=lambda axis: source.axes[axis] in layer.depth))
+    return None if affinities.cpus(layer.op) else "on a GPU"
 
 
 def _quantize(
@@ -91,7 +81,7 @@ def _quantize(
             choice = by_rows if choice.error > _AS_ACCURATE * by_rows.error else choice
         grid = choice.grid
     quantizer = Quantizer(
-        first.source.value, first.channels, _order(first), grid, storage.is_unsigned, constants
+        first.source.value, first.channels, first.order, grid, storage.is_unsigned, constants
     )
     with first.op.location:
         if grid.zero is not None:

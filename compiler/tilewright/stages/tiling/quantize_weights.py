@@ -13,6 +13,7 @@ them.
 import math
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,11 +21,13 @@ from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.storage.integer_formats import IntegerFormat, grouped
 from tilewright.core.storage.quantization import Quantization
+from tilewright.core.storage.uses import Uses
 from tilewright.core.unit import Unit
-from tilewright.mlir import ir, ops
+from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.schedule.schedules import PANEL
 from tilewright.stages.tiling.candidates import candidates
+from tilewright.stages.tiling.int8.layers import OBSERVED, Layer
 
 _BITS = {"int8": 8, "int4": 4}
 # The error of the last contraction reaches the results whole, and later layers damp that of the
@@ -42,15 +45,26 @@ def quantize_weights(unit: Unit, options: Options) -> None:
         return
     constants, int_format = Constants(unit), IntegerFormat(_BITS[options.weights])
     later = _contractions_after(unit.op)
-    shapes, scores = {}, {}
-    for each in candidates(unit.op, constants):
+    shapes, scores, observed = {}, {}, {}
+    for each in candidates(unit.op, constants, options):
         uses, matrix = each.uses, each.matrix
         if _gains(matrix, int_format):
             distance = min((later[op] for op, _ in uses.contractions), default=math.inf)
-            shapes[uses.value] = matrix.shape
+            shapes[uses.value], observed[uses.value] = matrix.shape, _observation(uses)
             scores[uses.value] = _peakedness(matrix) * (1 + _LAST_CONTRACTION / (1 + distance))
     for value, chosen in _choose(shapes, scores, int_format).items():
-        chosen.record(value, constants)
+        replace(chosen, observed=observed[value]).record(value, constants)
+
+
+def _observation(uses: Uses) -> int | None:
+    """For a weight that only one matmul reads. Rounding it to suit that could harm other uses."""
+    if len(uses.contractions) != 1 or uses.lookups:
+        return None
+    ((op, position),) = uses.contractions
+    contraction = as_contraction(op)
+    assert contraction is not None
+    is_matmul = not contraction.is_convolution and not Layer(contraction, position).groups
+    return attributes.get(op, OBSERVED) if is_matmul else None
 
 
 def _choose(

@@ -29,7 +29,7 @@ def scale_weights(unit: Unit, options: Options) -> None:
     if options.weights != "fp8":
         return
     constants = Constants(unit)
-    for each in candidates(unit.op, constants):
+    for each in candidates(unit.op, constants, options):
         if each.matrix.shape[1] >= _LEAST_DEPTH:
             forms = _Forms(constants)
             for contraction, position in each.uses.contractions:

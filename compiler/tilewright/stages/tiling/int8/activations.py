@@ -14,6 +14,7 @@ from tilewright.mlir.structured import Axes, Operand, as_structured, generic, nu
 from tilewright.mlir.views import viewed
 from tilewright.stages.tiling.int8.clamps import is_never_negative
 from tilewright.stages.tiling.int8.grids import ROW_STEPS, TOP, Grid
+from tilewright.targets import Targets
 
 SIGN = 128
 """A CPU that multiplies signed bytes stores each this much lower."""
@@ -41,6 +42,11 @@ class Bytes:
         """The byte that pads it."""
         assert not isinstance(self.zero, Operand)
         return Scalar.constant(self.zero - SIGN * (not self.is_unsigned), integer(8)).value
+
+
+def takes_unsigned(targets: Targets) -> bool:
+    """The CPUs of one program have one architecture, and so agree."""
+    return any(each.cpu.vectors.for_bytes().lhs == "u8" for each in targets.cpus)
 
 
 def tabulate(

@@ -142,7 +142,7 @@ def _in_loops(term: Term, layer: Layer) -> Term:
     """From the axes of the layer's source to its loops."""
     if not isinstance(term, Operand):
         return term
-    return Operand(term.value, tuple(layer.source.axes[axis] for axis in term.axes))
+    return Operand(term.value, tuple(map(dict(enumerate(layer.source.axes)).get, term.axes)))
 
 
 def _by_group(channels: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -100,6 +100,12 @@ class Layer:
         """The source's axes that the weight has too."""
         return tuple(map(self.source.axes.index, (*self.groups, *self.depth)))
 
+    @property
+    def order(self) -> Axes:
+        """Of the source's axes among its bytes. An image keeps its own, and a matrix ends with K."""
+        loops, last = self.source.axes, () if self.windows.views else self.depth
+        return tuple(sorted(range(len(loops)), key=lambda axis: loops[axis] in last))
+
     @cached_property
     def run(self) -> int | None:
         """The loop of K whose bytes make up the words, or None if the image has none in a row."""
@@ -158,6 +164,4 @@ def layers(module: ir.Operation, constants: Constants) -> Iterator[Layer]:
 
 
 def statistics_of(op: ir.Operation, unit: Unit) -> Statistics | None:
-    at = attributes.get(op, OBSERVED)
-    found = unit.statistics[at] if at is not None and at < len(unit.statistics) else None
-    return found if found and found.rows else None
+    return unit.observation(attributes.get(op, OBSERVED))
