@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tilewright import pipeline
-from tilewright.calibration.calibrator import Calibrator
+from tilewright.calibration.calibrator import calibrator_for
 from tilewright.core import progress
 from tilewright.core.options import Options, parse_limits, parse_patterns, parse_places
 from tilewright.core.tuning_choices import read_choices
@@ -28,7 +28,7 @@ def compile(
     weights: str | None = None,
     tuning: str | os.PathLike[str] | None = None,
     *,
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | os.PathLike[str] | None = None,
     exclude: Iterable[str] | str = (),
     place: Mapping[str, str] | Iterable[str] | None = None,
     memory_limit: Mapping[str, int | str] | Iterable[str] | int | str | None = None,
@@ -52,7 +52,8 @@ def compile(
         weights: None to keep their values, or "int8", "int4" or "fp8" to quantize them.
         tuning: A log that `tune` wrote. A `TuningWarning` says what of it does not apply.
         calibration: Examples from which to choose the integers of `precision` or `weights`. Each is
-            a tuple of arguments or a dict of keyword arguments, or for "hf:" a text.
+            a tuple of arguments or a dict of keyword arguments, or for "hf:" a text. A path names
+            files as `--calibration` does.
         exclude: Patterns of the submodules that `precision` and `weights` leave as they are.
         place: Targets for submodules, by patterns of their paths: `{"embed": "host"}`.
         memory_limit: The most that a device may hold: "64MiB", or by scope, `{"state": "1GB"}`.
@@ -78,7 +79,7 @@ def compile(
         place=parse_places(place),
         memory_limits=parse_limits(memory_limit),
         tuning=read_choices(tuning),
-        calibration=None if calibration is None else Calibrator(calibration),
+        calibration=calibrator_for(calibration),
         exclude=parse_patterns(exclude),
     )
     # The program maps its file, and so outlives the folder.

@@ -51,6 +51,7 @@ from tilewright.stages.tiling.split_k import split_k
 from tilewright.stages.tiling.tile_attention import tile_attention
 from tilewright.stages.tiling.tile_contractions import tile_contractions
 from tilewright.stages.tiling.transform_convolutions import transform_convolutions
+from tilewright.stages.tiling.warn_of_precision import warn_of_precision
 from tilewright.targets import Targets
 from tilewright_runtime import Error, UsageError
 
@@ -108,6 +109,7 @@ STAGES = (
     Stage(
         "tiling",
         [
+            PythonPass(warn_of_precision),
             # The examples run through the program as it is before anything is rounded.
             PythonPass(calibrate),
             PythonPass(tile_attention),

@@ -41,18 +41,8 @@ def add_source_flags(parser: argparse.ArgumentParser, kinds: str) -> None:
     add_context(parser)
 
 
-def build_options(args: argparse.Namespace) -> Options:
-    check_context(args)
-    return Options(
-        args.target,
-        precision=args.precision,
-        weights=args.weights,
-        place=parse_places(args.place),
-        tuning=read_choices(args.tuning),
-    )
-
-
 def read_examples(args: argparse.Namespace) -> list[Example]:
+    check_context(args)
     names, archives = [], list(filter(is_archive, args.input))
     if archives:  # a function may have further parameters, with defaults
         count = len(args.input) + sum(len(read_archive(each)) - 1 for each in archives)

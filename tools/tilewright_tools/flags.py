@@ -1,8 +1,12 @@
 """The flags of a compilation, which several verbs share."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
+from tilewright.calibration.calibrator import calibrator_for
+from tilewright.core.options import PRECISIONS, Options, parse_patterns, parse_places
+from tilewright.core.tuning_choices import read_choices
 from tilewright_runtime.command.flags import positive
 
 
@@ -22,14 +26,37 @@ def add_code_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--precision",
-        choices=["exact", "bf16"],
+        choices=PRECISIONS,
         default="exact",
-        help="bf16 rounds the inputs of matmuls and convolutions, and accumulates in f32",
+        help="the type that matmuls and convolutions multiply; they accumulate in 32 bits",
     )
     parser.add_argument(
         "--weights",
         choices=["int8", "int4", "fp8"],
         help="quantize the weights of matmuls, convolutions and embeddings",
+    )
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="PATH",
+        help="examples to choose the integers by: .npy or .npz, text for hf:, or a folder of them",
+    )
+    parser.add_argument(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="exempt the submodules that match from --precision and --weights; may be repeated",
+    )
+
+
+def code_options(args: argparse.Namespace) -> Options:
+    return Options(
+        args.target,
+        precision=args.precision,
+        weights=args.weights,
+        calibration=calibrator_for(args.calibration),
+        exclude=parse_patterns(args.exclude),
     )
 
 
@@ -50,6 +77,11 @@ def add_build_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def build_options(args: argparse.Namespace) -> Options:
+    place, tuning = parse_places(args.place), read_choices(args.tuning)
+    return replace(code_options(args), place=place, tuning=tuning)
+
+
 def add_pass_flags(parser: argparse.ArgumentParser) -> None:
     add_build_flags(parser)
     parser.add_argument(
@@ -65,3 +97,8 @@ def add_pass_flags(parser: argparse.ArgumentParser) -> None:
         metavar="PASS",
         help="print it after this pass; may be repeated",
     )
+
+
+def pass_options(args: argparse.Namespace) -> Options:
+    after_all, after = args.print_ir_after_all, tuple(args.print_ir_after)
+    return replace(build_options(args), print_after_all=after_all, print_after=after)

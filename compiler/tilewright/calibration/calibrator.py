@@ -3,6 +3,7 @@
 import io
 import math
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -14,7 +15,7 @@ import numpy as np
 
 from tilewright import pipeline
 from tilewright.analysis.module_devices import forget_devices
-from tilewright.calibration.examples import Call, calls
+from tilewright.calibration.examples import Call, Examples, as_examples, tensor_calls, text_calls
 from tilewright.core import progress
 from tilewright.core.options import Options
 from tilewright.core.statistics import Probe, Statistics
@@ -22,32 +23,24 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.locations import located
 from tilewright_runtime import Program, RunError, UsageError, trees
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.artifact import LANGUAGE, Artifact
 from tilewright_runtime.dtypes import DTYPES
-from tilewright_runtime.signature import TensorSpec
+from tilewright_runtime.language.model import Model
+from tilewright_runtime.signature import Signature, TensorSpec
 
 
 # It takes any operands, which are then easy to find in a copy of the module.
 _HOLDER = "builtin.unrealized_conversion_cast"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Calibrator:
-    examples: Iterable[Any]
-    """It is read once, an example at a time."""
-
-    def __post_init__(self) -> None:
-        is_single = isinstance(self.examples, str | bytes | Mapping | os.PathLike)
-        is_single |= hasattr(self.examples, "dtype")
-        if is_single or not any(hasattr(self.examples, x) for x in ("__iter__", "__getitem__")):
-            raise UsageError(
-                "calibration takes a list or another iterable of examples, as in [(x,), (y,)], "
-                f"got {type(self.examples).__name__}"
-            )
+    examples: Examples
+    """They are read once, one at a time."""
 
     def observe(self, unit: Unit, probes: Sequence[Probe]) -> list[Statistics]:
         assert unit.signature is not None
-        pending = _started(calls(self.examples, unit.signature, unit.weights.attachments))
+        pending = self._calls(unit.signature, unit.weights.attachments)
         widths = [math.prod(each.value.type.shape[x] for x in each.channels) for each in probes]
         seen = [Statistics(n, x.with_moments, x.with_samples) for n, x in zip(widths, probes, strict=True)]
         count = f" of {len(self.examples)}" if isinstance(self.examples, list | tuple) else ""
@@ -61,12 +54,25 @@ class Calibrator:
                     _add(program.call_flat(arguments)[len(unit.signature.outputs) :], probes, seen)
                 except (RunError, UsageError) as error:
                     raise UsageError(f"calibration example {index}: {error}") from error
+                del arguments
         return seen
 
+    def _calls(self, signature: Signature, attachments: Mapping[str, bytes]) -> Iterator[Call]:
+        """A mistake in the first example, or in a list, shows before anything is compiled."""
 
-def _started(pending: Iterator[Call]) -> Iterator[Call]:
-    """Takes the first now, so that most mistakes show before anything is compiled."""
-    return chain(iter([next(pending)]), pending)
+        def calls() -> Iterator[Call]:
+            if LANGUAGE in attachments:
+                return text_calls(self.examples, Model.of(signature, attachments))
+            return tensor_calls(self.examples, signature)
+
+        if isinstance(self.examples, list | tuple):
+            deque(calls(), maxlen=0)
+        pending = calls()
+        return chain(iter([next(pending)]), pending)
+
+
+def calibrator_for(examples: Any) -> Calibrator | None:
+    return None if examples is None else Calibrator(as_examples(examples))
 
 
 def _add(results: Sequence[np.ndarray], probes: Sequence[Probe], seen: list[Statistics]) -> None:

@@ -1,12 +1,15 @@
 """From what a user gives as calibration examples to the tensors of a program's calls."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tilewright.calibration.files import read_tensors, read_texts
 from tilewright_runtime import Error, UsageError
-from tilewright_runtime.artifact import LANGUAGE
 from tilewright_runtime.language.model import Model
 from tilewright_runtime.signature import Signature
 from tilewright_runtime.tensors import dense_array
@@ -14,50 +17,83 @@ from tilewright_runtime.tensors import dense_array
 # A longer text is cut into pieces, since all the activations of one call are in memory at once.
 _PIECE_TOKENS = 512
 
+Examples = Iterable[Any] | Path
 Call = tuple[int, list[np.ndarray]]
 """The index of an example, and the tensors for `signature.inputs`."""
 
 
-def calls(
-    examples: Iterable[Any], signature: Signature, attachments: Mapping[str, bytes]
-) -> Iterator[Call]:
+def as_examples(given: Any) -> Examples:
+    if isinstance(given, str | os.PathLike):
+        if not os.path.exists(given):
+            hint = "; pass texts in a list" if " " in str(given) else ""
+            raise UsageError(f"calibration names no file or folder: {str(given):.80}{hint}")
+        return Path(given)
+    is_iterable = hasattr(given, "__iter__") or hasattr(given, "__getitem__")
+    if not is_iterable or isinstance(given, bytes | Mapping) or hasattr(given, "dtype"):
+        raise UsageError(
+            "calibration takes a list or another iterable of examples, as in [(x,), (y,)], "
+            f"got {type(given).__name__}"
+        )
+    return given
+
+
+def tensor_calls(examples: Examples, signature: Signature) -> Iterator[Call]:
     """Raises UsageError at the first example that does not fit, or if there is none."""
-    model, index = Model(signature, attachments) if LANGUAGE in attachments else None, -1
-    for index, example in enumerate(examples):
+    if isinstance(examples, Path):
+        return _calls(read_tensors(examples, signature), lambda x: [_checked(x, signature)])
+    return _calls(examples, lambda x: [_checked(_flattened(x, signature), signature)])
+
+
+def text_calls(examples: Examples, model: Model) -> Iterator[Call]:
+    """Each example is a text, a list of messages, or token ids."""
+
+    def pieces(text: Any) -> list[list[np.ndarray]]:
+        tokens, _ = model.tokenize(text, None, isinstance(text, str), {})
+        length = min(_PIECE_TOKENS, model.description.context)
+        parts = [tokens[start : start + length] for start in range(0, len(tokens), length)]
+        return [[np.array([each], np.int64), np.arange(len(each))] for each in parts]
+
+    return _calls(read_texts(examples) if isinstance(examples, Path) else examples, pieces)
+
+
+def _calls(
+    examples: Iterable[Any], convert: Callable[[Any], list[list[np.ndarray]]]
+) -> Iterator[Call]:
+    """No name holds an example, so each is freed before the next one is made."""
+    pending = iter(examples)
+    for index in count():
         try:
-            found = _pieces(example, model) if model else [_tensors(example, signature)]
+            found = next(map(convert, pending), None)
         except Error as error:
             raise UsageError(f"calibration example {index}: {error}") from error
-        del example
+        if found is None and not index:
+            raise UsageError("the calibration set is empty; give at least one example")
+        if found is None:
+            return
         while found:
             yield index, found.pop(0)
-    if index < 0:
-        raise UsageError("the calibration set is empty; give at least one example")
 
 
-def _tensors(example: Any, signature: Signature) -> list[np.ndarray]:
-    """Copies, since a model may change its arguments."""
+def _flattened(example: Any, signature: Signature) -> list[Any]:
     args, kwargs = example if isinstance(example, tuple | list) else (example,), {}
-    if isinstance(example, Mapping) and not _is_one_dict(signature):
+    if isinstance(example, Mapping) and not _takes_one_dict(signature):
         args, kwargs = (), dict(example)
-    elif len(args) == 2 and isinstance(args[0], tuple) and signature.keywords:
+    elif signature.keywords and [*map(type, args)] == [tuple, dict]:
         args, kwargs = args
-    tensors = signature.flatten(args, kwargs)
-    signature.check(tensors)
-    arrays = [dense_array(x, spec.dtype).copy() for x, spec in zip(tensors, signature.inputs, strict=True)]
-    for position, (spec, array) in enumerate(zip(signature.inputs, arrays, strict=True)):
-        if (array != array).any():
-            raise UsageError(f"argument {position} ({spec.name}) has a NaN")
-    return arrays
+    return signature.flatten(args, kwargs)
 
 
-def _is_one_dict(signature: Signature) -> bool:
+def _takes_one_dict(signature: Signature) -> bool:
     first, *others = signature.positional or [None]
     return isinstance(first, dict) and "dict" in first and not others and not signature.keywords
 
 
-def _pieces(text: Any, model: Model) -> list[list[np.ndarray]]:
-    tokens, _ = model.tokenize(text, None, isinstance(text, str), {})
-    length = min(_PIECE_TOKENS, model.description.context)
-    pieces = [tokens[start : start + length] for start in range(0, len(tokens), length)]
-    return [[np.array([each], np.int64), np.arange(len(each))] for each in pieces]
+def _checked(tensors: list[Any], signature: Signature) -> list[np.ndarray]:
+    """Copies, since a model may change its arguments."""
+    signature.check(tensors)
+    arrays = []
+    for position, (spec, tensor) in enumerate(zip(signature.inputs, tensors, strict=True)):
+        arrays.append(array := np.array(dense_array(tensor, spec.dtype)))
+        if (array != array).any():
+            raise UsageError(f"argument {position} ({spec.name}) has a NaN")
+    return arrays

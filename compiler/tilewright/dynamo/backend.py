@@ -14,7 +14,7 @@ from tilewright_runtime import UsageError
 
 _OPTIONS = (
     *("freeze", "fallback", "target", "precision", "weights", "tuning", "place", "memory_limit"),
-    *("threads", "dump_dir", "print_ir_after_all", "print_ir_after", "timeout"),
+    *("exclude", "threads", "dump_dir", "print_ir_after_all", "print_ir_after", "timeout"),
 )
 
 
@@ -41,6 +41,8 @@ def _problem(options: Mapping[str, Any], mode: str | None) -> str | None:
     if mode and mode not in (modes := torch._inductor.list_mode_options()):
         return f"unknown mode {mode!r}; PyTorch has {', '.join(modes)}"
     for name, value in options.items():
+        if name == "calibration":
+            return "a graph's inputs are not the model's, so calibration needs tilewright.compile"
         if name not in _OPTIONS:
             return f"unknown option {name!r}; the tilewright backend has {', '.join(_OPTIONS)}"
         if name == "fallback" and not isinstance(value, bool):

@@ -26,7 +26,7 @@ _PLAIN = (
 )
 _BUILT_IN_MODULES = ("torch", "_operator", "math", "builtins")
 _TORCH_SOURCES = f"{Path(torch.__file__).parent}/"
-_NAMESPACES = ("aten", "prims")
+_NAMESPACES = ("aten", "prims", "quantized_decomposed")
 # These take their bodies as graphs. Some others look theirs up in a table of the process.
 _CONTROL_FLOW = (
     *("cond", "while_loop", "scan", "map_impl", "wrap", "invoke_subgraph"),

@@ -83,6 +83,8 @@ def _trace_once(
 
 
 def load_exported(path: Path) -> ExportedProgram:
+    import torch.ao.quantization.fx._decomposed  # registers PT2E's operators
+
     try:
         with _quiet(), path.open("rb") as file:
             return torch.export.load(file)

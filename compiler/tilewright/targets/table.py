@@ -80,6 +80,8 @@ class Cpu:
     """Whether converting f16 to f32 occupies a pipe that the multiply-adds need."""
     prefetch_fills_l1: bool = False
     """Whether a prefetch that aims at L2 takes room in L1 as well."""
+    has_slow_bf16: bool = False
+    """Whether its dot product of bf16 does no more in a cycle than its FMA."""
 
     def __post_init__(self) -> None:
         if self.l2_bytes < 32 * KIB:
@@ -88,6 +90,10 @@ class Cpu:
 
 def _intel(vectors: VectorUnit, l2_kib: int) -> Cpu:
     return Cpu("x86_64", vectors, l2_kib * KIB)
+
+
+def _sapphire_rapids() -> Cpu:
+    return replace(_intel(AVX512_BF16, 2048), has_slow_bf16=True)
 
 
 def _amd(vectors: VectorUnit, l2_kib: int) -> Cpu:
@@ -112,9 +118,9 @@ CPUS = {
     "icelake-client": _intel(AVX512_VNNI, 512),
     "icelake-server": _intel(AVX512_VNNI, 1280),
     "tigerlake": _intel(AVX512_VNNI, 1280),
-    "sapphirerapids": _intel(AVX512_BF16, 2048),
-    "emeraldrapids": _intel(AVX512_BF16, 2048),
-    "graniterapids": _intel(AVX512_BF16, 2048),
+    "sapphirerapids": _sapphire_rapids(),
+    "emeraldrapids": _sapphire_rapids(),
+    "graniterapids": _sapphire_rapids(),
     "znver1": _amd(AVX2, 512),
     "znver2": _amd(AVX2, 512),
     "znver3": _amd(AVX2, 512),

@@ -1,11 +1,12 @@
 """`tilewright.tune`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.core.options import Options
+from tilewright.calibration.calibrator import calibrator_for
+from tilewright.core.options import Options, parse_patterns
 from tilewright.core.unit import Unit
 from tilewright.frontend.sources import (
     import_any,
@@ -23,6 +24,8 @@ def tune(
     precision: str = "exact",
     weights: str | None = None,
     *,
+    calibration: Iterable[Any] | os.PathLike[str] | None = None,
+    exclude: Iterable[str] | str = (),
     log: str | os.PathLike[str] = "tuning.jsonl",
     budget: float | str = 120,
     context: int | None = None,
@@ -53,4 +56,11 @@ def tune(
         return unit, unit.signature.flatten(args, kwargs or {}) if len(args) or kwargs else []
 
     request = tuner.Request(Path(log), tuner.parse_budget(budget), threads, timeout, progress)
-    return tuner.tune(load, Options(target, precision=precision, weights=weights), request)
+    options = Options(
+        target,
+        precision=precision,
+        weights=weights,
+        calibration=calibrator_for(calibration),
+        exclude=parse_patterns(exclude),
+    )
+    return tuner.tune(load, options, request)

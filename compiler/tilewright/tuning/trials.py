@@ -13,7 +13,7 @@ from tilewright.tuning.search import Candidate, Experience, Search, next_candida
 from tilewright.tuning.workers import Failure
 
 # Under `precision="bf16"` a kernel may round its result, whatever the type that it stores.
-_TOLERANCES = {"exact": 1e-4, "bf16": 2**-6}
+_TOLERANCES = {"exact": 1e-4, "bf16": 2**-6, "int8": 1e-4}
 
 
 class Trials:

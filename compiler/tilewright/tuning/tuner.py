@@ -86,6 +86,7 @@ def tune(
     ):
         unit, tensors = load()
         target = _prepare(unit, options)
+        options = _calibrated(unit, options)
         model = _save(unit, tensors, options, min(request.threads or cores, cores), folder)
         log, display = TuningLog.for_appending(request.log), Display(deadline, request.progress)
         for notice in log.notices:
@@ -111,6 +112,14 @@ def _prepare(unit: Unit, options: Options) -> str:
     if problem := obstacle(target):
         raise UsageError(f"{target.cpu} cannot be tuned on this machine: {problem}")
     return targets.cpus[0].name
+
+
+def _calibrated(unit: Unit, options: Options) -> Options:
+    """Calibration decides which kernels there are. It is done once, for all the builds."""
+    if options.calibration and options.precision == "int8":
+        for name in ("calibrate", "fold-dequantization", "quantize-layers"):
+            pipeline.find_step(name).run(unit, options)
+    return replace(options, calibration=None)
 
 
 def _save(

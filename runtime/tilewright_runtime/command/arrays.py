@@ -128,6 +128,14 @@ def _load(path: Path) -> np.ndarray:
     return _with_bf16(values)
 
 
+def map_array(path: Path) -> np.ndarray:
+    """Only the parts that are used are read."""
+    try:
+        return _with_bf16(np.lib.format.open_memmap(path, "r"))
+    except (ValueError, EOFError) as error:
+        raise Error(f"{path} is not a readable .npy file: {error}") from error
+
+
 def _with_bf16(values: np.ndarray) -> np.ndarray:
     """This is how numpy.save writes an array of ml_dtypes.bfloat16."""
     return values.view(_BF16) if values.dtype == np.dtype("V2") else values

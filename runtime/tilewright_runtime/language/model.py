@@ -22,19 +22,23 @@ _models: "weakref.WeakKeyDictionary[Program, Model]" = weakref.WeakKeyDictionary
 
 
 def model_of(program: Program) -> "Model":
-    return _models.get(program) or _models.setdefault(program, Model(program.signature, program.attachments))
+    return _models.get(program) or _models.setdefault(program, Model.of(program.signature, program.attachments))
 
 
 class Model:
     """It must not refer to its program, which could then never be freed."""
 
-    def __init__(self, signature: Signature, attachments: Mapping[str, bytes]) -> None:
-        self.description = Description.from_attachments(attachments)
-        self.description.warn_of_ignored()
-        self._vocabulary = cast(int, signature.outputs[0].shape[-1])
+    def __init__(self, description: Description, vocabulary: int) -> None:
+        self.description, self._vocabulary = description, vocabulary
         self.lock = threading.Lock()
         self.owner: object = None
         """Stands for the generation whose tokens the cache holds."""
+
+    @staticmethod
+    def of(signature: Signature, attachments: Mapping[str, bytes]) -> "Model":
+        description = Description.from_attachments(attachments)
+        description.warn_of_ignored()
+        return Model(description, cast(int, signature.outputs[0].shape[-1]))
 
     @cached_property
     def codec(self) -> "Codec":

@@ -1,10 +1,12 @@
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_flatten
 
+from tilewright.calibration.examples import text_calls
 from tilewright.frontend import export
 from tilewright.frontend.sources import HUGGING_FACE, is_hugging_face, require_transformers
 from tilewright.insight.checking.check import LOSSY_TOLERANCE, Subject, Verdict, check
@@ -12,15 +14,15 @@ from tilewright.insight.checking.reproducer import write_reproducer
 from tilewright_runtime import Error, UsageError
 from tilewright_runtime.command.flags import check_output, positive_number
 from tilewright_runtime.examples import prompt
+from tilewright_runtime.language.model import Model
 from tilewright_runtime.tensors import as_torch
 from tilewright_runtime.text import file_and_line, table
 from tilewright_tools.examples import (
     Example,
     add_source_flags,
-    build_options,
     read_examples,
 )
-from tilewright_tools.flags import add_build_flags
+from tilewright_tools.flags import add_build_flags, build_options
 from tilewright_tools.sources import is_python, load_python, source_path
 
 _REPRODUCER = "reproducer"
@@ -67,7 +69,13 @@ def _free_name() -> Path:
 def _subject(args: argparse.Namespace, examples: list[Example]) -> Subject:
     values = [as_torch(each.values) for each in examples]
     if is_hugging_face(args.source):
-        return _language_model(args.source.removeprefix(HUGGING_FACE), args.context, values)
+        return _language_model(args, values)
+    return replace(_tensor_model(args, examples, values), calibration=args.calibration)
+
+
+def _tensor_model(
+    args: argparse.Namespace, examples: list[Example], values: list[torch.Tensor]
+) -> Subject:
     path = source_path(args.source)
     if is_python(args.source):
         model, _ = load_python(args.source, has_inputs=bool(examples))
@@ -105,19 +113,24 @@ def _exported(exported: torch.export.ExportedProgram, values: list[torch.Tensor]
     return Subject(exported.module(), exported, args, kwargs)
 
 
-def _language_model(name: str, context: int | None, values: list[torch.Tensor]) -> Subject:
+def _language_model(args: argparse.Namespace, values: list[torch.Tensor]) -> Subject:
     require_transformers()
     from tilewright.frontend.hugging_face import checkpoints
-    from tilewright.frontend.hugging_face.import_language_model import export_language_model
+    from tilewright.frontend.hugging_face.import_language_model import describe, export_language_model
 
     with checkpoints.quiet():
-        cached, exported = export_language_model(checkpoints.locate(name), context)
-    vocabulary = cached.model.get_input_embeddings().num_embeddings
+        name = checkpoints.locate(args.source.removeprefix(HUGGING_FACE))
+        cached, exported = export_language_model(name, args.context)
+        vocabulary, pieces = cached.model.get_input_embeddings().num_embeddings, None
+        if args.calibration:
+            model = Model(describe(name, cached.model, cached.context), vocabulary)
+            pieces = [each for _, each in text_calls(args.calibration, model)]
     # The module's own forward needs the branches that transformers takes while it is traced.
     return Subject(
         exported.module(),
         exported,
         values or list(map(as_torch, prompt(vocabulary, cached.context))),
+        calibration=pieces,
     )
 
 

@@ -1,4 +1,5 @@
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from tilewright import pipeline
@@ -10,7 +11,7 @@ from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.command.flags import add_inputs, check_output, positive
 from tilewright_runtime.command.specs import parse_spec
-from tilewright_tools.flags import add_context, add_pass_flags
+from tilewright_tools.flags import add_context, add_pass_flags, pass_options
 from tilewright_tools.sources import check_context, import_source, source_path
 
 _LAST = pipeline.STAGE_NAMES[-1]
@@ -75,18 +76,8 @@ def run(args: argparse.Namespace) -> None:
             raise UsageError(f"a program is past the stage {args.compile_to}")
         Artifact(args.source).save(output)
         return
-    options = Options(
-        args.target,
-        args.print_ir_after_all,
-        tuple(args.print_ir_after),
-        args.dump_dir,
-        args.timeout,
-        args.precision,
-        args.weights,
-        parse_places(args.place),
-        parse_limits(args.memory_limit),
-        read_choices(args.tuning),
-    )
+    limits = parse_limits(args.memory_limit)
+    options = replace(pass_options(args), dump_dir=args.dump_dir, timeout=args.timeout, memory_limits=limits)
     with pipeline.compilation(options):
         with progress.shown(pipeline.STAGE_NAMES, options):
             unit = import_source(args.source, specs, args.context)

@@ -1,6 +1,6 @@
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from tilewright.analysis.costs.memory_report import (
@@ -16,8 +16,8 @@ from tilewright_runtime.command.arrays import in_order, read_type
 from tilewright_runtime.command.flags import add_inputs, add_program, existing_program
 from tilewright_runtime.costs import Amounts
 from tilewright_runtime.cpu import obstacle
-from tilewright_runtime.manifest import Manifest
-from tilewright_runtime.text import table
+from tilewright_runtime.manifest import LayerInfo, Manifest
+from tilewright_runtime.text import file_and_line, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,6 +70,18 @@ def _indented(titles: list[str], rows: list[list[str]]) -> list[str]:
     return [f"  {line}" for line in table(titles, rows)]
 
 
+def _layers(layers: Sequence[LayerInfo]) -> Iterator[str]:
+    if not layers:
+        return
+    has_errors = any(each.error is not None for each in layers)
+    yield "\nlayers" + ", with the error of each one's output on the examples" * has_errors
+    rows = [
+        [x.module, file_and_line(x.source), x.type, "" if x.error is None else f"{x.error:.2%}"]
+        for x in layers
+    ]
+    yield from _indented(["module", "source", "type", ">error" * has_errors], rows)
+
+
 def _report(manifest: Manifest) -> Iterator[str]:
     yield f"signature: {manifest.name}{manifest.signature}"
     for name, (low, high) in manifest.signature.ranges.items():
@@ -103,6 +115,7 @@ def _report(manifest: Manifest) -> Iterator[str]:
             yield f"    source    {dispatch.source}"
         yield from (f"    layout    {line}" for line in dispatch.layouts)
         yield from (f"    schedule  {line}" for line in dispatch.schedule)
+    yield from _layers(manifest.layers)
     total = sum(weight.bytes for weight in manifest.weights)
     yield f"\nweights: {len(manifest.weights)}, {total:,} bytes"
     for weight in manifest.weights:

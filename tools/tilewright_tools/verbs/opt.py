@@ -6,7 +6,7 @@ from tilewright import pipeline
 from tilewright.core.options import Options, parse_places
 from tilewright.core.tuning_choices import read_choices
 from tilewright.core.unit import Unit
-from tilewright_tools.flags import add_pass_flags
+from tilewright_tools.flags import add_pass_flags, pass_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,15 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = Options(
-        args.target,
-        args.print_ir_after_all,
-        tuple(args.print_ir_after),
-        precision=args.precision,
-        weights=args.weights,
-        place=parse_places(args.place),
-        tuning=read_choices(args.tuning),
-    )
+    options = pass_options(args)
     with pipeline.compilation(options):
         steps = [pipeline.find_step(name) for name in args.passes]
         if args.file == "-":

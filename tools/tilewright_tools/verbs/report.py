@@ -22,10 +22,9 @@ from tilewright_runtime.examples import default_inputs
 from tilewright_runtime.files import replacing
 from tilewright_tools.examples import (
     add_source_flags,
-    build_options,
     read_examples,
 )
-from tilewright_tools.flags import add_build_flags
+from tilewright_tools.flags import add_build_flags, build_options
 from tilewright_tools.sources import import_source, is_python, source_path
 
 
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         if unit.stage is not None:
             lineage.record(unit, unit.stage, "resumed")
         pipeline.run_stages(unit, options, watch=partial(lineage.record, unit))
-        pipeline.build(unit, path := Path(folder, "program.vmfb"), replace(options, tuning=None))
+        pipeline.build(unit, path := Path(folder, "program.vmfb"), replace(options, tuning=None, calibration=None))
         artifact = Artifact(path)
     program = Program(artifact, args.threads)
     inputs = [each.values for each in examples] or default_inputs(

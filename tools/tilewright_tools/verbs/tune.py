@@ -9,7 +9,7 @@ from tilewright.core.unit import Unit
 from tilewright.tuning.tuner import Request, parse_budget, tune
 from tilewright_runtime.command.flags import add_threads, check_output, positive_number
 from tilewright_tools.examples import add_source_flags, read_examples
-from tilewright_tools.flags import add_code_flags
+from tilewright_tools.flags import add_code_flags, code_options
 from tilewright_tools.sources import check_context, import_source, is_python, source_path
 
 
@@ -38,7 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    check_context(args)
     check_output(args.log, source_path(args.source))
     request = Request(args.log, parse_budget(args.budget), args.threads, args.timeout)
     examples = read_examples(args)
@@ -48,11 +47,7 @@ def run(args: argparse.Namespace) -> None:
         return import_source(args.source, specs, args.context), [each.values for each in examples]
 
     try:
-        print(
-            tune(
-                load, Options(args.target, precision=args.precision, weights=args.weights), request
-            )
-        )
+        print(tune(load, code_options(args), request))
     except KeyboardInterrupt:
         print(f"interrupted; the same command goes on from what {args.log} has", file=sys.stderr)
         raise

@@ -50,7 +50,7 @@ def _import(name: str, context: int | None) -> tuple[Unit, Description]:
     cached, exported = export_language_model(name, context)
     names = {(0, 1): _COUNT, (1, 0): _COUNT}
     unit = import_torch.import_torch(exported, Path(name).resolve().name, names)
-    description = _describe(name, cached.model, cached.context)
+    description = describe(name, cached.model, cached.context)
     defaults, ignored = read_settings(cached.model.generation_config, bool(description.tokenizer))
     description = replace(description, defaults=defaults, ignored=ignored)
     for file, contents in description.to_attachments().items():
@@ -87,7 +87,7 @@ def _long_rope_switch(config: Any) -> int | None:
     return min((each["original_max_position_embeddings"] for each in long), default=None)
 
 
-def _describe(name: str, model: Any, context: int) -> Description:
+def describe(name: str, model: Any, context: int) -> Description:
     ends = _token_ids(model.generation_config.eos_token_id)
     bare = Description(context, sorted(ends), why_no_tokenizer="the checkpoint had none")
     folder = Path(name)

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tilewright import api
+from tilewright.calibration.examples import Examples, tensor_calls
 from tilewright.core.options import Options
 from tilewright.core.resolve_targets import HOST
 from tilewright.frontend.export import summary
@@ -19,6 +20,7 @@ from tilewright.insight.checking.differences import Difference, compare, toleran
 from tilewright.insight.checking.excerpts import Whole, copied, is_view
 from tilewright.insight.checking.layer_errors import LayerError, rank_layers
 from tilewright_runtime import Error, Program, RunError
+from tilewright_runtime.tensors import as_torch
 
 # Rounding never gives a NaN or an infinity, nor an error as large as the values themselves.
 LOSSY_TOLERANCE = 1.0
@@ -30,6 +32,8 @@ class Subject:
     exported: ExportedProgram
     args: Sequence[Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    calibration: Examples | None = None
+    """They are read twice."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ def check(subject: Subject, options: Options, tolerance: float | None = None) ->
     is_lossy, target = settings != {"precision": "exact", "weights": None}, options.target or HOST
     log = options.tuning.log.path if options.tuning and options.tuning.log else None
     program = api.compile(
-        subject.exported, target=target, tuning=log, place=dict(options.place), **settings
+        subject.exported, target=target, tuning=log, place=dict(options.place), calibration=subject.calibration, exclude=options.exclude, **settings
     )
     whole = Whole(subject.exported, tree_leaves((subject.args, subject.kwargs)))
     if tolerance is None:
@@ -60,7 +64,10 @@ def check(subject: Subject, options: Options, tolerance: float | None = None) ->
         bisection = Bisection(whole, {"target": each} | settings, tolerance)
         if divergence := bisection.first_divergence():
             break
-    layers = rank_layers(whole, {"target": target} | settings) if is_lossy else []
+    calls = subject.calibration and tensor_calls(subject.calibration, program.signature)
+    examples = (list(map(as_torch, arrays)) for _, arrays in calls) if calls else None
+    settings["target"] = target
+    layers = rank_layers(whole, settings, options.exclude, examples) if is_lossy else []
     return Verdict(differences, tolerance, matches, divergence, layers)
 
 

@@ -1,7 +1,8 @@
 """Parts of an exported graph, as modules that can be run and compiled on their own."""
 
+import copy
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -80,6 +81,12 @@ class Whole:
         ]
         self.results: list[Node] = self.nodes[-1].all_input_nodes
         self._constants: dict[Node, Any] = {}
+
+    def called_with(self, tensors: Iterable[Any]) -> "Whole":
+        """The same graph, with other tensors among its arguments."""
+        other, given = copy.copy(self), iter(tensors)
+        other._arguments = {k: next(given) if torch.is_tensor(x) else x for k, x in self._arguments.items()}
+        return other
 
     def values(
         self, wanted: Collection[Node], replaced: Mapping[Node, Any] | None = None

@@ -4,13 +4,14 @@ One program holds every layer on its own, so that each gets eager's exact inputs
 replaces that one layer's in an eager run, which shows how much of its error reaches the outputs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
 from tilewright import api
+from tilewright.core.submodules import covers
 from tilewright.insight.checking.differences import relative_norm
 from tilewright.insight.checking.excerpts import Origin, Whole, call_of, is_tensor
 
@@ -32,15 +33,25 @@ class LayerError:
     """In the model's results, likewise."""
 
 
-def rank_layers(whole: Whole, options: Mapping[str, Any]) -> list[LayerError]:
-    """The worst first."""
+def rank_layers(
+    whole: Whole,
+    options: Mapping[str, Any],
+    exclude: Sequence[str] = (),
+    examples: Iterable[Sequence[Any]] | None = None,
+) -> list[LayerError]:
+    """The worst first. `examples` has the tensors of each call to calibrate with."""
     layers = [node for node in whole.steps if _is_changed(node, whole, options)]
+    layers = [x for x in layers if not any(covers(each, Origin.of(x).module) for each in exclude)]
     if not layers:
         return []
     excerpt = whole.excerpt(set(layers), layers, are_apart=True)
     exact = whole.values({*excerpt.inputs, *layers, *whole.results})
     arguments = [exact[node] for node in excerpt.inputs]
-    results, found = api.compile(excerpt.module, arguments, **options)(*arguments), []
+    seen = (whole.called_with(each).values(set(excerpt.inputs)) for each in examples or ())
+    calibration = examples and (tuple(each[x] for x in excerpt.inputs) for each in seen)
+    shapes = excerpt.dynamic_shapes if examples else None
+    program = api.compile(excerpt.module, arguments, None, shapes, calibration=calibration, **options)
+    results, found = program(*arguments), []
     for layer, result in zip(layers, results, strict=True):
         changed = whole.values(set(whole.results), {layer: result})
         added = relative_norm(*([values[x] for x in whole.results] for values in (changed, exact)))

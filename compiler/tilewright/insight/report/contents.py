@@ -44,6 +44,7 @@ def contents(
         "target": " and ".join(filter(None, targets)),
         "sizes": amounts.known,
         "dispatches": list(map(asdict, manifest.dispatches)),
+        "layers": list(map(asdict, manifest.layers)),
         **memory_report.summary(manifest, amounts),
         "files": {x: linecache.getlines(x) if x in sources else [] for x, _, _ in places if x},
         "places": [

@@ -42,6 +42,13 @@ function drawKernels(profile, choose) {
   }
 }
 
+function drawLayers(layers) {
+  byId("layers").hidden = layers.length === 0;
+  byId("layers").append(table(["module", "source", "type", ">error"], layers.map((each) => [
+    each.module, each.source ? fileName(each.source) : "", each.type, each.error === null ? "-" : `${figure(100 * each.error)}%`,
+  ])));
+}
+
 function drawPage(data) {
   const explorer = new Explorer(data), { profile } = data;
   const choose = (number) => {
@@ -52,6 +59,7 @@ function drawPage(data) {
     byId("explorer").scrollIntoView({ block: "nearest" });
   };
   drawSummary(data);
+  drawLayers(data.layers);
   const used = data.scopes.filter((each) => each.bytes !== 0);
   byId("scopes").append(table(["device", "scope", ">size"], used.map((each) => [each.device, each.scope, bytes(each.bytes)])));
   byId("largest").append(table(["scope", ">size", "buffer"], data.largest.map((each) => [each.scope, bytes(each.bytes), each.name])));

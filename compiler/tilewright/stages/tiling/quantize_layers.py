@@ -13,16 +13,18 @@ With calibration, the scale and the zero point are constants wherever that is as
 rounding then joins the kernel that computes %x.
 """
 
-import os
+import warnings
 from collections.abc import Hashable, Sequence
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.layers import describe_layer, record_layers
 from tilewright.core.constants import Constants
+from tilewright.core.errors import PrecisionWarning
 from tilewright.core.options import Options
 from tilewright.core.statistics import Statistics
 from tilewright.core.unit import Unit
-from tilewright.mlir import ir, ops
+from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.contraction import contractions
 from tilewright.mlir.structured import Axes, as_copy
 from tilewright.stages.tiling.int8.activations import Quantizer, takes_unsigned
 from tilewright.stages.tiling.int8.grids import Grid, best_grid, output_error
@@ -31,16 +33,23 @@ from tilewright.stages.tiling.int8.layers import Layer, layers, statistics_of
 from tilewright.stages.tiling.int8.storage import Storage
 from tilewright_runtime.manifest import LayerInfo
 
+# The tuner runs this pass early, to calibrate only once. What it leaves in floats stays so.
+_DONE = "tilewright.quantized"
 # A fixed scale is as accurate as one for each row if it has at most this many times the error, or
 # less error than a layer's weights usually add.
-_AS_ACCURATE, _NEGLIGIBLE = float(os.environ.get("ACC", 1.25)), float(os.environ.get("NEG", 0.02))
+_AS_ACCURATE, _NEGLIGIBLE = 1.25, 0.02
 # A layer whose output would be off by more than this share of its deviation stays in floats.
 _TOO_SENSITIVE = 0.1
+_NO_LAYER = (
+    "no matmul or convolution multiplies int8, since none has a constant weight that gains from it; "
+    "`tilewright inspect` gives the reasons"
+)
 
 
 def quantize_layers(unit: Unit, options: Options) -> None:
-    if options.precision != "int8":
+    if options.precision != "int8" or _DONE in unit.op.attributes:
         return
+    attributes.put(unit.op, _DONE, True)
     constants, affinities = Constants(unit), Affinities(unit.op)
     every, readers = list(layers(unit.op, constants)), dict[Hashable, list[Layer]]()
     described: dict[ir.Operation, LayerInfo] = {}
@@ -55,6 +64,8 @@ def quantize_layers(unit: Unit, options: Options) -> None:
     for siblings in readers.values():
         described |= _quantize(siblings, statistics_of(siblings[0].op, unit), storage)
     record_layers(unit.op, (described[x.op] for x in every if x.op in described))
+    if not options.weights and not any(x.is_quantized for x in contractions(unit.op)):
+        warnings.warn(_NO_LAYER, PrecisionWarning, stacklevel=1)
     ops.erase_unused(unit.op)
     storage.narrow(unit, options)
     constants.drop_unused()

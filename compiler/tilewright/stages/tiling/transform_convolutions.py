@@ -48,7 +48,7 @@ def transform_convolutions(unit: Unit, options: Options) -> None:
     constants, tuning = Constants(unit), options.tuning
     names = [each.name for each in Targets.of(unit.op).cpus]
     if tuning and not _may_transform(options):
-        tuning.warn_of_algorithms(names, "under precision or weights every convolution is direct")
+        tuning.warn_of_algorithms(names, "under bf16 or weights every convolution is direct")
     for contraction, workload, tile in eligible_convolutions(unit, options, constants):
         if tuning and (recorded := _recorded_tile(tuning, names, workload)) is not None:
             tile = recorded
@@ -59,7 +59,7 @@ def transform_convolutions(unit: Unit, options: Options) -> None:
 
 
 def _may_transform(options: Options) -> bool:
-    return options.precision == "exact" and not options.weights
+    return options.precision != "bf16" and not options.weights
 
 
 def _recorded_tile(tuning: Choices, targets: Sequence[str], workload: str) -> int | None:
