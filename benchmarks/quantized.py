@@ -45,7 +45,9 @@ def traced(job: Job) -> Path:
     return model_peers.onnx_file(job, "trace")
 
 
-def open_vino(job: Job, examples: Examples, source: Callable[[Job], Path]) -> Call:
+def open_vino(job: Job, examples: Examples, source: Callable[[Job], Path], rest: str) -> Call:
+    """`rest` is the precision of what NNCF leaves in floats."""
+
     def write(path: Path) -> None:
         floats = openvino.Core().read_model(source(job))
         data = nncf.Dataset(examples, lambda each: [x.numpy() for x in each.tensors])
@@ -53,7 +55,8 @@ def open_vino(job: Job, examples: Examples, source: Callable[[Job], Path]) -> Ca
         model = nncf.quantize(floats, data, model_type=kind, subset_size=len(examples))
         openvino.save_model(model, path, compress_to_fp16=False)
 
-    return model_peers.on_numpy(peers.open_vino(job.file(f"nncf-{source.__name__}.xml", write)))
+    path = job.file(f"nncf-{source.__name__}.xml", write)
+    return model_peers.on_numpy(peers.open_vino(path, rest))
 
 
 def onnx_runtime(job: Job, examples: Examples) -> Call:
@@ -88,10 +91,11 @@ def rows(job: Job, rounds: int) -> Iterator[list[str]]:
     makers: dict[str, Callable[[], Call]] = {
         CALIBRATED: partial(ours, job, examples),
         NO_DATA: partial(ours, job, None),
-        "NNCF, from PyTorch": partial(open_vino, job, examples, model_peers.open_vino_file),
-        "NNCF, from ONNX": partial(open_vino, job, examples, traced),
         "ONNX Runtime": partial(onnx_runtime, job, examples),
     }
+    for rest in ("f32", "bf16")[: 1 + peers.open_vino_has_bf16()]:
+        for origin, source in (("PyTorch", model_peers.open_vino_file), ("ONNX", traced)):
+            makers[f"NNCF and {rest}, from {origin}"] = partial(open_vino, job, examples, source, rest)
     calls, costs = {}, {}
     for name, make in makers.items():
         start = time.perf_counter()

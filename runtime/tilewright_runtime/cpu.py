@@ -42,6 +42,8 @@ _LINUX_NAMES = {
     "lzcnt": "abm",
     "avxvnni": "avx_vnni",
 }
+REQUEST_FOR_TILES = (158, 0x1023, 18)
+"""The system call by which a process asks Linux for AMX: `arch_prctl`, and its two arguments."""
 CHECKED_FEATURES = frozenset({*_NUMPY_NAMES, *_LINUX_NAMES})
 
 

@@ -26,6 +26,7 @@ _AVX2, _AVX512 = {"avx2", "fma", "f16c"}, {"avx512f", "avx512bw", "avx512vl"}
 # With the features that each needs, the best first.
 _UNITS: dict[str, dict[table.VectorUnit, set[str]]] = {
     "x86_64": {
+        table.AMX: {*_AVX512, "avx512vnni", "avx512bf16", "amx-bf16", "amx-int8"},
         table.AVX512_BF16: {*_AVX512, "avx512vnni", "avx512bf16"},
         table.AVX512_VNNI: {*_AVX512, "avx512vnni"},
         table.AVX512: _AVX512,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from tilewright.core.storage.quantization import Quantization
-from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, Dot, Fetch, Outer
+from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, Dot, Fetch, Outer, OnMatrixUnit, SQUARES
 from tilewright.schedule.packed_once import LEAST_ROWS, PackedRows, integer_rows, integer_tile
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Schedule
@@ -105,8 +105,12 @@ class Traits:
     """If both are bytes: how many products can be added in 16 bits."""
 
     def tile(self, vectors: VectorUnit) -> tuple[int, int]:
-        row = None if self.narrow_terms is None else vectors.for_bytes(self.narrow_terms)
-        return register_tile(vectors, self.rhs.extent, row or FMA)
+        return register_tile(vectors, self.rhs.extent, self.microkernel(vectors).on_vectors)
+
+    def microkernel(self, vectors: VectorUnit) -> Microkernel:
+        if self.narrow_terms is not None:
+            return vectors.for_bytes(self.narrow_terms)
+        return vectors.for_pairs() if self.in_words else FMA
 
 
 def choose_schedules(traits: Traits, cpus: Sequence[Cpu]) -> list[CpuSchedule]:
@@ -133,6 +137,8 @@ def choose_schedule(traits: Traits, cpu: Cpu) -> CpuSchedule:
         tile = integer_tile(cpu.vectors)
         if scratch := _scratch_for(rows, tile[0], cpu):
             return _packed_once_schedule(traits, rows, tile, scratch, cpu)
+    if (row := traits.microkernel(cpu.vectors)) != row.on_vectors:
+        return _matrix_schedule(traits, cpu)
     variants = [_few_rows_variant(traits, cpu), _many_rows_variant(traits, cpu)]
     if traits.quantization:  # packing decodes the weights, and prefetches by itself
         return _fitted([replace(each, fetch=Fetch.NOTHING) for each in variants], traits, cpu)
@@ -169,6 +175,34 @@ def depthwise_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> 
     sides = Side(rows, Order.ALONG_K, True), Side(columns, Order.PACKED, True)
     (fitted,) = _fitted([variant], Traits(*sides, depth), cpu).variants
     return Schedule((replace(fitted, mc=fitted.mr) if variant.takes_rows_in_turn else fitted,))
+
+
+def _matrix_schedule(traits: Traits, cpu: Cpu) -> CpuSchedule:
+    import os
+    E = lambda n, d: int(os.environ.get(n, d))
+    words = _scratch(cpu) // F32_BYTES
+    rows, columns = traits.lhs.extent, traits.rhs.extent
+    lhs = Access.INDIRECT if traits.run else Access.PACKED_PER_BLOCK
+    rhs = Access.IN_PLACE if traits.rhs.is_ready else Access.PACKED_PER_BLOCK
+    unit = traits.run or PANEL
+    nr = _fit(E("NR", 2) * SQUARES, columns, SQUARES) if columns and columns < 64 else E("NR", 2) * SQUARES
+    kc = _fit(max(1, 2048 // unit) * unit, traits.depth, unit)
+    is_one_pass = traits.depth is not None and traits.depth <= kc
+    if rhs is Access.IN_PLACE and is_one_pass and columns and columns * kc * 4 <= E("SM", 256) << 10 and (rows or math.inf) * E("RF", 1) >= columns:
+        many = OnMatrixUnit(SQUARES, nr, SQUARES, _fit(columns, columns, nr), kc, lhs=lhs, rhs=rhs, fetch=Fetch.NEXT_ROWS, jobs_per_worker=E("JR", 4))
+    else:
+        if rhs is Access.PACKED_PER_BLOCK or not is_one_pass:
+            kc = _fit(max(1, 512 // unit) * unit, traits.depth, unit)
+            mc, nc = 128, 256
+        else:
+            mc, nc = max(1, min(8, words * 3 // 4 // kc // SQUARES)) * SQUARES, 1 << 14
+        fetch = Fetch.NEXT_PANEL if rhs is Access.IN_PLACE and E("PF", 1) else Fetch.NOTHING
+        many = OnMatrixUnit(SQUARES, nr, _fit(mc, rows, SQUARES), _fit(nc, columns, nr), kc, lhs=lhs, rhs=rhs, fetch=fetch, columns_first=True, jobs_per_worker=E("J", 2))
+    few = [] if traits.run else _streaming_variants(traits, cpu)
+    if rows is not None and (not few or rows > few[-1].max_rows):
+        return Schedule((many,))
+    fitted = _fitted(few, traits, cpu).variants if few else ()
+    return Schedule((*fitted, *([many] if rows is None else [])))
 
 
 def _packed_once_schedule(

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from tilewright.mlir import ir
 from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Blocking, Schedule, recorded
+from tilewright.targets.microkernels import TILE_ROWS
 
 UNROLL = 4
 """Steps of K in a round of a full tile's loop. So many hide the loop's own instructions."""
@@ -14,10 +15,13 @@ UNROLL = 4
 LINES_AHEAD = 16
 """The prefetch distance in each of a tile's panels. Together they cover the latency of memory."""
 
+SQUARES = 2 * TILE_ROWS
+"""The rows and the columns that the accumulators of a matrix unit cover."""
+
 RowType = Literal["f32", "i16", "i8"]
 
 # How the IR and a tuning log spell the kind of variant.
-_OUTER, _DOT = "outer", "dot"
+_OUTER, _DOT, _MATRIX = "outer", "dot", "matrix"
 _FORMS: dict[RowType, str] = {"f32": _OUTER, "i16": "16-bit", "i8": "8-bit"}
 
 
@@ -114,6 +118,27 @@ class Outer(_OnCpu):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OnMatrixUnit(Outer):
+    """The registers hold squares of words. The rows are always packed, through a table or not."""
+
+    form: ClassVar = _MATRIX
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(self.lhs, Access.PACKED_PER_BLOCK, Access.INDIRECT)
+        if self.mr != SQUARES or self.nr % SQUARES:
+            raise ValueError(f"a matrix unit's tile has {SQUARES} rows, and whole squares: {self!r}")
+
+    @property
+    def k_unit(self) -> int:
+        return PANEL if self.lhs is Access.PACKED_PER_BLOCK else 1
+
+    @property
+    def takes_rows_in_turn(self) -> bool:
+        return self.fetch is Fetch.NEXT_ROWS
+
+
+@dataclass(frozen=True, kw_only=True)
 class Dot(_OnCpu):
     """An accumulator holds parts of one dot product. The right-hand side must lie along K."""
 
@@ -163,6 +188,7 @@ class PackedOnce(_OnCpu):
 CpuVariant = Outer | Dot | PackedOnce
 CpuSchedule = Schedule[CpuVariant]
 
+_KINDS: dict[str, type[CpuVariant]] = {_DOT: Dot, _MATRIX: OnMatrixUnit}
 _FIELDS = (
     *("form", "lhs", "rhs", "mr", "nr", "mc", "nc", "kc", "max_rows", "fetch"),
     *("jobs_per_worker", "unroll", "lines_ahead", "columns_first"),
@@ -173,7 +199,7 @@ def from_fields(given: Mapping[str, Any]) -> CpuVariant:
     """Raises ValueError for a combination that no variant has."""
     enums: dict[str, Any] = {"lhs": Access, "rhs": Access, "fetch": Fetch}
     typed = {name: enums[name](x) if name in enums else x for name, x in given.items()}
-    kind: type[CpuVariant] = Dot if typed["form"] == _DOT else Outer
+    kind: type[CpuVariant] = _KINDS.get(typed["form"], Outer)
     if typed["lhs"] is Access.PACKED_ONCE:
         row_types = {form: row_type for row_type, form in _FORMS.items()}
         kind, typed["row_type"] = PackedOnce, row_types.get(typed["form"], "f32")

@@ -36,11 +36,19 @@ class Microkernel:
     words: int = 1
     """The consecutive words along K that it takes at once."""
     single: "Microkernel | None" = None
-    """With several `words`: the microkernel for a word or a row that is left over."""
+    """With several `words`: the microkernel for what is too small for them."""
+
+    @property
+    def on_vectors(self) -> "Microkernel":
+        """Itself, or what stands in for a matrix unit."""
+        return self.single if self.single and self.emitter == "squares" else self
 
 
 NARROW_TERMS = 4
 """The most that any row has."""
+
+TILE_ROWS = 16
+"""In a register of a matrix unit. A row has as many words."""
 
 FMA = Microkernel("fma", "f32", ("f32",), "f32", steps=1, products=1)
 _BF16_DOT = Microkernel("dot", "bf16", ("bf16",), "f32", steps=2, products=2)
@@ -49,6 +57,7 @@ _BYTE_DOT = Microkernel("dot", "i8", ("i8", "i4"), "i32", steps=4, products=4)
 VDPBF16PS, BFDOT = "llvm.x86.avx512bf16.dpbf16ps.512", "llvm.aarch64.neon.bfdot"
 FMLAL, SDOT = "llvm.aarch64.neon.fmlal", "llvm.aarch64.neon.sdot"
 BFMMLA, SMMLA = "llvm.aarch64.neon.bfmmla", "llvm.aarch64.neon.smmla"
+TDPBF16PS, TDPBUSD = "llvm.x86.tdpbf16ps", "llvm.x86.tdpbusd"
 VPDPBUSD = {bits: f"llvm.x86.avx512.vpdpbusd.{bits}" for bits in (256, 512)}
 VPMADDUBSW = {256: "llvm.x86.avx2.pmadd.ub.sw", 512: "llvm.x86.avx512.pmaddubs.w.512"}
 VPMADDWD = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}
@@ -74,6 +83,12 @@ def _two_by_two(single: Microkernel, intrinsic: str) -> Microkernel:
     return replace(doubled, emitter="two_by_two", intrinsic=intrinsic)
 
 
+def _squares(single: Microkernel, intrinsic: str) -> Microkernel:
+    """AMX takes 16 words of 16 rows in 16 cycles, in which two pipes run 32 vector instructions."""
+    whole = replace(single, products=TILE_ROWS // 2 * single.products, words=TILE_ROWS)
+    return replace(whole, emitter="squares", intrinsic=intrinsic, single=single)
+
+
 def _x86_integers(bits: int) -> list[Microkernel]:
     """For activations with a sign, and weights without one."""
     dot = replace(_BYTE_DOT, intrinsic=VPDPBUSD[bits], is_unsigned=True)
@@ -91,10 +106,12 @@ def _x86_integers(bits: int) -> list[Microkernel]:
 
 MICROKERNELS = (
     FMA,
+    _squares(replace(_BF16_DOT, intrinsic=VDPBF16PS), TDPBF16PS),
     replace(_BF16_DOT, intrinsic=VDPBF16PS),
     _two_by_two(replace(_BF16_DOT, intrinsic=BFDOT), BFMMLA),
     replace(_BF16_DOT, intrinsic=BFDOT),
     Microkernel("halves", "f16", ("f16",), "f32", steps=1, products=1, intrinsic=FMLAL),
+    _squares(_x86_bytes(512)[0], TDPBUSD),
     *_x86_bytes(512),
     *_x86_bytes(256),
     *_x86_integers(512),

@@ -11,6 +11,8 @@ from tilewright.targets.microkernels import (
     NARROW_TERMS,
     SDOT,
     SMMLA,
+    TDPBF16PS,
+    TDPBUSD,
     VDPBF16PS,
     VPDPBUSD,
     VPMADDUBSW,
@@ -64,6 +66,7 @@ NEON = VectorUnit("NEON", lanes=4, registers=32)
 AVX2_VNNI = AVX2.adding(VPDPBUSD[256])
 AVX512_VNNI = AVX512.adding(VPDPBUSD[512])
 AVX512_BF16 = AVX512_VNNI.adding(VDPBF16PS)
+AMX = AVX512_BF16.adding(TDPBF16PS, TDPBUSD)
 NEON_DOT = NEON.adding(SDOT)
 NEON_FML = NEON_DOT.adding(FMLAL)
 NEON_BF16 = NEON_FML.adding(BFDOT)
@@ -80,8 +83,6 @@ class Cpu:
     """Whether converting f16 to f32 occupies a pipe that the multiply-adds need."""
     prefetch_fills_l1: bool = False
     """Whether a prefetch that aims at L2 takes room in L1 as well."""
-    has_slow_bf16: bool = False
-    """Whether its dot product of bf16 does no more in a cycle than its FMA."""
 
     def __post_init__(self) -> None:
         if self.l2_bytes < 32 * KIB:
@@ -90,10 +91,6 @@ class Cpu:
 
 def _intel(vectors: VectorUnit, l2_kib: int) -> Cpu:
     return Cpu("x86_64", vectors, l2_kib * KIB)
-
-
-def _sapphire_rapids() -> Cpu:
-    return replace(_intel(AVX512_BF16, 2048), has_slow_bf16=True)
 
 
 def _amd(vectors: VectorUnit, l2_kib: int) -> Cpu:
@@ -118,9 +115,9 @@ CPUS = {
     "icelake-client": _intel(AVX512_VNNI, 512),
     "icelake-server": _intel(AVX512_VNNI, 1280),
     "tigerlake": _intel(AVX512_VNNI, 1280),
-    "sapphirerapids": _sapphire_rapids(),
-    "emeraldrapids": _sapphire_rapids(),
-    "graniterapids": _sapphire_rapids(),
+    "sapphirerapids": _intel(AMX, 2048),
+    "emeraldrapids": _intel(AMX, 2048),
+    "graniterapids": _intel(AMX, 2048),
     "znver1": _amd(AVX2, 512),
     "znver2": _amd(AVX2, 512),
     "znver3": _amd(AVX2, 512),

@@ -132,14 +132,18 @@ def fence(value: ir.Value) -> ir.Value:
 
 def intrinsic(name: str | None, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
     """The result has the first operand's type, unless told."""
+    return call_intrinsic(name, operands, [result or operands[0].type]).result
+
+
+def call_intrinsic(
+    name: str | None, operands: Sequence[ir.Value], results: Sequence[ir.Type]
+) -> ir.Operation:
     settings = {
         "intrin": ir.StringAttr.get(name),
         "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
     }
-    return ir.Operation.create(
-        "llvm.call_intrinsic", [result or operands[0].type], operands, settings
-    ).result
+    return ir.Operation.create("llvm.call_intrinsic", results, operands, settings)
 
 
 def zeros(width: int, element: ir.Type) -> ir.Value:

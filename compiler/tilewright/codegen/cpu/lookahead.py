@@ -5,7 +5,7 @@ they wait.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.codegen.common.blocks import Block
 from tilewright.codegen.common.matrix import L2, Run
@@ -43,6 +43,10 @@ class Lookahead:
             return None
         pace = Index(_WHOLE).ceildiv(turns)
         return Lookahead(block, rows, turn * block.depth.length * pace, pace, least_turns)
+
+    def within(self, first: Index, rows: int) -> "Lookahead":
+        """For a tile that runs in parts, each of which fetches some of the block's rows."""
+        return replace(self, block=self.block.part(first, Index(rows)), rows=rows)
 
     def fetch(self, k: Index, steps: int) -> None:
         """For the round that runs `steps` steps from `k`."""

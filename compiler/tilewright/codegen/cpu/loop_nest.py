@@ -23,6 +23,8 @@ from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Point
 from tilewright.codegen.cpu.integer_tiles import IntegerTile
 from tilewright.codegen.cpu.lookahead import Lookahead
+from tilewright.codegen.cpu import amx
+from tilewright.codegen.cpu.matrix_tiles import REMAINDER_WORDS, MatrixTile
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.packed_rows import pack_rows, row_words, single_row_tiles
 from tilewright.codegen.cpu.packing import PackingBuffer
@@ -32,22 +34,24 @@ from tilewright.codegen.cpu.taps import TapTable
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
-from tilewright.schedule.cpu_variants import Access, CpuVariant, Dot, Fetch, Outer, PackedOnce
+from tilewright.schedule.cpu_variants import Access, CpuVariant, Dot, Fetch, Outer, PackedOnce, OnMatrixUnit, SQUARES
 from tilewright.schedule.schedules import PANEL
 
-_LHS, _RHS = 1, 2  # their positions among the parts of the scratch
+_LHS, _RHS, _TABLE, _REMAINDER = range(1, 5)  # their positions among the parts of the scratch
 
 
 def scratch_parts(problem: Problem, variant: CpuVariant) -> list[int]:
-    """The f32 elements for the accumulators and for each operand, each in whole cache lines."""
+    """The f32 elements of each part, in whole cache lines. The accumulators come first."""
     mc, nc, kc, packed = variant.mc, variant.nc, variant.kc, Access.PACKED_PER_BLOCK
     acc = mc * nc if problem.keeps_accumulators(variant) else variant.mr * variant.nr
-    lhs = PackingBuffer.size(mc, kc) * (variant.lhs is packed)
+    lhs = PackingBuffer.size(mc, kc) * (variant.lhs is packed or isinstance(variant, OnMatrixUnit))
     rhs = PackingBuffer.size(nc, kc) * (variant.rhs is packed and not problem.packs_halves(variant))
     if isinstance(variant, PackedOnce):
         acc, lhs = mc * _region_width(variant), PackingBuffer.size(mc, row_words(variant))
-    lhs += problem.windows.scratch if problem.windows else 0
-    return [math.ceil(x / PANEL) * PANEL for x in (acc * len(problem.contractions), lhs, rhs)]
+    table = problem.windows.scratch if problem.windows else 0
+    remainder = REMAINDER_WORDS * isinstance(variant, OnMatrixUnit)
+    parts = acc * len(problem.contractions), lhs, rhs, table, remainder
+    return [math.ceil(x / PANEL) * PANEL for x in parts]
 
 
 def _region_width(variant: CpuVariant) -> int:
@@ -87,14 +91,17 @@ class LoopNest:
     table: TapTable | None = None
 
     def generate(self) -> None:
+        nest, scratch = self, Pointer.to(self.scratch)
+        if isinstance(self.variant, OnMatrixUnit):
+            amx.prepare(scratch.plus(self._start(_REMAINDER)))
         if windows := self.problem.windows:
-            scratch = Pointer.to(self.scratch).plus(self._start(_LHS))
-            replace(self, table=TapTable(windows, self.point, scratch))._over_k()
-        elif self.variant.takes_rows_in_turn:
+            table = TapTable(windows, self.point, scratch.plus(self._start(_TABLE)))
+            nest = replace(self, table=table)
+        if self.variant.takes_rows_in_turn:
             for start, length in emit.blocks(self.rows.length, self.variant.mc):
-                replace(self, rows=self.rows.part(start, length))._over_k()
+                replace(nest, rows=self.rows.part(start, length))._over_k()
         else:
-            self._over_k()
+            nest._over_k()
 
     def _over_k(self) -> None:
         problem, variant, bindings = self.problem, self.variant, self.point.bindings
@@ -135,7 +142,7 @@ class LoopNest:
                 yield Index(0), Span(Index(0), self.rows.length)
                 return
             for number, span in self._row_tiles.visit(self.rows.length):
-                if self.table:
+                if self.table and not isinstance(self.variant, OnMatrixUnit):
                     self.table.fill(self.batch, self.rows.within(span))
                 yield number, span
 
@@ -174,7 +181,12 @@ class LoopNest:
         columns = self.point.extent(self.problem.epilogue.columns).static
         used = math.ceil((variant.nr if columns is None else columns) / lanes)
         widths = tile_sizes(used, variant.nr // lanes)
-        if isinstance(variant, PackedOnce) and tile.rhs.quantized:
+        if isinstance(variant, OnMatrixUnit):
+            remainder = Matrix.dense(self.scratch, self._start(_REMAINDER), SQUARES, lanes)
+            squares = sorted({math.ceil(height / lanes) for height in heights})
+            streams_rows = not variant.takes_rows_in_turn
+            MatrixTile(tile, remainder, streams_rows).run(squares, tile_sizes(used, 2))
+        elif isinstance(variant, PackedOnce) and tile.rhs.quantized:
             multiplier = Multiplier.of_integers(variant.row_type, tile.rhs.quantized[0], tile.unit)
             tile.specialize(heights, widths, IntegerTile(tile, multiplier).outer_products)
         else:
@@ -187,9 +199,11 @@ class LoopNest:
 
     def _pack(self, operands: _Operands) -> _Operands:
         problem, variant, lhs, rhs = self.problem, self.variant, operands.lhs, operands.rhs
-        if variant.lhs is Access.PACKED_PER_BLOCK:
-            area = self._area(_LHS, variant.mc, variant.kc)
-            across = isinstance(variant, Outer) and lhs.matrix.rows.is_contiguous(variant.mr)
+        area = self._area(_LHS, variant.mc, variant.kc)
+        if self.table and isinstance(variant, OnMatrixUnit):
+            lhs = area.as_windows(lhs, self.table, self.batch, problem.run)
+        elif variant.lhs is Access.PACKED_PER_BLOCK:
+            across = variant.form == Outer.form and lhs.matrix.rows.is_contiguous(variant.mr)
             lhs = area.as_panels(lhs, variant.mr) if across else area.as_rows(lhs)
         if variant.rhs is Access.PACKED_PER_BLOCK:
             area = self._area(_RHS, variant.nc, variant.kc)

@@ -10,6 +10,7 @@ from tilewright.codegen.common import vectors
 from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix, Row, Run, runs
+from tilewright.codegen.cpu.taps import POSITIONS, TapTable
 from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.emit import Index
@@ -47,7 +48,24 @@ class PackingBuffer:
         for row in emit.loop(0, block.rows.length):
             reader, writer = source.row(block.rows.start + row), packed.row(row)
             for run in runs(depth.start, depth.length, self.lanes, source.is_ragged(self.lanes)):
-                writer.store(Run(run.start - depth.start, self.lanes), reader.load_f32(run))
+                writer.store(Run(run.start - depth.start, self.lanes), _load(reader, run, packed))
+        return _from_origin(packed, block)
+
+    def as_windows(self, block: Block, table: TapTable, batch: Index, run: int) -> Block:
+        """Like `as_rows`, for windows of words that have `run` of them at each tap."""
+        packed, depth, word = self.matrix, block.depth, self.scratch.type.element_type
+        pieces = _pieces(run, self.lanes)
+        for first, count in emit.blocks(block.rows.length, POSITIONS):
+            table.fill(batch, block.rows.part(first, count))
+            for position in emit.loop(0, count):
+                writer = packed.row(first + position)
+                if run % self.lanes:
+                    last = Run(depth.length - depth.length % self.lanes, self.lanes)
+                    writer.store(last, vectors.zeros(self.lanes, word))
+                for k in emit.loop(0, depth.length, run):
+                    tap = table.tap((depth.start + k) // run, position, word)
+                    for start, width in pieces:
+                        writer.store(Run(k, width, skip=start), tap.plus(start).load(width))
         return _from_origin(packed, block)
 
     def as_panels(self, block: Block, width: int) -> Block:
@@ -88,9 +106,15 @@ def _load(reader: Row, run: Run, packed: Matrix) -> ir.Value:
     return values if values.type.element_type == packed.element else vectors.to_f32(values)
 
 
+def _pieces(length: int, lanes: int) -> list[tuple[int, int]]:
+    """The starts and widths of the fewest moves that cover so many elements. They may overlap."""
+    width = min(lanes, 1 << length.bit_length() - 1)
+    return [(min(start, length - width), width) for start in range(0, length, width)]
+
+
 def _row_stride(depth: int) -> int:
     """An odd number of cache lines, so that rows fall into different sets of the cache."""
-    return (depth // PANEL | 1) * PANEL
+    return (-(-depth // PANEL) | 1) * PANEL
 
 
 def _from_origin(packed: Matrix, block: Block) -> Block:

@@ -16,7 +16,7 @@ from tilewright.core.storage.integer_formats import IntegerFormat
 from tilewright.mlir import ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
-from tilewright.schedule.cpu_variants import Access, CpuVariant
+from tilewright.schedule.cpu_variants import Access, CpuVariant, OnMatrixUnit
 from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import Microkernel
 
@@ -67,8 +67,10 @@ class Problem:
 
     def microkernel(self, variant: CpuVariant) -> Microkernel | None:
         """`in_words`, unless a block of K could begin between two words that it takes at once."""
-        row, is_one_block = self.in_words, variant.kc >= (self.depth.static or math.inf)
-        return row.single if row and variant.kc % row.words and not is_one_block else row
+        if isinstance(variant, OnMatrixUnit) or self.in_words is None:
+            return self.in_words
+        row, is_one_block = self.in_words.on_vectors, variant.kc >= (self.depth.static or math.inf)
+        return row.single if variant.kc % row.words and not is_one_block else row
 
     def packs_halves(self, variant: CpuVariant) -> bool:
         """Whether the right-hand side is packed as f16, which the CPU multiplies as it is."""

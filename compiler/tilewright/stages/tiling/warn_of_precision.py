@@ -19,5 +19,5 @@ def warn_of_precision(unit: Unit, options: Options) -> None:
 
 def _gains(cpu: Cpu, precision: str) -> bool:
     if precision == "bf16":
-        return cpu.vectors.for_pairs().products > 1 and not cpu.has_slow_bf16
+        return cpu.vectors.for_pairs().products > 1
     return precision != "int8" or cpu.vectors.for_bytes().products > 1

@@ -6,7 +6,6 @@ max-pooling compares bytes.
 """
 
 import math
-import os
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,7 +32,7 @@ from tilewright.stages.tiling.int8.grids import Grid, storage_grid
 from tilewright.stages.tiling.int8.layers import Layer, Windows, layers, statistics_of
 
 # Bytes stand in for floats whose rounding changes them by less than this share of their deviation.
-_FAITHFUL = float(os.environ.get("FAITH", 0.03))
+_FAITHFUL = 0.03
 # With fewer elements in an example, the floats stay in L2, where they cost little.
 _LEAST_ELEMENTS = 1 << 16
 
@@ -62,7 +61,7 @@ class Storage:
         """After the layers that multiply integers are in place."""
         for layer in list(layers(unit.op, self.constants)):
             seen = statistics_of(layer.op, unit) if layer.contraction.is_depthwise else None
-            if seen and not os.environ.get("NODW") and _is_worth_storing(seen, grid := storage_grid(seen).grid):
+            if seen and _is_worth_storing(seen, grid := storage_grid(seen).grid):
                 self._filter_bytes(layer, grid, seen)
         ops.erase_unused(unit.op)
         alive = set(ops.statements(unit.entry))
