@@ -1,5 +1,6 @@
 """Refuses code that this CPU cannot run. IREE's loader would let it die of SIGILL."""
 
+import ctypes
 import platform
 import re
 from functools import cache
@@ -42,9 +43,12 @@ _LINUX_NAMES = {
     "lzcnt": "abm",
     "avxvnni": "avx_vnni",
 }
+TILES = "amx"
+"""The feature of a program whose kernels use AMX. LLVM's own names for it are listed by any program
+for such a CPU, and go unchecked, since LLVM never uses AMX unasked."""
 REQUEST_FOR_TILES = (158, 0x1023, 18)
 """The system call by which a process asks Linux for AMX: `arch_prctl`, and its two arguments."""
-CHECKED_FEATURES = frozenset({*_NUMPY_NAMES, *_LINUX_NAMES})
+CHECKED_FEATURES = frozenset({*_NUMPY_NAMES, *_LINUX_NAMES, TILES})
 
 
 def host_architecture() -> str:
@@ -69,7 +73,14 @@ def check_runs_here(target: TargetInfo) -> None:
         )
 
 
+def has_tiles() -> bool:
+    """Whether the CPU has AMX, and Linux lets this process use it."""
+    return "amx_int8" in _linux_flags() and ctypes.CDLL(None).syscall(*REQUEST_FOR_TILES) == 0
+
+
 def _has(feature: str) -> bool:
+    if feature == TILES:
+        return has_tiles()
     if _NUMPY_NAMES.get(feature) in __cpu_features__:
         return __cpu_features__[_NUMPY_NAMES[feature]]
     flags = _linux_flags()

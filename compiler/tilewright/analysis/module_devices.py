@@ -2,11 +2,16 @@
 
 from tilewright.analysis.affinities import SYMBOLS, TRANSFER, affinity
 from tilewright.core.cpu_devices import describe, parts_of
-from tilewright.mlir import ir, ops
+from tilewright.mlir import attributes, ir, ops
+from dataclasses import replace
+from tilewright.schedule.cpu_variants import OnMatrixUnit
+from tilewright.schedule.schedules import is_scheduled, recorded
+from tilewright_runtime.cpu import TILES
 from tilewright.targets import Targets
 from tilewright_runtime.manifest import CPU, TargetInfo
 
 DEFAULT_AFFINITY = "stream.affinity.default"
+_ON_MATRIX_UNITS = "tilewright.on_matrix_units"
 
 
 def copy_device(source: ir.Operation, destination: ir.Operation, device: str, cpu: int = 0) -> None:
@@ -33,7 +38,22 @@ def forget_devices(module: ir.Operation, entry: ir.Operation) -> None:
 
 def target_infos(module: ir.Operation) -> list[TargetInfo]:
     """For each CPU, what a machine needs in order to run its code."""
-    return list(map(describe, _cpu_devices(module))) if Targets.of(module).host else []
+    infos = list(map(describe, _cpu_devices(module))) if Targets.of(module).host else []
+    for position in attributes.get(module, _ON_MATRIX_UNITS) or []:
+        infos[position] = replace(infos[position], features=[*infos[position].features, TILES])
+    return infos
+
+
+def record_matrix_units(module: ir.Operation) -> None:
+    """Notes which CPUs have a kernel for their matrix unit, while the schedules are there."""
+    positions = {
+        position
+        for op in filter(is_scheduled, ops.walk(module))
+        for position, variants in enumerate(recorded(op))
+        if any(each.get("form") == OnMatrixUnit.form for each in variants)
+    }
+    if positions:
+        attributes.put(module, _ON_MATRIX_UNITS, sorted(positions))
 
 
 def _cpu_devices(module: ir.Operation) -> list[str]:

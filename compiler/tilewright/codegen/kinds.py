@@ -69,10 +69,10 @@ def spaces_of(function: ir.Operation, cpu: Cpu, position: int = 0) -> Sequence[S
 def define_kernel(function: ir.Operation, device: str, targets: Targets) -> Executable:
     launchers: Sequence[Launcher]
     if device == CPU:
-        kernels = (
-            kind_of(function).on_cpu(function, x.cpu, at) for at, x in enumerate(targets.cpus)
-        )
-        launchers = list(map(CpuLauncher, kernels))
+        launchers = [
+            CpuLauncher(kind_of(function).on_cpu(function, each.cpu, at), each.cpu.vectors)
+            for at, each in enumerate(targets.cpus)
+        ]
     elif targets.gpu and (read := kind_of(function).on_gpu):
         launchers = [GpuLauncher(read(function, targets.gpu), targets.gpu)]
     else:

@@ -13,7 +13,7 @@ from tilewright.targets.gpus import GPUS, THREADS, WORKGROUP_BYTES, Gpu
 from tilewright.targets.table import CPUS, KIB, Cpu
 from tilewright.targets.target import Target
 from tilewright_runtime import CompileError, LoadError, UsageError
-from tilewright_runtime.cpu import host_architecture
+from tilewright_runtime.cpu import TILES, has_tiles, host_architecture
 from tilewright_runtime.gpu_info import TITLES, VULKAN
 from tilewright_runtime.gpus.finding import present
 
@@ -26,7 +26,7 @@ _AVX2, _AVX512 = {"avx2", "fma", "f16c"}, {"avx512f", "avx512bw", "avx512vl"}
 # With the features that each needs, the best first.
 _UNITS: dict[str, dict[table.VectorUnit, set[str]]] = {
     "x86_64": {
-        table.AMX: {*_AVX512, "avx512vnni", "avx512bf16", "amx-bf16", "amx-int8"},
+        table.AMX: {*_AVX512, "avx512vnni", "avx512bf16", TILES},
         table.AVX512_BF16: {*_AVX512, "avx512vnni", "avx512bf16"},
         table.AVX512_VNNI: {*_AVX512, "avx512vnni"},
         table.AVX512: _AVX512,
@@ -127,8 +127,8 @@ def _present_gpu(api: str) -> Gpu:
 def _host_cpu(llvm_name: str, features: list[str]) -> Cpu:
     """A virtual machine may hide features and cache, so what is seen overrides the table."""
     architecture = host_architecture()
-    units = _UNITS.get(architecture, {}).items()
-    vectors = next((unit for unit, needs in units if needs <= set(features)), None)
+    units, has = _UNITS.get(architecture, {}).items(), {*features, *[TILES] * has_tiles()}
+    vectors = next((unit for unit, needs in units if needs <= has), None)
     if vectors is None:
         raise CompileError(f"this CPU ({llvm_name}) has none of AVX-512, AVX2 with FMA, and NEON")
     row = CPUS.get(llvm_name, Cpu(architecture, vectors, _UNKNOWN_L2_BYTES))

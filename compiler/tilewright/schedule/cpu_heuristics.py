@@ -195,7 +195,7 @@ def _matrix_schedule(traits: Traits, cpu: Cpu) -> CpuSchedule:
             kc = _fit(max(1, 512 // unit) * unit, traits.depth, unit)
             mc, nc = 128, 256
         else:
-            mc, nc = max(1, min(8, words * 3 // 4 // kc // SQUARES)) * SQUARES, 1 << 14
+            mc, nc = max(1, min(8, words * 3 // 4 // kc // SQUARES)) * SQUARES, 4096
         fetch = Fetch.NEXT_PANEL if rhs is Access.IN_PLACE and E("PF", 1) else Fetch.NOTHING
         many = OnMatrixUnit(SQUARES, nr, _fit(mc, rows, SQUARES), _fit(nc, columns, nr), kc, lhs=lhs, rhs=rhs, fetch=fetch, columns_first=True, jobs_per_worker=E("J", 2))
     few = [] if traits.run else _streaming_variants(traits, cpu)

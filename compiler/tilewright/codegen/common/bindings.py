@@ -9,7 +9,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Symbol
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.scatters import as_scatter
-from tilewright.targets.table import CACHE_LINE
+from tilewright.targets.table import CACHE_LINE, VectorUnit
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,9 @@ class Bindings:
     ANY_LENGTH = 1 << 48
     """No size is needed to index a buffer of rank 1, but the type has to have one."""
 
-    def __init__(self, function: ir.Operation, words: list[Word]) -> None:
-        body = ops.body(function)
+    def __init__(self, function: ir.Operation, words: list[Word], unit: VectorUnit | None = None) -> None:
+        """The unit is that of a CPU."""
+        body, self.unit = ops.body(function), unit
         self._inputs = [each for each in body.arguments if isinstance(each.type, ir.ShapedType)]
         results = ops.terminator(body).operands
         self._written = [each for each in map(written_argument, results) if each]
@@ -127,7 +128,7 @@ def allocate_scratch(elements: int, element: ir.Type | None = None) -> tuple[ir.
     space = ir.Attribute.parse("#iree_codegen.workgroup_local")
     shape = [elements + CACHE_LINE // width]
     buffer = memref.alloc(ir.MemRefType.get(shape, element, memory_space=space), [], [])
-    # IREE's inline driver takes this memory from malloc, which aligns it to 16 bytes only.
+    # This memory comes from malloc, which aligns it to 16 bytes only.
     address = Index(memref.extract_aligned_pointer_as_index(buffer))
     return buffer, (address.ceildiv(CACHE_LINE) * CACHE_LINE - address) // width
 

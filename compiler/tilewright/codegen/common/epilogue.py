@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.fusions import follow
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.blocks import Span
-from tilewright.codegen.common.matrix import Matrix, Run, runs
+from tilewright.codegen.common.matrix import L2, Matrix, Row, Run, runs
+from tilewright.codegen.common.bindings import argument_of
 from tilewright.codegen.common.points import Loop, Point, place_of
-from tilewright.mlir import emit, ir, ops
+from tilewright.mlir import emit, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import shape_of
-from tilewright.mlir.structured import Axes, as_elementwise
-from tilewright.mlir.views import Strides
-from tilewright.targets.table import LINE_OF_F32
+from tilewright.mlir.structured import Axes, Operand, as_elementwise
+from tilewright.mlir.views import Strides, view_of
+from tilewright.targets.table import CACHE_LINE, LINE_OF_F32
 
 # A chain of this many dependent operations, at about four cycles each, is longer than a core's
 # out-of-order window.
@@ -30,48 +31,99 @@ class Epilogue:
     columns: Loop
     is_long: bool = False
     """Whether one vector's chain of operations is too long to overlap the next one's by itself."""
+    residuals: tuple[Operand, ...] = ()
+    """The arguments that have an element for each of the results'."""
 
     @staticmethod
     def of(
         function: ir.Operation, acc: Mapping[ir.Value, Axes], rows: Loop, columns: Loop
     ) -> Epilogue:
-        known, body = dict(acc), ops.body(function)
+        known, body, residuals = dict(acc), ops.body(function), list[Operand]()
         for op in filter(None, map(as_elementwise, ops.operations(body))):
             if (axes := follow(op, known)) is not None:
                 known[op.op.result] = axes
+                labels = dict(zip(op.init.axes, axes, strict=True))
+                residuals += (
+                    Operand(each.value, tuple(map(labels.get, each.axes)))
+                    for each in op.inputs
+                    if {*each.moving} == {*op.init.moving} and argument_of(view_of(each.value).base)
+                )
         length = sum(len(ops.walk(x.owner)) - 1 for x in known if x not in acc)
         results = {x: known[x] for x in ops.returned(function)}
-        return Epilogue(results, rows, columns, length >= _LONG_CHAIN)
+        return Epilogue(results, rows, columns, length >= _LONG_CHAIN, tuple(residuals))
 
     def store(self, point: Point) -> None:
         for result, axes in self.results.items():
             point.store(result, axes)
 
     def width(self, point: Point, lanes: int, tile_columns: int) -> int:
-        """The columns to finish at a time: two vectors, if their chains should be interleaved."""
-        are_pairs = math.gcd(point.extent(self.columns).factor, tile_columns) % (2 * lanes) == 0
-        return 2 * lanes if self.is_long and are_pairs else lanes
+        """The columns to finish at a time.
+
+        That is several vectors if their chains should be interleaved, or if they narrow into one.
+        """
+        narrowest = min(tensors.byte_width(tensors.element_type(each)) for each in self.results)
+        wanted = max(1 + self.is_long, 4 // narrowest)
+        even = math.gcd(point.extent(self.columns).factor, tile_columns, wanted * lanes)
+        return max(lanes, even)
 
     def fetch(self, point: Point, rows: Span, columns: Span) -> None:
         """Prefetches the cache lines that a tile will write, while it is still being multiplied."""
         point = replace(point, lanes=self.columns)
         for row in emit.loop(rows.start, rows.end):
-            for result, axes in self.results.items():
-                buffer, strides = point.bindings.buffer(result), Strides.dense(shape_of(result))
-                line = point.at(self.rows, row).row(buffer, strides, place_of(axes))
-                if line.is_contiguous(LINE_OF_F32):
-                    for column in emit.loop(columns.start, columns.end, LINE_OF_F32):
-                        line.prefetch(Run(column, 1))
+            for line in self._result_rows(point.at(self.rows, row)):
+                for column in emit.loop(columns.start, columns.end, _line(line)):
+                    line.claim(Run(column, 1))
 
     def finish(
-        self, point: Point, acc: Mapping[ir.Value, Matrix], rows: Span, columns: Span, lanes: int
+        self,
+        point: Point,
+        acc: Mapping[ir.Value, Matrix],
+        rows: Span,
+        columns: Span,
+        lanes: int,
+        next_tile: tuple[Index, Index] | None = None,
     ) -> None:
-        """For a tile. The loops stay rolled, so that the code does not grow with the tile."""
+        """For a tile. The loops stay rolled, so that the code does not grow with the tile.
+
+        Given the first row and column of the next tile, each row prefetches its like in that one.
+        """
         is_ragged = point.extent(self.columns).factor % lanes != 0
-        for row in emit.loop(0, rows.length):
-            in_row = point.at(self.rows, rows.start + row)
+
+        def finish_run(row: Index, run: Run) -> None:
+            if next_tile:
+                later = replace(point, lanes=self.columns).at(self.rows, next_tile[0] + row)
+                self._fetch_run(later, Run(next_tile[1] + run.start, lanes))
+            loaded = {x: tile.row(row).load(Run(run.start, lanes)) for x, tile in acc.items()}
+            totals = {x: vectors.recast(loaded[x], x.type.element_type) for x in loaded}
+            run = replace(run, start=columns.start + run.start)
+            self.store(point.at(self.rows, rows.start + row).at(self.columns, run).knowing(totals))
+
+        if next_tile:  # a matrix unit's tile is high, so what each column needs stays in registers
             for run in runs(Index(0), columns.length, lanes, is_ragged):
-                loaded = {x: tile.row(row).load(Run(run.start, lanes)) for x, tile in acc.items()}
-                totals = {x: vectors.recast(loaded[x], x.type.element_type) for x in loaded}
-                run = replace(run, start=columns.start + run.start)
-                self.store(in_row.at(self.columns, run).knowing(totals))
+                for row in emit.loop(0, rows.length):
+                    finish_run(row, run)
+            return
+        for row in emit.loop(0, rows.length):
+            for run in runs(Index(0), columns.length, lanes, is_ragged):
+                finish_run(row, run)
+
+    def _fetch_run(self, point: Point, run: Run) -> None:
+        for line in self._result_rows(point):
+            for skip in range(0, run.width, _line(line)):
+                line.claim(replace(run, skip=skip))
+        for each in self.residuals:
+            view = view_of(each.value)
+            line = point.row(point.bindings.buffer(view.base), view.address, place_of(each.axes))
+            for skip in range(0, run.width * line.is_contiguous(run.width), _line(line)):
+                line.prefetch(replace(run, skip=skip), level=L2)
+
+    def _result_rows(self, point: Point) -> Iterator[Row]:
+        """Those whose columns lie side by side."""
+        for result, axes in self.results.items():
+            buffer, strides = point.bindings.buffer(result), Strides.dense(shape_of(result))
+            if (row := point.row(buffer, strides, place_of(axes))).is_contiguous(LINE_OF_F32):
+                yield row
+
+
+def _line(row: Row) -> int:
+    return CACHE_LINE // tensors.byte_width(row.buffer.type.element_type)

@@ -9,6 +9,7 @@ from tilewright.mlir import arith, attributes, flow, func, hal, ir, ops, tensors
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, shape_of
+from tilewright.targets import VectorUnit
 from tilewright.mlir.scalars import integer
 
 NO_PIPELINE = "pipeline = #iree_codegen.no_pipeline"
@@ -137,10 +138,11 @@ class CpuKernel(Kernel, Protocol):
 @dataclass(frozen=True)
 class CpuLauncher:
     kernel: CpuKernel
+    unit: VectorUnit
     translation: str = f"#iree_codegen.translation_info<{NO_PIPELINE}>"
 
     def emit(self, function: ir.Operation, code: ir.Operation, words: list[Word]) -> Bindings:
-        self.kernel.emit(bindings := Bindings(function, words))
+        self.kernel.emit(bindings := Bindings(function, words, self.unit))
         return bindings
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:

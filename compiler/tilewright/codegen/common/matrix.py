@@ -152,6 +152,11 @@ class Row:
         address = self.address(run.start, run.skip) + lines * line
         memref.prefetch(self.buffer, [address.value], False, level, True)
 
+    def claim(self, run: Run) -> None:
+        """Prefetches for a store. A line that another core has read must be taken from it too."""
+        address = self.address(run.start, run.skip)
+        memref.prefetch(self.buffer, [address.value], True, L1, True)
+
     def store(self, run: Run, value: ir.Value) -> None:
         if not self.is_contiguous(run.width):
             base, offsets = self._apart(run)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import TypeAlias
 
-from tilewright.codegen.common import vectors
+from tilewright.codegen.common import narrowing, vectors
 from tilewright.codegen.common.bindings import Bindings, argument_of
 from tilewright.codegen.common.matrix import Row, Run, lane_offsets, offset, total
 from tilewright.mlir import arith, attributes, emit, extents, ir, memref, ops, tensors
@@ -135,10 +135,14 @@ class Point:
 
     def apply(self, op: ir.Operation, operands: Sequence[ir.Value]) -> list[ir.Value]:
         """A scalar operation, on vectors if any operand is one."""
-        types = [result.type for result in op.results]
+        types, unit = [result.type for result in op.results], self.bindings.unit
         sides = [str(each.type) for each in (*op.operands, *op.results)]
         if op.name == "arith.truncf" and sides == ["f32", "bf16"]:
-            return [vectors.round_to_bf16(operands[0])]
+            return [narrowing.to_bf16(operands[0], unit)]
+        if op.name in ("arith.fptoui", "arith.fptosi") and sides == ["f32", "i8"] and unit:
+            rounding = ops.producer(operands[0], "math.roundeven")
+            if rounding and isinstance(operands[0].type, ir.VectorType):
+                return [narrowing.to_bytes(rounding.operands[0], op.name.endswith("ui"), unit)]
         if op.name.endswith("itofp") and sides[1] == "bf16":  # IREE's SPIR-V cannot do it at once
             wide = vectors.like(operands[0], ir.F32Type.get())
             return [vectors.round_to_bf16(ir.Operation.create(op.name, [wide], operands).result)]

@@ -24,7 +24,7 @@ from tilewright.codegen.common.points import Point
 from tilewright.codegen.cpu.integer_tiles import IntegerTile
 from tilewright.codegen.cpu.lookahead import Lookahead
 from tilewright.codegen.cpu import amx
-from tilewright.codegen.cpu.matrix_tiles import REMAINDER_WORDS, MatrixTile
+from tilewright.codegen.cpu.matrix_tiles import MatrixTile
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.packed_rows import pack_rows, row_words, single_row_tiles
 from tilewright.codegen.cpu.packing import PackingBuffer
@@ -49,7 +49,7 @@ def scratch_parts(problem: Problem, variant: CpuVariant) -> list[int]:
     if isinstance(variant, PackedOnce):
         acc, lhs = mc * _region_width(variant), PackingBuffer.size(mc, row_words(variant))
     table = problem.windows.scratch if problem.windows else 0
-    remainder = REMAINDER_WORDS * isinstance(variant, OnMatrixUnit)
+    remainder = nc * PANEL * len(problem.contractions) * problem.has_remainder(variant)
     parts = acc * len(problem.contractions), lhs, rhs, table, remainder
     return [math.ceil(x / PANEL) * PANEL for x in parts]
 
@@ -73,6 +73,8 @@ class _Operands(NamedTuple):
     lhs: Block
     rhs: Block
     is_last: emit.Condition
+    remainder: Block | None = None
+    """For a matrix unit, a padded copy of the right-hand side's last steps."""
 
 
 @dataclass(frozen=True)
@@ -89,17 +91,22 @@ class LoopNest:
     halves: tuple[ir.Value, Index] | None = None
     """A second scratch and its start, for a variant that packs f16."""
     table: TapTable | None = None
+    is_first_turn: emit.Condition = True
+    """Whether these are the first of the blocks of rows that the workgroup takes in turn."""
+    last_row: Index | None = None
+    """Of the workgroup, where `rows` are those of one turn."""
 
     def generate(self) -> None:
         nest, scratch = self, Pointer.to(self.scratch)
         if isinstance(self.variant, OnMatrixUnit):
-            amx.prepare(scratch.plus(self._start(_REMAINDER)))
+            amx.prepare(scratch.plus(self.base))
         if windows := self.problem.windows:
             table = TapTable(windows, self.point, scratch.plus(self._start(_TABLE)))
             nest = replace(self, table=table)
         if self.variant.takes_rows_in_turn:
             for start, length in emit.blocks(self.rows.length, self.variant.mc):
-                replace(nest, rows=self.rows.part(start, length))._over_k()
+                turn = replace(nest, rows=self.rows.part(start, length), last_row=self.rows.end - 1)
+                replace(turn, is_first_turn=start.equals(0))._over_k()
         else:
             nest._over_k()
 
@@ -125,16 +132,33 @@ class LoopNest:
         for region in self._regions():
             rows, columns = self.rows.within(region.rows), self.columns.within(region.columns)
             acc = {x: self._accumulators(at, region) for at, x in enumerate(problem.contractions)}
-            if variant.takes_rows_in_turn:
+            ahead = self._after(rows, columns) if isinstance(variant, OnMatrixUnit) else None
+            if variant.takes_rows_in_turn and not ahead:
                 epilogue.fetch(self.point, rows, columns)
             for source, operands in zip(blocks, packed, strict=True):
                 for tile in self._tiles(source, operands, region, acc[source.result]):
-                    for _ in emit.when(not isinstance(variant, PackedOnce) and finishes):
+                    for _ in emit.when(not (isinstance(variant, PackedOnce) or ahead) and finishes):
                         epilogue.fetch(self.point, rows, columns)
-                    self._run(tile)
+                    self._run(tile, operands.remainder and operands.remainder.within(region.columns))
             for _ in emit.when(finishes):
                 together = epilogue.width(self.point, problem.unit.lanes, variant.nr)
-                epilogue.finish(self.point, acc, rows, columns, together)
+                epilogue.finish(self.point, acc, rows, columns, together, ahead)
+
+    def _after(self, rows: Span, columns: Span) -> tuple[Index, Index]:
+        """The first row and column of the workgroup's next region. The last is its own next."""
+        more_columns = columns.end < self.columns.end
+        more_rows = rows.end <= (self.last_row or self.rows.end - 1)
+        if self._takes_columns_first:
+            row = emit.select(more_columns, self.rows.start, rows.start)
+            column = emit.select(more_columns, columns.end, columns.start)
+            return emit.select(more_rows, rows.end, row), emit.select(more_rows, columns.start, column)
+        row = emit.select(more_rows, rows.end, rows.start)
+        column = emit.select(more_rows, self.columns.start, columns.start)
+        return emit.select(more_columns, rows.start, row), emit.select(more_columns, columns.end, column)
+
+    @property
+    def _takes_columns_first(self) -> bool:
+        return self.variant.columns_first or self.variant.fetch is Fetch.NEXT_PANEL
 
     def _regions(self) -> Iterator[_Region]:
         def rows() -> Iterator[tuple[Index, Span]]:
@@ -149,7 +173,7 @@ class LoopNest:
         def columns() -> Iterator[Span]:
             return starmap(Span, emit.blocks(self.columns.length, _region_width(self.variant)))
 
-        if self.variant.columns_first or self.variant.fetch is Fetch.NEXT_PANEL:
+        if self._takes_columns_first:
             return (_Region(*row, column) for column in columns() for row in rows())
         return (_Region(*row, column) for row in rows() for column in columns())
 
@@ -172,7 +196,7 @@ class LoopNest:
                 ahead = self._lookahead(source, region._replace(number=number))
                 yield replace(tile, lhs=lhs, acc=own, lookahead=ahead)
 
-    def _run(self, tile: Tile) -> None:
+    def _run(self, tile: Tile, remainder: Block | None) -> None:
         variant, heights, lanes = self.variant, self._row_tiles.heights, tile.unit.lanes
         if isinstance(variant, Dot):
             emit.specialize(tile.lhs.rows.length, heights, tile.dot_products)
@@ -182,7 +206,6 @@ class LoopNest:
         used = math.ceil((variant.nr if columns is None else columns) / lanes)
         widths = tile_sizes(used, variant.nr // lanes)
         if isinstance(variant, OnMatrixUnit):
-            remainder = Matrix.dense(self.scratch, self._start(_REMAINDER), SQUARES, lanes)
             squares = sorted({math.ceil(height / lanes) for height in heights})
             streams_rows = not variant.takes_rows_in_turn
             MatrixTile(tile, remainder, streams_rows).run(squares, tile_sizes(used, 2))
@@ -211,7 +234,13 @@ class LoopNest:
                 area = replace(area, scratch=self.halves[0], base=self.halves[1])
             pairs_up = problem.in_words and rhs.matrix.element != lhs.matrix.element
             rhs = (area.as_pairs if pairs_up else area.as_panels)(rhs, variant.nr)
-        return operands._replace(lhs=lhs, rhs=rhs)
+        if not problem.has_remainder(variant):
+            return operands._replace(lhs=lhs, rhs=rhs)
+        area, position = self._area(_REMAINDER, variant.nc, PANEL), [*problem.contractions].index(operands.result)
+        area = replace(area, base=area.base + position * variant.nc * PANEL)
+        is_kept = variant.rhs is Access.IN_PLACE and not problem.keeps_accumulators(variant)
+        remainder = area.as_remainder(rhs, self.is_first_turn if is_kept else True)
+        return operands._replace(lhs=lhs, rhs=rhs, remainder=remainder)
 
     def _lookahead(self, source: _Operands, region: _Region) -> Lookahead | None:
         """What this tile prefetches. Tiles that read the same block share the work for the next."""

@@ -7,7 +7,7 @@ A panel of weights is a column of such squares as it is stored. The rows must be
 to whole squares along K. Rows past the last one are multiplied too, and their results ignored.
 """
 
-import os
+from tilewright.codegen.common.blocks import Block
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
@@ -20,17 +20,14 @@ from tilewright.mlir import emit
 from tilewright.mlir.emit import Index
 from tilewright.targets.microkernels import TILE_ROWS as SIDE
 
-REMAINDER_WORDS = 2 * SIDE * SIDE
-"""Of the scratch, for two squares of the right-hand side that K ends in."""
-
 _LHS, _RHS = 4, 6  # the first of each operand's two registers
 
 
 @dataclass(frozen=True)
 class MatrixTile:
     tile: Tile
-    remainder: Matrix
-    """`REMAINDER_WORDS` of scratch, in rows of `SIDE`."""
+    remainder: Block | None = None
+    """The right-hand side's last square, if K ends inside it and no zeros follow."""
     streams_rows: bool = False
     """Whether the right-hand side is what stays in L1 from tile to tile, and not the left."""
 
@@ -54,45 +51,30 @@ class MatrixTile:
         }
         whole = depth if tile.depth_unit % SIDE == 0 else depth - depth % SIDE
         is_ragged = whole is not depth and whole < depth
-        # Well before they are loaded, since a tile register cannot be loaded from the store buffer.
-        for _ in emit.when(is_ragged):
-            for j in range(width):
-                self._copy_remainder(self._weights(column, j, whole), j, depth - whole)
         emit.branch(
             tile.is_first,
             lambda: [amx.zero(register) for register in places],
             lambda: [amx.load(*each) for each in places.items()],
         )
         for k in emit.loop(0, whole, SIDE):
-            self._step(height, width, k, lambda j, k=k: self._weights(column, j, k))
+            self._step(height, width, k, tile.rhs.part(column, Index(SIDE)), k)
             if tile.lookahead:
                 tile.lookahead.within(column, 2 * SIDE).fetch(k, SIDE)
         for _ in emit.when(is_ragged):
-            self._step(height, width, whole, lambda j: self.remainder.corner(j * SIDE, 0))
+            last, k = (self.remainder, Index(0)) if self.remainder else (tile.rhs, whole)
+            self._step(height, width, whole, last.part(column, Index(SIDE)), k)
         for register, place in places.items():
             amx.store(register, place)
 
-    def _step(self, height: int, width: int, k: Index, weights: Callable[[int], Matrix]) -> None:
+    def _step(self, height: int, width: int, k: Index, rhs: Block, rhs_k: Index) -> None:
         """Registers are not renamed, so each is loaded as late as it can be."""
         lhs, row = self.tile.lhs, self.tile.in_words
         assert row is not None and row.intrinsic is not None
         for i in range(height):
             corner = lhs.matrix.corner(lhs.rows.start + i * SIDE, lhs.depth.start + k)
-            amx.load(_LHS + i, corner, self.streams_rows and not os.environ.get("NOS"))
+            amx.load(_LHS + i, corner, self.streams_rows)
             for j in range(width):
                 if i == 0:
-                    amx.load(_RHS + j, weights(j), not self.streams_rows and not os.environ.get("NOS"))
+                    square = rhs.matrix.corner(rhs.rows.start + j * SIDE, rhs.depth.start + rhs_k)
+                    amx.load(_RHS + j, square.transposed, not self.streams_rows)
                 amx.multiply(row.intrinsic, 2 * i + j, _LHS + i, _RHS + j)
-
-    def _weights(self, column: Index, square: int, k: Index) -> Matrix:
-        rhs = self.tile.rhs
-        first = rhs.rows.start + column + square * SIDE
-        return rhs.matrix.transposed.corner(rhs.depth.start + k, first)
-
-    def _copy_remainder(self, source: Matrix, square: int, steps: Index) -> None:
-        """What follows the last step of K may be a NaN, or lie outside the buffer."""
-        target, line = self.remainder.corner(square * SIDE, 0), Run(Index(0), SIDE)
-        for k in emit.loop(0, steps):
-            target.row(k).store(line, vectors.recast(source.row(k).load(line), target.element))
-        for k in emit.loop(steps, SIDE):
-            target.row(k).store(line, vectors.zeros(SIDE, target.element))

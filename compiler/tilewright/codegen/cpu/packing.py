@@ -4,6 +4,7 @@ This is where a dispatch's `linalg.pack` happens: a cache-sized block at a time,
 whole tensor.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.codegen.common import vectors
@@ -21,6 +22,8 @@ from tilewright.schedule.schedules import PANEL
 # Prefetch distances that keep a few dozen cache lines under way: in steps along one packed panel,
 # in rows of a block, and in lines of each of the rows that are transposed together.
 _PANEL_STEPS_AHEAD, _ROWS_AHEAD, _LINES_AHEAD = 64, 4, 4
+# The moves for one window that are emitted with no loop around them.
+_MOST_UNROLLED = 48
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,8 @@ class PackingBuffer:
                 if run % self.lanes:
                     last = Run(depth.length - depth.length % self.lanes, self.lanes)
                     writer.store(last, vectors.zeros(self.lanes, word))
-                for k in emit.loop(0, depth.length, run):
-                    tap = table.tap((depth.start + k) // run, position, word)
+                for k in _unrolled(depth.length, run, _MOST_UNROLLED // len(pieces)):
+                    tap = table.tap(depth.start // run + k // run, position, word)
                     for start, width in pieces:
                         writer.store(Run(k, width, skip=start), tap.plus(start).load(width))
         return _from_origin(packed, block)
@@ -93,6 +96,24 @@ class PackingBuffer:
                 packed.transposed.row(step).store(Run(run.start - rows.start, self.lanes), words)
         return _from_origin(packed, block)
 
+    def as_remainder(self, block: Block, is_needed: emit.Condition) -> Block:
+        """Of panels, the steps after the last multiple of this buffer's depth, and then zeros.
+
+        In place, those steps are followed by the next panel or by the end of the buffer.
+        """
+        packed, source = self._panels(self.lanes), block.matrix.transposed
+        steps, rows = block.depth.length % self.depth, block.rows
+        for _ in emit.when(emit.both(is_needed, Index(0) < steps)):
+            for row in emit.loop(0, rows.length, self.lanes):
+                for k in emit.loop(0, steps):
+                    reader = source.row(block.depth.end - steps + k)
+                    values = _load(reader, Run(rows.start + row, self.lanes), packed)
+                    packed.transposed.row(k).store(Run(row, self.lanes), values)
+                for k in emit.loop(steps, self.depth):
+                    zeros = vectors.zeros(self.lanes, packed.element)
+                    packed.transposed.row(k).store(Run(row, self.lanes), zeros)
+        return _from_origin(packed, block)
+
     def _panels(self, width: int) -> Matrix:
         layout = Layout.panels(Extent(self.rows // width), Extent(self.depth), width)
         return Matrix(self.scratch, self.base, layout.rows, layout.columns)
@@ -104,6 +125,11 @@ def _load(reader: Row, run: Run, packed: Matrix) -> ir.Value:
     if isinstance(values.type.element_type, ir.IntegerType):
         return vectors.recast(values, packed.element)
     return values if values.type.element_type == packed.element else vectors.to_f32(values)
+
+
+def _unrolled(stop: Index, step: int, most: int) -> Iterator[Index]:
+    is_short = stop.static is not None and stop.static <= most * step
+    return map(Index, range(0, stop.static or 0, step)) if is_short else emit.loop(0, stop, step)
 
 
 def _pieces(length: int, lanes: int) -> list[tuple[int, int]]:

@@ -18,7 +18,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.schedule.cpu_variants import Access, CpuVariant, OnMatrixUnit
 from tilewright.targets import VectorUnit
-from tilewright.targets.microkernels import Microkernel
+from tilewright.targets.microkernels import TILE_ROWS, Microkernel
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,10 @@ class Problem:
             return self.in_words
         row, is_one_block = self.in_words.on_vectors, variant.kc >= (self.depth.static or math.inf)
         return row.single if variant.kc % row.words and not is_one_block else row
+
+    def has_remainder(self, variant: CpuVariant) -> bool:
+        """Whether a block of K can end inside one of a matrix unit's squares."""
+        return isinstance(variant, OnMatrixUnit) and math.gcd(self.depth.factor, variant.kc) % TILE_ROWS != 0
 
     def packs_halves(self, variant: CpuVariant) -> bool:
         """Whether the right-hand side is packed as f16, which the CPU multiplies as it is."""

@@ -3,6 +3,7 @@
 from tilewright.mlir.procedures import Variable, Word, architecture, assembly, external, when, word
 from tilewright.mlir.records import Cell
 from tilewright.mlir.scalars import Scalar
+from tilewright_runtime.cpu import REQUEST_FOR_TILES, TILES
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 # By leaf and subleaf of cpuid, and register: the bit of each feature, under LLVM's name.
@@ -12,7 +13,7 @@ _CPUID = {
     | {"avx512ifma": 21, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
     (7, 0, _ECX): {"avx512vbmi": 1, "avx512vbmi2": 6, "gfni": 8, "avx512vnni": 11}
     | {"avx512bitalg": 12, "avx512vpopcntdq": 14},
-    (7, 0, _EDX): {"avx512fp16": 23},
+    (7, 0, _EDX): {"avx512fp16": 23, TILES: 25},
     (7, 1, _EAX): {"avxvnni": 4, "avx512bf16": 5},
     (0x80000001, 0, _ECX): {"lzcnt": 5, "sse4a": 6},
 }
@@ -37,6 +38,10 @@ def read_features() -> dict[str, Scalar]:
         saved.set(assembly("xorl %ecx, %ecx; xgetbv", "={rax},~{rcx},~{rdx},~{flags}"))
     for name, mask in _SAVED_STATE.items():
         has[name] &= (saved.get() & mask).equals(mask)
+    refusal = Variable(1)
+    with when(has[TILES]):
+        refusal.set(external("syscall", *REQUEST_FOR_TILES))
+    has[TILES] = refusal.get().equals(0)
     return has
 
 

@@ -14,6 +14,7 @@ from itertools import groupby
 from tilewright.analysis.affinities import AFFINITY, Affinities
 from tilewright.analysis.costs.work import WORK, WorkCounter
 from tilewright.analysis.dispatches import KIND, dispatch_calls
+from tilewright.analysis.module_devices import record_matrix_units
 from tilewright.codegen.common.executable import Executable
 from tilewright.codegen.gpu.long_loops import check_other_loops
 from tilewright.codegen.kinds import define_kernel, kind_of
@@ -29,6 +30,7 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
     for caller in unit.functions() if affinities.targets.gpu else []:
         if KIND not in caller.attributes:
             check_other_loops(caller, affinities)
+    record_matrix_units(unit.op)
     counter = WorkCounter(unit.op, unit.signature)
     works = [
         counter.count(

@@ -17,13 +17,14 @@ import numpy as np
 from tilewright.core.cpu_devices import describe
 from tilewright.mlir import arith, attributes, emit, hal, ir, ops, util
 from tilewright.mlir.scalars import integer
-from tilewright_runtime.cpu import CHECKED_FEATURES
+from tilewright_runtime.cpu import CHECKED_FEATURES, TILES
 from tilewright_runtime.manifest import TargetInfo
 from tilewright_runtime.variants import IMPORT
 
 _DETECT = "tilewright_detect_target"
 # IREE cannot detect these. No CPU lacks them that has the other features of a target with them.
 _IMPLIED = {"gfni"}
+_IREE_NAMES = {TILES: "amx-int8"}
 
 
 def add_conditions(module: ir.Operation) -> None:
@@ -102,7 +103,7 @@ def _detect(
         beyond = set(target.features) - set(floors[target.architecture].features) - _IMPLIED
         fits = is_native[target.architecture]
         for feature in sorted(beyond & CHECKED_FEATURES):
-            fits = arith.andi(fits, _query(device, "hal.cpu", feature))
+            fits = arith.andi(fits, _query(device, "hal.cpu", _IREE_NAMES.get(feature, feature)))
         chosen = arith.select(fits, arith.constant(i32, position), chosen)
     return chosen
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from tilewright.analysis.fusions import ROW_SCALE
 from tilewright.core.constants import Constants
-from tilewright.core.storage.integer_formats import ROUNDER
 from tilewright.mlir import attributes, ir, linalg, math, ops, tensors
 from tilewright.mlir.scalars import Number, Scalar, integer, where
 from tilewright.mlir.structured import Axes, Operand, as_structured, generic, number_of
@@ -80,10 +79,11 @@ class Quantizer:
         zero = self.grid.zero or 0
 
         def byte(x: Scalar, factor: Number, offset: Number) -> Scalar:
-            rounded = x.to(ir.F32Type.get()) * factor + offset
+            rounded = x.to(ir.F32Type.get()) * factor
+            rounded = rounded if offset == 0 else rounded + offset
             # A comparison and a choice make one instruction, which `max` does not.
             rounded = where(rounded > self._lowest, rounded, self._lowest)
-            return _byte(where(rounded < self._lowest + TOP, rounded, self._lowest + TOP))
+            return self._byte(where(rounded < self._lowest + TOP, rounded, self._lowest + TOP))
 
         terms = self._terms(self._lowest + zero)
         return Bytes(self._bytes(terms, byte), self.grid, self.is_unsigned, zero)
@@ -105,7 +105,7 @@ class Quantizer:
         for each in (scale, zero):
             attributes.put(each.value.owner, ROW_SCALE, True)
         values = self._bytes(
-            [steps, scale, zero], lambda x, size, at: _byte(x.to(f32) * (1 / size) + (at + self._lowest))
+            [steps, scale, zero], lambda x, size, at: self._byte(x.to(f32) * (1 / size) + (at + self._lowest))
         )
         return Bytes(values, self.grid, self.is_unsigned, zero, scale)
 
@@ -124,7 +124,7 @@ class Quantizer:
 
         scale = tabulate(largest, f32, [largest], scale_of)
         values = self._bytes(
-            [source, scale], lambda x, size: _byte(x.to(f32) * (1 / size) + (zero + self._lowest))
+            [source, scale], lambda x, size: self._byte(x.to(f32) * (1 / size) + (zero + self._lowest))
         )
         return Bytes(values, self.grid, self.is_unsigned, zero, scale)
 
@@ -152,13 +152,11 @@ class Quantizer:
         return _generic(Operand(blank, self.order), terms, lambda *x: compute(*x[:-1]))
 
     @property
-    def _lowest(self) -> float:
-        """Added to a number of steps, it rounds that and leaves the byte in the lowest bits."""
-        return ROUNDER - SIGN * (not self.is_unsigned)
+    def _lowest(self) -> int:
+        return 0 if self.is_unsigned else -SIGN
 
-
-def _byte(rounded: Scalar) -> Scalar:
-    return rounded.bits.to(integer(8))
+    def _byte(self, steps: Scalar) -> Scalar:
+        return steps.call(math.roundeven).to(integer(8), self.is_unsigned)
 
 
 def decoded(byte: Scalar, of: Bytes) -> Scalar:

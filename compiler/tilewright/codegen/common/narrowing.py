@@ -1,0 +1,116 @@
+"""Rounds vectors of f32 to bytes or to bf16, in fewer instructions than LLVM would take."""
+
+from tilewright.codegen.common import vectors
+from tilewright.core.storage.integer_formats import ROUNDER
+from tilewright.mlir import arith, attributes, ir, ops, vector
+from tilewright.mlir.scalars import integer
+from tilewright.mlir.structured import number_of
+from tilewright.targets import VectorUnit
+from tilewright.targets.microkernels import VDPBF16PS, VPMADDWD
+
+# By the bits in a register: from i32 to i16, and from i16 to bytes without a sign. Both saturate.
+PACKSSDW = {256: "llvm.x86.avx2.packssdw", 512: "llvm.x86.avx512.packssdw.512"}
+PACKUSWB = {256: "llvm.x86.avx2.packuswb", 512: "llvm.x86.avx512.packuswb.512"}
+CVTPS2DQ = {256: "llvm.x86.avx.cvt.ps2dq.256", 512: "llvm.x86.avx512.mask.cvtps2dq.512"}
+CVTNE2PS2BF16 = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
+
+_TOP, _CURRENT_ROUNDING = 255, 4
+_ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "vector.fma", "math.fma")
+
+
+def to_bytes(unrounded: ir.Value, is_unsigned: bool, unit: VectorUnit) -> ir.Value:
+    """To the nearest, which must be in a byte's range."""
+    bits, count = 32 * unit.lanes, unrounded.type.shape[0]
+    if not is_unsigned or count % unit.lanes or VPMADDWD.get(bits) not in unit.instructions:
+        rounded = arith.addf(unrounded, vectors.constant(ROUNDER, unrounded))
+        return arith.trunci(vectors.like(rounded, integer(8)), vectors.recast(rounded, integer(32)))
+    whole = [_to_i32(x, bits) for x in _registers(_without_floor(unrounded), unit.lanes)]
+    return _joined([_packed(whole[at : at + 4], bits) for at in range(0, len(whole), 4)])
+
+
+def to_bf16(value: ir.Value, unit: VectorUnit | None) -> ir.Value:
+    """The instruction flushes subnormals, so it takes only what arithmetic has flushed already."""
+    count = value.type.shape[0] if isinstance(value.type, ir.VectorType) else 1
+    if not unit or VDPBF16PS not in unit.instructions or count % unit.lanes:
+        return vectors.round_to_bf16(value)
+    return flushed_to_bf16(value, unit) if _is_computed(value) else vectors.round_to_bf16(value)
+
+
+def flushed_to_bf16(value: ir.Value, unit: VectorUnit) -> ir.Value:
+    """For whole registers, on a unit that multiplies bf16."""
+
+    def convert(pair: list[ir.Value]) -> ir.Value:
+        result = vectors.vector_of(2 * unit.lanes, ir.BF16Type.get())
+        both = vectors.intrinsic(CVTNE2PS2BF16, pair[-1], pair[0], result=result)
+        halves = vectors.recast(both, integer(16))
+        return vector.shuffle(halves, halves, range(len(pair) * unit.lanes))
+
+    registers = _registers(value, unit.lanes)
+    halves = _joined([convert(registers[at : at + 2]) for at in range(0, len(registers), 2)])
+    return arith.bitcast(vectors.like(value, ir.BF16Type.get()), halves)
+
+
+def _is_computed(value: ir.Value) -> bool:
+    if select := ops.producer(value, "arith.select"):
+        return all(_number(x) == 0 or _is_computed(x) for x in select.operands[1:])
+    return ops.producer(value, *_ARITHMETIC) is not None
+
+
+def _without_floor(value: ir.Value) -> ir.Value:
+    """From `min(max(x, 0), 255)` to `min(x, 255)`, which saturates to the same byte.
+
+    A NaN stays one, and so becomes the lowest integer.
+    """
+    below = _clamped(value, arith.CmpFPredicate.OLT, _TOP)
+    source = below and _clamped(below, arith.CmpFPredicate.OGT, 0)
+    if source is None:
+        return value
+    top = vectors.constant(_TOP, source)
+    return arith.select(arith.cmpf(arith.CmpFPredicate.OLT, top, source), top, source)
+
+
+def _clamped(value: ir.Value, keeps_if: arith.CmpFPredicate, bound: float) -> ir.Value | None:
+    select = ops.producer(value, "arith.select")
+    test = select and ops.producer(select.operands[0], "arith.cmpf")
+    if not select or not test or attributes.get(test, "predicate") != keeps_if:
+        return None
+    are_bounds = _number(test.operands[1]) == _number(select.operands[2]) == bound
+    return select.operands[1] if are_bounds and test.operands[0] == select.operands[1] else None
+
+
+def _number(value: ir.Value) -> float | None:
+    splat = ops.producer(value, "vector.broadcast")
+    return number_of(splat.operands[0]) if splat else None
+
+
+def _to_i32(register: ir.Value, bits: int) -> ir.Value:
+    zeros = vectors.zeros(register.type.shape[0], integer(32))
+    every, rounding = arith.constant(integer(16), -1), arith.constant(integer(32), _CURRENT_ROUNDING)
+    masking = [zeros, every, rounding] if bits == 512 else []
+    return vectors.intrinsic(CVTPS2DQ[bits], register, *masking, result=zeros.type)
+
+
+def _packed(registers: list[ir.Value], bits: int) -> ir.Value:
+    """Of up to four. The instructions pack each 128 bits apart, so the words are then reordered."""
+
+    def pack(names: dict[int, str], pair: list[ir.Value]) -> ir.Value:
+        width = pair[0].type.element_type.width // 2
+        result = vectors.vector_of(bits // width, integer(width))
+        return vectors.intrinsic(names[bits], pair[0], pair[-1], result=result)
+
+    halves = [pack(PACKSSDW, registers[at : at + 2]) for at in range(0, len(registers), 2)]
+    words = vectors.recast(pack(PACKUSWB, halves), integer(32))
+    order = [4 * part + at for at in range(len(registers)) for part in range(bits // 128)]
+    return vectors.recast(vector.shuffle(words, words, order), integer(8))
+
+
+def _registers(value: ir.Value, lanes: int) -> list[ir.Value]:
+    starts = range(0, value.type.shape[0], lanes)
+    return [vector.shuffle(value, value, range(start, start + lanes)) for start in starts]
+
+
+def _joined(parts: list[ir.Value]) -> ir.Value:
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [vector.shuffle(a, b, range(2 * a.type.shape[0])) for a, b in pairs]
+    return parts[0]
