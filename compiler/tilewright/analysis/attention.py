@@ -7,6 +7,9 @@ from tilewright.schedule.schedules import is_scheduled
 
 ATTENTION = "tilewright.attention"
 
+IN_PAIRS = "tilewright.in_pairs"
+"""On the second contraction: for more than one query, both round their operands to bf16."""
+
 
 def scheduled_attention(root: ir.Operation) -> list[Attention]:
     found = []

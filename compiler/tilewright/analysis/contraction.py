@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from tilewright.analysis.relayout import Relayout, destination_of, source_of
 from tilewright.core.storage.panels import QuantizedPanels
 from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.contraction import ROUNDS
 from tilewright.schedule.schedules import is_scheduled
 from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import Microkernel
-
-ROUNDS = "tilewright.rounds"
-"""On an operation that restates what a kernel does to the tiles that it reads."""
 
 NARROW_TERMS = "tilewright.narrow_terms"
 """On an mmt4d of bytes: how many of its products can be added in 16 bits."""

@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from tilewright.mlir import ir, ops
-from tilewright.mlir.contraction import Contraction, as_contraction
+from tilewright.mlir.contraction import ROUNDS, Contraction, as_contraction
 from tilewright.mlir.extents import ZERO, Extent, of_axis, product
 from tilewright.mlir.structured import (
     Operand,
@@ -130,7 +130,8 @@ class Attention:
 
 def as_attention(weighing: Contraction) -> Attention | None:
     """Given the second contraction."""
-    for weights, value in ((weighing.lhs, weighing.rhs), (weighing.rhs, weighing.lhs)):
+    lhs, rhs = _unrounded(weighing.lhs), _unrounded(weighing.rhs)
+    for weights, value in ((lhs, rhs), (rhs, lhs)):
         keys = tuple(loop for loop in weights.moving if loop not in weighing.init.axes)
         found = _softmax(weights, keys[0]) if len(keys) == 1 else None
         path = found and _path_to_scores(found[0], _MAX_MODIFIERS)
@@ -143,13 +144,14 @@ def as_attention(weighing: Contraction) -> Attention | None:
         query, key = sorted(
             (
                 Operand(each.value, tuple(labels.get(x, ("depth", x)) for x in each.axes))
-                for each in (scores.lhs, scores.rhs)
+                for each in map(_unrounded, (scores.lhs, scores.rhs))
             ),
             key=lambda each: keys[0] in each.axes,
         )
         steps = [each.value.owner.operation for each in reversed(modifiers)]
         members = [scores.op, *steps, *softmax, weighing.op]
-        is_closed = all(user in members for op in members[:-1] for user in ops.users(op.result))
+        users = (user for op in members[:-1] for user in ops.users(op.result))
+        is_closed = all(user in members or ROUNDS in user.attributes for user in users)
         is_local = all(op.block == weighing.op.block for op in members)
         is_apart = all(value.value != op.result for op in members)
         if is_closed and is_local and is_apart and _is_in_step(path) and keys[0] not in query.axes:
@@ -158,6 +160,11 @@ def as_attention(weighing: Contraction) -> Attention | None:
                 scores, steps, softmax, weighing, *operands, _masks(path), first_total, keys
             )
     return None
+
+
+def _unrounded(operand: Operand) -> Operand:
+    op = ops.producer(operand.value)
+    return Operand(op.operands[0], operand.axes) if op and ROUNDS in op.attributes else operand
 
 
 def _inputs(op: Structured, result: Operand) -> list[Operand]:

@@ -21,6 +21,9 @@ _RINGS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 _QUANTIZED = "tilewright.int8"
 _CASTS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uitofp")
 
+ROUNDS = "tilewright.rounds"
+"""On an operation that restates what a kernel does to a contraction's operand as it reads it."""
+
 
 @dataclass(frozen=True)
 class Contraction:

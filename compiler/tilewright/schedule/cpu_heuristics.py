@@ -232,7 +232,7 @@ def share_scratch(schedule: CpuSchedule, contractions: int) -> CpuSchedule:
 
 
 def attention_schedule(
-    queries: int | None, keys: int | None, depth: int, width: int, heads: int | None, cpu: Cpu
+    queries: int | None, keys: int | None, depth: int, width: int, heads: int | None, in_pairs: bool, cpu: Cpu
 ) -> CpuSchedule:
     """Gives a quarter of L2 to the queries and accumulators, and one to the keys and values.
 
@@ -241,10 +241,15 @@ def attention_schedule(
     """
     mr, nr = register_tile(cpu.vectors, width)
     rows = min(_MAX_ATTENTION_BLOCK, _scratch(cpu) // (4 * F32_BYTES * (depth + width)))
-    mr = _fit(mr, queries, 1)
-    mc, nc = (_fit(max(1, rows // x) * x, size, x) for x, size in ((mr, queries), (nr, keys)))
+    kind, mr = Outer, _fit(mr, queries, 1)
+    if in_pairs and (row := cpu.vectors.for_pairs()) != row.on_vectors:
+        kind, mr, nr = OnMatrixUnit, SQUARES, SQUARES
+    step = math.lcm(nr, 2 * PANEL) if in_pairs else nr
+    mc, nc = (_fit(max(1, rows // x) * x, size, x) for x, size in ((mr, queries), (step, keys)))
+    import os
+    if "ANC" in os.environ: nc = _fit(int(os.environ["ANC"]), keys, step); mc = _fit(int(os.environ["AMC"]), queries, mr)
     packed, kc, lanes = Access.PACKED_PER_BLOCK, _fit(depth, depth, PANEL), cpu.vectors.lanes
-    many = Outer(mr, nr, mc, nc, kc, lhs=packed, rhs=packed)
+    many = kind(mr, nr, mc, nc, kc, lhs=packed, rhs=packed)
     if heads is None or width % lanes or queries not in (1, None):
         return Schedule((many,))
     mr = _fit(THIN, heads, 1)

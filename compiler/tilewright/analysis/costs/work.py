@@ -14,6 +14,7 @@ from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import RESHAPES, view_of
+from tilewright.mlir.contraction import ROUNDS
 from tilewright.schedule.cpu_variants import PackedOnce, cpu_schedules
 from tilewright.targets import Cpu, Gpu
 from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN, Work
@@ -55,7 +56,8 @@ def of_contractions(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) 
 
 def of_attention(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
     (op,) = scheduled_attention(function)
-    return Arithmetic(_of_statements(function, sizes), masked=op if op.masks else None)
+    roundings = {each for each in ops.statements(function) if ROUNDS in each.attributes}
+    return Arithmetic(_of_statements(function, sizes, roundings), masked=op if op.masks else None)
 
 
 def of_transform(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:

@@ -33,12 +33,18 @@ def to_bf16(value: ir.Value, unit: VectorUnit | None) -> ir.Value:
     count = value.type.shape[0] if isinstance(value.type, ir.VectorType) else 1
     if not unit or VDPBF16PS not in unit.instructions or count % unit.lanes:
         return vectors.round_to_bf16(value)
-    return flushed_to_bf16(value, unit) if _is_computed(value) else vectors.round_to_bf16(value)
+    return _flushed_to_bf16(value, unit) if _is_computed(value) else vectors.round_to_bf16(value)
 
 
-def flushed_to_bf16(value: ir.Value, unit: VectorUnit) -> ir.Value:
-    """For whole registers, on a unit that multiplies bf16."""
+def to_pairs(values: ir.Value, unit: VectorUnit) -> ir.Value:
+    """From floats to the words that a dot product of bf16 takes, typed as f32."""
+    if not isinstance(values.type.element_type, ir.BF16Type):
+        wide, is_native = vectors.to_f32(values), VDPBF16PS in unit.instructions
+        values = _flushed_to_bf16(wide, unit) if is_native else vectors.round_to_bf16(wide)
+    return vectors.recast(values, ir.F32Type.get())
 
+
+def _flushed_to_bf16(value: ir.Value, unit: VectorUnit) -> ir.Value:
     def convert(pair: list[ir.Value]) -> ir.Value:
         result = vectors.vector_of(2 * unit.lanes, ir.BF16Type.get())
         both = vectors.intrinsic(CVTNE2PS2BF16, pair[-1], pair[0], result=result)

@@ -1,12 +1,13 @@
 """The online softmax, which rescales its accumulators when a block of keys has a larger logit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.codegen.common import vectors
+from tilewright.codegen.common import narrowing, vectors
+from tilewright.targets import VectorUnit
 from tilewright.codegen.common.matrix import Matrix, Row, Run
 from tilewright.mlir import arith, emit, ir, vector
 from tilewright.mlir.attention import HIDING
@@ -21,6 +22,8 @@ LOWEST = float(np.finfo(np.float32).min)
 _ROUNDER = 1.5 * 2**23 + 127
 # Of 2**x on [-0.5, 0.5], from the highest power down. The relative error is under 2e-7.
 _POWER_OF_TWO = (1.3264727e-3, 9.6715126e-3, 5.5507336e-2, 0.24022242, 0.69314697, 1.0)
+# For weights that are rounded to bf16. Its error is 1e-4, a twentieth of that rounding's.
+_ROUGH_POWER_OF_TWO = (5.5009102e-2, 0.24221098, 0.69328289, 1.0)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,13 @@ class OnlineSoftmax:
     """For each query, a vector that repeats its largest logit, and one of partial denominators."""
     width: int
     lanes: int
+    pairs_for: VectorUnit | None = None
+    """The unit that takes the weights as words of two bf16, if they are rounded."""
+
+    @property
+    def step(self) -> int:
+        """The keys that it takes at a time."""
+        return self.lanes * (2 if self.pairs_for else 1)
 
     def start(self, query: Index) -> None:
         zeros, state = vectors.zeros(self.lanes, ir.F32Type.get()), self.state.row(query)
@@ -49,7 +59,7 @@ class OnlineSoftmax:
         has_earlier: emit.Condition,
     ) -> None:
         """Replaces a query's scores by its logits, and corrects what earlier blocks have summed."""
-        lanes, state = self.lanes, self.state.row(query)
+        lanes, state = self.step, self.state.row(query)
         whole = length - length % lanes if is_ragged else length
 
         def mask(at: Index, largest: list[ir.Value], valid: Index | None = None) -> list[ir.Value]:
@@ -58,7 +68,7 @@ class OnlineSoftmax:
             if valid is not None:
                 values = arith.select(run.mask(), values, vectors.constant(-math.inf, values))
             scores.store(Run(at, lanes), values)
-            return [larger(values, largest[0])]
+            return [larger(vectors.fold(values, larger, self.lanes), largest[0])]
 
         before = state.load(self._largest)
         found = emit.accumulate(0, whole, lanes, [before], mask)
@@ -66,24 +76,26 @@ class OnlineSoftmax:
             found = emit.accumulate(
                 whole, length, lanes, found, lambda i, x: mask(i, x, length - i)
             )
-        largest = vectors.splat(vectors.fold(found[0], larger), lanes)
+        largest = vectors.splat(vectors.fold(found[0], larger), self.lanes)
         state.store(self._largest, largest)
         for _ in emit.when(has_earlier):
             correction = _exp(arith.subf(before, largest))
             state.store(self._totals, arith.mulf(state.load(self._totals), correction))
             self._scale(query, correction)
 
-    def weigh(self, query: Index, scores: Row, length: Index) -> None:
-        """Replaces the logits by the weights of their values."""
-        lanes, state = self.lanes, self.state.row(query)
-        largest = state.load(self._largest)
+    def weigh(self, query: Index, logits: Row, length: Index, weights: Row) -> None:
+        """Turns the logits into the weights of their values, which may take their place."""
+        lanes, step, state = self.lanes, self.step, self.state.row(query)
+        largest = vectors.splat(state.scalar(0), step)
 
         def weigh(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
-            powers = _exp(arith.subf(scores.load(Run(at, lanes)), largest))
-            scores.store(Run(at, lanes), powers)
-            return [arith.addf(totals[0], powers)]
+            shifted = arith.subf(logits.load(Run(at, step)), largest)
+            powers = _exp(shifted, _ROUGH_POWER_OF_TWO if self.pairs_for else _POWER_OF_TWO)
+            stored = narrowing.to_pairs(powers, self.pairs_for) if self.pairs_for else powers
+            weights.store(Run(at // (step // lanes), lanes), stored)
+            return [arith.addf(totals[0], vectors.fold(powers, arith.addf, lanes))]
 
-        (totals,) = emit.accumulate(0, length, lanes, [state.load(self._totals)], weigh)
+        (totals,) = emit.accumulate(0, length, step, [state.load(self._totals)], weigh)
         state.store(self._totals, totals)
 
     def is_blind(self, query: Index) -> ir.Value:
@@ -119,7 +131,7 @@ def larger(a: ir.Value, b: ir.Value) -> ir.Value:
     return arith.select(arith.cmpf(arith.CmpFPredicate.OGT, a, b), a, b)
 
 
-def _exp(x: ir.Value) -> ir.Value:
+def _exp(x: ir.Value, polynomial: Sequence[float] = _POWER_OF_TWO) -> ir.Value:
     """For x <= 0 or NaN. The error grows with |x|, where the result no longer counts in a sum."""
 
     def number(value: float) -> ir.Value:
@@ -131,7 +143,7 @@ def _exp(x: ir.Value) -> ir.Value:
     fraction = arith.subf(exponent, arith.subf(rounded, number(_ROUNDER)))
     bits = arith.bitcast(vectors.like(x, integer(32)), rounded)
     scale = arith.bitcast(x.type, arith.shli(bits, vectors.constant(23, bits)))
-    power = number(_POWER_OF_TWO[0])
-    for coefficient in _POWER_OF_TWO[1:]:
+    power = number(polynomial[0])
+    for coefficient in polynomial[1:]:
         power = vector.fma(power, fraction, number(coefficient))
     return arith.mulf(power, scale)

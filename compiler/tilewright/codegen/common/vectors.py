@@ -72,12 +72,6 @@ def divide(numbers: ir.Value, divisor: Index) -> ir.Value:
     return quotient if numbers.type == words else arith.index_cast(numbers.type, quotient)
 
 
-def interleave(low: ir.Value, high: ir.Value) -> ir.Value:
-    """From two vectors of bf16 to one of words, typed as f32, that hold an element of each."""
-    low, high = (arith.extui(like(x, integer(32)), recast(x, integer(16))) for x in (low, high))
-    return recast(arith.ori(low, arith.shli(high, constant(16, high))), ir.F32Type.get())
-
-
 def to_f32(value: ir.Value) -> ir.Value:
     """A float8 goes through f16, which the CPU widens: its bits need only be moved."""
     element, f32 = tensors.element_type(value), ir.F32Type.get()

@@ -15,8 +15,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.analysis.attention import scheduled_attention
-from tilewright.codegen.common import partition, vectors
+from tilewright.analysis.attention import IN_PAIRS, scheduled_attention
+from tilewright.codegen.common import narrowing, partition, vectors
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.epilogue import Epilogue
@@ -24,15 +24,18 @@ from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import L2, Matrix, Run, runs
 from tilewright.codegen.common.points import Loop, Point, place_of
 from tilewright.codegen.common.visibility import Visibility
-from tilewright.codegen.cpu.attention_scratch import AttentionScratch
+from tilewright.codegen.cpu.attention_scratch import AttentionScratch, ScratchPlan
+from tilewright.codegen.cpu import amx
+from tilewright.codegen.common.pointers import Pointer
+from tilewright.codegen.cpu.matrix_tiles import MatrixTile
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
-from tilewright.mlir import emit, ir
+from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
-from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, Dot, cpu_schedules
+from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, Dot, OnMatrixUnit, cpu_schedules
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Cpu, VectorUnit
 
@@ -76,24 +79,30 @@ class AttentionKernel:
 
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""
+        kind = "bf16 " if IN_PAIRS in self.op.weighing.op.attributes else ""
         heads = f" of {self.op.sharing} heads" if self.op.sharing > 1 else ""
         return [
             f"one query{heads}: {x.nc} keys at a time, in place{skips}"
             if isinstance(x, Dot)
-            else f"{x.mr}x{x.nr} tile, {x.mc} queries by {x.nc} keys at a time{skips}"
+            else f"{x.mr}x{x.nr} {kind}tile, {x.mc} queries by {x.nc} keys at a time{skips}"
             for x in self.schedule.variants
         ]
 
+    def scratch_plan(self, variant: CpuVariant) -> ScratchPlan:
+        depth, width = (self.op.extent(x).factor for x in (self.op.depth, self.op.features))
+        in_pairs = IN_PAIRS in self.op.weighing.op.attributes and not isinstance(variant, Dot)
+        return ScratchPlan(variant, depth, width, self.unit, in_pairs)
+
     def emit(self, bindings: Bindings) -> None:
         origin = Point(bindings, self.op.sizes)
-        depth, width = (origin.extent(x).factor for x in (self.op.depth, self.op.features))
-        variants, lanes = self.schedule.variants, self.unit.lanes
-        needs = (sum(AttentionScratch.parts(x, depth, width, lanes)) for x in variants)
-        memory = allocate_scratch(max(needs))
+        variants = self.schedule.variants
+        memory = allocate_scratch(max(sum(self.scratch_plan(each).parts) for each in variants))
         sizes = [*(size.evaluate(bindings.size) for size in self.workload), Index(1)]
 
         def run(variant: CpuVariant) -> None:
-            scratch = AttentionScratch.divide(*memory, variant, depth, width, lanes)
+            scratch = self.scratch_plan(variant).divide(*memory)
+            if isinstance(variant, OnMatrixUnit):
+                amx.prepare(Pointer.to(memory[0]).plus(memory[1]))
             batches, share, _ = partition.current_workgroup(sizes, (1, variants[-1].mr, 1))
             if isinstance(variant, Dot) and variant.mc > 1:
                 for heads in _groups(batches, self.op.sharing):
@@ -173,61 +182,83 @@ class _QueryBlock:
         self, packed: Block, keys: Span, features: Span, visibility: Visibility
     ) -> None:
         op, variant, scratch = self.kernel.op, self.variant, self.scratch
-        key = Block(self._matrix(op.key, op.keys, op.depth), keys, packed.depth)
+        depth = Span(Index(0), self.point.length(op.depth))
+        key = Block(self._matrix(op.key, op.keys, op.depth), keys, depth)
         value = Block(self._matrix(op.value, op.features, op.keys), features, keys)
-        if variant.rhs is Access.PACKED_PER_BLOCK:
+        if unit := scratch.softmax.pairs_for:
+            key = scratch.keys.as_pairs(key, variant.nr, unit)
+            value = scratch.values.as_pairs(value, variant.nr, unit)
+        elif variant.rhs is Access.PACKED_PER_BLOCK:
             key = scratch.keys.as_panels(key, variant.nr)
             value = scratch.values.as_panels(value, variant.nr)
         for row, height in emit.blocks(self.queries.length, variant.mr):
             queries = self.queries.part(row, height)
-            seen = visibility.through_last(queries, keys, self.kernel.unit.lanes)
+            seen = visibility.through_last(queries, keys, scratch.softmax.step)
             for _ in emit.when(Index(0) < seen.length):
                 self._attend(packed.part(row, height), key, value, seen)
 
     def _pack_queries(self, depth: Span) -> Block:
         """Computes the queries into the scratch, with any prologue such as a rotary embedding."""
-        op, lanes, packed = self.kernel.op, self.kernel.unit.lanes, self.scratch.queries.matrix
-        is_ragged = self.point.extent(op.depth).factor % lanes != 0
+        op, packed, softmax = self.kernel.op, self.scratch.queries.matrix, self.scratch.softmax
+        lanes, step, unit = softmax.lanes, softmax.step, softmax.pairs_for
+        is_ragged = self.point.extent(op.depth).factor % step != 0
         for row in emit.loop(0, self.queries.length):
             point = self.point.at(self.rows, self.queries.start + row)
-            for run in runs(depth.start, depth.length, lanes, is_ragged):
+            for run in runs(depth.start, depth.length, step, is_ragged):
                 values = point.at(op.depth, run).vector(op.query)
-                packed.row(row).store(Run(run.start, lanes), vectors.to_f32(values))
-        return Block(packed, Span(Index(0), self.queries.length), depth)
+                if unit and run.is_masked:
+                    values = arith.select(run.mask(), values, vectors.constant(0, values))
+                words = narrowing.to_pairs(values, unit) if unit else vectors.to_f32(values)
+                packed.row(row).store(Run(run.start // (step // lanes), lanes), words)
+        return Block(packed, Span(Index(0), self.queries.length), self._in_words(depth))
+
+    def _in_words(self, steps: Span) -> Span:
+        return Span(Index(0), steps.length.ceildiv(2 if self.scratch.softmax.pairs_for else 1))
 
     def _attend(self, query: Block, key: Block, value: Block, keys: Span) -> None:
         """For one tile of queries and one block of keys."""
         op, variant, unit, scratch = self.kernel.op, self.variant, self.kernel.unit, self.scratch
-        count, vectors_in_tile = self.point.extent(op.queries).static, variant.nr // unit.lanes
-        # The scratch has whole tiles, so a tile may run past the last query: three heights suffice.
-        mr = variant.mr
-        heights = tile_sizes(count, mr) if count else sorted({1, mr // 2 or 1, mr})
-        depth_unit = self.point.extent(op.depth).factor
+        vectors_in_tile, rows = variant.nr // unit.lanes, query.rows
         if isinstance(variant, Dot):
-            heights = tile_sizes(1 if variant.mc == 1 else None, variant.mr)
-            self._score_in_place(query, key, value, keys.length, heights)
+            self._score_in_place(query, key, value, keys.length)
         else:
-            for column, width in emit.blocks(keys.length, variant.nr):
-                scores = scratch.scores.corner(0, column)
-                tile = Tile(query, key.part(column, width), scores, True, depth_unit, unit)
-                widths = sorted({(vectors_in_tile + 1) // 2, vectors_in_tile})
-                tile.specialize(heights, widths, tile.outer_products)
-        for row in emit.loop(0, query.rows.length):
-            self._find_largest(query.rows.start + row, row, keys)
+            widths = sorted({(vectors_in_tile + 1) // 2, vectors_in_tile})
+            self._multiply(query, key.part(Index(0), keys.length), scratch.scores, True, widths)
+        for row in emit.loop(0, rows.length):
+            self._find_largest(rows.start + row, row, keys)
         # A second loop, so that the exponentials of one query need not wait for its maximum.
-        for row in emit.loop(0, query.rows.length):
-            scratch.softmax.weigh(query.rows.start + row, scratch.scores.row(row), keys.length)
-        depth = Span(Index(0), keys.length)
-        weights = Block(scratch.scores, Span(Index(0), query.rows.length), depth)
+        for row in emit.loop(0, rows.length):
+            logits, weights = scratch.scores.row(row), scratch.weights.row(row)
+            scratch.softmax.weigh(rows.start + row, logits, keys.length, weights)
+        weighed = Block(scratch.weights, Span(Index(0), rows.length), self._in_words(keys))
         features = self.point.extent(op.features).factor
         widths = tile_sizes(math.ceil(features / unit.lanes), vectors_in_tile)
-        for column, width in emit.blocks(features, variant.nr):
-            acc = scratch.softmax.acc.corner(query.rows.start, column)
-            tile = Tile(weights, value.part(column, width), acc, False, 1, unit)
-            tile.specialize(heights, widths, tile.outer_products)
+        self._multiply(weighed, value, scratch.softmax.acc.corner(rows.start, 0), False, widths)
+
+    def _multiply(self, lhs: Block, rhs: Block, acc: Matrix, is_first: bool, widths: list[int]) -> None:
+        """A tile of rows by all the columns. `widths` are those that a tile can have, in vectors."""
+        variant, unit, depth_unit = self.variant, self.kernel.unit, lhs.depth.length.static or 1
+        if isinstance(variant, OnMatrixUnit):  # zeros pad both operands to whole squares
+            lhs = replace(lhs, depth=Span(Index(0), lhs.depth.length.ceildiv(PANEL) * PANEL))
+            tile = Tile(lhs, rhs, acc, is_first, PANEL, unit, unit.for_pairs())
+            MatrixTile(tile).run(self._heights, widths)
+            return
+        row = unit.for_pairs().on_vectors if self.scratch.softmax.pairs_for else None
+        for column, width in emit.blocks(rhs.rows.length, variant.nr):
+            own = rhs.part(column, width), acc.corner(0, column)
+            tile = Tile(lhs, *own, is_first, depth_unit, unit, row)
+            tile.specialize(self._heights, widths, tile.outer_products)
+
+    @property
+    def _heights(self) -> list[int]:
+        """The scratch has whole tiles, so a tile may run past the last query: three suffice."""
+        count, mr = self.point.extent(self.kernel.op.queries).static, self.variant.mr
+        if isinstance(self.variant, Dot):
+            return tile_sizes(1 if self.variant.mc == 1 else None, mr)
+        return tile_sizes(count, mr) if count else sorted({1, mr // 2 or 1, mr})
 
     def _score_in_place(
-        self, query: Block, key: Block, value: Block, count: Index, heights: list[int]
+        self, query: Block, key: Block, value: Block, count: Index
     ) -> None:
         """Unpacked keys come from memory, so this prefetches later keys, and the values."""
         op, unit = self.kernel.op, self.kernel.unit
@@ -240,7 +271,7 @@ class _QueryBlock:
                         row.prefetch(Run(Index(column), 1), level=L2)
             scores = self.scratch.scores.corner(0, start)
             tile = Tile(query, key.part(start, length), scores, True, depth, unit)
-            emit.specialize(query.rows.length, heights, tile.dot_products)
+            emit.specialize(query.rows.length, self._heights, tile.dot_products)
 
     def _find_largest(self, query: Index, row: Index, keys: Span) -> None:
         op = self.kernel.op
@@ -250,7 +281,7 @@ class _QueryBlock:
             here = point.at(op.keys, Run(keys.start + run.start, run.width, run.valid))
             return here.knowing({op.scores.op.result: scores}).vector(op.logits)
 
-        is_ragged = self.point.extent(op.keys).factor % self.kernel.unit.lanes != 0
+        is_ragged = self.point.extent(op.keys).factor % self.scratch.softmax.step != 0
         scores, has_earlier = self.scratch.scores.row(row), Index(0) < keys.start
         softmax = self.scratch.softmax
         softmax.find_largest(query, scores, keys.length, is_ragged, logits, has_earlier)

@@ -13,6 +13,7 @@ from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
 from tilewright.schedule.cpu_variants import Access, CpuVariant
 from tilewright.schedule.schedules import PANEL
+from tilewright.targets import VectorUnit
 
 
 @dataclass(frozen=True)
@@ -21,36 +22,54 @@ class AttentionScratch:
     keys: PackingBuffer
     values: PackingBuffer
     scores: Matrix
+    weights: Matrix
+    """In f32, they replace the scores."""
     softmax: OnlineSoftmax
 
-    @staticmethod
-    def parts(variant: CpuVariant, depth: int, width: int, lanes: int) -> list[int]:
+
+@dataclass(frozen=True)
+class ScratchPlan:
+    variant: CpuVariant
+    depth: int
+    """Of a key."""
+    width: int
+    """Of a value."""
+    unit: VectorUnit
+    in_pairs: bool
+    """Whether the operands are packed as words of two bf16."""
+
+    @property
+    def parts(self) -> list[int]:
         """The f32 elements of each field, where the softmax has two parts."""
-        areas = [*_areas(variant, depth, width), (variant.mr, variant.nc)]
-        acc = variant.mc * math.ceil(width / variant.nr) * variant.nr
-        return [*(PackingBuffer.size(*each) for each in areas), acc, variant.mc * 2 * lanes]
+        softmax = (self.variant.mc * x for x in (self._padded_width, 2 * self.unit.lanes))
+        return [*(PackingBuffer.size(*each) for each in self._areas), *softmax]
 
-    @staticmethod
-    def divide(
-        scratch: ir.Value, base: Index, variant: CpuVariant, depth: int, width: int, lanes: int
-    ) -> AttentionScratch:
-        starts = list(accumulate(AttentionScratch.parts(variant, depth, width, lanes), initial=0))
-        areas = _areas(variant, depth, width)
-        width = math.ceil(width / variant.nr) * variant.nr
-        queries, keys, values = (
-            PackingBuffer(scratch, base + start, *shape, lanes)
-            for start, shape in zip(starts, areas, strict=False)
+    def divide(self, scratch: ir.Value, base: Index) -> AttentionScratch:
+        starts, lanes = [base + x for x in accumulate(self.parts, initial=0)], self.unit.lanes
+        queries, keys, values, scores, weights = (
+            PackingBuffer(scratch, start, *shape, lanes)
+            for start, shape in zip(starts, self._areas, strict=False)
         )
-        pitch = PackingBuffer.size(1, variant.nc)
-        scores = Matrix.dense(scratch, base + starts[3], variant.mr, pitch)
-        acc = Matrix.dense(scratch, base + starts[4], variant.mc, width)
-        state = Matrix.dense(scratch, base + starts[5], variant.mc, 2 * lanes)
-        softmax = OnlineSoftmax(acc, state, width, lanes)
-        return AttentionScratch(queries, keys, values, scores, softmax)
+        acc = Matrix.dense(scratch, starts[5], self.variant.mc, self._padded_width)
+        state = Matrix.dense(scratch, starts[6], self.variant.mc, 2 * lanes)
+        pairs_for, weights = (self.unit, weights) if self.in_pairs else (None, scores)
+        softmax = OnlineSoftmax(acc, state, self._padded_width, lanes, pairs_for)
+        return AttentionScratch(queries, keys, values, scores.matrix, weights.matrix, softmax)
 
+    @property
+    def _padded_width(self) -> int:
+        return math.ceil(self.width / self.variant.nr) * self.variant.nr
 
-def _areas(variant: CpuVariant, depth: int, width: int) -> list[tuple[int, int]]:
-    """The rows and the depth of the packed queries, keys and values."""
-    depth, width = (math.ceil(x / unit) * unit for x, unit in ((depth, PANEL), (width, variant.nr)))
-    is_packed = variant.rhs is Access.PACKED_PER_BLOCK
-    return [(variant.mc, depth), (variant.nc * is_packed, depth), (width * is_packed, variant.nc)]
+    @property
+    def _areas(self) -> list[tuple[int, int]]:
+        """The rows and the words of the packed queries, keys and values, and of two tiles."""
+        variant, per_word = self.variant, 1 + self.in_pairs
+        depth, keys = (math.ceil(x / per_word / PANEL) * PANEL for x in (self.depth, variant.nc))
+        is_packed = variant.rhs is Access.PACKED_PER_BLOCK
+        return [
+            (variant.mc, depth),
+            (variant.nc * is_packed, depth),
+            (self._padded_width * is_packed, keys),
+            (variant.mr, variant.nc),
+            (variant.mr * self.in_pairs, keys),
+        ]

@@ -206,9 +206,8 @@ class LoopNest:
         used = math.ceil((variant.nr if columns is None else columns) / lanes)
         widths = tile_sizes(used, variant.nr // lanes)
         if isinstance(variant, OnMatrixUnit):
-            squares = sorted({math.ceil(height / lanes) for height in heights})
             streams_rows = not variant.takes_rows_in_turn
-            MatrixTile(tile, remainder, streams_rows).run(squares, tile_sizes(used, 2))
+            MatrixTile(tile, remainder, streams_rows).run(heights, tile_sizes(used, 2))
         elif isinstance(variant, PackedOnce) and tile.rhs.quantized:
             multiplier = Multiplier.of_integers(variant.row_type, tile.rhs.quantized[0], tile.unit)
             tile.specialize(heights, widths, IntegerTile(tile, multiplier).outer_products)
@@ -232,8 +231,11 @@ class LoopNest:
             area = self._area(_RHS, variant.nc, variant.kc)
             if self.halves and problem.packs_halves(variant):
                 area = replace(area, scratch=self.halves[0], base=self.halves[1])
-            pairs_up = problem.in_words and rhs.matrix.element != lhs.matrix.element
-            rhs = (area.as_pairs if pairs_up else area.as_panels)(rhs, variant.nr)
+            if problem.in_words and rhs.matrix.element != lhs.matrix.element:
+                steps = Span(rhs.depth.start * 2, rhs.depth.length * 2)
+                rhs = area.as_pairs(replace(rhs, depth=steps), variant.nr, problem.unit)
+            else:
+                rhs = area.as_panels(rhs, variant.nr)
         if not problem.has_remainder(variant):
             return operands._replace(lhs=lhs, rhs=rhs)
         area, position = self._area(_REMAINDER, variant.nc, PANEL), [*problem.contractions].index(operands.result)

@@ -32,7 +32,7 @@ class MatrixTile:
     """Whether the right-hand side is what stays in L1 from tile to tile, and not the left."""
 
     def run(self, heights: list[int], widths: list[int]) -> None:
-        """The sizes are those that the tile can have, in squares."""
+        """The sizes are those that the tile can have, in rows and in vectors."""
         rows, columns = self.tile.lhs.rows.length, self.tile.rhs.rows.length
 
         def of_height(height: int) -> None:
@@ -41,7 +41,7 @@ class MatrixTile:
                     used.ceildiv(SIDE), widths, lambda x, at=column: self._square(height, x, at)
                 )
 
-        emit.specialize(rows.ceildiv(SIDE), heights, of_height)
+        emit.specialize(rows.ceildiv(SIDE), sorted({-(-x // SIDE) for x in heights}), of_height)
 
     def _square(self, height: int, width: int, column: Index) -> None:
         tile, depth = self.tile, self.tile.lhs.depth.length

@@ -5,15 +5,16 @@ whole tensor.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tilewright.codegen.common import vectors
+from tilewright.codegen.common import narrowing, vectors
 from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix, Row, Run, runs
 from tilewright.codegen.cpu.taps import POSITIONS, TapTable
 from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
-from tilewright.mlir import arith, emit, ir
+from tilewright.mlir import arith, emit, ir, vector
+from tilewright.targets import VectorUnit
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.scalars import Scalar, integer
@@ -84,17 +85,15 @@ class PackingBuffer:
             _copy(block, packed, self.lanes)
         return _from_origin(packed, block)
 
-    def as_pairs(self, block: Block, width: int) -> Block:
-        """Like `as_panels`, for bf16 that lie apart along K. The block's depth counts pairs."""
-        packed, source, rows = self._panels(width), block.matrix.transposed, block.rows
-        for step in emit.loop(0, block.depth.length):
-            k = (block.depth.start + step) * 2
-            for run in runs(rows.start, rows.length, self.lanes, source.is_ragged(self.lanes)):
-                for skip in range(2):
-                    source.row(k + (_ROWS_AHEAD + skip)).prefetch(run)
-                words = vectors.interleave(*(source.row(k + skip).load(run) for skip in range(2)))
-                packed.transposed.row(step).store(Run(run.start - rows.start, self.lanes), words)
-        return _from_origin(packed, block)
+    def as_pairs(self, block: Block, width: int, unit: VectorUnit) -> Block:
+        """Like `as_panels`, but rounds to bf16, and puts two steps of K in a word.
+
+        The result's depth counts those words. Zeros follow it up to a multiple of `PANEL`.
+        """
+        packed = self._panels(width)
+        is_along_k = block.matrix.columns.is_contiguous(self.lanes)
+        (_transpose_pairs if is_along_k else _interleave_pairs)(block, packed, unit)
+        return _from_origin(packed, replace(block, depth=Span(Index(0), block.depth.length.ceildiv(2))))
 
     def as_remainder(self, block: Block, is_needed: emit.Condition) -> Block:
         """Of panels, the steps after the last multiple of this buffer's depth, and then zeros.
@@ -181,6 +180,38 @@ def _decode(block: Block, form: IntegerFormat, scales: Matrix, packed: Matrix, l
             own = arith.andi(own, vectors.constant(2 * form.zero - 1, own))
             weights = arith.sitofp(scale.type, arith.subi(own, vectors.constant(form.zero, own)))
             packed.transposed.row(step).store(Run(row, lanes), arith.mulf(weights, scale))
+
+
+def _interleave_pairs(block: Block, packed: Matrix, unit: VectorUnit) -> None:
+    source, rows, depth, lanes = block.matrix.transposed, block.rows, block.depth, unit.lanes
+
+    def move(step: Index, count: int) -> None:
+        """Of the word's two steps of K, so many exist."""
+        readers = [source.row(depth.start + step * 2 + skip) for skip in range(count)]
+        for run in runs(rows.start, rows.length, lanes, source.is_ragged(lanes)):
+            for skip in range(count):
+                source.row(depth.start + step * 2 + (_ROWS_AHEAD + skip)).prefetch(run)
+            halves = [reader.load(run) for reader in readers]
+            halves += [vectors.zeros(lanes, source.element)] * (2 - count)
+            words = narrowing.to_pairs(vector.interleave(*halves), unit)
+            packed.transposed.row(step).store(Run(run.start - rows.start, lanes), words)
+
+    whole, used = depth.length // 2, depth.length.ceildiv(2)
+    for count, first, end in ((2, Index(0), whole), (1, whole, used), (0, used, used.ceildiv(PANEL) * PANEL)):
+        for step in emit.loop(first, end):
+            move(step, count)
+
+
+def _transpose_pairs(block: Block, packed: Matrix, unit: VectorUnit) -> None:
+    depth, lanes = block.depth, unit.lanes
+    for row in emit.loop(0, block.rows.length, lanes):
+        readers = block.readers(row, lanes)
+        for k in emit.loop(0, depth.length.ceildiv(2 * PANEL) * (2 * PANEL), 2 * lanes):
+            is_whole = (depth.length.static or 1) % (2 * PANEL) == 0
+            run = Run(depth.start + k, 2 * lanes, None if is_whole else depth.length.max(k) - k)
+            square = vectors.transpose([narrowing.to_pairs(x.load(run), unit) for x in readers])
+            for skip, words in enumerate(square):
+                packed.transposed.row(k // 2, skip).store(Run(row, lanes), words)
 
 
 def _transpose(block: Block, packed: Matrix, lanes: int) -> None:

@@ -1,5 +1,6 @@
 """The schedules of attention for many queries."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -10,7 +11,7 @@ from tilewright.codegen.spaces.estimates import tile_cycles
 from tilewright.codegen.spaces.space import WORKGROUPS, Setting, VariantSpace, name_of, whole
 from tilewright.mlir import ir
 from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES, MAX_TILE_ROWS
-from tilewright.schedule.cpu_variants import CpuVariant, Outer
+from tilewright.schedule.cpu_variants import CpuVariant, OnMatrixUnit, Outer
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Cpu
@@ -24,10 +25,11 @@ class AttentionSpace(VariantSpace):
 
     def allows(self, plan: CpuVariant) -> bool:
         free = {x: getattr(plan, x) for x in ("mr", "nr", "mc", "nc", "jobs_per_worker")}
-        capacity = sum(AttentionScratch.parts(plan, *self._features, self.kernel.unit.lanes))
+        capacity = sum(self.kernel.scratch_plan(plan).parts)
         return (
             plan == replace(self.default, **free)
             and (plan.mr, plan.nr) in self._tiles
+            and plan.nc % self._keys_unit(plan.nr) == 0
             and plan.jobs_per_worker in WORKGROUPS
             and capacity * F32_BYTES <= MAX_SCRATCH_BYTES
         )
@@ -35,11 +37,11 @@ class AttentionSpace(VariantSpace):
     def changes(self, plan: CpuVariant, setting: Setting) -> Iterator[tuple[str, CpuVariant]]:
         queries, keys = setting.sizes[1], self._keys or _BLOCKS[-1]
         for mr, nr in self._tiles:
-            blocks = {"mc": whole(plan.mc, mr), "nc": whole(min(plan.nc, keys), nr)}
+            blocks = {"mc": whole(plan.mc, mr), "nc": whole(min(plan.nc, keys), self._keys_unit(nr))}
             yield f"tile {mr}x{nr}", replace(plan, mr=mr, nr=nr, mc=blocks["mc"], nc=blocks["nc"])
         for size in _BLOCKS:
             yield f"{size} queries", replace(plan, mc=whole(min(size, queries), plan.mr))
-            yield f"{size} keys", replace(plan, nc=whole(min(size, keys), plan.nr))
+            yield f"{size} keys", replace(plan, nc=whole(min(size, keys), self._keys_unit(plan.nr)))
         yield from ((f"{x} workgroups", replace(plan, jobs_per_worker=x)) for x in WORKGROUPS)
 
     def estimate(self, plan: CpuVariant, setting: Setting) -> float:
@@ -48,6 +50,9 @@ class AttentionSpace(VariantSpace):
         queries, lanes = setting.sizes[1], self.kernel.unit.lanes
         scores = tile_cycles(plan, queries, keys, depth, lanes)
         return scores + tile_cycles(replace(plan, kc=plan.nc), queries, width, keys, lanes)
+
+    def _keys_unit(self, nr: int) -> int:
+        return math.lcm(nr, 2 * PANEL) if self.kernel.scratch_plan(self.default).in_pairs else nr
 
     @property
     def _keys(self) -> int | None:
@@ -62,6 +67,8 @@ class AttentionSpace(VariantSpace):
     @property
     def _tiles(self) -> list[tuple[int, int]]:
         unit = self.kernel.unit
+        if isinstance(self.default, OnMatrixUnit):
+            return [(self.default.mr, self.default.nr)]
         sizes = product(range(THIN, MAX_TILE_ROWS + 1), range(PANEL, 5 * PANEL, PANEL))
         fitting = [
             (mr, nr) for mr, nr in sizes if (mr + 1) * nr // unit.lanes + 2 <= unit.registers

@@ -1,4 +1,4 @@
-"""States in the IR how a CPU's kernel rounds its rows before it multiplies quantized weights.
+"""States in the IR how a CPU's kernel rounds its operands as it packs them.
 
     %tiles = linalg.mmt4d ins(%lhs, %decoded)
 
@@ -8,23 +8,26 @@ becomes, where the schedule multiplies integers,
     %rounded = linalg.generic {tilewright.rounds = "i8"} ins(%lhs) { round(x / step) * step }
     %tiles = linalg.mmt4d ins(%rounded, %decoded)
 
-The step is the group's largest magnitude over the largest integer. The function is then the oracle
+The step is the group's largest magnitude over the largest integer. Attention that multiplies pairs
+of bf16 gets such an operation on each operand of both contractions. The function is then the oracle
 of its kernel. Where a program has several CPUs, it is that of the first.
 """
 
 import math
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.contraction import ROUNDS, read_contraction, scheduled_ops
+from tilewright.analysis.contraction import read_contraction, scheduled_ops
 from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.core.options import Options
 from tilewright.core.storage.integer_formats import GROUP, ROUNDER
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, linalg, ops, tensor, tensors
 from tilewright.mlir import math as math_ops
+from tilewright.mlir.contraction import ROUNDS
+from tilewright.analysis.attention import IN_PAIRS, scheduled_attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, where
-from tilewright.mlir.structured import Operand, generic
+from tilewright.mlir.structured import Operand, convert_float, generic
 from tilewright.schedule.cpu_variants import PackedOnce, cpu_schedules
 from tilewright.schedule.schedules import record_schedules
 from tilewright.targets.microkernels import Microkernel
@@ -36,6 +39,10 @@ _K = -3
 def round_activations(unit: Unit, _options: Options) -> None:
     affinities, f32 = Affinities(unit.op), ir.F32Type.get()
     for call, function in dispatch_calls(unit):
+        for attention in scheduled_attention(function):
+            if IN_PAIRS in attention.weighing.op.attributes:
+                _round_to_bf16(attention.scores.op)
+                _round_to_bf16(attention.weighing.op)
         for op in scheduled_ops(function) if (cpus := affinities.cpus(call)) else []:
             tiled, variant = read_contraction(op), cpu_schedules(op)[0].variants[-1]
             if (quantized := tiled.rhs.quantized) is None or tiled.lhs.rounding:
@@ -51,6 +58,21 @@ def round_activations(unit: Unit, _options: Options) -> None:
                 # A CPU does not round the decoded weights to the type that they once had.
                 _multiply_instead(op, lhs, quantized.tiles(ir.RankedTensorType.get(shape, f32)))
     ops.erase_unused(unit.op)
+
+
+def _round_to_bf16(contraction: ir.Operation) -> None:
+    def rounded(x: ir.Value, _old: ir.Value) -> ir.Value:
+        narrow = convert_float(convert_float(x, ir.F32Type.get()), ir.BF16Type.get())
+        return convert_float(convert_float(narrow, ir.F32Type.get()), x.type)
+
+    for position, value in enumerate(contraction.operands[:2]):
+        element, source = tensors.element_type(value), ops.producer(value)
+        if str(element) in ("f32", "f16") and not (source and ROUNDS in source.attributes):
+            with ops.before(contraction):
+                axes, blank = tuple(range(value.type.rank)), tensors.empty(tensors.shape(value), element)
+                result = generic([Operand(value, axes)], Operand(blank, axes), rounded)
+            attributes.put(result.owner, ROUNDS, "bf16")
+            contraction.operands[position] = result
 
 
 def _multiply_instead(op: ir.Operation, lhs: ir.Value, rhs: ir.Value) -> None:

@@ -8,8 +8,8 @@ becomes
     %y = linalg.generic ins(%r, %w.bf16 : tensor<8x4xbf16>, tensor<2x4xbf16>)
 
 The rounding follows the operand's producer, and so joins its kernel. On a CPU without a dot product
-of bf16, the rounded activations stay in f32, where a tile reads them fastest. Attention and
-depthwise convolutions would gain nothing, and stay exact.
+of bf16, the rounded activations stay in f32, where a tile reads them fastest. Attention rounds its
+operands as it packs them. Depthwise convolutions would gain nothing, and stay exact.
 """
 
 from functools import partial

@@ -12,11 +12,12 @@ becomes
 """
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.attention import ATTENTION
+from tilewright.analysis.attention import ATTENTION, IN_PAIRS
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes
-from tilewright.mlir.attention import Labels, as_attention
+from tilewright.mlir import attributes, tensors
+from tilewright.targets import Cpu
+from tilewright.mlir.attention import Attention, Labels, as_attention
 from tilewright.mlir.contraction import contractions
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
@@ -30,7 +31,7 @@ from tilewright.schedule.schedules import record_schedules
 _MAX_FEATURES = 1024
 
 
-def tile_attention(unit: Unit, _options: Options) -> None:
+def tile_attention(unit: Unit, options: Options) -> None:
     affinities = Affinities(unit.op)
     for contraction in contractions(unit.op):
         op = (
@@ -47,7 +48,10 @@ def tile_attention(unit: Unit, _options: Options) -> None:
             if cpus := affinities.cpus(contraction.op):
                 in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
                 heads = op.sharing if in_rows else None
-                sizes = queries, keys, depth, width, heads
+                in_pairs = queries != 1 and _takes_pairs(op, options, cpus[0])
+                if in_pairs:
+                    attributes.put(contraction.op, IN_PAIRS, True)
+                sizes = queries, keys, depth, width, heads, in_pairs
                 record_schedules(contraction.op, [attention_schedule(*sizes, cpu) for cpu in cpus])
             else:
                 gpu, operands = affinities.targets.gpu, (op.query, op.key, op.value)
@@ -57,6 +61,14 @@ def tile_attention(unit: Unit, _options: Options) -> None:
                 record_schedules(contraction.op, [schedule])
             for each in (op.scores, contraction):
                 attributes.put(each.op, ATTENTION, True)
+
+
+def _takes_pairs(op: Attention, options: Options, cpu: Cpu) -> bool:
+    """Under `precision="int8"` too: bf16 adds little to its error, and needs no scales."""
+    operands = op.scores.lhs, op.scores.rhs, op.weighing.lhs, op.weighing.rhs
+    are_narrow = all(str(tensors.element_type(each.value)) == "bf16" for each in operands)
+    may_round = options.precision != "exact" and not options.excludes(op.weighing.op)
+    return cpu.vectors.for_pairs().products > 1 and (are_narrow or may_round)
 
 
 def _is_run(operand: Operand, labels: Labels) -> bool:

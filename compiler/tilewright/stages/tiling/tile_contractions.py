@@ -20,7 +20,7 @@ from functools import reduce
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import ATTENTION
-from tilewright.analysis.contraction import NARROW_TERMS, ROUNDS
+from tilewright.analysis.contraction import NARROW_TERMS
 from tilewright.analysis.dispatches import DECLINED
 from tilewright.analysis.relayout import from_matrices, to_matrices
 from tilewright.core.constants import Constants
@@ -29,7 +29,7 @@ from tilewright.core.storage.channels import WORD, narrow_terms
 from tilewright.core.storage.quantization import quantization_of
 from tilewright.core.unit import Unit
 from tilewright.mlir import arith, attributes, ir, linalg, ops, tensors
-from tilewright.mlir.contraction import Contraction, contractions
+from tilewright.mlir.contraction import ROUNDS, Contraction, contractions
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.scalars import integer
