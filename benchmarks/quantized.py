@@ -34,7 +34,9 @@ Examples = Sequence[zoo.Inputs]
 
 def ours(job: Job, examples: Examples | None) -> Call:
     inputs = job.model.inputs
-    calibration = examples and [(each.args, each.kwargs) if each.kwargs else each.args for each in examples]
+    calibration = examples and [
+        (each.args, each.kwargs) if each.kwargs else each.args for each in examples
+    ]
     program = tw.compile(
         job.model.module, inputs.args, inputs.kwargs, precision="int8", calibration=calibration
     )
@@ -95,7 +97,9 @@ def rows(job: Job, rounds: int) -> Iterator[list[str]]:
     }
     for rest in ("f32", "bf16")[: 1 + peers.open_vino_has_bf16()]:
         for origin, source in (("PyTorch", model_peers.open_vino_file), ("ONNX", traced)):
-            makers[f"NNCF and {rest}, from {origin}"] = partial(open_vino, job, examples, source, rest)
+            makers[f"NNCF and {rest}, from {origin}"] = partial(
+                open_vino, job, examples, source, rest
+            )
     calls, costs = {}, {}
     for name, make in makers.items():
         start = time.perf_counter()

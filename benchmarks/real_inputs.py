@@ -41,6 +41,8 @@ def _crop(name: str, size: int, random: np.random.Generator) -> torch.Tensor:
     side = int(min(pixels.shape[:2]) * random.uniform(0.5, 1))
     top, left = (random.integers(length - side + 1) for length in pixels.shape[:2])
     square = pixels[top : top + side, left : left + side].expand(-1, -1, 3)
-    image = functional.interpolate(square.permute(2, 0, 1)[None], size, mode="bilinear", antialias=True)
+    image = functional.interpolate(
+        square.permute(2, 0, 1)[None], size, mode="bilinear", antialias=True
+    )
     mean, deviation = (torch.tensor(each).view(3, 1, 1) for each in (_MEAN, _DEVIATION))
     return ((image - mean) / deviation).contiguous()

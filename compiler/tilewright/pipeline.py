@@ -41,9 +41,9 @@ from tilewright.stages.simplify.sink_reshapes import sink_reshapes
 from tilewright.stages.simplify.unfold_windows import unfold_windows
 from tilewright.stages.tiling.calibrate import calibrate
 from tilewright.stages.tiling.fold_dequantization import fold_dequantization
-from tilewright.stages.tiling.quantize_layers import quantize_layers
 from tilewright.stages.tiling.narrow_images import narrow_images
 from tilewright.stages.tiling.pack_weights import pack_weights
+from tilewright.stages.tiling.quantize_layers import quantize_layers
 from tilewright.stages.tiling.quantize_weights import quantize_weights
 from tilewright.stages.tiling.round_inputs import round_inputs
 from tilewright.stages.tiling.scale_weights import scale_weights

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.core.options import Options, parse_places
-from tilewright.core.tuning_choices import read_choices
 from tilewright_runtime import UsageError
 from tilewright_runtime.command.arrays import (
     in_order,

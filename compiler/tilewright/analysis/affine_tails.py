@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilewright.analysis.origins import origin
 from tilewright.core.constants import Constants
 from tilewright.mlir import arith, ir, ops, tensors
 from tilewright.mlir.contraction import Contraction
 from tilewright.mlir.structured import Axes, Operand, Structured, as_elementwise, generic, number_of
-from tilewright.analysis.origins import origin
 
 
 @dataclass(frozen=True)

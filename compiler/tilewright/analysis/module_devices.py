@@ -1,13 +1,14 @@
 """The devices that a module declares, once the stage `devices` has run."""
 
+from dataclasses import replace
+
 from tilewright.analysis.affinities import SYMBOLS, TRANSFER, affinity
 from tilewright.core.cpu_devices import describe, parts_of
 from tilewright.mlir import attributes, ir, ops
-from dataclasses import replace
 from tilewright.schedule.cpu_variants import OnMatrixUnit
 from tilewright.schedule.schedules import is_scheduled, recorded
-from tilewright_runtime.cpu import TILES
 from tilewright.targets import Targets
+from tilewright_runtime.cpu import TILES
 from tilewright_runtime.manifest import CPU, TargetInfo
 
 DEFAULT_AFFINITY = "stream.affinity.default"

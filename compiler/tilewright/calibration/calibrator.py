@@ -2,9 +2,8 @@
 
 import io
 import math
-import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -28,7 +27,6 @@ from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.language.model import Model
 from tilewright_runtime.signature import Signature, TensorSpec
 
-
 # It takes any operands, which are then easy to find in a copy of the module.
 _HOLDER = "builtin.unrealized_conversion_cast"
 
@@ -42,7 +40,10 @@ class Calibrator:
         assert unit.signature is not None
         pending = self._calls(unit.signature, unit.weights.attachments)
         widths = [math.prod(each.value.type.shape[x] for x in each.channels) for each in probes]
-        seen = [Statistics(n, x.with_moments, x.with_samples) for n, x in zip(widths, probes, strict=True)]
+        seen = [
+            Statistics(n, x.with_moments, x.with_samples)
+            for n, x in zip(widths, probes, strict=True)
+        ]
         count = f" of {len(self.examples)}" if isinstance(self.examples, list | tuple) else ""
         with progress.within_stage() as show, TemporaryDirectory(prefix="tilewright-") as folder:
             show("compiling for calibration")
@@ -105,7 +106,9 @@ def _probing(unit: Unit, probes: Sequence[Probe]) -> Unit:
     types = ([each.type for each in values] for values in (body.arguments, results))
     copy.entry.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
     outputs = (*signature.outputs, *(_spec(at, each.value) for at, each in enumerate(probes)))
-    copy.signature = replace(signature, outputs=outputs, result={"tuple": [trees.TENSOR] * len(outputs)})
+    copy.signature = replace(
+        signature, outputs=outputs, result={"tuple": [trees.TENSOR] * len(outputs)}
+    )
     return copy
 
 

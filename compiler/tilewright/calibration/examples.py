@@ -26,7 +26,7 @@ def as_examples(given: Any) -> Examples:
     if isinstance(given, str | os.PathLike):
         if not os.path.exists(given):
             hint = "; pass texts in a list" if " " in str(given) else ""
-            raise UsageError(f"calibration names no file or folder: {str(given):.80}{hint}")
+            raise UsageError(f"calibration names no file or folder: {given!s:.80}{hint}")
         return Path(given)
     is_iterable = hasattr(given, "__iter__") or hasattr(given, "__getitem__")
     if not is_iterable or isinstance(given, bytes | Mapping) or hasattr(given, "dtype"):

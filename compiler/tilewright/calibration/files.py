@@ -38,7 +38,9 @@ def _files(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
         return [path]
     found = [x for x in path.iterdir() if x.suffix.lower() in suffixes and x.name[0] != "."]
     if not found:
-        raise UsageError(f"the calibration set is empty: {path} has no {' or '.join(suffixes)} file")
+        raise UsageError(
+            f"the calibration set is empty: {path} has no {' or '.join(suffixes)} file"
+        )
     return sorted(found)
 
 

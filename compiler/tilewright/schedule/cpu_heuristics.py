@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from tilewright.core.storage.quantization import Quantization
-from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, Dot, Fetch, Outer, OnMatrixUnit, SQUARES
+from tilewright.schedule.cpu_variants import (
+    SQUARES,
+    Access,
+    CpuSchedule,
+    CpuVariant,
+    Dot,
+    Fetch,
+    OnMatrixUnit,
+    Outer,
+)
 from tilewright.schedule.packed_once import LEAST_ROWS, PackedRows, integer_rows, integer_tile
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Schedule
@@ -179,17 +188,38 @@ def depthwise_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> 
 
 def _matrix_schedule(traits: Traits, cpu: Cpu) -> CpuSchedule:
     import os
+
     E = lambda n, d: int(os.environ.get(n, d))
     words = _scratch(cpu) // F32_BYTES
     rows, columns = traits.lhs.extent, traits.rhs.extent
     lhs = Access.INDIRECT if traits.run else Access.PACKED_PER_BLOCK
     rhs = Access.IN_PLACE if traits.rhs.is_ready else Access.PACKED_PER_BLOCK
     unit = traits.run or PANEL
-    nr = _fit(E("NR", 2) * SQUARES, columns, SQUARES) if columns and columns < 64 else E("NR", 2) * SQUARES
+    nr = (
+        _fit(E("NR", 2) * SQUARES, columns, SQUARES)
+        if columns and columns < 64
+        else E("NR", 2) * SQUARES
+    )
     kc = _fit(max(1, 2048 // unit) * unit, traits.depth, unit)
     is_one_pass = traits.depth is not None and traits.depth <= kc
-    if rhs is Access.IN_PLACE and is_one_pass and columns and columns * kc * 4 <= E("SM", 256) << 10 and (rows or math.inf) * E("RF", 1) >= columns:
-        many = OnMatrixUnit(SQUARES, nr, SQUARES, _fit(columns, columns, nr), kc, lhs=lhs, rhs=rhs, fetch=Fetch.NEXT_ROWS, jobs_per_worker=E("JR", 4))
+    if (
+        rhs is Access.IN_PLACE
+        and is_one_pass
+        and columns
+        and columns * kc * 4 <= E("SM", 256) << 10
+        and (rows or math.inf) * E("RF", 1) >= columns
+    ):
+        many = OnMatrixUnit(
+            SQUARES,
+            nr,
+            SQUARES,
+            _fit(columns, columns, nr),
+            kc,
+            lhs=lhs,
+            rhs=rhs,
+            fetch=Fetch.NEXT_ROWS,
+            jobs_per_worker=E("JR", 4),
+        )
     else:
         if rhs is Access.PACKED_PER_BLOCK or not is_one_pass:
             kc = _fit(max(1, 512 // unit) * unit, traits.depth, unit)
@@ -197,7 +227,18 @@ def _matrix_schedule(traits: Traits, cpu: Cpu) -> CpuSchedule:
         else:
             mc, nc = max(1, min(8, words * 3 // 4 // kc // SQUARES)) * SQUARES, 4096
         fetch = Fetch.NEXT_PANEL if rhs is Access.IN_PLACE and E("PF", 1) else Fetch.NOTHING
-        many = OnMatrixUnit(SQUARES, nr, _fit(mc, rows, SQUARES), _fit(nc, columns, nr), kc, lhs=lhs, rhs=rhs, fetch=fetch, columns_first=True, jobs_per_worker=E("J", 2))
+        many = OnMatrixUnit(
+            SQUARES,
+            nr,
+            _fit(mc, rows, SQUARES),
+            _fit(nc, columns, nr),
+            kc,
+            lhs=lhs,
+            rhs=rhs,
+            fetch=fetch,
+            columns_first=True,
+            jobs_per_worker=E("J", 2),
+        )
     few = [] if traits.run else _streaming_variants(traits, cpu)
     if rows is not None and (not few or rows > few[-1].max_rows):
         return Schedule((many,))
@@ -232,7 +273,13 @@ def share_scratch(schedule: CpuSchedule, contractions: int) -> CpuSchedule:
 
 
 def attention_schedule(
-    queries: int | None, keys: int | None, depth: int, width: int, heads: int | None, in_pairs: bool, cpu: Cpu
+    queries: int | None,
+    keys: int | None,
+    depth: int,
+    width: int,
+    heads: int | None,
+    in_pairs: bool,
+    cpu: Cpu,
 ) -> CpuSchedule:
     """Gives a quarter of L2 to the queries and accumulators, and one to the keys and values.
 
@@ -247,7 +294,10 @@ def attention_schedule(
     step = math.lcm(nr, 2 * PANEL) if in_pairs else nr
     mc, nc = (_fit(max(1, rows // x) * x, size, x) for x, size in ((mr, queries), (step, keys)))
     import os
-    if "ANC" in os.environ: nc = _fit(int(os.environ["ANC"]), keys, step); mc = _fit(int(os.environ["AMC"]), queries, mr)
+
+    if "ANC" in os.environ:
+        nc = _fit(int(os.environ["ANC"]), keys, step)
+        mc = _fit(int(os.environ["AMC"]), queries, mr)
     packed, kc, lanes = Access.PACKED_PER_BLOCK, _fit(depth, depth, PANEL), cpu.vectors.lanes
     many = kind(mr, nr, mc, nc, kc, lhs=packed, rhs=packed)
     if heads is None or width % lanes or queries not in (1, None):
@@ -261,7 +311,9 @@ def attention_schedule(
     return Schedule((one,) if queries else (replace(one, max_rows=1), many))
 
 
-def register_tile(vectors: VectorUnit, columns: int | None, row: Microkernel = FMA) -> tuple[int, int]:
+def register_tile(
+    vectors: VectorUnit, columns: int | None, row: Microkernel = FMA
+) -> tuple[int, int]:
     """MR and NR with the fewest cycles for each result, counting loads and multiply-adds."""
 
     def rows(width: int) -> int:

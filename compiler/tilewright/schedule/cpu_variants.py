@@ -127,7 +127,9 @@ class OnMatrixUnit(Outer):
         super().__post_init__()
         _require(self.lhs, Access.PACKED_PER_BLOCK, Access.INDIRECT)
         if self.mr != SQUARES or self.nr % SQUARES:
-            raise ValueError(f"a matrix unit's tile has {SQUARES} rows, and whole squares: {self!r}")
+            raise ValueError(
+                f"a matrix unit's tile has {SQUARES} rows, and whole squares: {self!r}"
+            )
 
     @property
     def k_unit(self) -> int:

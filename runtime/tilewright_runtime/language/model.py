@@ -22,7 +22,9 @@ _models: "weakref.WeakKeyDictionary[Program, Model]" = weakref.WeakKeyDictionary
 
 
 def model_of(program: Program) -> "Model":
-    return _models.get(program) or _models.setdefault(program, Model.of(program.signature, program.attachments))
+    return _models.get(program) or _models.setdefault(
+        program, Model.of(program.signature, program.attachments)
+    )
 
 
 class Model:

@@ -116,7 +116,10 @@ def _exported(exported: torch.export.ExportedProgram, values: list[torch.Tensor]
 def _language_model(args: argparse.Namespace, values: list[torch.Tensor]) -> Subject:
     require_transformers()
     from tilewright.frontend.hugging_face import checkpoints
-    from tilewright.frontend.hugging_face.import_language_model import describe, export_language_model
+    from tilewright.frontend.hugging_face.import_language_model import (
+        describe,
+        export_language_model,
+    )
 
     with checkpoints.quiet():
         name = checkpoints.locate(args.source.removeprefix(HUGGING_FACE))

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from tilewright import pipeline
 from tilewright.core import progress
-from tilewright.core.options import Options, parse_limits, parse_places
-from tilewright.core.tuning_choices import read_choices
+from tilewright.core.options import parse_limits
 from tilewright.core.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
@@ -77,7 +76,9 @@ def run(args: argparse.Namespace) -> None:
         Artifact(args.source).save(output)
         return
     limits = parse_limits(args.memory_limit)
-    options = replace(pass_options(args), dump_dir=args.dump_dir, timeout=args.timeout, memory_limits=limits)
+    options = replace(
+        pass_options(args), dump_dir=args.dump_dir, timeout=args.timeout, memory_limits=limits
+    )
     with pipeline.compilation(options):
         with progress.shown(pipeline.STAGE_NAMES, options):
             unit = import_source(args.source, specs, args.context)

@@ -3,8 +3,6 @@ import sys
 from pathlib import Path
 
 from tilewright import pipeline
-from tilewright.core.options import Options, parse_places
-from tilewright.core.tuning_choices import read_choices
 from tilewright.core.unit import Unit
 from tilewright_tools.flags import add_pass_flags, pass_options
 

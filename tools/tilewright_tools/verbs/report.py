@@ -51,7 +51,11 @@ def run(args: argparse.Namespace) -> None:
         if unit.stage is not None:
             lineage.record(unit, unit.stage, "resumed")
         pipeline.run_stages(unit, options, watch=partial(lineage.record, unit))
-        pipeline.build(unit, path := Path(folder, "program.vmfb"), replace(options, tuning=None, calibration=None))
+        pipeline.build(
+            unit,
+            path := Path(folder, "program.vmfb"),
+            replace(options, tuning=None, calibration=None),
+        )
         artifact = Artifact(path)
     program = Program(artifact, args.threads)
     inputs = [each.values for each in examples] or default_inputs(

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.tuning.tuner import Request, parse_budget, tune
 from tilewright_runtime.command.flags import add_threads, check_output, positive_number
 from tilewright_tools.examples import add_source_flags, read_examples
 from tilewright_tools.flags import add_code_flags, code_options
-from tilewright_tools.sources import check_context, import_source, is_python, source_path
+from tilewright_tools.sources import import_source, is_python, source_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,11 +10,10 @@ from tilewright.analysis.costs.sizes import LOAD, STORE, Sizes
 from tilewright.analysis.winograd import WINOGRAD
 from tilewright.mlir import extents, ir, linalg, ops, tensors
 from tilewright.mlir.attention import Attention
-from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.contraction import ROUNDS, as_contraction
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import RESHAPES, view_of
-from tilewright.mlir.contraction import ROUNDS
 from tilewright.schedule.cpu_variants import PackedOnce, cpu_schedules
 from tilewright.targets import Cpu, Gpu
 from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN, Work

@@ -36,7 +36,9 @@ class Bindings:
     ANY_LENGTH = 1 << 48
     """No size is needed to index a buffer of rank 1, but the type has to have one."""
 
-    def __init__(self, function: ir.Operation, words: list[Word], unit: VectorUnit | None = None) -> None:
+    def __init__(
+        self, function: ir.Operation, words: list[Word], unit: VectorUnit | None = None
+    ) -> None:
         """The unit is that of a CPU."""
         body, self.unit = ops.body(function), unit
         self._inputs = [each for each in body.arguments if isinstance(each.type, ir.ShapedType)]

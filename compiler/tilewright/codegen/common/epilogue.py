@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from tilewright.analysis.fusions import follow
 from tilewright.codegen.common import vectors
+from tilewright.codegen.common.bindings import argument_of
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.matrix import L2, Matrix, Row, Run, runs
-from tilewright.codegen.common.bindings import argument_of
 from tilewright.codegen.common.points import Loop, Point, place_of
 from tilewright.mlir import emit, ir, ops, tensors
 from tilewright.mlir.emit import Index

@@ -9,8 +9,8 @@ from tilewright.mlir import arith, attributes, flow, func, hal, ir, ops, tensors
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, shape_of
-from tilewright.targets import VectorUnit
 from tilewright.mlir.scalars import integer
+from tilewright.targets import VectorUnit
 
 NO_PIPELINE = "pipeline = #iree_codegen.no_pipeline"
 """IREE's code generation passes leave a function with this setting as it is."""

@@ -91,7 +91,10 @@ def _number(value: ir.Value) -> float | None:
 
 def _to_i32(register: ir.Value, bits: int) -> ir.Value:
     zeros = vectors.zeros(register.type.shape[0], integer(32))
-    every, rounding = arith.constant(integer(16), -1), arith.constant(integer(32), _CURRENT_ROUNDING)
+    every, rounding = (
+        arith.constant(integer(16), -1),
+        arith.constant(integer(32), _CURRENT_ROUNDING),
+    )
     masking = [zeros, every, rounding] if bits == 512 else []
     return vectors.intrinsic(CVTPS2DQ[bits], register, *masking, result=zeros.type)
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.codegen.common import narrowing, vectors
-from tilewright.targets import VectorUnit
 from tilewright.codegen.common.matrix import Matrix, Row, Run
 from tilewright.mlir import arith, emit, ir, vector
 from tilewright.mlir.attention import HIDING
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
+from tilewright.targets import VectorUnit
 
 LOWEST = float(np.finfo(np.float32).min)
 """Starting from here and not from minus infinity, a block that is all masked makes no NaN."""

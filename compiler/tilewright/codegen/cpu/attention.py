@@ -22,11 +22,11 @@ from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import L2, Matrix, Run, runs
+from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Loop, Point, place_of
 from tilewright.codegen.common.visibility import Visibility
-from tilewright.codegen.cpu.attention_scratch import AttentionScratch, ScratchPlan
 from tilewright.codegen.cpu import amx
-from tilewright.codegen.common.pointers import Pointer
+from tilewright.codegen.cpu.attention_scratch import AttentionScratch, ScratchPlan
 from tilewright.codegen.cpu.matrix_tiles import MatrixTile
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
 from tilewright.mlir import arith, emit, ir
@@ -35,7 +35,14 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
-from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, Dot, OnMatrixUnit, cpu_schedules
+from tilewright.schedule.cpu_variants import (
+    Access,
+    CpuSchedule,
+    CpuVariant,
+    Dot,
+    OnMatrixUnit,
+    cpu_schedules,
+)
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Cpu, VectorUnit
 
@@ -235,7 +242,9 @@ class _QueryBlock:
         widths = tile_sizes(math.ceil(features / unit.lanes), vectors_in_tile)
         self._multiply(weighed, value, scratch.softmax.acc.corner(rows.start, 0), False, widths)
 
-    def _multiply(self, lhs: Block, rhs: Block, acc: Matrix, is_first: bool, widths: list[int]) -> None:
+    def _multiply(
+        self, lhs: Block, rhs: Block, acc: Matrix, is_first: bool, widths: list[int]
+    ) -> None:
         """A tile of rows by all the columns. `widths` are those that a tile can have, in vectors."""
         variant, unit, depth_unit = self.variant, self.kernel.unit, lhs.depth.length.static or 1
         if isinstance(variant, OnMatrixUnit):  # zeros pad both operands to whole squares
@@ -257,9 +266,7 @@ class _QueryBlock:
             return tile_sizes(1 if self.variant.mc == 1 else None, mr)
         return tile_sizes(count, mr) if count else sorted({1, mr // 2 or 1, mr})
 
-    def _score_in_place(
-        self, query: Block, key: Block, value: Block, count: Index
-    ) -> None:
+    def _score_in_place(self, query: Block, key: Block, value: Block, count: Index) -> None:
         """Unpacked keys come from memory, so this prefetches later keys, and the values."""
         op, unit = self.kernel.op, self.kernel.unit
         depth, features = (self.point.extent(x).factor for x in (op.depth, op.features))

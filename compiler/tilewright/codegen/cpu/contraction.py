@@ -96,7 +96,9 @@ def _factor(operand: TiledOperand) -> Factor:
     layout = Layout.strided(view.address, operand.source.groups)
     if layout.columns.axes[-1][1] != ONE:
         return Factor(view.base, tensors.element_type(view.base), layout)
-    return Factor(view.base, element, layout.in_words(together.factor) if together.factor > 1 else layout)
+    return Factor(
+        view.base, element, layout.in_words(together.factor) if together.factor > 1 else layout
+    )
 
 
 def _in_panels(tensor: ir.Value) -> Factor:

@@ -85,7 +85,9 @@ class FusionKernel:
         loops, reducer = self.loops, Reducer(self.loops, self.lanes)
 
         inner = {axis for loop in loops.inner for axis in loop}
-        for_rows = {x: axes for x, axes in loops.results.items() if inner and inner.isdisjoint(axes)}
+        for_rows = {
+            x: axes for x, axes in loops.results.items() if inner and inner.isdisjoint(axes)
+        }
 
         def store(point: Point, _nothing: Carried) -> Carried:
             for result, axes in loops.results.items():

@@ -21,9 +21,9 @@ from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.matrix import Matrix
 from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Point
+from tilewright.codegen.cpu import amx
 from tilewright.codegen.cpu.integer_tiles import IntegerTile
 from tilewright.codegen.cpu.lookahead import Lookahead
-from tilewright.codegen.cpu import amx
 from tilewright.codegen.cpu.matrix_tiles import MatrixTile
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.packed_rows import pack_rows, row_words, single_row_tiles
@@ -34,7 +34,15 @@ from tilewright.codegen.cpu.taps import TapTable
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
-from tilewright.schedule.cpu_variants import Access, CpuVariant, Dot, Fetch, Outer, PackedOnce, OnMatrixUnit, SQUARES
+from tilewright.schedule.cpu_variants import (
+    Access,
+    CpuVariant,
+    Dot,
+    Fetch,
+    OnMatrixUnit,
+    Outer,
+    PackedOnce,
+)
 from tilewright.schedule.schedules import PANEL
 
 _LHS, _RHS, _TABLE, _REMAINDER = range(1, 5)  # their positions among the parts of the scratch
@@ -139,7 +147,9 @@ class LoopNest:
                 for tile in self._tiles(source, operands, region, acc[source.result]):
                     for _ in emit.when(not (isinstance(variant, PackedOnce) or ahead) and finishes):
                         epilogue.fetch(self.point, rows, columns)
-                    self._run(tile, operands.remainder and operands.remainder.within(region.columns))
+                    self._run(
+                        tile, operands.remainder and operands.remainder.within(region.columns)
+                    )
             for _ in emit.when(finishes):
                 together = epilogue.width(self.point, problem.unit.lanes, variant.nr)
                 epilogue.finish(self.point, acc, rows, columns, together, ahead)
@@ -151,10 +161,14 @@ class LoopNest:
         if self._takes_columns_first:
             row = emit.select(more_columns, self.rows.start, rows.start)
             column = emit.select(more_columns, columns.end, columns.start)
-            return emit.select(more_rows, rows.end, row), emit.select(more_rows, columns.start, column)
+            return emit.select(more_rows, rows.end, row), emit.select(
+                more_rows, columns.start, column
+            )
         row = emit.select(more_rows, rows.end, rows.start)
         column = emit.select(more_rows, self.columns.start, columns.start)
-        return emit.select(more_columns, rows.start, row), emit.select(more_columns, columns.end, column)
+        return emit.select(more_columns, rows.start, row), emit.select(
+            more_columns, columns.end, column
+        )
 
     @property
     def _takes_columns_first(self) -> bool:
@@ -238,7 +252,10 @@ class LoopNest:
                 rhs = area.as_panels(rhs, variant.nr)
         if not problem.has_remainder(variant):
             return operands._replace(lhs=lhs, rhs=rhs)
-        area, position = self._area(_REMAINDER, variant.nc, PANEL), [*problem.contractions].index(operands.result)
+        area, position = (
+            self._area(_REMAINDER, variant.nc, PANEL),
+            [*problem.contractions].index(operands.result),
+        )
         area = replace(area, base=area.base + position * variant.nc * PANEL)
         is_kept = variant.rhs is Access.IN_PLACE and not problem.keeps_accumulators(variant)
         remainder = area.as_remainder(rhs, self.is_first_turn if is_kept else True)

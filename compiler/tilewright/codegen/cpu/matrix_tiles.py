@@ -7,13 +7,10 @@ A panel of weights is a column of such squares as it is stored. The rows must be
 to whole squares along K. Rows past the last one are multiplied too, and their results ignored.
 """
 
-from tilewright.codegen.common.blocks import Block
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
-from tilewright.codegen.common import vectors
-from tilewright.codegen.common.matrix import Matrix, Run
+from tilewright.codegen.common.blocks import Block
 from tilewright.codegen.cpu import amx
 from tilewright.codegen.cpu.tiles import Tile
 from tilewright.mlir import emit

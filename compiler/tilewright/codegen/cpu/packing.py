@@ -14,11 +14,11 @@ from tilewright.codegen.common.matrix import Matrix, Row, Run, runs
 from tilewright.codegen.cpu.taps import POSITIONS, TapTable
 from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.mlir import arith, emit, ir, vector
-from tilewright.targets import VectorUnit
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.schedule.schedules import PANEL
+from tilewright.targets import VectorUnit
 
 # Prefetch distances that keep a few dozen cache lines under way: in steps along one packed panel,
 # in rows of a block, and in lines of each of the rows that are transposed together.
@@ -93,7 +93,9 @@ class PackingBuffer:
         packed = self._panels(width)
         is_along_k = block.matrix.columns.is_contiguous(self.lanes)
         (_transpose_pairs if is_along_k else _interleave_pairs)(block, packed, unit)
-        return _from_origin(packed, replace(block, depth=Span(Index(0), block.depth.length.ceildiv(2))))
+        return _from_origin(
+            packed, replace(block, depth=Span(Index(0), block.depth.length.ceildiv(2)))
+        )
 
     def as_remainder(self, block: Block, is_needed: emit.Condition) -> Block:
         """Of panels, the steps after the last multiple of this buffer's depth, and then zeros.
@@ -197,7 +199,11 @@ def _interleave_pairs(block: Block, packed: Matrix, unit: VectorUnit) -> None:
             packed.transposed.row(step).store(Run(run.start - rows.start, lanes), words)
 
     whole, used = depth.length // 2, depth.length.ceildiv(2)
-    for count, first, end in ((2, Index(0), whole), (1, whole, used), (0, used, used.ceildiv(PANEL) * PANEL)):
+    for count, first, end in (
+        (2, Index(0), whole),
+        (1, whole, used),
+        (0, used, used.ceildiv(PANEL) * PANEL),
+    ):
         for step in emit.loop(first, end):
             move(step, count)
 

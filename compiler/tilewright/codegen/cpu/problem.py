@@ -74,7 +74,10 @@ class Problem:
 
     def has_remainder(self, variant: CpuVariant) -> bool:
         """Whether a block of K can end inside one of a matrix unit's squares."""
-        return isinstance(variant, OnMatrixUnit) and math.gcd(self.depth.factor, variant.kc) % TILE_ROWS != 0
+        return (
+            isinstance(variant, OnMatrixUnit)
+            and math.gcd(self.depth.factor, variant.kc) % TILE_ROWS != 0
+        )
 
     def packs_halves(self, variant: CpuVariant) -> bool:
         """Whether the right-hand side is packed as f16, which the CPU multiplies as it is."""

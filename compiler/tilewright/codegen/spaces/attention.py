@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from tilewright.codegen.cpu.attention import AttentionKernel
-from tilewright.codegen.cpu.attention_scratch import AttentionScratch
 from tilewright.codegen.spaces.estimates import tile_cycles
 from tilewright.codegen.spaces.space import WORKGROUPS, Setting, VariantSpace, name_of, whole
 from tilewright.mlir import ir
@@ -37,7 +36,10 @@ class AttentionSpace(VariantSpace):
     def changes(self, plan: CpuVariant, setting: Setting) -> Iterator[tuple[str, CpuVariant]]:
         queries, keys = setting.sizes[1], self._keys or _BLOCKS[-1]
         for mr, nr in self._tiles:
-            blocks = {"mc": whole(plan.mc, mr), "nc": whole(min(plan.nc, keys), self._keys_unit(nr))}
+            blocks = {
+                "mc": whole(plan.mc, mr),
+                "nc": whole(min(plan.nc, keys), self._keys_unit(nr)),
+            }
             yield f"tile {mr}x{nr}", replace(plan, mr=mr, nr=nr, mc=blocks["mc"], nc=blocks["nc"])
         for size in _BLOCKS:
             yield f"{size} queries", replace(plan, mc=whole(min(size, queries), plan.mr))

@@ -80,7 +80,9 @@ class IntegerFormat:
         rounded = round_compensating(matrix, moments, nearest).T
         return np.rint(rounded * inverses.repeat(GROUP, 0)[: len(rounded)]).T
 
-    def _search(self, groups: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def _search(
+        self, groups: np.ndarray, importance: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Tries several scales for each group, and keeps that with the least squared error."""
         low, high = groups.min(0), groups.max(0)
         extreme = np.where(high > -low, high, low)
@@ -112,7 +114,9 @@ def grouped(matrix: np.ndarray) -> np.ndarray:
 def _importance(moments: Moments) -> np.ndarray:
     """Of each column's squared error. It is at least 1."""
     squares = moments.squares
-    return 1 + squares / (float(np.median(squares)) or 1) * float(__import__('os').environ.get('IMP', 10))
+    return 1 + squares / (float(np.median(squares)) or 1) * float(
+        __import__("os").environ.get("IMP", 10)
+    )
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -51,7 +51,13 @@ def check(subject: Subject, options: Options, tolerance: float | None = None) ->
     is_lossy, target = settings != {"precision": "exact", "weights": None}, options.target or HOST
     log = options.tuning.log.path if options.tuning and options.tuning.log else None
     program = api.compile(
-        subject.exported, target=target, tuning=log, place=dict(options.place), calibration=subject.calibration, exclude=options.exclude, **settings
+        subject.exported,
+        target=target,
+        tuning=log,
+        place=dict(options.place),
+        calibration=subject.calibration,
+        exclude=options.exclude,
+        **settings,
     )
     whole = Whole(subject.exported, tree_leaves((subject.args, subject.kwargs)))
     if tolerance is None:

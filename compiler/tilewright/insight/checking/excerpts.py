@@ -85,7 +85,9 @@ class Whole:
     def called_with(self, tensors: Iterable[Any]) -> "Whole":
         """The same graph, with other tensors among its arguments."""
         other, given = copy.copy(self), iter(tensors)
-        other._arguments = {k: next(given) if torch.is_tensor(x) else x for k, x in self._arguments.items()}
+        other._arguments = {
+            k: next(given) if torch.is_tensor(x) else x for k, x in self._arguments.items()
+        }
         return other
 
     def values(

@@ -50,7 +50,9 @@ def rank_layers(
     seen = (whole.called_with(each).values(set(excerpt.inputs)) for each in examples or ())
     calibration = examples and (tuple(each[x] for x in excerpt.inputs) for each in seen)
     shapes = excerpt.dynamic_shapes if examples else None
-    program = api.compile(excerpt.module, arguments, None, shapes, calibration=calibration, **options)
+    program = api.compile(
+        excerpt.module, arguments, None, shapes, calibration=calibration, **options
+    )
     results, found = program(*arguments), []
     for layer, result in zip(layers, results, strict=True):
         changed = whole.values(set(whole.results), {layer: result})

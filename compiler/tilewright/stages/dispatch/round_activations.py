@@ -16,6 +16,7 @@ of its kernel. Where a program has several CPUs, it is that of the first.
 import math
 
 from tilewright.analysis.affinities import Affinities
+from tilewright.analysis.attention import IN_PAIRS, scheduled_attention
 from tilewright.analysis.contraction import read_contraction, scheduled_ops
 from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.core.options import Options
@@ -24,7 +25,6 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, linalg, ops, tensor, tensors
 from tilewright.mlir import math as math_ops
 from tilewright.mlir.contraction import ROUNDS
-from tilewright.analysis.attention import IN_PAIRS, scheduled_attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, where
 from tilewright.mlir.structured import Operand, convert_float, generic
@@ -69,7 +69,10 @@ def _round_to_bf16(contraction: ir.Operation) -> None:
         element, source = tensors.element_type(value), ops.producer(value)
         if str(element) in ("f32", "f16") and not (source and ROUNDS in source.attributes):
             with ops.before(contraction):
-                axes, blank = tuple(range(value.type.rank)), tensors.empty(tensors.shape(value), element)
+                axes, blank = (
+                    tuple(range(value.type.rank)),
+                    tensors.empty(tensors.shape(value), element),
+                )
                 result = generic([Operand(value, axes)], Operand(blank, axes), rounded)
             attributes.put(result.owner, ROUNDS, "bf16")
             contraction.operands[position] = result

@@ -10,12 +10,12 @@ becomes
     %y = linalg.generic {indexing_maps = [(b, m, k), (n, k), (b, m, n)]} ins(%a, %w)
 """
 
+from tilewright.analysis.origins import origin
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
 from tilewright.mlir.contraction import build_contraction, contractions
 from tilewright.mlir.structured import Operand
-from tilewright.analysis.origins import origin
 
 
 def fold_producers(unit: Unit, _options: Options) -> None:

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright.analysis.affine_tails import AffineTail, affine_tail, shifted
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
@@ -26,7 +27,6 @@ from tilewright.mlir.contraction import Contraction, build_contraction, contract
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import Operand, as_elementwise, as_structured, converted
 from tilewright.mlir.views import viewed
-from tilewright.analysis.affine_tails import AffineTail, affine_tail, shifted
 
 
 @dataclass(frozen=True)

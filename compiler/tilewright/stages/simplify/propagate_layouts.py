@@ -14,6 +14,7 @@ way, broadcasts and unit reshapes fold into the indexing maps of their users.
 
 from collections.abc import Callable, Sequence
 
+from tilewright.analysis.origins import newest, origin
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
@@ -33,7 +34,6 @@ from tilewright.mlir.structured import (
     splat_of,
 )
 from tilewright.mlir.views import STORED, as_pad, build_window, channels_of, is_window, viewed
-from tilewright.analysis.origins import newest, origin
 from tilewright.stages.simplify.starts import reordered, restart
 
 Order = list[int]

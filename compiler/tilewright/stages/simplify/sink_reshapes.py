@@ -14,6 +14,7 @@ A kernel has one set of loops, so a reshape between two operations would keep th
 from collections.abc import Hashable
 from itertools import groupby
 
+from tilewright.analysis.origins import newest
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops, tensors
@@ -31,7 +32,6 @@ from tilewright.mlir.structured import (
     rebuild,
 )
 from tilewright.mlir.views import before_reshapes
-from tilewright.analysis.origins import newest
 from tilewright.stages.simplify.starts import resized
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")

@@ -14,7 +14,7 @@ from tilewright.core.options import Options
 from tilewright.core.statistics import Probe
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ops
-from tilewright.stages.tiling.int8.layers import OBSERVED, layers
+from tilewright.stages.tiling.layers import OBSERVED, layers
 
 
 def calibrate(unit: Unit, options: Options) -> None:
@@ -24,6 +24,8 @@ def calibrate(unit: Unit, options: Options) -> None:
     for layer in layers(unit.op, Constants(unit)):
         # Only what the entry point always computes can be one of its results.
         if layer.op.block == ops.body(unit.entry) and not options.excludes(layer.op):
-            position = probes.setdefault(layer.probe(with_samples=options.precision == "int8"), len(probes))
+            position = probes.setdefault(
+                layer.probe(with_samples=options.precision == "int8"), len(probes)
+            )
             attributes.put(layer.op, OBSERVED, position)
     unit.statistics = options.calibration.observe(unit, list(probes))

@@ -28,7 +28,7 @@ from tilewright.mlir.views import RESHAPES, STORED, is_window, view_again, viewe
 from tilewright.stages.tiling.int8.activations import SIGN, Bytes, Term, tabulate, takes_unsigned
 from tilewright.stages.tiling.int8.grids import TOP, Grid
 from tilewright.stages.tiling.int8.integers import IntegerWeights, multiply_bytes
-from tilewright.stages.tiling.int8.layers import Layer, layers
+from tilewright.stages.tiling.layers import Layer, layers
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,9 @@ def _bytes(
             stored = Operand(copy, layer.order)
         if not decoding.is_unsigned and isinstance(zero, Operand):
             own = Operand(zero.value, tuple(range(len(zero.axes))))
-            zero = replace(zero, value=tabulate(own, ir.F32Type.get(), [own], lambda x: x + SIGN).value)
+            zero = replace(
+                zero, value=tabulate(own, ir.F32Type.get(), [own], lambda x: x + SIGN).value
+            )
         elif not isinstance(zero, Operand):
             zero += SIGN * (not decoding.is_unsigned)
     scale = decoding.scale if isinstance(decoding.scale, Operand) else 1

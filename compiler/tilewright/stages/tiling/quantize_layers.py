@@ -29,8 +29,8 @@ from tilewright.mlir.structured import Axes, as_copy
 from tilewright.stages.tiling.int8.activations import Quantizer, takes_unsigned
 from tilewright.stages.tiling.int8.grids import Grid, best_grid, output_error
 from tilewright.stages.tiling.int8.integers import IntegerWeights, multiply_bytes
-from tilewright.stages.tiling.int8.layers import Layer, layers, statistics_of
 from tilewright.stages.tiling.int8.storage import Storage
+from tilewright.stages.tiling.layers import Layer, layers, statistics_of
 from tilewright_runtime.manifest import LayerInfo
 
 # The tuner runs this pass early, to calibrate only once. What it leaves in floats stays so.

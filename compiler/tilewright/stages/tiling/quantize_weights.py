@@ -27,7 +27,7 @@ from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.schedule.schedules import PANEL
 from tilewright.stages.tiling.candidates import candidates
-from tilewright.stages.tiling.int8.layers import OBSERVED, Layer
+from tilewright.stages.tiling.layers import OBSERVED, Layer
 
 _BITS = {"int8": 8, "int4": 4}
 # The error of the last contraction reaches the results whole, and later layers damp that of the

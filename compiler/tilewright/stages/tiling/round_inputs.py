@@ -7,11 +7,13 @@ becomes
     %r = linalg.generic ins(%x) { truncf }
     %y = linalg.generic ins(%r, %w.bf16 : tensor<8x4xbf16>, tensor<2x4xbf16>)
 
-The rounding follows the operand's producer, and so joins its kernel. On a CPU without a dot product
-of bf16, the rounded activations stay in f32, where a tile reads them fastest. Attention rounds its
-operands as it packs them. Depthwise convolutions would gain nothing, and stay exact.
+The rounding follows the operand's producer, and so joins its kernel. Attention rounds its operands
+as it packs them. On a CPU without a dot product of bf16, the rounded activations stay in f32, where
+a tile reads them fastest. On the others, a large image is stored in bf16 alone: a residual sum, a
+max-pooling and a depthwise convolution read that too.
 """
 
+import math
 from functools import partial
 
 from tilewright.analysis.affinities import Affinities
@@ -19,31 +21,81 @@ from tilewright.analysis.attention import ATTENTION
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import arith, ir, linalg, ops, tensors
+from tilewright.mlir import arith, ir, ops, tensors
 from tilewright.mlir.contraction import build_contraction, contractions
-from tilewright.mlir.structured import Operand, convert_float, generic, number_of, splat_of
+from tilewright.mlir.scalars import Scalar
+from tilewright.mlir.structured import Operand, convert_float, generic, number_of
 from tilewright.mlir.views import view_again, view_of
+from tilewright.stages.tiling.layers import Layer, Windows, layers
+from tilewright.stages.tiling.twins import LEAST_ELEMENTS, MaxPool, stand_in
+from tilewright.stages.tiling.whole_words import padded_input, padded_weight
 from tilewright.targets import Cpu, Gpu
+
+# A dynamic side of an image counts as this long.
+_TYPICAL_SIDE = 56
 
 
 def round_inputs(unit: Unit, options: Options) -> None:
     if options.precision != "bf16":
         return
-    affinities, constants = Affinities(unit.op), Constants(unit)
-    roundings = {x: _Rounding(constants, x) for x in (ir.BF16Type.get(), ir.F32Type.get())}
-    for contraction in contractions(unit.op):
-        is_exempt = ATTENTION in contraction.op.attributes or contraction.is_depthwise
-        is_exempt |= options.excludes(contraction.op)
-        if contraction.is_normal and not contraction.obstacle() and not is_exempt:
-            rounding = roundings[_rounded_type(affinities.processor(contraction.op))]
-            with ops.before(contraction.op):
-                lhs, rhs = (
-                    Operand(rounding.of(x.value), x.axes)
-                    for x in (contraction.lhs, contraction.rhs)
-                )
-                sums = build_contraction(lhs, rhs, contraction.init.axes, ir.F32Type.get())
-                ops.replace(contraction.op, [sums])
+    affinities, constants, bf16 = Affinities(unit.op), Constants(unit), ir.BF16Type.get()
+
+    def takes_pairs(op: ir.Operation) -> bool:
+        is_native = bool(affinities.cpus(op)) and _rounded_type(affinities.processor(op)) == bf16
+        return is_native and not options.excludes(op)
+
+    for layer in list(layers(unit.op, constants)):
+        if takes_pairs(layer.op) and not options.weights:
+            _even_out_runs(layer, constants)
+    roundings = {x: _Rounding(constants, x) for x in (bf16, ir.F32Type.get())}
+    for each in contractions(unit.op):
+        if not each.is_normal or ATTENTION in each.op.attributes or options.excludes(each.op):
+            continue
+        rounding = roundings[_rounded_type(affinities.processor(each.op))]
+        lhs, rhs = each.op.operands[:2]
+        with ops.before(each.op):
+            if (
+                each.is_depthwise
+                and takes_pairs(each.op)
+                and _is_large_image(Windows.behind(lhs).source)
+            ):
+                lhs = rounding.of(lhs)
+            elif each.is_depthwise or each.obstacle():
+                continue
+            else:
+                lhs, rhs = rounding.of(lhs), rounding.of(rhs)
+            operands = Operand(lhs, each.lhs.axes), Operand(rhs, each.rhs.axes)
+            ops.replace(each.op, [build_contraction(*operands, each.init.axes, ir.F32Type.get())])
+    ops.erase_unused(unit.op)
+    for twin in roundings[bf16].twins:
+        if takes_pairs(twin) and _is_large_image(twin.result):
+            element = tensors.element_type(twin.operands[0])
+            stand_in(twin, partial(_converted, twin.result, element), options)
     constants.drop_unused()
+
+
+def _even_out_runs(layer: Layer, constants: Constants) -> None:
+    if layer.run is None or layer.size((layer.run,)) % 2 == 0 or layer.obstacle(constants):
+        return
+    with ops.before(layer.op):
+        values, loops = padded_weight(layer, layer.values(constants), 2)
+        name, f32 = f"{constants.name(layer.weight.value)}.even", ir.F32Type.get()
+        weight = Operand(constants.load(name, values, f32), loops)
+        zero = tensors.zero(tensors.element_type(layer.source.value))
+        padded = padded_input(layer, layer.source, zero, 2)
+        ops.replace(layer.op, [build_contraction(padded, weight, layer.contraction.init.axes, f32)])
+
+
+def _is_large_image(value: ir.Value) -> bool:
+    """Of those that a kernel computes. A sequence is exempt, since its residual sums grow long."""
+    sizes = [size or _TYPICAL_SIDE for size in tensors.static_shape(value)[1:]]
+    return ops.producer(value) is not None and len(sizes) > 2 and math.prod(sizes) >= LEAST_ELEMENTS
+
+
+def _converted(value: ir.Value, element: ir.Type) -> ir.Value:
+    axes = tuple(range(value.type.rank))
+    result = Operand(tensors.empty(tensors.shape(value), element), axes)
+    return generic([Operand(value, axes)], result, lambda x, _: _round(x, element))
 
 
 def _rounded_type(processor: Cpu | Gpu) -> ir.Type:
@@ -55,6 +107,8 @@ class _Rounding:
     def __init__(self, constants: Constants, element: ir.Type) -> None:
         self.constants, self._element = constants, element
         self._done: dict[ir.Value, ir.Value] = {}
+        self.twins: list[ir.Operation] = []
+        """The operations that round an activation."""
 
     def of(self, value: ir.Value) -> ir.Value:
         bf16 = ir.BF16Type.get()
@@ -77,13 +131,24 @@ class _Rounding:
         if value in self.constants:
             name = f"{self.constants.name(value)}.bf16"
             return self.constants.load(name, self.constants.values(value), ir.BF16Type.get())
-        axes = tuple(range(value.type.rank))
-        result = Operand(tensors.empty(tensors.shape(value), self._element), axes)
-        return generic([Operand(value, axes)], result, lambda x, _: _round(x, self._element))
+        if isinstance(self._element, ir.BF16Type) and (pool := MaxPool.behind(value)):
+            lowest = Scalar.constant(-math.inf, self._element)
+            pooled = pool.of(self.of(pool.windows.source), lowest, _larger)
+            value.replace_all_uses_with(_converted(pooled, tensors.element_type(value)))
+            return pooled
+        rounded = _converted(value, self._element)
+        self.twins.append(rounded.owner.operation)
+        return rounded
+
+
+def _larger(a: Scalar, b: Scalar) -> Scalar:
+    return a.call(arith.maximumf, b)
 
 
 def _round(scalar: ir.Value, element: ir.Type) -> ir.Value:
     if number_of(scalar) == 0:
         return arith.constant(element, 0.0)
-    narrow = convert_float(convert_float(scalar, ir.F32Type.get()), ir.BF16Type.get())
+    narrow = scalar
+    if not isinstance(scalar.type, ir.BF16Type):
+        narrow = convert_float(convert_float(scalar, ir.F32Type.get()), ir.BF16Type.get())
     return convert_float(narrow, element)

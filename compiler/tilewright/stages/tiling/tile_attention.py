@@ -16,7 +16,6 @@ from tilewright.analysis.attention import ATTENTION, IN_PAIRS
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, tensors
-from tilewright.targets import Cpu
 from tilewright.mlir.attention import Attention, Labels, as_attention
 from tilewright.mlir.contraction import contractions
 from tilewright.mlir.extents import ONE
@@ -26,6 +25,7 @@ from tilewright.schedule import gpu_heuristics
 from tilewright.schedule.cpu_heuristics import attention_schedule
 from tilewright.schedule.matrix_heuristics import units_for
 from tilewright.schedule.schedules import record_schedules
+from tilewright.targets import Cpu
 
 # With wider heads, a useful block of keys and values would not fit the scratch.
 _MAX_FEATURES = 1024

@@ -115,7 +115,8 @@ def _takes_pairs(op: Contraction, roles: Roles, constants: Constants, cpu: Cpu) 
         or roles.lhs.value in constants
     ):
         return False
-    if not _lies_in_pairs(roles.lhs, roles.k):
+    # A table of taps holds the addresses of bytes, so a window's words may start anywhere.
+    if _run(roles) % 2 if op.is_convolution else not _lies_in_pairs(roles.lhs, roles.k):
         return False
     if roles.rhs.value in constants:
         return True

@@ -7,10 +7,9 @@ import numpy as np
 
 from tilewright.analysis.fusions import ROW_SCALE
 from tilewright.core.constants import Constants
-from tilewright.mlir import attributes, ir, linalg, math, ops, tensors
+from tilewright.mlir import attributes, ir, linalg, math, tensors
 from tilewright.mlir.scalars import Number, Scalar, integer, where
-from tilewright.mlir.structured import Axes, Operand, as_structured, generic, number_of
-from tilewright.mlir.views import viewed
+from tilewright.mlir.structured import Axes, Operand, generic
 from tilewright.stages.tiling.int8.clamps import is_never_negative
 from tilewright.stages.tiling.int8.grids import ROW_STEPS, TOP, Grid
 from tilewright.targets import Targets
@@ -56,7 +55,14 @@ def tabulate(
     return _generic(blank, terms, lambda *values: compute(*values[:-1]))
 
 
-def per_channel(values: np.ndarray, of: Operand, axes: Axes, constants: Constants, name: str = "steps", element: ir.Type | None = None) -> Term:
+def per_channel(
+    values: np.ndarray,
+    of: Operand,
+    axes: Axes,
+    constants: Constants,
+    name: str = "steps",
+    element: ir.Type | None = None,
+) -> Term:
     """A weight that runs along these axes of a tensor, unless all its values are the same."""
     if (values == values.flat[0]).all():
         return float(values.flat[0])
@@ -105,7 +111,8 @@ class Quantizer:
         for each in (scale, zero):
             attributes.put(each.value.owner, ROW_SCALE, True)
         values = self._bytes(
-            [steps, scale, zero], lambda x, size, at: self._byte(x.to(f32) * (1 / size) + (at + self._lowest))
+            [steps, scale, zero],
+            lambda x, size, at: self._byte(x.to(f32) * (1 / size) + (at + self._lowest)),
         )
         return Bytes(values, self.grid, self.is_unsigned, zero, scale)
 
@@ -124,7 +131,8 @@ class Quantizer:
 
         scale = tabulate(largest, f32, [largest], scale_of)
         values = self._bytes(
-            [source, scale], lambda x, size: self._byte(x.to(f32) * (1 / size) + (zero + self._lowest))
+            [source, scale],
+            lambda x, size: self._byte(x.to(f32) * (1 / size) + (zero + self._lowest)),
         )
         return Bytes(values, self.grid, self.is_unsigned, zero, scale)
 
@@ -168,7 +176,9 @@ def decoded(byte: Scalar, of: Bytes) -> Scalar:
 
 
 def dequantize(of: Bytes, channels: Axes, element: ir.Type, constants: Constants) -> ir.Value:
-    step, shift = (per_channel(x, of.values, channels, constants) for x in (of.grid.step, of.grid.shift))
+    step, shift = (
+        per_channel(x, of.values, channels, constants) for x in (of.grid.step, of.grid.shift)
+    )
 
     def value(byte: Scalar, step: Number, shift: Number) -> Scalar:
         scaled = decoded(byte, of) * step
@@ -206,5 +216,7 @@ def _generic(init: Operand, terms: Sequence[Term], compute: Callable[..., Scalar
 
     operands = [x for x in terms if isinstance(x, Operand)]
     loops = {*init.axes, *(loop for each in operands for loop in each.moving)}
-    operands = [Operand(x.value, tuple(y if y in loops else None for y in x.axes)) for x in operands]
+    operands = [
+        Operand(x.value, tuple(y if y in loops else None for y in x.axes)) for x in operands
+    ]
     return Operand(generic(operands, init, body), init.axes)

@@ -48,7 +48,9 @@ def is_never_negative(value: ir.Value, reach: int = _FARTHEST) -> bool:
         return False
     # A maximum over a window passes over its padding, which any other operation would read.
     is_pool = not structured.is_elementwise and step.name == "arith.maximumf"
-    if not is_pool and (not structured.is_elementwise or any(reads_windows(x.value) for x in structured.inputs)):
+    if not is_pool and (
+        not structured.is_elementwise or any(reads_windows(x.value) for x in structured.inputs)
+    ):
         return False
     others = [x for x in step.operands if not ops.is_inside(x, structured.op)]
     sources = (is_never_negative(each.value, reach - 1) for each in structured.inputs)

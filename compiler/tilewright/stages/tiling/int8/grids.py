@@ -93,7 +93,9 @@ def storage_grid(seen: Statistics) -> Choice:
     """For a tensor that no layer multiplies as integers. The error is the tensor's own."""
     recipes = starmap(_Recipe, product(_BALANCES, [False], _MARGINS))
     variance = seen.samples.var(0).sum() or 1
-    choices = (Choice(x.grid(seen), math.sqrt(x.squared_errors(seen).sum() / variance)) for x in recipes)
+    choices = (
+        Choice(x.grid(seen), math.sqrt(x.squared_errors(seen).sum() / variance)) for x in recipes
+    )
     return min(choices, key=lambda each: each.error)
 
 

@@ -8,15 +8,14 @@ from tilewright.analysis.affine_tails import affine_tail
 from tilewright.core.constants import Constants
 from tilewright.core.statistics import Statistics
 from tilewright.core.storage.channels import WORD, quantize_features
-from tilewright.mlir import attributes, extents, ir, tensors
+from tilewright.mlir import ir, tensors
 from tilewright.mlir.contraction import build_quantized
-from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Number, Scalar, integer
-from tilewright.mlir.structured import Operand, as_copy
-from tilewright.mlir.views import STORED, build_window, channels_of
+from tilewright.mlir.structured import Operand
 from tilewright.stages.tiling.int8.activations import SIGN, Bytes, Term, per_channel, tabulate
 from tilewright.stages.tiling.int8.grids import Grid
-from tilewright.stages.tiling.int8.layers import Layer
+from tilewright.stages.tiling.layers import Layer
+from tilewright.stages.tiling.whole_words import padded_input, padded_weight
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,9 @@ class IntegerWeights:
             moments = moments.of_scaled(seen.mean, grid.step)
         else:
             moments = None
-        runs, scales = quantize_features(scaled.reshape(groups * features, *scaled.shape[2:]), moments)
+        runs, scales = quantize_features(
+            scaled.reshape(groups * features, *scaled.shape[2:]), moments
+        )
         values, scales = _from_runs(layer, runs, exact.shape), scales.reshape(groups, features)
         bias = (exact * _by_group(grid.shift, exact)).sum((2, 3), np.float64)
         weights = IntegerWeights(values, scales, bias)
@@ -70,9 +71,7 @@ def multiply_bytes(
     if scale == 1 and not isinstance(zero, Operand):
         bias, zero = bias - zero * sums * scales, 0
 
-    def value(
-        total: Scalar, sign: Number, sums: Number, at: Number, *rest: Number
-    ) -> Scalar:
+    def value(total: Scalar, sign: Number, sums: Number, at: Number, *rest: Number) -> Scalar:
         own_scale, row_scale, shift = rest
         exact = (total if inputs.is_unsigned else total + sign).to(f32)
         exact = exact if zero == 0 else exact - exact.like(sums) * at
@@ -81,7 +80,14 @@ def multiply_bytes(
 
     with ir.InsertionPoint(tail.value.owner), layer.op.location:
         name = constants.name(layer.weight.value)
-        operands = _input(layer, inputs), _weight(layer, weights, f"{name}.int8", constants)
+        source, (padded, loops) = (
+            _in_loops(inputs.values, layer),
+            padded_weight(layer, weights.values, WORD),
+        )
+        assert isinstance(source, Operand)
+        filling = inputs.filling() if layer.windows.views else tensors.zero(integer(8))
+        weight = Operand(constants.load(f"{name}.int8", padded, integer(8)), loops)
+        operands = padded_input(layer, source, filling, WORD), weight
         totals = Operand(build_quantized(*operands, tail.axes, inputs.is_unsigned), tail.axes)
 
         def stored(suffix: str, values: np.ndarray, element: ir.Type = f32) -> Term:
@@ -93,49 +99,6 @@ def multiply_bytes(
             *(zero, stored("scales", scales), scale, stored("bias", bias)),
         ]
         tail.value.replace_all_uses_with(tabulate(totals, f32, [totals, *terms], value).value)
-
-
-def _input(layer: Layer, inputs: Bytes) -> Operand:
-    """The bytes, or their windows, with the run lengthened to whole words."""
-    values, views, run = _in_loops(inputs.values, layer), layer.windows.views, layer.run
-    assert isinstance(values, Operand) and run is not None
-    extra, sizes = -layer.size((run,)) % WORD, tensors.shape(values.value)
-    if not views:
-        sizes[values.axes.index(run)] += extra
-        padded = extra and tensors.pad(values.value, tensors.zero(integer(8)), [0] * len(sizes), sizes)
-        return Operand(padded or values.value, values.axes)
-    *pads, window = views
-    copy, axis, image = as_copy(window), layer.input.axes.index(run), values.value
-    assert copy is not None
-    offsets, sizes = [Index(0)] * len(sizes), tensors.shape(window.operands[0])
-    for pad in pads:
-        starts = (each.evaluate(extents.value_of) for each in extents.window(pad)[0])
-        offsets = [a + b for a, b in zip(offsets, starts, strict=True)]
-    along = next(at for at, terms in enumerate(copy[1]) if axis in terms)
-    if extra and run in layer.depth:
-        image = _with_channels(image, along, extra)
-    sizes[along] += extra
-    if pads or (extra and run in layer.taps):
-        image = tensors.pad(image, inputs.filling(), offsets, sizes)
-    shape = tensors.shape(window.result)
-    shape[axis] += extra
-    return Operand(build_window(image, copy[1], shape, channels_of(window)), layer.input.axes)
-
-
-def _with_channels(image: ir.Value, axis: int, extra: int) -> ir.Value:
-    """In memory, since a window that sees the padding would cut each of its runs."""
-    sizes = tensors.shape(image)
-    sizes[axis] += extra
-    padded = tensors.pad(image, tensors.zero(integer(8)), [0] * len(sizes), sizes)
-    attributes.put(padded.owner, STORED, "the channels are padded to whole words")
-    return padded
-
-
-def _weight(layer: Layer, weights: IntegerWeights, name: str, constants: Constants) -> Operand:
-    loops = (*layer.groups, *layer.features, *layer.taps, *layer.depth)
-    values = weights.values.reshape([layer.size((each,)) for each in loops])
-    padding = [(0, -size % WORD * (x == layer.run)) for x, size in zip(loops, values.shape, strict=True)]
-    return Operand(constants.load(name, np.pad(values, padding), integer(8)), loops)
 
 
 def _in_loops(term: Term, layer: Layer) -> Term:

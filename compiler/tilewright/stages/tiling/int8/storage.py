@@ -5,8 +5,8 @@ which decode the bytes instead. The input of a depthwise convolution becomes byt
 max-pooling compares bytes.
 """
 
-import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.statistics import Statistics
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, linalg, ops, tensors
-from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.mlir.structured import Operand, as_elementwise, as_structured, generic, number_of, splat_of
-from tilewright.mlir.views import view_again, viewed
+from tilewright.mlir.structured import (
+    Operand,
+    generic,
+)
+from tilewright.mlir.views import view_again
 from tilewright.stages.tiling.int8.activations import (
     SIGN,
     Bytes,
@@ -29,12 +31,11 @@ from tilewright.stages.tiling.int8.activations import (
 )
 from tilewright.stages.tiling.int8.clamps import as_clamp
 from tilewright.stages.tiling.int8.grids import Grid, storage_grid
-from tilewright.stages.tiling.int8.layers import Layer, Windows, layers, statistics_of
+from tilewright.stages.tiling.layers import Layer, layers, statistics_of
+from tilewright.stages.tiling.twins import LEAST_ELEMENTS, MaxPool, stand_in
 
 # Bytes stand in for floats whose rounding changes them by less than this share of their deviation.
 _FAITHFUL = 0.03
-# With fewer elements in an example, the floats stay in L2, where they cost little.
-_LEAST_ELEMENTS = 1 << 16
 
 
 @dataclass
@@ -67,7 +68,9 @@ class Storage:
         alive = set(ops.statements(unit.entry))
         for rounding, rounded, quantizer in self._twins:
             if rounding in alive:
-                self._stand_in(rounding, rounded, quantizer, options)
+                element = tensors.element_type(rounding.operands[0])
+                decode = partial(dequantize, rounded, quantizer.channels, element, self.constants)
+                stand_in(rounding, decode, options)
         for rounding in alive & self._from_zero:  # it makes every negative value zero by itself
             if (relu := as_clamp(rounding.operands[0])) and relu.is_lower and relu.bound == 0:
                 rounding.operands[0] = relu.source
@@ -93,31 +96,16 @@ class Storage:
             return with_values(rounded, view_again(split, rounded.values.value))
 
     def _pooled(self, quantizer: Quantizer) -> Bytes | None:
-        """Rounding keeps the order of values, so it can come before a maximum."""
-        pool = as_structured(ops.producer(quantizer.source))
-        if pool is None or pool.is_elementwise or not pool.only_op("arith.maximumf"):
+        pool, last = MaxPool.behind(quantizer.source), quantizer.source.type.rank - 1
+        if pool is None or quantizer.channels != (last,):
             return None
-        (read, *_), start = pool.inputs, number_of(splat_of(pool.init.value))
-        windows, rank = Windows.behind(read.value, -math.inf), quantizer.source.type.rank
-        is_plain = len(pool.inputs) == 1 and read.axes[-rank:] == pool.init.axes
-        if not windows.views or not is_plain or start != -math.inf:
+        if pool.windows.source.type.shape[last] != quantizer.source.type.shape[last]:
             return None
-        kept = [windows.source.type.shape[x] == read.value.type.shape[x - rank] for x in quantizer.channels]
-        if not all(kept) or quantizer.channels != (rank - 1,):
-            return None
-        rounded = self._rounded(replace(quantizer, source=windows.source))
-        with ops.before(pool.op):
+        rounded = self._rounded(replace(quantizer, source=pool.windows.source))
+        with ops.before(pool.op.op):
             lowest = Scalar.constant(-SIGN * (not self.is_unsigned), integer(8)).value
-            values = rounded.values.value
-            for view in windows.views:
-                values = view_again(view, values, lambda _: lowest)
-            blank = tensors.empty(tensors.shape(quantizer.source), integer(8))
-            result = generic(
-                [Operand(values, read.axes)],
-                Operand(linalg.fill(lowest, outs=[blank]), pool.init.axes),
-                lambda x, so_far: Scalar(so_far, self.is_unsigned).max(Scalar(x)).value,
-            )
-        return with_values(rounded, result)
+            pooled = pool.of(rounded.values.value, Scalar(lowest, self.is_unsigned), Scalar.max)
+        return with_values(rounded, pooled)
 
     def _filter_bytes(self, layer: Layer, grid: Grid, seen: Statistics) -> None:
         """A depthwise convolution widens each byte as it reads it, and sums in floats."""
@@ -143,27 +131,8 @@ class Storage:
             init = Operand(layer.op.operands[2], layer.contraction.init.axes)
             ops.replace(layer.op, [generic(inputs, init, add)])
 
-    def _stand_in(
-        self, rounding: ir.Operation, rounded: Bytes, quantizer: Quantizer, options: Options
-    ) -> None:
-        """Only if no reader is left that needs the floats in memory."""
-        source = rounding.operands[0]
-        uses = [(x.owner.operation, x.operand_number) for x in source.uses if x.owner != rounding]
-
-        def can_decode(user: ir.Operation) -> bool:
-            is_fusion = as_structured(user) and not as_contraction(user) and not viewed(user)
-            is_later = user.block == rounding.block and rounding.is_before_in_block(user)
-            return bool(is_fusion) and is_later and not options.excludes(user)
-
-        if not as_elementwise(ops.producer(source)) or not all(can_decode(x) for x, _ in uses):
-            return
-        for user, position in uses:
-            with ops.before(user):
-                element = tensors.element_type(source)
-                user.operands[position] = dequantize(rounded, quantizer.channels, element, self.constants)
-
 
 def _is_worth_storing(seen: Statistics, grid: Grid) -> bool:
     noise = (grid.nearest(seen.samples) - seen.samples).var(0).sum()
     is_faithful = noise <= _FAITHFUL**2 * seen.samples.var(0).sum()
-    return bool(is_faithful) and seen.most_rows * len(grid.step) >= _LEAST_ELEMENTS
+    return bool(is_faithful) and seen.most_rows * len(grid.step) >= LEAST_ELEMENTS
