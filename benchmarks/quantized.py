@@ -14,6 +14,7 @@ import peers
 # isort: split
 import nncf
 import numpy as np
+import onnx
 import openvino
 import torch
 from onnxruntime import quantization
@@ -34,9 +35,7 @@ Examples = Sequence[zoo.Inputs]
 
 def ours(job: Job, examples: Examples | None) -> Call:
     inputs = job.model.inputs
-    calibration = examples and [
-        (each.args, each.kwargs) if each.kwargs else each.args for each in examples
-    ]
+    calibration = [(x.args, x.kwargs) for x in examples] if examples else None
     program = tw.compile(
         job.model.module, inputs.args, inputs.kwargs, precision="int8", calibration=calibration
     )
@@ -71,11 +70,11 @@ def onnx_runtime(job: Job, examples: Examples) -> Call:
 
         def get_next(self) -> dict[str, np.ndarray] | None:
             each = next(self.pending, None)
-            return each and {f"input{at}": x.numpy() for at, x in enumerate(each.tensors)}
+            return {f"input{at}": x.numpy() for at, x in enumerate(each.tensors)} if each else None
 
     def write(path: Path) -> None:
         if job.has_attention:
-            hint = {"DefaultTensorType": peers.TensorProto.FLOAT}
+            hint = {"DefaultTensorType": onnx.TensorProto.FLOAT}
             source = model_peers.fused_onnx_file(job, "trace")
             quantization.quantize_dynamic(source, path, extra_options=hint, **settings)
             return
@@ -105,8 +104,8 @@ def rows(job: Job, rounds: int) -> Iterator[list[str]]:
         start = time.perf_counter()
         try:
             calls[name] = make()
-        except model_peers.Unavailable as error:
-            print(f"{model.name}: {name}: {error}", file=sys.stderr)
+        except model_peers.Unavailable as reason:
+            print(f"{model.name}: {name}: {reason}", file=sys.stderr)
         costs[name] = f"{time.perf_counter() - start:.0f}" if name in (CALIBRATED, NO_DATA) else ""
     with torch.no_grad():
         exact = np.stack([model.module(*x.args, **x.kwargs)[0] for x in unseen])

@@ -1,4 +1,4 @@
-"""Prose and photographs as a model's inputs. Those for calibration share no source with the rest."""
+"""Prose and photographs as a model's inputs. Calibration shares no source with the rest."""
 
 from itertools import islice
 from pydoc_data.topics import topics

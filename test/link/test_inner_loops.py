@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import tilewright as tw
 from assembly import FMA, SPILL, count, fma_loops, inner_loops
 from support import DYNAMIC
-from tilewright.schedule.cpu_heuristics import register_tile
+from tilewright.schedule.traits import register_tile
 from tilewright.targets import CPUS
 
 slow = pytest.mark.slow

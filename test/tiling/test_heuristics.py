@@ -8,8 +8,9 @@ import pytest
 
 from tilewright.codegen.cpu.loop_nest import scratch_parts
 from tilewright.codegen.cpu.problem import Problem
-from tilewright.schedule.cpu_heuristics import Order, Side, Traits, choose_schedule
+from tilewright.schedule.cpu_heuristics import choose_schedule
 from tilewright.schedule.cpu_variants import Access, Outer, from_fields
+from tilewright.schedule.traits import Order, Side, Traits
 from tilewright.targets import CPUS
 
 SIDES = [

@@ -67,7 +67,7 @@ def spaces_of(function: ir.Operation, cpu: Cpu, position: int = 0) -> Sequence[S
 
 
 def define_kernel(function: ir.Operation, device: str, targets: Targets) -> Executable:
-    launchers: Sequence[Launcher]
+    launchers: list[Launcher]
     if device == CPU:
         launchers = [
             CpuLauncher(kind_of(function).on_cpu(function, each.cpu, at), each.cpu.vectors)

@@ -97,6 +97,7 @@ def _resolve_list(names: list[str]) -> Resolved:
         """Wider vectors, then dot products, then any other features."""
         unit, features = target.cpu.vectors, describe(devices[target]).features
         rates = [getattr(unit.microkernel(x), "products", 0) for x in ("bf16", "i8")]
+        rates.append(unit.for_bytes().products)
         return unit.lanes, *rates, len(features), target.name
 
     best, *rest = ranked = sorted(devices, key=rank, reverse=True)

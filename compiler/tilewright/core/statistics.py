@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.core.storage.compensation import Moments
 from tilewright.mlir import ir
 
 # The memory for moments grows with this, times the channels.
@@ -22,6 +21,36 @@ class Probe:
     """The axes that make up a row, outermost first."""
     with_moments: bool = True
     with_samples: bool = True
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The mean product of each two inputs of a layer."""
+
+    blocks: list[np.ndarray]
+    """Along the diagonal. The inputs of different blocks count as independent."""
+    rows: int
+    """How many were seen."""
+
+    @property
+    def squares(self) -> np.ndarray:
+        return np.concatenate([np.diag(each) for each in self.blocks])
+
+    def relative_error(self, exact: np.ndarray, rounded: np.ndarray) -> float:
+        """Of the products with two weights, as a share of their root mean square."""
+        cuts = np.cumsum([len(each) for each in self.blocks])[:-1]
+
+        def power(matrix: np.ndarray) -> float:
+            parts = zip(np.split(matrix, cuts, 1), self.blocks, strict=True)
+            return abs(sum(float((part @ block * part).sum()) for part, block in parts))
+
+        return (power(rounded - exact) / (power(exact) or np.inf)) ** 0.5
+
+    def of_scaled(self, mean: np.ndarray, unit: np.ndarray) -> "Moments":
+        """Those of `(inputs - mean) / unit`."""
+        cuts = np.cumsum([len(each) for each in self.blocks])[:-1]
+        parts = zip(self.blocks, np.split(mean, cuts), np.split(unit, cuts), strict=True)
+        return Moments([(x - np.outer(m, m)) / np.outer(u, u) for x, m, u in parts], self.rows)
 
 
 class Statistics:

@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
 
-from tilewright.core.storage.quantization import Quantization
 from tilewright.schedule.cpu_variants import (
     SQUARES,
     Access,
@@ -16,17 +14,14 @@ from tilewright.schedule.cpu_variants import (
     OnMatrixUnit,
     Outer,
 )
+from tilewright.schedule.matrix_unit import matrix_variant
 from tilewright.schedule.packed_once import LEAST_ROWS, PackedRows, integer_rows, integer_tile
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Schedule
-from tilewright.targets import Cpu, VectorUnit
-from tilewright.targets.microkernels import FMA, Microkernel
+from tilewright.schedule.traits import CHAINS, L1_WAYS, Order, Side, Traits, fit, register_tile
+from tilewright.targets import Cpu
 
 F32_BYTES = 4
-# Two multiply-add pipes with a latency of four cycles need this many independent accumulators.
-CHAINS = 8
-# Rows a multiple of 4 KiB apart share a set of L1, so no more than this many are read in place.
-MAX_TILE_ROWS = _L1_WAYS = 8
 # With up to this many tiles of rows, the time goes to reading the right-hand side. Widening a
 # 16-bit weight at each use (half a cycle a vector) then costs less than packing it (four cycles).
 _FEW_TILES = 8
@@ -73,55 +68,6 @@ _SHARED_ACCUMULATORS = 16 << 10
 _MAX_ATTENTION_BLOCK = 256
 
 
-class Order(Enum):
-    """Where an operand's neighbouring elements lie."""
-
-    PACKED = auto()
-    ALONG_K = auto()
-    ACROSS_K = auto()
-
-
-@dataclass(frozen=True)
-class Side:
-    extent: int | None
-    """M or N, if static."""
-    order: Order
-    is_word: bool
-    """Whether a tile can multiply its elements as they are: f32, words, or Arm's f16."""
-    is_float8: bool = False
-    """Widening float8 is slow, so all but the single-row variant pack it first."""
-
-    @property
-    def is_ready(self) -> bool:
-        return self.order is Order.PACKED and self.is_word
-
-
-@dataclass(frozen=True)
-class Traits:
-    lhs: Side
-    rhs: Side
-    depth: int | None
-    """K, if static."""
-    run: int | None = None
-    """In a convolution: the part of K that one tap has."""
-    quantization: Quantization | None = None
-    """Of the right-hand side."""
-    in_words: bool = False
-    """Whether a step of K is a word with two bf16 or four bytes."""
-    is_f16: bool = False
-    """Whether both operands are."""
-    narrow_terms: int | None = None
-    """If both are bytes: how many products can be added in 16 bits."""
-
-    def tile(self, vectors: VectorUnit) -> tuple[int, int]:
-        return register_tile(vectors, self.rhs.extent, self.microkernel(vectors).on_vectors)
-
-    def microkernel(self, vectors: VectorUnit) -> Microkernel:
-        if self.narrow_terms is not None:
-            return vectors.for_bytes(self.narrow_terms)
-        return vectors.for_pairs() if self.in_words else FMA
-
-
 def choose_schedules(traits: Traits, cpus: Sequence[Cpu]) -> list[CpuSchedule]:
     """One for each CPU. A constant left-hand side is stored once, so all get the lowest MR."""
     schedules = [choose_schedule(traits, cpu) for cpu in cpus]
@@ -147,7 +93,7 @@ def choose_schedule(traits: Traits, cpu: Cpu) -> CpuSchedule:
         if scratch := _scratch_for(rows, tile[0], cpu):
             return _packed_once_schedule(traits, rows, tile, scratch, cpu)
     if (row := traits.microkernel(cpu.vectors)) != row.on_vectors:
-        return _matrix_schedule(traits, cpu)
+        return _with_matrix_unit(traits, cpu)
     variants = [_few_rows_variant(traits, cpu), _many_rows_variant(traits, cpu)]
     if traits.quantization:  # packing decodes the weights, and prefetches by itself
         return _fitted([replace(each, fetch=Fetch.NOTHING) for each in variants], traits, cpu)
@@ -186,64 +132,13 @@ def depthwise_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> 
     return Schedule((replace(fitted, mc=fitted.mr) if variant.takes_rows_in_turn else fitted,))
 
 
-def _matrix_schedule(traits: Traits, cpu: Cpu) -> CpuSchedule:
-    import os
-
-    E = lambda n, d: int(os.environ.get(n, d))
-    words = _scratch(cpu) // F32_BYTES
-    rows, columns = traits.lhs.extent, traits.rhs.extent
-    lhs = Access.INDIRECT if traits.run else Access.PACKED_PER_BLOCK
-    rhs = Access.IN_PLACE if traits.rhs.is_ready else Access.PACKED_PER_BLOCK
-    unit = traits.run or PANEL
-    nr = (
-        _fit(E("NR", 2) * SQUARES, columns, SQUARES)
-        if columns and columns < 64
-        else E("NR", 2) * SQUARES
-    )
-    kc = _fit(max(1, 2048 // unit) * unit, traits.depth, unit)
-    is_one_pass = traits.depth is not None and traits.depth <= kc
-    if (
-        rhs is Access.IN_PLACE
-        and is_one_pass
-        and columns
-        and columns * kc * 4 <= E("SM", 256) << 10
-        and (rows or math.inf) * E("RF", 1) >= columns
-    ):
-        many = OnMatrixUnit(
-            SQUARES,
-            nr,
-            SQUARES,
-            _fit(columns, columns, nr),
-            kc,
-            lhs=lhs,
-            rhs=rhs,
-            fetch=Fetch.NEXT_ROWS,
-            jobs_per_worker=E("JR", 4),
-        )
-    else:
-        if rhs is Access.PACKED_PER_BLOCK or not is_one_pass:
-            kc = _fit(max(1, 512 // unit) * unit, traits.depth, unit)
-            mc, nc = 128, 256
-        else:
-            mc, nc = max(1, min(8, words * 3 // 4 // kc // SQUARES)) * SQUARES, 4096
-        fetch = Fetch.NEXT_PANEL if rhs is Access.IN_PLACE and E("PF", 1) else Fetch.NOTHING
-        many = OnMatrixUnit(
-            SQUARES,
-            nr,
-            _fit(mc, rows, SQUARES),
-            _fit(nc, columns, nr),
-            kc,
-            lhs=lhs,
-            rhs=rhs,
-            fetch=fetch,
-            columns_first=True,
-            jobs_per_worker=E("J", 2),
-        )
+def _with_matrix_unit(traits: Traits, cpu: Cpu) -> CpuSchedule:
+    """The time for a row or two goes to reading the weights, and vectors do that as fast."""
+    many, rows = matrix_variant(traits, _scratch(cpu) // F32_BYTES), traits.lhs.extent
     few = [] if traits.run else _streaming_variants(traits, cpu)
-    if rows is not None and (not few or rows > few[-1].max_rows):
+    if not few or (rows or 0) > (few[-1].max_rows or 0):
         return Schedule((many,))
-    fitted = _fitted(few, traits, cpu).variants if few else ()
-    return Schedule((*fitted, *([many] if rows is None else [])))
+    return Schedule((*_fitted(few, traits, cpu).variants, *([] if rows else [many])))
 
 
 def _packed_once_schedule(
@@ -288,51 +183,22 @@ def attention_schedule(
     """
     mr, nr = register_tile(cpu.vectors, width)
     rows = min(_MAX_ATTENTION_BLOCK, _scratch(cpu) // (4 * F32_BYTES * (depth + width)))
-    kind, mr = Outer, _fit(mr, queries, 1)
+    kind, mr = Outer, fit(mr, queries, 1)
     if in_pairs and (row := cpu.vectors.for_pairs()) != row.on_vectors:
         kind, mr, nr = OnMatrixUnit, SQUARES, SQUARES
     step = math.lcm(nr, 2 * PANEL) if in_pairs else nr
-    mc, nc = (_fit(max(1, rows // x) * x, size, x) for x, size in ((mr, queries), (step, keys)))
-    import os
-
-    if "ANC" in os.environ:
-        nc = _fit(int(os.environ["ANC"]), keys, step)
-        mc = _fit(int(os.environ["AMC"]), queries, mr)
-    packed, kc, lanes = Access.PACKED_PER_BLOCK, _fit(depth, depth, PANEL), cpu.vectors.lanes
+    mc, nc = (fit(max(1, rows // x) * x, size, x) for x, size in ((mr, queries), (step, keys)))
+    packed, kc, lanes = Access.PACKED_PER_BLOCK, fit(depth, depth, PANEL), cpu.vectors.lanes
     many = kind(mr, nr, mc, nc, kc, lhs=packed, rhs=packed)
     if heads is None or width % lanes or queries not in (1, None):
         return Schedule((many,))
-    mr = _fit(THIN, heads, 1)
+    mr = fit(THIN, heads, 1)
     # Registers hold the accumulators, one step's vectors and two broadcasts.
     capacity = (cpu.vectors.registers - 2) // (mr + 1)
     together = CHAINS if mr == 1 else min(CHAINS, 1 << (capacity.bit_length() - 1))
-    nc, mc = _fit(_MAX_ATTENTION_BLOCK, keys, CHAINS * lanes), _fit(heads, heads, mr)
+    nc, mc = fit(_MAX_ATTENTION_BLOCK, keys, CHAINS * lanes), fit(heads, heads, mr)
     one = Dot(mr, together * lanes, mc, nc, kc, lhs=packed)
     return Schedule((one,) if queries else (replace(one, max_rows=1), many))
-
-
-def register_tile(
-    vectors: VectorUnit, columns: int | None, row: Microkernel = FMA
-) -> tuple[int, int]:
-    """MR and NR with the fewest cycles for each result, counting loads and multiply-adds."""
-
-    def rows(width: int) -> int:
-        # Besides the accumulators, registers hold one step's vectors and two broadcasts.
-        operands = row.words * width + 2 if row.narrow_terms else width + 2
-        return min(_L1_WAYS, (vectors.registers - operands - row.temporaries) // width)
-
-    def cycles_per_row(width: int) -> float:
-        def tile(used: int) -> float:
-            return max(rows(width) * used, rows(width) + used, CHAINS) if used else 0
-
-        needed = math.ceil((columns or 0) / vectors.lanes) or CHAINS * width
-        whole, rest = divmod(needed, width)
-        return (whole * tile(width) + tile(rest)) / (rows(width) * needed)
-
-    per_panel = PANEL // vectors.lanes
-    widths = [width for width in range(per_panel, 5, per_panel) if rows(width) >= THIN]
-    best = min(widths, key=lambda w: (round(cycles_per_row(w), 2), -w * rows(w), -rows(w)))
-    return rows(best), best * vectors.lanes
 
 
 def _streaming_variants(traits: Traits, cpu: Cpu) -> list[CpuVariant]:
@@ -359,7 +225,7 @@ def _streaming_variants(traits: Traits, cpu: Cpu) -> list[CpuVariant]:
     nc = _scratch(cpu) // (4 * _STREAMS * F32_BYTES)
     kc, fetch = _STREAMS, Fetch.NEXT_BLOCK
     if cpu.prefetch_fills_l1:  # all the rows of a block, and of the next, may share one set
-        kc, fetch = _STREAMS if Access.PACKED_PER_BLOCK in (lhs, rhs) else _L1_WAYS, Fetch.NOTHING
+        kc, fetch = _STREAMS if Access.PACKED_PER_BLOCK in (lhs, rhs) else L1_WAYS, Fetch.NOTHING
     return [
         Outer(mr, nr, mr, nc // nr * nr, kc, mr, jobs_per_worker=2, lhs=lhs, rhs=rhs, fetch=fetch)
         for mr, nr in [(1, wide), register_tile(cpu.vectors, columns)]
@@ -381,7 +247,7 @@ def _few_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
     # long streams, and spares a shallow K the start of many workgroups. Otherwise one tile is
     # enough.
     wide = lhs is Access.PACKED_PER_BLOCK or traits.rhs.order is Order.ACROSS_K or is_shallow
-    nc = _fit(_FEW_WIDTH // nr * nr, traits.rhs.extent, nr) if wide else nr
+    nc = fit(_FEW_WIDTH // nr * nr, traits.rhs.extent, nr) if wide else nr
     # This block, the next and the accumulators get at most a quarter of the scratch each.
     kc = min(_FEW_DEPTH, _scratch(cpu) // (4 * F32_BYTES * nc) // PANEL * PANEL)
     rows = _FEW_TILES * mr
@@ -399,11 +265,11 @@ def _many_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
     block = part if rhs is Access.PACKED_PER_BLOCK or traits.rhs.is_word else 2 * part
     aspect = _ASPECT_ACROSS_K if traits.rhs.order is Order.ACROSS_K else _ASPECT
     width = math.sqrt(block / (1 if lhs is Access.PACKED_PER_BLOCK else aspect))
-    nc = _fit(max(1, round(width / nr)) * nr, traits.rhs.extent, nr)
+    nc = fit(max(1, round(width / nr)) * nr, traits.rhs.extent, nr)
     # If one block covers K, the scratch holds only one tile's accumulators, so the block may be
     # larger.
     is_one_pass = traits.depth is not None and traits.depth * nc <= block * 4 // 3
-    kc = _fit((2 if is_one_pass else 1) * block // nc // PANEL * PANEL, traits.depth, PANEL)
+    kc = fit((2 if is_one_pass else 1) * block // nc // PANEL * PANEL, traits.depth, PANEL)
     mc = part // max(nc, kc if lhs is Access.PACKED_PER_BLOCK else 0)
     if is_one_pass:
         nc = max(nc, min(block // kc, _MAX_COLUMNS) // nr * nr)
@@ -420,8 +286,8 @@ def _many_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
         small = max(_SMALL_WEIGHTS, _scratch(cpu) // (_SMALL_SHARE * F32_BYTES))
         is_small = columns and columns <= min(small // depth, _MAX_COLUMNS)
         is_wide = is_small or depth <= _SHALLOW
-        nc = _fit(_MAX_COLUMNS // nr * nr if is_wide else 2 * nr, columns, nr)
-        mc, kc = min(mc, _SMALL_WORKGROUP_ROWS), _fit(depth, depth, PANEL)
+        nc = fit(_MAX_COLUMNS // nr * nr if is_wide else 2 * nr, columns, nr)
+        mc, kc = min(mc, _SMALL_WORKGROUP_ROWS), fit(depth, depth, PANEL)
     narrow = traits.rhs.extent is not None and traits.rhs.extent <= _NARROW_COLUMNS
     cold = narrow and lhs is Access.IN_PLACE and traits.lhs.order is Order.ALONG_K
     is_cached = is_ready and (traits.lhs.extent or math.inf) * (depth or 0) <= _CACHED_ELEMENTS
@@ -469,17 +335,17 @@ def _scratch_for(rows: PackedRows, least: int, cpu: Cpu) -> int | None:
 
 
 def _shrink(variant: CpuVariant, traits: Traits, lanes: int) -> CpuVariant:
-    mr, unit = _fit(variant.mr, traits.lhs.extent, 1), min(PANEL, variant.kc)
+    mr, unit = fit(variant.mr, traits.lhs.extent, 1), min(PANEL, variant.kc)
     if variant.form == Outer.form and traits.lhs.extent:
         mr = _even_rows(mr, variant.nr // lanes, traits.lhs.extent)
     if traits.run:  # a block holds whole taps
         unit = math.lcm(traits.run, variant.k_unit)
-    kc = _fit(max(1, variant.kc // unit) * unit, traits.depth, unit)
+    kc = fit(max(1, variant.kc // unit) * unit, traits.depth, unit)
     return replace(
         variant,
         mr=mr,
-        mc=_fit(math.ceil(variant.mc / mr) * mr, traits.lhs.extent, mr),
-        nc=_fit(variant.nc, traits.rhs.extent, variant.nr),
+        mc=fit(math.ceil(variant.mc / mr) * mr, traits.lhs.extent, mr),
+        nc=fit(variant.nc, traits.rhs.extent, variant.nr),
         kc=variant.kc if variant.lhs is Access.PACKED_ONCE else kc,
     )
 
@@ -492,11 +358,3 @@ def _even_rows(mr: int, width: int, rows: int) -> int:
         return whole * max(height * width, CHAINS) + (rest and max(rest * width, CHAINS))
 
     return mr - 1 if mr > 1 and cycles(mr - 1) < _WORTH_A_ROW * cycles(mr) else mr
-
-
-def _fit(block: int, extent: int | None, unit: int) -> int:
-    """The smallest multiple of `unit` that covers a static extent in as few blocks as `block`."""
-    if extent is None:
-        return block
-    parts = max(1, math.ceil(extent / block))
-    return max(1, math.ceil(extent / parts / unit)) * unit

@@ -33,6 +33,8 @@ class Access(StrEnum):
     """From a copy of one block in the worker's scratch, which is packed and widened to f32."""
     INDIRECT = "indirect"
     """In place, through a table with the address of each tap of a convolution."""
+    PADDED_IMAGE = "padded-image"
+    """From a copy of a convolution's image in the scratch, which all its taps share."""
     PACKED_ONCE = "resident"
     """From whole rows that a workgroup computes once, and keeps in the worker's scratch."""
 
@@ -100,6 +102,7 @@ class Outer(_OnCpu):
     """An accumulator holds neighbouring columns, and each step of K adds an outer product."""
 
     form: ClassVar = _OUTER
+    lhs_choices: ClassVar = (Access.IN_PLACE, Access.PACKED_PER_BLOCK, Access.INDIRECT)
     lhs: Access
     rhs: Access
     fetch: Fetch = Fetch.NOTHING
@@ -109,7 +112,7 @@ class Outer(_OnCpu):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require(self.lhs, Access.IN_PLACE, Access.PACKED_PER_BLOCK, Access.INDIRECT)
+        _require(self.lhs, *self.lhs_choices)
         _require(self.rhs, Access.IN_PLACE, Access.PACKED_PER_BLOCK)
 
     @property
@@ -122,18 +125,12 @@ class OnMatrixUnit(Outer):
     """The registers hold squares of words. The rows are always packed, through a table or not."""
 
     form: ClassVar = _MATRIX
+    lhs_choices: ClassVar = (Access.PACKED_PER_BLOCK, Access.INDIRECT, Access.PADDED_IMAGE)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require(self.lhs, Access.PACKED_PER_BLOCK, Access.INDIRECT)
         if self.mr != SQUARES or self.nr % SQUARES:
-            raise ValueError(
-                f"a matrix unit's tile has {SQUARES} rows, and whole squares: {self!r}"
-            )
-
-    @property
-    def k_unit(self) -> int:
-        return PANEL if self.lhs is Access.PACKED_PER_BLOCK else 1
+            raise ValueError(f"a matrix unit takes {SQUARES} by {SQUARES}: {self!r}")
 
     @property
     def takes_rows_in_turn(self) -> bool:

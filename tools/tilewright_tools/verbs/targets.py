@@ -2,7 +2,7 @@ import argparse
 from collections.abc import Iterator
 
 from tilewright.core.resolve_targets import HOST, resolve_target
-from tilewright.schedule.cpu_heuristics import register_tile
+from tilewright.schedule.traits import register_tile
 from tilewright.targets import CPUS, GPUS, Target
 from tilewright.targets.table import KIB
 from tilewright_runtime import LoadError

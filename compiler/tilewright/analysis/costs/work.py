@@ -14,7 +14,7 @@ from tilewright.mlir.contraction import ROUNDS, as_contraction
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import RESHAPES, view_of
-from tilewright.schedule.cpu_variants import PackedOnce, cpu_schedules
+from tilewright.schedule.cpu_variants import OnMatrixUnit, PackedOnce, cpu_schedules
 from tilewright.targets import Cpu, Gpu
 from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN, Work
 from tilewright_runtime.signature import Signature
@@ -140,7 +140,7 @@ def _products_per_lane(tiled: TiledContraction, processor: Cpu | Gpu) -> int:
         )
         return microkernel.products if microkernel else 1
     row = tiled.word_microkernel(processor.vectors) if isinstance(processor, Cpu) else None
-    return row.products if row else 1
+    return (row if isinstance(variant, OnMatrixUnit) else row.on_vectors).products if row else 1
 
 
 def _of_loops(op: ir.Operation, sizes: Sizes) -> Formula:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.fusions import follow
@@ -75,37 +75,48 @@ class Epilogue:
                     line.claim(Run(column, 1))
 
     def finish(
+        self, point: Point, acc: Mapping[ir.Value, Matrix], rows: Span, columns: Span, lanes: int
+    ) -> None:
+        """For a tile. The loops stay rolled, so that the code does not grow with the tile."""
+        for row in emit.loop(0, rows.length):
+            in_row = point.at(self.rows, rows.start + row)
+            for run in self._runs(point, columns, lanes):
+                self._finish_run(in_row, acc, row, run, columns)
+
+    def finish_strips(
         self,
         point: Point,
         acc: Mapping[ir.Value, Matrix],
         rows: Span,
         columns: Span,
         lanes: int,
-        next_tile: tuple[Index, Index] | None = None,
+        next_tile: tuple[Index, Index],
+        row_at: Callable[[Index], tuple[Index, emit.Condition]],
     ) -> None:
-        """For a tile. The loops stay rolled, so that the code does not grow with the tile.
+        """For a high tile, column by column, so that what the rows share stays in registers.
 
-        Given the first row and column of the next tile, each row prefetches its like in that one.
+        Each row prefetches its like in the tile that starts at the row and column `next_tile`.
         """
-        is_ragged = point.extent(self.columns).factor % lanes != 0
-
-        def finish_run(row: Index, run: Run) -> None:
-            if next_tile:
-                later = replace(point, lanes=self.columns).at(self.rows, next_tile[0] + row)
+        for run in self._runs(point, columns, lanes):
+            for row in emit.loop(0, rows.length):
+                later = replace(point, lanes=self.columns).at(
+                    self.rows, row_at(next_tile[0] + row)[0]
+                )
                 self._fetch_run(later, Run(next_tile[1] + run.start, lanes))
-            loaded = {x: tile.row(row).load(Run(run.start, lanes)) for x, tile in acc.items()}
-            totals = {x: vectors.recast(loaded[x], x.type.element_type) for x in loaded}
-            run = replace(run, start=columns.start + run.start)
-            self.store(point.at(self.rows, rows.start + row).at(self.columns, run).knowing(totals))
+                own, exists = row_at(rows.start + row)
+                for _ in emit.when(exists):
+                    self._finish_run(point.at(self.rows, own), acc, row, run, columns)
 
-        if next_tile:  # a matrix unit's tile is high, so what each column needs stays in registers
-            for run in runs(Index(0), columns.length, lanes, is_ragged):
-                for row in emit.loop(0, rows.length):
-                    finish_run(row, run)
-            return
-        for row in emit.loop(0, rows.length):
-            for run in runs(Index(0), columns.length, lanes, is_ragged):
-                finish_run(row, run)
+    def _runs(self, point: Point, columns: Span, lanes: int) -> Iterator[Run]:
+        return runs(Index(0), columns.length, lanes, point.extent(self.columns).factor % lanes != 0)
+
+    def _finish_run(
+        self, point: Point, acc: Mapping[ir.Value, Matrix], row: Index, run: Run, columns: Span
+    ) -> None:
+        loaded = {x: tile.row(row).load(Run(run.start, run.width)) for x, tile in acc.items()}
+        totals = {x: vectors.recast(loaded[x], x.type.element_type) for x in loaded}
+        run = replace(run, start=columns.start + run.start)
+        self.store(point.at(self.columns, run).knowing(totals))
 
     def _fetch_run(self, point: Point, run: Run) -> None:
         for line in self._result_rows(point):

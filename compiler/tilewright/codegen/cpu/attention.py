@@ -245,7 +245,7 @@ class _QueryBlock:
     def _multiply(
         self, lhs: Block, rhs: Block, acc: Matrix, is_first: bool, widths: list[int]
     ) -> None:
-        """A tile of rows by all the columns. `widths` are those that a tile can have, in vectors."""
+        """A tile of rows by all the columns. A tile can be any of the `widths`, in vectors."""
         variant, unit, depth_unit = self.variant, self.kernel.unit, lhs.depth.length.static or 1
         if isinstance(variant, OnMatrixUnit):  # zeros pad both operands to whole squares
             lhs = replace(lhs, depth=Span(Index(0), lhs.depth.length.ceildiv(PANEL) * PANEL))

@@ -22,6 +22,7 @@ from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.views import view_of
 from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, cpu_schedules
+from tilewright.schedule.padded_images import PaddedImage
 from tilewright.targets import Cpu
 
 
@@ -38,9 +39,18 @@ class ContractionKernel:
         contractions = [read_contraction(op) for op in scheduled_ops(function)]
         first, schedule = contractions[0], cpu_schedules(contractions[0].mmt4d)[position]
         *_, batch, rows, columns = map(tuple, [[], *first.result.groups])
-        shape, windows = shape_of(first.result.value), None
-        if schedule.variants[0].lhs is Access.INDIRECT and first.lhs.source:
+        shape, access, windows, image = (
+            shape_of(first.result.value),
+            schedule.variants[0].lhs,
+            None,
+            None,
+        )
+        if access in (Access.INDIRECT, Access.PADDED_IMAGE) and first.lhs.source:
             windows = Windows.of(first.lhs.value, *[[], *first.lhs.source.groups][-3:])
+        if windows and access is Access.PADDED_IMAGE:
+            image = PaddedImage.of(windows.view, windows.positions, windows.taps)
+            assert image is not None
+            windows = windows.as_pixels(image)
         acc = {each.result.value: tuple(range(len(shape))) for each in contractions}
         lhs, prologue = _factor(first.lhs), None
         if first.lhs.source and any(x.lhs is Access.PACKED_ONCE for x in schedule.variants):
@@ -48,7 +58,7 @@ class ContractionKernel:
         rhs = {each.result.value: _factor(each.rhs) for each in contractions}
         epilogue = Epilogue.of(function, acc, rows, columns)
         row = first.word_microkernel(cpu.vectors)
-        problem = Problem(lhs, rhs, windows, prologue, epilogue, cpu.vectors, row)
+        problem = Problem(lhs, rhs, windows, prologue, epilogue, cpu.vectors, row, image)
         return ContractionKernel(problem, schedule, dict(enumerate(shape)), batch)
 
     @property
@@ -58,7 +68,11 @@ class ContractionKernel:
         return [product(self.sizes[axis] for axis in loop) for loop in loops]
 
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
-        return partition.count_blocks(self.schedule, workload, workers)
+        return partition.count_blocks(self.schedule, self._multiplied(workload), workers)
+
+    def _multiplied(self, workload: Sequence[Index]) -> list[Index]:
+        (batch, rows, columns), image = workload, self.problem.image
+        return [batch, image.positions(rows) if image else rows, columns]
 
     def describe(self) -> list[str]:
         return [str(variant) for variant in self.schedule.variants]
@@ -68,7 +82,7 @@ class ContractionKernel:
 
     def emit(self, bindings: Bindings) -> None:
         variants, point = self.schedule.variants, Point(bindings, self.sizes)
-        sizes = [size.evaluate(bindings.size) for size in self.workload]
+        sizes = self._multiplied([size.evaluate(bindings.size) for size in self.workload])
         scratch = allocate_scratch(max(map(self.scratch_elements, variants)))
         packed = [PackingBuffer.size(x.nc, x.kc) for x in variants if self.problem.packs_halves(x)]
         halves = allocate_scratch(max(packed), ir.F16Type.get()) if packed else None

@@ -56,6 +56,8 @@ def scratch_parts(problem: Problem, variant: CpuVariant) -> list[int]:
     rhs = PackingBuffer.size(nc, kc) * (variant.rhs is packed and not problem.packs_halves(variant))
     if isinstance(variant, PackedOnce):
         acc, lhs = mc * _region_width(variant), PackingBuffer.size(mc, row_words(variant))
+    if problem.image:
+        lhs = PackingBuffer.size(mc + problem.image.reach, problem.run)
     table = problem.windows.scratch if problem.windows else 0
     remainder = nc * PANEL * len(problem.contractions) * problem.has_remainder(variant)
     parts = acc * len(problem.contractions), lhs, rhs, table, remainder
@@ -152,7 +154,12 @@ class LoopNest:
                     )
             for _ in emit.when(finishes):
                 together = epilogue.width(self.point, problem.unit.lanes, variant.nr)
-                epilogue.finish(self.point, acc, rows, columns, together, ahead)
+                if ahead:
+                    epilogue.finish_strips(
+                        self.point, acc, rows, columns, together, ahead, problem.row_at
+                    )
+                else:
+                    epilogue.finish(self.point, acc, rows, columns, together)
 
     def _after(self, rows: Span, columns: Span) -> tuple[Index, Index]:
         """The first row and column of the workgroup's next region. The last is its own next."""
@@ -220,7 +227,7 @@ class LoopNest:
         used = math.ceil((variant.nr if columns is None else columns) / lanes)
         widths = tile_sizes(used, variant.nr // lanes)
         if isinstance(variant, OnMatrixUnit):
-            streams_rows = not variant.takes_rows_in_turn
+            streams_rows = not variant.takes_rows_in_turn and not self.problem.image
             MatrixTile(tile, remainder, streams_rows).run(heights, tile_sizes(used, 2))
         elif isinstance(variant, PackedOnce) and tile.rhs.quantized:
             multiplier = Multiplier.of_integers(variant.row_type, tile.rhs.quantized[0], tile.unit)
@@ -236,7 +243,10 @@ class LoopNest:
     def _pack(self, operands: _Operands) -> _Operands:
         problem, variant, lhs, rhs = self.problem, self.variant, operands.lhs, operands.rhs
         area = self._area(_LHS, variant.mc, variant.kc)
-        if self.table and isinstance(variant, OnMatrixUnit):
+        if self.table and problem.image:
+            area = self._area(_LHS, variant.mc + problem.image.reach, problem.run)
+            lhs = area.as_image(lhs, self.table, self.batch, problem.image)
+        elif self.table and isinstance(variant, OnMatrixUnit):
             lhs = area.as_windows(lhs, self.table, self.batch, problem.run)
         elif variant.lhs is Access.PACKED_PER_BLOCK:
             across = variant.form == Outer.form and lhs.matrix.rows.is_contiguous(variant.mr)
@@ -301,4 +311,6 @@ class LoopNest:
     def _row_tiles(self) -> RowTiles:
         problem = self.problem
         rows = self.point.extent(problem.epilogue.rows).static
+        if rows and problem.image:
+            rows = problem.image.positions(Index(rows)).static
         return RowTiles(self.variant, problem.unit.lanes, rows, problem.lhs.layout.rows.is_tiled)

@@ -8,6 +8,7 @@ to whole squares along K. Rows past the last one are multiplied too, and their r
 """
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 from tilewright.codegen.common.blocks import Block
@@ -34,13 +35,11 @@ class MatrixTile:
 
         def of_height(height: int) -> None:
             for column, used in emit.blocks(columns, 2 * SIDE):
-                emit.specialize(
-                    used.ceildiv(SIDE), widths, lambda x, at=column: self._square(height, x, at)
-                )
+                emit.specialize(used.ceildiv(SIDE), widths, partial(self._squares, column, height))
 
         emit.specialize(rows.ceildiv(SIDE), sorted({-(-x // SIDE) for x in heights}), of_height)
 
-    def _square(self, height: int, width: int, column: Index) -> None:
+    def _squares(self, column: Index, height: int, width: int) -> None:
         tile, depth = self.tile, self.tile.lhs.depth.length
         places = {
             2 * i + j: tile.acc.corner(i * SIDE, column + j * SIDE)
@@ -48,11 +47,12 @@ class MatrixTile:
         }
         whole = depth if tile.depth_unit % SIDE == 0 else depth - depth % SIDE
         is_ragged = whole is not depth and whole < depth
-        emit.branch(
-            tile.is_first,
-            lambda: [amx.zero(register) for register in places],
-            lambda: [amx.load(*each) for each in places.items()],
-        )
+        for _ in emit.when(tile.is_first):
+            for register in places:
+                amx.zero(register)
+        for _ in emit.when(emit.negate(tile.is_first)):
+            for register, place in places.items():
+                amx.load(register, place)
         for k in emit.loop(0, whole, SIDE):
             self._step(height, width, k, tile.rhs.part(column, Index(SIDE)), k)
             if tile.lookahead:

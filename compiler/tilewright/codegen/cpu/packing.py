@@ -15,8 +15,10 @@ from tilewright.codegen.cpu.taps import POSITIONS, TapTable
 from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.mlir import arith, emit, ir, vector
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import Extent
+from tilewright.mlir.extents import ONE, Extent
 from tilewright.mlir.scalars import Scalar, integer
+from tilewright.mlir.views import Dimension
+from tilewright.schedule.padded_images import PaddedImage
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import VectorUnit
 
@@ -71,6 +73,15 @@ class PackingBuffer:
                     for start, width in pieces:
                         writer.store(Run(k, width, skip=start), tap.plus(start).load(width))
         return _from_origin(packed, block)
+
+    def as_image(self, block: Block, table: TapTable, batch: Index, image: PaddedImage) -> Block:
+        """Copies each pixel once that the block's windows cover. The buffer is one pixel deep."""
+        rows, depth = block.rows, Span(Index(0), Index(self.depth))
+        pixels = Block(block.matrix, Span(rows.start, rows.length + image.reach), depth)
+        packed = self.as_windows(pixels, table, batch, self.depth).matrix
+        taps = [(Extent(n), Extent(apart * _row_stride(self.depth))) for n, apart in image.taps]
+        columns = Dimension((*taps, (Extent(self.depth), ONE)))
+        return _from_origin(replace(packed, columns=columns), block)
 
     def as_panels(self, block: Block, width: int) -> Block:
         """Copies the block so that the `width` rows of a tile are neighbours at each step of K."""

@@ -14,9 +14,10 @@ from tilewright.codegen.cpu.prologue import Prologue
 from tilewright.codegen.cpu.taps import Windows
 from tilewright.core.storage.integer_formats import IntegerFormat
 from tilewright.mlir import ir, tensors
-from tilewright.mlir.emit import Index
+from tilewright.mlir.emit import Condition, Index
 from tilewright.mlir.extents import Extent
 from tilewright.schedule.cpu_variants import Access, CpuVariant, OnMatrixUnit
+from tilewright.schedule.padded_images import PaddedImage
 from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import TILE_ROWS, Microkernel
 
@@ -54,6 +55,8 @@ class Problem:
     unit: VectorUnit
     in_words: Microkernel | None = None
     """The microkernel, if a step of K is a word with two bf16 or four bytes."""
+    image: PaddedImage | None = None
+    """If the rows are its positions. Each of the `windows` is then one of its pixels."""
 
     @property
     def depth(self) -> Extent:
@@ -71,6 +74,10 @@ class Problem:
             return self.in_words
         row, is_one_block = self.in_words.on_vectors, variant.kc >= (self.depth.static or math.inf)
         return row.single if variant.kc % row.words and not is_one_block else row
+
+    def row_at(self, position: Index) -> tuple[Index, Condition]:
+        """The row of the result that a tile's row stands for, and whether there is one."""
+        return self.image.row_at(position) if self.image else (position, True)
 
     def has_remainder(self, variant: CpuVariant) -> bool:
         """Whether a block of K can end inside one of a matrix unit's squares."""

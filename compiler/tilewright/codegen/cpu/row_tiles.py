@@ -8,8 +8,8 @@ from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.cpu.tiles import tile_sizes
 from tilewright.mlir import emit
 from tilewright.mlir.emit import Index
-from tilewright.schedule.cpu_heuristics import CHAINS
-from tilewright.schedule.cpu_variants import Access, CpuVariant, Outer, PackedOnce
+from tilewright.schedule.cpu_variants import Access, CpuVariant, OnMatrixUnit, Outer, PackedOnce
+from tilewright.schedule.traits import CHAINS
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class RowTiles:
     @property
     def least_count(self) -> int:
         """The fewest tiles that a workgroup is likely to have, for `Lookahead.least_turns`."""
-        return math.ceil(min(self.all_rows or 1, self.variant.mc) / self.variant.mr / 2)
+        count = math.ceil(min(self.all_rows or 1, self.variant.mc) / self.variant.mr)
+        return count if isinstance(self.variant, OnMatrixUnit) else math.ceil(count / 2)
 
     @property
     def _known_loan(self) -> int:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tilewright.codegen.common import vectors
@@ -26,6 +26,7 @@ from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.views import Strides, View, view_of
+from tilewright.schedule.padded_images import PaddedImage
 from tilewright.schedule.runs import run_length
 from tilewright.targets.table import LINE_OF_F32
 
@@ -55,6 +56,11 @@ class Windows:
         if (run := run_length(view, rest)) > 1:
             return Windows(view, shape, batch, positions, rest[:-1], run, rest[-1])
         return Windows(view, shape, batch, positions, rest, 1)
+
+    def as_pixels(self, image: PaddedImage) -> Windows:
+        """A window of one tap for each position of the padded image."""
+        sides = {axis: Extent(padded) for axis, (_, padded) in image.sides.items()}
+        return replace(self, shape=[sides.get(*each) for each in enumerate(self.shape)], taps=())
 
     def cuts(self, bound: Strides) -> bool:
         """Whether the bound can fall inside a run."""

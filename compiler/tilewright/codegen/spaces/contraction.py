@@ -21,9 +21,19 @@ from tilewright.codegen.spaces.space import (
 )
 from tilewright.mlir import ir, tensors
 from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES
-from tilewright.schedule.cpu_variants import Access, CpuVariant, Dot, Fetch, Outer, from_fields
+from tilewright.schedule.cpu_variants import (
+    SQUARES,
+    Access,
+    CpuVariant,
+    Dot,
+    Fetch,
+    OnMatrixUnit,
+    Outer,
+    from_fields,
+)
 from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Schedule
 from tilewright.targets import Cpu
+from tilewright.targets.microkernels import FMA
 
 _UNROLLS, _LINES_AHEAD = (1, 2, 4, 8), (0, 4, 8, 16, 32)
 _DEPTHS = (64, 128, 256, 512, 1024)
@@ -32,6 +42,7 @@ _PARTS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 _MAX_ROWS = 14
 _SCALES = (0.25, 0.5, 2, 4)
 _TILES_IN_TURN, _PACKED_ONCE_ROWS = (1, 2, 4), 256
+_WHOLE_K = Access.PACKED_ONCE, Access.PADDED_IMAGE
 
 
 @dataclass
@@ -54,8 +65,8 @@ class ContractionSpace(VariantSpace):
             plan.fetch,
         ) not in self._orders(plan.lhs):
             return False
-        is_packed_once = plan.lhs is Access.PACKED_ONCE
-        if plan.kc != self._depth if is_packed_once else plan.kc % self._k_unit(plan):
+        has_whole_k = plan.lhs in _WHOLE_K
+        if plan.kc != self._depth if has_whole_k else plan.kc % self._k_unit(plan):
             return False
         return self.kernel.scratch_elements(plan) * F32_BYTES <= MAX_SCRATCH_BYTES
 
@@ -127,12 +138,12 @@ class ContractionSpace(VariantSpace):
         """With blocks of whole tiles."""
         fields = plan.to_fields() | changes
         draft = from_fields(fields | {"mc": fields["mr"], "nc": fields["nr"], "kc": PANEL})
-        is_packed_once = draft.lhs is Access.PACKED_ONCE
+        has_whole_k = draft.lhs in _WHOLE_K
         return replace(
             draft,
             mc=whole(fields["mc"], draft.mr),
             nc=whole(fields["nc"], draft.nr),
-            kc=self._depth or 0 if is_packed_once else whole(fields["kc"], self._k_unit(draft)),
+            kc=self._depth or 0 if has_whole_k else whole(fields["kc"], self._k_unit(draft)),
         )
 
     @property
@@ -148,15 +159,19 @@ class ContractionSpace(VariantSpace):
         own, unit, problem = self.default, self.cpu.vectors, self.kernel.problem
         if isinstance(own, Dot):
             return [(own.mr, own.nr)]
+        if isinstance(own, OnMatrixUnit):
+            return [(SQUARES, SQUARES * count) for count in (1, 2, 4)]
         heights = range(1, (POSITIONS if problem.windows else _MAX_ROWS) + 1)
         widths = range(PANEL // unit.lanes, unit.registers // 2, PANEL // unit.lanes)
         # Registers also hold a step's vectors and a broadcast, and twice as many if they are
         # unpacked.
-        besides = 1 if own.form == Outer.form else 2
+        row = problem.microkernel(own) or FMA
+        besides = row.words if own.form == Outer.form else 2
         fitting = [
             (mr, width * unit.lanes)
             for mr, width in product(heights, widths)
-            if mr * width + besides * ((width if mr > 1 else 1) + 1) <= unit.registers
+            if mr * width + besides * ((width if mr > 1 else 1) + 1)
+            <= unit.registers - row.temporaries
             and (mr == own.mr or not problem.lhs.layout.rows.is_tiled)
         ]
         return list(dict.fromkeys([(own.mr, own.nr), *fitting]))
@@ -186,6 +201,8 @@ class ContractionSpace(VariantSpace):
         if lhs is Access.PACKED_ONCE:
             return [(False, x) for x in (Fetch.NEXT_PANEL, Fetch.NOTHING, Fetch.NEXT_ROWS)]
         orders = [(False, Fetch.NOTHING), (True, Fetch.NOTHING)]
+        if isinstance(self.default, OnMatrixUnit):
+            return [*orders, (True, Fetch.NEXT_PANEL), (False, Fetch.NEXT_ROWS)]
         if self.default.form == Dot.form or any(
             x.int_format for x in self.kernel.problem.contractions.values()
         ):

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from tilewright.schedule.cpu_heuristics import CHAINS, F32_BYTES
-from tilewright.schedule.cpu_variants import Access, CpuVariant, Fetch
+from tilewright.schedule.cpu_heuristics import F32_BYTES
+from tilewright.schedule.cpu_variants import Access, CpuVariant, Fetch, OnMatrixUnit
+from tilewright.schedule.traits import CHAINS
 from tilewright.targets import Cpu
 
 # A core starts two multiply-adds and two loads in a cycle.
@@ -47,6 +48,10 @@ def tile_cycles(variant: CpuVariant, rows: int, columns: int, depth: int, lanes:
     """Of all the register tiles, those at the edges included."""
 
     def tile(height: int, width: int) -> float:
+        if isinstance(variant, OnMatrixUnit):  # a square of each operand takes a cycle for a step
+            height = math.ceil(height / lanes)
+            stores = math.ceil(depth / variant.kc) * height * width * lanes
+            return depth * max(height * width, height + width) + stores
         step = max(height * width, height + width, CHAINS) / _PIPES
         step = max(step, width * lanes * F32_BYTES / _L2_BYTES) + (height + width) / 16
         return depth * step + math.ceil(depth / variant.kc) * (_TILE_CYCLES + height * width)

@@ -7,7 +7,8 @@ the negative ones too, so that no input can saturate it. Every target gets the s
 
 import numpy as np
 
-from tilewright.core.storage.compensation import Moments, round_compensating
+from tilewright.core.statistics import Moments
+from tilewright.core.storage.compensation import round_compensating
 from tilewright.targets.microkernels import NARROW_TERMS
 
 WORD = 4

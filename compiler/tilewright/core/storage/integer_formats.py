@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from tilewright.core.storage.compensation import Moments, round_compensating
+from tilewright.core.statistics import Moments
+from tilewright.core.storage.compensation import round_compensating
 from tilewright_runtime.threads import usable_cpus
 
 GROUP = 32

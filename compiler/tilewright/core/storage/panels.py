@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.core.constants import Constants
-from tilewright.core.storage.compensation import Moments
+from tilewright.core.statistics import Moments
 from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.core.storage.uses import hoisted
 from tilewright.mlir import attributes, ir, ops, tensor, tensors

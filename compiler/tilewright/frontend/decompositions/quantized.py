@@ -3,7 +3,7 @@
 Each is written as its definition. `fold-dequantization` finds the integers again.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from tilewright.frontend.decompositions.registry import decomposes, widened
 
 PREFIX = "quantized_decomposed::"
 
-Number = Tensor | float
+Number: TypeAlias = Tensor | float
 
 
 @decomposes(f"{PREFIX}quantize_per_tensor")

@@ -102,7 +102,7 @@ class Layer:
 
     @property
     def order(self) -> Axes:
-        """Of the source's axes among its bytes. An image keeps its own, and a matrix ends with K."""
+        """Of the source's axes among its bytes. An image keeps its own; a matrix ends with K."""
         loops, last = self.source.axes, () if self.windows.views else self.depth
         return tuple(sorted(range(len(loops)), key=lambda axis: loops[axis] in last))
 

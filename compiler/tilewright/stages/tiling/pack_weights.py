@@ -43,7 +43,12 @@ def pack_weights(unit: Unit, _options: Options) -> None:
             if key not in packed and chosen:
                 seen = unit.observation(chosen.observed)
                 packed[key] = made = QuantizedPanels.make(
-                    constants, weight, groups, PANEL, chosen.int_format, seen and seen.moments
+                    constants,
+                    weight,
+                    groups,
+                    PANEL,
+                    chosen.int_format,
+                    seen.moments if seen else None,
                 )
                 kind = f"int{chosen.bits} weights, a scale for each {GROUP}"
                 described.append(describe_layer(pack, kind, made.error))

@@ -41,7 +41,7 @@ _AS_ACCURATE, _NEGLIGIBLE = 1.25, 0.02
 # A layer whose output would be off by more than this share of its deviation stays in floats.
 _TOO_SENSITIVE = 0.1
 _NO_LAYER = (
-    "no matmul or convolution multiplies int8, since none has a constant weight that gains from it; "
+    "nothing multiplies int8: no matmul or convolution has a constant weight that gains from it; "
     "`tilewright inspect` gives the reasons"
 )
 
@@ -104,7 +104,7 @@ def _quantize(
     described = {}
     for layer, values in zip(siblings, exact, strict=True):
         weights = IntegerWeights.rounding(layer, values, grid, seen)
-        error = seen and output_error(seen, grid, values, weights.decoded(grid))
+        error = output_error(seen, grid, values, weights.decoded(grid)) if seen else None
         if error and error > _TOO_SENSITIVE:
             described[layer.op] = describe_layer(layer.op, f"floats: int8 is off by {error:.0%}")
         else:

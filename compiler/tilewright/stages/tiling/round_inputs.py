@@ -23,7 +23,6 @@ from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import arith, ir, ops, tensors
 from tilewright.mlir.contraction import build_contraction, contractions
-from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Operand, convert_float, generic, number_of
 from tilewright.mlir.views import view_again, view_of
 from tilewright.stages.tiling.layers import Layer, Windows, layers
@@ -70,7 +69,7 @@ def round_inputs(unit: Unit, options: Options) -> None:
     for twin in roundings[bf16].twins:
         if takes_pairs(twin) and _is_large_image(twin.result):
             element = tensors.element_type(twin.operands[0])
-            stand_in(twin, partial(_converted, twin.result, element), options)
+            stand_in(twin.operands[0], twin, partial(_converted, twin.result, element), options)
     constants.drop_unused()
 
 
@@ -131,18 +130,17 @@ class _Rounding:
         if value in self.constants:
             name = f"{self.constants.name(value)}.bf16"
             return self.constants.load(name, self.constants.values(value), ir.BF16Type.get())
-        if isinstance(self._element, ir.BF16Type) and (pool := MaxPool.behind(value)):
-            lowest = Scalar.constant(-math.inf, self._element)
-            pooled = pool.of(self.of(pool.windows.source), lowest, _larger)
-            value.replace_all_uses_with(_converted(pooled, tensors.element_type(value)))
-            return pooled
+        is_f32 = isinstance(tensors.element_type(value), ir.F32Type)
+        pool = MaxPool.behind(value) if is_f32 and isinstance(self._element, ir.BF16Type) else None
+        if pool and _is_large_image(pool.windows.source):
+            with ops.before(pool.op.op):
+                pooled = pool.of(self.of(pool.windows.source), -math.inf, ir.F32Type.get())
+                narrow = _converted(pooled, self._element)
+                value.replace_all_uses_with(wide := _converted(narrow, ir.F32Type.get()))
+            return self._done.setdefault(wide, narrow)
         rounded = _converted(value, self._element)
         self.twins.append(rounded.owner.operation)
         return rounded
-
-
-def _larger(a: Scalar, b: Scalar) -> Scalar:
-    return a.call(arith.maximumf, b)
 
 
 def _round(scalar: ir.Value, element: ir.Type) -> ir.Value:

@@ -35,12 +35,14 @@ from tilewright.mlir.extents import ONE
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import Operand, generic
 from tilewright.mlir.views import view_of
-from tilewright.schedule.cpu_heuristics import MAX_TILE_ROWS, Order, Side, Traits, choose_schedules
+from tilewright.schedule.cpu_heuristics import choose_schedules
 from tilewright.schedule.gpu_heuristics import contraction_schedule
 from tilewright.schedule.matrix_heuristics import ProblemSizes, units_for
+from tilewright.schedule.padded_images import PaddedImage
 from tilewright.schedule.roles import Roles, assign_roles, extent, innermost
 from tilewright.schedule.runs import run_length
 from tilewright.schedule.schedules import PANEL, Blocking, Schedule, record_schedules
+from tilewright.schedule.traits import MAX_TILE_ROWS, Order, Side, Traits
 from tilewright.targets import Cpu
 
 
@@ -156,7 +158,17 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
     run = _run(roles) // together if op.is_convolution else None
     lhs, rhs = side(roles.lhs, roles.m), side(roles.rhs, roles.n)
     is_f16 = _are_both(op, "f16") and quantization is None
-    return Traits(lhs, rhs, depth and depth // together, run, quantization, together > 1, is_f16)
+    words, image = (
+        depth and depth // together,
+        _padded_image(roles) if run and together > 1 else None,
+    )
+    return Traits(lhs, rhs, words, run, quantization, together > 1, is_f16, image=image)
+
+
+def _padded_image(roles: Roles) -> PaddedImage | None:
+    positions, (*taps, run) = ([*map(roles.lhs.axes.index, x)] for x in (roles.m, roles.k))
+    view = view_of(roles.lhs.value)
+    return PaddedImage.of(view, positions, taps) if view.is_run(run) else None
 
 
 def _tiled(

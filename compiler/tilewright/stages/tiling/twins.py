@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilewright.core.options import Options
-from tilewright.mlir import ir, linalg, ops, tensors
+from tilewright.mlir import arith, ir, linalg, ops, tensors
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import (
@@ -15,6 +15,7 @@ from tilewright.mlir.structured import (
     Structured,
     as_elementwise,
     as_structured,
+    convert_float,
     generic,
     number_of,
     splat_of,
@@ -26,9 +27,10 @@ LEAST_ELEMENTS = 1 << 16
 """A smaller activation stays in L2, where its floats cost little."""
 
 
-def stand_in(rounding: ir.Operation, decode: Callable[[], ir.Value], options: Options) -> None:
-    """Has the other readers of a rounding's input decode its result, if all of them can."""
-    source = rounding.operands[0]
+def stand_in(
+    source: ir.Value, rounding: ir.Operation, decode: Callable[[], ir.Value], options: Options
+) -> None:
+    """Has the readers of the floats decode the twin that `rounding` makes, if all of them can."""
     uses = [(x.owner.operation, x.operand_number) for x in source.uses if x.owner != rounding]
 
     def can_decode(user: ir.Operation) -> bool:
@@ -36,7 +38,8 @@ def stand_in(rounding: ir.Operation, decode: Callable[[], ir.Value], options: Op
         is_later = user.block == rounding.block and rounding.is_before_in_block(user)
         return bool(is_fusion) and is_later and not options.excludes(user)
 
-    if as_elementwise(ops.producer(source)) and all(can_decode(user) for user, _ in uses):
+    is_computed = as_elementwise(ops.producer(source)) or MaxPool.behind(source)
+    if is_computed and all(can_decode(user) for user, _ in uses):
         for user, position in uses:
             with ops.before(user):
                 user.operands[position] = decode()
@@ -60,14 +63,20 @@ class MaxPool:
         return MaxPool(pool, windows) if windows.views and is_plain and start == -math.inf else None
 
     def of(
-        self, image: ir.Value, lowest: Scalar, larger: Callable[[Scalar, Scalar], Scalar]
+        self, image: ir.Value, lowest: float, result: ir.Type, is_unsigned: bool = False
     ) -> ir.Value:
-        """The same pooling of another image."""
+        """The same pooling of another image, whose elements are widened to the `result`'s type."""
+        padding, start = (Scalar.constant(lowest, x) for x in (tensors.element_type(image), result))
         for view in self.windows.views:
-            image = view_again(view, image, lambda _: lowest.value)
-        blank = tensors.empty(tensors.shape(self.op.op.result), lowest.type)
-        return generic(
-            [Operand(image, self.op.inputs[0].axes)],
-            Operand(linalg.fill(lowest.value, outs=[blank]), self.op.init.axes),
-            lambda x, so_far: larger(Scalar(so_far, lowest.is_unsigned), Scalar(x)).value,
+            image = view_again(view, image, lambda _: padding.value)
+
+        def larger(x: ir.Value, so_far: ir.Value) -> ir.Value:
+            if start.is_float:
+                return arith.maximumf(convert_float(x, result), so_far)
+            return Scalar(so_far, is_unsigned).max(Scalar(x)).value
+
+        blank = linalg.fill(
+            start.value, outs=[tensors.empty(tensors.shape(self.op.op.result), result)]
         )
+        windows = Operand(image, self.op.inputs[0].axes)
+        return generic([windows], Operand(blank, self.op.init.axes), larger)

@@ -128,11 +128,12 @@ class _Recipe:
     def squared_errors(self, seen: Statistics) -> np.ndarray:
         """For each channel. Each half of the samples meets the grid that the other would give."""
         parts = ((seen.samples[seen.halves == x], self.grid(seen, [1 - x])) for x in (0, 1))
-        return sum(np.square(grid.nearest(x) - x).sum(0) for x, grid in parts) / len(seen.samples)
+        first, second = (np.square(grid.nearest(x) - x).sum(0) for x, grid in parts)
+        return (first + second) / len(seen.samples)
 
 
 def _some_features(weights: np.ndarray) -> np.ndarray:
-    groups, features, taps, _ = weights.shape
+    groups, features, *_ = weights.shape
     return weights[:, :: max(1, groups * features // _SAMPLED_FEATURES)]
 
 

@@ -7,6 +7,7 @@ max-pooling compares bytes.
 
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.structured import (
+    Axes,
     Operand,
     generic,
 )
@@ -38,24 +40,32 @@ from tilewright.stages.tiling.twins import LEAST_ELEMENTS, MaxPool, stand_in
 _FAITHFUL = 0.03
 
 
+class _Twin(NamedTuple):
+    """Bytes that may stand in for their floats."""
+
+    rounded: Bytes
+    channels: Axes
+    pooled: ir.Value | None
+    """The floats, if the bytes were rounded before a pooling."""
+
+
 @dataclass
 class Storage:
     constants: Constants
     is_unsigned: bool
-    _twins: list[tuple[ir.Operation, Bytes, Quantizer]] = field(default_factory=list)
-    """The roundings whose results may stand in for their inputs."""
+    _twins: list[_Twin] = field(default_factory=list)
     _from_zero: set[ir.Operation] = field(default_factory=set)
     """The roundings whose lowest byte stands for zero."""
 
     def quantize(self, quantizer: Quantizer, seen: Statistics | None) -> Bytes:
         """On a fixed grid, as early as it can be."""
         is_in_order = list(quantizer.order) == sorted(quantizer.order)
-        earlier = is_in_order and (self._before_split(quantizer, seen) or self._pooled(quantizer))
-        if earlier:
+        if earlier := is_in_order and self._before_split(quantizer, seen):
             return earlier
-        rounded = self._rounded(quantizer)
+        pooled = self._pooled(quantizer) if is_in_order else None
+        rounded = pooled or self._rounded(quantizer)
         if is_in_order and seen and _is_worth_storing(seen, quantizer.grid):
-            self._twins.append((rounded.values.value.owner.operation, rounded, quantizer))
+            self._twins.append(_Twin(rounded, quantizer.channels, pooled and quantizer.source))
         return rounded
 
     def narrow(self, unit: Unit, options: Options) -> None:
@@ -66,11 +76,12 @@ class Storage:
                 self._filter_bytes(layer, grid, seen)
         ops.erase_unused(unit.op)
         alive = set(ops.statements(unit.entry))
-        for rounding, rounded, quantizer in self._twins:
-            if rounding in alive:
-                element = tensors.element_type(rounding.operands[0])
-                decode = partial(dequantize, rounded, quantizer.channels, element, self.constants)
-                stand_in(rounding, decode, options)
+        for rounded, channels, pooled in self._twins:
+            if (rounding := rounded.values.value.owner.operation) in alive:
+                source = pooled or rounding.operands[0]
+                element = tensors.element_type(source)
+                decode = partial(dequantize, rounded, channels, element, self.constants)
+                stand_in(source, rounding, decode, options)
         for rounding in alive & self._from_zero:  # it makes every negative value zero by itself
             if (relu := as_clamp(rounding.operands[0])) and relu.is_lower and relu.bound == 0:
                 rounding.operands[0] = relu.source
@@ -103,8 +114,8 @@ class Storage:
             return None
         rounded = self._rounded(replace(quantizer, source=pool.windows.source))
         with ops.before(pool.op.op):
-            lowest = Scalar.constant(-SIGN * (not self.is_unsigned), integer(8)).value
-            pooled = pool.of(rounded.values.value, Scalar(lowest, self.is_unsigned), Scalar.max)
+            lowest = -SIGN * (not self.is_unsigned)
+            pooled = pool.of(rounded.values.value, lowest, integer(8), self.is_unsigned)
         return with_values(rounded, pooled)
 
     def _filter_bytes(self, layer: Layer, grid: Grid, seen: Statistics) -> None:

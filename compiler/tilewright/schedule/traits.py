@@ -1,0 +1,100 @@
+"""What the heuristics know of a contraction on a CPU, and the register tile that follows."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tilewright.core.storage.quantization import Quantization
+from tilewright.schedule.padded_images import PaddedImage
+from tilewright.schedule.roles import THIN
+from tilewright.schedule.schedules import PANEL
+from tilewright.targets import VectorUnit
+from tilewright.targets.microkernels import FMA, Microkernel
+
+# Two multiply-add pipes with a latency of four cycles need this many independent accumulators.
+CHAINS = 8
+# Rows a multiple of 4 KiB apart share a set of L1, so no more than this many are read in place.
+MAX_TILE_ROWS = L1_WAYS = 8
+
+
+class Order(Enum):
+    """Where an operand's neighbouring elements lie."""
+
+    PACKED = auto()
+    ALONG_K = auto()
+    ACROSS_K = auto()
+
+
+@dataclass(frozen=True)
+class Side:
+    extent: int | None
+    """M or N, if static."""
+    order: Order
+    is_word: bool
+    """Whether a tile can multiply its elements as they are: f32, words, or Arm's f16."""
+    is_float8: bool = False
+    """Widening float8 is slow, so all but the single-row variant pack it first."""
+
+    @property
+    def is_ready(self) -> bool:
+        return self.order is Order.PACKED and self.is_word
+
+
+@dataclass(frozen=True)
+class Traits:
+    lhs: Side
+    rhs: Side
+    depth: int | None
+    """K, if static."""
+    run: int | None = None
+    """In a convolution: the part of K that one tap has."""
+    quantization: Quantization | None = None
+    """Of the right-hand side."""
+    in_words: bool = False
+    """Whether a step of K is a word with two bf16 or four bytes."""
+    is_f16: bool = False
+    """Whether both operands are."""
+    narrow_terms: int | None = None
+    """If both are bytes: how many products can be added in 16 bits."""
+    image: PaddedImage | None = None
+    """Of a convolution that has no stride."""
+
+    def tile(self, vectors: VectorUnit) -> tuple[int, int]:
+        return register_tile(vectors, self.rhs.extent, self.microkernel(vectors).on_vectors)
+
+    def microkernel(self, vectors: VectorUnit) -> Microkernel:
+        if self.narrow_terms is not None:
+            return vectors.for_bytes(self.narrow_terms)
+        return vectors.for_pairs() if self.in_words else FMA
+
+
+def register_tile(
+    vectors: VectorUnit, columns: int | None, row: Microkernel = FMA
+) -> tuple[int, int]:
+    """MR and NR with the fewest cycles for each result, counting loads and multiply-adds."""
+
+    def rows(width: int) -> int:
+        # Besides the accumulators, registers hold one step's vectors and two broadcasts.
+        operands = row.words * width + 2 if row.narrow_terms else width + 2
+        return min(L1_WAYS, (vectors.registers - operands - row.temporaries) // width)
+
+    def cycles_per_row(width: int) -> float:
+        def tile(used: int) -> float:
+            return max(rows(width) * used, rows(width) + used, CHAINS) if used else 0
+
+        needed = math.ceil((columns or 0) / vectors.lanes) or CHAINS * width
+        whole, rest = divmod(needed, width)
+        return (whole * tile(width) + tile(rest)) / (rows(width) * needed)
+
+    per_panel = PANEL // vectors.lanes
+    widths = [width for width in range(per_panel, 5, per_panel) if rows(width) >= THIN]
+    best = min(widths, key=lambda w: (round(cycles_per_row(w), 2), -w * rows(w), -rows(w)))
+    return rows(best), best * vectors.lanes
+
+
+def fit(block: int, extent: int | None, unit: int) -> int:
+    """The smallest multiple of `unit` that covers a static extent in as few blocks as `block`."""
+    if extent is None:
+        return block
+    parts = max(1, math.ceil(extent / block))
+    return max(1, math.ceil(extent / parts / unit)) * unit
