@@ -6,10 +6,11 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from emulation import emulated
+from quantized_models import Residual
 from support import DYNAMIC, assert_like_module, dispatches, kinds
-from tilewright.targets.table import AVX512_BF16, NEON_BF16
+from tilewright.targets.table import AMX, AVX512_BF16, NEON_MMLA
 
-UNITS = [None, *(pytest.param(x, marks=pytest.mark.slow) for x in (AVX512_BF16, NEON_BF16))]
+UNITS = [None, *(pytest.param(x, marks=pytest.mark.slow) for x in (AVX512_BF16, NEON_MMLA, AMX))]
 
 
 def rounded(x):
@@ -66,8 +67,41 @@ def test_rounding_joins_the_kernel_that_makes_the_value():
     assert_like_module(program, block, x, tolerance=1e-2)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="unit0-sizes0|unit2-sizes1")
+@pytest.mark.parametrize("sizes", [(77, 301, 41, 24), (None, None, 64, 80)])
+@pytest.mark.parametrize("unit", [AMX, AVX512_BF16, NEON_MMLA])
+def test_attention(unit, sizes):
+    """The keys that no query sees hold NaNs, as a cache may."""
+    queries, keys, depth, width = sizes
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def operands(queries, keys):
+        return [torch.randn(1, 2, *x) for x in ((queries, depth), (keys, depth), (keys, width))]
+
+    shapes = None if queries else [{2: DYNAMIC}] * 3
+    program = compile_in_bf16(unit, attend, operands(queries or 5, keys or 7), None, shapes)
+    assert "bf16 tile" in dispatches(program)[-1].schedule[-1]
+    for counts in [(queries, keys)] if queries else [(1, 9), (2, 1), (33, 33), (300, 531)]:
+        q, k, v = operands(*counts)
+        expected = attend(rounded(q), rounded(k), rounded(v))
+        v[:, :, counts[0] + 32 :] = torch.nan
+        assert_like_module(program, lambda *_, x=expected: x, q, k, v, tolerance=2**-7)
+
+
+@pytest.mark.slow
+def test_a_large_image_is_stored_in_bf16_alone():
+    model, x = Residual(), torch.randn(1, 3, 112, 112)
+    program = compile_in_bf16(AVX512_BF16, model, (x,))
+    assert dispatches(program)[1].name.endswith("x90_bf16bf16")  # 3 planes, by 5 rows of 5 + 1
+    assert not [each.name for each in dispatches(program)[:-1] if each.name.endswith("_f32")]
+    assert_like_module(program, model, x, tolerance=1e-2)
+
+
 def test_an_unknown_precision():
-    with pytest.raises(tw.UsageError, match="choose 'exact' or 'bf16'"):
+    with pytest.raises(tw.UsageError, match="choose 'exact', 'bf16' or 'int8'"):
         tw.compile(torch.relu, (torch.ones(2),), precision="fp16")
 
 

@@ -14,7 +14,10 @@ import torch
 
 import tilewright as tw
 from emulation import emulated
+from quantized_models import dequantized
 from support import DYNAMIC, fenced, generators, reference_bodies
+from tilewright.codegen.cpu import double_words
+from tilewright.codegen.cpu.matrix_tiles import MatrixTile
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.tiles import Tile
 from tilewright.schedule import cpu_heuristics
@@ -59,7 +62,8 @@ def enumerate_cases():
     """Each microkernel and form, on the first unit of each width that chooses it."""
     cases = {}
     for unit, (name, form) in itertools.product(UNITS, FORMS.items()):
-        if microkernel := unit.microkernel(*form.types):
+        microkernel = unit.microkernel(*form.types)
+        if microkernel := unit.for_pairs() if microkernel and name == "bf16" else microkernel:
             label = (
                 f"{unit.name}-{(microkernel.intrinsic or microkernel.emitter).split('.', 3)[-1]}"
             )
@@ -74,18 +78,36 @@ CASES = enumerate_cases()
 FLOAT_CASES = [x for x in CASES if x.values[1].lhs == x.values[1].rhs and not x.values[1].weights]
 
 
+# Weights whose neighbours sum to 128 at most in fours, in pairs, or not at all.
+BYTE_CASES = {
+    (unit.lanes, unit.for_bytes(terms)): (unit, terms)
+    for unit, terms in itertools.product(UNITS[::-1], (4, 2, 0))
+}
+
+
 def test_the_cases_reach_every_microkernel():
-    assert {case.values[2] for case in CASES} == set(MICROKERNELS)
+    reached = {case.values[2] for case in CASES} | {row for _, row in BYTE_CASES}
+    assert reached == set(MICROKERNELS)
 
 
 @contextmanager
-def watched(unit, form):
+def watched(unit, row_type):
     """Gives the microkernels that are emitted, and the widths of the tiles of many rows."""
     used, widths, add, specialize = set(), set(), Multiplier.add, Tile.specialize
+    run, add_product = MatrixTile.run, double_words.add_product
 
     def spy_add(self, *operands):
         used.add(self.microkernel)
         return add(self, *operands)
+
+    def spy_run(self, heights, own_widths):
+        used.add(self.tile.in_words)
+        widths.update(own_widths)
+        run(self, heights, own_widths)
+
+    def spy_add_product(row, *operands):
+        used.add(row)
+        return add_product(row, *operands)
 
     def spy_specialize(self, heights, own_widths, emit_size):
         widths.update(own_widths if heights[-1] > 1 else [])
@@ -93,9 +115,11 @@ def watched(unit, form):
 
     with (
         emulated(unit),
-        mock.patch.object(cpu_heuristics, "integer_rows", lambda *_: form.types[0]),
+        mock.patch.object(cpu_heuristics, "integer_rows", lambda *_: row_type),
         mock.patch.object(Multiplier, "add", spy_add),
         mock.patch.object(Tile, "specialize", spy_specialize),
+        mock.patch.object(MatrixTile, "run", spy_run),
+        mock.patch.object(double_words, "add_product", spy_add_product),
     ):
         yield used, widths
 
@@ -118,7 +142,7 @@ def test_packed_weights(unit, form, microkernel):
         shapes = [{0: DYNAMIC}] * len(weights)
         return tw.compile(layers, examples, None, shapes, weights=form.weights, threads=1)
 
-    with watched(unit, form) as (used, widths):
+    with watched(unit, form.types[0]) as (used, widths):
         program = build(weights)
         with reference_bodies():
             reference = build([whole])
@@ -149,7 +173,7 @@ def test_operands_in_every_layout(unit, form, microkernel):
         return [fenced(x) for x in (a, a.T.contiguous(), b, b.T.contiguous())]
 
     example, shapes = operands(13, 5), [{0: m}, {1: m}, {0: DYNAMIC}, {1: DYNAMIC}]
-    with watched(unit, form) as (used, _):
+    with watched(unit, form.types[0]) as (used, _):
         program = tw.compile(contractions, example, None, shapes, threads=1)
         with reference_bodies():
             plain = lambda a, b: a.float() @ b.float().T  # noqa: E731
@@ -163,3 +187,31 @@ def test_operands_in_every_layout(unit, form, microkernel):
         for result in results:
             assert_like_reference(result, expected)
         assert_like_reference(of_constant, reference(constant, b))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("unit", "terms"),
+    BYTE_CASES.values(),
+    ids=[f"{lanes}-{x.emitter}-{x.intrinsic}-{x.narrow_terms}" for lanes, x in BYTE_CASES],
+)
+def test_bytes_give_the_exact_integers(unit, terms):
+    """The first row and the first two features are as large as bytes can make a sum."""
+    limit, depth = {4: 32, 2: 64, 0: 127}[terms], DEPTH + 6
+    whole = torch.randint(-limit, limit + 1, (VECTORS[-1] * unit.lanes, depth), dtype=torch.int8)
+    whole[0], whole[1], whole[:, 0] = limit, -limit, 1
+    weights = [whole[: count * unit.lanes - at].clone() for at, count in enumerate(VECTORS)]
+
+    def layers(*rows):
+        return [dequantized(x) @ dequantized(w).T for x, w in zip(rows, weights, strict=True)]
+
+    examples = [torch.ones(3, depth, dtype=torch.uint8) for _ in weights]
+    with watched(unit, "i8") as (used, _):
+        program = tw.compile(layers, examples, None, [{0: DYNAMIC}] * len(weights), threads=1)
+    assert unit.for_bytes(terms) in used
+    for rows in ROWS:
+        x = torch.randint(256, (rows, depth), dtype=torch.uint8)
+        x[:1] = 255
+        expected = (x.int() @ whole.int().T).float()
+        for result in program(*[fenced(x)] * len(weights)):
+            assert torch.equal(result, expected[:, : result.shape[1]])

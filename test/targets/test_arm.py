@@ -11,14 +11,14 @@ from support import DYNAMIC
 from tilewright.core.cpu_devices import describe
 from tilewright.core.resolve_targets import resolve_target
 from tilewright.targets import CPUS
-from tilewright.targets.microkernels import BFDOT, FMLAL, SDOT
+from tilewright.targets.microkernels import BFMMLA, FMLAL, SDOT, SMMLA
 
 N1, V2 = "neoverse-n1", "neoverse-v2"
 slow = pytest.mark.slow
 CASES = [
     pytest.param(N1, torch.float32, "fmla", marks=slow),
     (V2, torch.float16, "fmlal2?"),
-    pytest.param(V2, torch.bfloat16, "bfdot", marks=slow),
+    pytest.param(V2, torch.bfloat16, "bfmmla", marks=slow),
 ]
 
 
@@ -57,7 +57,7 @@ def test_products(tmp_path, cpu, dtype, instruction):
     assert_multiplies_with(instruction, tmp_path, 3)
 
 
-@pytest.mark.exhaustive(but="bfdot")
+@pytest.mark.exhaustive(but="bfmmla")
 @slow
 @pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES[1:])
 def test_any_number_of_rows(tmp_path, cpu, dtype, instruction):
@@ -111,10 +111,26 @@ def test_a_quantized_layer(tmp_path, cpu, weights, tolerance):
     assert has_dots == (cpu != "cortex-a72")
 
 
+@slow
+@pytest.mark.exhaustive(but="smmla")
+@pytest.mark.parametrize(("cpu", "instruction"), [(N1, "sdot"), (V2, "smmla")])
+def test_int8_gives_the_integers_of_this_machine(tmp_path, cpu, instruction):
+    weight, filters = torch.randn(37, 70), torch.randn(24, 16, 3, 3)
+
+    def layers(rows, image):
+        return rows @ weight.T, F.conv2d(image, filters, padding=1)
+
+    args = [torch.randint(-127, 128, x).float() for x in [(23, 70), (1, 16, 9, 11)]]
+    args[0][:, :2] = torch.tensor([-127, 127])  # so that no value lies halfway between two bytes
+    results = on_arm(tw.compile(layers, args, target=cpu, precision="int8"), cpu, tmp_path, *args)
+    assert_close(results, tw.compile(layers, args, precision="int8")(*args), 1e-6)
+    assert_multiplies_with(instruction, tmp_path, 2)
+
+
 @pytest.mark.parametrize("name", [x for x, cpu in CPUS.items() if cpu.architecture == "aarch64"])
 def test_the_table_gives_a_cpu_the_instructions_that_llvm_does(name):
     unit, features = CPUS[name].vectors, describe(resolve_target(name).device).features
-    known = {"fp16fml": FMLAL, "bf16": BFDOT, "dotprod": SDOT}
+    known = {"fp16fml": FMLAL, "bf16": BFMMLA, "i8mm": SMMLA, "dotprod": SDOT}
     assert {
         x for x, intrinsic in known.items() if intrinsic in unit.instructions
     } == known.keys() & features

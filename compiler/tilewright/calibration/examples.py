@@ -78,7 +78,7 @@ def _flattened(example: Any, signature: Signature) -> list[Any]:
     args, kwargs = example if isinstance(example, tuple | list) else (example,), {}
     if isinstance(example, Mapping) and not _takes_one_dict(signature):
         args, kwargs = (), dict(example)
-    elif signature.keywords and [*map(type, args)] == [tuple, dict]:
+    elif [*map(type, args)] == [tuple, dict] and (signature.keywords or not args[1]):
         args, kwargs = args
     return signature.flatten(args, kwargs)
 

@@ -53,7 +53,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, allowed in (("precision", PRECISIONS), ("weights", WEIGHTS)):
             if (value := getattr(self, name)) not in allowed:
-                choices = " or ".join(map(repr, allowed))
+                choices = f"{', '.join(map(repr, allowed[:-1]))} or {allowed[-1]!r}"
                 raise UsageError(f"{name}={value!r} is not supported; choose {choices}")
         if self.calibration and self.precision != "int8" and self.weights not in ("int8", "int4"):
             raise UsageError(

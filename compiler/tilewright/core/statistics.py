@@ -9,7 +9,7 @@ from tilewright.mlir import ir
 # The memory for moments grows with this, times the channels.
 _MAX_BLOCK = 2048
 # Enough rows to estimate an error within a few percent, at 2 MB for a tensor.
-_SAMPLE_ELEMENTS, _LEAST_SAMPLES = 1 << 19, 64
+_SAMPLE_ELEMENTS, _LEAST_SAMPLES, _MOST_SAMPLES = 1 << 19, 64, 8192
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class Statistics:
         """That each sample is from."""
         self._calls = 0
         self._total, self._lots = np.zeros(channels), np.empty(0)
-        self._capacity = max(_LEAST_SAMPLES, _SAMPLE_ELEMENTS // channels) * with_samples
+        fitting = min(_MOST_SAMPLES, _SAMPLE_ELEMENTS // channels)
+        self._capacity = max(_LEAST_SAMPLES, fitting) * with_samples
         self._random = np.random.default_rng(0)
         parts = np.array_split(range(channels), -(-channels // _MAX_BLOCK)) if with_moments else []
         self._products = [np.zeros((len(each), len(each)), np.float32) for each in parts]

@@ -28,8 +28,8 @@ _MARGINS = (1.0, 1.3, 1.7)
 _LEAST_SPAN = 1e-30
 # No step is smaller than this share of the largest: the examples may have left a channel idle.
 _LEAST_STEP = 1 / 16
-# Errors are estimated from this many of a layer's features.
-_SAMPLED_FEATURES = 128
+# Errors are estimated from this many of a layer's features, or fewer if they have more taps in all.
+_SAMPLED_FEATURES, _SAMPLED_TAPS = 128, 1152
 
 
 @dataclass(frozen=True)
@@ -133,8 +133,9 @@ class _Recipe:
 
 
 def _some_features(weights: np.ndarray) -> np.ndarray:
-    groups, features, *_ = weights.shape
-    return weights[:, :: max(1, groups * features // _SAMPLED_FEATURES)]
+    groups, features, taps, _ = weights.shape
+    wanted = min(_SAMPLED_FEATURES, math.ceil(_SAMPLED_TAPS / taps))
+    return weights[:, :: max(1, groups * features // wanted)]
 
 
 def _outputs(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -1,0 +1,156 @@
+"""`calibration=`: scales from examples."""
+
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+import tiny
+from quantized_models import Residual, error_of, mlp
+from support import DYNAMIC, dispatches, fenced, kinds
+
+FIXED = "int8, fixed scales"
+
+
+def calibrated(model, examples, **options):
+    return tw.compile(model, examples[0], precision="int8", calibration=examples, **options)
+
+
+def test_activations_stay_in_bytes(tmp_path):
+    model, examples = mlp(64, 96, 80, 32), [(torch.randn(50, 64),) for _ in range(4)]
+    calibrated(model, examples, dynamic_shapes=({0: DYNAMIC},)).save(tmp_path / "mlp.vmfb")
+    program, x = tw.load(tmp_path / "mlp.vmfb"), torch.randn(77, 64)
+    assert [(each.module, each.type) for each in program.manifest.layers] == [
+        (x, FIXED) for x in "024"
+    ]
+    assert all(0.002 < each.error < 0.03 for each in program.manifest.layers)
+    assert [kind for kind in kinds(program) if kind != "sizes"][-4:] == [
+        "elementwise",
+        *["mmt4d"] * 3,
+    ]
+    assert error_of(program(fenced(x)), model(x)) < 0.03
+
+
+@pytest.mark.slow
+def test_a_convolutional_network_stores_no_large_float():
+    model, examples = Residual(), [(torch.randn(1, 3, 112, 112),) for _ in range(3)]
+    program, x = calibrated(model, examples), torch.randn(1, 3, 112, 112)
+    assert not [each.name for each in dispatches(program)[:-1] if each.name.endswith("f32")]
+    assert error_of(program(fenced(x)), model(x)) < 0.03
+
+
+@pytest.mark.slow
+def test_outlying_channels_move_into_the_weights():
+    layer, sizes = mlp(64, 64), torch.ones(64).index_fill(0, torch.tensor([3, 40]), 100)
+    layer[0].weight /= sizes
+    examples, x = [(torch.randn(64, 64) * sizes,) for _ in range(8)], torch.randn(64, 64) * sizes
+    with_data, without = calibrated(layer, examples), tw.compile(layer, (x,), precision="int8")
+    assert error_of(with_data(x), layer(x)) < error_of(without(x), layer(x)) / 3
+
+
+@pytest.mark.slow
+def test_rows_of_very_different_sizes_keep_their_own_scales():
+    examples = [(torch.randn(64, 64) * torch.randn(64, 1).mul(2).exp(),) for _ in range(4)]
+    (layer,) = calibrated(mlp(64, 64), examples).manifest.layers
+    assert layer.type == "int8, a scale for each row at run time"
+
+
+@pytest.mark.slow
+def test_a_sensitive_layer_stays_in_floats():
+    """Each of its outputs is the small difference of two large inputs."""
+    layer = mlp(32, 16)
+    layer[0].weight.copy_(torch.eye(16).repeat(1, 2) * torch.tensor([1, -1]).repeat_interleave(16))
+    examples = [(torch.randn(99, 16).repeat(1, 2) * 1000 + torch.randn(99, 32),) for _ in range(3)]
+    program = calibrated(layer, examples[:2])
+    assert program.manifest.layers[0].type.startswith("floats: int8 is off by")
+    assert error_of(program(*examples[2]), layer(*examples[2])) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_value_beyond_the_examples_saturates():
+    layer = mlp(16, 16)
+    layer[0].weight.copy_(torch.eye(16))
+    layer[0].bias.zero_()
+    program = calibrated(layer, [(torch.rand(99, 16) * 2 - 1,) for _ in range(4)])
+    x = torch.tensor([1e3, 1e30, torch.inf, -1e3, -1e30, -torch.inf, 0, 0]).repeat(99, 2)
+    assert (program(x) - x.sign()).abs().max() < 0.75
+
+
+@pytest.mark.slow
+def test_a_patch_embedding_is_calibrated_in_little_memory():
+    """It has many rows of few channels, and many taps."""
+    layer, examples = nn.Conv2d(3, 128, 16, 16), [(torch.randn(1, 3, 448, 448),)]
+    tracemalloc.start()
+    try:
+        calibrated(layer, examples)
+        assert tracemalloc.get_traced_memory()[1] < 500 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.slow
+def test_one_example_is_held_at_a_time():
+    made = []
+
+    def example():
+        assert not any(each() is not None for each in made)
+        made.append(weakref.ref(x := torch.randn(8, 32)))
+        return (x,)
+
+    examples = (example() for _ in range(5))
+    tw.compile(mlp(32, 32), (torch.ones(8, 32),), precision="int8", calibration=examples)
+    assert len(made) == 5
+
+
+GOOD = (torch.ones(8, 32),)
+
+
+@pytest.mark.parametrize(
+    ("examples", "message"),
+    [
+        ([], "the calibration set is empty"),
+        (iter([]), "the calibration set is empty"),
+        ([GOOD, GOOD, (torch.ones(8, 31),)], r"example 2: .*31"),
+        ([GOOD, (GOOD[0] * torch.nan,)], "example 1: .* has a NaN"),
+        ([GOOD * 2], "example 0: expected 1 argument, got 2"),
+        (GOOD[0], "takes a list or another iterable of examples"),
+        ("some text", "names no file or folder"),
+        pytest.param(iter([GOOD, (GOOD[0] / 0,)]), "example 1: .*infinity", marks=pytest.mark.slow),
+    ],
+)
+def test_bad_examples_are_refused(examples, message):
+    with pytest.raises(tw.UsageError, match=message):
+        tw.compile(mlp(32, 32), GOOD, precision="int8", calibration=examples)
+
+
+def test_calibration_needs_something_to_quantize():
+    with pytest.raises(tw.UsageError, match="add precision='int8'"):
+        tw.compile(mlp(32, 32), GOOD, calibration=[GOOD])
+
+
+@pytest.mark.slow
+def test_calibrated_weights_keep_the_outputs_closer_in_as_many_bytes():
+    layer, mixing = nn.Linear(256, 128).requires_grad_(False), torch.randn(32, 256)
+    *examples, (x,) = [(torch.randn(200, 32) @ mixing + torch.randn(200, 256),) for _ in range(9)]
+    plain, fitted = (
+        tw.compile(layer, (x,), weights="int4", calibration=c) for c in (None, examples)
+    )
+    assert error_of(fitted(x), layer(x)) < 0.6 * error_of(plain(x), layer(x))
+    assert fitted.manifest.weights == plain.manifest.weights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"precision": "int8"}, {"weights": "int4"}], ids=str)
+def test_a_language_model_takes_texts(tmp_path, options):
+    tiny.byte_level_tokenizer().save_pretrained(tmp_path)
+    tiny.model("llama").save_pretrained(tmp_path)
+    texts = ["the sky is blue " * 30, "because the air scatters the light of the sun"]
+    program = tw.compile(f"hf:{tmp_path}", context=64, calibration=texts, **options)
+    assert any(each.error for each in program.manifest.layers)
+    tokens = torch.randint(3, tiny.VOCABULARY, (1, 9))
+    logits = torch.from_numpy(program(tokens.numpy(), np.arange(9)))
+    assert error_of(logits, tiny.eager(tmp_path)(tokens).logits[:, -1]) < 0.4

@@ -1,0 +1,51 @@
+"""Models for the tests of int8, and the operators that PT2E's quantizers leave in a graph."""
+
+import torch
+import torch.ao.quantization.fx._decomposed
+from torch import nn
+
+OPERATORS = torch.ops.quantized_decomposed
+
+
+def dequantized(x, scale=1.0, zero=0):
+    limits = torch.iinfo(x.dtype)
+    return OPERATORS.dequantize_per_tensor(x, scale, zero, limits.min, limits.max, x.dtype)
+
+
+def error_of(result, expected):
+    return float((result - expected).norm() / expected.norm())
+
+
+def mlp(*sizes):
+    layers = [
+        x for pair in zip(sizes, sizes[1:], strict=False) for x in (nn.Linear(*pair), nn.ReLU())
+    ]
+    return nn.Sequential(*layers[:-1]).eval().requires_grad_(False)
+
+
+class Residual(nn.Module):
+    """A stem and a pooling, a block with a grouped and a depthwise convolution, and a stride."""
+
+    def __init__(self, width=32):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, width, 5, 1, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        self.block = nn.Sequential(
+            nn.Conv2d(width, width, 3, padding=1, groups=2),
+            nn.BatchNorm2d(width),
+            nn.ReLU(),
+            nn.Conv2d(width, width, 3, padding=1, groups=width),
+            nn.ReLU6(),
+            nn.Conv2d(width, width, 1),
+        )
+        self.head = nn.Conv2d(width, 24, 3, 2)
+        self.eval().requires_grad_(False)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head((x + self.block(x)).relu())
+
+
+def stock():
+    """For the command line."""
+    torch.manual_seed(0)
+    return mlp(32, 48, 16)
