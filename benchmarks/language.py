@@ -33,10 +33,10 @@ from footprint import footprint, megabytes
 from harness import Engine, milliseconds, print_header, print_machine, print_row, race
 
 ROOT = Path(__file__).parent.parent
-PEERS = {"default": "f16", "int8": "Q8_0", "int4": "Q4_0"}
+PEERS = {"default": "f16", "int8": "Q8_0", "int4": "Q4_0", "int4-calibrated": "Q4_0"}
 SOURCES = ("hf", "wrapper")
 CONTEXT, SMALL_CACHE, LARGE_CACHE = 2048, 256, 4096
-_PASSAGE_TOKENS = 512
+_PASSAGE_TOKENS, _CALIBRATION_CHARACTERS = 512, 1800
 # Far more than any cache holds, so that this is the bandwidth of memory.
 _STREAM_BYTES = 1 << 30
 # In nats. Rounding the weights to 4 bits stays well below this, and a wrong kernel does not.
@@ -50,7 +50,8 @@ class Bench:
 
     def __init__(self, flags: argparse.Namespace, folder: Path) -> None:
         self.model, self.formats, self.rounds = flags.model, flags.formats, flags.rounds
-        self.builds = [(form, source) for form in flags.formats for source in flags.sources]
+        builds = [(form, source) for form in flags.formats for source in flags.sources]
+        self.builds = [each for each in builds if each != ("int4-calibrated", "wrapper")]
         self.failures: list[str] = []
         self._folder, self._gguf_folder = folder, flags.keep or folder
         self._programs: dict[Path, Compiled] = {}
@@ -80,7 +81,11 @@ class Bench:
                 sample = runpy.run_path(str(ROOT / "samples/complete_text.py"))
                 make = partial(sample["compile_decoder"], self.eager)
             start = time.perf_counter()
-            make(context=context, weights=None if form == "default" else form).save(path)
+            weights, _, is_calibrated = form.partition("-")
+            texts = {"calibration": calibration_texts()} if is_calibrated else {}
+            make(context=context, weights=None if form == "default" else weights, **texts).save(
+                path
+            )
             self._programs[path] = Compiled(path, time.perf_counter() - start)
         return self._programs[path]
 
@@ -100,6 +105,13 @@ class Bench:
         """Runs the prompt and the steps that are timed, and checks their logits."""
         logits = teacher_forced(decoder, self.passages[0][: PROMPT + STEPS], PROMPT)
         self.check(name, quality(logits, self.expected[0][PROMPT - 1 : PROMPT + STEPS]))
+
+
+def calibration_texts() -> list[str]:
+    """The starts of topics of Python's manual that share no text with the passages."""
+    judged = " ".join(topics["execmodel"].split())
+    texts = (" ".join(topics[name].split())[:_CALIBRATION_CHARACTERS] for name in sorted(topics))
+    return [x for x in texts if len(x) == _CALIBRATION_CHARACTERS and x[-200:] not in judged]
 
 
 def _peer(form: str) -> str:

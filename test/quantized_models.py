@@ -1,5 +1,7 @@
 """Models for the tests of int8, and the operators that PT2E's quantizers leave in a graph."""
 
+from itertools import pairwise
+
 import torch
 import torch.ao.quantization.fx._decomposed
 from torch import nn
@@ -17,9 +19,7 @@ def error_of(result, expected):
 
 
 def mlp(*sizes):
-    layers = [
-        x for pair in zip(sizes, sizes[1:], strict=False) for x in (nn.Linear(*pair), nn.ReLU())
-    ]
+    layers = [x for pair in pairwise(sizes) for x in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1]).eval().requires_grad_(False)
 
 

@@ -113,7 +113,7 @@ def test_it_says_when_the_type_is_no_faster(target, precision):
 @pytest.mark.slow
 def test_a_transformer_block_under_torch_compile():
     block = nn.TransformerEncoderLayer(64, 2, 96, batch_first=True).eval().requires_grad_(False)
-    options, x = {"precision": "int8", "freeze": True}, torch.randn(2, 37, 64)
+    options, x = {"precision": "int8"}, torch.randn(2, 37, 64)
     with torch.no_grad():
         result = torch.compile(block, backend="tilewright", options=options)(x)
     assert 1e-4 < error_of(result, block(x)) < NOISE

@@ -1,5 +1,7 @@
 """`--precision int8`, `--calibration` and `--exclude` in each verb."""
 
+import base64
+import gzip
 import re
 
 import numpy as np
@@ -28,9 +30,11 @@ def test_a_folder_gives_what_one_file_does(tilewright, examples, tmp_path):
     (tmp_path / "set").mkdir()
     for number, each in enumerate(examples):
         np.save(tmp_path / "set" / f"{number}.npy", each)
+    results = []
     for name in ("examples.npy", "set"):
-        tilewright(f"compile {SOURCE} --calibration {name} --compile-to tiling -o {name}.mlir")
-    assert (tmp_path / "set.mlir").read_text() == (tmp_path / "examples.npy.mlir").read_text()
+        tilewright(f"compile {SOURCE} --calibration {name} --compile-to tiling -o x.mlir")
+        results.append([(tmp_path / each).read_bytes() for each in ("x.mlir", "x.irpa")])
+    assert results[0] == results[1]
 
 
 def test_a_bad_file_is_named(tilewright, examples, tmp_path):
@@ -41,10 +45,12 @@ def test_a_bad_file_is_named(tilewright, examples, tmp_path):
 
 @pytest.mark.slow
 def test_check_ranks_the_layers(tilewright, examples):
-    assert re.search(r"\b0\b.*\d%", tilewright(f"check {SOURCE} --calibration examples.npy").out)
+    ranking = tilewright(f"check {SOURCE} --calibration examples.npy").out
+    assert sorted(re.findall(r"e-0\d +(\d) +aten.linear", ranking)) == ["0", "2"]
 
 
 @pytest.mark.slow
 def test_the_report_has_the_layers(tilewright, examples, tmp_path):
     tilewright(f"report {SOURCE} --calibration examples.npy -o report.html")
-    assert "int8, fixed scales" in (tmp_path / "report.html").read_text()
+    data = re.search(r'id="data"[^>]*>([^<]*)', (tmp_path / "report.html").read_text())[1]
+    assert b"int8, fixed scales" in gzip.decompress(base64.b64decode(data))

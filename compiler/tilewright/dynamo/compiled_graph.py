@@ -64,7 +64,10 @@ class CompiledGraph:
 
     def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
-        freeze = self._options.pop("freeze", bool(torch._inductor.config.freezing))
+        needs_constants = options.get("precision") == "int8"
+        freeze = self._options.pop(
+            "freeze", needs_constants or bool(torch._inductor.config.freezing)
+        )
         if not isinstance(freeze, bool):
             raise UsageError(f"freeze must be True or False, got {freeze!r}")
         self.module, self.held = lift_tensors(module)

@@ -23,6 +23,10 @@ _CHUNK = 1 << 17
 # bits, clipping it buys finer steps for the rest. With 8, some steps happen to fit a group better.
 _OVERSHOOTS = {4: (-1.0, -0.6, -0.3, 0.0, 0.3, 0.6, 1.0, 1.5), 8: (-3.2, -2.4, -1.6, -0.8, 0.0)}
 
+# A column's error counts once for itself, and so many times if its input is as large as the median
+# one. The first part keeps inputs that the examples happen to leave quiet from counting for nothing.
+_MEDIAN_IMPORTANCE = 10
+
 
 @dataclass(frozen=True)
 class IntegerFormat:
@@ -115,9 +119,7 @@ def grouped(matrix: np.ndarray) -> np.ndarray:
 def _importance(moments: Moments) -> np.ndarray:
     """Of each column's squared error. It is at least 1."""
     squares = moments.squares
-    return 1 + squares / (float(np.median(squares)) or 1) * float(
-        __import__("os").environ.get("IMP", 10)
-    )
+    return 1 + _MEDIAN_IMPORTANCE * squares / (float(np.median(squares)) or 1)
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:

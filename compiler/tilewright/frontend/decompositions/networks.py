@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.frontend.decompositions.reductions import centre
@@ -12,6 +13,7 @@ from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.primitives import Shape
 
 _MEAN, _MAX = 1, 2
+_KEY_PADDING = 1
 
 
 @decomposes(aten.scaled_dot_product_attention)
@@ -39,6 +41,62 @@ def attention(
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     return (aten._safe_softmax(scores, -1) @ widened(value)).to(query.dtype)
+
+
+@decomposes(aten._native_multi_head_attention)
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _features: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_kind: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The fast path of `nn.MultiheadAttention`, which hides a key wherever the mask is not 0."""
+    queries, keys, values = (
+        F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for x, weight, bias in zip(
+            (query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True
+        )
+    )
+    scores = widened(queries) @ widened(keys).mT * queries.shape[-1] ** -0.5
+    if mask is not None:
+        mask = mask[:, None, None] if mask_kind == _KEY_PADDING else mask
+        scores = scores.masked_fill(mask.bool(), -math.inf)
+    weights = scores.softmax(-1)
+    mixed = (weights @ widened(values)).to(query.dtype).transpose(1, 2).flatten(2)
+    shown = weights.mean(1) if average_weights else weights
+    shown = shown.to(query.dtype) if need_weights else query.new_zeros(0)
+    return F.linear(mixed, out_weight, out_bias), shown
+
+
+@decomposes(aten._transformer_encoder_layer_fwd)
+def encoder_layer(x: Tensor, features: int, heads: int, *settings: Any) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer`."""
+    projections, (is_gelu, is_norm_first, eps) = settings[:4], settings[4:7]
+    first_norm, second_norm, up, down = (settings[i : i + 2] for i in range(7, 15, 2))
+    mask, mask_kind = (*settings[15:], None, None)[:2]
+
+    def attend(y: Tensor) -> Tensor:
+        rest = (mask, False, True, mask_kind)
+        return multi_head_attention(y, y, y, features, heads, *projections, *rest)[0]
+
+    def feed_forward(y: Tensor) -> Tensor:
+        return F.linear((F.gelu if is_gelu else F.relu)(F.linear(y, *up)), *down)
+
+    for block, (gain, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+        if is_norm_first:
+            x = x + block(_standardized(x, 1, gain, bias, eps))
+        else:
+            x = _standardized(x + block(x), 1, gain, bias, eps)
+    return x
 
 
 @decomposes(aten._softmax)
