@@ -82,7 +82,7 @@ class Bench:
                 make = partial(sample["compile_decoder"], self.eager)
             start = time.perf_counter()
             weights, _, is_calibrated = form.partition("-")
-            texts = {"calibration": calibration_texts()} if is_calibrated else {}
+            texts: dict[str, Any] = {"calibration": calibration_texts()} if is_calibrated else {}
             make(context=context, weights=None if form == "default" else weights, **texts).save(
                 path
             )

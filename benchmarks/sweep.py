@@ -19,9 +19,6 @@ from harness import (
     race,
 )
 
-# A shape that takes the peer less than this is judged by the difference, not by the ratio.
-SHORT_SECONDS = 0.5e-3
-
 
 @dataclass(frozen=True)
 class Case:
@@ -48,7 +45,10 @@ CASES = [
     Case(8, 4096, 4096),
     Case(32, 8192, 1024),
     Case(64, 64, 16384),
+    Case(3, 11008, 4096),
     Case(128, 3072, 768),
+    Case(3136, 64, 576),
+    Case(1000, 1000, 1000),
     Case(127, 131, 137),
     Case(509, 1021, 769),
     Case(1001, 37, 2003),
@@ -82,27 +82,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=8, help="bursts for each engine")
     parser.add_argument("shapes", nargs="*", help="only the cases whose name starts so")
     options = parser.parse_args()
+    cases = [case for case in CASES if str(case).startswith(tuple(options.shapes) or "")]
+    if not cases:
+        parser.error(f"no case starts so; they are {'; '.join(map(str, CASES))}")
     print_machine("onnxruntime", "openvino")
-    print_header(["[batch x] M x N x K", "Tilewright, ms", "ONNX Runtime", "OpenVINO", "result"])
-    ratios, excesses = [], []
-    for case in CASES:
-        if not str(case).startswith(tuple(options.shapes) or ""):
-            continue
+    engines = ["Tilewright, ms", "ONNX Runtime", "OpenVINO"]
+    print_header(["[batch x] M x N x K", *engines, "our speed over the faster"])
+    ratios = []
+    for case in cases:
         times = measure(case, options.rounds)
-        ours, peer = times["Tilewright"], fastest(times, ("ONNX", "OpenVINO"))
-        if peer < SHORT_SECONDS:
-            excesses.append((ours - peer) * 1e6)
-            verdict = f"{excesses[-1]:+.0f} µs"
-        else:
-            ratios.append(peer / ours)
-            verdict = f"{ratios[-1]:.2f}x"
-        print_row(case, *map(milliseconds, times.values()), verdict)
-    if ratios:
-        print(
-            f"\ngeometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
-        )
-    if excesses:
-        print(f"short shapes: at worst {max(excesses):+.0f} µs")
+        ratios.append(fastest(times, ("ONNX", "OpenVINO")) / times["Tilewright"])
+        print_row(case, *map(milliseconds, times.values()), f"{ratios[-1]:.2f}")
+    print(f"\ngeometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
 
 
 if __name__ == "__main__":

@@ -170,3 +170,19 @@ def test_an_encoder_gives_zeros_for_padding_that_comes_last(checks):
     for padding in (last, last.roll(-1, 1)):
         keywords = {"src_key_padding_mask": padding}
         torch.testing.assert_close(program(x, **keywords), encoder(x, **keywords))
+
+
+@pytest.mark.parametrize(("is_norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_an_encoder_layers_fast_path_under_torch_compile(is_norm_first, activation):
+    settings = {"batch_first": True, "norm_first": is_norm_first, "activation": activation}
+    layer = nn.TransformerEncoderLayer(8, 2, 16, **settings).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [2]])
+    causal = torch.ones(5, 5, dtype=torch.bool).triu(1)
+
+    def function(x, padding, causal):
+        attended = layer.self_attn(x, x, x, key_padding_mask=padding)
+        return layer(x), layer(x, src_key_padding_mask=padding), layer(x, causal), *attended
+
+    compiled = torch.compile(function, backend="tilewright", options={"fallback": False})
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x, padding, causal), function(x, padding, causal))

@@ -24,7 +24,7 @@ _CHUNK = 1 << 17
 _OVERSHOOTS = {4: (-1.0, -0.6, -0.3, 0.0, 0.3, 0.6, 1.0, 1.5), 8: (-3.2, -2.4, -1.6, -0.8, 0.0)}
 
 # A column's error counts once for itself, and so many times if its input is as large as the median
-# one. The first part keeps inputs that the examples happen to leave quiet from counting for nothing.
+# one. The first part keeps an input that the examples leave quiet from counting for nothing.
 _MEDIAN_IMPORTANCE = 10
 
 

@@ -80,13 +80,15 @@ def multi_head_attention(
 @decomposes(aten._transformer_encoder_layer_fwd)
 def encoder_layer(x: Tensor, features: int, heads: int, *settings: Any) -> Tensor:
     """The fast path of `nn.TransformerEncoderLayer`."""
-    projections, (is_gelu, is_norm_first, eps) = settings[:4], settings[4:7]
+    into, out_of = (settings[0], settings[1]), (settings[2], settings[3])
+    is_gelu, is_norm_first, eps = settings[4:7]
     first_norm, second_norm, up, down = (settings[i : i + 2] for i in range(7, 15, 2))
     mask, mask_kind = (*settings[15:], None, None)[:2]
 
     def attend(y: Tensor) -> Tensor:
-        rest = (mask, False, True, mask_kind)
-        return multi_head_attention(y, y, y, features, heads, *projections, *rest)[0]
+        return multi_head_attention(
+            y, y, y, features, heads, *into, *out_of, mask, need_weights=False, mask_kind=mask_kind
+        )[0]
 
     def feed_forward(y: Tensor) -> Tensor:
         return F.linear((F.gelu if is_gelu else F.relu)(F.linear(y, *up)), *down)
