@@ -61,3 +61,14 @@ class LookingUp(Remembering):
     def forward(self, at, new, later):
         self.rows[at] = new
         return A[later + self.rows.sum().long()]
+
+
+def wide_and_thin(x):
+    return F.linear(F.linear(x, WIDE).relu()[:, :4], A)
+
+
+BYTES = (WIDE * 8).to(torch.int8)
+
+
+def already_quantized(codes):
+    return F.linear((codes.float() - 7) * 0.02, BYTES.float() * DOWN)

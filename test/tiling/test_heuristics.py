@@ -46,7 +46,7 @@ def test_what_the_generator_allocates_fits_what_stock_iree_gives_a_worker(cpu):
     [
         {"form": "dot", "rhs": "staged"},
         {"form": "8-bit"},
-        {"form": "matrix"},
+        {"form": "squares"},
         {"lhs": "resident", "columns_first": True},
         {"lhs": "resident", "fetch": "next-block"},
         {"rhs": "indirect"},

@@ -21,7 +21,7 @@ SQUARES = 2 * TILE_ROWS
 RowType = Literal["f32", "i16", "i8"]
 
 # How the IR and a tuning log spell the kind of variant.
-_OUTER, _DOT, _MATRIX = "outer", "dot", "matrix"
+_OUTER, _DOT, _SQUARES = "outer", "dot", "squares"
 _FORMS: dict[RowType, str] = {"f32": _OUTER, "i16": "16-bit", "i8": "8-bit"}
 
 
@@ -124,7 +124,7 @@ class Outer(_OnCpu):
 class OnMatrixUnit(Outer):
     """The registers hold squares of words. The rows are always packed, through a table or not."""
 
-    form: ClassVar = _MATRIX
+    form: ClassVar = _SQUARES
     lhs_choices: ClassVar = (Access.PACKED_PER_BLOCK, Access.INDIRECT, Access.PADDED_IMAGE)
 
     def __post_init__(self) -> None:
@@ -187,7 +187,7 @@ class PackedOnce(_OnCpu):
 CpuVariant = Outer | Dot | PackedOnce
 CpuSchedule = Schedule[CpuVariant]
 
-_KINDS: dict[str, type[CpuVariant]] = {_DOT: Dot, _MATRIX: OnMatrixUnit}
+_KINDS: dict[str, type[CpuVariant]] = {_DOT: Dot, _SQUARES: OnMatrixUnit}
 _FIELDS = (
     *("form", "lhs", "rhs", "mr", "nr", "mc", "nc", "kc", "max_rows", "fetch"),
     *("jobs_per_worker", "unroll", "lines_ahead", "columns_first"),
