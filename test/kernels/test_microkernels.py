@@ -1,7 +1,8 @@
 """Every microkernel, at every height and width of its tile, against its reference body.
 
 With a dynamic M, one kernel has the tiles of all heights. A constant weight fixes N, so a program
-has a weight for each width at the edge.
+has a weight for each width at the edge. The code for the edges is shared, so without `--exhaustive`
+only the forms in `AT_EVERY_WIDTH` get them all, and the others a whole tile and one edge.
 """
 
 import itertools
@@ -23,6 +24,7 @@ from tilewright.codegen.cpu.tiles import Tile
 from tilewright.schedule import cpu_heuristics
 from tilewright.targets import CPUS
 from tilewright.targets.microkernels import MICROKERNELS
+from tilewright.targets.table import NEON_BF16
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 # Up to two tiles and a row, and then the same past the last variant's lower bound.
@@ -33,6 +35,7 @@ DEPTH = 70
 TOLERANCE = 4 * DEPTH * 2**-23
 # N in vectors. These leave every rest for a tile that is 2, 3 or 4 vectors wide.
 VECTORS = (13, 14, 15)
+AT_EVERY_WIDTH = ((16, "f32"), (8, "f32"), (4, "f32"), (8, "int4"), (16, "bf16"))
 
 
 class Form(NamedTuple):
@@ -55,7 +58,10 @@ FORMS = {
     "int4": Form(("i8", "i4"), F32, BF16, "int4"),
     "int8-by-int16": Form(("i16", "i8"), F32, F32, "int8"),
 }
-UNITS = sorted({cpu.vectors for cpu in CPUS.values()}, key=lambda x: (x.name, len(x.instructions)))
+UNITS = sorted(
+    {NEON_BF16, *(cpu.vectors for cpu in CPUS.values())},
+    key=lambda x: (x.name, len(x.instructions)),
+)
 
 
 def enumerate_cases():
@@ -129,10 +135,17 @@ def assert_like_reference(result, reference):
     torch.testing.assert_close(result, reference, rtol=0, atol=TOLERANCE)
 
 
+def with_edges(whole, lanes, is_every_width):
+    counts = VECTORS if is_every_width else VECTORS[:1]
+    return [whole[: count * lanes - (at + 1) % 3].clone() for at, count in enumerate(counts)]
+
+
 @pytest.mark.parametrize(("unit", "form", "microkernel"), CASES)
-def test_packed_weights(unit, form, microkernel):
+def test_packed_weights(pytestconfig, unit, form, microkernel):
+    is_chosen = any((lanes, FORMS[name]) == (unit.lanes, form) for lanes, name in AT_EVERY_WIDTH)
+    is_every_width = is_chosen or pytestconfig.getoption("exhaustive")
     whole = torch.randn(VECTORS[-1] * unit.lanes, DEPTH).to(form.rhs)
-    weights = [whole[: count * unit.lanes - at].clone() for at, count in enumerate(VECTORS)]
+    weights = with_edges(whole, unit.lanes, is_every_width)
 
     def build(weights):
         def layers(*rows):
@@ -147,7 +160,7 @@ def test_packed_weights(unit, form, microkernel):
         with reference_bodies():
             reference = build([whole])
     assert microkernel in used
-    assert widths == set(range(1, max(widths) + 1))
+    assert widths == set(range(1, max(widths) + 1)) or not is_every_width
     assert set(generators(reference)) == {"iree"}
     for rows in ROWS:
         x = fenced(torch.randn(rows, DEPTH).to(form.lhs))
@@ -195,12 +208,12 @@ def test_operands_in_every_layout(unit, form, microkernel):
     BYTE_CASES.values(),
     ids=[f"{lanes}-{x.emitter}-{x.intrinsic}-{x.narrow_terms}" for lanes, x in BYTE_CASES],
 )
-def test_bytes_give_the_exact_integers(unit, terms):
+def test_bytes_give_the_exact_integers(pytestconfig, unit, terms):
     """The first row and the first two features are as large as bytes can make a sum."""
     limit, depth = {4: 32, 2: 64, 0: 127}[terms], DEPTH + 6
     whole = torch.randint(-limit, limit + 1, (VECTORS[-1] * unit.lanes, depth), dtype=torch.int8)
     whole[0], whole[1], whole[:, 0] = limit, -limit, 1
-    weights = [whole[: count * unit.lanes - at].clone() for at, count in enumerate(VECTORS)]
+    weights = with_edges(whole, unit.lanes, pytestconfig.getoption("exhaustive"))
 
     def layers(*rows):
         return [dequantized(x) @ dequantized(w).T for x, w in zip(rows, weights, strict=True)]

@@ -75,9 +75,11 @@ def test_dynamic_broadcasts_are_vectors_without_division(tmp_path, target, vecto
 
 
 @slow
-@pytest.mark.parametrize(("target", "dot"), [("znver4", "^vdpbf16ps"), ("neoverse-v2", "^bfdot")])
+@pytest.mark.parametrize(
+    ("target", "dot", "words"), [("znver4", "^vdpbf16ps", 1), ("neoverse-v2", "^bfmmla", 2)]
+)
 @pytest.mark.parametrize("size", [1, 3])
-def test_bf16_runs_on_the_dot_product(tmp_path, target, dot, size):
+def test_bf16_runs_on_the_dot_product(tmp_path, target, dot, words, size):
     filters, x = torch.zeros(192, 256, size, size), torch.empty(1, 28, 28, 256)
     program = tw.compile(
         lambda x: F.conv2d(x.movedim(3, 1), filters, padding=size // 2).movedim(1, 3),
@@ -89,7 +91,7 @@ def test_bf16_runs_on_the_dot_product(tmp_path, target, dot, size):
     )
     program.save(tmp_path / "a.vmfb")
     main = max(inner_loops(tmp_path / "a.vmfb"), key=lambda loop: count(dot, loop))
-    assert count(dot, main) / len(main) >= 0.5
+    assert words * count(dot, main) / len(main) >= 0.5
     assert not count(SPILL, main)
 
 

@@ -157,9 +157,7 @@ def test_what_cannot_be_quantized_stays_exact():
 
     x = torch.randn(4, 64)
     assert_like_module(tw.compile(function, (x,), weights="int4"), function, x)
-    with pytest.raises(
-        tw.UsageError, match="weights='int3' is not supported; choose None or 'int8'"
-    ):
+    with pytest.raises(tw.UsageError, match="weights='int3' is not supported; choose None, 'int8'"):
         tw.compile(function, (x,), weights="int3")
 
 

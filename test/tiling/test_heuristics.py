@@ -25,10 +25,10 @@ DEPTHS = (None, 1, 64, 700, 2700, 100_000)
 def one_contraction(depth):
     """As much of a `Problem` as the kernel generator reads to size the scratch."""
     problem = SimpleNamespace(
-        contractions=[None], windows=None, depth=SimpleNamespace(static=depth)
+        contractions=[None], windows=None, image=None, depth=SimpleNamespace(static=depth)
     )
     problem.keeps_accumulators = partial(Problem.keeps_accumulators, problem)
-    problem.packs_halves = lambda _variant: False
+    problem.packs_halves = problem.has_remainder = lambda _variant: False
     return problem
 
 

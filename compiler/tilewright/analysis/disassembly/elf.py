@@ -47,9 +47,8 @@ def exported(library: bytes, names: Collection[str]) -> dict[str, int]:
         at for at, target in enumerate(targets) if 0 <= target - text["sh_addr"] < text["sh_size"]
     ]
     # The first segment has the strings, and starts at the start of the file.
-    strings = (
-        library[x : library.find(0, x)].decode(errors="replace") for x in targets[code[-1] :]
-    )
+    starts = (each for each in targets[code[-1] :] if each < text["sh_offset"])
+    strings = (library[x : library.find(0, x)].decode(errors="replace") for x in starts)
     listed = [each for each in strings if each in names][: len(code)]
     return {name: targets[at] for name, at in zip(listed, code, strict=True)}
 

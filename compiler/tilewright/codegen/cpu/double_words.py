@@ -23,14 +23,14 @@ _LOW_HALVES, _HIGH_HALVES = [0, 1, 4, 5], [2, 3, 6, 7]
 
 
 def add_product(row: Microkernel, acc: Grid, lhs: Words, rhs: Words) -> Grid:
-    emitter = _two_by_two if _pairs_rows(row) else _quads
+    emitter = _two_by_two if pairs_rows(row) else _quads
     return emitter(row, acc, cache(lhs), cache(rhs))
 
 
 def exchanged(row: Microkernel, acc: Grid) -> Grid:
     """From the order in which `add_product` keeps the accumulators to the usual one, or back."""
     result = list(acc)
-    for i in range(0, len(acc) - 1 if _pairs_rows(row) else 0, 2):
+    for i in range(0, len(acc) - 1 if pairs_rows(row) else 0, 2):
         result[i : i + 2] = (
             [vector.shuffle(*pair, halves) for pair in zip(acc[i], acc[i + 1], strict=True)]
             for halves in (_LOW_HALVES, _HIGH_HALVES)
@@ -38,7 +38,7 @@ def exchanged(row: Microkernel, acc: Grid) -> Grid:
     return result
 
 
-def _pairs_rows(row: Microkernel) -> bool:
+def pairs_rows(row: Microkernel) -> bool:
     return row.emitter == "two_by_two"
 
 

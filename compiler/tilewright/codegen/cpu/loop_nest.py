@@ -255,7 +255,7 @@ class LoopNest:
             area = self._area(_RHS, variant.nc, variant.kc)
             if self.halves and problem.packs_halves(variant):
                 area = replace(area, scratch=self.halves[0], base=self.halves[1])
-            if problem.in_words and rhs.matrix.element != lhs.matrix.element:
+            if problem.in_words and isinstance(rhs.matrix.element, ir.BF16Type):
                 steps = Span(rhs.depth.start * 2, rhs.depth.length * 2)
                 rhs = area.as_pairs(replace(rhs, depth=steps), variant.nr, problem.unit)
             else:

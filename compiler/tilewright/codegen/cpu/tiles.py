@@ -16,8 +16,9 @@ from tilewright.codegen.cpu import double_words
 from tilewright.codegen.cpu.lookahead import Lookahead
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.taps import TapRow, TapTable
-from tilewright.mlir import arith, emit, ir
+from tilewright.mlir import arith, emit, ir, vector
 from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import ONE
 from tilewright.schedule.cpu_variants import LINES_AHEAD, UNROLL
 from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import Microkernel
@@ -46,6 +47,15 @@ class _Stretch:
     """Its place in the block."""
     unit: int
     """A known divisor of its length."""
+
+    def two_words(self, row: int, k: Index) -> ir.Value | None:
+        """In one load, if they lie side by side."""
+        reader, start = self.rows[row], self.span.start + k
+        if isinstance(reader, Pointer):
+            return reader.plus(start).load(2)
+        if isinstance(reader, Row) and reader.columns.stride == ONE:
+            return reader.load(Run(start, 2))
+        return None
 
 
 @dataclass(frozen=True)
@@ -169,6 +179,8 @@ class Tile:
 
         def round_(k: Index, acc: list[ir.Value]) -> list[ir.Value]:
             def lhs(i: int, word: int) -> ir.Value:
+                if double_words.pairs_rows(row) and (both := stretch.two_words(i, k)):
+                    return vector.shuffle(both, both, [word] * self.unit.lanes)
                 element = stretch.rows[i].scalar(stretch.span.start + k, word)
                 return vectors.splat(element, self.unit.lanes)
 

@@ -69,7 +69,8 @@ def exact_integers(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         whole = np.minimum(np.rint(values / tried), _LARGEST)
         return (np.abs(values / tried - whole) < _OFF_THE_GRID).all(1)
 
-    for top in range(_LARGEST + 1, 0, -1):
+    # The coarsest grid has the smallest integers, which the fastest instructions need.
+    for top in range(1, _LARGEST + 2):
         pending = np.flatnonzero(scales == 0)
         likely = pending[fit(rows[pending, :_GLANCE], largest[pending] / top)]
         certain = likely[fit(rows[likely], largest[likely] / top)]
