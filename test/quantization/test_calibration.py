@@ -1,5 +1,8 @@
 """`calibration=`: scales from examples."""
 
+import os
+import subprocess
+import sys
 import tracemalloc
 import weakref
 
@@ -41,6 +44,22 @@ def test_a_convolutional_network_stores_no_large_float():
     program, x = calibrated(model, examples), torch.randn(1, 3, 112, 112)
     assert not [each.name for each in dispatches(program)[:-1] if each.name.endswith("f32")]
     assert error_of(program(fenced(x)), model(x)) < 0.03
+
+
+@pytest.mark.slow
+def test_a_pooled_image_that_only_a_layer_reads(tmp_path):
+    """Its floats are erased. glibc overwrites what is freed, so a later use of them crashes."""
+    pool = nn.MaxPool2d(3, 2, 1)
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), pool, nn.Conv2d(32, 32, 1))
+    model.requires_grad_(False)
+    examples = torch.randn(3, 1, 3, 112, 112)
+    torch.export.save(torch.export.export(model, (examples[0],)), tmp_path / "net.pt2")
+    np.save(tmp_path / "images.npy", examples)
+    flags = ["net.pt2", "--precision=int8", "--calibration=images.npy", "-o", "net.vmfb"]
+    tunables = {"GLIBC_TUNABLES": "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"}
+    command = [sys.executable, "-m", "tilewright_tools", "compile", *flags]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | tunables, check=True)
+    assert error_of(tw.load(tmp_path / "net.vmfb")(examples[0]), model(examples[0])) < 0.03
 
 
 @pytest.mark.slow

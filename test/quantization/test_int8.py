@@ -90,6 +90,12 @@ def test_an_excluded_submodule_stays_exact():
     torch.testing.assert_close(program(x), model[2](hidden))
 
 
+def test_a_layer_that_reads_a_quantized_one_directly_is_listed():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    program = tw.compile(model, (torch.randn(5, 32),), precision="int8", exclude=["1"])
+    assert types_of(program) == ["int8, a scale for each row at run time", "floats: excluded"]
+
+
 def test_a_pattern_that_excludes_nothing_is_refused():
     with pytest.raises(tw.UsageError, match="haed"):
         tw.compile(Residual(), (torch.ones(1, 3, 9, 9),), precision="int8", exclude=["haed"])

@@ -57,7 +57,7 @@ class Affinities:
     def device(self, op: ir.Operation) -> str:
         if not self.is_split:
             return self.default
-        return self._devices.get(ops.statement_of(op), self.default)
+        return self._devices.get(_key(ops.statement_of(op)), self.default)
 
     def processor(self, op: ir.Operation) -> Cpu | Gpu:
         return self.targets.processor(self.device(op))
@@ -67,7 +67,7 @@ class Affinities:
         return [each.cpu for each in self.targets.cpus] if self.device(op) == CPU else []
 
     def _follow(self, function: ir.Operation) -> None:
-        body, known = ops.body(function), self._devices
+        body, known = ops.body(function), dict[ir.Operation | ir.Value, str]()
         known.update(zip(body.arguments, boundary(function, "arg"), strict=False))
         *work, end = ops.operations(body)
         operands = {op: [ops.producer(x) or x for x in tensor_operands(op)] for op in work}
@@ -83,6 +83,12 @@ class Affinities:
             if op in known:
                 device = other(known[op]) if op.name == TRANSFER else known[op]
                 known.update((x, device) for x in operands[op] if x not in anchored)
+        self._devices.update((_key(op), known[op]) for op in work if op in known)
+
+
+def _key(op: ir.Operation) -> ir.Operation | ir.Value:
+    """An operation's own hash changes when a pass gives it another operand."""
+    return next(iter(op.results), op)
 
 
 def record_devices(module: ir.Operation) -> None:

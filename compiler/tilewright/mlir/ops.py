@@ -1,6 +1,6 @@
 """Walking, querying and erasing operations."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
@@ -145,10 +145,16 @@ def replace(op: ir.Operation, values: Sequence[ir.Value]) -> None:
     op.erase()
 
 
-def erase_unused(root: ir.Operation) -> None:
-    """Erases the pure operations that nothing uses. Unlike `canonicalize`, it rewrites nothing."""
+def erase_unused(
+    root: ir.Operation, forget: Callable[[ir.Operation], object] = lambda _: None
+) -> None:
+    """Erases the pure operations that nothing uses. Unlike `canonicalize`, it rewrites nothing.
+
+    A handle to an erased operation or its result dangles, so each is first passed to `forget`.
+    """
     for op in reversed(walk(root)):
         if is_unused(op):
+            forget(op)
             op.erase()
 
 

@@ -52,21 +52,20 @@ def quantize_layers(unit: Unit, options: Options) -> None:
     attributes.put(unit.op, _DONE, True)
     constants, affinities = Constants(unit), Affinities(unit.op)
     every, readers = list(layers(unit.op, constants)), dict[Hashable, list[Layer]]()
-    described: dict[ir.Operation, LayerInfo] = {}
+    described: dict[ir.Value, LayerInfo] = {}
     for layer in every:
         if options.weights in ("int4", "fp8") and not layer.windows.views:
             continue  # they would only grow
         if reason := _exemption(layer, options, affinities) or layer.obstacle(constants):
-            described[layer.op] = describe_layer(layer.op, f"floats: {reason}")
+            described[layer.op.result] = describe_layer(layer.op, f"floats: {reason}")
         else:
             readers.setdefault((layer.source.value, layer.channels, layer.order), []).append(layer)
     storage = Storage(constants, takes_unsigned(affinities.targets))
     for siblings in readers.values():
         described |= _quantize(siblings, statistics_of(siblings[0].op, unit), storage)
-    record_layers(unit.op, (described[x.op] for x in every if x.op in described))
+    record_layers(unit.op, filter(None, (described.get(x.op.result) for x in every)))
     if not options.weights and not any(x.is_quantized for x in contractions(unit.op)):
         warnings.warn(_NO_LAYER, PrecisionWarning, stacklevel=1)
-    ops.erase_unused(unit.op)
     storage.narrow(unit, options)
     constants.drop_unused()
 
@@ -79,7 +78,7 @@ def _exemption(layer: Layer, options: Options, affinities: Affinities) -> str | 
 
 def _quantize(
     siblings: Sequence[Layer], seen: Statistics | None, storage: Storage
-) -> dict[ir.Operation, LayerInfo]:
+) -> dict[ir.Value, LayerInfo]:
     """For the layers that read one tensor."""
     first, constants = siblings[0], storage.constants
     image = next((each for each in siblings if each.windows.views), None)
@@ -106,10 +105,11 @@ def _quantize(
         weights = IntegerWeights.rounding(layer, values, grid, seen)
         error = output_error(seen, grid, values, weights.decoded(grid)) if seen else None
         if error and error > _TOO_SENSITIVE:
-            described[layer.op] = describe_layer(layer.op, f"floats: int8 is off by {error:.0%}")
+            info = describe_layer(layer.op, f"floats: int8 is off by {error:.0%}")
         else:
-            described[layer.op] = describe_layer(layer.op, kind, error)
+            info = describe_layer(layer.op, kind, error)
             multiply_bytes(layer, inputs, weights, constants)
+        described[layer.op.result] = info
     return described
 
 

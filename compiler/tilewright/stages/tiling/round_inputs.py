@@ -65,8 +65,9 @@ def round_inputs(unit: Unit, options: Options) -> None:
                 lhs, rhs = rounding.of(lhs), rounding.of(rhs)
             operands = Operand(lhs, each.lhs.axes), Operand(rhs, each.rhs.axes)
             ops.replace(each.op, [build_contraction(*operands, each.init.axes, ir.F32Type.get())])
-    ops.erase_unused(unit.op)
-    for twin in roundings[bf16].twins:
+    twins = dict.fromkeys(roundings[bf16].twins)
+    ops.erase_unused(unit.op, lambda op: twins.pop(op, None))
+    for twin in twins:
         if takes_pairs(twin) and _is_large_image(twin.result):
             element = tensors.element_type(twin.operands[0])
             stand_in(twin.operands[0], twin, partial(_converted, twin.result, element), options)

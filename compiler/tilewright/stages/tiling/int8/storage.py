@@ -48,14 +48,17 @@ class _Twin(NamedTuple):
     pooled: ir.Value | None
     """The floats, if the bytes were rounded before a pooling."""
 
+    def needs(self, op: ir.Operation) -> bool:
+        return any(x and ops.producer(x) == op for x in (self.rounded.values.value, self.pooled))
+
 
 @dataclass
 class Storage:
     constants: Constants
     is_unsigned: bool
     _twins: list[_Twin] = field(default_factory=list)
-    _from_zero: set[ir.Operation] = field(default_factory=set)
-    """The roundings whose lowest byte stands for zero."""
+    _from_zero: set[ir.Value] = field(default_factory=set)
+    """The bytes whose lowest value stands for zero."""
 
     def quantize(self, quantizer: Quantizer, seen: Statistics | None) -> Bytes:
         """On a fixed grid, as early as it can be."""
@@ -70,27 +73,32 @@ class Storage:
 
     def narrow(self, unit: Unit, options: Options) -> None:
         """After the layers that multiply integers are in place."""
+        ops.erase_unused(unit.op, self._forget)
         for layer in list(layers(unit.op, self.constants)):
             seen = statistics_of(layer.op, unit) if layer.contraction.is_depthwise else None
             if seen and _is_worth_storing(seen, grid := storage_grid(seen).grid):
                 self._filter_bytes(layer, grid, seen)
-        ops.erase_unused(unit.op)
-        alive = set(ops.statements(unit.entry))
+        ops.erase_unused(unit.op, self._forget)
         for rounded, channels, pooled in self._twins:
-            if (rounding := rounded.values.value.owner.operation) in alive:
-                source = pooled or rounding.operands[0]
-                element = tensors.element_type(source)
-                decode = partial(dequantize, rounded, channels, element, self.constants)
-                stand_in(source, rounding, decode, options)
-        for rounding in alive & self._from_zero:  # it makes every negative value zero by itself
+            rounding = rounded.values.value.owner.operation
+            source = pooled or rounding.operands[0]
+            element = tensors.element_type(source)
+            decode = partial(dequantize, rounded, channels, element, self.constants)
+            stand_in(source, rounding, decode, options)
+        for values in self._from_zero:  # rounding makes every negative value zero by itself
+            rounding = values.owner
             if (relu := as_clamp(rounding.operands[0])) and relu.is_lower and relu.bound == 0:
                 rounding.operands[0] = relu.source
+
+    def _forget(self, op: ir.Operation) -> None:
+        self._twins = [each for each in self._twins if not each.needs(op)]
+        self._from_zero.difference_update(op.results)
 
     def _rounded(self, quantizer: Quantizer) -> Bytes:
         with ops.after(quantizer.source):
             rounded = quantizer.fixed()
         if not rounded.zero and not quantizer.grid.shift.any():
-            self._from_zero.add(rounded.values.value.owner.operation)
+            self._from_zero.add(rounded.values.value)
         return rounded
 
     def _before_split(self, quantizer: Quantizer, seen: Statistics | None) -> Bytes | None:
