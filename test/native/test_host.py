@@ -1,7 +1,9 @@
 """The host's side of a program, as native code."""
 
 import ctypes
+import gc
 import itertools
+import resource
 import signal
 import sys
 from collections import Counter
@@ -93,6 +95,21 @@ def test_a_call_leaves_nothing_behind_but_its_results(chain):
         for _ in range(50):
             program(argument)
         assert [sys.getrefcount(each) for each in (argument, np.dtype(np.float32))] == before
+
+
+def test_the_memory_of_a_dropped_result_serves_again_and_that_of_a_kept_one_never():
+    x = np.ones(10 << 20, "f4")  # malloc would map and unmap so much for each call
+    program = tw.compile(lambda x: (x + 1, x[:4] * 2), (torch.from_numpy(x),))
+    kept = [program(x * at)[at % 2][:2] for at in range(5)]
+    faults = []
+    for _ in range(8):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        x, _ = program(x)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    assert min(faults) < 10
+    del program
+    gc.collect()
+    assert (x == 9).all() and [each[1] for each in kept] == [1, 2, 3, 6, 5]
 
 
 def test_a_signal_stops_a_call_between_two_dispatches(chain):

@@ -2,6 +2,9 @@
 
 Nothing is freed explicitly. With each request, the host code passes the addresses that it will
 still use, and any block of the right kind that holds none of them may serve.
+
+The block of a result is lent to Python, and serves again once the result is gone. A new block would
+cost a page fault for every page of a large result.
 """
 
 from collections.abc import Iterator
@@ -18,13 +21,15 @@ from tilewright.mlir.procedures import (
     procedure,
     when,
 )
-from tilewright.mlir.records import Cell, Field, Record
+from tilewright.mlir.records import Cell, Cells, Field, Record
 from tilewright.mlir.scalars import Scalar, where
 from tilewright_runtime.limits import SURELY_FREE_BYTES
 from tilewright_runtime.native.abi import Status, Step
 
 # A result keeps its whole block alive, so it takes none that is more than twice this much larger.
 _SLACK = 2048
+# In `y = program(x)`, the last result lives until the next call has returned.
+_CALLS_KEPT = 2
 
 
 class Block(Record):
@@ -35,8 +40,10 @@ class Block(Record):
     """As malloc gave it."""
     capacity = Field()
     kind = Field()
-    owner = Field()
-    """The Python object that it is being handed to."""
+    holders = Cells()
+    """The arena, and each Python object that it is lent to. The last to let go frees it."""
+    age = Field()
+    """The calls that have ended since it last served."""
 
     @property
     def data(self) -> Word:
@@ -77,8 +84,10 @@ def acquire(context: Running, kind: Word, size: Word, live: Cell, live_count: Wo
         best.set(_allocate(context, kind, size))
         with when(context.status):
             give(0)
-    record(context, kind, data := Block(best.get()).data, size, start)
-    give(data)
+    chosen = Block(best.get())
+    chosen.age = 0
+    record(context, kind, chosen.data, size, start)
+    give(chosen.data)
 
 
 @procedure
@@ -88,22 +97,35 @@ def release(context: Running, address: Word, size: Word) -> None:
 
 
 @procedure
-def unlink(context: Running, block: Block) -> None:
+def discard_old_results(context: Running) -> None:
+    """At the end of a call. The list stays short, however many results the caller keeps."""
+    for block in blocks_of(context):
+        block.age += 1
+        with when(block.kind.equals(Step.RESULT) & (block.age > _CALLS_KEPT)):
+            discard(context, block)
+
+
+@procedure
+def discard(context: Running, block: Block) -> None:
     with when(context.blocks.equals(block.address)):
         context.blocks = block.next
     for each in blocks_of(context):
         with when(each.next.equals(block.address)):
             each.next = block.next
+    let_go(block)
 
 
 @procedure
-def discard(context: Running, block: Block) -> None:
-    unlink(context, block)
-    external("free", block.allocation)
+def let_go(block: Block) -> None:
+    """On any thread, and even after the context is gone."""
+    with when(block.holders.add(-1).equals(1)):
+        external("free", block.allocation)
 
 
 @procedure
 def _is_in_use(block: Block, live: Cell, live_count: Word) -> None:
+    with when(block.holders.peek() > 1):
+        give(1)
     for at in count(live_count):
         with when(block.holds(live[at].get())):
             give(1)
@@ -126,5 +148,6 @@ def _allocate(context: Running, kind: Word, size: Word) -> None:
         give(0)
     block = Block((allocation.get() + (ALIGNMENT - 1)) & -ALIGNMENT)
     block.next, block.allocation, block.capacity = context.blocks, allocation.get(), capacity
-    block.kind, block.owner, context.blocks = kind, 0, block
+    block.kind, context.blocks = kind, block
+    block.holders.set(1)
     give(block)

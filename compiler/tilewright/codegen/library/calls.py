@@ -39,7 +39,7 @@ def create(host: Word, kernels: Word, weights: Word) -> None:
 @procedure
 def destroy(context: Running) -> None:
     for block in arena.blocks_of(context):
-        external("free", block.allocation)
+        arena.let_go(block)
     external("free", context.steps)
     external("free", context)
 

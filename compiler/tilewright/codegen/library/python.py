@@ -215,7 +215,7 @@ def _read_torch(argument: Word, tensor: Tensor, capsule: Cell) -> None:
 
 @procedure
 def _finish(context: Running, results: Tensor, length: Word, wants_torch: Word) -> None:
-    """The list of results, or 0 with an exception. Their blocks now belong to Python."""
+    """The list of results, or 0 with an exception."""
     with when(context.status):
         with when(context.status.differs(Status.INTERRUPTED)):
             external("PyErr_Format", _python("run_error"), "the call failed: %s", context.message)
@@ -224,10 +224,7 @@ def _finish(context: Running, results: Tensor, length: Word, wants_torch: Word) 
     for at in count(length):
         with when(external("PyErr_Occurred").equals(0)):
             external("PyList_SetItem", listed, at, _make_result(context, results[at], wants_torch))
-    for block in arena.blocks_of(context):
-        with when(block.owner):
-            arena.unlink(context, block)
-            external("Py_DecRef", block.owner)
+    arena.discard_old_results(context)
     with when(external("PyErr_Occurred")):
         external("Py_DecRef", listed)
         give(0)
@@ -236,20 +233,14 @@ def _finish(context: Running, results: Tensor, length: Word, wants_torch: Word) 
 
 @procedure
 def _make_result(context: Running, tensor: Tensor, wants_torch: Word) -> None:
-    owner = Variable(0)
-    for block in arena.blocks_of(context):
-        with when(block.holds(tensor.data)):
-            with when(block.owner.equals(0)):
-                block.owner = external("PyCapsule_New", block.allocation, 0, _free_block)
-            owner.set(block.owner)
-    with when(owner.get().equals(0)):
+    with when((owner := _lend(context, tensor.data)).equals(0)):
         give(external("PyErr_NoMemory"))
     external("Py_IncRef", descriptor := Cell(_python("descriptors"))[tensor.dtype].get())
     layout = descriptor, tensor.rank, tensor.shape, 0, tensor.data, _C_CONTIGUOUS | _WRITEABLE
     with when((array := call_at(_python("new_array"), _python("ndarray"), *layout, 0)).equals(0)):
+        external("Py_DecRef", owner)
         give(0)
-    external("Py_IncRef", owner.get())
-    call_at(_python("set_base"), array, owner.get())
+    call_at(_python("set_base"), array, owner)
     with when(wants_torch.equals(0)):
         give(array)
     converted = _apply(Cell(_python("to_torch"))[tensor.dtype].get(), array)
@@ -258,5 +249,15 @@ def _make_result(context: Running, tensor: Tensor, wants_torch: Word) -> None:
 
 
 @procedure
-def _free_block(capsule: Word) -> None:
-    external("free", external("PyCapsule_GetPointer", capsule, 0))
+def _lend(context: Running, address: Word) -> None:
+    """A capsule that holds the block at this address."""
+    for block in arena.blocks_of(context):
+        with when(block.holds(address)):
+            with when(capsule := external("PyCapsule_New", block, 0, _give_back)):
+                block.holders.add(1)
+            give(capsule)
+
+
+@procedure
+def _give_back(capsule: Word) -> None:
+    arena.let_go(arena.Block(external("PyCapsule_GetPointer", capsule, 0)))
