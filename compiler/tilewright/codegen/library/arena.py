@@ -41,7 +41,7 @@ class Block(Record):
     capacity = Field()
     kind = Field()
     holders = Cells()
-    """The arena, and each Python object that it is lent to. The last to let go frees it."""
+    """The arena, and each Python result or C input in it. The last to let go frees it."""
     age = Field()
     """The calls that have ended since it last served."""
 

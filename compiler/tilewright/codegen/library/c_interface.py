@@ -26,7 +26,7 @@ from tilewright.mlir.procedures import (
 from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
 from tilewright.mlir.scalars import where
 from tilewright_runtime.manifest import TargetInfo
-from tilewright_runtime.native.abi import Entry, Status, Step
+from tilewright_runtime.native.abi import Entry, Status
 from tilewright_runtime.native.images import flatten
 from tilewright_runtime.signature import Signature
 
@@ -173,9 +173,9 @@ class Interface:
                     results[at].data = 0
             buffers[at].set(results[at].data)
         # An input may be such a result, which this call must then not overwrite.
-        _reclassify(context, inputs, counts[0], Step.RESULT, Step.PERSISTENT)
+        _add_holders(context, inputs, counts[0], 1)
         calls.run(context, Entry.MAIN, inputs, results)
-        _reclassify(context, inputs, counts[0], Step.PERSISTENT, Step.RESULT)
+        _add_holders(context, inputs, counts[0], -1)
         for position, spec in enumerate(
             [*signature.outputs, *(signature.inputs[x] for x in changed)]
         ):
@@ -225,11 +225,11 @@ def _describe(theirs: _CTensor, ours: Tensor, length: Word) -> None:
 
 
 @procedure
-def _reclassify(context: Running, inputs: Tensor, length: Word, old: Word, new: Word) -> None:
+def _add_holders(context: Running, inputs: Tensor, length: Word, change: Word) -> None:
     for block in arena.blocks_of(context):
         for at in count(length):
-            with when(block.kind.equals(old) & block.holds(inputs[at].data)):
-                block.kind = new
+            with when(block.holds(inputs[at].data)):
+                block.holders.add(change)
 
 
 @procedure
