@@ -12,6 +12,8 @@ import torch
 
 import tilewright as tw
 from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.language.description import Description
+from tilewright_runtime.language.paging import CHUNK
 
 Decoder = Callable[[Sequence[int], int], np.ndarray]
 """Takes tokens and the position of the first, and gives the logits of the last."""
@@ -26,8 +28,10 @@ class Compiled:
     def __init__(self, path: Path, compile_seconds: float) -> None:
         self.path, self.compile_seconds = path, compile_seconds
         start = time.perf_counter()
-        self._program = tw.load(path)
+        self.program = tw.load(path)
         self.load_seconds = time.perf_counter() - start
+        files = self.program.attachments
+        self._layout = Description.from_attachments(files) if files else Description(0, [])
         self([0], 0)
         self.first_call_seconds = time.perf_counter() - start - self.load_seconds
         manifest = Artifact(path, check_weights=False).manifest
@@ -38,7 +42,10 @@ class Compiled:
         )
 
     def __call__(self, tokens: Sequence[int], start: int) -> np.ndarray:
-        return self._program(np.array([tokens]), np.arange(start, start + len(tokens)))[0]
+        for at in range(0, len(tokens), CHUNK):
+            arguments = self._layout.prompt_arguments(tokens[at : at + CHUNK], start + at)
+            logits = self.program(*arguments)
+        return logits[0]
 
 
 @dataclass(frozen=True)

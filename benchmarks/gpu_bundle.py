@@ -6,6 +6,7 @@ python bundle.zip        # there, with only PyTorch, and transformers for the tw
 
 import argparse
 import json
+import multiprocessing
 import platform
 import subprocess
 import sys
@@ -13,6 +14,9 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -28,12 +32,15 @@ from iree_peer import torch_dialect
 from tilewright import pipeline
 from tilewright.core.options import Options, parse_places
 from tilewright.core.resolve_targets import resolve_target
+from tilewright.core.unit import Unit
+from tilewright.frontend.caching import Caching
 from tilewright.frontend.sources import import_hugging_face, import_model
-from tilewright.mlir import ops
+from tilewright.mlir import ir, ops
 from tilewright.schedule.gpu_variants import GpuVariant, gpu_schedule
 from tilewright.schedule.schedules import Schedule, is_scheduled, record_schedules
 from tilewright.targets import Gpu
 from tilewright.targets.gpu_devices import gpu_device
+from tilewright_runtime.threads import usable_threads
 
 _HERE = Path(__file__).parent
 _SCRIPTS = {"gpu_check.py": "__main__.py"} | {
@@ -71,7 +78,6 @@ def main() -> None:
         parser.error(str(error))
     if not isinstance(gpu, Gpu):
         parser.error(f"{args.target} is not a GPU")
-    warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's own code
     chosen = {
         seed: case
         for seed, case in enumerate(gpu_cases.cases(gpu.is_software))
@@ -79,12 +85,16 @@ def main() -> None:
     }
     if not chosen:
         parser.error("no case has such a word in its name")
-    with zipfile.ZipFile(args.output, "w", zipfile.ZIP_DEFLATED) as bundle:
+    with (
+        zipfile.ZipFile(args.output, "w", zipfile.ZIP_DEFLATED) as bundle,
+        ProcessPoolExecutor(usable_threads(), multiprocessing.get_context("spawn")) as pool,
+    ):
+        compiled = pool.map(partial(_programs, target=args.target, gpu=gpu), chosen)
         for name, contents in _software(args.python):
             bundle.writestr(name, contents)
-        for seed, case in chosen.items():
+        for (seed, case), files in zip(chosen.items(), compiled, strict=True):
             print(case.name, flush=True)
-            for name, contents in _programs(case, case.operands(seed), args.target, gpu):
+            for name, contents in files:
                 bundle.writestr(f"{seed}/{name}.vmfb", contents)
         settings = {"small": gpu.is_software, "cases": {x: chosen[x].name for x in chosen}}
         bundle.writestr("bundle.json", json.dumps(settings))
@@ -112,39 +122,59 @@ def _software(python: str) -> Files:
         yield from ((f"wheels/{x.name}", x.read_bytes()) for x in Path(folder).iterdir())
 
 
-def _programs(case: Case, operands: Sequence[torch.Tensor], target: str, gpu: Gpu) -> Files:
-    contents, paths = _ours(case, operands, target)
-    yield "ours", contents
+def _programs(seed: int, target: str, gpu: Gpu) -> list[tuple[str, bytes]]:
+    """The files of one case."""
+    warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's own code
+    case = gpu_cases.cases(gpu.is_software)[seed]
+    operands = case.operands(seed)
+    files = [("ours", _ours(case, operands, target))]
     if case.has_schedules:
-        for number, path in enumerate(rivals(paths[0], gpu, "attention" in case.name)):
-            yield f"rival-{number}", _ours(case, operands, target, path)[0]
+        with _dispatched(case, operands, target) as (unit, _):
+            default = gpu_schedule(_only_kernel(unit)).variants[-1]
+        for number, rival in enumerate(rivals(default, gpu, "attention" in case.name)):
+            files.append((f"rival-{number}", _ours(case, operands, target, rival)))
     if case.scales:
-        yield "cpu", _ours(case, operands, _CPUS)[0]
+        files.append(("cpu", _ours(case, operands, _CPUS)))
     if case.has_stock and not isinstance(model := case.make_model(), torch.nn.Module):
-        yield from _stock(model, operands, gpu)
+        files += _stock(model, operands, gpu)
+    return files
 
 
 def _ours(
     case: Case, operands: Sequence[torch.Tensor], target: str, rival: GpuVariant | None = None
-) -> tuple[bytes, list[GpuVariant]]:
-    """The file, and each kernel's own blocking, which the rival replaces."""
+) -> bytes:
+    with (
+        _dispatched(case, operands, target) as (unit, options),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        if rival is not None:
+            record_schedules(_only_kernel(unit), [Schedule((rival,))])
+        pipeline.build(unit, path := Path(folder, "program.vmfb"), options)
+        return path.read_bytes()
+
+
+@contextmanager
+def _dispatched(
+    case: Case, operands: Sequence[torch.Tensor], target: str
+) -> Iterator[tuple[Unit, Options]]:
+    """The case's IR once its kernels have their schedules."""
     model, count, settings = case.make_model(), len(case.arguments), dict(case.options)
     options = Options(target, place=parse_places(settings.pop("place", None)), **settings)
     with tempfile.TemporaryDirectory() as folder, pipeline.compilation(options):
         if isinstance(model, gpu_cases.Decoder):
             model.model.bfloat16().save_pretrained(folder)
-            unit = import_hugging_face(folder, None)
+            unit = import_hugging_face(folder, Caching())
         else:
             ours = (lambda *given: model(*given, *operands[count:])) if case.weights else model
             shapes = [{0: torch.export.Dim.DYNAMIC}, None] if case.has_dynamic_rows else None
             unit = import_model(ours, operands[:count], {}, shapes)
         pipeline.run_stages(unit, options, "dispatch")
-        schedules = {op: gpu_schedule(op) for op in ops.walk(unit.op) if is_scheduled(op)}
-        if rival is not None:
-            (op,) = schedules
-            record_schedules(op, [Schedule((rival,))])
-        pipeline.build(unit, path := Path(folder, "program.vmfb"), options)
-        return path.read_bytes(), [each.variants[-1] for each in schedules.values()]
+        yield unit, options
+
+
+def _only_kernel(unit: Unit) -> ir.Operation:
+    (op,) = filter(is_scheduled, ops.walk(unit.op))
+    return op
 
 
 def _stock(

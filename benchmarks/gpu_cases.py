@@ -20,6 +20,8 @@ POSITION = 200
 # Large weights repeat so many values, which lets a zip file hold them. It is a prime, so that no
 # tile's rows are alike.
 _PERIOD = 251
+# Each operand of an int8 layer is off by up to half of a 255th of its range.
+_INT8_NOISE = 0.03
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Case:
     @property
     def tolerance(self) -> float:
         """Of the result's scale."""
+        if self.options.get("precision") == "int8":
+            return _INT8_NOISE
         dtype = self.arguments[0].dtype
         return max(1e-4, 2 * torch.finfo(dtype).eps if dtype.is_floating_point else 0)
 
@@ -259,5 +263,8 @@ def cases(small: bool) -> list[Case]:
             partial(Decoder, small),
             [Random((1, 1), torch.int64, 40000)],
             scales=True,
+        ),
+        product(
+            "bf16 as int8, constant weights", cube, [BF16, BF16], options={"precision": "int8"}
         ),
     ]

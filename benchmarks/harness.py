@@ -5,7 +5,7 @@ import re
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ import numpy as np
 from limits import CPUS
 
 Engine = Callable[[], Any]
+Rows = Iterator[Sequence[object]]
+"""The titles come first."""
 
 _BURST_SECONDS = 0.15
 _MIN_CALLS = 3
@@ -75,6 +77,13 @@ def print_row(*cells: object) -> None:
 def print_header(titles: Sequence[str]) -> None:
     print_row(*titles)
     print_row(*["---"] * len(titles))
+
+
+def print_table(rows: Rows) -> None:
+    print_header(list(map(str, next(rows))))
+    for row in rows:
+        print_row(*row)
+    print()
 
 
 def milliseconds(seconds: float) -> str:

@@ -4,7 +4,7 @@ import argparse
 import runpy
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -30,7 +30,7 @@ from decoders import (
     teacher_forced,
 )
 from footprint import footprint, megabytes
-from harness import Engine, milliseconds, print_header, print_machine, print_row, race
+from harness import Engine, Rows, milliseconds, print_machine, print_table, race
 
 ROOT = Path(__file__).parent.parent
 PEERS = {"default": "f16", "int8": "Q8_0", "int4": "Q4_0", "int4-calibrated": "Q4_0"}
@@ -41,8 +41,6 @@ _PASSAGE_TOKENS, _CALIBRATION_CHARACTERS = 512, 1800
 _STREAM_BYTES = 1 << 30
 # In nats. Rounding the weights to 4 bits stays well below this, and a wrong kernel does not.
 _MAX_DIVERGENCE = 1.0
-
-Rows = Iterator[Sequence[object]]
 
 
 class Bench:
@@ -237,11 +235,7 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         bench = Bench(flags, Path(folder))
         for part in flags.parts:
-            rows = PARTS[part](bench)
-            print_header(list(map(str, next(rows))))
-            for row in rows:
-                print_row(*row)
-            print()
+            print_table(PARTS[part](bench))
     sys.exit("\n".join(bench.failures) or None)
 
 

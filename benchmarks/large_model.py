@@ -1,4 +1,4 @@
-"""A Llama of 1.2B random parameters in bf16: the memory that compiling needs, and the speed."""
+"""A model of about 1B random parameters in bf16: the memory that compiling needs, and the speed."""
 
 import argparse
 import sys
@@ -18,9 +18,11 @@ from harness import Engine, print_header, print_machine, print_row, race
 _HEAD_SIZE = 64
 
 
-def write_checkpoint(folder: Path, layers: int, width: int, vocabulary: int) -> None:
+def write_checkpoint(folder: Path, family: str, layers: int, width: int, vocabulary: int) -> None:
     """The defaults of the flags give the sizes of Llama 3.2 1B."""
-    config = hf.LlamaConfig(
+    config = hf.AutoConfig.for_model(
+        family,
+        head_dim=_HEAD_SIZE,
         vocab_size=vocabulary,
         hidden_size=width,
         intermediate_size=4 * width,
@@ -50,8 +52,9 @@ def eager_logits(folder: Path, tokens: list[int], count: int) -> np.ndarray:
 
 def measure(flags: argparse.Namespace, checkpoint: Path, path: Path) -> None:
     weights = sum(each.stat().st_size for each in checkpoint.glob("*.safetensors"))
-    quantize = ["--weights", flags.weights] if flags.weights else []
-    compiling = footprint("compile", f"hf:{checkpoint}", *quantize, "-o", path)
+    given = {name: getattr(flags, name) for name in ("weights", "streams", "cache")}
+    options = [f"--{name}={value}" for name, value in given.items() if value]
+    compiling = footprint("compile", f"hf:{checkpoint}", *options, "-o", path)
     print_header(["", "measured"])
     print_row("checkpoint, MB", megabytes(weights))
     print_row("file, MB", megabytes(path.stat().st_size))
@@ -68,7 +71,7 @@ def measure(flags: argparse.Namespace, checkpoint: Path, path: Path) -> None:
     found = quality(teacher_forced(ours, tokens, PROMPT), expected)
     print_row("largest logit error", f"{found.largest_error:.2e}")
     print_row("mean KL divergence", f"{found.divergence:.2e}")
-    if not flags.weights and not found.largest_error <= EXACT_TOLERANCE:
+    if not (flags.weights or flags.cache) and not found.largest_error <= EXACT_TOLERANCE:
         sys.exit(f"Tilewright is wrong: {found}")
 
     engines: dict[str, Engine] = {
@@ -85,6 +88,9 @@ def measure(flags: argparse.Namespace, checkpoint: Path, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
+    add("--family", default="llama", help="a model type of transformers, such as qwen3")
+    add("--streams", type=int)
+    add("--cache", choices=["f16", "int8"])
     add("--layers", type=int, default=16)
     add("--width", type=int, default=2048, help=f"a multiple of {4 * _HEAD_SIZE}")
     add("--vocabulary", type=int, default=128256)
@@ -95,7 +101,7 @@ def main() -> None:
     hf.logging.disable_progress_bar()
     print_machine("torch", "iree-base-compiler", "transformers")
     with TemporaryDirectory() as scratch:
-        sizes = flags.layers, flags.width, flags.vocabulary
+        sizes = flags.family, flags.layers, flags.width, flags.vocabulary
         checkpoint = Path(flags.keep or scratch, "llama-{}-{}-{}".format(*sizes))
         if not list(checkpoint.glob("*.safetensors")):
             write_checkpoint(checkpoint, *sizes)

@@ -33,15 +33,16 @@ llama_cpp.llama_backend_init()
 
 
 class Llama:
-    """One sequence. `llama_cpp.Llama` would add bookkeeping and a copy to each step."""
+    """`llama_cpp.Llama` would add bookkeeping and a copy to each step."""
 
-    def __init__(self, path: Path, context: int) -> None:
+    def __init__(self, path: Path, context: int, streams: int = 1) -> None:
         loading = llama_cpp.llama_model_default_params()
         self._model = llama_cpp.llama_model_load_from_file(os.fsencode(path), loading)
         if not self._model:
             raise SystemExit(f"llama.cpp cannot load {path}; delete it to have it made again")
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = context
+        settings.n_ctx = settings.n_batch = context * streams
+        settings.n_seq_max = streams
         settings.n_threads = settings.n_threads_batch = len(CPUS)
         settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
         settings.no_perf = True
@@ -55,10 +56,36 @@ class Llama:
         """Feeds tokens from position `start`. The last one's logits last until the next call."""
         llama_cpp.llama_memory_seq_rm(self._memory, 0, start, -1)
         ids = (llama_cpp.llama_token * len(tokens))(*tokens)
-        batch = llama_cpp.llama_batch_get_one(ids, len(tokens))
+        self._decode(llama_cpp.llama_batch_get_one(ids, len(tokens)))
+        return self._logits_at(-1)
+
+    def answer(self, prompts: Sequence[Sequence[int]], count: int) -> list[list[int]]:
+        """So many greedy tokens for each. All the prompts are one batch, and so is each step."""
+        llama_cpp.llama_memory_clear(self._memory, False)
+        batch = llama_cpp.llama_batch_init(sum(map(len, prompts)), 0, 1)
+        sequences, fed = [list(each) for each in prompts], [0] * len(prompts)
+        for _ in range(count):
+            row, lasts = 0, []
+            for number, sequence in enumerate(sequences):
+                for at in range(fed[number], len(sequence)):
+                    batch.token[row], batch.pos[row], batch.n_seq_id[row] = sequence[at], at, 1
+                    batch.seq_id[row][0], batch.logits[row] = number, at == len(sequence) - 1
+                    row += 1
+                fed[number] = len(sequence)
+                lasts.append(row - 1)
+            batch.n_tokens = row
+            self._decode(batch)
+            for sequence, last in zip(sequences, lasts, strict=True):
+                sequence.append(int(self._logits_at(last).argmax()))
+        llama_cpp.llama_batch_free(batch)
+        return [each[-count:] for each in sequences]
+
+    def _decode(self, batch: Any) -> None:
         if status := llama_cpp.llama_decode(self._context, batch):
             raise SystemExit(f"llama_decode failed with status {status}")
-        first = llama_cpp.llama_get_logits_ith(self._context, -1).contents
+
+    def _logits_at(self, row: int) -> np.ndarray:
+        first = llama_cpp.llama_get_logits_ith(self._context, row).contents
         return np.frombuffer(self._logits.from_address(ctypes.addressof(first)), np.float32)
 
 

@@ -3,6 +3,8 @@
 import ctypes
 import mmap
 import re
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -44,6 +46,21 @@ def gpu_with(target, **changes):
     changed = replace(own, target=replace(own.target, **changes))
     with mock.patch.object(assign_devices, "resolve_target", lambda _: changed):
         yield
+
+
+def run_without_torch(*words):
+    """Runs a verb in a new process, which must succeed with the runtime alone."""
+    script = """
+import sys
+from tilewright_tools.main import main
+status = main(sys.argv[1:])
+assert not {"torch", "transformers", "tilewright", "iree.compiler"} & set(sys.modules)
+sys.exit(status)
+"""
+    command = [sys.executable, "-X", "utf8", "-c", script, *words]
+    done = subprocess.run(command, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def kinds(program):

@@ -123,3 +123,9 @@ print(tilewright_runtime.load("product.vmfb")(numpy.ones((2, 3), "f4"), numpy.on
         "1x2xf32",
     ]
     assert "runtime[iree]" in subprocess.run(old, capture_output=True, text=True, **place).stderr
+
+
+def test_importing_the_compiler_does_not_import_pytorch():
+    """That would add seconds to every command on IR, and to the process that links."""
+    script = "import sys, tilewright; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

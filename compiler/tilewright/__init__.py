@@ -5,6 +5,8 @@ from tilewright.api import compile
 from tilewright.core.errors import FallbackWarning, PrecisionWarning
 from tilewright.core.tuning_choices import TuningWarning
 from tilewright.dynamo import fingerprint  # noqa: F401
+from tilewright.frontend.custom_operators import register_decomposition
+from tilewright.frontend.entries import Entry
 from tilewright.tuning.api import tune
 from tilewright.tuning.summary import Tuning
 from tilewright_runtime import (
@@ -17,17 +19,24 @@ from tilewright_runtime import (
     LoadError,
     Program,
     RunError,
+    Segment,
     Trace,
+    Transcription,
+    TruncationWarning,
     UsageError,
+    embed,
     generate,
+    generate_many,
     load,
     trace,
+    transcribe,
 )
 
 __all__ = [
     "ArgumentError",
     "CompileError",
     "DeviceTensor",
+    "Entry",
     "Error",
     "FallbackWarning",
     "Generation",
@@ -36,13 +45,20 @@ __all__ = [
     "PrecisionWarning",
     "Program",
     "RunError",
+    "Segment",
     "Trace",
+    "Transcription",
+    "TruncationWarning",
     "Tuning",
     "TuningWarning",
     "UsageError",
     "compile",
+    "embed",
     "generate",
+    "generate_many",
     "load",
+    "register_decomposition",
     "trace",
+    "transcribe",
     "tune",
 ]

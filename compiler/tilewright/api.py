@@ -11,6 +11,7 @@ from tilewright.calibration.calibrator import calibrator_for
 from tilewright.core import progress
 from tilewright.core.options import Options, parse_limits, parse_patterns, parse_places
 from tilewright.core.tuning_choices import read_choices
+from tilewright.frontend.caching import Caching
 from tilewright.frontend.sources import (
     import_any,
 )
@@ -33,6 +34,8 @@ def compile(
     place: Mapping[str, str] | Iterable[str] | None = None,
     memory_limit: Mapping[str, int | str] | Iterable[str] | int | str | None = None,
     context: int | None = None,
+    streams: int | None = None,
+    cache: str | None = None,
     threads: int | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
     print_ir_after_all: bool = False,
@@ -43,7 +46,8 @@ def compile(
 
     Args:
         model: A function, an `nn.Module`, an `ExportedProgram`, a .pt2 or .mlir file's path, or
-            "hf:" and a causal language model's name on Hugging Face or its folder.
+            "hf:" and a model's name on Hugging Face or its folder. A dict of
+            `Entry`s by name makes a program with several entry points.
         args: Example arguments of a function or module. Only shapes and dtypes of tensors count.
         kwargs: Its example keyword arguments.
         dynamic_shapes: As for `torch.export`, with an entry for each argument.
@@ -52,12 +56,16 @@ def compile(
         weights: None to keep their values, or "int8", "int4" or "fp8" to quantize them.
         tuning: A log that `tune` wrote. A `TuningWarning` says what of it does not apply.
         calibration: Examples from which to choose the integers of `precision` or `weights`. Each is
-            a tuple of arguments or a dict of keyword arguments, or for "hf:" a text. A path names
-            files as `--calibration` does.
+            a tuple of arguments or a dict of keyword arguments, or for "hf:" a text or a sound. A
+            path names files as `--calibration` does. With several entry points, each is a dict of
+            such examples by entry point, which are called in its order.
         exclude: Patterns of the submodules that `precision` and `weights` leave as they are.
         place: Targets for submodules, by patterns of their paths: `{"embed": "host"}`.
         memory_limit: The most that a device may hold: "64MiB", or by scope, `{"state": "1GB"}`.
-        context: For "hf:", the tokens that the cache holds: 2048 or the model's limit, if lower.
+        context: For "hf:", the most tokens of a sequence: 2048 or the model's limit, if lower.
+        streams: For a causal language model, the sequences that can advance in one step. With it,
+            the cache is paged, and `generate` guesses ahead from the earlier text.
+        cache: The type in which such a model keeps its keys and values: "f32", "f16" or "int8".
         threads: The most workers that the returned program uses.
         dump_dir: A folder for each stage's IR, the LLVM IR, the assembly and the ELF file.
         print_ir_after_all: Print the IR to standard error after every pass.
@@ -88,7 +96,7 @@ def compile(
         progress.shown(pipeline.STAGE_NAMES, options),
         TemporaryDirectory(prefix="tilewright-") as folder,
     ):
-        unit = import_any(model, args, kwargs, dynamic_shapes, context)
+        unit = import_any(model, args, kwargs, dynamic_shapes, Caching(context, streams, cache))
         output = Path(folder, "program.vmfb")
         pipeline.build(unit, output, options)
         return Program(Artifact(output), threads)

@@ -1,6 +1,7 @@
 """The stages, in order. Stopping and resuming between them, dumps and `opt` use this one list."""
 
 import difflib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from tilewright.stages.link.link import link
 from tilewright.stages.link.lower_transfers import lower_transfers
 from tilewright.stages.link.protect_arguments import protect_arguments
 from tilewright.stages.link.separate_updates import separate_updates
+from tilewright.stages.link.spare_loop_copies import spare_loop_copies
+from tilewright.stages.simplify.expand_sorts import expand_sorts
 from tilewright.stages.simplify.fold_decoding import fold_decoding
 from tilewright.stages.simplify.fold_producers import fold_producers
 from tilewright.stages.simplify.fold_result_transposes import fold_result_transposes
@@ -38,6 +41,7 @@ from tilewright.stages.simplify.narrow_weights import narrow_weights
 from tilewright.stages.simplify.normalize_contractions import normalize_contractions
 from tilewright.stages.simplify.propagate_layouts import propagate_layouts
 from tilewright.stages.simplify.sink_reshapes import sink_reshapes
+from tilewright.stages.simplify.sink_widening import sink_widening
 from tilewright.stages.simplify.unfold_windows import unfold_windows
 from tilewright.stages.tiling.calibrate import calibrate
 from tilewright.stages.tiling.fold_dequantization import fold_dequantization
@@ -47,6 +51,8 @@ from tilewright.stages.tiling.quantize_layers import quantize_layers
 from tilewright.stages.tiling.quantize_weights import quantize_weights
 from tilewright.stages.tiling.round_inputs import round_inputs
 from tilewright.stages.tiling.scale_weights import scale_weights
+from tilewright.stages.tiling.share_weights import share_weights
+from tilewright.stages.tiling.split_attention import split_attention
 from tilewright.stages.tiling.split_k import split_k
 from tilewright.stages.tiling.tile_attention import tile_attention
 from tilewright.stages.tiling.tile_contractions import tile_contractions
@@ -62,6 +68,8 @@ class Stage:
     steps: Sequence[Step] = ()
 
 
+# At Python's default, looking for cycles among PyTorch's objects takes an eighth of the time.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _CANONICALIZE = UpstreamPass("canonicalize")
 _CSE = UpstreamPass("cse")
 # A `tensor.dim` of an intermediate result would keep it alive after it is folded or fused.
@@ -82,6 +90,7 @@ STAGES = (
     Stage(
         "simplify",
         [
+            PythonPass(expand_sorts),
             PythonPass(unfold_windows),
             PythonPass(normalize_contractions),
             # Only a generic op passes the static sizes of one operand on to the others.
@@ -93,6 +102,7 @@ STAGES = (
             PythonPass(propagate_layouts),
             PythonPass(narrow_weights),
             PythonPass(fold_decoding),
+            PythonPass(sink_widening),
             PythonPass(fold_producers),
             PythonPass(fold_result_transposes),
             PythonPass(sink_reshapes),
@@ -110,6 +120,7 @@ STAGES = (
         "tiling",
         [
             PythonPass(warn_of_precision),
+            PythonPass(split_attention),
             # The examples run through the program as it is before anything is rounded.
             PythonPass(calibrate),
             PythonPass(tile_attention),
@@ -123,6 +134,7 @@ STAGES = (
             PythonPass(split_k),
             PythonPass(tile_contractions),
             PythonPass(pack_weights),
+            PythonPass(share_weights),
         ],
     ),
     Stage(
@@ -141,6 +153,7 @@ STAGES = (
         [
             PythonPass(protect_arguments),
             PythonPass(separate_updates),
+            PythonPass(spare_loop_copies),
             PythonPass(avoid_wrong_vectors),
             PythonPass(fit_buffers),
             # Only now has IREE reduced the sizes to those of the arguments.
@@ -170,9 +183,12 @@ def compilation(options: Options) -> Iterator[None]:
     with new_context(), ir.Location.unknown():
         for name in options.print_after:
             find_step(name)
+        thresholds = gc.get_threshold()
+        gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS))
         try:
             yield
         finally:
+            gc.set_threshold(*thresholds)
             memo.forget()
 
 

@@ -1,5 +1,6 @@
 """Loads and runs programs that Tilewright compiled. Needs neither PyTorch nor the compiler."""
 
+from tilewright_runtime.embedding import TruncationWarning, embed
 from tilewright_runtime.errors import (
     ArgumentError,
     CompileError,
@@ -10,8 +11,10 @@ from tilewright_runtime.errors import (
 )
 from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.language.generation import Generation, generate
+from tilewright_runtime.language.many import generate_many
 from tilewright_runtime.language.settings import GenerationWarning
 from tilewright_runtime.program import Program, load
+from tilewright_runtime.speech.transcription import Segment, Transcription, transcribe
 from tilewright_runtime.tensors import aligned_empty
 from tilewright_runtime.tracing.events import Trace
 from tilewright_runtime.tracing.recording import trace
@@ -26,10 +29,16 @@ __all__ = [
     "LoadError",
     "Program",
     "RunError",
+    "Segment",
     "Trace",
+    "Transcription",
+    "TruncationWarning",
     "UsageError",
     "aligned_empty",
+    "embed",
     "generate",
+    "generate_many",
     "load",
     "trace",
+    "transcribe",
 ]

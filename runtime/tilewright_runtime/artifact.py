@@ -18,8 +18,8 @@ from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.variants import choose_variant
 
-LANGUAGE = "language.json"
-"""The attachment that only a language model has."""
+LANGUAGE, SPEECH, EMBEDDING = "language.json", "speech.json", "embedding.json"
+"""The attachments that describe a task. A speech recognizer has the first two."""
 
 _MANIFEST, _LISTING, _ATTACHED = "manifest.json", "listing.txt", "attached/"
 _HOST_PROGRAM = "module.fb"

@@ -16,17 +16,19 @@ class Effects:
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
         self._changed = [at for at in signature.updates if at < len(signature.inputs)]
-        self.lock = threading.Lock()
 
     def call(
-        self, run: Callable[[Sequence[Any]], list[Any]], arguments: Sequence[Any]
+        self,
+        run: Callable[[Sequence[Any]], list[Any]],
+        arguments: Sequence[Any],
+        lock: threading.Lock,
     ) -> list[Any]:
         signature = self._signature
         if self._changed:
             signature.check(arguments)
         for position in self._changed:
             self._check_writable(arguments, position)
-        with self.lock:
+        with lock:
             values = run(arguments)
             results, updates = values[: len(signature.outputs)], values[len(signature.outputs) :]
             for position, value in zip(self._changed, updates, strict=True):

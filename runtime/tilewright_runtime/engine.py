@@ -28,7 +28,7 @@ class Engine:
         self._results += [self._arguments[x] for x in signature.updates if x < len(self._arguments)]
         self._borrowed = artifact.manifest.borrowed
         self._instance = Instance(artifact, bind({CPU: device}), has_workers, log)
-        self._main = self._instance.function("main")
+        self._main = self._instance.function(artifact.manifest.entry)
 
     def run(self, operands: Sequence[Any], log: EventLog | None = None) -> list[Any]:
         """Runs checked arguments, followed by the state's buffer views, which come back as such.

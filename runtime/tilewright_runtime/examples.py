@@ -31,17 +31,19 @@ def random_array(dtype: DType, shape: Sequence[int], seed: int) -> np.ndarray:
 
 
 def default_inputs(signature: Signature, attachments: Mapping[str, bytes]) -> list[np.ndarray]:
-    if LANGUAGE not in attachments:
+    if LANGUAGE not in attachments or Description.from_attachments(attachments).start_tokens:
         return for_signature(signature)
     vocabulary = signature.outputs[0].shape[-1]
     assert isinstance(vocabulary, int)
-    return prompt(vocabulary, Description.from_attachments(attachments).context)
+    return prompt(vocabulary, Description.from_attachments(attachments))
 
 
-def prompt(vocabulary: int, context: int) -> list[np.ndarray]:
+def prompt(vocabulary: int, description: Description) -> list[np.ndarray]:
     """A language model's inputs: seeded random tokens at the first positions."""
-    count = min(EXAMPLE_SIZE, context)
-    return [np.random.default_rng(0).integers(0, vocabulary, (1, count)), np.arange(count)]
+    tokens = np.random.default_rng(0).integers(
+        0, vocabulary, min(EXAMPLE_SIZE, description.context)
+    )
+    return description.prompt_arguments(tokens.tolist())
 
 
 def shapes_for(signature: Signature) -> list[list[int]]:

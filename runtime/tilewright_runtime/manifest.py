@@ -1,16 +1,18 @@
 """The description of a program that its file carries as `manifest.json`."""
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
 
 import msgspec
 
 from tilewright_runtime.costs import MemoryPlan, Work
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.gpu_info import TITLES, GpuInfo
-from tilewright_runtime.signature import MALFORMED, Signature, require_positions
+from tilewright_runtime.signature import ENTRY, MALFORMED, Signature, require_positions
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 
 CPU, GPU = "cpu", "gpu"
 
@@ -88,7 +90,35 @@ class LayerInfo:
 
 
 @dataclass(frozen=True)
+class EntryPoint:
+    """The fields of a `Manifest` that each entry point has of its own."""
+
+    entry: str
+    signature: Signature
+    dispatches: list[DispatchInfo]
+    memory: MemoryPlan | None
+    borrowed: list[int]
+    cpu_operands: list[int]
+    cpu_results: list[int]
+    copied_state: list[int]
+    alignments: list[int]
+
+    @staticmethod
+    def of(manifest: "Manifest") -> "EntryPoint":
+        return EntryPoint(*(getattr(manifest, each.name) for each in fields(EntryPoint)))
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "signature": self.signature.to_json(),
+            "dispatches": list(map(asdict, self.dispatches)),
+            "memory": self.memory and asdict(self.memory),
+        }
+
+
+@dataclass(frozen=True)
 class Manifest:
+    """Of several entry points, it describes one. `by_entry` gives the others."""
+
     name: str
     signature: Signature
     target: TargetInfo | None
@@ -114,6 +144,28 @@ class Manifest:
     alignments: list[int] = field(default_factory=list)
     """The native code copies an argument whose address is no multiple of its number."""
     layers: list[LayerInfo] = field(default_factory=list)
+    entry: str = ENTRY
+    other_entries: list[EntryPoint] = field(default_factory=list)
+    """In the file's order. Only the manifest of the first entry point has them."""
+
+    @staticmethod
+    def joined(views: Sequence["Manifest"]) -> "Manifest":
+        """The reverse of `by_entry`."""
+        return replace(views[0], other_entries=list(map(EntryPoint.of, views[1:])))
+
+    def by_entry(self) -> dict[str, "Manifest"]:
+        """For each entry point, a manifest as if it were the only one."""
+        points = EntryPoint.of(self), *self.other_entries
+        return {each.entry: replace(self, other_entries=[], **vars(each)) for each in points}
+
+    @property
+    def all_dispatches(self) -> list[DispatchInfo]:
+        """Also those of the other entry points."""
+        return [*self.dispatches, *(x for each in self.other_entries for x in each.dispatches)]
+
+    @property
+    def title(self) -> str:
+        return self.name if self.entry == ENTRY else f"{self.name}.{self.entry}"
 
     @property
     def state_in_place(self) -> list[int]:
@@ -126,8 +178,11 @@ class Manifest:
             schedule, scratch = variant.schedules[name], variant.scratch_bytes[name]
             return replace(dispatch, schedule=schedule, scratch_bytes=scratch)
 
-        return replace(
-            self, target=variant.target, dispatches=list(map(described, self.dispatches))
+        return Manifest.joined(
+            [
+                replace(x, target=variant.target, dispatches=list(map(described, x.dispatches)))
+                for x in self.by_entry().values()
+            ]
         )
 
     @property
@@ -145,20 +200,14 @@ class Manifest:
             {
                 "format_version": FORMAT_VERSION,
                 "name": self.name,
-                "signature": self.signature.to_json(),
                 "target": self.target and asdict(self.target),
                 "variants": list(map(asdict, self.variants)),
                 "gpu": self.gpu and asdict(self.gpu),
-                "cpu_operands": self.cpu_operands,
-                "cpu_results": self.cpu_results,
-                "dispatches": [asdict(dispatch) for dispatch in self.dispatches],
+                **EntryPoint.of(self).to_json(),
+                "other_entries": [each.to_json() for each in self.other_entries],
                 "weights": [asdict(weight) for weight in self.weights],
                 "layers": [asdict(layer) for layer in self.layers],
-                "memory": self.memory and asdict(self.memory),
-                "borrowed": self.borrowed,
-                "copied_state": self.copied_state,
                 "constants": self.constants,
-                "alignments": self.alignments,
                 "members": self.members,
             },
             indent=2,
@@ -173,9 +222,16 @@ class Manifest:
                     f"it has format version {data['format_version']}, and this runtime reads up "
                     f"to {FORMAT_VERSION}; upgrade Tilewright"
                 )
-            signature = Signature.from_json(data["signature"])
-            manifest = msgspec.convert(data | {"signature": signature}, Manifest)
-            manifest._validate()
+            for each in (data, *data.get("other_entries", [])):
+                each["signature"] = Signature.from_json(each["signature"])
+            manifest = msgspec.convert(data, Manifest)
+            views = manifest.by_entry().values()
+            for view in views:
+                view._validate()
+            if len(views) <= len(manifest.other_entries):
+                raise ValueError("two entry points have one name")
+            if any(each.signature.state != manifest.signature.state for each in views):
+                raise ValueError("the entry points differ in their state")
         except MALFORMED as error:
             raise LoadError(f"its manifest is malformed ({error!r:.300})") from error
         return manifest

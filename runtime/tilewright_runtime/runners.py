@@ -45,11 +45,15 @@ class Runner(ABC):
     """It checks a call's arguments, and keeps the program's state."""
 
     @abstractmethod
-    def run(self, arguments: Sequence[Any], log: EventLog | None = None) -> list[Any]:
+    def run(self, entry: str, arguments: Sequence[Any], log: EventLog | None = None) -> list[Any]:
         """The outputs, and then the new values of the arguments that the program changes."""
 
     @abstractmethod
     def reset(self) -> None: ...
+
+    @abstractmethod
+    def write(self, position: int, values: np.ndarray) -> None:
+        """To one part of the state."""
 
     @abstractmethod
     def save(self) -> list[np.ndarray] | None:
@@ -74,16 +78,19 @@ class NativeRunner(Runner):
         self.native = OnDemand(start)
         self._tracing = threading.Lock()
 
-    def run(self, arguments: Sequence[Any], log: EventLog | None = None) -> list[Any]:
+    def run(self, entry: str, arguments: Sequence[Any], log: EventLog | None = None) -> list[Any]:
         engine = self.native.started(log)
         if log is None:
-            return engine.run(arguments)
+            return engine.entries[entry].run(arguments)
         with self._tracing:
             return log.native_call(engine, arguments)
 
     def reset(self) -> None:
         if self.native.engine:
             self.native.engine.reset()
+
+    def write(self, position: int, values: np.ndarray) -> None:
+        self.native.started().state()[position][...] = values
 
     def save(self) -> list[np.ndarray] | None:
         engine = self.native.engine
@@ -104,26 +111,30 @@ class IreeRunner(Runner):
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
         self._artifact, self._threads = artifact, threads
-        self._signature, self._checked = artifact.manifest.signature, set[Hashable]()
+        self._signatures = {k: x.signature for k, x in artifact.manifest.by_entry().items()}
+        self._checked = set[Hashable]()
         self._start()
 
     def run(
-        self, arguments: Sequence[Any], log: EventLog | None = None, keep: bool = False
+        self, entry: str, arguments: Sequence[Any], log: EventLog | None = None, keep: bool = False
     ) -> list[Any]:
         """With `keep`, the results stay on the GPU."""
-        self._check(arguments)
+        self._check(entry, arguments)
         operands = [*arguments, *(state := self._state.views)]
         if log is None:
-            values = self._invoke(operands, None, keep)
+            values = self._invoke(entry, operands, None, keep)
         else:
             with devices.tracing_lock:
-                values = self._invoke(operands, log, keep)
+                values = self._invoke(entry, operands, log, keep)
         count = len(values) - len(state)
         state[:] = values[count:]
         return values[:count]
 
     def reset(self) -> None:
         self._state.reset()
+
+    def write(self, position: int, values: np.ndarray) -> None:
+        self._state.refill(position, values)
 
     def save(self) -> list[np.ndarray] | None:
         return self._state.save()
@@ -146,22 +157,25 @@ class IreeRunner(Runner):
         self._traced = _on_cpu(artifact, partial(devices.traced_device, threads), True)
         memory_of = (lambda at: gpu.started().memory_of(at)) if gpu else lambda _: HOST
         self._state = State(
-            self._signature, lambda: (gpu or plain).started().initial_state(), memory_of
+            artifact.manifest.signature, lambda: (gpu or plain).started().initial_state(), memory_of
         )
 
-    def _invoke(self, operands: Sequence[Any], log: EventLog | None, keep: bool) -> list[Any]:
+    def _invoke(
+        self, entry: str, operands: Sequence[Any], log: EventLog | None, keep: bool
+    ) -> list[Any]:
         if self.gpu:
-            return self.gpu.started(log).run(operands, log, keep)
+            return self.gpu.started(log).run(entry, operands, log, keep)
         return (self._traced if log else self._plain).started(log).run(operands, log)
 
-    def _check(self, arguments: Sequence[Any]) -> None:
+    def _check(self, entry: str, arguments: Sequence[Any]) -> None:
         """Each combination of shapes and dtypes is checked once."""
         try:
-            key = tuple([(each.shape, each.dtype) for each in arguments])
+            key = entry, tuple([(each.shape, each.dtype) for each in arguments])
         except (AttributeError, TypeError, RuntimeError):
             key = None
         if key is None or key not in self._checked:
-            check_size(self._signature, arguments, self._signature.check(arguments))
+            signature = self._signatures[entry]
+            check_size(signature, arguments, signature.check(arguments))
             if len(self._checked) >= _MAX_CHECKED:
                 self._checked.clear()
             self._checked.add(key)

@@ -9,15 +9,19 @@ import msgspec
 
 from tilewright_runtime import sizes, trees
 from tilewright_runtime.dtypes import DTYPES, DType, find_dtype
-from tilewright_runtime.errors import ArgumentError
+from tilewright_runtime.errors import ArgumentError, UsageError
 
 Size = int | str | None
 """A fixed size, a formula over named dimensions, or None for any size."""
 
 MALFORMED = (msgspec.ValidationError, ValueError, KeyError, TypeError, RecursionError)
 
+ENTRY = "main"
+"""The entry point of a program that was compiled from one model."""
 INITIAL_STATE = "initial_state"
 """The function that returns the first values of a program's state."""
+GENERATOR = "(random generator)"
+"""The last part of the state, if the program draws random numbers: a seed, and a count of calls."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,11 @@ class Signature:
         keys = list(trees.leaf_names(self.result))
         names = [key or spec.name for key, spec in zip(keys, self.outputs, strict=True)]
         return names if len(set(names)) == len(names) else [spec.name for spec in self.outputs]
+
+    @property
+    def generator(self) -> int | None:
+        """Its position in the state."""
+        return len(self.state) - 1 if self.state and self.state[-1].name == GENERATOR else None
 
     @property
     def results(self) -> list[TensorSpec]:
@@ -188,7 +197,7 @@ class Signature:
 
     def _validate(self) -> None:
         arguments = {"tuple": [*self.positional, *self.keywords.values()]}
-        if [*map(trees.count_leaves, (arguments, self.result))] != [
+        if [len(trees.leaves(each)) for each in (arguments, self.result)] != [
             len(self.inputs),
             len(self.outputs),
         ]:
@@ -203,6 +212,24 @@ class Signature:
         for output, source in self.repeats:
             require_positions("repeats", [output], len(self.outputs))
             require_positions("repeats", [source], len(self.inputs) + output)
+
+
+def default_entry(entries: Sequence[str]) -> str | None:
+    """The one that needs no naming."""
+    return entries[0] if len(entries) == 1 else ENTRY if ENTRY in entries else None
+
+
+def choose_entry(name: str | None, entries: Sequence[str]) -> str:
+    """For `--entry`."""
+    if (chosen := default_entry(entries) if name is None else name) is None:
+        raise UsageError(f"choose one of the entry points {', '.join(entries)} with --entry")
+    require_entry(chosen, entries)
+    return chosen
+
+
+def require_entry(name: object, entries: Sequence[str]) -> None:
+    if name not in entries:
+        raise UsageError(f"the program has no entry point {name!r}; it has {', '.join(entries)}")
 
 
 def require_positions(name: str, positions: Iterable[int], count: int) -> None:

@@ -34,7 +34,7 @@ class State:
     def reset(self) -> None:
         if self._views is not None:
             for at in self._zeroed:
-                self._refill(at, None)
+                self.refill(at, None)
             self._restore_values()
 
     def save(self) -> list[np.ndarray] | None:
@@ -55,9 +55,9 @@ class State:
         if len(self._zeroed) < len(self._specs):
             for at, values in enumerate(self._initial()):
                 if at not in self._zeroed:
-                    self._refill(at, values)
+                    self.refill(at, values)
 
-    def _refill(self, at: int, values: np.ndarray | None) -> None:
+    def refill(self, at: int, values: np.ndarray | None) -> None:
         self.views[at] = self._memory(at).refill(self.views[at], self._specs[at].dtype, values)
 
     def _adopted(self, arrays: Sequence[np.ndarray]) -> list[Any]:

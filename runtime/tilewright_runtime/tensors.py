@@ -45,6 +45,26 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_complex(value: Any) -> bool:
+    if is_torch(value):
+        return value.is_complex()
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "c"
+
+
+def as_pairs(z: Any) -> Any:
+    """A complex tensor as a real one, with a last axis of its two parts."""
+    if is_torch(z):
+        return sys.modules["torch"].view_as_real(z.resolve_conj())
+    return np.asarray(z)[..., None].view(z.real.dtype)
+
+
+def as_complex(pairs: Any) -> Any:
+    """A `DeviceTensor` stays as it is."""
+    if isinstance(pairs, np.ndarray):
+        return pairs.view(np.result_type(pairs, 1j))[..., 0]
+    return sys.modules["torch"].view_as_complex(pairs) if is_torch(pairs) else pairs
+
+
 def is_on_cuda(value: object) -> bool:
     return getattr(value, "is_cuda", False) and _is_plain_torch(value)
 

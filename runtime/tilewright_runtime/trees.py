@@ -1,19 +1,24 @@
 """The nesting of a program's arguments and results, in a form that JSON can hold.
 
-A tree is `"tensor"`, `"number"`, `{"constant": value}`, `{"tuple" or "list": [tree, ...]}`, or
-`{"dict", "record" or "namedtuple": [[key, tree], ...]}`. Its tensors and numbers, read left to
-right, are the entry point's operands or results.
+A tree is a leaf, `{"constant": value}`, `{"tuple" or "list": [tree, ...]}`, or
+`{"dict", "record" or "namedtuple": [[key, tree], ...]}`. Its leaves, read left to right, are the
+entry point's operands or results. A leaf is `"tensor"`; `"number"`, which the entry point has as a
+tensor of rank 0; or `"complex"`, which it has as a real tensor with a last axis of two.
 """
 
+import operator
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from tilewright_runtime.errors import ArgumentError
+from tilewright_runtime.tensors import as_complex, as_pairs, is_complex
 
 Tree = Any
-TENSOR, NUMBER = "tensor", "number"
+TENSOR, NUMBER, COMPLEX = "tensor", "number", "complex"
 
 
 class Record(dict[str, Any]):
@@ -28,20 +33,20 @@ class Record(dict[str, Any]):
         return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
 
 
-def count_leaves(tree: Tree) -> int:
+def leaves(tree: Tree) -> list[str]:
     """Raises ValueError for what is no tree."""
     match tree:
-        case "tensor" | "number":
-            return 1
+        case "tensor" | "number" | "complex":
+            return [tree]
         case {"constant": _}:
-            return 0
+            return []
         case {"tuple": [*children]} | {"list": [*children]}:
-            return sum(map(count_leaves, children))
+            return [leaf for child in children for leaf in leaves(child)]
         case {"dict": [*entries]} | {"record": [*entries]} | {"namedtuple": [*entries]}:
             if "namedtuple" in tree:
                 _named_tuple_class(tuple(key for key, _ in entries))
             if all(isinstance(key, str | int) for key, _ in entries):
-                return sum(count_leaves(child) for _, child in entries)
+                return [leaf for _, child in entries for leaf in leaves(child)]
     raise ValueError(f"{tree!r:.80} is no nesting of tensors")
 
 
@@ -84,8 +89,22 @@ def flatten(tree: Tree, value: Any, where: str) -> Iterator[Any]:
                 raise ArgumentError(f"{where} must have the keys {keys}, got {got}")
             for key, child in entries:
                 yield from flatten(child, value[key], f"{where}[{key!r}]")
+        case "complex":
+            if not is_complex(value):
+                kind = getattr(value, "dtype", type(value).__name__)
+                raise ArgumentError(f"{where} must be a complex tensor, got {kind}")
+            yield as_pairs(value)
+        case "number":
+            yield _as_tensor(value, where)
         case _:
             yield value
+
+
+def _as_tensor(number: Any, where: str) -> np.ndarray:
+    try:
+        return np.array(operator.index(number), np.int64)
+    except (TypeError, OverflowError):
+        raise ArgumentError(f"{where} must be an integer of 64 bits, got {number!r:.80}") from None
 
 
 def unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
@@ -104,6 +123,8 @@ def unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
         case {"namedtuple": entries}:
             fields = unflatten({"dict": entries}, tensors)
             return _named_tuple(tuple(fields), tuple(fields.values()))
+        case "complex":
+            return as_complex(next(tensors))
     return next(tensors).item() if tree == NUMBER else next(tensors)
 
 

@@ -34,12 +34,12 @@ def under_autocast(y):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="fft|autocast")
+@pytest.mark.exhaustive(but="complex|autocast")
 @pytest.mark.parametrize(
     ("middle", "name", "programs"),
     [
         (lambda y: sum(halves(y)), "halves", 2),
-        (lambda y: torch.fft.ifft(torch.fft.fft(y) * 2).real, "fft", 2),
+        pytest.param(lambda y: torch.fft.fft(y).atan().real, "atan", 3, id="complex"),
         (lambda y: y * torch.rand(4), "rand", 2),
         pytest.param(under_autocast, "halves", 4, marks=pytest.mark.slow),
     ],
@@ -54,16 +54,16 @@ def test_only_the_missing_operator_runs_eagerly(middle, name, programs, compilat
     assert (len(compilations), len(warned)) == (programs, 1)
 
 
-def test_a_complex_argument_keeps_only_its_own_operators_eager(compilations):
-    function, x = lambda x: (x * 2).abs().exp(), torch.randn(3, dtype=torch.complex64)
-    with pytest.warns(tw.FallbackWarning, match="complex64"):
+def test_an_argument_of_another_type_keeps_only_its_own_operators_eager(compilations):
+    function, x = lambda x: x.float().exp(), torch.randn(3).to(torch.float8_e4m3fnuz)
+    with pytest.warns(tw.FallbackWarning, match="float8_e4m3fnuz"):
         torch.testing.assert_close(torch.compile(function, backend="tilewright")(x), function(x))
     assert len(compilations) == 1
 
 
 def test_an_option_makes_it_an_error():
-    function = lambda x: torch.linalg.cholesky(x + 1)  # noqa: E731
-    with pytest.raises(tw.CompileError, match=r"test_fallback.py:\d+: .*linalg_cholesky"):
+    function = lambda x: torch.linalg.svdvals(x + 1)  # noqa: E731
+    with pytest.raises(tw.CompileError, match=r"test_fallback.py:\d+: .*linalg_svdvals"):
         torch.compile(function, backend="tilewright", options={"fallback": False})(torch.eye(2))
 
 

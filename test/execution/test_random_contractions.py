@@ -19,6 +19,7 @@ def test_random_einsum(seed, target):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive(but_every=3)
 def test_random_einsum_on_a_gpu(gpu_seed, vulkan):
     """With few cores, small problems reach the largest tiles."""
     with gpu_with(vulkan, cores=1 + gpu_seed % 2 * 99):

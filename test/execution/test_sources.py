@@ -226,13 +226,13 @@ def branches_on_data(x):
             r"test_sources.py:\d+: torch.export",
         ),
         (torch.mm, (torch.ones(2, 3), torch.ones(4, 5)), {}, tw.CompileError, "reduction dim"),
-        (torch.abs, (torch.ones(2) * 1j,), {}, tw.CompileError, "torch.complex64"),
+        (torch.clone, (torch.ones(2).to(torch.float8_e4m3fnuz),), {}, tw.CompileError, "e4m3fnuz"),
         (
-            lambda x: torch.linalg.cholesky(x),
+            lambda x: torch.linalg.svdvals(x),
             (torch.eye(3),),
             {},
             tw.CompileError,
-            r"test_sources.py:\d+: the operator aten.linalg_cholesky",
+            r"test_sources.py:\d+: the operator aten.linalg_svdvals",
         ),
     ],
 )

@@ -1,6 +1,7 @@
 """The kernels for matrix units against float64: on a GPU that runs them, or else simulated."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from torch.nn import functional as F
 
 import tilewright as tw
 from gpu_models import Gated
+from quantized_models import dequantized
 from simulator import simulate
 from support import DYNAMIC, assert_like_eager, assert_like_module, gpu_with
+from tilewright.stages.tiling import fold_dequantization
 from tilewright.targets import GPUS
 from tilewright_runtime import LoadError
 from tilewright_runtime.gpus.finding import suitable
@@ -129,6 +132,33 @@ def test_quantized_weights_are_widened_on_the_way_to_shared_memory(target, weigh
     assert 0 < (decoded - weight).abs().max() < error * weight.abs().max()
     x = torch.randn(9, 150).bfloat16().float()
     assert_like_eager(program, lambda x: x @ decoded.to(x.dtype), x)
+
+
+@pytest.mark.parametrize(
+    ("target", "is_unsigned"),
+    [
+        ("cuda:sm_90a", False),
+        pytest.param("cuda:sm_80", True, marks=slow),
+        pytest.param("cuda:sm_75", False, marks=slow),
+        pytest.param("cuda:sm_90a", True, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_bytes_give_exact_sums(target, is_unsigned):
+    """A program that is split with an x86 CPU has unsigned bytes. The second K has no chunks."""
+    shapes = (264, 656), (40, 52), (24, 32, 3, 3)
+    long, short, filters = (torch.randint(-127, 128, shape).float() for shape in shapes)
+    long[:, 0] = short[:, 0] = filters[:, 0] = 127
+
+    def function(a, b, pixels):
+        a, b, pixels = (dequantized(x, zero=3) for x in (a, b, pixels))
+        return a @ long.T, b @ short.T, F.conv2d(pixels.movedim(3, 1), filters, padding=1)
+
+    dtype = torch.uint8 if is_unsigned else torch.int8
+    args = [torch.randint(256, x).to(dtype) for x in [(140, 656), (13, 52), (1, 9, 8, 32)]]
+    with mock.patch.object(fold_dequantization, "takes_unsigned", lambda _: is_unsigned):
+        program, schedules = build(target, function, args)
+    assert schedules.count("tile for each subgroup") == 3
+    torch.testing.assert_close(program(*args), function(*args), rtol=0, atol=0)
 
 
 @pytest.mark.slow

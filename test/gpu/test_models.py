@@ -8,6 +8,7 @@ import transformers as hf
 import tilewright as tw
 import tiny
 from gpu_models import convolutional
+from quantized_models import Residual, error_of, mlp
 from support import DYNAMIC, assert_like_module, generators, manifest
 
 
@@ -44,7 +45,30 @@ def test_a_convolutional_network(gpu):
     assert_like_module(program, model, image)
 
 
+@pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")
+@pytest.mark.parametrize("place", [None, pytest.param({"0": "host"}, marks=pytest.mark.exhaustive)])
+def test_int8_with_any_number_of_rows_gives_the_cpus_results(gpu, place):
+    model, options = mlp(70, 144, 33), {"dynamic_shapes": ({0: DYNAMIC},), "precision": "int8"}
+    program = tw.compile(model, (torch.ones(3, 70),), target=gpu, place=place, **options)
+    assert sum(each.name.endswith("i8i8") for each in manifest(program).dispatches) == 2
+    on_cpu = tw.compile(model, (torch.ones(3, 70),), **options)
+    for rows in (1, 3, 17, 300):
+        x = torch.randn(rows, 70)
+        assert error_of(program(x), on_cpu(x)) < 1e-3 < error_of(program(x), model(x)) < 0.03
+
+
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")
+@pytest.mark.parametrize("examples", [pytest.param(0, marks=pytest.mark.exhaustive), 8])
+def test_int8_convolutions(gpu, examples):
+    model, (image, *images) = Residual(), torch.randn(1 + examples, 1, 3, 96, 96)
+    program = tw.compile(model, (image,), target=gpu, precision="int8", calibration=images or None)
+    assert sum(each.name.endswith("i8i8") for each in manifest(program).dispatches) == 4
+    assert error_of(program(image), model(image)) < 0.03
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_llama_decodes_with_its_cache_on_the_device(gpu, tmp_path):
     tiny.model("llama", tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path)
     place = {"model.embed_tokens": "host"}

@@ -41,6 +41,7 @@ def places_in_iree(intrinsic, operand, lane):
         (manuals.WMMA_RDNA4, "WMMAR4_F32_16x16x16_F16"),
     ],
 )
+@pytest.mark.exhaustive(but_every=4)
 def test_the_fragments_from_the_manuals_are_those_of_iree(instruction, intrinsic):
     for operand, layout in enumerate([instruction.a, instruction.b, instruction.c]):
         for lane in range(instruction.lanes):

@@ -11,6 +11,7 @@ import tilewright as tw
 import tiny
 from tilewright import pipeline
 from tilewright.core.options import Options
+from tilewright.frontend.caching import Caching
 from tilewright.frontend.hugging_face import checkpoints
 from tilewright.frontend.sources import import_hugging_face
 
@@ -46,6 +47,20 @@ def test_an_architecture_matches_eager(tmp_path, family, dtype, settings):
 
 
 @pytest.mark.slow
+def test_a_mixture_of_experts_reads_only_the_chosen_ones(tmp_path):
+    sizes = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+    tiny.model("qwen3_moe", **sizes).bfloat16().save_pretrained(tmp_path)
+    program = tw.compile(f"hf:{tmp_path}")
+    tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
+    with tw.trace() as trace:
+        program(np.array([[5]]), np.array([13]))
+    assert sum("mmt4d_Dx80x48_f32bf16" in each.name for each in trace.events) == 2
+    one_matrix_of_each = 32 * 40 * 48 * 2
+    work = [each for each in trace.events if each.command.name in ("LAUNCH", "COPY")]
+    assert max(each.bytes or 0 for each in work) < one_matrix_of_each
+
+
+@pytest.mark.slow
 def test_a_llama_matches_eager(llama):
     tiny.assert_steps_like_eager(llama.program, llama.eager)
 
@@ -75,15 +90,15 @@ def test_positions_need_not_be_consecutive(llama):
 
 @pytest.mark.slow
 def test_importing_keeps_tied_weights_once_in_16_bits_and_frees_the_model(llama, monkeypatch):
-    models, load = [], checkpoints.load_model
+    models, load = [], checkpoints.Checkpoint.load
 
     def watched(*args):
         models.append(weakref.ref(model := load(*args)))
         return model
 
-    monkeypatch.setattr(checkpoints, "load_model", watched)
+    monkeypatch.setattr(checkpoints.Checkpoint, "load", watched)
     with pipeline.compilation(Options()):
-        unit = import_hugging_face(f"hf:{llama.folder}", None)
+        unit = import_hugging_face(f"hf:{llama.folder}", Caching())
         assert models[0]() is None
         tables = [line for line in unit.text().splitlines() if "util.global private" in line]
     (embeddings,) = [line for line in tables if str(tiny.VOCABULARY) + "x" in line]

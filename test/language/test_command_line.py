@@ -1,14 +1,12 @@
 import platform
 import re
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import tilewright as tw
-from support import ROOT
+from support import ROOT, run_without_torch
 from tilewright_runtime.language.description import Description
 from tilewright_tools.main import main
 
@@ -20,18 +18,9 @@ def run(*words):
 
 
 def test_generate_streams_text_without_torch_or_the_compiler(llama):
-    script = """
-import sys
-from tilewright_tools.main import main
-status = main(sys.argv[1:])
-assert not {"torch", "transformers", "tilewright", "iree.compiler"} & set(sys.modules)
-sys.exit(status)
-"""
     flags = "--system brief --max-tokens 9 --temperature 0.9 --top-p 0.8 --seed 3 --threads 1"
     flags += " --top-k 9 --min-p 0.1 --repetition-penalty 1.2 --min-tokens 2 --stop zz"
-    command = [sys.executable, "-X", "utf8", "-c", script, "generate", llama.file, *flags.split()]
-    done = subprocess.run([*command, "--prompt", "the sky"], capture_output=True)
-    assert done.returncode == 0, done.stderr
+    done = run_without_torch("generate", llama.file, *flags.split(), "--prompt", "the sky")
     options = {"system": "brief", "max_tokens": 9, "temperature": 0.9, "top_p": 0.8, "seed": 3}
     options |= {"top_k": 9, "min_p": 0.1, "repetition_penalty": 1.2, "min_tokens": 2, "stop": "zz"}
     assert done.stdout.decode() == "".join(tw.generate(llama.program, "the sky", **options)) + "\n"

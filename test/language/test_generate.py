@@ -72,8 +72,8 @@ def test_the_checkpoints_settings_are_the_defaults(llama, stated):
 
 
 def test_a_setting_that_is_not_followed_gets_a_notice(llama):
-    config = hf.GenerationConfig(do_sample=True, no_repeat_ngram_size=3, top_p=7)
-    with pytest.warns(tw.GenerationWarning, match="top_p=7, no_repeat_ngram_size=3$"):
+    config = hf.GenerationConfig(do_sample=True, guidance_scale=3, top_p=7)
+    with pytest.warns(tw.GenerationWarning, match="top_p=7, guidance_scale=3$"):
         tw.generate(with_config(llama, config), [5])
 
 
@@ -116,8 +116,10 @@ def test_an_end_token_stops_it_and_is_not_shown(llama):
 
 
 def test_a_long_prompt_goes_in_chunks_and_the_context_ends_it(llama, monkeypatch):
-    counts, call = [], llama.program.call_flat
-    monkeypatch.setattr(llama.program, "call_flat", lambda x: counts.append(len(x[1])) or call(x))
+    counts, call = [], llama.program["main"].call_flat
+    monkeypatch.setattr(
+        llama.program["main"], "call_flat", lambda x: counts.append(len(x[1])) or call(x)
+    )
     prompt = torch.randint(3, 300, [llama.context - 2]).tolist()
     generation = tw.generate(llama.program, prompt, temperature=0)
     assert list(generation.token_ids()) == llama.greedy(prompt, 3)

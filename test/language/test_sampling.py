@@ -30,7 +30,7 @@ def test_tokens_come_with_their_probabilities(settings, odds):
     logits[list(CHANCES)] = np.log(list(CHANCES.values())) + 100
     sample = Sampler(Settings(**{"temperature": 1} | settings), seed=0)
     expected = np.divide(odds, sum(odds))
-    counts = np.bincount([sample(logits) for _ in range(2000)], minlength=1000)
+    counts = np.bincount([sample(logits.copy()) for _ in range(2000)], minlength=1000)
     assert counts[list(CHANCES)][expected > 0].sum() == 2000
     np.testing.assert_allclose(counts[list(CHANCES)] / 2000, expected, atol=0.03)
 

@@ -20,8 +20,6 @@ ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, 
     [
         hf.BertConfig(architectures=["BertForMaskedLM"]),
         hf.LlamaConfig(architectures=["LlamaForSequenceClassification"]),
-        hf.T5Config(),
-        hf.BartConfig(),
         hf.ResNetConfig(),
     ],
     ids=lambda config: config.model_type,
@@ -113,11 +111,11 @@ def test_a_checkpoint_of_mixed_types_is_not_rounded_and_brings_its_settings(tmp_
     model = tiny.model("llama")
     for each in model.parameters():
         each.data = each.data.bfloat16() if each.dim() > 1 else each.data
-    model.generation_config.update(repetition_penalty=1.1, no_repeat_ngram_size=2)
+    model.generation_config.update(repetition_penalty=1.1, guidance_scale=2.0)
     model.save_pretrained(tmp_path)
     settings = tmp_path / "generation_config.json"
     settings.write_text(settings.read_text(), "utf-8-sig", newline="\r\n")
-    with pytest.warns(tw.GenerationWarning, match="no_repeat_ngram_size=2"):
+    with pytest.warns(tw.GenerationWarning, match="guidance_scale=2"):
         program = tw.compile(f"hf:{tmp_path}")
     tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
     assert all("bf16" in each.type for each in program.manifest.weights if each.bytes > 4096)
@@ -139,11 +137,11 @@ def test_a_pickle_in_a_checkpoint_runs_no_code(llama, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_options_for_other_sources_do_not_mix(tmp_path):
+def test_options_for_other_sources_do_not_mix(llama):
     with pytest.raises(tw.UsageError, match="context sizes the cache of an hf: source"):
         tw.compile(torch.relu, (torch.ones(2),), context=16)
     with pytest.raises(tw.UsageError, match="has its own inputs"):
-        tw.compile(f"hf:{tmp_path}", (torch.ones(2),))
+        tw.compile(f"hf:{llama.folder}", (torch.ones(2),))
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):

@@ -72,3 +72,8 @@ BYTES = (WIDE * 8).to(torch.int8)
 
 def already_quantized(codes):
     return F.linear((codes.float() - 7) * 0.02, BYTES.float() * DOWN)
+
+
+def two_lengths(q, k):
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return attend(attend(q, k, k), k[:1000], k[:1000])

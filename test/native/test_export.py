@@ -94,11 +94,30 @@ def test_it_is_small_exports_only_its_names_and_needs_only_libc(exported):
         symbols = [x for x in ELFFile(file).get_section_by_name(".dynsym").iter_symbols() if x.name]
     defined = {each.name for each in symbols if each["st_shndx"] != "SHN_UNDEF"}
     assert defined == {
-        f"net_{x}" for x in ("create", "main", "reset", "destroy", "last_error", "target")
+        f"net_{x}" for x in ("create", "main", "reset", "seed", "destroy", "last_error", "target")
     }
     libc = ctypes.CDLL("libc.so.6")
     assert all(hasattr(libc, each.name) for each in symbols if each.name not in defined)
     assert library.stat().st_size < 400_000
+
+
+def test_a_seed_gives_the_numbers_that_it_gives_in_python(tmp_path):
+    program = tw.compile(lambda x: x + torch.randint(10**6, [1]), (x := torch.tensor([0]),))
+    program.save(tmp_path / "dice.vmfb")
+    assert export(tmp_path / "dice.vmfb", "dice", tmp_path) == 0
+    (tmp_path / "dice_example.c").write_text("""
+        #include <stdio.h>
+        #include "dice.h"
+        int main(void) {
+          int64_t zero = 0;
+          dice_program *program;
+          tw_tensor in = {&zero, TW_I64, 1, {1}}, out = {0};
+          if (dice_create(&program, 1) || dice_seed(program, 7)) return 1;
+          if (dice_main(program, &in, &out)) return 1;
+          printf("%ld", (long)*(int64_t *)out.data);
+        }""")
+    program.seed(7)
+    assert int(run(build_example(tmp_path, "dice"))) == program(x)
 
 
 def test_the_folder_can_move_and_damaged_weights_are_refused(exported, tmp_path):

@@ -58,7 +58,7 @@ def test_it_takes_exactly_the_sizes_that_the_signature_does():
     shapes = {0: 2 * rows + 1}, {0: rows, 1: torch.export.Dim.AUTO}
     examples = torch.ones(7), torch.ones(3, 8)
     program = tw.compile(lambda x, y: (x[1::2], y.view(y.shape[0], -1, 4)), examples, None, shapes)
-    engine, verdicts = program._runner.native.started(), Counter()
+    engine, verdicts = program._runner.native.started().entries["main"], Counter()
     for length, count, columns in itertools.product(range(16), range(8), range(13)):
         arguments = np.ones(length, np.float32), np.ones((count, columns), np.float32)
         try:
@@ -137,11 +137,11 @@ def test_a_call_leaves_the_threads_arithmetic_as_it_was(chain):
 
 def test_the_host_code_is_dumped_and_disassembled(tmp_path, capsys):
     program = tw.compile(torch.neg, (torch.ones(2),), dump_dir=tmp_path)
-    assert "llvm.func @tw.main" in (tmp_path / "neg.host.mlir").read_text()
+    assert "llvm.func @tw.entry.main" in (tmp_path / "neg.host.mlir").read_text()
     assert "launch.neg_dispatch_1" in (tmp_path / "neg.host.s").read_text()
     program.save(tmp_path / "neg.vmfb")
     assert main(["objdump", str(tmp_path / "neg.vmfb"), "--host"]) == 0
-    assert "<main>:" in capsys.readouterr().out
+    assert "<entry.main>:" in capsys.readouterr().out
 
 
 def commands(program, *arguments):

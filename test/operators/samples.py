@@ -22,17 +22,16 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "f64": torch.float64,
     "u8": torch.uint8,
+    "c64": torch.complex64,
 }
 LEFT_OUT = {
     "random": r"bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal(\..*)?|uniform"
     r"|rand(n|int)?(_like)?|nn\.functional\.(.*dropout(.d|\.with_train)?|rrelu|fractional_max_pool.d)",
     "sparse": r"sparse\..*|to_sparse",
     "uninitialized": r"(new_)?empty(_.*)?",
-    "FFT": r"fft\..*|stft",
-    "special": r"special\..*",
-    "matrix factorization": r"cholesky.*|geqrf|logdet|lu(_.*)?|norm\.nuc|ormqr|pinverse|qr|svd"
-    r"|(pca|svd)_lowrank|triangular_solve|linalg\.(cholesky|cond|det|eig|householder|inv|ldl|lstsq|lu"
-    r"|matrix_rank|pinv|qr|slogdet|solve|svd|tensorinv|tensorsolve).*",
+    "rare special functions": r"special\.(.*polynomial.*|.*_k[01]|airy_ai)",
+    "QR, LDL, eigenvalues and singular values": r"geqrf|norm\.nuc|ormqr|pinverse|qr|svd"
+    r"|(pca|svd)_lowrank|linalg\.(cond|eig|householder|ldl|lstsq|matrix_rank|pinv|qr|svd).*",
 }
 # The samples in one program.
 BATCH = 16
@@ -107,7 +106,9 @@ class Call:
         generator = torch.get_rng_state()
         self.expected = self._eager(torch.clone)
         is_random = not torch.equal(generator, torch.get_rng_state())
-        if is_random or sample.kwargs.get("dropout_p"):
+        is_attention = op.name.endswith("multi_head_attention_forward")
+        # These operators put the generator back as it was.
+        if is_random or (sample.args[9] if is_attention else sample.kwargs.get("dropout_p")):
             self.expected = None
 
     def __call__(self, tensors):
@@ -144,6 +145,9 @@ class Call:
 def assert_close(result, expected, slack=0):
     """To a share of the result's scale: 1e-4 in f32, and two roundings in 16 bits."""
     tolerance = {"rtol": 0, "atol": 0}
+    if torch.is_tensor(expected) and expected.is_complex():
+        assert result.dtype == expected.dtype, f"{result.dtype}, not {expected.dtype}"
+        result, expected = (torch.view_as_real(x.resolve_conj()) for x in (result, expected))
     if isinstance(expected, float):
         tolerance["rtol"] = 1e-6
     elif torch.is_tensor(expected) and expected.is_floating_point() and expected.numel():

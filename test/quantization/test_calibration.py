@@ -164,6 +164,7 @@ def test_calibrated_weights_keep_the_outputs_closer_in_as_many_bytes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"precision": "int8"}, {"weights": "int4"}], ids=str)
+@pytest.mark.exhaustive(but_every=2)
 def test_a_language_model_takes_texts(tmp_path, options):
     tiny.byte_level_tokenizer().save_pretrained(tmp_path)
     tiny.model("llama").save_pretrained(tmp_path)

@@ -182,6 +182,17 @@ def test_a_file_of_format_7_still_runs_as_native_code():
     assert all(each.native for each in artifact.Artifact.for_each_target(path))
 
 
+def test_a_file_of_format_8_still_has_its_entry_points_and_layers():
+    program, x = rt.load(ROOT / "test/fixtures/format8.vmfb"), np.ones((1, 32), np.float32)
+    assert [each.type for each in program.manifest.layers] == [
+        "int8, a scale for each row at run time"
+    ]
+    program["add"](x)
+    program["add"](2 * x)
+    # Its weights were ones, and are stored as 62/63.
+    np.testing.assert_allclose(program["total"](), [[96 * 62 / 63] * 8], rtol=1e-6)
+
+
 def test_our_numbers_for_types_and_memories_are_irees():
     for dtype in DTYPES.values():
         name = iree.runtime.HalElementType(dtype.hal).name

@@ -140,6 +140,7 @@ def test_padding_the_result_of_a_layer():
     torch.testing.assert_close(tw.compile(model, (x,))(x), model(x))
 
 
+@pytest.mark.exhaustive
 def test_a_factor_that_leaves_a_size_as_it_is_or_doubles_it():
     """Which of its kernels eager PyTorch takes depends on the size and the layout."""
 
@@ -173,6 +174,7 @@ def test_an_encoder_gives_zeros_for_padding_that_comes_last(checks):
 
 
 @pytest.mark.parametrize(("is_norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+@pytest.mark.exhaustive(but_every=2)
 def test_an_encoder_layers_fast_path_under_torch_compile(is_norm_first, activation):
     settings = {"batch_first": True, "norm_first": is_norm_first, "activation": activation}
     layer = nn.TransformerEncoderLayer(8, 2, 16, **settings).eval()

@@ -122,6 +122,7 @@ def test_integer_division_by_zero_raises(divide):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_every_conversion():
     names = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 half bfloat16 float double"
     dtypes = [getattr(torch, name) for name in names.split()]

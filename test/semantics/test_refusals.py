@@ -15,9 +15,9 @@ from tilewright.core import iree_tools
 
 class Unsupported(nn.Module):
     def forward(self, x):
-        a = torch.linalg.cholesky(x).relu()
-        b = torch.fft.fft(a).abs() * 2
-        return torch.rand_like(b) + torch.linalg.det(x)
+        a = torch.linalg.pinv(x).relu()
+        b = torch.linalg.eigvalsh(a).abs() * 2
+        return torch.poisson(b) + torch.linalg.svdvals(x)
 
 
 def test_every_unsupported_operator_is_listed_with_its_line():
@@ -26,10 +26,10 @@ def test_every_unsupported_operator_is_listed_with_its_line():
     found = re.findall(r"test_refusals.py:(\d+): the operator aten\.(\w+)", str(raised.value))
     first = Unsupported.forward.__code__.co_firstlineno
     assert [(int(line) - first, name) for line, name in found] == [
-        (1, "linalg_cholesky"),
-        (2, "fft_fft"),
-        (3, "rand_like"),
-        (3, "linalg_det"),
+        (1, "linalg_pinv"),
+        (2, "linalg_eigvalsh"),
+        (3, "poisson"),
+        (3, "linalg_svdvals"),
     ]
 
 

@@ -12,6 +12,7 @@ from tilewright.schedule.cpu_heuristics import choose_schedule
 from tilewright.schedule.cpu_variants import Access, Outer, from_fields
 from tilewright.schedule.traits import Order, Side, Traits
 from tilewright.targets import CPUS
+from tilewright.targets.table import CACHE_LINE
 
 SIDES = [
     Side(extent, order, is_f32)
@@ -39,6 +40,14 @@ def test_what_the_generator_allocates_fits_what_stock_iree_gives_a_worker(cpu):
         for variant in choose_schedule(Traits(lhs, rhs, depth), cpu).variants:
             elements = sum(scratch_parts(one_contraction(depth), variant))
             assert 4 * elements < cpu.l2_bytes, (lhs, rhs, depth, variant)
+
+
+@pytest.mark.parametrize("columns", [128, 512, 1024])
+def test_tiles_of_a_tall_int8_contraction_write_whole_cache_lines(columns):
+    sides = Side(784, Order.ALONG_K, True), Side(columns, Order.PACKED, True)
+    traits = Traits(*sides, depth=64, in_words=True, narrow_terms=0)
+    (variant,) = choose_schedule(traits, CPUS["znver4"]).variants
+    assert variant.nr % CACHE_LINE == variant.nc % CACHE_LINE == 0
 
 
 @pytest.mark.parametrize(

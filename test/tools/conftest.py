@@ -16,7 +16,7 @@ def pair(a, b):
     return a @ b, a + 1
 
 def unsupported(x):
-    return torch.linalg.cholesky(x)
+    return torch.linalg.svdvals(x)
 
 class Net(torch.nn.Module):
     def __init__(self):

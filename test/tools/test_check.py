@@ -1,6 +1,8 @@
 """`check`, with faults that are planted in the compiler."""
 
 import runpy
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import torch
 
 from tilewright.codegen import kinds
 from tilewright.codegen.cpu.contraction import ContractionKernel
+from tilewright.frontend.decompositions import recurrent
 from tilewright.insight.checking.differences import compare
 from tilewright.mlir import arith, math, ops
 
@@ -45,6 +48,16 @@ class Uneven(nn.Module):
     def forward(self, x):
         return self.quiet(x) * 0.01 + self.loud(x) + (x @ x.T).sum(0)[:, None]
 
+class Recurrent(nn.GRU):
+    def __init__(self):
+        super().__init__(4, 8)
+
+    def forward(self, x):
+        return super().forward(x)[0].abs().sqrt()
+
+def drawing(x):
+    return torch.rand_like(x)
+
 def noisy(x):
     return x.sqrt() if torch.compiler.is_exporting() else x
 """
@@ -61,6 +74,21 @@ def test_a_right_program_passes(tilewright):
     printed = tilewright("check deep.py:Deep --input f32[rows,32]=x.npy").out
     assert "result0 of a second call: off by" in printed and "matches eager" in printed
     assert not Path("reproducer.py").exists()
+
+
+def test_a_model_that_draws_cannot_be_checked(tilewright):
+    assert "no result can be compared" in tilewright("check deep.py:drawing --input 4xf32", 1).err
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_a_fault_in_a_recurrent_layer_is_reproduced(tilewright, monkeypatch):
+    with monkeypatch.context() as planted:
+        planted.setitem(recurrent.CELLS, "gru", lambda x, *_: [x[:, :8]])
+        assert "recurrent" in tilewright("check deep.py:Recurrent --input 5x1x4xf32", 1).out
+        with pytest.raises(AssertionError, match="not close"):
+            runpy.run_path("reproducer.py")
+    subprocess.run([sys.executable, "reproducer.py"], check=True)
 
 
 @pytest.mark.exhaustive

@@ -132,7 +132,7 @@ def test_dump_dir_has_every_level(tilewright):
         ("models.py:Net --input 3x8xf32 --print-ir-after tile", 2, "unknown pass 'tile'"),
         ("models.py:Net --input 3x9xf32", 1, "models.py:19: torch.export cannot trace"),
         ("models.py:Net --input ?x?xf32", 1, "one that is fixed needs a number"),
-        ("models.py:unsupported --input 2x2xf32", 1, "models.py:10: the operator aten.linalg_chol"),
+        ("models.py:unsupported --input 2x2xf32", 1, "models.py:10: the operator aten.linalg_svd"),
         ("raises.py:f --input 2xf32", 1, "raises.py:2: ZeroDivisionError"),
         ("junk.mlir", 1, "junk.mlir:1: junk.mlir is not valid MLIR"),
         ("junk.pt2", 1, "junk.pt2 is not a program saved by torch.export.save"),

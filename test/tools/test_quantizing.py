@@ -50,6 +50,7 @@ def test_check_ranks_the_layers(tilewright, examples):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_report_has_the_layers(tilewright, examples, tmp_path):
     tilewright(f"report {SOURCE} --calibration examples.npy -o report.html")
     data = re.search(r'id="data"[^>]*>([^<]*)', (tmp_path / "report.html").read_text())[1]

@@ -84,11 +84,12 @@ def test_launches_lie_inside_their_call_and_name_their_own_dispatch(twins):
 
 
 def test_it_records_what_ran_and_not_the_plan():
-    """The plan has one dispatch for the merging loop, whose rounds depend on the length."""
-    program = tw.compile(lambda x: x.sort().values, (torch.ones(9),), None, ({0: DYNAMIC},))
+    """The plan has one dispatch for the loop, whose rounds depend on the length."""
+    function = lambda x: torch._higher_order_ops.map(lambda row: row.exp(), x)  # noqa: E731
+    program = tw.compile(function, (torch.ones(9, 3),), None, ({0: DYNAMIC},))
     with tw.trace() as trace:
-        program(torch.randn(16))
-        program(torch.randn(1024))
+        program(torch.randn(4, 3))
+        program(torch.randn(10, 3))
     assert len(of(trace, "LAUNCH", 2)) - len(of(trace, "LAUNCH", 1)) == 10 - 4
 
 

@@ -1,10 +1,12 @@
 """For the verbs that both compile and run a SOURCE: the types of its inputs, and their values."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright.frontend.sources import is_forward_pass
 from tilewright_runtime import UsageError
 from tilewright_runtime.command.arrays import (
     in_order,
@@ -13,13 +15,13 @@ from tilewright_runtime.command.arrays import (
     read_archive,
     read_array,
 )
-from tilewright_runtime.command.flags import add_inputs
+from tilewright_runtime.command.flags import add_entry, add_inputs
 from tilewright_runtime.command.specs import Spec, parse_spec
 from tilewright_runtime.dtypes import find_dtype
 from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.signature import describe_tensor
-from tilewright_tools.flags import add_context
-from tilewright_tools.sources import check_context, input_names
+from tilewright_tools.flags import add_caching, caching
+from tilewright_tools.sources import check_caching, input_names, is_python
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,24 @@ def add_source_flags(parser: argparse.ArgumentParser, kinds: str) -> None:
         "a .npy or .npz file, a SPEC for seeded random values, or SPEC=X to compile for a "
         "dynamic SPEC and call with X, as in 'f32[batch,784]=x.npy'",
     )
-    add_context(parser)
+    add_caching(parser)
+    add_entry(parser)
 
 
 def read_examples(args: argparse.Namespace) -> list[Example]:
-    check_context(args)
+    check_caching(args)
     names, archives = [], list(filter(is_archive, args.input))
     if archives:  # a function may have further parameters, with defaults
         count = len(args.input) + sum(len(read_archive(each)) - 1 for each in archives)
-        names = input_names(args.source, args.context)[:count]
+        names = input_names(args.source, caching(args), args.entry)[:count]
     read = in_order(args.input, names, _read)
     return [x if isinstance(x, Example) else _of_values(x, archives[0]) for x in read]
+
+
+def specs_for(source: str, examples: Sequence[Example]) -> list[Spec]:
+    """None for a source that has its own types, which the examples must then fit."""
+    has_types = not is_python(source) and not (examples and is_forward_pass(source))
+    return [] if has_types else [each.spec for each in examples]
 
 
 def _read(text: str, seed: int) -> Example:

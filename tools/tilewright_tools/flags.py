@@ -7,16 +7,33 @@ from pathlib import Path
 from tilewright.calibration.calibrator import calibrator_for
 from tilewright.core.options import PRECISIONS, Options, parse_patterns, parse_places
 from tilewright.core.tuning_choices import read_choices
+from tilewright.frontend.caching import CACHE_TYPES, Caching
 from tilewright_runtime.command.flags import positive
 
 
-def add_context(parser: argparse.ArgumentParser) -> None:
+def add_caching(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--context",
         type=positive,
         metavar="N",
-        help="for hf:, the tokens that the cache holds; default: 2048, or the model's limit",
+        help="for hf:, the most tokens of a sequence; default: 2048, or the model's limit",
     )
+    parser.add_argument(
+        "--streams",
+        type=positive,
+        metavar="N",
+        help="for a causal language model: a paged cache, and N sequences in one step",
+    )
+    parser.add_argument(
+        "--cache",
+        type=str.lower,
+        choices=CACHE_TYPES,
+        help="the type of its keys and values; default: f32",
+    )
+
+
+def caching(args: argparse.Namespace) -> Caching:
+    return Caching(args.context, args.streams, args.cache)
 
 
 def add_code_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +56,7 @@ def add_code_flags(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         type=Path,
         metavar="PATH",
-        help="examples to choose the integers by: .npy or .npz, text for hf:, or a folder of them",
+        help="a file or folder of examples to choose the integers by: arrays, or text or sound",
     )
     parser.add_argument(
         "--exclude",

@@ -4,7 +4,7 @@ import argparse
 import inspect
 import re
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -13,16 +13,20 @@ from typing import Any
 from tilewright import pipeline
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
+from tilewright.frontend.caching import Caching
+from tilewright.frontend.entries import Entry, check_entries
 from tilewright.frontend.sources import (
     import_file,
     import_hugging_face,
     import_model,
     is_hugging_face,
+    load_hugging_face,
 )
 from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.command.specs import Spec
 from tilewright_runtime.examples import EXAMPLE_SIZE
-from tilewright_runtime.signature import describe_tensor
+from tilewright_runtime.signature import choose_entry, describe_tensor
+from tilewright_tools import flags
 from tilewright_tools.modules import import_by_name, import_by_path
 
 _MODULE = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
@@ -33,9 +37,9 @@ def source_path(source: str) -> Path:
     return Path(file if colon and file.lower().endswith(".py") else source)
 
 
-def check_context(args: argparse.Namespace) -> None:
-    if args.context is not None and not is_hugging_face(args.source):
-        raise UsageError("--context sizes the cache of an hf: source; leave it out for others")
+def check_caching(args: argparse.Namespace) -> None:
+    if not is_hugging_face(args.source):
+        flags.caching(args).require_defaults("--")
 
 
 def is_python(source: str) -> bool:
@@ -47,31 +51,47 @@ def _names_a_module(source: str) -> bool:
     return not is_other and bool(_MODULE.fullmatch(source)) and not Path(source).exists()
 
 
-def import_source(source: str, specs: Sequence[Spec], context: int | None = None) -> Unit:
-    if is_hugging_face(source):
-        if specs:
-            raise UsageError("an hf: source has its own inputs; leave out --input")
-        return import_hugging_face(source, context)
-    if is_python(source):
-        return _import_python(source, specs)
-    path = source_path(source)
-    unit = import_file(path)
-    if specs:
-        _check_specs(unit, specs)
+def import_source(
+    source: str, specs: Sequence[Spec], caching: Caching, entry: str | None = None
+) -> Unit:
+    """With only this entry point, if one is named."""
+    unit = _import_whole(source, specs, caching, entry)
+    if entry is not None:
+        unit.keep_entry(entry)
     return unit
 
 
-def input_names(source: str, context: int | None) -> list[str]:
+def _import_whole(source: str, specs: Sequence[Spec], caching: Caching, entry: str | None) -> Unit:
+    if is_hugging_face(source) and not specs:
+        return import_hugging_face(source, caching)
+    if is_hugging_face(source):
+        return _import_python(*load_hugging_face(source, caching), specs, entry)
+    if is_python(source):
+        return _import_python(*load_python(source, has_inputs=bool(specs)), specs, entry)
+    path = source_path(source)
+    unit = import_file(path)
+    if specs:
+        _check_specs(unit, specs, entry)
+    return unit
+
+
+def input_names(source: str, caching: Caching, entry: str | None) -> list[str]:
     """It loads the source for this alone."""
     if is_python(source):
         model, _ = load_python(source, has_inputs=True)
+        if isinstance(model, Mapping):
+            model = entry_of(model, entry).model
         if exported := getattr(model, "graph_signature", None):
             return list(exported.user_inputs)
         return list(inspect.signature(getattr(model, "forward", model)).parameters)
     with pipeline.compilation(Options()):
-        signature = import_source(source, [], context).signature
-    assert signature is not None
-    return signature.input_names
+        signatures = import_source(source, [], caching).signatures
+    return signatures[choose_entry(entry, list(signatures))].input_names
+
+
+def entry_of(entries: Mapping[str, Entry], name: str | None) -> Entry:
+    check_entries(entries)
+    return entries[choose_entry(name, list(entries))]
 
 
 def load_python(source: str, has_inputs: bool) -> tuple[Any, str]:
@@ -98,8 +118,12 @@ def load_python(source: str, has_inputs: bool) -> tuple[Any, str]:
         raise CompileError(f"{[place, *lines][-1]}: {type(error).__name__}: {error}") from error
 
 
-def _import_python(source: str, specs: Sequence[Spec]) -> Unit:
-    model, name = load_python(source, has_inputs=bool(specs))
+def _import_python(model: Any, name: str, specs: Sequence[Spec], entry: str | None) -> Unit:
+    if isinstance(model, Mapping):  # entries have their own examples
+        unit = import_model(model, (), {}, None)
+        if specs:
+            _check_specs(unit, specs, entry)
+        return unit
     import torch
 
     examples, dynamic = [], []
@@ -119,7 +143,7 @@ def _import_python(source: str, specs: Sequence[Spec]) -> Unit:
             raise CompileError(f"{error}\n{note}") from error
         raise
     if specs and isinstance(model, torch.export.ExportedProgram):
-        _check_specs(unit, specs)
+        _check_specs(unit, specs, entry)
     return unit
 
 
@@ -143,10 +167,10 @@ def _instantiate(found: Any, has_inputs: bool) -> Any:
     return found
 
 
-def _check_specs(unit: Unit, specs: Sequence[Spec]) -> None:
+def _check_specs(unit: Unit, specs: Sequence[Spec], entry: str | None) -> None:
     """This kind of source fixes its own input types, so SPECs can only confirm them."""
-    assert unit.signature is not None
-    own = unit.signature.inputs
+    signatures = unit.signatures
+    own = signatures[choose_entry(entry, list(signatures))].inputs
     agrees = len(own) == len(specs) and all(
         (a.dtype, len(a.shape)) == (b.dtype, len(b.shape))
         and all(x == y for x, y in zip(a.shape, b.shape, strict=True) if isinstance(x, int))

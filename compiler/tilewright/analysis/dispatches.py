@@ -16,6 +16,8 @@ class Kind(StrEnum):
     ATTENTION = "attention"
     FUSION = "fusion"
     WINOGRAD = "winograd"
+    SCAN = "scan"
+    TOP_K = "topk"
 
 
 def dispatch_calls(unit: Unit) -> list[tuple[ir.Operation, ir.Operation]]:

@@ -1,5 +1,6 @@
 """The devices that a module declares, once the stage `devices` has run."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright.analysis.affinities import SYMBOLS, TRANSFER, affinity
@@ -24,15 +25,16 @@ def copy_device(source: ir.Operation, destination: ir.Operation, device: str, cp
     destination.attributes[DEFAULT_AFFINITY] = affinity(device)
 
 
-def forget_devices(module: ir.Operation, entry: ir.Operation) -> None:
+def forget_devices(module: ir.Operation, entries: Iterable[ir.Operation]) -> None:
     """Undoes `assign-devices`."""
     for op in ops.walk(module, TRANSFER):
         ops.replace(op, [op.operands[0]])
     for op in ops.walk(module, "util.global"):
         if ops.symbol_name(op) in SYMBOLS.values():
             op.erase()
-    for name in {"arg_attrs", "res_attrs"} & set(entry.attributes):
-        del entry.attributes[name]
+    for entry in entries:
+        for name in {"arg_attrs", "res_attrs"} & set(entry.attributes):
+            del entry.attributes[name]
     del module.attributes[DEFAULT_AFFINITY]
     Targets.forget(module)
 

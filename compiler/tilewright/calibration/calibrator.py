@@ -3,9 +3,10 @@
 import io
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import partial
+from itertools import chain, starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,7 +15,8 @@ import numpy as np
 
 from tilewright import pipeline
 from tilewright.analysis.module_devices import forget_devices
-from tilewright.calibration.examples import Call, Examples, as_examples, tensor_calls, text_calls
+from tilewright.calibration.examples import Examples, as_examples
+from tilewright.calibration.sessions import Session, sessions
 from tilewright.core import progress
 from tilewright.core.options import Options
 from tilewright.core.statistics import Probe, Statistics
@@ -22,9 +24,8 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.locations import located
 from tilewright_runtime import Program, RunError, UsageError, trees
-from tilewright_runtime.artifact import LANGUAGE, Artifact
+from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.dtypes import DTYPES
-from tilewright_runtime.language.model import Model
 from tilewright_runtime.signature import Signature, TensorSpec
 
 # It takes any operands, which are then easy to find in a copy of the module.
@@ -36,48 +37,69 @@ class Calibrator:
     examples: Examples
     """They are read once, one at a time."""
 
-    def observe(self, unit: Unit, probes: Sequence[Probe]) -> list[Statistics]:
-        assert unit.signature is not None
-        pending = self._calls(unit.signature, unit.weights.attachments)
-        widths = [math.prod(each.value.type.shape[x] for x in each.channels) for each in probes]
-        seen = [
-            Statistics(n, x.with_moments, x.with_samples)
-            for n, x in zip(widths, probes, strict=True)
-        ]
+    def observe(self, unit: Unit, probes: Mapping[Probe, int]) -> list[Statistics]:
+        """Each probe comes with the position of the statistics that it adds to."""
+        signatures = unit.signatures
+        pending = self._calls(signatures, unit.weights.attachments)
+        seen = list({at: _statistics_for(x) for x, at in probes.items()}.values())
+        by_entry: dict[str, dict[Probe, Statistics]] = {name: {} for name in signatures}
+        bodies = {ops.body(each): name for name, each in unit.entries.items()}
+        for probe, at in probes.items():
+            maker = ops.producer(probe.value)
+            by_entry[bodies[maker.block if maker else probe.value.owner]][probe] = seen[at]
         count = f" of {len(self.examples)}" if isinstance(self.examples, list | tuple) else ""
         with progress.within_stage() as show, TemporaryDirectory(prefix="tilewright-") as folder:
             show("compiling for calibration")
-            program = _build(_probing(unit, probes), Path(folder, "probing.vmfb"))
-            for index, arguments in pending:
+            artifact = _build(_probing(unit, by_entry), Path(folder, "probing.vmfb"))
+            program = _Observed(artifact, by_entry)
+            for index, session in pending:
                 show(f"calibration example {index + 1}{count}")
                 try:
                     program.reset()
-                    _add(program.call_flat(arguments)[len(unit.signature.outputs) :], probes, seen)
+                    session(program)
                 except (RunError, UsageError) as error:
                     raise UsageError(f"calibration example {index}: {error}") from error
-                del arguments
+                del session
         return seen
 
-    def _calls(self, signature: Signature, attachments: Mapping[str, bytes]) -> Iterator[Call]:
+    def _calls(
+        self, signatures: Mapping[str, Signature], attachments: Mapping[str, bytes]
+    ) -> Iterator[Session]:
         """A mistake in the first example, or in a list, shows before anything is compiled."""
 
-        def calls() -> Iterator[Call]:
-            if LANGUAGE in attachments:
-                return text_calls(self.examples, Model.of(signature, attachments))
-            return tensor_calls(self.examples, signature)
-
+        calls = partial(sessions, self.examples, signatures, attachments)
         if isinstance(self.examples, list | tuple):
             deque(calls(), maxlen=0)
         pending = calls()
         return chain(iter([next(pending)]), pending)
 
 
+class _Observed(Program):
+    """Its calls add the probed tensors to their statistics, and give the other results."""
+
+    def __init__(
+        self, artifact: Artifact, probes: Mapping[str, Mapping[Probe, Statistics]]
+    ) -> None:
+        super().__init__(artifact)
+        self._probes = probes
+
+    def call_flat(self, tensors: Sequence[Any]) -> list[Any]:
+        results, probes = super().call_flat(tensors), self._probes[self.manifest.entry]
+        _add(results[len(results) - len(probes) :], probes)
+        return results[: len(results) - len(probes)]
+
+
 def calibrator_for(examples: Any) -> Calibrator | None:
     return None if examples is None else Calibrator(as_examples(examples))
 
 
-def _add(results: Sequence[np.ndarray], probes: Sequence[Probe], seen: list[Statistics]) -> None:
-    for values, probe, statistics in zip(results, probes, seen, strict=True):
+def _statistics_for(probe: Probe) -> Statistics:
+    width = math.prod(probe.value.type.shape[x] for x in probe.channels)
+    return Statistics(width, probe.with_moments, probe.with_samples)
+
+
+def _add(results: Sequence[np.ndarray], probes: Mapping[Probe, Statistics]) -> None:
+    for values, (probe, statistics) in zip(results, probes.items(), strict=True):
         moved = np.moveaxis(values, probe.channels, range(-len(probe.channels), 0))
         rows = moved.reshape(-1, statistics.lows.shape[1]).astype(np.float32, copy=False)
         if not np.isfinite(rows).all():
@@ -85,31 +107,37 @@ def _add(results: Sequence[np.ndarray], probes: Sequence[Probe], seen: list[Stat
         statistics.add(rows)
 
 
-def _probing(unit: Unit, probes: Sequence[Probe]) -> Unit:
-    """The copy returns the probed tensors after the outputs."""
-    signature = unit.signature
-    assert signature is not None
-    with ops.before(ops.terminator(ops.body(unit.entry))):
-        holder = ir.Operation.create(_HOLDER, [ir.IndexType.get()], [each.value for each in probes])
+def _probing(unit: Unit, probes: Mapping[str, Collection[Probe]]) -> Unit:
+    """In the copy, each entry point returns its probed tensors after the outputs."""
+    holders = []
+    for name, entry in unit.entries.items():
+        with ops.before(ops.terminator(ops.body(entry))):
+            values = [each.value for each in probes[name]]
+            holders.append(ir.Operation.create(_HOLDER, [ir.IndexType.get()], values))
     unit.op.write_bytecode(stored := io.BytesIO())
-    holder.erase()
+    for holder in holders:
+        holder.erase()
 
     copy = Unit(ir.Module.parse(stored.getvalue()))
     copy.weights = unit.weights.copy()
-    *_, holder, end = ops.operations(body := ops.body(copy.entry))
+    for name, contents in unit.weights.attachments.items():
+        copy.weights.attach(name, contents)
+    copy.signatures = {k: _return_held(copy.entries[k], x) for k, x in unit.signatures.items()}
+    return copy
+
+
+def _return_held(entry: ir.Operation, signature: Signature) -> Signature:
+    *_, holder, end = ops.operations(body := ops.body(entry))
     results, count = list(end.operands), len(signature.outputs)
     results[count:count] = holder.operands
+    outputs = (*signature.outputs, *starmap(_spec, enumerate(holder.operands)))
     with ops.before(end):
         ir.Operation.create(end.name, [], results)
     end.erase()
     holder.erase()
     types = ([each.type for each in values] for values in (body.arguments, results))
-    copy.entry.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
-    outputs = (*signature.outputs, *(_spec(at, each.value) for at, each in enumerate(probes)))
-    copy.signature = replace(
-        signature, outputs=outputs, result={"tuple": [trees.TENSOR] * len(outputs)}
-    )
-    return copy
+    entry.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+    return replace(signature, outputs=outputs, result={"tuple": [trees.TENSOR] * len(outputs)})
 
 
 def _spec(number: int, value: ir.Value) -> TensorSpec:
@@ -117,10 +145,10 @@ def _spec(number: int, value: ir.Value) -> TensorSpec:
     return TensorSpec(f"probe{number}", dtype, tuple(tensors.static_shape(value)))
 
 
-def _build(unit: Unit, path: Path) -> Program:
+def _build(unit: Unit, path: Path) -> Artifact:
     """For this machine, whatever the target, and with nothing rounded."""
     options = Options()
-    forget_devices(unit.op, unit.entry)
+    forget_devices(unit.op, unit.entries.values())
     pipeline.find_step("assign-devices").run(unit, options)
     pipeline.build(unit, path, options)
-    return Program(Artifact(path, check_weights=False))
+    return Artifact(path, check_weights=False)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ _PIECE_TOKENS = 512
 Examples = Iterable[Any] | Path
 Call = tuple[int, list[np.ndarray]]
 """The index of an example, and the tensors for `signature.inputs`."""
+_Made = TypeVar("_Made")
 
 
 def as_examples(given: Any) -> Examples:
@@ -40,8 +41,8 @@ def as_examples(given: Any) -> Examples:
 def tensor_calls(examples: Examples, signature: Signature) -> Iterator[Call]:
     """Raises UsageError at the first example that does not fit, or if there is none."""
     if isinstance(examples, Path):
-        return _calls(read_tensors(examples, signature), lambda x: [_checked(x, signature)])
-    return _calls(examples, lambda x: [_checked(_flattened(x, signature), signature)])
+        return converted(read_tensors(examples, signature), lambda x: [_checked(x, signature)])
+    return converted(examples, lambda x: [arguments_of(x, signature)])
 
 
 def text_calls(examples: Examples, model: Model) -> Iterator[Call]:
@@ -51,14 +52,14 @@ def text_calls(examples: Examples, model: Model) -> Iterator[Call]:
         tokens, _ = model.tokenize(text, None, isinstance(text, str), {})
         length = min(_PIECE_TOKENS, model.description.context)
         parts = [tokens[start : start + length] for start in range(0, len(tokens), length)]
-        return [[np.array([each], np.int64), np.arange(len(each))] for each in parts]
+        return list(map(model.description.prompt_arguments, parts))
 
-    return _calls(read_texts(examples) if isinstance(examples, Path) else examples, pieces)
+    return converted(read_texts(examples) if isinstance(examples, Path) else examples, pieces)
 
 
-def _calls(
-    examples: Iterable[Any], convert: Callable[[Any], list[list[np.ndarray]]]
-) -> Iterator[Call]:
+def converted(
+    examples: Iterable[Any], convert: Callable[[Any], list[_Made]]
+) -> Iterator[tuple[int, _Made]]:
     """No name holds an example, so each is freed before the next one is made."""
     pending = iter(examples)
     for index in count():
@@ -72,6 +73,10 @@ def _calls(
             return
         while found:
             yield index, found.pop(0)
+
+
+def arguments_of(example: Any, signature: Signature) -> list[np.ndarray]:
+    return _checked(_flattened(example, signature), signature)
 
 
 def _flattened(example: Any, signature: Signature) -> list[Any]:

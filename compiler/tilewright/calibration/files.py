@@ -10,6 +10,7 @@ from tilewright_runtime.command.arrays import is_archive, map_array, read_archiv
 from tilewright_runtime.signature import Signature
 
 _ARRAYS, _TEXTS = (".npy", ".npz"), (".txt", ".md")
+_SOUNDS = (".wav", ".flac", ".mp3", ".ogg")
 
 
 def read_tensors(path: Path, signature: Signature) -> Iterator[list[np.ndarray]]:
@@ -31,6 +32,15 @@ def read_texts(path: Path) -> Iterator[str]:
             yield file.read_text(encoding="utf-8-sig").strip()
         except UnicodeDecodeError as error:
             raise Error(f"{file} is not text in UTF-8: {error}") from error
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Each line that is not blank is one text."""
+    return filter(None, (line.strip() for text in read_texts(path) for line in text.split("\n")))
+
+
+def sound_files(path: Path) -> list[Path]:
+    return _files(path, _SOUNDS)
 
 
 def _files(path: Path, suffixes: tuple[str, ...]) -> list[Path]:

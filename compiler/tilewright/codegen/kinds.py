@@ -17,10 +17,13 @@ from tilewright.codegen.common.executable import (
 from tilewright.codegen.cpu.attention import AttentionKernel
 from tilewright.codegen.cpu.contraction import ContractionKernel
 from tilewright.codegen.cpu.fusion import FusionKernel
+from tilewright.codegen.cpu.scan import ScanKernel
+from tilewright.codegen.cpu.top_k import TopKKernel
 from tilewright.codegen.cpu.winograd import read_transform
 from tilewright.codegen.gpu.attention import GpuAttention
 from tilewright.codegen.gpu.contraction import GpuContraction
 from tilewright.codegen.gpu.launcher import GpuKernel, GpuLauncher, read_fusion
+from tilewright.codegen.gpu.scan import GpuScan
 from tilewright.codegen.spaces.attention import attention_spaces
 from tilewright.codegen.spaces.contraction import contraction_spaces
 from tilewright.codegen.spaces.space import Space, fusion_spaces, transform_spaces
@@ -50,6 +53,8 @@ _KINDS = {
     ),
     Kind.FUSION: KernelKind(FusionKernel.read, read_fusion, fusion_spaces, work.of_loops),
     Kind.WINOGRAD: KernelKind(read_transform, None, transform_spaces, work.of_transform),
+    Kind.SCAN: KernelKind(ScanKernel.read, GpuScan.read, lambda *_: [], work.of_loops),
+    Kind.TOP_K: KernelKind(TopKKernel.read, None, lambda *_: [], work.of_loops),
 }
 _OLD_NAMES = {"sweep": Kind.FUSION}  # in IR from release 0.1
 

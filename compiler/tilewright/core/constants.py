@@ -1,5 +1,7 @@
 """The weights, as a pass that computes new ones from them sees them."""
 
+from collections import Counter
+
 import numpy as np
 
 from tilewright.core import weights
@@ -15,6 +17,7 @@ LAYOUT = "tilewright.layout"
 class Constants:
     def __init__(self, unit: Unit) -> None:
         self._unit, self._declared = unit, weights.declarations(unit.op)
+        self._shared = _shared_weights(unit)
 
     def __contains__(self, value: ir.Value) -> bool:
         """Whether it is a weight, as it is or reshaped."""
@@ -31,7 +34,8 @@ class Constants:
 
     def is_exclusive(self, value: ir.Value) -> bool:
         """Whether it is a weight with one user, so that a changed copy takes its place."""
-        return value in self and all(len(ops.users(each)) == 1 for each in before_reshapes(value))
+        is_own = value in self and self.name(value) not in self._shared
+        return is_own and all(len(ops.users(each)) == 1 for each in before_reshapes(value))
 
     def load(
         self, name: str, values: np.ndarray, element: ir.Type, layout: str | None = None
@@ -58,3 +62,12 @@ class Constants:
         values, moving = self.values(operand.value).squeeze(), operand.moving
         values = values.transpose([moving.index(loop) for loop in loops if loop in moving])
         return np.expand_dims(values, [at for at, loop in enumerate(loops) if loop not in moving])
+
+
+def _shared_weights(unit: Unit) -> set[str | None]:
+    """Those that several entry points load."""
+    if len(entries := unit.entries) < 2:
+        return set()
+    loads = (ops.walk(each, "util.global.load") for each in entries.values())
+    counts = Counter(x for each in loads for x in {weights.loaded_name(op.result) for op in each})
+    return {name for name, count in counts.items() if count > 1}

@@ -1,7 +1,7 @@
 """What the user asks of one compilation."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,7 +11,7 @@ from tilewright.core.submodules import covers
 from tilewright.core.tuning_choices import Choices
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir
-from tilewright.mlir.locations import module_path
+from tilewright.mlir.locations import is_kept_exact, module_path
 from tilewright_runtime import UsageError
 from tilewright_runtime.costs import Scope
 
@@ -25,7 +25,7 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE |
 class Calibration(Protocol):
     """Runs examples through a unit, which takes the whole pipeline and so lies above it."""
 
-    def observe(self, unit: Unit, probes: Sequence[Probe]) -> list[Statistics]: ...
+    def observe(self, unit: Unit, probes: Mapping[Probe, int]) -> list[Statistics]: ...
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class Options:
             raise UsageError("exclude exempts submodules from precision and weights; set one")
 
     def excludes(self, op: ir.Operation) -> bool:
-        return any(covers(pattern, module_path(op.location)) for pattern in self.exclude)
+        path = module_path(op.location)
+        return is_kept_exact(op.location) or any(covers(each, path) for each in self.exclude)
 
 
 def parse_patterns(patterns: Iterable[str] | str | None) -> tuple[str, ...]:

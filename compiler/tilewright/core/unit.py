@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from tilewright.core.statistics import Statistics
 from tilewright.core.weights import WeightTable
@@ -10,15 +12,18 @@ from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.diagnostics import compile_error
 from tilewright_runtime import UsageError
 from tilewright_runtime.files import replacing
-from tilewright_runtime.signature import Signature
-
-ENTRY = "main"
+from tilewright_runtime.signature import ENTRY as ENTRY
+from tilewright_runtime.signature import Signature, require_entry
 
 _NAME = "tilewright.name"
-_SIGNATURE = "tilewright.signature"
+_SIGNATURES = "tilewright.signatures"
+# In IR from a release whose programs had only one entry point.
+_ONLY_SIGNATURE = "tilewright.signature"
 _STAGE = "tilewright.stage"
 _WEIGHTS = "tilewright.weights"
 _BYTECODE_MAGIC = b"ML\xefR"
+STATE_IS_CACHE = "tilewright.state_is_cache"
+"""On a module whose state may keep what a call wrote before a check that depends on it failed."""
 
 
 def new_context() -> ir.Context:
@@ -42,8 +47,25 @@ class Unit:
         return self.module.operation
 
     @property
-    def entry(self) -> ir.Operation:
-        return ir.SymbolTable(self.op)[ENTRY].operation
+    def entries(self) -> dict[str, ir.Operation]:
+        """The functions that callers see, by name."""
+        symbols = ir.SymbolTable(self.op)
+        return {x: symbols[x].operation for x in self._signatures() or [ENTRY] if x in symbols}
+
+    def entries_of(self, inner: Iterable[ir.Operation]) -> list[str]:
+        """For each operation, its entry point. The first also stands for the other functions."""
+        names = list(self._signatures()) or [ENTRY]
+        functions = (attributes.get(ops.statement_of(op).parent, "sym_name") for op in inner)
+        return [each if each in names else names[0] for each in functions]
+
+    def keep_entry(self, name: str) -> None:
+        """Drops the other entry points. The state stays whole."""
+        signatures = self.signatures
+        require_entry(name, list(signatures))
+        for other, function in self.entries.items():
+            if other != name:
+                function.erase()
+        self.signatures = {name: signatures[name]}
 
     @property
     def name(self) -> str:
@@ -65,13 +87,17 @@ class Unit:
         attributes.put(self.op, _STAGE, stage)
 
     @property
-    def signature(self) -> Signature | None:
-        text = attributes.get(self.op, _SIGNATURE)
-        return None if text is None else Signature.from_json(json.loads(text))
+    def signatures(self) -> dict[str, Signature]:
+        """By entry point. IR that was written elsewhere has none until it is imported."""
+        return {name: Signature.from_json(each) for name, each in self._signatures().items()}
 
-    @signature.setter
-    def signature(self, signature: Signature) -> None:
-        attributes.put(self.op, _SIGNATURE, json.dumps(signature.to_json()))
+    @signatures.setter
+    def signatures(self, signatures: Mapping[str, Signature]) -> None:
+        listed = {name: each.to_json() for name, each in signatures.items()}
+        attributes.put(self.op, _SIGNATURES, json.dumps(listed))
+
+    def _signatures(self) -> dict[str, Any]:
+        return json.loads(attributes.get(self.op, _SIGNATURES) or "{}")
 
     def observation(self, position: int | None) -> Statistics | None:
         """None unless this process has calibrated, and the tensor had any elements."""
@@ -112,6 +138,9 @@ class Unit:
             unit.weights.load(path.parent / weights)
         if _NAME not in unit.op.attributes:
             unit.name = path.stem
+        if only := attributes.get(unit.op, _ONLY_SIGNATURE):
+            unit.signatures = {ENTRY: Signature.from_json(json.loads(only))}
+            del unit.op.attributes[_ONLY_SIGNATURE]
         return unit
 
 

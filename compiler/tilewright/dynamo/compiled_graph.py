@@ -19,6 +19,7 @@ from tilewright.dynamo.freezing import Freezer, is_held, is_weight, lift_tensors
 from tilewright.dynamo.keys import digest, graph_key
 from tilewright.dynamo.numbers import Numbers, carried
 from tilewright.dynamo.views import example, split_off_views
+from tilewright.frontend.recording.generator import refusing_draws
 from tilewright_runtime import ArgumentError, CompileError, Error, Program, UsageError
 from tilewright_runtime.gpu_info import CUDA
 
@@ -180,6 +181,7 @@ class CompiledGraph:
                 inputs[at] = [each.dtype, each.device, str(layout), self._dynamic[at]]
         return graph_key(self._core, [inputs, call.fixed, self._sizes], self._options)
 
+    @refusing_draws("its random numbers must follow torch.manual_seed")
     def _compile(self, call: _Call) -> Program:
         module, args, frozen = torch.nn.Module(), call.args, call.frozen
         for at in sorted(frozen):

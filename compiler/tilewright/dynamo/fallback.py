@@ -71,7 +71,7 @@ def _culprits(module: GraphModule, error: Any) -> set[Node]:
 
 def _has_our_type(node: Node) -> bool:
     tensors = filter(torch.is_tensor, tree_leaves(example(node)))
-    return all(find_dtype(x.dtype) and x.layout is torch.strided for x in tensors)
+    return all(find_dtype(x.dtype.to_real()) and x.layout is torch.strided for x in tensors)
 
 
 def _split(

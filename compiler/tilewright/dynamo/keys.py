@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 
 from tilewright.core.resolve_targets import resolve_target
 from tilewright.dynamo.fingerprint import fingerprint
+from tilewright.frontend.custom_operators import REGISTERED
 
 _PLAIN = (
     *(type(None), type(...), bool, int, float, complex, str, bytes, np.float64),
@@ -45,6 +46,8 @@ def graph_key(module: GraphModule, inputs: Any, options: Mapping[str, Any]) -> s
     """`inputs` says how the graph is called. A tensor in it counts with its values."""
     compiler = fingerprint()
     if compiler is None or any(options.get(name) for name in _OPTIONS_THAT_BYPASS):
+        return None
+    if any(each.namespace in _NAMESPACES for each in REGISTERED):  # the user's code stands for it
         return None
     chosen = sorted(item for item in options.items() if item[0] not in _OPTIONS_WITHOUT_EFFECT)
     target = repr(resolve_target(options.get("target") or "host"))

@@ -20,6 +20,9 @@ from tilewright_runtime import Error, UsageError
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import host_architecture
 from tilewright_runtime.files import replacing
+from tilewright_runtime.manifest import Manifest
+from tilewright_runtime.native.abi import Entry
+from tilewright_runtime.signature import choose_entry
 
 _PIECE_BYTES = 1 << 20
 # A library of these names would hide the system's from the linker.
@@ -32,13 +35,21 @@ def export(
     folder: Path,
     target: str | None = None,
     architecture: str | None = None,
+    entry: str | None = None,
 ) -> list[Path]:
     """The library has the code for `target`, or for all the file's CPUs of one architecture."""
-    _check_name(name)
     whole = Artifact(program, True, target)
+    views = whole.manifest.by_entry()
+    entries = {
+        key: (number, each.signature)
+        for number, (key, each) in enumerate(views.items(), Entry.MAIN)
+        if entry is None or key == choose_entry(entry, list(views))
+    }
+    _check_names(name, list(entries))
     artifacts = _choose([whole] if target else Artifact.for_each_target(program), architecture)
-    codes, signature = list(map(_code, artifacts)), whole.manifest.signature
-    if deep := [x for x in (*signature.inputs, *signature.outputs) if len(x.shape) > MAX_RANK]:
+    codes = list(map(_code, artifacts))
+    specs = (x for _, each in entries.values() for x in (*each.inputs, *each.outputs))
+    if deep := [x for x in specs if len(x.shape) > MAX_RANK]:
         raise UsageError(
             f"{deep[0].name} has rank {len(deep[0].shape)}; in C the limit is {MAX_RANK}"
         )
@@ -56,20 +67,25 @@ def export(
 
         weights = _write_weights(whole, f"{name}.weights", draft(f"{name}.weights"))
         draft(library := f"lib{name}.so").write_bytes(
-            _build(Interface(name, signature, codes, weights), library)
+            _build(Interface(name, entries, codes, weights), library)
         )
-        write_sources(name, whole.manifest, [each.target.cpu for each in codes], draft)
+        exported = Manifest.joined([views[key] for key in entries])
+        write_sources(name, exported, [each.target.cpu for each in codes], draft)
     return written
 
 
-def _check_name(name: str) -> None:
+def _check_names(name: str, entries: Sequence[str]) -> None:
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,99}", name):
         raise UsageError(
             f"the name {name!r} is not a C identifier; use a letter, and then up to 99 letters, "
             "digits and underscores"
         )
-    system = ctypes.CDLL("libc.so.6")
-    if name in _SYSTEM_LIBRARIES or any(hasattr(system, f"{name}_{each}") for each in FUNCTIONS):
+    for entry in set(entries) & {*FUNCTIONS, "program"}:
+        raise UsageError(
+            f"the library has its own {name}_{entry}; give the entry point {entry} another name"
+        )
+    system, functions = ctypes.CDLL("libc.so.6"), [*FUNCTIONS, *entries]
+    if name in _SYSTEM_LIBRARIES or any(hasattr(system, f"{name}_{each}") for each in functions):
         raise UsageError(f"the name {name!r} would clash with the C library; choose another")
 
 

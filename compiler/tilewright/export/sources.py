@@ -23,9 +23,8 @@ def write_sources(
     name: str, manifest: Manifest, cpus: Sequence[str], draft: Callable[[str], Path]
 ) -> None:
     """`draft` gives the path to write a file to."""
-    loader, signature = jinja2.PackageLoader(__package__, "templates"), manifest.signature
     pages = jinja2.Environment(
-        loader=loader,
+        loader=jinja2.PackageLoader(__package__, "templates"),
         trim_blocks=True,
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
@@ -35,10 +34,18 @@ def write_sources(
         "name": name,
         "model": manifest.name,
         "cpus": cpus,
-        "signature": signature,
-        "alignments": manifest.alignments,
-        "outputs": list(zip(signature.output_names, signature.outputs, strict=True)),
-        "shapes": shapes_for(signature),
+        "entries": [
+            {
+                "name": entry,
+                "signature": each.signature,
+                "alignments": each.alignments,
+                "outputs": list(
+                    zip(each.signature.output_names, each.signature.outputs, strict=True)
+                ),
+                "shapes": shapes_for(each.signature),
+            }
+            for entry, each in manifest.by_entry().items()
+        ],
         "dtypes": [(DTYPES[each], code) for each, code in DTYPE_CODES.items()],
         "statuses": [each for each in Status if each is not Status.INTERRUPTED],
         "max_rank": MAX_RANK,

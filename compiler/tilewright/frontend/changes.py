@@ -5,8 +5,9 @@ change must make no difference to the next call, or the model is refused.
 """
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -27,34 +28,46 @@ from tilewright_runtime import CompileError
 _MAX_NAMES = 4
 
 
-def trace_with_state(subject: Subject, dynamic_shapes: Any, trace: Tracer) -> ExportedProgram:
-    """The model is left as it was."""
+def trace_with_state(subjects: Mapping[str, Subject], trace: Tracer) -> dict[str, ExportedProgram]:
+    """For each entry point. The models are left as they were."""
 
-    def watched(carried: Collection[str]) -> tuple[ExportedProgram, _Call]:
-        with _Call(subject.model, original, carried).watching(subject.module) as call:
-            return trace(subject.module, subject.args, subject.kwargs, dynamic_shapes), call
-
-    original = Snapshot(subject.model)
-    try:
-        program, call = watched(())
-        original.restore()
-        if call.changes:
-            read, written = _uses(program, original.tensors())
-            rebound = [path for path in call.changes if call.keeps_its_type(path)]
-            carried = [path for path in rebound if path in read or call.has_moved(path)]
-            _refuse_aliases(call, carried, written)
-            if others := [path for path in call.changes if path not in rebound]:
-                if not repeats.calls_are_alike(subject, {*carried, *written}, trace):
-                    raise _refusal(others)
-                original.restore()
-            for path in carried:  # each gets memory of its own
-                original.putter(path)(original.values[path].detach().clone())
-            if carried:
-                program, _ = watched(carried)
+    def watched(subject: Subject, carried: Collection[str]) -> tuple[ExportedProgram, _Call]:
+        with _Call(models, original, carried).watching(subject.module) as call:
+            program = trace(subject.module, subject.args, subject.kwargs, subject.dynamic_shapes)
         name_constants(program, Snapshot(subject.model).tensors())
+        return program, call
+
+    first, *others = subjects.values()
+    models = SimpleNamespace(**{k: x.model for k, x in subjects.items()}) if others else first.model
+    original, programs, calls = Snapshot(models), {}, {}
+    try:
+        for name, subject in subjects.items():
+            programs[name], calls[name] = watched(subject, ())
+            original.restore()
+        if not any(call.changes for call in calls.values()):
+            return programs
+        uses = [_uses(program, original.tensors()) for program in programs.values()]
+        read, written = (set[str]().union(*each) for each in zip(*uses, strict=True))
+        carried: dict[str, list[str]] = {}
+        for name, call in calls.items():
+            rebound = [path for path in call.changes if call.keeps_its_type(path)]
+            carried[name] = [path for path in rebound if path in read or call.has_moved(path)]
+            _refuse_aliases(call, carried[name], written)
+            if rest := [path for path in call.changes if path not in rebound]:
+                # What one entry point leaves for another is beyond the proof.
+                if others or not repeats.calls_are_alike(first, {*carried[name], *written}, trace):
+                    raise _refusal(rest, has_others=bool(others))
+                original.restore()
+        if paths := {path for each in carried.values() for path in each}:
+            for path in paths:  # each gets memory of its own
+                original.putter(path)(original.values[path].detach().clone())
+            apart = Snapshot(models)
+            for name, subject in subjects.items():
+                programs[name], _ = watched(subject, carried[name])
+                apart.restore()
     finally:
         original.restore()
-    return program
+    return programs
 
 
 @dataclass
@@ -154,11 +167,12 @@ def _refuse_aliases(call: _Call, carried: Collection[str], written: Collection[s
                     )
 
 
-def _refusal(paths: list[str]) -> CompileError:
+def _refusal(paths: list[str], has_others: bool) -> CompileError:
     outermost = [x for x in paths if not any(repeats.lies_in(x, other) for other in paths)]
     names = ", ".join(f"'{path}'" for path in outermost[:_MAX_NAMES])
+    victim = "another entry point might" if has_others else "the next call would"
     return CompileError(
-        f"a call changes {names}{' and more' * (len(outermost) > _MAX_NAMES)}, and the next call "
-        "would differ for it; a program's state must be tensors that exist before the first call, "
+        f"a call changes {names}{' and more' * (len(outermost) > _MAX_NAMES)}, and {victim} "
+        "differ for it; a program's state must be tensors that exist before the first call, "
         "and keep their shapes and types"
     )

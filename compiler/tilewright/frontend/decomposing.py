@@ -12,11 +12,18 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from tilewright.frontend.decompositions import find_decomposition
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.folding import evaluated
+from tilewright.frontend.recording.replay import Replayer
 from tilewright.frontend.recording.symbols import static
 from tilewright.frontend.recording.traced import CURRENT, Traced
 
+_PURE_NAMES = {"zero_": "zeros_like", "normal_": "normal_functional"}
+
 
 class Decomposing(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._replayer = Replayer()
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -26,12 +33,12 @@ class Decomposing(TorchDispatchMode):
                 return args[0]
             if pure := _without_effect(func):
                 return _in_place(func, pure, args, kwargs)
+            if func._schema.is_mutable:
+                return find_decomposition(func)(*args, **kwargs)
             if (values := evaluated(func, args, kwargs)) is not None:
                 results = primitives.constant(values, CURRENT.get().name_of(args[0]))
             else:
-                results = find_decomposition(func)(*args, **kwargs)
-            if func._schema.is_mutable:
-                return results
+                results = self._replayer.call(func, find_decomposition(func), args, kwargs)
             if not _is_new(results, args, kwargs):
                 results = tree_map_only(Tensor, lambda each: _traced(each).snapshot(), results)
             if func.is_view:
@@ -62,7 +69,7 @@ def _without_effect(func: Any) -> Callable[..., Tensor] | None:
     name = func._schema.name.partition("::")[2]
     written = [each.name for each in func._schema.arguments if each.is_write]
     if written == ["out"] or (written == ["self"] and name.endswith("_")):
-        name = "zeros_like" if name == "zero_" else name.removesuffix("_")
+        name = _PURE_NAMES.get(name) or name.removesuffix("_")
         return getattr(getattr(torch.ops, func.namespace), name, None)
     return None
 

@@ -11,6 +11,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -18,14 +19,19 @@ import torch
 from torch.export import ExportedProgram, _trace
 from torch.export.pt2_archive import is_pt2_package
 from torch.export.pt2_archive._package import load_pt2
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as symbolic_config
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
 from tilewright.core.errors import UnsupportedModelError
+from tilewright.core.unit import ENTRY
 from tilewright.frontend import changes, eager_paths
-from tilewright.frontend.frames import FRAME, is_users, model_frames
+from tilewright.frontend.entries import Entry
+from tilewright.frontend.frames import FRAME, is_models, is_users, model_frames
+from tilewright.frontend.opaque_rnns import opaque_rnns
 from tilewright.frontend.repeats import Subject
 from tilewright_runtime import CompileError, Error, UsageError
 
@@ -41,11 +47,29 @@ PARAMETERS = "tilewright_parameters"
 def export(
     model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
+    return export_entries({ENTRY: Entry(model, args, kwargs, dynamic_shapes)})[ENTRY]
+
+
+def export_entries(entries: Mapping[str, Entry]) -> dict[str, ExportedProgram]:
+    """An attribute that one of them binds anew, and that another reads, becomes state."""
+    subjects = {name: _subject(each) for name, each in entries.items()}
+    programs = _trace_subjects(subjects)
+    for name, program in programs.items():
+        program.graph_module.meta[PARAMETERS] = _positional_names(_signature(entries[name].model))
+    return programs
+
+
+def _signature(model: Callable[..., Any]) -> inspect.Signature:
     try:
-        signature = inspect.signature(getattr(model, "forward", model))
-        signature.bind(*args, **kwargs)
+        return inspect.signature(getattr(model, "forward", model))
     except ValueError:  # a built-in, such as torch.matmul
-        signature = inspect.Signature()
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _subject(entry: Entry) -> Subject:
+    model, args, kwargs = entry.model, tuple(entry.args), dict(entry.kwargs or {})
+    try:
+        (signature := _signature(model)).bind(*args, **kwargs)
     except TypeError as error:
         raise UsageError(
             f"{model_name(model)} cannot be called with {len(args)} example inputs: {error}"
@@ -53,18 +77,16 @@ def export(
     module = model
     if not isinstance(module, torch.nn.Module):
         module = _as_module(model, signature, len(args), list(kwargs))
-    program = _trace_subject(Subject(model, module, tuple(args), dict(kwargs)), dynamic_shapes)
-    program.graph_module.meta[PARAMETERS] = _positional_names(signature)
-    return program
+    return Subject(model, module, args, kwargs, entry.dynamic_shapes)
 
 
-def _trace_subject(subject: Subject, dynamic_shapes: Any) -> ExportedProgram:
-    if dynamic_shapes is not None:
+def _trace_subjects(subjects: Mapping[str, Subject]) -> dict[str, ExportedProgram]:
+    if any(each.dynamic_shapes is not None for each in subjects.values()):
         # Some models need answers that PyTorch only gets by guarding on the example's sizes.
         with contextlib.suppress(CompileError), tracing(_CANNOT_TRACE), _without_shortcuts():
-            return changes.trace_with_state(subject, dynamic_shapes, _trace_once)
+            return changes.trace_with_state(subjects, _trace_once)
     with tracing(_CANNOT_TRACE):
-        return changes.trace_with_state(subject, dynamic_shapes, _trace_once)
+        return changes.trace_with_state(subjects, _trace_once)
 
 
 def _positional_names(signature: inspect.Signature) -> list[str]:
@@ -76,7 +98,12 @@ def _trace_once(
     module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
 ) -> ExportedProgram:
     args, kwargs = _apart((args, kwargs))
-    with tracing(_CANNOT_TRACE), eager_paths.followed(), _watch_comparisons() as comparisons:
+    with (
+        tracing(_CANNOT_TRACE),
+        eager_paths.followed(),
+        opaque_rnns(),
+        _watch_comparisons() as comparisons,
+    ):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     program.graph_module.meta[COMPARISONS] = comparisons
     return program
@@ -116,12 +143,8 @@ def model_name(model: object) -> str:
 @contextlib.contextmanager
 def tracing(failure: str) -> Iterator[None]:
     """Traces for inference, records the user's lines, and shortens what PyTorch raises."""
-    # Export keeps only frames named `forward`, which loses every line of a plain function.
-    keep_user_frames = mock.patch.object(
-        torch.fx.proxy.TracerBase, "_filter_traceback_frames", _recorded_frames
-    )
     try:
-        with torch.no_grad(), _quiet(), keep_user_frames:
+        with torch.no_grad(), _quiet(), _lean_nodes():
             yield
     except Error as error:
         if type(error) is CompileError:
@@ -208,16 +231,41 @@ def _as_module(
     forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     module = torch.nn.Module()
     module.forward = forward
+    # A method's module lends its tables, so that its parameters and submodules keep their paths.
+    if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
+        for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+            vars(module)[table] = vars(owner)[table]
     return module
 
 
-def _recorded_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
+def _recorded_frames() -> traceback.StackSummary:
+    """The model's frames of the present stack, from its first `forward` on."""
     if replayed := torch.fx.traceback.get_current_meta().get("stack_trace"):
         frames = [(file, int(line), "", "") for file, line in FRAME.findall(replayed)]
         return traceback.StackSummary.from_list(frames)
-    entry = max((i for i, frame in enumerate(stack) if frame.filename == __file__), default=0)
-    first_forward = next((i for i, frame in enumerate(stack) if frame.name == "forward"), entry)
-    return traceback.StackSummary.from_list(model_frames(stack[max(entry, first_forward) :]))
+    inner_first = traceback.walk_stack(sys._getframe())
+    stack = [(x.f_code.co_filename, line, x.f_code.co_name, "") for x, line in inner_first][:0:-1]
+    entry = max((i for i, frame in enumerate(stack) if frame[0] == __file__), default=0)
+    first_forward = next((i for i, frame in enumerate(stack) if frame[2] == "forward"), entry)
+    kept = [frame for frame in stack[max(entry, first_forward) :] if is_models(frame[0])]
+    return traceback.StackSummary.from_list(kept)
+
+
+@contextlib.contextmanager
+def _lean_nodes() -> Iterator[None]:
+    """Spares each traced node what nothing here reads, which is a quarter of the trace's time.
+
+    That is a summary of the whole stack, a second description of its result, and Python source.
+    """
+    unsummarized = SimpleNamespace(extract=lambda: SimpleNamespace(summary=_recorded_frames))
+    with (
+        mock.patch.object(torch.fx.proxy, "CapturedTraceback", unsummarized),
+        # Export keeps only frames named `forward`, which loses every line of a plain function.
+        mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, x: x),
+        mock.patch.object(proxy_tensor, "_extract_tensor_metadata", lambda _: None),
+        _use_lazy_graph_module(True),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -23,14 +24,14 @@ def is_users(file: str) -> bool:
     return bool(file) and not file.startswith((*_INSTALLED, *_GENERATED))
 
 
+@cache
+def is_models(file: str) -> bool:
+    """The user's, or a model library's."""
+    return not file.startswith((*_LIBRARIES, *_GENERATED)) and file != contextlib.__file__
+
+
 def model_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """Those of the user and of model libraries."""
-    return [
-        frame
-        for frame in frames
-        if not frame.filename.startswith((*_LIBRARIES, *_GENERATED))
-        and frame.filename != contextlib.__file__
-    ]
+    return [frame for frame in frames if is_models(frame.filename)]
 
 
 def frame_of(node: torch.fx.Node) -> tuple[str, int] | None:

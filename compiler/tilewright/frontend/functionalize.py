@@ -2,7 +2,7 @@
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.export.passes import move_to_device_pass
 from torch.fx import Node
 
@@ -72,7 +72,7 @@ def identical_results(program: ExportedProgram) -> tuple[tuple[int, int], ...]:
     arguments = [
         nodes[spec.arg.name]
         for spec in specs.input_specs
-        if spec.kind == InputKind.USER_INPUT and isinstance(spec.arg, TensorArgument)
+        if spec.kind == InputKind.USER_INPUT and not isinstance(spec.arg, ConstantArgument)
     ]
     results = [
         _written_by(nodes[spec.arg.name])
@@ -83,7 +83,7 @@ def identical_results(program: ExportedProgram) -> tuple[tuple[int, int], ...]:
     return tuple(
         (position, objects.index(node))
         for position, node in enumerate(results)
-        if objects.index(node) < len(arguments) + position
+        if objects.index(node) < len(arguments) + position and torch.is_tensor(node.meta["val"])
     )
 
 

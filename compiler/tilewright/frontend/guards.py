@@ -9,18 +9,20 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, TensorArgument
+from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils._sympy.printers import PythonPrinter
 
 from tilewright.frontend import guard_code
 from tilewright.frontend.export import COMPARISONS
-from tilewright.frontend.recording.symbols import Symbols, expression_of, static
+from tilewright.frontend.recording.symbols import (
+    CONVENTIONAL_MINIMUM,
+    Symbols,
+    expression_of,
+    static,
+)
 from tilewright.frontend.recording.traced import Recording
 from tilewright_runtime import CompileError, sizes
 from tilewright_runtime.limits import MAX_ELEMENTS
-
-# Export assumes at least 2 for any dynamic size, as a convention and not as a need of the model.
-_CONVENTIONAL_MINIMUM = 2
 
 Bounds = tuple[int, int | None]
 
@@ -49,7 +51,7 @@ def declare_symbols(
             name = named.get(symbol) or next(fresh)
             low, high = ranges.get(name, (0, None))
             bounds = program.range_constraints.get(symbol) or node.shape_env.var_to_range[symbol]
-            if bounds.lower > _CONVENTIONAL_MINIMUM:
+            if bounds.lower > CONVENTIONAL_MINIMUM:
                 low = max(low, int(bounds.lower))
             if bounds.upper < sys.maxsize - 1:
                 high = int(bounds.upper) if high is None else min(high, int(bounds.upper))
@@ -71,14 +73,14 @@ def _names_of_dims(environment: Any) -> dict[Any, str]:
     return named
 
 
-def replay(symbols: Symbols, program: ExportedProgram, arguments: Sequence[torch.Tensor]) -> None:
+def replay(symbols: Symbols, program: ExportedProgram, arguments: Sequence[Any]) -> None:
     """Requires of our symbols what export required of its own.
 
     A saved program has its guards only as Python code over its arguments.
     """
-    tensors = iter(arguments)
+    given = iter(arguments)
     leaves = [
-        next(tensors) if isinstance(spec.arg, TensorArgument) else spec.arg.value
+        spec.arg.value if isinstance(spec.arg, ConstantArgument) else next(given)
         for spec in program.graph_signature.input_specs
         if spec.kind == InputKind.USER_INPUT
     ]

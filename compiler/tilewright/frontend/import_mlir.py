@@ -26,12 +26,13 @@ def import_mlir(unit: Unit) -> Unit:
         _describe(function_type.inputs, "arg"),
         _describe(function_type.results, "result"),
     )
-    unit.signature = Signature(
+    signature = Signature(
         constrain_inputs(entry, inputs),
         outputs,
         positional=(trees.TENSOR,) * len(inputs),
         result=trees.TENSOR if len(outputs) == 1 else {"tuple": [trees.TENSOR] * len(outputs)},
     )
+    unit.signatures = {ENTRY: signature}
     _move_constants_to_table(unit)
     return unit
 

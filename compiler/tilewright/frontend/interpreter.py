@@ -1,31 +1,31 @@
 """Runs the nodes of a graph under a recording, and collects those that cannot be compiled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, optimization_hint
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from tilewright.core.errors import UnsupportedModelError
+from tilewright.frontend.custom_operators import REGISTERED
 from tilewright.frontend.decomposing import Decomposing
 from tilewright.frontend.decompositions import Unsupported
+from tilewright.frontend.decompositions.registry import OURS
 from tilewright.frontend.export import summary
 from tilewright.frontend.frames import frame_of, submodule_of
-from tilewright.frontend.recording import primitives
-from tilewright.frontend.recording.symbols import expression_of, static
-from tilewright.frontend.recording.traced import CURRENT, Recording, Traced, element_type
-from tilewright.mlir import cf, ir, scf, tensors
-from tilewright.mlir.locations import located
-from tilewright.mlir.scalars import Scalar
+from tilewright.frontend.recording import control, primitives
+from tilewright.frontend.recording.traced import CURRENT, Recording
+from tilewright.frontend.strided import STRIDED, call_strided
+from tilewright.mlir import ir
+from tilewright.mlir.locations import located, of_operator
 
 aten = torch.ops.aten
 
-_STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 _Problems = list[tuple[Node, str | None]]
 """A node that only depends on another's failure has no text."""
@@ -33,6 +33,10 @@ _Problems = list[tuple[Node, str | None]]
 
 class _Lost:
     """Stands for the result of a node that failed, where nothing can take its place."""
+
+
+class _Reported(Exception):
+    """A node fails because an input of it has, or a node of its subgraph."""
 
 
 @contextmanager
@@ -59,114 +63,70 @@ def run_graph(graph: Graph, inputs: dict[str, Any]) -> list[Any]:
         error = UnsupportedModelError("\n  ".join([*heading, *texts]))
         error.nodes = [node.meta.get("custom", {}) for node, _ in problems]
         raise error
-    return results
+    control.report_checks()
+    return list(results)
 
 
-def _run(graph: Graph, inputs: dict[str, Any], problems: _Problems) -> list[Any]:
+def _run(graph: Graph, inputs: dict[str, Any], problems: _Problems) -> Any:
     values = {}
     for node in graph.nodes:
         if node.op == "placeholder":
             values[node] = inputs[node.name]
         elif node.op == "get_attr":
-            values[node] = getattr(graph.owning_module, node.target)
+            subgraph = getattr(graph.owning_module, node.target)
+            values[node] = partial(_run_subgraph, subgraph, problems)
         elif node.op == "call_function":
             with _location(node):
-                known = len(problems)
                 try:
                     if any(values[each] is _Lost for each in node.all_input_nodes):
-                        values[node] = _stand_in(node)
-                        problems.append((node, None))
-                    else:
-                        values[node] = _call(node, values, problems)
-                        problems += [(node, None)] * (len(problems) > known)  # in a branch
+                        raise _Reported
+                    values[node] = _call(node, values)
                 except Exception as error:
-                    problems.append((node, located(_describe(node, error))))
+                    is_new = not isinstance(error, _Reported)
+                    problems.append((node, located(_describe(node, error)) if is_new else None))
                     values[node] = _stand_in(node)
-    if not problems:
-        _report_checks()
-    return list(torch.fx.map_arg(graph.output_node().args[0], values.get))
+    return torch.fx.map_arg(graph.output_node().args[0], values.get)
 
 
-def _call(node: Node, values: dict[Node, Any], problems: _Problems) -> Any:
+def _run_subgraph(module: GraphModule, problems: _Problems, *operands: Any) -> Any:
+    names, known = [each.name for each in module.graph.find_nodes(op="placeholder")], len(problems)
+    results = _run(module.graph, dict(zip(names, operands, strict=True)), problems)
+    if len(problems) > known:
+        raise _Reported
+    return results
+
+
+def _call(node: Node, values: dict[Node, Any]) -> Any:
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.get)
-    if node.target is torch.ops.higher_order.cond:
-        return _cond(node, problems, *args)
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        raise Unsupported(node.target)
-    if node.target in _STRIDED:
-        args = _relative_to_input(node, args, kwargs)
+        if node.target not in OURS:
+            raise Unsupported(node.target)
+        return OURS[node.target](*args, **kwargs)
+    if node.target in STRIDED:
+        return call_strided(node, values)
     CURRENT.get().reads_channels_last = "upsample" in str(node.target) and _is_channels_last(node)
-    return node.target(*args, **kwargs)
+    results = node.target(*args, **kwargs)
+    if node.target in REGISTERED:
+        _check_as_declared(results, node.meta.get("val"))
+    return results
+
+
+def _check_as_declared(results: Any, examples: Any) -> None:
+    got, wanted = (
+        [
+            f"{x.dtype} {[optimization_hint(size, fallback=2) for size in x.shape]}"
+            for x in filter(torch.is_tensor, tree_leaves(each))
+        ]
+        for each in (results, examples)
+    )
+    if got != wanted:
+        listed = (" and ".join(each) or "no tensor" for each in (got, wanted))
+        raise TypeError("its decomposition returns {}, and the operator {}".format(*listed))
 
 
 def _is_channels_last(node: Node) -> bool:
     channels, *sides = map(optimization_hint, node.args[0].meta["val"].stride()[1:])
     return channels == 1 < min(sides)
-
-
-def _relative_to_input(node: Node, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """as_strided counts from the start of the storage, which a traced tensor does not have."""
-    source, symbols = node.args[0].meta["val"], CURRENT.get().symbols
-    with torch.utils._python_dispatch._disable_current_modes():
-        if not source.is_contiguous():
-            raise NotImplementedError("its input is not contiguous")
-    at = len(node.target._schema.arguments) - 1
-    if len(args) > at and args[at] is not None:
-        return [*args[:at], args[at] - symbols.adopt(source.storage_offset())]
-    return list(args)
-
-
-def _cond(
-    node: Node,
-    problems: _Problems,
-    predicate: Any,
-    then: GraphModule,
-    otherwise: GraphModule,
-    operands: Sequence[Any],
-) -> list[Tensor]:
-    state, examples = CURRENT.get(), node.meta["val"]
-    if isinstance(predicate, Tensor):
-        condition = primitives.read_scalar((predicate != 0).int()).differs(0)
-    else:
-        condition = state.symbols.scalar(predicate)
-    types = [
-        tensors.tensor_type([static(size) for size in each.shape], element_type(each.dtype))
-        for each in examples
-    ]
-    op, shapes = scf.IfOp(condition.value, types, has_else=True), []
-    for block, branch in ((op.then_block, then), (op.else_block, otherwise)):
-        outer, state.checks = state.checks, []
-        with ir.InsertionPoint(block):
-            names = [each.name for each in branch.graph.find_nodes(op="placeholder")]
-            results = _run(branch.graph, dict(zip(names, operands, strict=True)), problems)
-            state.checks = outer
-            if any(each is _Lost for each in results):
-                return _stand_in(node)
-            shapes.append([each.shape for each in results])
-            pairs = zip(results, op.results, strict=True)
-            scf.YieldOp([tensors.cast(x.value, tensors.static_shape(to)) for x, to in pairs])
-
-    def size(value: ir.Value, axis: int, a: Any, b: Any) -> Any:
-        if expression_of(a) == expression_of(b) and state.symbols.is_known_at_call(a):
-            return a
-        return state.symbols.unknown(Scalar.of_index(tensors.size(value, axis)))
-
-    return [
-        Traced(value, [size(value, i, *ab) for i, ab in enumerate(zip(a, b, strict=True))], x.dtype)
-        for value, x, a, b in zip(op.results, examples, *shapes, strict=True)
-    ]
-
-
-def _report_checks() -> None:
-    """All flags become one number, so that the host waits for the device only once."""
-    checks = CURRENT.get().checks
-    if checks:
-        first = primitives.full([], 0, torch.int32)
-        for number, (failed, _) in reversed(list(enumerate(checks, 1))):
-            first = first.masked_fill(failed > 0, number)
-        code = primitives.read_scalar(first)
-        for number, (_, message) in enumerate(checks, 1):
-            cf.AssertOp(code.differs(number).value, message)
 
 
 def _stand_in(node: Node) -> Any:
@@ -187,6 +147,7 @@ def _stand_in(node: Node) -> Any:
 def _location(node: Node) -> ir.Location:
     frame = frame_of(node)
     location = ir.Location.file(*frame, 0) if frame else ir.Location.unknown()
+    location = of_operator(location, getattr(node.target, "__name__", "").partition(".")[0])
     path = submodule_of(node)
     return ir.Location.name(path, location) if path else location
 
@@ -198,7 +159,11 @@ def _describe(node: Node, error: Exception) -> str:
     )
     if isinstance(error, Unsupported):
         inner = getattr(error.operator, "overloadpacket", error.operator)
-        return f"{what} is not supported" + (f": it needs {inner}" if inner is not name else "")
+        text = f"{what} is not supported" + (f": it needs {inner}" if inner is not name else "")
+        if getattr(error.operator, "namespace", "aten") in ("aten", "prims", "higher_order"):
+            return text
+        decorator = f"@tw.register_decomposition(torch.ops.{inner})"
+        return f"{text}; write it in other operators, in a function under {decorator}"
     if isinstance(error, GuardOnDataDependentSymNode):
         return f"{what} would have to branch on a number that depends on the data"
     return f"{what} is not supported with these arguments: {summary(error).splitlines()[0]}"

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.multiprocessing.reductions import StorageWeakRef
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -34,7 +35,7 @@ def _copied_module(module: GraphModule) -> GraphModule:
     )
     for node, each in copies.items():
         each.name = node.name
-    twin = GraphModule(module, graph)
+    twin = _LazyGraphModule(module, graph)  # it writes Python source only if it is run
     twin.meta = dict(module.meta)
     for name, child in list(twin.named_children()):
         if isinstance(child, GraphModule):

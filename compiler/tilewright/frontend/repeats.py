@@ -34,6 +34,7 @@ class Subject:
     """The model, or a module that calls it."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    dynamic_shapes: Any
 
 
 def calls_are_alike(subject: Subject, state: Collection[str], trace: Tracer) -> bool:

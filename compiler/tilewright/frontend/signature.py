@@ -12,7 +12,7 @@ from torch.utils._pytree import TreeSpec
 
 from tilewright.frontend.export import PARAMETERS
 from tilewright.frontend.guards import formula
-from tilewright.frontend.recording.traced import Recording, supported
+from tilewright.frontend.recording.traced import Recording, part_type, supported
 from tilewright_runtime import CompileError, trees
 from tilewright_runtime.signature import Signature, TensorSpec
 
@@ -23,8 +23,13 @@ DimensionNames = Mapping[tuple[int, int], str]
 def nesting(program: ExportedProgram) -> Signature:
     """A signature with no tensors yet."""
     specs = program.graph_signature
-    arguments = (spec.arg for spec in specs.input_specs if spec.kind == InputKind.USER_INPUT)
-    results = (spec.arg for spec in specs.output_specs if spec.kind == OutputKind.USER_OUTPUT)
+    examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+
+    def leaves(listed: Sequence[Any], kind: InputKind | OutputKind) -> Iterator[trees.Tree]:
+        return (_leaf(x.arg, examples.get(x.arg.name)) for x in listed if x.kind == kind)
+
+    arguments = leaves(specs.input_specs, InputKind.USER_INPUT)
+    results = leaves(specs.output_specs, OutputKind.USER_OUTPUT)
     args, kwargs = _tree(program.call_spec.in_spec, arguments)["tuple"]
     result = _tree(program.call_spec.out_spec, results)
     traced = (program.module_call_graph[0].signature.forward_arg_names or [])[: len(args["tuple"])]
@@ -34,17 +39,26 @@ def nesting(program: ExportedProgram) -> Signature:
     )
 
 
+def real_shape(x: torch.Tensor) -> list[Any]:
+    return [*x.shape, *[2] * x.is_complex()]
+
+
 def describe(name: str, value: torch.Tensor, state: Recording) -> TensorSpec:
-    shape = tuple(formula(size, state.symbols) for size in value.shape)
-    return TensorSpec(name, supported(value.dtype), shape)
+    shape = tuple(formula(size, state.symbols) for size in real_shape(value))
+    return TensorSpec(name, supported(part_type(value.dtype)), shape)
 
 
-def _tree(spec: TreeSpec, leaves: Iterator[Any]) -> trees.Tree:
+def _leaf(argument: Any, example: Any) -> trees.Tree:
+    if isinstance(argument, ConstantArgument):
+        return {"constant": argument.value}
+    if isinstance(argument, TensorArgument):
+        return trees.COMPLEX if example.is_complex() else trees.TENSOR
+    return trees.NUMBER
+
+
+def _tree(spec: TreeSpec, leaves: Iterator[trees.Tree]) -> trees.Tree:
     if spec.is_leaf():
-        leaf = next(leaves)
-        if isinstance(leaf, ConstantArgument):
-            return {"constant": leaf.value}
-        return trees.TENSOR if isinstance(leaf, TensorArgument) else trees.NUMBER
+        return next(leaves)
     kind, keys = _kind(spec)
     children = [_tree(child, leaves) for child in spec.children()]
     if keys is None:

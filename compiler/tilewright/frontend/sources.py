@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.core.unit import Unit
+from tilewright.core.unit import ENTRY, Unit
+from tilewright.frontend.caching import Caching
+from tilewright.frontend.entries import check_entries
 from tilewright.frontend.import_mlir import import_mlir
 from tilewright_runtime import CompileError, UsageError
 
@@ -22,25 +24,34 @@ def import_model(
     names: Mapping[tuple[int, int], str] | None = None,
     name: str | None = None,
 ) -> Unit:
-    """From a function, a module or an ExportedProgram. `names` names axes of the inputs."""
+    """From a function, a module, an ExportedProgram, or entries by name.
+
+    `names` names axes of the inputs.
+    """
     import torch
 
     from tilewright.frontend import export, import_torch
 
+    if isinstance(model, Mapping):
+        if len(args) or kwargs or dynamic_shapes is not None:
+            raise UsageError("each Entry has its own examples and shapes; leave out the others")
+        check_entries(model)
+        owner = getattr(first := next(iter(model.values())).model, "__self__", first)
+        return import_torch.import_torch(
+            export.export_entries(model), name or export.model_name(owner)
+        )
     if isinstance(model, torch.export.ExportedProgram):
-        return import_torch.import_torch(model, name or "model", {})
+        return import_torch.import_torch({ENTRY: model}, name or "model")
     if not callable(model):
         raise UsageError(
             "expected a function, an nn.Module, an ExportedProgram or a path, "
             f"got {type(model).__name__}"
         )
-    if not isinstance(args, tuple | list):
-        raise UsageError(
-            f"args must be a tuple of example arguments, got {type(args).__name__}; "
-            "for one argument write (x,)"
-        )
-    program = export.export(model, args, kwargs, dynamic_shapes)
-    return import_torch.import_torch(program, name or export.model_name(model), names or {})
+    program, name = (
+        export.export(model, args, kwargs, dynamic_shapes),
+        name or export.model_name(model),
+    )
+    return import_torch.import_torch({ENTRY: program}, name, {ENTRY: names or {}})
 
 
 def is_hugging_face(source: object) -> bool:
@@ -55,12 +66,33 @@ def require_transformers() -> None:
         )
 
 
-def import_hugging_face(source: str, context: int | None) -> Unit:
-    """From a causal language model: `hf:`, and then a name on the hub or a folder."""
+def import_hugging_face(source: str, caching: Caching) -> Unit:
+    """For its task. The source is `hf:`, and then a name on the hub or a folder."""
     require_transformers()
-    from tilewright.frontend.hugging_face.import_language_model import import_language_model
+    from tilewright.frontend.hugging_face.import_checkpoint import import_task
 
-    return import_language_model(source.removeprefix(HUGGING_FACE), context)
+    return import_task(source.removeprefix(HUGGING_FACE), caching)
+
+
+def is_forward_pass(source: str) -> bool:
+    """Whether it is a checkpoint that has no task."""
+    if not is_hugging_face(source):
+        return False
+    require_transformers()
+    from tilewright.frontend.hugging_face import checkpoints
+
+    with checkpoints.quiet():
+        kind = checkpoints.open_checkpoint(source.removeprefix(HUGGING_FACE)).kind
+    return kind is checkpoints.Kind.OTHER
+
+
+def load_hugging_face(source: str, caching: Caching) -> tuple[Any, str]:
+    """For its forward pass: the model, and its name."""
+    require_transformers()
+    from tilewright.frontend.hugging_face.import_checkpoint import load_forward_pass
+
+    name = source.removeprefix(HUGGING_FACE)
+    return load_forward_pass(name, caching), Path(name).resolve().name
 
 
 def import_file(path: Path) -> Unit:
@@ -74,7 +106,7 @@ def import_file(path: Path) -> Unit:
     if path.suffix.lower() not in MLIR_SUFFIXES:
         raise UsageError(f"cannot tell what {path} holds; expected a .pt2 or .mlir file")
     unit = Unit.read(path)
-    return import_mlir(unit) if unit.signature is None else unit
+    return unit if unit.signatures else import_mlir(unit)
 
 
 def import_any(
@@ -82,14 +114,14 @@ def import_any(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
-    context: int | None,
+    caching: Caching,
 ) -> Unit:
     if is_hugging_face(model):
-        if len(args) or kwargs or dynamic_shapes is not None:
-            raise UsageError("an hf: source has its own inputs; leave out the examples and shapes")
-        return import_hugging_face(str(model), context)
-    if context is not None:
-        raise UsageError("context sizes the cache of an hf: source; leave it out for other models")
+        if not (len(args) or kwargs or dynamic_shapes is not None):
+            return import_hugging_face(str(model), caching)
+        module, name = load_hugging_face(str(model), caching)
+        return import_model(module, args, kwargs or {}, dynamic_shapes, name=name)
+    caching.require_defaults()
     if isinstance(model, str | os.PathLike):
         return import_file(Path(model))
     return import_model(model, args, kwargs or {}, dynamic_shapes)

@@ -15,16 +15,16 @@ _SELECT, _SCATTER = torch.ops.aten.select.int, torch.ops.aten.select_scatter.def
 _MAX_PARTS = 512
 
 
-def unstack(buffer: Node, final: Node) -> int:
+def unstack(buffer: Node, final: Node | None, most: int) -> int:
     """Has the graph treat the buffer's first axes as nested lists, and returns their number.
 
-    `final` is the buffer's value after the call.
+    `final` is the buffer's value after the call, unless the graph only reads it.
     """
     shape, levels = buffer.meta["val"].shape, 0
     versions = _versions([buffer])
-    if final not in versions or _count_uses(final, "output") > 1:
+    if final is not None and (final not in versions or _count_uses(final, "output") > 1):
         return 0
-    while levels < len(shape) - 1 and 1 < shape[: levels + 1].numel() <= _MAX_PARTS:
+    while levels < most and 1 < shape[: levels + 1].numel() <= _MAX_PARTS:
         users = {x for node in versions for x in node.users if (node, x.op) != (final, "output")}
         users = {each for each in users if each.target is not _put}  # those of the level above
         if not all(_takes_one_part(each, versions) for each in users):

@@ -22,8 +22,8 @@ from iree.compiler.dialects import (
 )
 
 # The bindings look for a dialect's module at each of its types and values, until they find one.
-for _name in ("iree.compiler.dialects.torch", "iree.compiler.dialects.torch_c"):
-    sys.modules.setdefault(_name, ModuleType(_name))
+for _name in ("torch", "torch_c", "iree_linalg_ext"):
+    sys.modules.setdefault(f"iree.compiler.dialects.{_name}", ModuleType(_name))
 
 __all__ = [
     "arith",

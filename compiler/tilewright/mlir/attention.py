@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import pairwise
@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from tilewright.mlir import ir, ops
-from tilewright.mlir.contraction import ROUNDS, Contraction, as_contraction
+from tilewright.mlir.contraction import ROUNDS, Contraction, as_contraction, contractions
 from tilewright.mlir.extents import ZERO, Extent, of_axis, product
 from tilewright.mlir.structured import (
     Operand,
@@ -25,7 +25,8 @@ from tilewright.mlir.structured import (
 from tilewright.mlir.vectorizable import vectorizable
 from tilewright.mlir.views import view_of
 
-_LOWEST = float(np.finfo(np.float32).min)
+LOWEST = float(np.finfo(np.float32).min)
+"""With a maximum that starts here and not at minus infinity, masked keys alone make no NaN."""
 # A scale, a bias, a cap and two masks, with conversions between them, come to fewer than this.
 _MAX_MODIFIERS = 16
 # Heads that are taken together keep their queries and their accumulators in a worker's scratch.
@@ -33,6 +34,9 @@ _MAX_SHARING = 16
 
 Labels = tuple[Hashable, ...]
 
+
+SHOWN = "tilewright.shown"
+"""On a reduction of the softmax that is a result of the attention too."""
 
 HIDING = -1e38
 """A logit this low has no weight beside an ordinary one. Masks often use f32's lowest number."""
@@ -69,6 +73,9 @@ class Attention:
     value: Operand
     logits: Operand
     masks: list[Mask]
+    largest: Operand
+    total: Operand
+    """The softmax's two reductions."""
     first_total: ir.Value
     """The scalar at which the softmax's sum starts."""
     keys: Labels
@@ -76,6 +83,10 @@ class Attention:
     @property
     def result(self) -> Operand:
         return Operand(self.weighing.op.result, self.weighing.init.axes)
+
+    @property
+    def shown(self) -> list[Operand]:
+        return [x for x in (self.largest, self.total) if SHOWN in x.value.owner.attributes]
 
     @property
     def features(self) -> Labels:
@@ -137,7 +148,7 @@ def as_attention(weighing: Contraction) -> Attention | None:
         path = found and _path_to_scores(found[0], _MAX_MODIFIERS)
         if not found or not path:
             continue
-        (logits, softmax, first_total), (*modifiers, sums) = found, path
+        (logits, softmax, reductions), (*modifiers, sums) = found, path
         scores = as_contraction(ops.producer(sums.value))
         assert scores is not None
         labels = dict(zip(scores.init.axes, sums.axes, strict=True)) | {None: None}
@@ -150,16 +161,21 @@ def as_attention(weighing: Contraction) -> Attention | None:
         )
         steps = [each.value.owner.operation for each in reversed(modifiers)]
         members = [scores.op, *steps, *softmax, weighing.op]
-        users = (user for op in members[:-1] for user in ops.users(op.result))
+        inner = (op for op in members[:-1] if SHOWN not in op.attributes)
+        users = (user for op in inner for user in ops.users(op.result))
         is_closed = all(user in members or ROUNDS in user.attributes for user in users)
         is_local = all(op.block == weighing.op.block for op in members)
         is_apart = all(value.value != op.result for op in members)
         if is_closed and is_local and is_apart and _is_in_step(path) and keys[0] not in query.axes:
-            operands = query, key, value, logits
-            return Attention(
-                scores, steps, softmax, weighing, *operands, _masks(path), first_total, keys
-            )
+            operands = query, key, value, logits, _masks(path)
+            return Attention(scores, steps, softmax, weighing, *operands, *reductions, keys)
     return None
+
+
+def attentions(root: ir.Operation) -> Iterator[Attention]:
+    for each in contractions(root):
+        if each.is_normal and not each.obstacle() and (op := as_attention(each)):
+            yield op
 
 
 def _unrounded(operand: Operand) -> Operand:
@@ -202,8 +218,8 @@ def _start(total: object, terms: Operand, key: Hashable, name: str) -> ir.Value 
 
 def _softmax(
     weights: Operand, key: Hashable
-) -> tuple[Operand, list[ir.Operation], ir.Value] | None:
-    """The logits, the operations from them to the weights, and the start of the sum."""
+) -> tuple[Operand, list[ir.Operation], tuple[Operand, Operand, ir.Value]] | None:
+    """The logits, the operations from them to the weights, and the maximum, sum and its start."""
     made = [weights]
     match _arguments(weights, "arith.truncf"):
         case [Operand() as unrounded]:
@@ -225,10 +241,14 @@ def _softmax(
             floor = number_of(_start(largest, logits, key, "arith.maximumf"))
         case _:
             return None
-    if floor is None or floor > _LOWEST or str(logits.value.type.element_type) != "f32":
+    if floor is None or floor > LOWEST or str(logits.value.type.element_type) != "f32":
         return None
     made += [total, powers, shifted, largest]
-    return logits, [each.value.owner.operation for each in reversed(made)], first_total
+    return (
+        logits,
+        [each.value.owner.operation for each in reversed(made)],
+        (largest, total, first_total),
+    )
 
 
 def _path_to_scores(value: Operand, steps: int) -> list[Operand]:

@@ -100,7 +100,7 @@ def as_contraction(op: ir.Operation | None) -> Contraction | None:
 
 def contractions(root: ir.Operation) -> Iterator[Contraction]:
     """The contractions below `root`. The caller may replace each one as it comes."""
-    for op in [op for op in ops.walk(root) if as_contraction(op)]:
+    for op in [op for op in ops.statements(root) if as_contraction(op)]:
         # An earlier replacement may have changed the operands.
         if contraction := as_contraction(op):
             yield contraction

@@ -207,19 +207,31 @@ def accumulate_hot(
     return list(op.results)[1:]
 
 
+def repeat_while(
+    initial: Sequence[Index],
+    test: Callable[..., tuple[Condition, Sequence[Index]]],
+    advance: Callable[..., Sequence[Index]],
+) -> list[Index]:
+    """`test` says whether to go on, and gives the values for `advance`, or else the results."""
+    types = [ir.IndexType.get()] * len(initial)
+    op = scf.WhileOp(types, [each.value for each in initial])
+    with ir.InsertionPoint(before := op.before.blocks.append(*types)):
+        goes_on, passed = test(*map(Index, before.arguments))
+        scf.ConditionOp(goes_on, [each.value for each in passed])
+    with ir.InsertionPoint(after := op.after.blocks.append(*types)):
+        scf.YieldOp([each.value for each in advance(*map(Index, after.arguments))])
+    return list(map(Index, op.results))
+
+
 def through_last(count: Index, holds: Callable[[Index], Condition]) -> Index:
     """Searches from the end: one more than the last index for which something holds, or 0."""
-    index, truth = ir.IndexType.get(), ir.IntegerType.get_signless(1)
-    op = scf.WhileOp([index], [count.value])
-    with ir.InsertionPoint(test := op.before.blocks.append(index)):
-        end = Index(test.arguments[0])
-        fails = choose(
-            Index(0) < end, lambda: negate(holds(end - 1)), lambda: arith.constant(truth, 0), truth
-        )
-        scf.ConditionOp(fails, [end.value])
-    with ir.InsertionPoint(step := op.after.blocks.append(index)):
-        scf.YieldOp([(Index(step.arguments[0]) - 1).value])
-    return Index(op.result)
+    truth = ir.IntegerType.get_signless(1)
+
+    def fails(end: Index) -> tuple[Condition, list[Index]]:
+        arms = (lambda: negate(holds(end - 1))), (lambda: arith.constant(truth, 0))
+        return choose(Index(0) < end, *arms, truth), [end]
+
+    return repeat_while([count], fails, lambda end: [end - 1])[0]
 
 
 def choose(

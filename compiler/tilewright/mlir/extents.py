@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -83,6 +84,18 @@ def of_index(index: ir.Value) -> Extent:
     return Extent(1, ((index, None),))
 
 
+def divisor(extent: Extent) -> int:
+    """A number that divides it in every call. The frontend multiplies sizes as 64-bit integers."""
+
+    def of(value: ir.Value) -> int:
+        op = ops.producer(ops.origin(value, "arith.index_cast"), "arith.constant", "arith.muli")
+        if op is None:
+            return 1
+        return math.prod(map(of, op.operands)) if op.operands else attributes.get(op, "value")
+
+    return extent.factor * math.prod(of(value) for value, axis in extent.symbols if axis is None)
+
+
 def of_axis(value: ir.Value, axis: int) -> Extent:
     while value.type.is_dynamic_dim(axis) and (op := ops.producer(value)):
         match op.name:
@@ -100,10 +113,8 @@ def of_axis(value: ir.Value, axis: int) -> Extent:
                 value = op.operands[0]
             case "tensor.insert_slice" | "linalg.pack" | "linalg.unpack":
                 value = op.operands[1]
-            case name if (
-                name.startswith(("linalg.", "iree_linalg_ext.scatter")) and len(op.results) == 1
-            ):
-                value = op.operands[len(op.operands) - 1]
+            case name if name.startswith(("linalg.", "iree_linalg_ext.")):
+                value = op.operands[len(op.operands) - len(op.results) + value.result_number]
             case _:
                 break
     if value.type.is_dynamic_dim(axis):

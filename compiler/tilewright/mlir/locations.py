@@ -1,6 +1,8 @@
-"""Finding the user's file and line in an MLIR location."""
+"""What a location tells: the user's line, submodule and operator, and a ban on rounding."""
 
 from tilewright.mlir import ir
+
+_EXACT, _OPERATOR = "kept exact", "operator "
 
 
 def source_line(location: ir.Location) -> str | None:
@@ -43,6 +45,38 @@ def places(location: ir.Location, path: str = "") -> set[tuple[str, int, str]]:
         case ir.NameLoc():
             return places(location.child_loc, location.name_str)
     return {("", 0, path)} if path else set()
+
+
+def of_operator(line: ir.Location, name: str) -> ir.Location:
+    return ir.Location.callsite(line, [ir.Location.name(_OPERATOR + name)])
+
+
+def operator_name(location: ir.Location) -> str | None:
+    """Of the operator in the user's model that an operation comes from, such as `gcd`."""
+    match location:
+        case ir.CallSiteLoc() if (name := module_path(location.caller)).startswith(_OPERATOR):
+            return name.removeprefix(_OPERATOR)
+        case ir.CallSiteLoc():
+            return operator_name(location.callee)
+        case ir.FusedLoc():
+            return next(filter(None, map(operator_name, location.locations)), None)
+        case ir.NameLoc():
+            return operator_name(location.child_loc)
+    return None
+
+
+def kept_exact() -> ir.Location:
+    """The current location, for operations that `precision` and `weights` must leave alone."""
+    return ir.Location.callsite(ir.Location.current, [ir.Location.name(_EXACT)])
+
+
+def is_kept_exact(location: ir.Location) -> bool:
+    match location:
+        case ir.CallSiteLoc():
+            return module_path(location.caller) == _EXACT
+        case ir.FusedLoc():
+            return any(map(is_kept_exact, location.locations))
+    return False
 
 
 def located(message: str, location: ir.Location | None = None) -> str:

@@ -12,7 +12,7 @@ _PURE_OPERATIONS = (
     "flow.tensor.clone",
     "flow.tensor.tie_shape",
     "flow.tensor.transfer",
-    "iree_linalg_ext.scatter",
+    *(f"iree_linalg_ext.{name}" for name in ("scan", "scatter", "topk")),
 )
 
 
@@ -26,7 +26,7 @@ def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
         return ir.WalkResult.ADVANCE
 
     root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
-    return [op for op in found if op != root.operation]
+    return found[1:] if found and found[0] == root.operation else found
 
 
 def statements(op: ir.Operation) -> list[ir.Operation]:
@@ -104,7 +104,10 @@ def is_inside(value: ir.Value, op: ir.Operation) -> bool:
 
 def all_operands(op: ir.Operation) -> list[ir.Value]:
     """The operands of `op`, then the outer values that its regions use."""
-    nested = [value for inner in walk(op) for value in inner.operands if not is_inside(value, op)]
+    inner = walk(op) if op.regions else []
+    blocks = [block for each in [op, *inner] for region in each.regions for block in region.blocks]
+    own = {x for each in inner for x in each.results} | {x for b in blocks for x in b.arguments}
+    nested = [value for each in inner for value in each.operands if value not in own]
     return list(dict.fromkeys([*op.operands, *nested]))
 
 

@@ -101,6 +101,14 @@ class Scalar:
         return self.differs(self)
 
     @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the largest value of its type."""
+        if self.is_float:
+            return float("-inf"), float("inf")
+        least = 0 if self.is_unsigned else -(1 << self.type.width - 1)
+        return least, least + (1 << self.type.width) - 1
+
+    @property
     def bits(self) -> Scalar:
         """The same bits, as a signed integer."""
         return self.reinterpret(integer(self.type.width))

@@ -1,8 +1,9 @@
-"""Scatters: some rows of a tensor replaced, at indices that come from data and lie in range."""
+"""Scatters: some rows of a tensor changed, at indices that come from data and lie in range."""
 
 from dataclasses import dataclass
 
 from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.extensions import Combine, build
 
 SCATTER = "iree_linalg_ext.scatter"
 _WRITE = "tilewright.write"
@@ -14,7 +15,10 @@ _SAME_MEMORY = (
 
 @dataclass(frozen=True)
 class Scatter:
-    """`target[rows[i]] = updates[i]` for each `i` in order, where `i` may have several axes."""
+    """`target[rows[i]] = updates[i]` for each `i` in order, where `i` may have several axes.
+
+    One that accumulates combines the update with the old value instead.
+    """
 
     op: ir.Operation
     updates: ir.Value
@@ -28,6 +32,18 @@ class Scatter:
         """Each has the first axes of the updates."""
         return list(self.op.operands)[:-1]
 
+    @property
+    def accumulates(self) -> bool:
+        return bool(ops.users(ops.body(self.op).arguments[1]))
+
+    def combine(self, update: ir.Value, old: ir.Value) -> ir.Value:
+        """Copies the operation's body to the insertion point."""
+        *work, end = ops.operations(body := ops.body(self.op))
+        mapping = dict(zip(body.arguments, (update, old), strict=True))
+        for op in work:
+            ops.clone(op, mapping)
+        return mapping[end.operands[0]]
+
 
 def as_scatter(op: ir.Operation | None) -> Scatter | None:
     if op is None or _WRITE not in op.attributes:
@@ -37,22 +53,20 @@ def as_scatter(op: ir.Operation | None) -> Scatter | None:
 
 
 def build_scatter(
-    target: ir.Value, rows: ir.Value, updates: ir.Value, gate: ir.Value | None = None
+    target: ir.Value,
+    rows: ir.Value,
+    updates: ir.Value,
+    gate: ir.Value | None = None,
+    combine: Combine | None = None,
 ) -> ir.Value:
-    operands = [updates, rows, *([] if gate is None else [gate]), target]
-    op = ir.Operation.create(SCATTER, [target.type], operands, scatter_settings(), regions=1)
-    block = op.regions[0].blocks.append(*[target.type.element_type] * 2)
-    with ir.InsertionPoint(block):
-        ir.Operation.create("iree_linalg_ext.yield", operands=[block.arguments[0]])
-    attributes.put(op, _WRITE, True)
-    return op.result
-
-
-def scatter_settings() -> dict[str, ir.Attribute]:
-    return {
+    inputs = [updates, rows, *([] if gate is None else [gate])]
+    settings = {
         "dimension_map": ir.DenseI64ArrayAttr.get([0]),
         "unique_indices": ir.BoolAttr.get(False),
     }
+    op = build(SCATTER, inputs, [target], settings, combine or (lambda update, _old: update))
+    attributes.put(op, _WRITE, True)
+    return op.result
 
 
 def storage_of(value: ir.Value) -> ir.Value:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright.mlir import arith, attributes, ir, linalg, ops, tensors
 from tilewright.mlir.emit import Index
+from tilewright.mlir.memo import remembered
 
 Axes = tuple[Any, ...]
 """The loop that indexes each axis of an operand. None is an axis of size 1 that no loop moves."""
@@ -106,7 +107,7 @@ def as_structured(op: ir.Operation | None) -> Structured | None:
         return None
     operands = []
     for value, attribute in zip(op.operands, maps, strict=True):
-        axes = _axes(attribute.value, value)
+        axes = _axes(attribute, value.type)
         if axes is None:
             return None
         operands.append(Operand(value, axes))
@@ -191,12 +192,13 @@ def number_of(scalar: ir.Value | None) -> float | None:
     )
 
 
-def _axes(indexing: ir.AffineMap, value: ir.Value) -> Axes | None:
+@remembered
+def _axes(indexing: ir.AffineMapAttr, of: ir.Type) -> Axes | None:
     axes: list[int | None] = []
-    for axis, expression in enumerate(indexing.results):
+    for axis, expression in enumerate(indexing.value.results):
         if isinstance(expression, ir.AffineDimExpr) and expression.position not in axes:
             axes.append(expression.position)
-        elif isinstance(expression, ir.AffineConstantExpr) and value.type.shape[axis] == 1:
+        elif isinstance(expression, ir.AffineConstantExpr) and of.shape[axis] == 1:
             axes.append(None)
         else:
             return None

@@ -106,6 +106,21 @@ class View:
                 whole = whole.owner.operands[0] if len(whole.owner.operands) > 1 else None
         return found
 
+    @property
+    def coordinates(self) -> list[Strides] | None:
+        """For each axis of the base, an element's index along it, if strides can express that."""
+        shape, found = shape_of(self.base), []
+        for axis in range(len(shape)):
+            units = [ONE if each == axis else ZERO for each in range(len(shape))]
+            strides: Strides | None = Strides.of(shape, units)
+            for op in self.chain:
+                transform = _TRANSFORMS.get(op.name, _copy)
+                strides = strides and transform(op, strides, shape_of(op.result))
+            if strides is None or self.bounds:
+                return None
+            found.append(strides)
+        return found
+
     def is_run(self, axis: int) -> bool:
         """Whether the elements along a static axis are neighbours, and all padding or none."""
         return self.is_dense(axis) and all(each.axes[axis].is_constant for each, _ in self.bounds)

@@ -145,7 +145,7 @@ def _packed_once_schedule(
     traits: Traits, rows: PackedRows, tile: tuple[int, int], scratch: int, cpu: Cpu
 ) -> CpuSchedule:
     many = rows.many_rows_variant(*tile, traits.rhs.extent or 1, scratch)
-    return _fitted([rows.one_row_variant(cpu.vectors), many], traits, cpu)
+    return _fitted([rows.one_row_variant(cpu.vectors, traits.rhs.extent), many], traits, cpu)
 
 
 def _fitted(variants: Sequence[CpuVariant], traits: Traits, cpu: Cpu) -> CpuSchedule:
@@ -187,7 +187,9 @@ def attention_schedule(
     if in_pairs and (row := cpu.vectors.for_pairs()) != row.on_vectors:
         kind, mr, nr = OnMatrixUnit, SQUARES, SQUARES
     step = math.lcm(nr, 2 * PANEL) if in_pairs else nr
-    mc, nc = (fit(max(1, rows // x) * x, size, x) for x, size in ((mr, queries), (step, keys)))
+    # Rounded down, a power of two of queries would leave a few, for which all is packed again.
+    mc = fit(math.ceil(rows / mr) * mr, queries, mr)
+    nc = fit(max(1, rows // step) * step, keys, step)
     packed, kc, lanes = Access.PACKED_PER_BLOCK, fit(depth, depth, PANEL), cpu.vectors.lanes
     many = kind(mr, nr, mc, nc, kc, lhs=packed, rhs=packed)
     if heads is None or width % lanes or queries not in (1, None):
@@ -212,7 +214,9 @@ def _streaming_variants(traits: Traits, cpu: Cpu) -> list[CpuVariant]:
             is_short = traits.in_words or (traits.is_f16 and traits.lhs.is_word)
             is_plain = not is_short and traits.lhs.order is not Order.PACKED
             if is_plain and traits.depth and traits.depth <= long_k:
-                return [PackedRows("f32", traits.depth).one_row_variant(cpu.vectors)]
+                return [
+                    PackedRows("f32", traits.depth).one_row_variant(cpu.vectors, traits.rhs.extent)
+                ]
             return [Outer(1, wide, 1, 8 * wide, long_k, 1, lhs=lhs, rhs=Access.IN_PLACE)]
         case Order.ALONG_K:
             if traits.lhs.order is not Order.ALONG_K:
@@ -256,7 +260,7 @@ def _few_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
 
 def _many_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
     """A block of the right-hand side stays in L2 while tiles of rows pass over it."""
-    mr, nr = traits.tile(cpu.vectors)
+    mr, nr = traits.tile(cpu.vectors, whole_lines=True)
     lhs, rhs = _lhs_access(traits), _rhs_access(traits, cpu, reuse_widened=True)
     # The block of the right-hand side and the accumulators get 3/8 of the scratch each, which
     # leaves a quarter of L2 for the rows that pass through. If the rows are packed too, each gets a

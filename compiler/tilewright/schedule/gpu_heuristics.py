@@ -29,7 +29,9 @@ def contraction_schedule(sizes: ProblemSizes, gpu: Gpu, units: Sequence[MatrixUn
     """With a few rows, reading the weights sets the pace, and matrix units would gain nothing."""
     rows, tiles = sizes.rows, tile_variants()
     if units:
-        tiles = list(matrix_heuristics.contraction_variants(gpu, units, rows is not None))
+        tiles = list(
+            matrix_heuristics.contraction_variants(gpu, units, rows is not None, sizes.has_bytes)
+        )
     counts = (1, THIN) if rows is None else (min(max(rows, 1), THIN),)
     variants = [*map(_few_rows_variant, counts), *_by_rows(tiles, sizes, gpu)]
     if rows is not None:

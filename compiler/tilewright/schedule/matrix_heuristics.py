@@ -9,7 +9,7 @@ from tilewright.mlir import ir, tensors
 from tilewright.schedule.gpu_variants import OnMatrixUnits
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
-from tilewright.targets.matrix_units import ELEMENT_BYTES, SIDE, MatrixUnit
+from tilewright.targets.matrix_units import CELL_BYTES, SIDE, MatrixUnit
 from tilewright.targets.table import KIB
 
 # MC, NC and KC. The subgroups of the small blocks share out K, so that a small result still has
@@ -32,6 +32,7 @@ class ProblemSizes(NamedTuple):
     batch: int | None
     rows: int | None
     columns: int | None
+    has_bytes: bool = False
 
 
 def units_for(gpu: Gpu, lhs: ir.Value, *others: ir.Value) -> list[MatrixUnit]:
@@ -43,7 +44,7 @@ def units_for(gpu: Gpu, lhs: ir.Value, *others: ir.Value) -> list[MatrixUnit]:
 
 
 def contraction_variants(
-    gpu: Gpu, units: Sequence[MatrixUnit], has_static_rows: bool
+    gpu: Gpu, units: Sequence[MatrixUnit], has_static_rows: bool, has_bytes: bool = False
 ) -> Iterator[OnMatrixUnits]:
     """By ascending size. With dynamic rows the largest would starve the others of their cores."""
     has_largest = units[-1].subgroups > 1 and has_static_rows
@@ -52,7 +53,7 @@ def contraction_variants(
         mr, nr = _register_tile(mc, nc, THREADS // gpu.subgroup_size, unit)
         while (stages := _count_stages((mc + nc) * kc, 0, gpu, unit)) < _least_stages(unit):
             kc //= 2
-        yield OnMatrixUnits(mr, nr, mc, nc, kc, unit=unit.name, stages=stages)
+        yield OnMatrixUnits(mr, nr, mc, nc, kc << has_bytes, unit=unit.name, stages=stages)
 
 
 def for_contractions(variant: OnMatrixUnits, contractions: int) -> OnMatrixUnits | None:
@@ -87,7 +88,7 @@ def _register_tile(mc: int, nc: int, subgroups: int, unit: MatrixUnit) -> tuple[
 
 def _count_stages(elements: int, fixed: int, gpu: Gpu, unit: MatrixUnit) -> int:
     """Copies through registers finish within a round, and have no use for more than two."""
-    capacity = (gpu.workgroup_bytes - _RESERVED_BYTES) // ELEMENT_BYTES - fixed
+    capacity = (gpu.workgroup_bytes - _RESERVED_BYTES) // CELL_BYTES - fixed
     return min(capacity // elements, _MAX_STAGES if unit.copies_async else 2)
 
 

@@ -12,9 +12,9 @@ from tilewright.schedule.cpu_variants import Fetch, PackedOnce, RowType
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Cpu, VectorUnit
 
-# The tile of a single row has at most 8 vectors of accumulators, and reads at most 4 panels. So
-# many streams saturate a core's share of the bandwidth, and each takes an address register.
-_VECTORS_IN_A_ROW, _STREAMS = 8, 4
+# The tile of a single row has at most 8 vectors of accumulators, and each of its panels is a stream
+# from memory. Four streams are best for weights that stay in L2, and more for those that cannot.
+_VECTORS_IN_A_ROW, _STREAMS, _CACHED_WEIGHTS = 8, 4, 1 << 18
 # The largest NC for a single row, whose accumulators must stay in L1 until the epilogue.
 _ROW_COLUMNS = 4096
 # The weights for one workgroup of a single row: enough to make its start negligible, and few enough
@@ -46,14 +46,18 @@ class PackedRows:
         capacity = scratch_bytes // (4 * (self.words + PANEL))
         return min(_MAX_ROWS, max(capacity // 2, min(LEAST_ROWS, capacity * 3 // 4)))
 
-    def one_row_variant(self, vectors: VectorUnit) -> PackedOnce:
+    def one_row_variant(self, vectors: VectorUnit, columns: int | None) -> PackedOnce:
         """Bound by memory.
 
         Each workgroup computes the row again, so small weights get few of them.
         """
-        width, depth = min(_VECTORS_IN_A_ROW * vectors.lanes, _STREAMS * PANEL), self.depth
-        columns = max(1, min(_ROW_COLUMNS, _ROW_WORKGROUP_WEIGHTS // depth) // width) * width
-        return PackedOnce(1, width, 1, columns, depth, 1, jobs_per_worker=1, row_type=self.row_type)
+        widest, depth = _VECTORS_IN_A_ROW * vectors.lanes, self.depth
+        width = min(widest, _STREAMS * PANEL)
+        if columns and columns * depth > _CACHED_WEIGHTS:
+            # The widest of those whose tiles two workers can share most evenly.
+            width = min(range(widest, width - 1, -2 * PANEL), key=lambda x: -columns % (2 * x))
+        block = max(1, min(_ROW_COLUMNS, _ROW_WORKGROUP_WEIGHTS // depth) // width) * width
+        return PackedOnce(1, width, 1, block, depth, 1, jobs_per_worker=1, row_type=self.row_type)
 
     def many_rows_variant(self, mr: int, nr: int, columns: int, scratch_bytes: int) -> PackedOnce:
         mc, nc = self.fitting(scratch_bytes) // mr * mr, math.ceil(columns / nr) * nr

@@ -59,8 +59,14 @@ class Traits:
     image: PaddedImage | None = None
     """Of a convolution that has no stride."""
 
-    def tile(self, vectors: VectorUnit) -> tuple[int, int]:
-        return register_tile(vectors, self.rhs.extent, self.microkernel(vectors).on_vectors)
+    def tile(self, vectors: VectorUnit, whole_lines: bool = False) -> tuple[int, int]:
+        """Results of bytes or bf16 are mostly narrowed again, several vectors into one.
+
+        With `whole_lines`, a row of the tile has a multiple of that many, so that the epilogue
+        stores whole cache lines. With few rows, such a tile wastes more at the edge than it saves.
+        """
+        row = self.microkernel(vectors).on_vectors
+        return register_tile(vectors, self.rhs.extent, row, row.steps if whole_lines else 1)
 
     def microkernel(self, vectors: VectorUnit) -> Microkernel:
         if self.narrow_terms is not None:
@@ -69,9 +75,12 @@ class Traits:
 
 
 def register_tile(
-    vectors: VectorUnit, columns: int | None, row: Microkernel = FMA
+    vectors: VectorUnit, columns: int | None, row: Microkernel = FMA, multiple: int = 1
 ) -> tuple[int, int]:
-    """MR and NR with the fewest cycles for each result, counting loads and multiply-adds."""
+    """MR and NR with the fewest cycles for each result, counting loads and multiply-adds.
+
+    The vectors in a row are a `multiple` of this number, if the registers allow that.
+    """
 
     def rows(width: int) -> int:
         # Besides the accumulators, registers hold one step's vectors and two broadcasts.
@@ -88,6 +97,7 @@ def register_tile(
 
     per_panel = PANEL // vectors.lanes
     widths = [width for width in range(per_panel, 5, per_panel) if rows(width) >= THIN]
+    widths = [width for width in widths if width % multiple == 0] or widths
     best = min(widths, key=lambda w: (round(cycles_per_row(w), 2), -w * rows(w), -rows(w)))
     return rows(best), best * vectors.lanes
 

@@ -1,14 +1,17 @@
 """The table of the GPUs' matrix instructions.
 
-Each multiplies 16x16 tiles of f16 or bf16 and accumulates in f32. The lanes of a subgroup share
-out a tile, and a lane's share is its *fragment*. `kernels.gpu.matrix` emits the instructions.
+Each multiplies 16x16 tiles of f16 or bf16 and accumulates in f32. Some also take two bytes in the
+place of each float, and accumulate in i32. The lanes of a subgroup share out a tile, and a lane's
+share is its *fragment*. `codegen.gpu.matrix` emits the instructions.
 """
 
 from dataclasses import dataclass, replace
 
 SIDE = 16
 """Of a tile. NVIDIA's instructions cover a half or a quarter of one, and are issued together."""
-ELEMENT_BYTES = 2
+CELL_BYTES = 2
+"""Of a float, or of two bytes."""
+BYTES = ("i8", "ui8")
 
 Place = tuple[int, int]
 
@@ -86,9 +89,14 @@ _RDNA3_RESULT = Fragment((*_AMD_LANES, (0, 1)), _across(2, 4, 8))
 _RDNA4 = Fragment((*_AMD_LANES, (0, 8)), _across(1, 2, 4))
 
 MMA_K8 = MatrixUnit(
-    "mma.sync.m16n8k8", _NVIDIA_ROWS, _NVIDIA_COLUMNS, _NVIDIA_ROWS, ("f16",), has_ldmatrix=True
+    "mma.sync.m16n8k8",
+    _NVIDIA_ROWS,
+    _NVIDIA_COLUMNS,
+    _NVIDIA_ROWS,
+    ("f16", *BYTES),
+    has_ldmatrix=True,
 )
-MMA = replace(MMA_K8, name="mma.sync.m16n8k16", types=("f16", "bf16"), copies_async=True)
+MMA = replace(MMA_K8, name="mma.sync.m16n8k16", types=("f16", "bf16", *BYTES), copies_async=True)
 WGMMA = replace(MMA, name="wgmma", subgroups=4)
 MFMA = MatrixUnit("mfma", _CDNA, _CDNA, _CDNA)
 WMMA_RDNA3 = MatrixUnit("wmma.rdna3", _RDNA3_OPERAND, _RDNA3_OPERAND, _RDNA3_RESULT)

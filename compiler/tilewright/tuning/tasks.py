@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.analysis.costs.sizes import Sizes
+from tilewright.analysis.costs.sizes import Sizes, sizes_by_entry
 from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.analysis.module_devices import copy_device
 from tilewright.codegen.kinds import kind_of, spaces_of
@@ -63,7 +63,7 @@ class Extraction:
 
     def tasks(self) -> list[Task]:
         """By falling time. A kernel that runs at several sizes is tuned at the slowest one's."""
-        sizes, by_name = Sizes(self.unit.op, self.unit.signature), defaultdict[str, list[int]](list)
+        (sizes,), by_name = sizes_by_entry(self.unit).values(), defaultdict[str, list[int]](list)
         for number, dispatch in enumerate(self.manifest.dispatches):
             by_name[dispatch.name].append(number)
         (target,), found = Targets.of(self.unit.op).cpus, defaultdict[str, list[_Call]](list)

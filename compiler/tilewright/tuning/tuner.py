@@ -125,14 +125,14 @@ def _calibrated(unit: Unit, options: Options) -> Options:
 def _save(
     unit: Unit, tensors: Sequence[Any], options: Options, threads: int, folder: Path
 ) -> WholeModel:
-    assert unit.signature is not None
-    tensors = tensors or default_inputs(unit.signature, unit.weights.attachments)
-    unit.signature.check(tensors)
-    specs = zip(tensors, unit.signature.inputs, strict=True)
+    (signature,) = unit.signatures.values()
+    tensors = tensors or default_inputs(signature, unit.weights.attachments)
+    signature.check(tensors)
+    specs = zip(tensors, signature.inputs, strict=True)
     inputs = [checked_array(tensor, spec.dtype) for tensor, spec in specs]
     (folder / "inputs").write_bytes(pickle.dumps(inputs))
     unit.write(folder / "model.mlir")
-    is_short = any(each.dtype.numpy.itemsize < 4 for each in unit.signature.outputs)
+    is_short = any(each.dtype.numpy.itemsize < 4 for each in signature.outputs)
     is_lossy = options.precision != "exact" or options.weights or is_short
     tolerance = _LOSSY_TOLERANCE if is_lossy else _TOLERANCE
     return WholeModel(folder / "model.mlir", folder / "inputs", options, threads, tolerance)

@@ -14,13 +14,15 @@ from tilewright_runtime.command.specs import Spec, parse_spec
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.files import replacing
+from tilewright_runtime.tensors import as_pairs, is_complex
 
 _Read = TypeVar("_Read")
 _BF16 = DTYPES["bf16"].numpy
 
 
 def read_arrays(texts: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
-    return in_order(texts, names, read_array)
+    """As an entry point takes them."""
+    return [as_pairs(x) if is_complex(x) else x for x in in_order(texts, names, read_array)]
 
 
 def in_order(

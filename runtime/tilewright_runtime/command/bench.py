@@ -7,7 +7,7 @@ import numpy as np
 import tilewright_runtime
 from tilewright_runtime import Program
 from tilewright_runtime.command.arrays import read_arrays
-from tilewright_runtime.command.flags import add_timing_flags, existing_program
+from tilewright_runtime.command.flags import add_timing_flags, load_entry
 from tilewright_runtime.gpu_info import VULKAN
 from tilewright_runtime.text import duration, figure
 from tilewright_runtime.timing import time_calls, warm_up
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    program = tilewright_runtime.load(existing_program(args), args.threads, target=args.target)
+    program = load_entry(args)
     inputs = read_arrays(args.input, program.signature.input_names)
     warm_up(program, inputs, args.seconds)
     times = time_calls(program, inputs, args.seconds)

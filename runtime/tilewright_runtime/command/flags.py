@@ -4,7 +4,8 @@ import argparse
 import math
 from pathlib import Path
 
-from tilewright_runtime import UsageError
+from tilewright_runtime import Program, UsageError, load
+from tilewright_runtime.signature import choose_entry
 
 
 def add_program(
@@ -13,6 +14,18 @@ def add_program(
 ) -> None:
     parser.add_argument("program", type=Path, help="a .vmfb file from `tilewright compile`")
     parser.add_argument("--target", metavar="CPU", help=target)
+
+
+def add_entry(
+    parser: argparse.ArgumentParser, meaning: str = "of several entry points, the one to call"
+) -> None:
+    parser.add_argument("--entry", metavar="NAME", help=meaning)
+
+
+def load_entry(args: argparse.Namespace, check_weights: bool | None = None) -> Program:
+    path = existing_program(args)
+    program = load(path, args.threads, check_weights=check_weights, target=args.target)
+    return program[choose_entry(args.entry, program.entries)]
 
 
 def existing_program(args: argparse.Namespace) -> Path:
@@ -37,6 +50,7 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
 
 def add_timing_flags(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
+    add_entry(parser)
     add_arrays(parser)
     add_threads(parser)
     add_seconds(parser)

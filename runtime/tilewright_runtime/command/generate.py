@@ -2,12 +2,21 @@ import argparse
 import io
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tilewright_runtime
-from tilewright_runtime import Generation
-from tilewright_runtime.command.flags import add_program, add_threads, existing_program, positive
+from tilewright_runtime import Generation, Program, UsageError, load
+from tilewright_runtime.command.flags import (
+    add_program,
+    add_threads,
+    check_output,
+    existing_program,
+    positive,
+)
+from tilewright_runtime.command.prompts import answer_file
 from tilewright_runtime.language.settings import MAX_TOKENS, TEMPERATURE
 
 # The keywords of `generate` that are numbers, each with its type, its letter and its meaning.
@@ -19,13 +28,25 @@ _SETTINGS: dict[str, tuple[Any, str, str]] = {
     "top_p": (float, "P", "sample among the likeliest tokens whose probabilities add up to P (1)"),
     "min_p": (float, "P", "leave out tokens less likely than P times the likeliest (0)"),
     "repetition_penalty": (float, "R", "above 1, makes tokens that have occurred less likely (1)"),
+    "beams": (positive, "N", "for an encoder-decoder, search with N beams and do not sample (1)"),
+    "length_penalty": (float, "P", "a beam's score is divided by its length to this power (1)"),
 }
+_FORGET = "/clear"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
     add = parser.add_argument
-    add("--prompt", required=True, metavar="TEXT", help="the user's message, or a text to continue")
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--prompt", metavar="TEXT", help="the user's message, or a text to continue")
+    source(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help='JSON Lines: on each a text, or as in {"prompt": "Hello", "top_k": 9}; - is the input',
+    )
+    source("--chat", action="store_true", help="answer each line of the input, as one conversation")
+    add("-o", "--output", type=Path, help="for the results of --prompts; default: the output")
     add("--system", metavar="TEXT", help="a system message to put first")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add(
@@ -47,20 +68,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    generation = tilewright_runtime.generate(
-        tilewright_runtime.load(existing_program(args), args.threads, target=args.target),
-        args.prompt,
-        template_variables=dict(args.template_variable),
-        **{name: getattr(args, name) for name in (*_SETTINGS, "stop", "seed", "system", "raw")},
-    )
+    if args.output and not args.prompts:
+        raise UsageError("--output takes the results of --prompts; leave it out, or redirect")
+    for source in (args.program, args.prompts) if args.output else ():
+        check_output(args.output, source)
+    program = load(existing_program(args), args.threads, target=args.target)
+    options = {name: getattr(args, name) for name in (*_SETTINGS, "stop", "seed", "system", "raw")}
+    options["template_variables"] = dict(args.template_variable)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may say what the locale cannot spell
+    if args.prompts:
+        answer_file(program, args.prompts, args.output, options)
+    elif args.chat:
+        _chat(program, options)
+    else:
+        _answer(tilewright_runtime.generate(program, args.prompt, **options), [])
+
+
+def _answer(generation: Generation, pieces: list[str]) -> None:
+    """The pieces of the text go to the list too, where they survive an interrupt."""
     for piece in generation:
+        pieces.append(piece)
         print(piece, end="", flush=True)
     print(flush=True)
     if generation.stop_reason == "context":
         print("stopped: the context is full; compile with a larger --context", file=sys.stderr)
     print(_speeds(generation), file=sys.stderr)
+
+
+def _chat(program: Program, options: dict[str, Any]) -> None:
+    """At a terminal, an interrupt ends only the answer, and a refused message only itself."""
+    greeting = [{"role": "user", "content": "Hello"}]
+    tilewright_runtime.generate(program, greeting, **options)  # only checks the options
+    messages, is_live = list[dict[str, str]](), sys.stdin.isatty()
+    if is_live:
+        print(f"{_FORGET} starts a new conversation, and Ctrl-D ends it.", file=sys.stderr)
+    for line in _typed_lines(is_live):
+        if line.lower() == _FORGET:
+            messages.clear()
+            continue
+        asked, pieces = [*messages, {"role": "user", "content": line}], list[str]()
+        try:
+            _answer(tilewright_runtime.generate(program, asked, **options), pieces)
+        except (UsageError, KeyboardInterrupt) as error:
+            if not is_live:
+                raise
+            print(f"{error}, or type {_FORGET}" if str(error) else "", file=sys.stderr)
+        if pieces:
+            messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _typed_lines(is_live: bool) -> Iterator[str]:
+    if is_live:
+        with suppress(ImportError):
+            import readline  # noqa: F401  `input` then has editing and a history
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if is_live else "").strip():
+                yield line
 
 
 def _variable(text: str) -> tuple[str, Any]:
@@ -79,9 +146,11 @@ def _variable(text: str) -> tuple[str, Any]:
 
 
 def _speeds(generation: Generation) -> str:
-    count = len(generation.prompt_tokens)
-    prompt = f"prompt: {count} tokens, {count / generation.prompt_seconds:.1f} tokens/s"
+    count, reused = len(generation.prompt_tokens), generation.reused_tokens
+    prompt = f"prompt: {count} tokens" + (f", {reused} of them cached" if reused else "")
+    prompt += f", {(count - reused) / generation.prompt_seconds:.1f} tokens/s"
     decoding = f"decoding: {len(generation.tokens)} tokens"
     if generation.steps:
-        decoding += f", {generation.steps / generation.decoding_seconds:.1f} tokens/s"
+        count = generation.steps + generation.guessed_tokens
+        decoding += f", {count / generation.decoding_seconds:.1f} tokens/s"
     return f"{prompt}; {decoding}"

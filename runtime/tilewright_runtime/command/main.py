@@ -16,6 +16,8 @@ from tilewright_runtime import Error, UsageError
 VERBS = {
     "run": "call a compiled program",
     "generate": "generate text with a compiled language model",
+    "transcribe": "turn recordings into text with a compiled speech recognizer",
+    "embed": "turn texts into vectors with a compiled embedding model",
     "bench": "time a program's calls",
 }
 FAILURE, WRONG_CALL, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141

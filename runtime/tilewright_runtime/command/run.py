@@ -6,21 +6,24 @@ from pathlib import Path
 import numpy as np
 
 import tilewright_runtime
-from tilewright_runtime import UsageError
+from tilewright_runtime import UsageError, trees
 from tilewright_runtime.command.arrays import is_archive, read_arrays, write_archive, write_array
 from tilewright_runtime.command.flags import (
     add_arrays,
+    add_entry,
     add_program,
     add_threads,
     check_output,
-    existing_program,
+    load_entry,
     positive,
 )
 from tilewright_runtime.signature import describe_tensor
+from tilewright_runtime.tensors import as_complex
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
+    add_entry(parser)
     add_arrays(parser)
     parser.add_argument(
         "--output",
@@ -63,9 +66,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _call(args: argparse.Namespace) -> None:
-    program = tilewright_runtime.load(
-        existing_program(args), args.threads, check_weights=args.check_weights, target=args.target
-    )
+    program = load_entry(args, args.check_weights)
     outputs = program.signature.outputs
     archive = args.output[0] if len(args.output) == 1 and is_archive(args.output[0]) else None
     if not archive and any(map(is_archive, args.output)):
@@ -81,11 +82,18 @@ def _call(args: argparse.Namespace) -> None:
         start = time.perf_counter()
         results = program.call_flat(inputs)
         times.append((time.perf_counter() - start) * 1e3)
-    names = program.signature.output_names
+    titles = [
+        f"{x.name}: {describe_tensor(x.dtype, y.shape)}"
+        for x, y in zip(outputs, results, strict=True)
+    ]
+    names, kinds = program.signature.output_names, trees.leaves(program.signature.result)
+    results = [
+        as_complex(x) if kind == trees.COMPLEX else x
+        for x, kind in zip(results, kinds, strict=True)
+    ]
     if archive:
         write_archive(archive, dict(zip(names, results, strict=True)))
-    for position, (spec, result) in enumerate(zip(outputs, results, strict=True)):
-        title = f"{spec.name}: {describe_tensor(spec.dtype, result.shape)}"
+    for position, (title, result) in enumerate(zip(titles, results, strict=True)):
         if archive:
             print(f"{title} -> {names[position]} in {archive}")
         elif args.output:

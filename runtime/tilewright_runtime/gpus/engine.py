@@ -13,6 +13,7 @@ from tilewright_runtime.dtypes import DType
 from tilewright_runtime.gpus.memory import GpuMemory, open_gpu
 from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.instance import IREE_FAILURES, Instance, failed_call
+from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.memory import HOST, Memory
 from tilewright_runtime.signature import INITIAL_STATE
 from tilewright_runtime.tracing.log import EventLog
@@ -32,21 +33,25 @@ class GpuEngine:
         self._gpu = open_gpu(manifest.gpu, threads)
         with self._gpu.turn():
             self._instance = Instance(artifact, self._gpu.binding, threads > 1, log)
-        self._main = self._instance.function("main")
-        self._results = [each.dtype for each in self._signature.results]
+        self._entries = {
+            name: (each, self._instance.function(name), [x.dtype for x in each.signature.results])
+            for name, each in manifest.by_entry().items()
+        }
 
-    def memory_of(self, operand: int) -> Memory:
-        return HOST if operand in self._manifest.cpu_operands else self._gpu
+    def memory_of(self, operand: int, manifest: Manifest | None = None) -> Memory:
+        """Of the first entry point, unless told."""
+        return HOST if operand in (manifest or self._manifest).cpu_operands else self._gpu
 
     def run(
-        self, operands: Sequence[Any], log: EventLog | None = None, keep: bool = False
+        self, entry: str, operands: Sequence[Any], log: EventLog | None = None, keep: bool = False
     ) -> list[Any]:
         """As `Engine.run`, but with `keep` the outputs stay on the GPU.
 
         If an argument is on PyTorch's `cuda` device, so are the outputs. The new value of a changed
         argument comes back to where the old one was.
         """
-        signature, count = self._signature, len(self._signature.inputs)
+        manifest, function, dtypes = self._entries[entry]
+        signature, count = manifest.signature, len(manifest.signature.inputs)
         arguments, views = operands[:count], list(operands)
         wants_torch = any(map(_is_torch, arguments)) if arguments else "torch" in sys.modules
         on_cuda = _CUDA if any(map(tensors.is_on_cuda, arguments)) else None
@@ -55,16 +60,18 @@ class GpuEngine:
         try:
             with self._gpu.turn():
                 for at, spec in enumerate(signature.inputs):
-                    views[at] = self._view_in(self.memory_of(at), arguments[at], spec.dtype)
+                    views[at] = self._view_in(
+                        self.memory_of(at, manifest), arguments[at], spec.dtype
+                    )
                     if log:
                         log.argument(at, arguments[at], views[at])
                 self._gpu.wait_for_torch()
-                results = self._instance.call(self._main, views, len(self._results), log)
-            for at, (view, dtype) in enumerate(zip(results, self._results, strict=True)):
-                memory = HOST if at in self._manifest.cpu_results else self._gpu
+                results = self._instance.call(function, views, len(dtypes), log)
+            for at, (view, dtype) in enumerate(zip(results, dtypes, strict=True)):
+                memory = HOST if at in manifest.cpu_results else self._gpu
                 destination = destinations[at] if at < len(destinations) else memory
                 is_read = (self._gpu if destination == _CUDA else destination) is not memory
-                if at in self._manifest.borrowed and (memory is HOST or not is_read):
+                if at in manifest.borrowed and (memory is HOST or not is_read):
                     view = memory.copy(view, dtype)
                 if at >= len(destinations):
                     results[at] = view

@@ -2,23 +2,25 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import msgspec
+import numpy as np
 
 from tilewright_runtime.artifact import LANGUAGE
-from tilewright_runtime.errors import LoadError, UsageError
+from tilewright_runtime.language.paging import Paging, Piece
 from tilewright_runtime.language.settings import GenerationWarning, Settings
+from tilewright_runtime.tasks import TOKENIZER, read_settings
 
-_TOKENIZER = "tokenizer.json"
+ENCODE, DECODE = "encode", "decode"
+"""The entry points of an encoder-decoder."""
 
 
 @dataclass(frozen=True)
 class Description:
     context: int
-    """The slots of the cache."""
+    """The tokens that a sequence of the decoder can have."""
     end_tokens: list[int]
     special_tokens: dict[str, str] = field(default_factory=dict)
     """By the names under which a chat template finds them, such as `bos_token`."""
@@ -31,6 +33,27 @@ class Description:
     defaults: Settings = field(default_factory=Settings)
     ignored: dict[str, Any] = field(default_factory=dict)
     """The checkpoint's settings that `generate` does not follow."""
+    start_tokens: list[int] = field(default_factory=list)
+    """What an encoder-decoder's decoder starts from. A causal model has none."""
+    slots: int = 0
+    """In an encoder-decoder's cache, for all the beams together."""
+    source_limit: int = 0
+    """The most tokens that its encoder takes."""
+    paging: Paging | None = None
+    """Of a causal model's cache. Without it, slot i holds position i of the only sequence."""
+
+    def arguments(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
+        """For a step of a causal model. Without paging, it takes one piece."""
+        if self.paging is not None:
+            return self.paging.arguments(pieces)
+        ((tokens, start, _, _),) = pieces
+        return [np.array([tokens], np.int64), np.arange(start, start + len(tokens))]
+
+    def prompt_arguments(self, tokens: Sequence[int], start: int = 0) -> list[np.ndarray]:
+        """For a step of a single sequence, whose slots are in the order of its positions."""
+        paging = self.paging or Paging([])
+        pages = range(-(-(start + len(tokens)) // paging.page))
+        return self.arguments([Piece(tokens, start, [pages] * len(paging.pools), 1)])
 
     def warn_of_ignored(self) -> None:
         if self.ignored:
@@ -42,19 +65,8 @@ class Description:
         settings = asdict(self)
         tokenizer = settings.pop("tokenizer")
         files = {LANGUAGE: json.dumps(settings, indent=2).encode()}
-        return files | ({_TOKENIZER: tokenizer} if tokenizer else {})
+        return files | ({TOKENIZER: tokenizer} if tokenizer else {})
 
     @staticmethod
     def from_attachments(files: Mapping[str, bytes]) -> "Description":
-        if LANGUAGE not in files:
-            raise UsageError(
-                "the program is not a language model: generate needs one that was compiled from "
-                "an hf: source, as by `tilewright compile hf:NAME -o model.vmfb`"
-            )
-        try:
-            read = msgspec.json.decode(files[LANGUAGE], type=Description)
-            return replace(read, tokenizer=files.get(_TOKENIZER))
-        except (msgspec.DecodeError, UsageError) as error:
-            raise LoadError(
-                f"this runtime cannot read the program's {LANGUAGE} ({error}); upgrade Tilewright"
-            ) from error
+        return replace(read_settings(files, LANGUAGE, Description), tokenizer=files.get(TOKENIZER))

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from tilewright_runtime.errors import Error, UsageError
+from tilewright_runtime.errors import UsageError
 from tilewright_runtime.language.description import Description
+from tilewright_runtime.language.scheduler import Scheduler
 from tilewright_runtime.program import Program
 from tilewright_runtime.signature import Signature
+from tilewright_runtime.tasks import import_extra
 
 if TYPE_CHECKING:
     from tilewright_runtime.language.text import Codec
@@ -22,8 +24,9 @@ _models: "weakref.WeakKeyDictionary[Program, Model]" = weakref.WeakKeyDictionary
 
 
 def model_of(program: Program) -> "Model":
+    """The last entry point gives the logits."""
     return _models.get(program) or _models.setdefault(
-        program, Model.of(program.signature, program.attachments)
+        program, Model.of(program[program.entries[-1]].signature, program.attachments)
     )
 
 
@@ -34,7 +37,8 @@ class Model:
         self.description, self._vocabulary = description, vocabulary
         self.lock = threading.Lock()
         self.owner: object = None
-        """Stands for the generation whose tokens the cache holds."""
+        """Stands for the generation whose tokens an encoder-decoder's cache holds."""
+        self.scheduler = None if description.start_tokens else Scheduler(description)
 
     @staticmethod
     def of(signature: Signature, attachments: Mapping[str, bytes]) -> "Model":
@@ -49,24 +53,17 @@ class Model:
                 f"the program has no tokenizer, since {self.description.why_no_tokenizer}; save "
                 "one beside the model and compile again, or work with token ids from Python"
             )
-        try:
-            from tilewright_runtime.language.text import Codec
-        except ImportError as error:
-            raise Error(
-                f"generating text needs the package {error.name}; install the runtime with its "
-                "extra `generate`, as in pip install './runtime[generate]'"
-            ) from error
-        return Codec(self.description)
+        return import_extra("tilewright_runtime.language.text", "generate").Codec(self.description)
 
     def encode(
         self, prompt: Prompt, system: str | None, raw: bool, variables: Mapping[str, Any]
     ) -> tuple[list[int], bool]:
         """The prompt's tokens, and whether they are a chat, as opposed to a text to continue."""
         tokens, is_chat = self.tokenize(prompt, system, raw, variables)
-        if len(tokens) > self.description.context:
+        if len(tokens) > (limit := self.description.source_limit or self.description.context):
             raise UsageError(
                 f"the prompt has {len(tokens)} tokens, and the program's context holds "
-                f"{self.description.context}; shorten it, or compile with a larger context"
+                f"{limit}; shorten it, or compile with a larger context"
             )
         return tokens, is_chat
 

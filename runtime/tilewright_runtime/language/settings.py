@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from tilewright_runtime.errors import UsageError
 
-MAX_TOKENS, TEMPERATURE = 256, 0.7
+MAX_TOKENS, TEMPERATURE, MAX_BEAMS = 256, 0.7, 64
 _INTEGER = int | np.integer
 _NUMBER = _INTEGER | float | np.floating
 
@@ -36,13 +36,25 @@ class Settings:
     suppressed: Sequence[int] = ()
     """Tokens that are never chosen."""
     suppressed_at_first: Sequence[int] = ()
+    forced_first: int | None = None
+    forced_last: Sequence[int] = ()
+    """One of these ends an answer that reaches its limit."""
+    no_repeat_ngram: int = 0
+    """No run of so many tokens occurs twice."""
+    beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalizes: bool = False
+    """Whether a beam's probabilities add up to 1 again once tokens have been ruled out."""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             _require(self.max_tokens, "max_tokens", _INTEGER, 1, "a positive integer")
-        for name in ("min_tokens", "top_k", "max_length", "min_length"):
+        for name in ("min_tokens", "top_k", "max_length", "min_length", "no_repeat_ngram"):
             if (value := getattr(self, name)) is not None:
                 _require(value, name, _INTEGER, 0, "an integer from 0 up")
+        _require(self.beams, "beams", _INTEGER, 1, f"from 1 to {MAX_BEAMS}", MAX_BEAMS)
+        _require(self.length_penalty, "length_penalty", _NUMBER, -10, "from -10 to 10", 10)
         tiny = math.ulp(0)
         _require(self.temperature, "temperature", _NUMBER, 0, "a number from 0 up")
         _require(self.top_p, "top-p", _NUMBER, tiny, "above 0 and at most 1", 1)

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import tokenizers
-
-from tilewright_runtime.errors import LoadError, UsageError
+from tilewright_runtime.errors import UsageError
 from tilewright_runtime.language import chat
 from tilewright_runtime.language.description import Description
+from tilewright_runtime.tasks import load_tokenizer, require_unicode
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
@@ -17,14 +16,11 @@ class Codec:
         self._description = description
         if description.chat_template is not None:
             chat.RENDERER.start()  # it gets ready while the tokenizer loads
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(description.tokenizer)
-        except Exception as error:  # the library raises the base class
-            raise LoadError(
-                f"cannot read the program's tokenizer ({error}); upgrade the package tokenizers"
-            ) from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        assert description.tokenizer is not None
+        self._tokenizer = load_tokenizer(description.tokenizer, "generate")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens)
 
     def encode(self, text: str) -> list[int]:
         return self._ids(text, add_special_tokens=True)
@@ -48,12 +44,7 @@ class Codec:
         return TextStream(self._tokenizer, after, stop)
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UsageError(
-                f"the prompt is not valid Unicode at character {error.start}; pass it as UTF-8"
-            ) from error
+        require_unicode(text, "the prompt")
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
 

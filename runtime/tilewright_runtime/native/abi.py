@@ -28,6 +28,7 @@ class Entry(IntEnum):
     INITIALIZE = 0
     RESET = 1
     MAIN = 2
+    """The first of the program's entry points. The others follow in their order."""
 
 
 class Step(IntEnum):

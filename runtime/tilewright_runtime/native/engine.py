@@ -15,33 +15,17 @@ from tilewright_runtime.errors import ArgumentError, RunError
 from tilewright_runtime.limits import check_size
 from tilewright_runtime.native.abi import Entry
 from tilewright_runtime.native.images import Image
-from tilewright_runtime.native.library import library_of, words
+from tilewright_runtime.native.library import Library, library_of, words
+from tilewright_runtime.signature import Signature
 
 _STEP_WORDS = 5
 
 
-class NativeEngine:
-    def __init__(self, artifact: Artifact, threads: int) -> None:
-        assert artifact.native is not None
-        self._signature = signature = artifact.manifest.signature
-        self._library = library = library_of(artifact.native.library)
-        start = np.frombuffer(artifact.contents, np.uint8).ctypes.data
-        weights = words(start + offset for offset, _ in artifact.manifest.constants)
-        host, *kernels = images = [
-            *map(Image, [artifact.native.host, *artifact.libraries.values()])
-        ]
-        places = host.entry, kernels[0].address if kernels else 0, ctypes.addressof(weights)
-        if not (context := library("create", *places)):
-            raise RunError("no memory is left to start the program")
-        # At exit a daemon thread may still be inside a call.
-        weakref.finalize(self, library, "destroy", context).atexit = False
-        self._context, self._kept = context, (artifact.contents, weights, images)
-        library.use_cpus()
-        library.meet_torch()
-        self.set_threads(threads)
-        self._prepare(Entry.INITIALIZE)
+class NativeEntry:
+    def __init__(self, library: Library, context: int, number: int, signature: Signature) -> None:
+        self._library, self._context, self._signature = library, context, signature
         results = len(signature.results) - len(signature.state)
-        self._binding = words([context, len(signature.inputs), results, id(None)])
+        self._binding = words([context, len(signature.inputs), results, id(None), number])
         self.call = library.bind(self._binding)
         """Gives None, and does nothing, unless the arguments are plain and dense, and fit."""
 
@@ -64,9 +48,36 @@ class NativeEngine:
 
     def run_arrays(self, arrays: tuple[np.ndarray, ...], arguments: Sequence[Any]) -> list[Any]:
         if (results := self.call(arrays)) is None:
-            raise ArgumentError(self._message())
+            raise ArgumentError(_message(self._library, self._context))
         wants_torch = any(map(tensors.is_torch, arguments)) if arguments else "torch" in sys.modules
         return list(map(tensors.as_torch, results)) if wants_torch else results
+
+
+class NativeEngine:
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        assert artifact.native is not None
+        self._state = artifact.manifest.signature.state
+        self._library = library = library_of(artifact.native.library)
+        start = np.frombuffer(artifact.contents, np.uint8).ctypes.data
+        weights = words(start + offset for offset, _ in artifact.manifest.constants)
+        host, *kernels = images = [
+            *map(Image, [artifact.native.host, *artifact.libraries.values()])
+        ]
+        places = host.entry, kernels[0].address if kernels else 0, ctypes.addressof(weights)
+        if not (context := library("create", *places)):
+            raise RunError("no memory is left to start the program")
+        # At exit a daemon thread may still be inside a call.
+        weakref.finalize(self, library, "destroy", context).atexit = False
+        self._context, self._kept = context, (artifact.contents, weights, images)
+        library.use_cpus()
+        library.meet_torch()
+        self.set_threads(threads)
+        self._prepare(Entry.INITIALIZE)
+        self.entries = {
+            name: NativeEntry(library, context, number, each.signature)
+            for number, (name, each) in enumerate(artifact.manifest.by_entry().items(), Entry.MAIN)
+        }
+        """They serve only as long as this engine lives."""
 
     def set_threads(self, threads: int) -> None:
         self._library("set_threads", self._context, threads)
@@ -76,7 +87,7 @@ class NativeEngine:
 
     def state(self) -> list[np.ndarray]:
         """Over the context's own memory, which lives only as long as this engine."""
-        specs = self._signature.state
+        specs = self._state
         table = (ctypes.c_int64 * len(specs)).from_address(
             self._library("state_table", self._context)
         )
@@ -101,10 +112,12 @@ class NativeEngine:
 
     def _prepare(self, entry: Entry) -> None:
         if self._library("prepare", self._context, entry):
-            raise RunError(f"the program cannot {entry.name.lower()} its state: {self._message()}")
+            reason = _message(self._library, self._context)
+            raise RunError(f"the program cannot {entry.name.lower()} its state: {reason}")
 
-    def _message(self) -> str:
-        return ctypes.string_at(self._library("message", self._context)).decode(errors="replace")
+
+def _message(library: Library, context: int) -> str:
+    return ctypes.string_at(library("message", context)).decode(errors="replace")
 
 
 def _array_at(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -73,7 +73,8 @@ class EventLog:
 
     def native_call(self, engine: NativeEngine, arguments: Sequence[Any]) -> list[Any]:
         """Makes the call, and records it."""
-        manifest, arrays = self._manifest, engine.arrays(arguments)
+        manifest, entry = self._manifest, engine.entries[self._manifest.entry]
+        arrays = entry.arrays(arguments)
         with self._paused():
             for at, (spec, array) in enumerate(zip(manifest.signature.inputs, arrays, strict=True)):
                 is_aligned = array.ctypes.data % manifest.alignments[at] == 0
@@ -82,7 +83,7 @@ class EventLog:
             self._add_residents({CPU: sum(each.nbytes for each in engine.state())})
             engine.start_trace()
         try:
-            results = engine.run_arrays(arrays, arguments)
+            results = entry.run_arrays(arrays, arguments)
         finally:
             origin = self._recorder.origin
             with self._paused():
@@ -174,7 +175,7 @@ class EventLog:
                 self._add(Command.DEALLOC, each.device, each.name, each.bytes, note, is_timed=False)
             self._mark, device = self._start, self._manifest.devices[0]
             note = f"call {self._call}" + (f" failed: {failure}" if failure else "")
-            self._add(Command.END, device, self._manifest.name, None, note)
+            self._add(Command.END, device, self._manifest.title, None, note)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:

@@ -8,7 +8,13 @@ import numpy as np
 from simulator import manuals
 from simulator.memory import require
 
-_ELEMENTS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
+_ELEMENTS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "s8": np.int8, "u8": np.uint8}
+_MMA = {
+    ("m16n8k16", "f32"): manuals.MMA_K16,
+    ("m16n8k8", "f32"): manuals.MMA_K8,
+    ("m16n8k32", "s32"): manuals.MMA_BYTES,
+    ("m8n8k16", "s32"): manuals.MMA_BYTES_M8,
+}
 _WARP, _WARPGROUP = 32, 128
 
 
@@ -31,10 +37,9 @@ def run_ptx(group, text, inputs, results):
     require(group.active.all(), f"only some threads reach {name}")
     shared = group.shared
     match name.split("."):
-        case ["mma", "sync", "aligned", shape, "row", "col", "f32", element, _, "f32"]:
-            instruction = {"m16n8k16": manuals.MMA_K16, "m16n8k8": manuals.MMA_K8}[shape]
-            a, b = (each.view(_ELEMENTS[element]) for each in operands[1:3])
-            return list(_multiply(instruction, a, b, operands[3]).T)
+        case ["mma", "sync", "aligned", shape, "row", "col", total, left, right, _]:
+            a, b = operands[1].view(_ELEMENTS[left]), operands[2].view(_ELEMENTS[right])
+            return list(_multiply(_MMA[shape, total], a, b, operands[3]).T)
         case ["ldmatrix", "sync", "aligned", "m8n8", "x4", *transposed, "shared", "b16"]:
             return list(_load_matrices(group, operands[1], bool(transposed)).T)
         case ["cp", "async", "cg", "shared", "global"]:
@@ -48,9 +53,11 @@ def run_ptx(group, text, inputs, results):
             shared.await_copies(*operands)
         case ["fence", "proxy", "async", "shared::cta"]:
             shared.publish()
-        case ["wgmma", "mma_async", "sync", "aligned", shape, "f32", element, _]:
-            columns = int(re.fullmatch(r"m64n(\d+)k16", shape)[1])
-            return list(_wgmma(group, columns, _ELEMENTS[element], tied, *operands[1:]).T)
+        case ["wgmma", "mma_async", "sync", "aligned", shape, _, *types]:
+            columns, depth = map(int, re.fullmatch(r"m64n(\d+)k(\d+)", shape).groups())
+            elements = [np.dtype(_ELEMENTS[each]) for each in types]
+            require(depth * elements[0].itemsize == 32, f"{name} does not exist")
+            return list(_wgmma(group, columns, elements, tied, *operands[1:]).T)
         case ["wgmma", "commit_group", "sync", "aligned"]:
             shared.commit_multiplications()
         case ["wgmma", "wait_group", "sync", "aligned"]:
@@ -73,7 +80,7 @@ def run_intrinsic(group, name, operands):
 def _multiply(instruction, a, b, c):
     lanes, m, n, k, *layouts = instruction
     a, b = _matrices(a, layouts[0], lanes, (m, k)), _matrices(b, layouts[1], lanes, (k, n))
-    return c + _fragments(a @ b, layouts[2], lanes, c.shape[1])
+    return c + _fragments(a @ b, layouts[2], lanes, c.shape[1]).astype(c.dtype)
 
 
 def _matrices(fragments, layout, lanes, shape):
@@ -98,18 +105,21 @@ def _load_matrices(group, addresses, transposed):
     return np.ascontiguousarray(matrices.swapaxes(1, 2)).reshape(-1, 8).view(np.int32)
 
 
-def _wgmma(group, columns, element, tied, a, b, adds, a_sign, b_sign, *transposed):
-    def from_shared(descriptors, rows, is_transposed):
-        first = descriptors[::_WARPGROUP]
+def _wgmma(group, columns, elements, tied, a, b, adds, a_sign=1, b_sign=1, *transposed):
+    """f32 holds the sum of 32 products of bytes exactly."""
+
+    def from_shared(descriptors, rows, side):
+        first, element = descriptors[::_WARPGROUP], elements[side]
         require(descriptors == first.repeat(_WARPGROUP), "a warpgroup's descriptors differ")
-        addresses = [manuals.wgmma_addresses(int(x), rows, is_transposed) for x in first]
-        contents = group.shared.read_in_background(np.ravel(addresses), 2)
-        return contents.view(element).astype(np.float32).reshape(-1, rows, 16)
+        layout = rows, bool(transposed and transposed[side]), element.itemsize
+        addresses = [manuals.wgmma_addresses(int(x), *layout) for x in first]
+        contents = group.shared.read_in_background(np.ravel(addresses), element.itemsize)
+        return contents.view(element).astype(np.float32).reshape(len(first), rows, -1)
 
     if a.ndim == 1:
-        lhs = from_shared(a, 64, transposed[0])
+        lhs = from_shared(a, 64, 0)
     else:
-        lhs = _matrices(a.view(element), manuals.wgmma_rows, _WARPGROUP, (64, 16))
-    products = a_sign * b_sign * lhs @ from_shared(b, columns, transposed[-1]).swapaxes(1, 2)
+        lhs = _matrices(a.view(elements[0]), manuals.wgmma_rows, _WARPGROUP, (64, 16))
+    products = a_sign * b_sign * lhs @ from_shared(b, columns, -1).swapaxes(1, 2)
     sums = _fragments(products, manuals.wgmma_rows, _WARPGROUP, columns // 2)
-    return sums + np.stack(tied, 1) if adds else sums
+    return sums.astype(tied[0].dtype) + np.stack(tied, 1) if adds else sums

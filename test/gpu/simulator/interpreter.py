@@ -58,6 +58,8 @@ _ELEMENTWISE = {
     "arith.select": _select,
     "math.exp": np.exp,
     "math.tanh": np.tanh,
+    "math.ceil": np.ceil,
+    "math.roundeven": np.rint,
     "math.sqrt": np.sqrt,
     "math.absf": np.abs,
     "math.erf": np.vectorize(math.erf),

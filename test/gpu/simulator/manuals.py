@@ -27,8 +27,18 @@ def _nvidia_columns(lane, i):
     return lane % 4 * 2 + i % 2 + i // 2 * 8, lane // 4
 
 
+def _nvidia_byte_rows(lane, i):
+    return lane // 4 + i // 4 % 2 * 8, lane % 4 * 4 + i % 4 + i // 8 * 16
+
+
+def _nvidia_byte_columns(lane, i):
+    return lane % 4 * 4 + i % 4 + i // 4 * 16, lane // 4
+
+
 MMA_K16 = Instruction(32, 16, 8, 16, _nvidia_rows, _nvidia_columns, _nvidia_rows)
 MMA_K8 = MMA_K16._replace(k=8)
+MMA_BYTES = Instruction(32, 16, 8, 32, _nvidia_byte_rows, _nvidia_byte_columns, _nvidia_rows)
+MMA_BYTES_M8 = MMA_BYTES._replace(m=8, k=16)
 MFMA = Instruction(
     *(64, 16, 16, 16),
     a=lambda lane, i: (lane % 16, lane // 16 * 4 + i),
@@ -55,15 +65,15 @@ def wgmma_rows(thread, i):
     return thread // 32 * 16 + row, column
 
 
-def wgmma_addresses(descriptor, rows, is_transposed):
-    """Of each element of an operand of `rows` by 16 in shared memory, by its canonical layout."""
+def wgmma_addresses(descriptor, rows, is_transposed, size):
+    """Of each element of `size` bytes in an operand of `rows` by 32 bytes in shared memory."""
     start, leading, stride = ((descriptor >> at & 0x3FFF) * 16 for at in (0, 16, 32))
     line = {1: 128, 2: 64, 3: 32}[descriptor >> 62 & 3]
-    row, k = np.ogrid[:rows, :16]
+    row, k = np.ogrid[:rows, : 32 // size]
     if is_transposed:
         plain = row * 2 % line + row * 2 // line * leading + k % 8 * line + k // 8 * stride
     else:
-        plain = k * 2 + row % 8 * line + row // 8 * stride
+        plain = k * size + row % 8 * line + row // 8 * stride
     plain += start
     return plain ^ (plain >> 7) % (line // 16) << 4
 

@@ -48,9 +48,9 @@ class Simulated(Interpreter):
     def __call__(self, *args):
         arrays = [tensors.checked_array(x, dtypes.find_dtype(x.dtype)) for x in args]
         with self._context, np.errstate(all="ignore"):
-            results = self.run(ops.body(self._unit.entry), list(map(Tensor, arrays)))
+            results = self.run(ops.body(self._unit.entries["main"]), list(map(Tensor, arrays)))
         outputs = (torch.clone(tensors.as_torch(each.array)) for each in results)
-        return trees.unflatten(self._unit.signature.result, outputs)
+        return trees.unflatten(self._unit.signatures["main"].result, outputs)
 
     def util_global_load(self, op):
         declaration = weights.declarations(self._unit.op)[weights.loaded_name(op.result)]

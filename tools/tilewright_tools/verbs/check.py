@@ -1,20 +1,27 @@
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten
 
 from tilewright.calibration.examples import text_calls
-from tilewright.frontend import export
-from tilewright.frontend.sources import HUGGING_FACE, is_hugging_face, require_transformers
+from tilewright.frontend import export, frames
+from tilewright.frontend.sources import (
+    HUGGING_FACE,
+    is_hugging_face,
+    load_hugging_face,
+    require_transformers,
+)
 from tilewright.insight.checking.check import LOSSY_TOLERANCE, Subject, Verdict, check
 from tilewright.insight.checking.reproducer import write_reproducer
 from tilewright_runtime import Error, UsageError
 from tilewright_runtime.command.flags import check_output, positive_number
 from tilewright_runtime.examples import prompt
 from tilewright_runtime.language.model import Model
+from tilewright_runtime.signature import ENTRY, choose_entry
 from tilewright_runtime.tensors import as_torch
 from tilewright_runtime.text import file_and_line, table
 from tilewright_tools.examples import (
@@ -22,8 +29,8 @@ from tilewright_tools.examples import (
     add_source_flags,
     read_examples,
 )
-from tilewright_tools.flags import add_build_flags, build_options
-from tilewright_tools.sources import is_python, load_python, source_path
+from tilewright_tools.flags import add_build_flags, build_options, caching
+from tilewright_tools.sources import entry_of, is_python, load_python, source_path
 
 _REPRODUCER = "reproducer"
 
@@ -68,8 +75,8 @@ def _free_name() -> Path:
 
 def _subject(args: argparse.Namespace, examples: list[Example]) -> Subject:
     values = [as_torch(each.values) for each in examples]
-    if is_hugging_face(args.source):
-        return _language_model(args, values)
+    if is_hugging_face(args.source) and (subject := _language_model(args, values)):
+        return subject
     return replace(_tensor_model(args, examples, values), calibration=args.calibration)
 
 
@@ -77,7 +84,13 @@ def _tensor_model(
     args: argparse.Namespace, examples: list[Example], values: list[torch.Tensor]
 ) -> Subject:
     path = source_path(args.source)
-    if is_python(args.source):
+    if is_hugging_face(args.source):
+        if not examples:
+            raise UsageError(
+                "check compares this model's forward pass; give --input for each argument"
+            )
+        model, _ = load_hugging_face(args.source, caching(args))
+    elif is_python(args.source):
         model, _ = load_python(args.source, has_inputs=bool(examples))
     elif not path.is_file():
         raise UsageError(f"no such file: {path}")
@@ -85,6 +98,12 @@ def _tensor_model(
         model = export.load_exported(path)
     else:
         raise UsageError(f"{path} has no eager form to compare with; name a .py or a .pt2 source")
+    if isinstance(model, Mapping):
+        entry = entry_of(model, args.entry)
+        kwargs = entry.kwargs or {}
+        exported = export.export(entry.model, entry.args, kwargs, entry.dynamic_shapes)
+        return replace(_exported(exported, values), model=entry.model)
+    choose_entry(args.entry, [ENTRY])
     if isinstance(model, torch.export.ExportedProgram):
         return _exported(model, values)
     if not callable(model):
@@ -113,26 +132,28 @@ def _exported(exported: torch.export.ExportedProgram, values: list[torch.Tensor]
     return Subject(exported.module(), exported, args, kwargs)
 
 
-def _language_model(args: argparse.Namespace, values: list[torch.Tensor]) -> Subject:
+def _language_model(args: argparse.Namespace, values: list[torch.Tensor]) -> Subject | None:
+    """None for a checkpoint of another kind."""
     require_transformers()
     from tilewright.frontend.hugging_face import checkpoints
-    from tilewright.frontend.hugging_face.import_language_model import (
-        describe,
-        export_language_model,
-    )
+    from tilewright.frontend.hugging_face.import_language_model import wrap
 
     with checkpoints.quiet():
-        name = checkpoints.locate(args.source.removeprefix(HUGGING_FACE))
-        cached, exported = export_language_model(name, args.context)
-        vocabulary, pieces = cached.model.get_input_embeddings().num_embeddings, None
+        checkpoint = checkpoints.open_checkpoint(args.source.removeprefix(HUGGING_FACE))
+        if checkpoint.kind is not checkpoints.Kind.CAUSAL:
+            return None
+        entry, _, description = wrap(checkpoint, caching(args))
+        wrapper: Any = entry.model
+        exported = export.export(wrapper, entry.args, {}, entry.dynamic_shapes)
+        frames.unwrap_paths(exported, "model")
+        vocabulary, pieces = wrapper.model.get_input_embeddings().num_embeddings, None
         if args.calibration:
-            model = Model(describe(name, cached.model, cached.context), vocabulary)
-            pieces = [each for _, each in text_calls(args.calibration, model)]
+            pieces = [x for _, x in text_calls(args.calibration, Model(description, vocabulary))]
     # The module's own forward needs the branches that transformers takes while it is traced.
     return Subject(
         exported.module(),
         exported,
-        values or list(map(as_torch, prompt(vocabulary, cached.context))),
+        values or list(map(as_torch, prompt(vocabulary, description))),
         calibration=pieces,
     )
 

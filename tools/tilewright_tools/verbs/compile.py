@@ -8,10 +8,10 @@ from tilewright.core.options import parse_limits
 from tilewright.core.unit import Unit
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.command.flags import add_inputs, check_output, positive
+from tilewright_runtime.command.flags import add_entry, add_inputs, check_output, positive
 from tilewright_runtime.command.specs import parse_spec
-from tilewright_tools.flags import add_context, add_pass_flags, pass_options
-from tilewright_tools.sources import check_context, import_source, source_path
+from tilewright_tools.flags import add_caching, add_pass_flags, caching, pass_options
+from tilewright_tools.sources import check_caching, import_source, source_path
 
 _LAST = pipeline.STAGE_NAMES[-1]
 
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_inputs(
         parser, "an argument's type, as ?x?x3200xf32 or f32[batch,rows,3200]; one for each", "SPEC"
     )
-    add_context(parser)
+    add_caching(parser)
+    add_entry(parser, "of several entry points, the only one to compile")
     parser.add_argument("-o", "--output", type=Path, help="the .vmfb, or the IR of --compile-to")
     add_pass_flags(parser)
     parser.add_argument(
@@ -63,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     specs = [parse_spec(text) for text in args.input]
-    check_context(args)
+    check_caching(args)
     output = None if args.output == Path("-") else args.output
     if output is None and args.compile_to == _LAST:
         raise UsageError("name the file to write with -o, as in -o model.vmfb")
@@ -81,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     )
     with pipeline.compilation(options):
         with progress.shown(pipeline.STAGE_NAMES, options):
-            unit = import_source(args.source, specs, args.context)
+            unit = import_source(args.source, specs, caching(args), args.entry)
             _check_resumption(unit, args.compile_from)
             if output is not None and args.compile_to == _LAST:
                 pipeline.build(unit, output, options)

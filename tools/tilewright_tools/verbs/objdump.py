@@ -1,17 +1,20 @@
 import argparse
+from collections.abc import Container
 from pathlib import Path
 
 from tilewright.analysis.disassembly import elf, gpu_code
 from tilewright.analysis.disassembly.instructions import SYNTAXES, listing
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.command.flags import add_program, existing_program
+from tilewright_runtime.command.flags import add_entry, add_program, existing_program
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import TargetInfo
+from tilewright_runtime.signature import choose_entry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
+    add_entry(parser, "of several entry points, the only one whose kernels to show")
     parser.add_argument("--syntax", choices=SYNTAXES, default="att", help="of x86-64; default: att")
     parser.add_argument(
         "--host", action="store_true", help="show the code around the kernels instead"
@@ -27,21 +30,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     artifact = Artifact(existing_program(args), target=args.target)
     target, gpu = artifact.manifest.target, artifact.manifest.gpu
+    views = artifact.manifest.by_entry()
+    if args.entry is not None:
+        views = {args.entry: views[choose_entry(args.entry, list(views))]}
+    kernels = {each.name for view in views.values() for each in view.dispatches}
+    hidden = {x.name for x in artifact.manifest.all_dispatches} - kernels
     if args.host:
         _show_host(artifact, args)
         return
     if target is not None:
-        _show_cpu(artifact, target, args)
+        _show_cpu(artifact, target, hidden, args)
     if gpu is not None:
         print(f"{args.program}: {gpu_code.format_of(artifact).title} for {gpu.name}")
         for path, contents in gpu_code.named_modules(artifact, Path(args.program.stem)):
             _extract(args.extract, path, contents)
-        print(f"\n{gpu_code.listing(artifact)}")
-    if not artifact.manifest.dispatches:
+        shown = (text for name, text in gpu_code.by_kernel(artifact).items() if name not in hidden)
+        print("", *shown if hidden else [gpu_code.listing(artifact)], sep="\n")
+    if not kernels:
         print("It has no kernels: the program only moves data.")
 
 
-def _show_cpu(artifact: Artifact, target: TargetInfo, args: argparse.Namespace) -> None:
+def _show_cpu(
+    artifact: Artifact, target: TargetInfo, hidden: Container[str], args: argparse.Namespace
+) -> None:
     libraries = list(artifact.libraries.values())
     print(f"{args.program}: embedded ELF for {target.architecture} ({target.cpu})")
     if others := [x.target.cpu for x in artifact.manifest.variants if x.target != target]:
@@ -50,7 +61,7 @@ def _show_cpu(artifact: Artifact, target: TargetInfo, args: argparse.Namespace) 
         name = Path(f"{args.program.stem}{f'-{number}' if number else ''}.elf")
         _extract(args.extract, name, elf.with_symbols(library))
     for library in libraries:
-        for function in elf.functions(library):
+        for function in (x for x in elf.functions(library) if x.name not in hidden):
             print(f"\n{listing(function, target.architecture, args.syntax)}")
 
 

@@ -1,11 +1,15 @@
 import argparse
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
 
-import tilewright_runtime
 from tilewright.insight.profile import Profile, Timed, profile
+from tilewright.insight.task_profile import TaskProfile, profile_task
+from tilewright_runtime import UsageError, embed, generate, load, transcribe
 from tilewright_runtime.command.arrays import read_arrays
-from tilewright_runtime.command.flags import add_timing_flags, existing_program
+from tilewright_runtime.command.batches import read_lines
+from tilewright_runtime.command.flags import add_timing_flags, existing_program, load_entry
 from tilewright_runtime.text import duration, figure, file_and_line, table
 
 _TITLES = (">time", ">share", ">GFLOP/s", ">GB/s", ">of roof", "bound", ">to gain")
@@ -13,14 +17,55 @@ _TITLES = (">time", ">share", ">GFLOP/s", ">GB/s", ">of roof", "bound", ">to gai
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_timing_flags(parser)
+    task = parser.add_argument_group(
+        "a whole task, in place of one call"
+    ).add_mutually_exclusive_group()
+    task.add_argument("--prompt", metavar="TEXT", help="generate from this, without sampling")
+    task.add_argument("--sound", type=Path, metavar="FILE", help="transcribe this recording")
+    task.add_argument("--texts", type=Path, metavar="FILE", help="embed the lines of this file")
 
 
 def run(args: argparse.Namespace) -> None:
-    program = tilewright_runtime.load(existing_program(args), args.threads, target=args.target)
+    if any(each is not None for each in (args.prompt, args.sound, args.texts)):
+        _run_task(args)
+        return
+    program = load_entry(args)
     found = profile(
         program, read_arrays(args.input, program.signature.input_names), args.seconds, args.threads
     )
     print(json.dumps(found.to_json(), indent=2) if args.json else "\n".join(_report(found)))
+
+
+def _run_task(args: argparse.Namespace) -> None:
+    if args.input or args.entry:
+        raise UsageError("a task makes its own calls; leave out --input and --entry")
+    program = load(existing_program(args), args.threads, target=args.target)
+    texts = list(read_lines(args.texts).values()) if args.texts else []
+
+    def task() -> object:
+        if args.prompt is not None:
+            return list(generate(program, args.prompt, temperature=0))
+        return list(transcribe(program, args.sound)) if args.sound else embed(program, texts)
+
+    found = profile_task(program, task, args.seconds)
+    print(json.dumps(asdict(found), indent=2) if args.json else "\n".join(_report_task(found)))
+
+
+def _report_task(found: TaskProfile) -> Iterator[str]:
+    for titles, parts in (
+        ((">launches", "kernel"), found.kernels),
+        ((">turns", "part of the task"), [*found.inside, *found.outside]),
+    ):
+        rows = [
+            [duration(x.seconds), f"{x.seconds / found.seconds:.1%}", str(x.turns), x.name]
+            for x in parts
+        ]
+        yield from (*table([">time", ">share", *titles], rows), "")
+    outside = sum(each.seconds for each in found.outside)
+    yield (
+        f"the task takes {duration(found.seconds)}, of which {duration(outside)} "
+        f"({outside / found.seconds:.0%}) is outside the kernels"
+    )
 
 
 def _report(found: Profile) -> Iterator[str]:

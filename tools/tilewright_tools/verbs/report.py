@@ -1,5 +1,6 @@
 import argparse
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from inspect import ismodule
@@ -10,6 +11,7 @@ import numpy as np
 
 from tilewright import pipeline
 from tilewright.core import progress
+from tilewright.core.options import Options
 from tilewright.frontend.sources import is_hugging_face
 from tilewright.insight.profile import Profile, profile
 from tilewright.insight.report.contents import contents
@@ -17,20 +19,26 @@ from tilewright.insight.report.lineage import Lineage
 from tilewright.insight.report.page import render
 from tilewright_runtime import LoadError, Program, UsageError
 from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.command.arrays import read_arrays
 from tilewright_runtime.command.flags import add_seconds, add_threads, check_output
 from tilewright_runtime.examples import default_inputs
 from tilewright_runtime.files import replacing
+from tilewright_runtime.signature import Signature, choose_entry
 from tilewright_tools.examples import (
     add_source_flags,
     read_examples,
+    specs_for,
 )
-from tilewright_tools.flags import add_build_flags, build_options
+from tilewright_tools.flags import add_build_flags, build_options, caching
 from tilewright_tools.sources import import_source, is_python, source_path
+
+_Values = Callable[[Signature], list[np.ndarray]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_flags(
-        parser, "file.py:name, pkg.module:name, model.pt2, file.mlir or hf:NAME_OR_FOLDER"
+        parser,
+        "file.py:name, pkg.module:name, model.pt2, file.mlir, hf:NAME_OR_FOLDER or model.vmfb",
     )
     add_build_flags(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, help="the .html file")
@@ -39,32 +47,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options, examples, lineage = build_options(args), read_examples(args), Lineage()
     check_output(args.output, source_path(args.source))
-    specs = [each.spec for each in examples] if is_python(args.source) else []
+    lineage, is_program = Lineage(), args.source.lower().endswith(".vmfb")
+    artifact, values = _read(args) if is_program else _compile(args, lineage)
+    program = Program(artifact, args.threads)
+    program = program[choose_entry(args.entry, program.entries)]
+    inputs = values(program.signature) or default_inputs(program.signature, program.attachments)
+    amounts, timings = program.amounts(inputs), _timings(program, inputs, args)
+    page = render(
+        contents(artifact, program.manifest, lineage, amounts, timings, _sources(args.source))
+    )
+    with replacing(args.output) as draft:
+        draft.write_text(page, encoding="utf-8")
+
+
+def _read(args: argparse.Namespace) -> tuple[Artifact, _Values]:
+    """Its page has no IR, which only a compilation can show."""
+    if replace(build_options(args), target=None) != Options() or caching(args).given:
+        raise UsageError(f"{args.source} is compiled already; leave out the flags for compiling")
+    if not Path(args.source).exists():
+        raise UsageError(f"no such file: {args.source}")
+    artifact = Artifact(args.source, target=args.target)
+    return artifact, lambda x: read_arrays(args.input, x.input_names) if args.input else []
+
+
+def _compile(args: argparse.Namespace, lineage: Lineage) -> tuple[Artifact, _Values]:
+    options, examples = build_options(args), read_examples(args)
+    specs = specs_for(args.source, examples)
     with (
         pipeline.compilation(options),
         progress.shown(pipeline.STAGE_NAMES, options),
         TemporaryDirectory(prefix="tilewright-") as folder,
     ):
-        unit = import_source(args.source, specs, args.context)
+        unit = import_source(args.source, specs, caching(args), args.entry)
+        unit.keep_entry(choose_entry(args.entry, list(unit.entries)))
         if unit.stage is not None:
             lineage.record(unit, unit.stage, "resumed")
         pipeline.run_stages(unit, options, watch=partial(lineage.record, unit))
-        pipeline.build(
-            unit,
-            path := Path(folder, "program.vmfb"),
-            replace(options, tuning=None, calibration=None),
-        )
-        artifact = Artifact(path)
-    program = Program(artifact, args.threads)
-    inputs = [each.values for each in examples] or default_inputs(
-        program.signature, program.attachments
-    )
-    amounts, timings = program.amounts(inputs), _timings(program, inputs, args)
-    page = render(contents(artifact, lineage, amounts, timings, _sources(args.source)))
-    with replacing(args.output) as draft:
-        draft.write_text(page, encoding="utf-8")
+        path = Path(folder, "program.vmfb")
+        pipeline.build(unit, path, replace(options, tuning=None, calibration=None))
+        return Artifact(path), lambda _: [each.values for each in examples]
 
 
 def _sources(source: str) -> set[str]:

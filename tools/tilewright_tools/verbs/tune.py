@@ -7,9 +7,10 @@ import numpy as np
 from tilewright.core.unit import Unit
 from tilewright.tuning.tuner import Request, parse_budget, tune
 from tilewright_runtime.command.flags import add_threads, check_output, positive_number
-from tilewright_tools.examples import add_source_flags, read_examples
-from tilewright_tools.flags import add_code_flags, code_options
-from tilewright_tools.sources import import_source, is_python, source_path
+from tilewright_runtime.signature import choose_entry
+from tilewright_tools.examples import add_source_flags, read_examples, specs_for
+from tilewright_tools.flags import add_code_flags, caching, code_options
+from tilewright_tools.sources import import_source, source_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +43,10 @@ def run(args: argparse.Namespace) -> None:
     examples = read_examples(args)
 
     def load() -> tuple[Unit, list[np.ndarray]]:
-        specs = [each.spec for each in examples] if is_python(args.source) else []
-        return import_source(args.source, specs, args.context), [each.values for each in examples]
+        specs = specs_for(args.source, examples)
+        unit = import_source(args.source, specs, caching(args), args.entry)
+        unit.keep_entry(choose_entry(args.entry, list(unit.entries)))
+        return unit, [each.values for each in examples]
 
     try:
         print(tune(load, code_options(args), request))

@@ -6,14 +6,12 @@ from collections.abc import Iterator, Sequence
 from tilewright.analysis.affinities import SYMBOLS, device_of
 from tilewright.analysis.costs.formula import ZERO, Formula, of_factors, product, total
 from tilewright.analysis.costs.sizes import Sizes
-from tilewright.core.unit import ENTRY
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.locations import module_path
 from tilewright.mlir.structured import is_tensor
 from tilewright_runtime.costs import Intermediate, MemoryPlan, Scope, bytes_of
 from tilewright_runtime.manifest import CPU, GPU, Manifest
 from tilewright_runtime.memory_kinds import STAGING
-from tilewright_runtime.signature import Signature
 
 SCHEDULED = "iree-stream-verify-lowering-to-cmd"
 """The pass after which IREE's schedule is read."""
@@ -26,9 +24,9 @@ _VIEWS = (
 )
 
 
-def number_dispatches(formed: ir.Operation) -> None:
+def number_dispatches(dispatches: Sequence[ir.Operation]) -> None:
     """As the manifest lists them. IREE launches them in its own order, and keeps only locations."""
-    for number, op in enumerate(ops.walk(formed, "flow.dispatch")):
+    for number, op in enumerate(dispatches):
         op.location = ir.Location.name(f"#{number}", op.location)
 
 
@@ -37,10 +35,10 @@ def dispatch_number(dispatch: ir.Operation) -> int | None:
     return int(path[1:]) if path.startswith("#") else None
 
 
-def list_intermediates(formed: ir.Operation, signature: Signature) -> list[Intermediate]:
+def list_intermediates(dispatches: Sequence[ir.Operation], sizes: Sizes) -> list[Intermediate]:
     """The results of dispatches that only other dispatches read."""
-    sizes, found = Sizes(formed, signature), []
-    for number, op in enumerate(ops.walk(formed, "flow.dispatch")):
+    found = []
+    for number, op in enumerate(dispatches):
         dynamic = map(sizes.of_index, op.opview.result_dims)
         for result, tied in zip(op.results, _tied(op), strict=True):
             shape = [
@@ -58,8 +56,8 @@ def list_intermediates(formed: ir.Operation, signature: Signature) -> list[Inter
 def plan_memory(
     scheduled: ir.Operation, manifest: Manifest, intermediates: Sequence[Intermediate]
 ) -> MemoryPlan:
-    signature, entry = manifest.signature, ir.SymbolTable(scheduled)[ENTRY].operation
-    sizes = Sizes(scheduled, signature)
+    signature, entry = manifest.signature, ir.SymbolTable(scheduled)[manifest.entry].operation
+    sizes = Sizes(entry, signature)
     parts: dict[tuple[str, Scope], list[Formula]] = defaultdict(list)
     for initializer in ops.walk(scheduled, "util.initializer"):
         for op in ops.walk(initializer, *_ALLOCATIONS):
@@ -95,11 +93,11 @@ def plan_memory(
     )
 
 
-def copied_state(scheduled: ir.Operation, signature: Signature) -> list[int]:
+def copied_state(scheduled: ir.Operation, manifest: Manifest) -> list[int]:
     """Of the state that may be written in place, the parts whose new value is in other memory."""
-    if not signature.in_place:
+    if not (signature := manifest.signature).in_place:
         return []
-    entry = ir.SymbolTable(scheduled)[ENTRY].operation
+    entry = ir.SymbolTable(scheduled)[manifest.entry].operation
     (end,) = ops.walk(entry, "util.return")
     old = list(ops.body(entry).arguments)[len(signature.inputs) :]
     new = list(end.operands)[-len(signature.state) :]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright.analysis.costs.formula import ONE, ZERO, Formula, extreme, product, total
 from tilewright.analysis.dispatches import KIND
-from tilewright.core.unit import ENTRY
+from tilewright.core.unit import ENTRY, Unit
 from tilewright.mlir import attributes, extents, ir, ops, tensors
 from tilewright.mlir.extents import Extent, Symbol
 from tilewright_runtime.costs import UNKNOWN, dimension_name
@@ -50,10 +50,8 @@ _LONGEST_FORMULA = 50_000
 
 
 class Sizes:
-    def __init__(self, module: ir.Operation, signature: Signature | None) -> None:
-        """IR that only `opt` has read has no signature, and so no names."""
-        arguments = ops.body(ir.SymbolTable(module)[ENTRY]).arguments if signature else []
-        signature = signature or Signature((), (), (), None)
+    def __init__(self, entry: ir.Operation | None, signature: Signature) -> None:
+        arguments = [] if entry is None else ops.body(entry).arguments
         self._specs = dict(zip(arguments, [*signature.inputs, *signature.state], strict=True))
         self.state = list(self._specs)[len(signature.inputs) :]
         self._least = {name: low for name, (low, _) in signature.ranges.items()}
@@ -170,6 +168,12 @@ class Sizes:
         if relation in ("<", ">=") and a.covers(b, self._least):
             return Formula.of(int(relation == ">="))
         return Formula.of(f"{a} {relation} {b}")
+
+
+def sizes_by_entry(unit: Unit) -> dict[str, Sizes]:
+    """IR that only `opt` has read has no signature, and so no names."""
+    found = {name: Sizes(unit.entries[name], each) for name, each in unit.signatures.items()}
+    return found or {ENTRY: Sizes(None, Signature((), (), (), None))}
 
 
 def _shaped_like(tensor: ir.Value) -> ir.Value | None:

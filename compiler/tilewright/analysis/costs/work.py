@@ -17,7 +17,6 @@ from tilewright.mlir.views import RESHAPES, view_of
 from tilewright.schedule.cpu_variants import OnMatrixUnit, PackedOnce, cpu_schedules
 from tilewright.targets import Cpu, Gpu
 from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN, Work
-from tilewright_runtime.signature import Signature
 
 WORK = "tilewright.work"
 
@@ -66,8 +65,8 @@ def of_transform(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) ->
 
 
 class WorkCounter:
-    def __init__(self, module: ir.Operation, signature: Signature | None) -> None:
-        self._sizes = Sizes(module, signature)
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
         self._state = set(self._sizes.state)
 
     def count(

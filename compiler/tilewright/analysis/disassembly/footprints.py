@@ -37,14 +37,16 @@ class Footprint:
 
 def footprints(artifact: Artifact) -> list[Footprint]:
     manifest, found = artifact.manifest, []
-    scratch = {each.name: each.scratch_bytes for each in manifest.dispatches if each.device == CPU}
+    scratch = {
+        each.name: each.scratch_bytes for each in manifest.all_dispatches if each.device == CPU
+    }
     for library in artifact.libraries.values() if manifest.target else []:
         found += [
             Footprint(x.name, CPU, scratch[x.name], _stack(x, manifest.target.architecture))
             for x in elf.functions(library)
             if x.name in scratch and manifest.target
         ]
-    if manifest.gpu and any(each.device == GPU for each in manifest.dispatches):
+    if manifest.gpu and any(each.device == GPU for each in manifest.all_dispatches):
         found += {CUDA: _of_cuda, HIP: _of_hip, VULKAN: _of_vulkan}[manifest.gpu.api](artifact)
     return found
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright.codegen.common import narrowing
 from tilewright.mlir import arith, hal, ir, memref, ops, tensors
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
@@ -59,6 +60,10 @@ class Bindings:
                 words = [self.load_word(Word(argument.arg_number, half)) for half in halves]
                 self._scalars[argument] = _from_words(words, argument.type)
         return self._scalars[argument]
+
+    def to_bf16(self, value: ir.Value) -> ir.Value:
+        """Rounds f32, by the best means that the kernel's processor has."""
+        return narrowing.to_bf16(value, self.unit)
 
     def count_words(self, of: ir.Type) -> int:
         return 2 if isinstance(of, ir.IndexType) or of.width == 64 else 1

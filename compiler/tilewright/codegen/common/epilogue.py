@@ -13,6 +13,7 @@ from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.matrix import L2, Matrix, Row, Run, runs
 from tilewright.codegen.common.points import Loop, Point, place_of
 from tilewright.mlir import emit, ir, ops, tensors
+from tilewright.mlir.attention import SHOWN
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import shape_of
 from tilewright.mlir.structured import Axes, Operand, as_elementwise
@@ -49,7 +50,7 @@ class Epilogue:
                     if {*each.moving} == {*op.init.moving} and argument_of(view_of(each.value).base)
                 )
         length = sum(len(ops.walk(x.owner)) - 1 for x in known if x not in acc)
-        results = {x: known[x] for x in ops.returned(function)}
+        results = {x: known[x] for x in ops.returned(function) if SHOWN not in x.owner.attributes}
         return Epilogue(results, rows, columns, length >= _LONG_CHAIN, tuple(residuals))
 
     def store(self, point: Point) -> None:

@@ -46,6 +46,12 @@ class FusionLoops:
     in_order: Axes
     """The axes along which a scatter may store to one place twice. No two workgroups share one."""
 
+    @property
+    def lanes_may_collide(self) -> bool:
+        """Whether two lanes of a vector could accumulate into one element."""
+        scatters = filter(None, map(as_scatter, map(ops.producer, self.results)))
+        return any(x.accumulates for x in scatters) and bool({*self.columns} & {*self.in_order})
+
 
 def plan_loops(results: Sequence[ir.Value]) -> FusionLoops:
     """The axes are labelled by their position in the first result, or in a scatter's updates."""

@@ -4,18 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tilewright.codegen.common import narrowing, vectors
 from tilewright.codegen.common.matrix import Matrix, Row, Run
 from tilewright.mlir import arith, emit, ir, vector
-from tilewright.mlir.attention import HIDING
+from tilewright.mlir.attention import HIDING, LOWEST
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.targets import VectorUnit
-
-LOWEST = float(np.finfo(np.float32).min)
-"""Starting from here and not from minus infinity, a block that is all masked makes no NaN."""
 
 # Adding this rounds to a whole number, and leaves that number plus f32's exponent bias in the
 # lowest bits.
@@ -101,10 +96,12 @@ class OnlineSoftmax:
     def is_blind(self, query: Index) -> ir.Value:
         return is_blind(self.state.row(query).scalar(0))
 
-    def normalize(self, query: Index, first_total: ir.Value) -> None:
-        total = vectors.fold(self.state.row(query).load(self._totals), arith.addf)
-        inverse = arith.divf(vectors.constant(1, total), arith.addf(total, first_total))
-        self._scale(query, vectors.splat(inverse, self.lanes))
+    def normalize(self, query: Index, first_total: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Gives the largest logit and the denominator."""
+        state = self.state.row(query)
+        total = arith.addf(vectors.fold(state.load(self._totals), arith.addf), first_total)
+        self._scale(query, vectors.splat(arith.divf(vectors.constant(1, total), total), self.lanes))
+        return state.scalar(0), total
 
     def _scale(self, query: Index, factor: ir.Value) -> None:
         acc = self.acc.row(query)

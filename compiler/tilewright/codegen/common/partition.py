@@ -5,7 +5,7 @@ finds its tile from that count alone, so the host and the kernel cannot disagree
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tilewright.codegen.common.blocks import Span
 from tilewright.mlir import emit, hal
@@ -16,6 +16,9 @@ from tilewright.schedule.schedules import AnyVariant, Schedule
 # An IREE worker claims eight workgroups at a time, which would leave the others idle at the end. So
 # only every eighth workgroup has a tile, and the rest return at once.
 SPACING = 8
+# With fewer elements than this, a workgroup takes no longer than handing it to a worker.
+ELEMENTS_PER_WORKGROUP = 8192
+_JOBS_PER_WORKER = 4
 # Loading a block of the right-hand side into L2 is negligible once this many tiles of rows use it.
 _TILES_PER_BLOCK = 8
 # The fewest rows for a workgroup that packs them once. Multiplying so many by a weight takes
@@ -24,7 +27,7 @@ _LEAST_FLOAT_ROWS, _LEAST_INTEGER_ROWS = 64, 32
 # With a larger batch than this, a workgroup loops over several matrices. IREE counts the workgroups
 # along z in 16 bits.
 _BATCH_WORKGROUPS_PER_WORKER = 64
-_MAX_ALONG_Z = 0xFFFF
+MAX_ALONG_Z = 0xFFFF
 
 
 def count_shares(
@@ -37,7 +40,7 @@ def count_shares(
     """Splits the batch first and the columns last, into no more workgroups than are worthwhile."""
     wanted = emit.select(workers <= 1, 1, (workers * jobs_per_worker).min(worthwhile).max(1))
     # A multiple of the workers, so that they finish together.
-    wanted = emit.select(wanted < workers, wanted, wanted - wanted % workers).min(_MAX_ALONG_Z)
+    wanted = emit.select(wanted < workers, wanted, wanted - wanted % workers).min(MAX_ALONG_Z)
     counts = []
     for size, tile in zip(sizes, tiles, strict=True):
         counts.append(size.ceildiv(tile).min(wanted))
@@ -46,10 +49,24 @@ def count_shares(
     return [along_columns * SPACING, along_rows, along_batch]
 
 
+def count_lines(sizes: Sequence[Index], tile: int, length: Index, workers: Index) -> list[Index]:
+    """For a kernel that runs along a line for each of some rows and columns."""
+    worthwhile = (sizes[0] * sizes[1] * length).ceildiv(ELEMENTS_PER_WORKGROUP)
+    return count_shares([Index(1), *sizes], [1, 1, tile], workers, worthwhile, _JOBS_PER_WORKER)
+
+
+def current_lines(sizes: Sequence[Index], tile: int) -> Iterator[tuple[Index, Span]]:
+    """Loops over this workgroup's rows, each with its columns."""
+    for _ in emit.when(has_work()):
+        _, rows, columns = current_workgroup([Index(1), *sizes], [1, 1, tile])
+        for row in emit.loop(rows.start, rows.end):
+            yield row, columns
+
+
 def count_blocks(schedule: CpuSchedule, sizes: Sequence[Index], workers: Index) -> list[Index]:
     """For a contraction, whose workgroups must also fit its schedule's blocks."""
     batch, rows, columns = sizes
-    along_batch = batch.min(workers * _BATCH_WORKGROUPS_PER_WORKER).min(_MAX_ALONG_Z)
+    along_batch = batch.min(workers * _BATCH_WORKGROUPS_PER_WORKER).min(MAX_ALONG_Z)
 
     def count(variant: CpuVariant) -> list[Index]:
         workgroups = emit.select(workers <= 1, 1, workers * variant.jobs_per_worker)

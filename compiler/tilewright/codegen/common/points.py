@@ -6,6 +6,7 @@ that is the same in every lane stays a scalar.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -27,7 +28,7 @@ from tilewright.mlir.structured import (
     convert_float,
     is_tensor,
 )
-from tilewright.mlir.views import Dimension, Strides, View, view_of
+from tilewright.mlir.views import RESHAPES, Dimension, Strides, View, view_of
 
 Loop: TypeAlias = tuple[Hashable, ...]
 """The axes that one loop of the kernel runs over, outermost first. Any label names an axis."""
@@ -68,6 +69,8 @@ class Point:
     """Tensors that must be rounded before they are used, so that every pass gets the same bits."""
     assured: Collection[Strides] = ()
     """Bounds of padded views that the loops are known to stay within."""
+    reads: list[Row] | None = None
+    """Collects the rows from which vectors are loaded."""
     _known: dict[tuple[ir.Value, Place], ir.Value] = field(init=False, default_factory=dict)
 
     def extent(self, loop: Loop) -> Extent:
@@ -83,6 +86,22 @@ class Point:
 
     def knowing(self, values: Mapping[ir.Value, ir.Value]) -> Point:
         return replace(self, given={**self.given, **values})
+
+    def hoisted(self, operand: Operand, loop: Loop) -> tuple[Point, list[Row]]:
+        """A point that knows what the operand has in common along the loop, and the rows it reads.
+
+        The operand must be computed with no branch. The vector that this emits is left unused.
+        """
+        reads: list[Row] = []
+        probe = replace(self.at(loop, Run(Index(0), 2)), reads=reads)
+        probe.vector(operand)
+        places = Counter(value for value, _ in probe._known)
+        scalars = {
+            value: result
+            for (value, _), result in probe._known.items()
+            if places[value] == 1 and not isinstance(result.type, ir.VectorType)
+        }
+        return self.knowing(scalars), reads
 
     def spread(self, value: ir.Value) -> ir.Value:
         """The value in every lane, if the point is vectorized."""
@@ -133,12 +152,21 @@ class Point:
             local.update(zip(inner.results, results, strict=True))
         return operand(wanted)
 
+    def call(self, body: ir.Block, *arguments: ir.Value) -> ir.Value:
+        """What a block of scalar operations yields."""
+        local = dict(zip(body.arguments, arguments, strict=True))
+        *work, end = ops.operations(body)
+        for op in work:
+            operands = [local[x] if x in local else self.evaluate(x) for x in op.operands]
+            local.update(zip(op.results, self.apply(op, operands), strict=True))
+        return local[end.operands[0]]
+
     def apply(self, op: ir.Operation, operands: Sequence[ir.Value]) -> list[ir.Value]:
         """A scalar operation, on vectors if any operand is one."""
         types, unit = [result.type for result in op.results], self.bindings.unit
         sides = [str(each.type) for each in (*op.operands, *op.results)]
         if op.name == "arith.truncf" and sides == ["f32", "bf16"]:
-            return [narrowing.to_bf16(operands[0], unit)]
+            return [self.bindings.to_bf16(operands[0])]
         if op.name in ("arith.fptoui", "arith.fptosi") and sides == ["f32", "i8"] and unit:
             rounding = ops.producer(operands[0], "math.roundeven")
             if rounding and isinstance(operands[0].type, ir.VectorType):
@@ -169,8 +197,12 @@ class Point:
         value, outer = self.evaluate(scatter.updates, place), place[: scatter.rows.type.rank]
         number = self.evaluate(scatter.rows, outer)
         index = arith.index_cast(vectors.like(number, ir.IndexType.get()), number)
+        target = (Coordinate(index=index), *place[len(outer) :])
         for _ in emit.when(scatter.gate is None or self.evaluate(scatter.gate, outer)):
-            self._put(value, scatter.target, (Coordinate(index=index), *place[len(outer) :]))
+            if scatter.accumulates:
+                old = replace(self).evaluate(scatter.target, target)
+                value = self.call(ops.body(scatter.op), value, old)
+            self._put(value, scatter.target, target)
 
     def _put(self, value: ir.Value, tensor: ir.Value, place: Place) -> None:
         value = self.spread(value)
@@ -226,11 +258,22 @@ class Point:
             return tensors.zero(tensors.element_type(value))
         if op.name == "tensor.insert_slice":
             return self._choose_part(op, place)
+        if op.name in (*RESHAPES, "tensor.extract_slice"):
+            coordinates = view.coordinates
+            assert coordinates is not None, op
+            return self.evaluate(view.base, tuple(self._along(x, place) for x in coordinates))
         elementwise = as_structured(op)
         assert elementwise is not None, op
         loops = dict(zip(elementwise.init.axes, place, strict=True))
         loops.pop(None, None)
         return self.inside(elementwise, loops, elementwise.yielded)
+
+    def _along(self, strides: Strides, place: Place) -> Coordinate:
+        """The coordinate that the strides give at the place."""
+        moving = [x for x in zip(strides.axes, place, strict=True) if not x[0].is_constant]
+        if len(moving) == 1 and moving[0][0].stride == ONE and not strides.offsets:
+            return moving[0][1]
+        return Coordinate(index=self._value_of(self.row(None, strides, place)))
 
     def _read(self, view: View, place: Place) -> ir.Value:
         element = tensors.element_type(view.base)
@@ -238,6 +281,8 @@ class Point:
         def load(point: Point) -> ir.Value:
             row = point.row(self.bindings.buffer(view.base), view.address, place)
             loaded = row.scalar(0) if point.run is None or row.is_constant else row.load(point.run)
+            if self.reads is not None and not row.is_constant:
+                self.reads.append(row)
             if tensors.element_type(loaded) == element:
                 return loaded
             return arith.trunci(vectors.like(loaded, element), loaded)

@@ -38,21 +38,31 @@ class Visibility:
         """Trims the keys at the end that none of the queries can see, `width` keys at a time."""
         if not self.op.masks:
             return keys
-        is_ragged = math.gcd(self.point.extent(self.op.keys).factor, self.block) % width != 0
-
-        def is_seen(number: Index) -> ir.Value:
-            start, rest = keys.start + number * width, keys.length - number * width
-            if not is_ragged:
-                return self._is_seen(queries, Run(start, width))
-            return emit.choose(
-                rest < width,
-                lambda: self._is_seen(queries, Run(start, width, rest)),
-                lambda: self._is_seen(queries, Run(start, width)),
-                integer(1),
-            )
-
-        count = emit.through_last(keys.length.ceildiv(width), is_seen)
+        count = emit.through_last(
+            keys.length.ceildiv(width), lambda x: self._is_part_seen(queries, keys, x, width)
+        )
         return Span(keys.start, (count * width).min(keys.length))
+
+    def hidden_at_start(self, queries: Span, keys: Span, width: int) -> Index:
+        """How many of the first keys none of the queries can see, as a multiple of `width`."""
+        if not self.op.masks:
+            return Index(0)
+        parts = keys.length.ceildiv(width)
+        rest = emit.through_last(
+            parts, lambda x: self._is_part_seen(queries, keys, parts - 1 - x, width)
+        )
+        return (parts - rest) * width
+
+    def _is_part_seen(self, queries: Span, keys: Span, number: Index, width: int) -> ir.Value:
+        start, rest = keys.start + number * width, keys.length - number * width
+        if math.gcd(self.point.extent(self.op.keys).factor, self.block) % width == 0:
+            return self._is_seen(queries, Run(start, width))
+        return emit.choose(
+            rest < width,
+            lambda: self._is_seen(queries, Run(start, width, rest)),
+            lambda: self._is_seen(queries, Run(start, width)),
+            integer(1),
+        )
 
     def _is_seen(self, queries: Span, run: Run) -> ir.Value:
         def sees(row: Index) -> ir.Value:

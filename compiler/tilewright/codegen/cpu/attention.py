@@ -17,16 +17,18 @@ from dataclasses import dataclass, replace
 
 from tilewright.analysis.attention import IN_PAIRS, scheduled_attention
 from tilewright.codegen.common import narrowing, partition, vectors
-from tilewright.codegen.common.bindings import Bindings, allocate_scratch
+from tilewright.codegen.common.bindings import Bindings, allocate_scratch, argument_of
 from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.layouts import Layout
-from tilewright.codegen.common.matrix import L2, Matrix, Run, runs
+from tilewright.codegen.common.matrix import Matrix, Run, runs
 from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Loop, Point, place_of
 from tilewright.codegen.common.visibility import Visibility
 from tilewright.codegen.cpu import amx
 from tilewright.codegen.cpu.attention_scratch import AttentionScratch, ScratchPlan
+from tilewright.codegen.cpu.computed_rows import ComputedMatrix
+from tilewright.codegen.cpu.lookahead import SecondHalf, fetch_row
 from tilewright.codegen.cpu.matrix_tiles import MatrixTile
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
 from tilewright.mlir import arith, emit, ir
@@ -52,8 +54,6 @@ _PACKING_IN_QUERIES = 4
 _LEAST_QUERIES = 16 * _PACKING_IN_QUERIES
 # The search for masked keys tests this many at a time: one vector of booleans, or four.
 _SEARCH, _WIDE_SEARCH = 32, 128
-# Enough rows of keys to cover the latency of memory.
-_KEYS_AHEAD = 32
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,13 @@ class AttentionKernel:
         worthwhile = parts.max(workers)
         sizes, last = [batch, queries, Index(1)], self.schedule.variants[-1]
         tiles = 1, last.mr, 1
-        return partition.count_shares(sizes, tiles, workers, worthwhile, last.jobs_per_worker)
+        *rest, shares = partition.count_shares(
+            sizes, tiles, workers, worthwhile, last.jobs_per_worker
+        )
+        # Enough such groups are taken one by one: masks can leave them very different work.
+        groups = batch // self.op.sharing
+        are_many = emit.both(queries <= 1, emit.both(Index(1) < workers, workers * 2 <= groups))
+        return [*rest, emit.select(are_many, groups.min(partition.MAX_ALONG_Z), shares)]
 
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""
@@ -158,7 +164,11 @@ class _QueryBlock:
                     self._take_block(packed, seen, features, visibility)
         for _ in emit.when(Index(0) < keys):
             for row in emit.loop(0, self.queries.length):
-                softmax.normalize(row, self.point.evaluate(op.first_total))
+                largest, total = softmax.normalize(row, self.point.evaluate(op.first_total))
+                point = self.point.at(self.rows, self.queries.start + row)
+                point = point.knowing({op.largest.value: largest, op.total.value: total})
+                for each in op.shown:
+                    point.store(each.value, each.axes)
         acc, lanes = {op.result.value: softmax.acc}, self.kernel.unit.lanes
         epilogue = replace(self.kernel.epilogue, rows=self.rows)
         epilogue.finish(self.point, acc, self.queries, features, lanes)
@@ -191,7 +201,7 @@ class _QueryBlock:
         op, variant, scratch = self.kernel.op, self.variant, self.scratch
         depth = Span(Index(0), self.point.length(op.depth))
         key = Block(self._matrix(op.key, op.keys, op.depth), keys, depth)
-        value = Block(self._matrix(op.value, op.features, op.keys), features, keys)
+        value = Block(self._matrix(op.value, op.keys, op.features).transposed, features, keys)
         if unit := scratch.softmax.pairs_for:
             key = scratch.keys.as_pairs(key, variant.nr, unit)
             value = scratch.values.as_pairs(value, variant.nr, unit)
@@ -202,7 +212,19 @@ class _QueryBlock:
             queries = self.queries.part(row, height)
             seen = visibility.through_last(queries, keys, scratch.softmax.step)
             for _ in emit.when(Index(0) < seen.length):
-                self._attend(packed.part(row, height), key, value, seen)
+                skipped = self._hidden_panels(queries, seen, visibility)
+                rest = seen.part(skipped, seen.length - skipped)
+                words = Span(value.depth.start + self._words(skipped), self._words(rest.length))
+                own = key.part(skipped, rest.length), replace(value, depth=words)
+                self._attend(packed.part(row, height), *own, rest)
+
+    def _hidden_panels(self, queries: Span, keys: Span, visibility: Visibility) -> Index:
+        """The keys in the first panels that a window hides, or that belong to earlier texts."""
+        if isinstance(self.variant, Dot):
+            return Index(0)
+        step = self.scratch.softmax.step
+        hidden = visibility.hidden_at_start(queries, keys, step)
+        return hidden - hidden % math.lcm(self.variant.nr, step)
 
     def _pack_queries(self, depth: Span) -> Block:
         """Computes the queries into the scratch, with any prologue such as a rotary embedding."""
@@ -220,7 +242,10 @@ class _QueryBlock:
         return Block(packed, Span(Index(0), self.queries.length), self._in_words(depth))
 
     def _in_words(self, steps: Span) -> Span:
-        return Span(Index(0), steps.length.ceildiv(2 if self.scratch.softmax.pairs_for else 1))
+        return Span(Index(0), self._words(steps.length))
+
+    def _words(self, count: Index) -> Index:
+        return count.ceildiv(2 if self.scratch.softmax.pairs_for else 1)
 
     def _attend(self, query: Block, key: Block, value: Block, keys: Span) -> None:
         """For one tile of queries and one block of keys."""
@@ -230,7 +255,7 @@ class _QueryBlock:
             self._score_in_place(query, key, value, keys.length)
         else:
             widths = sorted({(vectors_in_tile + 1) // 2, vectors_in_tile})
-            self._multiply(query, key.part(Index(0), keys.length), scratch.scores, True, widths)
+            self._multiply(query, key, scratch.scores, True, widths)
         for row in emit.loop(0, rows.length):
             self._find_largest(rows.start + row, row, keys)
         # A second loop, so that the exponentials of one query need not wait for its maximum.
@@ -255,7 +280,8 @@ class _QueryBlock:
         row = unit.for_pairs().on_vectors if self.scratch.softmax.pairs_for else None
         for column, width in emit.blocks(rhs.rows.length, variant.nr):
             own = rhs.part(column, width), acc.corner(0, column)
-            tile = Tile(lhs, *own, is_first, depth_unit, unit, row)
+            later = SecondHalf(rhs) if isinstance(variant, Dot) else None
+            tile = Tile(lhs, *own, is_first, depth_unit, unit, row, later)
             tile.specialize(self._heights, widths, tile.outer_products)
 
     @property
@@ -267,15 +293,18 @@ class _QueryBlock:
         return tile_sizes(count, mr) if count else sorted({1, mr // 2 or 1, mr})
 
     def _score_in_place(self, query: Block, key: Block, value: Block, count: Index) -> None:
-        """Unpacked keys come from memory, so this prefetches later keys, and the values."""
-        op, unit = self.kernel.op, self.kernel.unit
-        depth, features = (self.point.extent(x).factor for x in (op.depth, op.features))
+        """Unpacked keys come from memory, so this prefetches later keys, and half the values."""
+        unit, depth = self.kernel.unit, self.point.extent(self.kernel.op.depth).factor
+
+        def fetch(rows: Matrix, first: Index, number: int) -> None:
+            for at in emit.loop(first, first + number):
+                fetch_row(rows, at)
+
+        fetch(key.matrix, key.rows.start, PANEL)
         for start, length in emit.blocks(count, PANEL):
-            for at in emit.loop(key.rows.start + start, key.rows.start + start + PANEL):
-                rows = key.matrix.row(at + _KEYS_AHEAD), value.matrix.transposed.row(at)
-                for row, size in zip(rows, (depth, features), strict=True):
-                    for column in range(0, size, key.matrix.line):
-                        row.prefetch(Run(Index(column), 1), level=L2)
+            for _ in emit.when(start + PANEL < count):
+                fetch(key.matrix, key.rows.start + start + PANEL, PANEL)
+            fetch(value.matrix.transposed, key.rows.start + start // 2, PANEL // 2)
             scores = self.scratch.scores.corner(0, start)
             tile = Tile(query, key.part(start, length), scores, True, depth, unit)
             emit.specialize(query.rows.length, self._heights, tile.dot_products)
@@ -295,6 +324,8 @@ class _QueryBlock:
 
     def _matrix(self, operand: Operand, rows: Loop, columns: Loop) -> Matrix:
         view, bindings = view_of(operand.value), self.point.bindings
+        if not argument_of(view.base):
+            return ComputedMatrix.at(self.point, operand, rows, columns)
         buffer = bindings.buffer(view.base)
         start = self.point.row(buffer, view.address, place_of(operand.axes)).base
 

@@ -24,9 +24,6 @@ from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets import Cpu
 from tilewright_runtime.limits import MAX_ELEMENTS
 
-# With fewer elements than this, a workgroup takes no longer than handing it to a worker.
-_ELEMENTS_PER_WORKGROUP = 8192
-
 
 @dataclass(frozen=True)
 class FusionKernel:
@@ -68,7 +65,8 @@ class FusionKernel:
 
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         batch, rows, columns, inside = workload
-        worthwhile = (batch * rows * columns * inside.max(1)).ceildiv(_ELEMENTS_PER_WORKGROUP)
+        elements = batch * rows * columns * inside.max(1)
+        worthwhile = elements.ceildiv(partition.ELEMENTS_PER_WORKGROUP)
         return partition.count_shares(
             workload[:3], self._tiles, workers, worthwhile, self.schedule.jobs_per_worker
         )
@@ -109,7 +107,10 @@ class FusionKernel:
             for batch in emit.loop(batches.start, batches.end):
                 for row in emit.loop(rows.start, rows.end):
                     point = origin.at(loops.batch, batch).at(loops.rows, row)
-                    if loops.columns:
+                    if loops.lanes_may_collide:
+                        for column in emit.loop(columns.start, columns.end):
+                            round_(point.at(loops.columns, column), [])
+                    elif loops.columns:
                         span, wide = (columns.start, columns.end), self._vectors_together
                         reducer.along(point, loops.columns, span, wide, [[], []], round_)
                     else:

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.common.blocks import Block
-from tilewright.codegen.common.matrix import L2, Run
+from tilewright.codegen.common.matrix import L2, Matrix, Run
 from tilewright.mlir.emit import Index
 from tilewright.targets.table import CACHE_LINE
 
@@ -67,3 +67,22 @@ class Lookahead:
             for skip in range(0, self.rows, width):
                 run = Run(block.rows.start, 1, skip=skip)
                 matrix.transposed.row(at, step).prefetch(run, level=L2)
+
+
+@dataclass(frozen=True)
+class SecondHalf:
+    """Fetches the second half of the tile's own steps of K, at half the pace of its loop."""
+
+    block: Block
+
+    def fetch(self, k: Index, steps: int) -> None:
+        depth = self.block.depth
+        for step in range(math.ceil(steps / 2)):
+            fetch_row(self.block.matrix.transposed, depth.start + (depth.length + k) // 2 + step)
+
+
+def fetch_row(matrix: Matrix, index: Index) -> None:
+    """Of a static length."""
+    row = matrix.row(index)
+    for column in range(0, matrix.columns.extent.factor, matrix.line):
+        row.prefetch(Run(Index(column), 1), level=L2)

@@ -13,6 +13,7 @@ from itertools import product
 
 from tilewright.codegen.common.blocks import Block
 from tilewright.codegen.cpu import amx
+from tilewright.codegen.cpu.lookahead import Lookahead
 from tilewright.codegen.cpu.tiles import Tile
 from tilewright.mlir import emit
 from tilewright.mlir.emit import Index
@@ -55,7 +56,7 @@ class MatrixTile:
                 amx.load(register, place)
         for k in emit.loop(0, whole, SIDE):
             self._step(height, width, k, tile.rhs.part(column, Index(SIDE)), k)
-            if tile.lookahead:
+            if isinstance(tile.lookahead, Lookahead):
                 tile.lookahead.within(column, 2 * SIDE).fetch(k, SIDE)
         for _ in emit.when(is_ragged):
             last, k = (self.remainder, Index(0)) if self.remainder else (tile.rhs, whole)

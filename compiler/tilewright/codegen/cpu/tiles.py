@@ -13,7 +13,7 @@ from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.matrix import Matrix, Row, Run
 from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.cpu import double_words
-from tilewright.codegen.cpu.lookahead import Lookahead
+from tilewright.codegen.cpu.lookahead import Lookahead, SecondHalf
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.taps import TapRow, TapTable
 from tilewright.mlir import arith, emit, ir, vector
@@ -72,7 +72,7 @@ class Tile:
     unit: VectorUnit
     in_words: Microkernel | None = None
     """The microkernel, if an element of the operands is a word with several steps of K."""
-    lookahead: Lookahead | None = None
+    lookahead: Lookahead | SecondHalf | None = None
     table: TapTable | None = None
     """Filled for the tile's rows, if the left-hand side is read through one."""
     unroll: int = UNROLL

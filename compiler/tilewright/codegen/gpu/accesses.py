@@ -11,6 +11,7 @@ from tilewright.codegen.common.bindings import Bindings, Word
 from tilewright.mlir import arith, attributes, emit, ir, memref, ops, tensors, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
+from tilewright_runtime.gpu_info import VULKAN
 from tilewright_runtime.limits import MAX_ELEMENTS
 
 _LOADS = ("vector.load", "vector.maskedload", "vector.gather")
@@ -23,9 +24,17 @@ class GpuBindings(Bindings):
 
     ANY_LENGTH = MAX_ELEMENTS
 
-    def __init__(self, function: ir.Operation, words: list[Word]) -> None:
+    def __init__(self, function: ir.Operation, words: list[Word], api: str) -> None:
         super().__init__(function, words)
+        self._api = api
         self._zero: ir.Value | None = None
+
+    def to_bf16(self, value: ir.Value) -> ir.Value:
+        if self._api == VULKAN:
+            return super().to_bf16(value)
+        narrow, bits = (vectors.like(value, x) for x in (ir.BF16Type.get(), integer(16)))
+        halves = ir.Operation.create("llvm.bitcast", [bits], [rounded(value, ir.BF16Type.get())])
+        return arith.bitcast(narrow, halves.result)
 
     def count_words(self, of: ir.Type) -> int:
         """Sizes fit 32 bits, and Vulkan may have room for 32 words only."""
@@ -40,6 +49,11 @@ class GpuBindings(Bindings):
             with self.top:
                 self._zero = self.load_word(Word(None))
         return self._zero
+
+
+def rounded(values: ir.Value, element: ir.Type) -> ir.Value:
+    """By the GPU's own instruction. IREE would round an `arith.truncf` to bf16 in software."""
+    return ir.Operation.create("llvm.fptrunc", [vectors.like(values, element)], [values]).result
 
 
 def lower_accesses(function: ir.Operation, bindings: GpuBindings) -> None:

@@ -10,7 +10,7 @@ from functools import partial, reduce
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.epilogue import Epilogue
-from tilewright.codegen.common.online_softmax import LOWEST, is_blind, larger
+from tilewright.codegen.common.online_softmax import is_blind, larger
 from tilewright.codegen.common.points import Point, place_of
 from tilewright.codegen.common.visibility import shown
 from tilewright.codegen.gpu.quads import Quad, either, zero_quad
@@ -19,7 +19,7 @@ from tilewright.codegen.gpu.tiles import Stage, Tile
 from tilewright.codegen.gpu.workgroups import Team, Workgroup, barrier
 from tilewright.mlir import arith, emit, ir, memref, vector
 from tilewright.mlir import math as math_ops
-from tilewright.mlir.attention import Attention
+from tilewright.mlir.attention import LOWEST, Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.scalars import Scalar, integer

@@ -77,17 +77,17 @@ class GpuContraction:
         group, origin = Workgroup(bindings, self.gpu), Point(bindings, self.sizes)
         *sizes, depth = (size.evaluate(bindings.size) for size in self.workload)
         epilogue, results = self.epilogue, [each.result.value for each in self.contractions]
+        accumulator = tensors.element_type(self.contractions[0].mmt4d.result)
 
         def emit_tile(variant: GpuVariant, batch: Index, row: Index, column: Index) -> None:
             lhs = source_of(self.contractions[0].lhs, bindings, batch)
             assert isinstance(lhs, Elements)  # quantized values are always on the right
             rhs = [source_of(each.rhs, bindings, batch) for each in self.contractions]
-            work: Slices | Tile | MatrixTile = Tile(group, variant, row, column)
+            work: Slices | Tile | MatrixTile = Tile(group, variant, row, column, accumulator)
             if isinstance(variant, OnMatrixUnits):
-                element = tensors.element_type(lhs.operand.value)
-                work = MatrixTile(Fragments(group, variant, element), row, column)
+                work = MatrixTile(Fragments(group, variant, lhs.element), row, column)
             elif isinstance(variant, Sliced):
-                work = Slices.of(group, variant, column, rhs[0].along_k)
+                work = Slices.of(group, variant, column, rhs[0].along_k, accumulator)
             multiply = partial(work.multiply, lhs, rhs, self._depth)
             acc = emit.changed_if(Index(0) < depth, work.zeros(len(rhs)), multiply)
             for at, start, totals in work.finished(acc):

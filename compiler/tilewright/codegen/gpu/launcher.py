@@ -46,7 +46,7 @@ class GpuLauncher:
         return f"#iree_codegen.translation_info<{NO_PIPELINE} {sizes}>"
 
     def emit(self, function: ir.Operation, code: ir.Operation, words: list[Word]) -> Bindings:
-        self.kernel.emit(bindings := GpuBindings(function, words))
+        self.kernel.emit(bindings := GpuBindings(function, words, self.gpu.api))
         lower_accesses(code, bindings)
         lower_fences(code, bindings)
         if self.gpu.api == CUDA:  # or else ptxas spills a few registers to fit two workgroups

@@ -23,16 +23,19 @@ class Slices:
     team: Team
     rows: int
     column: Index
+    accumulator: ir.Type
 
     @staticmethod
-    def of(group: Workgroup, variant: GpuVariant, column: Index, along_k: bool) -> "Slices":
+    def of(
+        group: Workgroup, variant: GpuVariant, column: Index, along_k: bool, accumulator: ir.Type
+    ) -> "Slices":
         """Neighbouring threads read neighbouring weights."""
         teams = variant.nc // QUAD
         team = Team(group, THREADS // teams, 1 if along_k else teams)
-        return Slices(team, variant.mr, column + team.number * QUAD)
+        return Slices(team, variant.mr, column + team.number * QUAD, accumulator)
 
     def zeros(self, contractions: int) -> list[ir.Value]:
-        return [zero_quad()] * (contractions * self.rows)
+        return [zero_quad(self.accumulator)] * (contractions * self.rows)
 
     def multiply(
         self,

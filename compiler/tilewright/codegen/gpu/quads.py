@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Loop, Point
-from tilewright.mlir import arith, emit, ir, vector
+from tilewright.mlir import arith, emit, ir, tensors, vector
 from tilewright.mlir.emit import Index
 from tilewright.targets.gpus import QUAD
 
@@ -85,8 +85,14 @@ def pick(values: Sequence[ir.Value], index: Index) -> ir.Value:
     return chosen
 
 
-def zero_quad() -> ir.Value:
-    return vectors.zeros(QUAD, ir.F32Type.get())
+def zero_quad(element: ir.Type | None = None) -> ir.Value:
+    """Of f32, unless told."""
+    return vectors.zeros(QUAD, element or ir.F32Type.get())
+
+
+def add(a: ir.Value, b: ir.Value) -> ir.Value:
+    """Of accumulators, which are f32 or i32."""
+    return (arith.addi if _are_integers(a) else arith.addf)(a, b)
 
 
 def transposed(square: Sequence[ir.Value]) -> list[ir.Value]:
@@ -98,5 +104,13 @@ def transposed(square: Sequence[ir.Value]) -> list[ir.Value]:
 def add_outer_products(total: ir.Value, left: ir.Value, right: Sequence[ir.Value]) -> ir.Value:
     """`left` has four steps of K, and `right` a quad of columns for each."""
     for factor, columns in zip(vectors.lanes_of(left), right, strict=True):
-        total = vector.fma(vectors.splat(factor, QUAD), columns, total)
+        factors = vectors.splat(factor, QUAD)
+        if _are_integers(total):
+            total = arith.addi(arith.muli(factors, columns), total)
+        else:
+            total = vector.fma(factors, columns, total)
     return total
+
+
+def _are_integers(values: ir.Value) -> bool:
+    return isinstance(tensors.element_type(values), ir.IntegerType)

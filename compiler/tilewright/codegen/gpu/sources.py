@@ -1,4 +1,4 @@
-"""The operands of a contraction, as threads fetch them: quads of f32, whatever is stored."""
+"""The operands of a contraction, as threads fetch them: quads of the accumulators' type."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.points import Loop, Point, place_of
 from tilewright.codegen.gpu.quads import Quad, either, transposed, zero_quad
 from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
-from tilewright.mlir import arith, ir
+from tilewright.mlir import arith, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.scalars import Scalar, integer
@@ -44,6 +44,7 @@ class Elements:
     rows: Loop
     depth: Loop
     along_k: bool
+    is_unsigned: bool = False
 
     @staticmethod
     def of(point: Point, operand: Operand, rows: Loop, depth: Loop) -> Elements:
@@ -60,14 +61,19 @@ class Elements:
         loaded = self.load(quad)
 
         def arrive() -> ir.Value:
-            values = vectors.to_f32(loaded)
+            values = self._widened(loaded)
             if is_inside:
                 return values
             if self.along_k:
                 return quad.filled(values, 0)
-            return either(k < self.point.length(self.depth), values, zero_quad())
+            return either(k < self.point.length(self.depth), values, vectors.constant(0, values))
 
         return arrive
+
+    @property
+    def element(self) -> ir.Type:
+        stored = tensors.element_type(self.operand.value)
+        return ir.IntegerType.get_unsigned(stored.width) if self.is_unsigned else stored
 
     @property
     def step(self) -> int:
@@ -87,6 +93,12 @@ class Elements:
 
     def load(self, quad: Quad) -> ir.Value:
         return quad.gather(lambda x: x.evaluate(self.operand.value, place_of(self.operand.axes)))
+
+    def _widened(self, loaded: ir.Value) -> ir.Value:
+        if not isinstance(self.element, ir.IntegerType):
+            return vectors.to_f32(loaded)
+        extend = arith.extui if self.is_unsigned else arith.extsi
+        return extend(vectors.like(loaded, integer(32)), loaded)
 
 
 @dataclass(frozen=True)
@@ -157,6 +169,10 @@ def source_of(
         return QuantizedSource(
             panels(quantized.words, 1), panels(quantized.scales, 1), quantized.int_format, depth
         )
-    if operand.source is None:
-        return panels(operand.tiles, operand.tiles.type.rank - 4)
-    return elements(operand.value, *operand.source.groups)
+    if operand.source is not None:
+        is_unsigned = operand.rounding is not None
+        return replace(elements(operand.value, *operand.source.groups), is_unsigned=is_unsigned)
+    *outer, panel, depth, row, step = range(operand.tiles.type.rank)
+    if operand.tiles.type.shape[step] > 1:  # bytes, whose rows lie in runs along K
+        return elements(operand.tiles, outer, [panel, row], [depth, step])
+    return panels(operand.tiles, panel)

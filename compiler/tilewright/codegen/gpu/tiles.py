@@ -9,7 +9,7 @@ for each block of K:
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from tilewright.codegen.common import vectors
@@ -36,6 +36,7 @@ class Stage:
     rows: int
     depth: int
     along_k: bool
+    element: ir.Type = field(default_factory=ir.F32Type.get)
 
     @staticmethod
     def length(rows: int, depth: int) -> int:
@@ -72,7 +73,7 @@ class Stage:
     @property
     def _buffer(self) -> ir.Value:
         end = self.base + Stage.length(self.rows, self.depth)
-        return self.group.shared(vectors.vector_of(QUAD, ir.F32Type.get()), end)
+        return self.group.shared(vectors.vector_of(QUAD, self.element), end)
 
     def _address(self, row: Index, k: Index) -> Index:
         line = k + row % QUAD if self.along_k else k
@@ -87,6 +88,7 @@ class Tile:
     variant: GpuVariant
     row: Index
     column: Index
+    accumulator: ir.Type = field(default_factory=ir.F32Type.get)
 
     @property
     def team(self) -> Team:
@@ -107,7 +109,7 @@ class Tile:
         return self.variant.mr * self.variant.nr // QUAD
 
     def zeros(self, contractions: int = 1) -> list[ir.Value]:
-        return [zero_quad()] * (contractions * self.quads)
+        return [zero_quad(self.accumulator)] * (contractions * self.quads)
 
     def shared_quads(self, contractions: int = 1) -> int:
         return sum(Stage.length(rows, self.variant.kc) for rows in self._sides(contractions))
@@ -134,7 +136,7 @@ class Tile:
         kc, sources, sides = self.variant.kc, [lhs, *rhs], self._sides(len(rhs))
         bases = accumulate((Stage.length(rows, kc) for rows in sides), initial=0)
         stages = [
-            Stage(self.group, base, rows, kc, source.along_k)
+            Stage(self.group, base, rows, kc, source.along_k, self.accumulator)
             for base, rows, source in zip(bases, sides, sources, strict=False)
         ]
         origins = [self.row, *[self.column] * len(rhs)]

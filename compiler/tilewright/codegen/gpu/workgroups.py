@@ -8,6 +8,7 @@ from functools import reduce
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.gpu.quads import add
 from tilewright.mlir import arith, emit, gpu, hal, ir, memref, tensors, vector
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index, IndexLike
@@ -128,7 +129,7 @@ class Team:
 
     def own_sum(self, values: Sequence[ir.Value]) -> ir.Value:
         """Member `i` gets the team's sum of `values[i]`. It takes one round, however many."""
-        partial = [self._within_subgroup(each, arith.addf) for each in values]
+        partial = [self._within_subgroup(each, add) for each in values]
         agreeing, teams = partial[0][1] // self.stride, THREADS // self.size
         parts = self.size // agreeing
         buffer = self.group.shared(values[0].type, len(values) * parts * teams)
@@ -136,15 +137,15 @@ class Team:
         def slot(value: IndexLike, part: Index) -> list[ir.Value]:
             return [((Index(value) * parts + part) * teams + self.number).value]
 
-        def add(part: Index, total: list[ir.Value]) -> list[ir.Value]:
-            return [arith.addf(total[0], memref.load(buffer, slot(own, part)))]
+        def add_part(part: Index, total: list[ir.Value]) -> list[ir.Value]:
+            return [add(total[0], memref.load(buffer, slot(own, part)))]
 
         for _ in emit.when((self.member % agreeing).equals(0)):
             for at, (value, _) in enumerate(partial):
                 memref.store(value, buffer, slot(at, self.member // agreeing))
         barrier()
         own = self.member.min(len(values) - 1)
-        (total,) = emit.accumulate(0, parts, 1, [vectors.constant(0, values[0])], add)
+        (total,) = emit.accumulate(0, parts, 1, [vectors.constant(0, values[0])], add_part)
         barrier()
         return total
 

@@ -1,13 +1,13 @@
 """The one function of a program's host code, which initializes it, resets it or calls it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from tilewright.codegen.common.context import Context, Tensor
 from tilewright.codegen.host.arguments import check_arguments
 from tilewright.codegen.host.launches import Launches
 from tilewright.codegen.host.translation import Program, Translation, View, acquire, stop_if_failed
-from tilewright.core.unit import ENTRY
 from tilewright.mlir import ir, ops
 from tilewright.mlir.procedures import Procedure, Word, call_at, give, when, word
 from tilewright.mlir.records import WORD, Cell
@@ -26,20 +26,23 @@ class Host:
         launches: Launches,
         constants: Mapping[ir.Operation, int],
     ) -> None:
-        self._module, self._manifest, self._signature = module, manifest, manifest.signature
-        signature, self._globals = manifest.signature, ops.walk(module, "util.global")
-        self._results = signature.results[: len(signature.results) - len(signature.state)]
-        first = len(signature.state) + sum(len(each.shape) for each in self._results)
+        self._module, self._views = module, manifest.by_entry()
+        # All entry points have the same state.
+        self._signature, self._globals = manifest.signature, ops.walk(module, "util.global")
+        ranks = (sum(len(x.shape) for x in _results(each)) for each in self._views.values())
+        first = len(self._signature.state) + max(ranks)
         places = {ops.symbol_name(op): at for at, op in enumerate(self._globals, first)}
         self._words = first + len(places)
         self._program = Program(ir.SymbolTable(module), launches, places, constants)
 
     def define(self) -> Procedure:
-        entries = {
-            Entry.INITIALIZE: Procedure("initialize", self._initialize, Context, Tensor, Tensor),
-            Entry.RESET: Procedure("reset", self._reset, Context, Tensor, Tensor),
-            Entry.MAIN: Procedure(ENTRY, self._main, Context, Tensor, Tensor),
+        bodies: dict[int, tuple[str, Callable[..., None]]] = {
+            Entry.INITIALIZE: ("initialize", self._initialize),
+            Entry.RESET: ("reset", self._reset),
         }
+        for number, (name, view) in enumerate(self._views.items(), Entry.MAIN):
+            bodies[number] = f"entry.{name}", partial(self._call, view)
+        entries = {at: Procedure(*each, Context, Tensor, Tensor) for at, each in bodies.items()}
         self._restore = Procedure("restore", self._restore_values, Context)
 
         def choose(context: Word, entry: Word, inputs: Word, results: Word) -> None:
@@ -81,37 +84,39 @@ class Host:
             function = self._program.symbols[INITIAL_STATE].operation
             Translation(self._program, context).inline(function, [], finish)
 
-    def _main(self, context: Context, inputs: Tensor, results: Tensor) -> None:
-        shapes, known = check_arguments(context, self._signature, inputs, results)
+    def _call(self, manifest: Manifest, context: Context, inputs: Tensor, results: Tensor) -> None:
+        shapes, known = check_arguments(context, manifest.signature, inputs, results)
         arguments, aligned = list[View](), Cell.holding(*[0] * len(shapes))
-        for at, (spec, shape) in enumerate(zip(self._signature.inputs, shapes, strict=True)):
+        for at, (spec, shape) in enumerate(zip(manifest.signature.inputs, shapes, strict=True)):
             length = math.prod(shape, start=word(spec.dtype.numpy.itemsize))
             aligned[at].set(given := inputs[at].data)
-            with when((given & self._manifest.alignments[at] - 1).differs(0) | given.equals(0)):
+            with when((given & manifest.alignments[at] - 1).differs(0) | given.equals(0)):
                 aligned[at].set(
                     call_at(context.acquire, context, Step.ARGUMENT, length, aligned, at)
                 )
                 call_at(context.copy, context, aligned[at].get(), given, length)
             arguments.append(View(aligned[at].get(), shape, length))
-        translation = Translation(self._program, context, self._program.launches.estimate(known))
-        function, operands = (
-            self._program.symbols[ENTRY].operation,
+        cycles = self._program.launches.estimate(manifest.dispatches, known)
+        Translation(self._program, context, cycles).inline(
+            self._program.symbols[manifest.entry].operation,
             arguments + self._state(context),
+            partial(self._finish, manifest, context, results),
         )
-        translation.inline(function, operands, lambda views: self._finish(context, views, results))
 
-    def _finish(self, context: Context, views: Sequence[View], results: Tensor) -> None:
+    def _finish(
+        self, manifest: Manifest, context: Context, results: Tensor, views: Sequence[View]
+    ) -> None:
         """A result that shares memory is copied first, since the state is about to change."""
-        addresses = [each.address for each in views]
-        for at in self._manifest.borrowed:
+        addresses, specs = [each.address for each in views], _results(manifest)
+        for at in manifest.borrowed:
             addresses[at] = acquire(
                 context, Step.RESULT, views[at].length, addresses + [x.address for x in views]
             )
             call_at(context.copy, context, addresses[at], views[at].address, views[at].length)
-        for own, new in zip(self._state(context), addresses[len(self._results) :], strict=True):
+        for own, new in zip(self._state(context), addresses[len(specs) :], strict=True):
             call_at(context.copy, context, own.address, new, own.length)
         shapes = Cell(context.globals)[len(self._signature.state)]
-        for at, (spec, view) in enumerate(zip(self._results, views, strict=False)):
+        for at, (spec, view) in enumerate(zip(specs, views, strict=False)):
             result = results[at]
             result.data, result.dtype = addresses[at], DTYPE_CODES[spec.dtype.name]
             result.rank, result.shape = len(view.shape), shapes
@@ -129,6 +134,12 @@ class Host:
             )
             for at, spec in enumerate(specs)
         ]
+
+
+def _results(manifest: Manifest) -> list[TensorSpec]:
+    """Those that the caller gets."""
+    results = manifest.signature.results
+    return results[: len(results) - len(manifest.signature.state)]
 
 
 def _static_length(spec: TensorSpec) -> int:

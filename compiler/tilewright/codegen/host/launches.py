@@ -29,10 +29,11 @@ class Launches:
     addresses: Mapping[str, int]
     """In the kernels' library."""
     dispatches: Sequence[DispatchInfo]
+    """Of all the entry points."""
     lanes: int
     _procedures: dict[str, Procedure] = field(default_factory=dict)
 
-    def estimate(self, known: formulas.Known) -> list[Word]:
+    def estimate(self, dispatches: Sequence[DispatchInfo], known: formulas.Known) -> list[Word]:
         """The cycles of each dispatch, on one core. A mask is taken to hide nothing."""
         known = {**known, **dict.fromkeys((KEYS_SEEN, KEYS_READ), formulas.real(2.0**62))}
 
@@ -42,7 +43,7 @@ class Launches:
             value = formulas.evaluate(formula, known)
             return word(_UNKNOWN_CYCLES) if value is None else formulas.whole(value)
 
-        texts = list(map(self._formula, self.dispatches))
+        texts = list(map(self._formula, dispatches))
         emitted = {text: cycles(text) for text in dict.fromkeys(texts)}
         return [emitted[text] for text in texts]
 

@@ -1,7 +1,8 @@
 """The functions of an exported library. `export/templates/header.h` documents them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.codegen.common.context import MESSAGE_BYTES, Tensor
 from tilewright.codegen.library import arena, calls, weight_file
@@ -31,7 +32,8 @@ from tilewright_runtime.native.images import flatten
 from tilewright_runtime.signature import Signature
 
 MAX_RANK = 12
-FUNCTIONS = ("create", "main", "reset", "destroy", "last_error", "target")
+FUNCTIONS = ("create", "reset", "seed", "destroy", "last_error", "target")
+"""Besides one for each entry point."""
 
 # Arm's code finds its constants by their pages.
 _PAGE = 4096
@@ -76,19 +78,22 @@ class _Program(Record):
 @dataclass(frozen=True)
 class Interface:
     name: str
-    signature: Signature
+    entries: Mapping[str, tuple[int, Signature]]
+    """Each with its number in the host code."""
     codes: Sequence[Code]
     """The best first."""
     weights: Weights
 
     def export_all(self) -> None:
         destroy = Procedure("c.destroy", self._destroy, _Program)
-        functions = (
-            Procedure("c.create", lambda *x: self._create(destroy, *x), Cell, as_int),
-            Procedure("c.main", self._main, _Program, _CTensor, _CTensor),
-            *(_reset, destroy, _last_error, _target),
-        )
-        for name, function in zip(FUNCTIONS, functions, strict=True):
+        create = Procedure("c.create", lambda *x: self._create(destroy, *x), Cell, as_int)
+        generator = next(iter(self.entries.values()))[1].generator
+        seed = Procedure("c.seed", partial(_seed, generator), _Program, word)
+        functions = [create, _reset, seed, destroy, _last_error, _target]
+        for name, (number, signature) in self.entries.items():
+            body = partial(_call, number, signature)
+            functions.append(Procedure(f"c.entry.{name}", body, _Program, _CTensor, _CTensor))
+        for name, function in zip([*FUNCTIONS, *self.entries], functions, strict=True):
             function.export(f"{self.name}_{name}")
 
     def _create(self, destroy: Procedure, place: Cell, threads: Word) -> None:
@@ -153,42 +158,49 @@ class Interface:
                 external("munmap", program.mapping, self.weights.length)
             external("free", program)
 
-    def _main(self, program: _Program, given: _CTensor, wanted: _CTensor) -> None:
-        signature = self.signature
-        counts = len(signature.inputs), len(signature.outputs)
-        changed = [at for at in signature.updates if at < counts[0]]
-        inputs, results = Tensor.on_stack(counts[0]), Tensor.on_stack(counts[1] + len(changed))
-        context = _lock(program)
-        for array, length in zip((given, wanted), counts, strict=True):
-            with when(array.address.equals(0) & (word(length) > 0)):
-                fail(context, Status.BAD_ARGUMENT, "the inputs or the outputs are null", 0, 0)
-                give(_unlock(context))
-        _describe(given, inputs, counts[0])
-        _describe(wanted, results, counts[1])
-        buffers = Cell.on_stack(max(1, counts[1]))
-        # An output that still points to the last call's result has no buffer of the caller's.
-        for at in count(counts[1]):
-            for block in arena.blocks_of(context):
-                with when(block.holds(results[at].data)):
-                    results[at].data = 0
-            buffers[at].set(results[at].data)
-        # An input may be such a result, which this call must then not overwrite.
-        _add_holders(context, inputs, counts[0], 1)
-        calls.run(context, Entry.MAIN, inputs, results)
-        _add_holders(context, inputs, counts[0], -1)
-        for position, spec in enumerate(
-            [*signature.outputs, *(signature.inputs[x] for x in changed)]
-        ):
-            size, own = spec.dtype.numpy.itemsize, results[position]
-            with when(context.status.equals(0)):
-                if position < counts[1]:
-                    _deliver(
-                        context, own, wanted[position], buffers[position].get(), size, position
-                    )
-                else:
-                    argument = given[changed[position - counts[1]]]
-                    _deliver(context, own, argument, argument.data, size, position)
-        give(_unlock(context))
+
+def _call(
+    entry: int, signature: Signature, program: _Program, given: _CTensor, wanted: _CTensor
+) -> None:
+    counts = len(signature.inputs), len(signature.outputs)
+    changed = [at for at in signature.updates if at < counts[0]]
+    inputs, results = Tensor.on_stack(counts[0]), Tensor.on_stack(counts[1] + len(changed))
+    context = _lock(program)
+    for array, length in zip((given, wanted), counts, strict=True):
+        with when(array.address.equals(0) & (word(length) > 0)):
+            fail(context, Status.BAD_ARGUMENT, "the inputs or the outputs are null", 0, 0)
+            give(_unlock(context))
+    _describe(given, inputs, counts[0])
+    _describe(wanted, results, counts[1])
+    buffers = Cell.on_stack(max(1, counts[1]))
+    # An output that still points to the last call's result has no buffer of the caller's.
+    for at in count(counts[1]):
+        for block in arena.blocks_of(context):
+            with when(block.holds(results[at].data)):
+                results[at].data = 0
+        buffers[at].set(results[at].data)
+    # An input may be such a result, which this call must then not overwrite.
+    _add_holders(context, inputs, counts[0], 1)
+    calls.run(context, entry, inputs, results)
+    _add_holders(context, inputs, counts[0], -1)
+    for position, spec in enumerate([*signature.outputs, *(signature.inputs[x] for x in changed)]):
+        size, own = spec.dtype.numpy.itemsize, results[position]
+        with when(context.status.equals(0)):
+            if position < counts[1]:
+                _deliver(context, own, wanted[position], buffers[position].get(), size, position)
+            else:
+                argument = given[changed[position - counts[1]]]
+                _deliver(context, own, argument, argument.data, size, position)
+    give(_unlock(context))
+
+
+def _seed(generator: int | None, program: _Program, seed: Word) -> None:
+    context = _lock(program)
+    if generator is not None:
+        state = Cell(Cell(context.globals)[generator].get())
+        state[0].set(seed)
+        state[1].set(0)
+    give(_unlock(context))
 
 
 def _embed(library: bytes) -> Word:

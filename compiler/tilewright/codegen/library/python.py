@@ -23,7 +23,7 @@ from tilewright.mlir.procedures import (
     zeros,
 )
 from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
-from tilewright_runtime.native.abi import DTYPE_CODES, PYTHON, Entry, Status
+from tilewright_runtime.native.abi import DTYPE_CODES, PYTHON, Status
 
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _DLPACK_CPU, _BIG_ENDIAN = 1, ord(">")
@@ -66,6 +66,7 @@ class _Binding(Record):
     input_count = Field()
     result_count = Field()
     none = Field()
+    entry = Field()
 
 
 def export_all() -> None:
@@ -144,7 +145,7 @@ def call(bound: Word, arguments: Word) -> None:
         thread = external("PyEval_SaveThread")
         external("pthread_mutex_lock", context.mutex)
         context.hook, context.hook_data, context.cycles = _check_in, thread, 0
-        status = calls.run(context, Entry.MAIN, inputs, results)
+        status = calls.run(context, binding.entry, inputs, results)
         context.hook = 0
         external("PyEval_RestoreThread", thread)
         with when(status.differs(Status.BAD_ARGUMENT)):

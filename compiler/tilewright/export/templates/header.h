@@ -43,24 +43,31 @@ typedef struct {{ name }}_program {{ name }}_program;
  * and 0 takes as many as the process may use. On failure, *program is null. */
 int {{ name }}_create({{ name }}_program **program, int threads);
 
-/* Calls the model. Both arguments are arrays.
- *
-{% for spec in signature.inputs %}
- *   inputs[{{ loop.index0 }}]   {{ spec.name | comment }}: {{ spec | comment }}{{ ", which the call changes" if loop.index0 in signature.updates else "" }}{{ ", copied unless it is aligned to %d bytes" % alignments[loop.index0] if alignments[loop.index0] > spec.dtype.numpy.itemsize else "" }}
-{% endfor %}
-{% for output, spec in outputs %}
- *   outputs[{{ loop.index0 }}]  {{ output | comment }}: {{ spec | comment }}
-{% endfor %}
+/* The next {{ "function calls" if entries | length == 1 else "functions call" }} the model. Both arguments are arrays.
  *
  * An output whose data is null is filled in, and lies in the program's memory until its next call.
  * Such an output can be passed again as it is, or as an input. Any other is a buffer of yours, whose
  * dtype and shape must be the result's.
  *
  * Calls of one program take turns. Threads that share one must pass buffers of their own. */
-int {{ name }}_main({{ name }}_program *program, const tw_tensor *inputs, tw_tensor *outputs);
+{% for entry in entries %}
+
+/*
+{% for spec in entry.signature.inputs %}
+ *   inputs[{{ loop.index0 }}]   {{ spec.name | comment }}: {{ spec | comment }}{{ ", which the call changes" if loop.index0 in entry.signature.updates else "" }}{{ ", copied unless it is aligned to %d bytes" % entry.alignments[loop.index0] if entry.alignments[loop.index0] > spec.dtype.numpy.itemsize else "" }}
+{% endfor %}
+{% for output, spec in entry.outputs %}
+ *   outputs[{{ loop.index0 }}]  {{ output | comment }}: {{ spec | comment }}
+{% endfor %}
+ */
+int {{ name }}_{{ entry.name }}({{ name }}_program *program, const tw_tensor *inputs, tw_tensor *outputs);
+{% endfor %}
 
 /* Gives the model's state the values that it had at compile time. */
 int {{ name }}_reset({{ name }}_program *program);
+
+/* Starts the model's random numbers anew. The seed is 0 at first, and after a reset. */
+int {{ name }}_seed({{ name }}_program *program, uint64_t seed);
 
 /* A null program is ignored. */
 void {{ name }}_destroy({{ name }}_program *program);

@@ -12,12 +12,20 @@ import torch._refs.nn.functional  # importing these registers their decompositio
 import torch._refs.special
 from torch._decomp import decomposition_table
 
+from tilewright.frontend.custom_operators import REGISTERED
 from tilewright.frontend.decompositions import (  # noqa: F401
+    complex_numbers,
     contractions,
+    control_flow,
     elementwise,
+    experts,
+    fourier,
     indexing,
+    linear_algebra,
     networks,
     quantized,
+    random,
+    recurrent,
     reductions,
     resampling,
     selection,
@@ -36,7 +44,7 @@ class Unsupported(NotImplementedError):
 
 def find_decomposition(operator: Any) -> Callable[..., Any]:
     keys = operator, operator.overloadpacket, operator._schema.name
-    if found := next(filter(None, map(OURS.get, keys)), None):
+    if found := REGISTERED.get(operator) or next(filter(None, map(OURS.get, keys)), None):
         return found
     # The table's entries for composite operators are never used by PyTorch, and some are wrong.
     if operator._can_decompose():

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tilewright.frontend.decompositions.registry import OURS, aten, computing_type
+from tilewright.frontend.decompositions.registry import OURS, aten, computing_type, is_integral
 from tilewright.frontend.recording import primitives
 
 Labels = list[Hashable]
@@ -123,7 +123,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _add_scaled(sums: Tensor, bias: Tensor, beta: Any, alpha: Any) -> Tensor:
-    if not sums.is_floating_point():
+    if is_integral(sums.dtype):
         alpha, beta = int(alpha), int(beta)
     if alpha != 1:
         sums = sums * alpha
@@ -195,6 +195,6 @@ OURS.update(
         aten.mm.default: _matmul,
         aten.mv.default: _matmul,
         aten.tensordot.default: _tensordot,
-        aten.vdot.default: _matmul,
+        aten.vdot.default: lambda a, b: _matmul(a.conj(), b),
     }
 )

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, prims, widened
+from tilewright.frontend.decompositions.registry import (
+    OURS,
+    aten,
+    decomposes,
+    is_integral,
+    prims,
+    widened,
+)
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.traced import CURRENT
 from tilewright.mlir.numerics.pointwise import POINTWISE
@@ -36,7 +43,7 @@ def _compare(name: str, a: Any, b: Any) -> Tensor:
 
 def _divide(name: str, a: Any, b: Any) -> Tensor:
     result = primitives.pointwise(name, a, b)
-    if not result.is_floating_point() and not (isinstance(b, int) and b):
+    if is_integral(result.dtype) and not (isinstance(b, int) and b):
         divisor = b if isinstance(b, Tensor) else torch.full_like(result, b)
         primitives.check(divisor.expand(result.shape) != 0, "integer division by zero")
     return result
@@ -92,6 +99,8 @@ def copysign(x: Tensor, sign: Any) -> Tensor:
 
 @decomposes(aten.angle)
 def angle(x: Tensor) -> Tensor:
+    if x.is_complex():
+        return x.imag.atan2(x.real)
     x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
     return torch.where(x.isnan(), x, torch.zeros_like(x).masked_fill(x < 0, torch.pi))
 
@@ -99,8 +108,9 @@ def angle(x: Tensor) -> Tensor:
 @decomposes(aten.ldexp)
 def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     dtype = torch.result_type(x, exponent)
-    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
-    return (x.double() * torch.exp2(exponent.double())).to(dtype)
+    dtype = torch.get_default_dtype() if is_integral(dtype) else dtype
+    wide = torch.promote_types(dtype, torch.float64)
+    return (x.to(wide) * torch.exp2(exponent.to(wide))).to(dtype)
 
 
 @decomposes(prims.frexp)
@@ -123,6 +133,21 @@ def polygamma(order: int, x: Tensor) -> Tensor:
     dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
     factor = torch.lgamma(x.new_full([], order + 1, dtype=torch.float64)).exp()
     return ((-1) ** (order + 1) * factor * torch.special.zeta(order + 1, x.double())).to(dtype)
+
+
+def _bessel(name: str, x: Tensor) -> Tensor:
+    return primitives.pointwise(name, x.to(torch.result_type(x, 1.0)))
+
+
+for _name in ("bessel_y0", "bessel_y1"):
+    OURS[getattr(aten, f"special_{_name}").default] = partial(_bessel, _name)
+for _name in ("bessel_i0", "bessel_i1"):
+    OURS[getattr(aten, f"special_modified_{_name}").default] = partial(_bessel, _name)
+
+
+@decomposes(prims.spherical_bessel_j0)
+def spherical_bessel_j0(x: Tensor) -> Tensor:
+    return (x.sin() / x).masked_fill(x == 0, 1).masked_fill(x.isinf(), 0)
 
 
 decomposes(prims.convert_element_type)(primitives.convert)
@@ -187,11 +212,16 @@ def iota(length: Any, *, start: Any, step: Any, dtype: torch.dtype, **_: Any) ->
     return (primitives.iota(length) * step + start).to(dtype)
 
 
+def _spacing_type(*ends: Any) -> torch.dtype:
+    is_complex = any(x.is_complex() if torch.is_tensor(x) else type(x) is complex for x in ends)
+    return torch.get_default_dtype().to_complex() if is_complex else torch.get_default_dtype()
+
+
 @decomposes(aten.linspace)
 def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -> Tensor:
     """Integers are spaced in f64, between ends that are truncated first."""
-    dtype = dtype or torch.get_default_dtype()
-    if dtype.is_floating_point:
+    dtype = dtype or _spacing_type(start, end)
+    if not is_integral(dtype):
         return torch._refs.linspace(start, end, steps, dtype=dtype, device="cpu")
     start, end = (x.to(dtype).double() if isinstance(x, Tensor) else int(x) for x in (start, end))
     return torch._refs.linspace(start, end, steps, dtype=torch.float64, device="cpu").to(dtype)
@@ -199,9 +229,11 @@ def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -
 
 @decomposes(aten._local_scalar_dense, aten.item, prims.item)
 def item(x: Any) -> Any:
-    if x.constant is not None:
+    if x.is_constant:
         with torch.utils._python_dispatch._disable_current_modes():
-            return x.constant.item()
+            return x.read_constant().item()
+    if x.is_complex():
+        raise NotImplementedError("it takes no complex numbers")
     wide = x.double() if x.is_floating_point() else x.long()
     number = CURRENT.get().symbols.unknown(primitives.read_scalar(wide))
     return number == 1 if x.dtype == torch.bool else number

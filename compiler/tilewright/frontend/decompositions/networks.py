@@ -29,8 +29,6 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """A row in which everything is masked gives zeros."""
-    if dropout:
-        raise NotImplementedError("its dropout is random; put the model in eval mode")
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = widened(query) @ widened(key).mT
@@ -40,7 +38,8 @@ def attention(
         scores = scores.masked_fill(is_later, -math.inf)
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return (aten._safe_softmax(scores, -1) @ widened(value)).to(query.dtype)
+    weights = F.dropout(aten._safe_softmax(scores, -1), dropout, training=dropout > 0)
+    return (weights @ widened(value)).to(query.dtype)
 
 
 @decomposes(aten._native_multi_head_attention)
@@ -129,8 +128,8 @@ def log_softmax(x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
 
 @decomposes(aten.logsumexp.default)
 def logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
-    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
-    largest = _along(widened(x), dims, "maximum").nan_to_num(math.nan, 0, 0)
+    x = x.to(torch.result_type(x, 1.0))
+    largest = _along(widened(x).real, dims, "maximum").nan_to_num(math.nan, 0, 0)
     result = (x - largest).exp().sum(dims, keepdim=True).log() + largest
     return (result if keepdim else result.squeeze(dims or list(range(x.dim())))).to(x.dtype)
 

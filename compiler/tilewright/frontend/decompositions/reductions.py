@@ -1,7 +1,7 @@
 """Sums, extremes and running totals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from tilewright.frontend.decompositions.registry import (
     aten,
     axis_of,
     decomposes,
+    doubled,
+    is_integral,
     positions,
     prims,
     take_along,
     widened,
 )
-from tilewright.frontend.decompositions.shapes import larger
 from tilewright.frontend.recording import primitives
 
 # Eager PyTorch sums pairwise. One running sum in f32 keeps up with that for about this many terms.
@@ -33,8 +34,8 @@ def _reduce(combiner: str, x: Tensor, axes: Sequence[int] | None, **_: Any) -> T
         torch._check(count > 0)
     if x.dtype == torch.bool:
         wide = x.int()
-    elif combiner == "add" and x.is_floating_point():
-        wide = wide if statically_known_true(count <= _SHORT_SUM) else x.double()
+    elif combiner == "add" and not statically_known_true(count <= _SHORT_SUM):
+        wide = doubled(x)
     return primitives.reduce(wide, axes, combiner).to(x.dtype)
 
 
@@ -72,6 +73,8 @@ def variance_and_mean(
 @decomposes(prims.var)
 def variance(x: Tensor, axes: Sequence[int], correction: Any = 1, **_: Any) -> Tensor:
     """In two passes, since the mean may dwarf the spread."""
+    if x.is_complex():
+        return variance(x.real, axes, correction) + variance(x.imag, axes, correction)
     axes = list(axes) if x.dim() else []
     count = math.prod(x.shape[axis] for axis in axes)
     deviations = x - centre(x, axes)
@@ -103,22 +106,17 @@ def _place_of_extreme(
     return _extreme(pick, x, dim, keepdim)[1]
 
 
-def _scan(combiner: str, x: Tensor, dim: int) -> Tensor:
+def _scan(combiner: str, x: Tensor, dim: int, widen: Callable[[Tensor], Tensor]) -> Tensor:
+    """The totals are kept in the type that `widen` gives."""
     if not x.dim():
         return x
-    moved = (x.int() if x.dtype == torch.bool else x).movedim(dim, -1)
-    # IREE's scan reads the first element even where there is none.
-    length = moved.shape[-1]
-    padded = aten.constant_pad_nd(moved, [0, larger(1 - length, 0)])
-    # It also keeps the totals of all but three leading axes on the stack.
-    rows = padded.reshape(math.prod(padded.shape[:-1]), padded.shape[-1])
-    totals = primitives.scan(rows, combiner).view(padded.shape)
-    return totals.narrow(-1, 0, length).movedim(-1, dim).to(x.dtype)
+    wide = x.int() if x.dtype == torch.bool else widen(x)
+    return primitives.scan(wide, axis_of(x, dim), combiner).to(x.dtype)
 
 
 def _accumulate(combiner: str, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
-    x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
-    return _scan(combiner, x.double() if x.is_floating_point() else x, dim).to(x.dtype)
+    x = x.to(dtype or (torch.int64 if is_integral(x.dtype) else x.dtype))
+    return _scan(combiner, x, dim, doubled)
 
 
 def _running_extreme(combiner: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -127,8 +125,8 @@ def _running_extreme(combiner: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor
         return x, torch.zeros_like(x, dtype=torch.int64)
     x, axis = primitives.computed_once(x), axis_of(x, dim)
     places = positions(x.shape[axis], axis, x.dim())
-    is_new = _is_match(x, _scan(combiner, widened(x), axis))
-    index = _scan("maximum", torch.where(is_new, places, 0), axis)
+    is_new = _is_match(x, _scan(combiner, x, axis, widened))
+    index = _scan("maximum", torch.where(is_new, places, 0), axis, widened)
     return take_along(x, axis, index), index
 
 

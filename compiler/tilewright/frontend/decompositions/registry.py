@@ -34,6 +34,15 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype == computing_type(x.dtype) else x.float()
 
 
+def is_integral(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def doubled(x: Tensor) -> Tensor:
+    """In double precision, unless it is integral."""
+    return x if is_integral(x.dtype) else x.to(torch.promote_types(x.dtype, torch.float64))
+
+
 def axis_of(x: Tensor, dim: int) -> int:
     """A tensor of rank 0 counts as having one axis."""
     return dim % max(x.dim(), 1)

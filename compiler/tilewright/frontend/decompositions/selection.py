@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright.frontend.decompositions.indexing import checked
-from tilewright.frontend.decompositions.registry import aten, decomposes
+from tilewright.frontend.decompositions.registry import aten, decomposes, doubled
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.symbols import Size, static
 
@@ -87,6 +87,29 @@ def histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
     index = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
     inside = ((x >= low) & (x <= high)).long()
     return index.new_zeros(bins).index_put([index], inside, accumulate=True).to(x.dtype)
+
+
+@decomposes(aten.histogram.bins_tensor)
+def histogram(
+    x: Tensor, edges: Tensor, *, weight: Tensor | None = None, density: bool = False
+) -> tuple[Tensor, Tensor]:
+    x, bins = x.flatten(), edges.shape[0] - 1
+    index = (torch.searchsorted(edges, x, right=True) - 1).clamp(0, bins - 1)
+    amounts = torch.ones_like(x) if weight is None else weight.flatten()
+    amounts = doubled(amounts.where((x >= edges[0]) & (x <= edges[-1]), 0))
+    totals = amounts.new_zeros(bins).index_put([index], amounts, accumulate=True)
+    return (totals / totals.sum() / edges.diff() if density else totals).to(x.dtype), edges
+
+
+@decomposes(aten.histogram.bin_ct)
+def even_histogram(x: Tensor, bins: int = 100, *, range: Any = None, **options: Any) -> Any:
+    if range is None and static(x.numel()) == 0:
+        range = (0, 1)
+    low, high = x.aminmax() if range is None else (x.new_full([], each) for each in range)
+    primitives.check(low.isfinite() & high.isfinite(), "the range of a histogram is not finite")
+    margin = (low == high) * 0.5
+    edges = torch.linspace(low - margin, high + margin, bins + 1, dtype=x.dtype)
+    return histogram(x, edges, **options)
 
 
 def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

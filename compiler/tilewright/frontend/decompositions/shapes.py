@@ -32,7 +32,7 @@ def _replaced(values: Sequence[Any], axis: int, value: Any) -> list[Any]:
 
 @decomposes(
     *(aten.alias, aten.clone, aten.contiguous, aten.detach, aten.lift_fresh, aten.lift_fresh_copy),
-    *(prims.clone, prims.view_of, prims.device_put, aten.conj_physical, aten._conj_physical),
+    *(prims.clone, prims.view_of, prims.device_put),
 )
 def same(x: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
     return x

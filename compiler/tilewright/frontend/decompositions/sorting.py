@@ -13,15 +13,16 @@ from tilewright.frontend.recording.symbols import Size
 Picked = tuple[Tensor, Tensor]
 """Values, and where they were."""
 
-_LARGEST = torch.iinfo(torch.int64).max
-
 
 def _keys(x: Tensor) -> Tensor:
+    """Of 32 bits, if those hold the values."""
+    dtype = torch.int32 if x.element_size() <= 4 and x.dtype != torch.uint32 else torch.int64
+    largest = torch.iinfo(dtype).max
     if not x.is_floating_point():
-        return x.long() ^ ~_LARGEST if x.dtype == torch.uint64 else x.long()
-    bits = x.double().view(torch.int64)
-    magnitude = bits & _LARGEST
-    return torch.where(bits < 0, -magnitude, magnitude).masked_fill(x.isnan(), _LARGEST)
+        return x.long() ^ ~largest if x.dtype == torch.uint64 else x.to(dtype)
+    bits = (x.float() if dtype == torch.int32 else x).view(dtype)
+    magnitude = bits & largest
+    return torch.where(bits < 0, -magnitude, magnitude).masked_fill(x.isnan(), largest)
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -32,12 +33,7 @@ def _rows(x: Tensor) -> Tensor:
 def stable_sort(
     x: Tensor, *, stable: Any = None, dim: int = -1, descending: bool = False
 ) -> Picked:
-    if not x.dim():
-        return x, torch.zeros_like(x, dtype=torch.int64)
-    keys = _keys(x).movedim(dim, -1)
-    order = primitives.argsort(_rows(~keys if descending else keys))
-    order = order.view(keys.shape).movedim(-1, dim)
-    return take_along(x, axis_of(x, dim), order), order
+    return topk(x, x.shape[dim] if x.dim() else 1, dim, descending)
 
 
 @decomposes(aten.sort.default)
@@ -47,8 +43,13 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Picked:
 
 @decomposes(aten.topk)
 def topk(x: Tensor, k: Size, dim: int = -1, largest: bool = True, _sorted: bool = True) -> Picked:
-    values, order = sort(x, dim, largest)
-    return (values.narrow(dim, 0, k), order.narrow(dim, 0, k)) if x.dim() else (values, order)
+    if not x.dim():
+        return x, torch.zeros_like(x, dtype=torch.int64)
+    torch._check(k <= x.shape[dim])
+    keys = _keys(x).movedim(dim, -1)
+    order = primitives.argsort(_rows(~keys if largest else keys), k)
+    order = order.view(*keys.shape[:-1], k).movedim(-1, dim)
+    return take_along(x, axis_of(x, dim), order), order
 
 
 def _at_rank(x: Tensor, dim: int, keepdim: bool, choose: Any) -> Picked:
@@ -133,7 +134,7 @@ def searchsorted(
     queries = _keys(x).view(1, x.numel()) if boundaries.dim() == 1 else _rows(_keys(x))
     right = right or side == "right"
     counts = primitives.count_less(keys, queries + right)
-    is_last = (queries == _LARGEST) & (right or x.is_floating_point())
+    is_last = (queries == torch.iinfo(queries.dtype).max) & (right or x.is_floating_point())
     counts = counts.masked_fill(is_last, keys.shape[1]).view(x.shape)
     return counts.int() if out_int32 else counts
 

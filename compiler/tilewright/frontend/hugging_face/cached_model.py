@@ -1,16 +1,16 @@
 """One module around any causal language model, whose forward it calls unchanged."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import transformers as hf
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tilewright.frontend.export import summary
-from tilewright.frontend.hugging_face.checkpoints import computed_buffers, not_causal
+from tilewright.frontend.hugging_face.checkpoints import not_causal
+from tilewright.frontend.hugging_face.slots import Slots
+from tilewright.frontend.hugging_face.widened import Widened
 from tilewright_runtime import CompileError
 
 # In a causal model, only rounding lets a later token move an earlier one's logits. This is a share
@@ -18,62 +18,38 @@ from tilewright_runtime import CompileError
 _ROUNDING = 0.02
 
 
-class CachedModel(torch.nn.Module):
+class CachedModel(Widened):
     """Computes in f32, and keeps each layer's keys and values in buffers of `context` slots."""
 
-    def __init__(self, name: str, model: Any, context: int) -> None:
-        super().__init__()
-        layers = _observed_cache(name, model)
-        self.model, self._computed = model, computed_buffers(model)
-        self.cache = torch.nn.ModuleList(_Slots(layer, context) for layer in layers)
+    def __init__(self, name: str, model: Any, context: int, kind: str | None = None) -> None:
+        layers = observed_cache(name, model)
+        super().__init__(model)
+        self.cache = torch.nn.ModuleList(Slots(layer, context, kind) for layer in layers)
         self.context = context
-        self._keywords = set(inspect.signature(model.forward).parameters)
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """From i64[1, T] and i64[T] to the last position's logits, f32[1, vocabulary]."""
-        cache = _Cache(self.cache, positions)
-        offered = {
-            "cache" if "cache" in self._keywords else "past_key_values": cache,
-            "position_ids": positions[None],
-            "use_cache": True,
-            "logits_to_keep": 1,
-        }
-        keywords = {key: value for key, value in offered.items() if key in self._keywords}
-        # Only traced, so no weight is ever held in f32. A tied one is listed and converted once.
-        stored = (*self.model.named_parameters(), *self.model.named_buffers())
-        wide = {
-            name: tensor.float()
-            for name, tensor in stored
-            if tensor.is_floating_point() and tensor.dtype != torch.float32
-        }
-        output = torch.func.functional_call(self.model, wide | self._computed, tokens, keywords)
-        return output.logits[:, -1]
-
-
-class _Slots(torch.nn.Module):
-    def __init__(self, observed: Any, context: int) -> None:
-        super().__init__()
-        for name in ("keys", "values"):
-            batch, heads, _, size = getattr(observed, name).shape
-            # Unlike torch's zeros, numpy's take no memory until they are written.
-            zeros = np.zeros((batch, heads, context, size), np.float32)
-            self.register_buffer(name, torch.from_numpy(zeros))
+        keywords = self.accepted(
+            cache=_Cache(self.cache, positions),
+            position_ids=positions[None],
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        return self.in_f32(tokens, **keywords).logits[:, -1]
 
 
 class _Cache(hf.Cache):
     """Slot i holds position i in every layer, so a sliding window is a matter of the mask."""
 
-    def __init__(self, slots: Sequence[_Slots], positions: torch.Tensor) -> None:
+    def __init__(self, slots: Sequence[Slots], positions: torch.Tensor) -> None:
         super().__init__(layers=[])
         self._slots, self._positions = slots, positions
 
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *_args: Any, **_kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        slots = self._slots[layer_idx]
-        slots.keys.index_copy_(2, self._positions, keys)
-        slots.values.index_copy_(2, self._positions, values)
-        return slots.keys, slots.values
+        self._slots[layer_idx].write(self._positions, keys, values)
+        return self._slots[layer_idx].read()
 
     def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
         return self._positions[0]
@@ -86,7 +62,7 @@ class _Cache(hf.Cache):
         return self._slots[layer_idx].keys.shape[2], 0
 
 
-def _observed_cache(name: str, model: Any) -> list[Any]:
+def observed_cache(name: str, model: Any) -> list[Any]:
     """The layers of the cache that the model makes for itself, on two tokens."""
     try:
         with torch.no_grad():

@@ -1,10 +1,14 @@
-"""Loads a causal language model without rounding it, and never runs the checkpoint's code."""
+"""Tells what a checkpoint is, loads it without rounding, and never runs its code."""
 
 import contextlib
 import json
 import sys
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,62 @@ from transformers.modeling_utils import load_state_dict
 
 from tilewright.frontend.export import summary
 from tilewright_runtime import CompileError, UsageError
+
+MODULES = "modules.json"
+"""The list of a sentence-transformers checkpoint."""
+
+
+class Kind(Enum):
+    CAUSAL = auto()
+    TEXT_TO_TEXT = auto()
+    SPEECH = auto()
+    EMBEDDING = auto()
+    OTHER = auto()
+
+
+_CLASSES = {
+    Kind.CAUSAL: hf.MODEL_FOR_CAUSAL_LM_MAPPING,
+    Kind.TEXT_TO_TEXT: hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    Kind.SPEECH: hf.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+    Kind.EMBEDDING: hf.MODEL_FOR_TEXT_ENCODING_MAPPING,
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """A folder, or a name on the hub."""
+    config: Any
+    kind: Kind
+
+    def load(self, dtype: torch.dtype | str = "auto", is_as_saved: bool = False) -> Any:
+        """transformers gives all weights one type, so a checkpoint with several becomes f32."""
+        self.config.dtype = None  # the weights' own counts, and not what the configuration claims
+        generation, is_bare = _generation_config(self.name), self.kind is Kind.EMBEDDING
+        load = partial(_load_as, self.name, self.config, self._class(is_as_saved))
+        model = load(dtype, is_bare and not is_as_saved)
+        if model.dtype.itemsize < 4 and _stored_types(self.name) - {model.dtype}:
+            del model
+            model = load(torch.float32, is_bare)
+        if generation:
+            model.generation_config = generation
+        return model
+
+    def without_task(self) -> CompileError:
+        kind = self._class(is_as_saved=True)
+        return CompileError(
+            f"{self.name} is not a causal language model: it is a {kind.__name__}, for which "
+            "there is no task such as generate, transcribe or embed. To compile its forward pass, "
+            f"give --input for each argument from {kind.main_input_name} on, or args in Python"
+        )
+
+    def _class(self, is_as_saved: bool) -> Any:
+        key, own = type(self.config), {} if is_as_saved else _CLASSES[self.kind]
+        saved = _saved_as(self.config) if is_as_saved else []
+        tables = (each[key] for each in (own, hf.MODEL_MAPPING) if key in each)
+        if (found := next(chain(saved, tables), None)) is None:
+            raise CompileError(f"transformers has no class for {self.name}, a {key.__name__}")
+        return found[0] if isinstance(found, tuple) else found
 
 
 @contextlib.contextmanager
@@ -34,7 +94,7 @@ def quiet() -> Iterator[None]:
                 hf.logging.enable_progress_bar()
 
 
-def locate(name: str) -> str:
+def _locate(name: str) -> str:
     """A folder, or else a name on the hub. What can only be a path is not looked up there."""
     if not name:
         raise UsageError("name a model on Hugging Face or a folder, as in hf:openai-community/gpt2")
@@ -48,8 +108,9 @@ def locate(name: str) -> str:
     return name
 
 
-def load_config(name: str) -> Any:
+def open_checkpoint(source: str) -> Checkpoint:
     """Refuses what it can before any weights are fetched."""
+    name = _locate(source)
     try:
         config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
@@ -63,46 +124,56 @@ def load_config(name: str) -> Any:
                 "load the model yourself, and pass a wrapper module to tw.compile"
             ) from error
         raise CompileError(f"cannot read the configuration of {name}: {summary(error)}") from error
-    # The causal classes also take BERT's weights and a classifier's, and make up what is missing.
-    saved_as = [getattr(hf, each) for each in config.architectures or () if hasattr(hf, each)]
-    if (
-        type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING
-        or config.is_encoder_decoder
-        or not all(getattr(each, "can_generate", bool)() for each in saved_as)
-    ):
-        raise not_causal(name, f"it is a {(config.architectures or [config.model_type])[0]}")
     if getattr(config, "quantization_config", None):
         raise CompileError(
             f"{name} is already quantized; compile the original model with the option weights"
         )
-    return config
+    return Checkpoint(name, config, _kind_of(name, config))
+
+
+def _kind_of(name: str, config: Any) -> Kind:
+    modules = read_json(name, MODULES)
+    if isinstance(modules, list) and "Pooling" in str(modules):
+        return Kind.EMBEDDING
+    # The classes that generate also take a classifier's weights, and make up what is missing.
+    if not all(getattr(each, "can_generate", bool)() for each in _saved_as(config)):
+        return Kind.OTHER
+    kinds = (Kind.TEXT_TO_TEXT, Kind.SPEECH) if config.is_encoder_decoder else (Kind.CAUSAL,)
+    return next((kind for kind in kinds if type(config) in _CLASSES[kind]), Kind.OTHER)
+
+
+def _saved_as(config: Any) -> list[Any]:
+    found = (getattr(hf, each, None) for each in config.architectures or ())
+    return [x for x in found if isinstance(x, type) and issubclass(x, hf.PreTrainedModel)]
 
 
 def not_causal(name: str, reason: str) -> CompileError:
     return CompileError(
-        f"{name} is not a causal language model: {reason}. hf: takes models such as Llama, Qwen, "
-        "Gemma and GPT-2; pass any other to tw.compile as a module, with example arguments"
+        f"{name} is not a causal language model: {reason}. Load it, and pass it to tw.compile as a "
+        "module, with example arguments"
     )
 
 
-def load_model(name: str, config: Any) -> Any:
-    """transformers gives all weights one type, so a checkpoint with several is loaded in f32."""
-    config.dtype = None  # the weights' own counts, and not what the configuration claims
-    generation, model = _generation_config(name), _load_as(name, config, "auto")
-    if model.dtype.itemsize < 4 and _stored_types(name) - {model.dtype}:
-        del model
-        model = _load_as(name, config, torch.float32)
-    model.generation_config = generation or model.generation_config
-    return model
+def find_file(name: str, file: str) -> str | None:
+    if Path(file).is_absolute() or ".." in Path(file).parts:
+        raise CompileError(f"{name} names the file {file}, which lies outside it")
+    if Path(name).is_dir():
+        return str(path) if (path := Path(name, file)).is_file() else None
+    return hf.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def read_json(name: str, file: str) -> Any:
+    """None if there is no such file. transformers would pass over one with a byte order mark."""
+    try:
+        return json.loads(Path(path).read_bytes()) if (path := find_file(name, file)) else None
+    except ValueError as error:
+        raise CompileError(f"cannot read the {file} of {name}: {summary(error)}") from error
 
 
 def _generation_config(name: str) -> Any:
-    """transformers passes over a file that it cannot read, such as one with a byte order mark."""
-    file = hf.utils.GENERATION_CONFIG_NAME
-    if not (path := hf.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)):
-        return None
+    stated = read_json(name, file := hf.utils.GENERATION_CONFIG_NAME)
     try:
-        return hf.GenerationConfig(**json.loads(Path(path).read_bytes()))
+        return None if stated is None else hf.GenerationConfig(**stated)
     except (ValueError, TypeError) as error:
         raise CompileError(f"cannot read the {file} of {name}: {summary(error)}") from error
 
@@ -116,15 +187,14 @@ def _stored_types(name: str) -> set[torch.dtype]:
     return {x.dtype for each in tables for x in each.values() if x.is_floating_point() and x.dim()}
 
 
-def _load_as(name: str, config: Any, dtype: torch.dtype | str) -> Any:
-    has_sdpa = hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
+def _load_as(name: str, config: Any, kind: Any, dtype: torch.dtype | str, is_bare: bool) -> Any:
     try:
-        model, report = hf.AutoModelForCausalLM.from_pretrained(
+        model, report = kind.from_pretrained(
             name,
             config=config,
             dtype=dtype,
             # Left open, the configuration could name a kernel to download.
-            attn_implementation="sdpa" if has_sdpa else "eager",
+            attn_implementation="sdpa" if kind._supports_sdpa else "eager",
             experts_implementation=None,
             trust_remote_code=False,
             weights_only=True,
@@ -132,10 +202,12 @@ def _load_as(name: str, config: Any, dtype: torch.dtype | str) -> Any:
         )
     except Exception as error:
         raise CompileError(f"cannot load the weights of {name}: {summary(error)}") from error
-    if missing := report["missing_keys"]:
+    # Embeddings do not use an encoder's own pooler, and many checkpoints leave it out.
+    missing = {x for x in report["missing_keys"] if not (is_bare and x.startswith("pooler."))}
+    if missing:
         raise CompileError(
             f"{name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as "
-            f"{min(missing)}; name a complete checkpoint of a causal language model"
+            f"{min(missing)}; name a complete checkpoint"
         )
     return model.eval().requires_grad_(False)
 

@@ -1,68 +1,89 @@
-"""From a name on the hub or a folder to a unit that carries all that `generate` needs."""
+"""From a causal language model's checkpoint to a unit that carries all that `generate` needs."""
 
-import gc
+from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import transformers as hf
-from torch.export import ExportedProgram
+from torch.export import Dim
 
-from tilewright.core.unit import Unit
-from tilewright.frontend import export, frames, import_torch
-from tilewright.frontend.hugging_face import checkpoints
+from tilewright.core.unit import ENTRY, STATE_IS_CACHE, Unit
+from tilewright.frontend.caching import Caching
+from tilewright.frontend.entries import Entry
 from tilewright.frontend.hugging_face.cached_model import CachedModel
+from tilewright.frontend.hugging_face.checkpoints import Checkpoint
 from tilewright.frontend.hugging_face.generation_config import read_settings
+from tilewright.frontend.hugging_face.paged_model import PagedModel, paged
+from tilewright.frontend.hugging_face.tokenizer import NoTokenizer, load_tokenizer
+from tilewright.frontend.hugging_face.wrappers import import_wrapped
+from tilewright.frontend.signature import DimensionNames
+from tilewright.mlir import attributes
 from tilewright_runtime import UsageError
 from tilewright_runtime.language.description import Description
+from tilewright_runtime.language.paging import Piece
 
 DEFAULT_CONTEXT = 2048
 # Export takes a size of 1 for static, and a range that ends at 2 too.
 _EXAMPLE_TOKENS, _MIN_CONTEXT = 2, 3
 _COUNT = "count"
-_TOKENIZER_FILES = ("token*", "vocab*", "*.model", "tekken.json")
 
 
-def import_language_model(name: str, context: int | None) -> Unit:
-    with checkpoints.quiet():
-        unit, description = _import(checkpoints.locate(name), context)
-    description.warn_of_ignored()
-    gc.collect()  # a trace is full of cycles, which would hold the model through the link stage
+class Wrapped(NamedTuple):
+    entry: Entry
+    names: DimensionNames
+    description: Description
+
+
+def import_language_model(checkpoint: Checkpoint, caching: Caching) -> Unit:
+    entry, names, description = wrap(checkpoint, caching)
+    unit = import_wrapped(checkpoint.name, {ENTRY: entry}, {ENTRY: names})
+    attributes.put(unit.op, STATE_IS_CACHE, True)
+    for file, contents in description.to_attachments().items():
+        unit.weights.attach(file, contents)
     return unit
 
 
-def export_language_model(name: str, context: int | None) -> tuple[CachedModel, ExportedProgram]:
-    """`name` is one that `checkpoints.locate` gave."""
-    config = checkpoints.load_config(name)
-    context = _checked_context(name, config.get_text_config(), context)
-    model = checkpoints.load_model(name, config)
-    examples = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.int64), torch.arange(_EXAMPLE_TOKENS)
-    count = torch.export.Dim(_COUNT, max=context)
-    shapes = {1: count}, {0: count}
-    cached = CachedModel(name, model, context)
-    exported = export.export(cached, examples, {}, shapes)
-    frames.unwrap_paths(exported, "model")
-    return cached, exported
-
-
-def _import(name: str, context: int | None) -> tuple[Unit, Description]:
-    cached, exported = export_language_model(name, context)
-    names = {(0, 1): _COUNT, (1, 0): _COUNT}
-    unit = import_torch.import_torch(exported, Path(name).resolve().name, names)
-    description = describe(name, cached.model, cached.context)
-    defaults, ignored = read_settings(cached.model.generation_config, bool(description.tokenizer))
-    description = replace(description, defaults=defaults, ignored=ignored)
-    for file, contents in description.to_attachments().items():
-        unit.weights.attach(file, contents)
-    return unit, description
-
-
-def _checked_context(name: str, config: Any, context: int | None) -> int:
+def wrap(checkpoint: Checkpoint, caching: Caching) -> Wrapped:
+    name, config = checkpoint.name, checkpoint.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
+    context, model = checked_context(name, config, caching.context, limit), checkpoint.load()
+    if caching.streams is not None:
+        module = paged(name, model, context, caching.streams, caching.cache)
+        return Wrapped(
+            *_step(module), replace(describe(name, model, context), paging=module.paging)
+        )
+    examples = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.int64), torch.arange(_EXAMPLE_TOKENS)
+    cached, count = CachedModel(name, model, context, caching.cache), Dim(_COUNT, max=context)
+    entry = Entry(cached, examples, None, ({1: count}, {0: count}))
+    return Wrapped(entry, {(0, 1): _COUNT, (1, 0): _COUNT}, describe(name, model, context))
+
+
+def _step(module: PagedModel) -> tuple[Entry, DimensionNames]:
+    paging = module.paging
+    tables = [[0] * _EXAMPLE_TOKENS * paging.table_step] * len(paging.pools)
+    pieces = [Piece([0] * 3, 0, tables, 3), Piece([0] * 5, 0, tables, 1)]
+    single, piece, wanted = Dim("singles", min=0), Dim("piece", min=0), Dim("wanted", min=1)
+    width = paging.table_step * Dim("blocks", min=1)
+    shapes = (
+        *({0: single}, {0: single}, {1: single, 2: width}),
+        *({0: piece}, {0: piece}, {1: width}),
+        {0: wanted},
+    )
+    examples = list(map(torch.from_numpy, paging.arguments(pieces)))
+    return Entry(module, examples, None, shapes), {
+        (0, 0): "singles",
+        (3, 0): "piece",
+        (6, 0): "wanted",
+    }
+
+
+def checked_context(
+    name: str, config: Any, context: int | None, limit: int | None, usual: int = DEFAULT_CONTEXT
+) -> int:
+    """`usual` is for a model that has no limit of its positions."""
     switch = _long_rope_switch(config)
     if context is None:
-        return min(filter(None, (DEFAULT_CONTEXT, limit, switch)))
+        return min(filter(None, (DEFAULT_CONTEXT, limit or usual, switch)))
     if not isinstance(context, int) or context < _MIN_CONTEXT:
         raise UsageError(f"context must be an integer of at least {_MIN_CONTEXT}, got {context!r}")
     if switch and context > switch:
@@ -87,23 +108,24 @@ def _long_rope_switch(config: Any) -> int | None:
     return min((each["original_max_position_embeddings"] for each in long), default=None)
 
 
-def describe(name: str, model: Any, context: int) -> Description:
+def describe(name: str, model: Any, context: int, handled: Collection[str] = ()) -> Description:
+    """`handled` names settings of the checkpoint that the caller follows."""
     ends = _token_ids(model.generation_config.eos_token_id)
-    bare = Description(context, sorted(ends), why_no_tokenizer="the checkpoint had none")
-    folder = Path(name)
-    if folder.is_dir() and not any(any(folder.glob(each)) for each in _TOKENIZER_FILES):
-        return bare
+    description = _with_tokenizer(name, context, ends)
+    if ends and model.config.is_encoder_decoder:  # only a chat needs its tokenizer's end token too
+        description = replace(description, end_tokens=sorted(ends))
+    defaults, ignored = read_settings(
+        model.generation_config, bool(description.tokenizer), model.config.is_encoder_decoder
+    )
+    ignored = {key: value for key, value in ignored.items() if key not in handled}
+    return replace(description, defaults=defaults, ignored=ignored)
+
+
+def _with_tokenizer(name: str, context: int, ends: set[int]) -> Description:
     try:
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        reason = f"transformers could not load one ({export.summary(error).splitlines()[0]})"
-        return replace(bare, why_no_tokenizer=reason)
-    # Without its files, a tokenizer is made of its class's special tokens alone.
-    if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
-        return bare
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        reason = f"the tokenizers library cannot run a {type(tokenizer).__name__}"
-        return replace(bare, why_no_tokenizer=reason)
+        tokenizer, backend = load_tokenizer(name)
+    except NoTokenizer as reason:
+        return Description(context, sorted(ends), why_no_tokenizer=str(reason))
     templates = tokenizer.chat_template
     templates = templates if isinstance(templates, dict) else {"default": templates}
     return Description(
@@ -112,7 +134,7 @@ def describe(name: str, model: Any, context: int) -> Description:
         special_tokens=tokenizer.special_tokens_map,
         chat_template=templates.get("default"),
         tool_template=templates.get("tool_use"),
-        tokenizer=tokenizer.backend_tokenizer.to_str().encode(),
+        tokenizer=backend.to_str().encode(),
     )
 
 

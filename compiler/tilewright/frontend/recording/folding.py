@@ -16,10 +16,10 @@ def evaluated(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         return None
     leaves = tree_leaves((args, kwargs))
     traced = [each for each in leaves if isinstance(each, Traced)]
-    inputs = [values for each in traced if (values := each.current_constant()) is not None]
     is_symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in leaves)
-    if not inputs or len(inputs) < len(traced) or is_symbolic:
+    if not traced or not all(each.is_constant for each in traced) or is_symbolic:
         return None
+    inputs = [each.read_constant() for each in traced]
     largest = max(inputs, key=lambda each: each.nbytes)
     # Whatever eager PyTorch refuses, such as a division by zero, is left to fail in the call.
     with torch.utils._python_dispatch._disable_current_modes(), suppress(RuntimeError):

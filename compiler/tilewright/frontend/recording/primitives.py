@@ -14,16 +14,22 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_or
 
 from tilewright.core.weights import load_weight
+from tilewright.frontend.recording.complex_formulas import FORMULAS
 from tilewright.frontend.recording.symbols import Number, Size, expression_of, static
 from tilewright.frontend.recording.traced import (
     CURRENT,
+    Parts,
     Traced,
     element_type,
     is_unsigned,
+    join,
+    part_type,
+    split,
     storage_key,
     supported,
 )
 from tilewright.mlir import ir, primitive, tensor, tensors, torch_types
+from tilewright.mlir.emit import Index
 from tilewright.mlir.locations import located
 from tilewright.mlir.numerics import pointwise as elements
 from tilewright.mlir.scalars import Scalar
@@ -37,9 +43,17 @@ _MOVING = (
     *("prims.clone", "prims.view", "prims.where"),
     *("aten.slice", "aten.gather", "aten.scatter"),
 )
+# Of complex numbers, these treat the two parts apart. So does whatever combines by adding.
+_PART_BY_PART = (
+    *("aten.empty", "aten.full", "aten.view", "aten.permute", "prims.broadcast_in_dim"),
+    *("aten.slice", "aten.slice_scatter", "aten.gather", "aten.scatter", "prims.clone"),
+    *("prims.where", "prims.add", "prims.sub", "prims.neg"),
+)
 
 
 def _record(name: str, inputs: Sequence[Any], shape: Shape, dtype: Any, **settings: Any) -> Tensor:
+    if dtype.is_complex:
+        return _record_parts(name, inputs, shape, dtype, **settings)
     recording = CURRENT.get()
     computes = settings.get("combiner") or not name.startswith(_MOVING)
     if computes and any(isinstance(x, Traced) and supported(x.dtype).is_float8 for x in inputs):
@@ -61,13 +75,46 @@ def _record(name: str, inputs: Sequence[Any], shape: Shape, dtype: Any, **settin
     return Traced(torch_types.to_builtin(result), shape, dtype)
 
 
+def _record_parts(
+    name: str, inputs: Sequence[Any], shape: Shape, dtype: Any, **settings: Any
+) -> Tensor:
+    combiner = settings.get("combiner")
+    if combiner != "add" and (combiner or name not in _PART_BY_PART):
+        raise NotImplementedError("it takes no complex numbers")
+
+    def parts_of(x: Any) -> Sequence[Any]:
+        if isinstance(x, Traced) and x.is_complex():
+            return split(x)
+        return x if isinstance(x, Parts) else (x, x)
+
+    pairs = list(map(parts_of, inputs))
+    return join(
+        *(
+            _record(name, [x[at] for x in pairs], shape, part_type(dtype), **settings)
+            for at in (0, 1)
+        )
+    )
+
+
+def _bilinear(name: str, x: Tensor, y: Tensor, shape: Shape, dtype: Any, **settings: Any) -> Tensor:
+    """Of complex operands, it is four real ones."""
+    if not dtype.is_complex:
+        return _record(name, [x, y], shape, dtype, **settings)
+    ac, ad, bc, bd = (
+        _record(name, pair, shape, part_type(dtype), **settings)
+        for pair in itertools.product(split(x), split(y))
+    )
+    return join(ac - bd, ad + bc)
+
+
 def _indices(sizes: Shape) -> list[Any]:
     return [CURRENT.get().symbols.index(size) for size in sizes]
 
 
 def _scalar(number: Number, dtype: torch.dtype) -> ir.Value:
-    if isinstance(number, complex):
-        supported(torch.complex64)
+    if dtype.is_complex:
+        parts = (number.real, number.imag) if isinstance(number, complex) else (number, 0)
+        return Parts(*(_scalar(each, part_type(dtype)) for each in parts))
     if isinstance(number, int | float):
         scalar = Scalar.constant(number, element_type(dtype))
     else:
@@ -88,6 +135,8 @@ def constant(values: Tensor, name: str = "constant") -> Tensor:
     """Loads a weight. Tied weights, and equal views of one weight, are stored once."""
     if values.is_meta or values.layout is not torch.strided:
         raise NotImplementedError(f"'{name}' holds no dense values; load real weights first")
+    if values.is_complex():
+        return _complex_constant(values, name)
     recording, dtype = CURRENT.get(), supported(values.dtype)
     if not values.numel():
         return full(values.shape, 0, values.dtype)
@@ -107,6 +156,18 @@ def constant(values: Tensor, name: str = "constant") -> Tensor:
     return result
 
 
+def _complex_constant(values: Tensor, name: str) -> Tensor:
+    with torch.utils._python_dispatch._disable_current_modes():
+        real, imaginary = values.real, values.resolve_conj().imag
+    result = join(constant(real, f"{name}.real"), constant(imaginary, f"{name}.imag"))
+    result.constant = values
+    return result
+
+
+def empty(shape: Shape, dtype: torch.dtype) -> Tensor:
+    return _record("aten.empty", [], shape, dtype)
+
+
 def full(shape: Shape, value: Number, dtype: torch.dtype) -> Tensor:
     return _record("aten.full", [_scalar(value, dtype)], shape, dtype)
 
@@ -124,6 +185,10 @@ def pointwise(name: str, *operands: Tensor | Number, dtype: torch.dtype | None =
     shaped = [each.shape for each in operands if isinstance(each, Tensor) and each.dim()]
     for shape in shaped[1:]:
         require_equal(shaped[0], shape)
+    if common.is_complex and name in FORMULAS:
+        return FORMULAS[name](
+            *(convert(x, common) if isinstance(x, Tensor) else full([], x, common) for x in chosen)
+        )
     inputs = [
         *operands[: len(operands) - len(chosen)],
         *(convert(x, common) if isinstance(x, Tensor) else _scalar(x, common) for x in chosen),
@@ -135,6 +200,11 @@ def pointwise(name: str, *operands: Tensor | Number, dtype: torch.dtype | None =
 def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype == dtype:
         return x
+    if dtype.is_complex:
+        parts = split(x) if x.is_complex() else (x, full(x.shape, 0, part_type(dtype)))
+        return join(*(convert(each, part_type(dtype)) for each in parts))
+    if x.is_complex():
+        return x != 0 if dtype == torch.bool else convert(split(x)[0], dtype)
     return _record("prims.convert_element_type", [x], x.shape, dtype)
 
 
@@ -181,13 +251,13 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
         cuts = sorted(itertools.product(range(len(old) + 1), range(len(new) + 1)), key=sum)[1:]
         if old and new and expression_of(old[0]) == expression_of(new[0]):
             cuts = [(1, 1)]
-        for merge, split in cuts:
-            if expression_of(math.prod(old[:merge])) == expression_of(math.prod(new[:split])):
+        for merged, made in cuts:
+            if expression_of(math.prod(old[:merged])) == expression_of(math.prod(new[:made])):
                 break
         else:
             torch._check(math.prod(old) == math.prod(new))
-        runs.append((merge, split))
-        old, new = old[merge:], new[split:]
+        runs.append((merged, made))
+        old, new = old[merged:], new[made:]
     if all(run == (1, 1) for run in runs):
         return Traced(x.value, shape, x.dtype)
     merges, splits = zip(*runs, strict=True)
@@ -217,6 +287,22 @@ def insert(x: Tensor, part: Tensor, offsets: Shape, steps: Shape) -> Tensor:
     return _record("aten.slice_scatter", [x, part], x.shape, x.dtype, **window)
 
 
+def _row(x: Tensor, index: Index) -> dict[str, Any]:
+    return {"offsets": [index, *[0] * (x.dim() - 1)], "steps": [1] * x.dim()}
+
+
+def row_of(x: Tensor, index: Index) -> Tensor:
+    """`x[index]`, for a loop's counter, which needs no check."""
+    return _record("aten.slice", [x], [1, *x.shape[1:]], x.dtype, **_row(x, index)).squeeze(0)
+
+
+def with_row(x: Tensor, index: Index, row: Tensor) -> Tensor:
+    """Likewise, x after `x[index] = row`."""
+    part = row.unsqueeze(0)
+    window = _row(x, index) | {"lengths": _indices(part.shape)}
+    return _record("aten.slice_scatter", [x, part], x.shape, x.dtype, **window)
+
+
 def _interleave(x: Tensor, part: Tensor, offsets: Shape, steps: Shape) -> Tensor:
     """IREE can take an insertion with steps for padding, and then loses the steps."""
     picks: list[int | Tensor] = []
@@ -242,7 +328,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         return parts[0]
     shape, offsets = list(parts[0].shape), [0] * parts[0].dim()
     shape[axis] = sum(part.shape[axis] for part in parts)
-    whole = _record("aten.empty", [], shape, parts[0].dtype)
+    whole = empty(shape, parts[0].dtype)
     for part in parts:
         require_equal([*shape[:axis], part.shape[axis], *shape[axis + 1 :]], part.shape)
         whole = insert(whole, part, offsets, [1] * len(shape))
@@ -296,9 +382,11 @@ def reduce(x: Tensor, axes: Sequence[int], combiner: str, start: float | None = 
     return _record("prims.reduce", inputs, shape, x.dtype, axes=list(axes), combiner=combiner)
 
 
-def scan(x: Tensor, combiner: str) -> Tensor:
-    """Inclusive, along the last axis."""
-    return _record("prims.scan", [x], x.shape, x.dtype, combiner=combiner)
+def scan(x: Tensor, axis: int, combiner: str) -> Tensor:
+    """Each total includes its own element."""
+    if _is_empty(x):
+        return x
+    return _record("prims.scan", [x], x.shape, x.dtype, axis=axis, combiner=combiner)
 
 
 def _slide(x: Tensor, window: Shape, steps: Shape, dilations: Shape) -> tuple[Tensor, list[Size]]:
@@ -339,7 +427,7 @@ def convolve(x: Tensor, filters: Tensor, steps: Sequence[int], dilations: Sequen
     shape = [x.shape[0], *group, features, *slides]
     if _is_empty(x):
         return full(shape, 0, x.dtype)
-    return _record("aten.convolution", [x, filters], shape, x.dtype, **_strides(steps, dilations))
+    return _bilinear("aten.convolution", x, filters, shape, x.dtype, **_strides(steps, dilations))
 
 
 def contract(lhs: Tensor, rhs: Tensor, equation: str, dtype: torch.dtype) -> Tensor:
@@ -349,16 +437,18 @@ def contract(lhs: Tensor, rhs: Tensor, equation: str, dtype: torch.dtype) -> Ten
     for label, size in zip(inputs.replace(",", ""), [*lhs.shape, *rhs.shape], strict=True):
         torch._check(sizes.setdefault(label, size) == size)
     shape = [sizes[label] for label in output]
-    return _record("tilewright.contract", [lhs, rhs], shape, dtype, equation=equation)
+    return _bilinear("tilewright.contract", lhs, rhs, shape, dtype, equation=equation)
 
 
-def argsort(keys: Tensor) -> Tensor:
-    """Stable, for each row of an int64 matrix."""
-    return _record("aten.argsort", [keys], keys.shape, torch.int64)
+def argsort(keys: Tensor, count: Size) -> Tensor:
+    """The places of the `count` least in each row of an integer matrix. It is stable."""
+    if _is_empty(keys) or static(count) == 0:
+        return full([keys.shape[0], count], 0, torch.int64)
+    return _record("aten.argsort", [keys], [keys.shape[0], count], torch.int64)
 
 
 def count_less(keys: Tensor, queries: Tensor) -> Tensor:
-    """For each query, how many keys of its sorted row are less. Both are int64 matrices."""
+    """For each query, how many keys of its sorted row are less. Both are integer matrices."""
     if _is_empty(keys):
         return full(queries.shape, 0, torch.int64)
     torch._check(keys.shape[0] == queries.shape[0])
@@ -372,7 +462,7 @@ def read_scalar(x: Tensor) -> Scalar:
 
 def check(holds: Tensor, problem: str) -> None:
     """The call fails, once it has run, unless every element holds."""
-    known = holds.current_constant()
+    known = holds.read_constant() if holds.is_constant else None
     with torch.utils._python_dispatch._disable_current_modes():
         is_true = known is not None and bool(known.all())
     if not is_true and not statically_known_true(holds.numel() == 0):

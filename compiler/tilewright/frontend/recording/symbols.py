@@ -2,7 +2,8 @@
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -22,6 +23,9 @@ from tilewright.mlir.scalars import Scalar, integer, where
 Size: TypeAlias = int | torch.SymInt
 Number: TypeAlias = float | torch.SymInt | torch.SymFloat | torch.SymBool
 
+CONVENTIONAL_MINIMUM = 2
+"""Export assumes as much of any dynamic size, as a convention and not as a need of the model."""
+
 
 class Symbols(ShapeEnv):
     """Unlike export's symbols, these may be 0 or 1, so a step that excludes either leaves a guard.
@@ -36,6 +40,25 @@ class Symbols(ShapeEnv):
         """The signature's name for each symbol of the arguments."""
         self._adopted: dict[sympy.Symbol, torch.SymInt] = {}
         self._values: dict[sympy.Symbol, Scalar] = {}
+        self._outer: set[sympy.Symbol] = set()
+        """The symbols from before the innermost region that is being recorded."""
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """For a branch or a loop's body, which may never run."""
+        outer, self._outer = self._outer, set(self._values)
+        try:
+            yield
+        finally:
+            self._outer = outer
+
+    @property
+    def count(self) -> int:
+        """Of the symbols that have a value in the IR."""
+        return len(self._values)
+
+    def is_local(self, number: Number) -> bool:
+        return not expression_of(number).free_symbols <= self._outer
 
     def declare(
         self, exported: sympy.Symbol, name: str, example: int, bounds: tuple[int, int | None]
@@ -46,6 +69,26 @@ class Symbols(ShapeEnv):
         self.constrain_symbol_range(symbol, bounds[0], high)
         self.names[symbol] = name
         self._adopted[exported] = self.create_symintnode(symbol, hint=example)
+
+    def adopt_argument(self, exported: torch.SymInt, number: Size, name: str) -> None:
+        """For a dynamic integer, whose conditions are checked during the call."""
+        expression = expression_of(exported)
+        if self.can_adopt(exported):  # the trace has found it equal to something
+            conditions = {f"equal {self._spelled(exported)}": number == self.adopt(exported)}
+        else:
+            self._adopted[expression] = number
+            bounds = exported.node.shape_env.bound_sympy(expression)
+            low = int(bounds.lower) if bounds.lower > CONVENTIONAL_MINIMUM else 0
+            conditions = {f"be at least {low}": number >= low}
+            if bounds.upper < sys.maxsize - 1:
+                conditions[f"be at most {bounds.upper}"] = number <= int(bounds.upper)
+        for rule, holds in conditions.items():
+            cf.AssertOp(self.scalar(holds).value, f"the argument {name} must {rule}")
+            super().guard_or_defer_runtime_assert(expression_of(holds), rule)
+
+    def _spelled(self, exported: Size) -> str:
+        renamed = {symbol: sympy.Symbol(name) for symbol, name in self.names.items()}
+        return str(expression_of(self.adopt(exported)).subs(renamed))
 
     def can_adopt(self, size: Size) -> bool:
         return expression_of(size).free_symbols <= self._adopted.keys()
@@ -90,6 +133,8 @@ class Symbols(ShapeEnv):
         if depends_on_data and self._maybe_evaluate_static(orig_expr) is None:
             message = located(f"a size that depends on the data does not satisfy {orig_expr}")
             cf.AssertOp(self._evaluate(orig_expr).value, message)
+            if orig_expr.free_symbols & self._outer:  # it need not hold after the region
+                return True
         return super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node)
 
     def _evaluate(self, expression: Any) -> Scalar:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,12 +23,25 @@ class Recording:
     """Not yet reported: a flag of rank 0 that is positive on failure, and the message."""
     checked: dict[object, Traced] = field(default_factory=dict)
     """The indices that have a check, by what was checked. All the layers of a cache share one."""
+    pairs: dict[Parts, Traced] = field(default_factory=dict)
+    """The real tensors that some complex ones were read from, which need not be stacked again."""
     element_counts: list[Size] = field(default_factory=list)
     """Of the tensors that may come to exist in memory."""
     weights: dict[object, tuple[ir.Operation, torch.Tensor, str]] = field(default_factory=dict)
     """By `storage_key`: each weight's declaration, its values and its name."""
+    rounds: tuple[ir.Value, ...] = ()
+    """The counter of each loop that is being recorded, outermost first."""
+    generator: Traced | None = None
+    """The state of the random generator, as the call finds it."""
+    draws: int = 0
+    constants_read: int = 0
     reads_channels_last: bool = False
     """Whether eager PyTorch has the current operator's first operand so."""
+
+    def effects(self) -> tuple[int, ...]:
+        """Differs after a decomposition that leaves more than operations, or reads a weight."""
+        kept = self.checks, self.checked, self.pairs, self.weights
+        return *map(len, kept), self.draws, self.constants_read, self.symbols.count
 
     def name_of(self, weight: Any) -> str:
         values = getattr(weight, "constant", None)
@@ -39,8 +52,15 @@ class Recording:
 CURRENT: ContextVar[Recording] = ContextVar("recording")
 
 
+class Parts(NamedTuple):
+    """A complex value is two real ones, so no later stage knows of complex numbers."""
+
+    real: ir.Value
+    imaginary: ir.Value
+
+
 class Traced(torch.Tensor):
-    """An SSA value with PyTorch's view of its type. It always counts as contiguous.
+    """An SSA value, or its `Parts`, with PyTorch's view of its type. It counts as contiguous.
 
     Decompositions write to their own temporaries, through views too. So a view remembers how it
     was made, and is made again once its base has a new value.
@@ -57,7 +77,10 @@ class Traced(torch.Tensor):
     def __new__(cls: type[Traced], value: ir.Value, shape: Sequence[Size], dtype: Any) -> Traced:
         sizes = [size if static(size) is None else static(size) for size in shape]
         strides = _strides(sizes)
-        self = torch.Tensor._make_wrapper_subclass(cls, sizes, strides, dtype=dtype, device="cpu")
+        # It has no storage, whose size would be slow to work out from symbols.
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, sizes, strides, dtype=dtype, device="cpu", storage_size=0
+        )
         self._value = value
         return self
 
@@ -76,13 +99,22 @@ class Traced(torch.Tensor):
             self.assign(self.base[1](self.base[0]))
         return self._value
 
-    def current_constant(self) -> torch.Tensor | None:
-        """Its values, if it is a weight, or a view of one that has not been written to."""
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is a weight, or a view of one that has not been written to."""
         _ = self.value
+        return self.constant is not None
+
+    def read_constant(self) -> torch.Tensor:
+        """Its values, for a decomposition whose outcome then depends on them."""
+        assert self.constant is not None
+        CURRENT.get().constants_read += 1
         return self.constant
 
     def operand(self) -> ir.Value:
         """The value, with every size static that has become known since it was made."""
+        if self.is_complex():
+            raise NotImplementedError("it takes no complex numbers")
         return tensors.cast(self.value, [static(size) for size in self.shape])
 
     def snapshot(self) -> Traced:
@@ -100,9 +132,27 @@ class Traced(torch.Tensor):
         self.base, self._base_value = (base, replay), base.value
 
 
+def part_type(dtype: torch.dtype) -> torch.dtype:
+    """A real type is its own."""
+    if dtype is torch.complex32:
+        raise NotImplementedError("the complex types are complex64 and complex128")
+    return dtype.to_real()
+
+
+def split(z: Any) -> tuple[Any, Any]:
+    real, imaginary = (Traced(each, z.shape, part_type(z.dtype)) for each in z.value)
+    return real, imaginary
+
+
+def join(real: Any, imaginary: Any) -> Traced:
+    """The two have one shape and type."""
+    part_type(dtype := real.dtype.to_complex())
+    return Traced(Parts(real.value, imaginary.value), real.shape, dtype)
+
+
 def storage_key(values: torch.Tensor) -> object:
     """Equal for tied weights, and for equal views of one weight."""
-    return values.data_ptr(), values.dtype, values.shape, values.stride()
+    return values.data_ptr(), values.dtype, values.shape, values.stride(), values.is_neg()
 
 
 def supported(dtype: torch.dtype) -> DType:

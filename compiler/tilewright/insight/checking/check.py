@@ -15,6 +15,7 @@ from tilewright.calibration.examples import Examples, tensor_calls
 from tilewright.core.options import Options
 from tilewright.core.resolve_targets import HOST
 from tilewright.frontend.export import summary
+from tilewright.frontend.recording.generator import refusing_draws
 from tilewright.insight.checking.bisection import Bisection, Divergence
 from tilewright.insight.checking.differences import Difference, compare, tolerance_for
 from tilewright.insight.checking.excerpts import Whole, copied, is_view
@@ -46,6 +47,7 @@ class Verdict:
     layers: list[LayerError]
 
 
+@refusing_draws("its random numbers differ from eager PyTorch's, so no result can be compared")
 def check(subject: Subject, options: Options, tolerance: float | None = None) -> Verdict:
     settings: dict[str, Any] = {"precision": options.precision, "weights": options.weights}
     is_lossy, target = settings != {"precision": "exact", "weights": None}, options.target or HOST

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from tilewright_runtime.tensors import as_pairs
+
 EXACT = 1e-4
 """What `precision="exact"` promises for f32, as a share of the result's scale."""
 
@@ -48,6 +50,8 @@ def compare(result: Any, expected: Any) -> Difference:
     if (result.dtype, result.shape) != (expected.dtype, expected.shape):
         got, wanted = (f"{x.dtype} {list(x.shape)}" for x in (result, expected))
         return Difference(math.inf, f"{got}, not {wanted}")
+    if expected.is_complex():
+        result, expected = as_pairs(result), as_pairs(expected)
     if expected.is_floating_point():
         result, expected = result.double(), expected.double()
     wrong = (result != expected) & ~(result.isnan() & expected.isnan())

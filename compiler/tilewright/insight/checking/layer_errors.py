@@ -19,7 +19,7 @@ _PRODUCTS = (
     *("linear", "bilinear", "matmul", "mm", "bmm", "mv", "dot", "einsum", "tensordot"),
     *("addmm", "addmv", "baddbmm", "addbmm", "scaled_dot_product_attention", "convolution"),
     *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)),
-    *("lstm", "gru", "rnn_tanh", "rnn_relu", "_native_multi_head_attention"),
+    *("lstm", "gru", "rnn_tanh", "rnn_relu", "recurrent", "_native_multi_head_attention"),
 )
 _LOOKUPS = ("embedding", "index", "index_select")
 

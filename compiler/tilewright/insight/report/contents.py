@@ -19,16 +19,16 @@ from tilewright_runtime.tracing.events import Command, Event, memory_change
 
 def contents(
     artifact: Artifact,
+    manifest: Manifest,
     lineage: Lineage,
     amounts: Amounts,
     profile: Profile | str,
     sources: Collection[str],
 ) -> dict[str, Any]:
-    """In place of a profile there may be the reason why there is none.
+    """For one entry point. In place of a profile there may be the reason why there is none.
 
     A location can name any file, and pages are passed around, so only `sources` are shown.
     """
-    manifest = artifact.manifest
     for each in manifest.dispatches:  # IREE's, which no pass of ours has seen
         file, _, line = (each.source or ":0").rpartition(":")
         if file or each.module:
@@ -39,7 +39,7 @@ def contents(
         manifest.gpu.name if manifest.gpu else "",
     ]
     return {
-        "name": manifest.name,
+        "name": manifest.title,
         "signature": str(manifest.signature),
         "target": " and ".join(filter(None, targets)),
         "sizes": amounts.known,

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tilewright.core.unit import ENTRY, Unit
+from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.locations import places
 
@@ -59,7 +59,8 @@ class Lineage:
             defaultdict[Place, dict[str, None]](dict),
         )
         shared = {}
-        for op, text in _with_text(unit.entry, symbols[ENTRY]):
+        ((entry, function),) = unit.entries.items()
+        for op, text in _with_text(function, symbols[entry]):
             if op.name in _SHARED:
                 shared[text.partition(" ")[0]] = text
                 continue

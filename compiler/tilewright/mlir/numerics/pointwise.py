@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from tilewright.mlir import ir, math
-from tilewright.mlir.numerics import elementary, special
+from tilewright.mlir.numerics import bessel, elementary, special
 from tilewright.mlir.numerics.elementary import INF, NAN, with_sign
 from tilewright.mlir.numerics.float8 import to_float8
+from tilewright.mlir.numerics.threefry import threefry
 from tilewright.mlir.scalars import Builder, Scalar, integer, repeat, where
 from tilewright.mlir.tensors import is_float8
 
@@ -198,6 +199,7 @@ _ARITHMETIC: dict[str, Function] = {
     "logaddexp": _in_f64(_log_add_exp),
     "frexp_fraction": _in_f64(_fraction),
     "frexp_exponent": _in_f64(_exponent),
+    **{name: _in_f64(function) for name, function in bessel.FUNCTIONS.items()},
     **{
         function.__name__: _in_f64(function)
         for function in (
@@ -207,8 +209,8 @@ _ARITHMETIC: dict[str, Function] = {
             *(elementary.asin, elementary.acos, elementary.atan),
             *(elementary.sinh, elementary.cosh),
             *(elementary.asinh, elementary.acosh, elementary.atanh),
-            *(special.erfc, special.lgamma, special.digamma, special.zeta, special.bessel_i0),
-            *(special.igamma, special.igammac),
+            *(special.erfc, special.lgamma, special.digamma, special.zeta, special.erfcx),
+            *(special.igamma, special.igammac, special.ndtri),
         )
     },
 }
@@ -225,5 +227,6 @@ POINTWISE: dict[str, Function] = {
     "shift_right_arithmetic": lambda a, count: _shift(a, count, left=False),
     "signbit": lambda x: x.bits < 0 if x.is_float else x < 0,
     "nextafter": _next_after,
+    "threefry": threefry,
 }
 """By their names in `torch.ops.prims`, where they have one."""

@@ -1,4 +1,4 @@
-"""The error, gamma and Bessel functions of f64, from their series and continued fractions."""
+"""The error and gamma functions of f64, from their series and continued fractions."""
 
 import math as host
 
@@ -50,11 +50,16 @@ def _erf_series(x: Scalar) -> Scalar:
     return x * polynomial(x * x, terms) * exp(-x * x) * (2 / host.sqrt(host.pi))
 
 
-def _erfc_fraction(x: Scalar) -> Scalar:
+def _erfcx_fraction(x: Scalar) -> Scalar:
+    """Divided by x throughout, so that x squared may overflow."""
     square, tail = x * x, x.like(0)
     for n in range(28, 0, -1):
         tail = n * (n - 0.5) / (square + (2 * n + 0.5) - tail)
-    return where(x > 30, 0, x * exp(-square) / (square + 0.5 - tail) / host.sqrt(host.pi))
+    return 1 / ((x + (0.5 - tail) / x) * host.sqrt(host.pi))
+
+
+def _erfc_fraction(x: Scalar) -> Scalar:
+    return exp(-x * x) * _erfcx_fraction(x)
 
 
 def erf(x: Scalar) -> Scalar:
@@ -64,6 +69,25 @@ def erf(x: Scalar) -> Scalar:
 def erfc(x: Scalar) -> Scalar:
     tail = _erfc_fraction(abs(x))
     return where(abs(x) < _ERF_SWITCH, 1 - _erf_series(x), where(x < 0, 2 - tail, tail))
+
+
+def erfcx(x: Scalar) -> Scalar:
+    tail, growth = _erfcx_fraction(abs(x)), exp(x * x)
+    far = where(x < 0, 2 * growth - tail, tail)
+    return where(abs(x) < _ERF_SWITCH, growth * (1 - _erf_series(x)), far)
+
+
+def ndtri(p: Scalar) -> Scalar:
+    """In a tail, Newton's method on the logarithm, since 2p - 1 has lost the digits of p."""
+    share = where(p < 0.5, p, 1 - p)
+    depth = -log(2 * share)
+
+    def refine(_round: Scalar, x: Scalar) -> list[Scalar]:
+        scaled = _erfcx_fraction(x)
+        return [x + (log(scaled) - x * x + depth) * scaled * (host.sqrt(host.pi) / 2)]
+
+    tail = where(share.equals(0), INF, repeat(5, [sqrt(depth)], refine)[0])
+    return where(share < 1e-3, with_sign(tail, p - 0.5), erfinv(2 * p - 1)) * host.sqrt(2)
 
 
 def erfinv(y: Scalar) -> Scalar:
@@ -122,13 +146,6 @@ def zeta(s: Scalar, q: Scalar) -> Scalar:
         total = total + factor * (b / host.factorial(2 * n))
         factor = factor * (s + (2 * n - 1)) * (s + 2 * n) / (w * w)
     return where(s < 1, NAN, where(is_pole, INF, total))
-
-
-def bessel_i0(x: Scalar) -> Scalar:
-    a = abs(x)
-    near = polynomial(a * a * 0.25, [1 / host.factorial(n) ** 2 for n in range(40)])
-    terms = [host.prod(range(1, 2 * n, 2)) ** 2 / (host.factorial(n) * 8**n) for n in range(24)]
-    return where(a < 20, near, exp(a) * polynomial(1 / a, terms) / sqrt(a * host.tau))
 
 
 def _incomplete_gammas(a: Scalar, x: Scalar) -> tuple[Scalar, Scalar]:

@@ -34,11 +34,6 @@ def assign_devices(unit: Unit, options: Options) -> None:
     if DEFAULT_AFFINITY in unit.op.attributes or "hal.device.targets" in unit.op.attributes:
         raise CompileError("the IR already names devices; remove them and choose with --target")
     used = resolve_all(options)
-    if options.precision == "int8" and CPU not in used:
-        raise CompileError(
-            f"precision='int8' needs a CPU's integer kernels, and {used[GPU].name} is a GPU; "
-            "weights='int8' makes the weights as small there"
-        )
     if options.place or options.exclude:
         paths = module_paths(unit)
         check_patterns(dict(options.place), paths, "place")

@@ -16,4 +16,5 @@ from tilewright.stages.devices.transfers import insert_transfers
 
 def restore_transfers(unit: Unit, _options: Options) -> None:
     if (affinities := Affinities(unit.op)).is_split:
-        insert_transfers(unit, unit.entry, affinities.device)
+        for entry in unit.entries.values():
+            insert_transfers(unit, entry, affinities.device)

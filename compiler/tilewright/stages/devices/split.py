@@ -1,4 +1,4 @@
-"""Splits the entry point over two devices, by the submodule that each operation comes from."""
+"""Splits the entry points over two devices, by the submodule that each operation comes from."""
 
 from collections.abc import Callable, Mapping
 
@@ -15,26 +15,38 @@ from tilewright_runtime.manifest import CPU
 
 def module_paths(unit: Unit) -> list[str]:
     """Of the submodules that compute tensors, in the order in which they first do."""
-    work = [op for op in ops.operations(ops.body(unit.entry)) if any(map(is_tensor, op.results))]
+    statements = (op for each in unit.entries.values() for op in ops.operations(ops.body(each)))
+    work = [op for op in statements if any(map(is_tensor, op.results))]
     return list(dict.fromkeys(module_path(op.location) for op in work))
 
 
 def split(unit: Unit, devices: Mapping[str, str]) -> None:
     """`devices` has one for each of `module_paths`."""
-    entry = unit.entry
-    if len(entry.regions[0].blocks) > 1 or ops.walk(entry, "func.call", "util.call"):
+    entries, signatures = unit.entries.values(), list(unit.signatures.values())
+    if any(len(x.regions[0].blocks) > 1 or ops.walk(x, "func.call", "util.call") for x in entries):
         raise CompileError("cannot place the parts of an entry point that branches or calls")
 
     def device_for(op: ir.Operation) -> str:
         return devices[module_path(op.location)]
 
-    _declare_boundary(unit, device_for)
-    insert_transfers(unit, entry, device_for)
+    count = len(signatures[0].state) if signatures else 0
+    boundaries = [_boundary(each, device_for) for each in entries]
+    # The state lies where it is last written, by the first entry point that does so.
+    written = zip(*(results[len(results) - count :] for _, results in boundaries), strict=True)
+    state = [min(each, key=lambda x: not x[1])[0] for each in written]
+    for entry, (arguments, results) in zip(entries, boundaries, strict=True):
+        for side, own in (("arg", arguments), ("res", [device for device, _ in results])):
+            own[len(own) - count :] = state
+            settings = [ir.DictAttr.get({BOUNDARY_AFFINITY: affinity(each)}) for each in own]
+            entry.attributes[f"{side}_attrs"] = ir.ArrayAttr.get(settings)
+        insert_transfers(unit, entry, device_for)
 
 
-def _declare_boundary(unit: Unit, device_for: Callable[[ir.Operation], str]) -> None:
-    """An argument lies where it is first read, and the state where it is last written."""
-    body, signature = ops.body(unit.entry), unit.signature
+def _boundary(
+    entry: ir.Operation, device_for: Callable[[ir.Operation], str]
+) -> tuple[list[str], list[tuple[str, bool]]]:
+    """Where each argument is first read, and where each result lies and whether it is new."""
+    body = ops.body(entry)
 
     def readers(value: ir.Value) -> list[ir.Operation]:
         users = [ops.statement_of(each) for each in ops.users(value)]
@@ -44,14 +56,8 @@ def _declare_boundary(unit: Unit, device_for: Callable[[ir.Operation], str]) -> 
         users = readers(value)
         return device_for(next(op for op in ops.operations(body) if op in users)) if users else CPU
 
-    def holder(value: ir.Value) -> str:
-        op = ops.producer(ops.origin(value, *RESHAPES))
-        return first_use(ops.origin(value, *RESHAPES)) if op is None else device_for(op)
+    def holder(value: ir.Value) -> tuple[str, bool]:
+        op = ops.producer(source := ops.origin(value, *RESHAPES))
+        return (first_use(source), False) if op is None else (device_for(op), True)
 
-    arguments = list(map(first_use, body.arguments))
-    results = list(map(holder, ops.terminator(body).operands))
-    if signature and (count := len(signature.state)):
-        arguments[-count:] = results[-count:]
-    for side, devices in (("arg", arguments), ("res", results)):
-        settings = [ir.DictAttr.get({BOUNDARY_AFFINITY: affinity(each)}) for each in devices]
-        unit.entry.attributes[f"{side}_attrs"] = ir.ArrayAttr.get(settings)
+    return list(map(first_use, body.arguments)), list(map(holder, ops.returned(entry)))

@@ -21,10 +21,10 @@ from tilewright.schedule.cpu_variants import Access, cpu_schedules
 from tilewright.schedule.gpu_heuristics import share_registers
 from tilewright.schedule.gpu_variants import gpu_schedule
 from tilewright.schedule.schedules import record_schedules, recorded
-from tilewright.stages.dispatch.epilogue import choose_epilogue
+from tilewright.stages.dispatch.epilogue import choose_epilogue, results_of
 from tilewright.stages.dispatch.fusions import Growth
 from tilewright.stages.dispatch.outline import Group, describe_shape
-from tilewright.stages.dispatch.prologue import choose_prologue
+from tilewright.stages.dispatch.prologue import choose_decoding, choose_prologue
 from tilewright.targets import Cpu
 
 
@@ -59,7 +59,7 @@ def contraction_group(
         Kind.CONTRACTION,
         _name(contraction),
         [*prologue, *members],
-        _results(contraction.result.value, epilogue),
+        results_of(contraction.result.value, epilogue),
         contraction.mmt4d.location,
         roles={each.value: _role(side, each) for side, each in operands},
         loose={
@@ -112,7 +112,7 @@ def _filters_channels(growth: Growth, source: Relayout) -> bool:
     return list(source.groups[-1]) == moving[-1:] and any(x.is_depthwise for x in contractions)
 
 
-def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
+def attention_group(op: Attention, taken: Collection[ir.Operation], is_on_cpu: bool) -> Group:
     epilogue = choose_epilogue(op.result.value, taken, before=op.modifiers)
     sizes = (op.batch, op.queries, op.keys, op.depth)
     shape = "x".join(str(op.extent(each)) for each in sizes)
@@ -121,20 +121,24 @@ def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
     prologue = is_apart and choose_prologue(op.query.value, [op.scores.op], {*taken, *epilogue})
     if prologue:
         del operands["query"]
+    stored = ((op.key, op.depth), (op.value, op.features)) if is_on_cpu else ()
+    decoding = [x for each in stored for x in choose_decoding(*each, {*taken, *epilogue})]
     return Group(
         Kind.ATTENTION,
         f"attention_{shape}_{tensors.element_type(op.query.value)}",
         [
             *(prologue.members if prologue else []),
+            *decoding,
             op.scores.op,
             *op.softmax,
             op.weighing.op,
             *epilogue,
         ],
-        _results(op.result.value, epilogue),
+        [*results_of(op.result.value, epilogue), *(each.value for each in op.shown)],
         op.weighing.op.location,
         roles={each.value: f"{name} {{}}" for name, each in operands.items()},
         loose={each.value: _axes_of(each, op.batch) for each in operands.values()},
+        computed={each.result for each in decoding},
     )
 
 
@@ -144,20 +148,11 @@ def winograd_group(transform: ir.Operation, taken: Collection[ir.Operation]) -> 
     epilogue = choose_epilogue(result, taken) if crop else []
     name = f"winograd_{'output' if crop else 'input'}_{describe_shape(result)}"
     members = [matrix, transform, *crop, *epilogue]
-    return Group(Kind.WINOGRAD, name, members, _results(result, epilogue), transform.location)
+    return Group(Kind.WINOGRAD, name, members, results_of(result, epilogue), transform.location)
 
 
 def _axes_of(operand: Operand, labels: Collection[object]) -> list[int]:
     return [axis for axis, label in enumerate(operand.axes) if label in labels]
-
-
-def _results(sums: ir.Value, epilogue: list[ir.Operation]) -> list[ir.Value]:
-    """A producer that was only copied into the group stays where it is for its other users."""
-    computed = [sums]
-    for op in epilogue:
-        if any(operand in computed for operand in op.operands):
-            computed.append(op.result)
-    return [each for each in computed if any(user not in epilogue for user in ops.users(each))]
 
 
 def _is_partner(

@@ -41,6 +41,15 @@ def choose_epilogue(
     return fused
 
 
+def results_of(anchor: ir.Value, epilogue: list[ir.Operation]) -> list[ir.Value]:
+    """A producer that was only copied into the group stays where it is for its other users."""
+    computed = [anchor]
+    for op in epilogue:
+        if any(operand in computed for operand in op.operands):
+            computed.append(op.result)
+    return [each for each in computed if any(user not in epilogue for user in ops.users(each))]
+
+
 def _fusable(op: ir.Operation | None) -> Structured | None:
     return vectorizable(op) if as_elementwise(op) and not is_window(op) else None
 

@@ -23,12 +23,14 @@ from tilewright.analysis.winograd import WINOGRAD
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.extensions import as_scan, as_top_k
 from tilewright.mlir.primitive import in_memory
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import as_structured
 from tilewright.mlir.vectorizable import is_free
 from tilewright.stages.dispatch.anchors import attention_group, contraction_group, winograd_group
 from tilewright.stages.dispatch.fusions import fusion_from
+from tilewright.stages.dispatch.orders import scan_group, top_k_group
 from tilewright.stages.dispatch.outline import Group, outline
 from tilewright.stages.dispatch.scatters import scatter_group
 
@@ -89,7 +91,7 @@ def _anchored_groups(
                 taken.add(op)
 
     for attention in scheduled_attention(caller):
-        add(attention_group(attention, taken))
+        add(attention_group(attention, taken, bool(affinities.cpus(attention.weighing.op))))
     for op in ops.walk(caller, "linalg.generic"):
         if WINOGRAD in op.attributes:
             add(winograd_group(op, taken))
@@ -100,6 +102,11 @@ def _anchored_groups(
                     contraction, contractions, taken, affinities.cpus(contraction.mmt4d)
                 )
             )
+    for op in ops.statements(caller):
+        if scan := as_scan(op):
+            add(scan_group(scan, taken))
+        elif top := as_top_k(op):
+            add(top_k_group(top))
     return groups
 
 

@@ -26,6 +26,8 @@ class Group:
     """What `inspect` calls some of the tensors that it reads."""
     loose: Mapping[ir.Value, Collection[int]] = field(default_factory=dict)
     """The axes of those along which the kernel can afford a division."""
+    computed: Collection[ir.Value] = ()
+    """Results of members that stay inside, although they are read through a view or in a role."""
     reason: str | None = None
     """Why it exists, if it only moves data."""
 
@@ -116,7 +118,7 @@ class _Contents:
         # These are read from memory, even if the group would otherwise compute them.
         self._bases = {
             x.base for value, x in self._views.items() if x.chain or value in group.roles
-        }
+        }.difference(group.computed)
         for result in group.results:
             self._visit(result)
         sizes = [*self.indices.values(), *(x for v in self.inputs for x in _dynamic_extents(v))]

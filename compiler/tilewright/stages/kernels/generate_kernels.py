@@ -12,6 +12,7 @@ from dataclasses import asdict
 from itertools import groupby
 
 from tilewright.analysis.affinities import AFFINITY, Affinities
+from tilewright.analysis.costs.sizes import sizes_by_entry
 from tilewright.analysis.costs.work import WORK, WorkCounter
 from tilewright.analysis.dispatches import KIND, dispatch_calls
 from tilewright.analysis.module_devices import record_matrix_units
@@ -31,16 +32,16 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
         if KIND not in caller.attributes:
             check_other_loops(caller, affinities)
     record_matrix_units(unit.op)
-    counter = WorkCounter(unit.op, unit.signature)
+    counters = {name: WorkCounter(each) for name, each in sizes_by_entry(unit).items()}
     works = [
-        counter.count(
+        counters[entry].count(
             function,
             call.operands,
             call.results,
             affinities.processor(call),
             kind_of(function).arithmetic,
         )
-        for call, function in calls
+        for (call, function), entry in zip(calls, unit.entries_of(x for x, _ in calls), strict=True)
     ]
     lengths: dict[ir.Value, ir.Value] = {}
     for _, in_block in groupby(calls, key=lambda each: each[0].block):

@@ -1,14 +1,24 @@
 """Lowers the primitives that combine many elements into one. `combiner` names a pointwise one."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tilewright.mlir import ir, linalg, tensors
 from tilewright.mlir.contraction import build_contraction
+from tilewright.mlir.extensions import build_scan
 from tilewright.mlir.numerics.pointwise import POINTWISE
-from tilewright.mlir.primitive import Primitive, in_memory, loop_index, position, read
+from tilewright.mlir.primitive import Primitive
 from tilewright.mlir.scalars import Scalar
-from tilewright.mlir.scatters import build_scatter, scatter_settings, storage_of
+from tilewright.mlir.scatters import build_scatter
 from tilewright.mlir.structured import Operand, generic, windowed
+
+_SCANS = {
+    "add": "cumsum",
+    "mul": "cumprod",
+    "maximum": "cummax",
+    "minimum": "cummin",
+    "logaddexp": "logcumsumexp",
+}
 
 
 def contract(op: Primitive) -> ir.Value:
@@ -60,35 +70,18 @@ def convolution(op: Primitive) -> ir.Value:
 
 
 def scan(op: Primitive) -> ir.Value:
-    """Inclusive, along the last axis."""
-    outputs = [tensors.empty(sizes, op.element) for sizes in (op.sizes, op.sizes[:-1])]
-    settings = {
-        "dimension": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(op.axes) - 1),
-        "inclusive": ir.BoolAttr.get(True),
-    }
-    return _extension(op, "scan", op.inputs, outputs, settings)
+    """Inclusive, along the last axis unless another is named."""
+    name, combine = _SCANS[op["combiner"]], partial(_combine, op)
+    least, most = op.scalar(tensors.zero(op.element)).limits
+    neutral = {"cumsum": 0, "cumprod": 1, "cummin": most}.get(name, least)
+    axis = op.axes[-1] if op["axis"] is None else op["axis"]
+    return build_scan(name, op.inputs[0], axis, Scalar.constant(neutral, op.element).value, combine)
 
 
 def scatter(op: Primitive) -> ir.Value:
     """Combines rows into a tensor one after the other, or replaces them if there is no combiner."""
     target, rows, updates = op.inputs
-    if op["combiner"] is None:
-        return build_scatter(target, rows, updates)
-    if storage_of(updates) == storage_of(target):  # IREE would bind one buffer for both
-        updates = _opaque_copy(updates, in_memory(rows))
-    return _extension(op, "scatter", [updates, rows], [in_memory(target)], scatter_settings())
-
-
-def _opaque_copy(updates: ir.Value, rows: ir.Value) -> ir.Value:
-    """IREE removes a plain copy. It cannot know that no row is negative."""
-    source = in_memory(updates)
-
-    def element(row: ir.Value, _old: ir.Value) -> ir.Value:
-        place = position(0) + Scalar(row).min(0)
-        return read(source, [place.to_index().value, loop_index(1)]).value
-
-    copy = tensors.empty(tensors.shape(updates), tensors.element_type(updates))
-    return generic([Operand(rows, (0,))], Operand(copy, (0, 1)), element)
+    return build_scatter(target, rows, updates, combine=op["combiner"] and partial(_combine, op))
 
 
 def _combine(op: Primitive, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -108,21 +101,3 @@ def _slide(
             places, op["steps"], taps, op["dilations"], strict=True
         )
     ]
-
-
-def _extension(
-    op: Primitive,
-    name: str,
-    inputs: list[ir.Value],
-    outputs: list[ir.Value],
-    settings: dict[str, ir.Attribute],
-) -> ir.Value:
-    """IREE's extensions to linalg have no Python builders."""
-    types = [each.type for each in outputs]
-    built = ir.Operation.create(
-        f"iree_linalg_ext.{name}", types, [*map(in_memory, inputs), *outputs], settings, regions=1
-    )
-    block = built.regions[0].blocks.append(op.element, op.element)
-    with ir.InsertionPoint(block):
-        ir.Operation.create("iree_linalg_ext.yield", operands=[_combine(op, *block.arguments)])
-    return built.results[0]

@@ -1,14 +1,17 @@
 """Lists a program's dispatches once IREE has formed its own, and says why those are not ours."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.affinities import recorded_device
+from tilewright.analysis.costs.sizes import Sizes
 from tilewright.analysis.costs.work import WORK, WorkCounter
 from tilewright.analysis.dispatches import DECLINED, DESCRIPTION
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, linalg, ops
 from tilewright.mlir.contraction import as_contraction
-from tilewright.mlir.locations import module_path, source_line
+from tilewright.mlir.locations import module_path, operator_name, source_line
 from tilewright.mlir.structured import as_copy
 from tilewright.targets import Targets
 from tilewright_runtime.costs import UNKNOWN, Work
@@ -24,12 +27,34 @@ def _declined_contractions(module: ir.Operation) -> dict[str, str]:
     return {_place(op.location): attributes.get(op, DECLINED) for op in marked}
 
 
-def list_dispatches(module: ir.Operation, unit: Unit) -> list[DispatchInfo]:
-    """`module` is what IREE has made of the unit."""
-    assert unit.signature is not None
-    symbols, targets, dispatches = ir.SymbolTable(module), Targets.of(module), []
-    declined, counter = _declined_contractions(unit.op), WorkCounter(module, unit.signature)
+def name_dispatches(module: ir.Operation) -> None:
+    """IREE's kernels get the name of the user's operator, in place of one such as `generic`."""
+    symbols, names = ir.SymbolTable(module), dict[str, str]()
     for dispatch in ops.walk(module, "flow.dispatch"):
+        executable = ops.launched(dispatch, symbols)
+        if executable.name != "flow.executable":
+            continue
+        prefix, old = dispatch.attributes["entry_points"][0].value
+        if prefix not in names:
+            operator = re.sub(r"\W", "", operator_name(dispatch.location) or "", flags=re.ASCII)
+            sizes = "".join(re.findall(r"_[\dD].*", old.removeprefix(prefix)))
+            names[prefix] = name = f"{prefix}_{operator.strip('_')}{sizes}" if operator else old
+            (export,) = ops.walk(executable, "flow.executable.export")
+            (function,) = ops.walk(executable, "func.func")
+            export.attributes["function_ref"] = ir.FlatSymbolRefAttr.get(name)
+            for each in (export, function):
+                attributes.put(each, "sym_name", name)
+        entry = ir.SymbolRefAttr.get([prefix, names[prefix]])
+        dispatch.attributes["entry_points"] = ir.ArrayAttr.get([entry])
+
+
+def list_dispatches(
+    module: ir.Operation, launches: Sequence[ir.Operation], sizes: Sizes, unit: Unit
+) -> list[DispatchInfo]:
+    """`module` is what IREE has made of the unit. The launches are those of one entry point."""
+    symbols, targets, dispatches = ir.SymbolTable(module), Targets.of(module), []
+    declined, counter = _declined_contractions(unit.op), WorkCounter(sizes)
+    for dispatch in launches:
         _, name = dispatch.attributes["entry_points"][0].value
         executable, source = ops.launched(dispatch, symbols), source_line(dispatch.location)
         if ours := attributes.get(executable, DESCRIPTION):

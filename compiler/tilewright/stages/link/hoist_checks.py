@@ -12,7 +12,12 @@ _SIZE_ARITHMETIC = ("arith.", "affine.", "hal.buffer_view.dim", "util.assume.int
 
 
 def hoist_checks(unit: Unit, _options: Options) -> None:
-    body, seen = ops.body(unit.entry), set()
+    for entry in unit.entries.values():
+        _hoist(ops.body(entry))
+
+
+def _hoist(body: ir.Block) -> None:
+    seen = set()
     early: dict[ir.Operation, None] = {}
 
     def is_early(op: ir.Operation) -> bool:

@@ -6,7 +6,8 @@ values of the weights.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +20,7 @@ from tilewright.analysis.costs.memory_plan import (
     number_dispatches,
     plan_memory,
 )
+from tilewright.analysis.costs.sizes import Sizes, sizes_by_entry
 from tilewright.analysis.disassembly import gpu_code
 from tilewright.analysis.layers import recorded_layers
 from tilewright.analysis.module_devices import target_infos
@@ -28,16 +30,17 @@ from tilewright.core.options import Options
 from tilewright.core.passes import Step
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ops
-from tilewright.stages.link.dispatches import list_dispatches
+from tilewright.stages.link.dispatches import list_dispatches, name_dispatches
 from tilewright.stages.link.dumps import dump_code
 from tilewright.stages.link.embedding import embed_weights
 from tilewright.stages.link.fit_buffers import buffer_flags
 from tilewright.stages.link.lower_kernels import describe_variants, lower_kernels
 from tilewright.stages.link.memory_limits import limit_buffers, limit_kernels
-from tilewright.stages.link.native import HOST_PASS, KERNEL_PASS, build_native
+from tilewright.stages.link.native import HOST_PASS, KERNEL_PASS, build_native, python_libraries
 from tilewright.stages.link.ownership import borrowed_results
 from tilewright.targets import Targets
 from tilewright_runtime.artifact import Artifact, add_manifest
+from tilewright_runtime.costs import Intermediate
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import CPU, Manifest, Variant, WeightInfo
 
@@ -57,30 +60,16 @@ _FORM_DISPATCHES = (*_FLAGS, "--compile-to=flow", "--emit-mlir-bytecode")
 
 
 def link(unit: Unit, passes: Sequence[Step], output: Path, options: Options) -> None:
-    assert unit.signature is not None
     unit.weights.detach()
-    targets, entry = Targets.of(unit.op), unit.entry
-    variants = describe_variants(unit.op)
+    targets, variants = Targets.of(unit.op), describe_variants(unit.op)
     with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
         flags = [*_FLAGS, "--compile-from=flow", *lower_kernels(unit.op, Path(folder), options)]
         flags += _CPU_FLAGS if targets.host else ()
         flags += buffer_flags(targets.gpu) if targets.gpu else ()
         formed = iree_tools.transform("iree-compile", unit.module, _FORM_DISPATCHES, options)
         record_devices(formed.operation)
-        manifest = Manifest(
-            name=unit.name,
-            signature=unit.signature,
-            target=next(iter(target_infos(unit.op)), None),
-            dispatches=list_dispatches(formed.operation, unit),
-            weights=_describe_weights(unit),
-            layers=recorded_layers(unit.op),
-            borrowed=borrowed_results(formed.operation, unit.signature),
-            gpu=targets.gpu and targets.gpu.info,
-            cpu_operands=[at for at, x in enumerate(boundary(entry, "arg")) if x == CPU],
-            cpu_results=[at for at, x in enumerate(boundary(entry, "res")) if x == CPU],
-        )
-        number_dispatches(formed.operation)
-        intermediates = list_intermediates(formed.operation, unit.signature)
+        name_dispatches(formed.operation)
+        manifests, intermediates = zip(*_describe_entries(unit, Unit(formed)), strict=True)
         for step in passes:
             step.run(Unit(formed), options)
         checksums = Path(folder, "checksums.json")
@@ -90,29 +79,65 @@ def link(unit: Unit, passes: Sequence[Step], output: Path, options: Options) -> 
         if options.dump_dir or targets.gpu:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
         wanted = [SCHEDULED] if targets.gpu else [SCHEDULED, HOST_PASS, KERNEL_PASS]
-        (scheduled,), *later = iree_tools.run_and_capture(
-            formed, flags, draft, options, linking, wanted
-        )
-        manifest = replace(
-            manifest,
-            memory=plan_memory(scheduled.operation, manifest, intermediates),
-            copied_state=copied_state(scheduled.operation, unit.signature),
-            variants=[_with_library(each, checksums) for each in variants],
-        )
+        with ThreadPoolExecutor(1) as beside:  # LLVM keeps only one core busy
+            libraries = beside.submit(python_libraries, [] if targets.gpu else targets.cpus)
+            (scheduled,), *later = iree_tools.run_and_capture(
+                formed, flags, draft, options, linking, wanted
+            )
+        variants = [_with_library(each, checksums) for each in variants]
+        views = [
+            replace(
+                each,
+                memory=plan_memory(scheduled.operation, each, own),
+                copied_state=copied_state(scheduled.operation, each),
+                variants=variants,
+            )
+            for each, own in zip(manifests, intermediates, strict=True)
+        ]
         listing = gpu_code.dumped_listing(targets.gpu.api, Path(folder)) if targets.gpu else None
-        manifest = limit_buffers(manifest, options.memory_limits)
+        manifest = Manifest.joined([limit_buffers(x, options.memory_limits) for x in views])
         native: dict[str, bytes] = {}
         if later:
             (host,), executables = later
             manifest, native = build_native(
                 host, executables, manifest, targets.cpus, draft, options
             )
-        add_manifest(draft, manifest, unit.weights.attachments, listing, native)
+        add_manifest(
+            draft, manifest, unit.weights.attachments, listing, native | libraries.result()
+        )
         if options.memory_limits:
             for each in Artifact.for_each_target(draft):
                 limit_kernels(each, options.memory_limits)
         if options.dump_dir:
             dump_code(Path(folder), Artifact.for_each_target(draft), options.dump_dir)
+
+
+def _describe_entries(unit: Unit, formed: Unit) -> Iterator[tuple[Manifest, list[Intermediate]]]:
+    """For each entry point, a manifest as if it were the only one, and its intermediate tensors."""
+    gpu, every = Targets.of(unit.op).gpu, ops.walk(formed.op, "flow.dispatch")
+    owners, stored, sizes = (
+        formed.entries_of(every),
+        _describe_weights(unit),
+        sizes_by_entry(formed),
+    )
+    for name, signature in unit.signatures.items():
+        launches = [op for op, owner in zip(every, owners, strict=True) if owner == name]
+        operands, results = (boundary(unit.entries[name], side) for side in ("arg", "res"))
+        manifest = Manifest(
+            name=unit.name,
+            entry=name,
+            signature=signature,
+            target=next(iter(target_infos(unit.op)), None),
+            dispatches=list_dispatches(formed.op, launches, sizes[name], unit),
+            weights=stored,
+            layers=recorded_layers(unit.op),
+            borrowed=borrowed_results(formed.entries[name], signature),
+            gpu=gpu and gpu.info,
+            cpu_operands=[at for at, device in enumerate(operands) if device == CPU],
+            cpu_results=[at for at, device in enumerate(results) if device == CPU],
+        )
+        number_dispatches(launches)
+        yield manifest, list_intermediates(launches, Sizes(formed.entries[name], signature))
 
 
 def _with_library(variant: Variant, checksums: Path) -> Variant:

@@ -18,7 +18,7 @@ from tilewright.codegen.library import python
 from tilewright.core.cpu_devices import describe
 from tilewright.core.native_code import BASELINES, build_library
 from tilewright.core.options import Options
-from tilewright.core.unit import ENTRY
+from tilewright.core.unit import new_context
 from tilewright.mlir import ir, ops
 from tilewright.stages.link.rodata import find_constants
 from tilewright.targets import Target
@@ -46,14 +46,18 @@ def build_native(
     """The manifest with what only native code needs, and the members to add to the file."""
     constants, members = ops.walk(module.operation, "util.buffer.constant"), {}
     positions = {op: at for at, op in enumerate(constants)}
-    entry = ir.SymbolTable(module.operation)[ENTRY].operation
-    manifest = replace(manifest, alignments=argument_alignments(entry, manifest))
+    symbols = ir.SymbolTable(module.operation)
+    views = [
+        replace(each, alignments=argument_alignments(symbols[each.entry].operation, each))
+        for each in manifest.by_entry().values()
+    ]
+    manifest = Manifest.joined(views)
     for target in targets:
         exports, architecture = _exports(executables, target.name), target.cpu.architecture
         addresses = (
             elf.exported(_kernels(path, manifest, target.name), exports.keys()) if exports else {}
         )
-        launches = Launches(exports, addresses, manifest.dispatches, target.cpu.vectors.lanes)
+        launches = Launches(exports, addresses, manifest.all_dispatches, target.cpu.vectors.lanes)
         host = Host(module.operation, manifest, launches, positions)
         suffix = f".{target.name}" if manifest.variants else ""
         members[host_member(target.name)] = build_library(
@@ -64,14 +68,20 @@ def build_native(
             ["--no-undefined", f"--entry={_ENTRY_POINT}"],
             options.dump_dir and options.dump_dir / f"{manifest.name}{suffix}.host.mlir",
         )
-        members[library_member(architecture)] = _python_library(architecture)
     return replace(manifest, constants=find_constants(constants, path)), members
+
+
+def python_libraries(targets: Sequence[Target]) -> dict[str, bytes]:
+    """More members for the file. They depend on no program, so any thread may build them."""
+    architectures = dict.fromkeys(each.cpu.architecture for each in targets)
+    return {library_member(each): _python_library(each) for each in architectures}
 
 
 @cache
 def _python_library(architecture: str) -> bytes:
-    cpu = BASELINES[architecture]
-    return build_library(python.export_all, architecture, cpu, Options(), ["--strip-all"])
+    with new_context(), ir.Location.unknown():
+        cpu = BASELINES[architecture]
+        return build_library(python.export_all, architecture, cpu, Options(), ["--strip-all"])
 
 
 def _exports(executables: Sequence[ir.Module], cpu: str) -> dict[str, ir.Operation]:

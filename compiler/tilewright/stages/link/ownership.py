@@ -4,8 +4,7 @@ To IREE a tensor is a value. It returns an argument, a weight or another result 
 are the same, and it updates an argument in place if nothing else reads it.
 """
 
-from tilewright.core.unit import ENTRY
-from tilewright.mlir import ir, ops, util
+from tilewright.mlir import attributes, ir, ops, util
 from tilewright.mlir.structured import is_tensor
 from tilewright_runtime.signature import Signature
 
@@ -23,9 +22,14 @@ def shield(op: ir.Operation, position: int) -> None:
         op.operands[position] = util.OptimizationBarrierOp([value.type], [value]).result
 
 
-def borrowed_results(module: ir.Operation, signature: Signature) -> list[int]:
+def updated_operands(op: ir.Operation) -> list[ir.Value]:
+    if op.name == "flow.tensor.update":
+        return [op.operands[0]]
+    return [op.opview.arguments[at] for at in attributes.get(op, "tied_operands") or [] if at >= 0]
+
+
+def borrowed_results(entry: ir.Operation, signature: Signature) -> list[int]:
     """The results that the runtime must copy, since a caller may write to them."""
-    entry = ir.SymbolTable(module)[ENTRY].operation
     if len(entry.regions[0].blocks) > 1:  # only in IR that was written elsewhere
         return list(range(len(entry.attributes["function_type"].value.results)))
     borrowed, seen, numbers = [], set[object](), _value_numbers(entry)

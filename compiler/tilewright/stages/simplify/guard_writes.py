@@ -11,7 +11,7 @@ becomes
     %new = iree_linalg_ext.scatter ins(%keys, %rows, %passed) outs(%cache)
 
 The host still reads the flag once, at the end. If a check depends on a write, it cannot come
-first, and the writes go to copies.
+first, and the writes go to copies, unless the module's state is marked as a mere cache.
 """
 
 import math
@@ -20,7 +20,7 @@ from dataclasses import replace
 from functools import reduce
 
 from tilewright.core.options import Options
-from tilewright.core.unit import Unit
+from tilewright.core.unit import STATE_IS_CACHE, Unit
 from tilewright.mlir import arith, extents, ir, ops, tensors
 from tilewright.mlir.extents import ONE, ZERO, shape_of
 from tilewright.mlir.primitive import position
@@ -28,15 +28,25 @@ from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.scatters import SCATTER, as_scatter, build_scatter
 from tilewright.mlir.structured import Operand, generic
 from tilewright.mlir.views import RESHAPES
+from tilewright_runtime.signature import Signature
 
 _INSERT = "tensor.insert_slice"
 
 
 def guard_writes(unit: Unit, _options: Options) -> None:
-    signature = unit.signature
-    if signature is None or not signature.state:
-        return
-    body, first = ops.body(unit.entry), len(signature.inputs)
+    is_cache = STATE_IS_CACHE in unit.op.attributes
+    if signatures := unit.signatures:
+        unit.signatures = {
+            name: replace(each, in_place=_guard(ops.body(unit.entries[name]), each, is_cache))
+            for name, each in signatures.items()
+        }
+
+
+def _guard(body: ir.Block, signature: Signature, is_cache: bool) -> tuple[int, ...]:
+    """Gives the parts of the state that are then written in place."""
+    if not signature.state:
+        return ()
+    first = len(signature.inputs)
     finals = list(ops.terminator(body).operands)[len(signature.outputs) :]
     histories = {
         at - first: history
@@ -45,8 +55,11 @@ def guard_writes(unit: Unit, _options: Options) -> None:
     }
     scatters = {op for history in histories.values() for op in history}
     checks = ops.walk(body.owner, "cf.assert")
+    if is_cache:
+        late = _after(scatters, body) if scatters & _needed_by(checks, body) else set()
+        checks = [each for each in checks if each.block == body and each not in late]
     if not scatters or scatters & _needed_by(checks, body) or any(x.block != body for x in checks):
-        return
+        return ()
     passed = None
     if checks:
         with ops.before(checks[-1]):
@@ -59,7 +72,7 @@ def guard_writes(unit: Unit, _options: Options) -> None:
     for op in [op for op in ops.operations(body) if op in scatters]:
         with ops.before(op):
             ops.replace(op, [_guarded(op, passed)])
-    unit.signature = replace(signature, in_place=tuple(histories))
+    return tuple(histories)
 
 
 def _history(initial: ir.Value, final: ir.Value) -> list[ir.Operation]:
@@ -103,6 +116,15 @@ def _needed_by(users: Sequence[ir.Operation], block: ir.Block) -> set[ir.Operati
     return found
 
 
+def _after(sources: set[ir.Operation], block: ir.Block) -> set[ir.Operation]:
+    """These, and the operations that depend on them."""
+    found = set(sources)
+    for op in ops.operations(block):
+        if any(ops.producer(each) in found for each in ops.all_operands(op)):
+            found.add(op)
+    return found
+
+
 def _all_hold(conditions: Sequence[ir.Value]) -> ir.Value:
     """A tensor of rank 0. Kernels do again what the host does with the numbers that it reads."""
     mapping: dict[ir.Value, ir.Value] = {}
@@ -138,7 +160,8 @@ def _guarded(op: ir.Operation, passed: ir.Value | None) -> ir.Value:
         return generic([Operand(passed, ())], Operand(result, axes), lambda x, _: x)
 
     if scatter := as_scatter(op):
-        return build_scatter(scatter.target, scatter.rows, scatter.updates, gate(scatter.rows))
+        rows = scatter.rows
+        return build_scatter(scatter.target, rows, scatter.updates, gate(rows), scatter.combine)
     part, whole = op.operands[0], op.operands[1]
     rows, sizes = _rows_of(op), tensors.shape(whole)
     counts = [rows.type.rank, *[1] * (whole.type.rank - rows.type.rank)]

@@ -18,6 +18,7 @@ from tilewright.mlir import extents, ir, ops, tensors
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, ZERO, shape_of
+from tilewright.mlir.starts import resized
 from tilewright.mlir.structured import (
     Operand,
     Structured,
@@ -26,7 +27,6 @@ from tilewright.mlir.structured import (
     is_blank,
     rebuild,
 )
-from tilewright.stages.simplify.starts import resized
 
 
 def hoist_slices(unit: Unit, _options: Options) -> None:

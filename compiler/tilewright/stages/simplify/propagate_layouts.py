@@ -22,6 +22,7 @@ from tilewright.mlir import attributes, extents, ir, ops, tensor, tensors
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scatters import as_scatter
+from tilewright.mlir.starts import reordered, restart
 from tilewright.mlir.structured import (
     Operand,
     Structured,
@@ -34,7 +35,6 @@ from tilewright.mlir.structured import (
     splat_of,
 )
 from tilewright.mlir.views import STORED, as_pad, build_window, channels_of, is_window, viewed
-from tilewright.stages.simplify.starts import reordered, restart
 
 Order = list[int]
 """For each axis of a tensor, the axis of the stored one."""

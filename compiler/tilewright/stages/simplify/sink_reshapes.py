@@ -21,20 +21,24 @@ from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, shape_of
+from tilewright.mlir.scatters import as_scatter
+from tilewright.mlir.starts import resized
 from tilewright.mlir.structured import (
     Axes,
     Operand,
     Structured,
     as_copy,
+    as_elementwise,
     as_structured,
     is_blank,
     is_tensor,
     rebuild,
 )
 from tilewright.mlir.views import before_reshapes
-from tilewright.stages.simplify.starts import resized
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
+# Bounds the search. Clamping and rounding a value for a cache takes fewer operations.
+_MAX_SCATTERED = 16
 
 Runs = dict[int, tuple[int, ...]]
 """For a loop that is merged: all the loops that it is merged with."""
@@ -44,11 +48,25 @@ def sink_reshapes(unit: Unit, _options: Options) -> None:
     for op in ops.walk(unit.op, "linalg.generic"):
         user = _regroupable(op)
         whole = [x for x in user.inputs if x.covers(user.init)] if user else []
-        if user and whole:
+        if user and whole and not _is_scattered(op.result):
             position = user.inputs.index(newest(whole, op.block))
             while user := _sunk(user, position):
                 pass
     ops.erase_unused(unit.op)
+
+
+def _is_scattered(value: ir.Value) -> bool:
+    """Whether only elementwise work lies between it and scatters, whose kernels can do it all."""
+    values = [value]
+    for each in values:  # grows on the way
+        for user in ops.users(each):
+            if as_elementwise(user):
+                values += [user.result] * (user.result not in values)
+            elif not (scatter := as_scatter(user)) or scatter.updates != each:
+                return False
+        if len(values) > _MAX_SCATTERED:
+            return False
+    return True
 
 
 def _sunk(user: Structured, position: int) -> Structured | None:

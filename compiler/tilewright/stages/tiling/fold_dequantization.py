@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.layers import describe_layer, record_layers
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
@@ -29,6 +28,7 @@ from tilewright.stages.tiling.int8.activations import SIGN, Bytes, Term, tabulat
 from tilewright.stages.tiling.int8.grids import TOP, Grid
 from tilewright.stages.tiling.int8.integers import IntegerWeights, multiply_bytes
 from tilewright.stages.tiling.layers import Layer, layers
+from tilewright.targets import Targets
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,17 @@ class _Decoding:
 
 
 def fold_dequantization(unit: Unit, _options: Options) -> None:
-    affinities, constants, described = Affinities(unit.op), Constants(unit), []
+    targets, constants, described = Targets.of(unit.op), Constants(unit), []
     flipped: dict[ir.Value, ir.Value] = {}
     for layer in list(layers(unit.op, constants)):
-        decoding = _decoding(layer.source.value) if affinities.cpus(layer.op) else None
+        decoding = _decoding(layer.source.value)
         if decoding is None or not _can_pad(layer, decoding) or layer.obstacle(constants):
             continue
         if found := exact_integers(layer.values(constants)):
             values, scales = found
             is_fixed = not isinstance(decoding.scale, Operand)
             scales = scales * (decoding.scale if is_fixed else 1)
-            inputs = _bytes(layer, decoding, takes_unsigned(affinities.targets), flipped)
+            inputs = _bytes(layer, decoding, takes_unsigned(targets), flipped)
             weights = IntegerWeights(values, scales, np.zeros(scales.shape))
             multiply_bytes(layer, inputs, weights, constants)
             described.append(describe_layer(layer.op, "int8, with the model's own scales"))

@@ -16,7 +16,6 @@ rounding then joins the kernel that computes %x.
 import warnings
 from collections.abc import Hashable, Sequence
 
-from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.layers import describe_layer, record_layers
 from tilewright.core.constants import Constants
 from tilewright.core.errors import PrecisionWarning
@@ -31,6 +30,7 @@ from tilewright.stages.tiling.int8.grids import Grid, best_grid, output_error
 from tilewright.stages.tiling.int8.integers import IntegerWeights, multiply_bytes
 from tilewright.stages.tiling.int8.storage import Storage
 from tilewright.stages.tiling.layers import Layer, layers, statistics_of
+from tilewright.targets import Targets
 from tilewright_runtime.manifest import LayerInfo
 
 # The tuner runs this pass early, to calibrate only once. What it leaves in floats stays so.
@@ -50,17 +50,17 @@ def quantize_layers(unit: Unit, options: Options) -> None:
     if options.precision != "int8" or _DONE in unit.op.attributes:
         return
     attributes.put(unit.op, _DONE, True)
-    constants, affinities = Constants(unit), Affinities(unit.op)
+    constants = Constants(unit)
     every, readers = list(layers(unit.op, constants)), dict[Hashable, list[Layer]]()
     described: dict[ir.Value, LayerInfo] = {}
     for layer in every:
         if options.weights in ("int4", "fp8") and not layer.windows.views:
             continue  # they would only grow
-        if reason := _exemption(layer, options, affinities) or layer.obstacle(constants):
+        if reason := "excluded" if options.excludes(layer.op) else layer.obstacle(constants):
             described[layer.op.result] = describe_layer(layer.op, f"floats: {reason}")
         else:
             readers.setdefault((layer.source.value, layer.channels, layer.order), []).append(layer)
-    storage = Storage(constants, takes_unsigned(affinities.targets))
+    storage = Storage(constants, takes_unsigned(Targets.of(unit.op)))
     for siblings in readers.values():
         described |= _quantize(siblings, statistics_of(siblings[0].op, unit), storage)
     record_layers(unit.op, filter(None, (described.get(x.op.result) for x in every)))
@@ -68,12 +68,6 @@ def quantize_layers(unit: Unit, options: Options) -> None:
         warnings.warn(_NO_LAYER, PrecisionWarning, stacklevel=1)
     storage.narrow(unit, options)
     constants.drop_unused()
-
-
-def _exemption(layer: Layer, options: Options, affinities: Affinities) -> str | None:
-    if options.excludes(layer.op):
-        return "excluded"
-    return None if affinities.cpus(layer.op) else "on a GPU"
 
 
 def _quantize(

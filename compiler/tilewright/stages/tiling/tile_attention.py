@@ -16,8 +16,7 @@ from tilewright.analysis.attention import ATTENTION, IN_PAIRS
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, tensors
-from tilewright.mlir.attention import Attention, Labels, as_attention
-from tilewright.mlir.contraction import contractions
+from tilewright.mlir.attention import Attention, Labels, attentions
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
@@ -33,14 +32,10 @@ _MAX_FEATURES = 1024
 
 def tile_attention(unit: Unit, options: Options) -> None:
     affinities = Affinities(unit.op)
-    for contraction in contractions(unit.op):
-        op = (
-            as_attention(contraction)
-            if contraction.is_normal and not contraction.obstacle()
-            else None
-        )
-        if op is None or ATTENTION in op.scores.op.attributes:
+    for op in attentions(unit.op):
+        if ATTENTION in op.scores.op.attributes:
             continue
+        contraction = op.weighing
         queries, keys, depth, width = (
             op.extent(each).static for each in (op.queries, op.keys, op.depth, op.features)
         )

@@ -14,6 +14,7 @@ becomes
 A contraction that it cannot take gets the reason as the attribute `tilewright.declined`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -45,6 +46,9 @@ from tilewright.schedule.schedules import PANEL, Blocking, Schedule, record_sche
 from tilewright.schedule.traits import MAX_TILE_ROWS, Order, Side, Traits
 from tilewright.targets import Cpu
 
+# A GPU reads bytes along K. Its weights lie in runs of up to this length, which fill a cache line.
+_GPU_LINE_BYTES = 128
+
 
 def tile_contractions(unit: Unit, _options: Options) -> None:
     affinities, constants = Affinities(unit.op), Constants(unit)
@@ -55,7 +59,7 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
         ):
             continue
         if contraction.is_quantized:
-            _tile_bytes(contraction, constants, affinities.cpus(contraction.op))
+            _tile_bytes(contraction, constants, affinities)
             continue
         obstacle = contraction.obstacle()
         if not obstacle and not contraction.is_normal:
@@ -74,27 +78,36 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
             traits = _describe(contraction, roles, constants, together)
             schedules = choose_schedules(traits, affinities.cpus(contraction.op))
         else:
-            sizes = ProblemSizes(
-                *(extent(roles.result, x) for x in (roles.batch, roles.m, roles.n))
-            )
             units = units_for(processor, roles.lhs.value, roles.rhs.value)
-            schedules = [contraction_schedule(sizes, processor, units)]
+            schedules = [contraction_schedule(_sizes(roles), processor, units)]
         with ops.before(contraction.op):
             ops.replace(contraction.op, [_tiled(roles, schedules, together)])
     ops.erase_unused(unit.op)
 
 
-def _tile_bytes(op: Contraction, constants: Constants, cpus: Sequence[Cpu]) -> None:
-    roles = assign_roles(op, op.rhs)
+def _tile_bytes(op: Contraction, constants: Constants, affinities: Affinities) -> None:
+    roles, processor = assign_roles(op, op.rhs), affinities.processor(op.op)
     roles = _with_a_run(roles) if op.is_convolution else roles
-    weights = constants.arranged(roles.rhs, (*roles.batch, *roles.n, *roles.k))
-    length = _run(roles) if op.is_convolution else extent(roles.rhs, roles.k)
-    terms = narrow_terms(weights.reshape(-1, length or 1))
-    traits = replace(_describe(op, roles, constants, WORD), narrow_terms=terms)
+    is_unsigned, depth = bool(ops.walk(op.op, "arith.extui")), extent(roles.rhs, roles.k)
+    schedules: Sequence[Schedule[Blocking]]
+    if isinstance(processor, Cpu):
+        weights = constants.arranged(roles.rhs, (*roles.batch, *roles.n, *roles.k))
+        terms = narrow_terms(
+            weights.reshape(-1, (_run(roles) if op.is_convolution else depth) or 1)
+        )
+        traits = replace(_describe(op, roles, constants, WORD), narrow_terms=terms)
+        schedules, together = choose_schedules(traits, affinities.cpus(op.op)), WORD
+    else:
+        units = processor.units_for("ui8" if is_unsigned else "i8")
+        schedules = [contraction_schedule(_sizes(roles, has_bytes=True), processor, units)]
+        terms, together = None, math.gcd(depth or 0, _GPU_LINE_BYTES)
     with ops.before(op.op):
-        is_unsigned = bool(ops.walk(op.op, "arith.extui"))
-        result = _tiled(roles, choose_schedules(traits, cpus), WORD, terms, is_unsigned)
-        ops.replace(op.op, [result])
+        ops.replace(op.op, [_tiled(roles, schedules, together, terms, is_unsigned)])
+
+
+def _sizes(roles: Roles, has_bytes: bool = False) -> ProblemSizes:
+    batch, rows, columns = (extent(roles.result, x) for x in (roles.batch, roles.m, roles.n))
+    return ProblemSizes(batch, rows, columns, has_bytes)
 
 
 def _with_a_run(roles: Roles) -> Roles:

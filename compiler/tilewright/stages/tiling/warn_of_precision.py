@@ -11,6 +11,8 @@ from tilewright.targets import Cpu, Targets
 def warn_of_precision(unit: Unit, options: Options) -> None:
     targets, precision = Targets.of(unit.op), options.precision
     slow = [each.name for each in targets.cpus if not _gains(each.cpu, precision)]
+    if precision == "int8" and targets.gpu and not targets.gpu.units_for("i8"):
+        slow.append(targets.gpu.name)
     if slow and not (targets.gpu and precision == "bf16"):
         remedy = "the weights shrink all the same"
         text = f"{precision} multiplies no faster than f32 on {' and '.join(slow)}; {remedy}"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 
 from tilewright.codegen.common import vectors
-from tilewright.codegen.common.online_softmax import LOWEST, is_blind
+from tilewright.codegen.common.online_softmax import is_blind
 from tilewright.codegen.common.points import Point, place_of
 from tilewright.codegen.gpu.attention_tiles import AttentionTile
 from tilewright.codegen.gpu.matrix import amd, blocks, nvidia, results
@@ -25,6 +25,7 @@ from tilewright.codegen.gpu.quads import either
 from tilewright.codegen.gpu.sources import Elements
 from tilewright.codegen.gpu.workgroups import Team, barrier
 from tilewright.mlir import arith, emit, ir, tensors, vector
+from tilewright.mlir.attention import LOWEST
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.schedule.gpu_variants import OnMatrixUnits

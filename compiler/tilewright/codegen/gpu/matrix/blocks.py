@@ -1,4 +1,8 @@
-"""Blocks of operands in shared memory, swizzled so that no two lanes wait for the same bank."""
+"""Blocks of operands in shared memory, swizzled so that no two lanes wait for the same bank.
+
+A block is made of *cells* of 16 bits. One holds a float, or two bytes that follow along K, and the
+instructions for bytes share out cells among the lanes just as those for floats do.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +11,16 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.codegen.common import vectors
+from tilewright.codegen.gpu.accesses import rounded
 from tilewright.codegen.gpu.workgroups import Workgroup
 from tilewright.mlir import arith, ir, memref, tensors
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.scalars import integer
-from tilewright.targets.matrix_units import ELEMENT_BYTES, MatrixUnit, Place
+from tilewright.targets.matrix_units import CELL_BYTES, MatrixUnit, Place
 
 CHUNK_BYTES = 16
 """The most that a thread moves at a time."""
-CHUNK = CHUNK_BYTES // ELEMENT_BYTES
+CHUNK = CHUNK_BYTES // CELL_BYTES
 BANKS_BYTES = 128
 """All the banks together serve so much in one cycle."""
 
@@ -30,9 +35,9 @@ Position: TypeAlias = tuple[Index, Index]
 
 @dataclass(frozen=True)
 class Layout:
-    """`rows` by `depth` elements, as lines that run the way that the operand lies in memory.
+    """`rows` by `depth` cells, as lines that run the way that the operand lies in memory.
 
-    Lines are cut into slabs of `width` elements. Within each 128 bytes, the number of a chunk is
+    Lines are cut into slabs of `width` cells. Within each 128 bytes, the number of a chunk is
     XORed with the number of those bytes, so the same chunk of eight lines lies in different banks.
     """
 
@@ -51,7 +56,7 @@ class Layout:
 
     @property
     def line_bytes(self) -> int:
-        return self.width * ELEMENT_BYTES
+        return self.width * CELL_BYTES
 
     @property
     def slab_bytes(self) -> int:
@@ -63,7 +68,7 @@ class Layout:
 
     def offset(self, row: IndexLike, k: IndexLike) -> Index:
         line, along = map(Index, (row, k) if self.along_k else (k, row))
-        plain = line * self.line_bytes + along % self.width * ELEMENT_BYTES
+        plain = line * self.line_bytes + along % self.width * CELL_BYTES
         twist = plain // BANKS_BYTES % (self.width // CHUNK) * CHUNK_BYTES
         return (plain ^ twist) + along // self.width * self.slab_bytes
 
@@ -82,6 +87,10 @@ class Block:
         assert distance is not None
         twisted = self.layout.offset(*own) ^ distance & _SWIZZLED
         return self.start + twisted + (distance & ~_SWIZZLED)
+
+
+def steps_in_cell(element: ir.Type) -> int:
+    return CELL_BYTES // tensors.byte_width(element)
 
 
 def allocate(group: Workgroup, unit: MatrixUnit, size: int) -> Index:
@@ -115,9 +124,12 @@ def store(address: Index, value: ir.Value) -> None:
 
 
 def packed(values: ir.Value, element: ir.Type) -> ir.Value:
-    """A vector of f32, rounded, as words. IREE would round an `arith.truncf` in software."""
-    rounded = ir.Operation.create("llvm.fptrunc", [vectors.like(values, element)], [values])
-    return vectors.recast(rounded.result, integer(32))
+    """Narrows a vector to these elements, as words."""
+    if isinstance(element, ir.IntegerType):
+        narrow = arith.trunci(vectors.like(values, integer(element.width)), values)
+    else:
+        narrow = rounded(values, element)
+    return vectors.recast(narrow, integer(32))
 
 
 def _pointer(address: Index) -> ir.Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from tilewright.codegen.common import vectors
@@ -29,7 +29,7 @@ from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import number_of
 from tilewright.mlir.views import view_of
 from tilewright.targets.gpus import QUAD, THREADS
-from tilewright.targets.matrix_units import ELEMENT_BYTES, SIDE, MatrixUnit, Place
+from tilewright.targets.matrix_units import CELL_BYTES, SIDE, MatrixUnit, Place
 
 Finish = Callable[[], None]
 """Stores what was loaded. Other work can go before it, while the loads are under way."""
@@ -59,15 +59,22 @@ class Copy(ABC):
 
         return [
             self._start_piece(
-                row + own[0] + step[0], k + own[1] + step[1], is_inside, partial(target, own, step)
+                row + own[0] + step[0],
+                k + (own[1] + step[1]) * self._steps,
+                is_inside,
+                partial(target, own, step),
             )
             for own, step in self._pieces()
         ]
 
     @property
+    def _steps(self) -> int:
+        return blocks.steps_in_cell(self.element)
+
+    @property
     @abstractmethod
     def _piece(self) -> tuple[int, int]:
-        """Its lines, and its elements in each."""
+        """Its lines, and its cells in each."""
 
     @abstractmethod
     def _start_piece(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish: ...
@@ -122,10 +129,10 @@ class _Chunks(Copy):
         chunk = vectors.vector_of(CHUNK // 2, integer(32))
         buffer = bindings.in_vectors(bindings.buffer(view.base), chunk)
         if self.is_async:
-            address = Pointer.to(buffer).as_type(integer(16)).plus(first).address
+            address = Pointer.to(buffer).as_type(integer(self.element.width)).plus(first).address
             nvidia.copy_async(target(0), address, is_wanted)
             return lambda: None
-        words = memref.load(buffer, [(first // CHUNK).value])
+        words = memref.load(buffer, [(first // (CHUNK * self._steps)).value])
         return lambda: blocks.store(target(0), either(is_wanted, words, vectors.constant(0, words)))
 
 
@@ -137,7 +144,7 @@ class _Quads(Copy):
 
     @property
     def _piece(self) -> tuple[int, int]:
-        return 1, QUAD
+        return 1, QUAD // self._steps
 
     def _start_piece(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish:
         arrive = self.source.fetch(row, k, is_inside)
@@ -172,27 +179,32 @@ def copy_of(
     shape: Place,
 ) -> Copy:
     """For blocks of so many rows and steps."""
-    width = math.gcd(shape[source.along_k], BANKS_BYTES // ELEMENT_BYTES)
+    steps = blocks.steps_in_cell(element)
+    if steps > 1:  # no instruction transposes bytes
+        source, shape = replace(source, along_k=True), (shape[0], shape[1] // steps)
+    width = math.gcd(shape[source.along_k], BANKS_BYTES // CELL_BYTES)
     layout = partial(Layout, *shape, source.along_k)
     if isinstance(source, QuantizedSource):
         return _Decoded(group, unit, element, layout(width), source)
     if (run := _run_in_chunks(source, element)) is None:
         return _Quads(group, unit, element, layout(width), source)
     # Lines no longer than a panel's have neighbouring threads read neighbouring chunks.
-    return _Chunks(group, unit, element, layout(max(SIDE, math.gcd(width, run))), source)
+    return _Chunks(group, unit, element, layout(max(SIDE, math.gcd(width, run // steps))), source)
 
 
 def _run_in_chunks(source: Elements, element: ir.Type) -> int | None:
     """If the operand lies in whole, aligned chunks: how many elements are neighbours, 0 for all."""
     view, loop = view_of(source.operand.value), source.depth if source.along_k else source.rows
-    if not loop or not argument_of(view.base) or tensors.element_type(view.base) != element:
+    stored, chunk = tensors.element_type(view.base), CHUNK * blocks.steps_in_cell(element)
+    is_alike = stored == (integer(8) if isinstance(element, ir.IntegerType) else element)
+    if not loop or not argument_of(view.base) or not is_alike:
         return None
     axes = list(map(source.operand.axes.index, loop))
     size, stride = view.address.axes[axes[-1]].axes[-1]
-    if stride != ONE or size.factor % CHUNK:
+    if stride != ONE or size.factor % chunk:
         return None
     strides = [stride for each in view.address.axes for _, stride in each.axes]
-    if sum(each.factor % CHUNK != 0 for each in (*view.address.offsets, *strides)) > 1:
+    if sum(each.factor % chunk != 0 for each in (*view.address.offsets, *strides)) > 1:
         return None
     if view.bounds and number_of(view.padding) != 0:
         return None

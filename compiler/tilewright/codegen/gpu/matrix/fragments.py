@@ -43,6 +43,11 @@ class Fragments:
     group: Workgroup
     variant: OnMatrixUnits
     element: ir.Type
+    """Of the left-hand side. Bytes multiply signed bytes, and floats their own type."""
+
+    @property
+    def accumulator(self) -> ir.Type:
+        return integer(32) if isinstance(self.element, ir.IntegerType) else ir.F32Type.get()
 
     @property
     def unit(self) -> MatrixUnit:
@@ -60,7 +65,7 @@ class Fragments:
         return THREADS // self.group.subgroup_size // (across * down), across, down
 
     def zeros(self, contractions: int = 1) -> list[ir.Value]:
-        zero = vectors.zeros(len(self.unit.accumulator.elements), ir.F32Type.get())
+        zero = vectors.zeros(len(self.unit.accumulator.elements), self.accumulator)
         return [zero] * (contractions * self.tiles[0] * self.tiles[1])
 
     def own(self, fragment: Fragment) -> Position:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from tilewright.codegen.common import vectors
-from tilewright.codegen.gpu.matrix.blocks import CHUNK, CHUNK_BYTES, Block, word
+from tilewright.codegen.gpu.matrix.blocks import CHUNK, CHUNK_BYTES, Block, steps_in_cell, word
 from tilewright.mlir import arith, emit, ir, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
+from tilewright.targets.matrix_units import SIDE
 
 Registers = Sequence[ir.Value]
 
@@ -21,23 +22,38 @@ def mma_k16(lhs: Registers, rhs: Registers, total: ir.Value, element: ir.Type) -
     """One instruction for each half of the columns."""
     left, right = _halves(vectors.lanes_of(total))
     low, high = _halves(rhs)
-    acc = [*_mma(16, lhs, low, left, element), *_mma(16, lhs, high, right, element)]
+    acc = [*_mma(16, 16, lhs, low, left, element), *_mma(16, 16, lhs, high, right, element)]
     return vector.from_elements(total.type, acc)
 
 
 def mma_k8(lhs: Registers, rhs: Registers, total: ir.Value, element: ir.Type) -> ir.Value:
-    """One instruction for each half of the columns and of K."""
+    """One instruction for each half of the columns and of K. Bytes take half the rows as well."""
     acc: list[ir.Value] = []
     for columns, own in zip(_halves(rhs), _halves(vectors.lanes_of(total)), strict=True):
         for a, b in zip(_halves(lhs), _halves(columns), strict=True):
-            own = _mma(8, a, b, own, element)
+            if isinstance(element, ir.IntegerType):
+                halves = zip(_halves(a), _halves(own), strict=True)
+                own = [x for rows, c in halves for x in _mma(8, 8, rows, b, c, element)]
+            else:
+                own = _mma(16, 8, a, b, own, element)
         acc += own
     return vector.from_elements(total.type, acc)
 
 
-def _mma(depth: int, a: Registers, b: Registers, c: Registers, element: ir.Type) -> Registers:
-    name = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{element}.{element}.f32"
+def _mma(
+    rows: int, cells: int, a: Registers, b: Registers, c: Registers, element: ir.Type
+) -> Registers:
+    total, *operands = _types(element)
+    shape = f"m{rows}n8k{cells * steps_in_cell(element)}"
+    name = ".".join(["mma.sync.aligned", shape, "row.col", total, *operands, total])
     return _ptx(f"{name} {{0}}, {{1}}, {{2}}, {{3}};", [x.type for x in c], a, b, c)
+
+
+def _types(element: ir.Type) -> list[str]:
+    """Of the accumulators and the two operands, in PTX's spelling."""
+    if isinstance(element, ir.IntegerType):
+        return ["s32", "u8" if element.is_unsigned else "s8", "s8"]
+    return ["f32", str(element), str(element)]
 
 
 def load_matrices(address: Index, transposed: bool) -> Registers:
@@ -92,9 +108,11 @@ def wgmma(
     `along_k` has an entry for each operand that is a descriptor.
     """
     acc = _scalars(totals)
-    name = f"wgmma.mma_async.sync.aligned.m64n{2 * len(acc)}k16.f32.{element}.{element}"
-    transposed = ", ".join(str(int(not each)) for each in along_k)
-    text = f"{name} {{0}}, {{1}}, {{2}}, {int(adds)}, 1, 1, {transposed};"
+    shape = f"m64n{2 * len(acc)}k{SIDE * steps_in_cell(element)}"
+    name, settings = ".".join(["wgmma.mma_async.sync.aligned", shape, *_types(element)]), [adds]
+    if not isinstance(element, ir.IntegerType):  # floats can be negated and transposed
+        settings += [True, True, *(not each for each in along_k)]
+    text = f"{name} {{0}}, {{1}}, {{2}}, {', '.join(str(int(each)) for each in settings)};"
     return _like(totals, _ptx(text, [x.type for x in acc], lhs, rhs, tied=acc if adds else ()))
 
 

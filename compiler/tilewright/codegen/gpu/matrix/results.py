@@ -11,13 +11,14 @@ from functools import reduce
 from tilewright.codegen.common import vectors
 from tilewright.codegen.gpu.matrix import blocks
 from tilewright.codegen.gpu.matrix.fragments import Fragments
+from tilewright.codegen.gpu.quads import add
 from tilewright.codegen.gpu.workgroups import barrier, unravel
-from tilewright.mlir import arith, emit, ir, vector
+from tilewright.mlir import emit, ir, vector
 from tilewright.mlir.emit import Index
 from tilewright.targets.gpus import QUAD, THREADS
 from tilewright.targets.matrix_units import SIDE
 
-_F32_BYTES = 4
+_WORD_BYTES = 4
 # Columns that a subgroup hands over at a time: a line of 128 bytes once they are rounded.
 _COLUMNS = 64
 
@@ -33,12 +34,12 @@ def finished(
     run, count = min(fragment.run, QUAD), width // SIDE
     # The rows that lanes write at the same time then lie in different banks.
     pitch = width + (2 * QUAD if run == 2 else QUAD)
-    size = contractions * parts * wide * high * SIDE * pitch * _F32_BYTES
+    size = contractions * parts * wide * high * SIDE * pitch * _WORD_BYTES
     memory = blocks.allocate(group, tile.unit, size)
 
     def address(contraction: int, subgroup: Index, row: Index, column: Index) -> Index:
         line = (subgroup + contraction * parts * wide * high) * SIDE + row
-        return memory + (line * pitch + column) * _F32_BYTES
+        return memory + (line * pitch + column) * _WORD_BYTES
 
     def hand_over(number: int) -> None:
         row, column = tile.own(fragment)
@@ -51,9 +52,9 @@ def finished(
                     blocks.store(address(contraction, group.subgroup, *place), values)
 
     def total(contraction: int, subgroup: Index, row: Index, column: Index) -> ir.Value:
-        quad, owners = vectors.vector_of(QUAD, ir.F32Type.get()), wide * high
+        quad, owners = vectors.vector_of(QUAD, tile.accumulator), wide * high
         shares = (address(contraction, subgroup + x * owners, row, column) for x in range(parts))
-        return reduce(arith.addf, [blocks.load(each, quad) for each in shares])
+        return reduce(add, [blocks.load(each, quad) for each in shares])
 
     rounds, shape = down * across // count, (wide * high, SIDE, width // QUAD)
     for number in emit.loop(0, rounds):

@@ -1,0 +1,68 @@
+"""A matrix whose rows are computed as they are read, such as keys from a paged cache in int8."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tilewright.codegen.common import vectors
+from tilewright.codegen.common.matrix import L1, Matrix, Row, Run
+from tilewright.codegen.common.points import Loop, Point
+from tilewright.mlir import arith, ir, tensors
+from tilewright.mlir.emit import Index, IndexLike
+from tilewright.mlir.extents import ONE
+from tilewright.mlir.structured import Operand
+from tilewright.mlir.views import Dimension
+from tilewright.targets.table import CACHE_LINE
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputedMatrix(Matrix):
+    """It has no buffer. Only whole rows along the features can be read, as vectors of f32."""
+
+    point: Point
+    operand: Operand
+    keys: Loop
+    features: Loop
+
+    @staticmethod
+    def at(point: Point, operand: Operand, keys: Loop, features: Loop) -> ComputedMatrix:
+        """With a row for each key."""
+        width = point.extent(features)
+        rows, columns = Dimension(((point.extent(keys), width),)), Dimension(((width, ONE),))
+        layout = None, Index(0), rows, columns, point.bindings.size
+        return ComputedMatrix(*layout, point=point, operand=operand, keys=keys, features=features)
+
+    @property
+    def element(self) -> ir.Type:
+        return ir.F32Type.get()
+
+    def row(self, index: IndexLike, skip: int = 0) -> Row:
+        """Past the end, where only a prefetch goes, the last row repeats."""
+        assert self.columns.stride == ONE
+        key = (Index(index) + skip).min(self.point.length(self.keys) - 1)
+        point, sources = self.point.at(self.keys, key).hoisted(self.operand, self.features)
+        layout = None, Index(0), self.columns, self.sizes
+        return _ComputedRow(*layout, point=point, matrix=self, sources=sources)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ComputedRow(Row):
+    point: Point
+    matrix: ComputedMatrix
+    sources: list[Row]
+    """What it reads from memory along the features."""
+
+    def load(self, run: Run) -> ir.Value:
+        whole = replace(run, start=run.start + run.skip, skip=0)
+        values = self.point.at(self.matrix.features, whole).vector(self.matrix.operand)
+        values = vectors.to_f32(values)
+        if run.is_masked:
+            return arith.select(run.mask(), values, vectors.constant(0, values))
+        return values
+
+    def prefetch(self, run: Run, lines: int = 0, level: int = L1) -> None:
+        """Where a later row lies is not known, so nothing is fetched past this one."""
+        start = (run.start + run.skip).static or 0
+        for row in self.sources if not lines else []:
+            if start * tensors.byte_width(row.buffer.type.element_type) % CACHE_LINE == 0:
+                row.prefetch(run, level=level)

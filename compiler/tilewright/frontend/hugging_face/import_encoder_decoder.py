@@ -1,0 +1,78 @@
+"""From an encoder-decoder's checkpoint to a unit with all that `generate` or `transcribe` needs."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import torch
+
+from tilewright.core.unit import Unit
+from tilewright.frontend.entries import Entry
+from tilewright.frontend.hugging_face import speech
+from tilewright.frontend.hugging_face.checkpoints import Checkpoint
+from tilewright.frontend.hugging_face.encoder_decoder import EncoderDecoder, observe
+from tilewright.frontend.hugging_face.import_language_model import checked_context, describe
+from tilewright.frontend.hugging_face.wrappers import import_wrapped
+from tilewright_runtime import CompileError
+from tilewright_runtime.artifact import SPEECH
+from tilewright_runtime.language.description import DECODE, ENCODE
+from tilewright_runtime.language.settings import MAX_BEAMS
+from tilewright_runtime.speech.description import SPECTROGRAM
+
+# Beams share most of their tokens, so this serves many more of them.
+_SLOTS_PER_POSITION = 4
+# Where relative positions set no limit. T5 and its kin were trained on so many.
+_USUAL_CONTEXT = 512
+_NAMES = {
+    ENCODE: {(0, 1): "length"},
+    DECODE: {(0, 0): "beams", (1, 0): "beams", (2, 0): "used", (3, 0): "beams", (3, 1): "used"},
+}
+
+
+def import_encoder_decoder(checkpoint: Checkpoint, context: int | None) -> Unit:
+    name, config, extractor = checkpoint.name, checkpoint.config, speech.extractor_of(checkpoint)
+    limits = (getattr(config, x, None) for x in ("max_position_embeddings", "max_target_positions"))
+    context = checked_context(
+        name, config, context, next(filter(None, limits), None), _USUAL_CONTEXT
+    )
+    model, slots, dim = checkpoint.load(), context * _SLOTS_PER_POSITION, torch.export.Dim
+    if extractor is None:
+        source, shapes = torch.arange(3, 5)[None], ({1: dim("length", min=1, max=context)},)
+    else:
+        source, shapes = speech.example(extractor), None
+    observed = observe(name, model, source)
+    sources = context if extractor is None else observed.encoder_last_hidden_state.shape[1]
+    wrapper = EncoderDecoder(model, observed, context, slots, sources)
+    beams, used = dim("beams", min=1, max=MAX_BEAMS), dim("used", min=1, max=slots)
+    step = torch.ones(2).long(), torch.arange(2), torch.zeros(3).long(), torch.ones(2, 3).bool()
+    entries = {
+        ENCODE: Entry(wrapper.encode, (source,), None, shapes),
+        DECODE: Entry(
+            wrapper.decode, step, None, ({0: beams}, {0: beams}, {0: used}, {0: beams, 1: used})
+        ),
+    }
+    if extractor is not None:
+        entries[SPECTROGRAM] = speech.spectrogram_entry(extractor)
+    unit = import_wrapped(name, entries, _NAMES if extractor is None else {DECODE: _NAMES[DECODE]})
+    description = replace(
+        describe(name, model, context, () if extractor is None else speech.SETTINGS),
+        start_tokens=_start_tokens(name, model),
+        slots=slots,
+        source_limit=context if extractor is None else 0,
+    )
+    files = description.to_attachments()
+    if extractor is not None:
+        if description.tokenizer is None:
+            raise CompileError(f"{name} has no tokenizer: {description.why_no_tokenizer}")
+        files[SPEECH] = msgspec.json.encode(speech.describe(name, model, extractor, sources))
+    for file, contents in files.items():
+        unit.weights.attach(file, contents)
+    return unit
+
+
+def _start_tokens(name: str, model: Any) -> list[int]:
+    settings = model.generation_config
+    stated = settings.decoder_start_token_id, settings.bos_token_id
+    if not isinstance(start := next((x for x in stated if x is not None), None), int):
+        raise CompileError(f"{name} has no decoder_start_token_id; set it in its configuration")
+    return [start]

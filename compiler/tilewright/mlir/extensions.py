@@ -1,0 +1,93 @@
+"""IREE's extensions to linalg, which have no Python builders. Scatters are in `scatters`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tilewright.mlir import attributes, ir, linalg, tensors
+from tilewright.mlir.emit import Index
+from tilewright.mlir.scalars import Scalar, integer
+
+SCAN, TOP_K = "iree_linalg_ext.scan", "iree_linalg_ext.topk"
+OPERATOR_NAME = "tilewright.operator"
+"""Marks the scans that this release builds, and gives their kernels a name such as `cumsum`."""
+
+Combine: TypeAlias = Callable[[ir.Value, ir.Value], ir.Value]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Running totals along an axis, which include the element itself."""
+
+    op: ir.Operation
+    axis: int
+    source: ir.Value
+    neutral: ir.Value
+    """A tensor without that axis."""
+    result: ir.Value
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The smallest integer keys of each row in ascending order, and of equal ones the first.
+
+    A sort is the case that keeps them all.
+    """
+
+    op: ir.Operation
+    keys: ir.Value
+    places: ir.Value
+    """The result: where each was in its row, as i32."""
+
+
+def as_scan(op: ir.Operation) -> Scan | None:
+    if op.name != SCAN or OPERATOR_NAME not in op.attributes:
+        return None
+    return Scan(op, attributes.get(op, "dimension"), op.operands[0], op.operands[2], op.results[0])
+
+
+def as_top_k(op: ir.Operation) -> TopK | None:
+    return TopK(op, op.operands[0], op.results[1]) if op.name == TOP_K else None
+
+
+def build_scan(
+    name: str, source: ir.Value, axis: int, neutral: ir.Value, combine: Combine
+) -> ir.Value:
+    sizes, element = tensors.shape(source), tensors.element_type(source)
+    totals = linalg.fill(
+        neutral, outs=[tensors.empty([*sizes[:axis], *sizes[axis + 1 :]], element)]
+    )
+    settings = _along(axis) | {"inclusive": ir.BoolAttr.get(True)}
+    op = build(SCAN, [source], [tensors.empty(sizes, element), totals], settings, combine)
+    attributes.put(op, OPERATOR_NAME, name)
+    return op.results[0]
+
+
+def build_top_k(keys: ir.Value, sizes: Sequence[Index]) -> ir.Value:
+    """The places. The operation starts from results that lose against every element."""
+    largest = (
+        Scalar.constant(2 ** (of.width - 1) - 1, of).value
+        for of in (tensors.element_type(keys), integer(32))
+    )
+    outputs = [linalg.fill(x, outs=[tensors.empty(sizes, x.type)]) for x in largest]
+    op = build(TOP_K, [keys], outputs, _along(1), lambda a, b: (Scalar(a) < Scalar(b)).value)
+    return op.results[1]
+
+
+def build(
+    name: str,
+    inputs: Sequence[ir.Value],
+    outputs: Sequence[ir.Value],
+    settings: dict[str, ir.Attribute],
+    body: Combine,
+) -> ir.Operation:
+    types = [each.type for each in outputs]
+    op = ir.Operation.create(name, types, [*inputs, *outputs], settings, regions=1)
+    block = op.regions[0].blocks.append(*[types[0].element_type] * 2)
+    with ir.InsertionPoint(block):
+        ir.Operation.create("iree_linalg_ext.yield", operands=[body(*block.arguments)])
+    return op
+
+
+def _along(axis: int) -> dict[str, ir.Attribute]:
+    return {"dimension": ir.IntegerAttr.get(integer(64), axis)}

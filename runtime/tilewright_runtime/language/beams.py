@@ -1,0 +1,74 @@
+"""Beam search. It keeps, scores and stops as `transformers` does, and so finds the same text."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright_runtime.errors import RunError
+from tilewright_runtime.language.decoders import TreeDecoder
+from tilewright_runtime.language.rules import Rules
+from tilewright_runtime.phases import phase
+
+
+def search(
+    decoder: TreeDecoder, logits: np.ndarray, start: Sequence[int], rules: Rules
+) -> list[int]:
+    """The best tokens after `start`, with their end token. The decoder has been fed `start`."""
+    settings, width = rules.settings, rules.settings.beams
+    beams, totals = [list(start)], np.zeros(1, np.float32)
+    finished: list[tuple[float, list[int]]] = []
+    for length in range(1, rules.most + 1):
+        with phase("choosing tokens"):
+            scores = _log_probabilities(logits, beams, rules) + totals[:, None]
+            # Even if every beam's best tokens end it, enough others go on.
+            ranked = _best(scores.ravel(), max(2, 1 + len(rules.end_tokens)) * width)
+            running = []
+            for rank, (parent, token) in enumerate(divmod(x, scores.shape[1]) for x in ranked):
+                if token not in rules.end_tokens and length < rules.most:
+                    running.append((parent, token))
+                elif rank < width:
+                    score = scores[parent, token] / length**settings.length_penalty
+                    finished.append((score, [*beams[parent], token]))
+            finished = sorted(finished, key=lambda each: -each[0])[:width]
+        if not running:
+            break
+        parents, tokens = map(list, zip(*running[:width], strict=True))
+        beams, totals = (
+            [[*beams[x], token] for x, token in running[:width]],
+            scores[parents, tokens],
+        )
+        if len(finished) == width and not _may_improve(totals[0], length, finished[-1][0], rules):
+            break
+        logits = decoder.branch(parents, tokens)
+    if not finished:
+        raise RunError("the model gave no token a finite logit; check its weights and settings")
+    return finished[0][1][len(start) :]
+
+
+def _log_probabilities(logits: np.ndarray, beams: list[list[int]], rules: Rules) -> np.ndarray:
+    scores = _log_softmax(logits)
+    for own, sequence in zip(scores, beams, strict=True):
+        rules.apply(own, sequence)
+    return _log_softmax(scores) if rules.settings.renormalizes else scores
+
+
+def _log_softmax(scores: np.ndarray) -> np.ndarray:
+    shifted = scores - scores.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
+def _best(scores: np.ndarray, count: int) -> list[int]:
+    """The places of the highest that are finite, from the highest down."""
+    places = np.argpartition(scores, -min(count, len(scores)))[-count:]
+    places = np.sort(places[np.isfinite(scores[places])])
+    return places[np.argsort(-scores[places], kind="stable")].tolist()
+
+
+def _may_improve(total: float, length: int, worst: float, rules: Rules) -> bool:
+    """Whether the best running beam could still beat the worst of those that have ended."""
+    stopping, penalty = rules.settings.early_stopping, rules.settings.length_penalty
+    if stopping is True:
+        return False
+    return (
+        total / (rules.most if stopping == "never" and penalty > 0 else length) ** penalty > worst
+    )

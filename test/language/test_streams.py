@@ -1,0 +1,277 @@
+"""Several streams in a paged cache: `generate_many`, shared starts, guesses and narrow caches."""
+
+import copy
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+import tiny
+from tilewright_runtime.language.description import Description
+from tilewright_runtime.language.lookup import Lookup
+from tilewright_runtime.language.paging import Piece
+from tilewright_tools.main import main
+
+pytestmark = pytest.mark.slow
+
+STREAMS = 3
+GREEDY = {"temperature": 0, "min_tokens": 50}
+
+
+@pytest.fixture(scope="module")
+def file(llama):
+    path = llama.folder / "streams.vmfb"
+    flags = ["--context", str(llama.context), "--streams", str(STREAMS), "-o", str(path)]
+    assert main(["compile", f"hf:{llama.folder}", *flags]) == 0
+    return path
+
+
+@pytest.fixture
+def program(file):
+    return tw.load(file)
+
+
+@pytest.fixture
+def steps(program, monkeypatch):
+    """For each call: the number of single tokens, the length of the piece, and the pages."""
+    seen, call = [], program["main"].call_flat
+
+    def watched(x):
+        seen.append((len(x[0]), len(x[3]), {*x[2].flat, *x[5].flat}))
+        return call(x)
+
+    monkeypatch.setattr(program["main"], "call_flat", watched)
+    return seen
+
+
+def prompts(*lengths):
+    generator = np.random.default_rng(0)
+    return [generator.integers(3, 300, each).tolist() for each in lengths]
+
+
+def alone(llama, prompt, **options):
+    return list(tw.generate(llama.program, prompt, **options).token_ids())
+
+
+def test_each_stream_gets_what_it_would_alone(llama, program, steps, monkeypatch):
+    monkeypatch.setattr(Lookup, "guess", lambda *_: [])  # which would add rows
+    texts, limits = prompts(5, 1, 540, 40, 17, 260), [9, 3, 6, 12, 1, 7]
+    requests = [{"prompt": x, "max_tokens": n} for x, n in zip(texts, limits, strict=True)]
+    requests[3] |= {"temperature": 1, "top_k": 9, "seed": 4, "repetition_penalty": 1.3}
+    answers = tw.generate_many(program, requests, **GREEDY)
+    assert [x.tokens for x in answers] == [alone(llama, **GREEDY | each) for each in requests]
+    assert "".join(answers[0]) == llama.tokenizer.decode(answers[0].tokens, True)
+    assert max(singles + bool(piece) for singles, piece, _ in steps) == STREAMS
+    assert any(singles and piece for singles, piece, _ in steps)
+    assert sum(x + y for x, y, _ in steps) == sum(map(len, texts)) + sum(limits) - len(texts)
+
+
+def test_a_wrong_prompt_fails_alone(llama, program):
+    requests = [
+        [5] * 601,
+        [5, 6],
+        {"prompt": [5], "top_p": 2},
+        {"promt": [5]},
+        {"prompt": [5], 1: 2},
+    ]
+    answers = tw.generate_many(program, requests, max_tokens=3, **GREEDY)
+    assert [each.stop_reason for each in answers] == ["error", "max_tokens", *["error"] * 3]
+    assert answers[1].tokens == llama.greedy([5, 6], 3)
+    with pytest.raises(tw.UsageError, match="601 tokens"):
+        "".join(answers[0])
+    for wrong, options in [("a text", {}), ([[5]], {"top_p": 2}), ([[5]], {"topk": 2})]:
+        with pytest.raises(tw.UsageError):
+            tw.generate_many(program, wrong, **options)
+
+
+def test_a_program_without_streams_takes_the_prompts_in_turn(llama):
+    answers = tw.generate_many(llama.program, texts := prompts(4, 9), max_tokens=3, **GREEDY)
+    assert [each.tokens for each in answers] == [llama.greedy(each, 3) for each in texts]
+
+
+def test_the_pages_in_use_follow_the_tokens(program, steps):
+    tw.generate_many(program, prompts(*[20] * 12), max_tokens=10, **GREEDY)
+    assert set().union(*(pages for _, _, pages in steps)) == set(range(2 * STREAMS))
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_a_second_turn_feeds_only_what_is_new(llama, program, is_paged):
+    program = program if is_paged else tw.load(llama.file)
+    first, more = prompts(70, 9)
+    (answer,) = tw.generate_many(program, [first], max_tokens=5, **GREEDY)
+    prompt = first + answer.tokens + more
+    (second,) = tw.generate_many(program, [prompt], max_tokens=5, **GREEDY)
+    assert (second.reused_tokens, second.tokens) == (74, llama.greedy(prompt, 5))
+
+
+def test_streams_share_a_common_start(llama, program):
+    start, *ends = prompts(50, 3, 20, 8, 1)
+    answers = tw.generate_many(program, [start + x for x in ends], max_tokens=4, **GREEDY)
+    assert [each.tokens for each in answers] == [llama.greedy(start + x, 4) for x in ends]
+    assert [each.reused_tokens for each in answers] == [0, 48, 48, 49]  # the last has its place
+
+
+def test_a_call_or_a_reset_in_between_is_noticed(llama):
+    program, (prompt, other) = tw.load(llama.file), prompts(30, 30)
+    for disturb in (int, program.reset, lambda: program(np.array([other]), np.arange(30))):
+        disturb()
+        (answer,) = tw.generate_many(program, [prompt], max_tokens=3, **GREEDY)
+        assert (answer.reused_tokens, answer.tokens) == (0, llama.greedy(prompt, 3))
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.2, "seed": 1}])
+def test_guesses_change_no_token(llama, program, options):
+    settings = {"max_tokens": 120, "min_tokens": 120, "repetition_penalty": 0.5} | options
+    (answer,) = tw.generate_many(program, [[5, 6, 7] * 4], **settings)
+    assert answer.tokens == alone(llama, [5, 6, 7] * 4, **settings)
+    assert answer.guessed_tokens > 20 and answer.steps == 119 - answer.guessed_tokens
+
+
+def test_guesses_stop_at_the_end_of_the_context(llama, program):
+    prompt = [5, 6, 7] * 195
+    (answer,) = tw.generate_many(program, [prompt], repetition_penalty=0.5, **GREEDY)
+    assert (answer.stop_reason, len(answer.tokens)) == ("context", llama.context + 1 - len(prompt))
+
+
+def test_generations_may_be_read_in_turn_or_from_threads(llama, program, steps):
+    def start(prompt):
+        return tw.generate(program, prompt, max_tokens=8, **GREEDY).token_ids()
+
+    texts = prompts(4, 30, 7, 19, 2)
+    expected = [alone(llama, each, max_tokens=8, **GREEDY) for each in texts]
+    for count in (STREAMS, len(texts)):
+        rows = zip(*map(start, texts[:count]), strict=True)
+        assert list(map(list, zip(*rows, strict=True))) == expected[:count]
+        assert count > STREAMS or len(steps) < 8 * count / 2 + count
+    with ThreadPoolExecutor(len(texts)) as pool:
+        assert list(pool.map(lambda x: list(start(x)), texts)) == expected
+
+
+def test_a_copy_goes_on_without_its_original(llama, program):
+    (prompt,) = prompts(40)
+    tw.generate_many(program, [prompt], max_tokens=2)
+    (answer,) = tw.generate_many(copy.deepcopy(program), [prompt], max_tokens=3, **GREEDY)
+    assert answer.tokens == llama.greedy(prompt, 3)
+
+
+def test_the_keys_of_a_single_token_are_read_in_place_and_in_parts(program):
+    names = [each.name.split("_", 3)[-1] for each in program.manifest.dispatches]
+    assert [x for x in names if "attention" in x or "DxDx16" in x] == [
+        "attention_Dx1x256x16_f32",
+        "attention_4xDxDx16_f32",
+    ]
+    assert not program.manifest.copied_state
+
+
+def test_the_verb_answers_a_file_in_order(llama, file, tmp_path, capsys):
+    lines = ['"the sky"', "", '{"id": "é", "prompt": [5, 6], "max_tokens": 2}', "no JSON"]
+    lines += [json.dumps([5] * 601), '{"messages": [{"role": "user", "content": "the sky"}]}']
+    (source := tmp_path / "prompts.jsonl").write_text("\r\n".join(lines), "utf-8-sig")
+    output, flags = tmp_path / "answers.jsonl", ["--temperature=0", "--max-tokens=4"]
+    assert main(["generate", str(file), "--prompts", str(source), "-o", str(output), *flags]) == 1
+    results = list(map(json.loads, output.read_text("utf-8").splitlines()))
+    assert [(x["line"], "error" in x) for x in results] == [
+        *((1, False), (3, False), (4, True), (5, True), (6, False))
+    ]
+    text = "".join(tw.generate(llama.program, "the sky", temperature=0, max_tokens=4))
+    assert results[0]["text"] == results[4]["text"] == text
+    assert (results[1]["id"], results[1]["tokens"]) == ("é", 2)
+    assert "prompts.jsonl:5: the prompt has 601 tokens" in capsys.readouterr().err
+    assert main(["generate", str(file), f"--prompts={source}", f"-o={output}", "--top-p=2"]) == 2
+    assert len(output.read_text("utf-8").splitlines()) == len(results)
+
+
+def test_a_chat_keeps_its_cache_from_turn_to_turn(llama, tmp_path, monkeypatch, capsys):
+    (typed := tmp_path / "typed").write_text("the sky\r\n\r\nwhy\r\n/CLEAR\r\nthe sky", "utf-8-sig")
+    monkeypatch.setattr("sys.stdin", typed.open())
+    assert main(["generate", str(llama.file), "--chat", "--temperature=0", "--max-tokens=3"]) == 0
+
+    def answer(*texts):
+        roles = ["user", "assistant", "user"]
+        messages = [{"role": x, "content": y} for x, y in zip(roles, texts, strict=False)]
+        return "".join(tw.generate(llama.program, messages, temperature=0, max_tokens=3))
+
+    printed, first = capsys.readouterr(), answer("the sky")
+    assert printed.out == f"{first}\n{answer('the sky', first, 'why')}\n{first}\n"
+    assert ["cached" in each for each in printed.err.splitlines()] == [False, True, True]
+
+
+def logit_error(program, eager):
+    """Of a prompt and a step, in pages that are out of order if the cache has any."""
+    description, (tokens,) = Description.from_attachments(program.attachments), prompts(300)
+    tables = [list(range(19))[::-1]] * len(description.paging.pools if description.paging else [])
+    pieces = Piece(tokens[:-1], 0, tables, 1), Piece(tokens[-1:], 299, tables, 1)
+    logits = np.concatenate([program(*description.arguments([each])) for each in pieces])
+    return np.abs(logits - eager(torch.tensor([tokens])).logits[0, -2:].numpy()).max()
+
+
+@pytest.mark.exhaustive(but="int8-2-options0|f16-None")
+@pytest.mark.parametrize(
+    ("cache", "streams", "options", "tolerance"),
+    [
+        ("int8", 2, {}, 0.02),
+        ("f16", None, {}, 0.002),
+        ("f16", 1, {"target": "x86-64-v3"}, 0.002),
+        ("int8", None, {}, 0.02),
+        ("f16", 2, {"precision": "bf16"}, 0.05),
+        ("f16", 2, {"precision": "int8", "calibration": ["the sky is blue " * 9]}, 0.2),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")
+def test_a_narrow_cache_is_never_widened_whole(llama, cache, streams, options, tolerance):
+    program = tw.compile(f"hf:{llama.folder}", context=304, streams=streams, cache=cache, **options)
+    assert program.signature.state[0].dtype.numpy == {"f16": np.float16, "int8": np.int8}[cache]
+    assert not [
+        x.name
+        for x in program.manifest.dispatches
+        if "304x16_f32" in x.name and "attention" not in x.name
+    ]
+    assert 1e-5 < logit_error(program, llama.eager) < tolerance
+
+
+SLIDING = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+@pytest.mark.exhaustive(but="gemma3")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma3_text", SLIDING | {"sliding_window": 20}),
+        ("gemma2", SLIDING | {"sliding_window": 20, "attn_logit_softcapping": 1.0}),
+        ("mistral", {"sliding_window": 20}),
+        ("gpt2", {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 2048}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    ],
+)
+def test_an_architecture_matches_eager_and_keeps_only_its_window(tmp_path, family, settings):
+    tiny.model(family, **settings).save_pretrained(tmp_path)
+    program, eager = tw.compile(f"hf:{tmp_path}", context=2048, streams=2), tiny.eager(tmp_path)
+    slots = [each.shape[2] for each in program.signature.state]
+    assert min(slots) == (640 if "sliding_window" in settings else 4096)
+    assert not program.manifest.copied_state
+    long, short, more = prompts(1300, 30, 5)
+    answers = tw.generate_many(program, [long, short, long[:700]], max_tokens=20, **GREEDY)
+    turn = long[:700] + answers[2].tokens + more
+    answers += tw.generate_many(program, [turn], max_tokens=20, **GREEDY)
+    assert answers[3].reused_tokens == 719
+    for each in answers:
+        logits = eager(torch.tensor([each.prompt_tokens + each.tokens[:-1]])).logits[0, -20:]
+        logits[:, 2] = -torch.inf
+        assert each.tokens == logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"streams": 0}, "streams must be from 1 to 256"),
+        ({"streams": 2.0}, "streams must be from 1 to 256"),
+        ({"cache": "f8"}, "cache must be one of f32, f16, int8"),
+        ({"streams": 2}, "streams sizes the cache of an hf: source"),
+    ],
+)
+def test_a_wrong_option_is_refused(options, reason):
+    with pytest.raises(tw.UsageError, match=reason):
+        tw.compile(torch.neg, (torch.ones(1),), **options)

@@ -1,0 +1,136 @@
+"""Complex tensors and Fourier transforms, against eager PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import tilewright as tw
+from tilewright.frontend.decompositions.fourier import _radices
+
+
+def complex_randn(*shape, dtype=torch.complex64):
+    return torch.randn(shape, dtype=dtype)
+
+
+def assert_near(result, expected, share=1e-5):
+    """To a share of the largest value, as a transform's error is."""
+    for got, wanted in zip(result, expected, strict=True):
+        tolerance = share * wanted.abs().max().item()
+        torch.testing.assert_close(got, wanted, atol=tolerance, rtol=0)
+
+
+def test_complex_arguments_weights_state_and_results(tmp_path):
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(6, 5, dtype=torch.complex64)
+            self.register_buffer("total", complex_randn(5))
+
+        def forward(self, z, gain):
+            y = self.linear(z).conj() * gain / (z[:, :5] + 2j)
+            self.total += y.sum(0)
+            return {"y": y, "angle": y.angle(), "total": self.total.abs()}
+
+    model, rows = Mixer(), Dim("rows")
+    shapes = {"z": {0: rows}, "gain": None}
+    tw.compile(model, (complex_randn(3, 6), torch.randn(5)), dynamic_shapes=shapes).save(
+        path := tmp_path / "mixer.vmfb"
+    )
+    program, gain = tw.load(path), torch.randn(5)
+    for z in (complex_randn(4, 6), complex_randn(6, 1).mH):
+        torch.testing.assert_close(program(z, gain), model(z, gain), atol=1e-4, rtol=1e-4)
+    z = complex_randn(6, 2).T
+    result = program(z.numpy(), gain.numpy())["y"]
+    assert result.dtype == np.complex64
+    np.testing.assert_allclose(result, model(z, gain)["y"].detach(), atol=1e-4)
+    with pytest.raises(tw.ArgumentError, match=r"must be a complex tensor, got torch\.float32"):
+        program(z.real, gain)
+
+
+def test_pointwise_functions_on_the_axes_and_near_zero():
+    parts = torch.tensor([-30, -2, -1, -1e-4, -0.0, 0, 1e-5, 0.5, 1, 3, 40])
+    z = torch.complex(*torch.meshgrid(parts, parts, indexing="ij"))
+    names = ["sqrt", "exp", "expm1", "log1p", "sin", "cos", "tan", "tanh", "abs", "angle", "sgn"]
+
+    def everything(z):
+        return {name: getattr(z, name)() for name in names} | {"quotient": z / (z.T + 7j)}
+
+    results, exact = tw.compile(everything, (z,))(z), everything(z.cdouble())
+    for name, result in results.items():
+        wanted = exact[name].to(result.dtype)
+        torch.testing.assert_close(
+            result, wanted, atol=1e-10, rtol=1e-5, msg=f"{name}: {{}}".format
+        )
+
+
+def test_a_rotation_by_a_complex_product():
+    def rotate(x, angle):
+        pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * torch.polar(torch.ones_like(angle), angle)).flatten(-2)
+
+    arguments = torch.randn(2, 5, 8), torch.randn(5, 4)
+    torch.testing.assert_close(tw.compile(rotate, arguments)(*arguments), rotate(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda z: z.prod(), "takes no complex numbers"),
+        (lambda z: z.asin(), "takes no complex numbers"),
+        (lambda z: z.mul_(2), "changes the complex 'z'"),
+    ],
+)
+def test_what_has_no_complex_form_is_refused(function, reason):
+    with pytest.raises(tw.CompileError, match=reason):
+        tw.compile(function, (complex_randn(3),))
+
+
+# One stage, an odd one, two, three, a prime in one stage, and Bluestein's method.
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="400|257")
+@pytest.mark.parametrize("length", [1, 16, 45, 400, 4096, 202, 257])
+def test_transforms_of_any_length(length):
+    def transforms(x, z):
+        fft = torch.fft
+        return fft.rfft(x), fft.ifft(z, norm="ortho"), fft.irfft(z, length)
+
+    x, z = torch.randn(3, length), complex_randn(2, length)
+    assert_near(tw.compile(transforms, (x, z))(x, z), transforms(x, z))
+
+
+def test_the_arithmetic_grows_about_as_n_log_n():
+    for power in range(1, 24):
+        assert np.prod(radices := _radices(2**power)) == 2**power
+        assert sum(radices) <= 32 * (power + 4) // 5
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive(but="there$")
+@pytest.mark.parametrize("way", ["there", "there and back"])
+def test_a_spectrogram_takes_any_number_of_frames(way):
+    window = torch.hann_window(64)
+
+    def function(wave):
+        spectrum = torch.stft(wave, 64, 16, window=window, return_complex=True)
+        if way == "there":
+            return spectrum.abs().square()
+        return torch.istft(spectrum * 0.5j, 64, 16, window=window)
+
+    program = tw.compile(function, (torch.randn(2, 400),), dynamic_shapes=({1: Dim.AUTO},))
+    for wave in (torch.randn(2, 400), torch.randn(2, 1003)):
+        assert_near(program(wave), function(wave))
+
+
+@pytest.mark.slow
+def test_no_precision_rounds_a_transform():
+    model, x = nn.Linear(256, 256), torch.randn(64, 256)
+    program = tw.compile(lambda x: (torch.fft.rfft(x), model(x)), (x,), precision="int8")
+    assert_near(program(x)[:1], [torch.fft.rfft(x)])
+    assert sum(each.type.startswith("int8") for each in program.manifest.layers) == 1
+
+
+def test_the_length_of_a_transform_must_be_static():
+    with pytest.raises(tw.CompileError, match="length of a transform must be static"):
+        tw.compile(lambda x: torch.fft.fft(x), (torch.randn(8),), dynamic_shapes=({0: Dim.AUTO},))

@@ -1,0 +1,172 @@
+"""`embed`, against sentence-transformers on tiny random checkpoints."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+import checkpoints
+import tilewright as tw
+from support import run_without_torch
+
+pytestmark = pytest.mark.slow
+WORDS = [
+    "The",
+    "sky",
+    "is",
+    "blue",
+    "because",
+    "the",
+    "air",
+    "scatters",
+    "the",
+    "light",
+    "of",
+    "the",
+    "sun",
+]
+LIMIT = 150
+
+
+def texts(count):
+    random = np.random.default_rng(0)
+    return [" ".join(random.choice(WORDS, random.integers(1, 40))) for _ in range(count)]
+
+
+def saved(folder, family, pooling="mean", *layers, settings=None, **options):
+    checkpoints.encoder(folder, family, **settings or {})
+    first = modules.Transformer(str(folder), max_seq_length=LIMIT)
+    pool = modules.Pooling(32, pooling, include_prompt="prompts" not in options)
+    reference = SentenceTransformer(modules=[first, pool, *layers], **options)
+    reference.save(str(folder), create_model_card=False)
+    return reference
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    modes = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+    layers = modules.Dense(32 * len(modes), 24), modules.Normalize()
+    prompt = {"prompts": {"query": "the sun:"}, "default_prompt_name": "query"}
+    reference = saved(folder := tmp_path_factory.mktemp("bert"), "bert", modes, *layers, **prompt)
+    (program := tw.compile(f"hf:{folder}")).save(folder / "bert.vmfb")
+    return SimpleNamespace(program=program, reference=reference, file=folder / "bert.vmfb")
+
+
+def test_every_pooling_with_a_layer_a_norm_and_a_prompt(bert):
+    given = texts(60)
+    np.testing.assert_allclose(
+        tw.embed(bert.program, iter(given)), bert.reference.encode(given), atol=1e-5
+    )
+    own = tw.embed(bert.program, ["", "sky"], prompt="")
+    np.testing.assert_allclose(own, bert.reference.encode(["", "sky"], prompt=""), atol=1e-5)
+    assert tw.embed(bert.program, []).shape == (0, 24)
+
+
+def test_a_long_text_is_cut_with_a_notice(bert):
+    given = ["a", "sky " * 500, "sun " * 500]
+    with pytest.warns(
+        tw.TruncationWarning, match=f"text 1 was cut .* {LIMIT} tokens, and so were 1"
+    ):
+        vectors = tw.embed(bert.program, given)
+    np.testing.assert_allclose(vectors, bert.reference.encode(given), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [("sky", r"write \[text\]"), (["a", 3], "text 1 is a int"), (["\udc80"], "not valid Unicode")],
+)
+def test_what_is_no_text_is_refused(bert, given, message):
+    with pytest.raises(tw.UsageError, match=message):
+        tw.embed(bert.program, given)
+
+
+@pytest.mark.exhaustive(but="mpnet")
+@pytest.mark.parametrize(
+    ("family", "pooling", "settings", "is_packed"),
+    [
+        ("mpnet", "mean", {"pad_token_id": 1}, True),
+        ("roberta", "cls", {"pad_token_id": 1}, True),
+        ("distilbert", "mean", {}, True),
+        ("qwen3", "lasttoken", {"num_key_value_heads": 1, "head_dim": 16}, True),
+        ("modernbert", "mean", {"num_hidden_layers": 2, "local_attention": 8}, True),
+        ("convbert", "mean", {"embedding_size": 32}, False),
+    ],
+)
+def test_texts_are_packed_where_the_model_allows(tmp_path, family, pooling, settings, is_packed):
+    reference, given = saved(tmp_path, family, pooling, settings=settings), texts(20)
+    program = tw.compile(f"hf:{tmp_path}")
+    with tw.trace() as trace:
+        vectors = tw.embed(program, given)
+    assert (trace.events[-1].call < len(given)) == is_packed
+    np.testing.assert_allclose(vectors, reference.encode(given, batch_size=1), atol=2e-4)
+
+
+def test_modules_that_we_lack_are_named(tmp_path):
+    saved(tmp_path, "bert", "mean", modules.LayerNorm(32))
+    with pytest.raises(tw.CompileError, match="the type LayerNorm is not supported"):
+        tw.compile(f"hf:{tmp_path}")
+
+
+def test_a_checkpoint_without_a_task_compiles_as_its_forward_pass(tmp_path, tilewright):
+    checkpoints.encoder(tmp_path, "bert")
+    assert "give --input" in tilewright("compile", f"hf:{tmp_path}", "-o", "x.vmfb", status=1).err
+    tilewright("compile", f"hf:{tmp_path}", "--input", "i64[1,length]", "-o", "x.vmfb")
+    tokens, model = torch.tensor([[5, 6, 7]]), checkpoints.hf.AutoModel.from_pretrained(tmp_path)
+    torch.testing.assert_close(tw.load("x.vmfb")(tokens).pooler_output, model(tokens).pooler_output)
+
+
+def test_the_verb_reads_lines_as_they_are_saved_and_survives_a_bad_file(bert, tilewright):
+    given = [*texts(300), "sky " * 500]
+    Path("a.txt").write_text(" \n\n".join(given[:290]), "utf-8-sig", newline="\r\n")
+    Path("wide.txt").write_text("sky", "utf-16")
+    Path("b.txt").write_text("\n".join(given[290:]) + "\n")
+    errors = tilewright(
+        "embed", bert.file, "a.txt", "wide.txt", "b.txt", "-o", "v.npy", status=1
+    ).err
+    assert (
+        "wide.txt: it is not UTF-8" in errors
+        and f"b.txt:11 is cut at the limit of {LIMIT}" in errors
+    )
+    expected = bert.reference.encode([each.strip() for each in given])
+    np.testing.assert_allclose(np.load("v.npy"), expected, atol=1e-5)
+    tilewright("embed", bert.file, "gone.txt", "-o", "v.npy", status=1)
+    assert len(np.load("v.npy")) == len(given)
+    found = json.loads(
+        tilewright("profile", bert.file, "--texts", "a.txt", "--json", "--seconds", 0.01).out
+    )
+    parts = [*found["inside"], *found["outside"]]
+    assert sum(each["seconds"] for each in parts) == pytest.approx(found["seconds"])
+
+
+def test_the_verb_needs_only_the_runtime(bert, tmp_path):
+    (tmp_path / "texts.txt").write_text("the sky")
+    run_without_torch("embed", bert.file, tmp_path / "texts.txt", "-o", tmp_path / "v.npy")
+    expected = bert.reference.encode(["the sky"])
+    np.testing.assert_allclose(np.load(tmp_path / "v.npy"), expected, atol=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_on_ray_each_text_comes_out_once_although_a_worker_dies(bert, tmp_path):
+    given, output = texts(12_000), tmp_path / "vectors.npy"
+    (tmp_path / "texts.txt").write_text("\n".join(given))
+    words = ["embed", bert.file, tmp_path / "texts.txt", "-o", output, "--ray", "local"]
+    with subprocess.Popen([sys.executable, "-m", "tilewright_tools", *words]) as command:
+        while command.poll() is None and (not output.exists() or output.stat().st_size < 1000):
+            time.sleep(0.005)
+        children = psutil.Process(command.pid).children(recursive=True)
+        worker = next(x for x in children if "MapWorker" in " ".join(x.cmdline()))
+        os.kill(worker.pid, signal.SIGKILL)
+        assert output.stat().st_size < len(given) * 24 * 4
+    assert command.returncode == 0
+    np.testing.assert_allclose(np.load(output), tw.embed(bert.program, given), atol=1e-5)
