@@ -8,7 +8,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import flow, ir, ops, tensors
 from tilewright.mlir.structured import as_structured
 from tilewright.mlir.vectorizable import is_free
-from tilewright.mlir.views import viewed
+from tilewright.mlir.views import RESHAPES, viewed
 
 
 def insert_transfers(
@@ -16,6 +16,12 @@ def insert_transfers(
 ) -> None:
     """Weights, and what costs nothing to make from them or from sizes, exist on both instead."""
     _Mover(unit, function, device_for).run()
+    ops.erase_unused(function)
+
+
+def _has_arrived(value: ir.Value) -> bool:
+    """Whether it is the result of a transfer, or only a reshape of one."""
+    return ops.producer(ops.origin(value, *RESHAPES), TRANSFER) is not None
 
 
 class _Mover:
@@ -38,10 +44,10 @@ class _Mover:
         for op in work:
             if self._is_literal(op):
                 self._literals.update(op.results)
-            elif op.name == TRANSFER or any(isinstance(x.type, ir.ShapedType) for x in op.results):
-                device = self._device_for(op)
-                if op.name != TRANSFER:
-                    self._supply(op, device)
+            elif op.name == TRANSFER:
+                self._review(op)
+            elif any(isinstance(x.type, ir.ShapedType) for x in op.results):
+                self._supply(op, device := self._device_for(op))
                 self._holders.update(dict.fromkeys(op.results, device))
         for at, device in enumerate(boundary(self._function, "res")):
             with ops.before(end):
@@ -55,6 +61,14 @@ class _Mover:
             return weights.loaded_name(op.result) in self._weights
         return bool(is_cheap) and all(each in self._literals for each in tensor_operands(op))
 
+    def _review(self, transfer: ir.Operation) -> None:
+        """Once passes have removed the work between two transfers, the second is not needed."""
+        source, device = transfer.operands[0], self._device_for(transfer)
+        self._holders[transfer.result] = device
+        if self._holders.get(source) == device or _has_arrived(source):
+            with ops.before(transfer):
+                transfer.result.replace_all_uses_with(self._on(device, source))
+
     def _supply(self, op: ir.Operation, device: str) -> None:
         with ops.before(op):
             moved = {each: self._on(device, each) for each in tensor_operands(op)}
@@ -66,10 +80,21 @@ class _Mover:
                 self._copies[value, device] = self._literal_on(device, value)
             elif self._holders[value] == device:
                 return value
+            elif _has_arrived(value):
+                self._copies[value, device] = self._before_transfer(device, value)
             else:
                 sizes = tensors.dynamic_sizes(tensors.shape(value))
                 self._copies[value, device] = flow.tensor_transfer(value, sizes, affinity(device))
+                self._holders[self._copies[value, device]] = device
         return self._copies[value, device]
+
+    def _before_transfer(self, device: str, value: ir.Value) -> ir.Value:
+        """IREE folds a round trip into a transfer within one device, which cannot be lowered."""
+        op = value.owner.operation
+        source = self._on(device, op.operands[0])
+        made = source if op.name == TRANSFER else ops.clone(op, {op.operands[0]: source}).result
+        self._holders[made] = device
+        return made
 
     def _literal_on(self, device: str, value: ir.Value) -> ir.Value:
         op = value.owner.operation
