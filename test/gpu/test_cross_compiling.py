@@ -14,6 +14,7 @@ import tilewright as tw
 import tiny
 from einsums import Einsum, draw_case
 from gpu_models import Gated, convolutional
+from quantized_models import dequantized
 from support import DYNAMIC
 from tilewright.analysis.disassembly import gpu_code
 from tilewright.targets import GPUS
@@ -103,7 +104,11 @@ def test_the_largest_blocks_of_each_matrix_unit(target, tmp_path):
 @pytest.mark.exhaustive(but_every=5)
 @pytest.mark.parametrize("target", [x for x, gpu in GPUS.items() if gpu.matrix_units])
 def test_llvm_has_the_matrix_unit_of_every_target(target, tmp_path):
-    args = torch.empty(2, 16, 16).half().unbind()
-    tw.compile(torch.mm, args, target=target).save(tmp_path / "program.vmfb")
+    weights = torch.randint(-127, 128, (32, 32)).float()
+    weights[:, 0] = 127
+    args = torch.empty(16, 16).half(), torch.empty(16, 32, dtype=torch.int8)
+    program = tw.compile(lambda a, b: (a @ a, dequantized(b) @ weights.T), args, target=target)
+    program.save(tmp_path / "program.vmfb")
     listing = gpu_code.listing(Artifact(tmp_path / "program.vmfb"))
-    assert GPUS[target].matrix_units[0].partition(".")[0] in listing
+    name = GPUS[target].matrix_units[0].partition(".")[0]
+    assert all(re.search(rf"{name}\S*{each}\b", listing) for each in ("f16", "(s|i|iu)8"))

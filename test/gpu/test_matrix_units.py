@@ -140,7 +140,12 @@ def test_quantized_weights_are_widened_on_the_way_to_shared_memory(target, weigh
         ("cuda:sm_90a", False),
         pytest.param("cuda:sm_80", True, marks=slow),
         pytest.param("cuda:sm_75", False, marks=slow),
+        pytest.param("hip:gfx942", False, marks=slow),
+        pytest.param("hip:gfx1100", True, marks=slow),
         pytest.param("cuda:sm_90a", True, marks=pytest.mark.exhaustive),
+        pytest.param("hip:gfx90a", False, marks=pytest.mark.exhaustive),
+        pytest.param("hip:gfx1201", False, marks=pytest.mark.exhaustive),
+        pytest.param("hip:gfx1201", True, marks=pytest.mark.exhaustive),
     ],
 )
 def test_bytes_give_exact_sums(target, is_unsigned):

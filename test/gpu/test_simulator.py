@@ -39,6 +39,10 @@ def places_in_iree(intrinsic, operand, lane):
         (manuals.MFMA, "MFMA_F32_16x16x16_F16"),
         (manuals.WMMA_RDNA3, "WMMAR3_F32_16x16x16_F16"),
         (manuals.WMMA_RDNA4, "WMMAR4_F32_16x16x16_F16"),
+        (manuals.MFMA_BYTES, "MFMA_I32_16x16x32_I8"),
+        (manuals.MFMA, "MFMA_I32_16x16x16_I8"),
+        (manuals.WMMA_RDNA3, "WMMAR3_I32_16x16x16_I8"),
+        (manuals.WMMA_RDNA4, "WMMAR4_I32_16x16x16_I8"),
     ],
 )
 @pytest.mark.exhaustive(but_every=4)

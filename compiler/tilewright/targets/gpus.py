@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from tilewright.targets.matrix_units import (
     MATRIX_UNITS,
     MFMA,
+    MFMA_CDNA2,
     MMA,
     MMA_K8,
     WGMMA,
@@ -65,7 +66,7 @@ def _vulkan(architecture: str, subgroup_size: int, kib: int) -> Gpu:
 
 
 # AMD's chips, each with its compute units.
-_CDNA = {"90a": 104, "942": 304, "950": 256}
+_CDNA = {942: 304, 950: 256}
 _RDNA3 = {1100: 96, 1101: 60, 1102: 32, 1103: 12, 1150: 16, 1151: 40, 1152: 8, 1153: 4}
 _RDNA4 = {1200: 32, 1201: 64}
 
@@ -80,6 +81,7 @@ GPUS = {
         _cuda("sm_90a", 132, 80, MMA, WGMMA, kib=227),
         _cuda("sm_100", 148, 86, MMA),
         _cuda("sm_120", 84, 87, MMA),
+        _hip("gfx90a", 104, MFMA_CDNA2),
         *(_hip(f"gfx{chip}", cores, MFMA) for chip, cores in _CDNA.items()),
         *(_hip(f"gfx{chip}", cores, WMMA_RDNA3) for chip, cores in _RDNA3.items()),
         *(_hip(f"gfx{chip}", cores, WMMA_RDNA4) for chip, cores in _RDNA4.items()),

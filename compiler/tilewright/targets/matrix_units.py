@@ -1,7 +1,7 @@
 """The table of the GPUs' matrix instructions.
 
-Each multiplies 16x16 tiles of f16 or bf16 and accumulates in f32. Some also take two bytes in the
-place of each float, and accumulate in i32. The lanes of a subgroup share out a tile, and a lane's
+Each multiplies 16x16 tiles of f16 or bf16 and accumulates in f32. Each also takes two bytes in the
+place of a float, and then accumulates in i32. The lanes of a subgroup share out a tile, and a lane's
 share is its *fragment*. `codegen.gpu.matrix` emits the instructions.
 """
 
@@ -57,7 +57,8 @@ class MatrixUnit:
     lhs: Fragment
     rhs: Fragment
     accumulator: Fragment
-    types: tuple[str, ...] = ("f16", "bf16")
+    types: tuple[str, ...] = ("f16", "bf16", *BYTES)
+    """Of the left-hand side."""
     has_ldmatrix: bool = False
     """Whether one instruction loads a whole tile's fragments, and can transpose the tile."""
     copies_async: bool = False
@@ -98,8 +99,11 @@ MMA_K8 = MatrixUnit(
 )
 MMA = replace(MMA_K8, name="mma.sync.m16n8k16", types=("f16", "bf16", *BYTES), copies_async=True)
 WGMMA = replace(MMA, name="wgmma", subgroups=4)
-MFMA = MatrixUnit("mfma", _CDNA, _CDNA, _CDNA)
+MFMA = MatrixUnit("mfma", _CDNA, _CDNA, _CDNA, ("f16", "bf16", "i8"))
+MFMA_CDNA2 = replace(MFMA, name="mfma.cdna2")
 WMMA_RDNA3 = MatrixUnit("wmma.rdna3", _RDNA3_OPERAND, _RDNA3_OPERAND, _RDNA3_RESULT)
 WMMA_RDNA4 = MatrixUnit("wmma.rdna4", _RDNA4, _RDNA4, _RDNA4)
 
-MATRIX_UNITS = {unit.name: unit for unit in (MMA_K8, MMA, WGMMA, MFMA, WMMA_RDNA3, WMMA_RDNA4)}
+MATRIX_UNITS = {
+    unit.name: unit for unit in (MMA_K8, MMA, WGMMA, MFMA_CDNA2, MFMA, WMMA_RDNA3, WMMA_RDNA4)
+}

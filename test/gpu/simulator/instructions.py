@@ -15,6 +15,12 @@ _MMA = {
     ("m16n8k32", "s32"): manuals.MMA_BYTES,
     ("m8n8k16", "s32"): manuals.MMA_BYTES_M8,
 }
+_MFMA = {
+    "16x16x16f16": (manuals.MFMA, "f16"),
+    "16x16x16bf16.1k": (manuals.MFMA, "bf16"),
+    "16x16x16i8": (manuals.MFMA, "s8"),
+    "16x16x32.i8": (manuals.MFMA_BYTES, "s8"),
+}
 _WARP, _WARPGROUP = 32, 128
 
 
@@ -71,10 +77,22 @@ def run_intrinsic(group, name, operands):
     if name == "llvm.amdgcn.exp2":
         return np.exp2(*operands)
     require(group.active.all(), f"only some threads reach {name}")
-    kind, element = re.fullmatch(r"llvm.amdgcn.(\w+).f32.16x16x16\.?(b?f16)(?:.1k)?", name).groups()
-    a, b = (each.view(_ELEMENTS[element]) for each in operands[:2])
-    wmma = manuals.WMMA_RDNA3 if a.shape[1] == 16 else manuals.WMMA_RDNA4
-    return _multiply(manuals.MFMA if kind == "mfma" else wmma, a, b, operands[2])
+    match name.split(".")[2:]:
+        case ["mfma", _, *shape]:
+            (a, b, c, *_), (instruction, element) = operands, _MFMA[".".join(shape)]
+            return _multiply(instruction, _viewed(a, element), _viewed(b, element), c)
+        case ["wmma", "i32", "16x16x16", "iu8"]:
+            is_a_signed, a, is_b_signed, b, c, saturates = operands
+            require(not np.any(saturates), "saturation is not simulated")
+            elements = ["s8" if np.all(each) else "u8" for each in (is_a_signed, is_b_signed)]
+        case ["wmma", "f32", "16x16x16", element]:
+            (a, b, c), elements = operands, [element] * 2
+    a, b = map(_viewed, (a, b), elements)
+    return _multiply(manuals.WMMA_RDNA3 if a.shape[1] == 16 else manuals.WMMA_RDNA4, a, b, c)
+
+
+def _viewed(registers, element):
+    return np.ascontiguousarray(registers).reshape(len(registers), -1).view(_ELEMENTS[element])
 
 
 def _multiply(instruction, a, b, c):

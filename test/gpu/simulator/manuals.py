@@ -45,6 +45,11 @@ MFMA = Instruction(
     b=lambda lane, i: (lane // 16 * 4 + i, lane % 16),
     c=lambda lane, i: (lane // 16 * 4 + i, lane % 16),
 )
+MFMA_BYTES = MFMA._replace(
+    k=32,
+    a=lambda lane, i: (lane % 16, lane // 16 * 8 + i),
+    b=lambda lane, i: (lane // 16 * 8 + i, lane % 16),
+)
 WMMA_RDNA3 = Instruction(
     *(32, 16, 16, 16),
     a=lambda lane, i: (lane % 16, i),

@@ -5,13 +5,15 @@ import warnings
 from tilewright.core.errors import PrecisionWarning
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
+from tilewright.stages.tiling.int8.activations import takes_unsigned
 from tilewright.targets import Cpu, Targets
 
 
 def warn_of_precision(unit: Unit, options: Options) -> None:
     targets, precision = Targets.of(unit.op), options.precision
     slow = [each.name for each in targets.cpus if not _gains(each.cpu, precision)]
-    if precision == "int8" and targets.gpu and not targets.gpu.units_for("i8"):
+    activations = "ui8" if takes_unsigned(targets) else "i8"
+    if precision == "int8" and targets.gpu and not targets.gpu.units_for(activations):
         slow.append(targets.gpu.name)
     if slow and not (targets.gpu and precision == "bf16"):
         remedy = "the weights shrink all the same"

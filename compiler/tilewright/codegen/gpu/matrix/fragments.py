@@ -23,6 +23,7 @@ from tilewright.targets.matrix_units import MATRIX_UNITS, SIDE, Fragment, Matrix
 _INSTRUCTIONS = {
     units.MMA_K8: nvidia.mma_k8,
     units.MMA: nvidia.mma_k16,
+    units.MFMA_CDNA2: amd.mfma_cdna2,
     units.MFMA: amd.mfma,
     units.WMMA_RDNA3: amd.wmma,
     units.WMMA_RDNA4: amd.wmma,
