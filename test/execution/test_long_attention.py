@@ -9,6 +9,11 @@ import tilewright as tw
 from support import assert_like_eager, compile_and_check, reference_bodies
 
 
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.slow)])
+def target(request):
+    return "host" if request.param == "host" else request.getfixturevalue("gpu")
+
+
 def names(program):
     return [
         each.name.split("_dispatch_")[1].partition("_")[2] for each in program.manifest.dispatches
@@ -28,9 +33,9 @@ def hiding(dtype):
 
 @pytest.mark.exhaustive(but="bool")
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=["bool", "bias"])
-def test_the_keys_of_a_single_query_are_split(dtype):
+def test_the_keys_of_a_single_query_are_split(dtype, target):
     q, k, v = torch.randn(3, 6, 1, 20), torch.randn(3, 2, 1024, 20), torch.randn(3, 2, 1024, 16)
-    program = compile_and_check(shared_heads, q, k, v, hiding(dtype))
+    program = compile_and_check(shared_heads, q, k, v, hiding(dtype), target=target)
     assert [x for x in names(program) if "attention" in x] == ["attention_72x1x256x20_f32"]
 
 
@@ -52,15 +57,15 @@ def hidden_in_two_ways(like):
         lambda q, k, v: attend(q, k, v, hidden_in_two_ways(q)),
     ],
 )
-def test_other_single_queries(model):
-    compile_and_check(model, torch.randn(2, 2, 1, 16), *torch.randn(2, 2, 2, 1024, 16))
+def test_other_single_queries(model, target):
+    args = torch.randn(2, 2, 1, 16), *torch.randn(2, 2, 2, 1024, 16)
+    compile_and_check(model, *args, target=target)
 
 
 @pytest.mark.exhaustive
-def test_a_single_query_in_bf16():
-    compile_and_check(
-        attend, torch.randn(2, 1, 16).bfloat16(), *torch.randn(2, 2, 1024, 16).bfloat16()
-    )
+def test_a_single_query_in_bf16(target):
+    args = torch.randn(2, 1, 16).bfloat16(), *torch.randn(2, 2, 1024, 16).bfloat16()
+    compile_and_check(attend, *args, target=target)
 
 
 def looked_up(q, keys, scales, values, slots):
@@ -70,7 +75,7 @@ def looked_up(q, keys, scales, values, slots):
 
 @pytest.mark.exhaustive(but="20-24")
 @pytest.mark.parametrize(("depth", "width"), [(20, 24), (32, 32), (1, 1)])
-def test_keys_are_looked_up_and_decoded_in_the_kernel(depth, width):
+def test_keys_are_looked_up_and_decoded_in_the_kernel(depth, width, target):
     def inputs(queries, keys):
         stored = torch.randint(-127, 128, (90, 2, depth), dtype=torch.int8)
         scales, values = torch.rand(90, 2, 1) / 127, torch.randn(90, 2, width).half()
@@ -78,12 +83,13 @@ def test_keys_are_looked_up_and_decoded_in_the_kernel(depth, width):
         return torch.randn(3, 4, queries, depth), stored, scales, values, slots
 
     shapes = {2: Dim("queries")}, None, None, None, {1: Dim("keys", min=1)}
-    program = tw.compile(looked_up, inputs(5, 7), dynamic_shapes=shapes)
-    with reference_bodies():
-        oracle = tw.compile(looked_up, inputs(5, 7), dynamic_shapes=shapes)
+    program = tw.compile(looked_up, inputs(5, 7), dynamic_shapes=shapes, target=target)
     assert depth == 1 or [x for x in names(program) if x.endswith("f32")] == [
         f"attention_12xDxDx{depth}_f32"
     ]
     for sizes in ((1, 1), (1, 300), (13, 37), (70, 530)):
         assert_like_eager(program, looked_up, *inputs(*sizes))
-    assert_like_eager(oracle, looked_up, *inputs(3, 9))
+    if target == "host":
+        with reference_bodies():
+            oracle = tw.compile(looked_up, inputs(5, 7), dynamic_shapes=shapes)
+        assert_like_eager(oracle, looked_up, *inputs(3, 9))

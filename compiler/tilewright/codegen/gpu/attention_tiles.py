@@ -164,11 +164,13 @@ class OneQuery(_BlockByBlock):
             quad = query.fetch(Index(0), self.group.thread * QUAD, is_inside=False)()
             memref.store(quad, self._query, [(self.group.thread + THREADS).value])
         barrier()
-        _, total, acc = self.over_blocks(Scalar.constant(0, ir.F32Type.get()).value, [zero_quad()])
-        inverse = self.inverse(Team(self.group, THREADS).combined(total, arith.addf))
-        (acc,) = _scaled([team.combined(acc, arith.addf)], [inverse])
+        zero = Scalar.constant(0, ir.F32Type.get()).value
+        largest, total, acc = self.over_blocks(zero, [zero_quad()])
+        total = Team(self.group, THREADS).combined(total, arith.addf)
+        (acc,) = _scaled([team.combined(acc, arith.addf)], [self.inverse(total)])
         for _ in emit.when(team.member.equals(0)):
             self.store(Index(0), team.number * QUAD, acc)
+        self._store_softmax(largest, total)
 
     def sees_any(self, start: Index, largest: ir.Value) -> ir.Value:
         return self.sees(self._at_key(start), largest)
@@ -195,6 +197,16 @@ class OneQuery(_BlockByBlock):
         (acc,) = emit.accumulate(team.member, count, team.size, _scaled([acc], [correction]), weigh)
         barrier()
         return [largest, arith.addf(arith.mulf(total, correction), power), acc]
+
+    def _store_softmax(self, largest: ir.Value, total: ir.Value) -> None:
+        """For a part of the keys, whose result is merged with those of the other parts."""
+        op = self.op
+        for _ in emit.when(bool(op.shown) and self.group.thread.equals(0)):
+            total = arith.addf(total, self.point.evaluate(op.first_total))
+            point = self.point.at(op.queries, Index(0))
+            point = point.knowing({op.largest.value: largest, op.total.value: total})
+            for each in op.shown:
+                point.store(each.value, each.axes)
 
     def _score(self, number: Index) -> ir.Value:
         op = self.op

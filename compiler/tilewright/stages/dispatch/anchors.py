@@ -112,7 +112,7 @@ def _filters_channels(growth: Growth, source: Relayout) -> bool:
     return list(source.groups[-1]) == moving[-1:] and any(x.is_depthwise for x in contractions)
 
 
-def attention_group(op: Attention, taken: Collection[ir.Operation], is_on_cpu: bool) -> Group:
+def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
     epilogue = choose_epilogue(op.result.value, taken, before=op.modifiers)
     sizes = (op.batch, op.queries, op.keys, op.depth)
     shape = "x".join(str(op.extent(each)) for each in sizes)
@@ -121,7 +121,7 @@ def attention_group(op: Attention, taken: Collection[ir.Operation], is_on_cpu: b
     prologue = is_apart and choose_prologue(op.query.value, [op.scores.op], {*taken, *epilogue})
     if prologue:
         del operands["query"]
-    stored = ((op.key, op.depth), (op.value, op.features)) if is_on_cpu else ()
+    stored = (op.key, op.depth), (op.value, op.features)
     decoding = [x for each in stored for x in choose_decoding(*each, {*taken, *epilogue})]
     return Group(
         Kind.ATTENTION,

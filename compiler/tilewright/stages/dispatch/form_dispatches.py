@@ -91,7 +91,7 @@ def _anchored_groups(
                 taken.add(op)
 
     for attention in scheduled_attention(caller):
-        add(attention_group(attention, taken, bool(affinities.cpus(attention.weighing.op))))
+        add(attention_group(attention, taken))
     for op in ops.walk(caller, "linalg.generic"):
         if WINOGRAD in op.attributes:
             add(winograd_group(op, taken))

@@ -7,12 +7,12 @@ becomes
     %parts, %largest, %totals = attention(%q, %k, %v : tensor<9x?x256x64xf32>)
     %y = the sum of %parts, weighed by %totals * exp(%largest - max(%largest))
 
-Heads that share their keys go to one worker, so a few such groups alone would leave workers idle.
+A GPU's workgroup takes one head, and a CPU's worker all the heads that share their keys, so the
+heads alone would leave cores idle.
 """
 
 from collections.abc import Callable, Hashable
 
-from tilewright.analysis.affinities import Affinities
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import arith, attributes, extents, ir, linalg, math, ops, tensors
@@ -33,9 +33,8 @@ _PART = "part"
 
 
 def split_attention(unit: Unit, _options: Options) -> None:
-    affinities = Affinities(unit.op)
     for op in attentions(unit.op):
-        if affinities.cpus(op.weighing.op) and _can_split(op):
+        if _can_split(op):
             with ops.before(op.weighing.op):
                 merged = tensors.cast(_merge(*_in_parts(op)), tensors.static_shape(op.result.value))
                 op.result.value.replace_all_uses_with(merged)
