@@ -166,6 +166,12 @@ def _convolve(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return functional.conv2d(x, second, padding=1).mean((2, 3))
 
 
+def _attend_to_slots(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Tensor:
+    """As a step of several streams does. Each row of `slots` says where a sequence's keys lie."""
+    seen = (each[:, slots].transpose(0, 1).to(query.dtype) for each in (keys, values))
+    return functional.scaled_dot_product_attention(query, *seen, enable_gqa=True)
+
+
 def cases(small: bool) -> list[Case]:
     """`small` divides the long sides by 16, for a device that is software."""
 
@@ -266,5 +272,15 @@ def cases(small: bool) -> list[Case]:
         ),
         product(
             "bf16 as int8, constant weights", cube, [BF16, BF16], options={"precision": "int8"}
+        ),
+        Case(
+            "attention of 8 streams to pages in f16",
+            lambda: _attend_to_slots,
+            [
+                Random((8, 9, 1, 64)),
+                *[Random((3, 8 * side, 64), F16)] * 2,
+                Random((8, max(side, 1024)), torch.int64, 8 * side),
+            ],
+            has_stock=False,
         ),
     ]

@@ -206,6 +206,20 @@ def test_a_mask_that_hides_the_first_keys_the_last_or_all(target, hidden):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive(but="sm_90a")
+@every_unit
+def test_attention_looks_its_keys_up_on_their_way_to_shared_memory(target):
+    def function(q, keys, values, slots):
+        return F.scaled_dot_product_attention(q, keys[:, slots], values[:, slots].to(q))
+
+    q, keys = halves(target, (2, 20, 32), (2, 90, 32))
+    args = q, keys, torch.randint(-3, 4, (2, 90, 24), dtype=torch.int8), torch.randint(90, (150,))
+    program, schedules = build(target, function, args)
+    assert "keys at a time, on" in schedules
+    assert_like_eager(program, function, *args)
+
+
+@pytest.mark.slow
 @nvidia
 def test_a_window_odd_heads_and_huge_logits(target):
     def function(q, k, v):

@@ -39,6 +39,26 @@ def test_a_split_model_is_like_eager(target, place, threads, devices, vulkan):
     torch.testing.assert_close(on_device.torch(), model(TOKENS).detach())
 
 
+class Passing(torch.nn.Module):
+    """Between its layers, it does nothing that the compiler keeps but a reshape."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        hidden = self.first(x).T.T[None]
+        return self.second(hidden)[0], x + 1
+
+
+@pytest.mark.slow
+def test_a_tensor_makes_no_round_trip(vulkan):
+    model, x = Passing(), torch.randn(5, 8)
+    place = {"first": "host", "second": "host"}
+    program = tw.compile(model, (x,), None, ({0: DYNAMIC},), vulkan, place=place)
+    assert_like_module(program, model, x)
+
+
 @pytest.mark.parametrize(
     ("place", "message"),
     [

@@ -10,10 +10,9 @@ import torch
 
 import tilewright as tw
 import tiny
-from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.lookup import Lookup
-from tilewright_runtime.language.paging import Piece
 from tilewright_tools.main import main
+from tiny import logit_error, prompts
 
 pytestmark = pytest.mark.slow
 
@@ -45,11 +44,6 @@ def steps(program, monkeypatch):
 
     monkeypatch.setattr(program["main"], "call_flat", watched)
     return seen
-
-
-def prompts(*lengths):
-    generator = np.random.default_rng(0)
-    return [generator.integers(3, 300, each).tolist() for each in lengths]
 
 
 def alone(llama, prompt, **options):
@@ -197,15 +191,6 @@ def test_a_chat_keeps_its_cache_from_turn_to_turn(llama, tmp_path, monkeypatch, 
     printed, first = capsys.readouterr(), answer("the sky")
     assert printed.out == f"{first}\n{answer('the sky', first, 'why')}\n{first}\n"
     assert ["cached" in each for each in printed.err.splitlines()] == [False, True, True]
-
-
-def logit_error(program, eager):
-    """Of a prompt and a step, in pages that are out of order if the cache has any."""
-    description, (tokens,) = Description.from_attachments(program.attachments), prompts(300)
-    tables = [list(range(19))[::-1]] * len(description.paging.pools if description.paging else [])
-    pieces = Piece(tokens[:-1], 0, tables, 1), Piece(tokens[-1:], 299, tables, 1)
-    logits = np.concatenate([program(*description.arguments([each])) for each in pieces])
-    return np.abs(logits - eager(torch.tensor([tokens])).logits[0, -2:].numpy()).max()
 
 
 @pytest.mark.exhaustive(but="int8-2-options0|f16-None")

@@ -6,6 +6,9 @@ import torch
 import transformers as hf
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from tilewright_runtime.language.description import Description
+from tilewright_runtime.language.paging import Piece
+
 VOCABULARY, WINDOW = 320, 4
 SPECIAL = ["<unk>", "<s>", "</s>"]
 TEMPLATE = """\
@@ -54,6 +57,20 @@ def assert_steps_like_eager(program, reference, chunks=(7, 1, 1, 3, 1)):
     for positions in torch.arange(sum(chunks)).split(chunks):
         logits = program(tokens[:, positions].numpy(), positions.numpy())
         np.testing.assert_allclose(logits, expected[:, positions[-1]], rtol=0, atol=1e-4)
+
+
+def prompts(*lengths):
+    generator = np.random.default_rng(0)
+    return [generator.integers(3, 300, each).tolist() for each in lengths]
+
+
+def logit_error(program, eager):
+    """Of a prompt and a step, in pages that are out of order if the cache has any."""
+    description, (tokens,) = Description.from_attachments(program.attachments), prompts(300)
+    tables = [list(range(19))[::-1]] * len(description.paging.pools if description.paging else [])
+    pieces = Piece(tokens[:-1], 0, tables, 1), Piece(tokens[-1:], 299, tables, 1)
+    logits = np.concatenate([program(*description.arguments([each])) for each in pieces])
+    return np.abs(logits - eager(torch.tensor([tokens])).logits[0, -2:].numpy()).max()
 
 
 def byte_level_tokenizer(template=TEMPLATE):

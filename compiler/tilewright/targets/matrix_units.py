@@ -1,8 +1,8 @@
 """The table of the GPUs' matrix instructions.
 
 Each multiplies 16x16 tiles of f16 or bf16 and accumulates in f32. Each also takes two bytes in the
-place of a float, and then accumulates in i32. The lanes of a subgroup share out a tile, and a lane's
-share is its *fragment*. `codegen.gpu.matrix` emits the instructions.
+place of a float, and then accumulates in i32. The lanes of a subgroup share out a tile, and a
+lane's share is its *fragment*. `codegen.gpu.matrix` emits the instructions.
 """
 
 from dataclasses import dataclass, replace

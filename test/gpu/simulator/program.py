@@ -62,6 +62,9 @@ class Simulated(Interpreter):
     def tensor_expand_shape(self, op):
         return lambda tensor, *sizes: Tensor(tensor.array.reshape(_shape(op.result, iter(sizes))))
 
+    def tensor_extract(self, _op):
+        return lambda tensor, *place: tensor.array[place].reshape(1)
+
     def cf_assert(self, op):
         def run(holds):
             assert holds.all(), attributes.get(op, "msg")

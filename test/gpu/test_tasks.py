@@ -1,0 +1,72 @@
+"""Streams and the task helpers on the GPU that `--gpu` names, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from sentence_transformers import SentenceTransformer
+
+import checkpoints
+import tilewright as tw
+import tiny
+from support import generators
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")]
+
+
+@pytest.mark.exhaustive(but="llama-options0")
+@pytest.mark.parametrize(
+    ("family", "options", "tolerance"),
+    [
+        ("llama", {"cache": "f16"}, 0.002),
+        ("llama", {"cache": "int8", "place": {"lm_head": "host"}}, 0.02),
+        ("mistral", {}, 1e-4),
+    ],
+)
+def test_streams_read_their_pages_in_place(gpu, tmp_path, family, options, tolerance):
+    model = tiny.model(family, **{"sliding_window": 20} if family == "mistral" else {})
+    model.save_pretrained(tmp_path)
+    program = tw.compile(f"hf:{tmp_path}", target=gpu, context=304, streams=2, **options)
+    assert not [x for x in program.manifest.dispatches if "elementwise_2xDxD" in x.name]
+    assert not program.manifest.copied_state
+    assert tiny.logit_error(program, model) < tolerance
+    prompts, lengths = tiny.prompts(5, 40, 1), {"max_new_tokens": 4, "min_new_tokens": 4}
+    answers = tw.generate_many(program, prompts, max_tokens=4, min_tokens=4, temperature=0)
+    expected = [model.generate(torch.tensor([x]), **lengths)[0, -4:].tolist() for x in prompts]
+    assert [each.tokens for each in answers] == expected
+
+
+@pytest.mark.exhaustive(but="exact")
+@pytest.mark.parametrize(("precision", "tolerance"), [("exact", 1e-5), ("int8", 0.03)])
+def test_embed(gpu, tmp_path, precision, tolerance):
+    checkpoints.encoder(tmp_path, "bert", hidden_size=64, intermediate_size=256)
+    (reference := SentenceTransformer(str(tmp_path))).save(str(tmp_path), create_model_card=False)
+    program = tw.compile(f"hf:{tmp_path}", target=gpu, precision=precision)
+    assert set(generators(program)) == {"tilewright"}
+    assert any(x.name.endswith("i8i8") for x in program.manifest.dispatches) == (tolerance > 1e-5)
+    texts = ["the sky", "is blue because " * 9, ""]
+    expected = reference.encode(texts)
+    assert np.linalg.norm(tw.embed(program, texts) - expected) < tolerance * np.linalg.norm(
+        expected
+    )
+
+
+@pytest.mark.exhaustive
+def test_an_encoder_decoder_with_beams(gpu, tmp_path):
+    model = checkpoints.encoder_decoder(tmp_path, "t5")
+    program, prompt = tw.compile(f"hf:{tmp_path}", target=gpu, context=40), list(range(40, 70))
+    for beams in (1, 3):
+        lengths = {"max_new_tokens": 6, "min_new_tokens": 6}
+        expected = model.generate(torch.tensor([prompt]), num_beams=beams, **lengths)
+        generation = tw.generate(program, prompt, beams=beams, max_tokens=6, min_tokens=6)
+        assert list(generation.token_ids()) == expected[0, 1:].tolist()
+
+
+@pytest.mark.exhaustive
+def test_transcribe(gpu, tmp_path):
+    model, samples = checkpoints.whisper(tmp_path), torch.randn(20_000).numpy() / 10
+    extractor = hf.AutoFeatureExtractor.from_pretrained(tmp_path)
+    features = extractor(samples, sampling_rate=16000, return_tensors="pt").input_features
+    expected = [x for x in model.generate(features)[0].tolist() if x < checkpoints.END]
+    found = tw.transcribe(tw.compile(f"hf:{tmp_path}", target=gpu), samples).segments()
+    assert expected and [token for each in found for token in each.tokens] == expected
