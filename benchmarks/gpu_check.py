@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=_TABLES, default=list(_TABLES))
     parser.add_argument("--rounds", type=int, default=3, help="of timing, for each program")
-    parser.add_argument("--minutes", type=float, default=7, help="after which no step begins")
+    parser.add_argument("--minutes", type=float, default=7.9, help="after which the run ends")
     args = parser.parse_args()
     deadline = time.monotonic() + 60 * args.minutes
     with tempfile.TemporaryDirectory() as unpacked:
@@ -83,15 +83,16 @@ class _Worker:
 
     def do(self, step: Step) -> tuple[list[list[str]], str | None]:
         """The step's rows, and what went wrong."""
-        if time.monotonic() > self._deadline:
+        if (seconds := min(_STEP_SECONDS, self._deadline - time.monotonic())) <= 0:
             return [], "the time was up"
         process = self._process or self._start()
         assert process.stdin is not None
         print(json.dumps(step), file=process.stdin, flush=True)
         try:
-            reply = self._replies.get(timeout=_STEP_SECONDS)
+            reply = self._replies.get(timeout=seconds)
         except queue.Empty:
-            reply = json.dumps([[], f"no answer in {_STEP_SECONDS} s"])
+            cause = "the time was up" if seconds < _STEP_SECONDS else f"no answer in {seconds} s"
+            reply = json.dumps([[], cause])
         rows, fault = json.loads(reply) if reply else ([], f"it ended with status {process.wait()}")
         if fault:  # a GPU's driver stays broken after a fault
             self.close()
