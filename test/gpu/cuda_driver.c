@@ -10,7 +10,7 @@
 enum { SUCCESS, INVALID_CONTEXT = 201 };
 enum { WARP_SIZE = 10, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
 
-atomic_int device_allocations, pinned_allocations, launches;
+atomic_int device_allocations, pinned_allocations, copies, launches;
 static int primary;
 static __thread void *current;
 
@@ -54,7 +54,7 @@ int cuMemHostAlloc(void **address, size_t size) { IN_CONTEXT((pinned_allocations
 int cuMemHostGetDevicePointer(void **address, void *host) { IN_CONTEXT(*address = host); }
 int cuMemFree(void *address) { IN_CONTEXT(free(address)); }
 int cuMemFreeHost(void *address) { return cuMemFree(address); }
-int cuMemcpyAsync(void *target, void *source, size_t size) { IN_CONTEXT(memcpy(target, source, size)); }
+int cuMemcpyAsync(void *target, void *source, size_t size) { IN_CONTEXT((copies++, memcpy(target, source, size))); }
 int cuMemcpyHtoDAsync(void *target, void *source, size_t size) { return cuMemcpyAsync(target, source, size); }
 
 int cuStreamCreate(void **stream) { IN_CONTEXT(*stream = &primary); }

@@ -105,3 +105,27 @@ for _ in range(100):
 print(count("pinned_allocations"), count("device_allocations"), count("launches"))"""
     pinned, on_device, launches = map(int, run(script).split())
     assert (pinned, launches) == (1, 100) and on_device < 20
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(torch.version.cuda), reason="this PyTorch would use the stand-in itself")
+def test_pytorchs_tensors_pass_with_no_copy_and_after_its_stream(run, tmp_path):
+    """PyTorch for the CPU can hold a tensor on `cuda`, although it cannot compute with one."""
+    tw.compile(torch.neg, (torch.ones(1 << 20),), target="cuda:sm_86").save(file := tmp_path / "a")
+    script = f"""
+import torch
+from unittest import mock
+from tilewright_runtime.dtypes import DTYPES
+torch.cuda._lazy_init, torch.cuda.current_stream, waits = mock.Mock(), mock.Mock(), []
+torch.cuda.current_stream().synchronize = lambda: waits.append(count("launches"))
+program = runtime.load({str(file)!r})
+moved = program.to_device(x)
+tensor, copies = moved.memory.lend(moved.view, DTYPES["f32"]), count("copies")
+del moved
+results = [program(tensor), ThreadPoolExecutor(1).submit(program, tensor).result()]
+assert [(str(each.device), each.shape) for each in results] == [("cuda:0", x.shape)] * 2
+assert (count("copies"), waits) == (copies, [0, 1])
+assert len(set(each.data_ptr() for each in (tensor, *results))) == 3
+assert ctypes.string_at(tensor.data_ptr(), x.nbytes) == x.tobytes()
+print(count("launches"))"""
+    assert run(script) == "2\n"
