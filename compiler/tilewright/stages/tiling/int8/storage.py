@@ -5,6 +5,7 @@ which decode the bytes instead. The input of a depthwise convolution becomes byt
 max-pooling compares bytes.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -48,9 +49,6 @@ class _Twin(NamedTuple):
     pooled: ir.Value | None
     """The floats, if the bytes were rounded before a pooling."""
 
-    def needs(self, op: ir.Operation) -> bool:
-        return any(x and ops.producer(x) == op for x in (self.rounded.values.value, self.pooled))
-
 
 @dataclass
 class Storage:
@@ -73,12 +71,12 @@ class Storage:
 
     def narrow(self, unit: Unit, options: Options) -> None:
         """After the layers that multiply integers are in place."""
-        ops.erase_unused(unit.op, self._forget)
+        self._erase_unused(unit)
         for layer in list(layers(unit.op, self.constants)):
             seen = statistics_of(layer.op, unit) if layer.contraction.is_depthwise else None
             if seen and _is_worth_storing(seen, grid := storage_grid(seen).grid):
                 self._filter_bytes(layer, grid, seen)
-        ops.erase_unused(unit.op, self._forget)
+        self._erase_unused(unit)
         for rounded, channels, pooled in self._twins:
             rounding = rounded.values.value.owner.operation
             source = pooled or rounding.operands[0]
@@ -90,9 +88,20 @@ class Storage:
             if (relu := as_clamp(rounding.operands[0])) and relu.is_lower and relu.bound == 0:
                 rounding.operands[0] = relu.source
 
-    def _forget(self, op: ir.Operation) -> None:
-        self._twins = [each for each in self._twins if not each.needs(op)]
-        self._from_zero.difference_update(op.results)
+    def _erase_unused(self, unit: Unit) -> None:
+        """And forgets what is erased, since a handle to it would dangle."""
+        twins, needing = dict(enumerate(self._twins)), defaultdict[ir.Value, list[int]](list)
+        for number, each in twins.items():
+            for value in filter(None, (each.rounded.values.value, each.pooled)):
+                needing[value].append(number)
+
+        def forget(op: ir.Operation) -> None:
+            self._from_zero.difference_update(op.results)
+            for number in (x for result in op.results for x in needing.pop(result, ())):
+                twins.pop(number, None)
+
+        ops.erase_unused(unit.op, forget)
+        self._twins = list(twins.values())
 
     def _rounded(self, quantizer: Quantizer) -> Bytes:
         with ops.after(quantizer.source):
