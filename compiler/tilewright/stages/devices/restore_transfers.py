@@ -16,5 +16,4 @@ from tilewright.stages.devices.transfers import insert_transfers
 
 def restore_transfers(unit: Unit, _options: Options) -> None:
     if (affinities := Affinities(unit.op)).is_split:
-        for entry in unit.entries.values():
-            insert_transfers(unit, entry, affinities.device)
+        insert_transfers(unit, affinities.device)

@@ -39,7 +39,7 @@ def split(unit: Unit, devices: Mapping[str, str]) -> None:
             own[len(own) - count :] = state
             settings = [ir.DictAttr.get({BOUNDARY_AFFINITY: affinity(each)}) for each in own]
             entry.attributes[f"{side}_attrs"] = ir.ArrayAttr.get(settings)
-        insert_transfers(unit, entry, device_for)
+    insert_transfers(unit, device_for)
 
 
 def _boundary(

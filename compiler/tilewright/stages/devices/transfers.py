@@ -11,12 +11,12 @@ from tilewright.mlir.vectorizable import is_free
 from tilewright.mlir.views import RESHAPES, viewed
 
 
-def insert_transfers(
-    unit: Unit, function: ir.Operation, device_for: Callable[[ir.Operation], str]
-) -> None:
+def insert_transfers(unit: Unit, device_for: Callable[[ir.Operation], str]) -> None:
     """Weights, and what costs nothing to make from them or from sizes, exist on both instead."""
-    _Mover(unit, function, device_for).run()
-    ops.erase_unused(function)
+    mover = _Mover(unit, device_for)
+    for entry in unit.entries.values():
+        mover.run(entry)
+    ops.erase_unused(unit.op)
 
 
 def _has_arrived(value: ir.Value) -> bool:
@@ -25,22 +25,23 @@ def _has_arrived(value: ir.Value) -> bool:
 
 
 class _Mover:
-    def __init__(
-        self, unit: Unit, function: ir.Operation, device_for: Callable[[ir.Operation], str]
-    ) -> None:
-        self._unit, self._function, self._device_for = unit, function, device_for
+    """One serves all the entry points, since a weight lies on one device for all of them."""
+
+    def __init__(self, unit: Unit, device_for: Callable[[ir.Operation], str]) -> None:
+        self._unit, self._device_for = unit, device_for
         self._weights = weights.declarations(unit.op)
-        self._holders = dict(
-            zip(ops.body(function).arguments, boundary(function, "arg"), strict=True)
-        )
+        self._holders: dict[ir.Value, str] = {}
         self._copies: dict[tuple[ir.Value, str], ir.Value] = {}
         self._literals: set[ir.Value] = set()
         self._owners: dict[ir.Value | str, str] = {}
         """Of a literal or a weight: the device that has the original."""
         self._twins: dict[str, ir.Operation] = {}
 
-    def run(self) -> None:
-        *work, end = ops.operations(ops.body(self._function))
+    def run(self, function: ir.Operation) -> None:
+        self._holders.update(
+            zip(ops.body(function).arguments, boundary(function, "arg"), strict=True)
+        )
+        *work, end = ops.operations(ops.body(function))
         for op in work:
             if self._is_literal(op):
                 self._literals.update(op.results)
@@ -49,7 +50,7 @@ class _Mover:
             elif any(isinstance(x.type, ir.ShapedType) for x in op.results):
                 self._supply(op, device := self._device_for(op))
                 self._holders.update(dict.fromkeys(op.results, device))
-        for at, device in enumerate(boundary(self._function, "res")):
+        for at, device in enumerate(boundary(function, "res")):
             with ops.before(end):
                 end.operands[at] = self._on(device, end.operands[at])
 
