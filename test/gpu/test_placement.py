@@ -59,6 +59,28 @@ def test_a_tensor_makes_no_round_trip(vulkan):
     assert_like_module(program, model, x)
 
 
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+        self.second.weight = self.first.weight
+
+    def forward(self, x):
+        return self.first(x)
+
+    def other(self, x):
+        return self.second(x)
+
+
+@pytest.mark.slow
+def test_entries_on_two_devices_each_have_their_tied_weight(vulkan):
+    model, x = Tied(), torch.randn(5, 8)
+    entries = {name: tw.Entry(getattr(model, name), (x,)) for name in ("forward", "other")}
+    program = tw.compile(entries, target=vulkan, place={"first": "host"})
+    for name in entries:
+        assert_like_module(program[name], getattr(model, name), x)
+
+
 @pytest.mark.parametrize(
     ("place", "message"),
     [

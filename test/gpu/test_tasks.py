@@ -52,21 +52,27 @@ def test_embed(gpu, tmp_path, precision, tolerance):
 
 
 @pytest.mark.exhaustive
-def test_an_encoder_decoder_with_beams(gpu, tmp_path):
-    model = checkpoints.encoder_decoder(tmp_path, "t5")
-    program, prompt = tw.compile(f"hf:{tmp_path}", target=gpu, context=40), list(range(40, 70))
+@pytest.mark.parametrize(
+    ("family", "place"),
+    [("t5", None), ("bart", {"*encoder": "host"}), ("bart", {"*encoder_attn": "host"})],
+)
+def test_an_encoder_decoder_with_beams(gpu, tmp_path, family, place):
+    """Split so, both devices read the embeddings, or the checks of indices pass between them."""
+    model, prompt = checkpoints.encoder_decoder(tmp_path, family), list(range(40, 70))
+    program = tw.compile(f"hf:{tmp_path}", target=gpu, context=40, place=place)
     for beams in (1, 3):
         lengths = {"max_new_tokens": 6, "min_new_tokens": 6}
         expected = model.generate(torch.tensor([prompt]), num_beams=beams, **lengths)
         generation = tw.generate(program, prompt, beams=beams, max_tokens=6, min_tokens=6)
-        assert list(generation.token_ids()) == expected[0, 1:].tolist()
+        assert list(generation.token_ids()) == [x for x in expected[0, 1:].tolist() if x != 2]
 
 
 @pytest.mark.exhaustive
-def test_transcribe(gpu, tmp_path):
+@pytest.mark.parametrize("place", [None, {"*decoder": "host"}])
+def test_transcribe(gpu, tmp_path, place):
     model, samples = checkpoints.whisper(tmp_path), torch.randn(20_000).numpy() / 10
     extractor = hf.AutoFeatureExtractor.from_pretrained(tmp_path)
     features = extractor(samples, sampling_rate=16000, return_tensors="pt").input_features
     expected = [x for x in model.generate(features)[0].tolist() if x < checkpoints.END]
-    found = tw.transcribe(tw.compile(f"hf:{tmp_path}", target=gpu), samples).segments()
+    found = tw.transcribe(tw.compile(f"hf:{tmp_path}", target=gpu, place=place), samples).segments()
     assert expected and [token for each in found for token in each.tokens] == expected

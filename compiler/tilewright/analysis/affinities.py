@@ -96,6 +96,9 @@ def record_devices(module: ir.Operation) -> None:
     affinities = Affinities(module)
     for op in ops.walk(module, "flow.dispatch", "hal.tensor.import"):
         attributes.put(op, _DEVICE, affinities.device(op))
+    # IREE would run these on the default device if they read no tensor.
+    for op in ops.walk(module, "flow.dispatch", "flow.tensor.splat") if affinities.is_split else []:
+        op.attributes[AFFINITY] = affinity(affinities.device(op))
 
 
 def recorded_device(op: ir.Operation) -> str:

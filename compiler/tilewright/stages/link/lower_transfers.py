@@ -5,9 +5,13 @@
 becomes
 
     %source = hal.tensor.export %x
+    %target = util.call @transfer_1(%source, %length, %capacity)
+    %y = hal.tensor.import %target
+
+where that function does
+
     hal.device.queue.copy<%cpu> source(%source) target(%staging)
     hal.device.queue.copy<%accelerator> source(%staging) target(%target)
-    %y = hal.tensor.import %target
 
 The host waits for each. IREE itself would have one driver work on the memory and the semaphores of
 the other, which fails with its thread pool, and frees buffers that are still in use.
@@ -28,20 +32,43 @@ from tilewright_runtime.memory_kinds import ON_GPU, ON_HOST, STAGING
 def lower_transfers(unit: Unit, _options: Options) -> None:
     if not Targets.of(module := unit.op).gpu:
         return
-    for op in ops.walk(module, TRANSFER):
+    for number, op in enumerate(ops.walk(module, TRANSFER), 1):
         tensor, *sizes = op.operands
-        receiver, buffer = device_of(op.attributes["target"]), ir.Type.parse("!hal.buffer")
-        sender, of = other(receiver), tensor.type
+        receiver, of = device_of(op.attributes["target"]), tensor.type
         with ops.before(op):
-            allocated = at_least_one(sizes)
-            length, capacity = (tensors.byte_length(tensor, each) for each in (sizes, allocated))
-            source = hal.tensor_export(buffer, tensor, of, sizes, affinity=affinity(sender))
-            staging = _allocate(GPU, STAGING, capacity)
-            target = _allocate(receiver, ON_GPU if receiver == GPU else ON_HOST, capacity)
-            _copy(sender, source, staging, length)
-            _copy(receiver, staging, target, length)
+            allocated, sender = at_least_one(sizes), affinity(other(receiver))
+            lengths = [tensors.byte_length(tensor, each).value for each in (sizes, allocated)]
+            source = hal.tensor_export(_buffer(), tensor, of, sizes, affinity=sender)
+            _define_transfer(module, name := f"transfer_{number}", receiver)
+            target = util.CallOp([_buffer()], name, [source, *lengths]).result
             arrived = hal.tensor_import(of, target, of, allocated, affinity=affinity(receiver))
             ops.replace(op, [arrived])
+
+
+def _define_transfer(module: ir.Operation, name: str, receiver: str) -> None:
+    """Inlined, its waits could move before their copies, since IREE orders by operands alone.
+
+    It has one caller: where one of several passes a value twice, IREE merges those two arguments.
+    """
+    types = [_buffer(), *[ir.IndexType.get()] * 2]
+    with ir.InsertionPoint(ops.body(module)):
+        function = util.FuncOp(
+            name,
+            ir.TypeAttr.get(ir.FunctionType.get(types, [_buffer()])),
+            sym_visibility="private",
+            inlining_policy=ir.Attribute.parse("#util.inline.never"),
+        )
+    with ir.InsertionPoint(block := function.regions[0].blocks.append(*types)):
+        source, (length, capacity) = block.arguments[0], map(Index, block.arguments[1:])
+        staging = _allocate(GPU, STAGING, capacity)
+        target = _allocate(receiver, ON_GPU if receiver == GPU else ON_HOST, capacity)
+        _copy(other(receiver), source, staging, length)
+        _copy(receiver, staging, target, length)
+        util.ReturnOp([target])
+
+
+def _buffer() -> ir.Type:
+    return ir.Type.parse("!hal.buffer")
 
 
 def _allocate(device: str, kind: tuple[int, int], length: Index) -> ir.Value:
