@@ -48,7 +48,12 @@ def pytest_collection_modifyitems(config, items):
         quick.add(test)
         kept.append(item)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
-    items[:] = kept
+    items[:] = sorted(kept, key=_may_open_a_gpu)
+
+
+def _may_open_a_gpu(item):
+    """These go last. Once lavapipe is open, threads spin until the worker ends."""
+    return any(each in item.fixturenames or each in item.name for each in ("gpu", "vulkan"))
 
 
 def _is_excepted(case, position, but=None, but_every=None):
