@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from iree.runtime import _binding as hal
@@ -23,8 +23,10 @@ import gpu_cases
 import harness
 import tilewright_runtime as runtime
 from harness import Engine
+from tilewright_runtime import tensors
 from tilewright_runtime.devices import vm_instance
-from tilewright_runtime.dtypes import find_dtype
+from tilewright_runtime.dtypes import DType, find_dtype
+from tilewright_runtime.gpus.memory import open_gpu
 from tilewright_runtime.instance import IREE_FAILURES
 from tilewright_runtime.threads import usable_cpus
 
@@ -123,12 +125,12 @@ class Trial:
         """It has no contraction of two types, and so gets both in the wider one."""
         model, first = copy.deepcopy(self._model), self._operands[0]
         dtype = dtype or (first.dtype if first.is_floating_point() else torch.float32)
-        tensors = [x.to(device, dtype if x.is_floating_point() else None) for x in self._operands]
+        given = [x.to(device, dtype if x.is_floating_point() else None) for x in self._operands]
         if isinstance(model, torch.nn.Module):
             model.to(device, dtype)
 
         def call() -> torch.Tensor:
-            result = model(*tensors)
+            result = model(*given)
             if device == "cuda":
                 torch.cuda.synchronize()
             return result
@@ -136,9 +138,11 @@ class Trial:
         return call
 
     def _stock(self, path: Path) -> Engine:
-        operands = list(map(self._program.to_device, self._operands))
-        memory, dtype = operands[0].memory, find_dtype(self._operands[0].dtype)
-        assert dtype is not None
+        assert self._program.manifest.gpu is not None
+        memory = open_gpu(self._program.manifest.gpu, 0)
+        dtypes = [cast(DType, find_dtype(each.dtype)) for each in self._operands]
+        arrays = map(tensors.checked_array, self._operands, dtypes)
+        operands = list(map(memory.adopt, arrays, dtypes))
         module = hal.VmModule.copy_buffer(vm_instance(), path.read_bytes())
         context = hal.VmContext(vm_instance(), [memory.binding.module, module])
         function = module.lookup_function("main")
@@ -146,9 +150,9 @@ class Trial:
         def call() -> Any:
             inputs, outputs = hal.VmVariantList(len(operands)), hal.VmVariantList(1)
             for each in operands:
-                inputs.push_ref(each.view)
+                inputs.push_ref(each)
             context.invoke(function, inputs, outputs)
-            return runtime.DeviceTensor(memory, outputs.get_as_ref(0), dtype, is_torch=True)
+            return runtime.DeviceTensor(memory, outputs.get_as_ref(0), dtypes[0], is_torch=True)
 
         return call
 

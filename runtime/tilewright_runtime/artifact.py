@@ -13,6 +13,7 @@ from typing import IO, NamedTuple, cast
 
 from zlib_ng import zlib_ng
 
+from tilewright_runtime.cpu import host_architecture
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import Manifest
@@ -40,8 +41,16 @@ def host_member(cpu: str) -> str:
     return f"native/host.{cpu}.elf"
 
 
+def cuda_host_member(architecture: str) -> str:
+    return f"native/host.cuda.{architecture}.elf"
+
+
 def library_member(architecture: str) -> str:
     return f"native/library.{architecture}.elf"
+
+
+def is_gpu_executable(member: str) -> bool:
+    return member.endswith(_GPU_CODE_SUFFIX) and member != _HOST_PROGRAM
 
 
 def add_manifest(
@@ -97,8 +106,8 @@ class Artifact:
             draft.write_bytes(self.contents)
 
     def gpu_executables(self) -> list[bytes]:
-        names = [str(name) for name, *_ in self.manifest.members if name != _HOST_PROGRAM]
-        return [self._member(name) for name in names if name.endswith(_GPU_CODE_SUFFIX)]
+        names = [str(name) for name, *_ in self.manifest.members]
+        return list(map(self._member, filter(is_gpu_executable, names)))
 
     def listing(self) -> str:
         """The text of its GPU code, for HIP and Vulkan."""
@@ -137,6 +146,9 @@ class Artifact:
                     names = [x for x in names if variant.library == archive.getinfo(x).CRC]
                 self.libraries = {name: archive.read(name) for name in names}
                 self.native = _native(archive, self.manifest)
+                own = cuda_host_member(host_architecture())
+                self.cuda_host = archive.read(own) if own in archive.namelist() else None
+                """This machine's host code, for a program that is all on a CUDA device."""
                 self.attachments = {
                     name.removeprefix(_ATTACHED): archive.read(name)
                     for name in archive.namelist()
@@ -188,7 +200,8 @@ def _verify(
     """A compressed member is checked when it is read."""
     if _members(archive) != manifest.members:
         raise LoadError("it is damaged: its members are not those that its manifest lists")
-    if any(not 0 <= start <= start + size <= len(contents) for start, size in manifest.constants):
+    places = [*manifest.constants, *((each.module, 1) for each in manifest.cuda_kernels)]
+    if any(not 0 <= start <= start + size <= len(contents) for start, size in places):
         raise LoadError("it is damaged: a constant lies outside it")
     weights = [each for each in archive.infolist() if each.filename.endswith(_WEIGHTS_SUFFIX)]
     if check_weights is None:

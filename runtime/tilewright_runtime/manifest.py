@@ -12,7 +12,7 @@ from tilewright_runtime.errors import LoadError
 from tilewright_runtime.gpu_info import TITLES, GpuInfo
 from tilewright_runtime.signature import ENTRY, MALFORMED, Signature, require_positions
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 
 CPU, GPU = "cpu", "gpu"
 
@@ -90,6 +90,19 @@ class LayerInfo:
 
 
 @dataclass(frozen=True)
+class CudaKernel:
+    """What it takes to load and launch a kernel without IREE."""
+
+    name: str
+    module: int
+    """The offset in the file of its PTX, which ends with a zero byte."""
+    workgroup_size: tuple[int, int, int]
+    workgroup_bytes: int
+    parameters: int
+    """The number of its bindings and constants."""
+
+
+@dataclass(frozen=True)
 class EntryPoint:
     """The fields of a `Manifest` that each entry point has of its own."""
 
@@ -143,6 +156,8 @@ class Manifest:
     """The offset in the file and the length of each constant that the native code reads."""
     alignments: list[int] = field(default_factory=list)
     """The native code copies an argument whose address is no multiple of its number."""
+    cuda_kernels: list[CudaKernel] = field(default_factory=list)
+    """In the order in which native host code numbers them."""
     layers: list[LayerInfo] = field(default_factory=list)
     entry: str = ENTRY
     other_entries: list[EntryPoint] = field(default_factory=list)
@@ -208,6 +223,7 @@ class Manifest:
                 "weights": [asdict(weight) for weight in self.weights],
                 "layers": [asdict(layer) for layer in self.layers],
                 "constants": self.constants,
+                "cuda_kernels": list(map(asdict, self.cuda_kernels)),
                 "members": self.members,
             },
             indent=2,

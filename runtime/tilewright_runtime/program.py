@@ -16,10 +16,11 @@ from tilewright_runtime.cpu import check_runs_here
 from tilewright_runtime.dtypes import DTYPES, find_dtype
 from tilewright_runtime.effects import Effects
 from tilewright_runtime.errors import ArgumentError, UsageError
+from tilewright_runtime.gpus.cuda.engine import CudaEngine
 from tilewright_runtime.gpus.engine import GpuEngine
 from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.manifest import Manifest
-from tilewright_runtime.runners import IreeRunner, NativeRunner
+from tilewright_runtime.runners import NativeRunner, runner_for
 from tilewright_runtime.signature import ENTRY, Signature, default_entry, require_entry
 from tilewright_runtime.threads import usable_cpus, usable_threads
 from tilewright_runtime.tracing.log import EventLog
@@ -65,8 +66,7 @@ class _Running:
         self.artifact, self.threads, self.lock = artifact, threads, threading.Lock()
         self.changes = 0
         self.manifests = artifact.manifest.by_entry()
-        self.runner: NativeRunner | IreeRunner
-        self.runner = (NativeRunner if artifact.native else IreeRunner)(artifact, _usable(threads))
+        self.runner = runner_for(artifact, _usable(threads))
         _running.add(self)
 
 
@@ -119,15 +119,13 @@ class Program:
         if is_direct and self._direct and (results := self._direct(args)) is not None:
             return results[0] if self._has_one_result else self._nested(results)
         self._require_entry()
-        plain = self._takes_plain_tensors and not kwargs
-        return self._nested(self.call_flat(args if plain else self.signature.flatten(args, kwargs)))
+        return self._nested(self._call_flat(self._flatten(args, kwargs)))
 
     def on_device(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like a call, but the results stay on the GPU, as `DeviceTensor`s."""
         self._gpu_engine()
         self._require_entry()
-        tensors, run = self.signature.flatten(args, kwargs), partial(self._run, keep=True)
-        return self._nested(self._effects.call(run, tensors, self._running.lock))
+        return self._nested(self._call_flat(self._flatten(args, kwargs), keep=True))
 
     def to_device(self, tensor: Any) -> DeviceTensor:
         """Copies a numpy array or a torch tensor to the program's GPU, to be passed many times."""
@@ -139,9 +137,7 @@ class Program:
     def call_flat(self, tensors: Sequence[Any]) -> list[Any]:
         """Calls with the tensors of `signature.inputs`, and returns those of `outputs`."""
         self._require_entry()
-        if self._has_effects:
-            return self._effects.call(self._run, tensors, self._running.lock)
-        return self._run(tensors)
+        return self._call_flat(tensors)
 
     @property
     def manifest(self) -> Manifest:
@@ -217,12 +213,21 @@ class Program:
         if pickled["state"]:
             self._runner.load(pickled["state"])
 
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        is_flat = self._takes_plain_tensors and not kwargs
+        return args if is_flat else self.signature.flatten(args, kwargs)
+
+    def _call_flat(self, tensors: Sequence[Any], keep: bool = False) -> list[Any]:
+        if self._has_effects:
+            return self._effects.call(partial(self._run, keep=keep), tensors, self._running.lock)
+        return self._run(tensors, keep)
+
     def _run(self, tensors: Sequence[Any], keep: bool = False) -> list[Any]:
         runner, recorder, entry = self._runner, RECORDER.get(), self._manifest.entry
         self._running.changes += self._has_effects
         run = (
             partial(runner.run, keep=True)
-            if keep and isinstance(runner, IreeRunner)
+            if keep and not isinstance(runner, NativeRunner)
             else runner.run
         )
         if recorder is not None:
@@ -241,8 +246,8 @@ class Program:
                 f"call one, as in program[{self.entries[0]!r}](...)"
             )
 
-    def _gpu_engine(self) -> GpuEngine:
-        if not isinstance(self._runner, IreeRunner) or self._runner.gpu is None:
+    def _gpu_engine(self) -> GpuEngine | CudaEngine:
+        if isinstance(self._runner, NativeRunner) or self._runner.gpu is None:
             raise UsageError("the program runs on the CPU, whose tensors need no moving")
         return self._runner.gpu.started()
 

@@ -12,7 +12,10 @@ from tilewright_runtime import devices
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import check_runs_here
 from tilewright_runtime.engine import Engine
+from tilewright_runtime.gpus.cuda.engine import CudaEngine
+from tilewright_runtime.gpus.cuda.memory import open_memory
 from tilewright_runtime.gpus.engine import GpuEngine
+from tilewright_runtime.gpus.finding import suitable
 from tilewright_runtime.limits import check_size
 from tilewright_runtime.memory import HOST
 from tilewright_runtime.native.engine import NativeEngine
@@ -23,7 +26,7 @@ from tilewright_runtime.tracing.recording import RECORDER
 # Bounds the memory of a server whose shapes never repeat.
 _MAX_CHECKED = 1024
 
-_AnyEngine = TypeVar("_AnyEngine", Engine, GpuEngine, NativeEngine)
+_AnyEngine = TypeVar("_AnyEngine", Engine, GpuEngine, NativeEngine, CudaEngine)
 
 
 class OnDemand(Generic[_AnyEngine]):
@@ -107,12 +110,10 @@ class NativeRunner(Runner):
 
 
 class IreeRunner(Runner):
-    """For a program with a GPU, or a file from before format 7."""
+    """For a program without native code: for HIP, for Vulkan, split, or from an older release."""
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
-        self._artifact, self._threads = artifact, threads
-        self._signatures = {k: x.signature for k, x in artifact.manifest.by_entry().items()}
-        self._checked = set[Hashable]()
+        self._artifact, self._threads, self._check = artifact, threads, _Checker(artifact)
         self._start()
 
     def run(
@@ -167,8 +168,57 @@ class IreeRunner(Runner):
             return self.gpu.started(log).run(entry, operands, log, keep)
         return (self._traced if log else self._plain).started(log).run(operands, log)
 
-    def _check(self, entry: str, arguments: Sequence[Any]) -> None:
-        """Each combination of shapes and dtypes is checked once."""
+
+class CudaRunner(Runner):
+    """For a program that is all on a CUDA device, and has host code for this machine."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        def start(log: EventLog | None) -> CudaEngine:
+            assert artifact.manifest.gpu is not None
+            memory = open_memory(suitable(artifact.manifest.gpu))
+            return CudaEngine(artifact, memory, log or _log_of_load(artifact))
+
+        self.gpu, self._check = OnDemand(start), _Checker(artifact)
+
+    def run(
+        self, entry: str, arguments: Sequence[Any], log: EventLog | None = None, keep: bool = False
+    ) -> list[Any]:
+        """With `keep`, the results stay on the GPU."""
+        self._check(entry, arguments)
+        return self.gpu.started(log).run(entry, arguments, log, keep)
+
+    def reset(self) -> None:
+        if self.gpu.engine:
+            self.gpu.engine.reset()
+
+    def write(self, position: int, values: np.ndarray) -> None:
+        self.gpu.started().write_state(position, values)
+
+    def save(self) -> list[np.ndarray] | None:
+        return self.gpu.engine.read_state() if self.gpu.engine else None
+
+    def load(self, saved: Sequence[np.ndarray]) -> None:
+        for position, values in enumerate(saved):
+            self.write(position, values)
+
+    def after_fork(self) -> None:
+        self.gpu.lock = threading.Lock()
+
+
+def runner_for(artifact: Artifact, threads: int) -> NativeRunner | CudaRunner | IreeRunner:
+    if artifact.native:
+        return NativeRunner(artifact, threads)
+    return CudaRunner(artifact) if artifact.cuda_host else IreeRunner(artifact, threads)
+
+
+class _Checker:
+    """Checks the arguments of a call, once for each combination of shapes and dtypes."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._signatures = {k: x.signature for k, x in artifact.manifest.by_entry().items()}
+        self._checked = set[Hashable]()
+
+    def __call__(self, entry: str, arguments: Sequence[Any]) -> None:
         try:
             key = entry, tuple([(each.shape, each.dtype) for each in arguments])
         except (AttributeError, TypeError, RuntimeError):
@@ -195,9 +245,9 @@ def _on_cpu(artifact: Artifact, device: Callable[[], Any], has_workers: bool) ->
 
 
 def _on_gpu(artifact: Artifact, workers: int) -> OnDemand[GpuEngine]:
-    def start(log: EventLog | None) -> GpuEngine:
-        if log is None and (recorder := RECORDER.get()):
-            log = EventLog(recorder, artifact.manifest)
-        return GpuEngine(artifact, workers, log)
+    return OnDemand(lambda log: GpuEngine(artifact, workers, log or _log_of_load(artifact)))
 
-    return OnDemand(start)
+
+def _log_of_load(artifact: Artifact) -> EventLog | None:
+    recorder = RECORDER.get()
+    return EventLog(recorder, artifact.manifest) if recorder else None

@@ -205,7 +205,7 @@ def in_place(device: Any, tensor: Any, dtype: DType) -> Any:
 
 def as_view(reference: Any) -> Any:
     """The buffer view that a `VmRef` holds. Passing a reference on takes less time."""
-    return reference.deref(hal.HalBufferView) if isinstance(reference, hal.VmRef) else reference
+    return reference.deref(hal.HalBufferView) if hasattr(reference, "deref") else reference
 
 
 def to_numpy(view: Any, dtype: DType) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Runs a program of which some or all is for a GPU. Its weights go there once, as this starts."""
+"""Runs a program with a GPU through IREE's runtime. Its weights go there once, as this starts."""
 
 import sys
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from tilewright_runtime import tensors
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import check_runs_here
 from tilewright_runtime.dtypes import DType
-from tilewright_runtime.gpus.memory import GpuMemory, open_gpu
-from tilewright_runtime.gpus.tensor import DeviceTensor
+from tilewright_runtime.gpus.memory import open_gpu
+from tilewright_runtime.gpus.tensor import DeviceMemory, DeviceTensor, leads_to_torch
 from tilewright_runtime.instance import IREE_FAILURES, Instance, failed_call
 from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.memory import HOST, Memory
@@ -19,7 +19,7 @@ from tilewright_runtime.signature import INITIAL_STATE
 from tilewright_runtime.tracing.log import EventLog
 
 _CUDA = "cuda"
-_Destination: TypeAlias = GpuMemory | str | None
+_Destination: TypeAlias = DeviceMemory | str | None
 """Where a result goes: into a `DeviceTensor`, to PyTorch's `cuda` device, or to the host."""
 
 
@@ -53,7 +53,7 @@ class GpuEngine:
         manifest, function, dtypes = self._entries[entry]
         signature, count = manifest.signature, len(manifest.signature.inputs)
         arguments, views = operands[:count], list(operands)
-        wants_torch = any(map(_is_torch, arguments)) if arguments else "torch" in sys.modules
+        wants_torch = any(map(leads_to_torch, arguments)) if arguments else "torch" in sys.modules
         on_cuda = _CUDA if any(map(tensors.is_on_cuda, arguments)) else None
         destinations: list[_Destination] = [self._gpu if keep else on_cuda] * len(signature.outputs)
         destinations += [_destination_of(arguments[at]) for at in signature.updates if at < count]
@@ -88,7 +88,7 @@ class GpuEngine:
             view = self._view_in(self._gpu, tensor, dtype)
             if tensors.is_on_cuda(tensor):
                 view = self._gpu.copy(view, dtype)
-            return DeviceTensor(self._gpu, view, dtype, _is_torch(tensor))
+            return DeviceTensor(self._gpu, view, dtype, leads_to_torch(tensor))
         except IREE_FAILURES as error:
             raise failed_call(error) from error
 
@@ -98,7 +98,7 @@ class GpuEngine:
             views = self._instance.call(self._instance.function(INITIAL_STATE), [], len(dtypes))
         return list(map(self._gpu.read, views, dtypes))
 
-    def _view_in(self, memory: Memory, tensor: Any, dtype: DType) -> Any:
+    def _view_in(self, memory: Memory | DeviceMemory, tensor: Any, dtype: DType) -> Any:
         if isinstance(tensor, DeviceTensor):
             return tensor.view if tensor.memory is memory else memory.adopt(tensor.numpy(), dtype)
         if tensors.is_on_cuda(tensor):
@@ -109,26 +109,25 @@ class GpuEngine:
         return memory.adopt(tensors.checked_array(tensor, dtype), dtype)
 
     def _delivered(
-        self, memory: Memory, view: Any, dtype: DType, destination: _Destination, wants_torch: bool
+        self,
+        memory: Memory | DeviceMemory,
+        view: Any,
+        dtype: DType,
+        destination: _Destination,
+        wants_torch: bool,
     ) -> Any:
         if destination is None:
             array = memory.read(view, dtype)
             return tensors.as_torch(array) if wants_torch else array
-        target = destination if isinstance(destination, GpuMemory) else self._gpu
+        target = self._gpu if isinstance(destination, str) else destination
         if target is not memory:
             view = target.adopt(memory.read(view, dtype), dtype)
-        return (
-            target.lend(view, dtype)
-            if destination == _CUDA
-            else DeviceTensor(target, view, dtype, wants_torch)
-        )
+        if destination == _CUDA:
+            return self._gpu.lend(view, dtype)
+        return DeviceTensor(target, view, dtype, wants_torch)
 
 
 def _destination_of(tensor: Any) -> _Destination:
     if isinstance(tensor, DeviceTensor):
         return tensor.memory
     return _CUDA if tensors.is_on_cuda(tensor) else None
-
-
-def _is_torch(tensor: Any) -> bool:
-    return tensor.is_torch if isinstance(tensor, DeviceTensor) else tensors.is_torch(tensor)

@@ -4,7 +4,8 @@ from functools import cache
 
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.gpu_info import CUDA, HIP, TITLES, VULKAN, GpuInfo, Present
-from tilewright_runtime.gpus import cuda, hip, vulkan
+from tilewright_runtime.gpus import hip, vulkan
+from tilewright_runtime.gpus.cuda import driver as cuda
 
 _FINDERS = {CUDA: cuda.find, HIP: hip.find, VULKAN: vulkan.find}
 

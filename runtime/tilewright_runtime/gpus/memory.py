@@ -1,8 +1,7 @@
-"""One GPU's memory, which all the programs of a process share."""
+"""One GPU's memory under IREE's runtime, which all the programs of a process share."""
 
 import contextlib
 import math
-import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -15,8 +14,9 @@ from tilewright_runtime.devices import bind, driver_with, immortal, unshared_dev
 from tilewright_runtime.dtypes import DType
 from tilewright_runtime.errors import ArgumentError, LoadError
 from tilewright_runtime.gpu_info import CUDA, TITLES, GpuInfo, Present
-from tilewright_runtime.gpus import cuda
+from tilewright_runtime.gpus.cuda import driver as cuda
 from tilewright_runtime.gpus.finding import suitable
+from tilewright_runtime.gpus.processes import claim_gpus
 from tilewright_runtime.gpus.spinning import spinners_demoted
 from tilewright_runtime.instance import IREE_FAILURES, cause
 from tilewright_runtime.iree_binding import hal
@@ -35,17 +35,17 @@ _opening = threading.Lock()
 
 def open_gpu(needed: GpuInfo, cpu_threads: int) -> "GpuMemory":
     """Of the best device that can run such code, with a CPU beside it unless that has 0 threads."""
+    key = suitable(needed), cpu_threads
+    claim_gpus()
     with _opening:
-        for each in _opened.values():
-            each.check_process()
-        if (key := (suitable(needed), cpu_threads)) not in _opened:
+        if key not in _opened:
             _opened[key] = GpuMemory(*key)
         return _opened[key]
 
 
 class GpuMemory:
     def __init__(self, gpu: Present, cpu_threads: int) -> None:
-        self.gpu, self._process = gpu, os.getpid()
+        self.gpu = gpu
         self._lock = threading.RLock()
         self._context = cuda.Context(gpu) if gpu.info.api == CUDA else None
         self._staging: Any = None
@@ -57,19 +57,12 @@ class GpuMemory:
             self.binding = immortal(bind({GPU: self.device} | partner))
             self._copies, self._timeline = 0, immortal(self.device.create_semaphore(0))
 
-    def check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise LoadError(
-                "a GPU's driver does not survive a fork, and the parent process has used one; "
-                "start workers with multiprocessing's method 'spawn'"
-            )
-
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Inside, this thread may use the device. Nothing else may run while it records a trace."""
-        self.check_process()
+        claim_gpus()
         with self._lock:
-            own = self._context.enter() if self._context else None
+            own = self._context.enter() if self._context else 0
             try:
                 yield
             finally:

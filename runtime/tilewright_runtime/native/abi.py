@@ -45,6 +45,10 @@ class Step(IntEnum):
     RESULT = 5
     ARGUMENT = 6
     PERSISTENT = 7
+    STAGING = 8
+    """For a GPU: the host's memory, which the device's copies reach too."""
+    GLOBALS = 9
+    """For a GPU: the host code's own table, which starts as zeros and is kept."""
 
 
 PYTHON = (

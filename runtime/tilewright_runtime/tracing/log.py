@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ from tilewright_runtime import tensors
 from tilewright_runtime.costs import Amounts, Scope
 from tilewright_runtime.devices import Binding
 from tilewright_runtime.errors import Error
-from tilewright_runtime.manifest import CPU, Manifest
+from tilewright_runtime.manifest import CPU, GPU, Manifest
 from tilewright_runtime.native.engine import NativeEngine
 from tilewright_runtime.tracing import naming, native
 from tilewright_runtime.tracing.drivers import Drivers
@@ -61,9 +61,8 @@ class EventLog:
             for name, device in binding.devices.items():
                 if name == CPU:
                     self.mapped_weights()
-                elif size := _allocated(device) - before[name]:
-                    self._add(Command.ALLOC, name, _WEIGHTS, size, is_timed=False)
-                    self._add(Command.TRANSFER_HOST_TO_DEVICE_ONCE, name, _WEIGHTS, size)
+                else:
+                    self._add_upload(_allocated(device) - before[name])
 
     def mapped_weights(self) -> None:
         with self._paused():
@@ -85,15 +84,34 @@ class EventLog:
         try:
             results = entry.run_arrays(arrays, arguments)
         finally:
-            origin = self._recorder.origin
-            with self._paused():
-                events, held = native.events_of(engine.end_trace(), manifest, self._amounts)
-                events = [replace(x, start=x.start - origin, call=self._call) for x in events]
-                self._recorder.trace.events += events
-                self._held += held
+            self._add_steps(engine.end_trace)
         for position, result in enumerate(results):
             self.result(position, result.nbytes, is_native=True)
         return results
+
+    def uploaded_weights(self) -> None:
+        with self._paused():
+            self._has_loaded = True
+            self._add_upload(self._weight_bytes(GPU))
+
+    @contextmanager
+    def recording_steps(self, state_bytes: int) -> Iterator[list[list[int]]]:
+        """Yields the list to which host code for a GPU adds the words of each `Step`."""
+        with self._paused():
+            self._add_residents({GPU: state_bytes})
+        steps: list[list[int]] = []
+        try:
+            yield steps
+        finally:
+            self._add_steps(lambda: steps)
+
+    def gpu_argument(self, position: int, size: int, is_copied: bool) -> None:
+        with self._paused():
+            name = self._manifest.signature.inputs[position].name
+            if is_copied:
+                self._add_argument(GPU, name, size, is_shared=False)
+            else:
+                self._add(Command.ON_DEVICE, GPU, name, size)
 
     def argument(self, position: int, given: Any, view: Any) -> None:
         """Once `view` stands for what the caller gave."""
@@ -201,6 +219,19 @@ class EventLog:
         event = Event(command, device, name, size, start, seconds, note, self._call)
         self._recorder.trace.events.append(event)
         return event
+
+    def _add_upload(self, size: int) -> None:
+        if size:
+            self._add(Command.ALLOC, GPU, _WEIGHTS, size, is_timed=False)
+            self._add(Command.TRANSFER_HOST_TO_DEVICE_ONCE, GPU, _WEIGHTS, size)
+
+    def _add_steps(self, read: Callable[[], list[list[int]]]) -> None:
+        origin = self._recorder.origin
+        with self._paused():
+            events, held = native.events_of(read(), self._manifest, self._amounts)
+            events = [replace(x, start=x.start - origin, call=self._call) for x in events]
+            self._recorder.trace.events += events
+            self._held += held
 
     def _weight_bytes(self, device: str) -> int:
         if plan := self._manifest.memory:  # it counts the padding too

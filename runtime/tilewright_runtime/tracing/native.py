@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright_runtime.costs import Amounts
-from tilewright_runtime.manifest import CPU, Manifest
+from tilewright_runtime.manifest import Manifest
 from tilewright_runtime.native.abi import Step
 from tilewright_runtime.tracing.events import FREED, Command, Event
 from tilewright_runtime.tracing.naming import RESULTS, TRANSIENTS
@@ -21,13 +21,16 @@ def events_of(
     The copies of arguments are left out, since the log has them already.
     """
     events, held, arguments = [], dict[int, Event](), set[int]()
+    (device,) = manifest.devices
     for number, subject, size, start, end in steps:
         step = Step(number)
-        event = Event(Command.LAUNCH, CPU, "", size, start * 1e-9, (end - start) * 1e-9)
+        event = Event(Command.LAUNCH, device, "", size, start * 1e-9, (end - start) * 1e-9)
         if step is Step.LAUNCH:
             events.append(_launch(event, subject, manifest, amounts))
             if size > 1:
-                barrier = Event(Command.BARRIER, CPU, "", None, event.end, note=f"{size} threads")
+                barrier = Event(
+                    Command.BARRIER, device, "", None, event.end, note=f"{size} threads"
+                )
                 events.append(barrier)
         elif step is Step.ARGUMENT:
             arguments.add(subject)
@@ -36,7 +39,7 @@ def events_of(
         else:
             # A buffer that a loop drops is not released. Its block simply serves again.
             if earlier := held.pop(subject, None):
-                what = Command.DEALLOC, CPU, earlier.name, earlier.bytes
+                what = Command.DEALLOC, device, earlier.name, earlier.bytes
                 events.append(Event(*what, event.start, note=FREED))
             if step in _BLOCKS:
                 held[subject] = replace(event, command=Command.ALLOC, name=_BLOCKS[step])

@@ -1,7 +1,6 @@
 """The memory that each kernel takes for itself, read from its code."""
 
 import re
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,8 +20,6 @@ _HIP = re.compile(
     re.DOTALL,
 )
 _SPIRV_ARRAY = re.compile(r"array<(\d+) x (?:vector<(\d+)x)?[a-z]+(\d+)")
-# IREE's header comes before the flatbuffer of `cuda_executable_def.fbs`.
-_HEADER_BYTES, _EXPORTS, _KERNEL_NAME, _SHARED_BYTES = 64, 0, 1, 3
 
 
 @dataclass(frozen=True)
@@ -66,27 +63,9 @@ def _of_cuda(artifact: Artifact) -> Iterator[Footprint]:
     """Shared memory is dynamic, so its size is in the launch's description and not in the PTX."""
     code = gpu_code.by_kernel(artifact)
     for executable in artifact.gpu_executables():
-        for name, shared in _cuda_exports(executable[_HEADER_BYTES:]):
-            depots = re.findall(r"__local_depot\d+\[(\d+)\]", code[name])
-            yield Footprint(name, GPU, shared, sum(map(int, depots)))
-
-
-def _cuda_exports(flatbuffer: bytes) -> Iterator[tuple[str, int]]:
-    def word(at: int, form: str = "<I") -> int:
-        return struct.unpack_from(form, flatbuffer, at)[0]
-
-    def follow(at: int) -> int:
-        return at + word(at)
-
-    def field(table: int, number: int) -> int:
-        """Its place, or the table's own if it is left out."""
-        layout, entry = table - word(table, "<i"), 4 + 2 * number
-        return table + (word(layout + entry, "<H") if entry < word(layout, "<H") else 0)
-
-    exports = follow(field(follow(0), _EXPORTS))
-    for table in (follow(exports + 4 + 4 * at) for at in range(word(exports))):
-        name, shared = follow(field(table, _KERNEL_NAME)), field(table, _SHARED_BYTES)
-        yield flatbuffer[name + 4 :][: word(name)].decode(), 0 if shared == table else word(shared)
+        for each in gpu_code.cuda_kernels(executable):
+            depots = re.findall(r"__local_depot\d+\[(\d+)\]", code[each.name])
+            yield Footprint(each.name, GPU, each.workgroup_bytes, sum(map(int, depots)))
 
 
 def _of_hip(artifact: Artifact) -> Iterator[Footprint]:

@@ -10,8 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilewright.analysis.disassembly.flatbuffers import Table
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.gpu_info import CUDA, HIP, VULKAN
+from tilewright_runtime.manifest import CudaKernel
+
+# IREE's header comes before a flatbuffer of `cuda_executable_def.fbs`, which has these fields.
+_HEADER_BYTES = 64
+_EXPORTS, _MODULES, _PTX = 0, 1, 0
+_MODULE, _NAME, _BLOCK, _SHARED_BYTES, _CONSTANTS, _BINDINGS = range(6)
 
 
 @dataclass(frozen=True)
@@ -99,6 +106,21 @@ def named_modules(artifact: Artifact, stem: Path) -> Iterator[tuple[Path, bytes]
     for number, contents in enumerate(found):
         numbered = f"-{number}" if len(found) > 1 else ""
         yield Path(f"{stem}{numbered}{format_of(artifact).suffix}"), contents
+
+
+def cuda_kernels(executable: bytes, offset: int = 0) -> Iterator[CudaKernel]:
+    """Lists the kernels of one of IREE's executables, which lies at this offset in its file."""
+    root = Table.root(executable, _HEADER_BYTES)
+    starts = [offset + each.vector(_PTX).start for each in root.tables(_MODULES)]
+    for export in root.tables(_EXPORTS):
+        x, y, z = export.integers(_BLOCK, 3)
+        yield CudaKernel(
+            export.text(_NAME),
+            starts[export.integers(_MODULE)[0]],
+            (x, y, z),
+            export.integers(_SHARED_BYTES)[0],
+            export.integers(_CONSTANTS)[0] + len(export.vector(_BINDINGS)),
+        )
 
 
 def _modules(executable: bytes, form: Format) -> Iterator[bytes]:

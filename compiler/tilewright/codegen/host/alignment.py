@@ -1,7 +1,7 @@
 """How each argument must be aligned for the kernels to read it in place.
 
-Our kernels ask no more than the size of an element, so numpy's arrays and malloc's memory serve as
-they are. IREE's kernels take every buffer to start a cache line.
+Our kernels for the CPU ask no more than the size of an element, so numpy's arrays and malloc's
+memory serve as they are. All other kernels take every buffer to start a cache line.
 """
 
 from tilewright.codegen.common.context import ALIGNMENT
@@ -17,6 +17,8 @@ _INDIFFERENT = (
 
 
 def argument_alignments(entry: ir.Operation, manifest: Manifest) -> list[int]:
+    if manifest.gpu:
+        return [ALIGNMENT] * len(manifest.signature.inputs)
     ours = {each.name for each in manifest.dispatches if each.generator == "tilewright"}
 
     def may_reach_iree(value: ir.Value) -> bool:

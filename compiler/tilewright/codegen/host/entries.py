@@ -6,7 +6,7 @@ from functools import partial
 
 from tilewright.codegen.common.context import Context, Tensor
 from tilewright.codegen.host.arguments import check_arguments
-from tilewright.codegen.host.launches import Launches
+from tilewright.codegen.host.device import Device
 from tilewright.codegen.host.translation import Program, Translation, View, acquire, stop_if_failed
 from tilewright.mlir import ir, ops
 from tilewright.mlir.procedures import Procedure, Word, call_at, give, when, word
@@ -23,7 +23,7 @@ class Host:
         self,
         module: ir.Operation,
         manifest: Manifest,
-        launches: Launches,
+        device: Device,
         constants: Mapping[ir.Operation, int],
     ) -> None:
         self._module, self._views = module, manifest.by_entry()
@@ -33,7 +33,7 @@ class Host:
         first = len(self._signature.state) + max(ranks)
         places = {ops.symbol_name(op): at for at, op in enumerate(self._globals, first)}
         self._words = first + len(places)
-        self._program = Program(ir.SymbolTable(module), launches, places, constants)
+        self._program = Program(ir.SymbolTable(module), device, places, constants)
 
     def define(self) -> Procedure:
         bodies: dict[int, tuple[str, Callable[..., None]]] = {
@@ -51,10 +51,12 @@ class Host:
                 with when(entry.equals(number)):
                     give(each(context, inputs, results))
 
-        return Procedure("host", choose, *[word] * 4)
+        return self._program.device.entry_point(Procedure("host", choose, *[word] * 4))
 
     def _initialize(self, context: Context, *_none: Tensor) -> None:
-        context.globals = acquire(context, Step.PERSISTENT, self._words * WORD)
+        context.globals = acquire(
+            context, self._program.device.kinds["globals"], self._words * WORD
+        )
         stop_if_failed(context)
         words = Cell(context.globals)
         for at, spec in enumerate(self._signature.state):
@@ -96,7 +98,7 @@ class Host:
                 )
                 call_at(context.copy, context, aligned[at].get(), given, length)
             arguments.append(View(aligned[at].get(), shape, length))
-        cycles = self._program.launches.estimate(manifest.dispatches, known)
+        cycles = self._program.device.estimate(manifest.dispatches, known)
         Translation(self._program, context, cycles).inline(
             self._program.symbols[manifest.entry].operation,
             arguments + self._state(context),

@@ -7,7 +7,7 @@ _ASKING = (*ALLOCATIONS, "util.call")
 
 
 def holds_memory(value: ir.Value) -> bool:
-    return str(value.type).startswith(("!stream.resource", "!hal.buffer_view"))
+    return str(value.type).startswith(("!stream.resource", "!hal.buffer"))
 
 
 def successors(block: ir.Block) -> list[ir.Block]:

@@ -11,7 +11,8 @@ becomes
     context.constants[0], context.bindings[0] = constant, buffer + offset
     launch.kernel(context, rows)
 
-Commands run in order, each to its end, so a timepoint means nothing and a resource is an address.
+Commands run in order, so a timepoint means nothing and a resource is an address. The host waits for
+the device only where it reads or writes memory itself.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +23,7 @@ from tilewright.analysis.costs.memory_plan import dispatch_number
 from tilewright.codegen.common.context import Context
 from tilewright.codegen.host import liveness, scalars
 from tilewright.codegen.host.arguments import require
-from tilewright.codegen.host.launches import Launches
+from tilewright.codegen.host.device import Device, Launch
 from tilewright.mlir import attributes, ir, llvm, ops, procedures
 from tilewright.mlir.procedures import Variable, Word, WordLike, call_at, give, when, word
 from tilewright.mlir.records import Cell
@@ -54,7 +55,7 @@ class Program:
     """What the functions of one module share."""
 
     symbols: ir.SymbolTable
-    launches: Launches
+    device: Device
     globals: Mapping[str, int]
     """Their positions in `Context.globals`."""
     constants: Mapping[ir.Operation, int]
@@ -66,7 +67,7 @@ def acquire(context: Context, kind: Step, size: WordLike, live: Sequence[Word] =
 
 
 def stop_if_failed(context: Context) -> None:
-    """Before the host reads memory, which may not have been allocated or computed."""
+    """Must precede a read of memory, which may not have been allocated or computed."""
     with when(context.status):
         give()
 
@@ -150,6 +151,9 @@ class Translation:
     def _hal_buffer_view_dim(self, op: ir.Operation, view: View) -> list[Word]:
         return [view.shape[attributes.get(op, "index")]]
 
+    def _hal_buffer_view_buffer(self, _op: ir.Operation, view: View) -> list[View]:
+        return [view]
+
     def _stream_tensor_import(self, _op: ir.Operation, view: View, *_sizes: Word) -> list[Word]:
         return [view.address]
 
@@ -159,7 +163,8 @@ class Translation:
         return [View(address, shape, sizes[-1])]
 
     def _stream_resource_alloca(self, op: ir.Operation, size: Word, *_after: Word) -> list[Word]:
-        kind = _KINDS.get(str(op.results[0].type).partition("<")[2][:-1], Step.TRANSIENT)
+        lifetime = str(op.results[0].type).partition("<")[2][:-1]
+        kind = {**_KINDS, **self.program.device.kinds}.get(lifetime, Step.TRANSIENT)
         return [acquire(self.context, kind, size, self._in_use(op))]
 
     _stream_resource_alloc = _stream_resource_alloca
@@ -175,19 +180,21 @@ class Translation:
     def _stream_resource_load(
         self, op: ir.Operation, address: Word, _size: Word, offset: Word
     ) -> list[Scalar]:
+        self.program.device.wait(self.context)
         stop_if_failed(self.context)
         return [Cell(address + offset).get_as(scalars.native_type(op.result.type))]
 
     def _stream_resource_store(
         self, _op: object, address: Word, _size: Word, offset: Word, value: Scalar
     ) -> None:
+        self.program.device.wait(self.context)
         stop_if_failed(self.context)
         llvm.store(value.value, procedures.pointer(address + offset))
 
     def _stream_resource_try_map(
-        self, _op: object, start: Word, offset: Word, _: Word
+        self, _op: object, start: Word, offset: Word, length: Word
     ) -> list[Word]:
-        return [word(1), start + offset]
+        return [word(1), self.program.device.map_constant(self.context, start + offset, length)]
 
     def _stream_timepoint_await(self, op: ir.Operation, *operands: Word) -> list[Word]:
         return list(operands[: len(op.results)])
@@ -221,9 +228,9 @@ class Translation:
             context.bindings[at].set(buffer + offset)
         number, name = dispatch_number(op), op.attributes["entry_points"][0].value[-1]
         cycles = self.cycles[number] if number is not None and self.cycles else None
-        self.program.launches.launch(
-            context, name, -1 if number is None else number, cycles, workload
-        )
+        number = -1 if number is None else number
+        launch = Launch(name, number, cycles, workload, len(constants), len(buffers))
+        self.program.device.launch(context, launch)
 
     def _util_buffer_constant(self, op: ir.Operation) -> list[Word]:
         return [Cell(self.context.weights)[self.program.constants[op]].get()]

@@ -36,7 +36,13 @@ from tilewright.stages.link.embedding import embed_weights
 from tilewright.stages.link.fit_buffers import buffer_flags
 from tilewright.stages.link.lower_kernels import describe_variants, lower_kernels
 from tilewright.stages.link.memory_limits import limit_buffers, limit_kernels
-from tilewright.stages.link.native import HOST_PASS, KERNEL_PASS, build_native, python_libraries
+from tilewright.stages.link.native import (
+    HOST_PASS,
+    KERNEL_PASS,
+    build_native,
+    has_native_code,
+    python_libraries,
+)
 from tilewright.stages.link.ownership import borrowed_results
 from tilewright.targets import Targets
 from tilewright_runtime.artifact import Artifact, add_manifest
@@ -78,7 +84,7 @@ def link(unit: Unit, passes: Sequence[Step], output: Path, options: Options) -> 
         )
         if options.dump_dir or targets.gpu:
             flags.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
-        wanted = [SCHEDULED] if targets.gpu else [SCHEDULED, HOST_PASS, KERNEL_PASS]
+        wanted = [SCHEDULED, HOST_PASS, KERNEL_PASS] if has_native_code(targets) else [SCHEDULED]
         with ThreadPoolExecutor(1) as beside:  # LLVM keeps only one core busy
             libraries = beside.submit(python_libraries, [] if targets.gpu else targets.cpus)
             (scheduled,), *later = iree_tools.run_and_capture(
@@ -99,9 +105,7 @@ def link(unit: Unit, passes: Sequence[Step], output: Path, options: Options) -> 
         native: dict[str, bytes] = {}
         if later:
             (host,), executables = later
-            manifest, native = build_native(
-                host, executables, manifest, targets.cpus, draft, options
-            )
+            manifest, native = build_native(host, executables, manifest, targets, draft, options)
         add_manifest(
             draft, manifest, unit.weights.attachments, listing, native | libraries.result()
         )

@@ -1,7 +1,8 @@
-"""Builds the native code of a program for the CPU, from the schedule that IREE has made for it.
+"""Builds a program's native host code, from the schedule that IREE has made for it.
 
 Each CPU gets host code of its own. The library that runs it is the same for all programs of one
-architecture, and travels in the file since the runtime has no compiler.
+architecture, and travels in the file since the runtime has no compiler. A program for CUDA needs
+no library, since the runtime itself serves its host code.
 """
 
 import zipfile
@@ -12,17 +13,20 @@ from pathlib import Path
 
 from tilewright.analysis.disassembly import elf
 from tilewright.codegen.host.alignment import argument_alignments
+from tilewright.codegen.host.cpu import CpuDevice
+from tilewright.codegen.host.cuda import CudaDevice
+from tilewright.codegen.host.device import Device
 from tilewright.codegen.host.entries import Host
-from tilewright.codegen.host.launches import Launches
 from tilewright.codegen.library import python
 from tilewright.core.cpu_devices import describe
 from tilewright.core.native_code import BASELINES, build_library
 from tilewright.core.options import Options
 from tilewright.core.unit import new_context
 from tilewright.mlir import ir, ops
-from tilewright.stages.link.rodata import find_constants
-from tilewright.targets import Target
-from tilewright_runtime.artifact import host_member, library_member
+from tilewright.stages.link.rodata import find_constants, find_cuda_kernels
+from tilewright.targets import Target, Targets
+from tilewright_runtime.artifact import cuda_host_member, host_member, library_member
+from tilewright_runtime.gpu_info import CUDA
 from tilewright_runtime.manifest import Manifest
 
 HOST_PASS = "iree-hal-materialize-interfaces"
@@ -33,42 +37,59 @@ KERNEL_PASS = "iree-hal-translate-all-executables"
 _ENTRY_POINT = "tw_host"
 # Where IREE's kernels need a CPU with AVX2, this has the same rounding instructions.
 _HOST_CPUS = BASELINES | {"x86_64": "x86-64-v2"}
+# On a host of another architecture, a program for CUDA runs through IREE's runtime.
+_CUDA_HOST = "x86_64"
+
+
+def has_native_code(targets: Targets) -> bool:
+    """Any other program, for HIP, for Vulkan or for two devices, runs through IREE's runtime."""
+    return targets.gpu is None or (targets.gpu.api == CUDA and targets.host is None)
 
 
 def build_native(
     module: ir.Module,
     executables: Sequence[ir.Module],
     manifest: Manifest,
-    targets: Sequence[Target],
+    targets: Targets,
     path: Path,
     options: Options,
 ) -> tuple[Manifest, dict[str, bytes]]:
-    """The manifest with what only native code needs, and the members to add to the file."""
-    constants, members = ops.walk(module.operation, "util.buffer.constant"), {}
-    positions = {op: at for at, op in enumerate(constants)}
-    symbols = ir.SymbolTable(module.operation)
+    """Returns the manifest with what only native code needs, and the members to add to the file."""
+    constants, symbols = (
+        ops.walk(module.operation, "util.buffer.constant"),
+        ir.SymbolTable(module.operation),
+    )
     views = [
         replace(each, alignments=argument_alignments(symbols[each.entry].operation, each))
         for each in manifest.by_entry().values()
     ]
-    manifest = Manifest.joined(views)
-    for target in targets:
-        exports, architecture = _exports(executables, target.name), target.cpu.architecture
-        addresses = (
-            elf.exported(_kernels(path, manifest, target.name), exports.keys()) if exports else {}
-        )
-        launches = Launches(exports, addresses, manifest.all_dispatches, target.cpu.vectors.lanes)
-        host = Host(module.operation, manifest, launches, positions)
-        suffix = f".{target.name}" if manifest.variants else ""
-        members[host_member(target.name)] = build_library(
-            lambda host=host: host.define().export(_ENTRY_POINT),  # type: ignore[misc]
+    manifest = replace(Manifest.joined(views), constants=find_constants(constants, path))
+
+    def build(device: Device, architecture: str, suffix: str) -> bytes:
+        host = Host(module.operation, manifest, device, {op: at for at, op in enumerate(constants)})
+        return build_library(
+            lambda: host.define().export(_ENTRY_POINT),
             architecture,
             _HOST_CPUS[architecture],
             options,
             ["--no-undefined", f"--entry={_ENTRY_POINT}"],
             options.dump_dir and options.dump_dir / f"{manifest.name}{suffix}.host.mlir",
         )
-    return replace(manifest, constants=find_constants(constants, path)), members
+
+    if targets.gpu:
+        exports, kernels = _exports(executables), find_cuda_kernels(path)
+        code = build(CudaDevice({x.name: exports[x.name] for x in kernels}), _CUDA_HOST, "")
+        return replace(manifest, cuda_kernels=kernels), {cuda_host_member(_CUDA_HOST): code}
+    members = {}
+    for target in targets.cpus:
+        exports = _exports(executables, target.name)
+        addresses = (
+            elf.exported(_kernels(path, manifest, target.name), exports.keys()) if exports else {}
+        )
+        device = CpuDevice(exports, addresses, manifest.all_dispatches, target.cpu.vectors.lanes)
+        suffix = f".{target.name}" if manifest.variants else ""
+        members[host_member(target.name)] = build(device, target.cpu.architecture, suffix)
+    return manifest, members
 
 
 def python_libraries(targets: Sequence[Target]) -> dict[str, bytes]:
@@ -84,12 +105,12 @@ def _python_library(architecture: str) -> bytes:
         return build_library(python.export_all, architecture, cpu, Options(), ["--strip-all"])
 
 
-def _exports(executables: Sequence[ir.Module], cpu: str) -> dict[str, ir.Operation]:
+def _exports(executables: Sequence[ir.Module], cpu: str | None = None) -> dict[str, ir.Operation]:
     return {
         ops.symbol_name(export): export
         for each in executables
         for variant in ops.walk(each.operation, "hal.executable.variant")
-        if describe(str(variant.attributes["target"])).cpu == cpu
+        if cpu is None or describe(str(variant.attributes["target"])).cpu == cpu
         for export in ops.walk(variant, "hal.executable.export")
     }
 

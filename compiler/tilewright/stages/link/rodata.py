@@ -1,18 +1,20 @@
-"""Finds the constants of the host's code in the file that IREE has written.
+"""Finds what native host code reads in the file that IREE has written: constants and PTX.
 
-A large one is a member of the zip archive. One under 4 KiB lies inside IREE's flatbuffer.
+A large constant is a member of the zip archive. One under 4 KiB lies inside IREE's flatbuffer.
 """
 
 import mmap
 import re
-import struct
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tilewright.analysis.disassembly.flatbuffers import Table
+from tilewright.analysis.disassembly.gpu_code import cuda_kernels
 from tilewright.mlir import ir, ops
 from tilewright_runtime import CompileError
-from tilewright_runtime.artifact import member_offset
+from tilewright_runtime.artifact import is_gpu_executable, member_offset
+from tilewright_runtime.manifest import CudaKernel
 
 # The numbers of two fields in IREE's bytecode_module_def.fbs.
 _RODATA_SEGMENTS, _EMBEDDED_DATA = 9, 2
@@ -49,17 +51,18 @@ def _segments(path: Path, texts: set[bytes]) -> Iterator[tuple[int, int]]:
 
 
 def _embedded(module: bytes) -> Iterator[tuple[int, int]]:
-    def number(at: int, kind: str = "<I") -> int:
-        return struct.unpack_from(kind, module, at)[0]
-
-    def field(table: int, position: int) -> int | None:
-        """Where the vector in that field starts, with its length."""
-        fields, slot = table - number(table, "<i"), 4 + 2 * position
-        offset = number(fields + slot, "<H") if slot < number(fields, "<H") else 0
-        return table + offset + number(table + offset) if offset else None
-
     # The flatbuffer's own length comes first.
-    if segments := field(4 + number(4), _RODATA_SEGMENTS):
-        for at in range(segments + 4, segments + 4 + 4 * number(segments), 4):
-            if data := field(at + number(at), _EMBEDDED_DATA):
-                yield data + 4, number(data)
+    for segment in Table.root(module, 4).tables(_RODATA_SEGMENTS):
+        if data := segment.vector(_EMBEDDED_DATA):
+            yield data.start, len(data)
+
+
+def find_cuda_kernels(path: Path) -> list[CudaKernel]:
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return [
+            kernel
+            for member in archive.infolist()
+            if is_gpu_executable(member.filename)
+            for kernel in cuda_kernels(archive.read(member), member_offset(contents, member))
+        ]

@@ -1,17 +1,18 @@
-"""Emits a dispatch: how many threads it deserves, its workgroups for so many, and its launch."""
+"""Host code for a CPU: how many threads a dispatch deserves, its workgroups, and its launch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.codegen.common.context import Context
 from tilewright.codegen.common.partition import SPACING
-from tilewright.codegen.host import formulas, scalars
-from tilewright.mlir import ir, ops
+from tilewright.codegen.host import formulas
+from tilewright.codegen.host.device import Launch, count_workgroups
+from tilewright.mlir import ir
 from tilewright.mlir.procedures import Procedure, Word, call_at, word
-from tilewright.mlir.scalars import Scalar, integer
-from tilewright_runtime import CompileError, sizes
+from tilewright_runtime import sizes
 from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN
 from tilewright_runtime.manifest import DispatchInfo
+from tilewright_runtime.native.abi import Step
 
 # A thread must get this many cycles of work, about 2 µs. Handing them over and waiting for them
 # takes half a microsecond, and their results must then cross to another core's cache.
@@ -23,7 +24,7 @@ _UNKNOWN_CYCLES = 2_000_000
 
 
 @dataclass
-class Launches:
+class CpuDevice:
     exports: Mapping[str, ir.Operation]
     """Each kernel's `hal.executable.export`, whose region counts its workgroups."""
     addresses: Mapping[str, int]
@@ -32,6 +33,10 @@ class Launches:
     """Of all the entry points."""
     lanes: int
     _procedures: dict[str, Procedure] = field(default_factory=dict)
+
+    @property
+    def kinds(self) -> Mapping[str, Step]:
+        return {"staging": Step.TRANSIENT, "globals": Step.PERSISTENT}
 
     def estimate(self, dispatches: Sequence[DispatchInfo], known: formulas.Known) -> list[Word]:
         """The cycles of each dispatch, on one core. A mask is taken to hide nothing."""
@@ -47,19 +52,20 @@ class Launches:
         emitted = {text: cycles(text) for text in dict.fromkeys(texts)}
         return [emitted[text] for text in texts]
 
-    def launch(
-        self,
-        context: Context,
-        name: str,
-        number: int,
-        cycles: Word | None,
-        workload: Sequence[Word],
-    ) -> None:
-        """The constants and the bindings must be in the context."""
-        if name not in self._procedures:
-            self._procedures[name] = self._define(name, len(workload))
-        estimate = _UNKNOWN_CYCLES if cycles is None else cycles
-        self._procedures[name](context, number, estimate, *workload)
+    def launch(self, context: Context, launch: Launch) -> None:
+        if launch.kernel not in self._procedures:
+            self._procedures[launch.kernel] = self._define(launch.kernel, len(launch.workload))
+        estimate = _UNKNOWN_CYCLES if launch.cycles is None else launch.cycles
+        self._procedures[launch.kernel](context, launch.number, estimate, *launch.workload)
+
+    def wait(self, context: Context) -> None:
+        """Does nothing, since each command runs to its end before the next."""
+
+    def map_constant(self, context: Context, address: Word, length: Word) -> Word:
+        return address
+
+    def entry_point(self, host: Procedure) -> Procedure:
+        return host
 
     def _formula(self, dispatch: DispatchInfo) -> str:
         if (work := dispatch.work) is None:
@@ -76,25 +82,10 @@ class Launches:
 
         def body(context: Context, number: Word, cycles: Word, *workload: Word) -> None:
             workers = (cycles / _CYCLES_PER_THREAD).min(context.threads).max(1)
-            counts = _count_workgroups(self.exports[name], workers, workload)
+            counts = count_workgroups(self.exports[name], workers, workload)
             function, stride = context.kernels + self.addresses[name], SPACING if is_ours else 1
             call_at(context.launch, context, function, *counts, stride, workers, number, cycles)
 
         made = Procedure(f"launch.{name}", body, Context, *[word] * (2 + workload_count))
         made.is_inlinable = False
         return made
-
-
-def _count_workgroups(export: ir.Operation, workers: Word, workload: Sequence[Word]) -> list[Word]:
-    body = ops.body(export)
-    values: dict[ir.Value, Scalar] = dict(zip(list(body.arguments)[1:], workload, strict=True))
-    *work, end = ops.operations(body)
-    for op in work:
-        if op.name == "hal.device.query":  # our kernels ask only for the number of workers
-            results: list[Scalar] | None = [word(1).to(integer(1)), workers.to(integer(32))]
-        else:
-            results = scalars.compute(op, [values[each] for each in op.operands])
-        if results is None:
-            raise CompileError(f"the host's code cannot count workgroups with {op.name}")
-        values.update(zip(op.results, results, strict=True))
-    return [values[each] for each in end.operands]
