@@ -57,6 +57,9 @@ class OnMatrixUnits(_OnGpu):
     """Blocks of K that shared memory holds: one is multiplied while the next ones arrive."""
     occupancy: int = 1
     """Workgroups that must fit one core's registers together."""
+    overlaps: bool = False
+    """For attention on wgmma: whether a block's softmax runs beside the last block's product
+    with V. That block then keeps its stage for another round."""
 
     def __str__(self) -> str:
         tile = f"{self.mr}x{self.nr} tile for each subgroup on {self.unit}"

@@ -27,6 +27,9 @@ from tilewright.schedule.gpu_variants import GpuVariant
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets.gpus import QUAD, THREADS
 
+# With one query, a thread loads so many quads of keys or values before it uses the first.
+_QUADS_IN_FLIGHT = 16
+
 
 @dataclass(frozen=True)
 class AttentionTile(ABC):
@@ -70,7 +73,7 @@ class _BlockByBlock(AttentionTile):
     def over_blocks(self, model: ir.Value, acc: Sequence[ir.Value]) -> list[ir.Value]:
         """The final state. `model` has the type of its first two values."""
 
-        def block(start: Index, state: list[ir.Value]) -> list[ir.Value]:
+        def if_seen(start: Index, state: list[ir.Value]) -> list[ir.Value]:
             is_needed: emit.Condition = True
             if self.op.masks:
                 sees = arith.extui(integer(32), self.sees_any(start, state[0]))
@@ -79,8 +82,19 @@ class _BlockByBlock(AttentionTile):
                 )
             return emit.changed_if(is_needed, state, lambda x: self.take_block(start, x))
 
-        initial = [vectors.constant(LOWEST, model), vectors.constant(0, model), *acc]
+        def block(start: Index, state: list[ir.Value]) -> list[ir.Value]:
+            is_open = end is None or arith.ori(start < end, is_blind(state[0]))
+            return emit.changed_if(is_open, state, partial(if_seen, start))
+
+        initial, end = (
+            [vectors.constant(LOWEST, model), vectors.constant(0, model), *acc],
+            self.end(),
+        )
         return emit.accumulate(0, self.keys, self.variant.kc, initial, block)
+
+    def end(self) -> Index | None:
+        """If it is cheap to find: the place from which the masks hide every key."""
+        return None
 
     @abstractmethod
     def sees_any(self, start: Index, largest: ir.Value) -> ir.Value:
@@ -172,6 +186,29 @@ class OneQuery(_BlockByBlock):
             self.store(Index(0), team.number * QUAD, acc)
         self._store_softmax(largest, total)
 
+    def end(self) -> Index | None:
+        """Reads the whole mask at once. Most of a cache is often empty, and a test of each block
+        would wait for memory each time.
+        """
+        op, everyone = self.op, Team(self.group, THREADS)
+        if not op.masks or (self.keys.static or math.inf) <= THREADS:
+            return None
+
+        def extend(key: Index, ends: list[ir.Value]) -> list[ir.Value]:
+            point, is_strict = (
+                self.point.at(op.queries, Index(0)).at(op.keys, key),
+                Scalar.constant(0, integer(1)).value,
+            )
+            is_seen = reduce(arith.andi, (shown(point, each, is_strict) for each in op.masks))
+            return [
+                arith.select(is_seen, arith.index_castui(integer(32), (key + 1).value), ends[0])
+            ]
+
+        (own,) = everyone.share(
+            self.keys, _QUADS_IN_FLIGHT, [arith.constant(integer(32), 0)], extend
+        )
+        return Index(arith.index_castui(ir.IndexType.get(), everyone.combined(own, arith.maxui)))
+
     def sees_any(self, start: Index, largest: ir.Value) -> ir.Value:
         return self.sees(self._at_key(start), largest)
 
@@ -186,15 +223,14 @@ class OneQuery(_BlockByBlock):
         memref.store(power, powers, [thread.value])
         barrier()
         value = Elements(self.point, op.value, op.features, op.keys, along_k=False)
+        is_even = self.point.extent(op.keys).factor % THREADS == 0
 
         def weigh(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
             weight = vectors.splat(memref.load(powers, [at.value]), QUAD)
-            return [
-                vector.fma(weight, value.fetch(team.number * QUAD, start + at, True)(), totals[0])
-            ]
+            quad = value.fetch(team.number * QUAD, start + at, is_even)()
+            return [vector.fma(weight, quad, totals[0])]
 
-        count = (self.keys - start).min(THREADS)
-        (acc,) = emit.accumulate(team.member, count, team.size, _scaled([acc], [correction]), weigh)
+        (acc,) = team.share(Index(THREADS), _QUADS_IN_FLIGHT, _scaled([acc], [correction]), weigh)
         barrier()
         return [largest, arith.addf(arith.mulf(total, correction), power), acc]
 
@@ -217,7 +253,8 @@ class OneQuery(_BlockByBlock):
             query = memref.load(self._query, [(at + THREADS).value])
             return [vector.fma(query, key.fetch(number, at * QUAD, is_even)(), totals[0])]
 
-        (totals,) = emit.accumulate(0, self._depth_quads, 1, [zero_quad()], add)
+        alone, count = Team(self.group, 1), Index(self._depth_quads)
+        (totals,) = alone.share(count, _QUADS_IN_FLIGHT, [zero_quad()], add)
         return reduce(arith.addf, vectors.lanes_of(totals))
 
     def _at_key(self, start: Index) -> Point:

@@ -159,6 +159,4 @@ class GpuFusion:
     ) -> Carried:
         nest = self._inside(loops)
         rounds = nest.rounds.evaluate(point.bindings.size)
-        return emit.accumulate(
-            team.member, rounds, team.size, carried, lambda at, x: body(nest.enter(point, at), x)
-        )
+        return team.share(rounds, _ROUNDS, carried, lambda at, x: body(nest.enter(point, at), x))

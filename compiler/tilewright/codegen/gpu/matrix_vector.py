@@ -15,6 +15,9 @@ from tilewright.mlir.extents import Extent
 from tilewright.schedule.gpu_variants import GpuVariant
 from tilewright.targets.gpus import QUAD, THREADS
 
+# A thread then has 128 bytes of 16-bit weights in flight.
+_UNROLL = 4
+
 
 @dataclass(frozen=True)
 class Slices:
@@ -47,7 +50,8 @@ class Slices:
         vector, step = replace(lhs, along_k=True), max(each.step for each in rhs)
         is_even, firsts = depth.factor % step == 0, range(0, step, QUAD)
 
-        def advance(k: Index, totals: list[ir.Value]) -> list[ir.Value]:
+        def advance(number: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            k = number * step
             rows = [
                 [vector.fetch(Index(row), k + first, is_even)() for first in firsts]
                 for row in range(self.rows)
@@ -64,8 +68,8 @@ class Slices:
                         )
             return added
 
-        length = depth.evaluate(self.team.group.bindings.size)
-        return emit.accumulate(self.team.member * step, length, self.team.size * step, acc, advance)
+        count = depth.evaluate(self.team.group.bindings.size).ceildiv(step)
+        return self.team.share(count, _UNROLL, list(acc), advance)
 
     def finished(self, acc: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
         """The first members each store a row."""

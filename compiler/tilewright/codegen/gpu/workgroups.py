@@ -8,7 +8,7 @@ from functools import reduce
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.bindings import Bindings
-from tilewright.codegen.gpu.quads import add
+from tilewright.codegen.gpu.quads import add, either
 from tilewright.mlir import arith, emit, gpu, hal, ir, memref, tensors, vector
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index, IndexLike
@@ -22,6 +22,7 @@ _FOLD = 1 << 15
 _FAN_IN = 8
 
 Combine = Callable[[ir.Value, ir.Value], ir.Value]
+Carried = list[ir.Value]
 
 
 def grid(workgroups: Index) -> list[Index]:
@@ -57,6 +58,7 @@ class Workgroup:
     def __init__(self, bindings: Bindings, target: Gpu) -> None:
         self.bindings, self.api, self.subgroup_size = bindings, target.api, target.subgroup_size
         self.thread = Index(gpu.thread_id(gpu.Dimension.x, upper_bound=THREADS))
+        self.is_software = target.is_software
         self._buffers: dict[ir.Type, ir.Value] = {}
 
     @property
@@ -117,6 +119,39 @@ class Team:
         if self.size * self.stride == THREADS:
             return thread % self.stride
         return thread // (self.stride * self.size) * self.stride + thread % self.stride
+
+    def share(
+        self, count: Index, unroll: int, carried: Carried, body: Callable[[Index, Carried], Carried]
+    ) -> Carried:
+        """Deals the numbers below `count` out to the members, each of which loops over its own.
+
+        A load from memory takes hundreds of cycles. So `unroll` rounds at a time are straight code,
+        whose loads are all under way together. A body that carries values must not store.
+        """
+        size, member = self.size, self.member
+        if unroll == 1 or self.group.is_software:
+            return emit.accumulate(member, count, size, carried, body)
+
+        def unrolled(first: Index, values: Carried) -> Carried:
+            for number in range(unroll):
+                values = body(first + member + number * size, values)
+            return values
+
+        whole = count - count % (unroll * size)
+        carried = emit.accumulate(0, whole, unroll * size, carried, unrolled)
+        if count.static is None:
+            return emit.accumulate(whole + member, count, size, carried, body)
+        for first in range(whole.static or 0, count.static, size):
+            at = member + first
+            if first + size <= count.static:
+                carried = body(at, carried)
+            elif carried:  # a branch would hold back the loads, so the last number is taken again
+                pairs = zip(body(at.min(count - 1), carried), carried, strict=True)
+                carried = [either(at < count, new, old) for new, old in pairs]
+            else:
+                for _ in emit.when(at < count):
+                    body(at.min(count - 1), [])
+        return carried
 
     def combined(self, value: ir.Value, combine: Combine) -> ir.Value:
         """Every thread of the workgroup must come here. All members get the same bits."""

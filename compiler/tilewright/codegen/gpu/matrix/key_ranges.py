@@ -52,7 +52,8 @@ class KeyRanges:
 
         if not self.op.masks:
             return count
-        last = emit.through_last(count, sees_first if self.hides_a_suffix else sees_any)
+        search = _count_leading if self.hides_a_suffix else emit.through_last
+        last = search(count, sees_first if self.hides_a_suffix else sees_any)
         return self._agreed(last, arith.maxui)
 
     def count_whole(self) -> Index:
@@ -62,7 +63,7 @@ class KeyRanges:
             return Index(0)
         if not self.op.masks:
             return self._keys // kc
-        last = emit.through_last(self._keys // kc, lambda at: self._sees(query, at * kc + kc - 1))
+        last = _count_leading(self._keys // kc, lambda at: self._sees(query, at * kc + kc - 1))
         return self._agreed(last, arith.minui)
 
     def open_masks(self) -> dict[ir.Value, ir.Value]:
@@ -97,6 +98,16 @@ class KeyRanges:
         own = arith.index_castui(integer(32), count.value)
         agreed = Team(self.group, THREADS).combined(own, combine)
         return self.group.uniform(Index(arith.index_castui(ir.IndexType.get(), agreed)))
+
+
+def _count_leading(count: Index, holds: Callable[[Index], ir.Value]) -> Index:
+    """Counts by bisection the numbers for which something holds, which must be the first ones."""
+
+    def halve(low: Index, high: Index) -> list[Index]:
+        is_above = holds(middle := (low + high) // 2)
+        return [emit.select(is_above, middle + 1, low), emit.select(is_above, high, middle)]
+
+    return emit.repeat_while([Index(0), count], lambda *x: (x[0] < x[1], x), halve)[0]
 
 
 def _trend(value: ir.Value, key: ir.Value) -> int | None:
