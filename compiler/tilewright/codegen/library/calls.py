@@ -1,7 +1,7 @@
 """A context's life, and the steps that host code asks of the library."""
 
 from tilewright.codegen.library import arena, pool
-from tilewright.codegen.library.machine import flush_subnormals, set_float_mode
+from tilewright.codegen.library.machine import enter_ieee_mode, set_float_mode
 from tilewright.codegen.library.session import Running, consult_hook, fail, record, start_step
 from tilewright.mlir.procedures import (
     Variable,
@@ -52,7 +52,7 @@ def set_threads(context: Running, threads: Word) -> None:
 @procedure
 def run(context: Running, entry: Word, inputs: Word, results: Word) -> None:
     """The caller must hold the context's mutex, for as long as it reads the results."""
-    context.status, mode = 0, flush_subnormals()
+    context.status, mode = 0, enter_ieee_mode()
     call_at(context.host, context, entry, inputs, results)
     set_float_mode(mode)
     give(context.status)

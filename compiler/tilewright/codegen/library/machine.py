@@ -1,24 +1,27 @@
 """What differs between x86-64 and Arm in the library."""
 
-from tilewright.mlir.procedures import Word, architecture, assembly
+from tilewright.mlir.procedures import Word, architecture, assembly, word
 from tilewright.mlir.records import Cell
 
-# The bits that make arithmetic treat subnormal numbers as zero: MXCSR's FTZ and DAZ, and FPCR's FZ.
-_FLUSHING = {"x86_64": 0x8040, "aarch64": 1 << 24}
+# The values of MXCSR and FPCR that keep subnormal numbers, round to nearest and never trap.
+_IEEE_MODE = {"x86_64": 0x1F80, "aarch64": 0}
 
 
 def pause() -> None:
     assembly("pause" if architecture() == "x86_64" else "isb", "~{memory}")
 
 
-def flush_subnormals() -> Word:
-    """They would slow a kernel a hundredfold. Gives the thread's earlier mode."""
+def enter_ieee_mode() -> Word:
+    """Sets the floating-point mode that kernels assume, and returns the thread's earlier one.
+
+    Otherwise a result would depend on which thread computed it, since the caller may have any mode.
+    """
     if architecture() == "x86_64":
         assembly("stmxcsr ($0)", "r,~{memory}", saved := Cell(Cell.on_stack().address, 4))
         mode = saved.get()
     else:
         mode = assembly("mrs $0, fpcr", "=r")
-    set_float_mode(mode | _FLUSHING[architecture()])
+    set_float_mode(word(_IEEE_MODE[architecture()]))
     return mode
 
 

@@ -6,7 +6,7 @@ The caller waits for the workgroups, not for the workers, so a worker that is as
 delays nobody unless it holds one.
 """
 
-from tilewright.codegen.library.machine import flush_subnormals, pause
+from tilewright.codegen.library.machine import enter_ieee_mode, pause
 from tilewright.codegen.library.session import Running, now
 from tilewright.mlir.procedures import (
     Variable,
@@ -194,7 +194,7 @@ def _work(number: Word) -> None:
     external("pthread_sigmask", _SIG_BLOCK, signals, 0)
     with when(pool.has_mask):
         external("sched_setaffinity", 0, MASK_BYTES, pool.mask)
-    flush_subnormals()
+    enter_ieee_mode()
     with forever():
         _wait_for_work(thread := pool.thread(number))
         _take_part(number, thread.scratch)
