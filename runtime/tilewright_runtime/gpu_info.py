@@ -93,4 +93,4 @@ class Present:
     info: GpuInfo
     is_software: bool = False
     number: int = 0
-    """Among CUDA's devices, as in PyTorch's `cuda:1`."""
+    """Among CUDA's or HIP's devices, as in PyTorch's `cuda:1`."""

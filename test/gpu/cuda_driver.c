@@ -1,20 +1,22 @@
 /* A stand-in for NVIDIA's driver. Its memory is the host's, and its kernels only write a line to
  * `journal`. Like the real one, it refuses work from a thread that has no context.
- * CUDA_STAND_IN is the compute capability of its one device, such as 75, or 0 for no device. */
+ * CUDA_STAND_IN is the compute capability of its two devices, such as 75, or 0 for no device. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { SUCCESS, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201 };
 enum { WARP_SIZE = 10, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
 enum { MAX_PARAMETERS = 96, MAX_NODES = 4096 };
 
 atomic_int device_allocations, pinned_allocations, frees, copies, waits;
-atomic_int launches, graphs, graph_launches, patches, modules;
+atomic_int launches, graphs, graph_launches, patches, modules, opened_devices, double_frees;
 /* The tests set these: the most bytes of one allocation, and what to call at each launch. */
 size_t largest_allocation = (size_t)16 << 30;
 void (*at_launch)(void);
@@ -33,9 +35,10 @@ static __thread void *current;
 static int capability(void) { return atoi(getenv("CUDA_STAND_IN")); }
 static int succeed(void) { return SUCCESS; }
 static void *allocate(size_t size) {
-  size = (size + 255) / 256 * 256;
-  return memset(aligned_alloc(256, size), 0, size);
+  return (char *)mmap(0, 256 + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + 256;
 }
+/* The byte before a block marks it as freed. The memory is kept, so that a second free shows. */
+static void release(char *block) { block[-1]++ ? double_frees++ : frees++; }
 
 int cuGetProcAddress(const char *name, void **function) {
   *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name) ?: (void *)succeed;
@@ -48,11 +51,11 @@ int cuGetErrorString(int status, const char **text) {
 }
 
 int cuInit(int flags) { return SUCCESS; }
-int cuDeviceGetCount(int *count) { *count = capability() != 0; return SUCCESS; }
+int cuDeviceGetCount(int *count) { *count = capability() ? 2 : 0; return SUCCESS; }
 int cuDeviceGet(int *device, int number) { *device = number; return SUCCESS; }
-int cuDeviceGetName(char *name, int room, int device) { strcpy(name, "Stand-in"); return SUCCESS; }
+int cuDeviceGetName(char *name, int room, int device) { strcpy(name, device ? "A10" : "A100"); return SUCCESS; }
 int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, 1, 16); return SUCCESS; }
-int cuDeviceTotalMem_v2(size_t *size, int device) { *size = (size_t)16 << 30; return SUCCESS; }
+int cuDeviceTotalMem_v2(size_t *size, int device) { *size = 256 << 20; return SUCCESS; }
 int cuDeviceGetAttribute(int *value, int what, int device) {
   switch (what) {
     case WARP_SIZE: *value = 32; break;
@@ -64,7 +67,10 @@ int cuDeviceGetAttribute(int *value, int what, int device) {
   return SUCCESS;
 }
 
-int cuDevicePrimaryCtxRetain(void **context, int device) { *context = &primary; return SUCCESS; }
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+  opened_devices |= 1 << device, *context = &primary;
+  return SUCCESS;
+}
 int cuCtxGetCurrent(void **context) { *context = current; return SUCCESS; }
 int cuCtxSetCurrent(void *context) { current = context; return SUCCESS; }
 
@@ -76,7 +82,7 @@ int cuMemAlloc(void **address, size_t size) {
 }
 int cuMemHostAlloc(void **address, size_t size) { IN_CONTEXT((pinned_allocations++, *address = allocate(size))); }
 int cuMemHostGetDevicePointer(void **address, void *host) { IN_CONTEXT(*address = host); }
-int cuMemFree(void *address) { IN_CONTEXT((frees++, free(address))); }
+int cuMemFree(void *address) { IN_CONTEXT(release(address)); }
 int cuMemcpyAsync(void *target, void *source, size_t size) { IN_CONTEXT((copies++, memcpy(target, source, size))); }
 int cuMemPoolCreate(void **pool) { IN_CONTEXT(*pool = &primary); }
 DOES_NOTHING(cuMemPoolSetAttribute)
@@ -142,6 +148,8 @@ static void run(const Node *node, size_t stream) {
   NOTE("\n");
   if (at_launch) at_launch();
 }
+
+void interrupt(void) { raise(SIGINT); }
 
 int cuLaunchKernel(Function *function, unsigned a, unsigned b, unsigned c, unsigned d, unsigned e,
                    unsigned f, unsigned shared, size_t stream, void **parameters) {

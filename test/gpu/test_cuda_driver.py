@@ -10,14 +10,14 @@ import pytest
 import torch
 
 import tilewright as tw
+from support import DYNAMIC, ROOT
 from tilewright.targets import GPUS
 from tilewright_runtime.gpu_info import CUDA_ARCHITECTURES, HIP_ARCHITECTURES, GpuInfo
 
 PRELUDE = """
-import ctypes, numpy as np, tilewright_runtime as runtime
+import gc, numpy as np, pytest, tilewright_runtime as runtime
 from concurrent.futures import ThreadPoolExecutor
-driver = ctypes.CDLL("libcuda.so.1")
-count = lambda name: ctypes.c_int.in_dll(driver, name).value
+from stand_in import *
 x = np.arange(1 << 20, dtype="f4")
 """
 
@@ -30,17 +30,46 @@ def run(tmp_path_factory):
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1", "-ldl"]
     subprocess.run(["cc", source, *flags], cwd=folder, check=True)
     (folder / "libcuda.so").symlink_to("libcuda.so.1")  # hides a real driver
-    program = tw.compile(lambda x: (x.neg(), x), (torch.ones(1 << 20),), target="cuda:sm_86")
-    program.save(folder / "neg.vmfb")
+    shutil.copy(source.with_name("stand_in.py"), folder)
+    for name in ("format8-cuda.vmfb", "format9.vmfb"):
+        shutil.copy(ROOT / "test/fixtures" / name, folder)
+    shapes = ({0: DYNAMIC},)
+    tw.compile(lambda x: (-x, x), (torch.ones(9),), None, shapes, "cuda:sm_86").save(
+        folder / "neg.vmfb"
+    )
 
-    def run(script, capability=86):
+    def run(script, capability=86, **programs):
+        for name, program in programs.items():
+            program.save(folder / f"{name}.vmfb")
         settings = {"LD_LIBRARY_PATH": str(folder), "CUDA_STAND_IN": str(capability)}
         command = [sys.executable, "-c", PRELUDE + script]
         done = subprocess.run(command, cwd=folder, env=os.environ | settings, capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()
+        assert not done.returncode and not done.stderr, done.stderr.decode()
         return done.stdout.decode()
 
     return run
+
+
+class Busy(torch.nn.Module):
+    """Has weights, state, a checked index, a changed argument, a fill and a kernel of IREE's."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = torch.nn.Embedding(50, 32), torch.nn.Linear(32, 32)
+        self.register_buffer("total", torch.full((32,), 7.0))
+
+    def forward(self, tokens, grid):
+        x = self.layer(self.table(tokens)).softmax(-1)
+        self.total += x.sum(0)
+        grid[1:] += 1
+        padded = torch.nn.functional.pad(grid.half(), (0, 0, 0, 3), value=1.5)
+        return x.cumsum(0), torch.searchsorted(self.total, x), padded
+
+
+@pytest.fixture(scope="module")
+def busy():
+    args = torch.ones(5, dtype=torch.int64), torch.ones(3, 4)
+    return tw.compile(Busy(), args, None, ({0: DYNAMIC}, None), "cuda:sm_86")
 
 
 @pytest.mark.parametrize(
@@ -82,50 +111,161 @@ print(ctypes.CDLL("libother.so").cuInit(0))"""
     assert run(script) == "0\n"
 
 
-def test_any_thread_can_load_and_call_and_keeps_its_own_context(run):
-    script = """
+both_runtimes = pytest.mark.parametrize("load", ["runtime.load", "load_in_iree"])
+
+
+@both_runtimes
+def test_any_thread_can_load_and_call_and_keeps_its_own_context(run, load):
+    script = f"""
 def work(program):
-    program(x), runtime.load("neg.vmfb")(x)
-    long = np.arange(5_000_000)[::-1]  # more than the staging buffer holds
+    program(x), {load}("neg.vmfb")(x)
+    long = np.arange(5_000_000)[::-1]  # more than a staging buffer holds
     assert (program.to_device(long).numpy() == long).all()
     driver.cuCtxSetCurrent(ctypes.c_void_p(123))
-    program(x)
+    assert (program(x)[1] == x).all()
     driver.cuCtxGetCurrent(ctypes.byref(own := ctypes.c_void_p()))
     return own.value
-print(ThreadPoolExecutor(1).submit(work, runtime.load("neg.vmfb")).result(), count("launches"))"""
+print(ThreadPoolExecutor(1).submit(work, {load}("neg.vmfb")).result(), count("launches"))"""
     assert run(script) == "123 3\n"
 
 
-def test_later_calls_allocate_no_memory(run):
-    """IREE frees a call's buffers on a thread of its own, so the next may find them in use."""
+def test_later_calls_allocate_no_memory_and_need_no_iree(run):
     script = """
 program = runtime.load("neg.vmfb")
+program(x)
+before = count("device_allocations")
 for _ in range(100):
     program(x)
-print(count("pinned_allocations"), count("device_allocations"), count("launches"))"""
-    pinned, on_device, launches = map(int, run(script).split())
-    assert (pinned, launches) == (1, 100) and on_device < 20
+print(count("device_allocations") - before, count("launches"), "iree" in sys.modules)"""
+    assert run(script) == "0 101 False\n"
+
+
+@both_runtimes
+def test_each_buffer_is_freed_once_however_the_sizes_vary(run, load):
+    """Together the calls take several times the device's memory."""
+    script = f"""
+program = {load}("neg.vmfb")
+for size in range(1, 20):
+    program.on_device(np.zeros(size << 19, "f4"))
+del program
+gc.collect()
+print(count("double_frees"), count("frees") > 30)"""
+    assert run(script) == "0 True\n"
+
+
+def test_working_memory_goes_back_after_small_calls_a_reset_or_the_programs_end(run):
+    script = """
+program, large = runtime.load("neg.vmfb"), np.zeros(5_000_000, "f4")
+held = lambda: count("device_allocations") - count("frees")
+program(large)
+program.reset()
+assert held() == 0
+program(large)
+of_one_call = held()
+for _ in range(40):
+    program(x[:5])
+assert held() == of_one_call and count("frees") == 2 * of_one_call
+gc.disable()
+del program
+print(count("modules"))"""
+    assert run(script) == "0\n"
+
+
+def test_native_host_code_launches_what_irees_runtime_does(run, busy):
+    """Graphs replay the later calls, and are patched for each new size."""
+    script = """
+ours, irees = runtime.load("busy.vmfb"), load_in_iree("busy.vmfb")
+for rows in (5, 5, 5, 300, 0, 1, 5):
+    found = []
+    for program in (ours, irees):
+        results = program(np.ones(rows, "i8"), np.ones((3, 4), "f4"))
+        found.append((read_journal(with_addresses=False), [x.shape for x in results]))
+    assert found[0] == found[1], found
+assert count("graph_launches") >= 5 and count("patches")"""
+    run(script, busy=busy)
+
+
+def test_a_repeated_call_replays_a_graph_as_it_is(run, busy):
+    script = """
+program, journals = runtime.load("busy.vmfb"), []
+for _ in range(4):
+    program(np.ones(5, "i8"), np.ones((3, 4), "f4"))
+    journals.append(read_journal())
+assert journals[1:] == journals[1:2] * 3 and count("patches") == 0
+assert count("graph_launches") == 3 * count("graphs") > 0
+tensors = [program.to_device(np.ones(5, "i8")) for _ in range(2)]
+for each in tensors:
+    program(each, np.ones((3, 4), "f4"))
+    assert f"@{each.view.address} " in read_journal()"""
+    run(script, busy=busy)
+
+
+def test_the_state_can_be_copied_and_a_trace_times_each_dispatch(run, busy):
+    script = """
+import pickle
+program = runtime.load("busy.vmfb")
+assert pickle.loads(pickle.dumps(program)).__getstate__()["state"][0].tolist() == [7] * 32
+with runtime.trace() as trace:
+    program(np.ones(5, "i8"), np.ones((3, 4), "f4"))
+launches = [each for each in trace.events if each.command == "LAUNCH"]
+assert {each.name for each in launches} >= {each.name for each in program.manifest.dispatches}
+assert {(each.device, round(each.seconds * 1e6)) for each in launches} == {("gpu", 1)}"""
+    run(script, busy=busy)
+
+
+def test_a_failure_reaches_the_caller_and_the_next_call_works(run):
+    """The first kernel leaves in its last buffer whether an index is out of range."""
+    script = """
+program, rows = runtime.load("format9.vmfb"), np.ones(3, "i8")
+def report_a_bad_index():
+    ctypes.c_int.from_address(int(re.findall(r"@(\\d+)", read_journal())[-1])).value = flag
+flag = 1
+with at_each_launch(report_a_bad_index), pytest.raises(runtime.RunError, match="out of range"):
+    program(rows)
+flag = 0
+with at_each_launch(report_a_bad_index):
+    program(rows)
+with allocations_up_to(1 << 20), pytest.raises(runtime.RunError, match="out of memory"):
+    program(np.ones(1 << 20, "i8"))
+program.reset()
+with at_each_launch(driver.interrupt), pytest.raises(KeyboardInterrupt):
+    program(rows)
+program.reset()
+print(program(rows).shape)"""
+    assert run(script) == "(3, 8)\n"
+
+
+def test_files_of_formats_8_and_9_still_run(run):
+    script = """
+for name in ("format9.vmfb", "format8-cuda.vmfb"):
+    print(runtime.load(name)(np.ones(3, "i8")).shape, "iree" in sys.modules)
+    assert "mmt4d" in read_journal()"""
+    assert run(script) == "(3, 8) False\n(3, 8) True\n"
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(bool(torch.version.cuda), reason="this PyTorch would use the stand-in itself")
-def test_pytorchs_tensors_pass_with_no_copy_and_after_its_stream(run, tmp_path):
-    """PyTorch for the CPU can hold a tensor on `cuda`, although it cannot compute with one."""
-    tw.compile(torch.neg, (torch.ones(1 << 20),), target="cuda:sm_86").save(file := tmp_path / "a")
-    script = f"""
-import torch
-from unittest import mock
-from tilewright_runtime.dtypes import DTYPES
-torch.cuda._lazy_init, torch.cuda.current_stream, waits = mock.Mock(), mock.Mock(), []
-torch.cuda.current_stream().synchronize = lambda: waits.append(count("launches"))
-program = runtime.load({str(file)!r})
-moved = program.to_device(x)
-tensor, copies = moved.memory.lend(moved.view, DTYPES["f32"]), count("copies")
-del moved
-results = [program(tensor), ThreadPoolExecutor(1).submit(program, tensor).result()]
-assert [(str(each.device), each.shape) for each in results] == [("cuda:0", x.shape)] * 2
-assert (count("copies"), waits) == (copies, [0, 1])
-assert len(set(each.data_ptr() for each in (tensor, *results))) == 3
-assert ctypes.string_at(tensor.data_ptr(), x.nbytes) == x.tobytes()
-print(count("launches"))"""
-    assert run(script) == "2\n"
+def test_pytorchs_tensors_pass_with_no_copy_on_its_stream_and_its_device(run):
+    script = """
+torch = pretend_that_torch_has_cuda(device=1)
+for load in (runtime.load, load_in_iree):
+    assert load("neg.vmfb").to_device(x).memory.gpu.name == "A10"
+assert count("opened_devices") == 0b10
+program, tensor = runtime.load("neg.vmfb"), on_cuda(x, 1)
+waits = count("waits")
+for torch.stream in (0, 5, 5, 0):
+    negated, same = program(tensor)
+    assert (negated.shape, same is tensor) == (x.shape, True)
+    assert f"@{tensor.data_ptr()} @{negated.data_ptr()} " in (journal := read_journal())
+    print(re.sub(r"\\S+ (on \\d+).*", r"\\1", journal), end="")
+assert count("waits") == waits
+torch.stream = 13
+with pytest.raises(runtime.UsageError, match="cannot be captured"):
+    program(tensor)
+torch.stream = 0
+with pytest.raises(runtime.ArgumentError, match=r"runs on cuda:1.*torch.cuda.device.0."):
+    program(on_cuda(x, 0))
+assert str(load_in_iree("neg.vmfb")(tensor)[0].device) == "cuda:1"
+"""
+    streams = ["on 0", "stream 5 follows 0", "on 5", "on 5", "stream 0 follows 5", "on 0"]
+    assert run(script).splitlines() == streams

@@ -70,7 +70,7 @@ class GpuEngine:
             for at, (view, dtype) in enumerate(zip(results, dtypes, strict=True)):
                 memory = HOST if at in manifest.cpu_results else self._gpu
                 destination = destinations[at] if at < len(destinations) else memory
-                is_read = (self._gpu if destination == _CUDA else destination) is not memory
+                is_read = destination is not memory
                 if at in manifest.borrowed and (memory is HOST or not is_read):
                     view = memory.copy(view, dtype)
                 if at >= len(destinations):
@@ -78,7 +78,8 @@ class GpuEngine:
                     continue
                 results[at] = self._delivered(memory, view, dtype, destinations[at], wants_torch)
                 if log:
-                    log.result(at, tensors.as_view(view).byte_length, stays=not is_read)
+                    is_kept = not is_read or (destination == _CUDA and memory is self._gpu)
+                    log.result(at, tensors.as_view(view).byte_length, stays=is_kept)
         except IREE_FAILURES as error:
             raise failed_call(error) from error
         return results
@@ -87,6 +88,7 @@ class GpuEngine:
         try:
             view = self._view_in(self._gpu, tensor, dtype)
             if tensors.is_on_cuda(tensor):
+                self._gpu.wait_for_torch()
                 view = self._gpu.copy(view, dtype)
             return DeviceTensor(self._gpu, view, dtype, leads_to_torch(tensor))
         except IREE_FAILURES as error:

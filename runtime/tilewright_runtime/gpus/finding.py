@@ -6,13 +6,24 @@ from tilewright_runtime.errors import LoadError
 from tilewright_runtime.gpu_info import CUDA, HIP, TITLES, VULKAN, GpuInfo, Present
 from tilewright_runtime.gpus import hip, vulkan
 from tilewright_runtime.gpus.cuda import driver as cuda
+from tilewright_runtime.gpus.cuda import torch_tensors
 
 _FINDERS = {CUDA: cuda.find, HIP: hip.find, VULKAN: vulkan.find}
 
 
-@cache
 def present(api: str) -> list[Present]:
-    """The best first. Raises LoadError if the driver is missing, or has no device."""
+    """Lists the devices, with the best first: on CUDA, the one that PyTorch has selected.
+
+    Raises LoadError if the driver is missing, or has no device.
+    """
+    if api != CUDA:
+        return _find(api)
+    selected = torch_tensors.current_device()
+    return sorted(_find(api), key=lambda each: each.number != selected)
+
+
+@cache
+def _find(api: str) -> list[Present]:
     if found := _FINDERS[api]():
         return found
     version = " of version 1.3 or later" if api == VULKAN else ""

@@ -29,6 +29,6 @@ def find() -> list[Present]:
         architecture = found[0].decode() if found else "unknown"
         size = 64 if architecture.startswith("gfx9") else 32
         info = GpuInfo(HIP, architecture, size, _WORKGROUP_BYTES)
-        return Present(properties.value.decode(), info)
+        return Present(properties.value.decode(), info, number=ordinal)
 
     return list(map(describe, range(count.value)))

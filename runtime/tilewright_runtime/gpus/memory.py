@@ -4,17 +4,18 @@ import contextlib
 import math
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright_runtime import tensors
-from tilewright_runtime.devices import bind, driver_with, immortal, unshared_device
+from tilewright_runtime.devices import bind, immortal, unshared_device
 from tilewright_runtime.dtypes import DType
 from tilewright_runtime.errors import ArgumentError, LoadError
-from tilewright_runtime.gpu_info import CUDA, TITLES, GpuInfo, Present
+from tilewright_runtime.gpu_info import CUDA, TITLES, VULKAN, GpuInfo, Present
 from tilewright_runtime.gpus.cuda import driver as cuda
+from tilewright_runtime.gpus.cuda import torch_tensors
 from tilewright_runtime.gpus.finding import suitable
 from tilewright_runtime.gpus.processes import claim_gpus
 from tilewright_runtime.gpus.spinning import spinners_demoted
@@ -23,9 +24,6 @@ from tilewright_runtime.iree_binding import hal
 from tilewright_runtime.manifest import CPU, GPU
 from tilewright_runtime.memory_kinds import ON_GPU, STAGING
 
-# Freed buffers are kept for later calls, up to this share of the device's memory. IREE drops the
-# oldest when there are too many bytes, but the newest when there are too many buffers.
-_CACHE_SHARE, _CACHED_BUFFERS = 8, 4096
 # Copying so much takes twenty times as long as waiting for it to finish.
 _STAGING_BYTES = 16 << 20
 
@@ -70,25 +68,26 @@ class GpuMemory:
                     self._context.leave(own)
 
     def wait_for_torch(self) -> None:
-        """Its stream may still write an argument, or read a result whose memory is free again."""
+        """Waits for PyTorch's current stream, which may still write an argument."""
         if self._is_shared_with_torch:
             sys.modules["torch"].cuda.current_stream(self.gpu.number).synchronize()
 
     def borrow(self, tensor: Any, dtype: DType) -> Any:
         """A view of a tensor on PyTorch's `cuda` device, in its own memory if it is dense."""
-        if self._context is None or tensor.get_device() != self.gpu.number:
-            own = f"cuda:{self.gpu.number}" if self._context else TITLES[self.gpu.info.api]
+        if self._context is None:
             raise ArgumentError(
-                f"a tensor is on {tensor.device}, but the program runs on {own}; move it to the CPU"
+                f"a tensor is on {tensor.device}, but the program runs on "
+                f"{TITLES[self.gpu.info.api]}; move it to the CPU"
             )
+        tensor = torch_tensors.dense(tensor, self.gpu)
         self._is_shared_with_torch = True
         if not tensor.numel():
             return self.adopt(np.empty(tensor.shape, dtype.numpy), dtype)
         return tensors.in_place(self.device, tensor, dtype)
 
     def lend(self, view: Any, dtype: DType) -> Any:
-        """The view's memory, as a tensor on PyTorch's `cuda` device."""
-        return tensors.to_torch(self.device, tensors.as_view(view), dtype, self.gpu.number)
+        """Copies a view to PyTorch's `cuda` device. IREE cannot export the buffers of its pools."""
+        return tensors.to_torch(self.device, self.copy(view, dtype), dtype, self.gpu.number)
 
     def adopt(self, array: np.ndarray, dtype: DType) -> Any:
         # Vulkan binds no empty buffer, so a program takes each size to be at least 1.
@@ -123,7 +122,6 @@ class GpuMemory:
         return self.adopt(np.zeros(shape, dtype.numpy) if values is None else values, dtype)
 
     def _allocate(self, length: int) -> Any:
-        self.wait_for_torch()
         return self.device.allocator.allocate_buffer(*ON_GPU, length)
 
     def _pieces(self, array: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -147,25 +145,20 @@ class GpuMemory:
 
 
 def _open_device(gpu: Present) -> Any:
-    """IREE's name for it starts with the driver's."""
+    """The device keeps IREE's own allocator, since the caching one frees CUDA's buffers twice."""
     try:
-        driver, allocators = _open_driver(gpu)
-        named = [x for x in driver.query_available_devices() if x["name"].startswith(gpu.name)]
-        if not named:
-            return immortal(driver.create_default_device(allocators=allocators))
-        return immortal(driver.create_device(named[0]["device_id"], allocators=allocators))
+        driver = immortal(hal.create_hal_driver(gpu.info.api))
+        return immortal(driver.create_device(_identify(gpu, driver.query_available_devices())))
     except IREE_FAILURES as error:
         problem = f"IREE cannot open the {TITLES[gpu.info.api]} device {gpu.name}: {cause(error)}"
         raise LoadError(problem) from error
 
 
-def _open_driver(gpu: Present) -> tuple[Any, list[str]]:
-    """With the allocators for its device.
-
-    CUDA's own pools, as IREE sets them, give their memory back after every call, and IREE cannot
-    export a buffer of theirs.
-    """
-    if gpu.info.api != CUDA:
-        return immortal(hal.create_hal_driver(gpu.info.api)), []
-    driver = driver_with(CUDA, {"cuda_async_allocations": ("false", "true")})
-    return driver, [f"caching:*=*;{cuda.memory_bytes(gpu) // _CACHE_SHARE};{_CACHED_BUFFERS}"]
+def _identify(gpu: Present, listed: Sequence[Mapping[str, Any]]) -> int:
+    """Finds IREE's id for a device. Vulkan numbers none, and IREE adds the driver to its name."""
+    if gpu.info.api != VULKAN:
+        return listed[gpu.number]["device_id"]
+    for each in listed:
+        if f"{each['name']} (".startswith(f"{gpu.name} ("):
+            return each["device_id"]
+    raise LoadError(f"IREE does not list the Vulkan device {gpu.name}")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tilewright.codegen.common.context import Context
 from tilewright.codegen.host import formulas
 from tilewright.codegen.host.device import Launch, count_workgroups
-from tilewright.mlir import ir
+from tilewright.mlir import ir, passmanager
 from tilewright.mlir.procedures import (
     Procedure,
     Word,
@@ -71,8 +71,12 @@ class CudaDevice:
     def _define(self, launch: Launch) -> Procedure:
         """Emits the procedure that adds a row for this kernel to the queue."""
 
+        # IREE leaves the grids of its own GPU kernels as affine maps.
+        export = self.exports[launch.kernel]
+        passmanager.PassManager.parse("any(lower-affine)").run(export)
+
         def body(context: _Context, number: Word, *workload: Word) -> None:
-            x, y, z = count_workgroups(self.exports[launch.kernel], word(1), workload)
+            x, y, z = count_workgroups(export, word(1), workload)
             with when(x.equals(0) | y.equals(0) | z.equals(0)):
                 give()
             channel = Cell(context.channel)

@@ -43,7 +43,9 @@ class _Entry:
             for spec, shape in zip(signature.inputs, self.shapes, strict=True)
             for word in (0, DTYPE_CODES[spec.dtype.name], len(shape), ctypes.addressof(shape))
         )
-        self.results = words([0] * (_TENSOR_WORDS * len(self.specs)))
+        self.blank_results = [0] * (_TENSOR_WORDS * len(self.specs))
+        """A result that has an address before the call would be a buffer that the caller brings."""
+        self.results = words(self.blank_results)
 
     def result(self, position: int) -> tuple[int, list[int]]:
         """Its address and its shape."""
@@ -83,6 +85,7 @@ class CudaEngine:
         memory.enter(stream)
         try:
             held = self._place(entry, arguments, log)
+            entry.results[:] = entry.blank_results
             with self._traced(log) if log else _UNTRACED:
                 allocate = results.allocate if results else None
                 host.run(entry.number, entry.inputs, entry.results, allocate)

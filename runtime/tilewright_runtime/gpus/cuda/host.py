@@ -42,7 +42,7 @@ class HostCode:
         channel[Channel.WEIGHTS] = ctypes.addressof(weights)
         channel[Channel.QUEUE] = launcher.queue.ctypes.data
         channel[Channel.ROW_WORDS] = launcher.queue.shape[1]
-        self._server = _Server(channel)
+        self._server, self._uploads = _Server(channel), dict[tuple[int, int], int]()
         self.arena = Arena(memory)
         self.steps: list[list[int]] | None = None
         """While a call is traced, the five words of each `Step` so far."""
@@ -75,9 +75,7 @@ class HostCode:
             self._record(a, address, b, start)
             return address
         if request == Request.UPLOAD:
-            address = self._keep(self._memory.allocate_lasting(b))
-            cu.cuMemcpyHtoDAsync_v2(address, a, b, self._memory.stream)
-            return address
+            return self._upload(a, b)
         if request == Request.FAIL:
             raise RunError(f"the call failed: {_printed(ctypes.string_at(a), [b, c])}")
         self._submit()
@@ -102,6 +100,14 @@ class HostCode:
             self._fill(address := self._keep(self._memory.allocate_lasting(size)), 0, size)
             return address
         return self.arena.acquire(kind, size, live, self._submit)
+
+    def _upload(self, source: int, length: int) -> int:
+        """A constant goes to the device once, even if each call asks for it."""
+        if (source, length) not in self._uploads:
+            address = self._keep(self._memory.allocate_lasting(length))
+            cu.cuMemcpyHtoDAsync_v2(address, source, length, self._memory.stream)
+            self._uploads[source, length] = address
+        return self._uploads[source, length]
 
     def _keep(self, block: Block) -> int:
         self._kept.append(block)

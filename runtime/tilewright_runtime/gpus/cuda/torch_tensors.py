@@ -10,6 +10,12 @@ from tilewright_runtime.errors import ArgumentError
 from tilewright_runtime.gpu_info import Present
 
 
+def current_device() -> int:
+    """The number of the device that PyTorch has selected for this thread, or 0."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+
+
 def current_stream(gpu: Present) -> int:
     return sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu.number)
 
@@ -19,7 +25,7 @@ def dense(tensor: Any, gpu: Present) -> Any:
     if tensor.get_device() != gpu.number:
         raise ArgumentError(
             f"a tensor is on {tensor.device}, but the program runs on cuda:{gpu.number}; "
-            "move it to the CPU"
+            f"move it there, or load the program inside torch.cuda.device({tensor.get_device()})"
         )
     if tensor.is_contiguous() and not tensor.is_neg():
         return tensor
