@@ -37,7 +37,8 @@ class Context(Record):
     weights = Field()
     """An array with the address of each constant."""
     globals = Field()
-    """An array that starts with the address of each part of the state."""
+    """An array that starts with the address of each part of the state. Since format 9, the next
+    word is 1 while the state is half-written."""
     threads = Field()
     status = Field()
 

@@ -12,7 +12,7 @@ from tilewright_runtime import sizes
 from tilewright_runtime.costs import dimension_name
 from tilewright_runtime.limits import MAX_ELEMENTS
 from tilewright_runtime.native.abi import DTYPE_CODES, Status
-from tilewright_runtime.signature import Signature
+from tilewright_runtime.signature import Signature, TensorSpec
 
 _NUMBER = "\0"
 
@@ -93,7 +93,18 @@ def check_arguments(
             )
             for axis, wanted in enumerate(spec.shape):
                 if (value := formulas.evaluate(f"({wanted})", known)) is not None:
-                    size = Cell(buffer.shape)[axis].get()
-                    detail = f"{text}: dimension {axis} is {_NUMBER}, and the result's is {_NUMBER}"
-                    check(value.equals(real(size)), detail, size, whole(value))
+                    check_buffer_size(context, outputs, position, spec, axis, whole(value))
     return shapes, known | nameless
+
+
+def check_buffer_size(
+    context: Context, outputs: Tensor, position: int, spec: TensorSpec, axis: int, wanted: Word
+) -> None:
+    """Checks one dimension of an output, if the caller has brought a buffer for it."""
+    with when((buffer := outputs[position]).data):
+        size = Cell(buffer.shape)[axis].get()
+        text = (
+            f"the buffer for output {position} does not fit {spec}: "
+            f"dimension {axis} is {_NUMBER}, and the result's is {_NUMBER}"
+        )
+        require(context, size.equals(wanted), Status.BAD_ARGUMENT, text, size, wanted)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tilewright.codegen.common.context import Context, Tensor
-from tilewright.codegen.host.arguments import check_arguments
+from tilewright.codegen.host.arguments import check_arguments, check_buffer_size
 from tilewright.codegen.host.device import Device
+from tilewright.codegen.host.state_writes import StateFlag, writes_in_place
 from tilewright.codegen.host.translation import Program, Translation, View, acquire, stop_if_failed
 from tilewright.mlir import ir, ops
 from tilewright.mlir.procedures import Procedure, Word, call_at, give, when, word
@@ -17,7 +18,11 @@ from tilewright_runtime.signature import INITIAL_STATE, TensorSpec
 
 
 class Host:
-    """`Context.globals` holds the state's addresses, then the results' shapes, then IREE's."""
+    """Emits the host code of one module.
+
+    `Context.globals` holds the address of each part of the state, the `StateFlag`, the shapes of
+    the results, and then IREE's globals.
+    """
 
     def __init__(
         self,
@@ -30,7 +35,9 @@ class Host:
         # All entry points have the same state.
         self._signature, self._globals = manifest.signature, ops.walk(module, "util.global")
         ranks = (sum(len(x.shape) for x in _results(each)) for each in self._views.values())
-        first = len(self._signature.state) + max(ranks)
+        self._flag_at = len(self._signature.state)
+        self._shapes_at = self._flag_at + 1
+        first = self._shapes_at + max(ranks)
         places = {ops.symbol_name(op): at for at, op in enumerate(self._globals, first)}
         self._words = first + len(places)
         self._program = Program(ir.SymbolTable(module), device, places, constants)
@@ -65,14 +72,17 @@ class Host:
             if isinstance(value := op.attributes.get("initial_value"), ir.IntegerAttr):
                 words[self._program.globals[ops.symbol_name(op)]].set(value.value)
         for initializer in ops.walk(self._module, "util.initializer"):
-            Translation(self._program, context).inline(initializer, [], lambda _: None)
+            translation = Translation(self._program, context, is_initializer=True)
+            translation.inline(initializer, [], lambda _: None)
         self._restore(context)
 
     def _reset(self, context: Context, *_none: Tensor) -> None:
-        state = self._state(context)
+        state, flag = self._state(context), StateFlag(context, self._flag_at)
+        flag.begin_writing()
         for at in self._signature.zeroed:
             call_at(context.fill, context, state[at].address, 0, state[at].length)
         self._restore(context)
+        flag.end_writing()
 
     def _restore_values(self, context: Context) -> None:
         """Of the state that does not start as zeros."""
@@ -88,6 +98,10 @@ class Host:
 
     def _call(self, manifest: Manifest, context: Context, inputs: Tensor, results: Tensor) -> None:
         shapes, known = check_arguments(context, manifest.signature, inputs, results)
+        function, flag = self._program.symbols[manifest.entry].operation, None
+        if manifest.signature.state:
+            flag = StateFlag(context, self._flag_at, writes_in_place(function, manifest.signature))
+            flag.require_whole()
         arguments, aligned = list[View](), Cell.holding(*[0] * len(shapes))
         for at, (spec, shape) in enumerate(zip(manifest.signature.inputs, shapes, strict=True)):
             length = math.prod(shape, start=word(spec.dtype.numpy.itemsize))
@@ -99,8 +113,8 @@ class Host:
                 call_at(context.copy, context, aligned[at].get(), given, length)
             arguments.append(View(aligned[at].get(), shape, length))
         cycles = self._program.device.estimate(manifest.dispatches, known)
-        Translation(self._program, context, cycles).inline(
-            self._program.symbols[manifest.entry].operation,
+        Translation(self._program, context, cycles, state_flag=flag).inline(
+            function,
             arguments + self._state(context),
             partial(self._finish, manifest, context, results),
         )
@@ -110,14 +124,21 @@ class Host:
     ) -> None:
         """A result that shares memory is copied first, since the state is about to change."""
         addresses, specs = [each.address for each in views], _results(manifest)
+        for at, (spec, view) in enumerate(zip(manifest.signature.outputs, views, strict=False)):
+            for axis, size in enumerate(view.shape):
+                if not isinstance(spec.shape[axis], int) and not manifest.gpu:
+                    check_buffer_size(context, results, at, spec, axis, size)
         for at in manifest.borrowed:
             addresses[at] = acquire(
                 context, Step.RESULT, views[at].length, addresses + [x.address for x in views]
             )
             call_at(context.copy, context, addresses[at], views[at].address, views[at].length)
-        for own, new in zip(self._state(context), addresses[len(specs) :], strict=True):
-            call_at(context.copy, context, own.address, new, own.length)
-        shapes = Cell(context.globals)[len(self._signature.state)]
+        if state := self._state(context):
+            (flag := StateFlag(context, self._flag_at)).begin_writing()
+            for own, new in zip(state, addresses[len(specs) :], strict=True):
+                call_at(context.copy, context, own.address, new, own.length)
+            flag.end_writing()
+        shapes = Cell(context.globals)[self._shapes_at]
         for at, (spec, view) in enumerate(zip(specs, views, strict=False)):
             result = results[at]
             result.data, result.dtype = addresses[at], DTYPE_CODES[spec.dtype.name]

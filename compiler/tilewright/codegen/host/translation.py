@@ -16,7 +16,7 @@ the device only where it reads or writes memory itself.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.analysis.costs.memory_plan import dispatch_number
@@ -24,6 +24,7 @@ from tilewright.codegen.common.context import Context
 from tilewright.codegen.host import liveness, scalars
 from tilewright.codegen.host.arguments import require
 from tilewright.codegen.host.device import Device, Launch
+from tilewright.codegen.host.state_writes import GATES_WRITES, StateFlag
 from tilewright.mlir import attributes, ir, llvm, ops, procedures
 from tilewright.mlir.procedures import Variable, Word, WordLike, call_at, give, when, word
 from tilewright.mlir.records import Cell
@@ -31,7 +32,7 @@ from tilewright.mlir.scalars import Scalar, integer
 from tilewright_runtime import CompileError
 from tilewright_runtime.native.abi import Status, Step
 
-_KINDS = {"external": Step.RESULT, "constant": Step.PERSISTENT, "variable": Step.PERSISTENT}
+_LASTING = ("constant", "variable")
 # What these do is for a queue, another device, or a caller whose arguments nobody has checked.
 _IDLE = (
     *("stream.timepoint.immediate", "stream.timepoint.join", "stream.yield"),
@@ -80,6 +81,9 @@ class Translation:
     """Of each dispatch in the manifest, where they have been estimated."""
     outer: Sequence[Word] = ()
     """The addresses that the function's caller will still use."""
+    state_flag: StateFlag | None = None
+    """Given for an entry point of a program that has state."""
+    is_initializer: bool = False
     _values: dict[ir.Value, Any] = field(default_factory=dict)
     _live: dict[ir.Operation, list[ir.Value]] = field(default_factory=dict)
 
@@ -130,6 +134,8 @@ class Translation:
         """The results that a translation leaves out are timepoints, or are never read."""
         for op in statements:
             operands = self._read(op.operands)
+            if self.state_flag and op in self.state_flag.writes:
+                self.state_flag.begin_writing()
             if op.name in _IDLE:
                 results: list[Any] = []
             elif handler := getattr(self, "_" + op.name.replace(".", "_"), None):
@@ -163,9 +169,16 @@ class Translation:
         return [View(address, shape, sizes[-1])]
 
     def _stream_resource_alloca(self, op: ir.Operation, size: Word, *_after: Word) -> list[Word]:
+        """Acquires a block. Only an initializer's can outlive the call, whatever their lifetime.
+
+        IREE gives all the values of a loop or a branch one lifetime, so a counter that starts from
+        a constant is `constant` in every round.
+        """
         lifetime = str(op.results[0].type).partition("<")[2][:-1]
-        kind = {**_KINDS, **self.program.device.kinds}.get(lifetime, Step.TRANSIENT)
-        return [acquire(self.context, kind, size, self._in_use(op))]
+        kinds = {"external": Step.RESULT, **self.program.device.kinds}
+        if self.is_initializer:
+            kinds |= dict.fromkeys(_LASTING, Step.PERSISTENT)
+        return [acquire(self.context, kinds.get(lifetime, Step.TRANSIENT), size, self._in_use(op))]
 
     _stream_resource_alloc = _stream_resource_alloca
 
@@ -239,6 +252,11 @@ class Translation:
         return [self._global(op).get_as(scalars.native_type(op.result.type))]
 
     def _util_global_store(self, op: ir.Operation, value: Scalar) -> None:
+        if liveness.holds_memory(op.operands[0]) and not self.is_initializer:
+            raise CompileError(
+                f"the program stores a tensor in the global {attributes.get(op, 'global')} during "
+                "a call; make it an argument and a result instead"
+            )
         llvm.store(value.value, procedures.pointer(self._global(op).address))
 
     def _util_call(self, op: ir.Operation, *arguments: Word) -> list[Scalar]:
@@ -248,13 +266,16 @@ class Translation:
             for variable, value in zip(results, values, strict=True):
                 variable.set(value)
 
-        inner = Translation(self.program, self.context, self.cycles, self._in_use(op))
+        inner = replace(self, outer=self._in_use(op), _values={})
         inner.inline(
             self.program.symbols[attributes.get(op, "callee")].operation, arguments, finish
         )
         return [each.get() for each in results]
 
     def _cf_assert(self, op: ir.Operation, holds: Scalar) -> None:
+        if self.state_flag and GATES_WRITES in op.attributes:
+            with when(~holds):
+                self.state_flag.clear()
         require(self.context, holds, Status.FAILED, attributes.get(op, "msg"))
 
 

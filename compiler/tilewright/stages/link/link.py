@@ -28,12 +28,13 @@ from tilewright.core import iree_tools, weights
 from tilewright.core.constants import LAYOUT
 from tilewright.core.options import Options
 from tilewright.core.passes import Step
-from tilewright.core.unit import Unit
+from tilewright.core.unit import STATE_IS_CACHE, Unit
 from tilewright.mlir import attributes, ops
 from tilewright.stages.link.dispatches import list_dispatches, name_dispatches
 from tilewright.stages.link.dumps import dump_code
 from tilewright.stages.link.embedding import embed_weights
 from tilewright.stages.link.fit_buffers import buffer_flags
+from tilewright.stages.link.gating_checks import mark_gating_checks
 from tilewright.stages.link.lower_kernels import describe_variants, lower_kernels
 from tilewright.stages.link.memory_limits import limit_buffers, limit_kernels
 from tilewright.stages.link.native import (
@@ -141,6 +142,7 @@ def _describe_entries(unit: Unit, formed: Unit) -> Iterator[tuple[Manifest, list
             cpu_results=[at for at, device in enumerate(results) if device == CPU],
         )
         number_dispatches(launches)
+        mark_gating_checks(formed.entries[name], signature, STATE_IS_CACHE in unit.op.attributes)
         yield manifest, list_intermediates(launches, Sizes(formed.entries[name], signature))
 
 
