@@ -54,6 +54,7 @@ from tilewright.stages.tiling.scale_weights import scale_weights
 from tilewright.stages.tiling.share_weights import share_weights
 from tilewright.stages.tiling.split_attention import split_attention
 from tilewright.stages.tiling.split_k import split_k
+from tilewright.stages.tiling.split_reductions import split_reductions
 from tilewright.stages.tiling.tile_attention import tile_attention
 from tilewright.stages.tiling.tile_contractions import tile_contractions
 from tilewright.stages.tiling.transform_convolutions import transform_convolutions
@@ -121,6 +122,7 @@ STAGES = (
         [
             PythonPass(warn_of_precision),
             PythonPass(split_attention),
+            PythonPass(split_reductions),
             # The examples run through the program as it is before anything is rounded.
             PythonPass(calibrate),
             PythonPass(tile_attention),

@@ -158,3 +158,39 @@ def test_a_long_k_is_split_among_workgroups_where_the_result_is_small(gpu, dtype
     shapes = re.findall(r"mmt4d_([\dx]+)", str([x.name for x in program.manifest.dispatches]))
     assert sorted(shapes) == ["3x3x4099", "6x1x10x1030", "8x20x7x1024"]
     assert_like_eager(program, function, *args)
+
+
+def test_a_long_reduction_with_few_results_is_split_among_workgroups(gpu):
+    def function(line, image, rows):
+        return (
+            *((line * line).sum(), line.argmax(), (line > 5).any(), line.softmax(0), line.var()),
+            *(image.mean((1, 2)), image.amax(), rows.abs().sum()),
+        )
+
+    args = torch.randn(3 << 15), torch.randn(2, 48, 50, 36), torch.randn(7, 2048)
+    with gpu_with(gpu, cores=16):
+        program = tw.compile(function, args, None, (None, None, {0: DYNAMIC}), gpu)
+    teams = [each.schedule[0] for each in dispatches(program) if "reductions" in each.schedule[0]]
+    assert sum("each of 12 rows" in each for each in teams) >= 4
+    assert any("each of D rows" in each for each in teams)
+    assert_like_eager(program, function, *args)
+    assert_like_eager(program, function, *args[:2], torch.randn(0, 2048))
+
+
+def test_rounds_that_are_unrolled_end_anywhere(gpu):
+    """A software device takes rolled loops, so it poses as a real one here."""
+    weight = torch.randn(20, 1380)
+
+    def function(x, long, q, keys, mask):
+        attended = F.scaled_dot_product_attention(q, keys, keys, mask)
+        return F.layer_norm(x, x.shape[1:]), x @ weight.to(x.dtype).T, long.softmax(1), attended
+
+    def arguments(length, seen):
+        attention = torch.randn(2, 1, 22), torch.randn(2, 600, 22), torch.arange(600)[None] < seen
+        return torch.randn(2, 1380), torch.randn(3, length), *attention
+
+    shapes = None, {1: DYNAMIC}, None, None, None
+    with gpu_with(gpu, is_software=False):
+        program = tw.compile(function, arguments(9, 1), None, shapes, gpu)
+    for sizes in [(5, 1), (1024, 257), (2500, 600)]:
+        assert_like_eager(program, function, *arguments(*sizes))
