@@ -45,6 +45,17 @@ def test_it_imports_neither_torch_nor_iree_nor_the_compiler(run):
     assert run(script) == "set()"
 
 
+def test_it_runs_on_a_python_without_memfd_create_such_as_conda_forges(run):
+    script = """
+vars(os).pop("memfd_create", None)
+from tilewright_runtime.gpus.libraries import open_driver
+call(3)
+open_driver("test", ["libtilewright-alias.so", "libm.so.6"], "")
+print(hasattr(open_driver("test", ["libtilewright-alias.so"], ""), "cos"))
+"""
+    assert run(script) == "True"
+
+
 def test_exit_is_quiet_with_programs_and_results_alive(run):
     assert run("kept = [call(3), call(20000)]; kept.append(kept)") == ""
 

@@ -1,11 +1,11 @@
 """Opening a vendor's driver library, for us and for IREE."""
 
 import ctypes
-import os
 import struct
 from collections.abc import Sequence
 
 from tilewright_runtime.errors import LoadError
+from tilewright_runtime.loading import load_library
 
 _HEADER, _SEGMENT, _ENTRY, _SYMBOL = (
     struct.Struct(each) for each in ("=16sHHIQQQIHHHHHH", "=IIQQQQQQ", "=qQ", "=IBBHQQ")
@@ -59,7 +59,4 @@ def _alias(name: str, real: str) -> None:
         bytes(_SYMBOL.size),
         strings,
     ]
-    # It stays open: the loader would take another file with the same number for this one.
-    descriptor = os.memfd_create(name)
-    os.write(descriptor, b"".join(parts))
-    ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    load_library(name, b"".join(parts))

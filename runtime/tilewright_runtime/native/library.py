@@ -1,7 +1,6 @@
 """The native library that runs programs. Each file has a copy, and equal copies are loaded once."""
 
 import ctypes
-import os
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -13,6 +12,7 @@ from numpy._core._multiarray_umath import _ARRAY_API
 from tilewright_runtime import limits, tensors
 from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.errors import LoadError, RunError
+from tilewright_runtime.loading import load_library
 from tilewright_runtime.native.abi import PYTHON
 from tilewright_runtime.threads import usable_cpus
 
@@ -46,9 +46,7 @@ class Library:
 
     def __init__(self, contents: bytes) -> None:
         try:
-            # The loader knows a library by its path, so the descriptor stays open.
-            os.write(descriptor := os.memfd_create("tilewright"), contents)
-            self._code = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+            self._code = load_library("tilewright", contents)
         except OSError as error:
             raise LoadError(f"the program's native library cannot be loaded: {error}") from error
         self._method = _Method(b"call", ctypes.cast(self._code.tw_call, ctypes.c_void_p), _METH_O)
