@@ -20,6 +20,8 @@ class Transforms:
     inputs: np.ndarray
     filters: np.ndarray
     outputs: np.ndarray
+    recovery: np.ndarray
+    """A left inverse of `filters`: it gives the taps from a filter's values at four points."""
 
 
 @cache
@@ -33,8 +35,13 @@ def transforms(tile: int) -> Transforms:
         powers = np.vander(points, degrees, increasing=True) / scale[:, None]
         return np.vstack([powers, np.eye(degrees)[-1]])
 
+    # The values at 0 and at infinity give the outer taps, and the odd part gives the middle one.
+    recovery = np.zeros((TAPS, len(points) + 1))
+    recovery[0, 0], recovery[2, -1] = norms[0], 1
+    recovery[1, 1:3] = np.array([1, -1]) * norms[1] / (2 * points[1])
     return Transforms(
         np.array([*inputs, polynomial.polyfromroots(points)]),
         evaluation(TAPS, norms),
         evaluation(tile, np.ones_like(points)).T,
+        recovery,
     )

@@ -7,7 +7,7 @@ from tilewright.analysis.attention import scheduled_attention
 from tilewright.analysis.contraction import TiledContraction, read_contraction, scheduled_ops
 from tilewright.analysis.costs.formula import ONE, ZERO, Formula, product, total
 from tilewright.analysis.costs.sizes import LOAD, STORE, Sizes
-from tilewright.analysis.winograd import WINOGRAD
+from tilewright.analysis.winograd import RECOMPUTES, WINOGRAD
 from tilewright.mlir import extents, ir, linalg, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.contraction import ROUNDS, as_contraction
@@ -60,7 +60,8 @@ def of_attention(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) ->
 
 def of_transform(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
     """The kernel skips the zeros of the transform's matrix, so only its epilogue counts."""
-    transforms = {op for op in ops.statements(function) if WINOGRAD in op.attributes}
+    marks = WINOGRAD, RECOMPUTES
+    transforms = {op for op in ops.statements(function) if any(x in op.attributes for x in marks)}
     return Arithmetic(_of_statements(function, sizes, transforms))
 
 

@@ -59,6 +59,12 @@ def any_lane(mask: ir.Value) -> ir.Value:
     return vector.reduction(integer(1), vector.CombiningKind.OR, mask)
 
 
+def rarely(condition: ir.Value) -> ir.Value:
+    """Tells LLVM that the condition seldom holds, so that the other path gets the registers."""
+    operands = [condition, arith.constant(condition.type, 0)]
+    return ir.Operation.create("llvm.intr.expect", [condition.type], operands).result
+
+
 def divide(numbers: ir.Value, divisor: Index) -> ir.Value:
     """For numbers under 2**31. No CPU divides vectors of integers, but f64 holds these exactly."""
     f64, words = ir.F64Type.get(), like(numbers, integer(32))

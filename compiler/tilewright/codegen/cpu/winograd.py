@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -17,6 +18,7 @@ from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.matrix import Matrix, Run
 from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Point
+from tilewright.codegen.cpu.direct_tiles import DirectTile
 from tilewright.codegen.cpu.taps import POSITIONS, TapTable, Windows
 from tilewright.mlir import arith, attributes, emit, ir, ops, vector
 from tilewright.mlir.emit import Index
@@ -40,8 +42,9 @@ def read_transform(
         )
     source, image = shape_of(op.operands[0]), crop[-1].result
     epilogue = Epilogue.of(function, {image: (0, 1, 2, 3)}, (2,), (3,))
+    direct = DirectTile.read(crop[0], tile, lanes)
     return OutputTransform(
-        op, tile, lanes, schedule, product(source[:3]), source[-1], image, epilogue
+        op, tile, lanes, schedule, product(source[:3]), source[-1], image, epilogue, direct
     )
 
 
@@ -110,10 +113,12 @@ class InputTransform(_Transform):
 class OutputTransform(_Transform):
     image: ir.Value
     epilogue: Epilogue
+    direct: DirectTile
 
     def emit(self, bindings: Bindings) -> None:
         tile, channels = self.tile, self.channels.factor
-        scratch, base = allocate_scratch(tile * tile * channels)
+        scratch, base = allocate_scratch(tile * tile * channels + self.direct.windows.scratch)
+        table = Pointer.to(scratch).plus(base + tile * tile * channels)
         pixels = Matrix.dense(scratch, base, tile * tile, channels)
         point = Point(bindings, dict(enumerate(shape_of(self.image))))
         _, down, across, *_ = (x.evaluate(bindings.size) for x in shape_of(self.op.operands[0]))
@@ -121,8 +126,8 @@ class OutputTransform(_Transform):
             share = self._share(bindings)
             for at in emit.loop(share.start, share.end):
                 source = self._points(bindings.buffer(self.op.operands[0]), at)
-                for channel in emit.loop(0, channels, self.lanes):
-                    self._transform(source, Run(channel, self.lanes), pixels)
+                for _ in emit.when(vectors.rarely(self._transform_tile(source, pixels))):
+                    self.direct.convolve(point, at, table, pixels)
                 top, left = at // across % down * tile, at % across * tile
                 columns = Span(left, (point.length((2,)) - left).min(tile))
                 for i in emit.loop(0, (point.length((1,)) - top).min(tile)):
@@ -131,15 +136,32 @@ class OutputTransform(_Transform):
                     features = Span(Index(0), Index(channels))
                     self.epilogue.finish(here, acc, columns, features, self.lanes)
 
-    def _transform(self, source: Matrix, run: Run, pixels: Matrix) -> None:
+    def _transform_tile(self, source: Matrix, pixels: Matrix) -> ir.Value:
+        """Transforms all the channels, and returns whether a result may be a NaN or infinite."""
+
+        def transform(channel: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            edges = self._transform(source, Run(channel, self.lanes), pixels)
+            return [arith.addf(totals[0], reduce(arith.addf, edges))]
+
+        zeros = vectors.zeros(self.lanes, ir.F32Type.get())
+        (total,) = emit.accumulate(0, self.channels.factor, self.lanes, [zeros], transform)
+        return vectors.any_lane(
+            arith.cmpf(arith.CmpFPredicate.UNO, arith.subf(total, total), zeros)
+        )
+
+    def _transform(self, source: Matrix, run: Run, pixels: Matrix) -> list[ir.Value]:
+        """Returns the tile's first and last row, which depend on every partial sum of the rest."""
         matrix, span = transforms(self.tile).outputs, self.span
         rows = [
             _apply(matrix, [source.row(p * span + q).load(run) for q in range(span)])
             for p in range(span)
         ]
+        edges = []
         for j, column in enumerate(zip(*rows, strict=True)):
-            for i, value in enumerate(_apply(matrix, column)):
+            for i, value in enumerate(results := _apply(matrix, column)):
                 pixels.row(i * self.tile + j).store(run, value)
+            edges += [results[0], results[-1]]
+        return edges
 
 
 def _apply(matrix: np.ndarray, values: Sequence[ir.Value]) -> list[ir.Value]:

@@ -10,6 +10,8 @@ becomes
 A lookup in the same weight, such as a tied embedding, then reads the panels too.
 """
 
+from collections.abc import Sequence
+
 from tilewright.analysis.layers import describe_layer, record_layers
 from tilewright.analysis.relayout import source_of
 from tilewright.core.constants import Constants
@@ -67,12 +69,21 @@ def pack_weights(unit: Unit, _options: Options) -> None:
             with ops.before(uses.value.owner.operation):
                 made = QuantizedPanels.make(constants, uses.value, groups, PANEL, chosen.int_format)
             packed_as[name] = made, groups
-        for lookup in uses.lookups if name in packed_as else []:
-            _read_from(lookup, *packed_as[name])
+        if name in packed_as:
+            _read_from(uses.lookups, *packed_as[name])
     record_layers(unit.op, described)
     constants.drop_unused()
 
 
-def _read_from(lookup: ir.Operation, panels: Panels | QuantizedPanels, groups: Groups) -> None:
-    near, shape = panels.near(lookup), lookup.operands[0].type.shape
-    redirect(lookup, lambda indices: near.element(*matrix_place(indices, shape, groups)))
+def _read_from(
+    lookups: Sequence[ir.Operation], panels: Panels | QuantizedPanels, groups: Groups
+) -> None:
+    """The lookups of one statement share a load, so that its kernel gets the weight once."""
+    loaded = {each: panels.near(each) for each in dict.fromkeys(map(ops.statement_of, lookups))}
+
+    def read_from_panels(lookup: ir.Operation) -> None:
+        near, shape = loaded[ops.statement_of(lookup)], lookup.operands[0].type.shape
+        redirect(lookup, lambda indices: near.element(*matrix_place(indices, shape, groups)))
+
+    for lookup in lookups:
+        read_from_panels(lookup)

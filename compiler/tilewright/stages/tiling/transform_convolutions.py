@@ -6,9 +6,12 @@ becomes
 
     %v = linalg.generic {tilewright.winograd} ins(%b, %b, %tiles : tensor<6x6x1x7x7x128xf32>)
     %m = linalg.generic ins(%v, %w.winograd : tensor<6x6x128x128xf32>)    // 36 contractions
-    %y = linalg.generic {tilewright.winograd} ins(%a, %a, %m)
+    %t = linalg.generic {tilewright.winograd} ins(%a, %a, %m)
+    %y = linalg.generic {tilewright.recomputes} ins(%t) { t if finite, else from %tiles directly }
 
-A tile of 4x4 outputs then takes 36 multiplications for each pair of channels, and not 144.
+A tile of 4x4 outputs then takes 36 multiplications for each pair of channels, and not 144. The
+transforms mix a tile's elements, so they spread a NaN or an infinity, and can overflow where the
+convolution does not. The last operation undoes both.
 """
 
 import math
@@ -18,14 +21,17 @@ import numpy as np
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.cook_toom import TAPS, TILES, transforms
-from tilewright.analysis.winograd import WINOGRAD
+from tilewright.analysis.winograd import RECOMPUTES, WINOGRAD
+from tilewright.codegen.common.winograd_filters import is_recoverable, recover_taps, separate_taps
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.tuning_choices import CONVOLUTION, Choices
 from tilewright.core.unit import Unit
-from tilewright.mlir import arith, attributes, extents, ir, ops, tensor, tensors
+from tilewright.mlir import arith, attributes, emit, extents, ir, ops, tensor, tensors
 from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.emit import Index
+from tilewright.mlir.primitive import loop_index
+from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Operand, as_copy, generic, splat_of
 from tilewright.mlir.views import as_pad, build_window, is_window, view_of
 from tilewright.schedule.schedules import PANEL
@@ -112,7 +118,7 @@ def _is_eligible(op: Contraction, constants: Constants) -> bool:
     ):
         return False
     is_f32 = isinstance(tensors.element_type(op.lhs.value), ir.F32Type)
-    return is_f32 and bool(np.isfinite(constants.values(op.rhs.value)).all())
+    return is_f32 and is_recoverable(constants.values(op.rhs.value))
 
 
 def _best_tile(op: Contraction, cpu: Cpu) -> int | None:
@@ -149,10 +155,8 @@ def _transformed(op: Contraction, tile: int, constants: Constants) -> ir.Value:
 
     row, column, *_, channel = op.lhs.axes
     filters = constants.arranged(op.rhs, (row, column, op.init.axes[-1], channel))
-    filters = filters.astype(np.float32, copy=False)
-    filters = np.tensordot(
-        np.kron(matrices.filters, matrices.filters), filters.reshape(TAPS**2, -1), 1
-    )
+    filters = separate_taps(filters.astype(np.float32, copy=False).reshape(TAPS**2, -1), tile)
+    filters = np.kron(matrices.filters, matrices.filters) @ filters
     shape = [each.static or 0 for each in (span, span, features, channels)]
     weights = constants.load(
         f"{constants.name(op.rhs.value)}.winograd", filters.reshape(shape), f32
@@ -164,11 +168,43 @@ def _transformed(op: Contraction, tile: int, constants: Constants) -> ir.Value:
 
     sizes = [batch, down, Index(tile), across, Index(tile), features]
     tiles = _transform(tile, matrices.outputs, Operand(sums, axes), "byixjf", sizes)
+    tiles = _recomputed(tile, tiles, windows, weights)
     sizes = [batch, height, width, features]
     window = tensors.window([0] * 4, sizes, [1] * 4)
     return tensor.ExtractSliceOp(
         op.init.value.type, tensors.merge_axes(tiles, [1, 2, 2, 1]), *window
     ).result
+
+
+def _recomputed(tile: int, tiles: ir.Value, windows: ir.Value, weights: ir.Value) -> ir.Value:
+    """Replaces each element of the tiles that is not finite by the direct convolution's."""
+    f32, axes = ir.F32Type.get(), tuple(range(tiles.type.rank))
+
+    def choose(value: ir.Value, _old: ir.Value) -> ir.Value:
+        batch, y, i, x, j, feature = map(loop_index, axes)
+
+        def add_channel(channel: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            def stored(p: int, q: int) -> ir.Value:
+                points = Index(p).value, Index(q).value
+                return tensor.extract(weights, [*points, feature, channel.value])
+
+            (total,) = totals
+            for at, tap in enumerate(recover_taps(tile, stored)):
+                row, column = Index(i, at // TAPS).value, Index(j, at % TAPS).value
+                pixel = tensor.extract(windows, [row, column, batch, y, x, channel.value])
+                total = arith.addf(total, arith.mulf(tap, pixel))
+            return [total]
+
+        def direct() -> ir.Value:
+            channels = weights.type.shape[-1]
+            return emit.accumulate(0, channels, 1, [tensors.zero(f32)], add_channel)[0]
+
+        return emit.choose((abs(Scalar(value)) < math.inf).value, lambda: value, direct, f32)
+
+    blank = Operand(tensors.empty(tensors.shape(tiles), f32), axes)
+    result = generic([Operand(tiles, axes)], blank, choose)
+    attributes.put(result.owner, RECOMPUTES, True)
+    return result
 
 
 def _padded(image: ir.Value, sides: list[Index]) -> ir.Value:

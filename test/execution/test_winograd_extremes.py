@@ -1,0 +1,54 @@
+"""Winograd's form gives the direct convolution's answer for inputs that its transforms spoil."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+from support import DYNAMIC, dispatches, fenced, kinds, reference_bodies, stored_weights
+
+
+def convolution(channels, features):
+    """A third of the taps are zero or nearly so, and an infinite input tells those apart."""
+    torch.manual_seed(0)
+    layer = nn.Conv2d(channels, features, 3, padding=1).requires_grad_(False)
+    factors = torch.tensor([0, 1e-9, 1, 1, 1, 1])
+    layer.weight *= factors[torch.randint(len(factors), layer.weight.shape)]
+    return layer
+
+
+def assert_like_direct(program, layer, shape):
+    for extreme in (math.nan, math.inf, -math.inf, 3e38):
+        x = torch.randn(shape)
+        x[0, 3, 0, 0] = x[-1, 5, 4, 3] = x[-1, -1, -1, -1] = extreme
+        x[0, 7, 1, 1] = -extreme
+        expected = layer(x)
+        assert expected.isfinite().any()
+        assert bool(expected.isfinite().all()) == math.isfinite(extreme)
+        scale = expected.nan_to_num(0, 0, 0).abs().max().item()
+        result = program(fenced(x))
+        torch.testing.assert_close(result, expected, rtol=0, atol=2e-5 * scale, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("tile", "shape", "dynamic"), [(4, (2, 32, 13, 10), (0, 2, 3)), (2, (1, 256, 7, 6), ())]
+)
+def test_a_tile_that_is_not_finite_is_convolved_directly(tile, shape, dynamic):
+    layer, shapes = convolution(shape[1], 48), (dict.fromkeys(dynamic, DYNAMIC),)
+    program = tw.compile(layer, (torch.randn(shape),), dynamic_shapes=shapes)
+    transform = dispatches(program)[kinds(program).index("winograd_output")]
+    assert f"F({tile}x{tile}, 3x3)" in transform.schedule[0]
+    assert_like_direct(program, layer, shape)
+    sizes = sorted(each.bytes // 4 for each in stored_weights(program))
+    assert sizes == [48, (tile + 2) ** 2 * 48 * shape[1]]
+
+
+@pytest.mark.slow
+def test_the_reference_body_convolves_directly_too():
+    layer, shape = convolution(32, 32), (1, 32, 16, 16)
+    assert "winograd_output" in kinds(tw.compile(layer, (torch.randn(shape),)))
+    with reference_bodies():
+        program = tw.compile(layer, (torch.randn(shape),))
+    assert_like_direct(program, layer, shape)
