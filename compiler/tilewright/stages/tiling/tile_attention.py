@@ -9,14 +9,19 @@ becomes
     %scores = linalg.generic {tilewright.attention} ins(%q, %k)
     %weights = softmax(mask(%scores))
     %y = linalg.generic {tilewright.attention, tilewright.schedule = [...]} ins(%weights, %v)
+
+The attention kernel reads a constant in its plain layout. If another contraction will pack the same
+constant, the attention stays two contractions, so that the constant is stored once.
 """
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import ATTENTION, IN_PAIRS
+from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, tensors
+from tilewright.mlir import attributes, ir, tensors
 from tilewright.mlir.attention import Attention, Labels, attentions
+from tilewright.mlir.contraction import contractions
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
@@ -32,30 +37,56 @@ _MAX_FEATURES = 1024
 
 def tile_attention(unit: Unit, options: Options) -> None:
     affinities = Affinities(unit.op)
-    for op in attentions(unit.op):
-        if ATTENTION in op.scores.op.attributes:
-            continue
+    for op in _fusable(unit):
         contraction = op.weighing
-        queries, keys, depth, width = (
-            op.extent(each).static for each in (op.queries, op.keys, op.depth, op.features)
-        )
-        if depth and width and max(depth, width) <= _MAX_FEATURES:
-            if cpus := affinities.cpus(contraction.op):
-                in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
-                heads = op.sharing if in_rows else None
-                in_pairs = queries != 1 and _takes_pairs(op, options, cpus[0])
-                if in_pairs:
-                    attributes.put(contraction.op, IN_PAIRS, True)
-                sizes = queries, keys, depth, width, heads, in_pairs
-                record_schedules(contraction.op, [attention_schedule(*sizes, cpu) for cpu in cpus])
-            else:
-                gpu, operands = affinities.targets.gpu, (op.query, op.key, op.value)
-                assert gpu is not None
-                units = units_for(gpu, *(each.value for each in operands))
-                schedule = gpu_heuristics.attention_schedule(queries, depth, width, gpu, units)
-                record_schedules(contraction.op, [schedule])
-            for each in (op.scores, contraction):
-                attributes.put(each.op, ATTENTION, True)
+        queries, keys = op.extent(op.queries).static, op.extent(op.keys).static
+        depth, width = op.extent(op.depth).factor, op.extent(op.features).factor
+        if cpus := affinities.cpus(contraction.op):
+            in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
+            heads = op.sharing if in_rows else None
+            in_pairs = queries != 1 and _takes_pairs(op, options, cpus[0])
+            if in_pairs:
+                attributes.put(contraction.op, IN_PAIRS, True)
+            sizes = queries, keys, depth, width, heads, in_pairs
+            record_schedules(contraction.op, [attention_schedule(*sizes, cpu) for cpu in cpus])
+        else:
+            gpu, operands = affinities.targets.gpu, (op.query, op.key, op.value)
+            assert gpu is not None
+            units = units_for(gpu, *(each.value for each in operands))
+            schedule = gpu_heuristics.attention_schedule(queries, depth, width, gpu, units)
+            record_schedules(contraction.op, [schedule])
+        for each in (op.scores, contraction):
+            attributes.put(each.op, ATTENTION, True)
+
+
+def _fusable(unit: Unit) -> list[Attention]:
+    """Finds the attentions that become kernels. No contraction belongs to two of them."""
+    chosen, fused = list[Attention](), set[ir.Operation]()
+    for op in attentions(unit.op):
+        sizes = [op.extent(each).static for each in (op.depth, op.features)]
+        is_free = op.scores.op not in fused and ATTENTION not in op.scores.op.attributes
+        if is_free and all(size and size <= _MAX_FEATURES for size in sizes):
+            chosen.append(op)
+            fused |= {op.scores.op, op.weighing.op}
+    return _without_packed_weights(chosen, unit) if chosen else []
+
+
+def _without_packed_weights(chosen: list[Attention], unit: Unit) -> list[Attention]:
+    """Drops those that share a weight with a contraction outside any attention kernel."""
+    constants = Constants(unit)
+    weights = {
+        op.op: {constants.name(x.value) for x in (op.lhs, op.rhs) if x.value in constants}
+        for op in contractions(unit.op)
+        if ATTENTION not in op.op.attributes
+    }
+    # The other weights of a dropped attention get packed too, which can rule out more.
+    while True:
+        fused = {each.op for op in chosen for each in (op.scores, op.weighing)}
+        packed = {name for op, names in weights.items() if op not in fused for name in names}
+        kept = [x for x in chosen if not packed & (weights[x.scores.op] | weights[x.weighing.op])]
+        if len(kept) == len(chosen):
+            return kept
+        chosen = kept
 
 
 def _takes_pairs(op: Attention, options: Options, cpu: Cpu) -> bool:
