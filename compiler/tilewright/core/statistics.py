@@ -10,6 +10,8 @@ from tilewright.mlir import ir
 _MAX_BLOCK = 2048
 # Enough rows to estimate an error within a few percent, at 2 MB for a tensor.
 _SAMPLE_ELEMENTS, _LEAST_SAMPLES, _MOST_SAMPLES = 1 << 19, 64, 8192
+# Below this, products of f32 have lost digits to underflow, and their matrix may be indefinite.
+_LEAST_PRODUCT = 1e-30
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,6 @@ class Moments:
 
         return (power(rounded - exact) / (power(exact) or np.inf)) ** 0.5
 
-    def of_scaled(self, mean: np.ndarray, unit: np.ndarray) -> "Moments":
-        """Those of `(inputs - mean) / unit`."""
-        cuts = np.cumsum([len(each) for each in self.blocks])[:-1]
-        parts = zip(self.blocks, np.split(mean, cuts), np.split(unit, cuts), strict=True)
-        return Moments([(x - np.outer(m, m)) / np.outer(u, u) for x, m, u in parts], self.rows)
-
 
 class Statistics:
     """Of each channel, over all the rows so far. Its size does not depend on their number."""
@@ -73,21 +69,56 @@ class Statistics:
         self._random = np.random.default_rng(0)
         parts = np.array_split(range(channels), -(-channels // _MAX_BLOCK)) if with_moments else []
         self._products = [np.zeros((len(each), len(each)), np.float32) for each in parts]
+        """Sums over the deviations from the mean. Raw products would round a small spread away."""
 
     @property
     def mean(self) -> np.ndarray:
         return (self._total / self.rows).astype(np.float32)
 
     @property
+    def is_idle(self) -> np.ndarray:
+        """Whether each channel had one value in all the rows, which says nothing of its range."""
+        return self.lows.min(0) == self.highs.max(0)
+
+    @property
     def moments(self) -> Moments | None:
-        blocks = [each / self.rows for each in self._products]
-        is_usable = blocks and all(np.isfinite(each).all() for each in blocks)
+        parts = zip(self._products, self._by_block(self.mean), strict=True)
+        return self._if_usable([x / self.rows + np.outer(mean, mean) for x, mean in parts])
+
+    def covariances(self, unit: np.ndarray) -> Moments | None:
+        """The moments of `(inputs - mean) / unit`."""
+        if not self._if_usable(self._products):
+            return None
+        parts = zip(self._products, self._by_block(unit), strict=True)
+        return self._if_usable([x / self.rows / step / step[:, None] for x, step in parts])
+
+    def _if_usable(self, blocks: list[np.ndarray]) -> Moments | None:
+        sizes = [np.abs(each).max() for each in blocks]
+        is_usable = sizes and all(x == 0 or _LEAST_PRODUCT < x < np.inf for x in sizes)
         return Moments(blocks, self.rows) if is_usable else None
+
+    def _by_block(self, values: np.ndarray) -> list[np.ndarray]:
+        """Cuts the last axis, which has the channels, as the blocks of the moments do."""
+        ends = np.cumsum([len(each) for each in self._products], dtype=int)
+        return np.split(values, ends, -1)[:-1]
+
+    def _add_sums(self, rows: np.ndarray) -> None:
+        """Merges the products about the new rows' own mean with the earlier ones, as Chan does."""
+        total, count = rows.sum(0, np.float64), self.rows + len(rows)
+        mean = total / len(rows)
+        drift = (mean - self._total / max(self.rows, 1)) * (self.rows * len(rows) / count) ** 0.5
+        parts = map(self._by_block, (rows, mean.astype(np.float32), drift.astype(np.float32)))
+        for products, part, center, moved in zip(self._products, *parts, strict=True):
+            deviations = np.vstack([part, moved])
+            deviations[:-1] -= center
+            products += deviations.T @ deviations
+        self._total, self.rows = self._total + total, count
 
     def add(self, rows: np.ndarray) -> None:
         if not len(rows):
             return
-        self.rows, self.most_rows = self.rows + len(rows), max(self.most_rows, len(rows))
+        self._add_sums(rows)
+        self.most_rows = max(self.most_rows, len(rows))
         # The rows of one call resemble each other, so they stay together. Only the first call's are
         # divided, since it may be the only one.
         halves = np.full(len(rows), self._calls % 2)
@@ -96,11 +127,6 @@ class Statistics:
         for half, part in enumerate(np.split(rows, [np.count_nonzero(halves == 0)])):
             self.lows[half] = np.minimum(self.lows[half], part.min(0, initial=np.inf))
             self.highs[half] = np.maximum(self.highs[half], part.max(0, initial=-np.inf))
-        self._total += rows.sum(0, np.float64)
-        start = 0
-        for products in self._products:
-            part = rows[:, start : (start := start + len(products))]
-            products += part.T @ part
         lots = np.concatenate([self._lots, self._random.random(len(rows))])
         kept, old = np.sort(np.argsort(lots)[: self._capacity]), len(self._lots)
         parts = self.samples[kept[kept < old]], rows[kept[kept >= old] - old]

@@ -164,4 +164,6 @@ def layers(module: ir.Operation, constants: Constants) -> Iterator[Layer]:
 
 
 def statistics_of(op: ir.Operation, unit: Unit) -> Statistics | None:
-    return unit.observation(attributes.get(op, OBSERVED))
+    """None also if the layer's input never varied, since no range can be fixed from that."""
+    seen = unit.observation(attributes.get(op, OBSERVED))
+    return seen if seen and not seen.is_idle.all() else None

@@ -26,7 +26,7 @@ _BALANCES = (0.0, 0.3, 0.6)
 # extremes, and a clipped value costs far more than a coarser step.
 _MARGINS = (1.0, 1.3, 1.7)
 _LEAST_SPAN = 1e-30
-# No step is smaller than this share of the largest: the examples may have left a channel idle.
+# No step is smaller than this share of the largest: a channel may have been nearly idle.
 _LEAST_STEP = 1 / 16
 # Errors are estimated from this many of a layer's features, or fewer if they have more taps in all.
 _SAMPLED_FEATURES, _SAMPLED_TAPS = 128, 1152
@@ -122,6 +122,8 @@ class _Recipe:
         zero = int(np.clip(round(TOP * below.max() / span), below.any(), TOP - int(above.any())))
         needed = np.maximum(above / max(TOP - zero, 1), below / max(zero, 1))
         shares = np.maximum((needed / needed.max()) ** self.balance, _LEAST_STEP)
+        # A channel that never varied may later take any value that the others did.
+        shares[seen.is_idle] = 1
         step = shares * needed.max() * (self.margin or 1)
         return Grid(step, np.rint(shift / step) * step, None if self.margin is None else zero)
 

@@ -33,11 +33,8 @@ class IntegerWeights:
     ) -> "IntegerWeights":
         groups, features, *_ = exact.shape
         scaled = _along_runs(layer, exact * _by_group(grid.step, exact))
-        moments = seen.moments if seen and layer.run in layer.depth else None
-        if seen and moments and scaled.shape[-1] == exact.shape[-1]:
-            moments = moments.of_scaled(seen.mean, grid.step)
-        else:
-            moments = None
+        runs_are_channels = layer.run in layer.depth and scaled.shape[-1] == exact.shape[-1]
+        moments = seen.covariances(grid.step) if seen and runs_are_channels else None
         runs, scales = quantize_features(
             scaled.reshape(groups * features, *scaled.shape[2:]), moments
         )
