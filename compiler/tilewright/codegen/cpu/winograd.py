@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -140,8 +139,7 @@ class OutputTransform(_Transform):
         """Transforms all the channels, and returns whether a result may be a NaN or infinite."""
 
         def transform(channel: Index, totals: list[ir.Value]) -> list[ir.Value]:
-            edges = self._transform(source, Run(channel, self.lanes), pixels)
-            return [arith.addf(totals[0], reduce(arith.addf, edges))]
+            return [self._transform(source, Run(channel, self.lanes), pixels, totals[0])]
 
         zeros = vectors.zeros(self.lanes, ir.F32Type.get())
         (total,) = emit.accumulate(0, self.channels.factor, self.lanes, [zeros], transform)
@@ -149,19 +147,18 @@ class OutputTransform(_Transform):
             arith.cmpf(arith.CmpFPredicate.UNO, arith.subf(total, total), zeros)
         )
 
-    def _transform(self, source: Matrix, run: Run, pixels: Matrix) -> list[ir.Value]:
-        """Returns the tile's first and last row, which depend on every partial sum of the rest."""
+    def _transform(self, source: Matrix, run: Run, pixels: Matrix, total: ir.Value) -> ir.Value:
+        """Adds the tile's first and last row to `total`. Any overflow in the tile reaches those."""
         matrix, span = transforms(self.tile).outputs, self.span
         rows = [
             _apply(matrix, [source.row(p * span + q).load(run) for q in range(span)])
             for p in range(span)
         ]
-        edges = []
         for j, column in enumerate(zip(*rows, strict=True)):
             for i, value in enumerate(results := _apply(matrix, column)):
                 pixels.row(i * self.tile + j).store(run, value)
-            edges += [results[0], results[-1]]
-        return edges
+            total = arith.addf(total, arith.addf(results[0], results[-1]))
+        return total
 
 
 def _apply(matrix: np.ndarray, values: Sequence[ir.Value]) -> list[ir.Value]:
