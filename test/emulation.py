@@ -128,7 +128,13 @@ def _to_i32(x, *_masking):
 
 
 def _two_to_bf16(high, low):
-    return vectors.round_to_bf16(vector.shuffle(low, high, range(2 * low.type.shape[0])))
+    """The instruction takes a subnormal number for zero."""
+    both = vector.shuffle(low, high, range(2 * low.type.shape[0]))
+    is_tiny = arith.cmpf(
+        arith.CmpFPredicate.OLT, math.absf(both), vectors.constant(2.0**-126, both)
+    )
+    zeros = arith.mulf(both, vectors.constant(0, both))
+    return vectors.round_to_bf16(arith.select(is_tiny, zeros, both))
 
 
 def _two_by_two(dot, acc, a, b):

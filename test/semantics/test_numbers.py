@@ -26,6 +26,8 @@ EDGES = [
     709.5,
     1000.0,
     1e-20,
+    1e-40,
+    1e-310,
     1e10,
     1e22,
     INF,
@@ -77,8 +79,9 @@ def edges(dtype):
 )
 def test_functions_of_floats(dtype, rtol):
     spread = (torch.randn(300, dtype=torch.float64) * torch.logspace(-3, 2, 300)).to(dtype)
-    # Kernels flush subnormal numbers, and eager PyTorch's erf of a tiny bf16 is zero.
-    tiny = 1e-19 if dtype == torch.bfloat16 else torch.finfo(dtype).tiny
+    # Eager PyTorch's erf of a tiny bf16 is zero.
+    info = torch.finfo(dtype)
+    tiny = 1e-19 if dtype == torch.bfloat16 else info.tiny * info.eps
     compare(UNARY, torch.cat([edges(dtype), spread]), rtol=rtol, atol=tiny)
     pairs = torch.cartesian_prod(edges(dtype), edges(dtype)).T.contiguous()
     compare(BINARY, *pairs, rtol=rtol, atol=tiny)

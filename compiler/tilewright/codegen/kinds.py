@@ -16,6 +16,7 @@ from tilewright.codegen.common.executable import (
 )
 from tilewright.codegen.cpu.attention import AttentionKernel
 from tilewright.codegen.cpu.contraction import ContractionKernel
+from tilewright.codegen.cpu.exponential import expand_exponentials
 from tilewright.codegen.cpu.fusion import FusionKernel
 from tilewright.codegen.cpu.scan import ScanKernel
 from tilewright.codegen.cpu.top_k import TopKKernel
@@ -75,7 +76,7 @@ def define_kernel(function: ir.Operation, device: str, targets: Targets) -> Exec
     launchers: list[Launcher]
     if device == CPU:
         launchers = [
-            CpuLauncher(kind_of(function).on_cpu(function, each.cpu, at), each.cpu.vectors)
+            CpuLauncher(kind_of(function).on_cpu(function, each.cpu, at), each.cpu)
             for at, each in enumerate(targets.cpus)
         ]
     elif targets.gpu and (read := kind_of(function).on_gpu):
@@ -85,6 +86,8 @@ def define_kernel(function: ir.Operation, device: str, targets: Targets) -> Exec
     with ops.before(function):
         executable = define_executable(function, launchers)
     for source, launcher in zip(executable.sources, launchers, strict=True):
+        if device == CPU and ops.walk(function, "math.exp"):
+            expand_exponentials(source.operation)
         scratch = [op.result.type for op in ops.walk(source, "memref.alloc") if device == CPU]
         size = sum(math.prod(x.shape) * tensors.byte_width(x.element_type) for x in scratch)
         added = {"schedule": launcher.kernel.describe(), "device": device, "scratch_bytes": size}

@@ -24,6 +24,9 @@ _CASTS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uit
 ROUNDS = "tilewright.rounds"
 """On an operation that restates what a kernel does to a contraction's operand as it reads it."""
 
+APPROXIMATES = "tilewright.approximates"
+"""On an operation that rounds an operand because `precision` allows it. It may flush subnormals."""
+
 
 @dataclass(frozen=True)
 class Contraction:

@@ -83,6 +83,8 @@ class Cpu:
     """Whether converting f16 to f32 occupies a pipe that the multiply-adds need."""
     prefetch_fills_l1: bool = False
     """Whether a prefetch that aims at L2 takes room in L1 as well."""
+    subnormals_stall_fma: bool = False
+    """Whether a multiply-add with a subnormal operand or result needs a microcode assist."""
 
     def __post_init__(self) -> None:
         if self.l2_bytes < 32 * KIB:
@@ -90,7 +92,7 @@ class Cpu:
 
 
 def _intel(vectors: VectorUnit, l2_kib: int) -> Cpu:
-    return Cpu("x86_64", vectors, l2_kib * KIB)
+    return Cpu("x86_64", vectors, l2_kib * KIB, subnormals_stall_fma=True)
 
 
 def _amd(vectors: VectorUnit, l2_kib: int) -> Cpu:

@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilewright.codegen.common import narrowing
-from tilewright.mlir import arith, hal, ir, memref, ops, tensors
+from tilewright.codegen.common.float_mode import FloatMode
+from tilewright.mlir import arith, hal, ir, llvm, memref, ops, tensors
 from tilewright.mlir.attributes import index_attribute
+from tilewright.mlir.contraction import APPROXIMATES
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Symbol
+from tilewright.mlir.procedures import pointer_type
+from tilewright.mlir.records import Cell
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.scatters import as_scatter
-from tilewright.targets.table import CACHE_LINE, VectorUnit
+from tilewright.targets.table import CACHE_LINE, Cpu
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,9 @@ class Bindings:
     ANY_LENGTH = 1 << 48
     """No size is needed to index a buffer of rank 1, but the type has to have one."""
 
-    def __init__(
-        self, function: ir.Operation, words: list[Word], unit: VectorUnit | None = None
-    ) -> None:
-        """The unit is that of a CPU."""
-        body, self.unit = ops.body(function), unit
+    def __init__(self, function: ir.Operation, words: list[Word], cpu: Cpu | None = None) -> None:
+        body, self._cpu, self.unit = ops.body(function), cpu, cpu.vectors if cpu else None
+        self._is_approximate = any(APPROXIMATES in x.attributes for x in ops.operations(body))
         self._inputs = [each for each in body.arguments if isinstance(each.type, ir.ShapedType)]
         results = ops.terminator(body).operands
         self._written = [each for each in map(written_argument, results) if each]
@@ -63,7 +66,15 @@ class Bindings:
 
     def to_bf16(self, value: ir.Value) -> ir.Value:
         """Rounds f32, by the best means that the kernel's processor has."""
-        return narrowing.to_bf16(value, self.unit)
+        return narrowing.to_bf16(value, self.unit, may_flush=self._is_approximate)
+
+    @cached_property
+    def float_mode(self) -> FloatMode:
+        assert self._cpu is not None
+        with self.top:
+            one = arith.constant(integer(64), 1)
+            slot = llvm.ptrtoint(one.type, llvm.alloca(pointer_type(), one, one.type))
+        return FloatMode(self._cpu.architecture, Cell(Scalar(slot)))
 
     def count_words(self, of: ir.Type) -> int:
         return 2 if isinstance(of, ir.IndexType) or of.width == 64 else 1

@@ -10,7 +10,7 @@ from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, shape_of
 from tilewright.mlir.scalars import integer
-from tilewright.targets import VectorUnit
+from tilewright.targets import Cpu
 
 NO_PIPELINE = "pipeline = #iree_codegen.no_pipeline"
 """IREE's code generation passes leave a function with this setting as it is."""
@@ -138,11 +138,13 @@ class CpuKernel(Kernel, Protocol):
 @dataclass(frozen=True)
 class CpuLauncher:
     kernel: CpuKernel
-    unit: VectorUnit
+    cpu: Cpu
     translation: str = f"#iree_codegen.translation_info<{NO_PIPELINE}>"
 
     def emit(self, function: ir.Operation, code: ir.Operation, words: list[Word]) -> Bindings:
-        self.kernel.emit(bindings := Bindings(function, words, self.unit))
+        bindings = Bindings(function, words, self.cpu)
+        with bindings.float_mode.keeping_subnormals():
+            self.kernel.emit(bindings)
         return bindings
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]:

@@ -2,7 +2,7 @@
 
 from tilewright.codegen.common import vectors
 from tilewright.core.storage.integer_formats import ROUNDER
-from tilewright.mlir import arith, attributes, ir, ops, vector
+from tilewright.mlir import arith, attributes, emit, ir, ops, vector
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import number_of
 from tilewright.targets import VectorUnit
@@ -15,7 +15,8 @@ CVTPS2DQ = {256: "llvm.x86.avx.cvt.ps2dq.256", 512: "llvm.x86.avx512.mask.cvtps2
 CVTNE2PS2BF16 = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
 
 _TOP, _CURRENT_ROUNDING = 255, 4
-_ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "vector.fma", "math.fma")
+# Of either sign, as `llvm.is.fpclass` numbers them.
+_SUBNORMAL_CLASSES = 1 << 4 | 1 << 7
 
 
 def to_bytes(unrounded: ir.Value, is_unsigned: bool, unit: VectorUnit) -> ir.Value:
@@ -28,12 +29,22 @@ def to_bytes(unrounded: ir.Value, is_unsigned: bool, unit: VectorUnit) -> ir.Val
     return _joined([_packed(whole[at : at + 4], bits) for at in range(0, len(whole), 4)])
 
 
-def to_bf16(value: ir.Value, unit: VectorUnit | None) -> ir.Value:
-    """The instruction flushes subnormals, so it takes only what arithmetic has flushed already."""
+def to_bf16(value: ir.Value, unit: VectorUnit | None, may_flush: bool) -> ir.Value:
+    """The instruction flushes subnormal numbers, so unless it may, integers round those."""
     count = value.type.shape[0] if isinstance(value.type, ir.VectorType) else 1
     if not unit or VDPBF16PS not in unit.instructions or count % unit.lanes:
         return vectors.round_to_bf16(value)
-    return _flushed_to_bf16(value, unit) if _is_computed(value) else vectors.round_to_bf16(value)
+    if may_flush:
+        return _flushed_to_bf16(value, unit)
+    # As integers, so that IREE need not carry bf16 through a branch.
+    of = vectors.like(value, integer(16))
+    halves = emit.choose(
+        vectors.rarely(vectors.any_lane(_is_subnormal(value))),
+        lambda: arith.bitcast(of, vectors.round_to_bf16(value)),
+        lambda: arith.bitcast(of, _flushed_to_bf16(value, unit)),
+        of,
+    )
+    return arith.bitcast(vectors.like(value, ir.BF16Type.get()), halves)
 
 
 def to_pairs(values: ir.Value, unit: VectorUnit) -> ir.Value:
@@ -56,10 +67,10 @@ def _flushed_to_bf16(value: ir.Value, unit: VectorUnit) -> ir.Value:
     return arith.bitcast(vectors.like(value, ir.BF16Type.get()), halves)
 
 
-def _is_computed(value: ir.Value) -> bool:
-    if select := ops.producer(value, "arith.select"):
-        return all(_number(x) == 0 or _is_computed(x) for x in select.operands[1:])
-    return ops.producer(value, *_ARITHMETIC) is not None
+def _is_subnormal(values: ir.Value) -> ir.Value:
+    classes = {"bit": ir.IntegerAttr.get(integer(32), _SUBNORMAL_CLASSES)}
+    mask = vectors.like(values, integer(1))
+    return ir.Operation.create("llvm.intr.is.fpclass", [mask], [values], classes).result
 
 
 def _without_floor(value: ir.Value) -> ir.Value:

@@ -20,6 +20,7 @@ from tilewright.codegen.common import narrowing, partition, vectors
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch, argument_of
 from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.epilogue import Epilogue
+from tilewright.codegen.common.float_mode import is_worth_flushing
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix, Run, runs
 from tilewright.codegen.common.pointers import Pointer
@@ -63,13 +64,15 @@ class AttentionKernel:
     """A workgroup has `mc` queries, and takes `nc` keys at a time."""
     epilogue: Epilogue
     unit: VectorUnit
+    subnormals_stall: bool
+    """Whether a subnormal number would slow the CPU's multiply-adds."""
 
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu, position: int) -> AttentionKernel:
         (op,) = scheduled_attention(function)
         schedule = cpu_schedules(op.weighing.op)[position]
         epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
-        return AttentionKernel(op, schedule, epilogue, cpu.vectors)
+        return AttentionKernel(op, schedule, epilogue, cpu.vectors, cpu.subnormals_stall_fma)
 
     @property
     def workload(self) -> list[Extent]:
@@ -207,6 +210,8 @@ class _QueryBlock:
             value = scratch.values.as_pairs(value, variant.nr, unit)
         elif variant.rhs is Access.PACKED_PER_BLOCK:
             key = scratch.keys.as_panels(key, variant.nr)
+            if self.kernel.subnormals_stall:
+                scratch.keys.clear_edge(keys.length, depth.length, variant.nr)
             value = scratch.values.as_panels(value, variant.nr)
         for row, height in emit.blocks(self.queries.length, variant.mr):
             queries = self.queries.part(row, height)
@@ -239,7 +244,19 @@ class _QueryBlock:
                     values = arith.select(run.mask(), values, vectors.constant(0, values))
                 words = narrowing.to_pairs(values, unit) if unit else vectors.to_f32(values)
                 packed.row(row).store(Run(run.start // (step // lanes), lanes), words)
+        if self._stalls and self.point.extent(op.queries).static is None:
+            # A tile may run past the last query, where stale bits could be subnormal numbers.
+            mr, zeros = self.variant.mr, vectors.zeros(lanes, packed.element)
+            for row in emit.loop(self.queries.length, self.queries.length.ceildiv(mr) * mr):
+                for k in emit.loop(0, depth.length, lanes):
+                    packed.row(row).store(Run(k, lanes), zeros)
         return Block(packed, Span(Index(0), self.queries.length), self._in_words(depth))
+
+    @property
+    def _stalls(self) -> bool:
+        """Whether subnormal numbers would slow the tiles. One query waits for memory anyway."""
+        is_f32 = not self.scratch.softmax.pairs_for and not isinstance(self.variant, Dot)
+        return self.kernel.subnormals_stall and is_f32
 
     def _in_words(self, steps: Span) -> Span:
         return Span(Index(0), self._words(steps.length))
@@ -258,13 +275,24 @@ class _QueryBlock:
             self._multiply(query, key, scratch.scores, True, widths)
         for row in emit.loop(0, rows.length):
             self._find_largest(rows.start + row, row, keys)
-        # A second loop, so that the exponentials of one query need not wait for its maximum.
+        # The weights of distant keys fall to the edge of f32's range, and their products below it.
+        most_keys = min(variant.nc, self.point.extent(op.keys).static or variant.nc)
+        steps = variant.mr * most_keys * self.point.extent(op.features).factor // unit.lanes
+        with self.point.bindings.float_mode.switched(
+            True, self._stalls and is_worth_flushing(steps)
+        ):
+            self._add_values(rows, value, keys)
+
+    def _add_values(self, rows: Span, value: Block, keys: Span) -> None:
+        """Turns a tile's logits into weights, and adds the values times those to its results."""
+        op, unit, scratch = self.kernel.op, self.kernel.unit, self.scratch
+        # A loop of its own, so that the exponentials of one query need not wait for its maximum.
         for row in emit.loop(0, rows.length):
             logits, weights = scratch.scores.row(row), scratch.weights.row(row)
             scratch.softmax.weigh(rows.start + row, logits, keys.length, weights)
         weighed = Block(scratch.weights, Span(Index(0), rows.length), self._in_words(keys))
         features = self.point.extent(op.features).factor
-        widths = tile_sizes(math.ceil(features / unit.lanes), vectors_in_tile)
+        widths = tile_sizes(math.ceil(features / unit.lanes), self.variant.nr // unit.lanes)
         self._multiply(weighed, value, scratch.softmax.acc.corner(rows.start, 0), False, widths)
 
     def _multiply(

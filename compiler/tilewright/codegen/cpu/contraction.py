@@ -24,6 +24,7 @@ from tilewright.mlir.views import view_of
 from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, cpu_schedules
 from tilewright.schedule.padded_images import PaddedImage
 from tilewright.targets import Cpu
+from tilewright.targets.microkernels import FMA
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class ContractionKernel:
         rhs = {each.result.value: _factor(each.rhs) for each in contractions}
         epilogue = Epilogue.of(function, acc, rows, columns)
         row = first.word_microkernel(cpu.vectors)
-        problem = Problem(lhs, rhs, windows, prologue, epilogue, cpu.vectors, row, image)
+        stalls = cpu.subnormals_stall_fma and row in (None, FMA)
+        problem = Problem(lhs, rhs, windows, prologue, epilogue, cpu.vectors, row, image, stalls)
         return ContractionKernel(problem, schedule, dict(enumerate(shape)), batch)
 
     @property

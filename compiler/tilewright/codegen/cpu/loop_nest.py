@@ -18,6 +18,7 @@ from itertools import starmap
 from typing import NamedTuple
 
 from tilewright.codegen.common.blocks import Block, Span
+from tilewright.codegen.common.float_mode import is_worth_flushing
 from tilewright.codegen.common.matrix import Matrix
 from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Point
@@ -137,8 +138,14 @@ class LoopNest:
                 self._over_regions([operands], False if left else operands.is_last)
 
     def _over_regions(self, blocks: list[_Operands], finishes: emit.Condition) -> None:
-        problem, variant, epilogue = self.problem, self.variant, self.problem.epilogue
         packed = list(map(self._pack, blocks))
+        with self.point.bindings.float_mode.switched(flushes=True, is_needed=self._flushes):
+            self._multiply(blocks, packed, finishes)
+
+    def _multiply(
+        self, blocks: list[_Operands], packed: list[_Operands], finishes: emit.Condition
+    ) -> None:
+        problem, variant, epilogue = self.problem, self.variant, self.problem.epilogue
         for region in self._regions():
             rows, columns = self.rows.within(region.rows), self.columns.within(region.columns)
             acc = {x: self._accumulators(at, region) for at, x in enumerate(problem.contractions)}
@@ -154,12 +161,21 @@ class LoopNest:
                     )
             for _ in emit.when(finishes):
                 together = epilogue.width(self.point, problem.unit.lanes, variant.nr)
-                if ahead:
-                    epilogue.finish_strips(
-                        self.point, acc, rows, columns, together, ahead, problem.row_at
-                    )
-                else:
-                    epilogue.finish(self.point, acc, rows, columns, together)
+                place = self.point, acc, rows, columns, together
+                with self.point.bindings.float_mode.switched(False, is_needed=self._flushes):
+                    if ahead:
+                        epilogue.finish_strips(*place, ahead, problem.row_at)
+                    else:
+                        epilogue.finish(*place)
+
+    @property
+    def _flushes(self) -> bool:
+        """Whether the tiles treat subnormal numbers as zero. Each region's epilogue keeps them."""
+        problem, variant, depth = self.problem, self.variant, self.problem.depth.static
+        height = variant.mc if isinstance(variant, PackedOnce) else variant.mr
+        rows = min(height, self._row_tiles.all_rows or height)
+        steps = depth and rows * _region_width(variant) * depth // problem.unit.lanes
+        return problem.subnormals_stall and is_worth_flushing(steps)
 
     def _after(self, rows: Span, columns: Span) -> tuple[Index, Index]:
         """The first row and column of the workgroup's next region. The last is its own next."""
@@ -260,6 +276,9 @@ class LoopNest:
                 rhs = area.as_pairs(replace(rhs, depth=steps), variant.nr, problem.unit)
             else:
                 rhs = area.as_panels(rhs, variant.nr)
+            is_dynamic = self.point.extent(problem.epilogue.columns).static is None
+            if problem.subnormals_stall and is_dynamic and not self._flushes:
+                area.clear_edge(rhs.rows.length, rhs.depth.length, variant.nr)
         if not problem.has_remainder(variant):
             return operands._replace(lhs=lhs, rhs=rhs)
         area, position = (

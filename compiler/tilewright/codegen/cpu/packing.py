@@ -108,6 +108,20 @@ class PackingBuffer:
             packed, replace(block, depth=Span(Index(0), block.depth.length.ceildiv(2)))
         )
 
+    def clear_edge(self, rows: Index, depth: Index, width: int) -> None:
+        """Zeros the unwritten vectors of the last panel, for a tile that runs past the last row.
+
+        Their results are dropped, but stale bits may be subnormal numbers, which are slow.
+        """
+        steps, zeros = (
+            self._panels(width).transposed,
+            vectors.zeros(self.lanes, self.matrix.element),
+        )
+        written, end = (rows.ceildiv(each) * each for each in (self.lanes, width))
+        for row in emit.loop(written, end, self.lanes):
+            for k in emit.loop(0, depth):
+                steps.row(k).store(Run(row, self.lanes), zeros)
+
     def as_remainder(self, block: Block, is_needed: emit.Condition) -> Block:
         """Of panels, the steps after the last multiple of this buffer's depth, and then zeros.
 

@@ -57,6 +57,8 @@ class Problem:
     """The microkernel, if a step of K is a word with two bf16 or four bytes."""
     image: PaddedImage | None = None
     """If the rows are its positions. Each of the `windows` is then one of its pixels."""
+    subnormals_stall: bool = False
+    """Whether a subnormal number would slow the multiply-adds of a tile."""
 
     @property
     def depth(self) -> Extent:

@@ -17,6 +17,7 @@ from tilewright.analysis.costs.work import WORK, WorkCounter
 from tilewright.analysis.dispatches import KIND, dispatch_calls
 from tilewright.analysis.module_devices import record_matrix_units
 from tilewright.codegen.common.executable import Executable
+from tilewright.codegen.cpu.exponential import expand_exponentials
 from tilewright.codegen.gpu.long_loops import check_other_loops
 from tilewright.codegen.kinds import define_kernel, kind_of
 from tilewright.core.options import Options
@@ -24,6 +25,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.scatters import SCATTER
 from tilewright.stages.kernels.transients import shared_sizes
+from tilewright_runtime.manifest import CPU
 
 
 def generate_kernels(unit: Unit, _options: Options) -> None:
@@ -31,6 +33,10 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
     for caller in unit.functions() if affinities.targets.gpu else []:
         if KIND not in caller.attributes:
             check_other_loops(caller, affinities)
+    for caller in (each for each in unit.functions() if KIND not in each.attributes):
+        for op in ops.walk(caller, "linalg.generic"):  # the loops that IREE will compile
+            if affinities.device(op) == CPU:
+                expand_exponentials(op)
     record_matrix_units(unit.op)
     counters = {name: WorkCounter(each) for name, each in sizes_by_entry(unit).items()}
     works = [

@@ -21,8 +21,8 @@ from tilewright.analysis.attention import ATTENTION
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import arith, ir, ops, tensors
-from tilewright.mlir.contraction import build_contraction, contractions
+from tilewright.mlir import arith, attributes, ir, ops, tensors
+from tilewright.mlir.contraction import APPROXIMATES, build_contraction, contractions
 from tilewright.mlir.structured import Operand, convert_float, generic, number_of
 from tilewright.mlir.views import view_again, view_of
 from tilewright.stages.tiling.layers import Layer, Windows, layers
@@ -140,6 +140,7 @@ class _Rounding:
                 value.replace_all_uses_with(wide := _converted(narrow, ir.F32Type.get()))
             return self._done.setdefault(wide, narrow)
         rounded = _converted(value, self._element)
+        attributes.put(rounded.owner, APPROXIMATES, True)
         self.twins.append(rounded.owner.operation)
         return rounded
 
