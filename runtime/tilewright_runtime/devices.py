@@ -17,7 +17,7 @@ _WORKER_SCRATCH_BYTES = 2 << 20
 _RESULT_CACHE = "caching:*=256mib;256mib;16"
 
 _flags_lock = threading.RLock()
-tracing_lock = threading.Lock()
+tracing_lock = threading.RLock()
 """Held while a traced device is in use."""
 
 
@@ -95,7 +95,7 @@ def driver_with(name: str, flags: Mapping[str, tuple[object, object]]) -> Any:
 def forget() -> None:
     """Makes the next use create new devices."""
     global _flags_lock, tracing_lock
-    _flags_lock, tracing_lock = threading.RLock(), threading.Lock()
+    _flags_lock, tracing_lock = threading.RLock(), threading.RLock()
     inline_device.cache_clear()
     _threaded_device.cache_clear()
     _traced_device.cache_clear()

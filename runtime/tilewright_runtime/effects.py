@@ -1,7 +1,6 @@
-"""What a call does besides returning results: it updates its arguments and the program's state."""
+"""What a call does besides returning results: it updates its arguments."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright_runtime import tensors
@@ -11,36 +10,42 @@ from tilewright_runtime.signature import Signature
 
 
 class Effects:
-    """A failed call leaves everything whole: it has written nothing, and nothing is taken over."""
+    """Writes the new values of changed arguments back, and returns repeated tensors as such."""
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        self._changed = [at for at in signature.updates if at < len(signature.inputs)]
+        self.changed = [at for at in signature.updates if at < len(signature.inputs)]
+        """The positions of the arguments that a call writes to."""
 
-    def call(
-        self,
-        run: Callable[[Sequence[Any]], list[Any]],
-        arguments: Sequence[Any],
-        lock: threading.Lock,
-    ) -> list[Any]:
-        signature = self._signature
-        if self._changed:
-            signature.check(arguments)
-        for position in self._changed:
+    def check(self, arguments: Sequence[Any]) -> None:
+        """Raises ArgumentError unless the changed arguments can be written."""
+        self._signature.check(arguments)
+        for position in self.changed:
             self._check_writable(arguments, position)
-        with lock:
-            values = run(arguments)
-            results, updates = values[: len(signature.outputs)], values[len(signature.outputs) :]
-            for position, value in zip(self._changed, updates, strict=True):
-                if isinstance(value, DeviceTensor):
-                    arguments[position].view = value.view
-                else:
-                    tensors.overwrite(arguments[position], value)
-        for position, source in signature.repeats:
+
+    def apply(self, arguments: Sequence[Any], results: list[Any]) -> list[Any]:
+        """Takes a call's outputs and new values of arguments, and returns the outputs alone."""
+        if self.changed:
+            count = len(self._signature.outputs)
+            results, updates = results[:count], results[count:]
+            try:
+                self._write(arguments, updates)
+            except BaseException:
+                # Ctrl-C must not leave some arguments new and others old.
+                self._write(arguments, updates)
+                raise
+        for position, source in self._signature.repeats:
             same = [*arguments, *results][source]
             if isinstance(same, DeviceTensor) == isinstance(results[position], DeviceTensor):
                 results[position] = same
         return results
+
+    def _write(self, arguments: Sequence[Any], updates: Sequence[Any]) -> None:
+        for position, value in zip(self.changed, updates, strict=True):
+            if isinstance(value, DeviceTensor):
+                arguments[position].view = value.view
+            else:
+                tensors.overwrite(arguments[position], value)
 
     def _check_writable(self, arguments: Sequence[Any], position: int) -> None:
         target = arguments[position]

@@ -19,6 +19,10 @@ SURELY_FREE_BYTES = 64 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+class CallTooLarge(RunError):
+    """A call was refused for lack of memory before it started."""
+
+
 def check_size(signature: Signature, arguments: Sequence[Any], known: Mapping[str, int]) -> None:
     counts = [math.prod(argument.shape) for argument in arguments]
     results = [
@@ -33,13 +37,13 @@ def check_size(signature: Signature, arguments: Sequence[Any], known: Mapping[st
         )
     copied = [0 if tensors.is_dense(x) else n for x, n in zip(arguments, counts, strict=True)]
     specs = zip([*signature.inputs, *signature.outputs], [*copied, *results], strict=True)
-    admit(sum(count * spec.dtype.numpy.itemsize for spec, count in specs))
+    admit(sum(count * spec.dtype.numpy.itemsize for spec, count in specs), CallTooLarge)
 
 
-def admit(needed: int) -> None:
-    """Raises RunError unless so many bytes are available."""
+def admit(needed: int, error: type[RunError] = RunError) -> None:
+    """Raises the error unless so many bytes are available."""
     if needed > SURELY_FREE_BYTES and needed > (free := available_bytes()):
-        raise RunError(
+        raise error(
             f"the call needs at least {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB "
             "are available; split the call"
         )

@@ -1,15 +1,13 @@
 """A loaded program: the object that users call."""
 
 import os
-import threading
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilewright_runtime import devices, trees
+from tilewright_runtime import gradients, trees
 from tilewright_runtime.artifact import LANGUAGE, Artifact
 from tilewright_runtime.costs import Amounts
 from tilewright_runtime.cpu import check_runs_here
@@ -20,13 +18,11 @@ from tilewright_runtime.gpus.cuda.engine import CudaEngine
 from tilewright_runtime.gpus.engine import GpuEngine
 from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.manifest import Manifest
-from tilewright_runtime.runners import NativeRunner, runner_for
+from tilewright_runtime.runners import NativeRunner
+from tilewright_runtime.running import DirectCall, Running
 from tilewright_runtime.signature import ENTRY, Signature, default_entry, require_entry
-from tilewright_runtime.threads import usable_cpus, usable_threads
 from tilewright_runtime.tracing.log import EventLog
 from tilewright_runtime.tracing.recording import RECORDER
-
-_running: "weakref.WeakSet[_Running]" = weakref.WeakSet()
 
 
 def load(
@@ -53,23 +49,6 @@ def load(
     return program
 
 
-def check_threads(threads: int | None) -> None:
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise UsageError(f"threads must be a positive integer or None, got {threads!r}")
-
-
-class _Running:
-    """What the entry points of one program share."""
-
-    def __init__(self, artifact: Artifact, threads: int | None) -> None:
-        check_threads(threads)
-        self.artifact, self.threads, self.lock = artifact, threads, threading.Lock()
-        self.changes = 0
-        self.manifests = artifact.manifest.by_entry()
-        self.runner = runner_for(artifact, _usable(threads))
-        _running.add(self)
-
-
 class Program:
     """A compiled function: torch tensors in, torch tensors out; numpy in, numpy out.
 
@@ -79,9 +58,9 @@ class Program:
     __iter__ = None
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
-        self._enter(_Running(artifact, threads), None)
+        self._enter(Running(artifact, threads), None)
 
-    def _enter(self, running: _Running, entry: str | None) -> None:
+    def _enter(self, running: Running, entry: str | None) -> None:
         """Without a name, the program is its only entry point, or else `main` if there is one."""
         self._running, self._runner, self._chosen = running, running.runner, entry
         self.entries: tuple[str, ...] = tuple(running.manifests)
@@ -98,8 +77,11 @@ class Program:
         self._has_effects = bool(self.signature.updates or self.signature.repeats)
         self._has_one_result = self.signature.result == trees.TENSOR
         self._effects = Effects(self.signature)
-        self._direct: Callable[[tuple[Any, ...]], list[Any] | None] | None = None
-        """The native call, where nothing needs doing around it."""
+        self._may_be_direct = bool(self.signature.inputs)
+        self._direct_flat: DirectCall | None = None
+        """The native call, if nothing needs doing around it. It is known after the first call."""
+        self._direct: DirectCall | None = None
+        """The same function, if the arguments need no flattening either."""
 
     def __repr__(self) -> str:
         if self._entry is None:
@@ -115,8 +97,8 @@ class Program:
         return self._views[entry]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_direct = not kwargs and RECORDER.get() is None
-        if is_direct and self._direct and (results := self._direct(args)) is not None:
+        direct = None if kwargs else self._direct
+        if direct is not None and RECORDER.get() is None and (results := direct(args)) is not None:
             return results[0] if self._has_one_result else self._nested(results)
         self._require_entry()
         return self._nested(self._call_flat(self._flatten(args, kwargs)))
@@ -132,7 +114,12 @@ class Program:
         if (dtype := find_dtype(getattr(tensor, "dtype", None))) is None:
             kind = getattr(tensor, "dtype", type(tensor).__name__)
             raise ArgumentError(f"expected a tensor of one of {', '.join(DTYPES)}, got {kind}")
-        return self._gpu_engine().upload(tensor, dtype)
+        engine, sources = self._gpu_engine(), gradients.sources([tensor])
+        with self._running.turn():
+            uploaded = engine.upload(tensor, dtype)
+        if sources:
+            gradients.block(sources, [uploaded])
+        return uploaded
 
     def call_flat(self, tensors: Sequence[Any]) -> list[Any]:
         """Calls with the tensors of `signature.inputs`, and returns those of `outputs`."""
@@ -165,79 +152,96 @@ class Program:
 
     @threads.setter
     def threads(self, threads: int | None) -> None:
-        check_threads(threads)
-        self._running.threads = threads
-        if isinstance(self._runner, NativeRunner):
-            self._runner.native.started().set_threads(_usable(threads))
+        self._running.set_threads(threads)
 
     @property
     def changes(self) -> int:
         """How many calls and resets may have changed the state."""
         return self._running.changes
 
+    @property
+    def needs_reset(self) -> bool:
+        """Whether calls are refused, since one was interrupted or failed as it wrote the state."""
+        with self._running.turn():
+            return self._running.is_half_written
+
     def reset(self) -> None:
-        """Gives the buffers that the model changes the values that they had at compile time."""
-        with self._running.lock:
-            self._running.changes += 1
-            self._runner.reset()
+        """Gives the buffers that the model changes the values that they had at compile time.
+
+        The random numbers start again from the last `seed`, or else from a new random seed.
+        """
+        self._running.reset()
 
     def seed(self, seed: int) -> None:
         """Starts the random numbers anew. They then depend on the seed and the calls alone.
 
-        A program starts with the seed 0, and `reset` goes back to it.
+        Until then, each loaded, copied or forked program has a seed of its own from the system.
         """
         if not isinstance(seed, int | np.integer) or not -(2**63) <= seed < 2**64:
             raise UsageError(f"the seed must be an integer of 64 bits, got {seed!r:.80}")
-        if (position := self.signature.generator) is not None:
-            state = np.array([int(seed) % 2**64, 0], np.uint64).view(np.int64)
-            with self._running.lock:
-                self._runner.write(position, state)
+        self._running.seed(int(seed))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program's .vmfb file. An existing file is replaced whole or not at all."""
         self._running.artifact.save(path)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy carries the file's contents and the present state, so it needs no path."""
-        with self._running.lock:
-            state = self._runner.save()
-        shared = {
-            "artifact": self._running.artifact,
-            "threads": self._running.threads,
-            "state": state,
-        }
-        return shared | {"entry": self._chosen}
+        return self._running.snapshot() | {"entry": self._chosen}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self._enter(_Running(pickled["artifact"], pickled["threads"]), pickled.get("entry"))
-        if pickled["state"]:
-            self._runner.load(pickled["state"])
+        self._enter(Running.from_snapshot(pickled), pickled["entry"])
 
     def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         is_flat = self._takes_plain_tensors and not kwargs
         return args if is_flat else self.signature.flatten(args, kwargs)
 
     def _call_flat(self, tensors: Sequence[Any], keep: bool = False) -> list[Any]:
-        if self._has_effects:
-            return self._effects.call(partial(self._run, keep=keep), tensors, self._running.lock)
-        return self._run(tensors, keep)
+        direct, running = self._direct_flat, self._running
+        if direct and RECORDER.get() is None and (results := direct(tuple(tensors))) is not None:
+            return results
+        sources = gradients.sources(tensors)
+        with running.turn():
+            if sources or (running.history and sys.modules["torch"].is_grad_enabled()):
+                return self._run_under_autograd(tensors, keep, running.with_history(sources))
+            return self._run(tensors, keep)
 
-    def _run(self, tensors: Sequence[Any], keep: bool = False) -> list[Any]:
-        runner, recorder, entry = self._runner, RECORDER.get(), self._manifest.entry
-        self._running.changes += self._has_effects
-        run = (
-            partial(runner.run, keep=True)
-            if keep and not isinstance(runner, NativeRunner)
-            else runner.run
-        )
-        if recorder is not None:
-            with EventLog(recorder, self.manifest, self.amounts(tensors)).call(keep) as log:
-                return run(entry, tensors, log)
-        results = run(entry, tensors)
-        is_simple = tensors and self._takes_plain_tensors and not self._has_effects
-        if self._direct is None and is_simple and isinstance(runner, NativeRunner):
-            self._direct = runner.native.started().entries[entry].call
+    def _run_under_autograd(
+        self, tensors: Sequence[Any], keep: bool, sources: Sequence[Any]
+    ) -> list[Any]:
+        with sys.modules["torch"].no_grad():
+            results = self._run(tensors, keep)
+        if sources:
+            own = [each for each in results if not any(each is x for x in tensors)]
+            gradients.block(sources, own, [tensors[at] for at in self._effects.changed])
         return results
+
+    def _run(self, tensors: Sequence[Any], keep: bool) -> list[Any]:
+        running, effects = self._running, self._effects
+        if not self._has_effects:
+            results = self._invoke(tensors, keep)
+            if self._may_be_direct:
+                self._direct_flat = running.direct_call(self._manifest.entry)
+                self._direct = self._direct_flat if self._takes_plain_tensors else None
+                self._may_be_direct = False
+            return results
+        if effects.changed:
+            effects.check(tensors)
+        running.begin_call()
+        try:
+            values = self._invoke(tensors, keep)
+        except Exception as error:
+            running.fail_call(error)
+            raise
+        results = effects.apply(tensors, values)
+        running.end_call()
+        return results
+
+    def _invoke(self, tensors: Sequence[Any], keep: bool) -> list[Any]:
+        entry = self._manifest.entry
+        if (recorder := RECORDER.get()) is None:
+            return self._runner.run(entry, tensors, None, keep)
+        with EventLog(recorder, self.manifest, self.amounts(tensors)).call(keep) as log:
+            return self._runner.run(entry, tensors, log, keep)
 
     def _require_entry(self) -> None:
         if self._entry is None:
@@ -254,18 +258,3 @@ class Program:
     def _nested(self, results: list[Any]) -> Any:
         result = self.signature.result
         return results[0] if result == trees.TENSOR else trees.unflatten(result, iter(results))
-
-
-def _usable(threads: int | None) -> int:
-    """A number that is asked for may exceed a container's quota, but not the CPUs."""
-    return usable_threads() if threads is None else min(threads, len(usable_cpus()))
-
-
-def _restart_after_fork() -> None:
-    devices.forget()
-    for each in _running:
-        each.lock = threading.Lock()
-        each.runner.after_fork()
-
-
-os.register_at_fork(after_in_child=_restart_after_fork)

@@ -9,22 +9,29 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from tilewright_runtime import devices
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.artifact import LANGUAGE, Artifact
 from tilewright_runtime.cpu import check_runs_here
 from tilewright_runtime.engine import Engine
+from tilewright_runtime.errors import RunError
 from tilewright_runtime.gpus.cuda.engine import CudaEngine
 from tilewright_runtime.gpus.cuda.memory import open_memory
 from tilewright_runtime.gpus.engine import GpuEngine
 from tilewright_runtime.gpus.finding import suitable
 from tilewright_runtime.limits import check_size
+from tilewright_runtime.locks import exclusive
 from tilewright_runtime.memory import HOST
 from tilewright_runtime.native.engine import NativeEngine
+from tilewright_runtime.signature import ENTRY
 from tilewright_runtime.state import State
 from tilewright_runtime.tracing.log import EventLog
 from tilewright_runtime.tracing.recording import RECORDER
 
 # Bounds the memory of a server whose shapes never repeat.
 _MAX_CHECKED = 1024
+# The start of every message from host code, and the end of the library's when an allocation fails.
+_FAILED_CALL, _NO_MEMORY = "the call failed: ", "bytes of memory are not available"
+# The status that IREE gives to a `cf.assert` that fails.
+_IREE_FAILED_CHECK = "FAILED_PRECONDITION"
 
 _AnyEngine = TypeVar("_AnyEngine", Engine, GpuEngine, NativeEngine, CudaEngine)
 
@@ -35,21 +42,30 @@ class OnDemand(Generic[_AnyEngine]):
     def __init__(self, start: Callable[[EventLog | None], _AnyEngine]) -> None:
         self._start: Callable[[EventLog | None], _AnyEngine] = start
         self.engine: _AnyEngine | None = None
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
 
     def started(self, log: EventLog | None = None) -> _AnyEngine:
         if self.engine is None:
-            with self.lock:
+            with exclusive(self.lock):
                 self.engine = self.engine or self._start(log)
         return self.engine
 
 
 class Runner(ABC):
-    """It checks a call's arguments, and keeps the program's state."""
+    """Checks and runs calls, one at a time, and keeps the program's state."""
 
     @abstractmethod
-    def run(self, entry: str, arguments: Sequence[Any], log: EventLog | None = None) -> list[Any]:
-        """The outputs, and then the new values of the arguments that the program changes."""
+    def run(
+        self, entry: str, arguments: Sequence[Any], log: EventLog | None, keep: bool
+    ) -> list[Any]:
+        """Returns the outputs, and then the new values of the arguments that the program changes.
+
+        With `keep`, the results of a GPU stay there.
+        """
+
+    @abstractmethod
+    def wrote_nothing(self, error: RunError) -> bool:
+        """Whether the call that has just raised this error is sure to have left the state alone."""
 
     @abstractmethod
     def reset(self) -> None: ...
@@ -78,15 +94,23 @@ class NativeRunner(Runner):
                 log.mapped_weights()
             return engine
 
-        self.native = OnDemand(start)
-        self._tracing = threading.Lock()
+        self.native, self._artifact = OnDemand(start), artifact
 
-    def run(self, entry: str, arguments: Sequence[Any], log: EventLog | None = None) -> list[Any]:
+    def run(
+        self, entry: str, arguments: Sequence[Any], log: EventLog | None, keep: bool
+    ) -> list[Any]:
         engine = self.native.started(log)
         if log is None:
             return engine.entries[entry].run(arguments)
-        with self._tracing:
-            return log.native_call(engine, arguments)
+        return log.native_call(engine, arguments)
+
+    def wrote_nothing(self, error: RunError) -> bool:
+        if (engine := self.native.engine) is None:
+            return True
+        if engine.guards_calls:
+            return not engine.is_half_written()
+        is_check = str(error).startswith(_FAILED_CALL) and not str(error).endswith(_NO_MEMORY)
+        return _came_before_writes(self._artifact, is_check)
 
     def reset(self) -> None:
         if self.native.engine:
@@ -104,7 +128,7 @@ class NativeRunner(Runner):
             own[...] = values
 
     def after_fork(self) -> None:
-        self.native.lock, self._tracing = threading.Lock(), threading.Lock()
+        self.native.lock = threading.RLock()
         if self.native.engine:
             self.native.engine.after_fork()
 
@@ -117,19 +141,21 @@ class IreeRunner(Runner):
         self._start()
 
     def run(
-        self, entry: str, arguments: Sequence[Any], log: EventLog | None = None, keep: bool = False
+        self, entry: str, arguments: Sequence[Any], log: EventLog | None, keep: bool
     ) -> list[Any]:
-        """With `keep`, the results stay on the GPU."""
         self._check(entry, arguments)
         operands = [*arguments, *(state := self._state.views)]
         if log is None:
             values = self._invoke(entry, operands, None, keep)
         else:
-            with devices.tracing_lock:
+            with exclusive(devices.tracing_lock):
                 values = self._invoke(entry, operands, log, keep)
         count = len(values) - len(state)
         state[:] = values[count:]
         return values[:count]
+
+    def wrote_nothing(self, error: RunError) -> bool:
+        return _came_before_writes(self._artifact, _IREE_FAILED_CHECK in str(error.__cause__))
 
     def reset(self) -> None:
         self._state.reset()
@@ -178,14 +204,17 @@ class CudaRunner(Runner):
             memory = open_memory(suitable(artifact.manifest.gpu))
             return CudaEngine(artifact, memory, log or _log_of_load(artifact))
 
-        self.gpu, self._check = OnDemand(start), _Checker(artifact)
+        self.gpu, self._check, self._artifact = OnDemand(start), _Checker(artifact), artifact
 
     def run(
-        self, entry: str, arguments: Sequence[Any], log: EventLog | None = None, keep: bool = False
+        self, entry: str, arguments: Sequence[Any], log: EventLog | None, keep: bool
     ) -> list[Any]:
-        """With `keep`, the results stay on the GPU."""
         self._check(entry, arguments)
         return self.gpu.started(log).run(entry, arguments, log, keep)
+
+    def wrote_nothing(self, error: RunError) -> bool:
+        """Any error but a failed check is the driver's, which may come after the last write."""
+        return str(error).startswith(_FAILED_CALL) and _came_before_writes(self._artifact, True)
 
     def reset(self) -> None:
         if self.gpu.engine:
@@ -202,7 +231,7 @@ class CudaRunner(Runner):
             self.write(position, values)
 
     def after_fork(self) -> None:
-        self.gpu.lock = threading.Lock()
+        self.gpu.lock = threading.RLock()
 
 
 def runner_for(artifact: Artifact, threads: int) -> NativeRunner | CudaRunner | IreeRunner:
@@ -229,6 +258,17 @@ class _Checker:
             if len(self._checked) >= _MAX_CHECKED:
                 self._checked.clear()
             self._checked.add(key)
+
+
+def _came_before_writes(artifact: Artifact, is_check: bool) -> bool:
+    """Tells from the manifest whether a failure during a call has left the state alone.
+
+    State that is not written in place is replaced last. A failed check turns off the writes in
+    place, except to the cache of a causal language model, where a check may follow the write.
+    """
+    entries = artifact.manifest.by_entry()
+    is_cache = LANGUAGE in artifact.attachments and list(entries) == [ENTRY]
+    return (is_check and not is_cache) or not any(x.signature.in_place for x in entries.values())
 
 
 def _check_cpu(artifact: Artifact) -> None:

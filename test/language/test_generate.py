@@ -133,6 +133,21 @@ def test_a_later_generation_takes_the_cache_from_an_earlier_one(llama):
         next(first)
 
 
+def test_a_handler_cannot_generate_during_a_step_and_the_next_generation_recovers(
+    llama, monkeypatch
+):
+    program, run = llama.program, llama.program._runner.run
+
+    def tokens():
+        return list(tw.generate(program, [5, 9], max_tokens=3, temperature=0).token_ids())
+
+    with monkeypatch.context() as patch, pytest.raises(tw.UsageError, match="signal handler"):
+        patch.setattr(program._runner, "run", lambda *arguments: (run(*arguments), tokens()))
+        tokens()
+    assert program.needs_reset
+    assert tokens() == llama.greedy([5, 9], 3)
+
+
 def test_generating_does_not_keep_the_program_alive(llama):
     program = copy.deepcopy(llama.program)
     assert list(tw.generate(program, [5], max_tokens=1, temperature=0).token_ids())

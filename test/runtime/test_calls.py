@@ -43,7 +43,7 @@ def test_any_memory_layout_is_accepted(program, operands):
     others = [read_only, a.numpy().astype(">f4"), a.numpy()[::-1], np.asfortranarray(a[:3])]
     for each in [*strided, *(tensor.numpy() for tensor in strided), *others]:
         assert_product(program(each, b), each, b)
-    assert_product(program(a.clone().requires_grad_(), torch.nn.Parameter(b)), a, b)
+    assert_product(program(a.clone().requires_grad_(), torch.nn.Parameter(b)).detach(), a, b)
 
 
 @pytest.mark.parametrize("kind", ["torch", "numpy", "read-only"])

@@ -1,8 +1,11 @@
 """A program's random numbers have PyTorch's distributions, and repeat with its seed."""
 
+import copy
 import math
+import os
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,7 +62,8 @@ def test_each_distribution_is_pytorchs():
 
     torch.manual_seed(0)
     x = torch.ones(COUNT)
-    ours, theirs = tw.compile(draw, (x,))(x), draw(x)
+    (program := tw.compile(draw, (x,))).seed(0)
+    ours, theirs = program(x), draw(x)
     for name in DRAWS:
         assert (ours[name].dtype, ours[name].shape) == (theirs[name].dtype, theirs[name].shape)
         # Two samples of one distribution differ by more once in ten million times.
@@ -113,8 +117,36 @@ def test_a_seed_repeats_a_run_at_any_thread_count(noise):
         runs.append(torch.stack([noise(x), noise(x)]))
     assert all(torch.equal(runs[0], each) for each in runs)
     assert torch.equal(pickle.loads(pickle.dumps(noise))(x), noise(x))
-    first = (noise.reset(), noise(x))[1]
-    assert torch.equal(first, (noise.seed(0), noise(x))[1])
+    assert torch.equal((noise.reset(), noise(x))[1], runs[0][0])
+
+
+def in_child(program, x):
+    """What a forked process draws. It uses numpy, since torch's threads do not survive a fork."""
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        os._exit(not os.write(writer, program(x).tobytes()))
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        drawn = pipe.read()
+    assert os.waitpid(child, 0)[1] == 0
+    return drawn
+
+
+def test_loads_copies_children_and_resets_draw_their_own_numbers_until_seeded(noise, tmp_path):
+    noise.save(path := tmp_path / "noise.vmfb")
+    program, x = tw.load(path), np.ones((2, 8), np.float32)
+
+    def draws():
+        copies = [pickle.loads(pickle.dumps(program)), copy.deepcopy(program)]
+        children = [in_child(program, x) for _ in range(2)]
+        return [*children, *(each(x).tobytes() for each in (*copies, program))]
+
+    drawn = [*draws(), *draws(), *(tw.load(path)(x).tobytes() for _ in range(2))]
+    drawn += [(program.reset(), program(x))[1].tobytes() for _ in range(2)]
+    assert len(set(drawn)) == len(drawn)
+    program.seed(5)
+    first, second = set(draws()), set(draws())
+    assert len(first) == len(second) == 1 and first != second
 
 
 @pytest.mark.parametrize("bad", [1.5, "7", None, 2**64])
@@ -129,6 +161,7 @@ def test_entries_share_one_generator():
         "plain": tw.Entry(torch.neg, (torch.ones(2),)),
     }
     program, x = tw.compile(entries), torch.arange(50)
+    program.seed(0)
     first, _, second = program["shuffle"](x), program["plain"](torch.ones(2)), program["shuffle"](x)
     assert torch.equal(first.sort().values, x)
     assert not torch.equal(first, second)
@@ -141,7 +174,8 @@ def test_entries_share_one_generator():
 def test_attention_in_training_drops_weights():
     model = nn.MultiheadAttention(8, 2, dropout=0.5, batch_first=True)
     x = torch.randn(1, 5, 8).expand(20_000, 5, 8)
-    ours = tw.compile(lambda x: model(x, x, x, need_weights=False)[0], (x,))(x)
+    (program := tw.compile(lambda x: model(x, x, x, need_weights=False)[0], (x,))).seed(0)
+    ours = program(x)
     theirs = model(x, x, x, need_weights=False)[0].detach()
     for statistic in (torch.mean, torch.std):
         torch.testing.assert_close(statistic(ours, 0), statistic(theirs, 0), atol=0.02, rtol=0)
@@ -149,6 +183,7 @@ def test_attention_in_training_drops_weights():
 
 def test_bad_weights_are_refused_and_leave_the_generator_alone():
     program = tw.compile(lambda p: torch.multinomial(p, 20, True), (WEIGHTS,))
+    program.seed(0)
     for bad in (-WEIGHTS, WEIGHTS * 0, WEIGHTS / 0):
         with pytest.raises(tw.RunError, match="the weights must be finite"):
             program(bad)

@@ -115,6 +115,23 @@ def test_the_tokens_and_times_are_those_of_transformers(whisper, seconds, option
     assert transcription.language == code
 
 
+def test_a_transcription_after_ctrl_c_starts_afresh(whisper, monkeypatch):
+    program, run = whisper.program, whisper.program._runner.run
+    expected = list(tw.transcribe(program, chirp(1)).segments())
+
+    def interrupted(entry, *arguments):
+        results = run(entry, *arguments)
+        if entry == "decode":
+            raise KeyboardInterrupt
+        return results
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(program._runner, "run", interrupted)
+        list(tw.transcribe(program, chirp(1)))
+    assert program.needs_reset
+    assert list(tw.transcribe(program, chirp(1)).segments()) == expected
+
+
 @slow
 def test_what_is_no_sound_or_no_language_is_refused(whisper):
     assert "".join(tw.transcribe(whisper.program, np.zeros(0, "f4"))) == ""

@@ -52,6 +52,7 @@ class Calibrator:
             show("compiling for calibration")
             artifact = _build(_probing(unit, by_entry), Path(folder, "probing.vmfb"))
             program = _Observed(artifact, by_entry)
+            program.seed(0)  # the same examples must give the same scales
             for index, session in pending:
                 show(f"calibration example {index + 1}{count}")
                 try:

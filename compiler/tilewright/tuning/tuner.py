@@ -37,7 +37,7 @@ from tilewright_runtime import CompileError, Program, UsageError
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.cpu import obstacle
 from tilewright_runtime.examples import default_inputs
-from tilewright_runtime.program import check_threads
+from tilewright_runtime.running import check_threads
 from tilewright_runtime.tensors import checked_array
 from tilewright_runtime.threads import usable_cpus
 

@@ -51,6 +51,8 @@ class WholeModel:
     def time(self, paths: Sequence[Path], seconds: float, by_dispatch: bool) -> list[Timing]:
         """In turns. Raises Failure unless all give the answer of the first."""
         programs, timings = [load(each, self.threads) for each in paths], [Timing() for _ in paths]
+        for program in programs:
+            program.seed(0)  # a model that draws must give all of them the same numbers
         expected, *others = (each.call_flat(self._read_inputs()) for each in programs)
         for results in others:
             check_answers(results, expected, self.tolerance)

@@ -20,6 +20,7 @@ import numpy as np
 
 from tilewright_runtime.errors import Error, UsageError
 from tilewright_runtime.language import templates
+from tilewright_runtime.locks import exclusive
 
 # Libraries know a message's reasoning by any of these, and templates by the first two.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -94,7 +95,7 @@ class _Renderer:
             return self._process
 
     def ask(self, request: str) -> dict[str, str]:
-        with self._lock:
+        with exclusive(self._lock):
             process, reply = self.start(), ""
             assert process.stdin is not None and process.stdout is not None
             try:

@@ -7,6 +7,7 @@ import numpy as np
 from tilewright_runtime.errors import RunError, UsageError
 from tilewright_runtime.language.description import DECODE, ENCODE
 from tilewright_runtime.language.model import Model
+from tilewright_runtime.locks import exclusive
 from tilewright_runtime.program import Program
 from tilewright_runtime.tasks import TAKEN_OVER, call
 
@@ -23,7 +24,8 @@ class TreeDecoder:
         self._program, self._model, self._turn = program, model, object()
         self.length = 0
         """Of each beam, in tokens."""
-        with model.lock:
+        model.recover(program)
+        with exclusive(model.lock):
             model.owner = self._turn
         self._positions = np.zeros(model.description.slots, np.int64)
         self._visible = np.zeros((1, 0), bool)
@@ -53,7 +55,7 @@ class TreeDecoder:
         return self._call(DECODE, *tensors)
 
     def _call(self, entry: str, *tensors: np.ndarray) -> np.ndarray:
-        with self._model.lock:
+        with exclusive(self._model.lock):
             if self._model.owner is not self._turn:
                 raise UsageError(TAKEN_OVER)
             return call(self._program, entry, *tensors)

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright_runtime.errors import UsageError
 from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.scheduler import Scheduler
+from tilewright_runtime.locks import exclusive
 from tilewright_runtime.program import Program
 from tilewright_runtime.signature import Signature
 from tilewright_runtime.tasks import import_extra
@@ -35,7 +36,7 @@ class Model:
 
     def __init__(self, description: Description, vocabulary: int) -> None:
         self.description, self._vocabulary = description, vocabulary
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.owner: object = None
         """Stands for the generation whose tokens an encoder-decoder's cache holds."""
         self.scheduler = None if description.start_tokens else Scheduler(description)
@@ -45,6 +46,13 @@ class Model:
         description = Description.from_attachments(attachments)
         description.warn_of_ignored()
         return Model(description, cast(int, signature.outputs[0].shape[-1]))
+
+    def recover(self, program: Program) -> None:
+        """Resets the program if an interrupted call has left its cache half-written."""
+        with exclusive(self.lock):
+            if program.needs_reset:
+                self.owner = None
+                program.reset()
 
     @cached_property
     def codec(self) -> "Codec":

@@ -17,6 +17,7 @@ from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.pages import Pages, Place
 from tilewright_runtime.language.paging import CHUNK, MOST_GUESSES, Paging, Piece, Pool
 from tilewright_runtime.language.stream import Stream
+from tilewright_runtime.locks import reentry_error
 from tilewright_runtime.program import Program
 from tilewright_runtime.signature import ENTRY
 from tilewright_runtime.tasks import TAKEN_OVER, call
@@ -43,9 +44,12 @@ class Scheduler:
         """The program's `changes` after the last step. With any other, the cache is unknown."""
         self._queue = weakref.WeakKeyDictionary[Stream, None]()
         self._places = weakref.WeakKeyDictionary[Stream, Place]()
-        self._turns, self._is_stepping = threading.Condition(), False
+        self._turns = threading.Condition()
+        self._stepper: int | None = None
+        """The thread that is running a step."""
 
     def enqueue(self, stream: Stream) -> None:
+        self._refuse_reentry()
         with self._turns:
             if self._description.paging is None and stream not in self._queue:
                 for earlier in (each for each in self._queue if each.stop_reason is None):
@@ -53,22 +57,30 @@ class Scheduler:
             self._queue[stream] = None
 
     def step(self, program: Program) -> None:
-        """Or waits for the step that another thread is taking."""
-        with self._turns:
-            if self._is_stepping:
-                self._turns.wait()
-                return
-            for stream in [each for each in self._queue if each.stop_reason]:
-                del self._queue[stream]
-                self._places.pop(stream, None)
-            streams, self._is_stepping = [each for each in self._queue if each.is_wanted], True
+        """Runs one step of the model. If another thread is running one, waits for that instead."""
+        own = threading.get_ident()
+        self._refuse_reentry()
         try:
+            with self._turns:
+                if self._stepper is not None:
+                    self._turns.wait()
+                    return
+                for stream in [each for each in self._queue if each.stop_reason]:
+                    del self._queue[stream]
+                    self._places.pop(stream, None)
+                streams, self._stepper = [each for each in self._queue if each.is_wanted], own
             if streams:
                 self._step(program, streams)
         finally:
             with self._turns:
-                self._is_stepping = False
-                self._turns.notify_all()
+                if self._stepper == own:
+                    self._stepper = None
+                    self._turns.notify_all()
+
+    def _refuse_reentry(self) -> None:
+        """A signal handler would wait for the step that it has interrupted."""
+        if self._stepper == threading.get_ident():
+            raise reentry_error()
 
     def _step(self, program: Program, streams: Sequence[Stream]) -> None:
         start = time.perf_counter()

@@ -10,6 +10,7 @@ from tilewright_runtime.errors import Error
 from tilewright_runtime.language.lookup import Lookup
 from tilewright_runtime.language.rules import Rules
 from tilewright_runtime.language.sampling import Sampler
+from tilewright_runtime.locks import exclusive
 from tilewright_runtime.phases import phase
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Stream:
         self.is_paced = True
         """Whether it waits for its reader, who has `read` so many tokens."""
         self.text: TextStream | None = None
-        self._decoded, self._decoding = 0, threading.Lock()
+        self._decoded, self._decoding = 0, threading.RLock()
 
     @property
     def is_wanted(self) -> bool:
@@ -77,13 +78,13 @@ class Stream:
     def take_text(self, is_last: bool) -> str:
         """What is new since it was last taken."""
         text = self._decode()
-        with self._decoding:
+        with exclusive(self._decoding):
             self.read = self._decoded
             return text.take(is_last)
 
     def _decode(self) -> "TextStream":
         assert self.text is not None
-        with self._decoding, phase("tokenizing"):
+        with exclusive(self._decoding), phase("tokenizing"):
             for token in self.tokens[self._decoded :]:
                 self._decoded += 1
                 self.text.add(token, may_stop=self._decoded > self.rules.fewest)

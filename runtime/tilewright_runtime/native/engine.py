@@ -4,7 +4,7 @@ import ctypes
 import math
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -78,6 +78,7 @@ class NativeEngine:
             for number, (name, each) in enumerate(artifact.manifest.by_entry().items(), Entry.MAIN)
         }
         """They serve only as long as this engine lives."""
+        self.guards_calls = library.guards_calls
 
     def set_threads(self, threads: int) -> None:
         self._library("set_threads", self._context, threads)
@@ -96,6 +97,15 @@ class NativeEngine:
             _array_at(address, shape, spec.dtype.numpy)
             for address, shape, spec in zip(table, shapes, specs, strict=True)
         ]
+
+    def is_half_written(self) -> bool:
+        """Reads the flag that follows the state's addresses. It needs `guards_calls`."""
+        table = self._library("state_table", self._context)
+        return bool((ctypes.c_int64 * (len(self._state) + 1)).from_address(table)[-1])
+
+    def inside_call_test(self) -> Callable[[], int]:
+        """A function that tells whether its thread is inside a call. It needs `guards_calls`."""
+        return self._library.partial("is_inside_call", self._context)
 
     def start_trace(self) -> None:
         self._library("trace", self._context, 1)

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,13 @@ from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.errors import LoadError, RunError
 from tilewright_runtime.loading import load_library
 from tilewright_runtime.native.abi import PYTHON
+from tilewright_runtime.native.torch_abi import TORCH
 from tilewright_runtime.threads import usable_cpus
 
 # The positions of two functions in numpy's C API, which never change.
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282
+# The position of `dltensor_from_py_object_no_sync` among the words of `DLPackExchangeAPI`.
+_DLTENSOR_FROM_OBJECT = 5
 _METH_O, _MASK_BYTES = 8, 128
 # DLPack's code for each kind of type.
 _DLPACK = {"f8E4M3FN": 10, "f8E5M2": 12, "bf": 4, "f": 2, "i1": 6, "i": 0, "ui": 1}
@@ -54,8 +57,10 @@ class Library:
         self._kept: list[object] = [self._method]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._kept))
         self.knows_torch = False
-        api = _python("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        functions = ctypes.cast(api(_ARRAY_API, None), ctypes.POINTER(ctypes.c_int64))
+        self.guards_calls = hasattr(self._code, "tw_is_inside_call")
+        """Whether it declines a call that autograd records or that interrupts another, and its host
+        code flags a half-written state. For the library of an older file, Python must do both."""
+        functions = _words_in(_ARRAY_API, None)
         self._set(
             type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
             ndarray=id(np.ndarray),
@@ -69,10 +74,13 @@ class Library:
         )
 
     def __call__(self, name: str, *arguments: int) -> int:
-        """Calls one of its functions, without the interpreter's lock."""
+        return self.partial(name, *arguments)()
+
+    def partial(self, name: str, *arguments: int) -> Callable[[], int]:
+        """Binds one of its functions to arguments. It will run without the interpreter's lock."""
         function = self._code[f"tw_{name}"]
         function.restype = ctypes.c_int64
-        return function(*map(ctypes.c_int64, arguments))
+        return partial(function, *map(ctypes.c_int64, arguments))
 
     def bind(self, binding: Words) -> Callable[[tuple[Any, ...]], list[Any] | None]:
         """The built-in function for a context. The binding must outlive it."""
@@ -101,8 +109,29 @@ class Library:
 
         self._kept += [to_dlpack := torch._C._to_dlpack, is_neg := torch._C.TensorBase.is_neg]
         self._set(to_dlpack=id(to_dlpack), is_neg=id(is_neg), to_torch=self._by_dtype(converter))
+        if self.guards_calls:
+            self._fill_torch_table(torch)
         self._set(tensor=id(torch.Tensor), parameter=id(torch.nn.Parameter))
         self.knows_torch = True
+
+    def _fill_torch_table(self, torch: Any) -> None:
+        """Without DLPack's exchange API, the table stays empty and Python reads the tensors."""
+        if (capsule := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is None:
+            return
+        objects = {
+            "requires_grad_name": sys.intern("requires_grad"),
+            "is_grad_enabled": torch.is_grad_enabled,
+            "is_tracing": torch._C._is_tracing,
+            "dispatch_mode_count": torch._C._len_torch_dispatch_stack,
+            "forward_ad_globals": vars(torch.autograd.forward_ad),
+            "dual_level_name": sys.intern("_current_level"),
+        }
+        self._kept.append(objects)
+        table = (ctypes.c_int64 * len(TORCH)).from_address(self("torch_table"))
+        for name, each in objects.items():
+            table[TORCH.index(name)] = id(each)
+        exchange = _words_in(capsule, b"dlpack_exchange_api")
+        table[TORCH.index("describe")] = exchange[_DLTENSOR_FROM_OBJECT]
 
     def _set(self, **values: int) -> None:
         for name, value in values.items():
@@ -121,6 +150,12 @@ def library_of(contents: bytes) -> Library:
 
 def _python(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _words_in(capsule: object, name: bytes | None) -> Any:
+    """The table of functions that a capsule points to."""
+    read = _python("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return ctypes.cast(read(capsule, name), ctypes.POINTER(ctypes.c_int64))
 
 
 def _dlpack_type(dtype: DType) -> int:

@@ -103,11 +103,13 @@ class Transcription:
 
     def _run(self, sound: Sound) -> Iterator[Segment]:
         settings, description = self._speech.spectrogram, self._model.description
+        self._model.recover(self._program)
         features = Features(sound, settings, self._program[SPECTROGRAM])
         seek, seconds = 0, settings.hop / settings.rate
         self._has_timestamps |= features.is_long
         self.seconds, first_special = features.length * seconds, min(description.end_tokens)
         while seek < features.length:
+            self._model.recover(self._program)
             tokens = self._decode(features.window(seek))
             frames = min(settings.frames, features.length - seek)
             spans, finished = timestamps.split(tokens, frames, self._speech)

@@ -1,8 +1,10 @@
 """A call from Python, as a built-in function: from a tuple of tensors to a list of them.
 
 It takes plain, dense numpy arrays and torch tensors that fit the signature. For anything else it
-returns None, and the runtime converts the arguments or says what is wrong with them. It needs only
-CPython's stable ABI, the start of numpy's array struct, and DLPack.
+returns None, and the runtime converts the arguments or says what is wrong with them. It also
+declines a call that PyTorch may be differentiating or tracing, and one that a signal handler makes
+during another call. It needs only CPython's stable ABI, the start of numpy's array struct, and
+DLPack's exchange API.
 """
 
 from tilewright.codegen.common.context import Tensor
@@ -24,6 +26,7 @@ from tilewright.mlir.procedures import (
 )
 from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
 from tilewright_runtime.native.abi import DTYPE_CODES, PYTHON, Status
+from tilewright_runtime.native.torch_abi import TORCH
 
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _DLPACK_CPU, _BIG_ENDIAN = 1, ord(">")
@@ -73,13 +76,26 @@ def export_all() -> None:
     """For `tilewright_runtime.native`."""
     for each in (calls.create, calls.destroy, calls.prepare, calls.set_threads, pool.set_cpus):
         each.export(f"tw_{each.name}")
-    for each in (call, python_table, message, state_table, trace, steps, after_fork):
+    for each in (call, python_table, torch_table, is_inside_call, after_fork):
+        each.export(f"tw_{each.name}")
+    for each in (message, state_table, trace, steps):
         each.export(f"tw_{each.name}")
 
 
 @procedure
 def python_table() -> None:
     give(zeros("python", len(PYTHON) * WORD))
+
+
+@procedure
+def torch_table() -> None:
+    give(zeros("torch", len(TORCH) * WORD))
+
+
+@procedure
+def is_inside_call(context: Running) -> None:
+    """Whether this thread holds the context's mutex. `hook_data` is the holder's thread state."""
+    give(context.hook_data.equals(external("PyGILState_GetThisThreadState")))
 
 
 @procedure
@@ -107,10 +123,16 @@ def steps(context: Running) -> None:
 @procedure
 def after_fork(context: Running) -> None:
     external("pthread_mutex_init", context.mutex, 0)
+    with when(is_inside_call(context).equals(0)):
+        context.hook_data = 0
 
 
 def _python(name: str) -> Word:
     return Cell(python_table())[PYTHON.index(name)].get()
+
+
+def _torch(name: str) -> Word:
+    return Cell(torch_table())[TORCH.index(name)].get()
 
 
 def _type_of(thing: Word) -> Word:
@@ -130,19 +152,25 @@ def call(bound: Word, arguments: Word) -> None:
     binding = _Binding(external("PyLong_AsVoidPtr", bound))
     context, given = Running(binding.context), external("PyTuple_Size", arguments)
     inputs, results = Tensor.on_stack(binding.input_count), Tensor.on_stack(binding.result_count)
-    capsules, fits = Cell.on_stack(binding.input_count), Variable(given.equals(binding.input_count))
-    outcome, wants_torch, read = Variable(binding.none), Variable(0), given * fits.get()
+    fits = Variable(given.equals(binding.input_count))
+    outcome, wants_torch = Variable(binding.none), Variable(0)
     for at in count(binding.result_count):
         results[at].data = 0
-    for at in count(read):
+    for at in count(given * fits.get()):
         argument = external("PyTuple_GetItem", arguments, at)
-        capsules[at].set(0)
         with when(_read_array(argument, inputs[at]).equals(0)):
-            fits.set(fits.get() & _read_torch(argument, inputs[at], capsules[at]))
+            fits.set(fits.get() & _read_torch(argument, inputs[at]))
             wants_torch.set(1)
+    with when(fits.get() & wants_torch.get()), when(_may_torch_record()):
+        fits.set(0)
     with when(fits.get()):
         # No thread waits for the mutex while it holds the interpreter's lock.
         thread = external("PyEval_SaveThread")
+        # A signal handler would wait for the mutex that its own thread holds.
+        with when(context.hook_data.equals(thread)):
+            external("PyEval_RestoreThread", thread)
+            external("Py_IncRef", binding.none)
+            give(binding.none)
         external("pthread_mutex_lock", context.mutex)
         context.hook, context.hook_data, context.cycles = _check_in, thread, 0
         status = calls.run(context, binding.entry, inputs, results)
@@ -150,9 +178,8 @@ def call(bound: Word, arguments: Word) -> None:
         external("PyEval_RestoreThread", thread)
         with when(status.differs(Status.BAD_ARGUMENT)):
             outcome.set(_finish(context, results, binding.result_count, wants_torch.get()))
+        context.hook_data = 0
         external("pthread_mutex_unlock", context.mutex)
-    for at in count(read):
-        external("Py_DecRef", capsules[at].get())
     with when(outcome.get().equals(binding.none)):
         external("Py_IncRef", binding.none)
     give(outcome.get())
@@ -187,23 +214,45 @@ def _read_array(argument: Word, tensor: Tensor) -> None:
 
 
 @procedure
-def _read_torch(argument: Word, tensor: Tensor, capsule: Cell) -> None:
-    """The capsule keeps the tensor's memory and its shape alive."""
+def _is_true(answer: Word) -> None:
+    """Consumes the result of a call into Python. An exception is dropped, and counts as true."""
+    with when(answer.equals(0)):
+        external("PyErr_Clear")
+        give(1)
+    holds = as_int(external("PyObject_IsTrue", answer))
+    external("Py_DecRef", answer)
+    give(holds.differs(0))
+
+
+@procedure
+def _may_torch_record() -> None:
+    """Whether a tracer, a dispatch mode or a level of forward-mode differentiation is active."""
+    for name in ("is_tracing", "dispatch_mode_count"):
+        with when(_is_true(external("PyObject_CallNoArgs", _torch(name)))):
+            give(1)
+    level = external("PyDict_GetItem", _torch("forward_ad_globals"), _torch("dual_level_name"))
+    give(external("PyLong_AsLong", level) >= 0)
+
+
+@procedure
+def _read_torch(argument: Word, tensor: Tensor) -> None:
+    """The tuple of arguments keeps the tensor's memory and its shape alive."""
     kind = _type_of(argument)
-    with when(kind.differs(_python("tensor")) & kind.differs(_python("parameter"))):
+    is_plain = kind.equals(_python("tensor")) | kind.equals(_python("parameter"))
+    with when(~is_plain | _torch("describe").equals(0)):
         give(0)
     # DLPack would pass over a negation that PyTorch has put off.
-    with when((is_negated := _apply(_python("is_neg"), argument)).differs(0)):
-        with when(as_int(external("PyObject_IsTrue", is_negated)).equals(0)):
-            capsule.set(_apply(_python("to_dlpack"), argument))
-        external("Py_DecRef", is_negated)
-    with when(capsule.get().equals(0)):
+    with when(_is_true(_apply(_python("is_neg"), argument))):
+        give(0)
+    with (
+        when(_is_true(external("PyObject_GetAttr", argument, _torch("requires_grad_name")))),
+        when(_is_true(external("PyObject_CallNoArgs", _torch("is_grad_enabled")))),
+    ):
+        give(0)
+    own, stride = _DlTensor.on_stack(), Variable(1)
+    with when(as_int(call_at(_torch("describe"), argument, own))):
         external("PyErr_Clear")
         give(0)
-    own, stride = (
-        _DlTensor(external("PyCapsule_GetPointer", capsule.get(), "dltensor")),
-        Variable(1),
-    )
     tensor.data, tensor.rank, tensor.shape = own.data + own.byte_offset, own.rank, own.shape
     tensor.dtype = _code_of(_python("dlpack_types"), own.dtype)
     for inner in count(own.rank * word(own.strides.differs(0))):
@@ -211,7 +260,8 @@ def _read_torch(argument: Word, tensor: Tensor, capsule: Cell) -> None:
         with when(size.differs(1) & step.differs(stride.get())):
             give(0)
         stride.set(stride.get() * size)
-    give(own.device.equals(_DLPACK_CPU))
+    # A tensor that only wraps another has elements, but no memory.
+    give(own.device.equals(_DLPACK_CPU) & (own.data.differs(0) | stride.get().equals(0)))
 
 
 @procedure
