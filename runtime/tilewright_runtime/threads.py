@@ -8,12 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
 def usable_cpus() -> frozenset[int]:
-    """The CPUs that this process may run on."""
-    return frozenset(os.sched_getaffinity(0)) | _openmp_places()
+    """Returns the CPUs that this process may run on.
+
+    Told to bind its threads, OpenMP pins the main one to its first place as it loads, which is when
+    torch does. Its places are then all that is left of the process's own affinity, unless the
+    process has since chosen another.
+    """
+    own, places = frozenset(os.sched_getaffinity(0)), _openmp_places()
+    return own.union(*places) if places and own == places[0] else own
 
 
 def usable_threads() -> int:
@@ -21,30 +28,40 @@ def usable_threads() -> int:
     return max(1, math.ceil(min(len(usable_cpus()), _quota())))
 
 
-def _openmp_places() -> set[int]:
-    """Told to bind its threads, OpenMP pins the main one as it loads, which is when torch does.
-
-    Its places are then all that is left of the process's own affinity.
-    """
-    cpus = set[int]()
+def _openmp_places() -> list[set[int]]:
+    places = []
     with suppress(OSError, AttributeError):
         if any(name in os.environ for name in _BINDING):
             openmp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
             for place in range(openmp.omp_get_num_places()):
                 found = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
                 openmp.omp_get_place_proc_ids(place, found)
-                cpus.update(found)
-    return cpus
+                places.append(set(found))
+    return places
 
 
 def _quota() -> float:
-    """In CPUs: the least of the process's control group and of those above it."""
-    own = re.findall(r"^0::/(.*)", read_or_empty(Path("/proc/self/cgroup")), re.MULTILINE)
-    groups = [_CGROUPS / each for path in map(Path, own or ["."]) for each in (path, *path.parents)]
-    limits = [read_or_empty(each / "cpu.max").split() for each in groups]
-    limits.append([read_or_empty(_CGROUPS / f"cpu/cpu.cfs_{x}_us") for x in ("quota", "period")])
-    shares = (int(x[0]) / int(x[1]) for x in limits if x and x[0].strip().isdecimal())
-    return min(shares, default=math.inf)
+    """Returns the least CPU quota of the process's control groups and of all those above them."""
+    shares = [math.inf]
+    for group in control_groups("cpu"):
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        limit = " ".join(read_or_empty(group / each) for each in files)
+        if found := re.match(r"\s*(\d+)\s+(\d+)", limit):
+            shares.append(int(found[1]) / int(found[2]))
+    return min(shares)
+
+
+def control_groups(controller: str) -> list[Path]:
+    """Returns the folders whose limits hold for this process: its groups' and their ancestors'.
+
+    Version 2 of control groups has one tree, and version 1 has a tree for each controller.
+    """
+    roots, text = {"": _CGROUPS, controller: _CGROUPS / controller}, read_or_empty(_MEMBERSHIPS)
+    folders = list(roots.values())
+    for names, path in re.findall(r"^\d+:([^:\n]*):/(.*)", text, re.MULTILINE):
+        for name in roots.keys() & names.split(","):
+            folders += [roots[name] / each for each in (Path(path), *Path(path).parents)]
+    return list(dict.fromkeys(folders))
 
 
 def read_or_empty(path: Path) -> str:

@@ -14,6 +14,10 @@
 #define CHECK(condition) \
   do { if (!(condition)) printf("line %d: %s\n", __LINE__, #condition), exit(1); } while (0)
 
+#ifndef ROUNDS
+#define ROUNDS 150
+#endif
+
 enum { WIDTH = 128, ROWS = 200 };
 static float x[ROWS * WIDTH], expected[ROWS * WIDTH];
 
@@ -30,7 +34,7 @@ static void compare(const tw_tensor *y, int rows) {
 
 /* Both buffers have exactly their size, and the input is not aligned. */
 static void *call_often(void *program) {
-  for (int round = 0; round < 150; round++) {
+  for (int round = 0; round < ROUNDS; round++) {
     int rows = 1 + round * 37 % ROWS;
     size_t size = rows * WIDTH * sizeof(float);
     float *own = (float *)malloc(size + sizeof(float));

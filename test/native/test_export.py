@@ -1,6 +1,7 @@
 """`tilewright export`, and the libraries that it writes."""
 
 import ctypes
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -29,6 +30,8 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler"),
 ]
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
+# valgrind knows no AVX-512.
+PORTABLE = "x86-64-v3" if cpu.host_architecture() == "x86_64" else "host"
 
 
 class Tally(nn.Module):
@@ -40,6 +43,29 @@ class Tally(nn.Module):
         self.counts.index_add_(0, index, amount)
         amount *= 2
         return self.counts
+
+
+class Kit(nn.Module):
+    """Has the entry points that lifetimes.c calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("marks", torch.zeros(8, 1))
+        # The checksum of so many weights is shared among threads.
+        self.register_buffer("table", torch.cat([torch.ones(1), torch.rand(1_200_000)]))
+
+    def twice(self, x):
+        return x * 2
+
+    def pick(self, x, index):
+        return x + self.table[index]
+
+    def mark(self, index):
+        self.marks.index_copy_(0, index, torch.ones(1, 1))
+        return torch.arange(8)[torch.arange(8) == index]
+
+    def draw(self, x):
+        return x + torch.randint(2**40, [1])
 
 
 def run(*command, **options):
@@ -68,24 +94,73 @@ def exported(tmp_path_factory):
     )
     rows, targets = {0: torch.export.Dim("rows")}, "x86-64-v3,x86-64-v4,neoverse-n1"
     tw.compile(model, (x,), None, (rows,), targets).save(folder / "net.vmfb")
-    tw.compile(Tally(), (torch.tensor([0]), torch.ones(1))).save(folder / "tally.vmfb")
+    tally = tw.compile(Tally(), (torch.tensor([0]), torch.ones(1)), target=PORTABLE)
+    tally.save(folder / "tally.vmfb")
     assert [export(folder / f"{name}.vmfb", name, folder) for name in ("net", "tally")] == [0, 0]
     (folder / "values").write_bytes(torch.stack([x, model(x).detach()]).numpy().tobytes())
     return folder
 
 
+def under_valgrind():
+    """Returns the start of a command. Unlike AddressSanitizer, valgrind sees generated code."""
+    if not shutil.which("valgrind"):
+        pytest.skip("valgrind is not installed; tools/run-tests installs it")
+    checks = ["--leak-check=full", "--errors-for-leak-kinds=definite", "--show-leak-kinds=definite"]
+    return ["valgrind", "--quiet", "--error-exitcode=9", "--fair-sched=try", *checks]
+
+
 @pytest.mark.parametrize(
-    "compiler",
-    [["cc", "-std=c99", "-fsanitize=address"], ["c++", "-x", "c++"]],
-    ids=["asan", "c++"],
+    ("compiler", "checker"),
+    [
+        (["cc", "-std=c99", "-fsanitize=address"], list),
+        (["c++", "-x", "c++"], list),
+        (["cc", "-O1", "-DROUNDS=3"], under_valgrind),
+    ],
+    ids=["asan", "c++", "valgrind"],
 )
-def test_an_application_uses_and_misuses_two_libraries(exported, compiler, tmp_path):
+def test_an_application_uses_and_misuses_two_libraries(exported, compiler, checker, tmp_path):
     if not shutil.which(compiler[0]):
         pytest.skip("there is no C++ compiler")
     linking = [f"-L{exported}", f"-Wl,-rpath,{exported}", "-lnet", "-ltally", "-pthread"]
     source = Path(__file__).with_name("caller.c")
     run(*compiler, *STRICT, f"-I{exported}", source, *linking, "-o", tmp_path / "caller")
-    assert run(tmp_path / "caller", cwd=exported) == "done\n"
+    assert run(*checker(), tmp_path / "caller", cwd=exported) == "done\n"
+
+
+@pytest.fixture(scope="module")
+def kit(tmp_path_factory):
+    """A folder with the library `kit`, and the program `lifetimes` that calls it."""
+    folder, model = tmp_path_factory.mktemp("kit"), Kit()
+    x, index, length = torch.ones(5), torch.tensor([0]), {0: torch.export.Dim("length")}
+    entries = {
+        "twice": tw.Entry(model.twice, (x,), dynamic_shapes=(length,)),
+        "pick": tw.Entry(model.pick, (x, index), dynamic_shapes=(length, None)),
+        "mark": tw.Entry(model.mark, (index,)),
+        "draw": tw.Entry(model.draw, (index,)),
+    }
+    tw.compile(entries, target=PORTABLE).save(folder / "kit.vmfb")
+    assert export(folder / "kit.vmfb", "kit", folder) == 0
+    source = Path(__file__).with_name("lifetimes.c")
+    run("cc", *STRICT, "-I.", source, "-L.", "-lkit", "-o", "lifetimes", cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("checker", [list, under_valgrind], ids=["plain", "valgrind"])
+def test_results_state_and_seeds_last_as_the_header_says(kit, checker):
+    environment = os.environ | {"LD_LIBRARY_PATH": "."}
+    assert run(*checker(), "./lifetimes", cwd=kit, env=environment) == "done\n"
+
+
+def test_damage_is_found_in_every_threads_share_of_the_weights(kit, tmp_path):
+    library = ctypes.CDLL(shutil.copy(kit / "libkit.so", tmp_path))
+    whole, program = (kit / "kit.weights").read_bytes(), ctypes.c_void_p()
+    for at in (0, (4 << 20) - 1, 4 << 20, len(whole) - 1):
+        damaged = whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+        (tmp_path / "kit.weights").write_bytes(damaged)
+        assert library.kit_create(ctypes.byref(program), 2) == Status.BAD_WEIGHTS
+    (tmp_path / "kit.weights").write_bytes(whole)
+    assert library.kit_create(ctypes.byref(program), 1) == Status.OK
+    library.kit_destroy(program)
 
 
 def test_it_is_small_exports_only_its_names_and_needs_only_libc(exported):

@@ -96,6 +96,21 @@ call(20000)
 
 
 @needs_two_cores
+def test_the_child_of_a_fork_keeps_to_the_affinity_that_it_chooses(run):
+    script = f"""
+program, _ = call(20000, threads=2)
+for allowed in ({{{CPUS[-1]}}}, {set(CPUS)}):
+    if not os.fork():
+        os.sched_setaffinity(0, allowed)
+        assert (program(np.ones((20000, 96), "f4"), np.ones((80, 96), "f2")) == 96).all()
+        print([os.sched_getaffinity(each) == allowed for each in workers()])
+        sys.exit(0)
+    os.wait()
+"""
+    assert run(script) == "[]\n[True]"
+
+
+@needs_two_cores
 def test_workers_are_not_pinned_and_serve_every_program(run):
     script = "kept = [call(20000) for _ in range(3)]; print(*map(os.sched_getaffinity, workers()))"
     assert run(script) == " ".join([str(set(CPUS))] * (usable_threads() - 1))

@@ -9,6 +9,7 @@ from programs import generate
 from samples import assert_close
 
 import tilewright as tw
+from arena import assert_memory_is_flat
 from tilewright.frontend.export import export
 
 
@@ -30,7 +31,7 @@ def test_random_program(seed):
         pytest.skip("torch.export declines it")
     program = tw.compile(exported)
     for call in case.calls:
-        arguments = [each.clone() for each in call]
+        arguments, originals = ([each.clone() for each in call] for _ in range(2))
         if not allows(exported, call):
             with pytest.raises(tw.ArgumentError):
                 program(*arguments)
@@ -40,6 +41,7 @@ def test_random_program(seed):
             [*results, *arguments], [*case.function(*call), *call], strict=True
         ):
             assert_close(result, eager)
+        assert_memory_is_flat(program, *originals)
 
 
 @pytest.mark.slow
@@ -53,3 +55,4 @@ def test_random_writes_through_aliases(seed):
         pytest.skip(f"it is refused: {error}")
     expected = mutations.outcomes(mutations.build(source), seed)
     torch.testing.assert_close(mutations.outcomes(program, seed), expected, rtol=0, atol=0)
+    assert_memory_is_flat(program, *mutations.calls(seed)[0])

@@ -15,6 +15,9 @@ from tilewright_runtime import CompileError
 BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 """For each architecture, LLVM's name for a CPU whose code runs on all."""
 
+AT_LOAD = "_init"
+"""A procedure that is exported under this name stays hidden, and runs as its library is loaded."""
+
 _LOWERING = "hal.executable(hal.executable.variant(builtin.module(iree-convert-to-llvm)))"
 _SERIALIZING = "hal.executable(iree-hal-serialize-all-executables)"
 
@@ -41,7 +44,8 @@ def build_library(
             "--verify-each=false",
         ]
         iree_tools.run_tool("iree-opt", module, flags, Path(name, "unused.mlir"), options)
-        exports = "".join(f"{ops.symbol_name(x)};" for x in ops.walk(inner, "llvm.mlir.alias"))
+        names = map(ops.symbol_name, ops.walk(inner, "llvm.mlir.alias"))
+        exports = "".join(f"{each};" for each in names if each != AT_LOAD)
         script.write_text(f"{{ global: {exports} local: *; }};")
         linking = ["-shared", "--gc-sections", f"--version-script={script}", *linker_flags]
         command = [find_tool("iree-lld"), "-flavor", "gnu", *linking, code, "-o", library]

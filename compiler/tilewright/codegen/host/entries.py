@@ -126,7 +126,7 @@ class Host:
         addresses, specs = [each.address for each in views], _results(manifest)
         for at, (spec, view) in enumerate(zip(manifest.signature.outputs, views, strict=False)):
             for axis, size in enumerate(view.shape):
-                if not isinstance(spec.shape[axis], int) and not manifest.gpu:
+                if not isinstance(spec.shape[axis], int):
                     check_buffer_size(context, results, at, spec, axis, size)
         for at in manifest.borrowed:
             addresses[at] = acquire(

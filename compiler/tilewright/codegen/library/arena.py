@@ -5,6 +5,8 @@ still use, and any block of the right kind that holds none of them may serve.
 
 The block of a result is lent to Python, and serves again once the result is gone. A new block would
 cost a page fault for every page of a large result.
+
+A large block is discarded by a reset, or once a run of calls has had little use for it.
 """
 
 from collections.abc import Iterator
@@ -14,6 +16,7 @@ from tilewright.codegen.library.session import Running, consult_hook, fail, reco
 from tilewright.mlir.procedures import (
     Variable,
     Word,
+    as_int,
     count,
     external,
     forever,
@@ -30,10 +33,18 @@ from tilewright_runtime.native.abi import Status, Step
 _SLACK = 2048
 # In `y = program(x)`, the last result lives until the next call has returned.
 _CALLS_KEPT = 2
+# A large block is discarded if so many calls in a row have needed less than a quarter of it. Its
+# page faults then recur at most once in that many calls.
+_IDLE_CALLS = 16
+SMALL_BYTES = 1 << 20
+"""Blocks up to this size are worth less than the time that it takes to allocate them again."""
+# As `last_needed`, this keeps a block that has given up its pages from being discarded again.
+_EMPTIED = 2**63 - 1
+_MADV_DONTNEED = 4
 
 
 class Block(Record):
-    """It lies in the cache line before its data."""
+    """The header of a block, which lies in the cache line before its data."""
 
     next = Field()
     allocation = Field()
@@ -44,6 +55,8 @@ class Block(Record):
     """The arena, and each Python result or C input in it. The last to let go frees it."""
     age = Field()
     """The calls that have ended since it last served."""
+    last_needed = Field()
+    """The number of the last call that needed a quarter of it or more."""
 
     @property
     def data(self) -> Word:
@@ -69,23 +82,29 @@ def acquire(context: Running, kind: Word, size: Word, live: Cell, live_count: Wo
     with when(context.status):
         give(0)
     start, best, outgrown = start_step(context), Variable(0), Variable(0)
+    outgrown_capacity = Variable(0)
     best_capacity = Variable(where(kind.equals(Step.RESULT), (size + _SLACK) * 2, 2**63 - 1))
     for block in blocks_of(context):
         is_reusable = block.kind.equals(kind) & kind.differs(Step.PERSISTENT)
         with when(is_reusable), when(_is_in_use(block, live, live_count).equals(0)):
-            with when(block.capacity < size):
+            with when((block.capacity < size) & (block.capacity >= outgrown_capacity.get())):
                 outgrown.set(block)
+                outgrown_capacity.set(block.capacity)
             with when((size <= block.capacity) & (block.capacity < best_capacity.get())):
                 best.set(block)
                 best_capacity.set(block.capacity)
     with when(best.get().equals(0)):
         with when(outgrown.get()):
             discard(context, outgrown.get())
-        best.set(_allocate(context, kind, size))
+        # Blocks that stay allocated must at least double, or a growing result would pile them up.
+        least = where(_stays_allocated(context, kind), outgrown_capacity.get() * 2, 0)
+        best.set(_allocate(context, kind, size, least))
         with when(context.status):
             give(0)
     chosen = Block(best.get())
     chosen.age = 0
+    with when((size >= chosen.capacity >> 2) | chosen.last_needed.equals(_EMPTIED)):
+        chosen.last_needed = context.calls
     record(context, kind, chosen.data, size, start)
     give(chosen.data)
 
@@ -105,8 +124,39 @@ def discard_old_results(context: Running) -> None:
             discard(context, block)
 
 
+def count_call(context: Running) -> None:
+    """Starts a call, and now and then discards the large blocks that recent calls did not need."""
+    context.calls += 1
+    with when((context.calls & _IDLE_CALLS - 1).equals(0)):
+        trim(context, SMALL_BYTES, context.calls - _IDLE_CALLS)
+
+
+@procedure
+def trim(context: Running, kept_bytes: Word, kept_since: Word) -> None:
+    """Discards the working memory, but for small blocks and those needed since a given call."""
+    for block in blocks_of(context):
+        is_spare = (block.capacity > kept_bytes) & (block.last_needed < kept_since)
+        with when(is_spare & block.kind.differs(Step.PERSISTENT)):
+            discard(context, block)
+
+
+trim.is_inlinable = False
+
+
 @procedure
 def discard(context: Running, block: Block) -> None:
+    """Gives a block's memory back to the system.
+
+    A caller in C may pass the address of any earlier result again, and the library must tell that
+    from a buffer of the caller's. So such a block gives up its pages, but keeps its addresses.
+    """
+    with when(_stays_allocated(context, block.kind)):
+        page = as_int(external("getpagesize"))
+        start, end = (block.data + page - 1) & -page, (block.data + block.capacity) & -page
+        with when(block.holders.peek().equals(1) & (start < end)):
+            external("madvise", start, end - start, _MADV_DONTNEED)
+            block.last_needed = _EMPTIED
+        give()
     with when(context.blocks.equals(block.address)):
         context.blocks = block.next
     for each in blocks_of(context):
@@ -122,6 +172,10 @@ def let_go(block: Block) -> None:
         external("free", block.allocation)
 
 
+def _stays_allocated(context: Running, kind: Word) -> Scalar:
+    return context.keeps_result_addresses.differs(0) & kind.equals(Step.RESULT)
+
+
 @procedure
 def _is_in_use(block: Block, live: Cell, live_count: Word) -> None:
     with when(block.holders.peek() > 1):
@@ -132,12 +186,12 @@ def _is_in_use(block: Block, live: Cell, live_count: Word) -> None:
 
 
 @procedure
-def _allocate(context: Running, kind: Word, size: Word) -> None:
-    """A kernel may read on to the end of a cache line."""
-    capacity, allocation = (size + (ALIGNMENT - 1)) & -ALIGNMENT, Variable(0)
+def _allocate(context: Running, kind: Word, size: Word, least: Word) -> None:
+    """Adds a block of `size` bytes, or `least` if that is more. Kernels read whole cache lines."""
+    capacity, allocation = (size.max(least) + (ALIGNMENT - 1)) & -ALIGNMENT, Variable(0)
     with when(kind.equals(Step.PERSISTENT)):
         allocation.set(external("calloc", capacity + 2 * ALIGNMENT, 1))
-    with when(kind.differs(Step.PERSISTENT) & (capacity >= 0)):
+    with when(kind.differs(Step.PERSISTENT) & (size >= 0) & (capacity >= 0)):
         with when(size > SURELY_FREE_BYTES):
             consult_hook(context, size)
         with when(context.status):
@@ -148,6 +202,6 @@ def _allocate(context: Running, kind: Word, size: Word) -> None:
         give(0)
     block = Block((allocation.get() + (ALIGNMENT - 1)) & -ALIGNMENT)
     block.next, block.allocation, block.capacity = context.blocks, allocation.get(), capacity
-    block.kind, context.blocks = kind, block
+    block.kind, block.last_needed, context.blocks = kind, context.calls, block
     block.holders.set(1)
     give(block)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilewright.codegen.common.context import MESSAGE_BYTES, Tensor
-from tilewright.codegen.library import arena, calls, weight_file
+from tilewright.codegen.library import arena, calls, cpus, pool, seeds, weight_file
 from tilewright.codegen.library.cpu_features import read_features
-from tilewright.codegen.library.pool import MASK_BYTES
 from tilewright.codegen.library.session import Running, fail
+from tilewright.core.native_code import AT_LOAD
 from tilewright.mlir.procedures import (
     Procedure,
     Variable,
@@ -71,8 +71,12 @@ class _Program(Record):
     context = Field()
     target = Field()
     mapping = Field()
+    results = Field()
+    """An array with the addresses of the last call's outputs, which a reset must leave intact."""
+    result_count = Field()
+    seed = Cells(seeds.Seed.SIZE // WORD)
     constants = Cells()
-    """As many as there are."""
+    """The address of each constant. The array `results` follows."""
 
 
 @dataclass(frozen=True)
@@ -87,14 +91,20 @@ class Interface:
     def export_all(self) -> None:
         destroy = Procedure("c.destroy", self._destroy, _Program)
         create = Procedure("c.create", lambda *x: self._create(destroy, *x), Cell, as_int)
-        generator = next(iter(self.entries.values()))[1].generator
-        seed = Procedure("c.seed", partial(_seed, generator), _Program, word)
-        functions = [create, _reset, seed, destroy, _last_error, _target]
+        seed = Procedure("c.seed", self._seed, _Program, word)
+        reset = Procedure("c.reset", self._reset, _Program)
+        Procedure("c.load", self._load).export(AT_LOAD)
+        functions = [create, reset, seed, destroy, _last_error, _target]
         for name, (number, signature) in self.entries.items():
             body = partial(_call, number, signature)
             functions.append(Procedure(f"c.entry.{name}", body, _Program, _CTensor, _CTensor))
         for name, function in zip([*FUNCTIONS, *self.entries], functions, strict=True):
             function.export(f"{self.name}_{name}")
+
+    def _load(self) -> None:
+        weight_file.locate(self.weights.file)
+        if self._generator_at is not None:
+            seeds.watch_forks()
 
     def _create(self, destroy: Procedure, place: Cell, threads: Word) -> None:
         def refuse(status: WordLike, text: str, *values: WordLike) -> None:
@@ -110,31 +120,62 @@ class Interface:
         with when(host.equals(0)):
             text = "the library was built for %s, but this CPU lacks %s"
             refuse(Status.WRONG_CPU, text, self.codes[-1].target.cpu, lacking)
-        made.set(external("calloc", _Program.SIZE + WORD * len(weights.offsets), 1))
+        outputs = max(len(signature.outputs) for _, signature in self.entries.values())
+        made.set(external("calloc", _Program.SIZE + WORD * (len(weights.offsets) + outputs), 1))
         with when((program := _Program(made.get())).address):
             program.context, program.target = calls.create(host, kernels, program.constants), target
         with when(program.address.equals(0)):
             refuse(Status.OUT_OF_MEMORY, "no memory is left for the program")
         with when(program.context.equals(0)):
             refuse(Status.OUT_OF_MEMORY, "no memory is left for the program")
+        context, program.results = Running(program.context), program.constants[len(weights.offsets)]
+        pool.set_cpus(0)
+        calls.set_threads(context, threads)
+        with when(threads.equals(0)):
+            calls.set_threads(context, cpus.usable_threads())
         if weights.length:
-            path = Cell.on_stack(2 * weight_file.PATH_BYTES // WORD)
-            weight_file.path_beside_library(path, weights.file)
+            path = weight_file.weights_path()
             with when((mapping := weight_file.map_file(path, weights.length)).equals(-1)):
-                reason = weight_file.last_system_error()
-                refuse(Status.BAD_WEIGHTS, "cannot read the weights %s: %s", path, reason)
+                reason, is_shortage = weight_file.last_system_error()
+                status = where(is_shortage, word(Status.OUT_OF_MEMORY), Status.BAD_WEIGHTS)
+                refuse(status, "cannot read the weights %s: %s", path, reason)
             program.mapping = mapping
             is_whole = Variable(0)
             with when(mapping):
-                is_whole.set(weight_file.checksum(mapping, weights.length).equals(weights.checksum))
+                found = weight_file.checksum(context, mapping, weights.length)
+                is_whole.set(found.equals(weights.checksum))
             with when(is_whole.get().equals(0)):
                 refuse(Status.BAD_WEIGHTS, "the weights %s are damaged, or another library's", path)
             for at, offset in enumerate(weights.offsets):
                 program.constants[at].set(mapping + offset)
-        calls.set_threads(program.context, _count_threads(threads))
-        with when(status := calls.prepare(program.context, Entry.INITIALIZE)):
-            refuse(status, "%s", Running(program.context).message)
+        with when(status := calls.prepare(context, Entry.INITIALIZE)):
+            refuse(status, "%s", context.message)
+        context.keeps_result_addresses = 1
+        self._start_stream(program)
         place.set(program)
+
+    def _seed(self, program: _Program, value: Word) -> None:
+        context, seed = _lock(program), seeds.Seed(program.seed.address)
+        seed.value, seed.is_given = value, 1
+        self._start_stream(program)
+        give(_unlock(context))
+
+    def _reset(self, program: _Program) -> None:
+        context = _lock(program)
+        _add_holders(context, program.results, program.result_count, 1, 1)
+        calls.start_over(context, Entry.RESET)
+        _add_holders(context, program.results, program.result_count, 1, -1)
+        self._start_stream(program)
+        give(_unlock(context))
+
+    @property
+    def _generator_at(self) -> int | None:
+        return next(iter(self.entries.values()))[1].generator
+
+    def _start_stream(self, program: _Program) -> None:
+        """Starts the random numbers anew, if the model draws any."""
+        if self._generator_at is not None:
+            seeds.start_stream(program.seed, _generator(program, self._generator_at))
 
     def _choose_code(self) -> list[Word]:
         """The host code, the kernels and the name of the best CPU, and what the last one lacks."""
@@ -173,16 +214,19 @@ def _call(
     _describe(given, inputs, counts[0])
     _describe(wanted, results, counts[1])
     buffers = Cell.on_stack(max(1, counts[1]))
-    # An output that still points to the last call's result has no buffer of the caller's.
+    # An output that still points to an earlier result has no buffer of the caller's.
     for at in count(counts[1]):
         for block in arena.blocks_of(context):
             with when(block.holds(results[at].data)):
                 results[at].data = 0
         buffers[at].set(results[at].data)
-    # An input may be such a result, which this call must then not overwrite.
-    _add_holders(context, inputs, counts[0], 1)
+    if signature.generator is not None:
+        generator = _generator(program, signature.generator)
+        seeds.follow_forks(seeds.Seed(program.seed.address), generator)
+    # An input may be an earlier result too, which this call must then not overwrite.
+    _add_holders(context, inputs, counts[0], Tensor.SIZE // WORD, 1)
     calls.run(context, entry, inputs, results)
-    _add_holders(context, inputs, counts[0], -1)
+    _add_holders(context, inputs, counts[0], Tensor.SIZE // WORD, -1)
     for position, spec in enumerate([*signature.outputs, *(signature.inputs[x] for x in changed)]):
         size, own = spec.dtype.numpy.itemsize, results[position]
         with when(context.status.equals(0)):
@@ -191,16 +235,15 @@ def _call(
             else:
                 argument = given[changed[position - counts[1]]]
                 _deliver(context, own, argument, argument.data, size, position)
+    program.result_count = counts[1]
+    for at in count(counts[1]):
+        Cell(program.results)[at].set(wanted[at].data)
     give(_unlock(context))
 
 
-def _seed(generator: int | None, program: _Program, seed: Word) -> None:
-    context = _lock(program)
-    if generator is not None:
-        state = Cell(Cell(context.globals)[generator].get())
-        state[0].set(seed)
-        state[1].set(0)
-    give(_unlock(context))
+def _generator(program: _Program, position: int) -> Word:
+    """Returns the address of the random generator's part of the state."""
+    return Cell(Running(program.context).globals)[position].get()
 
 
 def _embed(library: bytes) -> Word:
@@ -237,10 +280,11 @@ def _describe(theirs: _CTensor, ours: Tensor, length: Word) -> None:
 
 
 @procedure
-def _add_holders(context: Running, inputs: Tensor, length: Word, change: Word) -> None:
+def _add_holders(context: Running, addresses: Cell, length: Word, step: Word, change: Word) -> None:
+    """Holds or releases the blocks of some addresses, which lie `step` words apart."""
     for block in arena.blocks_of(context):
         for at in count(length):
-            with when(block.holds(inputs[at].data)):
+            with when(block.holds(addresses[at * step].get())):
                 block.holders.add(change)
 
 
@@ -248,7 +292,7 @@ def _add_holders(context: Running, inputs: Tensor, length: Word, change: Word) -
 def _deliver(
     context: Running, result: Tensor, output: _CTensor, buffer: Word, itemsize: Word, position: Word
 ) -> None:
-    """The host code has checked a buffer's shape, but for the sizes that depend on data."""
+    """Fills in an output. Host code from before format 9 checks only some of its sizes."""
     length = Variable(itemsize)
     for axis in count(result.rank):
         size = Cell(result.shape)[axis].get()
@@ -261,29 +305,6 @@ def _deliver(
     output.data = where(buffer.differs(0), buffer, result.data)
     with when(buffer):
         external("memmove", buffer, result.data, length.get())
-
-
-@procedure
-def _count_threads(asked: Word) -> None:
-    """With 0, the CPUs that the caller may run on, within its container's quota."""
-    with when(asked):
-        give(asked)
-    mask, cpus = Cell.on_stack(MASK_BYTES // WORD), Variable(1)
-    with when(as_int(external("sched_getaffinity", 0, MASK_BYTES, mask)).equals(0)):
-        cpus.set(as_int(external("__sched_cpucount", MASK_BYTES, mask)))
-    with when(file := external("fopen", "/sys/fs/cgroup/cpu.max", "re")):
-        quota, period = Cell.holding(0), Cell.holding(0)
-        external("fscanf", file, "%ld %ld", quota, period)
-        external("fclose", file)
-        with when((quota.get() > 0) & (period.get() > 0)):
-            cpus.set(cpus.get().min((quota.get() + period.get() - 1) / period.get()))
-    give(cpus.get())
-
-
-@procedure
-def _reset(program: _Program) -> None:
-    _unlock(context := _lock(program))
-    give(calls.prepare(context, Entry.RESET))
 
 
 @procedure

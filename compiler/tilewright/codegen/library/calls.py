@@ -12,9 +12,11 @@ from tilewright.mlir.procedures import (
     give,
     procedure,
     when,
+    word,
 )
 from tilewright.mlir.records import WORD, Cell
-from tilewright_runtime.native.abi import MAX_THREADS, Step
+from tilewright.mlir.scalars import where
+from tilewright_runtime.native.abi import MAX_THREADS, Entry, Step
 
 # The hook runs after this many cycles of estimated work: some tens of milliseconds.
 _HOOK_CYCLES = 50_000_000
@@ -52,6 +54,7 @@ def set_threads(context: Running, threads: Word) -> None:
 @procedure
 def run(context: Running, entry: Word, inputs: Word, results: Word) -> None:
     """The caller must hold the context's mutex, for as long as it reads the results."""
+    arena.count_call(context)
     context.status, mode = 0, enter_ieee_mode()
     call_at(context.host, context, entry, inputs, results)
     set_float_mode(mode)
@@ -60,13 +63,19 @@ def run(context: Running, entry: Word, inputs: Word, results: Word) -> None:
 
 @procedure
 def prepare(context: Running, entry: Word) -> None:
-    """Initializes or resets. What that needs besides the state would never be used again."""
+    """Takes the context's mutex, and runs `start_over`."""
     external("pthread_mutex_lock", context.mutex)
-    earlier, status = context.blocks, run(context, entry, 0, 0)
-    for block in arena.blocks_of(context):
-        with when(block.kind.differs(Step.PERSISTENT) & earlier.equals(0)):
-            arena.discard(context, block)
+    status = start_over(context, entry)
     external("pthread_mutex_unlock", context.mutex)
+    give(status)
+
+
+@procedure
+def start_over(context: Running, entry: Word) -> None:
+    """Initializes or resets, and frees the working memory. A reset keeps the small blocks."""
+    status = run(context, entry, 0, 0)
+    kept_bytes = where(entry.equals(Entry.RESET), word(arena.SMALL_BYTES), -1)
+    arena.trim(context, kept_bytes, context.calls + 1)
     give(status)
 
 

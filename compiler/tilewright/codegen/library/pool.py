@@ -6,6 +6,7 @@ The caller waits for the workgroups, not for the workers, so a worker that is as
 delays nobody unless it holds one.
 """
 
+from tilewright.codegen.library.cpus import MASK_BYTES, read_affinity
 from tilewright.codegen.library.machine import enter_ieee_mode, pause
 from tilewright.codegen.library.session import Running, now
 from tilewright.mlir.procedures import (
@@ -27,8 +28,6 @@ from tilewright_runtime.native.abi import MAX_THREADS
 
 SCRATCH_BYTES = 2 << 20
 """For each thread. No schedule needs more than half, and untouched pages cost nothing."""
-MASK_BYTES = 128
-"""Of the C library's `cpu_set_t`."""
 
 # An idle worker spins for this long before it sleeps. That spans the Python between two calls.
 _SPIN_NANOSECONDS = 1_000_000
@@ -60,18 +59,22 @@ class _Pool(Record):
     participants = Cells()
     piece = Cells()
     process = Field()
-    """That has the workers. The child of a fork has none."""
+    """The id of the process that started the workers. The child of a fork starts its own."""
     workers = Field()
+    most_threads = Field()
     has_mask = Field()
-    _padding = Cells(_APART - 6)
+    loader = Field()
+    """The id of the process that last called `set_cpus`."""
+    _padding = Cells(_APART - 8)
     mask = Cells(MASK_BYTES // WORD)
+    loaders_affinity = Cells(MASK_BYTES // WORD)
     threads = Cells(MAX_THREADS * _Thread.SIZE // WORD)
 
     def thread(self, number: Word) -> _Thread:
         return _Thread(self.threads.address)[number]
 
 
-class _Workgroup(Record):
+class Workgroup(Record):
     """IREE's `iree_hal_executable_workgroup_state_v0_t`."""
 
     x = Field(size=4)
@@ -100,14 +103,18 @@ def _pool() -> _Pool:
 
 @procedure
 def set_cpus(mask: Word) -> None:
-    """For the workers that start from now on. Without it they take their creator's affinity."""
-    external("memcpy", _pool().mask, mask, MASK_BYTES)
-    _pool().has_mask = 1
+    """Sets the affinity of the workers that start from now on. With 0 they take their creator's."""
+    pool = _pool()
+    with when(mask):
+        external("memcpy", pool.mask, mask, MASK_BYTES)
+    read_affinity(pool.loaders_affinity)
+    pool.has_mask, pool.loader = mask.differs(0), as_int(external("getpid"))
+    pool.most_threads = MAX_THREADS
 
 
 @procedure
 def run_workgroups(context: Running, first: Word, end: Word, scratch: Word) -> None:
-    own, dispatch = _Workgroup.on_stack(), Dispatch(context.dispatch.address)
+    own, dispatch = Workgroup.on_stack(), Dispatch(context.dispatch.address)
     own.processor, own.scratch, own.scratch_bytes = 0, scratch, SCRATCH_BYTES
     for number in count(end, first):
         row = number / context.across
@@ -127,8 +134,8 @@ def share(context: Running, total: Word, wanted: Word) -> None:
     with when(pool.holder.exchange(process).equals(process)):
         give(0)
     with when(pool.process.differs(process)):
-        external("memset", pool.threads, 0, MAX_THREADS * _Thread.SIZE)
-        pool.process, pool.workers = process, 0
+        _adopt_process(process)
+    wanted = wanted.min(pool.most_threads)
     with forever() as leave_if:
         leave_if(pool.workers + 1 >= wanted)
         leave_if(_start_worker(pool.workers + 1).equals(0))
@@ -150,6 +157,27 @@ def share(context: Running, total: Word, wanted: Word) -> None:
                 give(threads)
             pause()
         external("sched_yield")
+
+
+@procedure
+def _adopt_process(process: Word) -> None:
+    """Prepares the pool for its first use in a process.
+
+    If the child of a fork has chosen another affinity, then neither its parent's CPUs nor its
+    parent's number of threads hold for it.
+    """
+    pool, own = _pool(), Cell.on_stack(MASK_BYTES // WORD)
+    for number in count(pool.workers + 1, 1):
+        external("free", pool.thread(number).scratch)
+    external("memset", pool.threads, 0, MAX_THREADS * _Thread.SIZE)
+    pool.process, pool.workers, pool.most_threads = process, 0, MAX_THREADS
+    with when(pool.loader.differs(process)):
+        allowed = read_affinity(own)
+        with when(as_int(external("memcmp", own, pool.loaders_affinity, MASK_BYTES))):
+            pool.has_mask, pool.most_threads = 0, allowed
+
+
+_adopt_process.is_inlinable = False
 
 
 def _has_work(claim: Word) -> Scalar:

@@ -13,6 +13,10 @@ class Running(Context):
     message = Cells(MESSAGE_BYTES, size=1)
     blocks = Field()
     """The first of the arena's list."""
+    calls = Field()
+    """The number of calls and resets so far, by which the arena tells the time."""
+    keeps_result_addresses = Field()
+    """Whether the blocks of results must stay allocated; see `arena.discard`."""
     scratch = Field()
     """The calling thread's."""
     hook = Field()

@@ -1,30 +1,37 @@
 """Maps the weights of an exported library, and checks them.
 
 The checksum adds up a bijection of each word and its position, so it notices any damage to one
-word, and words that have moved. Without a chain from word to word, it runs as fast as memory.
+word, and words that have moved. Without a chain from word to word, threads can share the file.
 """
+
+import errno
 
 import numpy as np
 
+from tilewright.codegen.library.cpus import PATH_BYTES
+from tilewright.codegen.library.pool import Dispatch, Workgroup
+from tilewright.codegen.library.session import Running
 from tilewright.mlir.procedures import (
     Variable,
     Word,
     as_int,
+    call_at,
     count,
     external,
     give,
     procedure,
     when,
     word,
+    zeros,
 )
 from tilewright.mlir.records import WORD, Cell
 from tilewright.mlir.scalars import Scalar
 
-PATH_BYTES = 4096
-
 # Two large odd numbers: 2**64 over the golden ratio, and one of SplitMix64's.
 _STEP, _MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9
 _O_CLOEXEC, _SEEK_END, _PROT_READ, _MAP_PRIVATE = 0x80000, 2, 1, 2
+# A thread checks so many words at a time, in about a millisecond.
+_CHUNK_WORDS = 1 << 19
 
 
 def checksum_of(words: np.ndarray, first: int) -> int:
@@ -34,17 +41,38 @@ def checksum_of(words: np.ndarray, first: int) -> int:
 
 
 @procedure
-def checksum(words: Cell, length: Word) -> None:
-    total = Variable(0)
-    for at in count(length / WORD):
-        mixed = Scalar(((words[at].get() + at * _STEP) * _MIX).value, is_unsigned=True)
-        total.set(total.get() + (mixed ^ mixed >> 32))
+def checksum(context: Running, start: Word, length: Word) -> None:
+    """Computes it on the context's threads, as a dispatch with a workgroup for each chunk."""
+    total, chunks = Cell.holding(0), (length / WORD + _CHUNK_WORDS - 1) / _CHUNK_WORDS
+    for at, value in enumerate((start, length / WORD, total.address)):
+        context.bindings[at].set(value)
+    call_at(context.launch, context, _add_chunk, chunks, 1, 1, 1, context.threads, -1, 0)
     give(total.get())
 
 
 @procedure
-def path_beside_library(path: Word, name: Word) -> None:
-    """Writes it to a buffer of twice `PATH_BYTES`. It follows a link to the library."""
+def _add_chunk(_environment: Word, dispatch: Dispatch, workgroup: Workgroup) -> None:
+    start, end, result = (Cell(dispatch.bindings)[at].get() for at in range(3))
+    words, first, total = Cell(start), workgroup.x * _CHUNK_WORDS, Variable(0)
+    for at in count(end.min(first + _CHUNK_WORDS), first):
+        mixed = Scalar(((words[at].get() + at * _STEP) * _MIX).value, is_unsigned=True)
+        total.set(total.get() + (mixed ^ mixed >> 32))
+    Cell(result).add(total.get())
+
+
+def weights_path() -> Word:
+    """Returns the address of the path that `locate` has found."""
+    return zeros("weights", 2 * PATH_BYTES)
+
+
+@procedure
+def locate(name: Word) -> None:
+    """Finds the file of this name beside the library, or beside the target of a link to it.
+
+    It must run as the library is loaded. The loader's path may be relative to the working folder,
+    which the process can change afterwards.
+    """
+    path = weights_path()
     found, slash = Cell.holding(0, 0, 0, 0), Variable(path - 1)
     external("dladdr", checksum, found)
     with when(external("realpath", found.get(), path)):
@@ -64,5 +92,10 @@ def map_file(path: Word, length: Word) -> None:
     give(address.get())
 
 
-def last_system_error() -> Word:
-    return external("strerror", Cell(word(external("__errno_location")), size=4).get())
+def last_system_error() -> tuple[Word, Scalar]:
+    """Returns the text of `errno`, and whether it means that memory or descriptors ran out."""
+    number = Cell(word(external("__errno_location")), size=4).get()
+    is_shortage = (
+        number.equals(errno.ENOMEM) | number.equals(errno.EMFILE) | number.equals(errno.ENFILE)
+    )
+    return external("strerror", number), is_shortage

@@ -46,8 +46,10 @@ int {{ name }}_create({{ name }}_program **program, int threads);
 /* The next {{ "function calls" if entries | length == 1 else "functions call" }} the model. Both arguments are arrays.
  *
  * An output whose data is null is filled in, and lies in the program's memory until its next call.
- * Such an output can be passed again as it is, or as an input. Any other is a buffer of yours, whose
- * dtype and shape must be the result's.
+ * Such an output can be an input of that call, and an output of any later call as it is. Any other
+ * is a buffer of yours, whose dtype and shape must be the result's.
+ *
+ * If a call fails after it has written to the model's state, all calls fail until {{ name }}_reset.
  *
  * Calls of one program take turns. Threads that share one must pass buffers of their own. */
 {% for entry in entries %}
@@ -63,10 +65,12 @@ int {{ name }}_create({{ name }}_program **program, int threads);
 int {{ name }}_{{ entry.name }}({{ name }}_program *program, const tw_tensor *inputs, tw_tensor *outputs);
 {% endfor %}
 
-/* Gives the model's state the values that it had at compile time. */
+/* Gives the model's state the values that it had at compile time, and frees the working memory.
+ * The last call's outputs stay valid. */
 int {{ name }}_reset({{ name }}_program *program);
 
-/* Starts the model's random numbers anew. The seed is 0 at first, and after a reset. */
+/* Starts the model's random numbers anew. A reset goes back to this seed. Until it is given, the
+ * program draws one from the system when it is created, when it is reset, and after a fork. */
 int {{ name }}_seed({{ name }}_program *program, uint64_t seed);
 
 /* A null program is ignored. */
