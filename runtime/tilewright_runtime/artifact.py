@@ -1,18 +1,19 @@
 """The .vmfb file: an IREE module that is also a zip archive, with our manifest as a member."""
 
+import errno
 import mmap
 import os
 import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from zlib_ng import zlib_ng
-
+from tilewright_runtime.checksums import crc32
 from tilewright_runtime.cpu import host_architecture
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.files import replacing
@@ -25,8 +26,6 @@ LANGUAGE, SPEECH, EMBEDDING = "language.json", "speech.json", "embedding.json"
 _MANIFEST, _LISTING, _ATTACHED = "manifest.json", "listing.txt", "attached/"
 _HOST_PROGRAM = "module.fb"
 _CODE_SUFFIX, _GPU_CODE_SUFFIX, _WEIGHTS_SUFFIX = ".so", ".fb", ".bin"
-# Beyond this, reading them all from disk would be most of a short run's time.
-_CHECKED_WEIGHT_BYTES = 512 << 20
 _HEADER = struct.Struct("<26xHH")
 
 
@@ -76,8 +75,8 @@ def add_manifest(
 class Artifact:
     """A mapped program file that has passed its checksums.
 
-    `check_weights` is True, False, or None to check them unless they are very large. Of several
-    CPUs, `manifest` and `libraries` are those of `target`, or else of the best for this machine.
+    The weights are checked too, unless `check_weights` is False. Of several CPUs, `manifest` and
+    `libraries` are those of `target`, or else of the best for this machine.
     """
 
     def __init__(
@@ -87,13 +86,8 @@ class Artifact:
         target: str | None = None,
     ) -> None:
         self._forced = target
-        try:
-            with open(path, "rb") as file:
-                self._read(file, check_weights)
-        except OSError as error:
-            raise LoadError(f"cannot load {path}: {error.strerror or error}") from error
-        except LoadError as error:
-            raise LoadError(f"cannot load {path}: {error}") from error
+        with _loading(path), open(path, "rb") as file:
+            self._read(file, check_weights is not False)
 
     @staticmethod
     def for_each_target(path: str | os.PathLike[str]) -> list["Artifact"]:
@@ -125,12 +119,12 @@ class Artifact:
 
     def __setstate__(self, state: bytes | tuple[bytes, str]) -> None:
         contents, self._forced = (state, None) if isinstance(state, bytes) else state
-        with tempfile.TemporaryFile() as file:
+        with _loading("a pickled program"), tempfile.TemporaryFile() as file:
             file.write(contents)
             file.flush()
-            self._read(file, check_weights=None)
+            self._read(file, check_weights=True)
 
-    def _read(self, file: IO[bytes], check_weights: bool | None) -> None:
+    def _read(self, file: IO[bytes], check_weights: bool) -> None:
         try:
             with zipfile.ZipFile(file) as archive:
                 self.contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -157,7 +151,33 @@ class Artifact:
         except LoadError:
             raise
         except Exception as error:  # zipfile raises almost anything on a damaged header
+            if cause := _fault_of_the_system(error):
+                raise cause from None
             raise LoadError(f"it is damaged, or not a Tilewright program ({error})") from error
+
+
+@contextmanager
+def _loading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LoadError(f"cannot load {what}: {error.strerror or error}") from error
+    except MemoryError as error:
+        raise LoadError(f"cannot load {what}: {os.strerror(errno.ENOMEM)}") from error
+    except LoadError as error:
+        raise LoadError(f"cannot load {what}: {error}") from error
+
+
+def _fault_of_the_system(error: BaseException) -> BaseException | None:
+    """Finds the cause of an error that says nothing about the file, such as a lack of descriptors.
+
+    `zipfile` wraps some of those in its own errors. A damaged offset makes a seek invalid.
+    """
+    for each in (error, error.__context__):
+        is_refusal = isinstance(each, OSError) and each.errno not in (None, errno.EINVAL)
+        if is_refusal or isinstance(each, MemoryError):
+            return each
+    return None
 
 
 class _Seekable:
@@ -195,7 +215,7 @@ def _native(archive: zipfile.ZipFile, manifest: Manifest) -> Native | None:
 
 
 def _verify(
-    archive: zipfile.ZipFile, contents: mmap.mmap, manifest: Manifest, check_weights: bool | None
+    archive: zipfile.ZipFile, contents: mmap.mmap, manifest: Manifest, check_weights: bool
 ) -> None:
     """A compressed member is checked when it is read."""
     if _members(archive) != manifest.members:
@@ -203,12 +223,10 @@ def _verify(
     places = [*manifest.constants, *((each.module, 1) for each in manifest.cuda_kernels)]
     if any(not 0 <= start <= start + size <= len(contents) for start, size in places):
         raise LoadError("it is damaged: a constant lies outside it")
-    weights = [each for each in archive.infolist() if each.filename.endswith(_WEIGHTS_SUFFIX)]
-    if check_weights is None:
-        check_weights = sum(each.file_size for each in weights) <= _CHECKED_WEIGHT_BYTES
     for each in archive.infolist():
         archive.open(each).close()  # compares its own header with the archive's directory
-        if check_weights if each in weights else each.compress_type == zipfile.ZIP_STORED:
+        is_weights = each.filename.endswith(_WEIGHTS_SUFFIX)
+        if check_weights if is_weights else each.compress_type == zipfile.ZIP_STORED:
             start = member_offset(contents, each)
-            if zlib_ng.crc32(memoryview(contents)[start : start + each.file_size]) != each.CRC:
+            if crc32(memoryview(contents)[start : start + each.file_size]) != each.CRC:
                 raise LoadError(f"it is damaged: {each.filename} fails its CRC-32")

@@ -1,9 +1,15 @@
 """Loading and saving .vmfb files."""
 
+import errno
 import json
+import os
+import resource
 import shutil
+import threading
 import zipfile
+import zlib
 from pathlib import Path
+from unittest import mock
 
 import iree.runtime
 import numpy as np
@@ -13,7 +19,7 @@ import torch
 import tilewright as tw
 import tilewright_runtime as rt
 from support import ROOT
-from tilewright_runtime import artifact, cpu, sizes
+from tilewright_runtime import artifact, checksums, cpu, sizes
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.gpus.finding import present
 from tilewright_runtime.manifest import TargetInfo
@@ -242,14 +248,56 @@ def test_any_damaged_byte_is_refused_or_harmless(tmp_path):
         assert program(X, ROW)["total"].tolist() == [7, 10], at
 
 
-def test_very_large_weights_are_checked_on_request(tmp_path, monkeypatch):
+def test_weights_are_checked_in_chunks_unless_that_is_declined(tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "_CHUNK_BYTES", 3000)
     weight, path = torch.full([5000], 3.0).index_fill(0, torch.tensor(0), 0.1), tmp_path / "w.vmfb"
     tw.compile(lambda x: x * weight, (weight.clone(),)).save(path)
+    assert rt.load(path).signature.inputs[0].shape == (5000,)
     three, four = (np.full(64, each, np.float32).tobytes() for each in (3, 4))
     path.write_bytes(path.read_bytes().replace(three, four, 1))
     with pytest.raises(rt.LoadError, match="damaged"):
         rt.load(path)
-    monkeypatch.setattr(artifact, "_CHECKED_WEIGHT_BYTES", 1000)
-    assert rt.load(path).signature.inputs[0].shape == (5000,)
-    with pytest.raises(rt.LoadError, match="damaged"):
-        rt.load(path, check_weights=True)
+    assert rt.load(path, check_weights=False).signature.inputs[0].shape == (5000,)
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_the_checksums_of_chunks_add_up(monkeypatch, has_threads):
+    monkeypatch.setattr(checksums, "_CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(checksums, "usable_threads", lambda: 4)
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError))
+    contents = memoryview(np.random.default_rng(0).bytes(200_001))
+    for length in (0, 10_000, 10_001, 200_000, 200_001):
+        assert checksums.crc32(contents[:length]) == zlib.crc32(contents[:length])
+
+
+def test_weights_of_over_half_a_gigabyte_are_checked_too(product_file, tmp_path):
+    """The member is a hole in the file, and its recorded checksum is that of no bytes."""
+    path = tmp_path / "large.vmfb"
+    with zipfile.ZipFile(product_file) as old, zipfile.ZipFile(path, "w") as new:
+        manifest = json.loads(old.read("manifest.json"))
+        new.writestr(member := zipfile.ZipInfo("large.bin"), b"")
+        member.file_size = member.compress_size = 513 << 20
+        new.start_dir += member.file_size
+        members = [[member.filename, 0, member.file_size, 0]]
+        new.writestr("manifest.json", json.dumps(manifest | {"members": members}))
+    with pytest.raises(rt.LoadError, match=r"large\.bin fails its CRC-32"):
+        rt.load(path)
+
+
+def test_a_good_file_is_not_called_damaged_when_the_system_runs_out(product_file, monkeypatch):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    os.close(lowest := os.open(os.devnull, os.O_RDONLY))
+    # The file opens, and its mapping then lacks a descriptor of its own.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest + 1, limits[1]))
+    try:
+        with pytest.raises(rt.LoadError) as raised:
+            rt.load(product_file)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert str(raised.value) == f"cannot load {product_file}: Too many open files"
+    for failure in (OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)), MemoryError()):
+        monkeypatch.setattr(artifact.mmap, "mmap", mock.Mock(side_effect=failure))
+        with pytest.raises(rt.LoadError) as raised:
+            rt.load(product_file)
+        assert str(raised.value) == f"cannot load {product_file}: Cannot allocate memory"

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check-weights",
         action=argparse.BooleanOptionalAction,
-        help="verify the weights' checksum; default: up to 512 MB",
+        help="verify the weights' checksum; default: yes",
     )
 
 
