@@ -107,7 +107,7 @@ def test_other_operators_go_through_iree_with_a_reason():
     assert (ours.generator, ours.reason) == ("tilewright", None)
     assert theirs.generator == "iree"
     assert "loops" in theirs.reason
-    assert ours.source == theirs.source == f"{__file__}:{model.__code__.co_firstlineno + 1}"
+    assert ours.source == theirs.source == f"test_sources.py:{model.__code__.co_firstlineno + 1}"
 
 
 @pytest.mark.exhaustive(but="None|shape2")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -10,11 +9,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 
 from iree.compiler.tools.binaries import find_tool
 
 from tilewright.core.options import Options
+from tilewright.core.reproducers import write_reproducer
 from tilewright.core.spill import Place
 from tilewright.mlir import ir, passmanager
 from tilewright.mlir.diagnostics import compile_error, tool_error
@@ -82,13 +82,13 @@ def run_tool(
                 )
             except subprocess.TimeoutExpired:
                 fault = f"did not finish in {seconds:.3g} s (the timeout option sets this limit)"
-                raise _fault(tool, fault, source, flags) from None
+                raise _fault(tool, fault, module, flags) from None
             if printing:
                 log.seek(0)
                 shutil.copyfileobj(log, sys.stderr)
             if child.returncode:
                 log.seek(0)
-                raise _failure(tool, child.returncode, log.read(), source, flags)
+                raise _failure(tool, child.returncode, log.read(), module, flags)
 
 
 def python_child(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
@@ -158,26 +158,16 @@ def _printing_flags(options: Options) -> list[str]:
     return [*flags, *_ELIDING] if flags else []
 
 
-def _failure(tool: str, status: int, log: str, source: Path, flags: Sequence[str]) -> CompileError:
+def _failure(
+    tool: str, status: int, log: str, module: ir.Module, flags: Sequence[str]
+) -> CompileError:
     if status < 0:
-        return _fault(tool, f"crashed with {signal.Signals(-status).name}", source, flags)
+        return _fault(tool, f"crashed with {signal.Signals(-status).name}", module, flags)
     if error := tool_error("IREE cannot compile this", log):
         return error
     last_words = log.strip().splitlines()[-1:]
-    return _fault(tool, ": ".join([f"failed with status {status}", *last_words]), source, flags)
+    return _fault(tool, ": ".join([f"failed with status {status}", *last_words]), module, flags)
 
 
-def _fault(tool: str, what: str, source: Path, flags: Sequence[str]) -> CompileError:
-    """Keeps the tool's input, with a script that runs it again without Tilewright."""
-    folder = Path(mkdtemp(prefix="tilewright-reproducer-"))
-    shutil.copy(source, folder)
-    words = [tool, source.name, "-o", "output"]
-    for flag in flags:
-        setting, _, value = flag.rpartition("=")
-        if value.endswith(source.suffix):
-            flag = f"{setting}={Path(shutil.copy(value, folder)).name}"
-        words.append(flag)
-    script = folder / "reproduce.sh"
-    script.write_text(f'#!/bin/sh\ncd "$(dirname "$0")"\nexec {shlex.join(words)}\n')
-    script.chmod(0o755)
-    return CompileError(f"{tool} {what}; the reproducer is {folder / source.name}, run by {script}")
+def _fault(tool: str, what: str, module: ir.Module, flags: Sequence[str]) -> CompileError:
+    return CompileError(f"{tool} {what}; {write_reproducer(tool, module, flags)}")

@@ -1,5 +1,9 @@
 """What a location tells: the user's line, submodule and operator, and a ban on rounding."""
 
+import os
+import re
+from pathlib import Path
+
 from tilewright.mlir import ir
 
 _EXACT, _OPERATOR = "kept exact", "operator "
@@ -19,6 +23,24 @@ def source_line(location: ir.Location) -> str | None:
         case _:
             parts = []
     return next(filter(None, map(source_line, parts)), None)
+
+
+def stored_path(file: str) -> str:
+    """Returns the name under which a compiled program knows a source file.
+
+    It starts at the file's outermost package, as in `nets/layers.py`, so it depends neither on
+    where the sources lie nor on the working folder. A file outside a package has its name alone.
+    """
+    path = Path(file.replace("\\", "/"))
+    root = path.parent
+    while root != root.parent and os.path.isfile(root / "__init__.py"):
+        root = root.parent
+    return str(path.relative_to(root))
+
+
+def stored_line(text: str) -> str:
+    """Applies `stored_path` to the `file:line` that a text consists of or starts with, if any."""
+    return re.sub(r"^.+?(?=:\d+(: |$))", lambda found: stored_path(found[0]), text, count=1)
 
 
 def module_path(location: ir.Location) -> str:

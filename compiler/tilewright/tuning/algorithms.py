@@ -13,7 +13,7 @@ from tilewright.core.constants import Constants
 from tilewright.core.tuning_choices import Choices
 from tilewright.core.tuning_log import Outcome, TuningRecord
 from tilewright.core.unit import Unit
-from tilewright.mlir.locations import module_path, source_line
+from tilewright.mlir.locations import module_path, source_line, stored_line
 from tilewright.stages.tiling.transform_convolutions import ALGORITHMS, TILE, eligible_convolutions
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.run import TuningRun
@@ -60,7 +60,8 @@ def choose_algorithms(run: TuningRun, unit: Unit, accepted: Choices) -> list[Tun
 def _convolutions(run: TuningRun, unit: Unit, accepted: Choices) -> list[_Convolution]:
     places, tiles = defaultdict[str, set[tuple[str, str | None]]](set), {}
     for product, workload, tile in eligible_convolutions(unit, run.model.options, Constants(unit)):
-        places[workload].add((module_path(product.op.location), source_line(product.op.location)))
+        line = source_line(product.op.location)
+        places[workload].add((module_path(product.op.location), line and stored_line(line)))
         tiles[workload] = tile
     found = []
     for workload, tile in tiles.items():

@@ -2,7 +2,7 @@
 
 import linecache
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from tilewright.analysis.costs import memory_report
@@ -11,9 +11,10 @@ from tilewright.analysis.disassembly import elf, gpu_code
 from tilewright.analysis.disassembly.instructions import assembly
 from tilewright.insight.profile import Profile
 from tilewright.insight.report.lineage import Lineage
+from tilewright.mlir.locations import stored_path
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.costs import Amounts
-from tilewright_runtime.manifest import Manifest
+from tilewright_runtime.manifest import DispatchInfo, Manifest
 from tilewright_runtime.tracing.events import Command, Event, memory_change
 
 
@@ -29,7 +30,8 @@ def contents(
 
     A location can name any file, and pages are passed around, so only `sources` are shown.
     """
-    for each in manifest.dispatches:  # IREE's, which no pass of ours has seen
+    dispatches = [_with_full_path(each, lineage) for each in manifest.dispatches]
+    for each in dispatches:  # IREE's, which no pass of ours has seen
         file, _, line = (each.source or ":0").rpartition(":")
         if file or each.module:
             lineage.kernels[file, int(line), each.module][each.name] = None
@@ -43,7 +45,7 @@ def contents(
         "signature": str(manifest.signature),
         "target": " and ".join(filter(None, targets)),
         "sizes": amounts.known,
-        "dispatches": list(map(asdict, manifest.dispatches)),
+        "dispatches": list(map(asdict, dispatches)),
         "layers": list(map(asdict, manifest.layers)),
         **memory_report.summary(manifest, amounts),
         "files": {x: linecache.getlines(x) if x in sources else [] for x, _, _ in places if x},
@@ -63,6 +65,16 @@ def contents(
         "whyNoProfile": profile if isinstance(profile, str) else None,
         "profile": None if isinstance(profile, str) else _timings(profile, manifest, amounts),
     }
+
+
+def _with_full_path(dispatch: DispatchInfo, lineage: Lineage) -> DispatchInfo:
+    """Replaces the manifest's relative path with the one at which the compiler read the source."""
+    name, _, line = (dispatch.source or ":0").rpartition(":")
+    named = (x for x in {x for x, _, _ in lineage.views} if x.endswith(name))
+    if not name or not (files := sorted(x for x in named if stored_path(x) == name)):
+        return dispatch
+    file = max(files, key=lambda each: (each, int(line), dispatch.module) in lineage.views)
+    return replace(dispatch, source=f"{file}:{line}")
 
 
 def _assembly(artifact: Artifact) -> dict[str, str]:

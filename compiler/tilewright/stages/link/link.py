@@ -30,6 +30,7 @@ from tilewright.core.options import Options
 from tilewright.core.passes import Step
 from tilewright.core.unit import STATE_IS_CACHE, Unit
 from tilewright.mlir import attributes, ops
+from tilewright.mlir.locations import stored_line
 from tilewright.stages.link.dispatches import list_dispatches, name_dispatches
 from tilewright.stages.link.dumps import dump_code
 from tilewright.stages.link.embedding import embed_weights
@@ -45,6 +46,7 @@ from tilewright.stages.link.native import (
     python_libraries,
 )
 from tilewright.stages.link.ownership import borrowed_results
+from tilewright.stages.link.relative_paths import make_paths_relative
 from tilewright.targets import Targets
 from tilewright_runtime.artifact import Artifact, add_manifest
 from tilewright_runtime.costs import Intermediate
@@ -68,6 +70,7 @@ _FORM_DISPATCHES = (*_FLAGS, "--compile-to=flow", "--emit-mlir-bytecode")
 
 def link(unit: Unit, passes: Sequence[Step], output: Path, options: Options) -> None:
     unit.weights.detach()
+    make_paths_relative(unit.op)
     targets, variants = Targets.of(unit.op), describe_variants(unit.op)
     with replacing(output) as draft, TemporaryDirectory(prefix="tilewright-") as folder:
         flags = [*_FLAGS, "--compile-from=flow", *lower_kernels(unit.op, Path(folder), options)]
@@ -125,6 +128,9 @@ def _describe_entries(unit: Unit, formed: Unit) -> Iterator[tuple[Manifest, list
         _describe_weights(unit),
         sizes_by_entry(formed),
     )
+    layers = [
+        replace(x, source=x.source and stored_line(x.source)) for x in recorded_layers(unit.op)
+    ]
     for name, signature in unit.signatures.items():
         launches = [op for op, owner in zip(every, owners, strict=True) if owner == name]
         operands, results = (boundary(unit.entries[name], side) for side in ("arg", "res"))
@@ -135,7 +141,7 @@ def _describe_entries(unit: Unit, formed: Unit) -> Iterator[tuple[Manifest, list
             target=next(iter(target_infos(unit.op)), None),
             dispatches=list_dispatches(formed.op, launches, sizes[name], unit),
             weights=stored,
-            layers=recorded_layers(unit.op),
+            layers=layers,
             borrowed=borrowed_results(formed.entries[name], signature),
             gpu=gpu and gpu.info,
             cpu_operands=[at for at, device in enumerate(operands) if device == CPU],

@@ -1,0 +1,95 @@
+"""What a compiled file and a reproducer give away of the machine and the model."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright.core import iree_tools
+from tilewright.mlir.locations import stored_line
+from tilewright_tools.main import main
+
+MODEL = """import torch
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = torch.nn.Embedding(10, 32), torch.nn.Linear(32, 32)
+    def forward(self, ids):
+        x = self.words(ids)
+        return self.head(x).cummax(0).values
+"""
+
+
+@pytest.fixture
+def package(tmp_path):
+    (folder := tmp_path / "private" / "nets").mkdir(parents=True)
+    (folder / "__init__.py").touch()
+    (folder / "model.py").write_text(MODEL)
+    return folder
+
+
+def assert_names_no_folder(path):
+    with zipfile.ZipFile(path) as archive:
+        contents = b"".join(map(archive.read, archive.namelist()))
+    folders = (path.parent.parent, Path(tw.__file__).parent, Path(torch.__file__).parent)
+    assert [each for each in folders if bytes(each) in contents] == []
+
+
+@pytest.mark.parametrize("target", ["host", "cuda:sm_86"])
+def test_a_file_names_its_sources_from_their_package_on(package, tmp_path, target):
+    spec = importlib.util.spec_from_file_location("model", package / "model.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    program = tw.compile(module.Net(), (torch.tensor([1, 2]),), target=target, weights="int8")
+    program.save(tmp_path / "net.vmfb")
+    assert_names_no_folder(tmp_path / "net.vmfb")
+    manifest = program.manifest
+    assert {x.source for x in manifest.dispatches} >= {"nets/model.py:7", "nets/model.py:8"}
+    assert "nets/model.py:8" in {each.source for each in manifest.layers}
+    if target == "host":
+        with pytest.raises(tw.RunError, match=r"failed: nets/model\.py:7: an index"):
+            program(torch.tensor([1, 10]))
+
+
+def test_a_file_that_was_compiled_from_ir_names_no_folder_either(tmp_path):
+    (tmp_path / "square.mlir").write_text("""func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+      %y = arith.mulf %x, %x : tensor<4xf32>
+      return %y : tensor<4xf32>
+    }""")
+    assert not main(["compile", str(tmp_path / "square.mlir"), "-o", str(tmp_path / "x.vmfb")])
+    assert_names_no_folder(tmp_path / "x.vmfb")
+
+
+def test_only_the_folders_of_a_line_are_dropped(package):
+    assert stored_line(f"{package}/model.py:3: a/b is 1:2") == "nets/model.py:3: a/b is 1:2"
+    assert stored_line("C:\\Users\\ann\\model.py:3") == "model.py:3"
+    assert stored_line("n must be a/b") == "n must be a/b"
+
+
+def test_a_reproducer_has_the_weights_only_on_request(tmp_path, monkeypatch):
+    real, faulty = iree_tools.find_tool, tmp_path / "faulty"
+    crash = 'case "$*" in *compile-from*) kill -SEGV $$;; esac'
+    faulty.write_text(f'#!/bin/sh\n{crash}\nexec {real("iree-compile")} "$@"\n')
+    faulty.chmod(0o755)
+    monkeypatch.setattr(
+        iree_tools, "find_tool", lambda x: str(faulty) if "compile" in x else real(x)
+    )
+    large, small = torch.randn(50, 3), torch.randn(3)
+    for is_asked in (False, True):
+        monkeypatch.setenv("TILEWRIGHT_REPRODUCER_WEIGHTS", str(int(is_asked)))
+        with pytest.raises(tw.CompileError, match="crashed") as raised:
+            tw.compile(lambda x: (x * large).sin() + small, (torch.ones(50, 3),))
+        folder = Path(re.search("run by (.*)", str(raised.value))[1]).parent
+        contents = b"".join(each.read_bytes() for each in folder.iterdir())
+        if not is_asked:
+            path = f"{Path(real('iree-compile')).parent}:/usr/bin:/bin"
+            subprocess.run([folder / "reproduce.sh"], env={"PATH": path}, check=True)
+            assert (folder / "output").stat().st_size
+        shutil.rmtree(folder)
+        assert [x.numpy().tobytes()[:12] in contents for x in (large, small)] == [is_asked] * 2
+        assert ("TILEWRIGHT_REPRODUCER_WEIGHTS=1 keeps" in str(raised.value)) != is_asked
