@@ -20,6 +20,7 @@ from tilewright.stages.dispatch.form_dispatches import form_dispatches
 from tilewright.stages.dispatch.round_activations import round_activations
 from tilewright.stages.kernels.generate_kernels import generate_kernels
 from tilewright.stages.linalg.lower_primitives import lower_primitives
+from tilewright.stages.linalg.widen_bool_arguments import widen_bool_arguments
 from tilewright.stages.link.allow_empty_tensors import allow_empty_tensors
 from tilewright.stages.link.avoid_wrong_vectors import avoid_wrong_vectors
 from tilewright.stages.link.fit_buffers import fit_buffers
@@ -83,6 +84,7 @@ STAGES = (
         "linalg",
         [
             PythonPass(lower_primitives),
+            PythonPass(widen_bool_arguments),
             UpstreamPass("convert-elementwise-to-linalg"),
             _CANONICALIZE,
         ],
