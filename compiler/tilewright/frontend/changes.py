@@ -5,6 +5,7 @@ change must make no difference to the next call, or the model is refused.
 """
 
 import contextlib
+import inspect
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -17,12 +18,14 @@ from torch.export import ExportedProgram, _trace
 from torch.export.graph_signature import OutputKind
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from tilewright.frontend import repeats
+from tilewright.frontend import memos, repeats
 from tilewright.frontend.eager_paths import traced_data
 from tilewright.frontend.functionalize import functionalized
 from tilewright.frontend.programs import memory_of, name_constants, stored_inputs
 from tilewright.frontend.repeats import Subject, Tracer
 from tilewright.frontend.snapshots import Snapshot
+from tilewright.frontend.volatile.readings import reveal_all
+from tilewright.frontend.volatile.watch import refusing_volatile_values
 from tilewright_runtime import CompileError
 
 _MAX_NAMES = 4
@@ -32,7 +35,10 @@ def trace_with_state(subjects: Mapping[str, Subject], trace: Tracer) -> dict[str
     """For each entry point. The models are left as they were."""
 
     def watched(subject: Subject, carried: Collection[str]) -> tuple[ExportedProgram, _Call]:
-        with _Call(models, original, carried).watching(subject.module) as call:
+        with (
+            refusing_volatile_values(original),
+            _Call(models, original, carried).watching(subject.module) as call,
+        ):
             program = trace(subject.module, subject.args, subject.kwargs, subject.dynamic_shapes)
         name_constants(program, Snapshot(subject.model).tensors())
         return program, call
@@ -55,9 +61,16 @@ def trace_with_state(subjects: Mapping[str, Subject], trace: Tracer) -> dict[str
             _refuse_aliases(call, carried[name], written)
             if rest := [path for path in call.changes if path not in rebound]:
                 # What one entry point leaves for another is beyond the proof.
-                if others or not repeats.calls_are_alike(first, {*carried[name], *written}, trace):
-                    raise _refusal(rest, has_others=bool(others))
+                if others:
+                    raise _refusal(rest, has_others=True)
+                with refusing_volatile_values(original):
+                    is_harmless = repeats.calls_are_alike(first, {*carried[name], *written}, trace)
                 original.restore()
+                if is_harmless and any(_is_traced(call.after.values.get(x)) for x in rest):
+                    is_harmless = memos.sizes_are_forgotten(first, programs[name], trace)
+                    original.restore()
+                if not is_harmless:
+                    raise _refusal(rest, has_others=False)
         if paths := {path for each in carried.values() for path in each}:
             for path in paths:  # each gets memory of its own
                 original.putter(path)(original.values[path].detach().clone())
@@ -80,13 +93,14 @@ class _Call:
     before: Snapshot = field(init=False)
     after: Snapshot = field(init=False)
     changes: list[str] = field(default_factory=list)
+    _arguments: Snapshot = field(init=False)
     _depth: int = 0
     _patches: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @contextlib.contextmanager
     def watching(self, module: torch.nn.Module) -> Iterator["_Call"]:
         with (
-            module.register_forward_pre_hook(self._enter, prepend=True),
+            module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True),
             module.register_forward_hook(self._leave),
             # Export's own handling covers only the outermost module's buffers, and cannot swap two.
             mock.patch.object(_trace, "register_buffer_assignment_hook"),
@@ -94,22 +108,30 @@ class _Call:
         ):
             yield self
 
-    def _enter(self, *_hook_arguments: Any) -> None:
+    def _enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         """The model works on copies, which leaves the old values whole for those who hold them."""
         self._depth += 1
         if self._depth == 1:
+            named = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+            self._arguments = Snapshot(SimpleNamespace(**named))
             self.before = Snapshot(self.model)
             for path in self.carried:
                 self.before.putter(path)(self.before.values[path].clone())
             self._patches.enter_context(traced_data(self.before))
 
-    def _leave(self, *_hook_arguments: Any) -> None:
+    def _leave(self, _module: torch.nn.Module, _args: Any, results: Any) -> None:
         self._depth -= 1
         if not self._depth:
             self._patches.close()
+            reveal_all(results)
             self.after = Snapshot(self.model)
             self.changes = self._real_changes()
             self.before.restore()
+            if changed := self._arguments.changes(Snapshot(self._arguments.root)):
+                raise CompileError(
+                    f"a call changes {_listed(changed)} in its arguments, and a program writes "
+                    "back only to their tensors; change a copy of the container, and return that"
+                )
             for path in self.carried:
                 old, new = self.before.values[path], self.after.values[path]
                 for sizes in zip(old.shape, new.shape, strict=True):
@@ -143,6 +165,11 @@ class _Call:
         return (old.dtype, list(old.shape)) == (new.dtype, sizes)
 
 
+def _is_traced(value: Any) -> bool:
+    """Tells whether a value that a call leaves in the model may have come from a dynamic size."""
+    return isinstance(value, Tensor | torch.SymInt | torch.SymFloat)
+
+
 def _uses(program: ExportedProgram, tensors: dict[str, Tensor]) -> tuple[set[str], set[str]]:
     """The paths of the tensors that the graph reads, and of those that it writes in place."""
     pure = functionalized(program)
@@ -167,12 +194,15 @@ def _refuse_aliases(call: _Call, carried: Collection[str], written: Collection[s
                     )
 
 
-def _refusal(paths: list[str], has_others: bool) -> CompileError:
+def _listed(paths: list[str]) -> str:
     outermost = [x for x in paths if not any(repeats.lies_in(x, other) for other in paths)]
     names = ", ".join(f"'{path}'" for path in outermost[:_MAX_NAMES])
+    return names + " and more" * (len(outermost) > _MAX_NAMES)
+
+
+def _refusal(paths: list[str], has_others: bool) -> CompileError:
     victim = "another entry point might" if has_others else "the next call would"
     return CompileError(
-        f"a call changes {names}{' and more' * (len(outermost) > _MAX_NAMES)}, and {victim} "
-        "differ for it; a program's state must be tensors that exist before the first call, "
-        "and keep their shapes and types"
+        f"a call changes {_listed(paths)}, and {victim} differ for it; a program's state must be "
+        "tensors that exist before the first call, and keep their shapes and types"
     )

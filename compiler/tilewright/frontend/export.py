@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import io
 import logging
-import operator
 import re
 import sys
 import traceback
@@ -22,26 +21,25 @@ from torch.export.pt2_archive._package import load_pt2
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
 from tilewright.core.errors import UnsupportedModelError
 from tilewright.core.unit import ENTRY
-from tilewright.frontend import changes, eager_paths
+from tilewright.frontend import changes, eager_paths, shape_rules
 from tilewright.frontend.entries import Entry
-from tilewright.frontend.frames import FRAME, is_models, is_users, model_frames
+from tilewright.frontend.frames import FRAME, is_models, model_frames
 from tilewright.frontend.opaque_rnns import opaque_rnns
+from tilewright.frontend.programs import refuse_subclasses
 from tilewright.frontend.repeats import Subject
+from tilewright.frontend.size_branches import COMPARISONS, watch_comparisons
 from tilewright_runtime import CompileError, Error, UsageError
 
 _MAX_LINES = 6
 _CANNOT_TRACE = "torch.export cannot trace the model"
 
-COMPARISONS = "tilewright_comparisons"
-"""In a graph's `meta`: the user's comparisons of sizes that export decided by itself."""
 PARAMETERS = "tilewright_parameters"
-"""Likewise: the names of the model's parameters that have a position."""
+"""The key of a graph's `meta` that names the model's positional parameters."""
 
 
 def export(
@@ -74,10 +72,17 @@ def _subject(entry: Entry) -> Subject:
         raise UsageError(
             f"{model_name(model)} cannot be called with {len(args)} example inputs: {error}"
         ) from error
-    module = model
+    module, shapes = model, entry.dynamic_shapes
+    rest = next((x.name for x in signature.parameters.values() if x.kind is x.VAR_KEYWORD), None)
     if not isinstance(module, torch.nn.Module):
         module = _as_module(model, signature, len(args), list(kwargs))
-    return Subject(model, module, args, kwargs, entry.dynamic_shapes)
+    elif rest and isinstance(shapes, dict) and kwargs.keys() - signature.parameters.keys():
+        # Export cannot match shapes to the keywords that `**kwargs` collects, so each gets a name.
+        module = _as_module(module.__call__, signature, len(args), list(kwargs))
+        if rest not in kwargs:
+            shapes = {k: x for k, x in shapes.items() if k != rest} | (shapes.get(rest) or {})
+    refuse_subclasses(dict([*module.named_parameters(), *module.named_buffers()]))
+    return Subject(model, module, args, kwargs, shapes)
 
 
 def _trace_subjects(subjects: Mapping[str, Subject]) -> dict[str, ExportedProgram]:
@@ -102,7 +107,7 @@ def _trace_once(
         tracing(_CANNOT_TRACE),
         eager_paths.followed(),
         opaque_rnns(),
-        _watch_comparisons() as comparisons,
+        watch_comparisons() as comparisons,
     ):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     program.graph_module.meta[COMPARISONS] = comparisons
@@ -144,7 +149,7 @@ def model_name(model: object) -> str:
 def tracing(failure: str) -> Iterator[None]:
     """Traces for inference, records the user's lines, and shortens what PyTorch raises."""
     try:
-        with torch.no_grad(), _quiet(), _lean_nodes():
+        with torch.no_grad(), _quiet(), _lean_nodes(), shape_rules.corrected():
             yield
     except Error as error:
         if type(error) is CompileError:
@@ -169,36 +174,6 @@ def _without_shortcuts() -> Iterator[None]:
         mock.patch.object(_trace, "make_fake_inputs", make_symbols),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _watch_comparisons() -> Iterator[list[Any]]:
-    """Export takes `if rows > 1` for granted and records no guard, so one row would go wrong.
-
-    Libraries are not watched: they branch on a size of 1 to save work, not to change the answer.
-    """
-    seen: list[Any] = []
-
-    def watched(name: str) -> Callable[[Any, Any], Any]:
-        original = getattr(torch.SymInt, name)
-
-        def compare(a: Any, b: Any) -> Any:
-            result = original(a, b)
-            caller = sys._getframe(1).f_code.co_filename
-            if isinstance(b, int | torch.SymInt) and is_users(caller):
-                seen.extend(
-                    (getattr(operator, name), (a, b), outcome)
-                    for outcome, holds in ((True, result), (False, torch.sym_not(result)))
-                    if statically_known_true(holds)
-                )
-            return result
-
-        return compare
-
-    names = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-    methods: dict[str, Any] = {name: watched(name) for name in names}
-    with mock.patch.multiple(torch.SymInt, **methods):
-        yield seen
 
 
 def _apart(examples: Any) -> Any:

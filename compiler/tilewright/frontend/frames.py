@@ -24,6 +24,11 @@ def is_users(file: str) -> bool:
     return bool(file) and not file.startswith((*_INSTALLED, *_GENERATED))
 
 
+def is_framework(file: str) -> bool:
+    """Tells whether the file is PyTorch's or Tilewright's."""
+    return file.startswith(_LIBRARIES)
+
+
 @cache
 def is_models(file: str) -> bool:
     """The user's, or a model library's."""

@@ -9,6 +9,7 @@ from torch.fx import Node
 from tilewright.frontend.buffer_writes import without_buffer_writes
 from tilewright.frontend.composites import reveal_composites
 from tilewright.frontend.programs import copied, make_buffers
+from tilewright.frontend.region_writes import lift_region_writes
 
 # Their schemas do not promise a new tensor, but they always make one.
 _LAYERS = ("conv1d", "conv2d", "linear", "batch_norm", "layer_norm", "group_norm")
@@ -24,6 +25,7 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
         return program
     program = copied(program)
     make_buffers(program)
+    lift_region_writes(program)
     if not reveal_composites(program) and not must_trace:
         effects = list(filter(_has_effect, program.graph.nodes))
         if pure := without_buffer_writes(program, effects):

@@ -13,14 +13,13 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils._sympy.printers import PythonPrinter
 
 from tilewright.frontend import guard_code
-from tilewright.frontend.export import COMPARISONS
 from tilewright.frontend.recording.symbols import (
-    CONVENTIONAL_MINIMUM,
     Symbols,
     expression_of,
     static,
 )
 from tilewright.frontend.recording.traced import Recording
+from tilewright.frontend.size_branches import COMPARISONS
 from tilewright_runtime import CompileError, sizes
 from tilewright_runtime.limits import MAX_ELEMENTS
 
@@ -51,8 +50,7 @@ def declare_symbols(
             name = named.get(symbol) or next(fresh)
             low, high = ranges.get(name, (0, None))
             bounds = program.range_constraints.get(symbol) or node.shape_env.var_to_range[symbol]
-            if bounds.lower > CONVENTIONAL_MINIMUM:
-                low = max(low, int(bounds.lower))
+            low = max(low, symbols.least_size(int(bounds.lower)))
             if bounds.upper < sys.maxsize - 1:
                 high = int(bounds.upper) if high is None else min(high, int(bounds.upper))
             ranges[name] = low, high
@@ -93,10 +91,10 @@ def replay(symbols: Symbols, program: ExportedProgram, arguments: Sequence[Any])
             scope.setdefault(stem, [scope.get(name) for name in group])  # *args
         for code in program._guards_code:
             torch._check(guard_code.evaluate(code, scope))
-    for compare, operands, outcome in program.graph_module.meta.get(COMPARISONS, []):
-        if all(map(symbols.can_adopt, operands)):
-            holds = compare(*map(symbols.adopt, operands))
-            torch._check(holds if outcome else torch.sym_not(holds))
+    for each in program.graph_module.meta.get(COMPARISONS, []):
+        if all(map(symbols.can_adopt, each.operands)):
+            holds = each.relation(*map(symbols.adopt, each.operands))
+            torch._check(holds if each.outcome else torch.sym_not(holds))
 
 
 def formula(number: Any, symbols: Symbols) -> int | str | None:

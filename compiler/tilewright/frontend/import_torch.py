@@ -31,6 +31,8 @@ from tilewright.frontend.recording.traced import (
     part_type,
     supported,
 )
+from tilewright.frontend.saved_branches import SavedBranches
+from tilewright.frontend.size_branches import COMPARISONS
 from tilewright.frontend.state import Buffer, PureEntry, find_state, name_of
 from tilewright.mlir import func, ir, ops, tensors
 from tilewright_runtime import CompileError
@@ -92,6 +94,8 @@ def _import_entry(
     names: signature.DimensionNames,
 ) -> Signature:
     examples, count = list(map(_example, entry.arguments)), len(entry.arguments)
+    if COMPARISONS not in entry.exported.graph_module.meta:
+        state.symbols.least_size = SavedBranches(entry.exported).least_size
     ranges = guards.declare_symbols(state.symbols, entry.program, examples, names)
     stacks = [each.stack for each in buffers]
     inputs = [*zip(map(name_of, entry.arguments), examples, strict=True)]

@@ -4,10 +4,10 @@ PyTorch finds the shapes of their results by running every step, which fixes the
 time. While we trace, they call an operator that states its shapes.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
@@ -21,14 +21,26 @@ _SCHEMA = (
 )
 
 
-def opaque_rnns() -> AbstractContextManager[object]:
+@contextmanager
+def opaque_rnns() -> Iterator[None]:
     layers: dict[str, Any] = {kind: partial(_layers, kind) for kind in CELLS}
-    return mock.patch.multiple(torch._VF, **layers)
+    with (
+        mock.patch.multiple(torch._VF, **layers),
+        mock.patch.object(torch.nn.utils.rnn, "_packed_sequence_init_args", _refuse_packing),
+    ):
+        yield
+
+
+def _refuse_packing(*_fields: Any) -> NoReturn:
+    raise ValueError(
+        "a PackedSequence has a batch of another size in each step, which depends on the data; "
+        "give the layer the padded batch and take each sequence's output at its own length, or, "
+        "if the layer is bidirectional, call the program on one sequence of a dynamic length"
+    )
 
 
 def _layers(kind: str, x: Tensor, initial: Any, parameters: Any, *settings: Any) -> Any:
-    is_packed = not isinstance(settings[0], bool)
-    if is_packed or torch.is_autocast_enabled(x.device.type):
+    if torch.is_autocast_enabled(x.device.type):
         return getattr(torch, kind)(x, initial, parameters, *settings)
     initial = [initial] if isinstance(initial, Tensor) else list(initial)
     return tuple(_recurrent(kind, x, initial, parameters, *settings))

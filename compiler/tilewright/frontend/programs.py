@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -11,6 +12,9 @@ from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from tilewright_runtime import CompileError
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -52,6 +56,17 @@ def stored_inputs(program: ExportedProgram) -> Iterator[tuple[Node, InputSpec, t
     for node, spec in list(zip(nodes, program.graph_signature.input_specs, strict=True)):
         if spec.kind in _STORED:
             yield node, spec, stored[spec.target]
+
+
+def refuse_subclasses(tensors: Mapping[str, Any]) -> None:
+    """Refuses a tensor that wraps others, as each weight does after torchao's `quantize_`."""
+    for name, tensor in tensors.items():
+        if is_traceable_wrapper_subclass(tensor):
+            raise CompileError(
+                f"'{name}' is of the class {type(tensor).__name__}, and a program's weights must "
+                "be plain tensors; in place of torchao's `quantize_`, compile the float model with "
+                '`weights="int8"`, `weights="int4"` or `precision="int8"`, or quantize it with PT2E'
+            )
 
 
 def memory_of(tensor: torch.Tensor) -> object:

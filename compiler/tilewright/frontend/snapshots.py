@@ -5,6 +5,7 @@ import copyreg
 import functools
 import sys
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -16,12 +17,13 @@ import torch
 
 from tilewright.frontend.frames import is_users
 
-# A larger container is data, such as a vocabulary, and only its length is watched.
+# A larger container is data, such as a vocabulary, of which only a fingerprint is watched.
 _MAX_ITEMS, _MAX_ARRAY_BYTES = 10_000, 1 << 20
 # The nearest come first. A model of a thousand layers has a tenth of this.
 _MAX_VALUES = 500_000
 _CLOSED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "tilewright", "tilewright_runtime"}
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"}
 _PLAIN = (int, float, complex, str, bytes, torch.dtype, torch.device)
 _ABSENT = object()
@@ -40,6 +42,7 @@ class Snapshot:
     """Values go by their paths from the model, such as `layers.0.cache['keys']`."""
 
     def __init__(self, model: object) -> None:
+        self.root = model
         self.values: dict[str, Any] = {}
         self._places: dict[str, tuple[_Holder, Any]] = {}
         self._contents: list[tuple[_Holder, Entries]] = []
@@ -105,7 +108,7 @@ def _holders(owner: Any, get: Callable[[], Any], put: Callable[[Any], object]) -
         case torch.Tensor() | ModuleType():
             return
         case dict() | list() | deque() | set() | tuple() if len(owner) > _MAX_ITEMS:
-            yield _Holder(lambda: {"length": len(owner)}, lambda _: None)
+            yield _Holder(lambda: {"...": _fingerprint(owner)}, lambda _: None, "[{}]")
         case dict():
             yield _items(owner, spelling="[{!r}]")
         case list() | deque() | set():
@@ -117,6 +120,8 @@ def _holders(owner: Any, get: Callable[[], Any], put: Callable[[Any], object]) -
             yield _Holder(lambda: dict(enumerate(get())), lambda x: put(make(x.values())), "[{}]")
         case np.ndarray() if owner.nbytes <= _MAX_ARRAY_BYTES and not owner.dtype.hasobject:
             yield _Holder(lambda: {"...": owner.tobytes()}, functools.partial(_fill, owner), "[{}]")
+        case np.ndarray() if owner.flags.writeable and not isinstance(owner, np.memmap):
+            yield _Holder(lambda: {"...": _fingerprint(owner)}, lambda _: None, "[{}]")
         case MethodType():
             yield _attributes(owner, ["__self__", "__func__"], spelling="")
         case functools.partial():
@@ -127,14 +132,16 @@ def _holders(owner: Any, get: Callable[[], Any], put: Callable[[Any], object]) -
                 yield _attributes(cell, ["cell_contents"], spelling=f".{name}")
             if is_users(code.co_filename):
                 yield _items(owner.__globals__, _names_in(code).__contains__)
+                yield _attributes(owner, ["__defaults__", "__kwdefaults__"])
         case type():
             if is_users(getattr(sys.modules.get(owner.__module__), "__file__", None) or ""):
                 yield _attributes(owner, [x for x in vars(owner) if not _is_special(x)])
         case torch.nn.Module():
             yield from (_items(vars(owner)[each]) for each in _REGISTRIES)
+            yield from (_items(vars(owner)[each], spelling=".hooks[{}]") for each in _HOOKS)
             yield _items(vars(owner), lambda name: name not in _BOOKKEEPING)
             yield _attributes(owner, ["__class__"])
-        case _ if isinstance(owner, SimpleNamespace) or not _is_closed(type(owner)):
+        case _ if isinstance(owner, SimpleNamespace) or not is_closed(type(owner).__module__):
             if type(owner).__dictoffset__:
                 yield _items(object.__getattribute__(owner, "__dict__"))
             yield _attributes(owner, ["__class__", *copyreg._slotnames(type(owner))])  # type: ignore[attr-defined]
@@ -175,6 +182,16 @@ def _writer(
     return write
 
 
+def _fingerprint(data: Any) -> int:
+    """Summarizes the elements of an array, or the items of a container without their insides."""
+    if isinstance(data, np.ndarray) and not data.dtype.hasobject:
+        return zlib.crc32(data.ravel(order="K").view(np.uint8))
+    items = data.flat if isinstance(data, np.ndarray) else data
+    if isinstance(data, dict):
+        items = (*data, *data.values())
+    return hash(tuple(repr(x) if isinstance(x, int | float) else id(x) for x in items))
+
+
 def _fill(array: np.ndarray, new: Entries) -> None:
     if array.tobytes() != new["..."]:
         array[...] = np.frombuffer(new["..."], array.dtype).reshape(array.shape)
@@ -189,6 +206,9 @@ def _is_special(name: str) -> bool:
     return name.startswith("__") and name != "__call__"
 
 
-def _is_closed(kind: type) -> bool:
-    """Tracing itself changes such objects: loggers, locks and PyTorch's own tables."""
-    return str(kind.__module__).partition(".")[0] in _CLOSED_PACKAGES
+def is_closed(module: object) -> bool:
+    """Tells whether snapshots leave out the objects whose classes the named module defines.
+
+    Tracing itself changes such objects: loggers, locks and PyTorch's own tables.
+    """
+    return str(module).partition(".")[0] in _CLOSED_PACKAGES

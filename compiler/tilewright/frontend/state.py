@@ -23,7 +23,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from tilewright.frontend.fold_constants import fold_constants
 from tilewright.frontend.functionalize import functionalized
-from tilewright.frontend.programs import elements_of, memory_of, stored_inputs
+from tilewright.frontend.programs import elements_of, memory_of, refuse_subclasses, stored_inputs
 from tilewright.frontend.unstack import parts_of, unstack
 from tilewright_runtime import CompileError
 
@@ -52,6 +52,7 @@ class PureEntry:
     """An entry point's graph without effects, and with its inputs sorted."""
 
     def __init__(self, exported: ExportedProgram) -> None:
+        refuse_subclasses(exported.state_dict | exported.constants)
         self.exported, self.program = exported, functionalized(exported)
         specs = self.program.graph_signature
         self.arguments: list[Node] = []

@@ -61,6 +61,61 @@ def choose_qparams(
     return scale.double().view(1), zero.long().view(1)
 
 
+@decomposes(f"{PREFIX}choose_qparams_symmetric")
+def choose_qparams_symmetric(
+    x: Tensor, low: int, high: int, eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    scale = (widened(x).abs().amax() / ((high - low) / 2)).clamp(min=eps)
+    return scale.double().view(1), torch.full([1], 128 if dtype == torch.uint8 else 0)
+
+
+@decomposes(f"{PREFIX}choose_qparams_per_token")
+def choose_qparams_per_token(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    largest = (x.float() if x.dtype == torch.float16 else x).abs().amax(-1, keepdim=True)
+    scales = largest.clamp(min=1e-5) / torch.iinfo(dtype).max
+    return scales, torch.zeros_like(scales)
+
+
+@decomposes(f"{PREFIX}choose_qparams_per_token_asymmetric")
+def choose_qparams_per_token_asymmetric(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """PyTorch defines it by a composite operator, which decomposes by itself."""
+    return torch.ops.quantized_decomposed._choose_qparams_per_token_asymmetric_impl(x, dtype)
+
+
+@decomposes(f"{PREFIX}quantize_per_token")
+def quantize_per_token(
+    x: Tensor, scales: Tensor, zeros: Tensor, low: int, high: int, dtype: torch.dtype
+) -> Tensor:
+    return (x * (1.0 / scales) + zeros).round().clamp(low, high).to(dtype)
+
+
+@decomposes(f"{PREFIX}dequantize_per_token")
+def dequantize_per_token(x: Tensor, scales: Tensor, zeros: Tensor, *settings: Any) -> Tensor:
+    *_range, out_dtype = settings
+    return ((x - zeros) * scales).to(out_dtype)
+
+
+@decomposes(f"{PREFIX}quantize_per_channel_group")
+def quantize_per_channel_group(x: Tensor, scales: Tensor, zeros: Tensor, *settings: Any) -> Tensor:
+    low, high, dtype, group = settings
+    groups, scales, zeros = _groups(x, group), scales.reshape(-1, 1), zeros.reshape(-1, 1)
+    return quantize_per_token(groups, scales, zeros, low, high, dtype).reshape(x.shape)
+
+
+@decomposes(f"{PREFIX}dequantize_per_channel_group")
+def dequantize_per_channel_group(
+    x: Tensor, scales: Tensor, zeros: Tensor | None, *settings: Any
+) -> Tensor:
+    *_range, group, out_dtype = settings
+    steps = _groups(x, group) if zeros is None else _groups(x, group) - zeros.reshape(-1, 1)
+    return (steps * scales.reshape(-1, 1)).reshape(x.shape).to(out_dtype)
+
+
+def _groups(x: Tensor, size: int) -> Tensor:
+    """Makes a row of each group. A group that is longer than a channel is the whole channel."""
+    return x.reshape(-1, min(size, x.shape[-1]))
+
+
 def _single(number: Number) -> Number:
     """A tensor of one element acts as a Python number does: it does not widen the result."""
     return number.float().view(()) if isinstance(number, Tensor) else number

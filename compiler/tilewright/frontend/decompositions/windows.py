@@ -42,6 +42,8 @@ def convolution(
     groups: int,
     *_backend: bool,
 ) -> Tensor:
+    if transposed and (x.is_floating_point() or x.is_complex()):
+        _require_finite(filters)
     dtype, count, batch = x.dtype, x.dim() - 2, x.shape[0]
     steps, before, dilations, extra = (_each(v, count) for v in (steps, padding, dilations, extra))
     after, x, filters = before, widened(x), filters.unflatten(0, (groups, -1))
@@ -61,6 +63,18 @@ def convolution(
         grouped = x.view(batch, groups, x.shape[1] // groups, *x.shape[2:])
         sums = primitives.convolve(grouped, widened(filters), steps, dilations).flatten(1, 2)
     return (sums if bias is None else sums + bias.view(-1, *[1] * count)).to(dtype)
+
+
+def _require_finite(filters: Tensor) -> None:
+    """Refuses a weight that would make NaN of the zeros with which the input is spread out."""
+    problem = "a weight of a transposed convolution is infinite or NaN; mend the weights"
+    if not filters.is_constant:
+        primitives.check(filters.isfinite(), problem)
+        return
+    values = filters.read_constant()
+    with torch.utils._python_dispatch._disable_current_modes():
+        if not values.isfinite().all():
+            raise ValueError(problem)
 
 
 def _pool(

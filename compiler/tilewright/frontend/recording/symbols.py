@@ -38,6 +38,8 @@ class Symbols(ShapeEnv):
         super().__init__(specialize_zero_one=False, duck_shape=False)
         self.names: dict[sympy.Symbol, str] = {}
         """The signature's name for each symbol of the arguments."""
+        self.least_size: Callable[[int], int] = lambda low: low * (low > CONVENTIONAL_MINIMUM)
+        """Maps the start of an exported symbol's range to the least value that a call may have."""
         self._adopted: dict[sympy.Symbol, torch.SymInt] = {}
         self._values: dict[sympy.Symbol, Scalar] = {}
         self._outer: set[sympy.Symbol] = set()
@@ -78,7 +80,7 @@ class Symbols(ShapeEnv):
         else:
             self._adopted[expression] = number
             bounds = exported.node.shape_env.bound_sympy(expression)
-            low = int(bounds.lower) if bounds.lower > CONVENTIONAL_MINIMUM else 0
+            low = self.least_size(int(max(bounds.lower, 0)))
             conditions = {f"be at least {low}": number >= low}
             if bounds.upper < sys.maxsize - 1:
                 conditions[f"be at most {bounds.upper}"] = number <= int(bounds.upper)
@@ -90,13 +92,16 @@ class Symbols(ShapeEnv):
         renamed = {symbol: sympy.Symbol(name) for symbol, name in self.names.items()}
         return str(expression_of(self.adopt(exported)).subs(renamed))
 
-    def can_adopt(self, size: Size) -> bool:
+    def can_adopt(self, size: Number) -> bool:
         return expression_of(size).free_symbols <= self._adopted.keys()
 
-    def adopt(self, size: Size) -> Size:
+    def adopt(self, size: Number) -> Any:
         """Our form of a size in the exported graph."""
-        if isinstance(size, int):
+        if isinstance(size, int | float):
             return size
+        if isinstance(size, torch.SymFloat):
+            ours = {symbol: expression_of(each) for symbol, each in self._adopted.items()}
+            return self.create_symfloatnode(size.node.expr.xreplace(ours), hint=size.node.hint)
         return sympy_interp(PythonReferenceAnalysis, self._adopted, size.node.expr)
 
     def bind(self, size: Size, value: Index) -> None:
