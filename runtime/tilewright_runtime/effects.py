@@ -9,6 +9,10 @@ from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.signature import Signature
 
 
+class CannotWriteBack(ArgumentError):
+    """An argument that the program changes is read-only, or shares its memory."""
+
+
 class Effects:
     """Writes the new values of changed arguments back, and returns repeated tensors as such."""
 
@@ -51,10 +55,10 @@ class Effects:
         target = arguments[position]
         what = f"the program changes argument {position} ({self._signature.inputs[position].name})"
         if not isinstance(target, DeviceTensor) and not tensors.is_writable(target):
-            raise ArgumentError(f"{what}, which is read-only or broadcast; pass a copy")
+            raise CannotWriteBack(f"{what}, which is read-only or broadcast; pass a copy")
         for other, argument in enumerate(arguments):
             if other != position and _overlap(target, argument):
-                raise ArgumentError(f"{what}, which shares memory with argument {other}")
+                raise CannotWriteBack(f"{what}, which shares memory with argument {other}")
 
 
 def _overlap(a: Any, b: Any) -> bool:

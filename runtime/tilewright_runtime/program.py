@@ -12,6 +12,7 @@ from tilewright_runtime.artifact import LANGUAGE, Artifact
 from tilewright_runtime.costs import Amounts
 from tilewright_runtime.cpu import check_runs_here
 from tilewright_runtime.dtypes import DTYPES, find_dtype
+from tilewright_runtime.dynamo import hide_frames, untraced
 from tilewright_runtime.effects import Effects
 from tilewright_runtime.errors import ArgumentError, UsageError
 from tilewright_runtime.gpus.cuda.engine import CudaEngine
@@ -37,7 +38,7 @@ def load(
     Args:
         path: A .vmfb file.
         threads: The most threads to use, with the caller. The default is all usable cores.
-        check_weights: Whether to verify the weights' checksum. The default does up to 512 MB.
+        check_weights: False skips the check of the weights against their checksum.
         target: Which of the file's CPUs to use the kernels of. The default is the best that runs.
     """
     artifact = Artifact(path, check_weights, target)
@@ -62,6 +63,7 @@ class Program:
 
     def _enter(self, running: Running, entry: str | None) -> None:
         """Without a name, the program is its only entry point, or else `main` if there is one."""
+        hide_frames()
         self._running, self._runner, self._chosen = running, running.runner, entry
         self.entries: tuple[str, ...] = tuple(running.manifests)
         """The names of the entry points."""
@@ -96,6 +98,7 @@ class Program:
             self._views[entry] = view
         return self._views[entry]
 
+    @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         direct = None if kwargs else self._direct
         if direct is not None and RECORDER.get() is None and (results := direct(args)) is not None:
@@ -103,12 +106,14 @@ class Program:
         self._require_entry()
         return self._nested(self._call_flat(self._flatten(args, kwargs)))
 
+    @untraced
     def on_device(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like a call, but the results stay on the GPU, as `DeviceTensor`s."""
         self._gpu_engine()
         self._require_entry()
         return self._nested(self._call_flat(self._flatten(args, kwargs), keep=True))
 
+    @untraced
     def to_device(self, tensor: Any) -> DeviceTensor:
         """Copies a numpy array or a torch tensor to the program's GPU, to be passed many times."""
         if (dtype := find_dtype(getattr(tensor, "dtype", None))) is None:
@@ -121,6 +126,7 @@ class Program:
             gradients.block(sources, [uploaded])
         return uploaded
 
+    @untraced
     def call_flat(self, tensors: Sequence[Any]) -> list[Any]:
         """Calls with the tensors of `signature.inputs`, and returns those of `outputs`."""
         self._require_entry()

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import tilewright as tw
+from gradient_requests import GRADIENT_REQUESTS
 from tilewright_runtime.threads import usable_cpus
 
 
@@ -64,10 +65,57 @@ def test_buffers_are_updated():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_a_gradient_is_refused():
-    result = torch.compile(nn.Linear(3, 3), backend="tilewright")(torch.randn(2, 3))
+def test_every_way_of_asking_for_a_gradient_is_refused():
+    model, x = nn.Linear(3, 3), torch.randn(2, 3)
+    compiled = torch.compile(model, backend="tilewright")
+    torch.testing.assert_close(compiled(x).add_(1), model(x) + 1)
+    for request in GRADIENT_REQUESTS.values():
+        with pytest.raises(tw.Error, match="for inference"):
+            request(compiled, x)
     with pytest.raises(tw.Error, match="for inference"):
-        result.sum().backward()
+        torch.autograd.grad(compiled(x).sum() + model.weight.sum(), model.weight)
+
+
+def test_a_gradient_of_a_frozen_weight_or_through_a_changed_argument_is_refused():
+    model, total = nn.Linear(3, 3), torch.zeros(2, 3)
+    options = {"freeze": True}
+    step = torch.compile(lambda x: total.add_(model(x)), backend="tilewright", options=options)
+    assert step(torch.ones(2, 3)) is total
+    torch.testing.assert_close(total, model(torch.ones(2, 3)))
+    with pytest.raises(tw.Error, match="for inference"):
+        torch.autograd.grad(total.sum() + model.bias.sum(), model.bias)
+
+
+def test_switches_of_the_gradient_mode_hold_for_views_and_after_the_graph():
+    def function(x):
+        kept, doubled = x[:1], x * 2
+        torch.set_grad_enabled(False)
+        return kept, x[1:], doubled, doubled + 1
+
+    x = torch.ones(3, requires_grad=True)
+    kept, cut, doubled, plain = torch.compile(function, backend="tilewright")(x)
+    assert not torch.is_grad_enabled()
+    torch.set_grad_enabled(True)
+    assert (doubled.requires_grad, plain.requires_grad) == (True, False)
+    assert torch.autograd.grad(kept.sum() + cut.sum(), x)[0].tolist() == [1, 0, 0]
+
+
+def test_results_can_grow_and_leave_their_neighbours_alone():
+    compiled, x = torch.compile(lambda x: (x + 1, x * 2), backend="tilewright"), torch.arange(4.0)
+    first, second = compiled(x)
+    first.resize_(1000)[4:] = 7
+    assert (first[:5].tolist(), second.tolist()) == ([1, 2, 3, 4, 7], [0, 2, 4, 6])
+    torch.cat([x, x], out=second.resize_(0))
+    assert compiled(-x)[1].tolist() == [0, -2, -4, -6]
+    assert (first[:5].tolist(), second.tolist()) == ([1, 2, 3, 4, 7], [0, 1, 2, 3] * 2)
+
+
+def test_a_compiled_function_may_call_a_program():
+    program, x = tw.compile(torch.neg, (torch.ones(3),)), torch.arange(3.0)
+    compiled = torch.compile(lambda x: program(x + 1) * 2, backend="eager")
+    assert [compiled(x).tolist() for _ in range(2)] == [[-2, -4, -6]] * 2
+    with pytest.raises(tw.Error, match="for inference"):
+        GRADIENT_REQUESTS["grad"](compiled, x)
 
 
 @pytest.mark.parametrize("mode", torch._inductor.list_mode_options())

@@ -1,10 +1,16 @@
 """What cannot be compiled runs eagerly, and the rest of its graph compiled."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import tilewright as tw
+from gradient_requests import TRANSFORMS
+from tilewright.dynamo.backend import backend
+from tilewright.dynamo.compiled_graph import CompiledGraph
 
 
 @torch.library.custom_op("tilewright_tests::halves", mutates_args=())
@@ -73,3 +79,39 @@ def test_a_limit_that_the_user_set_is_an_error_unless_errors_are_suppressed():
         compiled(torch.ones(9))
     with torch._dynamo.config.patch(suppress_errors=True), pytest.warns(tw.FallbackWarning):
         assert compiled(torch.ones(9)).sum() == 18
+
+
+def tangent(f, x):
+    with torch.autograd.forward_ad.dual_level():
+        return torch.autograd.forward_ad.unpack_dual(f(torch.autograd.forward_ad.make_dual(x, x)))
+
+
+@pytest.mark.parametrize("transform", [*TRANSFORMS.values(), tangent], ids=[*TRANSFORMS, "dual"])
+def test_a_graph_with_a_transform_runs_eagerly(transform):
+    def function(x):
+        return tuple(transform(lambda x: x.sin() * x, x))
+
+    x = torch.randn(3)
+    with pytest.warns(tw.FallbackWarning, match="transform of torch.func"):
+        torch.testing.assert_close(torch.compile(function, backend="tilewright")(x), function(x))
+    strict = torch.compile(function, backend="tilewright", options={"fallback": False})
+    with pytest.raises(tw.CompileError, match="move the transform out"):
+        strict(x)
+
+
+def test_a_graph_is_loaded_on_its_own_gpu_and_warns_of_a_tensor_that_it_cannot_take(monkeypatch):
+    """The graph's examples claim to be on `cuda:1`, and a mock takes the program's place."""
+    module = torch.fx.symbolic_trace(lambda x: (-x,))
+    with FakeTensorMode():
+        for node in list(module.graph.nodes)[:-1]:
+            node.meta["example_value"] = torch.empty(3, device="cuda:1")
+    monkeypatch.setattr(torch.cuda, "device", select := mock.MagicMock())
+
+    def refuse(*_):
+        assert select(1).__enter__.called and not select(1).__exit__.called
+        raise tw.ArgumentError("a tensor is on cuda:0")
+
+    monkeypatch.setattr(CompiledGraph, "_obtain", refuse)
+    with pytest.warns(tw.FallbackWarning, match="runs eagerly: a tensor is on cuda:0"):
+        assert backend(module, [])(torch.ones(3))[0].tolist() == [-1] * 3
+    assert select.call_args_list[0] == mock.call(1)

@@ -99,3 +99,10 @@ def test_torch_compile_takes_the_device_of_the_model(autocast, cache_folder):
             x = torch.randn(rows, 32, device="cuda")
             torch.testing.assert_close(compiled(x), model(x), rtol=tolerance, atol=tolerance)
     assert any(cache_folder.rglob("*.vmfb"))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
+@pytest.mark.filterwarnings("error::tilewright.FallbackWarning")
+def test_torch_compile_runs_on_a_gpu_that_is_not_the_current_one():
+    x = torch.randn(5, device="cuda:1")
+    torch.testing.assert_close(torch.compile(torch.sin, backend=backend)(x), x.sin())

@@ -9,8 +9,9 @@ import torch._inductor
 from torch.fx import GraphModule
 
 from tilewright.dynamo.compiled_graph import CompiledGraph
-from tilewright.dynamo.fallback import WithFallback
-from tilewright_runtime import UsageError
+from tilewright.dynamo.fallback import Eager, WithFallback
+from tilewright.dynamo.transforms import refusal_of_transform
+from tilewright_runtime import CompileError, Error, UsageError
 
 _OPTIONS = (
     *("freeze", "fallback", "target", "precision", "weights", "tuning", "place", "memory_limit"),
@@ -31,10 +32,13 @@ def backend(
     options = dict(options or {})
     if problem := _problem(options, mode):
         # Dynamo would wrap an error that is raised here, or swallow it.
-        return partial(_refuse, problem)
-    if options.pop("fallback", True):
-        return WithFallback(module, options)
-    return CompiledGraph(module, options)
+        return partial(_refuse, UsageError, problem)
+    may_fall_back = options.pop("fallback", True)
+    if reason := refusal_of_transform(module):
+        if not may_fall_back:
+            return partial(_refuse, CompileError, f"the graph cannot be compiled: {reason}")
+        return Eager(module, reason)
+    return WithFallback(module, options) if may_fall_back else CompiledGraph(module, options)
 
 
 def _problem(options: Mapping[str, Any], mode: str | None) -> str | None:
@@ -50,5 +54,5 @@ def _problem(options: Mapping[str, Any], mode: str | None) -> str | None:
     return None
 
 
-def _refuse(problem: str, *_args: Any) -> NoReturn:
-    raise UsageError(problem)
+def _refuse(error: type[Error], problem: str, *_args: Any) -> NoReturn:
+    raise error(problem)

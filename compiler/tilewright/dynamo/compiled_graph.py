@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,18 +10,19 @@ import numpy as np
 import torch
 import torch._inductor.config
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tilewright import api
 from tilewright.core.errors import UnsupportedModelError
 from tilewright.dynamo.cache import Cache
 from tilewright.dynamo.fingerprint import fingerprint
-from tilewright.dynamo.freezing import Freezer, is_held, is_weight, lift_tensors
+from tilewright.dynamo.freezing import Freezer, Snapshot, is_held, is_weight, lift_tensors
 from tilewright.dynamo.keys import digest, graph_key
 from tilewright.dynamo.numbers import Numbers, carried
+from tilewright.dynamo.results import Results
 from tilewright.dynamo.views import example, split_off_views
 from tilewright.frontend.recording.generator import refusing_draws
-from tilewright_runtime import ArgumentError, CompileError, Error, Program, UsageError
+from tilewright_runtime import ArgumentError, CompileError, Program, UsageError, gradients
+from tilewright_runtime.effects import CannotWriteBack
 from tilewright_runtime.gpu_info import CUDA
 
 ORIGIN = "tilewright_origin"
@@ -54,10 +56,16 @@ class _Call:
         if self.frozen and updates:
             written = {_memory(tensors[at]) for at in updates if at < len(tensors)}
             if any(_memory(self.args[at]) in written for at in self.frozen):
-                raise ArgumentError("the graph writes to a view of a frozen weight")
+                raise CannotWriteBack("the graph writes to a view of a frozen weight")
         if program.threads != self.threads:
             program.threads = self.threads
-        return program(*tensors)
+        # Only the graph knows which results need a gradient, so the program must not guard them.
+        was_enabled = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)
+            return program(*tensors)
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
 
 
 class CompiledGraph:
@@ -79,7 +87,9 @@ class CompiledGraph:
         self._examples = examples = [example(node) for node in nodes]
         # A Python float comes as a tensor, which the graph reads at once.
         self._floats = {at for at, node in enumerate(nodes) if _is_float(node)}
-        if any(getattr(example(node), "is_cuda", False) for node in self.module.graph.nodes):
+        values = map(example, self.module.graph.nodes)
+        self._gpu = next((x.get_device() for x in values if getattr(x, "is_cuda", False)), None)
+        if self._gpu is not None:
             _choose_cuda(self._options)
         self._tensors = [
             at
@@ -102,7 +112,10 @@ class CompiledGraph:
         }
         known = {*self._tensors, *self._sizes}
         self._numbers = Numbers([at for at, x in enumerate(nodes) if x.users and at not in known])
-        self._results = [example(node) for node in self._core.graph.output_node().args[0]]
+        self._results = Results([example(x) for x in self._core.graph.output_node().args[0]])
+        self._recorded_writes = [
+            at for at in self._tensors if _is_written(examples[at]) and examples[at].requires_grad
+        ]
         self._freezer = Freezer(
             at
             for at in self._tensors
@@ -113,11 +126,14 @@ class CompiledGraph:
 
     def __call__(self, *args: Any) -> Any:
         args = (*args, *self.held)
+        gradients.refuse_transforms(torch, args)
+        versions = [(args[at], args[at]._version) for at in self._recorded_writes]
         try:
-            results = self._run(args)
-        except ArgumentError:  # the graph writes to an argument that is a view of another
+            results = list(self._run(args))
+        except CannotWriteBack:  # the graph writes to an argument that is a view of another
             return self.module(*args)
-        return self._views(*args, *map(_like_eager, results, self._results))
+        self._results.adapt(results, args, [x for x, old in versions if x._version != old])
+        return self._views.forward(*args, *results)
 
     def _run(self, given: Sequence[Any]) -> list[Any]:
         args = [np.float64(x.item()) if at in self._floats else x for at, x in enumerate(given)]
@@ -132,6 +148,11 @@ class CompiledGraph:
             except ArgumentError:
                 if call.fits(program):
                     raise
+        # A program stays on the device that is current when it is loaded or first called.
+        with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
+            return self._run_new_program(call, snapshot, given)
+
+    def _run_new_program(self, call: _Call, snapshot: Snapshot, given: Sequence[Any]) -> list[Any]:
         if sum(map(len, snapshot.programs.values())) >= torch._dynamo.config.recompile_limit:
             raise TooManyPrograms(
                 "a number or a size that the graph needs to know keeps changing, and the graph has "
@@ -140,13 +161,13 @@ class CompiledGraph:
         try:
             program = self._obtain(call)
         except UnsupportedModelError:
-            if not carriers:
+            if set(call.tensors) <= set(self._tensors):  # no tensor carries a number
                 raise
             self._numbers.may_move = False
             return self._run(given)
         # Batch norm updates its statistics unseen, until they turn up as the program's state.
         state = {spec.name for spec in program.signature.state}
-        if written := [at for at in frozen if f"{_WEIGHT}{at}" in state]:
+        if written := [at for at in call.frozen if f"{_WEIGHT}{at}" in state]:
             self._freezer.thaw(written)
             return self._run(given)
         snapshot.programs.setdefault(call.fixed, []).append(program)
@@ -226,30 +247,3 @@ def _is_float(node: Node) -> bool:
     is_double = getattr(example(node), "dtype", None) == torch.float64
     was_number = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
     return is_double and was_number and not example(node).dim()
-
-
-def _like_eager(result: Any, expected: Any) -> Any:
-    """With the memory layout, and the need of a gradient, that the code after the graph expects."""
-    if not torch.is_tensor(expected):
-        return result
-    result = torch.as_tensor(result, device=expected.device)
-    strides = [optimization_hint(stride) for stride in expected.stride()]
-    if strides != sorted(strides, reverse=True):
-        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-        kind = {"dtype": result.dtype, "device": result.device}
-        result = torch.empty_permuted(result.shape, order, **kind).copy_(result)
-    if expected.requires_grad:
-        return _WithoutGradient.apply(torch.empty(0, requires_grad=True), [result])
-    return result
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Makes `backward` fail. It would otherwise leave out this graph's share, and say nothing."""
-
-    @staticmethod
-    def forward(_context: Any, _anchor: torch.Tensor, held: list[torch.Tensor]) -> torch.Tensor:
-        return held[0]
-
-    @staticmethod
-    def backward(_context: Any, _gradient: torch.Tensor) -> Any:
-        raise Error("the tilewright backend is for inference, and computes no gradients")

@@ -12,10 +12,23 @@ from torch.utils._pytree import tree_leaves
 from tilewright.core.errors import FallbackWarning, UnsupportedModelError
 from tilewright.dynamo.compiled_graph import ORIGIN, CompiledGraph, TooManyPrograms
 from tilewright.dynamo.views import example
-from tilewright_runtime import CompileError
+from tilewright_runtime import ArgumentError, CompileError
 from tilewright_runtime.dtypes import find_dtype
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Eager:
+    """Runs a whole graph eagerly, and says why at its first call."""
+
+    def __init__(self, module: GraphModule, reason: str) -> None:
+        self._module, self._reason, self._has_warned = module, reason, False
+
+    def __call__(self, *args: Any) -> Any:
+        if not self._has_warned:
+            self._has_warned = True
+            _warn("the graph", self._reason)
+        return self._module(*args)
 
 
 class WithFallback:
@@ -30,7 +43,7 @@ class WithFallback:
             return self._parts(*args, *whole.held)
         try:
             return whole(*args)
-        except TooManyPrograms as error:
+        except (TooManyPrograms, ArgumentError) as error:
             self._warn("this call", error)
             return whole.module(*args, *whole.held)
         except CompileError as error:
@@ -53,10 +66,12 @@ class WithFallback:
     def _warn(self, what: str, error: Exception) -> None:
         if not self._has_warned:
             self._has_warned = True
-            message = (
-                f"{what} runs eagerly: {error}\n(options={{'fallback': False}} raises instead)"
-            )
-            warnings.warn(message, FallbackWarning, stacklevel=3)
+            _warn(what, error)
+
+
+def _warn(what: str, reason: object) -> None:
+    message = f"{what} runs eagerly: {reason}\n(options={{'fallback': False}} raises instead)"
+    warnings.warn(message, FallbackWarning, stacklevel=4)
 
 
 def _culprits(module: GraphModule, error: Any) -> set[Node]:

@@ -1,7 +1,9 @@
 """Keeps a graph's results sharing memory as they do in eager PyTorch.
 
 A program's results are tensors of their own. After a graph break, though, code may write through a
-view that the graph returned. So such views are taken eagerly, after the program has run.
+view that the graph returned. So such views are taken eagerly, after the program has run. The
+graph's switches of modes are repeated among them, since a view's gradient depends on the mode in
+which it is taken, and the last switch may outlast the graph.
 """
 
 from typing import Any
@@ -19,31 +21,40 @@ def example(node: Node) -> Any:
 def split_off_views(module: GraphModule) -> tuple[GraphModule, GraphModule]:
     """The first takes the arguments. The second takes them too, and then the first's results."""
     arguments = module.graph.find_nodes(op="placeholder")
-    views = Graph()
-    known = {node: views.placeholder(node.name) for node in arguments}
     computed: list[Node] = []
+    replayed = set(filter(_sets_a_mode, module.graph.nodes))
+    origins = {node: node for node in arguments}
 
-    def rebuild(node: Node) -> Node:
-        if node not in known:
-            source = next(iter(node.all_input_nodes), None)
+    def origin(node: Node) -> Node:
+        """Finds the argument, the computed node or the view that has this node's value."""
+        if node not in origins:
+            source, origins[node] = next(iter(node.all_input_nodes), None), node
             if source is None or not _storages(node) & _storages(source):
                 computed.append(node)
-                with views.inserting_after(last_placeholder()):
-                    known[node] = views.placeholder(node.name)
             elif example(node) is example(source):  # an in-place operator, which has run by then
-                known[node] = rebuild(source)
+                origins[node] = origin(source)
             else:
-                known[node] = views.node_copy(node, rebuild)
-        return known[node]
+                replayed.add(node)
+                for each in node.all_input_nodes:
+                    origin(each)
+        return origins[node]
 
-    def last_placeholder() -> Node | None:
-        return next(reversed(views.find_nodes(op="placeholder")), None)
-
-    views.output(torch.fx.map_arg(module.graph.output_node().args[0], rebuild))
+    results = torch.fx.map_arg(module.graph.output_node().args[0], origin)
+    views = Graph()
+    known = {node: views.placeholder(node.name) for node in (*arguments, *computed)}
+    for node in filter(replayed.__contains__, module.graph.nodes):
+        known[node] = views.node_copy(node, lambda each: known[origins[each]])
+    views.output(torch.fx.map_arg(results, known.__getitem__))
     rest, copies = Graph(), dict[Node, Node]()
     rest.graph_copy(module.graph, copies)
     rest.output([copies[node] for node in computed])
     return GraphModule(module, rest), GraphModule(module, views)
+
+
+def _sets_a_mode(node: Node) -> bool:
+    """Whether it is a call such as `_set_grad_enabled(False)`."""
+    is_setter = getattr(node.target, "__name__", "").startswith(("_set_", "set_"))
+    return is_setter and example(node) is None and not node.all_input_nodes
 
 
 def _storages(node: Node) -> set[StorageWeakRef]:
