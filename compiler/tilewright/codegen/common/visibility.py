@@ -24,6 +24,8 @@ class Visibility:
     """The keys that the kernel takes at a time."""
     is_strict: emit.Condition
     """Whether only minus infinity hides a key."""
+    sees_all: emit.Condition = False
+    """Whether no key may be skipped, whatever the masks say."""
 
     def end(self, queries: Span, keys: Index, width: int) -> Index:
         """Like `through_last`, but takes one query at a time, to read a long mask row by row."""
@@ -36,7 +38,7 @@ class Visibility:
 
     def through_last(self, queries: Span, keys: Span, width: int) -> Span:
         """Trims the keys at the end that none of the queries can see, `width` keys at a time."""
-        if not self.op.masks:
+        if not self.op.masks or self.sees_all is True:
             return keys
         count = emit.through_last(
             keys.length.ceildiv(width), lambda x: self._is_part_seen(queries, keys, x, width)
@@ -45,7 +47,7 @@ class Visibility:
 
     def hidden_at_start(self, queries: Span, keys: Span, width: int) -> Index:
         """How many of the first keys none of the queries can see, as a multiple of `width`."""
-        if not self.op.masks:
+        if not self.op.masks or self.sees_all is True:
             return Index(0)
         parts = keys.length.ceildiv(width)
         rest = emit.through_last(
@@ -68,7 +70,8 @@ class Visibility:
         def sees(row: Index) -> ir.Value:
             point = self.point.at(self.rows, queries.start + row).at(self.op.keys, run)
             masks = [shown(point, each, self.is_strict) for each in self.op.masks]
-            return vectors.any_lane(reduce(arith.andi, masks + [run.mask()] * run.is_masked))
+            seen = vectors.any_lane(reduce(arith.andi, masks + [run.mask()] * run.is_masked))
+            return seen if self.sees_all is False else arith.ori(seen, self.sees_all)
 
         if self.point.extent(self.rows).static == 1 or queries.length.static == 1:
             return sees(Index(0))

@@ -14,8 +14,9 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
-from tilewright.analysis.attention import IN_PAIRS, scheduled_attention
+from tilewright.analysis.attention import IN_PAIRS, MASKED_KEYS_COUNT, scheduled_attention
 from tilewright.codegen.common import narrowing, partition, vectors
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch, argument_of
 from tilewright.codegen.common.blocks import Block, Span
@@ -31,9 +32,10 @@ from tilewright.codegen.cpu.attention_scratch import AttentionScratch, ScratchPl
 from tilewright.codegen.cpu.computed_rows import ComputedMatrix
 from tilewright.codegen.cpu.lookahead import SecondHalf, fetch_row
 from tilewright.codegen.cpu.matrix_tiles import MatrixTile
+from tilewright.codegen.cpu.non_finite import has_non_finite
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
 from tilewright.mlir import arith, emit, ir
-from tilewright.mlir.attention import Attention
+from tilewright.mlir.attention import Attention, Hidden
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.structured import Operand
@@ -96,9 +98,10 @@ class AttentionKernel:
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""
         kind = "bf16 " if IN_PAIRS in self.op.weighing.op.attributes else ""
+        in_place = "" if MASKED_KEYS_COUNT in self.op.weighing.op.attributes else skips
         heads = f" of {self.op.sharing} heads" if self.op.sharing > 1 else ""
         return [
-            f"one query{heads}: {x.nc} keys at a time, in place{skips}"
+            f"one query{heads}: {x.nc} keys at a time, in place{in_place}"
             if isinstance(x, Dot)
             else f"{x.mr}x{x.nr} {kind}tile, {x.mc} queries by {x.nc} keys at a time{skips}"
             for x in self.schedule.variants
@@ -156,10 +159,11 @@ class _QueryBlock:
         op, softmax = self.kernel.op, self.scratch.softmax
         depth, features = (Span(Index(0), self.point.length(x)) for x in (op.depth, op.features))
         packed, keys = self._pack_queries(depth), self.point.length(op.keys)
+        sees_all = self._needs_masked_keys()
         for is_strict in self._passes():
             for row in emit.loop(0, self.queries.length):
                 softmax.start(row)
-            visibility = Visibility(op, self.point, self.rows, self.variant.nc, is_strict)
+            visibility = Visibility(op, self.point, self.rows, self.variant.nc, is_strict, sees_all)
             end = visibility.end(self.queries, keys, _WIDE_SEARCH) if self._is_long else keys
             for start, length in emit.blocks(end, self.variant.nc):
                 seen = visibility.through_last(self.queries, Span(start, length), _SEARCH)
@@ -175,6 +179,26 @@ class _QueryBlock:
         acc, lanes = {op.result.value: softmax.acc}, self.kernel.unit.lanes
         epilogue = replace(self.kernel.epilogue, rows=self.rows)
         epilogue.finish(self.point, acc, self.queries, features, lanes)
+
+    def _needs_masked_keys(self) -> emit.Condition:
+        """Whether skipping could lose a NaN. For one query, looking costs as much as adding."""
+        op, length = self.kernel.op, self.point.length
+        if MASKED_KEYS_COUNT not in op.weighing.op.attributes:
+            return False
+        if isinstance(self.variant, Dot):
+            return True
+        # A boolean mask replaces the logit of a key, but an added one keeps a NaN in it.
+        is_added = any(each.hides is Hidden.WHERE_LOW for each in op.masks)
+        found = (
+            has_non_finite(
+                self._matrix(x, op.keys, along),
+                length(op.keys),
+                length(along),
+                self.kernel.unit.lanes,
+            )
+            for x, along in [(op.value, op.features), *[(op.key, op.depth)] * is_added]
+        )
+        return reduce(arith.ori, found)
 
     @property
     def _is_long(self) -> bool:
