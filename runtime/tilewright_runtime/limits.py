@@ -9,14 +9,13 @@ from typing import Any
 from tilewright_runtime import sizes, tensors
 from tilewright_runtime.errors import ArgumentError, RunError
 from tilewright_runtime.signature import Signature
-from tilewright_runtime.threads import read_or_empty
+from tilewright_runtime.threads import control_groups, read_or_empty
 
 MAX_ELEMENTS = 2**31 - 1
 """In any one tensor. IREE's own kernels index parts of some with 32 bits."""
 
 # Linux grants memory that it does not have, and kills the process that then uses it.
 SURELY_FREE_BYTES = 64 << 20
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class CallTooLarge(RunError):
@@ -50,9 +49,16 @@ def admit(needed: int, error: type[RunError] = RunError) -> None:
 
 
 def available_bytes() -> float:
-    """What the machine has free, within the limit of the process's container."""
+    """What the machine has free, within the limits of the process's control groups."""
     found = re.findall(r"(?:MemAvailable|SwapFree):\s*(\d+)", read_or_empty(Path("/proc/meminfo")))
     free = sum(int(each) << 10 for each in found) if found else math.inf
-    limit = read_or_empty(_CGROUP / "memory.max").strip()
-    used = re.findall(r"^anon (\d+)", read_or_empty(_CGROUP / "memory.stat"), re.MULTILINE)
-    return min(free, int(limit) - sum(map(int, used))) if limit.isdecimal() else free
+    return min([free, *map(_room_in, control_groups("memory"))])
+
+
+def _room_in(group: Path) -> float:
+    """The bytes by which a control group of either version is under its limit."""
+    limit = "".join(read_or_empty(group / x) for x in ("memory.max", "memory.limit_in_bytes"))
+    if not limit.strip().isdecimal():
+        return math.inf
+    used = re.findall(r"^(?:anon|total_rss) (\d+)", read_or_empty(group / "memory.stat"), re.M)
+    return int(limit) - sum(map(int, used))

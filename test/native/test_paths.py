@@ -14,6 +14,7 @@ import tilewright as tw
 from tilewright.core import iree_tools
 from tilewright.mlir.locations import stored_line
 from tilewright_tools.main import main
+from tilewright_tools.verbs import report
 
 MODEL = """import torch
 class Net(torch.nn.Module):
@@ -93,3 +94,15 @@ def test_a_reproducer_has_the_weights_only_on_request(tmp_path, monkeypatch):
         shutil.rmtree(folder)
         assert [x.numpy().tobytes()[:12] in contents for x in (large, small)] == [is_asked] * 2
         assert ("TILEWRIGHT_REPRODUCER_WEIGHTS=1 keeps" in str(raised.value)) != is_asked
+
+
+def test_a_report_still_joins_each_dispatch_to_its_line(package, tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr(report, "render", lambda contents: shown.append(contents) or "")
+    source, page = (package / "model.py").rename(package / "reported.py"), tmp_path / "page.html"
+    flags = ["--input", "2xi64", "--seconds", "0.01", "-o", str(page)]
+    assert not main(["report", f"{source}:Net", *flags])
+    (contents,) = shown
+    assert contents["files"] == {str(source): MODEL.splitlines(keepends=True)}
+    places = {f"{x['file']}:{x['line']}" for x in contents["places"] if x["kernels"]}
+    assert {f"{source}:8"} <= {x["source"] for x in contents["dispatches"] if x["source"]} <= places

@@ -159,3 +159,20 @@ def test_a_call_too_large_for_memory_is_refused(program, operands, monkeypatch):
     with pytest.raises(rt.RunError, match=r"needs at least 7.0 GB of memory, and 1.0 GB"):
         program(torch.ones(1, 96).expand(10**7, 96), operands[1])
     assert_product(program(*operands), *operands)
+
+
+def test_the_tightest_control_group_bounds_the_memory(tmp_path, monkeypatch):
+    groups = {
+        "top": {"memory.max": "max\n"},
+        "service": {"memory.max": "9000\n", "memory.stat": "anon 1000\nanon_thp 5\n"},
+        "version1": {"memory.limit_in_bytes": "7000\n", "memory.stat": "rss 9\ntotal_rss 2000\n"},
+    }
+    folders = []
+    monkeypatch.setattr(limits, "control_groups", lambda _: folders)
+    for name, files in groups.items():
+        (folder := tmp_path / name).mkdir()
+        for file, text in files.items():
+            (folder / file).write_text(text)
+    for name, room in (("service", 8000), ("top", 8000), ("version1", 5000)):
+        folders.append(tmp_path / name)
+        assert limits.available_bytes() == room

@@ -81,24 +81,15 @@ def acquire(context: Running, kind: Word, size: Word, live: Cell, live_count: Wo
     """Aligned memory, or 0 once the call has failed. Persistent memory starts as zeros."""
     with when(context.status):
         give(0)
-    start, best, outgrown = start_step(context), Variable(0), Variable(0)
-    outgrown_capacity = Variable(0)
+    start, best = start_step(context), Variable(0)
     best_capacity = Variable(where(kind.equals(Step.RESULT), (size + _SLACK) * 2, 2**63 - 1))
     for block in blocks_of(context):
-        is_reusable = block.kind.equals(kind) & kind.differs(Step.PERSISTENT)
-        with when(is_reusable), when(_is_in_use(block, live, live_count).equals(0)):
-            with when((block.capacity < size) & (block.capacity >= outgrown_capacity.get())):
-                outgrown.set(block)
-                outgrown_capacity.set(block.capacity)
-            with when((size <= block.capacity) & (block.capacity < best_capacity.get())):
-                best.set(block)
-                best_capacity.set(block.capacity)
+        fits = (size <= block.capacity) & (block.capacity < best_capacity.get())
+        with when(fits), when(_can_serve(block, kind, live, live_count)):
+            best.set(block)
+            best_capacity.set(block.capacity)
     with when(best.get().equals(0)):
-        with when(outgrown.get()):
-            discard(context, outgrown.get())
-        # Blocks that stay allocated must at least double, or a growing result would pile them up.
-        least = where(_stays_allocated(context, kind), outgrown_capacity.get() * 2, 0)
-        best.set(_allocate(context, kind, size, least))
+        best.set(_grow(context, kind, size, live, live_count))
         with when(context.status):
             give(0)
     chosen = Block(best.get())
@@ -177,12 +168,34 @@ def _stays_allocated(context: Running, kind: Word) -> Scalar:
 
 
 @procedure
-def _is_in_use(block: Block, live: Cell, live_count: Word) -> None:
+def _can_serve(block: Block, kind: Word, live: Cell, live_count: Word) -> None:
+    with when(block.kind.differs(kind) | kind.equals(Step.PERSISTENT)):
+        give(0)
     with when(block.holders.peek() > 1):
-        give(1)
+        give(0)
     for at in count(live_count):
         with when(block.holds(live[at].get())):
-            give(1)
+            give(0)
+    give(1)
+
+
+@procedure
+def _grow(context: Running, kind: Word, size: Word, live: Cell, live_count: Word) -> None:
+    """Returns a new block, which takes the place of the largest free one that is too small."""
+    outgrown, capacity = Variable(0), Variable(0)
+    for block in blocks_of(context):
+        is_closer = (capacity.get() <= block.capacity) & (block.capacity < size)
+        with when(is_closer), when(_can_serve(block, kind, live, live_count)):
+            outgrown.set(block)
+            capacity.set(block.capacity)
+    with when(outgrown.get()):
+        discard(context, outgrown.get())
+    # Blocks that stay allocated must at least double, or a growing result would pile them up.
+    least = where(_stays_allocated(context, kind), capacity.get() * 2, 0)
+    give(_allocate(context, kind, size, least))
+
+
+_grow.is_inlinable = False
 
 
 @procedure

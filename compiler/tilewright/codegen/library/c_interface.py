@@ -224,9 +224,10 @@ def _call(
         generator = _generator(program, signature.generator)
         seeds.follow_forks(seeds.Seed(program.seed.address), generator)
     # An input may be an earlier result too, which this call must then not overwrite.
-    _add_holders(context, inputs, counts[0], Tensor.SIZE // WORD, 1)
+    holds_any = _add_holders(context, inputs, counts[0], Tensor.SIZE // WORD, 1)
     calls.run(context, entry, inputs, results)
-    _add_holders(context, inputs, counts[0], Tensor.SIZE // WORD, -1)
+    with when(holds_any):
+        _add_holders(context, inputs, counts[0], Tensor.SIZE // WORD, -1)
     for position, spec in enumerate([*signature.outputs, *(signature.inputs[x] for x in changed)]):
         size, own = spec.dtype.numpy.itemsize, results[position]
         with when(context.status.equals(0)):
@@ -236,8 +237,8 @@ def _call(
                 argument = given[changed[position - counts[1]]]
                 _deliver(context, own, argument, argument.data, size, position)
     program.result_count = counts[1]
-    for at in count(counts[1]):
-        Cell(program.results)[at].set(wanted[at].data)
+    for position in range(counts[1]):
+        Cell(program.results)[position].set(wanted[position].data)
     give(_unlock(context))
 
 
@@ -281,11 +282,14 @@ def _describe(theirs: _CTensor, ours: Tensor, length: Word) -> None:
 
 @procedure
 def _add_holders(context: Running, addresses: Cell, length: Word, step: Word, change: Word) -> None:
-    """Holds or releases the blocks of some addresses, which lie `step` words apart."""
+    """Holds or releases the blocks of addresses that lie `step` words apart. Gives 0 for none."""
+    found = Variable(0)
     for block in arena.blocks_of(context):
         for at in count(length):
             with when(block.holds(addresses[at * step].get())):
                 block.holders.add(change)
+                found.set(1)
+    give(found.get())
 
 
 @procedure
