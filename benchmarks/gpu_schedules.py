@@ -38,3 +38,6 @@ def _on_matrix_units(
         yield replace(variant, stages=variant.stages - 1, occupancy=1)
     if unit.subgroups > 1 and is_attention:
         yield replace(variant, unit=gpu.matrix_units[0], occupancy=1)
+        yield replace(variant, stages=2, occupancy=2)
+        yield replace(variant, kc=2 * variant.kc, stages=2)
+        yield replace(variant, kc=2 * variant.kc, stages=3, overlaps=True)

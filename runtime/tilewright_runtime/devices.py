@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -75,21 +74,18 @@ def _threaded_device(threads: int, _cpus: frozenset[int]) -> Any:
 
 
 def _new_threaded_device(threads: int) -> Any:
-    flags = {
+    """IREE's flags are process-wide and a driver reads them once, so they are put back after."""
+    ours_and_usual = {
         "task_topology_max_group_count": (threads, 64),
         "task_worker_local_memory": (_WORKER_SCRATCH_BYTES, 0),
     }
-    return immortal(driver_with("local-task", flags).create_default_device())
-
-
-def driver_with(name: str, flags: Mapping[str, tuple[object, object]]) -> Any:
-    """Each flag has our value and IREE's. They are process-wide, and a driver reads them once."""
     with _flags_lock:
-        hal.parse_flags(*(f"--{flag}={ours}" for flag, (ours, _) in flags.items()))
+        hal.parse_flags(*(f"--{flag}={ours}" for flag, (ours, _) in ours_and_usual.items()))
         try:
-            return immortal(hal.create_hal_driver(name))
+            driver = immortal(hal.create_hal_driver("local-task"))
         finally:
-            hal.parse_flags(*(f"--{flag}={usual}" for flag, (_, usual) in flags.items()))
+            hal.parse_flags(*(f"--{flag}={usual}" for flag, (_, usual) in ours_and_usual.items()))
+    return immortal(driver.create_default_device())
 
 
 def forget() -> None:

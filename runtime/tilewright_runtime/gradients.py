@@ -143,7 +143,9 @@ def _records_writes(value: Any) -> bool:
 def _failing_function() -> Any:
     """The class is made on first use, since the runtime does not import torch."""
 
-    class CompiledProgram(sys.modules["torch"].autograd.Function):  # type: ignore[name-defined]
+    function: Any = sys.modules["torch"].autograd.Function
+
+    class CompiledProgram(function):
         @staticmethod
         def forward(_context: Any, outputs: list[Any], *_sources: Any) -> tuple[Any, ...]:
             """Autograd does not look into the list, and so gives these very tensors a history."""

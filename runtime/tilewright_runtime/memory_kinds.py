@@ -33,3 +33,9 @@ STAGING = (
     int(Usage.TRANSFER | Usage.MAPPING),
 )
 """Without the cache, CUDA gives write-combined memory, which is very slow to read."""
+
+STAGING_BYTES = 16 << 20
+"""The largest staging buffer that is kept, since pinning memory takes longer than copying it.
+
+Copying so much takes twenty times as long as waiting for the copy to finish.
+"""

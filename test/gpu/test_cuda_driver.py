@@ -1,6 +1,7 @@
 """The runtime against a stand-in for NVIDIA's driver, each time in a process of its own."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,11 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._higher_order_ops import scan
 
 import tilewright as tw
 from support import DYNAMIC, ROOT
 from tilewright.targets import GPUS
+from tilewright_runtime.cpu import host_architecture
 from tilewright_runtime.gpu_info import CUDA_ARCHITECTURES, HIP_ARCHITECTURES, GpuInfo
+from tilewright_tools.main import main
 
 PRELUDE = """
 import gc, numpy as np, pytest, tilewright_runtime as runtime
@@ -171,6 +175,50 @@ print(count("modules"))"""
     assert run(script) == "0\n"
 
 
+class Recurrence(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("start", torch.randn(1 << 16))
+
+    def forward(self, rows):
+        return scan(lambda h, row: ((h + row).tanh(), h.sum()), self.start, rows)[0]
+
+
+def test_a_carried_value_that_starts_from_a_weight_takes_no_new_memory(run):
+    """The stand-in runs no kernels, so the number of rounds must not depend on the data."""
+    script = """
+program, rows = runtime.load("loop.vmfb"), x.reshape(16, -1)
+program(rows)
+before = count("device_allocations")
+for _ in range(40):
+    program(rows)
+print(count("device_allocations") - before)"""
+    program = tw.compile(Recurrence(), (torch.ones(16, 1 << 16),), target="cuda:sm_86")
+    assert run(script, loop=program) == "0\n"
+
+
+def test_a_split_program_keeps_its_staging_buffers(run):
+    script = """
+program, rows = runtime.load("split.vmfb"), x[:64].reshape(-1, 8)
+program(rows)
+before = count("pinned_allocations")
+for size in (8, 3, 8):
+    program(rows[:size])
+print(count("pinned_allocations") - before)"""
+    model, shapes = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Softmax(-1)), ({0: DYNAMIC},)
+    split = tw.compile(model, (torch.ones(4, 8),), None, shapes, "cuda:sm_86", place={"1": "host"})
+    assert run(script, split=split) == "0\n"
+
+
+def test_objdump_shows_the_host_code(capsys):
+    if host_architecture() != "x86_64":
+        pytest.skip("the fixture has host code for x86-64 only")
+    assert not main(["objdump", str(ROOT / "test/fixtures/format9.vmfb"), "--host"])
+    assert re.search(
+        r"host code for x86_64 .launches on CUDA.*\bret", capsys.readouterr().out, re.S
+    )
+
+
 def test_native_host_code_launches_what_irees_runtime_does(run, busy):
     """Graphs replay the later calls, and are patched for each new size."""
     script = """
@@ -216,6 +264,7 @@ assert {(each.device, round(each.seconds * 1e6)) for each in launches} == {("gpu
 def test_a_failure_reaches_the_caller_and_the_next_call_works(run):
     """The first kernel leaves in its last buffer whether an index is out of range."""
     script = """
+import signal
 program, rows = runtime.load("format9.vmfb"), np.ones(3, "i8")
 def report_a_bad_index():
     ctypes.c_int.from_address(int(re.findall(r"@(\\d+)", read_journal())[-1])).value = flag
@@ -229,6 +278,10 @@ with allocations_up_to(1 << 20), pytest.raises(runtime.RunError, match="out of m
     program(np.ones(1 << 20, "i8"))
 program.reset()
 with at_each_launch(driver.interrupt), pytest.raises(KeyboardInterrupt):
+    program(rows)
+program.reset()
+signal.signal(signal.SIGINT, lambda *_: program(rows))
+with at_each_launch(driver.interrupt), pytest.raises(runtime.UsageError, match="signal handler"):
     program(rows)
 program.reset()
 print(program(rows).shape)"""

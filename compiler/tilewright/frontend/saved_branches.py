@@ -42,11 +42,12 @@ class SavedBranches:
     def least_size(self, declared: int) -> int:
         """Gives the least value that the program accepts of a size whose range starts there.
 
-        A range from 0 is the default of a `Dim`. One from 1 was asked for, so it is followed even
-        where the source is not at hand.
+        Ranges from 0 and from 2 are the defaults of a named and of an unnamed `Dim`. One from 1 was
+        asked for, so it is followed even where the source is not at hand.
         """
-        is_trusted = not self._has_branch and (self._has_source or declared == 1)
-        return declared if is_trusted else max(declared, CONVENTIONAL_MINIMUM)
+        if self._has_branch or not (self._has_source or declared == 1):
+            return max(declared, CONVENTIONAL_MINIMUM)
+        return 0 if declared == CONVENTIONAL_MINIMUM else declared
 
 
 def _unchanged_source(file: str, recorded: dict[int, str]) -> ast.AST | None:

@@ -185,7 +185,7 @@ def _writer(
 def _fingerprint(data: Any) -> int:
     """Summarizes the elements of an array, or the items of a container without their insides."""
     if isinstance(data, np.ndarray) and not data.dtype.hasobject:
-        return zlib.crc32(data.ravel(order="K").view(np.uint8))
+        return zlib.crc32(data.ravel(order="K").view(np.uint8).data)
     items = data.flat if isinstance(data, np.ndarray) else data
     if isinstance(data, dict):
         items = (*data, *data.values())

@@ -22,10 +22,7 @@ from tilewright_runtime.gpus.spinning import spinners_demoted
 from tilewright_runtime.instance import IREE_FAILURES, cause
 from tilewright_runtime.iree_binding import hal
 from tilewright_runtime.manifest import CPU, GPU
-from tilewright_runtime.memory_kinds import ON_GPU, STAGING
-
-# Copying so much takes twenty times as long as waiting for it to finish.
-_STAGING_BYTES = 16 << 20
+from tilewright_runtime.memory_kinds import ON_GPU, STAGING, STAGING_BYTES
 
 _opened: dict[tuple[Present, int], "GpuMemory"] = {}
 _opening = threading.Lock()
@@ -47,7 +44,6 @@ class GpuMemory:
         self._lock = threading.RLock()
         self._context = cuda.Context(gpu) if gpu.info.api == CUDA else None
         self._staging: Any = None
-        """Kept, since pinning memory takes longer than copying it."""
         self._is_shared_with_torch = False
         partner = {CPU: unshared_device(cpu_threads)} if cpu_threads else {}
         with self.turn(), spinners_demoted() if gpu.is_software else contextlib.nullcontext():
@@ -127,13 +123,13 @@ class GpuMemory:
     def _pieces(self, array: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Its bytes in pieces, each with its offset and with as much of the staging buffer."""
         if self._staging is None:
-            self._staging = self.device.allocator.allocate_buffer(*STAGING, _STAGING_BYTES)
+            self._staging = self.device.allocator.allocate_buffer(*STAGING, STAGING_BYTES)
         contents, staged = (
             array.reshape(-1).view(np.uint8),
             np.frombuffer(self._staging.map(), np.uint8),
         )
-        for start in range(0, len(contents), _STAGING_BYTES):
-            piece = contents[start : start + _STAGING_BYTES]
+        for start in range(0, len(contents), STAGING_BYTES):
+            piece = contents[start : start + STAGING_BYTES]
             yield start, piece, staged[: len(piece)]
 
     def _transfer(self, source: Any, target: Any, length: int, **offsets: int) -> None:

@@ -7,6 +7,7 @@ from tilewright.analysis.disassembly.instructions import SYNTAXES, listing
 from tilewright_runtime import UsageError
 from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.command.flags import add_entry, add_program, existing_program
+from tilewright_runtime.cpu import host_architecture
 from tilewright_runtime.files import replacing
 from tilewright_runtime.manifest import TargetInfo
 from tilewright_runtime.signature import choose_entry
@@ -66,14 +67,19 @@ def _show_cpu(
 
 
 def _show_host(artifact: Artifact, args: argparse.Namespace) -> None:
-    if artifact.native is None or (target := artifact.manifest.target) is None:
+    if artifact.native and (target := artifact.manifest.target):
+        code, architecture, detail = artifact.native.host, target.architecture, target.cpu
+    elif artifact.cuda_host:
+        code, architecture, detail = artifact.cuda_host, host_architecture(), "launches on CUDA"
+    else:
         raise UsageError(
-            "IREE's VM runs this program, which is for a GPU or older than native code"
+            "IREE's VM runs this program, which is for HIP or Vulkan, is split among devices, or "
+            "is older than native code"
         )
-    print(f"{args.program}: host code for {target.architecture} ({target.cpu})")
-    _extract(args.extract, Path(f"{args.program.stem}.host.elf"), artifact.native.host)
-    for function in elf.named_functions(artifact.native.host):
-        print(f"\n{listing(function, target.architecture, args.syntax)}")
+    print(f"{args.program}: host code for {architecture} ({detail})")
+    _extract(args.extract, Path(f"{args.program.stem}.host.elf"), code)
+    for function in elf.named_functions(code):
+        print(f"\n{listing(function, architecture, args.syntax)}")
 
 
 def _extract(folder: Path | None, name: Path, contents: bytes) -> None:

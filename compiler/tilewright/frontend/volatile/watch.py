@@ -88,7 +88,7 @@ class _Watch:
         for each in self._replacements():
             replacements.setdefault(id(each.__wrapped__), each)
         replacements |= {id(x): self._dated(x) for x in (datetime.date, datetime.datetime)}
-        generators = {"random": random._inst, "numpy.random": np.random.mtrand._rand}  # type: ignore[attr-defined]
+        generators = {"random": random._inst, "numpy.random": np.random.mtrand._rand}
         for path, value in self._model.values.items():
             if _is_iterator(value) or id(value) in replacements:
                 new = replacements.get(id(value)) or _Iterator(self, path)

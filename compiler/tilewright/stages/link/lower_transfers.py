@@ -26,7 +26,7 @@ from tilewright.mlir.scalars import integer
 from tilewright.stages.link.allow_empty_tensors import at_least_one
 from tilewright.targets import Targets
 from tilewright_runtime.manifest import GPU
-from tilewright_runtime.memory_kinds import ON_GPU, ON_HOST, STAGING
+from tilewright_runtime.memory_kinds import ON_GPU, ON_HOST, STAGING, STAGING_BYTES
 
 
 def lower_transfers(unit: Unit, _options: Options) -> None:
@@ -60,11 +60,28 @@ def _define_transfer(module: ir.Operation, name: str, receiver: str) -> None:
         )
     with ir.InsertionPoint(block := function.regions[0].blocks.append(*types)):
         source, (length, capacity) = block.arguments[0], map(Index, block.arguments[1:])
-        staging = _allocate(GPU, STAGING, capacity)
+        staging = _staging_buffer(module, f"{name}_staging", capacity)
         target = _allocate(receiver, ON_GPU if receiver == GPU else ON_HOST, capacity)
         _copy(other(receiver), source, staging, length)
         _copy(receiver, staging, target, length)
         util.ReturnOp([target])
+
+
+def _staging_buffer(module: ir.Operation, name: str, capacity: Index) -> ir.Value:
+    """Reuses the last call's buffer, which a global keeps, if that is large enough."""
+    with ir.InsertionPoint(ops.body(module)):
+        util.GlobalOp(name, _buffer(), sym_visibility="private", is_mutable=True)
+
+    def allocate() -> ir.Value:
+        buffer = _allocate(GPU, STAGING, capacity)
+        for _ in emit.when(capacity <= STAGING_BYTES):
+            util.global_store(buffer, name)
+        return buffer
+
+    kept = util.global_load(_buffer(), name)
+    is_missing, none = util.cmp_eq(kept, util.null(_buffer())), Index(0).value
+    room = emit.choose(is_missing, lambda: none, lambda: hal.buffer_length(kept), none.type)
+    return emit.choose_all(capacity <= Index(room), lambda: [kept], lambda: [allocate()], [kept])[0]
 
 
 def _buffer() -> ir.Type:

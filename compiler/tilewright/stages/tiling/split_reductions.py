@@ -87,7 +87,8 @@ def _choose_parts(op: Structured, gpu: Gpu) -> tuple[list[int], tuple[int, int] 
         return loops[: dynamic[-1] + 1] if is_worth_it and inner else [], None
     if elements < _LONG_ELEMENTS:
         return [], None
-    wanted, kept = min(elements // _PART_ELEMENTS, _PARTS_PER_CORE * gpu.cores // workgroups), []
+    wanted = min(elements // _PART_ELEMENTS, _PARTS_PER_CORE * gpu.cores // workgroups)
+    kept: list[int] = []
     for loop in loops:
         if (size := sizes[loop] or 1) > wanted:
             parts = next(each for each in range(wanted, 0, -1) if size % each == 0)

@@ -43,7 +43,7 @@ class _Entry:
             for spec, shape in zip(signature.inputs, self.shapes, strict=True)
             for word in (0, DTYPE_CODES[spec.dtype.name], len(shape), ctypes.addressof(shape))
         )
-        self.blank_results = [0] * (_TENSOR_WORDS * len(self.specs))
+        self.blank_results: list[Any] = [0] * (_TENSOR_WORDS * len(self.specs))
         """A result that has an address before the call would be a buffer that the caller brings."""
         self.results = words(self.blank_results)
 
