@@ -10,10 +10,10 @@ divide the accumulators by the sums of their weights, apply the epilogue and sto
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.analysis.attention import scheduled_attention
+from tilewright.analysis.attention import MASKED_KEYS_COUNT, scheduled_attention
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.partition import by_variant
@@ -50,6 +50,8 @@ class GpuAttention:
     @staticmethod
     def read(function: ir.Operation, gpu: Gpu) -> GpuAttention:
         (op,) = scheduled_attention(function)
+        if MASKED_KEYS_COUNT in op.weighing.op.attributes:
+            op = replace(op, masks=[])  # they still apply as modifiers, but no key is skipped
         epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
         return GpuAttention(op, gpu_schedule(op.weighing.op), epilogue, gpu)
 

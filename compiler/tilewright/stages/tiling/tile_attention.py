@@ -16,7 +16,7 @@ constant, the attention stays two contractions, so that the constant is stored o
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import ATTENTION, IN_PAIRS, MASKED_KEYS_COUNT
-from tilewright.analysis.caches import is_cached, state_of
+from tilewright.analysis.masked_keys import masked_keys_count
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
@@ -24,7 +24,7 @@ from tilewright.mlir import attributes, ir, tensors
 from tilewright.mlir.attention import Attention, Labels, attentions
 from tilewright.mlir.contraction import contractions
 from tilewright.mlir.extents import ONE
-from tilewright.mlir.structured import Operand, number_of
+from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
 from tilewright.schedule import gpu_heuristics
 from tilewright.schedule.cpu_heuristics import attention_schedule
@@ -42,14 +42,14 @@ def tile_attention(unit: Unit, options: Options) -> None:
         contraction = op.weighing
         queries, keys = op.extent(op.queries).static, op.extent(op.keys).static
         depth, width = op.extent(op.depth).factor, op.extent(op.features).factor
+        if masked_keys_count(op, unit):
+            attributes.put(contraction.op, MASKED_KEYS_COUNT, True)
         if cpus := affinities.cpus(contraction.op):
             in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
             heads = op.sharing if in_rows else None
             in_pairs = queries != 1 and _takes_pairs(op, options, cpus[0])
             if in_pairs:
                 attributes.put(contraction.op, IN_PAIRS, True)
-            if _counts_masked_keys(op, unit):
-                attributes.put(contraction.op, MASKED_KEYS_COUNT, True)
             sizes = queries, keys, depth, width, heads, in_pairs
             record_schedules(contraction.op, [attention_schedule(*sizes, cpu) for cpu in cpus])
         else:
@@ -90,16 +90,6 @@ def _without_packed_weights(chosen: list[Attention], unit: Unit) -> list[Attenti
         if len(kept) == len(chosen):
             return kept
         chosen = kept
-
-
-def _counts_masked_keys(op: Attention, unit: Unit) -> bool:
-    """Whether it is written out by hand, so that eager PyTorch multiplies masked values by zero.
-
-    PyTorch's own kernels for `scaled_dot_product_attention`, whose softmax starts its sum above
-    zero, skip some masked keys. The masked slots of a cache are not part of the sequence at all.
-    """
-    is_by_hand = bool(op.masks) and number_of(op.first_total) == 0
-    return is_by_hand and not is_cached(op.value.value, state_of(unit))
 
 
 def _takes_pairs(op: Attention, options: Options, cpu: Cpu) -> bool:
