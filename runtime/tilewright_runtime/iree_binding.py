@@ -1,4 +1,4 @@
-"""IREE's runtime, which only a program for a GPU and a file from before format 7 need."""
+"""IREE's runtime, which only a program without native host code for this machine needs."""
 
 from functools import cache
 from typing import Any
@@ -18,8 +18,9 @@ def _binding() -> Any:
         from iree.runtime import _binding
     except ImportError as error:
         raise LoadError(
-            "a program for a GPU, or from an earlier release, needs IREE's runtime; install "
-            "Tilewright's with its extra `iree`, as in pip install './runtime[iree]'"
+            "a program for HIP or Vulkan, a split one, or one from an earlier release needs IREE's "
+            "runtime; install Tilewright's with its extra `iree`, as in pip install "
+            "'./runtime[iree]'"
         ) from error
     # Objects that are alive at exit on purpose would be reported as leaks.
     _binding.disable_leak_checker()

@@ -35,7 +35,7 @@ def run(tmp_path_factory):
     subprocess.run(["cc", source, *flags], cwd=folder, check=True)
     (folder / "libcuda.so").symlink_to("libcuda.so.1")  # hides a real driver
     shutil.copy(source.with_name("stand_in.py"), folder)
-    for name in ("format8-cuda.vmfb", "format9.vmfb"):
+    for name in ("format8-cuda.vmfb", "format9-cuda.vmfb"):
         shutil.copy(ROOT / "test/fixtures" / name, folder)
     shapes = ({0: DYNAMIC},)
     tw.compile(lambda x: (-x, x), (torch.ones(9),), None, shapes, "cuda:sm_86").save(
@@ -213,7 +213,7 @@ print(count("pinned_allocations") - before)"""
 def test_objdump_shows_the_host_code(capsys):
     if host_architecture() != "x86_64":
         pytest.skip("the fixture has host code for x86-64 only")
-    assert not main(["objdump", str(ROOT / "test/fixtures/format9.vmfb"), "--host"])
+    assert not main(["objdump", str(ROOT / "test/fixtures/format9-cuda.vmfb"), "--host"])
     assert re.search(
         r"host code for x86_64 .launches on CUDA.*\bret", capsys.readouterr().out, re.S
     )
@@ -265,7 +265,7 @@ def test_a_failure_reaches_the_caller_and_the_next_call_works(run):
     """The first kernel leaves in its last buffer whether an index is out of range."""
     script = """
 import signal
-program, rows = runtime.load("format9.vmfb"), np.ones(3, "i8")
+program, rows = runtime.load("format9-cuda.vmfb"), np.ones(3, "i8")
 def report_a_bad_index():
     ctypes.c_int.from_address(int(re.findall(r"@(\\d+)", read_journal())[-1])).value = flag
 flag = 1
@@ -290,7 +290,7 @@ print(program(rows).shape)"""
 
 def test_files_of_formats_8_and_9_still_run(run):
     script = """
-for name in ("format9.vmfb", "format8-cuda.vmfb"):
+for name in ("format9-cuda.vmfb", "format8-cuda.vmfb"):
     print(runtime.load(name)(np.ones(3, "i8")).shape, "iree" in sys.modules)
     assert "mmt4d" in read_journal()"""
     assert run(script) == "(3, 8) False\n(3, 8) True\n"

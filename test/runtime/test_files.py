@@ -199,6 +199,13 @@ def test_a_file_of_format_8_still_has_its_entry_points_and_layers():
     np.testing.assert_allclose(program["total"](), [[96 * 62 / 63] * 8], rtol=1e-6)
 
 
+def test_a_file_of_format_9_still_runs_and_keeps_a_failed_check_from_its_state():
+    program, table = rt.load(ROOT / "test/fixtures/format9.vmfb"), torch.arange(32.0).view(8, 4)
+    with pytest.raises(rt.RunError, match=r"failed: format9.py:\d+: .*out of range"):
+        program(torch.tensor([8]))
+    torch.testing.assert_close(program(torch.tensor([1, 5])), table[[1, 5]].softmax(-1) @ table.T)
+
+
 def test_our_numbers_for_types_and_memories_are_irees():
     for dtype in DTYPES.values():
         name = iree.runtime.HalElementType(dtype.hal).name
