@@ -8,9 +8,11 @@ import argparse
 import json
 import multiprocessing
 import platform
+import re
 import subprocess
 import sys
 import tempfile
+import tomllib
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -47,8 +49,7 @@ _SCRIPTS = {"gpu_check.py": "__main__.py"} | {
     x: x for x in ("gpu_cases.py", "gpu_worker.py", "harness.py", "limits.py")
 }
 _MAX_BYTES = 60_000_000
-_WHEELS = ("iree-base-runtime", "ml_dtypes", "msgspec")
-# The versions of glibc for which they have wheels.
+# The versions of glibc for which the runtime's dependencies have wheels.
 _GLIBC = ("2_17", "2_27", "2_28")
 _CPUS = {"x86-64-v3": "x86-64-v4,x86-64-v3", "cortex-a72": "cortex-a72"}[gpu_cases.ANY_CPU]
 _STOCK_LEVELS = ("O0", "O3")
@@ -104,6 +105,13 @@ def main() -> None:
         raise SystemExit(f"the bundle is over {_MAX_BYTES / 1e6:.0f} MB")
 
 
+def dependencies() -> list[str]:
+    """Names what the runtime needs on a GPU, except NumPy, which PyTorch's machine has."""
+    project = tomllib.loads((_HERE.parent / "runtime/pyproject.toml").read_text())["project"]
+    needed = [*project["dependencies"], *project["optional-dependencies"]["iree"]]
+    return [name for each in needed if (name := re.split("[<=>!]", each)[0]) != "numpy"]
+
+
 def _software(python: str) -> Files:
     for source, name in _SCRIPTS.items():
         yield name, (_HERE / source).read_bytes()
@@ -117,7 +125,7 @@ def _software(python: str) -> Files:
         command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "-d", folder]
         command += ["--only-binary=:all:", f"--python-version={python}"]
         command += [f"--platform=manylinux_{each}_{machine}" for each in _GLIBC]
-        if subprocess.run([*command, *(f"{x}=={version(x)}" for x in _WHEELS)]).returncode:
+        if subprocess.run([*command, *(f"{x}=={version(x)}" for x in dependencies())]).returncode:
             raise SystemExit(f"pip finds no wheels for Python {python}")
         yield from ((f"wheels/{x.name}", x.read_bytes()) for x in Path(folder).iterdir())
 

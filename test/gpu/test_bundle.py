@@ -4,6 +4,7 @@ import zipfile
 
 import pytest
 
+import gpu_bundle
 from support import ROOT
 
 # The machine has no compiler.
@@ -12,6 +13,10 @@ import runpy, sys
 sys.modules.update({"tilewright": None, "iree.compiler": None})
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
+
+
+def test_a_bundle_has_a_wheel_for_each_dependency_of_the_runtime():
+    assert gpu_bundle.dependencies() == ["ml_dtypes", "msgspec", "zlib-ng", "iree-base-runtime"]
 
 
 @pytest.mark.exhaustive
