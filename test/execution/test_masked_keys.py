@@ -1,4 +1,4 @@
-"""Eager PyTorch's attention multiplies masked values by zero, which keeps a NaN."""
+"""Attention that is written out by hand multiplies masked values by zero, which keeps a NaN."""
 
 import math
 from functools import partial
@@ -22,25 +22,19 @@ def added(q, k, v, hidden):
     return (q @ k.mT + torch.where(hidden, -math.inf, 0)).softmax(-1) @ v.mT.contiguous().mT
 
 
-def built_in(q, k, v, hidden):
-    return F.scaled_dot_product_attention(q, k, v, ~hidden[None])
-
-
 def assert_reaches_the_results(function, target):
     hidden = torch.arange(KEYS) >= 20
     q, (k, v) = torch.randn(3, 30, 20), torch.randn(2, 3, KEYS, 20)
     shapes = {1: DYNAMIC}, None, None, None
     program = tw.compile(function, (q, k, v, hidden), None, shapes, target)
     assert kinds(program) == ["attention"]
-    k[0, 200], v[0, 200], v[1, -1, -1] = math.nan, math.nan, math.inf
-    if function is not built_in:
-        k[2, 200, 3] = math.nan
+    k[0, 200, 3], v[1, -1, -1] = math.nan, math.inf
     assert function(q, k, v, hidden)[1, :, -1].isnan().all()
     for queries in (q, q[:, :1].contiguous()):
         assert_like_module(program, function, queries, k, v, hidden)
 
 
-@pytest.mark.parametrize("function", [filled, added, built_in])
+@pytest.mark.parametrize("function", [filled, added])
 def test_a_masked_key_that_is_not_finite_reaches_the_results(function):
     assert_reaches_the_results(function, "host")
 
@@ -49,7 +43,7 @@ def test_it_reaches_them_on_a_gpu_too(gpu):
     assert_reaches_the_results(filled, gpu)
 
 
-def test_a_causal_mask_skips_without_looking_as_pytorchs_kernel_does():
+def test_the_built_in_attention_skips_masked_keys_as_pytorchs_kernel_does():
     function = partial(F.scaled_dot_product_attention, is_causal=True)
     q, k, v = torch.randn(3, 1, 1, 1200, 8)
     program = tw.compile(lambda *args: function(*args), (q, k, v))

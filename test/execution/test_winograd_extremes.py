@@ -8,6 +8,7 @@ from torch import nn
 
 import tilewright as tw
 from support import DYNAMIC, dispatches, fenced, kinds, reference_bodies, stored_weights
+from tilewright.stages.tiling import transform_convolutions
 
 
 def convolution(channels, features):
@@ -35,7 +36,8 @@ def assert_like_direct(program, layer, shape):
 @pytest.mark.parametrize(
     ("tile", "shape", "dynamic"), [(4, (2, 32, 13, 10), (0, 2, 3)), (2, (1, 256, 7, 6), ())]
 )
-def test_a_tile_that_is_not_finite_is_convolved_directly(tile, shape, dynamic):
+def test_a_tile_that_is_not_finite_is_convolved_directly(tile, shape, dynamic, monkeypatch):
+    monkeypatch.setattr(transform_convolutions, "_best_tile", lambda *_: tile)
     layer, shapes = convolution(shape[1], 48), (dict.fromkeys(dynamic, DYNAMIC),)
     program = tw.compile(layer, (torch.randn(shape),), dynamic_shapes=shapes)
     transform = dispatches(program)[kinds(program).index("winograd_output")]

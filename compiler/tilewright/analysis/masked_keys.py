@@ -4,7 +4,7 @@ Eager PyTorch multiplies a masked value by zero, which keeps a NaN, whereas a ke
 key loses it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
@@ -14,12 +14,12 @@ from tilewright.mlir.structured import is_tensor, number_of
 
 
 def masked_keys_count(op: Attention, unit: Unit) -> bool:
-    """They do not under `is_causal`, where PyTorch's own kernels skip them, nor in a cache."""
-    if not op.masks or _reads_cache(op, unit):
-        return False
-    # The softmax of `scaled_dot_product_attention` starts its sum just above zero.
-    is_by_hand = number_of(op.first_total) == 0
-    return is_by_hand or not all(_is_positional(each.operand.value) for each in op.masks)
+    """They count in attention that is written out by hand, unless it reads a cache.
+
+    `scaled_dot_product_attention` leaves the choice to its kernels, of which some skip masked keys.
+    It is recognized by its softmax, whose sum starts just above zero.
+    """
+    return bool(op.masks) and number_of(op.first_total) == 0 and not _reads_cache(op, unit)
 
 
 def _reads_cache(op: Attention, unit: Unit) -> bool:
@@ -29,22 +29,15 @@ def _reads_cache(op: Attention, unit: Unit) -> bool:
         arguments = list(ops.body(unit.entries[name]).arguments)
         updated.update(arguments[len(signature.inputs) :])
         updated.update(arguments[at] for at in signature.updates)
-    sources = _sources(op.value.value, stops_at=as_contraction)
-    return any(each in updated and each.type.rank > 1 for each in sources)
+    return any(each in updated and each.type.rank > 1 for each in _sources(op.value.value))
 
 
-def _is_positional(mask: ir.Value) -> bool:
-    """Tells whether a mask is computed from its indices alone, and from no argument or weight."""
-    producers = map(ops.producer, _sources(mask, stops_at=lambda _: False))
-    return all(op is not None and op.name != "util.global.load" for op in producers)
-
-
-def _sources(value: ir.Value, stops_at: Callable[[ir.Operation], object]) -> Iterator[ir.Value]:
-    """Yields the value and the tensors from which it is computed."""
+def _sources(value: ir.Value) -> Iterator[ir.Value]:
+    """Yields the value and the tensors from which it is computed, back to any contraction."""
     pending, seen = [value], {value}
     while pending:
         yield (current := pending.pop())
-        if (op := ops.producer(current)) and not stops_at(op):
+        if (op := ops.producer(current)) and not as_contraction(op):
             operands = set(filter(is_tensor, ops.all_operands(op))) - seen
             pending += operands
             seen |= operands
