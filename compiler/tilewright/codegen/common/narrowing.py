@@ -15,8 +15,7 @@ CVTPS2DQ = {256: "llvm.x86.avx.cvt.ps2dq.256", 512: "llvm.x86.avx512.mask.cvtps2
 CVTNE2PS2BF16 = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
 
 _TOP, _CURRENT_ROUNDING = 255, 4
-# Of either sign, as `llvm.is.fpclass` numbers them.
-_SUBNORMAL_CLASSES = 1 << 4 | 1 << 7
+_EXPONENT_BITS, _FRACTION_BITS = 0x7F800000, 0x007FFFFF
 
 
 def to_bytes(unrounded: ir.Value, is_unsigned: bool, unit: VectorUnit) -> ir.Value:
@@ -68,9 +67,15 @@ def _flushed_to_bf16(value: ir.Value, unit: VectorUnit) -> ir.Value:
 
 
 def _is_subnormal(values: ir.Value) -> ir.Value:
-    classes = {"bit": ir.IntegerAttr.get(integer(32), _SUBNORMAL_CLASSES)}
-    mask = vectors.like(values, integer(1))
-    return ir.Operation.create("llvm.intr.is.fpclass", [mask], [values], classes).result
+    """Tests two fields of bits, in two instructions. LLVM's own `is.fpclass` takes three."""
+    bits = arith.bitcast(vectors.like(values, integer(32)), values)
+
+    def field_is(predicate: arith.CmpIPredicate, field: int) -> ir.Value:
+        masked = arith.andi(bits, vectors.constant(field, bits))
+        return arith.cmpi(predicate, masked, vectors.constant(0, bits))
+
+    has_no_exponent = field_is(arith.CmpIPredicate.eq, _EXPONENT_BITS)
+    return arith.andi(has_no_exponent, field_is(arith.CmpIPredicate.ne, _FRACTION_BITS))
 
 
 def _without_floor(value: ir.Value) -> ir.Value:
