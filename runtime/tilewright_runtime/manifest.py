@@ -157,7 +157,7 @@ class Manifest:
     alignments: list[int] = field(default_factory=list)
     """The native code copies an argument whose address is no multiple of its number."""
     cuda_kernels: list[CudaKernel] = field(default_factory=list)
-    """In the order in which native host code numbers them."""
+    """The kernels for CUDA, in the order in which native host code numbers them."""
     layers: list[LayerInfo] = field(default_factory=list)
     entry: str = ENTRY
     other_entries: list[EntryPoint] = field(default_factory=list)

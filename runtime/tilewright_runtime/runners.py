@@ -134,7 +134,7 @@ class NativeRunner(Runner):
 
 
 class IreeRunner(Runner):
-    """For a program without native code: for HIP, for Vulkan, split, or from an older release."""
+    """Runs a program without native code: for HIP, for Vulkan, split, or from an older release."""
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
         self._artifact, self._threads, self._check = artifact, threads, _Checker(artifact)
@@ -196,7 +196,7 @@ class IreeRunner(Runner):
 
 
 class CudaRunner(Runner):
-    """For a program that is all on a CUDA device, and has host code for this machine."""
+    """Runs a program that is all on a CUDA device, and has host code for this machine."""
 
     def __init__(self, artifact: Artifact) -> None:
         def start(log: EventLog | None) -> CudaEngine:

@@ -95,6 +95,12 @@ class Timed(nn.Module):
         return y
 
 
+def test_a_generator_of_the_models_own_is_refused():
+    generator = torch.Generator()
+    with pytest.raises(tw.CompileError, match="passes a `generator`"):
+        tw.compile(lambda x: x + torch.rand(4, generator=generator), (torch.ones(4),))
+
+
 def test_a_model_may_time_itself_and_log(capsys):
     model, x = Timed().eval(), torch.randn(3)
     program = tw.compile(model, (x,))

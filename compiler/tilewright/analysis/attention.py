@@ -11,7 +11,7 @@ IN_PAIRS = "tilewright.in_pairs"
 """On the second contraction: for more than one query, both round their operands to bf16."""
 
 MASKED_KEYS_COUNT = "tilewright.masked_keys_count"
-"""On the second contraction: a NaN or an infinity at a masked key must reach the results."""
+"""Marks the second contraction if a NaN or an infinity at a masked key must reach the results."""
 
 
 def scheduled_attention(root: ir.Operation) -> list[Attention]:

@@ -14,7 +14,7 @@ from tilewright.mlir.structured import is_tensor, number_of
 
 
 def masked_keys_count(op: Attention, unit: Unit) -> bool:
-    """They count in attention that is written out by hand, unless it reads a cache.
+    """Tells whether the attention is written out by hand, and reads no cache.
 
     `scaled_dot_product_attention` leaves the choice to its kernels, of which some skip masked keys.
     It is recognized by its softmax, whose sum starts just above zero.

@@ -6,7 +6,7 @@ from tilewright.mlir.views import is_window
 WINOGRAD = "tilewright.winograd"
 
 RECOMPUTES = "tilewright.recomputes"
-"""On the operation that convolves directly wherever the output transform is not finite."""
+"""Marks the operation that convolves directly wherever the output transform is not finite."""
 
 
 def cropped(transform: ir.Operation) -> list[ir.Operation]:

@@ -57,6 +57,11 @@ class PureEntry:
         specs = self.program.graph_signature
         self.arguments: list[Node] = []
         for node, spec in zip(self.placeholders, specs.input_specs, strict=True):
+            if isinstance(self.program.constants.get(spec.target or ""), torch.Generator):
+                raise CompileError(
+                    "the model passes a `generator`, but a program has its own; leave that out, "
+                    "and call `program.seed(n)`"
+                )
             if not isinstance(spec.arg, TensorArgument | SymIntArgument | ConstantArgument):
                 raise CompileError(
                     f"'{node.name}' is no tensor or integer, and not fixed; pass it as a tensor"

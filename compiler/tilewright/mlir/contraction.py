@@ -25,7 +25,7 @@ ROUNDS = "tilewright.rounds"
 """On an operation that restates what a kernel does to a contraction's operand as it reads it."""
 
 APPROXIMATES = "tilewright.approximates"
-"""On an operation that rounds an operand because `precision` allows it. It may flush subnormals."""
+"""Marks an operation that rounds an operand as `precision` allows, and may flush subnormals."""
 
 
 @dataclass(frozen=True)

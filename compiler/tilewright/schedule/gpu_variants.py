@@ -58,8 +58,10 @@ class OnMatrixUnits(_OnGpu):
     occupancy: int = 1
     """Workgroups that must fit one core's registers together."""
     overlaps: bool = False
-    """For attention on wgmma: whether a block's softmax runs beside the last block's product
-    with V. That block then keeps its stage for another round."""
+    """Whether attention on wgmma runs a block's softmax beside the last block's product with V.
+
+    That block then keeps its stage for another round.
+    """
 
     def __str__(self) -> str:
         tile = f"{self.mr}x{self.nr} tile for each subgroup on {self.unit}"

@@ -46,9 +46,9 @@ class Step(IntEnum):
     ARGUMENT = 6
     PERSISTENT = 7
     STAGING = 8
-    """For a GPU: the host's memory, which the device's copies reach too."""
+    """Memory on the host that a GPU's copies reach too."""
     GLOBALS = 9
-    """For a GPU: the host code's own table, which starts as zeros and is kept."""
+    """The table of a GPU's host code, which starts as zeros and is kept."""
 
 
 PYTHON = (

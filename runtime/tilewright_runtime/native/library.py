@@ -115,7 +115,7 @@ class Library:
         self.knows_torch = True
 
     def _fill_torch_table(self, torch: Any) -> None:
-        """Without DLPack's exchange API, the table stays empty and Python reads the tensors."""
+        """Needs DLPack's exchange API. Without that, Python reads the tensors."""
         if (capsule := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is None:
             return
         objects = {

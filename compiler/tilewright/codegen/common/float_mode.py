@@ -63,7 +63,7 @@ class FloatMode:
 
     @contextmanager
     def keeping_subnormals(self) -> Iterator[None]:
-        """For a whole kernel. Our library has set the mode already, but IREE's threads flush."""
+        """Runs a whole kernel in IEEE mode. Our library has set that, but IREE's threads flush."""
         register, mode = _REGISTERS[self.architecture], self.read()
         is_other = (mode & ~register.flags).differs(register.ieee).value
         for _ in emit.when(is_other):

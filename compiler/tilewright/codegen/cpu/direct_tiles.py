@@ -24,7 +24,7 @@ class DirectTile:
     windows: Windows
     """The input of each tile."""
     filters: ir.Value
-    """In Winograd's form, as the contractions read them: `[point, panel, channel, feature, 1]`."""
+    """The filters in Winograd's form, packed as `[point, panel, channel, feature, 1]`."""
     side: int
     lanes: int
 

@@ -93,7 +93,7 @@ class _BlockByBlock(AttentionTile):
         return emit.accumulate(0, self.keys, self.variant.kc, initial, block)
 
     def end(self) -> Index | None:
-        """If it is cheap to find: the place from which the masks hide every key."""
+        """Finds the place from which the masks hide every key, if that is cheap to do."""
         return None
 
     @abstractmethod

@@ -18,7 +18,7 @@ class Launch(NamedTuple):
 
     kernel: str
     number: int
-    """Its position in the manifest, or -1 for a dispatch that IREE has added."""
+    """The dispatch's position in the manifest, or -1 for a dispatch that IREE has added."""
     cycles: Word | None
     workload: Sequence[Word]
     constant_count: int

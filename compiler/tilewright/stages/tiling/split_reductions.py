@@ -1,4 +1,4 @@
-"""On a GPU, shares out a long reduction among workgroups where it has too few results to fill them.
+"""Shares out a long reduction among a GPU's workgroups, if it has too few results to fill them.
 
     %y = linalg.generic ins(%x : tensor<1048576xf32>) outs(%start : tensor<f32>) { maximumf }
 

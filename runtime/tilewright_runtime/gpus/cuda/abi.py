@@ -23,7 +23,7 @@ class Channel(IntEnum):
     QUEUED = 5
     """The number of rows that await submission."""
     ANSWER = 6
-    """It stays 0 if a request fails."""
+    """The runtime's answer to a request, which is 0 if that fails."""
     OPERANDS = 7
     """A request has up to four."""
 
@@ -49,8 +49,8 @@ class Row(IntEnum):
     """The positions in a row of the queue, which describes one launch."""
 
     KERNEL = 0
-    """Its position in the manifest's `cuda_kernels`."""
+    """The kernel's position in the manifest's `cuda_kernels`."""
     DISPATCH = 1
-    """Its position in the manifest's `dispatches`, or -1."""
+    """The dispatch's position in the manifest's `dispatches`, or -1."""
     GRID = 2
     PARAMETERS = 5

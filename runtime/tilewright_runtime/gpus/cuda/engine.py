@@ -48,7 +48,7 @@ class _Entry:
         self.results = words(self.blank_results)
 
     def result(self, position: int) -> tuple[int, list[int]]:
-        """Its address and its shape."""
+        """Returns the address and the shape of a result."""
         address, _, rank, shape = self.results[position * _TENSOR_WORDS :][:_TENSOR_WORDS]
         return address, (ctypes.c_int64 * rank).from_address(shape)[:]
 

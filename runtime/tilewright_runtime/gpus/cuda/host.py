@@ -25,7 +25,7 @@ _SERVE = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 
 AllocateResult = Callable[[int, Sequence[int]], int]
-"""From a size and the live addresses to an address."""
+"""A function that takes a size and the live addresses, and returns the address of a block."""
 
 
 class HostCode:
@@ -132,7 +132,7 @@ class HostCode:
                 self.steps.append([Step.LAUNCH, number, 1, start, start := start + length])
 
     def _now(self) -> int:
-        """In a trace, the time at which the device has finished all that came before."""
+        """Returns the time once the device has finished its work, or 0 outside a trace."""
         if self.steps is None:
             return 0
         self._memory.wait()

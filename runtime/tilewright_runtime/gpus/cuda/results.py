@@ -12,7 +12,7 @@ from tilewright_runtime.gpus.tensor import DeviceTensor
 
 
 class Results:
-    """It comes from PyTorch's allocator for PyTorch's tensors, and from the pool for ours."""
+    """Allocates PyTorch's tensors from PyTorch's allocator, and ours from the pool."""
 
     def __init__(self, memory: CudaMemory, is_torchs: bool) -> None:
         self._memory, self._is_torchs = memory, is_torchs

@@ -60,7 +60,7 @@ class _Softmax(NamedTuple):
     """Each query's largest logit so far, and then its denominator in this thread."""
     powers: Carried
     corrections: Carried
-    """For each query, the factor by which its earlier sums shrink."""
+    """The factor by which each query's earlier sums shrink."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class MatrixQueries(AttentionTile):
         return take(Index(0), seen, state)
 
     def _in_turn(self, loop: _KeyLoop, first: Index, end: Index, state: Carried) -> Carried:
-        """For each block: the scores, their softmax, and the product with V."""
+        """Computes each block's scores, their softmax, and the product with V."""
         scoring, weighing, count = self._scoring, self._weighing, 2 * len(self._queries)
 
         def take(number: Index, staged: list[Block], carried: Carried) -> Carried:
