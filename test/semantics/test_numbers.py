@@ -86,8 +86,9 @@ def test_functions_of_floats(dtype, rtol):
     pairs = torch.cartesian_prod(edges(dtype), edges(dtype)).T.contiguous()
     compare(BINARY, *pairs, rtol=rtol, atol=tiny)
     # Where the quotient overflows, eager PyTorch gives NaN in its vectors and the rest elsewhere.
-    quotients = (pairs[0].double() / pairs[1].double()).nan_to_num(0, 0, 0)
-    compare("fmod remainder", *pairs[:, quotients.abs() < 1e38], rtol=rtol, atol=tiny)
+    is_ordinary = pairs[0].isfinite() & (pairs[1] != 0)
+    overflows = is_ordinary & ((pairs[0].double() / pairs[1].double()).abs() >= 1e38)
+    compare("fmod remainder", *pairs[:, ~overflows], rtol=rtol, atol=tiny)
     # Which zero eager PyTorch picks depends on the element's place in its vector.
     compare(EXTREMES, *pairs, zero_signs=False)
 

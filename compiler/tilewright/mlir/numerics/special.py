@@ -115,7 +115,8 @@ def lgamma(x: Scalar) -> Scalar:
     terms = [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)]
     result = (w - 0.5) * log(w) - w + host.log(host.tau) / 2 + polynomial(1 / (w * w), terms) / w
     result = result - log(where(z < _SHIFT, product, 1))
-    result = where(x < 0, log(host.pi / abs(sin((x - nearest(x)) * host.pi))) - result, result)
+    sine = abs(sin((x - nearest(x)) * host.pi))  # pi over a subnormal one would overflow
+    result = where(x < 0, host.log(host.pi) - log(sine) - result, result)
     return where(abs(x).equals(INF), INF, where(x.equals(1) | x.equals(2), 0, result))
 
 
