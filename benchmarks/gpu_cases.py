@@ -223,7 +223,7 @@ def cases(small: bool) -> list[Case]:
         product("bf16", (16, n, k), [BF16, BF16], has_schedules=True),
         product("f32", cube, [F32, F32], has_schedules=True),
         product("f32 by f16, dynamic rows", (rows, n, k), [F32, F16], has_dynamic_rows=True),
-        product("f32 by constant f16", (rows, n, k), [F32, F16], scales=True),
+        product("f32 by constant f16", (rows, n, k), [F32, F16], has_schedules=True, scales=True),
         product("f32 by f16", (16, n, k), [F32, F16]),
         product("f32 by f16", (1, n, k), [F32, F16], has_schedules=True),
         product("f32 by constant f16", (1, n, k), [F32, F16], has_schedules=True, scales=True),

@@ -20,8 +20,19 @@ def rivals(variant: GpuVariant, gpu: Gpu, is_attention: bool) -> list[GpuVariant
     elif isinstance(variant, Sliced):
         found = [replace(variant, nc=columns) for columns in (variant.nc // 2, variant.nc * 2)]
     else:
-        found = [] if is_attention else gpu_heuristics.tile_variants()
+        found = [] if is_attention else list(_in_registers())
     return [each for each in dict.fromkeys(found) if each != variant]
+
+
+def _in_registers() -> Iterator[GpuVariant]:
+    yield from (variants := gpu_heuristics.tile_variants())
+    largest = variants[-1]
+    yield replace(largest, occupancy=2)
+    yield replace(largest, kc=8, occupancy=2)
+    yield replace(largest, kc=32)
+    yield replace(largest, nr=4, nc=64, occupancy=2)
+    yield replace(largest, nr=4, nc=64, kc=32, occupancy=2)
+    yield replace(largest, mr=4, mc=64, kc=32, occupancy=2)
 
 
 def _on_matrix_units(
@@ -31,6 +42,18 @@ def _on_matrix_units(
     if not is_attention:
         units = list(map(MATRIX_UNITS.__getitem__, gpu.matrix_units))
         yield from matrix_heuristics.contraction_variants(gpu, units, has_static_rows=True)
+    if unit.subgroups > 1 and not is_attention:
+        yield replace(
+            variant,
+            mr=16,
+            nr=128,
+            mc=128,
+            nc=128,
+            kc=64,
+            stages=3,
+            occupancy=2,
+            unit=gpu.matrix_units[-1],
+        )
     parts = THREADS // gpu.subgroup_size * variant.mr * variant.nr // (variant.mc * variant.nc)
     if variant.kc >= 2 * parts * SIDE:
         yield replace(variant, kc=variant.kc // 2)
@@ -38,6 +61,5 @@ def _on_matrix_units(
         yield replace(variant, stages=variant.stages - 1, occupancy=1)
     if unit.subgroups > 1 and is_attention:
         yield replace(variant, unit=gpu.matrix_units[0], occupancy=1)
-        yield replace(variant, stages=2, occupancy=2)
-        yield replace(variant, kc=2 * variant.kc, stages=2)
-        yield replace(variant, kc=2 * variant.kc, stages=3, overlaps=True)
+        yield replace(variant, occupancy=1)
+        yield replace(variant, kc=2 * variant.kc, stages=2, occupancy=1)

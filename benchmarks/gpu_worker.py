@@ -187,10 +187,11 @@ def _kernel_seconds(engine: Engine, is_cold: bool = False) -> float:
 
     To empty the cache, a kernel that no case has reads other memory first.
     """
+    other = _stream() if is_cold else None
     with profile(activities=[ProfilerActivity.CUDA]) as recording:
         for _ in range(_PROFILED_CALLS):
-            if is_cold:
-                _stream().argmin().item()
+            if other is not None:
+                other.argmin().item()
             engine()
         torch.cuda.synchronize()
     times = defaultdict(list)

@@ -23,9 +23,12 @@ class Effects:
 
     def check(self, arguments: Sequence[Any]) -> None:
         """Raises ArgumentError unless the changed arguments can be written."""
-        self._signature.check(arguments)
-        for position in self.changed:
-            self._check_writable(arguments, position)
+        try:
+            for position in self.changed:
+                self._check_writable(arguments, position)
+        except Exception:
+            self._signature.check(arguments)  # a wrong count or type is the better explanation
+            raise
 
     def apply(self, arguments: Sequence[Any], results: list[Any]) -> list[Any]:
         """Takes a call's outputs and new values of arguments, and returns the outputs alone."""

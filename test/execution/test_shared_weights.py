@@ -1,4 +1,4 @@
-"""A weight that attention and another contraction both read is stored once."""
+"""A weight is stored once, although the kernels that read it would like different layouts."""
 
 import torch
 from torch import nn
@@ -48,3 +48,9 @@ def test_within_one_entry_point():
 def test_attention_that_has_its_weights_to_itself_is_one_kernel():
     model, x = Memory(), torch.randn(20, 32)
     assert kinds(tw.compile(model.recall, (x,))) == ["attention"]
+
+
+def test_a_long_k_is_not_split_if_that_would_store_its_weight_again():
+    layer = nn.Linear(8192, 16, bias=False)
+    entries = {f"rows{x}": tw.Entry(layer, (torch.ones(x, 8192),)) for x in (1, 32)}
+    assert stored_elements(tw.compile(entries, target="cuda:sm_80")) == 8192 * 16

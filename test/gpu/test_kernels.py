@@ -156,7 +156,9 @@ def test_a_long_k_is_split_among_workgroups_where_the_result_is_small(gpu, dtype
     with gpu_with(gpu, cores=16):
         program = tw.compile(function, args, target=gpu)
     shapes = re.findall(r"mmt4d_([\dx]+)", str([x.name for x in program.manifest.dispatches]))
-    assert sorted(shapes) == ["3x3x4099", "6x1x10x1030", "8x20x7x1024"]
+    has_units = "for each subgroup" in str([x.schedule for x in program.manifest.dispatches])
+    tall = "8x20x7x1024" if has_units else "32x20x7x256"
+    assert sorted(shapes) == sorted(["3x3x4099", "6x1x10x1030", tall])
     assert_like_eager(program, function, *args)
 
 

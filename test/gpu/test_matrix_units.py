@@ -1,7 +1,6 @@
 """The kernels for matrix units against float64: on a GPU that runs them, or else simulated."""
 
 import math
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,7 +13,6 @@ from gpu_models import Gated
 from quantized_models import dequantized
 from simulator import simulate
 from support import DYNAMIC, assert_like_eager, assert_like_module, gpu_with
-from tilewright.schedule import matrix_heuristics
 from tilewright.stages.tiling import fold_dequantization
 from tilewright.targets import GPUS
 from tilewright_runtime import LoadError
@@ -183,19 +181,6 @@ def test_causal_attention_with_grouped_heads_and_any_lengths(target):
     assert f"keys at a time, on {GPUS[target].matrix_units[-1]}" in schedules
     for sizes in [(1, 70), (3, 64), (140, 270), (20, 7)]:
         assert_like_eager(program, function, *arguments(*sizes))
-
-
-def test_a_softmax_that_overlaps_the_last_blocks_product():
-    """The queries see one, two or five blocks of keys, or under the finite mask none of them."""
-    default, target = matrix_heuristics.attention_variant, TARGETS[0]
-    mask = torch.zeros(4, 1, 1, 300, dtype=torch.bfloat16)
-    for row, seen in zip(mask, (3, 100, 300, 0), strict=True):
-        row[..., seen:] = torch.finfo(mask.dtype).min
-    args = *halves(target, (4, 1, 6, 16), *[(4, 1, 300, 16)] * 2), mask
-    overlapping = lambda *x: replace(default(*x), stages=3, overlaps=True)  # noqa: E731
-    with mock.patch.object(matrix_heuristics, "attention_variant", overlapping):
-        program, _ = build(target, F.scaled_dot_product_attention, args)
-    assert_like_eager(program, F.scaled_dot_product_attention, *args)
 
 
 @nvidia

@@ -80,7 +80,12 @@ def share_registers(schedule: GpuSchedule, contractions: int) -> GpuSchedule:
 
 
 def attention_schedule(
-    queries: int | None, depth: int, width: int, gpu: Gpu, units: Sequence[MatrixUnit]
+    queries: int | None,
+    depth: int,
+    width: int,
+    is_plain: bool,
+    gpu: Gpu,
+    units: Sequence[MatrixUnit],
 ) -> GpuSchedule:
     """A workgroup has `mc` queries and `nc` of their features, and takes `kc` keys at a time."""
     quads = power_of_two(math.ceil(width / QUAD))
@@ -88,7 +93,7 @@ def attention_schedule(
     side, wide = _ATTENTION_SIDE, 1 if width <= _ATTENTION_SIDE else 2
     many: GpuVariant = Tiled(QUAD, wide * QUAD, side, wide * side, side)
     if units:
-        many = matrix_heuristics.attention_variant(depth, width, gpu, units[-1]) or many
+        many = matrix_heuristics.attention_variant(depth, width, is_plain, gpu, units[-1]) or many
     if queries is None:
         return Schedule((one, many))
     return Schedule((replace(one, max_rows=None) if queries == 1 else many,))

@@ -13,13 +13,20 @@ from tilewright.targets.gpus import QUAD, THREADS
 class _OnGpu(Blocking):
     form: ClassVar[str]
     """How the IR spells the kind."""
+    occupancy: int = 1
+    """The workgroups that must fit one core's registers together."""
 
     def to_fields(self) -> dict[str, Any]:
         return {"form": self.form} | asdict(self)
 
     @property
     def _block(self) -> str:
-        return f"{self.mc}x{self.nc}x{self.kc} block in shared memory"
+        return f"{self.mc}x{self.nc}x{self.kc} block in shared memory{self.sharing}"
+
+    @property
+    def sharing(self) -> str:
+        """The end of a description, if a core is meant to run several workgroups."""
+        return f", {self.occupancy} workgroups to a core" * (self.occupancy > 1)
 
 
 @dataclass(frozen=True)
@@ -55,13 +62,6 @@ class OnMatrixUnits(_OnGpu):
     """A name from `MATRIX_UNITS`."""
     stages: int
     """Blocks of K that shared memory holds: one is multiplied while the next ones arrive."""
-    occupancy: int = 1
-    """Workgroups that must fit one core's registers together."""
-    overlaps: bool = False
-    """Whether attention on wgmma runs a block's softmax beside the last block's product with V.
-
-    That block then keeps its stage for another round.
-    """
 
     def __str__(self) -> str:
         tile = f"{self.mr}x{self.nr} tile for each subgroup on {self.unit}"

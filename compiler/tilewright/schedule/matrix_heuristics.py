@@ -63,16 +63,23 @@ def for_contractions(variant: OnMatrixUnits, contractions: int) -> OnMatrixUnits
     return replace(variant, nr=variant.nr // parts, nc=variant.nc // parts) if is_wide else None
 
 
-def attention_variant(depth: int, width: int, gpu: Gpu, unit: MatrixUnit) -> OnMatrixUnits | None:
-    """Each subgroup has 16 queries. None if the heads are too deep for shared memory."""
+def attention_variant(
+    depth: int, width: int, is_plain: bool, gpu: Gpu, unit: MatrixUnit
+) -> OnMatrixUnits | None:
+    """Each subgroup has 16 queries. None if the heads are too deep for shared memory.
+
+    Plain attention has only a scale and masks that hide keys, and so needs few registers.
+    """
     depth, width = (math.ceil(each / SIDE) * SIDE for each in (depth, min(width, _MAX_FEATURES)))
     queries = THREADS // gpu.subgroup_size * SIDE
-    for keys in (_KEYS, _KEYS // 2):
-        stages = _count_stages(keys * (depth + width), queries * depth, gpu, unit)
+    # With two workgroups on a core, one's softmax runs while wgmma multiplies for the other.
+    shared = [(_KEYS, 2)] * (is_plain and unit.subgroups > 1)
+    for keys, occupancy in (*shared, (_KEYS, 1), (_KEYS // 2, 1)):
+        share = replace(gpu, workgroup_bytes=gpu.workgroup_bytes // occupancy)
+        stages = min(_count_stages(keys * (depth + width), queries * depth, share, unit), 3)
         if stages >= 2:
-            return OnMatrixUnits(
-                SIDE, width, queries, width, keys, unit=unit.name, stages=min(stages, 3)
-            )
+            sizes = SIDE, width, queries, width, keys
+            return OnMatrixUnits(*sizes, unit=unit.name, stages=stages, occupancy=occupancy)
     return None
 
 

@@ -82,7 +82,7 @@ class GpuAttention:
             where = (
                 f"on {variant.unit}" if isinstance(variant, OnMatrixUnits) else "in shared memory"
             )
-            return f"{variant.mc} queries by {variant.kc} keys at a time, {where}"
+            return f"{variant.mc} queries by {variant.kc} keys at a time, {where}{variant.sharing}"
 
         return [describe(variant) + skips for variant in self.schedule.variants]
 

@@ -17,7 +17,6 @@ from tilewright.codegen.gpu.workgroups import grid
 from tilewright.mlir import ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
-from tilewright.schedule.gpu_variants import OnMatrixUnits
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
 from tilewright_runtime.gpu_info import CUDA, UNLIMITED
@@ -58,11 +57,10 @@ class GpuLauncher:
 
     @property
     def _occupancy(self) -> int:
-        """The workgroups that must fit one core's registers together."""
+        """The largest variant takes the most registers, so it decides for the kernel."""
         if not isinstance(self.kernel, GpuContraction | GpuAttention):
             return 1
-        variants = self.kernel.schedule.variants
-        return min((x.occupancy for x in variants if isinstance(x, OnMatrixUnits)), default=1)
+        return self.kernel.schedule.variants[-1].occupancy
 
     def check(self, workload: Sequence[Index]) -> None:
         if self.gpu.loop_rounds != UNLIMITED:

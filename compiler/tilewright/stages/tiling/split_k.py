@@ -4,13 +4,14 @@
 
 becomes
 
-    %partial = linalg.generic ins(%a', %b' : tensor<8x64x1024xf32>, tensor<32x64x1024xf32>)
-    %y = linalg.generic ins(%partial : tensor<64x8x32xf32>) { addf }
+    %partial = linalg.generic ins(%a', %b' : tensor<8x256x256xf32>, tensor<32x256x256xf32>)
+    %y = linalg.generic ins(%partial : tensor<256x8x32xf32>) { addf }
 
 The epilogue then joins the second kernel. No atomics are needed, so every run gives the same bits.
 """
 
 import math
+from typing import NamedTuple
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import ATTENTION
@@ -22,13 +23,25 @@ from tilewright.mlir import arith, ir, ops, tensors
 from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, generic
-from tilewright.schedule.roles import Roles, assign_roles, extent
+from tilewright.schedule.matrix_heuristics import units_for
+from tilewright.schedule.roles import THIN, Roles, assign_roles, extent
 from tilewright.targets import Gpu
 
-# The rows and the columns of a workgroup's tile, at its smallest.
-_TILE = 16, 32
-# A workgroup takes about as long for so many steps as the second launch does.
-_LEAST_DEPTH = 1024
+
+class _Workgroups(NamedTuple):
+    """The workgroups of a kernel at their smallest."""
+
+    rows: int
+    columns: int
+    per_core: int
+    """So many run side by side at little cost to one another."""
+    least_depth: int
+    """One takes about as long for so many steps of K as the second launch does."""
+
+
+_ON_MATRIX_UNITS_OR_SLICED = _Workgroups(16, 32, 1, 1024)
+# A tile in registers waits for memory once in 32 steps.
+_IN_REGISTERS = _Workgroups(32, 32, 3, 256)
 # Fewer would not pay for that launch.
 _LEAST_PARTS = 4
 
@@ -40,7 +53,8 @@ def split_k(unit: Unit, _options: Options) -> None:
         if not isinstance(gpu, Gpu) or not _is_plain(contraction, constants):
             continue
         roles = assign_roles(contraction)
-        if (parts := _count_parts(roles, gpu)) >= _LEAST_PARTS:
+        has_units = bool(units_for(gpu, contraction.lhs.value, contraction.rhs.value))
+        if (parts := _count_parts(roles, gpu, has_units)) >= _LEAST_PARTS:
             with ops.before(contraction.op):
                 ops.replace(contraction.op, [_in_parts(contraction, roles.k[0], parts)])
 
@@ -48,17 +62,22 @@ def split_k(unit: Unit, _options: Options) -> None:
 def _is_plain(op: Contraction, constants: Constants) -> bool:
     if ATTENTION in op.op.attributes or op.is_convolution or not op.is_normal or op.obstacle():
         return False
-    return not any(quantization_of(each.value, constants) for each in (op.lhs, op.rhs))
+    operands = op.lhs.value, op.rhs.value
+    # A weight is packed in its parts, so one that has another user would be stored twice.
+    is_shared = any(each in constants and not constants.is_exclusive(each) for each in operands)
+    return not is_shared and not any(quantization_of(each, constants) for each in operands)
 
 
-def _count_parts(roles: Roles, gpu: Gpu) -> int:
+def _count_parts(roles: Roles, gpu: Gpu, has_units: bool) -> int:
     """A divisor of the outermost loop of K, or 1 if a size is dynamic."""
     batch, rows, columns = (extent(roles.result, x) for x in (roles.batch, roles.m, roles.n))
     depth = extent(roles.lhs, roles.k)
     if not (batch and rows and columns and depth and roles.k):
         return 1
-    workgroups = batch * math.ceil(rows / _TILE[0]) * math.ceil(columns / _TILE[1])
-    most, outermost = min(gpu.cores // workgroups, depth // _LEAST_DEPTH), roles.k[0]
+    kind = _ON_MATRIX_UNITS_OR_SLICED if has_units or min(rows, columns) <= THIN else _IN_REGISTERS
+    workgroups = batch * math.ceil(rows / kind.rows) * math.ceil(columns / kind.columns)
+    most = min(gpu.cores * kind.per_core // workgroups, depth // kind.least_depth)
+    outermost = roles.k[0]
     length = roles.lhs.static_size(outermost) or 1
     return next((parts for parts in range(most, 1, -1) if length % parts == 0), 1)
 

@@ -42,7 +42,7 @@ def tile_attention(unit: Unit, options: Options) -> None:
         contraction = op.weighing
         queries, keys = op.extent(op.queries).static, op.extent(op.keys).static
         depth, width = op.extent(op.depth).factor, op.extent(op.features).factor
-        if masked_keys_count(op, unit):
+        if reads_masked_keys := masked_keys_count(op, unit):
             attributes.put(contraction.op, MASKED_KEYS_COUNT, True)
         if cpus := affinities.cpus(contraction.op):
             in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
@@ -56,7 +56,10 @@ def tile_attention(unit: Unit, options: Options) -> None:
             gpu, operands = affinities.targets.gpu, (op.query, op.key, op.value)
             assert gpu is not None
             units = units_for(gpu, *(each.value for each in operands))
-            schedule = gpu_heuristics.attention_schedule(queries, depth, width, gpu, units)
+            is_plain = op.scale is not None and not reads_masked_keys
+            schedule = gpu_heuristics.attention_schedule(
+                queries, depth, width, is_plain, gpu, units
+            )
             record_schedules(contraction.op, [schedule])
         for each in (op.scores, contraction):
             attributes.put(each.op, ATTENTION, True)

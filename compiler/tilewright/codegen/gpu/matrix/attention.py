@@ -10,8 +10,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from itertools import accumulate
-from typing import NamedTuple
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.online_softmax import is_blind
@@ -20,7 +18,7 @@ from tilewright.codegen.gpu.attention_tiles import AttentionTile
 from tilewright.codegen.gpu.matrix import amd, blocks, nvidia, results
 from tilewright.codegen.gpu.matrix.blocks import Block
 from tilewright.codegen.gpu.matrix.copies import Copy, copy_of
-from tilewright.codegen.gpu.matrix.fragments import Fragments, InRegisters
+from tilewright.codegen.gpu.matrix.fragments import Fragments
 from tilewright.codegen.gpu.matrix.key_ranges import KeyRanges
 from tilewright.codegen.gpu.matrix.pipeline import Carried, Pipeline, Stream
 from tilewright.codegen.gpu.quads import either
@@ -41,26 +39,6 @@ _LEAST_SCALE = 1e-20
 
 ByQuery = list[list[ir.Value]]
 """A thread's elements of some accumulators, for each of its queries."""
-
-
-class _KeyLoop(NamedTuple):
-    """What a loop over blocks of keys works with."""
-
-    pipeline: Pipeline
-    memory: Index
-    queries: Block
-    logits_of: Callable[[Index, Carried], Carried]
-    """Masks the scores of the block with this number."""
-
-
-class _Softmax(NamedTuple):
-    """One step of the online softmax."""
-
-    state: Carried
-    """Each query's largest logit so far, and then its denominator in this thread."""
-    powers: Carried
-    corrections: Carried
-    """The factor by which each query's earlier sums shrink."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +69,7 @@ class MatrixQueries(AttentionTile):
             Stream(key, lambda at: (at * variant.kc, Index(0)), is_deep),
             Stream(value, lambda at: (self.column, at * variant.kc), is_long),
         ]
-        pipeline = Pipeline(unit, streams, variant.stages, int(variant.overlaps))
+        pipeline = Pipeline(unit, streams, variant.stages)
         memory = blocks.allocate(self.group, unit, query.layout.bytes + pipeline.bytes)
         queries = Block(query.layout, memory + pipeline.bytes)
         for finish in query.start(queries, self.row, Index(0), is_deep):
@@ -99,16 +77,15 @@ class MatrixQueries(AttentionTile):
         ranges = KeyRanges(op, self.group, variant, point, self.row)
         seen, whole = ranges.count_seen().max(1), ranges.count_whole()
 
-        def logits_of(number: Index, scores: Carried) -> Carried:
+        def take(number: Index, staged: list[Block], carried: Carried) -> Carried:
+            scores = self._scoring.settled(self._scoring.multiply(queries, staged[:1], None))
             masked = partial(self._logits, scores, number * variant.kc, None)
             if whole.static == 0:
-                return masked()
+                return self._add_block(masked(), staged[1], carried)
             unmasked = partial(self._logits, scores, number * variant.kc, ranges.open_masks())
             is_whole = (is_long and not op.masks) or number < whole
-            return emit.choose_all(is_whole, unmasked, masked, scores)
-
-        loop = _KeyLoop(pipeline, memory, queries, logits_of)
-        take = partial(self._overlapped if pipeline.lag else self._in_turn, loop)
+            logits = emit.choose_all(is_whole, unmasked, masked, scores)
+            return self._add_block(logits, staged[1], carried)
 
         def run(round: Index, carried: Carried) -> Carried:
             """If a finite mask hides all of a query's keys, PyTorch still takes their softmax."""
@@ -117,67 +94,14 @@ class MatrixQueries(AttentionTile):
             is_needed = Scalar(Team(self.group, THREADS).combined(blind, arith.ori)).differs(0)
             last = emit.select(is_needed.value, self.keys.ceildiv(variant.kc), seen)
             first, end = (emit.select(round.equals(0), *x) for x in ((0, seen), (seen, last)))
-            return emit.changed_if(first < end, carried, partial(take, first, end))
+            return emit.changed_if(
+                first < end, carried, lambda x: pipeline.run(memory, first, end, x, take)
+            )
 
         count = len(self._queries)
         if any(each.may_be_finite for each in op.masks):
             return emit.accumulate(0, 2, 1, state, run)
-        return take(Index(0), seen, state)
-
-    def _in_turn(self, loop: _KeyLoop, first: Index, end: Index, state: Carried) -> Carried:
-        """Computes each block's scores, their softmax, and the product with V."""
-        scoring, weighing, count = self._scoring, self._weighing, 2 * len(self._queries)
-
-        def take(number: Index, staged: list[Block], carried: Carried) -> Carried:
-            scores = scoring.settled(scoring.multiply(loop.queries, staged[:1], None))
-            softmax = self._softmax(loop.logits_of(number, scores), carried[:count])
-            weights = scoring.as_lhs(softmax.powers)
-            acc = self._scaled(carried[count:], softmax.corrections)
-            return [*softmax.state, *weighing.settled(weighing.multiply(weights, staged[1:], acc))]
-
-        return loop.pipeline.run(loop.memory, first, end, state, take)
-
-    def _overlapped(self, loop: _KeyLoop, first: Index, end: Index, state: Carried) -> Carried:
-        """Computes each block's softmax while wgmma multiplies the previous block by V.
-
-        That product is awaited only in the next round: within one, ptxas would hoist the wait above
-        the softmax. So the loop carries a step of the softmax, and accumulators that are in flight.
-        """
-        scoring, weighing, pipeline = self._scoring, self._weighing, loop.pipeline
-        count, blocks_at = len(self._queries), partial(pipeline.blocks, loop.memory)
-        ends = list(accumulate([2 * count, len(scoring.zeros()), count]))
-
-        def start_scores(number: Index) -> Carried:
-            pipeline.await_block()
-            return scoring.multiply(loop.queries, blocks_at(number)[:1], None)
-
-        def softmax(number: Index, scores: Carried, before: Carried, pending: int) -> Carried:
-            unfinished = pipeline.prefetch(loop.memory, number, end)
-            logits = loop.logits_of(number, list(nvidia.await_wgmma(pending, scores)))
-            step = self._softmax(logits, before)
-            for finish in unfinished:
-                finish()
-            return [*step.state, *step.powers, *step.corrections]
-
-        def settle(carried: Carried) -> tuple[InRegisters, Carried]:
-            """The weights take the registers of the last ones, once those have been read."""
-            acc = weighing.settled(carried[ends[2] :])
-            return scoring.as_lhs(carried[ends[0] : ends[1]]), acc
-
-        def start_product(number: Index, weights: InRegisters, acc: Carried, x: Carried) -> Carried:
-            acc = self._scaled(acc, x[ends[1] : ends[2]])
-            return weighing.multiply(weights, blocks_at(number)[1:], acc)
-
-        def take(number: Index, carried: Carried) -> Carried:
-            settled, scores = settle(carried), start_scores(number)
-            acc = start_product(number - 1, *settled, carried)
-            return [*softmax(number, scores, carried[: ends[0]], pending=1), *acc]
-
-        pipeline.prime(loop.memory, first, end)
-        step = softmax(first, start_scores(first), state[: ends[0]], pending=0)
-        carried = emit.accumulate(first + 1, end, 1, [*step, *state[ends[0] :]], take)
-        acc = start_product(end - 1, *settle(carried), carried)
-        return [*carried[: ends[0]], *weighing.settled(acc)]
+        return pipeline.run(memory, Index(0), seen, state, take)
 
     def _logits(
         self, scores: Carried, start: Index, masks: dict[ir.Value, ir.Value] | None
@@ -210,9 +134,9 @@ class MatrixQueries(AttentionTile):
         point = point.knowing({self.op.modifiers[0].result: score})
         return point.evaluate(self.op.logits.value, place_of(self.op.logits.axes))
 
-    def _softmax(self, logits: Carried, state: Carried) -> _Softmax:
+    def _add_block(self, logits: Carried, values: Block, state: Carried) -> Carried:
         count, tile = len(self._queries), self._scoring
-        before, totals = state[:count], state[count:]
+        before, totals, acc = state[:count], state[count : 2 * count], state[2 * count :]
         largest = [
             self._across(reduce(arith.maxnumf, own, earlier), arith.maxnumf)
             for own, earlier in zip(self._by_query(logits), before, strict=True)
@@ -225,7 +149,9 @@ class MatrixQueries(AttentionTile):
                 self._by_query(powers), totals, corrections, strict=True
             )
         ]
-        return _Softmax([*largest, *totals], powers, corrections)
+        weights, acc = tile.as_lhs(powers), self._scaled(acc, corrections)
+        acc = self._weighing.settled(self._weighing.multiply(weights, [values], acc))
+        return [*largest, *totals, *acc]
 
     def _exp(self, logit: ir.Value, largest: ir.Value) -> ir.Value:
         exponent = (Scalar(logit) - Scalar(largest)) * (math.log2(math.e) * (self._late_scale or 1))

@@ -59,43 +59,28 @@ class Pipeline:
 
         Before the memory is used again, the threads must meet at a barrier.
         """
+        ahead = self.stages - 1 - self.lag
 
         def advance(number: Index, values: Carried) -> Carried:
-            self.await_block()
-            unfinished = self.prefetch(memory, number, end)
-            values = work(number, self.blocks(memory, number), values)
+            if self.unit.copies_async:
+                nvidia.await_copies(ahead - 1)
+            if self.unit.subgroups > 1:
+                nvidia.publish_to_wgmma()
+            barrier()
+            unfinished = self._start(memory, number + ahead, end)
+            values = work(number, self._blocks(memory, number), values)
             for finish in unfinished:
                 finish()
             return values
 
-        self.prime(memory, first, end)
-        return emit.accumulate(first, end, 1, carried, advance)
-
-    def prime(self, memory: Index, first: Index, end: Index) -> None:
-        """Starts to copy the blocks that precede the first `prefetch`."""
-        for number in emit.loop(0, self._ahead):
+        for number in emit.loop(0, ahead):
             for finish in self._start(memory, first + number, end):
                 finish()
-
-    def await_block(self) -> None:
-        """Waits until the next block has arrived, and every thread is done with the oldest."""
-        if self.unit.copies_async:
-            nvidia.await_copies(self._ahead - 1)
-        if self.unit.subgroups > 1:
-            nvidia.publish_to_wgmma()
-        barrier()
-
-    def prefetch(self, memory: Index, number: Index, end: Index) -> list[Finish]:
-        """Starts to refill the oldest stage, in the round of this block."""
-        return self._start(memory, number + self._ahead, end)
-
-    @property
-    def _ahead(self) -> int:
-        return self.stages - 1 - self.lag
+        return emit.accumulate(first, end, 1, carried, advance)
 
     def _start(self, memory: Index, number: Index, end: Index) -> list[Finish]:
         """Registers cannot leave a branch, so past the end they take the last block again."""
-        pairs = list(zip(self.streams, self.blocks(memory, number), strict=True))
+        pairs = list(zip(self.streams, self._blocks(memory, number), strict=True))
 
         def start(is_async: bool, at: Index) -> list[Finish]:
             return [
@@ -111,7 +96,7 @@ class Pipeline:
             nvidia.commit_copies()
         return start(False, number.min(end - 1))
 
-    def blocks(self, memory: Index, number: Index) -> list[Block]:
+    def _blocks(self, memory: Index, number: Index) -> list[Block]:
         stage = memory + number % self.stages * self._offsets[-1]
         pairs = zip(self.streams, self._offsets, strict=False)
         return [Block(each.copy.layout, stage + offset) for each, offset in pairs]
