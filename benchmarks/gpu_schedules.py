@@ -26,13 +26,8 @@ def rivals(variant: GpuVariant, gpu: Gpu, is_attention: bool) -> list[GpuVariant
 
 def _in_registers() -> Iterator[GpuVariant]:
     yield from (variants := gpu_heuristics.tile_variants())
-    largest = variants[-1]
-    yield replace(largest, occupancy=2)
-    yield replace(largest, kc=8, occupancy=2)
-    yield replace(largest, kc=32)
-    yield replace(largest, nr=4, nc=64, occupancy=2)
-    yield replace(largest, nr=4, nc=64, kc=32, occupancy=2)
-    yield replace(largest, mr=4, mc=64, kc=32, occupancy=2)
+    yield replace(variants[-1], kc=32)
+    yield replace(variants[-1], nr=8, nc=128, occupancy=1)
 
 
 def _on_matrix_units(
@@ -42,18 +37,6 @@ def _on_matrix_units(
     if not is_attention:
         units = list(map(MATRIX_UNITS.__getitem__, gpu.matrix_units))
         yield from matrix_heuristics.contraction_variants(gpu, units, has_static_rows=True)
-    if unit.subgroups > 1 and not is_attention:
-        yield replace(
-            variant,
-            mr=16,
-            nr=128,
-            mc=128,
-            nc=128,
-            kc=64,
-            stages=3,
-            occupancy=2,
-            unit=gpu.matrix_units[-1],
-        )
     parts = THREADS // gpu.subgroup_size * variant.mr * variant.nr // (variant.mc * variant.nc)
     if variant.kc >= 2 * parts * SIDE:
         yield replace(variant, kc=variant.kc // 2)

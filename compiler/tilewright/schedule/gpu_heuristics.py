@@ -14,11 +14,10 @@ from tilewright.targets import Gpu
 from tilewright.targets.gpus import QUAD, THREADS
 from tilewright.targets.matrix_units import MatrixUnit
 
-# MC and NC, MR and NR, and KC. At each KC, every thread copies one or two quads to shared memory.
-# The smallest block needs only 64 threads, so four teams of them share out its K.
-_TILES = ((32, 4, 32), (64, 4, 16), (128, 8, 16))
-# A thread has 255 registers at most. Its accumulators may take this many.
-_MAX_ACCUMULATORS = 64
+# MR, NR, MC, NC and KC. At each KC, every thread copies one or two quads to shared memory. The
+# smallest block needs only 64 threads, so four teams of them share out its K. A larger tile than
+# these would leave no registers for a second workgroup, which works while the first is waiting.
+_TILES = ((4, 4, 32, 32, 32), (4, 4, 64, 64, 16), (8, 4, 128, 64, 16))
 _ATTENTION_SIDE = 64
 # A block size is used once it gives this share of the cores a workgroup. From there on it beats
 # blocks of half the size.
@@ -62,7 +61,7 @@ def _by_rows(tiles: Sequence[GpuVariant], sizes: ProblemSizes, gpu: Gpu) -> Iter
 
 def tile_variants() -> list[GpuVariant]:
     """Without matrix units, by ascending size."""
-    return [Tiled(own, own, side, side, depth) for side, own, depth in _TILES]
+    return [Tiled(*sizes, occupancy=2) for sizes in _TILES]
 
 
 def share_registers(schedule: GpuSchedule, contractions: int) -> GpuSchedule:
@@ -71,10 +70,8 @@ def share_registers(schedule: GpuSchedule, contractions: int) -> GpuSchedule:
     def shared(variant: GpuVariant) -> GpuVariant:
         if isinstance(variant, OnMatrixUnits):
             narrow = matrix_heuristics.for_contractions(variant, contractions)
-            return narrow or replace(tile_variants()[0], max_rows=variant.max_rows)
-        if contractions * variant.mr * variant.nr <= _MAX_ACCUMULATORS or variant.nr == QUAD:
-            return variant
-        return replace(variant, nr=variant.nr // 2, nc=variant.nc // 2)
+            variant = narrow or replace(tile_variants()[0], max_rows=variant.max_rows)
+        return variant if contractions == 1 else replace(variant, occupancy=1)
 
     return Schedule(tuple(map(shared, schedule.variants)))
 
