@@ -8,7 +8,7 @@ from tilewright.schedule.schedules import is_scheduled
 ATTENTION = "tilewright.attention"
 
 IN_PAIRS = "tilewright.in_pairs"
-"""On the second contraction: for more than one query, both round their operands to bf16."""
+"""Marks the second contraction if both round their operands to bf16 for more than one query."""
 
 MASKED_KEYS_COUNT = "tilewright.masked_keys_count"
 """Marks the second contraction if a NaN or an infinity at a masked key must reach the results."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from tilewright import api
 from tilewright.core.errors import UnsupportedModelError
 from tilewright.dynamo.cache import Cache
 from tilewright.dynamo.fingerprint import fingerprint
-from tilewright.dynamo.freezing import Freezer, Snapshot, is_held, is_weight, lift_tensors
+from tilewright.dynamo.freezing import Freezer, is_held, is_weight, lift_tensors
 from tilewright.dynamo.keys import digest, graph_key
 from tilewright.dynamo.numbers import Numbers, carried
 from tilewright.dynamo.results import Results
@@ -26,7 +26,7 @@ from tilewright_runtime.effects import CannotWriteBack
 from tilewright_runtime.gpu_info import CUDA
 
 ORIGIN = "tilewright_origin"
-"""In an exported node's `custom` meta: the name of Dynamo's node that it comes from."""
+"""The key of an exported node's `custom` meta that names the Dynamo node that it comes from."""
 
 _WEIGHT = "weight"
 
@@ -148,30 +148,31 @@ class CompiledGraph:
             except ArgumentError:
                 if call.fits(program):
                     raise
-        # A program stays on the device that is current when it is loaded or first called.
-        with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
-            return self._run_new_program(call, snapshot, given)
-
-    def _run_new_program(self, call: _Call, snapshot: Snapshot, given: Sequence[Any]) -> list[Any]:
         if sum(map(len, snapshot.programs.values())) >= torch._dynamo.config.recompile_limit:
             raise TooManyPrograms(
                 "a number or a size that the graph needs to know keeps changing, and the graph has "
                 "reached torch._dynamo.config.recompile_limit; pass the number as a tensor"
             )
         try:
-            program = self._obtain(call)
+            with self._on_its_gpu():
+                program = self._obtain(call)
         except UnsupportedModelError:
-            if set(call.tensors) <= set(self._tensors):  # no tensor carries a number
+            if not carriers:
                 raise
             self._numbers.may_move = False
             return self._run(given)
         # Batch norm updates its statistics unseen, until they turn up as the program's state.
         state = {spec.name for spec in program.signature.state}
-        if written := [at for at in call.frozen if f"{_WEIGHT}{at}" in state]:
+        if written := [at for at in frozen if f"{_WEIGHT}{at}" in state]:
             self._freezer.thaw(written)
             return self._run(given)
         snapshot.programs.setdefault(call.fixed, []).append(program)
-        return call.run(program)
+        with self._on_its_gpu():
+            return call.run(program)
+
+    def _on_its_gpu(self) -> AbstractContextManager[object]:
+        """Selects the graph's GPU. A program stays on the one where it is loaded or first run."""
+        return nullcontext() if self._gpu is None else torch.cuda.device(self._gpu)
 
     def _obtain(self, call: _Call) -> Program:
         cache = Cache.from_environment()

@@ -108,7 +108,7 @@ def _split(
 
 
 def _outside(module: GraphModule, eager: Collection[Node]) -> set[Node]:
-    """With the switches of autocast and of gradients, and what takes an eager tuple apart."""
+    """Adds to the eager nodes the switches of modes, and the nodes that unpack an eager tuple."""
     found, run = set(eager), set[Node]()
     for node in module.graph.nodes:
         taken = (x for x in node.all_input_nodes if x not in run and x.op != "get_attr")
@@ -129,7 +129,7 @@ def _is_switch(node: Node) -> bool:
 def _extracted(
     module: GraphModule, nodes: list[Node]
 ) -> tuple[GraphModule, list[Node], list[Node]]:
-    """As a graph of their own, with the nodes that they take and those that others need."""
+    """Copies nodes into a graph of their own. Returns it, and its input and output nodes."""
     graph, copies, own = Graph(), dict[Node, Node](), set(nodes)
     taken = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in own)
     inputs = [each for each in taken if each.op != "get_attr"]

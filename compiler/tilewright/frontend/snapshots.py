@@ -47,7 +47,7 @@ class Snapshot:
         self._places: dict[str, tuple[_Holder, Any]] = {}
         self._contents: list[tuple[_Holder, Entries]] = []
         self._outlines: dict[str, Any] = {}
-        """Of the values that hold others: the type, or the path under which it was met first."""
+        """The type of each value that holds others, or the path under which it was met first."""
         first, waiting = dict[int, str](), deque([("", model)])
         while waiting and len(self.values) < _MAX_VALUES:
             path, owner = waiting.popleft()

@@ -45,7 +45,7 @@ class Buffer:
 
 
 State = dict[object, Buffer]
-"""By `elements_of` the model's own tensor."""
+"""The program's buffers, each under the key that `elements_of` gives for the model's tensor."""
 
 
 class PureEntry:

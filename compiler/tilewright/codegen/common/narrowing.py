@@ -19,7 +19,7 @@ _EXPONENT_BITS, _FRACTION_BITS = 0x7F800000, 0x007FFFFF
 
 
 def to_bytes(unrounded: ir.Value, is_unsigned: bool, unit: VectorUnit) -> ir.Value:
-    """To the nearest, which must be in a byte's range."""
+    """Rounds floats to the nearest integers, which must lie in a byte's range."""
     bits, count = 32 * unit.lanes, unrounded.type.shape[0]
     if not is_unsigned or count % unit.lanes or VPMADDWD.get(bits) not in unit.instructions:
         rounded = arith.addf(unrounded, vectors.constant(ROUNDER, unrounded))
@@ -47,7 +47,7 @@ def to_bf16(value: ir.Value, unit: VectorUnit | None, may_flush: bool) -> ir.Val
 
 
 def to_pairs(values: ir.Value, unit: VectorUnit) -> ir.Value:
-    """From floats to the words that a dot product of bf16 takes, typed as f32."""
+    """Rounds floats to bf16 and packs them in pairs, typed as f32, for a dot product of bf16."""
     if not isinstance(values.type.element_type, ir.BF16Type):
         wide, is_native = vectors.to_f32(values), VDPBF16PS in unit.instructions
         values = _flushed_to_bf16(wide, unit) if is_native else vectors.round_to_bf16(wide)
@@ -79,7 +79,7 @@ def _is_subnormal(values: ir.Value) -> ir.Value:
 
 
 def _without_floor(value: ir.Value) -> ir.Value:
-    """From `min(max(x, 0), 255)` to `min(x, 255)`, which saturates to the same byte.
+    """Rewrites `min(max(x, 0), 255)` as `min(x, 255)`, which saturates to the same byte.
 
     A NaN stays one, and so becomes the lowest integer.
     """
@@ -116,7 +116,10 @@ def _to_i32(register: ir.Value, bits: int) -> ir.Value:
 
 
 def _packed(registers: list[ir.Value], bits: int) -> ir.Value:
-    """Of up to four. The instructions pack each 128 bits apart, so the words are then reordered."""
+    """Packs up to four registers of i32 into one vector of saturated bytes.
+
+    The instructions pack each lane of 128 bits by itself, so the words are then reordered.
+    """
 
     def pack(names: dict[int, str], pair: list[ir.Value]) -> ir.Value:
         width = pair[0].type.element_type.width // 2

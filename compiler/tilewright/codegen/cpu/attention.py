@@ -98,10 +98,10 @@ class AttentionKernel:
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""
         kind = "bf16 " if IN_PAIRS in self.op.weighing.op.attributes else ""
-        in_place = "" if MASKED_KEYS_COUNT in self.op.weighing.op.attributes else skips
+        dot_skips = "" if MASKED_KEYS_COUNT in self.op.weighing.op.attributes else skips
         heads = f" of {self.op.sharing} heads" if self.op.sharing > 1 else ""
         return [
-            f"one query{heads}: {x.nc} keys at a time, in place{in_place}"
+            f"one query{heads}: {x.nc} keys at a time, in place{dot_skips}"
             if isinstance(x, Dot)
             else f"{x.mr}x{x.nr} {kind}tile, {x.mc} queries by {x.nc} keys at a time{skips}"
             for x in self.schedule.variants
@@ -289,7 +289,7 @@ class _QueryBlock:
         return count.ceildiv(2 if self.scratch.softmax.pairs_for else 1)
 
     def _attend(self, query: Block, key: Block, value: Block, keys: Span) -> None:
-        """For one tile of queries and one block of keys."""
+        """Adds one block of keys to the online softmax and the sums of one tile of queries."""
         op, variant, unit, scratch = self.kernel.op, self.variant, self.kernel.unit, self.scratch
         vectors_in_tile, rows = variant.nr // unit.lanes, query.rows
         if isinstance(variant, Dot):

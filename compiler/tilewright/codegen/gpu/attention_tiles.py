@@ -51,7 +51,7 @@ class AttentionTile(ABC):
     def generate(self) -> None: ...
 
     def logits(self, point: Point) -> ir.Value:
-        """They are fenced here, so that the largest minus itself is exactly zero."""
+        """Computes the logits behind a fence, so that the largest minus itself is exactly zero."""
         return vectors.fence(point.evaluate(self.op.logits.value, place_of(self.op.logits.axes)))
 
     def inverse(self, total: ir.Value) -> ir.Value:
@@ -104,7 +104,11 @@ class _BlockByBlock(AttentionTile):
     def take_block(self, start: Index, state: list[ir.Value]) -> list[ir.Value]: ...
 
     def sees(self, point: Point, largest: ir.Value) -> ir.Value:
-        """If a finite mask hides all of a query's keys, PyTorch still takes their softmax."""
+        """Tells whether the masks show a key to a query.
+
+        Until the query has seen a key, a finite mask hides none, since PyTorch takes the softmax
+        of a row that such a mask hides whole.
+        """
         return reduce(arith.andi, (shown(point, each, is_blind(largest)) for each in self.op.masks))
 
 
@@ -235,7 +239,7 @@ class OneQuery(_BlockByBlock):
         return [largest, arith.addf(arith.mulf(total, correction), power), acc]
 
     def _store_softmax(self, largest: ir.Value, total: ir.Value) -> None:
-        """For a part of the keys, whose result is merged with those of the other parts."""
+        """Stores the softmax's maximum and sum, by which the parts of split keys are merged."""
         op = self.op
         for _ in emit.when(bool(op.shown) and self.group.thread.equals(0)):
             total = arith.addf(total, self.point.evaluate(op.first_total))
@@ -272,7 +276,7 @@ class OneQuery(_BlockByBlock):
 
     @property
     def _query(self) -> ir.Value:
-        """It lies after the quads through which teams combine."""
+        """The shared buffer that holds the query, after the quads that teams use to reduce."""
         return self.group.shared(
             vectors.vector_of(QUAD, ir.F32Type.get()), THREADS + self._depth_quads
         )

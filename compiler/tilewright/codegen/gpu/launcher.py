@@ -26,7 +26,7 @@ class GpuKernel(Kernel, Protocol):
     def count_tiles(self, workload: Sequence[Index]) -> Index: ...
 
     def count_rounds(self, workload: Sequence[Index]) -> Index:
-        """Of the long loops in one thread, at most."""
+        """Gives an upper bound on the iterations of one thread's long loops."""
 
 
 def read_fusion(function: ir.Operation, gpu: Gpu) -> GpuKernel:
@@ -57,7 +57,7 @@ class GpuLauncher:
 
     @property
     def _occupancy(self) -> int:
-        """The largest variant takes the most registers, so it decides for the kernel."""
+        """The workgroups that must fit one core together, as the largest variant asks."""
         if not isinstance(self.kernel, GpuContraction | GpuAttention):
             return 1
         return self.kernel.schedule.variants[-1].occupancy

@@ -48,7 +48,7 @@ class Block(Record):
 
     next = Field()
     allocation = Field()
-    """As malloc gave it."""
+    """The address that malloc returned, before alignment."""
     capacity = Field()
     kind = Field()
     holders = Cells()
@@ -108,7 +108,7 @@ def release(context: Running, address: Word, size: Word) -> None:
 
 @procedure
 def discard_old_results(context: Running) -> None:
-    """At the end of a call. The list stays short, however many results the caller keeps."""
+    """Ages the blocks after a call and drops those of old results, so that the list stays short."""
     for block in blocks_of(context):
         block.age += 1
         with when(block.kind.equals(Step.RESULT) & (block.age > _CALLS_KEPT)):
@@ -158,7 +158,7 @@ def discard(context: Running, block: Block) -> None:
 
 @procedure
 def let_go(block: Block) -> None:
-    """On any thread, and even after the context is gone."""
+    """Drops one hold on a block, and frees it with the last. It needs no lock and no context."""
     with when(block.holders.add(-1).equals(1)):
         external("free", block.allocation)
 

@@ -42,7 +42,7 @@ _NO_PROGRAM = "the program is null"
 
 @dataclass(frozen=True)
 class Code:
-    """For one CPU, as ELF files."""
+    """The host code and the kernels for one CPU, as ELF files."""
 
     target: TargetInfo
     host: bytes
@@ -55,7 +55,7 @@ class Weights:
     length: int
     checksum: int
     offsets: Sequence[int]
-    """Of each constant."""
+    """The offset of each constant in the file."""
 
 
 class _CTensor(Record):

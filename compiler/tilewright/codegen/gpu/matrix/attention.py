@@ -88,7 +88,10 @@ class MatrixQueries(AttentionTile):
             return self._add_block(logits, staged[1], carried)
 
         def run(round: Index, carried: Carried) -> Carried:
-            """If a finite mask hides all of a query's keys, PyTorch still takes their softmax."""
+            """Takes the visible blocks in round 0, and in round 1 the rest if a row saw no key.
+
+            PyTorch takes the softmax of a row even if a finite mask hides all of it.
+            """
             barrier()
             blind = arith.extui(integer(32), reduce(arith.ori, map(is_blind, carried[:count])))
             is_needed = Scalar(Team(self.group, THREADS).combined(blind, arith.ori)).differs(0)
@@ -128,7 +131,7 @@ class MatrixQueries(AttentionTile):
         return found
 
     def _logit(self, point: Point, score: ir.Value) -> ir.Value:
-        """It lacks the factor `_late_scale`."""
+        """Computes a score's logit, without the factor `_late_scale` if there is one."""
         if self._late_scale is None:
             return self.logits(point.knowing({self.op.scores.op.result: score}))
         point = point.knowing({self.op.modifiers[0].result: score})
@@ -190,7 +193,7 @@ class MatrixQueries(AttentionTile):
 
     @staticmethod
     def _places(tile: Fragments, number: int) -> list[Place]:
-        """Of the elements of one of a thread's accumulators, from its very first."""
+        """Gives the offsets of one accumulator's elements from the thread's first element."""
         i, j = divmod(number, tile.tiles[1])
         elements = tile.unit.accumulator.elements
         return [(tile.row_step(i) + row, j * SIDE + column) for row, column in elements]

@@ -41,7 +41,7 @@ class Pipeline:
     streams: Sequence[Stream]
     stages: int
     lag: int = 0
-    """So many earlier blocks may still be read when the work on a block begins."""
+    """The number of earlier blocks that may still be read when the work on a block begins."""
 
     @property
     def bytes(self) -> int:
