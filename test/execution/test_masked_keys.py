@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional as F
 
@@ -51,7 +52,7 @@ def test_the_built_in_attention_skips_masked_keys_as_pytorchs_kernel_does():
     torch.testing.assert_close(program(q, k, v)[..., :64, :], function(q, k, v)[..., :64, :])
 
 
-def test_the_masked_slots_of_a_cache_are_not_read():
+def test_a_masked_slot_of_the_models_own_cache_reaches_them_too():
     class Decoder(nn.Module):
         def __init__(self):
             super().__init__()
@@ -63,4 +64,13 @@ def test_the_masked_slots_of_a_cache_are_not_read():
 
     model, args = Decoder(), (torch.randn(1, 16), torch.tensor([0]))
     model.cache[100:] = math.nan
-    torch.testing.assert_close(tw.compile(model, args)(*args), args[0])
+    assert tw.compile(model, args)(*args).isnan().all() and model(*args).isnan().all()
+
+
+def test_a_task_skips_the_masked_slots_of_its_cache(tmp_path):
+    """BLOOM's attention is written out by hand."""
+    config = transformers.BloomConfig(vocab_size=32, hidden_size=32, n_layer=1, n_head=2)
+    transformers.BloomForCausalLM(config).save_pretrained(tmp_path)
+    program = tw.compile(f"hf:{tmp_path}", context=64)
+    (attention,) = [x for x in program.manifest.dispatches if "attention" in x.name]
+    assert all("skipping" in each for each in attention.schedule)

@@ -52,6 +52,11 @@ def test_elementwise_code_on_every_thread_and_in_any_mode_of_the_caller():
         torch.testing.assert_close(results, expected, rtol=1e-5, atol=0)
 
 
+def test_lgamma_is_finite_at_a_negative_subnormal_number():
+    x = torch.tensor([-1e-310, -2.5], dtype=torch.float64)
+    torch.testing.assert_close(tw.compile(torch.lgamma, (x,))(x), x.lgamma())
+
+
 def test_exp_underflows_gradually():
     def function(x, counts):
         # A division by a tensor of integers leaves the loop to IREE.
