@@ -64,7 +64,8 @@ _FLAGS = (
 )
 # Our kernels for the CPU are written in an order that fits the registers. LLVM's scheduler would
 # hoist the broadcasts of a whole loop body to its top, and then spill them.
-_CPU_FLAGS = ("--enable-misched=false",)
+# A short loop that straddles a cache line runs a tenth slower, so innermost loops start on one.
+_CPU_FLAGS = ("--enable-misched=false", "--x86-experimental-pref-innermost-loop-alignment=6")
 _FORM_DISPATCHES = (*_FLAGS, "--compile-to=flow", "--emit-mlir-bytecode")
 
 
