@@ -118,8 +118,9 @@ def test_a_running_product_stays_zero_before_large_factors():
     assert not tw.compile(lambda x: x.cumprod(0), (x,))(x).any()
 
 
-@pytest.mark.exhaustive(but="host-width[03]|gpu-width2")
-@pytest.mark.parametrize("width", [(), (1,), (5,), (72,)])
+# A row of 20 is two vectors and a remainder with AVX2, as one of 40 is with AVX-512.
+@pytest.mark.exhaustive(but="host-width[0345]|gpu-width2")
+@pytest.mark.parametrize("width", [(), (1,), (5,), (72,), (20,), (40,), (200,)])
 def test_accumulating_scatters_count_every_duplicate(width, target):
     def function(table, index, rows):
         spread = index.view(-1, *[1] * len(width)).expand_as(rows)

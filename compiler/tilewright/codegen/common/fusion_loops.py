@@ -47,10 +47,15 @@ class FusionLoops:
     """The axes along which a scatter may store to one place twice. No two workgroups share one."""
 
     @property
+    def accumulates(self) -> bool:
+        """Whether a result is a scatter that combines its updates with the target's old values."""
+        scatters = filter(None, map(as_scatter, map(ops.producer, self.results)))
+        return any(each.accumulates for each in scatters)
+
+    @property
     def lanes_may_collide(self) -> bool:
         """Whether two lanes of a vector could accumulate into one element."""
-        scatters = filter(None, map(as_scatter, map(ops.producer, self.results)))
-        return any(x.accumulates for x in scatters) and bool({*self.columns} & {*self.in_order})
+        return self.accumulates and bool({*self.columns} & {*self.in_order})
 
 
 def plan_loops(results: Sequence[ir.Value]) -> FusionLoops:

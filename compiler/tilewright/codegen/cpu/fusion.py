@@ -53,15 +53,20 @@ class FusionKernel:
 
     @property
     def _vectors_together(self) -> int:
-        """The vectors that a round of the outer loop takes.
-
-        It halves them if that leaves no rest.
-        """
+        """The number of vectors in one iteration of the loop over the columns."""
         if self.schedule.vectors:
             return self.schedule.vectors
-        columns = self.workload[2].factor
-        is_half = columns % (CHAINS * self.lanes) == CHAINS // 2 * self.lanes
-        return 1 if not self.loops.reductions else CHAINS // 2 if is_half else CHAINS
+        columns = self.workload[2]
+        if self.loops.reductions:
+            # Half as many chains are better than a remainder loop.
+            is_half = columns.factor % (CHAINS * self.lanes) == CHAINS // 2 * self.lanes
+            return CHAINS // 2 if is_half else CHAINS
+        if self.loops.accumulates:
+            # Each iteration loads and clamps the row's index again, because LLVM cannot prove that
+            # the stores leave it alone. So an iteration takes as many vectors as the row can fill.
+            filled = (columns.static or MAX_ELEMENTS) // self.lanes
+            return next((count for count in (CHAINS, CHAINS // 2) if count <= filled), 1)
+        return 1
 
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         batch, rows, columns, inside = workload
