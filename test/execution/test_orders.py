@@ -118,9 +118,8 @@ def test_a_running_product_stays_zero_before_large_factors():
     assert not tw.compile(lambda x: x.cumprod(0), (x,))(x).any()
 
 
-# A row of 20 is two vectors and a remainder with AVX2, as one of 40 is with AVX-512.
-@pytest.mark.exhaustive(but="host-width[0345]|gpu-width2")
-@pytest.mark.parametrize("width", [(), (1,), (5,), (72,), (20,), (40,), (200,)])
+@pytest.mark.exhaustive(but="host-width[03]|gpu-width2")
+@pytest.mark.parametrize("width", [(), (1,), (5,), (72,)])
 def test_accumulating_scatters_count_every_duplicate(width, target):
     def function(table, index, rows):
         spread = index.view(-1, *[1] * len(width)).expand_as(rows)
@@ -134,6 +133,18 @@ def test_accumulating_scatters_count_every_duplicate(width, target):
     before = table.clone()
     torch.testing.assert_close(program(*arguments), function(*arguments), atol=1e-4, rtol=1e-5)
     assert torch.equal(table, before)
+
+
+def test_accumulating_rows_of_two_vectors_and_of_several_workgroups():
+    """A row of 20 is two vectors and a remainder with AVX2, as one of 40 is with AVX-512."""
+
+    def function(index, *updates):
+        return [torch.ones(9, each.shape[1]).index_add(0, index, each) for each in updates]
+
+    updates = [torch.randint(-9, 9, (800, width)).float() for width in (20, 32, 40, 48, 200)]
+    arguments = torch.randint(9, (800,)), *updates
+    program = tw.compile(function, arguments)
+    torch.testing.assert_close(program(*arguments), function(*arguments), atol=0, rtol=0)
 
 
 def test_a_buffer_accumulates_in_place_and_not_when_a_check_fails():
