@@ -1,5 +1,7 @@
 """Complex tensors and Fourier transforms, against eager PyTorch."""
 
+from math import inf, nan
+
 import numpy as np
 import pytest
 import torch
@@ -63,6 +65,29 @@ def test_pointwise_functions_on_the_axes_and_near_zero():
         torch.testing.assert_close(
             result, wanted, atol=1e-10, rtol=1e-5, msg=f"{name}: {{}}".format
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_pointwise_functions_are_finite_exactly_where_eager_is(dtype):
+    """At `edge`, exp overflows, but its products with the sine and cosine of 0.78 do not."""
+    largest = torch.finfo(dtype).max
+    edge = np.log(largest) + 0.2
+    sizes = torch.tensor([0, 0.78, 2, edge, edge + 0.7, 0.9 * largest, inf, nan], dtype=dtype)
+    z = torch.complex(*torch.meshgrid(*2 * [torch.cat([sizes, -sizes])], indexing="ij"))
+    names = ["sqrt", "log", "log1p", "exp", "expm1", "sinh", "cosh", "tanh", "sigmoid"]
+
+    def everything(z, exponents):
+        results = {name: getattr(z, name)() for name in names}
+        results |= {f"z ** {each}": z**each for each in (-2, -1, -0.5, 0)}
+        return results | {"z ** w": z[..., None] ** exponents}
+
+    arguments = z, torch.tensor([0, 0.25, -0.5 + 1j], dtype=z.dtype)
+    results, expected = tw.compile(everything, arguments)(*arguments), everything(*arguments)
+    for name, wanted in expected.items():
+        result, is_finite = results[name], wanted.isfinite()
+        assert torch.equal(result.isfinite(), is_finite), name
+        halves = result[is_finite] / 2, wanted[is_finite] / 2  # Their lengths do not overflow.
+        torch.testing.assert_close(*halves, atol=1e-30, rtol=1e-4, msg=f"{name}: {{}}".format)
 
 
 def test_a_rotation_by_a_complex_product():

@@ -1,4 +1,10 @@
-"""Making complex tensors, and taking them apart. The primitives do all the rest on their parts."""
+"""Making complex tensors, taking them apart, and raising them to simple powers.
+
+The primitives do all the rest on their parts.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,3 +54,21 @@ def from_pairs(x: Tensor) -> Tensor:
     joined = join(x.select(-1, 0), x.select(-1, 1))
     CURRENT.get().pairs[joined.value] = x.snapshot()
     return joined
+
+
+_SIMPLE_POWERS: dict[complex, Callable[[Tensor], Tensor]] = {
+    -2: lambda z: (z * z).reciprocal(),
+    -1: torch.reciprocal,
+    -0.5: torch.rsqrt,
+    0: torch.ones_like,
+    3: lambda z: z * z * z,
+}
+"""Eager PyTorch takes no logarithm for these exponents. Its reference knows only 0.5, 1 and 2."""
+
+
+@decomposes(aten.pow.Tensor_Scalar)
+def power(x: Tensor, exponent: Any) -> Tensor:
+    simple = _SIMPLE_POWERS.get(exponent) if isinstance(exponent, int | float | complex) else None
+    if simple and (dtype := torch.result_type(x, exponent)).is_complex:
+        return simple(x.to(dtype))
+    return torch._refs.pow(x, exponent)

@@ -27,13 +27,35 @@ def _divide(z: Tensor, w: Tensor) -> Tensor:
 
 
 def _scaled(factor: Tensor, x: Tensor) -> Tensor:
-    """A zero stays one, although the factor has overflowed."""
+    """The product, in which a zero `x` stays zero even if the factor has overflowed."""
     return torch.where(x == 0, x, factor * x)
 
 
-def _exp(z: Tensor) -> Tensor:
+def _reduce_exponent(a: Tensor) -> tuple[Tensor, Tensor]:
+    """A smaller exponent in place of a large one, and the factor that makes up for it.
+
+    The parts of a result can be finite although exp(a) overflows, so the factor is applied last.
+    """
+    is_large = a > 60
+    return torch.where(is_large, a - 2, a), torch.ones_like(a).masked_fill(is_large, math.exp(2))
+
+
+def _quarter_if_large(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The parts, divided by 4 where their `hypot` could overflow, and the mask of those places."""
     a, b = split(z)
-    return join(a.exp() * b.cos(), _scaled(a.exp(), b.sin()))
+    is_large = a.abs() + b.abs() > 1e30
+    return torch.where(is_large, a * 0.25, a), torch.where(is_large, b * 0.25, b), is_large
+
+
+def _without_lost_angle(angle: Tensor, at_limit: Tensor) -> Tensor:
+    """Zero in place of an infinite or NaN angle, where the result no longer depends on it."""
+    return angle.masked_fill(at_limit & ~angle.isfinite(), 0)
+
+
+def _exp(z: Tensor) -> Tensor:
+    a, factor = _reduce_exponent(z.real)
+    b = _without_lost_angle(z.imag, a == -math.inf)
+    return join(a.exp() * b.cos() * factor, _scaled(a.exp(), b.sin()) * factor)
 
 
 def _expm1(z: Tensor) -> Tensor:
@@ -42,43 +64,50 @@ def _expm1(z: Tensor) -> Tensor:
 
 
 def _log(z: Tensor, base: float = math.e) -> Tensor:
-    a, b = split(z)
-    return join(a.hypot(b).log() / math.log(base), b.atan2(a) / math.log(base))
+    a, b, is_large = _quarter_if_large(z)
+    real = a.hypot(b).log()
+    real = torch.where(is_large, real + math.log(4), real)
+    return join(real / math.log(base), z.angle() / math.log(base))
 
 
 def _log1p(z: Tensor) -> Tensor:
     a, b = split(z)
-    near, far = (a * (a + 2) + b * b).log1p() / 2, (a + 1).hypot(b).log()
-    return join(near.where(a.hypot(b) < 0.5, far), b.atan2(a + 1))
+    near, far = (a * (a + 2) + b * b).log1p() / 2, _log(join(a + 1, b))
+    return join(near.where(a.hypot(b) < 0.5, far.real), far.imag)
 
 
 def _sqrt(z: Tensor) -> Tensor:
-    a, b = split(z)
+    a, b, is_large = _quarter_if_large(z)
     large = (a.hypot(b) / 2 + a.abs() / 2).sqrt()
-    small = (b.abs() / (2 * large)).masked_fill(large == 0, 0)
+    large = torch.where(is_large, 2 * large, large)
+    a, b = split(z)
+    small = (b.abs() / (2 * large)).masked_fill(large == 0, 0).masked_fill(b.isinf(), math.inf)
     return join(large.where(a >= 0, small), small.where(a >= 0, large).copysign(b))
 
 
 def _power(z: Tensor, w: Tensor) -> Tensor:
     """In double precision, since the exponent multiplies the error of the angle."""
-    power = (w.to(torch.complex128) * z.to(torch.complex128).log()).exp().to(z.dtype)
-    return torch.where((z == 0) & (w.real > 0), 0, power).masked_fill(w == 0, 1)
+    length, angle = split(z.to(torch.complex128).log())
+    logarithm = join(length, _without_lost_angle(angle, length.isinf()))
+    return (w.to(torch.complex128) * logarithm).exp().to(z.dtype)
 
 
 def _sinh(z: Tensor) -> Tensor:
-    a, b = split(z)
-    return join(a.sinh() * b.cos(), _scaled(a.cosh(), b.sin()))
+    (size, factor), (a, b) = _reduce_exponent(z.real.abs()), split(z)
+    a = size.copysign(a)
+    return join(a.sinh() * b.cos() * factor, _scaled(a.cosh(), b.sin()) * factor)
 
 
 def _cosh(z: Tensor) -> Tensor:
-    a, b = split(z)
-    return join(a.cosh() * b.cos(), (a.sinh() * b.sin()).masked_fill(b == 0, 0))
+    (size, factor), (a, b) = _reduce_exponent(z.real.abs()), split(z)
+    a = size.copysign(a)
+    return join(a.cosh() * b.cos() * factor, (a.sinh() * b.sin() * factor).masked_fill(b == 0, 0))
 
 
 def _tanh(z: Tensor) -> Tensor:
     """Kahan's form, in which nothing overflows."""
     a, b = split(z)
-    t, u = a.tanh(), b.tan()
+    t, u = a.tanh(), _without_lost_angle(b, a.isinf()).tan()
     divisor = 1 + (t * u).square()
     return join(t * (1 + u * u) / divisor, u / a.cosh().square() / divisor)
 
