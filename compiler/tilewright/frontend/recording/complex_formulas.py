@@ -86,7 +86,7 @@ def _sqrt(z: Tensor) -> Tensor:
 
 
 def _power(z: Tensor, w: Tensor) -> Tensor:
-    """In double precision, since the exponent multiplies the error of the angle."""
+    """Computes in double precision, since the exponent multiplies the error of the angle."""
     length, angle = split(z.to(torch.complex128).log())
     logarithm = join(length, _without_lost_angle(angle, length.isinf()))
     return (w.to(torch.complex128) * logarithm).exp().to(z.dtype)
@@ -148,4 +148,4 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "cos": lambda z: _cosh(_turned(z, 1)),
     "tan": lambda z: _turned(_tanh(_turned(z, 1)), -1),
 }
-"""By the names of the real functions. Their operands are complex, and of one type."""
+"""The keys are the names of the real functions. The operands are complex, and of one type."""
