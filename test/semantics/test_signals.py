@@ -78,7 +78,7 @@ def test_pointwise_functions_are_finite_exactly_where_eager_is(dtype):
 
     def everything(z, exponents):
         results = {name: getattr(z, name)() for name in names}
-        results |= {f"z ** {each}": z**each for each in (-2, -1, -0.5, 0)}
+        results |= {f"z ** {each}": z**each for each in (-2, -1, -0.5, 0, 3)}
         return results | {"z ** w": z[..., None] ** exponents}
 
     arguments = z, torch.tensor([0, 0.25, -0.5 + 1j], dtype=z.dtype)

@@ -18,7 +18,7 @@ class Reduction:
     op: Structured
     combiner: Combiner
     axes: dict[int, Hashable]
-    """For each of the operation's loops."""
+    """Maps each loop of the operation to the axis of the fusion that it runs along."""
     loops: list[Loop]
 
     def start(self, point: Point) -> ir.Value:
@@ -102,7 +102,7 @@ class _Trace:
         self.places: dict[ir.Value, Axes] = {}
         self.accesses: list[tuple[Strides, Axes]] = []
         self.reductions: list[tuple[Structured, dict[int, Hashable]]] = []
-        """In an order in which each comes after the reductions that it reads."""
+        """The reductions found so far, each with its loops' axes. Producers precede consumers."""
         self._alone: set[Hashable] = set()
         """The axes whose index an operation reads, which therefore cannot be merged with others."""
         self._seen: set[tuple[ir.Value, Axes]] = set()

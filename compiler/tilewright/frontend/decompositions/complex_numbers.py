@@ -63,7 +63,10 @@ _SIMPLE_POWERS: dict[complex, Callable[[Tensor], Tensor]] = {
     0: torch.ones_like,
     3: lambda z: z * z * z,
 }
-"""Eager PyTorch takes no logarithm for these exponents. Its reference knows only 0.5, 1 and 2."""
+"""The powers that eager PyTorch computes without a logarithm, which matters at zero and infinity.
+
+`torch._refs.pow` already does so for the exponents 0.5, 1 and 2.
+"""
 
 
 @decomposes(aten.pow.Tensor_Scalar)

@@ -8,6 +8,11 @@ from torch import Tensor
 
 from tilewright.frontend.recording.traced import join, split
 
+_LARGE_EXPONENT = 60
+"""Below 88.7, where exp overflows in f32, and so large that sinh and cosh scale as exp does."""
+_LARGE_LENGTH = 1e30
+"""Below the largest f32, and so far from 1 that adding log(4) to a logarithm cancels no digits."""
+
 
 def _multiply(z: Tensor, w: Tensor) -> Tensor:
     (a, b), (c, d) = split(z), split(w)
@@ -31,29 +36,31 @@ def _scaled(factor: Tensor, x: Tensor) -> Tensor:
     return torch.where(x == 0, x, factor * x)
 
 
-def _reduce_exponent(a: Tensor) -> tuple[Tensor, Tensor]:
-    """A smaller exponent in place of a large one, and the factor that makes up for it.
+def _reduce_exponent(a: Tensor, growth: Tensor) -> tuple[Tensor, Tensor]:
+    """Moves `a` towards zero where `growth` is large, and returns the factor that makes up for it.
 
-    The parts of a result can be finite although exp(a) overflows, so the factor is applied last.
+    The function of `a` grows as exp(growth). Its product with a sine or a cosine can be finite
+    although it overflows itself, so the caller applies the factor last.
     """
-    is_large = a > 60
-    return torch.where(is_large, a - 2, a), torch.ones_like(a).masked_fill(is_large, math.exp(2))
+    is_large = growth > _LARGE_EXPONENT
+    reduced = torch.where(is_large, (growth - 2).copysign(a), a)
+    return reduced, torch.ones_like(a).masked_fill(is_large, math.exp(2))
 
 
 def _quarter_if_large(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The parts, divided by 4 where their `hypot` could overflow, and the mask of those places."""
     a, b = split(z)
-    is_large = a.abs() + b.abs() > 1e30
+    is_large = a.abs() + b.abs() > _LARGE_LENGTH
     return torch.where(is_large, a * 0.25, a), torch.where(is_large, b * 0.25, b), is_large
 
 
 def _without_lost_angle(angle: Tensor, at_limit: Tensor) -> Tensor:
-    """Zero in place of an infinite or NaN angle, where the result no longer depends on it."""
+    """Replaces an infinite or NaN angle by zero where the result no longer depends on it."""
     return angle.masked_fill(at_limit & ~angle.isfinite(), 0)
 
 
 def _exp(z: Tensor) -> Tensor:
-    a, factor = _reduce_exponent(z.real)
+    a, factor = _reduce_exponent(z.real, z.real)
     b = _without_lost_angle(z.imag, a == -math.inf)
     return join(a.exp() * b.cos() * factor, _scaled(a.exp(), b.sin()) * factor)
 
@@ -77,10 +84,9 @@ def _log1p(z: Tensor) -> Tensor:
 
 
 def _sqrt(z: Tensor) -> Tensor:
-    a, b, is_large = _quarter_if_large(z)
-    large = (a.hypot(b) / 2 + a.abs() / 2).sqrt()
-    large = torch.where(is_large, 2 * large, large)
-    a, b = split(z)
+    (a, b), (x, y, is_quartered) = split(z), _quarter_if_large(z)
+    root = (x.hypot(y) / 2 + x.abs() / 2).sqrt()
+    large = torch.where(is_quartered, 2 * root, root)
     small = (b.abs() / (2 * large)).masked_fill(large == 0, 0).masked_fill(b.isinf(), math.inf)
     return join(large.where(a >= 0, small), small.where(a >= 0, large).copysign(b))
 
@@ -93,14 +99,12 @@ def _power(z: Tensor, w: Tensor) -> Tensor:
 
 
 def _sinh(z: Tensor) -> Tensor:
-    (size, factor), (a, b) = _reduce_exponent(z.real.abs()), split(z)
-    a = size.copysign(a)
+    (a, factor), b = _reduce_exponent(z.real, z.real.abs()), z.imag
     return join(a.sinh() * b.cos() * factor, _scaled(a.cosh(), b.sin()) * factor)
 
 
 def _cosh(z: Tensor) -> Tensor:
-    (size, factor), (a, b) = _reduce_exponent(z.real.abs()), split(z)
-    a = size.copysign(a)
+    (a, factor), b = _reduce_exponent(z.real, z.real.abs()), z.imag
     return join(a.cosh() * b.cos() * factor, (a.sinh() * b.sin() * factor).masked_fill(b == 0, 0))
 
 
