@@ -46,6 +46,7 @@ from tilewright.stages.simplify.sink_widening import sink_widening
 from tilewright.stages.simplify.unfold_windows import unfold_windows
 from tilewright.stages.tiling.calibrate import calibrate
 from tilewright.stages.tiling.fold_dequantization import fold_dequantization
+from tilewright.stages.tiling.guard_caches import guard_caches
 from tilewright.stages.tiling.narrow_images import narrow_images
 from tilewright.stages.tiling.pack_weights import pack_weights
 from tilewright.stages.tiling.quantize_layers import quantize_layers
@@ -124,10 +125,11 @@ STAGES = (
         [
             PythonPass(warn_of_precision),
             PythonPass(split_attention),
-            PythonPass(split_reductions),
             # The examples run through the program as it is before anything is rounded.
             PythonPass(calibrate),
             PythonPass(tile_attention),
+            PythonPass(guard_caches),
+            PythonPass(split_reductions),
             PythonPass(fold_dequantization),
             PythonPass(quantize_layers),
             PythonPass(round_inputs),

@@ -21,7 +21,7 @@ ENTRY = "main"
 INITIAL_STATE = "initial_state"
 """The function that returns the first values of a program's state."""
 GENERATOR = "(random generator)"
-"""The last part of the state, if the program draws random numbers: a seed, and a count of calls."""
+"""The part of the state from which a program draws random numbers: a seed and a count of calls."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Signature:
     @property
     def generator(self) -> int | None:
         """Its position in the state."""
-        return len(self.state) - 1 if self.state and self.state[-1].name == GENERATOR else None
+        return next((at for at, x in enumerate(self.state) if x.name == GENERATOR), None)
 
     @property
     def results(self) -> list[TensorSpec]:

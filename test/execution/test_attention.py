@@ -2,6 +2,7 @@
 
 import random
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from support import (
     fenced,
     kinds,
 )
+from tilewright.frontend import import_torch
 from tilewright.targets.table import AVX2, AVX512, NEON
 
 
@@ -128,7 +130,9 @@ def test_logits_that_read_the_scores_twice():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("hidden", [None, torch.finfo(torch.float32).min])
-def test_a_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden):
+def test_a_tasks_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden, monkeypatch):
+    as_task = partial(import_torch.import_torch, masks_isolate=True)
+    monkeypatch.setattr(import_torch, "import_torch", as_task)
     slots = torch.arange(1024)
 
     def function(q, k, v, positions):

@@ -1,18 +1,21 @@
-"""Attention that is written out by hand multiplies masked values by zero, which keeps a NaN."""
+"""Attention skips masked keys, unless a NaN or a huge number would reach eager PyTorch's result."""
 
 import math
+import pickle
 from functools import partial
 
 import pytest
 import torch
 import transformers
-from torch import nn
 from torch.nn import functional as F
 
 import tilewright as tw
-from support import DYNAMIC, assert_like_module, kinds
+from cached_decoder import Decoder, built_in, step
+from support import DYNAMIC, assert_like_module, dispatches, kinds
+from tilewright.codegen.cpu import extremes
 
 KEYS = 300
+LARGEST = torch.finfo(torch.float32).max
 
 
 def filled(q, k, v, hidden):
@@ -23,28 +26,67 @@ def added(q, k, v, hidden):
     return (q @ k.mT + torch.where(hidden, -math.inf, 0)).softmax(-1) @ v.mT.contiguous().mT
 
 
+def built_in_added(q, k, v, hidden):
+    return F.scaled_dot_product_attention(q, k, v, torch.where(hidden, -LARGEST, 0))
+
+
 def assert_reaches_the_results(function, target):
-    hidden = torch.arange(KEYS) >= 20
-    q, (k, v) = torch.randn(3, 30, 20), torch.randn(2, 3, KEYS, 20)
-    shapes = {1: DYNAMIC}, None, None, None
+    """Each head has another fault. The last query sees no key."""
+    q, (k, v) = torch.rand(6, 30, 20) + 1, torch.randn(2, 6, KEYS, 20)
+    hidden = torch.arange(KEYS) >= torch.tensor([[20]] * 29 + [[0]])
+    shapes = {1: DYNAMIC}, None, None, {0: DYNAMIC}
     program = tw.compile(function, (q, k, v, hidden), None, shapes, target)
-    assert kinds(program) == ["attention"]
-    k[0, 200, 3], v[1, -1, -1] = math.nan, math.inf
-    assert function(q, k, v, hidden)[1, :, -1].isnan().all()
-    for queries in (q, q[:, :1].contiguous()):
-        assert_like_module(program, function, queries, k, v, hidden)
+    assert kinds(program)[-1] == "attention"
+    k[0, 200, 3], v[1, -1, -1], k[2, 250], k[3, 250] = math.nan, math.inf, LARGEST, -math.inf
+    q[4, -1, 0] = math.nan
+    assert function(q, k, v, hidden)[1, :-1, -1].isnan().all()
+    for rows in (slice(None), slice(1), slice(-1, None)):
+        assert_like_module(program, function, q[:, rows].contiguous(), k, v, hidden[rows])
 
 
-@pytest.mark.parametrize("function", [filled, added])
-def test_a_masked_key_that_is_not_finite_reaches_the_results(function):
+@pytest.mark.parametrize("function", [built_in, built_in_added, filled, added])
+def test_an_extreme_key_that_is_masked_reaches_the_results(function):
     assert_reaches_the_results(function, "host")
 
 
-def test_it_reaches_them_on_a_gpu_too(gpu):
-    assert_reaches_the_results(filled, gpu)
+@pytest.mark.parametrize("function", [built_in, filled])
+def test_it_reaches_them_on_a_gpu_too(gpu, function):
+    assert_reaches_the_results(function, gpu)
 
 
-def test_the_built_in_attention_skips_masked_keys_as_pytorchs_kernel_does():
+def test_many_queries_skip_the_masked_keys_if_their_search_finds_nothing(monkeypatch):
+    """Here the search finds only a NaN, so that an infinity shows which values are weighed."""
+    monkeypatch.setattr(extremes, "_EXTREME_BITS", 0x7F800001)
+    q, (k, v) = torch.randn(30, 20), torch.randn(2, KEYS, 20)
+    args = q, k, v, torch.arange(KEYS)[None] >= 20
+    program, expected = tw.compile(built_in, args), built_in(*args)
+    v[-1] = math.inf
+    torch.testing.assert_close(program(*args), expected)
+
+
+def test_a_nan_in_a_bias_under_the_mask_reaches_the_results():
+    def function(q, k, bias, mask):
+        return ((q @ k.mT + bias) / 4 + mask).softmax(-1) @ k
+
+    q, k, bias = torch.randn(9, 16), torch.randn(KEYS, 16), torch.randn(9, KEYS)
+    args = q, k, bias, torch.where(torch.arange(KEYS) < 20, 0, -math.inf)
+    bias[4, -1] = math.nan
+    assert function(*args).isnan().any()
+    assert_like_module(tw.compile(function, args), function, *args)
+
+
+def test_a_mask_that_depends_on_the_scores_hides_no_block():
+    def function(q, k):
+        scores = q @ k.mT
+        return scores.masked_fill(scores < -1, -math.inf).softmax(-1) @ k
+
+    args = torch.randn(9, 16), torch.randn(KEYS, 16)
+    program = tw.compile(function, args)
+    assert kinds(program) == ["attention"] and "skipping" not in dispatches(program)[0].schedule[0]
+    assert_like_module(program, function, *args)
+
+
+def test_is_causal_skips_masked_keys_as_pytorchs_kernel_does():
     function = partial(F.scaled_dot_product_attention, is_causal=True)
     q, k, v = torch.randn(3, 1, 1, 1200, 8)
     program = tw.compile(lambda *args: function(*args), (q, k, v))
@@ -52,25 +94,72 @@ def test_the_built_in_attention_skips_masked_keys_as_pytorchs_kernel_does():
     torch.testing.assert_close(program(q, k, v)[..., :64, :], function(q, k, v)[..., :64, :])
 
 
-def test_a_masked_slot_of_the_models_own_cache_reaches_them_too():
-    class Decoder(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("cache", torch.zeros(KEYS, 16))
+def assert_skips(program, args):
+    """Fills the last slot of the values with NaN, behind the back of the cache's guard."""
+    program.reset()
+    clean = program(*args)
+    poisoned = torch.zeros(program.signature.state[1].shape)
+    poisoned[:, -1] = math.nan
+    program._runner.write(1, poisoned.numpy())
+    assert torch.equal(program(*args), clean)
 
-        def forward(self, x, slot):
-            self.cache[slot] = x
-            return filled(x, self.cache, self.cache, torch.arange(KEYS) > slot)
 
-    model, args = Decoder(), (torch.randn(1, 16), torch.tensor([0]))
-    model.cache[100:] = math.nan
+def assert_guards_its_cache(attend, target, queries):
+    program = tw.compile(Decoder(attend), step(0, 1, queries), target=target)
+    assert_skips(program, step(0, 1, queries))
+    for fault in [{"k": math.nan}, {"k": LARGEST}, {"v": math.inf}, {"q": math.nan}]:
+        model = Decoder(attend)
+        program.reset()
+        for slot, end, faults in [(0, 1, {}), (900, 0 if "q" in fault else 1, fault), (1, 2, {})]:
+            args = step(slot, end, queries, **faults)
+            args[0].mul_(100)
+            assert_like_module(program, model, *args)
+    assert_skips(program, step(0, 1, queries))
+
+
+@pytest.mark.parametrize(("attend", "queries"), [(built_in, 1), (built_in, 20), (filled, 1)])
+def test_a_cache_in_the_state_is_skipped_until_it_takes_an_extreme_value(attend, queries):
+    assert_guards_its_cache(attend, "host", queries)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_cache_is_guarded_on_a_gpu_too(gpu, queries):
+    assert_guards_its_cache(built_in, gpu, queries)
+
+
+def test_the_guard_sees_other_entry_points_and_survives_a_copy():
+    model, args = Decoder(first=1.0, dtype=torch.bfloat16), step(0, 1)
+    entries = {"main": tw.Entry(model, args), "store": tw.Entry(model.store, args[1:4])}
+    program = tw.compile(entries)
+    assert program.signature.state[-1].name == "(largest cached value)"
+    assert program(*args).isfinite().all()
+    program["store"](*step(900, 0, v=math.nan)[1:4])
+    assert pickle.loads(pickle.dumps(program))(*args)[..., 0].isnan().all()
+
+
+def test_a_cache_that_starts_with_a_nan_is_read_whole():
+    model, args = Decoder(slots=KEYS), step(0, 1)
+    model.values[:, 100:] = math.nan
     assert tw.compile(model, args)(*args).isnan().all() and model(*args).isnan().all()
 
 
-def test_a_task_skips_the_masked_slots_of_its_cache(tmp_path):
+def test_a_guarded_decoder_can_draw_random_numbers():
+    def attend(*args):
+        return built_in(*args) + torch.rand(16)
+
+    program = tw.compile(Decoder(attend, slots=KEYS), args := step(0, 1))
+    assert len(program.signature.state) == 4
+    program.seed(1)
+    first, second = program(*args), program(*args)
+    program.seed(1)
+    assert torch.equal(program(*args), first) and not torch.equal(first, second)
+
+
+def test_a_task_skips_the_masked_slots_of_its_cache_without_a_guard(tmp_path):
     """BLOOM's attention is written out by hand."""
     config = transformers.BloomConfig(vocab_size=32, hidden_size=32, n_layer=1, n_head=2)
     transformers.BloomForCausalLM(config).save_pretrained(tmp_path)
     program = tw.compile(f"hf:{tmp_path}", context=64)
     (attention,) = [x for x in program.manifest.dispatches if "attention" in x.name]
     assert all("skipping" in each for each in attention.schedule)
+    assert all(each.shape for each in program.signature.state)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tilewright as tw
+from cached_decoder import Decoder, step
 from gpu_models import Gated
 from quantized_models import dequantized
 from simulator import simulate
@@ -192,6 +193,21 @@ def test_keys_that_no_query_of_a_job_sees_are_not_read(target):
     before = program(query, key, value)
     key[..., 128:, :] = value[..., 128:, :] = math.nan
     assert torch.equal(program(query, key, value), before)
+
+
+@nvidia
+def test_a_cache_in_the_state_is_skipped_until_it_takes_an_extreme_value(target):
+    model, args = Decoder(slots=256, dtype=torch.bfloat16), step(0, 1, 20)
+    args = [x.bfloat16() if x.is_floating_point() else x for x in args]
+    with gpu_with(target, cores=1):
+        program = simulate(model, args, target=target)
+    (schedule,) = program.schedules[-1]
+    assert f"on {GPUS[target].matrix_units[-1]}" in schedule and "skipping" in schedule
+    assert_like_module(program, model, *args, tolerance=1e-2)
+    program.state[1].array[:, -1] = math.nan  # behind the back of the cache's guard
+    assert program(*args).isfinite().all()
+    program.state[-1].array[...] = math.nan
+    assert program(*args).isnan().all()
 
 
 @nvidia

@@ -10,9 +10,6 @@ ATTENTION = "tilewright.attention"
 IN_PAIRS = "tilewright.in_pairs"
 """Marks the second contraction if both round their operands to bf16 for more than one query."""
 
-MASKED_KEYS_COUNT = "tilewright.masked_keys_count"
-"""Marks the second contraction if a NaN or an infinity at a masked key must reach the results."""
-
 
 def scheduled_attention(root: ir.Operation) -> list[Attention]:
     found = []

@@ -128,16 +128,12 @@ def _probing(unit: Unit, probes: Mapping[str, Collection[Probe]]) -> Unit:
 
 
 def _return_held(entry: ir.Operation, signature: Signature) -> Signature:
-    *_, holder, end = ops.operations(body := ops.body(entry))
+    *_, holder, end = ops.operations(ops.body(entry))
     results, count = list(end.operands), len(signature.outputs)
     results[count:count] = holder.operands
     outputs = (*signature.outputs, *starmap(_spec, enumerate(holder.operands)))
-    with ops.before(end):
-        ir.Operation.create(end.name, [], results)
-    end.erase()
+    ops.set_returned(entry, results)
     holder.erase()
-    types = ([each.type for each in values] for values in (body.arguments, results))
-    entry.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
     return replace(signature, outputs=outputs, result={"tuple": [trees.TENSOR] * len(outputs)})
 
 

@@ -16,7 +16,7 @@ from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.fx import Node
 from torch.utils._pytree import tree_structure
 
-from tilewright.core.unit import Unit
+from tilewright.core.unit import MASKS_ISOLATE, Unit
 from tilewright.frontend import guards, signature
 from tilewright.frontend.export import tracing
 from tilewright.frontend.functionalize import identical_results
@@ -34,7 +34,7 @@ from tilewright.frontend.recording.traced import (
 from tilewright.frontend.saved_branches import SavedBranches
 from tilewright.frontend.size_branches import COMPARISONS
 from tilewright.frontend.state import Buffer, PureEntry, find_state, name_of
-from tilewright.mlir import func, ir, ops, tensors
+from tilewright.mlir import attributes, func, ir, ops, tensors
 from tilewright_runtime import CompileError
 from tilewright_runtime.signature import GENERATOR, INITIAL_STATE, Signature
 
@@ -45,17 +45,18 @@ def import_torch(
     exported: Mapping[str, ExportedProgram],
     name: str,
     names: Mapping[str, signature.DimensionNames] | None = None,
+    masks_isolate: bool = False,
 ) -> Unit:
-    """Both mappings are by the names of the entry points."""
+    """Both mappings are by the names of the entry points. The flag sets `MASKS_ISOLATE`."""
     with tracing(_CANNOT_IMPORT):
         entries = {key: PureEntry(each) for key, each in exported.items()}
     # Any casts of autocast are in the graph by now.
     with tracing(_CANNOT_IMPORT), torch.autocast("cpu", enabled=False):
         buffers = find_state(entries)
-        unit, has_drawn = _import_entries(entries, buffers, names or {})
+        unit, has_drawn = _import_entries(entries, buffers, names or {}, masks_isolate)
         if has_drawn:  # which only the decompositions can tell
             buffers.append(Buffer(GENERATOR, generator.initial_generator()))
-            unit, _ = _import_entries(entries, buffers, names or {})
+            unit, _ = _import_entries(entries, buffers, names or {}, masks_isolate)
     unit.name = name
     return unit
 
@@ -64,9 +65,12 @@ def _import_entries(
     entries: Mapping[str, PureEntry],
     buffers: Sequence[Buffer],
     names: Mapping[str, signature.DimensionNames],
+    masks_isolate: bool,
 ) -> tuple[Unit, bool]:
     """The unit, and whether any entry draws random numbers."""
     unit, signatures, draws = Unit(ir.Module.create()), {}, 0
+    if masks_isolate:
+        attributes.put(unit.op, MASKS_ISOLATE, True)
     shared = Recording(unit)
     initial = {k: x for each in buffers for k, x in each.by_name(each.stack).items()}
     zeroed = tuple(at for at, values in enumerate(initial.values()) if _is_zero(values))

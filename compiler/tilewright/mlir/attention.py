@@ -4,14 +4,13 @@
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import pairwise
 
 import numpy as np
 
-from tilewright.mlir import ir, ops
+from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.contraction import ROUNDS, Contraction, as_contraction, contractions
 from tilewright.mlir.extents import ZERO, Extent, of_axis, product
 from tilewright.mlir.structured import (
@@ -57,6 +56,8 @@ class Mask:
     hides: Hidden
     may_be_finite: bool
     """If so, a query from which it hides every key gives them all the same weight."""
+    is_added: bool
+    """Whether it adds to a hidden logit instead of replacing it, which keeps a NaN."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,10 @@ class Attention:
     value: Operand
     logits: Operand
     masks: list[Mask]
+    unmasked: Operand
+    """The logits before the masks."""
+    biases: list[Operand]
+    """The other floats that the modifiers read for each key, including any added mask."""
     largest: Operand
     total: Operand
     """The softmax's two reductions."""
@@ -126,7 +131,7 @@ class Attention:
     @property
     def scale(self) -> float | None:
         """The number by which the first modifier multiplies, if the others only hide keys."""
-        if len(self.modifiers) != len(self.masks) + 1:
+        if not self.modifiers or self.unmasked.value != self.modifiers[0].result:
             return None
         if any(each.hides is Hidden.WHERE_LOW for each in self.masks):
             return None
@@ -167,7 +172,7 @@ def as_attention(weighing: Contraction) -> Attention | None:
         is_local = all(op.block == weighing.op.block for op in members)
         is_apart = all(value.value != op.result for op in members)
         if is_closed and is_local and is_apart and _is_in_step(path) and keys[0] not in query.axes:
-            operands = query, key, value, logits, _masks(path)
+            operands = query, key, value, logits, *_masks(path), _biases(path, keys[0])
             return Attention(scores, steps, softmax, weighing, *operands, *reductions, keys)
     return None
 
@@ -252,41 +257,64 @@ def _softmax(
 
 
 def _path_to_scores(value: Operand, steps: int) -> list[Operand]:
-    """The tensors from this one back to a contraction's result, all of one shape."""
+    """The longest chain of tensors of one shape from this one back to a contraction's result."""
     producer = ops.producer(value.value)
     if scores := as_contraction(producer):
         return [value] if scores.is_normal and not scores.obstacle() else []
     op = vectorizable(producer)
-    for source in _inputs(op, value) if op and op.is_elementwise and steps else []:
-        is_whole = set(source.moving) == set(value.moving)
-        if (
-            is_whole
-            and len(ops.users(source.value)) <= 2
-            and (rest := _path_to_scores(source, steps - 1))
-        ):
-            return [value, *rest]
-    return []
+    paths = [
+        _path_to_scores(source, steps - 1)
+        for source in (_inputs(op, value) if op and op.is_elementwise and steps else [])
+        if set(source.moving) == set(value.moving) and len(ops.users(source.value)) <= 2
+    ]
+    paths = [each for each in paths if each]
+    to_first = [each for each in paths if each[-1].value == paths[0][-1].value]
+    return [value, *max(to_first, key=len)] if paths else []
+
+
+def _read_along(path: list[Operand]) -> list[Operand]:
+    """The inputs of the operations that lead from the scores to the logits."""
+    steps = ((as_structured(ops.producer(each.value)), each) for each in path[:-1])
+    return [x for op, result in steps if op for x in _inputs(op, result)]
 
 
 def _is_in_step(path: list[Operand]) -> bool:
     """Whether each logit needs the scores at its own place only."""
     own = {each.value: each for each in path}
-    steps = ((as_structured(ops.producer(each.value)), each) for each in path[:-1])
-    read = [x for op, result in steps if op for x in _inputs(op, result) if x.value in own]
-    return all(_is_same(each, own[each.value]) for each in read)
+    return all(_is_same(x, own[x.value]) for x in _read_along(path) if x.value in own)
 
 
-def _masks(path: list[Operand]) -> list[Mask]:
-    """Those among the last steps before the softmax."""
-    masks, scores = [], {each.value for each in path}
-    for result, source in pairwise(path):
-        match _arguments(result, "arith.select") or _arguments(result, "arith.addf"):
-            case [Operand() as mask, float(low), b] if low <= HIDING and _is_same(b, source):
-                masks.append(Mask(mask, Hidden.WHERE_TRUE, low > -np.inf))
-            case [Operand() as mask, a, float(low)] if low <= HIDING and _is_same(a, source):
-                masks.append(Mask(mask, Hidden.WHERE_FALSE, low > -np.inf))
-            case [Operand() as a, Operand() as b] if not {a.value, b.value} <= scores:
-                masks.append(Mask(b if _is_same(a, source) else a, Hidden.WHERE_LOW, True))
-            case _:
-                break
-    return masks
+def _biases(path: list[Operand], key: Hashable) -> list[Operand]:
+    own = {each.value for each in path}
+    others = [x for x in _read_along(path) if x.value not in own and key in x.moving]
+    return [x for x in others if isinstance(tensors.element_type(x.value), ir.FloatType)]
+
+
+def _masks(path: list[Operand]) -> tuple[list[Mask], Operand]:
+    """The masks among the last steps before the softmax, and the logits before them."""
+    masks, logits, own = [], path[0], {each.value: each for each in path}
+    while (
+        logits is not path[-1]
+        and (found := _last_mask(logits, own.keys()))
+        and found[0].operand.value not in own
+    ):
+        masks.append(found[0])
+        logits = own[found[1].value]
+    return masks, logits
+
+
+def _last_mask(result: Operand, path: Collection[ir.Value]) -> tuple[Mask, Operand] | None:
+    """If the step that makes `result` applies a mask: the mask, and the logits that it masks."""
+    match _arguments(result, "arith.select") or _arguments(result, "arith.addf"):
+        case [Operand() as mask, float(low), Operand() as b] if low <= HIDING and b.value in path:
+            return Mask(mask, Hidden.WHERE_TRUE, low > -np.inf, False), b
+        case [Operand() as mask, Operand() as a, float(low)] if low <= HIDING and a.value in path:
+            return Mask(mask, Hidden.WHERE_FALSE, low > -np.inf, False), a
+        case [Operand() as mask, Operand() as a, Operand() as b] if a.value in path:
+            match _arguments(b, "arith.addf"):
+                case [lowered, float(low)] if low == -np.inf and _is_same(lowered, a):
+                    return Mask(mask, Hidden.WHERE_FALSE, False, True), a
+        case [Operand() as a, Operand() as b]:
+            mask, logits = (b, a) if a.value in path else (a, b)
+            return Mask(mask, Hidden.WHERE_LOW, True, True), logits
+    return None

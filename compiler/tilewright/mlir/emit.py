@@ -141,6 +141,12 @@ def both(a: Condition, b: Condition) -> Condition:
     return (b and a) if isinstance(b, bool) else arith.andi(a, b)
 
 
+def either(a: Condition, b: Condition) -> Condition:
+    if isinstance(a, bool):
+        return a or b
+    return (b or a) if isinstance(b, bool) else arith.ori(a, b)
+
+
 def loop(start: IndexLike, stop: IndexLike, step: int = 1) -> Iterator[Index]:
     """`for i in loop(...)` emits its body once, inside an `scf.for`."""
     first, last = Index(start).static, Index(stop).static

@@ -65,6 +65,15 @@ def returned(function: ir.Operation) -> list[ir.Value]:
     return list(terminator(body(function)).operands)
 
 
+def set_returned(function: ir.Operation, values: Sequence[ir.Value]) -> None:
+    """Makes the function return these, and updates its type to its arguments and to them."""
+    with before(end := terminator(body(function))):
+        ir.Operation.create(end.name, [], list(values))
+    end.erase()
+    types = ([each.type for each in side] for side in (body(function).arguments, values))
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+
+
 def producer(value: ir.Value, *names: str) -> ir.Operation | None:
     """The operation that defines `value`, if it has one of the given names or none are given."""
     owner = value.owner

@@ -16,7 +16,7 @@ from tilewright_runtime import dtypes, tensors, trees
 
 
 def simulate(model, args, dynamic_shapes=None, **options):
-    """Like `tw.compile`, for a model that needs no kernel of IREE's."""
+    """Like `tw.compile`, for a model that needs no kernel of IREE's. Any state starts at zero."""
     settings = Options(**options)
     with pipeline.compilation(settings):
         unit = import_model(model, args, {}, dynamic_shapes)
@@ -38,6 +38,8 @@ class Simulated(Interpreter):
         super().__init__(1)
         self._unit, self._symbols = unit, ir.SymbolTable(unit.op)
         self._gpu, self._context = Targets.of(unit.op).gpu, unit.op.context
+        self._signature = unit.signatures["main"]
+        self.state = [Tensor(np.zeros(x.shape, x.dtype.numpy)) for x in self._signature.state]
         self.conflicts = {}
         """For each kind of access to a matrix kernel's shared memory, its worst count of cycles."""
         self.schedules = [
@@ -48,9 +50,12 @@ class Simulated(Interpreter):
     def __call__(self, *args):
         arrays = [tensors.checked_array(x, dtypes.find_dtype(x.dtype)) for x in args]
         with self._context, np.errstate(all="ignore"):
-            results = self.run(ops.body(self._unit.entries["main"]), list(map(Tensor, arrays)))
+            results = self.run(
+                ops.body(self._unit.entries["main"]), [*map(Tensor, arrays), *self.state]
+            )
+        self.state = results[len(results) - len(self.state) :]
         outputs = (torch.clone(tensors.as_torch(each.array)) for each in results)
-        return trees.unflatten(self._unit.signatures["main"].result, outputs)
+        return trees.unflatten(self._signature.result, outputs)
 
     def util_global_load(self, op):
         declaration = weights.declarations(self._unit.op)[weights.loaded_name(op.result)]
@@ -61,6 +66,10 @@ class Simulated(Interpreter):
 
     def tensor_expand_shape(self, op):
         return lambda tensor, *sizes: Tensor(tensor.array.reshape(_shape(op.result, iter(sizes))))
+
+    def tensor_collapse_shape(self, op):
+        shape = op.result.type.shape
+        return lambda tensor: Tensor(tensor.array.reshape([max(size, -1) for size in shape]))
 
     def tensor_extract(self, _op):
         return lambda tensor, *place: tensor.array[place].reshape(1)
@@ -78,6 +87,7 @@ class Simulated(Interpreter):
         )
         group = Workgroup(function, self._gpu, self.conflicts)
         ends = np.cumsum([len(view.workload), len(view.arguments), len(view.argument_dims)])
+        tied = attributes.get(op, "tied_operands") or [-1] * len(op.results)
 
         def run(*operands):
             workload, arguments, sizes = (
@@ -89,10 +99,11 @@ class Simulated(Interpreter):
             for each in results:
                 each.bytes[:] = 0xFF
             counts = self.run(export.regions[0].blocks[0], [None, *workload])
-            buffers = [x.bytes for x in (*arguments, *results) if isinstance(x, Tensor)]
+            fresh = [each for each, at in zip(results, tied, strict=True) if at < 0]
+            buffers = [x.bytes for x in (*arguments, *fresh) if isinstance(x, Tensor)]
             constants = [x[0] for x in arguments if not isinstance(x, Tensor)]
             group.launch([each[0] for each in counts], constants, buffers)
-            return results
+            return [x if at < 0 else arguments[at] for x, at in zip(results, tied, strict=True)]
 
         return run
 

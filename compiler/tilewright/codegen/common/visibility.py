@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import reduce
 
+from tilewright.analysis.masked_keys import EXTREME, exposed_biases
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.matrix import Run
@@ -69,8 +70,8 @@ class Visibility:
     def _is_seen(self, queries: Span, run: Run) -> ir.Value:
         def sees(row: Index) -> ir.Value:
             point = self.point.at(self.rows, queries.start + row).at(self.op.keys, run)
-            masks = [shown(point, each, self.is_strict) for each in self.op.masks]
-            seen = vectors.any_lane(reduce(arith.andi, masks + [run.mask()] * run.is_masked))
+            lanes = shown(point, self.op, self.is_strict)
+            seen = vectors.any_lane(arith.andi(lanes, run.mask()) if run.is_masked else lanes)
             return seen if self.sees_all is False else arith.ori(seen, self.sees_all)
 
         if self.point.extent(self.rows).static == 1 or queries.length.static == 1:
@@ -78,8 +79,18 @@ class Visibility:
         return Index(0) < emit.through_last(queries.length, sees)
 
 
-def shown(point: Point, mask: Mask, is_strict: emit.Condition) -> ir.Value:
-    """Whether the mask lets the keys at the point through."""
+def shown(point: Point, op: Attention, is_strict: emit.Condition) -> ir.Value:
+    """Whether all the masks let the keys at the point through, or a bias overrides them."""
+    seen = reduce(arith.andi, (_shown_by(point, each, is_strict) for each in op.masks))
+    biases = (vectors.to_f32(point.vector(each)) for each in exposed_biases(op))
+    return reduce(arith.ori, map(is_extreme, biases), seen)
+
+
+def is_extreme(magnitude: ir.Value) -> ir.Value:
+    return arith.cmpf(arith.CmpFPredicate.UGE, magnitude, vectors.constant(EXTREME, magnitude))
+
+
+def _shown_by(point: Point, mask: Mask, is_strict: emit.Condition) -> ir.Value:
     values = point.vector(mask.operand)
     if mask.hides is Hidden.WHERE_LOW:
         values = vectors.to_f32(values)

@@ -12,34 +12,31 @@ for each query: divide its accumulators by the sum of its weights, apply the epi
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
-from tilewright.analysis.attention import IN_PAIRS, MASKED_KEYS_COUNT, scheduled_attention
+from tilewright.analysis.attention import IN_PAIRS, scheduled_attention
+from tilewright.analysis.masked_keys import needs_search
 from tilewright.codegen.common import narrowing, partition, vectors
-from tilewright.codegen.common.bindings import Bindings, allocate_scratch, argument_of
+from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.float_mode import is_worth_flushing
-from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix, Run, runs
 from tilewright.codegen.common.pointers import Pointer
-from tilewright.codegen.common.points import Loop, Point, place_of
+from tilewright.codegen.common.points import Loop, Point
 from tilewright.codegen.common.visibility import Visibility
 from tilewright.codegen.cpu import amx
 from tilewright.codegen.cpu.attention_scratch import AttentionScratch, ScratchPlan
-from tilewright.codegen.cpu.computed_rows import ComputedMatrix
+from tilewright.codegen.cpu.computed_rows import matrix_of
+from tilewright.codegen.cpu.extremes import has_extreme_keys, has_extreme_queries
 from tilewright.codegen.cpu.lookahead import SecondHalf, fetch_row
 from tilewright.codegen.cpu.matrix_tiles import MatrixTile
-from tilewright.codegen.cpu.non_finite import has_non_finite
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
 from tilewright.mlir import arith, emit, ir
-from tilewright.mlir.attention import Attention, Hidden
+from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
-from tilewright.mlir.structured import Operand
-from tilewright.mlir.views import view_of
 from tilewright.schedule.cpu_variants import (
     Access,
     CpuSchedule,
@@ -98,7 +95,7 @@ class AttentionKernel:
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""
         kind = "bf16 " if IN_PAIRS in self.op.weighing.op.attributes else ""
-        dot_skips = "" if MASKED_KEYS_COUNT in self.op.weighing.op.attributes else skips
+        dot_skips = "" if needs_search(self.op) else skips
         heads = f" of {self.op.sharing} heads" if self.op.sharing > 1 else ""
         return [
             f"one query{heads}: {x.nc} keys at a time, in place{dot_skips}"
@@ -123,19 +120,29 @@ class AttentionKernel:
             if isinstance(variant, OnMatrixUnit):
                 amx.prepare(Pointer.to(memory[0]).plus(memory[1]))
             batches, share, _ = partition.current_workgroup(sizes, (1, variants[-1].mr, 1))
+
+            def take(point: Point, rows: Loop, spans: Iterable[Span]) -> None:
+                # For one query, a search of the keys would cost as much as it could save.
+                is_futile = isinstance(variant, Dot) and needs_search(self.op)
+                found = is_futile or has_extreme_keys(self.op, point, self.unit.lanes)
+                for queries in spans:
+                    _QueryBlock(self, variant, scratch, point, rows, queries, found).generate()
+
             if isinstance(variant, Dot) and variant.mc > 1:
                 for heads in _groups(batches, self.op.sharing):
                     point = origin.at(self.op.queries, Index(0)).at(self.op.batch, heads.start)
-                    _QueryBlock(self, variant, scratch, point, self.op.batch, heads).generate()
+                    take(point, self.op.batch, [heads])
                 return
             for batch in emit.loop(batches.start, batches.end):
-                point = origin.at(self.op.batch, batch)
-                for start, length in emit.blocks(share.length, variant.mc):
-                    queries = share.part(start, Index(1) if variant.mc == 1 else length)
-                    _QueryBlock(self, variant, scratch, point, self.op.queries, queries).generate()
+                take(origin.at(self.op.batch, batch), self.op.queries, _blocks(share, variant.mc))
 
         for _ in emit.when(partition.has_work()):
             partition.choose_variant(self.schedule, sizes[1], run)
+
+
+def _blocks(queries: Span, size: int) -> Iterator[Span]:
+    for start, length in emit.blocks(queries.length, size):
+        yield queries.part(start, Index(1) if size == 1 else length)
 
 
 def _groups(heads: Span, size: int) -> Iterator[Span]:
@@ -154,12 +161,18 @@ class _QueryBlock:
     rows: Loop
     """The loop over the queries. With a single query, it runs over the heads that share keys."""
     queries: Span
+    has_extreme_keys: emit.Condition
+    """Whether skipping a masked key or value might lose a NaN."""
 
     def generate(self) -> None:
         op, softmax = self.kernel.op, self.scratch.softmax
         depth, features = (Span(Index(0), self.point.length(x)) for x in (op.depth, op.features))
         packed, keys = self._pack_queries(depth), self.point.length(op.keys)
-        sees_all = self._needs_masked_keys()
+        lanes = self.kernel.unit.lanes
+        sees_all = self.has_extreme_keys is True or emit.either(
+            self.has_extreme_keys,
+            has_extreme_queries(op, self.point, self.rows, self.queries, lanes),
+        )
         for is_strict in self._passes():
             for row in emit.loop(0, self.queries.length):
                 softmax.start(row)
@@ -176,29 +189,9 @@ class _QueryBlock:
                 point = point.knowing({op.largest.value: largest, op.total.value: total})
                 for each in op.shown:
                     point.store(each.value, each.axes)
-        acc, lanes = {op.result.value: softmax.acc}, self.kernel.unit.lanes
+        acc = {op.result.value: softmax.acc}
         epilogue = replace(self.kernel.epilogue, rows=self.rows)
         epilogue.finish(self.point, acc, self.queries, features, lanes)
-
-    def _needs_masked_keys(self) -> emit.Condition:
-        """Whether skipping could lose a NaN. For one query, looking costs as much as adding."""
-        op, length = self.kernel.op, self.point.length
-        if MASKED_KEYS_COUNT not in op.weighing.op.attributes:
-            return False
-        if isinstance(self.variant, Dot):
-            return True
-        # A boolean mask replaces the logit of a key, but an added one keeps a NaN in it.
-        is_added = any(each.hides is Hidden.WHERE_LOW for each in op.masks)
-        found = (
-            has_non_finite(
-                self._matrix(x, op.keys, along),
-                length(op.keys),
-                length(along),
-                self.kernel.unit.lanes,
-            )
-            for x, along in [(op.value, op.features), *[(op.key, op.depth)] * is_added]
-        )
-        return reduce(arith.ori, found)
 
     @property
     def _is_long(self) -> bool:
@@ -227,8 +220,10 @@ class _QueryBlock:
     ) -> None:
         op, variant, scratch = self.kernel.op, self.variant, self.scratch
         depth = Span(Index(0), self.point.length(op.depth))
-        key = Block(self._matrix(op.key, op.keys, op.depth), keys, depth)
-        value = Block(self._matrix(op.value, op.keys, op.features).transposed, features, keys)
+        key = Block(matrix_of(self.point, op.key, op.keys, op.depth), keys, depth)
+        value = Block(
+            matrix_of(self.point, op.value, op.keys, op.features).transposed, features, keys
+        )
         if unit := scratch.softmax.pairs_for:
             key = scratch.keys.as_pairs(key, variant.nr, unit)
             value = scratch.values.as_pairs(value, variant.nr, unit)
@@ -373,16 +368,3 @@ class _QueryBlock:
         scores, has_earlier = self.scratch.scores.row(row), Index(0) < keys.start
         softmax = self.scratch.softmax
         softmax.find_largest(query, scores, keys.length, is_ragged, logits, has_earlier)
-
-    def _matrix(self, operand: Operand, rows: Loop, columns: Loop) -> Matrix:
-        view, bindings = view_of(operand.value), self.point.bindings
-        if not argument_of(view.base):
-            return ComputedMatrix.at(self.point, operand, rows, columns)
-        buffer = bindings.buffer(view.base)
-        start = self.point.row(buffer, view.address, place_of(operand.axes)).base
-
-        def axes(loop: Sequence[Hashable]) -> list[int]:
-            return [operand.axes.index(each) for each in loop]
-
-        layout = Layout.strided(view.address, [axes(rows), axes(columns)])
-        return Matrix(buffer, start, layout.rows, layout.columns, bindings.size)

@@ -5,14 +5,28 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.common import vectors
+from tilewright.codegen.common.bindings import argument_of
+from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import L1, Matrix, Row, Run
-from tilewright.codegen.common.points import Loop, Point
+from tilewright.codegen.common.points import Loop, Point, place_of
 from tilewright.mlir import arith, ir, tensors
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
-from tilewright.mlir.views import Dimension
+from tilewright.mlir.views import Dimension, view_of
 from tilewright.targets.table import CACHE_LINE
+
+
+def matrix_of(point: Point, operand: Operand, rows: Loop, columns: Loop) -> Matrix:
+    """The operand at the point, which is read in place if it is in memory, and else computed."""
+    view, bindings = view_of(operand.value), point.bindings
+    if not argument_of(view.base):
+        return ComputedMatrix.at(point, operand, rows, columns)
+    buffer = bindings.buffer(view.base)
+    start = point.row(buffer, view.address, place_of(operand.axes)).base
+    axes = [[operand.axes.index(each) for each in loop] for loop in (rows, columns)]
+    layout = Layout.strided(view.address, axes)
+    return Matrix(buffer, start, layout.rows, layout.columns, bindings.size)
 
 
 @dataclass(frozen=True, kw_only=True)

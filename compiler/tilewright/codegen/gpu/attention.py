@@ -10,10 +10,11 @@ divide the accumulators by the sums of their weights, apply the epilogue and sto
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from tilewright.analysis.attention import MASKED_KEYS_COUNT, scheduled_attention
+from tilewright.analysis.attention import scheduled_attention
+from tilewright.analysis.masked_keys import needs_search
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.partition import by_variant
@@ -50,8 +51,6 @@ class GpuAttention:
     @staticmethod
     def read(function: ir.Operation, gpu: Gpu) -> GpuAttention:
         (op,) = scheduled_attention(function)
-        if MASKED_KEYS_COUNT in op.weighing.op.attributes:
-            op = replace(op, masks=[])  # they still apply as modifiers, but no key is skipped
         epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
         return GpuAttention(op, gpu_schedule(op.weighing.op), epilogue, gpu)
 
@@ -59,6 +58,10 @@ class GpuAttention:
     def workload(self) -> list[Extent]:
         op = self.op
         return [op.extent(each) for each in (op.batch, op.queries, op.features, op.keys)]
+
+    @property
+    def _skips(self) -> bool:
+        return bool(self.op.masks) and not needs_search(self.op)
 
     def count_tiles(self, workload: Sequence[Index]) -> Index:
         return count_blocks(self.schedule, workload[:3])
@@ -74,7 +77,7 @@ class GpuAttention:
         return by_variant(self.schedule, workload[1], lambda variant: [rounds(variant)])[0]
 
     def describe(self) -> list[str]:
-        skips = ", skipping blocks that are masked" if self.op.masks else ""
+        skips = ", skipping blocks that are masked" if self._skips else ""
 
         def describe(variant: GpuVariant) -> str:
             if isinstance(variant, Sliced):
@@ -96,5 +99,5 @@ class GpuAttention:
             ).generate()
 
         sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
-        order = last_rows_first if self.op.masks else in_bands
+        order = last_rows_first if self._skips else in_bands
         for_each_block(self.schedule, sizes, order, emit_tile)

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
+from tilewright.analysis.masked_keys import exposed_operands, guard_of, needs_search
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.online_softmax import is_blind, larger
 from tilewright.codegen.common.points import Point, place_of
-from tilewright.codegen.common.visibility import shown
+from tilewright.codegen.common.visibility import is_extreme, shown
 from tilewright.codegen.gpu.quads import Quad, either, zero_quad
 from tilewright.codegen.gpu.sources import Arrival, Elements
 from tilewright.codegen.gpu.tiles import Stage, Tile
@@ -50,6 +51,24 @@ class AttentionTile(ABC):
     @abstractmethod
     def generate(self) -> None: ...
 
+    def sees_all(self) -> emit.Condition:
+        """Whether no key may be skipped. Every thread of the workgroup gets the same answer."""
+        op, point = self.op, self.point
+        if (guard := guard_of(op)) is None:
+            return not op.masks or needs_search(op)
+        largest, depth = point.evaluate(guard), point.length(op.depth)
+        if op.query not in exposed_operands(op):
+            return is_extreme(largest)
+
+        def add(at: Index, found: list[ir.Value]) -> list[ir.Value]:
+            here = point.at(op.queries, self.row + at // depth).at(op.depth, at % depth)
+            return [arith.maximumf(found[0], math_ops.absf(vectors.to_f32(here.vector(op.query))))]
+
+        everyone = Team(self.group, THREADS)
+        queries = (point.length(op.queries) - self.row).min(self.variant.mc)
+        (own,) = everyone.share(queries * depth, 1, [largest], add)
+        return everyone.any(is_extreme(own))
+
     def logits(self, point: Point) -> ir.Value:
         """Computes the logits behind a fence, so that the largest minus itself is exactly zero."""
         return vectors.fence(point.evaluate(self.op.logits.value, place_of(self.op.logits.axes)))
@@ -74,22 +93,19 @@ class _BlockByBlock(AttentionTile):
         """The final state. `model` has the type of its first two values."""
 
         def if_seen(start: Index, state: list[ir.Value]) -> list[ir.Value]:
-            is_needed: emit.Condition = True
-            if self.op.masks:
-                sees = arith.extui(integer(32), self.sees_any(start, state[0]))
-                is_needed = (
-                    Scalar(Team(self.group, THREADS).combined(sees, arith.ori)).differs(0).value
-                )
+            is_needed = sees_all is True or emit.either(
+                sees_all, Team(self.group, THREADS).any(self.sees_any(start, state[0]))
+            )
             return emit.changed_if(is_needed, state, lambda x: self.take_block(start, x))
 
         def block(start: Index, state: list[ir.Value]) -> list[ir.Value]:
             is_open = end is None or arith.ori(start < end, is_blind(state[0]))
             return emit.changed_if(is_open, state, partial(if_seen, start))
 
-        initial, end = (
-            [vectors.constant(LOWEST, model), vectors.constant(0, model), *acc],
-            self.end(),
-        )
+        initial = [vectors.constant(LOWEST, model), vectors.constant(0, model), *acc]
+        sees_all = self.sees_all()
+        if (end := None if sees_all is True else self.end()) is not None:
+            end = emit.select(sees_all, self.keys, end)
         return emit.accumulate(0, self.keys, self.variant.kc, initial, block)
 
     def end(self) -> Index | None:
@@ -109,7 +125,7 @@ class _BlockByBlock(AttentionTile):
         Until the query has seen a key, a finite mask hides none, since PyTorch takes the softmax
         of a row that such a mask hides whole.
         """
-        return reduce(arith.andi, (shown(point, each, is_blind(largest)) for each in self.op.masks))
+        return shown(point, self.op, is_blind(largest))
 
 
 class ManyQueries(_BlockByBlock):
@@ -195,7 +211,7 @@ class OneQuery(_BlockByBlock):
         would wait for memory each time.
         """
         op, everyone = self.op, Team(self.group, THREADS)
-        if not op.masks or (self.keys.static or math.inf) <= THREADS:
+        if (self.keys.static or math.inf) <= THREADS:
             return None
 
         def extend(key: Index, ends: list[ir.Value]) -> list[ir.Value]:
@@ -203,7 +219,7 @@ class OneQuery(_BlockByBlock):
                 self.point.at(op.queries, Index(0)).at(op.keys, key),
                 Scalar.constant(0, integer(1)).value,
             )
-            is_seen = reduce(arith.andi, (shown(point, each, is_strict) for each in op.masks))
+            is_seen = shown(point, op, is_strict)
             return [
                 arith.select(is_seen, arith.index_castui(integer(32), (key + 1).value), ends[0])
             ]

@@ -12,7 +12,7 @@ from tilewright.codegen.gpu.quads import add, either
 from tilewright.mlir import arith, emit, gpu, hal, ir, memref, tensors, vector
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index, IndexLike
-from tilewright.mlir.scalars import integer
+from tilewright.mlir.scalars import Scalar, integer
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
 
@@ -161,6 +161,10 @@ class Team:
             value = reduce(combine, self._gathered(value, distance, count))
             distance *= count
         return value
+
+    def any(self, holds: ir.Value) -> ir.Value:
+        """Whether the condition holds in any member. As an i32, it can go through shuffles."""
+        return Scalar(self.combined(arith.extui(integer(32), holds), arith.ori)).differs(0).value
 
     def own_sum(self, values: Sequence[ir.Value]) -> ir.Value:
         """Member `i` gets the team's sum of `values[i]`. It takes one round, however many."""

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright.core.unit import MASKS_ISOLATE
 from tilewright.frontend.decompositions.reductions import centre
 from tilewright.frontend.decompositions.registry import aten, decomposes, positions, widened
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.primitives import Shape
+from tilewright.frontend.recording.traced import CURRENT
 
 _MEAN, _MAX = 1, 2
 _KEY_PADDING = 1
@@ -36,8 +38,12 @@ def attention(
     if is_causal:
         is_later = positions(key.shape[-2], 1, 2) > positions(query.shape[-2], 0, 2)
         scores = scores.masked_fill(is_later, -math.inf)
-    if mask is not None:
-        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if mask is not None and mask.dtype != torch.bool:
+        scores = scores + mask
+    elif mask is not None:
+        # PyTorch's kernels add minus infinity, so a masked score of NaN or infinity gives NaN.
+        isolates = MASKS_ISOLATE in CURRENT.get().unit.op.attributes
+        scores = scores.where(mask, -math.inf if isolates else scores + -math.inf)
     weights = F.dropout(aten._safe_softmax(scores, -1), dropout, training=dropout > 0)
     return (weights @ widened(value)).to(query.dtype)
 

@@ -15,4 +15,4 @@ def import_wrapped(
     programs = export.export_entries(entries)
     for program in programs.values():
         frames.unwrap_paths(program, "model")
-    return import_torch.import_torch(programs, Path(name).resolve().name, names)
+    return import_torch.import_torch(programs, Path(name).resolve().name, names, masks_isolate=True)

@@ -15,7 +15,7 @@ constant, the attention stays two contractions, so that the constant is stored o
 """
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.attention import ATTENTION, IN_PAIRS, MASKED_KEYS_COUNT
+from tilewright.analysis.attention import ATTENTION, IN_PAIRS
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
@@ -23,14 +23,13 @@ from tilewright.mlir import attributes, ir, tensors
 from tilewright.mlir.attention import Attention, Labels, attentions
 from tilewright.mlir.contraction import contractions
 from tilewright.mlir.extents import ONE
-from tilewright.mlir.structured import Operand, number_of
+from tilewright.mlir.structured import Operand
 from tilewright.mlir.views import view_of
 from tilewright.schedule import gpu_heuristics
 from tilewright.schedule.cpu_heuristics import attention_schedule
 from tilewright.schedule.matrix_heuristics import units_for
 from tilewright.schedule.schedules import record_schedules
 from tilewright.targets import Cpu
-from tilewright_runtime.artifact import LANGUAGE
 
 # With wider heads, a useful block of keys and values would not fit the scratch.
 _MAX_FEATURES = 1024
@@ -38,14 +37,10 @@ _MAX_FEATURES = 1024
 
 def tile_attention(unit: Unit, options: Options) -> None:
     affinities = Affinities(unit.op)
-    # The masked slots of a task's cache are empty or another sequence's, and must not count.
-    has_own_cache = LANGUAGE in unit.weights.attachments
     for op in _fusable(unit):
         contraction = op.weighing
         queries, keys = op.extent(op.queries).static, op.extent(op.keys).static
         depth, width = op.extent(op.depth).factor, op.extent(op.features).factor
-        if reads_masked_keys := _is_masked_by_hand(op) and not has_own_cache:
-            attributes.put(contraction.op, MASKED_KEYS_COUNT, True)
         if cpus := affinities.cpus(contraction.op):
             in_rows = _is_run(op.key, op.depth) and _is_run(op.value, op.features)
             heads = op.sharing if in_rows else None
@@ -58,7 +53,7 @@ def tile_attention(unit: Unit, options: Options) -> None:
             gpu, operands = affinities.targets.gpu, (op.query, op.key, op.value)
             assert gpu is not None
             units = units_for(gpu, *(each.value for each in operands))
-            is_plain = op.scale is not None and not reads_masked_keys
+            is_plain = op.scale is not None
             schedule = gpu_heuristics.attention_schedule(
                 queries, depth, width, is_plain, gpu, units
             )
@@ -95,15 +90,6 @@ def _without_packed_weights(chosen: list[Attention], unit: Unit) -> list[Attenti
         if len(kept) == len(chosen):
             return kept
         chosen = kept
-
-
-def _is_masked_by_hand(op: Attention) -> bool:
-    """Tells whether eager PyTorch multiplies the masked values by zero, which keeps a NaN.
-
-    `scaled_dot_product_attention` leaves that to its kernels, of which some skip masked keys. It is
-    recognized by its softmax, whose sum starts just above zero.
-    """
-    return bool(op.masks) and number_of(op.first_total) == 0
 
 
 def _takes_pairs(op: Attention, options: Options, cpu: Cpu) -> bool:

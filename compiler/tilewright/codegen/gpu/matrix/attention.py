@@ -27,7 +27,7 @@ from tilewright.codegen.gpu.workgroups import Team, barrier
 from tilewright.mlir import arith, emit, ir, tensors, vector
 from tilewright.mlir.attention import LOWEST
 from tilewright.mlir.emit import Index
-from tilewright.mlir.scalars import Scalar, integer
+from tilewright.mlir.scalars import Scalar
 from tilewright.schedule.gpu_variants import OnMatrixUnits
 from tilewright.targets.gpus import THREADS
 from tilewright.targets.matrix_units import SIDE, Place
@@ -75,7 +75,7 @@ class MatrixQueries(AttentionTile):
         for finish in query.start(queries, self.row, Index(0), is_deep):
             finish()  # the first block of keys is waited for together with these
         ranges = KeyRanges(op, self.group, variant, point, self.row)
-        seen, whole = ranges.count_seen().max(1), ranges.count_whole()
+        seen, whole = ranges.count_seen(self.sees_all()).max(1), ranges.count_whole()
 
         def take(number: Index, staged: list[Block], carried: Carried) -> Carried:
             scores = self._scoring.settled(self._scoring.multiply(queries, staged[:1], None))
@@ -93,9 +93,10 @@ class MatrixQueries(AttentionTile):
             PyTorch takes the softmax of a row even if a finite mask hides all of it.
             """
             barrier()
-            blind = arith.extui(integer(32), reduce(arith.ori, map(is_blind, carried[:count])))
-            is_needed = Scalar(Team(self.group, THREADS).combined(blind, arith.ori)).differs(0)
-            last = emit.select(is_needed.value, self.keys.ceildiv(variant.kc), seen)
+            blind = reduce(arith.ori, map(is_blind, carried[:count]))
+            last = emit.select(
+                Team(self.group, THREADS).any(blind), self.keys.ceildiv(variant.kc), seen
+            )
             first, end = (emit.select(round.equals(0), *x) for x in ((0, seen), (seen, last)))
             return emit.changed_if(
                 first < end, carried, lambda x: pipeline.run(memory, first, end, x, take)

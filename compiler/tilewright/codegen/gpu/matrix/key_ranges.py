@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 
 from tilewright.codegen.common.points import Point
 from tilewright.codegen.common.visibility import shown
@@ -33,8 +33,8 @@ class KeyRanges:
     row: Index
     """The workgroup's first query."""
 
-    def count_seen(self) -> Index:
-        """No query of the workgroup sees a key after so many blocks."""
+    def count_seen(self, sees_all: emit.Condition) -> Index:
+        """The number of blocks after which no query of the workgroup needs a key."""
         kc, thread = self.variant.kc, self.group.thread
         count = self._keys.ceildiv(kc)
 
@@ -50,11 +50,11 @@ class KeyRanges:
             nothing = Scalar.constant(0, integer(1)).value
             return emit.accumulate(0, self.variant.mc, THREADS // kc, [nothing], add)[0]
 
-        if not self.op.masks:
+        if sees_all is True:
             return count
         search = _count_leading if self.hides_a_suffix else emit.through_last
         last = search(count, sees_first if self.hides_a_suffix else sees_any)
-        return self._agreed(last, arith.maxui)
+        return self._agreed(emit.select(sees_all, count, last), arith.maxui)
 
     def count_whole(self) -> Index:
         """Every query of the workgroup sees all the keys of the first so many blocks."""
@@ -92,7 +92,7 @@ class KeyRanges:
         query = (self.row + query).min(self.point.length(op.queries) - 1)
         point = self.point.at(op.queries, query).at(op.keys, key)
         lenient = Scalar.constant(0, integer(1))
-        return reduce(arith.andi, (shown(point, each, lenient.value) for each in op.masks))
+        return shown(point, op, lenient.value)
 
     def _agreed(self, count: Index, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> Index:
         own = arith.index_castui(integer(32), count.value)

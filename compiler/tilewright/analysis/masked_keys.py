@@ -1,0 +1,50 @@
+"""When attention may skip the keys that its masks hide.
+
+Eager PyTorch multiplies a masked value by zero, and may add minus infinity to a masked score. Both
+turn a NaN or an infinity into NaN, so skipping gives the same answer only if no operand has an
+*extreme* element: a NaN, or a number so large that a score could overflow.
+"""
+
+from tilewright.core.unit import MASKS_ISOLATE
+from tilewright.mlir import ir
+from tilewright.mlir.attention import Attention
+from tilewright.mlir.structured import Operand, as_structured, number_of
+
+EXTREME = 2.0**40
+"""Below this magnitude, 1,024 products sum to under 2**90, which leaves 2**36 for the scale."""
+
+GUARDED = "tilewright.guarded"
+"""On the last modifier, if it has a further input that bounds the exposed keys and values."""
+
+
+def exposed_operands(op: Attention) -> list[Operand]:
+    """The operands from which an extreme element reaches the results in spite of the masks."""
+    if not op.masks or MASKS_ISOLATE in _module_of(op.weighing.op).attributes:
+        return []
+    if any(each.is_added for each in op.masks):
+        return [op.query, op.key, op.value]
+    # A softmax whose sum starts above zero is that of `scaled_dot_product_attention`. Its mask is
+    # then `is_causal`, under which PyTorch's own kernels skip keys.
+    return [] if number_of(op.first_total) else [op.value]
+
+
+def exposed_biases(op: Attention) -> list[Operand]:
+    """The biases in which an extreme element keeps a key in play that a mask hides."""
+    if op.query not in exposed_operands(op) or op.biases == [x.operand for x in op.masks]:
+        return []
+    return op.biases
+
+
+def guard_of(op: Attention) -> ir.Value | None:
+    """The tensor of rank 0 that `guard-caches` has given the attention, if any."""
+    last = as_structured(op.modifiers[-1]) if op.modifiers else None
+    return last.inputs[-1].value if last and GUARDED in last.op.attributes else None
+
+
+def needs_search(op: Attention) -> bool:
+    """Tells whether only reading all the keys or values can show that none is extreme."""
+    return bool(exposed_operands(op)) and guard_of(op) is None
+
+
+def _module_of(op: ir.Operation) -> ir.Operation:
+    return op if op.name == "builtin.module" else _module_of(op.parent)
