@@ -129,6 +129,7 @@ STAGES = (
             PythonPass(calibrate),
             PythonPass(tile_attention),
             PythonPass(guard_caches),
+            # The guards of caches are reductions too.
             PythonPass(split_reductions),
             PythonPass(fold_dequantization),
             PythonPass(quantize_layers),

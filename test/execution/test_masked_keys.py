@@ -106,6 +106,7 @@ def assert_skips(program, args):
 
 def assert_guards_its_cache(attend, target, queries):
     program = tw.compile(Decoder(attend), step(0, 1, queries), target=target)
+    assert not program.manifest.copied_state
     assert_skips(program, step(0, 1, queries))
     for fault in [{"k": math.nan}, {"k": LARGEST}, {"v": math.inf}, {"q": math.nan}]:
         model = Decoder(attend)
@@ -135,6 +136,21 @@ def test_the_guard_sees_other_entry_points_and_survives_a_copy():
     assert program(*args).isfinite().all()
     program["store"](*step(900, 0, v=math.nan)[1:4])
     assert pickle.loads(pickle.dumps(program))(*args)[..., 0].isnan().all()
+
+
+def test_the_guard_sees_values_that_are_written_after_the_softmax_and_read_from_pages():
+    class Late(Decoder):
+        def forward(self, q, k, v, slot, end):
+            pages = torch.arange(KEYS).flip(0)
+            scores = (q @ self.keys.mT).masked_fill(torch.arange(KEYS) >= end[:, None], -math.inf)
+            weights = scores.softmax(-1)
+            self.values[:, slot] = v
+            return weights @ self.values[:, pages]
+
+    program = tw.compile(model := Late(slots=KEYS), step(0, 1))
+    assert "skipping" in dispatches(program)[-1].schedule[0]
+    for args in (step(KEYS - 1, 1), step(0, 1, v=math.nan)):
+        assert_like_module(program, model, *args)
 
 
 def test_a_cache_that_starts_with_a_nan_is_read_whole():

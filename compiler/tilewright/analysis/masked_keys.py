@@ -1,4 +1,4 @@
-"""When attention may skip the keys that its masks hide.
+"""Decides when attention may skip the keys that its masks hide.
 
 Eager PyTorch multiplies a masked value by zero, and may add minus infinity to a masked score. Both
 turn a NaN or an infinity into NaN, so skipping gives the same answer only if no operand has an
@@ -11,14 +11,14 @@ from tilewright.mlir.attention import Attention
 from tilewright.mlir.structured import Operand, as_structured, number_of
 
 EXTREME = 2.0**40
-"""Below this magnitude, 1,024 products sum to under 2**90, which leaves 2**36 for the scale."""
+"""The least extreme magnitude. Below it, 1,024 products stay under 2**90, which f32 can scale."""
 
 GUARDED = "tilewright.guarded"
-"""On the last modifier, if it has a further input that bounds the exposed keys and values."""
+"""Marks the last modifier if a further input of it bounds the exposed keys and values."""
 
 
 def exposed_operands(op: Attention) -> list[Operand]:
-    """The operands from which an extreme element reaches the results in spite of the masks."""
+    """Lists the operands whose extreme elements reach the results in spite of the masks."""
     if not op.masks or MASKS_ISOLATE in _module_of(op.weighing.op).attributes:
         return []
     if any(each.is_added for each in op.masks):
@@ -29,7 +29,7 @@ def exposed_operands(op: Attention) -> list[Operand]:
 
 
 def exposed_biases(op: Attention) -> list[Operand]:
-    """The biases in which an extreme element keeps a key in play that a mask hides."""
+    """Lists the biases whose extreme elements reach the results. A lone mask tests itself."""
     if op.query not in exposed_operands(op) or op.biases == [x.operand for x in op.masks]:
         return []
     return op.biases

@@ -25,7 +25,7 @@ _BYTECODE_MAGIC = b"ML\xefR"
 STATE_IS_CACHE = "tilewright.state_is_cache"
 """On a module whose state may keep what a call wrote before a check that depends on it failed."""
 MASKS_ISOLATE = "tilewright.masks_isolate"
-"""On a module whose attention masks hide empty slots or other sequences, which must not count."""
+"""Marks a module whose masks hide empty slots or other sequences, where a NaN must not count."""
 
 
 def new_context() -> ir.Context:

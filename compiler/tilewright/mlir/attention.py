@@ -257,7 +257,10 @@ def _softmax(
 
 
 def _path_to_scores(value: Operand, steps: int) -> list[Operand]:
-    """The longest chain of tensors of one shape from this one back to a contraction's result."""
+    """The tensors from this one back to a contraction's result, all of one shape.
+
+    Of several chains to that result it takes the longest, which may include the others.
+    """
     producer = ops.producer(value.value)
     if scores := as_contraction(producer):
         return [value] if scores.is_normal and not scores.obstacle() else []
@@ -292,14 +295,12 @@ def _biases(path: list[Operand], key: Hashable) -> list[Operand]:
 
 def _masks(path: list[Operand]) -> tuple[list[Mask], Operand]:
     """The masks among the last steps before the softmax, and the logits before them."""
-    masks, logits, own = [], path[0], {each.value: each for each in path}
-    while (
-        logits is not path[-1]
-        and (found := _last_mask(logits, own.keys()))
-        and found[0].operand.value not in own
-    ):
-        masks.append(found[0])
-        logits = own[found[1].value]
+    masks, logits, own = list[Mask](), path[0], {each.value: each for each in path}
+    while logits is not path[-1] and (found := _last_mask(logits, own.keys())):
+        mask, masked = found
+        if mask.operand.value in own:  # it cannot be known before the scores are
+            break
+        masks, logits = [*masks, mask], own[masked.value]
     return masks, logits
 
 

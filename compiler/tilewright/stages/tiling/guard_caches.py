@@ -9,12 +9,12 @@ becomes
     %largest = max(%largest_so_far, max(abs(%keys[%rows])))
     %logits = linalg.generic {tilewright.guarded} ins(%mask, %scores, %largest)
 
-A masked slot counts if it holds an extreme value (see `analysis.masked_keys`), and looking for one
-would take a decoding step as long as using the slot. So the state gains one number, the largest
-magnitude written to any such cache, and the kernel skips while that is not extreme.
+A masked slot counts if it holds an extreme value (see `analysis.masked_keys`), and a decoding step
+would take as long to search the slot as to use it. So the state gains one number, the largest
+magnitude written to any such cache, and the kernels skip while that is not extreme.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -30,7 +30,7 @@ from tilewright.mlir import arith, attributes, ir, ops, tensor, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.primitive import loop_index
 from tilewright.mlir.scalars import Scalar
-from tilewright.mlir.scatters import Scatter, as_scatter
+from tilewright.mlir.scatters import Scatter, as_scatter, storage_of
 from tilewright.mlir.structured import Operand, as_elementwise, as_structured, generic, rebuild
 from tilewright.mlir.views import viewed
 from tilewright_runtime.dtypes import DTYPES
@@ -38,27 +38,32 @@ from tilewright_runtime.signature import INITIAL_STATE, Signature, TensorSpec
 
 _LARGEST = TensorSpec("(largest cached value)", DTYPES["f32"], ())
 
+_Part = int | None
+"""A position in the state, or None for a tensor that lies elsewhere."""
+
 
 def guard_caches(unit: Unit, _options: Options) -> None:
     signatures = unit.signatures
+    # The caches of a program with two devices may lie on both, and the number only on one.
     if not any(each.in_place for each in signatures.values()) or Affinities(unit.op).is_split:
         return
     entries = [_Entry(function, signatures[name]) for name, function in unit.entries.items()]
-    initial = ir.SymbolTable(unit.op)[INITIAL_STATE].operation
-    constants, zeroed = Constants(unit), entries[0].signature.zeroed
+    initial, constants = ir.SymbolTable(unit.op)[INITIAL_STATE].operation, Constants(unit)
 
-    def can_track(part: int | None) -> bool:
+    def can_track(part: _Part) -> bool:
         if part is None or not all(entry.only_scatters_to(part) for entry in entries):
             return False
-        return part in zeroed or _is_moderate(_source(ops.returned(initial)[part]), constants)
+        first_value = _source(ops.returned(initial)[part])
+        return part in entries[0].signature.zeroed or _is_moderate(first_value, constants)
 
-    readers = [(op, parts) for entry in entries for op, parts in entry.readers()]
-    caches = {x for x in {part for _, parts in readers for part in parts} if can_track(x)}
-    guarded = {op.modifiers[-1]: parts for op, parts in readers if parts <= caches}
+    guarded, caches = dict[ir.Operation, Attention](), set[_Part]()
+    for op, parts in (reader for entry in entries for reader in entry.readers()):
+        if all(map(can_track, parts - caches)):
+            guarded[op.weighing.op], caches = op, caches | parts
     if not guarded:
         return
     for entry in entries:
-        entry.track(set().union(*guarded.values()), guarded)
+        entry.track(caches, guarded)
     with ops.before(ops.terminator(ops.body(initial))):
         zero = _zero()
     ops.set_returned(initial, [*ops.returned(initial), zero])
@@ -66,52 +71,52 @@ def guard_caches(unit: Unit, _options: Options) -> None:
 
 
 class _Entry:
+    """An entry point, and the versions of the state in it."""
+
     def __init__(self, function: ir.Operation, signature: Signature) -> None:
         self.function, self.signature, self._body = function, signature, ops.body(function)
         self._state = list(self._body.arguments)[len(signature.inputs) :]
-        self._first_final = len(signature.results) - len(signature.state)
-
-    def part_of(self, value: ir.Value) -> int | None:
-        """The position in the state of the buffer whose elements the tensor has."""
-        source = _source(value)
-        return self._state.index(source) if source in self._state else None
+        self._finals = ops.returned(function)[-len(signature.state) :]
 
     def only_scatters_to(self, part: int) -> bool:
-        final = ops.returned(self.function)[self._first_final + part]
-        return part in self.signature.in_place or final == self._state[part]
+        return part in self.signature.in_place or self._finals[part] == self._state[part]
 
-    def readers(self) -> list[tuple[Attention, set[int | None]]]:
-        """Each attention whose masked keys count, with the parts that hold its keys and values."""
+    def readers(self) -> list[tuple[Attention, set[_Part]]]:
+        """Lists each attention whose masked keys count, with the parts that hold those."""
         found = [
-            (op, {self.part_of(x.value) for x in exposed_operands(op) if x is not op.query})
+            (op, {self._part_of(x.value) for x in exposed_operands(op) if x is not op.query})
             for op in scheduled_attention(self.function)
         ]
         return [(op, parts) for op, parts in found if parts and op.weighing.op.block == self._body]
 
-    def track(self, caches: Collection[int | None], guarded: Collection[ir.Operation]) -> None:
-        """Threads the largest magnitude through the function, and hands it to the guarded."""
-        largest = self._body.add_argument(
-            tensors.tensor_type([], ir.F32Type.get()), self.function.location
-        )
-        # Rows are read back as late as possible, so that keys and values still share a dispatch.
-        unread: dict[int | None, Scatter] = {}
+    def track(self, caches: Collection[_Part], guarded: Mapping[ir.Operation, Attention]) -> None:
+        """Threads the largest magnitude through the function, and hands it to each attention."""
+        scalar, end = tensors.tensor_type([], ir.F32Type.get()), ops.terminator(self._body)
+        largest = self._body.add_argument(scalar, self.function.location)
+        # Rows are read back as late as possible, so that keys and values still share a dispatch,
+        # but before the next write to their cache, which IREE would otherwise copy.
+        unread: dict[_Part, Scatter] = {}
         for op in ops.operations(self._body):
             scatter = as_scatter(op)
-            part = self.part_of(scatter.target) if scatter else None
-            with ops.before(op):
-                if op in guarded or part in unread or op == ops.terminator(self._body):
+            part = self._part_of(scatter.target) if scatter else None
+            if op in guarded or part in unread or op == end:
+                with ops.before(op):
                     largest, unread = _raised(largest, list(unread.values())), {}
-                if op in guarded:
-                    _attach(largest, op)
+            if op in guarded:
+                _attach(largest, guarded[op])
             if scatter and part in caches:
                 unread[part] = scatter
         ops.set_returned(self.function, [*ops.returned(self.function), largest])
+
+    def _part_of(self, value: ir.Value) -> _Part:
+        source = _source(value)
+        return self._state.index(source) if source in self._state else None
 
 
 def _source(value: ir.Value) -> ir.Value:
     """Sees through views, lookups, widening and scatters to the tensor that holds the elements."""
     while True:
-        op = ops.producer(value)
+        op = ops.producer(value := storage_of(value))
         if scatter := as_scatter(op):
             value = scatter.target
         elif (earlier := viewed(op) or _copied(op)) is not None:
@@ -131,11 +136,11 @@ def _copied(op: ir.Operation | None) -> ir.Value | None:
     return source.value if source else None
 
 
-def _is_moderate(initial: ir.Value, constants: Constants) -> bool:
-    if initial not in constants:
+def _is_moderate(value: ir.Value, constants: Constants) -> bool:
+    if value not in constants:
         return False
     with np.errstate(invalid="ignore"):
-        return float(np.abs(constants.values(initial)).max(initial=0)) < EXTREME
+        return float(np.abs(constants.values(value)).max(initial=0)) < EXTREME
 
 
 def _raised(largest: ir.Value, scatters: Sequence[Scatter]) -> ir.Value:
@@ -161,13 +166,19 @@ def _largest_written(scatter: Scatter) -> ir.Value:
     return generic([Operand(magnitudes, axes)], Operand(_zero(), ()), arith.maximumf)
 
 
-def _attach(largest: ir.Value, modifier: ir.Operation) -> None:
-    """Adds an input that the operation's body ignores, and that its kernel reads."""
-    old = as_structured(modifier)
-    assert old is not None
-    new = rebuild(modifier, [*old.inputs, Operand(largest, ())], old.init)
-    attributes.put(new.owner, GUARDED, True)
-    ops.replace(modifier, [new])
+def _attach(largest: ir.Value, op: Attention) -> None:
+    """Gives the last modifier an input that its body ignores, and that the kernel reads.
+
+    The values may be written after the softmax, so that first moves down to the product with them.
+    """
+    last = as_structured(op.modifiers[-1])
+    assert last is not None
+    for each in (last.op, *op.softmax):
+        each.move_before(op.weighing.op)
+    with ops.before(last.op):
+        logits = rebuild(last.op, [*last.inputs, Operand(largest, ())], last.init)
+    attributes.put(logits.owner, GUARDED, True)
+    ops.replace(last.op, [logits])
 
 
 def _zero() -> ir.Value:
