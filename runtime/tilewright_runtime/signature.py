@@ -88,7 +88,7 @@ class Signature:
 
     @property
     def generator(self) -> int | None:
-        """Its position in the state."""
+        """The position of the random generator in the state, if there is one."""
         return next((at for at, x in enumerate(self.state) if x.name == GENERATOR), None)
 
     @property

@@ -10,7 +10,7 @@ def built_in(q, k, v, hidden):
 
 
 class Decoder(nn.Module):
-    """Its step writes one slot of a cache, and attends to those before `end`."""
+    """Writes one slot of a cache in each call, and attends to the slots before `end`."""
 
     def __init__(self, attend=built_in, first=0.0, slots=1024, dtype=torch.float32):
         super().__init__()

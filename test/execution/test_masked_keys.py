@@ -159,6 +159,17 @@ def test_a_cache_that_starts_with_a_nan_is_read_whole():
     assert tw.compile(model, args)(*args).isnan().all() and model(*args).isnan().all()
 
 
+def test_a_program_on_two_devices_reads_its_cache_whole(gpu):
+    class Headed(Decoder):
+        def forward(self, *args):
+            return self.head(super().forward(*args))
+
+    model, args = Headed(slots=KEYS), step(KEYS - 1, 1, v=math.nan)
+    model.head = torch.nn.Linear(16, 16)
+    program = tw.compile(model, args, target=gpu, place={"head": "host"})
+    assert program(*args).isnan().all() and model(*args).isnan().all()
+
+
 def test_a_guarded_decoder_can_draw_random_numbers():
     def attend(*args):
         return built_in(*args) + torch.rand(16)

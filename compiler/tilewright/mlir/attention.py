@@ -305,7 +305,7 @@ def _masks(path: list[Operand]) -> tuple[list[Mask], Operand]:
 
 
 def _last_mask(result: Operand, path: Collection[ir.Value]) -> tuple[Mask, Operand] | None:
-    """If the step that makes `result` applies a mask: the mask, and the logits that it masks."""
+    """Returns the mask that the step to `result` applies, if any, and the logits before it."""
     match _arguments(result, "arith.select") or _arguments(result, "arith.addf"):
         case [Operand() as mask, float(low), Operand() as b] if low <= HIDING and b.value in path:
             return Mask(mask, Hidden.WHERE_TRUE, low > -np.inf, False), b
