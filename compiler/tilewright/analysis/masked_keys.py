@@ -6,7 +6,7 @@ turn a NaN or an infinity into NaN, so skipping gives the same answer only if no
 """
 
 from tilewright.core.unit import MASKS_ISOLATE
-from tilewright.mlir import ir
+from tilewright.mlir import ir, ops
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.structured import Operand, as_structured, number_of
 
@@ -19,7 +19,8 @@ GUARDED = "tilewright.guarded"
 
 def exposed_operands(op: Attention) -> list[Operand]:
     """Lists the operands whose extreme elements reach the results in spite of the masks."""
-    if not op.masks or MASKS_ISOLATE in _module_of(op.weighing.op).attributes:
+    module = ops.statement_of(op.weighing.op).parent.parent
+    if not op.masks or MASKS_ISOLATE in module.attributes:
         return []
     if any(each.is_added for each in op.masks):
         return [op.query, op.key, op.value]
@@ -41,10 +42,6 @@ def guard_of(op: Attention) -> ir.Value | None:
     return last.inputs[-1].value if last and GUARDED in last.op.attributes else None
 
 
-def needs_search(op: Attention) -> bool:
-    """Tells whether only reading all the keys or values can show that none is extreme."""
-    return bool(exposed_operands(op)) and guard_of(op) is None
-
-
-def _module_of(op: ir.Operation) -> ir.Operation:
-    return op if op.name == "builtin.module" else _module_of(op.parent)
+def skips_without_search(op: Attention) -> bool:
+    """Tells whether a kernel can skip masked keys without first reading them for extreme ones."""
+    return bool(op.masks) and (guard_of(op) is not None or not exposed_operands(op))

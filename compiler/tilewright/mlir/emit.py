@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import TypeAlias
 
 from tilewright.mlir import arith, ir, scf
@@ -141,10 +142,11 @@ def both(a: Condition, b: Condition) -> Condition:
     return (b and a) if isinstance(b, bool) else arith.andi(a, b)
 
 
-def either(a: Condition, b: Condition) -> Condition:
-    if isinstance(a, bool):
-        return a or b
-    return (b or a) if isinstance(b, bool) else arith.ori(a, b)
+def any_of(*conditions: Condition) -> Condition:
+    if any(each is True for each in conditions):
+        return True
+    unknown = [each for each in conditions if each is not False]
+    return reduce(arith.ori, unknown) if unknown else False
 
 
 def loop(start: IndexLike, stop: IndexLike, step: int = 1) -> Iterator[Index]:

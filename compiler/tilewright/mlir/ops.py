@@ -45,7 +45,7 @@ def statement_of(op: ir.Operation) -> ir.Operation:
 
 
 def last_of(candidates: Iterable[ir.Operation]) -> ir.Operation:
-    """Of operations in one block."""
+    """The operation that comes last among some in one block."""
     return reduce(lambda a, b: b if a.is_before_in_block(b) else a, candidates)
 
 
@@ -100,6 +100,12 @@ def symbol_name(op: ir.Operation) -> str:
 def launched(dispatch: ir.Operation, symbols: ir.SymbolTable) -> ir.Operation:
     """The executable of a `flow.dispatch`."""
     return symbols[dispatch.attributes["entry_points"][0].value[0]].operation
+
+
+def tied_operands(dispatch: ir.Operation) -> list[int]:
+    """Lists for each result of a `flow.dispatch` the argument that it overwrites, or else -1."""
+    tied = dispatch.attributes.get("tied_operands")
+    return [each.value for each in tied] if tied else [-1] * len(dispatch.results)
 
 
 def is_inside(value: ir.Value, op: ir.Operation) -> bool:

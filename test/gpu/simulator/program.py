@@ -87,7 +87,7 @@ class Simulated(Interpreter):
         )
         group = Workgroup(function, self._gpu, self.conflicts)
         ends = np.cumsum([len(view.workload), len(view.arguments), len(view.argument_dims)])
-        tied = attributes.get(op, "tied_operands") or [-1] * len(op.results)
+        tied = ops.tied_operands(op)
 
         def run(*operands):
             workload, arguments, sizes = (

@@ -40,7 +40,7 @@ def list_intermediates(dispatches: Sequence[ir.Operation], sizes: Sizes) -> list
     found = []
     for number, op in enumerate(dispatches):
         dynamic = map(sizes.of_index, op.opview.result_dims)
-        for result, tied in zip(op.results, _tied(op), strict=True):
+        for result, tied in zip(op.results, ops.tied_operands(op), strict=True):
             shape = [
                 Formula.of(n) if n is not None else next(dynamic)
                 for n in tensors.static_shape(result)
@@ -110,10 +110,6 @@ def _source(buffer: ir.Value) -> ir.Value:
     return buffer
 
 
-def _tied(dispatch: ir.Operation) -> list[int]:
-    return attributes.get(dispatch, "tied_operands") or [-1] * len(dispatch.results)
-
-
 def _readers(tensor: ir.Value) -> Iterator[ir.Operation]:
     """Of its memory: also through views, and after updates in place."""
     pending = [tensor]
@@ -123,7 +119,7 @@ def _readers(tensor: ir.Value) -> Iterator[ir.Operation]:
             if op.name in _VIEWS or (op.name == "flow.tensor.update" and op.operands[0] == value):
                 pending += filter(is_tensor, op.results)
             elif op.name == "flow.dispatch":
-                tied = zip(op.results, _tied(op), strict=True)
+                tied = zip(op.results, ops.tied_operands(op), strict=True)
                 pending += [x for x, at in tied if at >= 0 and op.opview.arguments[at] == value]
 
 

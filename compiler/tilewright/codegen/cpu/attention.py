@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.attention import IN_PAIRS, scheduled_attention
-from tilewright.analysis.masked_keys import needs_search
+from tilewright.analysis.masked_keys import skips_without_search
 from tilewright.codegen.common import narrowing, partition, vectors
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.blocks import Block, Span
@@ -95,7 +95,7 @@ class AttentionKernel:
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""
         kind = "bf16 " if IN_PAIRS in self.op.weighing.op.attributes else ""
-        dot_skips = "" if needs_search(self.op) else skips
+        dot_skips = skips if skips_without_search(self.op) else ""
         heads = f" of {self.op.sharing} heads" if self.op.sharing > 1 else ""
         return [
             f"one query{heads}: {x.nc} keys at a time, in place{dot_skips}"
@@ -120,24 +120,32 @@ class AttentionKernel:
             if isinstance(variant, OnMatrixUnit):
                 amx.prepare(Pointer.to(memory[0]).plus(memory[1]))
             batches, share, _ = partition.current_workgroup(sizes, (1, variants[-1].mr, 1))
-
-            def take(point: Point, rows: Loop, spans: Iterable[Span]) -> None:
-                # For one query, a search of the keys would cost as much as it could save.
-                is_futile = isinstance(variant, Dot) and needs_search(self.op)
-                found = is_futile or has_extreme_keys(self.op, point, self.unit.lanes)
-                for queries in spans:
-                    _QueryBlock(self, variant, scratch, point, rows, queries, found).generate()
-
             if isinstance(variant, Dot) and variant.mc > 1:
                 for heads in _groups(batches, self.op.sharing):
                     point = origin.at(self.op.queries, Index(0)).at(self.op.batch, heads.start)
-                    take(point, self.op.batch, [heads])
+                    self._attend(variant, scratch, point, self.op.batch, [heads])
                 return
             for batch in emit.loop(batches.start, batches.end):
-                take(origin.at(self.op.batch, batch), self.op.queries, _blocks(share, variant.mc))
+                point, blocks = origin.at(self.op.batch, batch), _blocks(share, variant.mc)
+                self._attend(variant, scratch, point, self.op.queries, blocks)
 
         for _ in emit.when(partition.has_work()):
             partition.choose_variant(self.schedule, sizes[1], run)
+
+    def _attend(
+        self,
+        variant: CpuVariant,
+        scratch: AttentionScratch,
+        point: Point,
+        rows: Loop,
+        blocks: Iterable[Span],
+    ) -> None:
+        """Takes blocks of queries that share their keys, and so one search of those."""
+        # For one query, the search would cost as much as it could save.
+        is_futile = isinstance(variant, Dot) and not skips_without_search(self.op)
+        found = is_futile or has_extreme_keys(self.op, point, self.unit.lanes)
+        for queries in blocks:
+            _QueryBlock(self, variant, scratch, point, rows, queries, found).generate()
 
 
 def _blocks(queries: Span, size: int) -> Iterator[Span]:
@@ -169,7 +177,7 @@ class _QueryBlock:
         depth, features = (Span(Index(0), self.point.length(x)) for x in (op.depth, op.features))
         packed, keys = self._pack_queries(depth), self.point.length(op.keys)
         lanes = self.kernel.unit.lanes
-        sees_all = self.has_extreme_keys is True or emit.either(
+        sees_all = self.has_extreme_keys is True or emit.any_of(
             self.has_extreme_keys,
             has_extreme_queries(op, self.point, self.rows, self.queries, lanes),
         )

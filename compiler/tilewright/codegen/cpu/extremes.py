@@ -1,7 +1,6 @@
 """Looks for the extreme elements that keep attention from skipping its masked keys."""
 
 from collections.abc import Callable
-from functools import reduce
 
 import numpy as np
 
@@ -33,7 +32,7 @@ def has_extreme_keys(op: Attention, point: Point, lanes: int) -> emit.Condition:
         for each, along in ((op.key, op.depth), (op.value, op.features))
         if each in exposed_operands(op)
     )
-    return reduce(emit.either, found, False)
+    return emit.any_of(*found)
 
 
 def has_extreme_queries(

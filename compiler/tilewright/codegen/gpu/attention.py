@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.analysis.attention import scheduled_attention
-from tilewright.analysis.masked_keys import needs_search
+from tilewright.analysis.masked_keys import skips_without_search
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.partition import by_variant
@@ -59,10 +59,6 @@ class GpuAttention:
         op = self.op
         return [op.extent(each) for each in (op.batch, op.queries, op.features, op.keys)]
 
-    @property
-    def _skips(self) -> bool:
-        return bool(self.op.masks) and not needs_search(self.op)
-
     def count_tiles(self, workload: Sequence[Index]) -> Index:
         return count_blocks(self.schedule, workload[:3])
 
@@ -77,7 +73,7 @@ class GpuAttention:
         return by_variant(self.schedule, workload[1], lambda variant: [rounds(variant)])[0]
 
     def describe(self) -> list[str]:
-        skips = ", skipping blocks that are masked" if self._skips else ""
+        skips = ", skipping blocks that are masked" if skips_without_search(self.op) else ""
 
         def describe(variant: GpuVariant) -> str:
             if isinstance(variant, Sliced):
@@ -99,5 +95,5 @@ class GpuAttention:
             ).generate()
 
         sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
-        order = last_rows_first if self._skips else in_bands
+        order = last_rows_first if skips_without_search(self.op) else in_bands
         for_each_block(self.schedule, sizes, order, emit_tile)

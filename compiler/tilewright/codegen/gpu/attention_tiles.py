@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from tilewright.analysis.masked_keys import exposed_operands, guard_of, needs_search
+from tilewright.analysis.masked_keys import exposed_operands, guard_of, skips_without_search
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.online_softmax import is_blind, larger
@@ -55,7 +55,7 @@ class AttentionTile(ABC):
         """Whether no key may be skipped. Every thread of the workgroup gets the same answer."""
         op, point = self.op, self.point
         if (guard := guard_of(op)) is None:
-            return not op.masks or needs_search(op)
+            return not skips_without_search(op)
         largest, depth = point.evaluate(guard), point.length(op.depth)
         if op.query not in exposed_operands(op):
             return is_extreme(largest)
@@ -93,7 +93,7 @@ class _BlockByBlock(AttentionTile):
         """The final state. `model` has the type of its first two values."""
 
         def if_seen(start: Index, state: list[ir.Value]) -> list[ir.Value]:
-            is_needed = sees_all is True or emit.either(
+            is_needed = sees_all is True or emit.any_of(
                 sees_all, Team(self.group, THREADS).any(self.sees_any(start, state[0]))
             )
             return emit.changed_if(is_needed, state, lambda x: self.take_block(start, x))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tilewright.analysis.affinities import recorded_device
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, hal, ir, ops, tensors
+from tilewright.mlir import hal, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.targets import Targets
 from tilewright_runtime.manifest import GPU
@@ -55,7 +55,7 @@ def _widen_argument(op: ir.Operation) -> None:
 
 
 def _widen_results(dispatch: ir.Operation) -> None:
-    tied = attributes.get(dispatch, "tied_operands") or [-1] * len(dispatch.results)
+    tied = ops.tied_operands(dispatch)
     position = len(dispatch.operands) - len(dispatch.opview.result_dims)
     for result, operand in zip(dispatch.results, tied, strict=True):
         for _ in range(tensors.static_shape(result).count(None)):

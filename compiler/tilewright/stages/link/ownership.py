@@ -4,7 +4,7 @@ To IREE a tensor is a value. It returns an argument, a weight or another result 
 are the same, and it updates an argument in place if nothing else reads it.
 """
 
-from tilewright.mlir import attributes, ir, ops, util
+from tilewright.mlir import ir, ops, util
 from tilewright.mlir.structured import is_tensor
 from tilewright_runtime.signature import Signature
 
@@ -25,7 +25,7 @@ def shield(op: ir.Operation, position: int) -> None:
 def updated_operands(op: ir.Operation) -> list[ir.Value]:
     if op.name == "flow.tensor.update":
         return [op.operands[0]]
-    return [op.opview.arguments[at] for at in attributes.get(op, "tied_operands") or [] if at >= 0]
+    return [op.opview.arguments[at] for at in ops.tied_operands(op) if at >= 0]
 
 
 def borrowed_results(entry: ir.Operation, signature: Signature) -> list[int]:

@@ -26,9 +26,9 @@ from tilewright.analysis.masked_keys import EXTREME, GUARDED, exposed_operands
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import arith, attributes, ir, ops, tensor, tensors
+from tilewright.mlir import arith, attributes, ir, ops, tensors
 from tilewright.mlir.attention import Attention
-from tilewright.mlir.primitive import loop_index
+from tilewright.mlir.primitive import loop_index, read
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.scatters import Scatter, as_scatter, storage_of
 from tilewright.mlir.structured import Operand, as_elementwise, as_structured, generic, rebuild
@@ -159,7 +159,7 @@ def _largest_written(scatter: Scatter) -> ir.Value:
 
     def magnitude(row: ir.Value, _old: ir.Value) -> ir.Value:
         place = [Scalar(row).to_index().value, *map(loop_index, axes[outer:])]
-        return abs(Scalar(tensor.extract(scatter.op.result, place)).to(f32)).value
+        return abs(read(scatter.op.result, place).to(f32)).value
 
     blank = tensors.empty(tensors.shape(scatter.updates), f32)
     magnitudes = generic([Operand(scatter.rows, axes[:outer])], Operand(blank, axes), magnitude)
