@@ -31,12 +31,12 @@ def built_in_added(q, k, v, hidden):
 
 
 def assert_reaches_the_results(function, target):
-    """Each head has another fault. The last query sees no key."""
+    """Puts a different extreme value into each head, and hides every key from the last query."""
     q, (k, v) = torch.rand(6, 30, 20) + 1, torch.randn(2, 6, KEYS, 20)
     hidden = torch.arange(KEYS) >= torch.tensor([[20]] * 29 + [[0]])
     shapes = {1: DYNAMIC}, None, None, {0: DYNAMIC}
     program = tw.compile(function, (q, k, v, hidden), None, shapes, target)
-    assert kinds(program)[-1] == "attention"
+    assert kinds(program) == ["attention"]
     k[0, 200, 3], v[1, -1, -1], k[2, 250], k[3, 250] = math.nan, math.inf, LARGEST, -math.inf
     q[4, -1, 0] = math.nan
     assert function(q, k, v, hidden)[1, :-1, -1].isnan().all()
@@ -153,8 +153,9 @@ def test_the_guard_sees_values_that_are_written_after_the_softmax_and_read_from_
         assert_like_module(program, model, *args)
 
 
-def test_a_cache_that_starts_with_a_nan_is_read_whole():
-    model, args = Decoder(slots=KEYS), step(0, 1)
+@pytest.mark.parametrize("attend", [built_in, filled])
+def test_a_cache_that_starts_with_a_nan_is_read_whole(attend):
+    model, args = Decoder(attend, slots=KEYS), step(0, 1)
     model.values[:, 100:] = math.nan
     assert tw.compile(model, args)(*args).isnan().all() and model(*args).isnan().all()
 
