@@ -61,7 +61,7 @@ class Signature:
     state: tuple[TensorSpec, ...] = ()
     """The buffers that the model changes. The entry point takes them after the inputs."""
     updates: tuple[int, ...] = ()
-    """After the outputs, the entry point returns new values for these of its operands."""
+    """The positions of the operands whose new values the entry point returns after its outputs."""
     repeats: tuple[tuple[int, int], ...] = ()
     """An output, and the position among the inputs and outputs of the object that it is."""
     zeroed: tuple[int, ...] = ()
@@ -220,7 +220,7 @@ def default_entry(entries: Sequence[str]) -> str | None:
 
 
 def choose_entry(name: str | None, entries: Sequence[str]) -> str:
-    """For `--entry`."""
+    """Resolves the option `--entry` to an entry point, or raises UsageError."""
     if (chosen := default_entry(entries) if name is None else name) is None:
         raise UsageError(f"choose one of the entry points {', '.join(entries)} with --entry")
     require_entry(chosen, entries)

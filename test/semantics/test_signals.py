@@ -17,7 +17,7 @@ def complex_randn(*shape, dtype=torch.complex64):
 
 
 def assert_near(result, expected, share=1e-5):
-    """To a share of the largest value, as a transform's error is."""
+    """Compares to within a share of the largest value, with which a transform's error scales."""
     for got, wanted in zip(result, expected, strict=True):
         tolerance = share * wanted.abs().max().item()
         torch.testing.assert_close(got, wanted, atol=tolerance, rtol=0)
@@ -69,7 +69,7 @@ def test_pointwise_functions_on_the_axes_and_near_zero():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_pointwise_functions_are_finite_exactly_where_eager_is(dtype):
-    """At `edge`, exp overflows, but its products with the sine and cosine of 0.78 do not."""
+    """Includes `edge`, where exp overflows but its products with sin(0.78) and cos(0.78) do not."""
     largest = torch.finfo(dtype).max
     edge = np.log(largest) + 0.2
     sizes = torch.tensor([0, 0.78, 2, edge, edge + 0.7, 0.9 * largest, inf, nan], dtype=dtype)

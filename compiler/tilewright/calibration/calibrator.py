@@ -35,7 +35,7 @@ _HOLDER = "builtin.unrealized_conversion_cast"
 @dataclass(frozen=True)
 class Calibrator:
     examples: Examples
-    """They are read once, one at a time."""
+    """The calibration inputs, which are read once and one at a time, so a generator will do."""
 
     def observe(self, unit: Unit, probes: Mapping[Probe, int]) -> list[Statistics]:
         """Each probe comes with the position of the statistics that it adds to."""
@@ -76,7 +76,7 @@ class Calibrator:
 
 
 class _Observed(Program):
-    """Its calls add the probed tensors to their statistics, and give the other results."""
+    """A program whose calls add the probed tensors to their statistics, and return the rest."""
 
     def __init__(
         self, artifact: Artifact, probes: Mapping[str, Mapping[Probe, Statistics]]
@@ -109,7 +109,7 @@ def _add(results: Sequence[np.ndarray], probes: Mapping[Probe, Statistics]) -> N
 
 
 def _probing(unit: Unit, probes: Mapping[str, Collection[Probe]]) -> Unit:
-    """In the copy, each entry point returns its probed tensors after the outputs."""
+    """Copies the unit, and has each entry point return its probed tensors after its outputs."""
     holders = []
     for name, entry in unit.entries.items():
         with ops.before(ops.terminator(ops.body(entry))):
@@ -143,7 +143,7 @@ def _spec(number: int, value: ir.Value) -> TensorSpec:
 
 
 def _build(unit: Unit, path: Path) -> Artifact:
-    """For this machine, whatever the target, and with nothing rounded."""
+    """Compiles the unit for this machine and in exact precision, whatever the user's options."""
     options = Options()
     forget_devices(unit.op, unit.entries.values())
     pipeline.find_step("assign-devices").run(unit, options)

@@ -23,7 +23,10 @@ _STAGE = "tilewright.stage"
 _WEIGHTS = "tilewright.weights"
 _BYTECODE_MAGIC = b"ML\xefR"
 STATE_IS_CACHE = "tilewright.state_is_cache"
-"""On a module whose state may keep what a call wrote before a check that depends on it failed."""
+"""Marks a module whose state is only a cache.
+
+Such a state is written in place even if a check depends on the write, and so may fail after it.
+"""
 MASKS_ISOLATE = "tilewright.masks_isolate"
 """Marks a module whose masks hide empty slots or other sequences, where a NaN must not count."""
 
@@ -42,7 +45,7 @@ class Unit:
         self.module = module
         self.weights = WeightTable()
         self.statistics: list[Statistics] = []
-        """From `calibrate`, for the passes of its own stage."""
+        """The statistics that `calibrate` gathers for the later passes of the tiling stage."""
 
     @property
     def op(self) -> ir.Operation:
@@ -55,7 +58,7 @@ class Unit:
         return {x: symbols[x].operation for x in self._signatures() or [ENTRY] if x in symbols}
 
     def entries_of(self, inner: Iterable[ir.Operation]) -> list[str]:
-        """For each operation, its entry point. The first also stands for the other functions."""
+        """Names each operation's entry point. One in a helper function counts as the first's."""
         names = list(self._signatures()) or [ENTRY]
         functions = (attributes.get(ops.statement_of(op).parent, "sym_name") for op in inner)
         return [each if each in names else names[0] for each in functions]
@@ -90,7 +93,7 @@ class Unit:
 
     @property
     def signatures(self) -> dict[str, Signature]:
-        """By entry point. IR that was written elsewhere has none until it is imported."""
+        """The entry points' signatures by name. IR from elsewhere has none until it is imported."""
         return {name: Signature.from_json(each) for name, each in self._signatures().items()}
 
     @signatures.setter

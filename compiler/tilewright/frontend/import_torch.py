@@ -1,4 +1,4 @@
-"""From exported programs to a function of primitives for each, with their weights in the table.
+"""Imports each exported program as a function of primitives, and puts its weights in the table.
 
 An entry point takes the arguments and then the state, which is the buffers that the model changes
 and any random generator. It returns the results, the new value of each argument that it changes,
@@ -47,7 +47,10 @@ def import_torch(
     names: Mapping[str, signature.DimensionNames] | None = None,
     masks_isolate: bool = False,
 ) -> Unit:
-    """Both mappings are by the names of the entry points. The flag sets `MASKS_ISOLATE`."""
+    """Makes one unit of the programs. The keys of both mappings are the entry points' names.
+
+    `masks_isolate` marks the module with `MASKS_ISOLATE`, for masks that are Tilewright's own.
+    """
     with tracing(_CANNOT_IMPORT):
         entries = {key: PureEntry(each) for key, each in exported.items()}
     # Any casts of autocast are in the graph by now.
@@ -159,7 +162,7 @@ def _argument(node: Node, value: Traced) -> Any:
 
 
 def _is_zero(values: torch.Tensor) -> bool:
-    """In every bit, which rules out -0.0."""
+    """Tells whether every bit of the tensor is zero, which rules out -0.0."""
     is_dense = not values.is_meta and values.layout is torch.strided
     return is_dense and not values.resolve_conj().contiguous().view(-1).view(torch.uint8).any()
 

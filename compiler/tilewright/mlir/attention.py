@@ -25,7 +25,7 @@ from tilewright.mlir.vectorizable import vectorizable
 from tilewright.mlir.views import view_of
 
 LOWEST = float(np.finfo(np.float32).min)
-"""With a maximum that starts here and not at minus infinity, masked keys alone make no NaN."""
+"""The start of a softmax's maximum. From minus infinity, a fully masked row would give NaN."""
 # A scale, a bias, a cap and two masks, with conversions between them, come to fewer than this.
 _MAX_MODIFIERS = 16
 # Heads that are taken together keep their queries and their accumulators in a worker's scratch.
@@ -35,7 +35,7 @@ Labels = tuple[Hashable, ...]
 
 
 SHOWN = "tilewright.shown"
-"""On a reduction of the softmax that is a result of the attention too."""
+"""Marks a reduction of the softmax that the attention's kernel must store as a further result."""
 
 HIDING = -1e38
 """A logit this low has no weight beside an ordinary one. Masks often use f32's lowest number."""
@@ -47,7 +47,7 @@ class Hidden(Enum):
     WHERE_TRUE = auto()
     WHERE_FALSE = auto()
     WHERE_LOW = auto()
-    """It is added to the logits."""
+    """The mask is added to the logits, and hides a key where it is `HIDING` or less."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Mask:
     operand: Operand
     hides: Hidden
     may_be_finite: bool
-    """If so, a query from which it hides every key gives them all the same weight."""
+    """Whether a hidden logit may be finite. A fully masked row then weighs all its keys alike."""
     is_added: bool
     """Whether it adds to a hidden logit instead of replacing it, which keeps a NaN."""
 
@@ -193,7 +193,10 @@ def _inputs(op: Structured, result: Operand) -> list[Operand]:
 
 
 def _arguments(result: Operand, name: str) -> list[Operand | float | None]:
-    """If the result is made by just this scalar operation: its operands, or their numbers."""
+    """Matches an elementwise operation whose body is just the named scalar operation.
+
+    Returns its operands as tensors or as constant numbers, or an empty list if it does not match.
+    """
     op = as_elementwise(ops.producer(result.value))
     step = op.only_op(name) if op else None
     if op is None or step is None:
@@ -207,7 +210,10 @@ def _is_same(a: object, b: Operand) -> bool:
 
 
 def _start(total: object, terms: Operand, key: Hashable, name: str) -> ir.Value | None:
-    """If `total` combines the terms along the keys: the scalar that it starts from."""
+    """Matches a reduction of `terms` along the keys by the named scalar operation.
+
+    Returns the scalar from which `total` starts, or None if it does not match.
+    """
     op = as_structured(ops.producer(total.value)) if isinstance(total, Operand) else None
     if op is None or not isinstance(total, Operand) or len(op.inputs) != 1:
         return None

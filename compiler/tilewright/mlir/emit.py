@@ -262,7 +262,7 @@ def choose_all(
     otherwise: Callable[[], Sequence[ir.Value]],
     like: Sequence[ir.Value],
 ) -> list[ir.Value]:
-    """As `choose`, for values of the types that those of `like` have."""
+    """Emits an `scf.if` whose arms each yield several values, with the types of those in `like`."""
     if isinstance(condition, bool):
         return list(then() if condition else otherwise())
     op = scf.IfOp(condition, [each.type for each in like], has_else=True)

@@ -41,7 +41,7 @@ class Simulated(Interpreter):
         self._signature = unit.signatures["main"]
         self.state = [Tensor(np.zeros(x.shape, x.dtype.numpy)) for x in self._signature.state]
         self.conflicts = {}
-        """For each kind of access to a matrix kernel's shared memory, its worst count of cycles."""
+        """The worst count of cycles for each kind of access to a matrix kernel's shared memory."""
         self.schedules = [
             attributes.get(ops.launched(op, self._symbols), DESCRIPTION)["schedule"]
             for op in ops.walk(unit.op, "flow.dispatch")

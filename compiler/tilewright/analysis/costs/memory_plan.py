@@ -25,7 +25,10 @@ _VIEWS = (
 
 
 def number_dispatches(dispatches: Sequence[ir.Operation]) -> None:
-    """As the manifest lists them. IREE launches them in its own order, and keeps only locations."""
+    """Writes each dispatch's position in the manifest into its location.
+
+    IREE launches the dispatches in its own order, and keeps nothing but their locations.
+    """
     for number, op in enumerate(dispatches):
         op.location = ir.Location.name(f"#{number}", op.location)
 
@@ -94,7 +97,7 @@ def plan_memory(
 
 
 def copied_state(scheduled: ir.Operation, manifest: Manifest) -> list[int]:
-    """Of the state that may be written in place, the parts whose new value is in other memory."""
+    """Lists the parts of the state that could be written in place, but that IREE copies."""
     if not (signature := manifest.signature).in_place:
         return []
     entry = ir.SymbolTable(scheduled)[manifest.entry].operation
@@ -111,7 +114,7 @@ def _source(buffer: ir.Value) -> ir.Value:
 
 
 def _readers(tensor: ir.Value) -> Iterator[ir.Operation]:
-    """Of its memory: also through views, and after updates in place."""
+    """Yields the users of a tensor's memory, also through views and after updates in place."""
     pending = [tensor]
     while pending:
         for op in ops.users(value := pending.pop()):
@@ -145,7 +148,7 @@ def _device(allocation: ir.Operation, manifest: Manifest) -> str:
 
 
 def _is_carried(allocation: ir.Operation) -> bool:
-    """To a loop's next round, which reads it while it fills another."""
+    """Tells whether a loop's next round gets the buffer, and reads it while it fills another."""
     blocks = list(allocation.block.region.blocks)
     jumps = [op for op in ops.users(allocation.results[0]) if op.name == "cf.br"]
     return any(blocks.index(op.successors[0]) <= blocks.index(op.block) for op in jumps)

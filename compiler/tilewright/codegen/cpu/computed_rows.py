@@ -31,7 +31,7 @@ def matrix_of(point: Point, operand: Operand, rows: Loop, columns: Loop) -> Matr
 
 @dataclass(frozen=True, kw_only=True)
 class ComputedMatrix(Matrix):
-    """It has no buffer. Only whole rows along the features can be read, as vectors of f32."""
+    """A matrix without a buffer. Its rows are computed along the features, as vectors of f32."""
 
     point: Point
     operand: Operand
@@ -40,7 +40,7 @@ class ComputedMatrix(Matrix):
 
     @staticmethod
     def at(point: Point, operand: Operand, keys: Loop, features: Loop) -> ComputedMatrix:
-        """With a row for each key."""
+        """Presents the operand at the point as a matrix with a row for each key."""
         width = point.extent(features)
         rows, columns = Dimension(((point.extent(keys), width),)), Dimension(((width, ONE),))
         layout = None, Index(0), rows, columns, point.bindings.size

@@ -42,7 +42,7 @@ def current_workgroup(workgroups: Index) -> Iterator[Index]:
 
 
 def unravel(index: Index, sizes: Sequence[IndexLike]) -> list[Index]:
-    """Its place among `sizes`, of which the last runs fastest."""
+    """Turns a linear index into row-major coordinates in a grid of the given sizes."""
     place = []
     for size in reversed(sizes[1:]):
         place.append(index % size)
@@ -70,7 +70,7 @@ class Workgroup:
         return self.thread % self.subgroup_size
 
     def shuffled(self, value: ir.Value, distance: int) -> ir.Value:
-        """From the lane whose number differs in these bits."""
+        """Fetches the value from the lane whose number is this lane's XOR `distance`."""
         if isinstance(value.type, ir.VectorType):
             lanes = [self.shuffled(each, distance) for each in vectors.lanes_of(value)]
             return vector.from_elements(value.type, lanes)
@@ -163,7 +163,7 @@ class Team:
         return value
 
     def any(self, holds: ir.Value) -> ir.Value:
-        """Whether the condition holds in any member. As an i32, it can go through shuffles."""
+        """Tells whether the condition holds in any member. Shuffles take it as an i32."""
         return Scalar(self.combined(arith.extui(integer(32), holds), arith.ori)).differs(0).value
 
     def own_sum(self, values: Sequence[ir.Value]) -> ir.Value:
@@ -189,7 +189,10 @@ class Team:
         return total
 
     def _within_subgroup(self, value: ir.Value, combine: Combine) -> tuple[ir.Value, int]:
-        """With the distance of the nearest member whose value is still to be combined."""
+        """Combines values by shuffles, as far as those reach.
+
+        Also returns the distance to the nearest member whose value is still to be combined.
+        """
         distance, end = self.stride, min(self.stride * self.size, self.group.subgroup_size)
         while distance < end and tensors.element_type(value) in (ir.F32Type.get(), integer(32)):
             value, distance = combine(value, self.group.shuffled(value, distance)), 2 * distance

@@ -120,7 +120,7 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tenso
 
 
 def _normalized(x: Tensor, dim: int, floor: float | None, first_total: float | None) -> Tensor:
-    """In the form that `mlir.attention` recognizes."""
+    """Computes a softmax in the form that `mlir.attention` recognizes."""
     wide = widened(x)
     powers = (wide - _along(wide, [dim], "maximum", floor)).exp()
     return (powers / _along(powers, [dim], "add", first_total)).to(x.dtype)
@@ -149,7 +149,7 @@ def _along(x: Tensor, dims: list[int], combiner: str, start: float | None = None
 
 @decomposes(aten.batch_norm)
 def batch_norm(x: Tensor, *settings: Any) -> Tensor:
-    """Without the shortcut for an empty batch, which would leave a guard."""
+    """Normalizes without PyTorch's shortcut for an empty batch, which would guard on its size."""
     gain, bias, mean, variance, is_training, _momentum, eps, _cudnn = settings
     if is_training or mean is None:
         return aten.native_batch_norm(x, *settings[:-1])[0]

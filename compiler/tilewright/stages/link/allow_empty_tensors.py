@@ -45,7 +45,7 @@ def _all_or_nothing(grid: Sequence[Index]) -> list[Index]:
 
 
 def _widen_argument(op: ir.Operation) -> None:
-    """Its view would be compared with the sizes, so the buffer behind it is imported."""
+    """Imports an argument's buffer instead of its view, which IREE checks against the sizes."""
     view, sizes = op.opview, at_least_one(op.opview.target_dims)
     buffer = hal.buffer_view_buffer(ir.Type.parse("!hal.buffer"), view.source)
     tensor = hal.tensor_import(

@@ -111,7 +111,10 @@ def _count_leading(count: Index, holds: Callable[[Index], ir.Value]) -> Index:
 
 
 def _trend(value: ir.Value, key: ir.Value) -> int | None:
-    """As the key grows: 1 if the value never falls, -1 if it never rises, 0 if both, or None."""
+    """Finds how a value moves as the key's index grows.
+
+    Returns 1 if it never falls, -1 if it never rises, 0 if it is constant, and None if unknown.
+    """
     known: dict[ir.Value, int | None] = {key: 1}
 
     def trend(of: ir.Value) -> int | None:
