@@ -3,7 +3,6 @@
 import argparse
 import difflib
 import re
-import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,8 +18,6 @@ import ctranslate2
 import faster_whisper
 import numpy as np
 import onnx
-import soundfile
-import soxr
 import torch
 import transformers as hf
 from onnxruntime import quantization
@@ -28,6 +25,7 @@ from sentence_transformers import SentenceTransformer
 
 import model_peers
 import real_inputs
+import recordings
 import tilewright as tw
 import zoo
 from harness import milliseconds, print_header, print_machine, print_row, race
@@ -40,8 +38,8 @@ _SPOKEN = (
     "river for three hours, and then climbed the hill behind the old church. From the top we "
     "could see the whole valley, and the mountains far away."
 )
-_RATE, _MAX_TOKENS = 16000, 128
-_TRANSLATED, _EMBEDDED, _PEERS_BATCH = 12, 512, 32
+_MAX_TOKENS = 128
+_NOISY, _TRANSLATED, _EMBEDDED, _PEERS_BATCH = 24, 12, 512, 32
 
 
 @dataclass(frozen=True)
@@ -50,20 +48,18 @@ class Contest:
     ours: Callable[[], Any]
     theirs: Callable[[], Any]
     exact: Any
-    """The answer in f32, from transformers or sentence-transformers."""
+    """The right answer, or the one that transformers or sentence-transformers gives in f32."""
     agreement: Callable[[Any, Any], float]
 
 
 def whisper(folder: Path) -> Contest:
-    subprocess.run(["espeak-ng", "-s", "160", "-w", folder / "speech.wav", _SPOKEN], check=True)
-    samples = soxr.resample(*soundfile.read(folder / "speech.wav", dtype="float32"), _RATE)
+    samples = recordings.spoken(_SPOKEN, speed=160)
     program, processor = _compiled(_WHISPER, folder), hf.AutoProcessor.from_pretrained(_WHISPER)
-    features = processor(samples, sampling_rate=_RATE, return_tensors="pt").input_features
+    features = processor(samples, sampling_rate=recordings.RATE, return_tensors="pt").input_features
     tokens = hf.AutoModelForSpeechSeq2Seq.from_pretrained(_WHISPER).generate(
         features, language="en"
     )
-    files = ["tokenizer.json", "preprocessor_config.json"]
-    peer = faster_whisper.WhisperModel(_converted(_WHISPER, folder, files), cpu_threads=len(CPUS))
+    peer = _faster_whisper(folder)
     greedy = {"beam_size": 1, "temperature": 0, "without_timestamps": True}
     return Contest(
         "faster-whisper",
@@ -71,6 +67,23 @@ def whisper(folder: Path) -> Contest:
         lambda: ["".join(each.text for each in peer.transcribe(samples, "en", **greedy)[0])],
         processor.batch_decode(tokens, skip_special_tokens=True),
         _same_words,
+    )
+
+
+def noise(folder: Path) -> Contest:
+    """Long recordings of a few sentences in noise. The agreement is with what was really said."""
+    made = [recordings.noisy(seed) for seed in range(_NOISY)]
+    program, peer = _compiled(_WHISPER, folder), _faster_whisper(folder)
+
+    def theirs(samples: np.ndarray) -> str:
+        return "".join(each.text for each in peer.transcribe(samples, "en", vad_filter=True)[0])
+
+    return Contest(
+        "faster-whisper",
+        lambda: ["".join(tw.transcribe(program, each.samples, "en")) for each in made],
+        lambda: [theirs(each.samples) for each in made],
+        [each.text for each in made],
+        lambda texts, said: 1 - recordings.word_error_rate(texts, said),
     )
 
 
@@ -137,13 +150,18 @@ def minilm(folder: Path) -> Contest:
     return Contest("ONNX Runtime", partial(tw.embed, program, texts), theirs, exact, cosine)
 
 
-TASKS = {"whisper": whisper, "t5": t5, "minilm": minilm}
+TASKS = {"whisper": whisper, "noise": noise, "t5": t5, "minilm": minilm}
 
 
 def _compiled(name: str, folder: Path) -> tw.Program:
     if not (path := folder / f"{Path(name).name}.vmfb").exists():
         tw.compile(f"hf:{name}", precision="int8").save(path)
     return tw.load(path)
+
+
+def _faster_whisper(folder: Path) -> Any:
+    files = ["tokenizer.json", "preprocessor_config.json"]
+    return faster_whisper.WhisperModel(_converted(_WHISPER, folder, files), cpu_threads=len(CPUS))
 
 
 def _converted(name: str, folder: Path, files: Sequence[str] = ()) -> str:
@@ -154,7 +172,7 @@ def _converted(name: str, folder: Path, files: Sequence[str] = ()) -> str:
 
 
 def _sentences(fewest: int, most: int) -> list[str]:
-    """Of Python's reference manual, with so many words and no code."""
+    """Returns the sentences of Python's reference manual that have so many words and no code."""
     text = " ".join(" ".join(real_inputs.prose(for_calibration=False)).split())
     plain = (x for x in re.split(r"(?<=\.) (?=[A-Z])", text) if not re.search(r"[=*>{_|]|--", x))
     return [each for each in dict.fromkeys(plain) if fewest <= len(each.split()) <= most]
@@ -176,9 +194,7 @@ def main() -> None:
     if unknown := set(flags.tasks) - set(TASKS):
         parser.error(f"unknown task {min(unknown)}; expected one of {', '.join(TASKS)}")
     print_machine("torch", "onnxruntime", "ctranslate2", "faster-whisper")
-    print_header(
-        ["task", "peer", "ms", "the peer's", "our speed", "agreement with f32", "the peer's"]
-    )
+    print_header(["task", "peer", "ms", "the peer's", "our speed", "agreement", "the peer's"])
     with TemporaryDirectory() as scratch, torch.no_grad():
         (folder := flags.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         for name in flags.tasks:

@@ -1,6 +1,6 @@
 """Loads and runs programs that Tilewright compiled. Needs neither PyTorch nor the compiler."""
 
-from tilewright_runtime.embedding import TruncationWarning, embed
+from tilewright_runtime.embedding import embed
 from tilewright_runtime.errors import (
     ArgumentError,
     CompileError,
@@ -15,6 +15,7 @@ from tilewright_runtime.language.many import generate_many
 from tilewright_runtime.language.settings import GenerationWarning
 from tilewright_runtime.program import Program, load
 from tilewright_runtime.speech.transcription import Segment, Transcription, transcribe
+from tilewright_runtime.tasks import TruncationWarning
 from tilewright_runtime.tensors import aligned_empty
 from tilewright_runtime.tracing.events import Trace
 from tilewright_runtime.tracing.recording import trace

@@ -205,8 +205,8 @@ class Program:
         direct, running = self._direct_flat, self._running
         if direct and RECORDER.get() is None and (results := direct(tuple(tensors))) is not None:
             return results
-        sources = gradients.sources(tensors)
-        with running.turn():
+        sources, turn = gradients.sources(tensors), running.turn()
+        with running.state_lock, turn:
             if sources or (running.history and sys.modules["torch"].is_grad_enabled()):
                 return self._run_under_autograd(tensors, keep, running.with_history(sources))
             return self._run(tensors, keep)

@@ -13,7 +13,7 @@ from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.errors import ArgumentError, LoadError, RunError, UsageError
 from tilewright_runtime.gradients import StateHistory
 from tilewright_runtime.limits import CallTooLarge
-from tilewright_runtime.locks import exclusive, reentry_error
+from tilewright_runtime.locks import exclusive, fork_safe_lock, reentry_error
 from tilewright_runtime.runners import NativeRunner, runner_for
 from tilewright_runtime.threads import usable_cpus, usable_threads
 
@@ -53,6 +53,11 @@ class Running:
         """The seed that the user has chosen. Without one, each stream gets one from the system."""
         self._must_seed = self._generator is not None
         self._lock = threading.RLock()
+        self.state_lock = fork_safe_lock()
+        """Taken before the turn by whatever may change the state. A task holds it across several
+        calls, so that no other thread changes its cache between them."""
+        self.task: Any = None
+        """What `generate`, `transcribe` or `embed` keeps for all the handles of the program."""
         self._is_inside_direct_call: Callable[[], int] | None = None
         _all.add(self)
 
@@ -105,7 +110,8 @@ class Running:
             self.runner.native.started().set_threads(_usable(threads))
 
     def reset(self) -> None:
-        with self.turn():
+        turn = self.turn()
+        with self.state_lock, turn:
             self.changes += 1
             self.is_half_written, self._must_seed = self.has_buffers, self._generator is not None
             self.runner.reset()

@@ -1,7 +1,7 @@
 """What `generate`, `transcribe` and `embed` share: reading a file's settings, and calling it."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -9,13 +9,15 @@ import msgspec
 
 from tilewright_runtime.artifact import EMBEDDING, LANGUAGE, SPEECH
 from tilewright_runtime.errors import Error, LoadError, UsageError
+from tilewright_runtime.locks import exclusive
 from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
 
 TOKENIZER = "tokenizer.json"
 TAKEN_OVER = (
-    "a later generation has taken over the program's cache; finish one before starting the next, "
-    "load the file once for each, or compile a causal model with streams"
+    "a later generation has taken over the program's cache, or a call or a reset has changed it; "
+    "finish one before starting the next, load the file once for each, or compile a causal model "
+    "with streams"
 )
 # A program is for the first task whose file it carries.
 _TASKS = {
@@ -24,11 +26,20 @@ _TASKS = {
     EMBEDDING: ("embed", "an embedding model"),
 }
 
+# A tokenizer needs about 100 bytes for each character that it is given, so it gets at most this
+# many characters for each token that the model takes, or the second number if that is more.
+_CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS = 32, 100_000
+
 _Settings = TypeVar("_Settings")
+_State = TypeVar("_State")
+
+
+class TruncationWarning(UserWarning):
+    """Part of a text, of an answer or of a recording was left out, which the caller did not ask."""
 
 
 def task_of(attachments: Mapping[str, bytes]) -> str | None:
-    """The name of the file that describes it."""
+    """Returns the name of the attached file that describes the program's task, if it has one."""
     return next(filter(attachments.__contains__, _TASKS), None)
 
 
@@ -57,6 +68,30 @@ def read_settings(attachments: Mapping[str, bytes], file: str, kind: type[_Setti
         ) from error
 
 
+def task_state(program: Program, make: Callable[[], _State]) -> _State:
+    """Returns what the task keeps for a program and all its entry points, made on first use.
+
+    The state must not refer to the program, since the cycle would keep the weights in memory.
+    """
+    running = program._running
+    if running.task is None:
+        with running.state_lock:
+            running.task = running.task or make()
+    return running.task
+
+
+def owning_cache(program: Program) -> Any:
+    """Returns a lock inside which no other thread calls or resets the program."""
+    program._running.turn()  # refuses a signal handler that has interrupted a call
+    return exclusive(program._running.state_lock)
+
+
+def recover(program: Program) -> None:
+    """Resets the program if an interrupted call has left its cache half-written."""
+    if program.needs_reset:
+        program.reset()
+
+
 def call(program: Program, entry: str, *tensors: Any) -> Any:
     """Gives the entry point's first result, if it has any."""
     with phase(entry):
@@ -73,8 +108,13 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-def load_tokenizer(contents: bytes, extra: str) -> Any:
-    """It neither pads nor truncates."""
+def character_limit(tokens: int) -> int:
+    """Returns the most characters of one text, for a model that takes so many tokens."""
+    return max(_FEWEST_CHARACTERS, _CHARACTERS_PER_TOKEN * tokens)
+
+
+def load_tokenizer(contents: bytes, extra: str, splits_special_tokens: bool) -> Any:
+    """Returns a `tokenizers.Tokenizer` that neither pads nor truncates."""
     library = import_extra("tokenizers", extra)
     try:
         tokenizer = library.Tokenizer.from_buffer(contents)
@@ -84,6 +124,7 @@ def load_tokenizer(contents: bytes, extra: str) -> Any:
         ) from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    tokenizer.encode_special_tokens = splits_special_tokens
     return tokenizer
 
 

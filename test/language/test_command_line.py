@@ -33,6 +33,12 @@ def test_a_full_context_is_a_notice(llama, capfd):
     assert re.fullmatch(f"stopped: the context is full.*\n{SPEEDS}", capfd.readouterr().err)
 
 
+def test_the_default_limit_of_tokens_is_a_notice(llama, capfd):
+    assert run("generate", llama.file, "--min-tokens", 300, "--prompt", "a") == 0
+    notice = "stopped: the answer was cut at the default limit of 256 tokens.*\n"
+    assert re.fullmatch(notice + SPEEDS, capfd.readouterr().err)
+
+
 def test_a_template_variable_is_json_a_file_or_a_text(llama, tmp_path):
     (tmp_path / "tools.json").write_text('[{"name": "é"}]\r\n', "utf-8-sig")
     values = ["a=False", "b = 2", "c=high", f"tools=@{tmp_path}/tools.json"]

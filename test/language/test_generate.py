@@ -3,6 +3,7 @@
 import copy
 import gc
 import sys
+import warnings
 import weakref
 from dataclasses import replace
 
@@ -60,9 +61,11 @@ def with_config(llama, config):
         {"repetition_penalty": 0.5, "max_length": 12, "num_beams": 1, "use_cache": True},
         {"suppress_tokens": list(range(3, 300)), "min_new_tokens": 25, "max_new_tokens": 40},
         {"begin_suppress_tokens": list(range(318)), "min_length": 9, "max_length": 20},
+        {"bad_words_ids": [[x] for x in range(319)], "max_new_tokens": 30},
     ],
 )
 @pytest.mark.filterwarnings("error::tilewright.GenerationWarning")
+@pytest.mark.filterwarnings("ignore::tilewright.TruncationWarning")
 def test_the_checkpoints_settings_are_the_defaults(llama, stated):
     config, prompt = hf.GenerationConfig(do_sample=False, eos_token_id=2, **stated), [5, 6, 7]
     expected = llama.eager.generate(torch.tensor([prompt]), config)[0, len(prompt) :].tolist()
@@ -75,6 +78,21 @@ def test_a_setting_that_is_not_followed_gets_a_notice(llama):
     config = hf.GenerationConfig(do_sample=True, guidance_scale=3, top_p=7)
     with pytest.warns(tw.GenerationWarning, match="top_p=7, guidance_scale=3$"):
         tw.generate(with_config(llama, config), [5])
+
+
+def test_bad_words_never_ban_the_end_token(llama):
+    config = hf.GenerationConfig(eos_token_id=2, bad_words_ids=[[x] for x in range(320)])
+    generation = tw.generate(with_config(llama, config), [5])
+    assert (list(generation.token_ids()), generation.stop_reason) == ([], "end")
+
+
+def test_an_answer_that_is_cut_by_default_gets_a_notice(llama):
+    with pytest.warns(tw.TruncationWarning, match="cut at the default of 256 tokens"):
+        "".join(tw.generate(llama.program, [5], min_tokens=300))
+    with pytest.warns(tw.TruncationWarning, match="1 of 2 answers were cut"):
+        tw.generate_many(llama.program, [[5], {"prompt": [5], "max_tokens": 2}], min_tokens=300)
+    with warnings.catch_warnings(action="error"):
+        "".join(tw.generate(llama.program, [5], min_tokens=300, max_tokens=256))
 
 
 def test_a_stop_text_ends_it_unless_it_comes_too_soon(llama):
@@ -169,6 +187,11 @@ def test_generating_does_not_keep_the_program_alive(llama):
         ("\udcff", {}, "not valid Unicode"),
         (QUESTION, {"raw": True}, "messages need the chat template"),
         ("a", {"raw": True, "system": "b"}, "a system text needs the chat template"),
+        ("a", {"raw": "false"}, "raw must be true or false"),
+        ("a", {"system": 3}, "system must be a text"),
+        ("a", {"target_language": "de"}, "no tokens for languages"),
+        pytest.param("a" * 100_001, {}, "100,001 characters, .* at most 100,000", id="huge"),
+        pytest.param([SYSTEM] * 9000, {}, "characters, .* at most 100,000", id="huge chat"),
         ("a", {"temperature": -1}, "temperature must be"),
         ("a", {"temperature": float("nan")}, "temperature must be"),
         ("a", {"top_p": 0}, "top-p must be"),

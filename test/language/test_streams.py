@@ -3,6 +3,7 @@
 import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import torch
 
 import tilewright as tw
 import tiny
+from tilewright.frontend.hugging_face import paged_model, paging_checks
+from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.lookup import Lookup
 from tilewright_tools.main import main
 from tiny import logit_error, prompts
@@ -220,6 +223,81 @@ def test_a_narrow_cache_is_never_widened_whole(llama, cache, streams, options, t
 SLIDING = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 
 
+EXPERTS = {"num_hidden_layers": 2, "num_local_experts": 2, "max_position_embeddings": 256}
+# Its second layer has no rotary positions, and scales the queries by a position of its own making.
+LLAMA_4 = EXPERTS | {"no_rope_layers": [1, 0], "intermediate_size_mlp": 64, "attn_scale": 1.0}
+LLAMA_4 |= {"floor_scale": 64, "attention_chunk_size": 64}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama4_text", LLAMA_4),
+        ("gpt_oss", EXPERTS | {"sliding_window": 20, "num_experts_per_tok": 1}),
+    ],
+)
+def test_prompts_of_unlike_lengths_leave_each_other_alone(tmp_path, family, settings):
+    tiny.model(family, **settings).save_pretrained(tmp_path)
+    program, eager = tw.compile(f"hf:{tmp_path}", streams=4), tiny.eager(tmp_path)
+    for each in tw.generate_many(program, prompts(5, 150, 70, 1, 33), max_tokens=20, **GREEDY):
+        assert_greedy(each, eager)
+
+
+def assert_greedy(answer, eager):
+    assert len(answer.tokens) == 20, answer.error
+    logits = eager(torch.tensor([answer.prompt_tokens + answer.tokens[:-1]])).logits[0, -20:]
+    logits[:, 2] = -torch.inf
+    assert answer.tokens == logits.argmax(1).tolist()
+
+
+def test_a_model_that_takes_one_position_for_all_rows_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(paged_model._Pages, "get_seq_length", lambda self, *_: self.positions[0])
+    tiny.model("llama4_text", **LLAMA_4).save_pretrained(tmp_path)
+    with pytest.raises(tw.CompileError, match="they would change each other's logits"):
+        tw.compile(f"hf:{tmp_path}", streams=2)
+
+
+def test_a_model_that_looks_behind_its_window_is_refused(tmp_path, monkeypatch):
+    for module in (paged_model, paging_checks):
+        monkeypatch.setattr(module, "window_of", lambda _: 20)
+    tiny.model("mistral", sliding_window=40).save_pretrained(tmp_path)
+    with pytest.raises(tw.CompileError, match="they would change each other's logits"):
+        tw.compile(f"hf:{tmp_path}", streams=2)
+
+
+def test_a_trace_that_excludes_some_steps_is_refused(program):
+    paging = Description.from_attachments(program.attachments).paging
+    with pytest.raises(tw.CompileError, match="the program needs singles > 0"):
+        paging_checks.check_guards("it", replace(program.signature, guards=["singles > 0"]), paging)
+
+
+def test_a_step_that_fails_ends_only_the_prompt_that_causes_it(llama, program, monkeypatch):
+    def refusing(tensors, call=program["main"].call_flat):
+        if 319 in tensors[3]:
+            raise tw.RunError("a guard has failed")
+        return call(tensors)
+
+    monkeypatch.setattr(program["main"], "call_flat", refusing)
+    first, bad, last = tw.generate_many(
+        program, [[5, 6], [319] * 3, [7, 8]], max_tokens=6, **GREEDY
+    )
+    assert str(bad.error) == "a guard has failed"
+    assert (first.tokens, last.tokens) == (llama.greedy([5, 6], 6), llama.greedy([7, 8], 6))
+    with pytest.raises(tw.RunError, match="a guard has failed"):
+        list(kept := tw.generate(program, [319] * 3))
+    (later,) = tw.generate_many(program, [[5, 6]], max_tokens=6, **GREEDY)
+    assert (later.tokens, kept.stop_reason) == (first.tokens, "error")
+
+
+def test_generations_through_two_handles_share_the_cache(llama, program):
+    def tokens(handle, prompt):
+        return list(tw.generate(handle, prompt, max_tokens=30, **GREEDY).token_ids())
+
+    texts, handles = prompts(40, 30, 20, 25), [program, program["main"]] * 2
+    with ThreadPoolExecutor(len(texts)) as pool:
+        assert list(pool.map(tokens, handles, texts)) == [tokens(llama.program, x) for x in texts]
+
+
 @pytest.mark.exhaustive(but="gemma3")
 @pytest.mark.parametrize(
     ("family", "settings"),
@@ -243,9 +321,7 @@ def test_an_architecture_matches_eager_and_keeps_only_its_window(tmp_path, famil
     answers += tw.generate_many(program, [turn], max_tokens=20, **GREEDY)
     assert answers[3].reused_tokens == 719
     for each in answers:
-        logits = eager(torch.tensor([each.prompt_tokens + each.tokens[:-1]])).logits[0, -20:]
-        logits[:, 2] = -torch.inf
-        assert each.tokens == logits.argmax(1).tolist()
+        assert_greedy(each, eager)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Tokenizers and chat templates, against `transformers`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import transformers as hf
@@ -27,10 +29,10 @@ DIALECT = """\
 KINDS = [tiny.byte_level_tokenizer, tiny.sentence_piece_tokenizer]
 
 
-def codec_of(tokenizer):
+def codec_of(tokenizer, **settings):
     stored = tokenizer.backend_tokenizer.to_str().encode()
     made = Description(64, [], tokenizer.special_tokens_map, tokenizer.chat_template, stored)
-    return Codec(Description.from_attachments(made.to_attachments()))
+    return Codec(Description.from_attachments(replace(made, **settings).to_attachments()))
 
 
 @pytest.mark.parametrize("make", KINDS)
@@ -109,6 +111,25 @@ def pieces_of(codec, tokens, after=(), stop=()):
 def test_a_stop_text_may_span_tokens_and_none_of_it_is_shown(stop, text):
     codec = codec_of(tiny.byte_level_tokenizer())
     assert "".join(pieces_of(codec, codec.encode("ab ab ca日本"), stop=stop)) == text
+
+
+def test_a_stop_text_counts_in_a_token_that_ends_inside_a_character():
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.add_tokens([split := ".\xe4\xb8"])  # a full stop, and two bytes of three
+    codec = codec_of(tokenizer)
+    stream = codec.stream(stop=["."])
+    for token in (*codec.encode("yes"), tokenizer.convert_tokens_to_ids(split)):
+        stream.add(token)
+    assert (stream.has_stopped, stream.take(is_last=True)) == (True, "yes")
+
+
+def test_spaces_are_cleaned_up_across_tokens_as_transformers_does():
+    tokenizer, random = tiny.byte_level_tokenizer(), np.random.default_rng(0)
+    codec = codec_of(tokenizer, cleans_spaces=True)
+    for _ in range(500):
+        text = "".join(random.choice([*"   ''.,?!ntmsa", "ve", "re"], 12))
+        tokens, expected = codec.encode(text), tokenizer.clean_up_tokenization(text)
+        assert "".join(pieces_of(codec, tokens)) == codec.decode(tokens) == expected
 
 
 @pytest.mark.parametrize("make", KINDS)

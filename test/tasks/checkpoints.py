@@ -1,5 +1,9 @@
 """Tiny random checkpoints for the tasks, in folders as `save_pretrained` writes them."""
 
+import json
+import re
+
+import numpy as np
 import torch
 import transformers as hf
 
@@ -29,7 +33,9 @@ _ENCODER = {
 _TOKENS = {"vocab_size": tiny.VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 # Whisper's special tokens follow its text tokens, in this order, and its timestamps follow them.
 END, START, ENGLISH, GERMAN, TRANSLATE, TRANSCRIBE, NO_TIMESTAMPS = range(300, 307)
-WINDOW_SECONDS = 2
+WINDOW_SECONDS, RATE = 2, 16000
+# The most tokens of an embedding model's text.
+LIMIT = 150
 
 
 def _made(kind, family, **settings):
@@ -88,3 +94,32 @@ def whisper(folder):
     tiny.byte_level_tokenizer(None).save_pretrained(folder)
     hf.WhisperFeatureExtractor(chunk_length=WINDOW_SECONDS).save_pretrained(folder)
     return model
+
+
+def texts(count):
+    random = np.random.default_rng(0)
+    words = re.findall(r"\w+", "The sky is blue because the air scatters the light of the sun")
+    return [" ".join(random.choice(words, random.integers(1, 40))) for _ in range(count)]
+
+
+def saved(folder, family, pooling="mean", *layers, settings=None, **options):
+    """Saves an embedding model with sentence-transformers, and returns it as the reference."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    encoder(folder, family, **settings or {})
+    first = modules.Transformer(str(folder), max_seq_length=LIMIT)
+    pool = modules.Pooling(32, pooling, include_prompt="prompts" not in options)
+    reference = SentenceTransformer(modules=[first, pool, *layers], **options)
+    reference.save(str(folder), create_model_card=False)
+    return reference
+
+
+def restate(file, **settings):
+    """Changes or adds settings in one of a checkpoint's files."""
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+def chirp(seconds, rate=RATE):
+    time = np.arange(int(seconds * rate)) / rate
+    return (np.sin(900 * time + 70 * np.sin(9 * time)) * (0.3 + 0.2 * np.sin(time))).astype("f4")

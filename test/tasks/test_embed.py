@@ -1,66 +1,19 @@
 """`embed`, against sentence-transformers on tiny random checkpoints."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import checkpoints
 import tilewright as tw
+from checkpoints import LIMIT, saved, texts
 from support import run_without_torch
 
 pytestmark = pytest.mark.slow
-WORDS = [
-    "The",
-    "sky",
-    "is",
-    "blue",
-    "because",
-    "the",
-    "air",
-    "scatters",
-    "the",
-    "light",
-    "of",
-    "the",
-    "sun",
-]
-LIMIT = 150
-
-
-def texts(count):
-    random = np.random.default_rng(0)
-    return [" ".join(random.choice(WORDS, random.integers(1, 40))) for _ in range(count)]
-
-
-def saved(folder, family, pooling="mean", *layers, settings=None, **options):
-    checkpoints.encoder(folder, family, **settings or {})
-    first = modules.Transformer(str(folder), max_seq_length=LIMIT)
-    pool = modules.Pooling(32, pooling, include_prompt="prompts" not in options)
-    reference = SentenceTransformer(modules=[first, pool, *layers], **options)
-    reference.save(str(folder), create_model_card=False)
-    return reference
-
-
-@pytest.fixture(scope="module")
-def bert(tmp_path_factory):
-    modes = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
-    layers = modules.Dense(32 * len(modes), 24), modules.Normalize()
-    prompt = {"prompts": {"query": "the sun:"}, "default_prompt_name": "query"}
-    reference = saved(folder := tmp_path_factory.mktemp("bert"), "bert", modes, *layers, **prompt)
-    (program := tw.compile(f"hf:{folder}")).save(folder / "bert.vmfb")
-    return SimpleNamespace(program=program, reference=reference, file=folder / "bert.vmfb")
 
 
 def test_every_pooling_with_a_layer_a_norm_and_a_prompt(bert):
@@ -154,19 +107,3 @@ def test_the_verb_needs_only_the_runtime(bert, tmp_path):
     run_without_torch("embed", bert.file, tmp_path / "texts.txt", "-o", tmp_path / "v.npy")
     expected = bert.reference.encode(["the sky"])
     np.testing.assert_allclose(np.load(tmp_path / "v.npy"), expected, atol=1e-5)
-
-
-@pytest.mark.exhaustive
-def test_on_ray_each_text_comes_out_once_although_a_worker_dies(bert, tmp_path):
-    given, output = texts(12_000), tmp_path / "vectors.npy"
-    (tmp_path / "texts.txt").write_text("\n".join(given))
-    words = ["embed", bert.file, tmp_path / "texts.txt", "-o", output, "--ray", "local"]
-    with subprocess.Popen([sys.executable, "-m", "tilewright_tools", *words]) as command:
-        while command.poll() is None and (not output.exists() or output.stat().st_size < 1000):
-            time.sleep(0.005)
-        children = psutil.Process(command.pid).children(recursive=True)
-        worker = next(x for x in children if "MapWorker" in " ".join(x.cmdline()))
-        os.kill(worker.pid, signal.SIGKILL)
-        assert output.stat().st_size < len(given) * 24 * 4
-    assert command.returncode == 0
-    np.testing.assert_allclose(np.load(output), tw.embed(bert.program, given), atol=1e-5)

@@ -17,7 +17,7 @@ from tilewright.frontend.hugging_face.generation_config import read_settings
 from tilewright.frontend.hugging_face.tokenizer import load_tokenizer
 from tilewright_runtime.language.model import model_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::tilewright.TruncationWarning")]
 PROMPTS = [[5], [9, 200, 31, 17, 250, 8, 2], list(range(40, 70))]
 SETTINGS = [
     {},
@@ -85,6 +85,15 @@ def test_a_step_copies_none_of_the_cache(compiled):
         list(tw.generate(program, [5, 6], beams=4, max_tokens=5).token_ids())
     assert max((x.bytes for x in trace.events if x.command == "COPY"), default=0) <= 8
     assert len(program["decode"].manifest.state_in_place) == 4
+
+
+def test_a_call_or_a_reset_during_a_generation_is_an_error(compiled):
+    program, _ = compiled("t5")
+    for disturb in (program.reset, lambda: program["encode"](np.array([[7, 8]]))):
+        tokens = tw.generate(program["decode"], [5, 6], min_tokens=5).token_ids()
+        next(tokens), disturb()
+        with pytest.raises(tw.UsageError, match="a call or a reset has changed it"):
+            next(tokens)
 
 
 def test_what_it_cannot_do_is_refused(compiled):

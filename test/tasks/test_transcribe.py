@@ -2,8 +2,8 @@
 
 import json
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,27 +13,12 @@ import transformers as hf
 
 import checkpoints
 import tilewright as tw
+from checkpoints import RATE, chirp
 from support import run_without_torch
 from tilewright.frontend.hugging_face import speech
 from tilewright_runtime.speech.sound import Sound
 
-RATE = 16000
 slow = pytest.mark.slow
-
-
-def chirp(seconds, rate=RATE):
-    time = np.arange(int(seconds * rate)) / rate
-    return (np.sin(900 * time + 70 * np.sin(9 * time)) * (0.3 + 0.2 * np.sin(time))).astype("f4")
-
-
-@pytest.fixture(scope="module")
-def whisper(tmp_path_factory):
-    model = checkpoints.whisper(folder := tmp_path_factory.mktemp("whisper"))
-    (program := tw.compile(f"hf:{folder}")).save(folder / "whisper.vmfb")
-    extractor = hf.AutoFeatureExtractor.from_pretrained(folder)
-    return SimpleNamespace(
-        program=program, model=model, extractor=extractor, file=folder / "whisper.vmfb"
-    )
 
 
 @pytest.mark.parametrize("seconds", [0.001, 1.234, 29.99, 30, 30.004, 71.37])
@@ -127,9 +112,20 @@ def test_a_transcription_after_ctrl_c_starts_afresh(whisper, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(program._runner, "run", interrupted)
-        list(tw.transcribe(program, chirp(1)))
+        list(stopped := tw.transcribe(program, chirp(1)))
     assert program.needs_reset
+    with pytest.raises(tw.RunError, match="was interrupted"):
+        next(stopped)
     assert list(tw.transcribe(program, chirp(1)).segments()) == expected
+
+
+def test_threads_take_turns(whisper):
+    def text(seconds):
+        return "".join(tw.transcribe(whisper.program, chirp(seconds)))
+
+    lengths = [1, 4.5, 1.7, 7] * 4
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(text, lengths)) == list(map(text, lengths))
 
 
 @slow

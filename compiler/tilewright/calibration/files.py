@@ -10,7 +10,7 @@ from tilewright_runtime.command.arrays import is_archive, map_array, read_archiv
 from tilewright_runtime.signature import Signature
 
 _ARRAYS, _TEXTS = (".npy", ".npz"), (".txt", ".md")
-_SOUNDS = (".wav", ".flac", ".mp3", ".ogg")
+_SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".mp4", ".webm")
 
 
 def read_tensors(path: Path, signature: Signature) -> Iterator[list[np.ndarray]]:

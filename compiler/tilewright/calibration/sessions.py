@@ -1,5 +1,6 @@
 """What each calibration example does with a program: one call, several, or a whole task."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -16,7 +17,7 @@ from tilewright.calibration.examples import (
     text_calls,
 )
 from tilewright.calibration.files import read_lines, sound_files
-from tilewright_runtime import Program, UsageError, generate, transcribe
+from tilewright_runtime import Program, TruncationWarning, UsageError, generate, transcribe
 from tilewright_runtime.artifact import EMBEDDING, LANGUAGE, SPEECH
 from tilewright_runtime.embedding import embedder_of
 from tilewright_runtime.language.model import Model
@@ -75,7 +76,8 @@ def _call(calls: _Calls, program: Program) -> None:
 
 
 def _generate(text: Any, program: Program) -> None:
-    deque(generate(program, text, temperature=0).token_ids(), maxlen=0)
+    with warnings.catch_warnings(action="ignore", category=TruncationWarning):
+        deque(generate(program, text, temperature=0).token_ids(), maxlen=0)
 
 
 def _transcribe(sound: Any, program: Program) -> None:

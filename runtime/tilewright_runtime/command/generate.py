@@ -1,22 +1,25 @@
+"""`tilewright generate`: answers one prompt, a file of prompts, or the turns of a chat."""
+
 import argparse
 import io
 import json
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tilewright_runtime
-from tilewright_runtime import Generation, Program, UsageError, load
+from tilewright_runtime import Generation, Program, TruncationWarning, UsageError, load
 from tilewright_runtime.command.flags import (
     add_program,
     add_threads,
-    check_output,
     existing_program,
     positive,
 )
-from tilewright_runtime.command.prompts import answer_file
+from tilewright_runtime.command.outputs import checked_output
+from tilewright_runtime.command.prompts import ANSWERS, answer_file
 from tilewright_runtime.language.settings import MAX_TOKENS, TEMPERATURE
 
 # The keywords of `generate` that are numbers, each with its type, its letter and its meaning.
@@ -31,6 +34,7 @@ _SETTINGS: dict[str, tuple[Any, str, str]] = {
     "beams": (positive, "N", "for an encoder-decoder, search with N beams and do not sample (1)"),
     "length_penalty": (float, "P", "a beam's score is divided by its length to this power (1)"),
 }
+_OTHERS = ("stop", "seed", "system", "raw", "source_language", "target_language")
 _FORGET = "/clear"
 
 
@@ -46,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='JSON Lines: on each a text, or as in {"prompt": "Hello", "top_k": 9}; - is the input',
     )
     source("--chat", action="store_true", help="answer each line of the input, as one conversation")
-    add("-o", "--output", type=Path, help="for the results of --prompts; default: the output")
+    add("-o", "--output", help="a .jsonl file for the results of --prompts; default: the output")
     add("--system", metavar="TEXT", help="a system message to put first")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add(
@@ -57,6 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="for the chat template, as in enable_thinking=false or tools=@tools.json",
     )
+    add("--source-language", metavar="CODE", help="the prompt's, for a translator such as NLLB")
+    add("--target-language", metavar="CODE", help="the language that such a model is to write")
     add("--seed", type=int, metavar="S", help="makes the samples repeatable")
     add_threads(parser)
     group = parser.add_argument_group("settings", "by default the checkpoint's, or else as in ()")
@@ -70,15 +76,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.output and not args.prompts:
         raise UsageError("--output takes the results of --prompts; leave it out, or redirect")
-    for source in (args.program, args.prompts) if args.output else ():
-        check_output(args.output, source)
+    output = args.output and checked_output(args.output, ANSWERS, (args.program, args.prompts))
     program = load(existing_program(args), args.threads, target=args.target)
-    options = {name: getattr(args, name) for name in (*_SETTINGS, "stop", "seed", "system", "raw")}
+    options = {name: getattr(args, name) for name in (*_SETTINGS, *_OTHERS)}
     options["template_variables"] = dict(args.template_variable)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may say what the locale cannot spell
     if args.prompts:
-        answer_file(program, args.prompts, args.output, options)
+        answer_file(program, args.prompts, output, options)
     elif args.chat:
         _chat(program, options)
     else:
@@ -87,10 +92,16 @@ def run(args: argparse.Namespace) -> None:
 
 def _answer(generation: Generation, pieces: list[str]) -> None:
     """The pieces of the text go to the list too, where they survive an interrupt."""
-    for piece in generation:
-        pieces.append(piece)
-        print(piece, end="", flush=True)
+    with warnings.catch_warnings(action="ignore", category=TruncationWarning):
+        for piece in generation:
+            pieces.append(piece)
+            print(piece, end="", flush=True)
     print(flush=True)
+    if generation.is_cut_by_default:
+        limit = f"the default limit of {len(generation.tokens)} tokens"
+        print(
+            f"stopped: the answer was cut at {limit}; give a larger --max-tokens", file=sys.stderr
+        )
     if generation.stop_reason == "context":
         print("stopped: the context is full; compile with a larger --context", file=sys.stderr)
     print(_speeds(generation), file=sys.stderr)

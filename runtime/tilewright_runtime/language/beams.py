@@ -12,8 +12,11 @@ from tilewright_runtime.phases import phase
 
 def search(
     decoder: TreeDecoder, logits: np.ndarray, start: Sequence[int], rules: Rules
-) -> list[int]:
-    """The best tokens after `start`, with their end token. The decoder has been fed `start`."""
+) -> tuple[list[int], float]:
+    """Returns the best tokens after `start`, with their end token, and their log-probability.
+
+    The decoder has been fed `start`, and has given these logits.
+    """
     settings, width = rules.settings, rules.settings.beams
     beams, totals = [list(start)], np.zeros(1, np.float32)
     finished: list[tuple[float, list[int]]] = []
@@ -42,7 +45,8 @@ def search(
         logits = decoder.branch(parents, tokens)
     if not finished:
         raise RunError("the model gave no token a finite logit; check its weights and settings")
-    return finished[0][1][len(start) :]
+    score, tokens = finished[0][0], finished[0][1][len(start) :]
+    return tokens, float(score) * len(tokens) ** settings.length_penalty
 
 
 def _log_probabilities(logits: np.ndarray, beams: list[list[int]], rules: Rules) -> np.ndarray:
@@ -58,7 +62,7 @@ def _log_softmax(scores: np.ndarray) -> np.ndarray:
 
 
 def _best(scores: np.ndarray, count: int) -> list[int]:
-    """The places of the highest that are finite, from the highest down."""
+    """Returns the indices of the highest finite scores, from the highest down."""
     places = np.argpartition(scores, -min(count, len(scores)))[-count:]
     places = np.sort(places[np.isfinite(scores[places])])
     return places[np.argsort(-scores[places], kind="stable")].tolist()

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tilewright_runtime.artifact import LANGUAGE
+from tilewright_runtime.errors import UsageError
 from tilewright_runtime.language.paging import Paging, Piece
 from tilewright_runtime.language.settings import GenerationWarning, Settings
-from tilewright_runtime.tasks import TOKENIZER, read_settings
+from tilewright_runtime.tasks import TOKENIZER, character_limit, read_settings
 
 ENCODE, DECODE = "encode", "decode"
 """The entry points of an encoder-decoder."""
@@ -23,10 +24,10 @@ class Description:
     """The tokens that a sequence of the decoder can have."""
     end_tokens: list[int]
     special_tokens: dict[str, str] = field(default_factory=dict)
-    """By the names under which a chat template finds them, such as `bos_token`."""
+    """The special tokens, by their names in a chat template, such as `bos_token`."""
     chat_template: str | None = None
     tokenizer: bytes | None = None
-    """In the format of the `tokenizers` library."""
+    """The tokenizer, in the format of the `tokenizers` library."""
     why_no_tokenizer: str | None = None
     tool_template: str | None = None
     """Takes the place of the chat template where there are tools."""
@@ -36,21 +37,41 @@ class Description:
     start_tokens: list[int] = field(default_factory=list)
     """What an encoder-decoder's decoder starts from. A causal model has none."""
     slots: int = 0
-    """In an encoder-decoder's cache, for all the beams together."""
+    """The size of an encoder-decoder's cache, for all the beams together."""
     source_limit: int = 0
     """The most tokens that its encoder takes."""
     paging: Paging | None = None
-    """Of a causal model's cache. Without it, slot i holds position i of the only sequence."""
+    """The layout of a causal model's cache. Without it, slot i holds position i."""
+    cleans_spaces: bool = False
+    """Whether decoding drops the space before punctuation and before English contractions."""
+    splits_special_tokens: bool = False
+    """Whether a special token that is spelled out in a text counts as ordinary characters."""
+    token_aliases: dict[int, int] = field(default_factory=dict)
+    """The model's token for each of the tokenizer's that the model does not have."""
+    languages: dict[str, int] = field(default_factory=dict)
+    """The token of each language's code, for a translator that is told its languages."""
+
+    @property
+    def prompt_limit(self) -> int:
+        return self.source_limit or self.context
+
+    def check_characters(self, prompt: str) -> None:
+        """Refuses a text that is far too long before the tokenizer spends memory on it."""
+        if len(prompt) > (most := character_limit(self.prompt_limit)):
+            raise UsageError(
+                f"the prompt has {len(prompt):,} characters, and a context of {self.prompt_limit} "
+                f"tokens takes at most {most:,}; shorten it"
+            )
 
     def arguments(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
-        """For a step of a causal model. Without paging, it takes one piece."""
+        """Returns the arguments of a causal model's step. Without paging, there is one piece."""
         if self.paging is not None:
             return self.paging.arguments(pieces)
         ((tokens, start, _, _),) = pieces
         return [np.array([tokens], np.int64), np.arange(start, start + len(tokens))]
 
     def prompt_arguments(self, tokens: Sequence[int], start: int = 0) -> list[np.ndarray]:
-        """For a step of a single sequence, whose slots are in the order of its positions."""
+        """Returns the arguments of a step of one sequence, whose slot i holds position i."""
         paging = self.paging or Paging([])
         pages = range(-(-(start + len(tokens)) // paging.page))
         return self.arguments([Piece(tokens, start, [pages] * len(paging.pools), 1)])
@@ -58,7 +79,7 @@ class Description:
     def warn_of_ignored(self) -> None:
         if self.ignored:
             listed = ", ".join(f"{name}={value!r:.40}" for name, value in self.ignored.items())
-            message = f"generate does not follow these settings of the checkpoint: {listed}"
+            message = f"Tilewright does not follow these settings of the checkpoint: {listed}"
             warnings.warn(message, GenerationWarning, stacklevel=3)
 
     def to_attachments(self) -> dict[str, bytes]:

@@ -1,6 +1,7 @@
 """`generate`: a prompt in, and a stream of text out."""
 
 import time
+import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright_runtime.artifact import LANGUAGE
-from tilewright_runtime.errors import Error, RunError, UsageError
+from tilewright_runtime.errors import Error, UsageError
 from tilewright_runtime.language.beams import search
 from tilewright_runtime.language.decoders import TreeDecoder
 from tilewright_runtime.language.model import Model, Prompt, model_of
@@ -19,7 +20,7 @@ from tilewright_runtime.language.settings import Settings
 from tilewright_runtime.language.stream import StopReason, Stream
 from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
-from tilewright_runtime.tasks import require_task
+from tilewright_runtime.tasks import TruncationWarning, owning_cache, require_task
 
 
 def generate(
@@ -40,6 +41,8 @@ def generate(
     system: str | None = None,
     raw: bool = False,
     template_variables: Mapping[str, Any] | None = None,
+    source_language: str | None = None,
+    target_language: str | None = None,
 ) -> "Generation":
     """Checks the request at once. The model runs as the result is iterated.
 
@@ -62,6 +65,8 @@ def generate(
         system: A system message to put first.
         raw: Continues the text as it is, without the chat template.
         template_variables: For the chat template, such as `tools` or `enable_thinking`.
+        source_language: The code of the prompt's language, for a translator such as NLLB.
+        target_language: The code of the language that such a model is to write.
 
     Raises:
         UsageError: The program is no language model, or the prompt or an option is wrong.
@@ -70,6 +75,10 @@ def generate(
     variables = {} if template_variables is None else template_variables
     if not isinstance(variables, Mapping) or "messages" in variables:
         raise UsageError("template_variables must be a dict, and the messages are the prompt")
+    if raw not in (True, False, None):
+        raise UsageError(f"raw must be true or false, got {raw!r:.40}")
+    if not isinstance(system, str | None):
+        raise UsageError(f"system must be a text, got {system!r:.40}")
     given: dict[str, Any] = {
         "max_tokens": max_tokens,
         "min_tokens": min_tokens,
@@ -86,7 +95,29 @@ def generate(
     settings = _settled(replace(model.description.defaults, **chosen), chosen, model)
     with phase("tokenizing"):
         tokens, is_chat = model.encode(prompt, system, raw, variables)
-    return Generation(program, tokens, is_chat, Sampler(settings, seed), settings)
+    start, languages = model.description.start_tokens, model.description.languages.values()
+    if source_language is not None:
+        source = model.language_token(source_language, "source language")
+        if not isinstance(prompt, str):
+            raise UsageError("a source language needs a text; token ids carry their own")
+        tokens[-1 if tokens[-1] in languages else 0] = source
+    if target_language is not None:
+        target = model.language_token(target_language, "target language")
+        # The first mBART starts from its language. The others get theirs as the first new token.
+        if start[0] in languages:
+            start = [target]
+        else:
+            settings = replace(settings, forced_first=target)
+    stream = _stream(start or tokens, settings, seed, model)
+    continued = () if is_chat or start else tokens
+    return Generation(program, tokens, stream, continued, has_own_limit=max_tokens is not None)
+
+
+def _stream(start: list[int], settings: Settings, seed: int | None, model: Model) -> Stream:
+    fewest, asked = settings.token_range(len(start))
+    most = min(asked, model.description.context + 1 - len(start))
+    rules = Rules(settings, model.description.end_tokens, len(start), fewest, most)
+    return Stream(start, rules, Sampler(settings, seed), asked)
 
 
 def _settled(settings: Settings, chosen: Container[str], model: Model) -> Settings:
@@ -107,38 +138,38 @@ class Generation:
         self,
         program: Program,
         prompt: list[int],
-        is_chat: bool,
-        sampler: Sampler,
-        settings: Settings,
+        stream: Stream,
+        continued: Sequence[int] = (),
+        has_own_limit: bool = True,
     ) -> None:
+        """Takes in `continued` the tokens whose text the answer continues, if it does."""
         self.prompt_tokens = prompt
-        self._program, self._model = program, model_of(program)
-        description = self._model.description
-        start = description.start_tokens or prompt
-        self._continued = () if is_chat or description.start_tokens else prompt
-        fewest, asked = settings.token_range(len(start))
-        most = min(asked, description.context + 1 - len(start))
-        rules = Rules(settings, description.end_tokens, len(start), fewest, most)
-        self._stream = Stream(start, rules, sampler, asked)
-        if settings.stop:
+        self._program, self._model, self._stream = program, model_of(program), stream
+        self._continued, self._has_own_limit = continued, has_own_limit
+        if stream.rules.settings.stop:
             self._start_text()
-        self._ids, self._own_steps = self._yield_tokens(), self._encode_and_decode()
+        self._given, self._own_steps = 0, self._encode_and_decode()
 
     @staticmethod
     def refused(program: Program, error: Error) -> "Generation":
         """Stands for a wrong request among others."""
-        generation = Generation(program, [], False, Sampler(Settings(), None), Settings())
+        generation = Generation(program, [], _stream([], Settings(), None, model_of(program)))
         generation._stream.fail(error)
         return generation
 
     @property
     def tokens(self) -> list[int]:
-        """Those generated so far, without an end token."""
+        """The tokens generated so far, without an end token."""
         return self._stream.tokens
 
     @property
     def stop_reason(self) -> StopReason | None:
         return self._stream.stop_reason
+
+    @property
+    def is_cut_by_default(self) -> bool:
+        """Whether the answer has ended at a limit of tokens that the caller did not choose."""
+        return self.stop_reason == "max_tokens" and not self._has_own_limit
 
     @property
     def error(self) -> Error | None:
@@ -147,12 +178,12 @@ class Generation:
 
     @property
     def reused_tokens(self) -> int:
-        """Those of the prompt that the cache already held."""
+        """The number of the prompt's tokens that the cache already held."""
         return self._stream.reused
 
     @property
     def guessed_tokens(self) -> int:
-        """Those that were guessed right, and so took no step of their own."""
+        """The number of tokens that were guessed right, and so took no step of their own."""
         return self._stream.guessed
 
     @property
@@ -175,44 +206,54 @@ class Generation:
         stream = self._stream
         if stream.text is None and stream.error is None:
             self._start_text()
-        while not (piece := self._text_so_far(is_over := stream.stop_reason is not None)):
-            if stream.error:
-                raise stream.error
+        while True:
+            is_over = stream.stop_reason is not None
+            try:
+                if stream.text and (piece := stream.take_text(is_over)):
+                    return piece
+            except BaseException:
+                stream.interrupt()
+                raise
             if is_over:
+                self._finish()
                 raise StopIteration
             advance([self])
-        return piece
 
     def token_ids(self) -> Iterator[int]:
         """Yields the tokens in place of their text. Without stop texts, it needs no tokenizer."""
-        return self._ids
-
-    def _text_so_far(self, is_over: bool) -> str:
-        return self._stream.take_text(is_over) if self._stream.text else ""
+        return iter(self._next_token, None)  # a generator would end at the first Ctrl-C
 
     def _start_text(self) -> None:
         stop = self._stream.rules.settings.stop
         self._stream.text = self._model.codec.stream(self._continued, stop)
 
-    def _yield_tokens(self) -> Iterator[int]:
-        stream, given = self._stream, 0
-        while stream.stop_reason is None or given < len(stream.tokens):
-            if given == len(stream.tokens):
-                advance([self])
-            else:
-                stream.read = given = given + 1
-                yield stream.tokens[given - 1]
-        if stream.error:
-            raise stream.error
+    def _next_token(self) -> int | None:
+        stream = self._stream
+        while stream.stop_reason is None and self._given == len(stream.tokens):
+            advance([self])
+        if self._given == len(stream.tokens):
+            self._finish()
+            return None
+        stream.read = self._given = self._given + 1
+        return stream.tokens[self._given - 1]
+
+    def _finish(self) -> None:
+        """Tells the reader who has reached the end if that is not the end of the answer."""
+        if self.error:
+            raise self.error
+        if self.is_cut_by_default:
+            notice = f"the answer was cut at the default of {len(self.tokens)} tokens"
+            warnings.warn(f"{notice}; pass a larger max_tokens", TruncationWarning, stacklevel=3)
 
     def _encode_and_decode(self) -> Iterator[None]:
-        """An encoder-decoder's steps. A search with beams is one step."""
+        """Yields after each step of an encoder-decoder. A search with beams is one step."""
         stream, start = self._stream, time.perf_counter()
-        decoder = TreeDecoder(self._program, self._model, np.array([self.prompt_tokens], np.int64))
+        source = np.array([self.prompt_tokens], np.int64)
+        decoder = TreeDecoder(self._program, self._model.description.slots, source)
         logits = decoder.feed(stream.sequence)
         if stream.rules.settings.beams > 1:
             stream.prompt_seconds = (middle := time.perf_counter()) - start
-            found = search(decoder, logits, stream.sequence, stream.rules)
+            found, _ = search(decoder, logits, stream.sequence, stream.rules)
             stream.decoding_seconds = time.perf_counter() - middle
             stream.steps = decoder.length - len(stream.sequence)
             for token in takewhile(lambda _: stream.stop_reason is None, found):
@@ -230,14 +271,15 @@ def advance(generations: Sequence[Generation], is_paced: bool = True) -> None:
     """Takes a step for unfinished generations of one program. Unpaced, they need no reader."""
     first = generations[0]
     if (scheduler := first._model.scheduler) is None:
-        try:
-            next(first._own_steps)
-        except StopIteration:
-            first._stream.fail(RunError("the generation was interrupted; start it again"))
-        except Error as error:
-            first._stream.fail(error)
+        with owning_cache(first._program):
+            try:
+                next(first._own_steps)
+            except StopIteration:
+                first._stream.interrupt()
+            except Error as error:
+                first._stream.fail(error)
         return
     for each in generations:
         each._stream.is_paced = is_paced
         scheduler.enqueue(each._stream)
-    scheduler.step(first._program)
+    scheduler.advance(first._program)

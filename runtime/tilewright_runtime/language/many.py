@@ -1,6 +1,7 @@
 """`generate_many`: several prompts in, and their answers out, in order."""
 
 import inspect
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -11,7 +12,7 @@ from tilewright_runtime.errors import UsageError
 from tilewright_runtime.language.generation import Generation, advance, generate
 from tilewright_runtime.language.model import Prompt, model_of
 from tilewright_runtime.program import Program
-from tilewright_runtime.tasks import require_task
+from tilewright_runtime.tasks import TruncationWarning, require_task
 
 Request = Prompt | Mapping[str, Any]
 
@@ -35,7 +36,11 @@ def generate_many(program: Program, prompts: Iterable[Request], **options: Any) 
     """
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise UsageError(f"expected a list of prompts, got {type(prompts).__name__}; see generate")
-    return list(finished(program, prompts, options))
+    answers = list(finished(program, prompts, options))
+    if cut := sum(each.is_cut_by_default for each in answers):
+        notice = f"{cut} of {len(answers)} answers were cut at the default limit of tokens"
+        warnings.warn(f"{notice}; pass a larger max_tokens", TruncationWarning, stacklevel=2)
+    return answers
 
 
 def finished(
@@ -44,8 +49,10 @@ def finished(
     """Checks the options at once, and generates as it is iterated. An error is a wrong request."""
     require_task(program, LANGUAGE)
     _check_names(options)
-    of_template = ("system", "template_variables")
-    generate(program, [0], **{name: x for name, x in options.items() if name not in of_template})
+    need_text = ("system", "template_variables", "source_language")
+    generate(program, [0], **{name: x for name, x in options.items() if name not in need_text})
+    if (language := options.get("source_language")) is not None:
+        model_of(program).language_token(language, "source language")
     scheduler = model_of(program).scheduler
     waiting = (_start(program, each, options) for each in requests)
     return _in_order(waiting, scheduler.capacity if scheduler else 1)

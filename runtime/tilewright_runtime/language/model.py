@@ -1,7 +1,5 @@
 """What all the generations of one program share: its tokenizer, and its one cache."""
 
-import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -11,34 +9,26 @@ import numpy as np
 from tilewright_runtime.errors import UsageError
 from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.scheduler import Scheduler
-from tilewright_runtime.locks import exclusive
 from tilewright_runtime.program import Program
 from tilewright_runtime.signature import Signature
-from tilewright_runtime.tasks import import_extra
+from tilewright_runtime.tasks import import_extra, task_state
 
 if TYPE_CHECKING:
     from tilewright_runtime.language.text import Codec
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
 
-_models: "weakref.WeakKeyDictionary[Program, Model]" = weakref.WeakKeyDictionary()
-
 
 def model_of(program: Program) -> "Model":
-    """The last entry point gives the logits."""
-    return _models.get(program) or _models.setdefault(
-        program, Model.of(program[program.entries[-1]].signature, program.attachments)
+    """Returns the program's one model. Its last entry point gives the logits."""
+    return task_state(
+        program, lambda: Model.of(program[program.entries[-1]].signature, program.attachments)
     )
 
 
 class Model:
-    """It must not refer to its program, which could then never be freed."""
-
     def __init__(self, description: Description, vocabulary: int) -> None:
         self.description, self._vocabulary = description, vocabulary
-        self.lock = threading.RLock()
-        self.owner: object = None
-        """Stands for the generation whose tokens an encoder-decoder's cache holds."""
         self.scheduler = None if description.start_tokens else Scheduler(description)
 
     @staticmethod
@@ -46,13 +36,6 @@ class Model:
         description = Description.from_attachments(attachments)
         description.warn_of_ignored()
         return Model(description, cast(int, signature.outputs[0].shape[-1]))
-
-    def recover(self, program: Program) -> None:
-        """Resets the program if an interrupted call has left its cache half-written."""
-        with exclusive(self.lock):
-            if program.needs_reset:
-                self.owner = None
-                program.reset()
 
     @cached_property
     def codec(self) -> "Codec":
@@ -63,12 +46,25 @@ class Model:
             )
         return import_extra("tilewright_runtime.language.text", "generate").Codec(self.description)
 
+    def language_token(self, code: object, role: str) -> int:
+        """Returns the token of a translator's source or target language."""
+        if not (languages := self.description.languages):
+            raise UsageError(f"the model has no tokens for languages; leave out {role}")
+        tokens = {name.lower(): token for name, token in languages.items()}
+        if (token := tokens.get(str(code).strip().lower())) is None:
+            raise UsageError(
+                f"the model knows no {role} {code!r:.40}; it has {', '.join(languages)}"
+            )
+        return token
+
     def encode(
         self, prompt: Prompt, system: str | None, raw: bool, variables: Mapping[str, Any]
     ) -> tuple[list[int], bool]:
-        """The prompt's tokens, and whether they are a chat, as opposed to a text to continue."""
+        """Returns the prompt's tokens, and whether they are a chat and not a text to continue."""
+        if isinstance(prompt, str):
+            self.description.check_characters(prompt)
         tokens, is_chat = self.tokenize(prompt, system, raw, variables)
-        if len(tokens) > (limit := self.description.source_limit or self.description.context):
+        if len(tokens) > (limit := self.description.prompt_limit):
             raise UsageError(
                 f"the prompt has {len(tokens)} tokens, and the program's context holds "
                 f"{limit}; shorten it, or compile with a larger context"
@@ -78,7 +74,7 @@ class Model:
     def tokenize(
         self, prompt: Prompt, system: str | None, raw: bool, variables: Mapping[str, Any]
     ) -> tuple[list[int], bool]:
-        """Like `encode`, at any length."""
+        """Does the work of `encode`, but lets the tokens exceed the context."""
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):

@@ -5,22 +5,21 @@ piece of one prompt. A guess counts only if the token that is then chosen equals
 changes neither the odds nor the random numbers.
 """
 
-import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tilewright_runtime.errors import RunError, UsageError
+from tilewright_runtime.errors import Error, RunError, UsageError
 from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.pages import Pages, Place
 from tilewright_runtime.language.paging import CHUNK, MOST_GUESSES, Paging, Piece, Pool
 from tilewright_runtime.language.stream import Stream
-from tilewright_runtime.locks import reentry_error
+from tilewright_runtime.locks import exclusive, fork_safe_lock
 from tilewright_runtime.program import Program
 from tilewright_runtime.signature import ENTRY
-from tilewright_runtime.tasks import TAKEN_OVER, call
+from tilewright_runtime.tasks import TAKEN_OVER, call, owning_cache
 
 # While other streams answer, a prompt comes in pieces that hold them up for less long.
 _SHARED_CHUNK = 128
@@ -34,7 +33,10 @@ _Part = tuple[Stream, Place, Piece]
 
 
 class Scheduler:
-    """It must not refer to its program, which could then never be freed."""
+    """Decides which tokens each step feeds.
+
+    It takes the program as an argument, since a stored reference would be a cycle.
+    """
 
     def __init__(self, description: Description) -> None:
         self._description = description
@@ -42,63 +44,79 @@ class Scheduler:
         self.capacity = self._paging.streams
         self._pages, self._changes = Pages(self._paging), -1
         """The program's `changes` after the last step. With any other, the cache is unknown."""
-        self._queue = weakref.WeakKeyDictionary[Stream, None]()
+        self._queue, self._queue_lock = weakref.WeakKeyDictionary[Stream, None](), fork_safe_lock()
         self._places = weakref.WeakKeyDictionary[Stream, Place]()
-        self._turns = threading.Condition()
-        self._stepper: int | None = None
-        """The thread that is running a step."""
+        self._round = fork_safe_lock()
+        """Held by the thread that advances the streams, and then replaced. The threads that have
+        waited for it so get to read their tokens, however soon that thread comes back."""
 
     def enqueue(self, stream: Stream) -> None:
-        self._refuse_reentry()
-        with self._turns:
+        exclusive(self._round)  # refuses a signal handler that has interrupted a step
+        with exclusive(self._queue_lock):
             if self._description.paging is None and stream not in self._queue:
                 for earlier in (each for each in self._queue if each.stop_reason is None):
                     earlier.fail(UsageError(TAKEN_OVER))
             self._queue[stream] = None
 
-    def step(self, program: Program) -> None:
-        """Runs one step of the model. If another thread is running one, waits for that instead."""
-        own = threading.get_ident()
-        self._refuse_reentry()
-        try:
-            with self._turns:
-                if self._stepper is not None:
-                    self._turns.wait()
+    def advance(self, program: Program) -> None:
+        """Runs steps until a stream gets a token. If another thread is doing so, waits for that.
+
+        The cache is owned all the while. Otherwise a thread that keeps calling the program could
+        make a long prompt start over after each of its pieces.
+        """
+        with exclusive(own := self._round):
+            if own is self._round:
+                with owning_cache(program):
+                    self._run(program, None)
+                self._round = fork_safe_lock()
+
+    def _run(self, program: Program, only: Stream | None) -> None:
+        """Advances the streams, or only one. Those of a failed step are tried again one by one."""
+        while streams := [each for each in self._wanted() if only in (None, each)]:
+            try:
+                if self._step(program, streams):
                     return
-                for stream in [each for each in self._queue if each.stop_reason]:
-                    del self._queue[stream]
-                    self._places.pop(stream, None)
-                streams, self._stepper = [each for each in self._queue if each.is_wanted], own
-            if streams:
-                self._step(program, streams)
-        finally:
-            with self._turns:
-                if self._stepper == own:
-                    self._stepper = None
-                    self._turns.notify_all()
+            except Error as error:
+                if len(streams) == 1:
+                    streams[0].fail(error)
+                for stream in streams:
+                    self._run(program, stream)
+                return
 
-    def _refuse_reentry(self) -> None:
-        """A signal handler would wait for the step that it has interrupted."""
-        if self._stepper == threading.get_ident():
-            raise reentry_error()
+    def _wanted(self) -> list[Stream]:
+        """Drops the streams that have ended, and returns those that need a token."""
+        with exclusive(self._queue_lock):
+            for stream in [each for each in self._queue if each.stop_reason]:
+                self._places.pop(stream, None)
+                del self._queue[stream]
+            return [each for each in self._queue if each.is_wanted]
 
-    def _step(self, program: Program, streams: Sequence[Stream]) -> None:
-        start = time.perf_counter()
-        if program.changes != self._changes:
+    def _step(self, program: Program, streams: Sequence[Stream]) -> bool:
+        """Calls the program once. Returns whether a stream has got a token or has ended."""
+        start, changes = time.perf_counter(), self._changes
+        self._changes = -1
+        if program.changes != changes:
+            changes = program.changes + 1
             program.reset()
             self._pages = Pages(self._paging)
             self._places.clear()
-        self._changes = -1
         parts = sorted(self._plan(streams), key=lambda part: not part[2].is_single_tokens)
         logits = call(program, ENTRY, *self._description.arguments([x for _, _, x in parts]))
+        if program.changes != changes + 1:  # a signal handler has used the program
+            return False
         ends = np.cumsum([piece.wanted for _, _, piece in parts])
-        were_decoding = [bool(stream.tokens) for stream, _, _ in parts]
+        before = [(stream, len(stream.tokens)) for stream, _, _ in parts]
         for (stream, place, piece), end in zip(parts, ends, strict=True):
-            self._accept(stream, place, piece, logits[end - piece.wanted : end])
-        for (stream, _, _), is_decoding in zip(parts, were_decoding, strict=True):
-            stream.count_step(time.perf_counter() - start, is_decoding)
-        if not any(stream.error for stream, _, _ in parts):  # its NaNs would reach the others
-            self._changes = program.changes
+            try:
+                self._accept(stream, place, piece, logits[end - piece.wanted : end])
+            except BaseException:
+                stream.interrupt()
+                raise
+        for stream, count in before:
+            stream.count_step(time.perf_counter() - start, is_decoding=count > 0)
+        if not any(stream.error for stream, _ in before):  # its NaNs would reach the others
+            self._changes = changes + 1
+        return any(stream.stop_reason or len(stream.tokens) > count for stream, count in before)
 
     def _plan(self, streams: Sequence[Stream]) -> Iterator[_Part]:
         answering = [x for x in streams if x in self._places and len(self._unfed(x)) == 1]
@@ -117,7 +135,7 @@ class Scheduler:
                 return
 
     def _seat(self, stream: Stream, wanted: Sequence[Stream]) -> bool:
-        """If all places are busy, it takes one from a stream that nobody is reading."""
+        """Admits a stream. If all places are busy, takes one from a stream that nobody reads."""
         places = dict(self._places)
         if len(places) == self.capacity:
             if (paused := next((each for each in places if each not in wanted), None)) is None:

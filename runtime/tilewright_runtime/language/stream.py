@@ -1,16 +1,15 @@
 """One request to a language model: its tokens so far, how to choose the next, and when to stop."""
 
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from tilewright_runtime.errors import Error
+from tilewright_runtime.errors import Error, RunError
 from tilewright_runtime.language.lookup import Lookup
 from tilewright_runtime.language.rules import Rules
 from tilewright_runtime.language.sampling import Sampler
-from tilewright_runtime.locks import exclusive
+from tilewright_runtime.locks import exclusive, fork_safe_lock
 from tilewright_runtime.phases import phase
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ _AHEAD = 2
 
 
 class Stream:
-    """Any thread's step may add to it."""
+    """The state of one request. The step of any thread may add to it."""
 
     def __init__(self, start: Sequence[int], rules: Rules, sampler: Sampler, asked: int) -> None:
         """`asked` is the most tokens that the request allows, whatever the context."""
@@ -36,9 +35,9 @@ class Stream:
         self.read = self.steps = self.reused = self.guessed = 0
         self.prompt_seconds = self.decoding_seconds = 0.0
         self.is_paced = True
-        """Whether it waits for its reader, who has `read` so many tokens."""
+        """Whether the stream waits for its reader, who has `read` so many tokens."""
         self.text: TextStream | None = None
-        self._decoded, self._decoding = 0, threading.RLock()
+        self._decoded, self._decoding = 0, fork_safe_lock()
 
     @property
     def is_wanted(self) -> bool:
@@ -47,7 +46,7 @@ class Stream:
 
     @property
     def room(self) -> int:
-        """The tokens that it may still get."""
+        """The number of tokens that the stream may still get."""
         return self.rules.most - len(self.tokens)
 
     def choose(self, logits: np.ndarray) -> int:
@@ -69,6 +68,10 @@ class Stream:
     def fail(self, error: Error) -> None:
         self.error, self.stop_reason = error, "error"
 
+    def interrupt(self) -> None:
+        """Fails a stream that Ctrl-C has caught in an update, and that may so have lost text."""
+        self.fail(RunError("the generation was interrupted; start it again"))
+
     def count_step(self, seconds: float, is_decoding: bool) -> None:
         if is_decoding:
             self.steps, self.decoding_seconds = self.steps + 1, self.decoding_seconds + seconds
@@ -76,7 +79,7 @@ class Stream:
             self.prompt_seconds += seconds
 
     def take_text(self, is_last: bool) -> str:
-        """What is new since it was last taken."""
+        """Returns the text that is new since the last call."""
         text = self._decode()
         with exclusive(self._decoding):
             self.read = self._decoded

@@ -1,5 +1,6 @@
 """Between text and token ids. Only this file and the chat templates need the extra `generate`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,10 @@ from tilewright_runtime.language.description import Description
 from tilewright_runtime.tasks import load_tokenizer, require_unicode
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+# `clean_up_tokenization_spaces` takes the outer spaces from each of these, in this order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# The end of a text that later characters could turn into one of those.
+_UNDECIDED = re.compile(r" [ 'nvr]*\Z")
 
 
 class Codec:
@@ -17,10 +22,15 @@ class Codec:
         if description.chat_template is not None:
             chat.RENDERER.start()  # it gets ready while the tokenizer loads
         assert description.tokenizer is not None
-        self._tokenizer = load_tokenizer(description.tokenizer, "generate")
+        splits = description.splits_special_tokens
+        self._tokenizer = load_tokenizer(description.tokenizer, "generate", splits)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens)
+        text = self._tokenizer.decode(tokens)
+        return _cleaned(text) if self._description.cleans_spaces else text
+
+    def token(self, spelling: str) -> int | None:
+        return self._tokenizer.token_to_id(spelling)
 
     def encode(self, text: str) -> list[int]:
         return self._ids(text, add_special_tokens=True)
@@ -38,14 +48,17 @@ class Codec:
                 "the model has no chat template, so it takes no messages and no variables; "
                 "pass plain text for it to continue"
             )
-        return self._ids(chat.render(template, messages, variables), add_special_tokens=False)
+        self._description.check_characters(text := chat.render(template, messages, variables))
+        return self._ids(text, add_special_tokens=False)
 
     def stream(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> "TextStream":
-        return TextStream(self._tokenizer, after, stop)
+        return TextStream(self._tokenizer, after, stop, self._description.cleans_spaces)
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         require_unicode(text, "the prompt")
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        aliases = self._description.token_aliases
+        return [aliases.get(each, each) for each in ids] if aliases else ids
 
 
 class TextStream:
@@ -55,38 +68,61 @@ class TextStream:
     together with the last. The library's `DecodeStream` would drop an unfinished end.
     """
 
-    def __init__(self, tokenizer: Any, after: Sequence[int], stop: Sequence[str]) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
+    def __init__(
+        self, tokenizer: Any, after: Sequence[int], stop: Sequence[str], cleans_spaces: bool
+    ) -> None:
+        self._tokenizer, self._stop, self._cleans_spaces = tokenizer, stop, cleans_spaces
         self._decoded, self._waiting = list(after), list[int]()
-        self._ready = self._held = ""
-        """What may be the start of a stop text is held back."""
+        self._ready = ""
+        self._held = ""
+        """The text after the ready one that may be the start of a stop text."""
+        self._undecided = ""
+        """The text after the held one whose spaces may still be cleaned up."""
         self.has_stopped = False
 
     def add(self, token: int, may_stop: bool = True) -> None:
         self._waiting.append(token)
         piece = self._waiting_text()
+        if may_stop and self._stop:
+            # A token may hold a stop text and then the first bytes of another character.
+            text = self._unreleased(piece.rstrip(_UNFINISHED))
+            if found := [text.index(each) for each in self._stop if each in text]:
+                self._ready, self.has_stopped = self._ready + text[: min(found)], True
+                return
         if piece and not piece.endswith(_UNFINISHED):
             self._decoded, self._waiting = self._waiting, []
-            self._release(self._held + piece, may_stop)
+            self._release(piece)
 
     def take(self, is_last: bool = False) -> str:
-        """The text since it was last taken."""
+        """Returns the text that has been released since the last call."""
         text, self._ready = self._ready, ""
         if is_last and not self.has_stopped:
-            text += self._held + self._waiting_text()
-            self._held, self._waiting = "", []
+            text += self._unreleased(self._waiting_text())
+            self._held, self._undecided, self._waiting = "", "", []
         return text
 
-    def _release(self, text: str, may_stop: bool) -> None:
-        found = [text.index(each) for each in self._stop if may_stop and each in text]
-        longest = max(map(len, self._stop), default=0)
+    def _unreleased(self, piece: str) -> str:
+        return self._held + (_cleaned(self._undecided + piece) if self._cleans_spaces else piece)
+
+    def _release(self, piece: str) -> None:
+        """Makes ready all the text that no later token can change or turn into a stop text."""
+        if self._cleans_spaces:
+            piece = self._undecided + piece
+            end = found.start() if (found := _UNDECIDED.search(piece)) else len(piece)
+            piece, self._undecided = _cleaned(piece[:end]), piece[end:]
+        text, longest = self._held + piece, max(map(len, self._stop), default=0)
         tails = range(max(len(text) - longest + 1, 0), len(text))
         begun = (at for at in tails if any(x[:-1].startswith(text[at:]) for x in self._stop))
-        end = min(found) if found else next(begun, len(text))
+        end = next(begun, len(text))
         self._ready, self._held = self._ready + text[:end], text[end:]
-        self.has_stopped = bool(found)
 
     def _waiting_text(self) -> str:
         old, new = map(self._tokenizer.decode, (self._decoded, self._decoded + self._waiting))
         # A prompt of token ids may end inside a character.
         return new[len(old if new.startswith(old) else old.rstrip(_UNFINISHED)) :]
+
+
+def _cleaned(text: str) -> str:
+    for each in _SPACED:
+        text = text.replace(each, each.strip())
+    return text

@@ -8,18 +8,20 @@ import numpy as np
 from tilewright_runtime.phases import phase
 from tilewright_runtime.speech.description import Spectrogram
 from tilewright_runtime.speech.sound import Sound
+from tilewright_runtime.speech.voice import VoiceFilter
 
 # Powers are taken to be at least this, and at most so many decades below the recording's highest.
 SILENCE, _DECADES = 1e-10, 8
 
 Transform = Callable[[np.ndarray], np.ndarray]
-"""From the samples of whole frames to those frames by bands."""
+"""A function from the samples of whole frames to an array of those frames by bands."""
 
 
 class Features:
-    """A recording that fits one window is padded with silence.
+    """The encoder's inputs for a recording, and the stretches of it that may hold speech.
 
-    A longer one is read twice, since its loudest moment sets the floor of every window.
+    A recording that fits one window is padded with silence. A longer one is read twice, since its
+    loudest moment sets the floor of every window.
     """
 
     def __init__(self, sound: Sound, settings: Spectrogram, transform: Transform) -> None:
@@ -30,24 +32,29 @@ class Features:
             if (count := count + len(block)) > settings.frames * settings.hop:
                 break
         self.is_long = count > settings.frames * settings.hop
-        self._first, self._pending = 0, log_mels(sound.blocks())
+        self.length, peak, voice = 0, -np.inf, VoiceFilter(settings)
+        """The number of the recording's frames."""
         if self.is_long:
-            peaks = [(len(x), x.max()) for x in log_mels(sound.blocks())]
-            self.length = sum(length for length, _ in peaks)
-            self._held = np.empty((0, settings.bands), np.float32)
+            for each in log_mels(sound.blocks()):
+                self.length, peak = self.length + len(each), max(peak, each.max())
+                voice.add(each)
+            self._pending = log_mels(sound.blocks())
         else:
-            self.length = -(-count // settings.hop)
-            """In frames."""
-            self._held = np.full((settings.frames, settings.bands), np.log10(SILENCE), "f4")
             # Only the frames that reach the sound are computed.
             tail = np.zeros(min(2 * settings.size, settings.frames * settings.hop - count), "f4")
             heard = np.concatenate([*log_mels([np.concatenate([*head, tail])])])
-            self._held[: len(heard)], self._pending = heard, iter(())
-            peaks = [(settings.frames, heard.max())]
-        self._floor = max(peak for _, peak in peaks) - _DECADES
+            self.length, peak, self._pending = -(-count // settings.hop), heard.max(), iter([heard])
+            voice.add(heard[: self.length])
+        self._first, self._held = 0, np.empty((0, settings.bands), np.float32)
+        self._floor, self.voice = max(peak - _DECADES, np.log10(SILENCE)), voice.finish(self.length)
+
+    def skip_pauses(self) -> None:
+        """Makes the windows hold the voiced stretches end to end, and count only their frames."""
+        if self.voice.length < self.length:
+            self._pending = self.voice.without_pauses(self._pending)
 
     def window(self, start: int) -> np.ndarray:
-        """As the encoder takes it. Each must start later than the last."""
+        """Returns the encoder's input from this frame on. Each must start later than the last."""
         frames = self._settings.frames
         while self._first + len(self._held) < start + frames:
             if (more := next(self._pending, None)) is None:
@@ -55,7 +62,8 @@ class Features:
             self._held = np.concatenate([self._held, more])
         self._held, self._first = self._held[start - self._first :], start
         with phase("spectrogram"):
-            own, window = self._held[:frames], np.zeros((1, self._held.shape[1], frames), "f4")
+            own, padding = self._held[:frames], 0 if self.is_long else (self._floor + 4) / 4
+            window = np.full((1, self._held.shape[1], frames), padding, np.float32)
             window[0, :, : len(own)] = ((np.maximum(own, self._floor) + 4) / 4).T
         return window
 
@@ -63,7 +71,7 @@ class Features:
 def _log_mels(
     settings: Spectrogram, transform: Transform, blocks: Iterable[np.ndarray]
 ) -> Iterator[np.ndarray]:
-    """Frames by bands. A frame is centred on each hop, and the sound is mirrored at its ends."""
+    """Yields frames by bands. Each is centred on a hop, and the sound is mirrored at its ends."""
     half, hop = settings.size // 2, settings.hop
     rest, is_first = np.empty(0, np.float32), True
     for block in blocks:

@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from tilewright_runtime.errors import UsageError
 from tilewright_runtime.phases import phase
-from tilewright_runtime.tasks import import_extra
+from tilewright_runtime.speech import sound_files
 
 _BLOCK_SECONDS = 10
 
@@ -21,8 +19,8 @@ class Sound:
         self._rate, self._path, self._samples = rate, None, np.empty(0, np.float32)
         if isinstance(source, str | os.PathLike):
             self._path = self.name = os.fspath(source)
-            with self._opened():
-                return
+            sound_files.check_readable(self._path)
+            return
         self._samples, self.name = np.asarray(source), "the recording"
         if self._samples.ndim != 1 or self._samples.dtype.kind != "f":
             raise UsageError(
@@ -31,7 +29,11 @@ class Sound:
             )
 
     def blocks(self) -> Iterator[np.ndarray]:
-        pending = self._from_file() if self._path else self._from_memory()
+        size = _BLOCK_SECONDS * self._rate
+        if self._path is None:
+            pending = self._from_memory(size)
+        else:
+            pending = sound_files.read_blocks(self._path, self._rate, size)
         while True:
             with phase("reading sound"):
                 block = next(pending, None)
@@ -41,34 +43,6 @@ class Sound:
                 raise UsageError(f"{self.name} has a sample that is NaN or infinite")
             yield block
 
-    def _from_memory(self) -> Iterator[np.ndarray]:
-        size = _BLOCK_SECONDS * self._rate
+    def _from_memory(self, size: int) -> Iterator[np.ndarray]:
         for start in range(0, len(self._samples), size):
             yield self._samples[start : start + size].astype(np.float32, copy=False)
-
-    def _from_file(self) -> Iterator[np.ndarray]:
-        soxr = import_extra("soxr", "transcribe")
-        with self._opened() as file:
-            resampler = soxr.ResampleStream(file.samplerate, self._rate, 1)
-            convert = np.asarray if file.samplerate == self._rate else resampler.resample_chunk
-            while len(block := file.read(_BLOCK_SECONDS * file.samplerate, "float32", True)):
-                yield convert(block.mean(1))
-            if file.samplerate != self._rate:
-                yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
-
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        soundfile = import_extra("soundfile", "transcribe")
-        try:
-            with open(self.name, "rb") as raw:
-                if not raw.seekable():
-                    raise UsageError(f"cannot read {self.name}: it is a pipe; save it to a file")
-                with soundfile.SoundFile(raw.fileno(), closefd=False) as file:
-                    yield file
-        except OSError as error:
-            raise UsageError(f"cannot read {self.name}: {error.strerror}") from error
-        except soundfile.LibsndfileError as error:
-            reason = error.error_string.rstrip(".")
-            raise UsageError(
-                f"cannot read {self.name} as WAV, FLAC, MP3 or Ogg: {reason}"
-            ) from error

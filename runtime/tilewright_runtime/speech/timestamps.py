@@ -12,12 +12,12 @@ from tilewright_runtime.speech.description import Speech
 class Span(NamedTuple):
     start: int
     end: int
-    """In frames from the window's start."""
+    """The times are in frames from the window's start."""
     tokens: Sequence[int]
 
 
 def restrict(logits: np.ndarray, tokens: Sequence[int], speech: Speech, end_token: int) -> None:
-    """To what may follow the tokens that a window has so far."""
+    """Rules out every token that may not follow those that a window has so far."""
     zero = speech.no_timestamps + 1
     logits[speech.no_timestamps] = -np.inf
     if not tokens:

@@ -8,8 +8,8 @@ from tilewright.insight.profile import Profile, Timed, profile
 from tilewright.insight.task_profile import TaskProfile, profile_task
 from tilewright_runtime import UsageError, embed, generate, load, transcribe
 from tilewright_runtime.command.arrays import read_arrays
-from tilewright_runtime.command.batches import read_lines
 from tilewright_runtime.command.flags import add_timing_flags, existing_program, load_entry
+from tilewright_runtime.command.lines import read_lines
 from tilewright_runtime.text import duration, figure, file_and_line, table
 
 _TITLES = (">time", ">share", ">GFLOP/s", ">GB/s", ">of roof", "bound", ">to gain")
@@ -40,7 +40,7 @@ def _run_task(args: argparse.Namespace) -> None:
     if args.input or args.entry:
         raise UsageError("a task makes its own calls; leave out --input and --entry")
     program = load(existing_program(args), args.threads, target=args.target)
-    texts = list(read_lines(args.texts).values()) if args.texts else []
+    texts = [text for _, text in read_lines(args.texts)] if args.texts else []
 
     def task() -> object:
         if args.prompt is not None:

@@ -21,6 +21,8 @@ from tilewright_runtime import CompileError, UsageError
 
 MODULES = "modules.json"
 """The list of a sentence-transformers checkpoint."""
+# If this key is true, transformers drops the keys that it does not know, which we want to name.
+_STATED = {"_from_model_config": False}
 
 
 class Kind(Enum):
@@ -70,6 +72,9 @@ class Checkpoint:
     def _class(self, is_as_saved: bool) -> Any:
         key, own = type(self.config), {} if is_as_saved else _CLASSES[self.kind]
         saved = _saved_as(self.config) if is_as_saved else []
+        # A checkpoint that timm has saved names no class, but states the size of its head.
+        if not saved and (read_json(self.name, hf.CONFIG_NAME) or {}).get("num_classes"):
+            own = own or hf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
         tables = (each[key] for each in (own, hf.MODEL_MAPPING) if key in each)
         if (found := next(chain(saved, tables), None)) is None:
             raise CompileError(f"transformers has no class for {self.name}, a {key.__name__}")
@@ -163,7 +168,7 @@ def find_file(name: str, file: str) -> str | None:
 
 
 def read_json(name: str, file: str) -> Any:
-    """None if there is no such file. transformers would pass over one with a byte order mark."""
+    """Returns None if the file is missing. Unlike transformers, it reads a byte order mark."""
     try:
         return json.loads(Path(path).read_bytes()) if (path := find_file(name, file)) else None
     except ValueError as error:
@@ -173,13 +178,13 @@ def read_json(name: str, file: str) -> Any:
 def _generation_config(name: str) -> Any:
     stated = read_json(name, file := hf.utils.GENERATION_CONFIG_NAME)
     try:
-        return None if stated is None else hf.GenerationConfig(**stated)
+        return None if stated is None else hf.GenerationConfig(**{**stated, **_STATED})
     except (ValueError, TypeError) as error:
         raise CompileError(f"cannot read the {file} of {name}: {summary(error)}") from error
 
 
 def _stored_types(name: str) -> set[torch.dtype]:
-    """Of the floats in a checkpoint that has been fetched."""
+    """Returns the types of the floats in a checkpoint that has been fetched."""
     folder = Path(hf.utils.cached_file(name, hf.CONFIG_NAME)).parent
     files = list(folder.glob("*.safetensors")) or folder.glob("pytorch_model*.bin")
     tables = (load_state_dict(str(file), map_location="meta", weights_only=True) for file in files)

@@ -1,11 +1,11 @@
 """Turns what a checkpoint's generation_config.json says into the defaults of `generate`."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
+from tilewright.frontend.hugging_face import known_keys
 from tilewright_runtime import UsageError
 from tilewright_runtime.language.settings import Settings
 
@@ -27,18 +27,12 @@ _FOLLOWED_WITH_BEAMS = _FOLLOWED | {
     "renormalize_logits": "renormalizes",
     **{x: x for x in ("length_penalty", "early_stopping")},
 }
-# These change no token, or only together with a setting that gets a notice.
-_WITHOUT_EFFECT = re.compile(
-    r"_.*|transformers_version|(bos|eos|pad|decoder_start)_token_id|.*cache.*|.*compile.*|output_.*"
-    r"|return_dict_in_generate|renormalize_logits|early_stopping|length_penalty|.*assistant.*"
-    r"|prefill_chunk_size|prompt_lookup_num_tokens"
-)
 
 
 def read_settings(
     config: Any, has_tokenizer: bool, has_encoder: bool = False
 ) -> tuple[Settings, dict[str, Any]]:
-    """With those that we do not follow. Where the checkpoint is silent, our defaults stay.
+    """Returns the defaults of `generate`, and the settings that we do not follow.
 
     An encoder-decoder has a right answer, and samples only if its checkpoint asks for that.
     """
@@ -52,24 +46,29 @@ def read_settings(
         if isinstance(stated.get(name), str | int):
             stated[name] = [stated[name]]
     if (words := stated.get("bad_words_ids")) and all(len(each) == 1 for each in words):
-        banned = [each[0] for each in stated.pop("bad_words_ids")]
+        ends = token_ids(config.eos_token_id)  # transformers never bans these
+        banned = [each[0] for each in stated.pop("bad_words_ids") if each[0] not in ends]
         stated["suppress_tokens"] = [*(stated.get("suppress_tokens") or ()), *banned]
     followed = _FOLLOWED_WITH_BEAMS if has_encoder and not stated["temperature"] else _FOLLOWED
     settings, ignored = Settings(), {}
     for name, value in stated.items():
-        if value is None or (name not in followed and _WITHOUT_EFFECT.fullmatch(name)):
+        if value is None or (name not in followed and name in known_keys.GENERATION):
             continue
         changed = None
         if name in followed and (has_tokenizer or name != "stop_strings"):
             changed = _with(settings, followed[name], value)
         if changed is None and value != neutral.get(name):
-            ignored[name] = msgspec.to_builtins(value, enc_hook=repr)
+            ignored[name] = value
         settings = changed or settings
-    return settings, ignored
+    return settings, known_keys.unknown(ignored, ())
+
+
+def token_ids(setting: int | list[int] | None) -> set[int]:
+    return {setting} if isinstance(setting, int) else set(setting or ())
 
 
 def _with(settings: Settings, name: str, value: Any) -> Settings | None:
-    """None for a value that is wrong."""
+    """Returns the settings with this one changed, or None if its value is wrong."""
     try:
         return replace(settings, **{name: getattr(msgspec.convert({name: value}, Settings), name)})
     except (UsageError, msgspec.ValidationError):

@@ -10,7 +10,6 @@ from itertools import product
 from typing import Any
 
 import msgspec
-import tokenizers
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -19,9 +18,9 @@ from tilewright.core.unit import ENTRY, Unit
 from tilewright.frontend.entries import Entry
 from tilewright.frontend.export import summary
 from tilewright.frontend.hugging_face.attention import Intercepted, narrowed
-from tilewright.frontend.hugging_face.checkpoints import Checkpoint, read_json
+from tilewright.frontend.hugging_face.checkpoints import Checkpoint
 from tilewright.frontend.hugging_face.sentence_modules import Head
-from tilewright.frontend.hugging_face.tokenizer import NoTokenizer, load_tokenizer
+from tilewright.frontend.hugging_face.sentence_settings import read_sentence_settings
 from tilewright.frontend.hugging_face.widened import Widened
 from tilewright.frontend.hugging_face.wrappers import import_wrapped
 from tilewright_runtime import CompileError, UsageError
@@ -41,7 +40,7 @@ class _Apart(Enum):
     BY_ATTENTION = auto()
     """The model's own masks stay, be they causal or windows, and are narrowed."""
     BY_MASK = auto()
-    """For a model that computes its attention itself."""
+    """The model computes its attention itself, and gets a mask of four dimensions."""
     NOT = auto()
 
 
@@ -85,16 +84,8 @@ class _Packed(Widened):
 
 
 def import_embedder(checkpoint: Checkpoint, context: int | None) -> Unit:
-    name, head = checkpoint.name, Head(checkpoint.name)
-    settings = read_json(name, "sentence_bert_config.json") or {}
-    try:
-        loaded, backend = load_tokenizer(name)
-    except NoTokenizer as reason:
-        raise CompileError(f"embed needs a tokenizer, and {name} has none: {reason}") from None
-    if settings.get("do_lower_case"):
-        steps = filter(None, (tokenizers.normalizers.Lowercase(), backend.normalizer))
-        backend.normalizer = tokenizers.normalizers.Sequence(list(steps))
-    limit = _limit(checkpoint, settings.get("max_seq_length") or loaded.model_max_length, context)
+    name, settings = checkpoint.name, read_sentence_settings(checkpoint.name)
+    head, limit = Head(name, settings.dimensions), _limit(checkpoint, settings.limit, context)
     packed = _packed(name, checkpoint.load(), head, limit)
     size = 0 if packed.apart is _Apart.NOT else _PACK
     count, texts = (torch.export.Dim(x, min=1, max=max(limit, _PACK)) for x in ("count", "texts"))
@@ -102,17 +93,23 @@ def import_embedder(checkpoint: Checkpoint, context: int | None) -> Unit:
     examples = [torch.from_numpy(each).clone() for each in pack([[3, 4], [5]])]
     entry = Entry(packed, examples, None, ({0: count}, {0: count}, {0: texts}, {0: texts}))
     unit = import_wrapped(name, {ENTRY: entry}, {ENTRY: _NAMES})
-    prompts = read_json(name, "config_sentence_transformers.json") or {}
-    prompt = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""
-    description = Description(limit, size, prompt, head.pools_prompt)
+    description = Description(
+        limit,
+        size,
+        settings.prompt,
+        head.pools_prompt,
+        settings.keeps_end,
+        settings.splits_special_tokens,
+        settings.chat,
+    )
     unit.weights.attach(EMBEDDING, msgspec.json.encode(description))
-    unit.weights.attach(TOKENIZER, backend.to_str().encode())
+    unit.weights.attach(TOKENIZER, settings.tokenizer.to_str().encode())
     return unit
 
 
 def _limit(checkpoint: Checkpoint, stated: int, context: int | None) -> int:
     positions = getattr(checkpoint.config, "max_position_embeddings", None) or _NO_LIMIT
-    own = min(int(stated), positions if positions > 0 else _NO_LIMIT)
+    own = min(stated, positions if positions > 0 else _NO_LIMIT)
     if context is None:
         return own if own < _NO_LIMIT else _USUAL_LIMIT
     if not isinstance(context, int) or not 4 <= context <= positions:

@@ -8,7 +8,7 @@ import torch
 
 from tilewright.core.unit import Unit
 from tilewright.frontend.entries import Entry
-from tilewright.frontend.hugging_face import speech
+from tilewright.frontend.hugging_face import known_keys, speech
 from tilewright.frontend.hugging_face.checkpoints import Checkpoint
 from tilewright.frontend.hugging_face.encoder_decoder import EncoderDecoder, observe
 from tilewright.frontend.hugging_face.import_language_model import checked_context, describe
@@ -55,17 +55,19 @@ def import_encoder_decoder(checkpoint: Checkpoint, context: int | None) -> Unit:
         entries[SPECTROGRAM] = speech.spectrogram_entry(extractor)
     unit = import_wrapped(name, entries, _NAMES if extractor is None else {DECODE: _NAMES[DECODE]})
     description = replace(
-        describe(name, model, context, () if extractor is None else speech.SETTINGS),
+        describe(name, model, context, () if extractor is None else known_keys.SPEECH_GENERATION),
         start_tokens=_start_tokens(name, model),
         slots=slots,
         source_limit=context if extractor is None else 0,
     )
-    files = description.to_attachments()
+    files = {}
     if extractor is not None:
         if description.tokenizer is None:
             raise CompileError(f"{name} has no tokenizer: {description.why_no_tokenizer}")
         files[SPEECH] = msgspec.json.encode(speech.describe(name, model, extractor, sources))
-    for file, contents in files.items():
+        ignored = description.ignored | speech.ignored_settings(extractor, description.defaults)
+        description = replace(description, ignored=ignored)
+    for file, contents in (description.to_attachments() | files).items():
         unit.weights.attach(file, contents)
     return unit
 

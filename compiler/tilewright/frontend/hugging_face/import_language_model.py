@@ -10,11 +10,12 @@ from torch.export import Dim
 from tilewright.core.unit import ENTRY, STATE_IS_CACHE, Unit
 from tilewright.frontend.caching import Caching
 from tilewright.frontend.entries import Entry
+from tilewright.frontend.hugging_face import known_keys, tokenizer
 from tilewright.frontend.hugging_face.cached_model import CachedModel
 from tilewright.frontend.hugging_face.checkpoints import Checkpoint
-from tilewright.frontend.hugging_face.generation_config import read_settings
-from tilewright.frontend.hugging_face.paged_model import PagedModel, paged
-from tilewright.frontend.hugging_face.tokenizer import NoTokenizer, load_tokenizer
+from tilewright.frontend.hugging_face.generation_config import read_settings, token_ids
+from tilewright.frontend.hugging_face.paged_model import PagedModel
+from tilewright.frontend.hugging_face.paging_checks import check_guards, paged
 from tilewright.frontend.hugging_face.wrappers import import_wrapped
 from tilewright.frontend.signature import DimensionNames
 from tilewright.mlir import attributes
@@ -37,6 +38,8 @@ class Wrapped(NamedTuple):
 def import_language_model(checkpoint: Checkpoint, caching: Caching) -> Unit:
     entry, names, description = wrap(checkpoint, caching)
     unit = import_wrapped(checkpoint.name, {ENTRY: entry}, {ENTRY: names})
+    if description.paging is not None:
+        check_guards(checkpoint.name, unit.signatures[ENTRY], description.paging)
     attributes.put(unit.op, STATE_IS_CACHE, True)
     for file, contents in description.to_attachments().items():
         unit.weights.attach(file, contents)
@@ -80,7 +83,7 @@ def _step(module: PagedModel) -> tuple[Entry, DimensionNames]:
 def checked_context(
     name: str, config: Any, context: int | None, limit: int | None, usual: int = DEFAULT_CONTEXT
 ) -> int:
-    """`usual` is for a model that has no limit of its positions."""
+    """Returns the context to compile for. The default is `usual` if the model has no limit."""
     switch = _long_rope_switch(config)
     if context is None:
         return min(filter(None, (DEFAULT_CONTEXT, limit or usual, switch)))
@@ -109,34 +112,35 @@ def _long_rope_switch(config: Any) -> int | None:
 
 
 def describe(name: str, model: Any, context: int, handled: Collection[str] = ()) -> Description:
-    """`handled` names settings of the checkpoint that the caller follows."""
-    ends = _token_ids(model.generation_config.eos_token_id)
+    """Reads the tokenizer and the settings, but for those that the caller has `handled`."""
+    ends = token_ids(model.generation_config.eos_token_id)
     description = _with_tokenizer(name, context, ends)
     if ends and model.config.is_encoder_decoder:  # only a chat needs its tokenizer's end token too
         description = replace(description, end_tokens=sorted(ends))
     defaults, ignored = read_settings(
         model.generation_config, bool(description.tokenizer), model.config.is_encoder_decoder
     )
-    ignored = {key: value for key, value in ignored.items() if key not in handled}
+    ignored = known_keys.unknown(ignored, handled) | description.ignored
     return replace(description, defaults=defaults, ignored=ignored)
 
 
 def _with_tokenizer(name: str, context: int, ends: set[int]) -> Description:
     try:
-        tokenizer, backend = load_tokenizer(name)
-    except NoTokenizer as reason:
+        loaded, backend = tokenizer.load_tokenizer(name)
+    except tokenizer.NoTokenizer as reason:
         return Description(context, sorted(ends), why_no_tokenizer=str(reason))
-    templates = tokenizer.chat_template
+    templates = loaded.chat_template
     templates = templates if isinstance(templates, dict) else {"default": templates}
     return Description(
         context,
-        sorted(ends | _token_ids(tokenizer.eos_token_id)),
-        special_tokens=tokenizer.special_tokens_map,
+        sorted(ends | token_ids(loaded.eos_token_id)),
+        special_tokens=loaded.special_tokens_map,
         chat_template=templates.get("default"),
         tool_template=templates.get("tool_use"),
         tokenizer=backend.to_str().encode(),
+        ignored=tokenizer.unknown_settings(name, loaded),
+        cleans_spaces=tokenizer.cleans_spaces(loaded),
+        splits_special_tokens=bool(loaded.split_special_tokens),
+        token_aliases=tokenizer.token_aliases(loaded, backend),
+        languages=tokenizer.language_tokens(loaded),
     )
-
-
-def _token_ids(setting: int | list[int] | None) -> set[int]:
-    return {setting} if isinstance(setting, int) else set(setting or ())

@@ -13,19 +13,12 @@ from unittest import mock
 import torch
 import transformers as hf
 from torch import Tensor
-from torch._export.utils import _compiling_state_context
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from tilewright.frontend.export import summary
-from tilewright.frontend.hugging_face.cached_model import observed_cache
 from tilewright.frontend.hugging_face.slots import Slots
 from tilewright.frontend.hugging_face.widened import Widened
-from tilewright_runtime import CompileError
-from tilewright_runtime.language.paging import Paging, Piece, Pool
-
-# Of the logits' scale, for the check that the rearranged model is still the same.
-_ROUNDING = 1e-3
+from tilewright_runtime.language.paging import Paging
 
 
 class PagedModel(Widened):
@@ -34,7 +27,7 @@ class PagedModel(Widened):
         super().__init__(model)
         windows = [pool.window for pool in paging.pools]
         self.paging = paging
-        self.pool_of = [windows.index(x if x in windows else 0) for x in map(_window, layers)]
+        self.pool_of = [windows.index(x if x in windows else 0) for x in map(window_of, layers)]
         self.cache = torch.nn.ModuleList(
             Slots(layer, paging.pools[pool].pages * paging.page, kind)
             for layer, pool in zip(layers, self.pool_of, strict=True)
@@ -107,7 +100,7 @@ class _Pages(hf.Cache):
         attention_mask: Tensor,
         **options: Any,
     ) -> tuple[Tensor, None]:
-        """In the manner of the model's `own` attention function."""
+        """Attends with the model's `own` function, once for the singles and once for the piece."""
         layer = next((layer for stand_in, layer in self._stand_ins if stand_in is key), None)
         if layer is None:
             raise ValueError("its attention changes the keys after it takes them from the cache")
@@ -116,8 +109,15 @@ class _Pages(hf.Cache):
         singly, together = zip(
             *(x.split(self._counts, 2) for x in (query, attention_mask)), strict=True
         )
+        # A matmul would compare the strides of a slice, which export records as a guard on sizes.
         singles, piece = (
-            own(module, queries, *slots.read(places), mask, **options)[0]
+            own(
+                module,
+                queries.clone(memory_format=torch.contiguous_format),
+                *slots.read(places),
+                mask,
+                **options,
+            )[0]
             for (queries, mask), places in zip(
                 ([x.transpose(0, 2) for x in singly], together), seen, strict=True
             )
@@ -125,11 +125,10 @@ class _Pages(hf.Cache):
         return torch.cat([singles.transpose(0, 1), piece], 1), None
 
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:
-        return self.positions[0]
-
-    def get_query_offset(self, layer_idx: int = 0) -> Tensor:
-        """A mask adds this to each row's number."""
+        """Returns an offset for each row. The model adds the row's number to get its position."""
         return self.positions - torch.arange(self.positions.shape[0])
+
+    get_query_offset = get_seq_length
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self._length, 0
@@ -141,35 +140,6 @@ def _sdpa(_module: Any, *tensors: Tensor, scaling: float | None = None, **_: Any
     return rows.transpose(1, 2), None
 
 
-def paged(name: str, model: Any, context: int, streams: int, kind: str | None) -> PagedModel:
-    """Once the rearranged model has been seen to give the logits of the original."""
-    layers = observed_cache(name, model)
-    windows = sorted({x if x < context else 0 for x in map(_window, layers)})
-    try:
-        _compare(PagedModel(model, layers, Paging([Pool(2, x) for x in windows]), None))
-    except Exception as error:
-        raise CompileError(
-            f"hf: cannot run several sequences of {name} in one step: {summary(error)}. "
-            "Leave out streams"
-        ) from error
-    return PagedModel(model, layers, Paging.of(streams, context, windows), kind)
-
-
-def _window(layer: Any) -> int:
+def window_of(layer: Any) -> int:
+    """Returns the positions that a layer of the model's own cache keeps, or 0 for all."""
     return getattr(layer, "sliding_window", None) or 0
-
-
-def _compare(wrapper: PagedModel) -> None:
-    """Two sequences take turns at being a single token and the piece."""
-    one, other, pools = [1, 2, 3], [3, 1, 2], len(wrapper.paging.pools)
-    steps = (
-        [Piece(other[:1], 0, [[0]] * pools, 1), Piece(one[:2], 0, [[1]] * pools, 1)],
-        [Piece(one[2:], 2, [[1]] * pools, 1), Piece(other[1:], 1, [[0]] * pools, 1)],
-    )
-    # Only while it is traced does the model always make a mask.
-    with torch.no_grad(), _compiling_state_context():
-        for pieces in steps:
-            logits = wrapper(*map(torch.from_numpy, wrapper.paging.arguments(pieces)))
-        expected = wrapper.in_f32(torch.tensor([one, other])).logits[:, -1]
-    if not (logits - expected).abs().max() <= _ROUNDING * expected.abs().max():
-        raise ValueError("they would change each other's logits")

@@ -7,8 +7,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from tilewright.frontend.hugging_face import known_keys
 from tilewright.frontend.hugging_face.checkpoints import MODULES, find_file, read_json
-from tilewright_runtime import CompileError
+from tilewright.frontend.hugging_face.known_keys import require_known
+from tilewright.frontend.hugging_face.sentence_settings import refusing
 
 # In the order in which their results are joined. Older files have a flag for each.
 _FLAGS = {
@@ -23,26 +25,24 @@ _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 
 
 class Head(nn.Module):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, dimensions: int | None) -> None:
+        """Takes in `dimensions` how many of a vector's first elements to keep, or None for all."""
         super().__init__()
-        listed = read_json(name, MODULES)
-        try:
+        listed, self._dimensions = read_json(name, MODULES), dimensions
+        with refusing(name):
+            for each in listed:
+                require_known(each, known_keys.SENTENCE_MODULE, MODULES)
             kinds = [(each["type"].rpartition(".")[2], each["path"]) for each in listed]
             if [kind for kind, _ in kinds[:2]] != ["Transformer", "Pooling"] or kinds[0][1]:
                 raise ValueError(
                     "they do not start with the model in the top folder, and a pooling"
                 )
-            pooling, *configs = (read_json(name, f"{x}/config.json") or {} for _, x in kinds[1:])
+            pooling, *configs = (_config(name, *each) for each in kinds[1:])
             self._modes = _pooling_modes(pooling)
             self.pools_prompt = bool(pooling.get("include_prompt", True))
             self.layers = nn.Sequential(
                 *(_layer(name, *kind, x) for kind, x in zip(kinds[2:], configs, strict=True))
             )
-        except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-            raise CompileError(
-                f"embed cannot follow the sentence-transformers modules of {name}: {error}. "
-                "Give --input, or args, to compile the model's forward pass"
-            ) from error
 
     def forward(self, hidden: Tensor, positions: Tensor, firsts: Tensor, ends: Tensor) -> Tensor:
         """`hidden` has a row for each token. Each text pools those from its first to its end."""
@@ -53,7 +53,7 @@ class Head(nn.Module):
         )
 
         def total(weights: Tensor) -> Tensor:
-            """As a reduction, which no `precision` rounds."""
+            """Sums the weighted rows as a reduction, which no `precision` rounds."""
             return (weights[:, :, None] * hidden).sum(1)
 
         pools: dict[str, Callable[[], Tensor]] = {
@@ -64,12 +64,21 @@ class Head(nn.Module):
             "weightedmean": lambda: total(x := members * (positions + 1)) / x.sum(1, keepdim=True),
             "lasttoken": lambda: hidden[ends - 1],
         }
-        return self.layers(torch.cat([pools[mode]() for mode in self._modes], 1))
+        vectors = self.layers(torch.cat([pools[mode]() for mode in self._modes], 1))
+        return vectors[:, : self._dimensions]
 
 
 class _Normalize(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.normalize(x, dim=-1)
+
+
+def _config(name: str, kind: str, folder: str) -> Mapping[str, Any]:
+    if kind not in known_keys.SENTENCE_MODULES:
+        raise ValueError(f"a module of the type {kind} is not supported")
+    config = read_json(name, file := f"{folder}/config.json") or {}
+    require_known(config, known_keys.SENTENCE_MODULES[kind], file)
+    return config
 
 
 def _pooling_modes(config: Mapping[str, Any]) -> Sequence[str]:
@@ -89,8 +98,6 @@ def _layer(name: str, kind: str, folder: str, config: Mapping[str, Any]) -> nn.M
         return _Normalize()
     if kind == "Dropout":
         return nn.Identity()
-    if kind != "Dense":
-        raise ValueError(f"a module of the type {kind} is not supported")
     activation = config.get("activation_function", "Tanh").rpartition(".")[2]
     if activation not in _ACTIVATIONS:
         raise ValueError(f"the activation function {activation} is not supported")

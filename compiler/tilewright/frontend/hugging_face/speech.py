@@ -1,5 +1,7 @@
 """Reads how a recognizer of Whisper's kind hears a recording, and what its special tokens mean."""
 
+from collections.abc import Mapping
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -9,25 +11,21 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from tilewright.frontend.entries import Entry
 from tilewright.frontend.export import summary
+from tilewright.frontend.hugging_face import known_keys
 from tilewright.frontend.hugging_face.checkpoints import Checkpoint, Kind
-from tilewright_runtime import CompileError
-from tilewright_runtime.speech.description import Spectrogram, Speech
+from tilewright_runtime import CompileError, UsageError
+from tilewright_runtime.language.settings import Settings
+from tilewright_runtime.speech.description import Spectrogram, Speech, Thresholds
 from tilewright_runtime.speech.features import SILENCE, Features
 from tilewright_runtime.speech.sound import Sound
-
-SETTINGS = (
-    *("no_timestamps_token_id", "max_initial_timestamp_index", "lang_to_id", "task_to_id"),
-    *("is_multilingual", "forced_decoder_ids", "return_timestamps", "language", "task"),
-    *("alignment_heads", "prev_sot_token_id"),
-)
-"""Of the generation config. They are followed here, or are for options that we do not have."""
+from tilewright_runtime.speech.transcription import checked_choices
 
 _NEEDED = ("sampling_rate", "n_fft", "hop_length", "nb_max_frames", "mel_filters")
 _ROUNDING = 1e-3
 
 
 def extractor_of(checkpoint: Checkpoint) -> Any:
-    """None unless the model takes sound."""
+    """Returns the feature extractor, or None unless the model takes sound."""
     if checkpoint.kind is not Kind.SPEECH:
         return None
     name = checkpoint.name
@@ -49,20 +47,53 @@ def example(extractor: Any) -> torch.Tensor:
 
 
 def describe(name: str, model: Any, extractor: Any, rows: int) -> Speech:
-    """The encoder makes so many rows of a window, and each has a timestamp."""
+    """Reads the recognizer's settings. The encoder makes so many rows, each with a timestamp."""
     settings = vars(model.generation_config)
     if settings.get("no_timestamps_token_id") is None:
         raise _refusal(name, "its generation_config.json has no no_timestamps_token_id")
     languages = {x.strip("<|>"): token for x, token in (settings.get("lang_to_id") or {}).items()}
-    return Speech(
-        _spectrogram(extractor),
-        settings["no_timestamps_token_id"],
-        extractor.nb_max_frames // rows,
-        settings.get("max_initial_timestamp_index"),
-        languages,
-        {x: code for x, code in TO_LANGUAGE_CODE.items() if code in (languages or ["en"])},
-        settings.get("task_to_id") or {},
-    )
+    stated = {x.name: settings.get(f"{x.name}_threshold") for x in fields(Thresholds)}
+    try:
+        speech = Speech(
+            _spectrogram(extractor),
+            settings["no_timestamps_token_id"],
+            extractor.nb_max_frames // rows,
+            settings.get("max_initial_timestamp_index"),
+            languages,
+            {x: code for x, code in TO_LANGUAGE_CODE.items() if code in (languages or ["en"])},
+            settings.get("task_to_id") or {},
+            has_timestamps=bool(settings.get("return_timestamps")),
+            thresholds=Thresholds(**{key: float(x) for key, x in stated.items() if x is not None}),
+        )
+        return _with_choices(speech, settings, model.config)
+    except (UsageError, ValueError, TypeError) as error:
+        raise _refusal(name, f"in its generation_config.json, {error}") from error
+
+
+def ignored_settings(extractor: Any, defaults: Settings) -> dict[str, Any]:
+    """Returns the settings that `transcribe` does not follow, besides those that no task does."""
+    stops = {"stop_strings": defaults.stop} if defaults.stop else {}
+    return known_keys.unknown(extractor.to_dict() | stops, known_keys.PREPROCESSOR)
+
+
+def _with_choices(speech: Speech, settings: Mapping[str, Any], config: Any) -> Speech:
+    """Adds the stated language and task. The older forced tokens count if neither is stated."""
+    language, task = settings.get("language"), settings.get("task")
+    forced = settings.get("forced_decoder_ids")
+    forced = getattr(config, "forced_decoder_ids", None) if forced is None else forced
+    if language is None and task is None and forced:
+        tokens = {token for _, token in forced}
+        known = {None, speech.no_timestamps, *speech.languages.values(), *speech.tasks.values()}
+        if tokens - known:
+            raise ValueError(f"forced_decoder_ids has the token {min(tokens - known)}")
+        language, task = (
+            next((key for key, token in each.items() if token in tokens), None)
+            for each in (speech.languages, speech.tasks)
+        )
+    if task not in (None, "transcribe", *speech.tasks):
+        raise ValueError(f"the task {task!r} is unknown")
+    code, _ = checked_choices(speech, language and str(language).strip("<|>"), translate=False)
+    return replace(speech, language=code, task=task or speech.task)
 
 
 def spectrogram_entry(extractor: Any) -> Entry:
