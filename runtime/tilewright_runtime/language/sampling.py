@@ -29,8 +29,16 @@ def likeliest(logits: np.ndarray) -> int:
     return best
 
 
+def log_sum_exp(logits: np.ndarray) -> float:
+    if (largest := float(logits.max())) == -math.inf:
+        return largest
+    if abs(largest) < _MODERATE:
+        return math.log(np.exp(logits).sum())
+    return largest + math.log(np.exp(logits - largest).sum())
+
+
 class Sampler:
-    """For one generation. It applies the settings in the order that `transformers` does."""
+    """Chooses the tokens of one generation, and applies its settings as `transformers` does."""
 
     def __init__(self, settings: Settings, seed: int | None) -> None:
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
@@ -107,14 +115,14 @@ class _Grid:
         return self.values.sum(0)
 
     def reaching(self, least: float) -> "_Grid":
-        """Without the columns that are all lower, if they are enough to be worth a copy."""
+        """Drops the columns that are all lower, if they are enough to be worth a copy."""
         (kept,) = np.nonzero(self.tops >= least)
         if 2 * len(kept) > len(self.columns):
             return self
         return _Grid(self.values.take(kept, 1), self.columns[kept], self.width)
 
     def likeliest(self, count: int) -> "_Grid":
-        """Of a whole grid: the first so many tokens and their equals, as one row."""
+        """Returns the first so many tokens of a whole grid, and their equals, as one row."""
         floor = _ranked(self.tops, count) if count <= self.width else -np.inf
         values = self.values.ravel()
         (places,) = np.nonzero(values >= floor)
@@ -122,7 +130,7 @@ class _Grid:
         return _Grid(values[places][None], places, self.width)
 
     def above(self, least: float) -> "_Grid":
-        """Of weights. The others become 0."""
+        """Keeps the weights above this one, and sets the others to 0."""
         grid = self.reaching(least)
         np.multiply(grid.values, grid.values > least, out=grid.values)
         return _Grid(grid.values, grid.columns, self.width)

@@ -76,8 +76,8 @@ def _kind_of(frame: Any) -> tuple[int, str, str]:
 
 
 def _averaged(frame: Any) -> np.ndarray:
-    channels = frame.layout.nb_channels
-    return frame.to_ndarray().reshape(-1, channels) @ np.full(channels, 1 / channels, np.float32)
+    channels = frame.to_ndarray().reshape(-1, frame.layout.nb_channels).T
+    return sum(channels[1:], channels[0]) / np.float32(len(channels))
 
 
 @contextmanager

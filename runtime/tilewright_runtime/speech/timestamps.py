@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright_runtime.language.sampling import log_sum_exp
 from tilewright_runtime.speech.description import Speech
 
 
@@ -33,7 +34,7 @@ def restrict(logits: np.ndarray, tokens: Sequence[int], speech: Speech, end_toke
         logits[:end_token] = -np.inf
     logits[zero : max(tokens) + (not has_closed)] = -np.inf
     # The timestamps count as one token against the likeliest of the others.
-    if np.logaddexp.reduce(logits[zero:], initial=-np.inf) > logits[:zero].max():
+    if log_sum_exp(logits[zero:]) > logits[:zero].max():
         logits[:zero] = -np.inf
 
 

@@ -78,8 +78,7 @@ class VoiceFilter:
 
     def __init__(self, settings: Spectrogram) -> None:
         self._rate, self._rest = settings.rate / settings.hop, np.empty((0, settings.bands), "f4")
-        groups = np.arange(settings.bands) * _GROUPS // settings.bands == np.c_[:_GROUPS]
-        self._group_means = (groups / groups.sum(1, keepdims=True)).astype(np.float32).T
+        self._edges = np.arange(_GROUPS + 1) * settings.bands // _GROUPS
         self._cells, self._spectra = list[np.ndarray](), [self._rest]
 
     def add(self, log_mels: np.ndarray) -> None:
@@ -107,7 +106,9 @@ class VoiceFilter:
         return Voice(stretches, _noises(spectra, stretches), quiet_end, rate)
 
     def _add_cells(self, log_mels: np.ndarray) -> None:
-        cells = np.sort(_runs(log_mels @ self._group_means, _CELL_FRAMES), 1)
+        # A matmul would wake the threads of numpy's BLAS, which then spin beside the model's.
+        levels = np.add.reduceat(log_mels, self._edges[:-1], 1) / np.diff(self._edges).astype("f4")
+        cells = np.sort(_runs(levels, _CELL_FRAMES), 1)
         self._cells.append(cells[:, _CLICK_FRAMES:-_CLICK_FRAMES].mean(1))
 
 

@@ -15,7 +15,7 @@ from tilewright_runtime.language.beams import search
 from tilewright_runtime.language.decoders import CacheFull, TreeDecoder
 from tilewright_runtime.language.model import model_of
 from tilewright_runtime.language.rules import Rules
-from tilewright_runtime.language.sampling import Sampler
+from tilewright_runtime.language.sampling import Sampler, log_sum_exp
 from tilewright_runtime.language.settings import Settings
 from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
@@ -25,8 +25,6 @@ from tilewright_runtime.tasks import owning_cache
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _NO_SPEECH = ("<|nospeech|>", "<|nocaptions|>")
-# Logits that lie further below the largest add less than 1% to the sum of 50,000 exponentials.
-_NEGLIGIBLE = 16
 
 
 class _Attempt(NamedTuple):
@@ -93,7 +91,7 @@ class WindowDecoder:
         limits, codec, no_speech = self._speech.thresholds, self._model.codec, self._no_speech
         if no_speech is None:
             return next(attempts).tokens
-        is_silent = math.exp(first_logits[no_speech] - _log_sum(first_logits)) > limits.no_speech
+        is_silent = math.exp(first_logits[no_speech] - log_sum_exp(first_logits)) > limits.no_speech
         failed = list[tuple[bool, float, list[int]]]()
         for tokens, logprob in attempts:
             text = codec.decode([x for x in tokens if x < no_speech]).strip().encode()
@@ -141,14 +139,8 @@ def _sample(
         with phase("choosing tokens"):
             rules.apply(scores := logits[0], sequence)
             token = sampler(scores.copy() if rules.settings.temperature else scores)
-            total += float(scores[token]) - _log_sum(scores)
+            total += float(scores[token]) - log_sum_exp(scores)
         sequence.append(token)
         if token in rules.end_tokens or len(sequence) - len(start) >= rules.most:
             return sequence[len(start) :], total
         logits = decoder.feed([token])
-
-
-def _log_sum(logits: np.ndarray) -> float:
-    """Returns the logarithm of the sum of the exponentials."""
-    largest = float(logits.max())
-    return largest + math.log(np.exp(logits[logits > largest - _NEGLIGIBLE] - largest).sum())
