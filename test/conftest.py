@@ -1,3 +1,4 @@
+import fcntl
 import gc
 import math
 import os
@@ -95,6 +96,24 @@ def vulkan():
 @pytest.fixture(scope="session")
 def gpu(request):
     return _if_present(request.config.getoption("gpu"))
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """Gives a function that returns a folder which one worker fills for all, as by compiling."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def made(name, fill):
+        (folder := root / name).mkdir(exist_ok=True)
+        with (root / f"{name}.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (mark := root / f"{name}.done").exists():
+                fill(folder)
+                mark.touch()
+        return folder
+
+    return made
 
 
 @pytest.fixture(autouse=True)

@@ -67,7 +67,7 @@ class Description:
 
 
 def embed(program: Program, texts: Iterable[str], *, prompt: str | None = None) -> np.ndarray:
-    """An f32 array with a row for each text, as sentence-transformers computes it.
+    """Returns an f32 array with a row for each text, as sentence-transformers computes it.
 
     Args:
         program: An embedding model, compiled from an `hf:` source.
@@ -171,7 +171,7 @@ class Embedder:
 
 
 def pack(texts: Sequence[Sequence[int]], skipped: int = 0) -> list[np.ndarray]:
-    """The program's arguments: the tokens, their positions, and each text's range to pool."""
+    """Returns a call's arguments: the tokens, their positions, and each text's range to pool."""
     lengths = np.fromiter(map(len, texts), np.int64)
     ends = lengths.cumsum()
     tokens, starts = np.fromiter(chain.from_iterable(texts), np.int64), ends - lengths

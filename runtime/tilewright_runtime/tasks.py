@@ -35,7 +35,7 @@ _State = TypeVar("_State")
 
 
 class TruncationWarning(UserWarning):
-    """Part of a text, of an answer or of a recording was left out, which the caller did not ask."""
+    """Part of a text, an answer or a recording was left out, and not at the caller's request."""
 
 
 def task_of(attachments: Mapping[str, bytes]) -> str | None:

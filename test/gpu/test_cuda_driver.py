@@ -277,6 +277,7 @@ with at_each_launch(report_a_bad_index):
 with allocations_up_to(1 << 20), pytest.raises(runtime.RunError, match="out of memory"):
     program(np.ones(1 << 20, "i8"))
 program.reset()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 with at_each_launch(driver.interrupt), pytest.raises(KeyboardInterrupt):
     program(rows)
 program.reset()

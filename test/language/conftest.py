@@ -26,12 +26,14 @@ class Llama:
 
 
 @pytest.fixture(scope="session")
-def llama(tmp_path_factory):
+def llama(made_once):
     """A checkpoint in bf16 with tied weights and a chat template, and its program."""
-    folder, context = tmp_path_factory.mktemp("llama"), 600
-    tokenizer = tiny.byte_level_tokenizer()
-    tokenizer.save_pretrained(folder)
-    tiny.model("llama", tie_word_embeddings=True).bfloat16().save_pretrained(folder)
-    file = folder / "llama.vmfb"
-    tw.compile(f"hf:{folder}", context=context).save(file)
+    context, tokenizer = 600, tiny.byte_level_tokenizer()
+
+    def fill(folder):
+        tokenizer.save_pretrained(folder)
+        tiny.model("llama", tie_word_embeddings=True).bfloat16().save_pretrained(folder)
+        tw.compile(f"hf:{folder}", context=context).save(folder / "llama.vmfb")
+
+    file = (folder := made_once("llama", fill)) / "llama.vmfb"
     return Llama(folder, file, context, tw.load(file), tiny.eager(folder), tokenizer)

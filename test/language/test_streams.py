@@ -24,11 +24,12 @@ GREEDY = {"temperature": 0, "min_tokens": 50}
 
 
 @pytest.fixture(scope="module")
-def file(llama):
-    path = llama.folder / "streams.vmfb"
-    flags = ["--context", str(llama.context), "--streams", str(STREAMS), "-o", str(path)]
-    assert main(["compile", f"hf:{llama.folder}", *flags]) == 0
-    return path
+def file(llama, made_once):
+    def fill(folder):
+        flags = ["--context", str(llama.context), "--streams", str(STREAMS)]
+        assert main(["compile", f"hf:{llama.folder}", *flags, "-o", f"{folder}/streams.vmfb"]) == 0
+
+    return made_once("streams", fill) / "streams.vmfb"
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def program(file):
 
 @pytest.fixture
 def steps(program, monkeypatch):
-    """For each call: the number of single tokens, the length of the piece, and the pages."""
+    """Records each call's number of single tokens, the length of its piece, and its pages."""
     seen, call = [], program["main"].call_flat
 
     def watched(x):

@@ -22,23 +22,30 @@ def tilewright(tmp_path, monkeypatch, capfd):
 
 
 @pytest.fixture(scope="session")
-def bert(tmp_path_factory):
+def bert(made_once):
+    from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
     modes = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
     layers = modules.Dense(32 * len(modes), 24), modules.Normalize()
     prompt = {"prompts": {"query": "the sun:"}, "default_prompt_name": "query"}
-    folder = tmp_path_factory.mktemp("bert")
-    reference = checkpoints.saved(folder, "bert", modes, *layers, **prompt)
-    (program := tw.compile(f"hf:{folder}")).save(folder / "bert.vmfb")
-    return SimpleNamespace(program=program, reference=reference, file=folder / "bert.vmfb")
+
+    def fill(folder):
+        checkpoints.saved(folder, "bert", modes, *layers, **prompt)
+        tw.compile(f"hf:{folder}").save(folder / "bert.vmfb")
+
+    file = made_once("bert", fill) / "bert.vmfb"
+    reference = SentenceTransformer(str(file.parent))
+    return SimpleNamespace(program=tw.load(file), reference=reference, file=file)
 
 
 @pytest.fixture(scope="session")
-def whisper(tmp_path_factory):
-    model = checkpoints.whisper(folder := tmp_path_factory.mktemp("whisper"))
-    (program := tw.compile(f"hf:{folder}")).save(folder / "whisper.vmfb")
+def whisper(made_once):
+    def fill(folder):
+        checkpoints.whisper(folder)
+        tw.compile(f"hf:{folder}").save(folder / "whisper.vmfb")
+
+    file = (folder := made_once("whisper", fill)) / "whisper.vmfb"
+    model = hf.AutoModelForSpeechSeq2Seq.from_pretrained(folder).requires_grad_(False)
     extractor = hf.AutoFeatureExtractor.from_pretrained(folder)
-    return SimpleNamespace(
-        program=program, model=model, extractor=extractor, file=folder / "whisper.vmfb"
-    )
+    return SimpleNamespace(program=tw.load(file), model=model, extractor=extractor, file=file)

@@ -24,14 +24,14 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def real(tmp_path_factory):
+def real(made_once):
     try:
         processor = hf.AutoProcessor.from_pretrained(NAME)
         model = hf.AutoModelForSpeechSeq2Seq.from_pretrained(NAME)
     except OSError as error:
         pytest.skip(f"cannot download {NAME}: {error}")
-    (program := tw.compile(f"hf:{NAME}")).save(file := tmp_path_factory.mktemp("real") / "w.vmfb")
-    return SimpleNamespace(program=program, file=file, model=model, processor=processor)
+    file = made_once("real", lambda x: tw.compile(f"hf:{NAME}").save(x / "w.vmfb")) / "w.vmfb"
+    return SimpleNamespace(program=tw.load(file), file=file, model=model, processor=processor)
 
 
 def heard(real, samples, config=None):

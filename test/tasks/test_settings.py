@@ -77,13 +77,16 @@ def m2m_100_tokenizer(folder):
 
 
 @pytest.fixture(scope="module")
-def translator(tmp_path_factory):
-    model = checkpoints.encoder_decoder(folder := tmp_path_factory.mktemp("m2m"), "m2m_100")
-    for each in folder.glob("token*"):
-        each.unlink()
-    m2m_100_tokenizer(tmp_path_factory.mktemp("pieces")).save_pretrained(folder)
-    tw.compile(f"hf:{folder}").save(file := folder / "m2m.vmfb")
-    return model, folder, file
+def translator(tmp_path_factory, made_once):
+    def fill(folder):
+        checkpoints.encoder_decoder(folder, "m2m_100")
+        for each in folder.glob("token*"):
+            each.unlink()
+        m2m_100_tokenizer(tmp_path_factory.mktemp("pieces")).save_pretrained(folder)
+        tw.compile(f"hf:{folder}").save(folder / "m2m.vmfb")
+
+    folder = made_once("m2m", fill)
+    return hf.AutoModelForSeq2SeqLM.from_pretrained(folder), folder, folder / "m2m.vmfb"
 
 
 def assert_translates(program, model, tokenizer, source, target, **forced):

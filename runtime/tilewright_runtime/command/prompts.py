@@ -102,7 +102,10 @@ def _is_one_prompt(values: list[Any]) -> bool:
 
 
 def _labelled(number: int, request: Any) -> _Labelled:
-    """An empty cell of a table, which is saved as null or NaN, counts as left out."""
+    """Splits off a request's label, and cleans the values that a table's export leaves.
+
+    An empty cell, which is saved as null or NaN, counts as left out.
+    """
     if not isinstance(request, dict):
         return {"line": number}, request
     label = {"line": number} | ({"id": request.pop("id")} if "id" in request else {})

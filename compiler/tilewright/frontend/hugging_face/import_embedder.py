@@ -1,4 +1,4 @@
-"""From a sentence-transformers checkpoint to a unit with all that `embed` needs.
+"""Imports a sentence-transformers checkpoint as a unit with all that `embed` needs.
 
 A call takes several texts end to end. How to keep them apart is found by trying each way on the
 model, and a model for which none works gets one text in each call.

@@ -1,4 +1,4 @@
-"""From an encoder-decoder's checkpoint to a unit with all that `generate` or `transcribe` needs."""
+"""Imports an encoder-decoder as a unit with all that `generate` or `transcribe` needs."""
 
 from dataclasses import replace
 from typing import Any

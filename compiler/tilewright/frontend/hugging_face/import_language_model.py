@@ -1,4 +1,4 @@
-"""From a causal language model's checkpoint to a unit that carries all that `generate` needs."""
+"""Imports a causal language model's checkpoint as a unit that carries all that `generate` needs."""
 
 from collections.abc import Collection
 from dataclasses import replace

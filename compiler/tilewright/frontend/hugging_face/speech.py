@@ -102,7 +102,7 @@ def spectrogram_entry(extractor: Any) -> Entry:
 
 
 class LogMels(torch.nn.Module):
-    """From samples to frames by bands, in decades. The runtime pads, and sets the floor."""
+    """Turns samples into each frame's log10 mel bands. The runtime pads, and sets the floor."""
 
     def __init__(self, extractor: Any) -> None:
         super().__init__()
