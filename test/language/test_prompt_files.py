@@ -51,6 +51,11 @@ def test_one_list_of_tokens_or_of_messages_is_one_prompt(answer, prompt):
     assert answer(json.dumps(prompt, indent=1)) == answer(lines([{"prompt": prompt}]))
 
 
+def test_a_fault_in_an_indented_array_is_named_by_its_line(answer, capsys):
+    assert answer('[\n\n "a"\n "b"\n]', status=2) is None
+    assert "in.jsonl:4: the array is not valid JSON" in capsys.readouterr().err
+
+
 def test_a_value_that_is_no_number_or_no_truth_value_is_named(answer):
     text = lines([{"prompt": "a", "raw": "maybe"}, {"prompt": "a", "max_tokens": 6.5}])
     first, second = answer(text, status=1).splitlines()

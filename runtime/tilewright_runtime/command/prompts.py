@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,6 +28,8 @@ _SCALARS = {
     for name, each in inspect.signature(generate).parameters.items()
     if each.annotation in (bool, int | None, float | None)
 }
+# A first line of this form starts an array that goes on in the next line.
+_OPEN_ARRAY = re.compile(r"\[(.*[{,])?\n")
 
 _Labelled = tuple[dict[str, Any], Any]
 """What tells a result from the others, and its request or the error that stands for one."""
@@ -82,7 +85,12 @@ def answer_file(
 def _values(source: Path) -> dict[int, Any]:
     """Returns the JSON of each line by its number, or each element if the file is one array."""
     lines = dict(read_lines(source))
-    if isinstance(whole := _parsed("\n".join(lines.values())), UsageError):
+    try:
+        whole = json.loads(text := "\n".join(lines.values()))
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError) and _OPEN_ARRAY.match(text):
+            where = f"{source}:{list(lines)[error.lineno - 1]}"
+            raise UsageError(f"{where}: the array is not valid JSON: {error.msg}") from error
         return {number: _parsed(line) for number, line in lines.items()}
     if isinstance(whole, list) and not _is_one_prompt(whole):
         return dict(enumerate(whole, 1))

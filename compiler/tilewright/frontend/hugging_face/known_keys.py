@@ -63,7 +63,7 @@ TOKENIZER = _keys(
     # These record how the tokenizer was once loaded.
     "tokenizer_class processor_class auto_map backend name_or_path tokenizer_file from_slow",
     "full_tokenizer_file special_tokens_map_file merges_file vocab_file use_fast is_local",
-    "local_files_only cache_dir revision trust_remote_code",
+    "local_files_only cache_dir revision trust_remote_code init_inputs _commit_hash",
 )
 """The keys of tokenizer_config.json, besides the tokens' names and its class's own parameters."""
 
