@@ -70,7 +70,7 @@ def test_an_encoder_decoder_with_beams(gpu, tmp_path, family, place):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("place", [None, {"*decoder": "host"}])
 def test_transcribe(gpu, tmp_path, place):
-    model, samples = checkpoints.whisper(tmp_path), torch.randn(20_000).numpy() / 10
+    model, samples = checkpoints.whisper(tmp_path), checkpoints.chirp(1.25)
     extractor = hf.AutoFeatureExtractor.from_pretrained(tmp_path)
     features = extractor(samples, sampling_rate=16000, return_tensors="pt").input_features
     expected = [x for x in model.generate(features)[0].tolist() if x < checkpoints.END]

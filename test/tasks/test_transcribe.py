@@ -29,9 +29,8 @@ def test_the_features_are_those_of_transformers(seconds):
     features = speech.eager_features(Sound(samples, RATE), extractor)
     for start in range(0, expected.shape[1], 1700):
         wanted = expected[:, start : start + 3000]
-        np.testing.assert_allclose(
-            features.window(start)[0, :, : wanted.shape[1]], wanted, atol=2e-3
-        )
+        padded = np.pad(wanted, ((0, 0), (0, 3000 - wanted.shape[1])))
+        np.testing.assert_allclose(features.window(start)[0], padded, atol=2e-3)
 
 
 def test_the_program_computes_the_spectrogram(whisper):

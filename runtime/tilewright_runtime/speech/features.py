@@ -62,8 +62,9 @@ class Features:
             self._held = np.concatenate([self._held, more])
         self._held, self._first = self._held[start - self._first :], start
         with phase("spectrogram"):
-            own, padding = self._held[:frames], 0 if self.is_long else (self._floor + 4) / 4
-            window = np.full((1, self._held.shape[1], frames), padding, np.float32)
+            own, window = self._held[:frames], np.zeros((1, self._held.shape[1], frames), "f4")
+            if not self.is_long:  # its silence ends with the first window, as in transformers
+                window[..., : frames - start] = (self._floor + 4) / 4
             window[0, :, : len(own)] = ((np.maximum(own, self._floor) + 4) / 4).T
         return window
 
