@@ -67,6 +67,11 @@ def test_damage_is_named_and_the_rest_is_read(tmp_path, container, codec):
         assert len(read(tmp_path, "damaged", contents)) > 4 * RATE
 
 
+def test_joined_mp4_files_are_refused_and_not_heard_in_part(tmp_path):
+    with pytest.raises(tw.UsageError, match="it joins MP4 files"):
+        read(tmp_path, "joined.m4a", encoded("ipod", "aac", 1) * 2)
+
+
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     read(tmp_path, "other.mp3", mp3(1))

@@ -22,6 +22,8 @@ _CONTAINERS = (
     "nistsphere,voc,ircam,wv"
 )
 _RIFF = struct.Struct("<4sI4s")
+# The head of an MP4 box: its size and its type, and then its real size if the first one is 1.
+_BOX = struct.Struct(">I4sQ")
 # The seam of two MP3s loses one frame, which has fewer seconds and bytes than these.
 _SHORTEST_GAP, _LARGEST_MP3_FRAME = 0.2, 2048
 
@@ -87,6 +89,8 @@ def _opened(path: str) -> Iterator[Any]:
         with open(path, "rb") as file:
             if not file.seekable():
                 raise UsageError(f"cannot read {path}: it is a pipe; save it to a file")
+            if sum(each == b"ftyp" for each in _mp4_boxes(file)) > 1:
+                raise UsageError(f"cannot read {path}: it joins MP4 files; pass them one by one")
             options = {"format_whitelist": _CONTAINERS}
             options |= {"ignore_length": "1"} if _is_unfinished_wav(file) else {}
             with av.open(file, container_options=options) as container:
@@ -99,6 +103,17 @@ def _opened(path: str) -> Iterator[Any]:
         raise UsageError(f"cannot read {path} as {KINDS}: {error.strerror}") from error
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _mp4_boxes(file: BinaryIO) -> Iterator[bytes]:
+    """Yields the types of an MP4's outer boxes. FFmpeg would pass over those of a second MP4."""
+    at, end = 0, os.fstat(file.fileno()).st_size
+    while at + _BOX.size <= end:
+        size, kind, large = _BOX.unpack(os.pread(file.fileno(), _BOX.size, at))
+        if (size := large if size == 1 else size) < 8 or (not at and kind != b"ftyp"):
+            return
+        yield kind
+        at += size
 
 
 def _is_unfinished_wav(file: BinaryIO) -> bool:
