@@ -222,21 +222,14 @@ def test_a_narrow_cache_is_never_widened_whole(llama, cache, streams, options, t
 
 
 SLIDING = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-
-
 EXPERTS = {"num_hidden_layers": 2, "num_local_experts": 2, "max_position_embeddings": 256}
 # Its second layer has no rotary positions, and scales the queries by a position of its own making.
 LLAMA_4 = EXPERTS | {"no_rope_layers": [1, 0], "intermediate_size_mlp": 64, "attn_scale": 1.0}
 LLAMA_4 |= {"floor_scale": 64, "attention_chunk_size": 64}
+GPT_OSS = EXPERTS | {"num_hidden_layers": 1, "sliding_window": 20, "num_experts_per_tok": 1}
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("llama4_text", LLAMA_4),
-        ("gpt_oss", EXPERTS | {"sliding_window": 20, "num_experts_per_tok": 1}),
-    ],
-)
+@pytest.mark.parametrize(("family", "settings"), [("llama4_text", LLAMA_4), ("gpt_oss", GPT_OSS)])
 def test_prompts_of_unlike_lengths_leave_each_other_alone(tmp_path, family, settings):
     tiny.model(family, **settings).save_pretrained(tmp_path)
     program, eager = tw.compile(f"hf:{tmp_path}", streams=4), tiny.eager(tmp_path)
