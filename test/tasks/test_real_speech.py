@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -118,6 +119,30 @@ def test_the_checkpoints_settings_are_followed(real, settings):
     config.logprob_threshold = None
     expected = heard(real, samples, config)
     assert "".join(tw.transcribe(program, samples)) == expected != heard(real, samples)
+
+
+def test_a_checkpoint_may_ask_for_timestamps(real):
+    samples = np.concatenate([np.pad(spoken(each), RATE // 2) for each in SENTENCES[:2]])
+    timed, plain = (
+        list(tw.transcribe(real.program, samples, timestamps=x).segments()) for x in (True, False)
+    )
+    program, _ = stating(real, return_timestamps=True)
+    assert list(tw.transcribe(program, samples).segments()) == timed != plain
+
+
+@pytest.mark.parametrize(
+    ("settings", "attempts", "has_text"),
+    [
+        ({}, 1, True),
+        ({"compression_ratio_threshold": 0.1}, 6, True),
+        ({"logprob_threshold": 0.0, "no_speech_threshold": 0.0}, 1, False),
+    ],
+)
+def test_a_checkpoint_may_state_its_thresholds(real, settings, attempts, has_text):
+    program, _ = stating(real, **settings)
+    with mock.patch.object(windows, "_sample", wraps=windows._sample) as sample:
+        text = "".join(tw.transcribe(program, spoken(SENTENCES[3])))
+    assert (sample.call_count, bool(text)) == (attempts, has_text)
 
 
 @pytest.mark.parametrize(
