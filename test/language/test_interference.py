@@ -40,7 +40,7 @@ def test_a_thread_that_calls_or_resets_the_program_changes_no_answer(llama, kind
 
 
 def test_a_call_just_before_a_step_is_not_taken_for_that_step(llama, monkeypatch):
-    """It comes from the step's own thread, as that of a signal handler would."""
+    """The stray call comes from the step's own thread, as a signal handler's would."""
     program, (prompt, other), steps = tw.load(llama.file), prompts(20, 20), itertools.count()
 
     def late(tensors, call=program["main"].call_flat):

@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _answer(generation: Generation, pieces: list[str]) -> None:
-    """The pieces of the text go to the list too, where they survive an interrupt."""
+    """Prints the answer, and appends its pieces to `pieces`, where they survive an interrupt."""
     with warnings.catch_warnings(action="ignore", category=TruncationWarning):
         for piece in generation:
             pieces.append(piece)
@@ -108,7 +108,10 @@ def _answer(generation: Generation, pieces: list[str]) -> None:
 
 
 def _chat(program: Program, options: dict[str, Any]) -> None:
-    """At a terminal, an interrupt ends only the answer, and a refused message only itself."""
+    """Answers each line of the input as the next message of one conversation.
+
+    At a terminal, the chat goes on after Ctrl-C has cut an answer or a message has been refused.
+    """
     greeting = [{"role": "user", "content": "Hello"}]
     tilewright_runtime.generate(program, greeting, **options)  # only checks the options
     messages, is_live = list[dict[str, str]](), sys.stdin.isatty()

@@ -30,6 +30,7 @@ def likeliest(logits: np.ndarray) -> int:
 
 
 def log_sum_exp(logits: np.ndarray) -> float:
+    """Returns log(sum(exp(logits))). It subtracts the largest only where f32's range needs that."""
     if (largest := float(logits.max())) == -math.inf:
         return largest
     if abs(largest) < _MODERATE:
@@ -46,7 +47,10 @@ class Sampler:
         self._settings, self._random = settings, np.random.default_rng(seed)
 
     def __call__(self, logits: np.ndarray) -> int:
-        """It overwrites the logits, since a second array as large would not fit the L2 cache."""
+        """Returns the next token, which is sampled, or the likeliest at a temperature of 0.
+
+        Sampling overwrites the logits, since a second array as large would not fit the L2 cache.
+        """
         best, settings = likeliest(logits), self._settings
         if settings.temperature < _COLDEST:
             return best
@@ -97,7 +101,7 @@ class _Grid:
 
     values: np.ndarray
     columns: np.ndarray
-    """The numbers of those that are left."""
+    """The indices of the columns that have not been ruled out."""
     width: int
 
     @staticmethod
