@@ -50,8 +50,9 @@ def test_the_kinds_of_prompt(llama):
 
 
 def with_config(llama, config):
-    defaults, ignored = read_settings(config, has_tokenizer=True)
-    return variant(llama, defaults=defaults, ignored=ignored)
+    defaults, unfollowed = read_settings(config, has_tokenizer=True)
+    assert not unfollowed
+    return variant(llama, defaults=defaults)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +63,10 @@ def with_config(llama, config):
         {"suppress_tokens": list(range(3, 300)), "min_new_tokens": 25, "max_new_tokens": 40},
         {"begin_suppress_tokens": list(range(318)), "min_length": 9, "max_length": 20},
         {"bad_words_ids": [[x] for x in range(319)], "max_new_tokens": 30},
+        {"guidance_scale": 1.0, "token_healing": False, "penalty_alpha": 0.0, "max_length": 9},
+        {"typical_p": 0.2, "eta_cutoff": 0.1, "top_p": 7, "max_length": 9},
     ],
 )
-@pytest.mark.filterwarnings("error::tilewright.GenerationWarning")
 @pytest.mark.filterwarnings("ignore::tilewright.TruncationWarning")
 def test_the_checkpoints_settings_are_the_defaults(llama, stated):
     config, prompt = hf.GenerationConfig(do_sample=False, eos_token_id=2, **stated), [5, 6, 7]
@@ -74,10 +76,20 @@ def test_the_checkpoints_settings_are_the_defaults(llama, stated):
     assert len(list(tw.generate(program, prompt, max_tokens=2).token_ids())) == 2
 
 
-def test_a_setting_that_is_not_followed_gets_a_notice(llama):
-    config = hf.GenerationConfig(do_sample=True, guidance_scale=3, top_p=7)
+def test_a_stored_file_names_the_settings_that_it_was_compiled_without(llama):
+    program = variant(llama, ignored={"top_p": 7, "guidance_scale": 3})
     with pytest.warns(tw.GenerationWarning, match="top_p=7, guidance_scale=3$"):
-        tw.generate(with_config(llama, config), [5])
+        generation = tw.generate(program, [5], max_tokens=3, temperature=0)
+    assert list(generation.token_ids()) == llama.greedy([5], 3)
+
+
+def test_an_unfollowed_setting_of_sampling_refuses_the_calls_that_sample(llama):
+    program = with_config(llama, hf.GenerationConfig(do_sample=False, typical_p=0.2, top_k=-1))
+    with pytest.raises(tw.UsageError, match=r"samples with top_k=-1, typical_p=0\.2, which"):
+        tw.generate(program, [5], temperature=1)
+    program = with_config(llama, hf.GenerationConfig(do_sample=False, top_k=-1))
+    generation = tw.generate(program, [5], max_tokens=3, temperature=1, top_k=1)
+    assert list(generation.token_ids()) == llama.greedy([5], 3)
 
 
 def test_bad_words_never_ban_the_end_token(llama):

@@ -1,6 +1,7 @@
 """What an `hf:` source refuses, and how."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -10,6 +11,7 @@ import transformers as hf
 
 import tilewright as tw
 import tiny
+from checkpoints import restate
 from tilewright_runtime.language.description import Description
 
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 32}
@@ -72,6 +74,28 @@ def test_a_checkpoint_that_does_not_fit_is_refused(llama, tmp_path, changes, rea
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(
+    ("file", "stated", "named"),
+    [
+        ("generation_config.json", {"guidance_scale": 2.0}, "guidance_scale=2.0"),
+        ("generation_config.json", {"bad_words_ids": [[5, 6]]}, "bad_words_ids=[[5, 6]]"),
+        ("generation_config.json", {"num_beams": 4}, "num_beams=4"),
+        ("generation_config.json", {"do_sample": True, "typical_p": 0.2}, "typical_p=0.2"),
+        ("generation_config.json", {"do_sample": True, "top_p": 7}, "top_p=7"),
+        ("generation_config.json", {"_from_model_config": True, "new": 0, "none": []}, "new=0"),
+        ("config.json", {"encoder_no_repeat_ngram_size": 3}, "encoder_no_repeat_ngram_size=3"),
+        ("tokenizer_config.json", {"shouts": True, "return_tensors": "pt"}, "shouts=True"),
+    ],
+)
+def test_a_setting_that_is_not_followed_is_refused_by_name(llama, tmp_path, file, stated, named):
+    folder = shutil.copytree(llama.folder, tmp_path / "copy")
+    restate(folder / file, **stated)
+    if file == "config.json":
+        (folder / "generation_config.json").unlink()
+    with pytest.raises(tw.CompileError, match=re.escape(f"cannot follow: {named} in {file}. To")):
+        tw.compile(f"hf:{folder}")
+
+
 def test_a_missing_model_is_a_usage_error(tmp_path, monkeypatch):
     def absent(name, **_):
         raise OSError(f"{name} is not a valid model identifier")
@@ -111,12 +135,11 @@ def test_a_checkpoint_of_mixed_types_is_not_rounded_and_brings_its_settings(tmp_
     model = tiny.model("llama")
     for each in model.parameters():
         each.data = each.data.bfloat16() if each.dim() > 1 else each.data
-    model.generation_config.update(repetition_penalty=1.1, guidance_scale=2.0)
+    model.generation_config.update(repetition_penalty=1.1)
     model.save_pretrained(tmp_path)
     settings = tmp_path / "generation_config.json"
     settings.write_text(settings.read_text(), "utf-8-sig", newline="\r\n")
-    with pytest.warns(tw.GenerationWarning, match="guidance_scale=2"):
-        program = tw.compile(f"hf:{tmp_path}")
+    program = tw.compile(f"hf:{tmp_path}")
     tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
     assert all("bf16" in each.type for each in program.manifest.weights if each.bytes > 4096)
     assert Description.from_attachments(program.attachments).defaults.repetition_penalty == 1.1

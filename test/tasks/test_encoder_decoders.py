@@ -54,11 +54,11 @@ def test_greedy_and_beams_give_the_tokens_of_transformers(compiled, family, monk
             "pad_token_id": 0,
         }
         model.generation_config = config = hf.GenerationConfig(**usual | stated)
-        defaults, ignored = read_settings(config, has_tokenizer=True, has_encoder=True)
+        defaults, unfollowed = read_settings(config, has_tokenizer=True, has_encoder=True)
         ends = np.atleast_1d(config.eos_token_id).tolist()
         changed = replace(description, defaults=defaults, end_tokens=ends)
         monkeypatch.setattr(model_of(program), "description", changed)
-        assert not ignored
+        assert not unfollowed
         for prompt in PROMPTS:
             expected = model.generate(torch.tensor([prompt]))[0, 1:].tolist()
             expected = expected[:-1] if expected[-1] in ends else expected

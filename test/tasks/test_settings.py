@@ -1,4 +1,4 @@
-"""Each setting in a checkpoint's files is followed, or named to the user."""
+"""Each setting in a checkpoint's files is followed, or refused by name."""
 
 import io
 import json
@@ -17,7 +17,7 @@ import checkpoints
 import tilewright as tw
 import tiny
 from checkpoints import chirp, restate, texts
-from tilewright.frontend.hugging_face.import_language_model import describe
+from tilewright.frontend.hugging_face.describing import describe
 from tilewright_runtime.language.text import Codec
 
 pytestmark = pytest.mark.slow
@@ -40,20 +40,29 @@ def test_text_is_encoded_and_decoded_as_the_tokenizer_asks(tmp_path, make, setti
     reference, text = hf.AutoTokenizer.from_pretrained(tmp_path), "it is</s> blue , is n't it ?"
     assert (tokens := Codec(description).encode(text)) == reference(text).input_ids
     assert Codec(description).decode(tokens) == reference.decode(tokens, skip_special_tokens=True)
-    assert not description.ignored
+
+
+def test_one_error_names_what_a_recognizer_cannot_follow_in_each_file(tmp_path):
+    checkpoints.whisper(tmp_path)
+    restate(tmp_path / "generation_config.json", condition_on_prev_tokens=True, language="de")
+    restate(tmp_path / "generation_config.json", stop_strings=["."], typical_p=0.5)
+    restate(tmp_path / "tokenizer_config.json", shouts=True)
+    restate(tmp_path / "preprocessor_config.json", preemphasis=0.9)
+    with pytest.raises(tw.CompileError) as refusal:
+        tw.compile(f"hf:{tmp_path}")
+    assert (
+        ": stop_strings=['.'], typical_p=0.5, condition_on_prev_tokens=True in "
+        "generation_config.json; shouts=True in tokenizer_config.json; "
+        "preemphasis=0.9 in preprocessor_config.json. "
+    ) in str(refusal.value)
 
 
 @pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")
-def test_a_calibrated_recognizer_names_the_keys_that_are_unknown_in_each_file(tmp_path):
+def test_a_recognizer_is_calibrated_on_recordings_and_keeps_its_language(tmp_path):
     checkpoints.whisper(tmp_path)
-    restate(tmp_path / "generation_config.json", _from_model_config=True, cache_tricks=1)
-    restate(tmp_path / "generation_config.json", condition_on_prev_tokens=True, language="de")
-    restate(tmp_path / "tokenizer_config.json", shouts=True)
-    restate(tmp_path / "preprocessor_config.json", preemphasis=0.9)
-    named = "cache_tricks=1, condition_on_prev_tokens=True, shouts=True, preemphasis=0.9$"
-    with pytest.warns(tw.GenerationWarning, match=named):
-        program = tw.compile(f"hf:{tmp_path}", precision="int8", calibration=[chirp(1), chirp(3)])
-        transcription = tw.transcribe(program, chirp(1))
+    restate(tmp_path / "generation_config.json", condition_on_prev_tokens=False, language="de")
+    program = tw.compile(f"hf:{tmp_path}", precision="int8", calibration=[chirp(1), chirp(3)])
+    transcription = tw.transcribe(program, chirp(1))
     assert transcription.language == "de" and list(transcription.segments())
     measured = [each.module for each in program.manifest.layers if each.error]
     assert any(".encoder." in x for x in measured) and any(".decoder." in x for x in measured)

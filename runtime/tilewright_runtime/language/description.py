@@ -33,7 +33,7 @@ class Description:
     """Takes the place of the chat template where there are tools."""
     defaults: Settings = field(default_factory=Settings)
     ignored: dict[str, Any] = field(default_factory=dict)
-    """The checkpoint's settings that `generate` does not follow."""
+    """The checkpoint's settings that were left out, in a file from before they were refused."""
     start_tokens: list[int] = field(default_factory=list)
     """What an encoder-decoder's decoder starts from. A causal model has none."""
     slots: int = 0

@@ -121,7 +121,18 @@ def _stream(start: list[int], settings: Settings, seed: int | None, model: Model
 
 
 def _settled(settings: Settings, chosen: Container[str], model: Model) -> Settings:
-    """Beams do not sample or stop at a text. A keyword for that overrides a checkpoint's."""
+    """Checks that a call's settings go together, and that we can follow them all.
+
+    Beams do not sample or stop at a text. A keyword for that overrides a checkpoint's beams.
+    """
+    unfollowed = [
+        f"{k}={x!r}" for k, x in settings.unfollowed_in_sampling.items() if k not in chosen
+    ]
+    if settings.temperature and unfollowed:
+        raise UsageError(
+            f"the checkpoint samples with {', '.join(unfollowed)}, which Tilewright cannot follow; "
+            "keep the temperature at 0, or remove that in a copy of its folder and compile again"
+        )
     asks = {"temperature": settings.temperature > 0, "stop": bool(settings.stop)}
     conflict = next((name for name, is_on in asks.items() if is_on and name in chosen), None)
     if settings.beams > 1 and not model.description.start_tokens:

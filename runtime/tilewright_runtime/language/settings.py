@@ -1,8 +1,8 @@
 """How to generate. A call's keywords come first, then the checkpoint's settings, then these."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ _NUMBER = _INTEGER | float | np.floating
 
 
 class GenerationWarning(UserWarning):
-    """A checkpoint asks for a way of generating that Tilewright does not follow."""
+    """A stored program was compiled without some of its checkpoint's settings."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Settings:
     early_stopping: bool | Literal["never"] = False
     renormalizes: bool = False
     """Whether a beam's probabilities add up to 1 again once tokens have been ruled out."""
+    unfollowed_in_sampling: Mapping[str, Any] = field(default_factory=dict)
+    """The checkpoint's settings that we do not follow, and that only sampling would apply."""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:

@@ -27,16 +27,28 @@ _FOLLOWED_WITH_BEAMS = _FOLLOWED | {
     "renormalize_logits": "renormalizes",
     **{x: x for x in ("length_penalty", "early_stopping")},
 }
+# transformers applies these only when it samples.
+_SAMPLING = ("top_k", "top_p", "min_p", "epsilon_cutoff", "eta_cutoff", "top_h", "typical_p")
+# The values that turn a setting off, where the defaults of transformers have none.
+_OFF = {
+    "guidance_scale": 1,
+    "penalty_alpha": 0,
+    "token_healing": False,
+    "condition_on_prev_tokens": False,
+    "force_unique_generate_call": False,
+}
 
 
 def read_settings(
-    config: Any, has_tokenizer: bool, has_encoder: bool = False
+    config: Any, has_tokenizer: bool, has_encoder: bool = False, is_speech: bool = False
 ) -> tuple[Settings, dict[str, Any]]:
     """Returns the defaults of `generate`, and the settings that we do not follow.
 
-    An encoder-decoder has a right answer, and samples only if its checkpoint asks for that.
+    An encoder-decoder has a right answer, and samples only if its checkpoint asks for that. If the
+    defaults do not sample, a setting of sampling that we do not follow is left for `generate` to
+    refuse in a call that does. A speech recognizer may always sample, to retry a doubtful window.
     """
-    neutral, stated = config._get_default_generation_params(), config.to_diff_dict()
+    neutral, stated = config._get_default_generation_params() | _OFF, config.to_diff_dict()
     match stated.pop("do_sample", False if has_encoder else None):
         case True:
             stated = {name: neutral[name] for name in ("temperature", "top_k")} | stated
@@ -50,17 +62,19 @@ def read_settings(
         banned = [each[0] for each in stated.pop("bad_words_ids") if each[0] not in ends]
         stated["suppress_tokens"] = [*(stated.get("suppress_tokens") or ()), *banned]
     followed = _FOLLOWED_WITH_BEAMS if has_encoder and not stated["temperature"] else _FOLLOWED
-    settings, ignored = Settings(), {}
-    for name, value in stated.items():
-        if value is None or (name not in followed and name in known_keys.GENERATION):
-            continue
+    known = known_keys.GENERATION | (known_keys.SPEECH_GENERATION if is_speech else set())
+    can_stop, settings, unfollowed = has_tokenizer and not is_speech, Settings(), {}
+    for name, value in known_keys.unknown(stated, known - followed.keys()).items():
         changed = None
-        if name in followed and (has_tokenizer or name != "stop_strings"):
+        if name in followed and (can_stop or name != "stop_strings"):
             changed = _with(settings, followed[name], value)
         if changed is None and value != neutral.get(name):
-            ignored[name] = value
+            unfollowed[name] = value
         settings = changed or settings
-    return settings, known_keys.unknown(ignored, ())
+    if not settings.temperature and not is_speech:
+        dormant = {name: unfollowed.pop(name) for name in _SAMPLING if name in unfollowed}
+        settings = replace(settings, unfollowed_in_sampling=dormant)
+    return settings, unfollowed
 
 
 def token_ids(setting: int | list[int] | None) -> set[int]:

@@ -14,8 +14,6 @@ from tilewright.frontend.hugging_face.import_embedder import import_embedder
 from tilewright.frontend.hugging_face.import_encoder_decoder import import_encoder_decoder
 from tilewright.frontend.hugging_face.import_language_model import import_language_model
 from tilewright_runtime import UsageError
-from tilewright_runtime.artifact import LANGUAGE
-from tilewright_runtime.language.description import Description
 
 _IMPORTERS: dict[Kind, Callable[[Checkpoint, int | None], Unit]] = {
     Kind.TEXT_TO_TEXT: import_encoder_decoder,
@@ -33,8 +31,6 @@ def import_task(name: str, caching: Caching) -> Unit:
             unit = import_language_model(checkpoint, caching)
         else:
             unit = _IMPORTERS[checkpoint.kind](checkpoint, caching.context_alone(name))
-    if LANGUAGE in (files := unit.weights.attachments):
-        Description.from_attachments(files).warn_of_ignored()
     gc.collect()  # a trace is full of cycles, which would hold the model through the link stage
     return unit
 

@@ -8,10 +8,11 @@ import torch
 
 from tilewright.core.unit import Unit
 from tilewright.frontend.entries import Entry
-from tilewright.frontend.hugging_face import known_keys, speech
+from tilewright.frontend.hugging_face import speech
 from tilewright.frontend.hugging_face.checkpoints import Checkpoint
+from tilewright.frontend.hugging_face.describing import describe
 from tilewright.frontend.hugging_face.encoder_decoder import EncoderDecoder, observe
-from tilewright.frontend.hugging_face.import_language_model import checked_context, describe
+from tilewright.frontend.hugging_face.import_language_model import checked_context
 from tilewright.frontend.hugging_face.wrappers import import_wrapped
 from tilewright_runtime import CompileError
 from tilewright_runtime.artifact import SPEECH
@@ -36,6 +37,12 @@ def import_encoder_decoder(checkpoint: Checkpoint, context: int | None) -> Unit:
         name, config, context, next(filter(None, limits), None), _USUAL_CONTEXT
     )
     model, slots, dim = checkpoint.load(), context * _SLOTS_PER_POSITION, torch.export.Dim
+    description = replace(
+        describe(name, model, context, extractor),
+        start_tokens=_start_tokens(name, model),
+        slots=slots,
+        source_limit=context if extractor is None else 0,
+    )
     if extractor is None:
         source, shapes = torch.arange(3, 5)[None], ({1: dim("length", min=1, max=context)},)
     else:
@@ -54,19 +61,11 @@ def import_encoder_decoder(checkpoint: Checkpoint, context: int | None) -> Unit:
     if extractor is not None:
         entries[SPECTROGRAM] = speech.spectrogram_entry(extractor)
     unit = import_wrapped(name, entries, _NAMES if extractor is None else {DECODE: _NAMES[DECODE]})
-    description = replace(
-        describe(name, model, context, () if extractor is None else known_keys.SPEECH_GENERATION),
-        start_tokens=_start_tokens(name, model),
-        slots=slots,
-        source_limit=context if extractor is None else 0,
-    )
     files = {}
     if extractor is not None:
         if description.tokenizer is None:
             raise CompileError(f"{name} has no tokenizer: {description.why_no_tokenizer}")
         files[SPEECH] = msgspec.json.encode(speech.describe(name, model, extractor, sources))
-        ignored = description.ignored | speech.ignored_settings(extractor, description.defaults)
-        description = replace(description, ignored=ignored)
     for file, contents in (description.to_attachments() | files).items():
         unit.weights.attach(file, contents)
     return unit

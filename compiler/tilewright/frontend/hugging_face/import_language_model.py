@@ -1,6 +1,5 @@
 """Imports a causal language model's checkpoint as a unit that carries all that `generate` needs."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,10 +9,9 @@ from torch.export import Dim
 from tilewright.core.unit import ENTRY, STATE_IS_CACHE, Unit
 from tilewright.frontend.caching import Caching
 from tilewright.frontend.entries import Entry
-from tilewright.frontend.hugging_face import known_keys, tokenizer
 from tilewright.frontend.hugging_face.cached_model import CachedModel
 from tilewright.frontend.hugging_face.checkpoints import Checkpoint
-from tilewright.frontend.hugging_face.generation_config import read_settings, token_ids
+from tilewright.frontend.hugging_face.describing import describe
 from tilewright.frontend.hugging_face.paged_model import PagedModel
 from tilewright.frontend.hugging_face.paging_checks import check_guards, paged
 from tilewright.frontend.hugging_face.wrappers import import_wrapped
@@ -50,15 +48,14 @@ def wrap(checkpoint: Checkpoint, caching: Caching) -> Wrapped:
     name, config = checkpoint.name, checkpoint.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     context, model = checked_context(name, config, caching.context, limit), checkpoint.load()
+    description = describe(name, model, context)
     if caching.streams is not None:
         module = paged(name, model, context, caching.streams, caching.cache)
-        return Wrapped(
-            *_step(module), replace(describe(name, model, context), paging=module.paging)
-        )
+        return Wrapped(*_step(module), replace(description, paging=module.paging))
     examples = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.int64), torch.arange(_EXAMPLE_TOKENS)
     cached, count = CachedModel(name, model, context, caching.cache), Dim(_COUNT, max=context)
     entry = Entry(cached, examples, None, ({1: count}, {0: count}))
-    return Wrapped(entry, {(0, 1): _COUNT, (1, 0): _COUNT}, describe(name, model, context))
+    return Wrapped(entry, {(0, 1): _COUNT, (1, 0): _COUNT}, description)
 
 
 def _step(module: PagedModel) -> tuple[Entry, DimensionNames]:
@@ -109,38 +106,3 @@ def _long_rope_switch(config: Any) -> int | None:
     kinds = [each for each in (parameters, *parameters.values()) if isinstance(each, dict)]
     long = [each for each in kinds if each.get("rope_type") == "longrope"]
     return min((each["original_max_position_embeddings"] for each in long), default=None)
-
-
-def describe(name: str, model: Any, context: int, handled: Collection[str] = ()) -> Description:
-    """Reads the tokenizer and the settings, but for those that the caller has `handled`."""
-    ends = token_ids(model.generation_config.eos_token_id)
-    description = _with_tokenizer(name, context, ends)
-    if ends and model.config.is_encoder_decoder:  # only a chat needs its tokenizer's end token too
-        description = replace(description, end_tokens=sorted(ends))
-    defaults, ignored = read_settings(
-        model.generation_config, bool(description.tokenizer), model.config.is_encoder_decoder
-    )
-    ignored = known_keys.unknown(ignored, handled) | description.ignored
-    return replace(description, defaults=defaults, ignored=ignored)
-
-
-def _with_tokenizer(name: str, context: int, ends: set[int]) -> Description:
-    try:
-        loaded, backend = tokenizer.load_tokenizer(name)
-    except tokenizer.NoTokenizer as reason:
-        return Description(context, sorted(ends), why_no_tokenizer=str(reason))
-    templates = loaded.chat_template
-    templates = templates if isinstance(templates, dict) else {"default": templates}
-    return Description(
-        context,
-        sorted(ends | token_ids(loaded.eos_token_id)),
-        special_tokens=loaded.special_tokens_map,
-        chat_template=templates.get("default"),
-        tool_template=templates.get("tool_use"),
-        tokenizer=backend.to_str().encode(),
-        ignored=tokenizer.unknown_settings(name, loaded),
-        cleans_spaces=tokenizer.cleans_spaces(loaded),
-        splits_special_tokens=bool(loaded.split_special_tokens),
-        token_aliases=tokenizer.token_aliases(loaded, backend),
-        languages=tokenizer.language_tokens(loaded),
-    )

@@ -1,4 +1,4 @@
-"""The keys that we know in each of a checkpoint's files. Any other key is named to the user.
+"""The keys that we know in each of a checkpoint's files. Any other key is refused by name.
 
 A known key is one that we follow, or one that cannot change a result. config.json has no list: it
 goes to the model's own code, which is what we compile. So do tokenizer.json and the lists of added
@@ -8,7 +8,7 @@ and special tokens, which go to the library that the runtime tokenizes with.
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import msgspec
+from tilewright_runtime import CompileError
 
 
 def _keys(*lines: str) -> frozenset[str]:
@@ -25,7 +25,7 @@ GENERATION = _keys(
     "compile_config disable_compile continuous_batching_config prefill_chunk_size use_mtp",
     "is_assistant num_assistant_tokens num_assistant_tokens_schedule assistant_early_exit",
     "assistant_confidence_threshold assistant_lookbehind target_lookbehind speculation_type",
-    "prompt_lookup_num_tokens max_matching_ngram_size return_dict_in_generate",
+    "prompt_lookup_num_tokens max_matching_ngram_size return_dict_in_generate use_scan",
     "output_attentions output_hidden_states output_scores output_logits",
 )
 """The keys of generation_config.json, besides those that become settings of `generate`."""
@@ -55,15 +55,17 @@ TOKENIZER = _keys(
     "model_specific_special_tokens add_prefix_space do_lower_case strip_accents errors",
     "tokenize_chinese_chars do_basic_tokenize never_split trim_offsets keep_accents remove_space",
     "split_by_punct vocab_type sp_model_kwargs spaces_between_special_tokens fix_mistral_regex",
-    "use_default_system_prompt vocab_size",
+    "use_default_system_prompt vocab_size dropout",
     # These shape a batch or parse a reply, and only in a call that asks for it.
     "padding padding_side pad_to_multiple_of pad_token_type_id max_length stride truncation",
     "truncation_strategy model_input_names return_attention_mask return_token_type_ids",
-    "response_schema response_template",
+    "return_tensors add_special_tokens max_target_length response_schema response_template",
     # These record how the tokenizer was once loaded.
     "tokenizer_class processor_class auto_map backend name_or_path tokenizer_file from_slow",
     "full_tokenizer_file special_tokens_map_file merges_file vocab_file use_fast is_local",
     "local_files_only cache_dir revision trust_remote_code init_inputs _commit_hash",
+    "model_type subfolder token use_auth_token force_download verbose _from_auto _from_pipeline",
+    "device_map dtype torch_dtype low_cpu_mem_usage",
 )
 """The keys of tokenizer_config.json, besides the tokens' names and its class's own parameters."""
 
@@ -102,9 +104,26 @@ SENTENCE_MODULES = {
 
 
 def unknown(stated: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """Returns the settings that are not known, as JSON's values. A null sets nothing."""
-    found = {key: x for key, x in stated.items() if key not in known and x is not None}
-    return msgspec.to_builtins(found, enc_hook=repr)
+    """Returns the settings that are not known. A null, or an empty list or table, sets nothing."""
+    return {key: x for key, x in stated.items() if key not in known and not _is_unset(x)}
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, list | tuple | dict) and not value)
+
+
+def refuse_unfollowed(name: str, files: Mapping[str, Mapping[str, Any]]) -> None:
+    """Raises one error for all the settings that we do not follow, which are given by file."""
+    found = [
+        ", ".join(f"{key}={value!r:.40}" for key, value in settings.items()) + f" in {file}"
+        for file, settings in files.items()
+        if settings
+    ]
+    if found:
+        raise CompileError(
+            f"{name} has settings that Tilewright cannot follow: {'; '.join(found)}. To compile "
+            "the model without them, remove them in a copy of its folder"
+        )
 
 
 def require_known(stated: Mapping[str, Any], known: Collection[str], where: str) -> None:

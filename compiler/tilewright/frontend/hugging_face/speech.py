@@ -11,10 +11,8 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from tilewright.frontend.entries import Entry
 from tilewright.frontend.export import summary
-from tilewright.frontend.hugging_face import known_keys
 from tilewright.frontend.hugging_face.checkpoints import Checkpoint, Kind
 from tilewright_runtime import CompileError, UsageError
-from tilewright_runtime.language.settings import Settings
 from tilewright_runtime.speech.description import Spectrogram, Speech, Thresholds
 from tilewright_runtime.speech.features import SILENCE, Features
 from tilewright_runtime.speech.sound import Sound
@@ -68,12 +66,6 @@ def describe(name: str, model: Any, extractor: Any, rows: int) -> Speech:
         return _with_choices(speech, settings, model.config)
     except (UsageError, ValueError, TypeError) as error:
         raise _refusal(name, f"in its generation_config.json, {error}") from error
-
-
-def ignored_settings(extractor: Any, defaults: Settings) -> dict[str, Any]:
-    """Returns the settings that `transcribe` does not follow, besides those that no task does."""
-    stops = {"stop_strings": defaults.stop} if defaults.stop else {}
-    return known_keys.unknown(extractor.to_dict() | stops, known_keys.PREPROCESSOR)
 
 
 def _with_choices(speech: Speech, settings: Mapping[str, Any], config: Any) -> Speech:

@@ -44,7 +44,7 @@ def unknown_settings(name: str, loaded: Any) -> dict[str, Any]:
     """Returns the keys of tokenizer_config.json that neither we nor the tokenizer's class know."""
     stated = read_json(name, "tokenizer_config.json") or {}
     own = inspect.signature(type(loaded).__init__).parameters
-    tokens = [key for key in stated if key.endswith("_token")]
+    tokens = [key for key in stated if key.endswith(("_token", "_token_id"))]
     return known_keys.unknown(stated, {*known_keys.TOKENIZER, *own, *tokens})
 
 
