@@ -31,7 +31,7 @@ class Settings:
     repetition_penalty: float = 1.0
     stop: Sequence[str] = ()
     max_length: int = 0
-    """Of the prompt and the answer together. It counts where `max_tokens` is None."""
+    """The limit for the prompt and the answer together. It counts where `max_tokens` is None."""
     min_length: int = 0
     suppressed: Sequence[int] = ()
     """Tokens that are never chosen."""
