@@ -46,7 +46,7 @@ def stating(real, **settings):
     """Returns the program as if its checkpoint had these settings, and the changed settings."""
     config = hf.GenerationConfig(**real.model.generation_config.to_diff_dict() | settings)
     program, model = tw.load(real.file), SimpleNamespace(generation_config=config, config=None)
-    defaults, _ = read_settings(config, has_tokenizer=True, has_encoder=True)
+    defaults, _ = read_settings(config, has_tokenizer=True, has_encoder=True, is_speech=True)
     own = speech.describe(NAME, model, real.processor.feature_extractor, 1500)
     description = replace(Description.from_attachments(program.attachments), defaults=defaults)
     program.attachments = description.to_attachments() | {"speech.json": msgspec.json.encode(own)}

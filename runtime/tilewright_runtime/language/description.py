@@ -11,7 +11,7 @@ import numpy as np
 from tilewright_runtime.artifact import LANGUAGE
 from tilewright_runtime.errors import UsageError
 from tilewright_runtime.language.paging import Paging, Piece
-from tilewright_runtime.language.settings import GenerationWarning, Settings
+from tilewright_runtime.language.settings import GenerationWarning, Settings, listed
 from tilewright_runtime.tasks import TOKENIZER, character_limit, read_settings
 
 ENCODE, DECODE = "encode", "decode"
@@ -78,8 +78,8 @@ class Description:
 
     def warn_of_ignored(self) -> None:
         if self.ignored:
-            listed = ", ".join(f"{name}={value!r:.40}" for name, value in self.ignored.items())
-            message = f"Tilewright does not follow these settings of the checkpoint: {listed}"
+            named = listed(self.ignored)
+            message = f"Tilewright does not follow these settings of the checkpoint: {named}"
             warnings.warn(message, GenerationWarning, stacklevel=3)
 
     def to_attachments(self) -> dict[str, bytes]:

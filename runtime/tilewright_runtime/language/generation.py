@@ -16,7 +16,7 @@ from tilewright_runtime.language.decoders import TreeDecoder
 from tilewright_runtime.language.model import Model, Prompt, model_of
 from tilewright_runtime.language.rules import Rules
 from tilewright_runtime.language.sampling import Sampler
-from tilewright_runtime.language.settings import Settings
+from tilewright_runtime.language.settings import Settings, listed
 from tilewright_runtime.language.stream import StopReason, Stream
 from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
@@ -125,12 +125,10 @@ def _settled(settings: Settings, chosen: Container[str], model: Model) -> Settin
 
     Beams do not sample or stop at a text. A keyword for that overrides a checkpoint's beams.
     """
-    unfollowed = [
-        f"{k}={x!r}" for k, x in settings.unfollowed_in_sampling.items() if k not in chosen
-    ]
+    unfollowed = {k: x for k, x in settings.unfollowed_in_sampling.items() if k not in chosen}
     if settings.temperature and unfollowed:
         raise UsageError(
-            f"the checkpoint samples with {', '.join(unfollowed)}, which Tilewright cannot follow; "
+            f"the checkpoint samples with {listed(unfollowed)}, which Tilewright cannot follow; "
             "keep the temperature at 0, or remove that in a copy of its folder and compile again"
         )
     asks = {"temperature": settings.temperature > 0, "stop": bool(settings.stop)}

@@ -76,6 +76,11 @@ class Settings:
         ) if self.min_tokens is None else self.min_tokens, most
 
 
+def listed(settings: Mapping[str, Any]) -> str:
+    """Names a checkpoint's settings for a message, with long values cut short."""
+    return ", ".join(f"{name}={value!r:.40}" for name, value in settings.items())
+
+
 def _require(
     value: Any, name: str, kind: Any, least: float, wanted: str, most: float = math.inf
 ) -> None:

@@ -45,6 +45,8 @@ def import_encoder_decoder(checkpoint: Checkpoint, context: int | None) -> Unit:
     )
     if extractor is None:
         source, shapes = torch.arange(3, 5)[None], ({1: dim("length", min=1, max=context)},)
+    elif description.tokenizer is None:
+        raise CompileError(f"{name} has no tokenizer: {description.why_no_tokenizer}")
     else:
         source, shapes = speech.example(extractor), None
     observed = observe(name, model, source)
@@ -63,8 +65,6 @@ def import_encoder_decoder(checkpoint: Checkpoint, context: int | None) -> Unit:
     unit = import_wrapped(name, entries, _NAMES if extractor is None else {DECODE: _NAMES[DECODE]})
     files = {}
     if extractor is not None:
-        if description.tokenizer is None:
-            raise CompileError(f"{name} has no tokenizer: {description.why_no_tokenizer}")
         files[SPEECH] = msgspec.json.encode(speech.describe(name, model, extractor, sources))
     for file, contents in (description.to_attachments() | files).items():
         unit.weights.attach(file, contents)

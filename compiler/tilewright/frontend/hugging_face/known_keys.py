@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tilewright_runtime import CompileError
+from tilewright_runtime.language.settings import listed
 
 
 def _keys(*lines: str) -> frozenset[str]:
@@ -114,12 +115,7 @@ def _is_unset(value: Any) -> bool:
 
 def refuse_unfollowed(name: str, files: Mapping[str, Mapping[str, Any]]) -> None:
     """Raises one error for all the settings that we do not follow, which are given by file."""
-    found = [
-        ", ".join(f"{key}={value!r:.40}" for key, value in settings.items()) + f" in {file}"
-        for file, settings in files.items()
-        if settings
-    ]
-    if found:
+    if found := [f"{listed(settings)} in {file}" for file, settings in files.items() if settings]:
         raise CompileError(
             f"{name} has settings that Tilewright cannot follow: {'; '.join(found)}. To compile "
             "the model without them, remove them in a copy of its folder"
