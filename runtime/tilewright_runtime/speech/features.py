@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class Features:
     def __init__(self, sound: Sound, settings: Spectrogram, transform: Transform) -> None:
         log_mels = partial(_log_mels, settings, transform)
         self._settings, head, count = settings, list[np.ndarray](), 0
-        for block in sound.blocks():
+        for block in (blocks := sound.blocks()):
             head.append(block)
             if (count := count + len(block)) > settings.frames * settings.hop:
                 break
@@ -35,7 +36,7 @@ class Features:
         self.length, peak, voice = 0, -np.inf, VoiceFilter(settings)
         """The number of the recording's frames."""
         if self.is_long:
-            for each in log_mels(sound.blocks()):
+            for each in log_mels(chain(head, blocks)):
                 self.length, peak = self.length + len(each), max(peak, each.max())
                 voice.add(each)
             self._pending = log_mels(sound.blocks())
