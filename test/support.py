@@ -48,13 +48,13 @@ def gpu_with(target, **changes):
         yield
 
 
-def run_without_torch(*words):
-    """Runs a verb in a new process, which must succeed with the runtime alone."""
-    script = """
+def run_without_torch(*words, nor=()):
+    """Runs a verb in a new process, which must succeed with the runtime alone, less `nor`."""
+    script = f"""
 import sys
 from tilewright_tools.main import main
 status = main(sys.argv[1:])
-assert not {"torch", "transformers", "tilewright", "iree.compiler"} & set(sys.modules)
+assert not {{"torch", "transformers", "tilewright", "iree.compiler", *{nor!r}}} & set(sys.modules)
 sys.exit(status)
 """
     command = [sys.executable, "-X", "utf8", "-c", script, *words]

@@ -226,6 +226,5 @@ def test_a_wrong_request_is_refused_at_once(llama, prompt, options, reason):
 
 def test_a_missing_extra_is_named(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    monkeypatch.delitem(sys.modules, "tilewright_runtime.language.text", raising=False)
     with pytest.raises(tw.Error, match=r"needs the package tokenizers.*\[generate\]"):
         tw.generate(tw.load(llama.file), "a")

@@ -162,5 +162,5 @@ def test_the_verb_keeps_the_order_and_survives_a_bad_file(whisper, tilewright):
 
 def test_the_verb_needs_only_the_runtime(whisper, tmp_path):
     soundfile.write(file := tmp_path / "a.wav", chirp(1), RATE)
-    printed = run_without_torch("transcribe", whisper.file, file).stdout.decode()
+    printed = run_without_torch("transcribe", whisper.file, file, nor=["jinja2"]).stdout.decode()
     assert printed.split() == "".join(tw.transcribe(whisper.program, file)).split()

@@ -2,19 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
 from tilewright_runtime.errors import UsageError
 from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.scheduler import Scheduler
+from tilewright_runtime.language.text import Codec
 from tilewright_runtime.program import Program
 from tilewright_runtime.signature import Signature
-from tilewright_runtime.tasks import import_extra, task_state
-
-if TYPE_CHECKING:
-    from tilewright_runtime.language.text import Codec
+from tilewright_runtime.tasks import task_state
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
 
@@ -38,13 +36,13 @@ class Model:
         return Model(description, cast(int, signature.outputs[0].shape[-1]))
 
     @cached_property
-    def codec(self) -> "Codec":
+    def codec(self) -> Codec:
         if self.description.tokenizer is None:
             raise UsageError(
                 f"the program has no tokenizer, since {self.description.why_no_tokenizer}; save "
                 "one beside the model and compile again, or work with token ids from Python"
             )
-        return import_extra("tilewright_runtime.language.text", "generate").Codec(self.description)
+        return Codec(self.description)
 
     def language_token(self, code: object, role: str) -> int:
         """Returns the token of a translator's source or target language."""

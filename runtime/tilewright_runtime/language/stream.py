@@ -1,7 +1,7 @@
 """One request to a language model: its tokens so far, how to choose the next, and when to stop."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -9,11 +9,9 @@ from tilewright_runtime.errors import Error, RunError
 from tilewright_runtime.language.lookup import Lookup
 from tilewright_runtime.language.rules import Rules
 from tilewright_runtime.language.sampling import Sampler
+from tilewright_runtime.language.text import TextStream
 from tilewright_runtime.locks import exclusive, fork_safe_lock
 from tilewright_runtime.phases import phase
-
-if TYPE_CHECKING:
-    from tilewright_runtime.language.text import TextStream
 
 StopReason = Literal["end", "stop", "max_tokens", "context", "error"]
 
@@ -85,7 +83,7 @@ class Stream:
             self.read = self._decoded
             return text.take(is_last)
 
-    def _decode(self) -> "TextStream":
+    def _decode(self) -> TextStream:
         assert self.text is not None
         with exclusive(self._decoding), phase("tokenizing"):
             for token in self.tokens[self._decoded :]:

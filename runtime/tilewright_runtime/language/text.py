@@ -1,13 +1,13 @@
-"""Between text and token ids. Only this file and the chat templates need the extra `generate`."""
+"""Converts between text and token ids. A `Codec` needs the extra `generate`."""
 
 import re
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from tilewright_runtime.errors import UsageError
-from tilewright_runtime.language import chat
 from tilewright_runtime.language.description import Description
-from tilewright_runtime.tasks import load_tokenizer, require_unicode
+from tilewright_runtime.tasks import import_extra, load_tokenizer, require_unicode
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 # `clean_up_tokenization_spaces` takes the outer spaces from each of these, in this order.
@@ -20,7 +20,7 @@ class Codec:
     def __init__(self, description: Description) -> None:
         self._description = description
         if description.chat_template is not None:
-            chat.RENDERER.start()  # it gets ready while the tokenizer loads
+            _chat().RENDERER.start()  # it gets ready while the tokenizer loads
         assert description.tokenizer is not None
         splits = description.splits_special_tokens
         self._tokenizer = load_tokenizer(description.tokenizer, "generate", splits)
@@ -48,7 +48,7 @@ class Codec:
                 "the model has no chat template, so it takes no messages and no variables; "
                 "pass plain text for it to continue"
             )
-        self._description.check_characters(text := chat.render(template, messages, variables))
+        description.check_characters(text := _chat().render(template, messages, variables))
         return self._ids(text, add_special_tokens=False)
 
     def stream(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> "TextStream":
@@ -59,6 +59,11 @@ class Codec:
         ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
         aliases = self._description.token_aliases
         return [aliases.get(each, each) for each in ids] if aliases else ids
+
+
+def _chat() -> ModuleType:
+    """Imports the chat renderer on first use: Jinja loads slowly, and many models never need it."""
+    return import_extra("tilewright_runtime.language.chat", "generate")
 
 
 class TextStream:
