@@ -18,6 +18,7 @@ from tilewright.stages.devices.restore_transfers import restore_transfers
 from tilewright.stages.dispatch.apply_tuning import apply_tuning
 from tilewright.stages.dispatch.form_dispatches import form_dispatches
 from tilewright.stages.dispatch.round_activations import round_activations
+from tilewright.stages.dispatch.schedule_fusions import schedule_fusions
 from tilewright.stages.kernels.generate_kernels import generate_kernels
 from tilewright.stages.linalg.lower_primitives import lower_primitives
 from tilewright.stages.linalg.widen_bool_arguments import widen_bool_arguments
@@ -47,6 +48,7 @@ from tilewright.stages.simplify.unfold_windows import unfold_windows
 from tilewright.stages.tiling.calibrate import calibrate
 from tilewright.stages.tiling.fold_dequantization import fold_dequantization
 from tilewright.stages.tiling.guard_caches import guard_caches
+from tilewright.stages.tiling.keep_thin_contractions import keep_thin_contractions
 from tilewright.stages.tiling.narrow_images import narrow_images
 from tilewright.stages.tiling.pack_weights import pack_weights
 from tilewright.stages.tiling.quantize_layers import quantize_layers
@@ -138,6 +140,8 @@ STAGES = (
             PythonPass(narrow_images),
             PythonPass(scale_weights),
             PythonPass(quantize_weights),
+            # Only now is it known which contractions stay in f32.
+            PythonPass(keep_thin_contractions),
             PythonPass(split_k),
             PythonPass(tile_contractions),
             PythonPass(pack_weights),
@@ -149,6 +153,7 @@ STAGES = (
         [
             PythonPass(form_dispatches),
             PythonPass(restore_transfers),
+            PythonPass(schedule_fusions),
             PythonPass(apply_tuning),
             PythonPass(round_activations),
         ],

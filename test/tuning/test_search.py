@@ -19,7 +19,7 @@ class Priced(Space):
         return True
 
     def changes(self, plan, setting):
-        return [(f"{x} vectors", FusionSchedule(x)) for x in (2000, *range(1040, 960, -1))]
+        return [(f"{x} vectors", FusionSchedule(vectors=x)) for x in (2000, *range(1040, 960, -1))]
 
     def estimate(self, plan, setting):
         return plan.vectors / 1000
@@ -29,7 +29,7 @@ class Priced(Space):
 
 def search(seconds):
     return Search(
-        Task(Priced("workload", FusionSchedule(1000)), Setting([], 2), None, [], seconds, 0), []
+        Task(Priced("workload", FusionSchedule(vectors=1000)), Setting([], 2), None, [], seconds, 0), []
     )
 
 

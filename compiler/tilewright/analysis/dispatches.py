@@ -30,6 +30,11 @@ def dispatch_calls(unit: Unit) -> list[tuple[ir.Operation, ir.Operation]]:
     ]
 
 
+def text_of(function: ir.Operation) -> str:
+    """Is equal for dispatch functions that can share a kernel."""
+    return function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), "")
+
+
 def record_digest(function: ir.Operation) -> None:
     """Of its layouts and its arithmetic. Tuning logs hold it, so no later pass may change it."""
     bodies = [op for op in ops.walk(function) if op.parent.name.startswith("linalg.")]

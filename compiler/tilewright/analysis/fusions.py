@@ -1,15 +1,20 @@
 """How the operations of one fusion relate: the axes that they share, and how they reduce."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tilewright.mlir import ir, ops
-from tilewright.mlir.scatters import as_scatter
-from tilewright.mlir.structured import Axes, Operand, Structured, as_structured, is_tensor
+from tilewright.mlir.structured import Axes, Operand, Structured
 
 ROW_SCALE = "tilewright.row_scale"
 """On a value for each row, which the kernel that quantizes the rows is to store beside them."""
+
+SHARED = "tilewright.shared"
+"""On a product that has several users. Every kernel that computes it rounds it before adding it."""
+
+SHORT_IN_PRACTICE = "tilewright.short"
+"""On the combiner of a reduction whose dynamic length is usually too short to share among cores."""
 
 _NEUTRAL: dict[str, Callable[[int], float]] = {
     **dict.fromkeys(["addf", "addi", "ori", "xori", "maxui"], lambda _bits: 0),
@@ -44,33 +49,6 @@ def combiner_of(op: Structured) -> Combiner | None:
         return None
     (term,) = (each for each in last.operands if each != total)
     return Combiner(last, term) if ops.is_inside(term, op.op) else None
-
-
-def label_loops(op: Structured, axes: Axes) -> dict[int, Hashable]:
-    """Given the labels of the result's axes. Each reduced loop gets a label of its own."""
-    labels = {
-        loop: label for loop, label in zip(op.init.axes, axes, strict=True) if loop is not None
-    }
-    return labels | {loop: (op.op.result, loop) for loop in op.reduced}
-
-
-def reads(op: ir.Operation, axes: Axes) -> list[tuple[ir.Value, Axes]]:
-    """The tensors whose elements it reads in step with its loops, and their labels."""
-    structured = as_structured(op)
-    if scatter := as_scatter(op):
-        operands = [Operand(x, axes[: x.type.rank]) for x in scatter.read]
-    elif structured is None:
-        operands = [Operand(x, axes) for x in op.operands if is_tensor(x)]
-    else:
-        labels = label_loops(structured, axes)
-        read = structured.inputs + ([] if structured.is_elementwise else [structured.init])
-        operands = [Operand(x.value, tuple(map(labels.get, x.axes))) for x in read]
-    return [(x.value, _moving_only(x)) for x in operands if is_tensor(x.value)]
-
-
-def _moving_only(operand: Operand) -> Axes:
-    sizes = zip(operand.axes, operand.value.type.shape, strict=True)
-    return tuple(None if size == 1 else label for label, size in sizes)
 
 
 def follow(op: Structured, known: Mapping[ir.Value, Axes]) -> Axes | None:

@@ -24,6 +24,9 @@ _CASTS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uit
 ROUNDS = "tilewright.rounds"
 """On an operation that restates what a kernel does to a contraction's operand as it reads it."""
 
+THIN = "tilewright.thin"
+"""Marks a contraction that is left to the loop scheduler."""
+
 APPROXIMATES = "tilewright.approximates"
 """Marks an operation that rounds an operand as `precision` allows, and may flush subnormals."""
 
@@ -60,6 +63,11 @@ class Contraction:
     def is_depthwise(self) -> bool:
         """Whether it is a convolution in which no two features read the same element."""
         return set(self.init.moving) <= set(self.lhs.axes) and self.is_convolution
+
+    @property
+    def is_in_loops(self) -> bool:
+        """Whether it runs as a reduction in a fusion, and not on a register tile."""
+        return THIN in self.op.attributes or self.is_depthwise
 
     def obstacle(self) -> str | None:
         """Why the kernel generator cannot take this contraction, or None if it can."""

@@ -260,12 +260,12 @@ def choose_all(
     condition: Condition,
     then: Callable[[], Sequence[ir.Value]],
     otherwise: Callable[[], Sequence[ir.Value]],
-    like: Sequence[ir.Value],
+    types: Sequence[ir.Type],
 ) -> list[ir.Value]:
-    """Emits an `scf.if` whose arms each yield several values, with the types of those in `like`."""
+    """Emits an `scf.if` whose arms each yield several values."""
     if isinstance(condition, bool):
         return list(then() if condition else otherwise())
-    op = scf.IfOp(condition, [each.type for each in like], has_else=True)
+    op = scf.IfOp(condition, list(types), has_else=True)
     for block, arm in ((op.then_block, then), (op.else_block, otherwise)):
         with ir.InsertionPoint(block):
             scf.YieldOp(list(arm()))
@@ -278,7 +278,9 @@ def changed_if(
     change: Callable[[list[ir.Value]], list[ir.Value]],
 ) -> list[ir.Value]:
     """What `change` makes of the values if the condition holds, and else the values."""
-    return choose_all(condition, lambda: change(list(values)), lambda: values, values)
+    return choose_all(
+        condition, lambda: change(list(values)), lambda: values, [x.type for x in values]
+    )
 
 
 def when(condition: Condition) -> Iterator[None]:

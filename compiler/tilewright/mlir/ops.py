@@ -82,10 +82,10 @@ def producer(value: ir.Value, *names: str) -> ir.Operation | None:
     return owner.operation if not names or owner.operation.name in names else None
 
 
-def origin(value: ir.Value, *names: str) -> ir.Value:
+def origin(value: ir.Value, *names: str, operand: int = 0) -> ir.Value:
     """What a series of operations with these names, each on the one before, starts from."""
     while (op := producer(value, *names)) is not None:
-        value = op.operands[0]
+        value = op.operands[operand]
     return value
 
 

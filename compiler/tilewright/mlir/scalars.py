@@ -11,6 +11,13 @@ from tilewright.mlir.emit import Index, IndexLike
 Builder: TypeAlias = Callable[..., ir.Value]
 
 
+USUALLY = "tilewright.usually"
+"""On a selection whose second arm is seldom chosen. A kernel computes that arm behind a branch."""
+
+IN_RUNS = "tilewright.in_runs"
+"""On the addition of a sum of widened f32. Short runs of its terms may be summed in f32 first."""
+
+
 def integer(width: int) -> ir.Type:
     return ir.IntegerType.get_signless(width)
 
@@ -148,6 +155,16 @@ def where(condition: Scalar, then: Number, otherwise: Number) -> Scalar:
     assert isinstance(model, Scalar)
     chosen = arith.select(condition.value, model.like(then).value, model.like(otherwise).value)
     return Scalar(chosen, model.is_unsigned)
+
+
+def usually(condition: Scalar, then: Scalar, otherwise: Scalar) -> Scalar:
+    """Like `where`, for a condition that seldom fails and a second arm that costs much.
+
+    The condition must not be a negation, which MLIR would fold into a selection without the mark.
+    """
+    chosen = where(condition, then, otherwise)
+    chosen.value.owner.attributes[USUALLY] = ir.UnitAttr.get()
+    return chosen
 
 
 def repeat(

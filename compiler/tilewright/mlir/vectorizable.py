@@ -39,6 +39,8 @@ def is_costly(op: Structured) -> bool:
 
 def is_free(op: Structured) -> bool:
     """Whether it is better computed again by each user: a copy, a fill, or a mask of positions."""
+    if _is_rearrangement(op):
+        return True
     if not op.is_elementwise or is_costly(op):
         return False
     if op.moved_input("arith.extf") is not None or not op.inputs:
@@ -46,10 +48,20 @@ def is_free(op: Structured) -> bool:
     return _has_only_positions(op, _MAX_FREE_DEPTH)
 
 
+def _is_rearrangement(op: Structured) -> bool:
+    """Whether it gathers at indices that come from positions and need no clamp, as a flip does."""
+    names = {inner.name for inner in ops.operations(op.body)[:-1]}
+    is_lookup = names - {"linalg.index", "arith.index_cast"} == {"tensor.extract"}
+    return is_lookup and op.is_elementwise and _reads_only_positions(op, _MAX_FREE_DEPTH)
+
+
 def _has_only_positions(op: Structured, depth: int) -> bool:
-    """With floats, two users could get different roundings."""
     if is_costly(op) or isinstance(op.yielded.type, ir.FloatType):
         return False
+    return _reads_only_positions(op, depth)
+
+
+def _reads_only_positions(op: Structured, depth: int) -> bool:
     sources = [as_elementwise(ops.producer(x.value)) for x in op.inputs if is_tensor(x.value)]
     return all(x and depth and _has_only_positions(x, depth - 1) for x in sources)
 

@@ -149,6 +149,12 @@ def view_of(
     return itself
 
 
+def argument_of(tensor: ir.Value) -> ir.Value | None:
+    """The function's argument that the tensor is, with its sizes attached."""
+    tie = ops.producer(tensor, "flow.tensor.tie_shape")
+    return tensor if ops.producer(tensor) is None else tie and tie.operands[0]
+
+
 def viewed(op: ir.Operation | None) -> ir.Value | None:
     """The tensor that `op` makes a view of. Padding counts only below a sliding window."""
     if op is None or STORED in op.attributes:

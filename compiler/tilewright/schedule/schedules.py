@@ -1,6 +1,6 @@
 """How a kernel is blocked, and how the IR records that."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +13,7 @@ WORKGROUPS_PER_WORKER = 8
 """With this many, the others make up for a worker that wakes late or shares its core."""
 
 _ATTRIBUTE, _FALLBACKS = "tilewright.schedule", "tilewright.fallback_schedules"
-_FUSIONS = "tilewright.sweeps"
+_FUSIONS = "tilewright.fusion"
 
 
 @dataclass(frozen=True)
@@ -59,21 +59,44 @@ class Schedule(Generic[AnyVariant]):
 
 @dataclass(frozen=True)
 class FusionSchedule:
-    """The schedule of a kernel that makes one pass over memory. It is its function's attribute."""
+    """The loops of a fusion, which its function has as an attribute.
 
+    Axes are numbered as in the first result. Neighbours in `order` become one loop if they can.
+    """
+
+    order: tuple[Hashable, ...] = ()
+    """The axes that have loops, outermost first."""
+    unrolled: tuple[Hashable, ...] = ()
+    lanes: tuple[Hashable, ...] = ()
+    """The axes along which vectors run. A reduction outside their loop chooses its own."""
     vectors: int = 0
-    """The vectors that a round of the outer loop takes. 0 chooses by the length of the loop."""
+    """The registers of f32 that an iteration of that loop fills."""
+    block: int = 0
+    """If not 0, the innermost loop is cut into blocks, whose loop goes outside that of the lanes."""
+    jammed: tuple[Hashable, ...] = ()
+    """At most one axis, of which an iteration takes several indices, which share their loads."""
+    rows: int = 1
+    """The number of those indices. With the vectors, they make a register tile."""
     jobs_per_worker: int = WORKGROUPS_PER_WORKER
 
+    @property
+    def copies(self) -> "FusionSchedule":
+        """Keeps only the fields that decide which copies of the body there are."""
+        return FusionSchedule(unrolled=self.unrolled, jammed=self.jammed, rows=self.rows)
+
     @staticmethod
-    def of(function: ir.Operation, position: int) -> "FusionSchedule":
+    def of(function: ir.Operation, position: int) -> "FusionSchedule | None":
         """For the CPU at this position among the targets."""
-        return FusionSchedule(
-            **(attributes.get(function, _FUSIONS) or {}).get(f"cpu{position}", {})
-        )
+        fields = (attributes.get(function, _FUSIONS) or {}).get(f"cpu{position}")
+        return None if fields is None else FusionSchedule.from_fields(fields)
+
+    @staticmethod
+    def from_fields(fields: Mapping[str, Any]) -> "FusionSchedule":
+        tuples = {name: tuple(x) for name, x in fields.items() if isinstance(x, list)}
+        return FusionSchedule(**{**fields, **tuples})
 
     def to_fields(self) -> dict[str, Any]:
-        return asdict(self)
+        return {k: list(x) if isinstance(x, tuple) else x for k, x in asdict(self).items()}
 
     def record(self, function: ir.Operation, position: int) -> None:
         others = attributes.get(function, _FUSIONS) or {}

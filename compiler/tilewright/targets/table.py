@@ -85,6 +85,8 @@ class Cpu:
     """Whether a prefetch that aims at L2 takes room in L1 as well."""
     subnormals_stall_fma: bool = False
     """Whether a multiply-add with a subnormal operand or result needs a microcode assist."""
+    has_fast_gathers: bool = True
+    """Whether a gather takes about a cycle for each lane, as opposed to running from microcode."""
 
     def __post_init__(self) -> None:
         if self.l2_bytes < 32 * KIB:
@@ -96,7 +98,14 @@ def _intel(vectors: VectorUnit, l2_kib: int) -> Cpu:
 
 
 def _amd(vectors: VectorUnit, l2_kib: int) -> Cpu:
-    return Cpu("x86_64", vectors, l2_kib * KIB, widening_stalls_fma=False, prefetch_fills_l1=True)
+    return Cpu(
+        "x86_64",
+        vectors,
+        l2_kib * KIB,
+        widening_stalls_fma=False,
+        prefetch_fills_l1=True,
+        has_fast_gathers=False,
+    )
 
 
 def _arm(l2_kib: int, vectors: VectorUnit = NEON) -> Cpu:

@@ -69,7 +69,7 @@ _ELEMENTWISE = {
     "arith.shrui": _without_sign(operator.rshift),
     "arith.minui": _without_sign(np.minimum),
     "arith.maxui": _without_sign(np.maximum),
-    "vector.fma": lambda a, b, c: a.astype(np.float64) * b + c,
+    **dict.fromkeys(["vector.fma", "math.fma"], lambda a, b, c: a.astype(np.float64) * b + c),
     "vector.from_elements": lambda *lanes: np.stack(lanes, 1),
 }
 _ORDERS = [np.less, np.less_equal, np.greater, np.greater_equal]

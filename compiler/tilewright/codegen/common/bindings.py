@@ -15,6 +15,7 @@ from tilewright.mlir.procedures import pointer_type
 from tilewright.mlir.records import Cell
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.scatters import as_scatter
+from tilewright.mlir.views import argument_of
 from tilewright.targets.table import CACHE_LINE, Cpu
 
 
@@ -67,6 +68,11 @@ class Bindings:
     def to_bf16(self, value: ir.Value) -> ir.Value:
         """Rounds f32, by the best means that the kernel's processor has."""
         return narrowing.to_bf16(value, self.unit, may_flush=self._is_approximate)
+
+    @property
+    def has_cheap_extremes(self) -> bool:
+        """Whether one instruction gives the maximum of floats and keeps a NaN, as x86's does not."""
+        return self._cpu is None or self._cpu.architecture != "x86_64"
 
     @cached_property
     def float_mode(self) -> FloatMode:
@@ -125,12 +131,6 @@ class Bindings:
         return ir.Attribute.parse(
             f"#hal.pipeline.layout<constants = {words}, bindings = [{bindings}], flags = Indirect>"
         )
-
-
-def argument_of(tensor: ir.Value) -> ir.Value | None:
-    """The function's argument that the tensor is, with its sizes attached."""
-    tie = ops.producer(tensor, "flow.tensor.tie_shape")
-    return tensor if ops.producer(tensor) is None else tie and tie.operands[0]
 
 
 def written_argument(result: ir.Value) -> ir.Value | None:

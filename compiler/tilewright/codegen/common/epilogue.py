@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 
 from tilewright.analysis.fusions import follow
 from tilewright.codegen.common import vectors
-from tilewright.codegen.common.bindings import argument_of
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.matrix import L2, Matrix, Row, Run, runs
-from tilewright.codegen.common.points import Loop, Point, place_of
+from tilewright.codegen.common.points import Point
+from tilewright.loops.coordinates import Loop, place_of
 from tilewright.mlir import emit, ir, ops, tensors
 from tilewright.mlir.attention import SHOWN
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import shape_of
 from tilewright.mlir.structured import Axes, Operand, as_elementwise
-from tilewright.mlir.views import Strides, view_of
+from tilewright.mlir.views import Strides, argument_of, view_of
 from tilewright.targets.table import CACHE_LINE, LINE_OF_F32
 
 # A chain of this many dependent operations, at about four cycles each, is longer than a core's

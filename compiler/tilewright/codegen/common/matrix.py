@@ -109,7 +109,7 @@ class Row:
     columns: Dimension
     sizes: Sizes
     scattered: ir.Value | None = None
-    """A vector that is added to the addresses of the lanes."""
+    """A vector of i32 that is added to the addresses of the lanes."""
 
     @property
     def is_constant(self) -> bool:
@@ -122,8 +122,9 @@ class Row:
         return self.base + offset(self.columns, Index(column), self.sizes, skip)
 
     def addresses(self, run: Run) -> ir.Value:
-        """A vector with the address of each lane."""
-        return arith.addi(vectors.splat(self.base.value, run.width), self._offsets(run))
+        """A vector with the address of each lane, in i32."""
+        base, offsets = self.apart(run)
+        return arith.addi(vectors.splat(vectors.as_words(base.value), run.width), offsets)
 
     def scalar(self, column: IndexLike, skip: int = 0) -> ir.Value:
         return memref.load(self.buffer, [self.address(column, skip).value])
@@ -136,7 +137,7 @@ class Row:
             repeated = vectors.splat(self.scalar(0), run.width)
             return arith.select(run.mask(), repeated, zeros) if run.is_masked else repeated
         if not self.is_contiguous(run.width):
-            base, offsets = self._apart(run)
+            base, offsets = self.apart(run)
             return vector.gather(result, self.buffer, [base.value], offsets, run.mask(), zeros)
         address = [self.address(run.start, run.skip).value]
         if run.is_masked:
@@ -159,7 +160,7 @@ class Row:
 
     def store(self, run: Run, value: ir.Value) -> None:
         if not self.is_contiguous(run.width):
-            base, offsets = self._apart(run)
+            base, offsets = self.apart(run)
             vector.scatter(None, self.buffer, [base.value], offsets, run.mask(), value)
             return
         address = [self.address(run.start, run.skip).value]
@@ -168,16 +169,16 @@ class Row:
         else:
             vector.store(value, self.buffer, address)
 
-    def _apart(self, run: Run) -> tuple[Index, ir.Value]:
+    def apart(self, run: Run) -> tuple[Index, ir.Value]:
         """An address and the lanes' offsets from it, which do not change from run to run."""
         if self.columns.stride is None:
             return self.base, self._offsets(run)
         return self.address(run.start, run.skip), self._offsets(Run(Index(0), run.width))
 
     def _offsets(self, run: Run) -> ir.Value:
-        steps = vector.step(vectors.vector_of(run.width, ir.IndexType.get()))
-        indices = arith.addi(vectors.splat((run.start + run.skip).value, run.width), steps)
-        own = lane_offsets(self.columns, indices, self.sizes)
+        first = vectors.splat(vectors.as_words((run.start + run.skip).value), run.width)
+        indices = arith.addi(first, vectors.steps(run.width))
+        own = _lane_offsets(self.columns, indices, self.sizes)
         return own if self.scattered is None else arith.addi(own, self.scattered)
 
 
@@ -199,11 +200,11 @@ def offset(dimension: Dimension, index: Index, sizes: Sizes, skip: int = 0) -> I
     return result
 
 
-def lane_offsets(dimension: Dimension, indices: ir.Value, sizes: Sizes) -> ir.Value:
-    """`offset` for a vector of indices."""
+def _lane_offsets(dimension: Dimension, indices: ir.Value, sizes: Sizes) -> ir.Value:
+    """`offset` for a vector of i32."""
 
     def splat(extent: Extent) -> ir.Value:
-        return vectors.splat(extent.evaluate(sizes).value, indices.type.shape[0])
+        return vectors.splat(vectors.as_words(extent.evaluate(sizes).value), indices.type.shape[0])
 
     rest, result = indices, splat(Extent(0))
     for position, (size, stride) in reversed(list(enumerate(dimension.axes))):

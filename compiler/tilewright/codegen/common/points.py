@@ -1,54 +1,46 @@
 """Computes any tensor of a dispatch function at one place in a kernel's loops.
 
-This is how epilogues, norms, masks and plain elementwise work all become vector code. A value
-that is the same in every lane stays a scalar.
+This is how epilogues, norms, masks and plain elementwise work all become vector code. The tensor is
+read as an expression, whose nodes are emitted in turn. One that is the same in every lane stays a
+scalar.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from typing import TypeAlias
+from functools import cached_property, reduce
 
-from tilewright.codegen.common import narrowing, vectors
-from tilewright.codegen.common.bindings import Bindings, argument_of
-from tilewright.codegen.common.matrix import Row, Run, lane_offsets, offset, total
-from tilewright.mlir import arith, attributes, emit, extents, ir, memref, ops, tensors
-from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import ONE, ZERO, Extent, product, shape_of
-from tilewright.mlir.scalars import integer
-from tilewright.mlir.scatters import as_scatter
-from tilewright.mlir.structured import (
-    Axes,
-    Operand,
-    Structured,
-    as_structured,
-    convert_float,
-    is_tensor,
+from tilewright.codegen.common import operations, vectors
+from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.interleaving import load_interleaved
+from tilewright.codegen.common.matrix import Row, Run, offset, total
+from tilewright.loops.accesses import along, field_of, is_interleaved, lane_stride
+from tilewright.loops.coordinates import Coordinate, Limit, Loop, Place, place_of, size_of
+from tilewright.loops.expressions import (
+    Apply,
+    Choice,
+    Constant,
+    Given,
+    Load,
+    Node,
+    Position,
+    Rare,
+    Reduction,
+    Store,
+    postorder,
 )
-from tilewright.mlir.views import RESHAPES, Dimension, Strides, View, view_of
+from tilewright.loops.nests import movable
+from tilewright.loops.reading import Reader
+from tilewright.mlir import arith, emit, ir, memref, ops, tensors
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import ONE, Extent, product
+from tilewright.mlir.scalars import Scalar
+from tilewright.mlir.structured import Axes, Operand, convert_float
+from tilewright.mlir.views import Strides
 
-Loop: TypeAlias = tuple[Hashable, ...]
-"""The axes that one loop of the kernel runs over, outermost first. Any label names an axis."""
-
-
-@dataclass(frozen=True)
-class Coordinate:
-    """Where along one axis of a tensor: an axis of the loops plus some offsets, or any index."""
-
-    axis: Hashable = None
-    offsets: tuple[Extent, ...] = ()
-    index: ir.Value | None = None
-    """A scalar, or a vector with an index for each lane."""
-
-
-Place: TypeAlias = tuple[Coordinate, ...]
-
-
-def place_of(axes: Axes) -> Place:
-    return tuple(map(Coordinate, axes))
+# An arm of a choice with more nodes than this is skipped when no lane takes it.
+_WORTH_A_BRANCH = 12
 
 
 @dataclass(frozen=True)
@@ -59,98 +51,91 @@ class Point:
     indices: Mapping[Loop, Index] = field(default_factory=dict)
     lanes: Loop = ()
     run: Run | None = None
-    """The indices of the loop `lanes` that a vector holds.
-
-    If it is None, all values are scalars.
-    """
+    """The indices of the loop `lanes` that a vector holds. If it is None, all values are scalars."""
     given: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
     """What the kernel has computed of some tensors here, such as a contraction's accumulators."""
-    fenced: Collection[ir.Value] = ()
-    """Tensors that must be rounded before they are used, so that every pass gets the same bits."""
-    assured: Collection[Strides] = ()
-    """Bounds of padded views that the loops are known to stay within."""
-    reads: list[Row] | None = None
-    """Collects the rows from which vectors are loaded."""
-    _known: dict[tuple[ir.Value, Place], ir.Value] = field(init=False, default_factory=dict)
+    held: Mapping[Node, ir.Value] = field(default_factory=dict)
+    """The nodes that were computed further out."""
+    assured: frozenset[Limit] = frozenset()
+    """The limits that are known to hold here."""
+    readers: dict[frozenset[ir.Value], Reader] = field(default_factory=dict)
+    """One for each set of given tensors. All the points of a kernel share them."""
+
+    @cached_property
+    def reader(self) -> Reader:
+        if (given := frozenset(self.given)) not in self.readers:
+            self.readers[given] = Reader(self.sizes, given.__contains__)
+        return self.readers[given]
+
+    @cached_property
+    def _known(self) -> dict[Node, ir.Value]:
+        return dict(self.held)
+
+    @cached_property
+    def _records(self) -> dict[Hashable, ir.Value]:
+        """The interleaved elements that have been loaded here, whose other fields may follow."""
+        return {}
 
     def extent(self, loop: Loop) -> Extent:
-        return product(self.sizes[axis] for axis in loop)
+        return product(size_of(axis, self.sizes) for axis in loop)
 
     def length(self, loop: Loop) -> Index:
         return self.extent(loop).evaluate(self.bindings.size)
 
     def at(self, loop: Loop, where: Index | Run) -> Point:
+        held = {node: x for node, x in self.held.items() if node.axes.isdisjoint(loop)}
+        indices = {other: x for other, x in self.indices.items() if {*other}.isdisjoint(loop)}
         if isinstance(where, Run):
-            return replace(self, lanes=loop, run=where)
-        return replace(self, indices={**self.indices, loop: where})
+            return replace(self, indices=indices, lanes=loop, run=where, held=held)
+        return replace(self, indices={**indices, loop: where}, held=held)
+
+    def without_lanes(self) -> Point:
+        """For computing what is the same in every lane."""
+        return replace(self, lanes=(), run=None)
 
     def knowing(self, values: Mapping[ir.Value, ir.Value]) -> Point:
         return replace(self, given={**self.given, **values})
 
-    def hoisted(self, operand: Operand, loop: Loop) -> tuple[Point, list[Row]]:
-        """A point that knows what the operand has in common along the loop, and the rows it reads.
+    def holding(self, values: Mapping[Node, ir.Value] | None = None) -> Point:
+        """A point that passes these values, and all that were computed here, to inner ones."""
+        return replace(self, held={**self._known, **(values or {})})
 
-        The operand must be computed with no branch. The vector that this emits is left unused.
-        """
-        reads: list[Row] = []
-        probe = replace(self.at(loop, Run(Index(0), 2)), reads=reads)
-        probe.vector(operand)
-        places = Counter(value for value, _ in probe._known)
-        scalars = {
-            value: result
-            for (value, _), result in probe._known.items()
-            if places[value] == 1 and not isinstance(result.type, ir.VectorType)
-        }
-        return self.knowing(scalars), reads
+    def assuring(self, limits: Iterable[Limit]) -> Point:
+        return replace(self, held=dict(self._known), assured=self.assured.union(limits))
+
+    def hoisted(self, operand: Operand, loop: Loop) -> tuple[Point, list[Row]]:
+        """Computes what the operand has in common along the loop, and finds the rows that it reads."""
+        nodes, point = (
+            movable([self.reader.element(operand.value, place_of(operand.axes))]),
+            replace(self),
+        )
+        point.values(each for each in nodes if each.axes.isdisjoint(loop))
+        point = point.holding()
+        loads = (
+            x for x in nodes if isinstance(x, Load) and lane_stride(x.address, loop, self.sizes)
+        )
+        along_loop = replace(point, lanes=loop)
+        return point, [along_loop.locate(self.bindings.buffer(x.tensor), x.address) for x in loads]
 
     def spread(self, value: ir.Value) -> ir.Value:
         """The value in every lane, if the point is vectorized."""
-        if self.run is None or isinstance(value.type, ir.VectorType):
-            return value
-        return vectors.splat(value, self.run.width)
+        return value if self.run is None else vectors.spread(value, self.run.width)
 
     def evaluate(self, value: ir.Value, place: Place = ()) -> ir.Value:
-        if value in self.given:
-            return self.given[value]
-        if place:
-            sizes = zip(place, value.type.shape, strict=True)
-            place = tuple(Coordinate() if size == 1 else each for each, size in sizes)
-        if (value, place) not in self._known:
-            result = self._compute(value, place)
-            self._known[value, place] = vectors.fence(result) if value in self.fenced else result
-        return self._known[value, place]
+        return self.value(self.reader.element(value, place))
 
     def vector(self, operand: Operand) -> ir.Value:
         """Of an operand whose axes have this point's labels."""
         return self.spread(self.evaluate(operand.value, place_of(operand.axes)))
 
-    def inside(self, op: Structured, loops: Mapping[int, Coordinate], wanted: ir.Value) -> ir.Value:
-        """A value of the operation's body that does not depend on the old result."""
-        local = {
-            argument: self.evaluate(
-                each.value, tuple(loops.get(x, Coordinate()) for x in each.axes)
-            )
-            for each, argument in zip(op.inputs, op.body.arguments, strict=False)
-        }
-        positions: dict[ir.Value, Coordinate] = {}
+    def value(self, node: Node) -> ir.Value:
+        return self.values([node])[0]
 
-        def operand(value: ir.Value) -> ir.Value:
-            return local[value] if value in local else self.evaluate(value)
-
-        for inner in ops.operations(op.body)[:-1]:
-            if wanted in local:
-                break
-            if inner.name == "linalg.index":
-                positions[inner.result] = loops[attributes.get(inner, "dim")]
-                results = [self._index(positions[inner.result])]
-            elif inner.name == "tensor.extract":
-                unused, (source, *indices) = dict(positions), inner.operands
-                place = [unused.pop(x, None) or Coordinate(index=operand(x)) for x in indices]
-                results = [self.evaluate(source, tuple(place))]
-            else:
-                results = self.apply(inner, [operand(each) for each in inner.operands])
-            local.update(zip(inner.results, results, strict=True))
-        return operand(wanted)
+    def values(self, nodes: Iterable[Node]) -> list[ir.Value]:
+        nodes, known = list(nodes), self._known
+        for node in postorder(nodes, known):
+            known[node] = self._emit(node)
+        return [known[each] for each in nodes]
 
     def call(self, body: ir.Block, *arguments: ir.Value) -> ir.Value:
         """What a block of scalar operations yields."""
@@ -158,213 +143,219 @@ class Point:
         *work, end = ops.operations(body)
         for op in work:
             operands = [local[x] if x in local else self.evaluate(x) for x in op.operands]
-            local.update(zip(op.results, self.apply(op, operands), strict=True))
+            settings = {name: op.attributes[name] for name in op.attributes}
+            local[op.result] = operations.apply(
+                self.bindings, op.name, op.result.type, operands, settings
+            )
         return local[end.operands[0]]
 
-    def apply(self, op: ir.Operation, operands: Sequence[ir.Value]) -> list[ir.Value]:
-        """A scalar operation, on vectors if any operand is one."""
-        types, unit = [result.type for result in op.results], self.bindings.unit
-        sides = [str(each.type) for each in (*op.operands, *op.results)]
-        if op.name == "arith.truncf" and sides == ["f32", "bf16"]:
-            return [self.bindings.to_bf16(operands[0])]
-        if op.name in ("arith.fptoui", "arith.fptosi") and sides == ["f32", "i8"] and unit:
-            rounding = ops.producer(operands[0], "math.roundeven")
-            if rounding and isinstance(operands[0].type, ir.VectorType):
-                return [narrowing.to_bytes(rounding.operands[0], op.name.endswith("ui"), unit)]
-        if op.name.endswith("itofp") and sides[1] == "bf16":  # IREE's SPIR-V cannot do it at once
-            wide = vectors.like(operands[0], ir.F32Type.get())
-            return [vectors.round_to_bf16(ir.Operation.create(op.name, [wide], operands).result)]
-        if op.name == "arith.extf" and tensors.is_float8(op.operands[0].type):
-            return [convert_float(vectors.to_f32(operands[0]), types[0])]
-        shapes = [each.type.shape for each in operands if isinstance(each.type, ir.VectorType)]
-        if shapes:
-            operands = [self.spread(each) for each in operands]
-            types = [ir.VectorType.get(shapes[0], each) for each in types]
-        settings = {name: op.attributes[name] for name in op.attributes}
-        return list(
-            ir.Operation.create(op.name, types, operands, settings, loc=op.location).results
-        )
-
     def store(self, result: ir.Value, axes: Axes) -> None:
-        """Computes a result of the function here, and writes it.
+        """Computes a result of the function here, and writes it. A scatter has its updates' axes."""
+        self.write(self.reader.store(result, place_of(axes)))
 
-        A scatter has its updates' axes.
-        """
-        place, scatter = place_of(axes), as_scatter(ops.producer(result))
-        if scatter is None:
-            self._put(self.evaluate(result, place), result, place)
-            return
-        value, outer = self.evaluate(scatter.updates, place), place[: scatter.rows.type.rank]
-        number = self.evaluate(scatter.rows, outer)
-        index = arith.index_cast(vectors.like(number, ir.IndexType.get()), number)
-        target = (Coordinate(index=index), *place[len(outer) :])
-        for _ in emit.when(scatter.gate is None or self.evaluate(scatter.gate, outer)):
-            if scatter.accumulates:
-                old = replace(self).evaluate(scatter.target, target)
-                value = self.call(ops.body(scatter.op), value, old)
-            self._put(value, scatter.target, target)
+    def write(self, store: Store) -> None:
+        value = self.spread(self.value(store.value))
+        row = self.locate(self.bindings.buffer(store.tensor), store.address)
+        for _ in emit.when(store.gate is None or self.value(store.gate)):
+            if self.run is None:
+                self._write_one(store, row.buffer, row.base, value)
+            elif store.combine is None:
+                row.store(self.run, vectors.as_stored(value))
+            elif row.is_contiguous(self.run.width):
+                row.store(self.run, self.call(store.combine, value, row.load(self.run)))
+            else:  # two lanes may accumulate into one element
+                base, offsets = row.apart(self.run)
+                masks = vectors.lanes_of(self.run.mask()) if self.run.is_masked else None
+                for lane, (at, each) in enumerate(
+                    zip(*map(vectors.lanes_of, (offsets, value)), strict=True)
+                ):
+                    for _ in emit.when(masks is None or masks[lane]):
+                        self._write_one(store, row.buffer, base + Scalar(at).to_index(), each)
 
-    def _put(self, value: ir.Value, tensor: ir.Value, place: Place) -> None:
-        value = self.spread(value)
-        if tensors.element_type(value) == integer(1):  # which takes a byte in memory
-            value = arith.extui(vectors.like(value, integer(8)), value)
-        row = self.row(self.bindings.buffer(tensor), Strides.dense(shape_of(tensor)), place)
-        if self.run is None:
-            memref.store(value, row.buffer, [row.base.value])
-        else:
-            row.store(self.run, value)
+    def _write_one(self, store: Store, buffer: ir.Value, address: Index, value: ir.Value) -> None:
+        if store.combine is not None:
+            value = self.call(store.combine, value, memref.load(buffer, [address.value]))
+        memref.store(vectors.as_stored(value), buffer, [address.value])
 
     def row(self, buffer: ir.Value | None, strides: Strides, place: Place) -> Row:
         """What the strides give at the place, as a function of the lane."""
-        sizes = self.bindings.size
-        base, scattered = total(strides.offsets, sizes), []
-        followed: dict[Hashable, Sequence[tuple[Extent, Extent]]] = {}
-        for dimension, each in zip(strides.axes, place, strict=True):
-            if dimension.is_constant:
-                continue
-            if each.index is None and dimension.stride:
-                base += total((x * dimension.stride for x in each.offsets), sizes)
-                followed[each.axis] = [(self.sizes.get(each.axis, ONE), dimension.stride)]
-            elif each.index is None and not each.offsets:
-                followed[each.axis] = dimension.axes
-            elif isinstance((index := self._index(each)).type, ir.VectorType):
-                scattered.append(lane_offsets(dimension, index, sizes))
-            else:
-                base += offset(dimension, Index(index), sizes)
+        return self.locate(buffer, self.reader.address(strides, place))
 
-        def along(loop: Loop) -> Dimension:
-            parts = (followed.get(axis, [(self.sizes[axis], ZERO)]) for axis in loop)
-            return Dimension.over(each for part in parts for each in part)
-
+    def locate(self, buffer: ir.Value | None, address: Coordinate) -> Row:
+        """The coordinate as a function of the lane. An axis that has no position counts as 0."""
+        sizes, scattered = self.bindings.size, []
+        base = total(address.offsets, sizes)
         for loop, position in self.indices.items():
-            base += offset(along(loop), position, sizes)
+            if not address.steps.keys().isdisjoint(loop):
+                base += offset(along(address, loop, self.sizes), position, sizes)
+        for index, step in ((x, step) for x, step in address.terms if isinstance(x, Node)):
+            value, factor = self.value(index), step.evaluate(sizes)
+            if isinstance(value.type, ir.VectorType):
+                scattered.append(vectors.scaled(vectors.as_words(value), factor))
+            else:
+                base += vectors.as_index(value) * factor
         extra = reduce(arith.addi, scattered) if scattered else None
-        return Row(buffer, base, along(self.lanes), sizes, extra)
+        return Row(buffer, base, along(address, self.lanes, self.sizes), sizes, extra)
 
-    def _compute(self, value: ir.Value, place: Place) -> ir.Value:
-        op = ops.producer(value)
-        if not is_tensor(value):
-            if op is None:
-                return self.bindings.scalar(value)
-            return self.apply(op, [self.evaluate(each) for each in op.operands])[0]
-        view = view_of(value)
-        if argument_of(view.base):
-            return self._read(view, place)
-        assert op is not None
-        if op.name == "arith.constant":
-            splat = op.attributes["value"].get_splat_value()
-            return arith.ConstantOp(splat.type, splat).result
-        if op.name == "tensor.empty":
-            return tensors.zero(tensors.element_type(value))
-        if op.name == "tensor.insert_slice":
-            return self._choose_part(op, place)
-        if op.name in (*RESHAPES, "tensor.extract_slice"):
-            coordinates = view.coordinates
-            assert coordinates is not None, op
-            return self.evaluate(view.base, tuple(self._along(x, place) for x in coordinates))
-        elementwise = as_structured(op)
-        assert elementwise is not None, op
-        loops = dict(zip(elementwise.init.axes, place, strict=True))
-        loops.pop(None, None)
-        return self.inside(elementwise, loops, elementwise.yielded)
+    def test(self, limit: Limit) -> ir.Value:
+        """Gives a mask, or one truth value if all the lanes agree."""
+        row, end, run = (
+            self.locate(None, limit.position),
+            limit.end.evaluate(self.bindings.size),
+            self.run,
+        )
+        if run is None or row.is_constant:
+            position = row.base
+        elif self._is_aligned(limit, row, run):
+            position = row.address(run.start, run.skip)
+        else:
+            bound = vectors.splat(vectors.as_words(end.value), run.width)
+            return arith.cmpi(arith.CmpIPredicate.ult, row.addresses(run), bound)
+        # Without a sign, a negative position fails too.
+        return arith.cmpi(arith.CmpIPredicate.ult, position.value, end.value)
 
-    def _along(self, strides: Strides, place: Place) -> Coordinate:
-        """The coordinate that the strides give at the place."""
-        moving = [x for x in zip(strides.axes, place, strict=True) if not x[0].is_constant]
-        if len(moving) == 1 and moving[0][0].stride == ONE and not strides.offsets:
-            return moving[0][1]
-        return Coordinate(index=self._value_of(self.row(None, strides, place)))
+    def _is_aligned(self, limit: Limit, row: Row, run: Run) -> bool:
+        """Whether neither end of the limit can fall inside a vector."""
+        steps = (step for axis, step in limit.position.terms if axis not in self.lanes)
+        edges = (limit.end, *limit.position.offsets, *steps)
+        is_plain = row.columns.stride == ONE and row.scattered is None
+        return is_plain and not any(each.factor % run.width for each in edges)
 
-    def _read(self, view: View, place: Place) -> ir.Value:
-        element = tensors.element_type(view.base)
+    def accumulate(self, reduction: Reduction, total_: ir.Value) -> ir.Value:
+        """Adds the reduction's term at this point to a total."""
+        factors, of = self.values(reduction.factors), tensors.element_type(total_)
+        factors = [convert_float(each, of) for each in factors]
+        if len(factors) == 2:
+            return operations.apply(self.bindings, "math.fma", of, [*factors, total_])
+        return operations.apply(self.bindings, reduction.combiner, of, [total_, *factors])
 
-        def load(point: Point) -> ir.Value:
-            row = point.row(self.bindings.buffer(view.base), view.address, place)
-            loaded = row.scalar(0) if point.run is None or row.is_constant else row.load(point.run)
-            if self.reads is not None and not row.is_constant:
-                self.reads.append(row)
-            if tensors.element_type(loaded) == element:
-                return loaded
-            return arith.trunci(vectors.like(loaded, element), loaded)
+    def _emit(self, node: Node) -> ir.Value:
+        match node:
+            case Apply():
+                operands = [self._known[each] for each in node.arguments]
+                location = self.reader.builder.locations.get(node)
+                return operations.apply(
+                    self.bindings, node.name, node.type, operands, dict(node.attributes), location
+                )
+            case Constant():
+                is_integer = isinstance(node.value, int)
+                return arith.constant(
+                    node.type,
+                    ir.IntegerAttr.get(node.type, node.value) if is_integer else node.value,
+                )
+            case Load():
+                return self._load(node)
+            case Given():
+                return self.given.get(node.value) or self.bindings.scalar(node.value)
+            case Position():
+                return self._position(node)
+            case Choice():
+                return self._choose(node)
+            case Rare():
+                return self._choose_rarely(node)
+        assert isinstance(node, Reduction)
+        return self.holding()._reduce(node, node.over, self._like(node, self.value(node.start)))
 
-        tested = [bound for bound in view.bounds if bound[0] not in self.assured]
-        limits = [(self.row(None, each, place), limit) for each, limit in tested]
-        return self._within(limits, element, load, lambda point: point.evaluate(view.padding))
+    def _like(self, node: Node, value: ir.Value) -> ir.Value:
+        """Spreads a value that stands for the node, if that may differ from lane to lane."""
+        return value if node.axes.isdisjoint(self.lanes) and not self.given else self.spread(value)
 
-    def _choose_part(self, op: ir.Operation, place: Place) -> ir.Value:
-        """For a concatenation or a padding."""
-        part, whole = op.operands[0], op.operands[1]
-        starts, lengths, _ = extents.window(op)
-        inner, limits = [], []
-        for each, start, length, size in zip(place, starts, lengths, shape_of(whole), strict=True):
-            if start != ZERO:
-                each = replace(each, offsets=(*each.offsets, -start))
-            if (start, length) != (ZERO, size):
-                limits.append((self._position(each), length, each.offsets))
-            inner.append(each)
-        return self._within(
-            [(self._first_lane(row, [limit, *offsets]), limit) for row, limit, offsets in limits],
-            tensors.element_type(part),
-            lambda point: point.evaluate(part, tuple(inner)),
-            lambda point: point.evaluate(whole, place),
+    def _type_of(self, node: Node) -> ir.Type:
+        is_scalar = self.run is None or (node.axes.isdisjoint(self.lanes) and not self.given)
+        return (
+            node.type if is_scalar or not self.run else vectors.vector_of(self.run.width, node.type)
         )
 
-    def _first_lane(self, position: Row, edges: Sequence[Extent]) -> Row:
-        """If no boundary can fall inside a vector, only its first lane needs to be tested."""
-        run = self.run
-        if (
-            run
-            and position.is_contiguous(run.width)
-            and not any(x.factor % run.width for x in edges)
+    def _load(self, node: Load) -> ir.Value:
+        row, run = self.locate(self.bindings.buffer(node.tensor), node.address), self.run
+        stride = lane_stride(node.address, self.lanes, self.sizes) if self.bindings.unit else None
+        if run is None or row.is_constant:
+            loaded = row.scalar(0)
+        elif (
+            stride
+            and is_interleaved(stride)
+            and run.guard is None
+            and (stride > 0 or run.valid is None)
         ):
-            return replace(position, base=position.address(run.start), columns=Dimension.over([]))
-        return position
+            field_ = field_of(node.tensor, node.address, stride)
+            key = node.tensor, stride, field_ is None, node.address - Coordinate.at(field_ or 0)
+            loaded = load_interleaved(row, run, stride, field_, self._records, key)
+        else:
+            loaded = row.load(run)
+        if tensors.element_type(loaded) == node.type:
+            return loaded
+        return arith.trunci(vectors.like(loaded, node.type), loaded)
 
-    def _within(
-        self,
-        limits: Sequence[tuple[Row, Extent]],
-        element: ir.Type,
-        inside: Callable[[Point], ir.Value],
-        outside: Callable[[Point], ir.Value],
-    ) -> ir.Value:
-        """`inside` where each position is below its limit. It touches no memory elsewhere."""
-        tests = [self._is_below(self._value_of(row), limit) for row, limit in limits]
+    def _position(self, node: Position) -> ir.Value:
+        row, divisor = self.locate(None, node.coordinate), node.divisor.evaluate(self.bindings.size)
+        if self.run is None or row.is_constant:
+            return vectors.as_words((row.base // divisor.max(1)).value)
+        positions = row.addresses(self.run)
+        return positions if node.divisor == ONE else vectors.divide(positions, divisor)
+
+    def _choose(self, node: Choice) -> ir.Value:
+        """Touches no memory for the first arm where a limit fails."""
+        tests = [self.test(each) for each in node.limits if each not in self.assured]
+        if not tests:
+            return self.value(node.inside)
         masks = [each for each in tests if isinstance(each.type, ir.VectorType)]
-        conditions = [each for each in tests if each not in masks]
+        conditions, of = [each for each in tests if each not in masks], self._type_of(node)
 
-        def by_lane(point: Point) -> ir.Value:
-            if not masks or point.run is None:
-                return inside(point)
-            mask = reduce(arith.andi, masks)
-            chosen = inside(replace(point, run=point.run.where(mask)))
-            return arith.select(mask, point.spread(chosen), point.spread(outside(point)))
+        def outside() -> ir.Value:
+            return self._like(node, self.holding().value(node.outside))
 
-        if not conditions:
-            return by_lane(self)
-        return emit.choose(
-            reduce(arith.andi, conditions),
-            lambda: self.spread(by_lane(replace(self))),
-            lambda: self.spread(outside(replace(self))),
-            element if self.run is None else vectors.vector_of(self.run.width, element),
+        def inside() -> ir.Value:
+            point = self.assuring(node.limits)
+            if not masks or self.run is None:
+                return self._like(node, point.value(node.inside))
+            mask, other = reduce(arith.andi, masks), outside()
+            point = replace(point, run=self.run.where(mask))
+
+            def blended() -> ir.Value:
+                return arith.select(mask, self.spread(point.value(node.inside)), other)
+
+            if (
+                not self.bindings.unit
+                or len([*postorder([node.inside], self._known)]) <= _WORTH_A_BRANCH
+            ):
+                return blended()
+            return emit.choose(vectors.any_lane(mask), blended, lambda: other, of)
+
+        return (
+            emit.choose(reduce(arith.andi, conditions), inside, outside, of)
+            if conditions
+            else inside()
         )
 
-    def _is_below(self, position: ir.Value, limit: Extent) -> ir.Value:
-        """Without sign, so that a negative position fails too. Every position fits 32 bits."""
-        bound = limit.evaluate(self.bindings.size).value
-        if isinstance(position.type, ir.VectorType):
-            position, bound = (
-                arith.index_cast(vectors.like(position, integer(32)), each)
-                for each in (position, self.spread(bound))
+    def _choose_rarely(self, node: Rare) -> ir.Value:
+        condition, usual = self._known[node.condition], self._like(node, self._known[node.usual])
+
+        def blended() -> ir.Value:
+            operands = [condition, usual, self.holding().value(node.rare)]
+            return operations.apply(self.bindings, "arith.select", node.type, operands)
+
+        is_taken = arith.xori(condition, vectors.constant(1, condition))
+        if isinstance(condition.type, ir.VectorType) and self.run and self.run.is_masked:
+            is_taken = arith.andi(is_taken, self.run.mask())
+        if isinstance(condition.type, ir.VectorType):
+            is_taken = (
+                vectors.any_lane(is_taken)
+                if self.bindings.unit
+                else reduce(arith.ori, vectors.lanes_of(is_taken))
             )
-        return arith.cmpi(arith.CmpIPredicate.ult, position, bound)
+        return emit.choose(
+            vectors.rarely(is_taken) if self.bindings.unit else is_taken,
+            blended,
+            lambda: usual,
+            usual.type,
+        )
 
-    def _position(self, coordinate: Coordinate) -> Row:
-        return self.row(None, Strides((), (Dimension(((ONE, ONE),)),)), (coordinate,))
+    def _reduce(self, node: Reduction, axes: Sequence[Hashable], total_: ir.Value) -> ir.Value:
+        """Runs a reduction in plain loops, where no schedule has given it others."""
+        if not axes:
+            return self.accumulate(node, total_)
 
-    def _index(self, coordinate: Coordinate) -> ir.Value:
-        if coordinate.index is not None:
-            return coordinate.index
-        return self._value_of(self._position(coordinate))
+        def step(index: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            return [self.at((axes[0],), index)._reduce(node, axes[1:], totals[0])]
 
-    def _value_of(self, row: Row) -> ir.Value:
-        return row.base.value if self.run is None or row.is_constant else row.addresses(self.run)
+        return emit.accumulate(0, self.length((axes[0],)), 1, [total_], step)[0]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from tilewright.analysis.fusions import follow
 from tilewright.codegen.common.bindings import Bindings
-from tilewright.codegen.common.points import Loop, Point
+from tilewright.codegen.common.points import Point
+from tilewright.loops.coordinates import Loop
 from tilewright.mlir import emit, ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extensions import SCAN, Scan, as_scan

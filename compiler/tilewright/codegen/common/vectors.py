@@ -20,6 +20,43 @@ def splat(scalar: ir.Value, width: int) -> ir.Value:
     return vector.broadcast(vector_of(width, scalar.type), scalar)
 
 
+def spread(value: ir.Value, width: int) -> ir.Value:
+    """Leaves a vector as it is."""
+    return value if isinstance(value.type, ir.VectorType) else splat(value, width)
+
+
+def steps(width: int) -> ir.Value:
+    """0, 1, 2 and so on, in i32."""
+    numbers = vector.step(vector_of(width, ir.IndexType.get()))
+    return arith.index_castui(vector_of(width, integer(32)), numbers)
+
+
+def as_words(value: ir.Value) -> ir.Value:
+    """Converts indices or integers with a sign to i32."""
+    element, words = tensors.element_type(value), like(value, integer(32))
+    if isinstance(element, ir.IndexType):
+        return arith.index_cast(words, value)
+    if element.width == 32:
+        return value
+    return (arith.extsi if element.width < 32 else arith.trunci)(words, value)
+
+
+def as_index(scalar: ir.Value) -> Index:
+    return Index(scalar) if isinstance(scalar.type, ir.IndexType) else Scalar(scalar).to_index()
+
+
+def scaled(words: ir.Value, factor: Index) -> ir.Value:
+    if factor.static == 1:
+        return words
+    return arith.muli(words, splat(as_words(factor.value), words.type.shape[0]))
+
+
+def as_stored(value: ir.Value) -> ir.Value:
+    """A truth value takes a byte in memory."""
+    is_truth = tensors.element_type(value) == integer(1)
+    return arith.extui(like(value, integer(8)), value) if is_truth else value
+
+
 def lanes_of(values: ir.Value) -> list[ir.Value]:
     return [vector.extract(values, [], [lane]) for lane in range(values.type.shape[0])]
 
@@ -146,18 +183,18 @@ def call_intrinsic(
     return ir.Operation.create("llvm.call_intrinsic", results, operands, settings)
 
 
+def zeros_like(value: ir.Value, element: ir.Type) -> ir.Value:
+    is_vector = isinstance(value.type, ir.VectorType)
+    return zeros(value.type.shape[0], element) if is_vector else tensors.zero(element)
+
+
 def zeros(width: int, element: ir.Type) -> ir.Value:
     return splat(tensors.zero(element), width)
 
 
 def first_lanes(count: Index, width: int) -> ir.Value:
     """A mask. Its comparison is on 32 bits, so that it takes one register and not two."""
-    i32 = integer(32)
-    lanes = arith.index_castui(
-        vector_of(width, i32), vector.step(vector_of(width, ir.IndexType.get()))
-    )
-    limit = splat(arith.index_castui(i32, count.value), width)
-    return arith.cmpi(arith.CmpIPredicate.slt, lanes, limit)
+    return arith.cmpi(arith.CmpIPredicate.slt, steps(width), splat(as_words(count.value), width))
 
 
 def transpose(square: Sequence[ir.Value]) -> list[ir.Value]:

@@ -8,7 +8,8 @@ from tilewright.analysis.masked_keys import EXTREME, exposed_biases
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.matrix import Run
-from tilewright.codegen.common.points import Loop, Point
+from tilewright.codegen.common.points import Point
+from tilewright.loops.coordinates import Loop
 from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.attention import HIDING, Attention, Hidden, Mask
 from tilewright.mlir.emit import Index

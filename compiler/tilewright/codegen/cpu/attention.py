@@ -24,7 +24,7 @@ from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.float_mode import is_worth_flushing
 from tilewright.codegen.common.matrix import Matrix, Run, runs
 from tilewright.codegen.common.pointers import Pointer
-from tilewright.codegen.common.points import Loop, Point
+from tilewright.codegen.common.points import Point
 from tilewright.codegen.common.visibility import Visibility
 from tilewright.codegen.cpu import amx
 from tilewright.codegen.cpu.attention_scratch import AttentionScratch, ScratchPlan
@@ -33,6 +33,7 @@ from tilewright.codegen.cpu.extremes import has_extreme_keys, has_extreme_querie
 from tilewright.codegen.cpu.lookahead import SecondHalf, fetch_row
 from tilewright.codegen.cpu.matrix_tiles import MatrixTile
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
+from tilewright.loops.coordinates import Loop
 from tilewright.mlir import arith, emit, ir
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.common import vectors
-from tilewright.codegen.common.bindings import argument_of
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import L1, Matrix, Row, Run
-from tilewright.codegen.common.points import Loop, Point, place_of
+from tilewright.codegen.common.points import Point
+from tilewright.loops.coordinates import Loop, place_of
 from tilewright.mlir import arith, ir, tensors
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
-from tilewright.mlir.views import Dimension, view_of
+from tilewright.mlir.views import Dimension, argument_of, view_of
 from tilewright.targets.table import CACHE_LINE
 
 

@@ -10,12 +10,13 @@ from tilewright.codegen.common import partition
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.layouts import Layout
-from tilewright.codegen.common.points import Loop, Point
+from tilewright.codegen.common.points import Point
 from tilewright.codegen.cpu.loop_nest import LoopNest, scratch_parts
 from tilewright.codegen.cpu.packing import PackingBuffer
 from tilewright.codegen.cpu.problem import Factor, Problem
 from tilewright.codegen.cpu.prologue import Prologue
 from tilewright.codegen.cpu.taps import Windows
+from tilewright.loops.coordinates import Loop
 from tilewright.mlir import emit, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, product, shape_of
@@ -55,7 +56,7 @@ class ContractionKernel:
         acc = {each.result.value: tuple(range(len(shape))) for each in contractions}
         lhs, prologue = _factor(first.lhs), None
         if first.lhs.source and any(x.lhs is Access.PACKED_ONCE for x in schedule.variants):
-            prologue = Prologue.of(first.lhs.source, cpu.vectors.lanes)
+            prologue = Prologue.of(first.lhs.source, cpu)
         rhs = {each.result.value: _factor(each.rhs) for each in contractions}
         epilogue = Epilogue.of(function, acc, rows, columns)
         row = first.word_microkernel(cpu.vectors)

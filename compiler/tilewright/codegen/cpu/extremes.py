@@ -8,9 +8,10 @@ from tilewright.analysis.masked_keys import EXTREME, exposed_operands, guard_of
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.matrix import Matrix, Run
-from tilewright.codegen.common.points import Loop, Point
+from tilewright.codegen.common.points import Point
 from tilewright.codegen.common.visibility import is_extreme
 from tilewright.codegen.cpu.computed_rows import matrix_of
+from tilewright.loops.coordinates import Loop
 from tilewright.mlir import arith, emit, ir, math
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index

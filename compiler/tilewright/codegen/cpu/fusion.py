@@ -1,122 +1,153 @@
-"""The fusion kernel: norms, softmax, pooling, other reductions, scatters, and elementwise work.
+"""The fusion kernel: elementwise work, gathers, norms, pooling, other reductions, and scatters.
 
-for each index of the axes that the reductions keep:
-    for each reduction: loop over its axes
-    loop over the result's other axes, and store
-
-The vectors run along whichever of these axes is innermost in memory.
+Its schedule gives the loops. A workgroup runs them on its own part of up to three of them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, reduce
 
 from tilewright.codegen.common import partition
 from tilewright.codegen.common.bindings import Bindings
-from tilewright.codegen.common.fusion_loops import FusionLoops, plan_loops
 from tilewright.codegen.common.points import Point
-from tilewright.codegen.common.reducing import CHAINS, Carried, Reducer, fusion_origin, whole_ranges
+from tilewright.codegen.cpu.nests import NestEmitter
+from tilewright.codegen.cpu.owners import Owner
+from tilewright.codegen.cpu.transposing import Transposer
+from tilewright.loops.coordinates import Loop, place_of, size_of
+from tilewright.loops.cost_model import guess
+from tilewright.loops.expressions import Node
+from tilewright.loops.fusion import Fusion
+from tilewright.loops.nests import CHAINS, Level, all_bundles
+from tilewright.loops.scheduling import SHARED_LOOPS, Scheduler
 from tilewright.mlir import emit, ir, ops
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import Extent, product
+from tilewright.mlir.extents import Extent, product, shape_of
 from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets import Cpu
-from tilewright_runtime.limits import MAX_ELEMENTS
+from tilewright.targets.costs import costs_of
+from tilewright_runtime import CompileError
+
+# With less work than this, a workgroup takes no longer than handing it to a worker.
+_CYCLES_PER_WORKGROUP = 2000
 
 
 @dataclass(frozen=True)
 class FusionKernel:
-    loops: FusionLoops
-    lanes: int
+    scheduler: Scheduler
     schedule: FusionSchedule
 
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu, position: int) -> FusionKernel:
-        loops = plan_loops(ops.returned(function))
-        return FusionKernel(loops, cpu.vectors.lanes, FusionSchedule.of(function, position))
+        scheduler = Scheduler(Fusion.read(function), costs_of(cpu))
+        schedule = FusionSchedule.of(function, position) or scheduler.best()
+        if problem := scheduler.problem(schedule):
+            raise CompileError(f"the schedule of {ops.symbol_name(function)} is invalid: {problem}")
+        return FusionKernel(scheduler, schedule)
+
+    @cached_property
+    def workload(self) -> list[Extent]:
+        """The sizes of the results' axes, the rows of a scatter's target, and all the iterations."""
+        fusion = self.scheduler.fusion
+        targets = [shape_of(each.target)[0] for each in fusion.scatters[:1]]
+        return [*fusion.sizes.values(), *targets, fusion.iterations]
+
+    def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
+        sizes = dict(zip(self.scheduler.fusion.sizes, workload, strict=False))
+        lengths = [_product(sizes[axis] for axis in loop) for loop in self._shared]
+        worthwhile, jobs = (
+            workload[-1].ceildiv(self._iterations_per_workgroup),
+            self.schedule.jobs_per_worker,
+        )
+        if self._has_owners:  # each of which reads all the indices
+            lengths, jobs = [workload[-2], Index(1), Index(1)], 1
+        return partition.count_shares(lengths, self._tiles, workers, worthwhile, jobs)
+
+    def describe(self) -> list[str]:
+        parts = [", ".join(self._describe(self._levels)) or "no loop"]
+        if unrolled := self.schedule.unrolled:
+            parts.append(f"{self._extent(unrolled)} unrolled")
+        for bundle in all_bundles(self._levels):
+            count = len(bundle.reductions)
+            parts.append(
+                f"{count} reduction{'s' * (count > 1)} over {', '.join(self._describe(bundle.levels))}"
+            )
+        return ["; ".join(parts)]
+
+    def emit(self, bindings: Bindings) -> None:
+        fusion, lanes, last = self.scheduler.fusion, self._lanes, self._levels[-1]
+        origin = Point(bindings, fusion.sizes, readers={frozenset(): fusion.reader})
+        transposer = Transposer(last, self.schedule.block, self.schedule.vectors * lanes, lanes)
+        listed = Owner.scratch() if self._has_owners else None
+        for _ in emit.when(partition.has_work()):
+            lengths = list(map(origin.length, self._shared))
+            lengths[0] = self.workload[-2].evaluate(bindings.size) if listed else lengths[0]
+            spans = partition.current_workgroup(lengths, self._tiles)
+            shares = {loop: span for loop, span in zip(self._shared, spans, strict=True) if loop}
+            owner = listed and Owner(fusion.in_order, self._target_row, spans[0], listed)
+            NestEmitter(lanes, shares, transposer, owner).run(origin, self._levels)
+
+    @cached_property
+    def _has_owners(self) -> bool:
+        """Whether it accumulates rows that take longer to update than their indices take to read."""
+        fusion, first = self.scheduler.fusion, self._levels[:2][-1]
+        if len(fusion.scatters) != 1 or not fusion.scatters[0].accumulates or first.vectors:
+            return False
+        row = self.scheduler.model.length(axis for axis in fusion.axes if axis not in first.loop)
+        return bool(first.loop) and first.loop == fusion.in_order and row >= self._lanes
 
     @property
-    def workload(self) -> list[Extent]:
-        """The three outer loops, and the elements that one of their rounds visits."""
-        loops = self.loops
-        nest = loops.reductions[0].loops if loops.reductions else loops.inner
-        inside = [axis for loop in nest for axis in loop]
-        outer = (loops.batch, loops.rows, loops.columns, inside)
-        return [product(loops.sizes[axis] for axis in each) for each in outer]
+    def _target_row(self) -> Node:
+        fusion = self.scheduler.fusion
+        (scatter,), (axes,) = fusion.scatters, fusion.results.values()
+        return fusion.reader.element(scatter.rows, place_of(axes[: scatter.rows.type.rank]))
+
+    @cached_property
+    def _levels(self) -> tuple[Level, ...]:
+        return self.scheduler.levels(self.schedule)
+
+    @property
+    def _lanes(self) -> int:
+        return self.scheduler.model.costs.lanes
+
+    @cached_property
+    def _shared(self) -> list[Loop]:
+        """The loops that workgroups divide, after as many empty ones as make up their number."""
+        loops = [] if self._has_owners else self.scheduler.shared_loops(self._levels)
+        return [*[()] * (SHARED_LOOPS - len(loops)), *loops]
 
     @property
     def _tiles(self) -> list[int]:
-        loops, width = self.loops, max(CHAINS, self.schedule.vectors) * self.lanes
-        tiles = zip((loops.batch, loops.rows, loops.columns), (1, 1, width), strict=True)
-        return [MAX_ELEMENTS if set(loop) & set(loops.in_order) else tile for loop, tile in tiles]
+        """A workgroup gets whole blocks, and whole cache lines of every type."""
+        tiles = {each.loop: each.block or each.rows for each in reversed(self._levels)}
+        tiles[self.schedule.lanes] = max(CHAINS, self.schedule.vectors) * self._lanes
+        return [tiles.get(loop, 1) if loop else 1 for loop in self._shared]
 
-    @property
-    def _vectors_together(self) -> int:
-        """The number of vectors in one iteration of the loop over the columns."""
-        if self.schedule.vectors:
-            return self.schedule.vectors
-        columns = self.workload[2]
-        if self.loops.reductions:
-            # Half as many chains are better than a remainder loop.
-            is_half = columns.factor % (CHAINS * self.lanes) == CHAINS // 2 * self.lanes
-            return CHAINS // 2 if is_half else CHAINS
-        if self.loops.accumulates:
-            # Each iteration loads and clamps the row's index again, because LLVM cannot prove that
-            # the stores leave it alone. So an iteration takes as many vectors as the row can fill.
-            filled = (columns.static or MAX_ELEMENTS) // self.lanes
-            return next((count for count in (CHAINS, CHAINS // 2) if count <= filled), 1)
-        return 1
-
-    def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
-        batch, rows, columns, inside = workload
-        elements = batch * rows * columns * inside.max(1)
-        worthwhile = elements.ceildiv(partition.ELEMENTS_PER_WORKGROUP)
-        return partition.count_shares(
-            workload[:3], self._tiles, workers, worthwhile, self.schedule.jobs_per_worker
+    @cached_property
+    def _iterations_per_workgroup(self) -> int:
+        iterations, cycles = (
+            guess(self.workload[-1]),
+            self.scheduler.model.nest(self._levels, (), ()),
         )
+        return max(1, round(_CYCLES_PER_WORKGROUP * iterations / max(cycles, 1)))
 
-    def describe(self) -> list[str]:
-        batch, rows, columns, inside = self.workload
-        shape = f"{batch * rows} rows of {columns if self.loops.columns else inside}"
-        if not self.loops.reductions:
-            return [f"one pass over {shape}"]
-        way = f"across {inside} elements" if self.loops.columns else "along each row"
-        return [f"{shape}; reductions {way}: {len(self.loops.reductions)}"]
+    def _extent(self, loop: Loop) -> Extent:
+        return product(size_of(axis, self.scheduler.fusion.sizes) for axis in loop)
 
-    def emit(self, bindings: Bindings) -> None:
-        loops, reducer = self.loops, Reducer(self.loops, self.lanes)
+    def _describe(self, levels: Sequence[Level]) -> Iterator[str]:
+        blocks = {each.loop: each.block for each in levels if each.block}
+        for level in (each for each in levels if each.loop):
+            extent = self._extent(level.loop)
+            if level.block:
+                yield f"{extent} in blocks of {level.block}"
+            elif level.vectors:
+                yield f"{extent} in {level.vectors}x{self._lanes} lanes"
+            elif level.rows > 1:
+                yield f"{extent} in tiles of {level.rows}"
+            else:
+                yield f"{blocks.get(level.loop, extent)}{' transposed' * bool(level.transposed)}"
 
-        inner = {axis for loop in loops.inner for axis in loop}
-        for_rows = {
-            x: axes for x, axes in loops.results.items() if inner and inner.isdisjoint(axes)
-        }
 
-        def store(point: Point, _nothing: Carried) -> Carried:
-            for result, axes in loops.results.items():
-                if result not in for_rows:
-                    point.store(result, axes)
-            return []
-
-        def round_(point: Point, _nothing: Carried) -> Carried:
-            point = reducer.reduced(point)
-            for result, axes in for_rows.items():
-                point.store(result, axes)
-            reducer.nest(point, whole_ranges(point, loops.inner), 1, [[], []], store)
-            return []
-
-        origin = fusion_origin(loops, bindings)
-        sizes = [size.evaluate(bindings.size) for size in self.workload[:3]]
-        for _ in emit.when(partition.has_work()):
-            batches, rows, columns = partition.current_workgroup(sizes, self._tiles)
-            for batch in emit.loop(batches.start, batches.end):
-                for row in emit.loop(rows.start, rows.end):
-                    point = origin.at(loops.batch, batch).at(loops.rows, row)
-                    if loops.lanes_may_collide:
-                        for column in emit.loop(columns.start, columns.end):
-                            round_(point.at(loops.columns, column), [])
-                    elif loops.columns:
-                        span, wide = (columns.start, columns.end), self._vectors_together
-                        reducer.along(point, loops.columns, span, wide, [[], []], round_)
-                    else:
-                        round_(point, [])
+def _product(factors: Iterable[Index]) -> Index:
+    return reduce(Index.__mul__, factors, Index(1))

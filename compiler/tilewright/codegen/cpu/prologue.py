@@ -2,62 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from tilewright.analysis.relayout import Relayout
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.bindings import Bindings
-from tilewright.codegen.common.fusion_loops import plan_loops
 from tilewright.codegen.common.matrix import Run
-from tilewright.codegen.common.points import Loop
-from tilewright.codegen.common.reducing import CHAINS, Reducer, fusion_origin
-from tilewright.mlir import ir
+from tilewright.codegen.common.points import Point
+from tilewright.codegen.cpu.nests import NestEmitter
+from tilewright.loops.coordinates import place_of
+from tilewright.loops.cost_model import CostModel
+from tilewright.loops.expressions import Node
+from tilewright.loops.nests import CHAINS, Level
+from tilewright.loops.planning import Planner
+from tilewright.loops.reading import Reader
+from tilewright.mlir import ir, ops
+from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.emit import Index
-from tilewright.mlir.structured import Operand
+from tilewright.mlir.extents import Extent, shape_of
+from tilewright.targets import Cpu
+from tilewright.targets.costs import costs_of
 
 
 @dataclass(frozen=True)
 class Prologue:
-    value: ir.Value
-    batch: Loop
-    rows: Loop
-    depth: Loop
-    reducer: Reducer
+    expressions: Reader
+    element: Node
+    levels: tuple[Level, ...]
+    """Those of the batch, the rows and K, which the contraction's own loops run."""
+    lanes: int
+    reduces_across: bool
+    """Whether each element has a sum of its own, as in a depthwise convolution."""
 
     @staticmethod
-    def of(source: Relayout, lanes: int) -> Prologue:
+    def of(source: Relayout, cpu: Cpu) -> Prologue:
         *_, batch, rows, depth = map(tuple, [[], *source.groups])
-        return Prologue(
-            source.value, batch, rows, depth, Reducer(plan_loops([source.value]), lanes)
-        )
-
-    @property
-    def reduces_across(self) -> bool:
-        """Whether each element has a sum of its own, as in a depthwise convolution."""
-        loops = self.reducer.loops
-        return bool(loops.reductions) and not loops.inner
+        reader = Reader(sizes := dict[Hashable, Extent](enumerate(shape_of(source.value))))
+        element = reader.element(source.value, place_of(tuple(sizes)))
+        loops = Level(batch), Level(rows), Level(depth, vectors=1)
+        levels = Planner(CostModel(sizes, costs_of(cpu))).fill(loops, [element])
+        op = ops.producer(source.value)
+        contractions = filter(None, map(as_contraction, ops.statements(op.parent))) if op else ()
+        is_depthwise = any(each.is_depthwise for each in contractions)
+        return Prologue(reader, element, levels, cpu.vectors.lanes, is_depthwise)
 
     def width(self, depth: int) -> int:
-        """The elements to compute at a time.
-
-        A convolution takes several vectors, to hide latency.
-        """
-        lanes = self.reducer.lanes
+        """The elements to compute at a time. A convolution takes several vectors, to hide latency."""
         counts = (CHAINS, CHAINS // 2) if self.reduces_across else ()
-        return next((x * lanes for x in counts if depth % (x * lanes) == 0), lanes)
+        return next((x * self.lanes for x in counts if depth % (x * self.lanes) == 0), self.lanes)
 
     def reader(self, bindings: Bindings, batch: Index, row: Index) -> Callable[[Run], ir.Value]:
-        """Runs the row's reductions. The function then gives its elements, in f32."""
-        origin = (
-            fusion_origin(self.reducer.loops, bindings).at(self.batch, batch).at(self.rows, row)
+        """Does the work for the whole row. The function then gives its elements, in f32."""
+        *outer, depth = self.levels
+        point = Point(
+            bindings, self.expressions.builder.sizes, readers={frozenset(): self.expressions}
         )
-        operand = Operand(self.value, tuple(range(self.value.type.rank)))
-        in_row = origin if self.reduces_across else self.reducer.reduced(origin)
+        emitter, of = NestEmitter(self.lanes), ir.F32Type.get()
+        for level, index in zip(outer, (batch, row), strict=True):
+            point = emitter.compute(point.at(level.loop, index), level.steps)
+
+        def compute(here: Point) -> list[ir.Value]:
+            here = emitter.compute(here, depth.steps)
+            return [vectors.to_f32(here.spread(here.value(self.element)))]
 
         def read(run: Run) -> ir.Value:
-            point = in_row.at(self.depth, run)
-            point = self.reducer.reduced(point) if self.reduces_across else point
-            return vectors.to_f32(point.vector(operand))
+            types = [vectors.vector_of(run.width, of)]
+            return emitter.specialized(point.at(depth.loop, run), depth, compute, types)[0]
 
         return read

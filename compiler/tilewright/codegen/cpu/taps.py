@@ -21,7 +21,7 @@ from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import offset, total
 from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Point
-from tilewright.mlir import arith, emit, ir, tensors, vector
+from tilewright.mlir import arith, emit, ir, tensors
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
@@ -99,7 +99,7 @@ class TapTable:
     def fill(self, batch: Index, positions: Span) -> None:
         """For up to `POSITIONS` of them. The last one is repeated after that."""
         windows, view = self.windows, self.windows.view
-        steps = _steps()
+        steps = vectors.steps(POSITIONS)
         rest = arith.minsi(arith.addi(_splat(positions.start), steps), _splat(positions.end - 1))
         digits = {}
         for axis in reversed(windows.positions):
@@ -173,7 +173,7 @@ class TapTable:
             return reduce(arith.andi, tests)
 
         def at(mask: ir.Value, position: Index) -> ir.Value:
-            here = arith.cmpi(arith.CmpIPredicate.eq, _steps(), _splat(position))
+            here = arith.cmpi(arith.CmpIPredicate.eq, vectors.steps(POSITIONS), _splat(position))
             return vectors.any_lane(arith.andi(mask, here))
 
         is_whole = arith.andi(is_inside(0), is_inside(windows.run - 1))
@@ -204,11 +204,6 @@ class TapRow:
 
     def scalar(self, tap: IndexLike, skip: int = 0) -> ir.Value:
         return self.table.tap(Index(tap) + skip, self.position).load()
-
-
-def _steps() -> ir.Value:
-    steps = vector.step(vectors.vector_of(POSITIONS, ir.IndexType.get()))
-    return arith.index_cast(vectors.like(steps, integer(32)), steps)
 
 
 def _splat(index: Index, bits: int = 32) -> ir.Value:

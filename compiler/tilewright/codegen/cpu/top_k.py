@@ -16,7 +16,8 @@ from dataclasses import dataclass, replace
 from tilewright.codegen.common import partition, vectors
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.matrix import Row, Run, runs
-from tilewright.codegen.common.points import Point, place_of
+from tilewright.codegen.common.points import Point
+from tilewright.loops.coordinates import place_of
 from tilewright.mlir import arith, emit, ir, memref, ops, vector
 from tilewright.mlir.emit import Condition, Index
 from tilewright.mlir.extensions import TOP_K, TopK, as_top_k
@@ -169,7 +170,7 @@ class TopKKernel:
             return emit.accumulate(0, bits, _DIGIT, [side.value], by_digit)
 
         is_short = (self._capacity.static or _SHORT + 1) <= _SHORT or count <= _SHORT
-        return Index(*emit.choose_all(is_short, by_ranks, by_digits, [side.value]))
+        return Index(*emit.choose_all(is_short, by_ranks, by_digits, [ir.IndexType.get()]))
 
     def _rank(self, source: _Buffer, target: _Buffer, count: Index) -> None:
         """Each key moves to its rank: the number of those that come before it."""

@@ -34,7 +34,7 @@ def read_transform(
 ) -> InputTransform | OutputTransform:
     (op,) = (each for each in ops.walk(function, "linalg.generic") if WINOGRAD in each.attributes)
     tile, lanes = attributes.get(op, WINOGRAD), cpu.vectors.lanes
-    schedule = FusionSchedule.of(function, position)
+    schedule = FusionSchedule.of(function, position) or FusionSchedule()
     if not (crop := cropped(op)):
         return InputTransform(
             op, tile, lanes, schedule, product(shape_of(op.result)[:3]), shape_of(op.result)[-1]

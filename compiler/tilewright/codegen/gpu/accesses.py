@@ -95,7 +95,7 @@ def _by_lane(
 ) -> list[ir.Value]:
     width, view = of.shape[0], op.opview
     is_apart = op.name in ("vector.gather", "vector.scatter")
-    offsets = list(map(Index, vectors.lanes_of(op.operands[2]) if is_apart else range(width)))
+    offsets = map(vectors.as_index, vectors.lanes_of(op.operands[2])) if is_apart else range(width)
     addresses = [[(start + each).value] for each in offsets]
     is_masked = op.name not in ("vector.load", "vector.store")
     guards: list[emit.Condition] = vectors.lanes_of(view.mask) if is_masked else [True] * width

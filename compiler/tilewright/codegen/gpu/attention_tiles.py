@@ -12,12 +12,13 @@ from tilewright.analysis.masked_keys import exposed_operands, guard_of, skips_wi
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.online_softmax import is_blind, larger
-from tilewright.codegen.common.points import Point, place_of
+from tilewright.codegen.common.points import Point
 from tilewright.codegen.common.visibility import is_extreme, shown
 from tilewright.codegen.gpu.quads import Quad, either, zero_quad
 from tilewright.codegen.gpu.sources import Arrival, Elements
 from tilewright.codegen.gpu.tiles import Stage, Tile
 from tilewright.codegen.gpu.workgroups import Team, Workgroup, barrier
+from tilewright.loops.coordinates import place_of
 from tilewright.mlir import arith, emit, ir, memref, vector
 from tilewright.mlir import math as math_ops
 from tilewright.mlir.attention import LOWEST, Attention

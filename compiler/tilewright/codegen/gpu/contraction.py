@@ -10,7 +10,7 @@ from tilewright.analysis.contraction import TiledContraction, read_contraction, 
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.partition import by_variant
-from tilewright.codegen.common.points import Loop, Point
+from tilewright.codegen.common.points import Point
 from tilewright.codegen.gpu.grids import count_blocks, for_each_block, in_bands
 from tilewright.codegen.gpu.matrix.contraction import MatrixTile
 from tilewright.codegen.gpu.matrix.fragments import Fragments
@@ -19,6 +19,7 @@ from tilewright.codegen.gpu.quads import Quad
 from tilewright.codegen.gpu.sources import Elements, source_of
 from tilewright.codegen.gpu.tiles import Tile
 from tilewright.codegen.gpu.workgroups import Workgroup
+from tilewright.loops.coordinates import Loop
 from tilewright.mlir import emit, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product, shape_of

@@ -12,15 +12,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 
-from tilewright.codegen.common import vectors
+from tilewright.codegen.common import operations, vectors
 from tilewright.codegen.common.bindings import Bindings
-from tilewright.codegen.common.fusion_loops import FusionLoops, Reduction
 from tilewright.codegen.common.matrix import Run
-from tilewright.codegen.common.points import Loop, Point
-from tilewright.codegen.common.reducing import Carried, fusion_origin
-from tilewright.codegen.gpu.workgroups import Team, Workgroup, current_workgroup, unravel
+from tilewright.codegen.common.points import Point
+from tilewright.codegen.gpu.fusion_loops import FusionLoops
+from tilewright.codegen.gpu.workgroups import Carried, Team, Workgroup, current_workgroup, unravel
+from tilewright.loops.coordinates import Loop, size_of
+from tilewright.loops.expressions import Reduction
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product
@@ -48,8 +49,8 @@ class Nest:
     width: int
 
     @staticmethod
-    def of(sweep: FusionLoops, loops: Sequence[Loop], may_have_quads: bool) -> Nest:
-        lengths = [product(sweep.sizes[axis] for axis in loop) for loop in loops]
+    def of(fusion: FusionLoops, loops: Sequence[Loop], may_have_quads: bool) -> Nest:
+        lengths = [product(size_of(axis, fusion.fusion.sizes) for axis in loop) for loop in loops]
         if not may_have_quads or not loops or lengths[-1].factor % QUAD:
             return Nest(loops, lengths, 1)
         return Nest(
@@ -76,7 +77,7 @@ class GpuFusion:
     @property
     def workload(self) -> list[Extent]:
         """The number of teams, and the rounds of each of their nests."""
-        nests = [*(each.loops for each in self.loops.reductions), self.loops.inner]
+        nests = [*self.loops.reductions.values(), self.loops.inner]
         return [self._outer.rounds, *(self._inside(each).rounds for each in nests)]
 
     def count_tiles(self, workload: Sequence[Index]) -> Index:
@@ -86,7 +87,7 @@ class GpuFusion:
         return sum((each.ceildiv(self._team[0]) for each in workload[1:]), Index(0))
 
     def describe(self) -> list[str]:
-        unit = "quad" if self._outer.width > 1 else "element" if self.loops.columns else "row"
+        unit = "quad" if self._outer.width > 1 else "element" if self.loops.is_across else "row"
         size = self._team[0]
         workers = "a thread" if size == 1 else f"{size} threads"
         reductions = f"; reductions: {len(self.loops.reductions)}" * bool(self.loops.reductions)
@@ -99,27 +100,26 @@ class GpuFusion:
         is_even = self._outer.rounds.factor % in_workgroup == 0
 
         def store(point: Point, _nothing: Carried) -> Carried:
-            for result, axes in self.loops.results.items():
-                point.store(result, axes)
+            for each in self.loops.stores:
+                point.write(each)
             return []
 
         for workgroup in current_workgroup(self.count_tiles(workload)):
             # A team past the end repeats the last one's work, since it must reach the barriers.
             number = workgroup * in_workgroup + team.number
-            point = fusion_origin(self.loops, bindings)
+            point = self.loops.origin(bindings)
             point = self._outer.enter(point, number if is_even else number.min(count - 1))
             for each in self.loops.reductions:
-                point = point.knowing({each.op.op.result: self._reduce(point, each, team)})
+                point = point.holding({each: self._reduce(point, each, team)})
             for _ in emit.when(is_even or number < count):
                 self._share(point, self.loops.inner, team, [], store)
 
     @property
     def _outer(self) -> Nest:
-        loops = self.loops
-        return Nest.of(loops, [loops.batch, loops.rows, loops.columns], may_have_quads=True)
+        return Nest.of(self.loops, self.loops.outer, may_have_quads=self.loops.is_across)
 
     def _inside(self, loops: Sequence[Loop]) -> Nest:
-        return Nest.of(self.loops, loops, may_have_quads=not self.loops.columns)
+        return Nest.of(self.loops, loops, may_have_quads=not self.loops.is_across)
 
     @property
     def _team(self) -> tuple[int, int]:
@@ -128,7 +128,7 @@ class GpuFusion:
         is_few = count is not None and count < self.gpu.cores
         longest = max(each or (THREADS if is_few else _DYNAMIC_TEAM) * _ROUNDS for each in rounds)
         size = power_of_two(math.ceil(longest / _ROUNDS))
-        if not self.loops.columns:
+        if not self.loops.is_across:
             return min(size, THREADS), 1
         if longest <= _SMALL_WINDOW or (count or 0) >= _MANY_THREADS:
             return 1, 1
@@ -136,18 +136,20 @@ class GpuFusion:
         return min(size, THREADS // stride), stride
 
     def _reduce(self, point: Point, reduction: Reduction, team: Team) -> ir.Value:
-        combiner, start, combine = reduction.combiner, reduction.start(point), reduction.combine
+        loops = self.loops.reductions[reduction]
 
         def add(here: Point, totals: Carried) -> Carried:
-            return [combine(here, totals[0], reduction.term(here))]
+            return [here.accumulate(reduction, totals[0])]
 
-        total = point.spread(Scalar.constant(combiner.neutral, combiner.term.type).value)
-        has_quads = self._inside(reduction.loops).width > 1
+        def fold(a: ir.Value, b: ir.Value) -> ir.Value:
+            return operations.apply(point.bindings, reduction.combiner, reduction.type, [a, b])
+
+        total = point.spread(Scalar.constant(reduction.neutral, reduction.type).value)
+        has_quads = self._inside(loops).width > 1
         total = vectors.splat(total, QUAD) if has_quads else total
-        (total,) = self._share(point, reduction.loops, team, [total], add)
-        fold = partial(combine, point)
+        (total,) = self._share(point, loops, team, [total], add)
         total = reduce(fold, vectors.lanes_of(total)) if has_quads else total
-        return fold(start, team.combined(total, fold))
+        return fold(point.value(reduction.start), team.combined(total, fold))
 
     def _share(
         self,

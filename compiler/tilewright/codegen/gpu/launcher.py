@@ -6,15 +6,15 @@ from typing import Protocol
 
 from tilewright.codegen.common.bindings import Bindings, Word
 from tilewright.codegen.common.executable import NO_PIPELINE, Kernel
-from tilewright.codegen.common.fusion_loops import plan_loops
 from tilewright.codegen.gpu.accesses import GpuBindings, lower_accesses, lower_fences
 from tilewright.codegen.gpu.attention import GpuAttention
 from tilewright.codegen.gpu.contraction import GpuContraction
 from tilewright.codegen.gpu.fusion import GpuFusion
+from tilewright.codegen.gpu.fusion_loops import FusionLoops
 from tilewright.codegen.gpu.long_loops import require_rounds
 from tilewright.codegen.gpu.scatter import GpuScatter
 from tilewright.codegen.gpu.workgroups import grid
-from tilewright.mlir import ir, ops
+from tilewright.mlir import ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
 from tilewright.targets import Gpu
@@ -30,8 +30,8 @@ class GpuKernel(Kernel, Protocol):
 
 
 def read_fusion(function: ir.Operation, gpu: Gpu) -> GpuKernel:
-    loops = plan_loops(ops.returned(function))
-    return (GpuScatter if loops.in_order else GpuFusion)(loops, gpu)
+    loops = FusionLoops.read(function)
+    return (GpuScatter if loops.fusion.in_order else GpuFusion)(loops, gpu)
 
 
 @dataclass(frozen=True)

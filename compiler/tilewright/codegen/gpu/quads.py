@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.matrix import Run
-from tilewright.codegen.common.points import Loop, Point
+from tilewright.codegen.common.points import Point
+from tilewright.loops.coordinates import Loop
 from tilewright.mlir import arith, emit, ir, tensors, vector
 from tilewright.mlir.emit import Index
 from tilewright.targets.gpus import QUAD

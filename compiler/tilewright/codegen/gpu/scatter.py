@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.common.bindings import Bindings
-from tilewright.codegen.common.fusion_loops import FusionLoops
-from tilewright.codegen.common.points import Loop, Point, place_of
 from tilewright.codegen.gpu.fusion import Nest
+from tilewright.codegen.gpu.fusion_loops import FusionLoops
 from tilewright.codegen.gpu.workgroups import Workgroup, current_workgroup
+from tilewright.loops.coordinates import Loop, place_of
 from tilewright.mlir import emit, ops
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import ONE, Extent, product
+from tilewright.mlir.extents import Extent, product
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.scatters import as_scatter
 from tilewright.targets import Gpu
@@ -34,7 +34,7 @@ class GpuScatter:
     @property
     def workload(self) -> list[Extent]:
         """The indices, and the threads that write one row."""
-        return [product(self.loops.sizes[axis] for axis in self._indices), self._row.rounds]
+        return [product(self.loops.fusion.sizes[axis] for axis in self._indices), self._row.rounds]
 
     def count_tiles(self, workload: Sequence[Index]) -> Index:
         return (workload[0].min(1) * _OWNERS * workload[1]).ceildiv(THREADS)
@@ -47,15 +47,16 @@ class GpuScatter:
         return [f"{indices} rows in order, among {_OWNERS} owners of {threads} threads"]
 
     def emit(self, bindings: Bindings) -> None:
-        thread, results = Workgroup(bindings, self.gpu).thread, self.loops.results
+        thread, results = Workgroup(bindings, self.gpu).thread, self.loops.fusion.results
         count, threads = workload = [each.evaluate(bindings.size) for each in self.workload]
         scatter = as_scatter(ops.producer(next(iter(results))))
         assert scatter is not None
         for workgroup in current_workgroup(self.count_tiles(workload)):
-            number, origin = workgroup * THREADS + thread, Point(bindings, self.loops.sizes)
+            number, origin = workgroup * THREADS + thread, self.loops.origin(bindings)
             for at in emit.loop(0, count):
                 point = origin.at(self._indices, at)
-                row = Scalar(point.evaluate(scatter.rows, place_of(self.loops.in_order))).to_index()
+                place = place_of(results[scatter.op.result][: scatter.rows.type.rank])
+                row = Scalar(point.evaluate(scatter.rows, place)).to_index()
                 for _ in emit.when((row % _OWNERS).equals(number // threads)):
                     here = self._row.enter(point, number % threads)
                     for result, axes in results.items():
@@ -63,10 +64,11 @@ class GpuScatter:
 
     @property
     def _indices(self) -> Loop:
-        return tuple(axis for axis in self.loops.in_order if self.loops.sizes[axis] != ONE)
+        return self.loops.fusion.in_order
 
     @property
     def _row(self) -> Nest:
-        loops = self.loops.batch, self.loops.rows, self.loops.columns
-        free = [tuple(axis for axis in loop if axis not in self._indices) for loop in loops]
+        free = [
+            tuple(axis for axis in loop if axis not in self._indices) for loop in self.loops.outer
+        ]
         return Nest.of(self.loops, free, may_have_quads=True)

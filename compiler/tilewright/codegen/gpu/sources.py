@@ -9,9 +9,10 @@ from typing import Protocol
 from tilewright.analysis.contraction import TiledOperand
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.bindings import Bindings
-from tilewright.codegen.common.points import Loop, Point, place_of
+from tilewright.codegen.common.points import Point
 from tilewright.codegen.gpu.quads import Quad, either, transposed, zero_quad
 from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
+from tilewright.loops.coordinates import Loop, place_of
 from tilewright.mlir import arith, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, shape_of

@@ -7,7 +7,6 @@ from itertools import product
 from typing import Any
 
 from tilewright.analysis.contraction import scheduled_ops
-from tilewright.codegen.common.bindings import argument_of
 from tilewright.codegen.cpu.contraction import ContractionKernel
 from tilewright.codegen.cpu.taps import POSITIONS
 from tilewright.codegen.spaces.estimates import contraction_cycles
@@ -20,6 +19,7 @@ from tilewright.codegen.spaces.space import (
     workgroup_counts,
 )
 from tilewright.mlir import ir, tensors
+from tilewright.mlir.views import argument_of
 from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES
 from tilewright.schedule.cpu_variants import (
     SQUARES,

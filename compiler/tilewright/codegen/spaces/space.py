@@ -13,6 +13,7 @@ from tilewright.codegen.common.partition import SPACING
 from tilewright.codegen.cpu.fusion import FusionKernel
 from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform, read_transform
 from tilewright.core.tuning_log import Fields
+from tilewright.loops.scheduling import Scheduler
 from tilewright.mlir import ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scatters import SCATTER
@@ -119,45 +120,76 @@ class VariantSpace(Space[CpuVariant]):
 
 
 @dataclass
-class FusionSpace(Space[FusionSchedule]):
+class PassSpace(Space[FusionSchedule]):
+    """Of a kernel that makes one pass over memory in fixed loops. Only its workgroups can vary."""
+
     function: ir.Operation
     position: int
     kernel: FusionKernel | InputTransform | OutputTransform
-    widths: Sequence[int]
-    """The numbers of vectors that it can take together."""
 
     def _from_fields(self, fields: Fields) -> FusionSchedule:
-        return FusionSchedule(**fields)
+        """A record whose `vectors` are 0 leaves them to the default."""
+        return FusionSchedule.from_fields(
+            {**fields, "vectors": fields["vectors"] or self.default.vectors}
+        )
 
     def allows(self, plan: FusionSchedule) -> bool:
-        return plan.vectors in (0, *self.widths) and plan.jobs_per_worker in WORKGROUPS
+        is_same = replace(plan, jobs_per_worker=self.default.jobs_per_worker) == self.default
+        return is_same and plan.jobs_per_worker in WORKGROUPS
 
     def changes(
         self, plan: FusionSchedule, setting: Setting
     ) -> Iterator[tuple[str, FusionSchedule]]:
         yield from ((f"{x} workgroups", replace(plan, jobs_per_worker=x)) for x in WORKGROUPS)
-        yield from ((f"{x} vectors", replace(plan, vectors=x)) for x in self.widths)
 
     def essence(self, plan: FusionSchedule, setting: Setting) -> object:
-        return plan.vectors, workgroup_counts(replace(self.kernel, schedule=plan), setting)
+        counts = workgroup_counts(replace(self.kernel, schedule=plan), setting)
+        return replace(plan, jobs_per_worker=0), counts
 
     def record(self, plan: FusionSchedule) -> None:
         plan.record(self.function, self.position)
 
 
+@dataclass
+class FusionSpace(PassSpace):
+    """Adds the loops that the scheduler has considered, at each width."""
+
+    scheduler: Scheduler
+
+    def allows(self, plan: FusionSchedule) -> bool:
+        return plan.jobs_per_worker in WORKGROUPS and not self.scheduler.problem(plan)
+
+    def estimate(self, plan: FusionSchedule, setting: Setting) -> float:
+        return self.scheduler.cycles(plan)
+
+    def changes(
+        self, plan: FusionSchedule, setting: Setting
+    ) -> Iterator[tuple[str, FusionSchedule]]:
+        yield from super().changes(plan, setting)
+        model = self.scheduler.model
+        widths = (
+            x for x in _VECTORS if plan.lanes and x * model.costs.lanes <= model.length(plan.lanes)
+        )
+        yield from ((f"{x} vectors", replace(plan, vectors=x)) for x in widths)
+        for _, each in self.scheduler.candidates():
+            name = f"loops {[*each.order]}, lanes {[*each.lanes]}, tile {each.block or each.rows}"
+            yield name, replace(each, jobs_per_worker=plan.jobs_per_worker)
+
+
 def fusion_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[FusionSpace]:
+    if ops.walk(function, SCATTER):
+        return []
     kernel = FusionKernel.read(function, cpu, position)
-    length = kernel.workload[2].static or _VECTORS[-1] * kernel.lanes
-    widths = [each for each in _VECTORS if each * kernel.lanes <= length]
-    space = FusionSpace(
-        workload_name(function), kernel.schedule, function, position, kernel, widths
-    )
-    return [] if ops.walk(function, SCATTER) else [space]
+    return [
+        FusionSpace(
+            workload_name(function), kernel.schedule, function, position, kernel, kernel.scheduler
+        )
+    ]
 
 
-def transform_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[FusionSpace]:
+def transform_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[PassSpace]:
     kernel = read_transform(function, cpu, position)
-    return [FusionSpace(workload_name(function), kernel.schedule, function, position, kernel, [])]
+    return [PassSpace(workload_name(function), kernel.schedule, function, position, kernel)]
 
 
 def name_of(function: ir.Operation, variant: CpuVariant) -> str:

@@ -19,6 +19,8 @@ from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.traced import CURRENT
 from tilewright.mlir.numerics.pointwise import POINTWISE
 
+# Each multiplication adds half a unit in the last place to the error of a power.
+_LARGEST_EXPONENT = 16
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 for _name in POINTWISE:
@@ -58,6 +60,25 @@ OURS.update({getattr(aten, name): partial(_compare, name) for name in _COMPARISO
 OURS.update({getattr(prims, name): partial(_divide, name) for name in ("div", "fmod", "remainder")})
 OURS.update({getattr(aten, name): partial(_rest, name) for name in ("fmod", "remainder")})
 OURS[aten.__lshift__], OURS[aten.__rshift__] = aten.bitwise_left_shift, aten.bitwise_right_shift
+
+
+@decomposes(prims.pow)
+def power(x: Any, exponent: Any) -> Tensor:
+    """Multiplies out a small constant exponent that is whole, or whole and a half."""
+    is_short = isinstance(exponent, int | float) and 0 < abs(exponent) <= _LARGEST_EXPONENT
+    if not is_short or 2 * exponent % 1 or not x.is_floating_point():
+        return primitives.pointwise("pow", x, exponent)
+    base, count = widened(x), abs(exponent)
+    if count % 1:
+        # A power treats -0 and minus infinity as positive. Eager PyTorch's own roots do not.
+        base = base if count < 1 else (base + 0.0).masked_fill(base == -math.inf, math.inf)
+        base, count = base.sqrt(), 2 * count
+    if exponent < 0 and count > 2:  # so that no step overflows unless the result does
+        base = base.reciprocal()
+    result = base
+    for bit in f"{int(count):b}"[1:]:
+        result = result * result * base if bit == "1" else result * result
+    return (result.reciprocal() if exponent < 0 and count <= 2 else result).to(x.dtype)
 
 
 @decomposes(aten.floor_divide)

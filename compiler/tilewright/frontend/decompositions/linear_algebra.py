@@ -14,6 +14,7 @@ from tilewright.frontend.decompositions.registry import (
     doubled,
     positions,
     take_along,
+    widened,
 )
 from tilewright.frontend.recording import control, primitives
 from tilewright.frontend.recording.control import Carried
@@ -280,3 +281,10 @@ def exponential(a: Tensor) -> Tensor:
 
     series = control.repeat_while(lambda state: state[0] > 0, add_term, [_TERMS, unit])[1]
     return control.repeat_while(lambda state: state[0] < most, square, [0, series])[1].to(a.dtype)
+
+
+@decomposes(aten.linalg_cross.default)
+def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    """PyTorch's decomposition gathers at computed indices, each of which would need a check."""
+    (x, y, z), (u, v, w) = (widened(each).unbind(dim) for each in torch.broadcast_tensors(a, b))
+    return torch.stack([y * w - z * v, z * u - x * w, x * v - y * u], dim).to(a.dtype)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core.unit import MASKS_ISOLATE
-from tilewright.frontend.decompositions.reductions import centre
+from tilewright.frontend.decompositions.indexing import write
+from tilewright.frontend.decompositions.reductions import moments
 from tilewright.frontend.decompositions.registry import aten, decomposes, positions, widened
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.primitives import Shape
@@ -201,9 +202,8 @@ def group_norm(
 def _standardized(
     x: Tensor, axes: int, gain: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    last = list(range(-axes, 0))
-    centered = widened(x) - centre(widened(x), last)
-    y = centered * ((centered * centered).mean(last, keepdim=True) + eps).rsqrt()
+    mean, squares = moments(widened(x), range(-axes, 0))
+    y = (widened(x) - mean) * (squares / math.prod(x.shape[x.dim() - axes :]) + eps).rsqrt()
     y = y if gain is None else y * gain
     return (y if bias is None else y + bias).to(x.dtype)
 
@@ -232,14 +232,24 @@ def embedding_bag(
     primitives.check(is_ordered & (offsets[:1] == 0), "the offsets must ascend from 0")
     rows = widened(aten.embedding(table, index))
     rows = rows if weights is None else rows * weights.unsqueeze(1)
-    # What belongs to no bag goes to a spare one.
-    bag = torch.searchsorted(offsets, primitives.iota(index.shape[0]), right=True) - 1
+    # Each offset starts the next bag. What belongs to no bag goes to a spare one.
+    count, offsets = index.shape[0], offsets.long()
+    starts = write(
+        offsets.new_zeros(count + 1, dtype=torch.int32), [offsets], torch.ones_like(offsets), "add"
+    )
+    bag = starts[:count].cumsum(0, dtype=torch.int32).long() - 1
+    sizes = aten.constant_pad_nd(offsets, [-1, 1], count) - offsets
+    sizes = aten.constant_pad_nd(sizes, [0, 1 - ends_with_total])
     if padding is not None:
-        bag = bag.masked_fill(index == padding % table.shape[0], bags)
-    kind = {_MEAN: "mean", _MAX: "amax"}.get(mode, "sum")
-    totals = rows.new_zeros(bags + 1, table.shape[1])
-    totals = totals.scatter_reduce(0, bag[:, None].expand_as(rows), rows, kind, include_self=False)
-    return totals[:bags].to(table.dtype), *[index.new_zeros(0)] * 3
+        is_left_out = index == padding % table.shape[0]
+        sizes = write(sizes, [bag], -is_left_out.long(), "add")
+        bag = bag.masked_fill(is_left_out, bags)
+    combiner = "maximum" if mode == _MAX else "add"
+    totals = rows.new_full([bags + 1, table.shape[1]], primitives.identity(combiner, rows.dtype))
+    totals, sizes = write(totals, [bag[:, None], 1], rows, combiner)[:bags], sizes[:bags, None]
+    if mode in (_MEAN, _MAX):
+        totals = totals / sizes.clamp(min=1) if mode == _MEAN else totals.masked_fill(sizes == 0, 0)
+    return totals.to(table.dtype), *[index.new_zeros(0)] * 3
 
 
 @decomposes(aten.embedding_renorm)

@@ -29,14 +29,19 @@ _SHORT_SUM = 4096
 
 def _reduce(combiner: str, x: Tensor, axes: Sequence[int] | None, **_: Any) -> Tensor:
     axes = [] if not x.dim() else range(x.dim()) if axes is None else axes
-    count, wide = math.prod(x.shape[axis] for axis in axes), widened(x)
+    count, wide = (
+        math.prod(x.shape[axis] for axis in axes),
+        x.int() if x.dtype == torch.bool else widened(x),
+    )
     if combiner in ("maximum", "minimum"):
         torch._check(count > 0)
-    if x.dtype == torch.bool:
-        wide = x.int()
-    elif combiner == "add" and not statically_known_true(count <= _SHORT_SUM):
-        wide = doubled(x)
-    return primitives.reduce(wide, axes, combiner).to(x.dtype)
+    is_long = combiner == "add" and not statically_known_true(count <= _SHORT_SUM)
+    total = (
+        torch.promote_types(wide.dtype, torch.float64)
+        if is_long and not is_integral(x.dtype)
+        else None
+    )
+    return primitives.reduce(wide, axes, combiner, dtype=total).to(x.dtype)
 
 
 for _operator, _combiner in [
@@ -49,16 +54,26 @@ for _operator, _combiner in [
     OURS[_operator] = partial(_reduce, _combiner)
 
 
-def centre(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The mean, with the rounding error of its sum taken out again. The axes are kept.
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Computes the mean and the sum of squared deviations, in two passes. The axes are kept.
 
-    Of equal values it is then that value, as it is by eager PyTorch's method, which is Welford's.
+    The first pass finds a rough mean, and the second measures from that, since the mean may dwarf
+    the spread. Of equal values the mean is then that value, as it is by eager PyTorch's method.
     """
     axes = [axis_of(x, each) for each in axes]
+    if not axes:
+        return x, x - x
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     count = math.prod(x.shape[axis] for axis in axes)
     rough = primitives.reduce(x, axes, "add").view(kept) / count
-    return rough + (x - rough).mean(axes, keepdim=True) if axes else x
+    deviations = x - rough
+    excess, squares = (
+        each.sum(axes, keepdim=True) for each in (deviations, deviations * deviations)
+    )
+    error = excess / count
+    return rough + error, (squares - (excess * error).clamp(max=torch.finfo(x.dtype).max)).clamp(
+        min=0
+    )
 
 
 @decomposes(aten.var_mean.correction)
@@ -66,20 +81,18 @@ def variance_and_mean(
     x: Tensor, dims: Sequence[int] | None = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     spread = x.var(dims, correction=correction, keepdim=keepdim)
-    mean = centre(widened(x), (dims or range(x.dim())) if x.dim() else [])
+    mean, _ = moments(widened(x), (dims or range(x.dim())) if x.dim() else [])
     return spread, mean.view(spread.shape).to(x.dtype)
 
 
 @decomposes(prims.var)
 def variance(x: Tensor, axes: Sequence[int], correction: Any = 1, **_: Any) -> Tensor:
-    """In two passes, since the mean may dwarf the spread."""
     if x.is_complex():
         return variance(x.real, axes, correction) + variance(x.imag, axes, correction)
     axes = list(axes) if x.dim() else []
     count = math.prod(x.shape[axis] for axis in axes)
-    deviations = x - centre(x, axes)
     freedom = x.new_full([], count) - (1 if correction is None else correction)
-    return (deviations * deviations).sum(axes) / freedom.clamp(min=0)
+    return moments(x, axes)[1].squeeze(axes) / freedom.clamp(min=0)
 
 
 def _is_match(x: Tensor, extreme: Tensor) -> Tensor:
@@ -92,8 +105,8 @@ def _extreme(pick: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Ten
     if not x.dim():
         return x, torch.zeros_like(x, dtype=torch.int64)
     x, axis, size = primitives.computed_once(x), axis_of(x, dim), x.shape[dim]
-    places = positions(size, axis, x.dim())
-    index = torch.where(_is_match(x, pick(x, axis, True)), places, size).amin(axis, True)
+    places = positions(size, axis, x.dim()).int()
+    index = torch.where(_is_match(x, pick(x, axis, True)), places, size).amin(axis, True).long()
     value = take_along(x, axis, index)
     return (value, index) if keepdim else (value.squeeze(axis), index.squeeze(axis))
 

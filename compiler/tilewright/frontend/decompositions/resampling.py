@@ -1,14 +1,15 @@
-"""Resizing by nearest, linear and antialiased filters, and sampling a volume at given points."""
+"""Resizing by nearest, linear and antialiased filters, and sampling at given points."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch._decomp.decompositions import _grid_sampler_2d, upsample_compute_output_size
+from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
 from tilewright.frontend.decompositions.registry import (
     OURS,
@@ -22,7 +23,7 @@ from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.primitives import Shape
 from tilewright.frontend.recording.traced import CURRENT
 
-_NEAREST, _ZEROS, _REFLECTION = 1, 0, 2
+_NEAREST, _BICUBIC, _ZEROS, _REFLECTION = 1, 2, 0, 2
 # Up to this height plus width of the result, eager PyTorch takes its kernel for channels last.
 _SHORT_SIDES = 128
 
@@ -104,6 +105,11 @@ def _cubic(distance: Tensor) -> Tensor:
     return torch.where(distance < 1, near, far.masked_fill(distance >= 2, 0))
 
 
+def _taps(radius: int, scale: Any) -> Any:
+    """Bounds the elements under a filter. One more allows for the rounding of its two ends."""
+    return torch.sym_int(2 * radius * torch.sym_max(scale, 1.0)) + 2
+
+
 def _antialiased(
     weigh: Callable[[Tensor], Tensor],
     radius: int,
@@ -113,20 +119,29 @@ def _antialiased(
     *factors: float | None,
 ) -> Tensor:
     result = _image(x)
-    for axis, count, factor in reversed(list(itertools.zip_longest((2, 3), shape, factors))):
+    axes = list(itertools.zip_longest((2, 3), shape, factors))
+    # The pass along the rows has to gather, so it is given the fewer of them.
+    grows = statically_known_true(shape[0] > x.shape[2])
+    for axis, count, factor in reversed(axes) if grows else axes:
         size = x.shape[axis]
         scale = _scale(size, count, factor, align_corners)
         if factor and factor % 1 and size == count:  # eager PyTorch leaves such an axis alone
             continue
         stretch = result.new_full([], scale).clamp(min=1)
-        centres = (primitives.iota(count).to(result.dtype).unsqueeze(1) + 0.5) * scale
-        first = (centres - radius * stretch + 0.5).long().clamp(min=0)
-        end = (centres + radius * stretch + 0.5).long().clamp(max=size)
-        index = first + primitives.iota(2 * radius * (torch.sym_int(scale) + 1) + 1)
+        centres = (primitives.iota(count).to(result.dtype) + 0.5) * scale
+        first = (centres - radius * stretch + 0.5).int().clamp(min=0)
+        end = (centres + radius * stretch + 0.5).int().clamp(max=size)
+        index = first + primitives.iota(_taps(radius, scale)).int().unsqueeze(1)
         weights = weigh(((index - centres + 0.5) / stretch).abs()).masked_fill(index >= end, 0)
-        taps = aten._unsafe_index(result.movedim(axis, -1), [None, None, None, index])
-        terms = (taps * (weights / weights.sum(1, True))).masked_fill(index >= end, 0)
-        result = terms.sum(-1).movedim(-1, axis)
+        index, weights, is_past = (
+            each.view(*index.shape, *[1] * (3 - axis))
+            for each in (index, weights / weights.sum(0), index >= end)
+        )
+        picks = [0, 1, index, 4] if axis == 2 else [0, 1, 2, index]
+        taps = primitives.gather(
+            result, picks, [*result.shape[:axis], *index.shape[:2], *result.shape[axis + 1 :]]
+        )
+        result = (taps * weights).masked_fill(is_past, 0).sum(axis)
     return result.to(x.dtype)
 
 
@@ -143,19 +158,27 @@ def _source_coordinate(point: Tensor, size: Any, padding: int, align_corners: bo
     return point if padding == _ZEROS else point.clamp(0, size - 1)
 
 
-@decomposes(aten.grid_sampler_3d)
-def sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    shape, sizes = [*x.shape[:2], *grid.shape[1:4]], x.shape[2:]
+@decomposes(aten.grid_sampler_2d, aten.grid_sampler_3d)
+def sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    """Computes the places and weights for each point, and not for each of its channels."""
+    if mode == _BICUBIC:
+        return _grid_sampler_2d(x, grid, mode, padding, align_corners, _expand_grid=False).to(
+            x.dtype
+        )
+    shape, sizes = [*x.shape[:2], *grid.shape[1:-1]], x.shape[2:]
     neighbours = []
     for point, size in zip(reversed(widened(grid).unsqueeze(1).unbind(-1)), sizes, strict=True):
         point = _source_coordinate(point, size, padding, align_corners)
         below = point.floor()
-        linear = [(below.long(), below + 1 - point), (below.long() + 1, point - below)]
-        neighbours.append([(point.round().long(), 1)] if mode == _NEAREST else linear)
-    total: Any = 0
+        linear = [(below, below + 1 - point), (below + 1, point - below)]
+        places = [(point.round(), 1)] if mode == _NEAREST else linear
+        neighbours.append([(at.int(), weight, (at >= 0) & (at < size)) for at, weight in places])
+    total: Any = None
     for corner in itertools.product(*neighbours):
-        term = primitives.gather(widened(x), [0, 1, *(index for index, _ in corner)], shape)
-        for (index, weight), size in zip(corner, sizes, strict=True):
-            term = (term * weight).masked_fill((index < 0) | (index >= size), 0)
-        total = total + term
+        indices, weights, are_inside = zip(*corner, strict=True)
+        values = primitives.gather(widened(x), [0, 1, *indices], shape)
+        term = torch.where(
+            reduce(operator.and_, are_inside), values * reduce(operator.mul, weights), 0
+        )
+        total = term if total is None else total + term
     return total.to(x.dtype)

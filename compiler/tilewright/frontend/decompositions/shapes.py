@@ -180,7 +180,7 @@ def reverse(x: Tensor, axes: Sequence[int]) -> Tensor:
         size - 1 - positions(size, axis, x.dim()) if axis in axes else axis
         for axis, size in enumerate(x.shape)
     ]
-    return primitives.gather(x, picks, x.shape)
+    return primitives.gather(x, picks, x.shape, is_in_range=True)
 
 
 @decomposes(aten.roll)
@@ -232,7 +232,7 @@ def unfold(x: Tensor, dim: int, length: Size, step: Size) -> Tensor:
     torch._check(length <= x.shape[axis])
     shape = [*_replaced(x.shape, axis, (x.shape[axis] - length) // step + 1), length]
     index = positions(shape[axis], axis, rank) * step + positions(length, rank - 1, rank)
-    return primitives.gather(x, _replaced(range(x.dim()), axis, index), shape)
+    return primitives.gather(x, _replaced(range(x.dim()), axis, index), shape, is_in_range=True)
 
 
 @decomposes(aten.diagonal.default)
@@ -241,7 +241,7 @@ def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor
     row, column = max(-offset, 0), max(offset, 0)
     index = primitives.iota(larger(smaller(x.shape[-2] - row, x.shape[-1] - column), 0))
     picks = [*range(x.dim() - 2), index + row, index + column]
-    return primitives.gather(x, picks, [*x.shape[:-2], *index.shape])
+    return primitives.gather(x, picks, [*x.shape[:-2], *index.shape], is_in_range=True)
 
 
 @decomposes(aten.diagonal_scatter)

@@ -117,6 +117,9 @@ def _average_pool(
     divisor: Any = None,
 ) -> Tensor:
     sums, windows = _pool(x, "add", count, taps, steps, padding, 1, ceil)
+    is_whole = not ceil and (count_padding or not any(map(bool, _each(padding, count))))
+    if divisor is None and is_whole:
+        divisor = math.prod(_each(taps, count))
     if divisor is None:
         lengths = [
             ends - starts if count_padding else ends.clamp(max=size) - starts.clamp(min=0)

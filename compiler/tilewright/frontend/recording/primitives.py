@@ -336,8 +336,13 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     return whole
 
 
-def gather(x: Tensor, picks: Sequence[int | Tensor], shape: Shape) -> Tensor:
-    """Each axis of x follows an axis of the result, or an int64 tensor, which is clamped."""
+def gather(
+    x: Tensor, picks: Sequence[int | Tensor], shape: Shape, is_in_range: bool = False
+) -> Tensor:
+    """Each axis of x follows an axis of the result, or a tensor of indices.
+
+    Those are clamped, unless they are computed from positions alone and known to be in range.
+    """
     if _is_empty(x):
         return full(shape, 0, x.dtype)
     for pick, size in zip(picks, x.shape, strict=True):
@@ -347,7 +352,9 @@ def gather(x: Tensor, picks: Sequence[int | Tensor], shape: Shape) -> Tensor:
             torch._check(sym_or(size > 0, math.prod(shape) == 0))
     indices = [pick.expand(shape) for pick in picks if isinstance(pick, Tensor)]
     axes = [-1 if isinstance(pick, Tensor) else pick for pick in picks]
-    return _record("aten.gather", [x, *indices], shape, x.dtype, axes=axes)
+    return _record(
+        "aten.gather", [x, *indices], shape, x.dtype, axes=axes, in_range=is_in_range or None
+    )
 
 
 def scatter(x: Tensor, rows: Tensor, updates: Tensor, combiner: str | None) -> Tensor:
@@ -373,13 +380,24 @@ def identity(combiner: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if combiner == "minimum" else torch.iinfo(dtype).min
 
 
-def reduce(x: Tensor, axes: Sequence[int], combiner: str, start: float | None = None) -> Tensor:
+def reduce(
+    x: Tensor,
+    axes: Sequence[int],
+    combiner: str,
+    start: float | None = None,
+    dtype: torch.dtype | None = None,
+    **hints: bool,
+) -> Tensor:
+    """`dtype` is that of the total, if it is wider. Short runs may still be summed in x's type."""
+    dtype = dtype or x.dtype
     shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
     start = identity(combiner, x.dtype) if start is None else start
     if _is_empty(x):
-        return full(shape, start, x.dtype)
-    inputs = [x, _scalar(start, x.dtype)]
-    return _record("prims.reduce", inputs, shape, x.dtype, axes=list(axes), combiner=combiner)
+        return full(shape, start, dtype)
+    inputs = [x, _scalar(start, dtype)]
+    return _record(
+        "prims.reduce", inputs, shape, dtype, axes=list(axes), combiner=combiner, **hints
+    )
 
 
 def scan(x: Tensor, axis: int, combiner: str) -> Tensor:
@@ -466,5 +484,5 @@ def check(holds: Tensor, problem: str) -> None:
     with torch.utils._python_dispatch._disable_current_modes():
         is_true = known is not None and bool(known.all())
     if not is_true and not statically_known_true(holds.numel() == 0):
-        failed = reduce(convert(~holds, torch.int32), range(holds.dim()), "maximum")
+        failed = reduce(convert(~holds, torch.int32), range(holds.dim()), "maximum", is_short=True)
         CURRENT.get().checks.append((failed, located(problem)))

@@ -250,9 +250,9 @@ def hypot(x: Scalar, y: Scalar) -> Scalar:
     return where(abs(x).equals(INF) | abs(y).equals(INF), INF, result)
 
 
-def fmod(x: Scalar, y: Scalar, step: int) -> Scalar:
+def fmod(x: Scalar, y: Scalar) -> Scalar:
     """Exact, by long division: each round takes up to `step` bits off the quotient."""
-    divisor = abs(y)
+    divisor, step = abs(y), 48
     is_plain = (abs(x) < INF) & (divisor > 0) & (divisor < INF)
     fraction, lowest = split(divisor)
     rounds = where(is_plain, (split(x)[1] - lowest).max(0) / step + 1, 0)

@@ -2,10 +2,9 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
 
 from tilewright.mlir import ir, math
-from tilewright.mlir.numerics import bessel, elementary, special
+from tilewright.mlir.numerics import bessel, elementary, singles, special
 from tilewright.mlir.numerics.elementary import INF, NAN, with_sign
 from tilewright.mlir.numerics.float8 import to_float8
 from tilewright.mlir.numerics.threefry import threefry
@@ -56,7 +55,7 @@ def _via(wide: Callable[[], ir.Type], function: Function, only_narrow: bool = Fa
 
 
 def _in_f64(function: Function, in_f32: Function | None = None) -> Function:
-    """`in_f32` is MLIR's faster approximation, where that holds for every argument."""
+    """`in_f32` is a faster function for f32, if there is one."""
     wide = _via(ir.F64Type.get, function)
     return lambda *xs: in_f32(*xs) if in_f32 and xs[0].type.width == 32 else wide(*xs)
 
@@ -85,8 +84,7 @@ def _divide(a: Scalar, b: Scalar) -> Scalar:
 def _fmod(a: Scalar, b: Scalar) -> Scalar:
     if not a.is_float:
         return a % _safe_divisor(b)
-    # A product of 24 bits and an f32 is exact even where Vulkan does not fuse a multiply-add.
-    return _in_f64(partial(elementary.fmod, step=48 if a.type.width == 64 else 24))(a, b)
+    return _in_f64(elementary.fmod, singles.fmod)(a, b)
 
 
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
@@ -108,7 +106,7 @@ def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
 
 def _power(a: Scalar, b: Scalar) -> Scalar:
     if a.is_float:
-        return _in_f64(elementary.power)(a, b)
+        return _in_f64(elementary.power, singles.power)(a, b)
 
     def square(_round: Scalar, product: Scalar, base: Scalar, rest: Scalar) -> list[Scalar]:
         return [where((rest & 1).equals(0), product, product * base), base * base, rest >> 1]
@@ -140,7 +138,7 @@ def _next_after(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _log_add_exp(a: Scalar, b: Scalar) -> Scalar:
-    total = a.max(b) + elementary.log1p(elementary.exp(-abs(a - b)))
+    total = a.max(b) + _ARITHMETIC["log1p"](_ARITHMETIC["exp"](-abs(a - b)))
     return where(a.equals(b) & abs(a).equals(INF), a, total)
 
 
@@ -192,18 +190,17 @@ _ARITHMETIC: dict[str, Function] = {
     "ge": operator.ge,
     "isfinite": lambda x: abs(x) < INF,
     "exp": _in_f64(elementary.exp, lambda x: x.call(math.exp)),
-    "log": _in_f64(elementary.log),
     "tanh": _in_f64(elementary.tanh, lambda x: x.call(math.tanh)),
     "erf": _in_f64(special.erf, special.erf_of_f32),
     "erf_inv": _in_f64(special.erfinv),
-    "logaddexp": _in_f64(_log_add_exp),
+    "logaddexp": _log_add_exp,
     "frexp_fraction": _in_f64(_fraction),
     "frexp_exponent": _in_f64(_exponent),
     **{name: _in_f64(function) for name, function in bessel.FUNCTIONS.items()},
     **{
-        function.__name__: _in_f64(function)
+        function.__name__: _in_f64(function, getattr(singles, function.__name__, None))
         for function in (
-            *(elementary.exp2, elementary.expm1, elementary.log2, elementary.log10),
+            *(elementary.exp2, elementary.expm1, elementary.log, elementary.log2, elementary.log10),
             *(elementary.log1p, elementary.hypot, elementary.atan2),
             *(elementary.sin, elementary.cos, elementary.tan),
             *(elementary.asin, elementary.acos, elementary.atan),

@@ -18,7 +18,8 @@ import itertools
 from tilewright.analysis.affinities import AFFINITY, Affinities, affinity
 from tilewright.analysis.attention import scheduled_attention
 from tilewright.analysis.contraction import read_contraction, scheduled_ops
-from tilewright.analysis.dispatches import KIND, dispatch_calls, record_digest
+from tilewright.analysis.dispatches import KIND, Kind, dispatch_calls, record_digest
+from tilewright.analysis.fusions import SHARED
 from tilewright.analysis.winograd import WINOGRAD
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
@@ -26,13 +27,13 @@ from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.extensions import as_scan, as_top_k
 from tilewright.mlir.primitive import in_memory
 from tilewright.mlir.scatters import as_scatter
-from tilewright.mlir.structured import as_structured
+from tilewright.mlir.structured import as_elementwise, as_structured
 from tilewright.mlir.vectorizable import is_free
 from tilewright.stages.dispatch.anchors import attention_group, contraction_group, winograd_group
-from tilewright.stages.dispatch.fusions import fusion_from
 from tilewright.stages.dispatch.orders import scan_group, top_k_group
 from tilewright.stages.dispatch.outline import Group, outline
 from tilewright.stages.dispatch.scatters import scatter_group
+from tilewright.stages.dispatch.siblings import fusion_from
 
 
 def form_dispatches(unit: Unit, _options: Options) -> None:
@@ -53,25 +54,41 @@ def _outline_all(
     caller: ir.Operation, affinities: Affinities
 ) -> list[tuple[Group, ir.Operation, ir.Operation]]:
     """From the last operation back, so that sizes can still be traced through their producers."""
+    _mark_shared_products(caller)
     taken: set[ir.Operation] = set()
     anchored = {group.last: group for group in _anchored_groups(caller, taken, affinities)}
     stored, formed = {x for group in anchored.values() for x in group.results}, []
-    pending = ops.statements(caller)
+    # An operation's hash changes with its operands, so its result stands for it.
+    pending = {next(iter(op.results)): op for op in ops.statements(caller) if op.results}
     while pending:
-        if ops.is_unused(op := pending.pop()):
+        if ops.is_unused(op := pending.popitem()[1]):
             op.erase()
             continue
+        processor = affinities.processor(op)
         if scatter := as_scatter(op):
-            anchored[op], copies = scatter_group(scatter, taken)
+            anchored[op], copies = scatter_group(scatter, taken, processor)
             stored.update(anchored[op].roles)
-            pending += copies
-        if group := anchored.pop(op, None) or (None if op in taken else fusion_from(op, taken)):
+            pending |= {each.result: each for each in copies}
+        if group := anchored.pop(op, None) or (
+            None if op in taken else fusion_from(op, taken, processor)
+        ):
             function, call = outline(group, caller, stored)
             if affinities.is_split:
                 call.attributes[AFFINITY] = affinity(affinities.device(op))
             formed.append((group, function, call))
+            inner = [each for each in group.members if each != op and group.kind is Kind.FUSION]
             op.erase()
+            # The next group must not take a member that is gone for a user of its own.
+            for member in inner:
+                if ops.is_unused(member) and pending.pop(member.result, None):
+                    member.erase()
     return formed
+
+
+def _mark_shared_products(caller: ir.Operation) -> None:
+    for op in filter(None, map(as_elementwise, ops.statements(caller))):
+        if len(ops.users(op.op.result)) > 1 and ops.producer(op.yielded, "arith.mulf"):
+            attributes.put(op.op, SHARED, True)
 
 
 def _anchored_groups(

@@ -1,98 +1,70 @@
-"""Groups elementwise operations, reductions and concatenations that one pass over memory can do.
+"""Groups the elementwise operations, reductions, gathers and concatenations of one kernel.
 
-A group grows backwards from its last operation. Reductions join it if they all keep the same axes
-of that one's result, which is what every norm and every softmax looks like.
+A group grows backwards from its last operation. A producer joins it if computing it wherever the
+group reads it costs less than storing it. One that others need too is either computed again by
+each of them, or stored by this kernel as a further result.
 """
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from tilewright.analysis.dispatches import Kind
-from tilewright.analysis.fusions import ROW_SCALE, _moving_only, combiner_of, reads
-from tilewright.mlir import attributes, extents, ir, ops
-from tilewright.mlir.contraction import as_contraction
-from tilewright.mlir.extents import ONE
+from tilewright.analysis.fusions import ROW_SCALE
+from tilewright.loops.coordinates import Coordinate
+from tilewright.loops.cost_model import guess
+from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.scatters import as_scatter
-from tilewright.mlir.structured import Axes, Operand, as_structured, is_blank, is_splat
-from tilewright.mlir.vectorizable import is_costly, is_free, is_supported, vectorizable
-from tilewright.mlir.views import RESHAPES, STORED, is_window
+from tilewright.mlir.structured import as_structured, is_splat
+from tilewright.mlir.views import RESHAPES, STORED, as_pad, is_window
+from tilewright.stages.dispatch.fusable import (
+    CLONE,
+    INSERT,
+    can_fuse,
+    costs_nothing,
+    is_long_reduction,
+    is_view,
+    needs_stored,
+    reduced_length,
+    reduces_along_memory,
+)
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, Group, count_operands, describe_shape
+from tilewright.stages.dispatch.recomputation import Cone, Estimates, Read, elements_of, traffic
+from tilewright.targets import Cpu, Gpu
+from tilewright.targets.costs import ANY_CPU, costs_of
 
-# Each reduction computes its terms anew, so the code grows with the product of these two.
-_MAX_REDUCTIONS, _MAX_MEMBERS = 6, 64
-
-
-def fusion_from(root: ir.Operation, taken: Collection[ir.Operation]) -> Group | None:
-    """The group that ends with this operation, if it should have a kernel."""
-    if not can_fuse(root) or is_splat(root.result):
-        return None
-    structured = as_structured(root)
-    if structured and is_free(structured) and not _needs_memory(root.result):
-        return None
-    return Growth([root], taken, Limits()).group()
-
-
-def domain_of(op: ir.Operation) -> ir.Value:
-    """The tensor whose elements a fusion visits for this operation."""
-    scatter = as_scatter(op)
-    return scatter.updates if scatter else op.result
-
-
-def can_fuse(op: ir.Operation) -> bool:
-    if op.name == "tensor.insert_slice":
-        return _is_concatenation(op)
-    structured, contraction = vectorizable(op), as_contraction(op)
-    if structured is None or is_window(op) or (contraction and not contraction.is_depthwise):
-        return False
-    return structured.is_elementwise or combiner_of(structured) is not None
-
-
-def _is_concatenation(op: ir.Operation | None) -> bool:
-    """Or a padding. An insertion into another tensor is better done in place."""
-    while op is not None and op.name == "tensor.insert_slice":
-        part, whole = op.operands[0], op.operands[1]
-        if part.type.rank != whole.type.rank or any(x != ONE for x in extents.window(op)[2]):
-            return False
-        if not is_supported(part):
-            return False
-        if is_blank(whole):
-            return True
-        op = ops.producer(whole)
-    return False
-
-
-def _needs_memory(value: ir.Value) -> bool:
-    """Otherwise its users are IREE's, which computes it inside them."""
-    return any(
-        _needs_memory(user.result)
-        if user.name in RESHAPES
-        else user.name.endswith((".call", ".return", ".clone", ".transfer"))
-        for user in ops.users(value)
-    )
-
-
-@dataclass(frozen=True)
-class _Request:
-    """One way in which the group reads a value."""
-
-    axes: Axes
-    is_in_part: bool = False
-    """Whether it is read for one part of a concatenation."""
-
-    @property
-    def labels(self) -> frozenset[Hashable]:
-        return frozenset(self.axes) - {None}
+# These bound a kernel's code. Each pass of reductions computes its terms anew.
+_MAX_REDUCTIONS, _MAX_MEMBERS, _MAX_RECOMPUTED = 16, 160, 32
+# With fewer iterations than this around it, a long reduction would leave most threads idle.
+_FEW_ITERATIONS = 8
+# A reduction of this many elements takes longer than several launches.
+_LARGE_REDUCTION = 1 << 15
+# If no user needs a tensor in memory yet, this group pays for about so much of writing it.
+_SHARE_OF_WRITING = 0.5
 
 
 @dataclass(frozen=True)
 class Limits:
     """What a group may have."""
 
+    processor: Cpu | Gpu | None = None
+    """That of a kernel of its own. None is for a prologue, which runs in another kernel's loops."""
     reductions: int = _MAX_REDUCTIONS
     operands: int = MAX_OPERANDS
     other_results: bool = True
     kept: frozenset[Hashable] | None = None
-    """The axes that reductions must keep. None leaves the choice to the first."""
+    """The axes that every reduction of a prologue must keep."""
+
+
+class _Role(Enum):
+    """What becomes of a producer that joins a group."""
+
+    OWN = auto()
+    RESULT = auto()
+    """The kernel stores it for later users."""
+    SHARED = auto()
+    """It also stays where it is, for other users."""
 
 
 class Growth:
@@ -101,99 +73,188 @@ class Growth:
     def __init__(
         self, roots: Sequence[ir.Operation], taken: Collection[ir.Operation], limits: Limits
     ) -> None:
-        self._root, self._taken, self._limits = roots[0], taken, limits
-        domain = domain_of(self._root)
-        self._axes = _moving_only(Operand(domain, tuple(range(domain.type.rank))))
-        self._all, self._kept = frozenset(self._axes) - {None}, limits.kept
-        self.members: list[ir.Operation] = []
-        self._shared: set[ir.Operation] = set()
-        """Free members that others compute again."""
-        self._results, self.reductions = [root.result for root in roots], 0
-        self._requests: dict[ir.Operation, set[_Request]] = {}
+        self._root, self._taken, self._limits, self._kept = roots[0], taken, limits, limits.kept
+        scatter = as_scatter(self._root)
+        domain = scatter.updates if scatter else self._root.result
+        sizes = dict[Hashable, Extent](enumerate(shape_of(domain)))
+        self._place = tuple(Coordinate.of(None if size == ONE else x) for x, size in sizes.items())
+        self._costs = costs_of(limits.processor) if limits.processor else ANY_CPU
+        self._is_scheduled = isinstance(limits.processor, Cpu)
+        self._estimates = Estimates(sizes, self._costs, self._is_scheduled)
+        self._roles: dict[ir.Operation, _Role] = {}
+        self._directions: dict[frozenset[Hashable], bool] = {}
+        """For the axes that some reductions keep, whether those run along memory."""
+        self.read: dict[ir.Value, set[Hashable]] = {}
+        """Each tensor that a member reads, with the axes that its coordinates follow."""
+        self._requests: dict[ir.Operation, dict[Read, None]] = {}
         for root in roots:
-            self._add(root, {_Request(self._axes)})
+            self._add(root, [Read(self._place)], _Role.RESULT)
         while self._requests:
-            self._consider(ops.last_of(self._requests))
+            op = ops.last_of(self._requests)  # so all its users that will be members are
+            reads = list(self._requests.pop(op))
+            if self._can_join(op) and (role := self._role(op, reads)):
+                self._add(op, reads, role)
+        self._drop_outer_views()
 
-    def _consider(self, op: ir.Operation) -> None:
-        """All its users that will be members are by now."""
-        requests, structured = self._requests.pop(op), as_structured(op)
-        if op in self._taken or not can_fuse(op) or len(self.members) >= _MAX_MEMBERS:
-            return
-        if STORED in op.attributes or count_operands([*self.members, op]) > self._limits.operands:
-            return
-        users = ops.users(op.result)
-        others = [x for x in users if x not in self.members or x in self._shared]
-        if structured and is_free(structured):
-            self._shared.update([op] if others else [])
-        elif any(each.is_in_part for each in requests) and len(users) > 1:
-            return
-        elif structured and not structured.is_elementwise:
-            if others or not self._can_reduce(requests):
-                return
-        elif ROW_SCALE in op.attributes and self._limits.other_results:
-            self._results += [op.result] if others else []
-        elif not self._is_done_once(op, requests) or (
-            others and not self._can_store(requests, others)
-        ):
-            return
-        elif others:
-            self._results.append(op.result)
-        self._add(op, requests)
+    @property
+    def members(self) -> list[ir.Operation]:
+        return list(self._roles)
+
+    @property
+    def reductions(self) -> int:
+        return sum(reduced_length(op) is not None for op in self._roles)
 
     def group(self) -> Group:
-        work = [as_structured(op) for op in self.members]
+        work = [as_structured(op) for op in self._roles]
         moves = all(x is None or x.moved_input() is not None or is_splat(x.op.result) for x in work)
         name = "copy" if moves else "reduction" if self.reductions else "elementwise"
-        name = f"{name}_{describe_shape(self._root.result)}"
-        reason = self._why_moved() if moves else None
-        return Group(
-            Kind.FUSION, name, self.members, self._results, self._root.location, reason=reason
+        name, reason = (
+            f"{name}_{describe_shape(self._root.result)}",
+            self._why_moved() if moves else None,
         )
+        results = [op.result for op, role in self._roles.items() if role is _Role.RESULT]
+        return Group(Kind.FUSION, name, self.members, results, self._root.location, reason=reason)
 
-    def _add(self, op: ir.Operation, requests: set[_Request]) -> None:
-        self.members.append(op)
-        structured = as_structured(op)
-        for each in requests:
-            if structured and not structured.is_elementwise:
-                self._kept = each.labels
-            for value, axes in reads(op, each.axes):
-                producer = ops.producer(value)
-                if producer is not None and producer.block == op.block:
-                    request = _Request(axes, each.is_in_part or op.name == "tensor.insert_slice")
-                    self._requests.setdefault(producer, set()).add(request)
-        self.reductions += bool(structured and not structured.is_elementwise)
+    def _add(self, op: ir.Operation, reads: Sequence[Read], role: _Role) -> None:
+        self._roles[op] = role
+        if is_long_reduction(op):
+            self._directions.setdefault(reads[0].axes, reduces_along_memory(op))
+            self._kept = reads[0].axes
+        if scatter := as_scatter(op):
+            found = [(x, Read(self._place[: x.type.rank])) for x in scatter.read]
+        else:
+            found = [x for each in reads for x in self._estimates.reads(op, each)]
+        for value, read in found:
+            self.read.setdefault(value, set()).add(tuple(each.axes for each in read.place))
+            if (producer := ops.producer(value)) is not None and producer.block == op.block:
+                self._requests.setdefault(producer, {})[read] = None
 
-    def _can_reduce(self, requests: set[_Request]) -> bool:
-        first, *_ = requests
-        is_one_place = all(x.axes == first.axes and not x.is_in_part for x in requests)
-        fits = first.labels <= self._all if self._kept is None else first.labels == self._kept
-        return is_one_place and fits and self.reductions < self._limits.reductions
-
-    def _is_done_once(self, op: ir.Operation, requests: set[_Request]) -> bool:
-        """Or else cheaply. Work for a whole row is hoisted out of the row's loop."""
-        structured = as_structured(op)
-        innermost = next((x for x in reversed(self._axes) if x is not None), None)
-        return (structured is not None and not is_costly(structured)) or all(
-            len(x.labels) >= len(self._all) or (innermost not in x.labels and x.labels <= self._all)
-            for x in requests
-        )
-
-    def _can_store(self, requests: set[_Request], users: list[ir.Operation]) -> bool:
-        """As another result, for users that come after the whole group."""
-        if not self._limits.other_results:
+    def _can_join(self, op: ir.Operation) -> bool:
+        if op in self._taken or STORED in op.attributes or len(self._roles) >= _MAX_MEMBERS:
             return False
-        outer = [x for x in requests if x.labels <= self._all]
-        own = [x for x in self._axes if x is not None]
-        is_alike = all([x for x in each.axes if x is not None] == own for each in outer)
+        if not (can_fuse(op) or (self._limits.processor and is_view(op))):
+            return False
+        return count_operands([*self._roles, op]) <= self._limits.operands
+
+    def _role(self, op: ir.Operation, reads: Sequence[Read]) -> _Role | None:
+        """None leaves the operation to another kernel."""
+        users = (
+            x.parent if x.name == "tensor.extract" and x.parent in self._roles else x
+            for x in ops.users(op.result)
+        )
+        others = [x for x in users if self._roles.get(x, _Role.SHARED) is _Role.SHARED]
+        if costs_nothing(op) or self._is_fused_product(op):
+            return _Role.SHARED if others else _Role.OWN
+        if not self._has_loops_for(op, reads):
+            return None
+        if ROW_SCALE in op.attributes and self._limits.other_results:
+            return _Role.RESULT if others else _Role.OWN
+        cone = self._estimates.cone(op, self._is_in_cone)
+        estimates, repeated = self._estimates.best_order(op.result, reads, cone)
+        role = self._cheapest(op, reads, others, cone, repeated)
+        if role and (
+            is_long_reduction(op) or elements_of(op.result) * cone.cycles > self._costs.launch
+        ):
+            estimates.rely_on_hoisting(reads)
+        self._estimates = estimates if role else self._estimates
+        return role
+
+    def _cheapest(
+        self,
+        op: ir.Operation,
+        reads: Sequence[Read],
+        others: Sequence[ir.Operation],
+        cone: Cone,
+        repeated: float,
+    ) -> _Role | None:
+        """`repeated` is the cycles that this group would spend on computing elements again."""
+        costs, own = self._costs, traffic(op.result, self._costs)
+        # A kernel of its own would fetch these tensors once more. The others are new to this group.
+        common = sum(traffic(x, costs) for x in cone.leaves if x in self.read)
+        new = sum(traffic(x, costs) for x in cone.leaves if x not in self.read)
+        if not others:
+            return _Role.OWN if repeated <= costs.launch + 2 * own + common else None
+        is_stored = any(needs_stored(each, self._taken, self._roles) for each in others)
+        can_store = self._can_store(reads, others) and repeated <= costs.launch + own + common
+        if is_stored and can_store:
+            return _Role.RESULT
+        again = repeated + elements_of(op.result) * cone.cycles + new
+        if self._can_recompute(op) and again < own * (1 if is_stored else 1 + _SHARE_OF_WRITING):
+            return _Role.SHARED
+        return _Role.RESULT if can_store else None
+
+    def _is_in_cone(self, op: ir.Operation) -> bool:
+        return op not in self._taken and (is_view(op) or can_fuse(op)) and not is_long_reduction(op)
+
+    def _has_loops_for(self, op: ir.Operation, reads: Sequence[Read]) -> bool:
+        """Whether the kernel can run a reduction where it is read, on vectors and on all threads."""
+        length, is_prologue = reduced_length(op), self._limits.processor is None
+        if length is None or not (is_prologue or is_long_reduction(op)):
+            return True
+        count = self.reductions if is_prologue else sum(map(is_long_reduction, self._roles))
+        if count >= self._limits.reductions:
+            return False
+        first, axes = reads[0], {each.axis for each in self._place}
+        if not self._is_scheduled:
+            # A team of a GPU's threads, or a row of a prologue, has one result of each reduction.
+            is_one_place = all(x.place == first.place and x.guarded is None for x in reads)
+            is_plain = all(each.axis in axes or each.static is not None for each in first.place)
+            return is_one_place and is_plain and self._kept in (None, first.axes)
+        # Two passes could sum it in different orders, and a branch gives it no vectors.
+        if any(x.is_in_branch or (len(reads) > 1 and not x.axes <= axes) for x in reads):
+            return False
+        results = elements_of(op.result)
+        is_serial = any(
+            self._estimates.parallel_iterations(x) < min(results, _FEW_ITERATIONS) for x in reads
+        )
+        is_crossed = self._directions.get(first.axes) not in (None, reduces_along_memory(op))
+        return not (is_serial or is_crossed) or results * guess(length) < _LARGE_REDUCTION
+
+    def _is_fused_product(self, op: ir.Operation) -> bool:
+        """Whether it is one half of a multiply-add that is computed again, and must round alike."""
+        structured, users = as_structured(op), ops.users(op.result)
+        if structured is None or len(users) > 1 or self._roles.get(users[0]) is not _Role.SHARED:
+            return False
+        is_alike = shape_of(op.result) == shape_of(users[0].result)
+        return is_alike and structured.is_elementwise and bool(structured.only_op("arith.mulf"))
+
+    def _can_recompute(self, op: ir.Operation) -> bool:
+        """Two kernels could sum a long reduction in different orders."""
+        count = sum(
+            role is _Role.SHARED and not costs_nothing(x) for x, role in self._roles.items()
+        )
+        return (
+            self._limits.processor is not None
+            and count < _MAX_RECOMPUTED
+            and not is_long_reduction(op)
+        )
+
+    def _can_store(self, reads: Sequence[Read], users: Sequence[ir.Operation]) -> bool:
+        """As another result, for users that come after the whole group."""
+        if not self._limits.other_results or not all(each.is_whole for each in reads):
+            return False
+        own = [each for each in self._place if each.terms]
+        outer = [x.place for x in reads if all(each in own or not each.terms for each in x.place)]
+        is_alike = all([each for each in place if each.terms] == own for place in outer)
         root = self._root
         are_later = all(x.block == root.block and root.is_before_in_block(x) for x in users)
-        return bool(outer) and is_alike and are_later and not any(x.is_in_part for x in requests)
+        return bool(outer) and is_alike and are_later
+
+    def _drop_outer_views(self) -> None:
+        """A view of a tensor that stays outside is left to `outline`, like that of any operand.
+
+        A clone stays a member, since outside it would copy the view that it is given.
+        """
+        for op, role in reversed([*self._roles.items()]):
+            is_padded = as_pad(op.result) and all(map(is_window, ops.users(op.result)))
+            if role is not _Role.RESULT and (is_view(op) or is_padded) and op.name != CLONE:
+                if ops.producer(op.operands[0]) not in self._roles:
+                    del self._roles[op]
 
     def _why_moved(self) -> str:
         if stored := attributes.get(self._root, STORED):
             return stored
-        if any(op.name == "tensor.insert_slice" for op in self.members):
+        if any(op.name == INSERT for op in self._roles):
             return "a concatenation or a padding that its users need in memory"
         value = self._root.result
         while views := [each for each in ops.users(value) if each.name in RESHAPES]:

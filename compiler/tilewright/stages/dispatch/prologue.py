@@ -7,7 +7,8 @@ from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand, as_elementwise
 from tilewright.mlir.vectorizable import is_free, vectorizable
 from tilewright.mlir.views import view_of
-from tilewright.stages.dispatch.fusions import Growth, Limits, can_fuse
+from tilewright.stages.dispatch.fusable import can_fuse
+from tilewright.stages.dispatch.fusions import Growth, Limits
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, count_operands
 
 # A layer norm has three, and the epilogue may have its full share of operands as well.
@@ -34,7 +35,8 @@ def choose_prologue(
     if not all(user in readers and user.block == root.op.block for user in ops.users(value)):
         return None
     reductions = 0 if rows is None else _MAX_REDUCTIONS
-    return Growth([root.op], taken, Limits(reductions, _MAX_OPERANDS, False, frozenset(rows or ())))
+    kept = frozenset(axis for axis in rows or () if value.type.shape[axis] != 1)
+    return Growth([root.op], taken, Limits(None, reductions, _MAX_OPERANDS, False, kept))
 
 
 def choose_decoding(

@@ -10,17 +10,17 @@ from tilewright.mlir.structured import Operand, generic, is_tensor
 from tilewright.mlir.views import RESHAPES, STORED, view_of
 from tilewright.stages.dispatch.fusions import Growth, Limits
 from tilewright.stages.dispatch.outline import Group, describe_shape
-
-# A reduction would change the order of the stores, which decides between equal indices.
-_LIMITS = Limits(reductions=0, other_results=False)
+from tilewright.targets import Cpu, Gpu
 
 
 def scatter_group(
-    last: Scatter, taken: Collection[ir.Operation]
+    last: Scatter, taken: Collection[ir.Operation], processor: Cpu | Gpu
 ) -> tuple[Group, list[ir.Operation]]:
     """The group, and any copies that had to be put before it."""
     scatters, copies = [last, *_sibling(last)], []
-    members = Growth([each.op for each in scatters], taken, _LIMITS).members
+    # The loops of a long reduction would come between the stores, whose order must stay.
+    limits = Limits(processor, reductions=0, other_results=False)
+    members = Growth([each.op for each in scatters], taken, limits).members
     if _reads_a_target(members, scatters):
         scatters, members, copies = [last], [last.op], _copy_operands(last)
     for each in scatters[1:]:

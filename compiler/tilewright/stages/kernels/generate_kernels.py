@@ -14,7 +14,7 @@ from itertools import groupby
 from tilewright.analysis.affinities import AFFINITY, Affinities
 from tilewright.analysis.costs.sizes import sizes_by_entry
 from tilewright.analysis.costs.work import WORK, WorkCounter
-from tilewright.analysis.dispatches import KIND, dispatch_calls
+from tilewright.analysis.dispatches import KIND, dispatch_calls, text_of
 from tilewright.analysis.module_devices import record_matrix_units
 from tilewright.codegen.common.executable import Executable
 from tilewright.codegen.cpu.exponential import expand_exponentials
@@ -55,7 +55,7 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
     executables: dict[tuple[str, str], Executable] = {}
     devices = [affinities.device(call) for call, _ in calls]
     for (call, function), device, work in zip(calls, devices, works, strict=True):
-        key = function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), ""), device
+        key = text_of(function), device
         if key not in executables:
             executables[key] = define_kernel(function, device, affinities.targets)
         with ops.before(call):

@@ -5,7 +5,7 @@ from itertools import islice
 from tilewright.mlir import ir, tensor, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.primitive import Primitive, clamped, in_memory, loop_index, position, read
-from tilewright.mlir.scalars import Scalar
+from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.structured import Operand
 
 
@@ -55,10 +55,13 @@ def gather(op: Primitive) -> ir.Value:
     source, indices = in_memory(op.inputs[0]), op.inputs[1:]
     sizes = tensors.shape(source)
 
+    def index(value: Scalar, size: Index) -> ir.Value:
+        return value.to_index().value if op["in_range"] else clamped(value.to(integer(64)), size)
+
     def element(*values: Scalar) -> Scalar:
         remaining = iter(values)
         place = [
-            clamped(Scalar(next(remaining).value), size) if axis < 0 else loop_index(axis)
+            index(Scalar(next(remaining).value), size) if axis < 0 else loop_index(axis)
             for axis, size in zip(op["axes"], sizes, strict=True)
         ]
         return read(source, place)

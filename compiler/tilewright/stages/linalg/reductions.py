@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from functools import partial
 
+from tilewright.analysis.fusions import SHORT_IN_PRACTICE
 from tilewright.mlir import ir, linalg, tensors
 from tilewright.mlir.contraction import build_contraction
 from tilewright.mlir.extensions import build_scan
 from tilewright.mlir.numerics.pointwise import POINTWISE
 from tilewright.mlir.primitive import Primitive
-from tilewright.mlir.scalars import Scalar
+from tilewright.mlir.scalars import IN_RUNS, Scalar
 from tilewright.mlir.scatters import build_scatter
-from tilewright.mlir.structured import Operand, generic, windowed
+from tilewright.mlir.structured import Operand, convert_float, generic, windowed
 
 _SCANS = {
     "add": "cumsum",
@@ -31,11 +32,16 @@ def reduce(op: Primitive) -> ir.Value:
     source, start = op.inputs
     axes = tuple(range(source.type.rank))
     kept = tuple(axis for axis in axes if axis not in op["axes"])
-    return generic(
-        [Operand(source, axes)],
-        Operand(_filled(op, start), kept),
-        lambda x, total: _combine(op, total, x),
-    )
+
+    def add(x: ir.Value, total: ir.Value) -> ir.Value:
+        result = _combine(op, total, x if x.type == total.type else convert_float(x, total.type))
+        if x.type != total.type:
+            result.owner.attributes[IN_RUNS] = ir.UnitAttr.get()
+        if op["is_short"]:
+            result.owner.attributes[SHORT_IN_PRACTICE] = ir.UnitAttr.get()
+        return result
+
+    return generic([Operand(source, axes)], Operand(_filled(op, start), kept), add)
 
 
 def reduce_window(op: Primitive) -> ir.Value:

@@ -81,7 +81,9 @@ def _staging_buffer(module: ir.Operation, name: str, capacity: Index) -> ir.Valu
     kept = util.global_load(_buffer(), name)
     is_missing, none = util.cmp_eq(kept, util.null(_buffer())), Index(0).value
     room = emit.choose(is_missing, lambda: none, lambda: hal.buffer_length(kept), none.type)
-    return emit.choose_all(capacity <= Index(room), lambda: [kept], lambda: [allocate()], [kept])[0]
+    return emit.choose_all(
+        capacity <= Index(room), lambda: [kept], lambda: [allocate()], [kept.type]
+    )[0]
 
 
 def _buffer() -> ir.Type:

@@ -22,6 +22,7 @@ import numpy as np
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import scheduled_attention
+from tilewright.analysis.fusions import SHORT_IN_PRACTICE
 from tilewright.analysis.masked_keys import EXTREME, GUARDED, exposed_operands
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
@@ -163,7 +164,9 @@ def _largest_written(scatter: Scatter) -> ir.Value:
 
     blank = tensors.empty(tensors.shape(scatter.updates), f32)
     magnitudes = generic([Operand(scatter.rows, axes[:outer])], Operand(blank, axes), magnitude)
-    return generic([Operand(magnitudes, axes)], Operand(_zero(), ()), arith.maximumf)
+    largest = generic([Operand(magnitudes, axes)], Operand(_zero(), ()), arith.maximumf)
+    ops.operations(ops.body(largest.owner))[0].attributes[SHORT_IN_PRACTICE] = ir.UnitAttr.get()
+    return largest
 
 
 def _attach(largest: ir.Value, op: Attention) -> None:

@@ -55,7 +55,7 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
     for contraction in contractions(unit.op):
         if (
             any(x in contraction.op.attributes for x in (ATTENTION, DECLINED))
-            or contraction.is_depthwise
+            or contraction.is_in_loops
         ):
             continue
         if contraction.is_quantized:

@@ -13,7 +13,7 @@ from functools import cached_property, partial, reduce
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.online_softmax import is_blind
-from tilewright.codegen.common.points import Point, place_of
+from tilewright.codegen.common.points import Point
 from tilewright.codegen.gpu.attention_tiles import AttentionTile
 from tilewright.codegen.gpu.matrix import amd, blocks, nvidia, results
 from tilewright.codegen.gpu.matrix.blocks import Block
@@ -24,6 +24,7 @@ from tilewright.codegen.gpu.matrix.pipeline import Carried, Pipeline, Stream
 from tilewright.codegen.gpu.quads import either
 from tilewright.codegen.gpu.sources import Elements
 from tilewright.codegen.gpu.workgroups import Team, barrier
+from tilewright.loops.coordinates import place_of
 from tilewright.mlir import arith, emit, ir, tensors, vector
 from tilewright.mlir.attention import LOWEST
 from tilewright.mlir.emit import Index
@@ -84,7 +85,7 @@ class MatrixQueries(AttentionTile):
                 return self._add_block(masked(), staged[1], carried)
             unmasked = partial(self._logits, scores, number * variant.kc, ranges.open_masks())
             is_whole = (is_long and not op.masks) or number < whole
-            logits = emit.choose_all(is_whole, unmasked, masked, scores)
+            logits = emit.choose_all(is_whole, unmasked, masked, [x.type for x in scores])
             return self._add_block(logits, staged[1], carried)
 
         def run(round: Index, carried: Carried) -> Carried:

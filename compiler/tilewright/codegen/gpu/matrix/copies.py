@@ -13,21 +13,20 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from tilewright.codegen.common import vectors
-from tilewright.codegen.common.bindings import argument_of
 from tilewright.codegen.common.pointers import Pointer
-from tilewright.codegen.common.points import place_of
 from tilewright.codegen.gpu.accesses import GpuBindings
 from tilewright.codegen.gpu.matrix import blocks, nvidia
 from tilewright.codegen.gpu.matrix.blocks import BANKS_BYTES, CHUNK, Block, Layout, Position
 from tilewright.codegen.gpu.quads import either
 from tilewright.codegen.gpu.sources import Elements, QuantizedSource
 from tilewright.codegen.gpu.workgroups import Workgroup, unravel
+from tilewright.loops.coordinates import place_of
 from tilewright.mlir import emit, ir, memref, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import number_of
-from tilewright.mlir.views import view_of
+from tilewright.mlir.views import argument_of, view_of
 from tilewright.targets.gpus import QUAD, THREADS
 from tilewright.targets.matrix_units import CELL_BYTES, SIDE, MatrixUnit, Place
 

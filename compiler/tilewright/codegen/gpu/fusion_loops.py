@@ -1,0 +1,68 @@
+"""Divides a fusion's axes into those that a GPU's teams of threads share out, and those inside."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.points import Point
+from tilewright.loops.accesses import merged
+from tilewright.loops.coordinates import Loop
+from tilewright.loops.cost_model import guess
+from tilewright.loops.expressions import Load, Reduction, Store, everything
+from tilewright.loops.fusion import Fusion
+from tilewright.loops.nests import movable
+from tilewright.loops.reading import SHORT
+from tilewright.mlir import ir
+from tilewright.mlir.extents import product
+
+
+@dataclass(frozen=True)
+class FusionLoops:
+    fusion: Fusion
+    stores: list[Store]
+    outer: list[Loop]
+    """Those of the axes that the reductions keep, or of all the axes if there is none."""
+    is_across: bool
+    """Whether the last outer loop runs along memory. If not, a reduced one does."""
+    reductions: dict[Reduction, list[Loop]]
+    """Those that a team shares, each after the ones that it needs. A thread does the others alone."""
+    inner: list[Loop]
+
+    @staticmethod
+    def read(function: ir.Operation) -> FusionLoops:
+        fusion = Fusion.read(function)
+        stores, axes = fusion.stores(), fusion.axes
+        roots = [each for store in stores for each in store.operands]
+        coordinates = [x for node in everything(roots) for x in node.coordinates]
+        coordinates += (each.address for each in stores)
+        reductions = [
+            each
+            for each in movable(roots)
+            if isinstance(each, Reduction) and guess(product(x.size for x in each.over)) > SHORT
+        ]
+        kept = [axis for axis in axes if not reductions or any(axis in x.axes for x in reductions)]
+        order = _memory_order([*kept, *reductions[0].over], reductions[0]) if reductions else kept
+
+        def loops(own: Iterable[Hashable]) -> list[Loop]:
+            return merged(own, coordinates, fusion.sizes)
+
+        return FusionLoops(
+            fusion,
+            stores,
+            loops(each for each in order if each in kept),
+            bool(kept) and order[-1] in kept,
+            {each: loops(_memory_order(each.over, each)) for each in reductions},
+            loops(each for each in axes if each not in kept),
+        )
+
+    def origin(self, bindings: Bindings) -> Point:
+        return Point(bindings, self.fusion.sizes, readers={frozenset(): self.fusion.reader})
+
+
+def _memory_order(axes: Iterable[Hashable], reduction: Reduction) -> list[Hashable]:
+    """Sorts axes by their strides in the reduction's largest operand, the smallest stride last."""
+    addresses = (x.address for x in everything(reduction.factors) if isinstance(x, Load))
+    largest = max(addresses, key=lambda each: len(each.axes), default=None)
+    return sorted(axes, key=lambda x: -(abs(guess(largest.step(x))) or 1 << 62) if largest else 0)

@@ -1,0 +1,150 @@
+"""Positions along an axis, and addresses, as affine functions of a kernel's loops."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from tilewright.mlir.extents import ONE, ZERO, Extent
+from tilewright.mlir.structured import Axes
+
+Loop: TypeAlias = tuple[Hashable, ...]
+"""The axes that one loop of a kernel runs over, outermost first. Any label names an axis."""
+
+AxisSizes: TypeAlias = Mapping[Hashable, Extent]
+
+
+@dataclass(frozen=True)
+class ReducedAxis:
+    """The label of an axis that a reduction runs over.
+
+    Reductions of one length get equal labels unless one lies inside the other. So they can share a
+    loop, and the terms that they have in common are one expression.
+    """
+
+    size: Extent
+    number: int
+
+
+class Variable:
+    """A value that changes with some axes. In a coordinate, it is an index computed from data."""
+
+    axes: frozenset[Hashable]
+
+
+@dataclass(frozen=True)
+class Coordinate:
+    """A sum of offsets, and of terms that are each an axis or a `Variable` times a step."""
+
+    terms: tuple[tuple[Hashable, Extent], ...] = ()
+    offsets: tuple[Extent, ...] = ()
+
+    @staticmethod
+    def of(variable: Hashable) -> Coordinate:
+        """Follows one axis or `Variable`. None gives zero."""
+        return Coordinate(() if variable is None else ((variable, ONE),))
+
+    @staticmethod
+    def at(*offsets: Extent | int) -> Coordinate:
+        return Coordinate.sum((), (Extent(x) if isinstance(x, int) else x for x in offsets))
+
+    @staticmethod
+    def sum(terms: Iterable[tuple[Hashable, Extent]], offsets: Iterable[Extent]) -> Coordinate:
+        """Collects like terms, so that equal sums compare equal."""
+        constants = (step for _, step in _collected((None, each) for each in offsets))
+        return Coordinate(_collected(terms), tuple(sorted(constants, key=lambda x: not x.symbols)))
+
+    def __add__(self, other: Coordinate) -> Coordinate:
+        if not other.terms and not other.offsets:
+            return self
+        return Coordinate.sum(self.terms + other.terms, self.offsets + other.offsets)
+
+    def __mul__(self, factor: Extent) -> Coordinate:
+        if factor.static in (0, 1):
+            return self if factor.static else Coordinate()
+        terms = tuple((variable, step * factor) for variable, step in self.terms)
+        return Coordinate(terms, tuple(each * factor for each in self.offsets))
+
+    def __sub__(self, other: Coordinate) -> Coordinate:
+        return self + other * -ONE
+
+    @cached_property
+    def axes(self) -> frozenset[Hashable]:
+        """The axes with which it changes, directly or through its variables."""
+        return frozenset(self.steps).union(*(each.axes for each in self.variables))
+
+    @cached_property
+    def steps(self) -> dict[Hashable, Extent]:
+        """The step of each axis among the terms."""
+        return {axis: step for axis, step in self.terms if not isinstance(axis, Variable)}
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [each for each, _ in self.terms if isinstance(each, Variable)]
+
+    @property
+    def number(self) -> int:
+        """The static part of its offset."""
+        return self.offsets[-1].static or 0 if self.offsets else 0
+
+    @property
+    def static(self) -> int | None:
+        is_known = not self.terms and not any(each.symbols for each in self.offsets)
+        return self.number if is_known else None
+
+    @property
+    def axis(self) -> Hashable:
+        """The axis that it equals, or None if it is anything else."""
+        is_plain = len(self.terms) == 1 and not self.offsets and self.terms[0][1] == ONE
+        return self.terms[0][0] if is_plain and self.steps else None
+
+    def step(self, axis: Hashable) -> Extent:
+        return self.steps.get(axis, ZERO)
+
+    def substituted(self, values: Mapping[Hashable, int]) -> Coordinate:
+        """Gives some axes fixed positions. Variables stay as they are."""
+        kept = (term for term in self.terms if term[0] not in values)
+        fixed = (step * Extent(values[axis]) for axis, step in self.terms if axis in values)
+        return Coordinate.sum(kept, [*self.offsets, *fixed])
+
+
+Place: TypeAlias = tuple[Coordinate, ...]
+"""An element of a tensor: a coordinate for each of its axes."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The test `0 <= position < end`."""
+
+    position: Coordinate
+    end: Extent
+
+
+def place_of(axes: Axes) -> Place:
+    return tuple(map(Coordinate.of, axes))
+
+
+def axes_of(coordinates: Iterable[Coordinate]) -> frozenset[Hashable]:
+    return frozenset[Hashable]().union(*(each.axes for each in coordinates))
+
+
+def size_of(axis: Hashable, sizes: AxisSizes) -> Extent:
+    return axis.size if isinstance(axis, ReducedAxis) else sizes[axis]
+
+
+def combined(coordinates: Sequence[Coordinate], steps: Sequence[Extent]) -> Coordinate:
+    """Sums the coordinates, each times its step."""
+    scaled = [each * step for each, step in zip(coordinates, steps, strict=True)]
+    terms = (term for each in scaled for term in each.terms)
+    return Coordinate.sum(terms, (offset for each in scaled for offset in each.offsets))
+
+
+def _collected(terms: Iterable[tuple[Hashable, Extent]]) -> tuple[tuple[Hashable, Extent], ...]:
+    """Adds up the steps of each variable, as far as they have the same symbols."""
+    totals: dict[tuple[Hashable, Extent], int] = {}
+    for variable, step in terms:
+        key = variable, Extent(1, step.symbols) if step.symbols else ONE
+        totals[key] = totals.get(key, 0) + step.factor
+    return tuple((x, Extent(n, unit.symbols)) for (x, unit), n in totals.items() if n)

@@ -1,0 +1,296 @@
+"""Estimates the cycles of a loop nest on one core, from the target's table of costs.
+
+An iteration takes the longer of two times: that to issue its instructions, and that of its longest
+chain of dependent ones. Spilled registers add to it, and so do accesses that jump through memory.
+Traffic that every schedule has is left out.
+"""
+
+import math
+from collections.abc import Container, Iterable, Sequence
+
+from tilewright.loops.accesses import along, is_interleaved, lane_stride, records
+from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, size_of
+from tilewright.loops.expressions import (
+    FENCE,
+    Apply,
+    Choice,
+    Load,
+    Node,
+    Position,
+    Reduction,
+    number_of,
+    postorder,
+)
+from tilewright.loops.nests import Bundle, Level, vector_level
+from tilewright.mlir import ir, tensors
+from tilewright.mlir.extents import Extent, product, shape_of
+from tilewright.mlir.memo import remembered
+from tilewright.targets.costs import Costs
+from tilewright.targets.table import CACHE_LINE
+
+_DYNAMIC_SIZE = 1024
+_DIVISIONS = ("arith.divf", "math.sqrt")
+# The operations that become several instructions, or none.
+_INSTRUCTIONS = {
+    **dict.fromkeys([FENCE, "arith.bitcast", "arith.negf"], 0),
+    **dict.fromkeys(["arith.maximumf", "arith.minimumf", "arith.muli", "arith.truncf"], 2),
+    **dict.fromkeys([f"arith.{name}{sign}i" for name in ("div", "rem") for sign in "su"], 8),
+    "math.exp": 18,
+    "math.tanh": 24,
+}
+# Counting, comparing and branching; and setting up a loop, with its mispredicted exit.
+_ITERATION_CYCLES, _LOOP_CYCLES = 1.0, 4.0
+# The registers that a loop's constants and temporaries take.
+_RESERVED_REGISTERS = 4
+# An iteration of one more vector must gain this share, for the code that it adds.
+_PRICE_OF_CODE = 0.02
+_L1_LINES = 256
+
+
+def guess(extent: Extent) -> int:
+    """Takes each dynamic size to be large enough for loops to be long."""
+    return extent.factor * _DYNAMIC_SIZE ** len(extent.symbols)
+
+
+def size_in_bytes(tensor: ir.Value) -> int:
+    return guess(product(shape_of(tensor))) * tensors.byte_width(tensors.element_type(tensor))
+
+
+def has_cheap_reciprocal(divisor: float | None, of: ir.Type) -> bool:
+    """Whether a division by a constant becomes multiplications, none of which can overflow.
+
+    LLVM has a single one for a power of two.
+    """
+    is_moderate = divisor is not None and 1 < abs(divisor) < 2.0**32
+    return is_moderate and abs(math.frexp(divisor or 1)[0]) != 0.5 and isinstance(of, ir.F32Type)
+
+
+def arithmetic_cycles(node: Node, costs: Costs) -> float:
+    """For each register that the result or the widest operand fills."""
+    if not isinstance(node, Apply):
+        return 2 * costs.instruction * isinstance(node, Position | Choice)
+    if node.name == "arith.divf" and has_cheap_reciprocal(number_of(node.operands[1]), node.type):
+        return 4 * costs.instruction
+    if node.name in _DIVISIONS:
+        return costs.division * costs.lanes
+    return _INSTRUCTIONS.get(node.name, 1) * costs.instruction
+
+
+def widest_bits(node: Node) -> int:
+    return max(_bits(each.type) for each in (node, *node.operands))
+
+
+@remembered
+def _bits(of: ir.Type) -> int:
+    return 64 if isinstance(of, ir.IndexType) else max(of.width, 8)
+
+
+class CostModel:
+    """Its methods take `outer`, the levels around what they price, outermost first."""
+
+    def __init__(self, sizes: AxisSizes, costs: Costs) -> None:
+        self.sizes, self.costs = sizes, costs
+        self._tensor_bytes: dict[ir.Value, int] = {}
+
+    def length(self, loop: Iterable[object]) -> int:
+        return math.prod(guess(size_of(axis, self.sizes)) for axis in loop)
+
+    def nest(
+        self,
+        levels: Sequence[Level],
+        outer: Sequence[Level],
+        done: Container[Node],
+        totals: Sequence[Reduction] = (),
+    ) -> float:
+        """The cycles of one run of the levels. The last accumulates the `totals`."""
+        level, *inner = levels
+        around, known = [*outer, level], _Union(done, set(level.nodes))
+        cycles = self.iteration(around, done, () if inner else totals)
+        cycles += self.nest(inner, around, known, totals) if inner else 0
+        if not level.loop:
+            return cycles
+        price = 1 + _PRICE_OF_CODE * level.vectors
+        return self.trips(around) * (cycles + _ITERATION_CYCLES) * price + _LOOP_CYCLES
+
+    def bundle(self, bundle: Bundle, outer: Sequence[Level], done: Container[Node]) -> float:
+        cycles = self.nest(bundle.levels, outer, done, bundle.reductions)
+        if not bundle.is_along:
+            return cycles
+        # Each halving of the lanes is a shuffle and an operation. Those of several totals overlap.
+        halvings = math.log2(self.costs.lanes * bundle.levels[-1].vectors)
+        return cycles + halvings * max(
+            self.costs.latency, 4 * self.costs.instruction * len(bundle.reductions)
+        )
+
+    def trips(self, around: Sequence[Level]) -> float:
+        """The iterations of the last level. A partly filled one counts by its registers."""
+        level, length = around[-1], self._span(around)
+        if level.block or level.rows > 1:
+            return math.ceil(length / (level.block or level.rows))
+        return (
+            max(1, math.ceil(length / self.costs.lanes) / level.vectors)
+            if level.vectors
+            else length
+        )
+
+    def iteration(
+        self, around: Sequence[Level], done: Container[Node], totals: Sequence[Reduction] = ()
+    ) -> float:
+        """The cycles of the last level's own work."""
+        level, costs = around[-1], self.costs
+        known, nodes = (
+            _Union(done, set(level.nodes)),
+            [x for x in level.steps if isinstance(x, Node)],
+        )
+        issue = sum(self._node(each, around, known) for each in nodes) + self._stores(around)
+        issue += sum(
+            2 * costs.instruction * self._registers(each.factors[0], around) for each in totals
+        )
+        chain = self._longest_chain(nodes) * costs.latency
+        overlap = max(1, costs.window * costs.instruction / (issue or 1))
+        own = max(
+            issue + self._spills(nodes, totals, around),
+            chain / overlap,
+            costs.latency * bool(totals),
+        )
+        return own + sum(self.bundle(each, around, known) for each in level.bundles)
+
+    def _span(self, around: Sequence[Level]) -> int:
+        """The indices that the last level visits in one run."""
+        *outer, level = around
+        blocks = [each.block for each in outer if each.block and each.loop == level.loop]
+        return min([self.length(level.loop), *blocks])
+
+    def _width(self, axes: frozenset[object], around: Sequence[Level]) -> int:
+        """The lanes of a value that changes with these axes."""
+        level = vector_level(around)
+        return (
+            1 if level is None or axes.isdisjoint(level.loop) else level.vectors * self.costs.lanes
+        )
+
+    def _registers(self, node: Node, around: Sequence[Level]) -> int:
+        return math.ceil(
+            self._width(node.axes, around) * widest_bits(node) / (32 * self.costs.lanes)
+        )
+
+    def _node(self, node: Node, around: Sequence[Level], known: Container[Node]) -> float:
+        if isinstance(node, Load):
+            return self._load(node, around)
+        cycles = arithmetic_cycles(node, self.costs) * self._registers(node, around)
+        if (
+            isinstance(node, Apply)
+            and node.name in _DIVISIONS
+            and self._width(node.axes, around) == 1
+        ):
+            return min(cycles, self.costs.latency)
+        if not isinstance(node, Choice | Reduction):
+            return cycles
+        arms = node.deferred[:1] if isinstance(node, Choice) and node.is_usual else node.deferred
+        inside = sum(self._node(each, around, known) for each in postorder(arms, known))
+        if isinstance(node, Reduction):  # that stays in a branch, with plain loops
+            return self.length(node.over) * max(inside, self.costs.latency)
+        return cycles + inside
+
+    def _load(self, node: Load, around: Sequence[Level]) -> float:
+        costs, width = self.costs, self._width(node.axes, around)
+        jumps, level = self._jumps(node.tensor, node.address, around), vector_level(around)
+        if width == 1 or level is None:
+            return costs.instruction + jumps
+        stride, registers = (
+            lane_stride(node.address, level.loop, self.sizes),
+            math.ceil(width * _bits(node.type) / (32 * costs.lanes)),
+        )
+        if node in around[-1].transposed:
+            return jumps + registers * costs.instruction * (6 + 2 * math.log2(costs.lanes))
+        if stride == 1 or is_interleaved(stride):
+            return jumps + registers * costs.instruction * (1 + 2 * _shuffles(stride or 1))
+        return jumps + width * costs.gather
+
+    def _stores(self, around: Sequence[Level]) -> float:
+        costs, level, cycles = self.costs, vector_level(around), 0.0
+        for group in records(around[-1].stores, level.loop if level else (), self.sizes):
+            store, width = group[0], self._width(group[0].axes, around)
+            cycles += self._jumps(store.tensor, store.address, around)
+            if level is None or width == 1:
+                cycles += 2 * costs.instruction
+            elif len(group) == lane_stride(store.address, level.loop, self.sizes):
+                registers = math.ceil(width * _bits(store.value.type) / (32 * costs.lanes))
+                cycles += (
+                    len(group) * registers * costs.instruction * (2 + 2 * _shuffles(len(group)))
+                )
+            else:
+                cycles += width * costs.scatter
+        return cycles
+
+    def _jumps(self, tensor: ir.Value, address: Coordinate, around: Sequence[Level]) -> float:
+        """Prices the cache misses of an access that takes turns among too many streams.
+
+        The streams are the iterations of the loops inside the one that runs along memory, and the
+        lanes of a vector that does not.
+        """
+        if tensor not in self._tensor_bytes:
+            self._tensor_bytes[tensor] = size_in_bytes(tensor)
+        costs, element = self.costs, tensors.byte_width(tensors.element_type(tensor))
+        steps = {
+            at: self._stride(address, x.loop) * element for at, x in enumerate(around) if x.axes
+        }
+        moving = {at: step for at, step in steps.items() if step}
+        if self._tensor_bytes[tensor] <= _L1_LINES * CACHE_LINE or not moving:
+            return 0
+        nearest, streams, lanes = min(moving, key=moving.__getitem__), 1, 1
+        for at in (each for each, step in moving.items() if each != nearest and step >= CACHE_LINE):
+            width = around[at].vectors * costs.lanes or 1
+            streams, lanes = (
+                streams * (self._span(around[: at + 1]) if at > nearest else width),
+                lanes * width,
+            )
+        piece = moving[nearest] * (around[nearest].vectors * costs.lanes or 1)
+        if streams <= costs.streams or moving[nearest] > CACHE_LINE:
+            return 0
+        is_near = self._tensor_bytes[tensor] <= costs.cache_bytes
+        miss = CACHE_LINE / costs.near_bytes if is_near else costs.miss
+        # A line that stays in L1 until its stream's next turn is missed only once.
+        return lanes * miss * (min(1, piece / CACHE_LINE) if streams <= _L1_LINES else 1)
+
+    def _stride(self, address: Coordinate, loop: Loop) -> int:
+        return abs(guess(along(address, loop, self.sizes).axes[-1][1]))
+
+    def _longest_chain(self, nodes: Sequence[Node]) -> float:
+        """In instructions."""
+        depths: dict[Node, float] = {}
+        for node in nodes:
+            own = min(arithmetic_cycles(node, self.costs) / self.costs.instruction, 12)
+            depths[node] = own + max((depths.get(each, 0) for each in node.operands), default=0)
+        return max(depths.values(), default=0)
+
+    def _spills(
+        self, nodes: Sequence[Node], totals: Sequence[Reduction], around: Sequence[Level]
+    ) -> float:
+        """Prices the values that do not fit the registers where the most are live."""
+        last_use = {each: at for at, node in enumerate(nodes) for each in node.operands}
+        changes = [0] * (len(nodes) + 1)
+        for at, node in enumerate(nodes):
+            if self._width(node.axes, around) > 1:
+                registers = self._registers(node, around)
+                changes[at] += registers
+                changes[last_use.get(node, at + 1)] -= registers
+        live = most = sum(self._registers(each.factors[0], around) for each in totals)
+        for change in changes:
+            most = max(most, live := live + change)
+        return (
+            4 * self.costs.instruction * max(0, most + _RESERVED_REGISTERS - self.costs.registers)
+        )
+
+
+def _shuffles(stride: int) -> float:
+    """For each register of an interleaved access. With a power of two, the fields share theirs."""
+    size = abs(stride)
+    return (stride < 0) + (size - 1 if size & size - 1 else math.log2(size))
+
+
+class _Union(Container[Node]):
+    def __init__(self, *parts: Container[Node]) -> None:
+        self._parts = parts
+
+    def __contains__(self, node: object) -> bool:
+        return any(node in part for part in self._parts)

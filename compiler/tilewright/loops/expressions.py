@@ -1,0 +1,228 @@
+"""One element of a tensor as a graph of scalar operations, loads and reductions.
+
+Each node knows the axes with which it changes. That tells the scheduler in which loop to compute
+it, and the generator whether it is a scalar or a vector. Equal nodes are one object.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+from tilewright.loops.coordinates import (
+    Coordinate,
+    Limit,
+    Place,
+    ReducedAxis,
+    Variable,
+    axes_of,
+)
+from tilewright.mlir import ir
+from tilewright.mlir.extents import Extent
+
+_NO_AXES = frozenset[Hashable]()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node(Variable):
+    type: ir.Type
+
+    def __post_init__(self) -> None:
+        own = axes_of(self.coordinates).union(*(x.axes for x in (*self.operands, *self.deferred)))
+        object.__setattr__(self, "axes", own - self.binds)
+
+    @property
+    def coordinates(self) -> Iterable[Coordinate]:
+        return ()
+
+    @cached_property
+    def operands(self) -> tuple[Node, ...]:
+        """The nodes that are computed before it."""
+        return indices_of(self.coordinates)
+
+    @property
+    def deferred(self) -> tuple[Node, ...]:
+        """The nodes that are computed inside its own branches or loops."""
+        return ()
+
+    @property
+    def binds(self) -> frozenset[Hashable]:
+        """The axes of its own loops."""
+        return _NO_AXES
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Node):
+    value: int | ir.Attribute
+    """An integer, or the attribute of a float."""
+
+
+def number_of(node: Node) -> float | None:
+    """The value of a constant."""
+    if not isinstance(node, Constant):
+        return None
+    return node.value if isinstance(node.value, int) else node.value.value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Given(Node):
+    """A scalar argument, or an element of a tensor that the kernel supplies by other means."""
+
+    value: ir.Value
+    place: Place = ()
+
+    @property
+    def coordinates(self) -> Iterable[Coordinate]:
+        return self.place
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Position(Node):
+    """The value of a coordinate as an i32, divided by `divisor`."""
+
+    coordinate: Coordinate
+    divisor: Extent
+
+    @property
+    def coordinates(self) -> Iterable[Coordinate]:
+        return (self.coordinate,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Node):
+    tensor: ir.Value
+    address: Coordinate
+
+    @property
+    def coordinates(self) -> Iterable[Coordinate]:
+        return (self.address,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Node):
+    """An operation of the `arith` or `math` dialect, or a `FENCE`."""
+
+    name: str
+    arguments: tuple[Node, ...]
+    attributes: tuple[tuple[str, ir.Attribute], ...] = ()
+
+    @cached_property
+    def operands(self) -> tuple[Node, ...]:
+        return self.arguments
+
+
+FENCE = "fence"
+"""Rounds a product, which keeps LLVM from fusing it with an addition."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Choice(Node):
+    """`inside` where all the limits hold, and else `outside`, as in a padding or a concatenation.
+
+    Past a limit, `inside` would read outside its tensors.
+    """
+
+    limits: tuple[Limit, ...]
+    inside: Node
+    outside: Node
+    is_usual: bool
+    """Whether the limits hold for most elements."""
+
+    @property
+    def coordinates(self) -> Iterable[Coordinate]:
+        return (each.position for each in self.limits)
+
+    @property
+    def deferred(self) -> tuple[Node, ...]:
+        return self.inside, self.outside
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rare(Node):
+    """A selection whose condition so seldom fails that `rare` is computed behind a branch."""
+
+    condition: Node
+    usual: Node
+    rare: Node
+
+    @cached_property
+    def operands(self) -> tuple[Node, ...]:
+        return self.condition, self.usual
+
+    @property
+    def deferred(self) -> tuple[Node, ...]:
+        return (self.rare,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduction(Node):
+    combiner: str
+    """The name of an operation whose operands can come in any order."""
+    neutral: float
+    over: tuple[ReducedAxis, ...]
+    start: Node
+    factors: tuple[Node, ...]
+    """The term, or two factors for a fused multiply-add.
+
+    If they are narrower than the total, short runs of them are summed in their own type first.
+    """
+
+    @cached_property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.start,)
+
+    @property
+    def deferred(self) -> tuple[Node, ...]:
+        return self.factors
+
+    @property
+    def binds(self) -> frozenset[Hashable]:
+        return frozenset(self.over)
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    tensor: ir.Value
+    address: Coordinate
+    value: Node
+    axes: frozenset[Hashable]
+    """Those of the loops in which it is executed."""
+    gate: Node | None = None
+    """If it is false, nothing is stored."""
+    combine: ir.Block | None = None
+    """For a scatter that accumulates: makes the new element from `value` and the old one."""
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.value, *indices_of([self.address]), *([self.gate] if self.gate else [])
+
+
+def indices_of(coordinates: Iterable[Coordinate]) -> tuple[Node, ...]:
+    return tuple(cast(Node, index) for each in coordinates for index in each.variables)
+
+
+def postorder(
+    roots: Iterable[Node],
+    known: Container[Node] = (),
+    children: Callable[[Node], Iterable[Node]] = lambda node: node.operands,
+) -> Iterator[Node]:
+    """Visits each node after its children, and stops at the `known` ones."""
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    while stack:
+        parent, remaining = stack[-1]
+        node = next((each for each in remaining if each not in seen and each not in known), None)
+        if node is not None:
+            seen.add(node)
+            stack.append((node, iter(children(node))))
+            continue
+        stack.pop()
+        if parent is not None and parent not in known:
+            yield parent
+
+
+def everything(roots: Iterable[Node], known: Container[Node] = ()) -> Iterator[Node]:
+    """Like `postorder`, but enters branches and reductions too."""
+    return postorder(roots, known, lambda node: (*node.operands, *node.deferred))

@@ -1,0 +1,101 @@
+"""A fusion's function as the stores of its results, over the axes of the first."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from tilewright.loops.coordinates import AxisSizes, Coordinate, place_of, size_of
+from tilewright.loops.cost_model import guess
+from tilewright.loops.expressions import Reduction, Store, everything
+from tilewright.loops.reading import SHORT, Reader
+from tilewright.mlir import ir, ops
+from tilewright.mlir.extents import ONE, Extent, product, shape_of
+from tilewright.mlir.scatters import Scatter, as_scatter
+from tilewright.mlir.structured import Axes
+from tilewright.schedule.schedules import FusionSchedule
+
+# The most copies of a kernel's body that unrolling its results makes.
+_MOST_COPIES = 2 * SHORT
+
+
+@dataclass(frozen=True)
+class Fusion:
+    sizes: dict[Hashable, Extent]
+    """The axes are labelled by their position in the first result, or in a scatter's updates."""
+    results: dict[ir.Value, Axes]
+    in_order: Axes
+    """The axes along which a scatter may store to one place twice. They keep their order, and no
+    two workgroups share one."""
+    reader: Reader
+
+    @staticmethod
+    def read(function: ir.Operation) -> Fusion:
+        first, *others = ops.returned(function)
+        scatter = as_scatter(ops.producer(first))
+        sizes = dict[Hashable, Extent](enumerate(shape_of(scatter.updates if scatter else first)))
+        axes, reader = (
+            tuple(None if size == ONE else axis for axis, size in sizes.items()),
+            Reader(sizes),
+        )
+        if scatter:
+            in_order = tuple(each for each in axes[: scatter.rows.type.rank] if each is not None)
+            return Fusion(sizes, dict.fromkeys([first, *others], axes), in_order, reader)
+        reader.element(first, place_of(axes))
+        return Fusion(
+            sizes, {first: axes} | {x: _axes_of(x, reader, sizes) for x in others}, (), reader
+        )
+
+    @property
+    def axes(self) -> list[Hashable]:
+        return [axis for axis, size in self.sizes.items() if size != ONE]
+
+    @property
+    def scatters(self) -> list[Scatter]:
+        return [each for each in map(as_scatter, map(ops.producer, self.results)) if each]
+
+    @property
+    def iterations(self) -> Extent:
+        """Counts those of the innermost loop that has the most, which may be a reduction's."""
+        nodes = everything(each for store in self.stores() for each in store.operands)
+        reductions = [each for each in nodes if isinstance(each, Reduction)]
+        labels = dict.fromkeys([*self.axes, *(axis for each in reductions for axis in each.over)])
+        nests = [self.axes, *([x for x in labels if x in y.axes | y.binds] for y in reductions)]
+        return max((product(size_of(x, self.sizes) for x in nest) for nest in nests), key=guess)
+
+    def stores(self, schedule: FusionSchedule | None = None) -> list[Store]:
+        """Gives each position along an unrolled axis, and each row of a tile, stores of its own."""
+        schedule, stores = schedule or FusionSchedule(), list[Store]()
+
+        def copies(axis: Hashable) -> list[Coordinate]:
+            if axis in schedule.unrolled:
+                return list(map(Coordinate.at, range(self.sizes[axis].factor)))
+            rows = schedule.rows if axis in schedule.jammed else 1
+            return [Coordinate.of(axis) + Coordinate.at(row) for row in range(rows)]
+
+        for result, axes in self.results.items():
+            stores += (self.reader.store(result, x) for x in itertools.product(*map(copies, axes)))
+        return stores
+
+
+def short_axes(sizes: AxisSizes) -> list[Hashable]:
+    """The axes of a result that the scheduler can unroll all together. The inner ones go first."""
+    found, copies = [], 1
+    for axis, size in reversed(list(sizes.items())):
+        if size.static and 1 < size.static < SHORT and copies * size.static <= _MOST_COPIES:
+            found.append(axis)
+            copies *= size.static
+    return found[::-1]
+
+
+def _axes_of(result: ir.Value, reader: Reader, sizes: AxisSizes) -> Axes:
+    """Finds where the first result reads another one, outside of any reduction.
+
+    One that it does not read has the same shape.
+    """
+    for place in reader.places(result):
+        pairs = list(zip(place, shape_of(result), strict=True))
+        if all(size == ONE or each.axis in sizes for each, size in pairs):
+            return tuple(None if size == ONE else each.axis for each, size in pairs)
+    return tuple(None if size == ONE else axis for axis, size in sizes.items())

@@ -1,0 +1,265 @@
+"""Chooses a fusion's schedule: the cheapest, by the cost model, of a few promising ones.
+
+The candidates differ in the axes that are unrolled, the loop that is vectorized, and the order of
+the loops. An order is tried if it follows memory, if it lets a costly value be computed in an outer
+loop, or if it blocks a loop so that its loads can be transposed in registers. Where a kernel has
+much arithmetic, the best candidates are also tried with register tiles of several rows.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from tilewright.loops.accesses import is_interleaved, lane_stride, merged
+from tilewright.loops.coordinates import Coordinate, Loop
+from tilewright.loops.cost_model import CostModel, arithmetic_cycles
+from tilewright.loops.expressions import Load, Node, Reduction, Store, everything
+from tilewright.loops.fusion import Fusion, short_axes
+from tilewright.loops.nests import CHAINS, Level, movable
+from tilewright.loops.planning import VECTORS, Planner
+from tilewright.loops.reading import MOST_NODES
+from tilewright.mlir import tensors
+from tilewright.schedule.schedules import FusionSchedule
+from tilewright.targets.costs import Costs
+
+BLOCKS = (16, 64)
+"""The blocks that an innermost loop may be cut into. Both are whole vectors on every target."""
+
+ROWS = (2, 4, 8)
+"""The heights of register tiles."""
+
+SHARED_LOOPS = 3
+"""The most loops whose ranges are divided among workgroups."""
+
+# Each workgroup repeats the work outside the loops that it shares. That must be negligible for so
+# many of them.
+_WORKGROUPS = 32
+# Unrolling, tiling or blocking multiplies the code or the streams of addresses, in ways that the
+# model does not see. So each must be expected to gain this factor.
+_PRICE_OF_DEPARTING = 1.3
+# No order is tried for the sake of hoisting fewer instructions than this.
+_WORTH_HOISTING = 4
+# A kernel with fewer cycles than this is not worth the code of a register tile.
+_WORTH_A_TILE = 50_000
+
+
+@dataclass(frozen=True)
+class _Body:
+    """The stores of one iteration, with all their nodes."""
+
+    stores: list[Store]
+    nodes: list[Node]
+    coordinates: list[Coordinate]
+
+    @property
+    def loads(self) -> list[Load]:
+        return [each for each in self.nodes if isinstance(each, Load)]
+
+    @property
+    def reductions(self) -> list[Reduction]:
+        return [each for each in self.nodes if isinstance(each, Reduction)]
+
+
+class Scheduler:
+    def __init__(self, fusion: Fusion, costs: Costs) -> None:
+        self.fusion, self.model = fusion, CostModel(fusion.sizes, costs)
+        self._planner, self._body = Planner(self.model), cache(self._read_body)
+
+    def best(self) -> FusionSchedule:
+        return min(self.candidates(), key=lambda each: each[0])[1]
+
+    def candidates(self) -> list[tuple[float, FusionSchedule]]:
+        """Lists them with their cycles."""
+        plain = sorted(map(self._widened, self._plain()), key=lambda each: each[0])
+        best_by_lanes = {each.lanes: each for _, each in reversed(plain)}
+        tiled = (x for each in best_by_lanes.values() for x in self._tiled(each))
+        return plain + list(map(self._widened, tiled if plain[0][0] >= _WORTH_A_TILE else []))
+
+    def cycles(self, schedule: FusionSchedule) -> float:
+        return self._price(schedule, self.levels(schedule))
+
+    def problem(self, schedule: FusionSchedule) -> str | None:
+        """Says why the fusion cannot have a schedule, which may have been edited."""
+        order, lanes, fusion = schedule.order, schedule.lanes, self.fusion
+        if Counter(order + schedule.unrolled) != Counter(fusion.axes):
+            return f"`order` and `unrolled` together must list each of the axes {fusion.axes} once"
+        if not set(schedule.unrolled) <= set(short_axes(fusion.sizes)) - set(fusion.in_order):
+            return "only short static axes can be `unrolled`, and none along a scatter's indices"
+        at = order.index(lanes[0]) if lanes and lanes[0] in order else len(order)
+        if order[at : at + len(lanes)] != lanes:
+            return "`lanes` must be neighbours in `order`"
+        if lanes and schedule.vectors not in (*VECTORS, 2 * CHAINS):
+            return f"`vectors` must be one of {[*VECTORS, 2 * CHAINS]}"
+        inner = order[at + len(lanes) :]
+        if schedule.block not in ((0, *BLOCKS) if inner and not schedule.jammed else (0,)):
+            return f"`block` must be 0, or one of {[*BLOCKS]} for a plain loop inside the `lanes`"
+        if schedule.rows not in (ROWS if schedule.jammed else (1,)):
+            return f"`rows` must be one of {[*ROWS]} with a `jammed` axis, and else 1"
+        if schedule.jammed and schedule.jammed not in [(x,) for x in self._can_jam(schedule)]:
+            return (
+                "`jammed` must be one static axis outside the `lanes`, with at least `rows` indices"
+            )
+        in_order = fusion.in_order
+        is_overtaken = {*inner} & {*in_order} and {*order[at:]} & {*in_order} != {*inner[-1:]}
+        if is_overtaken or tuple(each for each in order if each in in_order) != in_order:
+            return "the axes of a scatter's indices must keep their order"
+        return None
+
+    def levels(self, schedule: FusionSchedule) -> tuple[Level, ...]:
+        order, lanes, body = list(schedule.order), schedule.lanes, self._body(schedule.copies)
+        at = order.index(lanes[0]) if lanes else len(order)
+        before, after = (
+            [
+                Level(x, rows=schedule.rows if x == schedule.jammed else 1)
+                for x in self._loops(axes, body)
+            ]
+            for axes in (order[:at], order[at + len(lanes) :])
+        )
+        vector = [Level(lanes, schedule.vectors)] if lanes else []
+        blocks = [replace(after[-1], block=schedule.block)] if schedule.block else []
+        *outer, last = self._planner.fill(
+            [Level(), *before, *blocks, *vector, *after], (), body.stores
+        )
+        loads = [x for x in last.steps if isinstance(x, Load)] if blocks and len(after) == 1 else []
+        transposed = tuple(each for each in loads if self._is_transposed(each, lanes, last.loop))
+        return *outer, replace(last, transposed=transposed)
+
+    def shared_loops(self, levels: Sequence[Level]) -> list[Loop]:
+        """Picks the longest loops that workgroups can divide without repeating much work."""
+        loops: dict[Loop, None] = {}
+        done: set[Node] = set()
+        for depth, level in enumerate(levels[1:], 1):
+            outer = levels[:depth]
+            before = self.model.iteration(outer, done) if outer[-1].bundles else 0
+            done = done.union(outer[-1].nodes)
+            if before and _WORKGROUPS * before > self.model.nest(levels[depth:], outer, done):
+                break
+            if set(level.loop).isdisjoint(self.fusion.in_order):
+                loops[level.loop] = None
+        longest = sorted(loops, key=self.model.length, reverse=True)[:SHARED_LOOPS]
+        return [each for each in loops if each in longest]
+
+    def _read_body(self, copies: FusionSchedule) -> _Body:
+        stores = self.fusion.stores(copies)
+        nodes = list(everything(each for store in stores for each in store.operands))
+        coordinates = [
+            *(x for node in nodes for x in node.coordinates),
+            *(x.address for x in stores),
+        ]
+        return _Body(stores, nodes, [*coordinates, *map(Coordinate.of, copies.jammed)])
+
+    def _loops(self, axes: Sequence[Hashable], body: _Body) -> list[Loop]:
+        return merged(axes, body.coordinates, self.fusion.sizes)
+
+    def _price(self, schedule: FusionSchedule, levels: Sequence[Level]) -> float:
+        departures = len(schedule.unrolled) + len(schedule.jammed) + bool(schedule.block)
+        return self.model.nest(levels, (), ()) * _PRICE_OF_DEPARTING**departures
+
+    def _widened(self, schedule: FusionSchedule) -> tuple[float, FusionSchedule]:
+        """Chooses the number of vectors. Returns the cycles too."""
+        levels, priced = self.levels(schedule), []
+        for vectors in self._planner.widths(schedule.lanes) if schedule.lanes else [0]:
+            wide = [replace(each, vectors=vectors) if each.vectors else each for each in levels]
+            priced.append((self._price(schedule, wide), replace(schedule, vectors=vectors)))
+        return min(priced, key=lambda each: each[0])
+
+    def _plain(self) -> Iterator[FusionSchedule]:
+        """Lists the candidates without register tiles."""
+        for unrolled in self._unrollings():
+            body = self._body(FusionSchedule(unrolled=unrolled))
+            loops = self._loops([x for x in self.fusion.axes if x not in unrolled], body)
+            schedules = dict.fromkeys(
+                FusionSchedule(sum(order, ()), unrolled, lanes, int(bool(lanes)), block)
+                for own, lanes in self._vector_loops(loops, body)
+                for order, block in self._orders(own, lanes, body)
+            )
+            yield from (each for each in schedules if not self.problem(each))
+
+    def _tiled(self, schedule: FusionSchedule) -> Iterator[FusionSchedule]:
+        """Lists the register tiles whose rows share a load, or hide a reduction's latency."""
+        body, lanes = self._body(schedule.copies), schedule.lanes
+        if schedule.block or not body.reductions:
+            return
+        for rows in (each for each in ROWS if each * len(body.nodes) <= MOST_NODES):
+            for axis in self._can_jam(replace(schedule, rows=rows))[-1:]:
+                order = tuple(sorted(schedule.order, key=lanes.__contains__))
+                yield replace(schedule, order=order, jammed=(axis,), rows=rows)
+
+    def _can_jam(self, schedule: FusionSchedule) -> list[Hashable]:
+        """The last tile overlaps the one before, so a scatter can have none."""
+        axes = (x for x in schedule.order if x not in schedule.lanes and not self.fusion.scatters)
+        return [axis for axis in axes if (self.fusion.sizes[axis].static or 0) >= schedule.rows]
+
+    def _unrollings(self) -> list[Loop]:
+        """Lists none, each short axis alone, and all of them."""
+        body, axes = self._body(FusionSchedule()), self.fusion.axes
+        loops = self._loops(axes, body)
+        short = [x for x in short_axes(self.fusion.sizes) if x not in self.fusion.in_order]
+        short = [x for x in short if any(x in loop and set(loop) <= set(short) for loop in loops)]
+        # A reduction in a branch would be repeated for each element, unless unrolling decides it.
+        free = (
+            movable(x for store in body.stores for x in store.operands) if body.reductions else []
+        )
+        is_needed = any(x not in free and x.axes <= set(axes) for x in body.reductions)
+
+        def size(unrolled: Loop) -> int:
+            return sum(self.model.length(each.axes.intersection(unrolled)) for each in body.nodes)
+
+        options = dict.fromkeys([*((each,) for each in short), tuple(short)])
+        return [(), *(x for x in options if x and (is_needed or size(x) <= 2 * MOST_NODES))]
+
+    def _vector_loops(self, loops: list[Loop], body: _Body) -> Iterator[tuple[list[Loop], Loop]]:
+        """Lists the loops along which some tensor lies densely, each with all the loops."""
+        addresses = [*(x.address for x in body.loads), *(x.address for x in body.stores)]
+        for loop in reversed(loops):
+            strides = (lane_stride(each, loop, self.fusion.sizes) for each in addresses)
+            if loop == loops[-1] or any(each == 1 or is_interleaved(each) for each in strides):
+                yield loops, loop
+        # A short row fills more lanes together with the next, although some tensors need gathers.
+        lanes, row = self.model.costs.lanes, self.model.length(loops[-1] if len(loops) > 1 else ())
+        if 1 < row < CHAINS * lanes and row % lanes:
+            yield [*loops[:-2], loops[-2] + loops[-1]], loops[-2] + loops[-1]
+        if not loops or self.fusion.in_order or body.reductions:
+            yield loops, ()
+
+    def _orders(
+        self, loops: list[Loop], lanes: Loop, body: _Body
+    ) -> Iterator[tuple[list[Loop], int]]:
+        """Lists orders of the loops, each with the block of its innermost loop."""
+        others = [each for each in loops if each != lanes]
+        yield loops, 0
+        yield [*others, *([lanes] if lanes else [])], 0
+        for axes in self._hoistable({axis for loop in loops for axis in loop}, lanes, body):
+            order = sorted(loops, key=axes.isdisjoint)
+            yield order, 0
+            if lanes in order[-2:-1]:
+                yield order, BLOCKS[0]
+        for loop in others if lanes else []:
+            if any(self._is_transposed(each, lanes, loop) for each in body.loads):
+                rest = [each for each in others if each != loop]
+                yield from (([*rest, lanes, loop], block) for block in BLOCKS)
+
+    def _hoistable(
+        self, axes: set[Hashable], lanes: Loop, body: _Body
+    ) -> list[frozenset[Hashable]]:
+        """Finds the sets of axes on which much work depends, with no other axis."""
+        costs, sizes, work = self.model.costs, self.fusion.sizes, dict[frozenset[Hashable], float]()
+        for node in (each for each in body.nodes if each.axes and each.axes < axes):
+            own = arithmetic_cycles(node, costs) / costs.instruction + isinstance(node, Load)
+            is_strided = isinstance(node, Load) and lane_stride(node.address, lanes, sizes) not in (
+                0,
+                1,
+            )
+            own = _WORTH_HOISTING if is_strided or isinstance(node, Reduction) else own
+            work[node.axes] = work.get(node.axes, 0) + own
+        return [each for each, instructions in work.items() if instructions >= _WORTH_HOISTING]
+
+    def _is_transposed(self, load: Load, lanes: Loop, loop: Loop) -> bool:
+        """Whether it lies densely along the loop, and far apart from lane to lane."""
+        address, sizes = load.address, self.fusion.sizes
+        is_affine = all(each.axes.isdisjoint(lanes) for each in address.variables)
+        stride = lane_stride(address, lanes, sizes)
+        is_apart = stride not in (0, 1) and not is_interleaved(stride)
+        is_word = tensors.byte_width(load.type) >= 4
+        return is_word and is_affine and is_apart and lane_stride(address, loop, sizes) == 1

@@ -1,0 +1,91 @@
+"""Tells which operations a fusion can hold, and what kind of loop each needs."""
+
+from collections.abc import Collection
+
+from tilewright.analysis.fusions import combiner_of
+from tilewright.loops.cost_model import guess, size_in_bytes
+from tilewright.loops.reading import SHORT
+from tilewright.mlir import attributes, extents, ir, ops
+from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir.extents import ONE, Extent, of_axis, product
+from tilewright.mlir.structured import as_structured, is_blank
+from tilewright.mlir.vectorizable import is_free, is_supported, vectorizable
+from tilewright.mlir.views import RESHAPES, is_window
+
+INSERT, CLONE = "tensor.insert_slice", "flow.tensor.clone"
+# An assignment to less than this share of a tensor is better done in place.
+_LEAST_ASSIGNED = 1 / 8
+
+
+def can_fuse(op: ir.Operation) -> bool:
+    if op.name == INSERT:
+        return _is_rewritten_whole(op)
+    structured, contraction = vectorizable(op), as_contraction(op)
+    if structured is None or is_window(op) or (contraction and not contraction.is_in_loops):
+        return False
+    return structured.is_elementwise or combiner_of(structured) is not None
+
+
+def _is_rewritten_whole(op: ir.Operation) -> bool:
+    """Whether an insertion is a concatenation, a padding, or an assignment to much of a tensor."""
+    part, whole = op.operands[0], op.operands[1]
+    if part.type.rank != whole.type.rank or any(x != ONE for x in extents.window(op)[2]):
+        return False
+    if not is_supported(part):
+        return False
+    if is_blank(whole) or size_in_bytes(part) >= _LEAST_ASSIGNED * size_in_bytes(whole):
+        return True
+    first = ops.origin(whole, INSERT, operand=1)
+    return is_blank(first) and _is_rewritten_whole(whole.owner.operation)
+
+
+def is_view(op: ir.Operation) -> bool:
+    """Whether it reads its operand at an affine place, and so can lie between two members.
+
+    A clone is one too. It only keeps IREE from fusing its operand into its users.
+    """
+    if op.name == "tensor.collapse_shape":
+        shape, runs = op.operands[0].type.shape, attributes.get(op, "reassociation")
+        return all(sum(shape[axis] != 1 for axis in run) <= 1 for run in runs)
+    if op.name == "tensor.extract_slice":
+        return op.operands[0].type.rank == op.result.type.rank
+    return op.name in (*RESHAPES, CLONE) or is_window(op)
+
+
+def costs_nothing(op: ir.Operation) -> bool:
+    """Whether it is a view, a fill or a mask of positions, which every user computes again."""
+    structured = as_structured(op)
+    return is_view(op) or (structured is not None and is_free(structured))
+
+
+def needs_stored(
+    user: ir.Operation, taken: Collection[ir.Operation], members: Collection[ir.Operation] = ()
+) -> bool:
+    """Whether a user will read its operand from memory, whatever the group of the members does."""
+    if user.name == "tensor.extract" and as_structured(user.parent):
+        user = user.parent
+    if user not in taken and costs_nothing(user):
+        return any(
+            needs_stored(x, taken, members) for x in ops.users(user.result) if x not in members
+        )
+    return user in taken or not can_fuse(user)
+
+
+def reduced_length(op: ir.Operation) -> Extent | None:
+    """Counts the terms in each result of a reduction."""
+    structured = as_structured(op)
+    if structured is None or structured.is_elementwise:
+        return None
+    holders = ((structured.holder(loop), loop) for loop in structured.reduced)
+    return product(of_axis(each.value, each.axes.index(loop)) for each, loop in holders)
+
+
+def is_long_reduction(op: ir.Operation) -> bool:
+    """Whether it needs a loop. A short one is unrolled, and is then like elementwise work."""
+    return (length := reduced_length(op)) is not None and guess(length) > SHORT
+
+
+def reduces_along_memory(op: ir.Operation) -> bool:
+    structured = as_structured(op)
+    assert structured is not None
+    return set(max((x.moving for x in structured.inputs), key=len)[-1:]) <= set(structured.reduced)

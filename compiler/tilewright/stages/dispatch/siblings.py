@@ -1,0 +1,79 @@
+"""Forms a fusion, with any earlier operations that can share its pass over a large tensor.
+
+A mean and a sum of squares are such siblings, and so are two results of one function. Neither needs
+the other, so no group would grow from one to the other.
+"""
+
+from collections.abc import Collection, Iterator
+
+from tilewright.loops.cost_model import size_in_bytes
+from tilewright.mlir import ir, ops
+from tilewright.mlir.extents import shape_of
+from tilewright.mlir.structured import as_structured, is_splat
+from tilewright.mlir.vectorizable import is_free
+from tilewright.mlir.views import RESHAPES
+from tilewright.stages.dispatch.fusable import can_fuse, is_view, needs_stored
+from tilewright.stages.dispatch.fusions import Growth, Limits
+from tilewright.stages.dispatch.outline import MAX_OPERANDS, Group, count_operands
+from tilewright.targets import Cpu, Gpu
+
+# These bound the search, and the growths that are tried for one group.
+_MOST_VISITED, _MOST_TRIED = 64, 4
+
+
+def fusion_from(
+    root: ir.Operation, taken: Collection[ir.Operation], processor: Cpu | Gpu
+) -> Group | None:
+    """The group that ends with this operation, if it should have a kernel."""
+    if not can_fuse(root) or is_splat(root.result):
+        return None
+    structured = as_structured(root)
+    if structured and is_free(structured) and not _needs_memory(root.result):
+        return None
+    roots, growth = [root], Growth([root], taken, Limits(processor))
+    large = [x for x in growth.read if size_in_bytes(x) * 4 >= size_in_bytes(root.result)]
+    for _, sibling in zip(range(_MOST_TRIED), [*_candidates(growth, large, taken)], strict=False):
+        joint = Growth([*roots, sibling], taken, Limits(processor))
+        is_in_step = all(joint.read.get(each) == growth.read[each] for each in large)
+        fits = count_operands(joint.members) <= MAX_OPERANDS
+        if is_in_step and fits and set(growth.members) <= set(joint.members):
+            roots, growth = [*roots, sibling], joint
+    return growth.group()
+
+
+def _candidates(
+    growth: Growth, large: list[ir.Value], taken: Collection[ir.Operation]
+) -> Iterator[ir.Operation]:
+    """Follows the large tensors to other results of the group's shape that only later kernels read."""
+    root, values = growth.members[0], list(large)
+    for value in values:  # grows on the way
+        for user in map(_statement, ops.users(value)):
+            if len(values) > len(large) + _MOST_VISITED:
+                return
+            is_earlier = user.block == root.block and user.is_before_in_block(root)
+            if not is_earlier or user in taken or not (is_view(user) or can_fuse(user)):
+                continue
+            if user.result in values:
+                continue
+            values.append(user.result)
+            structured, users = as_structured(user), ops.users(user.result)
+            if is_view(user) or (structured and is_free(structured)) or user in growth.members:
+                continue
+            are_later = all(x.block == root.block and root.is_before_in_block(x) for x in users)
+            is_result = any(needs_stored(each, taken) for each in users)
+            if are_later and is_result and shape_of(user.result) == shape_of(root.result):
+                yield user
+
+
+def _statement(user: ir.Operation) -> ir.Operation:
+    return user.parent if user.name == "tensor.extract" and as_structured(user.parent) else user
+
+
+def _needs_memory(value: ir.Value) -> bool:
+    """Otherwise its users are IREE's, which computes it inside them."""
+    return any(
+        _needs_memory(user.result)
+        if user.name in RESHAPES
+        else user.name.endswith((".call", ".return", ".clone", ".transfer"))
+        for user in ops.users(value)
+    )

@@ -1,0 +1,61 @@
+"""What instructions and memory cost on each processor. The loop scheduler reads these numbers.
+
+They only have to rank schedules, so they are rounded from the vendors' tables of throughput.
+"""
+
+from dataclasses import dataclass, replace
+
+from tilewright.targets.gpus import Gpu
+from tilewright.targets.table import KIB, Cpu
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In cycles of one core. An instruction is one on a whole register."""
+
+    lanes: int
+    """f32 elements in a register."""
+    registers: int
+    cache_bytes: int
+    """A tensor of up to this size is still near when the next kernel reads it."""
+    instruction: float = 0.5
+    latency: float = 4
+    """Of an addition or a multiplication of floats."""
+    window: int = 48
+    """The instructions among which the core finds independent ones."""
+    division: float = 0.5
+    """For each lane of a division or a square root of f32."""
+    gather: float = 0.75
+    """For each lane."""
+    scatter: float = 1.5
+    """For each lane."""
+    near_bytes: float = 32
+    """The bytes that arrive in a cycle from a core's own caches."""
+    far_bytes: float = 8
+    """The bytes that arrive in a cycle from the shared cache or from memory, in a long stream."""
+    miss: float = 12
+    """For a far cache line that no prefetcher has foreseen, with several such under way."""
+    streams: int = 32
+    """The sequences of addresses that the prefetchers follow."""
+    launch: float = 300
+    """Of one more kernel."""
+
+    def traffic(self, size: float) -> float:
+        """The cycles to read or write a tensor of so many bytes."""
+        return size / (self.near_bytes if size <= self.cache_bytes else self.far_bytes)
+
+
+# A GPU does about twenty operations in the time that it reads a byte, and a launch takes as long as
+# reading two megabytes.
+_GPU = Costs(32, 255, 0, instruction=1, division=0.25, gather=0.25, far_bytes=1.6, launch=1 << 20)
+
+ANY_CPU = Costs(8, 16, 256 * KIB)
+"""For decisions that do not depend on the processor enough to ask for it."""
+
+
+def costs_of(processor: Cpu | Gpu) -> Costs:
+    if isinstance(processor, Gpu):
+        return _GPU
+    unit = processor.vectors
+    costs = Costs(unit.lanes, unit.registers, processor.l2_bytes // 2)
+    return costs if processor.has_fast_gathers else replace(costs, gather=2.5, scatter=4)
