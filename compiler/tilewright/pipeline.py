@@ -16,6 +16,7 @@ from tilewright.mlir import ir, memo
 from tilewright.stages.devices.assign_devices import assign_devices, resolve_all, targets_in
 from tilewright.stages.devices.restore_transfers import restore_transfers
 from tilewright.stages.dispatch.apply_tuning import apply_tuning
+from tilewright.stages.dispatch.chain_fusions import chain_fusions
 from tilewright.stages.dispatch.form_dispatches import form_dispatches
 from tilewright.stages.dispatch.round_activations import round_activations
 from tilewright.stages.dispatch.schedule_fusions import schedule_fusions
@@ -32,6 +33,7 @@ from tilewright.stages.link.protect_arguments import protect_arguments
 from tilewright.stages.link.separate_updates import separate_updates
 from tilewright.stages.link.spare_loop_copies import spare_loop_copies
 from tilewright.stages.simplify.expand_sorts import expand_sorts
+from tilewright.stages.simplify.expand_transforms import expand_transforms
 from tilewright.stages.simplify.fold_decoding import fold_decoding
 from tilewright.stages.simplify.fold_producers import fold_producers
 from tilewright.stages.simplify.fold_result_transposes import fold_result_transposes
@@ -97,6 +99,7 @@ STAGES = (
         "simplify",
         [
             PythonPass(expand_sorts),
+            PythonPass(expand_transforms),
             PythonPass(unfold_windows),
             PythonPass(normalize_contractions),
             # Only a generic op passes the static sizes of one operand on to the others.
@@ -153,6 +156,7 @@ STAGES = (
         [
             PythonPass(form_dispatches),
             PythonPass(restore_transfers),
+            PythonPass(chain_fusions),
             PythonPass(schedule_fusions),
             PythonPass(apply_tuning),
             PythonPass(round_activations),

@@ -15,9 +15,11 @@ class Kind(StrEnum):
     CONTRACTION = "contraction"
     ATTENTION = "attention"
     FUSION = "fusion"
+    CHAIN = "chain"
     WINOGRAD = "winograd"
     SCAN = "scan"
     TOP_K = "topk"
+    FOURIER = "fourier"
 
 
 def dispatch_calls(unit: Unit) -> list[tuple[ir.Operation, ir.Operation]]:

@@ -1,5 +1,7 @@
 """Winograd's transforms, as `transform-convolutions` leaves them."""
 
+import math
+
 from tilewright.mlir import ir, ops
 from tilewright.mlir.views import is_window
 
@@ -7,6 +9,15 @@ WINOGRAD = "tilewright.winograd"
 
 RECOMPUTES = "tilewright.recomputes"
 """Marks the operation that convolves directly wherever the output transform is not finite."""
+
+
+# Image networks halve the side when they double the channels: it is 56 at 64 of them.
+_SIDE_TIMES_CHANNELS = 3584
+
+
+def guessed_side(channels: int) -> int:
+    """Stands in for a dynamic height or width."""
+    return math.ceil(_SIDE_TIMES_CHANNELS / channels)
 
 
 def cropped(transform: ir.Operation) -> list[ir.Operation]:

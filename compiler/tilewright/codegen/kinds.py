@@ -15,12 +15,14 @@ from tilewright.codegen.common.executable import (
     define_executable,
 )
 from tilewright.codegen.cpu.attention import AttentionKernel
+from tilewright.codegen.cpu.chain import ChainKernel
 from tilewright.codegen.cpu.contraction import ContractionKernel
 from tilewright.codegen.cpu.exponential import expand_exponentials
+from tilewright.codegen.cpu.fourier import FourierKernel
 from tilewright.codegen.cpu.fusion import FusionKernel
 from tilewright.codegen.cpu.scan import ScanKernel
 from tilewright.codegen.cpu.top_k import TopKKernel
-from tilewright.codegen.cpu.winograd import read_transform
+from tilewright.codegen.cpu.winograd_chain import read_winograd
 from tilewright.codegen.gpu.attention import GpuAttention
 from tilewright.codegen.gpu.contraction import GpuContraction
 from tilewright.codegen.gpu.launcher import GpuKernel, GpuLauncher, read_fusion
@@ -53,9 +55,11 @@ _KINDS = {
         AttentionKernel.read, GpuAttention.read, attention_spaces, work.of_attention
     ),
     Kind.FUSION: KernelKind(FusionKernel.read, read_fusion, fusion_spaces, work.of_loops),
-    Kind.WINOGRAD: KernelKind(read_transform, None, transform_spaces, work.of_transform),
+    Kind.CHAIN: KernelKind(ChainKernel.read, None, lambda *_: [], work.of_loops),
+    Kind.WINOGRAD: KernelKind(read_winograd, None, transform_spaces, work.of_transform),
     Kind.SCAN: KernelKind(ScanKernel.read, GpuScan.read, lambda *_: [], work.of_loops),
     Kind.TOP_K: KernelKind(TopKKernel.read, None, lambda *_: [], work.of_loops),
+    Kind.FOURIER: KernelKind(FourierKernel.read, None, lambda *_: [], work.of_fourier),
 }
 _OLD_NAMES = {"sweep": Kind.FUSION}  # in IR from release 0.1
 

@@ -85,7 +85,7 @@ class Builder:
 
     def position(self, coordinate: Coordinate, divisor: Extent = ONE) -> Node:
         """Inside its tensor, a position fits 32 bits."""
-        low, high = self._range_of(coordinate)
+        low, high = self.range_of(coordinate)
         if divisor != ONE:
             low, high = (x // divisor.factor for x in (0 if divisor.symbols else low, high))
         if low == high:
@@ -120,7 +120,7 @@ class Builder:
         """Builds only the arm that is taken, if the ranges of the loops decide that."""
         undecided = []
         for limit in limits:
-            (low, high), end = self._range_of(limit.position), limit.end.static
+            (low, high), end = self.range_of(limit.position), limit.end.static
             if high < 0 or (end is not None and low >= end):
                 return outside()
             if low < 0 or end is None or high >= end:
@@ -211,7 +211,7 @@ class Builder:
     def _range(self, node: Node) -> Range:
         return self._ranges.get(node) or _whole_range(node.type)
 
-    def _range_of(self, coordinate: Coordinate) -> Range:
+    def range_of(self, coordinate: Coordinate) -> Range:
         def of_extent(extent: Extent) -> Range:
             """A symbol may also be an offset, and have either sign."""
             size = abs(extent.factor) * MAX_ELEMENTS ** len(extent.symbols)

@@ -88,8 +88,10 @@ def _bits(of: ir.Type) -> int:
 class CostModel:
     """Its methods take `outer`, the levels around what they price, outermost first."""
 
-    def __init__(self, sizes: AxisSizes, costs: Costs) -> None:
+    def __init__(self, sizes: AxisSizes, costs: Costs, large_tensors: int = 1) -> None:
+        """`large_tensors` counts those that the nest streams through, which share the prefetchers."""
         self.sizes, self.costs = sizes, costs
+        self._streams = costs.streams / max(1, large_tensors)
         self._tensor_bytes: dict[ir.Value, int] = {}
 
     def length(self, loop: Iterable[object]) -> int:
@@ -245,7 +247,7 @@ class CostModel:
                 lanes * width,
             )
         piece = moving[nearest] * (around[nearest].vectors * costs.lanes or 1)
-        if streams <= costs.streams or moving[nearest] > CACHE_LINE:
+        if streams <= self._streams or moving[nearest] > CACHE_LINE:
             return 0
         is_near = self._tensor_bytes[tensor] <= costs.cache_bytes
         miss = CACHE_LINE / costs.near_bytes if is_near else costs.miss

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
-from tilewright.loops.coordinates import AxisSizes, Coordinate, place_of, size_of
+from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, place_of, size_of
 from tilewright.loops.cost_model import guess
 from tilewright.loops.expressions import Reduction, Store, everything
 from tilewright.loops.reading import SHORT, Reader
@@ -29,15 +29,22 @@ class Fusion:
     """The axes along which a scatter may store to one place twice. They keep their order, and no
     two workgroups share one."""
     reader: Reader
+    rows: Loop = ()
+    """In a stage of a chain, the outer axes. They make one loop, of which a strip runs a part."""
 
     @staticmethod
     def read(function: ir.Operation) -> Fusion:
-        first, *others = ops.returned(function)
+        return Fusion.of(ops.returned(function))
+
+    @staticmethod
+    def of(results: Sequence[ir.Value], stored: Collection[ir.Value] = ()) -> Fusion:
+        """`stored` has the results of the other stages of a chain."""
+        first, *others = results
         scatter = as_scatter(ops.producer(first))
         sizes = dict[Hashable, Extent](enumerate(shape_of(scatter.updates if scatter else first)))
         axes, reader = (
             tuple(None if size == ONE else axis for axis, size in sizes.items()),
-            Reader(sizes),
+            Reader(sizes, stored=stored),
         )
         if scatter:
             in_order = tuple(each for each in axes[: scatter.rows.type.rank] if each is not None)
@@ -50,6 +57,15 @@ class Fusion:
     @property
     def axes(self) -> list[Hashable]:
         return [axis for axis, size in self.sizes.items() if size != ONE]
+
+    @property
+    def free_axes(self) -> list[Hashable]:
+        """Those whose loops a schedule arranges."""
+        return [axis for axis in self.axes if axis not in self.rows]
+
+    @property
+    def root(self) -> ir.Operation:
+        return next(iter(self.results)).owner.operation
 
     @property
     def scatters(self) -> list[Scatter]:

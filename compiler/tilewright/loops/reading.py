@@ -10,7 +10,7 @@ maximum of its row is exactly zero.
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.analysis.fusions import SHARED, combiner_of
@@ -69,10 +69,16 @@ class _Statement:
 
 class Reader:
     def __init__(
-        self, sizes: AxisSizes, is_given: Callable[[ir.Value], bool] = lambda _: False
+        self,
+        sizes: AxisSizes,
+        is_given: Callable[[ir.Value], bool] = lambda _: False,
+        stored: Collection[ir.Value] = (),
     ) -> None:
-        """`is_given` picks the tensors that are left as they are, and neither computed nor loaded."""
-        self.builder, self._is_given = Builder(sizes), is_given
+        """`is_given` picks the tensors that are left as they are, and neither computed nor loaded.
+
+        The `stored` ones are loaded, as the function's arguments are.
+        """
+        self.builder, self._is_given, self._stored = Builder(sizes), is_given, stored
         self._elements: dict[tuple[ir.Value, Place], Node] = {}
         self._definitions: dict[ir.Value, Callable[[Place], Node]] = {}
         self._bodies: dict[ir.Value, list[_Statement]] = {}
@@ -149,7 +155,7 @@ class Reader:
         if self._is_given(value):
             return lambda place: self.builder.make(Given, element, value, place)
         view = view_of(value)
-        if argument_of(view.base) and not self._is_given(view.base):
+        if view.base in self._stored or (argument_of(view.base) and not self._is_given(view.base)):
             return lambda place: self._load(view, place)
         assert op is not None
         if op.name == "arith.constant":

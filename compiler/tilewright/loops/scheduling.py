@@ -13,7 +13,7 @@ from functools import cache
 
 from tilewright.loops.accesses import is_interleaved, lane_stride, merged
 from tilewright.loops.coordinates import Coordinate, Loop
-from tilewright.loops.cost_model import CostModel, arithmetic_cycles
+from tilewright.loops.cost_model import CostModel, arithmetic_cycles, size_in_bytes
 from tilewright.loops.expressions import Load, Node, Reduction, Store, everything
 from tilewright.loops.fusion import Fusion, short_axes
 from tilewright.loops.nests import CHAINS, Level, movable
@@ -63,8 +63,12 @@ class _Body:
 
 class Scheduler:
     def __init__(self, fusion: Fusion, costs: Costs) -> None:
-        self.fusion, self.model = fusion, CostModel(fusion.sizes, costs)
-        self._planner, self._body = Planner(self.model), cache(self._read_body)
+        self.fusion, self._body = fusion, cache(self._read_body)
+        body = self._body(FusionSchedule())
+        accessed = {x.tensor for x in body.loads} | {x.tensor for x in body.stores}
+        large = sum(size_in_bytes(each) > costs.cache_bytes for each in accessed)
+        self.model = CostModel(fusion.sizes, costs, large)
+        self._planner = Planner(self.model)
 
     def best(self) -> FusionSchedule:
         return min(self.candidates(), key=lambda each: each[0])[1]
@@ -82,8 +86,8 @@ class Scheduler:
     def problem(self, schedule: FusionSchedule) -> str | None:
         """Says why the fusion cannot have a schedule, which may have been edited."""
         order, lanes, fusion = schedule.order, schedule.lanes, self.fusion
-        if Counter(order + schedule.unrolled) != Counter(fusion.axes):
-            return f"`order` and `unrolled` together must list each of the axes {fusion.axes} once"
+        if Counter(order + schedule.unrolled) != Counter(fusion.free_axes):
+            return f"`order` and `unrolled` together must list each of the axes {fusion.free_axes} once"
         if not set(schedule.unrolled) <= set(short_axes(fusion.sizes)) - set(fusion.in_order):
             return "only short static axes can be `unrolled`, and none along a scatter's indices"
         at = order.index(lanes[0]) if lanes and lanes[0] in order else len(order)
@@ -119,7 +123,7 @@ class Scheduler:
         vector = [Level(lanes, schedule.vectors)] if lanes else []
         blocks = [replace(after[-1], block=schedule.block)] if schedule.block else []
         *outer, last = self._planner.fill(
-            [Level(), *before, *blocks, *vector, *after], (), body.stores
+            [Level(self.fusion.rows), *before, *blocks, *vector, *after], (), body.stores
         )
         loads = [x for x in last.steps if isinstance(x, Load)] if blocks and len(after) == 1 else []
         transposed = tuple(each for each in loads if self._is_transposed(each, lanes, last.loop))
@@ -168,7 +172,7 @@ class Scheduler:
         """Lists the candidates without register tiles."""
         for unrolled in self._unrollings():
             body = self._body(FusionSchedule(unrolled=unrolled))
-            loops = self._loops([x for x in self.fusion.axes if x not in unrolled], body)
+            loops = self._loops([x for x in self.fusion.free_axes if x not in unrolled], body)
             schedules = dict.fromkeys(
                 FusionSchedule(sum(order, ()), unrolled, lanes, int(bool(lanes)), block)
                 for own, lanes in self._vector_loops(loops, body)
@@ -193,15 +197,17 @@ class Scheduler:
 
     def _unrollings(self) -> list[Loop]:
         """Lists none, each short axis alone, and all of them."""
-        body, axes = self._body(FusionSchedule()), self.fusion.axes
+        body, axes = self._body(FusionSchedule()), self.fusion.free_axes
         loops = self._loops(axes, body)
-        short = [x for x in short_axes(self.fusion.sizes) if x not in self.fusion.in_order]
+        short = [
+            x for x in short_axes(self.fusion.sizes) if x in axes and x not in self.fusion.in_order
+        ]
         short = [x for x in short if any(x in loop and set(loop) <= set(short) for loop in loops)]
         # A reduction in a branch would be repeated for each element, unless unrolling decides it.
         free = (
             movable(x for store in body.stores for x in store.operands) if body.reductions else []
         )
-        is_needed = any(x not in free and x.axes <= set(axes) for x in body.reductions)
+        is_needed = any(x not in free and x.axes <= set(self.fusion.axes) for x in body.reductions)
 
         def size(unrolled: Loop) -> int:
             return sum(self.model.length(each.axes.intersection(unrolled)) for each in body.nodes)
@@ -245,7 +251,7 @@ class Scheduler:
     ) -> list[frozenset[Hashable]]:
         """Finds the sets of axes on which much work depends, with no other axis."""
         costs, sizes, work = self.model.costs, self.fusion.sizes, dict[frozenset[Hashable], float]()
-        for node in (each for each in body.nodes if each.axes and each.axes < axes):
+        for node in (each for each in body.nodes if set() < each.axes - {*self.fusion.rows} < axes):
             own = arithmetic_cycles(node, costs) / costs.instruction + isinstance(node, Load)
             is_strided = isinstance(node, Load) and lane_stride(node.address, lanes, sizes) not in (
                 0,

@@ -69,13 +69,25 @@ class Contraction:
         """Whether it runs as a reduction in a fusion, and not on a register tile."""
         return THIN in self.op.attributes or self.is_depthwise
 
+    @property
+    def is_in_doubles(self) -> bool:
+        """Whether it is a plain product of f64. The CPU has a kernel for that, but nothing rounds it."""
+        are_doubles = all(
+            str(tensors.element_type(x.value)) == "f64" for x in (self.lhs, self.rhs, self.init)
+        )
+        is_plain = self.op.name == "linalg.generic" and self.starts_at_zero
+        return are_doubles and is_plain and not self._odd_dimension()
+
     def obstacle(self) -> str | None:
-        """Why the kernel generator cannot take this contraction, or None if it can."""
-        operands = (self.lhs, self.rhs, self.init)
-        for each in operands:
+        """Why it cannot be summed in f32 by our kernels, or None if it can."""
+        for each in (self.lhs, self.rhs, self.init):
             if not is_summed_in_f32(each.value):
                 element = tensors.element_type(each.value)
-                return f"a contraction of {element}; our kernels take floats up to f32"
+                return f"a contraction of {element}; our kernels take floats, and on a GPU no f64"
+        return self._odd_dimension()
+
+    def _odd_dimension(self) -> str | None:
+        operands = (self.lhs, self.rhs, self.init)
         for loop in {loop for each in operands for loop in each.loops}:
             sizes = [each.static_size(loop) for each in operands if loop in each.axes]
             if len(sizes) == 1 and sizes != [1]:

@@ -130,6 +130,13 @@ def select(condition: Condition, then: IndexLike, otherwise: IndexLike) -> Index
     return Index(arith.select(condition, Index(then).value, Index(otherwise).value))
 
 
+def positive(index: Index) -> Index:
+    """Takes a difference that may be negative to zero."""
+    if index.static is not None:
+        return Index(max(index.static, 0))
+    return Index(arith.maxsi(index.value, Index(0).value))
+
+
 def negate(condition: Condition) -> Condition:
     if isinstance(condition, bool):
         return not condition

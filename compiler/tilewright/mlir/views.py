@@ -13,7 +13,7 @@ from functools import reduce
 
 from tilewright.mlir import attributes, extents, ir, linalg, ops, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import ONE, ZERO, Extent, product, shape_of
+from tilewright.mlir.extents import ONE, ZERO, Extent, Sizes, product, shape_of, value_of
 from tilewright.mlir.structured import Terms, as_copy, is_splat, is_tensor, splat_of, windowed
 
 STORED = "tilewright.stored"
@@ -61,6 +61,20 @@ class Dimension:
         """Whether `run` indices from a multiple of `run` are neighbours in memory."""
         size, stride = self.axes[-1]
         return stride == ONE and (len(self.axes) == 1 or size.factor % run == 0)
+
+
+def offset(dimension: Dimension, index: Index, sizes: Sizes = value_of, skip: int = 0) -> Index:
+    """The offset of `index + skip`. With a skip, `index` must start a tile if there are tiles."""
+    if skip and (dimension.is_tiled or len(dimension.axes) == 1):
+        return offset(dimension, index, sizes) + offset(dimension, Index(skip), sizes)
+    index, result = index + skip, Index(0)
+    for position, (size, stride) in reversed(list(enumerate(dimension.axes))):
+        coordinate = index
+        if position:
+            divisor = size.evaluate(sizes)
+            coordinate, index = index % divisor, index // divisor
+        result += coordinate * stride.evaluate(sizes)
+    return result
 
 
 @dataclass(frozen=True)

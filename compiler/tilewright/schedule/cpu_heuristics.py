@@ -20,14 +20,12 @@ from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Schedule
 from tilewright.schedule.traits import CHAINS, L1_WAYS, Order, Side, Traits, fit, register_tile
 from tilewright.targets import Cpu
+from tilewright.targets.table import MAX_SCRATCH_BYTES
 
 F32_BYTES = 4
 # With up to this many tiles of rows, the time goes to reading the right-hand side. Widening a
 # 16-bit weight at each use (half a cycle a vector) then costs less than packing it (four cycles).
 _FEW_TILES = 8
-# Scratch is capped by what stock IREE gives a worker, which is the size of its L2. Beyond this
-# size the blocks gain nothing, and a program would only run on fewer machines.
-MAX_SCRATCH_BYTES = 1 << 20
 # Short rows of a right-hand side that is contiguous along N are followed this many at a time,
 # which is about what hardware prefetchers track.
 _STREAMS = 16
@@ -212,7 +210,7 @@ def _streaming_variants(traits: Traits, cpu: Cpu) -> list[CpuVariant]:
     match traits.rhs.order:
         case Order.PACKED:
             is_short = traits.in_words or (traits.is_f16 and traits.lhs.is_word)
-            is_plain = not is_short and traits.lhs.order is not Order.PACKED
+            is_plain = not (is_short or traits.is_f64) and traits.lhs.order is not Order.PACKED
             if is_plain and traits.depth and traits.depth <= long_k:
                 return [
                     PackedRows("f32", traits.depth).one_row_variant(cpu.vectors, traits.rhs.extent)

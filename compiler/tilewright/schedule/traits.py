@@ -58,6 +58,7 @@ class Traits:
     """If both are bytes: how many products can be added in 16 bits."""
     image: PaddedImage | None = None
     """Of a convolution that has no stride."""
+    is_f64: bool = False
 
     def tile(self, vectors: VectorUnit, whole_lines: bool = False) -> tuple[int, int]:
         """Results of bytes or bf16 are mostly narrowed again, several vectors into one.
@@ -97,6 +98,7 @@ def register_tile(
 
     per_panel = PANEL // vectors.lanes
     widths = [width for width in range(per_panel, 5, per_panel) if rows(width) >= THIN]
+    widths = widths or [per_panel // 2]  # a panel of f64 is too wide for 16 registers
     widths = [width for width in widths if width % multiple == 0] or widths
     best = min(widths, key=lambda w: (round(cycles_per_row(w), 2), -w * rows(w), -rows(w)))
     return rows(best), best * vectors.lanes

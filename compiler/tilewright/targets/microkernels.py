@@ -51,6 +51,7 @@ TILE_ROWS = 16
 """In a register of a matrix unit. A row has as many words."""
 
 FMA = Microkernel("fma", "f32", ("f32",), "f32", steps=1, products=1)
+FMA_OF_DOUBLES = Microkernel("fma", "f64", ("f64",), "f64", steps=1, products=1)
 _BF16_DOT = Microkernel("dot", "bf16", ("bf16",), "f32", steps=2, products=2)
 _BYTE_DOT = Microkernel("dot", "i8", ("i8", "i4"), "i32", steps=4, products=4)
 
@@ -106,6 +107,7 @@ def _x86_integers(bits: int) -> list[Microkernel]:
 
 MICROKERNELS = (
     FMA,
+    FMA_OF_DOUBLES,
     _squares(replace(_BF16_DOT, intrinsic=VDPBF16PS), TDPBF16PS),
     replace(_BF16_DOT, intrinsic=VDPBF16PS),
     _two_by_two(replace(_BF16_DOT, intrinsic=BFDOT), BFMMLA),

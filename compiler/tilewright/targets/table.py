@@ -6,6 +6,7 @@ from tilewright.targets.microkernels import (
     BFDOT,
     BFMMLA,
     FMA,
+    FMA_OF_DOUBLES,
     FMLAL,
     MICROKERNELS,
     NARROW_TERMS,
@@ -23,6 +24,10 @@ from tilewright.targets.microkernels import (
 KIB = 1024
 CACHE_LINE = 64
 LINE_OF_F32 = CACHE_LINE // 4
+
+MAX_SCRATCH_BYTES = 1 << 20
+"""Scratch is capped by what stock IREE gives a worker, which is the size of its L2. Beyond this
+size the blocks gain nothing, and a program would only run on fewer machines."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,19 @@ class Cpu:
     def __post_init__(self) -> None:
         if self.l2_bytes < 32 * KIB:
             raise ValueError(f"an L2 cache of {self.l2_bytes} bytes is too small to block for")
+
+    def for_accumulators(self, of: str) -> "Cpu":
+        """Counts lanes and caches in this type's elements, as if those had four bytes.
+
+        So the schedules and the generators for f32 serve f64. Two registers of NEON act as one.
+        """
+        if of != FMA_OF_DOUBLES.accumulator:
+            return self
+        lanes = max(4, self.vectors.lanes // 2)
+        registers = self.vectors.registers * self.vectors.lanes // (2 * lanes)
+        unit = replace(self.vectors, lanes=lanes, registers=registers)
+        l2_bytes = max(32 * KIB, min(self.l2_bytes, MAX_SCRATCH_BYTES) // 2)
+        return replace(self, vectors=unit, l2_bytes=l2_bytes, subnormals_stall_fma=False)
 
 
 def _intel(vectors: VectorUnit, l2_kib: int) -> Cpu:

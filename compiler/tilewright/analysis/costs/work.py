@@ -1,5 +1,6 @@
 """Counts the arithmetic and the bytes of a dispatch, from its reference body."""
 
+import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from tilewright.analysis.winograd import RECOMPUTES, WINOGRAD
 from tilewright.mlir import extents, ir, linalg, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.contraction import ROUNDS, as_contraction
+from tilewright.mlir.fourier import as_fourier
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import RESHAPES, view_of
@@ -63,6 +65,13 @@ def of_transform(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) ->
     marks = WINOGRAD, RECOMPUTES
     transforms = {op for op in ops.statements(function) if any(x in op.attributes for x in marks)}
     return Arithmetic(_of_statements(function, sizes, transforms))
+
+
+def of_fourier(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
+    """Takes the usual count, of 5 n log2(n) for a line of n complex numbers."""
+    (op,) = filter(None, map(as_fourier, ops.statements(function)))
+    butterflies = sizes.elements(op.source) * Formula.of(round(2.5 * math.log2(op.length)))
+    return Arithmetic(total([butterflies, _of_statements(function, sizes, {op.op})]))
 
 
 class WorkCounter:

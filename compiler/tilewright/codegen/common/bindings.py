@@ -97,10 +97,11 @@ class Bindings:
     def buffer(self, tensor: ir.Value, element: ir.Type | None = None) -> ir.Value:
         """A memref of rank 1 for an argument or a result. `element` reinterprets its elements."""
         element = element or tensors.element_type(tensor)
-        stored = integer(8) if element == integer(1) else element
         number = [*self._inputs, *self._results].index(argument_of(tensor) or tensor)
         # A slice of a larger buffer is aligned to its elements only.
-        return self.binding(number, stored, tensors.byte_width(tensors.element_type(tensor)))
+        return self.binding(
+            number, stored_type(element), tensors.byte_width(tensors.element_type(tensor))
+        )
 
     def binding(self, number: int, element: ir.Type, alignment: int) -> ir.Value:
         if (number, element) not in self._buffers:
@@ -131,6 +132,11 @@ class Bindings:
         return ir.Attribute.parse(
             f"#hal.pipeline.layout<constants = {words}, bindings = [{bindings}], flags = Indirect>"
         )
+
+
+def stored_type(element: ir.Type) -> ir.Type:
+    """A truth value takes a byte in memory."""
+    return integer(8) if element == integer(1) else element
 
 
 def written_argument(result: ir.Value) -> ir.Value | None:

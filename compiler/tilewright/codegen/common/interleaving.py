@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from tilewright.codegen.common import vectors
 from tilewright.codegen.common.matrix import Row, Run
 from tilewright.mlir import ir, vector
 from tilewright.mlir.emit import Index
@@ -18,7 +19,7 @@ def load_interleaved(
     loaded: dict[Hashable, ir.Value],
     key: Hashable,
 ) -> ir.Value:
-    """Loads lanes that lie `stride` elements apart. With a negative stride, all must exist.
+    """Loads lanes that lie `stride` elements apart.
 
     `field` is their place in their records. If it is None, the last record may be incomplete, and
     nothing past the last lane is read. The fields of the same records have the same `key`, under
@@ -27,12 +28,8 @@ def load_interleaved(
     size, width = abs(stride), run.width
     if (key, size, 0) not in loaded:
         lowest = row.address(run.start, run.skip + (width - 1) * (stride < 0))
-        lanes = Index(width) if run.valid is None else run.valid
-        count = lanes * size - (size - 1) * (field is None)
-        valid = None if count.static == width * size else count
-        loaded[key, size, 0] = _dense(row, lowest - (field or 0)).load(
-            Run(Index(0), width * size, valid)
-        )
+        wide = _elements(run, stride, field is not None)
+        loaded[key, size, 0] = _dense(row, lowest - (field or 0)).load(wide)
     values, field, taken = loaded[key, size, 0], field or 0, 0
     while size > 1:
         step = 2 if size % 2 == 0 else size
@@ -42,6 +39,17 @@ def load_interleaved(
             loaded[key, size, taken] = vector.shuffle(values, values, picks)
         values, field = loaded[key, size, taken], field // step
     return vector.shuffle(values, values, range(width - 1, -1, -1)) if stride < 0 else values
+
+
+def _elements(run: Run, stride: int, are_whole: bool) -> Run:
+    """Covers the elements of a run's records, with a mask for those that may not exist."""
+    size, width = abs(stride), run.width
+    if run.guard is None and (stride > 0 or run.valid is None):
+        count = (run.valid or Index(width)) * size - (0 if are_whole else size - 1)
+        return Run(Index(0), width * size, None if count.static == width * size else count)
+    mask, lanes = run.mask(), range(width)[:: stride // size]
+    picks = [lane if are_whole or not field else width for lane in lanes for field in range(size)]
+    return Run(Index(0), width * size, guard=vector.shuffle(mask, vectors.constant(0, mask), picks))
 
 
 def store_interleaved(row: Row, run: Run, fields: Sequence[ir.Value]) -> None:

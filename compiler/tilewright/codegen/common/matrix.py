@@ -10,7 +10,7 @@ from tilewright.codegen.common.layouts import Layout
 from tilewright.mlir import arith, emit, ir, memref, tensors, vector
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE, Extent, Sizes, value_of
-from tilewright.mlir.views import Dimension
+from tilewright.mlir.views import Dimension, offset
 from tilewright.targets.table import CACHE_LINE
 
 L1, L2 = 3, 2
@@ -184,20 +184,6 @@ class Row:
 
 def total(extents: Iterable[Extent], sizes: Sizes) -> Index:
     return sum((each.evaluate(sizes) for each in extents), Index(0))
-
-
-def offset(dimension: Dimension, index: Index, sizes: Sizes, skip: int = 0) -> Index:
-    """The offset of `index + skip`. With a skip, `index` must start a tile if there are tiles."""
-    if skip and (dimension.is_tiled or len(dimension.axes) == 1):
-        return offset(dimension, index, sizes) + offset(dimension, Index(skip), sizes)
-    index, result = index + skip, Index(0)
-    for position, (size, stride) in reversed(list(enumerate(dimension.axes))):
-        coordinate = index
-        if position:
-            divisor = size.evaluate(sizes)
-            coordinate, index = index % divisor, index // divisor
-        result += coordinate * stride.evaluate(sizes)
-    return result
 
 
 def _lane_offsets(dimension: Dimension, indices: ir.Value, sizes: Sizes) -> ir.Value:

@@ -10,11 +10,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from typing import TypeAlias
 
 from tilewright.codegen.common import operations, vectors
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.interleaving import load_interleaved
-from tilewright.codegen.common.matrix import Row, Run, offset, total
+from tilewright.codegen.common.matrix import Row, Run, total
 from tilewright.loops.accesses import along, field_of, is_interleaved, lane_stride
 from tilewright.loops.coordinates import Coordinate, Limit, Loop, Place, place_of, size_of
 from tilewright.loops.expressions import (
@@ -37,10 +38,14 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, product
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Axes, Operand, convert_float
-from tilewright.mlir.views import Strides
+from tilewright.mlir.views import Strides, offset
 
 # An arm of a choice with more nodes than this is skipped when no lane takes it.
 _WORTH_A_BRANCH = 12
+
+
+Staged: TypeAlias = Mapping[ir.Value, tuple[ir.Value, Index]]
+"""Tensors that lie in the scratch, each with its buffer and the index of its first element."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class Point:
     """The limits that are known to hold here."""
     readers: dict[frozenset[ir.Value], Reader] = field(default_factory=dict)
     """One for each set of given tensors. All the points of a kernel share them."""
+    staged: Staged = field(default_factory=dict)
 
     @cached_property
     def reader(self) -> Reader:
@@ -115,7 +121,7 @@ class Point:
             x for x in nodes if isinstance(x, Load) and lane_stride(x.address, loop, self.sizes)
         )
         along_loop = replace(point, lanes=loop)
-        return point, [along_loop.locate(self.bindings.buffer(x.tensor), x.address) for x in loads]
+        return point, [along_loop.access(x) for x in loads]
 
     def spread(self, value: ir.Value) -> ir.Value:
         """The value in every lane, if the point is vectorized."""
@@ -155,7 +161,7 @@ class Point:
 
     def write(self, store: Store) -> None:
         value = self.spread(self.value(store.value))
-        row = self.locate(self.bindings.buffer(store.tensor), store.address)
+        row = self.access(store)
         for _ in emit.when(store.gate is None or self.value(store.gate)):
             if self.run is None:
                 self._write_one(store, row.buffer, row.base, value)
@@ -180,6 +186,11 @@ class Point:
     def row(self, buffer: ir.Value | None, strides: Strides, place: Place) -> Row:
         """What the strides give at the place, as a function of the lane."""
         return self.locate(buffer, self.reader.address(strides, place))
+
+    def access(self, access: Load | Store) -> Row:
+        buffer, start = self.staged.get(access.tensor) or (self.bindings.buffer(access.tensor), 0)
+        row = self.locate(buffer, access.address)
+        return replace(row, base=row.base + start)
 
     def locate(self, buffer: ir.Value | None, address: Coordinate) -> Row:
         """The coordinate as a function of the lane. An axis that has no position counts as 0."""
@@ -267,16 +278,11 @@ class Point:
         )
 
     def _load(self, node: Load) -> ir.Value:
-        row, run = self.locate(self.bindings.buffer(node.tensor), node.address), self.run
+        row, run = self.access(node), self.run
         stride = lane_stride(node.address, self.lanes, self.sizes) if self.bindings.unit else None
         if run is None or row.is_constant:
             loaded = row.scalar(0)
-        elif (
-            stride
-            and is_interleaved(stride)
-            and run.guard is None
-            and (stride > 0 or run.valid is None)
-        ):
+        elif stride and is_interleaved(stride):
             field_ = field_of(node.tensor, node.address, stride)
             key = node.tensor, stride, field_ is None, node.address - Coordinate.at(field_ or 0)
             loaded = load_interleaved(row, run, stride, field_, self._records, key)

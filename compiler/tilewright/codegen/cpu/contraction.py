@@ -41,6 +41,7 @@ class ContractionKernel:
         contractions = [read_contraction(op) for op in scheduled_ops(function)]
         first, schedule = contractions[0], cpu_schedules(contractions[0].mmt4d)[position]
         *_, batch, rows, columns = map(tuple, [[], *first.result.groups])
+        cpu = cpu.for_accumulators(str(tensors.element_type(first.result.value)))
         shape, access, windows, image = (
             shape_of(first.result.value),
             schedule.variants[0].lhs,
@@ -80,13 +81,18 @@ class ContractionKernel:
     def describe(self) -> list[str]:
         return [str(variant) for variant in self.schedule.variants]
 
+    @property
+    def scratch_type(self) -> ir.Type:
+        is_double = isinstance(self.problem.lhs.element, ir.F64Type)
+        return ir.F64Type.get() if is_double else ir.F32Type.get()
+
     def scratch_elements(self, variant: CpuVariant) -> int:
         return sum(scratch_parts(self.problem, variant))
 
     def emit(self, bindings: Bindings) -> None:
         variants, point = self.schedule.variants, Point(bindings, self.sizes)
         sizes = self._multiplied([size.evaluate(bindings.size) for size in self.workload])
-        scratch = allocate_scratch(max(map(self.scratch_elements, variants)))
+        scratch = allocate_scratch(max(map(self.scratch_elements, variants)), self.scratch_type)
         packed = [PackingBuffer.size(x.nc, x.kc) for x in variants if self.problem.packs_halves(x)]
         halves = allocate_scratch(max(packed), ir.F16Type.get()) if packed else None
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.analysis.cook_toom import TAPS
 from tilewright.codegen.common import vectors
+from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix, Run
@@ -50,13 +51,15 @@ class DirectTile:
     def _span(self) -> int:
         return self.side + TAPS - 1
 
-    def _taps(self, point: Point, channel: Index, features: Run) -> list[ir.Value]:
+    def filters_at(self, bindings: Bindings, point: Index) -> Matrix:
+        """The filters of one point of a tile, with a row for each feature."""
         points, panels, channels, width, _ = shape_of(self.filters)
-        layout, bindings = Layout.panels(panels, channels, width.factor, points), point.bindings
+        layout = Layout.panels(panels, channels, width.factor, points)
+        return Matrix.of(bindings.buffer(self.filters), layout, point, bindings.size)
 
+    def _taps(self, point: Point, channel: Index, features: Run) -> list[ir.Value]:
         def stored(p: int, q: int) -> ir.Value:
-            buffer, at = bindings.buffer(self.filters), Index(p * self._span + q)
-            matrix = Matrix.of(buffer, layout, at, bindings.size)
+            matrix = self.filters_at(point.bindings, Index(p * self._span + q))
             return matrix.transposed.row(channel).load(features)
 
         return recover_taps(self.side, stored)

@@ -9,7 +9,7 @@ from tilewright.loops.accesses import lane_stride
 from tilewright.loops.coordinates import Coordinate, Limit, ReducedAxis
 from tilewright.loops.expressions import Choice, Node, Reduction, number_of, postorder
 from tilewright.loops.nests import Bundle, Level
-from tilewright.mlir import arith, emit
+from tilewright.mlir import emit
 from tilewright.mlir.emit import Condition, Index
 
 
@@ -79,8 +79,10 @@ def without_padding(point: Point, bundle: Bundle, level: Level) -> tuple[Point, 
         is_own = len(level.loop) == 1 and position.axes - {*level.loop} <= bound - {*level.loop}
         if limit in common - point.assured and is_own and step > 0 and not position.variables:
             base = point.locate(None, position.substituted({level.loop[0]: 0})).base
-            first = first.max(_positive(Index(0) - base).ceildiv(step))
-            end = end.min(_positive(limit.end.evaluate(point.bindings.size) - base).ceildiv(step))
+            first = first.max(emit.positive(Index(0) - base).ceildiv(step))
+            end = end.min(
+                emit.positive(limit.end.evaluate(point.bindings.size) - base).ceildiv(step)
+            )
             kept.append(limit)
     return point.assuring(kept), Span(first, end.max(first) - first if kept else end)
 
@@ -95,9 +97,3 @@ def _skipping_limits(reduction: Reduction) -> list[Limit]:
 def _is_below(position: Index, end: Index) -> Condition:
     """Without a sign, so that a negative position fails too."""
     return False if (position.static or 0) < 0 else position < end
-
-
-def _positive(index: Index) -> Index:
-    if index.static is not None:
-        return Index(max(index.static, 0))
-    return Index(arith.maxsi(index.value, Index(0).value))

@@ -5,13 +5,14 @@ Its schedule gives the loops. A workgroup runs them on its own part of up to thr
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from tilewright.codegen.common import partition
 from tilewright.codegen.common.bindings import Bindings
-from tilewright.codegen.common.points import Point
+from tilewright.codegen.common.blocks import Span
+from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.nests import NestEmitter
 from tilewright.codegen.cpu.owners import Owner
 from tilewright.codegen.cpu.transposing import Transposer
@@ -21,9 +22,10 @@ from tilewright.loops.expressions import Node
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.nests import CHAINS, Level, all_bundles
 from tilewright.loops.scheduling import SHARED_LOOPS, Scheduler
-from tilewright.mlir import emit, ir, ops
+from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product, shape_of
+from tilewright.mlir.locations import located
 from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets import Cpu
 from tilewright.targets.costs import costs_of
@@ -40,10 +42,17 @@ class FusionKernel:
 
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu, position: int) -> FusionKernel:
-        scheduler = Scheduler(Fusion.read(function), costs_of(cpu))
-        schedule = FusionSchedule.of(function, position) or scheduler.best()
+        return FusionKernel.of(Fusion.read(function), function, cpu, position)
+
+    @staticmethod
+    def of(fusion: Fusion, holder: ir.Operation, cpu: Cpu, position: int) -> FusionKernel:
+        """`holder` has the schedule, unless the IR was written without one."""
+        scheduler = Scheduler(fusion, costs_of(cpu))
+        schedule = FusionSchedule.of(holder, position) or scheduler.best()
         if problem := scheduler.problem(schedule):
-            raise CompileError(f"the schedule of {ops.symbol_name(function)} is invalid: {problem}")
+            raise CompileError(
+                located(f"a fusion's schedule is invalid: {problem}", holder.location)
+            )
         return FusionKernel(scheduler, schedule)
 
     @cached_property
@@ -76,17 +85,31 @@ class FusionKernel:
         return ["; ".join(parts)]
 
     def emit(self, bindings: Bindings) -> None:
-        fusion, lanes, last = self.scheduler.fusion, self._lanes, self._levels[-1]
-        origin = Point(bindings, fusion.sizes, readers={frozenset(): fusion.reader})
-        transposer = Transposer(last, self.schedule.block, self.schedule.vectors * lanes, lanes)
-        listed = Owner.scratch() if self._has_owners else None
+        emitter, listed = self.emitter(), Owner.scratch() if self._has_owners else None
         for _ in emit.when(partition.has_work()):
-            lengths = list(map(origin.length, self._shared))
+            lengths = [self._extent(each).evaluate(bindings.size) for each in self._shared]
             lengths[0] = self.workload[-2].evaluate(bindings.size) if listed else lengths[0]
             spans = partition.current_workgroup(lengths, self._tiles)
+            owner = listed and Owner(
+                self.scheduler.fusion.in_order, self._target_row, spans[0], listed
+            )
             shares = {loop: span for loop, span in zip(self._shared, spans, strict=True) if loop}
-            owner = listed and Owner(fusion.in_order, self._target_row, spans[0], listed)
-            NestEmitter(lanes, shares, transposer, owner).run(origin, self._levels)
+            self.run(bindings, replace(emitter, owner=owner), shares, {})
+
+    def emitter(self) -> NestEmitter:
+        """Allocates the scratch that the loops need, which must be done outside of them."""
+        width, last = self.schedule.vectors * self._lanes, self._levels[-1]
+        return NestEmitter(
+            self._lanes, transposer=Transposer(last, self.schedule.block, width, self._lanes)
+        )
+
+    def run(
+        self, bindings: Bindings, emitter: NestEmitter, spans: Mapping[Loop, Span], staged: Staged
+    ) -> None:
+        """Emits the loops, of which some run only in part."""
+        fusion = self.scheduler.fusion
+        origin = Point(bindings, fusion.sizes, readers={frozenset(): fusion.reader}, staged=staged)
+        replace(emitter, spans=spans).run(origin, self._levels)
 
     @cached_property
     def _has_owners(self) -> bool:

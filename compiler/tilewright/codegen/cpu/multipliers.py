@@ -57,6 +57,11 @@ class Multiplier:
         return 2 if self.microkernel.lhs == "f16" else 1
 
     @property
+    def widens(self) -> bool:
+        """Whether the operands are floats that must be converted to f32."""
+        return self.per_word == 1 and self.microkernel is FMA
+
+    @property
     def zero(self) -> int:
         """What `unpack` gives for a quantized weight of zero."""
         assert self.int_format is not None
@@ -64,7 +69,7 @@ class Multiplier:
 
     def broadcast(self, element: ir.Value, part: int) -> ir.Value:
         """A register with a float, or a word, in every lane."""
-        if self.per_word == 1 and self.microkernel is FMA:
+        if self.widens:
             element = vectors.to_f32(element)
         words = vectors.splat(element, self.halves * self.lanes)
         if self._widens_bytes:
@@ -81,7 +86,7 @@ class Multiplier:
         if self.is_woven:
             return vectors.widen_woven(reader.load(replace(first, width=PANEL)))
         if self.halves == 1:
-            load = reader.load_f32 if self.per_word == 1 else reader.load
+            load = reader.load_f32 if self.widens else reader.load
             return [self.unpack(load(first), part)]
         if len(runs) > 1:
             return [reader.load(replace(first, width=2 * self.lanes))] * 2

@@ -111,9 +111,7 @@ class NestEmitter:
             point.write(first)
         else:
             fields = [vectors.as_stored(point.spread(point.value(each.value))) for each in record]
-            store_interleaved(
-                point.locate(point.bindings.buffer(first.tensor), first.address), point.run, fields
-            )
+            store_interleaved(point.access(first), point.run, fields)
 
     def _loop(self, point: Point, level: Level, span: Span, totals: Totals, body: Body) -> Totals:
         """Loops over the span. A vector loop runs whole iterations first, and then the rest."""

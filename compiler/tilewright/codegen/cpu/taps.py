@@ -18,14 +18,14 @@ from functools import reduce
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.layouts import Layout
-from tilewright.codegen.common.matrix import offset, total
+from tilewright.codegen.common.matrix import total
 from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Point
 from tilewright.mlir import arith, emit, ir, tensors
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
-from tilewright.mlir.views import Strides, View, view_of
+from tilewright.mlir.views import Strides, View, offset, view_of
 from tilewright.schedule.padded_images import PaddedImage
 from tilewright.schedule.runs import run_length
 from tilewright.targets.table import LINE_OF_F32

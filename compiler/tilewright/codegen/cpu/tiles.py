@@ -213,7 +213,7 @@ class Tile:
 
     def _dots(self, height: int, columns: list[Row]) -> list[ir.Value]:
         lhs, rhs, multiplier = self.lhs, self.rhs, self._multiplier()
-        halves, load = multiplier.halves, Row.load_f32 if multiplier.halves == 1 else Row.load
+        halves, load = multiplier.halves, Row.load_f32 if multiplier.widens else Row.load
         lanes = halves * self.unit.lanes
         rows = [lhs.matrix.row(lhs.rows.start, skip) for skip in range(height)]
 

@@ -42,9 +42,8 @@ class Transposer:
     def _fill(
         self, point: Point, run: Run, load: Load, level: Level, block: Span, tile: Matrix
     ) -> None:
-        lanes, buffer = self._lanes, point.bindings.buffer(load.tensor)
-        across = point.locate(buffer, load.address)
-        along = replace(point, lanes=level.loop).locate(buffer, load.address).columns
+        lanes, across = self._lanes, point.access(load)
+        along = replace(point, lanes=level.loop).access(load).columns
         is_ragged = point.extent(level.loop).factor % lanes != 0
         for first in emit.loop(0, run.width, lanes):
             # A lane past the end repeats the last one.

@@ -29,10 +29,16 @@ from tilewright.targets import Cpu
 _ELEMENTS_PER_WORKGROUP = 16384
 
 
-def read_transform(
+def read_transforms(
     function: ir.Operation, cpu: Cpu, position: int
+) -> list[InputTransform | OutputTransform]:
+    found = (each for each in ops.walk(function, "linalg.generic") if WINOGRAD in each.attributes)
+    return [_read(each, function, cpu, position) for each in found]
+
+
+def _read(
+    op: ir.Operation, function: ir.Operation, cpu: Cpu, position: int
 ) -> InputTransform | OutputTransform:
-    (op,) = (each for each in ops.walk(function, "linalg.generic") if WINOGRAD in each.attributes)
     tile, lanes = attributes.get(op, WINOGRAD), cpu.vectors.lanes
     schedule = FusionSchedule.of(function, position) or FusionSchedule()
     if not (crop := cropped(op)):
@@ -77,27 +83,41 @@ class _Transform:
         sizes = [Index(1), self.tiles.evaluate(bindings.size), Index(1)]
         return partition.current_workgroup(sizes, (1, 1, 1))[1]
 
-    def _points(self, buffer: ir.Value, tile: Index) -> Matrix:
-        """A tile in the transformed domain, with a row of channels for each point."""
-        points, channels = self.span**2, self.channels.factor
-        return Matrix.dense(buffer, tile * (points * channels), points, channels)
+    @property
+    def tile_elements(self) -> int:
+        """In the transformed domain."""
+        return self.span**2 * self.channels.factor
+
+    def _points(self, buffer: ir.Value, first: Index, tile: Index) -> Matrix:
+        """One of the transformed tiles that start at `first`, with a row of channels for each point."""
+        return Matrix.dense(
+            buffer, first + tile * self.tile_elements, self.span**2, self.channels.factor
+        )
 
 
 @dataclass(frozen=True)
 class InputTransform(_Transform):
+    @property
+    def windows(self) -> Windows:
+        return Windows.of(self.op.operands[0], [], [2, 3, 4], [0, 1, 5])
+
     def emit(self, bindings: Bindings) -> None:
-        windows = Windows.of(self.op.operands[0], [], [2, 3, 4], [0, 1, 5])
-        scratch, base = allocate_scratch(windows.scratch)
+        scratch, base = allocate_scratch(self.windows.scratch)
         for _ in emit.when(partition.has_work()):
             share = self._share(bindings)
-            table = TapTable(windows, Point(bindings, {}), Pointer.to(scratch).plus(base))
-            for first, count in emit.blocks(share.length, POSITIONS):
-                tiles = share.part(first, count)
-                table.fill(Index(0), tiles)
-                for at in emit.loop(0, count):
-                    result = self._points(bindings.buffer(self.op.result), tiles.start + at)
-                    for channel in emit.loop(0, self.channels.factor, self.lanes):
-                        self._transform(table, at, Run(channel, self.lanes), result)
+            table = TapTable(self.windows, Point(bindings, {}), Pointer.to(scratch).plus(base))
+            self.transform(
+                table, share, bindings.buffer(self.op.result), share.start * self.tile_elements
+            )
+
+    def transform(self, table: TapTable, tiles: Span, buffer: ir.Value, first: Index) -> None:
+        """Writes the transformed tiles to the buffer, from the index `first` on."""
+        for start, count in emit.blocks(tiles.length, POSITIONS):
+            table.fill(Index(0), tiles.part(start, count))
+            for at in emit.loop(0, count):
+                result = self._points(buffer, first, start + at)
+                for channel in emit.loop(0, self.channels.factor, self.lanes):
+                    self._transform(table, at, Run(channel, self.lanes), result)
 
     def _transform(self, table: TapTable, at: Index, run: Run, result: Matrix) -> None:
         matrix, span = transforms(self.tile).inputs, self.span
@@ -114,26 +134,44 @@ class OutputTransform(_Transform):
     epilogue: Epilogue
     direct: DirectTile
 
+    @property
+    def scratch(self) -> int:
+        """The elements of one tile of pixels, and of the table for convolving it directly."""
+        return self.tile**2 * self.channels.factor + self.direct.windows.scratch
+
     def emit(self, bindings: Bindings) -> None:
+        scratch = allocate_scratch(self.scratch)
+        for _ in emit.when(partition.has_work()):
+            share, sums = self._share(bindings), bindings.buffer(self.op.operands[0])
+            self.transform(bindings, share, sums, share.start * self.tile_elements, scratch)
+
+    def transform(
+        self,
+        bindings: Bindings,
+        tiles: Span,
+        buffer: ir.Value,
+        first: Index,
+        scratch: tuple[ir.Value, Index],
+    ) -> None:
+        """Finishes the tiles whose sums lie in the buffer, from the index `first` on."""
         tile, channels = self.tile, self.channels.factor
-        scratch, base = allocate_scratch(tile * tile * channels + self.direct.windows.scratch)
-        table = Pointer.to(scratch).plus(base + tile * tile * channels)
-        pixels = Matrix.dense(scratch, base, tile * tile, channels)
+        table = Pointer.to(scratch[0]).plus(scratch[1] + tile * tile * channels)
+        pixels = Matrix.dense(*scratch, tile * tile, channels)
         point = Point(bindings, dict(enumerate(shape_of(self.image))))
         _, down, across, *_ = (x.evaluate(bindings.size) for x in shape_of(self.op.operands[0]))
-        for _ in emit.when(partition.has_work()):
-            share = self._share(bindings)
-            for at in emit.loop(share.start, share.end):
-                source = self._points(bindings.buffer(self.op.operands[0]), at)
-                for _ in emit.when(vectors.rarely(self._transform_tile(source, pixels))):
-                    self.direct.convolve(point, at, table, pixels)
-                top, left = at // across % down * tile, at % across * tile
-                columns = Span(left, (point.length((2,)) - left).min(tile))
-                for i in emit.loop(0, (point.length((1,)) - top).min(tile)):
-                    here = point.at((0,), at // across // down).at((1,), top + i)
-                    acc = {self.image: pixels.corner(i * tile, 0)}
-                    features = Span(Index(0), Index(channels))
-                    self.epilogue.finish(here, acc, columns, features, self.lanes)
+        for number in emit.loop(0, tiles.length):
+            at, source = tiles.start + number, self._points(buffer, first, number)
+            for _ in emit.when(vectors.rarely(self._transform_tile(source, pixels))):
+                self.direct.convolve(point, at, table, pixels)
+            top, left = at // across % down * tile, at % across * tile
+            columns = Span(left, (point.length((2,)) - left).min(tile))
+            for i in emit.loop(0, (point.length((1,)) - top).min(tile)):
+                here = point.at((0,), at // across // down).at((1,), top + i)
+                acc, features = (
+                    {self.image: pixels.corner(i * tile, 0)},
+                    Span(Index(0), Index(channels)),
+                )
+                self.epilogue.finish(here, acc, columns, features, self.lanes)
 
     def _transform_tile(self, source: Matrix, pixels: Matrix) -> ir.Value:
         """Transforms all the channels, and returns whether a result may be a NaN or infinite."""

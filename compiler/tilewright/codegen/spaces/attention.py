@@ -9,12 +9,13 @@ from tilewright.codegen.cpu.attention import AttentionKernel
 from tilewright.codegen.spaces.estimates import tile_cycles
 from tilewright.codegen.spaces.space import WORKGROUPS, Setting, VariantSpace, name_of, whole
 from tilewright.mlir import ir
-from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES
+from tilewright.schedule.cpu_heuristics import F32_BYTES
 from tilewright.schedule.cpu_variants import CpuVariant, OnMatrixUnit, Outer
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL
 from tilewright.schedule.traits import MAX_TILE_ROWS
 from tilewright.targets import Cpu
+from tilewright.targets.table import MAX_SCRATCH_BYTES
 
 _BLOCKS = (32, 64, 128, 256, 512)
 

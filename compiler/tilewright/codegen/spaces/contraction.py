@@ -20,7 +20,6 @@ from tilewright.codegen.spaces.space import (
 )
 from tilewright.mlir import ir, tensors
 from tilewright.mlir.views import argument_of
-from tilewright.schedule.cpu_heuristics import F32_BYTES, MAX_SCRATCH_BYTES
 from tilewright.schedule.cpu_variants import (
     SQUARES,
     Access,
@@ -34,6 +33,7 @@ from tilewright.schedule.cpu_variants import (
 from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Schedule
 from tilewright.targets import Cpu
 from tilewright.targets.microkernels import FMA
+from tilewright.targets.table import MAX_SCRATCH_BYTES
 
 _UNROLLS, _LINES_AHEAD = (1, 2, 4, 8), (0, 4, 8, 16, 32)
 _DEPTHS = (64, 128, 256, 512, 1024)
@@ -68,7 +68,10 @@ class ContractionSpace(VariantSpace):
         has_whole_k = plan.lhs in _WHOLE_K
         if plan.kc != self._depth if has_whole_k else plan.kc % self._k_unit(plan):
             return False
-        return self.kernel.scratch_elements(plan) * F32_BYTES <= MAX_SCRATCH_BYTES
+        return (
+            self.kernel.scratch_elements(plan) * tensors.byte_width(self.kernel.scratch_type)
+            <= MAX_SCRATCH_BYTES
+        )
 
     def changes(self, plan: CpuVariant, setting: Setting) -> Iterator[tuple[str, CpuVariant]]:
         _, rows, columns = setting.sizes
@@ -213,6 +216,7 @@ class ContractionSpace(VariantSpace):
 
 def contraction_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[ContractionSpace]:
     kernel, holders = ContractionKernel.read(function, cpu, position), scheduled_ops(function)
+    cpu = cpu.for_accumulators(str(kernel.scratch_type))
     is_computed = not argument_of(kernel.problem.lhs.tensor)
     return [
         ContractionSpace(

@@ -11,7 +11,8 @@ from tilewright.analysis.dispatches import workload_name
 from tilewright.codegen.common.executable import CpuKernel
 from tilewright.codegen.common.partition import SPACING
 from tilewright.codegen.cpu.fusion import FusionKernel
-from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform, read_transform
+from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform
+from tilewright.codegen.cpu.winograd_chain import WinogradChain, read_winograd
 from tilewright.core.tuning_log import Fields
 from tilewright.loops.scheduling import Scheduler
 from tilewright.mlir import ir, ops
@@ -125,7 +126,7 @@ class PassSpace(Space[FusionSchedule]):
 
     function: ir.Operation
     position: int
-    kernel: FusionKernel | InputTransform | OutputTransform
+    kernel: FusionKernel | InputTransform | OutputTransform | WinogradChain
 
     def _from_fields(self, fields: Fields) -> FusionSchedule:
         """A record whose `vectors` are 0 leaves them to the default."""
@@ -188,7 +189,7 @@ def fusion_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[Fusio
 
 
 def transform_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[PassSpace]:
-    kernel = read_transform(function, cpu, position)
+    kernel = read_winograd(function, cpu, position)
     return [PassSpace(workload_name(function), kernel.schedule, function, position, kernel)]
 
 

@@ -1,8 +1,7 @@
-"""Fourier transforms as contractions, so that they run on the kernels of matmuls.
+"""Fourier transforms of any length, from a primitive that transforms many short lines at once.
 
-A length is factored into radices, by Cooley and Tukey's method. Each stage multiplies by the small
-matrix of one radix, and then by twiddle factors. The stages leave the frequencies out of order,
-and one gather sorts them.
+A long line is seen as a matrix, whose columns and then rows are transformed, with twiddle factors
+between the two. A real line is transformed as a complex one of half the length.
 """
 
 import math
@@ -14,40 +13,22 @@ import sympy
 import torch
 from torch import Tensor
 from torch._refs import fft as references
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, prims
+from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, positions, prims
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.symbols import static
 from tilewright.frontend.recording.traced import join, split
+from tilewright.mlir.fourier import LARGEST_PRIME, LONGEST
 from tilewright.mlir.locations import kept_exact
 
-# A stage's arithmetic grows with its radix, and each further stage is a pass over memory.
-_RADIX = 32
-# A larger prime factor takes Bluestein's method.
-_LARGEST_PRIME = 256
-_VECTOR = 16
+# The primitive has a line in each lane of its vectors, so it wants at least about so many.
+_LINES = 8
+# A line of this length can be a matrix that has enough lines both ways.
+_DIVISIBLE = 128
 
 # Their C++ needs static sizes.
 OURS.update({getattr(aten, f"fft_{x}").default: getattr(references, x) for x in references.__all__})
-
-
-def _radices(length: int) -> list[int]:
-    """The last is the width of the matmul before it, so whole vectors are best."""
-    even = _even_radices(length)
-    aligned = [*_even_radices(length // _VECTOR), _VECTOR] if length % _VECTOR == 0 else even
-    return aligned if len(aligned) == len(even) else even
-
-
-def _even_radices(length: int) -> list[int]:
-    """The fewest that stay within the limit, and about equal."""
-    primes = sorted(sympy.factorint(length, multiple=True), reverse=True)
-    for count in range(1, len(primes) + 1):
-        radices = [1] * count
-        for prime in primes:
-            radices[radices.index(min(radices))] *= prime
-        if all(each <= _RADIX or each in primes for each in radices):
-            return radices
-    return [1]
 
 
 def _roots(exponents: np.ndarray, order: int) -> np.ndarray:
@@ -62,78 +43,91 @@ def _table(values: np.ndarray, dtype: torch.dtype, name: str) -> Tensor:
     return primitives.constant(stored, f"fft.{name}")
 
 
-def _as_real(factors: np.ndarray) -> np.ndarray:
-    """Each becomes the 2x2 matrix that multiplies by it, on two new first axes."""
-    return np.array([[factors.real, -factors.imag], [factors.imag, factors.real]])
-
-
-def _stage(x: Tensor, radix: int, kept: int) -> Tensor:
-    """From [groups, parts, length] to [groups * kept, 2, length / radix]."""
-    groups, parts, length = x.shape
-    rest, frequencies = length // radix, np.arange(kept)[:, None]
-    matrix = _as_real(_roots(frequencies * np.arange(radix), radix))[:, :parts]
-    matrix = matrix.transpose(2, 0, 1, 3).reshape(2 * kept, parts * radix)
-    table, columns = _table(matrix, x.dtype, "matrix"), x.reshape(groups, parts * radix, rest)
+def _lines(x: Tensor, is_transposed: bool) -> Tensor:
+    """Transforms the last axis. `is_transposed` gives the result with its last two exchanged."""
+    length, dtype = x.shape[-1], x.dtype.to_real()
+    roots = _roots(np.arange(length), length)
     with kept_exact():
-        if rest == 1:
-            sums = primitives.contract(columns.squeeze(2), table, "gj,kj->gk", x.dtype)
-        else:
-            sums = primitives.contract(table, columns, "kj,gjn->gkn", x.dtype)
-    sums = sums.view(groups, kept, 2, rest)
-    if rest > 1:
-        twiddles = _as_real(_roots(frequencies * np.arange(rest), length)).transpose(1, 2, 0, 3)
-        first, second = (_table(each, x.dtype, "twiddles") for each in twiddles)
-        sums = sums[:, :, :1] * first + sums[:, :, 1:] * second
-    return sums.reshape(groups * kept, 2, rest)
+        table = _table(np.stack([roots.real, roots.imag], 1), dtype, "roots")
+        return join(*primitives.fourier(torch.stack(split(x)), table, is_transposed))
 
 
-def _by_stages(x: Tensor, count: int) -> Tensor:
-    """The first `count` frequencies along the last axis.
-
-    A real signal's frequency -k is the conjugate of k, so its first stage keeps only a half.
-    """
-    *batch, length = x.shape
-    spacing, frequencies, rows = 1, np.zeros(1, np.int64), math.prod(batch)
-    stacked = torch.stack(split(x), -2) if x.is_complex() else x
-    stacked = stacked.reshape(rows, 1 + x.is_complex(), length)
-    for radix in _radices(length):
-        kept = radix if stacked.shape[1] == 2 else radix // 2 + 1
-        frequencies = (frequencies[:, None] + spacing * np.arange(kept)).flatten()
-        stacked, spacing = _stage(stacked, radix, kept), spacing * radix
-    places, wanted = np.full(length, -1), np.arange(count)
-    places[frequencies] = np.arange(len(frequencies))
-    is_mirrored = places[wanted] < 0
-    order = (2 * places[np.where(is_mirrored, -wanted, wanted), None] + [0, 1]).flatten()
-    pairs = stacked.view(rows, 2 * len(frequencies))
-    if not np.array_equal(order, np.arange(pairs.shape[1])):
-        pairs = primitives.gather(
-            pairs, [0, _table(order, torch.int64, "order")], [rows, 2 * count]
-        )
-    if is_mirrored.any():
-        signs = np.where(is_mirrored[:, None], [1, -1], 1).flatten()
-        pairs = pairs * _table(signs, pairs.dtype, "signs")
-    return torch.view_as_complex(pairs.view(*batch, count, 2))
+def _by_stages(x: Tensor, axis: int = -1) -> Tensor:
+    """Transforms an axis whose length has only small prime factors."""
+    axis, length = axis % x.dim(), x.shape[axis]
+    before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    if length == 1:
+        return x
+    if length <= LONGEST and not statically_known_true(after < _LINES):
+        return _lines(x.view(before, length, after).mT, True).view(x.shape)
+    if axis != x.dim() - 1:
+        return _by_stages(x.movedim(axis, -1)).movedim(-1, axis)
+    height = max(
+        each for each in sympy.divisors(length) if each <= min(LONGEST, math.isqrt(length))
+    )
+    is_few = statically_known_true(before < _LINES) and length >= _DIVISIBLE and height > 1
+    if length <= LONGEST and not is_few:
+        # Merging the other axes fills the vectors, but keeps what makes x from joining the kernel.
+        is_full = x.dim() > 1 and not statically_known_true(x.shape[-2] < _LINES * _LINES)
+        return _lines(x if is_full else x.view(before, length), False).view(x.shape)
+    columns = _lines(x.unflatten(-1, (height, -1)).mT, True)
+    twiddles = _roots(np.arange(height)[:, None] * np.arange(length // height), length)
+    rows = columns * _table(twiddles, x.dtype, "twiddles")
+    return (_lines(rows, True) if rows.shape[-1] <= LONGEST else _by_stages(rows).mT).flatten(-2)
 
 
-def _by_convolution(x: Tensor, count: int) -> Tensor:
+def _by_convolution(x: Tensor) -> Tensor:
     """Bluestein's method: a convolution with a chirp, by transforms of a power of two."""
     length, dtype = x.shape[-1], x.dtype.to_complex()
     size, chirp = 1 << (2 * length - 2).bit_length(), _roots(np.arange(length) ** 2, 2 * length)
     kernel = np.concatenate([chirp, np.zeros(size - 2 * length + 1), chirp[:0:-1]]).conj()
     factors = _table(chirp, dtype, "chirp")
-    spectrum = _by_stages(aten.constant_pad_nd(x * factors, [0, size - length]), size)
+    spectrum = _by_stages(aten.constant_pad_nd(x * factors, [0, size - length]))
     product = spectrum * _table(np.fft.fft(kernel) / size, dtype, "kernel")
-    return _by_stages(product.conj(), count).conj() * factors[:count]
+    return _by_stages(product.conj())[..., :length].conj() * factors
 
 
-def _transform(x: Tensor, axis: int, is_forward: bool = True, is_half: bool = False) -> Tensor:
-    """Not normalized. `is_half` leaves out the negative frequencies."""
-    if not is_forward:
-        return _transform(x.conj(), axis).conj()
+def _length(x: Tensor, axis: int) -> int:
     if (length := static(x.shape[axis])) is None:
         raise NotImplementedError("the length of a transform must be static")
-    method = _by_stages if max(_radices(length)) <= _LARGEST_PRIME else _by_convolution
-    return method(x.movedim(axis, -1), length // 2 + 1 if is_half else length).movedim(-1, axis)
+    return length
+
+
+def _transform(x: Tensor, axis: int, is_forward: bool = True) -> Tensor:
+    """Does not normalize. Exchanging the two parts before and after reverses the direction."""
+    x = x.to(x.dtype.to_complex())
+    if not is_forward:
+        return join(*split(_transform(join(*split(x)[::-1]), axis))[::-1])
+    if max(sympy.primefactors(_length(x, axis)), default=1) <= LARGEST_PRIME:
+        return _by_stages(x, axis)
+    return _by_convolution(x.movedim(axis, -1)).movedim(-1, axis)
+
+
+def _untangled(z: Tensor, mirrored: Tensor, factors: np.ndarray) -> Tensor:
+    """Converts between the transform of a real line and that of its pairs as complex numbers."""
+    conjugate = mirrored.conj()
+    return z + conjugate + (z - conjugate) * _table(factors, z.dtype, "halves")
+
+
+def _of_real(x: Tensor) -> Tensor:
+    """Transforms the last axis, and leaves out the negative frequencies."""
+    if (length := _length(x, -1)) % 2:
+        return _transform(x, -1)[..., : length // 2 + 1]
+    z = _transform(join(x[..., ::2] * 0.5, x[..., 1::2] * 0.5), -1)
+    wrapped, mirrored = torch.cat([z, z[..., :1]], -1), torch.cat([z[..., :1], z.flip(-1)], -1)
+    return _untangled(wrapped, mirrored, -1j * _roots(np.arange(length // 2 + 1), length))
+
+
+def _to_real(half: Tensor, length: int) -> Tensor:
+    """Undoes `_of_real`, without normalizing. A frequency that is its own negative is real."""
+    places = positions(length // 2 + 1, 0, 1)
+    is_real = (places == 0) | (2 * places == length)
+    half = join(half.real, half.imag.masked_fill(is_real, 0))
+    if length % 2:
+        return _transform(torch.cat([half, half[..., 1:].flip(-1).conj()], -1), -1, False).real
+    factors = 1j * _roots(-np.arange(length // 2), length)
+    z = _transform(_untangled(half[..., :-1], half[..., 1:].flip(-1), factors), -1, False)
+    return torch.stack(split(z), -1).flatten(-2)
 
 
 @decomposes(prims.fft_c2c)
@@ -145,20 +139,20 @@ def complex_to_complex(x: Tensor, *, dim: Sequence[int], forward: bool) -> Tenso
 
 @decomposes(prims.fft_r2c)
 def real_to_complex(x: Tensor, *, dim: Sequence[int], onesided: bool) -> Tensor:
-    return complex_to_complex(_transform(x, dim[-1], is_half=onesided), dim=dim[:-1], forward=True)
+    last = (
+        _of_real(x.movedim(dim[-1], -1)).movedim(-1, dim[-1])
+        if onesided
+        else _transform(x, dim[-1])
+    )
+    return complex_to_complex(last, dim=dim[:-1], forward=True)
 
 
 @decomposes(prims.fft_c2r)
 def complex_to_real(x: Tensor, *, dim: Sequence[int], last_dim_size: int) -> Tensor:
-    """A frequency and its conjugate add up to twice the real part of one."""
     given = complex_to_complex(x, dim=dim[:-1], forward=False).movedim(dim[-1], -1)
     length = int(last_dim_size)
-    counts = np.where(2 * np.arange(length // 2 + 1) % length, 2, 1)
-    half = aten.constant_pad_nd(given, [0, len(counts) - given.shape[-1]])
-    weights = _table(counts, x.dtype.to_real(), "counts")
-    weighted = join(half.real * weights, half.imag * weights)
-    whole = aten.constant_pad_nd(weighted, [0, length - len(counts)])
-    return _transform(whole, -1, is_forward=False).real.movedim(-1, dim[-1])
+    half = aten.constant_pad_nd(given, [0, length // 2 + 1 - given.shape[-1]])
+    return _to_real(half, length).movedim(-1, dim[-1])
 
 
 def _normalized(x: Tensor, lengths: Sequence[Any], normalization: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp.decompositions import _reflection_pad
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.frontend.decompositions.registry import aten, axis_of, decomposes, positions, prims
@@ -172,6 +173,19 @@ def pad(x: Tensor, widths: Shape, value: Any = 0) -> Tensor:
             x = aten.slice(x, axis, larger(-before[axis], 0), end)
     offsets = [larger(width, 0) for width in before]
     return primitives.insert(primitives.full(shape, value, x.dtype), x, offsets, [1] * x.dim())
+
+
+@decomposes(
+    aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default
+)
+def reflect(x: Tensor, widths: Shape) -> Tensor:
+    """Joins mirrored edges to the tensor. PyTorch's decomposition would gather every element."""
+    if not all(statically_known_true(width >= 0) for width in widths):
+        return _reflection_pad(x, tuple(widths))
+    for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        edges = x.narrow(-axis, 1, before), x.narrow(-axis, x.shape[-axis] - 1 - after, after)
+        x = torch.cat([edges[0].flip(-axis), x, edges[1].flip(-axis)], -axis)
+    return x
 
 
 @decomposes(prims.rev)

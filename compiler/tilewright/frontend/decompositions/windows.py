@@ -9,6 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from tilewright.frontend.decompositions.convolving import (
+    Spread,
+    convolve,
+    pad,
+    transposed_convolution,
+)
 from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, positions, widened
 from tilewright.frontend.decompositions.shapes import smaller
 from tilewright.frontend.recording import primitives
@@ -24,11 +30,6 @@ def _each(values: Any, count: int) -> list[Any]:
     return values * count if len(values) == 1 else values
 
 
-def _pad(x: Tensor, before: Shape, after: Shape, value: float = 0) -> Tensor:
-    pairs = reversed(list(zip(before, after, strict=True)))
-    return aten.constant_pad_nd(x, [width for pair in pairs for width in pair], value)
-
-
 @decomposes(aten.convolution, aten._convolution)
 def convolution(
     x: Tensor,
@@ -42,39 +43,15 @@ def convolution(
     groups: int,
     *_backend: bool,
 ) -> Tensor:
-    if transposed and (x.is_floating_point() or x.is_complex()):
-        _require_finite(filters)
-    dtype, count, batch = x.dtype, x.dim() - 2, x.shape[0]
-    steps, before, dilations, extra = (_each(v, count) for v in (steps, padding, dilations, extra))
-    after, x, filters = before, widened(x), filters.unflatten(0, (groups, -1))
+    dtype, count = x.dtype, x.dim() - 2
+    steps, padding, dilations, extra = (_each(v, count) for v in (steps, padding, dilations, extra))
     if transposed:
-        # The ordinary convolution of the input, spread out by the steps, with mirrored filters.
-        spread = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], steps, strict=True)]
-        zeros = x.new_zeros(*x.shape[:2], *spread)
-        x, steps = primitives.insert(zeros, x, [0] * x.dim(), [1, 1, *steps]), [1] * count
-        taps = filters.shape[3:]
-        before = [(n - 1) * d - p for n, d, p in zip(taps, dilations, before, strict=True)]
-        after = [width + more for width, more in zip(before, extra, strict=True)]
-        filters = filters.transpose(1, 2).flip(list(range(3, filters.dim())))
-    x = _pad(x, before, after)
-    if groups == 1:
-        sums = primitives.convolve(x, widened(filters.squeeze(0)), steps, dilations)
-    else:
-        grouped = x.view(batch, groups, x.shape[1] // groups, *x.shape[2:])
-        sums = primitives.convolve(grouped, widened(filters), steps, dilations).flatten(1, 2)
+        axes = map(Spread, x.shape[2:], filters.shape[2:], steps, padding, dilations, extra)
+        return transposed_convolution(widened(x), filters, bias, groups, list(axes)).to(dtype)
+    sums = convolve(
+        pad(widened(x), padding, padding), filters.unflatten(0, (groups, -1)), steps, dilations
+    )
     return (sums if bias is None else sums + bias.view(-1, *[1] * count)).to(dtype)
-
-
-def _require_finite(filters: Tensor) -> None:
-    """Refuses a weight that would make NaN of the zeros with which the input is spread out."""
-    problem = "a weight of a transposed convolution is infinite or NaN; mend the weights"
-    if not filters.is_constant:
-        primitives.check(filters.isfinite(), problem)
-        return
-    values = filters.read_constant()
-    with torch.utils._python_dispatch._disable_current_modes():
-        if not values.isfinite().all():
-            raise ValueError(problem)
 
 
 def _pool(
@@ -84,20 +61,20 @@ def _pool(
     taps, padding, gaps = (_each(each, count) for each in (taps, padding, gaps))
     steps = _each(steps, count) or taps
     windows, after, used = [], [], []
-    for size, k, step, pad, gap in zip(x.shape[-count:], taps, steps, padding, gaps, strict=True):
+    for size, k, step, edge, gap in zip(x.shape[-count:], taps, steps, padding, gaps, strict=True):
         reach = (k - 1) * gap + 1
-        slides = (size + 2 * pad - reach + (step - 1) * ceil) // step + 1
+        slides = (size + 2 * edge - reach + (step - 1) * ceil) // step + 1
         if ceil:  # no window starts in the padding at the end
-            slides = smaller(slides, (size + pad - 1) // step + 1)
+            slides = smaller(slides, (size + edge - 1) // step + 1)
         torch._check(slides > 0)
-        starts = primitives.iota(slides) * step - pad
-        windows.append((starts, (starts + reach).clamp(max=size + pad), k, gap))
-        if ceil and statically_known_true(reach > size + pad):  # the other taps are all padding
-            k = (size + pad - 1) // gap + 1
+        starts = primitives.iota(slides) * step - edge
+        windows.append((starts, (starts + reach).clamp(max=size + edge), k, gap))
+        if ceil and statically_known_true(reach > size + edge):  # the other taps are all padding
+            k = (size + edge - 1) // gap + 1
             reach = (k - 1) * gap + 1
         used.append(k)
-        after.append((slides - 1) * step + reach - size - pad if ceil else pad)
-    padded = _pad(widened(x), padding, after, primitives.identity(combiner, x.dtype))
+        after.append((slides - 1) * step + reach - size - edge if ceil else edge)
+    padded = pad(widened(x), padding, after, primitives.identity(combiner, x.dtype))
     return primitives.reduce_window(padded, used, steps, gaps, combiner), windows
 
 

@@ -458,6 +458,15 @@ def contract(lhs: Tensor, rhs: Tensor, equation: str, dtype: torch.dtype) -> Ten
     return _bilinear("tilewright.contract", lhs, rhs, shape, dtype, equation=equation)
 
 
+def fourier(parts: Tensor, roots: Tensor, is_transposed: bool) -> Tensor:
+    """Transforms the lines of `[2, ..., lines, length]`, as `mlir.fourier` describes."""
+    *outer, lines, length = parts.shape
+    shape = [*outer, length, lines] if is_transposed else parts.shape
+    return _record(
+        "tilewright.fourier", [parts, roots], shape, parts.dtype, transposed=is_transposed
+    )
+
+
 def argsort(keys: Tensor, count: Size) -> Tensor:
     """The places of the `count` least in each row of an integer matrix. It is stable."""
     if _is_empty(keys) or static(count) == 0:

@@ -1,11 +1,13 @@
 """The groups around the operations that the tiling stage has scheduled."""
 
+import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from tilewright.analysis.contraction import NARROW_TERMS, TiledContraction, TiledOperand
 from tilewright.analysis.dispatches import Kind
 from tilewright.analysis.relayout import Relayout
-from tilewright.analysis.winograd import cropped
+from tilewright.analysis.winograd import cropped, guessed_side
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.contraction import as_contraction
@@ -21,6 +23,7 @@ from tilewright.schedule.cpu_variants import Access, cpu_schedules
 from tilewright.schedule.gpu_heuristics import share_registers
 from tilewright.schedule.gpu_variants import gpu_schedule
 from tilewright.schedule.schedules import record_schedules, recorded
+from tilewright.schedule.winograd_blocks import LEAST_IMAGE_TILES, WinogradBlock
 from tilewright.stages.dispatch.epilogue import choose_epilogue, results_of
 from tilewright.stages.dispatch.fusions import Growth
 from tilewright.stages.dispatch.outline import Group, describe_shape
@@ -77,6 +80,8 @@ def _prologue(
     first, source = contractions[0], contractions[0].lhs.source
     *_, depth, _, together = tensors.static_shape(first.lhs.tiles)
     if source is None or first.rhs.source or not depth or together != 1 or _is_convolution(first):
+        return []
+    if isinstance(tensors.element_type(source.value), ir.F64Type):  # rows are packed once in f32
         return []
     readers = [op for each in contractions for op in each.lhs.operations]
     rows = [axis for group in source.groups[:-1] for axis in group]
@@ -149,6 +154,27 @@ def winograd_group(transform: ir.Operation, taken: Collection[ir.Operation]) -> 
     name = f"winograd_{'output' if crop else 'input'}_{describe_shape(result)}"
     members = [matrix, transform, *crop, *epilogue]
     return Group(Kind.WINOGRAD, name, members, results_of(result, epilogue), transform.location)
+
+
+def chained(
+    groups: list[Group], contractions: dict[ir.Value, TiledContraction], cpus: Sequence[Cpu]
+) -> list[Group]:
+    """Merges the groups of Winograd's two transforms with their contraction, if that pays.
+
+    The contraction is then taken out of `contractions`.
+    """
+    inputs, outputs = groups
+    transformed, sums = inputs.results[0], outputs.members[1].operands[0]
+    *counts, side, _, channels = transformed.type.shape
+    counts = tensors.static_shape(transformed)[: len(counts)]
+    sizes = side * side, channels, sums.type.shape[-1]
+    tiles = math.prod(each or guessed_side(channels) // (side - 2) for each in counts[1:]) * (
+        counts[0] or 1
+    )
+    if tiles < LEAST_IMAGE_TILES or not all(WinogradBlock.choose(*sizes, cpu) for cpu in cpus):
+        return groups
+    members = [*inputs.members, *contractions.pop(sums).operations, *outputs.members]
+    return [replace(outputs, name=outputs.name.replace("_output", ""), members=members)]
 
 
 def _axes_of(operand: Operand, labels: Collection[object]) -> list[int]:

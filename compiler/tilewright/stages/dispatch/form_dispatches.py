@@ -25,12 +25,18 @@ from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.extensions import as_scan, as_top_k
+from tilewright.mlir.fourier import as_fourier
 from tilewright.mlir.primitive import in_memory
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import as_elementwise, as_structured
 from tilewright.mlir.vectorizable import is_free
-from tilewright.stages.dispatch.anchors import attention_group, contraction_group, winograd_group
-from tilewright.stages.dispatch.orders import scan_group, top_k_group
+from tilewright.stages.dispatch.anchors import (
+    attention_group,
+    chained,
+    contraction_group,
+    winograd_group,
+)
+from tilewright.stages.dispatch.orders import fourier_group, scan_group, top_k_group
 from tilewright.stages.dispatch.outline import Group, outline
 from tilewright.stages.dispatch.scatters import scatter_group
 from tilewright.stages.dispatch.siblings import fusion_from
@@ -69,6 +75,8 @@ def _outline_all(
             anchored[op], copies = scatter_group(scatter, taken, processor)
             stored.update(anchored[op].roles)
             pending |= {each.result: each for each in copies}
+        elif fourier := as_fourier(op):
+            anchored[op] = fourier_group(fourier, taken, processor)
         if group := anchored.pop(op, None) or (
             None if op in taken else fusion_from(op, taken, processor)
         ):
@@ -76,7 +84,11 @@ def _outline_all(
             if affinities.is_split:
                 call.attributes[AFFINITY] = affinity(affinities.device(op))
             formed.append((group, function, call))
-            inner = [each for each in group.members if each != op and group.kind is Kind.FUSION]
+            inner = [
+                each
+                for each in group.members
+                if each != op and group.kind in (Kind.FUSION, Kind.FOURIER)
+            ]
             op.erase()
             # The next group must not take a member that is gone for a user of its own.
             for member in inner:
@@ -109,9 +121,11 @@ def _anchored_groups(
 
     for attention in scheduled_attention(caller):
         add(attention_group(attention, taken))
-    for op in ops.walk(caller, "linalg.generic"):
-        if WINOGRAD in op.attributes:
-            add(winograd_group(op, taken))
+    transforms = [op for op in ops.walk(caller, "linalg.generic") if WINOGRAD in op.attributes]
+    for pair in zip(transforms[::2], transforms[1::2], strict=True):
+        apart = [winograd_group(each, taken) for each in pair]
+        for group in chained(apart, contractions, affinities.cpus(pair[0])):
+            add(group)
     for sums in list(contractions):
         if contraction := contractions.pop(sums, None):
             add(

@@ -40,13 +40,15 @@ def _is_rewritten_whole(op: ir.Operation) -> bool:
 
 
 def is_view(op: ir.Operation) -> bool:
-    """Whether it reads its operand at an affine place, and so can lie between two members.
+    """Whether it reads its operand at a cheap function of its own place, and so can lie between two members.
 
     A clone is one too. It only keeps IREE from fusing its operand into its users.
     """
     if op.name == "tensor.collapse_shape":
         shape, runs = op.operands[0].type.shape, attributes.get(op, "reassociation")
-        return all(sum(shape[axis] != 1 for axis in run) <= 1 for run in runs)
+        merges = [sum(shape[axis] != 1 for axis in run) > 1 for run in runs]
+        # Outside of a row of whole vectors, a division is cheap.
+        return not any(merges) or (not merges[-1] and shape[-1] >= SHORT)
     if op.name == "tensor.extract_slice":
         return op.operands[0].type.rank == op.result.type.rank
     return op.name in (*RESHAPES, CLONE) or is_window(op)

@@ -55,6 +55,8 @@ class Limits:
     other_results: bool = True
     kept: frozenset[Hashable] | None = None
     """The axes that every reduction of a prologue must keep."""
+    unrolled: frozenset[Hashable] | None = None
+    """For a kernel with fixed loops, the axes that it unrolls. None leaves both to the scheduler."""
 
 
 class _Role(Enum):
@@ -80,7 +82,9 @@ class Growth:
         self._place = tuple(Coordinate.of(None if size == ONE else x) for x, size in sizes.items())
         self._costs = costs_of(limits.processor) if limits.processor else ANY_CPU
         self._is_scheduled = isinstance(limits.processor, Cpu)
-        self._estimates = Estimates(sizes, self._costs, self._is_scheduled)
+        self._estimates = Estimates(
+            sizes, self._costs, limits.unrolled if self._is_scheduled else frozenset()
+        )
         self._roles: dict[ir.Operation, _Role] = {}
         self._directions: dict[frozenset[Hashable], bool] = {}
         """For the axes that some reductions keep, whether those run along memory."""

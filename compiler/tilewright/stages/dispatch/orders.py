@@ -1,4 +1,4 @@
-"""The groups around scans and top-k, whose elements depend on those before them in a line."""
+"""The groups around scans, top-k and Fourier transforms, which each take whole lines."""
 
 from collections.abc import Collection
 
@@ -7,9 +7,13 @@ from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extensions import OPERATOR_NAME, Scan, TopK
 from tilewright.mlir.extents import shape_of
+from tilewright.mlir.fourier import Fourier
 from tilewright.stages.dispatch.epilogue import choose_epilogue, results_of
+from tilewright.stages.dispatch.fusable import is_view
+from tilewright.stages.dispatch.fusions import Growth, Limits
 from tilewright.stages.dispatch.outline import Group, describe_shape
 from tilewright.stages.dispatch.prologue import choose_prologue
+from tilewright.targets import Cpu, Gpu
 
 # Top-k sorts its buffer whenever that is full. These bounds make that rare, and the sort short.
 _BUFFER_OVER_K, _LEAST_SPARE_KEYS = 3, 32
@@ -22,6 +26,15 @@ def scan_group(scan: Scan, taken: Collection[ir.Operation]) -> Group:
     name = f"{attributes.get(scan.op, OPERATOR_NAME)}_{describe_shape(scan.result)}"
     members = [*before, scan.op, *epilogue]
     return Group(Kind.SCAN, name, members, results_of(scan.result, epilogue), scan.op.location)
+
+
+def fourier_group(op: Fourier, taken: Collection[ir.Operation], cpu: Cpu | Gpu) -> Group:
+    """Holds the elementwise work that makes the source, such as a window or twiddle factors."""
+    source = ops.producer(op.source)
+    limits = Limits(cpu, reductions=0, other_results=False, unrolled=frozenset({0}))
+    before = Growth([source], taken, limits).members if source and is_view(source) else []
+    name = f"fourier_{describe_shape(op.source)}"
+    return Group(Kind.FOURIER, name, [op.op, *before], [op.op.result], op.op.location)
 
 
 def top_k_group(top: TopK) -> Group:

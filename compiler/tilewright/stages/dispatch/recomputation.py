@@ -72,11 +72,11 @@ class Cone:
 
 
 class Estimates:
-    def __init__(self, sizes: AxisSizes, costs: Costs, is_scheduled: bool) -> None:
-        """Without the scheduler, the loops stay in the result's order and none is unrolled."""
-        self._sizes, self._costs, self._may_reorder = sizes, costs, is_scheduled
+    def __init__(self, sizes: AxisSizes, costs: Costs, unrolled: Labels | None) -> None:
+        """If `unrolled` is given, only those axes are, and the loops stay in the result's order."""
+        self._sizes, self._costs, self._may_reorder = sizes, costs, unrolled is None
         self._length = CostModel(sizes, costs).length
-        self._short = frozenset(short_axes(sizes) if is_scheduled else ())
+        self._short = frozenset(short_axes(sizes)) if unrolled is None else unrolled
         self._order = [x for x, size in sizes.items() if size != ONE and x not in self._short]
         self._innermost = self._order[-1:]
         self._hoisted: list[Labels] = []

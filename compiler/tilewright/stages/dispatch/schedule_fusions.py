@@ -7,12 +7,14 @@ gains
     tilewright.fusion = {cpu0 = {order = [0], unrolled = [1], lanes = [0], vectors = 1, ...}}
 
 The numbers are axes of the function's first result. They can be edited before the kernels exist.
+In a chain, the last operation of each stage has the attribute.
 """
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.dispatches import KIND, Kind, dispatch_calls, text_of
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
+from tilewright.loops.chains import Chain
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.scheduling import Scheduler
 from tilewright.mlir import attributes
@@ -21,12 +23,15 @@ from tilewright.targets.costs import costs_of
 
 
 def schedule_fusions(unit: Unit, _options: Options) -> None:
-    affinities, chosen = Affinities(unit.op), dict[str, list[FusionSchedule]]()
+    affinities, chosen = Affinities(unit.op), dict[str, list[list[FusionSchedule]]]()
     for call, function in dispatch_calls(unit):
-        if attributes.get(function, KIND) != Kind.FUSION or not (cpus := affinities.cpus(call)):
+        kind, cpus = attributes.get(function, KIND), affinities.cpus(call)
+        if kind not in (Kind.FUSION, Kind.CHAIN) or not cpus:
             continue
+        stages = Chain.read(function).stages if kind == Kind.CHAIN else []
         if (text := text_of(function)) not in chosen:
-            fusion = Fusion.read(function)
-            chosen[text] = [Scheduler(fusion, costs_of(cpu)).best() for cpu in cpus]
-        for position, schedule in enumerate(chosen[text]):
-            schedule.record(function, position)
+            fusions = stages or [Fusion.read(function)]
+            chosen[text] = [[Scheduler(x, costs_of(cpu)).best() for cpu in cpus] for x in fusions]
+        for holder, own in zip([x.root for x in stages] or [function], chosen[text], strict=True):
+            for position, schedule in enumerate(own):
+                schedule.record(holder, position)

@@ -13,14 +13,14 @@ becomes
 from tilewright.analysis.origins import origin
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import ir, ops
-from tilewright.mlir.contraction import build_contraction, contractions
+from tilewright.mlir import ops, tensors
+from tilewright.mlir.contraction import build_contraction, contractions, is_summed_in_f32
 from tilewright.mlir.structured import Operand
 
 
 def fold_producers(unit: Unit, _options: Options) -> None:
     for contraction in contractions(unit.op):
-        if contraction.obstacle() or not contraction.is_normal:
+        if not contraction.is_in_doubles and (contraction.obstacle() or not contraction.is_normal):
             continue
         result = contraction.init
         # The right-hand side goes first: if both are broadcast, it is more likely the weights.
@@ -28,11 +28,13 @@ def fold_producers(unit: Unit, _options: Options) -> None:
         lhs = _origin(contraction.lhs, rhs, result)
         if (lhs, rhs) != (contraction.lhs, contraction.rhs):
             with ops.before(contraction.op):
-                sums = build_contraction(lhs, rhs, result.axes, ir.F32Type.get())
+                sums = build_contraction(lhs, rhs, result.axes, tensors.element_type(result.value))
                 ops.replace(contraction.op, [sums])
     ops.erase_unused(unit.op)
 
 
 def _origin(operand: Operand, other: Operand, result: Operand) -> Operand:
     """A loop that the origin lacks must be one of the other operand, and not be summed over."""
-    return origin(operand, set(other.axes) & set(result.axes), widening=True)
+    return origin(
+        operand, set(other.axes) & set(result.axes), widening=is_summed_in_f32(result.value)
+    )

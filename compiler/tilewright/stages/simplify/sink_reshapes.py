@@ -99,6 +99,8 @@ def _regroupable(op: ir.Operation) -> Structured | None:
 
 def _is_computed(value: ir.Value) -> bool:
     source = ops.producer(before_reshapes(value)[-1])
+    if source is not None and source.name == "tensor.insert_slice":
+        return True
     return as_structured(source) is not None and not as_copy(source)
 
 

@@ -37,14 +37,11 @@ def keep_thin_contractions(unit: Unit, _options: Options) -> None:
         if any(name in each.op.attributes for name in (ATTENTION, DECLINED)) or each.is_depthwise:
             continue
         operands = each.lhs, each.rhs, each.init
-        is_plain = all(str(tensors.element_type(x.value)) == "f32" for x in operands)
+        is_single = all(str(tensors.element_type(x.value)) == "f32" for x in operands)
+        is_plain = each.is_in_doubles or (is_single and not each.obstacle())
         if not is_plain or any(quantization_of(x.value, constants) for x in operands[:2]):
             continue
-        if (
-            isinstance(affinities.processor(each.op), Cpu)
-            and not each.obstacle()
-            and _is_thin(each)
-        ):
+        if isinstance(affinities.processor(each.op), Cpu) and _is_thin(each):
             with ops.before(each.op):
                 result = rebuild(each.op, [each.lhs, _filters(each, constants)], each.init)
             attributes.put(result.owner, THIN, True)

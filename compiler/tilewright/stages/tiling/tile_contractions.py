@@ -64,7 +64,7 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
         obstacle = contraction.obstacle()
         if not obstacle and not contraction.is_normal:
             obstacle = "a contraction that the simplify stage has not normalized"
-        if obstacle:
+        if obstacle and not (contraction.is_in_doubles and affinities.cpus(contraction.op)):
             attributes.put(contraction.op, DECLINED, obstacle)
             continue
         sides = contraction.rhs, contraction.lhs
@@ -76,7 +76,10 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
             roles = _with_a_run(roles) if contraction.is_convolution and not quantized else roles
             together += not quantized and _takes_pairs(contraction, roles, constants, processor)
             traits = _describe(contraction, roles, constants, together)
-            schedules = choose_schedules(traits, affinities.cpus(contraction.op))
+            sums = str(tensors.element_type(contraction.init.value))
+            schedules = choose_schedules(
+                traits, [x.for_accumulators(sums) for x in affinities.cpus(contraction.op)]
+            )
         else:
             units = units_for(processor, roles.lhs.value, roles.rhs.value)
             schedules = [contraction_schedule(_sizes(roles), processor, units)]
@@ -161,7 +164,7 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
         else:
             order = Order.ALONG_K if innermost(operand) in roles.k[-1:] else Order.ACROSS_K
         element = tensors.element_type(operand.value)
-        is_word = together > 1 or isinstance(element, ir.F32Type)
+        is_word = together > 1 or isinstance(element, ir.F32Type | ir.F64Type)
         is_quantized = quantization is not None and operand is roles.rhs
         return Side(
             extent(operand, loops), order, is_word and not is_quantized, tensors.is_float8(element)
@@ -175,7 +178,17 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
         depth and depth // together,
         _padded_image(roles) if run and together > 1 else None,
     )
-    return Traits(lhs, rhs, words, run, quantization, together > 1, is_f16, image=image)
+    return Traits(
+        lhs,
+        rhs,
+        words,
+        run,
+        quantization,
+        together > 1,
+        is_f16,
+        image=image,
+        is_f64=op.is_in_doubles,
+    )
 
 
 def _padded_image(roles: Roles) -> PaddedImage | None:

@@ -21,7 +21,7 @@ import numpy as np
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.cook_toom import TAPS, TILES, transforms
-from tilewright.analysis.winograd import RECOMPUTES, WINOGRAD
+from tilewright.analysis.winograd import RECOMPUTES, WINOGRAD, guessed_side
 from tilewright.codegen.common.winograd_filters import is_recoverable, recover_taps, separate_taps
 from tilewright.core.constants import Constants
 from tilewright.core.options import Options
@@ -45,9 +45,6 @@ _PLAIN_3X3 = [{2: 1}, {0: 1, 3: 1}, {1: 1, 4: 1}, {5: 1}]
 _TRANSFORM_COST = 12
 # For each lane of a vector, a weight arrives from memory in the time of this many multiply-adds.
 _WEIGHT_COST_PER_LANE = 1.75
-# Image networks halve the side when they double the channels. So a dynamic side is guessed as this
-# over the channels: 56 at 64 of them.
-_SIDE_TIMES_CHANNELS = 3584
 
 
 def transform_convolutions(unit: Unit, options: Options) -> None:
@@ -124,7 +121,7 @@ def _is_eligible(op: Contraction, constants: Constants) -> bool:
 def _best_tile(op: Contraction, cpu: Cpu) -> int | None:
     batch, *sides, features = tensors.static_shape(op.init.value)
     channels = op.lhs.value.type.shape[-1]
-    lengths = [side or math.ceil(_SIDE_TIMES_CHANNELS / channels) for side in sides]
+    lengths = [side or guessed_side(channels) for side in sides]
     least_rows = _WEIGHT_COST_PER_LANE * cpu.vectors.lanes
 
     def cost(tile: int | None) -> float:
