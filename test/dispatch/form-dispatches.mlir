@@ -11,13 +11,16 @@
 // CHECK: math.tanh
 // CHECK: util.return
 
-// The reduction gets a function of its own.
-// CHECK: util.func private @layer_dispatch_2_reduction_20_f32
+// The reduction, which has been cut into parts for the cores, gets functions of its own.
+// CHECK: util.func private @layer_dispatch_2_reduction_16x20_f32
+// CHECK-SAME: tilewright.kind = "fusion"
+// CHECK: util.func private @layer_dispatch_3_reduction_20_f32
 // CHECK-SAME: tilewright.kind = "fusion"
 // CHECK-LABEL: @main
 // CHECK-NOT: linalg.
 // CHECK: %[[Y:.*]] = util.call @layer_dispatch_1_mmt4d_Dx20x7_f32f16(%arg0, %arg1,
-// CHECK: util.call @layer_dispatch_2_reduction_20_f32(%[[Y]]
+// CHECK: %[[PARTS:.*]] = util.call @layer_dispatch_2_reduction_16x20_f32(%[[Y]]
+// CHECK: util.call @layer_dispatch_3_reduction_20_f32(%[[PARTS]]
 func.func @layer(%a: tensor<?x7xf32>, %w: tensor<7x20xf16>, %c: tensor<?x20xf32>,
                  %start: tensor<20xf32>) -> tensor<20xf32> {
   %y = linalg.matmul ins(%a, %w : tensor<?x7xf32>, tensor<7x20xf16>)

@@ -101,7 +101,7 @@ def test_nested_arguments_keywords_and_constants():
 
 def test_other_operators_go_through_iree_with_a_reason():
     def model(a, b):
-        return (a @ b).fmod(0.5)
+        return (a @ b).double().fmod(0.5)
 
     ours, theirs = dispatches(compile_and_check(model, torch.randn(5, 7), torch.randn(7, 9)))
     assert (ours.generator, ours.reason) == ("tilewright", None)

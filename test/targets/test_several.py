@@ -37,7 +37,7 @@ class Net(torch.nn.Module):
 
     def forward(self, x):
         y = self.convolution(x).flatten(2).transpose(1, 2)
-        y = F.scaled_dot_product_attention(y, y, y).cumsum(1).fmod(1000)
+        y = F.scaled_dot_product_attention(y, y, y).cumsum(1).double().fmod(1000).float()
         return self.linear(F.layer_norm(y[:, :3], [48]))
 
 

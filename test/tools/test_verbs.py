@@ -22,7 +22,7 @@ INPUTS = "--input 3x8xf32 --input 20x8xf16"
 
 def layer(x, weight):
     y = x @ weight.float().T
-    return y, y[:, 0].fmod(5)
+    return y, y[:, 0].double().fmod(5).float()
 
 
 @pytest.fixture(scope="module")

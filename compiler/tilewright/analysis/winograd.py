@@ -3,6 +3,7 @@
 import math
 
 from tilewright.mlir import ir, ops
+from tilewright.mlir.structured import as_structured
 from tilewright.mlir.views import is_window
 
 WINOGRAD = "tilewright.winograd"
@@ -28,3 +29,15 @@ def cropped(transform: ir.Operation) -> list[ir.Operation]:
     (merge,) = ops.users(direct.result)
     (crop,) = ops.users(merge.result)
     return [direct, merge, crop]
+
+
+def first_point_axis(transform: ir.Operation) -> int:
+    """Finds the first of the two axes of a tile's points, in the transformed domain.
+
+    The axes before it count the tiles, and those after the two make up the channels.
+    """
+    op = as_structured(transform)
+    assert op is not None
+    source, matrix, _ = op.inputs
+    is_output = bool(cropped(transform))
+    return source.axes.index(matrix.axes[1]) if is_output else op.init.axes.index(matrix.axes[0])

@@ -39,7 +39,7 @@ class Fusion:
     @staticmethod
     def of(results: Sequence[ir.Value], stored: Collection[ir.Value] = ()) -> Fusion:
         """`stored` has the results of the other stages of a chain."""
-        first, *others = results
+        first = results[0]
         scatter = as_scatter(ops.producer(first))
         sizes = dict[Hashable, Extent](enumerate(shape_of(scatter.updates if scatter else first)))
         axes, reader = (
@@ -48,11 +48,12 @@ class Fusion:
         )
         if scatter:
             in_order = tuple(each for each in axes[: scatter.rows.type.rank] if each is not None)
-            return Fusion(sizes, dict.fromkeys([first, *others], axes), in_order, reader)
-        reader.element(first, place_of(axes))
-        return Fusion(
-            sizes, {first: axes} | {x: _axes_of(x, reader, sizes) for x in others}, (), reader
-        )
+            return Fusion(sizes, dict.fromkeys(results, axes), in_order, reader)
+        found: dict[ir.Value, Axes] = {}
+        for result in results:
+            found[result] = _axes_of(result, reader, sizes)
+            reader.element(result, place_of(found[result]))
+        return Fusion(sizes, found, (), reader)
 
     @property
     def axes(self) -> list[Hashable]:
@@ -106,9 +107,9 @@ def short_axes(sizes: AxisSizes) -> list[Hashable]:
 
 
 def _axes_of(result: ir.Value, reader: Reader, sizes: AxisSizes) -> Axes:
-    """Finds where the first result reads another one, outside of any reduction.
+    """Finds where the results before it read a result, outside of any reduction.
 
-    One that it does not read has the same shape.
+    One that they do not read has the shape of the first.
     """
     for place in reader.places(result):
         pairs = list(zip(place, shape_of(result), strict=True))

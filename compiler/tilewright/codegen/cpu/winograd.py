@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from tilewright.analysis.cook_toom import transforms
-from tilewright.analysis.winograd import WINOGRAD, cropped
+from tilewright.analysis.winograd import WINOGRAD, cropped, first_point_axis
 from tilewright.codegen.common import partition, vectors
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.blocks import Span
@@ -17,7 +17,7 @@ from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.matrix import Matrix, Run
 from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Point
-from tilewright.codegen.cpu.direct_tiles import DirectTile
+from tilewright.codegen.cpu.direct_tiles import DirectTile, tile_windows
 from tilewright.codegen.cpu.taps import POSITIONS, TapTable, Windows
 from tilewright.mlir import arith, attributes, emit, ir, ops, vector
 from tilewright.mlir.emit import Index
@@ -41,16 +41,14 @@ def _read(
 ) -> InputTransform | OutputTransform:
     tile, lanes = attributes.get(op, WINOGRAD), cpu.vectors.lanes
     schedule = FusionSchedule.of(function, position) or FusionSchedule()
-    if not (crop := cropped(op)):
-        return InputTransform(
-            op, tile, lanes, schedule, product(shape_of(op.result)[:3]), shape_of(op.result)[-1]
-        )
-    source, image = shape_of(op.operands[0]), crop[-1].result
-    epilogue = Epilogue.of(function, {image: (0, 1, 2, 3)}, (2,), (3,))
-    direct = DirectTile.read(crop[0], tile, lanes)
-    return OutputTransform(
-        op, tile, lanes, schedule, product(source[:3]), source[-1], image, epilogue, direct
-    )
+    crop, at = cropped(op), first_point_axis(op)
+    shape = shape_of(op.operands[0] if crop else op.result)
+    common = op, tile, lanes, schedule, product(shape[:at]), product(shape[at + 2 :])
+    if not crop:
+        return InputTransform(*common, tile_windows(op.operands[0], at))
+    axes = tuple(range((image := crop[-1].result).type.rank))
+    epilogue = Epilogue.of(function, {image: axes}, (at - 1,), axes[at:])
+    return OutputTransform(*common, image, epilogue, DirectTile.read(crop[0], tile, lanes, at))
 
 
 @dataclass(frozen=True)
@@ -97,9 +95,7 @@ class _Transform:
 
 @dataclass(frozen=True)
 class InputTransform(_Transform):
-    @property
-    def windows(self) -> Windows:
-        return Windows.of(self.op.operands[0], [], [2, 3, 4], [0, 1, 5])
+    windows: Windows
 
     def emit(self, bindings: Bindings) -> None:
         scratch, base = allocate_scratch(self.windows.scratch)
@@ -116,12 +112,20 @@ class InputTransform(_Transform):
             table.fill(Index(0), tiles.part(start, count))
             for at in emit.loop(0, count):
                 result = self._points(buffer, first, start + at)
-                for channel in emit.loop(0, self.channels.factor, self.lanes):
-                    self._transform(table, at, Run(channel, self.lanes), result)
+                for part in emit.loop(0, self.channels.factor // self.windows.run):
+                    own = result.corner(0, part * self.windows.run)
+                    for channel in emit.loop(0, self.windows.run, self.lanes):
+                        self._transform(
+                            table, at, part * self.span**2, Run(channel, self.lanes), own
+                        )
 
-    def _transform(self, table: TapTable, at: Index, run: Run, result: Matrix) -> None:
+    def _transform(
+        self, table: TapTable, at: Index, first_tap: Index, run: Run, result: Matrix
+    ) -> None:
         matrix, span = transforms(self.tile).inputs, self.span
-        taps = (table.tap(tap, at).plus(run.start).load(run.width) for tap in range(span * span))
+        taps = (
+            table.tap(first_tap + x, at).plus(run.start).load(run.width) for x in range(span * span)
+        )
         rows = [_apply(matrix, list(islice(taps, span))) for _ in range(span)]
         for j, column in enumerate(zip(*rows, strict=True)):
             for i, value in enumerate(_apply(matrix, column)):
@@ -158,15 +162,17 @@ class OutputTransform(_Transform):
         table = Pointer.to(scratch[0]).plus(scratch[1] + tile * tile * channels)
         pixels = Matrix.dense(*scratch, tile * tile, channels)
         point = Point(bindings, dict(enumerate(shape_of(self.image))))
-        _, down, across, *_ = (x.evaluate(bindings.size) for x in shape_of(self.op.operands[0]))
+        *outer, height, _ = range(first_point_axis(self.op))
+        sizes = shape_of(self.op.operands[0])[height : height + 2]
+        down, across = (each.evaluate(bindings.size) for each in sizes)
         for number in emit.loop(0, tiles.length):
             at, source = tiles.start + number, self._points(buffer, first, number)
             for _ in emit.when(vectors.rarely(self._transform_tile(source, pixels))):
                 self.direct.convolve(point, at, table, pixels)
             top, left = at // across % down * tile, at % across * tile
-            columns = Span(left, (point.length((2,)) - left).min(tile))
-            for i in emit.loop(0, (point.length((1,)) - top).min(tile)):
-                here = point.at((0,), at // across // down).at((1,), top + i)
+            columns = Span(left, (point.length(self.epilogue.rows) - left).min(tile))
+            for i in emit.loop(0, (point.length((height,)) - top).min(tile)):
+                here = point.at(tuple(outer), at // across // down).at((height,), top + i)
                 acc, features = (
                     {self.image: pixels.corner(i * tile, 0)},
                     Span(Index(0), Index(channels)),

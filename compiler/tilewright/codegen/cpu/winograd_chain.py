@@ -36,7 +36,8 @@ def read_winograd(
         return first
     assert isinstance(first, InputTransform)
     assert isinstance(rest[0], OutputTransform)
-    block = WinogradBlock.choose(first.span**2, first.channels.factor, rest[0].channels.factor, cpu)
+    direct = rest[0].direct
+    block = WinogradBlock.choose(first.span**2 * direct.groups, direct.depth, direct.features, cpu)
     assert block is not None
     return WinogradChain(first, rest[0], block, cpu, first.schedule)
 
@@ -103,9 +104,9 @@ class WinogradChain:
             self.block.nr,
             self.cpu.vectors,
         )
-        channels, features = inputs.channels.factor, outputs.channels.factor
+        channels, features = outputs.direct.depth, outputs.direct.features
         depth, whole = Span(Index(0), Index(channels)), features - features % nr
-        for point in emit.loop(0, inputs.span**2):
+        for point in emit.loop(0, inputs.span**2 * outputs.direct.groups):
             left = Matrix.dense(
                 scratch, lhs + point * channels, self.block.tiles, inputs.tile_elements
             )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tilewright.analysis.contraction import NARROW_TERMS, TiledContraction, TiledOperand
 from tilewright.analysis.dispatches import Kind
 from tilewright.analysis.relayout import Relayout
-from tilewright.analysis.winograd import cropped, guessed_side
+from tilewright.analysis.winograd import cropped, first_point_axis, guessed_side
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.contraction import as_contraction
@@ -164,13 +164,11 @@ def chained(
     The contraction is then taken out of `contractions`.
     """
     inputs, outputs = groups
-    transformed, sums = inputs.results[0], outputs.members[1].operands[0]
-    *counts, side, _, channels = transformed.type.shape
-    counts = tensors.static_shape(transformed)[: len(counts)]
-    sizes = side * side, channels, sums.type.shape[-1]
-    tiles = math.prod(each or guessed_side(channels) // (side - 2) for each in counts[1:]) * (
-        counts[0] or 1
-    )
+    sums, at = outputs.members[1].operands[0], first_point_axis(outputs.members[1])
+    points, _, depth, _, _ = contractions[sums].rhs.tiles.type.shape
+    sizes, side = (points, depth, sums.type.shape[-1]), sums.type.shape[at] - 2
+    batch, *counts = tensors.static_shape(sums)[:at]
+    tiles = (batch or 1) * math.prod(each or guessed_side(depth) // side for each in counts)
     if tiles < LEAST_IMAGE_TILES or not all(WinogradBlock.choose(*sizes, cpu) for cpu in cpus):
         return groups
     members = [*inputs.members, *contractions.pop(sums).operations, *outputs.members]

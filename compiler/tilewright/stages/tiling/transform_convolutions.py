@@ -12,10 +12,14 @@ becomes
 A tile of 4x4 outputs then takes 36 multiplications for each pair of channels, and not 144. The
 transforms mix a tile's elements, so they spread a NaN or an infinity, and can overflow where the
 convolution does not. The last operation undoes both.
+
+Only the last two axes of an image are transformed. The taps along the depth of a volume are summed
+like channels, and groups are further contractions.
 """
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -32,15 +36,15 @@ from tilewright.mlir.contraction import Contraction, build_contraction, contract
 from tilewright.mlir.emit import Index
 from tilewright.mlir.primitive import loop_index
 from tilewright.mlir.scalars import Scalar
-from tilewright.mlir.structured import Operand, as_copy, generic, splat_of
+from tilewright.mlir.structured import Operand, Terms, as_copy, generic, splat_of
 from tilewright.mlir.views import as_pad, build_window, is_window, view_of
 from tilewright.schedule.schedules import PANEL
+from tilewright.schedule.winograd_blocks import WinogradBlock
 from tilewright.targets import Cpu, Targets
 
 ALGORITHMS, TILE = (0, *TILES), "winograd_tile"
 """The tiles, where 0 is the direct convolution, and their field in a tuning log's schedule."""
 
-_PLAIN_3X3 = [{2: 1}, {0: 1, 3: 1}, {1: 1, 4: 1}, {5: 1}]
 # Transforming an element takes as long as about this many multiply-adds.
 _TRANSFORM_COST = 12
 # For each lane of a vector, a weight arrives from memory in the time of this many multiply-adds.
@@ -87,114 +91,168 @@ def eligible_convolutions(
         return
     affinities = Affinities(unit.op)
     for contraction in contractions(unit.op):
-        cpu = affinities.processor(contraction.op)
-        if isinstance(cpu, Cpu) and _is_eligible(contraction, constants):
-            sizes = [
-                *tensors.static_shape(contraction.init.value),
-                contraction.lhs.value.type.shape[-1],
-            ]
+        cpus = affinities.cpus(contraction.op)
+        if cpus and (layout := _Layout.of(contraction)) and _is_eligible(contraction, constants):
+            sizes = [*tensors.static_shape(contraction.init.value), layout.depth]
             name = f"{CONVOLUTION}{'x'.join(str(size or 'D') for size in sizes)}"
-            yield contraction, name, _best_tile(contraction, cpu) or 0
+            yield contraction, name, _best_tile(contraction, layout, cpus) or 0
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """The axes of windows: `[depth taps?, 3, 3, *outer, height, width, groups?, channels]`."""
+
+    terms: Terms
+    shape: list[int]
+    deep: int
+    """1 if there are taps along a depth, and else 0."""
+    outer: int
+    grouped: int
+    """1 if there are groups, and else 0."""
+
+    @staticmethod
+    def of(op: Contraction) -> "_Layout | None":
+        window = ops.producer(op.lhs.value)
+        if not is_window(window) or not (copy := as_copy(window)):
+            return None
+        terms, shape = copy[1], op.lhs.value.type.shape
+        taps = len(shape) - len(terms)
+        for grouped in (0, 1) if taps == 2 else (0,) * (taps == 3):
+            outer = len(terms) - 3 - grouped
+            plain = [{taps + at: 1} for at in range(outer, len(terms))]
+            plain[0][taps - 2] = plain[1][taps - 1] = 1
+            if outer >= 0 and terms[outer:] == plain and shape[taps - 2 : taps] == [TAPS, TAPS]:
+                return _Layout(terms, shape, taps - 2, outer, grouped)
+        return None
+
+    @property
+    def depth(self) -> int:
+        """The K of each contraction."""
+        return math.prod([*self.shape[: self.deep], self.shape[-1]])
+
+    @property
+    def groups(self) -> int:
+        return self.shape[-2] if self.grouped else 1
 
 
 def _is_eligible(op: Contraction, constants: Constants) -> bool:
-    window = ops.producer(op.lhs.value)
-    copy = as_copy(window) if is_window(window) else None
-    if copy is None or copy[1] != _PLAIN_3X3 or op.lhs.value.type.shape[:2] != [TAPS, TAPS]:
-        return False
     if not op.is_normal or op.obstacle() or not constants.is_exclusive(op.rhs.value):
         return False
-    pixels = [loop for loop in op.lhs.moving if loop in op.lhs.axes[2:-1]]
-    is_dense = op.init.value.type.shape[:-1] == op.lhs.value.type.shape[2:-1]
+    shape, rank = op.lhs.value.type.shape, op.init.value.type.rank
+    pixels = [loop for loop in op.lhs.moving if loop in op.lhs.axes[-rank:-1]]
+    is_dense = op.init.value.type.shape[:-1] == shape[-rank:-1]
     is_dense &= op.init.moving[:-1] == pixels and op.init.axes[-1] not in op.lhs.axes
-    widths = [each.value.type.shape[-1] for each in (op.lhs, op.init)]
-    if (
-        not is_dense
-        or any(width % PANEL for width in widths)
-        or not view_of(op.lhs.value).is_run(5)
-    ):
+    are_whole = not any(each.value.type.shape[-1] % PANEL for each in (op.lhs, op.init))
+    if not is_dense or not are_whole or not view_of(op.lhs.value).is_run(len(shape) - 1):
         return False
     is_f32 = isinstance(tensors.element_type(op.lhs.value), ir.F32Type)
     return is_f32 and is_recoverable(constants.values(op.rhs.value))
 
 
-def _best_tile(op: Contraction, cpu: Cpu) -> int | None:
-    batch, *sides, features = tensors.static_shape(op.init.value)
-    channels = op.lhs.value.type.shape[-1]
-    lengths = [side or guessed_side(channels) for side in sides]
-    least_rows = _WEIGHT_COST_PER_LANE * cpu.vectors.lanes
+def _best_tile(op: Contraction, layout: _Layout, cpus: Sequence[Cpu]) -> int | None:
+    shape, features = tensors.static_shape(op.init.value), op.init.value.type.shape[-1]
+    guessed = guessed_side(layout.shape[-1] * layout.groups)
+    lengths = [side or guessed for side in shape[layout.outer : layout.outer + 2]]
+    images = math.prod(
+        size or (guessed if at else 1) for at, size in enumerate(shape[: layout.outer])
+    )
+    least_rows = _WEIGHT_COST_PER_LANE * cpus[0].vectors.lanes
 
     def cost(tile: int | None) -> float:
         """In multiply-adds for each pair of channels."""
-        rows = (batch or 1) * math.prod(math.ceil(length / (tile or 1)) for length in lengths)
+        rows = images * math.prod(math.ceil(length / (tile or 1)) for length in lengths)
         if tile is None:
             return TAPS**2 * max(rows, least_rows)
-        transforming = rows * _TRANSFORM_COST * (1 / channels + 1 / (features or 1))
-        return (tile + TAPS - 1) ** 2 * (max(rows, least_rows) + transforming)
+        points = (tile + TAPS - 1) ** 2
+        # Transformed whole, a volume would take seven times its own memory.
+        if layout.deep and not all(
+            WinogradBlock.choose(points, layout.depth, features, x) for x in cpus
+        ):
+            return math.inf
+        transforming = rows * _TRANSFORM_COST * (1 / layout.depth + 1 / features)
+        return points * (max(rows, least_rows) + transforming)
 
     return min([None, *TILES], key=cost)
 
 
 def _transformed(op: Contraction, tile: int, constants: Constants) -> ir.Value:
-    matrices, span, f32 = transforms(tile), Index(tile + TAPS - 1), ir.F32Type.get()
-    batch, height, width, features = tensors.shape(op.init.value)
-    down, across, channels = (
-        height.ceildiv(tile),
-        width.ceildiv(tile),
-        tensors.size(op.lhs.value, 5),
+    layout, matrices, f32 = _Layout.of(op), transforms(tile), ir.F32Type.get()
+    assert layout is not None
+    at, sizes, span = layout.outer, tensors.shape(op.init.value), Index(tile + TAPS - 1)
+    outer, counts, features = (
+        sizes[:at],
+        [x.ceildiv(tile) for x in sizes[at : at + 2]],
+        sizes[at + 2 :],
+    )
+    # The labels of the outer axes, of the taps along the depth, and of the groups.
+    b, d, g = "BCD"[:at], "d" * layout.deep, "g" * layout.grouped
+    taps, channels = (
+        [Index(each) for each in part]
+        for part in (layout.shape[: layout.deep], layout.shape[-1 - layout.grouped :])
     )
 
-    image = _padded(op.lhs.value.owner.operands[0], [x * tile + TAPS - 1 for x in (down, across)])
-    terms = [{2: 1}, {0: 1, 3: tile}, {1: 1, 4: tile}, {5: 1}]
-    windows = build_window(image, terms, [span, span, batch, down, across, channels])
-    sizes = [batch, down, across, span, span, channels]
-    inputs = _transform(tile, matrices.inputs, Operand(windows, tuple("pqbyxc")), "byxijc", sizes)
+    image = _padded(op.lhs.value.owner.operands[0], at, [x * tile + TAPS - 1 for x in counts])
+    terms = [dict(each) for each in layout.terms]
+    for axis in (at, at + 1):
+        terms[axis][len(taps) + 2 + axis] = tile
+    windows = build_window(image, terms, [*taps, span, span, *outer, *counts, *channels])
+    source = Operand(windows, tuple(f"{d}pq{b}yx{g}c"))
+    inputs = _transform(
+        tile,
+        matrices.inputs,
+        source,
+        f"{b}yxij{d}{g}c",
+        [*outer, *counts, span, span, *taps, *channels],
+    )
 
-    row, column, *_, channel = op.lhs.axes
-    filters = constants.arranged(op.rhs, (row, column, op.init.axes[-1], channel))
-    filters = separate_taps(filters.astype(np.float32, copy=False).reshape(TAPS**2, -1), tile)
-    filters = np.kron(matrices.filters, matrices.filters) @ filters
-    shape = [each.static or 0 for each in (span, span, features, channels)]
+    *deep, row, column = op.lhs.axes[: len(taps) + 2]
+    order = (row, column, *op.init.axes[at + 2 :], *deep, op.lhs.axes[-1])
+    filters = constants.arranged(op.rhs, order).astype(np.float32, copy=False)
+    filters = np.kron(matrices.filters, matrices.filters) @ separate_taps(
+        filters.reshape(TAPS**2, -1), tile
+    )
+    shape = [each.static or 0 for each in (span, span, *features, *taps, channels[-1])]
     weights = constants.load(
         f"{constants.name(op.rhs.value)}.winograd", filters.reshape(shape), f32
     )
-    axes = tuple("byxpqf")
-    sums = build_contraction(
-        Operand(inputs, tuple("byxpqc")), Operand(weights, tuple("pqfc")), axes, f32
-    )
+    axes = tuple(f"{b}yxpq{g}f")
+    sides = Operand(inputs, tuple(f"{b}yxpq{d}{g}c")), Operand(weights, tuple(f"pq{g}f{d}c"))
+    sums = build_contraction(*sides, axes, f32)
 
-    sizes = [batch, down, Index(tile), across, Index(tile), features]
-    tiles = _transform(tile, matrices.outputs, Operand(sums, axes), "byixjf", sizes)
-    tiles = _recomputed(tile, tiles, windows, weights)
-    sizes = [batch, height, width, features]
-    window = tensors.window([0] * 4, sizes, [1] * 4)
-    return tensor.ExtractSliceOp(
-        op.init.value.type, tensors.merge_axes(tiles, [1, 2, 2, 1]), *window
-    ).result
+    tiled = [*outer, counts[0], Index(tile), counts[1], Index(tile), *features]
+    tiles = _transform(tile, matrices.outputs, Operand(sums, axes), f"{b}yixj{g}f", tiled)
+    tiles = _recomputed(tile, layout, tiles, windows, weights)
+    whole = tensors.merge_axes(tiles, [*[1] * at, 2, 2, *[1] * len(features)])
+    window = tensors.window([0] * len(sizes), sizes, [1] * len(sizes))
+    return tensor.ExtractSliceOp(op.init.value.type, whole, *window).result
 
 
-def _recomputed(tile: int, tiles: ir.Value, windows: ir.Value, weights: ir.Value) -> ir.Value:
+def _recomputed(
+    tile: int, layout: _Layout, tiles: ir.Value, windows: ir.Value, weights: ir.Value
+) -> ir.Value:
     """Replaces each element of the tiles that is not finite by the direct convolution's."""
-    f32, axes = ir.F32Type.get(), tuple(range(tiles.type.rank))
+    f32, axes, channels = ir.F32Type.get(), tuple(range(tiles.type.rank)), layout.shape[-1]
 
     def choose(value: ir.Value, _old: ir.Value) -> ir.Value:
-        batch, y, i, x, j, feature = map(loop_index, axes)
+        places = list(map(loop_index, axes))
+        outer, (y, i, x, j, *group, feature) = places[: layout.outer], places[layout.outer :]
 
-        def add_channel(channel: Index, totals: list[ir.Value]) -> list[ir.Value]:
+        def add_channel(k: Index, totals: list[ir.Value]) -> list[ir.Value]:
+            deep, channel = [(k // channels).value] * layout.deep, (k % channels).value
+
             def stored(p: int, q: int) -> ir.Value:
                 points = Index(p).value, Index(q).value
-                return tensor.extract(weights, [*points, feature, channel.value])
+                return tensor.extract(weights, [*points, *group, feature, *deep, channel])
 
             (total,) = totals
             for at, tap in enumerate(recover_taps(tile, stored)):
                 row, column = Index(i, at // TAPS).value, Index(j, at % TAPS).value
-                pixel = tensor.extract(windows, [row, column, batch, y, x, channel.value])
+                pixel = tensor.extract(windows, [*deep, row, column, *outer, y, x, *group, channel])
                 total = arith.addf(total, arith.mulf(tap, pixel))
             return [total]
 
         def direct() -> ir.Value:
-            channels = weights.type.shape[-1]
-            return emit.accumulate(0, channels, 1, [tensors.zero(f32)], add_channel)[0]
+            return emit.accumulate(0, layout.depth, 1, [tensors.zero(f32)], add_channel)[0]
 
         return emit.choose((abs(Scalar(value)) < math.inf).value, lambda: value, direct, f32)
 
@@ -204,14 +262,14 @@ def _recomputed(tile: int, tiles: ir.Value, windows: ir.Value, weights: ir.Value
     return result
 
 
-def _padded(image: ir.Value, sides: list[Index]) -> ir.Value:
-    """With more padding at the far edges, for whole tiles."""
-    offsets, filling = [Index(0)] * 4, tensors.zero(ir.F32Type.get())
+def _padded(image: ir.Value, at: int, sides: list[Index]) -> ir.Value:
+    """Pads the axis `at` and the next further at their far edges, for whole tiles."""
     sizes = tensors.shape(image)
+    offsets, filling = [Index(0)] * len(sizes), tensors.zero(ir.F32Type.get())
     if pad := as_pad(image):
         offsets = [each.evaluate(extents.value_of) for each in extents.window(pad)[0]]
         image, filling = pad.operands[0], splat_of(pad.operands[1])
-    return tensors.pad(image, filling, offsets, [sizes[0], *sides, sizes[3]])
+    return tensors.pad(image, filling, offsets, [*sizes[:at], *sides, *sizes[at + 2 :]])
 
 
 def _transform(
