@@ -98,7 +98,10 @@ def measure(name: str, case: Case, peers: Peers, rounds: int) -> Iterator[Result
             program = build(case, size)
             seconds = time.perf_counter() - start
         function, arguments = make(case, size)
-        engines: dict[str, Engine] = {OURS: partial(program, *arguments), **peers(function, arguments)}
+        engines: dict[str, Engine] = {
+            OURS: partial(program, *arguments),
+            **peers(function, arguments),
+        }
         expected = function(*arguments).double().numpy()
         for engine in list(engines):
             if not (error := relative_error(engines[engine](), expected)) <= TOLERANCE:

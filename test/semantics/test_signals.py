@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import tilewright as tw
-from tilewright.frontend.decompositions.fourier import _radices
+from tilewright.mlir import fourier
 
 
 def complex_randn(*shape, dtype=torch.complex64):
@@ -127,8 +127,8 @@ def test_transforms_of_any_length(length):
 
 def test_the_arithmetic_grows_about_as_n_log_n():
     for power in range(1, 24):
-        assert np.prod(radices := _radices(2**power)) == 2**power
-        assert sum(radices) <= 32 * (power + 4) // 5
+        assert np.prod(radices := fourier.radices(2**power)) == 2**power
+        assert sum(radices) <= 8 * (power + 2) // 3
 
 
 @pytest.mark.slow

@@ -29,7 +29,10 @@ class Priced(Space):
 
 def search(seconds):
     return Search(
-        Task(Priced("workload", FusionSchedule(vectors=1000)), Setting([], 2), None, [], seconds, 0), []
+        Task(
+            Priced("workload", FusionSchedule(vectors=1000)), Setting([], 2), None, [], seconds, 0
+        ),
+        [],
     )
 
 

@@ -22,7 +22,7 @@ from tilewright.mlir.extents import product
 from tilewright.mlir.views import Dimension, offset
 
 STAGE = "tilewright.stage"
-"""On each operation whose result goes to the scratch: its stage, and its place among the results."""
+"""On each operation whose result goes to the scratch: its stage, and which result it is."""
 
 STRIP = "tilewright.strip"
 """On the function: the rows of the last stage in one strip."""

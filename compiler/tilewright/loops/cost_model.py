@@ -89,7 +89,7 @@ class CostModel:
     """Its methods take `outer`, the levels around what they price, outermost first."""
 
     def __init__(self, sizes: AxisSizes, costs: Costs, large_tensors: int = 1) -> None:
-        """`large_tensors` counts those that the nest streams through, which share the prefetchers."""
+        """`large_tensors` counts the streams of the nest, which share the prefetchers."""
         self.sizes, self.costs = sizes, costs
         self._streams = costs.streams / max(1, large_tensors)
         self._tensor_bytes: dict[ir.Value, int] = {}

@@ -24,7 +24,7 @@ class Planner:
         outer: Sequence[Level] = (),
         done: frozenset[Node] = frozenset(),
     ) -> tuple[Level, ...]:
-        """Gives empty levels their work. They lie inside the `outer` ones, which computed `done`."""
+        """Gives empty levels their work. They lie inside `outer`, whose levels computed `done`."""
         own = {axis for level in loops for axis in level.axes}
         done = frozenset(each for each in done if each.axes.isdisjoint(own))
         bound = {axis for level in outer for axis in level.axes} - own

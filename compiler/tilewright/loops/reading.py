@@ -254,10 +254,10 @@ class Reader:
             ((axis, size),), zero = cuts, self._zero(tensors.element_type(part))
             start, length = starts[axis], lengths[axis]
             # A short part at the end, as in a roll, is tested for after the rest.
-            if start.static and length.static and start.factor + length.factor == size.static:
-                if _is_most(start, size, False):
-                    limits = [Limit(place[axis], start)]
-                    return self.builder.choice(limits, rest, lambda: either(lambda: zero), True)
+            is_last = start.static and length.static and start.factor + length.factor == size.static
+            if is_last and _is_most(start, size, False):
+                limits = [Limit(place[axis], start)]
+                return self.builder.choice(limits, rest, lambda: either(lambda: zero), True)
         return either(rest)
 
     def _elementwise(self, op: Structured, loops: Mapping[int, Coordinate]) -> Node:

@@ -87,7 +87,7 @@ class Scheduler:
         """Says why the fusion cannot have a schedule, which may have been edited."""
         order, lanes, fusion = schedule.order, schedule.lanes, self.fusion
         if Counter(order + schedule.unrolled) != Counter(fusion.free_axes):
-            return f"`order` and `unrolled` together must list each of the axes {fusion.free_axes} once"
+            return f"`order` and `unrolled` must list each of the axes {fusion.free_axes} once"
         if not set(schedule.unrolled) <= set(short_axes(fusion.sizes)) - set(fusion.in_order):
             return "only short static axes can be `unrolled`, and none along a scatter's indices"
         at = order.index(lanes[0]) if lanes and lanes[0] in order else len(order)

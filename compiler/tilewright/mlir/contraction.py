@@ -71,7 +71,7 @@ class Contraction:
 
     @property
     def is_in_doubles(self) -> bool:
-        """Whether it is a plain product of f64. The CPU has a kernel for that, but nothing rounds it."""
+        """Whether it is a plain product of f64, which no option rounds to a narrower type."""
         are_doubles = all(
             str(tensors.element_type(x.value)) == "f64" for x in (self.lhs, self.rhs, self.init)
         )

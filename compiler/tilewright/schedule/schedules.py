@@ -72,7 +72,7 @@ class FusionSchedule:
     vectors: int = 0
     """The registers of f32 that an iteration of that loop fills."""
     block: int = 0
-    """If not 0, the innermost loop is cut into blocks, whose loop goes outside that of the lanes."""
+    """If not 0, the innermost loop is cut into blocks, whose loop goes outside the lanes' loop."""
     jammed: tuple[Hashable, ...] = ()
     """At most one axis, of which an iteration takes several indices, which share their loads."""
     rows: int = 1

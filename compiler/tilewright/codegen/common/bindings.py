@@ -71,7 +71,7 @@ class Bindings:
 
     @property
     def has_cheap_extremes(self) -> bool:
-        """Whether one instruction gives the maximum of floats and keeps a NaN, as x86's does not."""
+        """Whether one instruction gives the maximum of floats and keeps a NaN. x86 has none."""
         return self._cpu is None or self._cpu.architecture != "x86_64"
 
     @cached_property

@@ -49,8 +49,8 @@ def runs(start: Index, length: Index, width: int, ragged: bool) -> Iterator[Run]
     """Loops over whole vectors, and then over one masked vector if the length may be `ragged`."""
     rest = length % width if ragged else Index(0)
     whole = length - rest
-    for offset in emit.loop(0, whole, width):
-        yield Run(start + offset, width)
+    for at in emit.loop(0, whole, width):
+        yield Run(start + at, width)
     for _ in emit.loop(0, rest, width):
         yield Run(start + whole, width, rest)
 

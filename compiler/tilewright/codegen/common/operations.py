@@ -58,7 +58,7 @@ def _divide(x: ir.Value, divisor: float) -> ir.Value:
 
 
 def _extreme(predicate: arith.CmpFPredicate, a: ir.Value, b: ir.Value) -> ir.Value:
-    """Keeps a NaN, but like eager PyTorch does not order the two zeros, which would double its cost.
+    """Keeps a NaN, but like eager PyTorch does not order the two zeros, which would cost double.
 
     The first selection is x86's own instruction, which gives its second operand if either is a NaN.
     """

@@ -56,7 +56,7 @@ class Point:
     indices: Mapping[Loop, Index] = field(default_factory=dict)
     lanes: Loop = ()
     run: Run | None = None
-    """The indices of the loop `lanes` that a vector holds. If it is None, all values are scalars."""
+    """The indices of the loop `lanes` that a vector holds. If None, all values are scalars."""
     given: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
     """What the kernel has computed of some tensors here, such as a contraction's accumulators."""
     held: Mapping[Node, ir.Value] = field(default_factory=dict)
@@ -110,7 +110,7 @@ class Point:
         return replace(self, held=dict(self._known), assured=self.assured.union(limits))
 
     def hoisted(self, operand: Operand, loop: Loop) -> tuple[Point, list[Row]]:
-        """Computes what the operand has in common along the loop, and finds the rows that it reads."""
+        """Computes what the operand has in common along the loop, and finds the rows it reads."""
         nodes, point = (
             movable([self.reader.element(operand.value, place_of(operand.axes))]),
             replace(self),
@@ -156,7 +156,7 @@ class Point:
         return local[end.operands[0]]
 
     def store(self, result: ir.Value, axes: Axes) -> None:
-        """Computes a result of the function here, and writes it. A scatter has its updates' axes."""
+        """Computes and writes a result of the function here. A scatter has its updates' axes."""
         self.write(self.reader.store(result, place_of(axes)))
 
     def write(self, store: Store) -> None:

@@ -1,4 +1,4 @@
-"""Short Fourier transforms as straight code. Each lane of the vectors has a transform of its own."""
+"""Short Fourier transforms as straight code. Each lane of a vector has a transform of its own."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Complex:
         return Complex(*map(math.fma, self.parts, factors, plus.parts))
 
     def turned(self, steps: int, order: int) -> Complex:
-        """Multiplies by a power of the forward root of unity. A quarter turn takes no arithmetic."""
+        """Multiplies by a power of the forward root of unity. A quarter turn costs nothing."""
         if 4 * steps % order:
             root = cmath.exp(-2j * host.pi * steps / order)
             return self * Complex(*(vectors.constant(x, self.real) for x in (root.real, root.imag)))

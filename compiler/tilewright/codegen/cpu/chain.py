@@ -62,7 +62,7 @@ class ChainKernel:
             share = partition.current_workgroup(sizes, (1, self.strip, 1))[1]
             for start in emit.loop(share.start, share.end, self.strip):
                 regions = chain.regions((start, (start + self.strip).min(share.end)))
-                # Each is addressed as the whole tensor would be, from before the start of its scratch.
+                # Each is addressed like the whole tensor, from before the start of its scratch.
                 staged = {
                     result: (buffer, base - regions[at][0] * chain.width(at))
                     for result, (at, buffer, base) in scratch.items()

@@ -16,8 +16,8 @@ from tilewright.mlir.emit import Condition, Index
 def interior(point: Point, level: Level) -> tuple[Condition, list[Limit]]:
     """Finds the limits that usually hold in an innermost level, and tests them all at once.
 
-    The test covers every lane, and every iteration of the reductions inside. Limits that differ only
-    in a static offset, as those of a stencil do, share two comparisons.
+    The test covers every lane, and every iteration of the reductions inside. Limits that differ
+    only in a static offset, as those of a stencil do, share two comparisons.
     """
     if point.run is not None and point.run.is_masked:
         return False, []

@@ -46,7 +46,7 @@ class _Area:
     base: Index
     width: int
     period: int
-    """A gap follows so many places, so that a butterfly's operands fall into different cache sets."""
+    """A gap follows so many places, so that a butterfly's operands lie in different cache sets."""
 
     def at(self, place: IndexLike) -> Index:
         """Counts vectors from the start."""

@@ -57,7 +57,7 @@ class FusionKernel:
 
     @cached_property
     def workload(self) -> list[Extent]:
-        """The sizes of the results' axes, the rows of a scatter's target, and all the iterations."""
+        """The sizes of the results' axes, the rows of a scatter's target, and all iterations."""
         fusion = self.scheduler.fusion
         targets = [shape_of(each.target)[0] for each in fusion.scatters[:1]]
         return [*fusion.sizes.values(), *targets, fusion.iterations]
@@ -78,10 +78,8 @@ class FusionKernel:
         if unrolled := self.schedule.unrolled:
             parts.append(f"{self._extent(unrolled)} unrolled")
         for bundle in all_bundles(self._levels):
-            count = len(bundle.reductions)
-            parts.append(
-                f"{count} reduction{'s' * (count > 1)} over {', '.join(self._describe(bundle.levels))}"
-            )
+            count, loops = len(bundle.reductions), ", ".join(self._describe(bundle.levels))
+            parts.append(f"{count} reduction{'s' * (count > 1)} over {loops}")
         return ["; ".join(parts)]
 
     def emit(self, bindings: Bindings) -> None:
@@ -113,7 +111,7 @@ class FusionKernel:
 
     @cached_property
     def _has_owners(self) -> bool:
-        """Whether it accumulates rows that take longer to update than their indices take to read."""
+        """Whether it accumulates rows that take longer to update than their indices to read."""
         fusion, first = self.scheduler.fusion, self._levels[:2][-1]
         if len(fusion.scatters) != 1 or not fusion.scatters[0].accumulates or first.vectors:
             return False

@@ -48,7 +48,7 @@ class Prologue:
         return Prologue(reader, element, levels, cpu.vectors.lanes, is_depthwise)
 
     def width(self, depth: int) -> int:
-        """The elements to compute at a time. A convolution takes several vectors, to hide latency."""
+        """The elements to compute at a time. A convolution hides latency with several vectors."""
         counts = (CHAINS, CHAINS // 2) if self.reduces_across else ()
         return next((x * self.lanes for x in counts if depth % (x * self.lanes) == 0), self.lanes)
 

@@ -87,7 +87,7 @@ class _Transform:
         return self.span**2 * self.channels.factor
 
     def _points(self, buffer: ir.Value, first: Index, tile: Index) -> Matrix:
-        """One of the transformed tiles that start at `first`, with a row of channels for each point."""
+        """One of the transformed tiles from `first` on, with a row of channels for each point."""
         return Matrix.dense(
             buffer, first + tile * self.tile_elements, self.span**2, self.channels.factor
         )

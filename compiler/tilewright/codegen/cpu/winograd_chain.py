@@ -61,10 +61,8 @@ class WinogradChain:
         )
 
     def describe(self) -> list[str]:
-        block = self.block
-        return [
-            f"{self.inputs.describe()[0]}, {block.tiles} at a time through a {block.mr}x{block.nr} tile"
-        ]
+        block, (tiles, *_) = self.block, self.inputs.describe()
+        return [f"{tiles}, {block.tiles} at a time through a {block.mr}x{block.nr} tile"]
 
     def emit(self, bindings: Bindings) -> None:
         inputs, outputs, count = self.inputs, self.outputs, self.block.tiles
@@ -96,7 +94,7 @@ class WinogradChain:
     def _multiply(
         self, bindings: Bindings, scratch: ir.Value, lhs: Index, sums: Index, rows: Index
     ) -> None:
-        """Runs whole register tiles. The rows past the last are stale, and nothing reads their sums."""
+        """Runs whole register tiles. Rows past the last are stale, and their sums go unread."""
         inputs, outputs, mr, nr, unit = (
             self.inputs,
             self.outputs,

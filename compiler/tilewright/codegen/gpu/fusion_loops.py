@@ -27,7 +27,7 @@ class FusionLoops:
     is_across: bool
     """Whether the last outer loop runs along memory. If not, a reduced one does."""
     reductions: dict[Reduction, list[Loop]]
-    """Those that a team shares, each after the ones that it needs. A thread does the others alone."""
+    """Those that a team shares, each after the ones it needs. A thread does the others alone."""
     inner: list[Loop]
 
     @staticmethod

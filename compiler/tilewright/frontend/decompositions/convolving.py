@@ -100,7 +100,7 @@ class Spread:
 def transposed_convolution(
     x: Tensor, filters: Tensor, bias: Tensor | None, groups: int, axes: Sequence[Spread]
 ) -> Tensor:
-    """Interleaves with the features innermost, as the convolutions before and after it have them."""
+    """Interleaves with the features innermost, as the neighbouring convolutions have them."""
     if x.is_floating_point() or x.is_complex():
         _require_finite(filters)
     count = len(axes)

@@ -99,8 +99,8 @@ def _merged(links: Sequence[Link]) -> ir.Operation:
     """Makes one function of the links' functions."""
     operands, (last, model) = _operands(links), links[-1]
     types = [each.type for each in operands], [each.type for each in last.results]
-    number = ops.symbol_name(model).rpartition("_dispatch_")
-    name = f"{number[0]}_dispatch_{number[2].partition('_')[0]}_chain_{describe_shape(last.results[0])}"
+    entry, _, suffix = ops.symbol_name(model).rpartition("_dispatch_")
+    name = f"{entry}_dispatch_{suffix.partition('_')[0]}_chain_{describe_shape(last.results[0])}"
     with ops.before(model):
         of = ir.TypeAttr.get(ir.FunctionType.get(*types))
         function = util.FuncOp(name, of, sym_visibility="private").operation

@@ -40,7 +40,7 @@ def _is_rewritten_whole(op: ir.Operation) -> bool:
 
 
 def is_view(op: ir.Operation) -> bool:
-    """Whether it reads its operand at a cheap function of its own place, and so can lie between two members.
+    """Whether it only moves elements by a cheap rule, and so can lie between two members.
 
     A clone is one too. It only keeps IREE from fusing its operand into its users.
     """

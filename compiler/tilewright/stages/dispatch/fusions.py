@@ -56,7 +56,7 @@ class Limits:
     kept: frozenset[Hashable] | None = None
     """The axes that every reduction of a prologue must keep."""
     unrolled: frozenset[Hashable] | None = None
-    """For a kernel with fixed loops, the axes that it unrolls. None leaves both to the scheduler."""
+    """For a kernel with fixed loops, the axes that it unrolls. If None, the scheduler decides."""
 
 
 class _Role(Enum):
@@ -191,7 +191,7 @@ class Growth:
         return op not in self._taken and (is_view(op) or can_fuse(op)) and not is_long_reduction(op)
 
     def _has_loops_for(self, op: ir.Operation, reads: Sequence[Read]) -> bool:
-        """Whether the kernel can run a reduction where it is read, on vectors and on all threads."""
+        """Whether the kernel can run a reduction where it is read, on vectors and all threads."""
         length, is_prologue = reduced_length(op), self._limits.processor is None
         if length is None or not (is_prologue or is_long_reduction(op)):
             return True
@@ -251,9 +251,9 @@ class Growth:
         """
         for op, role in reversed([*self._roles.items()]):
             is_padded = as_pad(op.result) and all(map(is_window, ops.users(op.result)))
-            if role is not _Role.RESULT and (is_view(op) or is_padded) and op.name != CLONE:
-                if ops.producer(op.operands[0]) not in self._roles:
-                    del self._roles[op]
+            moves = role is not _Role.RESULT and (is_view(op) or is_padded) and op.name != CLONE
+            if moves and ops.producer(op.operands[0]) not in self._roles:
+                del self._roles[op]
 
     def _why_moved(self) -> str:
         if stored := attributes.get(self._root, STORED):

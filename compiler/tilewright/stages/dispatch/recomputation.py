@@ -185,7 +185,7 @@ class Estimates:
         return sum(counts.values())
 
     def _reordering(self, reads: Sequence[Read]) -> tuple[Labels, float] | None:
-        """Finds axes whose loops could go outermost so that the reads are hoisted, and that price."""
+        """Finds the axes whose loops, if outermost, let the reads be hoisted, and the price."""
         wanted = {each.axes - self._short for each in reads if each.axes <= set(self._sizes)}
         if not self._may_reorder or len(wanted) != 1:
             return None

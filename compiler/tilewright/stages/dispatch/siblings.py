@@ -44,7 +44,7 @@ def fusion_from(
 def _candidates(
     growth: Growth, large: list[ir.Value], taken: Collection[ir.Operation]
 ) -> Iterator[ir.Operation]:
-    """Follows the large tensors to other results of the group's shape that only later kernels read."""
+    """Follows the large tensors to results of the group's shape that only later kernels read."""
     root, values = growth.members[0], list(large)
     for value in values:  # grows on the way
         for user in map(_statement, ops.users(value)):
