@@ -92,7 +92,11 @@ def eligible_convolutions(
     affinities = Affinities(unit.op)
     for contraction in contractions(unit.op):
         cpus = affinities.cpus(contraction.op)
-        if cpus and (layout := _Layout.of(contraction)) and _is_eligible(contraction, constants):
+        if (
+            cpus
+            and (layout := _Layout.of(contraction))
+            and _is_eligible(contraction, layout, constants)
+        ):
             sizes = [*tensors.static_shape(contraction.init.value), layout.depth]
             name = f"{CONVOLUTION}{'x'.join(str(size or 'D') for size in sizes)}"
             yield contraction, name, _best_tile(contraction, layout, cpus) or 0
@@ -100,7 +104,10 @@ def eligible_convolutions(
 
 @dataclass(frozen=True)
 class _Layout:
-    """The axes of windows: `[depth taps?, 3, 3, *outer, height, width, groups?, channels]`."""
+    """The axes of windows: `[depth taps?, 3, 3, *outer, groups?, height, width, channels]`.
+
+    The result is `[*outer, height, width, groups?, features]`.
+    """
 
     terms: Terms
     shape: list[int]
@@ -113,17 +120,17 @@ class _Layout:
     @staticmethod
     def of(op: Contraction) -> "_Layout | None":
         window = ops.producer(op.lhs.value)
-        if not is_window(window) or not (copy := as_copy(window)):
+        if not is_window(window) or len(op.lhs.axes) < 5 or not (copy := as_copy(window)):
             return None
         terms, shape = copy[1], op.lhs.value.type.shape
         taps = len(shape) - len(terms)
-        for grouped in (0, 1) if taps == 2 else (0,) * (taps == 3):
-            outer = len(terms) - 3 - grouped
-            plain = [{taps + at: 1} for at in range(outer, len(terms))]
-            plain[0][taps - 2] = plain[1][taps - 1] = 1
-            if outer >= 0 and terms[outer:] == plain and shape[taps - 2 : taps] == [TAPS, TAPS]:
-                return _Layout(terms, shape, taps - 2, outer, grouped)
-        return None
+        grouped = int(op.init.axes[-2] == op.lhs.axes[-4])
+        outer = len(terms) - 3 - grouped
+        if taps - 2 not in (0, 1 - grouped) or outer < 0 or shape[taps - 2 : taps] != [TAPS, TAPS]:
+            return None
+        height, width, channel = range(len(shape) - 3, len(shape))
+        plain = [{taps - 2: 1, height: 1}, {taps - 1: 1, width: 1}, {channel: 1}]
+        return _Layout(terms, shape, taps - 2, outer, grouped) if terms[-3:] == plain else None
 
     @property
     def depth(self) -> int:
@@ -132,15 +139,18 @@ class _Layout:
 
     @property
     def groups(self) -> int:
-        return self.shape[-2] if self.grouped else 1
+        return self.shape[-4] if self.grouped else 1
 
 
-def _is_eligible(op: Contraction, constants: Constants) -> bool:
+def _is_eligible(op: Contraction, layout: _Layout, constants: Constants) -> bool:
     if not op.is_normal or op.obstacle() or not constants.is_exclusive(op.rhs.value):
         return False
     shape, rank = op.lhs.value.type.shape, op.init.value.type.rank
-    pixels = [loop for loop in op.lhs.moving if loop in op.lhs.axes[-rank:-1]]
-    is_dense = op.init.value.type.shape[:-1] == shape[-rank:-1]
+    axes = [*range(len(shape) - rank, len(shape) - 1)]
+    if layout.grouped:
+        axes.append(axes.pop(-3))
+    pixels = [op.lhs.axes[at] for at in axes if op.lhs.axes[at] in op.lhs.moving]
+    is_dense = op.init.value.type.shape[:-1] == [shape[at] for at in axes]
     is_dense &= op.init.moving[:-1] == pixels and op.init.axes[-1] not in op.lhs.axes
     are_whole = not any(each.value.type.shape[-1] % PANEL for each in (op.lhs, op.init))
     if not is_dense or not are_whole or not view_of(op.lhs.value).is_run(len(shape) - 1):
@@ -186,17 +196,17 @@ def _transformed(op: Contraction, tile: int, constants: Constants) -> ir.Value:
     )
     # The labels of the outer axes, of the taps along the depth, and of the groups.
     b, d, g = "BCD"[:at], "d" * layout.deep, "g" * layout.grouped
-    taps, channels = (
-        [Index(each) for each in part]
-        for part in (layout.shape[: layout.deep], layout.shape[-1 - layout.grouped :])
-    )
+    taps, groups = [Index(each) for each in layout.shape[: layout.deep]], features[:-1]
+    channels = [*groups, Index(layout.shape[-1])]
 
-    image = _padded(op.lhs.value.owner.operands[0], at, [x * tile + TAPS - 1 for x in counts])
+    image = _padded(op.lhs.value.owner.operands[0], [x * tile + TAPS - 1 for x in counts])
     terms = [dict(each) for each in layout.terms]
-    for axis in (at, at + 1):
-        terms[axis][len(taps) + 2 + axis] = tile
-    windows = build_window(image, terms, [*taps, span, span, *outer, *counts, *channels])
-    source = Operand(windows, tuple(f"{d}pq{b}yx{g}c"))
+    for term in terms[-3:-1]:
+        term[max(term)] = tile
+    windows = build_window(
+        image, terms, [*taps, span, span, *outer, *groups, *counts, channels[-1]]
+    )
+    source = Operand(windows, tuple(f"{d}pq{b}{g}yxc"))
     inputs = _transform(
         tile,
         matrices.inputs,
@@ -247,7 +257,7 @@ def _recomputed(
             (total,) = totals
             for at, tap in enumerate(recover_taps(tile, stored)):
                 row, column = Index(i, at // TAPS).value, Index(j, at % TAPS).value
-                pixel = tensor.extract(windows, [*deep, row, column, *outer, y, x, *group, channel])
+                pixel = tensor.extract(windows, [*deep, row, column, *outer, *group, y, x, channel])
                 total = arith.addf(total, arith.mulf(tap, pixel))
             return [total]
 
@@ -262,14 +272,14 @@ def _recomputed(
     return result
 
 
-def _padded(image: ir.Value, at: int, sides: list[Index]) -> ir.Value:
-    """Pads the axis `at` and the next further at their far edges, for whole tiles."""
+def _padded(image: ir.Value, sides: list[Index]) -> ir.Value:
+    """Pads the height and the width further at their far edges, for whole tiles."""
     sizes = tensors.shape(image)
     offsets, filling = [Index(0)] * len(sizes), tensors.zero(ir.F32Type.get())
     if pad := as_pad(image):
         offsets = [each.evaluate(extents.value_of) for each in extents.window(pad)[0]]
         image, filling = pad.operands[0], splat_of(pad.operands[1])
-    return tensors.pad(image, filling, offsets, [*sizes[:at], *sides, *sizes[at + 2 :]])
+    return tensors.pad(image, filling, offsets, [*sizes[:-3], *sides, sizes[-1]])
 
 
 def _transform(
