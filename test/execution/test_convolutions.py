@@ -132,7 +132,7 @@ def test_winograd_stays_within_its_error(unit, channels, side, tile):
 def test_winograd_at_every_size():
     model = nn.Sequential(nn.Conv2d(32, 48, 3, padding=1), nn.ReLU())
     program = tw.compile(model, (torch.randn(2, 32, 8, 8),), None, IMAGE)
-    assert kinds(program) == ["copy", "winograd_input", "batch_mmt4d", "winograd_output"]
+    assert kinds(program) == ["copy", "winograd"]
     for shape in [(1, 1, 1), (3, 4, 9), (1, 14, 3), (2, 33, 18), (0, 5, 5)]:
         assert_like_module(program, model, torch.randn(shape[0], 32, *shape[1:]))
 

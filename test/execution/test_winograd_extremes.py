@@ -7,14 +7,22 @@ import torch
 from torch import nn
 
 import tilewright as tw
-from support import DYNAMIC, dispatches, fenced, kinds, reference_bodies, stored_weights
+from support import (
+    DYNAMIC,
+    assert_like_module,
+    dispatches,
+    fenced,
+    kinds,
+    reference_bodies,
+    stored_weights,
+)
 from tilewright.stages.tiling import transform_convolutions
 
 
-def convolution(channels, features):
+def convolution(channels, features, kind=nn.Conv2d, groups=1):
     """A third of the taps are zero or nearly so, and an infinite input tells those apart."""
     torch.manual_seed(0)
-    layer = nn.Conv2d(channels, features, 3, padding=1).requires_grad_(False)
+    layer = kind(channels, features, 3, padding=1, groups=groups).requires_grad_(False)
     factors = torch.tensor([0, 1e-9, 1, 1, 1, 1])
     layer.weight *= factors[torch.randint(len(factors), layer.weight.shape)]
     return layer
@@ -23,8 +31,8 @@ def convolution(channels, features):
 def assert_like_direct(program, layer, shape):
     for extreme in (math.nan, math.inf, -math.inf, 3e38):
         x = torch.randn(shape)
-        x[0, 3, 0, 0] = x[-1, 5, 4, 3] = x[-1, -1, -1, -1] = extreme
-        x[0, 7, 1, 1] = -extreme
+        x[0, 3, ..., 0, 0] = x[-1, 5, ..., 4, 3] = x[-1, -1, ..., -1, -1] = extreme
+        x[0, 7, ..., 1, 1] = -extreme
         expected = layer(x)
         assert expected.isfinite().any()
         assert bool(expected.isfinite().all()) == math.isfinite(extreme)
@@ -40,11 +48,31 @@ def test_a_tile_that_is_not_finite_is_convolved_directly(tile, shape, dynamic, m
     monkeypatch.setattr(transform_convolutions, "_best_tile", lambda *_: tile)
     layer, shapes = convolution(shape[1], 48), (dict.fromkeys(dynamic, DYNAMIC),)
     program = tw.compile(layer, (torch.randn(shape),), dynamic_shapes=shapes)
-    transform = dispatches(program)[kinds(program).index("winograd_output")]
+    transform = [each for each in dispatches(program) if "winograd" in each.name][-1]
     assert f"F({tile}x{tile}, 3x3)" in transform.schedule[0]
     assert_like_direct(program, layer, shape)
     sizes = sorted(each.bytes // 4 for each in stored_weights(program))
     assert sizes == [48, (tile + 2) ** 2 * 48 * shape[1]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "kind", "groups", "kernels"),
+    [
+        ((1, 32, 61, 70), nn.Conv2d, 1, 1),
+        ((2, 96, 45, 42), nn.Conv2d, 3, 1),
+        ((2, 96, 18, 21), nn.Conv2d, 3, 3),
+        ((1, 16, 9, 22, 27), nn.Conv3d, 1, 1),
+    ],
+)
+def test_large_images_groups_and_volumes(shape, kind, groups, kernels):
+    """On a large image, one kernel takes a block of tiles through all three steps."""
+    layer = convolution(shape[1], 48 * groups, kind, groups)
+    program = tw.compile(layer, (x := torch.randn(shape),))
+    assert sum("winograd" in each or "mmt4d" in each for each in kinds(program)) == kernels
+    assert any("winograd" in each for each in kinds(program))
+    assert_like_module(program, layer, x, tolerance=2e-5)
+    assert_like_direct(program, layer, shape)
 
 
 @pytest.mark.slow

@@ -77,3 +77,12 @@ def already_quantized(codes):
 def two_lengths(q, k):
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(attend(q, k, k), k[:1000], k[:1000])
+
+
+def blur(image):
+    across = F.avg_pool2d(image, (1, 9), 1)
+    return F.avg_pool2d(across, (9, 1), 1)
+
+
+def spectrum(signal):
+    return torch.fft.rfft(signal).abs()

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from einsums import Einsum, draw_case
+from loop_nests import draw_nest
 from support import DYNAMIC, assert_like_module, dispatches, require_target
 from tilewright import pipeline
 from tilewright.analysis.dispatches import dispatch_calls
@@ -61,7 +62,12 @@ def gated(rng, **settings):
     )
 
 
+def nests(rng):
+    return *draw_nest(rng), {}
+
+
 FAMILIES = {each.__name__: each for each in (convolutions, gated, attention, einsum)} | {
+    **{f"nests {each}": nests for each in "abc"},
     "int8": partial(gated, weights="int8"),
     "int4": partial(gated, weights="int4"),
     "bf16": partial(gated, precision="bf16"),

@@ -1,0 +1,70 @@
+"""Operators that have an algorithm of their own: phases, butterflies, and products of doubles."""
+
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+from emulation import emulated
+from support import dispatches, DYNAMIC, assert_like_eager, assert_like_module, fenced, generators, kinds
+from tilewright.targets.table import AVX2
+
+slow = pytest.mark.slow
+
+TRANSPOSED = {
+    "vocoder": (lambda: nn.ConvTranspose1d(24, 20, 16, 8, 4), (2, 24, 19)),
+    "uneven phases": (lambda: nn.ConvTranspose2d(6, 10, (3, 5), (2, 3), 1, 1, 2), (1, 6, 7, 9)),
+    "gaps": (lambda: nn.ConvTranspose2d(5, 3, (2, 3), (3, 2), dilation=(1, 2)), (2, 5, 6, 4)),
+    "volume": (lambda: nn.ConvTranspose3d(16, 8, 2, 2), (1, 16, 3, 4, 5)),
+}
+
+
+@pytest.mark.exhaustive(but_every=2)
+@pytest.mark.parametrize("name", TRANSPOSED)
+def test_a_transposed_convolution_of_any_length(name):
+    make, shape = TRANSPOSED[name]
+    layer = make()
+    program = tw.compile(layer, (torch.randn(shape),), None, ({len(shape) - 1: DYNAMIC},))
+    for length in (shape[-1], 2, 37):
+        assert_like_module(program, layer, torch.randn(*shape[:-1], length))
+
+
+@slow
+def test_a_transposed_convolution_multiplies_no_zeros():
+    """Its 8 phases of 16 features each sum 2 taps of 32 channels, for the input's positions."""
+    program = tw.compile(nn.ConvTranspose1d(32, 16, 16, 8, 4), (torch.randn(1, 32, 100),))
+    (product,) = (each.name for each in dispatches(program) if "convolution" in each.name)
+    assert "_101x128x64_" in product
+
+
+@pytest.mark.parametrize("unit", [None, pytest.param(AVX2, marks=slow)])
+def test_doubles_are_multiplied_on_a_register_tile(unit):
+    weight = torch.randn(70, 53, dtype=torch.float64)
+
+    def function(a, b):
+        return (a @ weight).tanh() @ b
+
+    a, b = torch.randn(9, 70).double(), torch.randn(53, 37).double()
+    with emulated(unit):
+        program = tw.compile(function, (a, b), None, ({0: DYNAMIC}, None))
+    assert not any("iree" in each.lower() for each in generators(program))
+    for rows in (1, 9, 131):
+        assert_like_eager(program, function, fenced(torch.randn(rows, 70).double()), fenced(b))
+
+
+def spectrum(x):
+    return torch.view_as_real(torch.fft.rfft2(x))
+
+
+def test_a_fourier_transform_runs_by_butterflies():
+    program = tw.compile(spectrum, (torch.randn(2, 21, 80),), None, ({0: DYNAMIC},))
+    assert "fourier" in kinds(program)
+    assert "mmt4d" not in kinds(program)
+    for count in (1, 5):
+        assert_like_eager(program, spectrum, fenced(torch.randn(count, 21, 80)))
+
+
+@slow
+def test_a_fourier_transform_on_a_gpu(gpu):
+    x = torch.randn(2, 21, 80)
+    assert_like_eager(tw.compile(spectrum, (x,), target=gpu), spectrum, x)
