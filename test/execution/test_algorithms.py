@@ -1,13 +1,21 @@
 """Operators that have an algorithm of their own: phases, butterflies, and products of doubles."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
 
 import tilewright as tw
-from emulation import emulated
-from support import dispatches, DYNAMIC, assert_like_eager, assert_like_module, fenced, generators, kinds
-from tilewright.targets.table import AVX2
+from support import (
+    DYNAMIC,
+    assert_like_eager,
+    assert_like_module,
+    dispatches,
+    fenced,
+    generators,
+    kinds,
+)
 
 slow = pytest.mark.slow
 
@@ -37,17 +45,17 @@ def test_a_transposed_convolution_multiplies_no_zeros():
     assert "_101x128x64_" in product
 
 
-@pytest.mark.parametrize("unit", [None, pytest.param(AVX2, marks=slow)])
-def test_doubles_are_multiplied_on_a_register_tile(unit):
+def test_doubles_are_multiplied_on_a_register_tile_and_never_rounded():
     weight = torch.randn(70, 53, dtype=torch.float64)
 
     def function(a, b):
         return (a @ weight).tanh() @ b
 
     a, b = torch.randn(9, 70).double(), torch.randn(53, 37).double()
-    with emulated(unit):
-        program = tw.compile(function, (a, b), None, ({0: DYNAMIC}, None))
-    assert not any("iree" in each.lower() for each in generators(program))
+    with warnings.catch_warnings(action="ignore"):  # of a CPU without bf16
+        program = tw.compile(function, (a, b), None, ({0: DYNAMIC}, None), precision="bf16")
+    assert set(generators(program)) == {"tilewright"}
+    assert {each.work.products_per_lane for each in dispatches(program)} == {0.5}
     for rows in (1, 9, 131):
         assert_like_eager(program, function, fenced(torch.randn(rows, 70).double()), fenced(b))
 

@@ -138,9 +138,7 @@ def test_a_beta_of_zero_ignores_nans():
     assert compile_and_check(product, *args)(*args).isfinite().all()
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float64, *(pytest.param(t, marks=slow) for t in (torch.int64, torch.uint8))]
-)
+@pytest.mark.parametrize("dtype", [torch.int64, pytest.param(torch.uint8, marks=slow)])
 def test_other_types_go_through_iree(dtype):
     a, b = ((torch.rand(shape, dtype=torch.float64) * 99).to(dtype) for shape in [(5, 7), (7, 9)])
     assert set(generators(compile_and_check(torch.matmul, a, b))) == {"iree"}

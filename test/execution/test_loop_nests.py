@@ -21,6 +21,12 @@ def check_nest(seed, target):
         assert_like_eager(program, function, fenced(torch.randn(batch, *x.shape[1:])))
 
 
+def assert_same_on_any_threads(program, folder, *arguments):
+    program.save(path := folder / "program.vmfb")
+    alone, *others = (tw.load(path, threads=count)(*arguments) for count in (1, 2, 5))
+    torch.testing.assert_close(others, [alone] * 2, rtol=0, atol=0)
+
+
 def test_random_nests(seed):
     check_nest(seed, "host")
 
@@ -89,21 +95,23 @@ def test_a_product_with_a_tiny_matrix_is_a_fusion():
 
 
 @slow
-def test_workers_that_own_rows_of_a_scatter_add_every_update():
+def test_workers_that_own_rows_of_a_scatter_add_every_update(tmp_path):
     def gathered(messages, targets):
         return messages.new_zeros(501, 70).index_add(0, targets, messages.relu())
 
-    compile_and_check(gathered, torch.randn(30_000, 70), torch.randint(501, (30_000,)))
+    arguments = torch.randn(30_000, 70), torch.randint(501, (30_000,))
+    assert_same_on_any_threads(compile_and_check(gathered, *arguments), tmp_path, *arguments)
 
 
 @slow
-@pytest.mark.parametrize("length", [1_000_003, 40])
-def test_one_long_reduction_of_any_length(length):
+def test_one_long_reduction_of_any_length(tmp_path):
     def summary(x):
         return x.abs().sum(), x.amax()
 
     program = tw.compile(summary, (torch.randn(1 << 20),), None, ({0: DYNAMIC},))
-    assert_like_eager(program, summary, fenced(torch.randn(length)))
+    for length in (40, 1_000_003):
+        assert_like_eager(program, summary, x := fenced(torch.randn(length)))
+        assert_same_on_any_threads(program, tmp_path, x)
 
 
 @slow

@@ -103,7 +103,8 @@ def test_other_operators_go_through_iree_with_a_reason():
     def model(a, b):
         return (a @ b).double().fmod(0.5)
 
-    ours, theirs = dispatches(compile_and_check(model, torch.randn(5, 7), torch.randn(7, 9)))
+    a, b = (torch.randint(-9, 10, shape) / 8 for shape in [(5, 7), (7, 9)])  # summed exactly
+    ours, theirs = dispatches(compile_and_check(model, a, b))
     assert (ours.generator, ours.reason) == ("tilewright", None)
     assert theirs.generator == "iree"
     assert "loops" in theirs.reason

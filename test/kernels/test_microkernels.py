@@ -23,7 +23,7 @@ from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.tiles import Tile
 from tilewright.schedule import cpu_heuristics
 from tilewright.targets import CPUS
-from tilewright.targets.microkernels import MICROKERNELS
+from tilewright.targets.microkernels import FMA_OF_DOUBLES, MICROKERNELS
 from tilewright.targets.table import NEON_BF16
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -93,6 +93,7 @@ BYTE_CASES = {
 
 def test_the_cases_reach_every_microkernel():
     reached = {case.values[2] for case in CASES} | {row for _, row in BYTE_CASES}
+    reached |= {FMA_OF_DOUBLES}
     assert reached == set(MICROKERNELS)
 
 
@@ -228,3 +229,16 @@ def test_bytes_give_the_exact_integers(pytestconfig, unit, terms):
         expected = (x.int() @ whole.int().T).float()
         for result in program(*[fenced(x)] * len(weights)):
             assert torch.equal(result, expected[:, : result.shape[1]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", {x.lanes: x for x in UNITS}.values(), ids=lambda x: x.name)
+def test_doubles(unit):
+    weight = torch.randn(VECTORS[0] * unit.lanes // 2 - 1, DEPTH, dtype=torch.float64)
+    example = torch.ones(3, DEPTH, dtype=torch.float64)
+    with watched(unit, "f64") as (used, _):
+        program = tw.compile(lambda x: x @ weight.T, (example,), None, [{0: DYNAMIC}], threads=1)
+    assert FMA_OF_DOUBLES in used
+    for rows in ROWS:
+        x = fenced(torch.randn(rows, DEPTH, dtype=torch.float64))
+        torch.testing.assert_close(program(x), x @ weight.T, rtol=0, atol=4 * DEPTH * 2**-52)

@@ -93,6 +93,25 @@ def test_functions_of_floats(dtype, rtol):
     compare(EXTREMES, *pairs, zero_signs=False)
 
 
+@pytest.mark.slow
+def test_functions_of_singles_are_near_float64_over_their_whole_range():
+    """Most lanes take the path in f32. Huge angles and quotients take the one in f64."""
+
+    def every(x, y):
+        size = x.abs()
+        logarithms = size.log(), size.log2(), size.log10(), size.log1p()
+        angles = x.sin(), x.cos(), x.tan(), x.atan2(y), y.asin(), y.acos()
+        return *logarithms, *angles, size**y, (y * 80).expm1(), x.hypot(y), x.fmod(y)
+
+    x = torch.logspace(-30, 30, 20_000) * torch.randn(20_000)
+    x, y = torch.cat([x, torch.randn(20_000) * 30]), torch.rand(40_000) * 2 - 1
+    y = (y * 1024).round().clamp(-1023, 1023).add(0.5) / 1024  # so that 80 times it is exact
+    *results, remainders = tw.compile(every, (x, y))(x, y)
+    *expected, exact = every(x.double(), y.double())
+    torch.testing.assert_close(remainders.double(), exact, rtol=0, atol=0)
+    torch.testing.assert_close([each.double() for each in results], expected, rtol=1e-6, atol=0)
+
+
 def test_results_that_are_whole_are_exact():
     whole = torch.arange(1, 16, dtype=torch.float64)
     function = lambda n: (3**n, n**2.0, (10**n).log10(), (2**n).log2(), (n * n) ** 0.5)  # noqa: E731

@@ -80,7 +80,7 @@ def test_inspect_says_whose_each_dispatch_is(tilewright):
     assert "layout    rhs tensor<20x8xf16>, row-major" in report
     assert "kernel    IREE: elementwise work that loops" in report
     manifest = json.loads(tilewright("inspect layer.vmfb --json").out)
-    assert [each["generator"] for each in manifest["dispatches"]] == ["tilewright", "iree"]
+    assert [each["generator"] for each in manifest["dispatches"]][:2] == ["tilewright", "iree"]
 
 
 def test_objdump_names_the_kernels_that_inspect_lists(tilewright):

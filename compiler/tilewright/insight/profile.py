@@ -35,7 +35,7 @@ class Timed:
     module: str
     source: str | None
     launches: int
-    products_per_lane: int
+    products_per_lane: float
     seconds: float
     share: float
     """Of the call's time."""

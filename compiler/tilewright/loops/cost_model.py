@@ -6,7 +6,8 @@ Traffic that every schedule has is left out.
 """
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
+from functools import cache, partial
 
 from tilewright.loops.accesses import along, is_interleaved, lane_stride, records
 from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, size_of
@@ -92,7 +93,9 @@ class CostModel:
         """`large_tensors` counts the streams of the nest, which share the prefetchers."""
         self.sizes, self.costs = sizes, costs
         self._streams = costs.streams / max(1, large_tensors)
-        self._tensor_bytes: dict[ir.Value, int] = {}
+        self._bytes_of, self._bits_of = cache(size_in_bytes), cache(widest_bits)
+        self._arithmetic = cache(partial(arithmetic_cycles, costs=costs))
+        self._loads: dict[Hashable, float] = {}
 
     def length(self, loop: Iterable[object]) -> int:
         return math.prod(guess(size_of(axis, self.sizes)) for axis in loop)
@@ -172,13 +175,18 @@ class CostModel:
 
     def _registers(self, node: Node, around: Sequence[Level]) -> int:
         return math.ceil(
-            self._width(node.axes, around) * widest_bits(node) / (32 * self.costs.lanes)
+            self._width(node.axes, around) * self._bits_of(node) / (32 * self.costs.lanes)
         )
 
     def _node(self, node: Node, around: Sequence[Level], known: Container[Node]) -> float:
         if isinstance(node, Load):
-            return self._load(node, around)
-        cycles = arithmetic_cycles(node, self.costs) * self._registers(node, around)
+            # The taps of a stencil differ only in their offsets, and all cost the same.
+            loops = tuple((each.loop, each.vectors, each.block) for each in around)
+            key = node.tensor, node.address.terms, node in around[-1].transposed, loops
+            if (price := self._loads.get(key)) is None:
+                price = self._loads[key] = self._load(node, around)
+            return price
+        cycles = self._arithmetic(node) * self._registers(node, around)
         if (
             isinstance(node, Apply)
             and node.name in _DIVISIONS
@@ -230,14 +238,12 @@ class CostModel:
         The streams are the iterations of the loops inside the one that runs along memory, and the
         lanes of a vector that does not.
         """
-        if tensor not in self._tensor_bytes:
-            self._tensor_bytes[tensor] = size_in_bytes(tensor)
         costs, element = self.costs, tensors.byte_width(tensors.element_type(tensor))
         steps = {
             at: self._stride(address, x.loop) * element for at, x in enumerate(around) if x.axes
         }
         moving = {at: step for at, step in steps.items() if step}
-        if self._tensor_bytes[tensor] <= _L1_LINES * CACHE_LINE or not moving:
+        if self._bytes_of(tensor) <= _L1_LINES * CACHE_LINE or not moving:
             return 0
         nearest, streams, lanes = min(moving, key=moving.__getitem__), 1, 1
         for at in (each for each, step in moving.items() if each != nearest and step >= CACHE_LINE):
@@ -249,7 +255,7 @@ class CostModel:
         piece = moving[nearest] * (around[nearest].vectors * costs.lanes or 1)
         if streams <= self._streams or moving[nearest] > CACHE_LINE:
             return 0
-        is_near = self._tensor_bytes[tensor] <= costs.cache_bytes
+        is_near = self._bytes_of(tensor) <= costs.cache_bytes
         miss = CACHE_LINE / costs.near_bytes if is_near else costs.miss
         # A line that stays in L1 until its stream's next turn is missed only once.
         return lanes * miss * (min(1, piece / CACHE_LINE) if streams <= _L1_LINES else 1)
@@ -261,7 +267,7 @@ class CostModel:
         """In instructions."""
         depths: dict[Node, float] = {}
         for node in nodes:
-            own = min(arithmetic_cycles(node, self.costs) / self.costs.instruction, 12)
+            own = min(self._arithmetic(node) / self.costs.instruction, 12)
             depths[node] = own + max((depths.get(each, 0) for each in node.operands), default=0)
         return max(depths.values(), default=0)
 

@@ -60,7 +60,10 @@ class Bundle:
 
 
 def vector_level(levels: Sequence[Level]) -> Level | None:
-    return next((each for each in reversed(levels) if each.vectors), None)
+    for each in reversed(levels):
+        if each.vectors:
+            return each
+    return None
 
 
 def movable(roots: Iterable[Node], done: Iterable[Node] = ()) -> list[Node]:

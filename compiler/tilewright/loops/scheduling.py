@@ -18,7 +18,7 @@ from tilewright.loops.expressions import Load, Node, Reduction, Store, everythin
 from tilewright.loops.fusion import Fusion, short_axes
 from tilewright.loops.nests import CHAINS, Level, movable
 from tilewright.loops.planning import VECTORS, Planner
-from tilewright.loops.reading import MOST_NODES
+from tilewright.loops.reading import MOST_NODES, SHORT
 from tilewright.mlir import tensors
 from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets.costs import Costs
@@ -42,6 +42,10 @@ _PRICE_OF_DEPARTING = 1.3
 _WORTH_HOISTING = 4
 # A kernel with fewer cycles than this is not worth the code of a register tile.
 _WORTH_A_TILE = 50_000
+# A register tile speeds a schedule up by no more than this factor.
+_MOST_FROM_A_TILE = 4
+# A tile that gains less than this factor over one of half its height is the last to be tried.
+_WORTH_MORE_ROWS = 1.12
 
 
 @dataclass(frozen=True)
@@ -76,9 +80,11 @@ class Scheduler:
     def candidates(self) -> list[tuple[float, FusionSchedule]]:
         """Lists them with their cycles."""
         plain = sorted(map(self._widened, self._plain()), key=lambda each: each[0])
-        best_by_lanes = {each.lanes: each for _, each in reversed(plain)}
-        tiled = (x for each in best_by_lanes.values() for x in self._tiled(each))
-        return plain + list(map(self._widened, tiled if plain[0][0] >= _WORTH_A_TILE else []))
+        if plain[0][0] < _WORTH_A_TILE:
+            return plain
+        promising = [each for each in plain if each[0] <= _MOST_FROM_A_TILE * plain[0][0]]
+        best_by_lanes = {each[1].lanes: each for each in reversed(promising)}
+        return plain + [x for each in best_by_lanes.values() for x in self._heightened(*each)]
 
     def cycles(self, schedule: FusionSchedule) -> float:
         return self._price(schedule, self.levels(schedule))
@@ -180,15 +186,29 @@ class Scheduler:
             )
             yield from (each for each in schedules if not self.problem(each))
 
+    def _heightened(
+        self, cycles: float, schedule: FusionSchedule
+    ) -> Iterator[tuple[float, FusionSchedule]]:
+        """Tries ever higher register tiles, until twice the rows gain little."""
+        cycles *= _PRICE_OF_DEPARTING
+        for priced in map(self._widened, self._tiled(schedule)):
+            yield priced
+            if priced[0] * _WORTH_MORE_ROWS > cycles:
+                return
+            cycles = priced[0]
+
     def _tiled(self, schedule: FusionSchedule) -> Iterator[FusionSchedule]:
         """Lists the register tiles whose rows share a load, or hide a reduction's latency."""
         body, lanes = self._body(schedule.copies), schedule.lanes
         if schedule.block or not body.reductions:
             return
+        is_across = any(not each.axes.isdisjoint(lanes) for each in body.reductions)
+        terms = [each for each in body.loads if each.axes.difference(self.fusion.sizes)]
         for rows in (each for each in ROWS if each * len(body.nodes) <= MOST_NODES):
             for axis in self._can_jam(replace(schedule, rows=rows))[-1:]:
-                order = tuple(sorted(schedule.order, key=lanes.__contains__))
-                yield replace(schedule, order=order, jammed=(axis,), rows=rows)
+                if is_across or any(axis not in each.axes for each in terms):
+                    order = tuple(sorted(schedule.order, key=lanes.__contains__))
+                    yield replace(schedule, order=order, jammed=(axis,), rows=rows)
 
     def _can_jam(self, schedule: FusionSchedule) -> list[Hashable]:
         """The last tile overlaps the one before, so a scatter can have none."""
@@ -203,6 +223,7 @@ class Scheduler:
             x for x in short_axes(self.fusion.sizes) if x in axes and x not in self.fusion.in_order
         ]
         short = [x for x in short if any(x in loop and set(loop) <= set(short) for loop in loops)]
+        short = [x for x in short if self._gains_by_unrolling(x, body)]
         # A reduction in a branch would be repeated for each element, unless unrolling decides it.
         free = (
             movable(x for store in body.stores for x in store.operands) if body.reductions else []
@@ -214,6 +235,17 @@ class Scheduler:
 
         options = dict.fromkeys([*((each,) for each in short), tuple(short)])
         return [(), *(x for x in options if x and (is_needed or size(x) <= 2 * MOST_NODES))]
+
+    def _gains_by_unrolling(self, axis: Hashable, body: _Body) -> bool:
+        """Whether a tensor is interleaved along it, a branch tests it, or its copies share work."""
+        axes = self.fusion.axes
+        steps = (each.step(axis).static for each in body.coordinates)
+        if any(step and abs(step) <= SHORT for step in steps):
+            return True
+        outer = {*axes[: axes.index(axis)]}
+        shared = [x for x in body.nodes if axis not in x.axes and not x.axes <= outer]
+        in_reduction = any(isinstance(x, Reduction) or x.axes.difference(axes) for x in shared)
+        return in_reduction or len(shared) >= _WORTH_HOISTING
 
     def _vector_loops(self, loops: list[Loop], body: _Body) -> Iterator[tuple[list[Loop], Loop]]:
         """Lists the loops along which some tensor lies densely, each with all the loops."""

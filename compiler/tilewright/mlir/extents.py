@@ -35,7 +35,7 @@ class Extent:
         return self.symbols == other.symbols or Counter(self.symbols) == Counter(other.symbols)
 
     def __hash__(self) -> int:
-        return hash((self.factor, frozenset(self.symbols)))
+        return hash((self.factor, frozenset(self.symbols))) if self.symbols else self.factor
 
     def __mul__(self, other: Extent) -> Extent:
         factor = self.factor * other.factor

@@ -33,7 +33,7 @@ _SAME_MEMORY = (*RESHAPES, "flow.tensor.reshape", "flow.tensor.bitcast", "hal.te
 @dataclass(frozen=True)
 class Arithmetic:
     operations: Formula
-    products_per_lane: int = 1
+    products_per_lane: float = 1
     """That one instruction multiplies."""
     masked: Attention | None = None
     """Its kernel skips the keys that the mask hides, which `operations` still counts."""
@@ -137,7 +137,9 @@ def _of_contraction(tiled: TiledContraction, sizes: Sizes) -> Formula:
     return Formula.of(2) * sizes.elements(tiled.unpack.result) * depth * together
 
 
-def _products_per_lane(tiled: TiledContraction, processor: Cpu | Gpu) -> int:
+def _products_per_lane(tiled: TiledContraction, processor: Cpu | Gpu) -> float:
+    if isinstance(tensors.element_type(tiled.unpack.result), ir.F64Type):
+        return 0.5
     variant = cpu_schedules(tiled.mmt4d)[0].variants[-1] if isinstance(processor, Cpu) else None
     if (
         isinstance(processor, Cpu)

@@ -72,7 +72,7 @@ class CpuDevice:
             return str(_UNKNOWN_CYCLES)
         # IREE's own kernels are often scalar, and their searches and comparisons are not counted.
         is_ours = dispatch.generator == "tilewright"
-        rate = _OPERATIONS_PER_LANE * self.lanes * work.products_per_lane if is_ours else 1
+        rate = round(_OPERATIONS_PER_LANE * self.lanes * work.products_per_lane) if is_ours else 1
         return (
             f"({work.operations}) / {rate} + ({work.bytes}) / {_BYTES_PER_CYCLE if is_ours else 1}"
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tilewright.analysis.contraction import NARROW_TERMS, TiledContraction, TiledOperand
 from tilewright.analysis.dispatches import Kind
@@ -85,16 +86,13 @@ def _prologue(
         return []
     readers = [op for each in contractions for op in each.lhs.operations]
     rows = [axis for group in source.groups[:-1] for axis in group]
-    norm, depthwise = (
-        choose_prologue(source.value, readers, taken, kept)
-        for kept in (rows, [*rows, *source.groups[-1]])
-    )
+    grow = partial(choose_prologue, source.value, readers, taken)
     *_, height, width = tensors.static_shape(first.unpack.result)
     sizes = height, width or 1, depth
-    if norm and norm.reductions:
+    if (norm := grow(rows)) and norm.reductions:
         growth, pays = norm, prologue_pays(*sizes, cpus[0])
         schedules = [prologue_schedule(*sizes, cpu) for cpu in cpus] if pays else []
-    elif depthwise and depthwise.reductions == 1 and _filters_channels(depthwise, source):
+    elif (depthwise := grow([*rows, *source.groups[-1]])) and _is_depthwise(depthwise, source):
         growth = depthwise
         schedules = list(filter(None, (depthwise_schedule(*sizes, cpu) for cpu in cpus)))
     else:
@@ -110,11 +108,12 @@ def _prologue(
     return growth.members
 
 
-def _filters_channels(growth: Growth, source: Relayout) -> bool:
-    """Whether it has a depthwise convolution, and K is the innermost axis of what it computes."""
+def _is_depthwise(growth: Growth, source: Relayout) -> bool:
+    """Whether its one reduction is a depthwise convolution, whose innermost axis is K."""
     moving = [at for at, size in enumerate(tensors.static_shape(source.value)) if size != 1]
     contractions = filter(None, map(as_contraction, growth.members))
-    return list(source.groups[-1]) == moving[-1:] and any(x.is_depthwise for x in contractions)
+    is_innermost = list(source.groups[-1]) == moving[-1:]
+    return growth.reductions == 1 and is_innermost and any(x.is_depthwise for x in contractions)
 
 
 def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:

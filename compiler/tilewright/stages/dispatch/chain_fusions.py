@@ -15,7 +15,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.dispatches import DESCRIPTION, KIND, Kind, dispatch_calls, record_digest
+from tilewright.analysis.dispatches import (
+    DESCRIPTION,
+    KIND,
+    Kind,
+    dispatch_calls,
+    record_digest,
+    text_of,
+)
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.loops.chains import STAGE, STRIP, Chain
@@ -44,14 +51,19 @@ def chain_fusions(unit: Unit, _options: Options) -> None:
         for call, x in dispatch_calls(unit)
         if affinities.cpus(call) and _can_chain(x)
     }
+    plans = dict[str, tuple[float, int]]()
     while calls:
         links = [calls.popitem()[1]]
         cpus, best, saved = affinities.cpus(links[0][0]), None, 0.0
         while len(links) < _MOST_STAGES and (link := _producer(links, calls, cpus[0])):
             merged = _merged([link, *links])
-            if (gain := _plan(merged, cpus)) <= saved:
+            if (text := text_of(merged)) not in plans:
+                plans[text] = _plan(merged, cpus)
+            gain, rows = plans[text]
+            if gain <= saved:
                 merged.erase()
                 break
+            attributes.put(merged, STRIP, rows)
             if best is not None:
                 best.erase()
             links, best, saved = [calls.pop(link[0].results[0]), *links], merged, gain
@@ -127,13 +139,12 @@ def _merged(links: Sequence[Link]) -> ir.Operation:
     return function
 
 
-def _plan(function: ir.Operation, cpus: Sequence[Cpu]) -> float:
-    """Records the height of a strip, and returns the cycles that the chain saves."""
+def _plan(function: ir.Operation, cpus: Sequence[Cpu]) -> tuple[float, int]:
+    """Returns the cycles that the chain saves, and the height of its strips."""
     chain, costs = Chain.read(function), costs_of(cpus[0])
     room = min(min(costs_of(each).cache_bytes for each in cpus), MAX_SCRATCH_BYTES // 2)
     if not chain.can_run_in_strips or not (rows := chain.choose_strip(room, _LEAST_STRIPS)):
-        return 0
-    attributes.put(function, STRIP, rows)
+        return 0, 0
     saved = 0.0
     for at, (stage, heights) in enumerate(zip(chain.stages, chain.heights(rows), strict=True)):
         size = sum(map(size_in_bytes, stage.results))
@@ -144,13 +155,9 @@ def _plan(function: ir.Operation, cpus: Sequence[Cpu]) -> float:
             for each in (replace(stage, rows=()), stage)
         )
         saved += alone - chained * sum(heights) / chain.height(at)
-        saved += (
-            2
-            * size
-            * (1 / costs.far_bytes - 1 / costs.near_bytes)
-            * (stage is not chain.stages[-1])
-        )
-    return saved
+        if stage is not chain.stages[-1]:
+            saved += 2 * size * (1 / costs.far_bytes - 1 / costs.near_bytes)
+    return saved, rows
 
 
 def _replace(links: Sequence[Link], function: ir.Operation) -> None:

@@ -29,7 +29,7 @@ from tilewright.stages.dispatch.fusable import (
     reduced_length,
     reduces_along_memory,
 )
-from tilewright.stages.dispatch.outline import MAX_OPERANDS, Group, count_operands, describe_shape
+from tilewright.stages.dispatch.outline import MAX_OPERANDS, Group, Operands, describe_shape
 from tilewright.stages.dispatch.recomputation import Cone, Estimates, Read, elements_of, traffic
 from tilewright.targets import Cpu, Gpu
 from tilewright.targets.costs import ANY_CPU, costs_of
@@ -86,6 +86,7 @@ class Growth:
             sizes, self._costs, limits.unrolled if self._is_scheduled else frozenset()
         )
         self._roles: dict[ir.Operation, _Role] = {}
+        self._operands = Operands()
         self._directions: dict[frozenset[Hashable], bool] = {}
         """For the axes that some reductions keep, whether those run along memory."""
         self.read: dict[ir.Value, set[Hashable]] = {}
@@ -120,6 +121,7 @@ class Growth:
         return Group(Kind.FUSION, name, self.members, results, self._root.location, reason=reason)
 
     def _add(self, op: ir.Operation, reads: Sequence[Read], role: _Role) -> None:
+        self._operands = self._operands.with_member(op, self._roles)
         self._roles[op] = role
         if is_long_reduction(op):
             self._directions.setdefault(reads[0].axes, reduces_along_memory(op))
@@ -138,7 +140,7 @@ class Growth:
             return False
         if not (can_fuse(op) or (self._limits.processor and is_view(op))):
             return False
-        return count_operands([*self._roles, op]) <= self._limits.operands
+        return self._operands.with_member(op, self._roles).count <= self._limits.operands
 
     def _role(self, op: ir.Operation, reads: Sequence[Read]) -> _Role | None:
         """None leaves the operation to another kernel."""
@@ -153,10 +155,11 @@ class Growth:
             return None
         if ROW_SCALE in op.attributes and self._limits.other_results:
             return _Role.RESULT if others else _Role.OWN
-        cone = self._estimates.cone(op, self._is_in_cone)
+        cone = Cone(op, self._is_in_cone, self._estimates.cycles_of)
         estimates, repeated = self._estimates.best_order(op.result, reads, cone)
         role = self._cheapest(op, reads, others, cone, repeated)
-        if role and (
+        is_hoisted = role is not None and estimates.hoists(reads)
+        if is_hoisted and (
             is_long_reduction(op) or elements_of(op.result) * cone.cycles > self._costs.launch
         ):
             estimates.rely_on_hoisting(reads)
@@ -173,16 +176,21 @@ class Growth:
     ) -> _Role | None:
         """`repeated` is the cycles that this group would spend on computing elements again."""
         costs, own = self._costs, traffic(op.result, self._costs)
-        # A kernel of its own would fetch these tensors once more. The others are new to this group.
-        common = sum(traffic(x, costs) for x in cone.leaves if x in self.read)
-        new = sum(traffic(x, costs) for x in cone.leaves if x not in self.read)
+
+        def fetched(is_common: bool) -> float:
+            """A kernel of its own would fetch the common tensors once more. The others are new."""
+            return sum(traffic(x, costs) for x in cone.leaves if (x in self.read) == is_common)
+
+        def saves(passes: int) -> bool:
+            return not repeated or repeated <= costs.launch + passes * own + fetched(True)
+
         if not others:
-            return _Role.OWN if repeated <= costs.launch + 2 * own + common else None
+            return _Role.OWN if saves(2) else None
         is_stored = any(needs_stored(each, self._taken, self._roles) for each in others)
-        can_store = self._can_store(reads, others) and repeated <= costs.launch + own + common
+        can_store = self._can_store(reads, others) and saves(1)
         if is_stored and can_store:
             return _Role.RESULT
-        again = repeated + elements_of(op.result) * cone.cycles + new
+        again = repeated + elements_of(op.result) * cone.cycles + fetched(False)
         if self._can_recompute(op) and again < own * (1 if is_stored else 1 + _SHARE_OF_WRITING):
             return _Role.SHARED
         return _Role.RESULT if can_store else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 from tilewright.analysis.dispatches import DESCRIPTION, KIND, Kind
 from tilewright.mlir import attributes, extents, flow, ir, ops, tensors, util
@@ -43,16 +44,32 @@ def describe_shape(value: ir.Value) -> str:
     return f"{sizes}_{tensors.element_type(value)}".removeprefix("_")
 
 
+@dataclass(frozen=True)
+class Operands:
+    """What a group exchanges with the rest of its function, counted as its members join."""
+
+    read: frozenset[ir.Value] = frozenset()
+    escaping: int = 0
+
+    @property
+    def count(self) -> int:
+        return len(self.read) + self.escaping
+
+    def with_member(self, op: ir.Operation, members: Collection[ir.Operation]) -> "Operands":
+        """The `members` must include every user of the operation that will ever be one."""
+        own = (
+            value
+            for value in ops.all_operands(op)
+            if not ops.producer(value, "arith.constant", "tensor.empty")
+            and ops.producer(value) not in members
+        )
+        escapes = any(user not in members for user in ops.users(op.result))
+        return Operands(self.read.union(own) - {op.result}, self.escaping + escapes)
+
+
 def count_operands(members: Sequence[ir.Operation]) -> int:
-    inner = {op.result for op in members}
-    read = {
-        value
-        for op in members
-        for value in ops.all_operands(op)
-        if not ops.producer(value, "arith.constant", "tensor.empty")
-    }
-    escaping = [value for value in inner if any(user not in members for user in ops.users(value))]
-    return len(read - inner) + len(escaping)
+    inner = set(members)
+    return reduce(lambda so_far, op: so_far.with_member(op, inner), inner, Operands()).count
 
 
 def outline(

@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from tilewright.loops.coordinates import AxisSizes, Coordinate, Place, axes_of, place_of
 from tilewright.loops.cost_model import (
@@ -63,12 +64,41 @@ class Read:
 
 @dataclass(frozen=True)
 class Cone:
-    """An operation, with those before it that nothing else needs."""
+    """An operation, with those before it that nothing else needs.
 
-    cycles: float
-    """For each element of its result."""
-    leaves: list[ir.Value]
-    """The tensors that it reads."""
+    It is only explored when asked about, since most producers join a group whatever they cost.
+    """
+
+    op: ir.Operation
+    can_join: Callable[[ir.Operation], bool]
+    cycles_of: Callable[[ir.Operation], float]
+
+    @cached_property
+    def cycles(self) -> float:
+        """For each element of its result."""
+        elements, members = elements_of(self.op.result), self._explored[0]
+        return sum(self.cycles_of(x) * min(1, elements_of(x.result) / elements) for x in members)
+
+    @property
+    def leaves(self) -> list[ir.Value]:
+        """The tensors that it reads."""
+        return self._explored[1]
+
+    @cached_property
+    def _explored(self) -> tuple[list[ir.Operation], list[ir.Value]]:
+        members, leaves = [self.op], dict[ir.Value, None]()
+        for member in members:  # grows on the way
+            for value in filter(is_tensor, ops.all_operands(member)):
+                producer = ops.producer(value)
+                if (producer and producer in members) or ops.producer(value, "tensor.empty"):
+                    continue
+                is_own = producer is not None and all(x in members for x in ops.users(value))
+                if producer and is_own and len(members) < _LARGEST_CONE and self.can_join(producer):
+                    members.append(producer)
+                    leaves.pop(value, None)
+                else:
+                    leaves[value] = None
+        return members, list(leaves)
 
 
 class Estimates:
@@ -82,6 +112,7 @@ class Estimates:
         self._hoisted: list[Labels] = []
         """The sets of axes that must stay outermost, since a value is computed in their loops."""
         self._elements = self._length(sizes)
+        self.cycles_of = cache(self._cycles_of)
 
     def reads(self, op: ir.Operation, read: Read) -> Iterator[tuple[ir.Value, Read]]:
         """Lists what the operation reads for one read of its result."""
@@ -114,25 +145,6 @@ class Estimates:
             replace(read, is_whole=read.is_whole and is_whole),
         )
 
-    def cone(self, op: ir.Operation, can_join: Callable[[ir.Operation], bool]) -> Cone:
-        members, leaves, cycles = [op], dict[ir.Value, None](), 0.0
-        elements = elements_of(op.result)
-        for member in members:  # grows on the way
-            sizes = dict[Hashable, Extent](enumerate(shape_of(member.result)))
-            nodes = [_element(member, place_of(tuple(sizes)), sizes)]
-            cycles += self._cycles(nodes) * min(1, elements_of(member.result) / elements)
-            for value in filter(is_tensor, ops.all_operands(member)):
-                producer = ops.producer(value)
-                if (producer and producer in members) or ops.producer(value, "tensor.empty"):
-                    continue
-                is_own = producer is not None and all(x in members for x in ops.users(value))
-                if producer and is_own and len(members) < _LARGEST_CONE and can_join(producer):
-                    members.append(producer)
-                    leaves.pop(value, None)
-                else:
-                    leaves[value] = None
-        return Cone(cycles, list(leaves))
-
     def best_order(
         self, value: ir.Value, reads: Sequence[Read], cone: Cone
     ) -> tuple[Estimates, float]:
@@ -150,11 +162,13 @@ class Estimates:
 
     def _repeated(self, value: ir.Value, reads: Sequence[Read], cone: Cone) -> float:
         costs, elements = self._costs, elements_of(value)
+        again = max(0, self._evaluations(value, reads) - elements)
+        gathered = self._evaluations(value, [each for each in reads if self._is_gathered(each)])
+        if not again and not gathered:
+            return 0
         large = sum(2 * elements_of(each) > elements for each in cone.leaves)
         loads = max(0, len(cone.leaves) - 1) * costs.instruction / costs.lanes
-        cycles = max(0, self._evaluations(value, reads) - elements) * (cone.cycles + loads)
-        gathered = [each for each in reads if self._is_gathered(each)]
-        cycles += self._evaluations(value, gathered) * max(0, large - 1) * costs.gather
+        cycles = again * (cone.cycles + loads) + gathered * max(0, large - 1) * costs.gather
         return max(
             0, cycles - self._elements * _FREE_INSTRUCTIONS * costs.instruction / costs.lanes
         )
@@ -199,6 +213,10 @@ class Estimates:
         stays_near = streams * CHAINS * 4 * costs.lanes <= costs.cache_bytes
         return axes, costs.traffic(4 * self._elements) * (0.25 if stays_near else 2)
 
+    def hoists(self, reads: Sequence[Read]) -> bool:
+        """Whether a read lies outside some of the loops."""
+        return any(len(self._around(each)[0]) < len(self._order) for each in reads)
+
     def rely_on_hoisting(self, reads: Sequence[Read]) -> None:
         self._hoisted = [*self._hoisted, *(self._around(each)[0] for each in reads)]
 
@@ -223,6 +241,11 @@ class Estimates:
         lanes = {*self._innermost, *(axis for level in read.around[1:] for axis in level)}
         is_dense = any(each.axis in lanes for each in read.place[-2:])
         return not is_dense and any(x.axes & lanes for each in read.place for x in each.variables)
+
+    def _cycles_of(self, op: ir.Operation) -> float:
+        """For each element of the one operation's result."""
+        sizes = dict[Hashable, Extent](enumerate(shape_of(op.result)))
+        return self._cycles([_element(op, place_of(tuple(sizes)), sizes)])
 
     def _cycles(self, roots: Iterable[Node]) -> float:
         """For each element."""
