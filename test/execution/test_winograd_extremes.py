@@ -61,16 +61,17 @@ def test_a_tile_that_is_not_finite_is_convolved_directly(tile, shape, dynamic, m
     [
         ((1, 32, 61, 70), nn.Conv2d, 1, 1),
         ((2, 96, 45, 42), nn.Conv2d, 3, 1),
-        ((2, 96, 18, 21), nn.Conv2d, 3, 3),
+        ((1, 96, 28, 25), nn.Conv2d, 3, 2),
         ((1, 16, 9, 22, 27), nn.Conv3d, 1, 1),
     ],
 )
 def test_large_images_groups_and_volumes(shape, kind, groups, kernels):
     """On a large image, one kernel takes a block of tiles through all three steps."""
     layer = convolution(shape[1], 48 * groups, kind, groups)
+    if groups > 1:  # which needs the channels innermost, as an earlier layer leaves them
+        layer = nn.Sequential(nn.Conv2d(shape[1], shape[1], 1), layer).requires_grad_(False)
     program = tw.compile(layer, (x := torch.randn(shape),))
-    assert sum("winograd" in each or "mmt4d" in each for each in kinds(program)) == kernels
-    assert any("winograd" in each for each in kinds(program))
+    assert sum("winograd" in each for each in kinds(program)) == kernels
     assert_like_module(program, layer, x, tolerance=2e-5)
     assert_like_direct(program, layer, shape)
 

@@ -27,10 +27,9 @@ def tile_windows(value: ir.Value, tile_axes: int) -> Windows:
     all the points of one part before those of the next.
     """
     taps = value.type.rank - value.owner.operands[0].type.rank
-    *before, down, across, channels = range(taps, value.type.rank)
-    outer, groups = before[: tile_axes - 2], before[tile_axes - 2 :]
-    rest = [*range(taps - 2), *groups, taps - 2, taps - 1, channels]
-    return Windows.of(value, [], [*outer, down, across], rest)
+    *parts, channels = range(taps + tile_axes, value.type.rank)
+    rest = [*range(taps - 2), *parts, taps - 2, taps - 1, channels]
+    return Windows.of(value, [], range(taps, taps + tile_axes), rest)
 
 
 @dataclass(frozen=True)

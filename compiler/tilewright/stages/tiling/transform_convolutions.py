@@ -104,10 +104,7 @@ def eligible_convolutions(
 
 @dataclass(frozen=True)
 class _Layout:
-    """The axes of windows: `[depth taps?, 3, 3, *outer, groups?, height, width, channels]`.
-
-    The result is `[*outer, height, width, groups?, features]`.
-    """
+    """The axes of windows: `[depth taps?, 3, 3, *outer, height, width, groups?, channels]`."""
 
     terms: Terms
     shape: list[int]
@@ -120,17 +117,17 @@ class _Layout:
     @staticmethod
     def of(op: Contraction) -> "_Layout | None":
         window = ops.producer(op.lhs.value)
-        if not is_window(window) or len(op.lhs.axes) < 5 or not (copy := as_copy(window)):
+        if not is_window(window) or not (copy := as_copy(window)):
             return None
         terms, shape = copy[1], op.lhs.value.type.shape
         taps = len(shape) - len(terms)
-        grouped = int(op.init.axes[-2] == op.lhs.axes[-4])
-        outer = len(terms) - 3 - grouped
-        if taps - 2 not in (0, 1 - grouped) or outer < 0 or shape[taps - 2 : taps] != [TAPS, TAPS]:
-            return None
-        height, width, channel = range(len(shape) - 3, len(shape))
-        plain = [{taps - 2: 1, height: 1}, {taps - 1: 1, width: 1}, {channel: 1}]
-        return _Layout(terms, shape, taps - 2, outer, grouped) if terms[-3:] == plain else None
+        for grouped in (0, 1) if taps == 2 else (0,) * (taps == 3):
+            outer = len(terms) - 3 - grouped
+            plain = [{taps + at: 1} for at in range(outer, len(terms))]
+            plain[0][taps - 2] = plain[1][taps - 1] = 1
+            if outer >= 0 and terms[outer:] == plain and shape[taps - 2 : taps] == [TAPS, TAPS]:
+                return _Layout(terms, shape, taps - 2, outer, grouped)
+        return None
 
     @property
     def depth(self) -> int:
@@ -139,18 +136,16 @@ class _Layout:
 
     @property
     def groups(self) -> int:
-        return self.shape[-4] if self.grouped else 1
+        return self.shape[-2] if self.grouped else 1
 
 
 def _is_eligible(op: Contraction, layout: _Layout, constants: Constants) -> bool:
     if not op.is_normal or op.obstacle() or not constants.is_exclusive(op.rhs.value):
         return False
-    shape, rank = op.lhs.value.type.shape, op.init.value.type.rank
-    axes = [*range(len(shape) - rank, len(shape) - 1)]
-    if layout.grouped:
-        axes.append(axes.pop(-3))
-    pixels = [op.lhs.axes[at] for at in axes if op.lhs.axes[at] in op.lhs.moving]
-    is_dense = op.init.value.type.shape[:-1] == [shape[at] for at in axes]
+    shape, rank = layout.shape, len(layout.terms)
+    pixels = [loop for loop in op.lhs.moving if loop in op.lhs.axes[-rank:-1]]
+    units = [1] * (op.init.value.type.rank - rank)
+    is_dense = op.init.value.type.shape[:-1] == [*units, *shape[-rank:-1]]
     is_dense &= op.init.moving[:-1] == pixels and op.init.axes[-1] not in op.lhs.axes
     are_whole = not any(each.value.type.shape[-1] % PANEL for each in (op.lhs, op.init))
     if not is_dense or not are_whole or not view_of(op.lhs.value).is_run(len(shape) - 1):
@@ -160,7 +155,8 @@ def _is_eligible(op: Contraction, layout: _Layout, constants: Constants) -> bool
 
 
 def _best_tile(op: Contraction, layout: _Layout, cpus: Sequence[Cpu]) -> int | None:
-    shape, features = tensors.static_shape(op.init.value), op.init.value.type.shape[-1]
+    shape = tensors.static_shape(op.init.value)[-len(layout.terms) :]
+    features = op.init.value.type.shape[-1]
     guessed = guessed_side(layout.shape[-1] * layout.groups)
     lengths = [side or guessed for side in shape[layout.outer : layout.outer + 2]]
     images = math.prod(
@@ -188,25 +184,24 @@ def _best_tile(op: Contraction, layout: _Layout, cpus: Sequence[Cpu]) -> int | N
 def _transformed(op: Contraction, tile: int, constants: Constants) -> ir.Value:
     layout, matrices, f32 = _Layout.of(op), transforms(tile), ir.F32Type.get()
     assert layout is not None
-    at, sizes, span = layout.outer, tensors.shape(op.init.value), Index(tile + TAPS - 1)
-    outer, counts, features = (
-        sizes[:at],
-        [x.ceildiv(tile) for x in sizes[at : at + 2]],
-        sizes[at + 2 :],
-    )
+    # The result may have further axes of one element at the front.
+    at, span, all_sizes = layout.outer, Index(tile + TAPS - 1), tensors.shape(op.init.value)
+    units, sizes = all_sizes[: -len(layout.terms)], all_sizes[-len(layout.terms) :]
+    outer, features = sizes[:at], sizes[at + 2 :]
+    counts = [each.ceildiv(tile) for each in sizes[at : at + 2]]
     # The labels of the outer axes, of the taps along the depth, and of the groups.
     b, d, g = "BCD"[:at], "d" * layout.deep, "g" * layout.grouped
-    taps, groups = [Index(each) for each in layout.shape[: layout.deep]], features[:-1]
-    channels = [*groups, Index(layout.shape[-1])]
-
-    image = _padded(op.lhs.value.owner.operands[0], [x * tile + TAPS - 1 for x in counts])
-    terms = [dict(each) for each in layout.terms]
-    for term in terms[-3:-1]:
-        term[max(term)] = tile
-    windows = build_window(
-        image, terms, [*taps, span, span, *outer, *groups, *counts, channels[-1]]
+    taps, channels = (
+        [Index(each) for each in part]
+        for part in (layout.shape[: layout.deep], layout.shape[-1 - layout.grouped :])
     )
-    source = Operand(windows, tuple(f"{d}pq{b}{g}yxc"))
+
+    image = _padded(op.lhs.value.owner.operands[0], at, [x * tile + TAPS - 1 for x in counts])
+    terms = [dict(each) for each in layout.terms]
+    for axis in (at, at + 1):
+        terms[axis][len(taps) + 2 + axis] = tile
+    windows = build_window(image, terms, [*taps, span, span, *outer, *counts, *channels])
+    source = Operand(windows, tuple(f"{d}pq{b}yx{g}c"))
     inputs = _transform(
         tile,
         matrices.inputs,
@@ -216,7 +211,7 @@ def _transformed(op: Contraction, tile: int, constants: Constants) -> ir.Value:
     )
 
     *deep, row, column = op.lhs.axes[: len(taps) + 2]
-    order = (row, column, *op.init.axes[at + 2 :], *deep, op.lhs.axes[-1])
+    order = (row, column, *op.init.axes[-len(features) :], *deep, op.lhs.axes[-1])
     filters = constants.arranged(op.rhs, order).astype(np.float32, copy=False)
     filters = np.kron(matrices.filters, matrices.filters) @ separate_taps(
         filters.reshape(TAPS**2, -1), tile
@@ -234,7 +229,10 @@ def _transformed(op: Contraction, tile: int, constants: Constants) -> ir.Value:
     tiles = _recomputed(tile, layout, tiles, windows, weights)
     whole = tensors.merge_axes(tiles, [*[1] * at, 2, 2, *[1] * len(features)])
     window = tensors.window([0] * len(sizes), sizes, [1] * len(sizes))
-    return tensor.ExtractSliceOp(op.init.value.type, whole, *window).result
+    cropped = ir.RankedTensorType.get(op.init.value.type.shape[len(units) :], f32)
+    result = tensor.ExtractSliceOp(cropped, whole, *window).result
+    groups = [[*units, sizes[0]], *([each] for each in sizes[1:])]
+    return tensors.split_axes(result, groups) if units else result
 
 
 def _recomputed(
@@ -257,7 +255,7 @@ def _recomputed(
             (total,) = totals
             for at, tap in enumerate(recover_taps(tile, stored)):
                 row, column = Index(i, at // TAPS).value, Index(j, at % TAPS).value
-                pixel = tensor.extract(windows, [*deep, row, column, *outer, *group, y, x, channel])
+                pixel = tensor.extract(windows, [*deep, row, column, *outer, y, x, *group, channel])
                 total = arith.addf(total, arith.mulf(tap, pixel))
             return [total]
 
@@ -272,14 +270,14 @@ def _recomputed(
     return result
 
 
-def _padded(image: ir.Value, sides: list[Index]) -> ir.Value:
-    """Pads the height and the width further at their far edges, for whole tiles."""
+def _padded(image: ir.Value, at: int, sides: list[Index]) -> ir.Value:
+    """Pads the axis `at` and the next further at their far edges, for whole tiles."""
     sizes = tensors.shape(image)
     offsets, filling = [Index(0)] * len(sizes), tensors.zero(ir.F32Type.get())
     if pad := as_pad(image):
         offsets = [each.evaluate(extents.value_of) for each in extents.window(pad)[0]]
         image, filling = pad.operands[0], splat_of(pad.operands[1])
-    return tensors.pad(image, filling, offsets, [*sizes[:-3], *sides, sizes[-1]])
+    return tensors.pad(image, filling, offsets, [*sizes[:at], *sides, *sizes[at + 2 :]])
 
 
 def _transform(
