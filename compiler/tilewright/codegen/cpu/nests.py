@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias
@@ -13,6 +13,7 @@ from tilewright.codegen.common.interleaving import store_interleaved
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Point
 from tilewright.codegen.cpu.edges import interior, without_padding
+from tilewright.codegen.cpu.gathers import AHEAD, gathered_rows
 from tilewright.codegen.cpu.owners import Owner
 from tilewright.codegen.cpu.transposing import Transposer
 from tilewright.loops.accesses import records
@@ -70,7 +71,23 @@ class NestEmitter:
                 self.specialized(here, level, finish)
             return []
 
-        self._loop(point, level, span, [], iterate)
+        is_scalar = point.run is None and not level.vectors and level.rows == 1
+        rows = list(gathered_rows(levels, point.sizes)) if level.loop and is_scalar else []
+        if not rows and not (self.owner and level.loop == self.owner.loop):
+            self._loop(point, level, span, [], iterate)
+            return
+        for at, later in self._positions(point, level.loop, span):
+            for each in rows:
+                each.prefetch(point.at(level.loop, later))
+            iterate(point.at(level.loop, at), [])
+
+    def _positions(self, point: Point, loop: Loop, span: Span) -> Iterator[tuple[Index, Index]]:
+        """Loops over those that this workgroup visits, each with the one to prefetch for."""
+        if self.owner and loop == self.owner.loop:
+            yield from self.owner.positions(point, AHEAD)
+            return
+        for at in emit.loop(span.start, span.end):
+            yield at, (at + AHEAD).min(span.end - 1)
 
     def specialized(
         self,
@@ -121,10 +138,6 @@ class NestEmitter:
         if level.rows > 1:
             for at in emit.loop(span.start, span.end, level.rows):
                 body(point.at(loop, at.min(point.length(loop) - level.rows)), totals)
-            return totals
-        if self.owner and loop == self.owner.loop:
-            for at in self.owner.positions(point):
-                body(point.at(loop, at), totals)
             return totals
         if not width:
             return emit.accumulate(

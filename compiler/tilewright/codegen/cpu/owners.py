@@ -35,8 +35,8 @@ class Owner:
     def scratch() -> tuple[ir.Value, Index]:
         return allocate_scratch(_BLOCK, integer(32))
 
-    def positions(self, point: Point) -> Iterator[Index]:
-        """Loops over those in the loop whose row is this workgroup's.
+    def positions(self, point: Point, ahead: int) -> Iterator[tuple[Index, Index]]:
+        """Loops over those whose row is this workgroup's, each with the one so far ahead of it.
 
         They are listed first without a branch, which random indices would mispredict.
         """
@@ -51,7 +51,10 @@ class Owner:
                 ).value
             ]
 
+        def listed(number: Index) -> Index:
+            return vectors.as_index(memref.load(buffer, [(first + number).value]))
+
         for start, length in emit.blocks(point.length(self.loop), _BLOCK):
             (count,) = emit.accumulate(start, start + length, 1, [Index(0).value], note)
             for number in emit.loop(0, Index(count)):
-                yield vectors.as_index(memref.load(buffer, [(first + number).value]))
+                yield listed(number), listed((number + ahead).min(Index(count) - 1))

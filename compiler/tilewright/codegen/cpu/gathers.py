@@ -1,0 +1,62 @@
+"""Prefetches the rows that later iterations of a loop will gather from a large table.
+
+No hardware prefetcher foresees an address that comes from data, and the core's window covers only
+a few rows. So each iteration also computes the index of a later one, and asks for that row.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.common.matrix import Run
+from tilewright.codegen.common.points import Point
+from tilewright.loops.coordinates import AxisSizes, size_of
+from tilewright.loops.cost_model import guess, size_in_bytes
+from tilewright.loops.expressions import Load, Reduction, everything, indices_of
+from tilewright.loops.nests import Level, all_bundles
+from tilewright.mlir import tensors
+from tilewright.mlir.emit import Index
+from tilewright.mlir.extents import product
+from tilewright.targets.table import CACHE_LINE
+
+AHEAD = 12
+"""The iterations between the prefetch of a row and its use."""
+
+# A longer row is a stream, which the hardware soon follows.
+_MOST_LINES = 8
+# A smaller table mostly stays in a core's own caches.
+_LEAST_TABLE_BYTES = 2 << 20
+# An index that takes more nodes than this is too costly to compute twice.
+_MOST_NODES = 12
+
+
+@dataclass(frozen=True)
+class GatheredRow:
+    load: Load
+    elements: int
+
+    def prefetch(self, point: Point) -> None:
+        row, line = point.access(self.load), CACHE_LINE // tensors.byte_width(self.load.type)
+        for lines in range(-(-self.elements // line)):
+            row.prefetch(Run(Index(0), 1), lines)
+
+
+def gathered_rows(levels: Sequence[Level], sizes: AxisSizes) -> Iterator[GatheredRow]:
+    """Finds the loads whose row the first level's loop chooses, and the other loops run through."""
+    loop, nested = levels[0].loop, [x for each in all_bundles(levels) for x in each.levels]
+    if guess(product(size_of(axis, sizes) for axis in loop)) < 2 * AHEAD:
+        return
+    inner = {axis for level in (*levels[1:], *nested) for axis in level.loop}
+    for load in (x for level in (*levels, *nested) for x in level.steps if isinstance(x, Load)):
+        index = list(everything(indices_of([load.address])))
+        axes = {axis for each in index for axis in each.axes}
+        if axes.isdisjoint(loop) or axes & inner or len(index) > _MOST_NODES:
+            continue
+        is_from_data = any(isinstance(each, Load) for each in index)
+        if not is_from_data or any(isinstance(each, Reduction) for each in index):
+            continue
+        along = ((x, step) for x, step in load.address.steps.items() if x in inner)
+        elements = 1 + sum(guess(step) * (guess(size_of(x, sizes)) - 1) for x, step in along)
+        size = elements * tensors.byte_width(load.type)
+        is_far = size_in_bytes(load.tensor) >= _LEAST_TABLE_BYTES
+        if is_far and CACHE_LINE // 2 <= size <= _MOST_LINES * CACHE_LINE:
+            yield GatheredRow(load, elements)
