@@ -614,3 +614,122 @@ def mixture_likelihood(n: int) -> Call:
         return torch.logsumexp(each + weights.log_softmax(0), 1)
 
     return log_likelihood, (randn(n, 5), randn(12, 5), rand(12, 5) + 0.5, randn(12))
+
+
+# Mixed fields
+
+
+@case(128, 1024)
+def demosaic(n: int) -> Call:
+    def develop(raw: Tensor) -> Tensor:
+        red, blue = raw[0::2, 0::2], raw[1::2, 1::2]
+        green = (raw[0::2, 1::2] + raw[1::2, 0::2]) / 2
+        image = torch.stack([red * 1.9, green, blue * 1.6], -1)
+        return image.clamp(1e-4, 1) ** (1 / 2.2)
+
+    return develop, (rand(2 * n, 2 * n),)
+
+
+@case(64, 384)
+def bilateral_filter(n: int) -> Call:
+    near = torch.outer(gaussian(5, 1.5), gaussian(5, 1.5)).view(1, 25, 1)
+
+    def smooth(image: Tensor) -> Tensor:
+        patches = F.unfold(image, 5, padding=2)
+        weights = near * torch.exp(-((patches - image.flatten(2)) ** 2) / 0.02)
+        return ((weights * patches).sum(1) / weights.sum(1)).view_as(image)
+
+    return smooth, (rand(1, 1, n, n),)
+
+
+@case(8, 128, (0,))
+def keypoints_from_heatmaps(n: int) -> Call:
+    def locate(heatmaps: Tensor) -> Tensor:
+        chances = heatmaps.flatten(2).softmax(-1).view_as(heatmaps)
+        x = (chances.sum(2) * torch.arange(48)).sum(-1)
+        y = (chances.sum(3) * torch.arange(64)).sum(-1)
+        return torch.stack([x, y], -1)
+
+    return locate, (randn(n, 17, 64, 48),)
+
+
+@case(16, 512)
+def pitch_by_autocorrelation(n: int) -> Call:
+    def correlate(frames: Tensor) -> Tensor:
+        centred = frames - frames.mean(-1, keepdim=True)
+        lags = torch.fft.irfft(torch.fft.rfft(centred, 2048).abs() ** 2)[:, :400]
+        return lags / lags[:, :1]
+
+    return correlate, (randn(n, 1024),)
+
+
+@case(1_000, 100_000)
+def spring_forces(n: int) -> Call:
+    def pull(points: Tensor, first: Tensor, second: Tensor, rest: Tensor) -> Tensor:
+        along = points[second] - points[first]
+        length = along.norm(dim=-1, keepdim=True) + 1e-6
+        force = along / length * (length - rest[:, None])
+        return torch.zeros_like(points).index_add(0, first, force).index_add(0, second, -force)
+
+    return pull, (randn(n, 3), randint(n, (4 * n,)), randint(n, (4 * n,)), rand(4 * n))
+
+
+@case(64, 2048, (0,), (0,))
+def knowledge_graph_scores(n: int) -> Call:
+    entities, relations = randn(20_000, 64), randn(100, 64)
+
+    def score(triples: Tensor, candidates: Tensor) -> Tensor:
+        expected = entities[triples[:, 0]] + relations[triples[:, 1]]
+        return -(expected[:, None] - entities[candidates]).abs().sum(-1)
+
+    return score, (randint(100, (n, 2)), randint(20_000, (n, 50)))
+
+
+@case(24, 112)
+def reaction_diffusion(n: int) -> Call:
+    def laplacian(x: Tensor) -> Tensor:
+        return sum(x.roll(step, axis) for step in (1, -1) for axis in range(3)) - 6 * x
+
+    def step(u: Tensor, v: Tensor) -> Tensor:
+        reaction = u * v * v
+        du = 0.16 * laplacian(u) - reaction + 0.035 * (1 - u)
+        dv = 0.08 * laplacian(v) + reaction - 0.1 * v
+        return torch.stack([u + du, v + dv])
+
+    return step, (rand(n, n, n), rand(n, n, n))
+
+
+@case(32, 2048)
+def binomial_tree(n: int) -> Call:
+    def price(spots: Tensor, strikes: Tensor) -> Tensor:
+        moves = 1.03 ** torch.arange(-24, 25, 2)
+        prices = spots[:, None] * moves
+        values = (strikes[:, None] - prices).clamp(min=0)
+        for _ in range(24):
+            prices = prices[:, 1:] / 1.03
+            held = 0.999 * (0.51 * values[:, 1:] + 0.49 * values[:, :-1])
+            values = torch.maximum(held, strikes[:, None] - prices)
+        return values[:, 0]
+
+    return price, (rand(n) * 40 + 80, rand(n) * 40 + 80)
+
+
+@case(256, 32_768, (0,))
+def piecewise_encoding(n: int) -> Call:
+    edges = randn(24, 17).sort(-1).values
+
+    def encode(rows: Tensor) -> Tensor:
+        filled = torch.where(rows.isnan(), 0, rows)
+        shares = (filled[..., None] - edges[:, :-1]) / (edges[:, 1:] - edges[:, :-1])
+        return shares.clamp(0, 1).flatten(1)
+
+    return encode, (randn(n, 24),)
+
+
+@case(256, 16_384)
+def skin_mesh(n: int) -> Call:
+    def pose(vertices: Tensor, bones: Tensor, weights: Tensor, transforms: Tensor) -> Tensor:
+        blended = (transforms[bones] * weights[..., None, None]).sum(1)
+        return (blended @ F.pad(vertices, (0, 1), value=1)[..., None])[:, :3, 0]
+
+    return pose, (randn(n, 3), randint(52, (n, 4)), rand(n, 4), randn(52, 4, 4))

@@ -91,8 +91,11 @@ class Fusion:
             rows = schedule.rows if axis in schedule.jammed else 1
             return [Coordinate.of(axis) + Coordinate.at(row) for row in range(rows)]
 
+        # A tile never starts so late that its last row would lie outside.
+        starts = {x: Extent(self.sizes[x].factor - schedule.rows + 1) for x in schedule.jammed}
+        reader = self.reader.within(starts) if starts else self.reader
         for result, axes in self.results.items():
-            stores += (self.reader.store(result, x) for x in itertools.product(*map(copies, axes)))
+            stores += (reader.store(result, x) for x in itertools.product(*map(copies, axes)))
         return stores
 
 

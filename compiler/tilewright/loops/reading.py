@@ -98,6 +98,12 @@ class Reader:
             self._elements[value, place] = node
         return node
 
+    def within(self, sizes: AxisSizes) -> "Reader":
+        """Makes a reader that knows some axes to end earlier, and so can decide more limits."""
+        reader = Reader({**self.builder.sizes, **sizes}, self._is_given, self._stored)
+        reader.builder.locations = self.builder.locations
+        return reader
+
     def places(self, value: ir.Value) -> list[Place]:
         """Lists the places at which a tensor has been read so far."""
         return [place for each, place in self._elements if each == value]

@@ -6,12 +6,14 @@ from tilewright.mlir import ir
 
 
 def to_attribute(value: Any) -> ir.Attribute:
-    """Converts nested dicts, sequences, strings and integers. A None entry is left out."""
+    """Converts nested dicts, sequences, strings and numbers. A None entry is left out."""
     match value:
         case bool():
             return ir.BoolAttr.get(value)
         case int():
             return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+        case float():
+            return ir.FloatAttr.get(ir.F64Type.get(), value)
         case str():
             return ir.StringAttr.get(value)
         case dict():

@@ -166,9 +166,10 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     result = _small_exp2(_fma(y, exponent, -whole) + small) * _power_of_two(bits, x)
     is_short = (x.bits & 0xFFF).equals(0) & nearest(y + y).equals(y + y)
     is_fine = _is_normal(x) & (abs(small) < 8) & (abs(_fma(y, exponent, small)) < _BIAS - 2)
-    is_zero = x.bits.equals(0) & (y > 0)
-    is_fine = (is_fine & ~is_short & y.differs(1)) | is_zero
-    return _unless(is_fine, where(is_zero, 0, result), elementary.power, x, y)
+    is_same = (x.bits.equals(0) & (y > 0)) | y.equals(1)
+    return _unless(
+        (is_fine & ~is_short) | is_same, where(is_same, x, result), elementary.power, x, y
+    )
 
 
 def _quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:

@@ -86,7 +86,8 @@ class Growth:
             sizes, self._costs, limits.unrolled if self._is_scheduled else frozenset()
         )
         self._roles: dict[ir.Operation, _Role] = {}
-        self._operands = Operands()
+        self._operands, self.is_crowded = Operands(), False
+        """Whether a producer stayed outside for lack of operands."""
         self._directions: dict[frozenset[Hashable], bool] = {}
         """For the axes that some reductions keep, whether those run along memory."""
         self.read: dict[ir.Value, set[Hashable]] = {}
@@ -140,7 +141,9 @@ class Growth:
             return False
         if not (can_fuse(op) or (self._limits.processor and is_view(op))):
             return False
-        return self._operands.with_member(op, self._roles).count <= self._limits.operands
+        fits = self._operands.with_member(op, self._roles).count <= self._limits.operands
+        self.is_crowded |= not fits
+        return fits
 
     def _role(self, op: ir.Operation, reads: Sequence[Read]) -> _Role | None:
         """None leaves the operation to another kernel."""

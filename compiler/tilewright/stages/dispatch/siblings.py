@@ -30,15 +30,26 @@ def fusion_from(
     structured = as_structured(root)
     if structured and is_free(structured) and not _needs_memory(root.result):
         return None
-    roots, growth = [root], Growth([root], taken, Limits(processor))
+    roots, growth = [root], _grown([root], taken, processor)
     large = [x for x in growth.read if size_in_bytes(x) * 4 >= size_in_bytes(root.result)]
     for _, sibling in zip(range(_MOST_TRIED), [*_candidates(growth, large, taken)], strict=False):
-        joint = Growth([*roots, sibling], taken, Limits(processor))
+        joint = _grown([*roots, sibling], taken, processor)
         is_in_step = all(joint.read.get(each) == growth.read[each] for each in large)
         fits = count_operands(joint.members) <= MAX_OPERANDS
         if is_in_step and fits and set(growth.members) <= set(joint.members):
             roots, growth = [*roots, sibling], joint
     return growth.group()
+
+
+def _grown(
+    roots: list[ir.Operation], taken: Collection[ir.Operation], processor: Cpu | Gpu
+) -> Growth:
+    """A group may have too many operands halfway, and few once their producers have joined."""
+    growth = Growth(roots, taken, Limits(processor))
+    if not growth.is_crowded:
+        return growth
+    bolder = Growth(roots, taken, Limits(processor, operands=2 * MAX_OPERANDS))
+    return bolder if count_operands(bolder.members) <= MAX_OPERANDS else growth
 
 
 def _candidates(
