@@ -131,3 +131,23 @@ def test_an_edited_schedule_is_followed_or_refused(tmp_path):
     torch.testing.assert_close(program(x), function(x))
     with pytest.raises(tw.CompileError, match="must list each of the axes"):
         edited("order = [1], lanes = [1], vectors = 1")
+
+
+@slow
+def test_sampling_an_image_is_one_kernel_although_its_corners_have_many_operands():
+    def warp(features, grid):
+        return F.grid_sample(features, grid, align_corners=True)
+
+    program = compile_and_check(warp, torch.randn(2, 20, 9, 8), torch.randn(2, 30, 33, 2) / 2)
+    assert len(kinds(program)) == 1
+
+
+@slow
+def test_rows_of_a_large_table_are_prefetched_up_to_the_last_index():
+    def scaled(table, indices):
+        return F.embedding(indices, table) * 2
+
+    table, indices = torch.randn(20_000, 48), torch.randint(20_000, (100,))
+    program = tw.compile(scaled, (table, indices), None, (None, {0: DYNAMIC}))
+    for count in (1, 5, 100):
+        assert_like_eager(program, scaled, table, fenced(indices[:count]))

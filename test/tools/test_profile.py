@@ -12,6 +12,7 @@ import tilewright as tw
 from support import DYNAMIC
 from tilewright.analysis.costs.formula import Formula, extreme
 from tilewright.insight.profile import time_shares
+from tilewright.insight.roofline import Probes
 from tilewright_runtime.sizes import evaluate
 from tilewright_runtime.tracing.events import Command, Event
 
@@ -95,3 +96,12 @@ def test_formulas_have_the_values_of_their_arithmetic(seed):
             made += [(f // g, x // y), (f % g, x % y), (f.ceildiv(g), -(-x // y))]
         assert [evaluate(str(formula), known) for formula, _ in made] == [n for _, n in made]
         pairs.append(rng.choice(made))
+
+
+@pytest.mark.slow
+def test_the_bandwidth_probe_must_read_its_rows_in_every_round():
+    """A round whose number is zero reads the first row, so no load can be hoisted."""
+    streams = [torch.randint(9, (2, 100)).float() for _ in range(8)]
+    rows = sum(streams).sum(1)
+    totals = Probes("host", 2)._stream(*streams, torch.tensor([1.0, 0, 1]))
+    torch.testing.assert_close(totals, 2 * rows + rows[0])

@@ -21,6 +21,8 @@ from tilewright.core.unit import ENTRY, Unit
 from tilewright.frontend.import_mlir import import_mlir
 from tilewright.mlir import arith, func, ir, ops, tensors
 from tilewright.mlir import math as math_dialect
+from tilewright.mlir.primitive import loop_index, position, read
+from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.structured import Operand, generic
 from tilewright.targets import Target
 from tilewright_runtime import Program, aligned_empty, trace
@@ -103,16 +105,21 @@ class Probes:
 
 
 def _read_repeatedly(*arguments: ir.Value) -> ir.Value:
-    """The last argument has an element for each round."""
+    """The last argument has a one for each round.
+
+    The number of the row is multiplied by it, so that no schedule can load a row only once.
+    """
     *streams, rounds = arguments
     zeros = tensors.zeros([tensors.size(streams[0], 0)], rounds.type.element_type)
-    inputs = [Operand(rounds, ("round",)), *(Operand(x, ("row", "column")) for x in streams)]
+    # The loops run over rows, rounds and columns. The second input only gives them their sizes.
+    inputs = [Operand(rounds, (1,)), Operand(streams[0], (0, 2))]
 
-    def add(*elements: ir.Value) -> ir.Value:
-        *terms, total = elements
+    def add(one: ir.Value, _unused: ir.Value, total: ir.Value) -> ir.Value:
+        row = (position(0) * Scalar(one).to(integer(64))).to_index().value
+        terms = (read(each, [row, loop_index(2)]).value for each in streams)
         return arith.addf(total, reduce(arith.addf, terms))
 
-    return generic(inputs, Operand(zeros, ("row",)), add)
+    return generic(inputs, Operand(zeros, (0,)), add)
 
 
 def _compile(

@@ -6,8 +6,9 @@ it, and the generator whether it is a scalar or a vector. Equal nodes are one ob
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import cast
 
@@ -23,15 +24,19 @@ from tilewright.mlir import ir
 from tilewright.mlir.extents import Extent
 
 _NO_AXES = frozenset[Hashable]()
+_AGES = itertools.count()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node(Variable):
     type: ir.Type
+    age: int = field(init=False)
+    """Orders the nodes as they were read, which keeps the order of the statements in a body."""
 
     def __post_init__(self) -> None:
         own = axes_of(self.coordinates).union(*(x.axes for x in (*self.operands, *self.deferred)))
         object.__setattr__(self, "axes", own - self.binds)
+        object.__setattr__(self, "age", next(_AGES))
 
     @property
     def coordinates(self) -> Iterable[Coordinate]:

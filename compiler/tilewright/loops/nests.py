@@ -86,7 +86,7 @@ def movable(roots: Iterable[Node], done: Iterable[Node] = ()) -> list[Node]:
                 found[node] = None
 
     visit(roots, frozenset())
-    return list(found)
+    return sorted(found, key=lambda each: each.age)
 
 
 def all_bundles(levels: Sequence[Level]) -> Iterator[Bundle]:
