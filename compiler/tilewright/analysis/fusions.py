@@ -11,10 +11,10 @@ ROW_SCALE = "tilewright.row_scale"
 """On a value for each row, which the kernel that quantizes the rows is to store beside them."""
 
 SHARED = "tilewright.shared"
-"""On a product that has several users. Every kernel that computes it rounds it before adding it."""
+"""Marks a product with several users. Every kernel that computes it rounds it before adding it."""
 
 SHORT_IN_PRACTICE = "tilewright.short"
-"""On the combiner of a reduction whose dynamic length is usually too short to share among cores."""
+"""Marks the combiner of a reduction whose dynamic length is usually too short to split."""
 
 _NEUTRAL: dict[str, Callable[[int], float]] = {
     **dict.fromkeys(["addf", "addi", "ori", "xori", "maxui"], lambda _bits: 0),

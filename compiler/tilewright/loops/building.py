@@ -64,7 +64,7 @@ class Builder:
         self.sizes, self._i32 = sizes, integer(32)
         self._nodes: dict[tuple[Any, ...], Any] = {}
         self._ranges: dict[Node, Range] = {}
-        """Of the integers that are known to lie in a range and not to have wrapped around."""
+        """The bounds of the integers that are known not to have wrapped around."""
         self.locations: dict[Node, ir.Location] = {}
 
     def __len__(self) -> int:

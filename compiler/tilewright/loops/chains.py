@@ -22,10 +22,10 @@ from tilewright.mlir.extents import product
 from tilewright.mlir.views import Dimension, offset
 
 STAGE = "tilewright.stage"
-"""On each operation whose result goes to the scratch: its stage, and which result it is."""
+"""Marks an operation whose result goes to the scratch, with its stage and its place in that."""
 
 STRIP = "tilewright.strip"
-"""On the function: the rows of the last stage in one strip."""
+"""The function's attribute that counts the last stage's rows in one strip."""
 
 # A row has at least this many elements, so that its loops can fill their vectors.
 _LEAST_ROW = 128
@@ -60,7 +60,7 @@ class Chain:
     stages: list[Fusion]
     """Each has its `rows`, and all their sizes are static."""
     reaches: list[list[_Reach]]
-    """For each stage."""
+    """Lists for each stage what the later ones read of it."""
 
     @staticmethod
     def read(function: ir.Operation) -> Chain:

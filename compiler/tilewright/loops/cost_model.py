@@ -67,7 +67,7 @@ def has_cheap_reciprocal(divisor: float | None, of: ir.Type) -> bool:
 
 
 def arithmetic_cycles(node: Node, costs: Costs) -> float:
-    """For each register that the result or the widest operand fills."""
+    """Prices a node for each register that its result or its widest operand fills."""
     if not isinstance(node, Apply):
         return 2 * costs.instruction * isinstance(node, Position | Choice)
     if node.name == "arith.divf" and has_cheap_reciprocal(number_of(node.operands[1]), node.type):
@@ -264,7 +264,7 @@ class CostModel:
         return abs(guess(along(address, loop, self.sizes).axes[-1][1]))
 
     def _longest_chain(self, nodes: Sequence[Node]) -> float:
-        """In instructions."""
+        """Counts the instructions in the longest chain of dependent ones."""
         depths: dict[Node, float] = {}
         for node in nodes:
             own = min(self._arithmetic(node) / self.costs.instruction, 12)
@@ -291,7 +291,7 @@ class CostModel:
 
 
 def _shuffles(stride: int) -> float:
-    """For each register of an interleaved access. With a power of two, the fields share theirs."""
+    """Counts the shuffles for a register of records. Fields share them at a power of two."""
     size = abs(stride)
     return (stride < 0) + (size - 1 if size & size - 1 else math.log2(size))
 

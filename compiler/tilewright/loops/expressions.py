@@ -197,7 +197,7 @@ class Store:
     gate: Node | None = None
     """If it is false, nothing is stored."""
     combine: ir.Block | None = None
-    """For a scatter that accumulates: makes the new element from `value` and the old one."""
+    """In a scatter that accumulates, this makes the new element from `value` and the old one."""
 
     @property
     def operands(self) -> tuple[Node, ...]:

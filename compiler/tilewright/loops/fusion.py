@@ -30,7 +30,7 @@ class Fusion:
     two workgroups share one."""
     reader: Reader
     rows: Loop = ()
-    """In a stage of a chain, the outer axes. They make one loop, of which a strip runs a part."""
+    """The outer axes of a chain's stage. They make one loop, of which a strip runs a part."""
 
     @staticmethod
     def read(function: ir.Operation) -> Fusion:

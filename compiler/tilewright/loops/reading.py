@@ -85,7 +85,7 @@ class Reader:
         self._fusable: dict[ir.Value, bool] = {}
 
     def element(self, value: ir.Value, place: Place = ()) -> Node:
-        """Also takes a scalar, which has no place."""
+        """Gives the expression for a tensor's element, or for a scalar, which has no place."""
         if (node := self._elements.get((value, place))) is None:
             sizes = value.type.shape if place else []
             own = tuple(Coordinate() if n == 1 else x for x, n in zip(place, sizes, strict=True))
@@ -109,7 +109,7 @@ class Reader:
         return [place for each, place in self._elements if each == value]
 
     def store(self, result: ir.Value, place: Place) -> Store:
-        """For a scatter, the place is one of its updates."""
+        """Gives the store of one element of a result, or of one of a scatter's updates."""
         scatter = as_scatter(ops.producer(result))
         if scatter is None:
             address = self.address(Strides.dense(shape_of(result)), place)

@@ -22,7 +22,7 @@ LONGEST = 1024
 """The longest line. A vector's worth of them then takes a quarter of the smallest scratch."""
 
 LARGEST_PRIME = 31
-"""In a length. The code of a prime's butterfly grows with its square."""
+"""The largest factor of a line's length. The code of a prime's butterfly grows with its square."""
 
 # The inputs of a larger butterfly would not fit the registers.
 _RADIX = 8

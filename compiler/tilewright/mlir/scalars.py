@@ -12,10 +12,10 @@ Builder: TypeAlias = Callable[..., ir.Value]
 
 
 USUALLY = "tilewright.usually"
-"""On a selection whose second arm is seldom chosen. A kernel computes that arm behind a branch."""
+"""Marks a selection whose second arm is seldom chosen. A kernel computes that behind a branch."""
 
 IN_RUNS = "tilewright.in_runs"
-"""On the addition of a sum of widened f32. Short runs of its terms may be summed in f32 first."""
+"""Marks the addition in a sum of widened f32. Short runs of terms may be summed in f32 first."""
 
 
 def integer(width: int) -> ir.Type:

@@ -74,7 +74,7 @@ class FusionSchedule:
     block: int = 0
     """If not 0, the innermost loop is cut into blocks, whose loop goes outside the lanes' loop."""
     jammed: tuple[Hashable, ...] = ()
-    """At most one axis, of which an iteration takes several indices, which share their loads."""
+    """Holds the axis, if any, of which an iteration takes several indices that share loads."""
     rows: int = 1
     """The number of those indices. With the vectors, they make a register tile."""
     jobs_per_worker: int = WORKGROUPS_PER_WORKER

@@ -16,7 +16,7 @@ _LEAST_TILES, _MOST_TILES = 12, 24
 _SHARE = 0.7
 
 LEAST_IMAGE_TILES = 8 * _MOST_TILES
-"""With fewer, the blocks are too few to share among workers, and three kernels lose little."""
+"""An image of fewer tiles has too few blocks to share among workers, and keeps three kernels."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tilewright.targets.table import KIB, Cpu
 
 @dataclass(frozen=True)
 class Costs:
-    """In cycles of one core. An instruction is one on a whole register."""
+    """Prices in cycles of one core. An instruction is one on a whole register."""
 
     lanes: int
     """f32 elements in a register."""
@@ -20,25 +20,25 @@ class Costs:
     """A tensor of up to this size is still near when the next kernel reads it."""
     instruction: float = 0.5
     latency: float = 4
-    """Of an addition or a multiplication of floats."""
+    """The latency of an addition or a multiplication of floats."""
     window: int = 48
     """The instructions among which the core finds independent ones."""
     division: float = 0.5
-    """For each lane of a division or a square root of f32."""
+    """The price of one lane of a division or a square root of f32."""
     gather: float = 0.75
-    """For each lane."""
+    """The price of one lane of a gather."""
     scatter: float = 1.5
-    """For each lane."""
+    """The price of one lane of a scatter."""
     near_bytes: float = 32
     """The bytes that arrive in a cycle from a core's own caches."""
     far_bytes: float = 8
     """The bytes that arrive in a cycle from the shared cache or from memory, in a long stream."""
     miss: float = 12
-    """For a far cache line that no prefetcher has foreseen, with several such under way."""
+    """The price of a far cache line that no prefetcher foresaw, with several such under way."""
     streams: int = 32
     """The sequences of addresses that the prefetchers follow."""
     launch: float = 300
-    """Of one more kernel."""
+    """The price of one more kernel."""
 
     def traffic(self, size: float) -> float:
         """The cycles to read or write a tensor of so many bytes."""
@@ -50,7 +50,7 @@ class Costs:
 _GPU = Costs(32, 255, 0, instruction=1, division=0.25, gather=0.25, far_bytes=1.6, launch=1 << 20)
 
 ANY_CPU = Costs(8, 16, 256 * KIB)
-"""For decisions that do not depend on the processor enough to ask for it."""
+"""Serves the decisions that depend too little on the processor to ask for it."""
 
 
 def costs_of(processor: Cpu | Gpu) -> Costs:

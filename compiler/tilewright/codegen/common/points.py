@@ -96,7 +96,7 @@ class Point:
         return replace(self, indices={**indices, loop: where}, held=held)
 
     def without_lanes(self) -> Point:
-        """For computing what is the same in every lane."""
+        """Gives a point that computes only what is the same in every lane."""
         return replace(self, lanes=(), run=None)
 
     def knowing(self, values: Mapping[ir.Value, ir.Value]) -> Point:

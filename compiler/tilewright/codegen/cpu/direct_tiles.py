@@ -72,7 +72,7 @@ class DirectTile:
 
     @property
     def features(self) -> int:
-        """In each group."""
+        """Counts the features of one group."""
         return self.filters.type.shape[1] * self.filters.type.shape[3]
 
     @property

@@ -95,5 +95,5 @@ def _skipping_limits(reduction: Reduction) -> list[Limit]:
 
 
 def _is_below(position: Index, end: Index) -> Condition:
-    """Without a sign, so that a negative position fails too."""
+    """Compares without a sign, so that a negative position fails too."""
     return False if (position.static or 0) < 0 else position < end

@@ -83,7 +83,7 @@ class _Transform:
 
     @property
     def tile_elements(self) -> int:
-        """In the transformed domain."""
+        """Counts the elements of one tile in the transformed domain."""
         return self.span**2 * self.channels.factor
 
     def _points(self, buffer: ir.Value, first: Index, tile: Index) -> Matrix:

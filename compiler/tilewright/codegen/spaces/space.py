@@ -122,7 +122,7 @@ class VariantSpace(Space[CpuVariant]):
 
 @dataclass
 class PassSpace(Space[FusionSchedule]):
-    """Of a kernel that makes one pass over memory in fixed loops. Only its workgroups can vary."""
+    """The space of a kernel that passes over memory in fixed loops. Only its workgroups vary."""
 
     function: ir.Operation
     position: int

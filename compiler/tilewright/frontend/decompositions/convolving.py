@@ -60,7 +60,7 @@ class Spread:
 
     @property
     def length(self) -> Size:
-        """Of the result."""
+        """The length of the result along this axis."""
         reach = (self.taps - 1) * self.dilation + 1
         return (self.size - 1) * self.given_step + reach - 2 * self.padding + self.extra
 
@@ -80,7 +80,7 @@ class Spread:
 
     @property
     def positions(self) -> Size:
-        """In each phase, from the first that the padding does not crop."""
+        """Counts the positions of a phase, from the first that the padding does not crop."""
         return (self.padding % self.step + self.length + self.step - 1) // self.step
 
     def phases(self) -> list[_Phases]:

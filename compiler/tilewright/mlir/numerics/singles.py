@@ -91,7 +91,7 @@ def _is_normal(x: Scalar) -> Scalar:
 
 
 def _exponent(x: Scalar) -> Scalar:
-    """That of the power of two by which x divides to a number between the roots of 1/2 and 2."""
+    """Finds the exponent of the power of two that scales x to between the roots of 1/2 and 2."""
     return (x.bits - int(np.float32(0.5**0.5).view(np.int32))) >> _FRACTION_BITS
 
 

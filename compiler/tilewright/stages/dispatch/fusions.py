@@ -49,14 +49,14 @@ class Limits:
     """What a group may have."""
 
     processor: Cpu | Gpu | None = None
-    """That of a kernel of its own. None is for a prologue, which runs in another kernel's loops."""
+    """What runs the group's kernel. A prologue has None, since it runs in another's loops."""
     reductions: int = _MAX_REDUCTIONS
     operands: int = MAX_OPERANDS
     other_results: bool = True
     kept: frozenset[Hashable] | None = None
     """The axes that every reduction of a prologue must keep."""
     unrolled: frozenset[Hashable] | None = None
-    """For a kernel with fixed loops, the axes that it unrolls. If None, the scheduler decides."""
+    """The axes that a kernel with fixed loops unrolls. If None, the scheduler decides."""
 
 
 class _Role(Enum):
@@ -89,7 +89,7 @@ class Growth:
         self._operands, self.is_crowded = Operands(), False
         """Whether a producer stayed outside for lack of operands."""
         self._directions: dict[frozenset[Hashable], bool] = {}
-        """For the axes that some reductions keep, whether those run along memory."""
+        """Tells for each set of kept axes whether its reductions run along memory."""
         self.read: dict[ir.Value, set[Hashable]] = {}
         """Each tensor that a member reads, with the axes that its coordinates follow."""
         self._requests: dict[ir.Operation, dict[Read, None]] = {}

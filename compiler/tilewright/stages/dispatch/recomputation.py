@@ -46,7 +46,7 @@ class Read:
     around: tuple[Labels, ...] = ()
     """Inside reductions: the result's axes around the outermost, and then the axes of each."""
     guarded: Labels | None = None
-    """In a part of a concatenation or a padding: the long axes that are tested."""
+    """The long axes that are tested, if it lies in a part of a concatenation or a padding."""
     is_whole: bool = True
     """Whether the loops visit all of the tensor, and not a slice or some rows."""
     reduction: ir.Value | None = None
@@ -75,7 +75,7 @@ class Cone:
 
     @cached_property
     def cycles(self) -> float:
-        """For each element of its result."""
+        """The cycles that it takes for each element of its result."""
         elements, members = elements_of(self.op.result), self._explored[0]
         return sum(self.cycles_of(x) * min(1, elements_of(x.result) / elements) for x in members)
 
@@ -243,12 +243,12 @@ class Estimates:
         return not is_dense and any(x.axes & lanes for each in read.place for x in each.variables)
 
     def _cycles_of(self, op: ir.Operation) -> float:
-        """For each element of the one operation's result."""
+        """Prices the operation alone, for each element of its result."""
         sizes = dict[Hashable, Extent](enumerate(shape_of(op.result)))
         return self._cycles([_element(op, place_of(tuple(sizes)), sizes)])
 
     def _cycles(self, roots: Iterable[Node]) -> float:
-        """For each element."""
+        """Prices the expressions for each element."""
         total = 0.0
         for node in postorder(roots):
             total += (
