@@ -19,8 +19,9 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from breadth_cases import Call, Case
 from breadth_networks import NETWORKS
-from breadth_programs import PROGRAMS, Call, Case
+from breadth_programs import PROGRAMS
 from harness import TOLERANCE, Engine, print_header, print_machine, print_row, race, relative_error
 
 OURS = "Tilewright"

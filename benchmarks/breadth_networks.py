@@ -9,7 +9,7 @@ import transformers as hf
 from torch import Tensor, nn, randn
 
 import zoo
-from breadth_programs import Call, Case, collector
+from breadth_cases import Call, Case, collector
 
 _cases: dict[str, Case] = {}
 NETWORKS: Mapping[str, Case] = _cases

@@ -13,12 +13,11 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from tilewright.loops.accesses import along
-from tilewright.loops.coordinates import Loop
+from tilewright.loops.coordinates import Loop, extent_of
 from tilewright.loops.expressions import Load, everything
 from tilewright.loops.fusion import Fusion
 from tilewright.mlir import attributes, emit, ir, ops, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import product
 from tilewright.mlir.views import Dimension, offset
 
 STAGE = "tilewright.stage"
@@ -138,7 +137,7 @@ class Chain:
 
 
 def _count(stage: Fusion, axes: Loop) -> int:
-    return product(stage.sizes[axis] for axis in axes).factor
+    return extent_of(axes, stage.sizes).factor
 
 
 def _row_axes(stage: Fusion) -> Loop:

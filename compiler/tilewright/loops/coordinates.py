@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from tilewright.mlir.extents import ONE, ZERO, Extent
+from tilewright.mlir.extents import ONE, ZERO, Extent, product
 from tilewright.mlir.structured import Axes
 
 Loop: TypeAlias = tuple[Hashable, ...]
@@ -132,6 +132,11 @@ def axes_of(coordinates: Iterable[Coordinate]) -> frozenset[Hashable]:
 
 def size_of(axis: Hashable, sizes: AxisSizes) -> Extent:
     return axis.size if isinstance(axis, ReducedAxis) else sizes[axis]
+
+
+def extent_of(loop: Iterable[Hashable], sizes: AxisSizes) -> Extent:
+    """Counts the iterations of a loop over these axes."""
+    return product(size_of(axis, sizes) for axis in loop)
 
 
 def combined(coordinates: Sequence[Coordinate], steps: Sequence[Extent]) -> Coordinate:

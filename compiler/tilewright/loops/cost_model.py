@@ -53,8 +53,12 @@ def guess(extent: Extent) -> int:
     return extent.factor * _DYNAMIC_SIZE ** len(extent.symbols)
 
 
+def elements_of(tensor: ir.Value) -> int:
+    return guess(product(shape_of(tensor)))
+
+
 def size_in_bytes(tensor: ir.Value) -> int:
-    return guess(product(shape_of(tensor))) * tensors.byte_width(tensors.element_type(tensor))
+    return elements_of(tensor) * tensors.byte_width(tensors.element_type(tensor))
 
 
 def has_cheap_reciprocal(divisor: float | None, of: ir.Type) -> bool:

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
-from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, place_of, size_of
+from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, extent_of, place_of
 from tilewright.loops.cost_model import guess
 from tilewright.loops.expressions import Reduction, Store, everything
 from tilewright.loops.reading import SHORT, Reader
 from tilewright.mlir import ir, ops
-from tilewright.mlir.extents import ONE, Extent, product, shape_of
+from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.scatters import Scatter, as_scatter
 from tilewright.mlir.structured import Axes
 from tilewright.schedule.schedules import FusionSchedule
@@ -79,7 +79,7 @@ class Fusion:
         reductions = [each for each in nodes if isinstance(each, Reduction)]
         labels = dict.fromkeys([*self.axes, *(axis for each in reductions for axis in each.over)])
         nests = [self.axes, *([x for x in labels if x in y.axes | y.binds] for y in reductions)]
-        return max((product(size_of(x, self.sizes) for x in nest) for nest in nests), key=guess)
+        return max((extent_of(nest, self.sizes) for nest in nests), key=guess)
 
     def stores(self, schedule: FusionSchedule | None = None) -> list[Store]:
         """Gives each position along an unrolled axis, and each row of a tile, stores of its own."""

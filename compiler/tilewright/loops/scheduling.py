@@ -26,6 +26,9 @@ from tilewright.targets.costs import Costs
 BLOCKS = (16, 64)
 """The blocks that an innermost loop may be cut into. Both are whole vectors on every target."""
 
+ALLOWED_VECTORS = (*VECTORS, 2 * CHAINS)
+"""The numbers of vectors that a schedule may have. Only the tuner tries the largest."""
+
 ROWS = (2, 4, 8)
 """The heights of register tiles."""
 
@@ -99,8 +102,8 @@ class Scheduler:
         at = order.index(lanes[0]) if lanes and lanes[0] in order else len(order)
         if order[at : at + len(lanes)] != lanes:
             return "`lanes` must be neighbours in `order`"
-        if lanes and schedule.vectors not in (*VECTORS, 2 * CHAINS):
-            return f"`vectors` must be one of {[*VECTORS, 2 * CHAINS]}"
+        if lanes and schedule.vectors not in ALLOWED_VECTORS:
+            return f"`vectors` must be one of {[*ALLOWED_VECTORS]}"
         inner = order[at + len(lanes) :]
         if schedule.block not in ((0, *BLOCKS) if inner and not schedule.jammed else (0,)):
             return f"`block` must be 0, or one of {[*BLOCKS]} for a plain loop inside the `lanes`"

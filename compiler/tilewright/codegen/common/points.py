@@ -17,7 +17,14 @@ from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.interleaving import load_interleaved
 from tilewright.codegen.common.matrix import Row, Run, total
 from tilewright.loops.accesses import along, field_of, is_interleaved, lane_stride
-from tilewright.loops.coordinates import Coordinate, Limit, Loop, Place, place_of, size_of
+from tilewright.loops.coordinates import (
+    Coordinate,
+    Limit,
+    Loop,
+    Place,
+    extent_of,
+    place_of,
+)
 from tilewright.loops.expressions import (
     Apply,
     Choice,
@@ -35,7 +42,7 @@ from tilewright.loops.nests import movable
 from tilewright.loops.reading import Reader
 from tilewright.mlir import arith, emit, ir, memref, ops, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import ONE, Extent, product
+from tilewright.mlir.extents import ONE, Extent
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Axes, Operand, convert_float
 from tilewright.mlir.views import Strides, offset
@@ -83,7 +90,7 @@ class Point:
         return {}
 
     def extent(self, loop: Loop) -> Extent:
-        return product(size_of(axis, self.sizes) for axis in loop)
+        return extent_of(loop, self.sizes)
 
     def length(self, loop: Loop) -> Index:
         return self.extent(loop).evaluate(self.bindings.size)

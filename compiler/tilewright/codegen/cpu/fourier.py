@@ -133,16 +133,10 @@ class FourierKernel:
         parts = [point.reader.element(self.op.source, (Coordinate.at(x), *place)) for x in (0, 1)]
         level, is_along = Level(steps=tuple(postorder(parts))), self._is_along(point, parts)
         types = [vectors.vector_of(self.width, each.type) for each in parts]
-        if (
-            run.is_masked
-        ):  # stale bits in the unused lanes could be subnormal numbers, which are slow
+        if is_along and run.valid:
+            # Stale bits in the unused lanes could be subnormal numbers, which are slow.
             zero = vectors.zeros(self.width, parts[0].type)
-            for at in emit.loop(
-                0,
-                emit.select(run.valid < self.width, self._padded, 0)
-                if is_along and run.valid
-                else 0,
-            ):
+            for at in emit.loop(0, emit.select(run.valid < self.width, self._padded, 0)):
                 area.store(area.at(at), Complex(zero, zero))
         for here, at in self._visit(point, run, area, is_along):
             values = NestEmitter(self.width).specialized(

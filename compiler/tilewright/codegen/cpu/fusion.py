@@ -16,7 +16,7 @@ from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.nests import NestEmitter
 from tilewright.codegen.cpu.owners import Owner
 from tilewright.codegen.cpu.transposing import Transposer
-from tilewright.loops.coordinates import Loop, place_of, size_of
+from tilewright.loops.coordinates import Loop, extent_of, place_of
 from tilewright.loops.cost_model import guess
 from tilewright.loops.expressions import Node
 from tilewright.loops.fusion import Fusion
@@ -24,7 +24,7 @@ from tilewright.loops.nests import CHAINS, Level, all_bundles
 from tilewright.loops.scheduling import SHARED_LOOPS, Scheduler
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import Extent, product, shape_of
+from tilewright.mlir.extents import Extent, shape_of
 from tilewright.mlir.locations import located
 from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets import Cpu
@@ -154,7 +154,7 @@ class FusionKernel:
         return max(1, round(_CYCLES_PER_WORKGROUP * iterations / max(cycles, 1)))
 
     def _extent(self, loop: Loop) -> Extent:
-        return product(size_of(axis, self.scheduler.fusion.sizes) for axis in loop)
+        return extent_of(loop, self.scheduler.fusion.sizes)
 
     def _describe(self, levels: Sequence[Level]) -> Iterator[str]:
         blocks = {each.loop: each.block for each in levels if each.block}

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Point
-from tilewright.loops.coordinates import AxisSizes, size_of
+from tilewright.loops.coordinates import AxisSizes, extent_of, size_of
 from tilewright.loops.cost_model import guess, size_in_bytes
 from tilewright.loops.expressions import Load, Reduction, everything, indices_of
 from tilewright.loops.nests import Level, all_bundles
 from tilewright.mlir import tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import product
 from tilewright.targets.table import CACHE_LINE
 
 AHEAD = 12
@@ -43,7 +42,7 @@ class GatheredRow:
 def gathered_rows(levels: Sequence[Level], sizes: AxisSizes) -> Iterator[GatheredRow]:
     """Finds the loads whose row the first level's loop chooses, and the other loops run through."""
     loop, nested = levels[0].loop, [x for each in all_bundles(levels) for x in each.levels]
-    if guess(product(size_of(axis, sizes) for axis in loop)) < 2 * AHEAD:
+    if guess(extent_of(loop, sizes)) < 2 * AHEAD:
         return
     inner = {axis for level in (*levels[1:], *nested) for axis in level.loop}
     for load in (x for level in (*levels, *nested) for x in level.steps if isinstance(x, Load)):

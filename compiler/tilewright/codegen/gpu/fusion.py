@@ -20,7 +20,7 @@ from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Point
 from tilewright.codegen.gpu.fusion_loops import FusionLoops
 from tilewright.codegen.gpu.workgroups import Carried, Team, Workgroup, current_workgroup, unravel
-from tilewright.loops.coordinates import Loop, size_of
+from tilewright.loops.coordinates import Loop, extent_of
 from tilewright.loops.expressions import Reduction
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
@@ -50,7 +50,7 @@ class Nest:
 
     @staticmethod
     def of(fusion: FusionLoops, loops: Sequence[Loop], may_have_quads: bool) -> Nest:
-        lengths = [product(size_of(axis, fusion.fusion.sizes) for axis in loop) for loop in loops]
+        lengths = [extent_of(loop, fusion.fusion.sizes) for loop in loops]
         if not may_have_quads or not loops or lengths[-1].factor % QUAD:
             return Nest(loops, lengths, 1)
         return Nest(

@@ -14,7 +14,7 @@ from tilewright.codegen.cpu.fusion import FusionKernel
 from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform
 from tilewright.codegen.cpu.winograd_chain import WinogradChain, read_winograd
 from tilewright.core.tuning_log import Fields
-from tilewright.loops.scheduling import Scheduler
+from tilewright.loops.scheduling import ALLOWED_VECTORS, Scheduler
 from tilewright.mlir import ir, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scatters import SCATTER
@@ -26,7 +26,6 @@ Plan = TypeVar("Plan", CpuVariant, FusionSchedule)
 
 WORKGROUPS = (1, 2, 4, 8, 16, 32)
 """The numbers of workgroups for each worker that the tuner tries."""
-_VECTORS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -169,7 +168,9 @@ class FusionSpace(PassSpace):
         yield from super().changes(plan, setting)
         model = self.scheduler.model
         widths = (
-            x for x in _VECTORS if plan.lanes and x * model.costs.lanes <= model.length(plan.lanes)
+            x
+            for x in ALLOWED_VECTORS
+            if plan.lanes and x * model.costs.lanes <= model.length(plan.lanes)
         )
         yield from ((f"{x} vectors", replace(plan, vectors=x)) for x in widths)
         for _, each in self.scheduler.candidates():

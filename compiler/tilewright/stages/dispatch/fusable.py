@@ -60,12 +60,16 @@ def costs_nothing(op: ir.Operation) -> bool:
     return is_view(op) or (structured is not None and is_free(structured))
 
 
+def statement_of(user: ir.Operation) -> ir.Operation:
+    """Gives the linalg operation for a gather inside its body, and any other user as it is."""
+    return user.parent if user.name == "tensor.extract" and as_structured(user.parent) else user
+
+
 def needs_stored(
     user: ir.Operation, taken: Collection[ir.Operation], members: Collection[ir.Operation] = ()
 ) -> bool:
     """Whether a user will read its operand from memory, whatever the group of the members does."""
-    if user.name == "tensor.extract" and as_structured(user.parent):
-        user = user.parent
+    user = statement_of(user)
     if user not in taken and costs_nothing(user):
         return any(
             needs_stored(x, taken, members) for x in ops.users(user.result) if x not in members

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from tilewright.analysis.dispatches import Kind
 from tilewright.analysis.fusions import ROW_SCALE
 from tilewright.loops.coordinates import Coordinate
-from tilewright.loops.cost_model import guess
+from tilewright.loops.cost_model import elements_of, guess
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.scatters import as_scatter
@@ -30,7 +30,7 @@ from tilewright.stages.dispatch.fusable import (
     reduces_along_memory,
 )
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, Group, Operands, describe_shape
-from tilewright.stages.dispatch.recomputation import Cone, Estimates, Read, elements_of, traffic
+from tilewright.stages.dispatch.recomputation import Cone, Estimates, Read, traffic
 from tilewright.targets import Cpu, Gpu
 from tilewright.targets.costs import ANY_CPU, costs_of
 

@@ -17,6 +17,7 @@ from tilewright.loops.coordinates import AxisSizes, Coordinate, Place, axes_of, 
 from tilewright.loops.cost_model import (
     CostModel,
     arithmetic_cycles,
+    elements_of,
     guess,
     size_in_bytes,
     widest_bits,
@@ -26,7 +27,7 @@ from tilewright.loops.fusion import short_axes
 from tilewright.loops.nests import CHAINS
 from tilewright.loops.reading import Reader
 from tilewright.mlir import ir, ops, tensors
-from tilewright.mlir.extents import ONE, Extent, product, shape_of
+from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.structured import as_structured, is_tensor
 from tilewright.targets.costs import Costs
 
@@ -266,10 +267,6 @@ def traffic(value: ir.Value, costs: Costs) -> float:
     """Takes a dynamic tensor to be far. Where it is small, launches take the time in any case."""
     size = size_in_bytes(value)
     return costs.traffic(size) if value.type.has_static_shape else size / costs.far_bytes
-
-
-def elements_of(value: ir.Value) -> int:
-    return guess(product(shape_of(value)))
 
 
 def _element(op: ir.Operation, place: Place, sizes: AxisSizes) -> Node:

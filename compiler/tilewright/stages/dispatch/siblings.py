@@ -12,7 +12,13 @@ from tilewright.mlir.extents import shape_of
 from tilewright.mlir.structured import as_structured, is_splat
 from tilewright.mlir.vectorizable import is_free
 from tilewright.mlir.views import RESHAPES
-from tilewright.stages.dispatch.fusable import can_fuse, is_view, needs_stored
+from tilewright.stages.dispatch.fusable import (
+    can_fuse,
+    costs_nothing,
+    is_view,
+    needs_stored,
+    statement_of,
+)
 from tilewright.stages.dispatch.fusions import Growth, Limits
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, Group, count_operands
 from tilewright.targets import Cpu, Gpu
@@ -58,7 +64,7 @@ def _candidates(
     """Follows the large tensors to results of the group's shape that only later kernels read."""
     root, values = growth.members[0], list(large)
     for value in values:  # grows on the way
-        for user in map(_statement, ops.users(value)):
+        for user in map(statement_of, ops.users(value)):
             if len(values) > len(large) + _MOST_VISITED:
                 return
             is_earlier = user.block == root.block and user.is_before_in_block(root)
@@ -67,17 +73,13 @@ def _candidates(
             if user.result in values:
                 continue
             values.append(user.result)
-            structured, users = as_structured(user), ops.users(user.result)
-            if is_view(user) or (structured and is_free(structured)) or user in growth.members:
+            if costs_nothing(user) or user in growth.members:
                 continue
+            users = ops.users(user.result)
             are_later = all(x.block == root.block and root.is_before_in_block(x) for x in users)
             is_result = any(needs_stored(each, taken) for each in users)
             if are_later and is_result and shape_of(user.result) == shape_of(root.result):
                 yield user
-
-
-def _statement(user: ir.Operation) -> ir.Operation:
-    return user.parent if user.name == "tensor.extract" and as_structured(user.parent) else user
 
 
 def _needs_memory(value: ir.Value) -> bool:

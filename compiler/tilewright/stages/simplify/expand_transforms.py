@@ -17,13 +17,8 @@ from tilewright.mlir.fourier import as_fourier, in_stages
 
 def expand_transforms(unit: Unit, _options: Options) -> None:
     affinities = Affinities(unit.op)
-    found = [
-        op
-        for op in ops.walk(unit.op, "linalg.generic")
-        if as_fourier(op) and not affinities.cpus(op)
-    ]
-    for each in filter(None, map(as_fourier, found)):
-        with ops.before(each.op):
-            ops.replace(
-                each.op, [tensors.cast(in_stages(each), tensors.static_shape(each.op.result))]
-            )
+    for each in filter(None, map(as_fourier, ops.walk(unit.op, "linalg.generic"))):
+        if not affinities.cpus(each.op):
+            with ops.before(each.op):
+                shape = tensors.static_shape(each.op.result)
+                ops.replace(each.op, [tensors.cast(in_stages(each), shape)])
