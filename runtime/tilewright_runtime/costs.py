@@ -38,7 +38,7 @@ class Work:
     stored_bytes: str
     """The part of those that is weights or state, and so is not fresh in a cache."""
     products_per_lane: float = 1
-    """For each multiplying instruction: 0.5 for f64, 2 for pairs of 16 bits, up to 4 for bytes."""
+    """An instruction's products in an f32 lane: 0.5 for f64, 2 for 16 bits, up to 4 for bytes."""
     is_masked: bool = False
     """Whether it is attention, and skips the keys that a mask hides."""
 

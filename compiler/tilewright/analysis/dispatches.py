@@ -23,7 +23,7 @@ class Kind(StrEnum):
 
 
 def dispatch_calls(unit: Unit) -> list[tuple[ir.Operation, ir.Operation]]:
-    """In program order, each with its dispatch function."""
+    """Lists the calls of dispatch functions in program order, each with its function."""
     functions = {ops.symbol_name(op): op for op in unit.functions() if KIND in op.attributes}
     return [
         (call, functions[name])
@@ -38,7 +38,7 @@ def text_of(function: ir.Operation) -> str:
 
 
 def record_digest(function: ir.Operation) -> None:
-    """Of its layouts and its arithmetic. Tuning logs hold it, so no later pass may change it."""
+    """Records a hash of the layouts and arithmetic. Tuning logs hold it, so it must not change."""
     bodies = [op for op in ops.walk(function) if op.parent.name.startswith("linalg.")]
     facts = attributes.get(function, DESCRIPTION)["layouts"], sorted(op.name for op in bodies)
     attributes.put(function, _DIGEST, hashlib.sha256(repr(facts).encode()).hexdigest()[:6])

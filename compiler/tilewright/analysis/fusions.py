@@ -8,7 +8,7 @@ from tilewright.mlir import ir, ops
 from tilewright.mlir.structured import Axes, Operand, Structured
 
 ROW_SCALE = "tilewright.row_scale"
-"""On a value for each row, which the kernel that quantizes the rows is to store beside them."""
+"""Marks a value for each row, which the kernel that quantizes the rows stores beside them."""
 
 SHARED = "tilewright.shared"
 """Marks a product with several users. Every kernel that computes it rounds it before adding it."""

@@ -34,9 +34,9 @@ _SAME_MEMORY = (*RESHAPES, "flow.tensor.reshape", "flow.tensor.bitcast", "hal.te
 class Arithmetic:
     operations: Formula
     products_per_lane: float = 1
-    """That one instruction multiplies."""
+    """The products that one instruction computes in each f32 lane."""
     masked: Attention | None = None
-    """Its kernel skips the keys that the mask hides, which `operations` still counts."""
+    """The attention, if it has a mask. Its kernel skips hidden keys, which `operations` counts."""
 
 
 Counter = Callable[[ir.Operation, Sizes, Cpu | Gpu], Arithmetic]
@@ -87,7 +87,7 @@ class WorkCounter:
         processor: Cpu | Gpu,
         counter: Counter = of_loops,
     ) -> Work:
-        """Of a call of a dispatch function, ours or IREE's. Calls must come in program order."""
+        """Counts the work of one call of a dispatch function. Calls must come in program order."""
         sizes = self._sizes
         sizes.enter(function, operands)
         arithmetic = counter(function, sizes, processor)
@@ -132,7 +132,7 @@ def _part(amount: Formula, some: Formula, whole: Formula) -> Formula:
 
 
 def _of_contraction(tiled: TiledContraction, sizes: Sizes) -> Formula:
-    """Without the padding of the tiles."""
+    """Counts a contraction's operations, without those on the padding of its tiles."""
     *_, depth, _, together = map(sizes.of_extent, extents.shape_of(tiled.lhs.tiles))
     return Formula.of(2) * sizes.elements(tiled.unpack.result) * depth * together
 

@@ -24,7 +24,7 @@ class Word:
     """A dispatch's constants have 32 bits each, so a wider scalar travels as two."""
 
     argument: int | None
-    """Its position among the function's arguments. None gives a zero."""
+    """The position of the function's argument that the word comes from. With None it is zero."""
     half: int = 0
 
     def of(self, arguments: Sequence[ir.Value]) -> ir.Value:

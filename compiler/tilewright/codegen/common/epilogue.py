@@ -78,7 +78,7 @@ class Epilogue:
     def finish(
         self, point: Point, acc: Mapping[ir.Value, Matrix], rows: Span, columns: Span, lanes: int
     ) -> None:
-        """For a tile. The loops stay rolled, so that the code does not grow with the tile."""
+        """Applies the epilogue to a tile, in rolled loops so that the code does not grow."""
         for row in emit.loop(0, rows.length):
             in_row = point.at(self.rows, rows.start + row)
             for run in self._runs(point, columns, lanes):
@@ -94,7 +94,7 @@ class Epilogue:
         next_tile: tuple[Index, Index],
         row_at: Callable[[Index], tuple[Index, emit.Condition]],
     ) -> None:
-        """For a high tile, column by column, so that what the rows share stays in registers.
+        """Finishes a high tile column by column, so that what rows share stays in registers.
 
         Each row prefetches its like in the tile that starts at the row and column `next_tile`.
         """

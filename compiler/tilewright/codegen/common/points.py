@@ -59,7 +59,7 @@ Staged: TypeAlias = Mapping[ir.Value, tuple[ir.Value, Index]]
 class Point:
     bindings: Bindings
     sizes: Mapping[Hashable, Extent]
-    """Of each axis."""
+    """The size of each axis, by its label."""
     indices: Mapping[Loop, Index] = field(default_factory=dict)
     lanes: Loop = ()
     run: Run | None = None
@@ -138,7 +138,7 @@ class Point:
         return self.value(self.reader.element(value, place))
 
     def vector(self, operand: Operand) -> ir.Value:
-        """Of an operand whose axes have this point's labels."""
+        """Computes an operand in every lane. Its axes must have this point's labels."""
         return self.spread(self.evaluate(operand.value, place_of(operand.axes)))
 
     def value(self, node: Node) -> ir.Value:

@@ -44,7 +44,7 @@ class ScanLoops:
 
     @property
     def sizes(self) -> list[Extent]:
-        """Of those three loops."""
+        """The lengths of the loops outside, along and inside the scanned axis."""
         shape = dict[Hashable, Extent](enumerate(shape_of(self.scan.result)))
         return [product(shape[x] for x in loop) for loop in (self.outer, self.along, self.inner)]
 

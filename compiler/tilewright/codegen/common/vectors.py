@@ -68,7 +68,7 @@ def like(value: ir.Value, element: ir.Type) -> ir.Type:
 
 
 def constant(number: float, model: ir.Value) -> ir.Value:
-    """Of the model's type."""
+    """Makes a constant of the same type as `model`, which may be a scalar or a vector."""
     scalar = Scalar.constant(number, tensors.element_type(model)).value
     return splat(scalar, model.type.shape[0]) if isinstance(model.type, ir.VectorType) else scalar
 
@@ -103,7 +103,7 @@ def rarely(condition: ir.Value) -> ir.Value:
 
 
 def divide(numbers: ir.Value, divisor: Index) -> ir.Value:
-    """For numbers under 2**31. No CPU divides vectors of integers, but f64 holds these exactly."""
+    """Divides integers under 2**31. No CPU divides vectors of them, but f64 holds them exactly."""
     f64, words = ir.F64Type.get(), like(numbers, integer(32))
     narrow = numbers if numbers.type == words else arith.index_cast(words, numbers)
     if divisor.static is not None:
@@ -134,7 +134,7 @@ def to_f32(value: ir.Value) -> ir.Value:
 
 
 def widen_woven(values: ir.Value) -> list[ir.Value]:
-    """From 16 bf16 to two vectors of f32, at one instruction each. In order, it takes two.
+    """Widens 16 bf16 to two vectors of f32 by one instruction each; keeping order would take two.
 
     The first has the elements 0 to 3 and 8 to 11, and the second the others.
     """
@@ -149,7 +149,7 @@ def unweave(first: ir.Value, second: ir.Value) -> list[ir.Value]:
 
 
 def round_to_bf16(value: ir.Value) -> ir.Value:
-    """To the nearest, ties to even. IREE would drop an `arith.truncf` that is widened again."""
+    """Rounds to bf16, with ties to even. IREE would drop a `truncf` that is widened again."""
     bits = arith.bitcast(like(value, integer(32)), value)
     is_odd = arith.andi(arith.shrui(bits, constant(16, bits)), constant(1, bits))
     rounded = arith.addi(arith.addi(bits, constant(0x7FFF, bits)), is_odd)

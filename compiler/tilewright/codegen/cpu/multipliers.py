@@ -30,12 +30,12 @@ class Multiplier:
 
     @staticmethod
     def of_words(microkernel: Microkernel, unit: VectorUnit) -> "Multiplier":
-        """For operands whose elements are words of two bf16, or of four bytes."""
+        """Makes the multiplier for operands that are words of two bf16, or of four bytes."""
         return Multiplier(microkernel, unit.lanes, 4 if microkernel.accumulator == "i32" else 2)
 
     @staticmethod
     def of_floats(lhs: Matrix, rhs: Matrix, unit: VectorUnit, width: int = 1) -> "Multiplier":
-        """For a tile that is `width` vectors wide."""
+        """Chooses the multiplier for floats, in a tile that is `width` vectors wide."""
         if (own := unit.microkernel(str(lhs.element), str(rhs.element))) and own.steps == 1:
             return Multiplier(own, unit.lanes)
         is_panel = rhs.rows.is_tiled and isinstance(rhs.element, ir.BF16Type)
@@ -154,7 +154,7 @@ def _dot(row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at: int
 
 
 def _halves(row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, at: int) -> ir.Value:
-    """With a 2 after its name, the instruction takes the upper halves of its registers."""
+    """Multiplies and adds one half of the lanes. The instruction named with a 2 takes the upper."""
     return vectors.intrinsic(f"{row.intrinsic}{'2' if at % 2 else ''}", acc, rhs, lhs)
 
 
@@ -173,7 +173,7 @@ def _shifts(_row: Microkernel, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, _at:
 
 
 def typed_operands(row: Microkernel, lhs: ir.Value, rhs: ir.Value) -> list[ir.Value]:
-    """As the instruction takes them. On x86, the one without a sign comes first."""
+    """Casts and orders the operands for the instruction. On x86 the unsigned one comes first."""
     element = ir.BF16Type.get() if row.lhs == "bf16" else integer(32 // row.steps)
     return [vectors.recast(x, element) for x in ((rhs, lhs) if row.is_unsigned else (lhs, rhs))]
 

@@ -31,7 +31,7 @@ from tilewright.schedule.runs import run_length
 from tilewright.targets.table import LINE_OF_F32
 
 POSITIONS = 8
-"""In a table. Their addresses fill a cache line for each tap."""
+"""The window's positions that one table holds. Their addresses fill a cache line for each tap."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class TapTable:
                 self._padding.plus(at).store(values)
 
     def fill(self, batch: Index, positions: Span) -> None:
-        """For up to `POSITIONS` of them. The last one is repeated after that."""
+        """Writes the taps' addresses for up to `POSITIONS` positions, and repeats the last one."""
         windows, view = self.windows, self.windows.view
         steps = vectors.steps(POSITIONS)
         rest = arith.minsi(arith.addi(_splat(positions.start), steps), _splat(positions.end - 1))
@@ -160,7 +160,7 @@ class TapTable:
         windows, patches = self.windows, self._padding.plus(self.windows.padded_run)
 
         def is_inside(step: int) -> ir.Value:
-            """For each position."""
+            """Tests for each position whether this element of its run lies inside the image."""
             tests = [
                 arith.cmpi(
                     arith.CmpIPredicate.ult,

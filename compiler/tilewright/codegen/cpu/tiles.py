@@ -42,7 +42,7 @@ class _Stretch:
 
     rows: Sequence[Row | Pointer | TapRow]
     span: Span
-    """Its place in those rows."""
+    """The range of K that this part covers in its `rows`."""
     first: Index
     """Its place in the block."""
     unit: int

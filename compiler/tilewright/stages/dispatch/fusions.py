@@ -245,7 +245,7 @@ class Growth:
         )
 
     def _can_store(self, reads: Sequence[Read], users: Sequence[ir.Operation]) -> bool:
-        """As another result, for users that come after the whole group."""
+        """Whether the kernel can store a tensor as another result, for users after the group."""
         if not self._limits.other_results or not all(each.is_whole for each in reads):
             return False
         own = [each for each in self._place if each.terms]

@@ -83,7 +83,7 @@ def _candidates(
 
 
 def _needs_memory(value: ir.Value) -> bool:
-    """Otherwise its users are IREE's, which computes it inside them."""
+    """Whether a user reads the value from memory. IREE's kernels would compute it themselves."""
     return any(
         _needs_memory(user.result)
         if user.name in RESHAPES
