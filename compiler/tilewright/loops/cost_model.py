@@ -18,6 +18,7 @@ from tilewright.loops.expressions import (
     Load,
     Node,
     Position,
+    Recall,
     Reduction,
     number_of,
     postorder,
@@ -162,7 +163,27 @@ class CostModel:
             chain / overlap,
             costs.latency * bool(totals),
         )
-        return own + sum(self.bundle(each, around, known) for each in level.bundles)
+        passes = sum(self.bundle(each, around, known) for each in level.bundles)
+        return own + passes + self._refetching(around)
+
+    def _refetching(self, around: Sequence[Level]) -> float:
+        """Prices the further passes over the last level's rows, if together they overflow L1."""
+        rows: dict[Hashable, list[int]] = {}
+        for bundle in around[-1].bundles if len(around[-1].bundles) > 1 else []:
+            for load in (x for level in bundle.levels for x in level.steps if isinstance(x, Load)):
+                swept = load.axes & bundle.reductions[0].binds
+                start = load.address.substituted(dict.fromkeys(swept, 0))
+                size = (
+                    self.length(swept)
+                    * self._width(load.axes - swept, around)
+                    * _bits(load.type)
+                    // 8
+                )
+                source = load.row if isinstance(load, Recall) else load.tensor
+                rows.setdefault((source, start), []).append(size)
+        if sum(map(max, rows.values())) <= self.costs.l1_bytes:
+            return 0
+        return sum(sum(each) for each in rows.values() if len(each) > 1) / self.costs.near_bytes
 
     def _span(self, around: Sequence[Level]) -> int:
         """The indices that the last level visits in one run."""
@@ -207,7 +228,8 @@ class CostModel:
 
     def _load(self, node: Load, around: Sequence[Level]) -> float:
         costs, width = self.costs, self._width(node.axes, around)
-        jumps, level = self._jumps(node.tensor, node.address, around), vector_level(around)
+        jumps = 0 if isinstance(node, Recall) else self._jumps(node.tensor, node.address, around)
+        level = vector_level(around)
         if width == 1 or level is None:
             return costs.instruction + jumps
         stride, registers = (
@@ -216,7 +238,7 @@ class CostModel:
         )
         if node in around[-1].transposed:
             return jumps + registers * costs.instruction * (6 + 2 * math.log2(costs.lanes))
-        if stride == 1 or is_interleaved(stride):
+        if stride in (0, 1) or is_interleaved(stride):
             return jumps + registers * costs.instruction * (1 + 2 * _shuffles(stride or 1))
         return jumps + width * costs.gather
 

@@ -187,6 +187,29 @@ class Reduction(Node):
         return frozenset(self.over)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class KeptRow(Reduction):
+    """Has the loops of a reduction, but stores each term in the scratch. Its total stays zero."""
+
+    address: Coordinate
+    """The place of a term in the row."""
+
+    @property
+    def coordinates(self) -> Iterable[Coordinate]:
+        return (self.address,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recall(Load):
+    """Loads an element of a tensor from its kept row. The address counts from the row's start."""
+
+    row: KeptRow
+
+    @cached_property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.row,)
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
     tensor: ir.Value

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, extent_of, place_of
 from tilewright.loops.cost_model import guess
 from tilewright.loops.expressions import Reduction, Store, everything
+from tilewright.loops.keeping import rows_to_keep
 from tilewright.loops.reading import SHORT, Reader
 from tilewright.mlir import ir, ops
 from tilewright.mlir.extents import ONE, Extent, shape_of
@@ -29,6 +30,8 @@ class Fusion:
     """The axes along which a scatter may store to one place twice. They keep their order, and no
     two workgroups share one."""
     reader: Reader
+    keepable: dict[ir.Value, tuple[int, ...]] = field(default_factory=dict)
+    """The tensors that a schedule may keep in the scratch, each with the axes of its row."""
     rows: Loop = ()
     """The outer axes of a chain's stage. They make one loop, of which a strip runs a part."""
 
@@ -53,7 +56,7 @@ class Fusion:
         for result in results:
             found[result] = _axes_of(result, reader, sizes)
             reader.element(result, place_of(found[result]))
-        return Fusion(sizes, found, (), reader)
+        return Fusion(sizes, found, (), reader, rows_to_keep(reader))
 
     @property
     def axes(self) -> list[Hashable]:
@@ -93,7 +96,8 @@ class Fusion:
 
         # A tile never starts so late that its last row would lie outside.
         starts = {x: Extent(self.sizes[x].factor - schedule.rows + 1) for x in schedule.jammed}
-        reader = self.reader.within(starts) if starts else self.reader
+        kept = self.keepable if schedule.keeps else {}
+        reader = self.reader.within(starts, kept) if starts or kept else self.reader
         for result, axes in self.results.items():
             stores += (reader.store(result, x) for x in itertools.product(*map(copies, axes)))
         return stores
@@ -114,7 +118,7 @@ def _axes_of(result: ir.Value, reader: Reader, sizes: AxisSizes) -> Axes:
 
     One that they do not read has the shape of the first.
     """
-    for place in reader.places(result):
+    for place in reader.reads().get(result, ()):
         pairs = list(zip(place, shape_of(result), strict=True))
         if all(size == ONE or each.axis in sizes for each, size in pairs):
             return tuple(None if size == ONE else each.axis for each, size in pairs)

@@ -84,6 +84,7 @@ class Planner:
         """Lists the ways to run reductions: in plain loops, or with vectors along one of them."""
         terms = [factor for each in reductions for factor in each.factors]
         nodes, over = list(everything(terms, done)), reductions[0].over
+        nodes += reductions
         addresses = [each.address for each in nodes if isinstance(each, Load)]
 
         def stride(axis: Hashable) -> int:

@@ -24,7 +24,18 @@ from tilewright.loops.coordinates import (
     axes_of,
     combined,
 )
-from tilewright.loops.expressions import FENCE, Apply, Given, Load, Node, Rare, Reduction, Store
+from tilewright.loops.expressions import (
+    FENCE,
+    Apply,
+    Given,
+    KeptRow,
+    Load,
+    Node,
+    Rare,
+    Recall,
+    Reduction,
+    Store,
+)
 from tilewright.mlir import attributes, extents, ir, ops, tensors
 from tilewright.mlir.extents import ONE, ZERO, Extent, of_axis, product, shape_of
 from tilewright.mlir.scalars import IN_RUNS, USUALLY, integer
@@ -73,12 +84,15 @@ class Reader:
         sizes: AxisSizes,
         is_given: Callable[[ir.Value], bool] = lambda _: False,
         stored: Collection[ir.Value] = (),
+        kept: Mapping[ir.Value, Sequence[int]] | None = None,
     ) -> None:
         """`is_given` picks the tensors that are left as they are, and neither computed nor loaded.
 
-        The `stored` ones are loaded, as the function's arguments are.
+        The `stored` ones are loaded, as the function's arguments are. The `kept` ones are computed
+        into the scratch, a row at a time along the axes given.
         """
         self.builder, self._is_given, self._stored = Builder(sizes), is_given, stored
+        self._kept = kept or {}
         self._elements: dict[tuple[ir.Value, Place], Node] = {}
         self._definitions: dict[ir.Value, Callable[[Place], Node]] = {}
         self._bodies: dict[ir.Value, list[_Statement]] = {}
@@ -94,19 +108,26 @@ class Reader:
             else:
                 if value not in self._definitions:
                     self._definitions[value] = self._definition(value)
-                node = self._definitions[value](place)
+                define = self._definitions[value]
+                node = self._recall(value, place, define) if value in self._kept else define(place)
             self._elements[value, place] = node
         return node
 
-    def within(self, sizes: AxisSizes) -> "Reader":
-        """Makes a reader that knows some axes to end earlier, and so can decide more limits."""
-        reader = Reader({**self.builder.sizes, **sizes}, self._is_given, self._stored)
+    def within(self, sizes: AxisSizes, kept: Mapping[ir.Value, Sequence[int]]) -> "Reader":
+        """Makes a reader that keeps some rows, and knows some axes to end earlier.
+
+        It can then decide more limits.
+        """
+        reader = Reader({**self.builder.sizes, **sizes}, self._is_given, self._stored, kept)
         reader.builder.locations = self.builder.locations
         return reader
 
-    def places(self, value: ir.Value) -> list[Place]:
-        """Lists the places at which a tensor has been read so far."""
-        return [place for each, place in self._elements if each == value]
+    def reads(self) -> dict[ir.Value, dict[Place, Node]]:
+        """Lists the places at which each tensor has been read so far, with their expressions."""
+        found: dict[ir.Value, dict[Place, Node]] = {}
+        for (value, place), node in self._elements.items():
+            found.setdefault(value, {})[place] = node
+        return found
 
     def store(self, result: ir.Value, place: Place) -> Store:
         """Gives the store of one element of a result, or of one of a scatter's updates."""
@@ -176,6 +197,21 @@ class Reader:
                 structured, dict(zip(structured.init.axes, place, strict=True))
             )
         return lambda place: self.element(op.operands[0], self._viewed(op, place))
+
+    def _recall(self, value: ir.Value, place: Place, define: Callable[[Place], Node]) -> Node:
+        """Reads an element from its row in the scratch, which `define` fills."""
+        axes, shape = self._kept[value], shape_of(value)
+        sizes = [shape[axis] for axis in axes]
+        labels, strides = _fresh_labels(sizes, ()), Strides.dense(sizes)
+        swept = dict(zip(axes, map(Coordinate.of, labels), strict=True))
+        term = define(tuple(swept.get(axis, each) for axis, each in enumerate(place)))
+        name = "arith.addf" if isinstance(term.type, ir.FloatType) else "arith.ori"
+        loops = name, 0, tuple(filter(None, labels)), self._zero(term.type), (term,)
+        row = self.builder.make(
+            KeptRow, term.type, *loops, self.address(strides, (*swept.values(),))
+        )
+        address = self.address(strides, tuple(place[axis] for axis in axes))
+        return self.builder.make(Recall, term.type, value, address, row)
 
     def _scalar(self, value: ir.Value, op: ir.Operation | None) -> Node:
         if op is not None and op.name.startswith(("arith.", "math.")):

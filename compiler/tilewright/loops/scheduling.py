@@ -3,7 +3,8 @@
 The candidates differ in the axes that are unrolled, the loop that is vectorized, and the order of
 the loops. An order is tried if it follows memory, if it lets a costly value be computed in an outer
 loop, or if it blocks a loop so that its loads can be transposed in registers. Where a kernel has
-much arithmetic, the best candidates are also tried with register tiles of several rows.
+much arithmetic, the best candidates are also tried with register tiles of several rows, and with
+their costly rows kept in the scratch.
 """
 
 from collections import Counter
@@ -14,7 +15,7 @@ from functools import cache
 from tilewright.loops.accesses import is_interleaved, lane_stride, merged
 from tilewright.loops.coordinates import Coordinate, Loop
 from tilewright.loops.cost_model import CostModel, arithmetic_cycles, size_in_bytes
-from tilewright.loops.expressions import Load, Node, Reduction, Store, everything
+from tilewright.loops.expressions import KeptRow, Load, Node, Recall, Reduction, Store, everything
 from tilewright.loops.fusion import Fusion, short_axes
 from tilewright.loops.nests import CHAINS, Level, movable
 from tilewright.loops.planning import VECTORS, Planner
@@ -22,6 +23,7 @@ from tilewright.loops.reading import MOST_NODES, SHORT
 from tilewright.mlir import tensors
 from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets.costs import Costs
+from tilewright.targets.table import KIB, MAX_SCRATCH_BYTES
 
 BLOCKS = (16, 64)
 """The blocks that an innermost loop may be cut into. Both are whole vectors on every target."""
@@ -49,6 +51,8 @@ _WORTH_A_TILE = 50_000
 _MOST_FROM_A_TILE = 4
 # A tile that gains less than this factor over one of half its height is the last to be tried.
 _WORTH_MORE_ROWS = 1.12
+# The stages of a chain share the scratch with its strips, and with each other.
+_KEPT_BYTES_IN_A_CHAIN = 32 * KIB
 
 
 @dataclass(frozen=True)
@@ -83,11 +87,16 @@ class Scheduler:
     def candidates(self) -> list[tuple[float, FusionSchedule]]:
         """Lists them with their cycles."""
         plain = sorted(map(self._widened, self._plain()), key=lambda each: each[0])
+        if self.fusion.keepable:
+            keeping = (
+                replace(each, keeps=True, vectors=int(bool(each.lanes)))
+                for _, each in _promising(plain)
+            )
+            plain += (self._widened(each) for each in keeping if not self.problem(each))
+            plain.sort(key=lambda each: each[0])
         if plain[0][0] < _WORTH_A_TILE:
             return plain
-        promising = [each for each in plain if each[0] <= _MOST_FROM_A_TILE * plain[0][0]]
-        best_by_lanes = {each[1].lanes: each for each in reversed(promising)}
-        return plain + [x for each in best_by_lanes.values() for x in self._heightened(*each)]
+        return plain + [x for each in _promising(plain) for x in self._heightened(*each)]
 
     def cycles(self, schedule: FusionSchedule) -> float:
         return self._price(schedule, self.levels(schedule))
@@ -117,7 +126,19 @@ class Scheduler:
         is_overtaken = {*inner} & {*in_order} and {*order[at:]} & {*in_order} != {*inner[-1:]}
         if is_overtaken or tuple(each for each in order if each in in_order) != in_order:
             return "the axes of a scatter's indices must keep their order"
+        if schedule.keeps and not self._can_keep(schedule):
+            return "with `keeps`, the rows must fit the scratch, and `lanes` must not cross them"
         return None
+
+    def kept_rows(self, schedule: FusionSchedule) -> dict[KeptRow, int]:
+        """Gives each row's elements in the scratch. Vectors across rows keep a row for each lane."""
+        width, nodes = schedule.vectors * self.model.costs.lanes, self._body(schedule.copies).nodes
+        return {
+            each: self.model.length(each.over)
+            * (1 if each.axes.isdisjoint(schedule.lanes) else width)
+            for each in nodes
+            if isinstance(each, KeptRow)
+        }
 
     def levels(self, schedule: FusionSchedule) -> tuple[Level, ...]:
         order, lanes, body = list(schedule.order), schedule.lanes, self._body(schedule.copies)
@@ -153,6 +174,19 @@ class Scheduler:
         longest = sorted(loops, key=self.model.length, reverse=True)[:SHARED_LOOPS]
         return [each for each in loops if each in longest]
 
+    def _kept_bytes(self, schedule: FusionSchedule) -> int:
+        rows = self.kept_rows(schedule).items() if schedule.keeps else ()
+        return sum(size * tensors.byte_width(each.type) for each, size in rows)
+
+    def _can_keep(self, schedule: FusionSchedule) -> bool:
+        """A vector must lie in one row, or else have one place in each of several."""
+        lanes, loads = set(schedule.lanes), self._body(schedule.copies).loads
+        is_crossed = any(
+            isinstance(x, Recall) and lanes & x.address.axes and lanes & x.row.axes for x in loads
+        )
+        room = _KEPT_BYTES_IN_A_CHAIN if self.fusion.rows else self.model.costs.cache_bytes // 2
+        return not is_crossed and self._kept_bytes(schedule) <= min(room, MAX_SCRATCH_BYTES // 4)
+
     def _read_body(self, copies: FusionSchedule) -> _Body:
         stores = self.fusion.stores(copies)
         nodes = list(everything(each for store in stores for each in store.operands))
@@ -174,7 +208,8 @@ class Scheduler:
         levels, priced = self.levels(schedule), []
         for vectors in self._planner.widths(schedule.lanes) if schedule.lanes else [0]:
             wide = [replace(each, vectors=vectors) if each.vectors else each for each in levels]
-            priced.append((self._price(schedule, wide), replace(schedule, vectors=vectors)))
+            if not (widened := replace(schedule, vectors=vectors)).keeps or self._can_keep(widened):
+                priced.append((self._price(widened, wide), widened))
         return min(priced, key=lambda each: each[0])
 
     def _plain(self) -> Iterator[FusionSchedule]:
@@ -194,7 +229,8 @@ class Scheduler:
     ) -> Iterator[tuple[float, FusionSchedule]]:
         """Tries ever higher register tiles, until twice the rows gain little."""
         cycles *= _PRICE_OF_DEPARTING
-        for priced in map(self._widened, self._tiled(schedule)):
+        tiled = (replace(each, vectors=min(1, each.vectors)) for each in self._tiled(schedule))
+        for priced in (self._widened(each) for each in tiled if not self.problem(each)):
             yield priced
             if priced[0] * _WORTH_MORE_ROWS > cycles:
                 return
@@ -304,3 +340,11 @@ class Scheduler:
         is_apart = stride not in (0, 1) and not is_interleaved(stride)
         is_word = tensors.byte_width(load.type) >= 4
         return is_word and is_affine and is_apart and lane_stride(address, loop, sizes) == 1
+
+
+def _promising(
+    ranked: Sequence[tuple[float, FusionSchedule]],
+) -> list[tuple[float, FusionSchedule]]:
+    """Picks the best candidate for each choice of lanes, unless it is too slow to catch up."""
+    near = [each for each in ranked if each[0] <= _MOST_FROM_A_TILE * ranked[0][0]]
+    return list({each[1].lanes: each for each in reversed(near)}.values())

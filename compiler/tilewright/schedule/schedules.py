@@ -77,12 +77,16 @@ class FusionSchedule:
     """Holds the axis, if any, of which an iteration takes several indices that share loads."""
     rows: int = 1
     """The number of those indices. With the vectors, they make a register tile."""
+    keeps: bool = False
+    """Whether costly rows that several passes read are computed once, into the scratch."""
     jobs_per_worker: int = WORKGROUPS_PER_WORKER
 
     @property
     def copies(self) -> "FusionSchedule":
-        """Keeps only the fields that decide which copies of the body there are."""
-        return FusionSchedule(unrolled=self.unrolled, jammed=self.jammed, rows=self.rows)
+        """Has only the fields that decide the body's expressions, and their copies."""
+        return FusionSchedule(
+            unrolled=self.unrolled, jammed=self.jammed, rows=self.rows, keeps=self.keeps
+        )
 
     @staticmethod
     def of(function: ir.Operation, position: int) -> "FusionSchedule | None":

@@ -18,6 +18,7 @@ class Costs:
     registers: int
     cache_bytes: int
     """A tensor of up to this size is still near when the next kernel reads it."""
+    l1_bytes: int = 32 * KIB
     instruction: float = 0.5
     latency: float = 4
     """The latency of an addition or a multiplication of floats."""

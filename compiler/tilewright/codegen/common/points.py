@@ -30,10 +30,12 @@ from tilewright.loops.expressions import (
     Choice,
     Constant,
     Given,
+    KeptRow,
     Load,
     Node,
     Position,
     Rare,
+    Recall,
     Reduction,
     Store,
     postorder,
@@ -45,14 +47,14 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Axes, Operand, convert_float
-from tilewright.mlir.views import Strides, offset
+from tilewright.mlir.views import Dimension, Strides, offset
 
 # An arm of a choice with more nodes than this is skipped when no lane takes it.
 _WORTH_A_BRANCH = 12
 
 
-Staged: TypeAlias = Mapping[ir.Value, tuple[ir.Value, Index]]
-"""Tensors that lie in the scratch, each with its buffer and the index of its first element."""
+Staged: TypeAlias = Mapping[ir.Value | KeptRow, tuple[ir.Value, Index]]
+"""The tensors and rows in the scratch, each with its buffer and the index of its first element."""
 
 
 @dataclass(frozen=True)
@@ -195,9 +197,20 @@ class Point:
         return self.locate(buffer, self.reader.address(strides, place))
 
     def access(self, access: Load | Store) -> Row:
+        if isinstance(access, Recall):
+            return self._in_row(access.row, access.address)
         buffer, start = self.staged.get(access.tensor) or (self.bindings.buffer(access.tensor), 0)
         row = self.locate(buffer, access.address)
         return replace(row, base=row.base + start)
+
+    def _in_row(self, kept: KeptRow, address: Coordinate) -> Row:
+        """Where the lanes run across rows, each element of the row is a whole vector."""
+        buffer, start = self.staged[kept]
+        row = self.locate(buffer, address)
+        if self.run is None or kept.axes.isdisjoint(self.lanes):
+            return replace(row, base=row.base + start)
+        base = start + row.base * self.run.width - self.run.start
+        return replace(row, base=base, columns=Dimension(((ONE, ONE),)))
 
     def locate(self, buffer: ir.Value | None, address: Coordinate) -> Row:
         """The coordinate as a function of the lane. An axis that has no position counts as 0."""
@@ -242,10 +255,20 @@ class Point:
     def accumulate(self, reduction: Reduction, total_: ir.Value) -> ir.Value:
         """Adds the reduction's term at this point to a total."""
         factors, of = self.values(reduction.factors), tensors.element_type(total_)
+        if isinstance(reduction, KeptRow):
+            self._keep(reduction, factors[0])
+            return total_
         factors = [convert_float(each, of) for each in factors]
         if len(factors) == 2:
             return operations.apply(self.bindings, "math.fma", of, [*factors, total_])
         return operations.apply(self.bindings, reduction.combiner, of, [total_, *factors])
+
+    def _keep(self, kept: KeptRow, term: ir.Value) -> None:
+        row = self._in_row(kept, kept.address)
+        if self.run is None or row.is_constant:
+            memref.store(vectors.as_stored(term), row.buffer, [row.base.value])
+        else:
+            row.store(self.run, vectors.as_stored(self.spread(term)))
 
     def _emit(self, node: Node) -> ir.Value:
         match node:

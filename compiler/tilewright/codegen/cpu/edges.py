@@ -7,7 +7,7 @@ from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.points import Point
 from tilewright.loops.accesses import lane_stride
 from tilewright.loops.coordinates import Coordinate, Limit, ReducedAxis
-from tilewright.loops.expressions import Choice, Node, Reduction, number_of, postorder
+from tilewright.loops.expressions import Choice, KeptRow, Node, Reduction, number_of, postorder
 from tilewright.loops.nests import Bundle, Level
 from tilewright.mlir import emit
 from tilewright.mlir.emit import Condition, Index
@@ -89,7 +89,8 @@ def without_padding(point: Point, bundle: Bundle, level: Level) -> tuple[Point, 
 
 def _skipping_limits(reduction: Reduction) -> list[Limit]:
     """Lists the limits outside of which a term changes no total."""
-    choices = (each for each in reduction.factors if isinstance(each, Choice))
+    terms = () if isinstance(reduction, KeptRow) else reduction.factors
+    choices = (each for each in terms if isinstance(each, Choice))
     neutral = (x for x in choices if number_of(x.outside) == reduction.neutral)
     return [limit for each in neutral for limit in each.limits]
 

@@ -5,12 +5,13 @@ Its schedule gives the loops. A workgroup runs them on its own part of up to thr
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from tilewright.codegen.common import partition
-from tilewright.codegen.common.bindings import Bindings
+from tilewright.codegen.common.bindings import Bindings, allocate_scratch, stored_type
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.nests import NestEmitter
@@ -18,9 +19,10 @@ from tilewright.codegen.cpu.owners import Owner
 from tilewright.codegen.cpu.transposing import Transposer
 from tilewright.loops.coordinates import Loop, extent_of, place_of
 from tilewright.loops.cost_model import guess
-from tilewright.loops.expressions import Node
+from tilewright.loops.expressions import KeptRow, Node
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.nests import CHAINS, Level, all_bundles
+from tilewright.loops.reading import SHORT
 from tilewright.loops.scheduling import SHARED_LOOPS, Scheduler
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
@@ -78,8 +80,11 @@ class FusionKernel:
         if unrolled := self.schedule.unrolled:
             parts.append(f"{self._extent(unrolled)} unrolled")
         for bundle in all_bundles(self._levels):
-            count, loops = len(bundle.reductions), ", ".join(self._describe(bundle.levels))
-            parts.append(f"{count} reduction{'s' * (count > 1)} over {loops}")
+            names = Counter(
+                "kept row" if isinstance(x, KeptRow) else "reduction" for x in bundle.reductions
+            )
+            counts = (f"{count} {name}{'s' * (count > 1)}" for name, count in names.items())
+            parts.append(f"{' and '.join(counts)} over {', '.join(self._describe(bundle.levels))}")
         return ["; ".join(parts)]
 
     def emit(self, bindings: Bindings) -> None:
@@ -97,16 +102,21 @@ class FusionKernel:
     def emitter(self) -> NestEmitter:
         """Allocates the scratch that the loops need, which must be done outside of them."""
         width, last = self.schedule.vectors * self._lanes, self._levels[-1]
-        return NestEmitter(
-            self._lanes, transposer=Transposer(last, self.schedule.block, width, self._lanes)
-        )
+        # A load of interleaved elements may pass the end of a row by less than a record.
+        kept = {
+            row: allocate_scratch(elements + SHORT, stored_type(row.type))
+            for row, elements in self.scheduler.kept_rows(self.schedule).items()
+        }
+        transposer = Transposer(last, self.schedule.block, width, self._lanes)
+        return NestEmitter(self._lanes, transposer=transposer, kept=kept)
 
     def run(
         self, bindings: Bindings, emitter: NestEmitter, spans: Mapping[Loop, Span], staged: Staged
     ) -> None:
         """Emits the loops, of which some run only in part."""
         fusion = self.scheduler.fusion
-        origin = Point(bindings, fusion.sizes, readers={frozenset(): fusion.reader}, staged=staged)
+        readers, staged = {frozenset[ir.Value](): fusion.reader}, {**staged, **emitter.kept}
+        origin = Point(bindings, fusion.sizes, readers=readers, staged=staged)
         replace(emitter, spans=spans).run(origin, self._levels)
 
     @cached_property

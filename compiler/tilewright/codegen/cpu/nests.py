@@ -11,7 +11,7 @@ from tilewright.codegen.common import operations, vectors
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.interleaving import store_interleaved
 from tilewright.codegen.common.matrix import Run
-from tilewright.codegen.common.points import Point
+from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.edges import interior, without_padding
 from tilewright.codegen.cpu.gathers import AHEAD, gathered_rows
 from tilewright.codegen.cpu.owners import Owner
@@ -33,6 +33,8 @@ Body: TypeAlias = Callable[[Point, Totals], Totals]
 _RUN = 32
 # A short innermost loop, such as one along a row of a window, is unrolled up to these sizes.
 _UNROLLED_TAPS, _UNROLLED_NODES = 7, 160
+# The narrowest register holds so many f32.
+_LEAST_LANES = 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class NestEmitter:
     """The part of some loops to run. The others run whole."""
     transposer: Transposer | None = None
     owner: Owner | None = None
+    kept: Staged = field(default_factory=dict)
+    """The scratch of the rows that the nest keeps."""
 
     def run(self, point: Point, levels: Sequence[Level]) -> None:
         """Emits the loops of the results, from this level in."""
@@ -160,7 +164,8 @@ class NestEmitter:
             return totals
         # The rest takes narrower vectors, unless it has to update totals of the full width.
         rest = None if extent.static is None else extent.static % width
-        narrow = width if totals else self.lanes << (-(-(rest or 1) // self.lanes) - 1).bit_length()
+        fitting = max(_LEAST_LANES, 1 << (rest - 1).bit_length()) if rest else self.lanes
+        narrow = width if totals else fitting
 
         def last(at: Index, values: Totals) -> Totals:
             valid = (span.end - at).min(narrow) if rest is None else Index(rest)

@@ -1,0 +1,56 @@
+"""Finds the tensors of a fusion whose rows are worth keeping in the scratch between passes.
+
+A softmax sums its exponentials in one pass over a row, and scales them in the next. With the row
+kept, each is computed once. This is Halide's `compute_at`, inside a single loop nest.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tilewright.loops.coordinates import Coordinate, Place, ReducedAxis, axes_of, extent_of
+from tilewright.loops.cost_model import arithmetic_cycles, guess
+from tilewright.loops.expressions import Node, postorder
+from tilewright.loops.reading import SHORT, Reader
+from tilewright.mlir import ir, ops
+from tilewright.targets.costs import ANY_CPU
+
+# Fewer instructions for an element take no longer than storing it and loading it again.
+_WORTH_KEEPING = 6
+
+
+def rows_to_keep(reader: Reader) -> dict[ir.Value, tuple[int, ...]]:
+    """Gives each tensor with the axes of its row. The reader has read every result once.
+
+    Only a tensor with several users is considered, since that is where the passes part.
+    """
+    found, loaded = dict[ir.Value, tuple[int, ...]](), set[Node]()
+    for value, nodes in reader.reads().items():  # each after its operands
+        row = _swept_axes(value, list(nodes), reader) if len(nodes) > 1 else ()
+        if not row or len(ops.users(value)) < 2:
+            continue
+        place, node = next(iter(nodes.items()))
+        if _instructions(node, [place[at] for at in row], loaded) >= _WORTH_KEEPING:
+            found[value] = row
+            loaded.update(nodes.values())
+    return found
+
+
+def _swept_axes(value: ir.Value, places: Sequence[Place], reader: Reader) -> tuple[int, ...]:
+    """Finds the static axes along which the places make several passes, one of them a reduction."""
+    columns = list(zip(*places, strict=True))
+    reduced = [any(isinstance(x, ReducedAxis) for x in axes_of(each)) for each in columns]
+    row = tuple(at for at, each in enumerate(columns) if reduced[at] or len(set(each)) > 1)
+    if not any(reduced) or any(value.type.is_dynamic_dim(at) for at in row):
+        return ()
+    if any(each.variables for at in row for each in columns[at]):
+        return ()
+    length = math.prod(value.type.shape[at] for at in row)
+    passes = (extent_of(axes_of(x[at] for at in row), reader.builder.sizes) for x in places)
+    return row if SHORT < length and 2 * length <= sum(map(guess, passes)) else ()
+
+
+def _instructions(node: Node, row: Iterable[Coordinate], loaded: set[Node]) -> float:
+    """Counts those that compute an element, apart from what its whole row has in common."""
+    axes = axes_of(row)
+    own = (each for each in postorder([node], loaded) if each.axes & axes)
+    return sum(arithmetic_cycles(each, ANY_CPU) for each in own) / ANY_CPU.instruction
