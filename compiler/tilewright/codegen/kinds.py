@@ -90,8 +90,8 @@ def define_kernel(function: ir.Operation, device: str, targets: Targets) -> Exec
     with ops.before(function):
         executable = define_executable(function, launchers)
     for source, launcher in zip(executable.sources, launchers, strict=True):
-        if device == CPU and ops.walk(function, "math.exp"):
-            expand_exponentials(source.operation)
+        if isinstance(launcher, CpuLauncher) and ops.walk(function, "math.exp"):
+            expand_exponentials(source.operation, launcher.cpu.vectors)
         scratch = [op.result.type for op in ops.walk(source, "memref.alloc") if device == CPU]
         size = sum(math.prod(x.shape) * tensors.byte_width(x.element_type) for x in scratch)
         added = {"schedule": launcher.kernel.describe(), "device": device, "scratch_bytes": size}

@@ -336,6 +336,10 @@ class Reader:
             return self._constant(op.op.attributes["value"])
         if op.name in _SUMS:
             node = self._sum(op.name, operands, map(self._may_fuse, op.operands))
+        elif op.name == "arith.divf" and "arcp" in str(dict(op.attributes).get("fastmath")):
+            one = self.builder.constant(op.type, ir.FloatAttr.get(op.type, 1.0))
+            reciprocal = self.builder.apply(op.name, op.type, [one, operands[1]])
+            node = self.builder.apply("arith.mulf", op.type, [operands[0], reciprocal])
         elif op.name == "arith.select" and USUALLY in dict(op.attributes):
             node = self.builder.make(Rare, op.type, *operands)
         else:

@@ -14,7 +14,7 @@ PACKUSWB = {256: "llvm.x86.avx2.packuswb", 512: "llvm.x86.avx512.packuswb.512"}
 CVTPS2DQ = {256: "llvm.x86.avx.cvt.ps2dq.256", 512: "llvm.x86.avx512.mask.cvtps2dq.512"}
 CVTNE2PS2BF16 = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
 
-_TOP, _CURRENT_ROUNDING = 255, 4
+_TOP = 255
 _EXPONENT_BITS, _FRACTION_BITS = 0x7F800000, 0x007FFFFF
 
 
@@ -24,8 +24,8 @@ def to_bytes(unrounded: ir.Value, is_unsigned: bool, unit: VectorUnit) -> ir.Val
     if not is_unsigned or count % unit.lanes or VPMADDWD.get(bits) not in unit.instructions:
         rounded = arith.addf(unrounded, vectors.constant(ROUNDER, unrounded))
         return arith.trunci(vectors.like(rounded, integer(8)), vectors.recast(rounded, integer(32)))
-    whole = [_to_i32(x, bits) for x in _registers(_without_floor(unrounded), unit.lanes)]
-    return _joined([_packed(whole[at : at + 4], bits) for at in range(0, len(whole), 4)])
+    whole = [_to_i32(x, bits) for x in vectors.split(_without_floor(unrounded), unit.lanes)]
+    return vectors.joined([_packed(whole[at : at + 4], bits) for at in range(0, len(whole), 4)])
 
 
 def to_bf16(value: ir.Value, unit: VectorUnit | None, may_flush: bool) -> ir.Value:
@@ -61,8 +61,8 @@ def _flushed_to_bf16(value: ir.Value, unit: VectorUnit) -> ir.Value:
         halves = vectors.recast(both, integer(16))
         return vector.shuffle(halves, halves, range(len(pair) * unit.lanes))
 
-    registers = _registers(value, unit.lanes)
-    halves = _joined([convert(registers[at : at + 2]) for at in range(0, len(registers), 2)])
+    registers = vectors.split(value, unit.lanes)
+    halves = vectors.joined([convert(registers[at : at + 2]) for at in range(0, len(registers), 2)])
     return arith.bitcast(vectors.like(value, ir.BF16Type.get()), halves)
 
 
@@ -109,7 +109,7 @@ def _to_i32(register: ir.Value, bits: int) -> ir.Value:
     zeros = vectors.zeros(register.type.shape[0], integer(32))
     every, rounding = (
         arith.constant(integer(16), -1),
-        arith.constant(integer(32), _CURRENT_ROUNDING),
+        arith.constant(integer(32), vectors.CURRENT_ROUNDING),
     )
     masking = [zeros, every, rounding] if bits == 512 else []
     return vectors.intrinsic(CVTPS2DQ[bits], register, *masking, result=zeros.type)
@@ -130,15 +130,3 @@ def _packed(registers: list[ir.Value], bits: int) -> ir.Value:
     words = vectors.recast(pack(PACKUSWB, halves), integer(32))
     order = [4 * part + at for at in range(len(registers)) for part in range(bits // 128)]
     return vectors.recast(vector.shuffle(words, words, order), integer(8))
-
-
-def _registers(value: ir.Value, lanes: int) -> list[ir.Value]:
-    starts = range(0, value.type.shape[0], lanes)
-    return [vector.shuffle(value, value, range(start, start + lanes)) for start in starts]
-
-
-def _joined(parts: list[ir.Value]) -> ir.Value:
-    while len(parts) > 1:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [vector.shuffle(a, b, range(2 * a.type.shape[0])) for a, b in pairs]
-    return parts[0]

@@ -63,6 +63,8 @@ def _extreme(predicate: arith.CmpFPredicate, a: ir.Value, b: ir.Value) -> ir.Val
     The first selection is x86's own instruction, which gives its second operand if either is a NaN.
     """
     chosen = arith.select(arith.cmpf(predicate, b, a), b, a)
+    if number_of(ops.origin(b, "vector.broadcast")) is None:
+        chosen = vectors.fence(chosen)  # LLVM would merge the selections, and lose that instruction
     return arith.select(arith.cmpf(arith.CmpFPredicate.UNO, b, b), b, chosen)
 
 

@@ -9,6 +9,9 @@ from tilewright.mlir.structured import convert_float
 
 FENCE = "llvm.arithmetic.fence"
 
+CURRENT_ROUNDING = 4
+"""The last operand of an AVX-512 intrinsic that should round as other instructions do."""
+
 _WOVEN = ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
 
 
@@ -59,6 +62,20 @@ def as_stored(value: ir.Value) -> ir.Value:
 
 def lanes_of(values: ir.Value) -> list[ir.Value]:
     return [vector.extract(values, [], [lane]) for lane in range(values.type.shape[0])]
+
+
+def split(value: ir.Value, lanes: int) -> list[ir.Value]:
+    """Cuts a vector into registers."""
+    starts = range(0, value.type.shape[0], lanes)
+    return [vector.shuffle(value, value, range(start, start + lanes)) for start in starts]
+
+
+def joined(parts: list[ir.Value]) -> ir.Value:
+    """Concatenates a power of two of vectors."""
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [vector.shuffle(a, b, range(2 * a.type.shape[0])) for a, b in pairs]
+    return parts[0]
 
 
 def like(value: ir.Value, element: ir.Type) -> ir.Type:

@@ -8,6 +8,9 @@ import math as host
 from tilewright.codegen.common import vectors
 from tilewright.mlir import arith, ir, math, ops, tensors
 from tilewright.mlir.scalars import integer
+from tilewright.targets.table import AVX512, VectorUnit
+
+_VSCALEFPS = "llvm.x86.avx512.mask.scalef.ps.512"
 
 # exp(x) = 2**n * exp(rest). At these limits n is -151 and 129, which give zero and infinity.
 _LOWEST, _HIGHEST = -104.6, 89.3
@@ -24,35 +27,57 @@ _LN2_FIRST = 0.693359375
 _POLYNOMIAL = (1.38235092e-3, 8.37535318e-3, 4.16693389e-2, 0.166664481, 0.499999821, 1.0, 1.0)
 
 
-def expand_exponentials(root: ir.Operation) -> None:
+def expand_exponentials(root: ir.Operation, unit: VectorUnit | None = None) -> None:
+    """Without a vector unit, the expansion suits any CPU. The results are the same."""
     for op in ops.walk(root, "math.exp"):
+        of = op.result.type
         if isinstance(tensors.element_type(op.result), ir.F32Type):
+            width = of.shape[0] if isinstance(of, ir.VectorType) else 1
+            are_registers = width >= AVX512.lanes and width.bit_count() == 1
+            can_scale = are_registers and unit is not None and unit.lanes == AVX512.lanes
             with ops.before(op):
-                ops.replace(op, [_exp(op.operands[0])])
+                ops.replace(op, [(_exp_by_scaling if can_scale else _exp)(op.operands[0])])
 
 
 def _exp(x: ir.Value) -> ir.Value:
     """Takes a scalar or a vector. A NaN passes the limits, and makes the polynomial NaN."""
-
-    def number(value: float) -> ir.Value:
-        return vectors.constant(value, x)
-
-    def if_below(a: ir.Value, b: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
-        return arith.select(arith.cmpf(arith.CmpFPredicate.OLT, a, b), then, otherwise)
-
-    low, high, zero = number(_LOWEST), number(_HIGHEST), number(0)
-    x = if_below(x, low, low, x)
-    x = if_below(high, x, high, x)
+    low, high, zero = (vectors.constant(each, x) for each in (_LOWEST, _HIGHEST, 0))
+    x = _if_below(x, low, low, x)
+    x = _if_below(high, x, high, x)
     biases = _BIAS_IF_NEGATIVE, _BIAS_IF_POSITIVE
-    rounder = if_below(x, zero, *(number(_ROUNDER + each) for each in biases))
-    factor = if_below(x, zero, *(number(2.0 ** (_BIAS - each)) for each in biases))
-    rounded = math.fma(x, number(host.log2(host.e)), rounder)
-    n, rest = arith.subf(rounded, rounder), x
-    for part in (_LN2_FIRST, host.log(2) - _LN2_FIRST):
-        rest = math.fma(n, number(-part), rest)
-    power = number(_POLYNOMIAL[0])
-    for coefficient in _POLYNOMIAL[1:]:
-        power = math.fma(power, rest, number(coefficient))
+    rounder = _if_below(x, zero, *(vectors.constant(_ROUNDER + each, x) for each in biases))
+    factor = _if_below(x, zero, *(vectors.constant(2.0 ** (_BIAS - each), x) for each in biases))
+    rounded, _, power = _reduced(x, rounder)
     bits = arith.bitcast(vectors.like(x, integer(32)), rounded)
     scale = arith.bitcast(x.type, arith.shli(bits, vectors.constant(_FRACTION_BITS, bits)))
     return arith.mulf(arith.mulf(power, factor), scale)
+
+
+def _exp_by_scaling(x: ir.Value) -> ir.Value:
+    """Multiplies by 2**n in one instruction. Its mask spares the lowest lanes an underflow."""
+    low, high = vectors.constant(_LOWEST, x), vectors.constant(_HIGHEST, x)
+    _, n, power = _reduced(_if_below(high, x, high, x), vectors.constant(_ROUNDER, x))
+
+    def scaled(a: ir.Value, exponent: ir.Value) -> ir.Value:
+        every = arith.constant(integer(AVX512.lanes), -1)
+        rounding = arith.constant(integer(32), vectors.CURRENT_ROUNDING)
+        return vectors.intrinsic(_VSCALEFPS, a, exponent, a, every, rounding)
+
+    parts = map(scaled, *(vectors.split(each, AVX512.lanes) for each in (power, n)))
+    return _if_below(x, low, vectors.constant(0, x), vectors.joined(list(parts)))
+
+
+def _reduced(x: ir.Value, rounder: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """Returns n plus the rounder, n, and exp(rest)."""
+    rounded = math.fma(x, vectors.constant(host.log2(host.e), x), rounder)
+    n, rest = arith.subf(rounded, rounder), x
+    for part in (_LN2_FIRST, host.log(2) - _LN2_FIRST):
+        rest = math.fma(n, vectors.constant(-part, x), rest)
+    power = vectors.constant(_POLYNOMIAL[0], x)
+    for coefficient in _POLYNOMIAL[1:]:
+        power = math.fma(power, rest, vectors.constant(coefficient, x))
+    return rounded, n, power
+
+
+def _if_below(a: ir.Value, b: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
+    return arith.select(arith.cmpf(arith.CmpFPredicate.OLT, a, b), then, otherwise)

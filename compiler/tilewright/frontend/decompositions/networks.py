@@ -124,7 +124,8 @@ def _normalized(x: Tensor, dim: int, floor: float | None, first_total: float | N
     """Computes a softmax in the form that `mlir.attention` recognizes."""
     wide = widened(x)
     powers = (wide - _along(wide, [dim], "maximum", floor)).exp()
-    return (powers / _along(powers, [dim], "add", first_total)).to(x.dtype)
+    total = _along(powers, [dim], "add", first_total).expand(x.shape)
+    return primitives.pointwise("div_by_reciprocal", powers, total).to(x.dtype)
 
 
 @decomposes(aten._log_softmax)

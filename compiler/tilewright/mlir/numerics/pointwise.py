@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 
-from tilewright.mlir import ir, math
+from tilewright.mlir import arith, ir, math
 from tilewright.mlir.numerics import bessel, elementary, singles, special
 from tilewright.mlir.numerics.elementary import INF, NAN, with_sign
 from tilewright.mlir.numerics.float8 import to_float8
@@ -92,6 +92,11 @@ def _remainder(a: Scalar, b: Scalar) -> Scalar:
     return where(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
 
+def _divide_by_reciprocal(a: Scalar, b: Scalar) -> Scalar:
+    """Lets a kernel multiply by the reciprocal, which the caller knows to be a normal number."""
+    return Scalar(arith.divf(a.value, b.value, fastmath=arith.FastMathFlags.arcp))
+
+
 def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
     """Python's, which is not the floor of a rounded quotient."""
     rest = _fmod(a, b)
@@ -163,6 +168,7 @@ _ARITHMETIC: dict[str, Function] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": _divide,
+    "div_by_reciprocal": _divide_by_reciprocal,
     "floor_divide": _floor_divide,
     "fmod": _fmod,
     "remainder": _remainder,

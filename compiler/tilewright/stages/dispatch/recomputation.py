@@ -222,8 +222,9 @@ class Estimates:
         self._hoisted = [*self._hoisted, *(self._around(each)[0] for each in reads)]
 
     def parallel_iterations(self, read: Read) -> int:
-        """The iterations around a read that threads can share."""
-        return self._length(self._around(read)[0])
+        """Counts those around a read that threads can share. Short outermost axes can be loops."""
+        leading = itertools.takewhile(lambda axis: axis not in self._order, self._sizes)
+        return self._length(self._around(read)[0] | read.axes.intersection(leading))
 
     def _prefix(self, axes: Labels) -> Labels:
         """The fewest outermost loops that cover the axes."""
