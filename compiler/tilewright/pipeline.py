@@ -32,6 +32,7 @@ from tilewright.stages.link.lower_transfers import lower_transfers
 from tilewright.stages.link.protect_arguments import protect_arguments
 from tilewright.stages.link.separate_updates import separate_updates
 from tilewright.stages.link.spare_loop_copies import spare_loop_copies
+from tilewright.stages.simplify.allow_reciprocals import allow_reciprocals
 from tilewright.stages.simplify.expand_sorts import expand_sorts
 from tilewright.stages.simplify.expand_transforms import expand_transforms
 from tilewright.stages.simplify.fold_decoding import fold_decoding
@@ -119,6 +120,7 @@ STAGES = (
             # With each bias a single addition, siblings can be merged along with theirs.
             PythonPass(fold_scales),
             PythonPass(merge_siblings),
+            PythonPass(allow_reciprocals),
             _RESOLVE_SIZES,
             _CANONICALIZE,
             _CSE,

@@ -38,7 +38,7 @@ from tilewright.loops.expressions import (
 )
 from tilewright.mlir import attributes, extents, ir, ops, tensors
 from tilewright.mlir.extents import ONE, ZERO, Extent, of_axis, product, shape_of
-from tilewright.mlir.scalars import IN_RUNS, USUALLY, integer
+from tilewright.mlir.scalars import IN_RUNS, USUALLY, integer, may_use_reciprocal
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import (
     Structured,
@@ -336,7 +336,7 @@ class Reader:
             return self._constant(op.op.attributes["value"])
         if op.name in _SUMS:
             node = self._sum(op.name, operands, map(self._may_fuse, op.operands))
-        elif op.name == "arith.divf" and "arcp" in str(dict(op.attributes).get("fastmath")):
+        elif op.name == "arith.divf" and may_use_reciprocal(op.op):
             one = self.builder.constant(op.type, ir.FloatAttr.get(op.type, 1.0))
             reciprocal = self.builder.apply(op.name, op.type, [one, operands[1]])
             node = self.builder.apply("arith.mulf", op.type, [operands[0], reciprocal])

@@ -157,6 +157,15 @@ def where(condition: Scalar, then: Number, otherwise: Number) -> Scalar:
     return Scalar(chosen, model.is_unsigned)
 
 
+def allow_reciprocal(division: ir.Operation) -> None:
+    """Lets kernels multiply by the divisor's reciprocal, which must be known not to overflow."""
+    division.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<arcp>")
+
+
+def may_use_reciprocal(division: ir.Operation) -> bool:
+    return "arcp" in str(division.attributes["fastmath"])
+
+
 def usually(condition: Scalar, then: Scalar, otherwise: Scalar) -> Scalar:
     """Like `where`, for a condition that seldom fails and a second arm that costs much.
 

@@ -3,12 +3,12 @@
 import operator
 from collections.abc import Callable
 
-from tilewright.mlir import arith, ir, math
+from tilewright.mlir import ir, math
 from tilewright.mlir.numerics import bessel, elementary, singles, special
 from tilewright.mlir.numerics.elementary import INF, NAN, with_sign
 from tilewright.mlir.numerics.float8 import to_float8
 from tilewright.mlir.numerics.threefry import threefry
-from tilewright.mlir.scalars import Builder, Scalar, integer, repeat, where
+from tilewright.mlir.scalars import Builder, Scalar, allow_reciprocal, integer, repeat, where
 from tilewright.mlir.tensors import is_float8
 
 Function = Callable[..., Scalar]
@@ -93,8 +93,8 @@ def _remainder(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _divide_by_reciprocal(a: Scalar, b: Scalar) -> Scalar:
-    """Lets a kernel multiply by the reciprocal, which the caller knows to be a normal number."""
-    return Scalar(arith.divf(a.value, b.value, fastmath=arith.FastMathFlags.arcp))
+    allow_reciprocal((quotient := a / b).value.owner)
+    return quotient
 
 
 def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
