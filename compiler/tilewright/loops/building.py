@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tilewright.loops.coordinates import AxisSizes, Coordinate, Limit, size_of
+from tilewright.loops.coordinates import AxisSizes, Coordinate, Limit, RaggedAxis, size_of
 from tilewright.loops.expressions import Apply, Choice, Constant, Node, Position
 from tilewright.mlir import arith, ir
 from tilewright.mlir.extents import ONE, Extent
@@ -220,7 +220,10 @@ class Builder:
         def of_variable(variable: Any) -> Range:
             if isinstance(variable, Node):
                 return self._range(variable)
-            return 0, (size_of(variable, self.sizes).static or MAX_ELEMENTS) - 1
+            size = (
+                variable.rows if isinstance(variable, RaggedAxis) else size_of(variable, self.sizes)
+            )
+            return 0, (size.static or MAX_ELEMENTS) - 1
 
         multiply = _RANGES["arith.muli"]
         parts = [multiply(of_variable(x), of_extent(step)) for x, step in coordinate.terms]

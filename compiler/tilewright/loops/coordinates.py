@@ -15,6 +15,8 @@ Loop: TypeAlias = tuple[Hashable, ...]
 
 AxisSizes: TypeAlias = Mapping[Hashable, Extent]
 
+_DYNAMIC_SIZE = 1024
+
 
 @dataclass(frozen=True)
 class ReducedAxis:
@@ -32,6 +34,15 @@ class Variable:
     """A value that changes with some axes. In a coordinate, it is an index computed from data."""
 
     axes: frozenset[Hashable]
+
+
+@dataclass(frozen=True)
+class RaggedAxis(ReducedAxis):
+    """Runs over a segment whose length comes from data. Its `size` is only the expected length."""
+
+    length: Variable
+    rows: Extent
+    """The lengths of all the segments together."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +131,11 @@ class Limit:
 
     position: Coordinate
     end: Extent
+
+
+def guess(extent: Extent) -> int:
+    """Takes each dynamic size to be large enough for loops to be long."""
+    return extent.factor * _DYNAMIC_SIZE ** len(extent.symbols)
 
 
 def place_of(axes: Axes) -> Place:

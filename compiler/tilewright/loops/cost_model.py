@@ -10,7 +10,7 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import cache, partial
 
 from tilewright.loops.accesses import along, is_interleaved, lane_stride, records
-from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, size_of
+from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, guess, size_of
 from tilewright.loops.expressions import (
     FENCE,
     Apply,
@@ -25,12 +25,11 @@ from tilewright.loops.expressions import (
 )
 from tilewright.loops.nests import Bundle, Level, vector_level
 from tilewright.mlir import ir, tensors
-from tilewright.mlir.extents import Extent, product, shape_of
+from tilewright.mlir.extents import product, shape_of
 from tilewright.mlir.memo import remembered
 from tilewright.targets.costs import Costs
 from tilewright.targets.table import CACHE_LINE
 
-_DYNAMIC_SIZE = 1024
 _DIVISIONS = ("arith.divf", "math.sqrt")
 # The operations that become several instructions, or none.
 _INSTRUCTIONS = {
@@ -47,11 +46,6 @@ _RESERVED_REGISTERS = 4
 # An iteration of one more vector must gain this share, for the code that it adds.
 _PRICE_OF_CODE = 0.02
 _L1_LINES = 256
-
-
-def guess(extent: Extent) -> int:
-    """Takes each dynamic size to be large enough for loops to be long."""
-    return extent.factor * _DYNAMIC_SIZE ** len(extent.symbols)
 
 
 def elements_of(tensor: ir.Value) -> int:

@@ -16,6 +16,7 @@ from tilewright.loops.coordinates import (
     Coordinate,
     Limit,
     Place,
+    RaggedAxis,
     ReducedAxis,
     Variable,
     axes_of,
@@ -176,7 +177,11 @@ class Reduction(Node):
 
     @cached_property
     def operands(self) -> tuple[Node, ...]:
-        return (self.start,)
+        return self.start, *(cast(Node, each.length) for each in self.ragged)
+
+    @property
+    def ragged(self) -> list[RaggedAxis]:
+        return [each for each in self.over if isinstance(each, RaggedAxis)]
 
     @property
     def deferred(self) -> tuple[Node, ...]:

@@ -6,13 +6,12 @@ import itertools
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, extent_of, place_of
-from tilewright.loops.cost_model import guess
+from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, extent_of, guess, place_of
 from tilewright.loops.expressions import Reduction, Store, everything
 from tilewright.loops.keeping import rows_to_keep
 from tilewright.loops.reading import SHORT, Reader
 from tilewright.mlir import ir, ops
-from tilewright.mlir.extents import ONE, Extent, shape_of
+from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scatters import Scatter, as_scatter
 from tilewright.mlir.structured import Axes
 from tilewright.schedule.schedules import FusionSchedule
@@ -81,8 +80,15 @@ class Fusion:
         nodes = everything(each for store in self.stores() for each in store.operands)
         reductions = [each for each in nodes if isinstance(each, Reduction)]
         labels = dict.fromkeys([*self.axes, *(axis for each in reductions for axis in each.over)])
-        nests = [self.axes, *([x for x in labels if x in y.axes | y.binds] for y in reductions)]
-        return max((extent_of(nest, self.sizes) for nest in nests), key=guess)
+
+        def count(reduction: Reduction) -> Extent:
+            """The segments of a ragged axis together cover its rows once."""
+            own = reduction.axes | reduction.binds
+            own = own.difference(*({x, *x.length.axes} for x in reduction.ragged))
+            rows = product(each.rows for each in reduction.ragged)
+            return extent_of((x for x in labels if x in own), self.sizes) * rows
+
+        return max([*map(count, reductions), extent_of(self.axes, self.sizes)], key=guess)
 
     def stores(self, schedule: FusionSchedule | None = None) -> list[Store]:
         """Gives each position along an unrolled axis, and each row of a tile, stores of its own."""

@@ -7,8 +7,8 @@ kept, each is computed once. This is Halide's `compute_at`, inside a single loop
 import math
 from collections.abc import Iterable, Sequence
 
-from tilewright.loops.coordinates import Coordinate, Place, ReducedAxis, axes_of, extent_of
-from tilewright.loops.cost_model import arithmetic_cycles, guess
+from tilewright.loops.coordinates import Coordinate, Place, ReducedAxis, axes_of, extent_of, guess
+from tilewright.loops.cost_model import arithmetic_cycles
 from tilewright.loops.expressions import Node, postorder
 from tilewright.loops.reading import SHORT, Reader
 from tilewright.mlir import ir, ops

@@ -4,7 +4,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.loops.accesses import merged
-from tilewright.loops.cost_model import CostModel, guess
+from tilewright.loops.coordinates import guess
+from tilewright.loops.cost_model import CostModel
 from tilewright.loops.expressions import Load, Node, Reduction, Store, everything
 from tilewright.loops.nests import CHAINS, Bundle, Level, movable, vector_level
 
@@ -94,7 +95,7 @@ class Planner:
         loops = merged(sorted(over, key=stride, reverse=True), coordinates, self.model.sizes)
         plain = [Level(each) for each in loops]
         yield Bundle(tuple(reductions), self.fill(plain, terms, (), around, done))
-        for level in [] if has_lanes else plain:
+        for level in [] if has_lanes or reductions[0].ragged else plain:
             order = [*(each for each in plain if each is not level), replace(level, vectors=1)]
             *others, last = self.fill(order, terms, (), around, done)
             for vectors in self.widths(level.loop):

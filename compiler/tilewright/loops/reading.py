@@ -13,16 +13,19 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.analysis.fusions import SHARED, combiner_of
+from tilewright.analysis.fusions import SHARED, Combiner, combiner_of
 from tilewright.loops.building import Attributes, Builder
 from tilewright.loops.coordinates import (
     AxisSizes,
     Coordinate,
     Limit,
     Place,
+    RaggedAxis,
     ReducedAxis,
     axes_of,
     combined,
+    extent_of,
+    guess,
 )
 from tilewright.loops.expressions import (
     FENCE,
@@ -40,6 +43,7 @@ from tilewright.mlir import attributes, extents, ir, ops, tensors
 from tilewright.mlir.extents import ONE, ZERO, Extent, of_axis, product, shape_of
 from tilewright.mlir.scalars import IN_RUNS, USUALLY, integer, may_use_reciprocal
 from tilewright.mlir.scatters import as_scatter
+from tilewright.mlir.segments import rows_of
 from tilewright.mlir.structured import (
     Structured,
     as_copy,
@@ -311,13 +315,25 @@ class Reader:
             argument: self.element(x.value, tuple(loops.get(k, Coordinate()) for k in x.axes))
             for x, argument in zip(op.inputs, op.body.arguments, strict=False)
         }
+        return self._evaluate(op.op, loops, local, wanted)
+
+    def _evaluate(
+        self,
+        holder: ir.Operation,
+        loops: Mapping[int, Coordinate],
+        local: dict[ir.Value, Node],
+        wanted: ir.Value,
+    ) -> Node:
+        """Runs through an operation's body, whose arguments are `local`, up to the wanted value."""
 
         def operand(value: ir.Value) -> Node:
             return local.get(value) or self.element(value)
 
-        if op.op.result not in self._bodies:
-            self._bodies[op.op.result] = list(map(_Statement.of, ops.operations(op.body)[:-1]))
-        for each in self._bodies[op.op.result]:
+        if holder.result not in self._bodies:
+            self._bodies[holder.result] = list(
+                map(_Statement.of, ops.operations(ops.body(holder))[:-1])
+            )
+        for each in self._bodies[holder.result]:
             if wanted in local:
                 break
             if each.name == "linalg.index":
@@ -327,9 +343,28 @@ class Reader:
                 source, *indices = each.operands
                 place = (self.builder.coordinate(operand(index)) for index in indices)
                 local[each.result] = self.element(source, tuple(place))
+            elif each.name == "scf.for":
+                _, length, _, start = map(operand, each.operands)
+                local[each.result] = self._segment(each.op, length, start, local)
             else:
                 local[each.result] = self._apply(each, list(map(operand, each.operands)))
         return operand(wanted)
+
+    def _segment(
+        self, loop: ir.Operation, length: Node, start: Node, local: dict[ir.Value, Node]
+    ) -> Node:
+        """Reads the loop that `mlir.segments` builds."""
+        body, rows = ops.body(loop), rows_of(loop)
+        last = ops.terminator(body).operands[0].owner.operation
+        combiner = Combiner(last, next(x for x in last.operands if x != body.arguments[1]))
+        expected = guess(rows) // guess(extent_of(length.axes, self.builder.sizes))
+        axis = RaggedAxis(Extent(max(2, expected)), 0, length, rows)
+        position = self.builder.position(Coordinate.of(axis))
+        index = {body.arguments[0]: self.builder.resized(position, ir.IndexType.get())}
+        term = self._rounded(self._evaluate(loop, {}, local | index, combiner.term))
+        return self.builder.make(
+            Reduction, start.type, last.name, combiner.neutral, (axis,), start, (term,)
+        )
 
     def _apply(self, op: _Statement, operands: list[Node]) -> Node:
         if op.name == "arith.constant":

@@ -34,7 +34,9 @@ def is_supported(value: ir.Value) -> bool:
 
 def is_costly(op: Structured) -> bool:
     names = [inner.name for inner in ops.operations(op.body)]
-    return any(name.startswith(("math.", "arith.div", "arith.rem", "tensor.")) for name in names)
+    return any(
+        name.startswith(("math.", "arith.div", "arith.rem", "tensor.", "scf.")) for name in names
+    )
 
 
 def is_free(op: Structured) -> bool:

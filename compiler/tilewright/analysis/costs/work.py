@@ -14,6 +14,7 @@ from tilewright.mlir.attention import Attention
 from tilewright.mlir.contraction import ROUNDS, as_contraction
 from tilewright.mlir.fourier import as_fourier
 from tilewright.mlir.scatters import as_scatter
+from tilewright.mlir.segments import has_segments
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import RESHAPES, view_of
 from tilewright.schedule.cpu_variants import OnMatrixUnit, PackedOnce, cpu_schedules
@@ -186,7 +187,7 @@ def _elements_read(tensor: ir.Value, sizes: Sizes) -> Formula:
     for user in ops.users(tensor):
         if user.name in _VIEWS:
             parts.append(_elements_read(user.result, sizes))
-        elif user.name == "tensor.extract":
+        elif user.name == "tensor.extract" and not has_segments(user.parent.parent):
             parts.append(
                 _rounds(user.parent, sizes) if user.parent.name.startswith("linalg.") else ONE
             )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from tilewright.codegen.common import operations, vectors
 from tilewright.codegen.common.bindings import Bindings
@@ -22,6 +22,7 @@ from tilewright.loops.coordinates import (
     Limit,
     Loop,
     Place,
+    RaggedAxis,
     extent_of,
     place_of,
 )
@@ -95,7 +96,14 @@ class Point:
         return extent_of(loop, self.sizes)
 
     def length(self, loop: Loop) -> Index:
-        return self.extent(loop).evaluate(self.bindings.size)
+        """Where the lanes have segments of their own, that is the longest."""
+        if not loop or not isinstance(loop[0], RaggedAxis):
+            return self.extent(loop).evaluate(self.bindings.size)
+        length = vectors.as_words(self.value(cast(Node, loop[0].length)))
+        if self.run is None or not isinstance(length.type, ir.VectorType):
+            return vectors.as_index(length)
+        length = arith.select(self.run.mask(), length, vectors.constant(0, length))
+        return vectors.as_index(vectors.fold(length, arith.maxsi))
 
     def at(self, loop: Loop, where: Index | Run) -> Point:
         held = {node: x for node, x in self.held.items() if node.axes.isdisjoint(loop)}
@@ -261,7 +269,13 @@ class Point:
         factors = [convert_float(each, of) for each in factors]
         if len(factors) == 2:
             return operations.apply(self.bindings, "math.fma", of, [*factors, total_])
-        return operations.apply(self.bindings, reduction.combiner, of, [total_, *factors])
+        combined = operations.apply(self.bindings, reduction.combiner, of, [total_, *factors])
+        for axis in (x for x in reduction.ragged if not x.length.axes.isdisjoint(self.lanes)):
+            lengths = self.spread(vectors.as_words(self.value(cast(Node, axis.length))))
+            position = self.spread(vectors.as_words(self.indices[axis,].value))
+            is_inside = arith.cmpi(arith.CmpIPredicate.slt, position, lengths)
+            combined = arith.select(is_inside, combined, total_)
+        return combined
 
     def _keep(self, kept: KeptRow, term: ir.Value) -> None:
         row = self._in_row(kept, kept.address)

@@ -6,7 +6,7 @@ from functools import reduce
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.points import Point
 from tilewright.loops.accesses import lane_stride
-from tilewright.loops.coordinates import Coordinate, Limit, ReducedAxis
+from tilewright.loops.coordinates import Coordinate, Limit, RaggedAxis, ReducedAxis
 from tilewright.loops.expressions import Choice, KeptRow, Node, Reduction, number_of, postorder
 from tilewright.loops.nests import Bundle, Level
 from tilewright.mlir import emit
@@ -53,7 +53,7 @@ def _reach(position: Coordinate, point: Point) -> tuple[Coordinate, tuple[int, i
     """
     stride = lane_stride(position, point.lanes, point.sizes) if point.run else 0
     taps = {x: step for x, step in position.steps.items() if isinstance(x, ReducedAxis)}
-    if position.variables or stride is None:
+    if position.variables or stride is None or any(isinstance(x, RaggedAxis) for x in taps):
         return None
     if any(axis.size.static is None or step.static is None for axis, step in taps.items()):
         return None

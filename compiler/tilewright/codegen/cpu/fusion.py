@@ -17,8 +17,7 @@ from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.nests import NestEmitter
 from tilewright.codegen.cpu.owners import Owner
 from tilewright.codegen.cpu.transposing import Transposer
-from tilewright.loops.coordinates import Loop, extent_of, place_of
-from tilewright.loops.cost_model import guess
+from tilewright.loops.coordinates import Loop, extent_of, guess, place_of
 from tilewright.loops.expressions import KeptRow, Node
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.nests import CHAINS, Level, all_bundles

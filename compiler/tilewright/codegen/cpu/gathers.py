@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Point
-from tilewright.loops.coordinates import AxisSizes, extent_of, size_of
-from tilewright.loops.cost_model import guess, size_in_bytes
+from tilewright.loops.coordinates import AxisSizes, extent_of, guess, size_of
+from tilewright.loops.cost_model import size_in_bytes
 from tilewright.loops.expressions import Load, Reduction, everything, indices_of
 from tilewright.loops.nests import Level, all_bundles
 from tilewright.mlir import tensors

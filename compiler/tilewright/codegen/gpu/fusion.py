@@ -76,6 +76,10 @@ class GpuFusion:
 
     @property
     def workload(self) -> list[Extent]:
+        return [*self._rounds, *self.loops.ragged_rows]
+
+    @property
+    def _rounds(self) -> list[Extent]:
         """The number of teams, and the rounds of each of their nests."""
         nests = [*self.loops.reductions.values(), self.loops.inner]
         return [self._outer.rounds, *(self._inside(each).rounds for each in nests)]
@@ -84,7 +88,9 @@ class GpuFusion:
         return workload[0].ceildiv(THREADS // self._team[0])
 
     def count_rounds(self, workload: Sequence[Index]) -> Index:
-        return sum((each.ceildiv(self._team[0]) for each in workload[1:]), Index(0))
+        shared, alone = workload[1 : len(self._rounds)], workload[len(self._rounds) :]
+        rounds = sum((each.ceildiv(self._team[0]) for each in shared), Index(0))
+        return rounds * sum(alone, Index(1))
 
     def describe(self) -> list[str]:
         unit = "quad" if self._outer.width > 1 else "element" if self.loops.is_across else "row"
@@ -124,7 +130,7 @@ class GpuFusion:
     @property
     def _team(self) -> tuple[int, int]:
         """Its size and its stride. Neighbouring threads always read neighbouring elements."""
-        count, *rounds = (each.static for each in self.workload)
+        count, *rounds = (each.static for each in self._rounds)
         is_few = count is not None and count < self.gpu.cores
         longest = max(each or (THREADS if is_few else _DYNAMIC_TEAM) * _ROUNDS for each in rounds)
         size = power_of_two(math.ceil(longest / _ROUNDS))

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.points import Point
 from tilewright.loops.accesses import merged
-from tilewright.loops.coordinates import Loop
-from tilewright.loops.cost_model import guess
+from tilewright.loops.coordinates import Loop, guess
 from tilewright.loops.expressions import Load, Reduction, Store, everything
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.nests import movable
 from tilewright.loops.reading import SHORT
 from tilewright.mlir import ir
-from tilewright.mlir.extents import product
+from tilewright.mlir.extents import Extent, product
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,9 @@ class FusionLoops:
         reductions = [
             each
             for each in movable(roots)
-            if isinstance(each, Reduction) and guess(product(x.size for x in each.over)) > SHORT
+            if isinstance(each, Reduction)
+            and guess(product(x.size for x in each.over)) > SHORT
+            and not each.ragged
         ]
         kept = [axis for axis in axes if not reductions or any(axis in x.axes for x in reductions)]
         order = _memory_order([*kept, *reductions[0].over], reductions[0]) if reductions else kept
@@ -56,6 +57,12 @@ class FusionLoops:
             {each: loops(_memory_order(each.over, each)) for each in reductions},
             loops(each for each in axes if each not in kept),
         )
+
+    @property
+    def ragged_rows(self) -> list[Extent]:
+        """Bounds the length of each loop over a segment, which a thread runs alone."""
+        nodes = everything(each for store in self.stores for each in store.operands)
+        return [x.rows for each in nodes if isinstance(each, Reduction) for x in each.ragged]
 
     def origin(self, bindings: Bindings) -> Point:
         return Point(bindings, self.fusion.sizes, readers={frozenset(): self.fusion.reader})

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core.unit import MASKS_ISOLATE
-from tilewright.frontend.decompositions.indexing import write
 from tilewright.frontend.decompositions.reductions import moments
 from tilewright.frontend.decompositions.registry import aten, decomposes, positions, widened
 from tilewright.frontend.recording import primitives
@@ -229,25 +228,17 @@ def embedding_bag(
 ) -> tuple[Tensor, ...]:
     """The other three results only serve the gradient."""
     bags = offsets.shape[0] - ends_with_total
-    is_ordered = offsets <= aten.constant_pad_nd(offsets, [-1, 1], index.shape[0])
-    primitives.check(is_ordered & (offsets[:1] == 0), "the offsets must ascend from 0")
+    following = aten.constant_pad_nd(offsets, [-1, 1], index.shape[0])
+    primitives.check((offsets <= following) & (offsets[:1] == 0), "the offsets must ascend from 0")
+    starts, ends, combiner = offsets[:bags], following[:bags], "maximum" if mode == _MAX else "add"
     rows = widened(aten.embedding(table, index))
     rows = rows if weights is None else rows * weights.unsqueeze(1)
-    # Each offset starts the next bag. What belongs to no bag goes to a spare one.
-    count, offsets = index.shape[0], offsets.long()
-    starts = write(
-        offsets.new_zeros(count + 1, dtype=torch.int32), [offsets], torch.ones_like(offsets), "add"
-    )
-    bag = starts[:count].cumsum(0, dtype=torch.int32).long() - 1
-    sizes = aten.constant_pad_nd(offsets, [-1, 1], count) - offsets
-    sizes = aten.constant_pad_nd(sizes, [0, 1 - ends_with_total])
+    sizes = (ends - starts).unsqueeze(1)
     if padding is not None:
-        is_left_out = index == padding % table.shape[0]
-        sizes = write(sizes, [bag], -is_left_out.long(), "add")
-        bag = bag.masked_fill(is_left_out, bags)
-    combiner = "maximum" if mode == _MAX else "add"
-    totals = rows.new_full([bags + 1, table.shape[1]], primitives.identity(combiner, rows.dtype))
-    totals, sizes = write(totals, [bag[:, None], 1], rows, combiner)[:bags], sizes[:bags, None]
+        is_taken = (index != padding % table.shape[0]).unsqueeze(1)
+        rows = torch.where(is_taken, rows, primitives.identity(combiner, rows.dtype))
+        sizes = primitives.reduce_segments(is_taken.int(), starts, ends, "add")
+    totals = primitives.reduce_segments(rows, starts, ends, combiner)
     if mode in (_MEAN, _MAX):
         totals = totals / sizes.clamp(min=1) if mode == _MEAN else totals.masked_fill(sizes == 0, 0)
     return totals.to(table.dtype), *[index.new_zeros(0)] * 3

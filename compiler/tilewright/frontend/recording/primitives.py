@@ -400,6 +400,16 @@ def reduce(
     )
 
 
+def reduce_segments(rows: Tensor, starts: Tensor, ends: Tensor, combiner: str) -> Tensor:
+    """Row `i` of the result combines `rows[starts[i] : ends[i]]`, in order."""
+    shape, start = [starts.shape[0], rows.shape[1]], identity(combiner, rows.dtype)
+    if _is_empty(rows):
+        return full(shape, start, rows.dtype)
+    require_equal(starts.shape, ends.shape)
+    inputs = [rows, starts.long(), ends.long(), _scalar(start, rows.dtype)]
+    return _record("tilewright.reduce_segments", inputs, shape, rows.dtype, combiner=combiner)
+
+
 def scan(x: Tensor, axis: int, combiner: str) -> Tensor:
     """Each total includes its own element."""
     if _is_empty(x):

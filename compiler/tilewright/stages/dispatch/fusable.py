@@ -3,11 +3,13 @@
 from collections.abc import Collection
 
 from tilewright.analysis.fusions import combiner_of
-from tilewright.loops.cost_model import guess, size_in_bytes
+from tilewright.loops.coordinates import guess
+from tilewright.loops.cost_model import size_in_bytes
 from tilewright.loops.reading import SHORT
 from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.extents import ONE, Extent, of_axis, product
+from tilewright.mlir.segments import has_segments
 from tilewright.mlir.structured import as_structured, is_blank
 from tilewright.mlir.vectorizable import is_free, is_supported, vectorizable
 from tilewright.mlir.views import RESHAPES, is_window
@@ -20,6 +22,8 @@ _LEAST_ASSIGNED = 1 / 8
 def can_fuse(op: ir.Operation) -> bool:
     if op.name == INSERT:
         return _is_rewritten_whole(op)
+    if has_segments(op):
+        return all(map(is_supported, ops.all_operands(op)))
     structured, contraction = vectorizable(op), as_contraction(op)
     if structured is None or is_window(op) or (contraction and not contraction.is_in_loops):
         return False
@@ -62,7 +66,8 @@ def costs_nothing(op: ir.Operation) -> bool:
 
 def statement_of(user: ir.Operation) -> ir.Operation:
     """Gives the linalg operation for a gather inside its body, and any other user as it is."""
-    return user.parent if user.name == "tensor.extract" and as_structured(user.parent) else user
+    holder = user.parent.parent if user.parent.name == "scf.for" else user.parent
+    return holder if user.name == "tensor.extract" and as_structured(holder) else user
 
 
 def needs_stored(

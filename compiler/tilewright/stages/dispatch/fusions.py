@@ -11,11 +11,12 @@ from enum import Enum, auto
 
 from tilewright.analysis.dispatches import Kind
 from tilewright.analysis.fusions import ROW_SCALE
-from tilewright.loops.coordinates import Coordinate
-from tilewright.loops.cost_model import elements_of, guess
+from tilewright.loops.coordinates import Coordinate, guess
+from tilewright.loops.cost_model import elements_of
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.scatters import as_scatter
+from tilewright.mlir.segments import has_segments
 from tilewright.mlir.structured import as_structured, is_splat
 from tilewright.mlir.views import RESHAPES, STORED, as_pad, is_window
 from tilewright.stages.dispatch.fusable import (
@@ -28,6 +29,7 @@ from tilewright.stages.dispatch.fusable import (
     needs_stored,
     reduced_length,
     reduces_along_memory,
+    statement_of,
 )
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, Group, Operands, describe_shape
 from tilewright.stages.dispatch.recomputation import Cone, Estimates, Read, traffic
@@ -148,8 +150,7 @@ class Growth:
     def _role(self, op: ir.Operation, reads: Sequence[Read]) -> _Role | None:
         """None leaves the operation to another kernel."""
         users = (
-            x.parent if x.name == "tensor.extract" and x.parent in self._roles else x
-            for x in ops.users(op.result)
+            x if (x := statement_of(each)) in self._roles else each for each in ops.users(op.result)
         )
         others = [x for x in users if self._roles.get(x, _Role.SHARED) is _Role.SHARED]
         if costs_nothing(op) or self._is_fused_product(op):
@@ -204,6 +205,8 @@ class Growth:
     def _has_loops_for(self, op: ir.Operation, reads: Sequence[Read]) -> bool:
         """Whether the kernel can run a reduction where it is read, on vectors and all threads."""
         length, is_prologue = reduced_length(op), self._limits.processor is None
+        if has_segments(op):
+            return not is_prologue and self._limits.reductions > 0
         if length is None or not (is_prologue or is_long_reduction(op)):
             return True
         count = self.reductions if is_prologue else sum(map(is_long_reduction, self._roles))

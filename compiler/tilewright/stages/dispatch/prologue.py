@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 from tilewright.mlir import ir, ops
 from tilewright.mlir.extents import ONE
+from tilewright.mlir.segments import has_segments
 from tilewright.mlir.structured import Operand, as_elementwise
 from tilewright.mlir.vectorizable import is_free, vectorizable
 from tilewright.mlir.views import view_of
@@ -28,7 +29,7 @@ def choose_prologue(
 ) -> Growth | None:
     """If only `readers` need the value. Reductions join if they keep just the axes `rows`."""
     root = as_elementwise(ops.producer(value))
-    if root is None or root.op in taken or not can_fuse(root.op):
+    if root is None or root.op in taken or not can_fuse(root.op) or has_segments(root.op):
         return None
     if is_free(root) and not even_if_free:
         return None

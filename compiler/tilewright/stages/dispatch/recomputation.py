@@ -13,12 +13,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from tilewright.loops.coordinates import AxisSizes, Coordinate, Place, axes_of, place_of
+from tilewright.loops.coordinates import AxisSizes, Coordinate, Place, axes_of, guess, place_of
 from tilewright.loops.cost_model import (
     CostModel,
     arithmetic_cycles,
     elements_of,
-    guess,
     size_in_bytes,
     widest_bits,
 )

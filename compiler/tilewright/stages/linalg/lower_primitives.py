@@ -63,7 +63,7 @@ _LOWERINGS: dict[str, Callable[[Primitive], ir.Value]] = {
             *(movement.permute, movement.view, movement.slice, movement.slice_scatter),
             *(movement.gather, reductions.scatter, reductions.scan, reductions.reduce),
             *(reductions.reduce_window, reductions.convolution, reductions.contract),
-            *(searching.argsort, searching.searchsorted),
+            *(reductions.reduce_segments, searching.argsort, searching.searchsorted),
         )
     },
 }

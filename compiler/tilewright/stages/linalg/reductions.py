@@ -8,9 +8,10 @@ from tilewright.mlir import ir, linalg, tensors
 from tilewright.mlir.contraction import build_contraction
 from tilewright.mlir.extensions import build_scan
 from tilewright.mlir.numerics.pointwise import POINTWISE
-from tilewright.mlir.primitive import Primitive
+from tilewright.mlir.primitive import Primitive, in_memory
 from tilewright.mlir.scalars import IN_RUNS, Scalar
 from tilewright.mlir.scatters import build_scatter
+from tilewright.mlir.segments import build_segments
 from tilewright.mlir.structured import Operand, convert_float, generic, windowed
 
 _SCANS = {
@@ -88,6 +89,11 @@ def scatter(op: Primitive) -> ir.Value:
     """Combines rows into a tensor one after the other, or replaces them if there is no combiner."""
     target, rows, updates = op.inputs
     return build_scatter(target, rows, updates, combine=op["combiner"] and partial(_combine, op))
+
+
+def reduce_segments(op: Primitive) -> ir.Value:
+    rows, starts, ends, first_total = op.inputs
+    return build_segments(in_memory(rows), starts, ends, first_total, partial(_combine, op))
 
 
 def _combine(op: Primitive, a: ir.Value, b: ir.Value) -> ir.Value:
