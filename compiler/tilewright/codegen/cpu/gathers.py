@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Point
-from tilewright.loops.coordinates import AxisSizes, extent_of, guess, size_of
+from tilewright.loops.accesses import lane_stride
+from tilewright.loops.coordinates import AxisSizes, RaggedAxis, extent_of, guess, size_of
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.loops.expressions import Load, Reduction, everything, indices_of
 from tilewright.loops.nests import Level, all_bundles
@@ -25,7 +26,7 @@ _MOST_LINES = 8
 # A smaller table mostly stays in a core's own caches.
 _LEAST_TABLE_BYTES = 2 << 20
 # An index that takes more nodes than this is too costly to compute twice.
-_MOST_NODES = 12
+_MOST_NODES = 20
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,33 @@ def gathered_rows(levels: Sequence[Level], sizes: AxisSizes) -> Iterator[Gathere
         return
     inner = {axis for level in (*levels[1:], *nested) for axis in level.loop}
     for load in (x for level in (*levels, *nested) for x in level.steps if isinstance(x, Load)):
-        index = list(everything(indices_of([load.address])))
-        axes = {axis for each in index for axis in each.axes}
-        if axes.isdisjoint(loop) or axes & inner or len(index) > _MOST_NODES:
-            continue
-        is_from_data = any(isinstance(each, Load) for each in index)
-        if not is_from_data or any(isinstance(each, Reduction) for each in index):
+        axes = {axis for each in load.address.variables for axis in each.axes}
+        if axes.isdisjoint(loop) or axes & inner or not _is_far_lookup(load):
             continue
         along = ((x, step) for x, step in load.address.steps.items() if x in inner)
         elements = 1 + sum(guess(step) * (guess(size_of(x, sizes)) - 1) for x, step in along)
         size = elements * tensors.byte_width(load.type)
-        is_far = size_in_bytes(load.tensor) >= _LEAST_TABLE_BYTES
-        if is_far and CACHE_LINE // 2 <= size <= _MOST_LINES * CACHE_LINE:
+        if CACHE_LINE // 2 <= size <= _MOST_LINES * CACHE_LINE:
             yield GatheredRow(load, elements)
+
+
+def prefetch_in_segment(point: Point, level: Level) -> None:
+    """Asks for the vector that a loop over a segment will gather later, perhaps in the next one."""
+    axis, run = level.loop[0], point.run
+    if not isinstance(axis, RaggedAxis) or run is None:
+        return
+    last = axis.rows.evaluate(point.bindings.size) - 1
+    later = point.at(level.loop, (point.indices[level.loop] + AHEAD).min(last))
+    for load in (each for each in level.steps if isinstance(each, Load)):
+        is_row = lane_stride(load.address, point.lanes, point.sizes) == 1
+        if is_row and _is_far_lookup(load):
+            for lines in range(-(-run.width * tensors.byte_width(load.type) // CACHE_LINE)):
+                later.access(load).prefetch(run, lines)
+
+
+def _is_far_lookup(load: Load) -> bool:
+    """Whether it reads a large table at an index from data, which is cheap to compute again."""
+    index = list(everything(indices_of([load.address])))
+    is_cheap = len(index) <= _MOST_NODES and not any(isinstance(x, Reduction) for x in index)
+    is_from_data = any(isinstance(each, Load) for each in index)
+    return is_cheap and is_from_data and size_in_bytes(load.tensor) >= _LEAST_TABLE_BYTES

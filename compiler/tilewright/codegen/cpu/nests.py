@@ -13,7 +13,7 @@ from tilewright.codegen.common.interleaving import store_interleaved
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.edges import interior, without_padding
-from tilewright.codegen.cpu.gathers import AHEAD, gathered_rows
+from tilewright.codegen.cpu.gathers import AHEAD, gathered_rows, prefetch_in_segment
 from tilewright.codegen.cpu.owners import Owner
 from tilewright.codegen.cpu.transposing import Transposer
 from tilewright.loops.accesses import records
@@ -202,6 +202,7 @@ class NestEmitter:
         point, span = without_padding(point, bundle, level)
 
         def iterate(here: Point, values: Totals) -> Totals:
+            prefetch_in_segment(here, level)
             here = self.compute(here, level.steps)
             if inner:
                 return self._accumulate(here, bundle, inner, values)
