@@ -14,6 +14,7 @@ from tilewright.core.passes import PythonPass, Step, UpstreamPass
 from tilewright.core.unit import Unit, new_context
 from tilewright.mlir import ir, memo
 from tilewright.stages.devices.assign_devices import assign_devices, resolve_all, targets_in
+from tilewright.stages.devices.merge_checks import merge_checks
 from tilewright.stages.devices.restore_transfers import restore_transfers
 from tilewright.stages.dispatch.apply_tuning import apply_tuning
 from tilewright.stages.dispatch.chain_fusions import chain_fusions
@@ -95,7 +96,7 @@ STAGES = (
             _CANONICALIZE,
         ],
     ),
-    Stage("devices", [PythonPass(assign_devices)]),
+    Stage("devices", [PythonPass(merge_checks), PythonPass(assign_devices)]),
     Stage(
         "simplify",
         [

@@ -18,6 +18,7 @@ from tilewright.loops.expressions import (
     Load,
     Node,
     Position,
+    Raise,
     Recall,
     Reduction,
     number_of,
@@ -241,7 +242,7 @@ class CostModel:
         for group in records(around[-1].stores, level.loop if level else (), self.sizes):
             store, width = group[0], self._width(group[0].axes, around)
             cycles += self._jumps(store.tensor, store.address, around)
-            if level is None or width == 1:
+            if level is None or width == 1 or isinstance(store, Raise):
                 cycles += 2 * costs.instruction
             elif len(group) == lane_stride(store.address, level.loop, self.sizes):
                 registers = math.ceil(width * _bits(store.value.type) / (32 * costs.lanes))

@@ -232,6 +232,11 @@ class Store:
         return self.value, *indices_of([self.address]), *([self.gate] if self.gate else [])
 
 
+@dataclass(frozen=True, eq=False)
+class Raise(Store):
+    """Sets a check's flag if the gate holds in any lane. It is the same flag in all iterations."""
+
+
 def indices_of(coordinates: Iterable[Coordinate]) -> tuple[Node, ...]:
     return tuple(cast(Node, index) for each in coordinates for index in each.variables)
 

@@ -11,6 +11,7 @@ from tilewright.loops.expressions import Reduction, Store, everything
 from tilewright.loops.keeping import rows_to_keep
 from tilewright.loops.reading import SHORT, Reader
 from tilewright.mlir import ir, ops
+from tilewright.mlir.checks import joined_axes
 from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scatters import Scatter, as_scatter
 from tilewright.mlir.structured import Axes
@@ -23,7 +24,7 @@ _MOST_COPIES = 2 * SHORT
 @dataclass(frozen=True)
 class Fusion:
     sizes: dict[Hashable, Extent]
-    """The axes are labelled by their position in the first result, or in a scatter's updates."""
+    """The axes are labelled by their position in the tensor that `domain_of` gives."""
     results: dict[ir.Value, Axes]
     in_order: Axes
     """The axes along which a scatter may store to one place twice. They keep their order, and no
@@ -41,21 +42,24 @@ class Fusion:
     @staticmethod
     def of(results: Sequence[ir.Value], stored: Collection[ir.Value] = ()) -> Fusion:
         """`stored` has the results of the other stages of a chain."""
-        first = results[0]
-        scatter = as_scatter(ops.producer(first))
-        sizes = dict[Hashable, Extent](enumerate(shape_of(scatter.updates if scatter else first)))
-        axes, reader = (
-            tuple(None if size == ONE else axis for axis, size in sizes.items()),
-            Reader(sizes, stored=stored),
-        )
-        if scatter:
-            in_order = tuple(each for each in axes[: scatter.rows.type.rank] if each is not None)
-            return Fusion(sizes, dict.fromkeys(results, axes), in_order, reader)
-        found: dict[ir.Value, Axes] = {}
+        sizes = dict[Hashable, Extent](enumerate(shape_of(domain_of(results[0].owner.operation))))
+        axes = tuple(None if size == ONE else axis for axis, size in sizes.items())
+        reader, found, in_order = Reader(sizes, stored=stored), dict[ir.Value, Axes](), Axes()
+        checks = {
+            x: (*y.values(),) for x in results if (y := joined_axes(ops.producer(x))) is not None
+        }
+        for flag, own in checks.items():  # first, so that no index stays in a register for them
+            reader.store(flag, place_of(own))
         for result in results:
-            found[result] = _axes_of(result, reader, sizes)
-            reader.element(result, place_of(found[result]))
-        return Fusion(sizes, found, (), reader, rows_to_keep(reader))
+            if result in checks:
+                found[result] = checks[result]
+            elif scatter := as_scatter(ops.producer(result)):
+                found[result] = axes
+                in_order = tuple(x for x in axes[: scatter.rows.type.rank] if x is not None)
+            else:
+                found[result] = _axes_of(result, reader, sizes)
+                reader.element(result, place_of(found[result]))
+        return Fusion(sizes, found, in_order, reader, rows_to_keep(reader))
 
     @property
     def axes(self) -> list[Hashable]:
@@ -107,6 +111,13 @@ class Fusion:
         for result, axes in self.results.items():
             stores += (reader.store(result, x) for x in itertools.product(*map(copies, axes)))
         return stores
+
+
+def domain_of(root: ir.Operation) -> ir.Value:
+    """Gives the tensor whose axes are those of a fusion that ends with this operation."""
+    if scatter := as_scatter(root):
+        return scatter.updates
+    return root.operands[0] if joined_axes(root) is not None else root.result
 
 
 def short_axes(sizes: AxisSizes) -> list[Hashable]:

@@ -34,12 +34,14 @@ from tilewright.loops.expressions import (
     KeptRow,
     Load,
     Node,
+    Raise,
     Rare,
     Recall,
     Reduction,
     Store,
 )
 from tilewright.mlir import attributes, extents, ir, ops, tensors
+from tilewright.mlir.checks import joined_axes
 from tilewright.mlir.extents import ONE, ZERO, Extent, of_axis, product, shape_of
 from tilewright.mlir.scalars import IN_RUNS, USUALLY, integer, may_use_reciprocal
 from tilewright.mlir.scatters import as_scatter
@@ -135,6 +137,8 @@ class Reader:
 
     def store(self, result: ir.Value, place: Place) -> Store:
         """Gives the store of one element of a result, or of one of a scatter's updates."""
+        if (joined := joined_axes(ops.producer(result))) is not None:
+            return self._raise(result, dict(zip(joined, place, strict=True)))
         scatter = as_scatter(ops.producer(result))
         if scatter is None:
             address = self.address(Strides.dense(shape_of(result)), place)
@@ -154,6 +158,18 @@ class Reader:
             parts += self._digits(each, [size for size, _ in dimension.axes])
             steps += (step for _, step in dimension.axes)
         return self._with_one_step(combined(parts, steps))
+
+    def _raise(self, flag: ir.Value, loops: Mapping[int, Coordinate]) -> Raise:
+        """Reads a check at one position of some of its loops. It runs through the others."""
+        check, (clear, set_) = (
+            as_structured(flag.owner.operation),
+            (self.builder.constant(integer(32), x) for x in (0, 1)),
+        )
+        assert check is not None
+        failed = self.builder.apply(
+            "arith.trunci", integer(1), [self._reduced(check, loops, clear)]
+        )
+        return Raise(check.init.value, Coordinate(), set_, axes_of(loops.values()), failed)
 
     def _digits(self, coordinate: Coordinate, sizes: Sequence[Extent]) -> list[Coordinate]:
         """Splits a position among axes that were merged in row-major order."""
@@ -418,12 +434,19 @@ class Reader:
         is_private = len(ops.users(source.value)) == 1
         return is_private and ops.producer(product_.yielded, "arith.mulf") is not None
 
-    def _reduced(self, op: Structured, loops: Mapping[int, Coordinate]) -> Node:
+    def _reduced(
+        self, op: Structured, loops: Mapping[int, Coordinate], start: Node | None = None
+    ) -> Node:
+        """Reduces over the loops that have no coordinate."""
         combiner = combiner_of(op)
         assert combiner is not None, op.op
         name, may_fuse = combiner.op.name, self._may_fuse(combiner.term)
-        start = self.element(op.init.value, tuple(loops[each] for each in op.init.axes))
-        sizes = {x: of_axis(op.holder(x).value, op.holder(x).axes.index(x)) for x in op.reduced}
+        start = start or self.element(op.init.value, tuple(loops[each] for each in op.init.axes))
+        sizes = {
+            x: of_axis(op.holder(x).value, op.holder(x).axes.index(x))
+            for x in op.reduced
+            if x not in loops
+        }
 
         def term(coordinates: Iterable[Coordinate]) -> Node:
             return self._inside(

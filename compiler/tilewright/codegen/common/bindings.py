@@ -8,6 +8,7 @@ from tilewright.codegen.common import narrowing
 from tilewright.codegen.common.float_mode import FloatMode
 from tilewright.mlir import arith, hal, ir, llvm, memref, ops, tensors
 from tilewright.mlir.attributes import index_attribute
+from tilewright.mlir.checks import joined_axes
 from tilewright.mlir.contraction import APPROXIMATES
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Symbol
@@ -140,9 +141,11 @@ def stored_type(element: ir.Type) -> ir.Type:
 
 
 def written_argument(result: ir.Value) -> ir.Value | None:
-    """The argument whose memory a scatter's result shares, or None for any other result."""
-    scatter = as_scatter(ops.producer(result))
-    return scatter and argument_of(scatter.target)
+    """Finds the argument whose memory a result shares: a scatter's target, or a check's flag."""
+    op = ops.producer(result)
+    if scatter := as_scatter(op):
+        return argument_of(scatter.target)
+    return argument_of(op.operands[1]) if op and joined_axes(op) is not None else None
 
 
 def allocate_scratch(elements: int, element: ir.Type | None = None) -> tuple[ir.Value, Index]:

@@ -35,6 +35,7 @@ from tilewright.loops.expressions import (
     Load,
     Node,
     Position,
+    Raise,
     Rare,
     Recall,
     Reduction,
@@ -177,6 +178,9 @@ class Point:
         self.write(self.reader.store(result, place_of(axes)))
 
     def write(self, store: Store) -> None:
+        if isinstance(store, Raise):
+            self._raise(store)
+            return
         value = self.spread(self.value(store.value))
         row = self.access(store)
         for _ in emit.when(store.gate is None or self.value(store.gate)):
@@ -194,6 +198,23 @@ class Point:
                 ):
                     for _ in emit.when(masks is None or masks[lane]):
                         self._write_one(store, row.buffer, base + Scalar(at).to_index(), each)
+
+    def _raise(self, store: Raise) -> None:
+        assert store.gate is not None
+        failed, value = self.values([store.gate, store.value])
+        for _ in emit.when(vectors.rarely(self._in_any_lane(failed))):
+            self._write_one(store, self.bindings.buffer(store.tensor), Index(0), value)
+
+    def _in_any_lane(self, condition: ir.Value) -> ir.Value:
+        if self.run is None or not isinstance(condition.type, ir.VectorType):
+            return condition
+        if self.run.is_masked:
+            condition = arith.andi(condition, self.run.mask())
+        return (
+            vectors.any_lane(condition)
+            if self.bindings.unit
+            else reduce(arith.ori, vectors.lanes_of(condition))
+        )
 
     def _write_one(self, store: Store, buffer: ir.Value, address: Index, value: ir.Value) -> None:
         if store.combine is not None:
@@ -384,15 +405,7 @@ class Point:
             operands = [condition, usual, self.holding().value(node.rare)]
             return operations.apply(self.bindings, "arith.select", node.type, operands)
 
-        is_taken = arith.xori(condition, vectors.constant(1, condition))
-        if isinstance(condition.type, ir.VectorType) and self.run and self.run.is_masked:
-            is_taken = arith.andi(is_taken, self.run.mask())
-        if isinstance(condition.type, ir.VectorType):
-            is_taken = (
-                vectors.any_lane(is_taken)
-                if self.bindings.unit
-                else reduce(arith.ori, vectors.lanes_of(is_taken))
-            )
+        is_taken = self._in_any_lane(arith.xori(condition, vectors.constant(1, condition)))
         return emit.choose(
             vectors.rarely(is_taken) if self.bindings.unit else is_taken,
             blended,

@@ -130,7 +130,8 @@ class FusionKernel:
     @property
     def _target_row(self) -> Node:
         fusion = self.scheduler.fusion
-        (scatter,), (axes,) = fusion.scatters, fusion.results.values()
+        (scatter,) = fusion.scatters
+        axes = fusion.results[scatter.op.result]
         return fusion.reader.element(scatter.rows, place_of(axes[: scatter.rows.type.rank]))
 
     @cached_property

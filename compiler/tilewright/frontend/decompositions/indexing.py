@@ -35,7 +35,7 @@ def checked(index: Tensor, size: Size, wraps: bool = False) -> Tensor:
     if key not in known:
         index = _wrapped(index, size) if wraps else index.long()
         extent = "its dimension" if static(size) is None else f"a dimension of size {size}"
-        primitives.check((index >= 0) & (index < size), f"an index is out of range for {extent}")
+        primitives.check_range(index, size, f"an index is out of range for {extent}")
         known[key] = index.snapshot()
     return known[key].snapshot()
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 from tilewright.frontend.recording import primitives
@@ -21,16 +20,11 @@ Step: TypeAlias = Callable[[Carried, list[Tensor]], tuple[Carried, Sequence[Tens
 
 
 def report_checks() -> None:
-    """All flags become one number, so that the host waits for the device only once."""
+    """Makes the host assert that the flags of the checks so far are clear."""
     recording = CURRENT.get()
     checks, recording.checks = recording.checks, []
-    if checks:
-        first = primitives.full([], 0, torch.int32)
-        for number, (failed, _) in reversed(list(enumerate(checks, 1))):
-            first = first.masked_fill(failed > 0, number)
-        code = primitives.read_scalar(first)
-        for number, (_, message) in enumerate(checks, 1):
-            cf.AssertOp(code.differs(number).value, message)
+    for failed, message in checks:
+        cf.AssertOp(primitives.read_scalar(failed).equals(0).value, message)
 
 
 def branch(

@@ -503,5 +503,18 @@ def check(holds: Tensor, problem: str) -> None:
     with torch.utils._python_dispatch._disable_current_modes():
         is_true = known is not None and bool(known.all())
     if not is_true and not statically_known_true(holds.numel() == 0):
-        failed = reduce(convert(~holds, torch.int32), range(holds.dim()), "maximum", is_short=True)
+        failed = reduce(
+            convert(~holds, torch.int32), range(holds.dim()), "maximum", 0, is_short=True
+        )
+        CURRENT.get().checks.append((failed, located(problem)))
+
+
+def check_range(index: Tensor, size: Size, problem: str) -> None:
+    """Like `check`, for indices of 64 bits that must lie from 0 up to the size."""
+    if index.is_constant or _is_empty(index) or not index.dim():
+        check((index >= 0) & (index < size), problem)
+    else:
+        failed = _record(
+            "tilewright.check_range", [index, _scalar(size, index.dtype)], [], torch.int32
+        )
         CURRENT.get().checks.append((failed, located(problem)))

@@ -13,12 +13,15 @@ from tilewright.analysis.dispatches import Kind
 from tilewright.analysis.fusions import ROW_SCALE
 from tilewright.loops.coordinates import Coordinate, guess
 from tilewright.loops.cost_model import elements_of
+from tilewright.loops.fusion import domain_of
 from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.checks import as_range_check, join, joined_axes
 from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.segments import has_segments
 from tilewright.mlir.structured import as_structured, is_splat
 from tilewright.mlir.views import RESHAPES, STORED, as_pad, is_window
+from tilewright.stages.dispatch.checks import KernelAxes, checks_of, kernel_axes
 from tilewright.stages.dispatch.fusable import (
     CLONE,
     INSERT,
@@ -59,6 +62,8 @@ class Limits:
     """The axes that every reduction of a prologue must keep."""
     unrolled: frozenset[Hashable] | None = None
     """The axes that a kernel with fixed loops unrolls. If None, the scheduler decides."""
+    checks: bool = False
+    """Whether the checks of the indices that it reads may join it."""
 
 
 class _Role(Enum):
@@ -78,9 +83,7 @@ class Growth:
         self, roots: Sequence[ir.Operation], taken: Collection[ir.Operation], limits: Limits
     ) -> None:
         self._root, self._taken, self._limits, self._kept = roots[0], taken, limits, limits.kept
-        scatter = as_scatter(self._root)
-        domain = scatter.updates if scatter else self._root.result
-        sizes = dict[Hashable, Extent](enumerate(shape_of(domain)))
+        self._sizes = sizes = dict[Hashable, Extent](enumerate(shape_of(domain_of(self._root))))
         self._place = tuple(Coordinate.of(None if size == ONE else x) for x, size in sizes.items())
         self._costs = costs_of(limits.processor) if limits.processor else ANY_CPU
         self._is_scheduled = isinstance(limits.processor, Cpu)
@@ -95,6 +98,11 @@ class Growth:
         self.read: dict[ir.Value, set[Hashable]] = {}
         """Each tensor that a member reads, with the axes that its coordinates follow."""
         self._requests: dict[ir.Operation, dict[Read, None]] = {}
+        self._checks: dict[ir.Operation, KernelAxes] = {}
+        if joined_axes(self._root) is not None:
+            self._checks[self._root] = tuple(
+                None if x == ONE else at for at, x in enumerate(sizes.values())
+            )
         for root in roots:
             self._add(root, [Read(self._place)], _Role.RESULT)
         while self._requests:
@@ -110,33 +118,54 @@ class Growth:
 
     @property
     def reductions(self) -> int:
-        return sum(reduced_length(op) is not None for op in self._roles)
+        return sum(reduced_length(op) is not None for op in self._roles if op not in self._checks)
+
+    def join_checks(self) -> dict[ir.Value, str]:
+        """Changes the checks among the members into their form in a kernel. Returns their roles."""
+        return {join(op, axes): "flag of a check, in place" for op, axes in self._checks.items()}
+
+    @property
+    def results(self) -> list[ir.Value]:
+        return [op.result for op, role in self._roles.items() if role is _Role.RESULT]
 
     def group(self) -> Group:
-        work = [as_structured(op) for op in self._roles]
+        work = [as_structured(op) for op in self._roles if op not in self._checks]
         moves = all(x is None or x.moved_input() is not None or is_splat(x.op.result) for x in work)
         name = "copy" if moves else "reduction" if self.reductions else "elementwise"
-        name, reason = (
-            f"{name}_{describe_shape(self._root.result)}",
-            self._why_moved() if moves else None,
+        if self._root in self._checks:
+            name, moves = "check", False
+        name = f"{name}_{describe_shape(domain_of(self._root))}"
+        return Group(
+            Kind.FUSION,
+            name,
+            self.members,
+            self.results,
+            self._root.location,
+            roles=self.join_checks(),
+            reason=self._why_moved() if moves else None,
         )
-        results = [op.result for op, role in self._roles.items() if role is _Role.RESULT]
-        return Group(Kind.FUSION, name, self.members, results, self._root.location, reason=reason)
 
     def _add(self, op: ir.Operation, reads: Sequence[Read], role: _Role) -> None:
         self._operands = self._operands.with_member(op, self._roles)
         self._roles[op] = role
-        if is_long_reduction(op):
+        if is_long_reduction(op) and op not in self._checks:
             self._directions.setdefault(reads[0].axes, reduces_along_memory(op))
             self._kept = reads[0].axes
         if scatter := as_scatter(op):
             found = [(x, Read(self._place[: x.type.rank])) for x in scatter.read]
+        elif op in self._checks:
+            found = [(op.operands[0], reads[0])]
         else:
             found = [x for each in reads for x in self._estimates.reads(op, each)]
         for value, read in found:
             self.read.setdefault(value, set()).add(tuple(each.axes for each in read.place))
             if (producer := ops.producer(value)) is not None and producer.block == op.block:
                 self._requests.setdefault(producer, {})[read] = None
+            for check in checks_of(value, self._root) if self._limits.checks else []:
+                axes = kernel_axes(value, read.place, self._sizes)
+                if axes is not None and check not in self._roles and self._can_join(check):
+                    self._checks[check] = axes
+                    self._add(check, [read], _Role.RESULT)
 
     def _can_join(self, op: ir.Operation) -> bool:
         if op in self._taken or STORED in op.attributes or len(self._roles) >= _MAX_MEMBERS:
@@ -205,11 +234,22 @@ class Growth:
     def _has_loops_for(self, op: ir.Operation, reads: Sequence[Read]) -> bool:
         """Whether the kernel can run a reduction where it is read, on vectors and all threads."""
         length, is_prologue = reduced_length(op), self._limits.processor is None
+        if (
+            as_range_check(op)
+            and not is_prologue
+            and self._is_scheduled
+            and (length or ONE).factor >= _LARGE_REDUCTION
+        ):
+            return False  # in a kernel of its own, all the threads share it
         if has_segments(op):
             return not is_prologue and self._limits.reductions > 0
         if length is None or not (is_prologue or is_long_reduction(op)):
             return True
-        count = self.reductions if is_prologue else sum(map(is_long_reduction, self._roles))
+        count = (
+            self.reductions
+            if is_prologue
+            else sum(map(is_long_reduction, self._roles.keys() - self._checks))
+        )
         if count >= self._limits.reductions:
             return False
         first, axes = reads[0], {each.axis for each in self._place}

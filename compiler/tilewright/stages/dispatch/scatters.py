@@ -19,10 +19,11 @@ def scatter_group(
     """The group, and any copies that had to be put before it."""
     scatters, copies = [last, *_sibling(last)], []
     # The loops of a long reduction would come between the stores, whose order must stay.
-    limits = Limits(processor, reductions=0, other_results=False)
-    members = Growth([each.op for each in scatters], taken, limits).members
-    if _reads_a_target(members, scatters):
-        scatters, members, copies = [last], [last.op], _copy_operands(last)
+    limits = Limits(processor, reductions=0, other_results=False, checks=isinstance(processor, Cpu))
+    growth = Growth([each.op for each in scatters], taken, limits)
+    if _reads_a_target(growth.members, scatters):
+        scatters, copies = [last], _copy_operands(last)
+        growth = Growth([last.op], taken, limits)
     for each in scatters[1:]:
         for view in reversed(_reshapes(each.op.result)):
             if view.is_before_in_block(last.op):
@@ -30,10 +31,10 @@ def scatter_group(
     group = Group(
         Kind.FUSION,
         f"scatter_{describe_shape(last.updates)}",
-        members,
-        [each.op.result for each in scatters],
+        growth.members,
+        growth.results,
         last.op.location,
-        roles={each.target: "target {}, in place" for each in scatters},
+        roles={each.target: "target {}, in place" for each in scatters} | growth.join_checks(),
     )
     return group, copies
 

@@ -5,9 +5,11 @@ the other, so no group would grow from one to the other.
 """
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.mlir import ir, ops
+from tilewright.mlir.checks import as_range_check, join
 from tilewright.mlir.extents import shape_of
 from tilewright.mlir.structured import as_structured, is_splat
 from tilewright.mlir.vectorizable import is_free
@@ -36,6 +38,11 @@ def fusion_from(
     structured = as_structured(root)
     if structured and is_free(structured) and not _needs_memory(root.result):
         return None
+    if as_range_check(root) and isinstance(processor, Cpu):  # which no consumer could make
+        join(
+            root, [None if size == 1 else at for at, size in enumerate(root.operands[0].type.shape)]
+        )
+        return _grown([root], taken, processor).group()
     roots, growth = [root], _grown([root], taken, processor)
     large = [x for x in growth.read if size_in_bytes(x) * 4 >= size_in_bytes(root.result)]
     for _, sibling in zip(range(_MOST_TRIED), [*_candidates(growth, large, taken)], strict=False):
@@ -51,10 +58,11 @@ def _grown(
     roots: list[ir.Operation], taken: Collection[ir.Operation], processor: Cpu | Gpu
 ) -> Growth:
     """A group may have too many operands halfway, and few once their producers have joined."""
-    growth = Growth(roots, taken, Limits(processor))
+    limits = Limits(processor, checks=isinstance(processor, Cpu))
+    growth = Growth(roots, taken, limits)
     if not growth.is_crowded:
         return growth
-    bolder = Growth(roots, taken, Limits(processor, operands=2 * MAX_OPERANDS))
+    bolder = Growth(roots, taken, replace(limits, operands=2 * MAX_OPERANDS))
     return bolder if count_operands(bolder.members) <= MAX_OPERANDS else growth
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors, torch_types
+from tilewright.mlir.checks import build_range_check
 from tilewright.mlir.fourier import build_fourier
 from tilewright.mlir.locations import located
 from tilewright.mlir.numerics.pointwise import POINTWISE, convert
@@ -53,6 +54,7 @@ _LOWERINGS: dict[str, Callable[[Primitive], ir.Value]] = {
     "convert_element_type": lambda op: _map(
         op, lambda x: convert(x, op.element, torch_types.is_unsigned(op.op.result))
     ),
+    "check_range": lambda op: build_range_check(*op.inputs),
     "clone": lambda op: in_memory(op.inputs[0]),
     "fourier": lambda op: build_fourier(op.inputs[0], op.inputs[1], op["transposed"]),
     "view_of_dtype": lambda op: _map(op, lambda x: x.reinterpret(op.element)),

@@ -19,6 +19,7 @@ from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, linalg, ops, tensors
 from tilewright.mlir.attention import attentions
+from tilewright.mlir.checks import as_range_check
 from tilewright.mlir.contraction import contractions
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar
@@ -66,6 +67,8 @@ def split_reductions(unit: Unit, _options: Options) -> None:
         if op in others or not reduction or not reduction.reduced or ops.walk(op, "linalg.index"):
             continue
         if not (combiner := combiner_of(reduction)) or reads_windows(op.operands[0]):
+            continue
+        if as_range_check(op) and affinities.cpus(op):  # any of its workgroups can set the flag
             continue
         split = _choose(reduction, combiner, affinities.processor(op))
         if split.whole or split.cut:

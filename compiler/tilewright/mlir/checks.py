@@ -1,0 +1,67 @@
+"""The checks of a call's data. Each reduces to a flag of rank 0, which the host asserts to be zero.
+
+A check of indices is a single operation, so that the kernel which gathers at them can make it on
+the way. Such a kernel is given a cleared flag, and any workgroup that meets a bad index sets it.
+"""
+
+from collections.abc import Sequence
+
+from tilewright.mlir import arith, attributes, ir, ops, tensors
+from tilewright.mlir.scalars import Scalar, integer
+from tilewright.mlir.structured import Operand, Structured, as_structured, generic, number_of
+
+_RANGE_CHECK = "tilewright.range_check"
+"""Marks the combiner, which stays the same operation when a pass rebuilds the check."""
+
+_JOINED = "tilewright.joined"
+"""Lists the kernel's axis for each axis of the indices, or -1 where the check has its own loop."""
+
+
+def build_range_check(indices: ir.Value, size: ir.Value) -> ir.Value:
+    """Gives a flag that is 1 if an index lies outside `0 <= index < size`."""
+
+    def test(index: ir.Value, flag: ir.Value) -> ir.Value:
+        is_outside = Scalar(index, is_unsigned=True) >= Scalar(size, is_unsigned=True)
+        raised = Scalar(flag).max(Scalar(is_outside.to(integer(32)).value)).value
+        attributes.put(raised.owner, _RANGE_CHECK, True)
+        return raised
+
+    source = Operand(indices, tuple(range(indices.type.rank)))
+    return generic([source], Operand(tensors.zeros([], integer(32)), ()), test)
+
+
+def as_range_check(op: ir.Operation | None) -> Structured | None:
+    if op is None or op.name != "linalg.generic" or len(op.operands) != 2:
+        return None
+    last = ops.producer(ops.terminator(ops.body(op)).operands[0])
+    return as_structured(op) if last and _RANGE_CHECK in last.attributes else None
+
+
+def join(check: ir.Operation, axes: Sequence[int | None]) -> ir.Value:
+    """Makes the check run along these axes of its kernel. Returns the flag that it will set."""
+    attributes.put(check, _JOINED, [-1 if each is None else each for each in axes])
+    with ops.before(check):
+        check.operands[1] = tensors.zeros([], integer(32))
+    return check.operands[1]
+
+
+def joined_axes(op: ir.Operation | None) -> dict[int, int] | None:
+    """For a check that has joined a kernel, gives that kernel's axis for some of its loops."""
+    if op is None or _JOINED not in op.attributes or not (check := as_range_check(op)):
+        return None
+    pairs = zip(check.inputs[0].axes, attributes.get(op, _JOINED), strict=True)
+    return {loop: axis for loop, axis in pairs if axis >= 0}
+
+
+def flag_of(op: ir.Operation) -> ir.Value | None:
+    """Matches the assertion that a flag is zero."""
+    test = ops.producer(op.operands[0], "arith.cmpi") if op.name == "cf.assert" else None
+    read = ops.producer(test.operands[0], "tensor.extract") if test else None
+    if (
+        test is None
+        or read is None
+        or read.operands[0].type != ir.RankedTensorType.get([], integer(32))
+    ):
+        return None
+    is_equality = attributes.get(test, "predicate") == arith.CmpIPredicate.eq
+    return read.operands[0] if is_equality and number_of(test.operands[1]) == 0 else None
