@@ -55,7 +55,7 @@ _KINDS = {
         AttentionKernel.read, GpuAttention.read, attention_spaces, work.of_attention
     ),
     Kind.FUSION: KernelKind(FusionKernel.read, read_fusion, fusion_spaces, work.of_loops),
-    Kind.CHAIN: KernelKind(ChainKernel.read, None, lambda *_: [], work.of_loops),
+    Kind.CHAIN: KernelKind(ChainKernel.read, None, lambda *_: [], work.of_chain),
     Kind.WINOGRAD: KernelKind(read_winograd, None, transform_spaces, work.of_transform),
     Kind.SCAN: KernelKind(ScanKernel.read, GpuScan.read, lambda *_: [], work.of_loops),
     Kind.TOP_K: KernelKind(TopKKernel.read, None, lambda *_: [], work.of_loops),

@@ -1,27 +1,34 @@
-"""Fusions that run strip by strip in one kernel, so that what passes between them stays in cache.
+"""Kernels that run strip by strip as one, so that what passes between them stays in cache.
 
 This is Halide's `compute_at`. The last stage's rows are cut into strips. For each, every earlier
 stage computes into the scratch just the rows that later ones read. Neighbouring strips both compute
-the rows at their border.
+the rows at their border. A result that other kernels need too goes to memory instead, and is read
+back while it is still in cache.
+
+The stages are fusions, but the first may be a contraction or a convolution, which is the head.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from tilewright.loops.accesses import along
 from tilewright.loops.coordinates import Loop, extent_of
-from tilewright.loops.expressions import Load, everything
+from tilewright.loops.cost_model import elements_of
+from tilewright.loops.expressions import Load, Reduction, everything
 from tilewright.loops.fusion import Fusion
 from tilewright.mlir import attributes, emit, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.views import Dimension, offset
 
 STAGE = "tilewright.stage"
-"""Marks an operation whose result goes to the scratch, with its stage and its place in that."""
+"""Marks an operation whose result later stages read, with its stage and its place in that."""
+
+HEAD = "tilewright.head"
+"""The function's attribute that names the kind of its first stage, unless that is a fusion."""
 
 STRIP = "tilewright.strip"
 """The function's attribute that counts the last stage's rows in one strip."""
@@ -55,93 +62,141 @@ class _Reach:
 
 
 @dataclass(frozen=True)
-class Chain:
-    stages: list[Fusion]
-    """Each has its `rows`, and all their sizes are static."""
-    reaches: list[list[_Reach]]
-    """Lists for each stage what the later ones read of it."""
+class Stage:
+    results: list[ir.Value]
+    width: int
+    """The elements of a result in one row. A head's last row may have fewer."""
+    fusion: Fusion | None
+    """It has its `rows`. A head has None."""
 
     @staticmethod
-    def read(function: ir.Operation) -> Chain:
-        marked = [op for op in ops.statements(function) if STAGE in op.attributes]
-        marked.sort(key=lambda op: attributes.get(op, STAGE))
-        owners = {op.result: attributes.get(op, STAGE)[0] for op in marked}
-        results = [[x for x in owners if owners[x] == at] for at in sorted({*owners.values()})]
-        stages = [Fusion.of(own, owners.keys() - own) for own in [*results, ops.returned(function)]]
-        stages = [replace(each, rows=_row_axes(each)) for each in stages]
+    def of(fusion: Fusion) -> Stage:
+        rows = _row_axes(fusion)
+        width = extent_of(fusion.axes[len(rows) :], fusion.sizes).factor
+        return Stage(list(fusion.results), width, replace(fusion, rows=rows))
+
+    @property
+    def height(self) -> int:
+        return math.ceil(elements_of(self.results[0]) / self.width)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """All its sizes are static."""
+
+    stages: list[Stage]
+    reaches: list[list[_Reach]]
+    """Lists for each stage what the later ones read of it."""
+    stored: list[ir.Value]
+    """The function's results, which lie in memory. The stages' others lie in the scratch."""
+
+    @staticmethod
+    def read(function: ir.Operation, head_width: int = 1) -> Chain:
+        results = stage_results(function)
+        owners = {each: at for at, own in enumerate(results[:-1]) for each in own}
+        stages = [Stage(results[0], head_width, None)] if HEAD in function.attributes else []
+        stages += (Stage.of(Fusion.of(own, owners.keys() - own)) for own in results[len(stages) :])
         found: list[dict[tuple[int, Dimension], _Reach]] = [{} for _ in stages]
-        for user, stage in enumerate(stages):
-            nodes = everything(each for store in stage.stores() for each in store.operands)
+        for user, fusion in ((at, x.fusion) for at, x in enumerate(stages) if x.fusion):
+            nodes = everything(each for store in fusion.stores() for each in store.operands)
             for load in (x for x in nodes if isinstance(x, Load) and x.tensor in owners):
-                within = load.address.substituted(dict.fromkeys(stage.rows, 0))
+                within = load.address.substituted(dict.fromkeys(fusion.rows, 0))
                 new = _Reach(
                     user,
-                    along(load.address, stage.rows, stage.sizes),
-                    *stage.reader.builder.range_of(within),
+                    along(load.address, fusion.rows, fusion.sizes),
+                    *fusion.reader.builder.range_of(within),
                 )
                 old = (own := found[owners[load.tensor]]).get(key := (user, new.rows), new)
                 own[key] = replace(new, low=min(old.low, new.low), high=max(old.high, new.high))
-        return Chain(stages, [list(each.values()) for each in found])
+        return Chain(stages, [list(each.values()) for each in found], ops.returned(function))
+
+    @property
+    def fusions(self) -> list[Fusion]:
+        return [each.fusion for each in self.stages if each.fusion]
+
+    @property
+    def height(self) -> int:
+        """Counts the rows that are cut into strips."""
+        return self.stages[-1].height
 
     @property
     def can_run_in_strips(self) -> bool:
         *earlier, _ = self.reaches
         ascends = all(own and all(each.ascends for each in own) for own in earlier)
-        return ascends and all(each.rows for each in self.stages)
-
-    def height(self, stage: int) -> int:
-        return _count(self.stages[stage], self.stages[stage].rows)
-
-    def width(self, stage: int) -> int:
-        """The elements in a row."""
-        return _count(self.stages[stage], tuple(self.stages[stage].axes)) // self.height(stage)
+        return ascends and all(each.rows for each in self.fusions)
 
     def regions(self, strip: Rows) -> list[Rows]:
         """Finds the rows of each stage that a strip of the last one needs."""
         found = {len(self.stages) - 1: strip}
-        for stage in reversed(range(len(self.stages) - 1)):
-            width, firsts, ends = self.width(stage), [], []
-            for each in self.reaches[stage]:
+        for at, stage in reversed(list(enumerate(self.stages[:-1]))):
+            width, firsts, ends = stage.width, [], []
+            for each in self.reaches[at]:
                 first, end = found[each.user]
                 firsts.append(emit.positive(offset(each.rows, first) + each.low) // width)
                 ends.append(
                     emit.positive(offset(each.rows, end.max(1) - 1) + each.high + width) // width
                 )
-            end = reduce(Index.max, ends).min(self.height(stage))
-            found[stage] = reduce(Index.min, firsts).min(end), end
-        return [found[stage] for stage in range(len(self.stages))]
+            end = reduce(Index.max, ends).min(stage.height)
+            found[at] = reduce(Index.min, firsts).min(end), end
+        return [found[at] for at in range(len(self.stages))]
 
-    def heights(self, rows: int) -> list[list[int]]:
-        """Counts the rows that each stage computes for each strip of so many."""
-        total = self.height(-1)
+    def strips(self, rows: int) -> list[list[range]]:
+        """Lists the rows that each stage computes for each strip of so many."""
+        total = self.height
         strips = ((Index(at), Index(min(at + rows, total))) for at in range(0, total, rows))
-        counts = ([(end - first).static or 0 for first, end in self.regions(x)] for x in strips)
-        return [list(each) for each in zip(*counts, strict=True)]
+        found = ([range(a.static or 0, b.static or 0) for a, b in self.regions(x)] for x in strips)
+        return [list(each) for each in zip(*found, strict=True)]
 
-    def scratch_bytes(self, heights: Sequence[Sequence[int]]) -> int:
-        return sum(max(heights[at]) * self._row_bytes(at) for at in range(len(self.stages) - 1))
+    def heights(self, rows: int) -> list[int]:
+        """Finds the most rows that each stage computes for a strip."""
+        return [max(map(len, each)) for each in self.strips(rows)]
+
+    def covers_stored(self, rows: int) -> bool:
+        """Whether the strips together compute all of each result that others will read."""
+        for stage, strips in zip(self.stages, self.strips(rows), strict=True):
+            is_stored = any(each in self.stored for each in stage.results)
+            if is_stored and len(set().union(*strips)) < stage.height:
+                return False
+        return True
 
     def choose_strip(self, room: int, least_strips: int) -> int | None:
-        """Finds the most rows for a strip whose scratch fits the room, if any do."""
-        row = sum(self._row_bytes(at) * self.height(at) for at in range(len(self.stages) - 1))
-        rows = min(room * self.height(-1) // row, math.ceil(self.height(-1) / least_strips))
+        """Finds the most rows for a strip whose intermediate results fit the room, if any do."""
+        *earlier, _ = self.stages
+        widths = [
+            x.width * sum(tensors.byte_width(y.type.element_type) for y in x.results)
+            for x in earlier
+        ]
+        whole = sum(width * stage.height for width, stage in zip(widths, earlier, strict=True))
+        rows = min(room * self.height // whole, math.ceil(self.height / least_strips))
         for _ in range(4):
-            if rows and self.scratch_bytes(self.heights(rows)) <= room:
+            if rows and sum(map(operator.mul, widths, self.heights(rows))) <= room:
                 return rows
             rows = rows * 3 // 4
         return None
 
-    def _row_bytes(self, stage: int) -> int:
-        elements = map(tensors.element_type, self.stages[stage].results)
-        return self.width(stage) * sum(map(tensors.byte_width, elements))
 
-
-def _count(stage: Fusion, axes: Loop) -> int:
-    return extent_of(axes, stage.sizes).factor
+def stage_results(function: ir.Operation) -> list[list[ir.Value]]:
+    """Lists the results of each stage. A function that is no chain has one stage."""
+    marked = [op for op in ops.operations(ops.body(function)) if STAGE in op.attributes]
+    found: dict[int, list[ir.Value]] = {}
+    for op in sorted(marked, key=lambda op: attributes.get(op, STAGE)):
+        found.setdefault(attributes.get(op, STAGE)[0], []).append(op.result)
+    return [*found.values(), [x for x in ops.returned(function) if x.owner.operation not in marked]]
 
 
 def _row_axes(stage: Fusion) -> Loop:
-    """Picks the outer axes that leave rows of a useful length."""
-    axes = tuple(stage.axes)
-    cuts = (at for at in reversed(range(len(axes))) if _count(stage, axes[at:]) >= _LEAST_ROW)
-    return axes[: next(cuts, 0)]
+    """Picks the outer axes that leave rows of a useful length, and repeat no reduction.
+
+    The first axis will do even if its rows are short, where each is a long reduction.
+    """
+    axes, nodes = (
+        tuple(stage.axes),
+        everything(x for store in stage.stores() for x in store.operands),
+    )
+    kept = [x.axes for x in nodes if isinstance(x, Reduction) and x.axes & {*axes[:1]}]
+    for at in reversed(range(1, len(axes) + 1)):
+        row = extent_of(axes[at:], stage.sizes).factor
+        work = stage.iterations.factor // stage.sizes[axes[0]].factor if at == 1 else row
+        if work >= _LEAST_ROW and all({*axes[:at]} <= each for each in kept):
+            return axes[:at]
+    return ()

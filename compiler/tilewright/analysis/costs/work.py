@@ -68,6 +68,13 @@ def of_transform(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) ->
     return Arithmetic(_of_statements(function, sizes, transforms))
 
 
+def of_chain(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) -> Arithmetic:
+    """Counts as its first stage would, which takes in all the other statements."""
+    is_transformed = any(WINOGRAD in each.attributes for each in ops.statements(function))
+    is_contraction = scheduled_ops(function) and not is_transformed
+    return (of_contractions if is_contraction else of_transform)(function, sizes, processor)
+
+
 def of_fourier(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
     """Takes the usual count, of 5 n log2(n) for a line of n complex numbers."""
     (op,) = filter(None, map(as_fourier, ops.statements(function)))

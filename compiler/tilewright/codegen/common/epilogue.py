@@ -11,6 +11,7 @@ from tilewright.codegen.common import vectors
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.matrix import L2, Matrix, Row, Run, runs
 from tilewright.codegen.common.points import Point
+from tilewright.loops.chains import stage_results
 from tilewright.loops.coordinates import Loop, place_of
 from tilewright.mlir import emit, ir, ops, tensors
 from tilewright.mlir.attention import SHOWN
@@ -39,8 +40,11 @@ class Epilogue:
     def of(
         function: ir.Operation, acc: Mapping[ir.Value, Axes], rows: Loop, columns: Loop
     ) -> Epilogue:
-        known, body, residuals = dict(acc), ops.body(function), list[Operand]()
-        for op in filter(None, map(as_elementwise, ops.operations(body))):
+        known, residuals = dict(acc), list[Operand]()
+        own = [x for x in stage_results(function)[0] if SHOWN not in x.owner.attributes]
+        for op in filter(None, map(as_elementwise, ops.operations(ops.body(function)))):
+            if all(each in known for each in own):  # the rest belongs to later stages of a chain
+                break
             if (axes := follow(op, known)) is not None:
                 known[op.op.result] = axes
                 labels = dict(zip(op.init.axes, axes, strict=True))
@@ -50,7 +54,7 @@ class Epilogue:
                     if {*each.moving} == {*op.init.moving} and argument_of(view_of(each.value).base)
                 )
         length = sum(len(ops.walk(x.owner)) - 1 for x in known if x not in acc)
-        results = {x: known[x] for x in ops.returned(function) if SHOWN not in x.owner.attributes}
+        results = {each: known[each] for each in own}
         return Epilogue(results, rows, columns, length >= _LONG_CHAIN, tuple(residuals))
 
     def store(self, point: Point) -> None:
@@ -130,8 +134,8 @@ class Epilogue:
                 line.prefetch(replace(run, skip=skip), level=L2)
 
     def _result_rows(self, point: Point) -> Iterator[Row]:
-        """Those whose columns lie side by side."""
-        for result, axes in self.results.items():
+        """Lists those that lie in memory, with their columns side by side."""
+        for result, axes in (x for x in self.results.items() if x[0] not in point.staged):
             buffer, strides = point.bindings.buffer(result), Strides.dense(shape_of(result))
             if (row := point.row(buffer, strides, place_of(axes))).is_contiguous(LINE_OF_F32):
                 yield row

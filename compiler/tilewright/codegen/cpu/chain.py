@@ -1,4 +1,4 @@
-"""The kernel for a chain of fusions. A workgroup takes some strips through all the stages."""
+"""The kernel for a chain. A workgroup takes some strips through all the stages."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ from dataclasses import dataclass
 from tilewright.codegen.common import partition
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch, stored_type
 from tilewright.codegen.common.blocks import Span
+from tilewright.codegen.common.points import Staged
 from tilewright.codegen.cpu.fusion import FusionKernel
-from tilewright.loops.chains import STRIP, Chain
-from tilewright.mlir import attributes, emit, ir, tensors
+from tilewright.codegen.cpu.heads import Head, StripEmitter, read_head
+from tilewright.loops.chains import HEAD, STRIP, Chain
+from tilewright.mlir import attributes, emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
+from tilewright.mlir.locations import located
 from tilewright.schedule.schedules import WORKGROUPS_PER_WORKER
 from tilewright.targets import Cpu
+from tilewright_runtime import CompileError
 
 
 @dataclass(frozen=True)
@@ -22,17 +26,23 @@ class ChainKernel:
     chain: Chain
     strip: int
     """The rows of the last stage in one strip."""
-    stages: list[FusionKernel]
+    head: Head | None
+    fusions: list[FusionKernel]
 
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu, position: int) -> ChainKernel:
-        chain = Chain.read(function)
-        stages = [FusionKernel.of(each, each.root, cpu, position) for each in chain.stages]
-        return ChainKernel(chain, attributes.get(function, STRIP), stages)
+        kind = attributes.get(function, HEAD)
+        head = read_head(kind, function, cpu, position) if kind else None
+        if kind and not head:
+            problem = "the schedule of a chain's first stage does not let it run in strips"
+            raise CompileError(located(problem, function.location))
+        chain = Chain.read(function, head.row if head else 1)
+        fusions = [FusionKernel.of(each, each.root, cpu, position) for each in chain.fusions]
+        return ChainKernel(chain, attributes.get(function, STRIP), head, fusions)
 
     @property
     def workload(self) -> list[Extent]:
-        return [Extent(self.chain.height(-1))]
+        return [Extent(self.chain.height)]
 
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         sizes, strips = [Index(1), *workload, Index(1)], workload[0].ceildiv(self.strip)
@@ -41,38 +51,38 @@ class ChainKernel:
         )
 
     def describe(self) -> list[str]:
-        stages = (f"stage {at}: {each.describe()[0]}" for at, each in enumerate(self.stages, 1))
-        return [f"strips of {self.strip} of {self.chain.height(-1)} rows", *stages]
+        texts = [self.head.describe()] if self.head else []
+        texts += (each.describe()[0] for each in self.fusions)
+        stages = (f"stage {at}: {each}" for at, each in enumerate(texts, 1))
+        return [f"strips of {self.strip} of {self.chain.height} rows", *stages]
 
     def emit(self, bindings: Bindings) -> None:
         chain, heights = self.chain, self.chain.heights(self.strip)
         scratch = {
             result: (
                 at,
-                *allocate_scratch(
-                    max(heights[at]) * chain.width(at), stored_type(tensors.element_type(result))
-                ),
+                allocate_scratch(heights[at] * stage.width, stored_type(result.type.element_type)),
             )
-            for at, stage in enumerate(chain.stages[:-1])
+            for at, stage in enumerate(chain.stages)
             for result in stage.results
+            if result not in chain.stored
         }
-        emitters = [each.emitter() for each in self.stages]
+        emitters = [self.head.emitter(bindings, heights[0])] if self.head else []
+        emitters += (_strip_emitter(each, bindings) for each in self.fusions)
         for _ in emit.when(partition.has_work()):
-            sizes = [Index(1), Index(chain.height(-1)), Index(1)]
+            sizes = [Index(1), Index(chain.height), Index(1)]
             share = partition.current_workgroup(sizes, (1, self.strip, 1))[1]
             for start in emit.loop(share.start, share.end, self.strip):
                 regions = chain.regions((start, (start + self.strip).min(share.end)))
                 # Each is addressed like the whole tensor, from before the start of its scratch.
-                staged = {
-                    result: (buffer, base - regions[at][0] * chain.width(at))
-                    for result, (at, buffer, base) in scratch.items()
+                staged: Staged = {
+                    result: (buffer, base - regions[at][0] * chain.stages[at].width)
+                    for result, (at, (buffer, base)) in scratch.items()
                 }
-                for stage, emitter, (first, end) in zip(
-                    self.stages, emitters, regions, strict=True
-                ):
-                    stage.run(
-                        bindings,
-                        emitter,
-                        {stage.scheduler.fusion.rows: Span(first, end - first)},
-                        staged,
-                    )
+                for run, (first, end) in zip(emitters, regions, strict=True):
+                    run(Span(first, end - first), staged)
+
+
+def _strip_emitter(kernel: FusionKernel, bindings: Bindings) -> StripEmitter:
+    emitter, loop = kernel.emitter(), kernel.scheduler.fusion.rows
+    return lambda rows, staged: kernel.run(bindings, emitter, {loop: rows}, staged)

@@ -16,7 +16,7 @@ from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.matrix import Matrix, Run
 from tilewright.codegen.common.pointers import Pointer
-from tilewright.codegen.common.points import Point
+from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.direct_tiles import DirectTile, tile_windows
 from tilewright.codegen.cpu.taps import POSITIONS, TapTable, Windows
 from tilewright.mlir import arith, attributes, emit, ir, ops, vector
@@ -147,7 +147,7 @@ class OutputTransform(_Transform):
         scratch = allocate_scratch(self.scratch)
         for _ in emit.when(partition.has_work()):
             share, sums = self._share(bindings), bindings.buffer(self.op.operands[0])
-            self.transform(bindings, share, sums, share.start * self.tile_elements, scratch)
+            self.transform(bindings, share, sums, share.start * self.tile_elements, scratch, {})
 
     def transform(
         self,
@@ -156,12 +156,13 @@ class OutputTransform(_Transform):
         buffer: ir.Value,
         first: Index,
         scratch: tuple[ir.Value, Index],
+        staged: Staged,
     ) -> None:
         """Finishes the tiles whose sums lie in the buffer, from the index `first` on."""
         tile, channels = self.tile, self.channels.factor
         table = Pointer.to(scratch[0]).plus(scratch[1] + tile * tile * channels)
         pixels = Matrix.dense(*scratch, tile * tile, channels)
-        point = Point(bindings, dict(enumerate(shape_of(self.image))))
+        point = Point(bindings, dict(enumerate(shape_of(self.image))), staged=staged)
         *outer, height, _ = range(first_point_axis(self.op))
         sizes = shape_of(self.op.operands[0])[height : height + 2]
         down, across = (each.evaluate(bindings.size) for each in sizes)

@@ -16,7 +16,7 @@ from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.matrix import Matrix
 from tilewright.codegen.common.pointers import Pointer
-from tilewright.codegen.common.points import Point
+from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.taps import TapTable
 from tilewright.codegen.cpu.tiles import Tile
 from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform, read_transforms
@@ -64,28 +64,35 @@ class WinogradChain:
         block, (tiles, *_) = self.block, self.inputs.describe()
         return [f"{tiles}, {block.tiles} at a time through a {block.mr}x{block.nr} tile"]
 
+    @property
+    def scratch_parts(self) -> list[int]:
+        """The f32 elements for the transformed inputs, the sums, the pixels and the taps."""
+        blocks = (self.block.tiles * each.tile_elements for each in (self.inputs, self.outputs))
+        return [*blocks, self.outputs.scratch, self.inputs.windows.scratch]
+
     def emit(self, bindings: Bindings) -> None:
-        inputs, outputs, count = self.inputs, self.outputs, self.block.tiles
-        sizes = [
-            count * inputs.tile_elements,
-            count * outputs.tile_elements,
-            outputs.scratch,
-            inputs.windows.scratch,
-        ]
-        scratch, base = allocate_scratch(sum(sizes))
-        transformed, sums, pixels, taps = (base + sum(sizes[:part]) for part in range(len(sizes)))
+        scratch = allocate_scratch(sum(self.scratch_parts))
         for _ in emit.when(partition.has_work()):
-            extents = [Index(1), inputs.tiles.evaluate(bindings.size), Index(1)]
-            share = partition.current_workgroup(extents, self._units)[1]
-            table = TapTable(inputs.windows, Point(bindings, {}), Pointer.to(scratch).plus(taps))
-            for start, length in emit.blocks(share.length, count):
-                tiles = share.part(start, length)
-                inputs.transform(table, tiles, scratch, transformed)
-                with bindings.float_mode.switched(
-                    flushes=True, is_needed=self.cpu.subnormals_stall_fma
-                ):
-                    self._multiply(bindings, scratch, transformed, sums, length)
-                outputs.transform(bindings, tiles, scratch, sums, (scratch, pixels))
+            extents = [Index(1), self.inputs.tiles.evaluate(bindings.size), Index(1)]
+            self.convolve(
+                bindings, partition.current_workgroup(extents, self._units)[1], scratch, {}
+            )
+
+    def convolve(
+        self, bindings: Bindings, share: Span, space: tuple[ir.Value, Index], staged: Staged
+    ) -> None:
+        """Takes some tiles through all the steps. The results that are `staged` go there."""
+        (scratch, base), sizes = space, self.scratch_parts
+        transformed, sums, pixels, taps = (base + sum(sizes[:part]) for part in range(len(sizes)))
+        table = TapTable(self.inputs.windows, Point(bindings, {}), Pointer.to(scratch).plus(taps))
+        for start, length in emit.blocks(share.length, self.block.tiles):
+            tiles = share.part(start, length)
+            self.inputs.transform(table, tiles, scratch, transformed)
+            with bindings.float_mode.switched(
+                flushes=True, is_needed=self.cpu.subnormals_stall_fma
+            ):
+                self._multiply(bindings, scratch, transformed, sums, length)
+            self.outputs.transform(bindings, tiles, scratch, sums, (scratch, pixels), staged)
 
     @property
     def _units(self) -> tuple[int, int, int]:

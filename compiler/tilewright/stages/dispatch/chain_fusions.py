@@ -1,4 +1,4 @@
-"""Merges fusions that pass large tensors to each other into one kernel, which runs strip by strip.
+"""Merges kernels that pass large tensors to each other into one, which runs strip by strip.
 
     %across = util.call @blur_dispatch_1_reduction_1032x1024_f32(%image)
     %both = util.call @blur_dispatch_2_reduction_1024x1024_f32(%across)
@@ -8,7 +8,8 @@ becomes
     %both = util.call @blur_dispatch_2_chain_1024x1024_f32(%image)
 
 whose function has the operations of both, with `tilewright.stage` on the one that makes `%across`.
-It does so where the traffic that is saved outweighs the rows that are computed twice.
+It does so where the traffic that is saved outweighs the rows that are computed twice. The first
+kernel may also be a contraction or a convolution, as before a norm or a pooling.
 """
 
 from collections.abc import Sequence
@@ -23,23 +24,27 @@ from tilewright.analysis.dispatches import (
     record_digest,
     text_of,
 )
+from tilewright.codegen.common.bindings import written_argument
+from tilewright.codegen.cpu.heads import Head, read_head
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.loops.chains import STAGE, STRIP, Chain
+from tilewright.loops.chains import HEAD, STAGE, STRIP, Chain
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.loops.scheduling import Scheduler
 from tilewright.mlir import attributes, ir, ops, tensors, util
-from tilewright.mlir.scatters import SCATTER
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import STORED
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, describe_shape
 from tilewright.targets import Cpu
-from tilewright.targets.costs import costs_of
+from tilewright.targets.costs import Costs, costs_of
 from tilewright.targets.table import MAX_SCRATCH_BYTES
 
 _MOST_STAGES = 8
-# Fewer strips could not keep the cores of a large CPU busy.
-_LEAST_STRIPS = 32
+_KINDS = (Kind.FUSION, Kind.CONTRACTION, Kind.WINOGRAD)
+# So many strips keep the cores of a large CPU evenly busy, and the least give each of them one.
+_STRIPS, _LEAST_STRIPS = 32, 16
+# The share of the scratch that the fusions after a head may take for their own rows and tiles.
+_FOR_FUSIONS = MAX_SCRATCH_BYTES // 16
 # The scratch holds these types as they are.
 _ELEMENTS = ("i1", "i8", "i16", "i32", "i64", "f32", "f64")
 
@@ -55,7 +60,11 @@ def chain_fusions(unit: Unit, _options: Options) -> None:
     while calls:
         links = [calls.popitem()[1]]
         cpus, best, saved = affinities.cpus(links[0][0]), None, 0.0
-        while len(links) < _MOST_STAGES and (link := _producer(links, calls, cpus[0])):
+        while (
+            len(links) < _MOST_STAGES
+            and _is_fusion(links[0])
+            and (link := _producer(links, calls, cpus[0]))
+        ):
             merged = _merged([link, *links])
             if (text := text_of(merged)) not in plans:
                 plans[text] = _plan(merged, cpus)
@@ -75,30 +84,40 @@ Link = tuple[ir.Operation, ir.Operation]
 """A call, and its function."""
 
 
+def _is_fusion(link: Link) -> bool:
+    return attributes.get(link[1], KIND) == Kind.FUSION
+
+
 def _can_chain(function: ir.Operation) -> bool:
     results = ops.returned(function)
     values = [*ops.body(function).arguments, *results]
-    if attributes.get(function, KIND) != Kind.FUSION or ops.walk(function, SCATTER):
+    if attributes.get(function, KIND) not in _KINDS or any(map(written_argument, results)):
         return False
     is_static = all(each.type.has_static_shape for each in values if is_tensor(each))
     return is_static and len({tuple(each.type.shape) for each in results}) == 1
 
 
 def _producer(links: Sequence[Link], calls: dict[ir.Value, Link], cpu: Cpu) -> Link | None:
-    """Finds the latest fusion whose results are large, and are read by the links alone."""
+    """Finds the latest kernel whose results are large, and that nothing else needs any sooner."""
     users, found = [call for call, _ in links], []
     for call in filter(None, map(ops.producer, _operands(links))):
         if call.results[0] not in calls or call.block != users[0].block:
             continue
-        is_own = all(user in users for each in call.results for user in ops.users(each))
+        others = [x for each in call.results for x in ops.users(each) if x not in users]
+        can_wait = all(x.block == call.block and users[-1].is_before_in_block(x) for x in others)
         is_plain = all(str(tensors.element_type(each)) in _ELEMENTS for each in call.results)
         is_large = sum(map(size_in_bytes, call.results)) > 2 * costs_of(cpu).cache_bytes
-        fits = (
-            len(_operands([calls[call.results[0]], *links])) + len(users[-1].results)
-            <= MAX_OPERANDS
-        )
-        found += [call] if is_own and is_plain and is_large and fits else []
+        longer = [calls[call.results[0]], *links]
+        fits = len(_operands(longer)) + len(_results(longer)) <= MAX_OPERANDS
+        found += [call] if can_wait and is_plain and is_large and fits else []
     return calls[ops.last_of(found).results[0]] if found else None
+
+
+def _results(links: Sequence[Link]) -> list[ir.Value]:
+    """Lists the last link's, and then any that others read too."""
+    *earlier, last = calls = [call for call, _ in links]
+    inner = (each for call in earlier for each in call.results)
+    return [*last.results, *(x for x in inner if any(y not in calls for y in ops.users(x)))]
 
 
 def _operands(links: Sequence[Link]) -> list[ir.Value]:
@@ -109,8 +128,8 @@ def _operands(links: Sequence[Link]) -> list[ir.Value]:
 
 def _merged(links: Sequence[Link]) -> ir.Operation:
     """Makes one function of the links' functions."""
-    operands, (last, model) = _operands(links), links[-1]
-    types = [each.type for each in operands], [each.type for each in last.results]
+    operands, results, (last, model) = _operands(links), _results(links), links[-1]
+    types = [each.type for each in operands], [each.type for each in results]
     entry, _, suffix = ops.symbol_name(model).rpartition("_dispatch_")
     name = f"{entry}_dispatch_{suffix.partition('_')[0]}_chain_{describe_shape(last.results[0])}"
     with ops.before(model):
@@ -131,9 +150,11 @@ def _merged(links: Sequence[Link]) -> ir.Operation:
             for at, result in enumerate(call.results if call != last else []):
                 attributes.put(mapping[result].owner, STAGE, [stage, at])
                 attributes.put(mapping[result].owner, STORED, "it is a stage of a chain")
-        util.ReturnOp([mapping[each] for each in last.results])
+        util.ReturnOp([mapping[each] for each in results])
     layouts = [f"operand {each.type}, row-major" for each in operands if is_tensor(each)]
-    layouts += (f"result {each.type}, row-major" for each in last.results)
+    layouts += (f"result {each.type}, row-major" for each in results)
+    if not _is_fusion(links[0]):
+        attributes.put(function, HEAD, attributes.get(links[0][1], KIND))
     attributes.put(function, KIND, Kind.CHAIN)
     attributes.put(function, DESCRIPTION, {"layouts": layouts})
     return function
@@ -141,36 +162,64 @@ def _merged(links: Sequence[Link]) -> ir.Operation:
 
 def _plan(function: ir.Operation, cpus: Sequence[Cpu]) -> tuple[float, int]:
     """Returns the cycles that the chain saves, and the height of its strips."""
-    chain, costs = Chain.read(function), costs_of(cpus[0])
-    room = min(min(costs_of(each).cache_bytes for each in cpus), MAX_SCRATCH_BYTES // 2)
-    if not chain.can_run_in_strips or not (rows := chain.choose_strip(room, _LEAST_STRIPS)):
+    kind, costs = attributes.get(function, HEAD), costs_of(cpus[0])
+    heads = [read_head(kind, function, cpu, at) if kind else None for at, cpu in enumerate(cpus)]
+    if kind and not all(heads):
         return 0, 0
-    saved = 0.0
-    for at, (stage, heights) in enumerate(zip(chain.stages, chain.heights(rows), strict=True)):
-        size = sum(map(size_in_bytes, stage.results))
-        # A loop over its rows may keep a stage from the schedule that it would have alone.
-        alone, chained = (
-            min(cycles for cycles, _ in Scheduler(each, costs).candidates())
-            + size / costs.near_bytes
-            for each in (replace(stage, rows=()), stage)
-        )
-        saved += alone - chained * sum(heights) / chain.height(at)
+    chains = [Chain.read(function, x) for x in dict.fromkeys(x.row if x else 1 for x in heads)]
+    # A head needs the other half of the room for its weights.
+    room = min(min(costs_of(each).cache_bytes for each in cpus), MAX_SCRATCH_BYTES // 2) // (
+        2 if kind else 1
+    )
+    if not chains[0].can_run_in_strips:
+        return 0, 0
+    rows = min(each.choose_strip(room, _STRIPS) or 0 for each in chains)
+    if (
+        not rows
+        or chains[0].height < rows * _LEAST_STRIPS
+        or not all(x.covers_stored(rows) for x in chains)
+    ):
+        return 0, 0
+    tallest = max(each.heights(rows)[0] for each in chains)
+    if any(x and x.scratch_bytes(tallest) + room + _FOR_FUSIONS > MAX_SCRATCH_BYTES for x in heads):
+        return 0, 0
+    return _savings(chains[0], heads[0], rows, costs), rows
+
+
+def _savings(chain: Chain, head: Head | None, rows: int, costs: Costs) -> float:
+    """Prices the traffic that stays in cache, less the work that the strips add."""
+    saved, per_byte = 0.0, 1 / costs.far_bytes - 1 / costs.near_bytes
+    for stage, strips in zip(chain.stages, chain.strips(rows), strict=True):
         if stage is not chain.stages[-1]:
-            saved += 2 * size * (1 / costs.far_bytes - 1 / costs.near_bytes)
-    return saved, rows
+            passes = (size_in_bytes(x) * (1 if x in chain.stored else 2) for x in stage.results)
+            saved += sum(passes) * per_byte
+        if fusion := stage.fusion:
+            # A loop over its rows may keep a stage from the schedule that it would have alone.
+            storing = sum(map(size_in_bytes, stage.results)) / costs.near_bytes
+            alone, chained = (
+                min(cycles for cycles, _ in Scheduler(each, costs).candidates()) + storing
+                for each in (replace(fusion, rows=()), fusion)
+            )
+            saved += alone - chained * sum(map(len, strips)) / stage.height
+        elif head:
+            saved += head.cycles(stage.height, costs) - sum(
+                head.cycles(len(x), costs) for x in strips
+            )
+        if saved <= 0:
+            break
+    return saved
 
 
 def _replace(links: Sequence[Link], function: ir.Operation) -> None:
-    last = links[-1][0]
+    last, results = links[-1][0], _results(links)
     record_digest(function)
     with ir.InsertionPoint(last), ir.Location.fused([call.location for call, _ in reversed(links)]):
-        call = util.CallOp(
-            [x.type for x in last.results], ops.symbol_name(function), _operands(links)
-        )
+        call = util.CallOp([x.type for x in results], ops.symbol_name(function), _operands(links))
     for name in (each for each in last.attributes if each != "callee"):
         call.attributes[name] = last.attributes[name]
-    ops.replace(last, call.results)
-    for old, _ in reversed(links[:-1]):
+    for old, new in zip(results, call.results, strict=True):
+        old.replace_all_uses_with(new)
+    for old, _ in reversed(links):
         old.erase()
     for _, callee in links:
         callee.erase()

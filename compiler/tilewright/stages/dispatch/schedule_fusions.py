@@ -28,7 +28,7 @@ def schedule_fusions(unit: Unit, _options: Options) -> None:
         kind, cpus = attributes.get(function, KIND), affinities.cpus(call)
         if kind not in (Kind.FUSION, Kind.CHAIN) or not cpus:
             continue
-        stages = Chain.read(function).stages if kind == Kind.CHAIN else []
+        stages = Chain.read(function).fusions if kind == Kind.CHAIN else []
         if (text := text_of(function)) not in chosen:
             fusions = stages or [Fusion.read(function)]
             chosen[text] = [[Scheduler(x, costs_of(cpu)).best() for cpu in cpus] for x in fusions]

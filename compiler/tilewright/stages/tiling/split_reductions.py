@@ -31,6 +31,9 @@ from tilewright.targets import Cpu, Gpu
 _LONG_ELEMENTS = 1 << 16
 # A part has at least so many elements. Each thread of a GPU's workgroup then loads eight quads.
 _PART_ELEMENTS = 1 << 13
+# So many f32 outgrow a core's cache. A part of a slab of rows has a quarter of them, so that a chain
+# can keep it in the scratch, but enough rows that the parts' own results are negligible.
+_FAR_ELEMENTS, _SLAB_ELEMENTS, _LEAST_ROWS = 1 << 17, 1 << 15, 32
 _PART = -1
 """The loop over the parts of a loop that is cut."""
 
@@ -81,7 +84,7 @@ def split_reductions(unit: Unit, _options: Options) -> None:
 def _choose(op: Structured, combiner: Combiner, processor: Cpu | Gpu) -> _Split:
     """Takes a dynamic loop to be long."""
     machine = _Machine(processor.cores, 8, 32) if isinstance(processor, Gpu) else _CPU
-    order = max((each.moving for each in op.inputs), key=len)
+    order = _memory_order(op)
     sizes = {loop: op.holder(loop).static_size(loop) for loop in op.reduced}
     loops, shape = [x for x in order if x in sizes], tensors.static_shape(op.init.value)
     if not loops or not all(shape) or 0 in sizes.values():
@@ -94,9 +97,13 @@ def _choose(op: Structured, combiner: Combiner, processor: Cpu | Gpu) -> _Split:
     columns = min(machine.columns, row)
     workgroups = math.ceil(results / columns)
     elements = columns * math.prod(filter(None, sizes.values()))
-    if workgroups >= machine.cores and not split.inner:
+    # Strips of columns that outgrow the cache are slow to read, unlike parts that lie in one piece.
+    slab = elements // columns * row
+    is_strided = machine is _CPU and row > columns and elements >= _FAR_ELEMENTS
+    if workgroups >= machine.cores and not split.inner and not is_strided:
         return _Split()
     wanted = max(2, machine.parts_per_core * machine.cores // workgroups)
+    wanted = max(wanted, slab // max(_SLAB_ELEMENTS, row * _LEAST_ROWS)) if is_strided else wanted
     if dynamic := [at for at, loop in enumerate(loops) if sizes[loop] is None]:
         inner = [sizes[loop] or 1 for loop in loops[dynamic[-1] + 1 :]]
         if machine is not _CPU:
@@ -108,7 +115,7 @@ def _choose(op: Structured, combiner: Combiner, processor: Cpu | Gpu) -> _Split:
     elif elements < _LONG_ELEMENTS:
         return _Split()
     else:
-        wanted = min(wanted, elements // _PART_ELEMENTS)
+        wanted = min(wanted, (slab if is_strided else elements) // _PART_ELEMENTS)
     for loop in loops:
         if (size := sizes[loop]) is not None and size <= wanted:
             split.whole.append(loop)
@@ -122,6 +129,10 @@ def _choose(op: Structured, combiner: Combiner, processor: Cpu | Gpu) -> _Split:
     return split
 
 
+def _memory_order(op: Structured) -> list[int]:
+    return max((each.moving for each in op.inputs), key=len)
+
+
 def _can_pad(op: Structured, combiner: Combiner) -> bool:
     """Whether the terms are the elements of one input, so that neutral ones can be appended."""
     return len(op.inputs) == 1 and op.source(ops.origin(combiner.term, "arith.extf")) is not None
@@ -130,14 +141,17 @@ def _can_pad(op: Structured, combiner: Combiner) -> bool:
 def _in_parts(op: Structured, combiner: Combiner, split: _Split) -> Operand:
     cut = [_PART] if split.cut else []
     inputs = [_cut(each, *split.cut, combiner.neutral) if split.cut else each for each in op.inputs]
-    whole, inner = ([op.holder(x).size(x) for x in loops] for loops in (split.whole, split.inner))
+    # The parts follow the kept axes that lie outside them in memory.
+    order, added = _memory_order(op), [*split.whole, *cut]
+    outside = order[: order.index(split.whole[0] if split.whole or not split.cut else split.cut[0])]
+    at = max((at for at, loop in enumerate(op.init.axes, 1) if loop in outside), default=0)
+    axes = (*op.init.axes[:at], *added, *op.init.axes[at:], *split.inner)
     sizes = [
-        *whole,
-        *([Index(split.cut[1])] if split.cut else []),
-        *tensors.shape(op.init.value),
-        *inner,
+        Index(1)
+        if loop is None
+        else next(x for x in [op.init, *inputs] if loop in x.axes).size(loop)
+        for loop in axes
     ]
-    axes = (*split.whole, *cut, *op.init.axes, *split.inner)
     blank = tensors.empty(sizes, combiner.term.type)
     start = linalg.fill(Scalar.constant(combiner.neutral, combiner.term.type).value, outs=[blank])
     parts = rebuild(op.op, inputs, Operand(start, axes))
