@@ -20,6 +20,7 @@ from tilewright.loops.coordinates import Loop, extent_of
 from tilewright.loops.cost_model import elements_of
 from tilewright.loops.expressions import Load, Reduction, everything
 from tilewright.loops.fusion import Fusion
+from tilewright.loops.reading import SHORT
 from tilewright.mlir import attributes, emit, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.views import Dimension, offset
@@ -187,7 +188,7 @@ def stage_results(function: ir.Operation) -> list[list[ir.Value]]:
 def _row_axes(stage: Fusion) -> Loop:
     """Picks the outer axes that leave rows of a useful length, and repeat no reduction.
 
-    The first axis will do even if its rows are short, where each is a long reduction.
+    A row with few results will do if their reductions are long.
     """
     axes, nodes = (
         tuple(stage.axes),
@@ -196,7 +197,8 @@ def _row_axes(stage: Fusion) -> Loop:
     kept = [x.axes for x in nodes if isinstance(x, Reduction) and x.axes & {*axes[:1]}]
     for at in reversed(range(1, len(axes) + 1)):
         row = extent_of(axes[at:], stage.sizes).factor
-        work = stage.iterations.factor // stage.sizes[axes[0]].factor if at == 1 else row
-        if work >= _LEAST_ROW and all({*axes[:at]} <= each for each in kept):
+        work = stage.iterations.factor // extent_of(axes[:at], stage.sizes).factor
+        is_long = work >= _LEAST_ROW if at == 1 else row >= SHORT and work >= _LEAST_ROW**2
+        if (row >= _LEAST_ROW or is_long) and all({*axes[:at]} <= each for each in kept):
             return axes[:at]
     return ()

@@ -15,6 +15,7 @@ from tilewright.codegen.common.bindings import Bindings, allocate_scratch, store
 from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.nests import NestEmitter
+from tilewright.codegen.cpu.next_rows import next_rows
 from tilewright.codegen.cpu.owners import Owner
 from tilewright.codegen.cpu.transposing import Transposer
 from tilewright.loops.coordinates import Loop, extent_of, guess, place_of
@@ -107,7 +108,8 @@ class FusionKernel:
             for row, elements in self.scheduler.kept_rows(self.schedule).items()
         }
         transposer = Transposer(last, self.schedule.block, width, self._lanes)
-        return NestEmitter(self._lanes, transposer=transposer, kept=kept)
+        ahead = next_rows(self._levels, self.scheduler.fusion.sizes)
+        return NestEmitter(self._lanes, transposer=transposer, kept=kept, ahead=ahead)
 
     def run(
         self, bindings: Bindings, emitter: NestEmitter, spans: Mapping[Loop, Span], staged: Staged

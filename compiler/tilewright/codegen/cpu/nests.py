@@ -14,6 +14,7 @@ from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.edges import interior, without_padding
 from tilewright.codegen.cpu.gathers import AHEAD, gathered_rows, prefetch_in_segment
+from tilewright.codegen.cpu.next_rows import NextRow
 from tilewright.codegen.cpu.owners import Owner
 from tilewright.codegen.cpu.transposing import Transposer
 from tilewright.loops.accesses import records
@@ -46,6 +47,8 @@ class NestEmitter:
     owner: Owner | None = None
     kept: Staged = field(default_factory=dict)
     """The scratch of the rows that the nest keeps."""
+    ahead: Mapping[Bundle, Sequence[NextRow]] = field(default_factory=dict)
+    """What the innermost loop of some reductions prefetches."""
 
     def run(self, point: Point, levels: Sequence[Level]) -> None:
         """Emits the loops of the results, from this level in."""
@@ -206,6 +209,8 @@ class NestEmitter:
             here = self.compute(here, level.steps)
             if inner:
                 return self._accumulate(here, bundle, inner, values)
+            for row in self.ahead.get(bundle, ()):
+                row.prefetch(here)
             added = [here.accumulate(*each) for each in zip(bundle.reductions, values, strict=True)]
             if not bundle.is_along or here.run is None or not here.run.is_masked:
                 return added

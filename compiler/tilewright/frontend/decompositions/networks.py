@@ -199,6 +199,18 @@ def group_norm(
     return _standardized(grouped, x.dim() - 1, gain, bias, eps).view(x.shape)
 
 
+@decomposes(aten.instance_norm)
+def instance_norm(x: Tensor, *settings: Any) -> Tensor:
+    """PyTorch's decomposition merges the batch with the channels, which must then be outermost."""
+    gain, bias, mean, _variance, uses_own_statistics, _momentum, eps, _cudnn = settings
+    if not uses_own_statistics:
+        return batch_norm(x, *settings)
+    if mean is not None:  # it updates the running statistics
+        return aten.instance_norm.default.decompose(x, *settings)
+    gain, bias = (y if y is None else y.view(-1, *[1] * (x.dim() - 2)) for y in (gain, bias))
+    return _standardized(x, x.dim() - 2, gain, bias, eps)
+
+
 def _standardized(
     x: Tensor, axes: int, gain: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:

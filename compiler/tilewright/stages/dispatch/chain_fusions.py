@@ -191,8 +191,9 @@ def _savings(chain: Chain, head: Head | None, rows: int, costs: Costs) -> float:
     saved, per_byte = 0.0, 1 / costs.far_bytes - 1 / costs.near_bytes
     for stage, strips in zip(chain.stages, chain.strips(rows), strict=True):
         if stage is not chain.stages[-1]:
-            passes = (size_in_bytes(x) * (1 if x in chain.stored else 2) for x in stage.results)
-            saved += sum(passes) * per_byte
+            # A head's arithmetic would hide the writing of its result in any case.
+            unwritten = [x for x in stage.results if stage.fusion and x not in chain.stored]
+            saved += sum(map(size_in_bytes, [*stage.results, *unwritten])) * per_byte
         if fusion := stage.fusion:
             # A loop over its rows may keep a stage from the schedule that it would have alone.
             storing = sum(map(size_in_bytes, stage.results)) / costs.near_bytes

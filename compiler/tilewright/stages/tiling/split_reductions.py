@@ -103,7 +103,9 @@ def _choose(op: Structured, combiner: Combiner, processor: Cpu | Gpu) -> _Split:
     if workgroups >= machine.cores and not split.inner and not is_strided:
         return _Split()
     wanted = max(2, machine.parts_per_core * machine.cores // workgroups)
-    wanted = max(wanted, slab // max(_SLAB_ELEMENTS, row * _LEAST_ROWS)) if is_strided else wanted
+    wanted = (
+        max(wanted, slab // max(_SLAB_ELEMENTS, row * _LEAST_ROWS)) if machine is _CPU else wanted
+    )
     if dynamic := [at for at, loop in enumerate(loops) if sizes[loop] is None]:
         inner = [sizes[loop] or 1 for loop in loops[dynamic[-1] + 1 :]]
         if machine is not _CPU:
@@ -115,7 +117,7 @@ def _choose(op: Structured, combiner: Combiner, processor: Cpu | Gpu) -> _Split:
     elif elements < _LONG_ELEMENTS:
         return _Split()
     else:
-        wanted = min(wanted, (slab if is_strided else elements) // _PART_ELEMENTS)
+        wanted = min(wanted, (slab if machine is _CPU else elements) // _PART_ELEMENTS)
     for loop in loops:
         if (size := sizes[loop]) is not None and size <= wanted:
             split.whole.append(loop)
