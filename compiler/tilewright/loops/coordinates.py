@@ -64,8 +64,23 @@ class Coordinate:
     @staticmethod
     def sum(terms: Iterable[tuple[Hashable, Extent]], offsets: Iterable[Extent]) -> Coordinate:
         """Collects like terms, so that equal sums compare equal."""
-        constants = (step for _, step in _collected((None, each) for each in offsets))
-        return Coordinate(_collected(terms), tuple(sorted(constants, key=lambda x: not x.symbols)))
+        number, dynamic = 0, []
+        for each in offsets:
+            if each.symbols:
+                dynamic.append((None, each))
+            else:
+                number += each.factor
+        constants = [step for _, step in _collected(dynamic)] if dynamic else []
+        return Coordinate(
+            _collected(terms), (*constants, Extent(number)) if number else (*constants,)
+        )
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.terms, self.offsets))
 
     def __add__(self, other: Coordinate) -> Coordinate:
         if not other.terms and not other.offsets:
@@ -157,15 +172,17 @@ def extent_of(loop: Iterable[Hashable], sizes: AxisSizes) -> Extent:
 
 def combined(coordinates: Sequence[Coordinate], steps: Sequence[Extent]) -> Coordinate:
     """Sums the coordinates, each times its step."""
-    scaled = [each * step for each, step in zip(coordinates, steps, strict=True)]
-    terms = (term for each in scaled for term in each.terms)
-    return Coordinate.sum(terms, (offset for each in scaled for offset in each.offsets))
+    pairs = list(zip(coordinates, steps, strict=True))
+    terms = [(variable, own * step) for each, step in pairs for variable, own in each.terms]
+    return Coordinate.sum(terms, [offset * step for each, step in pairs for offset in each.offsets])
 
 
 def _collected(terms: Iterable[tuple[Hashable, Extent]]) -> tuple[tuple[Hashable, Extent], ...]:
     """Adds up the steps of each variable, as far as they have the same symbols."""
-    totals: dict[tuple[Hashable, Extent], int] = {}
+    totals: dict[tuple[Hashable, Extent | None], int] = {}
     for variable, step in terms:
-        key = variable, Extent(1, step.symbols) if step.symbols else ONE
+        key = variable, Extent(1, step.symbols) if step.symbols else None
         totals[key] = totals.get(key, 0) + step.factor
-    return tuple((x, Extent(n, unit.symbols)) for (x, unit), n in totals.items() if n)
+    return tuple(
+        (x, Extent(n, unit.symbols if unit else ())) for (x, unit), n in totals.items() if n
+    )

@@ -27,7 +27,7 @@ from tilewright.loops.expressions import (
 from tilewright.loops.nests import Bundle, Level, vector_level
 from tilewright.mlir import ir, tensors
 from tilewright.mlir.extents import product, shape_of
-from tilewright.mlir.memo import remembered
+from tilewright.mlir.memo import query, remembered
 from tilewright.targets.costs import Costs
 from tilewright.targets.table import CACHE_LINE
 
@@ -49,6 +49,7 @@ _PRICE_OF_CODE = 0.02
 _L1_LINES = 256
 
 
+@query
 def elements_of(tensor: ir.Value) -> int:
     return guess(product(shape_of(tensor)))
 

@@ -43,6 +43,7 @@ from tilewright.loops.expressions import (
 from tilewright.mlir import attributes, extents, ir, ops, tensors
 from tilewright.mlir.checks import joined_axes
 from tilewright.mlir.extents import ONE, ZERO, Extent, of_axis, product, shape_of
+from tilewright.mlir.memo import query
 from tilewright.mlir.scalars import IN_RUNS, USUALLY, integer, may_use_reciprocal
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.segments import rows_of
@@ -82,6 +83,14 @@ class _Statement:
     def of(op: ir.Operation) -> "_Statement":
         settings = tuple((name, op.attributes[name]) for name in op.attributes)
         return _Statement(op, op.name, op.result, op.result.type, tuple(op.operands), settings)
+
+
+@query
+def _statements(holder: ir.Operation) -> list[_Statement]:
+    return list(map(_Statement.of, ops.operations(ops.body(holder))[:-1]))
+
+
+_view_of = query(view_of)
 
 
 class Reader:
@@ -173,6 +182,8 @@ class Reader:
 
     def _digits(self, coordinate: Coordinate, sizes: Sequence[Extent]) -> list[Coordinate]:
         """Splits a position among axes that were merged in row-major order."""
+        if len(sizes) == 1:
+            return [coordinate]
         digits = []
         for size in reversed(sizes[1:]):
             if size == ONE:
@@ -185,6 +196,8 @@ class Reader:
 
     def _with_one_step(self, coordinate: Coordinate) -> Coordinate:
         """Where an axis has two steps that no extent can sum, makes the second a computed index."""
+        if not any(step.symbols for _, step in coordinate.terms):
+            return coordinate
         seen, terms = set(), []
         for variable, step in coordinate.terms:
             is_second = variable in seen and variable in coordinate.steps
@@ -201,7 +214,7 @@ class Reader:
             return lambda _: self._scalar(value, op)
         if self._is_given(value):
             return lambda place: self.builder.make(Given, element, value, place)
-        view = view_of(value)
+        view = _view_of(value)
         if view.base in self._stored or (argument_of(view.base) and not self._is_given(view.base)):
             return lambda place: self._load(view, place)
         assert op is not None
@@ -346,9 +359,7 @@ class Reader:
             return local.get(value) or self.element(value)
 
         if holder.result not in self._bodies:
-            self._bodies[holder.result] = list(
-                map(_Statement.of, ops.operations(ops.body(holder))[:-1])
-            )
+            self._bodies[holder.result] = _statements(holder)
         for each in self._bodies[holder.result]:
             if wanted in local:
                 break

@@ -3,8 +3,8 @@
 The candidates differ in the axes that are unrolled, the loop that is vectorized, and the order of
 the loops. An order is tried if it follows memory, if it lets a costly value be computed in an outer
 loop, or if it blocks a loop so that its loads can be transposed in registers. Where a kernel has
-much arithmetic, the best candidates are also tried with register tiles of several rows, and with
-their costly rows kept in the scratch.
+much arithmetic, the best candidates are also tried with register tiles of several rows. Costly rows
+are kept in the scratch wherever they fit.
 """
 
 from collections import Counter
@@ -75,8 +75,11 @@ class _Body:
 class Scheduler:
     def __init__(self, fusion: Fusion, costs: Costs) -> None:
         self.fusion, self._body = fusion, cache(self._read_body)
-        body = self._body(FusionSchedule())
-        accessed = {x.tensor for x in body.loads} | {x.tensor for x in body.stores}
+        self._simplest = FusionSchedule(keeps=bool(fusion.keepable))
+        body = self._body(self._simplest)
+        accessed = {x.tensor for x in body.loads if not isinstance(x, Recall)} | {
+            x.tensor for x in body.stores
+        }
         large = sum(size_in_bytes(each) > costs.cache_bytes for each in accessed)
         self.model = CostModel(fusion.sizes, costs, large)
         self._planner = Planner(self.model)
@@ -87,13 +90,6 @@ class Scheduler:
     def candidates(self) -> list[tuple[float, FusionSchedule]]:
         """Lists them with their cycles."""
         plain = sorted(map(self._widened, self._plain()), key=lambda each: each[0])
-        if self.fusion.keepable:
-            keeping = (
-                replace(each, keeps=True, vectors=int(bool(each.lanes)))
-                for _, each in _promising(plain)
-            )
-            plain += (self._widened(each) for each in keeping if not self.problem(each))
-            plain.sort(key=lambda each: each[0])
         if plain[0][0] < _WORTH_A_TILE:
             return plain
         return plain + [x for each in _promising(plain) for x in self._heightened(*each)]
@@ -126,7 +122,7 @@ class Scheduler:
         is_overtaken = {*inner} & {*in_order} and {*order[at:]} & {*in_order} != {*inner[-1:]}
         if is_overtaken or tuple(each for each in order if each in in_order) != in_order:
             return "the axes of a scatter's indices must keep their order"
-        if schedule.keeps and not self._can_keep(schedule):
+        if not self._can_keep(schedule):
             return "with `keeps`, the rows must fit the scratch, and `lanes` must not cross them"
         return None
 
@@ -174,18 +170,17 @@ class Scheduler:
         longest = sorted(loops, key=self.model.length, reverse=True)[:SHARED_LOOPS]
         return [each for each in loops if each in longest]
 
-    def _kept_bytes(self, schedule: FusionSchedule) -> int:
-        rows = self.kept_rows(schedule).items() if schedule.keeps else ()
-        return sum(size * tensors.byte_width(each.type) for each, size in rows)
-
     def _can_keep(self, schedule: FusionSchedule) -> bool:
         """A vector must lie in one row, or else have one place in each of several."""
+        if not schedule.keeps:
+            return True
         lanes, loads = set(schedule.lanes), self._body(schedule.copies).loads
         is_crossed = any(
             isinstance(x, Recall) and lanes & x.address.axes and lanes & x.row.axes for x in loads
         )
         room = _KEPT_BYTES_IN_A_CHAIN if self.fusion.rows else self.model.costs.cache_bytes // 2
-        return not is_crossed and self._kept_bytes(schedule) <= min(room, MAX_SCRATCH_BYTES // 4)
+        size = sum(n * tensors.byte_width(x.type) for x, n in self.kept_rows(schedule).items())
+        return not is_crossed and size <= min(room, MAX_SCRATCH_BYTES // 4)
 
     def _read_body(self, copies: FusionSchedule) -> _Body:
         stores = self.fusion.stores(copies)
@@ -208,20 +203,28 @@ class Scheduler:
         levels, priced = self.levels(schedule), []
         for vectors in self._planner.widths(schedule.lanes) if schedule.lanes else [0]:
             wide = [replace(each, vectors=vectors) if each.vectors else each for each in levels]
-            if not (widened := replace(schedule, vectors=vectors)).keeps or self._can_keep(widened):
+            if self._can_keep(widened := replace(schedule, vectors=vectors)):
                 priced.append((self._price(widened, wide), widened))
         return min(priced, key=lambda each: each[0])
 
     def _plain(self) -> Iterator[FusionSchedule]:
         """Lists the candidates without register tiles."""
         for unrolled in self._unrollings():
-            body = self._body(FusionSchedule(unrolled=unrolled))
+            body = self._body(replace(self._simplest, unrolled=unrolled))
             loops = self._loops([x for x in self.fusion.free_axes if x not in unrolled], body)
-            schedules = dict.fromkeys(
-                FusionSchedule(sum(order, ()), unrolled, lanes, int(bool(lanes)), block)
+            orders = dict.fromkeys(
+                replace(
+                    self._simplest,
+                    order=sum(order, ()),
+                    unrolled=unrolled,
+                    lanes=lanes,
+                    vectors=int(bool(lanes)),
+                    block=block,
+                )
                 for own, lanes in self._vector_loops(loops, body)
                 for order, block in self._orders(own, lanes, body)
             )
+            schedules = (x if self._can_keep(x) else replace(x, keeps=False) for x in orders)
             yield from (each for each in schedules if not self.problem(each))
 
     def _heightened(
@@ -256,7 +259,7 @@ class Scheduler:
 
     def _unrollings(self) -> list[Loop]:
         """Lists none, each short axis alone, and all of them."""
-        body, axes = self._body(FusionSchedule()), self.fusion.free_axes
+        body, axes = self._body(self._simplest), self.fusion.free_axes
         loops = self._loops(axes, body)
         short = [
             x for x in short_axes(self.fusion.sizes) if x in axes and x not in self.fusion.in_order

@@ -104,16 +104,19 @@ def is_summed_in_f32(value: ir.Value) -> bool:
 
 def as_contraction(op: ir.Operation | None) -> Contraction | None:
     """Matches any linalg op whose body is `sum += widen(a) * widen(b)`."""
-    structured = as_structured(op)
-    if structured is None or len(structured.inputs) != 2 or len(structured.body.arguments) != 3:
+    if op is None or len(op.operands) != 3 or not op.name.startswith("linalg.") or not op.regions:
         return None
-    a, b, total = structured.body.arguments
-    add = ops.producer(structured.yielded, *_RINGS)
+    if len((body := ops.body(op)).arguments) != 3:
+        return None
+    a, b, total = body.arguments
+    add = ops.producer(ops.terminator(body).operands[0], *_RINGS)
     if add is None or total not in list(add.operands):
         return None
     term = add.operands[1 if add.operands[0] == total else 0]
     multiply = ops.producer(term, _RINGS[add.name])
     if multiply is None or {_before_cast(factor) for factor in multiply.operands} != {a, b}:
+        return None
+    if (structured := as_structured(op)) is None:
         return None
     lhs, rhs = structured.inputs
     if not all(isinstance(each.value.type, ir.RankedTensorType) for each in (lhs, rhs)):

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
 
-from tilewright.mlir import arith, attributes, ir, ops, tensor
+from tilewright.mlir import arith, attributes, ir, ops, tensor, tensors
 from tilewright.mlir.emit import Index
+from tilewright.mlir.memo import query
 
 Symbol: TypeAlias = tuple[ir.Value, int | None]
 """An axis of a tensor of whose making nothing is known, or an index and None."""
@@ -122,8 +123,10 @@ def of_axis(value: ir.Value, axis: int) -> Extent:
     return Extent(value.type.shape[axis])
 
 
+@query
 def shape_of(value: ir.Value) -> list[Extent]:
-    return [of_axis(value, axis) for axis in range(value.type.rank)]
+    sizes = enumerate(tensors.static_shape(value))
+    return [of_axis(value, axis) if size is None else Extent(size) for axis, size in sizes]
 
 
 def mixed(statics: Iterable[int], dynamics: Iterable[ir.Value]) -> list[Extent]:
@@ -135,6 +138,7 @@ def mixed(statics: Iterable[int], dynamics: Iterable[ir.Value]) -> list[Extent]:
     ]
 
 
+@query
 def window(op: ir.Operation) -> list[list[Extent]]:
     """The offsets, sizes and steps of a `tensor.extract_slice` or a `tensor.insert_slice`."""
     return [

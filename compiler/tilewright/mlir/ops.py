@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import reduce
 
 from tilewright.mlir import ir
+from tilewright.mlir.memo import query
 
 _PURE_DIALECTS = ("affine.", "arith.", "math.", "tensor.", "linalg.", "torch_c.")
 _PURE_OPERATIONS = (
@@ -89,6 +90,7 @@ def origin(value: ir.Value, *names: str, operand: int = 0) -> ir.Value:
     return value
 
 
+@query
 def users(value: ir.Value) -> list[ir.Operation]:
     return [use.owner.operation for use in value.uses]
 
@@ -117,6 +119,7 @@ def is_inside(value: ir.Value, op: ir.Operation) -> bool:
     return holder is not None
 
 
+@query
 def all_operands(op: ir.Operation) -> list[ir.Value]:
     """The operands of `op`, then the outer values that its regions use."""
     inner = walk(op) if op.regions else []

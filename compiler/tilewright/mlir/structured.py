@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tilewright.mlir import arith, attributes, ir, linalg, ops, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.memo import remembered
+from tilewright.mlir.memo import query, remembered
 
 Axes = tuple[Any, ...]
 """The loop that indexes each axis of an operand. None is an axis of size 1 that no loop moves."""
@@ -52,7 +53,7 @@ class Structured:
     init: Operand
     loop_count: int
 
-    @property
+    @cached_property
     def body(self) -> ir.Block:
         return ops.body(self.op)
 
@@ -60,7 +61,7 @@ class Structured:
     def yielded(self) -> ir.Value:
         return ops.terminator(self.body).operands[0]
 
-    @property
+    @cached_property
     def is_elementwise(self) -> bool:
         """Whether it writes each element of its result once, without reading the old one."""
         old = list(self.body.arguments)[len(self.inputs) :]
@@ -99,6 +100,7 @@ class Structured:
         return tuple(None if loop is None else renamed[loop] for loop in self.inputs[position].axes)
 
 
+@query
 def as_structured(op: ir.Operation | None) -> Structured | None:
     if op is None or not op.name.startswith("linalg.") or len(op.results) != 1:
         return None
@@ -119,6 +121,7 @@ def as_elementwise(op: ir.Operation | None) -> Structured | None:
     return structured if structured and structured.is_elementwise else None
 
 
+@query
 def as_copy(op: ir.Operation | None) -> tuple[ir.Value, Terms] | None:
     """For an operation that only moves elements: their tensor, and its index by the result's."""
     if op is None or len(op.operands) != 2 or len(op.results) != 1:

@@ -1,7 +1,7 @@
 """Which linalg operations our kernels can run on vectors, and at what cost."""
 
 from tilewright.mlir import attributes, ir, ops, tensors
-from tilewright.mlir.memo import spelling
+from tilewright.mlir.memo import query, spelling
 from tilewright.mlir.structured import Structured, as_elementwise, as_structured, is_tensor
 from tilewright_runtime.dtypes import DTYPES
 
@@ -14,6 +14,7 @@ _UNSAFE = frozenset(
 _MAX_FREE_DEPTH = 5
 
 
+@query
 def vectorizable(op: ir.Operation | None) -> Structured | None:
     structured = as_structured(op)
     if structured is None or not all(map(is_supported, ops.all_operands(structured.op))):

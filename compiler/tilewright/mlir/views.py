@@ -14,6 +14,7 @@ from functools import reduce
 from tilewright.mlir import attributes, extents, ir, linalg, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, ZERO, Extent, Sizes, product, shape_of, value_of
+from tilewright.mlir.memo import query
 from tilewright.mlir.structured import Terms, as_copy, is_splat, is_tensor, splat_of, windowed
 
 STORED = "tilewright.stored"
@@ -169,6 +170,7 @@ def argument_of(tensor: ir.Value) -> ir.Value | None:
     return tensor if ops.producer(tensor) is None else tie and tie.operands[0]
 
 
+@query
 def viewed(op: ir.Operation | None) -> ir.Value | None:
     """The tensor that `op` makes a view of. Padding counts only below a sliding window."""
     if op is None or STORED in op.attributes:

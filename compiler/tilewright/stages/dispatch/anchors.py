@@ -9,7 +9,7 @@ from tilewright.analysis.contraction import NARROW_TERMS, TiledContraction, Tile
 from tilewright.analysis.dispatches import Kind
 from tilewright.analysis.relayout import Relayout
 from tilewright.analysis.winograd import cropped, first_point_axis, guessed_side
-from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir import attributes, ir, memo, ops, tensors
 from tilewright.mlir.attention import Attention
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.structured import Operand, as_structured
@@ -32,6 +32,7 @@ from tilewright.stages.dispatch.prologue import choose_decoding, choose_prologue
 from tilewright.targets import Cpu
 
 
+@memo.reading_only()
 def contraction_group(
     contraction: TiledContraction,
     others: dict[ir.Value, TiledContraction],
@@ -116,6 +117,7 @@ def _is_depthwise(growth: Growth, source: Relayout) -> bool:
     return growth.reductions == 1 and is_innermost and any(x.is_depthwise for x in contractions)
 
 
+@memo.reading_only()
 def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
     epilogue = choose_epilogue(op.result.value, taken, before=op.modifiers)
     sizes = (op.batch, op.queries, op.keys, op.depth)

@@ -31,7 +31,7 @@ from tilewright.core.unit import Unit
 from tilewright.loops.chains import HEAD, STAGE, STRIP, Chain
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.loops.scheduling import Scheduler
-from tilewright.mlir import attributes, ir, ops, tensors, util
+from tilewright.mlir import attributes, ir, memo, ops, tensors, util
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import STORED
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, describe_shape
@@ -160,6 +160,7 @@ def _merged(links: Sequence[Link]) -> ir.Operation:
     return function
 
 
+@memo.reading_only()
 def _plan(function: ir.Operation, cpus: Sequence[Cpu]) -> tuple[float, int]:
     """Returns the cycles that the chain saves, and the height of its strips."""
     kind, costs = attributes.get(function, HEAD), costs_of(cpus[0])

@@ -9,6 +9,7 @@ from tilewright.loops.reading import SHORT
 from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.extents import ONE, Extent, of_axis, product
+from tilewright.mlir.memo import query
 from tilewright.mlir.segments import has_segments
 from tilewright.mlir.structured import as_structured, is_blank
 from tilewright.mlir.vectorizable import is_free, is_supported, vectorizable
@@ -19,6 +20,7 @@ INSERT, CLONE = "tensor.insert_slice", "flow.tensor.clone"
 _LEAST_ASSIGNED = 1 / 8
 
 
+@query
 def can_fuse(op: ir.Operation) -> bool:
     if op.name == INSERT:
         return _is_rewritten_whole(op)
@@ -43,6 +45,7 @@ def _is_rewritten_whole(op: ir.Operation) -> bool:
     return is_blank(first) and _is_rewritten_whole(whole.owner.operation)
 
 
+@query
 def is_view(op: ir.Operation) -> bool:
     """Whether it only moves elements by a cheap rule, and so can lie between two members.
 
@@ -58,6 +61,7 @@ def is_view(op: ir.Operation) -> bool:
     return op.name in (*RESHAPES, CLONE) or is_window(op)
 
 
+@query
 def costs_nothing(op: ir.Operation) -> bool:
     """Whether it is a view, a fill or a mask of positions, which every user computes again."""
     structured = as_structured(op)
@@ -82,6 +86,7 @@ def needs_stored(
     return user in taken or not can_fuse(user)
 
 
+@query
 def reduced_length(op: ir.Operation) -> Extent | None:
     """Counts the terms in each result of a reduction."""
     structured = as_structured(op)

@@ -14,7 +14,7 @@ from tilewright.analysis.fusions import ROW_SCALE
 from tilewright.loops.coordinates import Coordinate, guess
 from tilewright.loops.cost_model import elements_of
 from tilewright.loops.fusion import domain_of
-from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir import attributes, ir, memo, ops
 from tilewright.mlir.checks import as_range_check, join, joined_axes
 from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.scatters import as_scatter
@@ -79,6 +79,7 @@ class _Role(Enum):
 class Growth:
     """The group that ends with the roots, which have one shape. The first comes last."""
 
+    @memo.reading_only()
     def __init__(
         self, roots: Sequence[ir.Operation], taken: Collection[ir.Operation], limits: Limits
     ) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from tilewright.analysis.dispatches import DESCRIPTION, KIND, Kind
-from tilewright.mlir import attributes, extents, flow, ir, ops, tensors, util
+from tilewright.mlir import attributes, extents, flow, ir, memo, ops, tensors, util
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, Symbol
 from tilewright.mlir.structured import as_structured, is_tensor
@@ -120,6 +120,7 @@ def outline(
 class _Contents:
     """What goes into the function, definitions first, and what is passed to it."""
 
+    @memo.reading_only()
     def __init__(self, group: Group, stored: Collection[ir.Value]) -> None:
         self._group, self._included = group, set(group.members)
         self.operations: list[ir.Operation] = []

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from tilewright.loops.coordinates import AxisSizes, Coordinate, Place, axes_of, guess, place_of
 from tilewright.loops.cost_model import (
@@ -27,6 +27,7 @@ from tilewright.loops.nests import CHAINS
 from tilewright.loops.reading import Reader
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.extents import ONE, Extent, shape_of
+from tilewright.mlir.memo import remembered
 from tilewright.mlir.structured import as_structured, is_tensor
 from tilewright.targets.costs import Costs
 
@@ -112,6 +113,7 @@ class Estimates:
         self._hoisted: list[Labels] = []
         """The sets of axes that must stay outermost, since a value is computed in their loops."""
         self._elements = self._length(sizes)
+        self._reader = cache(partial(_reader_of, sizes=sizes))
         self.cycles_of = cache(self._cycles_of)
 
     def reads(self, op: ir.Operation, read: Read) -> Iterator[tuple[ir.Value, Read]]:
@@ -141,7 +143,7 @@ class Estimates:
 
         is_whole = as_structured(op) is not None and not ops.walk(op, "tensor.extract")
         return visit(
-            [_element(op, read.place, self._sizes)],
+            [self._reader(op).element(op.result, read.place)],
             replace(read, is_whole=read.is_whole and is_whole),
         )
 
@@ -245,8 +247,13 @@ class Estimates:
 
     def _cycles_of(self, op: ir.Operation) -> float:
         """Prices the operation alone, for each element of its result."""
-        sizes = dict[Hashable, Extent](enumerate(shape_of(op.result)))
-        return self._cycles([_element(op, place_of(tuple(sizes)), sizes)])
+        names = tuple(each.name for each in ops.walk(op))
+        key = op.name, names, op.attributes.get("indexing_maps"), *(x.type for x in op.operands)
+        if key not in (known := _prices(self._costs)):
+            sizes = dict[Hashable, Extent](enumerate(shape_of(op.result)))
+            element = _reader_of(op, sizes).element(op.result, place_of(tuple(sizes)))
+            known[key] = self._cycles([element])
+        return known[key]
 
     def _cycles(self, roots: Iterable[Node]) -> float:
         """Prices the expressions for each element."""
@@ -269,10 +276,16 @@ def traffic(value: ir.Value, costs: Costs) -> float:
     return costs.traffic(size) if value.type.has_static_shape else size / costs.far_bytes
 
 
-def _element(op: ir.Operation, place: Place, sizes: AxisSizes) -> Node:
-    """Reads the one operation, whose operands stay as they are."""
+@remembered
+def _prices(_costs: Costs) -> dict[Hashable, float]:
+    """Holds a price for each kind of operation, since every layer of a model has the same ones."""
+    return {}
+
+
+def _reader_of(op: ir.Operation, sizes: AxisSizes) -> Reader:
+    """Makes a reader of the one operation, whose operands stay as they are."""
     result = op.result
-    return Reader(sizes, lambda value: value != result).element(result, place)
+    return Reader(sizes, lambda value: value != result)
 
 
 def _signature(coordinate: Coordinate, positions: Sequence[int]) -> Hashable:

@@ -17,11 +17,12 @@ from tilewright.core.unit import Unit
 from tilewright.loops.chains import Chain
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.scheduling import Scheduler
-from tilewright.mlir import attributes
+from tilewright.mlir import attributes, memo
 from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets.costs import costs_of
 
 
+@memo.reading_only()
 def schedule_fusions(unit: Unit, _options: Options) -> None:
     affinities, chosen = Affinities(unit.op), dict[str, list[list[FusionSchedule]]]()
     for call, function in dispatch_calls(unit):

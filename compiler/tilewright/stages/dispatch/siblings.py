@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from tilewright.loops.cost_model import size_in_bytes
-from tilewright.mlir import ir, ops
+from tilewright.mlir import ir, memo, ops
 from tilewright.mlir.checks import as_range_check, join
 from tilewright.mlir.extents import shape_of
 from tilewright.mlir.structured import as_structured, is_splat
@@ -43,6 +43,13 @@ def fusion_from(
             root, [None if size == 1 else at for at, size in enumerate(root.operands[0].type.shape)]
         )
         return _grown([root], taken, processor).group()
+    return _with_siblings(root, taken, processor).group()
+
+
+@memo.reading_only()
+def _with_siblings(
+    root: ir.Operation, taken: Collection[ir.Operation], processor: Cpu | Gpu
+) -> Growth:
     roots, growth = [root], _grown([root], taken, processor)
     large = [x for x in growth.read if size_in_bytes(x) * 4 >= size_in_bytes(root.result)]
     for _, sibling in zip(range(_MOST_TRIED), [*_candidates(growth, large, taken)], strict=False):
@@ -51,7 +58,7 @@ def fusion_from(
         fits = count_operands(joint.members) <= MAX_OPERANDS
         if is_in_step and fits and set(growth.members) <= set(joint.members):
             roots, growth = [*roots, sibling], joint
-    return growth.group()
+    return growth
 
 
 def _grown(
