@@ -8,6 +8,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from support import DYNAMIC
 
@@ -47,6 +48,7 @@ def normalize(rng, shape):
     return rng.choice(
         [
             lambda x: x.softmax(axis),
+            lambda x: F.normalize(x.tanh() + 2, dim=axis),
             lambda x: x - x.amax(axis, True),
             lambda x: x / (x.square().sum(axis, True) + 1).sqrt(),
         ]
@@ -74,6 +76,30 @@ def gather(rng, shape):
     return lambda x: x.index_select(axis, indices)
 
 
+def gather_by_data(rng, shape):
+    """The indices depend on the call, so they have a check. Each is the same in any precision."""
+    axis = rng.randrange(1, len(shape))
+    offsets = torch.randint(-shape[axis], shape[axis], (rng.choice(SHORT + LONG),))
+
+    def lookup(x):
+        return x.movedim(axis, 0)[offsets + x.isnan().any()].movedim(0, axis)
+
+    return lookup
+
+
+def bags(rng, shape):
+    """Reduces segments of any length along the second axis."""
+    indices, mode = torch.randint(shape[1], (90,)), rng.choice(["sum", "mean", "max"])
+    offsets = F.pad(torch.randint(91, (rng.choice(SHORT + LONG) - 1,)).sort().values, (1, 0))
+
+    def reduce(x):
+        table = x.movedim(1, 0)
+        totals = F.embedding_bag(indices, table.flatten(1), offsets, mode=mode)
+        return totals.view(len(offsets), *table.shape[1:]).movedim(0, 1)
+
+    return reduce
+
+
 def interleave(rng, shape):
     axis = rng.randrange(1, len(shape))
     return lambda x: torch.stack([x, 1 - x], axis + 1).flatten(axis, axis + 1)
@@ -84,7 +110,10 @@ def thin_product(rng, shape):
     return lambda x: x @ matrix.to(x.dtype)
 
 
-STEPS = [pointwise, broadcast, permute, pairs, normalize, stencil, gather, interleave, thin_product]
+STEPS = [
+    *(pointwise, broadcast, permute, pairs, normalize, stencil),
+    *(gather, gather_by_data, bags, interleave, thin_product),
+]
 
 
 def draw_nest(rng):
@@ -119,3 +148,28 @@ def draw_stencils(rng):
         return x
 
     return function, torch.randn(1, 1, height, width)
+
+
+def draw_convolution(rng):
+    """Returns a convolution with what follows it, and an image whose result outgrows any L2."""
+    channels, features, taps = (
+        rng.choice([3, 16, 32]),
+        rng.choice([32, 48, 40]),
+        rng.choice([1, 3, 3]),
+    )
+    batch, side = rng.choice([(1, 200), (2, 150), (24, 32)])
+    shape = batch, channels, side + rng.choice([0, 0, 2, 7]), side + rng.randrange(9)
+    tails = {
+        "group norm": nn.GroupNorm(8, features),
+        "instance norm": nn.InstanceNorm2d(features),
+        "softmax": nn.Softmax(1),
+        "pooling": nn.MaxPool2d(rng.choice([2, 4])),
+        "global pooling": nn.AdaptiveAvgPool2d(1),
+    }
+    print(shape, features, taps, tail := rng.choice([*tails]))
+    first, second = (
+        nn.Conv2d(2, channels, 1),
+        nn.Conv2d(channels, features, taps, padding=taps // 2),
+    )
+    layers = first, second, nn.ReLU(), tails[tail], nn.Conv2d(features, 16, 1)
+    return nn.Sequential(*layers).eval(), torch.randn(batch, 2, *shape[2:])

@@ -6,10 +6,19 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import tilewright as tw
-from loop_nests import draw_nest, draw_stencils
-from support import DYNAMIC, assert_like_eager, compile_and_check, dispatches, fenced, kinds
+from loop_nests import draw_convolution, draw_nest, draw_stencils
+from support import (
+    DYNAMIC,
+    assert_like_eager,
+    assert_like_module,
+    compile_and_check,
+    dispatches,
+    fenced,
+    kinds,
+)
 
 slow = pytest.mark.slow
 
@@ -42,6 +51,73 @@ def test_random_stencils_on_a_large_image(gpu_seed):
     compile_and_check(function, image)
 
 
+@slow
+def test_random_convolutions_with_their_norms(gpu_seed):
+    model, image = draw_convolution(random.Random(gpu_seed))
+    assert_like_module(tw.compile(model, (image,)), model, fenced(image))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("layers", "shape", "head"),
+    [
+        (lambda: [nn.Conv2d(16, 32, 3, padding=1), nn.GroupNorm(4, 32)], (1, 2, 256, 250), "F(4x4"),
+        (lambda: [nn.Conv2d(16, 32, 3, padding=1), nn.MaxPool2d(2)], (1, 2, 254, 250), "F(4x4"),
+        (lambda: [nn.Conv2d(16, 40, 1), nn.InstanceNorm2d(40)], (3, 2, 150, 128), "outer tile"),
+    ],
+)
+def test_a_convolution_and_its_norm_run_strip_by_strip(layers, shape, head, tmp_path):
+    convolution, tail = layers()
+    last = nn.Conv2d(convolution.out_channels, 16, 1)
+    model, x = (
+        nn.Sequential(nn.Conv2d(2, 16, 1), convolution, tail, last).eval(),
+        torch.randn(shape),
+    )
+    program = tw.compile(model, (x,))
+    assert any(
+        head in "".join(each.schedule[1:2]) for each in dispatches(program) if "chain" in each.name
+    )
+    assert_like_module(program, model, fenced(x))
+    assert_same_on_any_threads(program, tmp_path, x)
+
+
+@slow
+def test_a_softmax_between_convolutions_is_no_attention():
+    model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.Softmax(1), nn.Conv2d(32, 16, 1))
+    x = torch.randn(2, 16, 32, 33)
+    assert_like_module(tw.compile(model, (x,)), model, x)
+
+
+@slow
+def test_a_linear_layer_and_its_softmax_store_no_logits():
+    model, x = nn.Sequential(nn.Linear(24, 333), nn.Softmax(-1)), torch.randn(4001, 24)
+    program = tw.compile(model, (x,))
+    assert kinds(program) == ["chain"]
+    assert_like_module(program, model, fenced(x))
+
+
+@slow
+@pytest.mark.parametrize(("shape", "axis"), [((5, 1001), 1), ((2, 21, 70), 1), ((1100, 1000), 1)])
+def test_a_softmax_computes_each_exponential_once(shape, axis):
+    (dispatch,) = dispatches(compile_and_check(lambda x: x.softmax(axis), torch.randn(shape)))
+    assert "kept row" in dispatch.schedule[0]
+
+
+@slow
+def test_a_row_that_outgrows_the_scratch_is_computed_again():
+    (dispatch,) = dispatches(compile_and_check(lambda x: x.softmax(1), torch.randn(16, 70_000)))
+    assert "kept row" not in dispatch.schedule[0]
+
+
+@slow
+def test_a_division_by_a_norm_is_right_at_the_ends_of_the_range():
+    def unit(x):
+        return x / x.square().sum(1, True).sqrt(), x / x.amax(1, True)
+
+    x = torch.rand(5, 40) * torch.tensor([0, 1e-40, 1e-18, 1e18, 1e38])[:, None]
+    torch.testing.assert_close(tw.compile(unit, (x,))(x), unit(x), equal_nan=True)
+
+
 def test_stencils_on_a_large_image_run_strip_by_strip():
     taps = torch.rand(9)
 
@@ -72,16 +148,74 @@ def test_a_permutation_joins_the_arithmetic_around_it(shape):
 
 
 @slow
-def test_a_gather_that_joined_its_consumer_still_reports_a_bad_index():
-    def bags(table, indices):
-        return F.embedding(indices, table).sum(1)
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda table, indices: F.embedding(indices, table).sum(1), (33, 20)),
+        (lambda table, indices: table[indices, 3] * 2, (1001,)),
+        (lambda table, indices: table[:, indices].sum(-1), (37, 3)),
+        (lambda table, indices: table.new_zeros(50, 50).index_add(0, indices, table * 2), (50,)),
+    ],
+)
+def test_a_check_of_indices_joins_their_consumer(function, shape):
+    table, indices = torch.randn(50, 50), torch.randint(50, shape)
+    program = compile_and_check(function, table, indices)
+    assert kinds(program)[-1] != "check"
+    assert kinds(program)[:-1] in ([], ["copy"], ["elementwise"])  # the zeros of a scatter
+    for place, bad in ((0, 50), (-1, -51), (indices.numel() // 2, 2**32)):
+        wrong = indices.clone()
+        wrong.view(-1)[place] = bad
+        with pytest.raises(tw.RunError, match="out of range for a dimension of size 50"):
+            program(table, wrong)
+    assert_like_eager(program, function, table, indices)
 
-    table, indices = torch.randn(50, 40), torch.randint(50, (33, 20))
-    program = compile_and_check(bags, table, indices)
-    for bad in (50, -1, 2**32):
-        indices[-1, -1] = bad
-        with pytest.raises(tw.RunError, match="out of"):
-            program(table, indices)
+
+@slow
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_each_check_of_one_kernel_has_its_own_message(on_gpu, request):
+    def both(first, second, rows, columns):
+        return first[rows] + second[columns]
+
+    tables, good = (torch.randn(7, 20), torch.randn(9, 20)), torch.zeros(40, dtype=torch.long)
+    target = request.getfixturevalue("gpu") if on_gpu else "host"
+    program = compile_and_check(both, *tables, good, good.clone(), target=target)
+    for rows, columns, size in ((good + 7, good, 7), (good, good + 9, 9), (good + 9, good + 9, 7)):
+        with pytest.raises(tw.RunError, match=f"of size {size}"):
+            program(*tables, rows, columns)
+
+
+@slow
+def test_indices_are_checked_although_their_consumer_skips_them_or_is_empty():
+    def some(table, indices, batch):
+        return table[indices][::2] * 2, table[indices + 1, 0] * batch[:, None]
+
+    table, indices = torch.randn(50, 20), torch.randint(49, (100,))
+    program = tw.compile(some, (table, indices, torch.randn(4)), None, (None, None, {0: DYNAMIC}))
+    assert_like_eager(program, some, table, indices, torch.randn(0))
+    for bad in (-51, 49):
+        indices[41] = bad
+        with pytest.raises(tw.RunError, match="out of range"):
+            program(table, indices, torch.randn(0))
+
+
+@slow
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize(("width", "mode"), [(1, "sum"), (3, "max"), (70, "mean")])
+def test_bags_of_any_length_are_reduced_in_one_kernel(width, mode, on_gpu, request):
+    def bags(table, indices, offsets):
+        return F.embedding_bag(indices, table, offsets, mode=mode, padding_idx=2)
+
+    table, lengths = torch.randn(9000, width), torch.tensor([0, 3, 0, 0, 40, 1, *[5] * 17, 0])
+    indices, offsets = torch.randint(9, (int(lengths.sum()),)), lengths.cumsum(0) - lengths
+    target = request.getfixturevalue("gpu") if on_gpu else "host"
+    shapes = None, {0: DYNAMIC}, {0: DYNAMIC}
+    program = tw.compile(bags, (table, indices, offsets), None, shapes, target)
+    assert "scatter" not in kinds(program)
+    for count in (len(offsets), 5, 1):
+        assert_like_eager(program, bags, table, fenced(indices), fenced(offsets[:count]))
+    for wrong in ([0, 9, 4], [0, 2**40], [-(2**40), 3]):
+        with pytest.raises(tw.RunError, match="must ascend"):
+            program(table, fenced(indices), torch.tensor(wrong))
 
 
 @slow

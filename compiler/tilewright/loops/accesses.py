@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 
+from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, size_of
 from tilewright.loops.expressions import Store
-from tilewright.loops.reading import SHORT
 from tilewright.mlir import ir
 from tilewright.mlir.extents import product, shape_of
 from tilewright.mlir.views import Dimension

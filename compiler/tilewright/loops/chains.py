@@ -16,11 +16,11 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from tilewright.loops.accesses import along
+from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import Loop, extent_of
 from tilewright.loops.cost_model import elements_of
 from tilewright.loops.expressions import Load, Reduction, everything
 from tilewright.loops.fusion import Fusion
-from tilewright.loops.reading import SHORT
 from tilewright.mlir import attributes, emit, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.views import Dimension, offset

@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
+from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, extent_of, guess, place_of
 from tilewright.loops.expressions import Reduction, Store, everything
 from tilewright.loops.keeping import rows_to_keep
-from tilewright.loops.reading import SHORT, Reader
+from tilewright.loops.reading import Reader
 from tilewright.mlir import ir, ops
 from tilewright.mlir.checks import joined_axes
 from tilewright.mlir.extents import ONE, Extent, product, shape_of

@@ -7,10 +7,11 @@ kept, each is computed once. This is Halide's `compute_at`, inside a single loop
 import math
 from collections.abc import Iterable, Sequence
 
+from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import Coordinate, Place, ReducedAxis, axes_of, extent_of, guess
 from tilewright.loops.cost_model import arithmetic_cycles
 from tilewright.loops.expressions import Node, postorder
-from tilewright.loops.reading import SHORT, Reader
+from tilewright.loops.reading import Reader
 from tilewright.mlir import ir, ops
 from tilewright.targets.costs import ANY_CPU
 
@@ -46,7 +47,7 @@ def _swept_axes(value: ir.Value, places: Sequence[Place], reader: Reader) -> tup
         return ()
     length = math.prod(value.type.shape[at] for at in row)
     passes = (extent_of(axes_of(x[at] for at in row), reader.builder.sizes) for x in places)
-    return row if SHORT < length and 2 * length <= sum(map(guess, passes)) else ()
+    return row if length > SHORT and 2 * length <= sum(map(guess, passes)) else ()
 
 
 def _instructions(node: Node, row: Iterable[Coordinate], loaded: set[Node]) -> float:

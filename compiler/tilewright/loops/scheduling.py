@@ -13,13 +13,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from tilewright.loops.accesses import is_interleaved, lane_stride, merged
+from tilewright.loops.bodies import MOST_NODES, SHORT
 from tilewright.loops.coordinates import Coordinate, Loop
 from tilewright.loops.cost_model import CostModel, arithmetic_cycles, size_in_bytes
 from tilewright.loops.expressions import KeptRow, Load, Node, Recall, Reduction, Store, everything
 from tilewright.loops.fusion import Fusion, short_axes
 from tilewright.loops.nests import CHAINS, Level, movable
 from tilewright.loops.planning import VECTORS, Planner
-from tilewright.loops.reading import MOST_NODES, SHORT
 from tilewright.mlir import tensors
 from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets.costs import Costs
@@ -127,7 +127,7 @@ class Scheduler:
         return None
 
     def kept_rows(self, schedule: FusionSchedule) -> dict[KeptRow, int]:
-        """Gives each row's elements in the scratch. Vectors across rows keep a row for each lane."""
+        """Counts each row's elements in the scratch. Vectors across rows keep one for each lane."""
         width, nodes = schedule.vectors * self.model.costs.lanes, self._body(schedule.copies).nodes
         return {
             each: self.model.length(each.over)

@@ -22,7 +22,7 @@ from tilewright.mlir.structured import (
     splat_of,
 )
 from tilewright.mlir.vectorizable import vectorizable
-from tilewright.mlir.views import view_of
+from tilewright.mlir.views import before_reshapes, reads_windows, view_of
 
 LOWEST = float(np.finfo(np.float32).min)
 """The start of a softmax's maximum. From minus infinity, a fully masked row would give NaN."""
@@ -156,6 +156,8 @@ def as_attention(weighing: Contraction) -> Attention | None:
         (logits, softmax, reductions), (*modifiers, sums) = found, path
         scores = as_contraction(ops.producer(sums.value))
         assert scores is not None
+        if _is_convolution(scores):
+            continue
         labels = dict(zip(scores.init.axes, sums.axes, strict=True)) | {None: None}
         query, key = sorted(
             (
@@ -181,6 +183,12 @@ def attentions(root: ir.Operation) -> Iterator[Attention]:
     for each in contractions(root):
         if each.is_normal and not each.obstacle() and (op := as_attention(each)):
             yield op
+
+
+def _is_convolution(op: Contraction) -> bool:
+    """Whether it applies filters to windows. The softmax then runs over a layer's channels."""
+    filters = before_reshapes(op.rhs.value)[-1]
+    return reads_windows(op.lhs.value) and ops.producer(filters, "util.global.load") is not None
 
 
 def _unrounded(operand: Operand) -> Operand:

@@ -1,4 +1,4 @@
-"""The checks of a call's data. Each reduces to a flag of rank 0, which the host asserts to be zero.
+"""The checks of a call's data. Each reduces to a flag of rank 0, which is 1 if the check fails.
 
 A check of indices is a single operation, so that the kernel which gathers at them can make it on
 the way. Such a kernel is given a cleared flag, and any workgroup that meets a bad index sets it.
@@ -6,8 +6,8 @@ the way. Such a kernel is given a cleared flag, and any workgroup that meets a b
 
 from collections.abc import Sequence
 
-from tilewright.mlir import arith, attributes, ir, ops, tensors
-from tilewright.mlir.scalars import Scalar, integer
+from tilewright.mlir import arith, attributes, ir, linalg, ops, tensors
+from tilewright.mlir.scalars import Scalar, integer, where
 from tilewright.mlir.structured import Operand, Structured, as_structured, generic, number_of
 
 _RANGE_CHECK = "tilewright.range_check"
@@ -22,7 +22,8 @@ def build_range_check(indices: ir.Value, size: ir.Value) -> ir.Value:
 
     def test(index: ir.Value, flag: ir.Value) -> ir.Value:
         is_outside = Scalar(index, is_unsigned=True) >= Scalar(size, is_unsigned=True)
-        raised = Scalar(flag).max(Scalar(is_outside.to(integer(32)).value)).value
+        neutral = Scalar.constant(-(2**31), flag.type)
+        raised = Scalar(flag).max(where(is_outside, 1, neutral)).value
         attributes.put(raised.owner, _RANGE_CHECK, True)
         return raised
 
@@ -37,11 +38,15 @@ def as_range_check(op: ir.Operation | None) -> Structured | None:
     return as_structured(op) if last and _RANGE_CHECK in last.attributes else None
 
 
-def join(check: ir.Operation, axes: Sequence[int | None]) -> ir.Value:
-    """Makes the check run along these axes of its kernel. Returns the flag that it will set."""
+def join(check: ir.Operation, axes: Sequence[int | None], number: int = 0) -> ir.Value:
+    """Makes the check run along these axes of its kernel. Returns the flag that it will set.
+
+    The flags of one kernel start from different numbers, since IREE would merge equal ones.
+    """
     attributes.put(check, _JOINED, [-1 if each is None else each for each in axes])
     with ops.before(check):
-        check.operands[1] = tensors.zeros([], integer(32))
+        clear = Scalar.constant(-number, integer(32)).value
+        check.operands[1] = linalg.fill(clear, outs=[tensors.empty([], integer(32))])
     return check.operands[1]
 
 
@@ -54,7 +59,7 @@ def joined_axes(op: ir.Operation | None) -> dict[int, int] | None:
 
 
 def flag_of(op: ir.Operation) -> ir.Value | None:
-    """Matches the assertion that a flag is zero."""
+    """Matches the assertion that a flag is clear."""
     test = ops.producer(op.operands[0], "arith.cmpi") if op.name == "cf.assert" else None
     read = ops.producer(test.operands[0], "tensor.extract") if test else None
     if (
@@ -63,5 +68,5 @@ def flag_of(op: ir.Operation) -> ir.Value | None:
         or read.operands[0].type != ir.RankedTensorType.get([], integer(32))
     ):
         return None
-    is_equality = attributes.get(test, "predicate") == arith.CmpIPredicate.eq
-    return read.operands[0] if is_equality and number_of(test.operands[1]) == 0 else None
+    differs = attributes.get(test, "predicate") == arith.CmpIPredicate.ne
+    return read.operands[0] if differs and number_of(test.operands[1]) == 1 else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
 
-from tilewright.mlir import arith, attributes, ir, ops, tensor, tensors
+from tilewright.mlir import arith, attributes, ir, ops, tensor
 from tilewright.mlir.emit import Index
 from tilewright.mlir.memo import query
 
@@ -125,8 +125,8 @@ def of_axis(value: ir.Value, axis: int) -> Extent:
 
 @query
 def shape_of(value: ir.Value) -> list[Extent]:
-    sizes = enumerate(tensors.static_shape(value))
-    return [of_axis(value, axis) if size is None else Extent(size) for axis, size in sizes]
+    sizes = enumerate(value.type.shape)  # a dynamic one is negative
+    return [of_axis(value, axis) if size < 0 else Extent(size) for axis, size in sizes]
 
 
 def mixed(statics: Iterable[int], dynamics: Iterable[ir.Value]) -> list[Extent]:

@@ -18,11 +18,11 @@ from tilewright.codegen.cpu.nests import NestEmitter
 from tilewright.codegen.cpu.next_rows import next_rows
 from tilewright.codegen.cpu.owners import Owner
 from tilewright.codegen.cpu.transposing import Transposer
+from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import Loop, extent_of, guess, place_of
 from tilewright.loops.expressions import KeptRow, Node
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.nests import CHAINS, Level, all_bundles
-from tilewright.loops.reading import SHORT
 from tilewright.loops.scheduling import SHARED_LOOPS, Scheduler
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index

@@ -7,7 +7,7 @@ their columns, or one row of Winograd's tiles.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -91,8 +91,8 @@ class ContractionHead:
             rows = Span(first, (tiles.end * variant.mr).min(self.height).max(first) - first)
             for columns in emit.blocks(Index(self.columns), variant.nc):
                 for part in emit.blocks(rows.length, variant.mc):
-                    block = Index(0), rows.part(*part), Span(*columns)
-                    LoopNest(kernel.problem, variant, point, *scratch, *block).generate()
+                    place = point, *scratch, Index(0), rows.part(*part), Span(*columns)
+                    LoopNest(kernel.problem, variant, *place).generate()
 
         return run
 
@@ -148,9 +148,9 @@ class WinogradHead:
 Head: TypeAlias = ContractionHead | WinogradHead
 
 
-def _is_row_major(epilogue: Epilogue, order: list[object]) -> bool:
+def _is_row_major(epilogue: Epilogue, order: Sequence[Hashable]) -> bool:
     """Whether every result has these axes in this order, and otherwise only units."""
-    return all(Operand(*each).moving == order for each in epilogue.results.items())
+    return all(Operand(*each).moving == list(order) for each in epilogue.results.items())
 
 
 def _multiplying(products: int, weight_bytes: int, costs: Costs) -> float:

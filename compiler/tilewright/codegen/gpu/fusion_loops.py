@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.points import Point
 from tilewright.loops.accesses import merged
+from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import Loop, guess
 from tilewright.loops.expressions import Load, Reduction, Store, everything
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.nests import movable
-from tilewright.loops.reading import SHORT
 from tilewright.mlir import ir
 from tilewright.mlir.extents import Extent, product
 

@@ -241,7 +241,8 @@ def embedding_bag(
     """The other three results only serve the gradient."""
     bags = offsets.shape[0] - ends_with_total
     following = aten.constant_pad_nd(offsets, [-1, 1], index.shape[0])
-    primitives.check((offsets <= following) & (offsets[:1] == 0), "the offsets must ascend from 0")
+    starts_at_zero = (offsets == 0) | (positions(offsets.shape[0], 0, 1) > 0)
+    primitives.check((offsets <= following) & starts_at_zero, "the offsets must ascend from 0")
     starts, ends, combiner = offsets[:bags], following[:bags], "maximum" if mode == _MAX else "add"
     rows = widened(aten.embedding(table, index))
     rows = rows if weights is None else rows * weights.unsqueeze(1)

@@ -24,7 +24,7 @@ def report_checks() -> None:
     recording = CURRENT.get()
     checks, recording.checks = recording.checks, []
     for failed, message in checks:
-        cf.AssertOp(primitives.read_scalar(failed).equals(0).value, message)
+        cf.AssertOp(primitives.read_scalar(failed).differs(1).value, message)
 
 
 def branch(

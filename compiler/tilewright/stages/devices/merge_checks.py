@@ -1,15 +1,16 @@
-"""Makes one number of neighbouring checks' flags, so that the host waits for a GPU only once.
+"""Reduces the flags of neighbouring checks to one code, which is the number of the first to fail.
 
-    cf.assert %first[] == 0, "an index is out of range"
-    cf.assert %second[] == 0, "integer division by zero"
+    cf.assert %first[] != 1, "an index is out of range"
+    cf.assert %second[] != 1, "integer division by zero"
 
 becomes
 
-    %code = linalg.generic ins(%first, %second) { %first ? 1 : %second ? 2 : 0 }
-    cf.assert %code[] != 1, "an index is out of range"
-    cf.assert %code[] != 2, "integer division by zero"
+    %code = %first[] == 1 ? 1 : %second[] == 1 ? 2 : 0
+    cf.assert %code != 1, "an index is out of range"
+    cf.assert %code != 2, "integer division by zero"
 
-On the CPU the host reads each flag for free, and a kernel for the code would cost more.
+The message then does not depend on the order in which IREE leaves the assertions. With a GPU, a
+kernel computes the code, so that the host waits only once. Otherwise the host does.
 """
 
 from collections.abc import Sequence
@@ -28,25 +29,32 @@ from tilewright_runtime.manifest import GPU
 
 
 def merge_checks(unit: Unit, options: Options) -> None:
-    if Targets.are_recorded(unit.op) or GPU not in resolve_all(options):
+    if Targets.are_recorded(unit.op):
         return
+    has_gpu = GPU in resolve_all(options)
     for block in dict.fromkeys(each.block for each in ops.walk(unit.op, "cf.assert")):
         for _, run in groupby(ops.operations(block), lambda op: any(map(is_tensor, op.results))):
-            if len(assertions := list(filter(flag_of, run))) > 1:
-                _merge(assertions)
+            if len(flags := {op: flag for op in run if (flag := flag_of(op))}) > 1:
+                with ops.before(next(iter(flags))):
+                    code = (_in_a_kernel if has_gpu else _on_the_host)(list(flags.values()))
+                    for number, assertion in enumerate(flags, 1):
+                        assertion.operands[0] = code.differs(number).value
     ops.erase_unused(unit.op)
 
 
-def _merge(assertions: Sequence[ir.Operation]) -> None:
-    def choose(number: int, flag: ir.Value, later: ir.Value, _old: ir.Value) -> ir.Value:
-        return where(Scalar(flag).differs(0), number, Scalar(later)).value
+def _on_the_host(flags: Sequence[ir.Value]) -> Scalar:
+    code = Scalar.constant(0, integer(32)).value
+    for number, flag in reversed(list(enumerate(flags, 1))):
+        code = _choose(number, tensor.extract(flag, []), code)
+    return Scalar(code)
 
-    numbered = list(enumerate(assertions, 1))
-    with ops.before(assertions[0]):
-        codes, blank = tensors.zeros([], integer(32)), Operand(tensors.empty([], integer(32)), ())
-        for number, each in reversed(numbered):
-            inputs = [Operand(flag_of(each), ()), Operand(codes, ())]
-            codes = generic(inputs, blank, partial(choose, number))
-        code = Scalar(tensor.extract(codes, []))
-        for number, each in numbered:
-            each.operands[0] = code.differs(number).value
+
+def _in_a_kernel(flags: Sequence[ir.Value]) -> Scalar:
+    codes, blank = tensors.zeros([], integer(32)), Operand(tensors.empty([], integer(32)), ())
+    for number, flag in reversed(list(enumerate(flags, 1))):
+        codes = generic([Operand(flag, ()), Operand(codes, ())], blank, partial(_choose, number))
+    return Scalar(tensor.extract(codes, []))
+
+
+def _choose(number: int, flag: ir.Value, later: ir.Value, *_old: ir.Value) -> ir.Value:
+    return where(Scalar(flag).equals(1), number, Scalar(later)).value

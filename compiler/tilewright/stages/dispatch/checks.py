@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import AxisSizes, Place, size_of
-from tilewright.loops.reading import SHORT
 from tilewright.mlir import ir, ops
 from tilewright.mlir.checks import as_range_check
 from tilewright.mlir.extents import ONE, shape_of
@@ -15,7 +15,7 @@ KernelAxes = tuple[int | None, ...]
 
 def checks_of(indices: ir.Value, root: ir.Operation) -> Iterator[ir.Operation]:
     """Lists those whose flags are not read until after the fusion that ends with the root."""
-    for op in ops.users(indices) if isinstance(indices.type.element_type, ir.IntegerType) else []:
+    for op in (each for each in ops.users(indices) if each.operands[0] == indices):
         if as_range_check(op) and op.block == root.block and op.is_before_in_block(root):
             readers = ops.users(op.result)
             if all(x.block == root.block and root.is_before_in_block(x) for x in readers):

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from tilewright.analysis.fusions import combiner_of
+from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import guess
 from tilewright.loops.cost_model import size_in_bytes
-from tilewright.loops.reading import SHORT
 from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.extents import ONE, Extent, of_axis, product

@@ -123,7 +123,8 @@ class Growth:
 
     def join_checks(self) -> dict[ir.Value, str]:
         """Changes the checks among the members into their form in a kernel. Returns their roles."""
-        return {join(op, axes): "flag of a check, in place" for op, axes in self._checks.items()}
+        flags = (join(op, axes, at) for at, (op, axes) in enumerate(self._checks.items()))
+        return dict.fromkeys(flags, "flag of a check, in place")
 
     @property
     def results(self) -> list[ir.Value]:

@@ -1,5 +1,7 @@
 """Cuts a long reduction into parts, if it has too few results to give every core some.
 
+On a CPU it also does so where each result reads a column of a tensor that outgrows the cache.
+
     %y = linalg.generic ins(%x : tensor<1048576xf32>) outs(%start : tensor<f32>) { maximumf }
 
 becomes
@@ -11,12 +13,13 @@ The parts depend on the sizes alone and no atomics are needed, so every run give
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.fusions import SHORT_IN_PRACTICE, Combiner, combiner_of
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
+from tilewright.loops.cost_model import elements_of
 from tilewright.mlir import attributes, ir, linalg, ops, tensors
 from tilewright.mlir.attention import attentions
 from tilewright.mlir.checks import as_range_check
@@ -27,28 +30,26 @@ from tilewright.mlir.structured import Operand, Structured, as_structured, gener
 from tilewright.mlir.views import STORED, reads_windows
 from tilewright.targets import Cpu, Gpu
 
+Lengths = dict[int, int | None]
+"""The size of each reduced loop, if it is static, in the order of memory."""
+
 # One workgroup reads so many elements in the time that two further launches take.
 _LONG_ELEMENTS = 1 << 16
 # A part has at least so many elements. Each thread of a GPU's workgroup then loads eight quads.
 _PART_ELEMENTS = 1 << 13
-# So many f32 outgrow a core's cache. A part of a slab of rows has a quarter of them, so that a chain
-# can keep it in the scratch, but enough rows that the parts' own results are negligible.
-_FAR_ELEMENTS, _SLAB_ELEMENTS, _LEAST_ROWS = 1 << 17, 1 << 15, 32
 _PART = -1
 """The loop over the parts of a loop that is cut."""
 
-
-@dataclass(frozen=True)
-class _Machine:
-    cores: int
-    parts_per_core: int
-    """More would only lengthen the second reduction."""
-    columns: int
-    """Where the innermost axis is kept, a workgroup takes so many of its elements."""
-
-
 # A file does not know how many cores its CPU has, so this is those of a large one.
-_CPU = _Machine(cores=16, parts_per_core=4, columns=64)
+_CPU_CORES = 16
+# More parts than this for each core would only lengthen the second reduction.
+_PARTS_PER_CPU_CORE, _PARTS_PER_GPU_CORE = 4, 8
+# Where the innermost axis is kept, a workgroup takes so many of its elements.
+_CPU_COLUMNS, _GPU_COLUMNS = 64, 32
+# So many f32 outgrow a core's cache.
+_FAR_ELEMENTS = 1 << 17
+# A part of this size fits the scratch of a chain. With the least rows, its results are negligible.
+_NEAR_ELEMENTS, _LEAST_ROWS = 1 << 15, 32
 
 
 @dataclass
@@ -83,49 +84,63 @@ def split_reductions(unit: Unit, _options: Options) -> None:
 
 def _choose(op: Structured, combiner: Combiner, processor: Cpu | Gpu) -> _Split:
     """Takes a dynamic loop to be long."""
-    machine = _Machine(processor.cores, 8, 32) if isinstance(processor, Gpu) else _CPU
-    order = _memory_order(op)
-    sizes = {loop: op.holder(loop).static_size(loop) for loop in op.reduced}
-    loops, shape = [x for x in order if x in sizes], tensors.static_shape(op.init.value)
-    if not loops or not all(shape) or 0 in sizes.values():
+    lengths = {x: op.holder(x).static_size(x) for x in _memory_order(op) if x in op.reduced}
+    if not lengths or not all(tensors.static_shape(op.init.value)) or 0 in lengths.values():
         return _Split()
-    results, split = math.prod(filter(None, shape)), _Split()
-    is_short = (sizes.get(order[-1]) or math.inf) < machine.columns
-    if machine is _CPU and is_short and len(loops) > 1 and order[-2] not in sizes:
-        split.inner, results = [loops.pop()], results * (sizes.pop(order[-1]) or 1)
-    row = math.prod(op.holder(x).static_size(x) or 1 for x in order[order.index(loops[-1]) + 1 :])
-    columns = min(machine.columns, row)
-    workgroups = math.ceil(results / columns)
-    elements = columns * math.prod(filter(None, sizes.values()))
-    # Strips of columns that outgrow the cache are slow to read, unlike parts that lie in one piece.
-    slab = elements // columns * row
-    is_strided = machine is _CPU and row > columns and elements >= _FAR_ELEMENTS
-    if workgroups >= machine.cores and not split.inner and not is_strided:
+    if isinstance(processor, Gpu):
+        return _on_gpu(op, lengths, processor)
+    *others, last = order = _memory_order(op)
+    is_short = len(lengths) > 1 and (lengths.get(last) or math.inf) < _CPU_COLUMNS
+    inner = {last: lengths.pop(last) or 1} if is_short and others[-1] not in lengths else {}
+    row, length = _row(op, order, lengths), math.prod(filter(None, lengths.values()))
+    columns = min(_CPU_COLUMNS, row)
+    workgroups = math.ceil(elements_of(op.init.value) * math.prod(inner.values()) / columns)
+    is_strided = row > columns and columns * length >= _FAR_ELEMENTS
+    if workgroups >= _CPU_CORES and not inner and not is_strided:
         return _Split()
-    wanted = max(2, machine.parts_per_core * machine.cores // workgroups)
-    wanted = (
-        max(wanted, slab // max(_SLAB_ELEMENTS, row * _LEAST_ROWS)) if machine is _CPU else wanted
-    )
-    if dynamic := [at for at, loop in enumerate(loops) if sizes[loop] is None]:
-        inner = [sizes[loop] or 1 for loop in loops[dynamic[-1] + 1 :]]
-        if machine is not _CPU:
-            is_worth_it = inner and columns * math.prod(inner) >= _PART_ELEMENTS // 8
-            return _Split(loops[: dynamic[-1] + 1] if is_worth_it else [])
-        if SHORT_IN_PRACTICE in combiner.op.attributes:
-            return _Split()
-        wanted = min(wanted, machine.cores)
-    elif elements < _LONG_ELEMENTS:
-        return _Split()
+    for_cores = _PARTS_PER_CPU_CORE * _CPU_CORES // workgroups
+    wanted = max(2, for_cores, row * length // max(_NEAR_ELEMENTS, row * _LEAST_ROWS))
+    if None in lengths.values():
+        wanted = 1 if SHORT_IN_PRACTICE in combiner.op.attributes else min(wanted, _CPU_CORES)
     else:
-        wanted = min(wanted, (slab if machine is _CPU else elements) // _PART_ELEMENTS)
-    for loop in loops:
-        if (size := sizes[loop]) is not None and size <= wanted:
+        wanted = (
+            min(wanted, row * length // _PART_ELEMENTS) if columns * length >= _LONG_ELEMENTS else 1
+        )
+    split = _divided(lengths, wanted, _can_pad(op, combiner)) if wanted > 1 else _Split()
+    return replace(split, inner=list(inner))
+
+
+def _on_gpu(op: Structured, lengths: Lengths, gpu: Gpu) -> _Split:
+    columns = min(_GPU_COLUMNS, _row(op, _memory_order(op), lengths))
+    workgroups, loops = math.ceil(elements_of(op.init.value) / columns), list(lengths)
+    if workgroups >= gpu.cores:
+        return _Split()
+    if dynamic := [at for at, loop in enumerate(loops) if lengths[loop] is None]:
+        inner = [lengths[loop] or 1 for loop in loops[dynamic[-1] + 1 :]]
+        is_worth_it = inner and columns * math.prod(inner) >= _PART_ELEMENTS // 8
+        return _Split(loops[: dynamic[-1] + 1] if is_worth_it else [])
+    if (elements := columns * math.prod(filter(None, lengths.values()))) < _LONG_ELEMENTS:
+        return _Split()
+    wanted = max(2, _PARTS_PER_GPU_CORE * gpu.cores // workgroups)
+    return _divided(lengths, min(wanted, elements // _PART_ELEMENTS), may_pad=False)
+
+
+def _row(op: Structured, order: list[int], lengths: Lengths) -> int:
+    """Counts the elements that lie inside the reduced loops in memory."""
+    inside = order[order.index([*lengths][-1]) + 1 :]
+    return math.prod(op.holder(loop).static_size(loop) or 1 for loop in inside)
+
+
+def _divided(lengths: Lengths, wanted: int, may_pad: bool) -> _Split:
+    """Makes up to so many parts, from the outermost loop in."""
+    split = _Split()
+    for loop, size in lengths.items():
+        if size is not None and size <= wanted:
             split.whole.append(loop)
             wanted //= size
             continue
         parts = next(each for each in range(wanted, 0, -1) if (size or 1) % each == 0)
-        if 2 * parts <= wanted and machine is _CPU and _can_pad(op, combiner):
-            parts = wanted
+        parts = wanted if may_pad and 2 * parts <= wanted else parts
         split.cut = (loop, parts) if parts > 1 else None
         break
     return split
