@@ -9,8 +9,9 @@ becomes
     cf.assert %code != 1, "an index is out of range"
     cf.assert %code != 2, "integer division by zero"
 
-The message then does not depend on the order in which IREE leaves the assertions. With a GPU, a
-kernel computes the code, so that the host waits only once. Otherwise the host does.
+The message then does not depend on the order in which IREE leaves the assertions. The host
+computes the code, unless it would wait for a GPU at each flag, or kernels that write a state need
+the code too.
 """
 
 from collections.abc import Sequence
@@ -31,12 +32,13 @@ from tilewright_runtime.manifest import GPU
 def merge_checks(unit: Unit, options: Options) -> None:
     if Targets.are_recorded(unit.op):
         return
-    has_gpu = GPU in resolve_all(options)
+    has_state = any(each.state for each in unit.signatures.values())
+    first_failure = _in_a_kernel if has_state or GPU in resolve_all(options) else _on_the_host
     for block in dict.fromkeys(each.block for each in ops.walk(unit.op, "cf.assert")):
         for _, run in groupby(ops.operations(block), lambda op: any(map(is_tensor, op.results))):
             if len(flags := {op: flag for op in run if (flag := flag_of(op))}) > 1:
                 with ops.before(next(iter(flags))):
-                    code = (_in_a_kernel if has_gpu else _on_the_host)(list(flags.values()))
+                    code = first_failure(list(flags.values()))
                     for number, assertion in enumerate(flags, 1):
                         assertion.operands[0] = code.differs(number).value
     ops.erase_unused(unit.op)
