@@ -173,6 +173,8 @@ class FusionSpace(PassSpace):
             if plan.lanes and x * model.costs.lanes <= model.length(plan.lanes)
         )
         yield from ((f"{x} vectors", replace(plan, vectors=x)) for x in widths)
+        if self.scheduler.fusion.keepable:
+            yield f"keeps {not plan.keeps}", replace(plan, keeps=not plan.keeps)
         for _, each in self.scheduler.candidates():
             name = f"loops {[*each.order]}, lanes {[*each.lanes]}, tile {each.block or each.rows}"
             yield name, replace(each, jobs_per_worker=plan.jobs_per_worker)
