@@ -68,7 +68,7 @@ class Stage:
     width: int
     """The elements of a result in one row. A head's last row may have fewer."""
     fusion: Fusion | None
-    """It has its `rows`. A head has None."""
+    """The stage's loops, with their `rows` set. A head has None."""
 
     @staticmethod
     def of(fusion: Fusion) -> Stage:

@@ -164,19 +164,14 @@ class CostModel:
 
     def _refetching(self, around: Sequence[Level]) -> float:
         """Prices the further passes over the last level's rows, if together they overflow L1."""
-        rows: dict[Hashable, list[int]] = {}
-        for bundle in around[-1].bundles if len(around[-1].bundles) > 1 else []:
+        rows, bundles = dict[Hashable, list[int]](), around[-1].bundles
+        for bundle in bundles if len(bundles) > 1 else []:
             for load in (x for level in bundle.levels for x in level.steps if isinstance(x, Load)):
                 swept = load.axes & bundle.reductions[0].binds
-                start = load.address.substituted(dict.fromkeys(swept, 0))
-                size = (
-                    self.length(swept)
-                    * self._width(load.axes - swept, around)
-                    * _bits(load.type)
-                    // 8
-                )
                 source = load.row if isinstance(load, Recall) else load.tensor
-                rows.setdefault((source, start), []).append(size)
+                row = source, load.address.substituted(dict.fromkeys(swept, 0))
+                elements = self.length(swept) * self._width(load.axes - swept, around)
+                rows.setdefault(row, []).append(elements * _bits(load.type) // 8)
         if sum(map(max, rows.values())) <= self.costs.l1_bytes:
             return 0
         return sum(sum(each) for each in rows.values() if len(each) > 1) / self.costs.near_bytes

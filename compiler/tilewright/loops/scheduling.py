@@ -23,7 +23,6 @@ from tilewright.loops.planning import VECTORS, Planner
 from tilewright.mlir import tensors
 from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets.costs import Costs
-from tilewright.targets.table import KIB, MAX_SCRATCH_BYTES
 
 BLOCKS = (16, 64)
 """The blocks that an innermost loop may be cut into. Both are whole vectors on every target."""
@@ -51,8 +50,10 @@ _WORTH_A_TILE = 50_000
 _MOST_FROM_A_TILE = 4
 # A tile that gains less than this factor over one of half its height is the last to be tried.
 _WORTH_MORE_ROWS = 1.12
-# The stages of a chain share the scratch with its strips, and with each other.
-_KEPT_BYTES_IN_A_CHAIN = 32 * KIB
+KEPT_SHARE_IN_A_CHAIN = 1 / 32
+"""The share of the scratch that a stage may fill with kept rows. The strips need the rest."""
+# A fusion by itself may fill this share. Its operands pass through the rest of the cache.
+_KEPT_SHARE = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,8 @@ class Scheduler:
         self.fusion, self._body = fusion, cache(self._read_body)
         self._simplest = FusionSchedule(keeps=bool(fusion.keepable))
         body = self._body(self._simplest)
-        accessed = {x.tensor for x in body.loads if not isinstance(x, Recall)} | {
-            x.tensor for x in body.stores
-        }
+        loads = (each for each in body.loads if not isinstance(each, Recall))
+        accessed = {each.tensor for each in loads} | {each.tensor for each in body.stores}
         large = sum(size_in_bytes(each) > costs.cache_bytes for each in accessed)
         self.model = CostModel(fusion.sizes, costs, large)
         self._planner = Planner(self.model)
@@ -178,9 +178,9 @@ class Scheduler:
         is_crossed = any(
             isinstance(x, Recall) and lanes & x.address.axes and lanes & x.row.axes for x in loads
         )
-        room = _KEPT_BYTES_IN_A_CHAIN if self.fusion.rows else self.model.costs.cache_bytes // 2
+        share = KEPT_SHARE_IN_A_CHAIN if self.fusion.rows else _KEPT_SHARE
         size = sum(n * tensors.byte_width(x.type) for x, n in self.kept_rows(schedule).items())
-        return not is_crossed and size <= min(room, MAX_SCRATCH_BYTES // 4)
+        return not is_crossed and size <= share * self.model.costs.scratch_bytes
 
     def _read_body(self, copies: FusionSchedule) -> _Body:
         stores = self.fusion.stores(copies)

@@ -38,7 +38,7 @@ def as_range_check(op: ir.Operation | None) -> Structured | None:
     return as_structured(op) if last and _RANGE_CHECK in last.attributes else None
 
 
-def join(check: ir.Operation, axes: Sequence[int | None], number: int = 0) -> ir.Value:
+def join(check: ir.Operation, axes: Sequence[int | None], number: int) -> ir.Value:
     """Makes the check run along these axes of its kernel. Returns the flag that it will set.
 
     The flags of one kernel start from different numbers, since IREE would merge equal ones.
@@ -51,7 +51,7 @@ def join(check: ir.Operation, axes: Sequence[int | None], number: int = 0) -> ir
 
 
 def joined_axes(op: ir.Operation | None) -> dict[int, int] | None:
-    """For a check that has joined a kernel, gives that kernel's axis for some of its loops."""
+    """Maps some loops of a check to the axes of the kernel that it has joined, if it has."""
     if op is None or _JOINED not in op.attributes or not (check := as_range_check(op)):
         return None
     pairs = zip(check.inputs[0].axes, attributes.get(op, _JOINED), strict=True)

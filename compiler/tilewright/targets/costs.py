@@ -6,7 +6,7 @@ They only have to rank schedules, so they are rounded from the vendors' tables o
 from dataclasses import dataclass, replace
 
 from tilewright.targets.gpus import Gpu
-from tilewright.targets.table import KIB, Cpu
+from tilewright.targets.table import KIB, MAX_SCRATCH_BYTES, Cpu
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ class Costs:
     """The sequences of addresses that the prefetchers follow."""
     launch: float = 300
     """The price of one more kernel."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most that a kernel may ask for: all of L2, of which `cache_bytes` is one half."""
+        return min(2 * self.cache_bytes, MAX_SCRATCH_BYTES)
 
     def traffic(self, size: float) -> float:
         """The cycles to read or write a tensor of so many bytes."""

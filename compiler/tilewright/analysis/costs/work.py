@@ -11,6 +11,7 @@ from tilewright.analysis.costs.sizes import LOAD, STORE, Sizes
 from tilewright.analysis.winograd import RECOMPUTES, WINOGRAD
 from tilewright.mlir import extents, ir, linalg, ops, tensors
 from tilewright.mlir.attention import Attention
+from tilewright.mlir.checks import joined_axes
 from tilewright.mlir.contraction import ROUNDS, as_contraction
 from tilewright.mlir.fourier import as_fourier
 from tilewright.mlir.scatters import as_scatter
@@ -101,6 +102,9 @@ class WorkCounter:
         arithmetic = counter(function, sizes, processor)
         operations = arithmetic.operations
         read = {x: _bytes_read(x, sizes) for x in ops.body(function).arguments}
+        # The flag of a check is only touched in a call that fails.
+        checks = [op for op in ops.statements(function) if joined_axes(op) is not None]
+        read |= {op.operands[1]: ZERO for op in checks}
         if attention := arithmetic.masked:
             keys = sizes.of_extent(attention.extent(attention.keys))
             operations = _part(operations, sizes.least(keys, Formula.of(KEYS_SEEN)), keys)
@@ -113,7 +117,7 @@ class WorkCounter:
         written = [op.operands[0] for op in ops.walk(function, STORE)]
         for own, result in zip(ops.returned(function), results, strict=False):
             if (scatter := as_scatter(ops.producer(own))) is None:
-                written.append(own)
+                written += [] if ops.producer(own) in checks else [own]
             elif ops.origin(scatter.target, _TIE) in stored:
                 self._state.add(result)
         return Work(

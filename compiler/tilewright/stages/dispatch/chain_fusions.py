@@ -30,21 +30,20 @@ from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.loops.chains import HEAD, STAGE, STRIP, Chain
 from tilewright.loops.cost_model import size_in_bytes
-from tilewright.loops.scheduling import Scheduler
+from tilewright.loops.scheduling import KEPT_SHARE_IN_A_CHAIN, Scheduler
 from tilewright.mlir import attributes, ir, memo, ops, tensors, util
 from tilewright.mlir.structured import is_tensor
 from tilewright.mlir.views import STORED
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, describe_shape
 from tilewright.targets import Cpu
 from tilewright.targets.costs import Costs, costs_of
-from tilewright.targets.table import MAX_SCRATCH_BYTES
 
 _MOST_STAGES = 8
 _KINDS = (Kind.FUSION, Kind.CONTRACTION, Kind.WINOGRAD)
 # So many strips keep the cores of a large CPU evenly busy, and the least give each of them one.
 _STRIPS, _LEAST_STRIPS = 32, 16
-# The share of the scratch that the fusions after a head may take for their own rows and tiles.
-_FOR_FUSIONS = MAX_SCRATCH_BYTES // 16
+# The strips may fill these shares of the scratch. A head also needs the cache for its weights.
+_SHARE, _SHARE_WITH_A_HEAD = 1 / 2, 1 / 4
 # The scratch holds these types as they are.
 _ELEMENTS = ("i1", "i8", "i16", "i32", "i64", "f32", "f64")
 
@@ -168,21 +167,17 @@ def _plan(function: ir.Operation, cpus: Sequence[Cpu]) -> tuple[float, int]:
     if kind and not all(heads):
         return 0, 0
     chains = [Chain.read(function, x) for x in dict.fromkeys(x.row if x else 1 for x in heads)]
-    # A head needs the other half of the room for its weights.
-    room = min(min(costs_of(each).cache_bytes for each in cpus), MAX_SCRATCH_BYTES // 2) // (
-        2 if kind else 1
-    )
     if not chains[0].can_run_in_strips:
         return 0, 0
+    scratch = min(costs_of(each).scratch_bytes for each in cpus)
+    room = int(scratch * (_SHARE_WITH_A_HEAD if kind else _SHARE))
     rows = min(each.choose_strip(room, _STRIPS) or 0 for each in chains)
-    if (
-        not rows
-        or chains[0].height < rows * _LEAST_STRIPS
-        or not all(x.covers_stored(rows) for x in chains)
-    ):
+    if not rows or chains[0].height < rows * _LEAST_STRIPS:
         return 0, 0
     tallest = max(each.heights(rows)[0] for each in chains)
-    if any(x and x.scratch_bytes(tallest) + room + _FOR_FUSIONS > MAX_SCRATCH_BYTES for x in heads):
+    left = scratch * (1 - KEPT_SHARE_IN_A_CHAIN * len(chains[0].fusions)) - room
+    fits = all(each.scratch_bytes(tallest) <= left for each in heads if each)
+    if not fits or not all(each.covers_stored(rows) for each in chains):
         return 0, 0
     return _savings(chains[0], heads[0], rows, costs), rows
 
@@ -204,9 +199,8 @@ def _savings(chain: Chain, head: Head | None, rows: int, costs: Costs) -> float:
             )
             saved += alone - chained * sum(map(len, strips)) / stage.height
         elif head:
-            saved += head.cycles(stage.height, costs) - sum(
-                head.cycles(len(x), costs) for x in strips
-            )
+            chained = sum(head.cycles(len(each), costs) for each in strips)
+            saved += head.cycles(stage.height, costs) - chained
         if saved <= 0:
             break
     return saved

@@ -10,7 +10,7 @@ from tilewright.mlir.checks import as_range_check
 from tilewright.mlir.extents import ONE, shape_of
 
 KernelAxes = tuple[int | None, ...]
-"""For each axis of the indices, the kernel's axis that runs along it, if there is one."""
+"""Holds the kernel's axis that runs along each axis of the indices, if there is one."""
 
 
 def checks_of(indices: ir.Value, root: ir.Operation) -> Iterator[ir.Operation]:

@@ -2,12 +2,14 @@
 
 A group grows backwards from its last operation. A producer joins it if computing it wherever the
 group reads it costs less than storing it. One that others need too is either computed again by
-each of them, or stored by this kernel as a further result.
+each of them, or stored by this kernel as a further result. The check of the indices that a member
+reads joins too, with its flag as a result.
 """
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import cast
 
 from tilewright.analysis.dispatches import Kind
 from tilewright.analysis.fusions import ROW_SCALE
@@ -15,7 +17,7 @@ from tilewright.loops.coordinates import Coordinate, guess
 from tilewright.loops.cost_model import elements_of
 from tilewright.loops.fusion import domain_of
 from tilewright.mlir import attributes, ir, memo, ops
-from tilewright.mlir.checks import as_range_check, join, joined_axes
+from tilewright.mlir.checks import as_range_check, join
 from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.segments import has_segments
@@ -84,7 +86,9 @@ class Growth:
         self, roots: Sequence[ir.Operation], taken: Collection[ir.Operation], limits: Limits
     ) -> None:
         self._root, self._taken, self._limits, self._kept = roots[0], taken, limits, limits.kept
-        self._sizes = sizes = dict[Hashable, Extent](enumerate(shape_of(domain_of(self._root))))
+        is_check = limits.checks and as_range_check(self._root) is not None
+        self._domain = self._root.operands[0] if is_check else domain_of(self._root)
+        self._sizes = sizes = dict[Hashable, Extent](enumerate(shape_of(self._domain)))
         self._place = tuple(Coordinate.of(None if size == ONE else x) for x, size in sizes.items())
         self._costs = costs_of(limits.processor) if limits.processor else ANY_CPU
         self._is_scheduled = isinstance(limits.processor, Cpu)
@@ -100,10 +104,8 @@ class Growth:
         """Each tensor that a member reads, with the axes that its coordinates follow."""
         self._requests: dict[ir.Operation, dict[Read, None]] = {}
         self._checks: dict[ir.Operation, KernelAxes] = {}
-        if joined_axes(self._root) is not None:
-            self._checks[self._root] = tuple(
-                None if x == ONE else at for at, x in enumerate(sizes.values())
-            )
+        if is_check:
+            self._checks[self._root] = tuple(cast(int | None, each.axis) for each in self._place)
         for root in roots:
             self._add(root, [Read(self._place)], _Role.RESULT)
         while self._requests:
@@ -136,7 +138,7 @@ class Growth:
         name = "copy" if moves else "reduction" if self.reductions else "elementwise"
         if self._root in self._checks:
             name, moves = "check", False
-        name = f"{name}_{describe_shape(domain_of(self._root))}"
+        name = f"{name}_{describe_shape(self._domain)}"
         return Group(
             Kind.FUSION,
             name,

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.mlir import ir, memo, ops
-from tilewright.mlir.checks import as_range_check, join
+from tilewright.mlir.checks import as_range_check
 from tilewright.mlir.extents import shape_of
 from tilewright.mlir.structured import as_structured, is_splat
 from tilewright.mlir.vectorizable import is_free
@@ -38,10 +38,7 @@ def fusion_from(
     structured = as_structured(root)
     if structured and is_free(structured) and not _needs_memory(root.result):
         return None
-    if as_range_check(root) and isinstance(processor, Cpu):  # which no consumer could make
-        join(
-            root, [None if size == 1 else at for at, size in enumerate(root.operands[0].type.shape)]
-        )
+    if as_range_check(root) and isinstance(processor, Cpu):  # no consumer has taken it in
         return _grown([root], taken, processor).group()
     return _with_siblings(root, taken, processor).group()
 
