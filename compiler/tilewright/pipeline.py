@@ -26,6 +26,7 @@ from tilewright.stages.linalg.lower_primitives import lower_primitives
 from tilewright.stages.linalg.widen_bool_arguments import widen_bool_arguments
 from tilewright.stages.link.allow_empty_tensors import allow_empty_tensors
 from tilewright.stages.link.avoid_wrong_vectors import avoid_wrong_vectors
+from tilewright.stages.link.finish_readers import finish_readers
 from tilewright.stages.link.fit_buffers import fit_buffers
 from tilewright.stages.link.hoist_checks import hoist_checks
 from tilewright.stages.link.link import link
@@ -172,6 +173,7 @@ STAGES = (
         [
             PythonPass(protect_arguments),
             PythonPass(separate_updates),
+            PythonPass(finish_readers),
             PythonPass(spare_loop_copies),
             PythonPass(avoid_wrong_vectors),
             PythonPass(fit_buffers),

@@ -141,7 +141,7 @@ def test_a_short_axis_is_unrolled_and_no_difference_is_stored():
 
 
 @slow
-@pytest.mark.parametrize("shape", [(3, 70, 45), (2, 64, 128)])
+@pytest.mark.parametrize("shape", [(3, 70, 45), (2, 64, 128), (2, 68, 64), (2, 20, 256)])
 def test_a_permutation_joins_the_arithmetic_around_it(shape):
     program = compile_and_check(lambda x: (x * 2).mT.contiguous() + 1, torch.randn(shape))
     assert len(kinds(program)) == 1
@@ -285,3 +285,16 @@ def test_rows_of_a_large_table_are_prefetched_up_to_the_last_index():
     program = tw.compile(scaled, (table, indices), None, (None, {0: DYNAMIC}))
     for count in (1, 5, 100):
         assert_like_eager(program, scaled, table, fenced(indices[:count]))
+
+
+@slow
+def test_a_tensor_is_read_before_a_write_for_whose_check_the_host_waits():
+    weight = torch.rand(4, 4)
+
+    def function(x):
+        y = x * 2
+        old = y.diagonal() * 1
+        y.diagonal().fill_(0)
+        return y.reshape(2, -1), old, y.diagonal() + 1, weight
+
+    compile_and_check(function, torch.rand(4, 4))

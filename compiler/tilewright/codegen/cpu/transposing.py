@@ -48,7 +48,8 @@ class Transposer:
         for first in emit.loop(0, run.width, lanes):
             # A lane past the end repeats the last one.
             numbers = (first + lane for lane in range(lanes))
-            numbers = (x if run.valid is None else x.min(run.valid - 1) for x in numbers)
+            if run.valid is not None or run.width < lanes:
+                numbers = (x.min((run.valid or Index(run.width)) - 1) for x in numbers)
             rows = [
                 replace(across, base=across.address(run.start + x), columns=along) for x in numbers
             ]
