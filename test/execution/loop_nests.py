@@ -171,5 +171,5 @@ def draw_convolution(rng):
         nn.Conv2d(2, channels, 1),
         nn.Conv2d(channels, features, taps, padding=taps // 2),
     )
-    layers = first, second, nn.ReLU(), tails[tail], nn.Conv2d(features, 16, 1)
+    layers = first, second, nn.LeakyReLU(0.5), tails[tail], nn.Conv2d(features, 16, 1)
     return nn.Sequential(*layers).eval(), torch.randn(batch, 2, *shape[2:])

@@ -193,3 +193,13 @@ def test_a_write_reaches_the_input_that_an_operator_has_returned():
 
     x = -torch.rand(2, 3)
     torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))
+
+
+def test_filling_an_expanded_tensor_is_refused():
+    def function(x):
+        y = x * 2
+        y.expand(4, 4)[:, 1].zero_()
+        return y
+
+    with pytest.raises(tw.CompileError, match="zero_ writes to an expanded tensor"):
+        tw.compile(function, (torch.ones(4),))

@@ -1,13 +1,18 @@
 """Takes the writes out of an exported program, and notes which of its results are one object."""
 
+from typing import Any
+
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.export.passes import move_to_device_pass
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_and
 
+from tilewright.core.errors import UnsupportedModelError
 from tilewright.frontend.buffer_writes import without_buffer_writes
 from tilewright.frontend.composites import reveal_composites
+from tilewright.frontend.frames import frame_of
 from tilewright.frontend.programs import copied, make_buffers
 from tilewright.frontend.region_writes import lift_region_writes
 
@@ -23,6 +28,7 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
     must_trace = is_on_cuda or torch.is_autocast_enabled("cpu")
     if not must_trace and not any(map(_has_effect, program.graph.nodes)):
         return program
+    _refuse_overlapping_writes(program)
     program = copied(program)
     make_buffers(program)
     lift_region_writes(program)
@@ -33,6 +39,29 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
     program = program.run_decompositions({})
     # Only now, since the trace on its own device has recorded what CUDA's autocast does.
     return move_to_device_pass(program, "cpu") if is_on_cuda else program
+
+
+def _refuse_overlapping_writes(program: ExportedProgram) -> None:
+    """Eager PyTorch lets `fill_` write to an expanded tensor, but its trace sums the copies."""
+    values = (each.meta.get("val") for each in program.graph.find_nodes(op="placeholder"))
+    examples = list(filter(_overlaps, values))  # a program takes their copies
+    for node in (x for x in program.graph.nodes if _written_by(x) is not x and _has_effect(x)):
+        target = node.args[0].meta.get("val") if isinstance(node.args[0], Node) else None
+        if _overlaps(target) and not any(torch._C._is_alias_of(target, x) for x in examples):
+            line = "{}:{}: ".format(*frame) if (frame := frame_of(node)) else ""
+            raise UnsupportedModelError(
+                f"{line}{_name(node)} writes to an expanded tensor, whose every element has memory "
+                "that it shares with others; clone the tensor first"
+            )
+
+
+def _overlaps(value: Any) -> bool:
+    if not torch.is_tensor(value) or value.layout is not torch.strided:
+        return False
+    if statically_known_true(value.numel() == 0):
+        return False
+    axes = zip(value.shape, value.stride(), strict=True)
+    return any(statically_known_true(sym_and(size > 1, stride == 0)) for size, stride in axes)
 
 
 def _has_effect(node: Node) -> bool:
