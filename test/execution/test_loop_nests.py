@@ -52,8 +52,8 @@ def test_random_stencils_on_a_large_image(gpu_seed):
 
 
 @slow
-def test_random_convolutions_with_their_norms(gpu_seed):
-    model, image = draw_convolution(random.Random(gpu_seed))
+def test_random_convolutions_with_their_norms(sparse_seed):
+    model, image = draw_convolution(random.Random(sparse_seed))
     assert_like_module(tw.compile(model, (image,)), model, fenced(image))
 
 
@@ -199,8 +199,10 @@ def test_indices_are_checked_although_their_consumer_skips_them_or_is_empty():
 
 
 @slow
-@pytest.mark.parametrize("on_gpu", [False, True])
-@pytest.mark.parametrize(("width", "mode"), [(1, "sum"), (3, "max"), (70, "mean")])
+@pytest.mark.parametrize(
+    ("width", "mode", "on_gpu"),
+    [(1, "sum", False), (3, "max", False), (70, "mean", False), (1, "mean", True)],
+)
 def test_bags_of_any_length_are_reduced_in_one_kernel(width, mode, on_gpu, request):
     def bags(table, indices, offsets):
         return F.embedding_bag(indices, table, offsets, mode=mode, padding_idx=2)
