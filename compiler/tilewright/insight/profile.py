@@ -29,7 +29,7 @@ class Timed:
     """A dispatch, or all the dispatches of one kernel."""
 
     number: int
-    """Its position in the manifest. A kernel has that of its worst dispatch."""
+    """The dispatch's position in the manifest. A kernel has that of its worst dispatch."""
     name: str
     device: str
     module: str
@@ -38,7 +38,7 @@ class Timed:
     products_per_lane: float
     seconds: float
     share: float
-    """Of the call's time."""
+    """The share of the call's time that it takes."""
     operations: int | None
     bytes: int | None
     least_seconds: float | None
@@ -59,12 +59,12 @@ class Timed:
 @dataclass(frozen=True)
 class Profile:
     seconds: float
-    """Of a call that is not traced."""
+    """The time of a call that is not traced."""
     dispatches: list[Timed]
-    """In the order in which they start."""
+    """The dispatches, in the order in which they start."""
     rooflines: dict[str, Roofline]
     events: list[Event]
-    """Of a typical call."""
+    """The trace of a typical call."""
 
     @property
     def kernels(self) -> list[Timed]:

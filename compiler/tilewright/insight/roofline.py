@@ -55,7 +55,7 @@ class Roofline:
 
 
 class Probes:
-    """Of one device, over all its measurements.
+    """Measures the limits of one device, over all the runs of its probes.
 
     A busy moment only slows arithmetic, so its best run counts. A shared cache is sometimes
     luckier than a program will find it, so for bandwidth the median does.
@@ -144,7 +144,7 @@ def _ones(*shape: int) -> np.ndarray:
 
 
 def _rates(probe: Program, arguments: Callable[[int], list[np.ndarray]], most: int) -> list[float]:
-    """Of each run, in counts per second of the device's own time."""
+    """Measures the rate of each run, in counts per second of the device's own time."""
 
     def seconds(arrays: list[np.ndarray]) -> float:
         with trace() as recorded:

@@ -153,6 +153,12 @@ class Row:
         address = self.address(run.start, run.skip) + lines * line
         memref.prefetch(self.buffer, [address.value], False, level, True)
 
+    def prefetch_whole(self, run: Run, level: int = L1) -> None:
+        """Prefetches as many cache lines as a contiguous run fills."""
+        size = run.width * tensors.byte_width(self.buffer.type.element_type)
+        for line in range(-(-size // CACHE_LINE)):
+            self.prefetch(run, line, level)
+
     def claim(self, run: Run) -> None:
         """Prefetches for a store. A line that another core has read must be taken from it too."""
         address = self.address(run.start, run.skip)

@@ -28,7 +28,7 @@ _POLYNOMIAL = (1.38235092e-3, 8.37535318e-3, 4.16693389e-2, 0.166664481, 0.49999
 
 
 def expand_exponentials(root: ir.Operation, unit: VectorUnit | None = None) -> None:
-    """Without a vector unit, the expansion suits any CPU. The results are the same."""
+    """Expands each into arithmetic for the vector unit, or for any CPU if none is given."""
     for op in ops.walk(root, "math.exp"):
         of = op.result.type
         if isinstance(tensors.element_type(op.result), ir.F32Type):

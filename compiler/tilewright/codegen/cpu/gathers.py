@@ -35,9 +35,7 @@ class GatheredRow:
     elements: int
 
     def prefetch(self, point: Point) -> None:
-        row, line = point.access(self.load), CACHE_LINE // tensors.byte_width(self.load.type)
-        for lines in range(-(-self.elements // line)):
-            row.prefetch(Run(Index(0), 1), lines)
+        point.access(self.load).prefetch_whole(Run(Index(0), self.elements))
 
 
 def gathered_rows(levels: Sequence[Level], sizes: AxisSizes) -> Iterator[GatheredRow]:
@@ -67,8 +65,7 @@ def prefetch_in_segment(point: Point, level: Level) -> None:
     for load in (each for each in level.steps if isinstance(each, Load)):
         is_row = lane_stride(load.address, point.lanes, point.sizes) == 1
         if is_row and _is_far_lookup(load):
-            for lines in range(-(-run.width * tensors.byte_width(load.type) // CACHE_LINE)):
-                later.access(load).prefetch(run, lines)
+            later.access(load).prefetch_whole(run)
 
 
 def _is_far_lookup(load: Load) -> bool:

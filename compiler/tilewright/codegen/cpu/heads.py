@@ -24,6 +24,7 @@ from tilewright.loops.cost_model import size_in_bytes
 from tilewright.mlir import emit, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand
+from tilewright.schedule.cpu_heuristics import F32_BYTES
 from tilewright.schedule.cpu_variants import Access, Outer
 from tilewright.targets import Cpu
 from tilewright.targets.costs import Costs
@@ -39,11 +40,8 @@ def read_head(kind: Kind, function: ir.Operation, cpu: Cpu, position: int) -> He
     """Returns None if the kernel cannot run in strips. All the sizes must be static."""
     if kind == Kind.CONTRACTION:
         return ContractionHead.of(ContractionKernel.read(function, cpu, position))
-    return (
-        WinogradHead.of(kernel)
-        if isinstance(kernel := read_winograd(function, cpu, position), WinogradChain)
-        else None
-    )
+    kernel = read_winograd(function, cpu, position)
+    return WinogradHead.of(kernel) if isinstance(kernel, WinogradChain) else None
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class ContractionHead:
 
     @staticmethod
     def of(kernel: ContractionKernel) -> ContractionHead | None:
-        """An operand that must be packed would be packed again for each strip."""
+        """Declines weights that must be packed, since each strip would pack them again."""
         batch, rows, columns = (each.factor for each in kernel.workload)
         variant, epilogue = kernel.schedule.for_rows(rows), kernel.problem.epilogue
         if type(variant) is not Outer or variant.rhs is not Access.IN_PLACE or batch != 1:
@@ -124,7 +122,7 @@ class WinogradHead:
         return self.kernel.describe()[0]
 
     def scratch_bytes(self, _rows: int) -> int:
-        return 4 * sum(self.kernel.scratch_parts)
+        return F32_BYTES * sum(self.kernel.scratch_parts)
 
     def cycles(self, rows: int, costs: Costs) -> float:
         outputs, mr = self.kernel.outputs, self.kernel.block.mr

@@ -16,9 +16,7 @@ from tilewright.loops.coordinates import AxisSizes, guess
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.loops.expressions import Load, Recall
 from tilewright.loops.nests import Bundle, Level
-from tilewright.mlir import tensors
 from tilewright.mlir.extents import Extent
-from tilewright.targets.table import CACHE_LINE
 
 # A smaller tensor mostly stays in the shared cache, whose latency the core hides by itself.
 _LEAST_BYTES = 4 << 20
@@ -37,8 +35,7 @@ class NextRow:
             return
         row = point.access(self.load)
         row = replace(row, base=row.base + self.distance.evaluate(point.bindings.size))
-        for line in range(-(-point.run.width * tensors.byte_width(self.load.type) // CACHE_LINE)):
-            row.prefetch(point.run, line, L2)
+        row.prefetch_whole(point.run, L2)
 
 
 def next_rows(levels: Sequence[Level], sizes: AxisSizes) -> dict[Bundle, list[NextRow]]:

@@ -44,12 +44,12 @@ class _Stretch:
     span: Span
     """The range of K that this part covers in its `rows`."""
     first: Index
-    """Its place in the block."""
+    """The step of the block of K at which this part starts."""
     unit: int
     """A known divisor of its length."""
 
     def two_words(self, row: int, k: Index) -> ir.Value | None:
-        """In one load, if they lie side by side."""
+        """Loads two neighbouring words of a row at once, or returns None if they lie apart."""
         reader, start = self.rows[row], self.span.start + k
         if isinstance(reader, Pointer):
             return reader.plus(start).load(2)
@@ -168,7 +168,7 @@ class Tile:
     def _walk_doubled(
         self, row: Microkernel, stretch: _Stretch, columns: Sequence[Run], acc: list[ir.Value]
     ) -> tuple[Index, list[ir.Value]]:
-        """As far as whole rounds reach, and how far that is."""
+        """Runs the whole rounds of K. Returns the steps that they cover, and the accumulators."""
         weights, width = self.rhs.matrix.transposed, len(columns)
 
         def grid(acc: list[ir.Value]) -> double_words.Grid:

@@ -129,7 +129,7 @@ class GpuFusion:
 
     @property
     def _team(self) -> tuple[int, int]:
-        """Its size and its stride. Neighbouring threads always read neighbouring elements."""
+        """Chooses a team's size and stride, so that neighbouring threads read neighbours."""
         count, *rounds = (each.static for each in self._rounds)
         is_few = count is not None and count < self.gpu.cores
         longest = max(each or (THREADS if is_few else _DYNAMIC_TEAM) * _ROUNDS for each in rounds)

@@ -28,9 +28,9 @@ class CpuDevice:
     exports: Mapping[str, ir.Operation]
     """Each kernel's `hal.executable.export`, whose region counts its workgroups."""
     addresses: Mapping[str, int]
-    """In the kernels' library."""
+    """The address of each kernel in the kernels' library."""
     dispatches: Sequence[DispatchInfo]
-    """Of all the entry points."""
+    """The dispatches of all the entry points."""
     lanes: int
     _procedures: dict[str, Procedure] = field(default_factory=dict)
 

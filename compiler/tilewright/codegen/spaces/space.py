@@ -36,7 +36,7 @@ class Setting:
     """The kernel's workload."""
     workers: int
     l2_bytes: int | None = None
-    """Of this machine, which may have more than the target promises."""
+    """The L2 cache of this machine, which may have more than the target promises."""
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Space(ABC, Generic[Plan]):
         return True
 
     def estimate(self, plan: Plan, setting: Setting) -> float:
-        """Its time by the target's model, in any unit."""
+        """Estimates the plan's time by the target's model, in any unit."""
         return 1
 
     def essence(self, plan: Plan, setting: Setting) -> object:
@@ -81,16 +81,16 @@ class Space(ABC, Generic[Plan]):
 
     @abstractmethod
     def record(self, plan: Plan) -> None:
-        """In the kernel's function."""
+        """Records the plan in the kernel's function."""
 
     def record_alone(self, plan: Plan) -> None:
-        """Without the kernel's other variants, which would only take time to compile."""
+        """Records the plan and drops the other variants, which would only take time to compile."""
         self.record(plan)
 
 
 @dataclass
 class VariantSpace(Space[CpuVariant]):
-    """Of a kernel that has a variant for each range of row counts."""
+    """The space of a kernel that has a variant for each range of row counts."""
 
     holders: list[ir.Operation]
     """The operations with the schedule."""

@@ -66,7 +66,7 @@ class Spread:
 
     @property
     def step(self) -> int:
-        """For a single input any stride gives the same, and this one makes each tap a phase."""
+        """Gives the stride. A single input allows any, and gets one with a phase for each tap."""
         return (
             (int(self.taps) - 1) * self.dilation + 1
             if static(self.size) == 1

@@ -29,7 +29,7 @@ _COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "am
 
 
 def checked(index: Tensor, size: Size, wraps: bool = False) -> Tensor:
-    """With `wraps`, a negative index counts from the end."""
+    """Checks indices against the size. With `wraps`, a negative one counts from the end."""
     known = CURRENT.get().checked
     key = ir.InsertionPoint.current.block, index.value, index.dtype, str(size), wraps
     if key not in known:

@@ -16,7 +16,7 @@ from tilewright.mlir.scalars import Scalar, integer
 Carried: TypeAlias = Sequence[Any]
 """Tensors and integers, which a region takes or yields."""
 Step: TypeAlias = Callable[[Carried, list[Tensor]], tuple[Carried, Sequence[Tensor]]]
-"""From the state and a row of each input, to the next state and a row of each output."""
+"""Maps the state and a row of each input to the next state and a row of each output."""
 
 
 def report_checks() -> None:

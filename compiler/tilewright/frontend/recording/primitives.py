@@ -97,7 +97,7 @@ def _record_parts(
 
 
 def _bilinear(name: str, x: Tensor, y: Tensor, shape: Shape, dtype: Any, **settings: Any) -> Tensor:
-    """Of complex operands, it is four real ones."""
+    """Records a product of two tensors. Complex operands take four real products."""
     if not dtype.is_complex:
         return _record(name, [x, y], shape, dtype, **settings)
     ac, ad, bc, bd = (
@@ -209,7 +209,7 @@ def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def computed_once(x: Tensor) -> Tensor:
-    """For comparing x with its own maximum: a second computation of it might round differently."""
+    """Stores x, so that a comparison with its own maximum sees the same rounding twice."""
     return _record("prims.clone", [x], x.shape, x.dtype)
 
 
@@ -485,7 +485,7 @@ def argsort(keys: Tensor, count: Size) -> Tensor:
 
 
 def count_less(keys: Tensor, queries: Tensor) -> Tensor:
-    """For each query, how many keys of its sorted row are less. Both are integer matrices."""
+    """Counts the keys below each query in its sorted row. Both are integer matrices."""
     if _is_empty(keys):
         return full(queries.shape, 0, torch.int64)
     torch._check(keys.shape[0] == queries.shape[0])
