@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import tilewright as tw
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.paging import CHUNK
 

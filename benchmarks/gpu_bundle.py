@@ -33,7 +33,6 @@ from gpu_schedules import rivals
 from iree_peer import torch_dialect
 from tilewright import pipeline
 from tilewright.core.options import Options, parse_places
-from tilewright.core.resolve_targets import resolve_target
 from tilewright.core.unit import Unit
 from tilewright.frontend.caching import Caching
 from tilewright.frontend.sources import import_hugging_face, import_model
@@ -42,7 +41,8 @@ from tilewright.schedule.gpu_variants import GpuVariant, gpu_schedule
 from tilewright.schedule.schedules import Schedule, is_scheduled, record_schedules
 from tilewright.targets import Gpu
 from tilewright.targets.gpu_devices import gpu_device
-from tilewright_runtime.threads import usable_threads
+from tilewright.toolchain.resolve_targets import resolve_target
+from tilewright_runtime.system.threads import usable_threads
 
 _HERE = Path(__file__).parent
 _SCRIPTS = {"gpu_check.py": "__main__.py"} | {

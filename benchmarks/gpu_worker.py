@@ -24,11 +24,11 @@ import harness
 import tilewright_runtime as runtime
 from harness import Engine
 from tilewright_runtime import tensors
-from tilewright_runtime.devices import vm_instance
+from tilewright_runtime.backends.iree.devices import vm_instance
+from tilewright_runtime.backends.iree.gpu_memory import open_gpu
+from tilewright_runtime.backends.iree.instance import IREE_FAILURES
 from tilewright_runtime.dtypes import DType, find_dtype
-from tilewright_runtime.gpus.memory import open_gpu
-from tilewright_runtime.instance import IREE_FAILURES
-from tilewright_runtime.threads import usable_cpus
+from tilewright_runtime.system.threads import usable_cpus
 
 _FOLDER = Path(__file__).parent
 _HAS_GPU = torch.cuda.is_available()

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from tilewright_runtime import aligned_empty
-from tilewright_runtime.cpu import host_architecture
+from tilewright_runtime.system.cpu import host_architecture
 
 CPUS = sorted(os.sched_getaffinity(0))
 

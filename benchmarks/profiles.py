@@ -11,7 +11,7 @@ import tilewright as tw
 import zoo
 from harness import milliseconds, print_header, print_machine, print_row
 from tilewright.insight.profile import profile
-from tilewright_runtime.costs import Scope
+from tilewright_runtime.format.costs import Scope
 from tilewright_runtime.tracing.events import memory_change
 from tilewright_runtime.tracing.naming import TRANSIENTS
 

@@ -1,6 +1,6 @@
 """Watches the memory that a program for the CPU takes from its arena."""
 
-from tilewright_runtime.native.abi import Step
+from tilewright_runtime.backends.native.abi import Step
 
 
 def blocks_used(program, call):

@@ -4,7 +4,7 @@ import re
 
 from tilewright.analysis.disassembly import elf
 from tilewright.analysis.disassembly.instructions import decode
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.format.artifact import Artifact
 
 FMA = re.compile(r"^(vfmadd|fmla)")
 # On Arm only vectors count: its displacements are short, and a loop may reload an address.

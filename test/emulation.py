@@ -9,13 +9,13 @@ from tilewright.codegen.common import narrowing, vectors
 from tilewright.codegen.common.bindings import allocate_scratch
 from tilewright.codegen.common.matrix import Matrix, Run
 from tilewright.codegen.cpu import amx
-from tilewright.core.resolve_targets import resolve_target
 from tilewright.mlir import arith, emit, ir, math, ops, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
 from tilewright.stages.devices import assign_devices
 from tilewright.stages.kernels import generate_kernels
 from tilewright.targets import microkernels as names
+from tilewright.toolchain.resolve_targets import resolve_target
 
 
 @contextmanager

@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 import tilewright as tw
 from tilewright import pipeline
-from tilewright.core.resolve_targets import resolve_target
 from tilewright.stages.devices import assign_devices
 from tilewright.targets import CPUS
+from tilewright.toolchain.resolve_targets import resolve_target
 
 ROOT = Path(__file__).parent.parent
 DYNAMIC = torch.export.Dim.DYNAMIC

@@ -3,10 +3,10 @@
 # It notes the state of the source files as they are imported.
 from tilewright.api import compile
 from tilewright.core.errors import FallbackWarning, PrecisionWarning
-from tilewright.core.tuning_choices import TuningWarning
 from tilewright.dynamo import fingerprint  # noqa: F401
 from tilewright.frontend.custom_operators import register_decomposition
 from tilewright.frontend.entries import Entry
+from tilewright.schedule.tuning_choices import TuningWarning
 from tilewright.tuning.api import tune
 from tilewright.tuning.summary import Tuning
 from tilewright_runtime import (

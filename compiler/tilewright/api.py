@@ -6,17 +6,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tilewright import pipeline
+from tilewright import pipeline, progress
 from tilewright.calibration.calibrator import calibrator_for
-from tilewright.core import progress
 from tilewright.core.options import Options, parse_limits, parse_patterns, parse_places
-from tilewright.core.tuning_choices import read_choices
 from tilewright.frontend.caching import Caching
 from tilewright.frontend.sources import (
     import_any,
 )
+from tilewright.schedule.tuning_choices import read_choices
 from tilewright_runtime import Program
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.format.artifact import Artifact
 
 
 def compile(

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright.core import progress
-from tilewright.core.iree_tools import is_upstream_pass
+from tilewright import progress
 from tilewright.core.options import Options
 from tilewright.core.passes import PythonPass, Step, UpstreamPass
 from tilewright.core.unit import Unit, new_context
@@ -69,6 +68,7 @@ from tilewright.stages.tiling.tile_contractions import tile_contractions
 from tilewright.stages.tiling.transform_convolutions import transform_convolutions
 from tilewright.stages.tiling.warn_of_precision import warn_of_precision
 from tilewright.targets import Targets
+from tilewright.toolchain.iree_tools import is_upstream_pass
 from tilewright_runtime import Error, UsageError
 
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from tilewright_runtime.artifact import EMBEDDING
 from tilewright_runtime.errors import UsageError
+from tilewright_runtime.format.artifact import EMBEDDING
+from tilewright_runtime.format.signature import ENTRY
 from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
-from tilewright_runtime.signature import ENTRY
 from tilewright_runtime.tasks import (
     TOKENIZER,
     TruncationWarning,

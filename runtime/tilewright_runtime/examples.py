@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tilewright_runtime.artifact import LANGUAGE
 from tilewright_runtime.dtypes import DType
+from tilewright_runtime.format.artifact import LANGUAGE
+from tilewright_runtime.format.signature import Signature
+from tilewright_runtime.format.sizes import evaluate, names_in
 from tilewright_runtime.language.description import Description
-from tilewright_runtime.signature import Signature
-from tilewright_runtime.sizes import evaluate, names_in
 from tilewright_runtime.tensors import aligned_empty
 
 EXAMPLE_SIZE = 24

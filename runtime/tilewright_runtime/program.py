@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from tilewright_runtime import gradients, trees
-from tilewright_runtime.artifact import LANGUAGE, Artifact
-from tilewright_runtime.costs import Amounts
-from tilewright_runtime.cpu import check_runs_here
+from tilewright_runtime.backends.cuda.engine import CudaEngine
+from tilewright_runtime.backends.iree.gpu_engine import GpuEngine
+from tilewright_runtime.backends.runners import NativeRunner
+from tilewright_runtime.calls import gradients
+from tilewright_runtime.calls.dynamo import hide_frames, untraced
+from tilewright_runtime.calls.effects import Effects
+from tilewright_runtime.calls.running import DirectCall, Running
 from tilewright_runtime.dtypes import DTYPES, find_dtype
-from tilewright_runtime.dynamo import hide_frames, untraced
-from tilewright_runtime.effects import Effects
 from tilewright_runtime.errors import ArgumentError, UsageError
-from tilewright_runtime.gpus.cuda.engine import CudaEngine
-from tilewright_runtime.gpus.engine import GpuEngine
+from tilewright_runtime.format import trees
+from tilewright_runtime.format.artifact import LANGUAGE, Artifact
+from tilewright_runtime.format.costs import Amounts
+from tilewright_runtime.format.manifest import Manifest
+from tilewright_runtime.format.signature import ENTRY, Signature, default_entry, require_entry
 from tilewright_runtime.gpus.tensor import DeviceTensor
-from tilewright_runtime.manifest import Manifest
-from tilewright_runtime.runners import NativeRunner
-from tilewright_runtime.running import DirectCall, Running
-from tilewright_runtime.signature import ENTRY, Signature, default_entry, require_entry
+from tilewright_runtime.system.cpu import check_runs_here
 from tilewright_runtime.tracing.log import EventLog
 from tilewright_runtime.tracing.recording import RECORDER
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tilewright_runtime.artifact import EMBEDDING, LANGUAGE, SPEECH
 from tilewright_runtime.errors import Error, LoadError, UsageError
-from tilewright_runtime.locks import exclusive
+from tilewright_runtime.format.artifact import EMBEDDING, LANGUAGE, SPEECH
 from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
+from tilewright_runtime.system.locks import exclusive
 
 TOKENIZER = "tokenizer.json"
 TAKEN_OVER = (

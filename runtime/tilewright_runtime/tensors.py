@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tilewright_runtime.backends.iree.binding import hal
+from tilewright_runtime.backends.iree.memory_kinds import ON_HOST
 from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.errors import ArgumentError
-from tilewright_runtime.iree_binding import hal
-from tilewright_runtime.memory_kinds import ON_HOST
 
 ALIGNMENT = 64
 """What kernels assume of every buffer, in bytes."""

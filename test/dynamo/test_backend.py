@@ -6,7 +6,7 @@ from torch import nn
 
 import tilewright as tw
 from gradient_requests import GRADIENT_REQUESTS
-from tilewright_runtime.threads import usable_cpus
+from tilewright_runtime.system.threads import usable_cpus
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from emulation import emulated
 from qemu import module_flags
 from support import DYNAMIC, assert_like_module, dispatches, require_target
 from tilewright.targets.table import AMX
-from tilewright_runtime import cpu
+from tilewright_runtime.system import cpu
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import tilewright as tw
 from support import DYNAMIC, assert_like_eager, compile_and_check, dispatches, generators
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.format.artifact import Artifact
 
 slow = pytest.mark.slow
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 from tilewright_runtime import Program
-from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.gpus.cuda import torch_tensors
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.gpus import torch_tensors
 
 driver = ctypes.CDLL("libcuda.so.1")
 _DLPACK_CUDA = 2

@@ -18,7 +18,7 @@ from quantized_models import dequantized
 from support import DYNAMIC
 from tilewright.analysis.disassembly import gpu_code
 from tilewright.targets import GPUS
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.format.artifact import Artifact
 
 pytestmark = pytest.mark.slow
 

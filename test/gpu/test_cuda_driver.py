@@ -14,8 +14,8 @@ from torch._higher_order_ops import scan
 import tilewright as tw
 from support import DYNAMIC, ROOT
 from tilewright.targets import GPUS
-from tilewright_runtime.cpu import host_architecture
-from tilewright_runtime.gpu_info import CUDA_ARCHITECTURES, HIP_ARCHITECTURES, GpuInfo
+from tilewright_runtime.format.gpu_info import CUDA_ARCHITECTURES, HIP_ARCHITECTURES, GpuInfo
+from tilewright_runtime.system.cpu import host_architecture
 from tilewright_tools.main import main
 
 PRELUDE = """

@@ -19,8 +19,8 @@ import torch
 import tilewright as tw
 from gpu_models import Counting
 from support import DYNAMIC, gpu_with
+from tilewright_runtime.backends.iree.gpu_memory import GpuMemory
 from tilewright_runtime.gpus import finding
-from tilewright_runtime.gpus.memory import GpuMemory
 
 
 @pytest.fixture(scope="module")

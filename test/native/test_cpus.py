@@ -6,12 +6,12 @@ import os
 import pytest
 
 from tilewright.codegen.library import cpus
-from tilewright.core.native_code import BASELINES, build_library
 from tilewright.core.options import Options
 from tilewright.core.unit import new_context
 from tilewright.mlir import ir
-from tilewright_runtime import threads
-from tilewright_runtime.cpu import host_architecture
+from tilewright.toolchain.native_code import BASELINES, build_library
+from tilewright_runtime.system import threads
+from tilewright_runtime.system.cpu import host_architecture
 
 
 @pytest.fixture(scope="module")

@@ -15,14 +15,14 @@ import tilewright as tw
 from qemu import ARM_LIBRARIES, emulator, on_haswell
 from support import ROOT
 from tilewright.codegen.library.cpu_features import read_features
-from tilewright.core.native_code import BASELINES, build_library
 from tilewright.core.options import Options
 from tilewright.core.unit import new_context
 from tilewright.mlir import ir
 from tilewright.mlir.procedures import Procedure, constant, external, give, word
 from tilewright.mlir.records import Cell
-from tilewright_runtime import cpu
-from tilewright_runtime.native.abi import DTYPE_CODES, Status
+from tilewright.toolchain.native_code import BASELINES, build_library
+from tilewright_runtime.backends.native.abi import DTYPE_CODES, Status
+from tilewright_runtime.system import cpu
 from tilewright_tools.main import main
 
 pytestmark = [

@@ -8,10 +8,9 @@ from torch import nn
 
 import tilewright as tw
 from support import DYNAMIC
-from tilewright.core import unit
-from tilewright.mlir import attributes
+from tilewright.mlir import attributes, tags
 from tilewright.stages.simplify import guard_writes
-from tilewright_runtime import limits
+from tilewright_runtime.backends import limits
 
 
 class Log(nn.Module):
@@ -65,7 +64,7 @@ def test_only_a_check_that_follows_the_write_to_a_cache_leaves_it_half_written(m
     guard = guard_writes._guard
 
     def as_cache(body, signature, _is_cache):
-        attributes.put(body.owner.operation.parent, unit.STATE_IS_CACHE, True)
+        attributes.put(body.owner.operation.parent, tags.STATE_IS_CACHE, True)
         return guard(body, signature, True)
 
     monkeypatch.setattr(guard_writes, "_guard", as_cache)

@@ -15,14 +15,14 @@ import torch
 import tilewright as tw
 from support import DYNAMIC, generators
 from tilewright.codegen.host import formulas
-from tilewright.core.native_code import BASELINES, build_library
 from tilewright.core.options import Options
 from tilewright.core.unit import new_context
 from tilewright.mlir import ir
 from tilewright.mlir.procedures import Procedure, give, word
-from tilewright_runtime import sizes
-from tilewright_runtime.cpu import host_architecture
-from tilewright_runtime.threads import usable_threads
+from tilewright.toolchain.native_code import BASELINES, build_library
+from tilewright_runtime.format import sizes
+from tilewright_runtime.system.cpu import host_architecture
+from tilewright_runtime.system.threads import usable_threads
 from tilewright_tools.main import main
 
 FORMULAS = [

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.core import iree_tools
 from tilewright.mlir.locations import stored_line
+from tilewright.toolchain import iree_tools
 from tilewright_tools.main import main
 from tilewright_tools.verbs import report
 

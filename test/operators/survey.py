@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 from samples import BATCH, DTYPES, LEFT_OUT, Outcome, examine, is_ours, names_for
 
-from tilewright.core.resolve_targets import resolve_target
+from tilewright.toolchain.resolve_targets import resolve_target
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 SURVEYED = ("f32", "i64", "bool", "f16", "bf16")

@@ -10,7 +10,7 @@ import torch
 
 import tilewright as tw
 import tilewright_runtime as rt
-from tilewright_runtime import limits
+from tilewright_runtime.backends import limits
 from tilewright_runtime.dtypes import DTYPES
 
 

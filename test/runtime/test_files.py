@@ -19,11 +19,12 @@ import torch
 import tilewright as tw
 import tilewright_runtime as rt
 from support import ROOT
-from tilewright_runtime import artifact, checksums, cpu, sizes
+from tilewright_runtime.backends.iree.memory_kinds import Type, Usage
 from tilewright_runtime.dtypes import DTYPES
+from tilewright_runtime.format import artifact, sizes
+from tilewright_runtime.format.manifest import TargetInfo
 from tilewright_runtime.gpus.finding import present
-from tilewright_runtime.manifest import TargetInfo
-from tilewright_runtime.memory_kinds import Type, Usage
+from tilewright_runtime.system import checksums, cpu
 
 
 def rewritten(source, path, change):

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import tilewright as tw
 from gradient_requests import GRADIENT_REQUESTS, TRANSFORMS
 from support import ROOT
-from tilewright_runtime import cpu
+from tilewright_runtime.system import cpu
 
 FIXTURES = ROOT / "test/fixtures"
 

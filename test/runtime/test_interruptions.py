@@ -10,7 +10,9 @@ import torch
 
 import tilewright as tw
 from support import DYNAMIC, ROOT
-from tilewright_runtime import cpu, limits, tensors
+from tilewright_runtime import tensors
+from tilewright_runtime.backends import limits
+from tilewright_runtime.system import cpu
 
 ROW = np.array([[1, 2]], np.float32)
 # These keep rows in their state, and return the sum of the rows.

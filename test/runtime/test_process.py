@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tilewright_runtime.threads import usable_threads
+from tilewright_runtime.system.threads import usable_threads
 
 CPUS = sorted(os.sched_getaffinity(0))
 needs_two_cores = pytest.mark.skipif(len(CPUS) < 2, reason="needs two cores")
@@ -137,8 +137,8 @@ def test_a_containers_quota_bounds_the_threads(tmp_path, monkeypatch, files, thr
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr("tilewright_runtime.threads._CGROUPS", tmp_path)
-    monkeypatch.setattr("tilewright_runtime.threads.usable_cpus", lambda: range(8))
+    monkeypatch.setattr("tilewright_runtime.system.threads._CGROUPS", tmp_path)
+    monkeypatch.setattr("tilewright_runtime.system.threads.usable_cpus", lambda: range(8))
     assert usable_threads() == threads
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tilewright_runtime.scheduling import wait_politely
+from tilewright_runtime.backends.iree.scheduling import wait_politely
 
 
 def policy():

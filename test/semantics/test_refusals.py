@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import tilewright as tw
-from tilewright.core import iree_tools
+from tilewright.toolchain import iree_tools
 
 
 class Unsupported(nn.Module):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import tilewright as tw
-from tilewright.mlir import fourier
+from tilewright.patterns import fourier
 
 
 def complex_randn(*shape, dtype=torch.complex64):

@@ -13,7 +13,7 @@ from support import DYNAMIC
 from tilewright import pipeline
 from tilewright.core.options import Options
 from tilewright.frontend.sources import import_model
-from tilewright_runtime import sizes
+from tilewright_runtime.format import sizes
 
 CENTRED = "return x - x.mean(0) if x.shape[0] > 1 else x"
 EARLY = "rows, _ = x.shape\n        if rows == 1: return x\n        return x - x.mean(0)"

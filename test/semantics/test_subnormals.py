@@ -15,9 +15,9 @@ import tilewright as tw
 from emulation import emulated
 from qemu import on_arm
 from support import DYNAMIC, generators, kinds
-from tilewright.core.resolve_targets import resolve_target
 from tilewright.stages.devices import assign_devices
 from tilewright.targets.table import AVX512_BF16
+from tilewright.toolchain.resolve_targets import resolve_target
 
 TINY = 1e-40
 

@@ -12,8 +12,8 @@ import tilewright as tw
 from assembly import SPILL, count, inner_loops
 from emulation import emulated
 from support import DYNAMIC, assert_like_module, dispatches, kinds, stored_weights
-from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.targets import table
+from tilewright.weights.integer_formats import GROUP, IntegerFormat
 
 slow = pytest.mark.slow
 FORMATS = ["int8", "int4"]

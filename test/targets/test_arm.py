@@ -8,10 +8,10 @@ import tilewright as tw
 from assembly import SPILL, count, inner_loops
 from qemu import on_arm
 from support import DYNAMIC
-from tilewright.core.cpu_devices import describe
-from tilewright.core.resolve_targets import resolve_target
 from tilewright.targets import CPUS
 from tilewright.targets.microkernels import BFMMLA, FMLAL, SDOT, SMMLA
+from tilewright.toolchain.cpu_devices import describe
+from tilewright.toolchain.resolve_targets import resolve_target
 
 N1, V2 = "neoverse-n1", "neoverse-v2"
 slow = pytest.mark.slow

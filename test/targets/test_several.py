@@ -18,8 +18,8 @@ from qemu import module_flags, on_arm, on_haswell
 from support import DYNAMIC, assert_like_module
 from tilewright.analysis.disassembly import elf
 from tilewright.analysis.disassembly.instructions import decode
-from tilewright_runtime import cpu
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.system import cpu
 from tilewright_tools.main import main
 
 V3, V4 = "x86-64-v3", "x86-64-v4"

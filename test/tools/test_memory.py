@@ -16,7 +16,7 @@ from gpu_models import Counting, convolutional
 from support import DYNAMIC
 from tilewright.analysis.disassembly.footprints import footprints
 from tilewright.core.options import parse_limits
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.tracing.events import memory_change
 
 MLP = "{root}/samples/mlp.py:Mlp --input f32[batch,784]"

@@ -13,7 +13,7 @@ from support import DYNAMIC
 from tilewright.analysis.costs.formula import Formula, extreme
 from tilewright.insight.profile import time_shares
 from tilewright.insight.roofline import Probes
-from tilewright_runtime.sizes import evaluate
+from tilewright_runtime.format.sizes import evaluate
 from tilewright_runtime.tracing.events import Command, Event
 
 HIDDEN = 2 * 64 * 256 * 784

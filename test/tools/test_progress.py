@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright import pipeline
-from tilewright.core import progress
+from tilewright import pipeline, progress
 from tilewright.core.options import Options
 
 

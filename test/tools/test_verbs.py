@@ -14,7 +14,7 @@ import torch
 import tilewright as tw
 from support import DYNAMIC
 from tilewright.targets import CPUS, GPUS
-from tilewright_runtime.cpu import host_architecture
+from tilewright_runtime.system.cpu import host_architecture
 
 KERNEL = "layer_dispatch_1_mmt4d_Dx20x8_f32f16"
 INPUTS = "--input 3x8xf32 --input 20x8xf16"

@@ -9,9 +9,9 @@ import torch
 from support import ROOT
 from tilewright import TuningWarning, UsageError, pipeline
 from tilewright.core.options import Options
-from tilewright.core.tuning_choices import Choices, read_choices
-from tilewright.core.tuning_log import Outcome, TuningLog, TuningRecord
 from tilewright.frontend.sources import import_model
+from tilewright.schedule.tuning_choices import Choices, read_choices
+from tilewright.schedule.tuning_log import Outcome, TuningLog, TuningRecord
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.tuner import parse_budget
 

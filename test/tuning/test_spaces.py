@@ -16,8 +16,8 @@ from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.codegen.kinds import kind_of, spaces_of
 from tilewright.codegen.spaces.space import Setting
 from tilewright.core.options import Options
-from tilewright.core.tuning_log import Outcome, TuningLog, TuningRecord
 from tilewright.frontend.sources import import_model
+from tilewright.schedule.tuning_log import Outcome, TuningLog, TuningRecord
 from tilewright.targets import Targets
 
 

@@ -16,7 +16,7 @@ import tilewright as tw
 from support import assert_like_module, dispatches
 from tilewright.codegen.spaces.contraction import ContractionSpace
 from tilewright.codegen.spaces.space import FusionSpace
-from tilewright.core.tuning_log import TuningLog
+from tilewright.schedule.tuning_log import TuningLog
 from tilewright.tuning import tasks
 from tilewright.tuning.run import TuningRun
 from tilewright.tuning.whole_model import Timing

@@ -19,7 +19,7 @@ from tilewright_runtime.command.flags import add_entry, add_inputs
 from tilewright_runtime.command.specs import Spec, parse_spec
 from tilewright_runtime.dtypes import find_dtype
 from tilewright_runtime.examples import aligned, random_array
-from tilewright_runtime.signature import describe_tensor
+from tilewright_runtime.format.signature import describe_tensor
 from tilewright_tools.flags import add_caching, caching
 from tilewright_tools.sources import check_caching, input_names, is_python
 

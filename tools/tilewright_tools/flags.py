@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tilewright.calibration.calibrator import calibrator_for
 from tilewright.core.options import PRECISIONS, Options, parse_patterns, parse_places
-from tilewright.core.tuning_choices import read_choices
 from tilewright.frontend.caching import CACHE_TYPES, Caching
+from tilewright.schedule.tuning_choices import read_choices
 from tilewright_runtime.command.flags import positive
 
 

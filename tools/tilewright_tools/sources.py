@@ -25,7 +25,7 @@ from tilewright.frontend.sources import (
 from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.command.specs import Spec
 from tilewright_runtime.examples import EXAMPLE_SIZE
-from tilewright_runtime.signature import choose_entry, describe_tensor
+from tilewright_runtime.format.signature import choose_entry, describe_tensor
 from tilewright_tools import flags
 from tilewright_tools.modules import import_by_name, import_by_path
 

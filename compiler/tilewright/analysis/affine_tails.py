@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.analysis.origins import origin
-from tilewright.core.constants import Constants
 from tilewright.mlir import arith, ir, ops, tensors
-from tilewright.mlir.contraction import Contraction
 from tilewright.mlir.structured import Axes, Operand, Structured, as_elementwise, generic, number_of
+from tilewright.patterns.contraction import Contraction
+from tilewright.weights.constants import Constants
 
 
 @dataclass(frozen=True)

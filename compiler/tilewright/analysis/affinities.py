@@ -7,15 +7,14 @@ if it needs no argument, where it is first used.
 
 from __future__ import annotations
 
-from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.mlir.structured import is_tensor
 from tilewright.targets import Cpu, Gpu, Targets
-from tilewright_runtime.manifest import CPU, GPU
+from tilewright_runtime.format.manifest import CPU, GPU
 
 TRANSFER = "flow.tensor.transfer"
 AFFINITY, BOUNDARY_AFFINITY = "stream.affinity", "iree.abi.affinity"
 
-_DEVICE = "tilewright.device"
 
 # The attributes with the device of a transfer, of an import, and of anything else.
 _NAMING = ("target", "affinity", AFFINITY)
@@ -95,14 +94,14 @@ def record_devices(module: ir.Operation) -> None:
     """On IREE's dispatches and imports, so that the passes of `link` need not infer them again."""
     affinities = Affinities(module)
     for op in ops.walk(module, "flow.dispatch", "hal.tensor.import"):
-        attributes.put(op, _DEVICE, affinities.device(op))
+        attributes.put(op, tags.DEVICE, affinities.device(op))
     # IREE would run these on the default device if they read no tensor.
     for op in ops.walk(module, "flow.dispatch", "flow.tensor.splat") if affinities.is_split else []:
         op.attributes[AFFINITY] = affinity(affinities.device(op))
 
 
 def recorded_device(op: ir.Operation) -> str:
-    return attributes.get(op, _DEVICE)
+    return attributes.get(op, tags.DEVICE)
 
 
 def other(device: str) -> str:

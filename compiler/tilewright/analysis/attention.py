@@ -1,14 +1,9 @@
 """Attention, as `tile-attention` leaves it."""
 
 from tilewright.mlir import ir, ops
-from tilewright.mlir.attention import Attention, as_attention
-from tilewright.mlir.contraction import as_contraction
+from tilewright.patterns.attention import Attention, as_attention
+from tilewright.patterns.contraction import as_contraction
 from tilewright.schedule.schedules import is_scheduled
-
-ATTENTION = "tilewright.attention"
-
-IN_PAIRS = "tilewright.in_pairs"
-"""Marks the second contraction if both round their operands to bf16 for more than one query."""
 
 
 def scheduled_attention(root: ir.Operation) -> list[Attention]:

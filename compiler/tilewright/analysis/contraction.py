@@ -3,15 +3,11 @@
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.relayout import Relayout, destination_of, source_of
-from tilewright.core.storage.panels import QuantizedPanels
-from tilewright.mlir import attributes, ir, ops
-from tilewright.mlir.contraction import ROUNDS
+from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.schedule.schedules import is_scheduled
 from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import Microkernel
-
-NARROW_TERMS = "tilewright.narrow_terms"
-"""On an mmt4d of bytes: how many of its products can be added in 16 bits."""
+from tilewright.weights.panels import QuantizedPanels
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class TiledContraction:
 
     def word_microkernel(self, unit: VectorUnit) -> Microkernel | None:
         """If its tiles hold several steps of K in a word."""
-        if (terms := attributes.get(self.mmt4d, NARROW_TERMS)) is not None:
+        if (terms := attributes.get(self.mmt4d, tags.NARROW_TERMS)) is not None:
             return unit.for_bytes(terms)
         return unit.for_pairs() if self.lhs.tiles.type.shape[-1] > 1 else None
 
@@ -76,7 +72,7 @@ def scheduled_ops(root: ir.Operation) -> list[ir.Operation]:
 
 def read_contraction(mmt4d: ir.Operation) -> TiledContraction:
     def operand(tiles: ir.Value) -> TiledOperand:
-        if (op := ops.producer(tiles)) and ROUNDS in op.attributes:
+        if (op := ops.producer(tiles)) and tags.ROUNDS in op.attributes:
             return replace(operand(op.operands[0]), rounding=op)
         pack = ops.producer(tiles, "linalg.pack")
         return TiledOperand(tiles, None if pack is None else source_of(pack.operands[0]))

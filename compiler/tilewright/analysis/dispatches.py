@@ -4,11 +4,7 @@ import hashlib
 from enum import StrEnum
 
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, ops
-
-DECLINED = "tilewright.declined"
-KIND, DESCRIPTION = "tilewright.kind", "tilewright.kernel"
-_DIGEST = "tilewright.digest"
+from tilewright.mlir import attributes, ir, ops, tags
 
 
 class Kind(StrEnum):
@@ -24,7 +20,7 @@ class Kind(StrEnum):
 
 def dispatch_calls(unit: Unit) -> list[tuple[ir.Operation, ir.Operation]]:
     """Lists the calls of dispatch functions in program order, each with its function."""
-    functions = {ops.symbol_name(op): op for op in unit.functions() if KIND in op.attributes}
+    functions = {ops.symbol_name(op): op for op in unit.functions() if tags.KIND in op.attributes}
     return [
         (call, functions[name])
         for call in ops.walk(unit.op, "util.call")
@@ -40,11 +36,11 @@ def text_of(function: ir.Operation) -> str:
 def record_digest(function: ir.Operation) -> None:
     """Records a hash of the layouts and arithmetic. Tuning logs hold it, so it must not change."""
     bodies = [op for op in ops.walk(function) if op.parent.name.startswith("linalg.")]
-    facts = attributes.get(function, DESCRIPTION)["layouts"], sorted(op.name for op in bodies)
-    attributes.put(function, _DIGEST, hashlib.sha256(repr(facts).encode()).hexdigest()[:6])
+    facts = attributes.get(function, tags.DESCRIPTION)["layouts"], sorted(op.name for op in bodies)
+    attributes.put(function, tags.DIGEST, hashlib.sha256(repr(facts).encode()).hexdigest()[:6])
 
 
 def workload_name(function: ir.Operation) -> str:
     """Such as `mmt4d_Dx64x32_f32f16.3fa81c`, whatever the model, the schedule and the target."""
     shape = ops.symbol_name(function).rpartition("_dispatch_")[2].partition("_")[2]
-    return f"{shape}.{attributes.get(function, _DIGEST)}"
+    return f"{shape}.{attributes.get(function, tags.DIGEST)}"

@@ -7,15 +7,6 @@ from dataclasses import dataclass
 from tilewright.mlir import ir, ops
 from tilewright.mlir.structured import Axes, Operand, Structured
 
-ROW_SCALE = "tilewright.row_scale"
-"""Marks a value for each row, which the kernel that quantizes the rows stores beside them."""
-
-SHARED = "tilewright.shared"
-"""Marks a product with several users. Every kernel that computes it rounds it before adding it."""
-
-SHORT_IN_PRACTICE = "tilewright.short"
-"""Marks the combiner of a reduction whose dynamic length is usually too short to split."""
-
 _NEUTRAL: dict[str, Callable[[int], float]] = {
     **dict.fromkeys(["addf", "addi", "ori", "xori", "maxui"], lambda _bits: 0),
     **dict.fromkeys(["mulf", "muli"], lambda _bits: 1),

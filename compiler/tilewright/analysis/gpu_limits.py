@@ -3,12 +3,10 @@
 What is static is refused now, and the rest is checked by the host in each call.
 """
 
-from tilewright.mlir import attributes, cf
+from tilewright.mlir import attributes, cf, tags
 from tilewright.mlir.emit import Index
 from tilewright.mlir.locations import located
 from tilewright_runtime import CompileError
-
-LIMIT = "tilewright.limit"
 
 
 def require(amount: Index, limit: int, message: str) -> None:
@@ -16,4 +14,4 @@ def require(amount: Index, limit: int, message: str) -> None:
     if holds is False:
         raise CompileError(located(message))
     if holds is not True:
-        attributes.put(cf.AssertOp(holds, located(message)).operation, LIMIT, True)
+        attributes.put(cf.AssertOp(holds, located(message)).operation, tags.LIMIT, True)

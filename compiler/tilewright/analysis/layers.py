@@ -4,11 +4,9 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict
 
-from tilewright.mlir import attributes, ir
+from tilewright.mlir import attributes, ir, tags
 from tilewright.mlir.locations import module_path, source_line
-from tilewright_runtime.manifest import LayerInfo
-
-_LAYERS = "tilewright.layers"
+from tilewright_runtime.format.manifest import LayerInfo
 
 
 def describe_layer(op: ir.Operation, kind: str, error: float | None = None) -> LayerInfo:
@@ -17,8 +15,8 @@ def describe_layer(op: ir.Operation, kind: str, error: float | None = None) -> L
 
 def record_layers(module: ir.Operation, layers: Iterable[LayerInfo]) -> None:
     if every := [*recorded_layers(module), *layers]:
-        attributes.put(module, _LAYERS, json.dumps(list(map(asdict, every))))
+        attributes.put(module, tags.LAYERS, json.dumps(list(map(asdict, every))))
 
 
 def recorded_layers(module: ir.Operation) -> list[LayerInfo]:
-    return [LayerInfo(**each) for each in json.loads(attributes.get(module, _LAYERS) or "[]")]
+    return [LayerInfo(**each) for each in json.loads(attributes.get(module, tags.LAYERS) or "[]")]

@@ -5,22 +5,18 @@ turn a NaN or an infinity into NaN, so skipping gives the same answer only if no
 *extreme* element: a NaN, or a number so large that a score could overflow.
 """
 
-from tilewright.core.unit import MASKS_ISOLATE
-from tilewright.mlir import ir, ops
-from tilewright.mlir.attention import Attention
+from tilewright.mlir import ir, ops, tags
 from tilewright.mlir.structured import Operand, as_structured, number_of
+from tilewright.patterns.attention import Attention
 
 EXTREME = 2.0**40
 """The least extreme magnitude. Below it, 1,024 products stay under 2**90, which f32 can scale."""
-
-GUARDED = "tilewright.guarded"
-"""Marks the last modifier if a further input of it bounds the exposed keys and values."""
 
 
 def exposed_operands(op: Attention) -> list[Operand]:
     """Lists the operands whose extreme elements reach the results in spite of the masks."""
     module = ops.statement_of(op.weighing.op).parent.parent
-    if not op.masks or MASKS_ISOLATE in module.attributes:
+    if not op.masks or tags.MASKS_ISOLATE in module.attributes:
         return []
     if any(each.is_added for each in op.masks):
         return [op.query, op.key, op.value]
@@ -39,7 +35,7 @@ def exposed_biases(op: Attention) -> list[Operand]:
 def guard_of(op: Attention) -> ir.Value | None:
     """The tensor of rank 0 that `guard-caches` has given the attention, if any."""
     last = as_structured(op.modifiers[-1]) if op.modifiers else None
-    return last.inputs[-1].value if last and GUARDED in last.op.attributes else None
+    return last.inputs[-1].value if last and tags.GUARDED in last.op.attributes else None
 
 
 def skips_without_search(op: Attention) -> bool:

@@ -4,16 +4,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright.analysis.affinities import SYMBOLS, TRANSFER, affinity
-from tilewright.core.cpu_devices import describe, parts_of
-from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.schedule.cpu_variants import OnMatrixUnit
 from tilewright.schedule.schedules import is_scheduled, recorded
 from tilewright.targets import Targets
-from tilewright_runtime.cpu import TILES
-from tilewright_runtime.manifest import CPU, TargetInfo
+from tilewright.toolchain.cpu_devices import describe, parts_of
+from tilewright_runtime.format.manifest import CPU, TargetInfo
+from tilewright_runtime.system.cpu import TILES
 
 DEFAULT_AFFINITY = "stream.affinity.default"
-_ON_MATRIX_UNITS = "tilewright.on_matrix_units"
 
 
 def copy_device(source: ir.Operation, destination: ir.Operation, device: str, cpu: int = 0) -> None:
@@ -42,7 +41,7 @@ def forget_devices(module: ir.Operation, entries: Iterable[ir.Operation]) -> Non
 def target_infos(module: ir.Operation) -> list[TargetInfo]:
     """For each CPU, what a machine needs in order to run its code."""
     infos = list(map(describe, _cpu_devices(module))) if Targets.of(module).host else []
-    for position in attributes.get(module, _ON_MATRIX_UNITS) or []:
+    for position in attributes.get(module, tags.ON_MATRIX_UNITS) or []:
         infos[position] = replace(infos[position], features=[*infos[position].features, TILES])
     return infos
 
@@ -56,7 +55,7 @@ def record_matrix_units(module: ir.Operation) -> None:
         if any(each.get("form") == OnMatrixUnit.form for each in variants)
     }
     if positions:
-        attributes.put(module, _ON_MATRIX_UNITS, sorted(positions))
+        attributes.put(module, tags.ON_MATRIX_UNITS, sorted(positions))
 
 
 def _cpu_devices(module: ir.Operation) -> list[str]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from tilewright.mlir import attributes, ir, ops, tensors
-from tilewright.mlir.contraction import is_summed_in_f32
+from tilewright.mlir import attributes, ir, ops, tags, tensors
 from tilewright.mlir.structured import Axes, Operand, as_elementwise, is_tensor
-from tilewright.mlir.views import STORED, is_window
+from tilewright.patterns.contraction import is_summed_in_f32
+from tilewright.patterns.views import is_window
 
 
 def origin(operand: Operand, spare: Collection[int], widening: bool = False) -> Operand:
@@ -34,7 +34,7 @@ def newest(operands: Sequence[Operand], block: ir.Block) -> Operand:
 
 def _through_copy(operand: Operand, widening: bool) -> Operand | None:
     copy = as_elementwise(ops.producer(operand.value))
-    if copy is None or is_window(copy.op) or STORED in copy.op.attributes:
+    if copy is None or is_window(copy.op) or tags.STORED in copy.op.attributes:
         return None
     position = copy.moved_input("arith.extf") if widening else copy.moved_input()
     if position is None:

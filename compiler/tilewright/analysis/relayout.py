@@ -7,12 +7,10 @@ them. A kernel does not execute them: it turns them into strides.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.core.storage.panels import Groups
-from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir import attributes, ir, ops, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand
-
-_TAG = "tilewright.relayout"
+from tilewright.weights.panels import Groups
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def from_matrices(
 def source_of(matrices: ir.Value) -> Relayout:
     """Reads back `to_matrices`."""
     value, chain = matrices, []
-    while (op := ops.producer(value)) and attributes.get(op, _TAG) == "operand":
+    while (op := ops.producer(value)) and attributes.get(op, tags.RELAYOUT) == "operand":
         value = op.operands[0]
         chain.append(op)
     return Relayout(value, _carry(value, chain[::-1], forward=True), chain)
@@ -58,7 +56,9 @@ def source_of(matrices: ir.Value) -> Relayout:
 def destination_of(matrices: ir.Value) -> Relayout:
     """Reads back `from_matrices`."""
     value, chain = matrices, []
-    while tagged := [op for op in ops.users(value) if attributes.get(op, _TAG) == "result"]:
+    while tagged := [
+        op for op in ops.users(value) if attributes.get(op, tags.RELAYOUT) == "result"
+    ]:
         value = tagged[0].result
         chain.append(tagged[0])
     return Relayout(value, _carry(value, chain[::-1], forward=False), chain)
@@ -75,7 +75,7 @@ def _grouping(operand: Operand, loops: Sequence[list[int]]) -> tuple[list[int], 
 
 def _tag(value: ir.Value, origin: ir.Value, side: str) -> None:
     while value != origin:
-        attributes.put(value.owner, _TAG, side)
+        attributes.put(value.owner, tags.RELAYOUT, side)
         value = value.owner.operands[0]
 
 

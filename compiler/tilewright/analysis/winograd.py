@@ -4,13 +4,7 @@ import math
 
 from tilewright.mlir import ir, ops
 from tilewright.mlir.structured import as_structured
-from tilewright.mlir.views import is_window
-
-WINOGRAD = "tilewright.winograd"
-
-RECOMPUTES = "tilewright.recomputes"
-"""Marks the operation that convolves directly wherever the output transform is not finite."""
-
+from tilewright.patterns.views import is_window
 
 # Image networks halve the side when they double the channels: it is 56 at 64 of them.
 _SIDE_TIMES_CHANNELS = 3584

@@ -13,20 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import pipeline
+from tilewright import pipeline, progress
 from tilewright.analysis.module_devices import forget_devices
 from tilewright.calibration.examples import Examples, as_examples
 from tilewright.calibration.sessions import Session, sessions
-from tilewright.core import progress
 from tilewright.core.options import Options
 from tilewright.core.statistics import Probe, Statistics
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.locations import located
-from tilewright_runtime import Program, RunError, UsageError, trees
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime import Program, RunError, UsageError
 from tilewright_runtime.dtypes import DTYPES
-from tilewright_runtime.signature import Signature, TensorSpec
+from tilewright_runtime.format import trees
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.signature import Signature, TensorSpec
 
 # It takes any operands, which are then easy to find in a copy of the module.
 _HOLDER = "builtin.unrealized_conversion_cast"

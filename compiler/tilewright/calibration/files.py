@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright_runtime import Error, UsageError
 from tilewright_runtime.command.arrays import is_archive, map_array, read_archive
-from tilewright_runtime.signature import Signature
+from tilewright_runtime.format.signature import Signature
 
 _ARRAYS, _TEXTS = (".npy", ".npz"), (".txt", ".md")
 _SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".mp4", ".webm")

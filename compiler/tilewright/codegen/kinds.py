@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.analysis.costs import work
-from tilewright.analysis.dispatches import DESCRIPTION, KIND, Kind
+from tilewright.analysis.dispatches import Kind
 from tilewright.codegen.common.executable import (
     CpuKernel,
     CpuLauncher,
@@ -30,10 +30,10 @@ from tilewright.codegen.gpu.scan import GpuScan
 from tilewright.codegen.spaces.attention import attention_spaces
 from tilewright.codegen.spaces.contraction import contraction_spaces
 from tilewright.codegen.spaces.space import Space, fusion_spaces, transform_spaces
-from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir import attributes, ir, ops, tags, tensors
 from tilewright.targets import Cpu, Gpu, Targets
 from tilewright_runtime import Error
-from tilewright_runtime.manifest import CPU
+from tilewright_runtime.format.manifest import CPU
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ _OLD_NAMES = {"sweep": Kind.FUSION}  # in IR from release 0.1
 
 
 def kind_of(function: ir.Operation) -> KernelKind:
-    name = attributes.get(function, KIND)
+    name = attributes.get(function, tags.KIND)
     if (name := _OLD_NAMES.get(name, name)) not in _KINDS:
         known = ", ".join(_KINDS)
         raise Error(f"{ops.symbol_name(function)} has the kind '{name}'; expected one of {known}")
@@ -95,5 +95,5 @@ def define_kernel(function: ir.Operation, device: str, targets: Targets) -> Exec
         scratch = [op.result.type for op in ops.walk(source, "memref.alloc") if device == CPU]
         size = sum(math.prod(x.shape) * tensors.byte_width(x.element_type) for x in scratch)
         added = {"schedule": launcher.kernel.describe(), "device": device, "scratch_bytes": size}
-        attributes.put(source, DESCRIPTION, attributes.get(function, DESCRIPTION) | added)
+        attributes.put(source, tags.DESCRIPTION, attributes.get(function, tags.DESCRIPTION) | added)
     return executable

@@ -4,16 +4,18 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from tilewright.core.statistics import Probe, Statistics
 from tilewright.core.submodules import covers
-from tilewright.core.tuning_choices import Choices
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir
 from tilewright.mlir.locations import is_kept_exact, module_path
 from tilewright_runtime import UsageError
-from tilewright_runtime.costs import Scope
+from tilewright_runtime.format.costs import Scope
+
+if TYPE_CHECKING:
+    from tilewright.schedule.tuning_choices import Choices
 
 PRECISIONS = ("exact", "bf16", "int8")
 WEIGHTS = (None, "int8", "int4", "fp8")
@@ -45,7 +47,7 @@ class Options:
     """Patterns of submodules' paths, each with its target. The last that matches decides."""
     memory_limits: tuple[tuple[str, int], ...] = ()
     """Scopes, each with the most bytes that it may take on a device."""
-    tuning: Choices | None = None
+    tuning: "Choices | None" = None
     calibration: Calibration | None = None
     exclude: tuple[str, ...] = ()
     """Patterns of the submodules that `precision` and `weights` leave as they are."""

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core import iree_tools
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, passmanager
 from tilewright.mlir.diagnostics import compile_error
+
+LARGE_CONSTANT = 64
+"""Dumps elide constants with more elements than this."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,8 @@ Step = PythonPass | UpstreamPass
 def _run(manager: passmanager.PassManager, name: str, unit: Unit, options: Options) -> None:
     if options.print_after_all or name in options.print_after:
         manager.enable_ir_printing(
-            large_elements_limit=iree_tools.LARGE_CONSTANT,
-            large_resource_limit=iree_tools.LARGE_CONSTANT,
+            large_elements_limit=LARGE_CONSTANT,
+            large_resource_limit=LARGE_CONSTANT,
         )
     try:
         manager.run(unit.op)

@@ -7,28 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.core.statistics import Statistics
-from tilewright.core.weights import WeightTable
-from tilewright.mlir import attributes, ir, ops
+from tilewright.core.weight_table import WeightTable
+from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.mlir.diagnostics import compile_error
 from tilewright_runtime import UsageError
-from tilewright_runtime.files import replacing
-from tilewright_runtime.signature import ENTRY as ENTRY
-from tilewright_runtime.signature import Signature, require_entry
+from tilewright_runtime.format.signature import ENTRY as ENTRY
+from tilewright_runtime.format.signature import Signature, require_entry
+from tilewright_runtime.system.files import replacing
 
-_NAME = "tilewright.name"
-_SIGNATURES = "tilewright.signatures"
-# In IR from a release whose programs had only one entry point.
-_ONLY_SIGNATURE = "tilewright.signature"
-_STAGE = "tilewright.stage"
-_WEIGHTS = "tilewright.weights"
 _BYTECODE_MAGIC = b"ML\xefR"
-STATE_IS_CACHE = "tilewright.state_is_cache"
-"""Marks a module whose state is only a cache.
-
-Such a state is written in place even if a check depends on the write, and so may fail after it.
-"""
-MASKS_ISOLATE = "tilewright.masks_isolate"
-"""Marks a module whose masks hide empty slots or other sequences, where a NaN must not count."""
 
 
 def new_context() -> ir.Context:
@@ -75,21 +62,21 @@ class Unit:
     @property
     def name(self) -> str:
         """The model's name, which starts the name of each kernel."""
-        return attributes.get(self.op, _NAME) or ENTRY
+        return attributes.get(self.op, tags.NAME) or ENTRY
 
     @name.setter
     def name(self, name: str) -> None:
         identifier = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
-        attributes.put(self.op, _NAME, re.sub(r"^(?![A-Za-z])", "model", identifier))
+        attributes.put(self.op, tags.NAME, re.sub(r"^(?![A-Za-z])", "model", identifier))
 
     @property
     def stage(self) -> str | None:
         """The last stage that has run."""
-        return attributes.get(self.op, _STAGE)
+        return attributes.get(self.op, tags.STAGE)
 
     @stage.setter
     def stage(self, stage: str) -> None:
-        attributes.put(self.op, _STAGE, stage)
+        attributes.put(self.op, tags.STAGE, stage)
 
     @property
     def signatures(self) -> dict[str, Signature]:
@@ -99,10 +86,10 @@ class Unit:
     @signatures.setter
     def signatures(self, signatures: Mapping[str, Signature]) -> None:
         listed = {name: each.to_json() for name, each in signatures.items()}
-        attributes.put(self.op, _SIGNATURES, json.dumps(listed))
+        attributes.put(self.op, tags.SIGNATURES, json.dumps(listed))
 
     def _signatures(self) -> dict[str, Any]:
-        return json.loads(attributes.get(self.op, _SIGNATURES) or "{}")
+        return json.loads(attributes.get(self.op, tags.SIGNATURES) or "{}")
 
     def observation(self, position: int | None) -> Statistics | None:
         """None unless this process has calibrated, and the tensor had any elements."""
@@ -123,7 +110,7 @@ class Unit:
             if not (share_weights and stored and stored.parent == path.parent):
                 stored = path.with_suffix(".irpa")
                 self.weights.save(stored)
-            attributes.put(self.op, _WEIGHTS, stored.name)
+            attributes.put(self.op, tags.WEIGHTS, stored.name)
         with replacing(path) as draft:
             draft.write_text(self.text(), encoding="utf-8")
 
@@ -139,13 +126,10 @@ class Unit:
     def parse(contents: bytes, path: Path) -> "Unit":
         """Parses MLIR text or bytecode into the current context. `path` is where it came from."""
         unit = Unit(_parse(contents, path))
-        if weights := attributes.get(unit.op, _WEIGHTS):
+        if weights := attributes.get(unit.op, tags.WEIGHTS):
             unit.weights.load(path.parent / weights)
-        if _NAME not in unit.op.attributes:
+        if tags.NAME not in unit.op.attributes:
             unit.name = path.stem
-        if only := attributes.get(unit.op, _ONLY_SIGNATURE):
-            unit.signatures = {ENTRY: Signature.from_json(json.loads(only))}
-            del unit.op.attributes[_ONLY_SIGNATURE]
         return unit
 
 

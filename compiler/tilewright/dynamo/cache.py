@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright_runtime import Error, LoadError, Program, UsageError
-from tilewright_runtime.artifact import Artifact
+from tilewright_runtime.format.artifact import Artifact
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "TILEWRIGHT_CACHE_DIR", "TILEWRIGHT_CACHE_MB"
 OFF = "off"

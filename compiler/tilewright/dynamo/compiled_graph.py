@@ -21,9 +21,10 @@ from tilewright.dynamo.numbers import Numbers, carried
 from tilewright.dynamo.results import Results
 from tilewright.dynamo.views import example, split_off_views
 from tilewright.frontend.recording.generator import refusing_draws
-from tilewright_runtime import ArgumentError, CompileError, Program, UsageError, gradients
-from tilewright_runtime.effects import CannotWriteBack
-from tilewright_runtime.gpu_info import CUDA
+from tilewright_runtime import ArgumentError, CompileError, Program, UsageError
+from tilewright_runtime.calls import gradients
+from tilewright_runtime.calls.effects import CannotWriteBack
+from tilewright_runtime.format.gpu_info import CUDA
 
 ORIGIN = "tilewright_origin"
 """The key of an exported node's `custom` meta that names the Dynamo node that it comes from."""

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
-from tilewright.core.resolve_targets import resolve_target
 from tilewright.dynamo.fingerprint import fingerprint
 from tilewright.frontend.custom_operators import REGISTERED
+from tilewright.toolchain.resolve_targets import resolve_target
 
 _PLAIN = (
     *(type(None), type(...), bool, int, float, complex, str, bytes, np.float64),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewright_runtime.limits import MAX_ELEMENTS
+from tilewright_runtime.backends.limits import MAX_ELEMENTS
 
 
 class Numbers:

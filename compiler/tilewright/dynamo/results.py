@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tilewright.dynamo.resizing import make_resizable
-from tilewright_runtime import gradients
+from tilewright_runtime.calls import gradients
 
 
 class Results:

@@ -11,18 +11,18 @@ import numpy as np
 from tilewright.codegen.common.context import ALIGNMENT
 from tilewright.codegen.library.c_interface import FUNCTIONS, MAX_RANK, Code, Interface, Weights
 from tilewright.codegen.library.weight_file import checksum_of
-from tilewright.core.native_code import BASELINES, build_library
 from tilewright.core.options import Options
 from tilewright.core.unit import new_context
 from tilewright.export.sources import write_sources
 from tilewright.mlir import ir
+from tilewright.toolchain.native_code import BASELINES, build_library
 from tilewright_runtime import Error, UsageError
-from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.cpu import host_architecture
-from tilewright_runtime.files import replacing
-from tilewright_runtime.manifest import Manifest
-from tilewright_runtime.native.abi import Entry
-from tilewright_runtime.signature import choose_entry
+from tilewright_runtime.backends.native.abi import Entry
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.manifest import Manifest
+from tilewright_runtime.format.signature import choose_entry
+from tilewright_runtime.system.cpu import host_architecture
+from tilewright_runtime.system.files import replacing
 
 _PIECE_BYTES = 1 << 20
 # A library of these names would hide the system's from the linker.

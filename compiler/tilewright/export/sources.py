@@ -7,10 +7,10 @@ from pathlib import Path
 import jinja2
 
 from tilewright.codegen.library.c_interface import MAX_RANK
+from tilewright_runtime.backends.native.abi import DTYPE_CODES, Status
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.examples import shapes_for
-from tilewright_runtime.manifest import Manifest
-from tilewright_runtime.native.abi import DTYPE_CODES, Status
+from tilewright_runtime.format.manifest import Manifest
 
 _TEMPLATES = {
     "header.h": "{}.h",

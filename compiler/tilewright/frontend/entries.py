@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.analysis.affinities import SYMBOLS
 from tilewright_runtime import UsageError
-from tilewright_runtime.signature import INITIAL_STATE
+from tilewright_runtime.format.signature import INITIAL_STATE
 
 _NAME = re.compile("[A-Za-z][A-Za-z0-9_]{0,99}")
 # The module has symbols of these names.

@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import sym_and, sym_or
 
 from tilewright_runtime import CompileError
-from tilewright_runtime.sizes import ARITHMETIC, FUNCTIONS
+from tilewright_runtime.format.sizes import ARITHMETIC, FUNCTIONS
 
 # Python's own would guard on whichever side won for the example's sizes.
 _FUNCTIONS = FUNCTIONS | {

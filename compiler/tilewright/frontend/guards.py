@@ -20,8 +20,9 @@ from tilewright.frontend.recording.symbols import (
 )
 from tilewright.frontend.recording.traced import Recording
 from tilewright.frontend.size_branches import COMPARISONS
-from tilewright_runtime import CompileError, sizes
-from tilewright_runtime.limits import MAX_ELEMENTS
+from tilewright_runtime import CompileError
+from tilewright_runtime.backends.limits import MAX_ELEMENTS
+from tilewright_runtime.format import sizes
 
 Bounds = tuple[int, int | None]
 

@@ -5,12 +5,13 @@ import re
 import numpy as np
 
 from tilewright.core.unit import ENTRY, Unit
-from tilewright.core.weights import load_weight
+from tilewright.core.weight_table import load_weight
 from tilewright.frontend.size_constraints import constrain_inputs
 from tilewright.mlir import arith, attributes, ir, ops, passmanager
-from tilewright_runtime import CompileError, trees
+from tilewright_runtime import CompileError
 from tilewright_runtime.dtypes import DTYPES
-from tilewright_runtime.signature import Signature, TensorSpec
+from tilewright_runtime.format import trees
+from tilewright_runtime.format.signature import Signature, TensorSpec
 
 # The first four bytes are the alignment.
 _RESOURCE = re.compile(r': "0x[0-9A-F]{8}([0-9A-F]*)"')

@@ -16,7 +16,7 @@ from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.fx import Node
 from torch.utils._pytree import tree_structure
 
-from tilewright.core.unit import MASKS_ISOLATE, Unit
+from tilewright.core.unit import Unit
 from tilewright.frontend import guards, signature
 from tilewright.frontend.export import tracing
 from tilewright.frontend.functionalize import identical_results
@@ -34,9 +34,9 @@ from tilewright.frontend.recording.traced import (
 from tilewright.frontend.saved_branches import SavedBranches
 from tilewright.frontend.size_branches import COMPARISONS
 from tilewright.frontend.state import Buffer, PureEntry, find_state, name_of
-from tilewright.mlir import attributes, func, ir, ops, tensors
+from tilewright.mlir import attributes, func, ir, ops, tags, tensors
 from tilewright_runtime import CompileError
-from tilewright_runtime.signature import GENERATOR, INITIAL_STATE, Signature
+from tilewright_runtime.format.signature import GENERATOR, INITIAL_STATE, Signature
 
 _CANNOT_IMPORT = "the model cannot be imported"
 
@@ -49,7 +49,7 @@ def import_torch(
 ) -> Unit:
     """Makes one unit of the programs. The keys of both mappings are the entry points' names.
 
-    `masks_isolate` marks the module with `MASKS_ISOLATE`, for masks that are Tilewright's own.
+    `masks_isolate` marks the module with `tags.MASKS_ISOLATE`, for masks that are Tilewright's own.
     """
     with tracing(_CANNOT_IMPORT):
         entries = {key: PureEntry(each) for key, each in exported.items()}
@@ -73,7 +73,7 @@ def _import_entries(
     """The unit, and whether any entry draws random numbers."""
     unit, signatures, draws = Unit(ir.Module.create()), {}, 0
     if masks_isolate:
-        attributes.put(unit.op, MASKS_ISOLATE, True)
+        attributes.put(unit.op, tags.MASKS_ISOLATE, True)
     shared = Recording(unit)
     initial = {k: x for each in buffers for k, x in each.by_name(each.stack).items()}
     zeroed = tuple(at for at, values in enumerate(initial.values()) if _is_zero(values))

@@ -13,8 +13,9 @@ from torch.utils._pytree import TreeSpec
 from tilewright.frontend.export import PARAMETERS
 from tilewright.frontend.guards import formula
 from tilewright.frontend.recording.traced import Recording, part_type, supported
-from tilewright_runtime import CompileError, trees
-from tilewright_runtime.signature import Signature, TensorSpec
+from tilewright_runtime import CompileError
+from tilewright_runtime.format import trees
+from tilewright_runtime.format.signature import Signature, TensorSpec
 
 DimensionNames = Mapping[tuple[int, int], str]
 """The user's name for an axis, by the position of the input tensor and of the axis."""

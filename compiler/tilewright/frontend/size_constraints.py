@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.structured import as_structured
-from tilewright_runtime.signature import Size, TensorSpec
+from tilewright_runtime.format.signature import Size, TensorSpec
 
 
 class _EqualSizes:

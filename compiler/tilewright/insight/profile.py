@@ -9,12 +9,12 @@ from itertools import pairwise
 from typing import Any
 
 from tilewright.analysis.costs.memory_report import plan_of
-from tilewright.core.resolve_targets import HOST
 from tilewright.insight.roofline import Probes, Roofline
+from tilewright.toolchain.resolve_targets import HOST
 from tilewright_runtime import Program, UsageError, trace
-from tilewright_runtime.costs import Amounts
-from tilewright_runtime.gpu_info import TITLES, VULKAN
-from tilewright_runtime.manifest import CPU, GPU, DispatchInfo
+from tilewright_runtime.format.costs import Amounts
+from tilewright_runtime.format.gpu_info import TITLES, VULKAN
+from tilewright_runtime.format.manifest import CPU, GPU, DispatchInfo
 from tilewright_runtime.timing import time_calls, warm_up
 from tilewright_runtime.tracing.events import Command, Event
 

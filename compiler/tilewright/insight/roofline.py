@@ -16,18 +16,18 @@ import numpy as np
 
 from tilewright import pipeline
 from tilewright.core.options import Options
-from tilewright.core.resolve_targets import resolve_target
 from tilewright.core.unit import ENTRY, Unit
 from tilewright.frontend.import_mlir import import_mlir
 from tilewright.mlir import arith, func, ir, ops, tensors
 from tilewright.mlir import math as math_dialect
-from tilewright.mlir.primitive import loop_index, position, read
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.structured import Operand, generic
+from tilewright.patterns.primitive import loop_index, position, read
 from tilewright.targets import Target
+from tilewright.toolchain.resolve_targets import resolve_target
 from tilewright_runtime import Program, aligned_empty, trace
-from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.threads import usable_cpus
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.system.threads import usable_cpus
 from tilewright_runtime.tracing.events import Command
 
 # Long enough that a chain's start and end do not count, and short enough for a micro-op cache.

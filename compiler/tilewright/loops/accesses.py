@@ -7,7 +7,7 @@ from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, size_of
 from tilewright.loops.expressions import Store
 from tilewright.mlir import ir
 from tilewright.mlir.extents import product, shape_of
-from tilewright.mlir.views import Dimension
+from tilewright.patterns.views import Dimension
 
 
 def along(address: Coordinate, loop: Loop, sizes: AxisSizes) -> Dimension:

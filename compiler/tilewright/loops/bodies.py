@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.analysis.fusions import SHARED, Combiner, combiner_of
+from tilewright.analysis.fusions import Combiner, combiner_of
 from tilewright.loops.building import Attributes, Builder
 from tilewright.loops.coordinates import (
     Coordinate,
@@ -29,17 +29,17 @@ from tilewright.loops.expressions import (
     Rare,
     Reduction,
 )
-from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.mlir.extents import ONE, Extent, of_axis, product
 from tilewright.mlir.memo import query
-from tilewright.mlir.scalars import IN_RUNS, USUALLY, integer, may_use_reciprocal
-from tilewright.mlir.segments import rows_of
+from tilewright.mlir.scalars import integer, may_use_reciprocal
 from tilewright.mlir.structured import (
     Structured,
     as_elementwise,
     as_structured,
 )
-from tilewright_runtime.limits import MAX_ELEMENTS
+from tilewright.patterns.segments import rows_of
+from tilewright_runtime.backends.limits import MAX_ELEMENTS
 
 SHORT = 16
 """An axis of up to this length may be unrolled. A vector along it would be mostly empty, or would
@@ -167,7 +167,7 @@ class BodyReader:
             one = self.builder.constant(op.type, ir.FloatAttr.get(op.type, 1.0))
             reciprocal = self.builder.apply(op.name, op.type, [one, operands[1]])
             node = self.builder.apply("arith.mulf", op.type, [operands[0], reciprocal])
-        elif op.name == "arith.select" and USUALLY in dict(op.attributes):
+        elif op.name == "arith.select" and tags.USUALLY in dict(op.attributes):
             node = self.builder.make(Rare, op.type, *operands)
         else:
             node = self.builder.apply(op.name, op.type, operands, op.attributes)
@@ -205,7 +205,7 @@ class BodyReader:
         if user is None or source is None or not source.covers(user.init):
             return False
         product_ = as_elementwise(ops.producer(source.value))
-        if product_ is None or SHARED in product_.op.attributes:
+        if product_ is None or tags.SHARED in product_.op.attributes:
             return False
         is_private = len(ops.users(source.value)) == 1
         return is_private and ops.producer(product_.yielded, "arith.mulf") is not None
@@ -246,7 +246,7 @@ class BodyReader:
                 return total
         labels = fresh_labels(sizes.values(), axes_of(loops.values()))
         whole, over = term(map(Coordinate.of, labels)), tuple(filter(None, labels))
-        if IN_RUNS in combiner.op.attributes and _is_widened_f32(whole):
+        if tags.IN_RUNS in combiner.op.attributes and _is_widened_f32(whole):
             whole, may_fuse = whole.operands[0], True
         is_fused = name == "arith.addf" and may_fuse and _is_product(whole)
         factors = (

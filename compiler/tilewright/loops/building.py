@@ -15,7 +15,7 @@ from tilewright.mlir import arith, ir
 from tilewright.mlir.extents import ONE, Extent
 from tilewright.mlir.memo import remembered
 from tilewright.mlir.scalars import integer
-from tilewright_runtime.limits import MAX_ELEMENTS
+from tilewright_runtime.backends.limits import MAX_ELEMENTS
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 Range = tuple[int, int]

@@ -21,18 +21,9 @@ from tilewright.loops.coordinates import Loop, extent_of
 from tilewright.loops.cost_model import elements_of
 from tilewright.loops.expressions import Load, Reduction, everything
 from tilewright.loops.fusion import Fusion
-from tilewright.mlir import attributes, emit, ir, ops, tensors
+from tilewright.mlir import attributes, emit, ir, ops, tags, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.views import Dimension, offset
-
-STAGE = "tilewright.stage"
-"""Marks an operation whose result later stages read, with its stage and its place in that."""
-
-HEAD = "tilewright.head"
-"""The function's attribute that names the kind of its first stage, unless that is a fusion."""
-
-STRIP = "tilewright.strip"
-"""The function's attribute that counts the last stage's rows in one strip."""
+from tilewright.patterns.views import Dimension, offset
 
 # A row has at least this many elements, so that its loops can fill their vectors.
 _LEAST_ROW = 128
@@ -95,7 +86,7 @@ class Chain:
     def read(function: ir.Operation, head_width: int = 1) -> Chain:
         results = stage_results(function)
         owners = {each: at for at, own in enumerate(results[:-1]) for each in own}
-        stages = [Stage(results[0], head_width, None)] if HEAD in function.attributes else []
+        stages = [Stage(results[0], head_width, None)] if tags.HEAD in function.attributes else []
         stages += (Stage.of(Fusion.of(own, owners.keys() - own)) for own in results[len(stages) :])
         found: list[dict[tuple[int, Dimension], _Reach]] = [{} for _ in stages]
         for user, fusion in ((at, x.fusion) for at, x in enumerate(stages) if x.fusion):
@@ -178,10 +169,10 @@ class Chain:
 
 def stage_results(function: ir.Operation) -> list[list[ir.Value]]:
     """Lists the results of each stage. A function that is no chain has one stage."""
-    marked = [op for op in ops.operations(ops.body(function)) if STAGE in op.attributes]
+    marked = [op for op in ops.operations(ops.body(function)) if tags.CHAIN_STAGE in op.attributes]
     found: dict[int, list[ir.Value]] = {}
-    for op in sorted(marked, key=lambda op: attributes.get(op, STAGE)):
-        found.setdefault(attributes.get(op, STAGE)[0], []).append(op.result)
+    for op in sorted(marked, key=lambda op: attributes.get(op, tags.CHAIN_STAGE)):
+        found.setdefault(attributes.get(op, tags.CHAIN_STAGE)[0], []).append(op.result)
     return [*found.values(), [x for x in ops.returned(function) if x.owner.operation not in marked]]
 
 

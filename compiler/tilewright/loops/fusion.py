@@ -12,10 +12,10 @@ from tilewright.loops.expressions import Reduction, Store, everything
 from tilewright.loops.keeping import rows_to_keep
 from tilewright.loops.reading import Reader
 from tilewright.mlir import ir, ops
-from tilewright.mlir.checks import joined_axes
 from tilewright.mlir.extents import ONE, Extent, product, shape_of
-from tilewright.mlir.scatters import Scatter, as_scatter
 from tilewright.mlir.structured import Axes
+from tilewright.patterns.checks import joined_axes
+from tilewright.patterns.scatters import Scatter, as_scatter
 from tilewright.schedule.schedules import FusionSchedule
 
 # The most copies of a kernel's body that unrolling its results makes.

@@ -27,17 +27,17 @@ from tilewright.loops.expressions import (
     Store,
 )
 from tilewright.mlir import attributes, extents, ir, ops, tensors
-from tilewright.mlir.checks import joined_axes
 from tilewright.mlir.extents import ONE, ZERO, Extent, shape_of
 from tilewright.mlir.memo import query
 from tilewright.mlir.scalars import integer
-from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import (
     as_copy,
     as_structured,
     is_tensor,
 )
-from tilewright.mlir.views import RESHAPES, Strides, View, argument_of, view_of
+from tilewright.patterns.checks import joined_axes
+from tilewright.patterns.scatters import as_scatter
+from tilewright.patterns.views import RESHAPES, Strides, View, argument_of, view_of
 
 _view_of = query(view_of)
 

@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilewright.mlir import attributes, ir, linalg, tensors
+from tilewright.mlir import attributes, ir, linalg, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
 
 SCAN, TOP_K = "iree_linalg_ext.scan", "iree_linalg_ext.topk"
-OPERATOR_NAME = "tilewright.operator"
-"""Marks the scans that this release builds, and gives their kernels a name such as `cumsum`."""
 
 Combine: TypeAlias = Callable[[ir.Value, ir.Value], ir.Value]
 
@@ -41,7 +39,7 @@ class TopK:
 
 
 def as_scan(op: ir.Operation) -> Scan | None:
-    if op.name != SCAN or OPERATOR_NAME not in op.attributes:
+    if op.name != SCAN or tags.OPERATOR_NAME not in op.attributes:
         return None
     return Scan(op, attributes.get(op, "dimension"), op.operands[0], op.operands[2], op.results[0])
 
@@ -59,7 +57,7 @@ def build_scan(
     )
     settings = _along(axis) | {"inclusive": ir.BoolAttr.get(True)}
     op = build(SCAN, [source], [tensors.empty(sizes, element), totals], settings, combine)
-    attributes.put(op, OPERATOR_NAME, name)
+    attributes.put(op, tags.OPERATOR_NAME, name)
     return op.results[0]
 
 

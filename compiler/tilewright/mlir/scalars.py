@@ -5,17 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tilewright.mlir import arith, emit, ir, math
+from tilewright.mlir import arith, emit, ir, math, tags
 from tilewright.mlir.emit import Index, IndexLike
 
 Builder: TypeAlias = Callable[..., ir.Value]
-
-
-USUALLY = "tilewright.usually"
-"""Marks a selection whose second arm is seldom chosen. A kernel computes that behind a branch."""
-
-IN_RUNS = "tilewright.in_runs"
-"""Marks the addition in a sum of widened f32. Short runs of terms may be summed in f32 first."""
 
 
 def integer(width: int) -> ir.Type:
@@ -172,7 +165,7 @@ def usually(condition: Scalar, then: Scalar, otherwise: Scalar) -> Scalar:
     The condition must not be a negation, which MLIR would fold into a selection without the mark.
     """
     chosen = where(condition, then, otherwise)
-    chosen.value.owner.attributes[USUALLY] = ir.UnitAttr.get()
+    chosen.value.owner.attributes[tags.USUALLY] = ir.UnitAttr.get()
     return chosen
 
 

@@ -6,11 +6,11 @@ The rows are computed once for all of K, so a norm or a rounding to integers can
 import math
 from dataclasses import dataclass
 
-from tilewright.core.storage.integer_formats import GROUP
-from tilewright.core.storage.quantization import Quantization
 from tilewright.schedule.cpu_variants import Fetch, PackedOnce, RowType
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Cpu, VectorUnit
+from tilewright.weights.integer_formats import GROUP
+from tilewright.weights.quantization import Quantization
 
 # The tile of a single row has at most 8 vectors of accumulators, and each of its panels is a stream
 # from memory. Four streams are best for weights that stay in L2, and more for those that cannot.

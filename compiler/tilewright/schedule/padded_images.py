@@ -15,7 +15,7 @@ from functools import reduce
 from tilewright.mlir import emit
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ZERO, Extent
-from tilewright.mlir.views import View
+from tilewright.patterns.views import View
 
 
 @dataclass(frozen=True)

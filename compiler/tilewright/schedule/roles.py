@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.mlir.contraction import Contraction
 from tilewright.mlir.structured import Operand
+from tilewright.patterns.contraction import Contraction
 
 THIN = 4
 """A side with at most this many rows or columns is too thin to fill vector lanes."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.mlir.extents import product
-from tilewright.mlir.views import View
+from tilewright.patterns.views import View
 
 # A run that the padding cuts is copied. That pays for the rows of a window over a few planes,
 # where a table would otherwise need an address for each element.

@@ -4,16 +4,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
-from tilewright.mlir import attributes, ir
+from tilewright.mlir import attributes, ir, tags
 
 PANEL = 16
 """Columns in a panel of packed weights: a cache line of f32, and whole vectors on every target."""
 
 WORKGROUPS_PER_WORKER = 8
 """With this many, the others make up for a worker that wakes late or shares its core."""
-
-_ATTRIBUTE, _FALLBACKS = "tilewright.schedule", "tilewright.fallback_schedules"
-_FUSIONS = "tilewright.fusion"
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,7 @@ class FusionSchedule:
     @staticmethod
     def of(function: ir.Operation, position: int) -> "FusionSchedule | None":
         """For the CPU at this position among the targets."""
-        fields = (attributes.get(function, _FUSIONS) or {}).get(f"cpu{position}")
+        fields = (attributes.get(function, tags.FUSION) or {}).get(f"cpu{position}")
         return None if fields is None else FusionSchedule.from_fields(fields)
 
     @staticmethod
@@ -103,22 +100,22 @@ class FusionSchedule:
         return {k: list(x) if isinstance(x, tuple) else x for k, x in asdict(self).items()}
 
     def record(self, function: ir.Operation, position: int) -> None:
-        others = attributes.get(function, _FUSIONS) or {}
-        attributes.put(function, _FUSIONS, others | {f"cpu{position}": self.to_fields()})
+        others = attributes.get(function, tags.FUSION) or {}
+        attributes.put(function, tags.FUSION, others | {f"cpu{position}": self.to_fields()})
 
 
 def is_scheduled(op: ir.Operation) -> bool:
-    return _ATTRIBUTE in op.attributes
+    return tags.SCHEDULE in op.attributes
 
 
 def record_schedules(op: ir.Operation, schedules: Sequence[Schedule[Blocking]]) -> None:
     """One for the operation's processor, and one for each fallback."""
     first, *others = ([x.to_fields() for x in each.variants] for each in schedules)
-    attributes.put(op, _ATTRIBUTE, first)
+    attributes.put(op, tags.SCHEDULE, first)
     if others:
-        attributes.put(op, _FALLBACKS, others)
+        attributes.put(op, tags.FALLBACK_SCHEDULES, others)
 
 
 def recorded(op: ir.Operation) -> list[list[dict[str, Any]]]:
     """For each schedule, the fields of each variant."""
-    return [attributes.get(op, _ATTRIBUTE), *(attributes.get(op, _FALLBACKS) or [])]
+    return [attributes.get(op, tags.SCHEDULE), *(attributes.get(op, tags.FALLBACK_SCHEDULES) or [])]

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tilewright.core.storage.quantization import Quantization
 from tilewright.schedule.padded_images import PaddedImage
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import FMA, Microkernel
+from tilewright.weights.quantization import Quantization
 
 # Two multiply-add pipes with a latency of four cycles need this many independent accumulators.
 CHAINS = 8

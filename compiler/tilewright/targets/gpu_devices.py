@@ -1,7 +1,7 @@
 """Describes a GPU to IREE. Its own table lacks sm_90, and overstates some workgroup memories."""
 
 from tilewright.targets.gpus import Gpu
-from tilewright_runtime.gpu_info import CUDA, HIP, VULKAN
+from tilewright_runtime.format.gpu_info import CUDA, HIP, VULKAN
 
 # IREE's back end, the format of its executables, and further settings.
 _BACK_ENDS = {

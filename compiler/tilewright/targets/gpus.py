@@ -14,7 +14,7 @@ from tilewright.targets.matrix_units import (
     MatrixUnit,
 )
 from tilewright.targets.table import KIB
-from tilewright_runtime.gpu_info import CUDA, HIP, VULKAN, GpuInfo
+from tilewright_runtime.format.gpu_info import CUDA, HIP, VULKAN, GpuInfo
 
 THREADS = 256
 """In a workgroup of any of our kernels."""

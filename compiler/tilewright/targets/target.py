@@ -3,13 +3,11 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tilewright.mlir import attributes, ir
+from tilewright.mlir import attributes, ir, tags
 from tilewright.targets.gpus import Gpu
 from tilewright.targets.table import Cpu, VectorUnit
 from tilewright_runtime import UsageError
-from tilewright_runtime.manifest import GPU
-
-_CPU, _GPU, _FALLBACKS = "tilewright.target", "tilewright.gpu", "tilewright.fallbacks"
+from tilewright_runtime.format.manifest import GPU
 
 
 @dataclass(frozen=True)
@@ -53,29 +51,29 @@ class Targets:
         return processor
 
     def record(self, module: ir.Operation) -> None:
-        for name, target in ((_CPU, self.host), (_GPU, self.gpu)):
+        for name, target in ((tags.TARGET, self.host), (tags.GPU, self.gpu)):
             if target:
                 attributes.put(module, name, asdict(target))
         if self.fallbacks:
-            attributes.put(module, _FALLBACKS, list(map(asdict, self.fallbacks)))
+            attributes.put(module, tags.FALLBACKS, list(map(asdict, self.fallbacks)))
 
     @staticmethod
     def forget(module: ir.Operation) -> None:
-        for name in {_CPU, _GPU, _FALLBACKS} & set(module.attributes):
+        for name in {tags.TARGET, tags.GPU, tags.FALLBACKS} & set(module.attributes):
             del module.attributes[name]
 
     @staticmethod
     def are_recorded(module: ir.Operation) -> bool:
-        return _CPU in module.attributes or _GPU in module.attributes
+        return tags.TARGET in module.attributes or tags.GPU in module.attributes
 
     @staticmethod
     def of(module: ir.Operation) -> "Targets":
         if not Targets.are_recorded(module):
             raise UsageError("the IR has no target yet; run the pass assign-devices first")
-        if host := attributes.get(module, _CPU):
+        if host := attributes.get(module, tags.TARGET):
             host = Target.from_attribute(host)
-        if gpu := attributes.get(module, _GPU):
+        if gpu := attributes.get(module, tags.GPU):
             gpu.pop("matrix_unit", None)  # in IR from release 0.1, it named IREE's instructions
             gpu = Gpu(**gpu)
-        fallbacks = map(Target.from_attribute, attributes.get(module, _FALLBACKS) or [])
+        fallbacks = map(Target.from_attribute, attributes.get(module, tags.FALLBACKS) or [])
         return Targets(host, gpu, tuple(fallbacks))

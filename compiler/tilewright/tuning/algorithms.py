@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright.core.constants import Constants
-from tilewright.core.tuning_choices import Choices
-from tilewright.core.tuning_log import Outcome, TuningRecord
 from tilewright.core.unit import Unit
 from tilewright.mlir.locations import module_path, source_line, stored_line
+from tilewright.schedule.tuning_choices import Choices
+from tilewright.schedule.tuning_log import Outcome, TuningRecord
 from tilewright.stages.tiling.transform_convolutions import ALGORITHMS, TILE, eligible_convolutions
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.run import TuningRun
 from tilewright.tuning.whole_model import Timing
 from tilewright.tuning.workers import Failure
-from tilewright_runtime.artifact import Artifact
+from tilewright.weights.constants import Constants
+from tilewright_runtime.format.artifact import Artifact
 
 # Less than this could be undone by tuning the kernels of either.
 _MARGIN = 0.03

@@ -14,7 +14,7 @@ from tilewright.frontend.sources import (
 )
 from tilewright.tuning import tuner
 from tilewright.tuning.summary import Tuning
-from tilewright_runtime.signature import choose_entry
+from tilewright_runtime.format.signature import choose_entry
 
 
 def tune(

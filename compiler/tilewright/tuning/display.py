@@ -3,7 +3,7 @@
 import sys
 import time
 
-from tilewright.core.progress import Line, terminal_descriptor
+from tilewright.progress import Line, terminal_descriptor
 from tilewright_runtime.text import figure
 
 # Without a terminal, lines pile up.

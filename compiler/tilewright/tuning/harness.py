@@ -10,21 +10,21 @@ import numpy as np
 from tilewright import pipeline
 from tilewright.codegen.common.executable import Executable
 from tilewright.codegen.kinds import define_kernel, spaces_of
-from tilewright.core import weights
+from tilewright.core import weight_table
 from tilewright.core.options import Options
-from tilewright.core.tuning_log import Fields
 from tilewright.core.unit import ENTRY, Unit
 from tilewright.frontend.import_mlir import import_mlir
 from tilewright.mlir import func, ir, ops, tensors
 from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
+from tilewright.schedule.tuning_log import Fields
 from tilewright.targets import Targets
 from tilewright.tuning.pairs import Pairs, check_answers, seconds_of, turns
 from tilewright_runtime import Program, load
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.examples import aligned, random_array
-from tilewright_runtime.manifest import CPU
+from tilewright_runtime.format.manifest import CPU
 
 _LEAST_PAIRS, _MOST_SECONDS, _PRECISION = 9, 0.7, 0.005
 
@@ -49,7 +49,7 @@ class Buffer:
             values = random_array(dtype, [self.count], seed)
         else:
             values = np.full(self.count, dtype.name == "i1", dtype.numpy)
-        return weights.as_bytes(values).view(np.int8)
+        return weight_table.as_bytes(values).view(np.int8)
 
 
 @dataclass(frozen=True)

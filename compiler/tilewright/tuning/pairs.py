@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.core.tuning_log import Outcome
+from tilewright.schedule.tuning_log import Outcome
 from tilewright.tuning.workers import Failure
 
 # A schedule reorders sums, and so may move a value across a threshold that an integer comes from.

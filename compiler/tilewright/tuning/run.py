@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tilewright.core.tuning_choices import Choices
-from tilewright.core.tuning_log import Fields, Outcome, TuningLog, TuningRecord
+from tilewright.schedule.tuning_choices import Choices
+from tilewright.schedule.tuning_log import Fields, Outcome, TuningLog, TuningRecord
 from tilewright.tuning.display import Display
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.whole_model import Timing, WholeModel

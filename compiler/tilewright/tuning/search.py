@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.tuning_log import Fields, Outcome, TuningRecord
+from tilewright.schedule.tuning_log import Fields, Outcome, TuningRecord
 from tilewright.tuning.tasks import Task
 
 # A change that the model expects to cost more than this is not tried.

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright.core.tuning_log import Outcome, counted
+from tilewright.schedule.tuning_log import Outcome, counted
 from tilewright_runtime.text import duration, table
 
 

@@ -15,17 +15,17 @@ from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.analysis.module_devices import copy_device
 from tilewright.codegen.kinds import kind_of, spaces_of
 from tilewright.codegen.spaces.space import Setting, Space
-from tilewright.core import weights
-from tilewright.core.constants import Constants
-from tilewright.core.resolve_targets import host_l2_bytes
+from tilewright.core import weight_table
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.structured import is_tensor
 from tilewright.targets import Targets
+from tilewright.toolchain.resolve_targets import host_l2_bytes
 from tilewright.tuning.harness import Buffer, Harness
-from tilewright_runtime.costs import Amounts
+from tilewright.weights.constants import Constants
 from tilewright_runtime.dtypes import DTYPES
-from tilewright_runtime.manifest import CPU, Manifest
+from tilewright_runtime.format.costs import Amounts
+from tilewright_runtime.format.manifest import CPU, Manifest
 
 # A kernel with less of the model's time than this could not show a gain in the whole.
 _LEAST_SHARE = 0.002
@@ -131,7 +131,9 @@ class Extraction:
         if value not in self._constants:
             return self._buffer(value, sizes)
         values = self._constants.values(value)
-        np.save(path := folder / f"{len(list(folder.iterdir()))}.npy", weights.as_bytes(values))
+        np.save(
+            path := folder / f"{len(list(folder.iterdir()))}.npy", weight_table.as_bytes(values)
+        )
         return Buffer(str(tensors.element_type(value)), values.size, path)
 
     def _buffer(self, tensor: ir.Value, sizes: Sizes) -> Buffer | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from tilewright.core.tuning_log import TuningRecord
+from tilewright.schedule.tuning_log import TuningRecord
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.run import TuningRun
 from tilewright.tuning.search import Candidate, Experience, Search, next_candidate

@@ -16,11 +16,10 @@ from typing import Any
 
 from tilewright import pipeline
 from tilewright.analysis.module_devices import target_infos
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.tuning_choices import Choices, TuningWarning
-from tilewright.core.tuning_log import TuningLog
 from tilewright.core.unit import Unit
+from tilewright.schedule.tuning_choices import Choices, TuningWarning
+from tilewright.schedule.tuning_log import TuningLog
 from tilewright.stages.tiling.transform_convolutions import eligible_convolutions
 from tilewright.targets import Targets
 from tilewright.tuning.algorithms import choose_algorithms
@@ -33,13 +32,14 @@ from tilewright.tuning.trials import Trials
 from tilewright.tuning.verdicts import Verdicts
 from tilewright.tuning.whole_model import WholeModel
 from tilewright.tuning.workers import Failure, Workers
+from tilewright.weights.constants import Constants
 from tilewright_runtime import CompileError, Program, UsageError
-from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.cpu import obstacle
+from tilewright_runtime.calls.running import check_threads
 from tilewright_runtime.examples import default_inputs
-from tilewright_runtime.running import check_threads
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.system.cpu import obstacle
+from tilewright_runtime.system.threads import usable_cpus
 from tilewright_runtime.tensors import checked_array
-from tilewright_runtime.threads import usable_cpus
 
 _LAST_SHARED_STAGE = "simplify"
 # More children than this would try too many candidates before learning from any.

@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.core.tuning_choices import Choices
-from tilewright.core.tuning_log import Outcome, TuningRecord
+from tilewright.schedule.tuning_choices import Choices
+from tilewright.schedule.tuning_log import Outcome, TuningRecord
 from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.run import TuningRun
 from tilewright.tuning.search import Search

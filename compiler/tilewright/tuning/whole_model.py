@@ -11,9 +11,9 @@ import numpy as np
 
 from tilewright import pipeline
 from tilewright.core.options import Options
-from tilewright.core.tuning_choices import Choices
 from tilewright.core.unit import Unit
 from tilewright.insight.profile import time_shares
+from tilewright.schedule.tuning_choices import Choices
 from tilewright.tuning.pairs import check_answers, seconds_of, turns
 from tilewright_runtime import Program, load, trace
 from tilewright_runtime.examples import aligned

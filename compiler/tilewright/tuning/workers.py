@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilewright.core.iree_tools import python_child
-from tilewright.core.tuning_log import Outcome
+from tilewright.schedule.tuning_log import Outcome
+from tilewright.toolchain.iree_tools import python_child
 from tilewright_runtime import Error
 
 Result = TypeVar("Result")

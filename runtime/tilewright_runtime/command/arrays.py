@@ -13,7 +13,7 @@ from tilewright_runtime import Error, UsageError
 from tilewright_runtime.command.specs import Spec, parse_spec
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.examples import aligned, random_array
-from tilewright_runtime.files import replacing
+from tilewright_runtime.system.files import replacing
 from tilewright_runtime.tensors import as_pairs, is_complex
 
 _Read = TypeVar("_Read")

@@ -8,7 +8,7 @@ import tilewright_runtime
 from tilewright_runtime import Program
 from tilewright_runtime.command.arrays import read_arrays
 from tilewright_runtime.command.flags import add_timing_flags, load_entry
-from tilewright_runtime.gpu_info import VULKAN
+from tilewright_runtime.format.gpu_info import VULKAN
 from tilewright_runtime.text import duration, figure
 from tilewright_runtime.timing import time_calls, warm_up
 

@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tilewright_runtime import Error, Program, UsageError, load
-from tilewright_runtime.artifact import EMBEDDING
 from tilewright_runtime.command.batches import progress, report
 from tilewright_runtime.command.flags import add_program, add_threads, existing_program
 from tilewright_runtime.command.journal import open_journal
@@ -19,6 +18,7 @@ from tilewright_runtime.command.lines import read_lines, rereadable
 from tilewright_runtime.command.outputs import Kind, checked_output, writing
 from tilewright_runtime.command.workers import Work, Workers, add_ray
 from tilewright_runtime.embedding import batched, embedder_of
+from tilewright_runtime.format.artifact import EMBEDDING
 from tilewright_runtime.tasks import require_task
 
 _ARRAY = Kind("a numpy array", (".npy",), rb"\x93NUMPY")

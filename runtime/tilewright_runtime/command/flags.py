@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from tilewright_runtime import Program, UsageError, load
-from tilewright_runtime.signature import choose_entry
+from tilewright_runtime.format.signature import choose_entry
 
 
 def add_program(

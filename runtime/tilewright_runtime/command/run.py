@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import tilewright_runtime
-from tilewright_runtime import UsageError, trees
+from tilewright_runtime import UsageError
 from tilewright_runtime.command.arrays import is_archive, read_arrays, write_archive, write_array
 from tilewright_runtime.command.flags import (
     add_arrays,
@@ -17,7 +17,8 @@ from tilewright_runtime.command.flags import (
     load_entry,
     positive,
 )
-from tilewright_runtime.signature import describe_tensor
+from tilewright_runtime.format import trees
+from tilewright_runtime.format.signature import describe_tensor
 from tilewright_runtime.tensors import as_complex
 
 

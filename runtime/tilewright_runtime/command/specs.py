@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass
 
 from tilewright_runtime import UsageError
+from tilewright_runtime.backends.limits import MAX_ELEMENTS
 from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.examples import EXAMPLE_SIZE
-from tilewright_runtime.limits import MAX_ELEMENTS
-from tilewright_runtime.signature import describe_tensor
+from tilewright_runtime.format.signature import describe_tensor
 
 # In lower case: ours, numpy's and PyTorch's names, and some others.
 _TYPES = {

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from tilewright_runtime import Error, Program, UsageError, load, transcribe
-from tilewright_runtime.artifact import SPEECH
 from tilewright_runtime.command.batches import progress, report
 from tilewright_runtime.command.flags import add_program, add_threads, existing_program
 from tilewright_runtime.command.journal import open_journal
 from tilewright_runtime.command.outputs import Output, checked_output, names_folder, writing
 from tilewright_runtime.command.transcripts import FORMATS, Format, Piece
 from tilewright_runtime.command.workers import WorkerDied, Workers, add_ray
+from tilewright_runtime.format.artifact import SPEECH
 from tilewright_runtime.speech.description import Speech
 from tilewright_runtime.speech.sound_files import KINDS
 from tilewright_runtime.speech.transcription import checked_choices

@@ -3,10 +3,9 @@
 from functools import cache
 
 from tilewright_runtime.errors import LoadError
-from tilewright_runtime.gpu_info import CUDA, HIP, TITLES, VULKAN, GpuInfo, Present
-from tilewright_runtime.gpus import hip, vulkan
-from tilewright_runtime.gpus.cuda import driver as cuda
-from tilewright_runtime.gpus.cuda import torch_tensors
+from tilewright_runtime.format.gpu_info import CUDA, HIP, TITLES, VULKAN, GpuInfo, Present
+from tilewright_runtime.gpus import cuda_driver as cuda
+from tilewright_runtime.gpus import hip, torch_tensors, vulkan
 
 _FINDERS = {CUDA: cuda.find, HIP: hip.find, VULKAN: vulkan.find}
 

@@ -4,7 +4,7 @@ import re
 from ctypes import byref, c_int, create_string_buffer
 
 from tilewright_runtime.errors import LoadError
-from tilewright_runtime.gpu_info import HIP, GpuInfo, Present
+from tilewright_runtime.format.gpu_info import HIP, GpuInfo, Present
 from tilewright_runtime.gpus.libraries import open_driver
 
 _NAMES = ["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"]

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 
 from tilewright_runtime.errors import LoadError
-from tilewright_runtime.loading import load_library
+from tilewright_runtime.system.loading import load_library
 
 _HEADER, _SEGMENT, _ENTRY, _SYMBOL = (
     struct.Struct(each) for each in ("=16sHHIQQQIHHHHHH", "=IIQQQQQQ", "=qQ", "=IBBHQQ")

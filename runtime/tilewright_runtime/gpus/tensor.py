@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright_runtime import tensors
 from tilewright_runtime.dtypes import DType
-from tilewright_runtime.gpu_info import Present
-from tilewright_runtime.signature import describe_tensor
+from tilewright_runtime.format.gpu_info import Present
+from tilewright_runtime.format.signature import describe_tensor
 
 
 class DeviceMemory(Protocol):

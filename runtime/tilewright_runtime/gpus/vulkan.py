@@ -5,7 +5,7 @@ from ctypes import CDLL, Array, addressof, byref, c_uint32, c_uint64, c_void_p, 
 from itertools import pairwise
 
 from tilewright_runtime.errors import LoadError
-from tilewright_runtime.gpu_info import UNLIMITED, VULKAN, GpuInfo, Present
+from tilewright_runtime.format.gpu_info import UNLIMITED, VULKAN, GpuInfo, Present
 from tilewright_runtime.gpus.libraries import open_driver
 
 _ADVICE = "install libvulkan1 and your GPU's driver, or mesa-vulkan-drivers to run on the CPU"

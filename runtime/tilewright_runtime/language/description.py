@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright_runtime.artifact import LANGUAGE
 from tilewright_runtime.errors import UsageError
+from tilewright_runtime.format.artifact import LANGUAGE
 from tilewright_runtime.language.paging import Paging, Piece
 from tilewright_runtime.language.settings import GenerationWarning, Settings, listed
 from tilewright_runtime.tasks import TOKENIZER, character_limit, read_settings

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright_runtime.artifact import LANGUAGE
 from tilewright_runtime.errors import Error, UsageError
+from tilewright_runtime.format.artifact import LANGUAGE
 from tilewright_runtime.language.beams import search
 from tilewright_runtime.language.decoders import TreeDecoder
 from tilewright_runtime.language.model import Model, Prompt, model_of

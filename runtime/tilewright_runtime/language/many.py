@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from tilewright_runtime.artifact import LANGUAGE
 from tilewright_runtime.errors import UsageError
+from tilewright_runtime.format.artifact import LANGUAGE
 from tilewright_runtime.language.generation import Generation, advance, generate
 from tilewright_runtime.language.model import Prompt, model_of
 from tilewright_runtime.program import Program

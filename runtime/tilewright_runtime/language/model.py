@@ -7,11 +7,11 @@ from typing import Any, cast
 import numpy as np
 
 from tilewright_runtime.errors import UsageError
+from tilewright_runtime.format.signature import Signature
 from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.scheduler import Scheduler
 from tilewright_runtime.language.text import Codec
 from tilewright_runtime.program import Program
-from tilewright_runtime.signature import Signature
 from tilewright_runtime.tasks import task_state
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray

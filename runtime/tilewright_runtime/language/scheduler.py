@@ -12,13 +12,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tilewright_runtime.errors import Error, RunError, UsageError
+from tilewright_runtime.format.signature import ENTRY
 from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.pages import Pages, Place
 from tilewright_runtime.language.paging import CHUNK, MOST_GUESSES, Paging, Piece, Pool
 from tilewright_runtime.language.stream import Stream
-from tilewright_runtime.locks import exclusive, fork_safe_lock
 from tilewright_runtime.program import Program
-from tilewright_runtime.signature import ENTRY
+from tilewright_runtime.system.locks import exclusive, fork_safe_lock
 from tilewright_runtime.tasks import TAKEN_OVER, call, owning_cache
 
 # While other streams answer, a prompt comes in pieces that hold them up for less long.

@@ -10,8 +10,8 @@ from tilewright_runtime.language.lookup import Lookup
 from tilewright_runtime.language.rules import Rules
 from tilewright_runtime.language.sampling import Sampler
 from tilewright_runtime.language.text import TextStream
-from tilewright_runtime.locks import exclusive, fork_safe_lock
 from tilewright_runtime.phases import phase
+from tilewright_runtime.system.locks import exclusive, fork_safe_lock
 
 StopReason = Literal["end", "stop", "max_tokens", "context", "error"]
 

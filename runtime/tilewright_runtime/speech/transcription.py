@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright_runtime.artifact import SPEECH
 from tilewright_runtime.errors import RunError, UsageError
+from tilewright_runtime.format.artifact import SPEECH
 from tilewright_runtime.language.model import model_of
 from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program

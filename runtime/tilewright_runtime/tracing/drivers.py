@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from tilewright_runtime.devices import Binding
+from tilewright_runtime.backends.iree.devices import Binding
 from tilewright_runtime.errors import Error
-from tilewright_runtime.gpu_info import TITLES, VULKAN, GpuInfo
-from tilewright_runtime.manifest import CPU, GPU
+from tilewright_runtime.format.gpu_info import TITLES, VULKAN, GpuInfo
+from tilewright_runtime.format.manifest import CPU, GPU
 from tilewright_runtime.tracing import sessions
 from tilewright_runtime.tracing.commands import DeviceCommands
 from tilewright_runtime.tracing.events import Command, Event

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any
 
-from tilewright_runtime.files import replacing
+from tilewright_runtime.system.files import replacing
 from tilewright_runtime.text import count_bytes, duration, table
 
 

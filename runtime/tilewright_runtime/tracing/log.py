@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright_runtime import tensors
-from tilewright_runtime.costs import Amounts, Scope
-from tilewright_runtime.devices import Binding
+from tilewright_runtime.backends.iree.devices import Binding
+from tilewright_runtime.backends.native.engine import NativeEngine
 from tilewright_runtime.errors import Error
-from tilewright_runtime.manifest import CPU, GPU, Manifest
-from tilewright_runtime.native.engine import NativeEngine
+from tilewright_runtime.format.costs import Amounts, Scope
+from tilewright_runtime.format.manifest import CPU, GPU, Manifest
 from tilewright_runtime.tracing import naming, native
 from tilewright_runtime.tracing.drivers import Drivers
 from tilewright_runtime.tracing.events import FREED, PERSISTED, Command, Event, Trace

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle, pairwise
 
-from tilewright_runtime.costs import Amounts
-from tilewright_runtime.manifest import GPU, Manifest
+from tilewright_runtime.format.costs import Amounts
+from tilewright_runtime.format.manifest import GPU, Manifest
 from tilewright_runtime.tracing.events import Command, Event
 
 RESULTS, TRANSIENTS = "results", "transients"

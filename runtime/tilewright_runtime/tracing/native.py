@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright_runtime.costs import Amounts
-from tilewright_runtime.manifest import Manifest
-from tilewright_runtime.native.abi import Step
+from tilewright_runtime.backends.native.abi import Step
+from tilewright_runtime.format.costs import Amounts
+from tilewright_runtime.format.manifest import Manifest
 from tilewright_runtime.tracing.events import FREED, Command, Event
 from tilewright_runtime.tracing.naming import RESULTS, TRANSIENTS
 

@@ -15,9 +15,9 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from tilewright_runtime.devices import vm_instance
+from tilewright_runtime.backends.iree.binding import hal
+from tilewright_runtime.backends.iree.devices import vm_instance
 from tilewright_runtime.errors import Error
-from tilewright_runtime.iree_binding import hal
 
 _RELEASE = "3.14.0"
 _PROFILING_BEGIN = 31

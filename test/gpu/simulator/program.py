@@ -6,13 +6,13 @@ import torch
 from simulator.interpreter import Interpreter, dtype_of
 from simulator.workgroup import Workgroup
 from tilewright import pipeline
-from tilewright.analysis.dispatches import DESCRIPTION
-from tilewright.core import weights
+from tilewright.core import weight_table
 from tilewright.core.options import Options
 from tilewright.frontend.sources import import_model
-from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.targets import Targets
-from tilewright_runtime import dtypes, tensors, trees
+from tilewright_runtime import dtypes, tensors
+from tilewright_runtime.format import trees
 
 
 def simulate(model, args, dynamic_shapes=None, **options):
@@ -43,7 +43,7 @@ class Simulated(Interpreter):
         self.conflicts = {}
         """The worst count of cycles for each kind of access to a matrix kernel's shared memory."""
         self.schedules = [
-            attributes.get(ops.launched(op, self._symbols), DESCRIPTION)["schedule"]
+            attributes.get(ops.launched(op, self._symbols), tags.DESCRIPTION)["schedule"]
             for op in ops.walk(unit.op, "flow.dispatch")
         ]
 
@@ -58,7 +58,7 @@ class Simulated(Interpreter):
         return trees.unflatten(self._signature.result, outputs)
 
     def util_global_load(self, op):
-        declaration = weights.declarations(self._unit.op)[weights.loaded_name(op.result)]
+        declaration = weight_table.declarations(self._unit.op)[weight_table.loaded_name(op.result)]
         return lambda: Tensor(self._unit.weights.values(declaration))
 
     def tensor_dim(self, _op):

@@ -2,14 +2,13 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from tilewright import pipeline
-from tilewright.core import progress
+from tilewright import pipeline, progress
 from tilewright.core.options import parse_limits
 from tilewright.core.unit import Unit
 from tilewright_runtime import UsageError
-from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.command.flags import add_entry, add_inputs, check_output, positive
 from tilewright_runtime.command.specs import parse_spec
+from tilewright_runtime.format.artifact import Artifact
 from tilewright_tools.flags import add_caching, add_pass_flags, caching, pass_options
 from tilewright_tools.sources import check_caching, import_source, source_path
 

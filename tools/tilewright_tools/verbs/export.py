@@ -1,8 +1,8 @@
 import argparse
 from pathlib import Path
 
-from tilewright.core.native_code import BASELINES
 from tilewright.export.library import export
+from tilewright.toolchain.native_code import BASELINES
 from tilewright_runtime.command.flags import add_entry, add_program, existing_program
 
 

@@ -11,13 +11,13 @@ from tilewright.analysis.costs.memory_report import (
     summary,
 )
 from tilewright.analysis.disassembly.footprints import footprints
-from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.command.arrays import in_order, read_type
 from tilewright_runtime.command.flags import add_entry, add_inputs, add_program, existing_program
-from tilewright_runtime.costs import Amounts
-from tilewright_runtime.cpu import obstacle
-from tilewright_runtime.manifest import LayerInfo, Manifest
-from tilewright_runtime.signature import choose_entry
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.costs import Amounts
+from tilewright_runtime.format.manifest import LayerInfo, Manifest
+from tilewright_runtime.format.signature import choose_entry
+from tilewright_runtime.system.cpu import obstacle
 from tilewright_runtime.text import file_and_line, table
 
 

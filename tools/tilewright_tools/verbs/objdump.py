@@ -5,12 +5,12 @@ from pathlib import Path
 from tilewright.analysis.disassembly import elf, gpu_code
 from tilewright.analysis.disassembly.instructions import SYNTAXES, listing
 from tilewright_runtime import UsageError
-from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.command.flags import add_entry, add_program, existing_program
-from tilewright_runtime.cpu import host_architecture
-from tilewright_runtime.files import replacing
-from tilewright_runtime.manifest import TargetInfo
-from tilewright_runtime.signature import choose_entry
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.manifest import TargetInfo
+from tilewright_runtime.format.signature import choose_entry
+from tilewright_runtime.system.cpu import host_architecture
+from tilewright_runtime.system.files import replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

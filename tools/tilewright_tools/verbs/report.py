@@ -9,8 +9,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from tilewright import pipeline
-from tilewright.core import progress
+from tilewright import pipeline, progress
 from tilewright.core.options import Options
 from tilewright.frontend.sources import is_hugging_face
 from tilewright.insight.profile import Profile, profile
@@ -18,12 +17,12 @@ from tilewright.insight.report.contents import contents
 from tilewright.insight.report.lineage import Lineage
 from tilewright.insight.report.page import render
 from tilewright_runtime import LoadError, Program, UsageError
-from tilewright_runtime.artifact import Artifact
 from tilewright_runtime.command.arrays import read_arrays
 from tilewright_runtime.command.flags import add_seconds, add_threads, check_output
 from tilewright_runtime.examples import default_inputs
-from tilewright_runtime.files import replacing
-from tilewright_runtime.signature import Signature, choose_entry
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.signature import Signature, choose_entry
+from tilewright_runtime.system.files import replacing
 from tilewright_tools.examples import (
     add_source_flags,
     read_examples,

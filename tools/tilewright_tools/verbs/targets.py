@@ -1,12 +1,12 @@
 import argparse
 from collections.abc import Iterator
 
-from tilewright.core.resolve_targets import HOST, resolve_target
 from tilewright.schedule.traits import register_tile
 from tilewright.targets import CPUS, GPUS, Target
 from tilewright.targets.table import KIB
+from tilewright.toolchain.resolve_targets import HOST, resolve_target
 from tilewright_runtime import LoadError
-from tilewright_runtime.gpu_info import TITLES, UNLIMITED, Present
+from tilewright_runtime.format.gpu_info import TITLES, UNLIMITED, Present
 from tilewright_runtime.gpus.finding import present
 
 

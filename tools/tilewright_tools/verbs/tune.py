@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.core.unit import Unit
 from tilewright.tuning.tuner import Request, parse_budget, tune
 from tilewright_runtime.command.flags import add_threads, check_output, positive_number
-from tilewright_runtime.signature import choose_entry
+from tilewright_runtime.format.signature import choose_entry
 from tilewright_tools.examples import add_source_flags, read_examples, specs_for
 from tilewright_tools.flags import add_code_flags, caching, code_options
 from tilewright_tools.sources import import_source, source_path

@@ -9,9 +9,9 @@ from tilewright.analysis.costs.sizes import Sizes
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.locations import module_path
 from tilewright.mlir.structured import is_tensor
-from tilewright_runtime.costs import Intermediate, MemoryPlan, Scope, bytes_of
-from tilewright_runtime.manifest import CPU, GPU, Manifest
-from tilewright_runtime.memory_kinds import STAGING
+from tilewright_runtime.backends.iree.memory_kinds import STAGING
+from tilewright_runtime.format.costs import Intermediate, MemoryPlan, Scope, bytes_of
+from tilewright_runtime.format.manifest import CPU, GPU, Manifest
 
 SCHEDULED = "iree-stream-verify-lowering-to-cmd"
 """The pass after which IREE's schedule is read."""

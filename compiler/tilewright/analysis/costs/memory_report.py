@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tilewright.analysis.costs.formula import of_factors
-from tilewright_runtime.costs import Amounts, MemoryPlan, Scope, bytes_of
 from tilewright_runtime.errors import UsageError
-from tilewright_runtime.manifest import Manifest
-from tilewright_runtime.sizes import names_in
+from tilewright_runtime.format.costs import Amounts, MemoryPlan, Scope, bytes_of
+from tilewright_runtime.format.manifest import Manifest
+from tilewright_runtime.format.sizes import names_in
 
 # A longer formula helps nobody, and `inspect --json` has it whole.
 _SHOWN_CHARACTERS = 100

@@ -7,12 +7,11 @@ import operator
 from collections.abc import Callable, Sequence
 
 from tilewright.analysis.costs.formula import ONE, ZERO, Formula, extreme, product, total
-from tilewright.analysis.dispatches import KIND
 from tilewright.core.unit import ENTRY, Unit
-from tilewright.mlir import attributes, extents, ir, ops, tensors
+from tilewright.mlir import attributes, extents, ir, ops, tags, tensors
 from tilewright.mlir.extents import Extent, Symbol
-from tilewright_runtime.costs import UNKNOWN, dimension_name
-from tilewright_runtime.signature import Signature
+from tilewright_runtime.format.costs import UNKNOWN, dimension_name
+from tilewright_runtime.format.signature import Signature
 
 LOAD, STORE = (f"iree_tensor_ext.dispatch.tensor.{each}" for each in ("load", "store"))
 
@@ -118,7 +117,7 @@ class Sizes:
         """A dispatch function's sizes are products of its arguments."""
         module = ops.statement_of(call).parent.parent
         callee = ir.SymbolTable(module)[attributes.get(call, "callee")]
-        if KIND not in callee.attributes:
+        if tags.KIND not in callee.attributes:
             return self._unknown()
         size = extents.of_axis(ops.returned(callee)[position], axis)
         if any(own is not None or ops.producer(x) for x, own in size.symbols):

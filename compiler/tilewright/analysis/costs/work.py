@@ -8,21 +8,18 @@ from tilewright.analysis.attention import scheduled_attention
 from tilewright.analysis.contraction import TiledContraction, read_contraction, scheduled_ops
 from tilewright.analysis.costs.formula import ONE, ZERO, Formula, product, total
 from tilewright.analysis.costs.sizes import LOAD, STORE, Sizes
-from tilewright.analysis.winograd import RECOMPUTES, WINOGRAD
-from tilewright.mlir import extents, ir, linalg, ops, tensors
-from tilewright.mlir.attention import Attention
-from tilewright.mlir.checks import joined_axes
-from tilewright.mlir.contraction import ROUNDS, as_contraction
-from tilewright.mlir.fourier import as_fourier
-from tilewright.mlir.scatters import as_scatter
-from tilewright.mlir.segments import has_segments
+from tilewright.mlir import extents, ir, linalg, ops, tags, tensors
 from tilewright.mlir.structured import is_tensor
-from tilewright.mlir.views import RESHAPES, view_of
+from tilewright.patterns.attention import Attention
+from tilewright.patterns.checks import joined_axes
+from tilewright.patterns.contraction import as_contraction
+from tilewright.patterns.fourier import as_fourier
+from tilewright.patterns.scatters import as_scatter
+from tilewright.patterns.segments import has_segments
+from tilewright.patterns.views import RESHAPES, view_of
 from tilewright.schedule.cpu_variants import OnMatrixUnit, PackedOnce, cpu_schedules
 from tilewright.targets import Cpu, Gpu
-from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN, Work
-
-WORK = "tilewright.work"
+from tilewright_runtime.format.costs import KEYS_READ, KEYS_SEEN, Work
 
 _OPERATIONS = {"math.fma": 2} | {
     f"arith.{name}f": 1 for name in ("add", "sub", "mul", "div", "maximum", "minimum")
@@ -58,20 +55,20 @@ def of_contractions(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) 
 
 def of_attention(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
     (op,) = scheduled_attention(function)
-    roundings = {each for each in ops.statements(function) if ROUNDS in each.attributes}
+    roundings = {each for each in ops.statements(function) if tags.ROUNDS in each.attributes}
     return Arithmetic(_of_statements(function, sizes, roundings), masked=op if op.masks else None)
 
 
 def of_transform(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
     """The kernel skips the zeros of the transform's matrix, so only its epilogue counts."""
-    marks = WINOGRAD, RECOMPUTES
+    marks = tags.WINOGRAD, tags.RECOMPUTES
     transforms = {op for op in ops.statements(function) if any(x in op.attributes for x in marks)}
     return Arithmetic(_of_statements(function, sizes, transforms))
 
 
 def of_chain(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) -> Arithmetic:
     """Counts as its first stage would, which takes in all the other statements."""
-    is_transformed = any(WINOGRAD in each.attributes for each in ops.statements(function))
+    is_transformed = any(tags.WINOGRAD in each.attributes for each in ops.statements(function))
     is_contraction = scheduled_ops(function) and not is_transformed
     return (of_contractions if is_contraction else of_transform)(function, sizes, processor)
 

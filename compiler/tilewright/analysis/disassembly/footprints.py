@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from tilewright.analysis.disassembly import elf, gpu_code
 from tilewright.analysis.disassembly.instructions import decode
-from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.gpu_info import CUDA, HIP, VULKAN
-from tilewright_runtime.manifest import CPU, GPU
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.gpu_info import CUDA, HIP, VULKAN
+from tilewright_runtime.format.manifest import CPU, GPU
 
 _WORD = 8
 _GROWS_STACK = re.compile(

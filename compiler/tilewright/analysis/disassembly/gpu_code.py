@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.analysis.disassembly.flatbuffers import Table
-from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.gpu_info import CUDA, HIP, VULKAN
-from tilewright_runtime.manifest import CudaKernel
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.gpu_info import CUDA, HIP, VULKAN
+from tilewright_runtime.format.manifest import CudaKernel
 
 # IREE's header comes before a flatbuffer of `cuda_executable_def.fbs`, which has these fields.
 _HEADER_BYTES = 64

@@ -6,17 +6,16 @@ from functools import cached_property
 
 from tilewright.codegen.common import narrowing
 from tilewright.codegen.common.float_mode import FloatMode
-from tilewright.mlir import arith, hal, ir, llvm, memref, ops, tensors
+from tilewright.mlir import arith, hal, ir, llvm, memref, ops, tags, tensors
 from tilewright.mlir.attributes import index_attribute
-from tilewright.mlir.checks import joined_axes
-from tilewright.mlir.contraction import APPROXIMATES
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Symbol
 from tilewright.mlir.procedures import pointer_type
 from tilewright.mlir.records import Cell
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.mlir.scatters import as_scatter
-from tilewright.mlir.views import argument_of
+from tilewright.patterns.checks import joined_axes
+from tilewright.patterns.scatters import as_scatter
+from tilewright.patterns.views import argument_of
 from tilewright.targets.table import CACHE_LINE, Cpu
 
 
@@ -46,7 +45,7 @@ class Bindings:
 
     def __init__(self, function: ir.Operation, words: list[Word], cpu: Cpu | None = None) -> None:
         body, self._cpu, self.unit = ops.body(function), cpu, cpu.vectors if cpu else None
-        self._is_approximate = any(APPROXIMATES in x.attributes for x in ops.operations(body))
+        self._is_approximate = any(tags.APPROXIMATES in x.attributes for x in ops.operations(body))
         self._inputs = [each for each in body.arguments if isinstance(each.type, ir.ShapedType)]
         results = ops.terminator(body).operands
         self._written = [each for each in map(written_argument, results) if each]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.common.matrix import Matrix, Row
-from tilewright.core.storage.integer_formats import IntegerFormat
 from tilewright.mlir.emit import Index
+from tilewright.weights.integer_formats import IntegerFormat
 
 
 @dataclass(frozen=True)

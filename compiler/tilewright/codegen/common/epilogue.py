@@ -13,12 +13,11 @@ from tilewright.codegen.common.matrix import L2, Matrix, Row, Run, runs
 from tilewright.codegen.common.points import Point
 from tilewright.loops.chains import stage_results
 from tilewright.loops.coordinates import Loop, place_of
-from tilewright.mlir import emit, ir, ops, tensors
-from tilewright.mlir.attention import SHOWN
+from tilewright.mlir import emit, ir, ops, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import shape_of
 from tilewright.mlir.structured import Axes, Operand, as_elementwise
-from tilewright.mlir.views import Strides, argument_of, view_of
+from tilewright.patterns.views import Strides, argument_of, view_of
 from tilewright.targets.table import CACHE_LINE, LINE_OF_F32
 
 # A chain of this many dependent operations, at about four cycles each, is longer than a core's
@@ -41,7 +40,7 @@ class Epilogue:
         function: ir.Operation, acc: Mapping[ir.Value, Axes], rows: Loop, columns: Loop
     ) -> Epilogue:
         known, residuals = dict(acc), list[Operand]()
-        own = [x for x in stage_results(function)[0] if SHOWN not in x.owner.attributes]
+        own = [x for x in stage_results(function)[0] if tags.SHOWN not in x.owner.attributes]
         for op in filter(None, map(as_elementwise, ops.operations(ops.body(function)))):
             if all(each in known for each in own):  # the rest belongs to later stages of a chain
                 break

@@ -8,7 +8,7 @@ from tilewright.codegen.common.matrix import Row, Run
 from tilewright.mlir import ir, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE
-from tilewright.mlir.views import Dimension
+from tilewright.patterns.views import Dimension
 
 
 def load_interleaved(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.mlir.extents import ONE, Extent
-from tilewright.mlir.views import Dimension, Strides
+from tilewright.patterns.views import Dimension, Strides
 
 
 @dataclass(frozen=True)

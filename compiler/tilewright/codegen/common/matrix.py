@@ -10,7 +10,7 @@ from tilewright.codegen.common.layouts import Layout
 from tilewright.mlir import arith, emit, ir, memref, tensors, vector
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE, Extent, Sizes, value_of
-from tilewright.mlir.views import Dimension, offset
+from tilewright.patterns.views import Dimension, offset
 from tilewright.targets.table import CACHE_LINE
 
 L1, L2 = 3, 2

@@ -1,12 +1,12 @@
 """Rounds vectors of f32 to bytes or to bf16, in fewer instructions than LLVM would take."""
 
 from tilewright.codegen.common import vectors
-from tilewright.core.storage.integer_formats import ROUNDER
 from tilewright.mlir import arith, attributes, emit, ir, ops, vector
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import number_of
 from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import VDPBF16PS, VPMADDWD
+from tilewright.weights.integer_formats import ROUNDER
 
 # By the bits in a register: from i32 to i16, and from i16 to bytes without a sign. Both saturate.
 PACKSSDW = {256: "llvm.x86.avx2.packssdw", 512: "llvm.x86.avx512.packssdw.512"}

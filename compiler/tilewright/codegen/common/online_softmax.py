@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from tilewright.codegen.common import narrowing, vectors
 from tilewright.codegen.common.matrix import Matrix, Row, Run
 from tilewright.mlir import arith, emit, ir, vector
-from tilewright.mlir.attention import HIDING, LOWEST
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
+from tilewright.patterns.attention import HIDING, LOWEST
 from tilewright.targets import VectorUnit
 
 # Adding this rounds to a whole number, and leaves that number plus f32's exponent bias in the

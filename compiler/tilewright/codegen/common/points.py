@@ -49,7 +49,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Axes, Operand, convert_float
-from tilewright.mlir.views import Dimension, Strides, offset
+from tilewright.patterns.views import Dimension, Strides, offset
 
 # An arm of a choice with more nodes than this is skipped when no lane takes it.
 _WORTH_A_BRANCH = 12

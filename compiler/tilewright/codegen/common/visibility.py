@@ -11,9 +11,9 @@ from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Point
 from tilewright.loops.coordinates import Loop
 from tilewright.mlir import arith, emit, ir
-from tilewright.mlir.attention import HIDING, Attention, Hidden, Mask
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
+from tilewright.patterns.attention import HIDING, Attention, Hidden, Mask
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from tilewright.mlir import arith, emit, ir, llvm, tensors
 from tilewright.mlir.scalars import integer
 from tilewright.targets.microkernels import TILE_ROWS
 from tilewright.targets.table import CACHE_LINE
-from tilewright_runtime.cpu import REQUEST_FOR_TILES
+from tilewright_runtime.system.cpu import REQUEST_FOR_TILES
 
 _REGISTERS = 8
 # The palette, and from byte 16 the bytes in a row of each register, and from byte 48 its rows.

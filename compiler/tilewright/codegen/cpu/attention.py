@@ -15,7 +15,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.analysis.attention import IN_PAIRS, scheduled_attention
+from tilewright.analysis.attention import scheduled_attention
 from tilewright.analysis.masked_keys import skips_without_search
 from tilewright.codegen.common import narrowing, partition, vectors
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch
@@ -34,10 +34,10 @@ from tilewright.codegen.cpu.lookahead import SecondHalf, fetch_row
 from tilewright.codegen.cpu.matrix_tiles import MatrixTile
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
 from tilewright.loops.coordinates import Loop
-from tilewright.mlir import arith, emit, ir
-from tilewright.mlir.attention import Attention
+from tilewright.mlir import arith, emit, ir, tags
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
+from tilewright.patterns.attention import Attention
 from tilewright.schedule.cpu_variants import (
     Access,
     CpuSchedule,
@@ -95,7 +95,7 @@ class AttentionKernel:
 
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""
-        kind = "bf16 " if IN_PAIRS in self.op.weighing.op.attributes else ""
+        kind = "bf16 " if tags.IN_PAIRS in self.op.weighing.op.attributes else ""
         dot_skips = skips if skips_without_search(self.op) else ""
         heads = f" of {self.op.sharing} heads" if self.op.sharing > 1 else ""
         return [
@@ -107,7 +107,7 @@ class AttentionKernel:
 
     def scratch_plan(self, variant: CpuVariant) -> ScratchPlan:
         depth, width = (self.op.extent(x).factor for x in (self.op.depth, self.op.features))
-        in_pairs = IN_PAIRS in self.op.weighing.op.attributes and not isinstance(variant, Dot)
+        in_pairs = tags.IN_PAIRS in self.op.weighing.op.attributes and not isinstance(variant, Dot)
         return ScratchPlan(variant, depth, width, self.unit, in_pairs)
 
     def emit(self, bindings: Bindings) -> None:

@@ -11,8 +11,8 @@ from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.points import Staged
 from tilewright.codegen.cpu.fusion import FusionKernel
 from tilewright.codegen.cpu.heads import Head, StripEmitter, read_head
-from tilewright.loops.chains import HEAD, STRIP, Chain
-from tilewright.mlir import attributes, emit, ir
+from tilewright.loops.chains import Chain
+from tilewright.mlir import attributes, emit, ir, tags
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.locations import located
@@ -31,14 +31,14 @@ class ChainKernel:
 
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu, position: int) -> ChainKernel:
-        kind = attributes.get(function, HEAD)
+        kind = attributes.get(function, tags.HEAD)
         head = read_head(kind, function, cpu, position) if kind else None
         if kind and not head:
             problem = "the schedule of a chain's first stage does not let it run in strips"
             raise CompileError(located(problem, function.location))
         chain = Chain.read(function, head.row if head else 1)
         fusions = [FusionKernel.of(each, each.root, cpu, position) for each in chain.fusions]
-        return ChainKernel(chain, attributes.get(function, STRIP), head, fusions)
+        return ChainKernel(chain, attributes.get(function, tags.STRIP), head, fusions)
 
     @property
     def workload(self) -> list[Extent]:

@@ -13,7 +13,7 @@ from tilewright.mlir import arith, ir, tensors
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
-from tilewright.mlir.views import Dimension, argument_of, view_of
+from tilewright.patterns.views import Dimension, argument_of, view_of
 from tilewright.targets.table import CACHE_LINE
 
 

@@ -21,7 +21,7 @@ from tilewright.mlir import emit, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
-from tilewright.mlir.views import view_of
+from tilewright.patterns.views import view_of
 from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, cpu_schedules
 from tilewright.schedule.padded_images import PaddedImage
 from tilewright.targets import Cpu

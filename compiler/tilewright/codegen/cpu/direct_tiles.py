@@ -17,7 +17,7 @@ from tilewright.codegen.cpu.taps import TapTable, Windows
 from tilewright.mlir import emit, ir, ops, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import shape_of
-from tilewright.mlir.views import is_window
+from tilewright.patterns.views import is_window
 
 
 def tile_windows(value: ir.Value, tile_axes: int) -> Windows:

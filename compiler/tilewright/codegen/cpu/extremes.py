@@ -13,9 +13,9 @@ from tilewright.codegen.common.visibility import is_extreme
 from tilewright.codegen.cpu.computed_rows import matrix_of
 from tilewright.loops.coordinates import Loop
 from tilewright.mlir import arith, emit, ir, math
-from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
+from tilewright.patterns.attention import Attention
 
 _EXTREME_BITS = int(np.float32(EXTREME).view(np.int32))
 

@@ -27,8 +27,8 @@ from tilewright.loops.nests import Level
 from tilewright.mlir import emit, ir, ops, tensors, vector
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE, Extent, product, shape_of
-from tilewright.mlir.fourier import Fourier, as_fourier, radices
-from tilewright.mlir.views import Strides
+from tilewright.patterns.fourier import Fourier, as_fourier, radices
+from tilewright.patterns.views import Strides
 from tilewright.targets import Cpu
 
 _LINES, _ALONG = ("lines",), ("along",)

@@ -11,12 +11,12 @@ from tilewright.codegen.common import vectors
 from tilewright.codegen.common.matrix import Row, Run
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.tiles import Tile
-from tilewright.core.storage.integer_formats import GROUP, ROUNDER
 from tilewright.mlir import arith, emit, ir, memref, vector
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.schedule.packed_once import group_words
 from tilewright.schedule.schedules import PANEL
+from tilewright.weights.integer_formats import GROUP, ROUNDER
 
 # How far ahead each panel's words and scales are fetched, in cache lines.
 _WORDS_AHEAD, _SCALES_AHEAD = 16, 2

@@ -10,12 +10,12 @@ from functools import reduce
 
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.matrix import Matrix, Row, Run
-from tilewright.core.storage.integer_formats import IntegerFormat
 from tilewright.mlir import arith, ir, vector
 from tilewright.mlir.scalars import Builder, integer
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import FMA, Microkernel
+from tilewright.weights.integer_formats import IntegerFormat
 
 
 @dataclass(frozen=True)

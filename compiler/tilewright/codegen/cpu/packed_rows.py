@@ -12,14 +12,14 @@ from tilewright.codegen.cpu.integer_tiles import store_group
 from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.problem import Problem
 from tilewright.codegen.cpu.tiles import Tile
-from tilewright.core.storage.integer_formats import GROUP
 from tilewright.mlir import arith, emit
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, value_of
-from tilewright.mlir.views import Dimension
+from tilewright.patterns.views import Dimension
 from tilewright.schedule.cpu_variants import PackedOnce
 from tilewright.schedule.packed_once import PackedRows
 from tilewright.schedule.schedules import PANEL
+from tilewright.weights.integer_formats import GROUP
 
 
 def row_words(variant: PackedOnce) -> int:

@@ -12,15 +12,15 @@ from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix, Row, Run, runs
 from tilewright.codegen.cpu.taps import POSITIONS, TapTable
-from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.mlir import arith, emit, ir, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.mlir.views import Dimension
+from tilewright.patterns.views import Dimension
 from tilewright.schedule.padded_images import PaddedImage
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import VectorUnit
+from tilewright.weights.integer_formats import GROUP, IntegerFormat
 
 # Prefetch distances that keep a few dozen cache lines under way: in steps along one packed panel,
 # in rows of a block, and in lines of each of the rows that are transposed together.

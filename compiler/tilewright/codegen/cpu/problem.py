@@ -12,7 +12,6 @@ from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import Matrix
 from tilewright.codegen.cpu.prologue import Prologue
 from tilewright.codegen.cpu.taps import Windows
-from tilewright.core.storage.integer_formats import IntegerFormat
 from tilewright.mlir import ir, tensors
 from tilewright.mlir.emit import Condition, Index
 from tilewright.mlir.extents import Extent
@@ -20,6 +19,7 @@ from tilewright.schedule.cpu_variants import Access, CpuVariant, OnMatrixUnit
 from tilewright.schedule.padded_images import PaddedImage
 from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import TILE_ROWS, Microkernel
+from tilewright.weights.integer_formats import IntegerFormat
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from tilewright.loops.nests import CHAINS, Level
 from tilewright.loops.planning import Planner
 from tilewright.loops.reading import Reader
 from tilewright.mlir import ir, ops
-from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, shape_of
+from tilewright.patterns.contraction import as_contraction
 from tilewright.targets import Cpu
 from tilewright.targets.costs import costs_of
 

@@ -25,7 +25,7 @@ from tilewright.mlir import arith, emit, ir, tensors
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE, Extent, product, shape_of
 from tilewright.mlir.scalars import integer
-from tilewright.mlir.views import Strides, View, offset, view_of
+from tilewright.patterns.views import Strides, View, offset, view_of
 from tilewright.schedule.padded_images import PaddedImage
 from tilewright.schedule.runs import run_length
 from tilewright.targets.table import LINE_OF_F32

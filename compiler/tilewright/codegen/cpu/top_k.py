@@ -23,7 +23,7 @@ from tilewright.mlir.emit import Condition, Index
 from tilewright.mlir.extensions import TOP_K, TopK, as_top_k
 from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.mlir.views import Dimension
+from tilewright.patterns.views import Dimension
 from tilewright.targets import Cpu
 
 _ROWS, _ALONG = (0,), (1,)

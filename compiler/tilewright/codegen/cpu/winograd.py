@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from tilewright.analysis.cook_toom import transforms
-from tilewright.analysis.winograd import WINOGRAD, cropped, first_point_axis
+from tilewright.analysis.winograd import cropped, first_point_axis
 from tilewright.codegen.common import partition, vectors
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.blocks import Span
@@ -19,7 +19,7 @@ from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Point, Staged
 from tilewright.codegen.cpu.direct_tiles import DirectTile, tile_windows
 from tilewright.codegen.cpu.taps import POSITIONS, TapTable, Windows
-from tilewright.mlir import arith, attributes, emit, ir, ops, vector
+from tilewright.mlir import arith, attributes, emit, ir, ops, tags, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product, shape_of
 from tilewright.schedule.schedules import FusionSchedule
@@ -32,14 +32,16 @@ _ELEMENTS_PER_WORKGROUP = 16384
 def read_transforms(
     function: ir.Operation, cpu: Cpu, position: int
 ) -> list[InputTransform | OutputTransform]:
-    found = (each for each in ops.walk(function, "linalg.generic") if WINOGRAD in each.attributes)
+    found = (
+        each for each in ops.walk(function, "linalg.generic") if tags.WINOGRAD in each.attributes
+    )
     return [_read(each, function, cpu, position) for each in found]
 
 
 def _read(
     op: ir.Operation, function: ir.Operation, cpu: Cpu, position: int
 ) -> InputTransform | OutputTransform:
-    tile, lanes = attributes.get(op, WINOGRAD), cpu.vectors.lanes
+    tile, lanes = attributes.get(op, tags.WINOGRAD), cpu.vectors.lanes
     schedule = FusionSchedule.of(function, position) or FusionSchedule()
     crop, at = cropped(op), first_point_axis(op)
     shape = shape_of(op.operands[0] if crop else op.result)

@@ -11,8 +11,8 @@ from tilewright.codegen.common.bindings import Bindings, Word
 from tilewright.mlir import arith, attributes, emit, ir, memref, ops, tensors, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright_runtime.gpu_info import VULKAN
-from tilewright_runtime.limits import MAX_ELEMENTS
+from tilewright_runtime.backends.limits import MAX_ELEMENTS
+from tilewright_runtime.format.gpu_info import VULKAN
 
 _LOADS = ("vector.load", "vector.maskedload", "vector.gather")
 _STORES = ("vector.store", "vector.maskedstore", "vector.scatter")

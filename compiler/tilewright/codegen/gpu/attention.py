@@ -24,9 +24,9 @@ from tilewright.codegen.gpu.grids import count_blocks, for_each_block, in_bands,
 from tilewright.codegen.gpu.matrix.attention import MatrixQueries
 from tilewright.codegen.gpu.workgroups import Workgroup
 from tilewright.mlir import ir
-from tilewright.mlir.attention import Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
+from tilewright.patterns.attention import Attention
 from tilewright.schedule.gpu_variants import (
     GpuSchedule,
     GpuVariant,

@@ -21,10 +21,10 @@ from tilewright.codegen.gpu.workgroups import Team, Workgroup, barrier
 from tilewright.loops.coordinates import place_of
 from tilewright.mlir import arith, emit, ir, memref, vector
 from tilewright.mlir import math as math_ops
-from tilewright.mlir.attention import LOWEST, Attention
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.mlir.scalars import Scalar, integer
+from tilewright.patterns.attention import LOWEST, Attention
 from tilewright.schedule.gpu_variants import GpuVariant
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets.gpus import QUAD, THREADS

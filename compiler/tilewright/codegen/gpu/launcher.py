@@ -19,7 +19,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
-from tilewright_runtime.gpu_info import CUDA, UNLIMITED
+from tilewright_runtime.format.gpu_info import CUDA, UNLIMITED
 
 
 class GpuKernel(Kernel, Protocol):

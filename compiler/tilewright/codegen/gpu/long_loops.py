@@ -6,10 +6,10 @@ from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.gpu_limits import require
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.scatters import SCATTER
 from tilewright.mlir.structured import as_structured
+from tilewright.patterns.scatters import SCATTER
 from tilewright.targets import Gpu
-from tilewright_runtime.gpu_info import UNLIMITED
+from tilewright_runtime.format.gpu_info import UNLIMITED
 
 # The short loops of an epilogue count too.
 _SPARE_ROUNDS = 256

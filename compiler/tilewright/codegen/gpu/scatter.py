@@ -18,7 +18,7 @@ from tilewright.mlir import emit, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product
 from tilewright.mlir.scalars import Scalar
-from tilewright.mlir.scatters import as_scatter
+from tilewright.patterns.scatters import as_scatter
 from tilewright.targets import Gpu
 from tilewright.targets.gpus import THREADS
 

@@ -11,15 +11,15 @@ from tilewright.codegen.common import vectors
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.points import Point
 from tilewright.codegen.gpu.quads import Quad, either, transposed, zero_quad
-from tilewright.core.storage.integer_formats import GROUP, IntegerFormat
 from tilewright.loops.coordinates import Loop, place_of
 from tilewright.mlir import arith, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, shape_of
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.structured import Operand
-from tilewright.mlir.views import view_of
+from tilewright.patterns.views import view_of
 from tilewright.targets.gpus import QUAD
+from tilewright.weights.integer_formats import GROUP, IntegerFormat
 
 Arrival = Callable[[], ir.Value]
 """Widens what was loaded. Other work can go before it, while the load is under way."""

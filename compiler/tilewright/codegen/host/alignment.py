@@ -6,7 +6,7 @@ memory serve as they are. All other kernels take every buffer to start a cache l
 
 from tilewright.codegen.common.context import ALIGNMENT
 from tilewright.mlir import ir, ops
-from tilewright_runtime.manifest import Manifest
+from tilewright_runtime.format.manifest import Manifest
 
 _REGIONS = ("stream.cmd.execute", "stream.cmd.concurrent", "stream.cmd.serial")
 _VIEWS = ("stream.tensor.import", "stream.resource.subview", "stream.timepoint.await")

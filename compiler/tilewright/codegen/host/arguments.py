@@ -8,11 +8,11 @@ from tilewright.codegen.host.formulas import Known, real, whole
 from tilewright.mlir.procedures import Word, WordLike, call_at, give, when
 from tilewright.mlir.records import Cell
 from tilewright.mlir.scalars import Scalar
-from tilewright_runtime import sizes
-from tilewright_runtime.costs import dimension_name
-from tilewright_runtime.limits import MAX_ELEMENTS
-from tilewright_runtime.native.abi import DTYPE_CODES, Status
-from tilewright_runtime.signature import Signature, TensorSpec
+from tilewright_runtime.backends.limits import MAX_ELEMENTS
+from tilewright_runtime.backends.native.abi import DTYPE_CODES, Status
+from tilewright_runtime.format import sizes
+from tilewright_runtime.format.costs import dimension_name
+from tilewright_runtime.format.signature import Signature, TensorSpec
 
 _NUMBER = "\0"
 

@@ -9,10 +9,10 @@ from tilewright.codegen.host import formulas
 from tilewright.codegen.host.device import Launch, count_workgroups
 from tilewright.mlir import ir
 from tilewright.mlir.procedures import Procedure, Word, call_at, word
-from tilewright_runtime import sizes
-from tilewright_runtime.costs import KEYS_READ, KEYS_SEEN
-from tilewright_runtime.manifest import DispatchInfo
-from tilewright_runtime.native.abi import Step
+from tilewright_runtime.backends.native.abi import Step
+from tilewright_runtime.format import sizes
+from tilewright_runtime.format.costs import KEYS_READ, KEYS_SEEN
+from tilewright_runtime.format.manifest import DispatchInfo
 
 # A thread must get this many cycles of work, about 2 µs. Handing them over and waiting for them
 # takes half a microsecond, and their results must then cross to another core's cache.

@@ -22,9 +22,9 @@ from tilewright.mlir.procedures import (
     word,
 )
 from tilewright.mlir.records import Cell, Field
-from tilewright_runtime.gpus.cuda.abi import QUEUE_ROWS, Channel, Request, Row
-from tilewright_runtime.manifest import DispatchInfo
-from tilewright_runtime.native.abi import Status, Step
+from tilewright_runtime.backends.cuda.abi import QUEUE_ROWS, Channel, Request, Row
+from tilewright_runtime.backends.native.abi import Status, Step
+from tilewright_runtime.format.manifest import DispatchInfo
 
 
 class _Context(Context):

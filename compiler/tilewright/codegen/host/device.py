@@ -9,8 +9,8 @@ from tilewright.mlir import ir, ops
 from tilewright.mlir.procedures import Procedure, Word, word
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright_runtime import CompileError
-from tilewright_runtime.manifest import DispatchInfo
-from tilewright_runtime.native.abi import Step
+from tilewright_runtime.backends.native.abi import Step
+from tilewright_runtime.format.manifest import DispatchInfo
 
 
 class Launch(NamedTuple):

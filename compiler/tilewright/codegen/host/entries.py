@@ -12,9 +12,9 @@ from tilewright.codegen.host.translation import Program, Translation, View, acqu
 from tilewright.mlir import ir, ops
 from tilewright.mlir.procedures import Procedure, Word, call_at, give, when, word
 from tilewright.mlir.records import WORD, Cell
-from tilewright_runtime.manifest import Manifest
-from tilewright_runtime.native.abi import DTYPE_CODES, Entry, Step
-from tilewright_runtime.signature import INITIAL_STATE, TensorSpec
+from tilewright_runtime.backends.native.abi import DTYPE_CODES, Entry, Step
+from tilewright_runtime.format.manifest import Manifest
+from tilewright_runtime.format.signature import INITIAL_STATE, TensorSpec
 
 
 class Host:

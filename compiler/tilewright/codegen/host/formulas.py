@@ -1,4 +1,4 @@
-"""Emits the formulas of a signature, which `tilewright_runtime.sizes` evaluates in Python.
+"""Emits the formulas of a signature, which `tilewright_runtime.format.sizes` evaluates in Python.
 
 All arithmetic is in f64. That is exact below 2**53, far above any size that is allowed, and a
 larger product cannot wrap around to a small one. A truth value is 0 or 1.
@@ -12,7 +12,7 @@ from functools import reduce
 from tilewright.mlir import ir, llvm
 from tilewright.mlir.procedures import Variable, count
 from tilewright.mlir.scalars import Scalar, integer, where
-from tilewright_runtime import sizes
+from tilewright_runtime.format import sizes
 
 Known = Mapping[str, Scalar]
 

@@ -14,11 +14,8 @@ from tilewright.codegen.host.liveness import holds_memory
 from tilewright.mlir import ir, ops
 from tilewright.mlir.procedures import when
 from tilewright.mlir.records import Cell
-from tilewright_runtime.native.abi import Status
-from tilewright_runtime.signature import Signature
-
-GATES_WRITES = "tilewright.gates_writes"
-"""Marks a `cf.assert` whose condition the kernels also see: if it fails, they write no state."""
+from tilewright_runtime.backends.native.abi import Status
+from tilewright_runtime.format.signature import Signature
 
 _REFUSAL = (
     "an earlier call was interrupted or failed after it had written part of the program's state; "

@@ -24,13 +24,13 @@ from tilewright.codegen.common.context import Context
 from tilewright.codegen.host import liveness, scalars
 from tilewright.codegen.host.arguments import require
 from tilewright.codegen.host.device import Device, Launch
-from tilewright.codegen.host.state_writes import GATES_WRITES, StateFlag
-from tilewright.mlir import attributes, ir, llvm, ops, procedures
+from tilewright.codegen.host.state_writes import StateFlag
+from tilewright.mlir import attributes, ir, llvm, ops, procedures, tags
 from tilewright.mlir.procedures import Variable, Word, WordLike, call_at, give, when, word
 from tilewright.mlir.records import Cell
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright_runtime import CompileError
-from tilewright_runtime.native.abi import Status, Step
+from tilewright_runtime.backends.native.abi import Status, Step
 
 _LASTING = ("constant", "variable")
 # What these do is for a queue, another device, or a caller whose arguments nobody has checked.
@@ -273,7 +273,7 @@ class Translation:
         return [each.get() for each in results]
 
     def _cf_assert(self, op: ir.Operation, holds: Scalar) -> None:
-        if self.state_flag and GATES_WRITES in op.attributes:
+        if self.state_flag and tags.GATES_WRITES in op.attributes:
             with when(~holds):
                 self.state_flag.clear()
         require(self.context, holds, Status.FAILED, attributes.get(op, "msg"))

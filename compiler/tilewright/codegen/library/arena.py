@@ -26,8 +26,8 @@ from tilewright.mlir.procedures import (
 )
 from tilewright.mlir.records import Cell, Cells, Field, Record
 from tilewright.mlir.scalars import Scalar, where
-from tilewright_runtime.limits import SURELY_FREE_BYTES
-from tilewright_runtime.native.abi import Status, Step
+from tilewright_runtime.backends.limits import SURELY_FREE_BYTES
+from tilewright_runtime.backends.native.abi import Status, Step
 
 # A result keeps its whole block alive, so it takes none that is more than twice this much larger.
 _SLACK = 2048

@@ -8,7 +8,6 @@ from tilewright.codegen.common.context import MESSAGE_BYTES, Tensor
 from tilewright.codegen.library import arena, calls, cpus, pool, seeds, weight_file
 from tilewright.codegen.library.cpu_features import read_features
 from tilewright.codegen.library.session import Running, fail
-from tilewright.core.native_code import AT_LOAD
 from tilewright.mlir.procedures import (
     Procedure,
     Variable,
@@ -26,10 +25,11 @@ from tilewright.mlir.procedures import (
 )
 from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
 from tilewright.mlir.scalars import where
-from tilewright_runtime.manifest import TargetInfo
-from tilewright_runtime.native.abi import Entry, Status
-from tilewright_runtime.native.images import flatten
-from tilewright_runtime.signature import Signature
+from tilewright.toolchain.native_code import AT_LOAD
+from tilewright_runtime.backends.native.abi import Entry, Status
+from tilewright_runtime.backends.native.images import flatten
+from tilewright_runtime.format.manifest import TargetInfo
+from tilewright_runtime.format.signature import Signature
 
 MAX_RANK = 12
 FUNCTIONS = ("create", "reset", "seed", "destroy", "last_error", "target")

@@ -16,7 +16,7 @@ from tilewright.mlir.procedures import (
 )
 from tilewright.mlir.records import WORD, Cell
 from tilewright.mlir.scalars import where
-from tilewright_runtime.native.abi import MAX_THREADS, Entry, Step
+from tilewright_runtime.backends.native.abi import MAX_THREADS, Entry, Step
 
 # The hook runs after this many cycles of estimated work: some tens of milliseconds.
 _HOOK_CYCLES = 50_000_000

@@ -1,9 +1,9 @@
-"""Asks the processor for the features that `tilewright_runtime.cpu` checks in Python."""
+"""Asks the processor for the features that `tilewright_runtime.system.cpu` checks in Python."""
 
 from tilewright.mlir.procedures import Variable, Word, architecture, assembly, external, when, word
 from tilewright.mlir.records import Cell
 from tilewright.mlir.scalars import Scalar
-from tilewright_runtime.cpu import REQUEST_FOR_TILES, TILES
+from tilewright_runtime.system.cpu import REQUEST_FOR_TILES, TILES
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 # By leaf and subleaf of cpuid, and register: the bit of each feature, under LLVM's name.

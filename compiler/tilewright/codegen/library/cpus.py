@@ -1,4 +1,4 @@
-"""Counts the CPUs that a process can keep busy, as `tilewright_runtime.threads` does in Python."""
+"""Counts the CPUs that a process can keep busy, as the runtime's `system.threads` does."""
 
 from tilewright.mlir.procedures import (
     Variable,
@@ -11,7 +11,7 @@ from tilewright.mlir.procedures import (
     when,
 )
 from tilewright.mlir.records import WORD, Cell
-from tilewright_runtime.native.abi import MAX_THREADS
+from tilewright_runtime.backends.native.abi import MAX_THREADS
 
 MASK_BYTES = 128
 """The size of the C library's `cpu_set_t`."""

@@ -24,7 +24,7 @@ from tilewright.mlir.procedures import (
 )
 from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
 from tilewright.mlir.scalars import Scalar
-from tilewright_runtime.native.abi import MAX_THREADS
+from tilewright_runtime.backends.native.abi import MAX_THREADS
 
 SCRATCH_BYTES = 2 << 20
 """For each thread. No schedule needs more than half, and untouched pages cost nothing."""

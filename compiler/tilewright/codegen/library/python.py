@@ -25,8 +25,8 @@ from tilewright.mlir.procedures import (
     zeros,
 )
 from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
-from tilewright_runtime.native.abi import DTYPE_CODES, PYTHON, Status
-from tilewright_runtime.native.torch_abi import TORCH
+from tilewright_runtime.backends.native.abi import DTYPE_CODES, PYTHON, Status
+from tilewright_runtime.backends.native.torch_abi import TORCH
 
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _DLPACK_CPU, _BIG_ENDIAN = 1, ord(">")
@@ -73,7 +73,7 @@ class _Binding(Record):
 
 
 def export_all() -> None:
-    """For `tilewright_runtime.native`."""
+    """For `tilewright_runtime.backends.native`."""
     for each in (calls.create, calls.destroy, calls.prepare, calls.set_threads, pool.set_cpus):
         each.export(f"tw_{each.name}")
     for each in (call, python_table, torch_table, is_inside_call, after_fork):

@@ -3,7 +3,7 @@
 from tilewright.codegen.common.context import MESSAGE_BYTES, Context
 from tilewright.mlir.procedures import Word, WordLike, call_at, external, give, procedure, when
 from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
-from tilewright_runtime.native.abi import Status
+from tilewright_runtime.backends.native.abi import Status
 
 _CLOCK_MONOTONIC = 1
 

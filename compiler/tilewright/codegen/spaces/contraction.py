@@ -19,7 +19,7 @@ from tilewright.codegen.spaces.space import (
     workgroup_counts,
 )
 from tilewright.mlir import ir, tensors
-from tilewright.mlir.views import argument_of
+from tilewright.patterns.views import argument_of
 from tilewright.schedule.cpu_variants import (
     SQUARES,
     Access,

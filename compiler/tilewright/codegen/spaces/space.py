@@ -13,13 +13,13 @@ from tilewright.codegen.common.partition import SPACING
 from tilewright.codegen.cpu.fusion import FusionKernel
 from tilewright.codegen.cpu.winograd import InputTransform, OutputTransform
 from tilewright.codegen.cpu.winograd_chain import WinogradChain, read_winograd
-from tilewright.core.tuning_log import Fields
 from tilewright.loops.scheduling import ALLOWED_VECTORS, Scheduler
 from tilewright.mlir import ir, ops
 from tilewright.mlir.emit import Index
-from tilewright.mlir.scatters import SCATTER
+from tilewright.patterns.scatters import SCATTER
 from tilewright.schedule.cpu_variants import CpuVariant, cpu_schedules, from_fields
 from tilewright.schedule.schedules import FusionSchedule, Schedule, record_schedules
+from tilewright.schedule.tuning_log import Fields
 from tilewright.targets import Cpu
 
 Plan = TypeVar("Plan", CpuVariant, FusionSchedule)

@@ -17,7 +17,7 @@ from tilewright.frontend.decompositions.registry import (
 )
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.traced import CURRENT
-from tilewright.mlir.numerics.pointwise import POINTWISE
+from tilewright.numerics.pointwise import POINTWISE
 
 # Each multiplication adds half a unit in the last place to the error of a power.
 _LARGEST_EXPONENT = 16

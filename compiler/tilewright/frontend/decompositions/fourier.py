@@ -19,8 +19,8 @@ from tilewright.frontend.decompositions.registry import OURS, aten, decomposes, 
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.symbols import static
 from tilewright.frontend.recording.traced import join, split
-from tilewright.mlir.fourier import LARGEST_PRIME, LONGEST
 from tilewright.mlir.locations import kept_exact
+from tilewright.patterns.fourier import LARGEST_PRIME, LONGEST
 
 # The primitive has a line in each lane of its vectors, so it wants at least about so many.
 _LINES = 8

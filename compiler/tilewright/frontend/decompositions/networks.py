@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.core.unit import MASKS_ISOLATE
 from tilewright.frontend.decompositions.reductions import moments
 from tilewright.frontend.decompositions.registry import aten, decomposes, positions, widened
 from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.primitives import Shape
 from tilewright.frontend.recording.traced import CURRENT
+from tilewright.mlir import tags
 
 _MEAN, _MAX = 1, 2
 _KEY_PADDING = 1
@@ -42,7 +42,7 @@ def attention(
         scores = scores + mask
     elif mask is not None:
         # PyTorch's kernels add minus infinity, so a masked score of NaN or infinity gives NaN.
-        isolates = MASKS_ISOLATE in CURRENT.get().unit.op.attributes
+        isolates = tags.MASKS_ISOLATE in CURRENT.get().unit.op.attributes
         scores = scores.where(mask, -math.inf if isolates else scores + -math.inf)
     weights = F.dropout(aten._safe_softmax(scores, -1), dropout, training=dropout > 0)
     return (weights @ widened(value)).to(query.dtype)

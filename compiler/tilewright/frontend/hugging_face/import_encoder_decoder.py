@@ -15,7 +15,7 @@ from tilewright.frontend.hugging_face.encoder_decoder import EncoderDecoder, obs
 from tilewright.frontend.hugging_face.import_language_model import checked_context
 from tilewright.frontend.hugging_face.wrappers import import_wrapped
 from tilewright_runtime import CompileError
-from tilewright_runtime.artifact import SPEECH
+from tilewright_runtime.format.artifact import SPEECH
 from tilewright_runtime.language.description import DECODE, ENCODE
 from tilewright_runtime.language.settings import MAX_BEAMS
 from tilewright_runtime.speech.description import SPECTROGRAM

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import Dim
 
-from tilewright.core.unit import ENTRY, STATE_IS_CACHE, Unit
+from tilewright.core.unit import ENTRY, Unit
 from tilewright.frontend.caching import Caching
 from tilewright.frontend.entries import Entry
 from tilewright.frontend.hugging_face.cached_model import CachedModel
@@ -16,7 +16,7 @@ from tilewright.frontend.hugging_face.paged_model import PagedModel
 from tilewright.frontend.hugging_face.paging_checks import check_guards, paged
 from tilewright.frontend.hugging_face.wrappers import import_wrapped
 from tilewright.frontend.signature import DimensionNames
-from tilewright.mlir import attributes
+from tilewright.mlir import attributes, tags
 from tilewright_runtime import UsageError
 from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.paging import Piece
@@ -38,7 +38,7 @@ def import_language_model(checkpoint: Checkpoint, caching: Caching) -> Unit:
     unit = import_wrapped(checkpoint.name, {ENTRY: entry}, {ENTRY: names})
     if description.paging is not None:
         check_guards(checkpoint.name, unit.signatures[ENTRY], description.paging)
-    attributes.put(unit.op, STATE_IS_CACHE, True)
+    attributes.put(unit.op, tags.STATE_IS_CACHE, True)
     for file, contents in description.to_attachments().items():
         unit.weights.attach(file, contents)
     return unit

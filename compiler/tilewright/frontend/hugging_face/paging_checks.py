@@ -13,8 +13,8 @@ from tilewright.frontend.export import summary
 from tilewright.frontend.hugging_face.cached_model import observed_cache
 from tilewright.frontend.hugging_face.paged_model import PagedModel, window_of
 from tilewright_runtime import ArgumentError, CompileError
+from tilewright_runtime.format.signature import Signature
 from tilewright_runtime.language.paging import Paging, Piece, Pool
-from tilewright_runtime.signature import Signature
 
 # The share of the logits' scale by which the rearranged model may differ from the original.
 _ROUNDING = 1e-3

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_or
 
-from tilewright.core.weights import load_weight
+from tilewright.core.weight_table import load_weight
 from tilewright.frontend.recording.complex_formulas import FORMULAS
 from tilewright.frontend.recording.symbols import Number, Size, expression_of, static
 from tilewright.frontend.recording.traced import (
@@ -28,11 +28,12 @@ from tilewright.frontend.recording.traced import (
     storage_key,
     supported,
 )
-from tilewright.mlir import ir, primitive, tensor, tensors, torch_types
+from tilewright.mlir import ir, tensor, tensors, torch_types
 from tilewright.mlir.emit import Index
 from tilewright.mlir.locations import located
-from tilewright.mlir.numerics import pointwise as elements
 from tilewright.mlir.scalars import Scalar
+from tilewright.numerics import pointwise as elements
+from tilewright.patterns import primitive
 
 Shape = Sequence[Size]
 

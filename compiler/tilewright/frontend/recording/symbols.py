@@ -17,8 +17,8 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from tilewright.mlir import cf, ir, math
 from tilewright.mlir.emit import Index
 from tilewright.mlir.locations import located
-from tilewright.mlir.numerics.pointwise import POINTWISE
 from tilewright.mlir.scalars import Scalar, integer, where
+from tilewright.numerics.pointwise import POINTWISE
 
 Size: TypeAlias = int | torch.SymInt
 Number: TypeAlias = float | torch.SymInt | torch.SymFloat | torch.SymBool

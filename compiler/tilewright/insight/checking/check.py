@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tilewright import api
 from tilewright.calibration.examples import Examples, tensor_calls
 from tilewright.core.options import Options
-from tilewright.core.resolve_targets import HOST
 from tilewright.frontend.export import summary
 from tilewright.frontend.recording.generator import refusing_draws
 from tilewright.insight.checking.bisection import Bisection, Divergence
 from tilewright.insight.checking.differences import Difference, compare, tolerance_for
 from tilewright.insight.checking.excerpts import Whole, copied, is_view
 from tilewright.insight.checking.layer_errors import LayerError, rank_layers
+from tilewright.toolchain.resolve_targets import HOST
 from tilewright_runtime import Error, Program, RunError
 from tilewright_runtime.tensors import as_torch
 

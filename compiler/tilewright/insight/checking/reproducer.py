@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from tilewright.insight.checking.bisection import Divergence
-from tilewright_runtime.files import replacing
+from tilewright_runtime.system.files import replacing
 
 _SCRIPT = """\
 {summary}

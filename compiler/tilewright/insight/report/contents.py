@@ -12,9 +12,9 @@ from tilewright.analysis.disassembly.instructions import assembly
 from tilewright.insight.profile import Profile
 from tilewright.insight.report.lineage import Lineage
 from tilewright.mlir.locations import stored_path
-from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.costs import Amounts
-from tilewright_runtime.manifest import DispatchInfo, Manifest
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.costs import Amounts
+from tilewright_runtime.format.manifest import DispatchInfo, Manifest
 from tilewright_runtime.tracing.events import Command, Event, memory_change
 
 

@@ -17,15 +17,15 @@ becomes, with `--target vulkan --place embed=host`,
 from tilewright.analysis.affinities import SYMBOLS, Affinities, affinity
 from tilewright.analysis.module_devices import DEFAULT_AFFINITY
 from tilewright.core.options import Options
-from tilewright.core.resolve_targets import HOST, Resolved, resolve_target
 from tilewright.core.submodules import check_patterns, covers
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, util
 from tilewright.stages.devices.split import module_paths, split
 from tilewright.stages.devices.supported_types import check_types
 from tilewright.targets import Gpu, Target, Targets
+from tilewright.toolchain.resolve_targets import HOST, Resolved, resolve_target
 from tilewright_runtime import CompileError, UsageError
-from tilewright_runtime.manifest import CPU, GPU
+from tilewright_runtime.format.manifest import CPU, GPU
 
 
 def assign_devices(unit: Unit, options: Options) -> None:

@@ -21,12 +21,12 @@ from itertools import groupby
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensor, tensors
-from tilewright.mlir.checks import flag_of
 from tilewright.mlir.scalars import Scalar, integer, where
 from tilewright.mlir.structured import Operand, generic, is_tensor
+from tilewright.patterns.checks import flag_of
 from tilewright.stages.devices.assign_devices import resolve_all
 from tilewright.targets import Targets
-from tilewright_runtime.manifest import GPU
+from tilewright_runtime.format.manifest import GPU
 
 
 def merge_checks(unit: Unit, options: Options) -> None:

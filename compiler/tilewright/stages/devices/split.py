@@ -7,10 +7,10 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
 from tilewright.mlir.locations import module_path
 from tilewright.mlir.structured import is_tensor
-from tilewright.mlir.views import RESHAPES
+from tilewright.patterns.views import RESHAPES
 from tilewright.stages.devices.transfers import insert_transfers
 from tilewright_runtime import CompileError
-from tilewright_runtime.manifest import CPU
+from tilewright_runtime.format.manifest import CPU
 
 
 def module_paths(unit: Unit) -> list[str]:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from tilewright.analysis.affinities import TRANSFER, affinity, boundary, tensor_operands
-from tilewright.core import weights
+from tilewright.core import weight_table
 from tilewright.core.unit import Unit
 from tilewright.mlir import flow, ir, ops, tensors
 from tilewright.mlir.structured import as_structured
-from tilewright.mlir.vectorizable import is_free
-from tilewright.mlir.views import RESHAPES, viewed
+from tilewright.patterns.vectorizable import is_free
+from tilewright.patterns.views import RESHAPES, viewed
 
 
 def insert_transfers(unit: Unit, device_for: Callable[[ir.Operation], str]) -> None:
@@ -29,7 +29,7 @@ class _Mover:
 
     def __init__(self, unit: Unit, device_for: Callable[[ir.Operation], str]) -> None:
         self._unit, self._device_for = unit, device_for
-        self._weights = weights.declarations(unit.op)
+        self._weights = weight_table.declarations(unit.op)
         self._holders: dict[ir.Value, str] = {}
         self._copies: dict[tuple[ir.Value, str], ir.Value] = {}
         self._literals: set[ir.Value] = set()
@@ -59,7 +59,7 @@ class _Mover:
         is_cheap = (structured and is_free(structured)) or viewed(op) is not None
         is_cheap = is_cheap or op.name in ("tensor.empty", "arith.constant", "flow.tensor.clone")
         if op.name == "util.global.load":
-            return weights.loaded_name(op.result) in self._weights
+            return weight_table.loaded_name(op.result) in self._weights
         return bool(is_cheap) and all(each in self._literals for each in tensor_operands(op))
 
     def _review(self, transfer: ir.Operation) -> None:
@@ -100,9 +100,9 @@ class _Mover:
     def _literal_on(self, device: str, value: ir.Value) -> ir.Value:
         op = value.owner.operation
         with op.location:
-            if name := weights.loaded_name(value):
+            if name := weight_table.loaded_name(value):
                 is_own = self._owners.setdefault(name, device) == device
-                return value if is_own else weights.load_weight(self._twin(name))
+                return value if is_own else weight_table.load_weight(self._twin(name))
             operands = {each: self._on(device, each) for each in tensor_operands(op)}
             is_own = all(old == new for old, new in operands.items())
             if is_own and self._owners.setdefault(value, device) == device:

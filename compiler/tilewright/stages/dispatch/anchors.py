@@ -5,15 +5,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilewright.analysis.contraction import NARROW_TERMS, TiledContraction, TiledOperand
+from tilewright.analysis.contraction import TiledContraction, TiledOperand
 from tilewright.analysis.dispatches import Kind
 from tilewright.analysis.relayout import Relayout
 from tilewright.analysis.winograd import cropped, first_point_axis, guessed_side
-from tilewright.mlir import attributes, ir, memo, ops, tensors
-from tilewright.mlir.attention import Attention
-from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir import attributes, ir, memo, ops, tags, tensors
 from tilewright.mlir.structured import Operand, as_structured
-from tilewright.mlir.views import reads_windows
+from tilewright.patterns.attention import Attention
+from tilewright.patterns.contraction import as_contraction
+from tilewright.patterns.views import reads_windows
 from tilewright.schedule.cpu_heuristics import (
     depthwise_schedule,
     prologue_pays,
@@ -201,7 +201,7 @@ def _is_partner(
             each.result.value.type,
             each.result.groups,
             recorded(each.mmt4d)[0],
-            attributes.get(each.mmt4d, NARROW_TERMS),
+            attributes.get(each.mmt4d, tags.NARROW_TERMS),
         )
 
     is_private = all(user in epilogue for user in ops.users(other.result.value))

@@ -16,10 +16,10 @@ from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.codegen.kinds import spaces_of
 from tilewright.core.options import Options
-from tilewright.core.tuning_choices import Choices
-from tilewright.core.tuning_log import TuningLog, counted
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir
+from tilewright.schedule.tuning_choices import Choices
+from tilewright.schedule.tuning_log import TuningLog, counted
 from tilewright.targets import Target
 
 

@@ -7,33 +7,25 @@ becomes
 
     %both = util.call @blur_dispatch_2_chain_1024x1024_f32(%image)
 
-whose function has the operations of both, with `tilewright.stage` on the one that makes `%across`.
-It does so where the traffic that is saved outweighs the rows that are computed twice. The first
-kernel may also be a contraction or a convolution, as before a norm or a pooling.
+whose function has the operations of both, with `tilewright.chain_stage` on the one that makes
+`%across`. It does so where the traffic that is saved outweighs the rows that are computed twice.
+The first kernel may also be a contraction or a convolution, as before a norm or a pooling.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.dispatches import (
-    DESCRIPTION,
-    KIND,
-    Kind,
-    dispatch_calls,
-    record_digest,
-    text_of,
-)
+from tilewright.analysis.dispatches import Kind, dispatch_calls, record_digest, text_of
 from tilewright.codegen.common.bindings import written_argument
 from tilewright.codegen.cpu.heads import Head, read_head
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.loops.chains import HEAD, STAGE, STRIP, Chain
+from tilewright.loops.chains import Chain
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.loops.scheduling import KEPT_SHARE_IN_A_CHAIN, Scheduler
-from tilewright.mlir import attributes, ir, memo, ops, tensors, util
+from tilewright.mlir import attributes, ir, memo, ops, tags, tensors, util
 from tilewright.mlir.structured import is_tensor
-from tilewright.mlir.views import STORED
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, describe_shape
 from tilewright.targets import Cpu
 from tilewright.targets.costs import Costs, costs_of
@@ -71,7 +63,7 @@ def chain_fusions(unit: Unit, _options: Options) -> None:
             if gain <= saved:
                 merged.erase()
                 break
-            attributes.put(merged, STRIP, rows)
+            attributes.put(merged, tags.STRIP, rows)
             if best is not None:
                 best.erase()
             links, best, saved = [calls.pop(link[0].results[0]), *links], merged, gain
@@ -84,13 +76,13 @@ Link = tuple[ir.Operation, ir.Operation]
 
 
 def _is_fusion(link: Link) -> bool:
-    return attributes.get(link[1], KIND) == Kind.FUSION
+    return attributes.get(link[1], tags.KIND) == Kind.FUSION
 
 
 def _can_chain(function: ir.Operation) -> bool:
     results = ops.returned(function)
     values = [*ops.body(function).arguments, *results]
-    if attributes.get(function, KIND) not in _KINDS or any(map(written_argument, results)):
+    if attributes.get(function, tags.KIND) not in _KINDS or any(map(written_argument, results)):
         return False
     is_static = all(each.type.has_static_shape for each in values if is_tensor(each))
     return is_static and len({tuple(each.type.shape) for each in results}) == 1
@@ -147,22 +139,22 @@ def _merged(links: Sequence[Link]) -> ir.Operation:
                 zip(call.results, [mapping[x] for x in ops.returned(callee)], strict=True)
             )
             for at, result in enumerate(call.results if call != last else []):
-                attributes.put(mapping[result].owner, STAGE, [stage, at])
-                attributes.put(mapping[result].owner, STORED, "it is a stage of a chain")
+                attributes.put(mapping[result].owner, tags.CHAIN_STAGE, [stage, at])
+                attributes.put(mapping[result].owner, tags.STORED, "it is a stage of a chain")
         util.ReturnOp([mapping[each] for each in results])
     layouts = [f"operand {each.type}, row-major" for each in operands if is_tensor(each)]
     layouts += (f"result {each.type}, row-major" for each in results)
     if not _is_fusion(links[0]):
-        attributes.put(function, HEAD, attributes.get(links[0][1], KIND))
-    attributes.put(function, KIND, Kind.CHAIN)
-    attributes.put(function, DESCRIPTION, {"layouts": layouts})
+        attributes.put(function, tags.HEAD, attributes.get(links[0][1], tags.KIND))
+    attributes.put(function, tags.KIND, Kind.CHAIN)
+    attributes.put(function, tags.DESCRIPTION, {"layouts": layouts})
     return function
 
 
 @memo.reading_only()
 def _plan(function: ir.Operation, cpus: Sequence[Cpu]) -> tuple[float, int]:
     """Returns the cycles that the chain saves, and the height of its strips."""
-    kind, costs = attributes.get(function, HEAD), costs_of(cpus[0])
+    kind, costs = attributes.get(function, tags.HEAD), costs_of(cpus[0])
     heads = [read_head(kind, function, cpu, at) if kind else None for at, cpu in enumerate(cpus)]
     if kind and not all(heads):
         return 0, 0

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import AxisSizes, Place, size_of
 from tilewright.mlir import ir, ops
-from tilewright.mlir.checks import as_range_check
 from tilewright.mlir.extents import ONE, shape_of
+from tilewright.patterns.checks import as_range_check
 
 KernelAxes = tuple[int | None, ...]
 """Holds the kernel's axis that runs along each axis of the indices, if there is one."""

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 
 from tilewright.analysis.fusions import follow
 from tilewright.mlir import ir, ops, tensors
-from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.structured import Structured, as_elementwise, as_structured
-from tilewright.mlir.vectorizable import is_costly, is_free, vectorizable
-from tilewright.mlir.views import is_window
+from tilewright.patterns.contraction import as_contraction
+from tilewright.patterns.vectorizable import is_costly, is_free, vectorizable
+from tilewright.patterns.views import is_window
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, count_operands
 
 

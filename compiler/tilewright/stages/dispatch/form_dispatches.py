@@ -18,18 +18,16 @@ import itertools
 from tilewright.analysis.affinities import AFFINITY, Affinities, affinity
 from tilewright.analysis.attention import scheduled_attention
 from tilewright.analysis.contraction import read_contraction, scheduled_ops
-from tilewright.analysis.dispatches import KIND, Kind, dispatch_calls, record_digest
-from tilewright.analysis.fusions import SHARED
-from tilewright.analysis.winograd import WINOGRAD
+from tilewright.analysis.dispatches import Kind, dispatch_calls, record_digest
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.mlir.extensions import as_scan, as_top_k
-from tilewright.mlir.fourier import as_fourier
-from tilewright.mlir.primitive import in_memory
-from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import as_elementwise, as_structured
-from tilewright.mlir.vectorizable import is_free
+from tilewright.patterns.fourier import as_fourier
+from tilewright.patterns.primitive import in_memory
+from tilewright.patterns.scatters import as_scatter
+from tilewright.patterns.vectorizable import is_free
 from tilewright.stages.dispatch.anchors import (
     attention_group,
     chained,
@@ -44,7 +42,7 @@ from tilewright.stages.dispatch.siblings import fusion_from
 
 def form_dispatches(unit: Unit, _options: Options) -> None:
     numbers, affinities = itertools.count(1), Affinities(unit.op)
-    for caller in [each for each in unit.functions() if KIND not in each.attributes]:
+    for caller in [each for each in unit.functions() if tags.KIND not in each.attributes]:
         for group, function, call in reversed(_outline_all(caller, affinities)):
             name = f"{unit.name}_dispatch_{next(numbers)}_{group.name}"
             attributes.put(function, "sym_name", name)
@@ -100,7 +98,7 @@ def _outline_all(
 def _mark_shared_products(caller: ir.Operation) -> None:
     for op in filter(None, map(as_elementwise, ops.statements(caller))):
         if len(ops.users(op.op.result)) > 1 and ops.producer(op.yielded, "arith.mulf"):
-            attributes.put(op.op, SHARED, True)
+            attributes.put(op.op, tags.SHARED, True)
 
 
 def _anchored_groups(
@@ -121,7 +119,7 @@ def _anchored_groups(
 
     for attention in scheduled_attention(caller):
         add(attention_group(attention, taken))
-    transforms = [op for op in ops.walk(caller, "linalg.generic") if WINOGRAD in op.attributes]
+    transforms = [op for op in ops.walk(caller, "linalg.generic") if tags.WINOGRAD in op.attributes]
     for pair in zip(transforms[::2], transforms[1::2], strict=True):
         apart = [winograd_group(each, taken) for each in pair]
         for group in chained(apart, contractions, affinities.cpus(pair[0])):

@@ -7,13 +7,13 @@ from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import guess
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.mlir import attributes, extents, ir, ops
-from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.extents import ONE, Extent, of_axis, product
 from tilewright.mlir.memo import query
-from tilewright.mlir.segments import has_segments
 from tilewright.mlir.structured import as_structured, is_blank
-from tilewright.mlir.vectorizable import is_free, is_supported, vectorizable
-from tilewright.mlir.views import RESHAPES, is_window
+from tilewright.patterns.contraction import as_contraction
+from tilewright.patterns.segments import has_segments
+from tilewright.patterns.vectorizable import is_free, is_supported, vectorizable
+from tilewright.patterns.views import RESHAPES, is_window
 
 INSERT, CLONE = "tensor.insert_slice", "flow.tensor.clone"
 # An assignment to less than this share of a tensor is better done in place.

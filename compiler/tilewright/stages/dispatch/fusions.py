@@ -12,17 +12,16 @@ from enum import Enum, auto
 from typing import cast
 
 from tilewright.analysis.dispatches import Kind
-from tilewright.analysis.fusions import ROW_SCALE
 from tilewright.loops.coordinates import Coordinate, guess
 from tilewright.loops.cost_model import elements_of
 from tilewright.loops.fusion import domain_of
-from tilewright.mlir import attributes, ir, memo, ops
-from tilewright.mlir.checks import as_range_check, join
+from tilewright.mlir import attributes, ir, memo, ops, tags
 from tilewright.mlir.extents import ONE, Extent, shape_of
-from tilewright.mlir.scatters import as_scatter
-from tilewright.mlir.segments import has_segments
 from tilewright.mlir.structured import as_structured, is_splat
-from tilewright.mlir.views import RESHAPES, STORED, as_pad, is_window
+from tilewright.patterns.checks import as_range_check, join
+from tilewright.patterns.scatters import as_scatter
+from tilewright.patterns.segments import has_segments
+from tilewright.patterns.views import RESHAPES, as_pad, is_window
 from tilewright.stages.dispatch.checks import KernelAxes, checks_of, kernel_axes
 from tilewright.stages.dispatch.fusable import (
     CLONE,
@@ -172,7 +171,7 @@ class Growth:
                     self._add(check, [read], _Role.RESULT)
 
     def _can_join(self, op: ir.Operation) -> bool:
-        if op in self._taken or STORED in op.attributes or len(self._roles) >= _MAX_MEMBERS:
+        if op in self._taken or tags.STORED in op.attributes or len(self._roles) >= _MAX_MEMBERS:
             return False
         if not (can_fuse(op) or (self._limits.processor and is_view(op))):
             return False
@@ -190,7 +189,7 @@ class Growth:
             return _Role.SHARED if others else _Role.OWN
         if not self._has_loops_for(op, reads):
             return None
-        if ROW_SCALE in op.attributes and self._limits.other_results:
+        if tags.ROW_SCALE in op.attributes and self._limits.other_results:
             return _Role.RESULT if others else _Role.OWN
         cone = Cone(op, self._is_in_cone, self._estimates.cycles_of)
         estimates, repeated = self._estimates.best_order(op.result, reads, cone)
@@ -314,7 +313,7 @@ class Growth:
                 del self._roles[op]
 
     def _why_moved(self) -> str:
-        if stored := attributes.get(self._root, STORED):
+        if stored := attributes.get(self._root, tags.STORED):
             return stored
         if any(op.name == INSERT for op in self._roles):
             return "a concatenation or a padding that its users need in memory"

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from tilewright.analysis.dispatches import Kind
-from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir import attributes, ir, ops, tags, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extensions import OPERATOR_NAME, Scan, TopK
+from tilewright.mlir.extensions import Scan, TopK
 from tilewright.mlir.extents import shape_of
-from tilewright.mlir.fourier import Fourier
+from tilewright.patterns.fourier import Fourier
 from tilewright.stages.dispatch.epilogue import choose_epilogue, results_of
 from tilewright.stages.dispatch.fusable import is_view
 from tilewright.stages.dispatch.fusions import Growth, Limits
@@ -23,7 +23,7 @@ def scan_group(scan: Scan, taken: Collection[ir.Operation]) -> Group:
     prologue = choose_prologue(scan.source, [scan.op], taken, even_if_free=True)
     before = prologue.members if prologue else []
     epilogue = choose_epilogue(scan.result, taken)
-    name = f"{attributes.get(scan.op, OPERATOR_NAME)}_{describe_shape(scan.result)}"
+    name = f"{attributes.get(scan.op, tags.OPERATOR_NAME)}_{describe_shape(scan.result)}"
     members = [*before, scan.op, *epilogue]
     return Group(Kind.SCAN, name, members, results_of(scan.result, epilogue), scan.op.location)
 

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
-from tilewright.analysis.dispatches import DESCRIPTION, KIND, Kind
-from tilewright.mlir import attributes, extents, flow, ir, memo, ops, tensors, util
+from tilewright.analysis.dispatches import Kind
+from tilewright.mlir import attributes, extents, flow, ir, memo, ops, tags, tensors, util
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, Symbol
 from tilewright.mlir.structured import as_structured, is_tensor
-from tilewright.mlir.views import View, is_window, view_of
+from tilewright.patterns.views import View, is_window, view_of
 
 MAX_OPERANDS = 16
 """A dispatch holds at most 32 buffers and 32 scalars, and its contraction needs some."""
@@ -86,9 +86,9 @@ def outline(
     with ir.InsertionPoint(caller), group.location:
         function_type = ir.TypeAttr.get(ir.FunctionType.get(types, result_types))
         function = util.FuncOp(group.name, function_type, sym_visibility="private").operation
-        attributes.put(function, KIND, group.kind)
+        attributes.put(function, tags.KIND, group.kind)
         attributes.put(
-            function, DESCRIPTION, {"layouts": contents.layouts(), "reason": group.reason}
+            function, tags.DESCRIPTION, {"layouts": contents.layouts(), "reason": group.reason}
         )
         block = function.regions[0].blocks.append(*types)
         arguments = list(block.arguments)

@@ -4,10 +4,10 @@ from collections.abc import Collection, Hashable, Sequence
 
 from tilewright.mlir import ir, ops
 from tilewright.mlir.extents import ONE
-from tilewright.mlir.segments import has_segments
 from tilewright.mlir.structured import Operand, as_elementwise
-from tilewright.mlir.vectorizable import is_free, vectorizable
-from tilewright.mlir.views import view_of
+from tilewright.patterns.segments import has_segments
+from tilewright.patterns.vectorizable import is_free, vectorizable
+from tilewright.patterns.views import view_of
 from tilewright.stages.dispatch.fusable import can_fuse
 from tilewright.stages.dispatch.fusions import Growth, Limits
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, count_operands

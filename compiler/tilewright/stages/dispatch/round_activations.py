@@ -16,21 +16,20 @@ of its kernel. Where a program has several CPUs, it is that of the first.
 import math
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.attention import IN_PAIRS, scheduled_attention
+from tilewright.analysis.attention import scheduled_attention
 from tilewright.analysis.contraction import read_contraction, scheduled_ops
 from tilewright.analysis.dispatches import dispatch_calls
 from tilewright.core.options import Options
-from tilewright.core.storage.integer_formats import GROUP, ROUNDER
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, linalg, ops, tensor, tensors
+from tilewright.mlir import attributes, ir, linalg, ops, tags, tensor, tensors
 from tilewright.mlir import math as math_ops
-from tilewright.mlir.contraction import ROUNDS
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, where
 from tilewright.mlir.structured import Operand, convert_float, generic
 from tilewright.schedule.cpu_variants import PackedOnce, cpu_schedules
 from tilewright.schedule.schedules import record_schedules
 from tilewright.targets.microkernels import Microkernel
+from tilewright.weights.integer_formats import GROUP, ROUNDER
 
 # Of the tiles, which are [batch,] M / MR, K, MR, 1.
 _K = -3
@@ -40,7 +39,7 @@ def round_activations(unit: Unit, _options: Options) -> None:
     affinities, f32 = Affinities(unit.op), ir.F32Type.get()
     for call, function in dispatch_calls(unit):
         for attention in scheduled_attention(function):
-            if IN_PAIRS in attention.weighing.op.attributes:
+            if tags.IN_PAIRS in attention.weighing.op.attributes:
                 _round_to_bf16(attention.scores.op)
                 _round_to_bf16(attention.weighing.op)
         for op in scheduled_ops(function) if (cpus := affinities.cpus(call)) else []:
@@ -67,14 +66,14 @@ def _round_to_bf16(contraction: ir.Operation) -> None:
 
     for position, value in enumerate(contraction.operands[:2]):
         element, source = tensors.element_type(value), ops.producer(value)
-        if str(element) in ("f32", "f16") and not (source and ROUNDS in source.attributes):
+        if str(element) in ("f32", "f16") and not (source and tags.ROUNDS in source.attributes):
             with ops.before(contraction):
                 axes, blank = (
                     tuple(range(value.type.rank)),
                     tensors.empty(tensors.shape(value), element),
                 )
                 result = generic([Operand(value, axes)], Operand(blank, axes), rounded)
-            attributes.put(result.owner, ROUNDS, "bf16")
+            attributes.put(result.owner, tags.ROUNDS, "bf16")
             contraction.operands[position] = result
 
 
@@ -100,7 +99,7 @@ def _rounded(tiles: ir.Value, microkernel: Microkernel) -> ir.Value:
 
     blank = tensors.empty(tensors.shape(tiles), f32)
     rounded = generic([Operand(tiles, axes)], Operand(blank, axes), round_)
-    attributes.put(rounded.owner, ROUNDS, microkernel.lhs)
+    attributes.put(rounded.owner, tags.ROUNDS, microkernel.lhs)
     return rounded
 
 

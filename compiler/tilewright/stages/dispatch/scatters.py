@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from tilewright.analysis.dispatches import Kind
-from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir import attributes, ir, ops, tags, tensors
 from tilewright.mlir.extents import shape_of
-from tilewright.mlir.scatters import Scatter, as_scatter, storage_of
 from tilewright.mlir.structured import Operand, generic, is_tensor
-from tilewright.mlir.views import RESHAPES, STORED, view_of
+from tilewright.patterns.scatters import Scatter, as_scatter, storage_of
+from tilewright.patterns.views import RESHAPES, view_of
 from tilewright.stages.dispatch.fusions import Growth, Limits
 from tilewright.stages.dispatch.outline import Group, describe_shape
 from tilewright.targets import Cpu, Gpu
@@ -76,6 +76,6 @@ def _copy_operands(scatter: Scatter) -> list[ir.Operation]:
         with ops.before(scatter.op):
             blank = tensors.empty(tensors.shape(value), tensors.element_type(value))
             copy = generic([Operand(value, axes)], Operand(blank, axes), lambda x, _: x)
-        attributes.put(copy.owner, STORED, "a write reads the tensor that it changes")
+        attributes.put(copy.owner, tags.STORED, "a write reads the tensor that it changes")
         scatter.op.operands[position] = copy
     return [each.owner.operation for each in scatter.read[:2]]

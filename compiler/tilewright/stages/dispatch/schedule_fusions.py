@@ -11,13 +11,13 @@ In a chain, the last operation of each stage has the attribute.
 """
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.dispatches import KIND, Kind, dispatch_calls, text_of
+from tilewright.analysis.dispatches import Kind, dispatch_calls, text_of
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.loops.chains import Chain
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.scheduling import Scheduler
-from tilewright.mlir import attributes, memo
+from tilewright.mlir import attributes, memo, tags
 from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets.costs import costs_of
 
@@ -26,7 +26,7 @@ from tilewright.targets.costs import costs_of
 def schedule_fusions(unit: Unit, _options: Options) -> None:
     affinities, chosen = Affinities(unit.op), dict[str, list[list[FusionSchedule]]]()
     for call, function in dispatch_calls(unit):
-        kind, cpus = attributes.get(function, KIND), affinities.cpus(call)
+        kind, cpus = attributes.get(function, tags.KIND), affinities.cpus(call)
         if kind not in (Kind.FUSION, Kind.CHAIN) or not cpus:
             continue
         stages = Chain.read(function).fusions if kind == Kind.CHAIN else []

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.mlir import ir, memo, ops
-from tilewright.mlir.checks import as_range_check
 from tilewright.mlir.extents import shape_of
 from tilewright.mlir.structured import as_structured, is_splat
-from tilewright.mlir.vectorizable import is_free
-from tilewright.mlir.views import RESHAPES
+from tilewright.patterns.checks import as_range_check
+from tilewright.patterns.vectorizable import is_free
+from tilewright.patterns.views import RESHAPES
 from tilewright.stages.dispatch.fusable import (
     can_fuse,
     costs_nothing,

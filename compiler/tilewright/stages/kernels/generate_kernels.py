@@ -13,8 +13,8 @@ from itertools import groupby
 
 from tilewright.analysis.affinities import AFFINITY, Affinities
 from tilewright.analysis.costs.sizes import sizes_by_entry
-from tilewright.analysis.costs.work import WORK, WorkCounter
-from tilewright.analysis.dispatches import KIND, dispatch_calls, text_of
+from tilewright.analysis.costs.work import WorkCounter
+from tilewright.analysis.dispatches import dispatch_calls, text_of
 from tilewright.analysis.module_devices import record_matrix_units
 from tilewright.codegen.common.executable import Executable
 from tilewright.codegen.cpu.exponential import expand_exponentials
@@ -22,18 +22,18 @@ from tilewright.codegen.gpu.long_loops import check_other_loops
 from tilewright.codegen.kinds import define_kernel, kind_of
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, ops
-from tilewright.mlir.scatters import SCATTER
+from tilewright.mlir import attributes, ir, ops, tags
+from tilewright.patterns.scatters import SCATTER
 from tilewright.stages.kernels.transients import shared_sizes
-from tilewright_runtime.manifest import CPU
+from tilewright_runtime.format.manifest import CPU
 
 
 def generate_kernels(unit: Unit, _options: Options) -> None:
     affinities, calls = Affinities(unit.op), dispatch_calls(unit)
     for caller in unit.functions() if affinities.targets.gpu else []:
-        if KIND not in caller.attributes:
+        if tags.KIND not in caller.attributes:
             check_other_loops(caller, affinities)
-    for caller in (each for each in unit.functions() if KIND not in each.attributes):
+    for caller in (each for each in unit.functions() if tags.KIND not in each.attributes):
         for op in ops.walk(caller, "linalg.generic"):  # the loops that IREE will compile
             if affinities.device(op) == CPU:
                 expand_exponentials(op)
@@ -61,9 +61,9 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
         with ops.before(call):
             flat = [lengths.pop(each, None) for each in call.results]
             dispatch = executables[key].call(list(call.operands), flat)
-            attributes.put(dispatch, WORK, asdict(work))
+            attributes.put(dispatch, tags.WORK, asdict(work))
             if AFFINITY in call.attributes:
                 dispatch.attributes[AFFINITY] = call.attributes[AFFINITY]
             ops.replace(call, dispatch.results)
-    for function in [op for op in unit.functions() if KIND in op.attributes]:
+    for function in [op for op in unit.functions() if tags.KIND in op.attributes]:
         function.erase()

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors, torch_types
-from tilewright.mlir.checks import build_range_check
-from tilewright.mlir.fourier import build_fourier
 from tilewright.mlir.locations import located
-from tilewright.mlir.numerics.pointwise import POINTWISE, convert
-from tilewright.mlir.primitive import OPERATOR, Primitive, in_memory
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Operand
+from tilewright.numerics.pointwise import POINTWISE, convert
+from tilewright.patterns.checks import build_range_check
+from tilewright.patterns.fourier import build_fourier
+from tilewright.patterns.primitive import OPERATOR, Primitive, in_memory
 from tilewright.stages.linalg import movement, reductions, searching
 from tilewright_runtime import CompileError
 

@@ -4,9 +4,9 @@ from itertools import islice
 
 from tilewright.mlir import ir, tensor, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.primitive import Primitive, clamped, in_memory, loop_index, position, read
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.structured import Operand
+from tilewright.patterns.primitive import Primitive, clamped, in_memory, loop_index, position, read
 
 
 def empty(op: Primitive) -> ir.Value:

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tilewright.analysis.fusions import SHORT_IN_PRACTICE
-from tilewright.mlir import ir, linalg, tensors
-from tilewright.mlir.contraction import build_contraction
+from tilewright.mlir import ir, linalg, tags, tensors
 from tilewright.mlir.extensions import build_scan
-from tilewright.mlir.numerics.pointwise import POINTWISE
-from tilewright.mlir.primitive import Primitive, in_memory
-from tilewright.mlir.scalars import IN_RUNS, Scalar
-from tilewright.mlir.scatters import build_scatter
-from tilewright.mlir.segments import build_segments
+from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Operand, convert_float, generic, windowed
+from tilewright.numerics.pointwise import POINTWISE
+from tilewright.patterns.contraction import build_contraction
+from tilewright.patterns.primitive import Primitive, in_memory
+from tilewright.patterns.scatters import build_scatter
+from tilewright.patterns.segments import build_segments
 
 _SCANS = {
     "add": "cumsum",
@@ -37,9 +36,9 @@ def reduce(op: Primitive) -> ir.Value:
     def add(x: ir.Value, total: ir.Value) -> ir.Value:
         result = _combine(op, total, x if x.type == total.type else convert_float(x, total.type))
         if x.type != total.type:
-            result.owner.attributes[IN_RUNS] = ir.UnitAttr.get()
+            result.owner.attributes[tags.IN_RUNS] = ir.UnitAttr.get()
         if op["is_short"]:
-            result.owner.attributes[SHORT_IN_PRACTICE] = ir.UnitAttr.get()
+            result.owner.attributes[tags.SHORT_IN_PRACTICE] = ir.UnitAttr.get()
         return result
 
     return generic([Operand(source, axes)], Operand(_filled(op, start), kept), add)

@@ -1,11 +1,11 @@
 """Lowers sorting and searching of integer keys in the rows of a matrix."""
 
 from tilewright.mlir import ir, tensors
-from tilewright.mlir.bisection import bisect, bit_length
 from tilewright.mlir.extensions import build_top_k
-from tilewright.mlir.primitive import Primitive, clamped, in_memory, loop_index, read
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Operand
+from tilewright.numerics.bisection import bisect, bit_length
+from tilewright.patterns.primitive import Primitive, clamped, in_memory, loop_index, read
 
 
 def searchsorted(op: Primitive) -> ir.Value:

@@ -12,7 +12,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import hal, ir, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.targets import Targets
-from tilewright_runtime.manifest import GPU
+from tilewright_runtime.format.manifest import GPU
 
 
 def allow_empty_tensors(unit: Unit, _options: Options) -> None:

@@ -6,16 +6,15 @@ from dataclasses import replace
 
 from tilewright.analysis.affinities import recorded_device
 from tilewright.analysis.costs.sizes import Sizes
-from tilewright.analysis.costs.work import WORK, WorkCounter
-from tilewright.analysis.dispatches import DECLINED, DESCRIPTION
+from tilewright.analysis.costs.work import WorkCounter
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, linalg, ops
-from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir import attributes, ir, linalg, ops, tags
 from tilewright.mlir.locations import module_path, operator_name, source_line
 from tilewright.mlir.structured import as_copy
+from tilewright.patterns.contraction import as_contraction
 from tilewright.targets import Targets
-from tilewright_runtime.costs import UNKNOWN, Work
-from tilewright_runtime.manifest import MOVES_DATA, DispatchInfo
+from tilewright_runtime.format.costs import UNKNOWN, Work
+from tilewright_runtime.format.manifest import MOVES_DATA, DispatchInfo
 
 # For IR that was edited, or that an older release left after the stage kernels.
 _UNCOUNTED = dict.fromkeys(("operations", "bytes", "stored_bytes"), UNKNOWN)
@@ -23,8 +22,8 @@ _UNCOUNTED = dict.fromkeys(("operations", "bytes", "stored_bytes"), UNKNOWN)
 
 def _declined_contractions(module: ir.Operation) -> dict[str, str]:
     """By location, which outlives IREE's rewrites where an attribute may not."""
-    marked = [op for op in ops.walk(module) if DECLINED in op.attributes]
-    return {_place(op.location): attributes.get(op, DECLINED) for op in marked}
+    marked = [op for op in ops.walk(module) if tags.DECLINED in op.attributes]
+    return {_place(op.location): attributes.get(op, tags.DECLINED) for op in marked}
 
 
 def name_dispatches(module: ir.Operation) -> None:
@@ -57,13 +56,13 @@ def list_dispatches(
     for dispatch in launches:
         _, name = dispatch.attributes["entry_points"][0].value
         executable, source = ops.launched(dispatch, symbols), source_line(dispatch.location)
-        if ours := attributes.get(executable, DESCRIPTION):
+        if ours := attributes.get(executable, tags.DESCRIPTION):
             reason = ours.get("reason") and f"{MOVES_DATA}: {ours['reason']}"
             info = DispatchInfo(
                 name, "tilewright", reason, source, ours["layouts"], ours["schedule"]
             )
             info = replace(info, scratch_bytes=ours.get("scratch_bytes", 0))
-            work = Work(**(attributes.get(dispatch, WORK) or _UNCOUNTED))
+            work = Work(**(attributes.get(dispatch, tags.WORK) or _UNCOUNTED))
         else:
             sides = [("operand", dispatch.operands), ("result", dispatch.results)]
             layouts = [

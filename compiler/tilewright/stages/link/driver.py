@@ -18,7 +18,7 @@ import numpy as np
 from iree.compiler.api import Invocation, Output, Session, _initializeGlobalCL, ctypes_dl
 
 from tilewright.analysis.module_devices import target_infos
-from tilewright.core import weights
+from tilewright.core import weight_table
 from tilewright.core.spill import Place
 from tilewright.mlir import ir
 from tilewright.stages.link import variants
@@ -68,7 +68,7 @@ def _map_weights(module: ir.Operation, places: Mapping[str, Place]) -> None:
     files = {descriptor for descriptor, _, _ in places.values()}
     maps = {each: mmap.mmap(each, 0, access=mmap.ACCESS_READ) for each in files}
     threading.Thread(target=_keep_releasing, args=[maps.values()], daemon=True).start()
-    for name, op in weights.declarations(module).items():
+    for name, op in weight_table.declarations(module).items():
         descriptor, start, size = places[name]
         embed(op, np.frombuffer(maps[descriptor], np.uint8, size, start))
 

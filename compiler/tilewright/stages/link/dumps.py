@@ -9,8 +9,8 @@ from pathlib import Path
 from tilewright.analysis.disassembly import elf, gpu_code
 from tilewright.analysis.disassembly.instructions import assembly
 from tilewright.stages.link.variants import in_module_order
-from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.manifest import Manifest, TargetInfo
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.manifest import Manifest, TargetInfo
 
 
 def dump_code(intermediates: Path, artifacts: Sequence[Artifact], dump_dir: Path) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilewright.core import weights
+from tilewright.core import weight_table
 from tilewright.core.spill import Place
 from tilewright.mlir import flow, ir, ops, tensors
 from tilewright.mlir.scalars import integer
@@ -11,12 +11,12 @@ from tilewright.mlir.scalars import integer
 _BLOB_ALIGNMENT = 8
 
 
-def embed_weights(module: ir.Operation, table: weights.WeightTable) -> dict[str, Place]:
+def embed_weights(module: ir.Operation, table: weight_table.WeightTable) -> dict[str, Place]:
     """Returns the places of those that lie in files, which `driver` embeds."""
-    declared, places = weights.declarations(module), {}
+    declared, places = weight_table.declarations(module), {}
     _store_float8_as_bytes(module, declared)
     for name, op in declared.items():
-        values = weights.as_bytes(table.values(op))
+        values = weight_table.as_bytes(table.values(op))
         if place := table.spill.place_of(values):
             places[name] = place
         else:
@@ -36,10 +36,13 @@ def embed(declaration: ir.Operation, contents: np.ndarray) -> None:
 def _store_float8_as_bytes(module: ir.Operation, declared: dict[str, ir.Operation]) -> None:
     """IREE cannot write a resource of float8."""
     for load in ops.walk(module, "util.global.load"):
-        declaration, own = declared.get(weights.loaded_name(load.result) or ""), load.result.type
+        declaration, own = (
+            declared.get(weight_table.loaded_name(load.result) or ""),
+            load.result.type,
+        )
         if declaration and tensors.is_float8(own.element_type):
             stored = tensors.tensor_type(own.shape, integer(8))
             declaration.attributes["type"] = ir.TypeAttr.get(stored)
             with ops.before(load):
-                bits = weights.load_weight(declaration)
+                bits = weight_table.load_weight(declaration)
                 ops.replace(load, [flow.tensor_bitcast(own, bits, [], [])])

@@ -1,16 +1,15 @@
 """Lays a program's buffers out as a GPU needs them, once IREE has formed its dispatches."""
 
 from tilewright.analysis.affinities import recorded_device
-from tilewright.analysis.dispatches import DESCRIPTION
 from tilewright.analysis.gpu_limits import require
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import ir, ops, tensors
+from tilewright.mlir import ir, ops, tags, tensors
 from tilewright.mlir.structured import is_tensor
 from tilewright.stages.link.ownership import shield, storage
 from tilewright.targets import Gpu, Targets
-from tilewright_runtime.gpu_info import UNLIMITED, VULKAN
-from tilewright_runtime.manifest import GPU
+from tilewright_runtime.format.gpu_info import UNLIMITED, VULKAN
+from tilewright_runtime.format.manifest import GPU
 
 # The most that Vulkan lets a device ask of a binding's offset.
 _ALIGNMENT = 256
@@ -36,7 +35,7 @@ def fit_buffers(unit: Unit, _options: Options) -> None:
         if recorded_device(op) == GPU:
             if gpu.buffer_bytes != UNLIMITED:
                 _check_sizes(op, gpu, checked)
-            if DESCRIPTION in ops.launched(op, symbols).attributes:
+            if tags.DESCRIPTION in ops.launched(op, symbols).attributes:
                 _keep_whole(op)
 
 

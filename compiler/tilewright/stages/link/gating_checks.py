@@ -4,11 +4,9 @@ The pass `guard-writes` lets every check turn off the writes in place. The excep
 is a mere cache, where a check may depend on what was written, or lie inside a branch or a loop.
 """
 
-from tilewright.analysis.gpu_limits import LIMIT
-from tilewright.codegen.host.state_writes import GATES_WRITES
-from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.stages.link.ownership import WRITERS, storage, updated_operands
-from tilewright_runtime.signature import Signature
+from tilewright_runtime.format.signature import Signature
 
 
 def mark_gating_checks(entry: ir.Operation, signature: Signature, is_cache: bool) -> None:
@@ -22,8 +20,8 @@ def mark_gating_checks(entry: ir.Operation, signature: Signature, is_cache: bool
     state = {body.arguments[len(signature.inputs) + at] for at in signature.in_place}
     late = _after_writes(body, state) if is_cache else set()
     for op in ops.operations(body):
-        if op.name == "cf.assert" and op not in late and LIMIT not in op.attributes:
-            attributes.put(op, GATES_WRITES, True)
+        if op.name == "cf.assert" and op not in late and tags.LIMIT not in op.attributes:
+            attributes.put(op, tags.GATES_WRITES, True)
 
 
 def _after_writes(body: ir.Block, state: set[ir.Value]) -> set[ir.Operation]:

@@ -3,10 +3,9 @@
 The call then stays one command buffer, and one that is refused has written nothing.
 """
 
-from tilewright.analysis.gpu_limits import LIMIT
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import ir, ops
+from tilewright.mlir import ir, ops, tags
 
 _SIZE_ARITHMETIC = ("arith.", "affine.", "hal.buffer_view.dim", "util.assume.int")
 
@@ -21,13 +20,15 @@ def _hoist(body: ir.Block) -> None:
     early: dict[ir.Operation, None] = {}
 
     def is_early(op: ir.Operation) -> bool:
-        if op not in early and (op.name.startswith(_SIZE_ARITHMETIC) or LIMIT in op.attributes):
+        if op not in early and (
+            op.name.startswith(_SIZE_ARITHMETIC) or tags.LIMIT in op.attributes
+        ):
             sources = filter(None, map(ops.producer, op.operands))
             if all(map(is_early, sources)):
                 early[op] = None
         return op in early
 
-    for op in [op for op in ops.operations(body) if LIMIT in op.attributes]:
+    for op in [op for op in ops.operations(body) if tags.LIMIT in op.attributes]:
         if op.operands[0] in seen:
             op.erase()
         else:

@@ -24,12 +24,11 @@ from tilewright.analysis.costs.sizes import Sizes, sizes_by_entry
 from tilewright.analysis.disassembly import gpu_code
 from tilewright.analysis.layers import recorded_layers
 from tilewright.analysis.module_devices import target_infos
-from tilewright.core import iree_tools, weights
-from tilewright.core.constants import LAYOUT
+from tilewright.core import weight_table
 from tilewright.core.options import Options
 from tilewright.core.passes import Step
-from tilewright.core.unit import STATE_IS_CACHE, Unit
-from tilewright.mlir import attributes, ops
+from tilewright.core.unit import Unit
+from tilewright.mlir import attributes, ops, tags
 from tilewright.mlir.locations import stored_line
 from tilewright.stages.link.dispatches import list_dispatches, name_dispatches
 from tilewright.stages.link.dumps import dump_code
@@ -48,10 +47,11 @@ from tilewright.stages.link.native import (
 from tilewright.stages.link.ownership import borrowed_results
 from tilewright.stages.link.relative_paths import make_paths_relative
 from tilewright.targets import Targets
-from tilewright_runtime.artifact import Artifact, add_manifest
-from tilewright_runtime.costs import Intermediate
-from tilewright_runtime.files import replacing
-from tilewright_runtime.manifest import CPU, Manifest, Variant, WeightInfo
+from tilewright.toolchain import iree_tools
+from tilewright_runtime.format.artifact import Artifact, add_manifest
+from tilewright_runtime.format.costs import Intermediate
+from tilewright_runtime.format.manifest import CPU, Manifest, Variant, WeightInfo
+from tilewright_runtime.system.files import replacing
 
 _FLAGS = (
     "--iree-input-type=none",
@@ -149,7 +149,9 @@ def _describe_entries(unit: Unit, formed: Unit) -> Iterator[tuple[Manifest, list
             cpu_results=[at for at, device in enumerate(results) if device == CPU],
         )
         number_dispatches(launches)
-        mark_gating_checks(formed.entries[name], signature, STATE_IS_CACHE in unit.op.attributes)
+        mark_gating_checks(
+            formed.entries[name], signature, tags.STATE_IS_CACHE in unit.op.attributes
+        )
         yield manifest, list_intermediates(launches, Sizes(formed.entries[name], signature))
 
 
@@ -159,14 +161,14 @@ def _with_library(variant: Variant, checksums: Path) -> Variant:
 
 def _describe_weights(unit: Unit) -> list[WeightInfo]:
     affinities, loads = Affinities(unit.op), ops.walk(unit.op, "util.global.load")
-    devices = {weights.loaded_name(op.result): affinities.device(op) for op in loads}
+    devices = {weight_table.loaded_name(op.result): affinities.device(op) for op in loads}
     return [
         WeightInfo(
             name,
             str(op.attributes["type"].value),
-            attributes.get(op, LAYOUT) or "row-major",
+            attributes.get(op, tags.LAYOUT) or "row-major",
             unit.weights.values(op).nbytes,
             devices.get(name, affinities.default),
         )
-        for name, op in weights.declarations(unit.op).items()
+        for name, op in weight_table.declarations(unit.op).items()
     ]

@@ -8,14 +8,13 @@ code, and substitutes the lowered one just before it links.
 from itertools import starmap
 from pathlib import Path
 
-from tilewright.analysis.dispatches import DESCRIPTION
 from tilewright.analysis.module_devices import copy_device, target_infos
 from tilewright.codegen.common.executable import source_name
-from tilewright.core import iree_tools
 from tilewright.core.options import Options
-from tilewright.mlir import attributes, func, ir, ops
+from tilewright.mlir import attributes, func, ir, ops, tags
 from tilewright.stages.link.variants import add_conditions, in_module_order
-from tilewright_runtime.manifest import CPU, TargetInfo, Variant
+from tilewright.toolchain import iree_tools
+from tilewright_runtime.format.manifest import CPU, TargetInfo, Variant
 
 # IREE's own translation, without the passes before it that choose how to tile and vectorize.
 _PIPELINE = (
@@ -56,7 +55,7 @@ def describe_variants(module: ir.Operation) -> list[Variant]:
 
     def variant(position: int, target: TargetInfo) -> Variant:
         described = {
-            name: attributes.get(symbols[source_name(name, position)], DESCRIPTION)
+            name: attributes.get(symbols[source_name(name, position)], tags.DESCRIPTION)
             for name in _kernel_names(module).get(CPU, [])
         }
         schedules = {name: each["schedule"] for name, each in described.items()}
@@ -69,7 +68,7 @@ def _kernel_names(module: ir.Operation) -> dict[str, list[str]]:
     """By device."""
     names: dict[str, list[str]] = {}
     for op in ops.operations(ops.body(module)):
-        description = op.name == "hal.executable.source" and attributes.get(op, DESCRIPTION)
+        description = op.name == "hal.executable.source" and attributes.get(op, tags.DESCRIPTION)
         if description and attributes.get(op, "sym_visibility") == "private":
             names.setdefault(description.get("device", CPU), []).append(ops.symbol_name(op))
     return names
@@ -105,4 +104,4 @@ def _empty(kernel: ir.Operation) -> None:
     with ir.InsertionPoint(ops.body(function)):
         func.ReturnOp([])
     # IREE merges executables that differ in their symbol alone.
-    attributes.put(function, "tilewright.stands_for", ops.symbol_name(kernel))
+    attributes.put(function, tags.STANDS_FOR, ops.symbol_name(kernel))

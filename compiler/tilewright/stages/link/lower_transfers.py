@@ -25,8 +25,8 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
 from tilewright.stages.link.allow_empty_tensors import at_least_one
 from tilewright.targets import Targets
-from tilewright_runtime.manifest import GPU
-from tilewright_runtime.memory_kinds import ON_GPU, ON_HOST, STAGING, STAGING_BYTES
+from tilewright_runtime.backends.iree.memory_kinds import ON_GPU, ON_HOST, STAGING, STAGING_BYTES
+from tilewright_runtime.format.manifest import GPU
 
 
 def lower_transfers(unit: Unit, _options: Options) -> None:

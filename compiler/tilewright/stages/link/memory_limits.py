@@ -11,10 +11,10 @@ from tilewright.analysis.costs.memory_report import Amount, dimension_names, lar
 from tilewright.analysis.disassembly.footprints import footprints
 from tilewright.core.options import KERNEL_SCOPES
 from tilewright_runtime import CompileError
-from tilewright_runtime.artifact import Artifact
-from tilewright_runtime.costs import Amounts, Scope, bytes_of
-from tilewright_runtime.manifest import Manifest
-from tilewright_runtime.sizes import names_in
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.costs import Amounts, Scope, bytes_of
+from tilewright_runtime.format.manifest import Manifest
+from tilewright_runtime.format.sizes import names_in
 
 Limits = Sequence[tuple[str, int]]
 

@@ -18,16 +18,16 @@ from tilewright.codegen.host.cuda import CudaDevice
 from tilewright.codegen.host.device import Device
 from tilewright.codegen.host.entries import Host
 from tilewright.codegen.library import python
-from tilewright.core.cpu_devices import describe
-from tilewright.core.native_code import BASELINES, build_library
 from tilewright.core.options import Options
 from tilewright.core.unit import new_context
 from tilewright.mlir import ir, ops
 from tilewright.stages.link.rodata import find_constants, find_cuda_kernels
 from tilewright.targets import Target, Targets
-from tilewright_runtime.artifact import cuda_host_member, host_member, library_member
-from tilewright_runtime.gpu_info import CUDA
-from tilewright_runtime.manifest import Manifest
+from tilewright.toolchain.cpu_devices import describe
+from tilewright.toolchain.native_code import BASELINES, build_library
+from tilewright_runtime.format.artifact import cuda_host_member, host_member, library_member
+from tilewright_runtime.format.gpu_info import CUDA
+from tilewright_runtime.format.manifest import Manifest
 
 HOST_PASS = "iree-hal-materialize-interfaces"
 """After it, every dispatch has its final constants and bindings."""

@@ -6,7 +6,7 @@ are the same, and it updates an argument in place if nothing else reads it.
 
 from tilewright.mlir import ir, ops, util
 from tilewright.mlir.structured import is_tensor
-from tilewright_runtime.signature import Signature
+from tilewright_runtime.format.signature import Signature
 
 SAME_MEMORY = (
     "hal.tensor.export",

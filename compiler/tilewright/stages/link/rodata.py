@@ -13,8 +13,8 @@ from tilewright.analysis.disassembly.flatbuffers import Table
 from tilewright.analysis.disassembly.gpu_code import cuda_kernels
 from tilewright.mlir import ir, ops
 from tilewright_runtime import CompileError
-from tilewright_runtime.artifact import is_gpu_executable, member_offset
-from tilewright_runtime.manifest import CudaKernel
+from tilewright_runtime.format.artifact import is_gpu_executable, member_offset
+from tilewright_runtime.format.manifest import CudaKernel
 
 # The numbers of two fields in IREE's bytecode_module_def.fbs.
 _RODATA_SEGMENTS, _EMBEDDED_DATA = 9, 2

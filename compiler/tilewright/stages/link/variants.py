@@ -14,12 +14,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.core.cpu_devices import describe
 from tilewright.mlir import arith, attributes, emit, hal, ir, ops, util
 from tilewright.mlir.scalars import integer
-from tilewright_runtime.cpu import CHECKED_FEATURES, TILES
-from tilewright_runtime.manifest import TargetInfo
-from tilewright_runtime.variants import IMPORT
+from tilewright.toolchain.cpu_devices import describe
+from tilewright_runtime.format.manifest import TargetInfo
+from tilewright_runtime.format.variants import IMPORT
+from tilewright_runtime.system.cpu import CHECKED_FEATURES, TILES
 
 _DETECT = "tilewright_detect_target"
 # IREE cannot detect these. No CPU lacks them that has the other features of a target with them.

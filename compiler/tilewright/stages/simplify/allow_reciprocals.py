@@ -16,7 +16,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
 from tilewright.mlir.scalars import allow_reciprocal
 from tilewright.mlir.structured import as_elementwise, as_structured, is_tensor, number_of
-from tilewright.mlir.views import RESHAPES
+from tilewright.patterns.views import RESHAPES
 
 # A constant in this range is as harmless as the square root of an f32.
 _LEAST, _MOST = 1e-30, 1e30

@@ -17,12 +17,12 @@ from tilewright.analysis.affinities import Affinities
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import emit, ir, ops, tensors
-from tilewright.mlir.bisection import bisect, bit_length
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extensions import TOP_K, as_top_k
-from tilewright.mlir.primitive import clamped, in_memory, loop_index, position, read
 from tilewright.mlir.scalars import Scalar, integer, where
 from tilewright.mlir.structured import Operand, generic
+from tilewright.numerics.bisection import bisect, bit_length
+from tilewright.patterns.primitive import clamped, in_memory, loop_index, position, read
 
 
 def expand_sorts(unit: Unit, _options: Options) -> None:

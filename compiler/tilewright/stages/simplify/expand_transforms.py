@@ -12,7 +12,7 @@ from tilewright.analysis.affinities import Affinities
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ops, tensors
-from tilewright.mlir.fourier import as_fourier, in_stages
+from tilewright.patterns.fourier import as_fourier, in_stages
 
 
 def expand_transforms(unit: Unit, _options: Options) -> None:

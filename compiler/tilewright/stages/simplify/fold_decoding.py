@@ -15,14 +15,14 @@ A lookup converts the elements that it reads, and not the table.
 from functools import partial
 
 from tilewright.analysis.origins import origin
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.uses import redirect
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensor, tensors
-from tilewright.mlir.contraction import Contraction, contractions, scaled_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, Structured, as_elementwise, converted, is_tensor
+from tilewright.patterns.contraction import Contraction, contractions, scaled_contraction
+from tilewright.weights.constants import Constants
+from tilewright.weights.uses import redirect
 
 
 def fold_decoding(unit: Unit, _options: Options) -> None:

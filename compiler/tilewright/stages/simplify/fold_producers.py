@@ -14,8 +14,8 @@ from tilewright.analysis.origins import origin
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ops, tensors
-from tilewright.mlir.contraction import build_contraction, contractions, is_summed_in_f32
 from tilewright.mlir.structured import Operand
+from tilewright.patterns.contraction import build_contraction, contractions, is_summed_in_f32
 
 
 def fold_producers(unit: Unit, _options: Options) -> None:

@@ -11,8 +11,8 @@ becomes
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
-from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.structured import Axes, as_elementwise
+from tilewright.patterns.contraction import Contraction, build_contraction, contractions
 
 
 def fold_result_transposes(unit: Unit, _options: Options) -> None:

@@ -14,12 +14,12 @@ A weight that has other users, or that is not f32, stays as it is.
 import numpy as np
 
 from tilewright.analysis.affine_tails import affine_tail, shifted
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
-from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.structured import Operand
+from tilewright.patterns.contraction import Contraction, build_contraction, contractions
+from tilewright.weights.constants import Constants
 
 # A larger scale could make terms overflow whose sum would not.
 _SAFE_SCALE = 2.0**40

@@ -20,21 +20,21 @@ from dataclasses import replace
 from functools import reduce
 
 from tilewright.core.options import Options
-from tilewright.core.unit import STATE_IS_CACHE, Unit
-from tilewright.mlir import arith, extents, ir, ops, tensors
+from tilewright.core.unit import Unit
+from tilewright.mlir import arith, extents, ir, ops, tags, tensors
 from tilewright.mlir.extents import ONE, ZERO, shape_of
-from tilewright.mlir.primitive import position
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.mlir.scatters import SCATTER, as_scatter, build_scatter
 from tilewright.mlir.structured import Operand, generic
-from tilewright.mlir.views import RESHAPES
-from tilewright_runtime.signature import Signature
+from tilewright.patterns.primitive import position
+from tilewright.patterns.scatters import SCATTER, as_scatter, build_scatter
+from tilewright.patterns.views import RESHAPES
+from tilewright_runtime.format.signature import Signature
 
 _INSERT = "tensor.insert_slice"
 
 
 def guard_writes(unit: Unit, _options: Options) -> None:
-    is_cache = STATE_IS_CACHE in unit.op.attributes
+    is_cache = tags.STATE_IS_CACHE in unit.op.attributes
     if signatures := unit.signatures:
         unit.signatures = {
             name: replace(each, in_place=_guard(ops.body(unit.entries[name]), each, is_cache))

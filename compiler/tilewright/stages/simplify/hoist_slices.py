@@ -13,9 +13,8 @@ A language model that is asked for its last position then runs most of its last 
 
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.core.weights import loaded_name
+from tilewright.core.weight_table import loaded_name
 from tilewright.mlir import extents, ir, ops, tensors
-from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, ZERO, shape_of
 from tilewright.mlir.starts import resized
@@ -27,6 +26,7 @@ from tilewright.mlir.structured import (
     is_blank,
     rebuild,
 )
+from tilewright.patterns.contraction import as_contraction
 
 
 def hoist_slices(unit: Unit, _options: Options) -> None:

@@ -19,14 +19,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.analysis.affine_tails import AffineTail, affine_tail, shifted
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
-from tilewright.mlir.contraction import Contraction, build_contraction, contractions
-from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.structured import Operand, as_elementwise, as_structured, converted
-from tilewright.mlir.views import viewed
+from tilewright.patterns.contraction import Contraction, build_contraction, contractions
+from tilewright.patterns.scatters import as_scatter
+from tilewright.patterns.views import viewed
+from tilewright.weights.constants import Constants
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ becomes
 
 import numpy as np
 
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.uses import float_weights, hoisted
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
 from tilewright.mlir.structured import converted
+from tilewright.weights.constants import Constants
+from tilewright.weights.uses import float_weights, hoisted
 from tilewright_runtime.dtypes import DTYPES
 
 # A smaller weight would save less than a page. The first elements also tend to rule a type out.

@@ -11,8 +11,8 @@ becomes
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import arith, ir, ops, tensors
-from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.structured import Operand, convert_float, generic
+from tilewright.patterns.contraction import Contraction, build_contraction, contractions
 
 
 def normalize_contractions(unit: Unit, _options: Options) -> None:

@@ -15,13 +15,10 @@ way, broadcasts and unit reshapes fold into the indexing maps of their users.
 from collections.abc import Callable, Sequence
 
 from tilewright.analysis.origins import newest, origin
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, extents, ir, ops, tensor, tensors
-from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir import attributes, extents, ir, ops, tags, tensor, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.starts import reordered, restart
 from tilewright.mlir.structured import (
     Operand,
@@ -34,7 +31,10 @@ from tilewright.mlir.structured import (
     rebuild,
     splat_of,
 )
-from tilewright.mlir.views import STORED, as_pad, build_window, channels_of, is_window, viewed
+from tilewright.patterns.contraction import as_contraction
+from tilewright.patterns.scatters import as_scatter
+from tilewright.patterns.views import as_pad, build_window, channels_of, is_window, viewed
+from tilewright.weights.constants import Constants
 
 Order = list[int]
 """For each axis of a tensor, the axis of the stored one."""
@@ -159,7 +159,7 @@ def _transposed_image(image: ir.Value, order: Order) -> ir.Value:
     if pad is None:
         copy = tensors.transpose(image, order)
         attributes.put(
-            copy.owner, STORED, "a convolution needs the channels of its input side by side"
+            copy.owner, tags.STORED, "a convolution needs the channels of its input side by side"
         )
         return copy
     part = _transposed_image(pad.operands[0], order)

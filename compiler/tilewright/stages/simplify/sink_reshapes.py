@@ -18,10 +18,8 @@ from tilewright.analysis.origins import newest
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops, tensors
-from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, shape_of
-from tilewright.mlir.scatters import as_scatter
 from tilewright.mlir.starts import resized
 from tilewright.mlir.structured import (
     Axes,
@@ -34,7 +32,9 @@ from tilewright.mlir.structured import (
     is_tensor,
     rebuild,
 )
-from tilewright.mlir.views import before_reshapes
+from tilewright.patterns.contraction import as_contraction
+from tilewright.patterns.scatters import as_scatter
+from tilewright.patterns.views import before_reshapes
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
 # Bounds the search. Clamping and rounding a value for a cache takes fewer operations.

@@ -13,7 +13,7 @@ becomes
 
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.core.weights import loaded_name
+from tilewright.core.weight_table import loaded_name
 from tilewright.mlir import extents, ir, ops, tensor, tensors
 from tilewright.mlir.structured import Operand, as_structured, convert_float, generic
 

@@ -21,7 +21,7 @@ from tilewright.mlir import attributes, extents, ir, linalg, ops, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.starts import restart
 from tilewright.mlir.structured import Operand, Terms, is_tensor, rebuild, splat_of, terms_of
-from tilewright.mlir.views import as_pad, build_window
+from tilewright.patterns.views import as_pad, build_window
 from tilewright.schedule.schedules import PANEL
 
 # From this many channels on, reading each with a stride costs more than a transposed copy does.

@@ -9,12 +9,12 @@ becomes
 The number is a position in the unit's statistics, which the quantizing passes of this stage read.
 """
 
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.statistics import Probe
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, ops
-from tilewright.stages.tiling.layers import OBSERVED, layers
+from tilewright.mlir import attributes, ir, ops, tags
+from tilewright.stages.tiling.layers import layers
+from tilewright.weights.constants import Constants
 
 
 def calibrate(unit: Unit, options: Options) -> None:
@@ -34,5 +34,5 @@ def calibrate(unit: Unit, options: Options) -> None:
             position = probes.setdefault(probe, count if block == layer.op.block else shared)
             first.setdefault(key, (position, layer.op.block))
             count = max(count, position + 1)
-            attributes.put(layer.op, OBSERVED, position)
+            attributes.put(layer.op, tags.OBSERVED, position)
     unit.statistics = options.calibration.observe(unit, probes)

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.analysis.attention import ATTENTION
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.uses import Uses, float_weights
-from tilewright.mlir import ir, tensors
-from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir import ir, tags, tensors
 from tilewright.mlir.structured import Operand
+from tilewright.patterns.contraction import as_contraction
 from tilewright.schedule.roles import extent
+from tilewright.weights.constants import Constants
+from tilewright.weights.uses import Uses, float_weights
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,6 @@ def summed_operand(contraction: ir.Operation, position: int) -> tuple[Operand, l
 def _is_tiled(contraction: ir.Operation, position: int) -> bool:
     """Whether the contraction kernel will read that operand as its weights."""
     op = as_contraction(contraction)
-    if op is None or op.is_depthwise or ATTENTION in contraction.attributes:
+    if op is None or op.is_depthwise or tags.ATTENTION in contraction.attributes:
         return False
     return position == 1 or not op.is_convolution

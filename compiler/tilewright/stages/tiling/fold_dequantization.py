@@ -16,19 +16,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.analysis.layers import describe_layer, record_layers
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.channels import exact_integers
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, ops, tensors
+from tilewright.mlir import attributes, ir, ops, tags, tensors
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import Operand, as_elementwise, generic, number_of
-from tilewright.mlir.views import RESHAPES, STORED, is_window, view_again, viewed
+from tilewright.patterns.views import RESHAPES, is_window, view_again, viewed
 from tilewright.stages.tiling.int8.activations import SIGN, Bytes, Term, tabulate, takes_unsigned
 from tilewright.stages.tiling.int8.grids import TOP, Grid
 from tilewright.stages.tiling.int8.integers import IntegerWeights, multiply_bytes
 from tilewright.stages.tiling.layers import Layer, layers
 from tilewright.targets import Targets
+from tilewright.weights.channels import exact_integers
+from tilewright.weights.constants import Constants
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _bytes(
         if layer.order != stored.axes or any(x.name not in RESHAPES for x in decoding.views):
             blank = tensors.empty([stored.size(axis) for axis in layer.order], i8)
             copy = generic([stored], Operand(blank, layer.order), lambda x, _: x)
-            attributes.put(copy.owner, STORED, "its user reads four bytes along K at a time")
+            attributes.put(copy.owner, tags.STORED, "its user reads four bytes along K at a time")
             stored = Operand(copy, layer.order)
         if not decoding.is_unsigned and isinstance(zero, Operand):
             own = Operand(zero.value, tuple(range(len(zero.axes))))

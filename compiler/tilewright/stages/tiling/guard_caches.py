@@ -22,20 +22,19 @@ import numpy as np
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.attention import scheduled_attention
-from tilewright.analysis.fusions import SHORT_IN_PRACTICE
-from tilewright.analysis.masked_keys import EXTREME, GUARDED, exposed_operands
-from tilewright.core.constants import Constants
+from tilewright.analysis.masked_keys import EXTREME, exposed_operands
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import arith, attributes, ir, ops, tensors
-from tilewright.mlir.attention import Attention
-from tilewright.mlir.primitive import loop_index, read
+from tilewright.mlir import arith, attributes, ir, ops, tags, tensors
 from tilewright.mlir.scalars import Scalar
-from tilewright.mlir.scatters import Scatter, as_scatter, storage_of
 from tilewright.mlir.structured import Operand, as_elementwise, as_structured, generic, rebuild
-from tilewright.mlir.views import viewed
+from tilewright.patterns.attention import Attention
+from tilewright.patterns.primitive import loop_index, read
+from tilewright.patterns.scatters import Scatter, as_scatter, storage_of
+from tilewright.patterns.views import viewed
+from tilewright.weights.constants import Constants
 from tilewright_runtime.dtypes import DTYPES
-from tilewright_runtime.signature import INITIAL_STATE, Signature, TensorSpec
+from tilewright_runtime.format.signature import INITIAL_STATE, Signature, TensorSpec
 
 _LARGEST = TensorSpec("(largest cached value)", DTYPES["f32"], ())
 
@@ -165,7 +164,9 @@ def _largest_written(scatter: Scatter) -> ir.Value:
     blank = tensors.empty(tensors.shape(scatter.updates), f32)
     magnitudes = generic([Operand(scatter.rows, axes[:outer])], Operand(blank, axes), magnitude)
     largest = generic([Operand(magnitudes, axes)], Operand(_zero(), ()), arith.maximumf)
-    ops.operations(ops.body(largest.owner))[0].attributes[SHORT_IN_PRACTICE] = ir.UnitAttr.get()
+    ops.operations(ops.body(largest.owner))[0].attributes[tags.SHORT_IN_PRACTICE] = (
+        ir.UnitAttr.get()
+    )
     return largest
 
 
@@ -180,7 +181,7 @@ def _attach(largest: ir.Value, op: Attention) -> None:
         each.move_before(op.weighing.op)
     with ops.before(last.op):
         logits = rebuild(last.op, [*last.inputs, Operand(largest, ())], last.init)
-    attributes.put(logits.owner, GUARDED, True)
+    attributes.put(logits.owner, tags.GUARDED, True)
     ops.replace(last.op, [logits])
 
 

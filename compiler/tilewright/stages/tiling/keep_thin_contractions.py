@@ -8,18 +8,16 @@ convolutions with few features, and those with few channels, as in a network's f
 """
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.attention import ATTENTION
-from tilewright.analysis.dispatches import DECLINED
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.quantization import quantization_of
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ops, tensors
-from tilewright.mlir.contraction import THIN, Contraction, contractions
+from tilewright.mlir import attributes, ops, tags, tensors
 from tilewright.mlir.structured import Operand, rebuild
+from tilewright.patterns.contraction import Contraction, contractions
 from tilewright.schedule.roles import extent
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Cpu
+from tilewright.weights.constants import Constants
+from tilewright.weights.quantization import quantization_of
 
 # With fewer rows than this, either kernel takes well under a microsecond.
 _MANY_ROWS = 256
@@ -34,7 +32,10 @@ _SHALLOW = 32
 def keep_thin_contractions(unit: Unit, _options: Options) -> None:
     affinities, constants = Affinities(unit.op), Constants(unit)
     for each in contractions(unit.op):
-        if any(name in each.op.attributes for name in (ATTENTION, DECLINED)) or each.is_depthwise:
+        if (
+            any(name in each.op.attributes for name in (tags.ATTENTION, tags.DECLINED))
+            or each.is_depthwise
+        ):
             continue
         operands = each.lhs, each.rhs, each.init
         is_single = all(str(tensors.element_type(x.value)) == "f32" for x in operands)
@@ -44,7 +45,7 @@ def keep_thin_contractions(unit: Unit, _options: Options) -> None:
         if isinstance(affinities.processor(each.op), Cpu) and _is_thin(each):
             with ops.before(each.op):
                 result = rebuild(each.op, [each.lhs, _filters(each, constants)], each.init)
-            attributes.put(result.owner, THIN, True)
+            attributes.put(result.owner, tags.THIN, True)
             ops.replace(each.op, [result])
     constants.drop_unused()
 

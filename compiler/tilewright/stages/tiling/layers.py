@@ -9,20 +9,16 @@ from functools import cached_property
 
 import numpy as np
 
-from tilewright.analysis.attention import ATTENTION
-from tilewright.core.constants import Constants
 from tilewright.core.statistics import Probe, Statistics
-from tilewright.core.storage.channels import WORD
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, ops, tensors
-from tilewright.mlir.contraction import Contraction, contractions
+from tilewright.mlir import attributes, ir, ops, tags, tensors
 from tilewright.mlir.structured import Axes, Operand, as_copy, number_of, splat_of
-from tilewright.mlir.views import as_pad, is_window
+from tilewright.patterns.contraction import Contraction, contractions
+from tilewright.patterns.views import as_pad, is_window
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.runs import LONGEST_CUT_RUN, MOST_CUT_RUNS
-
-OBSERVED = "tilewright.observed"
-"""On an operation whose input was calibrated: the position of its statistics in the unit's."""
+from tilewright.weights.channels import WORD
+from tilewright.weights.constants import Constants
 
 # With fewer steps of K, rounding the inputs and scaling the results cost more than is saved.
 _LEAST_DEPTH = 16
@@ -153,7 +149,7 @@ class Layer:
 def layers(module: ir.Operation, constants: Constants) -> Iterator[Layer]:
     for op in contractions(module):
         are_weights = [each.value in constants for each in (op.lhs, op.rhs)]
-        if not op.is_normal or op.obstacle() or ATTENTION in op.op.attributes:
+        if not op.is_normal or op.obstacle() or tags.ATTENTION in op.op.attributes:
             continue
         if sum(are_weights) == 1 and not (op.is_convolution and are_weights[0]):
             layer = Layer(op, are_weights.index(True))
@@ -165,5 +161,5 @@ def layers(module: ir.Operation, constants: Constants) -> Iterator[Layer]:
 
 def statistics_of(op: ir.Operation, unit: Unit) -> Statistics | None:
     """None also if the layer's input never varied, since no range can be fixed from that."""
-    seen = unit.observation(attributes.get(op, OBSERVED))
+    seen = unit.observation(attributes.get(op, tags.OBSERVED))
     return seen if seen and not seen.is_idle.all() else None

@@ -14,9 +14,9 @@ from tilewright.analysis.affinities import Affinities
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
-from tilewright.mlir.contraction import Contraction, build_contraction, contractions
 from tilewright.mlir.structured import Operand, as_elementwise, generic, is_tensor, number_of
-from tilewright.mlir.views import view_again, view_of
+from tilewright.patterns.contraction import Contraction, build_contraction, contractions
+from tilewright.patterns.views import view_again, view_of
 from tilewright.targets import Cpu, Gpu
 
 

@@ -14,17 +14,17 @@ from collections.abc import Sequence
 
 from tilewright.analysis.layers import describe_layer, record_layers
 from tilewright.analysis.relayout import source_of
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.integer_formats import GROUP
-from tilewright.core.storage.panels import Groups, Panels, QuantizedPanels, matrix_place
-from tilewright.core.storage.quantization import quantization_of
-from tilewright.core.storage.uses import float_weights, redirect
 from tilewright.core.unit import Unit
-from tilewright.core.weights import loaded_name
+from tilewright.core.weight_table import loaded_name
 from tilewright.mlir import ir, ops
 from tilewright.schedule.schedules import PANEL, is_scheduled
-from tilewright_runtime.manifest import LayerInfo
+from tilewright.weights.constants import Constants
+from tilewright.weights.integer_formats import GROUP
+from tilewright.weights.panels import Groups, Panels, QuantizedPanels, matrix_place
+from tilewright.weights.quantization import quantization_of
+from tilewright.weights.uses import float_weights, redirect
+from tilewright_runtime.format.manifest import LayerInfo
 
 
 def pack_weights(unit: Unit, _options: Options) -> None:

@@ -17,24 +17,22 @@ import warnings
 from collections.abc import Hashable, Sequence
 
 from tilewright.analysis.layers import describe_layer, record_layers
-from tilewright.core.constants import Constants
 from tilewright.core.errors import PrecisionWarning
 from tilewright.core.options import Options
 from tilewright.core.statistics import Statistics
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, ops
-from tilewright.mlir.contraction import contractions
+from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.mlir.structured import Axes, as_copy
+from tilewright.patterns.contraction import contractions
 from tilewright.stages.tiling.int8.activations import Quantizer, takes_unsigned
 from tilewright.stages.tiling.int8.grids import Grid, best_grid, output_error
 from tilewright.stages.tiling.int8.integers import IntegerWeights, multiply_bytes
 from tilewright.stages.tiling.int8.storage import Storage
 from tilewright.stages.tiling.layers import Layer, layers, statistics_of
 from tilewright.targets import Targets
-from tilewright_runtime.manifest import LayerInfo
+from tilewright.weights.constants import Constants
+from tilewright_runtime.format.manifest import LayerInfo
 
-# The tuner runs this pass early, to calibrate only once. What it leaves in floats stays so.
-_DONE = "tilewright.quantized"
 # A fixed scale is as accurate as one for each row if it has at most this many times the error, or
 # less error than a layer's weights usually add.
 _AS_ACCURATE, _NEGLIGIBLE = 1.25, 0.02
@@ -47,9 +45,9 @@ _NO_LAYER = (
 
 
 def quantize_layers(unit: Unit, options: Options) -> None:
-    if options.precision != "int8" or _DONE in unit.op.attributes:
+    if options.precision != "int8" or tags.LAYERS_QUANTIZED in unit.op.attributes:
         return
-    attributes.put(unit.op, _DONE, True)
+    attributes.put(unit.op, tags.LAYERS_QUANTIZED, True)
     constants = Constants(unit)
     every, readers = list(layers(unit.op, constants)), dict[Hashable, list[Layer]]()
     described: dict[ir.Value, LayerInfo] = {}

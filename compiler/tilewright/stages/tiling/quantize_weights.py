@@ -17,17 +17,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.integer_formats import IntegerFormat, grouped
-from tilewright.core.storage.quantization import Quantization
-from tilewright.core.storage.uses import Uses
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, ops
-from tilewright.mlir.contraction import as_contraction
+from tilewright.mlir import attributes, ir, ops, tags
+from tilewright.patterns.contraction import as_contraction
 from tilewright.schedule.schedules import PANEL
 from tilewright.stages.tiling.candidates import candidates
-from tilewright.stages.tiling.layers import OBSERVED, Layer
+from tilewright.stages.tiling.layers import Layer
+from tilewright.weights.constants import Constants
+from tilewright.weights.integer_formats import IntegerFormat, grouped
+from tilewright.weights.quantization import Quantization
+from tilewright.weights.uses import Uses
 
 _BITS = {"int8": 8, "int4": 4}
 # The error of the last contraction reaches the results whole, and later layers damp that of the
@@ -64,7 +64,7 @@ def _observation(uses: Uses) -> int | None:
     contraction = as_contraction(op)
     assert contraction is not None
     is_matmul = not contraction.is_convolution and not Layer(contraction, position).groups
-    return attributes.get(op, OBSERVED) if is_matmul else None
+    return attributes.get(op, tags.OBSERVED) if is_matmul else None
 
 
 def _choose(

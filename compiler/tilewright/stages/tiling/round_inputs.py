@@ -17,18 +17,17 @@ import math
 from functools import partial
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.attention import ATTENTION
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import arith, attributes, ir, ops, tensors
-from tilewright.mlir.contraction import APPROXIMATES, build_contraction, contractions
+from tilewright.mlir import arith, attributes, ir, ops, tags, tensors
 from tilewright.mlir.structured import Operand, convert_float, generic, number_of
-from tilewright.mlir.views import view_again, view_of
+from tilewright.patterns.contraction import build_contraction, contractions
+from tilewright.patterns.views import view_again, view_of
 from tilewright.stages.tiling.layers import Layer, Windows, layers
 from tilewright.stages.tiling.twins import LEAST_ELEMENTS, MaxPool, stand_in
 from tilewright.stages.tiling.whole_words import padded_input, padded_weight
 from tilewright.targets import Cpu, Gpu
+from tilewright.weights.constants import Constants
 
 # A dynamic side of an image counts as this long.
 _TYPICAL_SIDE = 56
@@ -48,7 +47,7 @@ def round_inputs(unit: Unit, options: Options) -> None:
             _even_out_runs(layer, constants)
     roundings = {x: _Rounding(constants, x) for x in (bf16, ir.F32Type.get())}
     for each in contractions(unit.op):
-        if not each.is_normal or ATTENTION in each.op.attributes or options.excludes(each.op):
+        if not each.is_normal or tags.ATTENTION in each.op.attributes or options.excludes(each.op):
             continue
         rounding = roundings[_rounded_type(affinities.processor(each.op))]
         lhs, rhs = each.op.operands[:2]
@@ -140,7 +139,7 @@ class _Rounding:
                 value.replace_all_uses_with(wide := _converted(narrow, ir.F32Type.get()))
             return self._done.setdefault(wide, narrow)
         rounded = _converted(value, self._element)
-        attributes.put(rounded.owner, APPROXIMATES, True)
+        attributes.put(rounded.owner, tags.APPROXIMATES, True)
         self.twins.append(rounded.owner.operation)
         return rounded
 

@@ -10,15 +10,15 @@ becomes
 
 import numpy as np
 
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.uses import hoisted, redirect
 from tilewright.core.unit import Unit
 from tilewright.mlir import arith, ir, ops, tensor
-from tilewright.mlir.contraction import as_contraction, scaled_contraction
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, convert_float
+from tilewright.patterns.contraction import as_contraction, scaled_contraction
 from tilewright.stages.tiling.candidates import candidates, summed_operand
+from tilewright.weights.constants import Constants
+from tilewright.weights.uses import hoisted, redirect
 
 _LARGEST = 448
 # With fewer elements to a feature, its scale would take much of what is saved.

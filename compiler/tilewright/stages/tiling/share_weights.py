@@ -14,11 +14,11 @@ becomes, if the two have the same values,
 
 import hashlib
 
-from tilewright.core import weights
-from tilewright.core.constants import Constants
+from tilewright.core import weight_table
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops
+from tilewright.weights.constants import Constants
 
 
 def share_weights(unit: Unit, _options: Options) -> None:
@@ -26,13 +26,13 @@ def share_weights(unit: Unit, _options: Options) -> None:
         return
     # The weight with these values that an entry point loads first, and that entry point.
     first: dict[tuple[ir.Type, bytes], tuple[str, str]] = {}
-    declared, loads = weights.declarations(unit.op), ops.walk(unit.op, "util.global.load")
+    declared, loads = weight_table.declarations(unit.op), ops.walk(unit.op, "util.global.load")
     digests = {
-        name: hashlib.sha256(weights.as_bytes(unit.weights.values(op)).data).digest()
+        name: hashlib.sha256(weight_table.as_bytes(unit.weights.values(op)).data).digest()
         for name, op in declared.items()
     }
     for load, entry in zip(loads, unit.entries_of(loads), strict=True):
-        if (name := weights.loaded_name(load.result)) in digests:
+        if (name := weight_table.loaded_name(load.result)) in digests:
             shared, owner = first.setdefault((load.result.type, digests[name]), (name, entry))
             if owner != entry:
                 load.attributes["global"] = ir.FlatSymbolRefAttr.get(shared)

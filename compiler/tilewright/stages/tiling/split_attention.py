@@ -15,13 +15,13 @@ from collections.abc import Callable, Hashable
 
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import arith, attributes, extents, ir, linalg, math, ops, tensors
-from tilewright.mlir.attention import LOWEST, SHOWN, Attention, attentions
+from tilewright.mlir import arith, attributes, extents, ir, linalg, math, ops, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.starts import resized
 from tilewright.mlir.structured import Operand, as_structured, generic, number_of, rebuild
+from tilewright.patterns.attention import LOWEST, Attention, attentions
 
 # Starting and merging a part takes as long as reading about ten keys.
 _PART_KEYS = 256
@@ -77,7 +77,7 @@ def _in_parts(op: Attention) -> list[Operand]:
         with step.location:
             made[step.result] = rebuild(step, [split(x, key) for x in old.inputs], init)
     for each in (op.largest, op.total):
-        attributes.put(made[each.value].owner, SHOWN, True)
+        attributes.put(made[each.value].owner, tags.SHOWN, True)
     return [Operand(made[x.value], (_PART, *x.axes)) for x in (op.result, op.largest, op.total)]
 
 

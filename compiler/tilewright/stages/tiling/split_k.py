@@ -14,18 +14,17 @@ import math
 from typing import NamedTuple
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.attention import ATTENTION
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.quantization import quantization_of
 from tilewright.core.unit import Unit
-from tilewright.mlir import arith, ir, ops, tensors
-from tilewright.mlir.contraction import Contraction, build_contraction, contractions
+from tilewright.mlir import arith, ir, ops, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Operand, generic
+from tilewright.patterns.contraction import Contraction, build_contraction, contractions
 from tilewright.schedule.matrix_heuristics import units_for
 from tilewright.schedule.roles import THIN, Roles, assign_roles, extent
 from tilewright.targets import Gpu
+from tilewright.weights.constants import Constants
+from tilewright.weights.quantization import quantization_of
 
 
 class _Workgroups(NamedTuple):
@@ -60,7 +59,7 @@ def split_k(unit: Unit, _options: Options) -> None:
 
 
 def _is_plain(op: Contraction, constants: Constants) -> bool:
-    if ATTENTION in op.op.attributes or op.is_convolution or not op.is_normal or op.obstacle():
+    if tags.ATTENTION in op.op.attributes or op.is_convolution or not op.is_normal or op.obstacle():
         return False
     operands = op.lhs.value, op.rhs.value
     # A weight is packed in its parts, so one that has another user would be stored twice.

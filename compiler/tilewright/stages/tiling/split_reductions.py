@@ -16,18 +16,18 @@ import math
 from dataclasses import dataclass, field, replace
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.fusions import SHORT_IN_PRACTICE, Combiner, combiner_of
+from tilewright.analysis.fusions import Combiner, combiner_of
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.loops.cost_model import elements_of
-from tilewright.mlir import attributes, ir, linalg, ops, tensors
-from tilewright.mlir.attention import attentions
-from tilewright.mlir.checks import as_range_check
-from tilewright.mlir.contraction import contractions
+from tilewright.mlir import attributes, ir, linalg, ops, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Operand, Structured, as_structured, generic, rebuild
-from tilewright.mlir.views import STORED, reads_windows
+from tilewright.patterns.attention import attentions
+from tilewright.patterns.checks import as_range_check
+from tilewright.patterns.contraction import contractions
+from tilewright.patterns.views import reads_windows
 from tilewright.targets import Cpu, Gpu
 
 Lengths = dict[int, int | None]
@@ -101,7 +101,7 @@ def _choose(op: Structured, combiner: Combiner, processor: Cpu | Gpu) -> _Split:
     for_cores = _PARTS_PER_CPU_CORE * _CPU_CORES // workgroups
     wanted = max(2, for_cores, row * length // max(_NEAR_ELEMENTS, row * _LEAST_ROWS))
     if None in lengths.values():
-        wanted = 1 if SHORT_IN_PRACTICE in combiner.op.attributes else min(wanted, _CPU_CORES)
+        wanted = 1 if tags.SHORT_IN_PRACTICE in combiner.op.attributes else min(wanted, _CPU_CORES)
     else:
         wanted = (
             min(wanted, row * length // _PART_ELEMENTS) if columns * length >= _LONG_ELEMENTS else 1
@@ -172,7 +172,7 @@ def _in_parts(op: Structured, combiner: Combiner, split: _Split) -> Operand:
     blank = tensors.empty(sizes, combiner.term.type)
     start = linalg.fill(Scalar.constant(combiner.neutral, combiner.term.type).value, outs=[blank])
     parts = rebuild(op.op, inputs, Operand(start, axes))
-    attributes.put(parts.owner, STORED, "the parts of a reduction are shared among the cores")
+    attributes.put(parts.owner, tags.STORED, "the parts of a reduction are shared among the cores")
     return Operand(parts, axes)
 
 

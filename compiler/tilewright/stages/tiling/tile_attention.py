@@ -15,21 +15,20 @@ constant, the attention stays two contractions, so that the constant is stored o
 """
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.attention import ATTENTION, IN_PAIRS
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, tensors
-from tilewright.mlir.attention import Attention, Labels, attentions
-from tilewright.mlir.contraction import contractions
+from tilewright.mlir import attributes, ir, tags, tensors
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.structured import Operand
-from tilewright.mlir.views import view_of
+from tilewright.patterns.attention import Attention, Labels, attentions
+from tilewright.patterns.contraction import contractions
+from tilewright.patterns.views import view_of
 from tilewright.schedule import gpu_heuristics
 from tilewright.schedule.cpu_heuristics import attention_schedule
 from tilewright.schedule.matrix_heuristics import units_for
 from tilewright.schedule.schedules import record_schedules
 from tilewright.targets import Cpu
+from tilewright.weights.constants import Constants
 
 # With wider heads, a useful block of keys and values would not fit the scratch.
 _MAX_FEATURES = 1024
@@ -46,7 +45,7 @@ def tile_attention(unit: Unit, options: Options) -> None:
             heads = op.sharing if in_rows else None
             in_pairs = queries != 1 and _takes_pairs(op, options, cpus[0])
             if in_pairs:
-                attributes.put(contraction.op, IN_PAIRS, True)
+                attributes.put(contraction.op, tags.IN_PAIRS, True)
             sizes = queries, keys, depth, width, heads, in_pairs
             record_schedules(contraction.op, [attention_schedule(*sizes, cpu) for cpu in cpus])
         else:
@@ -59,7 +58,7 @@ def tile_attention(unit: Unit, options: Options) -> None:
             )
             record_schedules(contraction.op, [schedule])
         for each in (op.scores, contraction):
-            attributes.put(each.op, ATTENTION, True)
+            attributes.put(each.op, tags.ATTENTION, True)
 
 
 def _fusable(unit: Unit) -> list[Attention]:
@@ -67,7 +66,7 @@ def _fusable(unit: Unit) -> list[Attention]:
     chosen, fused = list[Attention](), set[ir.Operation]()
     for op in attentions(unit.op):
         sizes = [op.extent(each).static for each in (op.depth, op.features)]
-        is_free = op.scores.op not in fused and ATTENTION not in op.scores.op.attributes
+        is_free = op.scores.op not in fused and tags.ATTENTION not in op.scores.op.attributes
         if is_free and all(size and size <= _MAX_FEATURES for size in sizes):
             chosen.append(op)
             fused |= {op.scores.op, op.weighing.op}
@@ -80,7 +79,7 @@ def _without_packed_weights(chosen: list[Attention], unit: Unit) -> list[Attenti
     weights = {
         op.op: {constants.name(x.value) for x in (op.lhs, op.rhs) if x.value in constants}
         for op in contractions(unit.op)
-        if ATTENTION not in op.op.attributes
+        if tags.ATTENTION not in op.op.attributes
     }
     # The other weights of a dropped attention get packed too, which can rule out more.
     while True:

@@ -20,22 +20,16 @@ from dataclasses import replace
 from functools import reduce
 
 from tilewright.analysis.affinities import Affinities
-from tilewright.analysis.attention import ATTENTION
-from tilewright.analysis.contraction import NARROW_TERMS
-from tilewright.analysis.dispatches import DECLINED
 from tilewright.analysis.relayout import from_matrices, to_matrices
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.storage.channels import WORD, narrow_terms
-from tilewright.core.storage.quantization import quantization_of
 from tilewright.core.unit import Unit
-from tilewright.mlir import arith, attributes, ir, linalg, ops, tensors
-from tilewright.mlir.contraction import ROUNDS, Contraction, contractions
+from tilewright.mlir import arith, attributes, ir, linalg, ops, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import Operand, generic
-from tilewright.mlir.views import view_of
+from tilewright.patterns.contraction import Contraction, contractions
+from tilewright.patterns.views import view_of
 from tilewright.schedule.cpu_heuristics import choose_schedules
 from tilewright.schedule.gpu_heuristics import contraction_schedule
 from tilewright.schedule.matrix_heuristics import ProblemSizes, units_for
@@ -45,6 +39,9 @@ from tilewright.schedule.runs import run_length
 from tilewright.schedule.schedules import PANEL, Blocking, Schedule, record_schedules
 from tilewright.schedule.traits import MAX_TILE_ROWS, Order, Side, Traits
 from tilewright.targets import Cpu
+from tilewright.weights.channels import WORD, narrow_terms
+from tilewright.weights.constants import Constants
+from tilewright.weights.quantization import quantization_of
 
 # A GPU reads bytes along K. Its weights lie in runs of up to this length, which fill a cache line.
 _GPU_LINE_BYTES = 128
@@ -54,7 +51,7 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
     affinities, constants = Affinities(unit.op), Constants(unit)
     for contraction in contractions(unit.op):
         if (
-            any(x in contraction.op.attributes for x in (ATTENTION, DECLINED))
+            any(x in contraction.op.attributes for x in (tags.ATTENTION, tags.DECLINED))
             or contraction.is_in_loops
         ):
             continue
@@ -65,7 +62,7 @@ def tile_contractions(unit: Unit, _options: Options) -> None:
         if not obstacle and not contraction.is_normal:
             obstacle = "a contraction that the simplify stage has not normalized"
         if obstacle and not (contraction.is_in_doubles and affinities.cpus(contraction.op)):
-            attributes.put(contraction.op, DECLINED, obstacle)
+            attributes.put(contraction.op, tags.DECLINED, obstacle)
             continue
         sides = contraction.rhs, contraction.lhs
         quantized = next((x for x in sides if quantization_of(x.value, constants)), None)
@@ -215,7 +212,7 @@ def _tiled(
     tiles = (linalg.batch_mmt4d if batch else linalg.mmt4d)(lhs, rhs, outs=[zeros])
     record_schedules(tiles.owner, schedules)
     if terms is not None:
-        attributes.put(tiles.owner, NARROW_TERMS, terms)
+        attributes.put(tiles.owner, tags.NARROW_TERMS, terms)
 
     groups = [*batch, roles.m, roles.n]
     sizes = {
@@ -234,7 +231,7 @@ def _without_sign(tiles: ir.Value) -> ir.Value:
     axes, i16 = tuple(range(tiles.type.rank)), integer(16)
     result = Operand(tensors.empty(tensors.shape(tiles), i16), axes)
     wide = generic([Operand(tiles, axes)], result, lambda x, _: arith.extui(i16, x))
-    attributes.put(wide.owner, ROUNDS, "u8")
+    attributes.put(wide.owner, tags.ROUNDS, "u8")
     return wide
 
 

@@ -25,22 +25,22 @@ import numpy as np
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.cook_toom import TAPS, TILES, transforms
-from tilewright.analysis.winograd import RECOMPUTES, WINOGRAD, guessed_side
+from tilewright.analysis.winograd import guessed_side
 from tilewright.codegen.common.winograd_filters import is_recoverable, recover_taps, separate_taps
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
-from tilewright.core.tuning_choices import CONVOLUTION, Choices
 from tilewright.core.unit import Unit
-from tilewright.mlir import arith, attributes, emit, extents, ir, ops, tensor, tensors
-from tilewright.mlir.contraction import Contraction, build_contraction, contractions
+from tilewright.mlir import arith, attributes, emit, extents, ir, ops, tags, tensor, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.primitive import loop_index
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import Operand, Terms, as_copy, generic, splat_of
-from tilewright.mlir.views import as_pad, build_window, is_window, view_of
+from tilewright.patterns.contraction import Contraction, build_contraction, contractions
+from tilewright.patterns.primitive import loop_index
+from tilewright.patterns.views import as_pad, build_window, is_window, view_of
 from tilewright.schedule.schedules import PANEL
+from tilewright.schedule.tuning_choices import CONVOLUTION, Choices
 from tilewright.schedule.winograd_blocks import WinogradBlock
 from tilewright.targets import Cpu, Targets
+from tilewright.weights.constants import Constants
 
 ALGORITHMS, TILE = (0, *TILES), "winograd_tile"
 """The tiles, where 0 is the direct convolution, and their field in a tuning log's schedule."""
@@ -266,7 +266,7 @@ def _recomputed(
 
     blank = Operand(tensors.empty(tensors.shape(tiles), f32), axes)
     result = generic([Operand(tiles, axes)], blank, choose)
-    attributes.put(result.owner, RECOMPUTES, True)
+    attributes.put(result.owner, tags.RECOMPUTES, True)
     return result
 
 
@@ -291,5 +291,5 @@ def _transform(
         Operand(tensors.zeros(sizes, ir.F32Type.get()), tuple(axes)),
         lambda x, a, b, total: arith.addf(total, arith.mulf(arith.mulf(a, b), x)),
     )
-    attributes.put(result.owner, WINOGRAD, tile)
+    attributes.put(result.owner, tags.WINOGRAD, tile)
     return result

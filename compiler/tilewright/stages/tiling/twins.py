@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from tilewright.core.options import Options
 from tilewright.mlir import arith, ir, linalg, ops, tensors
-from tilewright.mlir.contraction import as_contraction
 from tilewright.mlir.scalars import Scalar
 from tilewright.mlir.structured import (
     Operand,
@@ -20,7 +19,8 @@ from tilewright.mlir.structured import (
     number_of,
     splat_of,
 )
-from tilewright.mlir.views import view_again, viewed
+from tilewright.patterns.contraction import as_contraction
+from tilewright.patterns.views import view_again, viewed
 from tilewright.stages.tiling.layers import Windows
 
 LEAST_ELEMENTS = 1 << 16

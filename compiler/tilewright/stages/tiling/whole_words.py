@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tilewright.mlir import attributes, extents, ir, tensors
+from tilewright.mlir import attributes, extents, ir, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Axes, Operand, as_copy
-from tilewright.mlir.views import STORED, build_window, channels_of
+from tilewright.patterns.views import build_window, channels_of
 from tilewright.stages.tiling.layers import Layer
 
 
@@ -49,5 +49,5 @@ def _with_channels(image: ir.Value, axis: int, extra: int, zero: ir.Value) -> ir
     sizes = tensors.shape(image)
     sizes[axis] += extra
     padded = tensors.pad(image, zero, [0] * len(sizes), sizes)
-    attributes.put(padded.owner, STORED, "the channels are padded to whole words")
+    attributes.put(padded.owner, tags.STORED, "the channels are padded to whole words")
     return padded

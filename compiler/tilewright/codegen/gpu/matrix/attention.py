@@ -26,13 +26,13 @@ from tilewright.codegen.gpu.sources import Elements
 from tilewright.codegen.gpu.workgroups import Team, barrier
 from tilewright.loops.coordinates import place_of
 from tilewright.mlir import arith, emit, ir, tensors, vector
-from tilewright.mlir.attention import LOWEST
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar
+from tilewright.patterns.attention import LOWEST
 from tilewright.schedule.gpu_variants import OnMatrixUnits
 from tilewright.targets.gpus import THREADS
 from tilewright.targets.matrix_units import SIDE, Place
-from tilewright_runtime.gpu_info import CUDA, HIP
+from tilewright_runtime.format.gpu_info import CUDA, HIP
 
 _POWER_OF_TWO = {CUDA: nvidia.power_of_two, HIP: amd.power_of_two}
 # Under this, a finite mask that is scaled too might no longer hide a key.

@@ -26,7 +26,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import number_of
-from tilewright.mlir.views import argument_of, view_of
+from tilewright.patterns.views import argument_of, view_of
 from tilewright.targets.gpus import QUAD, THREADS
 from tilewright.targets.matrix_units import CELL_BYTES, SIDE, MatrixUnit, Place
 

@@ -13,9 +13,9 @@ from tilewright.codegen.common.points import Point
 from tilewright.codegen.common.visibility import shown
 from tilewright.codegen.gpu.workgroups import Team, Workgroup
 from tilewright.mlir import arith, attributes, emit, ir, ops
-from tilewright.mlir.attention import Attention, Hidden
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
+from tilewright.patterns.attention import Attention, Hidden
 from tilewright.schedule.gpu_variants import GpuVariant
 from tilewright.targets.gpus import THREADS
 

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.analysis.fusions import ROW_SCALE
-from tilewright.core.constants import Constants
-from tilewright.mlir import attributes, ir, linalg, math, tensors
+from tilewright.mlir import attributes, ir, linalg, math, tags, tensors
 from tilewright.mlir.scalars import Number, Scalar, integer, where
 from tilewright.mlir.structured import Axes, Operand, generic
 from tilewright.stages.tiling.int8.clamps import is_never_negative
 from tilewright.stages.tiling.int8.grids import ROW_STEPS, TOP, Grid
 from tilewright.targets import Targets
+from tilewright.weights.constants import Constants
 
 SIGN = 128
 """A CPU that multiplies signed bytes stores each this much lower."""
@@ -109,7 +108,7 @@ class Quantizer:
             high, f32, [low, scale], lambda x, size: (-x.reinterpret(f32) / size).call(math.ceil)
         )
         for each in (scale, zero):
-            attributes.put(each.value.owner, ROW_SCALE, True)
+            attributes.put(each.value.owner, tags.ROW_SCALE, True)
         values = self._bytes(
             [steps, scale, zero],
             lambda x, size, at: self._byte(x.to(f32) * (1 / size) + (at + self._lowest)),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilewright.mlir import arith, attributes, ir, ops
 from tilewright.mlir.structured import as_elementwise, as_structured, number_of
-from tilewright.mlir.views import reads_windows, viewed
+from tilewright.patterns.views import reads_windows, viewed
 
 _IS_LOWER = {arith.CmpFPredicate.OLT: True, arith.CmpFPredicate.OGT: False}
 _SIGN_KEEPING = [f"arith.{name}" for name in ("addf", "mulf", "maximumf", "extf", "truncf")]

@@ -13,7 +13,7 @@ from itertools import product, starmap
 import numpy as np
 
 from tilewright.core.statistics import Statistics
-from tilewright.core.storage.channels import feature_scales
+from tilewright.weights.channels import feature_scales
 
 TOP = 255
 ROW_STEPS = TOP - 1

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.analysis.affine_tails import affine_tail
-from tilewright.core.constants import Constants
 from tilewright.core.statistics import Statistics
-from tilewright.core.storage.channels import WORD, quantize_features
 from tilewright.mlir import ir, tensors
-from tilewright.mlir.contraction import build_quantized
 from tilewright.mlir.scalars import Number, Scalar, integer
 from tilewright.mlir.structured import Operand
+from tilewright.patterns.contraction import build_quantized
 from tilewright.stages.tiling.int8.activations import SIGN, Bytes, Term, per_channel, tabulate
 from tilewright.stages.tiling.int8.grids import Grid
 from tilewright.stages.tiling.layers import Layer
 from tilewright.stages.tiling.whole_words import padded_input, padded_weight
+from tilewright.weights.channels import WORD, quantize_features
+from tilewright.weights.constants import Constants
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.core.constants import Constants
 from tilewright.core.options import Options
 from tilewright.core.statistics import Statistics
 from tilewright.core.unit import Unit
@@ -23,7 +22,7 @@ from tilewright.mlir.structured import (
     Operand,
     generic,
 )
-from tilewright.mlir.views import view_again
+from tilewright.patterns.views import view_again
 from tilewright.stages.tiling.int8.activations import (
     SIGN,
     Bytes,
@@ -36,6 +35,7 @@ from tilewright.stages.tiling.int8.clamps import as_clamp
 from tilewright.stages.tiling.int8.grids import Grid, storage_grid
 from tilewright.stages.tiling.layers import Layer, layers, statistics_of
 from tilewright.stages.tiling.twins import LEAST_ELEMENTS, MaxPool, stand_in
+from tilewright.weights.constants import Constants
 
 # Bytes stand in for floats whose rounding changes them by less than this share of their deviation.
 _FAITHFUL = 0.03

@@ -1,0 +1,1 @@
+"""Matchers and builders for what kernels are made of: contractions, attention, views and so on."""

@@ -1,0 +1,1 @@
+"""Drives IREE's tools and LLVM, and asks them about targets."""

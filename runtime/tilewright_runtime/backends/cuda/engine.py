@@ -1,0 +1,208 @@
+"""One running copy of a program for CUDA: it places the arguments, and delivers the results."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, cast
+
+import numpy as np
+
+from tilewright_runtime import tensors
+from tilewright_runtime.backends.cuda.host import HostCode
+from tilewright_runtime.backends.cuda.memory import DEFAULT_STREAM, CudaMemory, View
+from tilewright_runtime.backends.cuda.results import Results
+from tilewright_runtime.backends.native.abi import DTYPE_CODES, Entry
+from tilewright_runtime.backends.native.library import words
+from tilewright_runtime.dtypes import DType
+from tilewright_runtime.errors import LoadError, RunError
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.signature import Signature, TensorSpec
+from tilewright_runtime.gpus import torch_tensors
+from tilewright_runtime.gpus.tensor import DeviceTensor, leads_to_torch
+from tilewright_runtime.tracing.log import EventLog
+
+_UNTRACED = nullcontext()
+_UPLOADED = -1
+"""The arena's kind of block for a copy of an argument. Host code never asks for one."""
+_TENSOR_WORDS = 4
+"""Host code describes a tensor by its address, its dtype, its rank and the address of its shape."""
+
+
+class _Entry:
+    """An entry point, with the descriptors of its arguments and results."""
+
+    def __init__(self, number: int, signature: Signature) -> None:
+        self.number, self.signature = number, signature
+        self.specs = signature.results[: len(signature.results) - len(signature.state)]
+        self.changed = [at for at in signature.updates if at < len(signature.inputs)]
+        self.shapes = [words([0] * len(spec.shape)) for spec in signature.inputs]
+        self.inputs = words(
+            word
+            for spec, shape in zip(signature.inputs, self.shapes, strict=True)
+            for word in (0, DTYPE_CODES[spec.dtype.name], len(shape), ctypes.addressof(shape))
+        )
+        self.blank_results: list[Any] = [0] * (_TENSOR_WORDS * len(self.specs))
+        """A result that has an address before the call would be a buffer that the caller brings."""
+        self.results = words(self.blank_results)
+
+    def result(self, position: int) -> tuple[int, list[int]]:
+        """Returns the address and the shape of a result."""
+        address, _, rank, shape = self.results[position * _TENSOR_WORDS :][:_TENSOR_WORDS]
+        return address, (ctypes.c_int64 * rank).from_address(shape)[:]
+
+
+class CudaEngine:
+    def __init__(self, artifact: Artifact, memory: CudaMemory, log: EventLog | None) -> None:
+        self._memory, self._state = memory, artifact.manifest.signature.state
+        views = artifact.manifest.by_entry().items()
+        self._entries = {
+            name: _Entry(number, each.signature)
+            for number, (name, each) in enumerate(views, Entry.MAIN)
+        }
+        try:
+            with memory:
+                self._host = HostCode(artifact, memory)
+                self._prepare(Entry.INITIALIZE)
+        except RunError as error:
+            raise LoadError(f"the program cannot be loaded on {memory.gpu.name}: {error}") from None
+        if log:
+            log.uploaded_weights()
+
+    def run(
+        self, name: str, arguments: Sequence[Any], log: EventLog | None = None, keep: bool = False
+    ) -> list[Any]:
+        """Runs checked arguments. With `keep`, the outputs are `DeviceTensor`s.
+
+        If an argument is on PyTorch's `cuda` device, so are the outputs, and the work goes to
+        PyTorch's current stream. If all are, the call returns without waiting for that work.
+        """
+        entry, memory, host = self._entries[name], self._memory, self._host
+        on_cuda = sum(map(tensors.is_on_cuda, arguments))
+        stream = torch_tensors.current_stream(memory.gpu) if on_cuda else DEFAULT_STREAM
+        results = Results(memory, is_torchs=not keep) if keep or on_cuda else None
+        memory.enter(stream)
+        try:
+            held = self._place(entry, arguments, log)
+            entry.results[:] = entry.blank_results
+            with self._traced(log) if log else _UNTRACED:
+                allocate = results.allocate if results else None
+                host.run(entry.number, entry.inputs, entry.results, allocate)
+            values = self._deliver(entry, arguments, results, log)
+            if keep or on_cuda < len(held):
+                memory.wait()
+        finally:
+            host.arena.end_call()
+            memory.leave()
+        return values
+
+    def upload(self, tensor: Any, dtype: DType) -> DeviceTensor:
+        memory = self._memory
+        if not tensors.is_on_cuda(tensor):
+            view = memory.adopt(tensors.checked_array(tensor, dtype), dtype)
+            return DeviceTensor(memory, view, dtype, leads_to_torch(tensor))
+        memory.enter(torch_tensors.current_stream(memory.gpu))
+        try:
+            dense = torch_tensors.dense(tensor, memory.gpu)
+            view = memory.copy(View(dense, dense.data_ptr(), dense.shape, dense.nbytes))
+        finally:
+            memory.leave()
+        return DeviceTensor(memory, view, dtype, is_torch=True)
+
+    def reset(self) -> None:
+        with self._memory:
+            self._prepare(Entry.RESET)
+
+    def read_state(self) -> list[np.ndarray]:
+        return [
+            self._memory.read(View(self, address, _static_shape(spec), 0), spec.dtype)
+            for address, spec in zip(self._state_addresses, self._state, strict=True)
+        ]
+
+    def write_state(self, position: int, values: np.ndarray) -> None:
+        dense = tensors.dense_array(values, self._state[position].dtype)
+        with self._memory:
+            self._memory.write(self._state_addresses[position], dense)
+            self._memory.wait()
+
+    @property
+    def _state_addresses(self) -> list[int]:
+        return self._host.state_addresses(len(self._state))
+
+    def _prepare(self, entry: Entry) -> None:
+        self._host.run(entry)
+        self._memory.wait()
+        self._host.arena.clear()
+
+    def _place(self, entry: _Entry, arguments: Sequence[Any], log: EventLog | None) -> list[Any]:
+        """Fills in the descriptors, and returns what must stay alive until the work has started."""
+        memory, held, copies = self._memory, [], list[int]()
+        for at, (argument, spec) in enumerate(zip(arguments, entry.signature.inputs, strict=True)):
+            entry.shapes[at][:] = shape = argument.shape
+            is_there = 0 not in shape
+            if is_there and tensors.is_on_cuda(argument):
+                address = (argument := torch_tensors.dense(argument, memory.gpu)).data_ptr()
+            elif is_there and isinstance(argument, DeviceTensor) and argument.memory is memory:
+                address = argument.view.address
+            else:
+                # The kernels take each size to be at least 1; see the pass `allow-empty-tensors`.
+                size = math.prod(each or 1 for each in shape) * spec.dtype.numpy.itemsize
+                copies.append(address := self._host.arena.acquire(_UPLOADED, size, copies))
+                if is_there:
+                    array = argument.numpy() if isinstance(argument, DeviceTensor) else argument
+                    memory.write(address, argument := tensors.dense_array(array, spec.dtype))
+            entry.inputs[at * _TENSOR_WORDS] = address
+            held.append(argument)
+            if log:
+                log.gpu_argument(at, _byte_length(shape, spec), is_copied=address in copies)
+        return held
+
+    @contextmanager
+    def _traced(self, log: EventLog) -> Iterator[None]:
+        state = sum(_byte_length(_static_shape(spec), spec) for spec in self._state)
+        with log.recording_steps(state) as self._host.steps:
+            try:
+                yield
+            finally:
+                self._host.steps = None
+
+    def _deliver(
+        self, entry: _Entry, arguments: Sequence[Any], results: Results | None, log: EventLog | None
+    ) -> list[Any]:
+        """The new value of a changed argument goes to where the old one is."""
+        memory, values = self._memory, []
+        is_torch = any(map(leads_to_torch, arguments)) if arguments else "torch" in sys.modules
+        outputs = len(entry.signature.outputs)
+        for at, spec in enumerate(entry.specs):
+            address, shape = entry.result(at)
+            old = arguments[entry.changed[at - outputs]] if at >= outputs else None
+            view = View(None, address, shape, _byte_length(shape, spec))
+            if results and (old is None or results.suits(old)):
+                value = results.tensor(view, spec.dtype, is_torch)
+            elif tensors.is_on_cuda(old):
+                value = tensors.as_torch(memory.read(view, spec.dtype))
+            elif isinstance(old, DeviceTensor):
+                own = old.memory is memory
+                view = (
+                    memory.copy(view)
+                    if own
+                    else old.memory.adopt(memory.read(view, spec.dtype), spec.dtype)
+                )
+                value = DeviceTensor(old.memory, view, spec.dtype, is_torch)
+            else:
+                array = memory.read(view, spec.dtype)
+                value = tensors.as_torch(array) if is_torch else array
+            values.append(value)
+            if log:
+                stays = isinstance(value, DeviceTensor) or tensors.is_on_cuda(value)
+                log.result(at, _byte_length(shape, spec), stays)
+        return values
+
+
+def _static_shape(spec: TensorSpec) -> Sequence[int]:
+    return cast(Sequence[int], spec.shape)
+
+
+def _byte_length(shape: Sequence[int], spec: TensorSpec) -> int:
+    return math.prod(shape) * spec.dtype.numpy.itemsize

@@ -1,0 +1,166 @@
+"""What the entry points of one program share: its runner, its lock, and facts about its state."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright_runtime.backends.iree import devices
+from tilewright_runtime.backends.limits import CallTooLarge
+from tilewright_runtime.backends.runners import NativeRunner, runner_for
+from tilewright_runtime.calls.gradients import StateHistory
+from tilewright_runtime.errors import ArgumentError, LoadError, RunError, UsageError
+from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.system.locks import exclusive, fork_safe_lock, reentry_error
+from tilewright_runtime.system.threads import usable_cpus, usable_threads
+
+_HALF_WRITTEN = (
+    "an earlier call was interrupted or failed, and may have written part of the program's state; "
+    "call reset() first"
+)
+
+DirectCall = Callable[[tuple[Any, ...]], list[Any] | None]
+
+_all: "weakref.WeakSet[Running]" = weakref.WeakSet()
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise UsageError(f"threads must be a positive integer or None, got {threads!r}")
+
+
+class Running:
+    """One running copy of a program. Whoever uses its runner or its state must hold its `turn`."""
+
+    def __init__(self, artifact: Artifact, threads: int | None) -> None:
+        check_threads(threads)
+        self.artifact, self.threads = artifact, threads
+        self.manifests = artifact.manifest.by_entry()
+        self.runner = runner_for(artifact, _usable(threads))
+        self.changes = 0
+        self.is_half_written = False
+        """Set while the state is being written, so that it stays set if the writer never ends."""
+        self.history: StateHistory | None = None
+        """None until a tensor that requires a gradient has been passed to a call with state."""
+        signature = artifact.manifest.signature
+        self._generator = signature.generator
+        # The generator's count of calls is as good before its write as after it.
+        self.has_buffers = len(signature.state) > (self._generator is not None)
+        self._seed: int | None = None
+        """The seed that the user has chosen. Without one, each stream gets one from the system."""
+        self._must_seed = self._generator is not None
+        self._lock = threading.RLock()
+        self.state_lock = fork_safe_lock()
+        """Taken before the turn by whatever may change the state. A task holds it across several
+        calls, so that no other thread changes its cache between them."""
+        self.task: Any = None
+        """What `generate`, `transcribe` or `embed` keeps for all the handles of the program."""
+        self._is_inside_direct_call: Callable[[], int] | None = None
+        _all.add(self)
+
+    def turn(self) -> Any:
+        """Returns the lock to hold. Raises UsageError if this thread is inside a call already."""
+        if self._is_inside_direct_call and self._is_inside_direct_call():
+            raise reentry_error()
+        return exclusive(self._lock)
+
+    def direct_call(self, entry: str) -> DirectCall | None:
+        """The native function of an entry point without effects, if it may run without a turn."""
+        runner = self.runner
+        if not (isinstance(runner, NativeRunner) and (engine := runner.native.engine)):
+            return None
+        if not engine.guards_calls:
+            return None
+        self._is_inside_direct_call = engine.inside_call_test()
+        return engine.entries[entry].call
+
+    def begin_call(self) -> None:
+        """Must precede a call with effects, which ends with `end_call` or `fail_call`."""
+        if self.is_half_written:
+            raise RunError(_HALF_WRITTEN)
+        if self._must_seed:
+            self._start_stream()
+        self.changes += 1
+        self.is_half_written = self.has_buffers
+
+    def end_call(self) -> None:
+        self.is_half_written = False
+
+    def fail_call(self, error: Exception) -> None:
+        """Lets calls go on if the error shows that this one has written nothing."""
+        if isinstance(error, ArgumentError | LoadError | CallTooLarge) or (
+            isinstance(error, RunError) and self.runner.wrote_nothing(error)
+        ):
+            self.is_half_written = False
+
+    def with_history(self, sources: Sequence[Any]) -> Sequence[Any]:
+        """Adds to the sources of a call's gradient those that reach it through the state."""
+        if not self.has_buffers:
+            return sources
+        self.history = self.history or StateHistory()
+        return self.history.add(sources)
+
+    def set_threads(self, threads: int | None) -> None:
+        check_threads(threads)
+        self.threads = threads
+        if isinstance(self.runner, NativeRunner):
+            self.runner.native.started().set_threads(_usable(threads))
+
+    def reset(self) -> None:
+        turn = self.turn()
+        with self.state_lock, turn:
+            self.changes += 1
+            self.is_half_written, self._must_seed = self.has_buffers, self._generator is not None
+            self.runner.reset()
+            self.is_half_written, self.history = False, None
+
+    def seed(self, seed: int) -> None:
+        with self.turn():
+            self._seed, self._must_seed = seed, self._generator is not None
+
+    def snapshot(self) -> dict[str, Any]:
+        """What a copy needs: the file's contents and the present state, but no path."""
+        with self.turn():
+            if self.is_half_written:
+                raise RunError(f"the program cannot be copied: {_HALF_WRITTEN}")
+            shared = {"artifact": self.artifact, "threads": self.threads, "seed": self._seed}
+            return shared | {"state": self.runner.save(), "must_seed": self._must_seed}
+
+    @staticmethod
+    def from_snapshot(snapshot: dict[str, Any]) -> "Running":
+        """The copy continues a stream that the user has seeded, and otherwise starts its own."""
+        copy = Running(snapshot["artifact"], snapshot["threads"])
+        if snapshot["state"]:
+            copy.runner.load(snapshot["state"])
+        if snapshot["seed"] is not None:
+            copy._seed, copy._must_seed = snapshot["seed"], snapshot["must_seed"]
+        return copy
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if self._seed is None:
+            self._must_seed = self._generator is not None
+        self.runner.after_fork()
+
+    def _start_stream(self) -> None:
+        assert self._generator is not None
+        seed = int.from_bytes(os.urandom(8)) if self._seed is None else self._seed
+        self.runner.write(self._generator, np.array([seed % 2**64, 0], np.uint64).view(np.int64))
+        self._must_seed = False
+
+
+def _usable(threads: int | None) -> int:
+    """A number that is asked for may exceed a container's quota, but not the CPUs."""
+    return usable_threads() if threads is None else min(threads, len(usable_cpus()))
+
+
+def _restart_after_fork() -> None:
+    devices.forget()
+    for each in _all:
+        each.after_fork()
+
+
+os.register_at_fork(after_in_child=_restart_after_fork)

@@ -1,0 +1,1 @@
+"""The .vmfb file, and the manifest that describes its program."""

@@ -1,0 +1,102 @@
+"""What the manifest says that a call costs. Each amount is a formula over the arguments' sizes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from tilewright_runtime.format import sizes
+from tilewright_runtime.format.signature import Signature, TensorSpec
+
+UNKNOWN = "unknown"
+"""In a formula, starts the name of a size that the arguments' shapes do not decide."""
+
+KEYS_SEEN, KEYS_READ = "keys_seen", "keys_read"
+"""How many keys a mask shows to the average query, and to any query."""
+
+_ALL_KEYS = 1 << 62
+
+
+class Scope(StrEnum):
+    WEIGHTS = "weights"
+    STATE = "state"
+    ARGUMENTS = "arguments"
+    RESULTS = "results"
+    TRANSIENT = "transient"
+    """The most that a call holds at once and then frees."""
+    TOTAL = "total"
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of one dispatch."""
+
+    operations: str
+    bytes: str
+    """That it reads or writes, each counted once."""
+    stored_bytes: str
+    """The part of those that is weights or state, and so is not fresh in a cache."""
+    products_per_lane: float = 1
+    """An instruction's products in an f32 lane: 0.5 for f64, 2 for 16 bits, up to 4 for bytes."""
+    is_masked: bool = False
+    """Whether it is attention, and skips the keys that a mask hides."""
+
+
+@dataclass(frozen=True)
+class Intermediate:
+    """A tensor in the transient memory. A dispatch is given by its position in the manifest."""
+
+    bytes: str
+    writer: int
+    readers: list[int]
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    scopes: dict[str, dict[Scope, str]]
+    """The bytes, by device and scope."""
+    intermediates: list[Intermediate]
+    launches: list[int]
+    """The dispatches, in the order in which they start."""
+
+
+def dimension_name(spec: TensorSpec, axis: int) -> str:
+    """For a size that the signature leaves open and nameless."""
+    return re.sub(r"\W|^(?=\d)", "_", f"{spec.name}_{axis}")
+
+
+def bytes_of(spec: TensorSpec) -> list[int | str]:
+    """The factors of its size."""
+    shape = [dimension_name(spec, at) if x is None else x for at, x in enumerate(spec.shape)]
+    return [spec.dtype.numpy.itemsize, *shape]
+
+
+class Amounts:
+    """Evaluates formulas for one call. Masks are taken to hide nothing, until `positions` says."""
+
+    def __init__(self, known: Mapping[str, int] | None = None) -> None:
+        self.known = dict(known or {})
+        self._keys = dict.fromkeys((KEYS_SEEN, KEYS_READ), _ALL_KEYS)
+
+    @staticmethod
+    def of_call(signature: Signature, tensors: Sequence[Any]) -> "Amounts":
+        """The tensors need only a shape and a dtype. Raises ArgumentError unless they fit."""
+        known = signature.check(tensors)
+        for spec, tensor in zip(signature.inputs, tensors, strict=True):
+            nameless = [at for at, size in enumerate(spec.shape) if size is None]
+            known |= {dimension_name(spec, at): tensor.shape[at] for at in nameless}
+        return Amounts(known)
+
+    def set_positions(self, positions: Sequence[int]) -> None:
+        """Of a causal language model's tokens."""
+        if positions:
+            self._keys = {
+                KEYS_SEEN: sum(positions) // len(positions) + 1,
+                KEYS_READ: max(positions) + 1,
+            }
+
+    def __call__(self, formula: str) -> int | None:
+        """None if it needs a size that is not known."""
+        value = sizes.evaluate(formula, self.known | self._keys)
+        return None if value is None else int(value)

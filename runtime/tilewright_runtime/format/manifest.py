@@ -1,0 +1,269 @@
+"""The description of a program that its file carries as `manifest.json`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+import msgspec
+
+from tilewright_runtime.errors import LoadError
+from tilewright_runtime.format.costs import MemoryPlan, Work
+from tilewright_runtime.format.gpu_info import TITLES, GpuInfo
+from tilewright_runtime.format.signature import ENTRY, MALFORMED, Signature, require_positions
+
+FORMAT_VERSION = 9
+
+CPU, GPU = "cpu", "gpu"
+
+MOVES_DATA = "only moves data"
+"""How the reason starts, for a dispatch that only packs, transposes, pads or copies."""
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    """The CPU that the code was built for, and the LLVM features that it may use."""
+
+    cpu: str
+    architecture: str
+    features: list[str]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The code for one of a program's several CPUs."""
+
+    target: TargetInfo
+    schedules: dict[str, list[str]]
+    """Of our kernels, by name."""
+    scratch_bytes: dict[str, int]
+    library: int | None = None
+    """The CRC-32 of the member with its code, if there is any."""
+
+
+@dataclass(frozen=True)
+class DispatchInfo:
+    """One launch of a kernel, in program order."""
+
+    name: str
+    generator: str
+    """`tilewright` or `iree`."""
+    reason: str | None
+    """Why IREE generated it, or why it exists although it only moves data."""
+    source: str | None
+    """The user's file and line."""
+    layouts: list[str]
+    schedule: list[str]
+    device: str = CPU
+    module: str = ""
+    """The path of the submodule that `source` ran in."""
+    work: Work | None = None
+    scratch_bytes: int = 0
+    """That each worker of the CPU keeps for it."""
+
+    @property
+    def only_moves_data(self) -> bool:
+        return (self.reason or "").startswith(MOVES_DATA)
+
+
+@dataclass(frozen=True)
+class WeightInfo:
+    """One stored constant."""
+
+    name: str
+    type: str
+    layout: str
+    bytes: int
+    device: str = CPU
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """A matmul or a convolution with a weight, in a program that quantizes some."""
+
+    module: str
+    source: str | None
+    type: str
+    """What it multiplies, and how that is scaled or why it is not quantized."""
+    error: float | None = None
+    """In its output on the calibration examples, as a share of that output's deviation."""
+
+
+@dataclass(frozen=True)
+class CudaKernel:
+    """What it takes to load and launch a kernel without IREE."""
+
+    name: str
+    module: int
+    """The offset in the file of its PTX, which ends with a zero byte."""
+    workgroup_size: tuple[int, int, int]
+    workgroup_bytes: int
+    parameters: int
+    """The number of its bindings and constants."""
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """The fields of a `Manifest` that each entry point has of its own."""
+
+    entry: str
+    signature: Signature
+    dispatches: list[DispatchInfo]
+    memory: MemoryPlan | None
+    borrowed: list[int]
+    cpu_operands: list[int]
+    cpu_results: list[int]
+    copied_state: list[int]
+    alignments: list[int]
+
+    @staticmethod
+    def of(manifest: "Manifest") -> "EntryPoint":
+        return EntryPoint(*(getattr(manifest, each.name) for each in fields(EntryPoint)))
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "signature": self.signature.to_json(),
+            "dispatches": list(map(asdict, self.dispatches)),
+            "memory": self.memory and asdict(self.memory),
+        }
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Of several entry points, it describes one. `by_entry` gives the others."""
+
+    name: str
+    signature: Signature
+    target: TargetInfo | None
+    """None if all of the program is for its GPU."""
+    dispatches: list[DispatchInfo]
+    weights: list[WeightInfo]
+    borrowed: list[int] = field(default_factory=list)
+    """The entry point's results that may share memory with something else, and must be copied."""
+    members: list[list[str | int]] = field(default_factory=list)
+    """The name, offset, size and CRC-32 of each other member of the file."""
+    gpu: GpuInfo | None = None
+    cpu_operands: list[int] = field(default_factory=list)
+    """In a program with a GPU: the entry point's operands that lie in the host's memory."""
+    cpu_results: list[int] = field(default_factory=list)
+    memory: MemoryPlan | None = None
+    """None before version 4, as is each dispatch's `work`."""
+    variants: list[Variant] = field(default_factory=list)
+    """With several CPUs: the best first. `target` and `dispatches` describe one of them."""
+    copied_state: list[int] = field(default_factory=list)
+    """The parts of `signature.in_place` that IREE copies all the same, to keep their old values."""
+    constants: list[tuple[int, int]] = field(default_factory=list)
+    """The offset in the file and the length of each constant that the native code reads."""
+    alignments: list[int] = field(default_factory=list)
+    """The native code copies an argument whose address is no multiple of its number."""
+    cuda_kernels: list[CudaKernel] = field(default_factory=list)
+    """The kernels for CUDA, in the order in which native host code numbers them."""
+    layers: list[LayerInfo] = field(default_factory=list)
+    entry: str = ENTRY
+    other_entries: list[EntryPoint] = field(default_factory=list)
+    """In the file's order. Only the manifest of the first entry point has them."""
+
+    @staticmethod
+    def joined(views: Sequence["Manifest"]) -> "Manifest":
+        """The reverse of `by_entry`."""
+        return replace(views[0], other_entries=list(map(EntryPoint.of, views[1:])))
+
+    def by_entry(self) -> dict[str, "Manifest"]:
+        """For each entry point, a manifest as if it were the only one."""
+        points = EntryPoint.of(self), *self.other_entries
+        return {each.entry: replace(self, other_entries=[], **vars(each)) for each in points}
+
+    @property
+    def all_dispatches(self) -> list[DispatchInfo]:
+        """Also those of the other entry points."""
+        return [*self.dispatches, *(x for each in self.other_entries for x in each.dispatches)]
+
+    @property
+    def title(self) -> str:
+        return self.name if self.entry == ENTRY else f"{self.name}.{self.entry}"
+
+    @property
+    def state_in_place(self) -> list[int]:
+        return [at for at in self.signature.in_place if at not in self.copied_state]
+
+    def of_variant(self, variant: Variant) -> "Manifest":
+        def described(dispatch: DispatchInfo) -> DispatchInfo:
+            if (name := dispatch.name) not in variant.schedules:
+                return dispatch
+            schedule, scratch = variant.schedules[name], variant.scratch_bytes[name]
+            return replace(dispatch, schedule=schedule, scratch_bytes=scratch)
+
+        return Manifest.joined(
+            [
+                replace(x, target=variant.target, dispatches=list(map(described, x.dispatches)))
+                for x in self.by_entry().values()
+            ]
+        )
+
+    @property
+    def devices(self) -> list[str]:
+        return [name for name, used in ((GPU, self.gpu), (CPU, self.target)) if used]
+
+    def device_of_operand(self, position: int) -> str:
+        return GPU if self.gpu and position not in self.cpu_operands else CPU
+
+    def device_of_result(self, position: int) -> str:
+        return GPU if self.gpu and position not in self.cpu_results else CPU
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {
+                "format_version": FORMAT_VERSION,
+                "name": self.name,
+                "target": self.target and asdict(self.target),
+                "variants": list(map(asdict, self.variants)),
+                "gpu": self.gpu and asdict(self.gpu),
+                **EntryPoint.of(self).to_json(),
+                "other_entries": [each.to_json() for each in self.other_entries],
+                "weights": [asdict(weight) for weight in self.weights],
+                "layers": [asdict(layer) for layer in self.layers],
+                "constants": self.constants,
+                "cuda_kernels": list(map(asdict, self.cuda_kernels)),
+                "members": self.members,
+            },
+            indent=2,
+        )
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Manifest":
+        try:
+            data = json.loads(text)
+            if data["format_version"] > FORMAT_VERSION:
+                raise LoadError(
+                    f"it has format version {data['format_version']}, and this runtime reads up "
+                    f"to {FORMAT_VERSION}; upgrade Tilewright"
+                )
+            for each in (data, *data.get("other_entries", [])):
+                each["signature"] = Signature.from_json(each["signature"])
+            manifest = msgspec.convert(data, Manifest)
+            views = manifest.by_entry().values()
+            for view in views:
+                view._validate()
+            if len(views) <= len(manifest.other_entries):
+                raise ValueError("two entry points have one name")
+            if any(each.signature.state != manifest.signature.state for each in views):
+                raise ValueError("the entry points differ in their state")
+        except MALFORMED as error:
+            raise LoadError(f"its manifest is malformed ({error!r:.300})") from error
+        return manifest
+
+    def _validate(self) -> None:
+        signature = self.signature
+        if not self.devices or (self.gpu and self.gpu.api not in TITLES):
+            raise ValueError("it names no device that is known")
+        require_positions("results", [*self.borrowed, *self.cpu_results], len(signature.results))
+        require_positions("operands", self.cpu_operands, len(signature.inputs + signature.state))
+        if self.alignments and (
+            len(self.alignments) != len(signature.inputs) or 0 in self.alignments
+        ):
+            raise ValueError("its alignments do not fit its arguments")
+        if plan := self.memory:
+            users = (at for each in plan.intermediates for at in (each.writer, *each.readers))
+            require_positions("memory", [*plan.launches, *users], len(self.dispatches))
+        if any(each.schedules.keys() != each.scratch_bytes.keys() for each in self.variants):
+            raise ValueError("a variant lacks a kernel's scratch")

@@ -1,0 +1,263 @@
+"""What a program takes and returns, and the check of a call against it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+import msgspec
+
+from tilewright_runtime.dtypes import DTYPES, DType, find_dtype
+from tilewright_runtime.errors import ArgumentError, UsageError
+from tilewright_runtime.format import sizes, trees
+
+Size = int | str | None
+"""A fixed size, a formula over named dimensions, or None for any size."""
+
+MALFORMED = (msgspec.ValidationError, ValueError, KeyError, TypeError, RecursionError)
+
+ENTRY = "main"
+"""The entry point of a program that was compiled from one model."""
+INITIAL_STATE = "initial_state"
+"""The function that returns the first values of a program's state."""
+GENERATOR = "(random generator)"
+"""The part of the state from which a program draws random numbers: a seed and a count of calls."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor at the program's boundary."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Size, ...]
+
+    def __str__(self) -> str:
+        return describe_tensor(self.dtype, self.shape)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "dtype": self.dtype.name, "shape": list(self.shape)}
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "TensorSpec":
+        return msgspec.convert({**data, "dtype": DTYPES[data["dtype"]]}, TensorSpec)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The tensors of the entry point, and how Python callers nest them (see `trees`)."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    positional: tuple[trees.Tree, ...]
+    result: trees.Tree
+    keywords: Mapping[str, trees.Tree] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)
+    """The inclusive bounds of those named dimensions that have any."""
+    guards: tuple[str, ...] = ()
+    """Formulas that must hold."""
+    element_counts: tuple[str, ...] = ()
+    """Formulas for the sizes of the tensors inside the program."""
+    state: tuple[TensorSpec, ...] = ()
+    """The buffers that the model changes. The entry point takes them after the inputs."""
+    updates: tuple[int, ...] = ()
+    """The positions of the operands whose new values the entry point returns after its outputs."""
+    repeats: tuple[tuple[int, int], ...] = ()
+    """An output, and the position among the inputs and outputs of the object that it is."""
+    zeroed: tuple[int, ...] = ()
+    """The parts of the state that start as zeros."""
+    in_place: tuple[int, ...] = ()
+    """The parts of the state that the entry point writes to, once all its checks have passed."""
+    parameters: tuple[str, ...] = ()
+    """The names of the model's parameters that have a position, whether or not they were given."""
+
+    def __str__(self) -> str:
+        inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)
+        return f"({inputs}) -> ({', '.join(map(str, self.outputs))})"
+
+    @property
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        """Their keys or fields in the result, such as `logits`, or else `result0` and so on."""
+        keys = list(trees.leaf_names(self.result))
+        names = [key or spec.name for key, spec in zip(keys, self.outputs, strict=True)]
+        return names if len(set(names)) == len(names) else [spec.name for spec in self.outputs]
+
+    @property
+    def generator(self) -> int | None:
+        """The position of the random generator in the state, if there is one."""
+        return next((at for at, x in enumerate(self.state) if x.name == GENERATOR), None)
+
+    @property
+    def results(self) -> list[TensorSpec]:
+        """All that the entry point returns."""
+        operands = [*self.inputs, *self.state]
+        return [*self.outputs, *(operands[at] for at in self.updates)]
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The tensors among a Python call's arguments, in the entry point's order."""
+        if len(args) != len(self.positional):
+            args, kwargs = self._as_compiled(args, kwargs)
+        if kwargs.keys() != self.keywords.keys():
+            raise ArgumentError(
+                f"expected the keyword arguments {list(self.keywords)}, got {list(kwargs)}; "
+                "pass the arguments that were passed at compile time"
+            )
+        return [
+            *trees.flatten({"tuple": self.positional}, args, "args"),
+            *trees.flatten({"dict": self.keywords.items()}, kwargs, "kwargs"),
+        ]
+
+    def _as_compiled(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """Moves arguments between their positions and their keywords."""
+        count, named = len(self.positional), dict(kwargs)
+        if len(args) < count:
+            args = [
+                *args,
+                *map(named.pop, takewhile(named.__contains__, self.parameters[len(args) : count])),
+            ]
+        surplus = dict(zip(self.parameters[count:], args[count:], strict=False))
+        if twice := [name for name in self.parameters[: len(args)] if name in named]:
+            raise ArgumentError(f"the argument {twice[0]} is given by position and by keyword")
+        if not self.keywords or len(args) != count + len(surplus):
+            self._check_count(count, len(args))
+        return args[:count], surplus | named
+
+    def check(self, tensors: Sequence[Any]) -> dict[str, int]:
+        """The named dimensions' sizes. Raises ArgumentError unless the tensors fit."""
+        self._check_count(len(self.inputs), len(tensors))
+        known: dict[str, int] = {}
+        origins: dict[str, str] = {}
+        # A formula may use a name that only a later argument gives.
+        formulas: list[tuple[str, int, str]] = []
+        for position, (spec, tensor) in enumerate(zip(self.inputs, tensors, strict=True)):
+            where = f"argument {position} ({spec.name})"
+            _check_fixed_parts(spec, tensor, where)
+            for axis, (wanted, size) in enumerate(zip(spec.shape, tensor.shape, strict=True)):
+                if isinstance(wanted, str):
+                    formulas.append((wanted, size, f"dimension {axis} of {where}"))
+        for formula, size, where in sorted(formulas, key=lambda use: not use[0].isidentifier()):
+            known |= sizes.solve(formula, size, known)
+            origin = origins.setdefault(formula, where)
+            wanted = sizes.evaluate(formula, known)
+            if wanted is not None and wanted != size:
+                rule = f"equal {origin}" if origin != where else f"be {formula}"
+                raise ArgumentError(f"{where} is {size}, but must {rule}, which is {wanted}")
+        for name, value in known.items():
+            low, high = self.ranges.get(name, (0, None))
+            if value < low or (high is not None and value > high):
+                bounds = f"at least {low}" if high is None else f"between {low} and {high}"
+                raise ArgumentError(f"{origins.get(name, name)} is {value}, but must be {bounds}")
+        for guard in self.guards:
+            if not sizes.evaluate(guard, known):
+                names = sorted(sizes.names_in(guard) & known.keys())
+                facts = (
+                    f"{name} ({origins.get(name, 'derived')}) is {known[name]}" for name in names
+                )
+                raise ArgumentError(f"the program needs {guard}, but {' and '.join(facts)}")
+        return known
+
+    def _check_count(self, wanted: int, got: int) -> None:
+        if wanted != got:
+            noun = "argument" if wanted == 1 else "arguments"
+            raise ArgumentError(f"expected {wanted} {noun}, got {got}; the signature is {self}")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "inputs": [spec.to_json() for spec in self.inputs],
+            "outputs": [spec.to_json() for spec in self.outputs],
+            "positional": list(self.positional),
+            "keywords": dict(self.keywords),
+            "result": self.result,
+            "ranges": dict(self.ranges),
+            "guards": self.guards,
+            "element_counts": self.element_counts,
+            "state": [spec.to_json() for spec in self.state],
+            "updates": self.updates,
+            "repeats": self.repeats,
+            "zeroed": self.zeroed,
+            "in_place": self.in_place,
+            "parameters": self.parameters,
+        }
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "Signature":
+        """Raises one of `MALFORMED`."""
+        lists = {
+            x: list(map(TensorSpec.from_json, data[x])) for x in ("inputs", "outputs", "state")
+        }
+        signature = msgspec.convert({**data, **lists}, Signature)
+        signature._validate()
+        return signature
+
+    def _validate(self) -> None:
+        arguments = {"tuple": [*self.positional, *self.keywords.values()]}
+        if [len(trees.leaves(each)) for each in (arguments, self.result)] != [
+            len(self.inputs),
+            len(self.outputs),
+        ]:
+            raise ValueError("the nesting does not hold each tensor once")
+        shapes = [size for spec in (*self.inputs, *self.outputs) for size in spec.shape]
+        for formula in (*self.guards, *self.element_counts, *map(str, shapes)):
+            sizes.names_in(formula)
+        if not all(isinstance(size, int) and size >= 0 for x in self.state for size in x.shape):
+            raise ValueError("the state has a size that is not fixed")
+        require_positions("updates", self.updates, len(self.inputs) + len(self.state))
+        require_positions("state", [*self.zeroed, *self.in_place], len(self.state))
+        for output, source in self.repeats:
+            require_positions("repeats", [output], len(self.outputs))
+            require_positions("repeats", [source], len(self.inputs) + output)
+
+
+def default_entry(entries: Sequence[str]) -> str | None:
+    """The one that needs no naming."""
+    return entries[0] if len(entries) == 1 else ENTRY if ENTRY in entries else None
+
+
+def choose_entry(name: str | None, entries: Sequence[str]) -> str:
+    """Resolves the option `--entry` to an entry point, or raises UsageError."""
+    if (chosen := default_entry(entries) if name is None else name) is None:
+        raise UsageError(f"choose one of the entry points {', '.join(entries)} with --entry")
+    require_entry(chosen, entries)
+    return chosen
+
+
+def require_entry(name: object, entries: Sequence[str]) -> None:
+    if name not in entries:
+        raise UsageError(f"the program has no entry point {name!r}; it has {', '.join(entries)}")
+
+
+def require_positions(name: str, positions: Iterable[int], count: int) -> None:
+    if outside := [each for each in positions if not 0 <= each < count]:
+        raise ValueError(f"{name} has the position {outside[0]} among {count}")
+
+
+def describe_tensor(dtype: object, shape: Sequence[Size]) -> str:
+    """Spells a tensor type as `f32[batch,?,3200]`."""
+    return f"{dtype}[{','.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def _check_fixed_parts(spec: TensorSpec, tensor: Any, where: str) -> None:
+    if getattr(tensor, "is_nested", False):
+        raise ArgumentError(f"{where} is a nested tensor; pad it")
+    if not hasattr(tensor, "shape") or not hasattr(tensor, "dtype"):
+        raise ArgumentError(
+            f"{where} must be a numpy array or a torch tensor, got {type(tensor).__name__}"
+        )
+    dtype, shape = find_dtype(tensor.dtype), tensor.shape
+    detail = f"expected {spec}, got {describe_tensor(dtype or tensor.dtype, shape)}"
+    if dtype != spec.dtype:
+        got = dtype.numpy if dtype else tensor.dtype
+        raise ArgumentError(
+            f"{where} has the wrong dtype: {detail}; convert it from {got} to {spec.dtype.numpy}"
+        )
+    if len(shape) != len(spec.shape):
+        raise ArgumentError(f"{where} has rank {len(shape)}, not {len(spec.shape)}: {detail}")
+    for axis, (wanted, size) in enumerate(zip(spec.shape, shape, strict=True)):
+        if isinstance(wanted, int) and wanted != size:
+            raise ArgumentError(f"{where} has the wrong shape in dimension {axis}: {detail}")
