@@ -12,7 +12,7 @@ from tilewright_runtime.format.costs import MemoryPlan, Work
 from tilewright_runtime.format.gpu_info import TITLES, GpuInfo
 from tilewright_runtime.format.signature import ENTRY, MALFORMED, Signature, require_positions
 
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 
 CPU, GPU = "cpu", "gpu"
 
@@ -159,6 +159,12 @@ class Manifest:
     cuda_kernels: list[CudaKernel] = field(default_factory=list)
     """The kernels for CUDA, in the order in which native host code numbers them."""
     layers: list[LayerInfo] = field(default_factory=list)
+    task: str | None = None
+    """The name of the program's row in the table of tasks, if it has a task."""
+    state_is_cache: bool = False
+    """Whether the state is only a cache, which a call may write to before a check fails."""
+    query_positions: list[str] = field(default_factory=list)
+    """The names of the inputs that hold the positions of queries under a causal mask."""
     entry: str = ENTRY
     other_entries: list[EntryPoint] = field(default_factory=list)
     """In the file's order. Only the manifest of the first entry point has them."""
@@ -215,6 +221,9 @@ class Manifest:
             {
                 "format_version": FORMAT_VERSION,
                 "name": self.name,
+                "task": self.task,
+                "state_is_cache": self.state_is_cache,
+                "query_positions": self.query_positions,
                 "target": self.target and asdict(self.target),
                 "variants": list(map(asdict, self.variants)),
                 "gpu": self.gpu and asdict(self.gpu),

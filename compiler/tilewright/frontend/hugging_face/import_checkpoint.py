@@ -13,6 +13,7 @@ from tilewright.frontend.hugging_face.checkpoints import Checkpoint, Kind
 from tilewright.frontend.hugging_face.import_embedder import import_embedder
 from tilewright.frontend.hugging_face.import_encoder_decoder import import_encoder_decoder
 from tilewright.frontend.hugging_face.import_language_model import import_language_model
+from tilewright.mlir import attributes, tags
 from tilewright_runtime import UsageError
 
 _IMPORTERS: dict[Kind, Callable[[Checkpoint, int | None], Unit]] = {
@@ -31,6 +32,7 @@ def import_task(name: str, caching: Caching) -> Unit:
             unit = import_language_model(checkpoint, caching)
         else:
             unit = _IMPORTERS[checkpoint.kind](checkpoint, caching.context_alone(name))
+    attributes.put(unit.op, tags.TASK, checkpoint.kind.name.lower().replace("_", "-"))
     gc.collect()  # a trace is full of cycles, which would hold the model through the link stage
     return unit
 

@@ -39,6 +39,8 @@ def import_language_model(checkpoint: Checkpoint, caching: Caching) -> Unit:
     if description.paging is not None:
         check_guards(checkpoint.name, unit.signatures[ENTRY], description.paging)
     attributes.put(unit.op, tags.STATE_IS_CACHE, True)
+    names_of_inputs = unit.signatures[ENTRY].input_names
+    attributes.put(unit.op, tags.QUERY_POSITIONS, [x for x in names_of_inputs if "positions" in x])
     for file, contents in description.to_attachments().items():
         unit.weights.attach(file, contents)
     return unit

@@ -143,15 +143,16 @@ def _describe_entries(unit: Unit, formed: Unit) -> Iterator[tuple[Manifest, list
             dispatches=list_dispatches(formed.op, launches, sizes[name], unit),
             weights=stored,
             layers=layers,
+            task=attributes.get(unit.op, tags.TASK),
+            state_is_cache=tags.STATE_IS_CACHE in unit.op.attributes,
+            query_positions=attributes.get(unit.op, tags.QUERY_POSITIONS) or [],
             borrowed=borrowed_results(formed.entries[name], signature),
             gpu=gpu and gpu.info,
             cpu_operands=[at for at, device in enumerate(operands) if device == CPU],
             cpu_results=[at for at, device in enumerate(results) if device == CPU],
         )
         number_dispatches(launches)
-        mark_gating_checks(
-            formed.entries[name], signature, tags.STATE_IS_CACHE in unit.op.attributes
-        )
+        mark_gating_checks(formed.entries[name], signature, manifest.state_is_cache)
         yield manifest, list_intermediates(launches, Sizes(formed.entries[name], signature))
 
 
