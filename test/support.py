@@ -139,3 +139,12 @@ def compile_and_check(function, *args, **options):
     program = tw.compile(function, args, **options)
     assert_like_eager(program, function, *map(fenced, args))
     return program
+
+
+def exhaustive(*cases):
+    """Marks these cases of a parametrized test, so that only `--exhaustive` runs them.
+
+    A tuple holds the values of several parameters.
+    """
+    spread = (each if isinstance(each, tuple) else (each,) for each in cases)
+    return [pytest.param(*each, marks=pytest.mark.exhaustive) for each in spread]
