@@ -12,22 +12,23 @@ from tqdm import tqdm
 
 from tilewright.core.options import Options
 
-# A wait that is shorter than this needs no explanation.
+# The line appears only after this long, so that a short compilation prints nothing.
 _DELAY_SECONDS = 1.0
 _REFRESH_SECONDS = 0.25
 
 _entered: ContextVar[list[tuple[str, str]] | None] = ContextVar("progress", default=None)
-# Of compilations that run at once, the first has the line.
+# If several compilations run at once, the first to take this lock shows its progress.
 _terminal = threading.Lock()
 
 
 class Line(tqdm):
-    """It is rewritten in place, and cleared when it is closed."""
+    """A line of a terminal that is rewritten in place, and cleared when it is closed."""
 
     monitor_interval = 0
 
     def __init__(self, descriptor: int, delay: float = 0) -> None:
-        # A file of its own, since tracing redirects `sys.stderr`.
+        # Write to the descriptor directly, since `sys.stderr` is redirected while a model is
+        # traced.
         terminal = open(descriptor, "w", closefd=False)  # noqa: SIM115
         layout = {"bar_format": "{desc}", "leave": False, "dynamic_ncols": True}
         super().__init__(file=terminal, delay=delay, mininterval=0, miniters=0, **layout)
@@ -44,20 +45,22 @@ class Line(tqdm):
             return False
 
 
-Line.set_lock(threading.RLock())  # tqdm's own would start a process to watch its semaphore
+# tqdm's default lock would start a process to watch its semaphore.
+Line.set_lock(threading.RLock())
 
 
 def terminal_descriptor() -> int | None:
-    """That of standard error, if it is a terminal."""
+    """Returns the file descriptor of standard error if that is a terminal, and otherwise None."""
     try:
         return sys.stderr.fileno() if sys.stderr.isatty() else None
-    except (AttributeError, OSError, ValueError):  # it is None, a stand-in or closed
+    except (AttributeError, OSError, ValueError):  # stderr is None, replaced or closed
         return None
 
 
 @contextlib.contextmanager
 def shown(stages: Sequence[str], options: Options) -> Iterator[None]:
-    """Unless standard error is no terminal, or IR is printed to it."""
+    """Shows the current stage and the elapsed time while the block runs. Shows nothing if standard
+    error is not a terminal, or if IR is printed to it."""
     descriptor = terminal_descriptor()
     is_printing = options.print_after_all or options.print_after
     if descriptor is None or is_printing or not _terminal.acquire(blocking=False):
@@ -66,12 +69,12 @@ def shown(stages: Sequence[str], options: Options) -> Iterator[None]:
     entered, done, start = [(stages[0], "")], threading.Event(), time.monotonic()
 
     def draw() -> None:
-        """On a thread, so that the seconds go on while one pass or IREE runs."""
+        """Redraws the line. It runs on a thread, so that the clock advances during a long pass."""
         with Line(descriptor, _DELAY_SECONDS) as line:
             while not done.wait(_REFRESH_SECONDS):
                 (stage, detail), seconds = entered[-1], time.monotonic() - start
-                place = f"{stages.index(stage) + 1} of {len(stages)}"
-                line.show(f"tilewright: {stage} ({place}), {detail}{seconds:.0f} s")
+                position = f"{stages.index(stage) + 1} of {len(stages)}"
+                line.show(f"tilewright: {stage} ({position}), {detail}{seconds:.0f} s")
 
     token = _entered.set(entered)
     (thread := threading.Thread(target=draw, name="tilewright-progress", daemon=True)).start()
@@ -91,7 +94,8 @@ def enter(stage: str) -> None:
 
 @contextlib.contextmanager
 def within_stage() -> Iterator[Callable[[str], None]]:
-    """For a long step. The line shows what it passes to the function, and no stage that it runs."""
+    """Yields a function with which a long pass adds its own text to the line. Stages that the pass
+    runs inside the block, as in a nested compilation, are not shown."""
     entered = _entered.get() or [("", "")]
     stage, token = entered[-1][0], _entered.set(None)
 

@@ -1,1 +1,1 @@
-"""Searches for faster schedules on this machine, and applies what a log has of them."""
+"""The autotuner: it searches for faster schedules on this machine, and logs what it measures."""

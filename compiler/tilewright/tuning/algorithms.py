@@ -1,7 +1,7 @@
 """Chooses between a direct convolution and Winograd's, by timing each in the whole model.
 
-The choice changes the dispatches and the layouts between them, so a convolution is charged with
-all that comes from its line of the source: the transforms, and any copy that they need.
+The choice changes the dispatches and the layouts between them, so a convolution's time is that of
+all the dispatches from its source line, including the transforms and any copies.
 """
 
 from collections import defaultdict
@@ -21,23 +21,25 @@ from tilewright.tuning.workers import Failure
 from tilewright.weights.constants import Constants
 from tilewright_runtime.format.artifact import Artifact
 
-# Less than this could be undone by tuning the kernels of either.
+# The least gain for which the algorithm is changed. Tuning the kernels could undo a smaller one.
 _MARGIN = 0.03
-# The step builds the model twice more, and a winner once again.
+# The comparison is skipped unless there is time for this many builds of the model. It takes two
+# itself and a third for the winners, and the kernels' search must still follow.
 _BUILDS_NEEDED = 8
 
 
 @dataclass(frozen=True)
 class _Convolution:
     workload: str
-    places: set[tuple[str, str | None]]
+    locations: set[tuple[str, str | None]]
     tile: int
-    """In the build that the others are compared with."""
+    """The size of Winograd's tile in the baseline build, or 0 for a direct convolution."""
     speedup: float
 
 
 def choose_algorithms(run: TuningRun, unit: Unit, accepted: Choices) -> list[TuningRecord]:
-    """The winners, which the whole model has yet to confirm."""
+    """Times the algorithms that the log lacks, and returns the best for each convolution that one
+    speeds up. `Verdicts` accepts or rejects them later."""
     convolutions, winners = _convolutions(run, unit, accepted), []
     trials: list[dict[str, TuningRecord]] = [{} for _ in ALGORITHMS[1:]]
     for each in convolutions:
@@ -58,16 +60,16 @@ def choose_algorithms(run: TuningRun, unit: Unit, accepted: Choices) -> list[Tun
 
 
 def _convolutions(run: TuningRun, unit: Unit, accepted: Choices) -> list[_Convolution]:
-    places, tiles = defaultdict[str, set[tuple[str, str | None]]](set), {}
+    locations, tiles = defaultdict[str, set[tuple[str, str | None]]](set), {}
     for product, workload, tile in eligible_convolutions(unit, run.model.options, Constants(unit)):
         line = source_line(product.op.location)
-        places[workload].add((module_path(product.op.location), line and stored_line(line)))
+        locations[workload].add((module_path(product.op.location), line and stored_line(line)))
         tiles[workload] = tile
     found = []
     for workload, tile in tiles.items():
         tile = (accepted.schedule(run.target, workload) or {}).get(TILE, tile)
         speedup = accepted.speedup(run.target, workload)
-        found.append(_Convolution(workload, places[workload], tile, speedup))
+        found.append(_Convolution(workload, locations[workload], tile, speedup))
     return found
 
 
@@ -94,4 +96,4 @@ def _measure(
 
 def _times(convolution: _Convolution, path: Path, timing: Timing) -> list[float]:
     dispatches = enumerate(Artifact(path, check_weights=False).manifest.dispatches)
-    return timing.of([at for at, x in dispatches if (x.module, x.source) in convolution.places])
+    return timing.of([at for at, x in dispatches if (x.module, x.source) in convolution.locations])

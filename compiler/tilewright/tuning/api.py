@@ -1,4 +1,4 @@
-"""`tilewright.tune`."""
+"""The public function `tilewright.tune`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,9 +9,7 @@ from tilewright.calibration.calibrator import calibrator_for
 from tilewright.core.options import Options, parse_patterns
 from tilewright.core.unit import Unit
 from tilewright.frontend.caching import Caching
-from tilewright.frontend.sources import (
-    import_any,
-)
+from tilewright.frontend.sources import import_any
 from tilewright.tuning import tuner
 from tilewright.tuning.summary import Tuning
 from tilewright_runtime.format.signature import choose_entry

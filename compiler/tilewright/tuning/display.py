@@ -1,4 +1,4 @@
-"""Says on standard error how the search is going."""
+"""Reports the search's progress on standard error."""
 
 import sys
 import time
@@ -6,7 +6,7 @@ import time
 from tilewright.progress import Line, terminal_descriptor
 from tilewright_runtime.text import figure
 
-# Without a terminal, lines pile up.
+# The least time between two reports of trials if there is no terminal, where each takes a new line.
 _LINE_SECONDS = 2.0
 
 
@@ -17,7 +17,7 @@ class Display:
         self._line = None if descriptor is None else Line(descriptor)
 
     def trial(self, task: str, workload: str, current: float | str, best: float) -> None:
-        """`current` is a speed in GFLOP/s, or why there is none."""
+        """Reports a trial. `current` is its speed in GFLOP/s, or the way in which it failed."""
         now = figure(current) if isinstance(current, float) else current
         self._show(f"task {task}: {now}, best {figure(best)} GFLOP/s", workload, is_passing=True)
 

@@ -1,4 +1,4 @@
-"""A program that runs one kernel alone, many times in a row. Children build and time it."""
+"""Builds and times a program that launches one kernel many times. Worker processes call this."""
 
 import time
 from dataclasses import dataclass
@@ -34,14 +34,15 @@ class Buffer:
     element: str
     count: int
     values: Path | None = None
-    """Of a weight."""
+    """The .npy file with the bytes of a constant operand. Other operands get generated values."""
 
     @property
     def nbytes(self) -> int:
         return self.count * DTYPES[self.element].numpy.itemsize
 
     def filled(self, seed: int) -> np.ndarray:
-        """As bytes. Integers may be indices, and truth values a mask that should hide nothing."""
+        """Returns the buffer's bytes. Generated floats are random. Integers are 0, since they may
+        be indices, and booleans are true, since they may be a mask that should hide nothing."""
         dtype = DTYPES[self.element]
         if self.values:
             return np.load(self.values).view(np.int8)
@@ -55,14 +56,15 @@ class Buffer:
 @dataclass(frozen=True)
 class Harness:
     source: Path
-    """A module with the dispatch function."""
+    """The MLIR file that holds the dispatch function."""
     position: int
-    """Among the function's spaces."""
+    """The index of the search space to tune, in the function's `spaces_of`."""
     operands: list[Buffer | int]
     results: list[Buffer]
     launches: int
     copies: int
-    """Of each operand. The launches take turns at them."""
+    """The number of copies of each operand. Launches cycle through them, to find them out of
+    cache."""
 
     def build(self, schedule: Fields, output: Path) -> None:
         options = Options()
@@ -77,14 +79,16 @@ class Harness:
             pipeline.build(unit, output, options)
 
     def measure(
-        self, path: Path, rival_path: Path, threads: int, tolerance: float, record: float
+        self, path: Path, rival_path: Path, threads: int, tolerance: float, best_speedup: float
     ) -> Pairs:
-        """Until the speedup is precise, or is clearly below the `record`.
+        """Times one launch of the candidate and of its rival, in pairs.
 
-        The times are of one launch. Raises Failure if the answers differ.
+        Stops when the speedup is precise or clearly below `best_speedup`, or when time is up.
+        Raises Failure if the two programs' answers differ.
         """
         programs, arguments = [load(x, threads) for x in (path, rival_path)], self._arguments(0)
-        # A result that is not written in full would otherwise find the answer in recycled memory.
+        # Run on other inputs first. Otherwise a kernel that leaves part of its result unwritten
+        # could pass, because recycled memory still holds the right answer.
         programs[1].call_flat(self._arguments(1))
         results, expected = (self._answers(each, arguments) for each in programs)
         check_answers(results, expected, tolerance)
@@ -92,7 +96,7 @@ class Harness:
         pairs, deadline = Pairs(*times), time.monotonic() + _MOST_SECONDS
 
         def is_done() -> bool:
-            is_beaten = pairs.speedup + 2 * pairs.uncertainty < record
+            is_beaten = pairs.speedup + 2 * pairs.uncertainty < best_speedup
             return is_beaten or pairs.uncertainty < _PRECISION or time.monotonic() > deadline
 
         for at in turns(2, _LEAST_PAIRS, is_done):
@@ -101,7 +105,7 @@ class Harness:
 
     @property
     def _buffers(self) -> list[Buffer]:
-        """The entry point's arguments."""
+        """The buffers that the entry point takes, with all their copies."""
         buffers = (each for each in self.operands if isinstance(each, Buffer))
         return [each for each in buffers for _ in range(self.copies)]
 
@@ -115,7 +119,8 @@ class Harness:
         return [result.view(DTYPES[each.element].numpy) for result, each in results]
 
     def _emit_entry(self, unit: Unit, executable: Executable) -> None:
-        """Each launch overwrites the results of the one before, and so has to wait for it."""
+        """Emits the entry point. Each launch overwrites the results of the one before, which forces
+        the launches to run in sequence."""
         inputs = [tensors.tensor_type([each.nbytes], integer(8)) for each in self._buffers]
         outputs = [tensors.tensor_type([None], integer(8))] * len(self.results)
         with ir.InsertionPoint(ops.body(unit.op)):

@@ -1,4 +1,4 @@
-"""Compares a candidate with its rival: their answers, and their times in paired runs."""
+"""Compares a candidate with its rival, the baseline: their answers, and their paired times."""
 
 import itertools
 import math
@@ -13,27 +13,29 @@ import numpy as np
 from tilewright.schedule.tuning_log import Outcome
 from tilewright.tuning.workers import Failure
 
-# A schedule reorders sums, and so may move a value across a threshold that an integer comes from.
+# The share of an integer result's elements that may differ. A schedule reorders sums, which can
+# move a float across the threshold that decides an integer.
 _CHANGED_INTEGERS = 1e-3
 _LEAST_SHARE_OF_WINS = 2 / 3
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """The machine's pace drifts, so only times that were taken together compare."""
+    """The times of a candidate and its rival, taken in pairs because the machine's speed drifts."""
 
     times: list[float]
     rival_times: list[float]
 
     @property
     def speedup(self) -> float:
-        """The lower of two estimates: drift fools the one less, and disturbances the other."""
-        own, rivals = (_undisturbed(each) for each in (self.times, self.rival_times))
+        """The lower of two estimates: the median ratio, which resists drift, and the ratio of the
+        means of the faster halves, which resists interruptions."""
+        own, rivals = (_mean_of_faster_half(each) for each in (self.times, self.rival_times))
         return min(statistics.median(self._ratios), rivals / own if own else 1)
 
     @property
     def uncertainty(self) -> float:
-        """About the standard error of the speedup."""
+        """A rough estimate of the speedup's standard error."""
         low, _, high = statistics.quantiles(self._ratios)
         return (high - low) / math.sqrt(len(self.times))
 
@@ -46,12 +48,13 @@ class Pairs:
         return [b / a if a and b else 1 for a, b in zip(self.times, self.rival_times, strict=True)]
 
 
-def _undisturbed(times: Sequence[float]) -> float:
+def _mean_of_faster_half(times: Sequence[float]) -> float:
     return statistics.fmean(sorted(times)[: (len(times) + 1) // 2])
 
 
 def turns(count: int, least: int, is_done: Callable[[], bool]) -> Iterator[int]:
-    """Whose turn it is. Each round has all, in an order that no periodic disturbance can follow."""
+    """Yields the index of the program to run next, for at least `least` rounds. Each round runs all
+    `count` programs in random order, so that a periodic disturbance favours none."""
     shuffler = random.Random(0)
     for number in itertools.count():
         if number >= least and is_done():
@@ -68,7 +71,8 @@ def seconds_of(call: Callable[[], object]) -> float:
 def check_answers(
     results: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: float
 ) -> None:
-    """The tolerance is a share of a result's scale. Raises Failure."""
+    """Raises Failure if a result differs from the expected one by more than `tolerance` times the
+    largest finite magnitude in that one."""
     for result, wanted in zip(results, expected, strict=True):
         if result.shape != wanted.shape:
             raise Failure(Outcome.WRONG, f"a result has the shape {result.shape}")

@@ -1,4 +1,4 @@
-"""What the steps of one tuning run share: the log, the children, the clock and the builds."""
+"""The state that the steps of a tuning run share: its log, workers, deadline and builds."""
 
 import itertools
 import time
@@ -15,7 +15,8 @@ from tilewright.tuning.pairs import Pairs
 from tilewright.tuning.whole_model import Timing, WholeModel
 from tilewright.tuning.workers import Failure, Workers
 
-# The first build has no other to go by. After it, a step hangs if it takes this many times as long.
+# The time limit of the first build. A later job counts as hung after the least time plus this
+# multiple of the first build's.
 _FIRST_SECONDS, _LEAST_SECONDS, _SLOWDOWN = 3600, 20, 10
 # Each comparison of whole models gets this share of the budget, within these bounds.
 _COMPARING_SHARE, _COMPARING_SECONDS = 0.04, (0.5, 20)
@@ -32,9 +33,9 @@ class TuningRun:
     budget: float
     deadline: float
     timeout: float | None
-    """The user's limit for compiling or running one candidate."""
+    """The user's limit in seconds for compiling or running one candidate."""
     build_seconds: float = 0
-    """Of the whole model."""
+    """The time that the first build of the whole model took."""
     _builds: dict[frozenset[object], Path] = field(default_factory=dict)
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
@@ -49,7 +50,7 @@ class TuningRun:
 
     @property
     def limit(self) -> float:
-        """For a step that takes no longer than building the model."""
+        """The time limit in seconds for a job that should take no longer than a build."""
         return (
             _LEAST_SECONDS + _SLOWDOWN * self.build_seconds
             if self.build_seconds
@@ -60,7 +61,7 @@ class TuningRun:
         return self.folder / f"{next(self._numbers)}.vmfb"
 
     def build(self, *choices: Choices) -> list[Path]:
-        """Each set of schedules is built once. Raises Failure."""
+        """Builds the model with each set of schedules, reusing earlier builds. Raises Failure."""
         keys = [frozenset(x.key for x in each.best.values()) for each in choices]
         new = {
             x: (each, self.new_path())
@@ -68,17 +69,18 @@ class TuningRun:
             if x not in self._builds
         }
         jobs, start = [partial(self.model.build, *each) for each in new.values()], time.monotonic()
-        self.workers.insist(jobs, self.limit)
+        self.workers.run_or_raise(jobs, self.limit)
         self._builds |= {key: path for key, (_, path) in new.items()}
         self.build_seconds = self.build_seconds or time.monotonic() - start
         return [self._builds[each] for each in keys]
 
     def time(self, paths: Sequence[Path], by_dispatch: bool, share: float = 1) -> list[Timing]:
         job = partial(self.model.time, paths, share * self.comparing_seconds, by_dispatch)
-        return self.workers.insist([job], len(paths) * self.limit + self.comparing_seconds)[0]
+        return self.workers.run_or_raise([job], len(paths) * self.limit + self.comparing_seconds)[0]
 
     def records_of(self, workload: str, sizes: Sequence[int]) -> list[TuningRecord]:
-        """Those that were measured as this run would."""
+        """Returns the log's records of a workload at these sizes, for this target and thread
+        count."""
         alike = self.target, workload, list(sizes), self.model.threads
         return [x for x in self.log.records if (x.target, x.workload, x.sizes, x.threads) == alike]
 
@@ -90,7 +92,7 @@ class TuningRun:
         result: Pairs | Failure | None,
         rival_speedup: float = 1,
     ) -> TuningRecord:
-        """Not yet in the log. Without a result it is the default's own."""
+        """Makes a record without logging it. With no `result`, it has a speedup of 1."""
         fields: dict[str, Any] = {"outcome": Outcome.OK, "speedup": 1.0}
         if isinstance(result, Failure):
             fields = {"outcome": result.outcome, "note": result.note}

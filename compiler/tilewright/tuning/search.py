@@ -1,8 +1,8 @@
 """Chooses which schedule of which kernel to try next.
 
-Each kernel's search changes one thing at a time in the best schedule that it has. The target's
-model drops the hopeless changes. The rest go by that model, and by how the same change has fared
-so far, in this kernel and in the others.
+Each kernel's search changes one parameter at a time in its best schedule so far. The target's cost
+model drops the hopeless changes. The rest are ordered by that model, and by what the same change
+has gained so far, in this kernel and in the others.
 """
 
 import math
@@ -14,13 +14,14 @@ from typing import Any
 from tilewright.schedule.tuning_log import Fields, Outcome, TuningRecord
 from tilewright.tuning.tasks import Task
 
-# A change that the model expects to cost more than this is not tried.
+# A change is not tried if the cost model expects it to multiply the time by more than this.
 _HOPELESS = 1.15
-# When the best schedule's changes run out, those of this many next best ones follow.
+# When all changes to the best schedule are tried, this many next best schedules are changed.
 _RUNNERS_UP = 2
-# Each try of the same knob counts against the next as a loss of so much, which spreads the tries.
+# Each try of a parameter adds this to the expected cost of its next, which spreads the tries.
 _REPETITION = 0.004
-# A kernel's first tries are not much more likely to gain than the next few.
+# This is added to a kernel's count of tries, since its first try is hardly likelier to gain than
+# the next few.
 _PATIENCE = 2
 
 
@@ -38,11 +39,11 @@ class Candidate:
 
 class Search:
     def __init__(self, task: Task, records: Iterable[TuningRecord]) -> None:
-        """The records are earlier measurements of this task."""
+        """Starts from `records`, the measurements that earlier runs made of this task."""
         self.task, self._space, self._setting = task, task.space, task.setting
         self.speedups: dict[Any, float] = {task.space.default: 1}
         self._tried = {self._essence(task.space.default)}
-        self._knobs, self.is_exhausted = Counter[str](), False
+        self._parameters, self.is_exhausted = Counter[str](), False
         for record in records:
             if plan := task.space.parse(record.schedule):
                 self.note(plan, record)
@@ -56,7 +57,8 @@ class Search:
         return sorted(self.speedups, key=lambda each: -self.speedups[each])
 
     def finalists(self, margin: float) -> list[Any]:
-        """Those that beat the default: the best of each family, and then the others."""
+        """Returns the schedules that beat the default by `margin`, with the best of each family
+        first."""
         better = [each for each in self.ranking if self.speedups[each] > 1 + margin]
         heads = {self._space.family(each, self._setting): each for each in reversed(better)}
         return sorted(better, key=lambda each: each not in heads.values())
@@ -71,13 +73,14 @@ class Search:
             if options := self._options(base, experience):
                 _, change, plan = min(options, key=lambda each: each[0])
                 self._tried.add(self._essence(plan))
-                self._knobs[_knob(change)] += 1
+                self._parameters[_parameter(change)] += 1
                 return Candidate(self, plan, change, self.speedups[base])
         self.is_exhausted = True
         return None
 
     def _options(self, base: Any, experience: "Experience") -> list[tuple[float, str, Any]]:
-        """Each with the logarithm of the time that it is expected to take, over the base's."""
+        """Lists the untried changes to `base` as (score, change, schedule). The score estimates the
+        logarithm of the new time over the base's, so lower is better."""
         own, options = self._space.estimate(base, self._setting), []
         for change, plan in self._space.changes(base, self._setting):
             if self._space.allows(plan) and self._essence(plan) not in self._tried:
@@ -85,7 +88,11 @@ class Search:
                 expected = math.log(ratio) / 2 - experience.gain(self, change)
                 if ratio <= _HOPELESS:
                     options.append(
-                        (expected + _REPETITION * self._knobs[_knob(change)], change, plan)
+                        (
+                            expected + _REPETITION * self._parameters[_parameter(change)],
+                            change,
+                            plan,
+                        )
                     )
         return options
 
@@ -94,7 +101,7 @@ class Search:
 
 
 class Experience:
-    """What each change has gained, as the logarithm of a speedup."""
+    """The gains that each change of a parameter has brought so far, as logarithms of speedups."""
 
     def __init__(self) -> None:
         self._gains = defaultdict[tuple[type, str], list[tuple[Search, float]]](list)
@@ -104,7 +111,8 @@ class Experience:
         self._gains[key].append((candidate.search, math.log(speedup / candidate.base_speedup)))
 
     def gain(self, search: Search, change: str) -> float:
-        """A mean that starts at zero, and in which the kernel's own tries count double."""
+        """Predicts a change's gain: the mean of a prior of zero and the gains seen, in which those
+        of this kernel count double."""
         seen = [
             (1 + (x is search), gain) for x, gain in self._gains[type(search.task.space), change]
         ]
@@ -112,7 +120,8 @@ class Experience:
 
 
 def next_candidate(searches: Sequence[Search], experience: Experience) -> Candidate | None:
-    """Kernels get tries by their share of the model's time, with diminishing returns."""
+    """Proposes the next try. Kernels get tries by their time in the model, with diminishing
+    returns."""
     while remaining := [each for each in searches if not each.is_exhausted]:
         search = max(
             remaining, key=lambda each: each.task.seconds / (each.tries + _PATIENCE) ** 1.5
@@ -122,6 +131,6 @@ def next_candidate(searches: Sequence[Search], experience: Experience) -> Candid
     return None
 
 
-def _knob(change: str) -> str:
-    """Its first word without digits."""
+def _parameter(change: str) -> str:
+    """Names the parameter that a change sets: the first purely alphabetic word of its text."""
     return next(word for word in change.split() if word.isalpha())

@@ -12,28 +12,28 @@ from tilewright_runtime.text import duration, table
 class TunedKernel:
     workload: str
     share: float
-    """Of the model's time, before this run."""
+    """The kernel's share of the time of all tuned kernels, with the default schedules."""
     tries: int
-    """In this run and in earlier ones."""
+    """The number of schedules tried, in this run and in earlier ones."""
     speedup: float
-    """Of the accepted schedule over the default, in the model."""
+    """The accepted schedule's speedup over the default, measured in the whole model."""
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """It stands for its log's path, so `compile` takes it as `tuning`."""
+    """The summary of a tuning run. It acts as its log's path, so `compile` takes it as `tuning`."""
 
     log: Path
     target: str
     kernels: list[TunedKernel]
     outcomes: Counter[Outcome]
-    """Of the candidates that this run tried."""
+    """The number of this run's candidates that had each outcome."""
     skipped: int
-    """Candidates that the log had already."""
+    """The number of candidates that were not tried because the log already had them."""
     default_seconds: float
-    """Of one call of the model."""
+    """The time of one call of the model with the default schedules."""
     speedup: float
-    """Of the model with the log, in paired runs."""
+    """The whole model's speedup with the log's schedules, measured in paired runs."""
 
     def __fspath__(self) -> str:
         return str(self.log)

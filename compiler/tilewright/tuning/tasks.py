@@ -1,4 +1,4 @@
-"""Extracts a model's distinct kernels, each with what a call of it needs."""
+"""Extracts a model's distinct kernels as tuning tasks, each with the operands to run it alone."""
 
 import math
 from collections import defaultdict
@@ -27,12 +27,12 @@ from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.format.costs import Amounts
 from tilewright_runtime.format.manifest import CPU, Manifest
 
-# A kernel with less of the model's time than this could not show a gain in the whole.
+# A kernel with a smaller share of the model's time is not tuned, since no gain would show.
 _LEAST_SHARE = 0.002
-# A harness runs at least this long, so that waking the workers does not show.
+# A harness should run this long, so that the time to wake the threads does not matter.
 _HARNESS_SECONDS, _MOST_LAUNCHES = 0.002, 16
-# In the model, weights come from beyond a core's own caches, and so does what another core wrote.
-# With this many bytes of copies, an operand has left those caches by its next use.
+# In the model, weights and what another core wrote are not in a core's private caches. To mimic
+# that, a harness cycles through this many bytes of copies of its operands.
 _COLD_BYTES = 8 << 20
 
 
@@ -42,27 +42,28 @@ class Task:
     setting: Setting
     harness: Harness
     dispatches: list[int]
-    """Their positions in the manifest."""
+    """The indices in the manifest of the dispatches that run this kernel."""
     seconds: float
-    """Of all of them, in one call of the model."""
+    """The total time of those dispatches in one call of the model."""
     operations: int
-    """Of one."""
+    """The number of arithmetic operations in one dispatch."""
 
 
 @dataclass(frozen=True)
 class Extraction:
     unit: Unit
-    """After the stage `dispatch`."""
+    """The model's IR after the stage `dispatch`."""
     manifest: Manifest
-    """Of the program that it becomes."""
+    """The manifest of the program that is built from `unit`."""
     amounts: Amounts
     seconds: Mapping[int, float]
-    """Of each dispatch."""
+    """The measured time of each dispatch, by its index in the manifest."""
     workers: int
     folder: Path
 
     def tasks(self) -> list[Task]:
-        """By falling time. A kernel that runs at several sizes is tuned at the slowest one's."""
+        """Returns the tasks, slowest first. A kernel that runs at several sizes is tuned at the
+        size that takes the most time."""
         (sizes,), by_name = sizes_by_entry(self.unit).values(), defaultdict[str, list[int]](list)
         for number, dispatch in enumerate(self.manifest.dispatches):
             by_name[dispatch.name].append(number)
@@ -119,12 +120,13 @@ class Extraction:
 
     @cached_property
     def _bytes_read(self) -> int:
-        """By a call of the model, at most. A small one finds everything in the caches."""
+        """An upper bound on the bytes that a call of the model reads. A small model finds all its
+        operands in cache, and so should its harnesses."""
         works = (each.work for each in self.manifest.dispatches if each.work)
         return sum(self.amounts(each.bytes) or 0 for each in works)
 
     def _operand(self, value: ir.Value, sizes: Sizes, folder: Path) -> Buffer | int | None:
-        """None if its size depends on the data."""
+        """Describes an operand for the harness, or returns None if its size depends on the data."""
         if not is_tensor(value):
             is_size = isinstance(value.type, ir.IndexType)
             return self.amounts(str(sizes.of_index(value))) if is_size else 1

@@ -12,7 +12,8 @@ from tilewright.tuning.run import TuningRun
 from tilewright.tuning.search import Candidate, Experience, Search, next_candidate
 from tilewright.tuning.workers import Failure
 
-# Under `precision="bf16"` a kernel may round its result, whatever the type that it stores.
+# The tolerance for a kernel's answer, by precision. Under "bf16" a kernel may round its result to
+# bf16, whatever type it stores.
 _TOLERANCES = {"exact": 1e-4, "bf16": 2**-6, "int8": 1e-4}
 
 
@@ -23,7 +24,8 @@ class Trials:
         self._default_rates: dict[Search, float] = {}
 
     def until(self, deadline: float) -> None:
-        """Children compile a batch together, and one of them times it. One batch always runs."""
+        """Tries batches of candidates until the deadline, and at least one batch. The workers
+        compile a batch in parallel, and then one worker times its candidates in turn."""
         while batch := self._next_batch():
             for candidate, built in zip(batch, self._build(batch), strict=True):
                 self._note(candidate, self._measure(candidate.search, built))
@@ -37,7 +39,8 @@ class Trials:
         )
 
     def _build(self, batch: list[Candidate]) -> list[Path | Failure]:
-        """With any default that is not built yet. If that fails, the next batch tries it again."""
+        """Builds the candidates, and any of their kernels' defaults that is not built yet. If a
+        default fails to build, so do its candidates, and the next batch tries it again."""
         run = self._run
         new = list(dict.fromkeys(x.search for x in batch if x.search not in self._defaults))
         wanted = [(x.search, x.fields) for x in batch] + [
@@ -47,7 +50,7 @@ class Trials:
         jobs = [
             partial(x.task.harness.build, y, z) for (x, y), z in zip(wanted, paths, strict=True)
         ]
-        failures = run.workers.each(jobs, run.timeout or run.limit)
+        failures = run.workers.run(jobs, run.timeout or run.limit)
         built = [failure or path for failure, path in zip(failures, paths, strict=True)]
         defaults = dict(zip(new, built[len(batch) :], strict=True))
         self._defaults |= {search: x for search, x in defaults.items() if isinstance(x, Path)}
@@ -63,7 +66,7 @@ class Trials:
         tolerance = _TOLERANCES[run.model.options.precision]
         settings = run.model.threads, tolerance, max(search.speedups.values())
         job = partial(harness.measure, built, self._defaults[search], *settings)
-        (result,) = run.workers.each([job], run.timeout or run.limit)
+        (result,) = run.workers.run([job], run.timeout or run.limit)
         built.unlink()
         return result
 
@@ -79,7 +82,8 @@ class Trials:
         self._show(search, record)
 
     def _show(self, search: Search, record: TuningRecord) -> None:
-        """Speeds are the default's times a speedup, so that the machine's drift does not show."""
+        """Reports a trial. Its speed is given as the default's first measured speed times the
+        speedup, which hides the machine's drift."""
         rate = self._default_rates.get(search, 0.0)
         self._run.display.trial(
             f"{self._searches.index(search) + 1}/{len(self._searches)}",

@@ -42,9 +42,10 @@ from tilewright_runtime.system.threads import usable_cpus
 from tilewright_runtime.tensors import checked_array
 
 _LAST_SHARED_STAGE = "simplify"
-# More children than this would try too many candidates before learning from any.
+# With more workers, a batch would try too many candidates before the search learns from any.
 _MOST_WORKERS = 4
-# Of a result's scale. Where inputs are rounded, another order of sums can change a rounding.
+# The tolerances for the model's answers, relative to a result's largest magnitude. The second is
+# for models that round, where another order of sums can change a rounding.
 _TOLERANCE, _LOSSY_TOLERANCE = 1e-4, 5e-2
 _DURATION = re.compile(r"(\d+(?:\.\d*)?) *(|s|m|min|h)", re.ASCII | re.IGNORECASE)
 
@@ -66,7 +67,7 @@ class Request:
 
 
 def parse_budget(budget: float | str) -> float:
-    """In seconds, from a number of them or from a text such as `90s` or `5m`."""
+    """Returns the budget in seconds, given a number of seconds or a text such as `90s` or `5m`."""
     if isinstance(budget, str) and (found := _DURATION.fullmatch(budget.strip())):
         budget = float(found[1]) * {"m": 60, "h": 3600}.get(found[2][:1].lower(), 1)
     if not isinstance(budget, int | float) or not 0 < budget < math.inf:
@@ -77,7 +78,8 @@ def parse_budget(budget: float | str) -> float:
 def tune(
     load: Callable[[], tuple[Unit, Sequence[Any]]], options: Options, request: Request
 ) -> Tuning:
-    """`load` imports the model, and gives the tensors to call it with or none for random ones."""
+    """Tunes the model that `load` imports. `load` also returns the tensors to call the model with,
+    and if there are none, random ones are used."""
     deadline, cores = time.monotonic() + request.budget, len(usable_cpus())
     with (
         pipeline.compilation(options),
@@ -101,7 +103,7 @@ def tune(
 
 
 def _prepare(unit: Unit, options: Options) -> str:
-    """Runs the stages that no schedule affects, and gives the target's name."""
+    """Runs the stages that no schedule affects, checks the target, and returns its name."""
     pipeline.run_stages(unit, options, _LAST_SHARED_STAGE)
     targets = Targets.of(unit.op)
     if targets.gpu:
@@ -115,7 +117,8 @@ def _prepare(unit: Unit, options: Options) -> str:
 
 
 def _calibrated(unit: Unit, options: Options) -> Options:
-    """Calibration decides which kernels there are. It is done once, for all the builds."""
+    """Calibrates and quantizes the unit once for all the builds, since that decides which kernels
+    there are. Returns the options without the calibration."""
     if options.calibration and options.precision == "int8":
         for name in ("calibrate", "fold-dequantization", "quantize-layers"):
             pipeline.find_step(name).run(unit, options)
@@ -156,7 +159,7 @@ def _tune(run: TuningRun, unit: Unit) -> Tuning:
     accepted = accepted.adding(x for x in known if x.workload in names)
     verdicts = Verdicts(run, searches, accepted, algorithms)
     Trials(run, searches).until(run.deadline - verdicts.seconds_needed)
-    whole = verdicts.pronounce()
+    whole = verdicts.decide()
 
     chosen, total = Choices.of(run.log.records), sum(each.seconds for each in tasks)
     kernels = []
@@ -171,7 +174,7 @@ def _tune(run: TuningRun, unit: Unit) -> Tuning:
 
 
 def _extract(run: TuningRun, unit: Unit, algorithms: Choices) -> tuple[list[Task], float]:
-    """With the default schedules: the tasks, and the time of a call."""
+    """Profiles the model with its default schedules, and returns the tasks and a call's time."""
     run.display.step("profiling the model")
     (path,) = run.build(algorithms)
     (timing,) = run.time([path], by_dispatch=True, share=0.1)

@@ -1,7 +1,8 @@
 """Decides which schedules are accepted.
 
-Alone, a kernel finds the caches otherwise than it does in the model. So the best few of each are
-timed again in place, and the winners of that must then make the whole model faster.
+A kernel that runs alone sees other cache contents than it does in the model. So each kernel's best
+few schedules, its finalists, are timed again inside the model, and the winners together must then
+make the whole model faster.
 """
 
 import time
@@ -15,9 +16,9 @@ from tilewright.tuning.run import TuningRun
 from tilewright.tuning.search import Search
 from tilewright.tuning.workers import Failure
 
-# The least gain that counts as real.
+# The least relative gain that is not taken for noise.
 _MARGIN = 0.01
-# With a budget of this many builds of the model, each kernel has four finalists and not two.
+# If the budget covers this many builds of the model, each kernel has four finalists, not two.
 _AMPLE_BUILDS = 20
 
 
@@ -26,18 +27,22 @@ class Verdicts:
     run: TuningRun
     searches: Sequence[Search]
     accepted: Choices
-    """By earlier runs."""
+    """The schedules that earlier runs accepted."""
     algorithms: Sequence[TuningRecord]
-    """This run's winners, on which its kernels depend."""
+    """The convolution algorithms that this run chose. The kernels that it tuned depend on them."""
 
     @property
     def seconds_needed(self) -> float:
         builds = -(-self._finalists // len(self.run.workers)) + 1
         return 1.25 * builds * self.run.build_seconds + 2.5 * self.run.comparing_seconds
 
-    def pronounce(self) -> Pairs | None:
-        """Logs them. Gives the model's times with all that is accepted, beside the default's."""
-        winners = [*self.algorithms, *self._play_finals()]
+    def decide(self) -> Pairs | None:
+        """Accepts or rejects the finalists, and logs the verdicts.
+
+        Returns the model's times with the accepted schedules, paired with the default's. Returns
+        None if there was nothing to time or the timing failed.
+        """
+        winners = [*self.algorithms, *self._time_finalists()]
         if not winners and not self.accepted.best:
             self._confirm_defaults()
             return None
@@ -63,22 +68,23 @@ class Verdicts:
     def _finalists(self) -> int:
         return 4 if self.run.budget >= _AMPLE_BUILDS * self.run.build_seconds else 2
 
-    def _play_finals(self) -> list[TuningRecord]:
-        """Each build has one finalist of every kernel."""
+    def _time_finalists(self) -> list[TuningRecord]:
+        """Times the finalists in the model, logs the losers, and returns the winners. The nth build
+        has the nth finalist of every kernel, so a few builds serve them all."""
         run, base = self.run, self.accepted.adding(self.algorithms)
         entries = {search: self._entries(search) for search in self.searches}
-        heats = [
+        builds = [
             {search: own[rank] for search, own in entries.items() if rank < len(own)}
             for rank in range(max(map(len, entries.values()), default=0))
         ]
-        if not heats:
+        if not builds:
             return []
         run.display.step("timing the best schedules in the model")
         try:
-            paths = run.build(base, *(base.adding(each.values()) for each in heats))
+            paths = run.build(base, *(base.adding(each.values()) for each in builds))
             rival, *timings = run.time(paths, by_dispatch=True, share=1.5)
         except Failure as failure:
-            finalists = [x for heat in heats for x in heat.values()]
+            finalists = [x for build in builds for x in build.values()]
             self._log(finalists, Outcome.REJECTED, f"in the whole model, {failure}")
             return []
         winners = []
@@ -109,14 +115,16 @@ class Verdicts:
         ]
 
     def _time_whole(self, winners: Sequence[TuningRecord]) -> list[list[float]]:
-        """The default, the model with what was accepted before, and with the winners too."""
+        """Times the whole model by default, with the schedules accepted earlier, and with the
+        winners added to those."""
         paths = self.run.build(Choices(), self.accepted, self.accepted.adding(winners))
         distinct = list(dict.fromkeys(paths))
         timings = self.run.time(distinct, by_dispatch=False)
         return [timings[distinct.index(each)].calls for each in paths]
 
     def _confirm_defaults(self) -> None:
-        """So that `--tuning` can tell a kernel whose default is best from an untried one."""
+        """Logs the default as accepted wherever nothing beat it, so that `--tuning` does not report
+        the kernel as untuned."""
         chosen = Choices.of(self.run.log.records)
         for search in self.searches:
             space, sizes = search.task.space, search.task.setting.sizes

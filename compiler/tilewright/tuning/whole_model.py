@@ -1,4 +1,4 @@
-"""Builds and times the whole model. Children call these methods."""
+"""Builds and times the whole model. Worker processes call these methods."""
 
 import pickle
 import time
@@ -25,7 +25,7 @@ _WARM_UP_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Timing:
-    """With an entry for each round."""
+    """One program's times in each round: of the whole call, and of each dispatch if traced."""
 
     calls: list[float] = field(default_factory=list)
     dispatches: list[dict[int | None, float]] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Timing:
 @dataclass(frozen=True)
 class WholeModel:
     source: Path
-    """Its IR, from before any schedule is chosen."""
+    """The file with the model's IR from before any schedule is chosen."""
     inputs: Path
     options: Options
     threads: int
@@ -49,10 +49,11 @@ class WholeModel:
             pipeline.build(Unit.read(self.source), output, options)
 
     def time(self, paths: Sequence[Path], seconds: float, by_dispatch: bool) -> list[Timing]:
-        """In turns. Raises Failure unless all give the answer of the first."""
+        """Times the programs in alternation. Raises Failure if an answer differs from the
+        first's."""
         programs, timings = [load(each, self.threads) for each in paths], [Timing() for _ in paths]
         for program in programs:
-            program.seed(0)  # a model that draws must give all of them the same numbers
+            program.seed(0)  # all must draw the same random numbers
         expected, *others = (each.call_flat(self._read_inputs()) for each in programs)
         for results in others:
             check_answers(results, expected, self.tolerance)
@@ -75,7 +76,7 @@ class WholeModel:
 
 
 def _time_turn(program: Program, inputs: list[np.ndarray], timing: Timing) -> None:
-    """The first call brings the program back into the caches."""
+    """Times the second of two calls. The first brings the program back into the caches."""
     program.call_flat(inputs)
     timing.calls.append(seconds_of(partial(program.call_flat, inputs)))
 

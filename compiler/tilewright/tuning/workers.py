@@ -1,6 +1,6 @@
-"""Child processes that run our functions, so that a crash or a hang costs one call alone.
+"""Child processes that run the tuner's jobs, so that a crash or a hang loses only one job.
 
-python -m tilewright.tuning.workers DESCRIPTOR
+A child is started as `python -m tilewright.tuning.workers DESCRIPTOR`.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from tilewright_runtime import Error
 Result = TypeVar("Result")
 
 _START_SECONDS = 30
-# A child whose parent was killed ends itself, this long after the parent would have.
+# A child ends itself this long after a job's time limit, in case its parent has been killed.
 _GRACE_SECONDS = 5
 
 
@@ -36,9 +36,10 @@ class Failure(Error):
 
 class Workers:
     def __init__(self, count: int, folder: Path) -> None:
-        """What the children write goes to the folder, even if they are killed."""
+        """Starts the children. Their temporary files go to `folder`, so a kill leaves none
+        elsewhere."""
         self._children = [_Child(folder) for _ in range(count)]
-        for child in self._children:  # they load while the parent imports the model
+        for child in self._children:  # they start up while the parent imports the model
             child.start()
 
     def __len__(self) -> int:
@@ -48,21 +49,23 @@ class Workers:
         for child in self._children:
             child.kill()
 
-    def insist(self, jobs: Sequence[Callable[[], Result]], seconds: float) -> list[Result]:
-        """For jobs that should not fail. One whose process was lost gets a second try."""
+    def run_or_raise(self, jobs: Sequence[Callable[[], Result]], seconds: float) -> list[Result]:
+        """Runs jobs that should succeed, and raises the first Failure. A job that crashes or hangs
+        gets a second try."""
         results = []
-        for job, result in zip(jobs, list(self.each(jobs, seconds)), strict=True):
+        for job, result in zip(jobs, list(self.run(jobs, seconds)), strict=True):
             if isinstance(result, Failure) and result.outcome in (Outcome.CRASH, Outcome.HANG):
-                (result,) = self.each([job], seconds)
+                (result,) = self.run([job], seconds)
             if isinstance(result, Failure):
                 raise result
             results.append(result)
         return results
 
-    def each(
+    def run(
         self, jobs: Sequence[Callable[[], Result]], seconds: float
     ) -> Iterator[Result | Failure]:
-        """Runs as many at a time as there are children. Each job has so many seconds."""
+        """Runs the jobs, one per child at a time, and yields each one's result or Failure. Each job
+        has a time limit of `seconds`."""
         for first in range(0, len(jobs), len(self)):
             busy = list(zip(self._children, jobs[first:], strict=False))
             for child, _ in busy:
@@ -96,14 +99,15 @@ class _Child:
         self._is_ready = False
 
     def send(self, job: Callable[[], Any], seconds: float) -> None:
-        with contextlib.suppress(OSError, EOFError):  # `receive` finds that it has died
+        with contextlib.suppress(OSError, EOFError):  # `receive` reports a dead child
             if not self._is_ready and self._connection.poll(_START_SECONDS):
                 self._is_ready = self._connection.recv()
             self._connection.send((job, seconds))
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
 
     def receive(self) -> Any:
-        """After any failure the child is replaced, since a bad kernel may have written anywhere."""
+        """Returns the job's result or Failure. A failure kills the child, to be restarted for the
+        next job, since a bad kernel may have corrupted its memory."""
         try:
             if self._connection.poll(max(0, self._deadline - time.monotonic())):
                 result = self._connection.recv()
@@ -144,6 +148,7 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    from tilewright.tuning import workers  # whose `Failure` is the one that the parent knows
+    # Import this module by its name, so that `Failure` pickles as the class that the parent knows.
+    from tilewright.tuning import workers
 
     workers._serve(Connection(int(sys.argv[1])))
