@@ -9,8 +9,10 @@ from collections import Counter
 import pytest
 import torch
 
+import run_lines
 from tilewright_runtime import LoadError
 from tilewright_runtime.gpus.finding import present
+from together import Together
 
 # For what runs outside a test. A test has a cache of its own.
 os.environ["TILEWRIGHT_CACHE_DIR"] = "off"
@@ -31,6 +33,12 @@ def pytest_addoption(parser):
         choices=["vulkan", "cuda", "hip"],
         help="the driver on which the tests of GPU kernels run",
     )
+
+
+def pytest_collect_file(file_path, parent):
+    if run_lines.is_test(file_path):
+        return run_lines.File.from_parent(parent, path=file_path)
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -114,6 +122,12 @@ def made_once(tmp_path_factory):
         return folder
 
     return made
+
+
+@pytest.fixture
+def together(request, made_once):
+    """Compiles the cases of a parametrized test as one program. See together.py."""
+    return Together(request.node, made_once)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,7 @@
-"""What the tests of compiled programs share."""
+"""What the tests of compiled programs share.
+
+To compile all the cases of a test as the entry points of one program, see together.py.
+"""
 
 import ctypes
 import mmap

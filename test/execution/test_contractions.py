@@ -48,16 +48,15 @@ PRODUCTS = {
     "three operands": (einsum("ij,jk,kl->il"), [(13, 37), (37, 19), (19, 23)]),
     "expanded weights": (lambda a, b: a.bmm(b.expand(3, -1, -1)), [(3, 13, 37), (37, 53)]),
 }
-QUICK = ("batch by matrix", "linear", "addmm", "attention scores")
 
 
-@pytest.mark.exhaustive(but_every=2)
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in QUICK else [slow]) for name in PRODUCTS]
-)
-def test_product_is_ours(name):
-    function, shapes = PRODUCTS[name]
-    program = compile_and_check(function, *map(torch.randn, shapes))
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_product_is_ours(name, together):
+    def entry(name):
+        function, shapes = PRODUCTS[name]
+        return tw.Entry(function, [*map(torch.randn, shapes)])
+
+    program = together(entry).check()
     assert set(generators(program)) == {"tilewright"}
 
 
