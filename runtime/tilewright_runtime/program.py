@@ -17,10 +17,10 @@ from tilewright_runtime.calls.running import DirectCall, Running
 from tilewright_runtime.dtypes import DTYPES, find_dtype
 from tilewright_runtime.errors import ArgumentError, UsageError
 from tilewright_runtime.format import trees
-from tilewright_runtime.format.artifact import LANGUAGE, Artifact
+from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.format.costs import Amounts
 from tilewright_runtime.format.manifest import Manifest
-from tilewright_runtime.format.signature import ENTRY, Signature, default_entry, require_entry
+from tilewright_runtime.format.signature import Signature, default_entry, require_entry
 from tilewright_runtime.gpus.tensor import DeviceTensor
 from tilewright_runtime.system.cpu import check_runs_here
 from tilewright_runtime.tracing.log import EventLog
@@ -145,12 +145,7 @@ class Program:
 
     def amounts(self, tensors: Sequence[Any]) -> Amounts:
         """Evaluates the manifest's formulas for a call with the tensors of `signature.inputs`."""
-        amounts = Amounts.of_call(self.signature, tensors)
-        if LANGUAGE in self.attachments and self.entries == (ENTRY,):
-            named = zip(self.signature.inputs, tensors, strict=True)
-            parts = [np.asarray(x) for spec, x in named if spec.name.endswith("positions")]
-            amounts.set_positions(np.concatenate(parts).tolist())
-        return amounts
+        return Amounts.of_call(self.signature, tensors, self._manifest.query_positions)
 
     @property
     def threads(self) -> int | None:

@@ -18,8 +18,8 @@ from tilewright.codegen.library.cpu_features import read_features
 from tilewright.core.options import Options
 from tilewright.core.unit import new_context
 from tilewright.mlir import ir
-from tilewright.mlir.procedures import Procedure, constant, external, give, word
-from tilewright.mlir.records import Cell
+from tilewright.mlir.procedures import Procedure, constant, external, return_, word
+from tilewright.mlir.records import Pointer
 from tilewright.toolchain.native_code import BASELINES, build_library
 from tilewright_runtime.backends.native.abi import DTYPE_CODES, Status
 from tilewright_runtime.system import cpu
@@ -225,7 +225,7 @@ def test_it_sees_the_features_that_python_does(tmp_path):
 
     def mask():
         names.extend(has := read_features())
-        give(sum((word(each) << at for at, each in enumerate(has.values())), word(0)))
+        return_(sum((word(each) << at for at, each in enumerate(has.values())), word(0)))
 
     with new_context(), ir.Location.unknown():
         define = lambda: Procedure("mask", mask).export("mask")  # noqa: E731
@@ -250,8 +250,8 @@ def test_a_library_for_arm_runs_under_qemu(exported, tmp_path):
 
     def call():
         header = 2 << 32 | DTYPE_CODES["f32"]
-        given = Cell.holding(constant(x.numpy().tobytes()), header, 200, 128, *[0] * 10)
-        result, program = Cell.holding(*[0] * 14), Cell.on_stack()
+        given = Pointer.holding(constant(x.numpy().tobytes()), header, 200, 128, *[0] * 10)
+        result, program = Pointer.holding(*[0] * 14), Pointer.on_stack()
         status = external("net_create", program, 3) | external(
             "net_main", program.get(), given, result
         )

@@ -18,7 +18,7 @@ from tilewright.codegen.host import formulas
 from tilewright.core.options import Options
 from tilewright.core.unit import new_context
 from tilewright.mlir import ir
-from tilewright.mlir.procedures import Procedure, give, word
+from tilewright.mlir.procedures import Procedure, return_, word
 from tilewright.toolchain.native_code import BASELINES, build_library
 from tilewright_runtime.format import sizes
 from tilewright_runtime.system.cpu import host_architecture
@@ -39,7 +39,7 @@ def test_formulas_have_the_values_that_they_have_in_python(tmp_path):
 
             def body(a, b, formula=formula):
                 known = {"a": formulas.real(a), "b": formulas.real(b)}
-                give(formulas.whole(formulas.evaluate(formula, known)))
+                return_(formulas.whole(formulas.evaluate(formula, known)))
 
             Procedure(f"f{number}", body, word, word).export(f"formula{number}")
 

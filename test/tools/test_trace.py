@@ -102,7 +102,7 @@ def test_it_tells_an_argument_that_is_copied_from_one_that_is_not():
     notes = [each.note for each in of(trace, "TRANSFER_HOST_TO_DEVICE_ALWAYS")]
     assert notes == ["read in place, not copied", ""]
     assert [each.name for each in of(trace, "ALLOC", 2)] == ["arg0", "results"]
-    with tw.trace(keep_routes=True) as trace:
+    with tw.trace() as trace:
         program(aligned)
     assert len(of(trace, "LAUNCH")) == 1 and not trace.notes
 

@@ -3,9 +3,9 @@
     @procedure
     def first_zero(words: Word, length: Word) -> None:
         for at in count(length):
-            with when(Cell(words)[at].get().equals(0)):
-                give(at)
-        give(-1)
+            with when(Pointer(words)[at].get().equals(0)):
+                return_(at)
+        return_(-1)
 
 Every argument and every result is a word of 64 bits, which may be an address. A procedure is
 defined in the module when it is first called, and one that gives nothing gives 0.
@@ -126,7 +126,7 @@ class Procedure:
             words = map(Scalar, entry.arguments)
             self._body(*(wrap(each) for wrap, each in zip(self._wrappers, words, strict=True)))
             if function.is_open:
-                give()
+                return_()
         finally:
             function.point.__exit__(None, None, None)
             _function.reset(token)
@@ -218,21 +218,21 @@ def jump(block: ir.Block) -> None:
         function.is_open = False
 
 
-def fork(condition: Scalar, then: ir.Block, otherwise: ir.Block) -> None:
+def branch_if(condition: Scalar, then: ir.Block, otherwise: ir.Block) -> None:
     """A condition that is wider than a bit holds unless it is 0."""
     holds = condition if condition.type.width == 1 else condition.differs(0)
     cf.CondBranchOp(holds.value, [], [], then, otherwise)
     _function.get().is_open = False
 
 
-def give(result: WordLike = 0) -> None:
+def return_(result: WordLike = 0) -> None:
     llvm.ReturnOp(arg=word(result).value)
     _function.get().is_open = False
 
 
 @contextmanager
 def when(condition: Scalar) -> Iterator[None]:
-    fork(condition, then := new_block(), after := new_block())
+    branch_if(condition, then := new_block(), after := new_block())
     enter(then)
     yield
     jump(after)
@@ -246,7 +246,7 @@ def forever() -> Iterator[Callable[[Scalar], None]]:
 
     def leave_if(condition: Scalar) -> None:
         after[:] = after or [new_block()]
-        fork(condition, after[0], rest := new_block())
+        branch_if(condition, after[0], rest := new_block())
         enter(rest)
 
     jump(start)

@@ -13,27 +13,27 @@ WORD = 8
 
 
 @dataclass(frozen=True)
-class Cell:
+class Pointer:
     """An integer in memory, and the start of an array of them. A narrow one has a sign."""
 
     address: Word
     size: int = WORD
 
     @staticmethod
-    def on_stack(length: WordLike = 1) -> Cell:
-        return Cell(Scalar(llvm.ptrtoint(integer(64), on_stack(integer(64), length))))
+    def on_stack(length: WordLike = 1) -> Pointer:
+        return Pointer(Scalar(llvm.ptrtoint(integer(64), on_stack(integer(64), length))))
 
     @staticmethod
-    def holding(*values: WordLike) -> Cell:
+    def holding(*values: WordLike) -> Pointer:
         """An array on the stack."""
-        cells = Cell.on_stack(max(1, len(values)))
+        cells = Pointer.on_stack(max(1, len(values)))
         for at, value in enumerate(values):
             cells[at].set(value)
         return cells
 
-    def __getitem__(self, position: WordLike) -> Cell:
+    def __getitem__(self, position: WordLike) -> Pointer:
         offset = position * self.size if isinstance(position, int) else word(position) * self.size
-        return Cell(self.address + offset, self.size)
+        return Pointer(self.address + offset, self.size)
 
     def get(self) -> Word:
         return word(self.get_as(integer(8 * self.size)))
@@ -73,7 +73,7 @@ class Record:
     def on_stack(cls, length: WordLike = 1) -> Self:
         words = -(-cls.SIZE // WORD)
         total = length * words if isinstance(length, int) else word(length) * words
-        return cls(Cell.on_stack(total).address)
+        return cls(Pointer.on_stack(total).address)
 
     def __getitem__(self, position: WordLike) -> Self:
         return type(self)(self.address + word(position) * self.SIZE)
@@ -87,22 +87,22 @@ class _Member:
         self.offset = owner.SIZE + -owner.SIZE % self._size
         owner.SIZE = self.offset + self._length * self._size
 
-    def _cell(self, record: Record) -> Cell:
-        return Cell(record.address + self.offset, self._size)
+    def _pointer(self, record: Record) -> Pointer:
+        return Pointer(record.address + self.offset, self._size)
 
 
 class Field(_Member):
     """Reading it emits a load, and assigning to it a store."""
 
     def __get__(self, record: Record, _owner: type) -> Word:
-        return self._cell(record).get()
+        return self._pointer(record).get()
 
     def __set__(self, record: Record, value: WordLike) -> None:
-        self._cell(record).set(value)
+        self._pointer(record).set(value)
 
 
-class Cells(_Member):
+class Array(_Member):
     """An array, or a word that threads share."""
 
-    def __get__(self, record: Record, _owner: type) -> Cell:
-        return self._cell(record)
+    def __get__(self, record: Record, _owner: type) -> Pointer:
+        return self._pointer(record)

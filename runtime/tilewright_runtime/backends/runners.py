@@ -18,8 +18,7 @@ from tilewright_runtime.backends.iree.state import State
 from tilewright_runtime.backends.limits import check_size
 from tilewright_runtime.backends.native.engine import NativeEngine
 from tilewright_runtime.errors import RunError
-from tilewright_runtime.format.artifact import LANGUAGE, Artifact
-from tilewright_runtime.format.signature import ENTRY
+from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.gpus.finding import suitable
 from tilewright_runtime.system.cpu import check_runs_here
 from tilewright_runtime.system.locks import exclusive
@@ -267,7 +266,7 @@ def _came_before_writes(artifact: Artifact, is_check: bool) -> bool:
     place, except to the cache of a causal language model, where a check may follow the write.
     """
     entries = artifact.manifest.by_entry()
-    is_cache = LANGUAGE in artifact.attachments and list(entries) == [ENTRY]
+    is_cache = artifact.manifest.state_is_cache
     return (is_check and not is_cache) or not any(x.signature.in_place for x in entries.values())
 
 

@@ -37,23 +37,20 @@ def run(args: argparse.Namespace) -> None:
         return
     print(f"latency     median {duration(median)} over {len(times):,} calls")
     print(f"spread      {duration(low)} to {duration(high)} for 80% of them; best {duration(best)}")
-    if program.manifest.memory is None:
-        print("This file is older than the counts of work; compile it again for GFLOP/s and GB/s.")
-        return
     print(f"arithmetic  {figure(gflops)} GFLOP/s")
     print(f"memory      {figure(gbytes)} GB/s")
+    if notice := program.manifest.costs_notice:
+        print(f"notice      {notice}")
 
 
 def _work(program: Program, inputs: list[Any]) -> list[int | None]:
     """The operations and the bytes of what a call launches, or of the plan if no driver says."""
     manifest, amounts = program.manifest, program.amounts(inputs)
-    if manifest.memory is None:
-        return [None, None]
     with tilewright_runtime.trace() as trace:
         program.call_flat(inputs)
     launched = [each.dispatch for each in trace.events if each.dispatch is not None]
     if manifest.gpu and manifest.gpu.api != VULKAN:
         launched = manifest.memory.launches
-    works = [work for number in launched if (work := manifest.dispatches[number].work)]
+    works = [manifest.dispatches[number].work for number in launched]
     columns = [amounts(x.operations) for x in works], [amounts(x.bytes) for x in works]
     return [None if None in each else sum(filter(None, each)) for each in columns]

@@ -1,6 +1,7 @@
 """The .vmfb file: an IREE module that is also a zip archive, with our manifest as a member."""
 
 import errno
+import json
 import mmap
 import os
 import struct
@@ -15,6 +16,8 @@ from typing import IO, NamedTuple, cast
 
 from tilewright_runtime.errors import LoadError
 from tilewright_runtime.format.manifest import Manifest
+from tilewright_runtime.format.signature import MALFORMED
+from tilewright_runtime.format.upgrade import upgrade
 from tilewright_runtime.format.variants import choose_variant
 from tilewright_runtime.system.checksums import crc32
 from tilewright_runtime.system.cpu import host_architecture
@@ -24,7 +27,7 @@ LANGUAGE, SPEECH, EMBEDDING = "language.json", "speech.json", "embedding.json"
 """The attachments that describe a task. A speech recognizer has the first two."""
 
 _MANIFEST, _LISTING, _ATTACHED = "manifest.json", "listing.txt", "attached/"
-_HOST_PROGRAM = "module.fb"
+_HOST_PROGRAM, _LIBRARY = "module.fb", "native/library."
 _CODE_SUFFIX, _GPU_CODE_SUFFIX, _WEIGHTS_SUFFIX = ".so", ".fb", ".bin"
 _HEADER = struct.Struct("<26xHH")
 
@@ -45,7 +48,7 @@ def cuda_host_member(architecture: str) -> str:
 
 
 def library_member(architecture: str) -> str:
-    return f"native/library.{architecture}.elf"
+    return f"{_LIBRARY}{architecture}.elf"
 
 
 def is_gpu_executable(member: str) -> bool:
@@ -114,11 +117,11 @@ class Artifact:
         except (zipfile.BadZipFile, zlib.error, KeyError) as error:
             raise LoadError(f"the program's {name} is damaged ({error})") from error
 
-    def __getstate__(self) -> bytes | tuple[bytes, str]:
-        return (bytes(self.contents), self._forced) if self._forced else bytes(self.contents)
+    def __getstate__(self) -> tuple[bytes, str | None]:
+        return bytes(self.contents), self._forced
 
-    def __setstate__(self, state: bytes | tuple[bytes, str]) -> None:
-        contents, self._forced = (state, None) if isinstance(state, bytes) else state
+    def __setstate__(self, state: tuple[bytes, str | None]) -> None:
+        contents, self._forced = state
         with _loading("a pickled program"), tempfile.TemporaryFile() as file:
             file.write(contents)
             file.flush()
@@ -128,11 +131,7 @@ class Artifact:
         try:
             with zipfile.ZipFile(file) as archive:
                 self.contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                if _MANIFEST not in archive.namelist():
-                    raise LoadError(
-                        "it has no manifest: it is damaged, or not a Tilewright program"
-                    )
-                self.manifest = Manifest.from_json(archive.read(_MANIFEST))
+                self.manifest, self.attachments = _describe(archive)
                 _verify(archive, self.contents, self.manifest, check_weights)
                 names = [name for name in archive.namelist() if name.endswith(_CODE_SUFFIX)]
                 if variant := choose_variant(self.manifest, self._forced):
@@ -143,17 +142,26 @@ class Artifact:
                 own = cuda_host_member(host_architecture())
                 self.cuda_host = archive.read(own) if own in archive.namelist() else None
                 """This machine's host code, for a program that is all on a CUDA device."""
-                self.attachments = {
-                    name.removeprefix(_ATTACHED): archive.read(name)
-                    for name in archive.namelist()
-                    if name.startswith(_ATTACHED)
-                }
         except LoadError:
             raise
         except Exception as error:  # zipfile raises almost anything on a damaged header
             if cause := _fault_of_the_system(error):
                 raise cause from None
             raise LoadError(f"it is damaged, or not a Tilewright program ({error})") from error
+
+
+def _describe(archive: zipfile.ZipFile) -> tuple[Manifest, dict[str, bytes]]:
+    """Reads the manifest and the attachments, and returns them in the current format."""
+    if _MANIFEST not in (names := archive.namelist()):
+        raise LoadError("it has no manifest: it is damaged, or not a Tilewright program")
+    attached = {x[len(_ATTACHED) :]: archive.read(x) for x in names if x.startswith(_ATTACHED)}
+    libraries = (archive.read(name) for name in names if name.startswith(_LIBRARY))
+    text = archive.read(_MANIFEST)
+    try:
+        upgrade(fields := json.loads(text), attached, libraries)
+        return Manifest.from_json(fields), attached
+    except MALFORMED as error:
+        raise LoadError(f"its manifest is malformed ({error!r:.300})") from error
 
 
 @contextmanager

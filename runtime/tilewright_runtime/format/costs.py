@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
+
+import numpy as np
 
 from tilewright_runtime.format import sizes
 from tilewright_runtime.format.signature import Signature, TensorSpec
@@ -30,13 +32,13 @@ class Scope(StrEnum):
 
 @dataclass(frozen=True)
 class Work:
-    """Of one dispatch."""
+    """The arithmetic and the memory traffic of one dispatch."""
 
-    operations: str
-    bytes: str
-    """That it reads or writes, each counted once."""
-    stored_bytes: str
-    """The part of those that is weights or state, and so is not fresh in a cache."""
+    operations: str = UNKNOWN
+    bytes: str = UNKNOWN
+    """The bytes that the dispatch reads or writes, each counted once."""
+    stored_bytes: str = UNKNOWN
+    """The part of `bytes` that is weights or state, and so is not fresh in a cache."""
     products_per_lane: float = 1
     """An instruction's products in an f32 lane: 0.5 for f64, 2 for 16 bits, up to 4 for bytes."""
     is_masked: bool = False
@@ -54,10 +56,10 @@ class Intermediate:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    scopes: dict[str, dict[Scope, str]]
+    scopes: dict[str, dict[Scope, str]] = field(default_factory=dict)
     """The bytes, by device and scope."""
-    intermediates: list[Intermediate]
-    launches: list[int]
+    intermediates: list[Intermediate] = field(default_factory=list)
+    launches: list[int] = field(default_factory=list)
     """The dispatches, in the order in which they start."""
 
 
@@ -73,30 +75,36 @@ def bytes_of(spec: TensorSpec) -> list[int | str]:
 
 
 class Amounts:
-    """Evaluates formulas for one call. Masks are taken to hide nothing, until `positions` says."""
+    """Evaluates the manifest's formulas for the sizes of one call.
 
-    def __init__(self, known: Mapping[str, int] | None = None) -> None:
+    A mask is taken to hide nothing, unless the positions of the queries are given. It is then
+    causal: a query sees the keys up to its own position.
+    """
+
+    def __init__(self, known: Mapping[str, int] | None = None, queries: Sequence[int] = ()) -> None:
         self.known = dict(known or {})
-        self._keys = dict.fromkeys((KEYS_SEEN, KEYS_READ), _ALL_KEYS)
+        self._keys = {
+            KEYS_SEEN: sum(queries) // len(queries) + 1 if queries else _ALL_KEYS,
+            KEYS_READ: max(queries) + 1 if queries else _ALL_KEYS,
+        }
 
     @staticmethod
-    def of_call(signature: Signature, tensors: Sequence[Any]) -> "Amounts":
-        """The tensors need only a shape and a dtype. Raises ArgumentError unless they fit."""
-        known = signature.check(tensors)
+    def of_call(
+        signature: Signature, tensors: Sequence[Any], query_positions: Sequence[str] = ()
+    ) -> "Amounts":
+        """Reads the sizes off a call's tensors, or raises ArgumentError if they do not fit.
+
+        The tensors need only a shape and a dtype, except for the inputs in `query_positions`.
+        """
+        known, queries = signature.check(tensors), []
         for spec, tensor in zip(signature.inputs, tensors, strict=True):
             nameless = [at for at, size in enumerate(spec.shape) if size is None]
             known |= {dimension_name(spec, at): tensor.shape[at] for at in nameless}
-        return Amounts(known)
-
-    def set_positions(self, positions: Sequence[int]) -> None:
-        """Of a causal language model's tokens."""
-        if positions:
-            self._keys = {
-                KEYS_SEEN: sum(positions) // len(positions) + 1,
-                KEYS_READ: max(positions) + 1,
-            }
+            if spec.name in query_positions:
+                queries += np.asarray(tensor).ravel().tolist()
+        return Amounts(known, queries)
 
     def __call__(self, formula: str) -> int | None:
-        """None if it needs a size that is not known."""
+        """Returns the formula's value, or None if it needs a size that is not known."""
         value = sizes.evaluate(formula, self.known | self._keys)
         return None if value is None else int(value)

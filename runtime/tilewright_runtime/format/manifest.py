@@ -2,15 +2,14 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import msgspec
 
-from tilewright_runtime.errors import LoadError
 from tilewright_runtime.format.costs import MemoryPlan, Work
 from tilewright_runtime.format.gpu_info import TITLES, GpuInfo
-from tilewright_runtime.format.signature import ENTRY, MALFORMED, Signature, require_positions
+from tilewright_runtime.format.signature import ENTRY, Signature, require_positions
 
 FORMAT_VERSION = 10
 
@@ -57,7 +56,7 @@ class DispatchInfo:
     device: str = CPU
     module: str = ""
     """The path of the submodule that `source` ran in."""
-    work: Work | None = None
+    work: Work = field(default_factory=Work)
     scratch_bytes: int = 0
     """That each worker of the CPU keeps for it."""
 
@@ -109,7 +108,7 @@ class EntryPoint:
     entry: str
     signature: Signature
     dispatches: list[DispatchInfo]
-    memory: MemoryPlan | None
+    memory: MemoryPlan
     borrowed: list[int]
     cpu_operands: list[int]
     cpu_results: list[int]
@@ -119,13 +118,6 @@ class EntryPoint:
     @staticmethod
     def of(manifest: "Manifest") -> "EntryPoint":
         return EntryPoint(*(getattr(manifest, each.name) for each in fields(EntryPoint)))
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {
-            "signature": self.signature.to_json(),
-            "dispatches": list(map(asdict, self.dispatches)),
-            "memory": self.memory and asdict(self.memory),
-        }
 
 
 @dataclass(frozen=True)
@@ -146,8 +138,7 @@ class Manifest:
     cpu_operands: list[int] = field(default_factory=list)
     """In a program with a GPU: the entry point's operands that lie in the host's memory."""
     cpu_results: list[int] = field(default_factory=list)
-    memory: MemoryPlan | None = None
-    """None before version 4, as is each dispatch's `work`."""
+    memory: MemoryPlan = field(default_factory=MemoryPlan)
     variants: list[Variant] = field(default_factory=list)
     """With several CPUs: the best first. `target` and `dispatches` describe one of them."""
     copied_state: list[int] = field(default_factory=list)
@@ -167,7 +158,13 @@ class Manifest:
     """The names of the inputs that hold the positions of queries under a causal mask."""
     entry: str = ENTRY
     other_entries: list[EntryPoint] = field(default_factory=list)
-    """In the file's order. Only the manifest of the first entry point has them."""
+    """The other entry points, in the file's order. Only the first one's manifest lists them."""
+
+    # These describe what an old file lacks. `upgrade` sets them, and no file stores them.
+    has_unguarded_library: bool = False
+    """True if the native library leaves it to Python to guard gradients, locks and the state."""
+    costs_notice: str = ""
+    """The reason why `memory` and each dispatch's `work` are unknown, to be shown to the user."""
 
     @staticmethod
     def joined(views: Sequence["Manifest"]) -> "Manifest":
@@ -217,48 +214,23 @@ class Manifest:
         return GPU if self.gpu and position not in self.cpu_results else CPU
 
     def to_json(self) -> str:
-        return json.dumps(
-            {
-                "format_version": FORMAT_VERSION,
-                "name": self.name,
-                "task": self.task,
-                "state_is_cache": self.state_is_cache,
-                "query_positions": self.query_positions,
-                "target": self.target and asdict(self.target),
-                "variants": list(map(asdict, self.variants)),
-                "gpu": self.gpu and asdict(self.gpu),
-                **EntryPoint.of(self).to_json(),
-                "other_entries": [each.to_json() for each in self.other_entries],
-                "weights": [asdict(weight) for weight in self.weights],
-                "layers": [asdict(layer) for layer in self.layers],
-                "constants": self.constants,
-                "cuda_kernels": list(map(asdict, self.cuda_kernels)),
-                "members": self.members,
-            },
-            indent=2,
-        )
+        stored = {"format_version": FORMAT_VERSION, **vars(self)}
+        del stored["has_unguarded_library"], stored["costs_notice"]
+        return json.dumps(stored, indent=2, default=_as_json)
 
     @staticmethod
-    def from_json(text: str | bytes) -> "Manifest":
-        try:
-            data = json.loads(text)
-            if data["format_version"] > FORMAT_VERSION:
-                raise LoadError(
-                    f"it has format version {data['format_version']}, and this runtime reads up "
-                    f"to {FORMAT_VERSION}; upgrade Tilewright"
-                )
-            for each in (data, *data.get("other_entries", [])):
-                each["signature"] = Signature.from_json(each["signature"])
-            manifest = msgspec.convert(data, Manifest)
-            views = manifest.by_entry().values()
-            for view in views:
-                view._validate()
-            if len(views) <= len(manifest.other_entries):
-                raise ValueError("two entry points have one name")
-            if any(each.signature.state != manifest.signature.state for each in views):
-                raise ValueError("the entry points differ in their state")
-        except MALFORMED as error:
-            raise LoadError(f"its manifest is malformed ({error!r:.300})") from error
+    def from_json(data: dict[str, Any]) -> "Manifest":
+        """Converts the parsed JSON of a current manifest, or raises one of `MALFORMED`."""
+        for each in (data, *data.get("other_entries", [])):
+            each["signature"] = Signature.from_json(each["signature"])
+        manifest = msgspec.convert(data, Manifest)
+        views = manifest.by_entry().values()
+        for view in views:
+            view._validate()
+        if len(views) <= len(manifest.other_entries):
+            raise ValueError("two entry points have one name")
+        if any(each.signature.state != manifest.signature.state for each in views):
+            raise ValueError("the entry points differ in their state")
         return manifest
 
     def _validate(self) -> None:
@@ -271,8 +243,11 @@ class Manifest:
             len(self.alignments) != len(signature.inputs) or 0 in self.alignments
         ):
             raise ValueError("its alignments do not fit its arguments")
-        if plan := self.memory:
-            users = (at for each in plan.intermediates for at in (each.writer, *each.readers))
-            require_positions("memory", [*plan.launches, *users], len(self.dispatches))
+        users = (at for each in self.memory.intermediates for at in (each.writer, *each.readers))
+        require_positions("memory", [*self.memory.launches, *users], len(self.dispatches))
         if any(each.schedules.keys() != each.scratch_bytes.keys() for each in self.variants):
             raise ValueError("a variant lacks a kernel's scratch")
+
+
+def _as_json(record: Any) -> dict[str, Any]:
+    return record.to_json() if isinstance(record, Signature) else vars(record)

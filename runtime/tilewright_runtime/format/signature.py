@@ -23,6 +23,8 @@ INITIAL_STATE = "initial_state"
 GENERATOR = "(random generator)"
 """The part of the state from which a program draws random numbers: a seed and a count of calls."""
 
+_TENSORS = ("inputs", "outputs", "state")
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -168,29 +170,12 @@ class Signature:
             raise ArgumentError(f"expected {wanted} {noun}, got {got}; the signature is {self}")
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "inputs": [spec.to_json() for spec in self.inputs],
-            "outputs": [spec.to_json() for spec in self.outputs],
-            "positional": list(self.positional),
-            "keywords": dict(self.keywords),
-            "result": self.result,
-            "ranges": dict(self.ranges),
-            "guards": self.guards,
-            "element_counts": self.element_counts,
-            "state": [spec.to_json() for spec in self.state],
-            "updates": self.updates,
-            "repeats": self.repeats,
-            "zeroed": self.zeroed,
-            "in_place": self.in_place,
-            "parameters": self.parameters,
-        }
+        return vars(self) | {x: [spec.to_json() for spec in getattr(self, x)] for x in _TENSORS}
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Signature":
         """Raises one of `MALFORMED`."""
-        lists = {
-            x: list(map(TensorSpec.from_json, data[x])) for x in ("inputs", "outputs", "state")
-        }
+        lists = {x: list(map(TensorSpec.from_json, data[x])) for x in _TENSORS}
         signature = msgspec.convert({**data, **lists}, Signature)
         signature._validate()
         return signature

@@ -234,9 +234,7 @@ class EventLog:
             self._held += held
 
     def _weight_bytes(self, device: str) -> int:
-        if plan := self._manifest.memory:  # it counts the padding too
-            return int(plan.scopes[device][Scope.WEIGHTS])
-        return sum(each.bytes for each in self._manifest.weights if each.device == device)
+        return int(self._manifest.memory.scopes[device][Scope.WEIGHTS])
 
     def _add_argument(self, device: str, name: str, size: int, is_shared: bool) -> None:
         if not is_shared:

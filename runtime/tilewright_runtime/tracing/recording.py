@@ -11,12 +11,8 @@ RECORDER = ContextVar[Recorder | None]("recorder", default=None)
 
 
 @contextmanager
-def trace(*, keep_routes: bool = False) -> Iterator[Trace]:
-    """Records the loads and the calls that this thread makes inside the block.
-
-    Args:
-        keep_routes: It has no effect: a traced call runs on the same threads as any other.
-    """
+def trace() -> Iterator[Trace]:
+    """Records the loads and the calls that this thread makes inside the block."""
     recorder = Recorder()
     token = RECORDER.set(recorder)
     try:

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from tilewright.analysis.costs.memory_report import (
     SHOWN_BUFFERS,
     largest_buffers,
-    plan_of,
     scopes,
     summary,
 )
@@ -40,11 +39,10 @@ def run(args: argparse.Namespace) -> None:
         views = {name: views[name]}
     manifest = Manifest.joined(list(views.values()))
     if args.input:
-        plan_of(manifest)
         inputs = in_order(args.input, manifest.signature.input_names, read_type)
         amounts = Amounts.of_call(manifest.signature, inputs)
     if args.json:
-        memory = manifest.memory and {
+        memory = {
             **summary(manifest, amounts),
             "kernels": list(map(asdict, footprints(artifact))),
         }
@@ -57,17 +55,15 @@ def run(args: argparse.Namespace) -> None:
     lines += [*_layers(manifest.layers), *_weights(manifest)]
     for name, each in views.items():
         lines += _memory(each, amounts, f" of {name}" * (len(views) > 1))
-    print("\n".join([*lines, *(_kernel_memory(artifact) if manifest.memory else [])]))
+    print("\n".join([*lines, *_kernel_memory(artifact)]))
 
 
 def _memory(manifest: Manifest, amounts: Amounts, whose: str) -> Iterator[str]:
-    if manifest.memory is None:
-        yield "\nmemory: this file is older than the memory plans; compile it again for one"
-        return
     totals = scopes(manifest, amounts)
     sizes = ", ".join(f"{name} = {size}" for name, size in amounts.known.items())
     is_open = any(each.bytes is None for each in totals)
-    hint = f" at {sizes}" if sizes else "; --input evaluates the formulas" if is_open else ""
+    advice = manifest.costs_notice or "--input evaluates the formulas"
+    hint = f" at {sizes}" if sizes else f"; {advice}" if is_open else ""
     yield f"\nmemory{whose}, in bytes{hint}"
     yield from _indented(["device", "scope", "size"], [[x.device, x.scope, x.size] for x in totals])
     yield "\nlargest buffers"

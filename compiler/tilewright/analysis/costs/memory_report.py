@@ -38,17 +38,16 @@ class Amount:
 
 
 def plan_of(manifest: Manifest) -> MemoryPlan:
-    if manifest.memory is None:
-        raise UsageError(
-            "this file is older than the memory plans and the counts of work; compile it again"
-        )
+    """Returns the memory plan, for a tool that is useless if the plan's amounts are unknown."""
+    if manifest.costs_notice:
+        raise UsageError(manifest.costs_notice)
     return manifest.memory
 
 
 def scopes(manifest: Manifest, amounts: Amounts) -> list[Amount]:
     return [
         Amount(device, scope, formula, amounts(formula))
-        for device, own in plan_of(manifest).scopes.items()
+        for device, own in manifest.memory.scopes.items()
         for scope, formula in own.items()
     ]
 
@@ -85,7 +84,7 @@ def _buffers(manifest: Manifest) -> Iterator[tuple[str, Scope, str, str]]:
         if at - state not in manifest.state_in_place:
             size = str(of_factors(bytes_of(spec)))
             yield manifest.device_of_result(at), Scope.RESULTS, size, spec.name
-    for each in plan_of(manifest).intermediates:
+    for each in manifest.memory.intermediates:
         writer = manifest.dispatches[each.writer]
         place = ", ".join(filter(None, [writer.module, writer.source]))
         name = f"a result of {writer.name}" + (f" ({place})" if place else "")

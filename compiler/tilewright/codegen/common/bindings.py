@@ -11,7 +11,7 @@ from tilewright.mlir.attributes import index_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Symbol
 from tilewright.mlir.procedures import pointer_type
-from tilewright.mlir.records import Cell
+from tilewright.mlir.records import Pointer
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.patterns.checks import joined_axes
 from tilewright.patterns.scatters import as_scatter
@@ -80,7 +80,7 @@ class Bindings:
         with self.top:
             one = arith.constant(integer(64), 1)
             slot = llvm.ptrtoint(one.type, llvm.alloca(pointer_type(), one, one.type))
-        return FloatMode(self._cpu.architecture, Cell(Scalar(slot)))
+        return FloatMode(self._cpu.architecture, Pointer(Scalar(slot)))
 
     def count_words(self, of: ir.Type) -> int:
         return 2 if isinstance(of, ir.IndexType) or of.width == 64 else 1

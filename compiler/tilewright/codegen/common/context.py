@@ -4,7 +4,7 @@ The host code imports nothing and needs no relocation, so it runs wherever its b
 calls the library through the addresses in its `Context`.
 """
 
-from tilewright.mlir.records import Cells, Field, Record
+from tilewright.mlir.records import Array, Field, Record
 
 MESSAGE_BYTES = 1024
 ALIGNMENT = 64
@@ -42,5 +42,5 @@ class Context(Record):
     threads = Field()
     status = Field()
 
-    constants = Cells(_MAX_CONSTANTS, size=4)
-    bindings = Cells(_MAX_BINDINGS)
+    constants = Array(_MAX_CONSTANTS, size=4)
+    bindings = Array(_MAX_BINDINGS)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tilewright.mlir import emit
 from tilewright.mlir.procedures import Word, assembly, word
-from tilewright.mlir.records import Cell
+from tilewright.mlir.records import Pointer
 
 # Switching the mode and back drains the pipeline for some tens of cycles at most. With this many
 # vector multiply-adds in between, at two a cycle, that costs about a hundredth of the time.
@@ -41,14 +41,14 @@ def is_worth_flushing(steps: int | None) -> bool:
 @dataclass(frozen=True)
 class FloatMode:
     architecture: str
-    slot: Cell
+    slot: Pointer
     """A word on the stack, since x86 moves the register only through memory."""
 
     def read(self) -> Word:
         if self.architecture == "aarch64":
             return assembly("mrs $0, fpcr", "=r")
         assembly("stmxcsr ($0)", "r,~{memory}", self.slot)
-        return Cell(self.slot.address, 4).get()
+        return Pointer(self.slot.address, 4).get()
 
     def write(self, mode: Word) -> None:
         if self.architecture == "aarch64":

@@ -5,8 +5,8 @@ import math
 from tilewright.codegen.common.context import Context, Tensor
 from tilewright.codegen.host import formulas
 from tilewright.codegen.host.formulas import Known, real, whole
-from tilewright.mlir.procedures import Word, WordLike, call_at, give, when
-from tilewright.mlir.records import Cell
+from tilewright.mlir.procedures import Word, WordLike, call_at, return_, when
+from tilewright.mlir.records import Pointer
 from tilewright.mlir.scalars import Scalar
 from tilewright_runtime.backends.limits import MAX_ELEMENTS
 from tilewright_runtime.backends.native.abi import DTYPE_CODES, Status
@@ -21,7 +21,7 @@ def require(context: Context, holds: Scalar, status: Status, text: str, *values:
     """Ends the call unless it holds. The values, two at most, take the places of `_NUMBER`."""
     with when(~holds):
         pattern = text.replace("%", "%%").replace(_NUMBER, "%ld", len(values))
-        give(call_at(context.fail, context, status, pattern, *[*values, 0, 0][:2]))
+        return_(call_at(context.fail, context, status, pattern, *[*values, 0, 0][:2]))
 
 
 def check_arguments(
@@ -45,7 +45,7 @@ def check_arguments(
         code, rank = DTYPE_CODES[spec.dtype.name], len(spec.shape)
         check(tensor.dtype.equals(code), f"{where} has the wrong dtype: expected {spec}")
         check(tensor.rank.equals(rank), f"{where} has rank {_NUMBER}: expected {spec}", tensor.rank)
-        shapes.append([Cell(tensor.shape)[axis].get() for axis in range(rank)])
+        shapes.append([Pointer(tensor.shape)[axis].get() for axis in range(rank)])
         for axis, (wanted, size) in enumerate(zip(spec.shape, shapes[-1], strict=True)):
             place = f"dimension {axis} of {where}"
             is_fixed = isinstance(wanted, int)
@@ -102,7 +102,7 @@ def check_buffer_size(
 ) -> None:
     """Checks one dimension of an output, if the caller has brought a buffer for it."""
     with when((buffer := outputs[position]).data):
-        size = Cell(buffer.shape)[axis].get()
+        size = Pointer(buffer.shape)[axis].get()
         text = (
             f"the buffer for output {position} does not fit {spec}: "
             f"dimension {axis} is {_NUMBER}, and the result's is {_NUMBER}"

@@ -68,10 +68,8 @@ class CpuDevice:
         return host
 
     def _formula(self, dispatch: DispatchInfo) -> str:
-        if (work := dispatch.work) is None:
-            return str(_UNKNOWN_CYCLES)
         # IREE's own kernels are often scalar, and their searches and comparisons are not counted.
-        is_ours = dispatch.generator == "tilewright"
+        work, is_ours = dispatch.work, dispatch.generator == "tilewright"
         rate = round(_OPERATIONS_PER_LANE * self.lanes * work.products_per_lane) if is_ours else 1
         return (
             f"({work.operations}) / {rate} + ({work.bytes}) / {_BYTES_PER_CYCLE if is_ours else 1}"

@@ -16,12 +16,12 @@ from tilewright.mlir.procedures import (
     Word,
     WordLike,
     call_at,
-    give,
     procedure,
+    return_,
     when,
     word,
 )
-from tilewright.mlir.records import Cell, Field
+from tilewright.mlir.records import Field, Pointer
 from tilewright_runtime.backends.cuda.abi import QUEUE_ROWS, Channel, Request, Row
 from tilewright_runtime.backends.native.abi import Status, Step
 from tilewright_runtime.format.manifest import DispatchInfo
@@ -56,7 +56,7 @@ class CudaDevice:
         return _ask(_Context(context.address), Request.UPLOAD, address, length)
 
     def entry_point(self, host: Procedure) -> Procedure:
-        def enter(channel: Cell, entry: Word, inputs: Word, results: Word) -> None:
+        def enter(channel: Pointer, entry: Word, inputs: Word, results: Word) -> None:
             context = _Context.on_stack()
             context.acquire, context.release, context.fail = _acquire, _release, _fail
             context.copy, context.fill, context.channel, context.status = _copy, _fill, channel, 0
@@ -64,9 +64,9 @@ class CudaDevice:
             context.globals = channel[Channel.GLOBALS].get()
             host(context, entry, inputs, results)
             channel[Channel.GLOBALS].set(context.globals)
-            give(context.status)
+            return_(context.status)
 
-        return Procedure("enter", enter, Cell, *[word] * 3)
+        return Procedure("enter", enter, Pointer, *[word] * 3)
 
     def _define(self, launch: Launch) -> Procedure:
         """Emits the procedure that adds a row for this kernel to the queue."""
@@ -78,14 +78,14 @@ class CudaDevice:
         def body(context: _Context, number: Word, *workload: Word) -> None:
             x, y, z = count_workgroups(export, word(1), workload)
             with when(x.equals(0) | y.equals(0) | z.equals(0)):
-                give()
-            channel = Cell(context.channel)
+                return_()
+            channel = Pointer(context.channel)
             with when(channel[Channel.QUEUED].get().equals(QUEUE_ROWS)):
                 _ask(context, Request.SUBMIT)
             with when(context.status):
-                give()
+                return_()
             queued = channel[Channel.QUEUED].get()
-            row = Cell(channel[Channel.QUEUE].get())[queued * channel[Channel.ROW_WORDS].get()]
+            row = Pointer(channel[Channel.QUEUE].get())[queued * channel[Channel.ROW_WORDS].get()]
             head: Sequence[WordLike] = list(self.exports).index(launch.kernel), number, x, y, z
             bindings = [context.bindings[at].get() for at in range(launch.binding_count)]
             constants = [context.constants[at].get() for at in range(launch.constant_count)]
@@ -108,15 +108,15 @@ def _ask(context: _Context, request: Request, *operands: WordLike) -> Word:
 def _serve(context: _Context, request: Word, a: Word, b: Word, c: Word, d: Word) -> None:
     """Returns the runtime's answer. If there is none, the runtime has an error to raise."""
     with when(context.status):
-        give(0)
-    channel = Cell(context.channel)
+        return_(0)
+    channel = Pointer(context.channel)
     for at, operand in enumerate((a, b, c, d), Channel.OPERANDS):
         channel[at].set(operand)
     channel[Channel.ANSWER].set(0)
     call_at(channel[Channel.SERVE].get(), request)
     with when((answer := channel[Channel.ANSWER].get()).equals(0)):
         context.status = Status.FAILED
-    give(answer)
+    return_(answer)
 
 
 _serve.is_inlinable = False
@@ -124,7 +124,7 @@ _serve.is_inlinable = False
 
 @procedure
 def _acquire(context: _Context, kind: Word, size: Word, live: Word, live_count: Word) -> None:
-    give(_ask(context, Request.ACQUIRE, kind, size, live, live_count))
+    return_(_ask(context, Request.ACQUIRE, kind, size, live, live_count))
 
 
 @procedure

@@ -10,8 +10,8 @@ from tilewright.codegen.host.device import Device
 from tilewright.codegen.host.state_writes import StateFlag, writes_in_place
 from tilewright.codegen.host.translation import Program, Translation, View, acquire, stop_if_failed
 from tilewright.mlir import ir, ops
-from tilewright.mlir.procedures import Procedure, Word, call_at, give, when, word
-from tilewright.mlir.records import WORD, Cell
+from tilewright.mlir.procedures import Procedure, Word, call_at, return_, when, word
+from tilewright.mlir.records import WORD, Pointer
 from tilewright_runtime.backends.native.abi import DTYPE_CODES, Entry, Step
 from tilewright_runtime.format.manifest import Manifest
 from tilewright_runtime.format.signature import INITIAL_STATE, TensorSpec
@@ -56,7 +56,7 @@ class Host:
             for number, each in entries.items():
                 each.is_inlinable = False
                 with when(entry.equals(number)):
-                    give(each(context, inputs, results))
+                    return_(each(context, inputs, results))
 
         return self._program.device.entry_point(Procedure("host", choose, *[word] * 4))
 
@@ -65,7 +65,7 @@ class Host:
             context, self._program.device.kinds["globals"], self._words * WORD
         )
         stop_if_failed(context)
-        words = Cell(context.globals)
+        words = Pointer(context.globals)
         for at, spec in enumerate(self._signature.state):
             words[at].set(acquire(context, Step.PERSISTENT, _static_length(spec)))
         for op in self._globals:
@@ -102,7 +102,7 @@ class Host:
         if manifest.signature.state:
             flag = StateFlag(context, self._flag_at, writes_in_place(function, manifest.signature))
             flag.require_whole()
-        arguments, aligned = list[View](), Cell.holding(*[0] * len(shapes))
+        arguments, aligned = list[View](), Pointer.holding(*[0] * len(shapes))
         for at, (spec, shape) in enumerate(zip(manifest.signature.inputs, shapes, strict=True)):
             length = math.prod(shape, start=word(spec.dtype.numpy.itemsize))
             aligned[at].set(given := inputs[at].data)
@@ -138,7 +138,7 @@ class Host:
             for own, new in zip(state, addresses[len(specs) :], strict=True):
                 call_at(context.copy, context, own.address, new, own.length)
             flag.end_writing()
-        shapes = Cell(context.globals)[self._shapes_at]
+        shapes = Pointer(context.globals)[self._shapes_at]
         for at, (spec, view) in enumerate(zip(specs, views, strict=False)):
             result = results[at]
             result.data, result.dtype = addresses[at], DTYPE_CODES[spec.dtype.name]
@@ -148,7 +148,7 @@ class Host:
             shapes = shapes[len(view.shape)]
 
     def _state(self, context: Context) -> list[View]:
-        addresses, specs = Cell(context.globals), self._signature.state
+        addresses, specs = Pointer(context.globals), self._signature.state
         return [
             View(
                 addresses[at].get(),

@@ -13,7 +13,7 @@ from tilewright.codegen.host.arguments import require
 from tilewright.codegen.host.liveness import holds_memory
 from tilewright.mlir import ir, ops
 from tilewright.mlir.procedures import when
-from tilewright.mlir.records import Cell
+from tilewright.mlir.records import Pointer
 from tilewright_runtime.backends.native.abi import Status
 from tilewright_runtime.format.signature import Signature
 
@@ -36,12 +36,12 @@ class StateFlag:
     """The commands of the running entry point that write to the state in place."""
 
     def require_whole(self) -> None:
-        require(self.context, self._cell.get().equals(0), Status.FAILED, _REFUSAL)
+        require(self.context, self._pointer.get().equals(0), Status.FAILED, _REFUSAL)
 
     def begin_writing(self) -> None:
         """Sets the flag, unless the call has already failed and so skips its remaining commands."""
         with when(self.context.status.equals(0)):
-            self._cell.set(1)
+            self._pointer.set(1)
 
     def end_writing(self) -> None:
         """Clears the flag, unless the call has failed."""
@@ -49,11 +49,11 @@ class StateFlag:
             self.clear()
 
     def clear(self) -> None:
-        self._cell.set(0)
+        self._pointer.set(0)
 
     @property
-    def _cell(self) -> Cell:
-        return Cell(self.context.globals)[self.position]
+    def _pointer(self) -> Pointer:
+        return Pointer(self.context.globals)[self.position]
 
 
 def writes_in_place(entry: ir.Operation, signature: Signature) -> set[ir.Operation]:

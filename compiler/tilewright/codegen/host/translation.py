@@ -26,8 +26,8 @@ from tilewright.codegen.host.arguments import require
 from tilewright.codegen.host.device import Device, Launch
 from tilewright.codegen.host.state_writes import StateFlag
 from tilewright.mlir import attributes, ir, llvm, ops, procedures, tags
-from tilewright.mlir.procedures import Variable, Word, WordLike, call_at, give, when, word
-from tilewright.mlir.records import Cell
+from tilewright.mlir.procedures import Variable, Word, WordLike, call_at, return_, when, word
+from tilewright.mlir.records import Pointer
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright_runtime import CompileError
 from tilewright_runtime.backends.native.abi import Status, Step
@@ -64,13 +64,13 @@ class Program:
 
 
 def acquire(context: Context, kind: Step, size: WordLike, live: Sequence[Word] = ()) -> Word:
-    return call_at(context.acquire, context, kind, size, Cell.holding(*live), len(live))
+    return call_at(context.acquire, context, kind, size, Pointer.holding(*live), len(live))
 
 
 def stop_if_failed(context: Context) -> None:
     """Must precede a read of memory, which may not have been allocated or computed."""
     with when(context.status):
-        give()
+        return_()
 
 
 @dataclass
@@ -151,8 +151,8 @@ class Translation:
         own = (x.address if isinstance(x, View) else x for x in self._read(self._live[op]))
         return [*self.outer, *own]
 
-    def _global(self, op: ir.Operation) -> Cell:
-        return Cell(self.context.globals)[self.program.globals[attributes.get(op, "global")]]
+    def _global(self, op: ir.Operation) -> Pointer:
+        return Pointer(self.context.globals)[self.program.globals[attributes.get(op, "global")]]
 
     def _hal_buffer_view_dim(self, op: ir.Operation, view: View) -> list[Word]:
         return [view.shape[attributes.get(op, "index")]]
@@ -195,7 +195,7 @@ class Translation:
     ) -> list[Scalar]:
         self.program.device.wait(self.context)
         stop_if_failed(self.context)
-        return [Cell(address + offset).get_as(scalars.native_type(op.result.type))]
+        return [Pointer(address + offset).get_as(scalars.native_type(op.result.type))]
 
     def _stream_resource_store(
         self, _op: object, address: Word, _size: Word, offset: Word, value: Scalar
@@ -246,7 +246,7 @@ class Translation:
         self.program.device.launch(context, launch)
 
     def _util_buffer_constant(self, op: ir.Operation) -> list[Word]:
-        return [Cell(self.context.weights)[self.program.constants[op]].get()]
+        return [Pointer(self.context.weights)[self.program.constants[op]].get()]
 
     def _util_global_load(self, op: ir.Operation) -> list[Scalar]:
         return [self._global(op).get_as(scalars.native_type(op.result.type))]

@@ -20,11 +20,11 @@ from tilewright.mlir.procedures import (
     count,
     external,
     forever,
-    give,
     procedure,
+    return_,
     when,
 )
-from tilewright.mlir.records import Cell, Cells, Field, Record
+from tilewright.mlir.records import Array, Field, Pointer, Record
 from tilewright.mlir.scalars import Scalar, where
 from tilewright_runtime.backends.limits import SURELY_FREE_BYTES
 from tilewright_runtime.backends.native.abi import Status, Step
@@ -51,7 +51,7 @@ class Block(Record):
     """The address that malloc returned, before alignment."""
     capacity = Field()
     kind = Field()
-    holders = Cells()
+    holders = Array()
     """The arena, and each Python result or C input in it. The last to let go frees it."""
     age = Field()
     """The calls that have ended since it last served."""
@@ -77,10 +77,10 @@ def blocks_of(context: Running) -> Iterator[Block]:
 
 
 @procedure
-def acquire(context: Running, kind: Word, size: Word, live: Cell, live_count: Word) -> None:
+def acquire(context: Running, kind: Word, size: Word, live: Pointer, live_count: Word) -> None:
     """Aligned memory, or 0 once the call has failed. Persistent memory starts as zeros."""
     with when(context.status):
-        give(0)
+        return_(0)
     start, best = start_step(context), Variable(0)
     best_capacity = Variable(where(kind.equals(Step.RESULT), (size + _SLACK) * 2, 2**63 - 1))
     for block in blocks_of(context):
@@ -91,13 +91,13 @@ def acquire(context: Running, kind: Word, size: Word, live: Cell, live_count: Wo
     with when(best.get().equals(0)):
         best.set(_grow(context, kind, size, live, live_count))
         with when(context.status):
-            give(0)
+            return_(0)
     chosen = Block(best.get())
     chosen.age = 0
     with when((size >= chosen.capacity >> 2) | chosen.last_needed.equals(_EMPTIED)):
         chosen.last_needed = context.calls
     record(context, kind, chosen.data, size, start)
-    give(chosen.data)
+    return_(chosen.data)
 
 
 @procedure
@@ -147,7 +147,7 @@ def discard(context: Running, block: Block) -> None:
         with when(block.holders.peek().equals(1) & (start < end)):
             external("madvise", start, end - start, _MADV_DONTNEED)
             block.last_needed = _EMPTIED
-        give()
+        return_()
     with when(context.blocks.equals(block.address)):
         context.blocks = block.next
     for each in blocks_of(context):
@@ -168,19 +168,19 @@ def _stays_allocated(context: Running, kind: Word) -> Scalar:
 
 
 @procedure
-def _can_serve(block: Block, kind: Word, live: Cell, live_count: Word) -> None:
+def _can_serve(block: Block, kind: Word, live: Pointer, live_count: Word) -> None:
     with when(block.kind.differs(kind) | kind.equals(Step.PERSISTENT)):
-        give(0)
+        return_(0)
     with when(block.holders.peek() > 1):
-        give(0)
+        return_(0)
     for at in count(live_count):
         with when(block.holds(live[at].get())):
-            give(0)
-    give(1)
+            return_(0)
+    return_(1)
 
 
 @procedure
-def _grow(context: Running, kind: Word, size: Word, live: Cell, live_count: Word) -> None:
+def _grow(context: Running, kind: Word, size: Word, live: Pointer, live_count: Word) -> None:
     """Returns a new block, which takes the place of the largest free one that is too small."""
     outgrown, capacity = Variable(0), Variable(0)
     for block in blocks_of(context):
@@ -192,7 +192,7 @@ def _grow(context: Running, kind: Word, size: Word, live: Cell, live_count: Word
         discard(context, outgrown.get())
     # Blocks that stay allocated must at least double, or a growing result would pile them up.
     least = where(_stays_allocated(context, kind), capacity.get() * 2, 0)
-    give(_allocate(context, kind, size, least))
+    return_(_allocate(context, kind, size, least))
 
 
 _grow.is_inlinable = False
@@ -208,13 +208,13 @@ def _allocate(context: Running, kind: Word, size: Word, least: Word) -> None:
         with when(size > SURELY_FREE_BYTES):
             consult_hook(context, size)
         with when(context.status):
-            give(0)
+            return_(0)
         allocation.set(external("malloc", capacity + 2 * ALIGNMENT))
     with when(allocation.get().equals(0)):
         fail(context, Status.OUT_OF_MEMORY, "%ld bytes of memory are not available", size, 0)
-        give(0)
+        return_(0)
     block = Block((allocation.get() + (ALIGNMENT - 1)) & -ALIGNMENT)
     block.next, block.allocation, block.capacity = context.blocks, allocation.get(), capacity
     block.kind, block.last_needed, context.blocks = kind, context.calls, block
     block.holders.set(1)
-    give(block)
+    return_(block)

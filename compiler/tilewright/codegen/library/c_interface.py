@@ -17,13 +17,13 @@ from tilewright.mlir.procedures import (
     constant,
     count,
     external,
-    give,
     procedure,
+    return_,
     when,
     word,
     zeros,
 )
-from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
+from tilewright.mlir.records import WORD, Array, Field, Pointer, Record
 from tilewright.mlir.scalars import where
 from tilewright.toolchain.native_code import AT_LOAD
 from tilewright_runtime.backends.native.abi import Entry, Status
@@ -64,7 +64,7 @@ class _CTensor(Record):
     data = Field()
     dtype = Field(size=4)
     rank = Field(size=4)
-    shape = Cells(MAX_RANK)
+    shape = Array(MAX_RANK)
 
 
 class _Program(Record):
@@ -74,8 +74,8 @@ class _Program(Record):
     results = Field()
     """An array with the addresses of the last call's outputs, which a reset must leave intact."""
     result_count = Field()
-    seed = Cells(seeds.Seed.SIZE // WORD)
-    constants = Cells()
+    seed = Array(seeds.Seed.SIZE // WORD)
+    constants = Array()
     """The address of each constant. The array `results` follows."""
 
 
@@ -90,7 +90,7 @@ class Interface:
 
     def export_all(self) -> None:
         destroy = Procedure("c.destroy", self._destroy, _Program)
-        create = Procedure("c.create", lambda *x: self._create(destroy, *x), Cell, as_int)
+        create = Procedure("c.create", lambda *x: self._create(destroy, *x), Pointer, as_int)
         seed = Procedure("c.seed", self._seed, _Program, word)
         reset = Procedure("c.reset", self._reset, _Program)
         Procedure("c.load", self._load).export(AT_LOAD)
@@ -106,11 +106,11 @@ class Interface:
         if self._generator_at is not None:
             seeds.watch_forks()
 
-    def _create(self, destroy: Procedure, place: Cell, threads: Word) -> None:
+    def _create(self, destroy: Procedure, place: Pointer, threads: Word) -> None:
         def refuse(status: WordLike, text: str, *values: WordLike) -> None:
             external("snprintf", _thread_message(), MESSAGE_BYTES, text, *values)
             destroy(made.get())
-            give(status)
+            return_(status)
 
         made, weights = Variable(0), self.weights
         with when(place.address.equals(0) | (threads < 0)):
@@ -158,7 +158,7 @@ class Interface:
         context, seed = _lock(program), seeds.Seed(program.seed.address)
         seed.value, seed.is_given = value, 1
         self._start_stream(program)
-        give(_unlock(context))
+        return_(_unlock(context))
 
     def _reset(self, program: _Program) -> None:
         context = _lock(program)
@@ -166,7 +166,7 @@ class Interface:
         calls.start_over(context, Entry.RESET)
         _add_holders(context, program.results, program.result_count, 1, -1)
         self._start_stream(program)
-        give(_unlock(context))
+        return_(_unlock(context))
 
     @property
     def _generator_at(self) -> int | None:
@@ -210,10 +210,10 @@ def _call(
     for array, length in zip((given, wanted), counts, strict=True):
         with when(array.address.equals(0) & (word(length) > 0)):
             fail(context, Status.BAD_ARGUMENT, "the inputs or the outputs are null", 0, 0)
-            give(_unlock(context))
+            return_(_unlock(context))
     _describe(given, inputs, counts[0])
     _describe(wanted, results, counts[1])
-    buffers = Cell.on_stack(max(1, counts[1]))
+    buffers = Pointer.on_stack(max(1, counts[1]))
     # An output that still points to an earlier result has no buffer of the caller's.
     for at in count(counts[1]):
         for block in arena.blocks_of(context):
@@ -238,13 +238,13 @@ def _call(
                 _deliver(context, own, argument, argument.data, size, position)
     program.result_count = counts[1]
     for position in range(counts[1]):
-        Cell(program.results)[position].set(wanted[position].data)
-    give(_unlock(context))
+        Pointer(program.results)[position].set(wanted[position].data)
+    return_(_unlock(context))
 
 
 def _generator(program: _Program, position: int) -> Word:
     """Returns the address of the random generator's part of the state."""
-    return Cell(Running(program.context).globals)[position].get()
+    return Pointer(Running(program.context).globals)[position].get()
 
 
 def _embed(library: bytes) -> Word:
@@ -260,7 +260,7 @@ def _thread_message() -> Word:
 def _lock(program: _Program) -> Running:
     with when(program.address.equals(0)):
         external("snprintf", _thread_message(), MESSAGE_BYTES, _NO_PROGRAM)
-        give(Status.BAD_ARGUMENT)
+        return_(Status.BAD_ARGUMENT)
     external("pthread_mutex_lock", (context := Running(program.context)).mutex)
     context.status = 0
     return context
@@ -281,7 +281,9 @@ def _describe(theirs: _CTensor, ours: Tensor, length: Word) -> None:
 
 
 @procedure
-def _add_holders(context: Running, addresses: Cell, length: Word, step: Word, change: Word) -> None:
+def _add_holders(
+    context: Running, addresses: Pointer, length: Word, step: Word, change: Word
+) -> None:
     """Holds or releases the blocks of addresses that lie `step` words apart. Gives 0 for none."""
     found = Variable(0)
     for block in arena.blocks_of(context):
@@ -289,7 +291,7 @@ def _add_holders(context: Running, addresses: Cell, length: Word, step: Word, ch
             with when(block.holds(addresses[at * step].get())):
                 block.holders.add(change)
                 found.set(1)
-    give(found.get())
+    return_(found.get())
 
 
 @procedure
@@ -299,10 +301,10 @@ def _deliver(
     """Fills in an output. Host code from before format 9 checks only some of its sizes."""
     length = Variable(itemsize)
     for axis in count(result.rank):
-        size = Cell(result.shape)[axis].get()
+        size = Pointer(result.shape)[axis].get()
         with when(buffer.differs(0) & size.differs(output.shape[axis].get())):
             text = "the buffer for output %ld has the wrong shape: the result has a size of %ld"
-            give(fail(context, Status.BAD_ARGUMENT, text, position, size))
+            return_(fail(context, Status.BAD_ARGUMENT, text, position, size))
         output.shape[axis].set(size)
         length.set(length.get() * size)
     output.dtype, output.rank = result.dtype, result.rank
@@ -314,12 +316,12 @@ def _deliver(
 @procedure
 def _last_error(program: _Program) -> None:
     with when(program.address):
-        give(Running(program.context).message)
-    give(_thread_message())
+        return_(Running(program.context).message)
+    return_(_thread_message())
 
 
 @procedure
 def _target(program: _Program) -> None:
     with when(program.address):
-        give(program.target)
-    give("")
+        return_(program.target)
+    return_("")

@@ -9,12 +9,12 @@ from tilewright.mlir.procedures import (
     call_at,
     count,
     external,
-    give,
     procedure,
+    return_,
     when,
     word,
 )
-from tilewright.mlir.records import WORD, Cell
+from tilewright.mlir.records import WORD, Pointer
 from tilewright.mlir.scalars import where
 from tilewright_runtime.backends.native.abi import MAX_THREADS, Entry, Step
 
@@ -35,7 +35,7 @@ def create(host: Word, kernels: Word, weights: Word) -> None:
         dispatch = pool.Dispatch(context.dispatch.address)
         dispatch.constants = context.constants
         dispatch.bindings = dispatch.lengths = context.bindings
-    give(context)
+    return_(context)
 
 
 @procedure
@@ -58,7 +58,7 @@ def run(context: Running, entry: Word, inputs: Word, results: Word) -> None:
     context.status, mode = 0, enter_ieee_mode()
     call_at(context.host, context, entry, inputs, results)
     set_float_mode(mode)
-    give(context.status)
+    return_(context.status)
 
 
 @procedure
@@ -67,7 +67,7 @@ def prepare(context: Running, entry: Word) -> None:
     external("pthread_mutex_lock", context.mutex)
     status = start_over(context, entry)
     external("pthread_mutex_unlock", context.mutex)
-    give(status)
+    return_(status)
 
 
 @procedure
@@ -76,7 +76,7 @@ def start_over(context: Running, entry: Word) -> None:
     status = run(context, entry, 0, 0)
     kept_bytes = where(entry.equals(Entry.RESET), word(arena.SMALL_BYTES), -1)
     arena.trim(context, kept_bytes, context.calls + 1)
-    give(status)
+    return_(status)
 
 
 @procedure
@@ -92,7 +92,7 @@ def _launch(
     cycles: Word,
 ) -> None:
     with when(context.status):
-        give()
+        return_()
     start, dispatch, used = (
         start_step(context),
         pool.Dispatch(context.dispatch.address),
@@ -123,12 +123,12 @@ def _copy(context: Running, target: Word, source: Word, length: Word) -> None:
 def _fill(context: Running, target: Word, pattern: Word, length: Word) -> None:
     """The pattern is repeated to a whole word."""
     with when(context.status):
-        give()
+        return_()
     start, is_byte = start_step(context), pattern.equals((pattern & 0xFF) * _EACH_BYTE)
     with when(is_byte):
         external("memset", target, pattern & 0xFF, length)
     with when(~is_byte):
         for at in count(length / WORD):
-            Cell(target)[at].set(pattern)
-        external("memcpy", target + (length & -WORD), Cell.holding(pattern), length % WORD)
+            Pointer(target)[at].set(pattern)
+        external("memcpy", target + (length & -WORD), Pointer.holding(pattern), length % WORD)
     record(context, Step.FILL, target, length, start)

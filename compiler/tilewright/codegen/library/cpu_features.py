@@ -1,7 +1,7 @@
 """Asks the processor for the features that `tilewright_runtime.system.cpu` checks in Python."""
 
 from tilewright.mlir.procedures import Variable, Word, architecture, assembly, external, when, word
-from tilewright.mlir.records import Cell
+from tilewright.mlir.records import Pointer
 from tilewright.mlir.scalars import Scalar
 from tilewright_runtime.system.cpu import REQUEST_FOR_TILES, TILES
 
@@ -53,8 +53,8 @@ def _bits(registers: list[tuple[Word, dict[str, int]]]) -> dict[str, Scalar]:
     }
 
 
-def _cpuid(leaf: int, subleaf: int) -> Cell:
-    registers, names = Cell(Cell.on_stack(2).address, size=4), ("eax", "ebx", "ecx", "edx")
+def _cpuid(leaf: int, subleaf: int) -> Pointer:
+    registers, names = Pointer(Pointer.on_stack(2).address, size=4), ("eax", "ebx", "ecx", "edx")
     stores = "; ".join(f"movl %{name}, {4 * at}($0)" for at, name in enumerate(names))
     clobbered = ",".join(f"~{{r{name[1:]}}}" for name in names)
     text = f"movq $1, %rax; movq $2, %rcx; cpuid; {stores}"

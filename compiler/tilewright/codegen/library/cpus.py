@@ -6,11 +6,11 @@ from tilewright.mlir.procedures import (
     as_int,
     external,
     forever,
-    give,
     procedure,
+    return_,
     when,
 )
-from tilewright.mlir.records import WORD, Cell
+from tilewright.mlir.records import WORD, Pointer
 from tilewright_runtime.backends.native.abi import MAX_THREADS
 
 MASK_BYTES = 128
@@ -26,13 +26,13 @@ def read_affinity(mask: Word) -> None:
     """Writes the calling thread's affinity to `mask`, and returns the number of its CPUs."""
     external("memset", mask, 0, MASK_BYTES)
     external("sched_getaffinity", 0, MASK_BYTES, mask)
-    give(as_int(external("__sched_cpucount", MASK_BYTES, mask)).max(1))
+    return_(as_int(external("__sched_cpucount", MASK_BYTES, mask)).max(1))
 
 
 @procedure
 def usable_threads() -> None:
-    allowed = read_affinity(Cell.on_stack(MASK_BYTES // WORD))
-    give(allowed.min(quota("/sys/fs/cgroup", "/proc/self/cgroup")))
+    allowed = read_affinity(Pointer.on_stack(MASK_BYTES // WORD))
+    return_(allowed.min(quota("/sys/fs/cgroup", "/proc/self/cgroup")))
 
 
 @procedure
@@ -42,11 +42,11 @@ def quota(root: Word, memberships: Word) -> None:
     `memberships` names a file of lines such as `0::/a/b` for version 2 of control groups, and
     `4:cpu,cpuacct:/a/b` for version 1. `root` is the folder in which both are mounted.
     """
-    least, line = Variable(_least_quota(root, Cell.holding(0))), _text()
+    least, line = Variable(_least_quota(root, Pointer.holding(0))), _text()
     with when(file := external("fopen", memberships, "re")):
         with forever() as leave_if:
             leave_if(external("fgets", line, PATH_BYTES, file).equals(0))
-            Cell(line + external("strcspn", line, "\n"), size=1).set(0)
+            Pointer(line + external("strcspn", line, "\n"), size=1).set(0)
             with when(group := external("strchr", line, ord("/"))):
                 controllers = _text()
                 external("snprintf", controllers, PATH_BYTES, "%.*s", group - line, line)
@@ -54,7 +54,7 @@ def quota(root: Word, memberships: Word) -> None:
                 with when(sum(found[1:], found[0])):
                     least.set(least.get().min(_least_quota(root, group)))
         external("fclose", file)
-    give(least.get())
+    return_(least.get())
 
 
 @procedure
@@ -62,7 +62,7 @@ def _least_quota(root: Word, group: Word) -> None:
     """Looks at a group and its ancestors in both versions. It cuts the text of `group` short."""
     least = Variable(MAX_THREADS)
     with forever() as leave_if:
-        limit = Cell.holding(0, 0, 0)
+        limit = Pointer.holding(0, 0, 0)
         _read_numbers("%s%s/cpu.max", root, group, limit)
         _read_numbers("%s/cpu%s/cpu.cfs_quota_us", root, group, limit)
         _read_numbers("%s/cpu%s/cpu.cfs_period_us", root, group, limit[1])
@@ -70,12 +70,12 @@ def _least_quota(root: Word, group: Word) -> None:
         with when((time > 0) & (period > 0)):
             least.set(least.get().min((time + period - 1) / period))
         leave_if((slash := external("strrchr", group, ord("/"))).equals(0))
-        Cell(slash, size=1).set(0)
-    give(least.get())
+        Pointer(slash, size=1).set(0)
+    return_(least.get())
 
 
 @procedure
-def _read_numbers(pattern: Word, root: Word, group: Word, numbers: Cell) -> None:
+def _read_numbers(pattern: Word, root: Word, group: Word, numbers: Pointer) -> None:
     """Reads up to two numbers from a file, and leaves the cells of those that it lacks alone."""
     external("snprintf", path := _text(), PATH_BYTES, pattern, root, group)
     with when(file := external("fopen", path, "re")):
@@ -84,4 +84,4 @@ def _read_numbers(pattern: Word, root: Word, group: Word, numbers: Cell) -> None
 
 
 def _text() -> Word:
-    return Cell.on_stack(PATH_BYTES // WORD).address
+    return Pointer.on_stack(PATH_BYTES // WORD).address

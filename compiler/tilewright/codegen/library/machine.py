@@ -2,7 +2,7 @@
 
 from tilewright.codegen.common.float_mode import FloatMode
 from tilewright.mlir.procedures import Word, architecture, assembly
-from tilewright.mlir.records import Cell
+from tilewright.mlir.records import Pointer
 
 
 def pause() -> None:
@@ -14,11 +14,11 @@ def enter_ieee_mode() -> Word:
 
     Otherwise a result would depend on which thread computed it, since the caller may have any mode.
     """
-    register = FloatMode(architecture(), Cell.on_stack())
+    register = FloatMode(architecture(), Pointer.on_stack())
     earlier = register.read()
     register.switch(flushes=False)
     return earlier
 
 
 def set_float_mode(mode: Word) -> None:
-    FloatMode(architecture(), Cell.on_stack()).write(mode)
+    FloatMode(architecture(), Pointer.on_stack()).write(mode)

@@ -17,12 +17,12 @@ from tilewright.mlir.procedures import (
     count,
     external,
     forever,
-    give,
     procedure,
+    return_,
     when,
     zeros,
 )
-from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
+from tilewright.mlir.records import WORD, Array, Field, Pointer, Record
 from tilewright.mlir.scalars import Scalar
 from tilewright_runtime.backends.native.abi import MAX_THREADS
 
@@ -43,21 +43,21 @@ _APART = 16
 class _Thread(Record):
     """The caller is the first."""
 
-    range = Cells(_APART)
+    range = Array(_APART)
     """The next workgroup in the lower half, and the end in the upper."""
-    is_asleep = Cells()
-    semaphore = Cells(4)
+    is_asleep = Array()
+    semaphore = Array(4)
     scratch = Field()
-    _padding = Cells(_APART - 6)
+    _padding = Array(_APART - 6)
 
 
 class _Pool(Record):
-    holder = Cells(_APART)
+    holder = Array(_APART)
     """The process of the thread that is using the pool, or 0."""
-    finished = Cells(_APART)
+    finished = Array(_APART)
     context = Field()
-    participants = Cells()
-    piece = Cells()
+    participants = Array()
+    piece = Array()
     process = Field()
     """The id of the process that started the workers. The child of a fork starts its own."""
     workers = Field()
@@ -65,10 +65,10 @@ class _Pool(Record):
     has_mask = Field()
     loader = Field()
     """The id of the process that last called `set_cpus`."""
-    _padding = Cells(_APART - 8)
-    mask = Cells(MASK_BYTES // WORD)
-    loaders_affinity = Cells(MASK_BYTES // WORD)
-    threads = Cells(MAX_THREADS * _Thread.SIZE // WORD)
+    _padding = Array(_APART - 8)
+    mask = Array(MASK_BYTES // WORD)
+    loaders_affinity = Array(MASK_BYTES // WORD)
+    threads = Array(MAX_THREADS * _Thread.SIZE // WORD)
 
     def thread(self, number: Word) -> _Thread:
         return _Thread(self.threads.address)[number]
@@ -88,7 +88,7 @@ class Workgroup(Record):
 class Dispatch(Record):
     """IREE's `iree_hal_executable_dispatch_state_v0_t`. Kernels read no other of its fields."""
 
-    _sizes = Cells(3, size=4)
+    _sizes = Array(3, size=4)
     x = Field(size=4)
     y = Field(size=4)
     z = Field(size=4)
@@ -132,7 +132,7 @@ def share(context: Running, total: Word, wanted: Word) -> None:
     pool, process = _pool(), as_int(external("getpid"))
     # A holder of another process was interrupted by a fork, and will never let go.
     with when(pool.holder.exchange(process).equals(process)):
-        give(0)
+        return_(0)
     with when(pool.process.differs(process)):
         _adopt_process(process)
     wanted = wanted.min(pool.most_threads)
@@ -154,7 +154,7 @@ def share(context: Running, total: Word, wanted: Word) -> None:
         for _ in count(_PAUSES):
             with when(pool.finished.peek().equals(total)):
                 pool.holder.exchange(0)
-                give(threads)
+                return_(threads)
             pause()
         external("sched_yield")
 
@@ -166,7 +166,7 @@ def _adopt_process(process: Word) -> None:
     If the child of a fork has chosen another affinity, then neither its parent's CPUs nor its
     parent's number of threads hold for it.
     """
-    pool, own = _pool(), Cell.on_stack(MASK_BYTES // WORD)
+    pool, own = _pool(), Pointer.on_stack(MASK_BYTES // WORD)
     for number in count(pool.workers + 1, 1):
         external("free", pool.thread(number).scratch)
     external("memset", pool.threads, 0, MAX_THREADS * _Thread.SIZE)
@@ -204,20 +204,20 @@ def _take_part(own: Word, scratch: Word) -> None:
 @procedure
 def _start_worker(number: Word) -> None:
     """Gives 0 if the system has no more threads, or no memory."""
-    thread, handle = _pool().thread(number), Cell.on_stack()
+    thread, handle = _pool().thread(number), Pointer.on_stack()
     thread.scratch = external("malloc", SCRATCH_BYTES)
     with when(thread.scratch):
         external("sem_init", thread.semaphore, 0, 0)
         with when(as_int(external("pthread_create", handle, 0, _work, number)).equals(0)):
             external("pthread_setname_np", handle.get(), "tilewright")
             external("pthread_detach", handle.get())
-            give(1)
+            return_(1)
         external("free", thread.scratch)
 
 
 @procedure
 def _work(number: Word) -> None:
-    pool, signals = _pool(), Cell.on_stack(16)
+    pool, signals = _pool(), Pointer.on_stack(16)
     external("sigfillset", signals)
     external("pthread_sigmask", _SIG_BLOCK, signals, 0)
     with when(pool.has_mask):
@@ -234,7 +234,7 @@ def _wait_for_work(thread: _Thread) -> None:
     with forever() as leave_if:
         for _ in count(_PAUSES):
             with when(_has_work(thread.range.peek())):
-                give()
+                return_()
             pause()
         with when(deadline.get().equals(0)):
             deadline.set(now() + _SPIN_NANOSECONDS)
@@ -244,5 +244,5 @@ def _wait_for_work(thread: _Thread) -> None:
     # decides whether the semaphore is posted.
     thread.is_asleep.exchange(1)
     with when(_has_work(thread.range.peek())), when(thread.is_asleep.exchange(0)):
-        give()
+        return_()
     external("sem_wait", thread.semaphore)

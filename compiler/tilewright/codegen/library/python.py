@@ -18,13 +18,13 @@ from tilewright.mlir.procedures import (
     call_at,
     count,
     external,
-    give,
     procedure,
+    return_,
     when,
     word,
     zeros,
 )
-from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
+from tilewright.mlir.records import WORD, Array, Field, Pointer, Record
 from tilewright_runtime.backends.native.abi import DTYPE_CODES, PYTHON, Status
 from tilewright_runtime.backends.native.torch_abi import TORCH
 
@@ -32,13 +32,13 @@ _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _DLPACK_CPU, _BIG_ENDIAN = 1, ord(">")
 
 
-class _Array(Record):
+class _NumpyArray(Record):
     """numpy's `PyArrayObject`, after the header of a Python object."""
 
     data = Field()
     rank = Field(size=4)
     shape = Field()
-    _strides_and_base = Cells(2)
+    _strides_and_base = Array(2)
     descriptor = Field()
     flags = Field(size=4)
 
@@ -47,7 +47,7 @@ class _Descriptor(Record):
     """numpy's `PyArray_Descr`, likewise."""
 
     scalar_type = Field()
-    _kind_and_letter = Cells(2, size=1)
+    _kind_and_letter = Array(2, size=1)
     byte_order = Field(size=1)
 
 
@@ -84,40 +84,40 @@ def export_all() -> None:
 
 @procedure
 def python_table() -> None:
-    give(zeros("python", len(PYTHON) * WORD))
+    return_(zeros("python", len(PYTHON) * WORD))
 
 
 @procedure
 def torch_table() -> None:
-    give(zeros("torch", len(TORCH) * WORD))
+    return_(zeros("torch", len(TORCH) * WORD))
 
 
 @procedure
 def is_inside_call(context: Running) -> None:
     """Whether this thread holds the context's mutex. `hook_data` is the holder's thread state."""
-    give(context.hook_data.equals(external("PyGILState_GetThisThreadState")))
+    return_(context.hook_data.equals(external("PyGILState_GetThisThreadState")))
 
 
 @procedure
 def message(context: Running) -> None:
-    give(context.message)
+    return_(context.message)
 
 
 @procedure
 def state_table(context: Running) -> None:
-    give(context.globals)
+    return_(context.globals)
 
 
 @procedure
 def trace(context: Running, is_traced: Word) -> None:
     """Gives the number of steps that were recorded until now, and starts again."""
     recorded, context.is_traced, context.step_count = context.step_count, is_traced, 0
-    give(recorded)
+    return_(recorded)
 
 
 @procedure
 def steps(context: Running) -> None:
-    give(context.steps)
+    return_(context.steps)
 
 
 @procedure
@@ -128,15 +128,15 @@ def after_fork(context: Running) -> None:
 
 
 def _python(name: str) -> Word:
-    return Cell(python_table())[PYTHON.index(name)].get()
+    return Pointer(python_table())[PYTHON.index(name)].get()
 
 
 def _torch(name: str) -> Word:
-    return Cell(torch_table())[TORCH.index(name)].get()
+    return Pointer(torch_table())[TORCH.index(name)].get()
 
 
 def _type_of(thing: Word) -> Word:
-    return Cell(thing + _python("type_offset")).get()
+    return Pointer(thing + _python("type_offset")).get()
 
 
 def _body_of(thing: Word) -> Word:
@@ -170,7 +170,7 @@ def call(bound: Word, arguments: Word) -> None:
         with when(context.hook_data.equals(thread)):
             external("PyEval_RestoreThread", thread)
             external("Py_IncRef", binding.none)
-            give(binding.none)
+            return_(binding.none)
         external("pthread_mutex_lock", context.mutex)
         context.hook, context.hook_data, context.cycles = _check_in, thread, 0
         status = calls.run(context, binding.entry, inputs, results)
@@ -182,7 +182,7 @@ def call(bound: Word, arguments: Word) -> None:
         external("pthread_mutex_unlock", context.mutex)
     with when(outcome.get().equals(binding.none)):
         external("Py_IncRef", binding.none)
-    give(outcome.get())
+    return_(outcome.get())
 
 
 @procedure
@@ -193,24 +193,26 @@ def _check_in(context: Running, size: Word) -> None:
         external("Py_DecRef", external("PyObject_CallFunction", _python("admit"), "L", size))
     has_raised = external("PyErr_Occurred").differs(0)
     external("PyEval_SaveThread")
-    give(has_raised)
+    return_(has_raised)
 
 
 @procedure
-def _code_of(table: Cell, key: Word) -> None:
+def _code_of(table: Pointer, key: Word) -> None:
     for code in count(len(DTYPE_CODES) + 1, 1):
         with when(table[code].get().equals(key)):
-            give(code)
+            return_(code)
 
 
 @procedure
 def _read_array(argument: Word, tensor: Tensor) -> None:
     with when(_type_of(argument).equals(_python("ndarray"))):
-        array = _Array(_body_of(argument))
+        array = _NumpyArray(_body_of(argument))
         descriptor = _Descriptor(_body_of(array.descriptor))
         tensor.data, tensor.rank, tensor.shape = array.data, array.rank, array.shape
         tensor.dtype = _code_of(_python("scalar_types"), descriptor.scalar_type)
-        give((array.flags & _C_CONTIGUOUS).differs(0) & descriptor.byte_order.differs(_BIG_ENDIAN))
+        return_(
+            (array.flags & _C_CONTIGUOUS).differs(0) & descriptor.byte_order.differs(_BIG_ENDIAN)
+        )
 
 
 @procedure
@@ -218,10 +220,10 @@ def _is_true(answer: Word) -> None:
     """Consumes the result of a call into Python. An exception is dropped, and counts as true."""
     with when(answer.equals(0)):
         external("PyErr_Clear")
-        give(1)
+        return_(1)
     holds = as_int(external("PyObject_IsTrue", answer))
     external("Py_DecRef", answer)
-    give(holds.differs(0))
+    return_(holds.differs(0))
 
 
 @procedure
@@ -229,9 +231,9 @@ def _may_torch_record() -> None:
     """Whether a tracer, a dispatch mode or a level of forward-mode differentiation is active."""
     for name in ("is_tracing", "dispatch_mode_count"):
         with when(_is_true(external("PyObject_CallNoArgs", _torch(name)))):
-            give(1)
+            return_(1)
     level = external("PyDict_GetItem", _torch("forward_ad_globals"), _torch("dual_level_name"))
-    give(external("PyLong_AsLong", level) >= 0)
+    return_(external("PyLong_AsLong", level) >= 0)
 
 
 @procedure
@@ -240,28 +242,28 @@ def _read_torch(argument: Word, tensor: Tensor) -> None:
     kind = _type_of(argument)
     is_plain = kind.equals(_python("tensor")) | kind.equals(_python("parameter"))
     with when(~is_plain | _torch("describe").equals(0)):
-        give(0)
+        return_(0)
     # DLPack would pass over a negation that PyTorch has put off.
     with when(_is_true(_apply(_python("is_neg"), argument))):
-        give(0)
+        return_(0)
     with (
         when(_is_true(external("PyObject_GetAttr", argument, _torch("requires_grad_name")))),
         when(_is_true(external("PyObject_CallNoArgs", _torch("is_grad_enabled")))),
     ):
-        give(0)
+        return_(0)
     own, stride = _DlTensor.on_stack(), Variable(1)
     with when(as_int(call_at(_torch("describe"), argument, own))):
         external("PyErr_Clear")
-        give(0)
+        return_(0)
     tensor.data, tensor.rank, tensor.shape = own.data + own.byte_offset, own.rank, own.shape
     tensor.dtype = _code_of(_python("dlpack_types"), own.dtype)
     for inner in count(own.rank * word(own.strides.differs(0))):
-        size, step = (Cell(x)[own.rank - 1 - inner].get() for x in (own.shape, own.strides))
+        size, step = (Pointer(x)[own.rank - 1 - inner].get() for x in (own.shape, own.strides))
         with when(size.differs(1) & step.differs(stride.get())):
-            give(0)
+            return_(0)
         stride.set(stride.get() * size)
     # A tensor that only wraps another has elements, but no memory.
-    give(own.device.equals(_DLPACK_CPU) & (own.data.differs(0) | stride.get().equals(0)))
+    return_(own.device.equals(_DLPACK_CPU) & (own.data.differs(0) | stride.get().equals(0)))
 
 
 @procedure
@@ -270,7 +272,7 @@ def _finish(context: Running, results: Tensor, length: Word, wants_torch: Word) 
     with when(context.status):
         with when(context.status.differs(Status.INTERRUPTED)):
             external("PyErr_Format", _python("run_error"), "the call failed: %s", context.message)
-        give(0)
+        return_(0)
     listed = external("PyList_New", length)
     for at in count(length):
         with when(external("PyErr_Occurred").equals(0)):
@@ -278,25 +280,25 @@ def _finish(context: Running, results: Tensor, length: Word, wants_torch: Word) 
     arena.discard_old_results(context)
     with when(external("PyErr_Occurred")):
         external("Py_DecRef", listed)
-        give(0)
-    give(listed)
+        return_(0)
+    return_(listed)
 
 
 @procedure
 def _make_result(context: Running, tensor: Tensor, wants_torch: Word) -> None:
     with when((owner := _lend(context, tensor.data)).equals(0)):
-        give(external("PyErr_NoMemory"))
-    external("Py_IncRef", descriptor := Cell(_python("descriptors"))[tensor.dtype].get())
+        return_(external("PyErr_NoMemory"))
+    external("Py_IncRef", descriptor := Pointer(_python("descriptors"))[tensor.dtype].get())
     layout = descriptor, tensor.rank, tensor.shape, 0, tensor.data, _C_CONTIGUOUS | _WRITEABLE
     with when((array := call_at(_python("new_array"), _python("ndarray"), *layout, 0)).equals(0)):
         external("Py_DecRef", owner)
-        give(0)
+        return_(0)
     call_at(_python("set_base"), array, owner)
     with when(wants_torch.equals(0)):
-        give(array)
-    converted = _apply(Cell(_python("to_torch"))[tensor.dtype].get(), array)
+        return_(array)
+    converted = _apply(Pointer(_python("to_torch"))[tensor.dtype].get(), array)
     external("Py_DecRef", array)
-    give(converted)
+    return_(converted)
 
 
 @procedure
@@ -306,7 +308,7 @@ def _lend(context: Running, address: Word) -> None:
         with when(block.holds(address)):
             with when(capsule := external("PyCapsule_New", block, 0, _give_back)):
                 block.holders.add(1)
-            give(capsule)
+            return_(capsule)
 
 
 @procedure

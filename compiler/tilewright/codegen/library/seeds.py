@@ -6,7 +6,7 @@ reset, and in the child of a fork. Otherwise the workers of a service would draw
 
 from tilewright.codegen.library.session import now
 from tilewright.mlir.procedures import Word, external, procedure, when, zeros
-from tilewright.mlir.records import WORD, Cell, Field, Record
+from tilewright.mlir.records import WORD, Field, Pointer, Record
 
 
 class Seed(Record):
@@ -22,11 +22,11 @@ def watch_forks() -> None:
 
 
 @procedure
-def start_stream(seed: Seed, generator: Cell) -> None:
+def start_stream(seed: Seed, generator: Pointer) -> None:
     """Writes the generator's state, which is a seed and a count of calls."""
     with when(seed.is_given.equals(0)):
         # The clock and the process's id remain if the system refuses its random bytes.
-        drawn = Cell.holding(now() ^ external("getpid") << 40)
+        drawn = Pointer.holding(now() ^ external("getpid") << 40)
         external("getrandom", drawn, WORD, 0)
         seed.value = drawn.get()
     generator[0].set(seed.value)
@@ -40,8 +40,8 @@ def follow_forks(seed: Seed, generator: Word) -> None:
         start_stream(seed, generator)
 
 
-def _forks() -> Cell:
-    return Cell(zeros("forks", WORD))
+def _forks() -> Pointer:
+    return Pointer(zeros("forks", WORD))
 
 
 @procedure

@@ -1,16 +1,16 @@
 """The library's own part of a context, and how it reports a failure and records a step."""
 
 from tilewright.codegen.common.context import MESSAGE_BYTES, Context
-from tilewright.mlir.procedures import Word, WordLike, call_at, external, give, procedure, when
-from tilewright.mlir.records import WORD, Cell, Cells, Field, Record
+from tilewright.mlir.procedures import Word, WordLike, call_at, external, procedure, return_, when
+from tilewright.mlir.records import WORD, Array, Field, Pointer, Record
 from tilewright_runtime.backends.native.abi import Status
 
 _CLOCK_MONOTONIC = 1
 
 
 class Running(Context):
-    mutex = Cells(8)
-    message = Cells(MESSAGE_BYTES, size=1)
+    mutex = Array(8)
+    message = Array(MESSAGE_BYTES, size=1)
     blocks = Field()
     """The first of the arena's list."""
     calls = Field()
@@ -35,8 +35,8 @@ class Running(Context):
     """From one workgroup that has work to the next, along x."""
     across = Field()
     """The number of those."""
-    dispatch = Cells(6)
-    environment = Cells(12)
+    dispatch = Array(6)
+    environment = Array(12)
     """IREE's, which stays zero: kernels import nothing."""
 
 
@@ -54,7 +54,7 @@ def fail(context: Running, status: Word, text: Word, first: Word, second: Word) 
     with when(context.status.equals(0)):
         context.status = status
         external("snprintf", context.message, MESSAGE_BYTES, text, first, second)
-    give(context.status)
+    return_(context.status)
 
 
 def consult_hook(context: Running, size: WordLike) -> None:
@@ -65,25 +65,25 @@ def consult_hook(context: Running, size: WordLike) -> None:
 @procedure
 def now() -> None:
     """In nanoseconds, on the clock of Python's `time.monotonic`."""
-    external("clock_gettime", _CLOCK_MONOTONIC, time := Cell.on_stack(2))
-    give(time[0].get() * 10**9 + time[1].get())
+    external("clock_gettime", _CLOCK_MONOTONIC, time := Pointer.on_stack(2))
+    return_(time[0].get() * 10**9 + time[1].get())
 
 
 @procedure
 def start_step(context: Running) -> None:
     with when(context.is_traced):
-        give(now())
+        return_(now())
 
 
 @procedure
 def record(context: Running, kind: Word, subject: Word, size: Word, start: Word) -> None:
     with when(context.is_traced.equals(0)):
-        give()
+        return_()
     end, count = now(), context.step_count
     with when(count.equals(context.step_capacity)):
         capacity = (count * 2).max(4096 // WORD)
         with when((grown := external("realloc", context.steps, capacity * _Step.SIZE)).equals(0)):
-            give(fail(context, Status.OUT_OF_MEMORY, "no memory is left for the trace", 0, 0))
+            return_(fail(context, Status.OUT_OF_MEMORY, "no memory is left for the trace", 0, 0))
         context.steps, context.step_capacity = grown, capacity
     step, context.step_count = _Step(context.steps)[count], count + 1
     step.kind, step.subject, step.size, step.start, step.end = kind, subject, size, start, end

@@ -18,13 +18,13 @@ from tilewright.mlir.procedures import (
     call_at,
     count,
     external,
-    give,
     procedure,
+    return_,
     when,
     word,
     zeros,
 )
-from tilewright.mlir.records import WORD, Cell
+from tilewright.mlir.records import WORD, Pointer
 from tilewright.mlir.scalars import Scalar
 
 # Two large odd numbers: 2**64 over the golden ratio, and one of SplitMix64's.
@@ -43,21 +43,21 @@ def checksum_of(words: np.ndarray, first: int) -> int:
 @procedure
 def checksum(context: Running, start: Word, length: Word) -> None:
     """Computes it on the context's threads, as a dispatch with a workgroup for each chunk."""
-    total, chunks = Cell.holding(0), (length / WORD + _CHUNK_WORDS - 1) / _CHUNK_WORDS
+    total, chunks = Pointer.holding(0), (length / WORD + _CHUNK_WORDS - 1) / _CHUNK_WORDS
     for at, value in enumerate((start, length / WORD, total.address)):
         context.bindings[at].set(value)
     call_at(context.launch, context, _add_chunk, chunks, 1, 1, 1, context.threads, -1, 0)
-    give(total.get())
+    return_(total.get())
 
 
 @procedure
 def _add_chunk(_environment: Word, dispatch: Dispatch, workgroup: Workgroup) -> None:
-    start, end, result = (Cell(dispatch.bindings)[at].get() for at in range(3))
-    words, first, total = Cell(start), workgroup.x * _CHUNK_WORDS, Variable(0)
+    start, end, result = (Pointer(dispatch.bindings)[at].get() for at in range(3))
+    words, first, total = Pointer(start), workgroup.x * _CHUNK_WORDS, Variable(0)
     for at in count(end.min(first + _CHUNK_WORDS), first):
         mixed = Scalar(((words[at].get() + at * _STEP) * _MIX).value, is_unsigned=True)
         total.set(total.get() + (mixed ^ mixed >> 32))
-    Cell(result).add(total.get())
+    Pointer(result).add(total.get())
 
 
 def weights_path() -> Word:
@@ -73,7 +73,7 @@ def locate(name: Word) -> None:
     which the process can change afterwards.
     """
     path = weights_path()
-    found, slash = Cell.holding(0, 0, 0, 0), Variable(path - 1)
+    found, slash = Pointer.holding(0, 0, 0, 0), Variable(path - 1)
     external("dladdr", checksum, found)
     with when(external("realpath", found.get(), path)):
         slash.set(external("strrchr", path, ord("/")))
@@ -84,17 +84,17 @@ def locate(name: Word) -> None:
 def map_file(path: Word, length: Word) -> None:
     """Its address, or 0 if it has another length, or -1 with `errno` set."""
     with when((descriptor := as_int(external("open", path, _O_CLOEXEC))) < 0):
-        give(-1)
+        return_(-1)
     address = Variable(0)
     with when(external("lseek", descriptor, 0, _SEEK_END).equals(length)):
         address.set(external("mmap", 0, length, _PROT_READ, _MAP_PRIVATE, descriptor, 0))
     external("close", descriptor)
-    give(address.get())
+    return_(address.get())
 
 
 def last_system_error() -> tuple[Word, Scalar]:
     """Returns the text of `errno`, and whether it means that memory or descriptors ran out."""
-    number = Cell(word(external("__errno_location")), size=4).get()
+    number = Pointer(word(external("__errno_location")), size=4).get()
     is_shortage = (
         number.equals(errno.ENOMEM) | number.equals(errno.EMFILE) | number.equals(errno.ENFILE)
     )
