@@ -31,12 +31,12 @@ _ELIDING = (
 _ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.top_pad=67108864:glibc.malloc.tcache_count=1000"}
 # With less bytecode than this, MLIR's threads cost as much time as they save.
 _THREADED_BYTES = 200_000
-_DRIVER = "tilewright.stages.link.driver"
+_DRIVER = Path(__file__).parents[1] / "stages/link/driver.py"
 
 
 @dataclass(frozen=True)
 class Linking:
-    """What `iree-compile` cannot do. With any of it, our driver runs in its place."""
+    """The job of our driver, which takes the place of `iree-compile` in the last run."""
 
     places: Mapping[str, Place] = field(default_factory=dict)
     """The weights that lie in files, and not in the module."""
@@ -57,9 +57,9 @@ def run_tool(
         source, program = Path(folder, "module.mlirbc"), [find_tool(tool)]
         with source.open("wb") as file:
             module.operation.write_bytecode(file)
-        if linking and linking != Linking():
+        if linking:
             (job := Path(folder, "job.json")).write_text(json.dumps(asdict(linking)))
-            program, environment = python_child(_DRIVER, str(job))
+            program, environment = python_child(str(_DRIVER), str(job))
         printing = _printing_flags(options)
         size = source.stat().st_size + sum(size for _, _, size in places.values())
         serial = ["--mlir-disable-threading"] if printing or size < _THREADED_BYTES else []
@@ -89,10 +89,10 @@ def run_tool(
                 raise _failure(tool, child.returncode, log.read(), module, flags)
 
 
-def python_child(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
-    """The command and the environment that run a module of ours, with this process's packages."""
+def python_child(*arguments: str) -> tuple[list[str], dict[str, str]]:
+    """The command and the environment that run Python with this process's packages."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    return [sys.executable, "-P", "-m", module, *arguments], environment
+    return [sys.executable, "-P", *arguments], environment
 
 
 def run_and_capture(

@@ -85,7 +85,7 @@ class _Child:
             return
         self.kill()
         self._connection, theirs = Pipe()
-        command, environment = python_child(__name__, str(theirs.fileno()))
+        command, environment = python_child("-m", __name__, str(theirs.fileno()))
         with theirs:
             self._process = subprocess.Popen(
                 command,

@@ -1,9 +1,12 @@
-"""A child process that stands in for `iree-compile`, and calls the same library.
+"""A child process that takes the place of `iree-compile` in the last run, with the same library.
 
-It maps the weights that lie in files, which `iree-compile` would copy to its heap. For several
-CPUs, it edits the module between IREE's phases.
+It does what the tool cannot. It maps the weights that lie in files, where the tool would copy them
+to its heap, and it edits the module between IREE's phases.
 
-    python -m tilewright.stages.link.driver JOB.json INPUT -o OUTPUT FLAG...
+    python driver.py JOB.json INPUT -o OUTPUT FLAG...
+
+It runs as a script, since importing the package `tilewright` takes longer than a small program's
+whole run. Only a program for several CPUs pays for that import.
 """
 
 import json
@@ -14,46 +17,76 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import numpy as np
+from iree.compiler import ir
 from iree.compiler.api import Invocation, Output, Session, _initializeGlobalCL, ctypes_dl
-
-from tilewright.analysis.module_devices import target_infos
-from tilewright.core import weight_table
-from tilewright.core.spill import Place
-from tilewright.mlir import ir
-from tilewright.stages.link import variants
-from tilewright.stages.link.embedding import embed
 
 _FROM = "--compile-from="
 # IREE reads the weights at a few hundred MB a second.
 _RELEASE_SECONDS = 0.2
+# MLIR reads a small file to an address that is aligned no further. IREE aligns weights anew.
+_BLOB_ALIGNMENT = 8
 
 
 def main(job_path: str, source: str, _o: str, output: str, *flags: str) -> int:
-    """The job is an `iree_tools.Linking`."""
+    """Compiles `source`. The job is an `iree_tools.Linking`, as JSON."""
     job = json.loads(Path(job_path).read_text())
     _initializeGlobalCL("iree-compile", *(each for each in flags if not each.startswith(_FROM)))
-    (phase,) = (each.removeprefix(_FROM) for each in flags if each.startswith(_FROM))
+    (first,) = (each.removeprefix(_FROM) for each in flags if each.startswith(_FROM))
     session = Session()
     with session.context, ir.Location.unknown():
-        module = ir.Module.parse(Path(source).read_bytes())
+        module = ir.Module.parseFile(source)
         _map_weights(module.operation, job["places"])
         run = session.invocation()
         run.enable_console_diagnostics()
         run.import_module(module.operation)
+        _execute(run, first, "stream")
+        name_constants(module.operation)
         if job["checksums"]:
-            targets = target_infos(module.operation)
-            _execute(run, phase, "executable-sources")
-            variants.add_conditions(module.operation)
-            _execute(run, "executable-sources", phase := "hal")
-            variants.answer_conditions(module.operation, targets)
-            checksums = variants.library_checksums(module.operation, targets)
-            Path(job["checksums"]).write_text(json.dumps(checksums))
-        _execute(run, phase, "end")
+            _compile_variants(run, module.operation, Path(job["checksums"]))
+        _execute(run, "hal" if job["checksums"] else "stream", "end")
     with Output.open_file(output) as file:
         run.output_vm_bytecode(file)
         file.keep()
     return 0
+
+
+def name_constants(module: ir.Operation) -> None:
+    """Makes each constant buffer a member of the archive, as `constants0.bin` and so on.
+
+    IREE stores a buffer that has a MIME type under its name, and never inside its flatbuffer. It
+    stores equal buffers once, so those share a name.
+    """
+    numbers: dict[ir.Attribute, int] = {}
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name == "util.buffer.constant":
+            number = numbers.setdefault(op.attributes["value"], len(numbers))
+            op.attributes["name"] = ir.StringAttr.get(f"constants{number}")
+            op.attributes["mime_type"] = ir.StringAttr.get("application/octet-stream")
+        return ir.WalkResult.SKIP if op.name.endswith(".executable") else ir.WalkResult.ADVANCE
+
+    module.walk(visit, ir.WalkOrder.PRE_ORDER)
+
+
+def embed(declaration: ir.Operation, contents: memoryview) -> None:
+    """Makes these bytes the value of a weight's global, without copying them."""
+    name, tensor_type = (declaration.attributes[key].value for key in ("sym_name", "type"))
+    declaration.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
+        contents, name, tensor_type, _BLOB_ALIGNMENT
+    )
+
+
+def _compile_variants(run: Invocation, module: ir.Operation, checksums: Path) -> None:
+    """Runs the phases up to `hal` for several CPUs, and writes their libraries' checksums."""
+    from tilewright.analysis.module_devices import target_infos
+    from tilewright.stages.link import variants
+
+    targets = target_infos(module)
+    _execute(run, "stream", "executable-sources")
+    variants.add_conditions(module)
+    _execute(run, "executable-sources", "hal")
+    variants.answer_conditions(module, targets)
+    checksums.write_text(json.dumps(variants.library_checksums(module, targets)))
 
 
 def _execute(run: Invocation, after: str, last: str) -> None:
@@ -64,16 +97,16 @@ def _execute(run: Invocation, after: str, last: str) -> None:
         sys.exit(1)
 
 
-def _map_weights(module: ir.Operation, places: Mapping[str, Place]) -> None:
-    files = {descriptor for descriptor, _, _ in places.values()}
+def _map_weights(module: ir.Operation, places: Mapping[str, tuple[int, int, int]]) -> None:
+    files, symbols = {descriptor for descriptor, _, _ in places.values()}, ir.SymbolTable(module)
     maps = {each: mmap.mmap(each, 0, access=mmap.ACCESS_READ) for each in files}
     threading.Thread(target=_keep_releasing, args=[maps.values()], daemon=True).start()
-    for name, op in weight_table.declarations(module).items():
-        descriptor, start, size = places[name]
-        embed(op, np.frombuffer(maps[descriptor], np.uint8, size, start))
+    for name, (descriptor, start, size) in places.items():
+        embed(symbols[name].operation, memoryview(maps[descriptor])[start : start + size])
 
 
 def _keep_releasing(maps: Iterable[mmap.mmap]) -> None:
+    """Drops the pages that IREE has read, so that the weights never all count as resident."""
     while True:
         time.sleep(_RELEASE_SECONDS)
         for each in maps:

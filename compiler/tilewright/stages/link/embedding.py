@@ -1,18 +1,14 @@
 """Puts the values of the weights into the IR, for IREE's last run."""
 
-import numpy as np
-
 from tilewright.core import weight_table
 from tilewright.core.spill import Place
 from tilewright.mlir import flow, ir, ops, tensors
 from tilewright.mlir.scalars import integer
-
-# MLIR reads a small file to an address that is aligned no further. IREE aligns weights anew.
-_BLOB_ALIGNMENT = 8
+from tilewright.stages.link.driver import embed
 
 
 def embed_weights(module: ir.Operation, table: weight_table.WeightTable) -> dict[str, Place]:
-    """Returns the places of those that lie in files, which `driver` embeds."""
+    """Embeds the weights that are in memory, and returns where the others lie, for `driver`."""
     declared, places = weight_table.declarations(module), {}
     _store_float8_as_bytes(module, declared)
     for name, op in declared.items():
@@ -20,17 +16,8 @@ def embed_weights(module: ir.Operation, table: weight_table.WeightTable) -> dict
         if place := table.spill.place_of(values):
             places[name] = place
         else:
-            embed(op, values)
+            embed(op, memoryview(values))
     return places
-
-
-def embed(declaration: ir.Operation, contents: np.ndarray) -> None:
-    declaration.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
-        contents,
-        ops.symbol_name(declaration),
-        declaration.attributes["type"].value,
-        _BLOB_ALIGNMENT,
-    )
 
 
 def _store_float8_as_bytes(module: ir.Operation, declared: dict[str, ir.Operation]) -> None:

@@ -21,7 +21,7 @@ from tilewright.codegen.library import python
 from tilewright.core.options import Options
 from tilewright.core.unit import new_context
 from tilewright.mlir import ir, ops
-from tilewright.stages.link.rodata import find_constants, find_cuda_kernels
+from tilewright.stages.link.members import find_constants, find_cuda_kernels
 from tilewright.targets import Target, Targets
 from tilewright.toolchain.cpu_devices import describe
 from tilewright.toolchain.native_code import BASELINES, build_library
