@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from qemu import module_flags
 
 import tilewright as tw
+from qemu import module_flags
 from tilewright.mlir import attributes, ir, ops
 from tilewright.stages.link import link
 from tilewright.stages.link.driver import name_constants

@@ -75,11 +75,10 @@ def test_only_the_folders_of_a_line_are_dropped(package):
 def test_a_reproducer_has_the_weights_only_on_request(tmp_path, monkeypatch):
     real, faulty = iree_tools.find_tool, tmp_path / "faulty"
     faulty.write_text("import os, signal\nos.kill(os.getpid(), signal.SIGSEGV)")
-    driver = iree_tools._DRIVER
+    monkeypatch.setattr(iree_tools, "_DRIVER", faulty)
     large, small = torch.randn(50, 3), torch.randn(3)
     for is_asked in (False, True):
         monkeypatch.setenv("TILEWRIGHT_REPRODUCER_WEIGHTS", str(int(is_asked)))
-        monkeypatch.setattr(iree_tools, "_DRIVER", faulty)
         with pytest.raises(tw.CompileError, match="crashed") as raised:
             tw.compile(lambda x: (x * large).sin() + small, (torch.ones(50, 3),))
         folder = Path(re.search("run by (.*)", str(raised.value))[1]).parent

@@ -39,15 +39,16 @@ def test_a_tensor_past_the_limit_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("script", "message"), [("kill -SEGV $$", "crashed with SIGSEGV"), ("exec sleep 60", "in 2 s")]
+    ("script", "message"),
+    [
+        ("signal.raise_signal(signal.SIGSEGV)", "crashed with SIGSEGV"),
+        ("time.sleep(60)", "in 2 s"),
+    ],
 )
 def test_a_crash_or_a_hang_leaves_a_reproducer(tmp_path, monkeypatch, script, message):
     real, faulty = iree_tools.find_tool, tmp_path / "faulty"
-    last_run = f'case "$*" in *compile-from*) {script};; esac'
-    faulty.write_text(f'#!/bin/sh\n{last_run}\nexec {real("iree-compile")} "$@"\n')
-    faulty.chmod(0o755)
-    tools = {"iree-compile": str(faulty)}
-    monkeypatch.setattr(iree_tools, "find_tool", lambda name: tools.get(name) or real(name))
+    faulty.write_text(f"import signal, time\n{script}")
+    monkeypatch.setattr(iree_tools, "_DRIVER", faulty)
     with pytest.raises(tw.CompileError, match=message) as raised:
         tw.compile(lambda x: x @ x, (torch.ones(3, 3),), timeout=2 if "sleep" in script else None)
     reproducer = Path(str(raised.value).rpartition("run by ")[2])
