@@ -16,7 +16,7 @@ def embed_weights(module: ir.Operation, table: weight_table.WeightTable) -> dict
         if place := table.spill.place_of(values):
             places[name] = place
         else:
-            embed(op, memoryview(values))
+            embed(op, values.data)
     return places
 
 
