@@ -1,6 +1,6 @@
 """Tilewright compiles PyTorch functions and modules into files of native kernels."""
 
-# It notes the state of the source files as they are imported.
+# `fingerprint` is imported here so that it records the source files as this process loads them.
 from tilewright.api import compile
 from tilewright.core.errors import FallbackWarning, PrecisionWarning
 from tilewright.dynamo import fingerprint  # noqa: F401

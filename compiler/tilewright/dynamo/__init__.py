@@ -1,1 +1,1 @@
-"""`torch.compile(model, backend="tilewright")`."""
+"""The backend behind `torch.compile(model, backend="tilewright")`."""

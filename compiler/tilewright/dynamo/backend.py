@@ -25,9 +25,10 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are `freeze`, `fallback`, and keyword arguments of `tilewright.compile`.
+    """Returns a callable that compiles and runs one of Dynamo's graphs.
 
-    The modes choose among Inductor's own techniques, so all give the same program.
+    `options` are `freeze`, `fallback`, and keyword arguments of `tilewright.compile`. The modes
+    choose among Inductor's own techniques, so all give the same program.
     """
     options = dict(options or {})
     if problem := _problem(options, mode):

@@ -23,7 +23,7 @@ _DEFAULT_MEGABYTES = 4096
 # The folder may hold other files too, and only these are ever deleted.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.vmfb")
 _DRAFT = re.compile(r"\.tilewright-[0-9a-f]+\.tmp")
-# A draft that has not grown for this long belongs to a process that was killed.
+# A temporary file that has not grown for this long belongs to a process that was killed.
 _ABANDONED_SECONDS = 3600
 
 
@@ -34,7 +34,7 @@ class Cache:
 
     @staticmethod
     def from_environment() -> "Cache | None":
-        """None if it is turned off, or has no place."""
+        """Returns the configured cache, or None if it is off or has no usable folder."""
         named = os.environ.get(FOLDER_VARIABLE, "")
         if named.lower() == OFF:
             return None
@@ -53,7 +53,7 @@ class Cache:
         return Cache(folder, int(megabytes) << 20)
 
     def load(self, key: str, threads: int | None = None) -> Program | None:
-        """None for an entry that is missing or damaged, or that another user could have written."""
+        """Loads an entry. Returns None if it is missing, damaged, or writable by another user."""
         if not (_is_private(self.folder) and _is_private(self._path(key))):
             return None
         try:
@@ -64,7 +64,7 @@ class Cache:
         return Program(artifact, threads)
 
     def store(self, key: str, program: Program) -> None:
-        """A folder that is full or cannot be written only costs the next process its time."""
+        """Saves an entry. A failure is ignored, since it only makes the next process compile."""
         with contextlib.suppress(OSError, Error):
             # Entries hold native code and the model's weights.
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ class Cache:
         return self.folder / f"{key}.vmfb"
 
     def _mark_used(self, key: str) -> None:
-        """In the time of modification, since most mounts keep no times of access."""
+        """Records a use in the modification time, since most mounts keep no access times."""
         now = time.time_ns()
         with contextlib.suppress(OSError):
             os.utime(self._path(key), ns=(now, now))
@@ -104,7 +104,8 @@ class Cache:
 
 
 def _is_private(path: Path) -> bool:
-    """An entry is native code. The user's own group, as most systems make one, is no other user."""
+    """Tells whether only this user can write to the path, as they must, since entries are code."""
+    # Write access for the user's own single-member group, which most systems create, is allowed.
     try:
         status = path.stat()
         group = grp.getgrgid(status.st_gid) if status.st_mode & stat.S_IWGRP else None
@@ -115,6 +116,7 @@ def _is_private(path: Path) -> bool:
 
 
 def _default_folder() -> Path | None:
-    """XDG says to ignore a relative path. A user without a home gets `~` back unexpanded."""
+    """Returns `$XDG_CACHE_HOME/tilewright` or `~/.cache/tilewright`, or None without either."""
+    # XDG says to ignore a relative path, and `~` stays unexpanded for a user without a home.
     bases = (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"))
     return next((Path(base, "tilewright") for base in bases if os.path.isabs(base)), None)

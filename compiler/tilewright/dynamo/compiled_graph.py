@@ -41,7 +41,7 @@ class _Call:
     args: Sequence[Any]
     frozen: frozenset[int]
     tensors: dict[int, torch.Tensor]
-    """What the program takes: the tensors that are not frozen, and those that carry numbers."""
+    """The program's arguments: the tensors that are not frozen, and those that carry numbers."""
     fixed: tuple[Any, ...]
     threads: int
 
@@ -70,7 +70,10 @@ class _Call:
 
 
 class CompiledGraph:
-    """A change to a parameter shows in the next call: it is an argument, or else it is watched."""
+    """One of Dynamo's graphs, with the programs that have been compiled for it.
+
+    A change to a parameter shows in the next call: each is an argument, or is frozen and watched.
+    """
 
     def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
@@ -86,7 +89,7 @@ class CompiledGraph:
         self._core, self._views = split_off_views(self.module)
         nodes = self.module.graph.find_nodes(op="placeholder")
         self._examples = examples = [example(node) for node in nodes]
-        # A Python float comes as a tensor, which the graph reads at once.
+        # Dynamo passes a Python float as a tensor, on which the graph at once calls `item`.
         self._floats = {at for at, node in enumerate(nodes) if _is_float(node)}
         values = map(example, self.module.graph.nodes)
         self._gpu = next((x.get_device() for x in values if getattr(x, "is_cuda", False)), None)
@@ -162,7 +165,7 @@ class CompiledGraph:
                 raise
             self._numbers.may_move = False
             return self._run(given)
-        # Batch norm updates its statistics unseen, until they turn up as the program's state.
+        # Batch norm updates its statistics without a version bump, so we only find them as state.
         state = {spec.name for spec in program.signature.state}
         if written := [at for at in frozen if f"{_WEIGHT}{at}" in state]:
             self._freezer.thaw(written)
@@ -172,15 +175,16 @@ class CompiledGraph:
             return call.run(program)
 
     def _on_its_gpu(self) -> AbstractContextManager[object]:
-        """Selects the graph's GPU. A program stays on the one where it is loaded or first run."""
+        """Selects the graph's GPU, since a program stays on the one where it is first used."""
         return nullcontext() if self._gpu is None else torch.cuda.device(self._gpu)
 
     def _obtain(self, call: _Call) -> Program:
+        """Loads a program that accepts the call from the cache, or compiles and stores one."""
         cache = Cache.from_environment()
         key = self._key(call) if cache else None
         if cache is None or key is None:
             return self._compile(call)
-        # The key leaves dynamic sizes out. Those that a program refuses get the next entry.
+        # The key omits dynamic sizes, so it has numbered entries. Take the first that accepts them.
         for number in itertools.count():
             entry = digest(key, number)
             program = cache.load(entry, self._options.get("threads"))

@@ -1,4 +1,4 @@
-"""Runs eagerly the operators of a graph that cannot be compiled, and the rest compiled."""
+"""Runs a graph's unsupported operators in eager PyTorch, and compiles the parts between them."""
 
 import itertools
 import warnings
@@ -32,6 +32,8 @@ class Eager:
 
 
 class WithFallback:
+    """Compiles a whole graph if it can. Otherwise splits it around the operators that fail."""
+
     def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
         self._whole, self._options = CompiledGraph(module, options), options
         self._parts: GraphModule | None = None
@@ -51,7 +53,7 @@ class WithFallback:
             if not is_unsupported and not torch._dynamo.config.suppress_errors:
                 raise
             eager = _culprits(whole.module, error) if is_unsupported else set()
-            # Export loses the origins of what runs under a switch, so the parts must find them.
+            # Export loses the origins of nodes under a mode switch, so split at those first.
             hidden = set() if eager else set(filter(_is_switch, whole.module.graph.nodes))
             if not hidden:
                 self._warn("a part of the graph" if eager else "the graph", error)
@@ -61,7 +63,7 @@ class WithFallback:
 
     def _compiled(self, part: GraphModule) -> Callable[..., Any]:
         compiled = WithFallback(part, self._options)
-        return lambda *args: compiled(*args)  # a graph can call only what has a name
+        return lambda *args: compiled(*args)  # an fx graph can only call what has a `__name__`
 
     def _warn(self, what: str, error: Exception) -> None:
         if not self._has_warned:
@@ -92,7 +94,7 @@ def _has_our_type(node: Node) -> bool:
 def _split(
     module: GraphModule, eager: Collection[Node], compiled: Callable[[GraphModule], Any]
 ) -> GraphModule:
-    """Each run of other nodes becomes a call. All stay in their order, since some write."""
+    """Replaces each run of compilable nodes by a call. Keeps the order, since some nodes write."""
     outside = _outside(module, eager)
     graph, copies = Graph(), dict[Node, Node]()
     for is_outside, group in itertools.groupby([*module.graph.nodes], outside.__contains__):
@@ -108,7 +110,7 @@ def _split(
 
 
 def _outside(module: GraphModule, eager: Collection[Node]) -> set[Node]:
-    """Adds to the eager nodes the switches of modes, and the nodes that unpack an eager tuple."""
+    """Returns all nodes that run eagerly: `eager`, mode switches, and users of an eager tuple."""
     found, run = set(eager), set[Node]()
     for node in module.graph.nodes:
         taken = (x for x in node.all_input_nodes if x not in run and x.op != "get_attr")

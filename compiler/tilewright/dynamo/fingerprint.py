@@ -1,4 +1,4 @@
-"""Identifies the code that compiles. A version number would miss edits to a checkout."""
+"""Identifies the compiler's code for the cache's key. A version would miss edits to a checkout."""
 
 import hashlib
 import sys
@@ -23,7 +23,7 @@ _DEPENDENCIES = (
 
 
 def fingerprint() -> str | None:
-    """None once a source file has changed, since this process may run a mix of old and new."""
+    """Returns a digest of the compiler, or None if a source file has changed since the import."""
     try:
         return _digest() if _AT_IMPORT and _sources() == _AT_IMPORT else None
     except (OSError, PackageNotFoundError):

@@ -1,4 +1,4 @@
-"""Which of a graph's tensors are baked into its programs, and whether they still hold."""
+"""Freezing: bakes a graph's weights into its programs as constants, and detects their changes."""
 
 import ctypes
 import weakref
@@ -13,18 +13,18 @@ from torch.fx import Graph, GraphModule, Node
 from tilewright.dynamo.views import example
 from tilewright_runtime import Program
 
-# Compiling takes as long as about a hundred calls, so weights that last for fewer never repay it.
+# Compiling costs about a hundred calls, so freezing weights that change sooner does not pay.
 _BRIEF_CALLS = 100
-# Loading a checkpoint after a warm-up call is one brief life, and must not end the freezing.
+# A weight is thawed after more early changes than this. Loading a checkpoint after warm-up is one.
 _MAX_BRIEF_LIVES = 2
-# Enough for each block of a deep model, which share one graph when they are compiled one by one.
+# Enough for each block of a deep model: blocks that are compiled one by one share one graph.
 _MAX_SNAPSHOTS = 128
 _CACHE_LINE = 64
 _HELD = "tilewright_held"
 
 
 def lift_tensors(module: GraphModule) -> tuple[GraphModule, list[torch.Tensor]]:
-    """Turns the tensors that a graph holds into its last arguments, so that all are alike.
+    """Turns the tensors that a graph holds into its last arguments. Returns it, and them.
 
     Dynamo leaves parameters in the graph when Inductor's freezing is on, and constants always.
     """
@@ -48,7 +48,7 @@ def is_held(node: Node) -> bool:
 
 
 def is_weight(node: Node) -> bool:
-    """A parameter, a buffer or another tensor of a module."""
+    """Tells whether a placeholder is a parameter, a buffer or another tensor of a module."""
     return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
@@ -68,7 +68,7 @@ class Snapshot:
         )
 
     def outdated(self) -> list[int]:
-        """The weights that have changed or are gone."""
+        """Lists the positions of the weights that have changed or been freed."""
         return [
             at
             for at, (tensor, stamp) in self._weights.items()
@@ -77,7 +77,7 @@ class Snapshot:
 
 
 class Freezer:
-    """Keeps a snapshot for each module that runs the graph: Dynamo shares it among instances."""
+    """Keeps a `Snapshot` for each module instance, since Dynamo shares one graph among them."""
 
     def __init__(self, positions: Iterable[int]) -> None:
         self._positions = set(positions)
@@ -95,7 +95,7 @@ class Freezer:
         return found
 
     def thaw(self, positions: Iterable[int]) -> None:
-        """These are arguments from now on."""
+        """Stops freezing the weights at these positions, which become ordinary arguments."""
         self._positions -= set(positions)
         self._snapshots = [each for each in self._snapshots if each.positions <= self._positions]
 
@@ -111,7 +111,7 @@ class Freezer:
 
 
 def _can_watch(tensor: torch.Tensor) -> bool:
-    """A tensor that was made in inference mode has no version counter."""
+    """Tells whether `_stamp` can detect changes. An inference tensor has no version counter."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
     return (
         is_plain and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_inference()
@@ -119,9 +119,10 @@ def _can_watch(tensor: torch.Tensor) -> bool:
 
 
 def _stamp(tensor: torch.Tensor) -> Any:
-    """Batch norm's updates of its statistics and writes through `.data` pass the counter by.
+    """Returns a value that changes when the tensor does: its version, address and some bytes.
 
-    So a vector is compared whole, and the rest by their first bytes, which costs a call little.
+    Batch norm's updates of its statistics, and writes through `.data`, bypass the version counter.
+    So a vector is compared whole, and other tensors by their first bytes, which is cheap.
     """
     address, size = tensor.data_ptr(), tensor.nbytes
     if not (address and tensor.is_cpu):  # it is empty, or has been offloaded

@@ -28,7 +28,7 @@ _PLAIN = (
 _BUILT_IN_MODULES = ("torch", "_operator", "math", "builtins")
 _TORCH_SOURCES = f"{Path(torch.__file__).parent}/"
 _NAMESPACES = ("aten", "prims", "quantized_decomposed")
-# These take their bodies as graphs. Some others look theirs up in a table of the process.
+# These higher-order operators take their bodies as graphs. Others may use a process-wide table.
 _CONTROL_FLOW = (
     *("cond", "while_loop", "scan", "map_impl", "wrap", "invoke_subgraph"),
     *("autograd_function_apply", "tag_activation_checkpoint"),
@@ -43,11 +43,11 @@ class _Opaque(Exception):
 
 
 def graph_key(module: GraphModule, inputs: Any, options: Mapping[str, Any]) -> str | None:
-    """`inputs` says how the graph is called. A tensor in it counts with its values."""
+    """Returns the graph's key, or None if uncacheable. Tensors in `inputs` count by value."""
     compiler = fingerprint()
     if compiler is None or any(options.get(name) for name in _OPTIONS_THAT_BYPASS):
         return None
-    if any(each.namespace in _NAMESPACES for each in REGISTERED):  # the user's code stands for it
+    if any(each.namespace in _NAMESPACES for each in REGISTERED):  # user code replaces a built-in
         return None
     chosen = sorted(item for item in options.items() if item[0] not in _OPTIONS_WITHOUT_EFFECT)
     target = repr(resolve_target(options.get("target") or "host"))
@@ -63,7 +63,7 @@ def digest(*parts: object) -> str:
 
 
 def _torch_state() -> list[Any]:
-    """The settings that export and constant folding obey."""
+    """Lists the global settings of PyTorch that affect export and constant folding."""
     if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
         raise _Opaque
     return [
@@ -75,14 +75,14 @@ def _torch_state() -> list[Any]:
         torch.backends.mkldnn.enabled,
         torch.backends.mkldnn.matmul.fp32_precision,
         torch.backends.mkldnn.conv.fp32_precision,
-        torch.backends.cuda.flash_sdp_enabled(),  # despite their module, these hold for the CPU
+        torch.backends.cuda.flash_sdp_enabled(),  # despite their module, these apply to the CPU
         torch.backends.cuda.math_sdp_enabled(),
         torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
     ]
 
 
 def _describe(value: Any) -> Any:
-    """As nested lists of strings."""
+    """Describes a value as nested lists of strings. Raises `_Opaque` for an unknown kind."""
     if type(value) in _PLAIN:
         return [type(value).__name__, repr(value)]
     match value:
@@ -106,7 +106,7 @@ def _describe(value: Any) -> Any:
 def _describe_node(module: GraphModule, node: Node) -> Any:
     is_held = node.op in ("get_attr", "call_module")
     target = attrgetter(node.target)(module) if is_held else node.target
-    # The program records the user's lines.
+    # The stack trace is part of the key, since the program records the user's lines.
     lines = node.meta.get("stack_trace")
     return _describe([node.op, node.name, target, node.args, node.kwargs, lines])
 
@@ -122,7 +122,7 @@ def _describe_tensor(tensor: torch.Tensor) -> Any:
 
 
 def _function_name(function: Any) -> str:
-    """Only of a function that the versions of Python and PyTorch pin down."""
+    """Names a function that the versions of Python and PyTorch pin down, or raises `_Opaque`."""
     match function:
         case torch._ops.OpOverload() | torch._ops.OpOverloadPacket():
             if str(function).split(".")[0] in _NAMESPACES:
@@ -137,7 +137,7 @@ def _function_name(function: Any) -> str:
             return function.__qualname__
         case types.FunctionType() if function.__code__.co_filename.startswith(_TORCH_SOURCES):
             home, name = function.__module__, function.__name__
-            # A closure is not what its module has under that name. Dynamo's helpers have tables.
+            # A closure's name does not identify it, and Dynamo's helpers read process-wide tables.
             is_global = getattr(sys.modules.get(home), name, None) is function
             if is_global and home.split(".")[0] == "torch" and "._dynamo" not in home:
                 return f"{home}.{name}"

@@ -1,4 +1,4 @@
-"""The Python numbers among a graph's arguments: fixed in its programs, until they change."""
+"""The Python numbers among a graph's arguments. Each is a constant until it is seen to change."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +13,14 @@ class Numbers:
     def __init__(self, positions: Sequence[int]) -> None:
         self.positions = positions
         self.may_move = True
-        """False once a graph has turned out to need their values."""
+        """Whether numbers may become dynamic. False once the graph has needed their values."""
         self._first: dict[int, str] = {}
         self._moving: set[int] = set()
 
     def carriers(self, args: Sequence[Any]) -> dict[int, torch.Tensor]:
-        """Tensors for those that have changed. An integer is the size of an empty one.
+        """Returns a tensor, by position, to carry each number that has changed between calls.
 
-        It can then be a size or a bound, and each branch on it becomes a guard.
+        An integer travels as the size of an empty tensor, so each branch on it becomes a guard.
         """
         found = {}
         for at in self.positions if self.may_move else ():
@@ -34,7 +34,7 @@ class Numbers:
         return found
 
     def fixed(self, args: Sequence[Any], carriers: dict[int, torch.Tensor]) -> tuple[Any, ...]:
-        """What a program for these arguments takes for granted."""
+        """Returns what a program specializes on: constants' values, and others' types and signs."""
 
         def part(at: int) -> Any:
             if at not in carriers:
@@ -45,7 +45,7 @@ class Numbers:
 
 
 def carried(carrier: torch.Tensor, like: Any) -> Any:
-    """Inside a trace: the number, or a float that Dynamo passes as a tensor."""
+    """Recovers a number from its carrier in a trace. A float that came as a tensor stays one."""
     if carrier.dim():
         return -carrier.shape[0] if like < 0 else carrier.shape[0]
     return carrier if isinstance(like, np.float64) else carrier.item()

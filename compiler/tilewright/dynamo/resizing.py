@@ -40,7 +40,7 @@ def _fields_of(storage: torch.UntypedStorage) -> _StorageImpl:
 
 @cache
 def _cpu_allocator() -> int:
-    """Reads its address from a storage, after checking that the fields lie where we expect them."""
+    """Returns the address of PyTorch's CPU allocator, after checking `_StorageImpl`'s layout."""
     own, foreign = (
         torch.UntypedStorage(24, device="cpu"),
         torch.from_numpy(np.empty(5)).untyped_storage(),

@@ -11,16 +11,16 @@ from tilewright_runtime.calls import gradients
 
 
 class Results:
-    """Gives them eager PyTorch's devices, memory layouts and need of a gradient."""
+    """Gives results the devices, memory layouts and `requires_grad` that eager PyTorch would."""
 
     def __init__(self, examples: Sequence[Any]) -> None:
-        """The examples are Dynamo's fake values of the results."""
+        """Takes Dynamo's fake values of the results."""
         tensors = {at: each for at, each in enumerate(examples) if torch.is_tensor(each)}
         self._layouts = [(at, each.device, _axis_order(each)) for at, each in tensors.items()]
         self._differentiable = [at for at, each in tensors.items() if each.requires_grad]
 
     def adapt(self, results: list[Any], args: Sequence[Any], changed: Sequence[Any]) -> None:
-        """Replaces the items of `results`.
+        """Replaces each item of `results` by a tensor as eager PyTorch would have returned it.
 
         `changed` are the arguments whose new values autograd would have recorded.
         """
@@ -47,7 +47,7 @@ class Results:
 
 
 def _axis_order(example: torch.Tensor) -> list[int] | None:
-    """The axes from the outermost in memory to the innermost, or None for row-major order."""
+    """Returns the axes from outermost to innermost in memory, or None for row-major order."""
     strides = [optimization_hint(stride) for stride in example.stride()]
     if strides == sorted(strides, reverse=True):
         return None

@@ -19,7 +19,10 @@ def example(node: Node) -> Any:
 
 
 def split_off_views(module: GraphModule) -> tuple[GraphModule, GraphModule]:
-    """The first takes the arguments. The second takes them too, and then the first's results."""
+    """Splits a graph into one to compile, and one that takes the returned views eagerly.
+
+    Both take the original arguments. The second also takes the results of the first.
+    """
     arguments = module.graph.find_nodes(op="placeholder")
     computed: list[Node] = []
     replayed = set(filter(_sets_a_mode, module.graph.nodes))
@@ -52,7 +55,7 @@ def split_off_views(module: GraphModule) -> tuple[GraphModule, GraphModule]:
 
 
 def _sets_a_mode(node: Node) -> bool:
-    """Whether it is a call such as `_set_grad_enabled(False)`."""
+    """Tells whether the node is a call such as `_set_grad_enabled(False)`."""
     is_setter = getattr(node.target, "__name__", "").startswith(("_set_", "set_"))
     return is_setter and example(node) is None and not node.all_input_nodes
 

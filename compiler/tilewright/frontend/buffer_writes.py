@@ -1,4 +1,4 @@
-"""Takes out of a graph the writes to buffers and to their slices, without tracing it again."""
+"""Functionalizes the writes to buffers and to their slices, without tracing the graph again."""
 
 from dataclasses import dataclass
 
@@ -27,11 +27,14 @@ class _Alias:
 
     buffer: Node
     seen: Node
-    """The value that the buffer had when it was made."""
+    """The node that held the buffer's current value when this alias was made."""
 
 
 def without_buffer_writes(program: ExportedProgram, effects: list[Node]) -> ExportedProgram | None:
-    """None if there are other effects, or if an earlier view would have to see a write."""
+    """Returns a copy of the program in which the `effects` are pure, with the buffers as outputs.
+
+    Returns None if an effect is no buffer write, or if an earlier view would have to see a write.
+    """
     if not all(node.target in _WRITES for node in effects):
         return None
     program = copied(program)
@@ -72,7 +75,7 @@ def _may_alias(node: Node) -> bool:
 
 
 def _write_back(write: Node, current: dict[Node, Node], aliases: dict[Node, _Alias]) -> bool:
-    """Makes the write pure, and puts its result back through each slice to the buffer."""
+    """Makes a write pure, and scatters its result back into the buffer. Returns False if unable."""
     view, new = write.args[0], write
     buffer, made = aliases[view].buffer, [write]
     write.target = _WRITES[write.target]

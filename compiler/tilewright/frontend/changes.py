@@ -1,7 +1,7 @@
-"""Follows what a call changes in the model. Export sees only the writes to tensors.
+"""Finds what a call changes in the model's Python objects. Export sees only writes to tensors.
 
-An attribute that a call reads and then binds to a tensor like the old one becomes state. Any other
-change must make no difference to the next call, or the model is refused.
+An attribute that a call reads and then rebinds to a tensor of the same shape and type becomes
+state. Any other change must make no difference to the next call, or the model is refused.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ _MAX_NAMES = 4
 
 
 def trace_with_state(subjects: Mapping[str, Subject], trace: Tracer) -> dict[str, ExportedProgram]:
-    """For each entry point. The models are left as they were."""
+    """Traces each entry point, with rebound attributes as state. Leaves the models unchanged."""
 
     def watched(subject: Subject, carried: Collection[str]) -> tuple[ExportedProgram, _Call]:
         with (
@@ -60,7 +60,7 @@ def trace_with_state(subjects: Mapping[str, Subject], trace: Tracer) -> dict[str
             carried[name] = [path for path in rebound if path in read or call.has_moved(path)]
             _refuse_aliases(call, carried[name], written)
             if rest := [path for path in call.changes if path not in rebound]:
-                # What one entry point leaves for another is beyond the proof.
+                # `repeats` proves a change harmless only to later calls of the same entry point.
                 if others:
                     raise _refusal(rest, has_others=True)
                 with refusing_volatile_values(original):
@@ -72,7 +72,7 @@ def trace_with_state(subjects: Mapping[str, Subject], trace: Tracer) -> dict[str
                 if not is_harmless:
                     raise _refusal(rest, has_others=False)
         if paths := {path for each in carried.values() for path in each}:
-            for path in paths:  # each gets memory of its own
+            for path in paths:  # clones them, so that no two share memory
                 original.putter(path)(original.values[path].detach().clone())
             apart = Snapshot(models)
             for name, subject in subjects.items():
@@ -85,7 +85,10 @@ def trace_with_state(subjects: Mapping[str, Subject], trace: Tracer) -> dict[str
 
 @dataclass
 class _Call:
-    """Looks at the model from inside the trace, where its parameters and buffers are fake."""
+    """Hooks that record what one traced call changes, while parameters and buffers are fake.
+
+    `carried` has the paths of the rebound attributes that become state.
+    """
 
     model: Any
     original: Snapshot
@@ -102,14 +105,14 @@ class _Call:
         with (
             module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True),
             module.register_forward_hook(self._leave),
-            # Export's own handling covers only the outermost module's buffers, and cannot swap two.
+            # Export's own hook covers only the outermost module's buffers, and cannot swap two.
             mock.patch.object(_trace, "register_buffer_assignment_hook"),
             self._patches,
         ):
             yield self
 
     def _enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        """The model works on copies, which leaves the old values whole for those who hold them."""
+        """Takes a snapshot, and gives the model clones of the state, so aliases keep old values."""
         self._depth += 1
         if self._depth == 1:
             named = inspect.signature(module.forward).bind(*args, **kwargs).arguments
@@ -120,6 +123,7 @@ class _Call:
             self._patches.enter_context(traced_data(self.before))
 
     def _leave(self, _module: torch.nn.Module, _args: Any, results: Any) -> None:
+        """Records the changes and undoes them, and copies the new state into the old tensors."""
         self._depth -= 1
         if not self._depth:
             self._patches.close()
@@ -139,7 +143,7 @@ class _Call:
                 old.copy_(new)
 
     def _real_changes(self) -> list[str]:
-        """An RNN rebinds its list of weights to their fakes, which is no change outside a trace."""
+        """Lists the changed paths, except where an RNN only rebound its weights to their fakes."""
         before, after = self.before.values, self.after.values
         fakes = {
             id(real): before[path]
@@ -153,7 +157,7 @@ class _Call:
         ]
 
     def has_moved(self, path: str) -> bool:
-        """Whether its old tensor lies elsewhere now, as in a queue."""
+        """Tells whether the path's old tensor is now bound to another path, as in a queue."""
         memory, left = memory_of(self.before.values[path]), self.after.tensors()
         return any(memory_of(left[each]) == memory for each in self.changes if each in left)
 
@@ -171,7 +175,7 @@ def _is_traced(value: Any) -> bool:
 
 
 def _uses(program: ExportedProgram, tensors: dict[str, Tensor]) -> tuple[set[str], set[str]]:
-    """The paths of the tensors that the graph reads, and of those that it writes in place."""
+    """Returns the paths of the tensors that the graph reads, and of those it writes in place."""
     pure = functionalized(program)
     specs = pure.graph_signature.output_specs
     targets = {spec.target for spec in specs if spec.kind is not OutputKind.USER_OUTPUT}
@@ -182,7 +186,7 @@ def _uses(program: ExportedProgram, tensors: dict[str, Tensor]) -> tuple[set[str
 
 
 def _refuse_aliases(call: _Call, carried: Collection[str], written: Collection[str]) -> None:
-    """State is kept apart, which shows only if one of two that share memory is written."""
+    """Refuses state that shares written memory with another tensor, since state gets its own."""
     for snapshot in (call.before, call.after):
         memories = {path: memory_of(x) for path, x in snapshot.tensors().items()}
         for one in carried:

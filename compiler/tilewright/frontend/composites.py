@@ -1,4 +1,4 @@
-"""Finds what a composite operator does in eager PyTorch and its schema does not tell.
+"""Exposes the aliases and casts of composite operators, which their schemas do not declare.
 
 `dropout` in eval mode returns its input, `einsum("ij->ji")` returns a view, and under autocast the
 matmul inside any `einsum` is cast. Functionalization would go by the schema, and lose all three.
@@ -26,7 +26,10 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def reveal_composites(program: ExportedProgram) -> bool:
-    """Removes those that return their input. Says whether any other awaits the next trace."""
+    """Removes the composites that return their input, and marks those that alias or cast.
+
+    Returns whether any is marked. The next trace expands those as eager PyTorch does.
+    """
     modules = [x for x in program.graph_module.modules() if isinstance(x, GraphModule)]
     is_pending = False
     for module in modules:
@@ -47,7 +50,7 @@ def reveal_composites(program: ExportedProgram) -> bool:
 
 
 def _as_in_eager(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Its C++ source, and not the rewrite in Python that a trace prefers."""
+    """Runs the operator's C++ implementation, not the Python decomposition that tracing prefers."""
     with torch._C.DisableTorchFunction():  # a mode would start the dispatch afresh
         return operator._op_dk(_COMPOSITE, *args, **kwargs)
 
@@ -61,13 +64,13 @@ def _is_composite(node: Node) -> bool:
 
 
 def _is_cast(node: Node, result: Any) -> bool:
-    """By autocast, on the inside. Autocast leaves meta tensors alone."""
+    """Tells whether autocast casts inside the operator. It did not affect `result`, run on meta."""
     has_rule = node.target.has_kernel_for_dispatch_key(torch._C.DispatchKey.AutocastCPU)
     return not has_rule and _types(result) != _types(node.meta["val"])
 
 
 def _eager_result(node: Node, inputs: dict[Node, Any]) -> Any:
-    """None if it needs data, or if its operands' types agree only under autocast."""
+    """Runs the node on meta tensors. Returns None if it needs data, or autocast to match types."""
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), inputs.get)
     try:
         return node.target(*tree_map(_on_meta, args), **tree_map(_on_meta, kwargs))

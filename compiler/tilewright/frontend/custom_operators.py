@@ -8,11 +8,11 @@ from tilewright_runtime import UsageError
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 REGISTERED: dict[Any, Callable[..., Any]] = {}
-"""By overload."""
+"""The users' decompositions, by operator overload."""
 
 
 def register_decomposition(operator: Any) -> Callable[[Function], Function]:
-    """A decorator for a function that computes an operator from other PyTorch operators.
+    """Returns a decorator for a function that computes an operator from other PyTorch operators.
 
     The function gets the operator's arguments, with tensors that have no values and whose sizes
     may be symbols. It serves every later compilation in this process.
@@ -24,7 +24,7 @@ def register_decomposition(operator: Any) -> Callable[[Function], Function]:
     Raises:
         UsageError: It is no operator, or it changes one of its arguments.
     """
-    import torch  # it takes seconds, which `import tilewright` must not
+    import torch  # imported late, since it would add seconds to `import tilewright`
 
     operator = getattr(operator, "_opoverload", operator)
     if isinstance(operator, torch._ops.OpOverloadPacket):

@@ -1,4 +1,4 @@
-"""Decomposes each operator that a traced tensor meets, until only primitives are left."""
+"""The dispatch mode that decomposes each operator on traced tensors, down to primitives."""
 
 import math
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class Decomposing(TorchDispatchMode):
 
 
 def _is_new(result: Any, *arguments: Any) -> bool:
-    """Whether a write to it can reach no other tensor. With dynamic sizes, a snapshot is slow."""
+    """Tells whether the result aliases no other tensor, which spares it a slow snapshot."""
     is_own = isinstance(result, Traced) and result.base is None
     return is_own and all(result is not each for each in tree_flatten(arguments)[0])
 
@@ -65,7 +65,7 @@ def _traced(x: Tensor) -> Traced:
 
 
 def _without_effect(func: Any) -> Callable[..., Tensor] | None:
-    """For `add_` or `add.out`, what computes the new value."""
+    """Returns the pure counterpart of an operator such as `add_` or `add.out`, or else None."""
     name = func._schema.name.partition("::")[2]
     written = [each.name for each in func._schema.arguments if each.is_write]
     if written == ["out"] or (written == ["self"] and name.endswith("_")):
@@ -92,7 +92,8 @@ def _in_place(func: Any, pure: Callable[..., Tensor], args: Any, kwargs: dict[st
 
 
 def _write(target: Traced, new: Tensor) -> None:
-    """A view's elements go back to their places in its base, which the same view of 0..n tells."""
+    """Assigns `new` to a tensor. If that is a view, also scatters the elements into its base."""
+    # Applying the same view to 0, 1, 2, ... gives each element's index in the base.
     if target.base is not None:
         base, replay = target.base
         count = math.prod(base.shape)
@@ -103,7 +104,7 @@ def _write(target: Traced, new: Tensor) -> None:
 
 def _link_views(results: Any, base: Traced, replay: Callable[[Traced], Any]) -> None:
     for position, view in enumerate(tree_flatten(results)[0]):
-        if view.dtype == base.dtype:  # or else `to` has made a copy
+        if view.dtype == base.dtype:  # otherwise this is a copy that `to` has made
             view.make_view_of(base, lambda x, at=position: _pick(replay, x, at))
 
 

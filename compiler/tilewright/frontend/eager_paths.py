@@ -1,4 +1,4 @@
-"""Where PyTorch's Python takes another path under export than in an eager call, and ours for it."""
+"""Patches PyTorch's Python code where it would behave differently under export than eagerly."""
 
 import contextlib
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def followed() -> Iterator[None]:
 
 
 def traced_data(model: Snapshot) -> contextlib.AbstractContextManager[object]:
-    """`x.data` passes the tracer by. It is `x.detach()` here, and an assignment is refused."""
+    """Makes `x.data`, which bypasses the tracer, act as `x.detach()`. Refuses assignments to it."""
 
     def assign(tensor: Tensor, new: Tensor) -> None:
         if elements_of(tensor) != elements_of(new):
@@ -39,7 +39,7 @@ def traced_data(model: Snapshot) -> contextlib.AbstractContextManager[object]:
 
 
 def _may_run_for_real(operator: Any) -> bool:
-    """Export would carry out `self.steps += 1` on the model's own tensor, if that is no buffer."""
+    """Stops export from running `self.steps += 1` on the real tensor when that is no buffer."""
     return _RUNS_FOR_REAL(operator) and not operator._schema.is_mutable
 
 
@@ -50,7 +50,7 @@ def _encode(
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
 ) -> Tensor:
-    """If all padding comes last, an eager call leaves those rows out, and fills in zeros."""
+    """Replaces `TransformerEncoder.forward`. Zeroes trailing padding, as eager's fast path does."""
     padding = src_key_padding_mask
     if padding is None or mask is not None or src.dim() != 3 or not _may_drop_rows(self):
         return _ENCODE(self, src, mask, padding, is_causal)

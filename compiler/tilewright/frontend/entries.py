@@ -10,13 +10,13 @@ from tilewright_runtime import UsageError
 from tilewright_runtime.format.signature import INITIAL_STATE
 
 _NAME = re.compile("[A-Za-z][A-Za-z0-9_]{0,99}")
-# The module has symbols of these names.
+# The compiled module already has symbols with these names.
 _RESERVED = (INITIAL_STATE, *SYMBOLS.values())
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One of a program's several entry points. The fields are as `compile` takes them for one.
+    """One of a program's entry points. The fields mean the same as the arguments of `compile`.
 
     Entries share the weights and the state that their models share.
     """

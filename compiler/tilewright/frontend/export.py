@@ -49,7 +49,7 @@ def export(
 
 
 def export_entries(entries: Mapping[str, Entry]) -> dict[str, ExportedProgram]:
-    """An attribute that one of them binds anew, and that another reads, becomes state."""
+    """Exports entry points together, so that an attribute one rebinds and one reads is state."""
     subjects = {name: _subject(each) for name, each in entries.items()}
     programs = _trace_subjects(subjects)
     for name, program in programs.items():
@@ -65,6 +65,7 @@ def _signature(model: Callable[..., Any]) -> inspect.Signature:
 
 
 def _subject(entry: Entry) -> Subject:
+    """Checks that the examples fit the model, and wraps it in a module if export needs one."""
     model, args, kwargs = entry.model, tuple(entry.args), dict(entry.kwargs or {})
     try:
         (signature := _signature(model)).bind(*args, **kwargs)
@@ -125,7 +126,7 @@ def load_exported(path: Path) -> ExportedProgram:
 
 
 def _why_unreadable(path: Path, error: Exception) -> str:
-    """`torch.export.load` only logs why a file of the present format fails, and tries the last."""
+    """Finds why a .pt2 fails to load. `torch.export.load` only logs it, then tries old formats."""
     if not is_pt2_package(str(path)):
         return f"{path} is not a program saved by torch.export.save: {summary(error)}"
     try:
@@ -147,7 +148,7 @@ def model_name(model: object) -> str:
 
 @contextlib.contextmanager
 def tracing(failure: str) -> Iterator[None]:
-    """Traces for inference, records the user's lines, and shortens what PyTorch raises."""
+    """Sets up tracing for inference. Turns a failure into a short error with the user's line."""
     try:
         with torch.no_grad(), _quiet(), _lean_nodes(), shape_rules.corrected():
             yield
@@ -163,10 +164,10 @@ def tracing(failure: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_shortcuts() -> Iterator[None]:
-    """PyTorch asks whether a size is 1 to save work, so `x[1:]` would rule out two rows.
+    """Stops PyTorch from guarding on a size of 1 to save work, by which `x[1:]` excludes 2 rows.
 
-    The setting that stops it also drops the convention that sizes are at least 2. Making the
-    symbols without it keeps that, and with it libraries' branches on a size of 1 leave no guards.
+    `backed_size_oblivious` does that, but also drops the assumption that sizes are at least 2. The
+    symbols are made with it off, so that libraries' branches on a size of 1 leave no guards.
     """
     make_symbols = symbolic_config.patch(backed_size_oblivious=False)(_trace.make_fake_inputs)
     with (
@@ -177,7 +178,7 @@ def _without_shortcuts() -> Iterator[None]:
 
 
 def _apart(examples: Any) -> Any:
-    """Export would take examples that share memory for arguments that always do."""
+    """Replaces examples that share memory, which export would assume to alias in every call."""
     seen: set[StorageWeakRef] = set()
 
     def own(example: torch.Tensor) -> torch.Tensor:
@@ -194,7 +195,7 @@ def _apart(examples: Any) -> Any:
 def _as_module(
     function: Callable[..., Any], signature: inspect.Signature, count: int, keywords: list[str]
 ) -> torch.nn.Module:
-    """A module with one named parameter for each argument, as `dynamic_shapes` expects."""
+    """Wraps a function in a module with a named parameter per argument, for `dynamic_shapes`."""
     plain = inspect.Parameter.POSITIONAL_OR_KEYWORD
     names = _positional_names(signature)[:count]
     names += [f"arg{position}" for position in range(len(names), count)]
@@ -206,7 +207,7 @@ def _as_module(
     forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     module = torch.nn.Module()
     module.forward = forward
-    # A method's module lends its tables, so that its parameters and submodules keep their paths.
+    # For a bound method, share its module's tables, so weights and submodules keep their paths.
     if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
         for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
             vars(module)[table] = vars(owner)[table]
@@ -214,7 +215,7 @@ def _as_module(
 
 
 def _recorded_frames() -> traceback.StackSummary:
-    """The model's frames of the present stack, from its first `forward` on."""
+    """Returns the model's frames on the current stack, from its first `forward` inwards."""
     if replayed := torch.fx.traceback.get_current_meta().get("stack_trace"):
         frames = [(file, int(line), "", "") for file, line in FRAME.findall(replayed)]
         return traceback.StackSummary.from_list(frames)
@@ -228,9 +229,9 @@ def _recorded_frames() -> traceback.StackSummary:
 
 @contextlib.contextmanager
 def _lean_nodes() -> Iterator[None]:
-    """Spares each traced node what nothing here reads, which is a quarter of the trace's time.
+    """Stops tracing from recording node data that we never read, which takes a quarter of its time.
 
-    That is a summary of the whole stack, a second description of its result, and Python source.
+    That data is a summary of the whole stack, the result's `tensor_meta`, and Python source.
     """
     unsummarized = SimpleNamespace(extract=lambda: SimpleNamespace(summary=_recorded_frames))
     with (
@@ -245,7 +246,7 @@ def _lean_nodes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """PyTorch prints a traceback or a graph before it raises, and warns about its own internals."""
+    """Silences PyTorch's warnings about its internals, and what it prints before it raises."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

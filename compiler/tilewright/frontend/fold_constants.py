@@ -15,15 +15,15 @@ from tilewright.frontend.export import summary
 from tilewright.frontend.frames import frame_of
 from tilewright_runtime import CompileError
 
-# Folding may add this many bytes in all, and this share of the weights.
+# Folding may grow the weights by this many bytes plus this share of their size, in total.
 _GROWTH_BYTES, _GROWTH_SHARE = 256 << 10, 0.02
-# A step on the way to a folded value may take this many bytes, or hold its weights as f64.
+# An intermediate value may take this many bytes, or this multiple of its weights (int8 to f64).
 _STEP_BYTES, _STEP_FACTOR = 32 << 20, 8
 _FREE = ("to", "_to_copy", "clone", "contiguous", "repeat", "arange", "full", "zeros", "ones")
 
 
 def fold_constants(module: GraphModule, weights: dict[Node, torch.Tensor]) -> Graph:
-    """Returns a new graph, whose placeholders replace the old ones as the keys of `weights`."""
+    """Returns a folded copy of the graph, and rekeys `weights` by the copy's placeholders."""
     graph = Graph(owning_module=module)
     copies: dict[Node, Node] = {}
     graph.output(graph.graph_copy(module.graph, copies))
@@ -95,13 +95,14 @@ def _is_foldable(node: Node) -> bool:
 
 
 def _is_free(node: Node) -> bool:
+    """Tells whether kernels can compute the node on the fly, so that storing it gains nothing."""
     name = node.target.overloadpacket.__name__.removeprefix("new_").removesuffix("_like")
     is_mask = torch.Tag.pointwise in node.target.tags and not node.meta["val"].is_floating_point()
     return node.target.is_view or name in _FREE or is_mask
 
 
 def _is_float8(weight: Node) -> bool:
-    """Whoever stores a weight so wants it to stay small."""
+    """Tells whether the weight is stored as float8, in which case folding must not enlarge it."""
     return weight.meta["val"].is_floating_point() and weight.meta["val"].itemsize == 1
 
 

@@ -20,7 +20,7 @@ FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
 def is_users(file: str) -> bool:
-    """As opposed to that of any installed package."""
+    """Tells whether the file is the user's own, and not part of an installed package."""
     return bool(file) and not file.startswith((*_INSTALLED, *_GENERATED))
 
 
@@ -31,7 +31,7 @@ def is_framework(file: str) -> bool:
 
 @cache
 def is_models(file: str) -> bool:
-    """The user's, or a model library's."""
+    """Tells whether the file is model code: the user's or a library's, not PyTorch's or ours."""
     return not file.startswith((*_LIBRARIES, *_GENERATED)) and file != contextlib.__file__
 
 
@@ -40,20 +40,20 @@ def model_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.Fra
 
 
 def frame_of(node: torch.fx.Node) -> tuple[str, int] | None:
-    """The file and the line that made the node: the innermost that is not PyTorch's, if any is."""
+    """Returns the file and line that made the node, preferring the innermost outside PyTorch."""
     frames = [(file, int(line)) for file, line in FRAME.findall(node.meta.get("stack_trace") or "")]
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
     return (own or frames)[-1] if frames else None
 
 
 def submodule_of(node: torch.fx.Node) -> str:
-    """The path of the innermost module that made the node, as `named_modules` spells it."""
+    """Returns the path of the innermost module that made the node, as in `named_modules`."""
     stack = list((node.meta.get(_MODULES) or {}).values())
     return stack[-1][0] if stack and not stack[-1][0].startswith("_empty") else ""
 
 
 def unwrap_paths(program: ExportedProgram, attribute: str) -> None:
-    """Makes the paths start at the model that a wrapper holds in this attribute."""
+    """Strips a wrapper's `attribute` from the nodes' module paths, so they start at the model."""
     for node in program.graph.nodes:
         node.meta[_MODULES] = {
             key: (f"{path}.".removeprefix(f"{attribute}.").removesuffix("."), kind)

@@ -16,14 +16,14 @@ from tilewright.frontend.frames import frame_of
 from tilewright.frontend.programs import copied, make_buffers
 from tilewright.frontend.region_writes import lift_region_writes
 
-# Their schemas do not promise a new tensor, but they always make one.
+# These operators always return a new tensor, although their schemas do not promise it.
 _LAYERS = ("conv1d", "conv2d", "linear", "batch_norm", "layer_norm", "group_norm")
-# These are pointwise without the tag.
+# These operators are pointwise, but lack `torch.Tag.pointwise`.
 _ACTIVATIONS = ("hardswish_", "relu6_", "gelu_")
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
-    """PyTorch traces the whole model again for this, which the commonest graphs are spared."""
+    """Returns the program without in-place writes. Common cases avoid PyTorch's slow retrace."""
     is_on_cuda = any(getattr(x.meta.get("val"), "is_cuda", False) for x in program.graph.nodes)
     must_trace = is_on_cuda or torch.is_autocast_enabled("cpu")
     if not must_trace and not any(map(_has_effect, program.graph.nodes)):
@@ -37,14 +37,14 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
         if pure := without_buffer_writes(program, effects):
             return pure
     program = program.run_decompositions({})
-    # Only now, since the trace on its own device has recorded what CUDA's autocast does.
+    # The move comes last, so that the trace on the GPU has recorded the casts of CUDA's autocast.
     return move_to_device_pass(program, "cpu") if is_on_cuda else program
 
 
 def _refuse_overlapping_writes(program: ExportedProgram) -> None:
-    """Eager PyTorch lets `fill_` write to an expanded tensor, but its trace sums the copies."""
+    """Refuses a write to an expanded tensor: eager `fill_` allows it, but the trace sums copies."""
     values = (each.meta.get("val") for each in program.graph.find_nodes(op="placeholder"))
-    examples = list(filter(_overlaps, values))  # a program takes their copies
+    examples = list(filter(_overlaps, values))  # exempt: a program copies its arguments
     for node in (x for x in program.graph.nodes if _written_by(x) is not x and _has_effect(x)):
         target = node.args[0].meta.get("val") if isinstance(node.args[0], Node) else None
         if _overlaps(target) and not any(torch._C._is_alias_of(target, x) for x in examples):
@@ -78,7 +78,7 @@ def _has_effect(node: Node) -> bool:
 
 
 def _updates_a_temporary(node: Node) -> bool:
-    """Such as `y += x` or an in-place ReLU, on a new tensor that nothing else reads."""
+    """Tells whether a write, such as `y += x`, goes to a new tensor that nothing else reads."""
     target, written = node.args[0], [x.name for x in node.target._schema.arguments if x.is_write]
     is_pointwise = torch.Tag.pointwise in node.target.tags or _name(node) in _ACTIVATIONS
     if not is_pointwise or written != ["self"] or len(target.users) > 1:
@@ -97,7 +97,10 @@ def _name(node: Node) -> str:
 
 
 def identical_results(program: ExportedProgram) -> tuple[tuple[int, int], ...]:
-    """See `Signature.repeats`."""
+    """Pairs each result that is the same object as an input or earlier result with that one.
+
+    The pairs become `Signature.repeats`.
+    """
     specs = program.graph_signature
     nodes = {node.name: node for node in program.graph.nodes}
     arguments = [
@@ -119,7 +122,7 @@ def identical_results(program: ExportedProgram) -> tuple[tuple[int, int], ...]:
 
 
 def _written_by(node: Node) -> Node:
-    """An in-place operator returns its first argument."""
+    """Follows in-place operators, which return their first argument, back to the written tensor."""
     while isinstance(node.target, torch._ops.OpOverload) and node.args:
         if (
             not node.target._schema.arguments[0].is_write

@@ -1,4 +1,4 @@
-"""Reads the guards that an exported program carries as Python source, without running them."""
+"""Interprets the guards that an exported program carries as Python source, without `eval`."""
 
 import ast
 import dataclasses
@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import sym_and, sym_or
 from tilewright_runtime import CompileError
 from tilewright_runtime.format.sizes import ARITHMETIC, FUNCTIONS
 
-# Python's own would guard on whichever side won for the example's sizes.
+# Python's own `min` and `max` would guard on whichever operand won for the example's sizes.
 _FUNCTIONS = FUNCTIONS | {
     "min": lambda *sizes: reduce(torch.sym_min, sizes),
     "max": lambda *sizes: reduce(torch.sym_max, sizes),
@@ -24,7 +24,7 @@ _LAYOUT = ("size", "stride", "storage_offset")
 
 
 def evaluate(code: str, arguments: Mapping[str, Any]) -> Any:
-    """The code calls the arguments `L`, as in `L['x'].size()[0] % 4 == 0`."""
+    """Evaluates a guard such as `L['x'].size()[0] % 4 == 0`, where `L` is `arguments`."""
 
     def number(node: ast.expr) -> Any:
         found = value(node)
@@ -73,7 +73,7 @@ def _item(whole: Any, key: Any) -> Any:
 
 
 def _field(whole: Any, name: str) -> Any:
-    """Of a named tuple or a dataclass."""
+    """Reads a field of a named tuple or a dataclass, and refuses any other attribute."""
     fields = dataclasses.fields(whole) if dataclasses.is_dataclass(whole) else ()
     if name not in (*getattr(whole, "_fields", ()), *(each.name for each in fields)):
         raise TypeError(name)

@@ -1,4 +1,4 @@
-"""The conditions on the arguments' sizes under which a program is right, as formulas."""
+"""Guards: the conditions on the arguments' sizes under which a program is valid, as formulas."""
 
 import itertools
 import keyword
@@ -33,7 +33,7 @@ def declare_symbols(
     examples: Sequence[torch.Tensor],
     names: Mapping[tuple[int, int], str],
 ) -> dict[str, Bounds]:
-    """Names export's symbols as the user did, or else d0, d1 and so on. Returns their ranges."""
+    """Declares a symbol for each of export's, with the user's name or d0, d1... Returns ranges."""
     dynamic = {
         (position, axis): size.node
         for position, example in enumerate(examples)
@@ -62,7 +62,7 @@ def declare_symbols(
 
 
 def _names_of_dims(environment: Any) -> dict[Any, str]:
-    """Those of the `torch.export.Dim`s. A saved program has lost them."""
+    """Maps export's symbols to the names of their `Dim`s. A saved program has lost the names."""
     named, known = dict[Any, str](), environment.source_name_to_debug_name
     for symbol, sources in environment.var_to_sources.items():
         # The root of a derived size, such as `2 * half`, is a source by itself.
@@ -73,7 +73,7 @@ def _names_of_dims(environment: Any) -> dict[Any, str]:
 
 
 def replay(symbols: Symbols, program: ExportedProgram, arguments: Sequence[Any]) -> None:
-    """Requires of our symbols what export required of its own.
+    """Imposes export's guards and recorded comparisons on our symbols.
 
     A saved program has its guards only as Python code over its arguments.
     """
@@ -99,13 +99,14 @@ def replay(symbols: Symbols, program: ExportedProgram, arguments: Sequence[Any])
 
 
 def formula(number: Any, symbols: Symbols) -> int | str | None:
-    """None for a size that depends on data."""
+    """Returns a size as a number or a formula of argument sizes, or None if it depends on data."""
     if (known := static(number)) is not None:
         return known
     return _spell(expression_of(number), symbols) if symbols.is_known_at_call(number) else None
 
 
 def conditions(symbols: Symbols) -> tuple[str, ...]:
+    """Returns the guards that the runtime checks before a call, as formulas."""
     deferred = [each.expr for group in symbols.deferred_runtime_asserts.values() for each in group]
     every = [*(guard.expr for guard in symbols.guards), *deferred]
     found = _distinct(_spell(e, symbols) for e in every if e.free_symbols <= symbols.names.keys())
@@ -119,6 +120,7 @@ def conditions(symbols: Symbols) -> tuple[str, ...]:
 
 
 def element_counts(state: Recording) -> tuple[str, ...]:
+    """Returns formulas for the element counts that the runtime must check against its limit."""
     counts = [formula(count, state.symbols) for count in state.element_counts]
     largest = max((count for count in counts if isinstance(count, int)), default=0)
     if largest > MAX_ELEMENTS:

@@ -1,4 +1,4 @@
-"""Adopts a module of linalg on tensors that was written or generated elsewhere."""
+"""Imports a module of linalg on tensors that was written or generated elsewhere."""
 
 import re
 
@@ -13,7 +13,7 @@ from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.format import trees
 from tilewright_runtime.format.signature import Signature, TensorSpec
 
-# The first four bytes are the alignment.
+# Matches the data of a printed resource, after the four bytes that give its alignment.
 _RESOURCE = re.compile(r': "0x[0-9A-F]{8}([0-9A-F]*)"')
 
 
@@ -64,7 +64,7 @@ def _describe(types: list[ir.Type], stem: str) -> tuple[TensorSpec, ...]:
 
 
 def _move_constants_to_table(unit: Unit) -> None:
-    """Constants become weights, so that they are packed at compile time like any other."""
+    """Turns constants into weights, so that they are packed at compile time like any other."""
     for op in ops.walk(unit.op, "arith.constant"):
         if _is_weight(op.attributes["value"]):
             with ops.before(op):
@@ -90,7 +90,8 @@ def _is_weight(values: ir.Attribute) -> bool:
 
 
 def _declare(unit: Unit, name: str, values: ir.Attribute) -> ir.Operation:
-    """The bindings can read neither bf16 nor a resource, but print any resource in hexadecimal."""
+    """Adds a constant attribute to the weight table, and returns its global."""
+    # The bindings can read neither bf16 nor a resource, but they print any resource in hexadecimal.
     holder = ir.Module.create()
     with ir.InsertionPoint(holder.body):
         arith.ConstantOp(values.type, values)

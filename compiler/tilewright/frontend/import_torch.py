@@ -57,7 +57,7 @@ def import_torch(
     with tracing(_CANNOT_IMPORT), torch.autocast("cpu", enabled=False):
         buffers = find_state(entries)
         unit, has_drawn = _import_entries(entries, buffers, names or {}, masks_isolate)
-        if has_drawn:  # which only the decompositions can tell
+        if has_drawn:  # only decomposition reveals random draws, so import again with a generator
             buffers.append(Buffer(GENERATOR, generator.initial_generator()))
             unit, _ = _import_entries(entries, buffers, names or {}, masks_isolate)
     unit.name = name
@@ -70,14 +70,14 @@ def _import_entries(
     names: Mapping[str, signature.DimensionNames],
     masks_isolate: bool,
 ) -> tuple[Unit, bool]:
-    """The unit, and whether any entry draws random numbers."""
+    """Returns the unit, and whether any entry point draws random numbers."""
     unit, signatures, draws = Unit(ir.Module.create()), {}, 0
     if masks_isolate:
         attributes.put(unit.op, tags.MASKS_ISOLATE, True)
     shared = Recording(unit)
     initial = {k: x for each in buffers for k, x in each.by_name(each.stack).items()}
     zeroed = tuple(at for at, values in enumerate(initial.values()) if _is_zero(values))
-    # They come first, so that no weight takes one's name.
+    # The functions are declared first, so that no weight takes the name of one.
     functions = {key: _declare(unit, key) for key in entries}
     for key, entry in entries.items():
         state = Recording(unit, weights=shared.weights)
@@ -147,13 +147,13 @@ def _import_entry(
 
 
 def _example(argument: Node) -> torch.Tensor:
-    """A dynamic integer comes as a tensor."""
+    """Returns an argument's example tensor. A dynamic integer is passed as an int64 of rank 0."""
     example = argument.meta["val"]
     return example if torch.is_tensor(example) else torch.zeros([], dtype=torch.int64)
 
 
 def _argument(node: Node, value: Traced) -> Any:
-    """What the graph gets for an operand of the function."""
+    """Converts a function argument to what the graph expects: a tensor or a symbolic integer."""
     if torch.is_tensor(exported := node.meta["val"]):
         return value
     number = value.item()
@@ -183,7 +183,7 @@ def _declare(unit: Unit, name: str) -> ir.Operation:
 def _body(
     function: ir.Operation, examples: Sequence[torch.Tensor]
 ) -> Iterator[tuple[ir.Block, list[Any]]]:
-    """Yields the block, and a list for the tensors that it returns."""
+    """Builds a function's body. Yields its block, and a list to fill with the tensors to return."""
     types = [
         tensors.tensor_type(
             list(map(static, signature.real_shape(each))), element_type(part_type(each.dtype))
@@ -228,7 +228,7 @@ def _placeholders(entry: PureEntry, traced: dict[Node, Any]) -> dict[str, Any]:
 def _sort_outputs(
     entry: PureEntry, outputs: list[Any], inputs: list[tuple[str, torch.Tensor]]
 ) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
-    """The results, and the new values of inputs by their position."""
+    """Splits a graph's outputs into its results, and the new values of inputs by position."""
     positions = {name: at for at, (name, _) in enumerate(inputs)}
     buffers = {name_of(node): each for node, each in entry.buffers.items()}
     results, updates = [], {}

@@ -28,15 +28,15 @@ aten = torch.ops.aten
 
 
 _Problems = list[tuple[Node, str | None]]
-"""A node that only depends on another's failure has no text."""
+"""The nodes that failed, with their messages. One that failed only because another did has None."""
 
 
 class _Lost:
-    """Stands for the result of a node that failed, where nothing can take its place."""
+    """Marks the result of a failed node for which no dummy value could be made."""
 
 
 class _Reported(Exception):
-    """A node fails because an input of it has, or a node of its subgraph."""
+    """Raised for a node whose input or subgraph has failed, so that it gets no message itself."""
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def recording(state: Recording) -> Iterator[None]:
 
 
 def run_graph(graph: Graph, inputs: dict[str, Any]) -> list[Any]:
-    """The graph's results. One error lists every operator that fails."""
+    """Records the graph and returns its results. Raises one error for all failing operators."""
     problems: _Problems = []
     results = _run(graph, inputs, problems)
     if texts := list(dict.fromkeys(text for _, text in problems if text)):
@@ -130,7 +130,7 @@ def _is_channels_last(node: Node) -> bool:
 
 
 def _stand_in(node: Node) -> Any:
-    """Something of the node's type, so that the nodes after it are examined too."""
+    """Returns zeros of a failed node's type, so that the nodes after it can be checked too."""
 
     def like(example: Any) -> Any:
         if example is None:

@@ -1,8 +1,8 @@
-"""Finds a memo that keeps the dynamic sizes of the first call for all later ones.
+"""Detects a model that caches something computed from the first call's dynamic sizes.
 
-`repeats.py` gives each call the same sizes, so it cannot. Here two calls have symbols of their own.
-The second may use the sizes of the first only if it also compares them with its own, as a model
-does that builds a table again when it is too short.
+`repeats.py` gives every call the same sizes, so it misses this. Here two calls get separate
+symbols. The second may use the sizes of the first only if it also compares them with its own, as a
+model does that rebuilds a table when it is too short.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def sizes_are_forgotten(subject: Subject, program: ExportedProgram, trace: Trace
     for node in reversed(both.graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
-    # A tensor of the first call that reached the second would have made the calls unlike.
+    # Only sizes need checking: `repeats` has refused a first call's tensor that reaches the second.
     measured = {x for each in first for x in each.users if x.target is torch.ops.aten.sym_size.int}
     integers = {each for each in first if isinstance(each.meta.get("val"), torch.SymInt)}
     return pair.compares_sizes or not needed & (measured | integers)
@@ -53,7 +53,7 @@ def _dynamic_axes(example: Any) -> Any:
 
 
 class _Pair(torch.nn.Module):
-    """Makes two calls, and returns the results of the second."""
+    """A module that calls the model twice, and returns the results of the second call."""
 
     def __init__(
         self, module: torch.nn.Module, snapshot: Callable[[], Snapshot], nest: Callable[..., Any]

@@ -1,4 +1,4 @@
-"""Keeps export from stepping through time in `nn.RNN`, `nn.GRU` and `nn.LSTM`.
+"""Keeps export from unrolling the time steps of `nn.RNN`, `nn.GRU` and `nn.LSTM`.
 
 PyTorch finds the shapes of their results by running every step, which fixes the length and takes
 time. While we trace, they call an operator that states its shapes.

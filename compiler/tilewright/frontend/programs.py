@@ -1,4 +1,4 @@
-"""Changes to an exported program's inputs, for which PyTorch has no public interface."""
+"""Queries and edits of an exported program's inputs, for which PyTorch has no public interface."""
 
 import copy
 import re
@@ -20,7 +20,7 @@ _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
 def copied(program: ExportedProgram) -> ExportedProgram:
-    """With graphs and tables of its own, and the same tensors."""
+    """Returns a copy that has its own graphs, signature and tables, and shares the tensors."""
     twin, signature = copy.copy(program), program.graph_signature
     twin._graph_module = _copied_module(program.graph_module)
     twin._graph_signature = replace(
@@ -48,7 +48,7 @@ def _copied_module(module: GraphModule) -> GraphModule:
 
 
 def stored_inputs(program: ExportedProgram) -> Iterator[tuple[Node, InputSpec, torch.Tensor]]:
-    """The parameters, the buffers and the constants."""
+    """Yields the placeholder, spec and value of each parameter, buffer and constant."""
     nodes, stored = (
         program.graph.find_nodes(op="placeholder"),
         program.state_dict | program.constants,
@@ -70,20 +70,20 @@ def refuse_subclasses(tensors: Mapping[str, Any]) -> None:
 
 
 def memory_of(tensor: torch.Tensor) -> object:
-    """Equal for the views of one tensor."""
+    """Returns a key that is equal for tensors that share a storage."""
     is_plain = tensor.layout is torch.strided and not tensor.is_nested
     return StorageWeakRef(tensor.untyped_storage()) if is_plain else id(tensor)
 
 
 def elements_of(tensor: torch.Tensor) -> object:
-    """Equal for two names of one tensor."""
+    """Returns a key that is equal for tensors that view the same elements in the same way."""
     if isinstance(memory := memory_of(tensor), int):
         return memory
     return memory, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def make_buffers(program: ExportedProgram) -> None:
-    """PyTorch lets a graph write only to a buffer, and to none that has a second name."""
+    """Makes constants buffers and merges tied inputs: PyTorch writes only to untied buffers."""
     first: dict[object, Node] = {}
     for node, spec, tensor in stored_inputs(program):
         if (same := first.setdefault(elements_of(tensor), node)) is not node:
@@ -101,12 +101,12 @@ def make_buffers(program: ExportedProgram) -> None:
 
 
 def is_nameless(spec: InputSpec) -> bool:
-    """Export only numbers the tensors that are not attributes of a module."""
+    """Tells whether export only numbered the tensor, because it is no module's attribute."""
     return "lifted_tensor_" in spec.target
 
 
 def name_constants(program: ExportedProgram, known: Mapping[str, torch.Tensor]) -> None:
-    """After their paths."""
+    """Names the constants that export only numbered after their paths in `known`."""
     paths = {id(tensor): path for path, tensor in reversed(list(known.items()))}
     taken = {name.partition(".")[0] for name in program.state_dict | program.constants}
     for _, spec, tensor in stored_inputs(program):

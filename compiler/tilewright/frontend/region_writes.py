@@ -1,4 +1,4 @@
-"""Moves the writes of a branch or a loop to tensors from outside it to after the operator.
+"""Moves the writes of a `cond` or a `while_loop` to outer tensors out of its subgraphs.
 
 PyTorch cannot functionalize such a write. Here the subgraphs write to copies and return them, a
 loop carries its copies from round to round, and a `copy_` then stores each in the original.
@@ -18,7 +18,7 @@ aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 
 def lift_region_writes(program: ExportedProgram) -> None:
-    """Starts with the innermost graphs, whose writes then become writes of the enclosing ones."""
+    """Rewrites all subgraphs, innermost first, so that their writes move out level by level."""
     modules = [x for x in program.graph_module.modules() if isinstance(x, GraphModule)]
     for module in reversed(modules):
         for node in list(module.graph.nodes):
@@ -104,7 +104,7 @@ def _return_too(graph: Graph, values: Sequence[Node]) -> None:
 
 
 def _store_after(region: Node, targets: Sequence[Node]) -> None:
-    """Copies the operator's added results into the tensors that it used to write to."""
+    """Adds a result to `region` for each target, and copies it into the target afterwards."""
     first = len(region.meta["val"])
     region.meta["val"] = (*region.meta["val"], *(each.meta["val"] for each in targets))
     with region.graph.inserting_before(region.next):

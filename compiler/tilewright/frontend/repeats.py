@@ -1,7 +1,8 @@
-"""Proves that what a call leaves in the model, such as a memo or a count, changes no later call.
+"""Proves that what a call leaves in the model, such as a cache or a counter, affects no later call.
 
 Three calls go into one trace. They must compute the same functions of their own arguments, and
-leave the same behind. What differs after the first two is there for the third only to add to.
+leave the same tensors behind. A value that differs after the first two calls is replaced by a
+write-only object, which the third call may update but not read.
 """
 
 import hashlib
@@ -22,13 +23,15 @@ from tilewright.frontend.snapshots import Snapshot
 from tilewright_runtime import CompileError
 
 Tracer = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any], Any], ExportedProgram]
-"""As `torch.export.export`."""
+"""A function like `torch.export.export`, of a module, args, kwargs and dynamic shapes."""
 
 _CALLS = 3
 
 
 @dataclass(frozen=True)
 class Subject:
+    """A model to trace, with its example arguments."""
+
     model: Any
     module: torch.nn.Module
     """The model, or a module that calls it."""
@@ -38,7 +41,7 @@ class Subject:
 
 
 def calls_are_alike(subject: Subject, state: Collection[str], trace: Tracer) -> bool:
-    """`state` has the paths of the tensors that the program would keep between calls."""
+    """Tells whether all calls compute the same. `state` has the paths of the program's state."""
     repeater = _Repeater(subject.module, lambda: Snapshot(subject.model), state)
     examples = [(subject.args, subject.kwargs)] * _CALLS
     try:
@@ -47,7 +50,7 @@ def calls_are_alike(subject: Subject, state: Collection[str], trace: Tracer) -> 
         return False
     outputs = program.graph.output_node().args[0]
     count = len(program.graph_signature.user_outputs)
-    if count != len(outputs):  # it writes to a tensor that no path reaches
+    if count != len(outputs):  # it writes to a tensor that the snapshot does not reach
         return False
     calls = program.call_spec.out_spec.unflatten(outputs)
     numbering = _Numbering(program)
@@ -56,7 +59,7 @@ def calls_are_alike(subject: Subject, state: Collection[str], trace: Tracer) -> 
 
 
 class _Repeater(torch.nn.Module):
-    """Each call gets copies of its arguments and of the state, so the graph has no effects."""
+    """A module that calls the model three times, each on copies of the arguments and the state."""
 
     def __init__(
         self, module: torch.nn.Module, snapshot: Callable[[], Snapshot], state: Collection[str]
@@ -65,7 +68,7 @@ class _Repeater(torch.nn.Module):
         self.module, self._snapshot, self._state = module, snapshot, state
 
     def forward(self, calls: list[Any]) -> list[list[Any]]:
-        """For each call: its results and its arguments, and then the tensors that it leaves."""
+        """Returns a list for each call: its results, its arguments, and the tensors it leaves."""
         start = self._snapshot()
         try:
             with traced_data(start):
@@ -100,7 +103,7 @@ def lies_in(path: str, outer: str) -> bool:
 
 
 def _drift(earlier: Snapshot, later: Snapshot) -> list[str]:
-    """The changes that Python could see."""
+    """Lists the changed paths, except tensors that kept their type and shape."""
 
     def outline(value: Any) -> object:
         return (value.dtype, str(value.shape)) if isinstance(value, Tensor) else object()
@@ -113,13 +116,13 @@ def _drift(earlier: Snapshot, later: Snapshot) -> list[str]:
 
 
 def _holder_of(path: str, *snapshots: Snapshot) -> str:
-    """The path itself, or for an item that comes or goes, its container."""
+    """Returns the path if all snapshots have it, and otherwise its nearest container they share."""
     common = set.intersection(*(set(each.values) for each in snapshots))
     return max((x for x in common if x == path or lies_in(path, x)), key=len)
 
 
 class _WriteOnly:
-    """Stands for a count or a log. Any use of it that could tell its value raises."""
+    """Replaces a counter or a log. It accepts updates, and raises on any use that reads it."""
 
     def _grown(self, *_added: Any) -> "_WriteOnly":
         return self
@@ -132,13 +135,13 @@ class _WriteOnly:
 
 
 class _Numbering:
-    """Gives equal numbers to the values that the calls compute alike from their own arguments."""
+    """Value numbering: nodes that compute the same from their own call's arguments are equal."""
 
     def __init__(self, program: ExportedProgram) -> None:
         self._program, self._numbers = program, dict[Hashable, int]()
         names = program.graph_signature.user_inputs
         self._arguments = [x for x in program.graph.find_nodes(op="placeholder") if x.name in names]
-        # Each call has constants of its own, where it makes them from a list or an array.
+        # A constant made from a list or an array is new in each call, so it is keyed by content.
         self._stored = {
             node: _contents(tensor) if is_nameless(spec) else node.name
             for node, spec, tensor in stored_inputs(program)

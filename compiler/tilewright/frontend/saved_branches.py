@@ -1,7 +1,7 @@
 """Decides whether a program that was exported elsewhere may take dynamic sizes of 0 and 1.
 
-Its graph is the same whether or not the model had a branch such as `if rows > 1`. What is left to
-go by is the range that was declared for each size, and the source that its stack traces name.
+Its graph is the same whether or not the model had a branch such as `if rows > 1`. The only evidence
+is the range declared for each size, and the source files that its stack traces name.
 """
 
 import ast
@@ -40,7 +40,7 @@ class SavedBranches:
             self._has_branch |= any(map(_tests_for_small_size, code))
 
     def least_size(self, declared: int) -> int:
-        """Gives the least value that the program accepts of a size whose range starts there.
+        """Returns the least value accepted for a size whose exported range starts at `declared`.
 
         Ranges from 0 and from 2 are the defaults of a named and of an unnamed `Dim`. One from 1 was
         asked for, so it is followed even where the source is not at hand.
@@ -62,7 +62,7 @@ def _unchanged_source(file: str, recorded: dict[int, str]) -> ast.AST | None:
 
 
 def _parsed_line(text: str) -> ast.AST:
-    """A line that is only a part of a statement gives an empty tree."""
+    """Parses one line of source. An incomplete statement gives an empty tree."""
     try:
         return ast.parse(textwrap.dedent(text))
     except SyntaxError:
@@ -70,7 +70,7 @@ def _parsed_line(text: str) -> ast.AST:
 
 
 def _functions_that_ran(source: ast.AST, lines: set[int]) -> Iterator[ast.AST]:
-    """Yields those that hold the lines, and the others of the file that they name."""
+    """Yields the functions that contain the lines, and those of the same file that they name."""
     functions = [x for x in ast.walk(source) if isinstance(x, Function)]
     waiting = [x for x in functions if any(x.lineno <= at <= (x.end_lineno or 0) for at in lines)]
     while waiting:
@@ -82,7 +82,7 @@ def _functions_that_ran(source: ast.AST, lines: set[int]) -> Iterator[ast.AST]:
 
 
 def _tests_for_small_size(code: ast.AST) -> bool:
-    """Tells whether it compares a size, or a parameter that may be one, with 0, 1 or 2."""
+    """Tells whether the code compares a size, or a parameter that may be one, with 0, 1 or 2."""
     nodes, sizes = list(ast.walk(code)), set(_SIZES)
     sizes |= {x.arg for x in nodes if isinstance(x, ast.arg)} - {"self"}
     values = [x for x in nodes if isinstance(x, ast.Assign | ast.AnnAssign | ast.NamedExpr)]

@@ -29,16 +29,16 @@ def corrected() -> Iterator[None]:
 
 
 def _selected_after_broadcast(mode: Any, operator: Any, x: Tensor, mask: Tensor) -> Tensor:
-    """PyTorch bounds the count by the elements of x, although the mask may stretch x."""
+    """Bounds `masked_select` by the broadcast shape. PyTorch's rule uses the shape of x alone."""
     with mode:
         stretched = x.new_empty(torch._refs._broadcast_shapes(x.shape, mask.shape))
     return _SELECTED(mode, operator, stretched, mask)
 
 
 def _has_overlap(x: Tensor) -> int:
-    """Gives 1 if a tensor that is written has a stretched axis, without a guard on its layout.
+    """Replaces PyTorch's overlap test for written tensors: 1 if an axis is expanded, else 0.
 
-    PyTorch first asks whether it is dense, so `buffer[:, :n] = y` would rule out the full width.
+    The original guards on the tensor being dense, so `buffer[:, :n] = y` excludes the full width.
     """
     if all(isinstance(each, int) for each in (*x.shape, *x.stride())):
         return _HAS_OVERLAP(x)

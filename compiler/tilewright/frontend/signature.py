@@ -1,4 +1,4 @@
-"""The parts of the runtime's `Signature` that describe tensors and their nesting."""
+"""Builds the parts of the runtime's `Signature` that describe tensors and their nesting."""
 
 import dataclasses
 from collections import defaultdict
@@ -18,11 +18,11 @@ from tilewright_runtime.format import trees
 from tilewright_runtime.format.signature import Signature, TensorSpec
 
 DimensionNames = Mapping[tuple[int, int], str]
-"""The user's name for an axis, by the position of the input tensor and of the axis."""
+"""The user's names for axes, keyed by (position of the input tensor, axis)."""
 
 
 def nesting(program: ExportedProgram) -> Signature:
-    """A signature with no tensors yet."""
+    """Returns a signature that has the nesting of arguments and results, but no tensors yet."""
     specs = program.graph_signature
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
 
@@ -70,7 +70,7 @@ def _tree(spec: TreeSpec, leaves: Iterator[trees.Tree]) -> trees.Tree:
 
 
 def _kind(spec: TreeSpec) -> tuple[str, Sequence[Any] | None]:
-    """The container that the runtime builds in place of this one, and its keys."""
+    """Returns the kind of container that the runtime builds for a pytree node, and its keys."""
     if isinstance(spec.type, type) and issubclass(spec.type, Mapping):
         keys = spec.context[1] if issubclass(spec.type, defaultdict) else spec.context
         return "record" if dataclasses.is_dataclass(spec.type) else "dict", keys

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tilewright.frontend.frames import is_framework
 
 COMPARISONS = "tilewright_comparisons"
-"""The key of a graph's `meta` that lists its `Comparison`s. Another's export lacks it."""
+"""The key of a graph's `meta` that lists its `Comparison`s. Programs exported elsewhere lack it."""
 
 _RELATIONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)

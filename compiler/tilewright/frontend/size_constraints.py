@@ -32,6 +32,7 @@ class _EqualSizes:
 
 
 def constrain_inputs(entry: ir.Operation, inputs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+    """Returns `inputs` with one name, or one number, for the dynamic sizes that must agree."""
     equal = _EqualSizes()
     for op in ops.operations(ops.body(entry)):
         _join_sizes(op, equal)

@@ -1,4 +1,4 @@
-"""Everything in Python that a model can reach and change: attributes, items and variables."""
+"""Records and restores the Python state that a model can reach: attributes, items and variables."""
 
 import contextlib
 import copyreg
@@ -19,7 +19,7 @@ from tilewright.frontend.frames import is_users
 
 # A larger container is data, such as a vocabulary, of which only a fingerprint is watched.
 _MAX_ITEMS, _MAX_ARRAY_BYTES = 10_000, 1 << 20
-# The nearest come first. A model of a thousand layers has a tenth of this.
+# The search is breadth-first and stops here. A model of a thousand layers has a tenth of this.
 _MAX_VALUES = 500_000
 _CLOSED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "tilewright", "tilewright_runtime"}
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -33,13 +33,15 @@ Entries = dict[Any, Any]
 
 @dataclass(frozen=True)
 class _Holder:
+    """Access to the entries of one container or object. `spelling` formats a key within a path."""
+
     read: Callable[[], Entries]
     write: Callable[[Entries], object]
     spelling: str = ".{}"
 
 
 class Snapshot:
-    """Values go by their paths from the model, such as `layers.0.cache['keys']`."""
+    """All values reachable from a model at one time, by paths such as `layers.0.cache['keys']`."""
 
     def __init__(self, model: object) -> None:
         self.root = model
@@ -47,7 +49,7 @@ class Snapshot:
         self._places: dict[str, tuple[_Holder, Any]] = {}
         self._contents: list[tuple[_Holder, Entries]] = []
         self._outlines: dict[str, Any] = {}
-        """The type of each value that holds others, or the path under which it was met first."""
+        """For each container, its type, or else the path under which it was first reached."""
         first, waiting = dict[int, str](), deque([("", model)])
         while waiting and len(self.values) < _MAX_VALUES:
             path, owner = waiting.popleft()
@@ -68,7 +70,7 @@ class Snapshot:
         return {path: x for path, x in self.values.items() if isinstance(x, torch.Tensor)}
 
     def changes(self, later: "Snapshot") -> list[str]:
-        """The paths whose values are new, gone or other."""
+        """Lists the paths whose values were added, removed or replaced in `later`."""
 
         def is_same(path: str) -> bool:
             if path in self._outlines or path in later._outlines:
@@ -96,14 +98,14 @@ class Snapshot:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """A weak reference is a note about another attribute, as in PyTorch's RNNs."""
+    """Compares two leaves. Weak references count as equal: RNNs keep them to other attributes."""
     if old is new or type(old) is not type(new):
         return old is new
     return isinstance(old, weakref.ref) or (isinstance(old, _PLAIN) and repr(old) == repr(new))
 
 
 def _holders(owner: Any, get: Callable[[], Any], put: Callable[[Any], object]) -> Iterator[_Holder]:
-    """`get` and `put` reach the owner's own place."""
+    """Yields accessors for the contents of `owner`. `get` and `put` access it in its parent."""
     match owner:
         case torch.Tensor() | ModuleType():
             return

@@ -1,4 +1,4 @@
-"""Makes a unit from any kind of source. Only those that need PyTorch import it."""
+"""Imports any kind of source as a unit. PyTorch is loaded only for the sources that need it."""
 
 import importlib.util
 import os
@@ -24,9 +24,9 @@ def import_model(
     names: Mapping[tuple[int, int], str] | None = None,
     name: str | None = None,
 ) -> Unit:
-    """From a function, a module, an ExportedProgram, or entries by name.
+    """Imports a function, a module, an ExportedProgram, or a mapping from names to `Entry`s.
 
-    `names` names axes of the inputs.
+    `names` has the user's names for axes of the inputs.
     """
     import torch
 
@@ -67,7 +67,7 @@ def require_transformers() -> None:
 
 
 def import_hugging_face(source: str, caching: Caching) -> Unit:
-    """For its task. The source is `hf:`, and then a name on the hub or a folder."""
+    """Imports a checkpoint for its task. The source is `hf:` and then a hub name or a folder."""
     require_transformers()
     from tilewright.frontend.hugging_face.import_checkpoint import import_task
 
@@ -75,7 +75,7 @@ def import_hugging_face(source: str, caching: Caching) -> Unit:
 
 
 def is_forward_pass(source: str) -> bool:
-    """Whether it is a checkpoint that has no task."""
+    """Tells whether the source is a checkpoint without a task, so that it needs example inputs."""
     if not is_hugging_face(source):
         return False
     require_transformers()
@@ -87,7 +87,7 @@ def is_forward_pass(source: str) -> bool:
 
 
 def load_hugging_face(source: str, caching: Caching) -> tuple[Any, str]:
-    """For its forward pass: the model, and its name."""
+    """Loads a checkpoint to compile its plain forward pass. Returns the model and its name."""
     require_transformers()
     from tilewright.frontend.hugging_face.import_checkpoint import load_forward_pass
 
@@ -96,7 +96,7 @@ def load_hugging_face(source: str, caching: Caching) -> tuple[Any, str]:
 
 
 def import_file(path: Path) -> Unit:
-    """From a .pt2 file, linalg in a .mlir file, or the IR at which a compilation stopped."""
+    """Imports a .pt2 file, linalg in a .mlir file, or the IR at which a compilation stopped."""
     if not path.is_file():
         raise UsageError(f"no such file: {path}")
     if path.suffix.lower() == ".pt2":

@@ -1,7 +1,7 @@
-"""A program's state: the buffers that any of its entry points changes.
+"""Finds a program's state: the buffers that any of its entry points changes.
 
-All entry points take all of it, so one reads what another has written. They know a buffer by its
-memory, since each may reach it under another name.
+Every entry point takes the whole state, so one reads what another has written. A buffer is
+identified by its memory, since each entry point may reach it under another name.
 """
 
 import copy
@@ -33,14 +33,14 @@ class Buffer:
     name: str
     values: torch.Tensor
     levels: int = 0
-    """So many of its first axes are nested lists of tensors."""
+    """The number of leading axes that are unstacked into nested lists of tensors."""
 
     @property
     def stack(self) -> Any:
         return parts_of(self.values, self.levels)
 
     def by_name(self, stack: Any) -> dict[str, torch.Tensor]:
-        """A part is named as in `cache[3]`."""
+        """Names each tensor in `stack`, this buffer's nested lists, as in `cache[3]`."""
         return {self.name + keystr(path): part for path, part in tree_flatten_with_path(stack)[0]}
 
 
@@ -49,7 +49,7 @@ State = dict[object, Buffer]
 
 
 class PureEntry:
-    """An entry point's graph without effects, and with its inputs sorted."""
+    """An entry point's functionalized graph, with inputs split into arguments, weights, state."""
 
     def __init__(self, exported: ExportedProgram) -> None:
         refuse_subclasses(exported.state_dict | exported.constants)
@@ -87,7 +87,7 @@ class PureEntry:
         }
 
     def separate(self, state: State) -> None:
-        """Takes the state out of the weights, and folds the rest."""
+        """Moves the state from `weights` to `buffers`, and folds the constants that remain."""
         memories = {key[0]: x for key, x in state.items() if isinstance(key, tuple)}
         for node in list(self.weights):
             original, is_changed = self._original(node), name_of(node) in self._changed
@@ -102,7 +102,7 @@ class PureEntry:
         self.graph = fold_constants(self.program.graph_module, self.weights)
 
     def unstack(self, buffer: Buffer, most: int, graph: Graph) -> int:
-        """In its graph or a copy. Gives the levels that the graph allows, up to `most`."""
+        """Unstacks up to `most` axes of a buffer in `graph`, ours or a copy. Returns how many."""
         targets = [spec.target for spec in self.program.graph_signature.output_specs]
         for node in (node for node, each in self.buffers.items() if each is buffer):
             own, name = next(x for x in graph.nodes if x.name == node.name), name_of(node)
@@ -111,7 +111,7 @@ class PureEntry:
         return most
 
     def _original(self, node: Node) -> torch.Tensor:
-        """Before any move from a GPU."""
+        """Returns the model's own tensor for a placeholder, from before any move off a GPU."""
         name, exported = name_of(node), self.exported
         return (
             exported.state_dict[name] if name in exported.state_dict else exported.constants[name]
@@ -119,7 +119,7 @@ class PureEntry:
 
 
 def find_state(entries: Mapping[str, PureEntry]) -> list[Buffer]:
-    """Each entry's graph then has its buffers apart from its weights."""
+    """Returns the buffers that any entry changes, and separates them from each entry's weights."""
     state: State = {}
     for name, entry in entries.items():
         for key, buffer in entry.changed().items():

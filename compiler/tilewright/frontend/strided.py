@@ -16,7 +16,8 @@ STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_stride
 
 
 def call_strided(node: Node, values: Mapping[Node, Any]) -> Any:
-    """A traced tensor has no storage, so the tensor that owns it is put in the order of memory."""
+    """Records a strided operator on the tensor that owns the storage, permuted to memory order."""
+    # Traced tensors have no storage, so the layout comes from export's example values.
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.get)
     names = [each.name for each in node.target._schema.arguments]
     given, symbols = dict(zip(names, args, strict=False)) | kwargs, CURRENT.get().symbols
@@ -33,7 +34,7 @@ def call_strided(node: Node, values: Mapping[Node, Any]) -> Any:
 
 
 def _owner(view: Node) -> Node:
-    """The earliest node with the same storage and type."""
+    """Returns the earliest node whose tensor has the same storage and dtype as `view`."""
     own, source = view.meta["val"], next(iter(view.all_input_nodes), None)
     while source is not None and not torch.is_tensor(source.meta.get("val")):  # such as a split
         source = next(iter(source.all_input_nodes), None)

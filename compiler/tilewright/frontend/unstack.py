@@ -11,12 +11,12 @@ import torch
 from torch.fx import Node
 
 _SELECT, _SCATTER = torch.ops.aten.select.int, torch.ops.aten.select_scatter.default
-# Every part is an argument of the entry point, which a call pays for.
+# Each part becomes an argument of the entry point, which adds to the cost of every call.
 _MAX_PARTS = 512
 
 
 def unstack(buffer: Node, final: Node | None, most: int) -> int:
-    """Has the graph treat the buffer's first axes as nested lists, and returns their number.
+    """Rewrites the graph to treat up to `most` leading axes as nested lists. Returns how many.
 
     `final` is the buffer's value after the call, unless the graph only reads it.
     """
@@ -26,7 +26,7 @@ def unstack(buffer: Node, final: Node | None, most: int) -> int:
         return 0
     while levels < most and 1 < shape[: levels + 1].numel() <= _MAX_PARTS:
         users = {x for node in versions for x in node.users if (node, x.op) != (final, "output")}
-        users = {each for each in users if each.target is not _put}  # those of the level above
+        users = {each for each in users if each.target is not _put}  # rewritten for the level above
         if not all(_takes_one_part(each, versions) for each in users):
             break
         for each in users:
@@ -44,9 +44,9 @@ def parts_of(values: torch.Tensor, levels: int) -> Any:
 
 
 def _versions(first: Sequence[Node]) -> set[Node]:
-    """These tensors, and what they become when parts of them are replaced."""
+    """Returns the nodes, and every later version of them that `select_scatter` produces."""
     found = list(first)
-    for node in found:  # grows on the way
+    for node in found:  # the list grows during the loop
         found += [x for x in node.users if x.target is _SCATTER and x.args[0] is node]
     return set(found)
 

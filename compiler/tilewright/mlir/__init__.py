@@ -21,7 +21,8 @@ from iree.compiler.dialects import (
     vector,
 )
 
-# The bindings look for a dialect's module at each of its types and values, until they find one.
+# These dialects have no Python module. Without an empty one, the bindings would search for it again
+# whenever they wrap one of the dialect's types or values.
 for _name in ("torch", "torch_c", "iree_linalg_ext"):
     sys.modules.setdefault(f"iree.compiler.dialects.{_name}", ModuleType(_name))
 

@@ -1,4 +1,4 @@
-"""Python values as MLIR attributes, and back."""
+"""Conversions between Python values and MLIR attributes."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def from_attribute(attribute: ir.Attribute) -> Any:
 
 
 def get(op: ir.Operation, name: str) -> Any:
-    """The attribute as a Python value, or None if `op` lacks it."""
+    """Returns the named attribute as a Python value, or None if `op` lacks it."""
     return from_attribute(op.attributes[name]) if name in op.attributes else None
 
 

@@ -1,4 +1,4 @@
-"""Short errors from MLIR's long diagnostics."""
+"""Turns MLIR's long diagnostics into short `CompileError`s that name the user's line."""
 
 import re
 
@@ -11,17 +11,17 @@ _ERROR_LINE = re.compile(r"(?m)^(?:(?P<where>.+?:\d+)(?::\d+)?: )?error: (?P<mes
 
 
 def compile_error(what: str, error: ir.MLIRError) -> CompileError:
-    """From a failure in this process."""
+    """Summarizes an MLIR failure in this process. `what` says which step failed."""
     if not error.error_diagnostics:
         return CompileError(f"{what}: {error.message}")
     first = error.error_diagnostics[0]
-    # A diagnostic's own location comes without its class.
+    # The bindings return this location as a plain `Location`. Rebuilding it gives the subclass.
     location = ir.Location.from_attr(first.location.attr, first.location.context)
     return _describe(what, source_line(location), first.message)
 
 
 def tool_error(what: str, output: str) -> CompileError | None:
-    """From what one of IREE's tools printed, or None if that holds no diagnostic."""
+    """Summarizes the first error in an IREE tool's output. Returns None if there is none."""
     first = _ERROR_LINE.search(output)
     if first is None:
         return None

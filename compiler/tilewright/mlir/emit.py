@@ -17,9 +17,9 @@ Condition: TypeAlias = bool | ir.Value
 
 
 class Index:
-    """A size or a position, never negative: a number, plus an SSA value unless it is static.
+    """A size or a position that is never negative: a constant, plus an SSA value if it is dynamic.
 
-    Sums and multiples keep the number apart and add it last. Neighbouring addresses then share
+    Sums and multiples keep the constant apart and add it last. Neighbouring addresses then share
     one register, and differ only in the displacements of their instructions.
     """
 
@@ -131,7 +131,7 @@ def select(condition: Condition, then: IndexLike, otherwise: IndexLike) -> Index
 
 
 def positive(index: Index) -> Index:
-    """Takes a difference that may be negative to zero."""
+    """Returns max(index, 0), for a difference that may have gone negative."""
     if index.static is not None:
         return Index(max(index.static, 0))
     return Index(arith.maxsi(index.value, Index(0).value))
@@ -169,7 +169,7 @@ def loop(start: IndexLike, stop: IndexLike, step: int = 1) -> Iterator[Index]:
 
 
 def blocks(extent: IndexLike, size: int) -> Iterator[tuple[Index, Index]]:
-    """Loops over the start and length of each block; only the last may be short."""
+    """Emits a loop over blocks of `size`, and yields (start, length). The last may be short."""
     extent = Index(extent)
     even = extent.static is not None and extent.static % size == 0
     for start in loop(0, extent, size):
@@ -183,7 +183,7 @@ def accumulate(
     initial: Sequence[ir.Value],
     advance: Callable[[Index, list[ir.Value]], list[ir.Value]],
 ) -> list[ir.Value]:
-    """A loop that carries values from one round to the next, and returns the last."""
+    """Emits a loop in which `advance` updates the carried values, and returns the final ones."""
     first, last = Index(start).static, Index(stop).static
     if first is not None and last is not None and last - first <= step:
         return advance(Index(first), list(initial)) if first < last else list(initial)
@@ -199,10 +199,10 @@ def accumulate_hot(
     initial: Sequence[ir.Value],
     advance: Callable[[Index, list[ir.Value]], list[ir.Value]],
 ) -> list[ir.Value]:
-    """Like `accumulate` from 0, for the loop whose values must get the registers.
+    """Like `accumulate` from 0, but marks the loop as hot, so that its values stay in registers.
 
-    LLVM guesses the same number of rounds for every loop. It would take an epilogue, which is
-    nested deeper, for the hotter code, and spill the accumulators to keep that one's constants.
+    LLVM assumes the same trip count for every loop. It would take an epilogue, which is nested
+    deeper, for the hotter code, and spill the accumulators to hold the epilogue's constants.
     """
     if stop.static is not None and stop.static <= step:
         return accumulate(0, stop, step, initial, advance)
@@ -227,7 +227,10 @@ def repeat_while(
     test: Callable[..., tuple[Condition, Sequence[Index]]],
     advance: Callable[..., Sequence[Index]],
 ) -> list[Index]:
-    """`test` says whether to go on, and gives the values for `advance`, or else the results."""
+    """Emits an `scf.while` over indices.
+
+    `test` returns the condition, and the values that go to `advance` or become the results.
+    """
     types = [ir.IndexType.get()] * len(initial)
     op = scf.WhileOp(types, [each.value for each in initial])
     with ir.InsertionPoint(before := op.before.blocks.append(*types)):
@@ -239,7 +242,7 @@ def repeat_while(
 
 
 def through_last(count: Index, holds: Callable[[Index], Condition]) -> Index:
-    """Searches from the end: one more than the last index for which something holds, or 0."""
+    """Emits a backward search. Returns 1 + the last index below `count` that `holds`, or 0."""
     truth = ir.IntegerType.get_signless(1)
 
     def fails(end: Index) -> tuple[Condition, list[Index]]:
@@ -255,7 +258,7 @@ def choose(
     otherwise: Callable[[], ir.Value],
     of: ir.Type,
 ) -> ir.Value:
-    """Unlike `select`, this runs only one of the arms."""
+    """Emits an `scf.if` that yields one value. Unlike `select`, it runs only one arm."""
     op = scf.IfOp(condition, [of], has_else=True)
     for block, arm in ((op.then_block, then), (op.else_block, otherwise)):
         with ir.InsertionPoint(block):
@@ -284,14 +287,14 @@ def changed_if(
     values: Sequence[ir.Value],
     change: Callable[[list[ir.Value]], list[ir.Value]],
 ) -> list[ir.Value]:
-    """What `change` makes of the values if the condition holds, and else the values."""
+    """Returns `change(values)` if the condition holds at run time, and otherwise `values`."""
     return choose_all(
         condition, lambda: change(list(values)), lambda: values, [x.type for x in values]
     )
 
 
 def when(condition: Condition) -> Iterator[None]:
-    """`for _ in when(...)` emits its body inside an `scf.if`, as it stands, or not at all."""
+    """`for _ in when(...)` emits its body inside an `scf.if`. A static condition is folded."""
     if isinstance(condition, bool):
         yield from [None] * condition
         return
@@ -303,7 +306,7 @@ def when(condition: Condition) -> Iterator[None]:
 def branch(
     condition: Condition, then: Callable[[], object], otherwise: Callable[[], object]
 ) -> None:
-    """Emits both arms, or only the live one if the condition is known."""
+    """Emits an `scf.if` without results, or only the live arm if the condition is static."""
     if isinstance(condition, bool):
         (then if condition else otherwise)()
         return

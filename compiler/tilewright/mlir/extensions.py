@@ -1,4 +1,4 @@
-"""IREE's extensions to linalg, which have no Python builders. Scatters are in `scatters`."""
+"""Builders and readers for IREE's scan and top-k operations, which have no Python bindings."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,27 +15,27 @@ Combine: TypeAlias = Callable[[ir.Value, ir.Value], ir.Value]
 
 @dataclass(frozen=True)
 class Scan:
-    """Running totals along an axis, which include the element itself."""
+    """An inclusive scan: the running totals along an axis."""
 
     op: ir.Operation
     axis: int
     source: ir.Value
     neutral: ir.Value
-    """A tensor without that axis."""
+    """The initial totals: a tensor of the combiner's identity, without the scanned axis."""
     result: ir.Value
 
 
 @dataclass(frozen=True)
 class TopK:
-    """The smallest integer keys of each row in ascending order, and of equal ones the first.
+    """A selection of the smallest integer keys of each row, in ascending order and stable.
 
-    A sort is the case that keeps them all.
+    A sort is the case that keeps all the keys.
     """
 
     op: ir.Operation
     keys: ir.Value
     places: ir.Value
-    """The result: where each was in its row, as i32."""
+    """The result: the position of each selected key in its row, as i32."""
 
 
 def as_scan(op: ir.Operation) -> Scan | None:
@@ -62,7 +62,8 @@ def build_scan(
 
 
 def build_top_k(keys: ir.Value, sizes: Sequence[Index]) -> ir.Value:
-    """The places. The operation starts from results that lose against every element."""
+    """Returns the positions of each row's smallest keys. `sizes` is the result's shape."""
+    # The outputs start as the largest integers, so that every real element displaces them.
     largest = (
         Scalar.constant(2 ** (of.width - 1) - 1, of).value
         for of in (tensors.element_type(keys), integer(32))
@@ -79,6 +80,7 @@ def build(
     settings: dict[str, ir.Attribute],
     body: Combine,
 ) -> ir.Operation:
+    """Creates an `iree_linalg_ext` operation whose region applies `body` to two elements."""
     types = [each.type for each in outputs]
     op = ir.Operation.create(name, types, [*inputs, *outputs], settings, regions=1)
     block = op.regions[0].blocks.append(*[types[0].element_type] * 2)

@@ -14,14 +14,14 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.memo import query
 
 Symbol: TypeAlias = tuple[ir.Value, int | None]
-"""An axis of a tensor of whose making nothing is known, or an index and None."""
+"""An unknown size: (tensor, axis) if it cannot be traced further back, or (index value, None)."""
 
 Sizes: TypeAlias = Callable[[Symbol], Index]
 
 
 @dataclass(frozen=True, eq=False)
 class Extent:
-    """A number times some symbols. Equal extents are equal for every call."""
+    """A size as a constant factor times symbols. Equal extents have equal values in every call."""
 
     factor: int
     symbols: tuple[Symbol, ...] = ()
@@ -43,7 +43,7 @@ class Extent:
         return Extent(factor, self.symbols + other.symbols if factor else ())
 
     def over(self, other: Extent) -> Extent | None:
-        """The quotient, if it is whole for every call."""
+        """Divides by `other`. Returns None unless the division is exact in every call."""
         own, others = Counter(self.symbols), Counter(other.symbols)
         if not other.factor or self.factor % other.factor or others - own:
             return None
@@ -67,7 +67,7 @@ def product(extents: Iterable[Extent]) -> Extent:
 
 
 def value_of(symbol: Symbol) -> Index:
-    """The symbol, in the function that has it."""
+    """Emits the symbol's value. The insertion point must be in the function that defines it."""
     value, axis = symbol
     if axis is None:
         return Index(value)
@@ -86,7 +86,8 @@ def of_index(index: ir.Value) -> Extent:
 
 
 def divisor(extent: Extent) -> int:
-    """A number that divides it in every call. The frontend multiplies sizes as 64-bit integers."""
+    """Returns a constant that divides the extent in every call."""
+    # Looks through casts, since the frontend multiplies sizes as i64 and not as indices.
 
     def of(value: ir.Value) -> int:
         op = ops.producer(ops.origin(value, "arith.index_cast"), "arith.constant", "arith.muli")
@@ -98,6 +99,7 @@ def divisor(extent: Extent) -> int:
 
 
 def of_axis(value: ir.Value, axis: int) -> Extent:
+    """Returns the size of a tensor's axis, traced back through the operations that produce it."""
     while value.type.is_dynamic_dim(axis) and (op := ops.producer(value)):
         match op.name:
             case "tensor.empty":
@@ -130,7 +132,7 @@ def shape_of(value: ir.Value) -> list[Extent]:
 
 
 def mixed(statics: Iterable[int], dynamics: Iterable[ir.Value]) -> list[Extent]:
-    """Reads a list that an operation keeps partly in an attribute and partly in its operands."""
+    """Merges an operation's static sizes (an attribute) with its dynamic ones (operands)."""
     remaining = iter(dynamics)
     return [
         of_index(next(remaining)) if ir.ShapedType.is_dynamic_size(each) else Extent(each)
@@ -140,7 +142,7 @@ def mixed(statics: Iterable[int], dynamics: Iterable[ir.Value]) -> list[Extent]:
 
 @query
 def window(op: ir.Operation) -> list[list[Extent]]:
-    """The offsets, sizes and steps of a `tensor.extract_slice` or a `tensor.insert_slice`."""
+    """Returns the offsets, sizes and strides of a `tensor.extract_slice` or `insert_slice`."""
     return [
         mixed(attributes.get(op, f"static_{part}"), getattr(op.opview, part))
         for part in ("offsets", "sizes", "strides")

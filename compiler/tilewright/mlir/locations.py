@@ -1,4 +1,4 @@
-"""What a location tells: the user's line, submodule and operator, and a ban on rounding."""
+"""Reads and writes MLIR locations: the user's line, submodule and operator, and `kept_exact`."""
 
 import os
 import re
@@ -10,7 +10,7 @@ _EXACT, _OPERATOR = "kept exact", "operator "
 
 
 def source_line(location: ir.Location) -> str | None:
-    """`file:line` of the innermost frame, or None if the location names no file."""
+    """Returns `file:line` of the innermost frame, or None if the location names no file."""
     match location:
         case ir.FileLineColLoc():
             return f"{location.filename}:{location.start_line}"
@@ -44,7 +44,7 @@ def stored_line(text: str) -> str:
 
 
 def module_path(location: ir.Location) -> str:
-    """Of the submodule that an operation comes from, such as `layers.0.mlp`, or empty."""
+    """Returns the path of the operation's submodule, such as `layers.0.mlp`, or "" if unknown."""
     match location:
         case ir.NameLoc():
             return location.name_str
@@ -56,7 +56,7 @@ def module_path(location: ir.Location) -> str:
 
 
 def places(location: ir.Location, path: str = "") -> set[tuple[str, int, str]]:
-    """The file, the line and the submodule of each operation that went into one."""
+    """Returns the (file, line, submodule path) of every operation fused into this location."""
     match location:
         case ir.FileLineColLoc():
             return {(location.filename, location.start_line, path)}
@@ -74,7 +74,7 @@ def of_operator(line: ir.Location, name: str) -> ir.Location:
 
 
 def operator_name(location: ir.Location) -> str | None:
-    """Of the operator in the user's model that an operation comes from, such as `gcd`."""
+    """Returns the name of the model's operator that an operation comes from, such as `gcd`."""
     match location:
         case ir.CallSiteLoc() if (name := module_path(location.caller)).startswith(_OPERATOR):
             return name.removeprefix(_OPERATOR)
@@ -88,7 +88,7 @@ def operator_name(location: ir.Location) -> str | None:
 
 
 def kept_exact() -> ir.Location:
-    """The current location, for operations that `precision` and `weights` must leave alone."""
+    """Returns the current location with a mark that exempts it from `precision` and `weights`."""
     return ir.Location.callsite(ir.Location.current, [ir.Location.name(_EXACT)])
 
 
@@ -102,6 +102,6 @@ def is_kept_exact(location: ir.Location) -> bool:
 
 
 def located(message: str, location: ir.Location | None = None) -> str:
-    """The message, after the user's file and line if the location or the current one has them."""
+    """Prefixes the message with the user's `file:line` from `location` or the current one."""
     line = source_line(location or ir.Location.current)
     return f"{line}: {message}" if line else message

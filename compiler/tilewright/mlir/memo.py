@@ -1,4 +1,4 @@
-"""Remembers what is slow to find out through the bindings, about a type or about unchanged IR."""
+"""Caches for queries about types and about unchanged IR, which are slow through the bindings."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,15 +14,15 @@ _answers: ContextVar[dict[Any, Any] | None] = ContextVar("answers", default=None
 
 
 def remembered(function: _Function) -> _Function:
-    """For a function with a type among its arguments, which ties each answer to a context."""
+    """Caches a function until `forget`. It must take an MLIR type, so contexts share no entry."""
     _caches.append(cache(function))
     return cast(_Function, _caches[-1])
 
 
 def query(function: _Function) -> _Function:
-    """Marks a function of one operation or value, whose answers are kept inside `reading_only`.
+    """Caches a function of one operation or value, but only inside `reading_only`.
 
-    Its callers must not change what it returns.
+    Callers must not mutate the result, since they share it.
     """
 
     @wraps(function)
@@ -38,7 +38,7 @@ def query(function: _Function) -> _Function:
 
 @contextmanager
 def reading_only() -> Iterator[None]:
-    """Promises that no operation is erased, or gains or loses an operand or a user, meanwhile."""
+    """Turns on the `query` caches. Inside, no operation may be erased, nor any use changed."""
     token = _answers.set({} if _answers.get() is None else _answers.get())
     try:
         yield
@@ -47,7 +47,7 @@ def reading_only() -> Iterator[None]:
 
 
 def forget() -> None:
-    """A type keeps its context alive, and the context its weights."""
+    """Clears the `remembered` caches, whose types keep their contexts and weights alive."""
     for each in _caches:
         each.cache_clear()
 

@@ -18,7 +18,7 @@ _PURE_OPERATIONS = (
 
 
 def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
-    """The operations below `root` in program order: all of them, or those with the given names."""
+    """Lists the operations nested in `root` in program order, filtered by `names` if given."""
     found = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
@@ -39,14 +39,14 @@ def statements(op: ir.Operation) -> list[ir.Operation]:
 
 
 def statement_of(op: ir.Operation) -> ir.Operation:
-    """The operation, or the one around it that lies directly in a function."""
+    """Returns the ancestor of `op`, or `op` itself, that lies directly in a function's body."""
     while op.parent.parent.name != "builtin.module":
         op = op.parent
     return op
 
 
 def last_of(candidates: Iterable[ir.Operation]) -> ir.Operation:
-    """The operation that comes last among some in one block."""
+    """Returns the candidate that comes last in program order. All must be in one block."""
     return reduce(lambda a, b: b if a.is_before_in_block(b) else a, candidates)
 
 
@@ -67,7 +67,7 @@ def returned(function: ir.Operation) -> list[ir.Value]:
 
 
 def set_returned(function: ir.Operation, values: Sequence[ir.Value]) -> None:
-    """Makes the function return these, and updates its type to its arguments and to them."""
+    """Makes the function return `values`, and updates its type from them and its arguments."""
     with before(end := terminator(body(function))):
         ir.Operation.create(end.name, [], list(values))
     end.erase()
@@ -76,7 +76,7 @@ def set_returned(function: ir.Operation, values: Sequence[ir.Value]) -> None:
 
 
 def producer(value: ir.Value, *names: str) -> ir.Operation | None:
-    """The operation that defines `value`, if it has one of the given names or none are given."""
+    """Returns the operation that defines `value`, or None if it has none of the given `names`."""
     owner = value.owner
     if isinstance(owner, ir.Block):
         return None
@@ -84,7 +84,7 @@ def producer(value: ir.Value, *names: str) -> ir.Operation | None:
 
 
 def origin(value: ir.Value, *names: str, operand: int = 0) -> ir.Value:
-    """What a series of operations with these names, each on the one before, starts from."""
+    """Follows `value` back through operations with these names, and returns the chain's input."""
     while (op := producer(value, *names)) is not None:
         value = op.operands[operand]
     return value
@@ -100,7 +100,7 @@ def symbol_name(op: ir.Operation) -> str:
 
 
 def launched(dispatch: ir.Operation, symbols: ir.SymbolTable) -> ir.Operation:
-    """The executable of a `flow.dispatch`."""
+    """Returns the executable that a `flow.dispatch` launches."""
     return symbols[dispatch.attributes["entry_points"][0].value[0]].operation
 
 
@@ -111,7 +111,7 @@ def tied_operands(dispatch: ir.Operation) -> list[int]:
 
 
 def is_inside(value: ir.Value, op: ir.Operation) -> bool:
-    """Whether `value` is defined in one of the regions of `op`."""
+    """Tells whether `value` is defined in one of the regions of `op`."""
     defining = producer(value)
     holder = value.owner.owner.operation if defining is None else defining.parent
     while holder is not None and holder != op:
@@ -121,7 +121,7 @@ def is_inside(value: ir.Value, op: ir.Operation) -> bool:
 
 @query
 def all_operands(op: ir.Operation) -> list[ir.Value]:
-    """The operands of `op`, then the outer values that its regions use."""
+    """Lists the operands of `op`, and then the outer values that its regions capture."""
     inner = walk(op) if op.regions else []
     blocks = [block for each in [op, *inner] for region in each.regions for block in region.blocks]
     own = {x for each in inner for x in each.results} | {x for b in blocks for x in b.arguments}
@@ -130,7 +130,7 @@ def all_operands(op: ir.Operation) -> list[ir.Value]:
 
 
 def clone(op: ir.Operation, mapping: dict[ir.Value, ir.Value]) -> ir.Operation:
-    """Clones at the insertion point with operands from `mapping`, which gains the results."""
+    """Clones `op` at the insertion point with remapped operands. Adds its results to `mapping`."""
     copy = op.clone().operation
     substitute(copy, mapping)
     mapping.update(zip(op.results, copy.results, strict=True))
@@ -138,7 +138,7 @@ def clone(op: ir.Operation, mapping: dict[ir.Value, ir.Value]) -> ir.Operation:
 
 
 def substitute(op: ir.Operation, mapping: Mapping[ir.Value, ir.Value]) -> None:
-    """Changes the operands of `op`, and of the operations inside it."""
+    """Replaces the operands of `op`, and of the operations nested in it, by `mapping`."""
     for inner in [op, *walk(op)]:
         for position, operand in enumerate(list(inner.operands)):
             if operand in mapping:
@@ -147,14 +147,14 @@ def substitute(op: ir.Operation, mapping: Mapping[ir.Value, ir.Value]) -> None:
 
 @contextmanager
 def before(op: ir.Operation) -> Iterator[None]:
-    """New operations go before `op` and take its location."""
+    """Inserts new operations before `op`, and gives them its location."""
     with ir.InsertionPoint(op), op.location:
         yield
 
 
 @contextmanager
 def after(value: ir.Value) -> Iterator[None]:
-    """New operations follow the definition of `value`, and so can join its producer's kernel."""
+    """Inserts new operations right after `value` is defined, where they can fuse with it."""
     op = producer(value)
     with ir.InsertionPoint.after(op) if op else ir.InsertionPoint.at_block_begin(value.owner):
         yield

@@ -30,7 +30,7 @@ def _reflected(apply: Callable[[Scalar, Number], Scalar]) -> Callable[[Scalar, N
 
 
 def _comparison(name: str) -> Callable[[Scalar, Number], Scalar]:
-    """Only `ne` holds for a NaN."""
+    """Makes a comparison method. As in C, only `ne` holds when an operand is NaN."""
 
     def apply(self: Scalar, other: Number) -> Scalar:
         operands = self.value, self.like(other).value
@@ -44,7 +44,7 @@ def _comparison(name: str) -> Callable[[Scalar, Number], Scalar]:
 
 
 class Scalar:
-    """An SSA value. MLIR's integers have no sign, so it is kept here; a truth value has none."""
+    """A scalar SSA value with its signedness, which MLIR's types lack. An i1 is unsigned."""
 
     def __init__(self, value: ir.Value, is_unsigned: bool = False) -> None:
         self.value = value
@@ -54,7 +54,7 @@ class Scalar:
 
     @staticmethod
     def constant(number: float, of: ir.Type, is_unsigned: bool = False) -> Scalar:
-        """An integer that does not fit wraps around."""
+        """Emits a constant. An integer that does not fit the type wraps around."""
         if isinstance(of, ir.FloatType):
             return Scalar(arith.constant(of, float(number)))
         half = 1 << (of.width - 1)
@@ -66,6 +66,7 @@ class Scalar:
         return Scalar(arith.index_cast(integer(64), Index(index).value))
 
     def like(self, other: Number) -> Scalar:
+        """Returns `other` as a Scalar. A Python number becomes a constant of this type."""
         if isinstance(other, Scalar):
             return other
         return Scalar.constant(other, self.type, self.is_unsigned)
@@ -102,7 +103,7 @@ class Scalar:
 
     @property
     def limits(self) -> tuple[float, float]:
-        """The least and the largest value of its type."""
+        """The smallest and the largest value of this scalar's type."""
         if self.is_float:
             return float("-inf"), float("inf")
         least = 0 if self.is_unsigned else -(1 << self.type.width - 1)
@@ -110,7 +111,7 @@ class Scalar:
 
     @property
     def bits(self) -> Scalar:
-        """The same bits, as a signed integer."""
+        """The bit pattern, reinterpreted as a signed integer of the same width."""
         return self.reinterpret(integer(self.type.width))
 
     def reinterpret(self, of: ir.Type, is_unsigned: bool = False) -> Scalar:
@@ -121,7 +122,7 @@ class Scalar:
         return Scalar(build(self.value, *operands), self.is_unsigned)
 
     def to(self, of: ir.Type, is_unsigned: bool = False) -> Scalar:
-        """A float must lie in the range of an integer that it becomes."""
+        """Converts to another type. A float must be in range of the integer type it becomes."""
         if of == self.type:
             return Scalar(self.value, is_unsigned)
         wider = of.width > self.type.width
@@ -143,7 +144,7 @@ Number: TypeAlias = Scalar | float
 
 
 def where(condition: Scalar, then: Number, otherwise: Number) -> Scalar:
-    """At least one arm must be a Scalar."""
+    """Emits a select. At least one arm must be a Scalar, which gives the result its type."""
     model = then if isinstance(then, Scalar) else otherwise
     assert isinstance(model, Scalar)
     chosen = arith.select(condition.value, model.like(then).value, model.like(otherwise).value)
@@ -160,9 +161,9 @@ def may_use_reciprocal(division: ir.Operation) -> bool:
 
 
 def usually(condition: Scalar, then: Scalar, otherwise: Scalar) -> Scalar:
-    """Like `where`, for a condition that seldom fails and a second arm that costs much.
+    """Like `where`, but marks `otherwise` as rare and costly, so kernels put it behind a branch.
 
-    The condition must not be a negation, which MLIR would fold into a selection without the mark.
+    The condition must not be a negation: MLIR would fold that into a new select without the mark.
     """
     chosen = where(condition, then, otherwise)
     chosen.value.owner.attributes[tags.USUALLY] = ir.UnitAttr.get()
@@ -172,7 +173,7 @@ def usually(condition: Scalar, then: Scalar, otherwise: Scalar) -> Scalar:
 def repeat(
     count: IndexLike, state: Sequence[Scalar], advance: Callable[..., Sequence[Scalar]]
 ) -> list[Scalar]:
-    """A loop that calls `advance(round, *state)`, with the round as an i64."""
+    """Emits a loop of `state = advance(iteration, *state)`, where the iteration is an i64."""
 
     def scalars(values: Any) -> list[Scalar]:
         return [Scalar(value, old.is_unsigned) for value, old in zip(values, state, strict=True)]

@@ -1,4 +1,4 @@
-"""Linalg operations seen by their structure, whatever their name."""
+"""A view of linalg operations by their indexing maps and bodies, whatever their names."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.memo import query, remembered
 
 Axes = tuple[Any, ...]
-"""The loop that indexes each axis of an operand. None is an axis of size 1 that no loop moves."""
+"""For each axis of an operand, the loop that indexes it, or None for a unit axis with no loop."""
 
 Terms = list[dict[int, int]]
-"""For each axis of an operand, the factor of each loop in the sum that indexes it."""
+"""An indexing map as sums: for each axis of an operand, the coefficient of each loop."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Operand:
 
     @property
     def moving(self) -> list[int]:
-        """The loops of its axes whose size may be other than 1, outermost first."""
+        """The loops that index an axis whose size may differ from 1, outermost first."""
         if not self.axes:
             return []
         sizes = zip(self.axes, self.value.type.shape, strict=True)
         return [loop for loop, size in sizes if loop is not None and size != 1]
 
     def covers(self, other: "Operand") -> bool:
-        """Whether it has all the other's axes."""
+        """Tells whether every loop that `other` moves along moves this operand too."""
         return set(self.moving) >= set(other.moving)
 
     def size(self, loop: int) -> Index:
@@ -46,7 +46,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Structured:
-    """A linalg operation with one tensor result, each of whose axes follows at most one loop."""
+    """A linalg operation with one result, in which each operand axis follows at most one loop."""
 
     op: ir.Operation
     inputs: list[Operand]
@@ -63,13 +63,13 @@ class Structured:
 
     @cached_property
     def is_elementwise(self) -> bool:
-        """Whether it writes each element of its result once, without reading the old one."""
+        """Whether the operation writes each result element once, without reading `init`."""
         old = list(self.body.arguments)[len(self.inputs) :]
         return len(self.init.loops) == self.loop_count and not any(map(ops.users, old))
 
     @property
     def reduced(self) -> list[int]:
-        """The loops that the result lacks, in the order in which the inputs hold them."""
+        """The reduction loops, in the order in which they first appear in the inputs."""
         held = dict.fromkeys(loop for each in self.inputs for loop in each.loops)
         return [loop for loop in held if loop not in self.init.axes]
 
@@ -77,25 +77,25 @@ class Structured:
         return next(each for each in [self.init, *self.inputs] if loop in each.axes)
 
     def source(self, scalar: ir.Value) -> Operand | None:
-        """The input of which a value in the body is an element."""
+        """Returns the input whose block argument `scalar` is, or None for any other value."""
         arguments = list(self.body.arguments)[: len(self.inputs)]
         return self.inputs[arguments.index(scalar)] if scalar in arguments else None
 
     def only_op(self, *names: str) -> ir.Operation | None:
-        """The body's operation, if it has just one, with one of the names."""
+        """Returns the body's only operation besides constants, if it has one of `names`."""
         work = [op for op in ops.operations(self.body)[:-1] if op.name != "arith.constant"]
         last = ops.producer(self.yielded, *names)
         return last if last is not None and work == [last] else None
 
     def moved_input(self, *through: str) -> int | None:
-        """The input whose elements the body yields, as they are or after one of `through`."""
+        """Returns the position of the input that the body yields, as is or via one of `through`."""
         conversion = ops.producer(self.yielded, *through) if through else None
         element = self.yielded if conversion is None else conversion.operands[0]
         inputs = list(self.body.arguments)[: len(self.inputs)]
         return inputs.index(element) if element in inputs else None
 
     def input_axes(self, position: int, result_axes: Axes) -> Axes:
-        """How an input is indexed when the result of this elementwise op is by `result_axes`."""
+        """Returns an input's axes if this elementwise op's result were indexed by `result_axes`."""
         renamed = dict(zip(self.init.axes, result_axes, strict=True))
         return tuple(None if loop is None else renamed[loop] for loop in self.inputs[position].axes)
 
@@ -123,7 +123,7 @@ def as_elementwise(op: ir.Operation | None) -> Structured | None:
 
 @query
 def as_copy(op: ir.Operation | None) -> tuple[ir.Value, Terms] | None:
-    """For an operation that only moves elements: their tensor, and its index by the result's."""
+    """Matches a pure copy. Returns the source, and its index in terms of the result's axes."""
     if op is None or len(op.operands) != 2 or len(op.results) != 1:
         return None
     if not op.name.startswith("linalg.") or (maps := linalg.get_indexing_maps(op)) is None:
@@ -142,7 +142,7 @@ def as_copy(op: ir.Operation | None) -> tuple[ir.Value, Terms] | None:
 
 
 def terms_of(indexing: ir.AffineMap) -> Terms | None:
-    """None unless each result is a sum of multiples of loops."""
+    """Converts an indexing map to `Terms`. Returns None unless it is linear in the loops."""
 
     def terms(expression: ir.AffineExpr) -> dict[int, int]:
         match expression:
@@ -167,7 +167,7 @@ def is_tensor(value: ir.Value) -> bool:
 
 
 def splat_of(value: ir.Value) -> ir.Value | None:
-    """The scalar that every element of a tensor is."""
+    """Returns the scalar that fills the whole tensor, or None if it is not known to be a splat."""
     op = as_elementwise(ops.producer(value))
     if op is None:
         return None
@@ -181,12 +181,12 @@ def is_splat(value: ir.Value) -> bool:
 
 
 def is_blank(value: ir.Value) -> bool:
-    """Whether it is empty, or has one value everywhere."""
+    """Tells whether the tensor holds no data of its own: it is a `tensor.empty` or a splat."""
     return is_splat(value) or ops.producer(value, "tensor.empty") is not None
 
 
 def number_of(scalar: ir.Value | None) -> float | None:
-    """The value of a constant."""
+    """Returns the value of a scalar `arith.constant`, or None for anything else."""
     constant = None if scalar is None else ops.producer(scalar, "arith.constant")
     return (
         None
@@ -211,7 +211,11 @@ def _axes(indexing: ir.AffineMapAttr, of: ir.Type) -> Axes | None:
 def rebuild(
     op: ir.Operation, inputs: Sequence[Operand | ir.Value | None], init: Operand
 ) -> ir.Value:
-    """A generic with the body of `op`. Each input is an operand, a scalar, or None if unread."""
+    """Builds a `linalg.generic` with the body of `op` and new operands.
+
+    Each of `inputs` replaces an input of `op`: by a tensor, by a scalar, or by None if it is
+    unread.
+    """
     operands = [each for each in inputs if isinstance(each, Operand)]
     loops, body = _loops(operands, init), ops.body(op)
 
@@ -256,7 +260,7 @@ def windowed(
     loop_count: int,
     compute: Callable[..., ir.Value],
 ) -> ir.Value:
-    """Builds a `linalg.generic` with any indexing. The last operand is the result's."""
+    """Builds a `linalg.generic` with arbitrary affine indexing. The last operand is `init`."""
     *inputs, init = (value for value, _ in operands)
     kinds = linalg.IteratorType
     op = linalg.GenericOp(
@@ -276,14 +280,14 @@ def windowed(
 
 
 def converted(value: ir.Value, element: ir.Type) -> ir.Value:
-    """Widens or rounds a tensor."""
+    """Converts a float tensor to another float type."""
     axes = tuple(range(value.type.rank))
     result = Operand(tensors.empty(tensors.shape(value), element), axes)
     return generic([Operand(value, axes)], result, lambda x, _: convert_float(x, element))
 
 
 def convert_float(value: ir.Value, element: ir.Type) -> ir.Value:
-    """Widens or rounds a scalar or a vector."""
+    """Converts a float scalar or vector to another float type."""
     source = tensors.element_type(value)
     if source == element:
         return value

@@ -11,12 +11,12 @@ from tilewright.mlir.emit import Index, IndexLike
 
 
 def static_shape(value: ir.Value) -> list[int | None]:
-    """The sizes in the value's type, with None for a dynamic one."""
+    """Returns the sizes in the value's type, with None for a dynamic one."""
     return [None if ir.ShapedType.is_dynamic_size(size) else size for size in value.type.shape]
 
 
 def element_type(value: ir.Value) -> ir.Type:
-    """The type of a tensor's or a vector's elements, or of a scalar."""
+    """Returns the element type of a tensor or a vector, or the type of a scalar."""
     return value.type.element_type if isinstance(value.type, ir.ShapedType) else value.type
 
 
@@ -29,7 +29,7 @@ def byte_width(element: ir.Type) -> int:
 
 
 def byte_length(value: ir.Value, dynamic: Sequence[ir.Value]) -> Index:
-    """Given its dynamic sizes."""
+    """Returns a tensor's size in bytes, given the values of its dynamic sizes."""
     fixed = prod(each for each in static_shape(value) if each is not None)
     return reduce(
         Index.__mul__, map(Index, dynamic), Index(fixed * byte_width(element_type(value)))
@@ -37,7 +37,7 @@ def byte_length(value: ir.Value, dynamic: Sequence[ir.Value]) -> Index:
 
 
 def size(value: ir.Value, axis: int) -> Index:
-    """Static if the type says so. It is computed without `value`, which may yet be fused away."""
+    """Returns the size of an axis. It avoids a use of `value`, which may yet be fused away."""
     static = static_shape(value)[axis]
     if static is None:
         return Index(extents.of_axis(value, axis).evaluate(extents.value_of).value)
@@ -59,7 +59,7 @@ def tensor_type(sizes: Sequence[IndexLike | None], element: ir.Type) -> ir.Ranke
 
 
 def cast(value: ir.Value, sizes: Sequence[int | None]) -> ir.Value:
-    """Changes which sizes are static."""
+    """Casts a tensor to these static sizes, where None is a dynamic one."""
     result = tensor_type(sizes, element_type(value))
     return value if value.type == result else tensor.cast(result, value)
 
@@ -85,7 +85,7 @@ def zeros(sizes: Sequence[Index], element: ir.Type) -> ir.Value:
 def window(
     offsets: Sequence[IndexLike], sizes: Sequence[IndexLike], steps: Sequence[IndexLike]
 ) -> list[list[ir.Value] | list[int]]:
-    """The last six arguments of a slice's builder."""
+    """Returns a slice builder's last arguments: dynamic, then static offsets, sizes, strides."""
     parts, dynamic = (offsets, sizes, steps), ir.ShapedType.get_dynamic_size()
     statics = [[Index(each).static for each in part] for part in parts]
     return [
@@ -111,7 +111,7 @@ def pad(
 
 
 def transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
-    """Axis `i` of the result is axis `order[i]` of the value."""
+    """Transposes a tensor, so that axis `i` of the result is axis `order[i]` of `value`."""
     if list(order) == sorted(order):
         return value
     init = empty([size(value, axis) for axis in order], element_type(value))
@@ -146,7 +146,7 @@ def split_axes(value: ir.Value, groups: Sequence[Sequence[Index]]) -> ir.Value:
 
 
 def place_units(value: ir.Value, is_unit: Sequence[bool]) -> ir.Value:
-    """Gives the value axes of size 1 in these places, and in no others."""
+    """Reshapes a tensor so that it has axes of size 1 exactly where `is_unit` is true."""
     own = [int(size != 1) for size in static_shape(value)]
     if own == [not each for each in is_unit]:
         return value
@@ -160,7 +160,7 @@ def _runs(counts: Sequence[int]) -> list[list[int]]:
 
 
 def _runs_with_units(counts: Sequence[int]) -> list[list[int]]:
-    """One run for each nonzero count, which also takes the unit axes next to it."""
+    """Returns a reassociation in which each axis of count 0 joins a neighbour's group."""
     starts = [axis for axis, count in enumerate(counts) if count]
     bounds = [0, *starts[1:], len(counts)]
     return [list(range(bounds[i], bounds[i + 1])) for i in range(len(starts))]

@@ -1,4 +1,4 @@
-"""Crossing between the torch dialect's types and MLIR's own. It has no Python bindings."""
+"""Conversions between builtin types and the torch dialect's, which has no Python bindings."""
 
 import re
 
@@ -34,7 +34,7 @@ def is_int(value: ir.Value) -> bool:
 
 
 def to_builtin(value: ir.Value) -> ir.Value:
-    """A tensor, or the scalar that `from_builtin` made it of."""
+    """Converts a torch tensor to a builtin one, or back to the scalar that `from_builtin` got."""
     if wrapper := ops.producer(value, "torch_c.from_builtin_tensor"):
         scalar = ops.producer(wrapper.operands[0], "tensor.from_elements")
         return (scalar or wrapper).operands[0]
@@ -42,7 +42,7 @@ def to_builtin(value: ir.Value) -> ir.Value:
 
 
 def from_builtin(value: ir.Value, unsigned: bool) -> ir.Value:
-    """A scalar becomes a tensor of rank 0."""
+    """Converts a builtin tensor to a torch one. A scalar becomes a tensor of rank 0."""
     if not isinstance(value.type, ir.ShapedType):
         value = tensor.from_elements(tensors.tensor_type([], value.type), [value])
     wanted = value_tensor_type(value.type, unsigned)

@@ -1,1 +1,1 @@
-"""Eager PyTorch's functions of one element, in MLIR's arithmetic."""
+"""The math library: eager PyTorch's scalar functions, emitted as `arith` and `math` operations."""

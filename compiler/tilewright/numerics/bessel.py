@@ -1,4 +1,4 @@
-"""The Bessel functions of orders 0 and 1 in f64: power series near zero, and Hankel's far out."""
+"""Bessel functions of orders 0 and 1 in f64, by power series or Hankel's asymptotic expansion."""
 
 import math as host
 from functools import partial
@@ -8,7 +8,7 @@ import mpmath
 from tilewright.mlir.scalars import Scalar, where
 from tilewright.numerics.elementary import INF, cos, exp, log, polynomial, sin, sqrt
 
-# Where the asymptotic series take over. The power series of J and Y cancel, so they end sooner.
+# The asymptotic series take over here: sooner for J and Y, whose power series lose digits.
 _FAR_I, _FAR_J = 20, 13
 _NEAR_TERMS, _FAR_TERMS = range(40), range(24)
 
@@ -40,7 +40,7 @@ def _modified(order: int, is_scaled: bool, x: Scalar) -> Scalar:
 
 
 def _wave(order: int, x: Scalar, phase: float) -> Scalar:
-    """J far out, or Y if the phase is a quarter of a turn."""
+    """Evaluates the asymptotic expansion of J for a phase of 0, or of Y for a phase of pi/2."""
     terms = [_hankel(order, k) for k in _FAR_TERMS]
     even, odd = (polynomial(-1 / (x * x), terms[first::2]) for first in (0, 1))
     angle = x - (phase + host.pi * (2 * order + 1) / 4)

@@ -1,4 +1,4 @@
-"""Binary search in scalar code, with a number of rounds that is the same for every element."""
+"""Binary search in scalar code, with the same number of iterations for every element."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ def bit_length(number: Scalar) -> Index:
 
 
 def bisect(rounds: Index, low: Scalar, high: Scalar, holds: Callable[[Scalar], Scalar]) -> Scalar:
-    """The first place from `low` where `holds` fails, or `high`."""
+    """Returns the first index in [low, high) at which `holds` is false, or else `high`."""
 
     def halve(_round: Scalar, low: Scalar, high: Scalar) -> list[Scalar]:
         middle = (low + high) >> 1

@@ -17,12 +17,12 @@ INF, NAN = host.inf, host.nan
 _FRACTION_BITS, _BIAS = 52, 1023
 _LN2 = host.log(2)
 _LN2_REST = float(mpmath.fsub(mpmath.ln2(prec=128), _LN2, prec=128))
-# Beyond this, x squared plus or minus 1 is x squared.
+# Above this, x * x + 1 and x * x - 1 both round to x * x.
 _HUGE = 2.0**28
 
 
 def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """From the constant term up."""
+    """Evaluates a polynomial by Horner's rule. The coefficients start with the constant term."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.call(math.fma, x, coefficient)
@@ -42,7 +42,7 @@ def nearest(x: Scalar) -> Scalar:
 
 
 def split(x: Scalar) -> tuple[Scalar, Scalar]:
-    """`x = fraction * 2**exponent` with 1 <= |fraction| < 2, for a finite x other than zero."""
+    """Splits a finite, nonzero x into `fraction * 2**exponent`, with 1 <= |fraction| < 2."""
     is_tiny = abs(x) < 2.0 ** (1 - _BIAS)
     bits, field = where(is_tiny, x * 2.0**64, x).bits, (2 * _BIAS + 1) << _FRACTION_BITS
     exponent = ((bits & field) >> _FRACTION_BITS) - where(is_tiny, bits.like(_BIAS + 64), _BIAS)
@@ -50,7 +50,7 @@ def split(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def scale(x: Scalar, exponent: Scalar) -> Scalar:
-    """`x * 2**exponent` in two steps, so that it overflows and underflows as it should."""
+    """Computes `x * 2**exponent` in two multiplications, to overflow and underflow correctly."""
     exponent = exponent.max(2 - 2 * _BIAS).min(2 * _BIAS)
     for part in (exponent >> 1, exponent - (exponent >> 1)):
         x = x * ((part + _BIAS) << _FRACTION_BITS).reinterpret(x.type)
@@ -101,7 +101,7 @@ def log2(x: Scalar) -> Scalar:
 
 
 def log10(x: Scalar) -> Scalar:
-    """Exact for powers of ten, whose logarithm is often rounded down to count digits."""
+    """Computes log10, exactly for powers of ten: models often floor it to count digits."""
     result = _logarithm(x, host.log10(2), host.log10(host.e))
     is_whole = abs(result - nearest(result)) <= abs(result) * 2.0**-52
     return where(is_whole, nearest(result), result)
@@ -113,7 +113,7 @@ def log1p(x: Scalar) -> Scalar:
 
 
 def power(x: Scalar, y: Scalar) -> Scalar:
-    """As C's pow. A small whole exponent is multiplied out, so that 3.0 ** 2.0 is exactly 9."""
+    """Computes C's `pow`. A small whole exponent is multiplied out, so 3.0 ** 2.0 is exactly 9."""
     base, is_whole, bits = abs(x), nearest(y).equals(y), 6
     is_small = is_whole & (abs(y) < 1 << bits)
     count, product, square = _whole(where(is_small, abs(y), 0)), x.like(1), base
@@ -130,7 +130,7 @@ def power(x: Scalar, y: Scalar) -> Scalar:
 
 
 def _high_product(a: Scalar, b: Scalar) -> Scalar:
-    """The upper 64 bits. IREE cannot lower `arith.mului_extended` on its vectors."""
+    """Returns a product's upper 64 bits. IREE cannot lower `arith.mului_extended` on vectors."""
     half = (1 << 32) - 1
     middle = (a >> 32) * (b & half) + ((a & half) * (b & half) >> 32)
     other = (a & half) * (b >> 32) + (middle & half)
@@ -138,11 +138,11 @@ def _high_product(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:
-    """`x = turns * pi/2 + rest`, with the turns modulo 4, for any x >= 0 (Payne and Hanek).
+    """Reduces any x >= 0 to `turns * pi/2 + rest`, with the turns modulo 4 (Payne and Hanek).
 
     x is an integer times a power of two, so only 128 bits of 2/pi affect the result.
     """
-    words, lead = 20, 64  # enough for the largest exponent, after zeros for the smallest
+    words, lead = 20, 64  # words for the largest exponent; leading zero bits for the smallest
     with mpmath.workprec(64 * words):
         digits = int(mpmath.ldexp(2 / mpmath.pi, 64 * words - lead))
     table = [digits >> 64 * (words - 1 - i) & (1 << 64) - 1 for i in range(words)]
@@ -154,7 +154,7 @@ def _quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:
         three = [where(first >= 64 * i, table[i + j], old) for j, old in enumerate(three)]
     shift = first & 63
     high, low = (three[j] << shift | three[j + 1] >> 1 >> (63 - shift) for j in (0, 1))
-    # Two bits of turns, and then their fraction.
+    # The product is fixed-point: its top two bits are the turns, and the others their fraction.
     above, below = whole * high + _high_product(whole, low), whole * low
     fraction = (above << 2).bits.to(x.type) * 2.0**-64 + (below >> 1).bits.to(x.type) * 2.0**-125
     turns, is_small = (above + (1 << 61)) >> 62, x < host.pi / 4
@@ -213,7 +213,7 @@ def acos(x: Scalar) -> Scalar:
 
 
 def cosh(x: Scalar) -> Scalar:
-    root = exp(abs(x) * 0.5)  # since exp(x) overflows before half of it does
+    root = exp(abs(x) * 0.5)  # exp(x) would overflow where exp(x) / 2 does not
     return root * 0.5 * root + 0.5 / root / root
 
 
@@ -251,7 +251,7 @@ def hypot(x: Scalar, y: Scalar) -> Scalar:
 
 
 def fmod(x: Scalar, y: Scalar) -> Scalar:
-    """Exact, by long division: each round takes up to `step` bits off the quotient."""
+    """Computes the exact remainder by long division, `step` bits of the quotient at a time."""
     divisor, step = abs(y), 48
     is_plain = (abs(x) < INF) & (divisor > 0) & (divisor < INF)
     fraction, lowest = split(divisor)

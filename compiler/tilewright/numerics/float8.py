@@ -11,13 +11,13 @@ _FRACTION_BITS, _BIAS, _NAN = 23, 127, 0x7F
 
 
 def to_float8(x: Scalar, of: ir.Type) -> Scalar:
-    """From f32 to the nearest, ties to even. A type without an infinity saturates."""
+    """Rounds an f32 to the nearest float8, ties to even. A type without infinity saturates."""
     dtype = DTYPES[str(of)].numpy
     info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     dropped, size = _FRACTION_BITS - info.nmant, abs(x)
     rebiased = size.bits - (_BIAS - 1 + info.minexp << _FRACTION_BITS)
     normal = rebiased + ((1 << dropped - 1) - 1) + (rebiased >> dropped & 1) >> dropped
-    # Adding this leaves the number of the type's smallest steps in the lowest bits.
+    # For a subnormal, adding this leaves its multiple of the smallest subnormal in the low bits.
     rounder = size.like(float(info.smallest_subnormal) * 2**_FRACTION_BITS)
     small = (size + rounder).bits - rounder.bits
     has_infinity = bool(np.isinf(np.array(np.inf).astype(dtype)))

@@ -15,7 +15,7 @@ Function = Callable[..., Scalar]
 
 
 def convert(x: Scalar, of: ir.Type, is_unsigned: bool = False) -> Scalar:
-    """A float outside an integer's range gives what x86-64 does; LLVM would assume it away."""
+    """Converts x to a type. An out-of-range float, poison in LLVM, converts as on x86-64."""
     if of == x.type:
         return x.to(of, is_unsigned)
     if is_float8(x.type):
@@ -44,6 +44,8 @@ def _is_narrow(of: ir.Type) -> bool:
 
 
 def _via(wide: Callable[[], ir.Type], function: Function, only_narrow: bool = False) -> Function:
+    """Wraps `function` to compute in the type `wide()`, and to round its result back."""
+
     def apply(*operands: Scalar) -> Scalar:
         own = operands[0].type
         if only_narrow and not _is_narrow(own):
@@ -55,13 +57,13 @@ def _via(wide: Callable[[], ir.Type], function: Function, only_narrow: bool = Fa
 
 
 def _in_f64(function: Function, in_f32: Function | None = None) -> Function:
-    """`in_f32` is a faster function for f32, if there is one."""
+    """Wraps `function` to compute in f64. Operands of f32 use the faster `in_f32`, if given."""
     wide = _via(ir.F64Type.get, function)
     return lambda *xs: in_f32(*xs) if in_f32 and xs[0].type.width == 32 else wide(*xs)
 
 
 def _of_floats(build: Builder) -> Function:
-    """An integer stays as it is."""
+    """Wraps a rounding operation so that it leaves integers unchanged."""
     return lambda x: x.call(build) if x.is_float else x
 
 
@@ -70,7 +72,7 @@ def _add(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _safe_divisor(b: Scalar) -> Scalar:
-    """The processor traps on 0, which the frontend reports, and on the lowest number over -1."""
+    """Replaces the divisors that can trap by 1: 0, which the frontend reports, and -1."""
     return where(b.equals(0) if b.is_unsigned else b.equals(0) | b.equals(-1), 1, b)
 
 
@@ -98,7 +100,7 @@ def _divide_by_reciprocal(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
-    """Python's, which is not the floor of a rounded quotient."""
+    """Computes Python's `a // b`, which can differ from the floor of the rounded `a / b`."""
     rest = _fmod(a, b)
     quotient = _divide(a - rest if a.is_float else a, b)
     quotient = where(rest.differs(0) & ((rest < 0) ^ (b < 0)), quotient - 1, quotient)
@@ -124,7 +126,7 @@ def _gcd(a: Scalar, b: Scalar) -> Scalar:
     def euclid(_round: Scalar, a: Scalar, b: Scalar) -> list[Scalar]:
         return [where(b.equals(0), a, b), a % _safe_divisor(b)]
 
-    # Fibonacci numbers take the most rounds: 1.44 for each bit.
+    # Euclid's algorithm is slowest on Fibonacci numbers, with 1.44 iterations for each bit.
     return repeat(a.type.width * 3 // 2, [abs(a), abs(b)], euclid)[0]
 
 
@@ -232,4 +234,4 @@ POINTWISE: dict[str, Function] = {
     "nextafter": _next_after,
     "threefry": threefry,
 }
-"""By their names in `torch.ops.prims`, where they have one."""
+"""The function of each pointwise primitive, under its name in `torch.ops.prims` if it has one."""

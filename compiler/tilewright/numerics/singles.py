@@ -20,16 +20,17 @@ _FRACTION_BITS, _BIAS = 23, 127
 _LN2 = host.log(2)
 # Adding this rounds to a whole number, and leaves that number in the lowest bits.
 _ROUNDER = 1.5 * 2**_FRACTION_BITS
-# Below this, a count of quarter turns has 14 bits, so its product with 10 bits of pi is exact.
+# Below this angle the count of quarter turns has 14 bits, so its product with a 10-bit part of pi/2
+# is exact. The parts are given by their widths in bits.
 _MODERATE_ANGLE, _ANGLE_PARTS = 25_000, (10, 10, 10, 24, 24)
-# So many parts of 29 bits reach 50 bits below the point of the largest f32. Their products with an
-# f32 are exact in f64.
+# 2/pi is split into parts of 29 bits, whose products with an f32 are exact in f64. Seven reach 50
+# bits below the binary point even for the largest f32.
 _TURN_PARTS = (29,) * 7
 # Each round of a long division takes this many bits off the quotient, whose product with an f32 is
 # then exact in f64. The quotient of two f32 has at most 277 bits.
 _QUOTIENT_BITS, _DIVISION_ROUNDS = 24, 12
 
-# Each polynomial interpolates a function on an interval, to a degree.
+# The polynomial approximations, as (function, start of interval, end of interval, degree).
 _FITS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], float, float, int]] = {
     "log": (lambda x: (np.log1p(x) - x) / x**2, 0.5**0.5 - 1, 2**0.5 - 1, 8),
     "exp2": (lambda x: np.expm1(x * _LN2) / x, -0.5, 0.5, 5),
@@ -53,7 +54,7 @@ def _fitted(name: str, x: Scalar) -> Scalar:
 
 
 def _parts(number: Callable[[], mpmath.mpf], widths: tuple[int, ...]) -> list[float]:
-    """Splits a number into a sum of floats that have so many bits each."""
+    """Splits a number into floats that sum to it, with `widths[i]` significant bits in each."""
     with mpmath.workprec(sum(widths) + 64):
         rest, parts = number(), []
         for bits in widths:
@@ -69,13 +70,13 @@ def _fma(a: Scalar, b: Scalar | float, c: Scalar | float) -> Scalar:
 def _unless(
     is_fine: Scalar, usual: Scalar, wide: Callable[..., Scalar], *operands: Scalar
 ) -> Scalar:
-    """Takes the function of f64 for the operands for which `usual` is not right."""
+    """Returns `usual` where `is_fine`, and otherwise `wide(*operands)` computed in f64."""
     exact = wide(*(each.to(ir.F64Type.get()) for each in operands))
     return usually(is_fine, usual, exact.to(usual.type))
 
 
 def _rounded(x: Scalar, factor: float) -> tuple[Scalar, Scalar]:
-    """The whole number nearest to a product, as a float and in the low bits of an integer."""
+    """Rounds `x * factor`. Returns it as a float, and as an integer whose low bits hold it."""
     shifted = _fma(x, factor, _ROUNDER)
     return (shifted.bits - x.like(_ROUNDER).bits).to(x.type), shifted.bits
 
@@ -85,13 +86,13 @@ def _power_of_two(exponent: Scalar, like: Scalar) -> Scalar:
 
 
 def _is_normal(x: Scalar) -> Scalar:
-    """Whether it is positive, finite and not subnormal, by one comparison of its bits."""
+    """Tells whether x is positive, finite and not subnormal, by one comparison of its bits."""
     above_least = (x.bits - (1 << _FRACTION_BITS)).reinterpret(x.bits.type, is_unsigned=True)
     return above_least < 2 * _BIAS << _FRACTION_BITS
 
 
 def _exponent(x: Scalar) -> Scalar:
-    """Finds the exponent of the power of two that scales x to between the roots of 1/2 and 2."""
+    """Returns the exponent e for which `x / 2**e` lies between sqrt(1/2) and sqrt(2)."""
     return (x.bits - int(np.float32(0.5**0.5).view(np.int32))) >> _FRACTION_BITS
 
 
@@ -100,7 +101,7 @@ def _small_log1p(x: Scalar) -> Scalar:
 
 
 def _log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
-    """`log(x) = whole * log(2) + rest`, for a normal x."""
+    """Returns (whole, rest) with `log(x) = whole * log(2) + rest`, for a normal x."""
     exponent = _exponent(x)
     fraction = (x.bits - (exponent << _FRACTION_BITS)).reinterpret(x.type)
     return exponent.to(x.type), _small_log1p(fraction - 1)
@@ -117,14 +118,14 @@ def log2(x: Scalar) -> Scalar:
 
 
 def log10(x: Scalar) -> Scalar:
-    """Rounds the large term only once, so that a power of ten gives a whole number."""
+    # The large term is rounded only once, so that a power of ten gives a whole number.
     (whole, rest), (high, low) = _log_parts(x), _parts(lambda: mpmath.log10(2), (16, 24))
     result = _fma(whole, high, _fma(whole, low, rest * host.log10(host.e)))
     return _unless(_is_normal(x), result, elementary.log10, x)
 
 
 def log1p(x: Scalar) -> Scalar:
-    """Takes only the exponent from 1 + x, which is rounded."""
+    # 1 + x has lost the low bits of x, so only its exponent is used.
     exponent = _exponent(x + 1)
     scale = _power_of_two(-exponent, x)
     result = _fma(exponent.to(x.type), _LN2, _small_log1p(_fma(x, scale, scale - 1)))
@@ -136,7 +137,7 @@ def _small_exp2(x: Scalar) -> Scalar:
 
 
 def exp2(x: Scalar) -> Scalar:
-    """Scales in two steps, so that it overflows and underflows as it should. A NaN stays."""
+    # The result is scaled twice, to overflow and underflow correctly. The clamps preserve NaN.
     x = where(x < -160, -160, x)
     x = where(x > 160, 160, x)
     whole, bits = _rounded(x, 1)
@@ -156,9 +157,9 @@ def expm1(x: Scalar) -> Scalar:
 
 
 def power(x: Scalar, y: Scalar) -> Scalar:
-    """Keeps the whole part of the logarithm apart, so that its product with y is not rounded.
+    """Computes `exp2(y * log2(x))`, multiplying y by the logarithm's whole part without rounding.
 
-    The power of a short number, such as 10.0 ** 3.0, may be exact, and is left to f64.
+    A base with few significant bits may have an exact power, as in 10.0 ** 3.0, and is left to f64.
     """
     exponent, rest = _log_parts(x)
     small = y * (rest * (1 / _LN2))
@@ -173,7 +174,7 @@ def power(x: Scalar, y: Scalar) -> Scalar:
 
 
 def _quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:
-    """`x = turns * pi/2 + rest`, for a moderate x (Cody and Waite)."""
+    """Reduces a moderate x to `turns * pi/2 + rest` (Cody and Waite)."""
     whole, turns = _rounded(x, 2 / host.pi)
     for part in _parts(lambda: mpmath.pi / 2, _ANGLE_PARTS):
         x = _fma(whole, -part, x)
@@ -181,7 +182,7 @@ def _quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _many_quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:
-    """The same for any x. It sums exact products with the parts of 2/pi, each modulo 4."""
+    """Reduces any x to `turns * pi/2 + rest`, by exact products with parts of 2/pi, modulo 4."""
     wide = x.to(ir.F64Type.get())
     turns = rest = wide.like(0)
     for part in _parts(lambda: 2 / mpmath.pi, _TURN_PARTS):
@@ -192,7 +193,7 @@ def _many_quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _of_angle(x: Scalar, function: Callable[[Callable[[int], Scalar]], Scalar]) -> Scalar:
-    """`function` gets the sine of x plus any number of quarter turns."""
+    """Reduces the angle x, and returns `function(sine)`, where `sine(n)` is sin(x + n * pi/2)."""
 
     def reduced(turns: Scalar, rest: Scalar) -> Scalar:
         square = rest * rest
@@ -236,7 +237,7 @@ def atan(x: Scalar) -> Scalar:
 
 
 def _small_asin(x: Scalar) -> tuple[Scalar, Scalar]:
-    """Tells whether |x| is over a half. Gives asin(|x|) if not, and else half of acos(|x|)."""
+    """Returns whether |x| > 1/2, and an angle: acos(|x|) / 2 if it is, and else asin(|x|)."""
     is_large = abs(x) > 0.5
     square = where(is_large, _fma(abs(x), -0.5, 0.5), x * x)
     root = where(is_large, sqrt(square), abs(x))
@@ -265,7 +266,7 @@ def hypot(x: Scalar, y: Scalar) -> Scalar:
 
 
 def fmod(x: Scalar, y: Scalar) -> Scalar:
-    """Is exact, by long division in f64. Most quotients take only its last round."""
+    """Computes the exact remainder by long division in f64. Most need only the last iteration."""
     f64 = ir.F64Type.get()
     dividend, divisor = abs(x).to(f64), abs(y).to(f64)
 

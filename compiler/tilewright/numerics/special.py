@@ -20,27 +20,27 @@ from tilewright.numerics.elementary import (
     with_sign,
 )
 
-# B(2), B(4) and so on: the asymptotic series below need eight once the argument is this large.
+# The Bernoulli numbers B(2) to B(16), enough for the asymptotic series from `_SHIFT` upwards.
 _BERNOULLI = [float(mpmath.bernoulli(2 * n)) for n in range(1, 9)]
 _SHIFT = 10
 # The series for erf serves below this, and the continued fraction for erfc above.
 _ERF_SWITCH = 2.0
-# erf(x) / x as a quotient of polynomials in x squared: a minimax fit up to 3.92, from where erf is
-# 1 in f32. The quotient then rises, and is safely above 1 at the limit.
+# The numerator and denominator of erf(x) / x, as polynomials in x * x. They are a minimax fit up to
+# 3.92, beyond which erf is 1 in f32. The fit keeps rising, and is safely above 1 at the limit.
 _ERF_ABOVE = (1.1283791, 0.19040696, 0.052748792, 0.0037656394, 0.00028488343, 2.0500863e-06)
 _ERF_BELOW = (1.0, 0.5020765, 0.11410932, 0.014969261, 0.0011625413, 3.809174e-05)
 _ERF_LIMIT = 5.0
 
 
 def erf_of_f32(x: Scalar) -> Scalar:
-    """Within 4e-7 of its value, in a quarter of the instructions that MLIR's takes."""
+    """Computes erf to within 4e-7, in a quarter of the instructions that MLIR's version takes."""
     x = _clamp(x, _ERF_LIMIT)
     square = x * x
     return _clamp(x * polynomial(square, _ERF_ABOVE) / polynomial(square, _ERF_BELOW), 1)
 
 
 def _clamp(x: Scalar, limit: float) -> Scalar:
-    """A NaN stays."""
+    """Clamps x to [-limit, limit], and preserves NaN."""
     x = where(x > limit, limit, x)
     return where(x < -limit, -limit, x)
 
@@ -51,7 +51,7 @@ def _erf_series(x: Scalar) -> Scalar:
 
 
 def _erfcx_fraction(x: Scalar) -> Scalar:
-    """Divided by x throughout, so that x squared may overflow."""
+    """Evaluates erfcx's continued fraction, in a form that is right even if x * x overflows."""
     square, tail = x * x, x.like(0)
     for n in range(28, 0, -1):
         tail = n * (n - 0.5) / (square + (2 * n + 0.5) - tail)
@@ -78,7 +78,8 @@ def erfcx(x: Scalar) -> Scalar:
 
 
 def ndtri(p: Scalar) -> Scalar:
-    """In a tail, Newton's method on the logarithm, since 2p - 1 has lost the digits of p."""
+    """Computes the inverse of the standard normal distribution function."""
+    # In the tails 2p - 1 has lost the digits of p, so Newton's method solves for the logarithm.
     share = where(p < 0.5, p, 1 - p)
     depth = -log(2 * share)
 
@@ -91,7 +92,7 @@ def ndtri(p: Scalar) -> Scalar:
 
 
 def erfinv(y: Scalar) -> Scalar:
-    """Winitzki's estimate, and Halley's method."""
+    """Computes the inverse of erf from Winitzki's estimate, refined by Halley's method."""
     a, shape = abs(y), 0.147
     spread = log((1 - a) * (1 + a))
     middle = 2 / (host.pi * shape) + spread * 0.5
@@ -106,7 +107,7 @@ def erfinv(y: Scalar) -> Scalar:
 
 
 def lgamma(x: Scalar) -> Scalar:
-    """Stirling's series, after shifting a small argument up and reflecting a negative one."""
+    """Sums Stirling's series, after shifting a small argument up and reflecting a negative one."""
     z = where(x < 0, 1 - x, x)
     product = z
     for n in range(1, _SHIFT):
@@ -115,7 +116,7 @@ def lgamma(x: Scalar) -> Scalar:
     terms = [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)]
     result = (w - 0.5) * log(w) - w + host.log(host.tau) / 2 + polynomial(1 / (w * w), terms) / w
     result = result - log(where(z < _SHIFT, product, 1))
-    sine = abs(sin((x - nearest(x)) * host.pi))  # pi over a subnormal one would overflow
+    sine = abs(sin((x - nearest(x)) * host.pi))  # pi / sine could overflow, so logs are subtracted
     result = where(x < 0, host.log(host.pi) - log(sine) - result, result)
     return where(abs(x).equals(INF), INF, where(x.equals(1) | x.equals(2), 0, result))
 
@@ -132,7 +133,7 @@ def digamma(x: Scalar) -> Scalar:
 
 
 def zeta(s: Scalar, q: Scalar) -> Scalar:
-    """Hurwitz's, by Euler and Maclaurin. Like PyTorch's, it adds terms until q is positive."""
+    """Computes Hurwitz's zeta by Euler-Maclaurin. Like PyTorch, it first shifts q above zero."""
     steps = where(q < 0, (-q).min(2.0**31).call(math.ceil), 0) + 2 * _SHIFT
 
     def add_term(n: Scalar, total: Scalar) -> list[Scalar]:
@@ -150,7 +151,8 @@ def zeta(s: Scalar, q: Scalar) -> Scalar:
 
 
 def _incomplete_gammas(a: Scalar, x: Scalar) -> tuple[Scalar, Scalar]:
-    """The regularized lower and upper one: a series left of the peak, and a fraction right."""
+    """Returns the regularized lower and upper incomplete gamma functions."""
+    # A series serves for x < a + 1, and a continued fraction otherwise.
     is_plain = (a > 0) & (x > 0) & (a < INF) & (x < INF)
     # The terms fall like a Gaussian whose width is the root of a.
     count = where(is_plain, sqrt(a.min(2.0**40)) * 10 + 200, 0).call(math.floor)

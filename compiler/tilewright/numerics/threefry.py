@@ -11,7 +11,7 @@ _INJECTIONS = 5
 
 
 def threefry(key: Scalar, counter: Scalar) -> Scalar:
-    """All three have 64 bits, of which the low half is the paper's first word."""
+    """Returns 64 random bits for a 64-bit key and counter. Low halves are the paper's word 0."""
     keys, (a, b) = _halves(key), _halves(counter)
     keys.append(keys[0] ^ keys[1] ^ _PARITY)
     a, b = a + keys[0], b + keys[1]

@@ -1,4 +1,4 @@
-"""How each PyTorch operator is expressed in simpler ones.
+"""Decompositions, which express each PyTorch operator in simpler ones.
 
 PyTorch's own decompositions do most of this. Ours connect the operators that those end in to our
 primitives, fill the gaps, and replace the few that differ from eager PyTorch.

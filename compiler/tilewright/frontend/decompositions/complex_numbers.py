@@ -1,6 +1,6 @@
-"""Making complex tensors, taking them apart, and raising them to simple powers.
+"""Decompositions that build complex tensors, take them apart, and raise them to simple powers.
 
-The primitives do all the rest on their parts.
+For all other operators, the primitives work on the real and imaginary parts.
 """
 
 from collections.abc import Callable

@@ -22,7 +22,7 @@ Term = tuple[Tensor, Labels]
 
 
 def _product(lhs: Term, rhs: Term, output: Labels) -> Tensor:
-    """The unrounded sums of a two-operand einsum, with broadcasting."""
+    """Computes a two-operand einsum with broadcasting, and leaves the sums in the compute type."""
     if lhs[0].dtype != rhs[0].dtype:
         raise TypeError(f"a matmul needs equal dtypes, got {lhs[0].dtype} and {rhs[0].dtype}")
     dtype = computing_type(lhs[0].dtype)
@@ -52,6 +52,7 @@ def _is_unit(term: Term, label: Hashable) -> bool:
 
 
 def _sum_unless(term: Term, wanted: Labels) -> Term:
+    """Sums over the axes whose labels are not in `wanted`."""
     values, labels = term
     if axes := [axis for axis, label in enumerate(labels) if label not in wanted]:
         values = values.sum(axes, dtype=computing_type(values.dtype))
@@ -78,7 +79,7 @@ def _take_diagonals(values: Tensor, labels: Labels) -> Term:
 
 
 def _trailing(count: int) -> Labels:
-    """Labels for broadcast axes, which line up from the right."""
+    """Returns labels for `count` broadcast axes, which line up from the right."""
     return list(range(count, 0, -1))
 
 
@@ -97,7 +98,7 @@ def _einsum(equation: str, operands: Sequence[Tensor], *, path: list[int] | None
     if not arrow:
         written = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
     output, dtype = expand(written, max(hidden)), operands[0].dtype
-    # Like PyTorch: by opt_einsum's path if there is one, or else from left to right.
+    # As in PyTorch, the order is opt_einsum's path if there is one, and else left to right.
     steps = iter(path or [])
     while len(terms) > 1:
         first, second = sorted((next(steps), next(steps))) if path else (0, 1)
@@ -127,7 +128,7 @@ def _add_scaled(sums: Tensor, bias: Tensor, beta: Any, alpha: Any) -> Tensor:
         alpha, beta = int(alpha), int(beta)
     if alpha != 1:
         sums = sums * alpha
-    if beta != 0:  # and if it is zero, a NaN in the bias is ignored
+    if beta != 0:  # with a beta of zero, PyTorch ignores even a NaN in the bias
         addend = bias.to(sums.dtype)
         sums = sums + (addend if beta == 1 else addend * beta)
     return sums
@@ -167,7 +168,7 @@ def _scaled_mm(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Tensor:
-    """The product of float8 matrices, each with one scale or with one for each row or column."""
+    """Multiplies float8 matrices, which have one scale each or one for each row or column."""
     sums = _matmul(a.float(), b.float()) * scale_a * scale_b
     sums = sums if bias is None else sums + bias
     is_scaled = scale_result is not None and (out_dtype or a.dtype).itemsize == 1

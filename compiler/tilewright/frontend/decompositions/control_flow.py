@@ -1,4 +1,4 @@
-"""The operators that take functions. The interpreter makes a function of each subgraph."""
+"""Decompositions of higher-order operators. The interpreter passes each subgraph as a function."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

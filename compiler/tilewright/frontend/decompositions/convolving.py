@@ -24,13 +24,13 @@ from tilewright.frontend.recording.traced import CURRENT
 
 
 def pad(x: Tensor, before: Shape, after: Shape, value: float = 0) -> Tensor:
-    """Pads the last axes."""
+    """Pads the last `len(before)` axes."""
     pairs = reversed(list(zip(before, after, strict=True)))
     return aten.constant_pad_nd(x, [width for pair in pairs for width in pair], value)
 
 
 def convolve(x: Tensor, filters: Tensor, steps: Sequence[int], dilations: Sequence[int]) -> Tensor:
-    """The filters are `[groups, features, channels, ...]`."""
+    """Convolves x, without padding, by filters of shape `[groups, features, channels, ...]`."""
     if (groups := filters.shape[0]) == 1:
         return primitives.convolve(x, widened(filters.squeeze(0)), steps, dilations)
     grouped = x.view(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
@@ -39,17 +39,17 @@ def convolve(x: Tensor, filters: Tensor, steps: Sequence[int], dilations: Sequen
 
 @dataclass(frozen=True)
 class _Phases:
-    """Neighbouring phases along one axis, which read the same inputs."""
+    """A run of consecutive phases along one axis, which read the same inputs."""
 
     taps: list[list[int]]
-    """Those of each phase, in the order of the inputs that they meet."""
+    """For each phase, its filter taps, in the order of the inputs that they multiply."""
     lag: int
-    """The first of those inputs lies so far before the phase's own position."""
+    """The distance from a phase's own position back to the first input that it reads."""
 
 
 @dataclass(frozen=True)
 class Spread:
-    """One axis of a transposed convolution."""
+    """The geometry of one axis of a transposed convolution. `extra` is its output padding."""
 
     size: Size
     taps: Size
@@ -66,7 +66,7 @@ class Spread:
 
     @property
     def step(self) -> int:
-        """Gives the stride. A single input allows any, and gets one with a phase for each tap."""
+        """The stride. With one input any will do, so we choose one that gives each tap a phase."""
         return (
             (int(self.taps) - 1) * self.dilation + 1
             if static(self.size) == 1
@@ -75,12 +75,12 @@ class Spread:
 
     @property
     def gap(self) -> int:
-        """Between the inputs that one phase meets."""
+        """The distance between the inputs that one phase reads: its convolution's dilation."""
         return self.dilation // math.gcd(self.dilation, self.step)
 
     @property
     def positions(self) -> Size:
-        """Counts the positions of a phase, from the first that the padding does not crop."""
+        """The number of outputs of each phase, from the first that the padding does not crop."""
         return (self.padding % self.step + self.length + self.step - 1) // self.step
 
     def phases(self) -> list[_Phases]:
@@ -100,13 +100,13 @@ class Spread:
 def transposed_convolution(
     x: Tensor, filters: Tensor, bias: Tensor | None, groups: int, axes: Sequence[Spread]
 ) -> Tensor:
-    """Interleaves with the features innermost, as the neighbouring convolutions have them."""
+    """Convolves by phases and interleaves them channels-last, the layout of other convolutions."""
     if x.is_floating_point() or x.is_complex():
         _require_finite(filters)
     count = len(axes)
 
     def joined(chosen: list[_Phases]) -> Tensor:
-        """Gives `[batch, position, phase, position, phase, ..., features]`."""
+        """Joins the phases into `[batch, position, phase, position, phase, ..., features]`."""
         if len(chosen) == count:
             return _convolve_phases(x, filters, bias, groups, axes, chosen)
         return torch.cat(
@@ -150,7 +150,7 @@ def _convolve_phases(
 
 
 def _phase_filters(filters: Any, groups: int, chosen: Sequence[_Phases]) -> Tensor:
-    """Gives `[groups, phases and features, channels, ...]`. A weight is rearranged at once."""
+    """Rearranges filters to `[groups, phases * features, channels, ...]`, a weight right away."""
 
     def arranged(values: Tensor) -> Tensor:
         values, count = values.unflatten(0, (groups, -1)), len(chosen)
@@ -169,7 +169,7 @@ def _phase_filters(filters: Any, groups: int, chosen: Sequence[_Phases]) -> Tens
 
 
 def _require_finite(filters: Any) -> None:
-    """Refuses a weight that would make NaN of the zeros with which the input is padded."""
+    """Refuses infinite or NaN filters, which would turn the zeros that we pad with into NaN."""
     problem = "a weight of a transposed convolution is infinite or NaN; mend the weights"
     if not filters.is_constant:
         primitives.check(filters.isfinite(), problem)

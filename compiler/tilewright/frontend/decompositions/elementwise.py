@@ -30,7 +30,7 @@ for _name in POINTWISE:
 
 
 def _promoted(a: Any, b: Any) -> list[Any]:
-    """Both in their common type, and of their common shape."""
+    """Promotes both operands to their common type, and broadcasts them to their common shape."""
     dtype = torch._prims_common.elementwise_dtypes(
         a, b, type_promotion_kind=torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
     )[1]
@@ -39,7 +39,7 @@ def _promoted(a: Any, b: Any) -> list[Any]:
 
 
 def _compare(name: str, a: Any, b: Any) -> Tensor:
-    """PyTorch's reference compares in f32, where `half(0.1) == 0.1` no longer holds."""
+    """Compares in the promoted type. PyTorch's reference uses f32, where `half(0.1) != 0.1`."""
     return primitives.pointwise(name, *_promoted(a, b), dtype=torch.bool)
 
 
@@ -52,7 +52,7 @@ def _divide(name: str, a: Any, b: Any) -> Tensor:
 
 
 def _rest(name: str, a: Any, b: Any) -> Tensor:
-    """Unlike a product, eager PyTorch first rounds a number to the tensor's type."""
+    """Computes `fmod` or `remainder`. Eager PyTorch first rounds a number to the tensor's type."""
     return _divide(name, *_promoted(a, b))
 
 
@@ -64,13 +64,13 @@ OURS[aten.__lshift__], OURS[aten.__rshift__] = aten.bitwise_left_shift, aten.bit
 
 @decomposes(prims.pow)
 def power(x: Any, exponent: Any) -> Tensor:
-    """Multiplies out a small constant exponent that is whole, or whole and a half."""
+    """Computes a power, by multiplication if the exponent is a small constant multiple of 1/2."""
     is_short = isinstance(exponent, int | float) and 0 < abs(exponent) <= _LARGEST_EXPONENT
     if not is_short or 2 * exponent % 1 or not x.is_floating_point():
         return primitives.pointwise("pow", x, exponent)
     base, count = widened(x), abs(exponent)
     if count % 1:
-        # A power treats -0 and minus infinity as positive. Eager PyTorch's own roots do not.
+        # `pow` treats -0 and -inf as positive. Exponents of +-0.5 are eager `sqrt`, which does not.
         base = base if count < 1 else (base + 0.0).masked_fill(base == -math.inf, math.inf)
         base, count = base.sqrt(), 2 * count
     if exponent < 0 and count > 2:  # so that no step overflows unless the result does
@@ -97,13 +97,13 @@ def divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Tensor:
 
 @decomposes(aten.relu)
 def relu(x: Tensor) -> Tensor:
-    """The reference turns -0.0 into 0.0."""
+    # PyTorch's reference decomposition would turn -0.0 into 0.0.
     return x.masked_fill(x < 0, 0)
 
 
 @decomposes(aten.clamp.default)
 def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
-    """Between plain numbers, a comparison keeps a NaN by itself, and is one instruction."""
+    # With constant bounds, a compare and select preserves NaN and becomes one instruction.
     bounds = [each for each in (low, high) if each is not None]
     are_plain = all(isinstance(each, int | float) and not math.isnan(each) for each in bounds)
     if not bounds or not are_plain or x.dtype not in (torch.float32, torch.float64):
@@ -240,7 +240,7 @@ def _spacing_type(*ends: Any) -> torch.dtype:
 
 @decomposes(aten.linspace)
 def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -> Tensor:
-    """Integers are spaced in f64, between ends that are truncated first."""
+    # For an integer result, eager PyTorch truncates the ends and then spaces the values in f64.
     dtype = dtype or _spacing_type(start, end)
     if not is_integral(dtype):
         return torch._refs.linspace(start, end, steps, dtype=dtype, device="cpu")
@@ -274,4 +274,4 @@ def assert_scalar(holds: Any, message: str) -> None:
     aten._assert_tensor_metadata, aten.sym_constrain_range_for_size, aten.sym_constrain_range
 )
 def already_checked(*_args: Any, **_kwargs: Any) -> None:
-    """Export has checked the types, and asserts each range separately."""
+    """Does nothing, since export has checked the types and asserts each range separately."""

@@ -14,7 +14,7 @@ from tilewright.frontend.recording.control import Carried
 def grouped_mm(
     x: Tensor, weights: Tensor, ends: Tensor | None = None, bias: Any = None, dtype: Any = None
 ) -> Tensor:
-    """The rows up to `ends[i]` meet `weights[i]`. Rows past the last end give zeros."""
+    """Multiplies the rows from `ends[i - 1]` to `ends[i]` by `weights[i]`. Later rows are zero."""
     if bias is not None or weights.dim() != 3 or (x.dim() == 2) == (ends is None):
         raise NotImplementedError("only the rows of a matrix can be grouped, and with no bias")
     if ends is None:

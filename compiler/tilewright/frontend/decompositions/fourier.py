@@ -22,17 +22,17 @@ from tilewright.frontend.recording.traced import join, split
 from tilewright.mlir.locations import kept_exact
 from tilewright.patterns.fourier import LARGEST_PRIME, LONGEST
 
-# The primitive has a line in each lane of its vectors, so it wants at least about so many.
+# The primitive puts one line in each vector lane, so it needs about this many lines.
 _LINES = 8
-# A line of this length can be a matrix that has enough lines both ways.
+# From this length on, a line can be reshaped into a matrix with `_LINES` rows and columns.
 _DIVISIBLE = 128
 
-# Their C++ needs static sizes.
+# The C++ implementations of these operators need static sizes, so we use the Python references.
 OURS.update({getattr(aten, f"fft_{x}").default: getattr(references, x) for x in references.__all__})
 
 
 def _roots(exponents: np.ndarray, order: int) -> np.ndarray:
-    """Powers of the first root of unity in the forward direction, whose zeros are exact."""
+    """Returns `exp(-2j * pi * exponents / order)`, with exact values at multiples of pi/2."""
     roots = np.exp(-2j * np.pi / order * (exponents % order))
     return np.where(4 * exponents % order == 0, roots.round(), roots)
 
@@ -44,7 +44,7 @@ def _table(values: np.ndarray, dtype: torch.dtype, name: str) -> Tensor:
 
 
 def _lines(x: Tensor, is_transposed: bool) -> Tensor:
-    """Transforms the last axis. `is_transposed` gives the result with its last two exchanged."""
+    """Transforms the last axis. With `is_transposed`, the result's last two axes are swapped."""
     length, dtype = x.shape[-1], x.dtype.to_real()
     roots = _roots(np.arange(length), length)
     with kept_exact():
@@ -67,7 +67,7 @@ def _by_stages(x: Tensor, axis: int = -1) -> Tensor:
     )
     is_few = statically_known_true(before < _LINES) and length >= _DIVISIBLE and height > 1
     if length <= LONGEST and not is_few:
-        # Merging the other axes fills the vectors, but keeps what makes x from joining the kernel.
+        # Merging the outer axes fills the vectors, but keeps the producer of x from being fused.
         is_full = x.dim() > 1 and not statically_known_true(x.shape[-2] < _LINES * _LINES)
         return _lines(x if is_full else x.view(before, length), False).view(x.shape)
     columns = _lines(x.unflatten(-1, (height, -1)).mT, True)
@@ -77,7 +77,7 @@ def _by_stages(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def _by_convolution(x: Tensor) -> Tensor:
-    """Bluestein's method: a convolution with a chirp, by transforms of a power of two."""
+    """Transforms the last axis by Bluestein's method: a chirp convolution of power-of-two size."""
     length, dtype = x.shape[-1], x.dtype.to_complex()
     size, chirp = 1 << (2 * length - 2).bit_length(), _roots(np.arange(length) ** 2, 2 * length)
     kernel = np.concatenate([chirp, np.zeros(size - 2 * length + 1), chirp[:0:-1]]).conj()
@@ -94,7 +94,7 @@ def _length(x: Tensor, axis: int) -> int:
 
 
 def _transform(x: Tensor, axis: int, is_forward: bool = True) -> Tensor:
-    """Does not normalize. Exchanging the two parts before and after reverses the direction."""
+    """Transforms one axis, unnormalized. The inverse swaps the two parts before and after."""
     x = x.to(x.dtype.to_complex())
     if not is_forward:
         return join(*split(_transform(join(*split(x)[::-1]), axis))[::-1])
@@ -110,7 +110,7 @@ def _untangled(z: Tensor, mirrored: Tensor, factors: np.ndarray) -> Tensor:
 
 
 def _of_real(x: Tensor) -> Tensor:
-    """Transforms the last axis, and leaves out the negative frequencies."""
+    """Transforms the last axis of a real tensor, and leaves out the negative frequencies."""
     if (length := _length(x, -1)) % 2:
         return _transform(x, -1)[..., : length // 2 + 1]
     z = _transform(join(x[..., ::2] * 0.5, x[..., 1::2] * 0.5), -1)
@@ -119,7 +119,7 @@ def _of_real(x: Tensor) -> Tensor:
 
 
 def _to_real(half: Tensor, length: int) -> Tensor:
-    """Undoes `_of_real`, without normalizing. A frequency that is its own negative is real."""
+    """Inverts `_of_real`, unnormalized. The zero and Nyquist frequencies are taken as real."""
     places = positions(length // 2 + 1, 0, 1)
     is_real = (places == 0) | (2 * places == length)
     half = join(half.real, half.imag.masked_fill(is_real, 0))
@@ -156,7 +156,7 @@ def complex_to_real(x: Tensor, *, dim: Sequence[int], last_dim_size: int) -> Ten
 
 
 def _normalized(x: Tensor, lengths: Sequence[Any], normalization: int) -> Tensor:
-    """ATen's codes are 0 for nothing, 1 for the root of the length, and 2 for the length."""
+    """Applies ATen's normalization: 0 is none, 1 divides by sqrt(length), and 2 by the length."""
     return x * int(math.prod(lengths)) ** (-normalization / 2) if normalization else x
 
 

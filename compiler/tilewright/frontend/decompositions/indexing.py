@@ -29,7 +29,7 @@ _COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "am
 
 
 def checked(index: Tensor, size: Size, wraps: bool = False) -> Tensor:
-    """Checks indices against the size. With `wraps`, a negative one counts from the end."""
+    """Returns range-checked int64 indices. With `wraps`, negative ones count from the end."""
     known = CURRENT.get().checked
     key = ir.InsertionPoint.current.block, index.value, index.dtype, str(size), wraps
     if key not in known:
@@ -49,7 +49,7 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 def _resolve(x: Tensor, indices: Indices, trusted: bool) -> tuple[list[int | Tensor], Shape]:
-    """NumPy's rules: what each axis of x follows, and the shape of what is picked."""
+    """Applies NumPy's indexing rules. Returns the `picks` and `shape` for `primitives.gather`."""
     given: list[Tensor | None] = []
     for index in indices:
         if index is not None and _is_mask(index):
@@ -81,7 +81,7 @@ OURS[aten._unsafe_index.Tensor] = partial(_index, True)
 def write(
     x: Tensor, picks: Sequence[int | Tensor], values: Tensor, combiner: str | None = None
 ) -> Tensor:
-    """The opposite of `primitives.gather`. Of values for one place, the last one wins."""
+    """Scatters `values` to where `primitives.gather` would read. Of duplicates, the last wins."""
     # Trailing axes that are written whole make up the rows.
     indices = [pick for pick in picks if isinstance(pick, Tensor)]
     indexed = x.dim()
@@ -130,6 +130,7 @@ def index_put(
 
 
 def _along(x: Tensor, dim: int, index: Tensor, is_vector: bool = False) -> list[int | Tensor]:
+    """Returns the `picks` that index axis `dim` by `index`, and keep the other axes."""
     axis = axis_of(x, dim)
     index = checked(index, x.shape[axis])
     index = _spread(x, dim, index) if is_vector else index
@@ -137,7 +138,7 @@ def _along(x: Tensor, dim: int, index: Tensor, is_vector: bool = False) -> list[
 
 
 def _spread(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """A vector of indices, ready to broadcast over the other axes."""
+    """Reshapes a vector of indices to lie along `dim`, to broadcast over x's other axes."""
     return index.view([index.numel() if a == axis_of(x, dim) else 1 for a in range(x.dim())])
 
 

@@ -27,7 +27,7 @@ _TERMS = 18
 
 
 def _order(matrix: Tensor) -> int:
-    """The steps that an elimination takes."""
+    """Returns the number of elimination steps. Refuses a matrix that is dynamic or too large."""
     sides = [static(each) or 0 for each in matrix.shape[-2:]]
     if None in map(static, matrix.shape[-2:]) or min(sides) > MAX_ORDER:
         raise NotImplementedError(f"a matrix needs a static size of at most {MAX_ORDER} rows")
@@ -51,21 +51,21 @@ def _diagonal(matrix: Tensor) -> Tensor:
 
 
 def _first_failure(has_failed: Tensor) -> Tensor:
-    """LAPACK's `info`: the step that failed first, counted from 1, or else 0."""
+    """Returns LAPACK's `info`: the first step that failed, counted from 1, or else 0."""
     count = has_failed.shape[-1]
     steps = torch.where(has_failed, primitives.iota(count), count)
     return ((primitives.reduce(steps, [steps.dim() - 1], "minimum", count) + 1) % (count + 1)).int()
 
 
 def _with_rows_swapped(matrix: Tensor, one: int, other: Tensor) -> Tensor:
-    """`other` is [..., 1, 1]."""
+    """Swaps row `one` of each matrix with its row `other`, an index tensor of shape [..., 1, 1]."""
     rows = _grid(matrix)[0]
     sources = torch.where(rows == one, other, torch.where(rows == other, one, rows))
     return take_along(matrix, matrix.dim() - 2, sources.expand(matrix.shape))
 
 
 def _eliminate(matrix: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """L and U in one matrix, and the pivots, counted from 1. Further columns come out as L⁻¹PB."""
+    """Returns L and U in one matrix, and the pivots from 1. Extra columns B come out as L⁻¹PB."""
     rows, columns = _grid(matrix)
     pivots = matrix.new_zeros([*matrix.shape[:-2], steps], dtype=torch.int32)
     for step in range(steps):
@@ -82,7 +82,7 @@ def _eliminate(matrix: Tensor, steps: int) -> tuple[Tensor, Tensor]:
 
 
 def _substitute(matrix: Tensor, b: Tensor, is_upper: bool, is_unit: bool = False) -> Tensor:
-    """Reads only the one triangle."""
+    """Solves a triangular system by substitution, reading only that triangle of the matrix."""
     steps, rows = range(_order(matrix)), _grid(b)[0]
     b = b.expand(*torch.broadcast_shapes(matrix.shape[:-2], b.shape[:-2]), *b.shape[-2:])
     for step in reversed(steps) if is_upper else steps:
@@ -140,7 +140,7 @@ def log_determinant(a: Tensor) -> tuple[Tensor, ...]:
 
 
 def _permutation(pivots: Tensor, order: Size, is_inverse: bool = False) -> Tensor:
-    """For each row after the swaps, where it came from, as [..., order, 1]."""
+    """Returns the original index of each row after the pivots' swaps, as [..., order, 1]."""
     primitives.check((pivots > 0) & (pivots <= order), f"a pivot is not from 1 to {order}")
     sources, steps = positions(order, 0, 2).expand(*pivots.shape[:-1], order, 1), pivots.shape[-1]
     for step in reversed(range(steps)) if is_inverse else range(steps):
@@ -187,7 +187,7 @@ def solve_factored(
 
 @decomposes(aten._linalg_solve_ex.default)
 def solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
-    """With a right side for each matrix, it is eliminated along with it."""
+    # If each matrix has its own right-hand side, the two are joined and eliminated together.
     is_vector = b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
     b, order = b.unsqueeze(-1) if is_vector else b, _order(a)
     if left and a.dim() >= b.dim() and all(static(each) == 1 for each in b.shape[:-2]):
@@ -227,7 +227,7 @@ def solve_triangular(
 def cholesky(
     a: Tensor, *, upper: bool = False, check_errors: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Reads only the one triangle."""
+    # Like LAPACK, this reads only the triangle that `upper` selects.
     matrix, (rows, columns) = a.mH if upper else a, _grid(a)
     for step in range(_order(a)):
         root = _row(_column(matrix, step), step).real.sqrt()
@@ -265,7 +265,7 @@ def checked_cholesky(a: Tensor, upper: bool = False) -> Tensor:
 
 @decomposes(aten.linalg_matrix_exp.default)
 def exponential(a: Tensor) -> Tensor:
-    """By scaling and squaring, in double precision. It takes matrices of any size."""
+    """Computes the matrix exponential by scaling and squaring in f64, for any size of matrix."""
     if static(a.numel()) == 0:
         return a
     wide = doubled(a)
@@ -285,6 +285,6 @@ def exponential(a: Tensor) -> Tensor:
 
 @decomposes(aten.linalg_cross.default)
 def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
-    """PyTorch's decomposition gathers at computed indices, each of which would need a check."""
+    # PyTorch's decomposition gathers at computed indices, each of which would need a check.
     (x, y, z), (u, v, w) = (widened(each).unbind(dim) for each in torch.broadcast_tensors(a, b))
     return torch.stack([y * w - z * v, z * u - x * w, x * v - y * u], dim).to(a.dtype)

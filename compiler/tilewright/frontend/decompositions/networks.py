@@ -30,7 +30,7 @@ def attention(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A row in which everything is masked gives zeros."""
+    """Computes `softmax(query @ key.mT * scale + mask) @ value`. A fully masked row gives zeros."""
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = widened(query) @ widened(key).mT
@@ -64,7 +64,7 @@ def multi_head_attention(
     average_weights: bool = True,
     mask_kind: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The fast path of `nn.MultiheadAttention`, which hides a key wherever the mask is not 0."""
+    """Decomposes the fast path of `nn.MultiheadAttention`, which masks wherever `mask` is not 0."""
     queries, keys, values = (
         F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
         for x, weight, bias in zip(
@@ -84,7 +84,7 @@ def multi_head_attention(
 
 @decomposes(aten._transformer_encoder_layer_fwd)
 def encoder_layer(x: Tensor, features: int, heads: int, *settings: Any) -> Tensor:
-    """The fast path of `nn.TransformerEncoderLayer`."""
+    """Decomposes the fast path of `nn.TransformerEncoderLayer`."""
     into, out_of = (settings[0], settings[1]), (settings[2], settings[3])
     is_gelu, is_norm_first, eps = settings[4:7]
     first_norm, second_norm, up, down = (settings[i : i + 2] for i in range(7, 15, 2))
@@ -113,14 +113,15 @@ def softmax(x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
 
 @decomposes(aten._safe_softmax)
 def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """A row of minus infinity gives zeros. In any other, the sum is too large to feel its start."""
+    """Computes a softmax in which a row of minus infinity gives zeros."""
+    # The sum starts at a tiny number to avoid 0 / 0. Other rows sum to at least 1, and absorb it.
     x = x.to(dtype or x.dtype)
     limits = torch.finfo(widened(x).dtype)
     return _normalized(x, dim, limits.min, limits.tiny)
 
 
 def _normalized(x: Tensor, dim: int, floor: float | None, first_total: float | None) -> Tensor:
-    """Computes a softmax in the form that `mlir.attention` recognizes."""
+    """Computes a softmax in the form that `patterns.attention` recognizes."""
     wide = widened(x)
     powers = (wide - _along(wide, [dim], "maximum", floor)).exp()
     total = _along(powers, [dim], "add", first_total).expand(x.shape)
@@ -142,7 +143,7 @@ def logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
 
 
 def _along(x: Tensor, dims: list[int], combiner: str, start: float | None = None) -> Tensor:
-    """Unlike `amax`, which PyTorch's decompositions use, this lets a dynamic size be 0."""
+    """Reduces along `dims` and keeps them. Unlike `amax`, it allows a dynamic size of 0."""
     axes = [axis for axis in range(x.dim()) if not dims or axis in dims or axis - x.dim() in dims]
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     return primitives.reduce(x, axes, combiner, start).view(kept)
@@ -164,7 +165,7 @@ def batch_norm(x: Tensor, *settings: Any) -> Tensor:
 
 @decomposes(aten._native_batch_norm_legit_no_training)
 def batch_norm_in_eval_mode(x: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    """The other two results only serve the gradient."""
+    # The other two results serve only the gradient, so they are empty.
     y = batch_norm(x, *settings[:4], False, *settings[4:], False)
     return y, *[x.new_zeros(0, dtype=settings[2].dtype)] * 2
 
@@ -191,7 +192,7 @@ def group_norm(
     eps: float = 1e-5,
     _cudnn: bool = True,
 ) -> Tensor:
-    """PyTorch's decomposition would take three passes, and a gather for each parameter."""
+    # PyTorch's decomposition would take three passes, and a gather for each parameter.
     gain, bias = (
         y if y is None else y.view(groups, -1, *[1] * (x.dim() - 2)) for y in (gain, bias)
     )
@@ -201,7 +202,7 @@ def group_norm(
 
 @decomposes(aten.instance_norm)
 def instance_norm(x: Tensor, *settings: Any) -> Tensor:
-    """PyTorch's decomposition merges the batch with the channels, which must then be outermost."""
+    # PyTorch's decomposition merges the batch with the channels, which rules out channels-last.
     gain, bias, mean, _variance, uses_own_statistics, _momentum, eps, _cudnn = settings
     if not uses_own_statistics:
         return batch_norm(x, *settings)
@@ -238,7 +239,7 @@ def embedding_bag(
     ends_with_total: bool = False,
     padding: int | None = None,
 ) -> tuple[Tensor, ...]:
-    """The other three results only serve the gradient."""
+    # The last three results serve only the gradient, so they are empty.
     bags = offsets.shape[0] - ends_with_total
     following = aten.constant_pad_nd(offsets, [-1, 1], index.shape[0])
     starts_at_zero = (offsets == 0) | (positions(offsets.shape[0], 0, 1) > 0)

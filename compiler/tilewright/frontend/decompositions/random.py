@@ -29,7 +29,7 @@ def _digits(dtype: torch.dtype) -> int:
 
 
 def _fraction(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """In [0, 1), from as many of the low bits as the type holds exactly."""
+    """Returns uniform floats in [0, 1), from as many of the low bits as the type holds exactly."""
     digits = _digits(dtype)
     whole = (bits.int() if digits < _WORD else bits) & (1 << digits) - 1
     return whole.to(computing_type(dtype)) * 2.0**-digits
@@ -45,7 +45,7 @@ def rand(shape: Shape, *, dtype: Any = None, generator: Any = None, **_placement
 
 @decomposes(aten.randn)
 def randn(shape: Shape, *, dtype: Any = None, generator: Any = None, **_placement: Any) -> Tensor:
-    """By Box and Muller's transform."""
+    """Draws normal values by the Box-Muller transform."""
     dtype = dtype or torch.get_default_dtype()
     if dtype.is_complex:
         parts = randn([*shape, 2], dtype=dtype.to_real(), generator=generator)
@@ -68,14 +68,14 @@ def normal_like(x: Tensor, mean: Any = 0, std: Any = 1, *, generator: Any = None
 
 @decomposes(aten.uniform)
 def uniform(x: Tensor, low: Any = 0, high: Any = 1, *, generator: Any = None) -> Tensor:
-    """Rounding may reach the upper bound, which the range excludes."""
+    # Rounding may reach `high`, which the range excludes. Such values become `low`.
     values = rand(x.shape, dtype=x.dtype, generator=generator) * (high - low) + low
     return values if x.is_complex() else values.masked_fill(values >= high, low)
 
 
 @decomposes(aten.exponential)
 def exponential(x: Tensor, rate: Any = 1, *, generator: Any = None) -> Tensor:
-    """Never 0, and finest near it, since sampling divides by it."""
+    # Sampling divides by these values, so they are never 0 and are most precise near it.
     fraction = _fraction(_bits(x.shape, generator), torch.float64)
     values = (-(-fraction).log1p() / rate).to(x.dtype)
     return values.clamp(min=torch.finfo(x.dtype).tiny)
@@ -96,7 +96,7 @@ def randint(*given: Any, dtype: Any = None, generator: Any = None, **_placement:
 
 @decomposes(aten.random)
 def random(x: Tensor, *bounds: Any, generator: Any = None) -> Tensor:
-    """Without an upper bound, it reaches as far as the type holds every integer."""
+    # The default upper bound is the end of the range in which the type holds every integer.
     low, high = (0, *bounds)[-2:] if bounds else (0, None)
     if high is None and x.is_floating_point():
         high = (1 << _digits(x.dtype)) + 1

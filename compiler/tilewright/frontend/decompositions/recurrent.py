@@ -16,7 +16,7 @@ from tilewright.frontend.recording import control
 from tilewright.frontend.recording.control import Carried
 
 Cell = Callable[..., list[Tensor]]
-"""From the projections of the input and of the hidden state, and the state, to the next state."""
+"""A function from (projected input, projected hidden state, *state) to the next state."""
 
 
 def _lstm_cell(x: Tensor, projected: Tensor, _hidden: Tensor, cell: Tensor) -> list[Tensor]:
@@ -38,7 +38,7 @@ CELLS: dict[str, Cell] = {
     "rnn_tanh": lambda x, projected, _: [(x + projected).tanh()],
     "rnn_relu": lambda x, projected, _: [(x + projected).relu()],
 }
-"""By the name of PyTorch's operator."""
+"""The cell of each recurrent operator, by its name in PyTorch."""
 
 
 @decomposes("tilewright::recurrent")
@@ -54,7 +54,7 @@ def recurrent(
     is_bidirectional: bool,
     is_batch_first: bool,
 ) -> list[Tensor]:
-    """The outputs of the last layer, and then each part of the last state of all layers."""
+    """Returns the last layer's outputs, then each part of the final state, stacked over layers."""
     initial = [initial] if isinstance(initial, Tensor) else initial
     directions, finals = 1 + is_bidirectional, list[list[Tensor]]()
     count = len(parameters) // (layers * directions)
@@ -77,7 +77,8 @@ def recurrent(
 def _over_time(
     cell: Cell, x: Tensor, initial: Carried, parameters: Sequence[Tensor], reverse: bool
 ) -> tuple[list[Any], Tensor]:
-    """The parameters are two weights, and then two biases and a projection if there are any."""
+    """Runs one layer in one direction. Returns its final state and its outputs."""
+    # The parameters are two weights, and then optionally two biases and a projection.
     input_weight, hidden_weight, *others = parameters
     input_bias, hidden_bias = others[:2] if len(others) > 1 else (None, None)
 

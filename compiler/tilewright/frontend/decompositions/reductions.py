@@ -23,7 +23,7 @@ from tilewright.frontend.decompositions.registry import (
 )
 from tilewright.frontend.recording import primitives
 
-# Eager PyTorch sums pairwise. One running sum in f32 keeps up with that for about this many terms.
+# Eager PyTorch sums pairwise. A running sum in f32 is as accurate up to about this many terms.
 _SHORT_SUM = 4096
 
 
@@ -58,7 +58,7 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Computes the mean and the sum of squared deviations, in two passes. The axes are kept.
 
     The first pass finds a rough mean, and the second measures from that, since the mean may dwarf
-    the spread. Of equal values the mean is then that value, as it is by eager PyTorch's method.
+    the spread. If all values are equal, the mean is exactly that value, as in eager PyTorch.
     """
     axes = [axis_of(x, each) for each in axes]
     if not axes:
@@ -96,12 +96,12 @@ def variance(x: Tensor, axes: Sequence[int], correction: Any = 1, **_: Any) -> T
 
 
 def _is_match(x: Tensor, extreme: Tensor) -> Tensor:
-    """An extreme is NaN if any element is."""
+    """Marks the elements that equal the extreme. A NaN matches, since it makes the extreme NaN."""
     return (x == extreme) | (x != x)
 
 
 def _extreme(pick: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    """The first of its places, and the value there, which keeps the sign of a zero."""
+    """Returns an axis's extreme and its first index. The value is read there, so -0.0 is kept."""
     if not x.dim():
         return x, torch.zeros_like(x, dtype=torch.int64)
     x, axis, size = primitives.computed_once(x), axis_of(x, dim), x.shape[dim]
@@ -120,7 +120,7 @@ def _place_of_extreme(
 
 
 def _scan(combiner: str, x: Tensor, dim: int, widen: Callable[[Tensor], Tensor]) -> Tensor:
-    """The totals are kept in the type that `widen` gives."""
+    """Scans along `dim`, with the running totals in the type that `widen` converts to."""
     if not x.dim():
         return x
     wide = x.int() if x.dtype == torch.bool else widen(x)
@@ -133,7 +133,7 @@ def _accumulate(combiner: str, x: Tensor, dim: int, *, dtype: Any = None) -> Ten
 
 
 def _running_extreme(combiner: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """The last of its places."""
+    """Computes `cummax` or `cummin`. Among equal values, the index is that of the last."""
     if not x.dim():
         return x, torch.zeros_like(x, dtype=torch.int64)
     x, axis = primitives.computed_once(x), axis_of(x, dim)

@@ -12,7 +12,7 @@ from tilewright.frontend.recording.symbols import Size
 aten, prims = torch.ops.aten, torch.ops.prims
 
 OURS: dict[Any, Callable[..., Any]] = {}
-"""By overload, or by operator for all of its overloads, or by name if PyTorch may lack it."""
+"""Our decompositions, keyed by overload, by overload packet, or by name if PyTorch may lack it."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,7 +26,7 @@ def decomposes(*operators: Any) -> Callable[[Function], Function]:
 
 
 def computing_type(dtype: torch.dtype) -> torch.dtype:
-    """The type that eager PyTorch computes in."""
+    """Returns the type that eager PyTorch computes in: f32 for narrower floats, else `dtype`."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
@@ -39,21 +39,21 @@ def is_integral(dtype: torch.dtype) -> bool:
 
 
 def doubled(x: Tensor) -> Tensor:
-    """In double precision, unless it is integral."""
+    """Converts a float or complex tensor to double precision, and leaves integers unchanged."""
     return x if is_integral(x.dtype) else x.to(torch.promote_types(x.dtype, torch.float64))
 
 
 def axis_of(x: Tensor, dim: int) -> int:
-    """A tensor of rank 0 counts as having one axis."""
+    """Makes a negative `dim` positive. A tensor of rank 0 counts as having one axis."""
     return dim % max(x.dim(), 1)
 
 
 def positions(length: Size, axis: int, rank: int) -> Tensor:
-    """0, 1, 2 and so on along one axis, ready to broadcast."""
+    """Returns 0, 1, 2, ... along `axis`, in a tensor of `rank` whose other sizes are 1."""
     return primitives.iota(length).view([length if each == axis else 1 for each in range(rank)])
 
 
 def take_along(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    """`gather`, for indices that are known to be in range."""
+    """Like `torch.gather`, but without a check, for indices that are known to be in range."""
     picks = [index if each == axis else each for each in range(x.dim())]
     return primitives.gather(x, picks, index.shape)

@@ -24,7 +24,7 @@ from tilewright.frontend.recording.primitives import Shape
 from tilewright.frontend.recording.traced import CURRENT
 
 _NEAREST, _BICUBIC, _ZEROS, _REFLECTION = 1, 2, 0, 2
-# Up to this height plus width of the result, eager PyTorch takes its kernel for channels last.
+# Eager PyTorch uses its channels-last kernel if the result's height plus width is at most this.
 _SHORT_SIDES = 128
 
 
@@ -35,14 +35,14 @@ def _image(x: Tensor) -> Tensor:
 
 
 def _scale(size: Any, count: Any, factor: float | None, align_corners: bool) -> Any:
-    """Input elements for each one of the result."""
+    """Returns the distance, in input elements, between two neighbours in the result."""
     if align_corners:
         return (size - 1) * torch.sym_min(count - 1, 1) / torch.sym_max(count - 1, 1)
     return 1 / factor if factor else size / count
 
 
 def _resized(x: Tensor, shape: Shape | None, factors: Sequence[Any]) -> list[tuple[int, Any, Any]]:
-    """Each axis with its new size and its factor, from the arguments of any overload."""
+    """Lists (axis, new size, scale factor) for each spatial axis, from any overload's arguments."""
     if len(factors) == 1 and isinstance(factors[0], list):
         factors = factors[0]
     shape = shape or upsample_compute_output_size(x.shape, None, factors)
@@ -50,7 +50,8 @@ def _resized(x: Tensor, shape: Shape | None, factors: Sequence[Any]) -> list[tup
 
 
 def _nearest(offset: float, x: Tensor, shape: Shape | None, *factors: Any) -> Tensor:
-    """One of eager PyTorch's two kernels ignores the factor where a size stays or doubles."""
+    """Resizes by nearest neighbour. `offset` is 0.5 for the mode `nearest-exact`, and else 0."""
+    # Eager PyTorch's channels-last kernel ignores the factor where a size stays or doubles.
     axes, indices = _resized(x, shape, factors), []
     for axis, count, factor in axes:
         size, places = x.shape[axis], positions(count, axis - 2, len(axes))
@@ -78,7 +79,7 @@ for _rank in (1, 2, 3):
 
 @decomposes(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
 def linear(x: Tensor, shape: Shape | None, align_corners: bool, *factors: Any) -> Tensor:
-    """PyTorch's decomposition subtracts neighbours, which turns an infinity into NaN."""
+    # PyTorch's decomposition subtracts neighbours, which turns an infinity into NaN.
     result = _image(x)
     for axis, count, factor in reversed(_resized(x, shape, factors)):
         size, places = x.shape[axis], positions(count, axis, x.dim()).to(result.dtype)
@@ -99,14 +100,14 @@ def _triangle(distance: Tensor) -> Tensor:
 
 
 def _cubic(distance: Tensor) -> Tensor:
-    """Keys's, with a = -0.5, as in Pillow."""
+    """Evaluates Keys's cubic filter with a = -0.5, as Pillow does."""
     near = (1.5 * distance - 2.5) * distance * distance + 1
     far = ((distance - 5) * distance + 8) * distance * -0.5 + 2
     return torch.where(distance < 1, near, far.masked_fill(distance >= 2, 0))
 
 
 def _taps(radius: int, scale: Any) -> Any:
-    """Bounds the elements under a filter. One more allows for the rounding of its two ends."""
+    """Returns a bound on the inputs under one filter, with one spare for rounding at its ends."""
     return torch.sym_int(2 * radius * torch.sym_max(scale, 1.0)) + 2
 
 
@@ -120,7 +121,7 @@ def _antialiased(
 ) -> Tensor:
     result = _image(x)
     axes = list(itertools.zip_longest((2, 3), shape, factors))
-    # The pass along the rows has to gather, so it is given the fewer of them.
+    # The horizontal pass has to gather, so it runs while the image has fewer rows.
     grows = statically_known_true(shape[0] > x.shape[2])
     for axis, count, factor in reversed(axes) if grows else axes:
         size = x.shape[axis]
@@ -160,7 +161,7 @@ def _source_coordinate(point: Tensor, size: Any, padding: int, align_corners: bo
 
 @decomposes(aten.grid_sampler_2d, aten.grid_sampler_3d)
 def sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    """Computes the places and weights for each point, and not for each of its channels."""
+    # Coordinates and weights are computed once for each point, and shared by its channels.
     if mode == _BICUBIC:
         return _grid_sampler_2d(x, grid, mode, padding, align_corners, _expand_grid=False).to(
             x.dtype

@@ -18,11 +18,12 @@ def _size(count: Tensor) -> Size:
 
 
 def _owners(counts: Tensor, total: Size) -> Tensor:
-    """Each position of `counts`, as many times as it says."""
+    """Repeats each index `i` of `counts` `counts[i]` times, in a vector of length `total`."""
     return torch.searchsorted(counts.cumsum(0), primitives.iota(total), right=True)
 
 
 def _coordinates(x: Tensor, count: Size) -> tuple[Tensor, Tensor]:
+    """Returns the coordinates and the flat indices of the first `count` nonzero elements."""
     rest = flat = _owners((x != 0).flatten(), count)
     columns = [flat.new_zeros(count, 0)]
     for size in reversed(x.shape):
@@ -113,7 +114,7 @@ def even_histogram(x: Tensor, bins: int = 100, *, range: Any = None, **options: 
 
 
 def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of equal neighbouring rows: where each run starts, each row's run, and the runs' lengths."""
+    """Finds runs of equal rows. Returns their starts, the run of each row, and their lengths."""
     differs = rows != rows.roll(1, 0)
     is_new = differs.view(rows.shape[0], -1).any(1) | (primitives.iota(rows.shape[0]) == 0)
     starts = is_new.nonzero().squeeze(1)
@@ -128,7 +129,7 @@ def _unique(
     order = primitives.iota(rows.shape[0])
     if static(rows.shape[0]) == 0:
         return x if dim is not None else rows, order.view(x.shape if dim is None else [0]), order
-    if is_sorted:  # by the last column first, each sort being stable
+    if is_sorted:  # sorts lexicographically, by stable sorts from the last column to the first
         for column in reversed(rows.view(rows.shape[0], -1).unbind(1)):
             order = aten._unsafe_index(order, [aten._unsafe_index(column, [order]).argsort()])
     rows = aten._unsafe_index(rows, [order])

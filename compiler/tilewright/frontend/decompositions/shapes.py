@@ -74,7 +74,7 @@ def unsqueeze(x: Tensor, dim: int) -> Tensor:
 
 @decomposes(aten.squeeze, prims.squeeze)
 def squeeze(x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
-    """The rank depends on whether a dynamic size is 1, so asking that leaves a guard."""
+    # The result's rank depends on whether a dynamic size is 1, so the comparison leaves a guard.
     listed = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
     axes = [axis_of(x, dim) for dim in listed]
     return primitives.reshape(x, [n for i, n in enumerate(x.shape) if i not in axes or n != 1])
@@ -161,7 +161,7 @@ decomposes(prims.cat)(primitives.concatenate)
 
 @decomposes(aten.constant_pad_nd)
 def pad(x: Tensor, widths: Shape, value: Any = 0) -> Tensor:
-    """A negative width crops."""
+    """Pads with a constant. A negative width crops instead."""
     if not any(static(width) != 0 for width in widths):
         return x
     padded = [*widths, *[0] * (2 * x.dim() - len(widths))]
@@ -179,7 +179,7 @@ def pad(x: Tensor, widths: Shape, value: Any = 0) -> Tensor:
     aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default
 )
 def reflect(x: Tensor, widths: Shape) -> Tensor:
-    """Joins mirrored edges to the tensor. PyTorch's decomposition would gather every element."""
+    """Pads by concatenating mirrored edges. PyTorch's decomposition would gather every element."""
     if not all(statically_known_true(width >= 0) for width in widths):
         return _reflection_pad(x, tuple(widths))
     for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
@@ -199,7 +199,7 @@ def reverse(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @decomposes(aten.roll)
 def roll(x: Tensor, shifts: Shape, dims: Sequence[int] = ()) -> Tensor:
-    """Unlike PyTorch's decomposition, this lets a dynamic size be 0."""
+    # Unlike PyTorch's decomposition, this allows a dynamic size of 0.
     if not dims or not x.dim():
         return roll(x.flatten(), shifts, [0]).view(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
@@ -211,7 +211,7 @@ def roll(x: Tensor, shifts: Shape, dims: Sequence[int] = ()) -> Tensor:
 
 
 def _above_diagonal(x: Tensor) -> Tensor:
-    """Unlike PyTorch's decomposition, this reshapes nothing, so it fuses with its neighbours."""
+    """Returns each element's column minus its row. It uses no reshape, which would block fusion."""
     rows, columns = (
         primitives.broadcast(primitives.iota(x.shape[axis]), x.shape, [x.dim() + axis])
         for axis in (-2, -1)

@@ -11,11 +11,11 @@ from tilewright.frontend.recording import primitives
 from tilewright.frontend.recording.symbols import Size
 
 Picked = tuple[Tensor, Tensor]
-"""Values, and where they were."""
+"""Selected values and their indices."""
 
 
 def _keys(x: Tensor) -> Tensor:
-    """Of 32 bits, if those hold the values."""
+    """Maps values to integers that sort in the same order: int32 if that suffices, else int64."""
     dtype = torch.int32 if x.element_size() <= 4 and x.dtype != torch.uint32 else torch.int64
     largest = torch.iinfo(dtype).max
     if not x.is_floating_point():
@@ -53,7 +53,7 @@ def topk(x: Tensor, k: Size, dim: int = -1, largest: bool = True, _sorted: bool 
 
 
 def _at_rank(x: Tensor, dim: int, keepdim: bool, choose: Any) -> Picked:
-    """`choose` gets the sorted values along the last axis, and gives the position to take."""
+    """Sorts along `dim`, and picks the position that `choose` computes from the sorted values."""
     if not x.dim():
         return sort(x)
     torch._check(x.shape[dim] > 0)
@@ -77,7 +77,7 @@ def _numbers(values: Tensor) -> Tensor:
 
 @decomposes(aten.median.dim)
 def median(x: Tensor, dim: int, keepdim: bool = False) -> Picked:
-    """The first NaN, if there is one."""
+    # A row that has a NaN gives its first NaN, which is sorted right after the numbers.
 
     def middle(values: Tensor) -> Tensor:
         count = _numbers(values)
@@ -107,7 +107,7 @@ def nanmedian_of_all(x: Tensor) -> Tensor:
 
 @decomposes(aten.mode.default)
 def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Picked:
-    """The smallest of the most frequent values, at the last of its places."""
+    """Returns the smallest of the most frequent values, and the index of its last occurrence."""
 
     def end_of_longest_run(values: Tensor) -> Tensor:
         run = primitives.iota(values.shape[-1]) - searchsorted(values, values)

@@ -22,7 +22,7 @@ from tilewright.frontend.recording.primitives import Shape
 from tilewright.frontend.recording.symbols import Size, static
 
 Window = tuple[Tensor, Tensor, Size, int]
-"""Along one axis: where each window starts and ends, the most taps in one, and their spacing."""
+"""The windows along one axis: their starts, their ends, the most taps in one, and the dilation."""
 
 
 def _each(values: Any, count: int) -> list[Any]:
@@ -57,7 +57,7 @@ def convolution(
 def _pool(
     x: Tensor, combiner: str, count: int, taps: Any, steps: Any, padding: Any, gaps: Any, ceil: bool
 ) -> tuple[Tensor, list[Window]]:
-    """The windows may start in the padding, and end in it or past it."""
+    """Pools the last `count` axes. Also returns the windows, which may reach past the padding."""
     taps, padding, gaps = (_each(each, count) for each in (taps, padding, gaps))
     steps = _each(steps, count) or taps
     windows, after, used = [], [], []
@@ -107,7 +107,7 @@ def _average_pool(
 
 
 def _contents(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor, Tensor]:
-    """[..., *windows, *taps]: the values, whether each is inside, and its place in the image."""
+    """Gathers `[..., *windows, *taps]`. Returns values, in-bounds flags and flat image indices."""
     count = len(windows)
     picks: list[int | Tensor] = list(range(x.dim() - count))
     inside: Any = True
@@ -124,7 +124,7 @@ def _contents(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor, Ten
 
 
 def _largest(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
-    """Each window's first maximum, or its last NaN."""
+    """Returns each window's maximum, and the index of its first occurrence or of the last NaN."""
     values, inside, place = _contents(x, windows)
     taps = list(range(-len(windows), 0))
     best = values.masked_fill(~inside, primitives.identity("maximum", x.dtype)).amax(taps, True)

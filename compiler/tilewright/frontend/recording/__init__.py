@@ -1,1 +1,1 @@
-"""Runs an exported graph on tensors without values, and records the primitives that it comes to."""
+"""Runs an exported graph on tensors without values, and records the resulting primitives as IR."""

@@ -9,9 +9,9 @@ from torch import Tensor
 from tilewright.frontend.recording.traced import join, split
 
 _LARGE_EXPONENT = 60
-"""Below 88.7, where exp overflows in f32, and so large that sinh and cosh scale as exp does."""
+"""A threshold below 88.7, where exp overflows in f32, at which sinh and cosh grow as exp does."""
 _LARGE_LENGTH = 1e30
-"""Below the largest f32, and so far from 1 that adding log(4) to a logarithm cancels no digits."""
+"""A threshold below the largest f32, yet so far from 1 that adding log(4) cancels no digits."""
 
 
 def _multiply(z: Tensor, w: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def _multiply(z: Tensor, w: Tensor) -> Tensor:
 
 
 def _divide(z: Tensor, w: Tensor) -> Tensor:
-    """Smith's method, which squares nothing and so does not overflow."""
+    """Divides by Smith's method, which squares nothing and so does not overflow."""
     (a, b), (c, d) = split(z), split(w)
     is_flat, is_zero = c.abs() >= d.abs(), (c == 0) & (d == 0)
     large, small = c.where(is_flat, d), d.where(is_flat, c)
@@ -32,7 +32,7 @@ def _divide(z: Tensor, w: Tensor) -> Tensor:
 
 
 def _scaled(factor: Tensor, x: Tensor) -> Tensor:
-    """The product, in which a zero `x` stays zero even if the factor has overflowed."""
+    """Returns `factor * x`, in which a zero `x` stays zero even if the factor has overflowed."""
     return torch.where(x == 0, x, factor * x)
 
 
@@ -48,7 +48,7 @@ def _reduce_exponent(a: Tensor, growth: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _quarter_if_large(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The parts, divided by 4 where their `hypot` could overflow, and the mask of those places."""
+    """Returns the parts, divided by 4 where their `hypot` could overflow, and a mask of where."""
     a, b = split(z)
     is_large = a.abs() + b.abs() > _LARGE_LENGTH
     return torch.where(is_large, a * 0.25, a), torch.where(is_large, b * 0.25, b), is_large
@@ -109,7 +109,7 @@ def _cosh(z: Tensor) -> Tensor:
 
 
 def _tanh(z: Tensor) -> Tensor:
-    """Kahan's form, in which nothing overflows."""
+    """Computes tanh by Kahan's formula, in which nothing overflows."""
     a, b = split(z)
     t, u = a.tanh(), _without_lost_angle(b, a.isinf()).tan()
     divisor = 1 + (t * u).square()
@@ -117,7 +117,7 @@ def _tanh(z: Tensor) -> Tensor:
 
 
 def _turned(z: Tensor, quarters: int) -> Tensor:
-    """Times i or -i."""
+    """Multiplies by i if `quarters` is positive, and otherwise by -i."""
     a, b = split(z)
     return join(-b, a) if quarters > 0 else join(b, -a)
 
@@ -152,4 +152,4 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "cos": lambda z: _cosh(_turned(z, 1)),
     "tan": lambda z: _turned(_tanh(_turned(z, 1)), -1),
 }
-"""The keys are the names of the real functions. The operands are complex, and of one type."""
+"""The complex version of each pointwise primitive, by name. All operands have one complex type."""

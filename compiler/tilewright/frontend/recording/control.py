@@ -14,13 +14,13 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
 
 Carried: TypeAlias = Sequence[Any]
-"""Tensors and integers, which a region takes or yields."""
+"""The tensors and integers that a region takes or yields."""
 Step: TypeAlias = Callable[[Carried, list[Tensor]], tuple[Carried, Sequence[Tensor]]]
 """Maps the state and a row of each input to the next state and a row of each output."""
 
 
 def report_checks() -> None:
-    """Makes the host assert that the flags of the checks so far are clear."""
+    """Emits a host assertion for each pending check, and clears the list."""
     recording = CURRENT.get()
     checks, recording.checks = recording.checks, []
     for failed, message in checks:
@@ -30,7 +30,7 @@ def report_checks() -> None:
 def branch(
     predicate: Tensor | Number, then: Callable[[], Carried], otherwise: Callable[[], Carried]
 ) -> list[Any]:
-    """The two may differ in their sizes."""
+    """Records an `scf.if`, and returns its results. The arms' results may differ in size."""
     condition, blocks, results = _truth(predicate), [], []
     for arm in (then, otherwise):
         with _region([]) as block:
@@ -52,8 +52,8 @@ def repeat_while(
     advance: Callable[[Carried], Carried],
     initial: Carried,
 ) -> list[Any]:
-    """The tensors keep their shapes from one round to the next."""
-    values = _values([0, *initial])  # the first counts the rounds
+    """Records an `scf.while`, and returns the final state. Its tensors must keep their shapes."""
+    values = _values([0, *initial])  # the first value counts the iterations
     types = [each.type for each in values]
     with _region(types, is_loop=True) as test:
         condition = _truth(goes_on(_traced(test.arguments[1:], initial)))
@@ -69,7 +69,7 @@ def repeat_while(
 def scan(
     step: Step, initial: Carried, inputs: Sequence[Tensor], reverse: bool = False
 ) -> tuple[list[Any], list[Tensor]]:
-    """The last state, and the outputs. Row `i` of an output comes from row `i` of the inputs."""
+    """Records an `scf.for` over the inputs' rows. Returns the final state and stacked outputs."""
     symbols, length, values = CURRENT.get().symbols, inputs[0].shape[0], _values(initial)
     primitives.require_equal([x.shape[0] for x in inputs], [length] * len(inputs))
     count = symbols.index(length)
@@ -95,7 +95,7 @@ def scan(
 
 @contextmanager
 def _region(types: Sequence[ir.Type], is_loop: bool = False) -> Iterator[ir.Block]:
-    """A block for `_create`. A loop's first argument counts its rounds."""
+    """Records into a new block for `_create`. A loop's first argument must count its iterations."""
     recording = CURRENT.get()
     block = ir.Operation.create("scf.execute_region", regions=1).regions[0].blocks.append(*types)
     outer = recording.checks, recording.rounds
@@ -112,7 +112,7 @@ def _region(types: Sequence[ir.Type], is_loop: bool = False) -> Iterator[ir.Bloc
 def _create(
     name: str, types: Sequence[ir.Type], operands: Sequence[ir.Value], blocks: Sequence[ir.Block]
 ) -> ir.Operation:
-    """The types of its results are known only once its blocks have been recorded."""
+    """Creates an operation around recorded blocks, since only they determine its result types."""
     op = ir.Operation.create(name, types, operands, regions=len(blocks))
     for block, region in zip(blocks, op.regions, strict=True):
         holder = block.owner
@@ -142,7 +142,7 @@ def _is_same_size(a: Size, b: Size) -> bool:
 
 
 def _values(items: Carried, shapes: Sequence[Sequence[Size | None]] = ()) -> list[ir.Value]:
-    """The shapes say which sizes are static, if that is not as in the items."""
+    """Flattens tensors and integers to SSA values. Tensors are cast to `shapes`, if given."""
     values = []
     for item, shape in zip(items, shapes or map(_shape, items), strict=True):
         if isinstance(item, Tensor):
@@ -157,7 +157,7 @@ def _values(items: Carried, shapes: Sequence[Sequence[Size | None]] = ()) -> lis
 def _traced(
     values: Sequence[ir.Value], models: Carried, shapes: Sequence[Sequence[Size | None]] = ()
 ) -> list[Any]:
-    """Undoes `_values`. A size of None is read from the tensor."""
+    """Undoes `_values`, with the types of `models`. A size of None is read from the tensor."""
     remaining, symbols = iter(values), CURRENT.get().symbols
 
     def like(model: Any, shape: Sequence[Size | None]) -> Any:

@@ -11,7 +11,7 @@ from tilewright.frontend.recording.traced import Traced
 
 
 def evaluated(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The result of a view or a pointwise operator, if an input is as large."""
+    """Folds a view or pointwise operator on weights, unless they would grow. Else returns None."""
     if func._schema.is_mutable or not (func.is_view or torch.Tag.pointwise in func.tags):
         return None
     leaves = tree_leaves((args, kwargs))

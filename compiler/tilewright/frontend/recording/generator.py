@@ -1,6 +1,6 @@
 """Random bits from the program's generator, whose state is a seed and a count of the calls.
 
-A draw's key mixes those two, the draw's place in the program, and the rounds of the loops around
+A draw's key mixes those two, the draw's number in the program, and the counters of the loops around
 it. So no state passes from one draw to the next, and no element depends on the threads.
 """
 
@@ -24,7 +24,7 @@ _REFUSAL = ContextVar[str | None]("refusal", default=None)
 
 @contextmanager
 def refusing_draws(reason: str) -> Iterator[None]:
-    """Inside, an operator that draws random numbers is unsupported."""
+    """Makes every operator that draws random numbers unsupported, with this reason."""
     token = _REFUSAL.set(reason)
     try:
         yield
@@ -37,12 +37,12 @@ def initial_generator() -> Tensor:
 
 
 def advanced(generator: Tensor) -> Tensor:
-    """Its state after a call that has drawn."""
+    """Returns the generator's state after a call: the same seed, and the count plus one."""
     return generator + primitives.iota(2)
 
 
 def random_bits(shape: Shape) -> Tensor:
-    """64 for each element, as int64."""
+    """Returns an int64 tensor with 64 random bits in each element."""
     if reason := _REFUSAL.get():
         raise NotImplementedError(reason)
     recording = CURRENT.get()

@@ -1,6 +1,6 @@
-"""The few operators that every model comes down to. `linalg.lower_primitives` lowers each.
+"""The few operators that every model is decomposed into. The pass `lower-primitives` lowers them.
 
-Each states what it needs of its sizes, so that no kernel can be called outside its tensors.
+Each checks the conditions on its sizes, so that no kernel can access memory outside its tensors.
 """
 
 import itertools
@@ -37,14 +37,14 @@ from tilewright.patterns import primitive
 
 Shape = Sequence[Size]
 
-# These are folded into their users, so a huge result of theirs takes no memory.
+# These primitives are folded into their users, so even a huge result takes no memory.
 _WITHOUT_STORAGE = ("prims.broadcast_in_dim", "aten.permute", "aten.view", "prims.convert_")
 _MOVING = (
     *_WITHOUT_STORAGE,
     *("prims.clone", "prims.view", "prims.where"),
     *("aten.slice", "aten.gather", "aten.scatter"),
 )
-# Of complex numbers, these treat the two parts apart. So does whatever combines by adding.
+# On complex tensors these work on each part separately, as does any whose combiner is `add`.
 _PART_BY_PART = (
     *("aten.empty", "aten.full", "aten.view", "aten.permute", "prims.broadcast_in_dim"),
     *("aten.slice", "aten.slice_scatter", "aten.gather", "aten.scatter", "prims.clone"),
@@ -53,6 +53,7 @@ _PART_BY_PART = (
 
 
 def _record(name: str, inputs: Sequence[Any], shape: Shape, dtype: Any, **settings: Any) -> Tensor:
+    """Emits the primitive `name` with a result of this shape and type, and returns that result."""
     if dtype.is_complex:
         return _record_parts(name, inputs, shape, dtype, **settings)
     recording = CURRENT.get()
@@ -178,7 +179,7 @@ def iota(length: Size) -> Tensor:
 
 
 def pointwise(name: str, *operands: Tensor | Number, dtype: torch.dtype | None = None) -> Tensor:
-    """Tensors have one shape, or rank 0. `dtype` is the result's, if not that of the operands."""
+    """Records a pointwise primitive on tensors of one shape or rank 0. `dtype` is the result's."""
     chosen = operands[1:] if name == "where" else operands
     if not any(isinstance(each, Tensor) for each in chosen):
         chosen = (torch.full([], chosen[0]), *chosen[1:])
@@ -210,17 +211,17 @@ def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def computed_once(x: Tensor) -> Tensor:
-    """Stores x, so that a comparison with its own maximum sees the same rounding twice."""
+    """Forces x into memory, so that all users see one rounding, as a test for its maximum needs."""
     return _record("prims.clone", [x], x.shape, x.dtype)
 
 
 def reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Between types of one width."""
+    """Reinterprets the bits of x as another type of the same width."""
     return _record("prims.view_of_dtype", [x], x.shape, dtype)
 
 
 def broadcast(x: Tensor, shape: Shape, axes: Sequence[int]) -> Tensor:
-    """`axes` has the result's axis for each of x's, in ascending order."""
+    """Broadcasts x to `shape`. Axis `i` of x becomes axis `axes[i]`, and `axes` must ascend."""
     followed = []
     for size, axis in zip(x.shape, axes, strict=True):
         if static(size) == 1:
@@ -243,7 +244,7 @@ def permute(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
-    """Regroups the fewest axes, so that the others keep their meaning for later passes."""
+    """Reshapes by regrouping as few axes as possible, so later passes can follow the others."""
     if 0 in map(static, [*x.shape, *shape]):
         torch._check(x.numel() == math.prod(shape))
         return full(shape, 0, x.dtype)
@@ -293,19 +294,19 @@ def _row(x: Tensor, index: Index) -> dict[str, Any]:
 
 
 def row_of(x: Tensor, index: Index) -> Tensor:
-    """`x[index]`, for a loop's counter, which needs no check."""
+    """Returns `x[index]` without a bounds check, for an index such as a loop's counter."""
     return _record("aten.slice", [x], [1, *x.shape[1:]], x.dtype, **_row(x, index)).squeeze(0)
 
 
 def with_row(x: Tensor, index: Index, row: Tensor) -> Tensor:
-    """Likewise, x after `x[index] = row`."""
+    """Returns a copy of x with `x[index] = row`, without a bounds check."""
     part = row.unsqueeze(0)
     window = _row(x, index) | {"lengths": _indices(part.shape)}
     return _record("aten.slice_scatter", [x, part], x.shape, x.dtype, **window)
 
 
 def _interleave(x: Tensor, part: Tensor, offsets: Shape, steps: Shape) -> Tensor:
-    """IREE can take an insertion with steps for padding, and then loses the steps."""
+    """Inserts with strides by gather and select: IREE may take it for padding, and drop them."""
     picks: list[int | Tensor] = []
     is_part = full([], True, torch.bool)
     for axis, (offset, step) in enumerate(zip(offsets, steps, strict=True)):
@@ -316,14 +317,14 @@ def _interleave(x: Tensor, part: Tensor, offsets: Shape, steps: Shape) -> Tensor
         index = pointwise("div", place, step)
         is_part = is_part & (index * step == place) & (place >= 0) & (index < part.shape[axis])
         picks.append(index)
-    if not all(statically_known_true(size > 0) for size in part.shape):  # leaves something to read
+    if not all(statically_known_true(size > 0) for size in part.shape):  # avoids an empty source
         pairs = [(0, int(isinstance(pick, Tensor))) for pick in reversed(picks)]
         part = torch.constant_pad_nd(part, [width for pair in pairs for width in pair])
     return torch.where(is_part, gather(part, picks, x.shape), x)
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
-    # A cache that starts empty is joined to its first contents.
+    # Empty parts are dropped. They are common, since a cache starts empty and is appended to.
     filled = [part for part in parts if not statically_known_true(part.shape[axis] == 0)]
     if len(parts := filled or parts[:1]) == 1:
         return parts[0]
@@ -340,9 +341,9 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 def gather(
     x: Tensor, picks: Sequence[int | Tensor], shape: Shape, is_in_range: bool = False
 ) -> Tensor:
-    """Each axis of x follows an axis of the result, or a tensor of indices.
+    """Gathers from x. `picks[i]` indexes its axis `i`: an axis of the result, or an index tensor.
 
-    Those are clamped, unless they are computed from positions alone and known to be in range.
+    Index tensors are clamped. `is_in_range` skips that, for those computed from positions alone.
     """
     if _is_empty(x):
         return full(shape, 0, x.dtype)
@@ -389,7 +390,7 @@ def reduce(
     dtype: torch.dtype | None = None,
     **hints: bool,
 ) -> Tensor:
-    """`dtype` is that of the total, if it is wider. Short runs may still be summed in x's type."""
+    """Reduces over `axes`. With a wider `dtype`, short runs may still be summed in x's type."""
     dtype = dtype or x.dtype
     shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
     start = identity(combiner, x.dtype) if start is None else start
@@ -402,7 +403,7 @@ def reduce(
 
 
 def reduce_segments(rows: Tensor, starts: Tensor, ends: Tensor, combiner: str) -> Tensor:
-    """Row `i` of the result combines `rows[starts[i] : ends[i]]`, in order."""
+    """Reduces `rows[starts[i] : ends[i]]`, in order, into row `i` of the result."""
     shape, start = [starts.shape[0], rows.shape[1]], identity(combiner, rows.dtype)
     if _is_empty(rows):
         return full(shape, start, rows.dtype)
@@ -412,14 +413,14 @@ def reduce_segments(rows: Tensor, starts: Tensor, ends: Tensor, combiner: str) -
 
 
 def scan(x: Tensor, axis: int, combiner: str) -> Tensor:
-    """Each total includes its own element."""
+    """Records an inclusive scan along `axis`."""
     if _is_empty(x):
         return x
     return _record("prims.scan", [x], x.shape, x.dtype, axis=axis, combiner=combiner)
 
 
 def _slide(x: Tensor, window: Shape, steps: Shape, dilations: Shape) -> tuple[Tensor, list[Size]]:
-    """The input, and the number of the window's positions along each of its last axes."""
+    """Returns x, cropped if need be, and the number of window positions along each last axis."""
     slides = []
     for axis, taps, step, gap in zip(range(-len(window), 0), window, steps, dilations, strict=True):
         reach = (taps - 1) * gap + 1
@@ -431,14 +432,14 @@ def _slide(x: Tensor, window: Shape, steps: Shape, dilations: Shape) -> tuple[Te
 
 
 def _strides(steps: Shape, dilations: Shape) -> dict[str, Any]:
-    """An indexing map needs them static."""
+    """Returns the strides and dilations as attributes, made static for the indexing map."""
     return {"steps": [*map(int, steps)], "dilations": [*map(int, dilations)]}
 
 
 def reduce_window(
     x: Tensor, window: Shape, steps: Sequence[int], dilations: Sequence[int], combiner: str
 ) -> Tensor:
-    """Over the last axes, with no padding."""
+    """Reduces a sliding window over the last axes, with no padding."""
     count = len(window)
     x, slides = _slide(x, window, steps, dilations)
     shape = [*x.shape[:-count], *slides]
@@ -448,7 +449,7 @@ def reduce_window(
 
 
 def convolve(x: Tensor, filters: Tensor, steps: Sequence[int], dilations: Sequence[int]) -> Tensor:
-    """[batch, group, in, ...] by [group, out, in, ...], with no padding. The group is optional."""
+    """Convolves `[batch, group?, in, ...]` by `[group?, out, in, ...]`, with no padding."""
     count = len(steps)
     *group, features, channels = filters.shape[:-count]
     require_equal(x.shape[1:-count], [*group, channels])
@@ -460,7 +461,7 @@ def convolve(x: Tensor, filters: Tensor, steps: Sequence[int], dilations: Sequen
 
 
 def contract(lhs: Tensor, rhs: Tensor, equation: str, dtype: torch.dtype) -> Tensor:
-    """An einsum of two operands in which every label appears in at least two places."""
+    """Records an einsum of two operands. Each label must appear in at least two of the tensors."""
     inputs, output = equation.split("->")
     sizes: dict[str, Size] = {}
     for label, size in zip(inputs.replace(",", ""), [*lhs.shape, *rhs.shape], strict=True):
@@ -470,7 +471,7 @@ def contract(lhs: Tensor, rhs: Tensor, equation: str, dtype: torch.dtype) -> Ten
 
 
 def fourier(parts: Tensor, roots: Tensor, is_transposed: bool) -> Tensor:
-    """Transforms the lines of `[2, ..., lines, length]`, as `mlir.fourier` describes."""
+    """Transforms the lines of `[2, ..., lines, length]`, as `patterns.fourier` describes."""
     *outer, lines, length = parts.shape
     shape = [*outer, length, lines] if is_transposed else parts.shape
     return _record(
@@ -479,14 +480,14 @@ def fourier(parts: Tensor, roots: Tensor, is_transposed: bool) -> Tensor:
 
 
 def argsort(keys: Tensor, count: Size) -> Tensor:
-    """The places of the `count` least in each row of an integer matrix. It is stable."""
+    """Returns the indices of the `count` smallest keys in each row of an integer matrix, stably."""
     if _is_empty(keys) or static(count) == 0:
         return full([keys.shape[0], count], 0, torch.int64)
     return _record("aten.argsort", [keys], [keys.shape[0], count], torch.int64)
 
 
 def count_less(keys: Tensor, queries: Tensor) -> Tensor:
-    """Counts the keys below each query in its sorted row. Both are integer matrices."""
+    """Counts, for each query, the smaller keys in its sorted row. Both are integer matrices."""
     if _is_empty(keys):
         return full(queries.shape, 0, torch.int64)
     torch._check(keys.shape[0] == queries.shape[0])
@@ -494,12 +495,12 @@ def count_less(keys: Tensor, queries: Tensor) -> Tensor:
 
 
 def read_scalar(x: Tensor) -> Scalar:
-    """The one element, on the host."""
+    """Reads the only element of x on the host."""
     return Scalar(tensor.extract(reshape(x, []).operand(), []), is_unsigned(x.dtype))
 
 
 def check(holds: Tensor, problem: str) -> None:
-    """The call fails, once it has run, unless every element holds."""
+    """Records a check that makes the call fail, after it has run, unless all of `holds` is true."""
     known = holds.read_constant() if holds.is_constant else None
     with torch.utils._python_dispatch._disable_current_modes():
         is_true = known is not None and bool(known.all())
@@ -511,7 +512,7 @@ def check(holds: Tensor, problem: str) -> None:
 
 
 def check_range(index: Tensor, size: Size, problem: str) -> None:
-    """Like `check`, for indices of 64 bits that must lie from 0 up to the size."""
+    """Like `check`, for the condition that int64 indices lie in [0, size)."""
     if index.is_constant or _is_empty(index) or not index.dim():
         check((index >= 0) & (index < size), problem)
     else:

@@ -27,7 +27,7 @@ class _Step(NamedTuple):
     name: str
     types: list[ir.Type]
     operands: list[int | ir.Value]
-    """Each is the number of an argument or an earlier result, or else a symbol's value."""
+    """The operands: the number of an argument or earlier result, or a size's SSA value."""
     attributes: dict[str, ir.Attribute]
 
 
@@ -52,7 +52,7 @@ class Replayer:
         self._templates: dict[Hashable, _Template | None] = {}
 
     def call(self, func: Any, decompose: Decomposition, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The same as `decompose(*args, **kwargs)`, for an operator that writes to nothing."""
+        """Returns `decompose(*args, **kwargs)`, replayed if possible. `func` must not mutate."""
         leaves, nesting = tree_flatten((args, kwargs))
         tensors = list({x.value: x for x in leaves if isinstance(x, Traced)}.values())
         described = [_described(each, tensors) for each in leaves]
@@ -78,7 +78,7 @@ class Replayer:
 
 
 def _described(leaf: Any, tensors: Sequence[Traced]) -> Hashable | None:
-    """All that a decomposition can tell of an argument. None rules out a template."""
+    """Returns a key for all that a decomposition can see of an argument. None forbids replay."""
     if isinstance(leaf, Traced):
         if leaf.is_complex():
             return None
@@ -87,7 +87,7 @@ def _described(leaf: Any, tensors: Sequence[Traced]) -> Hashable | None:
         return position, leaf.value.type, leaf.dtype, shape, leaf.is_constant
     if isinstance(leaf, torch.SymInt):
         return torch.SymInt, expression_of(leaf)
-    # Unlike the values, their spellings tell 1 from True and 1.0, and -0.0 from 0.0.
+    # Unlike the values, their reprs tell 1 from True and 1.0, and -0.0 from 0.0.
     return repr(leaf) if isinstance(leaf, _PLAIN) else None
 
 
@@ -102,7 +102,7 @@ def _wrapped(x: Traced) -> ir.Value:
 def _record(
     decompose: Callable[[dict[ir.Value, ir.Value]], Any], arguments: Sequence[Traced]
 ) -> _Template | None:
-    """None if it leaves more than operations that can be repeated."""
+    """Records a template. Returns None if the decomposition has effects that it cannot replay."""
     types = [torch_types.value_tensor_type(x.value.type, is_unsigned(x.dtype)) for x in arguments]
     scratch = ir.Operation.create("scf.execute_region", regions=1, ip=False)
     block = scratch.regions[0].blocks.append(*types)
@@ -127,7 +127,7 @@ def _record(
 
 
 def _is_repeatable(op: ir.Operation) -> bool:
-    """An assertion's message names the user's line, and a location of its own carries a mark."""
+    """Rejects regions, assertions (their messages name a line) and specially marked locations."""
     return bool(op.results) and not op.regions and op.location == ir.Location.current
 
 

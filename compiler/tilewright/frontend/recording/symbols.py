@@ -24,11 +24,11 @@ Size: TypeAlias = int | torch.SymInt
 Number: TypeAlias = float | torch.SymInt | torch.SymFloat | torch.SymBool
 
 CONVENTIONAL_MINIMUM = 2
-"""Export assumes as much of any dynamic size, as a convention and not as a need of the model."""
+"""The least value that export assumes of any dynamic size, whether or not the model needs it."""
 
 
 class Symbols(ShapeEnv):
-    """Unlike export's symbols, these may be 0 or 1, so a step that excludes either leaves a guard.
+    """A recording's symbolic sizes. Unlike export's they may be 0 or 1, unless a guard says not.
 
     A condition on the arguments' sizes is a guard, which the runtime checks before a call. One on
     a size that depends on data is asserted in the IR, where it arises.
@@ -43,11 +43,11 @@ class Symbols(ShapeEnv):
         self._adopted: dict[sympy.Symbol, torch.SymInt] = {}
         self._values: dict[sympy.Symbol, Scalar] = {}
         self._outer: set[sympy.Symbol] = set()
-        """The symbols from before the innermost region that is being recorded."""
+        """The symbols that were defined before the innermost region that is being recorded."""
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """For a branch or a loop's body, which may never run."""
+        """Encloses a region that may not run, so its assertions on outer symbols end with it."""
         outer, self._outer = self._outer, set(self._values)
         try:
             yield
@@ -56,7 +56,7 @@ class Symbols(ShapeEnv):
 
     @property
     def count(self) -> int:
-        """Of the symbols that have a value in the IR."""
+        """The number of symbols that have a value in the IR."""
         return len(self._values)
 
     def is_local(self, number: Number) -> bool:
@@ -73,7 +73,7 @@ class Symbols(ShapeEnv):
         self._adopted[exported] = self.create_symintnode(symbol, hint=example)
 
     def adopt_argument(self, exported: torch.SymInt, number: Size, name: str) -> None:
-        """For a dynamic integer, whose conditions are checked during the call."""
+        """Binds a dynamic integer argument, and asserts export's conditions on it in the IR."""
         expression = expression_of(exported)
         if self.can_adopt(exported):  # the trace has found it equal to something
             conditions = {f"equal {self._spelled(exported)}": number == self.adopt(exported)}
@@ -96,7 +96,7 @@ class Symbols(ShapeEnv):
         return expression_of(size).free_symbols <= self._adopted.keys()
 
     def adopt(self, size: Number) -> Any:
-        """Our form of a size in the exported graph."""
+        """Translates a size of the exported graph into our symbols."""
         if isinstance(size, int | float):
             return size
         if isinstance(size, torch.SymFloat):
@@ -105,7 +105,7 @@ class Symbols(ShapeEnv):
         return sympy_interp(PythonReferenceAnalysis, self._adopted, size.node.expr)
 
     def bind(self, size: Size, value: Index) -> None:
-        """Learns a symbol from an argument's size, if that is linear in it."""
+        """Derives a symbol's SSA value from an argument's size, if the size is linear in it."""
         expression = expression_of(size)
         if len(expression.free_symbols) == 1 and not expression.free_symbols & self._values.keys():
             (symbol,) = expression.free_symbols
@@ -114,7 +114,7 @@ class Symbols(ShapeEnv):
                 self._values[symbol] = Scalar.of_index((value - int(offset)) // int(factor))
 
     def unknown(self, value: Scalar) -> Number:
-        """A number that depends on data."""
+        """Returns a new unbacked symbol for a value that depends on data."""
         number = (
             self.create_unbacked_symfloat() if value.is_float else self.create_unbacked_symint()
         )
@@ -130,7 +130,7 @@ class Symbols(ShapeEnv):
         return self.scalar(size).to_index() if known is None else Index(known)
 
     def scalar(self, number: Number) -> Scalar:
-        """An i64, an f64 or an i1."""
+        """Emits the value of a symbolic number, as an i64, an f64 or an i1."""
         return self._evaluate(expression_of(number))
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:
@@ -181,7 +181,7 @@ def _type(is_float: bool) -> ir.Type:
 
 
 def _truncate(x: Scalar) -> Scalar:
-    """IREE's host code cannot convert an f64 to an integer. Adding 2**52 puts it in the bits."""
+    """Truncates an f64 to an i64 by adding 2**52, since IREE's host code lacks the conversion."""
     unit = x.like(2.0**52)
     whole = (abs(x).call(math.floor) + unit).bits - unit.bits
     return where(x < 0, -whole, whole)
@@ -224,4 +224,4 @@ _FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "Or": operator.or_,
     "Not": operator.invert,
 }
-"""By the name of sympy's or PyTorch's class."""
+"""The emitter for each kind of symbolic expression, by the name of sympy's or PyTorch's class."""

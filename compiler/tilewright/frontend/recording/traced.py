@@ -20,26 +20,26 @@ class Recording:
     unit: Unit
     symbols: Symbols = field(default_factory=Symbols)
     checks: list[tuple[Traced, str]] = field(default_factory=list)
-    """Not yet reported: a flag of rank 0 that is positive on failure, and the message."""
+    """The checks not yet asserted: a flag of rank 0 that is positive on failure, and a message."""
     checked: dict[object, Traced] = field(default_factory=dict)
-    """The indices that have a check, by what was checked. All the layers of a cache share one."""
+    """The index tensors that already have a range check, so that a cache's layers share one."""
     pairs: dict[Parts, Traced] = field(default_factory=dict)
-    """The real tensors that some complex ones were read from, which need not be stacked again."""
+    """The real tensor that each `view_as_complex` came from, which `view_as_real` can return."""
     element_counts: list[Size] = field(default_factory=list)
-    """Of the tensors that may come to exist in memory."""
+    """The element count of each tensor that may be materialized in memory."""
     weights: dict[object, tuple[ir.Operation, torch.Tensor, str]] = field(default_factory=dict)
-    """By `storage_key`: each weight's declaration, its values and its name."""
+    """Each weight's declaration, values and name, by `storage_key`."""
     rounds: tuple[ir.Value, ...] = ()
     """The counter of each loop that is being recorded, outermost first."""
     generator: Traced | None = None
-    """The state of the random generator, as the call finds it."""
+    """The state of the random generator at the start of the call."""
     draws: int = 0
     constants_read: int = 0
     reads_channels_last: bool = False
-    """Whether eager PyTorch has the current operator's first operand so."""
+    """Whether the current operator's first operand is channels-last in eager PyTorch."""
 
     def effects(self) -> tuple[int, ...]:
-        """Differs after a decomposition that leaves more than operations, or reads a weight."""
+        """Returns counts that change if a decomposition has a side effect or reads a weight."""
         kept = self.checks, self.checked, self.pairs, self.weights
         return *map(len, kept), self.draws, self.constants_read, self.symbols.count
 
@@ -53,17 +53,17 @@ CURRENT: ContextVar[Recording] = ContextVar("recording")
 
 
 class Parts(NamedTuple):
-    """A complex value is two real ones, so no later stage knows of complex numbers."""
+    """A complex value as two real ones, so that no later stage sees complex numbers."""
 
     real: ir.Value
     imaginary: ir.Value
 
 
 class Traced(torch.Tensor):
-    """An SSA value, or its `Parts`, with PyTorch's view of its type. It counts as contiguous.
+    """A contiguous tensor without data, which wraps an SSA value or the `Parts` of a complex one.
 
-    Decompositions write to their own temporaries, through views too. So a view remembers how it
-    was made, and is made again once its base has a new value.
+    Decompositions write to their own temporaries, through views too. So a view remembers how it was
+    made, and is recorded again once its base has a new value.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -77,7 +77,7 @@ class Traced(torch.Tensor):
     def __new__(cls: type[Traced], value: ir.Value, shape: Sequence[Size], dtype: Any) -> Traced:
         sizes = [size if static(size) is None else static(size) for size in shape]
         strides = _strides(sizes)
-        # It has no storage, whose size would be slow to work out from symbols.
+        # The storage size is given as 0, since computing it from symbols would be slow.
         self = torch.Tensor._make_wrapper_subclass(
             cls, sizes, strides, dtype=dtype, device="cpu", storage_size=0
         )
@@ -101,24 +101,24 @@ class Traced(torch.Tensor):
 
     @property
     def is_constant(self) -> bool:
-        """Whether it is a weight, or a view of one that has not been written to."""
+        """Whether this is a weight, or a view of one, that has not been written to."""
         _ = self.value
         return self.constant is not None
 
     def read_constant(self) -> torch.Tensor:
-        """Its values, for a decomposition whose outcome then depends on them."""
+        """Returns the weight's values, and notes that the decomposition depends on them."""
         assert self.constant is not None
         CURRENT.get().constants_read += 1
         return self.constant
 
     def operand(self) -> ir.Value:
-        """The value, with every size static that has become known since it was made."""
+        """Returns the SSA value, cast so that sizes that have since become known are static."""
         if self.is_complex():
             raise NotImplementedError("it takes no complex numbers")
         return tensors.cast(self.value, [static(size) for size in self.shape])
 
     def snapshot(self) -> Traced:
-        """A tensor that later writes to this one leave alone."""
+        """Returns a tensor with the current value, which later writes to this one do not change."""
         copy = Traced(self.value, self.shape, self.dtype)
         copy.constant = self.constant
         return copy
@@ -133,7 +133,7 @@ class Traced(torch.Tensor):
 
 
 def part_type(dtype: torch.dtype) -> torch.dtype:
-    """A real type is its own."""
+    """Returns the type of a complex type's parts. A real type is returned unchanged."""
     if dtype is torch.complex32:
         raise NotImplementedError("the complex types are complex64 and complex128")
     return dtype.to_real()
@@ -145,13 +145,13 @@ def split(z: Any) -> tuple[Any, Any]:
 
 
 def join(real: Any, imaginary: Any) -> Traced:
-    """The two have one shape and type."""
+    """Makes a complex tensor from two real ones of the same shape and type."""
     part_type(dtype := real.dtype.to_complex())
     return Traced(Parts(real.value, imaginary.value), real.shape, dtype)
 
 
 def storage_key(values: torch.Tensor) -> object:
-    """Equal for tied weights, and for equal views of one weight."""
+    """Returns a key that is equal for tied weights, and for equal views of one weight."""
     return values.data_ptr(), values.dtype, values.shape, values.stride(), values.is_neg()
 
 

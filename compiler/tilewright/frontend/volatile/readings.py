@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 
 class Reading:
-    """Wraps a value that would differ in the next call. What is computed from it is wrapped too.
+    """A wrapper for a value that would differ in the next call, and for what is computed from it.
 
-    It calls `reveal` before it becomes a plain number, a condition or an operand of a tensor. That
-    raises during the trace. Later it does not, so one that a log has kept acts as its value.
+    It calls `reveal` before it becomes a plain number, a condition or a tensor operand. `reveal`
+    raises during the trace but not afterwards, so a reading that a log has kept acts as its value.
     """
 
     __array_ufunc__ = None

@@ -33,8 +33,8 @@ _COUNTERS = ("time", "perf_counter", "monotonic", "process_time", "thread_time",
 _CLOCKS = {time: [*_COUNTERS, *(f"{name}_ns" for name in _COUNTERS)], os: ["times"]}
 # These read the clock only if they get no more than this many arguments.
 _CALENDARS = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
-# Layer dropout draws one of the scalars even in eval mode, and then ignores it. Every other draw
-# from a generator is refused whatever becomes of it.
+# These functions return a `Reading`, because layer dropout draws a scalar even in eval mode and
+# then ignores it. Any other draw from a generator is refused, whether or not its value is used.
 _DRAWS = {
     os: ["urandom", "getrandom"],
     uuid: ["uuid1", "uuid4"],
@@ -43,9 +43,9 @@ _DRAWS = {
     torch: ["initial_seed"],
 }
 _SEEDING = {torch: ["manual_seed", "seed", "set_rng_state"]}
-# These call the functions above on behalf of their own callers.
+# These modules call the functions above on behalf of their own callers.
 _RELAYS = ("random", "secrets", "contextlib", "torch.random")
-# No model is likely to choose this seed, so any that it sets is another.
+# The seed during the trace. No model is likely to choose it, so any seeding shows as a change.
 _UNUSED_SEED = 0x9E3779B97F4A7C15
 
 _PASS_IT = "compute it outside the model and pass it as a tensor"
@@ -55,7 +55,7 @@ _SEED_IT = "a program has its own generator, so leave that out and call `program
 
 @contextlib.contextmanager
 def refusing_volatile_values(model: Snapshot) -> Iterator[None]:
-    """Watches one trace. It leaves the generators and the iterators as they were."""
+    """Refuses volatile values during one trace, and then restores generators and iterators."""
     watch = _Watch(model)
     try:
         with contextlib.ExitStack() as undo:
@@ -125,7 +125,7 @@ class _Watch:
         raise self.refusal
 
     def caller(self, is_clock: bool = False) -> str | None:
-        """The file and line that called a replaced function, or None if that is not the model.
+        """Returns the `file:line: ` that called a replaced function, or None if not the model.
 
         Other packages, such as a progress bar, are left to read the clock for their own purposes.
         """
@@ -151,7 +151,7 @@ class _Watch:
             yield _Replaced(getattr(time, name), f"time.{name}", self._clock)
 
     def _modules(self) -> Iterator[ModuleType]:
-        """Yields those that define the functions, and those that may have imported one by name."""
+        """Yields the modules that define the functions, or may have imported one by name."""
         yield from {*_CLOCKS, *_DRAWS, *_SEEDING, datetime, torch.random}
         for name, module in list(sys.modules.items()):
             if type(module) is ModuleType and not is_closed(name):
@@ -212,7 +212,7 @@ class _Watch:
 
 
 class _Replaced:
-    """Calls a function through the watch. Like a built-in, it does not bind as a method."""
+    """A wrapper that calls a function through the watch. Like a built-in, it binds no `self`."""
 
     def __init__(self, function: Callable[..., Any], name: str, call: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
@@ -224,7 +224,7 @@ class _Replaced:
 
 
 class _Iterator:
-    """Takes the place of an iterator that the model holds, which could not be rewound."""
+    """Replaces an iterator of the model, which could not be rewound, and refuses to advance."""
 
     def __init__(self, watch: _Watch, path: str) -> None:
         self._watch, self._path = watch, path
@@ -255,7 +255,7 @@ def _package(module: object) -> str:
 
 
 def _is_iterator(value: object) -> bool:
-    """One of the model's own classes keeps its position in attributes, which a snapshot sees."""
+    """Tells whether this is a built-in iterator, whose position a snapshot cannot see."""
     kind = type(value)
     is_file = issubclass(kind, io.IOBase) or hasattr(kind, "write")
     return hasattr(kind, "__next__") and is_closed(kind.__module__) and not is_file
