@@ -15,7 +15,7 @@ EXTREME = 2.0**40
 
 def exposed_operands(op: Attention) -> list[Operand]:
     """Lists the operands whose extreme elements reach the results in spite of the masks."""
-    module = ops.statement_of(op.weighing.op).parent.parent
+    module = ops.statement_of(op.value_product.op).parent.parent
     if not op.masks or tags.MASKS_ISOLATE in module.attributes:
         return []
     if any(each.is_added for each in op.masks):

@@ -10,7 +10,7 @@ from tilewright.patterns.views import is_window
 _SIDE_TIMES_CHANNELS = 3584
 
 
-def guessed_side(channels: int) -> int:
+def estimated_side(channels: int) -> int:
     """Stands in for a dynamic height or width."""
     return math.ceil(_SIDE_TIMES_CHANNELS / channels)
 

@@ -18,8 +18,8 @@ from tilewright.loops.coordinates import (
     RaggedAxis,
     ReducedAxis,
     axes_of,
+    estimate,
     extent_of,
-    guess,
 )
 from tilewright.loops.expressions import (
     FENCE,
@@ -133,8 +133,8 @@ class BodyReader:
                 local[each.result] = self.builder.resized(position, each.type)
             elif each.name == "tensor.extract":
                 source, *indices = each.operands
-                place = (self.builder.coordinate(operand(index)) for index in indices)
-                local[each.result] = self.element(source, tuple(place))
+                subscript = (self.builder.coordinate(operand(index)) for index in indices)
+                local[each.result] = self.element(source, tuple(subscript))
             elif each.name == "scf.for":
                 _, length, _, start = map(operand, each.operands)
                 local[each.result] = self._segment(each.op, length, start, local)
@@ -149,7 +149,7 @@ class BodyReader:
         body, rows = ops.body(loop), rows_of(loop)
         last = ops.terminator(body).operands[0].owner.operation
         combiner = Combiner(last, next(x for x in last.operands if x != body.arguments[1]))
-        expected = guess(rows) // guess(extent_of(length.axes, self.builder.sizes))
+        expected = estimate(rows) // estimate(extent_of(length.axes, self.builder.sizes))
         axis = RaggedAxis(Extent(max(2, expected)), 0, length, rows)
         position = self.builder.position(Coordinate.of(axis))
         index = {body.arguments[0]: self.builder.resized(position, ir.IndexType.get())}

@@ -136,7 +136,7 @@ class Coordinate:
         return Coordinate.sum(kept, [*self.offsets, *fixed])
 
 
-Place: TypeAlias = tuple[Coordinate, ...]
+Subscript: TypeAlias = tuple[Coordinate, ...]
 """An element of a tensor: a coordinate for each of its axes."""
 
 
@@ -148,12 +148,12 @@ class Limit:
     end: Extent
 
 
-def guess(extent: Extent) -> int:
+def estimate(extent: Extent) -> int:
     """Takes each dynamic size to be large enough for loops to be long."""
     return extent.factor * _DYNAMIC_SIZE ** len(extent.symbols)
 
 
-def place_of(axes: Axes) -> Place:
+def subscript_of(axes: Axes) -> Subscript:
     return tuple(map(Coordinate.of, axes))
 
 

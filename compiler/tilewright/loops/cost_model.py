@@ -10,7 +10,7 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import cache, partial
 
 from tilewright.loops.accesses import along, is_interleaved, lane_stride, records
-from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, guess, size_of
+from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, estimate, size_of
 from tilewright.loops.expressions import (
     FENCE,
     Apply,
@@ -51,7 +51,7 @@ _L1_LINES = 256
 
 @query
 def elements_of(tensor: ir.Value) -> int:
-    return guess(product(shape_of(tensor)))
+    return estimate(product(shape_of(tensor)))
 
 
 def size_in_bytes(tensor: ir.Value) -> int:
@@ -99,7 +99,7 @@ class CostModel:
         self._loads: dict[Hashable, float] = {}
 
     def length(self, loop: Iterable[object]) -> int:
-        return math.prod(guess(size_of(axis, self.sizes)) for axis in loop)
+        return math.prod(estimate(size_of(axis, self.sizes)) for axis in loop)
 
     def nest(
         self,
@@ -269,16 +269,16 @@ class CostModel:
                 streams * (self._span(around[: at + 1]) if at > nearest else width),
                 lanes * width,
             )
-        piece = moving[nearest] * (around[nearest].vectors * costs.lanes or 1)
+        advance = moving[nearest] * (around[nearest].vectors * costs.lanes or 1)
         if streams <= self._streams or moving[nearest] > CACHE_LINE:
             return 0
         is_near = self._bytes_of(tensor) <= costs.cache_bytes
         miss = CACHE_LINE / costs.near_bytes if is_near else costs.miss
         # A line that stays in L1 until its stream's next turn is missed only once.
-        return lanes * miss * (min(1, piece / CACHE_LINE) if streams <= _L1_LINES else 1)
+        return lanes * miss * (min(1, advance / CACHE_LINE) if streams <= _L1_LINES else 1)
 
     def _stride(self, address: Coordinate, loop: Loop) -> int:
-        return abs(guess(along(address, loop, self.sizes).axes[-1][1]))
+        return abs(estimate(along(address, loop, self.sizes).axes[-1][1]))
 
     def _longest_chain(self, nodes: Sequence[Node]) -> float:
         """Counts the instructions in the longest chain of dependent ones."""

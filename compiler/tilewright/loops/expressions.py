@@ -15,9 +15,9 @@ from typing import cast
 from tilewright.loops.coordinates import (
     Coordinate,
     Limit,
-    Place,
     RaggedAxis,
     ReducedAxis,
+    Subscript,
     Variable,
     axes_of,
 )
@@ -77,11 +77,11 @@ class Given(Node):
     """A scalar argument, or an element of a tensor that the kernel supplies by other means."""
 
     value: ir.Value
-    place: Place = ()
+    subscript: Subscript = ()
 
     @property
     def coordinates(self) -> Iterable[Coordinate]:
-        return self.place
+        return self.subscript
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,7 +7,14 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.loops.bodies import SHORT
-from tilewright.loops.coordinates import AxisSizes, Coordinate, Loop, extent_of, guess, place_of
+from tilewright.loops.coordinates import (
+    AxisSizes,
+    Coordinate,
+    Loop,
+    estimate,
+    extent_of,
+    subscript_of,
+)
 from tilewright.loops.expressions import Reduction, Store, everything
 from tilewright.loops.keeping import rows_to_keep
 from tilewright.loops.reading import Reader
@@ -50,7 +57,7 @@ class Fusion:
             x: (*y.values(),) for x in results if (y := joined_axes(ops.producer(x))) is not None
         }
         for flag, own in checks.items():  # first, so that no index stays in a register for them
-            reader.store(flag, place_of(own))
+            reader.store(flag, subscript_of(own))
         for result in results:
             if result in checks:
                 found[result] = checks[result]
@@ -59,7 +66,7 @@ class Fusion:
                 in_order = tuple(x for x in axes[: scatter.rows.type.rank] if x is not None)
             else:
                 found[result] = _axes_of(result, reader, sizes)
-                reader.element(result, place_of(found[result]))
+                reader.element(result, subscript_of(found[result]))
         return Fusion(sizes, found, in_order, reader, rows_to_keep(reader))
 
     @property
@@ -93,7 +100,7 @@ class Fusion:
             rows = product(each.rows for each in reduction.ragged)
             return extent_of((x for x in labels if x in own), self.sizes) * rows
 
-        return max([*map(count, reductions), extent_of(self.axes, self.sizes)], key=guess)
+        return max([*map(count, reductions), extent_of(self.axes, self.sizes)], key=estimate)
 
     def stores(self, schedule: FusionSchedule | None = None) -> list[Store]:
         """Gives each position along an unrolled axis, and each row of a tile, stores of its own."""
@@ -136,8 +143,8 @@ def _axes_of(result: ir.Value, reader: Reader, sizes: AxisSizes) -> Axes:
 
     One that they do not read has the shape of the first.
     """
-    for place in reader.reads().get(result, ()):
-        pairs = list(zip(place, shape_of(result), strict=True))
+    for subscript in reader.reads().get(result, ()):
+        pairs = list(zip(subscript, shape_of(result), strict=True))
         if all(size == ONE or each.axis in sizes for each, size in pairs):
             return tuple(None if size == ONE else each.axis for each, size in pairs)
     return tuple(None if size == ONE else axis for axis, size in sizes.items())

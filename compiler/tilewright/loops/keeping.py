@@ -8,7 +8,14 @@ import math
 from collections.abc import Iterable, Sequence
 
 from tilewright.loops.bodies import SHORT
-from tilewright.loops.coordinates import Coordinate, Place, ReducedAxis, axes_of, extent_of, guess
+from tilewright.loops.coordinates import (
+    Coordinate,
+    ReducedAxis,
+    Subscript,
+    axes_of,
+    estimate,
+    extent_of,
+)
 from tilewright.loops.cost_model import arithmetic_cycles
 from tilewright.loops.expressions import Node, postorder
 from tilewright.loops.reading import Reader
@@ -29,16 +36,18 @@ def rows_to_keep(reader: Reader) -> dict[ir.Value, tuple[int, ...]]:
         row = _swept_axes(value, list(nodes), reader) if len(nodes) > 1 else ()
         if not row or len(ops.users(value)) < 2:
             continue
-        place, node = next(iter(nodes.items()))
-        if _instructions(node, [place[at] for at in row], loaded) >= _WORTH_KEEPING:
+        subscript, node = next(iter(nodes.items()))
+        if _instructions(node, [subscript[at] for at in row], loaded) >= _WORTH_KEEPING:
             found[value] = row
             loaded.update(nodes.values())
     return found
 
 
-def _swept_axes(value: ir.Value, places: Sequence[Place], reader: Reader) -> tuple[int, ...]:
+def _swept_axes(
+    value: ir.Value, subscripts: Sequence[Subscript], reader: Reader
+) -> tuple[int, ...]:
     """Finds the static axes along which the places make several passes, one of them a reduction."""
-    columns = list(zip(*places, strict=True))
+    columns = list(zip(*subscripts, strict=True))
     reduced = [any(isinstance(x, ReducedAxis) for x in axes_of(each)) for each in columns]
     row = tuple(at for at, each in enumerate(columns) if reduced[at] or len(set(each)) > 1)
     if not any(reduced) or any(value.type.is_dynamic_dim(at) for at in row):
@@ -46,8 +55,8 @@ def _swept_axes(value: ir.Value, places: Sequence[Place], reader: Reader) -> tup
     if any(each.variables for at in row for each in columns[at]):
         return ()
     length = math.prod(value.type.shape[at] for at in row)
-    passes = (extent_of(axes_of(x[at] for at in row), reader.builder.sizes) for x in places)
-    return row if length > SHORT and 2 * length <= sum(map(guess, passes)) else ()
+    passes = (extent_of(axes_of(x[at] for at in row), reader.builder.sizes) for x in subscripts)
+    return row if length > SHORT and 2 * length <= sum(map(estimate, passes)) else ()
 
 
 def _instructions(node: Node, row: Iterable[Coordinate], loaded: set[Node]) -> float:

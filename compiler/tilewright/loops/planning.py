@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.loops.accesses import merged
-from tilewright.loops.coordinates import guess
+from tilewright.loops.coordinates import estimate
 from tilewright.loops.cost_model import CostModel
 from tilewright.loops.expressions import Load, Node, Reduction, Store, everything
 from tilewright.loops.nests import CHAINS, Bundle, Level, movable, vector_level
@@ -89,7 +89,7 @@ class Planner:
         addresses = [each.address for each in nodes if isinstance(each, Load)]
 
         def stride(axis: Hashable) -> int:
-            return max((abs(guess(each.step(axis))) for each in addresses), default=0)
+            return max((abs(estimate(each.step(axis))) for each in addresses), default=0)
 
         coordinates = (coordinate for node in nodes for coordinate in node.coordinates)
         loops = merged(sorted(over, key=stride, reverse=True), coordinates, self.model.sizes)

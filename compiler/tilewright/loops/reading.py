@@ -13,7 +13,7 @@ from tilewright.loops.coordinates import (
     AxisSizes,
     Coordinate,
     Limit,
-    Place,
+    Subscript,
     axes_of,
     combined,
 )
@@ -57,23 +57,29 @@ class Reader:
         """
         self.builder, self._is_given, self._stored = Builder(sizes), is_given, stored
         self._kept = kept or {}
-        self._elements: dict[tuple[ir.Value, Place], Node] = {}
-        self._definitions: dict[ir.Value, Callable[[Place], Node]] = {}
+        self._elements: dict[tuple[ir.Value, Subscript], Node] = {}
+        self._definitions: dict[ir.Value, Callable[[Subscript], Node]] = {}
         self._bodies = BodyReader(self.builder, self.element)
 
-    def element(self, value: ir.Value, place: Place = ()) -> Node:
+    def element(self, value: ir.Value, subscript: Subscript = ()) -> Node:
         """Gives the expression for a tensor's element, or for a scalar, which has no place."""
-        if (node := self._elements.get((value, place))) is None:
-            sizes = value.type.shape if place else []
-            own = tuple(Coordinate() if n == 1 else x for x, n in zip(place, sizes, strict=True))
-            if own != place:
+        if (node := self._elements.get((value, subscript))) is None:
+            sizes = value.type.shape if subscript else []
+            own = tuple(
+                Coordinate() if n == 1 else x for x, n in zip(subscript, sizes, strict=True)
+            )
+            if own != subscript:
                 node = self.element(value, own)
             else:
                 if value not in self._definitions:
                     self._definitions[value] = self._definition(value)
                 define = self._definitions[value]
-                node = self._recall(value, place, define) if value in self._kept else define(place)
-            self._elements[value, place] = node
+                node = (
+                    self._recall(value, subscript, define)
+                    if value in self._kept
+                    else define(subscript)
+                )
+            self._elements[value, subscript] = node
         return node
 
     def within(self, sizes: AxisSizes, kept: Mapping[ir.Value, Sequence[int]]) -> "Reader":
@@ -85,33 +91,35 @@ class Reader:
         reader.builder.locations = self.builder.locations
         return reader
 
-    def reads(self) -> dict[ir.Value, dict[Place, Node]]:
+    def reads(self) -> dict[ir.Value, dict[Subscript, Node]]:
         """Lists the places at which each tensor has been read so far, with their expressions."""
-        found: dict[ir.Value, dict[Place, Node]] = {}
-        for (value, place), node in self._elements.items():
-            found.setdefault(value, {})[place] = node
+        found: dict[ir.Value, dict[Subscript, Node]] = {}
+        for (value, subscript), node in self._elements.items():
+            found.setdefault(value, {})[subscript] = node
         return found
 
-    def store(self, result: ir.Value, place: Place) -> Store:
+    def store(self, result: ir.Value, subscript: Subscript) -> Store:
         """Gives the store of one element of a result, or of one of a scatter's updates."""
         if (joined := joined_axes(ops.producer(result))) is not None:
-            return self._raise(result, dict(zip(joined, place, strict=True)))
+            return self._raise(result, dict(zip(joined, subscript, strict=True)))
         scatter = as_scatter(ops.producer(result))
         if scatter is None:
-            address = self.address(Strides.dense(shape_of(result)), place)
-            return Store(result, address, self.element(result, place), axes_of(place))
-        outer = place[: scatter.rows.type.rank]
+            address = self.address(Strides.dense(shape_of(result)), subscript)
+            return Store(result, address, self.element(result, subscript), axes_of(subscript))
+        outer = subscript[: scatter.rows.type.rank]
         row = self.builder.coordinate(self.element(scatter.rows, outer))
-        address = self.address(Strides.dense(shape_of(scatter.target)), (row, *place[len(outer) :]))
+        address = self.address(
+            Strides.dense(shape_of(scatter.target)), (row, *subscript[len(outer) :])
+        )
         gate = None if scatter.gate is None else self.element(scatter.gate, outer)
         combine = ops.body(scatter.op) if scatter.accumulates else None
-        updates = self.element(scatter.updates, place)
-        return Store(scatter.target, address, updates, axes_of(place), gate, combine)
+        updates = self.element(scatter.updates, subscript)
+        return Store(scatter.target, address, updates, axes_of(subscript), gate, combine)
 
-    def address(self, strides: Strides, place: Place) -> Coordinate:
+    def address(self, strides: Strides, subscript: Subscript) -> Coordinate:
         """Applies the strides to the place."""
         parts, steps = [Coordinate.at(*strides.offsets)], [ONE]
-        for dimension, each in zip(strides.axes, place, strict=True):
+        for dimension, each in zip(strides.axes, subscript, strict=True):
             parts += self._digits(each, [size for size, _ in dimension.axes])
             steps += (step for _, step in dimension.axes)
         return self._with_one_step(combined(parts, steps))
@@ -154,74 +162,79 @@ class Reader:
             )
         return Coordinate(tuple(terms), coordinate.offsets)
 
-    def _definition(self, value: ir.Value) -> Callable[[Place], Node]:
+    def _definition(self, value: ir.Value) -> Callable[[Subscript], Node]:
         """Finds out how to compute the tensor, once for all the places at which it is read."""
         op, element = ops.producer(value), tensors.element_type(value)
         if not is_tensor(value):
             return lambda _: self._bodies.scalar(value, op)
         if self._is_given(value):
-            return lambda place: self.builder.make(Given, element, value, place)
+            return lambda subscript: self.builder.make(Given, element, value, subscript)
         view = _view_of(value)
         if view.base in self._stored or (argument_of(view.base) and not self._is_given(view.base)):
-            return lambda place: self._load(view, place)
+            return lambda subscript: self._load(view, subscript)
         assert op is not None
         if op.name == "arith.constant":
             return lambda _: self._bodies.constant(op.attributes["value"].get_splat_value())
         if op.name == "tensor.empty":
             return lambda _: self._bodies.zero(element)
         if op.name == "tensor.insert_slice":
-            return lambda place: self._inserted(op, place)
+            return lambda subscript: self._inserted(op, subscript)
         if structured := as_structured(op):
             read = self._bodies.elementwise if structured.is_elementwise else self._bodies.reduced
-            return lambda place: read(
-                structured, dict(zip(structured.init.axes, place, strict=True))
+            return lambda subscript: read(
+                structured, dict(zip(structured.init.axes, subscript, strict=True))
             )
-        return lambda place: self.element(op.operands[0], self._viewed(op, place))
+        return lambda subscript: self.element(op.operands[0], self._viewed(op, subscript))
 
-    def _recall(self, value: ir.Value, place: Place, define: Callable[[Place], Node]) -> Node:
+    def _recall(
+        self, value: ir.Value, subscript: Subscript, define: Callable[[Subscript], Node]
+    ) -> Node:
         """Reads an element from its row in the scratch, which `define` fills."""
         axes, shape = self._kept[value], shape_of(value)
         sizes = [shape[axis] for axis in axes]
         labels, strides = fresh_labels(sizes, ()), Strides.dense(sizes)
         swept = dict(zip(axes, map(Coordinate.of, labels), strict=True))
-        term = define(tuple(swept.get(axis, each) for axis, each in enumerate(place)))
+        term = define(tuple(swept.get(axis, each) for axis, each in enumerate(subscript)))
         name = "arith.addf" if isinstance(term.type, ir.FloatType) else "arith.ori"
         loops = name, 0, tuple(filter(None, labels)), self._bodies.zero(term.type), (term,)
         row = self.builder.make(
             KeptRow, term.type, *loops, self.address(strides, (*swept.values(),))
         )
-        address = self.address(strides, tuple(place[axis] for axis in axes))
+        address = self.address(strides, tuple(subscript[axis] for axis in axes))
         return self.builder.make(Recall, term.type, value, address, row)
 
-    def _load(self, view: View, place: Place) -> Node:
+    def _load(self, view: View, subscript: Subscript) -> Node:
         def load() -> Node:
             element = tensors.element_type(view.base)
-            return self.builder.make(Load, element, view.base, self.address(view.address, place))
+            return self.builder.make(
+                Load, element, view.base, self.address(view.address, subscript)
+            )
 
-        limits = [Limit(self.address(strides, place), end) for strides, end in view.bounds]
+        limits = [Limit(self.address(strides, subscript), end) for strides, end in view.bounds]
         return self.builder.choice(limits, load, lambda: self.element(view.padding), True)
 
-    def _viewed(self, op: ir.Operation, place: Place) -> Place:
+    def _viewed(self, op: ir.Operation, subscript: Subscript) -> Subscript:
         """Maps a place in a slice, a reshape or a window to the place in its operand."""
         if copy := as_copy(op):
             return tuple(
-                combined([place[k] for k in x], [*map(Extent, x.values())]) for x in copy[1]
+                combined([subscript[k] for k in x], [*map(Extent, x.values())]) for x in copy[1]
             )
         if op.name == "tensor.extract_slice":
             starts, _, steps = extents.window(op)
-            parts = zip(place, starts, steps, strict=True)
+            parts = zip(subscript, starts, steps, strict=True)
             return tuple(each * step + Coordinate.at(start) for each, start, step in parts)
         if op.name not in RESHAPES or (runs := attributes.get(op, "reassociation")) is None:
-            return place
+            return subscript
         if op.name == "tensor.expand_shape":
             shape = shape_of(op.result)
             split = (
-                ([place[k] for k in run], Strides.dense([shape[k] for k in run])) for run in runs
+                ([subscript[k] for k in run], Strides.dense([shape[k] for k in run]))
+                for run in runs
             )
             return tuple(self.address(strides, tuple(parts)) for parts, strides in split)
         shape = shape_of(op.operands[0])
         digits = [Coordinate()] * len(shape)
-        for each, run in zip(place, runs, strict=True):
+        for each, run in zip(subscript, runs, strict=True):
             moving = [axis for axis in run if shape[axis] != ONE]
             for axis, digit in zip(
                 moving, self._digits(each, [shape[k] for k in moving]), strict=True
@@ -229,12 +242,12 @@ class Reader:
                 digits[axis] = digit
         return tuple(digits)
 
-    def _inserted(self, op: ir.Operation, place: Place) -> Node:
+    def _inserted(self, op: ir.Operation, subscript: Subscript) -> Node:
         """Reads a concatenation, a padding, or an assignment to a slice."""
         part, whole = op.operands[0], op.operands[1]
         starts, lengths, _ = extents.window(op)
         inner = tuple(
-            each - Coordinate.at(start) for each, start in zip(place, starts, strict=True)
+            each - Coordinate.at(start) for each, start in zip(subscript, starts, strict=True)
         )
         cuts = [
             (axis, size)
@@ -251,7 +264,7 @@ class Reader:
             return self.builder.choice(limits, lambda: self.element(part, inner), outside, is_usual)
 
         def rest() -> Node:
-            return self.element(whole, place)
+            return self.element(whole, subscript)
 
         if len(cuts) == 1:
             ((axis, size),), zero = cuts, self._bodies.zero(tensors.element_type(part))
@@ -259,7 +272,7 @@ class Reader:
             # A short part at the end, as in a roll, is tested for after the rest.
             is_last = start.static and length.static and start.factor + length.factor == size.static
             if is_last and _is_most(start, size, False):
-                limits = [Limit(place[axis], start)]
+                limits = [Limit(subscript[axis], start)]
                 return self.builder.choice(limits, rest, lambda: either(lambda: zero), True)
         return either(rest)
 

@@ -65,7 +65,7 @@ class Attention:
     modifiers: list[ir.Operation]
     """The elementwise operations from the scores to the logits."""
     softmax: list[ir.Operation]
-    weighing: Contraction
+    value_product: Contraction
     query: Operand
     key: Operand
     value: Operand
@@ -84,7 +84,7 @@ class Attention:
 
     @property
     def result(self) -> Operand:
-        return Operand(self.weighing.op.result, self.weighing.init.axes)
+        return Operand(self.value_product.op.result, self.value_product.init.axes)
 
     @property
     def shown(self) -> list[Operand]:
@@ -141,11 +141,11 @@ class Attention:
         return product(map(self.sizes.__getitem__, labels))
 
 
-def as_attention(weighing: Contraction) -> Attention | None:
+def as_attention(value_product: Contraction) -> Attention | None:
     """Given the second contraction."""
-    lhs, rhs = _unrounded(weighing.lhs), _unrounded(weighing.rhs)
+    lhs, rhs = _unrounded(value_product.lhs), _unrounded(value_product.rhs)
     for weights, value in ((lhs, rhs), (rhs, lhs)):
-        keys = tuple(loop for loop in weights.moving if loop not in weighing.init.axes)
+        keys = tuple(loop for loop in weights.moving if loop not in value_product.init.axes)
         found = _softmax(weights, keys[0]) if len(keys) == 1 else None
         path = found and _path_to_scores(found[0], _MAX_MODIFIERS)
         if not found or not path:
@@ -164,15 +164,15 @@ def as_attention(weighing: Contraction) -> Attention | None:
             key=lambda each: keys[0] in each.axes,
         )
         steps = [each.value.owner.operation for each in reversed(modifiers)]
-        members = [scores.op, *steps, *softmax, weighing.op]
+        members = [scores.op, *steps, *softmax, value_product.op]
         inner = (op for op in members[:-1] if tags.SHOWN not in op.attributes)
         users = (user for op in inner for user in ops.users(op.result))
         is_closed = all(user in members or tags.ROUNDS in user.attributes for user in users)
-        is_local = all(op.block == weighing.op.block for op in members)
+        is_local = all(op.block == value_product.op.block for op in members)
         is_apart = all(value.value != op.result for op in members)
         if is_closed and is_local and is_apart and _is_in_step(path) and keys[0] not in query.axes:
             operands = query, key, value, logits, *_masks(path), _biases(path, keys[0])
-            return Attention(scores, steps, softmax, weighing, *operands, *reductions, keys)
+            return Attention(scores, steps, softmax, value_product, *operands, *reductions, keys)
     return None
 
 

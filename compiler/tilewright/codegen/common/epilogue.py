@@ -12,7 +12,7 @@ from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.common.matrix import L2, Matrix, Row, Run, runs
 from tilewright.codegen.common.points import Point
 from tilewright.loops.chains import stage_results
-from tilewright.loops.coordinates import Loop, place_of
+from tilewright.loops.coordinates import Loop, subscript_of
 from tilewright.mlir import emit, ir, ops, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import shape_of
@@ -128,7 +128,9 @@ class Epilogue:
                 line.claim(replace(run, skip=skip))
         for each in self.residuals:
             view = view_of(each.value)
-            line = point.row(point.bindings.buffer(view.base), view.address, place_of(each.axes))
+            line = point.row(
+                point.bindings.buffer(view.base), view.address, subscript_of(each.axes)
+            )
             for skip in range(0, run.width * line.is_contiguous(run.width), _line(line)):
                 line.prefetch(replace(run, skip=skip), level=L2)
 
@@ -136,7 +138,7 @@ class Epilogue:
         """Lists those that lie in memory, with their columns side by side."""
         for result, axes in (x for x in self.results.items() if x[0] not in point.staged):
             buffer, strides = point.bindings.buffer(result), Strides.dense(shape_of(result))
-            if (row := point.row(buffer, strides, place_of(axes))).is_contiguous(LINE_OF_F32):
+            if (row := point.row(buffer, strides, subscript_of(axes))).is_contiguous(LINE_OF_F32):
                 yield row
 
 

@@ -21,10 +21,10 @@ from tilewright.loops.coordinates import (
     Coordinate,
     Limit,
     Loop,
-    Place,
     RaggedAxis,
+    Subscript,
     extent_of,
-    place_of,
+    subscript_of,
 )
 from tilewright.loops.expressions import (
     Apply,
@@ -130,7 +130,7 @@ class Point:
     def hoisted(self, operand: Operand, loop: Loop) -> tuple[Point, list[Row]]:
         """Computes what the operand has in common along the loop, and finds the rows it reads."""
         nodes, point = (
-            movable([self.reader.element(operand.value, place_of(operand.axes))]),
+            movable([self.reader.element(operand.value, subscript_of(operand.axes))]),
             replace(self),
         )
         point.values(each for each in nodes if each.axes.isdisjoint(loop))
@@ -145,12 +145,12 @@ class Point:
         """The value in every lane, if the point is vectorized."""
         return value if self.run is None else vectors.spread(value, self.run.width)
 
-    def evaluate(self, value: ir.Value, place: Place = ()) -> ir.Value:
+    def evaluate(self, value: ir.Value, place: Subscript = ()) -> ir.Value:
         return self.value(self.reader.element(value, place))
 
     def vector(self, operand: Operand) -> ir.Value:
         """Computes an operand in every lane. Its axes must have this point's labels."""
-        return self.spread(self.evaluate(operand.value, place_of(operand.axes)))
+        return self.spread(self.evaluate(operand.value, subscript_of(operand.axes)))
 
     def value(self, node: Node) -> ir.Value:
         return self.values([node])[0]
@@ -175,7 +175,7 @@ class Point:
 
     def store(self, result: ir.Value, axes: Axes) -> None:
         """Computes and writes a result of the function here. A scatter has its updates' axes."""
-        self.write(self.reader.store(result, place_of(axes)))
+        self.write(self.reader.store(result, subscript_of(axes)))
 
     def write(self, store: Store) -> None:
         if isinstance(store, Raise):
@@ -221,7 +221,7 @@ class Point:
             value = self.call(store.combine, value, memref.load(buffer, [address.value]))
         memref.store(vectors.as_stored(value), buffer, [address.value])
 
-    def row(self, buffer: ir.Value | None, strides: Strides, place: Place) -> Row:
+    def row(self, buffer: ir.Value | None, strides: Strides, place: Subscript) -> Row:
         """What the strides give at the place, as a function of the lane."""
         return self.locate(buffer, self.reader.address(strides, place))
 

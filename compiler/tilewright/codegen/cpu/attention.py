@@ -70,7 +70,7 @@ class AttentionKernel:
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu, position: int) -> AttentionKernel:
         (op,) = scheduled_attention(function)
-        schedule = cpu_schedules(op.weighing.op)[position]
+        schedule = cpu_schedules(op.value_product.op)[position]
         epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
         return AttentionKernel(op, schedule, epilogue, cpu.vectors, cpu.subnormals_stall_fma)
 
@@ -95,7 +95,7 @@ class AttentionKernel:
 
     def describe(self) -> list[str]:
         skips = ", skipping those that are masked" if self.op.masks else ""
-        kind = "bf16 " if tags.IN_PAIRS in self.op.weighing.op.attributes else ""
+        kind = "bf16 " if tags.IN_PAIRS in self.op.value_product.op.attributes else ""
         dot_skips = skips if skips_without_search(self.op) else ""
         heads = f" of {self.op.sharing} heads" if self.op.sharing > 1 else ""
         return [
@@ -107,7 +107,9 @@ class AttentionKernel:
 
     def scratch_plan(self, variant: CpuVariant) -> ScratchPlan:
         depth, width = (self.op.extent(x).factor for x in (self.op.depth, self.op.features))
-        in_pairs = tags.IN_PAIRS in self.op.weighing.op.attributes and not isinstance(variant, Dot)
+        in_pairs = tags.IN_PAIRS in self.op.value_product.op.attributes and not isinstance(
+            variant, Dot
+        )
         return ScratchPlan(variant, depth, width, self.unit, in_pairs)
 
     def emit(self, bindings: Bindings) -> None:

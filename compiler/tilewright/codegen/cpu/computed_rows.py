@@ -8,7 +8,7 @@ from tilewright.codegen.common import vectors
 from tilewright.codegen.common.layouts import Layout
 from tilewright.codegen.common.matrix import L1, Matrix, Row, Run
 from tilewright.codegen.common.points import Point
-from tilewright.loops.coordinates import Loop, place_of
+from tilewright.loops.coordinates import Loop, subscript_of
 from tilewright.mlir import arith, ir, tensors
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.extents import ONE
@@ -23,7 +23,7 @@ def matrix_of(point: Point, operand: Operand, rows: Loop, columns: Loop) -> Matr
     if not argument_of(view.base):
         return ComputedMatrix.at(point, operand, rows, columns)
     buffer = bindings.buffer(view.base)
-    start = point.row(buffer, view.address, place_of(operand.axes)).base
+    start = point.row(buffer, view.address, subscript_of(operand.axes)).base
     axes = [[operand.axes.index(each) for each in loop] for loop in (rows, columns)]
     layout = Layout.strided(view.address, axes)
     return Matrix(buffer, start, layout.rows, layout.columns, bindings.size)

@@ -21,7 +21,7 @@ from tilewright.codegen.common.points import Point
 from tilewright.codegen.cpu.butterflies import Complex, butterfly
 from tilewright.codegen.cpu.nests import NestEmitter
 from tilewright.loops.accesses import is_interleaved, lane_stride
-from tilewright.loops.coordinates import Coordinate, Loop, place_of
+from tilewright.loops.coordinates import Coordinate, Loop, subscript_of
 from tilewright.loops.expressions import Load, Node, everything, postorder
 from tilewright.loops.nests import Level
 from tilewright.mlir import emit, ir, ops, tensors, vector
@@ -129,7 +129,7 @@ class FourierKernel:
         return *self._outer, *_LINES, *_ALONG
 
     def _fill(self, point: Point, run: Run, area: _Area) -> None:
-        place = place_of(self._axes)
+        place = subscript_of(self._axes)
         parts = [point.reader.element(self.op.source, (Coordinate.at(x), *place)) for x in (0, 1)]
         level, is_along = Level(steps=tuple(postorder(parts))), self._is_along(point, parts)
         types = [vectors.vector_of(self.width, each.type) for each in parts]
@@ -155,7 +155,7 @@ class FourierKernel:
         for here, at in self._visit(point, run, area, is_along):
             assert here.run is not None
             for part, values in enumerate(area.load(at).parts):
-                here.row(buffer, strides, (Coordinate.at(part), *place_of(axes))).store(
+                here.row(buffer, strides, (Coordinate.at(part), *subscript_of(axes))).store(
                     here.run, values
                 )
 

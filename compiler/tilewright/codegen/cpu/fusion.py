@@ -19,7 +19,7 @@ from tilewright.codegen.cpu.next_rows import next_rows
 from tilewright.codegen.cpu.owners import Owner
 from tilewright.codegen.cpu.transposing import Transposer
 from tilewright.loops.bodies import SHORT
-from tilewright.loops.coordinates import Loop, extent_of, guess, place_of
+from tilewright.loops.coordinates import Loop, estimate, extent_of, subscript_of
 from tilewright.loops.expressions import KeptRow, Node
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.nests import CHAINS, Level, all_bundles
@@ -134,7 +134,7 @@ class FusionKernel:
         fusion = self.scheduler.fusion
         (scatter,) = fusion.scatters
         axes = fusion.results[scatter.op.result]
-        return fusion.reader.element(scatter.rows, place_of(axes[: scatter.rows.type.rank]))
+        return fusion.reader.element(scatter.rows, subscript_of(axes[: scatter.rows.type.rank]))
 
     @cached_property
     def _levels(self) -> tuple[Level, ...]:
@@ -160,7 +160,7 @@ class FusionKernel:
     @cached_property
     def _iterations_per_workgroup(self) -> int:
         iterations, cycles = (
-            guess(self.workload[-1]),
+            estimate(self.workload[-1]),
             self.scheduler.model.nest(self._levels, (), ()),
         )
         return max(1, round(_CYCLES_PER_WORKGROUP * iterations / max(cycles, 1)))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Point
 from tilewright.loops.accesses import lane_stride
-from tilewright.loops.coordinates import AxisSizes, RaggedAxis, extent_of, guess, size_of
+from tilewright.loops.coordinates import AxisSizes, RaggedAxis, estimate, extent_of, size_of
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.loops.expressions import Load, Reduction, everything, indices_of
 from tilewright.loops.nests import Level, all_bundles
@@ -41,7 +41,7 @@ class GatheredRow:
 def gathered_rows(levels: Sequence[Level], sizes: AxisSizes) -> Iterator[GatheredRow]:
     """Finds the loads whose row the first level's loop chooses, and the other loops run through."""
     loop, nested = levels[0].loop, [x for each in all_bundles(levels) for x in each.levels]
-    if guess(extent_of(loop, sizes)) < 2 * AHEAD:
+    if estimate(extent_of(loop, sizes)) < 2 * AHEAD:
         return
     inner = {axis for level in (*levels[1:], *nested) for axis in level.loop}
     for load in (x for level in (*levels, *nested) for x in level.steps if isinstance(x, Load)):
@@ -49,7 +49,7 @@ def gathered_rows(levels: Sequence[Level], sizes: AxisSizes) -> Iterator[Gathere
         if axes.isdisjoint(loop) or axes & inner or not _is_far_lookup(load):
             continue
         along = ((x, step) for x, step in load.address.steps.items() if x in inner)
-        elements = 1 + sum(guess(step) * (guess(size_of(x, sizes)) - 1) for x, step in along)
+        elements = 1 + sum(estimate(step) * (estimate(size_of(x, sizes)) - 1) for x, step in along)
         size = elements * tensors.byte_width(load.type)
         if CACHE_LINE // 2 <= size <= _MOST_LINES * CACHE_LINE:
             yield GatheredRow(load, elements)

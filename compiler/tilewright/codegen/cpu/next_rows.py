@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from tilewright.codegen.common.matrix import L2
 from tilewright.codegen.common.points import Point
 from tilewright.loops.accesses import along, lane_stride
-from tilewright.loops.coordinates import AxisSizes, guess
+from tilewright.loops.coordinates import AxisSizes, estimate
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.loops.expressions import Load, Recall
 from tilewright.loops.nests import Bundle, Level
@@ -47,7 +47,7 @@ def next_rows(levels: Sequence[Level], sizes: AxisSizes) -> dict[Bundle, list[Ne
             passes[load] += 1
             step = along(load.address, level.loop, sizes).axes[-1][1]
             if passes[load] == 2 and step.factor:
-                rows = level.rows * math.ceil(_LEAST_AHEAD / abs(level.rows * guess(step)))
+                rows = level.rows * math.ceil(_LEAST_AHEAD / abs(level.rows * estimate(step)))
                 found.setdefault(bundle, []).append(NextRow(load, step * Extent(rows)))
     return found
 

@@ -11,7 +11,7 @@ from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.matrix import Run
 from tilewright.codegen.common.points import Point
 from tilewright.codegen.cpu.nests import NestEmitter
-from tilewright.loops.coordinates import place_of
+from tilewright.loops.coordinates import subscript_of
 from tilewright.loops.cost_model import CostModel
 from tilewright.loops.expressions import Node
 from tilewright.loops.nests import CHAINS, Level
@@ -39,7 +39,7 @@ class Prologue:
     def of(source: Relayout, cpu: Cpu) -> Prologue:
         *_, batch, rows, depth = map(tuple, [[], *source.groups])
         reader = Reader(sizes := dict[Hashable, Extent](enumerate(shape_of(source.value))))
-        element = reader.element(source.value, place_of(tuple(sizes)))
+        element = reader.element(source.value, subscript_of(tuple(sizes)))
         loops = Level(batch), Level(rows), Level(depth, vectors=1)
         levels = Planner(CostModel(sizes, costs_of(cpu))).fill(loops, [element])
         op = ops.producer(source.value)

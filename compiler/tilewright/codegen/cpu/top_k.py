@@ -17,7 +17,7 @@ from tilewright.codegen.common import partition, vectors
 from tilewright.codegen.common.bindings import Bindings, allocate_scratch
 from tilewright.codegen.common.matrix import Row, Run, runs
 from tilewright.codegen.common.points import Point
-from tilewright.loops.coordinates import place_of
+from tilewright.loops.coordinates import subscript_of
 from tilewright.mlir import arith, emit, ir, memref, ops, vector
 from tilewright.mlir.emit import Condition, Index
 from tilewright.mlir.extensions import TOP_K, TopK, as_top_k
@@ -108,7 +108,7 @@ class TopKKernel:
 
     def _keys_at(self, row: Point, where: Index | Run) -> ir.Value:
         point = row.at(_ALONG, where)
-        return point.spread(point.evaluate(self.op.keys, place_of(_ROWS + _ALONG)))
+        return point.spread(point.evaluate(self.op.keys, subscript_of(_ROWS + _ALONG)))
 
     def _select(self, row: Point, buffer: _Buffer, counts: Row, kept: Index) -> _Buffer:
         """The side of the buffer that starts with the result."""

@@ -52,7 +52,7 @@ class GpuAttention:
     def read(function: ir.Operation, gpu: Gpu) -> GpuAttention:
         (op,) = scheduled_attention(function)
         epilogue = Epilogue.of(function, {op.result.value: op.result.axes}, op.queries, op.features)
-        return GpuAttention(op, gpu_schedule(op.weighing.op), epilogue, gpu)
+        return GpuAttention(op, gpu_schedule(op.value_product.op), epilogue, gpu)
 
     @property
     def workload(self) -> list[Extent]:

@@ -18,7 +18,7 @@ from tilewright.codegen.gpu.quads import Quad, either, zero_quad
 from tilewright.codegen.gpu.sources import Arrival, Elements
 from tilewright.codegen.gpu.tiles import Stage, Tile
 from tilewright.codegen.gpu.workgroups import Team, Workgroup, barrier
-from tilewright.loops.coordinates import place_of
+from tilewright.loops.coordinates import subscript_of
 from tilewright.mlir import arith, emit, ir, memref, vector
 from tilewright.mlir import math as math_ops
 from tilewright.mlir.emit import Index
@@ -72,7 +72,9 @@ class AttentionTile(ABC):
 
     def logits(self, point: Point) -> ir.Value:
         """Computes the logits behind a fence, so that the largest minus itself is exactly zero."""
-        return vectors.fence(point.evaluate(self.op.logits.value, place_of(self.op.logits.axes)))
+        return vectors.fence(
+            point.evaluate(self.op.logits.value, subscript_of(self.op.logits.axes))
+        )
 
     def inverse(self, total: ir.Value) -> ir.Value:
         first = self.point.evaluate(self.op.first_total)

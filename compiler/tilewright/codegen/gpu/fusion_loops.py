@@ -9,7 +9,7 @@ from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.points import Point
 from tilewright.loops.accesses import merged
 from tilewright.loops.bodies import SHORT
-from tilewright.loops.coordinates import Loop, guess
+from tilewright.loops.coordinates import Loop, estimate
 from tilewright.loops.expressions import Load, Reduction, Store, everything
 from tilewright.loops.fusion import Fusion
 from tilewright.loops.nests import movable
@@ -40,7 +40,7 @@ class FusionLoops:
             each
             for each in movable(roots)
             if isinstance(each, Reduction)
-            and guess(product(x.size for x in each.over)) > SHORT
+            and estimate(product(x.size for x in each.over)) > SHORT
             and not each.ragged
         ]
         kept = [axis for axis in axes if not reductions or any(axis in x.axes for x in reductions)]
@@ -72,4 +72,6 @@ def _memory_order(axes: Iterable[Hashable], reduction: Reduction) -> list[Hashab
     """Sorts axes by their strides in the reduction's largest operand, the smallest stride last."""
     addresses = (x.address for x in everything(reduction.factors) if isinstance(x, Load))
     largest = max(addresses, key=lambda each: len(each.axes), default=None)
-    return sorted(axes, key=lambda x: -(abs(guess(largest.step(x))) or 1 << 62) if largest else 0)
+    return sorted(
+        axes, key=lambda x: -(abs(estimate(largest.step(x))) or 1 << 62) if largest else 0
+    )

@@ -13,7 +13,7 @@ from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.gpu.fusion import Nest
 from tilewright.codegen.gpu.fusion_loops import FusionLoops
 from tilewright.codegen.gpu.workgroups import Workgroup, current_workgroup
-from tilewright.loops.coordinates import Loop, place_of
+from tilewright.loops.coordinates import Loop, subscript_of
 from tilewright.mlir import emit, ops
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent, product
@@ -55,7 +55,7 @@ class GpuScatter:
             number, origin = workgroup * THREADS + thread, self.loops.origin(bindings)
             for at in emit.loop(0, count):
                 point = origin.at(self._indices, at)
-                place = place_of(results[scatter.op.result][: scatter.rows.type.rank])
+                place = subscript_of(results[scatter.op.result][: scatter.rows.type.rank])
                 row = Scalar(point.evaluate(scatter.rows, place)).to_index()
                 for _ in emit.when((row % _OWNERS).equals(number // threads)):
                     here = self._row.enter(point, number % threads)

@@ -11,7 +11,7 @@ from tilewright.codegen.common import vectors
 from tilewright.codegen.common.bindings import Bindings
 from tilewright.codegen.common.points import Point
 from tilewright.codegen.gpu.quads import Quad, either, transposed, zero_quad
-from tilewright.loops.coordinates import Loop, place_of
+from tilewright.loops.coordinates import Loop, subscript_of
 from tilewright.mlir import arith, ir, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE, Extent, shape_of
@@ -93,7 +93,9 @@ class Elements:
         return Quad(self.point.at(fixed, index.min(self.point.length(fixed) - 1)), loop, start)
 
     def load(self, quad: Quad) -> ir.Value:
-        return quad.gather(lambda x: x.evaluate(self.operand.value, place_of(self.operand.axes)))
+        return quad.gather(
+            lambda x: x.evaluate(self.operand.value, subscript_of(self.operand.axes))
+        )
 
     def _widened(self, loaded: ir.Value) -> ir.Value:
         if not isinstance(self.element, ir.IntegerType):

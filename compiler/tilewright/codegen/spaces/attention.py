@@ -84,7 +84,7 @@ def attention_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[At
     kernel = AttentionKernel.read(function, cpu, position)
     return [
         AttentionSpace(
-            name_of(function, variant), variant, [kernel.op.weighing.op], position, kernel
+            name_of(function, variant), variant, [kernel.op.value_product.op], position, kernel
         )
         for variant in kernel.schedule.variants
         if isinstance(variant, Outer)

@@ -81,14 +81,14 @@ class Bisection:
     def _trial(
         self, last: Node, members: Sequence[Node], results: Sequence[Node]
     ) -> Divergence | None:
-        excerpt, twin = (self.whole.excerpt(set(members), results) for _ in range(2))
+        excerpt, reference = (self.whole.excerpt(set(members), results) for _ in range(2))
         values = self.whole.values(set(excerpt.inputs))
         arguments = [values[node] for node in excerpt.inputs]
         program = api.compile(
             excerpt.module, arguments, None, excerpt.dynamic_shapes, **self.options
         )
         with torch.no_grad():
-            expected = twin.module(*map(copied, arguments))
+            expected = reference.module(*map(copied, arguments))
         try:
             difference = largest(program(*map(copied, arguments)), expected)
         except RunError as error:

@@ -63,11 +63,11 @@ def compare(result: Any, expected: Any) -> Difference:
         errors = errors.nan_to_num(math.inf, math.inf).where(wrong, 0)
     else:
         errors = torch.where(wrong, math.inf, 0)
-    place = tuple(int(x) for x in torch.unravel_index(errors.argmax(), errors.shape))
+    worst = tuple(int(x) for x in torch.unravel_index(errors.argmax(), errors.shape))
     values = (
-        format(x[place].item(), ".9g" if x.is_floating_point() else "") for x in (result, expected)
+        format(x[worst].item(), ".9g" if x.is_floating_point() else "") for x in (result, expected)
     )
-    return Difference(errors.max().item(), f"at {list(place)} it is {', not '.join(values)}")
+    return Difference(errors.max().item(), f"at {list(worst)} it is {', not '.join(values)}")
 
 
 def relative_norm(results: Sequence[Any], expected: Sequence[Any]) -> float:

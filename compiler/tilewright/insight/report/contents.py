@@ -35,7 +35,7 @@ def contents(
         file, _, line = (each.source or ":0").rpartition(":")
         if file or each.module:
             lineage.kernels[file, int(line), each.module][each.name] = None
-    places = list(dict.fromkeys([*lineage.views, *lineage.kernels]))
+    sites = list(dict.fromkeys([*lineage.views, *lineage.kernels]))
     targets = [
         manifest.target.cpu if manifest.target else "",
         manifest.gpu.name if manifest.gpu else "",
@@ -48,16 +48,16 @@ def contents(
         "dispatches": list(map(asdict, dispatches)),
         "layers": list(map(asdict, manifest.layers)),
         **memory_report.summary(manifest, amounts),
-        "files": {x: linecache.getlines(x) if x in sources else [] for x, _, _ in places if x},
+        "files": {x: linecache.getlines(x) if x in sources else [] for x, _, _ in sites if x},
         "places": [
             {
-                "file": place[0],
-                "line": place[1],
-                "module": place[2],
-                "views": lineage.views[place],
-                "kernels": list(lineage.kernels[place]),
+                "file": site[0],
+                "line": site[1],
+                "module": site[2],
+                "views": lineage.views[site],
+                "kernels": list(lineage.kernels[site]),
             }
-            for place in places
+            for site in sites
         ],
         "passes": lineage.passes,
         "texts": list(lineage.texts),

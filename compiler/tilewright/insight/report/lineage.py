@@ -13,7 +13,7 @@ from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.locations import places
 
-Place = tuple[str, int, str]
+Site = tuple[str, int, str]
 """A file, a line and a submodule's path."""
 
 _SHOWN_ELEMENTS = 16
@@ -29,11 +29,11 @@ class Lineage:
     """Each with its stage."""
     texts: dict[str, int] = field(default_factory=dict)
     """All that views are made of, numbered."""
-    views: defaultdict[Place, list[tuple[int, list[int]]]] = field(
+    views: defaultdict[Site, list[tuple[int, list[int]]]] = field(
         default_factory=lambda: defaultdict(list)
     )
     """For each pass that changed a view: its number, and the view's texts after it."""
-    kernels: defaultdict[Place, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    kernels: defaultdict[Site, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     _last: str = ""
 
     def record(self, unit: Unit, stage: str, name: str) -> None:
@@ -42,12 +42,12 @@ class Lineage:
         if printed == self._last:
             return
         self._last, found = printed, self._views(unit, printed)
-        for place in [*found, *(each for each in self.views if each not in found)]:
-            view = [self.texts.setdefault(each, len(self.texts)) for each in found.get(place, [])]
-            if not (history := self.views[place]) or history[-1][1] != view:
+        for site in [*found, *(each for each in self.views if each not in found)]:
+            view = [self.texts.setdefault(each, len(self.texts)) for each in found.get(site, [])]
+            if not (history := self.views[site]) or history[-1][1] != view:
                 history.append((len(self.passes) - 1, view))
 
-    def _views(self, unit: Unit, printed: str) -> dict[Place, list[str]]:
+    def _views(self, unit: Unit, printed: str) -> dict[Site, list[str]]:
         """A view has the line's statements, and then each function or kernel that they call."""
         symbols = {
             ops.symbol_name(op): text
@@ -55,8 +55,8 @@ class Lineage:
             if "sym_name" in op.attributes
         }
         statements, callees = (
-            defaultdict[Place, list[str]](list),
-            defaultdict[Place, dict[str, None]](dict),
+            defaultdict[Site, list[str]](list),
+            defaultdict[Site, dict[str, None]](dict),
         )
         shared = {}
         ((entry, function),) = unit.entries.items()
@@ -64,19 +64,19 @@ class Lineage:
             if op.name in _SHARED:
                 shared[text.partition(" ")[0]] = text
                 continue
-            for place in sorted(places(op.location)) if op.results else []:
-                statements[place].append(text)
+            for site in sorted(places(op.location)) if op.results else []:
+                statements[site].append(text)
                 if op.name == "util.call":
-                    callees[place][attributes.get(op, "callee")] = None
+                    callees[site][attributes.get(op, "callee")] = None
                 elif op.name == "flow.dispatch":
                     name = op.attributes["entry_points"][0].value[0]
-                    callees[place][name] = self.kernels[place][name] = None
+                    callees[site][name] = self.kernels[site][name] = None
         return {
-            place: [
+            site: [
                 _renumbered(_with_definitions(texts, shared)),
-                *(symbols[x] for x in callees[place]),
+                *(symbols[x] for x in callees[site]),
             ]
-            for place, texts in statements.items()
+            for site, texts in statements.items()
         }
 
 

@@ -35,7 +35,7 @@ class _Mover:
         self._literals: set[ir.Value] = set()
         self._owners: dict[ir.Value | str, str] = {}
         """Of a literal or a weight: the device that has the original."""
-        self._twins: dict[str, ir.Operation] = {}
+        self._weight_copies: dict[str, ir.Operation] = {}
 
     def run(self, function: ir.Operation) -> None:
         self._holders.update(
@@ -102,16 +102,18 @@ class _Mover:
         with op.location:
             if name := weight_table.loaded_name(value):
                 is_own = self._owners.setdefault(name, device) == device
-                return value if is_own else weight_table.load_weight(self._twin(name))
+                return value if is_own else weight_table.load_weight(self._weight_copy(name))
             operands = {each: self._on(device, each) for each in tensor_operands(op)}
             is_own = all(old == new for old, new in operands.items())
             if is_own and self._owners.setdefault(value, device) == device:
                 return value
             return ops.clone(op, operands).result
 
-    def _twin(self, name: str) -> ir.Operation:
-        if name not in self._twins:
+    def _weight_copy(self, name: str) -> ir.Operation:
+        if name not in self._weight_copies:
             table, original = self._unit.weights, self._weights[name]
             of = original.attributes["type"].value
-            self._twins[name] = table.declare(self._unit.op, name, of, table.values(original))
-        return self._twins[name]
+            self._weight_copies[name] = table.declare(
+                self._unit.op, name, of, table.values(original)
+            )
+        return self._weight_copies[name]

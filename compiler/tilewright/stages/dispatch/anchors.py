@@ -8,7 +8,7 @@ from functools import partial
 from tilewright.analysis.contraction import TiledContraction, TiledOperand
 from tilewright.analysis.dispatches import Kind
 from tilewright.analysis.relayout import Relayout
-from tilewright.analysis.winograd import cropped, first_point_axis, guessed_side
+from tilewright.analysis.winograd import cropped, estimated_side, first_point_axis
 from tilewright.mlir import attributes, ir, memo, ops, tags, tensors
 from tilewright.mlir.structured import Operand, as_structured
 from tilewright.patterns.attention import Attention
@@ -137,11 +137,11 @@ def attention_group(op: Attention, taken: Collection[ir.Operation]) -> Group:
             *decoding,
             op.scores.op,
             *op.softmax,
-            op.weighing.op,
+            op.value_product.op,
             *epilogue,
         ],
         [*results_of(op.result.value, epilogue), *(each.value for each in op.shown)],
-        op.weighing.op.location,
+        op.value_product.op.location,
         roles={each.value: f"{name} {{}}" for name, each in operands.items()},
         loose={each.value: _axes_of(each, op.batch) for each in operands.values()},
         computed={each.result for each in decoding},
@@ -169,7 +169,7 @@ def chained(
     points, _, depth, _, _ = contractions[sums].rhs.tiles.type.shape
     sizes, side = (points, depth, sums.type.shape[-1]), sums.type.shape[at] - 2
     batch, *counts = tensors.static_shape(sums)[:at]
-    tiles = (batch or 1) * math.prod(each or guessed_side(depth) // side for each in counts)
+    tiles = (batch or 1) * math.prod(each or estimated_side(depth) // side for each in counts)
     if tiles < LEAST_IMAGE_TILES or not all(WinogradBlock.choose(*sizes, cpu) for cpu in cpus):
         return groups
     members = [*inputs.members, *contractions.pop(sums).operations, *outputs.members]

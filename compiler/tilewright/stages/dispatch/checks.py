@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from tilewright.loops.bodies import SHORT
-from tilewright.loops.coordinates import AxisSizes, Place, size_of
+from tilewright.loops.coordinates import AxisSizes, Subscript, size_of
 from tilewright.mlir import ir, ops
 from tilewright.mlir.extents import ONE, shape_of
 from tilewright.patterns.checks import as_range_check
@@ -22,14 +22,14 @@ def checks_of(indices: ir.Value, root: ir.Operation) -> Iterator[ir.Operation]:
                 yield op
 
 
-def kernel_axes(indices: ir.Value, place: Place, sizes: AxisSizes) -> KernelAxes | None:
+def kernel_axes(indices: ir.Value, subscript: Subscript, sizes: AxisSizes) -> KernelAxes | None:
     """Tells how a kernel that reads the indices at this place can visit them all.
 
     The check loops over an axis by itself if that is short, or if a reduction runs along it. Any
     other axis of the kernel must be static, or else an empty result would leave indices unchecked.
     """
     found: list[int | None] = []
-    for each, size in zip(place, shape_of(indices), strict=True):
+    for each, size in zip(subscript, shape_of(indices), strict=True):
         is_whole = each.axis is not None and size_of(each.axis, sizes) == size
         if size != ONE and is_whole and isinstance(each.axis, int) and each.axis not in found:
             found.append(each.axis)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from tilewright.analysis.fusions import combiner_of
 from tilewright.loops.bodies import SHORT
-from tilewright.loops.coordinates import guess
+from tilewright.loops.coordinates import estimate
 from tilewright.loops.cost_model import size_in_bytes
 from tilewright.mlir import attributes, extents, ir, ops
 from tilewright.mlir.extents import ONE, Extent, of_axis, product
@@ -98,7 +98,7 @@ def reduced_length(op: ir.Operation) -> Extent | None:
 
 def is_long_reduction(op: ir.Operation) -> bool:
     """Whether it needs a loop. A short one is unrolled, and is then like elementwise work."""
-    return (length := reduced_length(op)) is not None and guess(length) > SHORT
+    return (length := reduced_length(op)) is not None and estimate(length) > SHORT
 
 
 def reduces_along_memory(op: ir.Operation) -> bool:

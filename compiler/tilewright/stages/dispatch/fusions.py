@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import cast
 
 from tilewright.analysis.dispatches import Kind
-from tilewright.loops.coordinates import Coordinate, guess
+from tilewright.loops.coordinates import Coordinate, estimate
 from tilewright.loops.cost_model import elements_of
 from tilewright.loops.fusion import domain_of
 from tilewright.mlir import attributes, ir, memo, ops, tags
@@ -88,7 +88,9 @@ class Growth:
         is_check = limits.checks and as_range_check(self._root) is not None
         self._domain = self._root.operands[0] if is_check else domain_of(self._root)
         self._sizes = sizes = dict[Hashable, Extent](enumerate(shape_of(self._domain)))
-        self._place = tuple(Coordinate.of(None if size == ONE else x) for x, size in sizes.items())
+        self._subscript = tuple(
+            Coordinate.of(None if size == ONE else x) for x, size in sizes.items()
+        )
         self._costs = costs_of(limits.processor) if limits.processor else ANY_CPU
         self._is_scheduled = isinstance(limits.processor, Cpu)
         self._estimates = Estimates(
@@ -104,9 +106,11 @@ class Growth:
         self._requests: dict[ir.Operation, dict[Read, None]] = {}
         self._checks: dict[ir.Operation, KernelAxes] = {}
         if is_check:
-            self._checks[self._root] = tuple(cast(int | None, each.axis) for each in self._place)
+            self._checks[self._root] = tuple(
+                cast(int | None, each.axis) for each in self._subscript
+            )
         for root in roots:
-            self._add(root, [Read(self._place)], _Role.RESULT)
+            self._add(root, [Read(self._subscript)], _Role.RESULT)
         while self._requests:
             op = ops.last_of(self._requests)  # so all its users that will be members are
             reads = list(self._requests.pop(op))
@@ -155,17 +159,17 @@ class Growth:
             self._directions.setdefault(reads[0].axes, reduces_along_memory(op))
             self._kept = reads[0].axes
         if scatter := as_scatter(op):
-            found = [(x, Read(self._place[: x.type.rank])) for x in scatter.read]
+            found = [(x, Read(self._subscript[: x.type.rank])) for x in scatter.read]
         elif op in self._checks:
             found = [(op.operands[0], reads[0])]
         else:
             found = [x for each in reads for x in self._estimates.reads(op, each)]
         for value, read in found:
-            self.read.setdefault(value, set()).add(tuple(each.axes for each in read.place))
+            self.read.setdefault(value, set()).add(tuple(each.axes for each in read.subscript))
             if (producer := ops.producer(value)) is not None and producer.block == op.block:
                 self._requests.setdefault(producer, {})[read] = None
             for check in checks_of(value, self._root) if self._limits.checks else []:
-                axes = kernel_axes(value, read.place, self._sizes)
+                axes = kernel_axes(value, read.subscript, self._sizes)
                 if axes is not None and check not in self._roles and self._can_join(check):
                     self._checks[check] = axes
                     self._add(check, [read], _Role.RESULT)
@@ -255,12 +259,14 @@ class Growth:
         )
         if count >= self._limits.reductions:
             return False
-        first, axes = reads[0], {each.axis for each in self._place}
+        first, axes = reads[0], {each.axis for each in self._subscript}
         if not self._is_scheduled:
             # A team of a GPU's threads, or a row of a prologue, has one result of each reduction.
-            is_one_place = all(x.place == first.place and x.guarded is None for x in reads)
-            is_plain = all(each.axis in axes or each.static is not None for each in first.place)
-            return is_one_place and is_plain and self._kept in (None, first.axes)
+            is_one_element = all(
+                x.subscript == first.subscript and x.guarded is None for x in reads
+            )
+            is_plain = all(each.axis in axes or each.static is not None for each in first.subscript)
+            return is_one_element and is_plain and self._kept in (None, first.axes)
         # Two passes could sum it in different orders, and a branch gives it no vectors.
         if any(x.is_in_branch or (len(reads) > 1 and not x.axes <= axes) for x in reads):
             return False
@@ -269,7 +275,7 @@ class Growth:
             self._estimates.parallel_iterations(x) < min(results, _FEW_ITERATIONS) for x in reads
         )
         is_crossed = self._directions.get(first.axes) not in (None, reduces_along_memory(op))
-        return not (is_serial or is_crossed) or results * guess(length) < _LARGE_REDUCTION
+        return not (is_serial or is_crossed) or results * estimate(length) < _LARGE_REDUCTION
 
     def _is_fused_product(self, op: ir.Operation) -> bool:
         """Whether it is one half of a multiply-add that is computed again, and must round alike."""
@@ -294,9 +300,11 @@ class Growth:
         """Whether the kernel can store a tensor as another result, for users after the group."""
         if not self._limits.other_results or not all(each.is_whole for each in reads):
             return False
-        own = [each for each in self._place if each.terms]
-        outer = [x.place for x in reads if all(each in own or not each.terms for each in x.place)]
-        is_alike = all([each for each in place if each.terms] == own for place in outer)
+        own = [each for each in self._subscript if each.terms]
+        outer = [
+            x.subscript for x in reads if all(each in own or not each.terms for each in x.subscript)
+        ]
+        is_alike = all([each for each in subscript if each.terms] == own for subscript in outer)
         root = self._root
         are_later = all(x.block == root.block and root.is_before_in_block(x) for x in users)
         return bool(outer) and is_alike and are_later

@@ -13,7 +13,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
-from tilewright.loops.coordinates import AxisSizes, Coordinate, Place, axes_of, guess, place_of
+from tilewright.loops.coordinates import (
+    AxisSizes,
+    Coordinate,
+    Subscript,
+    axes_of,
+    estimate,
+    subscript_of,
+)
 from tilewright.loops.cost_model import (
     CostModel,
     arithmetic_cycles,
@@ -43,7 +50,7 @@ _LARGEST_CONE = 48
 class Read:
     """One place at which a group reads a tensor, and the loops around that."""
 
-    place: Place
+    subscript: Subscript
     around: tuple[Labels, ...] = ()
     """Inside reductions: the result's axes around the outermost, and then the axes of each."""
     guarded: Labels | None = None
@@ -55,7 +62,7 @@ class Read:
 
     @property
     def axes(self) -> Labels:
-        return axes_of(self.place)
+        return axes_of(self.subscript)
 
     @property
     def is_in_branch(self) -> bool:
@@ -118,16 +125,19 @@ class Estimates:
 
     def reads(self, op: ir.Operation, read: Read) -> Iterator[tuple[ir.Value, Read]]:
         """Lists what the operation reads for one read of its result."""
-        indices = set(indices_of(read.place))  # these are the user's own reads
+        indices = set(indices_of(read.subscript))  # these are the user's own reads
 
         def visit(roots: Iterable[Node], at: Read) -> Iterator[tuple[ir.Value, Read]]:
             for node in postorder(roots, indices):
                 if isinstance(node, Given) and is_tensor(node.value):
                     is_all = all(
                         x.terms or n == 1
-                        for x, n in zip(node.place, node.value.type.shape, strict=True)
+                        for x, n in zip(node.subscript, node.value.type.shape, strict=True)
                     )
-                    yield node.value, replace(at, place=node.place, is_whole=at.is_whole and is_all)
+                    yield (
+                        node.value,
+                        replace(at, subscript=node.subscript, is_whole=at.is_whole and is_all),
+                    )
                 elif isinstance(node, Choice):
                     tested = axes_of(node.coordinates) - self._short
                     is_decided = all(x.axes and x.axes <= self._short for x in node.coordinates)
@@ -143,7 +153,7 @@ class Estimates:
 
         is_whole = as_structured(op) is not None and not ops.walk(op, "tensor.extract")
         return visit(
-            [self._reader(op).element(op.result, read.place)],
+            [self._reader(op).element(op.result, read.subscript)],
             replace(read, is_whole=read.is_whole and is_whole),
         )
 
@@ -183,20 +193,20 @@ class Estimates:
             short = sorted(read.axes & self._short, key=[*self._sizes].index)
             loops = {axis for level in self._around(read) for axis in level} - self._short
             count = self._length(loops)
-            for each, size in zip(read.place, shape_of(value), strict=True):
+            for each, size in zip(read.subscript, shape_of(value), strict=True):
                 if any(
                     step.symbols for _, step in each.terms
                 ):  # it follows the parts of a dynamic axis
-                    count = count * guess(size) // self._length(each.axes & loops)
+                    count = count * estimate(size) // self._length(each.axes & loops)
             for positions in itertools.product(*(range(self._sizes[x].factor) for x in short)):
-                place = [
-                    x.substituted(dict(zip(short, positions, strict=True))) for x in read.place
+                subscript = [
+                    x.substituted(dict(zip(short, positions, strict=True))) for x in read.subscript
                 ]
                 if all(
                     0 <= (x.static or 0) < (n or math.inf)
-                    for x, n in zip(place, shape, strict=True)
+                    for x, n in zip(subscript, shape, strict=True)
                 ):
-                    key = tuple(_signature(each, positions) for each in place)
+                    key = tuple(_signature(each, positions) for each in subscript)
                     counts[key] = max(counts.get(key, 0), count)
         return sum(counts.values())
 
@@ -242,8 +252,10 @@ class Estimates:
     def _is_gathered(self, read: Read) -> bool:
         """Whether an index from data changes from lane to lane."""
         lanes = {*self._innermost, *(axis for level in read.around[1:] for axis in level)}
-        is_dense = any(each.axis in lanes for each in read.place[-2:])
-        return not is_dense and any(x.axes & lanes for each in read.place for x in each.variables)
+        is_dense = any(each.axis in lanes for each in read.subscript[-2:])
+        return not is_dense and any(
+            x.axes & lanes for each in read.subscript for x in each.variables
+        )
 
     def _cycles_of(self, op: ir.Operation) -> float:
         """Prices the operation alone, for each element of its result."""
@@ -251,7 +263,7 @@ class Estimates:
         key = op.name, names, op.attributes.get("indexing_maps"), *(x.type for x in op.operands)
         if key not in (known := _prices(self._costs)):
             sizes = dict[Hashable, Extent](enumerate(shape_of(op.result)))
-            element = _reader_of(op, sizes).element(op.result, place_of(tuple(sizes)))
+            element = _reader_of(op, sizes).element(op.result, subscript_of(tuple(sizes)))
             known[key] = self._cycles([element])
         return known[key]
 
@@ -262,7 +274,7 @@ class Estimates:
             total += (
                 arithmetic_cycles(node, self._costs) * widest_bits(node) / (32 * self._costs.lanes)
             )
-            if isinstance(node, Given) and any(each.variables for each in node.place[-1:]):
+            if isinstance(node, Given) and any(each.variables for each in node.subscript[-1:]):
                 total += self._costs.gather
             elif isinstance(node, Given | Reduction):
                 term = self._cycles(node.deferred) + self._costs.instruction / self._costs.lanes

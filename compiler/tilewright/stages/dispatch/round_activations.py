@@ -39,9 +39,9 @@ def round_activations(unit: Unit, _options: Options) -> None:
     affinities, f32 = Affinities(unit.op), ir.F32Type.get()
     for call, function in dispatch_calls(unit):
         for attention in scheduled_attention(function):
-            if tags.IN_PAIRS in attention.weighing.op.attributes:
+            if tags.IN_PAIRS in attention.value_product.op.attributes:
                 _round_to_bf16(attention.scores.op)
-                _round_to_bf16(attention.weighing.op)
+                _round_to_bf16(attention.value_product.op)
         for op in scheduled_ops(function) if (cpus := affinities.cpus(call)) else []:
             tiled, variant = read_contraction(op), cpu_schedules(op)[0].variants[-1]
             if (quantized := tiled.rhs.quantized) is None or tiled.lhs.rounding:

@@ -60,11 +60,11 @@ def gather(op: Primitive) -> ir.Value:
 
     def element(*values: Scalar) -> Scalar:
         remaining = iter(values)
-        place = [
+        subscript = [
             index(Scalar(next(remaining).value), size) if axis < 0 else loop_index(axis)
             for axis, size in zip(op["axes"], sizes, strict=True)
         ]
-        return read(source, place)
+        return read(source, subscript)
 
     return op.tabulate([Operand(each, op.axes) for each in indices], element)
 

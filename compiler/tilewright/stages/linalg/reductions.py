@@ -104,11 +104,11 @@ def _filled(op: Primitive, start: ir.Value) -> ir.Value:
 
 
 def _slide(
-    op: Primitive, places: Sequence[ir.AffineExpr], taps: Sequence[ir.AffineExpr]
+    op: Primitive, outputs: Sequence[ir.AffineExpr], taps: Sequence[ir.AffineExpr]
 ) -> list[ir.AffineExpr]:
     return [
-        place * step + tap * dilation
-        for place, step, tap, dilation in zip(
-            places, op["steps"], taps, op["dilations"], strict=True
+        output * step + tap * dilation
+        for output, step, tap, dilation in zip(
+            outputs, op["steps"], taps, op["dilations"], strict=True
         )
     ]

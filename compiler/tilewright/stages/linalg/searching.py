@@ -28,5 +28,5 @@ def searchsorted(op: Primitive) -> ir.Value:
 
 def argsort(op: Primitive) -> ir.Value:
     """The result's rows may be shorter than those of the keys."""
-    places = build_top_k(op.inputs[0], op.sizes)
-    return op.tabulate([Operand(places, op.axes)], lambda place: place.to(op.element))
+    indices = build_top_k(op.inputs[0], op.sizes)
+    return op.tabulate([Operand(indices, op.axes)], lambda index: index.to(op.element))

@@ -34,8 +34,8 @@ def hoist_slices(unit: Unit, _options: Options) -> None:
         source, (starts, lengths, steps) = op.operands[0], extents.window(op)
         if source.type.rank != op.result.type.rank or any(each != ONE for each in steps):
             continue
-        places = enumerate(zip(starts, lengths, shape_of(source), strict=True))
-        cut = [axis for axis, (start, length, size) in places if (start, length) != (ZERO, size)]
+        parts = enumerate(zip(starts, lengths, shape_of(source), strict=True))
+        cut = [axis for axis, (start, length, size) in parts if (start, length) != (ZERO, size)]
         region = _region(op, cut[0]) if len(cut) == 1 else {}
         if any(as_contraction(each) for each in region):
             with ops.before(op):

@@ -45,9 +45,9 @@ class _Sibling:
     def family(self) -> Hashable:
         """Equal for contractions that differ only in their features."""
         lhs, rhs = self.contraction.lhs, self.contraction.rhs
-        places = (lhs.axes.index(x) if x in lhs.moving else None for x in self.tail.axes)
+        lhs_axes = (lhs.axes.index(x) if x in lhs.moving else None for x in self.tail.axes)
         types = tensors.element_type(rhs.value), tensors.element_type(self.result)
-        return lhs.value, self.contraction.op.parent, tuple(places), types
+        return lhs.value, self.contraction.op.parent, tuple(lhs_axes), types
 
 
 def merge_siblings(unit: Unit, options: Options) -> None:

@@ -94,13 +94,13 @@ def _windows(image: ir.Value, terms: Terms, filters: Operand, init: Operand) -> 
 
     taps = [loop for each in terms for loop in each if len(each) > 1 and loop not in init.axes]
     taps = [loop for loop in taps if size(loop).static != 1]
-    places = [next((x for x in each if x in init.axes), next(iter(each))) for each in terms]
-    if not taps and all(each[loop] == 1 for each, loop in zip(terms, places, strict=True)):
-        sizes = [size(loop).static for loop in places]
-        return Operand(tensors.cast(image, sizes), tuple(places))
-    loops = [*taps, *places]
+    image_loops = [next((x for x in each if x in init.axes), next(iter(each))) for each in terms]
+    if not taps and all(each[loop] == 1 for each, loop in zip(terms, image_loops, strict=True)):
+        sizes = [size(loop).static for loop in image_loops]
+        return Operand(tensors.cast(image, sizes), tuple(image_loops))
+    loops = [*taps, *image_loops]
     by_axis = [{loops.index(k): n for k, n in each.items() if k in loops} for each in terms]
-    summed = [at for at, loop in enumerate(places) if loop not in init.axes]
+    summed = [at for at, loop in enumerate(image_loops) if loop not in init.axes]
     channels = next((at for at in summed if image.type.shape[at] >= _DEEP), None)
     windows = build_window(image, by_axis, [size(loop) for loop in loops], channels)
     return Operand(windows, tuple(loops))

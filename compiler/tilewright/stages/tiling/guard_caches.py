@@ -59,7 +59,7 @@ def guard_caches(unit: Unit, _options: Options) -> None:
     guarded, caches = dict[ir.Operation, Attention](), set[_Part]()
     for op, parts in (reader for entry in entries for reader in entry.readers()):
         if all(map(can_track, parts - caches)):
-            guarded[op.weighing.op], caches = op, caches | parts
+            guarded[op.value_product.op], caches = op, caches | parts
     if not guarded:
         return
     for entry in entries:
@@ -87,7 +87,9 @@ class _Entry:
             (op, {self._part_of(x.value) for x in exposed_operands(op) if x is not op.query})
             for op in scheduled_attention(self.function)
         ]
-        return [(op, parts) for op, parts in found if parts and op.weighing.op.block == self._body]
+        return [
+            (op, parts) for op, parts in found if parts and op.value_product.op.block == self._body
+        ]
 
     def track(self, caches: Collection[_Part], guarded: Mapping[ir.Operation, Attention]) -> None:
         """Threads the largest magnitude through the function, and hands it to each attention."""
@@ -178,7 +180,7 @@ def _attach(largest: ir.Value, op: Attention) -> None:
     last = as_structured(op.modifiers[-1])
     assert last is not None
     for each in (last.op, *op.softmax):
-        each.move_before(op.weighing.op)
+        each.move_before(op.value_product.op)
     with ops.before(last.op):
         logits = rebuild(last.op, [*last.inputs, Operand(largest, ())], last.init)
     attributes.put(logits.owner, tags.GUARDED, True)

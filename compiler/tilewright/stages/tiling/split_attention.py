@@ -35,7 +35,7 @@ _PART = "part"
 def split_attention(unit: Unit, _options: Options) -> None:
     for op in attentions(unit.op):
         if _can_split(op):
-            with ops.before(op.weighing.op):
+            with ops.before(op.value_product.op):
                 merged = tensors.cast(_merge(*_in_parts(op)), tensors.static_shape(op.result.value))
                 op.result.value.replace_all_uses_with(merged)
     ops.erase_unused(unit.op)
@@ -85,7 +85,7 @@ def _with_key_loops(op: Attention) -> list[tuple[ir.Operation, Hashable]]:
     """Each operation in order, and which of its own loops runs over the keys."""
     (key,) = op.keys
     steps, axes = [], {op.key.value: op.key.axes.index(key)}
-    for step in [op.scores.op, *op.modifiers, *op.softmax, op.weighing.op]:
+    for step in [op.scores.op, *op.modifiers, *op.softmax, op.value_product.op]:
         structured = as_structured(step)
         assert structured is not None
         loop = next(x.axes[axes[x.value]] for x in structured.inputs if x.value in axes)

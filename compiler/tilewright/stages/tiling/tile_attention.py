@@ -37,7 +37,7 @@ _MAX_FEATURES = 1024
 def tile_attention(unit: Unit, options: Options) -> None:
     affinities = Affinities(unit.op)
     for op in _fusable(unit):
-        contraction = op.weighing
+        contraction = op.value_product
         queries, keys = op.extent(op.queries).static, op.extent(op.keys).static
         depth, width = op.extent(op.depth).factor, op.extent(op.features).factor
         if cpus := affinities.cpus(contraction.op):
@@ -69,7 +69,7 @@ def _fusable(unit: Unit) -> list[Attention]:
         is_free = op.scores.op not in fused and tags.ATTENTION not in op.scores.op.attributes
         if is_free and all(size and size <= _MAX_FEATURES for size in sizes):
             chosen.append(op)
-            fused |= {op.scores.op, op.weighing.op}
+            fused |= {op.scores.op, op.value_product.op}
     return _without_packed_weights(chosen, unit) if chosen else []
 
 
@@ -83,9 +83,11 @@ def _without_packed_weights(chosen: list[Attention], unit: Unit) -> list[Attenti
     }
     # The other weights of a dropped attention get packed too, which can rule out more.
     while True:
-        fused = {each.op for op in chosen for each in (op.scores, op.weighing)}
+        fused = {each.op for op in chosen for each in (op.scores, op.value_product)}
         packed = {name for op, names in weights.items() if op not in fused for name in names}
-        kept = [x for x in chosen if not packed & (weights[x.scores.op] | weights[x.weighing.op])]
+        kept = [
+            x for x in chosen if not packed & (weights[x.scores.op] | weights[x.value_product.op])
+        ]
         if len(kept) == len(chosen):
             return kept
         chosen = kept
@@ -93,9 +95,9 @@ def _without_packed_weights(chosen: list[Attention], unit: Unit) -> list[Attenti
 
 def _takes_pairs(op: Attention, options: Options, cpu: Cpu) -> bool:
     """Under `precision="int8"` too: bf16 adds little to its error, and needs no scales."""
-    operands = op.scores.lhs, op.scores.rhs, op.weighing.lhs, op.weighing.rhs
+    operands = op.scores.lhs, op.scores.rhs, op.value_product.lhs, op.value_product.rhs
     are_narrow = all(str(tensors.element_type(each.value)) == "bf16" for each in operands)
-    may_round = options.precision != "exact" and not options.excludes(op.weighing.op)
+    may_round = options.precision != "exact" and not options.excludes(op.value_product.op)
     return cpu.vectors.for_pairs().products > 1 and (are_narrow or may_round)
 
 

@@ -25,7 +25,7 @@ import numpy as np
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.cook_toom import TAPS, TILES, transforms
-from tilewright.analysis.winograd import guessed_side
+from tilewright.analysis.winograd import estimated_side
 from tilewright.codegen.common.winograd_filters import is_recoverable, recover_taps, separate_taps
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
@@ -157,7 +157,7 @@ def _is_eligible(op: Contraction, layout: _Layout, constants: Constants) -> bool
 def _best_tile(op: Contraction, layout: _Layout, cpus: Sequence[Cpu]) -> int | None:
     shape = tensors.static_shape(op.init.value)[-len(layout.terms) :]
     features = op.init.value.type.shape[-1]
-    guessed = guessed_side(layout.shape[-1] * layout.groups)
+    guessed = estimated_side(layout.shape[-1] * layout.groups)
     lengths = [side or guessed for side in shape[layout.outer : layout.outer + 2]]
     images = math.prod(
         size or (guessed if at else 1) for at, size in enumerate(shape[: layout.outer])

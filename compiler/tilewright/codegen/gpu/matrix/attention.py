@@ -24,7 +24,7 @@ from tilewright.codegen.gpu.matrix.pipeline import Carried, Pipeline, Stream
 from tilewright.codegen.gpu.quads import either
 from tilewright.codegen.gpu.sources import Elements
 from tilewright.codegen.gpu.workgroups import Team, barrier
-from tilewright.loops.coordinates import place_of
+from tilewright.loops.coordinates import subscript_of
 from tilewright.mlir import arith, emit, ir, tensors, vector
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar
@@ -137,7 +137,7 @@ class MatrixQueries(AttentionTile):
         if self._late_scale is None:
             return self.logits(point.knowing({self.op.scores.op.result: score}))
         point = point.knowing({self.op.modifiers[0].result: score})
-        return point.evaluate(self.op.logits.value, place_of(self.op.logits.axes))
+        return point.evaluate(self.op.logits.value, subscript_of(self.op.logits.axes))
 
     def _add_block(self, logits: Carried, values: Block, state: Carried) -> Carried:
         count, tile = len(self._queries), self._scoring

@@ -20,7 +20,7 @@ from tilewright.codegen.gpu.matrix.blocks import BANKS_BYTES, CHUNK, Block, Layo
 from tilewright.codegen.gpu.quads import either
 from tilewright.codegen.gpu.sources import Elements, QuantizedSource
 from tilewright.codegen.gpu.workgroups import Workgroup, unravel
-from tilewright.loops.coordinates import place_of
+from tilewright.loops.coordinates import subscript_of
 from tilewright.mlir import emit, ir, memref, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE
@@ -117,7 +117,7 @@ class _Chunks(Copy):
         if source.point.extent(source.rows).factor % self.layout.rows:
             row = row.min(source.point.length(source.rows) - (1 if source.along_k else CHUNK))
         point = source.point.at(source.rows, row).at(source.depth, k)
-        view, place = view_of(source.operand.value), place_of(source.operand.axes)
+        view, place = view_of(source.operand.value), subscript_of(source.operand.axes)
         tests = [] if is_inside else [k < point.length(source.depth)]
         tests += [
             point.row(None, each, place).base < limit.evaluate(bindings.size)
