@@ -12,8 +12,8 @@ import torch
 
 import tilewright as tw
 from tilewright_runtime.format.artifact import Artifact
-from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.paging import CHUNK
+from tilewright_runtime.tasks.text.description import Description
 
 Decoder = Callable[[Sequence[int], int], np.ndarray]
 """Takes tokens and the position of the first, and gives the logits of the last."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright_runtime.speech.sound import Sound
+from tilewright_runtime.tasks.speech.sound import Sound
 
 RATE = 16000
 SENTENCES = (

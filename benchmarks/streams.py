@@ -20,9 +20,9 @@ import llama_peer
 import tilewright as tw
 from decoders import Compiled, Decoder, quality, teacher_forced
 from harness import Engine, Rows, milliseconds, print_machine, print_table, race
-from tilewright_runtime.language.lookup import Lookup
-from tilewright_runtime.language.sampling import Sampler
-from tilewright_runtime.language.settings import Settings
+from tilewright_runtime.tasks.text.drafts import Drafter
+from tilewright_runtime.tasks.text.sampling import Sampler
+from tilewright_runtime.tasks.text.settings import Settings
 
 CONTEXT, STREAMS, NEW_TOKENS = 4096, 8, 64
 SHORT, LONG, FIRST_TURN, SECOND_TURN = 128, 3000, 2000, 30
@@ -176,7 +176,7 @@ def guess_rows(bench: Bench) -> Rows:
         seconds, alone = [], []
         for _ in range(bench.rounds):
             seconds.append((found := answer(request)).decoding_seconds)
-            with mock.patch.object(Lookup, "guess", lambda *_: []):
+            with mock.patch.object(Drafter, "propose", lambda *_: []):
                 alone.append(answer(request).decoding_seconds)
         speed, ratio = (len(found.tokens) - 1) / min(seconds), min(alone) / min(seconds)
         yield [name, len(found.tokens), found.guessed_tokens, f"{speed:.0f}", f"{ratio:.2f}"]

@@ -8,7 +8,7 @@ from tilewright_runtime.dtypes import DType
 from tilewright_runtime.format.artifact import LANGUAGE
 from tilewright_runtime.format.signature import Signature
 from tilewright_runtime.format.sizes import evaluate, names_in
-from tilewright_runtime.language.description import Description
+from tilewright_runtime.tasks.text.description import Description
 from tilewright_runtime.tensors import aligned_empty
 
 EXAMPLE_SIZE = 24

@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from support import ROOT, run_without_torch
-from tilewright_runtime.language.description import Description
+from tilewright_runtime.tasks.text.description import Description
 from tilewright_tools.main import main
 
 SPEEDS = r"prompt: \d+ tokens, [\d.]+ tokens/s; decoding: \d+ tokens(, [\d.]+ tokens/s)?\n"

@@ -14,7 +14,7 @@ import transformers as hf
 
 import tilewright as tw
 from tilewright.frontend.hugging_face.generation_config import read_settings
-from tilewright_runtime.language.description import Description
+from tilewright_runtime.tasks.text.description import Description
 
 QUESTION = [{"role": "user", "content": "why is the sky blue?"}]
 SYSTEM = {"role": "system", "content": "be brief"}

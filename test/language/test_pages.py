@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from tilewright_runtime.language.lookup import Lookup
-from tilewright_runtime.language.pages import Pages
-from tilewright_runtime.language.paging import CHUNK, MOST_GUESSES, Paging
+from tilewright_runtime.language.paging import CHUNK, MOST_DRAFTS, Paging
+from tilewright_runtime.tasks.text.drafts import Drafter
+from tilewright_runtime.tasks.text.pages import Pages
 
 
 @pytest.mark.parametrize("windows", [[0], [0, 21], [5]])
@@ -29,7 +29,7 @@ def test_every_token_sees_its_own_sequence_and_no_pool_runs_out(windows):
         long, steps = choose.choice(list(running)), []
         for place, sequence in running.items():
             start = len(place.tokens)
-            fed = sequence[start:][: CHUNK if place is long else 1 + MOST_GUESSES]
+            fed = sequence[start:][: CHUNK if place is long else 1 + MOST_DRAFTS]
             steps.append((place, sequence, start, fed, pages.tables(place, len(fed))))
         for place, sequence, start, fed, tables in steps:
             for pool, (table, window) in enumerate(zip(tables, windows, strict=True)):
@@ -44,15 +44,15 @@ def test_every_token_sees_its_own_sequence_and_no_pool_runs_out(windows):
 
 
 def test_a_guess_continues_the_last_match():
-    assert Lookup().guess([1, 2, 3, 4, 5, 1, 2, 3, 6, 7, 1, 2, 3], 9) == [6, 7]
-    assert Lookup().guess([1, 2, 3, 4, 2, 3], 9) == []
+    assert Drafter().propose([1, 2, 3, 4, 5, 1, 2, 3, 6, 7, 1, 2, 3], 9) == [6, 7]
+    assert Drafter().propose([1, 2, 3, 4, 2, 3], 9) == []
 
 
 def test_guesses_that_keep_failing_soon_stop():
-    choose, lookup, sequence, tries = random.Random(0), Lookup(), [], 0
+    choose, lookup, sequence, tries = random.Random(0), Drafter(), [], 0
     for number in range(1000):
         sequence += [1, 2, 3, 4, 5]
-        if guesses := lookup.guess(sequence, 9):
+        if guesses := lookup.propose(sequence, 9):
             lookup.learn(len(guesses), 0)
             tries += 1
         sequence += [10 + number] * choose.randint(1, 2)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright_runtime.language.sampling import Sampler
-from tilewright_runtime.language.settings import Settings
+from tilewright_runtime.tasks.text.sampling import Sampler
+from tilewright_runtime.tasks.text.settings import Settings
 
 CHANCES = {700: 0.4, 3: 0.3, 256: 0.2, 999: 0.1}
 

@@ -12,7 +12,7 @@ import transformers as hf
 import tilewright as tw
 import tiny
 from checkpoints import restate
-from tilewright_runtime.language.description import Description
+from tilewright_runtime.tasks.text.description import Description
 
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 32}
 

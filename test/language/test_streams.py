@@ -12,8 +12,8 @@ import torch
 import tilewright as tw
 import tiny
 from tilewright.frontend.hugging_face import paged_model, paging_checks
-from tilewright_runtime.language.description import Description
-from tilewright_runtime.language.lookup import Lookup
+from tilewright_runtime.tasks.text.description import Description
+from tilewright_runtime.tasks.text.drafts import Drafter
 from tilewright_tools.main import main
 from tiny import logit_error, prompts
 
@@ -55,7 +55,7 @@ def alone(llama, prompt, **options):
 
 
 def test_each_stream_gets_what_it_would_alone(llama, program, steps, monkeypatch):
-    monkeypatch.setattr(Lookup, "guess", lambda *_: [])  # which would add rows
+    monkeypatch.setattr(Drafter, "propose", lambda *_: [])  # which would add rows
     texts, limits = prompts(5, 1, 540, 40, 17, 260), [9, 3, 6, 12, 1, 7]
     requests = [{"prompt": x, "max_tokens": n} for x, n in zip(texts, limits, strict=True)]
     requests[3] |= {"temperature": 1, "top_k": 9, "seed": 4, "repetition_penalty": 1.3}

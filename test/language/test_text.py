@@ -8,9 +8,9 @@ import transformers as hf
 
 import tilewright as tw
 import tiny
-from tilewright_runtime.language import chat
-from tilewright_runtime.language.description import Description
-from tilewright_runtime.language.text import Codec
+from tilewright_runtime.tasks.text import chat
+from tilewright_runtime.tasks.text.codec import Codec
+from tilewright_runtime.tasks.text.description import Description
 
 MESSAGES = [
     {"role": "system", "content": " Be <brief> & clear. "},

@@ -6,8 +6,8 @@ import torch
 import transformers as hf
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.paging import Piece
+from tilewright_runtime.tasks.text.description import Description
 
 VOCABULARY, WINDOW = 320, 4
 SPECIAL = ["<unk>", "<s>", "</s>"]

@@ -15,7 +15,7 @@ import checkpoints
 import tilewright as tw
 from tilewright.frontend.hugging_face.generation_config import read_settings
 from tilewright.frontend.hugging_face.tokenizer import load_tokenizer
-from tilewright_runtime.language.model import model_of
+from tilewright_runtime.tasks.text.model import model_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::tilewright.TruncationWarning")]
 PROMPTS = [[5], [9, 200, 31, 17, 250, 8, 2], list(range(40, 70))]

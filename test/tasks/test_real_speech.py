@@ -14,8 +14,8 @@ import tilewright as tw
 from recordings import RATE, SENTENCES, noisy, pink_noise, spoken, word_error_rate
 from tilewright.frontend.hugging_face import speech
 from tilewright.frontend.hugging_face.generation_config import read_settings
-from tilewright_runtime.language.description import Description
-from tilewright_runtime.speech import windows
+from tilewright_runtime.tasks.speech import windows
+from tilewright_runtime.tasks.text.description import Description
 
 NAME = "openai/whisper-tiny"
 pytestmark = [

@@ -18,7 +18,7 @@ import tilewright as tw
 import tiny
 from checkpoints import chirp, restate, texts
 from tilewright.frontend.hugging_face.describing import describe
-from tilewright_runtime.language.text import Codec
+from tilewright_runtime.tasks.text.codec import Codec
 
 pytestmark = pytest.mark.slow
 SENTENCES = ["the sky is blue, isn't it? Größe: 12,5 fine.", "der himmel ist blau und weit"]

@@ -9,7 +9,7 @@ import pytest
 
 import tilewright as tw
 from checkpoints import RATE, chirp
-from tilewright_runtime.speech.sound import Sound
+from tilewright_runtime.tasks.speech.sound import Sound
 
 
 def encoded(container, codec, seconds=6, rate=RATE, layout="mono", **options):

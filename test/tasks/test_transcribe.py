@@ -16,7 +16,7 @@ import tilewright as tw
 from checkpoints import RATE, chirp
 from support import run_without_torch
 from tilewright.frontend.hugging_face import speech
-from tilewright_runtime.speech.sound import Sound
+from tilewright_runtime.tasks.speech.sound import Sound
 
 slow = pytest.mark.slow
 

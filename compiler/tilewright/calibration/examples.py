@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.calibration.files import read_tensors, read_texts
 from tilewright_runtime import Error, UsageError
 from tilewright_runtime.format.signature import Signature
-from tilewright_runtime.language.model import Model
+from tilewright_runtime.tasks.text.model import Model
 from tilewright_runtime.tensors import dense_array
 
 # A longer text is cut into pieces, since all the activations of one call are in memory at once.

@@ -18,11 +18,11 @@ from tilewright.calibration.examples import (
 )
 from tilewright.calibration.files import read_lines, sound_files
 from tilewright_runtime import Program, TruncationWarning, UsageError, generate, transcribe
-from tilewright_runtime.embedding import embedder_of
 from tilewright_runtime.format.artifact import EMBEDDING, LANGUAGE, SPEECH
 from tilewright_runtime.format.signature import Signature, require_entry
-from tilewright_runtime.language.model import Model
-from tilewright_runtime.tasks import task_of
+from tilewright_runtime.tasks.common import task_of
+from tilewright_runtime.tasks.embed import embedder_of
+from tilewright_runtime.tasks.text.model import Model
 
 Session = tuple[int, Callable[[Program], object]]
 """The index of an example, and what it does after a reset."""

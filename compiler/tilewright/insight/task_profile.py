@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilewright_runtime import Program, trace
-from tilewright_runtime.phases import Times, timed_phases
+from tilewright_runtime.tasks.phases import Times, timed_phases
 from tilewright_runtime.tracing.events import Command
 
 _REST, _FEWEST_RUNS = "the rest of the task", 2

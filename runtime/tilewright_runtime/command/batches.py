@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tilewright_runtime.tasks import import_extra
+from tilewright_runtime.tasks.common import import_extra
 
 
 @contextmanager

@@ -17,9 +17,9 @@ from tilewright_runtime.command.journal import open_journal
 from tilewright_runtime.command.lines import read_lines, rereadable
 from tilewright_runtime.command.outputs import Kind, checked_output, writing
 from tilewright_runtime.command.workers import Work, Workers, add_ray
-from tilewright_runtime.embedding import batched, embedder_of
 from tilewright_runtime.format.artifact import EMBEDDING
-from tilewright_runtime.tasks import require_task
+from tilewright_runtime.tasks.common import require_task
+from tilewright_runtime.tasks.embed import batched, embedder_of
 
 _ARRAY = Kind("a numpy array", (".npy",), rb"\x93NUMPY")
 # Their vectors are written together, and are what a Ray worker takes at a time.

@@ -20,7 +20,7 @@ from tilewright_runtime.command.flags import (
 )
 from tilewright_runtime.command.outputs import checked_output
 from tilewright_runtime.command.prompts import ANSWERS, answer_file
-from tilewright_runtime.language.settings import MAX_TOKENS, TEMPERATURE
+from tilewright_runtime.tasks.text.settings import MAX_TOKENS, TEMPERATURE
 
 # The keywords of `generate` that are numbers, each with its type, its letter and its meaning.
 _SETTINGS: dict[str, tuple[Any, str, str]] = {

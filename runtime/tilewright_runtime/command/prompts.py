@@ -19,7 +19,7 @@ from tilewright_runtime.command.batches import progress, report
 from tilewright_runtime.command.journal import open_journal
 from tilewright_runtime.command.lines import read_lines
 from tilewright_runtime.command.outputs import Kind, writing
-from tilewright_runtime.language.many import finished
+from tilewright_runtime.tasks.generate_many import finished
 
 ANSWERS = Kind("a file of answers", (".jsonl", ".json", ".ndjson"), rb'\{"line": ')
 # The options that are numbers or truth values. A table that is saved as JSON may have 6.0 for 6.

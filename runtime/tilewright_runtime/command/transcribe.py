@@ -21,10 +21,10 @@ from tilewright_runtime.command.outputs import Output, checked_output, names_fol
 from tilewright_runtime.command.transcripts import FORMATS, Format, Piece
 from tilewright_runtime.command.workers import WorkerDied, Workers, add_ray
 from tilewright_runtime.format.artifact import SPEECH
-from tilewright_runtime.speech.description import Speech
-from tilewright_runtime.speech.sound_files import KINDS
-from tilewright_runtime.speech.transcription import checked_choices
-from tilewright_runtime.tasks import read_settings, require_task
+from tilewright_runtime.tasks.common import read_settings, require_task
+from tilewright_runtime.tasks.speech.description import Speech
+from tilewright_runtime.tasks.speech.sound_files import KINDS
+from tilewright_runtime.tasks.transcribe import checked_choices
 
 _BY_SUFFIX = {suffix: each for each in FORMATS.values() for suffix in each.kind.suffixes}
 

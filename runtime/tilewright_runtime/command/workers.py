@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from tilewright_runtime import Error, Program, RunError
-from tilewright_runtime.tasks import import_extra
+from tilewright_runtime.tasks.common import import_extra
 
 LOCAL = "local"
 # A worker may die by chance, but an input that has killed so many is the cause.

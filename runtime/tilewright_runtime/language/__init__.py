@@ -1,1 +1,1 @@
-"""Generates text with a compiled language model. Needs neither PyTorch nor `transformers`."""
+"""How a language model's program is called: the layout of its cache, and its arguments."""

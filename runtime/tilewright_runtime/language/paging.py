@@ -9,7 +9,7 @@ import numpy as np
 CHUNK = 512
 """The most tokens of a prompt in a step. It bounds the memory of the intermediate results, and is
 enough rows to run at full speed."""
-MOST_GUESSES = 7
+MOST_DRAFTS = 7
 """For one sequence in a step."""
 KEPT_BEHIND = 16
 """Positions before a sliding window that stay, so that a next turn may differ in the last few."""
@@ -58,7 +58,7 @@ class Paging:
 
         def pages(window: int) -> int:
             # A run of positions may start and end inside a page.
-            own = (window + KEPT_BEHIND + MOST_GUESSES) // page + 2
+            own = (window + KEPT_BEHIND + MOST_DRAFTS) // page + 2
             return min(whole, streams * own + CHUNK // page) if window else whole
 
         return Paging([Pool(pages(each), each) for each in windows], streams)

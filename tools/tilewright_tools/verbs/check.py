@@ -21,7 +21,7 @@ from tilewright_runtime import Error, UsageError
 from tilewright_runtime.command.flags import check_output, positive_number
 from tilewright_runtime.examples import prompt
 from tilewright_runtime.format.signature import ENTRY, choose_entry
-from tilewright_runtime.language.model import Model
+from tilewright_runtime.tasks.text.model import Model
 from tilewright_runtime.tensors import as_torch
 from tilewright_runtime.text import file_and_line, table
 from tilewright_tools.examples import (

@@ -8,7 +8,7 @@ import transformers as hf
 from tilewright.frontend.hugging_face import known_keys, tokenizer
 from tilewright.frontend.hugging_face.checkpoints import find_file
 from tilewright.frontend.hugging_face.generation_config import read_settings, token_ids
-from tilewright_runtime.language.description import Description
+from tilewright_runtime.tasks.text.description import Description
 
 
 def describe(name: str, model: Any, context: int, extractor: Any = None) -> Description:

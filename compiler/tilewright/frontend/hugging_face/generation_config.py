@@ -7,7 +7,7 @@ import msgspec
 
 from tilewright.frontend.hugging_face import known_keys
 from tilewright_runtime import UsageError
-from tilewright_runtime.language.settings import Settings
+from tilewright_runtime.tasks.text.settings import Settings
 
 # Ours, by the names of transformers.
 _FOLLOWED = {

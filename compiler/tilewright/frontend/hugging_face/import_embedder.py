@@ -24,9 +24,9 @@ from tilewright.frontend.hugging_face.sentence_settings import read_sentence_set
 from tilewright.frontend.hugging_face.widened import Widened
 from tilewright.frontend.hugging_face.wrappers import import_wrapped
 from tilewright_runtime import CompileError, UsageError
-from tilewright_runtime.embedding import Description, pack
 from tilewright_runtime.format.artifact import EMBEDDING
-from tilewright_runtime.tasks import TOKENIZER
+from tilewright_runtime.tasks.common import TOKENIZER
+from tilewright_runtime.tasks.embed import Description, pack
 
 # So many rows multiply at full speed, while their activations still fit the L2 cache.
 _PACK = 256

@@ -16,9 +16,9 @@ from tilewright.frontend.hugging_face.import_language_model import checked_conte
 from tilewright.frontend.hugging_face.wrappers import import_wrapped
 from tilewright_runtime import CompileError
 from tilewright_runtime.format.artifact import SPEECH
-from tilewright_runtime.language.description import DECODE, ENCODE
-from tilewright_runtime.language.settings import MAX_BEAMS
-from tilewright_runtime.speech.description import SPECTROGRAM
+from tilewright_runtime.tasks.speech.description import SPECTROGRAM
+from tilewright_runtime.tasks.text.description import DECODE, ENCODE
+from tilewright_runtime.tasks.text.settings import MAX_BEAMS
 
 # Beams share most of their tokens, so this serves many more of them.
 _SLOTS_PER_POSITION = 4

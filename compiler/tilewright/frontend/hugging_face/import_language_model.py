@@ -18,8 +18,8 @@ from tilewright.frontend.hugging_face.wrappers import import_wrapped
 from tilewright.frontend.signature import DimensionNames
 from tilewright.mlir import attributes, tags
 from tilewright_runtime import UsageError
-from tilewright_runtime.language.description import Description
 from tilewright_runtime.language.paging import Piece
+from tilewright_runtime.tasks.text.description import Description
 
 DEFAULT_CONTEXT = 2048
 # Export takes a size of 1 for static, and a range that ends at 2 too.

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tilewright_runtime import CompileError
-from tilewright_runtime.language.settings import listed
+from tilewright_runtime.tasks.text.settings import listed
 
 
 def _keys(*lines: str) -> frozenset[str]:

@@ -16,7 +16,7 @@ from tilewright.frontend.hugging_face.tokenizer import (
     unknown_settings,
 )
 from tilewright_runtime import CompileError
-from tilewright_runtime.embedding import Chat
+from tilewright_runtime.tasks.embed import Chat
 
 _MODEL_FILE = "config_sentence_transformers.json"
 # The first that exists counts. Early versions named the file after the architecture.

@@ -13,10 +13,10 @@ from tilewright.frontend.entries import Entry
 from tilewright.frontend.export import summary
 from tilewright.frontend.hugging_face.checkpoints import Checkpoint, Kind
 from tilewright_runtime import CompileError, UsageError
-from tilewright_runtime.speech.description import Spectrogram, Speech, Thresholds
-from tilewright_runtime.speech.features import SILENCE, Features
-from tilewright_runtime.speech.sound import Sound
-from tilewright_runtime.speech.transcription import checked_choices
+from tilewright_runtime.tasks.speech.description import Spectrogram, Speech, Thresholds
+from tilewright_runtime.tasks.speech.features import SILENCE, Features
+from tilewright_runtime.tasks.speech.sound import Sound
+from tilewright_runtime.tasks.transcribe import checked_choices
 
 _NEEDED = ("sampling_rate", "n_fft", "hop_length", "nb_max_frames", "mel_filters")
 _ROUNDING = 1e-3

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright_runtime.language.beams import search
-from tilewright_runtime.language.decoders import CacheFull, TreeDecoder
-from tilewright_runtime.language.model import model_of
-from tilewright_runtime.language.rules import Rules
-from tilewright_runtime.language.sampling import Sampler, log_sum_exp
-from tilewright_runtime.language.settings import Settings
-from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
-from tilewright_runtime.speech import timestamps
-from tilewright_runtime.speech.description import Speech
-from tilewright_runtime.tasks import owning_cache
+from tilewright_runtime.tasks.common import owning_cache
+from tilewright_runtime.tasks.phases import phase
+from tilewright_runtime.tasks.speech import timestamps
+from tilewright_runtime.tasks.speech.description import Speech
+from tilewright_runtime.tasks.text.beams import search
+from tilewright_runtime.tasks.text.decoders import CacheFull, TreeDecoder
+from tilewright_runtime.tasks.text.model import model_of
+from tilewright_runtime.tasks.text.rules import Rules
+from tilewright_runtime.tasks.text.sampling import Sampler, log_sum_exp
+from tilewright_runtime.tasks.text.settings import Settings
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _NO_SPEECH = ("<|nospeech|>", "<|nocaptions|>")

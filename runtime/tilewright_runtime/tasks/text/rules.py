@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright_runtime.language.settings import Settings
+from tilewright_runtime.tasks.text.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 _SHORTEST_MATCH, _FIRST_GUESSES = 3, 2
 
 
-class Lookup:
+class Drafter:
     """Each miss doubles the match that it asks for, so a text that does not repeat has few."""
 
     def __init__(self) -> None:
@@ -14,7 +14,7 @@ class Lookup:
         self._indexed = self._match = _SHORTEST_MATCH
         self._count = _FIRST_GUESSES
 
-    def guess(self, sequence: Sequence[int], most: int) -> list[int]:
+    def propose(self, sequence: Sequence[int], most: int) -> list[int]:
         """The sequence may only have grown since the last call."""
         end = len(sequence)
         for at in range(self._indexed, end):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright_runtime.errors import RunError
-from tilewright_runtime.language.decoders import TreeDecoder
-from tilewright_runtime.language.rules import Rules
-from tilewright_runtime.phases import phase
+from tilewright_runtime.tasks.phases import phase
+from tilewright_runtime.tasks.text.decoders import TreeDecoder
+from tilewright_runtime.tasks.text.rules import Rules
 
 
 def search(

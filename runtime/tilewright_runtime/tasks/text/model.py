@@ -8,11 +8,11 @@ import numpy as np
 
 from tilewright_runtime.errors import UsageError
 from tilewright_runtime.format.signature import Signature
-from tilewright_runtime.language.description import Description
-from tilewright_runtime.language.scheduler import Scheduler
-from tilewright_runtime.language.text import Codec
 from tilewright_runtime.program import Program
-from tilewright_runtime.tasks import task_state
+from tilewright_runtime.tasks.common import task_state
+from tilewright_runtime.tasks.text.codec import Codec
+from tilewright_runtime.tasks.text.description import Description
+from tilewright_runtime.tasks.text.scheduler import Scheduler
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
 

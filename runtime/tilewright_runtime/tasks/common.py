@@ -9,9 +9,9 @@ import msgspec
 
 from tilewright_runtime.errors import Error, LoadError, UsageError
 from tilewright_runtime.format.artifact import EMBEDDING, LANGUAGE, SPEECH
-from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
 from tilewright_runtime.system.locks import exclusive
+from tilewright_runtime.tasks.phases import phase
 
 TOKENIZER = "tokenizer.json"
 TAKEN_OVER = (

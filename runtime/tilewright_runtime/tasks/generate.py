@@ -11,16 +11,16 @@ import numpy as np
 
 from tilewright_runtime.errors import Error, UsageError
 from tilewright_runtime.format.artifact import LANGUAGE
-from tilewright_runtime.language.beams import search
-from tilewright_runtime.language.decoders import TreeDecoder
-from tilewright_runtime.language.model import Model, Prompt, model_of
-from tilewright_runtime.language.rules import Rules
-from tilewright_runtime.language.sampling import Sampler
-from tilewright_runtime.language.settings import Settings, listed
-from tilewright_runtime.language.stream import StopReason, Stream
-from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
-from tilewright_runtime.tasks import TruncationWarning, owning_cache, require_task
+from tilewright_runtime.tasks.common import TruncationWarning, owning_cache, require_task
+from tilewright_runtime.tasks.phases import phase
+from tilewright_runtime.tasks.text.answer import StopReason, Stream
+from tilewright_runtime.tasks.text.beams import search
+from tilewright_runtime.tasks.text.decoders import TreeDecoder
+from tilewright_runtime.tasks.text.model import Model, Prompt, model_of
+from tilewright_runtime.tasks.text.rules import Rules
+from tilewright_runtime.tasks.text.sampling import Sampler
+from tilewright_runtime.tasks.text.settings import Settings, listed
 
 
 def generate(

@@ -9,10 +9,10 @@ from typing import Any
 
 from tilewright_runtime.errors import UsageError
 from tilewright_runtime.format.artifact import LANGUAGE
-from tilewright_runtime.language.generation import Generation, advance, generate
-from tilewright_runtime.language.model import Prompt, model_of
 from tilewright_runtime.program import Program
-from tilewright_runtime.tasks import TruncationWarning, require_task
+from tilewright_runtime.tasks.common import TruncationWarning, require_task
+from tilewright_runtime.tasks.generate import Generation, advance, generate
+from tilewright_runtime.tasks.text.model import Prompt, model_of
 
 Request = Prompt | Mapping[str, Any]
 

@@ -6,10 +6,10 @@ from itertools import chain
 
 import numpy as np
 
-from tilewright_runtime.phases import phase
-from tilewright_runtime.speech.description import Spectrogram
-from tilewright_runtime.speech.sound import Sound
-from tilewright_runtime.speech.voice import VoiceFilter
+from tilewright_runtime.tasks.phases import phase
+from tilewright_runtime.tasks.speech.description import Spectrogram
+from tilewright_runtime.tasks.speech.sound import Sound
+from tilewright_runtime.tasks.speech.voice import VoiceFilter
 
 # Powers are taken to be at least this, and at most so many decades below the recording's highest.
 SILENCE, _DECADES = 1e-10, 8

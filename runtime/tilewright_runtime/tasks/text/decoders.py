@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright_runtime.errors import RunError, UsageError
-from tilewright_runtime.language.description import DECODE, ENCODE
 from tilewright_runtime.program import Program
-from tilewright_runtime.tasks import TAKEN_OVER, call, recover
+from tilewright_runtime.tasks.common import TAKEN_OVER, call, recover
+from tilewright_runtime.tasks.text.description import DECODE, ENCODE
 
 
 class CacheFull(RunError):

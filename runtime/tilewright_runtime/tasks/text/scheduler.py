@@ -13,13 +13,13 @@ import numpy as np
 
 from tilewright_runtime.errors import Error, RunError, UsageError
 from tilewright_runtime.format.signature import ENTRY
-from tilewright_runtime.language.description import Description
-from tilewright_runtime.language.pages import Pages, Place
-from tilewright_runtime.language.paging import CHUNK, MOST_GUESSES, Paging, Piece, Pool
-from tilewright_runtime.language.stream import Stream
+from tilewright_runtime.language.paging import CHUNK, MOST_DRAFTS, Paging, Piece, Pool
 from tilewright_runtime.program import Program
 from tilewright_runtime.system.locks import exclusive, fork_safe_lock
-from tilewright_runtime.tasks import TAKEN_OVER, call, owning_cache
+from tilewright_runtime.tasks.common import TAKEN_OVER, call, owning_cache
+from tilewright_runtime.tasks.text.answer import Stream
+from tilewright_runtime.tasks.text.description import Description
+from tilewright_runtime.tasks.text.pages import Pages, Place
 
 # While other streams answer, a prompt comes in pieces that hold them up for less long.
 _SHARED_CHUNK = 128
@@ -122,8 +122,8 @@ class Scheduler:
         answering = [x for x in streams if x in self._places and len(self._unfed(x)) == 1]
         spare = _CHEAP_ROWS - len(answering) if self._description.paging else 0
         for stream in answering:
-            most = min(spare, MOST_GUESSES, stream.room - 1)
-            guesses = stream.lookup.guess(stream.sequence, most) if most > 0 else []
+            most = min(spare, MOST_DRAFTS, stream.room - 1)
+            guesses = stream.lookup.propose(stream.sequence, most) if most > 0 else []
             spare -= len(guesses)
             yield self._part(stream, [*self._unfed(stream), *guesses], 1 + len(guesses))
         # A prompt takes its place only now, so that it can start from those that came before.

@@ -7,15 +7,15 @@ import numpy as np
 
 from tilewright_runtime.errors import RunError, UsageError
 from tilewright_runtime.format.artifact import SPEECH
-from tilewright_runtime.language.model import model_of
-from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
-from tilewright_runtime.speech import timestamps
-from tilewright_runtime.speech.description import SPECTROGRAM, Speech
-from tilewright_runtime.speech.features import Features
-from tilewright_runtime.speech.sound import Sound, Source
-from tilewright_runtime.speech.windows import WindowDecoder
-from tilewright_runtime.tasks import call, owning_cache, read_settings, recover, require_task
+from tilewright_runtime.tasks.common import call, owning_cache, read_settings, recover, require_task
+from tilewright_runtime.tasks.phases import phase
+from tilewright_runtime.tasks.speech import timestamps
+from tilewright_runtime.tasks.speech.description import SPECTROGRAM, Speech
+from tilewright_runtime.tasks.speech.features import Features
+from tilewright_runtime.tasks.speech.sound import Sound, Source
+from tilewright_runtime.tasks.speech.windows import WindowDecoder
+from tilewright_runtime.tasks.text.model import model_of
 
 # Where skipping the pauses saves half of the windows, that time pays for a beam search. Such a
 # recording mostly has noise too, in which the search mends about a sixth of the word errors.

@@ -11,8 +11,8 @@ import numpy as np
 from tilewright_runtime.errors import UsageError
 from tilewright_runtime.format.artifact import LANGUAGE
 from tilewright_runtime.language.paging import Paging, Piece
-from tilewright_runtime.language.settings import GenerationWarning, Settings, listed
-from tilewright_runtime.tasks import TOKENIZER, character_limit, read_settings
+from tilewright_runtime.tasks.common import TOKENIZER, character_limit, read_settings
+from tilewright_runtime.tasks.text.settings import GenerationWarning, Settings, listed
 
 ENCODE, DECODE = "encode", "decode"
 """The entry points of an encoder-decoder."""

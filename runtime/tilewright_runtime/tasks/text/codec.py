@@ -6,8 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from tilewright_runtime.errors import UsageError
-from tilewright_runtime.language.description import Description
-from tilewright_runtime.tasks import import_extra, load_tokenizer, require_unicode
+from tilewright_runtime.tasks.common import import_extra, load_tokenizer, require_unicode
+from tilewright_runtime.tasks.text.description import Description
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 # `clean_up_tokenization_spaces` takes the outer spaces from each of these, in this order.
@@ -63,7 +63,7 @@ class Codec:
 
 def _chat() -> ModuleType:
     """Imports the chat renderer on first use: Jinja loads slowly, and many models never need it."""
-    return import_extra("tilewright_runtime.language.chat", "generate")
+    return import_extra("tilewright_runtime.tasks.text.chat", "generate")
 
 
 class TextStream:

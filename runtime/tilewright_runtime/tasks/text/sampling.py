@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tilewright_runtime.errors import RunError, UsageError
-from tilewright_runtime.language.settings import Settings
+from tilewright_runtime.tasks.text.settings import Settings
 
 # A running sum is slow, so it is taken over the sums of columns, and then inside one column.
 _ROWS = 32

@@ -6,12 +6,12 @@ from typing import Literal
 import numpy as np
 
 from tilewright_runtime.errors import Error, RunError
-from tilewright_runtime.language.lookup import Lookup
-from tilewright_runtime.language.rules import Rules
-from tilewright_runtime.language.sampling import Sampler
-from tilewright_runtime.language.text import TextStream
-from tilewright_runtime.phases import phase
 from tilewright_runtime.system.locks import exclusive, fork_safe_lock
+from tilewright_runtime.tasks.phases import phase
+from tilewright_runtime.tasks.text.codec import TextStream
+from tilewright_runtime.tasks.text.drafts import Drafter
+from tilewright_runtime.tasks.text.rules import Rules
+from tilewright_runtime.tasks.text.sampling import Sampler
 
 StopReason = Literal["end", "stop", "max_tokens", "context", "error"]
 
@@ -25,7 +25,7 @@ class Stream:
 
     def __init__(self, start: Sequence[int], rules: Rules, sampler: Sampler, asked: int) -> None:
         """`asked` is the most tokens that the request allows, whatever the context."""
-        self.sequence, self.rules, self.lookup = list(start), rules, Lookup()
+        self.sequence, self.rules, self.lookup = list(start), rules, Drafter()
         self._sampler, self._asked = sampler, asked
         self.tokens: list[int] = []
         self.stop_reason: StopReason | None = None

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from tilewright_runtime.errors import Error, UsageError
-from tilewright_runtime.language import templates
 from tilewright_runtime.system.locks import exclusive
+from tilewright_runtime.tasks.text import templates
 
 # Libraries know a message's reasoning by any of these, and templates by the first two.
 _REASONING = ("reasoning_content", "thinking", "reasoning")

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilewright_runtime.errors import UsageError
-from tilewright_runtime.phases import phase
-from tilewright_runtime.speech import sound_files
+from tilewright_runtime.tasks.phases import phase
+from tilewright_runtime.tasks.speech import sound_files
 
 _BLOCK_SECONDS = 10
 

@@ -11,9 +11,8 @@ import numpy as np
 from tilewright_runtime.errors import UsageError
 from tilewright_runtime.format.artifact import EMBEDDING
 from tilewright_runtime.format.signature import ENTRY
-from tilewright_runtime.phases import phase
 from tilewright_runtime.program import Program
-from tilewright_runtime.tasks import (
+from tilewright_runtime.tasks.common import (
     TOKENIZER,
     TruncationWarning,
     call,
@@ -25,6 +24,7 @@ from tilewright_runtime.tasks import (
     require_unicode,
     task_state,
 )
+from tilewright_runtime.tasks.phases import phase
 
 # So many texts or characters are tokenized together, which bounds the memory of their tokens.
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 1 << 20
@@ -47,7 +47,7 @@ class Chat:
             {"role": role, "content": [{"type": "text", "text": x}] if self.is_structured else x}
             for role, x in turns
         ]
-        chat = import_extra("tilewright_runtime.language.chat", "embed")
+        chat = import_extra("tilewright_runtime.tasks.text.chat", "embed")
         return chat.render(self.template, messages, self.variables)
 
 

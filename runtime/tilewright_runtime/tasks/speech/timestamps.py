@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright_runtime.language.sampling import log_sum_exp
-from tilewright_runtime.speech.description import Speech
+from tilewright_runtime.tasks.speech.description import Speech
+from tilewright_runtime.tasks.text.sampling import log_sum_exp
 
 
 class Span(NamedTuple):

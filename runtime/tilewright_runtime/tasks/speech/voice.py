@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tilewright_runtime.speech.description import Spectrogram
+from tilewright_runtime.tasks.speech.description import Spectrogram
 
 # Levels are averaged over a cell of so many frames, about half a syllable, and a group of bands.
 _CELL_FRAMES, _GROUPS = 10, 8

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tilewright_runtime.errors import UsageError
-from tilewright_runtime.tasks import TruncationWarning, import_extra
+from tilewright_runtime.tasks.common import TruncationWarning, import_extra
 
 KINDS = "WAV, FLAC, MP3, Ogg, M4A, MP4 or WebM"
 # FFmpeg's names for the containers that it may read. Among its others are playlists, which would
