@@ -1,1 +1,1 @@
-"""What several stages ask of the IR, and of a finished program."""
+"""Read-only queries about the IR and about finished programs, which several stages share."""

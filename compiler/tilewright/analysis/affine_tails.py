@@ -25,7 +25,7 @@ class AffineTail:
 
 
 def affine_tail(contraction: Contraction, weight: Operand, constants: Constants) -> AffineTail:
-    """As long as each operation is the only user of the one before."""
+    """Collects the scales and shifts after a contraction, up to a value with several users."""
     features = tuple(loop for loop in contraction.init.moving if loop in weight.axes)
     shape = [weight.static_size(loop) or 0 for loop in features]
     tail = AffineTail(

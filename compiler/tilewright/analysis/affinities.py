@@ -1,8 +1,8 @@
-"""Which device each operation runs on, at any stage.
+"""Infers which device each operation runs on, at any stage.
 
-Passes drop attributes as they rebuild operations, so a device is read off the flow of data.
-Arguments, results and transfers name theirs. Any other operation runs where its operands are, or,
-if it needs no argument, where it is first used.
+Passes drop attributes as they rebuild operations, so devices are inferred from the flow of data.
+Arguments, results and transfers name their devices. Any other operation runs where its operands
+are, or, if it depends on no argument, where it is first used.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ TRANSFER = "flow.tensor.transfer"
 AFFINITY, BOUNDARY_AFFINITY = "stream.affinity", "iree.abi.affinity"
 
 
-# The attributes with the device of a transfer, of an import, and of anything else.
+# The attributes that name the device of a transfer, of an import, and of any other operation.
 _NAMING = ("target", "affinity", AFFINITY)
 
 # IREE's Python runtime finds two devices only if the GPU's symbol sorts first.
@@ -32,7 +32,7 @@ def device_of(attribute: ir.Attribute) -> str:
 
 
 def boundary(function: ir.Operation, side: str) -> list[str]:
-    """The device of each `arg` or `res`, in a module with two devices."""
+    """Lists the devices of the arguments (`side="arg"`) or results (`"res"`) of a split program."""
     settings = function.attributes.get(f"{side}_attrs") or []
     return [device_of(each[BOUNDARY_AFFINITY]) for each in settings if BOUNDARY_AFFINITY in each]
 
@@ -42,7 +42,7 @@ def tensor_operands(op: ir.Operation) -> list[ir.Value]:
 
 
 class Affinities:
-    """Of the operations that exist when it is made."""
+    """The device of each operation. It does not know operations that are created later."""
 
     def __init__(self, module: ir.Operation) -> None:
         self.targets = Targets.of(module)
@@ -62,7 +62,7 @@ class Affinities:
         return self.targets.processor(self.device(op))
 
     def cpus(self, op: ir.Operation) -> list[Cpu]:
-        """Its processor and the fallbacks, or none if it runs on a GPU."""
+        """Returns the operation's CPU and its fallbacks, or an empty list if it runs on a GPU."""
         return [each.cpu for each in self.targets.cpus] if self.device(op) == CPU else []
 
     def _follow(self, function: ir.Operation) -> None:
@@ -86,12 +86,12 @@ class Affinities:
 
 
 def _key(op: ir.Operation) -> ir.Operation | ir.Value:
-    """An operation's own hash changes when a pass gives it another operand."""
+    """Identifies an operation by its result, since its own hash changes with its operands."""
     return next(iter(op.results), op)
 
 
 def record_devices(module: ir.Operation) -> None:
-    """On IREE's dispatches and imports, so that the passes of `link` need not infer them again."""
+    """Tags each dispatch and import with its device, so that `link` need not infer them again."""
     affinities = Affinities(module)
     for op in ops.walk(module, "flow.dispatch", "hal.tensor.import"):
         attributes.put(op, tags.DEVICE, affinities.device(op))

@@ -1,4 +1,4 @@
-"""Attention, as `tile-attention` leaves it."""
+"""Finds the attention that `tile-attention` has scheduled."""
 
 from tilewright.mlir import ir, ops
 from tilewright.patterns.attention import Attention, as_attention

@@ -1,4 +1,4 @@
-"""One tiled contraction, as `tile-contractions` and `pack-weights` leave it."""
+"""Reads a tiled contraction from the IR that `tile-contractions` and `pack-weights` produce."""
 
 from dataclasses import dataclass, replace
 
@@ -13,9 +13,9 @@ from tilewright.weights.panels import QuantizedPanels
 @dataclass(frozen=True)
 class TiledOperand:
     tiles: ir.Value
-    """What the mmt4d reads, before any rounding."""
+    """The packed tensor that the mmt4d reads, before any rounding."""
     source: Relayout | None
-    """What is packed to make the tiles, or None if they were packed at compile time."""
+    """The tensor that is packed into the tiles, or None if they were packed at compile time."""
     rounding: ir.Operation | None = None
 
     @property
@@ -53,7 +53,7 @@ class TiledContraction:
         return self.mmt4d.name == "linalg.batch_mmt4d"
 
     def word_microkernel(self, unit: VectorUnit) -> Microkernel | None:
-        """If its tiles hold several steps of K in a word."""
+        """Returns the microkernel for tiles that pack several K into one word, or else None."""
         if (terms := attributes.get(self.mmt4d, tags.NARROW_TERMS)) is not None:
             return unit.for_bytes(terms)
         return unit.for_pairs() if self.lhs.tiles.type.shape[-1] > 1 else None
@@ -66,7 +66,7 @@ class TiledContraction:
 
 
 def scheduled_ops(root: ir.Operation) -> list[ir.Operation]:
-    """The mmt4d ops that `tile-contractions` made, as opposed to any that the input had."""
+    """Lists the mmt4d operations that `tile-contractions` made, omitting any from the input IR."""
     return [op for op in ops.walk(root, "linalg.mmt4d", "linalg.batch_mmt4d") if is_scheduled(op)]
 
 

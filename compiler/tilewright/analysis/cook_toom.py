@@ -8,8 +8,8 @@ from numpy.polynomial import polynomial
 
 TAPS = 3
 
-# The points at which polynomials are evaluated, besides infinity. They come in pairs of opposite
-# sign, which halves a transform's work. These lose several times less to rounding than 1 and 2.
+# The points at which the polynomials are evaluated, besides infinity. Pairs of opposite sign halve
+# a transform's work, and 0.625 and 1.5 give several times less rounding error than 1 and 2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 TILES = tuple(_POINTS)
@@ -21,7 +21,7 @@ class Transforms:
     filters: np.ndarray
     outputs: np.ndarray
     recovery: np.ndarray
-    """A left inverse of `filters`: it gives the taps from a filter's values at four points."""
+    """A left inverse of `filters`. It recovers the taps from a filter's values at four points."""
 
 
 @cache

@@ -29,7 +29,7 @@ def dispatch_calls(unit: Unit) -> list[tuple[ir.Operation, ir.Operation]]:
 
 
 def text_of(function: ir.Operation) -> str:
-    """Is equal for dispatch functions that can share a kernel."""
+    """Prints a function without its name. Functions with equal texts can share a kernel."""
     return function.get_asm(use_local_scope=True).replace(ops.symbol_name(function), "")
 
 
@@ -41,6 +41,7 @@ def record_digest(function: ir.Operation) -> None:
 
 
 def workload_name(function: ir.Operation) -> str:
-    """Such as `mmt4d_Dx64x32_f32f16.3fa81c`, whatever the model, the schedule and the target."""
+    """Returns the key for tuning logs, such as `mmt4d_Dx64x32_f32f16.3fa81c`. It does not depend on
+    the model, the schedule or the target."""
     shape = ops.symbol_name(function).rpartition("_dispatch_")[2].partition("_")[2]
     return f"{shape}.{attributes.get(function, tags.DIGEST)}"

@@ -20,7 +20,7 @@ _NEUTRAL: dict[str, Callable[[int], float]] = {
 
 @dataclass(frozen=True)
 class Combiner:
-    """The last operation of a reduction's body, whose operands can come in any order."""
+    """The commutative operation that ends a reduction's body, and the term that it takes in."""
 
     op: ir.Operation
     term: ir.Value
@@ -43,7 +43,8 @@ def combiner_of(op: Structured) -> Combiner | None:
 
 
 def follow(op: Structured, known: Mapping[ir.Value, Axes]) -> Axes | None:
-    """The axes of its result, if each element needs the known tensors at one place only."""
+    """Propagates axis labels from the `known` inputs to the result. Returns None unless each
+    element of the result maps one-to-one to the same element of all those inputs."""
     namings = []
     for each in op.inputs:
         if each.value in known:

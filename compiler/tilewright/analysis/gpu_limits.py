@@ -1,6 +1,6 @@
-"""Refuses work that is beyond a GPU's limits, where it would give a wrong answer and no error.
+"""Refuses work beyond a GPU's limits, where the GPU would silently give a wrong answer.
 
-What is static is refused now, and the rest is checked by the host in each call.
+A static size is checked at compile time, and a dynamic one by the host in each call.
 """
 
 from tilewright.mlir import attributes, cf, tags

@@ -10,7 +10,7 @@ from tilewright.mlir.structured import Operand, as_structured, number_of
 from tilewright.patterns.attention import Attention
 
 EXTREME = 2.0**40
-"""The least extreme magnitude. Below it, 1,024 products stay under 2**90, which f32 can scale."""
+"""The least extreme magnitude. Below it, a sum of 1,024 products is under 2**90, safe to scale."""
 
 
 def exposed_operands(op: Attention) -> list[Operand]:
@@ -26,18 +26,19 @@ def exposed_operands(op: Attention) -> list[Operand]:
 
 
 def exposed_biases(op: Attention) -> list[Operand]:
-    """Lists the biases whose extreme elements reach the results. A lone mask tests itself."""
+    """Lists the biases whose extreme elements reach the results. If the only bias is an added mask,
+    none is listed, since the kernel examines the mask in any case."""
     if op.query not in exposed_operands(op) or op.biases == [x.operand for x in op.masks]:
         return []
     return op.biases
 
 
 def guard_of(op: Attention) -> ir.Value | None:
-    """The tensor of rank 0 that `guard-caches` has given the attention, if any."""
+    """Returns the guard, a tensor of rank 0, that `guard-caches` gave the attention, if any."""
     last = as_structured(op.modifiers[-1]) if op.modifiers else None
     return last.inputs[-1].value if last and tags.GUARDED in last.op.attributes else None
 
 
 def skips_without_search(op: Attention) -> bool:
-    """Tells whether a kernel can skip masked keys without first reading them for extreme ones."""
+    """Whether a kernel can skip masked keys without first scanning them for extreme elements."""
     return bool(op.masks) and (guard_of(op) is not None or not exposed_operands(op))

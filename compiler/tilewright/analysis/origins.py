@@ -1,4 +1,4 @@
-"""Where the values of an operand come from."""
+"""Traces an operand back through the operations that only rearrange it."""
 
 from collections.abc import Collection, Sequence
 
@@ -9,10 +9,8 @@ from tilewright.patterns.views import is_window
 
 
 def origin(operand: Operand, spare: Collection[int], widening: bool = False) -> Operand:
-    """Sees through transposes, broadcasts, `squeeze` and `unsqueeze`, and widening if asked.
-
-    The origin may lack the `spare` loops, which get their sizes from other operands.
-    """
+    """Traces an operand back through transposes, broadcasts, unit reshapes and, if asked, widening.
+    The origin may lack only the `spare` loops, whose sizes other operands supply."""
     while source := _through_copy(operand, widening) or _through_unit_reshape(operand):
         if any(loop not in source.axes and loop not in spare for loop in operand.moving):
             break
@@ -23,7 +21,7 @@ def origin(operand: Operand, spare: Collection[int], widening: bool = False) -> 
 
 
 def newest(operands: Sequence[Operand], block: ir.Block) -> Operand:
-    """The one that is computed last. An operation is most likely to be fused into its kernel."""
+    """Picks the operand that is computed last. Its user is likeliest to fuse with that one."""
     best, latest = operands[0], None
     for each in operands:
         op = ops.producer(each.value)

@@ -1,7 +1,7 @@
-"""Moves between a tensor's own axes and the matrices that are packed, and reads that back.
+"""Converts between a tensor's own axes and the matrices that a tiled contraction packs.
 
-The transposes and reshapes made here are tagged, since the program's own may lie right next to
-them. A kernel does not execute them: it turns them into strides.
+The transposes and reshapes made here are tagged, so that later passes can tell them from any of the
+program's own next to them. A kernel does not execute them: it turns them into strides.
 """
 
 from collections.abc import Sequence
@@ -16,15 +16,15 @@ from tilewright.weights.panels import Groups
 @dataclass(frozen=True)
 class Relayout:
     value: ir.Value
-    """The tensor at the far end of the chain."""
+    """The tensor with its own axes: an operand's source, or the final result."""
     groups: Groups
-    """For each axis of the matrices, the tensor's axes: outermost first, and none of size 1."""
+    """The tensor's axes in each axis of the matrices, outermost first, without those of size 1."""
     chain: list[ir.Operation]
-    """From the matrices to the tensor."""
+    """The tagged operations, ordered from the matrices to the tensor."""
 
 
 def to_matrices(operand: Operand, loops: Sequence[list[int]]) -> ir.Value:
-    """Gives the operand one axis for each group of loops."""
+    """Transposes and reshapes the operand so that it has one axis for each group of loops."""
     order, counts = _grouping(operand, loops)
     matrices = tensors.merge_axes(tensors.transpose(operand.value, order), counts)
     _tag(matrices, operand.value, "operand")
@@ -45,7 +45,7 @@ def from_matrices(
 
 
 def source_of(matrices: ir.Value) -> Relayout:
-    """Reads back `to_matrices`."""
+    """Recovers from the IR what `to_matrices` did to make these matrices."""
     value, chain = matrices, []
     while (op := ops.producer(value)) and attributes.get(op, tags.RELAYOUT) == "operand":
         value = op.operands[0]
@@ -54,7 +54,7 @@ def source_of(matrices: ir.Value) -> Relayout:
 
 
 def destination_of(matrices: ir.Value) -> Relayout:
-    """Reads back `from_matrices`."""
+    """Recovers from the IR what `from_matrices` did with these matrices."""
     value, chain = matrices, []
     while tagged := [
         op for op in ops.users(value) if attributes.get(op, tags.RELAYOUT) == "result"
@@ -65,7 +65,7 @@ def destination_of(matrices: ir.Value) -> Relayout:
 
 
 def _grouping(operand: Operand, loops: Sequence[list[int]]) -> tuple[list[int], list[int]]:
-    """The operand's axes sorted into the groups, and how many each has. Units join the last."""
+    """Returns the operand's axes sorted by group, and each group's count. Unit axes go last."""
     order = [operand.axes.index(loop) for group in loops for loop in group]
     units = [axis for axis in range(len(operand.axes)) if axis not in order]
     counts = [len(group) for group in loops]
@@ -80,7 +80,7 @@ def _tag(value: ir.Value, origin: ir.Value, side: str) -> None:
 
 
 def _carry(start: ir.Value, chain: list[ir.Operation], forward: bool) -> Groups:
-    """Follows the axes of `start` to the matrices. On that way, a split only adds unit axes."""
+    """Follows the axes of `start` to the matrices. Splits on that way add only unit axes."""
     groups = [[] if size == 1 else [axis] for axis, size in enumerate(tensors.static_shape(start))]
     for op in chain:
         if op.name == "linalg.transpose":

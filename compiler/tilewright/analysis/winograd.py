@@ -1,4 +1,4 @@
-"""Winograd's transforms, as `transform-convolutions` leaves them."""
+"""Reads Winograd's transforms from the IR that `transform-convolutions` produces."""
 
 import math
 
@@ -6,17 +6,18 @@ from tilewright.mlir import ir, ops
 from tilewright.mlir.structured import as_structured
 from tilewright.patterns.views import is_window
 
-# Image networks halve the side when they double the channels: it is 56 at 64 of them.
+# Image networks halve the side as they double the channels, and have a side of 56 at 64 channels.
 _SIDE_TIMES_CHANNELS = 3584
 
 
 def estimated_side(channels: int) -> int:
-    """Stands in for a dynamic height or width."""
+    """Estimates an image's dynamic height or width from its channels."""
     return math.ceil(_SIDE_TIMES_CHANNELS / channels)
 
 
 def cropped(transform: ir.Operation) -> list[ir.Operation]:
-    """The operations that make an image of a transform's tiles: none for the input's transform."""
+    """Lists the operations that assemble an output transform's tiles into the image. An input
+    transform has none."""
     if is_window(ops.producer(transform.operands[0])):
         return []
     (direct,) = ops.users(transform.result)
@@ -26,7 +27,7 @@ def cropped(transform: ir.Operation) -> list[ir.Operation]:
 
 
 def first_point_axis(transform: ir.Operation) -> int:
-    """Finds the first of the two axes of a tile's points, in the transformed domain.
+    """Finds the first of the two axes that index a tile's points in the transformed domain.
 
     The axes before it count the tiles, and those after the two make up the channels.
     """

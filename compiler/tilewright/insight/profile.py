@@ -1,4 +1,4 @@
-"""Each dispatch's time, beside the least that its arithmetic and its bytes would allow."""
+"""Measures each dispatch's time, and compares it with the least that the roofline allows."""
 
 import statistics
 import time
@@ -20,16 +20,17 @@ from tilewright_runtime.tracing.events import Command, Event
 
 _TARGETS = {CPU: HOST, GPU: VULKAN}
 _LEAST_CALLS, _MOST_CALLS = 4, 500
-# The first call of a turn wakes other workers than the last one used, and does not count.
+# Traced and untraced calls alternate in turns of this many calls or seconds. A turn's first call is
+# dropped, since it wakes other workers than the previous turn used.
 _TURN_CALLS, _TURN_SECONDS = 3, 0.002
 
 
 @dataclass(frozen=True)
 class Timed:
-    """A dispatch, or all the dispatches of one kernel."""
+    """The measurements of one dispatch, or of all the dispatches of one kernel."""
 
     number: int
-    """The dispatch's position in the manifest. A kernel has that of its worst dispatch."""
+    """The dispatch's index in the manifest. A kernel has that of its dispatch with most to gain."""
     name: str
     device: str
     module: str
@@ -42,9 +43,9 @@ class Timed:
     operations: int | None
     bytes: int | None
     least_seconds: float | None
-    """What the roofline allows."""
+    """The least time that the roofline allows."""
     bound: str
-    """Which roof that is: `compute` or `memory`."""
+    """The roof that sets `least_seconds`: `compute` or `memory`."""
 
     @property
     def roofline_share(self) -> float | None:
@@ -68,7 +69,7 @@ class Profile:
 
     @property
     def kernels(self) -> list[Timed]:
-        """The one with the most to gain first."""
+        """The dispatches summed by kernel, starting with the kernel that has the most to gain."""
         groups = defaultdict[str, list[Timed]](list)
         for each in self.dispatches:
             groups[each.name].append(each)
@@ -95,7 +96,7 @@ class Profile:
 def profile(
     program: Program, tensors: Sequence[Any], seconds: float = 1, threads: int | None = None
 ) -> Profile:
-    """Calls for about `seconds`. `threads` is what the program was loaded with."""
+    """Profiles calls for about `seconds`. `threads` must be what the program was loaded with."""
     manifest, amounts = program.manifest, program.amounts(tensors)
     numbers = list(dict.fromkeys(plan_of(manifest).launches))
     if manifest.gpu and manifest.gpu.api != VULKAN:
@@ -133,9 +134,10 @@ def profile(
 def _time(
     program: Program, tensors: Sequence[Any], seconds: float
 ) -> tuple[float, list[list[Event]]]:
-    """An untraced call's time, and traced calls. They take turns, since a machine's pace drifts.
+    """Returns the time of an untraced call, and the events of traced calls.
 
-    Of each kind the faster half counts: a disturbed call says little about the program.
+    The two kinds alternate, since a machine's speed drifts. Only the faster half of each counts,
+    since an interrupted call says little about the program.
     """
     times, calls, deadline = list[float](), list[list[Event]](), time.monotonic() + seconds
     while len(calls) < _LEAST_CALLS or (time.monotonic() < deadline and len(calls) < _MOST_CALLS):
@@ -153,7 +155,8 @@ def _length(call: Sequence[Event]) -> float:
 
 
 def time_shares(call: Sequence[Event]) -> defaultdict[int | None, float]:
-    """Launches that overlap share that time, and the wait at a barrier is the next launch's."""
+    """Divides a call's time among its dispatches. Overlapping launches share their time equally,
+    and the wait at a barrier is charged to the next launch."""
     spans, waiting = [], None
     for before, event in pairwise(call):
         if event.command is Command.LAUNCH:
@@ -172,7 +175,11 @@ def time_shares(call: Sequence[Event]) -> defaultdict[int | None, float]:
 def _against_roof(
     info: DispatchInfo, launches: int, amounts: Amounts, roof: Roofline, all_stored: int
 ) -> tuple[int | None, int | None, float | None, str]:
-    """Weights come from wherever all of a call's fit, and the rest from where it fits itself."""
+    """Returns the launches' operations, bytes, least time and limiting roof.
+
+    Weights are read at the bandwidth for a working set of all the call's weights, `all_stored`.
+    Other operands are read at the bandwidth for their own size.
+    """
     assert info.work is not None
     operations, moved, stored = map(
         amounts, (info.work.operations, info.work.bytes, info.work.stored_bytes)

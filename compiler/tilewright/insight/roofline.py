@@ -1,4 +1,4 @@
-"""Measures the most arithmetic and the most bandwidth that this machine's devices give.
+"""Measures the peak arithmetic rate and the peak bandwidth of this machine's devices.
 
 Each probe is one dispatch of our own fusion kernel, so it needs no other compiler.
 """
@@ -30,14 +30,15 @@ from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.system.threads import usable_cpus
 from tilewright_runtime.tracing.events import Command
 
-# Long enough that a chain's start and end do not count, and short enough for a micro-op cache.
+# The multiply-adds in each dependency chain of the arithmetic probe. This is enough to make a
+# chain's start and end negligible, and few enough for the loop to fit a micro-op cache.
 _CHAIN_LENGTH = 96
 _MOST_CHAINS, _SPARE_REGISTERS, _GPU_CHAINS = 24, 4, 8
 # Several streams at once reach more of the bandwidth than one does.
 _STREAMS = 8
 _WORKING_SETS = [1 << bits for bits in range(18, 29, 2)]
 _GPU_ROW_BYTES = 16 << 10
-# A probe grows until it lasts this long, and then runs so many times.
+# A probe's size is raised until a run lasts this long, and then it is run this many times.
 _PROBE_SECONDS, _RUNS = 0.01, 5
 _BLOCK, _MOST_ELEMENTS = 1 << 10, 1 << 24
 
@@ -45,9 +46,9 @@ _BLOCK, _MOST_ELEMENTS = 1 << 10, 1 << 24
 @dataclass(frozen=True)
 class Roofline:
     flops: float
-    """Per second, of multiply-adds in f32."""
+    """The peak floating-point operations per second in f32, counting a multiply-add as two."""
     bandwidths: list[tuple[int, float]]
-    """The bytes read per second, by the size of what is read again and again."""
+    """Pairs of a working set's size in bytes, and the bytes per second at which it is reread."""
 
     def bandwidth(self, working_set: int) -> float:
         sizes, rates = zip(*self.bandwidths, strict=True)
@@ -55,10 +56,10 @@ class Roofline:
 
 
 class Probes:
-    """Measures the limits of one device, over all the runs of its probes.
+    """Measures the limits of one device, accumulating over all the runs of its probes.
 
-    A busy moment only slows arithmetic, so its best run counts. A shared cache is sometimes
-    luckier than a program will find it, so for bandwidth the median does.
+    Interference can only slow arithmetic down, so its best run counts. For bandwidth the median
+    counts, since a shared cache is sometimes freer than a real program would find it.
     """
 
     def __init__(self, target: str, threads: int | None) -> None:
@@ -72,7 +73,7 @@ class Probes:
         self._flops, self._bandwidths = 0.0, defaultdict[int, list[float]](list)
 
     def measure(self, working_set: int) -> Roofline:
-        """With the bandwidths up to that of `working_set` bytes."""
+        """Runs the probes, with working sets up to `working_set` bytes, and returns the limits."""
         blocks = _rates(self._arithmetic, lambda n: [_ones(n * _BLOCK)], _MOST_ELEMENTS // _BLOCK)
         self._flops = max(self._flops, max(blocks) * _BLOCK * self._chains * _CHAIN_LENGTH * 2)
         for size in _WORKING_SETS:
@@ -83,7 +84,7 @@ class Probes:
         return Roofline(self._flops, medians)
 
     def _read(self, size: int) -> list[float]:
-        """A worker reads its own row, so that stays in its cache if it can."""
+        """Measures the bandwidth over `size` bytes. Each worker rereads a row of its own."""
         rows = self._workers or size // _GPU_ROW_BYTES
         streams = [_ones(rows, size // rows // _STREAMS // 4) for _ in range(_STREAMS)]
         rounds = _rates(self._stream, lambda count: [*streams, _ones(count)], _MOST_ELEMENTS)
@@ -105,9 +106,10 @@ class Probes:
 
 
 def _read_repeatedly(*arguments: ir.Value) -> ir.Value:
-    """The last argument has a one for each round.
+    """Builds the bandwidth probe, which sums the rows of the streams once per round.
 
-    The number of the row is multiplied by it, so that no schedule can load a row only once.
+    The last argument holds a 1 for each round. The row index is multiplied by it, so that no
+    schedule can hoist the loads out of the loop over rounds.
     """
     *streams, rounds = arguments
     zeros = tensors.zeros([tensors.size(streams[0], 0)], rounds.type.element_type)
@@ -144,7 +146,7 @@ def _ones(*shape: int) -> np.ndarray:
 
 
 def _rates(probe: Program, arguments: Callable[[int], list[np.ndarray]], most: int) -> list[float]:
-    """Measures the rate of each run, in counts per second of the device's own time."""
+    """Times a probe at a count that makes it last, and returns each run's counts per second."""
 
     def seconds(arrays: list[np.ndarray]) -> float:
         with trace() as recorded:

@@ -11,12 +11,12 @@ from tilewright.patterns.views import Dimension
 
 
 def along(address: Coordinate, loop: Loop, sizes: AxisSizes) -> Dimension:
-    """The steps of an address along a loop, apart from those of its computed indices."""
+    """Returns the strides of an address along a loop, ignoring indices that come from data."""
     return Dimension.over((size_of(axis, sizes), address.step(axis)) for axis in loop)
 
 
 def lane_stride(address: Coordinate, loop: Loop, sizes: AxisSizes) -> int | None:
-    """The distance between neighbours along a loop, if it is static and the same for all."""
+    """Returns the address's stride along a loop if it is static and uniform, and otherwise None."""
     if any(not index.axes.isdisjoint(loop) for index in address.variables):
         return None
     stride = along(address, loop, sizes).stride
@@ -29,9 +29,9 @@ def is_interleaved(stride: int | None) -> bool:
 
 
 def field_of(tensor: ir.Value, address: Coordinate, stride: int) -> int | None:
-    """Sees the tensor as records of `stride` elements, and finds the address's place in its record.
+    """Views the tensor as records of `stride` elements, and returns the field that is addressed.
 
-    Returns None if that place can vary, or if the last record is incomplete.
+    Returns None if the field can vary, or if the tensor's last record is incomplete.
     """
     moving = [*(step for _, step in address.terms), *(x for x in address.offsets if x.symbols)]
     is_fixed = all(each.factor % stride == 0 for each in (*moving, product(shape_of(tensor))))
@@ -39,10 +39,8 @@ def field_of(tensor: ir.Value, address: Coordinate, stride: int) -> int | None:
 
 
 def records(stores: Sequence[Store], loop: Loop, sizes: AxisSizes) -> list[list[Store]]:
-    """Groups the stores that together fill whole records, in the order of their addresses.
-
-    Any other store is a group by itself.
-    """
+    """Groups the stores that together fill whole records, as in an array of structures. Each group
+    is sorted by address. Any other store is a group by itself."""
     groups: dict[Hashable, list[Store]] = {}
     for store in stores:
         stride, key = lane_stride(store.address, loop, sizes), store
@@ -61,7 +59,7 @@ def records(stores: Sequence[Store], loop: Loop, sizes: AxisSizes) -> list[list[
 def merged(
     axes: Iterable[Hashable], coordinates: Iterable[Coordinate], sizes: AxisSizes
 ) -> list[Loop]:
-    """Makes one loop of neighbouring axes wherever every coordinate has one step for both."""
+    """Coalesces neighbouring axes into one loop wherever every coordinate stays affine in it."""
     loops: list[Loop] = []
     distinct = {each.terms: each for each in coordinates}.values()
     for axis in axes:

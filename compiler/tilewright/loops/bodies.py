@@ -1,10 +1,8 @@
-"""Reads the body of a linalg operation as the expression for one element of its result.
+"""Translates the body of a linalg operation into the expression for one element of its result.
 
-A short reduction becomes a chain of operations.
-
-Whether a product is fused with the addition that uses it is decided here, from the IR alone, and
-never left to LLVM. So a value has the same bits wherever it is computed again: an element minus the
-maximum of its row is exactly zero.
+A short reduction is unrolled. Whether a product is fused with the addition that uses it is decided
+here, from the IR alone, and never left to LLVM. So a value has the same bits wherever it is
+recomputed: in a softmax, the largest element minus its row's maximum is exactly zero.
 """
 
 import itertools
@@ -42,8 +40,8 @@ from tilewright.patterns.segments import rows_of
 from tilewright_runtime.backends.limits import MAX_ELEMENTS
 
 SHORT = 16
-"""An axis of up to this length may be unrolled. A vector along it would be mostly empty, or would
-be summed across its lanes at once."""
+"""The longest axis that may be unrolled. A vector along such an axis would be mostly empty, or
+would need a horizontal sum right after it was loaded."""
 
 MOST_NODES = 1200
 """Unrolling stops short of this many nodes, beyond which LLVM takes seconds for a kernel."""
@@ -76,7 +74,7 @@ def _statements(holder: ir.Operation) -> list[_Statement]:
 
 class BodyReader:
     def __init__(self, builder: Builder, element: Callable[..., Node]) -> None:
-        """`element` gives the expression for a scalar, or for an operand at a place."""
+        """`element` returns the expression for a scalar, or for a tensor at a subscript."""
         self.builder, self.element = builder, element
         self._bodies: dict[ir.Value, list[_Statement]] = {}
         self._fusable: dict[ir.Value, bool] = {}
@@ -104,7 +102,7 @@ class BodyReader:
         return self._inside(op, loops, op.yielded)
 
     def _inside(self, op: Structured, loops: Mapping[int, Coordinate], wanted: ir.Value) -> Node:
-        """Reads a value of the operation's body that does not depend on the old result."""
+        """Translates one value of the operation's body. It must not depend on the init operand."""
         local = {
             argument: self.element(x.value, tuple(loops.get(k, Coordinate()) for k in x.axes))
             for x, argument in zip(op.inputs, op.body.arguments, strict=False)
@@ -118,7 +116,7 @@ class BodyReader:
         local: dict[ir.Value, Node],
         wanted: ir.Value,
     ) -> Node:
-        """Runs through an operation's body, whose arguments are `local`, up to the wanted value."""
+        """Translates `holder`'s body up to `wanted`. `local` maps its arguments to their nodes."""
 
         def operand(value: ir.Value) -> Node:
             return local.get(value) or self.element(value)
@@ -145,7 +143,7 @@ class BodyReader:
     def _segment(
         self, loop: ir.Operation, length: Node, start: Node, local: dict[ir.Value, Node]
     ) -> Node:
-        """Reads the loop that `mlir.segments` builds."""
+        """Translates the loop over a segment, from `patterns.segments`, into a reduction."""
         body, rows = ops.body(loop), rows_of(loop)
         last = ops.terminator(body).operands[0].owner.operation
         combiner = Combiner(last, next(x for x in last.operands if x != body.arguments[1]))
@@ -192,7 +190,7 @@ class BodyReader:
         return self.builder.apply(FENCE, node.type, [node]) if is_product else node
 
     def _may_fuse(self, value: ir.Value) -> bool:
-        """Whether the scalar is a product that has no other use, in this kernel or in any other."""
+        """Whether the scalar is a product with no other use, in this kernel or in any other."""
         if value not in self._fusable:
             self._fusable[value] = len(ops.users(value)) == 1 and self._is_own_product(value)
         return self._fusable[value]
@@ -213,7 +211,7 @@ class BodyReader:
     def reduced(
         self, op: Structured, loops: Mapping[int, Coordinate], start: Node | None = None
     ) -> Node:
-        """Reduces over the loops that have no coordinate."""
+        """Translates a reduction over those of its loops that have no coordinate in `loops`."""
         combiner = combiner_of(op)
         assert combiner is not None, op.op
         name, may_fuse = combiner.op.name, self._may_fuse(combiner.term)
@@ -233,7 +231,7 @@ class BodyReader:
         if count is not None and count <= SHORT:
             total, made = start, [len(self.builder)]
             for taps in itertools.product(*(range(each.factor) for each in sizes.values())):
-                # The first term also makes what they all share, so the second shows their size.
+                # Judge the size by the second term, since the first also makes shared nodes.
                 if len(made) == 3 and (made[2] - made[1]) * count > MOST_NODES:
                     break
                 operands = [total, term(map(Coordinate.at, taps))]

@@ -1,4 +1,4 @@
-"""Makes nodes, each only once, and simplifies integers by the ranges that they can take.
+"""Builds hash-consed nodes, and simplifies integer arithmetic by range analysis.
 
 PyTorch computes indices in 64 bits. Where the operands and the result of an operation fit 32 bits,
 it is built in 32, which halves the registers. A clamp that can never act is dropped, and an index
@@ -19,7 +19,7 @@ from tilewright_runtime.backends.limits import MAX_ELEMENTS
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 Range = tuple[int, int]
-"""The least and the largest value of an integer, read with a sign."""
+"""The least and the largest value of a signed integer."""
 Attributes = tuple[tuple[str, ir.Attribute], ...]
 
 _RESIZES = ("arith.extsi", "arith.index_cast", "arith.trunci")
@@ -84,7 +84,7 @@ class Builder:
         return node
 
     def position(self, coordinate: Coordinate, divisor: Extent = ONE) -> Node:
-        """Inside its tensor, a position fits 32 bits."""
+        """Returns `coordinate // divisor` as an i32, which can hold any position in a tensor."""
         low, high = self.range_of(coordinate)
         if divisor != ONE:
             low, high = (x // divisor.factor for x in (0 if divisor.symbols else low, high))
@@ -94,7 +94,7 @@ class Builder:
         return self.bounded(self.make(Position, self._i32, coordinate, divisor), bounds)
 
     def coordinate(self, index: Node) -> Coordinate:
-        """Writes an integer as an affine function of the loops, as far as it is one."""
+        """Converts an index to a coordinate. What is not affine in the loops becomes a variable."""
         index = _before_widening(index)
         if isinstance(index, Constant) and isinstance(index.value, int):
             return Coordinate.at(index.value)
@@ -117,7 +117,7 @@ class Builder:
         outside: Callable[[], Node],
         is_usual: bool,
     ) -> Node:
-        """Builds only the arm that is taken, if the ranges of the loops decide that."""
+        """Builds a `Choice`, or only one of its arms if the loops' ranges decide the limits."""
         undecided = []
         for limit in limits:
             (low, high), end = self.range_of(limit.position), limit.end.static
@@ -161,7 +161,7 @@ class Builder:
         )
 
     def resized(self, node: Node, of: ir.Type) -> Node:
-        """Extends an integer by its sign, or truncates it."""
+        """Sign-extends or truncates an integer."""
         node, (low, high) = _before_widening(node), self._range(node)
         if node.type == of:
             return node
@@ -188,7 +188,7 @@ class Builder:
         return self.resized(self.bounded(result, bounds), of)
 
     def _compare(self, attributes: dict[str, ir.Attribute], a: Node, b: Node) -> bool | None:
-        """The outcome of a comparison, if the ranges decide it."""
+        """Returns the outcome of a comparison if the ranges decide it, and otherwise None."""
         predicate, left, right = (
             _PREDICATE(attributes["predicate"].value),
             self._range(a),
@@ -203,7 +203,7 @@ class Builder:
         return None
 
     def _narrowed(self, nodes: Sequence[Node]) -> list[Node] | None:
-        """The same integers in 32 bits, if they all fit."""
+        """Converts the integers to i32 if they all fit, and otherwise returns None."""
         if all(_contains(_whole_range(self._i32), self._range(each)) for each in nodes):
             return [self.resized(each, self._i32) for each in nodes]
         return None
@@ -213,7 +213,7 @@ class Builder:
 
     def range_of(self, coordinate: Coordinate) -> Range:
         def of_extent(extent: Extent) -> Range:
-            """A symbol may also be an offset, and have either sign."""
+            """Bounds an extent. A symbol may stand for an offset, so it may be negative."""
             size = abs(extent.factor) * MAX_ELEMENTS ** len(extent.symbols)
             return (-size, size) if extent.symbols else (extent.factor, extent.factor)
 
@@ -240,7 +240,7 @@ def _before_widening(node: Node) -> Node:
 
 @remembered
 def _width(of: ir.Type) -> int:
-    """The bits of an integer or an index, and 0 for a float."""
+    """Returns the bits of an integer or an index, and 0 for a float."""
     return 64 if isinstance(of, ir.IndexType) else of.width * isinstance(of, ir.IntegerType)
 
 

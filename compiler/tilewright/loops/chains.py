@@ -1,11 +1,11 @@
-"""Kernels that run strip by strip as one, so that what passes between them stays in cache.
+"""Chains: several kernels that run as one, strip by strip, so that intermediates stay in cache.
 
-This is Halide's `compute_at`. The last stage's rows are cut into strips. For each, every earlier
-stage computes into the scratch just the rows that later ones read. Neighbouring strips both compute
-the rows at their border. A result that other kernels need too goes to memory instead, and is read
+This is Halide's `compute_at`. The last stage's rows are cut into strips. For each strip, every
+earlier stage computes into the scratch just the rows that later stages read, so the rows at a
+border are computed twice. A result that other kernels also need goes to memory instead, and is read
 back while it is still in cache.
 
-The stages are fusions, but the first may be a contraction or a convolution, which is the head.
+The stages are fusions, but the first may be a contraction or a convolution, called the head.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from tilewright.patterns.views import Dimension, offset
 _LEAST_ROW = 128
 
 Rows = tuple[Index, Index]
-"""The first row, and the end."""
+"""A half-open range of rows."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Reach:
 
     user: int
     rows: Dimension
-    """The steps of the addresses along that stage's rows."""
+    """The strides of the addresses along the rows of the stage `user`."""
     low: int
     high: int
 
@@ -57,9 +57,9 @@ class _Reach:
 class Stage:
     results: list[ir.Value]
     width: int
-    """The elements of a result in one row. A head's last row may have fewer."""
+    """The number of a result's elements in one row. A head's last row may have fewer."""
     fusion: Fusion | None
-    """The stage's loops, with their `rows` set. A head has None."""
+    """The stage's fusion, with its `rows` set, or None for a head."""
 
     @staticmethod
     def of(fusion: Fusion) -> Stage:
@@ -74,13 +74,13 @@ class Stage:
 
 @dataclass(frozen=True)
 class Chain:
-    """All its sizes are static."""
+    """The stages of a chain, and what they read of each other. All sizes are static."""
 
     stages: list[Stage]
     reaches: list[list[_Reach]]
-    """Lists for each stage what the later ones read of it."""
+    """The parts of each stage's results that later stages read."""
     stored: list[ir.Value]
-    """The function's results, which lie in memory. The stages' others lie in the scratch."""
+    """The function's results, which lie in memory. Other results of stages lie in the scratch."""
 
     @staticmethod
     def read(function: ir.Operation, head_width: int = 1) -> Chain:
@@ -108,7 +108,7 @@ class Chain:
 
     @property
     def height(self) -> int:
-        """Counts the rows that are cut into strips."""
+        """The number of rows of the last stage, which are cut into strips."""
         return self.stages[-1].height
 
     @property
@@ -133,18 +133,18 @@ class Chain:
         return [found[at] for at in range(len(self.stages))]
 
     def strips(self, rows: int) -> list[list[range]]:
-        """Lists the rows that each stage computes for each strip of so many."""
+        """Lists for each stage the rows that it computes in each strip, given a strip's height."""
         total = self.height
         strips = ((Index(at), Index(min(at + rows, total))) for at in range(0, total, rows))
         found = ([range(a.static or 0, b.static or 0) for a, b in self.regions(x)] for x in strips)
         return [list(each) for each in zip(*found, strict=True)]
 
     def heights(self, rows: int) -> list[int]:
-        """Finds the most rows that each stage computes for a strip."""
+        """Returns for each stage the most rows that it computes in any one strip."""
         return [max(map(len, each)) for each in self.strips(rows)]
 
     def covers_stored(self, rows: int) -> bool:
-        """Whether the strips together compute all of each result that others will read."""
+        """Whether the strips together compute every row of each result that goes to memory."""
         for stage, strips in zip(self.stages, self.strips(rows), strict=True):
             is_stored = any(each in self.stored for each in stage.results)
             if is_stored and len(set().union(*strips)) < stage.height:
@@ -152,7 +152,7 @@ class Chain:
         return True
 
     def choose_strip(self, room: int, least_strips: int) -> int | None:
-        """Finds the most rows for a strip whose intermediate results fit the room, if any do."""
+        """Picks a strip's height so that the intermediates fit `room` bytes, or returns None."""
         *earlier, _ = self.stages
         widths = [
             x.width * sum(tensors.byte_width(y.type.element_type) for y in x.results)
@@ -177,10 +177,8 @@ def stage_results(function: ir.Operation) -> list[list[ir.Value]]:
 
 
 def _row_axes(stage: Fusion) -> Loop:
-    """Picks the outer axes that leave rows of a useful length, and repeat no reduction.
-
-    A row with few results will do if their reductions are long.
-    """
+    """Picks the outer axes that index a stage's rows. A row must be long enough to vectorize, or
+    else hold much work in reductions, and no reduction may be repeated for several rows."""
     axes, nodes = (
         tuple(stage.axes),
         everything(x for store in stage.stores() for x in store.operands),

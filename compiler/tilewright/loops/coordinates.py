@@ -22,8 +22,8 @@ _DYNAMIC_SIZE = 1024
 class ReducedAxis:
     """The label of an axis that a reduction runs over.
 
-    Reductions of one length get equal labels unless one lies inside the other. So they can share a
-    loop, and the terms that they have in common are one expression.
+    Reductions of the same length get equal labels, unless one is nested in the other. That lets
+    them share a loop, and makes the terms that they have in common one expression.
     """
 
     size: Extent
@@ -38,11 +38,11 @@ class Variable:
 
 @dataclass(frozen=True)
 class RaggedAxis(ReducedAxis):
-    """Runs over a segment whose length comes from data. Its `size` is only the expected length."""
+    """An axis over a segment whose length comes from data. `size` is only the expected length."""
 
     length: Variable
     rows: Extent
-    """The lengths of all the segments together."""
+    """The total length of all the segments."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Coordinate:
 
     @staticmethod
     def of(variable: Hashable) -> Coordinate:
-        """Follows one axis or `Variable`. None gives zero."""
+        """Returns the coordinate that equals an axis or a `Variable`, or zero for None."""
         return Coordinate(() if variable is None else ((variable, ONE),))
 
     @staticmethod
@@ -63,7 +63,7 @@ class Coordinate:
 
     @staticmethod
     def sum(terms: Iterable[tuple[Hashable, Extent]], offsets: Iterable[Extent]) -> Coordinate:
-        """Collects like terms, so that equal sums compare equal."""
+        """Builds a coordinate with like terms collected, so that equal sums compare equal."""
         number, dynamic = 0, []
         for each in offsets:
             if each.symbols:
@@ -103,7 +103,7 @@ class Coordinate:
 
     @cached_property
     def steps(self) -> dict[Hashable, Extent]:
-        """The step of each axis among the terms."""
+        """The coefficient of each axis that appears directly in the terms."""
         return {axis: step for axis, step in self.terms if not isinstance(axis, Variable)}
 
     @property
@@ -112,7 +112,7 @@ class Coordinate:
 
     @property
     def number(self) -> int:
-        """The static part of its offset."""
+        """The static part of the offset."""
         return self.offsets[-1].static or 0 if self.offsets else 0
 
     @property
@@ -122,7 +122,7 @@ class Coordinate:
 
     @property
     def axis(self) -> Hashable:
-        """The axis that it equals, or None if it is anything else."""
+        """The axis that this coordinate equals, or None if it is not exactly one axis."""
         is_plain = len(self.terms) == 1 and not self.offsets and self.terms[0][1] == ONE
         return self.terms[0][0] if is_plain and self.steps else None
 
@@ -130,14 +130,14 @@ class Coordinate:
         return self.steps.get(axis, ZERO)
 
     def substituted(self, values: Mapping[Hashable, int]) -> Coordinate:
-        """Gives some axes fixed positions. Variables stay as they are."""
+        """Replaces the given axes by constants. It does not look inside a `Variable`."""
         kept = (term for term in self.terms if term[0] not in values)
         fixed = (step * Extent(values[axis]) for axis, step in self.terms if axis in values)
         return Coordinate.sum(kept, [*self.offsets, *fixed])
 
 
 Subscript: TypeAlias = tuple[Coordinate, ...]
-"""An element of a tensor: a coordinate for each of its axes."""
+"""The position of an element in a tensor: a coordinate for each of the tensor's axes."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Limit:
 
 
 def estimate(extent: Extent) -> int:
-    """Takes each dynamic size to be large enough for loops to be long."""
+    """Estimates an extent for cost models, taking each dynamic size to be fairly large."""
     return extent.factor * _DYNAMIC_SIZE ** len(extent.symbols)
 
 
@@ -178,7 +178,7 @@ def combined(coordinates: Sequence[Coordinate], steps: Sequence[Extent]) -> Coor
 
 
 def _collected(terms: Iterable[tuple[Hashable, Extent]]) -> tuple[tuple[Hashable, Extent], ...]:
-    """Adds up the steps of each variable, as far as they have the same symbols."""
+    """Sums each variable's steps that have the same symbols, and drops the sums that are zero."""
     totals: dict[tuple[Hashable, Extent | None], int] = {}
     for variable, step in terms:
         key = variable, Extent(1, step.symbols) if step.symbols else None

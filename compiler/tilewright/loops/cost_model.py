@@ -1,8 +1,8 @@
 """Estimates the cycles of a loop nest on one core, from the target's table of costs.
 
 An iteration takes the longer of two times: that to issue its instructions, and that of its longest
-chain of dependent ones. Spilled registers add to it, and so do accesses that jump through memory.
-Traffic that every schedule has is left out.
+dependency chain. Register spills add to it, and so do accesses that jump through memory. Memory
+traffic that is the same for every schedule is left out.
 """
 
 import math
@@ -32,7 +32,7 @@ from tilewright.targets.costs import Costs
 from tilewright.targets.table import CACHE_LINE
 
 _DIVISIONS = ("arith.divf", "math.sqrt")
-# The operations that become several instructions, or none.
+# The instruction counts of the operations that do not become exactly one instruction.
 _INSTRUCTIONS = {
     **dict.fromkeys([FENCE, "arith.bitcast", "arith.negf"], 0),
     **dict.fromkeys(["arith.maximumf", "arith.minimumf", "arith.muli", "arith.truncf"], 2),
@@ -40,11 +40,11 @@ _INSTRUCTIONS = {
     "math.exp": 18,
     "math.tanh": 24,
 }
-# Counting, comparing and branching; and setting up a loop, with its mispredicted exit.
+# The overheads of an iteration (count, compare, branch) and of a loop (setup, mispredicted exit).
 _ITERATION_CYCLES, _LOOP_CYCLES = 1.0, 4.0
 # The registers that a loop's constants and temporaries take.
 _RESERVED_REGISTERS = 4
-# An iteration of one more vector must gain this share, for the code that it adds.
+# Each vector in an iteration adds this share to its cost, as a penalty for the larger code.
 _PRICE_OF_CODE = 0.02
 _L1_LINES = 256
 
@@ -59,16 +59,14 @@ def size_in_bytes(tensor: ir.Value) -> int:
 
 
 def has_cheap_reciprocal(divisor: float | None, of: ir.Type) -> bool:
-    """Whether a division by a constant becomes multiplications, none of which can overflow.
-
-    LLVM has a single one for a power of two.
-    """
+    """Whether a division by a constant should become multiplications, none of which can overflow.
+    Powers of two are left to LLVM, which needs only one multiplication for them."""
     is_moderate = divisor is not None and 1 < abs(divisor) < 2.0**32
     return is_moderate and abs(math.frexp(divisor or 1)[0]) != 0.5 and isinstance(of, ir.F32Type)
 
 
 def arithmetic_cycles(node: Node, costs: Costs) -> float:
-    """Prices a node for each register that its result or its widest operand fills."""
+    """Returns a node's cycles per vector register of its result or of its widest operand."""
     if not isinstance(node, Apply):
         return 2 * costs.instruction * isinstance(node, Position | Choice)
     if node.name == "arith.divf" and has_cheap_reciprocal(number_of(node.operands[1]), node.type):
@@ -88,10 +86,11 @@ def _bits(of: ir.Type) -> int:
 
 
 class CostModel:
-    """Its methods take `outer`, the levels around what they price, outermost first."""
+    """Prices loop nests. In its methods, `outer` has the enclosing levels, outermost first,
+    `around` has those and the current level, and `done` has the nodes that are already computed."""
 
     def __init__(self, sizes: AxisSizes, costs: Costs, large_tensors: int = 1) -> None:
-        """`large_tensors` counts the streams of the nest, which share the prefetchers."""
+        """`large_tensors` counts the tensors that exceed the cache and share the prefetchers."""
         self.sizes, self.costs = sizes, costs
         self._streams = costs.streams / max(1, large_tensors)
         self._bytes_of, self._bits_of = cache(size_in_bytes), cache(widest_bits)
@@ -108,7 +107,7 @@ class CostModel:
         done: Container[Node],
         totals: Sequence[Reduction] = (),
     ) -> float:
-        """The cycles of one run of the levels. The last accumulates the `totals`."""
+        """Prices one run of the nested levels, of which the last accumulates the `totals`."""
         level, *inner = levels
         around, known = [*outer, level], _Union(done, set(level.nodes))
         cycles = self.iteration(around, done, () if inner else totals)
@@ -122,14 +121,15 @@ class CostModel:
         cycles = self.nest(bundle.levels, outer, done, bundle.reductions)
         if not bundle.is_along:
             return cycles
-        # Each halving of the lanes is a shuffle and an operation. Those of several totals overlap.
+        # The final horizontal reduction takes a shuffle and an operation for each halving of the
+        # lanes. Those of several totals overlap.
         halvings = math.log2(self.costs.lanes * bundle.levels[-1].vectors)
         return cycles + halvings * max(
             self.costs.latency, 4 * self.costs.instruction * len(bundle.reductions)
         )
 
     def trips(self, around: Sequence[Level]) -> float:
-        """The iterations of the last level. A partly filled one counts by its registers."""
+        """Counts the last level's iterations. A partial one counts by the registers it fills."""
         level, length = around[-1], self._span(around)
         if level.block or level.rows > 1:
             return math.ceil(length / (level.block or level.rows))
@@ -142,7 +142,7 @@ class CostModel:
     def iteration(
         self, around: Sequence[Level], done: Container[Node], totals: Sequence[Reduction] = ()
     ) -> float:
-        """The cycles of the last level's own work."""
+        """Prices one iteration of the last level, with its reductions but without deeper levels."""
         level, costs = around[-1], self.costs
         known, nodes = (
             _Union(done, set(level.nodes)),
@@ -163,7 +163,7 @@ class CostModel:
         return own + passes + self._refetching(around)
 
     def _refetching(self, around: Sequence[Level]) -> float:
-        """Prices the further passes over the last level's rows, if together they overflow L1."""
+        """Prices the repeated passes of the last level's reductions over rows that overflow L1."""
         rows, bundles = dict[Hashable, list[int]](), around[-1].bundles
         for bundle in bundles if len(bundles) > 1 else []:
             for load in (x for level in bundle.levels for x in level.steps if isinstance(x, Load)):
@@ -177,13 +177,13 @@ class CostModel:
         return sum(sum(each) for each in rows.values() if len(each) > 1) / self.costs.near_bytes
 
     def _span(self, around: Sequence[Level]) -> int:
-        """The indices that the last level visits in one run."""
+        """Counts the indices that the last level visits in one run: its loop's, or one block's."""
         *outer, level = around
         blocks = [each.block for each in outer if each.block and each.loop == level.loop]
         return min([self.length(level.loop), *blocks])
 
     def _width(self, axes: frozenset[object], around: Sequence[Level]) -> int:
-        """The lanes of a value that changes with these axes."""
+        """Counts the lanes of a value that changes with these axes. A scalar has 1."""
         level = vector_level(around)
         return (
             1 if level is None or axes.isdisjoint(level.loop) else level.vectors * self.costs.lanes
@@ -213,7 +213,8 @@ class CostModel:
             return cycles
         arms = node.deferred[:1] if isinstance(node, Choice) and node.is_usual else node.deferred
         inside = sum(self._node(each, around, known) for each in postorder(arms, known))
-        if isinstance(node, Reduction):  # that stays in a branch, with plain loops
+        # it was not hoisted out of a branch, so its loops are scalar
+        if isinstance(node, Reduction):
             return self.length(node.over) * max(inside, self.costs.latency)
         return cycles + inside
 
@@ -250,10 +251,11 @@ class CostModel:
         return cycles
 
     def _jumps(self, tensor: ir.Value, address: Coordinate, around: Sequence[Level]) -> float:
-        """Prices the cache misses of an access that takes turns among too many streams.
+        """Prices the cache misses of an access that alternates among more streams than the
+        prefetchers can follow.
 
-        The streams are the iterations of the loops inside the one that runs along memory, and the
-        lanes of a vector that does not.
+        Take the loop along which the address moves least. Each iteration of the loops inside that
+        one is a stream, and so is each lane of a vector along another loop.
         """
         costs, element = self.costs, tensors.byte_width(tensors.element_type(tensor))
         steps = {
@@ -291,7 +293,7 @@ class CostModel:
     def _spills(
         self, nodes: Sequence[Node], totals: Sequence[Reduction], around: Sequence[Level]
     ) -> float:
-        """Prices the values that do not fit the registers where the most are live."""
+        """Prices the register spills at the point where the most values are live."""
         last_use = {each: at for at, node in enumerate(nodes) for each in node.operands}
         changes = [0] * (len(nodes) + 1)
         for at, node in enumerate(nodes):
@@ -308,7 +310,8 @@ class CostModel:
 
 
 def _shuffles(stride: int) -> float:
-    """Counts the shuffles for a register of records. Fields share them at a power of two."""
+    """Counts the shuffles per register to interleave or deinterleave records of `stride` fields. At
+    a power of two, the fields share their shuffles."""
     size = abs(stride)
     return (stride < 0) + (size - 1 if size & size - 1 else math.log2(size))
 

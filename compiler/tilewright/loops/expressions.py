@@ -32,7 +32,7 @@ _AGES = itertools.count()
 class Node(Variable):
     type: ir.Type
     age: int = field(init=False)
-    """Orders the nodes as they were read, which keeps the order of the statements in a body."""
+    """The node's creation number. Sorting by it keeps the statements of a body in their order."""
 
     def __post_init__(self) -> None:
         own = axes_of(self.coordinates).union(*(x.axes for x in (*self.operands, *self.deferred)))
@@ -45,17 +45,17 @@ class Node(Variable):
 
     @cached_property
     def operands(self) -> tuple[Node, ...]:
-        """The nodes that are computed before it."""
+        """The nodes that must be computed before this one."""
         return indices_of(self.coordinates)
 
     @property
     def deferred(self) -> tuple[Node, ...]:
-        """The nodes that are computed inside its own branches or loops."""
+        """The nodes that are computed inside this node's branches or loops."""
         return ()
 
     @property
     def binds(self) -> frozenset[Hashable]:
-        """The axes of its own loops."""
+        """The axes that this node loops over, which are not visible outside it."""
         return _NO_AXES
 
 
@@ -66,7 +66,7 @@ class Constant(Node):
 
 
 def number_of(node: Node) -> float | None:
-    """The value of a constant."""
+    """Returns the node's value if it is a constant, and otherwise None."""
     if not isinstance(node, Constant):
         return None
     return node.value if isinstance(node.value, int) else node.value.value
@@ -120,14 +120,14 @@ class Apply(Node):
 
 
 FENCE = "fence"
-"""Rounds a product, which keeps LLVM from fusing it with an addition."""
+"""The name of an identity operation that keeps LLVM from fusing a product into an addition."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Choice(Node):
-    """`inside` where all the limits hold, and else `outside`, as in a padding or a concatenation.
+    """A branch for a padding or a concatenation: `inside` if all limits hold, else `outside`.
 
-    Past a limit, `inside` would read outside its tensors.
+    `inside` cannot be computed speculatively: beyond a limit it would read outside its tensors.
     """
 
     limits: tuple[Limit, ...]
@@ -165,15 +165,13 @@ class Rare(Node):
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduction(Node):
     combiner: str
-    """The name of an operation whose operands can come in any order."""
+    """The name of a commutative `arith` operation that combines the terms."""
     neutral: float
     over: tuple[ReducedAxis, ...]
     start: Node
     factors: tuple[Node, ...]
-    """The term, or two factors for a fused multiply-add.
-
-    If they are narrower than the total, short runs of them are summed in their own type first.
-    """
+    """The term, or its two factors for a fused multiply-add. If their type is narrower than the
+    total's, short runs of terms are summed in that type first."""
 
     @cached_property
     def operands(self) -> tuple[Node, ...]:
@@ -194,10 +192,10 @@ class Reduction(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class KeptRow(Reduction):
-    """Has the loops of a reduction, but stores each term in the scratch. Its total stays zero."""
+    """A pass that stores a row's elements in the scratch. As a reduction, its total stays zero."""
 
     address: Coordinate
-    """The place of a term in the row."""
+    """The offset of a term from the start of the row."""
 
     @property
     def coordinates(self) -> Iterable[Coordinate]:
@@ -206,7 +204,7 @@ class KeptRow(Reduction):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Recall(Load):
-    """Loads an element of a tensor from its kept row. The address counts from the row's start."""
+    """A load from a row that is kept in the scratch. The address is relative to the row's start."""
 
     row: KeptRow
 
@@ -221,11 +219,11 @@ class Store:
     address: Coordinate
     value: Node
     axes: frozenset[Hashable]
-    """Those of the loops in which it is executed."""
+    """The axes of the loops in which the store is executed."""
     gate: Node | None = None
-    """If it is false, nothing is stored."""
+    """A predicate: where it is false, nothing is stored."""
     combine: ir.Block | None = None
-    """In a scatter that accumulates, this makes the new element from `value` and the old one."""
+    """The body of an accumulating scatter, which combines `value` with the old element."""
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -234,7 +232,7 @@ class Store:
 
 @dataclass(frozen=True, eq=False)
 class Raise(Store):
-    """Sets a check's flag if the gate holds in any lane. It is the same flag in all iterations."""
+    """A store that sets a check's flag if the gate holds in any lane. All iterations share it."""
 
 
 def indices_of(coordinates: Iterable[Coordinate]) -> tuple[Node, ...]:
@@ -262,5 +260,5 @@ def postorder(
 
 
 def everything(roots: Iterable[Node], known: Container[Node] = ()) -> Iterator[Node]:
-    """Like `postorder`, but enters branches and reductions too."""
+    """Yields nodes in postorder, including those inside branches and reductions."""
     return postorder(roots, known, lambda node: (*node.operands, *node.deferred))

@@ -1,4 +1,4 @@
-"""A fusion's function as the stores of its results, over the axes of the first."""
+"""Represents a fusion as the stores of its results, in loops over the axes of the first result."""
 
 from __future__ import annotations
 
@@ -32,16 +32,16 @@ _MOST_COPIES = 2 * SHORT
 @dataclass(frozen=True)
 class Fusion:
     sizes: dict[Hashable, Extent]
-    """The axes are labelled by their position in the tensor that `domain_of` gives."""
+    """The size of each axis, labelled by its position in the tensor that `domain_of` returns."""
     results: dict[ir.Value, Axes]
     in_order: Axes
-    """The axes along which a scatter may store to one place twice. They keep their order, and no
-    two workgroups share one."""
+    """The axes along which a scatter may store to one address twice. Their iterations must run in
+    order, so they cannot be divided among workgroups."""
     reader: Reader
     keepable: dict[ir.Value, tuple[int, ...]] = field(default_factory=dict)
     """The tensors that a schedule may keep in the scratch, each with the axes of its row."""
     rows: Loop = ()
-    """The outer axes of a chain's stage. They make one loop, of which a strip runs a part."""
+    """The outer axes of a stage in a chain. They form one loop, of which each strip runs a part."""
 
     @staticmethod
     def read(function: ir.Operation) -> Fusion:
@@ -49,14 +49,15 @@ class Fusion:
 
     @staticmethod
     def of(results: Sequence[ir.Value], stored: Collection[ir.Value] = ()) -> Fusion:
-        """`stored` has the results of the other stages of a chain."""
+        """Reads the fusion with these results. `stored` has those of a chain's other stages."""
         sizes = dict[Hashable, Extent](enumerate(shape_of(domain_of(results[0].owner.operation))))
         axes = tuple(None if size == ONE else axis for axis, size in sizes.items())
         reader, found, in_order = Reader(sizes, stored=stored), dict[ir.Value, Axes](), Axes()
         checks = {
             x: (*y.values(),) for x in results if (y := joined_axes(ops.producer(x))) is not None
         }
-        for flag, own in checks.items():  # first, so that no index stays in a register for them
+        # Read the checks first, so that no index must stay in a register until it is checked.
+        for flag, own in checks.items():
             reader.store(flag, subscript_of(own))
         for result in results:
             if result in checks:
@@ -75,7 +76,7 @@ class Fusion:
 
     @property
     def free_axes(self) -> list[Hashable]:
-        """Those whose loops a schedule arranges."""
+        """The axes whose loops a schedule arranges, which excludes a chain's rows."""
         return [axis for axis in self.axes if axis not in self.rows]
 
     @property
@@ -88,13 +89,13 @@ class Fusion:
 
     @property
     def iterations(self) -> Extent:
-        """Counts those of the innermost loop that has the most, which may be a reduction's."""
+        """The total iterations of the busiest innermost loop, which may be a reduction's."""
         nodes = everything(each for store in self.stores() for each in store.operands)
         reductions = [each for each in nodes if isinstance(each, Reduction)]
         labels = dict.fromkeys([*self.axes, *(axis for each in reductions for axis in each.over)])
 
         def count(reduction: Reduction) -> Extent:
-            """The segments of a ragged axis together cover its rows once."""
+            """Counts a reduction's iterations. A ragged axis visits each of its rows once."""
             own = reduction.axes | reduction.binds
             own = own.difference(*({x, *x.length.axes} for x in reduction.ragged))
             rows = product(each.rows for each in reduction.ragged)
@@ -103,7 +104,7 @@ class Fusion:
         return max([*map(count, reductions), extent_of(self.axes, self.sizes)], key=estimate)
 
     def stores(self, schedule: FusionSchedule | None = None) -> list[Store]:
-        """Gives each position along an unrolled axis, and each row of a tile, stores of its own."""
+        """Lists one iteration's stores, with a copy for each unrolled index and row of a tile."""
         schedule, stores = schedule or FusionSchedule(), list[Store]()
 
         def copies(axis: Hashable) -> list[Coordinate]:
@@ -112,7 +113,7 @@ class Fusion:
             rows = schedule.rows if axis in schedule.jammed else 1
             return [Coordinate.of(axis) + Coordinate.at(row) for row in range(rows)]
 
-        # A tile never starts so late that its last row would lie outside.
+        # A register tile starts early enough for its last row to lie inside the tensor.
         starts = {x: Extent(self.sizes[x].factor - schedule.rows + 1) for x in schedule.jammed}
         kept = self.keepable if schedule.keeps else {}
         reader = self.reader.within(starts, kept) if starts or kept else self.reader
@@ -122,14 +123,14 @@ class Fusion:
 
 
 def domain_of(root: ir.Operation) -> ir.Value:
-    """Gives the tensor whose axes are those of a fusion that ends with this operation."""
+    """Returns the tensor whose axes are the loops of a fusion that ends with this operation."""
     if scatter := as_scatter(root):
         return scatter.updates
     return root.operands[0] if joined_axes(root) is not None else root.result
 
 
 def short_axes(sizes: AxisSizes) -> list[Hashable]:
-    """The axes of a result that the scheduler can unroll all together. The inner ones go first."""
+    """Picks the short static axes that can all be unrolled together, preferring inner ones."""
     found, copies = [], 1
     for axis, size in reversed(list(sizes.items())):
         if size.static and 1 < size.static < SHORT and copies * size.static <= _MOST_COPIES:
@@ -139,10 +140,8 @@ def short_axes(sizes: AxisSizes) -> list[Hashable]:
 
 
 def _axes_of(result: ir.Value, reader: Reader, sizes: AxisSizes) -> Axes:
-    """Finds where the results before it read a result, outside of any reduction.
-
-    One that they do not read has the shape of the first.
-    """
+    """Finds the fusion's axis for each axis of a result, from how earlier results read it outside
+    any reduction. A result that they do not read has the shape of the first."""
     for subscript in reader.reads().get(result, ()):
         pairs = list(zip(subscript, shape_of(result), strict=True))
         if all(size == ONE or each.axis in sizes for each, size in pairs):

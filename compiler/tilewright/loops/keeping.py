@@ -22,14 +22,16 @@ from tilewright.loops.reading import Reader
 from tilewright.mlir import ir, ops
 from tilewright.targets.costs import ANY_CPU
 
-# Fewer instructions for an element take no longer than storing it and loading it again.
+# A row is kept only if an element takes this many instructions. Fewer cost no more than the store
+# and the load would.
 _WORTH_KEEPING = 6
 
 
 def rows_to_keep(reader: Reader) -> dict[ir.Value, tuple[int, ...]]:
-    """Gives each tensor with the axes of its row. The reader has read every result once.
+    """Maps each tensor that is worth keeping to the axes of its row.
 
-    Only a tensor with several users is considered, since that is where the passes part.
+    The reader must have read each of the fusion's results once. Only tensors with several users are
+    considered, since those are the last values that the passes have in common.
     """
     found, loaded = dict[ir.Value, tuple[int, ...]](), set[Node]()
     for value, nodes in reader.reads().items():  # each after its operands
@@ -46,7 +48,8 @@ def rows_to_keep(reader: Reader) -> dict[ir.Value, tuple[int, ...]]:
 def _swept_axes(
     value: ir.Value, subscripts: Sequence[Subscript], reader: Reader
 ) -> tuple[int, ...]:
-    """Finds the static axes along which the places make several passes, one of them a reduction."""
+    """Returns the axes of the row that the subscripts sweep at least twice, once in a reduction.
+    Returns none if the row is short, dynamic or indexed by data."""
     columns = list(zip(*subscripts, strict=True))
     reduced = [any(isinstance(x, ReducedAxis) for x in axes_of(each)) for each in columns]
     row = tuple(at for at, each in enumerate(columns) if reduced[at] or len(set(each)) > 1)
@@ -60,7 +63,7 @@ def _swept_axes(
 
 
 def _instructions(node: Node, row: Iterable[Coordinate], loaded: set[Node]) -> float:
-    """Counts those that compute an element, apart from what its whole row has in common."""
+    """Counts the instructions that compute an element, without those that are constant in a row."""
     axes = axes_of(row)
     own = (each for each in postorder([node], loaded) if each.axes & axes)
     return sum(arithmetic_cycles(each, ANY_CPU) for each in own) / ANY_CPU.instruction

@@ -9,30 +9,30 @@ from tilewright.loops.coordinates import Loop
 from tilewright.loops.expressions import Choice, Load, Node, Reduction, Store, postorder
 
 CHAINS = 4
-"""The most vectors that one iteration takes. So many partial totals hide a reduction's latency."""
+"""The most vectors in one iteration. This many accumulators hide a reduction's latency."""
 
 
 @dataclass(frozen=True)
 class Level:
-    """One loop, and the work in each of its iterations that comes before the next loop."""
+    """One loop of a nest, with the work that each iteration does before the next inner loop."""
 
     loop: Loop = ()
-    """Empty for the work outside all the loops of a nest."""
+    """The loop's axes. They are empty for the level that holds the work outside all loops."""
     vectors: int = 0
     """The registers of f32 that an iteration fills, or 0 if the loop takes one index at a time."""
     block: int = 0
-    """If not 0, it visits blocks of so many indices, and a deeper level runs through each block."""
+    """The size of the blocks that this loop steps over, or 0. A deeper level covers each block."""
     rows: int = 1
-    """The indices that an iteration of a scalar loop covers. The last one may overlap another."""
+    """The number of indices in one iteration of a scalar loop. The last two may overlap."""
     steps: tuple[Node | Bundle, ...] = ()
     stores: tuple[Store, ...] = ()
     transposed: tuple[Load, ...] = ()
-    """Loads that run along this loop in memory. They are transposed, a block at a time, to give
-    vectors along the loop outside it."""
+    """The loads that are contiguous along this loop. They are transposed in registers, a block at a
+    time, into vectors along the enclosing loop."""
 
     @property
     def axes(self) -> Loop:
-        """The axes that have a position from this level on."""
+        """The axes whose indices this level binds. A loop over blocks binds none."""
         return () if self.block else self.loop
 
     @property
@@ -41,7 +41,7 @@ class Level:
 
     @property
     def nodes(self) -> list[Node]:
-        """All that it computes."""
+        """The nodes that this level computes, including its bundles' reductions."""
         parts = (x.reductions if isinstance(x, Bundle) else [x] for x in self.steps)
         return [node for part in parts for node in part]
 
@@ -67,9 +67,9 @@ def vector_level(levels: Sequence[Level]) -> Level | None:
 
 
 def movable(roots: Iterable[Node], done: Iterable[Node] = ()) -> list[Node]:
-    """Lists the nodes that can be computed outside of any branch or reduction, operands first.
+    """Lists the nodes that can be computed outside any branch or reduction, operands first.
 
-    Inside a `Choice`, a node is safe to compute anywhere if it changes with no axis that is tested.
+    A node inside a `Choice` can be hoisted if it depends on no axis that the choice tests.
     """
     found: dict[Node, None] = {}
     visited: dict[frozenset[Hashable], set[Node]] = {}

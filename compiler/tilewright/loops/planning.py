@@ -25,7 +25,8 @@ class Planner:
         outer: Sequence[Level] = (),
         done: frozenset[Node] = frozenset(),
     ) -> tuple[Level, ...]:
-        """Gives empty levels their work. They lie inside `outer`, whose levels computed `done`."""
+        """Assigns nodes and stores to the empty `loops`, each as far out as it can go. `outer` has
+        the enclosing levels, which have computed the nodes in `done`."""
         own = {axis for level in loops for axis in level.axes}
         done = frozenset(each for each in done if each.axes.isdisjoint(own))
         bound = {axis for level in outer for axis in level.axes} - own
@@ -47,13 +48,14 @@ class Planner:
         return tuple(levels)
 
     def widths(self, loop: Iterable[Hashable]) -> list[int]:
-        """The numbers of vectors that a loop is long enough for."""
+        """Lists the numbers of vectors for which a loop is long enough."""
         return [x for x in VECTORS if x // 2 * self.model.costs.lanes < self.model.length(loop)]
 
     def _steps(
         self, ready: Sequence[Node], around: Sequence[Level], done: frozenset[Node]
     ) -> Iterator[Node | Bundle]:
-        """Orders the nodes in waves. The reductions that start a wave do not need each other."""
+        """Orders the nodes in waves by their depth in reductions. A wave's reductions are
+        independent, so those over the same axes share their loops as one `Bundle`."""
         reductions = {each for each in ready if isinstance(each, Reduction)}
         if not reductions:
             yield from ready

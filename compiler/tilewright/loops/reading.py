@@ -1,7 +1,7 @@
-"""Reads linalg operations on tensors as the expression for one element.
+"""Translates linalg operations on tensors into the expression for one element.
 
-Views, gathers and concatenations become coordinates, so a value that is read through one is
-computed where it is read. `bodies` reads the arithmetic inside each operation.
+Views, gathers and concatenations become index arithmetic, so a value that is read through one is
+computed where it is read. The module `bodies` translates the arithmetic inside each operation.
 """
 
 import math
@@ -50,11 +50,9 @@ class Reader:
         stored: Collection[ir.Value] = (),
         kept: Mapping[ir.Value, Sequence[int]] | None = None,
     ) -> None:
-        """`is_given` picks the tensors that are left as they are, and neither computed nor loaded.
-
-        The `stored` ones are loaded, as the function's arguments are. The `kept` ones are computed
-        into the scratch, a row at a time along the axes given.
-        """
+        """Makes a reader that computes each element from its producer's operands, except that
+        tensors which `is_given` picks become `Given` leaves, `stored` ones are loaded like
+        arguments, and `kept` ones are computed into the scratch, in rows along the given axes."""
         self.builder, self._is_given, self._stored = Builder(sizes), is_given, stored
         self._kept = kept or {}
         self._elements: dict[tuple[ir.Value, Subscript], Node] = {}
@@ -62,7 +60,7 @@ class Reader:
         self._bodies = BodyReader(self.builder, self.element)
 
     def element(self, value: ir.Value, subscript: Subscript = ()) -> Node:
-        """Gives the expression for a tensor's element, or for a scalar, which has no place."""
+        """Returns the expression for a tensor's element, or for a scalar with no subscript."""
         if (node := self._elements.get((value, subscript))) is None:
             sizes = value.type.shape if subscript else []
             own = tuple(
@@ -83,23 +81,21 @@ class Reader:
         return node
 
     def within(self, sizes: AxisSizes, kept: Mapping[ir.Value, Sequence[int]]) -> "Reader":
-        """Makes a reader that keeps some rows, and knows some axes to end earlier.
-
-        It can then decide more limits.
-        """
+        """Makes a new reader that keeps the rows of `kept`, and in which some axes have smaller
+        `sizes`. The tighter bounds let it resolve more branches at compile time."""
         reader = Reader({**self.builder.sizes, **sizes}, self._is_given, self._stored, kept)
         reader.builder.locations = self.builder.locations
         return reader
 
     def reads(self) -> dict[ir.Value, dict[Subscript, Node]]:
-        """Lists the places at which each tensor has been read so far, with their expressions."""
+        """Lists the subscripts at which each tensor has been read, with their expressions."""
         found: dict[ir.Value, dict[Subscript, Node]] = {}
         for (value, subscript), node in self._elements.items():
             found.setdefault(value, {})[subscript] = node
         return found
 
     def store(self, result: ir.Value, subscript: Subscript) -> Store:
-        """Gives the store of one element of a result, or of one of a scatter's updates."""
+        """Returns the store of one element of a result or of a scatter's updates, or of a flag."""
         if (joined := joined_axes(ops.producer(result))) is not None:
             return self._raise(result, dict(zip(joined, subscript, strict=True)))
         scatter = as_scatter(ops.producer(result))
@@ -117,7 +113,6 @@ class Reader:
         return Store(scatter.target, address, updates, axes_of(subscript), gate, combine)
 
     def address(self, strides: Strides, subscript: Subscript) -> Coordinate:
-        """Applies the strides to the place."""
         parts, steps = [Coordinate.at(*strides.offsets)], [ONE]
         for dimension, each in zip(strides.axes, subscript, strict=True):
             parts += self._digits(each, [size for size, _ in dimension.axes])
@@ -125,7 +120,8 @@ class Reader:
         return self._with_one_step(combined(parts, steps))
 
     def _raise(self, flag: ir.Value, loops: Mapping[int, Coordinate]) -> Raise:
-        """Reads a check at one position of some of its loops. It runs through the others."""
+        """Returns the store that sets a check's flag. `loops` has coordinates for the check's loops
+        that the kernel runs, and the others become a reduction."""
         check, i32 = as_structured(flag.owner.operation), integer(32)
         assert check is not None
         found = self._bodies.reduced(check, loops, self._bodies.zero(i32))
@@ -136,7 +132,7 @@ class Reader:
         return Raise(check.init.value, Coordinate(), set_, axes_of(loops.values()), failed)
 
     def _digits(self, coordinate: Coordinate, sizes: Sequence[Extent]) -> list[Coordinate]:
-        """Splits a position among axes that were merged in row-major order."""
+        """Delinearizes a coordinate into one for each of `sizes`, in row-major order."""
         if len(sizes) == 1:
             return [coordinate]
         digits = []
@@ -150,7 +146,8 @@ class Reader:
         return [coordinate, *reversed(digits)] if sizes else []
 
     def _with_one_step(self, coordinate: Coordinate) -> Coordinate:
-        """Where an axis has two steps that no extent can sum, makes the second a computed index."""
+        """Gives each axis a single step. If an axis has two terms whose symbolic steps cannot be
+        summed, the second refers to the axis through a `Position` node."""
         if not any(step.symbols for _, step in coordinate.terms):
             return coordinate
         seen, terms = set(), []
@@ -163,7 +160,7 @@ class Reader:
         return Coordinate(tuple(terms), coordinate.offsets)
 
     def _definition(self, value: ir.Value) -> Callable[[Subscript], Node]:
-        """Finds out how to compute the tensor, once for all the places at which it is read."""
+        """Returns a function that builds the expression for the value's element at a subscript."""
         op, element = ops.producer(value), tensors.element_type(value)
         if not is_tensor(value):
             return lambda _: self._bodies.scalar(value, op)
@@ -189,7 +186,7 @@ class Reader:
     def _recall(
         self, value: ir.Value, subscript: Subscript, define: Callable[[Subscript], Node]
     ) -> Node:
-        """Reads an element from its row in the scratch, which `define` fills."""
+        """Reads an element from a kept row in the scratch. `define` computes the row's elements."""
         axes, shape = self._kept[value], shape_of(value)
         sizes = [shape[axis] for axis in axes]
         labels, strides = fresh_labels(sizes, ()), Strides.dense(sizes)
@@ -214,7 +211,7 @@ class Reader:
         return self.builder.choice(limits, load, lambda: self.element(view.padding), True)
 
     def _viewed(self, op: ir.Operation, subscript: Subscript) -> Subscript:
-        """Maps a place in a slice, a reshape or a window to the place in its operand."""
+        """Maps a subscript of a copy, a slice, a reshape or a window to one of its operand."""
         if copy := as_copy(op):
             return tuple(
                 combined([subscript[k] for k in x], [*map(Extent, x.values())]) for x in copy[1]
@@ -243,7 +240,7 @@ class Reader:
         return tuple(digits)
 
     def _inserted(self, op: ir.Operation, subscript: Subscript) -> Node:
-        """Reads a concatenation, a padding, or an assignment to a slice."""
+        """Reads an element of an `insert_slice`: a concatenation, a padding or an assignment."""
         part, whole = op.operands[0], op.operands[1]
         starts, lengths, _ = extents.window(op)
         inner = tuple(
@@ -269,7 +266,7 @@ class Reader:
         if len(cuts) == 1:
             ((axis, size),), zero = cuts, self._bodies.zero(tensors.element_type(part))
             start, length = starts[axis], lengths[axis]
-            # A short part at the end, as in a roll, is tested for after the rest.
+            # If the part is short and at the end, as in a roll, test first for the common case.
             is_last = start.static and length.static and start.factor + length.factor == size.static
             if is_last and _is_most(start, size, False):
                 limits = [Limit(subscript[axis], start)]

@@ -25,7 +25,7 @@ from tilewright.schedule.schedules import FusionSchedule
 from tilewright.targets.costs import Costs
 
 BLOCKS = (16, 64)
-"""The blocks that an innermost loop may be cut into. Both are whole vectors on every target."""
+"""The block sizes for an innermost loop. Both are whole vectors on every target."""
 
 ALLOWED_VECTORS = (*VECTORS, 2 * CHAINS)
 """The numbers of vectors that a schedule may have. Only the tuner tries the largest."""
@@ -36,23 +36,23 @@ ROWS = (2, 4, 8)
 SHARED_LOOPS = 3
 """The most loops whose ranges are divided among workgroups."""
 
-# Each workgroup repeats the work outside the loops that it shares. That must be negligible for so
-# many of them.
+# Each workgroup repeats the work outside the loops that are divided. That work must stay negligible
+# with this many workgroups.
 _WORKGROUPS = 32
-# Unrolling, tiling or blocking multiplies the code or the streams of addresses, in ways that the
-# model does not see. So each must be expected to gain this factor.
+# Unrolling, tiling and blocking each multiply the code or the streams of addresses, in ways that
+# the cost model does not see. So each is chosen only if it is expected to gain this factor.
 _PRICE_OF_DEPARTING = 1.3
-# No order is tried for the sake of hoisting fewer instructions than this.
+# A loop order is tried for the sake of hoisting only if it hoists this many instructions.
 _WORTH_HOISTING = 4
 # A kernel with fewer cycles than this is not worth the code of a register tile.
 _WORTH_A_TILE = 50_000
 # A register tile speeds a schedule up by no more than this factor.
 _MOST_FROM_A_TILE = 4
-# A tile that gains less than this factor over one of half its height is the last to be tried.
+# Higher register tiles are tried only while doubling the rows gains at least this factor.
 _WORTH_MORE_ROWS = 1.12
 KEPT_SHARE_IN_A_CHAIN = 1 / 32
-"""The share of the scratch that a stage may fill with kept rows. The strips need the rest."""
-# A fusion by itself may fill this share. Its operands pass through the rest of the cache.
+"""The share of the scratch that a chain's stage may use for kept rows. The strips need the rest."""
+# The same share for a fusion outside a chain. Its operands need the rest of the cache.
 _KEPT_SHARE = 1 / 4
 
 
@@ -88,7 +88,7 @@ class Scheduler:
         return min(self.candidates(), key=lambda each: each[0])[1]
 
     def candidates(self) -> list[tuple[float, FusionSchedule]]:
-        """Lists them with their cycles."""
+        """Lists the schedules that are worth considering, each with its estimated cycles."""
         plain = sorted(map(self._widened, self._plain()), key=lambda each: each[0])
         if plain[0][0] < _WORTH_A_TILE:
             return plain
@@ -98,7 +98,7 @@ class Scheduler:
         return self._price(schedule, self.levels(schedule))
 
     def problem(self, schedule: FusionSchedule) -> str | None:
-        """Says why the fusion cannot have a schedule, which may have been edited."""
+        """Returns the rule that a schedule breaks, or None. A user may have edited the schedule."""
         order, lanes, fusion = schedule.order, schedule.lanes, self.fusion
         if Counter(order + schedule.unrolled) != Counter(fusion.free_axes):
             return f"`order` and `unrolled` must list each of the axes {fusion.free_axes} once"
@@ -127,7 +127,7 @@ class Scheduler:
         return None
 
     def kept_rows(self, schedule: FusionSchedule) -> dict[KeptRow, int]:
-        """Counts each row's elements in the scratch. Vectors across rows keep one for each lane."""
+        """Counts each kept row's elements in the scratch. Vectors across rows keep one per lane."""
         width, nodes = schedule.vectors * self.model.costs.lanes, self._body(schedule.copies).nodes
         return {
             each: self.model.length(each.over)
@@ -171,7 +171,7 @@ class Scheduler:
         return [each for each in loops if each in longest]
 
     def _can_keep(self, schedule: FusionSchedule) -> bool:
-        """A vector must lie in one row, or else have one place in each of several."""
+        """Whether the kept rows fit the scratch, and each vector runs along rows or across them."""
         if not schedule.keeps:
             return True
         lanes, loads = set(schedule.lanes), self._body(schedule.copies).loads
@@ -199,7 +199,7 @@ class Scheduler:
         return self.model.nest(levels, (), ()) * _PRICE_OF_DEPARTING**departures
 
     def _widened(self, schedule: FusionSchedule) -> tuple[float, FusionSchedule]:
-        """Chooses the number of vectors. Returns the cycles too."""
+        """Chooses the cheapest number of vectors, and returns the cycles and the schedule."""
         levels, priced = self.levels(schedule), []
         for vectors in self._planner.widths(schedule.lanes) if schedule.lanes else [0]:
             wide = [replace(each, vectors=vectors) if each.vectors else each for each in levels]
@@ -230,7 +230,7 @@ class Scheduler:
     def _heightened(
         self, cycles: float, schedule: FusionSchedule
     ) -> Iterator[tuple[float, FusionSchedule]]:
-        """Tries ever higher register tiles, until twice the rows gain little."""
+        """Tries register tiles of increasing height, until doubling the rows gains little."""
         cycles *= _PRICE_OF_DEPARTING
         tiled = (replace(each, vectors=min(1, each.vectors)) for each in self._tiled(schedule))
         for priced in (self._widened(each) for each in tiled if not self.problem(each)):
@@ -253,12 +253,13 @@ class Scheduler:
                     yield replace(schedule, order=order, jammed=(axis,), rows=rows)
 
     def _can_jam(self, schedule: FusionSchedule) -> list[Hashable]:
-        """The last tile overlaps the one before, so a scatter can have none."""
+        """Lists the axes that can be unrolled and jammed. A scatter has none, since the last tile
+        overlaps the one before and would repeat its updates."""
         axes = (x for x in schedule.order if x not in schedule.lanes and not self.fusion.scatters)
         return [axis for axis in axes if (self.fusion.sizes[axis].static or 0) >= schedule.rows]
 
     def _unrollings(self) -> list[Loop]:
-        """Lists none, each short axis alone, and all of them."""
+        """Lists the sets of axes to try unrolling: none, each short axis alone, and all of them."""
         body, axes = self._body(self._simplest), self.fusion.free_axes
         loops = self._loops(axes, body)
         short = [
@@ -266,7 +267,7 @@ class Scheduler:
         ]
         short = [x for x in short if any(x in loop and set(loop) <= set(short) for loop in loops)]
         short = [x for x in short if self._gains_by_unrolling(x, body)]
-        # A reduction in a branch would be repeated for each element, unless unrolling decides it.
+        # A reduction in a branch is repeated for each element, unless unrolling removes the branch.
         free = (
             movable(x for store in body.stores for x in store.operands) if body.reductions else []
         )
@@ -279,7 +280,7 @@ class Scheduler:
         return [(), *(x for x in options if x and (is_needed or size(x) <= 2 * MOST_NODES))]
 
     def _gains_by_unrolling(self, axis: Hashable, body: _Body) -> bool:
-        """Whether a tensor is interleaved along it, a branch tests it, or its copies share work."""
+        """Whether the axis is interleaved or tested by a branch, or its iterations share work."""
         axes = self.fusion.axes
         steps = (each.step(axis).static for each in body.coordinates)
         if any(step and abs(step) <= SHORT for step in steps):
@@ -290,13 +291,13 @@ class Scheduler:
         return in_reduction or len(shared) >= _WORTH_HOISTING
 
     def _vector_loops(self, loops: list[Loop], body: _Body) -> Iterator[tuple[list[Loop], Loop]]:
-        """Lists the loops along which some tensor lies densely, each with all the loops."""
+        """Lists the loops that are worth vectorizing, each as (all loops, the vectorized loop)."""
         addresses = [*(x.address for x in body.loads), *(x.address for x in body.stores)]
         for loop in reversed(loops):
             strides = (lane_stride(each, loop, self.fusion.sizes) for each in addresses)
             if loop == loops[-1] or any(each == 1 or is_interleaved(each) for each in strides):
                 yield loops, loop
-        # A short row fills more lanes together with the next, although some tensors need gathers.
+        # Merging a short inner loop with the next fills more lanes, though it may need gathers.
         lanes, row = self.model.costs.lanes, self.model.length(loops[-1] if len(loops) > 1 else ())
         if 1 < row < CHAINS * lanes and row % lanes:
             yield [*loops[:-2], loops[-2] + loops[-1]], loops[-2] + loops[-1]
@@ -306,7 +307,7 @@ class Scheduler:
     def _orders(
         self, loops: list[Loop], lanes: Loop, body: _Body
     ) -> Iterator[tuple[list[Loop], int]]:
-        """Lists orders of the loops, each with the block of its innermost loop."""
+        """Lists promising loop orders, each with a block size for the innermost loop, or 0."""
         others = [each for each in loops if each != lanes]
         yield loops, 0
         yield [*others, *([lanes] if lanes else [])], 0
@@ -323,7 +324,7 @@ class Scheduler:
     def _hoistable(
         self, axes: set[Hashable], lanes: Loop, body: _Body
     ) -> list[frozenset[Hashable]]:
-        """Finds the sets of axes on which much work depends, with no other axis."""
+        """Finds the subsets of `axes` whose loops, if outermost, let much work be hoisted."""
         costs, sizes, work = self.model.costs, self.fusion.sizes, dict[frozenset[Hashable], float]()
         for node in (each for each in body.nodes if set() < each.axes - {*self.fusion.rows} < axes):
             own = arithmetic_cycles(node, costs) / costs.instruction + isinstance(node, Load)
@@ -336,7 +337,7 @@ class Scheduler:
         return [each for each, instructions in work.items() if instructions >= _WORTH_HOISTING]
 
     def _is_transposed(self, load: Load, lanes: Loop, loop: Loop) -> bool:
-        """Whether it lies densely along the loop, and far apart from lane to lane."""
+        """Whether a load is contiguous along `loop`, but would be a gather along `lanes`."""
         address, sizes = load.address, self.fusion.sizes
         is_affine = all(each.axes.isdisjoint(lanes) for each in address.variables)
         stride = lane_stride(address, lanes, sizes)
@@ -348,6 +349,6 @@ class Scheduler:
 def _promising(
     ranked: Sequence[tuple[float, FusionSchedule]],
 ) -> list[tuple[float, FusionSchedule]]:
-    """Picks the best candidate for each choice of lanes, unless it is too slow to catch up."""
+    """Picks the best candidate for each vectorized loop, if a register tile could make it win."""
     near = [each for each in ranked if each[0] <= _MOST_FROM_A_TILE * ranked[0][0]]
     return list({each[1].lanes: each for each in reversed(near)}.values())

@@ -25,21 +25,22 @@ from tilewright.patterns.vectorizable import vectorizable
 from tilewright.patterns.views import before_reshapes, reads_windows, view_of
 
 LOWEST = float(np.finfo(np.float32).min)
-"""The start of a softmax's maximum. From minus infinity, a fully masked row would give NaN."""
-# A scale, a bias, a cap and two masks, with conversions between them, come to fewer than this.
+"""The initial value of a softmax's maximum. With minus infinity, a fully masked row gives NaN."""
+# The most elementwise operations between the scores and the softmax. A scale, a bias, a soft cap
+# and two masks, with conversions between them, take fewer.
 _MAX_MODIFIERS = 16
-# Heads that are taken together keep their queries and their accumulators in a worker's scratch.
+# The most heads that a kernel runs together. Their queries and accumulators must fit the scratch.
 _MAX_SHARING = 16
 
 Labels = tuple[Hashable, ...]
 
 
 HIDING = -1e38
-"""A logit this low has no weight beside an ordinary one. Masks often use f32's lowest number."""
+"""A logit this low counts as masked. Masks often use f32's lowest number, not minus infinity."""
 
 
 class Hidden(Enum):
-    """Where a mask hides a key."""
+    """The elements of a mask that hide their keys."""
 
     WHERE_TRUE = auto()
     WHERE_FALSE = auto()
@@ -52,14 +53,15 @@ class Mask:
     operand: Operand
     hides: Hidden
     may_be_finite: bool
-    """Whether a hidden logit may be finite. A fully masked row then weighs all its keys alike."""
+    """Whether a masked logit may be finite. A fully masked row then has uniform weights."""
     is_added: bool
-    """Whether it adds to a hidden logit instead of replacing it, which keeps a NaN."""
+    """Whether the mask is added to the logit, so that a NaN there survives, or replaces it."""
 
 
 @dataclass(frozen=True)
 class Attention:
-    """The axes of every operand are labelled by the loops of the second contraction."""
+    """A matched attention. Its operands' axes are labelled by the loops of `value_product`, the
+    product of the softmax with V."""
 
     scores: Contraction
     modifiers: list[ir.Operation]
@@ -77,7 +79,7 @@ class Attention:
     """The other floats that the modifiers read for each key, including any added mask."""
     largest: Operand
     total: Operand
-    """The softmax's two reductions."""
+    """The softmax's sum. `largest` is its maximum."""
     first_total: ir.Value
     """The scalar at which the softmax's sum starts."""
     keys: Labels
@@ -113,7 +115,7 @@ class Attention:
 
     @property
     def sharing(self) -> int:
-        """How many neighbouring heads read the same keys and values."""
+        """The number of neighbouring heads that read the same keys and values, as in GQA."""
 
         def repeats(operand: Operand) -> int:
             if not self.batch or self.batch[-1] not in operand.axes:
@@ -127,7 +129,7 @@ class Attention:
 
     @property
     def scale(self) -> float | None:
-        """The number by which the first modifier multiplies, if the others only hide keys."""
+        """The constant by which the scores are scaled, if all other modifiers are boolean masks."""
         if not self.modifiers or self.unmasked.value != self.modifiers[0].result:
             return None
         if any(each.hides is Hidden.WHERE_LOW for each in self.masks):
@@ -142,7 +144,7 @@ class Attention:
 
 
 def as_attention(value_product: Contraction) -> Attention | None:
-    """Given the second contraction."""
+    """Matches the attention that ends in this product with V."""
     lhs, rhs = _unrounded(value_product.lhs), _unrounded(value_product.rhs)
     for weights, value in ((lhs, rhs), (rhs, lhs)):
         keys = tuple(loop for loop in weights.moving if loop not in value_product.init.axes)
@@ -183,7 +185,7 @@ def attentions(root: ir.Operation) -> Iterator[Attention]:
 
 
 def _is_convolution(op: Contraction) -> bool:
-    """Whether it applies filters to windows. The softmax then runs over a layer's channels."""
+    """Whether it applies constant filters to windows, which rules out attention's scores."""
     filters = before_reshapes(op.rhs.value)[-1]
     return reads_windows(op.lhs.value) and ops.producer(filters, "util.global.load") is not None
 
@@ -235,7 +237,8 @@ def _start(total: object, terms: Operand, key: Hashable, name: str) -> ir.Value 
 def _softmax(
     weights: Operand, key: Hashable
 ) -> tuple[Operand, list[ir.Operation], tuple[Operand, Operand, ir.Value]] | None:
-    """The logits, the operations from them to the weights, and the maximum, sum and its start."""
+    """Matches a softmax along `key`. Returns its logits, its operations in program order, and its
+    maximum, its sum and that sum's initial value."""
     made = [weights]
     match _arguments(weights, "arith.truncf"):
         case [Operand() as unrounded]:
@@ -268,10 +271,8 @@ def _softmax(
 
 
 def _path_to_scores(value: Operand, steps: int) -> list[Operand]:
-    """The tensors from this one back to a contraction's result, all of one shape.
-
-    Of several chains to that result it takes the longest, which may include the others.
-    """
+    """Lists the tensors from `value` back through elementwise operations to a contraction's result,
+    or none. Of several paths it takes the longest, which may include the others."""
     producer = ops.producer(value.value)
     if scores := as_contraction(producer):
         return [value] if scores.is_normal and not scores.obstacle() else []
@@ -287,13 +288,13 @@ def _path_to_scores(value: Operand, steps: int) -> list[Operand]:
 
 
 def _read_along(path: list[Operand]) -> list[Operand]:
-    """The inputs of the operations that lead from the scores to the logits."""
+    """Lists the inputs of the operations that lead from the scores to the logits."""
     steps = ((as_structured(ops.producer(each.value)), each) for each in path[:-1])
     return [x for op, result in steps if op for x in _inputs(op, result)]
 
 
 def _is_in_step(path: list[Operand]) -> bool:
-    """Whether each logit needs the scores at its own place only."""
+    """Whether each logit depends only on the score at its own indices."""
     own = {each.value: each for each in path}
     return all(_is_same(x, own[x.value]) for x in _read_along(path) if x.value in own)
 
@@ -305,11 +306,11 @@ def _biases(path: list[Operand], key: Hashable) -> list[Operand]:
 
 
 def _masks(path: list[Operand]) -> tuple[list[Mask], Operand]:
-    """The masks among the last steps before the softmax, and the logits before them."""
+    """Returns the masks that are applied last before the softmax, and the logits before them."""
     masks, logits, own = list[Mask](), path[0], {each.value: each for each in path}
     while logits is not path[-1] and (found := _last_mask(logits, own.keys())):
         mask, masked = found
-        if mask.operand.value in own:  # it cannot be known before the scores are
+        if mask.operand.value in own:  # it depends on the scores, so no key can be skipped
             break
         masks, logits = [*masks, mask], own[masked.value]
     return masks, logits

@@ -1,7 +1,7 @@
-"""The checks of a call's data. Each reduces to a flag of rank 0, which is 1 if the check fails.
+"""Run-time checks of a call's data. Each reduces to a flag of rank 0, which is 1 if it fails.
 
-A check of indices is a single operation, so that the kernel which gathers at them can make it on
-the way. Such a kernel is given a cleared flag, and any workgroup that meets a bad index sets it.
+A range check of indices is a single operation, so that it can be fused into the kernel that gathers
+at those indices. That kernel gets a cleared flag, and any workgroup that meets a bad index sets it.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tilewright.mlir.structured import Operand, Structured, as_structured, gener
 
 
 def build_range_check(indices: ir.Value, size: ir.Value) -> ir.Value:
-    """Gives a flag that is 1 if an index lies outside `0 <= index < size`."""
+    """Builds a flag that is 1 if any index lies outside `0 <= index < size`."""
 
     def test(index: ir.Value, flag: ir.Value) -> ir.Value:
         is_outside = Scalar(index, is_unsigned=True) >= Scalar(size, is_unsigned=True)
@@ -33,9 +33,9 @@ def as_range_check(op: ir.Operation | None) -> Structured | None:
 
 
 def join(check: ir.Operation, axes: Sequence[int | None], number: int) -> ir.Value:
-    """Makes the check run along these axes of its kernel. Returns the flag that it will set.
+    """Marks a check as fused into a kernel, along these axes, and returns its cleared flag.
 
-    The flags of one kernel start from different numbers, since IREE would merge equal ones.
+    Each flag of a kernel needs its own `number` to start from, since IREE would merge equal fills.
     """
     attributes.put(check, tags.JOINED, [-1 if each is None else each for each in axes])
     with ops.before(check):
@@ -45,7 +45,7 @@ def join(check: ir.Operation, axes: Sequence[int | None], number: int) -> ir.Val
 
 
 def joined_axes(op: ir.Operation | None) -> dict[int, int] | None:
-    """Maps some loops of a check to the axes of the kernel that it has joined, if it has."""
+    """Maps a fused check's loops to its kernel's axes. Returns None for any other operation."""
     if op is None or tags.JOINED not in op.attributes or not (check := as_range_check(op)):
         return None
     pairs = zip(check.inputs[0].axes, attributes.get(op, tags.JOINED), strict=True)
@@ -53,7 +53,7 @@ def joined_axes(op: ir.Operation | None) -> dict[int, int] | None:
 
 
 def flag_of(op: ir.Operation) -> ir.Value | None:
-    """Matches the assertion that a flag is clear."""
+    """Returns the flag that `op` asserts to be clear, or None if it is no such assertion."""
     test = ops.producer(op.operands[0], "arith.cmpi") if op.name == "cf.assert" else None
     read = ops.producer(test.operands[0], "tensor.extract") if test else None
     if (

@@ -16,7 +16,7 @@ from tilewright.mlir.structured import (
 from tilewright.patterns.views import reads_windows
 from tilewright_runtime.dtypes import DTYPES
 
-# Each pair is the sum and the product of one kind of number.
+# The multiplication that goes with each addition.
 _RINGS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 _CASTS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uitofp")
 
@@ -36,13 +36,13 @@ class Contraction:
 
     @property
     def is_normal(self) -> bool:
-        """Whether it has the form that `normalize-contractions` gives."""
+        """Whether it is a `linalg.generic` that sums in f32 from zero, the normal form."""
         sums_in_f32 = isinstance(tensors.element_type(self.init.value), ir.F32Type)
         return self.op.name == "linalg.generic" and sums_in_f32 and self.starts_at_zero
 
     @property
     def is_quantized(self) -> bool:
-        """Whether `build_quantized` made it."""
+        """Whether it sums products of bytes in i32, as `build_quantized` builds it."""
         return tags.INT8 in self.op.attributes
 
     @property
@@ -69,7 +69,7 @@ class Contraction:
         return are_doubles and is_plain and not self._odd_dimension()
 
     def obstacle(self) -> str | None:
-        """Why it cannot be summed in f32 by our kernels, or None if it can."""
+        """Says why our kernels cannot sum this contraction in f32, or returns None if they can."""
         for each in (self.lhs, self.rhs, self.init):
             if not is_summed_in_f32(each.value):
                 element = tensors.element_type(each.value)
@@ -115,7 +115,7 @@ def as_contraction(op: ir.Operation | None) -> Contraction | None:
 
 
 def contractions(root: ir.Operation) -> Iterator[Contraction]:
-    """The contractions below `root`. The caller may replace each one as it comes."""
+    """Yields the contractions below `root`. The caller may replace each one as it comes."""
     for op in [op for op in ops.statements(root) if as_contraction(op)]:
         # An earlier replacement may have changed the operands.
         if contraction := as_contraction(op):
@@ -123,7 +123,7 @@ def contractions(root: ir.Operation) -> Iterator[Contraction]:
 
 
 def build_contraction(lhs: Operand, rhs: Operand, axes: Axes, element: ir.Type) -> ir.Value:
-    """A sum from zero over the loops that are not among the result's `axes`."""
+    """Builds the sum of products, from zero, over the loops that are not among `axes`."""
     sizes = _sizes((lhs, rhs), axes)
 
     def multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
@@ -137,10 +137,8 @@ def build_contraction(lhs: Operand, rhs: Operand, axes: Axes, element: ir.Type) 
 def build_quantized(
     activations: Operand, weights: Operand, axes: Axes, is_unsigned: bool
 ) -> ir.Value:
-    """A sum of products of bytes in i32, for the CPU's kernel. The weights have a sign.
-
-    The last loop of K must run over whole words of the activations.
-    """
+    """Builds a contraction of bytes that sums in i32, for the CPU's kernel. The weights are signed.
+    The innermost reduced loop must cover whole words of the activations."""
     i32, sides = integer(32), (activations, weights)
 
     def multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
@@ -164,7 +162,7 @@ def _before_cast(value: ir.Value) -> ir.Value:
 def scaled_contraction(
     contraction: Contraction, position: int, values: Operand, scale: Operand
 ) -> None:
-    """Gives the contraction another operand, and scales its result by a tensor or a scalar."""
+    """Replaces the operand at `position` by `values`, and multiplies the result by `scale`."""
     sides, axes, f32 = [contraction.lhs, contraction.rhs], contraction.init.axes, ir.F32Type.get()
     sides[position] = values
     moving = tuple(loop if loop in scale.moving else None for loop in scale.axes)

@@ -17,12 +17,12 @@ from tilewright.mlir.structured import Operand, generic
 from tilewright.patterns.primitive import in_memory, loop_index, position, read
 
 LONGEST = 1024
-"""The longest line. A vector's worth of them then takes a quarter of the smallest scratch."""
+"""The kernel's longest line. A line for each lane then fills a quarter of the smallest scratch."""
 
 LARGEST_PRIME = 31
-"""The largest factor of a line's length. The code of a prime's butterfly grows with its square."""
+"""The largest prime factor of a line's length. A butterfly's code grows with its radix squared."""
 
-# The inputs of a larger butterfly would not fit the registers.
+# The largest composite radix. The inputs of a larger butterfly would not fit the registers.
 _RADIX = 8
 
 
@@ -31,7 +31,7 @@ class Fourier:
     op: ir.Operation
     source: ir.Value
     roots: ir.Value
-    """`[length, 2]`: the powers of the first root of unity."""
+    """A `[length, 2]` table of the powers of the primitive root of unity."""
     is_transposed: bool
     """Whether the result has the frequencies before the lines."""
 
@@ -77,7 +77,7 @@ def in_stages(op: Fourier) -> ir.Value:
 def _stage(
     source: ir.Value, roots: ir.Value, done: int, radix: int, is_transposed: bool, is_unrolled: bool
 ) -> ir.Value:
-    """Combines transforms of the length `done` into ones that are `radix` times as long."""
+    """Builds one Stockham stage, which combines `radix` transforms of length `done` into one."""
     source, (*outer, lines, length) = in_memory(source), range(source.type.rank)
     order = [*outer, length, lines] if is_transposed else [*outer, lines, length]
     size, element = roots.type.shape[0], tensors.element_type(source)

@@ -68,13 +68,13 @@ class Primitive:
         return Scalar(value, self._is_unsigned)
 
     def tabulate(self, inputs: Sequence[Operand], compute: Callable[..., Scalar]) -> ir.Value:
-        """The result, each of whose elements is computed from one element of each input."""
+        """Builds the result as an elementwise `compute` of the inputs."""
         init = Operand(tensors.empty(self.sizes, self.element), self.axes)
         return generic(inputs, init, lambda *values: compute(*map(self.scalar, values[:-1])).value)
 
 
 def loop_index(axis: int) -> ir.Value:
-    """Inside `tabulate`: where along an axis the element lies."""
+    """Returns the current index of a loop. Call it in the body of a `linalg.generic`."""
     return linalg.IndexOp(axis).result
 
 
@@ -83,14 +83,15 @@ def position(axis: int) -> Scalar:
 
 
 def clamped(index: Scalar, size: Index) -> ir.Value:
-    """No index reads outside its tensor, whatever it is. The frontend reports the bad ones."""
+    """Clamps an index so that no read is out of bounds. The frontend's checks report bad ones."""
     return index.min(Scalar.of_index(size) - 1).max(0).to_index().value
 
 
 def in_memory(value: ir.Value) -> ir.Value:
-    """For a tensor that is not read tile by tile: IREE would compute all of it again, on the stack.
+    """Forces a tensor to be stored, for a user that reads it at random and not tile by tile.
 
-    It cannot see through the clone, and later finds that the copy is not needed.
+    IREE would otherwise fuse the producer into that user, and compute all of the tensor on the
+    stack. A clone blocks the fusion, and IREE later elides the copy itself.
     """
     if ops.producer(value) is None or ops.producer(value, "util.global.load"):
         return value

@@ -1,4 +1,4 @@
-"""Scatters: some rows of a tensor changed, at indices that come from data and lie in range."""
+"""Scatters, which update rows of a tensor at indices that come from data and are in range."""
 
 from dataclasses import dataclass
 
@@ -23,12 +23,12 @@ class Scatter:
     updates: ir.Value
     rows: ir.Value
     gate: ir.Value | None
-    """Truth values of the rows' shape, all equal. If they are false, nothing is written."""
+    """A boolean for each row, all of them equal. If they are false, nothing is written."""
     target: ir.Value
 
     @property
     def read(self) -> list[ir.Value]:
-        """Each has the first axes of the updates."""
+        """The operands other than the target. Each has the leading axes of the updates."""
         return list(self.op.operands)[:-1]
 
     @property
@@ -36,7 +36,7 @@ class Scatter:
         return bool(ops.users(ops.body(self.op).arguments[1]))
 
     def combine(self, update: ir.Value, old: ir.Value) -> ir.Value:
-        """Copies the operation's body to the insertion point."""
+        """Combines an update with the old value, by cloning the body at the insertion point."""
         *work, end = ops.operations(body := ops.body(self.op))
         mapping = dict(zip(body.arguments, (update, old), strict=True))
         for op in work:
@@ -69,5 +69,5 @@ def build_scatter(
 
 
 def storage_of(value: ir.Value) -> ir.Value:
-    """The tensor whose memory IREE may use for this one."""
+    """Returns the tensor whose memory IREE may share with this one."""
     return ops.origin(value, *_SAME_MEMORY)

@@ -35,7 +35,7 @@ def build_segments(
     first_total: ir.Value,
     combine: Callable[[ir.Value, ir.Value], ir.Value],
 ) -> ir.Value:
-    """Reduces a matrix along its first axis. No bounds can make it read outside the rows."""
+    """Reduces rows `starts[i]` up to `ends[i]` into row `i`. Bad bounds never read out of range."""
     height, width = tensors.shape(rows)
 
     def reduce(start: ir.Value, end: ir.Value, _old: ir.Value) -> ir.Value:

@@ -1,16 +1,16 @@
-"""Which linalg operations our kernels can run on vectors, and at what cost."""
+"""Tells which linalg operations our kernels can vectorize, and which are costly or free."""
 
 from tilewright.mlir import attributes, ir, ops, tensors
 from tilewright.mlir.memo import query, spelling
 from tilewright.mlir.structured import Structured, as_elementwise, as_structured, is_tensor
 from tilewright_runtime.dtypes import DTYPES
 
-# The lanes past the edge of a tensor hold arbitrary values, on which these could trap or spin.
+# These could trap or loop forever on the arbitrary values in the lanes past a tensor's edge.
 _UNSAFE = frozenset(
     [f"arith.{name}{sign}i" for name in ("div", "rem", "ceildiv") for sign in "su"]
     + ["arith.floordivsi", "math.ipowi"]
 )
-# A causal or a sliding mask takes no more operations in a row than this.
+# The longest chain of operations that counts as free. A causal or sliding mask needs no more.
 _MAX_FREE_DEPTH = 5
 
 
@@ -41,7 +41,7 @@ def is_costly(op: Structured) -> bool:
 
 
 def is_free(op: Structured) -> bool:
-    """Whether it is better computed again by each user: a copy, a fill, or a mask of positions."""
+    """Whether each user should recompute it: a copy, a widening, a fill or a mask from indices."""
     if _is_rearrangement(op):
         return True
     if not op.is_elementwise or is_costly(op):
@@ -52,7 +52,7 @@ def is_free(op: Structured) -> bool:
 
 
 def _is_rearrangement(op: Structured) -> bool:
-    """Whether it gathers at indices that come from positions and need no clamp, as a flip does."""
+    """Whether it is a gather at unclamped indices that depend on no data, such as a flip."""
     names = {inner.name for inner in ops.operations(op.body)[:-1]}
     is_lookup = names - {"linalg.index", "arith.index_cast"} == {"tensor.extract"}
     return is_lookup and op.is_elementwise and _reads_only_positions(op, _MAX_FREE_DEPTH)

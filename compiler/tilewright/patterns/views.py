@@ -27,11 +27,11 @@ class Dimension:
     axes: tuple[tuple[Extent, Extent], ...]
     """Each axis's size and stride, outermost first."""
     is_tiled: bool = False
-    """Whether the inner axis is a padded tile, at whose start every block begins."""
+    """Whether the inner axis is a padded tile. Every block of indices then starts on a tile."""
 
     @staticmethod
     def over(axes: Iterable[tuple[Extent, Extent]]) -> Dimension:
-        """Merges neighbouring axes that one stride can cover."""
+        """Builds a dimension from (size, stride) pairs, merging those that one stride can cover."""
         merged: list[tuple[Extent, Extent]] = []
         for size, stride in axes:
             if merged and merged[-1][1] == size * stride:
@@ -46,12 +46,12 @@ class Dimension:
 
     @property
     def stride(self) -> Extent | None:
-        """None if no one stride covers it."""
+        """The single stride that covers the dimension, or None if it needs several."""
         return self.axes[0][1] if len(self.axes) == 1 else None
 
     @property
     def is_constant(self) -> bool:
-        """Whether every index gives the same element."""
+        """Whether every index addresses the same element, as in a broadcast."""
         return all(stride == ZERO for _, stride in self.axes)
 
     def is_contiguous(self, run: int) -> bool:
@@ -61,7 +61,7 @@ class Dimension:
 
 
 def offset(dimension: Dimension, index: Index, sizes: Sizes = value_of, skip: int = 0) -> Index:
-    """The offset of `index + skip`. With a skip, `index` must start a tile if there are tiles."""
+    """Emits the offset of `index + skip`. With both a skip and tiles, `index` must start a tile."""
     if skip and (dimension.is_tiled or len(dimension.axes) == 1):
         return offset(dimension, index, sizes) + offset(dimension, Index(skip), sizes)
     index, result = index + skip, Index(0)
@@ -76,7 +76,7 @@ def offset(dimension: Dimension, index: Index, sizes: Sizes = value_of, skip: in
 
 @dataclass(frozen=True)
 class Strides:
-    """A number for each element of a tensor: the sum of the offsets, and a term for each axis."""
+    """A map from an element's indices to a number: the sum of `offsets` and a term per axis."""
 
     offsets: tuple[Extent, ...]
     axes: tuple[Dimension, ...]
@@ -99,16 +99,16 @@ class Strides:
 class View:
     base: ir.Value
     chain: tuple[ir.Operation, ...]
-    """The operations that make the view of its base."""
+    """The operations that lead from the base to the view, in program order."""
     address: Strides
     bounds: tuple[tuple[Strides, Extent], ...] = ()
-    """An element is padding unless each of these coordinates lies below its limit."""
+    """The tests for padding: an element is real only if `0 <= coordinate < limit` for each pair."""
     padding: ir.Value | None = None
-    """A scalar."""
+    """The scalar that fills the padding."""
 
     @property
     def operations(self) -> list[ir.Operation]:
-        """The chain, and what fills its padding."""
+        """The chain, and the operations that build the filled tensors of its padding."""
         found = list(self.chain)
         for op in self.chain:
             whole = op.operands[1] if op.name == "tensor.insert_slice" else None
@@ -119,7 +119,7 @@ class View:
 
     @property
     def coordinates(self) -> list[Strides] | None:
-        """For each axis of the base, an element's index along it, if strides can express that."""
+        """The index along each axis of the base as strides over the view's axes, if possible."""
         shape, found = shape_of(self.base), []
         for axis in range(len(shape)):
             units = [ONE if each == axis else ZERO for each in range(len(shape))]
@@ -133,11 +133,11 @@ class View:
         return found
 
     def is_run(self, axis: int) -> bool:
-        """Whether the elements along a static axis are neighbours, and all padding or none."""
+        """Whether a static axis is contiguous, and is either all padding or free of it."""
         return self.is_dense(axis) and all(each.axes[axis].is_constant for each, _ in self.bounds)
 
     def is_dense(self, axis: int) -> bool:
-        """Whether the elements along a static axis are neighbours, apart from any padding."""
+        """Whether a static axis is contiguous, apart from any padding."""
         dimension = self.address.axes[axis]
         return dimension.stride == ONE and dimension.extent.static is not None
 
@@ -145,9 +145,10 @@ class View:
 def view_of(
     value: ir.Value, loose: Collection[int] | None = None, stored: Collection[ir.Value] = ()
 ) -> View:
-    """Sees through as many operations as strides can express, but not those that make the `stored`.
+    """Traces a tensor back through as many views as strides can express, stopping at `stored`.
 
-    If `loose` is given, the other axes must each have one stride, and so need no division.
+    If `loose` is given, each axis outside it must have a single stride, so that it needs no
+    division.
     """
     op, itself = ops.producer(value), View(value, (), Strides.dense(shape_of(value)))
     source = viewed(op)
@@ -161,14 +162,14 @@ def view_of(
 
 
 def argument_of(tensor: ir.Value) -> ir.Value | None:
-    """The function's argument that the tensor is, with its sizes attached."""
+    """Returns the block argument that the tensor is, looking through `tie_shape`, or else None."""
     tie = ops.producer(tensor, "flow.tensor.tie_shape")
     return tensor if ops.producer(tensor) is None else tie and tie.operands[0]
 
 
 @query
 def viewed(op: ir.Operation | None) -> ir.Value | None:
-    """The tensor that `op` makes a view of. Padding counts only below a sliding window."""
+    """Returns the tensor that `op` is a view of, or None. Padding is a view only under a window."""
     if op is None or tags.STORED in op.attributes:
         return None
     if op.name in RESHAPES or _is_slice(op):
@@ -184,7 +185,7 @@ def viewed(op: ir.Operation | None) -> ir.Value | None:
 def view_again(
     view: ir.Operation, source: ir.Value, filling: Callable[[ir.Value], ir.Value] | None = None
 ) -> ir.Value:
-    """The same view of another tensor. `filling` converts a padding's value; the default is 0."""
+    """Applies the same view to another tensor. `filling` converts the padding, or else it is 0."""
     element, mapping = tensors.element_type(source), {view.operands[0]: source}
     if view.name == "tensor.insert_slice" or view.regions:
         blank = tensors.empty(tensors.shape(view.result), element)
@@ -200,18 +201,18 @@ def view_again(
 
 
 def before_reshapes(value: ir.Value) -> list[ir.Value]:
-    """The tensor, and then each one that a series of splits and merges of axes made it from."""
+    """Lists the tensor and its sources through a series of reshapes, latest first."""
     reshape = ops.producer(value, "tensor.expand_shape", "tensor.collapse_shape")
     return [value, *before_reshapes(reshape.operands[0])] if reshape else [value]
 
 
 def is_window(op: ir.Operation | None) -> bool:
-    """Whether `op` copies each position of a sliding window."""
+    """Whether `op` unfolds an image into sliding windows, as `build_window` does."""
     return op is not None and tags.WINDOW in op.attributes
 
 
 def reads_windows(value: ir.Value) -> bool:
-    """Whether the tensor is a sliding window's positions, or a view of them."""
+    """Whether the tensor is an image unfolded into sliding windows, or a view of one."""
     op = ops.producer(value)
     while not is_window(op) and (source := viewed(op)):
         op = ops.producer(source)
@@ -221,9 +222,9 @@ def reads_windows(value: ir.Value) -> bool:
 def build_window(
     image: ir.Value, terms: Terms, sizes: Sequence[Index], channels: int | None = None
 ) -> ir.Value:
-    """The result has the taps, and then an axis for each of the image's.
+    """Unfolds an image into sliding windows. The result has the taps, then the image's axes.
 
-    `channels` is an axis of the image that its user needs to be the innermost.
+    `channels` names an axis of the image that the user needs to be innermost in memory.
     """
     loops = [ir.AffineDimExpr.get(axis) for axis in range(len(sizes))]
     read = [reduce(operator.add, (loops[k] * step for k, step in each.items())) for each in terms]
@@ -260,7 +261,7 @@ def _is_regular(view: View, loose: Collection[int]) -> bool:
 
 def _apply(op: ir.Operation, view: View) -> View | None:
     shape, transform = shape_of(op.result), _TRANSFORMS.get(op.name, _copy)
-    if view.bounds and op.name != "tensor.cast":  # only the window's own user reads padding
+    if view.bounds and op.name != "tensor.cast":  # only a window's direct user can read padding
         return None
     if is_window(op):
         pads, value = [], op.operands[0]
@@ -301,7 +302,7 @@ def _pad(op: ir.Operation, view: View) -> View:
 
 
 def _single(size: Extent, stride: Extent) -> Dimension:
-    """Unlike `Dimension.over`, this keeps the stride of an axis of size 1."""
+    """Makes a dimension of one axis. Unlike `Dimension.over`, it keeps the stride at size 1."""
     return Dimension(((size, stride),))
 
 

@@ -1,1 +1,1 @@
-"""A folder of passes for each stage of `pipeline`. None imports another."""
+"""The passes, in a package for each stage of `pipeline`. No stage imports another."""

@@ -63,8 +63,7 @@ class Harness:
     results: list[Buffer]
     launches: int
     copies: int
-    """The number of copies of each operand. Launches cycle through them, to find them out of
-    cache."""
+    """The number of copies of each operand. Launches cycle through them to miss the cache."""
 
     def build(self, schedule: Fields, output: Path) -> None:
         options = Options()

@@ -79,8 +79,7 @@ class TuningRun:
         return self.workers.run_or_raise([job], len(paths) * self.limit + self.comparing_seconds)[0]
 
     def records_of(self, workload: str, sizes: Sequence[int]) -> list[TuningRecord]:
-        """Returns the log's records of a workload at these sizes, for this target and thread
-        count."""
+        """Returns the log's records of a workload at these sizes, on this target and threads."""
         alike = self.target, workload, list(sizes), self.model.threads
         return [x for x in self.log.records if (x.target, x.workload, x.sizes, x.threads) == alike]
 

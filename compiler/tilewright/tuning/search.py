@@ -57,8 +57,7 @@ class Search:
         return sorted(self.speedups, key=lambda each: -self.speedups[each])
 
     def finalists(self, margin: float) -> list[Any]:
-        """Returns the schedules that beat the default by `margin`, with the best of each family
-        first."""
+        """Returns the schedules that beat the default by `margin`, each family's best first."""
         better = [each for each in self.ranking if self.speedups[each] > 1 + margin]
         heads = {self._space.family(each, self._setting): each for each in reversed(better)}
         return sorted(better, key=lambda each: each not in heads.values())
@@ -120,8 +119,7 @@ class Experience:
 
 
 def next_candidate(searches: Sequence[Search], experience: Experience) -> Candidate | None:
-    """Proposes the next try. Kernels get tries by their time in the model, with diminishing
-    returns."""
+    """Proposes the next try. Slower kernels get more tries, with diminishing returns."""
     while remaining := [each for each in searches if not each.is_exhausted]:
         search = max(
             remaining, key=lambda each: each.task.seconds / (each.tries + _PATIENCE) ** 1.5

@@ -49,8 +49,7 @@ class WholeModel:
             pipeline.build(Unit.read(self.source), output, options)
 
     def time(self, paths: Sequence[Path], seconds: float, by_dispatch: bool) -> list[Timing]:
-        """Times the programs in alternation. Raises Failure if an answer differs from the
-        first's."""
+        """Times the programs in alternation. Raises Failure if their answers differ."""
         programs, timings = [load(each, self.threads) for each in paths], [Timing() for _ in paths]
         for program in programs:
             program.seed(0)  # all must draw the same random numbers

@@ -36,8 +36,7 @@ class Failure(Error):
 
 class Workers:
     def __init__(self, count: int, folder: Path) -> None:
-        """Starts the children. Their temporary files go to `folder`, so a kill leaves none
-        elsewhere."""
+        """Starts the children. Their temporary files go to `folder`, for the parent to remove."""
         self._children = [_Child(folder) for _ in range(count)]
         for child in self._children:  # they start up while the parent imports the model
             child.start()

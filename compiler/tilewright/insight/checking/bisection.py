@@ -1,7 +1,8 @@
-"""Finds the first operator whose compiled value is not eager's, and the least code that shows it.
+"""Finds the first operator whose compiled value differs from eager's, and a small graph that shows
+it.
 
-Each trial compiles the graph up to some operator, and returns only the values that later ones
-read. So all that comes before is fused and laid out as in the whole program.
+Each trial compiles the graph up to some operator, and returns only the values that later operators
+read. So everything before that point is fused and laid out as in the whole program.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,7 @@ class Divergence:
     difference: Difference
     excerpt: Excerpt
     arguments: list[torch.Tensor]
-    """Eager's own values for the excerpt's inputs."""
+    """The values that eager PyTorch computed for the excerpt's inputs."""
     options: Mapping[str, Any]
 
 
@@ -31,7 +32,7 @@ class Divergence:
 class Bisection:
     whole: Whole
     options: Mapping[str, Any]
-    """For `tilewright.compile`."""
+    """The keyword arguments for `tilewright.compile`."""
     tolerance: float
 
     def first_divergence(self) -> Divergence | None:
@@ -43,7 +44,7 @@ class Bisection:
             middle = (right + wrong) // 2
             try:
                 trial = self._up_to(steps[middle])
-            except CompileError:  # such as for a value of a type that no result may have
+            except CompileError:  # the cut exposes a value whose type cannot be a result
                 del steps[middle]
                 wrong -= 1
                 continue
@@ -61,7 +62,7 @@ class Bisection:
         return self._trial(last, steps, read_later)
 
     def _smallest(self, last: Node) -> Divergence | None:
-        """The operator alone, or else with ever more of the nearest that lead to it."""
+        """Tries the operator alone, then with ever more ancestors, until an excerpt diverges."""
         ancestors, seen = [last], {last}
         for node in ancestors:
             fresh = [x for x in node.all_input_nodes if x not in seen and x in self.whole.varying]

@@ -1,4 +1,4 @@
-"""Runs a model both ways. Then it bisects a mismatch, or ranks the layers of a lossy build."""
+"""Compares a compiled model with eager PyTorch, bisects a mismatch, and ranks lossy layers."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +23,8 @@ from tilewright.toolchain.resolve_targets import HOST
 from tilewright_runtime import Error, Program, RunError
 from tilewright_runtime.tensors import as_torch
 
-# Rounding never gives a NaN or an infinity, nor an error as large as the values themselves.
+# The default tolerance of a lossy build. It catches only what rounding cannot cause: a NaN, an
+# infinity, or an error as large as the values themselves.
 LOSSY_TOLERANCE = 1.0
 
 
@@ -34,13 +35,13 @@ class Subject:
     args: Sequence[Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     calibration: Examples | None = None
-    """They are read twice."""
+    """The calibration examples. They are iterated twice: to compile, and to rank the layers."""
 
 
 @dataclass(frozen=True)
 class Verdict:
     differences: dict[str, Difference]
-    """By the name of each result, and of each argument that the model changes."""
+    """The difference in each result, and in each argument that the model changes, by name."""
     tolerance: float
     matches: bool
     divergence: Divergence | None
@@ -67,7 +68,7 @@ def check(subject: Subject, options: Options, tolerance: float | None = None) ->
         tolerance = LOSSY_TOLERANCE if is_lossy else tolerance_for(computed)
     differences = _differences(subject, program, is_lossy)
     matches, divergence = all(each.error <= tolerance for each in differences.values()), None
-    # An excerpt has no submodules to place, so it is tried on each device in turn.
+    # An excerpt has no submodules for `place` to match, so it is tried on each device in turn.
     for each in [] if matches else dict.fromkeys([target, *(x for _, x in options.place)]):
         bisection = Bisection(whole, {"target": each} | settings, tolerance)
         if divergence := bisection.first_divergence():
@@ -80,7 +81,7 @@ def check(subject: Subject, options: Options, tolerance: float | None = None) ->
 
 
 def _differences(subject: Subject, program: Program, is_lossy: bool) -> dict[str, Difference]:
-    """A second call shows what the first one left in the state."""
+    """Calls both models and compares them. A second call checks any state that the first left."""
     signature, found = program.signature, dict[str, Difference]()
     changed = [at for at in signature.updates if at < len(signature.inputs)]
 
@@ -104,7 +105,7 @@ def _differences(subject: Subject, program: Program, is_lossy: bool) -> dict[str
             except RunError as error:
                 return found | {f"the results{turn}": Difference(math.inf, str(error))}
             for name, wanted in expected.items():
-                # A class or a rank may change with any rounding at all.
+                # A lossy build's integers are skipped: any rounding may change an argmax or a rank.
                 if not is_lossy or (torch.is_tensor(wanted) and wanted.is_floating_point()):
                     found[name + turn] = compare(results.get(name), wanted)
     return found
@@ -112,7 +113,7 @@ def _differences(subject: Subject, program: Program, is_lossy: bool) -> dict[str
 
 @contextmanager
 def _buffers_restored(exported: ExportedProgram) -> Iterator[None]:
-    """The model and its exported graph share them."""
+    """Restores the exported graph's buffers on exit, since calling the eager model changes them."""
     buffers = [*exported.buffers(), *filter(torch.is_tensor, exported.constants.values())]
     saved = list(map(copied, buffers))
     try:

@@ -1,4 +1,4 @@
-"""How far a result lies from eager's."""
+"""Measures how far a result is from eager PyTorch's."""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +10,19 @@ import torch
 from tilewright_runtime.tensors import as_pairs
 
 EXACT = 1e-4
-"""What `precision="exact"` promises for f32, as a share of the result's scale."""
+"""The error that `precision="exact"` allows in f32, relative to a result's largest magnitude."""
 
-# Eager rounds to a short float after every operation, and a fused kernel need not.
+# The epsilons of error that are allowed in a short float. Eager PyTorch rounds to it after every
+# operation, and a fused kernel need not.
 _ROUNDINGS = 8
-# A mask's fill would hide every other error.
+# A larger value is taken for a mask's fill. As the scale, it would hide every error.
 _LARGEST_SCALE = 1e30
 
 
 @dataclass(frozen=True)
 class Difference:
     error: float
-    """The largest, as a share of the scale. It is infinite where no tolerance applies."""
+    """The largest error over the result's scale, or infinity if no tolerance excuses it."""
     detail: str = ""
 
     def __str__(self) -> str:
@@ -31,7 +32,7 @@ class Difference:
 
 
 def tolerance_for(dtypes: set[torch.dtype]) -> float:
-    """Of a model that computes in these types."""
+    """Returns the default tolerance for a model that computes in these types."""
     return max([EXACT, *(_ROUNDINGS * torch.finfo(x).eps for x in dtypes if x.is_floating_point)])
 
 
@@ -71,7 +72,7 @@ def compare(result: Any, expected: Any) -> Difference:
 
 
 def relative_norm(results: Sequence[Any], expected: Sequence[Any]) -> float:
-    """The root mean square of the errors in the floats, as a share of that of their values."""
+    """Returns the L2 norm of the error in the float results, over that of the expected values."""
     errors = values = 0.0
     for result, wanted in zip(results, expected, strict=True):
         if isinstance(wanted, torch.Tensor) and wanted.is_floating_point():

@@ -16,7 +16,7 @@ from tilewright.frontend.frames import frame_of, submodule_of
 
 @dataclass(frozen=True)
 class Origin:
-    """Where an operator comes from."""
+    """An operator's name, with the source line and the submodule that it comes from."""
 
     operator: str
     source: str | None
@@ -25,7 +25,7 @@ class Origin:
     @staticmethod
     def of(node: Node) -> "Origin":
         node = call_of(node)
-        # What wraps a block of the model, such as `torch.enable_grad`, has no line of its own.
+        # A wrapper such as `torch.enable_grad` has no source line, so look in its subgraph too.
         parts = [
             getattr(node.graph.owning_module, x.target, None)
             for x in node.all_input_nodes
@@ -45,7 +45,7 @@ class Origin:
 class Excerpt:
     module: GraphModule
     inputs: list[Node]
-    """The nodes of the whole graph for which its arguments stand."""
+    """The nodes of the whole graph that the excerpt takes as arguments."""
 
     @property
     def dynamic_axes(self) -> list[list[int]]:
@@ -62,7 +62,7 @@ class Excerpt:
 
 
 class Whole:
-    """A graph with its arguments. Nothing here changes them, or the model's buffers."""
+    """An exported graph with example arguments. No method changes them or the model's buffers."""
 
     def __init__(self, exported: ExportedProgram, arguments: Sequence[Any]) -> None:
         self._module = exported.module(check_guards=False)
@@ -70,7 +70,7 @@ class Whole:
         placeholders = [node for node in self.nodes if node.op == "placeholder"]
         self._arguments = dict(zip(placeholders, arguments, strict=True))
         self.varying = set(placeholders)
-        """The nodes that the compiler cannot compute beforehand."""
+        """The nodes that depend on an argument or on state, and so are not constants."""
         written = {_storage(node.args[0]) for node in self.nodes if is_write(node)}
         self._state = {node for node in written if node.op == "get_attr"}
         for node in self.nodes:
@@ -83,7 +83,7 @@ class Whole:
         self._constants: dict[Node, Any] = {}
 
     def called_with(self, tensors: Iterable[Any]) -> "Whole":
-        """The same graph, with other tensors among its arguments."""
+        """Returns a copy of the graph whose tensor arguments are these instead."""
         other, given = copy.copy(self), iter(tensors)
         other._arguments = {
             k: next(given) if torch.is_tensor(x) else x for k, x in self._arguments.items()
@@ -93,7 +93,7 @@ class Whole:
     def values(
         self, wanted: Collection[Node], replaced: Mapping[Node, Any] | None = None
     ) -> dict[Node, Any]:
-        """Runs eagerly. Each value is as it was made, whatever later writes to it."""
+        """Runs the graph eagerly, and returns copies of the wanted values from before any write."""
         interpreter, found = Interpreter(self._module), {}
         for node in self.nodes[:-1]:
             given = (replaced or {}).get(node, self._arguments.get(node))
@@ -117,9 +117,9 @@ class Whole:
     def excerpt(
         self, members: Collection[Node], results: Sequence[Node], are_apart: bool = False
     ) -> Excerpt:
-        """The members that the results need. Constants and sizes come along, and any other tensor
-        is an argument. Members that `are_apart` take even each other's results as arguments.
-        """
+        """Extracts the members that the results need, with their constants and sizes. Any other
+        tensor becomes an argument, and with `are_apart` so do the members' results for each
+        other."""
 
         def is_argument(node: Node) -> bool:
             is_given = node in self.varying and is_tensor(node) and node.op != "get_attr"
@@ -153,7 +153,7 @@ class Whole:
 
 
 def call_of(node: Node) -> Node:
-    """The node, or the one of whose several results it is one."""
+    """Returns the call whose result a `getitem` picks, or any other node as it is."""
     return call_of(node.args[0]) if node.target is operator.getitem else node
 
 

@@ -1,4 +1,4 @@
-"""Writes a divergence as a script that needs nothing of the model."""
+"""Writes a divergence as a standalone script that does not need the model."""
 
 import re
 import textwrap
@@ -37,12 +37,12 @@ for result, expected in zip(results, Excerpt()(*ARGUMENTS)):
     torch.testing.assert_close(result, expected, rtol=0, atol=atol, equal_nan=True)
 print("The compiled excerpt matches eager PyTorch.")
 """
-# fx frees each value after its last use.
+# This matches the `;  x = None` with which fx frees each value after its last use.
 _FREEING = re.compile(r";  (\w+ = )+None$", re.MULTILINE)
 
 
 def write_reproducer(divergence: Divergence, tolerance: float, path: Path) -> None:
-    """Its tensors go beside it, with the suffix .pt."""
+    """Writes the script to `path`, and its tensors beside it with the suffix .pt."""
     excerpt = divergence.excerpt
     axes = [", ".join(f"{axis}: Dim.AUTO" for axis in each) for each in excerpt.dynamic_axes]
     summary = f"{divergence.origin}\ndiffers from eager PyTorch: {divergence.difference}"
@@ -53,7 +53,7 @@ def write_reproducer(divergence: Divergence, tolerance: float, path: Path) -> No
         options=dict(divergence.options),
         tolerance=tolerance,
     )
-    # A view would be saved with all of the memory behind it.
+    # Clone each buffer, since a view would be saved with all of its base's memory.
     weights = {
         name: each.clone() for name, each in excerpt.module.named_buffers(remove_duplicate=False)
     }
@@ -64,7 +64,7 @@ def write_reproducer(divergence: Divergence, tolerance: float, path: Path) -> No
 
 
 def _classes(module: GraphModule, name: str) -> str:
-    """The module's, after those of the graphs that its operators take."""
+    """Returns the source of a class for the module, preceded by classes for its subgraphs."""
     children = {key: f"{name}_{key}" for key, _ in module.named_children()}
     buffers = [key for key, _ in module.named_buffers(recurse=False, remove_duplicate=False)]
     setup = [f'self.register_buffer("{key}", WEIGHTS["{key}"].clone())' for key in buffers]

@@ -1,4 +1,4 @@
-"""The data of a report, as the page's script reads it."""
+"""Collects a report's data in the form that the page's script reads."""
 
 import linecache
 from collections.abc import Collection, Sequence
@@ -26,12 +26,13 @@ def contents(
     profile: Profile | str,
     sources: Collection[str],
 ) -> dict[str, Any]:
-    """For one entry point. In place of a profile there may be the reason why there is none.
+    """Returns the data for one entry point. `profile` may be a string that says why there is none.
 
-    A location can name any file, and pages are passed around, so only `sources` are shown.
+    Only the files in `sources` are embedded, since a location can name any file and reports are
+    passed around.
     """
     dispatches = [_with_full_path(each, lineage) for each in manifest.dispatches]
-    for each in dispatches:  # IREE's, which no pass of ours has seen
+    for each in dispatches:  # this adds the dispatches that IREE formed, which no pass of ours saw
         file, _, line = (each.source or ":0").rpartition(":")
         if file or each.module:
             lineage.kernels[file, int(line), each.module][each.name] = None
@@ -101,7 +102,8 @@ def _timings(profile: Profile, manifest: Manifest, amounts: Amounts) -> dict[str
 def _lives(
     events: Sequence[Event], manifest: Manifest, amounts: Amounts
 ) -> list[tuple[float, int]]:
-    """An intermediate tensor lives from its writer's start to its last reader's end."""
+    """Lists changes of live memory as (time, bytes). An intermediate tensor lives from its writer's
+    start to its last reader's end."""
     launches = [each for each in events if each.command is Command.LAUNCH]
     first, last = ({x.dispatch: x for x in order} for order in (reversed(launches), launches))
     changes = []
@@ -113,6 +115,6 @@ def _lives(
 
 
 def _steps(changes: Sequence[tuple[float, int]]) -> list[tuple[float, int]]:
-    """The running total after each change."""
+    """Returns the time of each change, with the running total after it."""
     total = 0
     return [(at, total := total + size) for at, size in sorted(changes, key=lambda x: x[0]) if size]

@@ -14,25 +14,25 @@ from tilewright.mlir import attributes, ir, ops
 from tilewright.mlir.locations import places
 
 Site = tuple[str, int, str]
-"""A file, a line and a submodule's path."""
+"""A source site: a file, a line and a submodule's path."""
 
 _SHOWN_ELEMENTS = 16
 _VALUE = re.compile(r"%[\w$.-]+")
 _NUMBERED = re.compile(r"%(?!arg\d)(.*?)_?\d*")
-# Several lines share these once `cse` has run, and they keep the location of only one.
+# After `cse`, several source lines share these operations, which keep only one line's location.
 _SHARED = ("arith.constant", "tensor.empty", "tensor.dim", "util.global.load")
 
 
 @dataclass
 class Lineage:
     passes: list[tuple[str, str]] = field(default_factory=list)
-    """Each with its stage."""
+    """The passes that have run, each as (stage, name)."""
     texts: dict[str, int] = field(default_factory=dict)
-    """All that views are made of, numbered."""
+    """The number of each distinct text of IR. Views refer to texts by these numbers."""
     views: defaultdict[Site, list[tuple[int, list[int]]]] = field(
         default_factory=lambda: defaultdict(list)
     )
-    """For each pass that changed a view: its number, and the view's texts after it."""
+    """Each site's history: the number of each pass that changed its view, and the new texts."""
     kernels: defaultdict[Site, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     _last: str = ""
 
@@ -48,7 +48,7 @@ class Lineage:
                 history.append((len(self.passes) - 1, view))
 
     def _views(self, unit: Unit, printed: str) -> dict[Site, list[str]]:
-        """A view has the line's statements, and then each function or kernel that they call."""
+        """Returns each site's view: its statements, then each function or kernel that they call."""
         symbols = {
             ops.symbol_name(op): text
             for op, text in _with_text(unit.op, printed)
@@ -81,14 +81,15 @@ class Lineage:
 
 
 def _with_text(parent: ir.Operation, printed: str) -> Iterator[tuple[ir.Operation, str]]:
-    """The operations of its first block. Each starts a line, one level in."""
+    """Pairs each operation in the parent's body with its text, which indentation delimits."""
     body = "\n".join(line.removeprefix("  ") for line in printed.rstrip().splitlines()[1:-1])
     texts = re.split(r"\n(?=[^\s}^])", body)
     return zip(ops.operations(ops.body(parent)), texts, strict=False)
 
 
 def _with_definitions(statements: list[str], shared: dict[str, str]) -> str:
-    """Each comes just before its first use. An empty tensor says no more than its user's types."""
+    """Joins the statements, putting each `shared` definition before its first use. `tensor.empty`
+    is left out, since its user's types say as much."""
     lines: dict[str, None] = {}
     for text in statements:
         used = [shared[each] for each in _VALUE.findall(text) if each in shared]

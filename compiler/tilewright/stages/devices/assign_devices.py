@@ -54,7 +54,7 @@ def assign_devices(unit: Unit, options: Options) -> None:
 
 
 def resolve_all(options: Options) -> dict[str, Resolved]:
-    """By device."""
+    """Resolves the targets that the options name, and returns them by device."""
     used: dict[str, Resolved] = {}
     for name in [options.target or HOST, *(name for _, name in options.place)]:
         resolved = resolve_target(name)
@@ -75,7 +75,7 @@ def targets_in(used: dict[str, Resolved]) -> Targets:
 
 
 def _chosen_target(path: str, options: Options) -> str:
-    """That of the last rule which covers the module."""
+    """Returns the target of the last `place` rule that covers the submodule, or the default one."""
     names = (name for pattern, name in reversed(options.place) if covers(pattern, path))
     return next(names, options.target or HOST)
 

@@ -1,8 +1,8 @@
-"""In a split program, brings tensors to their readers' devices again once dispatches are formed.
+"""Inserts the transfers that a program on two devices lacks after its dispatches are formed.
 
     %y = util.call @dispatch_2(%x) {stream.affinity = @accelerator}
 
-becomes, if a pass has since had it share a value that lies on the CPU,
+becomes, if an earlier pass has replaced its operand by an equal value on the CPU,
 
     %moved = flow.tensor.transfer %x to #hal.device.affinity<@accelerator>
     %y = util.call @dispatch_2(%moved) {stream.affinity = @accelerator}

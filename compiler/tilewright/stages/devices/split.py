@@ -14,14 +14,14 @@ from tilewright_runtime.format.manifest import CPU
 
 
 def module_paths(unit: Unit) -> list[str]:
-    """Of the submodules that compute tensors, in the order in which they first do."""
+    """Lists the paths of the submodules that compute tensors, in order of first appearance."""
     statements = (op for each in unit.entries.values() for op in ops.operations(ops.body(each)))
     work = [op for op in statements if any(map(is_tensor, op.results))]
     return list(dict.fromkeys(module_path(op.location) for op in work))
 
 
 def split(unit: Unit, devices: Mapping[str, str]) -> None:
-    """`devices` has one for each of `module_paths`."""
+    """Assigns devices and inserts transfers. `devices` maps each of `module_paths` to a device."""
     entries, signatures = unit.entries.values(), list(unit.signatures.values())
     if any(len(x.regions[0].blocks) > 1 or ops.walk(x, "func.call", "util.call") for x in entries):
         raise CompileError("cannot place the parts of an entry point that branches or calls")
@@ -31,7 +31,7 @@ def split(unit: Unit, devices: Mapping[str, str]) -> None:
 
     count = len(signatures[0].state) if signatures else 0
     boundaries = [_boundary(each, device_for) for each in entries]
-    # The state lies where it is last written, by the first entry point that does so.
+    # Each part of the state lives on the device where the first entry point that writes it does so.
     written = zip(*(results[len(results) - count :] for _, results in boundaries), strict=True)
     state = [min(each, key=lambda x: not x[1])[0] for each in written]
     for entry, (arguments, results) in zip(entries, boundaries, strict=True):
@@ -45,7 +45,8 @@ def split(unit: Unit, devices: Mapping[str, str]) -> None:
 def _boundary(
     entry: ir.Operation, device_for: Callable[[ir.Operation], str]
 ) -> tuple[list[str], list[tuple[str, bool]]]:
-    """Where each argument is first read, and where each result lies and whether it is new."""
+    """Returns the device that first reads each argument, and for each result its device and whether
+    the entry point computes it, as opposed to passing an argument through."""
     body = ops.body(entry)
 
     def readers(value: ir.Value) -> list[ir.Operation]:

@@ -1,4 +1,4 @@
-"""Refuses a type that the device of an operation lacks."""
+"""Refuses operations in a type that their device lacks."""
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.mlir import ir, ops, tensors
@@ -7,7 +7,7 @@ from tilewright_runtime import CompileError
 
 
 def check_types(module: ir.Operation, affinities: Affinities) -> None:
-    """Some of Vulkan's devices have no f64."""
+    """Raises CompileError for f64 on a GPU without it, as some of Vulkan's devices are."""
     gpu = affinities.targets.gpu
     if gpu is None or "fp64" in gpu.features:
         return

@@ -12,7 +12,8 @@ from tilewright.patterns.views import RESHAPES, viewed
 
 
 def insert_transfers(unit: Unit, device_for: Callable[[ir.Operation], str]) -> None:
-    """Weights, and what costs nothing to make from them or from sizes, exist on both instead."""
+    """Transfers each operand to its user's device. Weights, and tensors that are free to compute
+    from weights or sizes, are duplicated on both devices instead."""
     mover = _Mover(unit, device_for)
     for entry in unit.entries.values():
         mover.run(entry)
@@ -25,7 +26,7 @@ def _has_arrived(value: ir.Value) -> bool:
 
 
 class _Mover:
-    """One serves all the entry points, since a weight lies on one device for all of them."""
+    """Inserts transfers. All entry points share one, so they agree on each weight's device."""
 
     def __init__(self, unit: Unit, device_for: Callable[[ir.Operation], str]) -> None:
         self._unit, self._device_for = unit, device_for
@@ -34,7 +35,7 @@ class _Mover:
         self._copies: dict[tuple[ir.Value, str], ir.Value] = {}
         self._literals: set[ir.Value] = set()
         self._owners: dict[ir.Value | str, str] = {}
-        """Of a literal or a weight: the device that has the original."""
+        """The device that uses the original of each literal or weight. The other gets a copy."""
         self._weight_copies: dict[str, ir.Operation] = {}
 
     def run(self, function: ir.Operation) -> None:
@@ -63,7 +64,7 @@ class _Mover:
         return bool(is_cheap) and all(each in self._literals for each in tensor_operands(op))
 
     def _review(self, transfer: ir.Operation) -> None:
-        """Once passes have removed the work between two transfers, the second is not needed."""
+        """Bypasses a transfer that passes have made redundant, as by removing work between two."""
         source, device = transfer.operands[0], self._device_for(transfer)
         self._holders[transfer.result] = device
         if self._holders.get(source) == device or _has_arrived(source):
@@ -90,7 +91,8 @@ class _Mover:
         return self._copies[value, device]
 
     def _before_transfer(self, device: str, value: ir.Value) -> ir.Value:
-        """IREE folds a round trip into a transfer within one device, which cannot be lowered."""
+        """Fetches a transferred value from its source, to avoid a round trip. IREE would fold that
+        into a transfer within one device, which it cannot lower."""
         op = value.owner.operation
         source = self._on(device, op.operands[0])
         made = source if op.name == TRANSFER else ops.clone(op, {op.operands[0]: source}).result

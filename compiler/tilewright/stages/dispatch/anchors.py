@@ -1,4 +1,4 @@
-"""The groups around the operations that the tiling stage has scheduled."""
+"""Forms the groups around contractions, attention and Winograd's transforms, once scheduled."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -39,7 +39,8 @@ def contraction_group(
     taken: Collection[ir.Operation],
     cpus: Sequence[Cpu],
 ) -> Group:
-    """`others` has the contractions in no group yet, by their results. A GPU has no `cpus`."""
+    """Groups a contraction with its prologue, its epilogue, and any partners that it removes from
+    `others`, the ungrouped contractions by their results. `cpus` is empty on a GPU."""
     epilogue = choose_epilogue(contraction.result.value, taken)
     contractions = [contraction]
     for value in dict.fromkeys(x for op in epilogue for x in op.operands if x in others):
@@ -78,7 +79,8 @@ def contraction_group(
 def _prologue(
     contractions: list[TiledContraction], taken: Collection[ir.Operation], cpus: Sequence[Cpu]
 ) -> list[ir.Operation]:
-    """A norm or a depthwise convolution that only these read, if its rows can be packed once."""
+    """Picks a norm or a depthwise convolution that only these contractions read, to be computed as
+    they pack their rows. It may switch their schedules to packing the rows once."""
     first, source = contractions[0], contractions[0].lhs.source
     *_, depth, _, together = tensors.static_shape(first.lhs.tiles)
     if source is None or first.rhs.source or not depth or together != 1 or _is_convolution(first):
@@ -110,7 +112,7 @@ def _prologue(
 
 
 def _is_depthwise(growth: Growth, source: Relayout) -> bool:
-    """Whether its one reduction is a depthwise convolution, whose innermost axis is K."""
+    """Whether the group's only reduction is a depthwise convolution whose innermost axis is K."""
     moving = [at for at, size in enumerate(tensors.static_shape(source.value)) if size != 1]
     contractions = filter(None, map(as_contraction, growth.members))
     is_innermost = list(source.groups[-1]) == moving[-1:]
@@ -183,7 +185,7 @@ def _axes_of(operand: Operand, labels: Collection[object]) -> list[int]:
 def _is_partner(
     other: TiledContraction, contraction: TiledContraction, epilogue: list[ir.Operation]
 ) -> bool:
-    """Whether one kernel can compute both, as it does for a gate and what it lets through."""
+    """Whether one kernel can compute both contractions, as for a gated MLP's gate and up."""
     if (
         other.lhs.source is None
         or contraction.lhs.source is None
@@ -209,7 +211,7 @@ def _is_partner(
 
 
 def _is_aligned(epilogue: list[ir.Operation]) -> bool:
-    """Whether the epilogue reads both at the same place, since it transposes nothing."""
+    """Whether the epilogue transposes nothing, and so reads both partners at the same indices."""
     structured = filter(None, map(as_structured, epilogue))
     return all(x.moving == sorted(x.moving) for op in structured for x in [*op.inputs, op.init])
 
@@ -219,7 +221,7 @@ def _is_convolution(contraction: TiledContraction) -> bool:
 
 
 def _name(contraction: TiledContraction) -> str:
-    """Such as `mmt4d_Dx8640x3200_f32f16`: the sizes [batch,] M, N and K, then the two types."""
+    """Builds a name such as `mmt4d_Dx8640x3200_f32f16` from [batch,] M, N, K and the two types."""
     lhs, rhs = contraction.lhs.tiles, contraction.rhs.tiles
     *_, depth, _, together = tensors.static_shape(lhs)
     sizes = [

@@ -42,7 +42,7 @@ def apply_tuning(unit: Unit, options: Options) -> None:
 def _apply(
     choices: Choices, functions: Sequence[ir.Operation], target: Target, position: int
 ) -> Iterator[str]:
-    """Gives the notices."""
+    """Records the log's schedules for one target, and yields the notices for the user."""
     has_record, unfit = {}, dict[str, None]()
     for function in functions:
         spaces = spaces_of(function, target.cpu, position)

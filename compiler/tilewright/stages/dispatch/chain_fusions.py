@@ -32,11 +32,12 @@ from tilewright.targets.costs import Costs, costs_of
 
 _MOST_STAGES = 8
 _KINDS = (Kind.FUSION, Kind.CONTRACTION, Kind.WINOGRAD)
-# So many strips keep the cores of a large CPU evenly busy, and the least give each of them one.
+# The desired and the least numbers of strips. The first balances the load on a large CPU, and the
+# second still gives each of its cores one.
 _STRIPS, _LEAST_STRIPS = 32, 16
 # The strips may fill these shares of the scratch. A head also needs the cache for its weights.
 _SHARE, _SHARE_WITH_A_HEAD = 1 / 2, 1 / 4
-# The scratch holds these types as they are.
+# The element types that an intermediate may have, since the scratch holds them unconverted.
 _ELEMENTS = ("i1", "i8", "i16", "i32", "i64", "f32", "f64")
 
 
@@ -89,7 +90,7 @@ def _can_chain(function: ir.Operation) -> bool:
 
 
 def _producer(links: Sequence[Link], calls: dict[ir.Value, Link], cpu: Cpu) -> Link | None:
-    """Finds the latest kernel whose results are large, and that nothing else needs any sooner."""
+    """Picks the latest kernel that feeds large results to the links, and can wait for the last."""
     users, found = [call for call, _ in links], []
     for call in filter(None, map(ops.producer, _operands(links))):
         if call.results[0] not in calls or call.block != users[0].block:
@@ -105,7 +106,7 @@ def _producer(links: Sequence[Link], calls: dict[ir.Value, Link], cpu: Cpu) -> L
 
 
 def _results(links: Sequence[Link]) -> list[ir.Value]:
-    """Lists the last link's, and then any that others read too."""
+    """Lists the chain's results: the last link's, then any others that are read outside it."""
     *earlier, last = calls = [call for call, _ in links]
     inner = (each for call in earlier for each in call.results)
     return [*last.results, *(x for x in inner if any(y not in calls for y in ops.users(x)))]
@@ -118,7 +119,7 @@ def _operands(links: Sequence[Link]) -> list[ir.Value]:
 
 
 def _merged(links: Sequence[Link]) -> ir.Operation:
-    """Makes one function of the links' functions."""
+    """Builds the chain's function by inlining the links' functions."""
     operands, results, (last, model) = _operands(links), _results(links), links[-1]
     types = [each.type for each in operands], [each.type for each in results]
     entry, _, suffix = ops.symbol_name(model).rpartition("_dispatch_")
@@ -183,7 +184,7 @@ def _savings(chain: Chain, head: Head | None, rows: int, costs: Costs) -> float:
             unwritten = [x for x in stage.results if stage.fusion and x not in chain.stored]
             saved += sum(map(size_in_bytes, [*stage.results, *unwritten])) * per_byte
         if fusion := stage.fusion:
-            # A loop over its rows may keep a stage from the schedule that it would have alone.
+            # The loop over rows may rule out the schedule that the stage would have alone.
             storing = sum(map(size_in_bytes, stage.results)) / costs.near_bytes
             alone, chained = (
                 min(cycles for cycles, _ in Scheduler(each, costs).candidates()) + storing

@@ -1,4 +1,4 @@
-"""Finds the checks of indices that a fusion can make while it reads those indices."""
+"""Finds the range checks of indices that can be fused into a kernel that reads those indices."""
 
 import math
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ from tilewright.mlir.extents import ONE, shape_of
 from tilewright.patterns.checks import as_range_check
 
 KernelAxes = tuple[int | None, ...]
-"""Holds the kernel's axis that runs along each axis of the indices, if there is one."""
+"""The kernel's axis for each axis of the indices, or None where the check needs its own loop."""
 
 
 def checks_of(indices: ir.Value, root: ir.Operation) -> Iterator[ir.Operation]:
-    """Lists those whose flags are not read until after the fusion that ends with the root."""
+    """Yields the range checks of `indices` before `root` whose flags are read only after it."""
     for op in (each for each in ops.users(indices) if each.operands[0] == indices):
         if as_range_check(op) and op.block == root.block and op.is_before_in_block(root):
             readers = ops.users(op.result)
@@ -23,10 +23,11 @@ def checks_of(indices: ir.Value, root: ir.Operation) -> Iterator[ir.Operation]:
 
 
 def kernel_axes(indices: ir.Value, subscript: Subscript, sizes: AxisSizes) -> KernelAxes | None:
-    """Tells how a kernel that reads the indices at this place can visit them all.
+    """Maps the axes of the indices to those of a kernel that reads them at this subscript. Returns
+    None if the kernel could not check them all.
 
-    The check loops over an axis by itself if that is short, or if a reduction runs along it. Any
-    other axis of the kernel must be static, or else an empty result would leave indices unchecked.
+    The check gets its own loop over an axis that is short or that a reduction runs along. Kernel
+    axes that the indices lack must be static, or an empty result would leave the indices unchecked.
     """
     found: list[int | None] = []
     for each, size in zip(subscript, shape_of(indices), strict=True):

@@ -14,10 +14,11 @@ from tilewright.stages.dispatch.outline import MAX_OPERANDS, count_operands
 def choose_epilogue(
     result: ir.Value, taken: Collection[ir.Operation], before: Sequence[ir.Operation] = ()
 ) -> list[ir.Operation]:
-    """The users of `result` to fuse, and the producers of what they and `before` also read."""
+    """Picks the elementwise users of `result` to fuse, and the producers of their other operands.
+    The operations in `before` are included, and so are their producers."""
     fused: list[ir.Operation] = []
     known = {result: tuple(range(result.type.rank))}
-    # Stopping at the first other user lets the whole group run in the place of its last member.
+    # Stop at the first unfusable user, so that the group can run where its last member is.
     while user := _first_user(list(known), fused):
         consumer = None if user in taken else _fusable(user)
         axes = follow(consumer, known) if consumer else None
@@ -30,7 +31,7 @@ def choose_epilogue(
     while fused and _is_better_later(fused, known):
         del known[fused.pop().result]
     fused += before
-    for member in fused:  # grows on the way
+    for member in fused:  # the list grows during the loop
         for operand in list(member.operands)[:-1]:
             producer = _fusable(ops.producer(operand)) if operand not in known else None
             if producer is None or producer.op in fused or producer.op.block != member.block:
@@ -42,7 +43,8 @@ def choose_epilogue(
 
 
 def results_of(anchor: ir.Value, epilogue: list[ir.Operation]) -> list[ir.Value]:
-    """A producer that was only copied into the group stays where it is for its other users."""
+    """Lists the values derived from `anchor` that are read outside the group. Fused producers are
+    not results, since their originals stay for their other users."""
     computed = [anchor]
     for op in epilogue:
         if any(operand in computed for operand in op.operands):
@@ -65,7 +67,8 @@ def _first_user(values: list[ir.Value], fused: list[ir.Operation]) -> ir.Operati
 
 
 def _is_better_later(fused: list[ir.Operation], known: Collection[ir.Value]) -> bool:
-    """Whether the last one only adds a result that a reduction can compute from the others."""
+    """Whether the last operation is better left to the reductions that use it: its inputs are
+    stored anyway, so fusing it here would only store one more tensor."""
     last = fused[-1]
     is_stored = all(
         any(user not in fused for user in ops.users(value))
@@ -77,7 +80,7 @@ def _is_better_later(fused: list[ir.Operation], known: Collection[ir.Value]) -> 
 
 
 def _is_worth_fusing(producer: Structured, fused: list[ir.Operation]) -> bool:
-    """Free work is. Other work moves in if nothing else needs it, and it is not repeated."""
+    """Whether a producer is free, or else has no other user and repeats no costly work if fused."""
     if is_free(producer):
         return True
     users = ops.users(producer.op.result)
@@ -88,7 +91,7 @@ def _is_worth_fusing(producer: Structured, fused: list[ir.Operation]) -> bool:
 
 
 def _is_shared(op: ir.Operation, fused: list[ir.Operation]) -> bool:
-    """Whether it is free work that others will do again, from the same operands."""
+    """Whether it is a free operation that other kernels will recompute from the same operands."""
     structured = as_structured(op)
     return bool(structured and is_free(structured)) and any(
         x not in fused for x in ops.users(op.result)

@@ -57,12 +57,13 @@ def form_dispatches(unit: Unit, _options: Options) -> None:
 def _outline_all(
     caller: ir.Operation, affinities: Affinities
 ) -> list[tuple[Group, ir.Operation, ir.Operation]]:
-    """From the last operation back, so that sizes can still be traced through their producers."""
+    """Outlines every group, and returns each with its function and its call. It works from the last
+    operation back, so that sizes can still be traced through their producers."""
     _mark_shared_products(caller)
     taken: set[ir.Operation] = set()
     anchored = {group.last: group for group in _anchored_groups(caller, taken, affinities)}
     stored, formed = {x for group in anchored.values() for x in group.results}, []
-    # An operation's hash changes with its operands, so its result stands for it.
+    # Key by result, since an operation's own hash changes with its operands.
     pending = {next(iter(op.results)): op for op in ops.statements(caller) if op.results}
     while pending:
         if ops.is_unused(op := pending.popitem()[1]):
@@ -88,7 +89,7 @@ def _outline_all(
                 if each != op and group.kind in (Kind.FUSION, Kind.FOURIER)
             ]
             op.erase()
-            # The next group must not take a member that is gone for a user of its own.
+            # Erase dead members now, or the next group would count them as users of its values.
             for member in inner:
                 if ops.is_unused(member) and pending.pop(member.result, None):
                     member.erase()
@@ -140,7 +141,8 @@ def _anchored_groups(
 
 
 def _separate_insertions(caller: ir.Operation) -> None:
-    """Where IREE fuses an insertion with its producer, unit axes can displace the others."""
+    """Keeps IREE from fusing an `insert_slice` with its producer, where it can confuse unit axes
+    with the others."""
     for op in ops.walk(caller, "tensor.insert_slice"):
         with ops.before(op):
             op.operands[0] = in_memory(op.operands[0])

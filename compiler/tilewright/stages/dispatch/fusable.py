@@ -47,14 +47,12 @@ def _is_rewritten_whole(op: ir.Operation) -> bool:
 
 @query
 def is_view(op: ir.Operation) -> bool:
-    """Whether it only moves elements by a cheap rule, and so can lie between two members.
-
-    A clone is one too. It only keeps IREE from fusing its operand into its users.
-    """
+    """Whether it only moves elements by cheap index arithmetic, so that a fusion can read through
+    it. A clone counts too: its only purpose is to stop IREE's own fusion."""
     if op.name == "tensor.collapse_shape":
         shape, runs = op.operands[0].type.shape, attributes.get(op, "reassociation")
         merges = [sum(shape[axis] != 1 for axis in run) > 1 for run in runs]
-        # Outside of a row of whole vectors, a division is cheap.
+        # A merge needs a division, which is cheap if it stays outside a long innermost axis.
         return not any(merges) or (not merges[-1] and shape[-1] >= SHORT)
     if op.name == "tensor.extract_slice":
         return op.operands[0].type.rank == op.result.type.rank
@@ -63,13 +61,13 @@ def is_view(op: ir.Operation) -> bool:
 
 @query
 def costs_nothing(op: ir.Operation) -> bool:
-    """Whether it is a view, a fill or a mask of positions, which every user computes again."""
+    """Whether it is a view, a fill or a mask from indices, which every user recomputes."""
     structured = as_structured(op)
     return is_view(op) or (structured is not None and is_free(structured))
 
 
 def statement_of(user: ir.Operation) -> ir.Operation:
-    """Gives the linalg operation for a gather inside its body, and any other user as it is."""
+    """Returns the linalg operation around a user that is a gather, and any other user as it is."""
     holder = user.parent.parent if user.parent.name == "scf.for" else user.parent
     return holder if user.name == "tensor.extract" and as_structured(holder) else user
 
@@ -77,7 +75,7 @@ def statement_of(user: ir.Operation) -> ir.Operation:
 def needs_stored(
     user: ir.Operation, taken: Collection[ir.Operation], members: Collection[ir.Operation] = ()
 ) -> bool:
-    """Whether a user will read its operand from memory, whatever the group of the members does."""
+    """Whether a user will read its operand from memory, even if the group of `members` fuses it."""
     user = statement_of(user)
     if user not in taken and costs_nothing(user):
         return any(
@@ -88,7 +86,7 @@ def needs_stored(
 
 @query
 def reduced_length(op: ir.Operation) -> Extent | None:
-    """Counts the terms in each result of a reduction."""
+    """Counts the terms in each element of a reduction's result. Other operations have None."""
     structured = as_structured(op)
     if structured is None or structured.is_elementwise:
         return None
@@ -97,7 +95,7 @@ def reduced_length(op: ir.Operation) -> Extent | None:
 
 
 def is_long_reduction(op: ir.Operation) -> bool:
-    """Whether it needs a loop. A short one is unrolled, and is then like elementwise work."""
+    """Whether it is a reduction that needs a loop, as opposed to one that is unrolled."""
     return (length := reduced_length(op)) is not None and estimate(length) > SHORT
 
 

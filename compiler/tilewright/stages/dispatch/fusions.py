@@ -1,9 +1,9 @@
 """Groups the elementwise operations, reductions, gathers and concatenations of one kernel.
 
 A group grows backwards from its last operation. A producer joins it if computing it wherever the
-group reads it costs less than storing it. One that others need too is either computed again by
-each of them, or stored by this kernel as a further result. The check of the indices that a member
-reads joins too, with its flag as a result.
+group reads it costs less than storing it. A producer that other kernels need too is either
+recomputed by each, or stored by this kernel as a further result. The range check of any indices
+that a member reads also joins, with its flag as a result.
 """
 
 from collections.abc import Collection, Hashable, Sequence
@@ -40,31 +40,31 @@ from tilewright.stages.dispatch.recomputation import Cone, Estimates, Read, traf
 from tilewright.targets import Cpu, Gpu
 from tilewright.targets.costs import ANY_CPU, costs_of
 
-# These bound a kernel's code. Each pass of reductions computes its terms anew.
+# These bound a kernel's code size. Each pass of reductions has its own copy of its terms' code.
 _MAX_REDUCTIONS, _MAX_MEMBERS, _MAX_RECOMPUTED = 16, 160, 32
 # With fewer iterations than this around it, a long reduction would leave most threads idle.
 _FEW_ITERATIONS = 8
 # A reduction of this many elements takes longer than several launches.
 _LARGE_REDUCTION = 1 << 15
-# If no user needs a tensor in memory yet, this group pays for about so much of writing it.
+# The share of a tensor's write that is charged to this group if no other user needs it stored yet.
 _SHARE_OF_WRITING = 0.5
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What a group may have."""
+    """The limits on what may join a group."""
 
     processor: Cpu | Gpu | None = None
-    """What runs the group's kernel. A prologue has None, since it runs in another's loops."""
+    """The kernel's processor, or None for a prologue, which runs in another kernel's loops."""
     reductions: int = _MAX_REDUCTIONS
     operands: int = MAX_OPERANDS
     other_results: bool = True
     kept: frozenset[Hashable] | None = None
     """The axes that every reduction of a prologue must keep."""
     unrolled: frozenset[Hashable] | None = None
-    """The axes that a kernel with fixed loops unrolls. If None, the scheduler decides."""
+    """The axes that a kernel with fixed loops unrolls, or None if the scheduler decides."""
     checks: bool = False
-    """Whether the checks of the indices that it reads may join it."""
+    """Whether range checks of the indices that the group reads may join it."""
 
 
 class _Role(Enum):
@@ -74,11 +74,11 @@ class _Role(Enum):
     RESULT = auto()
     """The kernel stores it for later users."""
     SHARED = auto()
-    """It also stays where it is, for other users."""
+    """The kernel computes a copy, and the original stays for its other users."""
 
 
 class Growth:
-    """The group that ends with the roots, which have one shape. The first comes last."""
+    """Grows a group backwards from its roots, which have one shape. `roots[0]` is the latest."""
 
     @memo.reading_only()
     def __init__(
@@ -98,9 +98,9 @@ class Growth:
         )
         self._roles: dict[ir.Operation, _Role] = {}
         self._operands, self.is_crowded = Operands(), False
-        """Whether a producer stayed outside for lack of operands."""
+        """Whether a producer was left out because the group would have had too many operands."""
         self._directions: dict[frozenset[Hashable], bool] = {}
-        """Tells for each set of kept axes whether its reductions run along memory."""
+        """Whether the reductions run along memory, for each set of axes that reductions keep."""
         self.read: dict[ir.Value, set[Hashable]] = {}
         """Each tensor that a member reads, with the axes that its coordinates follow."""
         self._requests: dict[ir.Operation, dict[Read, None]] = {}
@@ -112,7 +112,7 @@ class Growth:
         for root in roots:
             self._add(root, [Read(self._subscript)], _Role.RESULT)
         while self._requests:
-            op = ops.last_of(self._requests)  # so all its users that will be members are
+            op = ops.last_of(self._requests)  # latest first, so its users have all been decided
             reads = list(self._requests.pop(op))
             if self._can_join(op) and (role := self._role(op, reads)):
                 self._add(op, reads, role)
@@ -127,7 +127,7 @@ class Growth:
         return sum(reduced_length(op) is not None for op in self._roles if op not in self._checks)
 
     def join_checks(self) -> dict[ir.Value, str]:
-        """Changes the checks among the members into their form in a kernel. Returns their roles."""
+        """Marks the group's checks as fused, and returns the description of each one's flag."""
         flags = (join(op, axes, at) for at, (op, axes) in enumerate(self._checks.items()))
         return dict.fromkeys(flags, "flag of a check, in place")
 
@@ -184,7 +184,7 @@ class Growth:
         return fits
 
     def _role(self, op: ir.Operation, reads: Sequence[Read]) -> _Role | None:
-        """None leaves the operation to another kernel."""
+        """Decides how a producer joins the group. Returns None to leave it to another kernel."""
         users = (
             x if (x := statement_of(each)) in self._roles else each for each in ops.users(op.result)
         )
@@ -214,11 +214,12 @@ class Growth:
         cone: Cone,
         repeated: float,
     ) -> _Role | None:
-        """`repeated` is the cycles that this group would spend on computing elements again."""
+        """Picks the cheapest role for a producer whose `others` users are outside the group, or
+        None. `repeated` is the cycles that the group would spend on recomputing its elements."""
         costs, own = self._costs, traffic(op.result, self._costs)
 
         def fetched(is_common: bool) -> float:
-            """A kernel of its own would fetch the common tensors once more. The others are new."""
+            """Prices the cone's inputs that the group also reads (`is_common`), or the others."""
             return sum(traffic(x, costs) for x in cone.leaves if (x in self.read) == is_common)
 
         def saves(passes: int) -> bool:
@@ -261,13 +262,13 @@ class Growth:
             return False
         first, axes = reads[0], {each.axis for each in self._subscript}
         if not self._is_scheduled:
-            # A team of a GPU's threads, or a row of a prologue, has one result of each reduction.
+            # A GPU's team of threads, like a prologue's row, computes one result of each reduction.
             is_one_element = all(
                 x.subscript == first.subscript and x.guarded is None for x in reads
             )
             is_plain = all(each.axis in axes or each.static is not None for each in first.subscript)
             return is_one_element and is_plain and self._kept in (None, first.axes)
-        # Two passes could sum it in different orders, and a branch gives it no vectors.
+        # Two passes could sum it in different orders, and in a branch it cannot be vectorized.
         if any(x.is_in_branch or (len(reads) > 1 and not x.axes <= axes) for x in reads):
             return False
         results = elements_of(op.result)
@@ -278,7 +279,7 @@ class Growth:
         return not (is_serial or is_crossed) or results * estimate(length) < _LARGE_REDUCTION
 
     def _is_fused_product(self, op: ir.Operation) -> bool:
-        """Whether it is one half of a multiply-add that is computed again, and must round alike."""
+        """Whether it is the product in a recomputed multiply-add, whose copies must round alike."""
         structured, users = as_structured(op), ops.users(op.result)
         if structured is None or len(users) > 1 or self._roles.get(users[0]) is not _Role.SHARED:
             return False
@@ -286,7 +287,7 @@ class Growth:
         return is_alike and structured.is_elementwise and bool(structured.only_op("arith.mulf"))
 
     def _can_recompute(self, op: ir.Operation) -> bool:
-        """Two kernels could sum a long reduction in different orders."""
+        """Whether a copy may join. No long reduction may: two kernels could sum it differently."""
         count = sum(
             role is _Role.SHARED and not costs_nothing(x) for x, role in self._roles.items()
         )
@@ -310,9 +311,9 @@ class Growth:
         return bool(outer) and is_alike and are_later
 
     def _drop_outer_views(self) -> None:
-        """A view of a tensor that stays outside is left to `outline`, like that of any operand.
+        """Drops the views of tensors from outside the group, which `outline` adds for any operand.
 
-        A clone stays a member, since outside it would copy the view that it is given.
+        A clone stays a member, since outside the group it would really copy its operand.
         """
         for op, role in reversed([*self._roles.items()]):
             is_padded = as_pad(op.result) and all(map(is_window, ops.users(op.result)))

@@ -15,7 +15,7 @@ from tilewright.stages.dispatch.outline import Group, describe_shape
 from tilewright.stages.dispatch.prologue import choose_prologue
 from tilewright.targets import Cpu, Gpu
 
-# Top-k sorts its buffer whenever that is full. These bounds make that rare, and the sort short.
+# Top-k sorts its buffer whenever it is full. These sizes make that rare, and keep the sort short.
 _BUFFER_OVER_K, _LEAST_SPARE_KEYS = 3, 32
 
 
@@ -29,7 +29,7 @@ def scan_group(scan: Scan, taken: Collection[ir.Operation]) -> Group:
 
 
 def fourier_group(op: Fourier, taken: Collection[ir.Operation], cpu: Cpu | Gpu) -> Group:
-    """Holds the elementwise work that makes the source, such as a window or twiddle factors."""
+    """Groups a transform with the elementwise work before it, such as a window or twiddles."""
     source = ops.producer(op.source)
     limits = Limits(cpu, reductions=0, other_results=False, unrolled=frozenset({0}))
     before = Growth([source], taken, limits).members if source and is_view(source) else []
@@ -38,7 +38,7 @@ def fourier_group(op: Fourier, taken: Collection[ir.Operation], cpu: Cpu | Gpu) 
 
 
 def top_k_group(top: TopK) -> Group:
-    """The kernel's buffers for keys and places are results that nothing reads."""
+    """Groups a top-k alone. Its working buffers of keys and indices are extra, unread results."""
     length, kept = shape_of(top.keys)[1], shape_of(top.places)[1]
     wanted = kept.static and max(_BUFFER_OVER_K * kept.static, kept.static + _LEAST_SPARE_KEYS)
     with ops.before(top.op):

@@ -12,41 +12,41 @@ from tilewright.mlir.structured import as_structured, is_tensor
 from tilewright.patterns.views import View, is_window, view_of
 
 MAX_OPERANDS = 16
-"""A dispatch holds at most 32 buffers and 32 scalars, and its contraction needs some."""
+"""A group's most operands. A dispatch takes 32 buffers and 32 scalars, some for its contraction."""
 
 
 @dataclass
 class Group:
     kind: Kind
     name: str
-    """What it computes, for the name of its kernel."""
+    """A description of the computation, which becomes part of the kernel's name."""
     members: list[ir.Operation]
     results: list[ir.Value]
     location: ir.Location
     roles: dict[ir.Value, str] = field(default_factory=dict)
-    """What `inspect` calls some of the tensors that it reads."""
+    """The text that `inspect` shows for some operands. A `{}` in it stands for the layout."""
     loose: Mapping[ir.Value, Collection[int]] = field(default_factory=dict)
-    """The axes of those along which the kernel can afford a division."""
+    """The axes of an operand along which the kernel can afford a division in its address."""
     computed: Collection[ir.Value] = ()
-    """Results of members that stay inside, although they are read through a view or in a role."""
+    """The members' results that the kernel computes even though they have a view or a role."""
     reason: str | None = None
-    """Why it exists, if it only moves data."""
+    """The reason that `inspect` gives for a group that only moves data."""
 
     @property
     def last(self) -> ir.Operation:
-        """The call takes its place."""
+        """The latest producer of a result, after which the call is inserted."""
         return ops.last_of(each.owner.operation for each in self.results)
 
 
 def describe_shape(value: ir.Value) -> str:
-    """Such as `Dx384_f32`."""
+    """Describes a tensor for a kernel's name, as in `Dx384_f32`, where D is a dynamic size."""
     sizes = "x".join(str(size or "D") for size in tensors.static_shape(value))
     return f"{sizes}_{tensors.element_type(value)}".removeprefix("_")
 
 
 @dataclass(frozen=True)
 class Operands:
-    """What a group exchanges with the rest of its function, counted as its members join."""
+    """The values that a group reads and the number that it exports, updated as members join."""
 
     read: frozenset[ir.Value] = frozenset()
     escaping: int = 0
@@ -56,7 +56,7 @@ class Operands:
         return len(self.read) + self.escaping
 
     def with_member(self, op: ir.Operation, members: Collection[ir.Operation]) -> "Operands":
-        """The `members` must include every user of the operation that will ever be one."""
+        """Adds a member. `members` must already hold all of its users that will ever join."""
         own = (
             value
             for value in ops.all_operands(op)
@@ -75,10 +75,9 @@ def count_operands(members: Sequence[ir.Operation]) -> int:
 def outline(
     group: Group, caller: ir.Operation, stored: Collection[ir.Value]
 ) -> tuple[ir.Operation, ir.Operation]:
-    """The function and its call. The originals stay, but no other operation uses the results.
-
-    `stored` has the results of groups that are still to be outlined.
-    """
+    """Clones the group into a function, and returns that and its call. The originals stay, but
+    their outside users read the call's results. `stored` has the results of groups still to
+    outline."""
     contents = _Contents(group, stored)
     inputs, symbols = contents.inputs, list(dict.fromkeys(contents.symbols.values()))
     types = [*(each.type for each in inputs), *[ir.IndexType.get()] * len(symbols)]
@@ -118,7 +117,7 @@ def outline(
 
 
 class _Contents:
-    """What goes into the function, definitions first, and what is passed to it."""
+    """The operations to clone into the function, definitions first, and the values to pass it."""
 
     @memo.reading_only()
     def __init__(self, group: Group, stored: Collection[ir.Value]) -> None:
@@ -141,7 +140,7 @@ class _Contents:
             self._visit(result)
         sizes = [*self.indices.values(), *(x for v in self.inputs for x in _dynamic_extents(v))]
         self.symbols = {symbol: symbol for each in sizes for symbol in each.symbols}
-        """Each with the one that stands for all that equal it."""
+        """A map from each size symbol to the representative of all that are known to equal it."""
         for op in self.operations:
             self._unify(op)
 
@@ -186,7 +185,7 @@ class _Contents:
             self.inputs.append(value)
 
     def _unify(self, op: ir.Operation) -> None:
-        """Sizes that one loop runs over are equal, which lets a kernel merge their axes."""
+        """Unifies the sizes that one loop of `op` runs over, so a kernel can merge their axes."""
         structured, first = as_structured(op), dict[int, Symbol]()
         for operand in [*structured.inputs, structured.init] if structured else []:
             for axis, loop in enumerate(operand.axes):
@@ -203,11 +202,11 @@ def _dynamic_extents(value: ir.Value) -> list[Extent]:
 
 
 def _is_literal(op: ir.Operation) -> bool:
-    """Such an operation is copied, which keeps the function self-contained."""
+    """Whether the operation is cloned into each function that uses it, instead of being passed."""
     if op.name == "arith.constant":
         value = op.attributes["value"]
         is_splat = isinstance(value, ir.DenseElementsAttr) and value.is_splat
         return is_splat or not isinstance(op.result.type, ir.ShapedType)
-    if op.name.startswith(("arith.", "math.")):  # IREE's host code lacks much of this
+    if op.name.startswith(("arith.", "math.")):  # IREE's host code lacks much float arithmetic
         return any(isinstance(each.type, ir.FloatType) for each in [*op.operands, *op.results])
     return op.name in ("tensor.empty", "linalg.fill")

@@ -12,11 +12,11 @@ from tilewright.stages.dispatch.fusable import can_fuse
 from tilewright.stages.dispatch.fusions import Growth, Limits
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, count_operands
 
-# A layer norm has three, and the epilogue may have its full share of operands as well.
+# A layer norm has three reductions. The operands are halved to leave room for the epilogue's.
 _MAX_REDUCTIONS, _MAX_OPERANDS = 3, MAX_OPERANDS // 2
 _WIDENINGS = {f"arith.{name}" for name in ("extf", "extsi", "extui", "sitofp", "uitofp")}
 _SCALING = {f"arith.{name}" for name in ("constant", "mulf", "addf", "subf", "subi")}
-# The elements, their scales and zero points, the places of the rows, and the result.
+# Decoding needs the elements, their scales and zero points, the rows' indices, and the result.
 _MAX_DECODING_OPERANDS = 5
 
 
@@ -27,7 +27,8 @@ def choose_prologue(
     rows: Collection[Hashable] | None = None,
     even_if_free: bool = False,
 ) -> Growth | None:
-    """If only `readers` need the value. Reductions join if they keep just the axes `rows`."""
+    """Grows the elementwise group that computes `value`, if only `readers` use that. Reductions may
+    join it if they keep exactly the axes `rows`."""
     root = as_elementwise(ops.producer(value))
     if root is None or root.op in taken or not can_fuse(root.op) or has_segments(root.op):
         return None
@@ -43,10 +44,9 @@ def choose_prologue(
 def choose_decoding(
     operand: Operand, features: Sequence[Hashable], taken: Collection[ir.Operation]
 ) -> list[ir.Operation]:
-    """The operations that look up, widen or dequantize attention's keys or values, last first.
-
-    Their results would be far larger than what a step reads, so the kernel does them row by row.
-    """
+    """Lists the operations that look up, widen or dequantize attention's keys or values, last
+    first. Storing their results would cost far more than a decoding step, so the kernel runs them
+    row by row."""
     view = view_of(operand.value)
     along = view.address.along(map(operand.axes.index, features))
     if along.stride != ONE or view.coordinates is None:
@@ -57,7 +57,7 @@ def choose_decoding(
 
 
 def _decoding(value: ir.Value, taken: Collection[ir.Operation]) -> list[ir.Operation]:
-    """The lookups and the widenings behind the value, with the cheap arithmetic that follows."""
+    """Lists the lookups and widenings that produce the value, with the scaling after them."""
     op = vectorizable(ops.producer(value))
     if op is None or not op.is_elementwise or op.op in taken or len(ops.users(value)) > 1:
         return []

@@ -40,7 +40,7 @@ from tilewright.targets.costs import Costs
 
 Labels = frozenset[Hashable]
 
-# A kernel that waits for memory has time for so many more instructions in each iteration.
+# A kernel that is bound by memory can run this many more instructions per iteration for free.
 _FREE_INSTRUCTIONS = 2
 # Bounds the search for the operations that only one tensor needs.
 _LARGEST_CONE = 48
@@ -48,17 +48,17 @@ _LARGEST_CONE = 48
 
 @dataclass(frozen=True)
 class Read:
-    """One place at which a group reads a tensor, and the loops around that."""
+    """One subscript at which a group reads a tensor, and the loops around that read."""
 
     subscript: Subscript
     around: tuple[Labels, ...] = ()
-    """Inside reductions: the result's axes around the outermost, and then the axes of each."""
+    """The loops around a read in reductions: the result's axes, then each reduction's, inward."""
     guarded: Labels | None = None
-    """The long axes that are tested, if it lies in a part of a concatenation or a padding."""
+    """The long axes that an enclosing concatenation or padding tests, or None outside any."""
     is_whole: bool = True
-    """Whether the loops visit all of the tensor, and not a slice or some rows."""
+    """Whether the loops visit all of the tensor, as opposed to a slice or some rows."""
     reduction: ir.Value | None = None
-    """The result of the reduction in whose loops it lies."""
+    """The result of the reduction whose loops contain the read."""
 
     @property
     def axes(self) -> Labels:
@@ -66,16 +66,14 @@ class Read:
 
     @property
     def is_in_branch(self) -> bool:
-        """Whether it cannot be computed before the test of a concatenation or a padding."""
+        """Whether the read cannot be hoisted above the test of a concatenation or a padding."""
         return self.guarded is not None and (not self.guarded or bool(self.guarded & self.axes))
 
 
 @dataclass(frozen=True)
 class Cone:
-    """An operation, with those before it that nothing else needs.
-
-    It is only explored when asked about, since most producers join a group whatever they cost.
-    """
+    """An operation, with the producers that only it needs, directly or indirectly. They are found
+    lazily, since most producers join a group whatever they cost."""
 
     op: ir.Operation
     can_join: Callable[[ir.Operation], bool]
@@ -83,19 +81,19 @@ class Cone:
 
     @cached_property
     def cycles(self) -> float:
-        """The cycles that it takes for each element of its result."""
+        """The cycles of all the cone's operations for each element of its result."""
         elements, members = elements_of(self.op.result), self._explored[0]
         return sum(self.cycles_of(x) * min(1, elements_of(x.result) / elements) for x in members)
 
     @property
     def leaves(self) -> list[ir.Value]:
-        """The tensors that it reads."""
+        """The tensors that the cone reads from outside."""
         return self._explored[1]
 
     @cached_property
     def _explored(self) -> tuple[list[ir.Operation], list[ir.Value]]:
         members, leaves = [self.op], dict[ir.Value, None]()
-        for member in members:  # grows on the way
+        for member in members:  # the list grows during the loop
             for value in filter(is_tensor, ops.all_operands(member)):
                 producer = ops.producer(value)
                 if (producer and producer in members) or ops.producer(value, "tensor.empty"):
@@ -111,7 +109,7 @@ class Cone:
 
 class Estimates:
     def __init__(self, sizes: AxisSizes, costs: Costs, unrolled: Labels | None) -> None:
-        """If `unrolled` is given, only those axes are, and the loops stay in the result's order."""
+        """`unrolled` fixes the unrolled axes and the loop order. None leaves both open."""
         self._sizes, self._costs, self._may_reorder = sizes, costs, unrolled is None
         self._length = CostModel(sizes, costs).length
         self._short = frozenset(short_axes(sizes)) if unrolled is None else unrolled
@@ -125,7 +123,7 @@ class Estimates:
 
     def reads(self, op: ir.Operation, read: Read) -> Iterator[tuple[ir.Value, Read]]:
         """Lists what the operation reads for one read of its result."""
-        indices = set(indices_of(read.subscript))  # these are the user's own reads
+        indices = set(indices_of(read.subscript))  # these indices are read by the user, not by `op`
 
         def visit(roots: Iterable[Node], at: Read) -> Iterator[tuple[ir.Value, Read]]:
             for node in postorder(roots, indices):
@@ -186,7 +184,7 @@ class Estimates:
         )
 
     def _evaluations(self, value: ir.Value, reads: Sequence[Read]) -> int:
-        """Counts the elements that are computed. Another pass over the same ones does not count."""
+        """Counts the elements that the reads compute. A second pass over the same ones is free."""
         counts: dict[Hashable, int] = {}
         shape = tensors.static_shape(value)
         for read in reads:
@@ -194,9 +192,7 @@ class Estimates:
             loops = {axis for level in self._around(read) for axis in level} - self._short
             count = self._length(loops)
             for each, size in zip(read.subscript, shape_of(value), strict=True):
-                if any(
-                    step.symbols for _, step in each.terms
-                ):  # it follows the parts of a dynamic axis
+                if any(step.symbols for _, step in each.terms):  # it is split from a dynamic axis
                     count = count * estimate(size) // self._length(each.axes & loops)
             for positions in itertools.product(*(range(self._sizes[x].factor) for x in short)):
                 subscript = [
@@ -211,7 +207,7 @@ class Estimates:
         return sum(counts.values())
 
     def _reordering(self, reads: Sequence[Read]) -> tuple[Labels, float] | None:
-        """Finds the axes whose loops, if outermost, let the reads be hoisted, and the price."""
+        """Finds the axes to move outermost to let the reads be hoisted, and the cost of that."""
         wanted = {each.axes - self._short for each in reads if each.axes <= set(self._sizes)}
         if not self._may_reorder or len(wanted) != 1:
             return None
@@ -226,24 +222,24 @@ class Estimates:
         return axes, costs.traffic(4 * self._elements) * (0.25 if stays_near else 2)
 
     def hoists(self, reads: Sequence[Read]) -> bool:
-        """Whether a read lies outside some of the loops."""
+        """Whether any of the reads is hoisted out of some loop."""
         return any(len(self._around(each)[0]) < len(self._order) for each in reads)
 
     def rely_on_hoisting(self, reads: Sequence[Read]) -> None:
         self._hoisted = [*self._hoisted, *(self._around(each)[0] for each in reads)]
 
     def parallel_iterations(self, read: Read) -> int:
-        """Counts those around a read that threads can share. Short outermost axes can be loops."""
+        """Counts the iterations around a read that threads can share, even on short axes."""
         leading = itertools.takewhile(lambda axis: axis not in self._order, self._sizes)
         return self._length(self._around(read)[0] | read.axes.intersection(leading))
 
     def _prefix(self, axes: Labels) -> Labels:
-        """The fewest outermost loops that cover the axes."""
+        """Returns the shortest outer part of the loop order that includes the axes."""
         last = max((at for at, axis in enumerate(self._order, 1) if axis in axes), default=0)
         return frozenset(self._order[:last])
 
     def _around(self, read: Read) -> tuple[Labels, ...]:
-        """The loops in which a read is computed."""
+        """Returns the loops in which a read is computed after hoisting, in the form of `around`."""
         if read.is_in_branch:
             return read.around or (frozenset(self._order),)
         depth = max((at for at, x in enumerate(read.around) if at and x & read.axes), default=0)
@@ -283,25 +279,26 @@ class Estimates:
 
 
 def traffic(value: ir.Value, costs: Costs) -> float:
-    """Takes a dynamic tensor to be far. Where it is small, launches take the time in any case."""
+    """Prices one pass over a tensor. A dynamic one is assumed to be out of cache, since at small
+    sizes the launches dominate anyway."""
     size = size_in_bytes(value)
     return costs.traffic(size) if value.type.has_static_shape else size / costs.far_bytes
 
 
 @remembered
 def _prices(_costs: Costs) -> dict[Hashable, float]:
-    """Holds a price for each kind of operation, since every layer of a model has the same ones."""
+    """Returns the cache of prices by kind of operation, which a model's equal layers share."""
     return {}
 
 
 def _reader_of(op: ir.Operation, sizes: AxisSizes) -> Reader:
-    """Makes a reader of the one operation, whose operands stay as they are."""
+    """Makes a reader that translates only this operation, with its operands as `Given` leaves."""
     result = op.result
     return Reader(sizes, lambda value: value != result)
 
 
 def _signature(coordinate: Coordinate, positions: Sequence[int]) -> Hashable:
-    """Is equal for coordinates that visit the same elements, whichever loops they follow."""
+    """Returns a key that is equal for coordinates that visit the same elements in any loops."""
     if coordinate.variables:
         return coordinate, tuple(positions)
     return tuple(step for _, step in coordinate.terms), coordinate.offsets

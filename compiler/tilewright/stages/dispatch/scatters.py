@@ -16,9 +16,9 @@ from tilewright.targets import Cpu, Gpu
 def scatter_group(
     last: Scatter, taken: Collection[ir.Operation], processor: Cpu | Gpu
 ) -> tuple[Group, list[ir.Operation]]:
-    """The group, and any copies that had to be put before it."""
+    """Returns the scatter's group, and any copies of its operands that had to be inserted."""
     scatters, copies = [last, *_sibling(last)], []
-    # The loops of a long reduction would come between the stores, whose order must stay.
+    # Allow no long reductions: their loops would come between the stores, which must stay in order.
     limits = Limits(processor, reductions=0, other_results=False, checks=isinstance(processor, Cpu))
     growth = Growth([each.op for each in scatters], taken, limits)
     if _reads_a_target(growth.members, scatters):
@@ -40,7 +40,7 @@ def scatter_group(
 
 
 def _sibling(last: Scatter) -> list[Scatter]:
-    """An earlier scatter to the same rows of another tensor, if it can wait."""
+    """Finds an earlier scatter to the same rows of another tensor that can wait until `last`."""
     for other in filter(None, map(as_scatter, ops.users(last.rows))):
         if other.op.block != last.op.block or not other.op.is_before_in_block(last.op):
             continue
@@ -57,7 +57,7 @@ def _sibling(last: Scatter) -> list[Scatter]:
 
 
 def _reshapes(value: ir.Value) -> list[ir.Operation]:
-    """Each before those that use it."""
+    """Lists the value's reshapes and, transitively, theirs, each before its users."""
     users = [each for each in ops.users(value) if each.name in RESHAPES]
     return [op for user in users for op in [user, *_reshapes(user.result)]]
 
@@ -70,7 +70,7 @@ def _reads_a_target(members: list[ir.Operation], scatters: list[Scatter]) -> boo
 
 
 def _copy_operands(scatter: Scatter) -> list[ir.Operation]:
-    """What is written is complete before the first row changes."""
+    """Copies the updates and indices, so that they are complete before the first row changes."""
     for position, value in enumerate([scatter.updates, scatter.rows]):
         axes = tuple(range(value.type.rank))
         with ops.before(scatter.op):

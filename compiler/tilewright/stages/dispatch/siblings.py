@@ -25,20 +25,20 @@ from tilewright.stages.dispatch.fusions import Growth, Limits
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, Group, count_operands
 from tilewright.targets import Cpu, Gpu
 
-# These bound the search, and the growths that are tried for one group.
+# The most values to visit in the search for siblings, and the most siblings to try for a group.
 _MOST_VISITED, _MOST_TRIED = 64, 4
 
 
 def fusion_from(
     root: ir.Operation, taken: Collection[ir.Operation], processor: Cpu | Gpu
 ) -> Group | None:
-    """The group that ends with this operation, if it should have a kernel."""
+    """Forms the group that ends with `root`, or returns None if that needs no kernel of ours."""
     if not can_fuse(root) or is_splat(root.result):
         return None
     structured = as_structured(root)
     if structured and is_free(structured) and not _needs_memory(root.result):
         return None
-    if as_range_check(root) and isinstance(processor, Cpu):  # no consumer has taken it in
+    if as_range_check(root) and isinstance(processor, Cpu):  # no kernel has fused this check
         return _grown([root], taken, processor).group()
     return _with_siblings(root, taken, processor).group()
 
@@ -61,7 +61,8 @@ def _with_siblings(
 def _grown(
     roots: list[ir.Operation], taken: Collection[ir.Operation], processor: Cpu | Gpu
 ) -> Growth:
-    """A group may have too many operands halfway, and few once their producers have joined."""
+    """Grows a group. If it ran out of operands, tries again with twice the limit, since the count
+    often falls again once more producers have joined."""
     limits = Limits(processor, checks=isinstance(processor, Cpu))
     growth = Growth(roots, taken, limits)
     if not growth.is_crowded:
@@ -73,9 +74,9 @@ def _grown(
 def _candidates(
     growth: Growth, large: list[ir.Value], taken: Collection[ir.Operation]
 ) -> Iterator[ir.Operation]:
-    """Follows the large tensors to results of the group's shape that only later kernels read."""
+    """Yields earlier users of `large` that have the root's shape and only later readers."""
     root, values = growth.members[0], list(large)
-    for value in values:  # grows on the way
+    for value in values:  # the list grows during the loop
         for user in map(statement_of, ops.users(value)):
             if len(values) > len(large) + _MOST_VISITED:
                 return
@@ -95,7 +96,8 @@ def _candidates(
 
 
 def _needs_memory(value: ir.Value) -> bool:
-    """Whether a user reads the value from memory. IREE's kernels would compute it themselves."""
+    """Whether a call, a return, a clone or a transfer needs the value stored. Any other user is
+    left to IREE, whose kernels recompute a free value themselves."""
     return any(
         _needs_memory(user.result)
         if user.name in RESHAPES

@@ -39,7 +39,7 @@ def lower_primitives(unit: Unit, _options: Options) -> None:
 
 
 def _map(op: Primitive, compute: Callable[..., Scalar]) -> ir.Value:
-    """An input is a tensor of the result's shape, a tensor of rank 0, or a scalar."""
+    """Builds an elementwise primitive. Each input has the result's shape, or is 0-d or a scalar."""
     shaped = [each for each in op.inputs if isinstance(each.type, ir.ShapedType)]
 
     def element(*values: Scalar) -> Scalar:

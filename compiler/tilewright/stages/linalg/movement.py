@@ -22,7 +22,7 @@ def iota(op: Primitive) -> ir.Value:
 
 
 def broadcast_in_dim(op: Primitive) -> ir.Value:
-    """`axes` has the result's axis for each of the input's, or -1 for one that is stretched."""
+    """Broadcasts. `axes` has the result's axis for each of the input's, or -1 to stretch it."""
     axes = tuple(None if axis < 0 else axis for axis in op["axes"])
     return op.tabulate([Operand(op.inputs[0], axes)], lambda x: x)
 
@@ -32,7 +32,7 @@ def permute(op: Primitive) -> ir.Value:
 
 
 def view(op: Primitive) -> ir.Value:
-    """Each run of `merge[i]` axes becomes a run of `split[i]` axes."""
+    """Reshapes the `i`th run of `merge[i]` axes into a run of `split[i]` axes."""
     sizes = iter(op.sizes)
     groups = [list(islice(sizes, count)) for count in op["split"]]
     merged = tensors.merge_axes(op.inputs[0], op["merge"])
@@ -51,7 +51,8 @@ def slice_scatter(op: Primitive) -> ir.Value:
 
 
 def gather(op: Primitive) -> ir.Value:
-    """For each axis of the source, `axes` has an axis of the result, or -1 for the next index."""
+    """Gathers elements. For each axis of the source, `axes` names the result's axis that it
+    follows, or is -1 if the next tensor of indices selects along it."""
     source, indices = in_memory(op.inputs[0]), op.inputs[1:]
     sizes = tensors.shape(source)
 

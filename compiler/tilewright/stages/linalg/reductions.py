@@ -1,4 +1,4 @@
-"""Lowers the primitives that combine many elements into one. `combiner` names a pointwise one."""
+"""Lowers the primitives that combine elements. Their `combiner` names a pointwise primitive."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,7 +23,7 @@ _SCANS = {
 
 
 def contract(op: Primitive) -> ir.Value:
-    """An einsum of two operands in which every label appears in at least two places."""
+    """Lowers an einsum of two operands, in which each label appears in at least two tensors."""
     a, b, c = (tuple(map(ord, each)) for each in op["equation"].replace("->", ",").split(","))
     return build_contraction(Operand(op.inputs[0], a), Operand(op.inputs[1], b), c, op.element)
 
@@ -45,7 +45,7 @@ def reduce(op: Primitive) -> ir.Value:
 
 
 def reduce_window(op: Primitive) -> ir.Value:
-    """Over the last axes, with no padding."""
+    """Lowers pooling over the last axes. The input is already padded."""
     source, start = op.inputs
     window = op.indices("window")
     rank, spatial = len(op.axes), len(window)
@@ -60,7 +60,7 @@ def reduce_window(op: Primitive) -> ir.Value:
 
 
 def convolution(op: Primitive) -> ir.Value:
-    """[batch, group, in, ...] by [group, out, in, ...], with no padding. The group is optional."""
+    """Convolves a padded [batch, group, in, ...] by [group, out, in, ...]. `group` is optional."""
     source, filters = op.inputs
     rank, spatial = len(op.axes), len(op["steps"])
     loops = [ir.AffineDimExpr.get(loop) for loop in range(rank + 1 + spatial)]
@@ -76,7 +76,7 @@ def convolution(op: Primitive) -> ir.Value:
 
 
 def scan(op: Primitive) -> ir.Value:
-    """Inclusive, along the last axis unless another is named."""
+    """Lowers an inclusive scan along `axis`, which is the last one by default."""
     name, combine = _SCANS[op["combiner"]], partial(_combine, op)
     least, most = op.scalar(tensors.zero(op.element)).limits
     neutral = {"cumsum": 0, "cumprod": 1, "cummin": most}.get(name, least)

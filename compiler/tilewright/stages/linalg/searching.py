@@ -9,7 +9,7 @@ from tilewright.patterns.primitive import Primitive, clamped, in_memory, loop_in
 
 
 def searchsorted(op: Primitive) -> ir.Value:
-    """How many keys of its row are less than each query."""
+    """Counts for each query the keys in its row that are less, by binary search."""
     keys, queries = in_memory(op.inputs[0]), op.inputs[1]
     length = tensors.size(keys, 1)
     rounds = bit_length(Scalar.of_index(length))
@@ -27,6 +27,6 @@ def searchsorted(op: Primitive) -> ir.Value:
 
 
 def argsort(op: Primitive) -> ir.Value:
-    """The result's rows may be shorter than those of the keys."""
+    """Returns each row's indices in sorted order, as many as the result has columns."""
     indices = build_top_k(op.inputs[0], op.sizes)
     return op.tabulate([Operand(indices, op.axes)], lambda index: index.to(op.element))

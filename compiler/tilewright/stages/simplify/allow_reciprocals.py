@@ -18,11 +18,11 @@ from tilewright.mlir.scalars import allow_reciprocal
 from tilewright.mlir.structured import as_elementwise, as_structured, is_tensor, number_of
 from tilewright.patterns.views import RESHAPES
 
-# A constant in this range is as harmless as the square root of an f32.
+# A constant in this range has a reciprocal that is as safe as that of an f32's square root.
 _LEAST, _MOST = 1e-30, 1e30
-# These keep their operands' range, since none is negative. The numbers are the operands that count.
+# These operations keep nonnegative operands in a safe range. The numbers say which to check.
 _KEEP_RANGE = {"arith.select": (1, 2), "arith.maximumf": (0, 1), "arith.addf": (0, 1)}
-# A norm with its lower bound, and a broadcast, takes no more operations in a row than this.
+# The depth of the search. A norm, its lower bound and a broadcast take no more operations.
 _MOST_STEPS = 8
 
 
@@ -35,7 +35,7 @@ def allow_reciprocals(unit: Unit, _options: Options) -> None:
 
 
 def _is_moderate(value: ir.Value, steps: int) -> bool:
-    """Whether a scalar or a tensor is a square root, perhaps raised to a least value."""
+    """Whether the value has a safe reciprocal: it is a square root, perhaps with an epsilon."""
     op = ops.producer(value)
     if not steps:
         return False

@@ -34,7 +34,7 @@ def fold_producers(unit: Unit, _options: Options) -> None:
 
 
 def _origin(operand: Operand, other: Operand, result: Operand) -> Operand:
-    """A loop that the origin lacks must be one of the other operand, and not be summed over."""
+    """Traces an operand to its origin, which may lack only unsummed loops that `other` has."""
     return origin(
         operand, set(other.axes) & set(result.axes), widening=is_summed_in_f32(result.value)
     )

@@ -28,7 +28,7 @@ def fold_result_transposes(unit: Unit, _options: Options) -> None:
 
 
 def _only_transpose(contraction: Contraction) -> tuple[ir.Operation, Axes] | None:
-    """The transpose, and the contraction's loop for each axis of its result."""
+    """Matches a sole user that transposes, and returns it with the loop for each of its axes."""
     users = ops.users(contraction.op.result)
     copy = as_elementwise(users[0]) if len(users) == 1 else None
     if copy is None or len(copy.inputs) != 1 or copy.moved_input() != 0:

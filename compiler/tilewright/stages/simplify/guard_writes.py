@@ -43,7 +43,7 @@ def guard_writes(unit: Unit, _options: Options) -> None:
 
 
 def _guard(body: ir.Block, signature: Signature, is_cache: bool) -> tuple[int, ...]:
-    """Gives the parts of the state that are then written in place."""
+    """Gates the writes on the checks, and returns which parts of the state are then in place."""
     if not signature.state:
         return ()
     first = len(signature.inputs)
@@ -76,7 +76,8 @@ def _guard(body: ir.Block, signature: Signature, is_cache: bool) -> tuple[int, .
 
 
 def _history(initial: ir.Value, final: ir.Value) -> list[ir.Operation]:
-    """The writes that make one of the other, if nothing else does or might write to them."""
+    """Lists the writes that turn `initial` into `final`, last first. Returns none if another kind
+    of operation intervenes, or if some version of the tensor has another writer."""
     history, value = [], ops.origin(final, *RESHAPES)
     while value != initial:
         op = ops.producer(value)
@@ -117,7 +118,7 @@ def _needed_by(users: Sequence[ir.Operation], block: ir.Block) -> set[ir.Operati
 
 
 def _after(sources: set[ir.Operation], block: ir.Block) -> set[ir.Operation]:
-    """These, and the operations that depend on them."""
+    """Returns the sources and all the operations that depend on them."""
     found = set(sources)
     for op in ops.operations(block):
         if any(ops.producer(each) in found for each in ops.all_operands(op)):
@@ -126,7 +127,8 @@ def _after(sources: set[ir.Operation], block: ir.Block) -> set[ir.Operation]:
 
 
 def _all_hold(conditions: Sequence[ir.Value]) -> ir.Value:
-    """A tensor of rank 0. Kernels do again what the host does with the numbers that it reads."""
+    """Builds a boolean tensor of rank 0 that is true if all conditions hold. The host's scalar
+    arithmetic is cloned into its body, so that a kernel can compute it without the host."""
     mapping: dict[ir.Value, ir.Value] = {}
     steps: dict[ir.Operation, None] = {}
     numbers: dict[ir.Value, Operand] = {}
@@ -170,7 +172,8 @@ def _guarded(op: ir.Operation, passed: ir.Value | None) -> ir.Value:
 
 
 def _rows_of(insertion: ir.Operation) -> ir.Value:
-    """The trailing axes that are written whole make up a row."""
+    """Builds the indices of the rows that an `insert_slice` writes, where a row is made of the
+    trailing axes that it writes whole."""
     part, shape = insertion.operands[0], shape_of(insertion.result)
     offsets, lengths, _ = extents.window(insertion)
     partial = [at for at, size in enumerate(shape) if (offsets[at], lengths[at]) != (ZERO, size)]

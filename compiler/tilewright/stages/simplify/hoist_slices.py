@@ -46,7 +46,7 @@ def hoist_slices(unit: Unit, _options: Options) -> None:
 
 
 def _region(slice_: ir.Operation, axis: int) -> dict[ir.Operation, int]:
-    """The operations of which only that part is needed, last first, and the loop to cut in each."""
+    """Maps each operation that only this slice needs to the loop to cut in it, last one first."""
     region: dict[ir.Operation, int] = {}
     wanted: dict[ir.Value, set[int | None]] = {slice_.operands[0]: {axis}}
     pending = {ops.producer(slice_.operands[0])}
@@ -66,7 +66,7 @@ def _region(slice_: ir.Operation, axis: int) -> dict[ir.Operation, int]:
 
 
 def _can_cut(op: Structured, loop: int | None) -> bool:
-    """A copy is a view, which costs nothing. A weight that is cut could not be packed."""
+    """Whether to cut this loop. A copy is a free view anyway, and a cut weight cannot be packed."""
     if loop is None or as_copy(op.op) or ops.walk(op.op, "linalg.index", "tensor.extract"):
         return False
     cuts_weight = any(loaded_name(each.value) for each in op.inputs if loop in each.axes)
@@ -77,7 +77,7 @@ def _can_cut(op: Structured, loop: int | None) -> bool:
 
 
 def _has_weight(contraction: Structured) -> bool:
-    """Unlike attention's contractions, which must stay whole to be recognized."""
+    """Whether an operand is a weight. Attention has none, and must stay whole to be recognized."""
     return any(loaded_name(each.value) for each in contraction.inputs)
 
 

@@ -34,7 +34,7 @@ class _Sibling:
     contraction: Contraction
     tail: AffineTail
     result: ir.Value
-    """The tail's value, or that rounded to 16 bits."""
+    """The tail's value, or its rounding to 16 bits if that is its only user."""
 
     @property
     def weight_axes(self) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ class _Sibling:
 
     @property
     def family(self) -> Hashable:
-        """Equal for contractions that differ only in their features."""
+        """A key that is equal for contractions that differ only in their output features."""
         lhs, rhs = self.contraction.lhs, self.contraction.rhs
         lhs_axes = (lhs.axes.index(x) if x in lhs.moving else None for x in self.tail.axes)
         types = tensors.element_type(rhs.value), tensors.element_type(self.result)
@@ -86,7 +86,8 @@ def _as_sibling(contraction: Contraction, constants: Constants) -> _Sibling | No
 
 
 def _is_only_read(value: ir.Value, directly: bool = False) -> bool:
-    """Whether all users are kernels that read it with strides."""
+    """Whether every user can read the value as a strided view. With `directly`, an elementwise user
+    does not count, since it would have been the contraction's epilogue."""
 
     def reads(user: ir.Operation) -> bool:
         if viewed(user) is not None:

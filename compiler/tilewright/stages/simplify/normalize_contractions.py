@@ -1,4 +1,4 @@
-"""Gives every contraction that we can take one form: a `linalg.generic` that sums in f32 from zero.
+"""Rewrites each supported contraction as a `linalg.generic` that sums in f32 from zero.
 
     %y = linalg.matmul ins(%a, %b) outs(%c : tensor<4x8xf16>)
 

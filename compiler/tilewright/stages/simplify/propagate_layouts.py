@@ -37,7 +37,7 @@ from tilewright.patterns.views import as_pad, build_window, channels_of, is_wind
 from tilewright.weights.constants import Constants
 
 Order = list[int]
-"""For each axis of a tensor, the axis of the stored one."""
+"""A permutation: for each axis of a tensor, the corresponding axis of the tensor in memory."""
 
 
 def propagate_layouts(unit: Unit, _options: Options) -> None:
@@ -79,7 +79,7 @@ def _inverse(order: Sequence[int]) -> Order:
 
 
 def _follows_its_inputs(op: Structured) -> bool:
-    """A contraction chooses its own layout, and a copy is folded into its users."""
+    """Whether it takes its inputs' layout. Contractions choose their own, and copies are folded."""
     contraction = as_contraction(op.op)
     if contraction is not None:
         return contraction.is_depthwise
@@ -87,7 +87,8 @@ def _follows_its_inputs(op: Structured) -> bool:
 
 
 def _through_generic(op: Structured, constants: Constants) -> ir.Value | None:
-    """The result takes the order of the newest input that has all its axes."""
+    """Rebuilds an operation on untransposed inputs, with its result in the order of the newest
+    input that has all its axes. Returns None if nothing would change."""
     inputs: list[Operand | ir.Value] = list(op.inputs)
     for position, operand in enumerate(op.inputs):
         others = [x for at, x in enumerate(inputs) if at != position and isinstance(x, Operand)]
@@ -116,7 +117,7 @@ def _through_generic(op: Structured, constants: Constants) -> ir.Value | None:
 
 
 def _in_order(operand: Operand | ir.Value, loops: list[int], constants: Constants) -> Operand:
-    """A weight is transposed now, if that lets vectors run along it."""
+    """Transposes a weight at compile time, if that makes it contiguous along the innermost loop."""
     if not isinstance(operand, Operand) or operand.value not in constants:
         return operand
     if loops[-1:] == operand.moving[-1:] or not set(loops[-1:]) <= set(operand.moving) <= set(
@@ -129,7 +130,8 @@ def _in_order(operand: Operand | ir.Value, loops: list[int], constants: Constant
 
 
 def _in_one_step(value: ir.Value) -> ir.Value:
-    """A scatter keeps its order. With no reshape before it, it can join what makes its values."""
+    """Folds the transposes and unit reshapes before a scatter's updates into one copy. The scatter
+    keeps its own layout, and without the reshapes it can fuse with their producer."""
     axes = tuple(range(value.type.rank))
     source = origin(Operand(value, axes), axes)
     if source.value == value:
@@ -154,7 +156,7 @@ def _through_window(op: ir.Operation) -> ir.Value | None:
 
 
 def _transposed_image(image: ir.Value, order: Order) -> ir.Value:
-    """A copy, which leaves out the padding."""
+    """Builds a transposed copy of an image. Any padding is applied after the copy, not stored."""
     pad = as_pad(image)
     if pad is None:
         copy = tensors.transpose(image, order)
@@ -175,7 +177,7 @@ def _through_expand(op: ir.Operation, source: ir.Value, order: Order) -> ir.Valu
 
 
 def _through_collapse(op: ir.Operation, source: ir.Value, order: Order) -> ir.Value | None:
-    """Only axes that are neighbours in memory can merge."""
+    """Moves a transpose below a merge of axes, if those axes are neighbours in memory."""
     runs = [
         [order[axis] for axis in run if source.type.shape[order[axis]] != 1]
         for run in attributes.get(op, "reassociation")
@@ -204,7 +206,7 @@ def _through_extract(op: ir.Operation, source: ir.Value, order: Order) -> ir.Val
 
 
 def _through_insert(op: ir.Operation) -> ir.Value | None:
-    """A concatenation or a padding takes the order of its first part."""
+    """Moves a transpose below a concatenation or a padding, which takes its first part's order."""
     part, whole = op.operands[0], op.operands[1]
     stored, order = _stored(part if is_blank(whole) else whole)
     if order == sorted(order) or part.type.rank != whole.type.rank:
@@ -230,4 +232,4 @@ _VIEW_RULES: dict[str, Callable[[ir.Operation, ir.Value, Order], ir.Value | None
     "tensor.expand_shape": _through_expand,
     "tensor.extract_slice": _through_extract,
 }
-"""Each is given the tensor that its operand is a transpose of."""
+"""The rule for each view. It gets the operation, its untransposed operand and the permutation."""

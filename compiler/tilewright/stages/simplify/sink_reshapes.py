@@ -37,11 +37,11 @@ from tilewright.patterns.scatters import as_scatter
 from tilewright.patterns.views import before_reshapes
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
-# Bounds the search. Clamping and rounding a value for a cache takes fewer operations.
+# The most values to search for scatters. Clamping and rounding for a cache takes fewer.
 _MAX_SCATTERED = 16
 
 Runs = dict[int, tuple[int, ...]]
-"""For a loop that is merged: all the loops that it is merged with."""
+"""A map from each loop to the whole run of loops that it is merged with."""
 
 
 def sink_reshapes(unit: Unit, _options: Options) -> None:
@@ -56,9 +56,9 @@ def sink_reshapes(unit: Unit, _options: Options) -> None:
 
 
 def _is_scattered(value: ir.Value) -> bool:
-    """Whether only elementwise work lies between it and scatters, whose kernels can do it all."""
+    """Whether the value reaches only scatters, through elementwise work that they can fuse."""
     values = [value]
-    for each in values:  # grows on the way
+    for each in values:  # the list grows during the loop
         for user in ops.users(each):
             if as_elementwise(user):
                 values += [user.result] * (user.result not in values)
@@ -70,7 +70,7 @@ def _is_scattered(value: ir.Value) -> bool:
 
 
 def _sunk(user: Structured, position: int) -> Structured | None:
-    """Takes one reshape off an input, if it can, and returns the new user."""
+    """Moves one reshape from an input to the result. Returns the new user, or None if it cannot."""
     leader = user.inputs[position]
     reshape = ops.producer(leader.value, *_RESHAPES)
     if reshape is None or not leader.moving or not _is_computed(reshape.operands[0]):
@@ -78,7 +78,7 @@ def _sunk(user: Structured, position: int) -> Structured | None:
     with ops.before(user.op):
         if reshape.name == "tensor.collapse_shape":
             result, reshaped = _split_loops(user, leader, reshape)
-        # If one user cannot follow, the tensor has to be stored as it is anyway.
+        # If any user cannot merge its loops, the tensor must be stored in this shape anyway.
         elif all(_can_merge(each, reshape) for each in ops.users(reshape.result)):
             result, reshaped = _merge_loops(user, leader, reshape)
         else:
@@ -107,7 +107,8 @@ def _is_computed(value: ir.Value) -> bool:
 def _split_loops(
     op: Structured, leader: Operand, collapse: ir.Operation
 ) -> tuple[ir.Value, ir.Value]:
-    """The new result, and that in the old shape."""
+    """Rebuilds `op` with its loops split as before `collapse`. Returns the new result, and that
+    result reshaped to the old shape."""
     source, runs = collapse.operands[0], attributes.get(collapse, "reassociation")
     parts = {
         loop: [((loop, axis), tensors.size(source, axis)) for axis in run]
@@ -147,7 +148,7 @@ def _runs(expand: ir.Operation, operand: Operand) -> Runs:
 
 
 def _grouped(operand: Operand, runs: Runs) -> list[tuple[Hashable, tuple[int, ...]]]:
-    """Each of its axes after merging, and the loops that it has for that."""
+    """Lists the operand's axes after merging, each as its run and the loops that it has of it."""
     by_run = groupby(operand.moving, key=lambda loop: runs.get(loop, (loop,)))
     return [(run, tuple(loops)) for run, loops in by_run]
 
@@ -169,7 +170,8 @@ def _can_merge(user: ir.Operation, expand: ir.Operation) -> bool:
 def _merge_loops(
     op: Structured, leader: Operand, expand: ir.Operation
 ) -> tuple[ir.Value, ir.Value]:
-    """The new result, and that in the old shape."""
+    """Rebuilds `op` with its loops merged as before `expand`. Returns the new result, and that
+    result reshaped to the old shape."""
     runs = _runs(expand, leader)
 
     def merge(operand: Operand) -> Operand:
@@ -191,7 +193,8 @@ def _merge_loops(
 
 
 def _earliest(operand: Operand, known: ir.Value | None) -> Operand:
-    """The `known` tensor, or the earliest in a series of reshapes with this shape but for units."""
+    """Replaces the operand's tensor by `known`, or else by its earliest source through reshapes
+    that has the same shape apart from unit axes."""
 
     def sizes(each: ir.Value) -> list[tuple[Extent, int | None]]:
         both = zip(shape_of(each), tensors.static_shape(each), strict=True)

@@ -1,4 +1,4 @@
-"""Widens only the part of a weight that a round of a loop reads, such as one expert's.
+"""Widens only the slice of a weight that a loop's iteration reads, such as one expert's.
 
     %wide = linalg.generic ins(%w : tensor<64x8x4xbf16>) { extf }
     scf.while { %part = tensor.extract_slice %wide[%expert, 0, 0] [1, 8, 4] }
@@ -26,7 +26,7 @@ def sink_widening(unit: Unit, _options: Options) -> None:
 
 
 def _widened_outside(slice_: ir.Operation) -> ir.Value | None:
-    """The weight of which it takes a part in a wider type, if it lies in a loop or a branch."""
+    """Returns the weight behind a slice, if it is widened outside the slice's loop or branch."""
     op = as_structured(ops.producer(slice_.operands[0]))
     if op is None or op.op.block == slice_.block or op.moved_input("arith.extf") != 0:
         return None

@@ -26,7 +26,8 @@ from tilewright.schedule.schedules import PANEL
 
 # From this many channels on, reading each with a stride costs more than a transposed copy does.
 _DEEP = 16
-# The table of a window's taps must fit the scratch, and so must a block of whole taps and vectors.
+# The most taps and reduced elements of a convolution. The kernel's scratch must hold a table of the
+# taps, and a block of the reduction that is made of whole taps and whole vectors.
 _MAX_TAPS, _MAX_DEPTH = 4096, 8192
 
 
@@ -38,7 +39,8 @@ def unfold_windows(unit: Unit, _options: Options) -> None:
 
 
 def _indexing(op: ir.Operation) -> list[Terms]:
-    """Of an f32 reduction whose first operand, and no other, is read through a window."""
+    """Matches an f32 reduction that reads only its first operand through a sliding window. Returns
+    the indexing of its three tensors, or an empty list."""
     maps = op.name.startswith("linalg.") and len(op.results) == 1 and linalg.get_indexing_maps(op)
     if not maps or len(maps) != 3 or len(maps[2].value.results) == maps[2].value.n_dims:
         return []
@@ -107,7 +109,7 @@ def _windows(image: ir.Value, terms: Terms, filters: Operand, init: Operand) -> 
 
 
 def _padding_last(value: ir.Value) -> ir.Value:
-    """Splits the channels into groups before padding, so that the window sees the padding."""
+    """Moves a padding after a split of channels into groups, so that the window can absorb it."""
     split = ops.producer(value, "tensor.expand_shape")
     pad = split and as_pad(split.operands[0])
     if split is None or pad is None:
