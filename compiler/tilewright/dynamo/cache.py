@@ -22,7 +22,7 @@ OFF = "off"
 _DEFAULT_MEGABYTES = 4096
 # The folder may hold other files too, and only these are ever deleted.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.vmfb")
-_DRAFT = re.compile(r"\.tilewright-[0-9a-f]+\.tmp")
+_TEMPORARY = re.compile(r"\.tilewright-[0-9a-f]+\.tmp")
 # A temporary file that has not grown for this long belongs to a process that was killed.
 _ABANDONED_SECONDS = 3600
 
@@ -45,10 +45,8 @@ class Cache:
         if not (folder and int(megabytes)):
             return None
         if os.path.exists(folder) and not _is_private(folder):
-            message = (
-                f"the cache {folder} is not used, since it is not yours or others may write to it"
-            )
-            warnings.warn(message, stacklevel=1)
+            reason = "it is not yours or others may write to it"
+            warnings.warn(f"the cache {folder} is not used, since {reason}", stacklevel=1)
             return None
         return Cache(folder, int(megabytes) << 20)
 
@@ -88,7 +86,7 @@ class Cache:
         for path in self.folder.iterdir():
             with contextlib.suppress(OSError):  # another process is evicting too
                 status = path.stat()
-                if _DRAFT.fullmatch(path.name):
+                if _TEMPORARY.fullmatch(path.name):
                     if time.time() - status.st_mtime > _ABANDONED_SECONDS:
                         path.unlink()
                 elif _ENTRY.fullmatch(path.name):

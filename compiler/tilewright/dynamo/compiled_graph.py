@@ -78,9 +78,8 @@ class CompiledGraph:
     def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
         needs_constants = options.get("precision") == "int8"
-        freeze = self._options.pop(
-            "freeze", needs_constants or bool(torch._inductor.config.freezing)
-        )
+        by_default = needs_constants or bool(torch._inductor.config.freezing)
+        freeze = self._options.pop("freeze", by_default)
         if not isinstance(freeze, bool):
             raise UsageError(f"freeze must be True or False, got {freeze!r}")
         self.module, self.held = lift_tensors(module)
@@ -95,11 +94,8 @@ class CompiledGraph:
         self._gpu = next((x.get_device() for x in values if getattr(x, "is_cuda", False)), None)
         if self._gpu is not None:
             _choose_cuda(self._options)
-        self._tensors = [
-            at
-            for at, each in enumerate(examples)
-            if torch.is_tensor(each) and at not in self._floats
-        ]
+        tensors = (at for at, each in enumerate(examples) if torch.is_tensor(each))
+        self._tensors = [at for at in tensors if at not in self._floats]
         axes = {
             (at, axis): size.node.expr
             for at in self._tensors
@@ -108,11 +104,11 @@ class CompiledGraph:
         }
         self._dynamic = {at: [axis for of, axis in axes if of == at] for at in self._tensors}
         # Dynamo passes dynamic sizes as numbers too.
-        places = {expression: place for place, expression in axes.items()}
+        axis_of = {expression: axis for axis, expression in axes.items()}
         self._sizes = {
-            at: places[each.node.expr]
+            at: axis_of[each.node.expr]
             for at, each in enumerate(examples)
-            if isinstance(each, torch.SymInt) and each.node.expr in places
+            if isinstance(each, torch.SymInt) and each.node.expr in axis_of
         }
         known = {*self._tensors, *self._sizes}
         self._numbers = Numbers([at for at, x in enumerate(nodes) if x.users and at not in known])
@@ -163,7 +159,7 @@ class CompiledGraph:
         except UnsupportedModelError:
             if not carriers:
                 raise
-            self._numbers.may_move = False
+            self._numbers.may_be_dynamic = False
             return self._run(given)
         # Batch norm updates its statistics without a version bump, so we only find them as state.
         state = {spec.name for spec in program.signature.state}

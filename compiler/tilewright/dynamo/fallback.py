@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from tilewright.core.errors import FallbackWarning, UnsupportedModelError
 from tilewright.dynamo.compiled_graph import ORIGIN, CompiledGraph, TooManyPrograms
-from tilewright.dynamo.views import example
+from tilewright.dynamo.views import example, example_tensors
 from tilewright_runtime import ArgumentError, CompileError
 from tilewright_runtime.dtypes import find_dtype
 
@@ -87,7 +86,7 @@ def _culprits(module: GraphModule, error: Any) -> set[Node]:
 
 
 def _has_our_type(node: Node) -> bool:
-    tensors = filter(torch.is_tensor, tree_leaves(example(node)))
+    tensors = example_tensors(node)
     return all(find_dtype(x.dtype.to_real()) and x.layout is torch.strided for x in tensors)
 
 

@@ -14,9 +14,9 @@ from tilewright.dynamo.views import example
 from tilewright_runtime import Program
 
 # Compiling costs about a hundred calls, so freezing weights that change sooner does not pay.
-_BRIEF_CALLS = 100
+_BREAK_EVEN_CALLS = 100
 # A weight is thawed after more early changes than this. Loading a checkpoint after warm-up is one.
-_MAX_BRIEF_LIVES = 2
+_MAX_EARLY_CHANGES = 2
 # Enough for each block of a deep model: blocks that are compiled one by one share one graph.
 _MAX_SNAPSHOTS = 128
 _CACHE_LINE = 64
@@ -82,7 +82,7 @@ class Freezer:
     def __init__(self, positions: Iterable[int]) -> None:
         self._positions = set(positions)
         self._snapshots: list[Snapshot] = []
-        self._brief_lives = Counter[int]()
+        self._early_changes = Counter[int]()
 
     def snapshot(self, args: Sequence[Any]) -> Snapshot:
         found = next((each for each in self._snapshots if each.holds_for(args)), None)
@@ -100,14 +100,14 @@ class Freezer:
         self._snapshots = [each for each in self._snapshots if each.positions <= self._positions]
 
     def _drop_outdated(self) -> None:
-        restless: set[int] = set()
+        changed_early: set[int] = set()
         for snapshot in list(self._snapshots):
             if outdated := snapshot.outdated():
                 self._snapshots.remove(snapshot)
-                if snapshot.calls < _BRIEF_CALLS:
-                    restless.update(outdated)
-        self._brief_lives.update(restless)
-        self.thaw(at for at in restless if self._brief_lives[at] > _MAX_BRIEF_LIVES)
+                if snapshot.calls < _BREAK_EVEN_CALLS:
+                    changed_early.update(outdated)
+        self._early_changes.update(changed_early)
+        self.thaw(at for at in changed_early if self._early_changes[at] > _MAX_EARLY_CHANGES)
 
 
 def _can_watch(tensor: torch.Tensor) -> bool:

@@ -12,10 +12,10 @@ from tilewright_runtime.backends.limits import MAX_ELEMENTS
 class Numbers:
     def __init__(self, positions: Sequence[int]) -> None:
         self.positions = positions
-        self.may_move = True
+        self.may_be_dynamic = True
         """Whether numbers may become dynamic. False once the graph has needed their values."""
         self._first: dict[int, str] = {}
-        self._moving: set[int] = set()
+        self._dynamic: set[int] = set()
 
     def carriers(self, args: Sequence[Any]) -> dict[int, torch.Tensor]:
         """Returns a tensor, by position, to carry each number that has changed between calls.
@@ -23,13 +23,13 @@ class Numbers:
         An integer travels as the size of an empty tensor, so each branch on it becomes a guard.
         """
         found = {}
-        for at in self.positions if self.may_move else ():
+        for at in self.positions if self.may_be_dynamic else ():
             value = args[at]
             if self._first.setdefault(at, repr(value)) != repr(value):
-                self._moving.add(at)
-            if at in self._moving and type(value) is int and abs(value) <= MAX_ELEMENTS:
+                self._dynamic.add(at)
+            if at in self._dynamic and type(value) is int and abs(value) <= MAX_ELEMENTS:
                 found[at] = torch.empty(abs(value), 0)
-            elif at in self._moving and isinstance(value, float | np.float64):
+            elif at in self._dynamic and isinstance(value, float | np.float64):
                 found[at] = torch.tensor(value, dtype=torch.float64)
         return found
 

@@ -41,10 +41,8 @@ def _fields_of(storage: torch.UntypedStorage) -> _StorageImpl:
 @cache
 def _cpu_allocator() -> int:
     """Returns the address of PyTorch's CPU allocator, after checking `_StorageImpl`'s layout."""
-    own, foreign = (
-        torch.UntypedStorage(24, device="cpu"),
-        torch.from_numpy(np.empty(5)).untyped_storage(),
-    )
+    own = torch.UntypedStorage(24, device="cpu")
+    foreign = torch.from_numpy(np.empty(5)).untyped_storage()
     for storage in (own, foreign):
         fields = _fields_of(storage)
         found = fields.data, fields.size, fields.is_resizable, bool(fields.allocator)

@@ -6,9 +6,8 @@ them mean something else than they say, and their tensors have no memory.
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
-from tilewright.dynamo.views import example
+from tilewright.dynamo.views import example_tensors
 
 # PyTorch has several functions of each name, and Dynamo may record any of them.
 _FORWARD_MODE = ("_enter_dual_level", "_make_dual", "_unpack_dual")
@@ -26,7 +25,6 @@ def refusal_of_transform(module: GraphModule) -> str | None:
 
 
 def _is_transformed(node: Node) -> bool:
-    tensors = filter(torch.is_tensor, tree_leaves(example(node)))
-    is_wrapped = any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
+    is_wrapped = any(map(torch._C._functorch.is_functorch_wrapped_tensor, example_tensors(node)))
     is_forward_mode = getattr(node.target, "__name__", None) in _FORWARD_MODE
     return is_wrapped or is_forward_mode or node.target is torch.autograd.grad

@@ -18,6 +18,10 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def example_tensors(node: Node) -> list[torch.Tensor]:
+    return list(filter(torch.is_tensor, tree_leaves(example(node))))
+
+
 def split_off_views(module: GraphModule) -> tuple[GraphModule, GraphModule]:
     """Splits a graph into one to compile, and one that takes the returned views eagerly.
 
@@ -61,5 +65,4 @@ def _sets_a_mode(node: Node) -> bool:
 
 
 def _storages(node: Node) -> set[StorageWeakRef]:
-    values = filter(torch.is_tensor, tree_leaves(example(node)))
-    return {StorageWeakRef(each.untyped_storage()) for each in values}
+    return {StorageWeakRef(each.untyped_storage()) for each in example_tensors(node)}

@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
-from tilewright.frontend.programs import copied
+from tilewright.frontend.programs import copied, may_alias
 
 aten = torch.ops.aten
 _WRITES = {
@@ -53,7 +53,7 @@ def without_buffer_writes(program: ExportedProgram, effects: list[Node]) -> Expo
         if node.target in _WRITES:
             if node.args[0] not in aliases or not _write_back(node, current, aliases):
                 return None
-        elif shared and node is not output and _may_alias(node):
+        elif shared and node is not output and may_alias(node.target):
             if node.args[0] not in aliases:
                 return None
             aliases[node] = _Alias(shared[0].buffer, current[shared[0].buffer])
@@ -65,13 +65,6 @@ def without_buffer_writes(program: ExportedProgram, effects: list[Node]) -> Expo
     ]
     signature.output_specs[:0] = specs
     return program
-
-
-def _may_alias(node: Node) -> bool:
-    target = node.target
-    if not isinstance(target, torch._ops.OpOverload):
-        return True
-    return target.is_view or torch.Tag.maybe_aliasing_or_mutating in target.tags
 
 
 def _write_back(write: Node, current: dict[Node, Node], aliases: dict[Node, _Alias]) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tilewright.frontend.programs import memory_of
+from tilewright.frontend.programs import graph_modules, memory_of
 
 aten = torch.ops.aten
 
@@ -30,9 +30,8 @@ def reveal_composites(program: ExportedProgram) -> bool:
 
     Returns whether any is marked. The next trace expands those as eager PyTorch does.
     """
-    modules = [x for x in program.graph_module.modules() if isinstance(x, GraphModule)]
     is_pending = False
-    for module in modules:
+    for module in graph_modules(program):
         for node in module.graph.nodes:
             node.target = _DECLARED_VIEWS.get(node.target, node.target)
         for node in list(filter(_is_composite, module.graph.nodes)):

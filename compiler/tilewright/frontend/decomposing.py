@@ -97,8 +97,8 @@ def _write(target: Traced, new: Tensor) -> None:
     if target.base is not None:
         base, replay = target.base
         count = math.prod(base.shape)
-        places = replay(primitives.iota(count).view(base.shape)).flatten()
-        _write(base, base.flatten().index_put([places], new.flatten()).view(base.shape))
+        indices = replay(primitives.iota(count).view(base.shape)).flatten()
+        _write(base, base.flatten().index_put([indices], new.flatten()).view(base.shape))
     target.assign(new)
 
 

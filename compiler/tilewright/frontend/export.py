@@ -28,7 +28,7 @@ from tilewright.core.errors import UnsupportedModelError
 from tilewright.core.unit import ENTRY
 from tilewright.frontend import changes, eager_paths, shape_rules
 from tilewright.frontend.entries import Entry
-from tilewright.frontend.frames import FRAME, is_models, model_frames
+from tilewright.frontend.frames import FRAME, is_models
 from tilewright.frontend.opaque_rnns import opaque_rnns
 from tilewright.frontend.programs import refuse_subclasses
 from tilewright.frontend.repeats import Subject
@@ -103,7 +103,7 @@ def _positional_names(signature: inspect.Signature) -> list[str]:
 def _trace_once(
     module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
 ) -> ExportedProgram:
-    args, kwargs = _apart((args, kwargs))
+    args, kwargs = _without_aliases((args, kwargs))
     with (
         tracing(_CANNOT_TRACE),
         eager_paths.followed(),
@@ -157,9 +157,9 @@ def tracing(failure: str) -> Iterator[None]:
             raise UnsupportedModelError(*error.args) from error.__cause__
         raise
     except Exception as error:
-        frames = model_frames(traceback.extract_tb(error.__traceback__))
-        place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
-        raise UnsupportedModelError(f"{place}{failure}: {summary(error)}") from error
+        frames = [x for x in traceback.extract_tb(error.__traceback__) if is_models(x.filename)]
+        where = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+        raise UnsupportedModelError(f"{where}{failure}: {summary(error)}") from error
 
 
 @contextlib.contextmanager
@@ -177,7 +177,7 @@ def _without_shortcuts() -> Iterator[None]:
         yield
 
 
-def _apart(examples: Any) -> Any:
+def _without_aliases(examples: Any) -> Any:
     """Replaces examples that share memory, which export would assume to alias in every call."""
     seen: set[StorageWeakRef] = set()
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from tilewright.frontend.decompositions import quantized
 from tilewright.frontend.export import summary
-from tilewright.frontend.frames import frame_of
+from tilewright.frontend.frames import located_at
 from tilewright_runtime import CompileError
 
 # Folding may grow the weights by this many bytes plus this share of their size, in total.
@@ -50,16 +50,12 @@ def _fold(graph: Graph, weights: dict[Node, torch.Tensor]) -> None:
             try:
                 known[node] = node.target(*args, **kwargs)
             except (RuntimeError, IndexError) as error:
-                place = "".join(f"{each}:" for each in frame_of(node) or ())
-                raise CompileError(
-                    f"{place} {node.target} fails: {summary(error)}".strip()
-                ) from error
+                problem = f"{node.target} fails: {summary(error)}"
+                raise CompileError(located_at(node, problem)) from error
         return known[node]
 
-    first, capacity = (
-        next(iter(graph.nodes)),
-        _GROWTH_BYTES + _GROWTH_SHARE * sum(map(_bytes, weights)),
-    )
+    first = next(iter(graph.nodes))
+    capacity = _GROWTH_BYTES + _GROWTH_SHARE * sum(map(_bytes, weights))
     # From the last node back, so that what is folded is the largest expression that fits.
     for node in reversed(list(graph.nodes)):
         if node not in sources or node in weights:

@@ -3,8 +3,6 @@
 import contextlib
 import re
 import sysconfig
-import traceback
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -35,15 +33,16 @@ def is_models(file: str) -> bool:
     return not file.startswith((*_LIBRARIES, *_GENERATED)) and file != contextlib.__file__
 
 
-def model_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    return [frame for frame in frames if is_models(frame.filename)]
-
-
 def frame_of(node: torch.fx.Node) -> tuple[str, int] | None:
     """Returns the file and line that made the node, preferring the innermost outside PyTorch."""
     frames = [(file, int(line)) for file, line in FRAME.findall(node.meta.get("stack_trace") or "")]
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
     return (own or frames)[-1] if frames else None
+
+
+def located_at(node: torch.fx.Node, message: str) -> str:
+    """Prefixes the message with the `file:line` that made the node, if that is known."""
+    return f"{frame[0]}:{frame[1]}: {message}" if (frame := frame_of(node)) else message
 
 
 def submodule_of(node: torch.fx.Node) -> str:

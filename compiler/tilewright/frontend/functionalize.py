@@ -12,8 +12,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_and
 from tilewright.core.errors import UnsupportedModelError
 from tilewright.frontend.buffer_writes import without_buffer_writes
 from tilewright.frontend.composites import reveal_composites
-from tilewright.frontend.frames import frame_of
-from tilewright.frontend.programs import copied, make_buffers
+from tilewright.frontend.frames import located_at
+from tilewright.frontend.programs import copied, make_buffers, may_alias, named_arguments
 from tilewright.frontend.region_writes import lift_region_writes
 
 # These operators always return a new tensor, although their schemas do not promise it.
@@ -48,11 +48,11 @@ def _refuse_overlapping_writes(program: ExportedProgram) -> None:
     for node in (x for x in program.graph.nodes if _written_by(x) is not x and _has_effect(x)):
         target = node.args[0].meta.get("val") if isinstance(node.args[0], Node) else None
         if _overlaps(target) and not any(torch._C._is_alias_of(target, x) for x in examples):
-            line = "{}:{}: ".format(*frame) if (frame := frame_of(node)) else ""
-            raise UnsupportedModelError(
-                f"{line}{_name(node)} writes to an expanded tensor, whose every element has memory "
+            problem = (
+                f"{_name(node)} writes to an expanded tensor, whose every element has memory "
                 "that it shares with others; clone the tensor first"
             )
+            raise UnsupportedModelError(located_at(node, problem))
 
 
 def _overlaps(value: Any) -> bool:
@@ -70,8 +70,7 @@ def _has_effect(node: Node) -> bool:
     schema = node.target._schema
     if any(each.name == "running_mean" for each in schema.arguments):
         # Norms update their statistics without declaring so.
-        named = dict(zip((each.name for each in schema.arguments), node.args, strict=False))
-        return any((named | node.kwargs).get(flag) for flag in ("training", "use_input_stats"))
+        return any(map(named_arguments(node).get, ("training", "use_input_stats")))
     if node.target is torch.ops.aten.dropout_.default:
         return bool(node.args[2])
     return schema.is_mutable and not _updates_a_temporary(node)
@@ -88,8 +87,7 @@ def _updates_a_temporary(node: Node) -> bool:
         return False
     if maker._schema.is_mutable:
         return _updates_a_temporary(target)
-    may_alias = maker.is_view or torch.Tag.maybe_aliasing_or_mutating in maker.tags
-    return (torch.Tag.pointwise in maker.tags and not may_alias) or _name(target) in _LAYERS
+    return (torch.Tag.pointwise in maker.tags and not may_alias(maker)) or _name(target) in _LAYERS
 
 
 def _name(node: Node) -> str:
@@ -124,10 +122,8 @@ def identical_results(program: ExportedProgram) -> tuple[tuple[int, int], ...]:
 def _written_by(node: Node) -> Node:
     """Follows in-place operators, which return their first argument, back to the written tensor."""
     while isinstance(node.target, torch._ops.OpOverload) and node.args:
-        if (
-            not node.target._schema.arguments[0].is_write
-            or torch.Tag.inplace_view in node.target.tags
-        ):
+        is_write = node.target._schema.arguments[0].is_write
+        if not is_write or torch.Tag.inplace_view in node.target.tags:
             break
         node = node.args[0]
     return node

@@ -13,11 +13,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils._sympy.printers import PythonPrinter
 
 from tilewright.frontend import guard_code
-from tilewright.frontend.recording.symbols import (
-    Symbols,
-    expression_of,
-    static,
-)
+from tilewright.frontend.recording.symbols import Symbols, expression_of, static
 from tilewright.frontend.recording.traced import Recording
 from tilewright.frontend.size_branches import COMPARISONS
 from tilewright_runtime import CompileError
@@ -41,7 +37,7 @@ def declare_symbols(
         if static(size) is None
     }
     named = _names_of_dims(next(iter(dynamic.values())).shape_env) if dynamic else {}
-    named |= {x.expr: names[place] for place, x in reversed(dynamic.items()) if place in names}
+    named |= {x.expr: names[axis] for axis, x in reversed(dynamic.items()) if axis in names}
     fresh = (name for name in map("d{}".format, itertools.count()) if name not in named.values())
     ranges: dict[str, Bounds] = {}
     declared: set[Any] = set()

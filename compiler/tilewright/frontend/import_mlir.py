@@ -23,10 +23,8 @@ def import_mlir(unit: Unit) -> Unit:
         unit.name = ops.symbol_name(entry)
         attributes.put(entry, "sym_name", ENTRY)
     function_type = entry.attributes["function_type"].value
-    inputs, outputs = (
-        _describe(function_type.inputs, "arg"),
-        _describe(function_type.results, "result"),
-    )
+    inputs = _describe(function_type.inputs, "arg")
+    outputs = _describe(function_type.results, "result")
     signature = Signature(
         constrain_inputs(entry, inputs),
         outputs,

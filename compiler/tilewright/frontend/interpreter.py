@@ -84,7 +84,7 @@ def _run(graph: Graph, inputs: dict[str, Any], problems: _Problems) -> Any:
                 except Exception as error:
                     is_new = not isinstance(error, _Reported)
                     problems.append((node, located(_describe(node, error)) if is_new else None))
-                    values[node] = _stand_in(node)
+                    values[node] = _dummy_result(node)
     return torch.fx.map_arg(graph.output_node().args[0], values.get)
 
 
@@ -129,7 +129,7 @@ def _is_channels_last(node: Node) -> bool:
     return channels == 1 < min(sides)
 
 
-def _stand_in(node: Node) -> Any:
+def _dummy_result(node: Node) -> Any:
     """Returns zeros of a failed node's type, so that the nodes after it can be checked too."""
 
     def like(example: Any) -> Any:
@@ -154,9 +154,8 @@ def _location(node: Node) -> ir.Location:
 
 def _describe(node: Node, error: Exception) -> str:
     name = getattr(node.target, "overloadpacket", None) or node.target
-    what = (
-        f"the operator {name if isinstance(name, torch._ops.OpOverloadPacket) else name.__name__}"
-    )
+    is_packet = isinstance(name, torch._ops.OpOverloadPacket)
+    what = f"the operator {name if is_packet else name.__name__}"
     if isinstance(error, Unsupported):
         inner = getattr(error.operator, "overloadpacket", error.operator)
         text = f"{what} is not supported" + (f": it needs {inner}" if inner is not name else "")

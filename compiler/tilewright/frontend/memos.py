@@ -60,12 +60,8 @@ class _Pair(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.module, self._snapshot, self._nest = module, snapshot, nest
-        self._related: set[Any] = set()
-
-    @property
-    def compares_sizes(self) -> bool:
-        """Whether the trace has a condition that relates the sizes of the two calls."""
-        return bool(self._related)
+        self.compares_sizes = False
+        """Whether the trace has a guard that relates the sizes of the two calls."""
 
     def forward(self, first: list[Any], second: list[Any]) -> list[Any]:
         start, symbols = self._snapshot(), [free_symbols(_sizes(x)) for x in (first, second)]
@@ -78,7 +74,7 @@ class _Pair(torch.nn.Module):
             start.restore()
         for size in _sizes(first)[:1]:
             conditions = [each.expr for each in size.node.shape_env.guards]
-            self._related |= {x for x in conditions if all(x.has(*each) for each in symbols)}
+            self.compares_sizes |= any(all(x.has(*each) for each in symbols) for x in conditions)
         return tree_leaves(results)
 
 

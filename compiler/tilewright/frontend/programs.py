@@ -1,4 +1,4 @@
-"""Queries and edits of an exported program's inputs, for which PyTorch has no public interface."""
+"""Queries and edits of an exported program, for which PyTorch has no public interface."""
 
 import copy
 import re
@@ -21,38 +21,51 @@ _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 def copied(program: ExportedProgram) -> ExportedProgram:
     """Returns a copy that has its own graphs, signature and tables, and shares the tensors."""
-    twin, signature = copy.copy(program), program.graph_signature
-    twin._graph_module = _copied_module(program.graph_module)
-    twin._graph_signature = replace(
+    clone, signature = copy.copy(program), program.graph_signature
+    clone._graph_module = _copied_module(program.graph_module)
+    clone._graph_signature = replace(
         signature,
         input_specs=copy.deepcopy(signature.input_specs),
         output_specs=copy.deepcopy(signature.output_specs),
     )
-    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
-    return twin
+    clone._state_dict, clone._constants = dict(program.state_dict), dict(program.constants)
+    return clone
 
 
 def _copied_module(module: GraphModule) -> GraphModule:
     graph, copies = Graph(), dict[Node, Node]()
-    graph.output(graph.graph_copy(module.graph, copies)).meta = dict(
-        module.graph.output_node().meta
-    )
+    output = graph.output(graph.graph_copy(module.graph, copies))
+    output.meta = dict(module.graph.output_node().meta)
     for node, each in copies.items():
         each.name = node.name
-    twin = _LazyGraphModule(module, graph)  # it writes Python source only if it is run
-    twin.meta = dict(module.meta)
-    for name, child in list(twin.named_children()):
+    clone = _LazyGraphModule(module, graph)  # it writes Python source only if it is run
+    clone.meta = dict(module.meta)
+    for name, child in list(clone.named_children()):
         if isinstance(child, GraphModule):
-            setattr(twin, name, _copied_module(child))
-    return twin
+            setattr(clone, name, _copied_module(child))
+    return clone
+
+
+def graph_modules(program: ExportedProgram) -> list[GraphModule]:
+    return [x for x in program.graph_module.modules() if isinstance(x, GraphModule)]
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    names = (each.name for each in node.target._schema.arguments)
+    return dict(zip(names, node.args, strict=False)) | node.kwargs
+
+
+def may_alias(target: Any) -> bool:
+    """Tells whether the result of calling a node's target may share memory with an argument."""
+    if not isinstance(target, torch._ops.OpOverload):
+        return True
+    return target.is_view or torch.Tag.maybe_aliasing_or_mutating in target.tags
 
 
 def stored_inputs(program: ExportedProgram) -> Iterator[tuple[Node, InputSpec, torch.Tensor]]:
     """Yields the placeholder, spec and value of each parameter, buffer and constant."""
-    nodes, stored = (
-        program.graph.find_nodes(op="placeholder"),
-        program.state_dict | program.constants,
-    )
+    nodes = program.graph.find_nodes(op="placeholder")
+    stored = program.state_dict | program.constants
     for node, spec in list(zip(nodes, program.graph_signature.input_specs, strict=True)):
         if spec.kind in _STORED:
             yield node, spec, stored[spec.target]
@@ -92,9 +105,8 @@ def make_buffers(program: ExportedProgram) -> None:
             program.graph_signature.replace_all_uses(node.name, same.name)
             specs = program.graph_signature.input_specs
             specs[:] = [each for each in specs if each is not spec]
-            (program.state_dict if spec.target in program.state_dict else program.constants).pop(
-                spec.target
-            )
+            table = program.state_dict if spec.target in program.state_dict else program.constants
+            del table[spec.target]
         elif spec.kind is InputKind.CONSTANT_TENSOR:
             spec.kind, spec.persistent = InputKind.BUFFER, False
     program.graph_module.recompile()
@@ -112,10 +124,7 @@ def name_constants(program: ExportedProgram, known: Mapping[str, torch.Tensor]) 
     for _, spec, tensor in stored_inputs(program):
         if is_nameless(spec) and id(tensor) in paths:
             name = re.sub(r"\W+", "_", paths[id(tensor)]).strip("_")
-            if (
-                name.isidentifier()
-                and name not in taken
-                and not hasattr(program.graph_module, name)
-            ):
+            is_taken = name in taken or hasattr(program.graph_module, name)
+            if name.isidentifier() and not is_taken:
                 program.constants[name], spec.target = program.constants.pop(spec.target), name
                 taken.add(name)

@@ -11,7 +11,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from tilewright.frontend.frames import frame_of
+from tilewright.frontend.frames import located_at
+from tilewright.frontend.programs import graph_modules, named_arguments
 from tilewright_runtime import CompileError
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
@@ -19,7 +20,7 @@ aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 def lift_region_writes(program: ExportedProgram) -> None:
     """Rewrites all subgraphs, innermost first, so that their writes move out level by level."""
-    modules = [x for x in program.graph_module.modules() if isinstance(x, GraphModule)]
+    modules = graph_modules(program)
     for module in reversed(modules):
         for node in list(module.graph.nodes):
             if node.target is higher_order.cond:
@@ -41,11 +42,11 @@ def _lift_from_loop(loop: Node, test: Graph, body: Graph) -> None:
     *subgraphs, carried, others = loop.args
     written = sorted(_written(body))
     if _written(test) or any(at < len(carried) for at in written):
-        place = "".join(f"{each}:" for each in frame_of(loop) or ())
-        raise CompileError(
-            f"{place} the condition of a `while_loop` writes to a tensor, or its body writes to "
-            "one that it carries; have the body return the new value instead".strip()
+        problem = (
+            "the condition of a `while_loop` writes to a tensor, or its body writes to "
+            "one that it carries; have the body return the new value instead"
         )
+        raise CompileError(located_at(loop, problem))
     for graph in (test, body):
         inputs = _inputs(graph)
         for at in reversed(written):
@@ -71,12 +72,9 @@ def _written(graph: Graph) -> set[int]:
     targets = set()
     for node in graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload):
-            parameters = node.target._schema.arguments
-            given = dict(zip((x.name for x in parameters), node.args, strict=False)) | node.kwargs
-            torch.fx.map_arg(
-                [given.get(x.name) for x in parameters if x.is_write],
-                lambda each: targets.add(_base(each)),
-            )
+            given = named_arguments(node)
+            written = [given.get(x.name) for x in node.target._schema.arguments if x.is_write]
+            torch.fx.map_arg(written, lambda each: targets.add(_base(each)))
     return {at for at, node in enumerate(_inputs(graph)) if node in targets}
 
 

@@ -11,8 +11,8 @@ import textwrap
 from collections.abc import Iterator
 
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
 
+from tilewright.frontend.programs import graph_modules
 from tilewright.frontend.recording.symbols import CONVENTIONAL_MINIMUM
 from tilewright.frontend.size_branches import may_change_answers
 
@@ -24,7 +24,7 @@ Function = ast.FunctionDef | ast.Lambda
 
 class SavedBranches:
     def __init__(self, program: ExportedProgram) -> None:
-        graphs = [x.graph for x in program.graph_module.modules() if isinstance(x, GraphModule)]
+        graphs = [x.graph for x in graph_modules(program)]
         traces = {node.meta.get("stack_trace") or "" for graph in graphs for node in graph.nodes}
         lines: dict[str, dict[int, str]] = {}
         for file, line, text in (frame for each in traces for frame in _FRAME.findall(each)):

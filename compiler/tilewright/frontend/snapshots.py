@@ -46,10 +46,10 @@ class Snapshot:
     def __init__(self, model: object) -> None:
         self.root = model
         self.values: dict[str, Any] = {}
-        self._places: dict[str, tuple[_Holder, Any]] = {}
+        self._slots: dict[str, tuple[_Holder, Any]] = {}
         self._contents: list[tuple[_Holder, Entries]] = []
         self._outlines: dict[str, Any] = {}
-        """For each container, its type, or else the path under which it was first reached."""
+        """The type of each container, or else the path under which it was first reached."""
         first, waiting = dict[int, str](), deque([("", model)])
         while waiting and len(self.values) < _MAX_VALUES:
             path, owner = waiting.popleft()
@@ -63,7 +63,7 @@ class Snapshot:
                 self._contents.append((holder, entries := holder.read()))
                 for key, value in entries.items():
                     inner = (path + holder.spelling.format(key)).removeprefix(".")
-                    self.values[inner], self._places[inner] = value, (holder, key)
+                    self.values[inner], self._slots[inner] = value, (holder, key)
                     waiting.append((inner, value))
 
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -81,7 +81,7 @@ class Snapshot:
 
     def putter(self, path: str) -> Callable[[Any], object]:
         def put(value: Any) -> object:
-            holder, key = self._places[path]
+            holder, key = self._slots[path]
             return holder.write(holder.read() | {key: value})
 
         return put
@@ -93,7 +93,7 @@ class Snapshot:
                 holder.write(entries)
 
     def _get(self, path: str) -> Any:
-        holder, key = self._places[path]
+        holder, key = self._slots[path]
         return holder.read()[key]
 
 

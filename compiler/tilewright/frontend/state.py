@@ -112,10 +112,8 @@ class PureEntry:
 
     def _original(self, node: Node) -> torch.Tensor:
         """Returns the model's own tensor for a placeholder, from before any move off a GPU."""
-        name, exported = name_of(node), self.exported
-        return (
-            exported.state_dict[name] if name in exported.state_dict else exported.constants[name]
-        )
+        name, named = name_of(node), self.exported.state_dict
+        return named[name] if name in named else self.exported.constants[name]
 
 
 def find_state(entries: Mapping[str, PureEntry]) -> list[Buffer]:

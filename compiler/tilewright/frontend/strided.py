@@ -9,6 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tilewright.frontend.programs import named_arguments
 from tilewright.frontend.recording.traced import CURRENT
 
 aten = torch.ops.aten
@@ -18,9 +19,8 @@ STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_stride
 def call_strided(node: Node, values: Mapping[Node, Any]) -> Any:
     """Records a strided operator on the tensor that owns the storage, permuted to memory order."""
     # Traced tensors have no storage, so the layout comes from export's example values.
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.get)
-    names = [each.name for each in node.target._schema.arguments]
-    given, symbols = dict(zip(names, args, strict=False)) | kwargs, CURRENT.get().symbols
+    given = dict(torch.fx.map_arg(named_arguments(node), values.get))
+    symbols = CURRENT.get().symbols
     is_write = node.target is aten.as_strided_scatter.default
     with _disable_current_modes():
         view = node.args[0].meta["val"]

@@ -31,7 +31,6 @@ def tool_error(what: str, output: str) -> CompileError | None:
 
 
 def _describe(what: str, where: str | None, message: str) -> CompileError:
-    place = f"{where}: " if where else ""
     if len(message) > _MAX_MESSAGE:
         message = message[:_MAX_MESSAGE] + "..."
-    return CompileError(f"{place}{what}: {message}")
+    return CompileError(f"{where}: {what}: {message}" if where else f"{what}: {message}")

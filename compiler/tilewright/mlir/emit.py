@@ -259,11 +259,7 @@ def choose(
     of: ir.Type,
 ) -> ir.Value:
     """Emits an `scf.if` that yields one value. Unlike `select`, it runs only one arm."""
-    op = scf.IfOp(condition, [of], has_else=True)
-    for block, arm in ((op.then_block, then), (op.else_block, otherwise)):
-        with ir.InsertionPoint(block):
-            scf.YieldOp([arm()])
-    return op.result
+    return choose_all(condition, lambda: [then()], lambda: [otherwise()], [of])[0]
 
 
 def choose_all(
@@ -307,14 +303,12 @@ def branch(
     condition: Condition, then: Callable[[], object], otherwise: Callable[[], object]
 ) -> None:
     """Emits an `scf.if` without results, or only the live arm if the condition is static."""
-    if isinstance(condition, bool):
-        (then if condition else otherwise)()
-        return
-    op = scf.IfOp(condition, has_else=True)
-    for block, arm in ((op.then_block, then), (op.else_block, otherwise)):
-        with ir.InsertionPoint(block):
-            arm()
-            scf.YieldOp([])
+
+    def run(arm: Callable[[], object]) -> list[ir.Value]:
+        arm()
+        return []
+
+    choose_all(condition, lambda: run(then), lambda: run(otherwise), [])
 
 
 def specialize(value: Index, cases: Sequence[int], emit: Callable[[int], object]) -> None:

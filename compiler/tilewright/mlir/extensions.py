@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.mlir import attributes, ir, linalg, tags, tensors
+from tilewright.mlir.attributes import to_attribute
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
 
@@ -34,7 +35,7 @@ class TopK:
 
     op: ir.Operation
     keys: ir.Value
-    places: ir.Value
+    indices: ir.Value
     """The result: the position of each selected key in its row, as i32."""
 
 
@@ -55,7 +56,7 @@ def build_scan(
     totals = linalg.fill(
         neutral, outs=[tensors.empty([*sizes[:axis], *sizes[axis + 1 :]], element)]
     )
-    settings = _along(axis) | {"inclusive": ir.BoolAttr.get(True)}
+    settings = {"dimension": to_attribute(axis), "inclusive": to_attribute(True)}
     op = build(SCAN, [source], [tensors.empty(sizes, element), totals], settings, combine)
     attributes.put(op, tags.OPERATOR_NAME, name)
     return op.results[0]
@@ -69,7 +70,8 @@ def build_top_k(keys: ir.Value, sizes: Sequence[Index]) -> ir.Value:
         for of in (tensors.element_type(keys), integer(32))
     )
     outputs = [linalg.fill(x, outs=[tensors.empty(sizes, x.type)]) for x in largest]
-    op = build(TOP_K, [keys], outputs, _along(1), lambda a, b: (Scalar(a) < Scalar(b)).value)
+    settings = {"dimension": to_attribute(1)}
+    op = build(TOP_K, [keys], outputs, settings, lambda a, b: (Scalar(a) < Scalar(b)).value)
     return op.results[1]
 
 
@@ -87,7 +89,3 @@ def build(
     with ir.InsertionPoint(block):
         ir.Operation.create("iree_linalg_ext.yield", operands=[body(*block.arguments)])
     return op
-
-
-def _along(axis: int) -> dict[str, ir.Attribute]:
-    return {"dimension": ir.IntegerAttr.get(integer(64), axis)}

@@ -55,17 +55,17 @@ def module_path(location: ir.Location) -> str:
     return ""
 
 
-def places(location: ir.Location, path: str = "") -> set[tuple[str, int, str]]:
+def origins(location: ir.Location, path: str = "") -> set[tuple[str, int, str]]:
     """Returns the (file, line, submodule path) of every operation fused into this location."""
     match location:
         case ir.FileLineColLoc():
             return {(location.filename, location.start_line, path)}
         case ir.CallSiteLoc():
-            return places(location.callee, path)
+            return origins(location.callee, path)
         case ir.FusedLoc():
-            return {x for each in location.locations for x in places(each, path)}
+            return {x for each in location.locations for x in origins(each, path)}
         case ir.NameLoc():
-            return places(location.child_loc, location.name_str)
+            return origins(location.child_loc, location.name_str)
     return {("", 0, path)} if path else set()
 
 

@@ -10,7 +10,7 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.memo import query, remembered
 
 Axes = tuple[Any, ...]
-"""For each axis of an operand, the loop that indexes it, or None for a unit axis with no loop."""
+"""The loop that indexes each axis of an operand, or None for a unit axis with no loop."""
 
 Terms = list[dict[int, int]]
 """An indexing map as sums: for each axis of an operand, the coefficient of each loop."""
@@ -188,11 +188,9 @@ def is_blank(value: ir.Value) -> bool:
 def number_of(scalar: ir.Value | None) -> float | None:
     """Returns the value of a scalar `arith.constant`, or None for anything else."""
     constant = None if scalar is None else ops.producer(scalar, "arith.constant")
-    return (
-        None
-        if constant is None or is_tensor(constant.result)
-        else attributes.get(constant, "value")
-    )
+    if constant is None or is_tensor(constant.result):
+        return None
+    return attributes.get(constant, "value")
 
 
 @remembered

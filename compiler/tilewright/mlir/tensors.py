@@ -1,7 +1,6 @@
 """Building operations on tensors whose sizes may be dynamic."""
 
 from collections.abc import Sequence
-from functools import reduce
 from itertools import accumulate
 from math import prod
 
@@ -31,9 +30,7 @@ def byte_width(element: ir.Type) -> int:
 def byte_length(value: ir.Value, dynamic: Sequence[ir.Value]) -> Index:
     """Returns a tensor's size in bytes, given the values of its dynamic sizes."""
     fixed = prod(each for each in static_shape(value) if each is not None)
-    return reduce(
-        Index.__mul__, map(Index, dynamic), Index(fixed * byte_width(element_type(value)))
-    )
+    return prod(map(Index, dynamic), start=Index(fixed * byte_width(element_type(value))))
 
 
 def size(value: ir.Value, axis: int) -> Index:
@@ -105,9 +102,8 @@ def pad(
     value: ir.Value, filling: ir.Value, offsets: Sequence[IndexLike], sizes: Sequence[Index]
 ) -> ir.Value:
     whole = linalg.fill(filling, outs=[empty(sizes, element_type(value))])
-    return tensor.InsertSliceOp(
-        value, whole, *window(offsets, shape(value), [1] * len(sizes))
-    ).result
+    part = window(offsets, shape(value), [1] * len(sizes))
+    return tensor.InsertSliceOp(value, whole, *part).result
 
 
 def transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
@@ -123,7 +119,7 @@ def permute(value: ir.Value, order: Sequence[int]) -> ir.Value:
     moving = [axis for axis in order if value.type.shape[axis] != 1]
     if moving != sorted(moving):
         return transpose(value, order)
-    return place_units(value, [value.type.shape[axis] == 1 for axis in order])
+    return with_unit_axes(value, [value.type.shape[axis] == 1 for axis in order])
 
 
 def merge_axes(value: ir.Value, counts: Sequence[int]) -> ir.Value:
@@ -132,9 +128,8 @@ def merge_axes(value: ir.Value, counts: Sequence[int]) -> ir.Value:
     if all(counts):
         return value
     sizes = iter(shape(value))
-    return _expand(
-        value, _runs_with_units(counts), [next(sizes) if n else Index(1) for n in counts]
-    )
+    with_units = [next(sizes) if n else Index(1) for n in counts]
+    return _expand(value, _runs_with_units(counts), with_units)
 
 
 def split_axes(value: ir.Value, groups: Sequence[Sequence[Index]]) -> ir.Value:
@@ -145,7 +140,7 @@ def split_axes(value: ir.Value, groups: Sequence[Sequence[Index]]) -> ir.Value:
     return _expand(value, _runs([count for count in counts if count]), sizes)
 
 
-def place_units(value: ir.Value, is_unit: Sequence[bool]) -> ir.Value:
+def with_unit_axes(value: ir.Value, is_unit: Sequence[bool]) -> ir.Value:
     """Reshapes a tensor so that it has axes of size 1 exactly where `is_unit` is true."""
     own = [int(size != 1) for size in static_shape(value)]
     if own == [not each for each in is_unit]:
@@ -171,9 +166,8 @@ def _collapse(value: ir.Value, runs: list[list[int]]) -> ir.Value:
         return value
     statics = static_shape(value)
     merged = [static_product([statics[axis] for axis in run]) for run in runs]
-    return tensor.collapse_shape(
-        tensor_type(merged, element_type(value)), value, to_attribute(runs)
-    )
+    result = tensor_type(merged, element_type(value))
+    return tensor.collapse_shape(result, value, to_attribute(runs))
 
 
 def _expand(value: ir.Value, runs: list[list[int]], sizes: Sequence[Index]) -> ir.Value:

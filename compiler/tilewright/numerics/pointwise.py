@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tilewright.mlir import ir, math
 from tilewright.mlir.scalars import Builder, Scalar, allow_reciprocal, integer, repeat, where
 from tilewright.mlir.tensors import is_float8
-from tilewright.numerics import bessel, elementary, singles, special
+from tilewright.numerics import bessel, elementary, elementary_f32, special
 from tilewright.numerics.elementary import INF, NAN, with_sign
 from tilewright.numerics.float8 import to_float8
 from tilewright.numerics.threefry import threefry
@@ -19,11 +19,9 @@ def convert(x: Scalar, of: ir.Type, is_unsigned: bool = False) -> Scalar:
     if of == x.type:
         return x.to(of, is_unsigned)
     if is_float8(x.type):
-        return (
-            x.to(of)
-            if isinstance(of, ir.FloatType) and not is_float8(of)
-            else convert(x.to(ir.F32Type.get()), of, is_unsigned)
-        )
+        if isinstance(of, ir.FloatType) and not is_float8(of):
+            return x.to(of)
+        return convert(x.to(ir.F32Type.get()), of, is_unsigned)
     if is_float8(of):
         return to_float8(convert(x, ir.F32Type.get()), of)
     if of.width == 1:
@@ -86,7 +84,7 @@ def _divide(a: Scalar, b: Scalar) -> Scalar:
 def _fmod(a: Scalar, b: Scalar) -> Scalar:
     if not a.is_float:
         return a % _safe_divisor(b)
-    return _in_f64(elementary.fmod, singles.fmod)(a, b)
+    return _in_f64(elementary.fmod, elementary_f32.fmod)(a, b)
 
 
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
@@ -113,7 +111,7 @@ def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
 
 def _power(a: Scalar, b: Scalar) -> Scalar:
     if a.is_float:
-        return _in_f64(elementary.power, singles.power)(a, b)
+        return _in_f64(elementary.power, elementary_f32.power)(a, b)
 
     def square(_round: Scalar, product: Scalar, base: Scalar, rest: Scalar) -> list[Scalar]:
         return [where((rest & 1).equals(0), product, product * base), base * base, rest >> 1]
@@ -206,7 +204,7 @@ _ARITHMETIC: dict[str, Function] = {
     "frexp_exponent": _in_f64(_exponent),
     **{name: _in_f64(function) for name, function in bessel.FUNCTIONS.items()},
     **{
-        function.__name__: _in_f64(function, getattr(singles, function.__name__, None))
+        function.__name__: _in_f64(function, getattr(elementary_f32, function.__name__, None))
         for function in (
             *(elementary.exp2, elementary.expm1, elementary.log, elementary.log2, elementary.log10),
             *(elementary.log1p, elementary.hypot, elementary.atan2),

@@ -79,13 +79,13 @@ class TopKKernel:
         return partition.count_lines([workload[0], Index(1)], 1, workload[1] * _COST, workers)
 
     def describe(self) -> list[str]:
-        (rows, length), kept = self.workload, shape_of(self.op.places)[1]
+        (rows, length), kept = self.workload, shape_of(self.op.indices)[1]
         return [f"{kept} of {length} keys in each of {rows} rows, in a buffer of {self._capacity}"]
 
     def emit(self, bindings: Bindings) -> None:
         origin = Point(bindings, dict(enumerate(self.workload)))
         kept, capacity = (
-            x.evaluate(bindings.size) for x in (shape_of(self.op.places)[1], self._capacity)
+            x.evaluate(bindings.size) for x in (shape_of(self.op.indices)[1], self._capacity)
         )
         counts = _dense(bindings, *allocate_scratch(_BUCKETS, integer(32)))
         for _ in emit.when(Index(0) < kept):
@@ -95,7 +95,7 @@ class TopKKernel:
                 )
                 buffer = _Buffer(keys, places, capacity)
                 best = self._select(origin.at(_ROWS, row), buffer, counts, kept)
-                result = _dense(bindings, bindings.buffer(self.op.places), row * kept)
+                result = _dense(bindings, bindings.buffer(self.op.indices), row * kept)
                 for run in self._runs(kept):
                     result.store(run, best.places.load(run))
 

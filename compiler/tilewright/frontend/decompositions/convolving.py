@@ -29,12 +29,14 @@ def pad(x: Tensor, before: Shape, after: Shape, value: float = 0) -> Tensor:
     return aten.constant_pad_nd(x, [width for pair in pairs for width in pair], value)
 
 
-def convolve(x: Tensor, filters: Tensor, steps: Sequence[int], dilations: Sequence[int]) -> Tensor:
+def convolve(
+    x: Tensor, filters: Tensor, strides: Sequence[int], dilations: Sequence[int]
+) -> Tensor:
     """Convolves x, without padding, by filters of shape `[groups, features, channels, ...]`."""
     if (groups := filters.shape[0]) == 1:
-        return primitives.convolve(x, widened(filters.squeeze(0)), steps, dilations)
+        return primitives.convolve(x, widened(filters.squeeze(0)), strides, dilations)
     grouped = x.view(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
-    return primitives.convolve(grouped, widened(filters), steps, dilations).flatten(1, 2)
+    return primitives.convolve(grouped, widened(filters), strides, dilations).flatten(1, 2)
 
 
 @dataclass(frozen=True)
@@ -42,54 +44,54 @@ class _Phases:
     """A run of consecutive phases along one axis, which read the same inputs."""
 
     taps: list[list[int]]
-    """For each phase, its filter taps, in the order of the inputs that they multiply."""
+    """The filter taps of each phase, in the order of the inputs that they multiply."""
     lag: int
     """The distance from a phase's own position back to the first input that it reads."""
 
 
 @dataclass(frozen=True)
-class Spread:
-    """The geometry of one axis of a transposed convolution. `extra` is its output padding."""
+class TransposedAxis:
+    """The geometry of one axis of a transposed convolution."""
 
     size: Size
     taps: Size
-    given_step: int
+    given_stride: int
     padding: int
     dilation: int
-    extra: int
+    output_padding: int
 
     @property
     def length(self) -> Size:
         """The length of the result along this axis."""
         reach = (self.taps - 1) * self.dilation + 1
-        return (self.size - 1) * self.given_step + reach - 2 * self.padding + self.extra
+        return (self.size - 1) * self.given_stride + reach - 2 * self.padding + self.output_padding
 
     @property
-    def step(self) -> int:
+    def stride(self) -> int:
         """The stride. With one input any will do, so we choose one that gives each tap a phase."""
-        return (
-            (int(self.taps) - 1) * self.dilation + 1
-            if static(self.size) == 1
-            else int(self.given_step)
-        )
+        if static(self.size) == 1:
+            return (int(self.taps) - 1) * self.dilation + 1
+        return int(self.given_stride)
 
     @property
-    def gap(self) -> int:
+    def phase_dilation(self) -> int:
         """The distance between the inputs that one phase reads: its convolution's dilation."""
-        return self.dilation // math.gcd(self.dilation, self.step)
+        return self.dilation // math.gcd(self.dilation, self.stride)
 
     @property
     def positions(self) -> Size:
         """The number of outputs of each phase, from the first that the padding does not crop."""
-        return (self.padding % self.step + self.length + self.step - 1) // self.step
+        return (self.padding % self.stride + self.length + self.stride - 1) // self.stride
 
     def phases(self) -> list[_Phases]:
         found: list[_Phases] = []
-        for phase in range(self.step):
+        for phase in range(self.stride):
             taps = [
-                k for k in reversed(range(int(self.taps))) if k * self.dilation % self.step == phase
+                k
+                for k in reversed(range(int(self.taps)))
+                if k * self.dilation % self.stride == phase
             ]
-            lag = taps[0] * self.dilation // self.step if taps else 0
+            lag = taps[0] * self.dilation // self.stride if taps else 0
             if found and (len(found[-1].taps[0]), found[-1].lag) == (len(taps), lag):
                 found[-1].taps.append(taps)
             else:
@@ -98,7 +100,7 @@ class Spread:
 
 
 def transposed_convolution(
-    x: Tensor, filters: Tensor, bias: Tensor | None, groups: int, axes: Sequence[Spread]
+    x: Tensor, filters: Tensor, bias: Tensor | None, groups: int, axes: Sequence[TransposedAxis]
 ) -> Tensor:
     """Convolves by phases and interleaves them channels-last, the layout of other convolutions."""
     if x.is_floating_point() or x.is_complex():
@@ -114,9 +116,11 @@ def transposed_convolution(
         )
 
     whole = joined([])
-    whole = whole.view(x.shape[0], *(each.positions * each.step for each in axes), whole.shape[-1])
+    whole = whole.view(
+        x.shape[0], *(each.positions * each.stride for each in axes), whole.shape[-1]
+    )
     for at, each in enumerate(axes, 1):
-        whole = whole.narrow(at, each.padding % each.step, each.length)
+        whole = whole.narrow(at, each.padding % each.stride, each.length)
     return whole.movedim(-1, 1)
 
 
@@ -125,7 +129,7 @@ def _convolve_phases(
     filters: Tensor,
     bias: Tensor | None,
     groups: int,
-    axes: Sequence[Spread],
+    axes: Sequence[TransposedAxis],
     chosen: Sequence[_Phases],
 ) -> Tensor:
     count, features = len(axes), filters.shape[1]
@@ -134,14 +138,16 @@ def _convolve_phases(
         sums = x.new_zeros(x.shape[0], *positions, groups, *phases, features)
     else:
         before = [
-            each.lag - axis.padding // axis.step for axis, each in zip(axes, chosen, strict=True)
+            each.lag - axis.padding // axis.stride for axis, each in zip(axes, chosen, strict=True)
         ]
         after = [
-            axis.positions + (len(each.taps[0]) - 1) * axis.gap - axis.size - width
+            axis.positions + (len(each.taps[0]) - 1) * axis.phase_dilation - axis.size - width
             for axis, each, width in zip(axes, chosen, before, strict=True)
         ]
         own = _phase_filters(filters, groups, chosen)
-        sums = convolve(pad(x, before, after), own, [1] * count, [each.gap for each in axes])
+        sums = convolve(
+            pad(x, before, after), own, [1] * count, [each.phase_dilation for each in axes]
+        )
         sums = sums.movedim(1, -1).unflatten(-1, (groups, *phases, features))
     if bias is not None:
         sums = sums + bias.view(groups, *[1] * count, features)

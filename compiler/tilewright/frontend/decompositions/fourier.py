@@ -120,8 +120,8 @@ def _of_real(x: Tensor) -> Tensor:
 
 def _to_real(half: Tensor, length: int) -> Tensor:
     """Inverts `_of_real`, unnormalized. The zero and Nyquist frequencies are taken as real."""
-    places = positions(length // 2 + 1, 0, 1)
-    is_real = (places == 0) | (2 * places == length)
+    frequencies = positions(length // 2 + 1, 0, 1)
+    is_real = (frequencies == 0) | (2 * frequencies == length)
     half = join(half.real, half.imag.masked_fill(is_real, 0))
     if length % 2:
         return _transform(torch.cat([half, half[..., 1:].flip(-1).conj()], -1), -1, False).real
@@ -139,11 +139,8 @@ def complex_to_complex(x: Tensor, *, dim: Sequence[int], forward: bool) -> Tenso
 
 @decomposes(prims.fft_r2c)
 def real_to_complex(x: Tensor, *, dim: Sequence[int], onesided: bool) -> Tensor:
-    last = (
-        _of_real(x.movedim(dim[-1], -1)).movedim(-1, dim[-1])
-        if onesided
-        else _transform(x, dim[-1])
-    )
+    axis = dim[-1]
+    last = _of_real(x.movedim(axis, -1)).movedim(-1, axis) if onesided else _transform(x, axis)
     return complex_to_complex(last, dim=dim[:-1], forward=True)
 
 

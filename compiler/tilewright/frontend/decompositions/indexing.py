@@ -147,8 +147,8 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> 
     if static(index.numel()) == 0:
         return x.new_zeros(index.shape)
     x = torch.atleast_1d(x)
-    places = checked(torch.atleast_1d(index), x.shape[dim])
-    return take_along(x, axis_of(x, dim), places).view(index.shape)
+    indices = checked(torch.atleast_1d(index), x.shape[dim])
+    return take_along(x, axis_of(x, dim), indices).view(index.shape)
 
 
 @decomposes(aten.index_select.default)

@@ -34,7 +34,7 @@ def _order(matrix: Tensor) -> int:
     return min(sides)
 
 
-def _grid(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def _row_and_column_indices(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return positions(matrix.shape[-2], 0, 2), positions(matrix.shape[-1], 1, 2)
 
 
@@ -59,14 +59,14 @@ def _first_failure(has_failed: Tensor) -> Tensor:
 
 def _with_rows_swapped(matrix: Tensor, one: int, other: Tensor) -> Tensor:
     """Swaps row `one` of each matrix with its row `other`, an index tensor of shape [..., 1, 1]."""
-    rows = _grid(matrix)[0]
+    rows = _row_and_column_indices(matrix)[0]
     sources = torch.where(rows == one, other, torch.where(rows == other, one, rows))
     return take_along(matrix, matrix.dim() - 2, sources.expand(matrix.shape))
 
 
 def _eliminate(matrix: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """Returns L and U in one matrix, and the pivots from 1. Extra columns B come out as L⁻¹PB."""
-    rows, columns = _grid(matrix)
+    rows, columns = _row_and_column_indices(matrix)
     pivots = matrix.new_zeros([*matrix.shape[:-2], steps], dtype=torch.int32)
     for step in range(steps):
         column = _column(matrix, step)
@@ -83,7 +83,7 @@ def _eliminate(matrix: Tensor, steps: int) -> tuple[Tensor, Tensor]:
 
 def _substitute(matrix: Tensor, b: Tensor, is_upper: bool, is_unit: bool = False) -> Tensor:
     """Solves a triangular system by substitution, reading only that triangle of the matrix."""
-    steps, rows = range(_order(matrix)), _grid(b)[0]
+    steps, rows = range(_order(matrix)), _row_and_column_indices(b)[0]
     b = b.expand(*torch.broadcast_shapes(matrix.shape[:-2], b.shape[:-2]), *b.shape[-2:])
     for step in reversed(steps) if is_upper else steps:
         column = _column(matrix, step)
@@ -154,13 +154,10 @@ def unpack_factors(
 ) -> tuple[Tensor, Tensor, Tensor]:
     steps, rows, nothing = _order(factors), factors.shape[-2], factors.new_zeros(0)
     lower, upper = factors.narrow(-1, 0, steps), factors.narrow(-2, 0, steps)
-    return (
-        (_permutation(pivots, rows).mT == positions(rows, 0, 2)).to(factors.dtype)
-        if unpack_pivots
-        else nothing,
-        lower.tril(-1) + _identity(lower) if unpack_data else nothing,
-        upper.triu() if unpack_data else nothing,
-    )
+    swaps = _permutation(pivots, rows).mT == positions(rows, 0, 2) if unpack_pivots else nothing
+    if not unpack_data:
+        return swaps.to(factors.dtype), nothing, nothing
+    return swaps.to(factors.dtype), lower.tril(-1) + _identity(lower), upper.triu()
 
 
 @decomposes(aten.linalg_lu.default)
@@ -210,7 +207,7 @@ def inverse(a: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
 
 
 def _identity(like: Tensor) -> Tensor:
-    rows, columns = _grid(like)
+    rows, columns = _row_and_column_indices(like)
     return (rows == columns).to(like.dtype).expand(like.shape)
 
 
@@ -228,7 +225,7 @@ def cholesky(
     a: Tensor, *, upper: bool = False, check_errors: bool = False
 ) -> tuple[Tensor, Tensor]:
     # Like LAPACK, this reads only the triangle that `upper` selects.
-    matrix, (rows, columns) = a.mH if upper else a, _grid(a)
+    matrix, (rows, columns) = a.mH if upper else a, _row_and_column_indices(a)
     for step in range(_order(a)):
         root = _row(_column(matrix, step), step).real.sqrt()
         column = torch.where(rows == step, root, _column(matrix, step) / root)

@@ -158,9 +158,9 @@ def batch_norm(x: Tensor, *settings: Any) -> Tensor:
     primitives.require_equal(x.shape[1:2], mean.shape)
     scale = (widened(variance) + eps).rsqrt()
     scale = scale if gain is None else scale * gain
-    centered = widened(x) - mean.view(-1, *[1] * (x.dim() - 2))
-    y = centered * scale.view(-1, *[1] * (x.dim() - 2))
-    return (y if bias is None else y + bias.view(-1, *[1] * (x.dim() - 2))).to(x.dtype)
+    per_channel = [-1, *[1] * (x.dim() - 2)]
+    y = (widened(x) - mean.view(per_channel)) * scale.view(per_channel)
+    return (y if bias is None else y + bias.view(per_channel)).to(x.dtype)
 
 
 @decomposes(aten._native_batch_norm_legit_no_training)

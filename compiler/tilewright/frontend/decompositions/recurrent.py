@@ -20,16 +20,16 @@ Cell = Callable[..., list[Tensor]]
 
 
 def _lstm_cell(x: Tensor, projected: Tensor, _hidden: Tensor, cell: Tensor) -> list[Tensor]:
-    admit, keep, candidate, show = (x + projected).chunk(4, -1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return [show.sigmoid() * cell.tanh(), cell]
+    input_gate, forget_gate, candidate, output_gate = (x + projected).chunk(4, -1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return [output_gate.sigmoid() * cell.tanh(), cell]
 
 
 def _gru_cell(x: Tensor, projected: Tensor, hidden: Tensor) -> list[Tensor]:
     inputs, own = x.chunk(3, -1), projected.chunk(3, -1)
-    reset, keep = ((inputs[at] + own[at]).sigmoid() for at in (0, 1))
+    reset, update = ((inputs[at] + own[at]).sigmoid() for at in (0, 1))
     candidate = (inputs[2] + reset * own[2]).tanh()
-    return [(hidden - candidate) * keep + candidate]
+    return [(hidden - candidate) * update + candidate]
 
 
 CELLS: dict[str, Cell] = {
@@ -68,10 +68,8 @@ def recurrent(
             finals.append(state)
             outputs.append(output)
         x = torch.cat(outputs, -1)
-    return [
-        x.transpose(0, 1) if is_batch_first else x,
-        *map(torch.stack, zip(*finals, strict=True)),
-    ]
+    x = x.transpose(0, 1) if is_batch_first else x
+    return [x, *map(torch.stack, zip(*finals, strict=True))]
 
 
 def _over_time(

@@ -29,18 +29,13 @@ _SHORT_SUM = 4096
 
 def _reduce(combiner: str, x: Tensor, axes: Sequence[int] | None, **_: Any) -> Tensor:
     axes = [] if not x.dim() else range(x.dim()) if axes is None else axes
-    count, wide = (
-        math.prod(x.shape[axis] for axis in axes),
-        x.int() if x.dtype == torch.bool else widened(x),
-    )
+    count = math.prod(x.shape[axis] for axis in axes)
+    wide = x.int() if x.dtype == torch.bool else widened(x)
     if combiner in ("maximum", "minimum"):
         torch._check(count > 0)
     is_long = combiner == "add" and not statically_known_true(count <= _SHORT_SUM)
-    total = (
-        torch.promote_types(wide.dtype, torch.float64)
-        if is_long and not is_integral(x.dtype)
-        else None
-    )
+    needs_f64 = is_long and not is_integral(x.dtype)
+    total = torch.promote_types(wide.dtype, torch.float64) if needs_f64 else None
     return primitives.reduce(wide, axes, combiner, dtype=total).to(x.dtype)
 
 
@@ -67,13 +62,9 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     count = math.prod(x.shape[axis] for axis in axes)
     rough = primitives.reduce(x, axes, "add").view(kept) / count
     deviations = x - rough
-    excess, squares = (
-        each.sum(axes, keepdim=True) for each in (deviations, deviations * deviations)
-    )
-    error = excess / count
-    return rough + error, (squares - (excess * error).clamp(max=torch.finfo(x.dtype).max)).clamp(
-        min=0
-    )
+    excess, squares = (y.sum(axes, keepdim=True) for y in (deviations, deviations * deviations))
+    error, largest = excess / count, torch.finfo(x.dtype).max
+    return rough + error, (squares - (excess * error).clamp(max=largest)).clamp(min=0)
 
 
 @decomposes(aten.var_mean.correction)
@@ -105,13 +96,13 @@ def _extreme(pick: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Ten
     if not x.dim():
         return x, torch.zeros_like(x, dtype=torch.int64)
     x, axis, size = primitives.computed_once(x), axis_of(x, dim), x.shape[dim]
-    places = positions(size, axis, x.dim()).int()
-    index = torch.where(_is_match(x, pick(x, axis, True)), places, size).amin(axis, True).long()
+    indices = positions(size, axis, x.dim()).int()
+    index = torch.where(_is_match(x, pick(x, axis, True)), indices, size).amin(axis, True).long()
     value = take_along(x, axis, index)
     return (value, index) if keepdim else (value.squeeze(axis), index.squeeze(axis))
 
 
-def _place_of_extreme(
+def _index_of_extreme(
     pick: Any, x: Tensor, dim: int | None = None, keepdim: bool = False
 ) -> Tensor:
     if dim is None:
@@ -137,9 +128,9 @@ def _running_extreme(combiner: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor
     if not x.dim():
         return x, torch.zeros_like(x, dtype=torch.int64)
     x, axis = primitives.computed_once(x), axis_of(x, dim)
-    places = positions(x.shape[axis], axis, x.dim())
+    indices = positions(x.shape[axis], axis, x.dim())
     is_new = _is_match(x, _scan(combiner, x, axis, widened))
-    index = _scan("maximum", torch.where(is_new, places, 0), axis, widened)
+    index = _scan("maximum", torch.where(is_new, indices, 0), axis, widened)
     return take_along(x, axis, index), index
 
 
@@ -149,8 +140,8 @@ OURS.update(
         aten.min.default: torch.amin,
         aten.max.dim: partial(_extreme, torch.amax),
         aten.min.dim: partial(_extreme, torch.amin),
-        aten.argmax: partial(_place_of_extreme, torch.amax),
-        aten.argmin: partial(_place_of_extreme, torch.amin),
+        aten.argmax: partial(_index_of_extreme, torch.amax),
+        aten.argmin: partial(_index_of_extreme, torch.amin),
         aten.cumsum.default: partial(_accumulate, "add"),
         aten.cumprod.default: partial(_accumulate, "mul"),
         aten.logcumsumexp.default: partial(_accumulate, "logaddexp"),

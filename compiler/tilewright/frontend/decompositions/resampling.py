@@ -54,19 +54,19 @@ def _nearest(offset: float, x: Tensor, shape: Shape | None, *factors: Any) -> Te
     # Eager PyTorch's channels-last kernel ignores the factor where a size stays or doubles.
     axes, indices = _resized(x, shape, factors), []
     for axis, count, factor in axes:
-        size, places = x.shape[axis], positions(count, axis - 2, len(axes))
+        size, outputs = x.shape[axis], positions(count, axis - 2, len(axes))
         scale = _scale(size, count, factor, align_corners=False)
-        index = ((places.float() + offset) * scale).long()
+        index = ((outputs.float() + offset) * scale).long()
         if not offset and factor and factor % 1:
-            is_short = _takes_short_kernel(x, [count for _, count, _ in axes])
+            ignores_factor = _takes_channels_last_kernel(x, [count for _, count, _ in axes])
             for ratio in (1, 2):
-                is_whole = places.new_full([], count - ratio * size) == 0
-                index = torch.where(is_short & is_whole, places // ratio, index)
+                is_whole = outputs.new_full([], count - ratio * size) == 0
+                index = torch.where(ignores_factor & is_whole, outputs // ratio, index)
         indices.append(index)
     return aten._unsafe_index(x, [None, None, *indices])
 
 
-def _takes_short_kernel(x: Tensor, sizes: Shape) -> Tensor | bool:
+def _takes_channels_last_kernel(x: Tensor, sizes: Shape) -> Tensor | bool:
     if x.dim() > 3 and CURRENT.get().reads_channels_last and optimization_hint(x.shape[1]) > 3:
         return True
     return x.dim() == 4 and primitives.full([], sum(sizes), torch.int64) <= _SHORT_SIDES
@@ -82,11 +82,11 @@ def linear(x: Tensor, shape: Shape | None, align_corners: bool, *factors: Any) -
     # PyTorch's decomposition subtracts neighbours, which turns an infinity into NaN.
     result = _image(x)
     for axis, count, factor in reversed(_resized(x, shape, factors)):
-        size, places = x.shape[axis], positions(count, axis, x.dim()).to(result.dtype)
+        size, outputs = x.shape[axis], positions(count, axis, x.dim()).to(result.dtype)
         scale = _scale(size, count, factor, align_corners)
-        source = places * scale if align_corners else ((places + 0.5) * scale - 0.5).clamp(min=0)
-        is_kept = places.new_full([], size - count) == 0
-        source = torch.where(is_kept, places, source)
+        source = outputs * scale if align_corners else ((outputs + 0.5) * scale - 0.5).clamp(min=0)
+        is_kept = outputs.new_full([], size - count) == 0
+        source = torch.where(is_kept, outputs, source)
         first = source.long().clamp(max=size - 1)
         share, wanted = (source - first).clamp(0, 1), [*result.shape]
         wanted[axis] = count
@@ -163,23 +163,21 @@ def _source_coordinate(point: Tensor, size: Any, padding: int, align_corners: bo
 def sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
     # Coordinates and weights are computed once for each point, and shared by its channels.
     if mode == _BICUBIC:
-        return _grid_sampler_2d(x, grid, mode, padding, align_corners, _expand_grid=False).to(
-            x.dtype
-        )
+        result = _grid_sampler_2d(x, grid, mode, padding, align_corners, _expand_grid=False)
+        return result.to(x.dtype)
     shape, sizes = [*x.shape[:2], *grid.shape[1:-1]], x.shape[2:]
     neighbours = []
     for point, size in zip(reversed(widened(grid).unsqueeze(1).unbind(-1)), sizes, strict=True):
         point = _source_coordinate(point, size, padding, align_corners)
         below = point.floor()
         linear = [(below, below + 1 - point), (below + 1, point - below)]
-        places = [(point.round(), 1)] if mode == _NEAREST else linear
-        neighbours.append([(at.int(), weight, (at >= 0) & (at < size)) for at, weight in places])
+        samples = [(point.round(), 1)] if mode == _NEAREST else linear
+        neighbours.append([(at.int(), weight, (at >= 0) & (at < size)) for at, weight in samples])
     total: Any = None
     for corner in itertools.product(*neighbours):
         indices, weights, are_inside = zip(*corner, strict=True)
         values = primitives.gather(widened(x), [0, 1, *indices], shape)
-        term = torch.where(
-            reduce(operator.and_, are_inside), values * reduce(operator.mul, weights), 0
-        )
+        is_inside = reduce(operator.and_, are_inside)
+        term = torch.where(is_inside, values * reduce(operator.mul, weights), 0)
         total = term if total is None else total + term
     return total.to(x.dtype)

@@ -138,11 +138,8 @@ def _unique(
     if dim is not None:
         return values.movedim(0, dim), owner, lengths
     nothing = order.new_zeros(0)
-    return (
-        values,
-        owner.view(x.shape) if inverse or counts else nothing,
-        lengths if counts else nothing,
-    )
+    owner = owner.view(x.shape) if inverse or counts else nothing
+    return values, owner, lengths if counts else nothing
 
 
 @decomposes(aten._unique2)

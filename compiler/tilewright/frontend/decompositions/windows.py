@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.frontend.decompositions.convolving import (
-    Spread,
+    TransposedAxis,
     convolve,
     pad,
     transposed_convolution,
@@ -46,7 +46,7 @@ def convolution(
     dtype, count = x.dtype, x.dim() - 2
     steps, padding, dilations, extra = (_each(v, count) for v in (steps, padding, dilations, extra))
     if transposed:
-        axes = map(Spread, x.shape[2:], filters.shape[2:], steps, padding, dilations, extra)
+        axes = map(TransposedAxis, x.shape[2:], filters.shape[2:], steps, padding, dilations, extra)
         return transposed_convolution(widened(x), filters, bias, groups, list(axes)).to(dtype)
     sums = convolve(
         pad(widened(x), padding, padding), filters.unflatten(0, (groups, -1)), steps, dilations
@@ -55,27 +55,36 @@ def convolution(
 
 
 def _pool(
-    x: Tensor, combiner: str, count: int, taps: Any, steps: Any, padding: Any, gaps: Any, ceil: bool
+    x: Tensor,
+    combiner: str,
+    count: int,
+    taps: Any,
+    steps: Any,
+    padding: Any,
+    dilations: Any,
+    ceil: bool,
 ) -> tuple[Tensor, list[Window]]:
     """Pools the last `count` axes. Also returns the windows, which may reach past the padding."""
-    taps, padding, gaps = (_each(each, count) for each in (taps, padding, gaps))
+    taps, padding, dilations = (_each(each, count) for each in (taps, padding, dilations))
     steps = _each(steps, count) or taps
     windows, after, used = [], [], []
-    for size, k, step, edge, gap in zip(x.shape[-count:], taps, steps, padding, gaps, strict=True):
-        reach = (k - 1) * gap + 1
+    for size, k, step, edge, dilation in zip(
+        x.shape[-count:], taps, steps, padding, dilations, strict=True
+    ):
+        reach = (k - 1) * dilation + 1
         slides = (size + 2 * edge - reach + (step - 1) * ceil) // step + 1
         if ceil:  # no window starts in the padding at the end
             slides = smaller(slides, (size + edge - 1) // step + 1)
         torch._check(slides > 0)
         starts = primitives.iota(slides) * step - edge
-        windows.append((starts, (starts + reach).clamp(max=size + edge), k, gap))
+        windows.append((starts, (starts + reach).clamp(max=size + edge), k, dilation))
         if ceil and statically_known_true(reach > size + edge):  # the other taps are all padding
-            k = (size + edge - 1) // gap + 1
-            reach = (k - 1) * gap + 1
+            k = (size + edge - 1) // dilation + 1
+            reach = (k - 1) * dilation + 1
         used.append(k)
         after.append((slides - 1) * step + reach - size - edge if ceil else edge)
     padded = pad(widened(x), padding, after, primitives.identity(combiner, x.dtype))
-    return primitives.reduce_window(padded, used, steps, gaps, combiner), windows
+    return primitives.reduce_window(padded, used, steps, dilations, combiner), windows
 
 
 def _outer_product(vectors: Sequence[Tensor]) -> Any:
@@ -111,25 +120,23 @@ def _contents(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor, Ten
     count = len(windows)
     picks: list[int | Tensor] = list(range(x.dim() - count))
     inside: Any = True
-    place: Any = 0
+    flat_index: Any = 0
     for axis, (size, window) in enumerate(zip(x.shape[-count:], windows, strict=True)):
         starts, ends = (each.view(-1, *[1] * (2 * count - 1 - axis)) for each in window[:2])
         index = starts + positions(window[2], count + axis, 2 * count) * window[3]
-        inside, place = (
-            (index >= 0) & (index < ends) & (index < size) & inside,
-            place * size + index,
-        )
+        inside = (index >= 0) & (index < ends) & (index < size) & inside
+        flat_index = flat_index * size + index
         picks.append(index)
-    return primitives.gather(x, picks, [*x.shape[:-count], *place.shape]), inside, place
+    return primitives.gather(x, picks, [*x.shape[:-count], *flat_index.shape]), inside, flat_index
 
 
 def _largest(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
     """Returns each window's maximum, and the index of its first occurrence or of the last NaN."""
-    values, inside, place = _contents(x, windows)
+    values, inside, flat_index = _contents(x, windows)
     taps = list(range(-len(windows), 0))
     best = values.masked_fill(~inside, primitives.identity("maximum", x.dtype)).amax(taps, True)
-    first = torch.where(inside & (values == best), place, x.numel()).amin(taps)
-    last_nan = torch.where(inside & (values != values), place, -1).amax(taps)
+    first = torch.where(inside & (values == best), flat_index, x.numel()).amin(taps)
+    last_nan = torch.where(inside & (values != values), flat_index, -1).amax(taps)
     return best.squeeze(taps), torch.where(last_nan < 0, first, last_nan)
 
 
@@ -139,10 +146,10 @@ def _max_pool(
     taps: Any,
     steps: Any = (),
     padding: Any = 0,
-    gaps: Any = 1,
+    dilations: Any = 1,
     ceil: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    values, windows = _pool(x, "maximum", count, taps, steps, padding, gaps, ceil)
+    values, windows = _pool(x, "maximum", count, taps, steps, padding, dilations, ceil)
     return values.to(x.dtype), _largest(x, windows)[1]
 
 

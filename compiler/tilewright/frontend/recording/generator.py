@@ -51,8 +51,8 @@ def random_bits(shape: Shape) -> Tensor:
     key, calls = initial_generator() if recording.generator is None else recording.generator
     for counter in (calls, recording.draws, *map(_round, recording.rounds)):
         key = primitives.pointwise("threefry", key, counter)
-    places = primitives.iota(math.prod(shape)).view(shape)
-    return primitives.pointwise("threefry", primitives.computed_once(key), places)
+    counters = primitives.iota(math.prod(shape)).view(shape)
+    return primitives.pointwise("threefry", primitives.computed_once(key), counters)
 
 
 def _round(counter: ir.Value) -> torch.SymInt:

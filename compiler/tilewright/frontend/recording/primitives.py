@@ -90,12 +90,8 @@ def _record_parts(
         return x if isinstance(x, Parts) else (x, x)
 
     pairs = list(map(parts_of, inputs))
-    return join(
-        *(
-            _record(name, [x[at] for x in pairs], shape, part_type(dtype), **settings)
-            for at in (0, 1)
-        )
-    )
+    real, imaginary = ([x[at] for x in pairs] for at in (0, 1))
+    return join(*(_record(name, x, shape, part_type(dtype), **settings) for x in (real, imaginary)))
 
 
 def _bilinear(name: str, x: Tensor, y: Tensor, shape: Shape, dtype: Any, **settings: Any) -> Tensor:
@@ -245,7 +241,7 @@ def permute(x: Tensor, order: Sequence[int]) -> Tensor:
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
     """Reshapes by regrouping as few axes as possible, so later passes can follow the others."""
-    if 0 in map(static, [*x.shape, *shape]):
+    if _is_empty(x) or 0 in map(static, shape):
         torch._check(x.numel() == math.prod(shape))
         return full(shape, 0, x.dtype)
     old, new, runs = list(x.shape), list(shape), []
@@ -313,9 +309,11 @@ def _interleave(x: Tensor, part: Tensor, offsets: Shape, steps: Shape) -> Tensor
         if static(part.shape[axis] - x.shape[axis]) == 0 and static(step) == 1:
             picks.append(axis)
             continue
-        place = iota(x.shape[axis]).view(-1, *[1] * (x.dim() - 1 - axis)) - offset
-        index = pointwise("div", place, step)
-        is_part = is_part & (index * step == place) & (place >= 0) & (index < part.shape[axis])
+        relative = iota(x.shape[axis]).view(-1, *[1] * (x.dim() - 1 - axis)) - offset
+        index = pointwise("div", relative, step)
+        is_part = (
+            is_part & (index * step == relative) & (relative >= 0) & (index < part.shape[axis])
+        )
         picks.append(index)
     if not all(statically_known_true(size > 0) for size in part.shape):  # avoids an empty source
         pairs = [(0, int(isinstance(pick, Tensor))) for pick in reversed(picks)]

@@ -15,9 +15,10 @@ import random
 import sys
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterator
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -119,8 +120,8 @@ class _Watch:
         if torch.default_generator.initial_seed() != _UNUSED_SEED:
             self.refuse("the model seeds PyTorch's generator", _SEED_IT)
 
-    def refuse(self, cause: str, advice: str, place: str = "") -> NoReturn:
-        problem = f"{place}{cause}, which a program cannot repeat in each call; {advice}"
+    def refuse(self, cause: str, advice: str, where: str = "") -> NoReturn:
+        problem = f"{where}{cause}, which a program cannot repeat in each call; {advice}"
         self.refusal = self.refusal or CompileError(problem)
         raise self.refusal
 
@@ -129,8 +130,9 @@ class _Watch:
 
         Other packages, such as a progress bar, are left to read the clock for their own purposes.
         """
-        frames = (x for x in _stack() if x.f_code.co_filename != __file__)
-        frame = next((x for x in frames if not _is_relay(x)), None)
+        stack = traceback.walk_stack(sys._getframe())
+        frames = (x for x, _ in stack if x.f_code.co_filename != __file__)
+        frame = next((x for x in frames if x.f_globals.get("__name__") not in _RELAYS), None)
         if frame is None or self.thread != threading.get_ident():
             return None
         file, package = frame.f_code.co_filename, _package(frame.f_globals.get("__name__"))
@@ -163,34 +165,34 @@ class _Watch:
 
     def _clock(self, name: str, read: Callable[[], Any], given: int) -> Any:
         is_now = given <= _CALENDARS.get(name.removeprefix("time."), given)
-        place = self.caller(is_clock=True) if is_now else None
-        return self._reading(read(), name, _PASS_IT, place) if place else read()
+        where = self.caller(is_clock=True) if is_now else None
+        return self._reading(read(), name, _PASS_IT, where) if where else read()
 
     def _draw(self, name: str, read: Callable[[], Any], _given: int) -> Any:
-        if (place := self.caller()) is None:
+        if (where := self.caller()) is None:
             return read()
         states = [(each, state_of(each)) for _, each, _ in self._generators]
         value = read()
         for generator, state in states:
             set_state(generator, state)
-        return self._reading(value, name, _DRAW_IN_TORCH, place)
+        return self._reading(value, name, _DRAW_IN_TORCH, where)
 
-    def _reading(self, value: Any, name: str, advice: str, place: str) -> Reading:
+    def _reading(self, value: Any, name: str, advice: str, where: str) -> Reading:
         def reveal() -> None:
             if self.thread is not None:
-                self.refuse(f"the model uses a value from `{name}`", advice, place)
+                self.refuse(f"the model uses a value from `{name}`", advice, where)
 
         return Reading(value, reveal)
 
     def _seed(self, name: str, call: Callable[[], Any], _given: int) -> Any:
-        if place := self.caller():
-            self.refuse(f"the model calls `{name}`", _SEED_IT, place)
+        if where := self.caller():
+            self.refuse(f"the model calls `{name}`", _SEED_IT, where)
         return call()
 
     def _seeding_from_system(self, original: Callable[..., None]) -> Callable[..., None]:
         def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            if a is None and (place := self.caller()):
-                self.refuse("the model seeds `random` from the system", _DRAW_IN_TORCH, place)
+            if a is None and (where := self.caller()):
+                self.refuse("the model seeds `random` from the system", _DRAW_IN_TORCH, where)
             original(generator, a, version)
 
         return seed
@@ -237,17 +239,6 @@ class _Iterator:
         self._watch.refuse(cause, _PASS_IT, self._watch.caller() or "")
 
     send = __next__
-
-
-def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def _is_relay(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") in _RELAYS
 
 
 def _package(module: object) -> str:

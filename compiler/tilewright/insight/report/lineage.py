@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
-from tilewright.mlir.locations import places
+from tilewright.mlir.locations import origins
 
 Site = tuple[str, int, str]
 """A source site: a file, a line and a submodule's path."""
@@ -64,7 +64,7 @@ class Lineage:
             if op.name in _SHARED:
                 shared[text.partition(" ")[0]] = text
                 continue
-            for site in sorted(places(op.location)) if op.results else []:
+            for site in sorted(origins(op.location)) if op.results else []:
                 statements[site].append(text)
                 if op.name == "util.call":
                     callees[site][attributes.get(op, "callee")] = None

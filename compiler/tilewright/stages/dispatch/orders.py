@@ -39,14 +39,14 @@ def fourier_group(op: Fourier, taken: Collection[ir.Operation], cpu: Cpu | Gpu) 
 
 def top_k_group(top: TopK) -> Group:
     """Groups a top-k alone. Its working buffers of keys and indices are extra, unread results."""
-    length, kept = shape_of(top.keys)[1], shape_of(top.places)[1]
+    length, kept = shape_of(top.keys)[1], shape_of(top.indices)[1]
     wanted = kept.static and max(_BUFFER_OVER_K * kept.static, kept.static + _LEAST_SPARE_KEYS)
     with ops.before(top.op):
         rows, capacity = tensors.shape(top.keys)
         capacity = Index(min(wanted, length.static or wanted)) if wanted else capacity
         spare = [
             tensors.empty([rows, Index(2), capacity], tensors.element_type(each))
-            for each in (top.keys, top.places)
+            for each in (top.keys, top.indices)
         ]
     name = f"{'sort' if kept == length else 'topk'}_{describe_shape(top.keys)}"
-    return Group(Kind.TOP_K, name, [top.op], [top.places, *spare], top.op.location)
+    return Group(Kind.TOP_K, name, [top.op], [top.indices, *spare], top.op.location)

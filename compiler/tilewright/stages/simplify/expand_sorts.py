@@ -32,8 +32,8 @@ def expand_sorts(unit: Unit, _options: Options) -> None:
         with ops.before(top.op):
             count = tensors.size(top.op.operands[2], 1)
             first = tensors.narrow(_merge_sort(in_memory(top.keys)), 1, 0, count)
-            first = tensors.cast(first, tensors.static_shape(top.places))
-        top.places.replace_all_uses_with(first)
+            first = tensors.cast(first, tensors.static_shape(top.indices))
+        top.indices.replace_all_uses_with(first)
         top.op.erase()
 
 

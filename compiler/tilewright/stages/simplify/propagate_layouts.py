@@ -186,7 +186,7 @@ def _through_collapse(op: ir.Operation, source: ir.Value, order: Order) -> ir.Va
     moving = [axis for at in stored for axis in runs[at]]
     if moving != sorted(moving):
         return None
-    squeezed = tensors.place_units(source, [False] * len(moving))
+    squeezed = tensors.with_unit_axes(source, [False] * len(moving))
     merged = tensors.merge_axes(squeezed, [len(runs[at]) for at in stored])
     return tensors.permute(merged, _inverse(stored))
 

@@ -176,7 +176,7 @@ def _merge_loops(
 
     def merge(operand: Operand) -> Operand:
         groups = _grouped(operand, runs)
-        squeezed = tensors.place_units(operand.value, [False] * len(operand.moving))
+        squeezed = tensors.with_unit_axes(operand.value, [False] * len(operand.moving))
         merged = tensors.merge_axes(squeezed, [len(loops) for _, loops in groups])
         return Operand(merged, tuple(run for run, _ in groups))
 
@@ -189,7 +189,7 @@ def _merge_loops(
     )
     sizes = [[op.init.size(loop) for loop in loops] for _, loops in _grouped(op.init, runs)]
     is_unit = [size == 1 for size in op.init.value.type.shape]
-    return result, tensors.place_units(tensors.split_axes(result, sizes), is_unit)
+    return result, tensors.with_unit_axes(tensors.split_axes(result, sizes), is_unit)
 
 
 def _earliest(operand: Operand, known: ir.Value | None) -> Operand:
