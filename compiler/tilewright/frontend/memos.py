@@ -43,7 +43,7 @@ def sizes_are_forgotten(subject: Subject, program: ExportedProgram, trace: Trace
     # Only sizes need checking: `repeats` has refused a first call's tensor that reaches the second.
     measured = {x for each in first for x in each.users if x.target is torch.ops.aten.sym_size.int}
     integers = {each for each in first if isinstance(each.meta.get("val"), torch.SymInt)}
-    return pair.compares_sizes or not needed & (measured | integers)
+    return bool(pair.joint_guards) or not needed & (measured | integers)
 
 
 def _dynamic_axes(example: Any) -> Any:
@@ -60,8 +60,8 @@ class _Pair(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.module, self._snapshot, self._nest = module, snapshot, nest
-        self.compares_sizes = False
-        """Whether the trace has a guard that relates the sizes of the two calls."""
+        self.joint_guards: set[Any] = set()
+        """The guards that relate the two calls' sizes. Export would undo an assigned flag."""
 
     def forward(self, first: list[Any], second: list[Any]) -> list[Any]:
         start, symbols = self._snapshot(), [free_symbols(_sizes(x)) for x in (first, second)]
@@ -74,7 +74,7 @@ class _Pair(torch.nn.Module):
             start.restore()
         for size in _sizes(first)[:1]:
             conditions = [each.expr for each in size.node.shape_env.guards]
-            self.compares_sizes |= any(all(x.has(*each) for each in symbols) for x in conditions)
+            self.joint_guards |= {x for x in conditions if all(x.has(*each) for each in symbols)}
         return tree_leaves(results)
 
 
