@@ -32,11 +32,9 @@ class Combiner:
 
 def combiner_of(op: Structured) -> Combiner | None:
     total, last = op.body.arguments[len(op.body.arguments) - 1], ops.producer(op.yielded)
-    if (
-        last is None
-        or last.name.removeprefix("arith.") not in _NEUTRAL
-        or ops.users(total) != [last]
-    ):
+    if last is None or ops.users(total) != [last]:
+        return None
+    if last.name.removeprefix("arith.") not in _NEUTRAL:
         return None
     (term,) = (each for each in last.operands if each != total)
     return Combiner(last, term) if ops.is_inside(term, op.op) else None

@@ -19,23 +19,12 @@ from tilewright.loops.coordinates import (
     estimate,
     extent_of,
 )
-from tilewright.loops.expressions import (
-    FENCE,
-    Apply,
-    Given,
-    Node,
-    Rare,
-    Reduction,
-)
+from tilewright.loops.expressions import FENCE, Apply, Given, Node, Rare, Reduction
 from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.mlir.extents import ONE, Extent, of_axis, product
 from tilewright.mlir.memo import query
 from tilewright.mlir.scalars import integer, may_use_reciprocal
-from tilewright.mlir.structured import (
-    Structured,
-    as_elementwise,
-    as_structured,
-)
+from tilewright.mlir.structured import Structured, as_elementwise, as_structured
 from tilewright.patterns.segments import rows_of
 from tilewright_runtime.backends.limits import MAX_ELEMENTS
 

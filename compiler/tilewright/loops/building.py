@@ -140,10 +140,8 @@ class Builder:
             return arguments[1 if first.value else 2]
         if name in _RANGES and _width(of) > 1:
             return self._arithmetic(name, of, *arguments)
-        if (
-            name == "arith.cmpi"
-            and (truth := self._compare(dict(attributes), *arguments)) is not None
-        ):
+        truth = self._compare(dict(attributes), *arguments) if name == "arith.cmpi" else None
+        if truth is not None:
             return self.constant(of, -truth)
         if name == "arith.select" and _width(of) == 64 and (arms := self._narrowed(arguments[1:])):
             (a, b), (c, d) = map(self._range, arms)
@@ -154,11 +152,9 @@ class Builder:
         if name == "arith.extui" and _width(first.type) < 32 < _width(of):
             return self.resized(self.apply(name, self._i32, arguments), of)
         node = self.make(Apply, of, name, tuple(arguments), attributes)
-        return (
+        if name == "arith.extui":
             self.bounded(node, (0, (1 << _width(first.type)) - 1))
-            if name == "arith.extui"
-            else node
-        )
+        return node
 
     def resized(self, node: Node, of: ir.Type) -> Node:
         """Sign-extends or truncates an integer."""
@@ -189,11 +185,8 @@ class Builder:
 
     def _compare(self, attributes: dict[str, ir.Attribute], a: Node, b: Node) -> bool | None:
         """Returns the outcome of a comparison if the ranges decide it, and otherwise None."""
-        predicate, left, right = (
-            _PREDICATE(attributes["predicate"].value),
-            self._range(a),
-            self._range(b),
-        )
+        predicate = _PREDICATE(attributes["predicate"].value)
+        left, right = self._range(a), self._range(b)
         if predicate in _ORDERINGS:
             outcomes = {_ORDERINGS[predicate](x, y) for x in left for y in right}
             return outcomes.pop() if len(outcomes) == 1 else None
@@ -220,9 +213,8 @@ class Builder:
         def of_variable(variable: Any) -> Range:
             if isinstance(variable, Node):
                 return self._range(variable)
-            size = (
-                variable.rows if isinstance(variable, RaggedAxis) else size_of(variable, self.sizes)
-            )
+            is_ragged = isinstance(variable, RaggedAxis)
+            size = variable.rows if is_ragged else size_of(variable, self.sizes)
             return 0, (size.static or MAX_ELEMENTS) - 1
 
         multiply = _RANGES["arith.muli"]

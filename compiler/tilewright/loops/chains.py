@@ -179,10 +179,8 @@ def stage_results(function: ir.Operation) -> list[list[ir.Value]]:
 def _row_axes(stage: Fusion) -> Loop:
     """Picks the outer axes that index a stage's rows. A row must be long enough to vectorize, or
     else hold much work in reductions, and no reduction may be repeated for several rows."""
-    axes, nodes = (
-        tuple(stage.axes),
-        everything(x for store in stage.stores() for x in store.operands),
-    )
+    axes = tuple(stage.axes)
+    nodes = everything(x for store in stage.stores() for x in store.operands)
     kept = [x.axes for x in nodes if isinstance(x, Reduction) and x.axes & {*axes[:1]}]
     for at in reversed(range(1, len(axes) + 1)):
         row = extent_of(axes[at:], stage.sizes).factor

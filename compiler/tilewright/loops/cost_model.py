@@ -124,41 +124,33 @@ class CostModel:
         # The final horizontal reduction takes a shuffle and an operation for each halving of the
         # lanes. Those of several totals overlap.
         halvings = math.log2(self.costs.lanes * bundle.levels[-1].vectors)
-        return cycles + halvings * max(
-            self.costs.latency, 4 * self.costs.instruction * len(bundle.reductions)
-        )
+        issue = 4 * self.costs.instruction * len(bundle.reductions)
+        return cycles + halvings * max(self.costs.latency, issue)
 
     def trips(self, around: Sequence[Level]) -> float:
         """Counts the last level's iterations. A partial one counts by the registers it fills."""
         level, length = around[-1], self._span(around)
         if level.block or level.rows > 1:
             return math.ceil(length / (level.block or level.rows))
-        return (
-            max(1, math.ceil(length / self.costs.lanes) / level.vectors)
-            if level.vectors
-            else length
-        )
+        if not level.vectors:
+            return length
+        return max(1, math.ceil(length / self.costs.lanes) / level.vectors)
 
     def iteration(
         self, around: Sequence[Level], done: Container[Node], totals: Sequence[Reduction] = ()
     ) -> float:
         """Prices one iteration of the last level, with its reductions but without deeper levels."""
         level, costs = around[-1], self.costs
-        known, nodes = (
-            _Union(done, set(level.nodes)),
-            [x for x in level.steps if isinstance(x, Node)],
-        )
+        known = _Union(done, set(level.nodes))
+        nodes = [x for x in level.steps if isinstance(x, Node)]
         issue = sum(self._node(each, around, known) for each in nodes) + self._stores(around)
         issue += sum(
             2 * costs.instruction * self._registers(each.factors[0], around) for each in totals
         )
         chain = self._longest_chain(nodes) * costs.latency
         overlap = max(1, costs.window * costs.instruction / (issue or 1))
-        own = max(
-            issue + self._spills(nodes, totals, around),
-            chain / overlap,
-            costs.latency * bool(totals),
-        )
+        issue += self._spills(nodes, totals, around)
+        own = max(issue, chain / overlap, costs.latency * bool(totals))
         passes = sum(self.bundle(each, around, known) for each in level.bundles)
         return own + passes + self._refetching(around)
 
@@ -185,14 +177,13 @@ class CostModel:
     def _width(self, axes: frozenset[object], around: Sequence[Level]) -> int:
         """Counts the lanes of a value that changes with these axes. A scalar has 1."""
         level = vector_level(around)
-        return (
-            1 if level is None or axes.isdisjoint(level.loop) else level.vectors * self.costs.lanes
-        )
+        if level is None or axes.isdisjoint(level.loop):
+            return 1
+        return level.vectors * self.costs.lanes
 
     def _registers(self, node: Node, around: Sequence[Level]) -> int:
-        return math.ceil(
-            self._width(node.axes, around) * self._bits_of(node) / (32 * self.costs.lanes)
-        )
+        bits = self._width(node.axes, around) * self._bits_of(node)
+        return math.ceil(bits / (32 * self.costs.lanes))
 
     def _node(self, node: Node, around: Sequence[Level], known: Container[Node]) -> float:
         if isinstance(node, Load):
@@ -203,11 +194,8 @@ class CostModel:
                 price = self._loads[key] = self._load(node, around)
             return price
         cycles = self._arithmetic(node) * self._registers(node, around)
-        if (
-            isinstance(node, Apply)
-            and node.name in _DIVISIONS
-            and self._width(node.axes, around) == 1
-        ):
+        is_division = isinstance(node, Apply) and node.name in _DIVISIONS
+        if is_division and self._width(node.axes, around) == 1:
             return min(cycles, self.costs.latency)
         if not isinstance(node, Choice | Reduction):
             return cycles
@@ -224,10 +212,8 @@ class CostModel:
         level = vector_level(around)
         if width == 1 or level is None:
             return costs.instruction + jumps
-        stride, registers = (
-            lane_stride(node.address, level.loop, self.sizes),
-            math.ceil(width * _bits(node.type) / (32 * costs.lanes)),
-        )
+        stride = lane_stride(node.address, level.loop, self.sizes)
+        registers = math.ceil(width * _bits(node.type) / (32 * costs.lanes))
         if node in around[-1].transposed:
             return jumps + registers * costs.instruction * (6 + 2 * math.log2(costs.lanes))
         if stride in (0, 1) or is_interleaved(stride):
@@ -243,9 +229,8 @@ class CostModel:
                 cycles += 2 * costs.instruction
             elif len(group) == lane_stride(store.address, level.loop, self.sizes):
                 registers = math.ceil(width * _bits(store.value.type) / (32 * costs.lanes))
-                cycles += (
-                    len(group) * registers * costs.instruction * (2 + 2 * _shuffles(len(group)))
-                )
+                instructions = 2 + 2 * _shuffles(len(group))
+                cycles += len(group) * registers * costs.instruction * instructions
             else:
                 cycles += width * costs.scatter
         return cycles
@@ -267,10 +252,8 @@ class CostModel:
         nearest, streams, lanes = min(moving, key=moving.__getitem__), 1, 1
         for at in (each for each, step in moving.items() if each != nearest and step >= CACHE_LINE):
             width = around[at].vectors * costs.lanes or 1
-            streams, lanes = (
-                streams * (self._span(around[: at + 1]) if at > nearest else width),
-                lanes * width,
-            )
+            streams *= self._span(around[: at + 1]) if at > nearest else width
+            lanes *= width
         advance = moving[nearest] * (around[nearest].vectors * costs.lanes or 1)
         if streams <= self._streams or moving[nearest] > CACHE_LINE:
             return 0
@@ -304,9 +287,8 @@ class CostModel:
         live = most = sum(self._registers(each.factors[0], around) for each in totals)
         for change in changes:
             most = max(most, live := live + change)
-        return (
-            4 * self.costs.instruction * max(0, most + _RESERVED_REGISTERS - self.costs.registers)
-        )
+        spilled = max(0, most + _RESERVED_REGISTERS - self.costs.registers)
+        return 4 * self.costs.instruction * spilled
 
 
 def _shuffles(stride: int) -> float:

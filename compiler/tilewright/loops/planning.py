@@ -30,10 +30,8 @@ class Planner:
         own = {axis for level in loops for axis in level.axes}
         done = frozenset(each for each in done if each.axes.isdisjoint(own))
         bound = {axis for level in outer for axis in level.axes} - own
-        waiting, levels = (
-            movable([*roots, *(x for store in stores for x in store.operands)], done),
-            list[Level](),
-        )
+        waiting = movable([*roots, *(x for store in stores for x in store.operands)], done)
+        levels = list[Level]()
         for level in loops:
             bound.update(level.axes)
             ready = [each for each in waiting if each.axes <= bound]
@@ -41,10 +39,8 @@ class Planner:
             written = tuple(each for each in stores if each.axes <= bound)
             levels.append(replace(level, steps=steps, stores=written))
             done = done.union(ready)
-            waiting, stores = (
-                [x for x in waiting if x not in done],
-                [x for x in stores if x not in written],
-            )
+            waiting = [x for x in waiting if x not in done]
+            stores = [x for x in stores if x not in written]
         return tuple(levels)
 
     def widths(self, loop: Iterable[Hashable]) -> list[int]:

@@ -9,32 +9,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tilewright.loops.bodies import BodyReader, fresh_labels
 from tilewright.loops.building import Builder
-from tilewright.loops.coordinates import (
-    AxisSizes,
-    Coordinate,
-    Limit,
-    Subscript,
-    axes_of,
-    combined,
-)
-from tilewright.loops.expressions import (
-    Given,
-    KeptRow,
-    Load,
-    Node,
-    Raise,
-    Recall,
-    Store,
-)
+from tilewright.loops.coordinates import AxisSizes, Coordinate, Limit, Subscript, axes_of, combined
+from tilewright.loops.expressions import Given, KeptRow, Load, Node, Raise, Recall, Store
 from tilewright.mlir import attributes, extents, ir, ops, tensors
 from tilewright.mlir.extents import ONE, ZERO, Extent, shape_of
 from tilewright.mlir.memo import query
 from tilewright.mlir.scalars import integer
-from tilewright.mlir.structured import (
-    as_copy,
-    as_structured,
-    is_tensor,
-)
+from tilewright.mlir.structured import as_copy, as_structured, is_tensor
 from tilewright.patterns.checks import joined_axes
 from tilewright.patterns.scatters import as_scatter
 from tilewright.patterns.views import RESHAPES, Strides, View, argument_of, view_of
@@ -125,10 +106,8 @@ class Reader:
         check, i32 = as_structured(flag.owner.operation), integer(32)
         assert check is not None
         found = self._bodies.reduced(check, loops, self._bodies.zero(i32))
-        failed, set_ = (
-            self.builder.apply("arith.trunci", integer(1), [found]),
-            self.builder.constant(i32, 1),
-        )
+        failed = self.builder.apply("arith.trunci", integer(1), [found])
+        set_ = self.builder.constant(i32, 1)
         return Raise(check.init.value, Coordinate(), set_, axes_of(loops.values()), failed)
 
     def _digits(self, coordinate: Coordinate, sizes: Sequence[Extent]) -> list[Coordinate]:

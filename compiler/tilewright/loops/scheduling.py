@@ -185,10 +185,7 @@ class Scheduler:
     def _read_body(self, copies: FusionSchedule) -> _Body:
         stores = self.fusion.stores(copies)
         nodes = list(everything(each for store in stores for each in store.operands))
-        coordinates = [
-            *(x for node in nodes for x in node.coordinates),
-            *(x.address for x in stores),
-        ]
+        coordinates = [x for node in nodes for x in node.coordinates] + [x.address for x in stores]
         return _Body(stores, nodes, [*coordinates, *map(Coordinate.of, copies.jammed)])
 
     def _loops(self, axes: Sequence[Hashable], body: _Body) -> list[Loop]:
@@ -328,11 +325,8 @@ class Scheduler:
         costs, sizes, work = self.model.costs, self.fusion.sizes, dict[frozenset[Hashable], float]()
         for node in (each for each in body.nodes if set() < each.axes - {*self.fusion.rows} < axes):
             own = arithmetic_cycles(node, costs) / costs.instruction + isinstance(node, Load)
-            is_strided = isinstance(node, Load) and lane_stride(node.address, lanes, sizes) not in (
-                0,
-                1,
-            )
-            own = _WORTH_HOISTING if is_strided or isinstance(node, Reduction) else own
+            stride = lane_stride(node.address, lanes, sizes) if isinstance(node, Load) else 0
+            own = _WORTH_HOISTING if stride not in (0, 1) or isinstance(node, Reduction) else own
             work[node.axes] = work.get(node.axes, 0) + own
         return [each for each, instructions in work.items() if instructions >= _WORTH_HOISTING]
 

@@ -227,11 +227,8 @@ def _start(total: object, terms: Operand, key: Hashable, name: str) -> ir.Value 
     step, labels = op.only_op(name), dict(zip(op.init.axes, total.axes, strict=True))
     read = Operand(op.inputs[0].value, tuple(labels.get(x, key) for x in op.inputs[0].axes))
     is_plain = step is not None and set(step.operands) == set(op.body.arguments)
-    return (
-        splat_of(op.init.value)
-        if is_plain and _is_same(read, terms) and key not in total.axes
-        else None
-    )
+    matches = is_plain and _is_same(read, terms) and key not in total.axes
+    return splat_of(op.init.value) if matches else None
 
 
 def _softmax(
@@ -263,11 +260,8 @@ def _softmax(
     if floor is None or floor > LOWEST or str(logits.value.type.element_type) != "f32":
         return None
     made += [total, powers, shifted, largest]
-    return (
-        logits,
-        [each.value.owner.operation for each in reversed(made)],
-        (largest, total, first_total),
-    )
+    operations = [each.value.owner.operation for each in reversed(made)]
+    return logits, operations, (largest, total, first_total)
 
 
 def _path_to_scores(value: Operand, steps: int) -> list[Operand]:

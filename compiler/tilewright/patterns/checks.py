@@ -56,11 +56,8 @@ def flag_of(op: ir.Operation) -> ir.Value | None:
     """Returns the flag that `op` asserts to be clear, or None if it is no such assertion."""
     test = ops.producer(op.operands[0], "arith.cmpi") if op.name == "cf.assert" else None
     read = ops.producer(test.operands[0], "tensor.extract") if test else None
-    if (
-        test is None
-        or read is None
-        or read.operands[0].type != ir.RankedTensorType.get([], integer(32))
-    ):
+    flag_type = ir.RankedTensorType.get([], integer(32))
+    if test is None or read is None or read.operands[0].type != flag_type:
         return None
     differs = attributes.get(test, "predicate") == arith.CmpIPredicate.ne
     return read.operands[0] if differs and number_of(test.operands[1]) == 1 else None

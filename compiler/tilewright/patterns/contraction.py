@@ -6,13 +6,7 @@ from dataclasses import dataclass
 from tilewright.mlir import arith, attributes, ir, ops, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.mlir.structured import (
-    Axes,
-    Operand,
-    as_structured,
-    convert_float,
-    generic,
-)
+from tilewright.mlir.structured import Axes, Operand, as_structured, convert_float, generic
 from tilewright.patterns.views import reads_windows
 from tilewright_runtime.dtypes import DTYPES
 
@@ -62,9 +56,8 @@ class Contraction:
     @property
     def is_in_doubles(self) -> bool:
         """Whether it is a plain product of f64, which no option rounds to a narrower type."""
-        are_doubles = all(
-            str(tensors.element_type(x.value)) == "f64" for x in (self.lhs, self.rhs, self.init)
-        )
+        operands = self.lhs, self.rhs, self.init
+        are_doubles = all(str(tensors.element_type(x.value)) == "f64" for x in operands)
         is_plain = self.op.name == "linalg.generic" and self.starts_at_zero
         return are_doubles and is_plain and not self._odd_dimension()
 

@@ -90,10 +90,8 @@ def _stage(
 
     def compute(_old: ir.Value) -> ir.Value:
         line = [loop_index(order.index(axis)) for axis in (*outer[1:], lines)]
-        group, frequency = (
-            position(order.index(length)) / (done * radix),
-            position(order.index(length)) % (done * radix),
-        )
+        group = position(order.index(length)) / (done * radix)
+        frequency = position(order.index(length)) % (done * radix)
 
         is_real = position(0).equals(0)
 

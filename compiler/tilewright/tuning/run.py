@@ -51,11 +51,9 @@ class TuningRun:
     @property
     def limit(self) -> float:
         """The time limit in seconds for a job that should take no longer than a build."""
-        return (
-            _LEAST_SECONDS + _SLOWDOWN * self.build_seconds
-            if self.build_seconds
-            else _FIRST_SECONDS
-        )
+        if not self.build_seconds:
+            return _FIRST_SECONDS
+        return _LEAST_SECONDS + _SLOWDOWN * self.build_seconds
 
     def new_path(self) -> Path:
         return self.folder / f"{next(self._numbers)}.vmfb"

@@ -86,13 +86,8 @@ class Search:
                 ratio = self._space.estimate(plan, self._setting) / own
                 expected = math.log(ratio) / 2 - experience.gain(self, change)
                 if ratio <= _HOPELESS:
-                    options.append(
-                        (
-                            expected + _REPETITION * self._parameters[_parameter(change)],
-                            change,
-                            plan,
-                        )
-                    )
+                    expected += _REPETITION * self._parameters[_parameter(change)]
+                    options.append((expected, change, plan))
         return options
 
     def _essence(self, plan: Any) -> object:

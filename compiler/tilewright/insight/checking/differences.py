@@ -42,11 +42,9 @@ def largest(results: Sequence[Any], expected: Sequence[Any]) -> Difference:
 
 def compare(result: Any, expected: Any) -> Difference:
     if not isinstance(expected, torch.Tensor | int | float):
-        return (
-            Difference(0)
-            if result == expected
-            else Difference(math.inf, f"{result!r}, not {expected!r}")
-        )
+        if result == expected:
+            return Difference(0)
+        return Difference(math.inf, f"{result!r}, not {expected!r}")
     result, expected = torch.as_tensor(result), torch.as_tensor(expected)
     if (result.dtype, result.shape) != (expected.dtype, expected.shape):
         got, wanted = (f"{x.dtype} {list(x.shape)}" for x in (result, expected))

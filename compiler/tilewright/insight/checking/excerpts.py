@@ -54,11 +54,8 @@ class Excerpt:
 
     @property
     def dynamic_shapes(self) -> list[dict[int, Any]] | None:
-        return (
-            [dict.fromkeys(x, Dim.AUTO) for x in self.dynamic_axes]
-            if any(self.dynamic_axes)
-            else None
-        )
+        axes = self.dynamic_axes
+        return [dict.fromkeys(each, Dim.AUTO) for each in axes] if any(axes) else None
 
 
 class Whole:

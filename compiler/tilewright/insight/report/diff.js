@@ -2,7 +2,7 @@
 
 const MOST_CELLS = 30e6, CONTEXT_LINES = 3;
 
-// Pairs of a kind and a line. Lines that differ only in the numbers of their values are equal.
+// Returns [kind, line] pairs. Lines count as equal if only their SSA value numbers differ.
 function diffLines(before, after) {
   const numbers = new Map();
   const number = (line) => {

@@ -10,7 +10,7 @@ function fill(node, attributes, children) {
   return setChildren(node, children.flat());
 }
 
-// One at a time, since a kernel has more lines than a call may have arguments.
+// Append one by one, since a kernel can have more lines than a call may have arguments.
 function setChildren(node, children) {
   node.replaceChildren();
   for (const child of children) node.append(child);

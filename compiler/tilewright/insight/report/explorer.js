@@ -1,4 +1,4 @@
-// The source on the left, and on the right what the chosen line becomes.
+// The explorer shows the source on the left, and the chosen line's IR and assembly on the right.
 
 const ASSEMBLY = "assembly", NO_FILE = "submodules without source";
 const SIGNS = { added: "+ ", removed: "- ", same: "  " };
@@ -7,7 +7,7 @@ class Explorer {
   constructor(data) {
     this.data = data;
     this.files = { ...data.files };
-    // A submodule of PyTorch's own, called by no line of the user's, gets a line of its own.
+    // A built-in submodule that no line of the user's source calls is listed as an extra line.
     const bare = data.places.filter((place) => !place.file);
     if (bare.length) this.files[NO_FILE] = bare.map((place) => place.module);
     bare.forEach((place, at) => Object.assign(place, { file: NO_FILE, line: at + 1 }));
@@ -67,13 +67,13 @@ class Explorer {
     }));
   }
 
-  // The line's IR after a pass.
+  // Returns the chosen source line's IR after a pass.
   linesAfter(pass) {
     const texts = this.place.views.findLast(([changedBy]) => changedBy <= pass)?.[1] ?? [];
     return texts.length ? texts.map((each) => this.data.texts[each]).join("\n\n").split("\n") : [];
   }
 
-  // With no pass, the whole of the IR after the stage.
+  // Shows what a pass changed in the line's IR or, with no pass, that IR after the stage.
   show(stage, pass) {
     Object.assign(this, { stage, pass });
     const passes = this.data.passes.flatMap(([own], number) => (own === stage ? [number] : []));

@@ -54,10 +54,8 @@ class Lineage:
             for op, text in _with_text(unit.op, printed)
             if "sym_name" in op.attributes
         }
-        statements, callees = (
-            defaultdict[Site, list[str]](list),
-            defaultdict[Site, dict[str, None]](dict),
-        )
+        statements = defaultdict[Site, list[str]](list)
+        callees = defaultdict[Site, dict[str, None]](dict)
         shared = {}
         ((entry, function),) = unit.entries.items()
         for op, text in _with_text(function, symbols[entry]):

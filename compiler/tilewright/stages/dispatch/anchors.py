@@ -46,21 +46,16 @@ def contraction_group(
     for value in dict.fromkeys(x for op in epilogue for x in op.operands if x in others):
         if _is_partner(others[value], contraction, epilogue):
             contractions.append(others.pop(value))
-    for each in contractions if len(contractions) > 1 else []:
+    count = len(contractions)
+    for mmt4d in [each.mmt4d for each in contractions] if count > 1 else []:
         if cpus:
-            record_schedules(
-                each.mmt4d, [share_scratch(x, len(contractions)) for x in cpu_schedules(each.mmt4d)]
-            )
+            record_schedules(mmt4d, [share_scratch(x, count) for x in cpu_schedules(mmt4d)])
         else:
-            record_schedules(
-                each.mmt4d, [share_registers(gpu_schedule(each.mmt4d), len(contractions))]
-            )
+            record_schedules(mmt4d, [share_registers(gpu_schedule(mmt4d), count)])
     members = [*(op for each in contractions for op in each.operations), *epilogue]
     prologue = _prologue(contractions, {*taken, *epilogue}, cpus) if cpus else []
-    operands = [
-        *([] if prologue else [("lhs", contraction.lhs)]),
-        *(("rhs", x.rhs) for x in contractions),
-    ]
+    operands = [] if prologue else [("lhs", contraction.lhs)]
+    operands += [("rhs", each.rhs) for each in contractions]
     return Group(
         Kind.CONTRACTION,
         _name(contraction),
@@ -101,10 +96,8 @@ def _prologue(
     else:
         return []
     if any(each.variants[-1].lhs is not Access.PACKED_ONCE for each in cpu_schedules(first.mmt4d)):
-        needs_packing = first.rhs.quantized or tensors.is_float8(
-            tensors.element_type(first.rhs.tiles)
-        )
-        if needs_packing or not schedules:
+        is_float8 = tensors.is_float8(tensors.element_type(first.rhs.tiles))
+        if first.rhs.quantized or is_float8 or not schedules:
             return []
         for each in contractions:
             record_schedules(each.mmt4d, schedules)
@@ -186,12 +179,7 @@ def _is_partner(
     other: TiledContraction, contraction: TiledContraction, epilogue: list[ir.Operation]
 ) -> bool:
     """Whether one kernel can compute both contractions, as for a gated MLP's gate and up."""
-    if (
-        other.lhs.source is None
-        or contraction.lhs.source is None
-        or other.rhs.source
-        or contraction.rhs.source
-    ):
+    if any(each.lhs.source is None or each.rhs.source for each in (other, contraction)):
         return False
 
     def traits(each: TiledContraction) -> tuple[object, ...]:
@@ -224,21 +212,12 @@ def _name(contraction: TiledContraction) -> str:
     """Builds a name such as `mmt4d_Dx8640x3200_f32f16` from [batch,] M, N, K and the two types."""
     lhs, rhs = contraction.lhs.tiles, contraction.rhs.tiles
     *_, depth, _, together = tensors.static_shape(lhs)
-    sizes = [
-        *tensors.static_shape(contraction.unpack.result),
-        tensors.static_product([depth, together]),
-    ]
+    sizes = tensors.static_shape(contraction.unpack.result)
+    sizes = [*sizes, tensors.static_product([depth, together])]
     shape = "x".join("D" if size is None else str(size) for size in sizes)
-    weights = (
-        f"i{quantized.int_format.bits}"
-        if (quantized := contraction.rhs.quantized)
-        else rhs.type.element_type
-    )
-    kind = (
-        "convolution"
-        if _is_convolution(contraction)
-        else contraction.mmt4d.name.removeprefix("linalg.")
-    )
+    quantized, kind = contraction.rhs.quantized, contraction.mmt4d.name.removeprefix("linalg.")
+    weights = f"i{quantized.int_format.bits}" if quantized else rhs.type.element_type
+    kind = "convolution" if _is_convolution(contraction) else kind
     return f"{kind}_{shape}_{lhs.type.element_type}{weights}"
 
 

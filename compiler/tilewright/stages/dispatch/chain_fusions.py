@@ -26,6 +26,7 @@ from tilewright.loops.cost_model import size_in_bytes
 from tilewright.loops.scheduling import KEPT_SHARE_IN_A_CHAIN, Scheduler
 from tilewright.mlir import attributes, ir, memo, ops, tags, tensors, util
 from tilewright.mlir.structured import is_tensor
+from tilewright.stages.dispatch.fusable import all_follow
 from tilewright.stages.dispatch.outline import MAX_OPERANDS, describe_shape
 from tilewright.targets import Cpu
 from tilewright.targets.costs import Costs, costs_of
@@ -96,7 +97,7 @@ def _producer(links: Sequence[Link], calls: dict[ir.Value, Link], cpu: Cpu) -> L
         if call.results[0] not in calls or call.block != users[0].block:
             continue
         others = [x for each in call.results for x in ops.users(each) if x not in users]
-        can_wait = all(x.block == call.block and users[-1].is_before_in_block(x) for x in others)
+        can_wait = all_follow(others, users[-1])
         is_plain = all(str(tensors.element_type(each)) in _ELEMENTS for each in call.results)
         is_large = sum(map(size_in_bytes, call.results)) > 2 * costs_of(cpu).cache_bytes
         longer = [calls[call.results[0]], *links]
@@ -131,14 +132,12 @@ def _merged(links: Sequence[Link]) -> ir.Operation:
     mapping = dict(zip(operands, block.arguments, strict=True))
     with ir.InsertionPoint(block), model.location:
         for stage, (call, callee) in enumerate(links):
-            mapping.update(
-                zip(ops.body(callee).arguments, [mapping[x] for x in call.operands], strict=True)
-            )
+            arguments = [mapping[each] for each in call.operands]
+            mapping.update(zip(ops.body(callee).arguments, arguments, strict=True))
             for op in ops.operations(ops.body(callee))[:-1]:
                 ops.clone(op, mapping)
-            mapping.update(
-                zip(call.results, [mapping[x] for x in ops.returned(callee)], strict=True)
-            )
+            returned = [mapping[each] for each in ops.returned(callee)]
+            mapping.update(zip(call.results, returned, strict=True))
             for at, result in enumerate(call.results if call != last else []):
                 attributes.put(mapping[result].owner, tags.CHAIN_STAGE, [stage, at])
                 attributes.put(mapping[result].owner, tags.STORED, "it is a stage of a chain")

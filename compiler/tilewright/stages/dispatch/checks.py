@@ -8,6 +8,7 @@ from tilewright.loops.coordinates import AxisSizes, Subscript, size_of
 from tilewright.mlir import ir, ops
 from tilewright.mlir.extents import ONE, shape_of
 from tilewright.patterns.checks import as_range_check
+from tilewright.stages.dispatch.fusable import all_follow
 
 KernelAxes = tuple[int | None, ...]
 """The kernel's axis for each axis of the indices, or None where the check needs its own loop."""
@@ -16,10 +17,8 @@ KernelAxes = tuple[int | None, ...]
 def checks_of(indices: ir.Value, root: ir.Operation) -> Iterator[ir.Operation]:
     """Yields the range checks of `indices` before `root` whose flags are read only after it."""
     for op in (each for each in ops.users(indices) if each.operands[0] == indices):
-        if as_range_check(op) and op.block == root.block and op.is_before_in_block(root):
-            readers = ops.users(op.result)
-            if all(x.block == root.block and root.is_before_in_block(x) for x in readers):
-                yield op
+        if as_range_check(op) and all_follow([root], op) and all_follow(ops.users(op.result), root):
+            yield op
 
 
 def kernel_axes(indices: ir.Value, subscript: Subscript, sizes: AxisSizes) -> KernelAxes | None:

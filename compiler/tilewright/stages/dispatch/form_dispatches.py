@@ -83,11 +83,8 @@ def _outline_all(
             if affinities.is_split:
                 call.attributes[AFFINITY] = affinity(affinities.device(op))
             formed.append((group, function, call))
-            inner = [
-                each
-                for each in group.members
-                if each != op and group.kind in (Kind.FUSION, Kind.FOURIER)
-            ]
+            has_pending = group.kind in (Kind.FUSION, Kind.FOURIER)
+            inner = [each for each in group.members if each != op] if has_pending else []
             op.erase()
             # Erase dead members now, or the next group would count them as users of its values.
             for member in inner:
@@ -127,11 +124,8 @@ def _anchored_groups(
             add(group)
     for sums in list(contractions):
         if contraction := contractions.pop(sums, None):
-            add(
-                contraction_group(
-                    contraction, contractions, taken, affinities.cpus(contraction.mmt4d)
-                )
-            )
+            cpus = affinities.cpus(contraction.mmt4d)
+            add(contraction_group(contraction, contractions, taken, cpus))
     for op in ops.statements(caller):
         if scan := as_scan(op):
             add(scan_group(scan, taken))

@@ -1,6 +1,6 @@
 """Tells which operations a fusion can hold, and what kind of loop each needs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from tilewright.analysis.fusions import combiner_of
 from tilewright.loops.bodies import SHORT
@@ -97,6 +97,11 @@ def reduced_length(op: ir.Operation) -> Extent | None:
 def is_long_reduction(op: ir.Operation) -> bool:
     """Whether it is a reduction that needs a loop, as opposed to one that is unrolled."""
     return (length := reduced_length(op)) is not None and estimate(length) > SHORT
+
+
+def all_follow(others: Iterable[ir.Operation], op: ir.Operation) -> bool:
+    """Whether the others all come after `op` in its own block."""
+    return all(each.block == op.block and op.is_before_in_block(each) for each in others)
 
 
 def reduces_along_memory(op: ir.Operation) -> bool:

@@ -26,6 +26,7 @@ from tilewright.stages.dispatch.checks import KernelAxes, checks_of, kernel_axes
 from tilewright.stages.dispatch.fusable import (
     CLONE,
     INSERT,
+    all_follow,
     can_fuse,
     costs_nothing,
     is_long_reduction,
@@ -242,23 +243,15 @@ class Growth:
     def _has_loops_for(self, op: ir.Operation, reads: Sequence[Read]) -> bool:
         """Whether the kernel can run a reduction where it is read, on vectors and all threads."""
         length, is_prologue = reduced_length(op), self._limits.processor is None
-        if (
-            as_range_check(op)
-            and not is_prologue
-            and self._is_scheduled
-            and (length or ONE).factor >= _LARGE_REDUCTION
-        ):
+        is_large = length is not None and length.factor >= _LARGE_REDUCTION
+        if is_large and self._is_scheduled and as_range_check(op):
             return False  # in a kernel of its own, all the threads share it
         if has_segments(op):
             return not is_prologue and self._limits.reductions > 0
         if length is None or not (is_prologue or is_long_reduction(op)):
             return True
-        count = (
-            self.reductions
-            if is_prologue
-            else sum(map(is_long_reduction, self._roles.keys() - self._checks))
-        )
-        if count >= self._limits.reductions:
+        long = [x for x in self._roles if x not in self._checks and is_long_reduction(x)]
+        if (self.reductions if is_prologue else len(long)) >= self._limits.reductions:
             return False
         first, axes = reads[0], {each.axis for each in self._subscript}
         if not self._is_scheduled:
@@ -288,14 +281,10 @@ class Growth:
 
     def _can_recompute(self, op: ir.Operation) -> bool:
         """Whether a copy may join. No long reduction may: two kernels could sum it differently."""
-        count = sum(
-            role is _Role.SHARED and not costs_nothing(x) for x, role in self._roles.items()
-        )
-        return (
-            self._limits.processor is not None
-            and count < _MAX_RECOMPUTED
-            and not is_long_reduction(op)
-        )
+        if self._limits.processor is None or is_long_reduction(op):
+            return False
+        shared = (x for x, role in self._roles.items() if role is _Role.SHARED)
+        return sum(not costs_nothing(each) for each in shared) < _MAX_RECOMPUTED
 
     def _can_store(self, reads: Sequence[Read], users: Sequence[ir.Operation]) -> bool:
         """Whether the kernel can store a tensor as another result, for users after the group."""
@@ -306,9 +295,7 @@ class Growth:
             x.subscript for x in reads if all(each in own or not each.terms for each in x.subscript)
         ]
         is_alike = all([each for each in subscript if each.terms] == own for subscript in outer)
-        root = self._root
-        are_later = all(x.block == root.block and root.is_before_in_block(x) for x in users)
-        return bool(outer) and is_alike and are_later
+        return bool(outer) and is_alike and all_follow(users, self._root)
 
     def _drop_outer_views(self) -> None:
         """Drops the views of tensors from outside the group, which `outline` adds for any operand.

@@ -148,34 +148,22 @@ class _Contents:
         def layout(value: ir.Value, view: View) -> str:
             if any(map(is_window, view.chain)):
                 return f"windows of {view.base.type}, in place"
-            return f"{value.type}, " + (
-                f"a view of {view.base.type}" if view.chain else "row-major"
-            )
+            storage = f"a view of {view.base.type}" if view.chain else "row-major"
+            return f"{value.type}, {storage}"
 
         roles = self._group.roles
         read = {x: view for x, view in self._views.items() if view.base in self.inputs}
-        return [
-            *(
-                roles[x].format(layout(x, read[x]))
-                if x in roles
-                else f"operand {layout(x, read[x])}"
-                for x in sorted(
-                    read, key=lambda x: (x not in roles, self.inputs.index(read[x].base))
-                )
-            ),
-            *(f"result {each.type}, row-major" for each in self._group.results),
-        ]
+        ordered = sorted(read, key=lambda x: (x not in roles, self.inputs.index(read[x].base)))
+        operands = [roles.get(x, "operand {}").format(layout(x, read[x])) for x in ordered]
+        return operands + [f"result {each.type}, row-major" for each in self._group.results]
 
     def _visit(self, value: ir.Value) -> None:
         if value in self._seen:
             return
         self._seen.add(value)
         op = ops.producer(value)
-        if (
-            op is not None
-            and value not in self._bases
-            and (op in self._included or _is_literal(op))
-        ):
+        is_inside = op is not None and (op in self._included or _is_literal(op))
+        if op is not None and is_inside and value not in self._bases:
             for operand in ops.all_operands(op):
                 self._visit(operand)
             self.operations.append(op)

@@ -142,18 +142,14 @@ class Estimates:
                     guarded = at.guarded if is_decided else tested.union(at.guarded or ())
                     yield from visit(node.deferred, replace(at, guarded=guarded, is_whole=False))
                 elif isinstance(node, Reduction):
-                    yield from visit(
-                        node.deferred,
-                        replace(at, around=(*self._around(at), node.binds), reduction=op.result),
-                    )
+                    around = *self._around(at), node.binds
+                    yield from visit(node.deferred, replace(at, around=around, reduction=op.result))
                 else:
                     yield from visit(node.deferred, at)
 
         is_whole = as_structured(op) is not None and not ops.walk(op, "tensor.extract")
-        return visit(
-            [self._reader(op).element(op.result, read.subscript)],
-            replace(read, is_whole=read.is_whole and is_whole),
-        )
+        element = self._reader(op).element(op.result, read.subscript)
+        return visit([element], replace(read, is_whole=read.is_whole and is_whole))
 
     def best_order(
         self, value: ir.Value, reads: Sequence[Read], cone: Cone
@@ -179,9 +175,8 @@ class Estimates:
         large = sum(2 * elements_of(each) > elements for each in cone.leaves)
         loads = max(0, len(cone.leaves) - 1) * costs.instruction / costs.lanes
         cycles = again * (cone.cycles + loads) + gathered * max(0, large - 1) * costs.gather
-        return max(
-            0, cycles - self._elements * _FREE_INSTRUCTIONS * costs.instruction / costs.lanes
-        )
+        free = self._elements * _FREE_INSTRUCTIONS * costs.instruction / costs.lanes
+        return max(0, cycles - free)
 
     def _evaluations(self, value: ir.Value, reads: Sequence[Read]) -> int:
         """Counts the elements that the reads compute. A second pass over the same ones is free."""

@@ -15,6 +15,7 @@ from tilewright.patterns.checks import as_range_check
 from tilewright.patterns.vectorizable import is_free
 from tilewright.patterns.views import RESHAPES
 from tilewright.stages.dispatch.fusable import (
+    all_follow,
     can_fuse,
     costs_nothing,
     is_view,
@@ -80,18 +81,15 @@ def _candidates(
         for user in map(statement_of, ops.users(value)):
             if len(values) > len(large) + _MOST_VISITED:
                 return
-            is_earlier = user.block == root.block and user.is_before_in_block(root)
-            if not is_earlier or user in taken or not (is_view(user) or can_fuse(user)):
-                continue
-            if user.result in values:
+            is_open = all_follow([root], user) and user not in taken
+            if not is_open or not (is_view(user) or can_fuse(user)) or user.result in values:
                 continue
             values.append(user.result)
             if costs_nothing(user) or user in growth.members:
                 continue
             users = ops.users(user.result)
-            are_later = all(x.block == root.block and root.is_before_in_block(x) for x in users)
-            is_result = any(needs_stored(each, taken) for each in users)
-            if are_later and is_result and shape_of(user.result) == shape_of(root.result):
+            is_result = all_follow(users, root) and any(needs_stored(x, taken) for x in users)
+            if is_result and shape_of(user.result) == shape_of(root.result):
                 yield user
 
 

@@ -106,9 +106,5 @@ def _filled(op: Primitive, start: ir.Value) -> ir.Value:
 def _slide(
     op: Primitive, outputs: Sequence[ir.AffineExpr], taps: Sequence[ir.AffineExpr]
 ) -> list[ir.AffineExpr]:
-    return [
-        output * step + tap * dilation
-        for output, step, tap, dilation in zip(
-            outputs, op["steps"], taps, op["dilations"], strict=True
-        )
-    ]
+    axes = zip(outputs, op["steps"], taps, op["dilations"], strict=True)
+    return [output * step + tap * dilation for output, step, tap, dilation in axes]

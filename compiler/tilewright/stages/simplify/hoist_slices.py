@@ -86,15 +86,12 @@ def _on_part(region: dict[ir.Operation, int], start: Index, length: Index) -> ir
     for original, loop in reversed(region.items()):
         op = as_structured(original)
         assert op is not None
-        inputs = [
-            Operand(
-                parts.get(x.value) or tensors.narrow(x.value, x.axes.index(loop), start, length),
-                x.axes,
-            )
-            if loop in x.axes
-            else x
-            for x in op.inputs
-        ]
+        inputs = list(op.inputs)
+        for at, each in enumerate(inputs):
+            if loop in each.axes:
+                axis = each.axes.index(loop)
+                part = parts.get(each.value) or tensors.narrow(each.value, axis, start, length)
+                inputs[at] = Operand(part, each.axes)
         sizes = tensors.shape(op.init.value)
         sizes[op.init.axes.index(loop)] = length
         with original.location:

@@ -64,23 +64,16 @@ def merge_siblings(unit: Unit, options: Options) -> None:
 
 
 def _as_sibling(contraction: Contraction, constants: Constants) -> _Sibling | None:
-    if (
-        not contraction.is_normal
-        or contraction.obstacle()
-        or not constants.is_exclusive(contraction.rhs.value)
-    ):
+    is_supported = contraction.is_normal and not contraction.obstacle()
+    if not is_supported or not constants.is_exclusive(contraction.rhs.value):
         return None
     tail = affine_tail(contraction, contraction.rhs, constants)
     if tail.features != tail.axes[-1:] or not tail.axes or tail.axes[-1] in contraction.lhs.axes:
         return None
     result, users = tail.value, ops.users(tail.value)
-    rounding = as_elementwise(users[0]) if len(users) == 1 else None
-    if (
-        rounding
-        and rounding.only_op("arith.truncf")
-        and rounding.inputs[0].axes == rounding.init.axes
-    ):
-        result = rounding.op.result
+    cast = as_elementwise(users[0]) if len(users) == 1 else None
+    if cast and cast.only_op("arith.truncf") and cast.inputs[0].axes == cast.init.axes:
+        result = cast.op.result
     is_free = (tail.scale == 1).all() and _is_only_read(result, directly=True)
     return _Sibling(contraction, tail, result) if is_free else None
 

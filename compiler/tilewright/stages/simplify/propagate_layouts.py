@@ -120,9 +120,8 @@ def _in_order(operand: Operand | ir.Value, loops: list[int], constants: Constant
     """Transposes a weight at compile time, if that makes it contiguous along the innermost loop."""
     if not isinstance(operand, Operand) or operand.value not in constants:
         return operand
-    if loops[-1:] == operand.moving[-1:] or not set(loops[-1:]) <= set(operand.moving) <= set(
-        loops
-    ):
+    can_transpose = set(loops[-1:]) <= set(operand.moving) <= set(loops)
+    if loops[-1:] == operand.moving[-1:] or not can_transpose:
         return operand
     axes = tuple(loop for loop in loops if loop in operand.moving)
     name, element = constants.name(operand.value), tensors.element_type(operand.value)

@@ -127,12 +127,8 @@ def _split_loops(
     inputs = []
     for each in op.inputs:
         sizes, axes = split(each)
-        inputs.append(
-            _earliest(
-                Operand(tensors.split_axes(each.value, sizes), axes),
-                source if each == leader else None,
-            )
-        )
+        operand = Operand(tensors.split_axes(each.value, sizes), axes)
+        inputs.append(_earliest(operand, source if each == leader else None))
     sizes, axes = split(op.init)
     start = resized(op.init.value, [size for group in sizes for size in group])
     result = rebuild(op.op, inputs, Operand(start, axes))

@@ -63,10 +63,8 @@ def _fits(filters: ir.Value, own: Terms, image: Terms, result: Terms) -> bool:
     ]
     depth = math.prod(size for size, _ in summed)
     taps = math.prod(size for size, is_channel in summed if not is_channel or size < _DEEP)
-    has_whole_vectors = depth // max(taps, 1) % PANEL == 0
-    return (
-        taps <= _MAX_TAPS and (depth // max(taps, 1) if has_whole_vectors else depth) <= _MAX_DEPTH
-    )
+    channels = depth // max(taps, 1)
+    return taps <= _MAX_TAPS and (channels if channels % PANEL == 0 else depth) <= _MAX_DEPTH
 
 
 def _is_plain(terms: dict[int, int]) -> bool:
