@@ -1,4 +1,4 @@
-"""On a GPU, replaces top-k by a stable merge sort. IREE's own sorts take quadratic time.
+"""Replaces top-k on a GPU by a stable merge sort. IREE's own sorts take quadratic time.
 
     %keys, %places = iree_linalg_ext.topk ins(%rows)
 

@@ -1,4 +1,4 @@
-"""On a GPU, replaces a Fourier transform by a pass over memory for each factor of its length.
+"""Replaces a Fourier transform on a GPU by a pass over memory for each factor of its length.
 
     %y = linalg.generic {tilewright.fourier} outs(tensor<2x100x64xf32>) { a sum of 64 terms }
 
