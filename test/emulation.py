@@ -34,7 +34,7 @@ def emulated(unit, everything=False):
         patch(assign_devices, "resolve_target", lambda _: resolved)
         patch(vectors, "intrinsic", partial(_intrinsic, vectors.intrinsic, available))
         if names.TDPBUSD not in available:
-            patch(generate_kernels, "record_matrix_units", lambda _: None)
+            patch(generate_kernels, "record_kernel_features", lambda _: None)
             registers = _TileRegisters()
             for name in ("prepare", "zero", "load", "store", "multiply"):
                 patch(amx, name, getattr(registers, name))

@@ -28,7 +28,7 @@ def on_the_unit(function, x, shapes=None):
     with emulated(AMX):
         program = tw.compile(function, (x,), None, shapes, precision="bf16")
     schedule = next(x.schedule[-1] for x in dispatches(program) if x.name.endswith("bf16bf16"))
-    assert "squares tile" in schedule
+    assert "matrix-unit tile" in schedule
     return program, schedule
 
 

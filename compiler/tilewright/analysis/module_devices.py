@@ -5,18 +5,17 @@ from dataclasses import replace
 
 from tilewright.analysis.affinities import SYMBOLS, TRANSFER, affinity
 from tilewright.mlir import attributes, ir, ops, tags
-from tilewright.schedule.cpu_variants import OnMatrixUnit
+from tilewright.schedule.cpu_variants import features_of
 from tilewright.schedule.schedules import is_scheduled, recorded
 from tilewright.targets import Targets
 from tilewright.toolchain.cpu_devices import describe, parts_of
 from tilewright_runtime.format.manifest import CPU, TargetInfo
-from tilewright_runtime.system.cpu import TILES
 
 DEFAULT_AFFINITY = "stream.affinity.default"
 
 
 def copy_device(source: ir.Operation, destination: ir.Operation, device: str, cpu: int = 0) -> None:
-    """Gives one module a device of another. Of several CPUs, it gets the one at this position."""
+    """Declares a device of `source` in `destination`. `cpu` picks one of several CPUs."""
     with ir.InsertionPoint(ops.body(destination)):
         copy = ir.SymbolTable(source)[SYMBOLS[device]].clone()
     if device == CPU:
@@ -39,23 +38,21 @@ def forget_devices(module: ir.Operation, entries: Iterable[ir.Operation]) -> Non
 
 
 def target_infos(module: ir.Operation) -> list[TargetInfo]:
-    """For each CPU, what a machine needs in order to run its code."""
+    """Describes, for each CPU, what a machine needs in order to run its code."""
     infos = list(map(describe, _cpu_devices(module))) if Targets.of(module).host else []
-    for position in attributes.get(module, tags.ON_MATRIX_UNITS) or []:
-        infos[position] = replace(infos[position], features=[*infos[position].features, TILES])
+    for at, more in enumerate(attributes.get(module, tags.KERNEL_FEATURES) or []):
+        infos[at] = replace(infos[at], features=[*infos[at].features, *more])
     return infos
 
 
-def record_matrix_units(module: ir.Operation) -> None:
-    """Notes which CPUs have a kernel for their matrix unit, while the schedules are there."""
-    positions = {
-        position
-        for op in filter(is_scheduled, ops.walk(module))
-        for position, variants in enumerate(recorded(op))
-        if any(each.get("form") == OnMatrixUnit.form for each in variants)
-    }
-    if positions:
-        attributes.put(module, tags.ON_MATRIX_UNITS, sorted(positions))
+def record_kernel_features(module: ir.Operation) -> None:
+    """Notes the features that each CPU's kernels need, before their schedules are gone."""
+    needed: list[set[str]] = [set() for _ in Targets.of(module).cpus]
+    for op in filter(is_scheduled, ops.walk(module)):
+        for features, variants in zip(needed, recorded(op), strict=False):
+            features.update(*map(features_of, variants))
+    if any(needed):
+        attributes.put(module, tags.KERNEL_FEATURES, list(map(sorted, needed)))
 
 
 def _cpu_devices(module: ir.Operation) -> list[str]:

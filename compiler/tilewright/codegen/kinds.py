@@ -38,12 +38,12 @@ from tilewright_runtime.format.manifest import CPU
 
 @dataclass(frozen=True)
 class KernelKind:
-    """The integer that these take is the CPU's position among the targets."""
+    """The readers of one kind of dispatch function. An integer is a CPU's position as a target."""
 
     on_cpu: Callable[[ir.Operation, Cpu, int], CpuKernel]
     on_gpu: Callable[[ir.Operation, Gpu], GpuKernel] | None
     spaces: Callable[[ir.Operation, Cpu, int], Sequence[Space[Any]]]
-    """One for each variant that leaves the tuner a choice."""
+    """Returns a search space for each variant that leaves the tuner a choice."""
     arithmetic: work.Counter
 
 
@@ -61,12 +61,11 @@ _KINDS = {
     Kind.TOP_K: KernelKind(TopKKernel.read, None, lambda *_: [], work.of_loops),
     Kind.FOURIER: KernelKind(FourierKernel.read, None, lambda *_: [], work.of_fourier),
 }
-_OLD_NAMES = {"sweep": Kind.FUSION}  # in IR from release 0.1
 
 
 def kind_of(function: ir.Operation) -> KernelKind:
     name = attributes.get(function, tags.KIND)
-    if (name := _OLD_NAMES.get(name, name)) not in _KINDS:
+    if name not in _KINDS:
         known = ", ".join(_KINDS)
         raise Error(f"{ops.symbol_name(function)} has the kind '{name}'; expected one of {known}")
     return _KINDS[name]

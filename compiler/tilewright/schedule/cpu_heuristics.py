@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.schedule.cpu_variants import (
-    SQUARES,
+    MATRIX_SIDE,
     Access,
     CpuSchedule,
     CpuVariant,
@@ -32,7 +32,7 @@ _STREAMS = 16
 # KC over NC. A deeper block is read in longer streams and updates the accumulators in the scratch
 # less often. A wider one reads the left-hand side less often, which matters once that outgrows L2.
 _ASPECT = 10
-# The same for a right-hand side that is contiguous along N, whose streams are NC long.
+# KC over NC for a right-hand side that is contiguous along N, whose streams are NC long.
 _ASPECT_ACROSS_K = 4
 _HALF_L1_BYTES = 16 << 10
 # KC and NC for few rows. Nothing prefetches a workgroup's first block, so blocks are shallow. At
@@ -46,7 +46,8 @@ _NARROW_COLUMNS = 256
 # Hardware prefetchers get going within half a page, and follow a longer row by themselves.
 _SHORT_ROW = 512
 # With up to this many rows and packed weights, each panel is prefetched while the one before is
-# multiplied. A block is several panels wide, since nothing prefetches its first. Then NC and KC.
+# multiplied. A block is several panels wide, since nothing prefetches its first. The other two
+# numbers are NC and KC.
 _FEW_ROWS, _PANELS_WIDTH, _PANELS_DEPTH = 128, 96, 512
 # Weights stay in L2 whole if they have at most this many elements, or take at most a quarter of it.
 # One block then spans N, so the left-hand side is read once and result rows are written whole.
@@ -55,19 +56,18 @@ _SMALL_WEIGHTS, _SMALL_SHARE = 32 << 10, 4
 _SHALLOW = 64
 # A left-hand side of this size is still in the last cache after the kernel that wrote it.
 _CACHED_ELEMENTS = 1 << 20
-# MC where one block covers K. Loading the weights from memory is negligible beside so many rows.
+# MC where one block covers K. Loading the weights from memory is negligible beside these rows.
 _SMALL_WORKGROUP_ROWS = 288
 # A tile with one row less loads the right-hand side more often, so it must save at least 3%.
 _WORTH_A_ROW = 0.97
-# The most accumulators for a kernel with several contractions: a quarter of the smallest L2, in
-# f32.
+# The most f32 accumulators for a kernel with several contractions: a quarter of the smallest L2.
 _SHARED_ACCUMULATORS = 16 << 10
 # The scores of a tile of queries for this many keys take a quarter of L1.
 _MAX_ATTENTION_BLOCK = 256
 
 
 def choose_schedules(traits: Traits, cpus: Sequence[Cpu]) -> list[CpuSchedule]:
-    """One for each CPU. A constant left-hand side is stored once, so all get the lowest MR."""
+    """Chooses a schedule for each CPU. A packed left-hand side is stored once, so they share MR."""
     schedules = [choose_schedule(traits, cpu) for cpu in cpus]
     if traits.lhs.order is not Order.PACKED or len(cpus) == 1:
         return schedules
@@ -80,17 +80,13 @@ def choose_schedule(traits: Traits, cpu: Cpu) -> CpuSchedule:
     if traits.is_f16 and cpu.vectors.microkernel("f16"):
         lhs, rhs = (replace(each, is_word=True) for each in (traits.lhs, traits.rhs))
         traits = replace(traits, lhs=lhs, rhs=rhs)
-    if (
-        traits.quantization
-        and traits.depth
-        and not traits.run
-        and traits.lhs.order is not Order.PACKED
-    ):
+    has_plain_rows = not traits.run and traits.lhs.order is not Order.PACKED
+    if traits.quantization and traits.depth and has_plain_rows:
         rows = PackedRows(integer_rows(traits.quantization, cpu), traits.depth)
         tile = integer_tile(cpu.vectors)
         if scratch := _scratch_for(rows, tile[0], cpu):
             return _packed_once_schedule(traits, rows, tile, scratch, cpu)
-    if (row := traits.microkernel(cpu.vectors)) != row.on_vectors:
+    if traits.microkernel(cpu.vectors).is_on_matrix_unit:
         return _with_matrix_unit(traits, cpu)
     variants = [_few_rows_variant(traits, cpu), _many_rows_variant(traits, cpu)]
     if traits.quantization:  # packing decodes the weights, and prefetches by itself
@@ -101,7 +97,7 @@ def choose_schedule(traits: Traits, cpu: Cpu) -> CpuSchedule:
 
 
 def prologue_pays(rows: int | None, columns: int, depth: int, cpu: Cpu) -> bool:
-    """For float weights: whether to compute the rows in the same kernel."""
+    """Tells whether a kernel with float weights should compute its own rows, as by a norm."""
     is_low = (rows or 0) <= _FEW_TILES * register_tile(cpu.vectors, columns)[0]
     return is_low and PackedRows("f32", depth).fitting(_scratch(cpu)) >= LEAST_ROWS
 
@@ -114,7 +110,7 @@ def prologue_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> C
 
 
 def depthwise_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> CpuSchedule | None:
-    """For a contraction whose prologue is a depthwise convolution. None if its rows do not fit.
+    """Schedules a contraction after a depthwise convolution. Returns None if no rows fit.
 
     Small weights stay in L2, so each tile of rows is computed into L1 and used at once. Larger ones
     stream past one block of rows for each worker, so that no row is computed twice.
@@ -131,7 +127,7 @@ def depthwise_schedule(rows: int | None, columns: int, depth: int, cpu: Cpu) -> 
 
 
 def _with_matrix_unit(traits: Traits, cpu: Cpu) -> CpuSchedule:
-    """The time for a row or two goes to reading the weights, and vectors do that as fast."""
+    """Schedules on the matrix unit, but a row or two on vectors, which read weights as fast."""
     many, rows = matrix_variant(traits, _scratch(cpu) // F32_BYTES), traits.lhs.extent
     few = [] if traits.run else _streaming_variants(traits, cpu)
     if not few or (rows or 0) > (few[-1].max_rows or 0):
@@ -154,7 +150,7 @@ def _fitted(variants: Sequence[CpuVariant], traits: Traits, cpu: Cpu) -> CpuSche
 
 
 def share_scratch(schedule: CpuSchedule, contractions: int) -> CpuSchedule:
-    """For a kernel with several contractions, all of whose accumulators wait in the scratch."""
+    """Lowers MC for a kernel with several contractions, whose accumulators share the scratch."""
 
     def shared(variant: CpuVariant) -> CpuVariant:
         if variant.lhs is Access.PACKED_ONCE:
@@ -174,7 +170,7 @@ def attention_schedule(
     in_pairs: bool,
     cpu: Cpu,
 ) -> CpuSchedule:
-    """Gives a quarter of L2 to the queries and accumulators, and one to the keys and values.
+    """Schedules attention: a quarter of L2 for queries and sums, and one for keys and values.
 
     A single query reads the keys and values in place, once for all the `heads` that share them.
     `heads` is None if that cannot be done, because a key or a value is not contiguous.
@@ -182,10 +178,10 @@ def attention_schedule(
     mr, nr = register_tile(cpu.vectors, width)
     rows = min(_MAX_ATTENTION_BLOCK, _scratch(cpu) // (4 * F32_BYTES * (depth + width)))
     kind, mr = Outer, fit(mr, queries, 1)
-    if in_pairs and (row := cpu.vectors.for_pairs()) != row.on_vectors:
-        kind, mr, nr = OnMatrixUnit, SQUARES, SQUARES
+    if in_pairs and cpu.vectors.for_pairs().is_on_matrix_unit:
+        kind, mr, nr = OnMatrixUnit, MATRIX_SIDE, MATRIX_SIDE
     step = math.lcm(nr, 2 * PANEL) if in_pairs else nr
-    # Rounded down, a power of two of queries would leave a few, for which all is packed again.
+    # MC is rounded up, or a power of two of queries would leave a few that pack all the keys again.
     mc = fit(math.ceil(rows / mr) * mr, queries, mr)
     nc = fit(max(1, rows // step) * step, keys, step)
     packed, kc, lanes = Access.PACKED_PER_BLOCK, fit(depth, depth, PANEL), cpu.vectors.lanes
@@ -202,7 +198,7 @@ def attention_schedule(
 
 
 def _streaming_variants(traits: Traits, cpu: Cpu) -> list[CpuVariant]:
-    """For so few rows that each element of the right-hand side is used by one tile only."""
+    """Returns the variants for so few rows that only one tile reads each right-hand element."""
     lanes, lhs = cpu.vectors.lanes, _lhs_access(traits)
     # The rows stay in L2 while the right-hand side streams past them.
     long_k = _scratch(cpu) // (4 * THIN * F32_BYTES) // PANEL * PANEL
@@ -235,7 +231,7 @@ def _streaming_variants(traits: Traits, cpu: Cpu) -> list[CpuVariant]:
 
 
 def _few_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
-    """Tiles of rows pass over a small block of the right-hand side while the next one arrives."""
+    """Blocks so that tiles pass over a small right-hand block while the next one arrives."""
     mr, nr = traits.tile(cpu.vectors)
     lhs, rhs = _lhs_access(traits), _rhs_access(traits, cpu, reuse_widened=False)
     if traits.rhs.is_ready and lhs is Access.IN_PLACE:
@@ -245,9 +241,8 @@ def _few_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
             mr, nr, rows, nc, _PANELS_DEPTH, rows, lhs=lhs, rhs=rhs, fetch=Fetch.NEXT_PANEL
         )
     is_shallow = traits.depth is not None and traits.depth <= _FEW_DEPTH
-    # A wide block shares the cost of packing the rows, gives an operand that is contiguous along N
-    # long streams, and spares a shallow K the start of many workgroups. Otherwise one tile is
-    # enough.
+    # A wide block shares the cost of packing the rows, makes long streams of an operand that is
+    # contiguous along N, and spares a shallow K many workgroups. Otherwise one tile is enough.
     wide = lhs is Access.PACKED_PER_BLOCK or traits.rhs.order is Order.ACROSS_K or is_shallow
     nc = fit(_FEW_WIDTH // nr * nr, traits.rhs.extent, nr) if wide else nr
     # This block, the next and the accumulators get at most a quarter of the scratch each.
@@ -257,33 +252,26 @@ def _few_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
 
 
 def _many_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
-    """A block of the right-hand side stays in L2 while tiles of rows pass over it."""
+    """Blocks so that a right-hand block stays in L2 while tiles of rows pass over it."""
     mr, nr = traits.tile(cpu.vectors, whole_lines=True)
     lhs, rhs = _lhs_access(traits), _rhs_access(traits, cpu, reuse_widened=True)
-    # The block of the right-hand side and the accumulators get 3/8 of the scratch each, which
-    # leaves a quarter of L2 for the rows that pass through. If the rows are packed too, each gets a
-    # quarter.
+    # The right-hand block and the accumulators get 3/8 of the scratch each, which leaves a quarter
+    # of L2 for the rows that pass through. If the rows are packed too, each gets a quarter.
     part = _scratch(cpu) // F32_BYTES * (2 if lhs is Access.PACKED_PER_BLOCK else 3) // 8
     block = part if rhs is Access.PACKED_PER_BLOCK or traits.rhs.is_word else 2 * part
     aspect = _ASPECT_ACROSS_K if traits.rhs.order is Order.ACROSS_K else _ASPECT
     width = math.sqrt(block / (1 if lhs is Access.PACKED_PER_BLOCK else aspect))
     nc = fit(max(1, round(width / nr)) * nr, traits.rhs.extent, nr)
-    # If one block covers K, the scratch holds only one tile's accumulators, so the block may be
-    # larger.
+    # If one block covers K, the scratch holds only one tile's accumulators, so the block can grow.
     is_one_pass = traits.depth is not None and traits.depth * nc <= block * 4 // 3
     kc = fit((2 if is_one_pass else 1) * block // nc // PANEL * PANEL, traits.depth, PANEL)
     mc = part // max(nc, kc if lhs is Access.PACKED_PER_BLOCK else 0)
     if is_one_pass:
         nc = max(nc, min(block // kc, _MAX_COLUMNS) // nr * nr)
     is_ready, depth = traits.rhs.is_ready, traits.depth
-    if (
-        is_ready
-        and depth
-        and 2 * nr * depth <= block * 4 // 3
-        and lhs is not Access.PACKED_PER_BLOCK
-    ):
-        # Weights that need no packing gain nothing from large blocks, and small ones balance the
-        # load.
+    fits = depth and 2 * nr * depth <= block * 4 // 3
+    if is_ready and depth and fits and lhs is not Access.PACKED_PER_BLOCK:
+        # Weights that need no packing gain nothing from large blocks; small ones balance the load.
         columns = traits.rhs.extent
         small = max(_SMALL_WEIGHTS, _scratch(cpu) // (_SMALL_SHARE * F32_BYTES))
         is_small = columns and columns <= min(small // depth, _MAX_COLUMNS)
@@ -299,7 +287,7 @@ def _many_rows_variant(traits: Traits, cpu: Cpu) -> Outer:
 
 
 def _rhs_access(traits: Traits, cpu: Cpu, reuse_widened: bool) -> Access:
-    """Panels are read where they lie, and so is a matrix that is small enough to stay in L1."""
+    """Chooses to read panels in place, and also a matrix that is small enough to stay in L1."""
     rhs = traits.rhs
     if traits.quantization or rhs.is_float8:
         in_place = False
@@ -316,7 +304,7 @@ def _rhs_access(traits: Traits, cpu: Cpu, reuse_widened: bool) -> Access:
 
 
 def _lhs_access(traits: Traits) -> Access:
-    """In place if a tile can broadcast its elements as they are, and uses whole cache lines."""
+    """Chooses to read rows in place if a tile can broadcast them as they are, in whole lines."""
     if traits.run:
         return Access.INDIRECT
     readable = traits.lhs.is_word and traits.lhs.order is not Order.ACROSS_K
@@ -328,7 +316,7 @@ def _scratch(cpu: Cpu) -> int:
 
 
 def _scratch_for(rows: PackedRows, least: int, cpu: Cpu) -> int | None:
-    """The bytes of a scratch that holds so many rows, or None if even the largest does not.
+    """Returns the bytes of a scratch that holds `least` rows, or None if the largest does not.
 
     It may exceed this CPU's L2. All CPUs of a program must agree on whether rows are packed once,
     and the alternative for quantized weights is to decode them to floats.
@@ -353,7 +341,7 @@ def _shrink(variant: CpuVariant, traits: Traits, lanes: int) -> CpuVariant:
 
 
 def _even_rows(mr: int, width: int, rows: int) -> int:
-    """MR, or one less if that avoids a last tile with too few accumulators to hide the latency."""
+    """Returns MR, or one less if that avoids a last tile too low to hide the latency."""
 
     def cycles(height: int) -> int:
         whole, rest = divmod(rows, height)

@@ -25,7 +25,7 @@ _BUSY = 0.7
 
 
 def contraction_schedule(sizes: ProblemSizes, gpu: Gpu, units: Sequence[MatrixUnit]) -> GpuSchedule:
-    """With a few rows, reading the weights sets the pace, and matrix units would gain nothing."""
+    """Schedules a contraction. A few rows use no matrix unit, as reading weights sets the pace."""
     rows, tiles = sizes.rows, tile_variants()
     if units:
         tiles = list(
@@ -45,7 +45,7 @@ def _few_rows_variant(rows: int) -> GpuVariant:
 
 
 def _by_rows(tiles: Sequence[GpuVariant], sizes: ProblemSizes, gpu: Gpu) -> Iterator[GpuVariant]:
-    """A larger block loads less per multiply-add, and serves once it keeps most cores busy."""
+    """Assigns row counts to the blocks. A larger one serves once it keeps most cores busy."""
     served, columns = THIN, sizes.columns
     for tile, larger in pairwise(tiles):
         if columns is not None and columns <= tile.nc and tile.nc < larger.nc:
@@ -60,12 +60,12 @@ def _by_rows(tiles: Sequence[GpuVariant], sizes: ProblemSizes, gpu: Gpu) -> Iter
 
 
 def tile_variants() -> list[GpuVariant]:
-    """Without matrix units, by ascending size."""
+    """Lists the variants that use no matrix unit, by ascending size."""
     return [Tiled(*sizes, occupancy=2) for sizes in _TILES]
 
 
 def share_registers(schedule: GpuSchedule, contractions: int) -> GpuSchedule:
-    """For a kernel with several contractions."""
+    """Adapts a schedule to a kernel whose several contractions share the registers."""
 
     def shared(variant: GpuVariant) -> GpuVariant:
         if isinstance(variant, OnMatrixUnits):
@@ -84,7 +84,7 @@ def attention_schedule(
     gpu: Gpu,
     units: Sequence[MatrixUnit],
 ) -> GpuSchedule:
-    """A workgroup has `mc` queries and `nc` of their features, and takes `kc` keys at a time."""
+    """Schedules attention: `mc` queries and `nc` features to a workgroup, `kc` keys at a time."""
     quads = power_of_two(math.ceil(width / QUAD))
     one = Sliced(1, QUAD, 1, quads * QUAD, THREADS, 1)
     side, wide = _ATTENTION_SIDE, 1 if width <= _ATTENTION_SIDE else 2

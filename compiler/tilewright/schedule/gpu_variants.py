@@ -12,9 +12,9 @@ from tilewright.targets.gpus import QUAD, THREADS
 @dataclass(frozen=True)
 class _OnGpu(Blocking):
     form: ClassVar[str]
-    """How the IR spells the kind."""
+    """The name of the kind of variant in the IR."""
     occupancy: int = 1
-    """The workgroups that must fit one core's registers together."""
+    """The number of workgroups that must fit one core's registers together."""
 
     def to_fields(self) -> dict[str, Any]:
         return {"form": self.form} | asdict(self)
@@ -31,7 +31,7 @@ class _OnGpu(Blocking):
 
 @dataclass(frozen=True)
 class Sliced(_OnGpu):
-    """For a few rows. Threads share out K, and read their operands straight from global memory."""
+    """A variant for a few rows. Threads split K, and read operands straight from global memory."""
 
     form = "sliced"
 
@@ -42,7 +42,7 @@ class Sliced(_OnGpu):
 
 @dataclass(frozen=True)
 class Tiled(_OnGpu):
-    """Blocks pass through shared memory, and each thread adds outer products to its own tile."""
+    """A variant whose blocks pass through shared memory, with a register tile in each thread."""
 
     form = "outer"
 
@@ -52,16 +52,16 @@ class Tiled(_OnGpu):
 
 @dataclass(frozen=True, kw_only=True)
 class OnMatrixUnits(_OnGpu):
-    """The register tile is a subgroup's.
+    """A variant for matrix units, whose register tile belongs to a subgroup.
 
     If a workgroup has more subgroups than register tiles, those with the same tile share out K.
     """
 
     form = "matrix"
     unit: str
-    """A name from `MATRIX_UNITS`."""
+    """The matrix unit's name in `MATRIX_UNITS`."""
     stages: int
-    """Blocks of K that shared memory holds: one is multiplied while the next ones arrive."""
+    """The number of blocks of K in shared memory. One is multiplied while the others arrive."""
 
     def __str__(self) -> str:
         tile = f"{self.mr}x{self.nr} tile for each subgroup on {self.unit}"

@@ -19,7 +19,7 @@ _BLOCKS = ((16, 32, 128), (64, 64, 64), (128, 128, 64))
 _LARGEST = (128, 256, 64)
 # A fifth stage would hide no more of the latency of memory.
 _MAX_STAGES = 4
-# Of a workgroup's memory, this is left for the other variants in the same kernel.
+# The bytes of a workgroup's memory that are left for the other variants in the same kernel.
 _RESERVED_BYTES = 12 * KIB
 # Beyond this, the accumulators of a subgroup's queries would leave no registers for their scores.
 _MAX_FEATURES = 128
@@ -27,7 +27,7 @@ _KEYS = 64
 
 
 class ProblemSizes(NamedTuple):
-    """Of a contraction. None is dynamic."""
+    """The sizes of a contraction, each None if it is dynamic."""
 
     batch: int | None
     rows: int | None
@@ -36,7 +36,7 @@ class ProblemSizes(NamedTuple):
 
 
 def units_for(gpu: Gpu, lhs: ir.Value, *others: ir.Value) -> list[MatrixUnit]:
-    """Those that can multiply these tensors. Either type of 16 bits holds any float8 exactly."""
+    """Lists the matrix units that can multiply these tensors. 16 bits hold any float8 exactly."""
     element = tensors.element_type(lhs)
     types = map(tensors.element_type, others)
     is_alike = all(each == element or tensors.is_float8(each) for each in types)
@@ -46,7 +46,7 @@ def units_for(gpu: Gpu, lhs: ir.Value, *others: ir.Value) -> list[MatrixUnit]:
 def contraction_variants(
     gpu: Gpu, units: Sequence[MatrixUnit], has_static_rows: bool, has_bytes: bool = False
 ) -> Iterator[OnMatrixUnits]:
-    """By ascending size. With dynamic rows the largest would starve the others of their cores."""
+    """Yields variants by size. With dynamic rows, the largest would starve the others of cores."""
     has_largest = units[-1].subgroups > 1 and has_static_rows
     for mc, nc, kc in (*_BLOCKS, _LARGEST) if has_largest else _BLOCKS:
         unit = units[-1] if mc >= units[-1].subgroups * SIDE else units[0]
@@ -57,7 +57,7 @@ def contraction_variants(
 
 
 def for_contractions(variant: OnMatrixUnits, contractions: int) -> OnMatrixUnits | None:
-    """Narrower, so that several right-hand sides take no more registers and memory than one."""
+    """Narrows a variant so that several right-hand sides fit where one did, or returns None."""
     parts = 1 << (contractions - 1).bit_length()
     is_wide = variant.nr >= parts * SIDE
     return replace(variant, nr=variant.nr // parts, nc=variant.nc // parts) if is_wide else None
@@ -66,7 +66,7 @@ def for_contractions(variant: OnMatrixUnits, contractions: int) -> OnMatrixUnits
 def attention_variant(
     depth: int, width: int, is_plain: bool, gpu: Gpu, unit: MatrixUnit
 ) -> OnMatrixUnits | None:
-    """Each subgroup has 16 queries. None if the heads are too deep for shared memory.
+    """Gives each subgroup 16 queries. Returns None if a head is too deep for shared memory.
 
     Plain attention has only a scale and masks that hide keys, and so needs few registers.
     """
@@ -84,7 +84,7 @@ def attention_variant(
 
 
 def _register_tile(mc: int, nc: int, subgroups: int, unit: MatrixUnit) -> tuple[int, int]:
-    """A square tile loads the least per multiply-add. wgmma loads none, and takes whole rows."""
+    """Chooses MR and NR. A square tile loads the least, but wgmma takes whole rows."""
     if unit.subgroups > 1:
         return SIDE, nc
     mr, nr = min(mc, 2 * SIDE), min(nc, 2 * SIDE)
@@ -94,7 +94,7 @@ def _register_tile(mc: int, nc: int, subgroups: int, unit: MatrixUnit) -> tuple[
 
 
 def _count_stages(elements: int, fixed: int, gpu: Gpu, unit: MatrixUnit) -> int:
-    """Copies through registers finish within a round, and have no use for more than two."""
+    """Counts the stages that fit. Copies through registers have no use for more than two."""
     capacity = (gpu.workgroup_bytes - _RESERVED_BYTES) // CELL_BYTES - fixed
     return min(capacity // elements, _MAX_STAGES if unit.copies_async else 2)
 

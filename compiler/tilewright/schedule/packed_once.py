@@ -26,7 +26,7 @@ _MAX_ROWS = 288
 
 
 def group_words(per_word: int) -> int:
-    """A group of rounded values is followed by two words: its scale and its offset."""
+    """Counts the words of one group of rounded values, with its scale and its offset."""
     return GROUP // per_word + 2
 
 
@@ -42,19 +42,16 @@ class PackedRows:
         return math.ceil(self.depth / GROUP) * group_words(4 if self.row_type == "i8" else 2)
 
     def fitting(self, scratch_bytes: int) -> int:
-        """MC: the rows in half of the scratch, or in three quarters if those would be too few."""
+        """Returns MC: the rows in half of the scratch, or if too few, in three quarters."""
         capacity = scratch_bytes // (4 * (self.words + PANEL))
         return min(_MAX_ROWS, max(capacity // 2, min(LEAST_ROWS, capacity * 3 // 4)))
 
     def one_row_variant(self, vectors: VectorUnit, columns: int | None) -> PackedOnce:
-        """Bound by memory.
-
-        Each workgroup computes the row again, so small weights get few of them.
-        """
+        """Blocks a single row. Each workgroup computes it again, so small weights get few."""
         widest, depth = _VECTORS_IN_A_ROW * vectors.lanes, self.depth
         width = min(widest, _STREAMS * PANEL)
         if columns and columns * depth > _CACHED_WEIGHTS:
-            # The widest of those whose tiles two workers can share most evenly.
+            # Take the widest tile among those that two workers can share most evenly.
             width = min(range(widest, width - 1, -2 * PANEL), key=lambda x: -columns % (2 * x))
         block = max(1, min(_ROW_COLUMNS, _ROW_WORKGROUP_WEIGHTS // depth) // width) * width
         return PackedOnce(1, width, 1, block, depth, 1, jobs_per_worker=1, row_type=self.row_type)
@@ -78,7 +75,7 @@ def integer_rows(weights: Quantization, cpu: Cpu) -> RowType:
 
 
 def integer_tile(vectors: VectorUnit) -> tuple[int, int]:
-    """Beside the accumulators, registers hold a step's words, as loaded and as unpacked."""
+    """Chooses MR and NR, leaving registers for a step's words as loaded and as unpacked."""
     microkernel = vectors.microkernel("i8")
     assert microkernel is not None
     spare = 2 + microkernel.temporaries  # the two are a mask and a broadcast

@@ -21,13 +21,13 @@ from tilewright.patterns.views import View
 @dataclass(frozen=True)
 class PaddedImage:
     sides: dict[int, tuple[int, int]]
-    """For each axis of the positions but the outermost: its size, and that with the padding."""
+    """The size and the padded size of each axis of the positions, except the outermost."""
     taps: tuple[tuple[int, int], ...]
-    """For each axis of the window: its size, and the positions from one tap to the next."""
+    """The size of each axis of the window, and the positions from one of its taps to the next."""
 
     @staticmethod
     def of(view: View, positions: Sequence[int], taps: Sequence[int]) -> PaddedImage | None:
-        """Given the axes of a tensor of windows. None if it has a stride, or dynamic sides."""
+        """Reads a tensor of windows. Returns None if the convolution is strided or dynamic."""
         sizes = [each.extent.static for each in view.address.axes]
         positions = [axis for axis in positions if sizes[axis] != 1]
         slides = [
@@ -51,26 +51,26 @@ class PaddedImage:
 
     @property
     def reach(self) -> int:
-        """From a window's first tap to its last."""
+        """The number of positions from a window's first tap to its last."""
         return sum((count - 1) * distance for count, distance in self.taps)
 
     @property
     def growth(self) -> float:
-        """The positions that are multiplied for each one that is kept."""
+        """The number of positions that are multiplied for each one that is kept."""
         return math.prod(padded / size for size, padded in self.sides.values())
 
     def positions(self, rows: Index) -> Index:
-        """Up to that of the last of so many rows."""
+        """Counts the positions, padding included, up to the last of the result's `rows`."""
         last, _ = _renumbered(rows.max(1) - 1, list(self.sides.values()))
         return (last + 1) * rows.min(1)
 
     def row_at(self, position: Index) -> tuple[Index, emit.Condition]:
-        """The row of the result, and whether the position has one."""
+        """Returns the result's row for a position, and whether it has one or is padding."""
         return _renumbered(position, [each[::-1] for each in self.sides.values()])
 
 
 def _slide(view: View, position: int, tap: int) -> tuple[int, int] | None:
-    """The position's axis and the dilation, if a step to the next tap is whole steps along that."""
+    """Returns the position's axis and the dilation, if the tap's axis slides along that axis."""
     maps = [view.address, *(bound for bound, _ in view.bounds)]
     pairs = [(each.axes[position].stride, each.axes[tap].stride) for each in maps]
     step, to_tap = pairs[0]
@@ -82,7 +82,7 @@ def _slide(view: View, position: int, tap: int) -> tuple[int, int] | None:
 
 
 def _renumbered(number: Index, sides: Sequence[tuple[int, ...]]) -> tuple[Index, emit.Condition]:
-    """From axes of the first sizes to those of the second, and whether it lies within those."""
+    """Renumbers an index from old axis sizes to new ones, and tests that it lies within the new."""
     result, stride, tests = Index(0), 1, list[emit.Condition]()
     for size, new_size in reversed(sides):
         result += number % size * stride

@@ -13,7 +13,7 @@ THIN = 4
 
 @dataclass(frozen=True)
 class Roles:
-    """`result[batch, m, n] = sum over k of lhs[batch, m, k] * rhs[batch, n, k]`.
+    """The loops of `result[batch, m, n] = sum over k of lhs[batch, m, k] * rhs[batch, n, k]`.
 
     Each role lists its loops from the outermost in. Loops of size 1 have no role.
     """
@@ -28,7 +28,7 @@ class Roles:
 
 
 def assign_roles(contraction: Contraction, quantized: Operand | None = None) -> Roles:
-    """Vectors run along N, so N is the side along which the result is contiguous, unless thin.
+    """Makes N, along which vectors run, the result's contiguous side, unless that is thin.
 
     An operand that is to be quantized has to be the right-hand side.
     """
@@ -46,13 +46,13 @@ def assign_roles(contraction: Contraction, quantized: Operand | None = None) -> 
 
 
 def extent(operand: Operand, loops: Sequence[int]) -> int | None:
-    """The product of the loops' sizes, or None if it is dynamic."""
+    """Returns the product of the loops' sizes, or None if it is dynamic."""
     sizes = [operand.static_size(loop) for loop in loops]
     return None if None in sizes else math.prod(size for size in sizes if size is not None)
 
 
 def innermost(operand: Operand) -> int | None:
-    """The loop along which the operand is contiguous."""
+    """Returns the loop along which the operand is contiguous."""
     return next(reversed(_moving(operand)), None)
 
 

@@ -11,7 +11,7 @@ LONGEST_CUT_RUN, MOST_CUT_RUNS = 16, 64
 
 
 def run_length(view: View, axes: Sequence[int]) -> int:
-    """`axes` are those of K. The last makes the run if it can, and the others are taps."""
+    """Counts a tap's contiguous elements, which lie along the last of K's `axes`, or returns 1."""
     if not axes or not view.is_dense(axes[-1]):
         return 1
     *taps, last = axes

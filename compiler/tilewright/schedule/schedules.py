@@ -7,10 +7,10 @@ from typing import Any, Generic, TypeVar
 from tilewright.mlir import attributes, ir, tags
 
 PANEL = 16
-"""Columns in a panel of packed weights: a cache line of f32, and whole vectors on every target."""
+"""The columns in a panel of packed weights: a cache line of f32, and whole vectors everywhere."""
 
 WORKGROUPS_PER_WORKER = 8
-"""With this many, the others make up for a worker that wakes late or shares its core."""
+"""The default number of workgroups for each worker, so that others can make up for a slow one."""
 
 
 @dataclass(frozen=True)
@@ -18,17 +18,17 @@ class Blocking:
     """The blocking for a range of M. Sizes are in elements, and have the names that BLIS uses."""
 
     mr: int
-    """Rows of the register tile."""
+    """The rows of the register tile, whose accumulators stay in registers for a block of K."""
     nr: int
-    """Columns of the register tile."""
+    """The columns of the register tile."""
     mc: int
-    """Rows of one workgroup, at most."""
+    """The most rows in a workgroup's block of the result. It is a multiple of `mr`."""
     nc: int
-    """Columns of one workgroup, at most."""
+    """The most columns in a workgroup's block of the result. It is a multiple of `nr`."""
     kc: int
-    """The part of K that is accumulated in registers at a time."""
+    """The steps of K that are accumulated in registers at a time."""
     max_rows: int | None = None
-    """It serves up to this many rows; None is any number."""
+    """The largest M that this variant serves, or None for any."""
 
     def __post_init__(self) -> None:
         if min(self.mc, self.nc, self.kc) < 1 or self.mc % self.mr or self.nc % self.nr:
@@ -48,7 +48,7 @@ AnyVariant = TypeVar("AnyVariant", bound=Blocking, covariant=True)
 @dataclass(frozen=True)
 class Schedule(Generic[AnyVariant]):
     variants: tuple[AnyVariant, ...]
-    """By ascending `max_rows`. The kernel takes the first that fits; the last takes the rest."""
+    """The variants by ascending `max_rows`. A call takes the first that fits its M."""
 
     def for_rows(self, rows: int) -> AnyVariant:
         return next(x for x in self.variants if x.max_rows is None or rows <= x.max_rows)
@@ -67,27 +67,27 @@ class FusionSchedule:
     lanes: tuple[Hashable, ...] = ()
     """The axes along which vectors run. A reduction outside their loop chooses its own."""
     vectors: int = 0
-    """The registers of f32 that an iteration of that loop fills."""
+    """The number of f32 registers that an iteration of the lanes' loop fills."""
     block: int = 0
-    """If not 0, the innermost loop is cut into blocks, whose loop goes outside the lanes' loop."""
+    """The size of the innermost loop's blocks, whose loop goes outside the lanes' loop, or 0."""
     jammed: tuple[Hashable, ...] = ()
-    """Holds the axis, if any, of which an iteration takes several indices that share loads."""
+    """The axis, if any, that is unrolled and jammed, so that several indices share their loads."""
     rows: int = 1
-    """The number of those indices. With the vectors, they make a register tile."""
+    """The number of the jammed axis's indices in an iteration: the rows of a register tile."""
     keeps: bool = False
     """Whether costly rows that several passes read are computed once, into the scratch."""
     jobs_per_worker: int = WORKGROUPS_PER_WORKER
 
     @property
     def copies(self) -> "FusionSchedule":
-        """Has only the fields that decide the body's expressions, and their copies."""
+        """The schedule reduced to the fields that decide how often the body is copied."""
         return FusionSchedule(
             unrolled=self.unrolled, jammed=self.jammed, rows=self.rows, keeps=self.keeps
         )
 
     @staticmethod
     def of(function: ir.Operation, position: int) -> "FusionSchedule | None":
-        """For the CPU at this position among the targets."""
+        """Reads the schedule for the CPU at this position among the targets, if there is one."""
         fields = (attributes.get(function, tags.FUSION) or {}).get(f"cpu{position}")
         return None if fields is None else FusionSchedule.from_fields(fields)
 
@@ -109,7 +109,7 @@ def is_scheduled(op: ir.Operation) -> bool:
 
 
 def record_schedules(op: ir.Operation, schedules: Sequence[Schedule[Blocking]]) -> None:
-    """One for the operation's processor, and one for each fallback."""
+    """Writes an operation's schedules: one for its processor, and one for each fallback CPU."""
     first, *others = ([x.to_fields() for x in each.variants] for each in schedules)
     attributes.put(op, tags.SCHEDULE, first)
     if others:
@@ -117,5 +117,5 @@ def record_schedules(op: ir.Operation, schedules: Sequence[Schedule[Blocking]]) 
 
 
 def recorded(op: ir.Operation) -> list[list[dict[str, Any]]]:
-    """For each schedule, the fields of each variant."""
+    """Reads an operation's schedules, each as a list of its variants' fields."""
     return [attributes.get(op, tags.SCHEDULE), *(attributes.get(op, tags.FALLBACK_SCHEDULES) or [])]

@@ -18,7 +18,7 @@ MAX_TILE_ROWS = L1_WAYS = 8
 
 
 class Order(Enum):
-    """Where an operand's neighbouring elements lie."""
+    """The direction in which an operand is contiguous in memory, unless it is packed in panels."""
 
     PACKED = auto()
     ALONG_K = auto()
@@ -28,12 +28,12 @@ class Order(Enum):
 @dataclass(frozen=True)
 class Side:
     extent: int | None
-    """M or N, if static."""
+    """The operand's size along M or N, or None if that is dynamic."""
     order: Order
     is_word: bool
-    """Whether a tile can multiply its elements as they are: f32, words, or Arm's f16."""
+    """Whether a tile can multiply its elements as they are: f32, packed words, or Arm's f16."""
     is_float8: bool = False
-    """Widening float8 is slow, so all but the single-row variant pack it first."""
+    """Whether it is float8, which widens slowly, so all but the single-row variant pack it."""
 
     @property
     def is_ready(self) -> bool:
@@ -45,23 +45,23 @@ class Traits:
     lhs: Side
     rhs: Side
     depth: int | None
-    """K, if static."""
+    """The size K, or None if it is dynamic."""
     run: int | None = None
-    """In a convolution: the part of K that one tap has."""
+    """The steps of K at each tap of a convolution, or None for a matmul."""
     quantization: Quantization | None = None
-    """Of the right-hand side."""
+    """The quantization of the right-hand side, if it is stored as quantized weights."""
     in_words: bool = False
     """Whether a step of K is a word with two bf16 or four bytes."""
     is_f16: bool = False
-    """Whether both operands are."""
+    """Whether both operands are f16, which some Arm CPUs multiply without widening them."""
     narrow_terms: int | None = None
-    """If both are bytes: how many products can be added in 16 bits."""
+    """The number of products that can be added in 16 bits, or None unless both sides are bytes."""
     image: PaddedImage | None = None
-    """Of a convolution that has no stride."""
+    """The padded image as which a convolution of stride 1 can read its input."""
     is_f64: bool = False
 
     def tile(self, vectors: VectorUnit, whole_lines: bool = False) -> tuple[int, int]:
-        """Results of bytes or bf16 are mostly narrowed again, several vectors into one.
+        """Chooses MR and NR. Results of bytes or bf16 mostly narrow, several vectors into one.
 
         With `whole_lines`, a row of the tile has a multiple of that many, so that the epilogue
         stores whole cache lines. With few rows, such a tile wastes more at the edge than it saves.
@@ -78,7 +78,7 @@ class Traits:
 def register_tile(
     vectors: VectorUnit, columns: int | None, row: Microkernel = FMA, multiple: int = 1
 ) -> tuple[int, int]:
-    """MR and NR with the fewest cycles for each result, counting loads and multiply-adds.
+    """Chooses MR and NR with the fewest cycles for each result, in loads and multiply-adds.
 
     The vectors in a row are a `multiple` of this number, if the registers allow that.
     """
@@ -105,7 +105,7 @@ def register_tile(
 
 
 def fit(block: int, extent: int | None, unit: int) -> int:
-    """The smallest multiple of `unit` that covers a static extent in as few blocks as `block`."""
+    """Evens out blocks: the least multiple of `unit` that needs no more of them than `block`."""
     if extent is None:
         return block
     parts = max(1, math.ceil(extent / block))

@@ -10,7 +10,7 @@ from tilewright.schedule.tuning_log import Fields, Outcome, TuningLog, TuningRec
 from tilewright_runtime import UsageError
 
 CONVOLUTION = "convolution3x3_"
-"""Starts a workload that is a choice between direct and Winograd's form, and no kernel."""
+"""The prefix of a workload that is no kernel, but a choice between direct and Winograd's form."""
 
 
 class TuningWarning(UserWarning):
@@ -20,20 +20,20 @@ class TuningWarning(UserWarning):
 @dataclass(frozen=True)
 class Choices:
     best: Mapping[tuple[str, str], TuningRecord] = field(default_factory=dict)
-    """By target and workload."""
+    """The record to apply, for each target and workload."""
     log: TuningLog | None = None
-    """Without one, they are the tuner's own, and nothing is said about them."""
+    """The log that they come from. The tuner's own choices have none, and cause no warnings."""
 
     @staticmethod
     def of(records: Iterable[TuningRecord]) -> "Choices":
-        """A schedule's last verdict counts, whatever the order in which logs were concatenated."""
+        """Picks the best accepted records. A schedule's latest verdict counts, by its time."""
         verdicts = sorted((each for each in records if each.is_verdict), key=lambda x: x.time)
         last = {each.key: each for each in verdicts}.values()
         accepted = (each for each in last if each.outcome is Outcome.ACCEPTED)
         return Choices().adding(sorted(accepted, key=lambda x: (x.speedup or 1, x.time)))
 
     def adding(self, records: Iterable[TuningRecord]) -> "Choices":
-        """They take the place of those for the same workloads."""
+        """Returns choices in which these records replace those for the same workloads."""
         return replace(self, best={**self.best, **{(x.target, x.workload): x for x in records}})
 
     def schedule(self, target: str, workload: str) -> Fields | None:
@@ -41,7 +41,7 @@ class Choices:
         return None if record is None else record.schedule
 
     def speedup(self, target: str, workload: str) -> float:
-        """Of the chosen schedule over the default."""
+        """Returns the chosen schedule's speedup over the default, or 1 if none is chosen."""
         record = self.best.get((target, workload))
         return (record and record.speedup) or 1
 
@@ -50,7 +50,7 @@ class Choices:
             warnings.warn(f"{self.log.path}: {text}", TuningWarning, stacklevel=1)
 
     def warn_of_algorithms(self, targets: Collection[str], reason: str) -> None:
-        """That the choices of an algorithm for convolutions do not apply."""
+        """Warns that the log's choices of an algorithm for convolutions cannot be applied."""
         workloads = [
             x for target, x in self.best if target in targets and x.startswith(CONVOLUTION)
         ]

@@ -13,13 +13,13 @@ from typing import Any
 from tilewright_runtime import Error, UsageError
 
 VERSION = 1
-"""Of a record's fields."""
+"""The version of a record's fields."""
 
 GENERATOR = 1
-"""Of the kernels. It rises when the same schedule means other code, which outdates its times."""
+"""The kernel generator's version. It rises when a schedule's code changes, outdating its times."""
 
 Fields = dict[str, Any]
-"""A schedule, as a record has it."""
+"""A schedule in the form that a record stores."""
 
 _START = '{"version"'
 
@@ -30,9 +30,9 @@ class Outcome(StrEnum):
     HANG = "hang"
     WRONG = "wrong"
     ERROR = "error"
-    """The compiler or the runtime refused it."""
+    """The compiler or the runtime refused the schedule."""
     ACCEPTED = "accepted"
-    """It has held up in the whole model. Only such a schedule is applied."""
+    """The schedule was also faster in the whole model. Only such a schedule is applied."""
     REJECTED = "rejected"
 
 
@@ -43,12 +43,12 @@ class TuningRecord:
     schedule: Fields
     outcome: Outcome
     speedup: float | None = None
-    """Over the default schedule."""
+    """The default schedule's time divided by this one's."""
     times: list[float] = field(default_factory=list)
-    """In seconds, each paired with one of `rival_times`."""
+    """The measured times in seconds, each paired with one of `rival_times`."""
     rival_times: list[float] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
-    """That the workload had in the run, dynamic ones included."""
+    """The sizes that the workload had in the run, including the dynamic ones."""
     threads: int = 0
     note: str = ""
     time: float = field(default_factory=time.time)
@@ -70,7 +70,7 @@ class TuningRecord:
 
     @staticmethod
     def from_json(data: Fields) -> "TuningRecord":
-        """Raises KeyError, TypeError or ValueError unless it is a record."""
+        """Reads a record. Raises KeyError, TypeError or ValueError for anything else."""
         known = {each.name: data[each.name] for each in fields(TuningRecord)}
         record = replace(TuningRecord(**known), outcome=Outcome(data["outcome"]))
         kinds = {"target": str, "workload": str, "schedule": dict, "sizes": list}
@@ -85,9 +85,9 @@ class TuningRecord:
 class TuningLog:
     path: Path
     records: list[TuningRecord] = field(default_factory=list)
-    """Those of this generator."""
+    """The records that this version of the kernel generator can use."""
     notices: list[str] = field(default_factory=list)
-    """About the others."""
+    """Messages for the user about the records that were ignored."""
 
     @staticmethod
     def read(path: Path) -> "TuningLog":
@@ -124,7 +124,7 @@ class TuningLog:
 
     @staticmethod
     def for_appending(path: Path) -> "TuningLog":
-        """Creates the file if there is none."""
+        """Opens a log to add records to, and creates the file if there is none."""
         log = TuningLog.read(path) if path.exists() else TuningLog(path)
         log._write(b"")
         if json.detect_encoding(path.read_bytes()[:4]).startswith(("utf-16", "utf-32")):
@@ -136,7 +136,7 @@ class TuningLog:
         self.records.append(record)
 
     def _write(self, line: bytes) -> None:
-        """In one piece, so that a kill tears this line at most and other writers stay apart."""
+        """Appends in one write, so that a kill tears one line at most and writers do not mix."""
         try:
             with self.path.open("ab+", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
@@ -152,14 +152,14 @@ def counted(number: int, noun: str = "record") -> str:
 
 
 def _objects(text: str) -> Iterator[tuple[int, Any]]:
-    """With their line numbers, and None for what is torn.
+    """Yields each JSON object with its line number, and None in place of a torn one.
 
     Concatenating a log that lacks its last newline puts two records on one line.
     """
     for number, line in enumerate(text.splitlines(), 1):
         first, *others = line.replace("\ufeff", "").split(_START)
-        for piece in filter(str.strip, [first, *(_START + each for each in others)]):
+        for part in filter(str.strip, [first, *(_START + each for each in others)]):
             try:
-                yield number, json.loads(piece)
+                yield number, json.loads(part)
             except (ValueError, RecursionError):
                 yield number, None

@@ -9,8 +9,8 @@ from tilewright.schedule.traits import register_tile
 from tilewright.targets import Cpu
 from tilewright.targets.table import MAX_SCRATCH_BYTES
 
-# Each block reads all the filters again. So many tiles hide that even if they come from the shared
-# cache, and more would only push them out of L2.
+# Each block reads all the filters again. This many tiles hide that even if they come from the
+# shared cache, and more would only push them out of L2.
 _LEAST_TILES, _MOST_TILES = 12, 24
 # The share of the scratch that a block may take. The filters and the image pass through the rest.
 _SHARE = 0.7
@@ -27,7 +27,7 @@ class WinogradBlock:
 
     @staticmethod
     def choose(points: int, channels: int, features: int, cpu: Cpu) -> WinogradBlock | None:
-        """Returns None if too few tiles fit the scratch."""
+        """Chooses the block and its register tile. Returns None if too few tiles fit."""
         mr, nr = register_tile(cpu.vectors, features)
         room = _SHARE * min(cpu.l2_bytes, MAX_SCRATCH_BYTES)
         tiles = (

@@ -14,16 +14,16 @@ class Costs:
     """Prices in cycles of one core. An instruction is one on a whole register."""
 
     lanes: int
-    """f32 elements in a register."""
+    """The number of f32 elements in a register."""
     registers: int
     cache_bytes: int
-    """A tensor of up to this size is still near when the next kernel reads it."""
+    """The size up to which a tensor is still in the core's caches when the next kernel reads it."""
     l1_bytes: int = 32 * KIB
     instruction: float = 0.5
     latency: float = 4
     """The latency of an addition or a multiplication of floats."""
     window: int = 48
-    """The instructions among which the core finds independent ones."""
+    """The size of the out-of-order window, in which the core finds independent instructions."""
     division: float = 0.5
     """The price of one lane of a division or a square root of f32."""
     gather: float = 0.75
@@ -37,17 +37,17 @@ class Costs:
     miss: float = 12
     """The price of a far cache line that no prefetcher foresaw, with several such under way."""
     streams: int = 32
-    """The sequences of addresses that the prefetchers follow."""
+    """The number of address sequences that the hardware prefetchers can follow."""
     launch: float = 300
     """The price of one more kernel."""
 
     @property
     def scratch_bytes(self) -> int:
-        """The most that a kernel may ask for: all of L2, of which `cache_bytes` is one half."""
+        """The most scratch that a kernel may ask for: all of L2, which is twice `cache_bytes`."""
         return min(2 * self.cache_bytes, MAX_SCRATCH_BYTES)
 
     def traffic(self, size: float) -> float:
-        """The cycles to read or write a tensor of so many bytes."""
+        """Returns the cycles that it takes to read or write a tensor of `size` bytes."""
         return size / (self.near_bytes if size <= self.cache_bytes else self.far_bytes)
 
 
@@ -56,7 +56,7 @@ class Costs:
 _GPU = Costs(32, 255, 0, instruction=1, division=0.25, gather=0.25, far_bytes=1.6, launch=1 << 20)
 
 ANY_CPU = Costs(8, 16, 256 * KIB)
-"""Serves the decisions that depend too little on the processor to ask for it."""
+"""The costs for decisions that depend too little on the processor to ask which it is."""
 
 
 def costs_of(processor: Cpu | Gpu) -> Costs:

@@ -20,7 +20,7 @@ _AMD_REGISTER_BITS = {64: 16384, 32: 8192}
 
 
 def gpu_device(gpu: Gpu) -> str:
-    """The `#hal.device.target` attribute."""
+    """Returns the text of the GPU's `#hal.device.target` attribute."""
     processor = {
         name: "|".join([*always, *(word for x, word in optional.items() if x in gpu.features)])
         for name, (always, optional) in _SETS.items()

@@ -1,4 +1,4 @@
-"""The table of GPUs. Tile sizes are computed from these numbers; see `tiling.gpu_heuristics`."""
+"""The table of GPUs. Tile sizes are computed from these numbers; see `schedule.gpu_heuristics`."""
 
 from dataclasses import dataclass, fields, replace
 
@@ -17,19 +17,19 @@ from tilewright.targets.table import KIB
 from tilewright_runtime.format.gpu_info import CUDA, HIP, VULKAN, GpuInfo
 
 THREADS = 256
-"""In a workgroup of any of our kernels."""
+"""The number of threads in a workgroup of any of our kernels."""
 QUAD = 4
-"""The elements that a thread moves at a time: 16 bytes of f32."""
+"""The number of elements that a thread moves at a time: 16 bytes of f32."""
 WORKGROUP_BYTES = 32 * KIB
-"""No kernel of ours needs more, unless it is for matrix units."""
+"""The most shared memory that a kernel of ours needs, unless it is for matrix units."""
 
 
 @dataclass(frozen=True)
 class Gpu(GpuInfo):
     cores: int = 32
-    """Multiprocessors or compute units, of a family's common member. Vulkan does not tell."""
+    """The multiprocessors or compute units of a common chip of the family. Vulkan does not tell."""
     is_software: bool = False
-    """Such a device takes far longer to load a long kernel than to run a short one."""
+    """Whether a CPU emulates it. Loading a long kernel then takes longer than running it."""
     matrix_units: tuple[str, ...] = ()
     """Names from `MATRIX_UNITS`. The first takes tiles of any size, and the last is the fastest."""
     isa: str = "spirv:v1.6,cap:Shader"
@@ -40,17 +40,17 @@ class Gpu(GpuInfo):
         object.__setattr__(self, "matrix_units", tuple(self.matrix_units))  # the IR gives a list
 
     def units_for(self, element: str) -> list[MatrixUnit]:
-        """The matrix units that multiply operands of this type."""
+        """Lists the matrix units that multiply operands of this type."""
         return [x for x in map(MATRIX_UNITS.__getitem__, self.matrix_units) if element in x.types]
 
     @property
     def info(self) -> GpuInfo:
-        """What a device must offer."""
+        """The requirements that a device must meet to run code for this GPU."""
         return GpuInfo(**{each.name: getattr(self, each.name) for each in fields(GpuInfo)})
 
 
 def _cuda(architecture: str, cores: int, ptx: int, *units: MatrixUnit, kib: int = 99) -> Gpu:
-    """99 KiB is the least workgroup memory from sm_80 on, so a file runs on every later GPU."""
+    """Makes a row for CUDA. Every GPU from sm_80 on has 99 KiB of workgroup memory or more."""
     names = tuple(unit.name for unit in units)
     return Gpu(CUDA, architecture, 32, kib * KIB, cores=cores, matrix_units=names, isa=f"+ptx{ptx}")
 
@@ -61,7 +61,7 @@ def _hip(architecture: str, cores: int, unit: MatrixUnit) -> Gpu:
 
 
 def _vulkan(architecture: str, subgroup_size: int, kib: int) -> Gpu:
-    """Drivers allow a buffer of 1 GiB or more. Vulkan grants less workgroup memory than CUDA."""
+    """Makes a row for Vulkan, whose drivers allow buffers of 1 GiB, but less workgroup memory."""
     return Gpu(VULKAN, architecture, subgroup_size, kib * KIB, buffer_bytes=1 << 30)
 
 
@@ -87,10 +87,10 @@ GPUS = {
         *(_hip(f"gfx{chip}", cores, WMMA_RDNA4) for chip, cores in _RDNA4.items()),
         *(_vulkan(each, 32, 48) for each in ("turing", "ampere", "ada")),
         *(_vulkan(each, 64, 32) for each in ("rdna2", "rdna3", "rdna4")),
-        # As Mesa 22.3 has it on a CPU with AVX2. Such a file runs on later releases too.
+        # These are the limits of Mesa 22.3 on a CPU with AVX2. Later releases run such a file too.
         replace(
             _vulkan("lavapipe", 8, 32), buffer_bytes=128 << 20, loop_rounds=65535, is_software=True
         ),
     )
 }
-"""By the name that `--target` takes."""
+"""The GPUs, by the name that `--target` takes."""

@@ -8,41 +8,41 @@ lane's share is its *fragment*. `codegen.gpu.matrix` emits the instructions.
 from dataclasses import dataclass, replace
 
 SIDE = 16
-"""Of a tile. NVIDIA's instructions cover a half or a quarter of one, and are issued together."""
+"""The rows and columns of a tile. NVIDIA needs two or four instructions to cover one."""
 CELL_BYTES = 2
-"""Of a float, or of two bytes."""
+"""The bytes of a cell, which is one element of a fragment: a 16-bit float, or two bytes."""
 BYTES = ("i8", "ui8")
 
-Place = tuple[int, int]
+Offset = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Fragment:
-    """Each bit of a lane's number, and of an element's, adds a step to its place in the tile.
+    """A tile's distribution over lanes. Each set bit of a lane's or element's number adds a step.
 
-    An operand's places are (row, k), whichever side it is on. An accumulator's are (row, column).
+    An operand's offsets are (row, k), whichever side it is on. An accumulator's are (row, column).
     """
 
-    lane_steps: tuple[Place, ...]
-    element_steps: tuple[Place, ...]
+    lane_steps: tuple[Offset, ...]
+    element_steps: tuple[Offset, ...]
 
     def __post_init__(self) -> None:
         steps = sorted(x for x in (*self.lane_steps, *self.element_steps) if x != (0, 0))
         bits = [1 << at for at in range(SIDE.bit_length() - 1)]
         if steps != [*((0, x) for x in bits), *((x, 0) for x in bits)]:
-            raise ValueError(f"the steps must reach each place of the tile once: {self!r}")
+            raise ValueError(f"the steps must reach each element of the tile once: {self!r}")
 
     @property
-    def elements(self) -> list[Place]:
-        """Of lane 0."""
-        places = [(0, 0)]
+    def elements(self) -> list[Offset]:
+        """The offsets in the tile of the elements of lane 0."""
+        offsets = [(0, 0)]
         for down, across in self.element_steps:
-            places += [(row + down, column + across) for row, column in places]
-        return places
+            offsets += [(row + down, column + across) for row, column in offsets]
+        return offsets
 
     @property
     def run(self) -> int:
-        """So many of a lane's elements at a time are neighbours in a row."""
+        """The number of a lane's consecutive elements that are neighbours in a row."""
         length = 1
         for step in self.element_steps:
             if step != (0, length):
@@ -58,21 +58,23 @@ class MatrixUnit:
     rhs: Fragment
     accumulator: Fragment
     types: tuple[str, ...] = ("f16", "bf16", *BYTES)
-    """Of the left-hand side."""
+    """The element types of the left-hand side that the unit can multiply."""
     has_ldmatrix: bool = False
     """Whether one instruction loads a whole tile's fragments, and can transpose the tile."""
     copies_async: bool = False
     """Whether global memory can be copied to shared memory without passing through registers."""
     subgroups: int = 1
-    """That issue an instruction together, each for its own 16 rows. Several read their operands
-    straight from shared memory, and do not wait for the result."""
+    """The number of subgroups that issue an instruction together, each for its own 16 rows.
+
+    Several read their operands straight from shared memory, and do not wait for the result.
+    """
 
 
-def _across(*steps: int) -> tuple[Place, ...]:
+def _across(*steps: int) -> tuple[Offset, ...]:
     return tuple((0, step) for step in steps)
 
 
-def _down(*steps: int) -> tuple[Place, ...]:
+def _down(*steps: int) -> tuple[Offset, ...]:
     return tuple((step, 0) for step in steps)
 
 

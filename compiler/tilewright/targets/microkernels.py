@@ -2,7 +2,7 @@
 
 The heuristics, the cost model and the kernel generator all read these rows. To add an instruction,
 add its row here, list it in the vector units that have it, and if its `emitter` is new, add that
-function to `codegen.cpu.multipliers`.
+function to `codegen.cpu.multipliers`, or for a matrix unit a module to `matrix_tiles`.
 """
 
 from dataclasses import dataclass, replace
@@ -10,45 +10,47 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Microkernel:
-    """Adds one broadcast word of a row, times a vector of columns, to a vector of accumulators."""
+    """An instruction that adds a broadcast word of a row, times columns, to accumulators."""
 
     emitter: str
     lhs: str
     rhs: tuple[str, ...]
-    """The types of weights that it serves. Narrower integers are unpacked to its own first."""
+    """The types of weights that it serves. Narrower integers are first unpacked to its own type."""
     accumulator: str
     steps: int
-    """Of K that a lane covers. Both operands must have so many steps packed into each word."""
+    """The steps of K that a lane covers, which both operands must have packed into each word."""
     products: int
-    """Its throughput: the multiply-adds in a lane, per multiplying instruction."""
+    """The throughput, as multiply-adds in a lane for each multiplying instruction."""
     intrinsic: str | None = None
-    """LLVM's. Without one, any CPU can run it."""
+    """The name of LLVM's intrinsic, or None for plain arithmetic that any CPU can run."""
     widening: str | None = None
-    """The intrinsic that adds up the pairs of i16 that the first leaves."""
+    """A second intrinsic, which adds up the pairs of i16 that the first leaves."""
     is_unsigned: bool = False
     """Whether it reads integer weights without a sign."""
     may_saturate: bool = False
     """Whether two neighbours in a row must sum to 128 at most: 255 times that fits 16 bits."""
     temporaries: int = 0
-    """The registers that it needs beside its operands and accumulators."""
+    """The number of registers that it needs beside its operands and accumulators."""
     narrow_terms: int = 0
-    """The products of bytes that it adds in 16 bits. The weights must keep that sum in range."""
+    """The number of byte products that it adds in 16 bits. The weights must keep that in range."""
     words: int = 1
-    """The consecutive words along K that it takes at once."""
+    """The number of consecutive words along K that it takes at once."""
     single: "Microkernel | None" = None
-    """With several `words`: the microkernel for what is too small for them."""
+    """The microkernel that takes one word, for what is too small for several `words`."""
+    is_on_matrix_unit: bool = False
+    """Whether it works on registers of `TILE_ROWS` rows, such as AMX tiles, and not on vectors."""
 
     @property
     def on_vectors(self) -> "Microkernel":
-        """Itself, or what stands in for a matrix unit."""
-        return self.single if self.single and self.emitter == "squares" else self
+        """This microkernel if it works on vectors, or else the vector instruction for its types."""
+        return self.single if self.single and self.is_on_matrix_unit else self
 
 
 NARROW_TERMS = 4
-"""The most that any row has."""
+"""The largest `narrow_terms` of any microkernel."""
 
 TILE_ROWS = 16
-"""In a register of a matrix unit. A row has as many words."""
+"""The rows in a register of a matrix unit, such as an AMX tile, and the words in each row."""
 
 FMA = Microkernel("fma", "f32", ("f32",), "f32", steps=1, products=1)
 FMA_OF_DOUBLES = Microkernel("fma", "f64", ("f64",), "f64", steps=1, products=1)
@@ -65,7 +67,7 @@ VPMADDWD = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}
 
 
 def _x86_bytes(bits: int) -> list[Microkernel]:
-    """For activations without a sign, and weights with one."""
+    """Returns x86's rows for unsigned activations and signed weights, the best first."""
     dot = replace(_BYTE_DOT, lhs="u8", rhs=("i8",), intrinsic=VPDPBUSD[bits])
     pairs = replace(dot, emitter="pairs", intrinsic=VPMADDUBSW[bits], widening=VPMADDWD[bits])
     pairs = replace(pairs, products=2, narrow_terms=2, temporaries=2)
@@ -79,19 +81,19 @@ def _x86_bytes(bits: int) -> list[Microkernel]:
 
 
 def _two_by_two(single: Microkernel, intrinsic: str) -> Microkernel:
-    """Arm's matrix instructions take two words of two rows and of two columns."""
+    """Derives the row of an Arm instruction that takes two words of two rows and two columns."""
     doubled = replace(single, products=2 * single.products, words=2, single=single)
     return replace(doubled, emitter="two_by_two", intrinsic=intrinsic)
 
 
-def _squares(single: Microkernel, intrinsic: str) -> Microkernel:
-    """AMX takes 16 words of 16 rows in 16 cycles, in which two pipes run 32 vector instructions."""
+def _amx(single: Microkernel, intrinsic: str) -> Microkernel:
+    """Derives an AMX row. It takes 16 words of 16 rows in the time of 32 vector instructions."""
     whole = replace(single, products=TILE_ROWS // 2 * single.products, words=TILE_ROWS)
-    return replace(whole, emitter="squares", intrinsic=intrinsic, single=single)
+    return replace(whole, emitter="amx", intrinsic=intrinsic, single=single, is_on_matrix_unit=True)
 
 
 def _x86_integers(bits: int) -> list[Microkernel]:
-    """For activations with a sign, and weights without one."""
+    """Returns x86's rows for signed activations and unsigned weights, the best first."""
     dot = replace(_BYTE_DOT, intrinsic=VPDPBUSD[bits], is_unsigned=True)
     pairs = replace(
         dot, emitter="pairs", intrinsic=VPMADDUBSW[bits], widening=VPMADDWD[bits], temporaries=2
@@ -108,12 +110,12 @@ def _x86_integers(bits: int) -> list[Microkernel]:
 MICROKERNELS = (
     FMA,
     FMA_OF_DOUBLES,
-    _squares(replace(_BF16_DOT, intrinsic=VDPBF16PS), TDPBF16PS),
+    _amx(replace(_BF16_DOT, intrinsic=VDPBF16PS), TDPBF16PS),
     replace(_BF16_DOT, intrinsic=VDPBF16PS),
     _two_by_two(replace(_BF16_DOT, intrinsic=BFDOT), BFMMLA),
     replace(_BF16_DOT, intrinsic=BFDOT),
     Microkernel("halves", "f16", ("f16",), "f32", steps=1, products=1, intrinsic=FMLAL),
-    _squares(_x86_bytes(512)[0], TDPBUSD),
+    _amx(_x86_bytes(512)[0], TDPBUSD),
     *_x86_bytes(512),
     *_x86_bytes(256),
     *_x86_integers(512),
@@ -122,4 +124,4 @@ MICROKERNELS = (
     replace(_BYTE_DOT, intrinsic=SDOT),
     replace(_BYTE_DOT, emitter="shifts", products=1, temporaries=2),
 )
-"""Of those for the same types, the first that a CPU has is its best."""
+"""All the microkernels. Among those for the same types, the first that a CPU has is its best."""

@@ -34,7 +34,7 @@ size the blocks gain nothing, and a program would only run on fewer machines."""
 class VectorUnit:
     name: str
     lanes: int
-    """f32 elements in a register."""
+    """The number of f32 elements in a register."""
     registers: int
     instructions: tuple[str, ...] = ()
     """LLVM's intrinsics for the microkernels that it has beside plain multiply-adds."""
@@ -48,16 +48,16 @@ class VectorUnit:
         return [x for x in MICROKERNELS if x.intrinsic in (None, *self.instructions)]
 
     def microkernel(self, lhs: str, rhs: str | None = None) -> Microkernel | None:
-        """The best that takes one word of these types. The second is the first unless given."""
+        """Returns the best microkernel for one word of these types. `rhs` defaults to `lhs`."""
         rows = (x for x in self.microkernels if x.words == 1)
         return next((x for x in rows if x.lhs == lhs and (rhs or lhs) in x.rhs), None)
 
     def for_pairs(self) -> Microkernel:
-        """The best for operands whose words hold two bf16."""
+        """Returns the best microkernel for operands whose words hold two bf16."""
         return next((x for x in self.microkernels if x.lhs == "bf16"), FMA)
 
     def for_bytes(self, narrow_terms: int = NARROW_TERMS) -> Microkernel:
-        """The best for signed int8 weights, of whose products so many fit 16 bits."""
+        """Returns the best one for int8 weights, `narrow_terms` of whose products fit 16 bits."""
         rows = (x for x in self.microkernels if "i8" in x.rhs and not x.is_unsigned)
         return next(x for x in rows if x.narrow_terms <= narrow_terms)
 
@@ -83,7 +83,7 @@ class Cpu:
     architecture: str
     vectors: VectorUnit
     l2_bytes: int
-    """Of one core. A family takes the size of its smallest common member."""
+    """The size of one core's L2 cache. A family takes that of its smallest common member."""
     widening_stalls_fma: bool = True
     """Whether converting f16 to f32 occupies a pipe that the multiply-adds need."""
     prefetch_fills_l1: bool = False
@@ -159,4 +159,4 @@ CPUS = {
     "neoverse-v1": _arm(1024, NEON_MMLA),
     "neoverse-v2": _arm(1024, NEON_MMLA),
 }
-"""By LLVM's name."""
+"""The CPUs, by LLVM's name for each."""

@@ -18,21 +18,19 @@ class Target:
 
     @staticmethod
     def from_attribute(fields: dict[str, Any]) -> "Target":
-        unit = dict(fields["cpu"]["vectors"])
-        sizes = [unit.pop(name) for name in ("name", "lanes", "registers")]
-        # IR from release 0.1 has a field for each instruction.
-        vectors = VectorUnit(*sizes).adding(*unit.get("instructions", unit.values()))
+        unit = fields["cpu"]["vectors"]
+        vectors = VectorUnit(**unit | {"instructions": tuple(unit["instructions"])})
         return Target(fields["name"], Cpu(**fields["cpu"] | {"vectors": vectors}))
 
 
 @dataclass(frozen=True)
 class Targets:
-    """A program has a CPU, a GPU, or one of each."""
+    """The processors of a program: a CPU, a GPU, or one of each."""
 
     host: Target | None = None
     gpu: Gpu | None = None
     fallbacks: tuple[Target, ...] = ()
-    """More CPUs, by falling rank. Each gets its own kernels, for the host's graph and weights."""
+    """Further CPUs, the best first. Each gets its own kernels for the host's graph and weights."""
 
     def __str__(self) -> str:
         return " and ".join(sorted(self.names))
@@ -73,7 +71,6 @@ class Targets:
         if host := attributes.get(module, tags.TARGET):
             host = Target.from_attribute(host)
         if gpu := attributes.get(module, tags.GPU):
-            gpu.pop("matrix_unit", None)  # in IR from release 0.1, it named IREE's instructions
             gpu = Gpu(**gpu)
         fallbacks = map(Target.from_attribute, attributes.get(module, tags.FALLBACKS) or [])
         return Targets(host, gpu, tuple(fallbacks))

@@ -17,7 +17,7 @@ from tilewright.patterns.fourier import as_fourier
 from tilewright.patterns.scatters import as_scatter
 from tilewright.patterns.segments import has_segments
 from tilewright.patterns.views import RESHAPES, view_of
-from tilewright.schedule.cpu_variants import OnMatrixUnit, PackedOnce, cpu_schedules
+from tilewright.schedule.cpu_variants import PackedOnce, cpu_schedules
 from tilewright.targets import Cpu, Gpu
 from tilewright_runtime.format.costs import KEYS_READ, KEYS_SEEN, Work
 
@@ -160,7 +160,7 @@ def _products_per_lane(tiled: TiledContraction, processor: Cpu | Gpu) -> float:
         )
         return microkernel.products if microkernel else 1
     row = tiled.word_microkernel(processor.vectors) if isinstance(processor, Cpu) else None
-    return (row if isinstance(variant, OnMatrixUnit) else row.on_vectors).products if row else 1
+    return variant.microkernel(row).products if variant and row else 1
 
 
 def _of_loops(op: ir.Operation, sizes: Sizes) -> Formula:

@@ -1,1 +1,1 @@
-"""Reading the machine code in a compiled program."""
+"""Readers of the machine code in a compiled program."""

@@ -20,7 +20,7 @@ class Function:
 
 
 def functions(library: bytes) -> list[Function]:
-    """In order of address."""
+    """Returns the library's functions in order of address."""
     elf = ELFFile(io.BytesIO(library))
     text = elf.get_section_by_name(".text")
     code, found = text.data(), {}
@@ -35,10 +35,11 @@ def functions(library: bytes) -> list[Function]:
 
 
 def exported(library: bytes, names: Collection[str]) -> dict[str, int]:
-    """The address of each of a library's kernels, which have these names.
+    """Returns the address of each of the library's kernels, given their names.
 
-    Its table of exports has an array of functions, and later one of names. They are read off the
-    relocations, since the linker folds equal functions, and then drops their debug information.
+    The library's table of exports has an array of functions, and later one of names. They are read
+    off the relocations, since the linker folds equal functions, and then drops their debug
+    information.
     """
     elf = ELFFile(io.BytesIO(library))
     text, entries = elf.get_section_by_name(".text"), elf.get_section_by_name(".rela.dyn").data()
@@ -54,7 +55,7 @@ def exported(library: bytes, names: Collection[str]) -> dict[str, int]:
 
 
 def named_functions(library: bytes) -> list[Function]:
-    """Of a library that has its symbols, in order of address."""
+    """Returns our functions in a library that has kept its symbols, in order of address."""
     elf = ELFFile(io.BytesIO(library))
     text, symbols = (elf.get_section_by_name(name) for name in (".text", ".symtab"))
     code, own = text.data(), [x for x in symbols.iter_symbols() if x.name.startswith("tw.")]
@@ -66,7 +67,7 @@ def named_functions(library: bytes) -> list[Function]:
 
 
 def with_symbols(library: bytes) -> bytes:
-    """The same library with a symbol for each function, so that other tools show the names."""
+    """Returns the library with a symbol for each function, so that other tools show the names."""
     elf = ELFFile(io.BytesIO(library))
     symbols, strings = (elf.get_section_by_name(name) for name in (".symtab", ".strtab"))
     table, names = bytearray(symbols.data()), bytearray(strings.data())

@@ -1,4 +1,4 @@
-"""Reads single fields of the flatbuffers in which IREE stores a module and its executables."""
+"""Reads single fields of the flatbuffers in which IREE stores its executables."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ class Table:
         return (0,) * count if at is None else struct.unpack_from(f"<{count}I", self.contents, at)
 
     def vector(self, field: int) -> range:
-        """The offset of a vector or a string, as the start of a range with its length."""
+        """Locates a vector or a string. The range starts at its offset and has its length."""
         if (at := self._locate(field)) is None:
             return range(0)
         at += self._read(at)
         return range(at + 4, at + 4 + self._read(at))
 
     def text(self, field: int) -> str:
-        place = self.vector(field)
-        return self.contents[place.start : place.stop].decode()
+        span = self.vector(field)
+        return self.contents[span.start : span.stop].decode()
 
     def tables(self, field: int) -> Iterator[Table]:
-        place = self.vector(field)
-        return (Table.root(self.contents, place.start + 4 * at) for at in range(len(place)))
+        span = self.vector(field)
+        return (Table.root(self.contents, span.start + 4 * at) for at in range(len(span)))
 
     def _locate(self, field: int) -> int | None:
         layout, slot = self.start - self._read(self.start, "<i"), 4 + 2 * field

@@ -27,9 +27,9 @@ class Footprint:
     kernel: str
     device: str
     workgroup: int
-    """Shared memory on a GPU, and each worker's scratch on the CPU."""
+    """The bytes of shared memory on a GPU, or of each worker's scratch on the CPU."""
     stack: int
-    """Of each thread. On a GPU the driver's compiler may add spilled registers."""
+    """The bytes of each thread's stack. A GPU driver's compiler may add spilled registers."""
 
 
 def footprints(artifact: Artifact) -> list[Footprint]:
@@ -60,7 +60,7 @@ def _stack(function: elf.Function, architecture: str) -> int:
 
 
 def _of_cuda(artifact: Artifact) -> Iterator[Footprint]:
-    """Shared memory is dynamic, so its size is in the launch's description and not in the PTX."""
+    """Reads the size of shared memory from the launch's description, since PTX lacks it."""
     code = gpu_code.by_kernel(artifact)
     for executable in artifact.gpu_executables():
         for each in gpu_code.cuda_kernels(executable):

@@ -31,9 +31,9 @@ class Format:
     listing_suffix: str
     kernel_start: str
     kernel_name: str
-    """Patterns for the listing."""
+    """The regular expression for a kernel's name in the listing; `kernel_start` finds its start."""
     dumped_suffix: str | None = None
-    """Of the listings among IREE's intermediate files."""
+    """The suffix of the listings among IREE's intermediate files, or None if the code is text."""
 
 
 FORMATS = {
@@ -75,7 +75,7 @@ def format_of(artifact: Artifact) -> Format:
 
 
 def modules(artifact: Artifact) -> list[bytes]:
-    """As the driver gets them."""
+    """Returns the program's GPU code modules, in the form that the driver loads."""
     return [x for each in artifact.gpu_executables() for x in _modules(each, format_of(artifact))]
 
 
@@ -86,14 +86,14 @@ def listing(artifact: Artifact) -> str:
 
 
 def by_kernel(artifact: Artifact) -> dict[str, str]:
-    """Each kernel's part of the listing."""
+    """Splits the listing, and returns each kernel's part by its name."""
     form = format_of(artifact)
     parts = re.split(f"(?={form.kernel_start})", listing(artifact))
     return {found[1]: part for part in parts if (found := re.search(form.kernel_name, part))}
 
 
 def dumped_listing(api: str, intermediates: Path) -> str | None:
-    """What a program must carry."""
+    """Joins the listings that IREE dumped, for the program to carry. PTX needs none."""
     if (suffix := FORMATS[api].dumped_suffix) is None:
         return None
     paths = sorted(intermediates.glob(f"*{suffix}"), key=lambda path: (len(path.name), path.name))
@@ -101,7 +101,7 @@ def dumped_listing(api: str, intermediates: Path) -> str | None:
 
 
 def named_modules(artifact: Artifact, stem: Path) -> Iterator[tuple[Path, bytes]]:
-    """A file's name for each. Vulkan has a module for each kernel."""
+    """Yields each code module with a file name for it. Vulkan has a module for each kernel."""
     found = modules(artifact)
     for number, contents in enumerate(found):
         numbered = f"-{number}" if len(found) > 1 else ""
@@ -124,7 +124,7 @@ def cuda_kernels(executable: bytes, offset: int = 0) -> Iterator[CudaKernel]:
 
 
 def _modules(executable: bytes, form: Format) -> Iterator[bytes]:
-    """In a flatbuffer, a vector's length comes just before it."""
+    """Finds the modules by their magic bytes. In a flatbuffer, a vector's length precedes it."""
     end = 0
     for found in re.finditer(re.escape(form.magic), executable):
         if (start := found.start()) >= end:

@@ -19,19 +19,19 @@ class Instruction:
 
 
 def decode(function: Function, architecture: str, syntax: str = "att") -> list[Instruction]:
-    """Arm has one syntax only."""
+    """Decodes a function's instructions. `syntax` matters only for x86."""
     return list(_arm(function) if architecture == "aarch64" else _x86(function, syntax))
 
 
 def listing(function: Function, architecture: str, syntax: str = "att") -> str:
-    """In the format of `objdump -d --no-show-raw-insn`."""
+    """Formats a function as `objdump -d --no-show-raw-insn` does."""
     lines = [f"{function.address:016x} <{function.name}>:"]
     lines += [f"{each.address:8x}:\t{each.text}" for each in decode(function, architecture, syntax)]
     return "\n".join(lines)
 
 
 def assembly(function: Function, architecture: str) -> str:
-    """In the format of a compiler's .s file, with labels in place of addresses."""
+    """Formats a function as a compiler's .s file does, with labels in place of addresses."""
     instructions = decode(function, architecture)
     targets = {each.jumps_to for each in instructions} & {each.address for each in instructions}
     lines = [f"{function.name}:"]

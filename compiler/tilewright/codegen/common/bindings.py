@@ -21,10 +21,10 @@ from tilewright.targets.table import CACHE_LINE, Cpu
 
 @dataclass(frozen=True)
 class Word:
-    """A dispatch's constants have 32 bits each, so a wider scalar travels as two."""
+    """One 32-bit constant of a dispatch. A wider scalar argument travels as two of them."""
 
     argument: int | None
-    """The position of the function's argument that the word comes from. With None it is zero."""
+    """The position of the function's argument that the word comes from, or None for a zero."""
     half: int = 0
 
     def of(self, arguments: Sequence[ir.Value]) -> ir.Value:
@@ -41,7 +41,7 @@ class Bindings:
     """Loads each binding and constant at the top of the kernel, when it is first asked for."""
 
     ANY_LENGTH = 1 << 48
-    """No size is needed to index a buffer of rank 1, but the type has to have one."""
+    """The length in every buffer's type. Indexing a buffer of rank 1 does not depend on it."""
 
     def __init__(self, function: ir.Operation, words: list[Word], cpu: Cpu | None = None) -> None:
         body, self._cpu, self.unit = ops.body(function), cpu, cpu.vectors if cpu else None
@@ -95,7 +95,7 @@ class Bindings:
         return Index(self.scalar(symbol[0]))
 
     def buffer(self, tensor: ir.Value, element: ir.Type | None = None) -> ir.Value:
-        """A memref of rank 1 for an argument or a result. `element` reinterprets its elements."""
+        """Returns an argument or a result as a memref of rank 1, perhaps of other elements."""
         element = element or tensors.element_type(tensor)
         number = [*self._inputs, *self._results].index(argument_of(tensor) or tensor)
         # A slice of a larger buffer is aligned to its elements only.
@@ -117,7 +117,7 @@ class Bindings:
         return self._buffers[number, element]
 
     def finish(self) -> ir.Attribute:
-        """The pipeline layout, now that the number of scalars is known."""
+        """Returns the pipeline layout, and patches it into the loads that were emitted so far."""
         layout = self._layout()
         for op in ops.operations(self.top.block):
             if op.name.startswith("hal.interface.") and "layout" in op.attributes:
@@ -135,7 +135,7 @@ class Bindings:
 
 
 def stored_type(element: ir.Type) -> ir.Type:
-    """A truth value takes a byte in memory."""
+    """Returns the type that an element has in memory, where a truth value takes a byte."""
     return integer(8) if element == integer(1) else element
 
 
@@ -148,7 +148,7 @@ def written_argument(result: ir.Value) -> ir.Value | None:
 
 
 def allocate_scratch(elements: int, element: ir.Type | None = None) -> tuple[ir.Value, Index]:
-    """The worker's scratch, of f32 by default, and the first index that starts a cache line."""
+    """Allocates scratch, of f32 by default. Also returns the first index on a cache line."""
     element = element or ir.F32Type.get()
     width = tensors.byte_width(element)
     space = ir.Attribute.parse("#iree_codegen.workgroup_local")

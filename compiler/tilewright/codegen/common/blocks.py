@@ -27,7 +27,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Block:
-    """Some rows of an operand, and a stretch of K."""
+    """A rectangular part of an operand: some of its rows, and a range of K."""
 
     matrix: Matrix
     rows: Span
@@ -42,7 +42,7 @@ class Block:
         return self.part(rows.start, rows.length)
 
     def readers(self, offset: Index, count: int) -> list[Row]:
-        """`count` rows from a multiple of `count`. Past the matrix's end, the last one repeats."""
+        """Returns `count` rows from `offset`, a multiple of it. The last repeats past the end."""
         first = self.rows.start + offset
         if not self.matrix.transposed.is_ragged(count):
             return [self.matrix.row(first, skip) for skip in range(count)]

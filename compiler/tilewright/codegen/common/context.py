@@ -33,7 +33,7 @@ class Context(Record):
 
     host = Field()
     kernels = Field()
-    """The address at which their library is mapped."""
+    """The address at which the kernels' library is mapped."""
     weights = Field()
     """An array with the address of each constant."""
     globals = Field()

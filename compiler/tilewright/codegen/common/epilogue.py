@@ -31,9 +31,9 @@ class Epilogue:
     rows: Loop
     columns: Loop
     is_long: bool = False
-    """Whether one vector's chain of operations is too long to overlap the next one's by itself."""
+    """Whether a vector's chain of operations is so long that two should be interleaved."""
     residuals: tuple[Operand, ...] = ()
-    """The arguments that have an element for each of the results'."""
+    """The arguments that are as large as the results, such as a residual connection."""
 
     @staticmethod
     def of(
@@ -61,7 +61,7 @@ class Epilogue:
             point.store(result, axes)
 
     def width(self, point: Point, lanes: int, tile_columns: int) -> int:
-        """The columns to finish at a time.
+        """Returns the number of columns to finish at a time.
 
         That is several vectors if their chains should be interleaved, or if they narrow into one.
         """
@@ -99,7 +99,7 @@ class Epilogue:
     ) -> None:
         """Finishes a high tile column by column, so that what rows share stays in registers.
 
-        Each row prefetches its like in the tile that starts at the row and column `next_tile`.
+        Each row prefetches the same row of the tile that starts at the row and column `next_tile`.
         """
         for run in self._runs(point, columns, lanes):
             for row in emit.loop(0, rows.length):
@@ -135,7 +135,7 @@ class Epilogue:
                 line.prefetch(replace(run, skip=skip), level=L2)
 
     def _result_rows(self, point: Point) -> Iterator[Row]:
-        """Lists those that lie in memory, with their columns side by side."""
+        """Lists the results' rows at the point that are contiguous and not in the scratch."""
         for result, axes in (x for x in self.results.items() if x[0] not in point.staged):
             buffer, strides = point.bindings.buffer(result), Strides.dense(shape_of(result))
             if (row := point.row(buffer, strides, subscript_of(axes))).is_contiguous(LINE_OF_F32):

@@ -26,20 +26,20 @@ class Kernel(Protocol):
     def emit(self, bindings: Bindings) -> None: ...
 
     def describe(self) -> list[str]:
-        """The schedule, in words."""
+        """Describes the schedule in words, for the manifest."""
 
 
 @dataclass(frozen=True)
 class Executable:
     name: str
     sources: list[ir.Operation]
-    """The one that is called, and those for the fallbacks."""
+    """The `hal.executable.source` that is called, and then one for each fallback CPU."""
     function: ir.Operation
     launcher: "Launcher"
     words: list[Word]
 
     def call(self, arguments: Sequence[ir.Value], flat: Sequence[ir.Value | None]) -> ir.Operation:
-        """`arguments` are those of a call to the function, or to an equal one.
+        """Emits the dispatch that replaces a call to the function, or to an equal function.
 
         A result for which `flat` has a number becomes a tensor of that many bytes.
         """
@@ -82,7 +82,7 @@ class Launcher(Protocol):
         """The function's `translation_info`."""
 
     def emit(self, function: ir.Operation, code: ir.Operation, words: list[Word]) -> Bindings:
-        """Fills `code` with what stands for `function`, and adds the constants that it reads."""
+        """Emits the kernel for `function` into `code`, and adds its constants to `words`."""
 
     def count_workgroups(self, device: ir.Value, workload: Sequence[Index]) -> list[Index]: ...
 
@@ -91,7 +91,7 @@ class Launcher(Protocol):
 
 
 def define_executable(function: ir.Operation, launchers: Sequence[Launcher]) -> Executable:
-    """With a source for each launcher. One dispatch serves all, so they get the same layout."""
+    """Defines a source for each launcher. One dispatch serves all, so they share a layout."""
     name, words = ops.symbol_name(function), list[Word]()
     symbols = [source_name(name, position) for position in range(len(launchers))]
     sources = [hal.ExecutableSourceOp(x, sym_visibility="public") for x in symbols]
@@ -103,7 +103,7 @@ def define_executable(function: ir.Operation, launchers: Sequence[Launcher]) -> 
 
 
 def source_name(kernel: str, position: int) -> str:
-    """The symbol of a kernel's source for the CPU at this position."""
+    """Returns the symbol of a kernel's source for the CPU at this position among the targets."""
     return f"{kernel}.fallback{position}" if position else kernel
 
 
@@ -157,4 +157,4 @@ class CpuLauncher:
         return self.kernel.count_workgroups(workload, workers)
 
     def check(self, workload: Sequence[Index]) -> None:
-        """The CPU has no limits of its own."""
+        """Does nothing, since a CPU has no limits on a launch."""

@@ -74,7 +74,7 @@ class FloatMode:
 
     @contextmanager
     def switched(self, flushes: bool, is_needed: bool) -> Iterator[None]:
-        """Inside, subnormal numbers are flushed or kept, and afterwards the opposite.
+        """Flushes or keeps subnormal numbers inside the block, and does the opposite after it.
 
         LLVM keeps only memory accesses in order with a switch, so the code inside must load its
         operands and store its results.

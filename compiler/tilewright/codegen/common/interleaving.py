@@ -21,7 +21,7 @@ def load_interleaved(
 ) -> ir.Value:
     """Loads lanes that lie `stride` elements apart.
 
-    `field` is their place in their records. If it is None, the last record may be incomplete, and
+    `field` is their index within a record. If it is None, the last record may be incomplete, and
     nothing past the last lane is read. The fields of the same records have the same `key`, under
     which they share their loads and shuffles in `loaded`.
     """

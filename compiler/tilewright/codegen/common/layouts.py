@@ -18,13 +18,13 @@ class Layout:
 
     @staticmethod
     def strided(strides: Strides, groups: Sequence[Sequence[int]]) -> Layout:
-        """`groups` lists the axes of the batch, if there is one, of the rows and of the columns."""
+        """Groups a tensor's axes: those of the batch, if any, of the rows and of the columns."""
         batch, rows, columns = map(strides.along, [[], *groups][-3:])
         return Layout(batch, rows, columns, strides.offsets)
 
     @staticmethod
     def panels(count: Extent, depth: Extent, width: int, batch: Extent = ONE) -> Layout:
-        """[batch, count, depth, width] in memory, with count and width making up the rows."""
+        """Describes packed panels `[batch, count, depth, width]`; count and width are the rows."""
         panel = depth * Extent(width)
         return Layout(
             Dimension.over([(batch, count * panel)]),
@@ -33,7 +33,7 @@ class Layout:
         )
 
     def in_words(self, together: int) -> Layout:
-        """The same memory, with so many neighbouring columns as one element."""
+        """Describes the same memory with `together` neighbouring columns as one element."""
 
         def part(extent: Extent) -> Extent:
             return Extent(extent.factor // together, extent.symbols)

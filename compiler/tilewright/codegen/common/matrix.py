@@ -24,9 +24,9 @@ class Run:
     start: Index
     width: int
     valid: Index | None = None
-    """How many of them exist. The other lanes are masked. None means that all exist."""
+    """The number of lanes that exist, or None if all do. The others are masked."""
     skip: int = 0
-    """A part of the start that is known now, and so can be a displacement in the instruction."""
+    """The constant part of the start, which can be a displacement in the instruction."""
     guard: ir.Value | None = None
     """A mask that rules out more lanes."""
 
@@ -80,7 +80,7 @@ class Matrix:
 
     @property
     def line(self) -> int:
-        """Elements in a cache line."""
+        """The number of elements in a cache line."""
         return CACHE_LINE // tensors.byte_width(self.element)
 
     @property
@@ -96,7 +96,7 @@ class Matrix:
         return Row(self.buffer, base, self.columns, self.sizes)
 
     def corner(self, row: IndexLike, column: IndexLike) -> Matrix:
-        """The part that starts there."""
+        """Returns the submatrix that starts at this row and column."""
         return replace(self, base=self.row(row).address(column))
 
 
@@ -122,7 +122,7 @@ class Row:
         return self.base + offset(self.columns, Index(column), self.sizes, skip)
 
     def addresses(self, run: Run) -> ir.Value:
-        """A vector with the address of each lane, in i32."""
+        """Returns a vector of i32 with the address of each lane."""
         base, offsets = self.apart(run)
         return arith.addi(vectors.splat(vectors.as_words(base.value), run.width), offsets)
 
@@ -130,7 +130,7 @@ class Row:
         return memref.load(self.buffer, [self.address(column, skip).value])
 
     def load(self, run: Run) -> ir.Value:
-        """Lanes that are not valid hold zero."""
+        """Loads a vector, by a gather if need be. Masked lanes hold zero."""
         element = self.buffer.type.element_type
         result, zeros = vectors.vector_of(run.width, element), vectors.zeros(run.width, element)
         if self.is_constant:
@@ -148,7 +148,7 @@ class Row:
         return vectors.to_f32(self.load(run))
 
     def prefetch(self, run: Run, lines: int = 0, level: int = L1) -> None:
-        """Asks for what lies `lines` cache lines past the run, which may lie outside the buffer."""
+        """Prefetches `lines` cache lines past the run, which may lie outside the buffer."""
         line = CACHE_LINE // tensors.byte_width(self.buffer.type.element_type)
         address = self.address(run.start, run.skip) + lines * line
         memref.prefetch(self.buffer, [address.value], False, level, True)
@@ -160,7 +160,7 @@ class Row:
             self.prefetch(run, line, level)
 
     def claim(self, run: Run) -> None:
-        """Prefetches for a store. A line that another core has read must be taken from it too."""
+        """Prefetches for a store, which also takes the line from other cores that have read it."""
         address = self.address(run.start, run.skip)
         memref.prefetch(self.buffer, [address.value], True, L1, True)
 
@@ -176,7 +176,7 @@ class Row:
             vector.store(value, self.buffer, address)
 
     def apart(self, run: Run) -> tuple[Index, ir.Value]:
-        """An address and the lanes' offsets from it, which do not change from run to run."""
+        """Splits a run's addresses into a base and lane offsets that are the same for all runs."""
         if self.columns.stride is None:
             return self.base, self._offsets(run)
         return self.address(run.start, run.skip), self._offsets(Run(Index(0), run.width))
@@ -193,7 +193,7 @@ def total(extents: Iterable[Extent], sizes: Sizes) -> Index:
 
 
 def _lane_offsets(dimension: Dimension, indices: ir.Value, sizes: Sizes) -> ir.Value:
-    """`offset` for a vector of i32."""
+    """Computes `offset` for each lane of a vector of i32 indices."""
 
     def splat(extent: Extent) -> ir.Value:
         return vectors.splat(vectors.as_words(extent.evaluate(sizes).value), indices.type.shape[0])

@@ -8,7 +8,7 @@ from tilewright.targets import VectorUnit
 from tilewright.targets.microkernels import VDPBF16PS, VPMADDWD
 from tilewright.weights.integer_formats import ROUNDER
 
-# By the bits in a register: from i32 to i16, and from i16 to bytes without a sign. Both saturate.
+# The saturating packs from i32 to i16 and from i16 to u8, by the bits in a register.
 PACKSSDW = {256: "llvm.x86.avx2.packssdw", 512: "llvm.x86.avx512.packssdw.512"}
 PACKUSWB = {256: "llvm.x86.avx2.packuswb", 512: "llvm.x86.avx512.packuswb.512"}
 CVTPS2DQ = {256: "llvm.x86.avx.cvt.ps2dq.256", 512: "llvm.x86.avx512.mask.cvtps2dq.512"}
@@ -29,13 +29,13 @@ def to_bytes(unrounded: ir.Value, is_unsigned: bool, unit: VectorUnit) -> ir.Val
 
 
 def to_bf16(value: ir.Value, unit: VectorUnit | None, may_flush: bool) -> ir.Value:
-    """The instruction flushes subnormal numbers, so unless it may, integers round those."""
+    """Rounds f32 to bf16. Unless `may_flush`, subnormals avoid the instruction that zeros them."""
     count = value.type.shape[0] if isinstance(value.type, ir.VectorType) else 1
     if not unit or VDPBF16PS not in unit.instructions or count % unit.lanes:
         return vectors.round_to_bf16(value)
     if may_flush:
         return _flushed_to_bf16(value, unit)
-    # As integers, so that IREE need not carry bf16 through a branch.
+    # The halves leave the branch as integers, so that IREE need not carry bf16 through it.
     of = vectors.like(value, integer(16))
     halves = emit.choose(
         vectors.rarely(vectors.any_lane(_is_subnormal(value))),
@@ -67,7 +67,7 @@ def _flushed_to_bf16(value: ir.Value, unit: VectorUnit) -> ir.Value:
 
 
 def _is_subnormal(values: ir.Value) -> ir.Value:
-    """Tests two fields of bits, in two instructions. LLVM's own `is.fpclass` takes three."""
+    """Tests exponent and fraction in two instructions. LLVM's own `is.fpclass` takes three."""
     bits = arith.bitcast(vectors.like(values, integer(32)), values)
 
     def field_is(predicate: arith.CmpIPredicate, field: int) -> ir.Value:
@@ -107,10 +107,8 @@ def _number(value: ir.Value) -> float | None:
 
 def _to_i32(register: ir.Value, bits: int) -> ir.Value:
     zeros = vectors.zeros(register.type.shape[0], integer(32))
-    every, rounding = (
-        arith.constant(integer(16), -1),
-        arith.constant(integer(32), vectors.CURRENT_ROUNDING),
-    )
+    every = arith.constant(integer(16), -1)
+    rounding = arith.constant(integer(32), vectors.CURRENT_ROUNDING)
     masking = [zeros, every, rounding] if bits == 512 else []
     return vectors.intrinsic(CVTPS2DQ[bits], register, *masking, result=zeros.type)
 

@@ -15,26 +15,26 @@ from tilewright.targets import VectorUnit
 # Adding this rounds to a whole number, and leaves that number plus f32's exponent bias in the
 # lowest bits.
 _ROUNDER = 1.5 * 2**23 + 127
-# Of 2**x on [-0.5, 0.5], from the highest power down. The relative error is under 2e-7.
+# The coefficients of 2**x on [-0.5, 0.5], highest power first. The relative error is under 2e-7.
 _POWER_OF_TWO = (1.3264727e-3, 9.6715126e-3, 5.5507336e-2, 0.24022242, 0.69314697, 1.0)
-# For weights that are rounded to bf16. Its error is 1e-4, a twentieth of that rounding's.
+# A shorter polynomial for weights in bf16. Its error is 1e-4, a twentieth of their rounding's.
 _ROUGH_POWER_OF_TWO = (5.5009102e-2, 0.24221098, 0.69328289, 1.0)
 
 
 @dataclass(frozen=True)
 class OnlineSoftmax:
     acc: Matrix
-    """For each query, the sum of the values so far, each times its weight."""
+    """A row for each query, with the sum so far of the values times their weights."""
     state: Matrix
-    """For each query, a vector that repeats its largest logit, and one of partial denominators."""
+    """A row for each query: its largest logit in every lane, then a vector of partial sums."""
     width: int
     lanes: int
     pairs_for: VectorUnit | None = None
-    """The unit that takes the weights as words of two bf16, if they are rounded."""
+    """The vector unit that multiplies the weights as pairs of bf16, or None if they stay f32."""
 
     @property
     def step(self) -> int:
-        """The keys that it takes at a time."""
+        """The number of keys that are processed at a time."""
         return self.lanes * (2 if self.pairs_for else 1)
 
     def start(self, query: Index) -> None:
@@ -78,26 +78,26 @@ class OnlineSoftmax:
             state.store(self._totals, arith.mulf(state.load(self._totals), correction))
             self._scale(query, correction)
 
-    def weigh(self, query: Index, logits: Row, length: Index, weights: Row) -> None:
-        """Turns the logits into the weights of their values, which may take their place."""
+    def exponentiate(self, query: Index, logits: Row, length: Index, weights: Row) -> None:
+        """Turns the logits into unnormalized weights, which may overwrite them."""
         lanes, step, state = self.lanes, self.step, self.state.row(query)
         largest = vectors.splat(state.scalar(0), step)
 
-        def weigh(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
+        def exponentiate(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
             shifted = arith.subf(logits.load(Run(at, step)), largest)
             powers = _exp(shifted, _ROUGH_POWER_OF_TWO if self.pairs_for else _POWER_OF_TWO)
             stored = narrowing.to_pairs(powers, self.pairs_for) if self.pairs_for else powers
             weights.store(Run(at // (step // lanes), lanes), stored)
             return [arith.addf(totals[0], vectors.fold(powers, arith.addf, lanes))]
 
-        (totals,) = emit.accumulate(0, length, step, [state.load(self._totals)], weigh)
+        (totals,) = emit.accumulate(0, length, step, [state.load(self._totals)], exponentiate)
         state.store(self._totals, totals)
 
-    def is_blind(self, query: Index) -> ir.Value:
-        return is_blind(self.state.row(query).scalar(0))
+    def is_fully_masked(self, query: Index) -> ir.Value:
+        return is_fully_masked(self.state.row(query).scalar(0))
 
     def normalize(self, query: Index, first_total: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """Gives the largest logit and the denominator."""
+        """Divides a query's sums by its denominator. Returns its largest logit and that divisor."""
         state = self.state.row(query)
         total = arith.addf(vectors.fold(state.load(self._totals), arith.addf), first_total)
         self._scale(query, vectors.splat(arith.divf(vectors.constant(1, total), total), self.lanes))
@@ -118,18 +118,18 @@ class OnlineSoftmax:
         return Run(Index(self.lanes), self.lanes)
 
 
-def is_blind(largest: ir.Value) -> ir.Value:
-    """Whether all of a query's logits so far are so low that a finite mask may have made them."""
+def is_fully_masked(largest: ir.Value) -> ir.Value:
+    """Tests whether a query's largest logit is so low that a mask may hide all its keys so far."""
     return (Scalar(largest) < HIDING / 2).value
 
 
 def larger(a: ir.Value, b: ir.Value) -> ir.Value:
-    """One instruction, which gives `b` if either is NaN."""
+    """Takes the maximum in one instruction, which returns `b` if either is NaN."""
     return arith.select(arith.cmpf(arith.CmpFPredicate.OGT, a, b), a, b)
 
 
 def _exp(x: ir.Value, polynomial: Sequence[float] = _POWER_OF_TWO) -> ir.Value:
-    """For x <= 0 or NaN. The error grows with |x|, where the result no longer counts in a sum."""
+    """Approximates exp for x <= 0 or NaN. It is worst where the result is negligible in a sum."""
 
     def number(value: float) -> ir.Value:
         return vectors.constant(value, x)

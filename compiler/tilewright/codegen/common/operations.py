@@ -24,7 +24,7 @@ def apply(
     settings: Mapping[str, ir.Attribute] | None = None,
     location: ir.Location | None = None,
 ) -> ir.Value:
-    """`of` is the type of one element of the result, which is a vector if any operand is."""
+    """Emits the operation. `of` is the result's element type; any vector operand makes a vector."""
     if name == FENCE:
         return vectors.fence(operands[0])
     if name in _CONVERSIONS and (converted := _convert(bindings, name, of, operands[0])):
@@ -32,10 +32,8 @@ def apply(
     divisor = number_of(operands[1]) if name == "arith.divf" and bindings.unit else None
     widths = [each.type.shape[0] for each in operands if isinstance(each.type, ir.VectorType)]
     if widths:
-        operands, of = (
-            [vectors.spread(x, widths[0]) for x in operands],
-            vectors.vector_of(widths[0], of),
-        )
+        operands = [vectors.spread(x, widths[0]) for x in operands]
+        of = vectors.vector_of(widths[0], of)
     if has_cheap_reciprocal(divisor, tensors.element_type(operands[0])):
         return _divide(operands[0], divisor or 1)
     if name in _EXTREMES and not bindings.has_cheap_extremes:
@@ -46,7 +44,7 @@ def apply(
 
 
 def _divide(x: ir.Value, divisor: float) -> ir.Value:
-    """Multiplies by the reciprocal, and corrects that by the exact remainder (Markstein).
+    """Divides by a constant: multiplies by its reciprocal, then corrects that (Markstein).
 
     The remainder is zero or a NaN where the product is right already, as for -0 or an infinity.
     """
@@ -58,9 +56,10 @@ def _divide(x: ir.Value, divisor: float) -> ir.Value:
 
 
 def _extreme(predicate: arith.CmpFPredicate, a: ir.Value, b: ir.Value) -> ir.Value:
-    """Keeps a NaN, but like eager PyTorch does not order the two zeros, which would cost double.
+    """Emits a maximum or minimum that keeps NaN. Like PyTorch, it does not order the two zeros.
 
-    The first selection is x86's own instruction, which gives its second operand if either is a NaN.
+    Ordering them would cost double. The first selection is x86's own instruction, which returns its
+    second operand if either is a NaN.
     """
     chosen = arith.select(arith.cmpf(predicate, b, a), b, a)
     if number_of(ops.origin(b, "vector.broadcast")) is None:

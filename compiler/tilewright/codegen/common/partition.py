@@ -50,7 +50,7 @@ def count_shares(
 
 
 def count_lines(sizes: Sequence[Index], tile: int, length: Index, workers: Index) -> list[Index]:
-    """For a kernel that runs along a line for each of some rows and columns."""
+    """Counts the workgroups of a kernel that runs along one line for each row and column."""
     worthwhile = (sizes[0] * sizes[1] * length).ceildiv(ELEMENTS_PER_WORKGROUP)
     return count_shares([Index(1), *sizes], [1, 1, tile], workers, worthwhile, _JOBS_PER_WORKER)
 
@@ -64,7 +64,7 @@ def current_lines(sizes: Sequence[Index], tile: int) -> Iterator[tuple[Index, Sp
 
 
 def count_blocks(schedule: CpuSchedule, sizes: Sequence[Index], workers: Index) -> list[Index]:
-    """For a contraction, whose workgroups must also fit its schedule's blocks."""
+    """Counts the workgroups of a contraction, whose shares must fit its schedule's blocks."""
     batch, rows, columns = sizes
     along_batch = batch.min(workers * _BATCH_WORKGROUPS_PER_WORKER).min(MAX_ALONG_Z)
 
@@ -83,7 +83,7 @@ def count_blocks(schedule: CpuSchedule, sizes: Sequence[Index], workers: Index) 
 
 
 def _count_blocks(variant: CpuVariant, rows: Index, columns: Index, wanted: Index) -> list[Index]:
-    """The parts along M and N: one for each block, and more if those are fewer than `wanted`.
+    """Counts the parts along M and N: one for each block, or more to reach `wanted`.
 
     M is split first, as far as that costs nothing. Any further split makes workgroups read an
     operand again, so it stops at half of `wanted`.
@@ -100,7 +100,7 @@ def _count_blocks(variant: CpuVariant, rows: Index, columns: Index, wanted: Inde
 def _count_packed_once(
     variant: PackedOnce, rows: Index, columns: Index, wanted: Index, workers: Index
 ) -> list[Index]:
-    """Each part along M streams all the weights, and each part along N computes its rows again."""
+    """Counts the parts along M, which each read all weights, and N, which each redo the rows."""
 
     def even(parts: Index, limit: Index) -> Index:
         """Rounds up to a multiple of the workers, so that they finish together."""
@@ -114,14 +114,14 @@ def _count_packed_once(
 
 
 def _split(parts: Index, limit: Index, others: Index, workgroups: Index) -> Index:
-    """Enough parts to make up `workgroups` with the `others`, if the limit allows."""
+    """Raises `parts`, up to `limit`, until their product with `others` reaches `workgroups`."""
     return parts.max(workgroups.ceildiv(others.max(1))).min(limit)
 
 
 def by_variant(
     schedule: Schedule[AnyVariant], rows: Index, compute: Callable[[AnyVariant], list[Index]]
 ) -> list[Index]:
-    """What `compute` gives for the variant that serves so many rows."""
+    """Computes values for each variant, and selects those of the one that serves `rows`."""
     *bounded, last = schedule.variants
     chosen = compute(last)
     for variant in reversed(bounded):
@@ -143,7 +143,7 @@ def has_work() -> emit.Condition:
 
 
 def current_workgroup(sizes: Sequence[Index], tiles: Sequence[int]) -> list[Span]:
-    """This workgroup's part of the batch, the rows and the columns, in whole register tiles."""
+    """Returns this workgroup's part of the batch, rows and columns, in whole register tiles."""
 
     def share(axis: int, extent: Index, tile: int, spacing: int) -> Span:
         count = extent.ceildiv(tile)

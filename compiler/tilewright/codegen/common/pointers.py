@@ -32,7 +32,7 @@ class Pointer:
         return _llvm("ptrtoint", integer(64), self.value)
 
     def addresses(self, offsets: ir.Value) -> ir.Value:
-        """Of the elements at a vector of i64 offsets."""
+        """Returns the addresses of the elements at a vector of i64 offsets."""
         size = arith.constant(integer(64), tensors.byte_width(self.element))
         base, size = (vectors.splat(x, offsets.type.shape[0]) for x in (self.address, size))
         return arith.addi(base, arith.muli(offsets, size))
@@ -69,7 +69,7 @@ class Pointer:
 
     @property
     def _bits(self) -> ir.Type:
-        """IREE keeps short floats in memory as integers."""
+        """The element type to load and store. IREE keeps short floats in memory as integers."""
         return integer(self.element.width) if self.element.width <= 16 else self.element
 
     @property

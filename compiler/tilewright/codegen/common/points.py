@@ -1,4 +1,4 @@
-"""Computes any tensor of a dispatch function at one place in a kernel's loops.
+"""Computes any tensor of a dispatch function at one point of a kernel's loops.
 
 This is how epilogues, norms, masks and plain elementwise work all become vector code. The tensor is
 read as an expression, whose nodes are emitted in turn. One that is the same in every lane stays a
@@ -69,13 +69,13 @@ class Point:
     run: Run | None = None
     """The indices of the loop `lanes` that a vector holds. If None, all values are scalars."""
     given: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
-    """What the kernel has computed of some tensors here, such as a contraction's accumulators."""
+    """The values here of the tensors that the kernel computes itself, such as accumulators."""
     held: Mapping[Node, ir.Value] = field(default_factory=dict)
-    """The nodes that were computed further out."""
+    """The values of the nodes that outer loops have already computed."""
     assured: frozenset[Limit] = frozenset()
     """The limits that are known to hold here."""
     readers: dict[frozenset[ir.Value], Reader] = field(default_factory=dict)
-    """One for each set of given tensors. All the points of a kernel share them."""
+    """A reader of expressions for each set of given tensors, shared by all points of a kernel."""
     staged: Staged = field(default_factory=dict)
 
     @cached_property
@@ -97,7 +97,7 @@ class Point:
         return extent_of(loop, self.sizes)
 
     def length(self, loop: Loop) -> Index:
-        """Where the lanes have segments of their own, that is the longest."""
+        """Returns a loop's length. If each lane has a segment of its own, that is the longest."""
         if not loop or not isinstance(loop[0], RaggedAxis):
             return self.extent(loop).evaluate(self.bindings.size)
         length = vectors.as_words(self.value(cast(Node, loop[0].length)))
@@ -114,14 +114,14 @@ class Point:
         return replace(self, indices={**indices, loop: where}, held=held)
 
     def without_lanes(self) -> Point:
-        """Gives a point that computes only what is the same in every lane."""
+        """Returns a point that computes only what is the same in every lane."""
         return replace(self, lanes=(), run=None)
 
     def knowing(self, values: Mapping[ir.Value, ir.Value]) -> Point:
         return replace(self, given={**self.given, **values})
 
     def holding(self, values: Mapping[Node, ir.Value] | None = None) -> Point:
-        """A point that passes these values, and all that were computed here, to inner ones."""
+        """Returns a point that passes these values, and all computed here, on to inner loops."""
         return replace(self, held={**self._known, **(values or {})})
 
     def assuring(self, limits: Iterable[Limit]) -> Point:
@@ -129,10 +129,8 @@ class Point:
 
     def hoisted(self, operand: Operand, loop: Loop) -> tuple[Point, list[Row]]:
         """Computes what the operand has in common along the loop, and finds the rows it reads."""
-        nodes, point = (
-            movable([self.reader.element(operand.value, subscript_of(operand.axes))]),
-            replace(self),
-        )
+        nodes = movable([self.reader.element(operand.value, subscript_of(operand.axes))])
+        point = replace(self)
         point.values(each for each in nodes if each.axes.isdisjoint(loop))
         point = point.holding()
         loads = (
@@ -142,7 +140,7 @@ class Point:
         return point, [along_loop.access(x) for x in loads]
 
     def spread(self, value: ir.Value) -> ir.Value:
-        """The value in every lane, if the point is vectorized."""
+        """Broadcasts the value to every lane, if the point is vectorized."""
         return value if self.run is None else vectors.spread(value, self.run.width)
 
     def evaluate(self, value: ir.Value, place: Subscript = ()) -> ir.Value:
@@ -162,7 +160,7 @@ class Point:
         return [known[each] for each in nodes]
 
     def call(self, body: ir.Block, *arguments: ir.Value) -> ir.Value:
-        """What a block of scalar operations yields."""
+        """Inlines a block of scalar operations, and returns the value that it yields."""
         local = dict(zip(body.arguments, arguments, strict=True))
         *work, end = ops.operations(body)
         for op in work:
@@ -222,7 +220,7 @@ class Point:
         memref.store(vectors.as_stored(value), buffer, [address.value])
 
     def row(self, buffer: ir.Value | None, strides: Strides, place: Subscript) -> Row:
-        """What the strides give at the place, as a function of the lane."""
+        """Locates the element at these coordinates, as a row that is indexed by the lane."""
         return self.locate(buffer, self.reader.address(strides, place))
 
     def access(self, access: Load | Store) -> Row:
@@ -233,7 +231,7 @@ class Point:
         return replace(row, base=row.base + start)
 
     def _in_row(self, kept: KeptRow, address: Coordinate) -> Row:
-        """Where the lanes run across rows, each element of the row is a whole vector."""
+        """Locates an element of a kept row. If lanes run across rows, it is a whole vector."""
         buffer, start = self.staged[kept]
         row = self.locate(buffer, address)
         if self.run is None or kept.axes.isdisjoint(self.lanes):
@@ -242,7 +240,7 @@ class Point:
         return replace(row, base=base, columns=Dimension(((ONE, ONE),)))
 
     def locate(self, buffer: ir.Value | None, address: Coordinate) -> Row:
-        """The coordinate as a function of the lane. An axis that has no position counts as 0."""
+        """Locates an address as a row that is indexed by the lane. Unbound axes count as 0."""
         sizes, scattered = self.bindings.size, []
         base = total(address.offsets, sizes)
         for loop, position in self.indices.items():
@@ -258,12 +256,10 @@ class Point:
         return Row(buffer, base, along(address, self.lanes, self.sizes), sizes, extra)
 
     def test(self, limit: Limit) -> ir.Value:
-        """Gives a mask, or one truth value if all the lanes agree."""
-        row, end, run = (
-            self.locate(None, limit.position),
-            limit.end.evaluate(self.bindings.size),
-            self.run,
-        )
+        """Tests a limit. Returns a mask, or one truth value if all the lanes agree."""
+        row = self.locate(None, limit.position)
+        end = limit.end.evaluate(self.bindings.size)
+        run = self.run
         if run is None or row.is_constant:
             position = row.base
         elif self._is_aligned(limit, row, run):
@@ -333,7 +329,7 @@ class Point:
         return self.holding()._reduce(node, node.over, self._like(node, self.value(node.start)))
 
     def _like(self, node: Node, value: ir.Value) -> ir.Value:
-        """Spreads a value that stands for the node, if that may differ from lane to lane."""
+        """Broadcasts a value for the node if the node may differ from lane to lane."""
         return value if node.axes.isdisjoint(self.lanes) and not self.given else self.spread(value)
 
     def _type_of(self, node: Node) -> ir.Type:
@@ -365,7 +361,7 @@ class Point:
         return positions if node.divisor == ONE else vectors.divide(positions, divisor)
 
     def _choose(self, node: Choice) -> ir.Value:
-        """Touches no memory for the first arm where a limit fails."""
+        """Emits a choice between two arms. Reads no memory for the first where a limit fails."""
         tests = [self.test(each) for each in node.limits if each not in self.assured]
         if not tests:
             return self.value(node.inside)

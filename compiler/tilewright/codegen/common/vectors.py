@@ -24,12 +24,12 @@ def splat(scalar: ir.Value, width: int) -> ir.Value:
 
 
 def spread(value: ir.Value, width: int) -> ir.Value:
-    """Leaves a vector as it is."""
+    """Broadcasts a scalar, and leaves a vector as it is."""
     return value if isinstance(value.type, ir.VectorType) else splat(value, width)
 
 
 def steps(width: int) -> ir.Value:
-    """0, 1, 2 and so on, in i32."""
+    """Returns the vector 0, 1, 2 and so on, in i32."""
     numbers = vector.step(vector_of(width, ir.IndexType.get()))
     return arith.index_castui(vector_of(width, integer(32)), numbers)
 
@@ -55,7 +55,7 @@ def scaled(words: ir.Value, factor: Index) -> ir.Value:
 
 
 def as_stored(value: ir.Value) -> ir.Value:
-    """A truth value takes a byte in memory."""
+    """Widens truth values to the bytes that they take in memory, and leaves other values."""
     is_truth = tensors.element_type(value) == integer(1)
     return arith.extui(like(value, integer(8)), value) if is_truth else value
 
@@ -79,7 +79,7 @@ def joined(parts: list[ir.Value]) -> ir.Value:
 
 
 def like(value: ir.Value, element: ir.Type) -> ir.Type:
-    """The type of a scalar or a vector, with other elements."""
+    """Returns the type of a scalar or a vector, with other elements."""
     is_vector = isinstance(value.type, ir.VectorType)
     return ir.VectorType.get(value.type.shape, element) if is_vector else element
 
@@ -91,7 +91,7 @@ def constant(number: float, model: ir.Value) -> ir.Value:
 
 
 def recast(values: ir.Value, element: ir.Type) -> ir.Value:
-    """The same bits as other elements. IREE would take a `vector.bitcast` apart."""
+    """Reinterprets a vector's bits as other elements. IREE would take `vector.bitcast` apart."""
     if values.type.element_type == element:
         return values
     bits = values.type.shape[0] * values.type.element_type.width
@@ -133,7 +133,7 @@ def divide(numbers: ir.Value, divisor: Index) -> ir.Value:
 
 
 def to_f32(value: ir.Value) -> ir.Value:
-    """A float8 goes through f16, which the CPU widens: its bits need only be moved."""
+    """Widens floats to f32. A float8 is shifted into an f16 first, which the CPU can widen."""
     element, f32 = tensors.element_type(value), ir.F32Type.get()
     if not tensors.is_float8(element):
         return convert_float(value, f32)
@@ -185,7 +185,7 @@ def fence(value: ir.Value) -> ir.Value:
 
 
 def intrinsic(name: str | None, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
-    """The result has the first operand's type, unless told."""
+    """Calls an LLVM intrinsic, whose result has the first operand's type by default."""
     return call_intrinsic(name, operands, [result or operands[0].type]).result
 
 
@@ -210,7 +210,7 @@ def zeros(width: int, element: ir.Type) -> ir.Value:
 
 
 def first_lanes(count: Index, width: int) -> ir.Value:
-    """A mask. Its comparison is on 32 bits, so that it takes one register and not two."""
+    """Masks the first `count` lanes. Comparing in 32 bits takes one register and not two."""
     return arith.cmpi(arith.CmpIPredicate.slt, steps(width), splat(as_words(count.value), width))
 
 

@@ -23,14 +23,14 @@ class Visibility:
     rows: Loop
     """The loop over the queries. With a single query, it runs over the heads that share keys."""
     block: int
-    """The keys that the kernel takes at a time."""
+    """The number of keys that the kernel takes at a time."""
     is_strict: emit.Condition
     """Whether only minus infinity hides a key."""
     sees_all: emit.Condition = False
     """Whether no key may be skipped, whatever the masks say."""
 
     def end(self, queries: Span, keys: Index, width: int) -> Index:
-        """Like `through_last`, but takes one query at a time, to read a long mask row by row."""
+        """Finds the end of the visible keys. It goes query by query, to read a mask along rows."""
 
         def extend(row: Index, ends: list[ir.Value]) -> list[ir.Value]:
             rest = Span(Index(ends[0]), keys - Index(ends[0]))
@@ -48,7 +48,7 @@ class Visibility:
         return Span(keys.start, (count * width).min(keys.length))
 
     def hidden_at_start(self, queries: Span, keys: Span, width: int) -> Index:
-        """How many of the first keys none of the queries can see, as a multiple of `width`."""
+        """Counts the first keys that none of the queries can see, as a multiple of `width`."""
         if not self.op.masks or self.sees_all is True:
             return Index(0)
         parts = keys.length.ceildiv(width)

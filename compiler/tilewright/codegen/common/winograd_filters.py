@@ -25,7 +25,7 @@ _USUAL_SIZES = 2.0**-60, 2.0**60
 
 
 def is_recoverable(filters: np.ndarray) -> bool:
-    """False for filters that are not finite, or that are extremely large or small."""
+    """Tells whether the filters are finite, and neither extremely large nor extremely small."""
     return _USUAL_SIZES[0] < float(np.abs(filters).max()) < _USUAL_SIZES[1]
 
 
@@ -45,7 +45,7 @@ def recover_taps(tile: int, read: Callable[[int, int], ir.Value]) -> list[ir.Val
     matrix, stored = transforms(tile).recovery, cache(read)
 
     def tap(factors: np.ndarray) -> ir.Value:
-        """The factors that are not zero differ only in their signs."""
+        """Sums stored elements times factors, which are zero or differ only in their signs."""
         first, *rest = (tuple(map(int, each)) for each in np.argwhere(factors))
         total = stored(*first)
         for each in rest:

@@ -1,4 +1,4 @@
-"""Intel's tile registers. Each of the eight holds 16 rows of one cache line."""
+"""The instructions for AMX tiles: eight registers, each of 16 rows of one cache line."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from tilewright.targets.table import CACHE_LINE
 from tilewright_runtime.system.cpu import REQUEST_FOR_TILES
 
 _REGISTERS = 8
-# The palette, and from byte 16 the bytes in a row of each register, and from byte 48 its rows.
+# The operand of ldtilecfg: the palette, each tile's row bytes from byte 16, its rows from 48.
 _CONFIGURATION = np.zeros(CACHE_LINE, np.int8)
 _CONFIGURATION[0] = 1
 _CONFIGURATION[16 : 16 + 2 * _REGISTERS : 2] = CACHE_LINE
@@ -42,7 +42,7 @@ def zero(register: int) -> None:
 
 
 def load(register: int, corner: Matrix, is_streamed: bool = False) -> None:
-    """What is streamed is not read again soon, and so should displace little in L1."""
+    """Loads a tile. A streamed one is not read again soon, and so should displace little in L1."""
     _call(f"llvm.x86.tileloadd{'t1' * is_streamed}64", register, *_address_and_stride(corner))
 
 

@@ -23,15 +23,13 @@ from tilewright.codegen.common.blocks import Block, Span
 from tilewright.codegen.common.epilogue import Epilogue
 from tilewright.codegen.common.float_mode import is_worth_flushing
 from tilewright.codegen.common.matrix import Matrix, Run, runs
-from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Point
 from tilewright.codegen.common.visibility import Visibility
-from tilewright.codegen.cpu import amx
 from tilewright.codegen.cpu.attention_scratch import AttentionScratch, ScratchPlan
 from tilewright.codegen.cpu.computed_rows import matrix_of
 from tilewright.codegen.cpu.extremes import has_extreme_keys, has_extreme_queries
 from tilewright.codegen.cpu.lookahead import SecondHalf, fetch_row
-from tilewright.codegen.cpu.matrix_tiles import MatrixTile
+from tilewright.codegen.cpu.tile_emitters import TileEmitter, tile_emitter
 from tilewright.codegen.cpu.tiles import Tile, tile_sizes
 from tilewright.loops.coordinates import Loop
 from tilewright.mlir import arith, emit, ir, tags
@@ -43,7 +41,6 @@ from tilewright.schedule.cpu_variants import (
     CpuSchedule,
     CpuVariant,
     Dot,
-    OnMatrixUnit,
     cpu_schedules,
 )
 from tilewright.schedule.schedules import PANEL
@@ -61,7 +58,7 @@ _SEARCH, _WIDE_SEARCH = 32, 128
 class AttentionKernel:
     op: Attention
     schedule: CpuSchedule
-    """A workgroup has `mc` queries, and takes `nc` keys at a time."""
+    """The blocking, in which a workgroup has `mc` queries and takes `nc` keys at a time."""
     epilogue: Epilogue
     unit: VectorUnit
     subnormals_stall: bool
@@ -88,7 +85,7 @@ class AttentionKernel:
         *rest, shares = partition.count_shares(
             sizes, tiles, workers, worthwhile, last.jobs_per_worker
         )
-        # Enough such groups are taken one by one: masks can leave them very different work.
+        # Where groups of heads are many, each is a workgroup, since masks make their work uneven.
         groups = batch // self.op.sharing
         are_many = emit.both(queries <= 1, emit.both(Index(1) < workers, workers * 2 <= groups))
         return [*rest, emit.select(are_many, groups.min(partition.MAX_ALONG_Z), shares)]
@@ -112,6 +109,10 @@ class AttentionKernel:
         )
         return ScratchPlan(variant, depth, width, self.unit, in_pairs)
 
+    def emitter(self, variant: CpuVariant) -> TileEmitter:
+        row = variant.microkernel(self.unit.for_pairs())
+        return tile_emitter(variant, row if self.scratch_plan(variant).in_pairs else None)
+
     def emit(self, bindings: Bindings) -> None:
         origin = Point(bindings, self.op.sizes)
         variants = self.schedule.variants
@@ -120,8 +121,7 @@ class AttentionKernel:
 
         def run(variant: CpuVariant) -> None:
             scratch = self.scratch_plan(variant).divide(*memory)
-            if isinstance(variant, OnMatrixUnit):
-                amx.prepare(Pointer.to(memory[0]).plus(memory[1]))
+            self.emitter(variant).prepare(*memory)
             batches, share, _ = partition.current_workgroup(sizes, (1, variants[-1].mr, 1))
             if isinstance(variant, Dot) and variant.mc > 1:
                 for heads in _groups(batches, self.op.sharing):
@@ -143,7 +143,7 @@ class AttentionKernel:
         rows: Loop,
         blocks: Iterable[Span],
     ) -> None:
-        """Takes blocks of queries that share their keys, and so one search of those."""
+        """Runs blocks of queries that share their keys, after one search for extreme keys."""
         # For one query, the search would cost as much as it could save.
         is_futile = isinstance(variant, Dot) and not skips_without_search(self.op)
         found = is_futile or has_extreme_keys(self.op, point, self.unit.lanes)
@@ -157,7 +157,7 @@ def _blocks(queries: Span, size: int) -> Iterator[Span]:
 
 
 def _groups(heads: Span, size: int) -> Iterator[Span]:
-    """The parts of the span between the multiples of `size`."""
+    """Cuts a span of heads at the multiples of `size`, and loops over the parts."""
     for first in emit.loop(heads.start - heads.start % size, heads.end, size):
         start = first.max(heads.start)
         yield Span(start, (first + size).min(heads.end) - start)
@@ -222,8 +222,8 @@ class _QueryBlock:
             return
         for number in emit.loop(0, 2):
             rows = emit.select(number.equals(0), 0, self.queries.length)
-            last_blind = emit.through_last(rows, self.scratch.softmax.is_blind)
-            for _ in emit.when(number <= last_blind):
+            last_masked = emit.through_last(rows, self.scratch.softmax.is_fully_masked)
+            for _ in emit.when(number <= last_masked):
                 yield number.equals(1)
 
     def _take_block(
@@ -254,7 +254,7 @@ class _QueryBlock:
                 self._attend(packed.part(row, height), *own, rest)
 
     def _hidden_panels(self, queries: Span, keys: Span, visibility: Visibility) -> Index:
-        """The keys in the first panels that a window hides, or that belong to earlier texts."""
+        """Counts the keys in the leading panels that are all masked, as by a sliding window."""
         if isinstance(self.variant, Dot):
             return Index(0)
         step = self.scratch.softmax.step
@@ -305,53 +305,45 @@ class _QueryBlock:
             self._multiply(query, key, scratch.scores, True, widths)
         for row in emit.loop(0, rows.length):
             self._find_largest(rows.start + row, row, keys)
-        # The weights of distant keys fall to the edge of f32's range, and their products below it.
+        # Distant keys get weights at the edge of f32's range, and so subnormal products.
         most_keys = min(variant.nc, self.point.extent(op.keys).static or variant.nc)
         steps = variant.mr * most_keys * self.point.extent(op.features).factor // unit.lanes
-        with self.point.bindings.float_mode.switched(
-            True, self._stalls and is_worth_flushing(steps)
-        ):
+        is_needed = self._stalls and is_worth_flushing(steps)
+        with self.point.bindings.float_mode.switched(True, is_needed):
             self._add_values(rows, value, keys)
 
     def _add_values(self, rows: Span, value: Block, keys: Span) -> None:
         """Turns a tile's logits into weights, and adds the values times those to its results."""
         op, unit, scratch = self.kernel.op, self.kernel.unit, self.scratch
-        # A loop of its own, so that the exponentials of one query need not wait for its maximum.
+        # This is a separate loop so that a query's exponentials need not wait for its maximum.
         for row in emit.loop(0, rows.length):
             logits, weights = scratch.scores.row(row), scratch.weights.row(row)
-            scratch.softmax.weigh(rows.start + row, logits, keys.length, weights)
-        weighed = Block(scratch.weights, Span(Index(0), rows.length), self._in_words(keys))
+            scratch.softmax.exponentiate(rows.start + row, logits, keys.length, weights)
+        powers = Block(scratch.weights, Span(Index(0), rows.length), self._in_words(keys))
         features = self.point.extent(op.features).factor
         widths = tile_sizes(math.ceil(features / unit.lanes), self.variant.nr // unit.lanes)
-        self._multiply(weighed, value, scratch.softmax.acc.corner(rows.start, 0), False, widths)
+        self._multiply(powers, value, scratch.softmax.acc.corner(rows.start, 0), False, widths)
 
     def _multiply(
         self, lhs: Block, rhs: Block, acc: Matrix, is_first: bool, widths: list[int]
     ) -> None:
-        """A tile of rows by all the columns. A tile can be any of the `widths`, in vectors."""
-        variant, unit, depth_unit = self.variant, self.kernel.unit, lhs.depth.length.static or 1
-        if isinstance(variant, OnMatrixUnit):  # zeros pad both operands to whole squares
-            lhs = replace(lhs, depth=Span(Index(0), lhs.depth.length.ceildiv(PANEL) * PANEL))
-            tile = Tile(lhs, rhs, acc, is_first, PANEL, unit, unit.for_pairs())
-            MatrixTile(tile).run(self._heights, widths)
-            return
-        row = unit.for_pairs().on_vectors if self.scratch.softmax.pairs_for else None
-        for column, width in emit.blocks(rhs.rows.length, variant.nr):
-            own = rhs.part(column, width), acc.corner(0, column)
-            later = SecondHalf(rhs) if isinstance(variant, Dot) else None
-            tile = Tile(lhs, *own, is_first, depth_unit, unit, row, later)
-            tile.specialize(self._heights, widths, tile.outer_products)
+        """Multiplies a tile of rows by all the columns, in tiles of the `widths`, in vectors."""
+        emitter, unit = self.kernel.emitter(self.variant), self.kernel.unit
+        later = SecondHalf(rhs) if isinstance(self.variant, Dot) else None
+        depth_unit = lhs.depth.length.static or 1
+        row = Tile(lhs, rhs, acc, is_first, depth_unit, unit, emitter.microkernel, later)
+        emitter.run_across(row, self._heights, widths)
 
     @property
     def _heights(self) -> list[int]:
-        """The scratch has whole tiles, so a tile may run past the last query: three suffice."""
+        """The tile heights to emit. Few suffice, as a tile may run past the last query."""
         count, mr = self.point.extent(self.kernel.op.queries).static, self.variant.mr
         if isinstance(self.variant, Dot):
             return tile_sizes(1 if self.variant.mc == 1 else None, mr)
         return tile_sizes(count, mr) if count else sorted({1, mr // 2 or 1, mr})
 
     def _score_in_place(self, query: Block, key: Block, value: Block, count: Index) -> None:
-        """Unpacked keys come from memory, so this prefetches later keys, and half the values."""
+        """Scores unpacked keys, and meanwhile prefetches later keys and half of the values."""
         unit, depth = self.kernel.unit, self.point.extent(self.kernel.op.depth).factor
 
         def fetch(rows: Matrix, first: Index, number: int) -> None:

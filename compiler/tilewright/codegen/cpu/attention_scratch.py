@@ -23,7 +23,7 @@ class AttentionScratch:
     values: PackingBuffer
     scores: Matrix
     weights: Matrix
-    """In f32, they replace the scores."""
+    """The softmax's weights for one tile. If they stay f32, they overwrite the scores."""
     softmax: OnlineSoftmax
 
 
@@ -31,16 +31,16 @@ class AttentionScratch:
 class ScratchPlan:
     variant: CpuVariant
     depth: int
-    """Of a key."""
+    """The number of elements in a key."""
     width: int
-    """Of a value."""
+    """The number of elements in a value."""
     unit: VectorUnit
     in_pairs: bool
     """Whether the operands are packed as words of two bf16."""
 
     @property
     def parts(self) -> list[int]:
-        """The f32 elements of each field, where the softmax has two parts."""
+        """The sizes of the scratch's parts in f32: the `_areas`, then the softmax's two."""
         softmax = (self.variant.mc * x for x in (self._padded_width, 2 * self.unit.lanes))
         return [*(PackingBuffer.size(*each) for each in self._areas), *softmax]
 
@@ -62,7 +62,7 @@ class ScratchPlan:
 
     @property
     def _areas(self) -> list[tuple[int, int]]:
-        """The rows and the words of the packed queries, keys and values, and of two tiles."""
+        """The rows and words of the packed queries, keys and values, the scores and the weights."""
         variant, per_word = self.variant, 1 + self.in_pairs
         depth, keys = (math.ceil(x / per_word / PANEL) * PANEL for x in (self.depth, variant.nc))
         is_packed = variant.rhs is Access.PACKED_PER_BLOCK

@@ -66,12 +66,10 @@ def butterfly(inputs: Sequence[Complex]) -> list[Complex]:
 
 
 def _of_prime(inputs: Sequence[Complex]) -> list[Complex]:
-    """Opposite frequencies share their products with the cosines and with the sines."""
+    """Transforms a prime number of elements. Opposite frequencies share their products."""
     size, first, half = len(inputs), inputs[0], range(1, len(inputs) // 2 + 1)
-    sums, differences = (
-        [inputs[j] + inputs[-j] for j in half],
-        [inputs[j] - inputs[-j] for j in half],
-    )
+    sums = [inputs[j] + inputs[-j] for j in half]
+    differences = [inputs[j] - inputs[-j] for j in half]
     results = [reduce(Complex.__add__, sums, first)] * size
     for k in half:
         even, odd = first, None

@@ -1,4 +1,4 @@
-"""The kernel for a chain. A workgroup takes some strips through all the stages."""
+"""The kernel for a chain of fused stages. A workgroup takes strips of rows through them all."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tilewright_runtime import CompileError
 class ChainKernel:
     chain: Chain
     strip: int
-    """The rows of the last stage in one strip."""
+    """The number of the last stage's rows in one strip."""
     head: Head | None
     fusions: list[FusionKernel]
 
@@ -74,7 +74,8 @@ class ChainKernel:
             share = partition.current_workgroup(sizes, (1, self.strip, 1))[1]
             for start in emit.loop(share.start, share.end, self.strip):
                 regions = chain.regions((start, (start + self.strip).min(share.end)))
-                # Each is addressed like the whole tensor, from before the start of its scratch.
+                # A staged result is indexed like the whole tensor, so its base precedes its
+                # scratch.
                 staged: Staged = {
                     result: (buffer, base - regions[at][0] * chain.stages[at].width)
                     for result, (at, (buffer, base)) in scratch.items()

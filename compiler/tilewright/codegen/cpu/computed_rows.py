@@ -18,7 +18,7 @@ from tilewright.targets.table import CACHE_LINE
 
 
 def matrix_of(point: Point, operand: Operand, rows: Loop, columns: Loop) -> Matrix:
-    """The operand at the point, which is read in place if it is in memory, and else computed."""
+    """Presents an operand as a matrix, which is read in place if in memory, else computed."""
     view, bindings = view_of(operand.value), point.bindings
     if not argument_of(view.base):
         return ComputedMatrix.at(point, operand, rows, columns)
@@ -51,7 +51,7 @@ class ComputedMatrix(Matrix):
         return ir.F32Type.get()
 
     def row(self, index: IndexLike, skip: int = 0) -> Row:
-        """Past the end, where only a prefetch goes, the last row repeats."""
+        """Returns a key's row. Past the end, where only a prefetch goes, the last row repeats."""
         assert self.columns.stride == ONE
         key = (Index(index) + skip).min(self.point.length(self.keys) - 1)
         point, sources = self.point.at(self.keys, key).hoisted(self.operand, self.features)
@@ -64,7 +64,7 @@ class _ComputedRow(Row):
     point: Point
     matrix: ComputedMatrix
     sources: list[Row]
-    """What it reads from memory along the features."""
+    """The rows in memory from which this one is computed."""
 
     def load(self, run: Run) -> ir.Value:
         whole = replace(run, start=run.start + run.skip, skip=0)
@@ -75,7 +75,7 @@ class _ComputedRow(Row):
         return values
 
     def prefetch(self, run: Run, lines: int = 0, level: int = L1) -> None:
-        """Where a later row lies is not known, so nothing is fetched past this one."""
+        """Prefetches this row's sources only, since the address of a later row is not known."""
         start = (run.start + run.skip).static or 0
         for row in self.sources if not lines else []:
             if start * tensors.byte_width(row.buffer.type.element_type) % CACHE_LINE == 0:

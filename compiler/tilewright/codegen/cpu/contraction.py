@@ -42,12 +42,10 @@ class ContractionKernel:
         first, schedule = contractions[0], cpu_schedules(contractions[0].mmt4d)[position]
         *_, batch, rows, columns = map(tuple, [[], *first.result.groups])
         cpu = cpu.for_accumulators(str(tensors.element_type(first.result.value)))
-        shape, access, windows, image = (
-            shape_of(first.result.value),
-            schedule.variants[0].lhs,
-            None,
-            None,
-        )
+        shape = shape_of(first.result.value)
+        access = schedule.variants[0].lhs
+        windows = None
+        image = None
         if access in (Access.INDIRECT, Access.PADDED_IMAGE) and first.lhs.source:
             windows = Windows.of(first.lhs.value, *[[], *first.lhs.source.groups][-3:])
         if windows and access is Access.PADDED_IMAGE:
@@ -67,7 +65,7 @@ class ContractionKernel:
 
     @property
     def workload(self) -> list[Extent]:
-        """Batch, M and N."""
+        """The sizes of the batch, M and N."""
         loops = self.batch, self.problem.epilogue.rows, self.problem.epilogue.columns
         return [product(self.sizes[axis] for axis in loop) for loop in loops]
 
@@ -99,15 +97,15 @@ class ContractionKernel:
         def run(variant: CpuVariant) -> None:
             batches, rows, columns = partition.current_workgroup(sizes, (1, variant.mr, variant.nr))
             for batch in emit.loop(batches.start, batches.end):
-                place = point.at(self.batch, batch), *scratch, batch, rows, columns
-                LoopNest(self.problem, variant, *place, halves).generate()
+                arguments = point.at(self.batch, batch), *scratch, batch, rows, columns
+                LoopNest(self.problem, variant, *arguments, halves).generate()
 
         for _ in emit.when(partition.has_work()):
             partition.choose_variant(self.schedule, sizes[1], run)
 
 
 def _factor(operand: TiledOperand) -> Factor:
-    """The operand as a matrix. Two bf16 or four bytes along K make one 32-bit element."""
+    """Presents an operand as a matrix. Two bf16 or four bytes along K are one 32-bit element."""
     *batch, count, depth, width, together = shape_of(operand.tiles)
     if quantized := operand.quantized:
         words, scales = map(_in_panels, (quantized.words, quantized.scales))

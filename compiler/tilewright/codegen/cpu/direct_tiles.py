@@ -67,12 +67,12 @@ class DirectTile:
 
     @property
     def depth(self) -> int:
-        """The channels that each feature sums."""
+        """The number of input channels that each feature sums over."""
         return self.filters.type.shape[2]
 
     @property
     def features(self) -> int:
-        """Counts the features of one group."""
+        """The number of features in one group."""
         return self.filters.type.shape[1] * self.filters.type.shape[3]
 
     @property
@@ -80,7 +80,7 @@ class DirectTile:
         return self.side + TAPS - 1
 
     def filters_at(self, bindings: Bindings, point: Index) -> Matrix:
-        """The filters of one point of a tile and one group, with a row for each feature."""
+        """Returns the filters of one point of a tile and one group, with a row for each feature."""
         points, panels, channels, width, _ = shape_of(self.filters)
         layout = Layout.panels(panels, channels, width.factor, points)
         return Matrix.of(bindings.buffer(self.filters), layout, point, bindings.size)

@@ -12,8 +12,8 @@ from tilewright.codegen.cpu.multipliers import add_pairs, typed_operands, widene
 from tilewright.mlir import arith, ir, vector
 from tilewright.targets.microkernels import Microkernel
 
-Grid = list[list[ir.Value]]
-"""Accumulators, by row and by vector of columns."""
+Accumulators = list[list[ir.Value]]
+"""A tile's accumulators, by row and then by vector of columns."""
 
 Words = Callable[[int, int], ir.Value]
 """Loads a register, given a row or a vector of columns, and one of the words."""
@@ -22,13 +22,13 @@ _LOW_WORDS, _HIGH_WORDS = [0, 4, 1, 5], [2, 6, 3, 7]
 _LOW_HALVES, _HIGH_HALVES = [0, 1, 4, 5], [2, 3, 6, 7]
 
 
-def add_product(row: Microkernel, acc: Grid, lhs: Words, rhs: Words) -> Grid:
+def add_product(row: Microkernel, acc: Accumulators, lhs: Words, rhs: Words) -> Accumulators:
     emitter = _two_by_two if pairs_rows(row) else _quads
     return emitter(row, acc, cache(lhs), cache(rhs))
 
 
-def exchanged(row: Microkernel, acc: Grid) -> Grid:
-    """From the order in which `add_product` keeps the accumulators to the usual one, or back."""
+def exchanged(row: Microkernel, acc: Accumulators) -> Accumulators:
+    """Swaps the accumulators between the order that `add_product` keeps and the usual one."""
     result = list(acc)
     for i in range(0, len(acc) - 1 if pairs_rows(row) else 0, 2):
         result[i : i + 2] = (
@@ -42,7 +42,7 @@ def pairs_rows(row: Microkernel) -> bool:
     return row.emitter == "two_by_two"
 
 
-def _quads(row: Microkernel, acc: Grid, lhs: Words, rhs: Words) -> Grid:
+def _quads(row: Microkernel, acc: Accumulators, lhs: Words, rhs: Words) -> Accumulators:
     """Adds the pairs of products from both words in 16 bits, and only then widens them."""
 
     def add(total: ir.Value, i: int, j: int) -> ir.Value:
@@ -53,8 +53,10 @@ def _quads(row: Microkernel, acc: Grid, lhs: Words, rhs: Words) -> Grid:
     return [[add(total, i, j) for j, total in enumerate(totals)] for i, totals in enumerate(acc)]
 
 
-def _two_by_two(row: Microkernel, acc: Grid, lhs: Words, rhs: Words) -> Grid:
-    """Of two rows, the first's accumulator has the lower two columns of both, and the second's the
+def _two_by_two(row: Microkernel, acc: Accumulators, lhs: Words, rhs: Words) -> Accumulators:
+    """Multiplies two rows by two columns in each instruction, as Arm's smmla and bfmmla do.
+
+    For a pair of rows, the first accumulator has the lower two columns of both, and the second the
     upper two.
     """
 

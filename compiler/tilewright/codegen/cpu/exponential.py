@@ -23,12 +23,12 @@ _FRACTION_BITS = 23
 _ROUNDER = 1.5 * 2**_FRACTION_BITS
 # The first part of ln(2) has few enough digits that its product with n is exact.
 _LN2_FIRST = 0.693359375
-# Of exp(x) for |x| <= ln(2) / 2, from the highest power down. The relative error is about 1e-7.
+# The coefficients of exp(x) for |x| <= ln(2) / 2, highest power first, good to about 1e-7.
 _POLYNOMIAL = (1.38235092e-3, 8.37535318e-3, 4.16693389e-2, 0.166664481, 0.499999821, 1.0, 1.0)
 
 
 def expand_exponentials(root: ir.Operation, unit: VectorUnit | None = None) -> None:
-    """Expands each into arithmetic for the vector unit, or for any CPU if none is given."""
+    """Expands each `math.exp` of f32 into arithmetic for the vector unit, or for any CPU."""
     for op in ops.walk(root, "math.exp"):
         of = op.result.type
         if isinstance(tensors.element_type(op.result), ir.F32Type):
@@ -40,7 +40,7 @@ def expand_exponentials(root: ir.Operation, unit: VectorUnit | None = None) -> N
 
 
 def _exp(x: ir.Value) -> ir.Value:
-    """Takes a scalar or a vector. A NaN passes the limits, and makes the polynomial NaN."""
+    """Computes exp of a scalar or a vector. A NaN passes the clamps and reaches the result."""
     low, high, zero = (vectors.constant(each, x) for each in (_LOWEST, _HIGHEST, 0))
     x = _if_below(x, low, low, x)
     x = _if_below(high, x, high, x)
@@ -54,7 +54,7 @@ def _exp(x: ir.Value) -> ir.Value:
 
 
 def _exp_by_scaling(x: ir.Value) -> ir.Value:
-    """Multiplies by 2**n in one instruction. Its mask spares the lowest lanes an underflow."""
+    """Computes exp with AVX-512's instruction for scaling by 2**n."""
     low, high = vectors.constant(_LOWEST, x), vectors.constant(_HIGHEST, x)
     _, n, power = _reduced(_if_below(high, x, high, x), vectors.constant(_ROUNDER, x))
 
@@ -68,7 +68,7 @@ def _exp_by_scaling(x: ir.Value) -> ir.Value:
 
 
 def _reduced(x: ir.Value, rounder: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """Returns n plus the rounder, n, and exp(rest)."""
+    """Splits x into n * ln(2) and a rest. Returns n plus the rounder, n, and exp(rest)."""
     rounded = math.fma(x, vectors.constant(host.log2(host.e), x), rounder)
     n, rest = arith.subf(rounded, rounder), x
     for part in (_LN2_FIRST, host.log(2) - _LN2_FIRST):

@@ -48,7 +48,7 @@ def has_extreme_queries(
 
 
 def _search_matrix(matrix: Matrix, rows: Index, columns: Index, lanes: int) -> ir.Value:
-    """Runs along whichever axis is contiguous in memory."""
+    """Searches a matrix for an extreme element, along the axis that is contiguous in memory."""
     if not matrix.columns.is_contiguous(lanes):
         matrix, rows, columns = matrix.transposed, columns, rows
     return _search(lambda row: matrix.row(row).load_f32, rows, columns, lanes)

@@ -34,23 +34,23 @@ from tilewright.targets import Cpu
 _LINES, _ALONG = ("lines",), ("along",)
 # An element of a transform takes about as long as elementwise work on this many.
 _COST = 8
-# The narrowest square that can be transposed.
+# The lanes of the narrowest vectors that `vectors.transpose` takes.
 _LEAST_LANES = 4
 
 
 @dataclass(frozen=True)
 class _Area:
-    """A part of the scratch with a vector of complex numbers for each place along a line."""
+    """A part of the scratch with a vector of complex numbers for each index along a line."""
 
     scratch: ir.Value
     base: Index
     width: int
     period: int
-    """A gap follows so many places, so that a butterfly's operands lie in different cache sets."""
+    """The indices between gaps, which put a butterfly's operands in different cache sets."""
 
-    def at(self, place: IndexLike) -> Index:
-        """Counts vectors from the start."""
-        return (Index(place) + Index(place) // self.period) * 2
+    def at(self, index: IndexLike) -> Index:
+        """Returns the offset, in vectors, of the complex number at this index."""
+        return (Index(index) + Index(index) // self.period) * 2
 
     def load(self, at: Index) -> Complex:
         of = vectors.vector_of(self.width, self.scratch.type.element_type)
@@ -63,14 +63,14 @@ class _Area:
             vector.store(values, self.scratch, self._address(at + part))
 
     def transpose(self, length: int) -> None:
-        """Transposes each square of lanes and places, in place."""
+        """Transposes each square block of lanes and indices, in place."""
         of = vectors.vector_of(self.width, self.scratch.type.element_type)
         for first in emit.loop(0, length, self.width):
             for part in emit.loop(0, 2):
                 start = self.at(first) + part
                 rows = [self._address(start + 2 * row) for row in range(self.width)]
-                square = vectors.transpose([vector.load(of, self.scratch, each) for each in rows])
-                for values, address in zip(square, rows, strict=True):
+                columns = vectors.transpose([vector.load(of, self.scratch, each) for each in rows])
+                for values, address in zip(columns, rows, strict=True):
                     vector.store(values, self.scratch, address)
 
     def _address(self, at: Index) -> list[ir.Value]:
@@ -104,14 +104,12 @@ class FourierKernel:
         length, width, shape = self.op.length, self.width, shape_of(self.op.source)[1:]
         origin = Point(bindings, dict(zip(self._axes, shape, strict=True)))
         stride = length // radices(length)[0]
-        places = 2 * width * (length + 2 * width)
-        scratch, base = allocate_scratch(2 * places, tensors.element_type(self.op.source))
+        size = 2 * width * (length + 2 * width)
+        scratch, base = allocate_scratch(2 * size, tensors.element_type(self.op.source))
         first = _Area(scratch, base, width, stride if stride % width == 0 else length + width)
-        second = _Area(scratch, base + places, width, length + width)
-        sizes, is_ragged = (
-            [origin.length(self._outer), origin.length(_LINES)],
-            shape[-2].factor % width != 0,
-        )
+        second = _Area(scratch, base + size, width, length + width)
+        sizes = [origin.length(self._outer), origin.length(_LINES)]
+        is_ragged = shape[-2].factor % width != 0
         for outer, lines in partition.current_lines(sizes, width):
             point = origin.at(self._outer, outer)
             for start in emit.loop(lines.start, lines.end, width):
@@ -129,8 +127,8 @@ class FourierKernel:
         return *self._outer, *_LINES, *_ALONG
 
     def _fill(self, point: Point, run: Run, area: _Area) -> None:
-        place = subscript_of(self._axes)
-        parts = [point.reader.element(self.op.source, (Coordinate.at(x), *place)) for x in (0, 1)]
+        index = subscript_of(self._axes)
+        parts = [point.reader.element(self.op.source, (Coordinate.at(x), *index)) for x in (0, 1)]
         level, is_along = Level(steps=tuple(postorder(parts))), self._is_along(point, parts)
         types = [vectors.vector_of(self.width, each.type) for each in parts]
         if is_along and run.valid:
@@ -166,14 +164,14 @@ class FourierKernel:
     def _visit(
         self, point: Point, run: Run, area: _Area, is_along: bool
     ) -> Iterator[tuple[Point, Index]]:
-        """Loops over the vectors of some lines, each with its place in an area.
+        """Loops over the vectors of some lines, each with its offset in an area.
 
-        Vectors that run along a line lie in squares, which have a row for each line.
+        Vectors that run along a line form square blocks, which have a row for each line.
         """
         length = self.op.length
         if not is_along:
-            for place in emit.loop(0, length):
-                yield point.at(_ALONG, place).at(_LINES, run), area.at(place)
+            for index in emit.loop(0, length):
+                yield point.at(_ALONG, index).at(_LINES, run), area.at(index)
             return
         for lane in emit.loop(0, run.valid or self.width):
             for part in runs(Index(0), Index(length), self.width, length % self.width != 0):
@@ -200,12 +198,12 @@ class FourierKernel:
             stride = span // radix
             # Only the first stage reaches across the gaps.
             step = area.at(stride) if span == length else Index(2 * stride)
-            for place in emit.loop(0, stride):
+            for index in emit.loop(0, stride):
                 twiddles = [
-                    self._root(point, place * (k * length // span)) for k in range(1, radix)
+                    self._root(point, index * (k * length // span)) for k in range(1, radix)
                 ]
                 for block in emit.loop(0, length, span):
-                    first = area.at(block) + place * 2
+                    first = area.at(block) + index * 2
                     operands = [first + step * k for k in range(radix)]
                     head, *rest = butterfly(list(map(area.load, operands)))
                     results = [
@@ -221,15 +219,15 @@ class FourierKernel:
                 target.store((frequency + k * length // last) * 2, each)
 
     def _root(self, point: Point, power: Index) -> Complex:
-        here, place = point.at(_ALONG, power), Coordinate.of(_ALONG[0])
-        parts = (here.evaluate(self.op.roots, (place, Coordinate.at(part))) for part in (0, 1))
+        here, index = point.at(_ALONG, power), Coordinate.of(_ALONG[0])
+        parts = (here.evaluate(self.op.roots, (index, Coordinate.at(part))) for part in (0, 1))
         return Complex(*(vectors.splat(each, self.width) for each in parts))
 
 
 def _blocks(
     factors: Sequence[int], span: int, start: Index, frequency: Index, step: int
 ) -> Iterator[tuple[Index, Index]]:
-    """Loops over the blocks that the stages leave, each with its first place and frequency."""
+    """Loops over the blocks that the stages leave, each with its first index and frequency."""
     if not factors:
         yield start, frequency
         return

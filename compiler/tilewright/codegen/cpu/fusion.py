@@ -48,7 +48,7 @@ class FusionKernel:
 
     @staticmethod
     def of(fusion: Fusion, holder: ir.Operation, cpu: Cpu, position: int) -> FusionKernel:
-        """`holder` has the schedule, unless the IR was written without one."""
+        """Takes the schedule that `holder` records, or the best one if the IR has none."""
         scheduler = Scheduler(fusion, costs_of(cpu))
         schedule = FusionSchedule.of(holder, position) or scheduler.best()
         if problem := scheduler.problem(schedule):
@@ -67,10 +67,8 @@ class FusionKernel:
     def count_workgroups(self, workload: Sequence[Index], workers: Index) -> list[Index]:
         sizes = dict(zip(self.scheduler.fusion.sizes, workload, strict=False))
         lengths = [_product(sizes[axis] for axis in loop) for loop in self._shared]
-        worthwhile, jobs = (
-            workload[-1].ceildiv(self._iterations_per_workgroup),
-            self.schedule.jobs_per_worker,
-        )
+        worthwhile = workload[-1].ceildiv(self._iterations_per_workgroup)
+        jobs = self.schedule.jobs_per_worker
         if self._has_owners:  # each of which reads all the indices
             lengths, jobs = [workload[-2], Index(1), Index(1)], 1
         return partition.count_shares(lengths, self._tiles, workers, worthwhile, jobs)
@@ -100,7 +98,7 @@ class FusionKernel:
             self.run(bindings, replace(emitter, owner=owner), shares, {})
 
     def emitter(self) -> NestEmitter:
-        """Allocates the scratch that the loops need, which must be done outside of them."""
+        """Makes the emitter. This allocates its scratch, and so must run outside the loops."""
         width, last = self.schedule.vectors * self._lanes, self._levels[-1]
         # A load of interleaved elements may pass the end of a row by less than a record.
         kept = {
@@ -114,7 +112,7 @@ class FusionKernel:
     def run(
         self, bindings: Bindings, emitter: NestEmitter, spans: Mapping[Loop, Span], staged: Staged
     ) -> None:
-        """Emits the loops, of which some run only in part."""
+        """Emits the loop nest. The loops in `spans` run only over those ranges."""
         fusion = self.scheduler.fusion
         readers, staged = {frozenset[ir.Value](): fusion.reader}, {**staged, **emitter.kept}
         origin = Point(bindings, fusion.sizes, readers=readers, staged=staged)
@@ -122,7 +120,7 @@ class FusionKernel:
 
     @cached_property
     def _has_owners(self) -> bool:
-        """Whether it accumulates rows that take longer to update than their indices to read."""
+        """Whether each thread owns rows of a scatter's target, which pays if they are long."""
         fusion, first = self.scheduler.fusion, self._levels[:2][-1]
         if len(fusion.scatters) != 1 or not fusion.scatters[0].accumulates or first.vectors:
             return False
@@ -146,23 +144,21 @@ class FusionKernel:
 
     @cached_property
     def _shared(self) -> list[Loop]:
-        """The loops that workgroups divide, after as many empty ones as make up their number."""
+        """The loops that workgroups divide, padded at the front with empty ones."""
         loops = [] if self._has_owners else self.scheduler.shared_loops(self._levels)
         return [*[()] * (SHARED_LOOPS - len(loops)), *loops]
 
     @property
     def _tiles(self) -> list[int]:
-        """A workgroup gets whole blocks, and whole cache lines of every type."""
+        """The unit in which each shared loop is divided: whole blocks, and whole cache lines."""
         tiles = {each.loop: each.block or each.rows for each in reversed(self._levels)}
         tiles[self.schedule.lanes] = max(CHAINS, self.schedule.vectors) * self._lanes
         return [tiles.get(loop, 1) if loop else 1 for loop in self._shared]
 
     @cached_property
     def _iterations_per_workgroup(self) -> int:
-        iterations, cycles = (
-            estimate(self.workload[-1]),
-            self.scheduler.model.nest(self._levels, (), ()),
-        )
+        iterations = estimate(self.workload[-1])
+        cycles = self.scheduler.model.nest(self._levels, (), ())
         return max(1, round(_CYCLES_PER_WORKGROUP * iterations / max(cycles, 1)))
 
     def _extent(self, loop: Loop) -> Extent:

@@ -19,7 +19,7 @@ from tilewright.mlir.emit import Index
 from tilewright.targets.table import CACHE_LINE
 
 AHEAD = 12
-"""The iterations between the prefetch of a row and its use."""
+"""The number of iterations between the prefetch of a row and its use."""
 
 # A longer row is a stream, which the hardware soon follows.
 _MOST_LINES = 8
@@ -56,7 +56,7 @@ def gathered_rows(levels: Sequence[Level], sizes: AxisSizes) -> Iterator[Gathere
 
 
 def prefetch_in_segment(point: Point, level: Level) -> None:
-    """Asks for the vector that a loop over a segment will gather later, perhaps in the next one."""
+    """Prefetches the vector that a loop over a segment will gather `AHEAD` iterations later."""
     axis, run = level.loop[0], point.run
     if not isinstance(axis, RaggedAxis) or run is None:
         return
@@ -69,7 +69,7 @@ def prefetch_in_segment(point: Point, level: Level) -> None:
 
 
 def _is_far_lookup(load: Load) -> bool:
-    """Whether it reads a large table at an index from data, which is cheap to compute again."""
+    """Whether a load reads a large table at an index from data that is cheap to recompute."""
     index = list(everything(indices_of([load.address])))
     is_cheap = len(index) <= _MOST_NODES and not any(isinstance(x, Reduction) for x in index)
     is_from_data = any(isinstance(each, Load) for each in index)

@@ -37,7 +37,7 @@ _WITH_TRANSFORMS = 1.5
 
 
 def read_head(kind: Kind, function: ir.Operation, cpu: Cpu, position: int) -> Head | None:
-    """Returns None if the kernel cannot run in strips. All the sizes must be static."""
+    """Reads a chain's first stage, of static sizes, or returns None if it cannot run in strips."""
     if kind == Kind.CONTRACTION:
         return ContractionHead.of(ContractionKernel.read(function, cpu, position))
     kernel = read_winograd(function, cpu, position)
@@ -53,7 +53,7 @@ class ContractionHead:
 
     @staticmethod
     def of(kernel: ContractionKernel) -> ContractionHead | None:
-        """Declines weights that must be packed, since each strip would pack them again."""
+        """Returns None for weights that must be packed, since each strip would pack them again."""
         batch, rows, columns = (each.factor for each in kernel.workload)
         variant, epilogue = kernel.schedule.for_rows(rows), kernel.problem.epilogue
         if type(variant) is not Outer or variant.rhs is not Access.IN_PLACE or batch != 1:
@@ -63,7 +63,7 @@ class ContractionHead:
 
     @property
     def row(self) -> int:
-        """Counts the elements of the result in one row."""
+        """The number of the result's elements in one of the head's rows."""
         return self.variant.mr * self.columns
 
     def describe(self) -> str:
@@ -89,8 +89,8 @@ class ContractionHead:
             rows = Span(first, (tiles.end * variant.mr).min(self.height).max(first) - first)
             for columns in emit.blocks(Index(self.columns), variant.nc):
                 for part in emit.blocks(rows.length, variant.mc):
-                    place = point, *scratch, Index(0), rows.part(*part), Span(*columns)
-                    LoopNest(kernel.problem, variant, *place).generate()
+                    arguments = point, *scratch, Index(0), rows.part(*part), Span(*columns)
+                    LoopNest(kernel.problem, variant, *arguments).generate()
 
         return run
 
@@ -102,12 +102,12 @@ class ContractionHead:
 class WinogradHead:
     kernel: WinogradChain
     across: int
-    """The tiles in a row."""
+    """The number of Winograd tiles in a row."""
     row: int
 
     @staticmethod
     def of(kernel: WinogradChain) -> WinogradHead | None:
-        """Rows of tiles lie evenly in memory unless a cropped one comes before another image."""
+        """Returns None unless rows of tiles are evenly spaced in memory, even across images."""
         outputs, at = kernel.outputs, first_point_axis(kernel.outputs.op)
         *outer, height, width = (shape := outputs.image.type.shape)[:at]
         moving = [axis for axis, size in enumerate(shape) if size != 1]
@@ -152,6 +152,6 @@ def _is_row_major(epilogue: Epilogue, order: Sequence[Hashable]) -> bool:
 
 
 def _multiplying(products: int, weight_bytes: int, costs: Costs) -> float:
-    """Weights that do not stay in the cache are fetched again for each strip."""
+    """Estimates a strip's cycles. Weights that exceed the cache are fetched for each strip."""
     fetching = costs.traffic(weight_bytes) if weight_bytes > costs.cache_bytes else 0
     return products * costs.instruction / costs.lanes + fetching

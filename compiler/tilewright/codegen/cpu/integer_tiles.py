@@ -45,7 +45,7 @@ def store_group(dot: Multiplier, row: Row, group: Index, values: ir.Value) -> No
 
 
 def _largest(values: ir.Value, with_pairs: bool) -> Scalar:
-    """The largest magnitude, `with_pairs` also of two neighbours' sum. A NaN beats all others."""
+    """Finds the largest magnitude, `with_pairs` also among neighbours' sums. A NaN wins."""
 
     def size(each: ir.Value) -> ir.Value:
         bits = vectors.recast(each, integer(32))
@@ -72,10 +72,10 @@ class IntegerTile:
         assert tile.rhs.quantized is not None
         rows = [tile.lhs.matrix.row(tile.lhs.rows.start, skip) for skip in range(height)]
         columns = [Run(tile.rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
-        places = [Run(Index(0), lanes, skip=j * lanes) for j in range(width)]
+        slots = [Run(Index(0), lanes, skip=j * lanes) for j in range(width)]
         for i in range(height):
-            for place in places:
-                tile.acc.row(i).store(place, vectors.zeros(lanes, f32))
+            for slot in slots:
+                tile.acc.row(i).store(slot, vectors.zeros(lanes, f32))
         for group in emit.loop(0, tile.lhs.depth.length.ceildiv(GROUP)):
             totals = self._group(group, rows, columns)
             reader = tile.rhs.quantized[1].transposed.row(group)
@@ -86,16 +86,13 @@ class IntegerTile:
                 own, offset = (
                     self._word(row, group, GROUP // self.dot.microkernel.steps + x) for x in (0, 1)
                 )
-                for total, scale, place in zip(totals[i * width :], scales, places, strict=False):
+                for total, scale, slot in zip(totals[i * width :], scales, slots, strict=False):
                     exact = arith.sitofp(scale.type, self.dot.finish(total, offset))
                     factor, acc = arith.mulf(scale, vectors.recast(own, f32)), tile.acc.row(i)
-                    acc.store(place, vector.fma(exact, factor, acc.load(place)))
+                    acc.store(slot, vector.fma(exact, factor, acc.load(slot)))
 
     def _group(self, group: Index, rows: list[Row], columns: list[Run]) -> list[ir.Value]:
-        """Multiplies one group.
-
-        The loop stays rolled, or LLVM would reorder its additions and spill.
-        """
+        """Multiplies one group, in a rolled loop: LLVM would reorder unrolled sums and spill."""
         dot, steps = self.dot, GROUP // self.dot.per_word
         together = len(columns) if len(rows) > 1 else 1
 
@@ -104,8 +101,7 @@ class IntegerTile:
             for run in columns[:: PANEL // dot.lanes]:
                 reader.prefetch(run, _WORDS_AHEAD)
             updated = list(totals)
-            # A tile of one row is too wide to keep all its weights in registers, so it loads one at
-            # a time.
+            # A tile of one row is too wide to hold all its weights, so it loads them one by one.
             for first in range(0, len(columns), together):
                 words = [reader.load(run) for run in columns[first : first + together]]
                 for part in range(dot.parts):

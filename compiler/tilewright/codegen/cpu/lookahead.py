@@ -22,22 +22,19 @@ _CROWDED_STRIDE, _SKEW_LINES = 2048, 4
 @dataclass(frozen=True)
 class Lookahead:
     block: Block
-    """What to prefetch. It is as deep as the tile, and may lie past the end of its matrix."""
+    """The block to prefetch. It is as deep as the tile, and may lie past its matrix's end."""
     rows: int
     first: Index
     pace: Index
-    """Step k of the tile fetches step `(first + k * pace) / _WHOLE` of the block."""
+    """The fixed-point pace: step k of the tile fetches step `(first + k * pace) / _WHOLE`."""
     least_turns: int = 1
-    """A static lower bound on the tiles that share the work.
-
-    More tiles need fewer prefetches each.
-    """
+    """A lower bound on the tiles that share the work. More tiles need fewer prefetches each."""
 
     @staticmethod
     def shared(
         block: Block, rows: int, turn: Index, turns: Index, least_turns: int = 1
     ) -> "Lookahead | None":
-        """The share of one among `turns` tiles, or None if addresses would need a division."""
+        """Plans the share of one of `turns` tiles. Returns None if addresses need a division."""
         dimensions = block.matrix.rows, block.matrix.columns
         if any(len(each.axes) > 1 and not each.is_tiled for each in dimensions):
             return None
@@ -45,16 +42,15 @@ class Lookahead:
         return Lookahead(block, rows, turn * block.depth.length * pace, pace, least_turns)
 
     def within(self, first: Index, rows: int) -> "Lookahead":
-        """For a tile that runs in parts, each of which fetches some of the block's rows."""
+        """Narrows the prefetch to some of the block's rows, for a tile that runs in parts."""
         return replace(self, block=self.block.part(first, Index(rows)), rows=rows)
 
     def fetch(self, k: Index, steps: int) -> None:
-        """For the round that runs `steps` steps from `k`."""
+        """Emits the prefetches for the round of the tile's loop that runs `steps` from `k`."""
         block, matrix, line = self.block, self.block.matrix, self.block.matrix.line
         at = block.depth.start + (self.first + k * self.pace) // _WHOLE
         if matrix.columns.is_contiguous(line):
-            # A cache line of a row covers the steps of several rounds, so each round takes only
-            # some rows.
+            # A row's cache line lasts several rounds, so each round takes only some rows.
             share = math.ceil(self.rows * steps / line)
             first = block.rows.start + k % line // steps * share
             stride = matrix.rows.axes[-1][1].factor * CACHE_LINE // line
@@ -82,7 +78,7 @@ class SecondHalf:
 
 
 def fetch_row(matrix: Matrix, index: Index) -> None:
-    """Of a static length."""
+    """Prefetches a whole row, whose length must be static, into L2."""
     row = matrix.row(index)
     for column in range(0, matrix.columns.extent.factor, matrix.line):
         row.prefetch(Run(Index(column), 1), level=L2)

@@ -22,25 +22,20 @@ from tilewright.codegen.common.float_mode import is_worth_flushing
 from tilewright.codegen.common.matrix import Matrix
 from tilewright.codegen.common.pointers import Pointer
 from tilewright.codegen.common.points import Point
-from tilewright.codegen.cpu import amx
-from tilewright.codegen.cpu.integer_tiles import IntegerTile
 from tilewright.codegen.cpu.lookahead import Lookahead
-from tilewright.codegen.cpu.matrix_tiles import MatrixTile
-from tilewright.codegen.cpu.multipliers import Multiplier
 from tilewright.codegen.cpu.packed_rows import pack_rows, row_words, single_row_tiles
 from tilewright.codegen.cpu.packing import PackingBuffer
 from tilewright.codegen.cpu.problem import Problem
 from tilewright.codegen.cpu.row_tiles import RowTiles
 from tilewright.codegen.cpu.taps import TapTable
-from tilewright.codegen.cpu.tiles import Tile, tile_sizes
+from tilewright.codegen.cpu.tile_emitters import TileEmitter, tile_emitter
+from tilewright.codegen.cpu.tiles import Tile
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
 from tilewright.schedule.cpu_variants import (
     Access,
     CpuVariant,
-    Dot,
     Fetch,
-    OnMatrixUnit,
     Outer,
     PackedOnce,
 )
@@ -50,10 +45,10 @@ _LHS, _RHS, _TABLE, _REMAINDER = range(1, 5)  # their positions among the parts 
 
 
 def scratch_parts(problem: Problem, variant: CpuVariant) -> list[int]:
-    """The f32 elements of each part, in whole cache lines. The accumulators come first."""
+    """Sizes the scratch's parts in f32, in whole cache lines. The accumulators come first."""
     mc, nc, kc, packed = variant.mc, variant.nc, variant.kc, Access.PACKED_PER_BLOCK
     acc = mc * nc if problem.keeps_accumulators(variant) else variant.mr * variant.nr
-    lhs = PackingBuffer.size(mc, kc) * (variant.lhs is packed or isinstance(variant, OnMatrixUnit))
+    lhs = PackingBuffer.size(mc, kc) * (variant.lhs is packed or variant.packs_windows)
     rhs = PackingBuffer.size(nc, kc) * (variant.rhs is packed and not problem.packs_halves(variant))
     if isinstance(variant, PackedOnce):
         acc, lhs = mc * _region_width(variant), PackingBuffer.size(mc, row_words(variant))
@@ -78,14 +73,14 @@ class _Region(NamedTuple):
 
 
 class _Operands(NamedTuple):
-    """Of one contraction, for one block of K, which may be the last."""
+    """The operands of one contraction for one block of K."""
 
     result: ir.Value
     lhs: Block
     rhs: Block
     is_last: emit.Condition
     remainder: Block | None = None
-    """For a matrix unit, a padded copy of the right-hand side's last steps."""
+    """A copy of the right-hand side's last steps, padded with zeros to the variant's `k_step`."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +90,7 @@ class LoopNest:
     point: Point
     scratch: ir.Value
     base: Index
-    """Where this workgroup's part of the scratch starts."""
+    """The index at which this workgroup's part of the scratch starts."""
     batch: Index
     rows: Span
     columns: Span
@@ -105,12 +100,11 @@ class LoopNest:
     is_first_turn: emit.Condition = True
     """Whether these are the first of the blocks of rows that the workgroup takes in turn."""
     last_row: Index | None = None
-    """Of the workgroup, where `rows` are those of one turn."""
+    """The last row of the whole workgroup, if `rows` are only those of one turn."""
 
     def generate(self) -> None:
         nest, scratch = self, Pointer.to(self.scratch)
-        if isinstance(self.variant, OnMatrixUnit):
-            amx.prepare(scratch.plus(self.base))
+        self._emitter.prepare(self.scratch, self.base)
         if windows := self.problem.windows:
             table = TapTable(windows, self.point, scratch.plus(self._start(_TABLE)))
             nest = replace(self, table=table)
@@ -149,24 +143,23 @@ class LoopNest:
         for region in self._regions():
             rows, columns = self.rows.within(region.rows), self.columns.within(region.columns)
             acc = {x: self._accumulators(at, region) for at, x in enumerate(problem.contractions)}
-            ahead = self._after(rows, columns) if isinstance(variant, OnMatrixUnit) else None
+            ahead = self._after(rows, columns) if self._emitter.finishes_in_strips else None
             if variant.takes_rows_in_turn and not ahead:
                 epilogue.fetch(self.point, rows, columns)
             for source, operands in zip(blocks, packed, strict=True):
                 for tile in self._tiles(source, operands, region, acc[source.result]):
                     for _ in emit.when(not (isinstance(variant, PackedOnce) or ahead) and finishes):
                         epilogue.fetch(self.point, rows, columns)
-                    self._run(
-                        tile, operands.remainder and operands.remainder.within(region.columns)
-                    )
+                    remainder = operands.remainder and operands.remainder.within(region.columns)
+                    self._run(tile, remainder)
             for _ in emit.when(finishes):
                 together = epilogue.width(self.point, problem.unit.lanes, variant.nr)
-                place = self.point, acc, rows, columns, together
+                arguments = self.point, acc, rows, columns, together
                 with self.point.bindings.float_mode.switched(False, is_needed=self._flushes):
                     if ahead:
-                        epilogue.finish_strips(*place, ahead, problem.row_at)
+                        epilogue.finish_strips(*arguments, ahead, problem.row_at)
                     else:
-                        epilogue.finish(*place)
+                        epilogue.finish(*arguments)
 
     @property
     def _flushes(self) -> bool:
@@ -178,20 +171,18 @@ class LoopNest:
         return problem.subnormals_stall and is_worth_flushing(steps)
 
     def _after(self, rows: Span, columns: Span) -> tuple[Index, Index]:
-        """The first row and column of the workgroup's next region. The last is its own next."""
+        """Returns the first row and column of the next region, or the last region's own."""
         more_columns = columns.end < self.columns.end
         more_rows = rows.end <= (self.last_row or self.rows.end - 1)
         if self._takes_columns_first:
             row = emit.select(more_columns, self.rows.start, rows.start)
             column = emit.select(more_columns, columns.end, columns.start)
-            return emit.select(more_rows, rows.end, row), emit.select(
-                more_rows, columns.start, column
-            )
+            row = emit.select(more_rows, rows.end, row)
+            return row, emit.select(more_rows, columns.start, column)
         row = emit.select(more_rows, rows.end, rows.start)
         column = emit.select(more_rows, self.columns.start, columns.start)
-        return emit.select(more_columns, rows.start, row), emit.select(
-            more_columns, columns.end, column
-        )
+        row = emit.select(more_columns, rows.start, row)
+        return row, emit.select(more_columns, columns.end, column)
 
     @property
     def _takes_columns_first(self) -> bool:
@@ -203,7 +194,7 @@ class LoopNest:
                 yield Index(0), Span(Index(0), self.rows.length)
                 return
             for number, span in self._row_tiles.visit(self.rows.length):
-                if self.table and not isinstance(self.variant, OnMatrixUnit):
+                if self.table and not self.variant.packs_windows:
                     self.table.fill(self.batch, self.rows.within(span))
                 yield number, span
 
@@ -221,7 +212,7 @@ class LoopNest:
         unit = math.gcd(self.problem.depth.factor, variant.kc)
         tile = Tile(packed.lhs, rhs, acc, source.lhs.depth.start.equals(0), unit, self.problem.unit)
         tile = replace(tile, unroll=variant.unroll, lines_ahead=variant.lines_ahead)
-        tile = replace(tile, in_words=self.problem.microkernel(variant))
+        tile = replace(tile, in_words=self._emitter.microkernel)
         if not isinstance(variant, PackedOnce):
             lhs, ahead = packed.lhs.within(region.rows), self._lookahead(source, region)
             yield replace(tile, lhs=lhs, lookahead=ahead, table=self.table)
@@ -234,22 +225,10 @@ class LoopNest:
                 yield replace(tile, lhs=lhs, acc=own, lookahead=ahead)
 
     def _run(self, tile: Tile, remainder: Block | None) -> None:
-        variant, heights, lanes = self.variant, self._row_tiles.heights, tile.unit.lanes
-        if isinstance(variant, Dot):
-            emit.specialize(tile.lhs.rows.length, heights, tile.dot_products)
-            return
         # With a dynamic N the block is packed, and a tile may safely run past its edge.
         columns = self.point.extent(self.problem.epilogue.columns).static
-        used = math.ceil((variant.nr if columns is None else columns) / lanes)
-        widths = tile_sizes(used, variant.nr // lanes)
-        if isinstance(variant, OnMatrixUnit):
-            streams_rows = not variant.takes_rows_in_turn and not self.problem.image
-            MatrixTile(tile, remainder, streams_rows).run(heights, tile_sizes(used, 2))
-        elif isinstance(variant, PackedOnce) and tile.rhs.quantized:
-            multiplier = Multiplier.of_integers(variant.row_type, tile.rhs.quantized[0], tile.unit)
-            tile.specialize(heights, widths, IntegerTile(tile, multiplier).outer_products)
-        else:
-            tile.specialize(heights, widths, tile.outer_products)
+        vectors = math.ceil((self.variant.nr if columns is None else columns) / tile.unit.lanes)
+        self._emitter.run(tile, self._row_tiles.heights, vectors, remainder)
 
     def _operands(self, result: ir.Value, lhs: Block, is_last: emit.Condition) -> _Operands:
         factor, bindings = self.problem.contractions[result], self.point.bindings
@@ -262,7 +241,7 @@ class LoopNest:
         if self.table and problem.image:
             area = self._area(_LHS, variant.mc + problem.image.reach, problem.run)
             lhs = area.as_image(lhs, self.table, self.batch, problem.image)
-        elif self.table and isinstance(variant, OnMatrixUnit):
+        elif self.table and variant.packs_windows:
             lhs = area.as_windows(lhs, self.table, self.batch, problem.run)
         elif variant.lhs is Access.PACKED_PER_BLOCK:
             across = variant.form == Outer.form and lhs.matrix.rows.is_contiguous(variant.mr)
@@ -281,17 +260,15 @@ class LoopNest:
                 area.clear_edge(rhs.rows.length, rhs.depth.length, variant.nr)
         if not problem.has_remainder(variant):
             return operands._replace(lhs=lhs, rhs=rhs)
-        area, position = (
-            self._area(_REMAINDER, variant.nc, PANEL),
-            [*problem.contractions].index(operands.result),
-        )
+        area = self._area(_REMAINDER, variant.nc, PANEL)
+        position = [*problem.contractions].index(operands.result)
         area = replace(area, base=area.base + position * variant.nc * PANEL)
         is_kept = variant.rhs is Access.IN_PLACE and not problem.keeps_accumulators(variant)
         remainder = area.as_remainder(rhs, self.is_first_turn if is_kept else True)
         return operands._replace(lhs=lhs, rhs=rhs, remainder=remainder)
 
     def _lookahead(self, source: _Operands, region: _Region) -> Lookahead | None:
-        """What this tile prefetches. Tiles that read the same block share the work for the next."""
+        """Plans a tile's prefetches. The tiles that read a block share fetching the next one."""
         variant, rhs, is_last = self.variant, source.rhs, source.is_last
         mr, nr, number, column = variant.mr, variant.nr, region.number, region.columns.start
         if variant.fetch is Fetch.NEXT_ROWS and not variant.takes_rows_in_turn:
@@ -310,7 +287,7 @@ class LoopNest:
         return Lookahead.shared(ahead, nr, number, turns, self._row_tiles.least_count)
 
     def _accumulators(self, position: int, region: _Region) -> Matrix:
-        """Of the contraction at this position, for one region."""
+        """Locates one region's accumulators in the scratch, for the contraction at `position`."""
         mr, mc, nc, start = self.variant.mr, self.variant.mc, self.variant.nc, self.base
         width = _region_width(self.variant)
         if isinstance(self.variant, PackedOnce):
@@ -325,6 +302,10 @@ class LoopNest:
 
     def _area(self, part: int, rows: int, depth: int) -> PackingBuffer:
         return PackingBuffer(self.scratch, self._start(part), rows, depth, self.problem.unit.lanes)
+
+    @property
+    def _emitter(self) -> TileEmitter:
+        return tile_emitter(self.variant, self.problem.microkernel(self.variant))
 
     @property
     def _row_tiles(self) -> RowTiles:

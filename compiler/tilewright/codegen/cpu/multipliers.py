@@ -23,7 +23,7 @@ class Multiplier:
     microkernel: Microkernel
     lanes: int
     per_word: int = 1
-    """The steps of K in a word of the right-hand side."""
+    """The number of steps of K in a word of the right-hand side."""
     int_format: IntegerFormat | None = None
     is_woven: bool = False
     """Whether two vectors share a panel of bf16, in the order that is cheapest to widen."""
@@ -53,7 +53,7 @@ class Multiplier:
 
     @property
     def halves(self) -> int:
-        """The vectors of accumulators that one register of the right-hand side serves."""
+        """The number of accumulators that one register of the right-hand side serves."""
         return 2 if self.microkernel.lhs == "f16" else 1
 
     @property
@@ -63,12 +63,12 @@ class Multiplier:
 
     @property
     def zero(self) -> int:
-        """What `unpack` gives for a quantized weight of zero."""
+        """The integer that `unpack` returns for a quantized weight of zero."""
         assert self.int_format is not None
         return self.int_format.zero if self.microkernel.is_unsigned or self.parts > 1 else 0
 
     def broadcast(self, element: ir.Value, part: int) -> ir.Value:
-        """A register with a float, or a word, in every lane."""
+        """Broadcasts a float or a word of the left-hand side to a register."""
         if self.widens:
             element = vectors.to_f32(element)
         words = vectors.splat(element, self.halves * self.lanes)
@@ -81,7 +81,7 @@ class Multiplier:
         return self.microkernel.lhs == "u8" and self.parts > 1
 
     def load(self, reader: Row, runs: Sequence[Run], part: int) -> list[ir.Value]:
-        """Registers for the first of these runs of the right-hand side, or for the first two."""
+        """Loads the registers for the first of these right-hand runs, or for the first two."""
         first = runs[0]
         if self.is_woven:
             return vectors.widen_woven(reader.load(replace(first, width=PANEL)))
@@ -106,7 +106,7 @@ class Multiplier:
         return vectors.recast(arith.andi(shifted, mask), integer(32))
 
     def add(self, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, position: int = 0) -> ir.Value:
-        """`position` is that of the vector in the tile's row."""
+        """Adds one product to the accumulator at this `position` in the tile's row."""
         return _EMITTERS[self.microkernel.emitter](self.microkernel, acc, lhs, rhs, position)
 
     def in_order(self, acc: list[ir.Value]) -> list[ir.Value]:
@@ -116,7 +116,7 @@ class Multiplier:
         return [each for pair in pairs for each in vectors.unweave(*pair)]
 
     def start(self, offset: ir.Value) -> ir.Value:
-        """Integer accumulators. `offset`, in i32, makes up for the weights' `zero`."""
+        """Returns the initial integer accumulator. `offset` makes up for the weights' `zero`."""
         is_narrow = self.microkernel.accumulator == "i16"
         return vectors.zeros(2 * self.lanes, integer(16)) if is_narrow else offset
 
@@ -139,7 +139,7 @@ def _bf16_as_f32(words: ir.Value, part: int) -> ir.Value:
 
 
 def _bytes_as_i16(words: ir.Value, part: int, shift_right: Builder) -> ir.Value:
-    """The even bytes, or the odd ones."""
+    """Widens the even bytes (part 0) or the odd ones (part 1) to i16."""
     halves = vectors.recast(words, integer(16))
     eight = vectors.constant(8, halves)
     return shift_right(halves if part else arith.shli(halves, eight), eight)

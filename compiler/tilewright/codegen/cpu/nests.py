@@ -29,12 +29,12 @@ from tilewright.mlir.structured import convert_float
 Totals: TypeAlias = list[ir.Value]
 Body: TypeAlias = Callable[[Point, Totals], Totals]
 
-# A long sum of f32 is kept in f64. So many iterations are summed in f32 first, which is as accurate
-# as eager PyTorch's cascade, and spares most conversions.
+# A long sum of f32 is kept in f64. This many iterations are summed in f32 first, which is as
+# accurate as eager PyTorch's cascade, and spares most conversions.
 _RUN = 32
 # A short innermost loop, such as one along a row of a window, is unrolled up to these sizes.
 _UNROLLED_TAPS, _UNROLLED_NODES = 7, 160
-# The narrowest register holds so many f32.
+# The number of f32 in the narrowest register.
 _LEAST_LANES = 4
 
 
@@ -42,13 +42,13 @@ _LEAST_LANES = 4
 class NestEmitter:
     lanes: int
     spans: Mapping[Loop, Span] = field(default_factory=dict)
-    """The part of some loops to run. The others run whole."""
+    """The range to run of each loop that workgroups share. The other loops run whole."""
     transposer: Transposer | None = None
     owner: Owner | None = None
     kept: Staged = field(default_factory=dict)
     """The scratch of the rows that the nest keeps."""
     ahead: Mapping[Bundle, Sequence[NextRow]] = field(default_factory=dict)
-    """What the innermost loop of some reductions prefetches."""
+    """The rows that the innermost loop of each bundle of reductions prefetches."""
 
     def run(self, point: Point, levels: Sequence[Level]) -> None:
         """Emits the loops of the results, from this level in."""
@@ -89,7 +89,7 @@ class NestEmitter:
             iterate(point.at(level.loop, at), [])
 
     def _positions(self, point: Point, loop: Loop, span: Span) -> Iterator[tuple[Index, Index]]:
-        """Loops over those that this workgroup visits, each with the one to prefetch for."""
+        """Loops over this workgroup's indices, each with the later one to prefetch for."""
         if self.owner and loop == self.owner.loop:
             yield from self.owner.positions(point, AHEAD)
             return
@@ -111,7 +111,7 @@ class NestEmitter:
         return emit.choose_all(condition, inside, at_edge, like)
 
     def compute(self, point: Point, steps: Sequence[Node | Bundle]) -> Point:
-        """Gives a point that holds the values of the steps."""
+        """Emits the steps, and returns a point that holds their values."""
         point = point.holding()
         for each in steps:
             if isinstance(each, Bundle):
@@ -181,7 +181,7 @@ class NestEmitter:
         return emit.changed_if(start < span.end, totals, partial(last, start))
 
     def _reduce(self, point: Point, bundle: Bundle) -> Totals:
-        """Gives the total of each reduction."""
+        """Emits a bundle's loops, and returns the total of each of its reductions."""
         reductions, width = bundle.reductions, bundle.levels[-1].vectors * self.lanes
         if reductions[0].axes.isdisjoint(point.lanes):
             point = point.without_lanes()
@@ -242,10 +242,8 @@ class NestEmitter:
         self, point: Point, bundle: Bundle, span: Span, totals: Totals, body: Body
     ) -> Totals:
         """Sums short runs of terms in their own type, and adds those sums to the wider totals."""
-        level, is_narrow = (
-            bundle.levels[-1],
-            [x.factors[0].type != x.type for x in bundle.reductions],
-        )
+        level = bundle.levels[-1]
+        is_narrow = [x.factors[0].type != x.type for x in bundle.reductions]
         length = _RUN * (level.vectors * self.lanes or 1)
 
         def run(start: Index, wide: Totals) -> Totals:

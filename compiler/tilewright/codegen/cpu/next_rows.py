@@ -20,7 +20,7 @@ from tilewright.mlir.extents import Extent
 
 # A smaller tensor mostly stays in the shared cache, whose latency the core hides by itself.
 _LEAST_BYTES = 4 << 20
-# Short rows are fetched so many elements ahead, which covers the latency of memory.
+# Short rows are fetched this many elements ahead, which covers the latency of memory.
 _LEAST_AHEAD = 1024
 
 
@@ -28,7 +28,7 @@ _LEAST_AHEAD = 1024
 class NextRow:
     load: Load
     distance: Extent
-    """The elements from a place in this iteration's row to the same place in a later one's."""
+    """The number of elements from this iteration's row to the one that is prefetched."""
 
     def prefetch(self, point: Point) -> None:
         if point.run is None or self.load.tensor in point.staged:
@@ -39,7 +39,7 @@ class NextRow:
 
 
 def next_rows(levels: Sequence[Level], sizes: AxisSizes) -> dict[Bundle, list[NextRow]]:
-    """Gives each streamed load to the second pass that makes it."""
+    """Assigns the prefetch of each streamed row to the second pass that reads it."""
     found: dict[Bundle, list[NextRow]] = {}
     for level in (each for each in levels if each.loop and not each.vectors):
         passes = Counter[Load]()

@@ -17,7 +17,7 @@ from tilewright.mlir import emit, ir, memref
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import integer
 
-# The indices are filtered so many at a time. Their list stays in L1.
+# The indices are filtered this many at a time, so that their list stays in L1.
 _BLOCK = 1024
 
 
@@ -28,7 +28,7 @@ class Owner:
     row: Node
     """The row of the target that an index names."""
     rows: Span
-    """This workgroup's."""
+    """The rows of the target that this workgroup owns."""
     listed: tuple[ir.Value, Index]
 
     @staticmethod
@@ -36,7 +36,7 @@ class Owner:
         return allocate_scratch(_BLOCK, integer(32))
 
     def positions(self, point: Point, ahead: int) -> Iterator[tuple[Index, Index]]:
-        """Loops over those whose row is this workgroup's, each with the one so far ahead of it.
+        """Loops over the indices of this workgroup's rows, each with the one `ahead` later.
 
         They are listed first without a branch, which random indices would mispredict.
         """

@@ -68,14 +68,14 @@ def single_row_tiles(strip: Tile, nr: int) -> Iterator[Tile]:
         rhs = replace(strip.rhs, matrix=_spread(strip.rhs.matrix, columns.start + first, apart))
         if q := rhs.quantized:
             rhs = replace(rhs, quantized=(q[0], _spread(q[1], columns.start + first, apart)))
-        places = (Extent(nr // PANEL), apart * Extent(PANEL)), (Extent(PANEL), ONE)
+        axes = (Extent(nr // PANEL), apart * Extent(PANEL)), (Extent(PANEL), ONE)
         own = Span(Index(0), emit.select(is_whole, nr, columns.length % nr))
-        acc = replace(strip.acc.corner(0, first), columns=Dimension(places, is_tiled=True))
+        acc = replace(strip.acc.corner(0, first), columns=Dimension(axes, is_tiled=True))
         yield replace(strip, rhs=replace(rhs, rows=own), acc=acc)
 
 
 def _spread(weights: Matrix, first: Index, apart: Extent) -> Matrix:
-    """The panels from the row `first` on, with only one in each `apart` of them."""
+    """Views the panels from the row `first` on, taking one in every `apart` of them."""
     (count, stride), within = weights.rows.axes
     rows = Dimension(((count, stride * apart), within), is_tiled=True)
     return replace(weights.corner(first, 0), rows=rows, sizes=value_of)

@@ -25,7 +25,7 @@ from tilewright.weights.integer_formats import GROUP, IntegerFormat
 # Prefetch distances that keep a few dozen cache lines under way: in steps along one packed panel,
 # in rows of a block, and in lines of each of the rows that are transposed together.
 _PANEL_STEPS_AHEAD, _ROWS_AHEAD, _LINES_AHEAD = 64, 4, 4
-# The moves for one window that are emitted with no loop around them.
+# The most moves for one window that are emitted with no loop around them.
 _MOST_UNROLLED = 48
 
 
@@ -45,7 +45,7 @@ class PackingBuffer:
 
     @property
     def matrix(self) -> Matrix:
-        """Its rows are contiguous along K."""
+        """The buffer as a matrix whose rows are contiguous along K."""
         return Matrix.dense(self.scratch, self.base, self.rows, _row_stride(self.depth))
 
     def as_rows(self, block: Block) -> Block:
@@ -58,9 +58,9 @@ class PackingBuffer:
         return _from_origin(packed, block)
 
     def as_windows(self, block: Block, table: TapTable, batch: Index, run: int) -> Block:
-        """Like `as_rows`, for windows of words that have `run` of them at each tap."""
+        """Copies windows as `as_rows` copies rows. Each tap has `run` contiguous words."""
         packed, depth, word = self.matrix, block.depth, self.scratch.type.element_type
-        pieces = _pieces(run, self.lanes)
+        moves = _moves(run, self.lanes)
         for first, count in emit.blocks(block.rows.length, POSITIONS):
             table.fill(batch, block.rows.part(first, count))
             for position in emit.loop(0, count):
@@ -68,9 +68,9 @@ class PackingBuffer:
                 if run % self.lanes:
                     last = Run(depth.length - depth.length % self.lanes, self.lanes)
                     writer.store(last, vectors.zeros(self.lanes, word))
-                for k in _unrolled(depth.length, run, _MOST_UNROLLED // len(pieces)):
+                for k in _unrolled(depth.length, run, _MOST_UNROLLED // len(moves)):
                     tap = table.tap(depth.start // run + k // run, position, word)
-                    for start, width in pieces:
+                    for start, width in moves:
                         writer.store(Run(k, width, skip=start), tap.plus(start).load(width))
         return _from_origin(packed, block)
 
@@ -97,7 +97,7 @@ class PackingBuffer:
         return _from_origin(packed, block)
 
     def as_pairs(self, block: Block, width: int, unit: VectorUnit) -> Block:
-        """Like `as_panels`, but rounds to bf16, and puts two steps of K in a word.
+        """Packs panels as `as_panels` does, but rounds to bf16, with two steps of K in a word.
 
         The result's depth counts those words. Zeros follow it up to a multiple of `PANEL`.
         """
@@ -113,19 +113,18 @@ class PackingBuffer:
 
         Their results are dropped, but stale bits may be subnormal numbers, which are slow.
         """
-        steps, zeros = (
-            self._panels(width).transposed,
-            vectors.zeros(self.lanes, self.matrix.element),
-        )
+        steps = self._panels(width).transposed
+        zeros = vectors.zeros(self.lanes, self.matrix.element)
         written, end = (rows.ceildiv(each) * each for each in (self.lanes, width))
         for row in emit.loop(written, end, self.lanes):
             for k in emit.loop(0, depth):
                 steps.row(k).store(Run(row, self.lanes), zeros)
 
     def as_remainder(self, block: Block, is_needed: emit.Condition) -> Block:
-        """Of panels, the steps after the last multiple of this buffer's depth, and then zeros.
+        """Copies the panels' steps after the last multiple of this buffer's depth, and pads them.
 
-        In place, those steps are followed by the next panel or by the end of the buffer.
+        The copy has zeros where, in place, those steps are followed by the next panel or by the end
+        of the buffer.
         """
         packed, source = self._panels(self.lanes), block.matrix.transposed
         steps, rows = block.depth.length % self.depth, block.rows
@@ -158,14 +157,14 @@ def _unrolled(stop: Index, step: int, most: int) -> Iterator[Index]:
     return map(Index, range(0, stop.static or 0, step)) if is_short else emit.loop(0, stop, step)
 
 
-def _pieces(length: int, lanes: int) -> list[tuple[int, int]]:
-    """The starts and widths of the fewest moves that cover so many elements. They may overlap."""
+def _moves(length: int, lanes: int) -> list[tuple[int, int]]:
+    """Returns the starts and widths of the fewest moves, which may overlap, that cover a length."""
     width = min(lanes, 1 << length.bit_length() - 1)
     return [(min(start, length - width), width) for start in range(0, length, width)]
 
 
 def _row_stride(depth: int) -> int:
-    """An odd number of cache lines, so that rows fall into different sets of the cache."""
+    """Pads a row to an odd number of cache lines, so that rows fall into different cache sets."""
     return (-(-depth // PANEL) | 1) * PANEL
 
 
@@ -213,7 +212,7 @@ def _interleave_pairs(block: Block, packed: Matrix, unit: VectorUnit) -> None:
     source, rows, depth, lanes = block.matrix.transposed, block.rows, block.depth, unit.lanes
 
     def move(step: Index, count: int) -> None:
-        """Of the word's two steps of K, so many exist."""
+        """Packs one word of each row. `count` of the word's two steps of K exist."""
         readers = [source.row(depth.start + step * 2 + skip) for skip in range(count)]
         for run in runs(rows.start, rows.length, lanes, source.is_ragged(lanes)):
             for skip in range(count):
@@ -240,8 +239,8 @@ def _transpose_pairs(block: Block, packed: Matrix, unit: VectorUnit) -> None:
         for k in emit.loop(0, depth.length.ceildiv(2 * PANEL) * (2 * PANEL), 2 * lanes):
             is_whole = (depth.length.static or 1) % (2 * PANEL) == 0
             run = Run(depth.start + k, 2 * lanes, None if is_whole else depth.length.max(k) - k)
-            square = vectors.transpose([narrowing.to_pairs(x.load(run), unit) for x in readers])
-            for skip, words in enumerate(square):
+            transposed = vectors.transpose([narrowing.to_pairs(x.load(run), unit) for x in readers])
+            for skip, words in enumerate(transposed):
                 packed.transposed.row(k // 2, skip).store(Run(row, lanes), words)
 
 
@@ -253,6 +252,6 @@ def _transpose(block: Block, packed: Matrix, lanes: int) -> None:
         for run in runs(depth.start, depth.length, lanes, source.is_ragged(lanes)):
             for reader in readers:
                 reader.prefetch(run, _LINES_AHEAD)
-            square = vectors.transpose([_load(reader, run, packed) for reader in readers])
-            for skip, values in enumerate(square):
+            transposed = vectors.transpose([_load(reader, run, packed) for reader in readers])
+            for skip, values in enumerate(transposed):
                 target.row(run.start - depth.start, skip).store(Run(row, lanes), values)

@@ -1,4 +1,4 @@
-"""A contraction, as its workgroups see it."""
+"""The operands and the epilogue of a contraction, as its workgroups see them."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from tilewright.codegen.cpu.taps import Windows
 from tilewright.mlir import ir, tensors
 from tilewright.mlir.emit import Condition, Index
 from tilewright.mlir.extents import Extent
-from tilewright.schedule.cpu_variants import Access, CpuVariant, OnMatrixUnit
+from tilewright.schedule.cpu_variants import Access, CpuVariant
 from tilewright.schedule.padded_images import PaddedImage
 from tilewright.targets import VectorUnit
-from tilewright.targets.microkernels import TILE_ROWS, Microkernel
+from tilewright.targets.microkernels import Microkernel
 from tilewright.weights.integer_formats import IntegerFormat
 
 
@@ -30,7 +30,7 @@ class Factor:
     element: ir.Type
     layout: Layout
     int_format: IntegerFormat | None = None
-    """If it is quantized. Its columns are then words of quantized values."""
+    """The format of a quantized operand, whose columns are then words of quantized values."""
     scales: Factor | None = None
 
     def block(self, bindings: Bindings, batch: Index, rows: Span, depth: Span) -> Block:
@@ -46,17 +46,17 @@ class Factor:
 class Problem:
     lhs: Factor
     contractions: dict[ir.Value, Factor]
-    """Each result that the epilogue reads, with its right-hand side. They share the left one."""
+    """Each result that the epilogue reads, with its right-hand side. All share `lhs`."""
     windows: Windows | None
-    """In a convolution, the left-hand side as windows of an image."""
+    """The left-hand side as windows of an image, if this is a convolution."""
     prologue: Prologue | None
-    """How to compute the left-hand side, for the variants that pack it once."""
+    """The computation of the left-hand side, for the variants that pack it once."""
     epilogue: Epilogue
     unit: VectorUnit
     in_words: Microkernel | None = None
     """The microkernel, if a step of K is a word with two bf16 or four bytes."""
     image: PaddedImage | None = None
-    """If the rows are its positions. Each of the `windows` is then one of its pixels."""
+    """The padded image whose positions are the rows, if any. `windows` are then its pixels."""
     subnormals_stall: bool = False
     """Whether a subnormal number would slow the multiply-adds of a tile."""
 
@@ -66,27 +66,21 @@ class Problem:
 
     @property
     def run(self) -> int:
-        """The steps of K at each tap of a convolution, or else 1."""
+        """The number of steps of K at each tap of a convolution, or else 1."""
         together = 4 // tensors.byte_width(tensors.element_type(self.lhs.tensor))
         return self.windows.run // (together if self.in_words else 1) if self.windows else 1
 
     def microkernel(self, variant: CpuVariant) -> Microkernel | None:
-        """`in_words`, unless a block of K could begin between two words that it takes at once."""
-        if isinstance(variant, OnMatrixUnit) or self.in_words is None:
-            return self.in_words
-        row, is_one_block = self.in_words.on_vectors, variant.kc >= (self.depth.static or math.inf)
-        return row.single if variant.kc % row.words and not is_one_block else row
+        is_one_block = variant.kc >= (self.depth.static or math.inf)
+        return self.in_words and variant.microkernel(self.in_words, is_one_block)
 
     def row_at(self, position: Index) -> tuple[Index, Condition]:
-        """The row of the result that a tile's row stands for, and whether there is one."""
+        """Returns the result's row for a tile's row, and whether it has one or is padding."""
         return self.image.row_at(position) if self.image else (position, True)
 
     def has_remainder(self, variant: CpuVariant) -> bool:
-        """Whether a block of K can end inside one of a matrix unit's squares."""
-        return (
-            isinstance(variant, OnMatrixUnit)
-            and math.gcd(self.depth.factor, variant.kc) % TILE_ROWS != 0
-        )
+        """Whether a block of K can end inside the steps that a tile loads at once."""
+        return math.gcd(self.depth.factor, variant.kc) % variant.k_step != 0
 
     def packs_halves(self, variant: CpuVariant) -> bool:
         """Whether the right-hand side is packed as f16, which the CPU multiplies as it is."""

@@ -30,7 +30,7 @@ class Prologue:
     expressions: Reader
     element: Node
     levels: tuple[Level, ...]
-    """Those of the batch, the rows and K, which the contraction's own loops run."""
+    """The levels of the batch, the rows and K, whose loops the contraction itself runs."""
     lanes: int
     reduces_across: bool
     """Whether each element has a sum of its own, as in a depthwise convolution."""
@@ -48,12 +48,12 @@ class Prologue:
         return Prologue(reader, element, levels, cpu.vectors.lanes, is_depthwise)
 
     def width(self, depth: int) -> int:
-        """The elements to compute at a time. A convolution hides latency with several vectors."""
+        """Returns how many elements to compute at once. A convolution hides latency with more."""
         counts = (CHAINS, CHAINS // 2) if self.reduces_across else ()
         return next((x * self.lanes for x in counts if depth % (x * self.lanes) == 0), self.lanes)
 
     def reader(self, bindings: Bindings, batch: Index, row: Index) -> Callable[[Run], ir.Value]:
-        """Does the work for the whole row. The function then gives its elements, in f32."""
+        """Emits the work for a whole row, and returns a function that emits its f32 elements."""
         *outer, depth = self.levels
         point = Point(
             bindings, self.expressions.builder.sizes, readers={frozenset(): self.expressions}

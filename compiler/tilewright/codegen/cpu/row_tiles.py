@@ -8,7 +8,7 @@ from tilewright.codegen.common.blocks import Span
 from tilewright.codegen.cpu.tiles import tile_sizes
 from tilewright.mlir import emit
 from tilewright.mlir.emit import Index
-from tilewright.schedule.cpu_variants import Access, CpuVariant, OnMatrixUnit, Outer, PackedOnce
+from tilewright.schedule.cpu_variants import Access, CpuVariant, Outer, PackedOnce
 from tilewright.schedule.traits import CHAINS
 
 
@@ -24,12 +24,12 @@ class RowTiles:
     variant: CpuVariant
     lanes: int
     all_rows: int | None
-    """M, if it is static. Only the last workgroup can have a tile that is not full."""
+    """The size M, if it is static. Only the last workgroup can have a tile that is not full."""
     is_packed: bool
     """Whether the rows are stored in panels."""
 
     def visit(self, rows: Index) -> Iterator[tuple[Index, Span]]:
-        """Each tile's number and rows."""
+        """Loops over the tiles, and yields each one's number and rows."""
         mr = self.variant.mr
         if self._most_lent == 0 or (self.all_rows is not None and not self._known_loan):
             for start, height in emit.blocks(rows, mr):
@@ -57,7 +57,7 @@ class RowTiles:
     def least_count(self) -> int:
         """The fewest tiles that a workgroup is likely to have, for `Lookahead.least_turns`."""
         count = math.ceil(min(self.all_rows or 1, self.variant.mc) / self.variant.mr)
-        return count if isinstance(self.variant, OnMatrixUnit) else math.ceil(count / 2)
+        return math.ceil(count * self.variant.least_fill)
 
     @property
     def _known_loan(self) -> int:
@@ -69,9 +69,7 @@ class RowTiles:
 
     @property
     def _most_lent(self) -> int:
-        """The most rows that a full tile can give up: none in panels, where tiles have fixed
-        places.
-        """
+        """The most rows that a full tile can pass to the last one. Packed panels can pass none."""
         variant = self.variant
         in_panels = self.is_packed or variant.lhs is Access.PACKED_PER_BLOCK
         return (

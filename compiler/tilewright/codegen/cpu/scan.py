@@ -20,7 +20,7 @@ from tilewright.targets import Cpu
 class ScanKernel:
     loops: ScanLoops
     lanes: int
-    """Of f32."""
+    """The number of f32 in a register."""
 
     @staticmethod
     def read(function: ir.Operation, cpu: Cpu, _position: int) -> ScanKernel:
@@ -56,16 +56,16 @@ class ScanKernel:
 
     @property
     def _across(self) -> int:
-        """Whole cache lines, and several registers to hide the latency of the operation."""
+        """The number of lines taken at once: whole cache lines, and enough to hide latency."""
         return 2 * self.lanes
 
     @property
     def _may_reorder(self) -> bool:
-        """A part of a product can overflow where the running product, which met a 0, does not."""
+        """Whether terms may be regrouped. A partial product can overflow where 0 came earlier."""
         return [x.name for x in ops.operations(ops.body(self.loops.scan.op))][:-1] != ["arith.mulf"]
 
     def _along(self, line: Point) -> None:
-        """Each vector is scanned by doubling. Only one operation waits for the vector before."""
+        """Scans along a line, each vector by doubling. One operation waits for the one before."""
         loops = self.loops
         length = line.length(loops.along)
         width = self.lanes * 4 // max(4, tensors.byte_width(loops.scan.source.type.element_type))

@@ -31,7 +31,7 @@ from tilewright.schedule.runs import run_length
 from tilewright.targets.table import LINE_OF_F32
 
 POSITIONS = 8
-"""The window's positions that one table holds. Their addresses fill a cache line for each tap."""
+"""The number of window positions in a table. Their addresses fill a cache line for each tap."""
 
 
 @dataclass(frozen=True)
@@ -44,21 +44,21 @@ class Windows:
     positions: Sequence[int]
     taps: Sequence[int]
     run: int
-    """The elements that lie side by side at each tap."""
+    """The number of elements that are contiguous at each tap."""
     run_axis: int | None = None
 
     @staticmethod
     def of(
         value: ir.Value, batch: Sequence[int], positions: Sequence[int], rest: Sequence[int]
     ) -> Windows:
-        """The last of the `rest` makes the run if it can, and the others are taps."""
+        """Reads a tensor of windows. The last of `rest` is the run if it can be, else a tap."""
         view, shape = view_of(value), shape_of(value)
         if (run := run_length(view, rest)) > 1:
             return Windows(view, shape, batch, positions, rest[:-1], run, rest[-1])
         return Windows(view, shape, batch, positions, rest, 1)
 
     def as_pixels(self, image: PaddedImage) -> Windows:
-        """A window of one tap for each position of the padded image."""
+        """Returns windows of a single tap, one for each position of the padded image."""
         sides = {axis: Extent(padded) for axis, (_, padded) in image.sides.items()}
         return replace(self, shape=[sides.get(*each) for each in enumerate(self.shape)], taps=())
 
@@ -84,7 +84,7 @@ class Windows:
 
 class TapTable:
     def __init__(self, windows: Windows, point: Point, scratch: Pointer) -> None:
-        """Writes the row of padding."""
+        """Lays the table out in the scratch, and writes its row of padding."""
         self.windows, self._sizes = windows, point.bindings.size
         view = windows.view
         self._element = tensors.element_type(view.base)
@@ -115,10 +115,10 @@ class TapTable:
             return reduce(arith.addi, terms, _splat(start))
 
         offsets = arith.extsi(vectors.like(steps, integer(64)), first(view.address))
-        places = [first(bound) for bound, _ in view.bounds]
-        self._fill_taps(self._image.addresses(offsets), places, Index(0), [])
+        corners = [first(bound) for bound, _ in view.bounds]
+        self._fill_taps(self._image.addresses(offsets), corners, Index(0), [])
         if any(windows.cuts(bound) for bound, _ in view.bounds):
-            self._patch(places, positions.length)
+            self._patch(corners, positions.length)
 
     def tap(
         self, number: IndexLike, position: IndexLike, element: ir.Type | None = None
@@ -127,13 +127,13 @@ class TapTable:
         return Pointer.at(address, element or self._element)
 
     def _fill_taps(
-        self, addresses: ir.Value, places: list[ir.Value], number: Index, taps: list[Index]
+        self, addresses: ir.Value, corners: list[ir.Value], number: Index, taps: list[Index]
     ) -> None:
         windows, view = self.windows, self.windows.view
         if len(taps) < len(windows.taps):
             size = windows.shape[windows.taps[len(taps)]].factor
             for tap in emit.loop(0, size):
-                self._fill_taps(addresses, places, number * size + tap, [*taps, tap])
+                self._fill_taps(addresses, corners, number * size + tap, [*taps, tap])
             return
 
         def moved(strides: Strides) -> Index:
@@ -145,10 +145,10 @@ class TapTable:
         inside = [
             arith.cmpi(
                 arith.CmpIPredicate.ult,
-                arith.addi(place, _splat(moved(strides))),
+                arith.addi(corner, _splat(moved(strides))),
                 _splat(limit.evaluate(self._sizes)),
             )
-            for place, (strides, limit) in zip(places, view.bounds, strict=True)
+            for corner, (strides, limit) in zip(corners, view.bounds, strict=True)
             if not windows.cuts(strides)
         ]
         if inside:
@@ -156,7 +156,7 @@ class TapTable:
             addresses = arith.select(reduce(arith.andi, inside), addresses, padding)
         self._entries.plus(number * POSITIONS).store(addresses)
 
-    def _patch(self, places: list[ir.Value], count: Index) -> None:
+    def _patch(self, corners: list[ir.Value], count: Index) -> None:
         windows, patches = self.windows, self._padding.plus(self.windows.padded_run)
 
         def is_inside(step: int) -> ir.Value:
@@ -164,10 +164,10 @@ class TapTable:
             tests = [
                 arith.cmpi(
                     arith.CmpIPredicate.ult,
-                    arith.addi(place, _splat(self._stride(bound, windows.run_axis or 0) * step)),
+                    arith.addi(corner, _splat(self._stride(bound, windows.run_axis or 0) * step)),
                     _splat(limit.evaluate(self._sizes)),
                 )
-                for place, (bound, limit) in zip(places, windows.view.bounds, strict=True)
+                for corner, (bound, limit) in zip(corners, windows.view.bounds, strict=True)
                 if windows.cuts(bound)
             ]
             return reduce(arith.andi, tests)

@@ -30,7 +30,7 @@ _MAX_DOT_COLUMNS = 8
 
 
 def tile_sizes(extent: int | None, tile: int) -> list[int]:
-    """The sizes that tiles can have, with those at the edge."""
+    """Lists the sizes that tiles can have, including those at the edge."""
     if extent is None:
         return list(range(1, tile + 1))
     return sorted({min(extent, tile), extent % tile or tile})
@@ -42,7 +42,7 @@ class _Stretch:
 
     rows: Sequence[Row | Pointer | TapRow]
     span: Span
-    """The range of K that this part covers in its `rows`."""
+    """The range of K, as `rows` index it, that this part covers."""
     first: Index
     """The step of the block of K at which this part starts."""
     unit: int
@@ -60,7 +60,7 @@ class _Stretch:
 
 @dataclass(frozen=True)
 class Tile:
-    """One tile's operands for one block of K, and the place of its accumulators in the scratch."""
+    """One tile's operands for one block of K, and its accumulators in the scratch."""
 
     lhs: Block
     rhs: Block
@@ -74,7 +74,7 @@ class Tile:
     """The microkernel, if an element of the operands is a word with several steps of K."""
     lookahead: Lookahead | SecondHalf | None = None
     table: TapTable | None = None
-    """Filled for the tile's rows, if the left-hand side is read through one."""
+    """The addresses of the taps for the tile's rows, if the left-hand side is read indirectly."""
     unroll: int = UNROLL
     lines_ahead: int = LINES_AHEAD
 
@@ -84,7 +84,7 @@ class Tile:
         widths: Sequence[int],
         emit_size: Callable[[int, int, int], None],
     ) -> None:
-        """Each size that the tile can have, in rows and in vectors, gets a loop of its own.
+        """Emits a separate loop for each size that the tile can have, in rows and in vectors.
 
         `emit_size` takes the height, the width, and the steps of K in a round of that loop.
         """
@@ -102,12 +102,12 @@ class Tile:
     def outer_products(self, height: int, width: int, unroll: int) -> None:
         lanes = self.unit.lanes
         columns = [Run(self.rhs.rows.start, lanes, skip=j * lanes) for j in range(width)]
-        places = [
+        slots = [
             (i, Run(Index(0), lanes, skip=j * lanes)) for i in range(height) for j in range(width)
         ]
-        self._fetch_accumulators(places)
-        acc = self._sum(height, columns, unroll, self._zeros(len(places)))
-        self._commit(places, self._multiplier(width).in_order(acc))
+        self._fetch_accumulators(slots)
+        acc = self._sum(height, columns, unroll, self._zeros(len(slots)))
+        self._commit(slots, self._multiplier(width).in_order(acc))
 
     def _sum(
         self, height: int, columns: Sequence[Run], unroll: int, acc: list[ir.Value]
@@ -171,11 +171,11 @@ class Tile:
         """Runs the whole rounds of K. Returns the steps that they cover, and the accumulators."""
         weights, width = self.rhs.matrix.transposed, len(columns)
 
-        def grid(acc: list[ir.Value]) -> double_words.Grid:
+        def by_row(acc: list[ir.Value]) -> double_words.Accumulators:
             return [acc[first : first + width] for first in range(0, len(acc), width)]
 
         def exchanged(acc: list[ir.Value]) -> list[ir.Value]:
-            return list(chain(*double_words.exchanged(row, grid(acc))))
+            return list(chain(*double_words.exchanged(row, by_row(acc))))
 
         def round_(k: Index, acc: list[ir.Value]) -> list[ir.Value]:
             def lhs(i: int, word: int) -> ir.Value:
@@ -191,7 +191,7 @@ class Tile:
                 self.lookahead.fetch(stretch.first + k, row.words)
             for word in range(row.words):
                 self._fetch_panels(stretch.first + k, word, columns)
-            return list(chain(*double_words.add_product(row, grid(acc), lhs, rhs)))
+            return list(chain(*double_words.add_product(row, by_row(acc), lhs, rhs)))
 
         whole = _whole_part(stretch.span.length, stretch.unit, row.words)
         return whole, exchanged(emit.accumulate_hot(whole, row.words, exchanged(acc), round_))
@@ -202,7 +202,7 @@ class Tile:
         return Multiplier.of_floats(self.lhs.matrix, self.rhs.matrix, self.unit, width)
 
     def dot_products(self, height: int) -> None:
-        """`height` rows by all the tile's columns, a few at a time."""
+        """Emits dot products of `height` rows with all the tile's columns, a few at a time."""
         # Registers hold the accumulators, a vector of each row, one of a column and a mask.
         capacity = min(self.unit.lanes, _MAX_DOT_COLUMNS, (self.unit.registers - 2) // height - 1)
         width = 1 << (capacity.bit_length() - 1)
@@ -256,15 +256,15 @@ class Tile:
                 if (skipped + run.skip % panel) % matrix.line == 0:
                     matrix.row(depth.start + k, skip).prefetch(run, self.lines_ahead)
 
-    def _fetch_accumulators(self, places: Sequence[tuple[int, Run]]) -> None:
+    def _fetch_accumulators(self, slots: Sequence[tuple[int, Run]]) -> None:
         """Prefetches the accumulators of earlier blocks of K, which the tile adds to at its end."""
         for _ in emit.when(emit.negate(self.is_first)):
-            for row, run in places[:: self.acc.line // self.unit.lanes]:
+            for row, run in slots[:: self.acc.line // self.unit.lanes]:
                 self.acc.row(row).prefetch(run)
 
-    def _commit(self, places: Sequence[tuple[int, Run]], values: Sequence[ir.Value]) -> None:
+    def _commit(self, slots: Sequence[tuple[int, Run]], values: Sequence[ir.Value]) -> None:
         def store(add: bool) -> None:
-            for (row, run), value in zip(places, values, strict=True):
+            for (row, run), value in zip(slots, values, strict=True):
                 writer, element = self.acc.row(row), value.type.element_type
                 if add:
                     plus = arith.addf if isinstance(element, ir.FloatType) else arith.addi
@@ -275,5 +275,5 @@ class Tile:
 
 
 def _whole_part(depth: Index, unit: int, steps: int) -> Index:
-    """The depth rounded down to `steps`: the same object, if it is known to be a multiple."""
+    """Rounds the depth down to `steps`. Returns the same object if it is a known multiple."""
     return depth if unit % steps == 0 else depth - depth % steps

@@ -32,7 +32,7 @@ _DIGIT = 8
 _BUCKETS = 1 << _DIGIT
 # Up to this length, comparing every pair of keys in vectors is faster than a radix sort.
 _SHORT = 192
-# So many keys are compared with the last one kept before the kernel branches.
+# This many keys are compared with the last one kept before the kernel branches.
 _BLOCK = 16
 # Sorting an element takes about as long as elementwise work on this many.
 _COST = 16
@@ -40,22 +40,22 @@ _COST = 16
 
 @dataclass(frozen=True)
 class _Buffer:
-    """Keys with their places in the row. A sort moves them between its two sides."""
+    """Keys with their indices in the row. A sort moves them between the buffer's two sides."""
 
     keys: Row
-    places: Row
+    indices: Row
     capacity: Index
 
     def side(self, number: Index) -> _Buffer:
-        keys, places = (replace(x, base=x.address(number * self.capacity)) for x in self.rows)
-        return replace(self, keys=keys, places=places)
+        keys, indices = (replace(x, base=x.address(number * self.capacity)) for x in self.rows)
+        return replace(self, keys=keys, indices=indices)
 
     @property
     def rows(self) -> tuple[Row, Row]:
-        return self.keys, self.places
+        return self.keys, self.indices
 
-    def put(self, at: Index, key: ir.Value, place: ir.Value) -> None:
-        for row, value in zip(self.rows, (key, place), strict=True):
+    def put(self, at: Index, key: ir.Value, index: ir.Value) -> None:
+        for row, value in zip(self.rows, (key, index), strict=True):
             memref.store(value, row.buffer, [row.address(at).value])
 
 
@@ -90,14 +90,14 @@ class TopKKernel:
         counts = _dense(bindings, *allocate_scratch(_BUCKETS, integer(32)))
         for _ in emit.when(Index(0) < kept):
             for row, _ in partition.current_lines([origin.length(_ROWS), Index(1)], 1):
-                keys, places = (
+                keys, indices = (
                     _dense(bindings, bindings.buffer(x), row * capacity * 2) for x in self.spare
                 )
-                buffer = _Buffer(keys, places, capacity)
+                buffer = _Buffer(keys, indices, capacity)
                 best = self._select(origin.at(_ROWS, row), buffer, counts, kept)
                 result = _dense(bindings, bindings.buffer(self.op.indices), row * kept)
                 for run in self._runs(kept):
-                    result.store(run, best.places.load(run))
+                    result.store(run, best.indices.load(run))
 
     @property
     def _capacity(self) -> Extent:
@@ -111,12 +111,12 @@ class TopKKernel:
         return point.spread(point.evaluate(self.op.keys, subscript_of(_ROWS + _ALONG)))
 
     def _select(self, row: Point, buffer: _Buffer, counts: Row, kept: Index) -> _Buffer:
-        """The side of the buffer that starts with the result."""
+        """Selects and sorts a row's least keys. Returns the side of the buffer that has them."""
         length = row.length(_ALONG)
         filled = length.min(buffer.capacity)
         for run in self._runs(filled):
             buffer.keys.store(run, self._keys_at(row, run))
-            buffer.places.store(run, _numbers(run))
+            buffer.indices.store(run, _numbers(run))
         if self._capacity == self.workload[1]:
             return buffer.side(self._sort(buffer, Index(0), filled, counts))
 
@@ -129,7 +129,7 @@ class TopKKernel:
         return buffer.side(emit.repeat_while([Index(0), filled, filled], sort, refill)[0])
 
     def _refill(self, row: Point, buffer: _Buffer, kept: Index, seen: Index) -> list[Index]:
-        """The new length of the buffer, and how many keys of the row have been seen."""
+        """Appends keys below the last one kept. Returns the buffer's length and the keys seen."""
         length, bound = row.length(_ALONG), buffer.keys.scalar(kept - 1)
 
         def has_room(count: Index, at: Index) -> tuple[Condition, list[Index]]:
@@ -152,7 +152,7 @@ class TopKKernel:
         return emit.repeat_while([kept, seen], has_room, block)
 
     def _sort(self, buffer: _Buffer, side: Index, count: Index, counts: Row) -> Index:
-        """Gives the side on which the keys are then in order."""
+        """Sorts the first `count` keys, and returns the side of the buffer that then has them."""
 
         def by_ranks() -> list[ir.Value]:
             self._rank(buffer.side(side), buffer.side(side ^ 1), count)
@@ -173,7 +173,7 @@ class TopKKernel:
         return Index(*emit.choose_all(is_short, by_ranks, by_digits, [ir.IndexType.get()]))
 
     def _rank(self, source: _Buffer, target: _Buffer, count: Index) -> None:
-        """Each key moves to its rank: the number of those that come before it."""
+        """Sorts by moving each key to its rank, which is the number of keys that precede it."""
 
         def move(run: Run) -> None:
             keys, own = source.keys.load(run), _numbers(run)
@@ -186,7 +186,7 @@ class TopKKernel:
                 return [arith.subi(ranks[0], arith.extsi(own.type, precedes))]
 
             (ranks,) = emit.accumulate(0, count, 1, [vectors.constant(0, own)], compare)
-            for to, values in zip(target.rows, (keys, source.places.load(run)), strict=True):
+            for to, values in zip(target.rows, (keys, source.indices.load(run)), strict=True):
                 vector.scatter(None, to.buffer, [to.base.value], ranks, run.mask(), values)
 
         for run in self._runs(count):
@@ -195,7 +195,7 @@ class TopKKernel:
     def _distribute(
         self, source: _Buffer, target: _Buffer, count: Index, counts: Row, shift: Index
     ) -> Condition:
-        """One pass of a radix sort. Nothing moves if all keys have the same digit."""
+        """Runs one pass of a radix sort. Returns False, and moves nothing, if all digits agree."""
 
         def digit(at: Index | int) -> Index:
             key = Scalar(source.keys.scalar(at))
@@ -220,8 +220,8 @@ class TopKKernel:
         for _ in emit.when(differ):
             emit.accumulate(0, _BUCKETS, 1, [_as_i32(Index(0))], start)
             for at in emit.loop(0, count):
-                key, place = (row.scalar(at) for row in source.rows)
-                target.put(advance(digit(at)).to(integer(64)).to_index(), key, place)
+                key, index = (row.scalar(at) for row in source.rows)
+                target.put(advance(digit(at)).to(integer(64)).to_index(), key, index)
         return differ
 
 

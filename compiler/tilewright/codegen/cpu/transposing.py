@@ -1,4 +1,4 @@
-"""Reads tensors that lie across a fusion's vectors, by transposing squares in registers."""
+"""Reads tensors that lie across a fusion's vectors, by transposing blocks in registers."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from tilewright.mlir.emit import Index
 
 
 class Transposer:
-    """Has a tile in the scratch for each transposed load of a nest's innermost level."""
+    """A tile in the scratch for each transposed load of a nest's innermost level."""
 
     def __init__(self, level: Level, block: int, width: int, lanes: int) -> None:
         self._lanes = lanes
@@ -27,7 +27,7 @@ class Transposer:
     def stage(
         self, point: Point, level: Level, block: Span
     ) -> Callable[[Point], dict[Node, ir.Value]]:
-        """Fills the tiles for the point's lanes. Returns what gives the loads at a deeper point."""
+        """Fills the tiles for the point's lanes, and returns a function that reads them."""
         assert point.run is not None
         for load, tile in self._tiles.items():
             self._fill(point, point.run, load, level, block, tile)
@@ -54,6 +54,6 @@ class Transposer:
                 replace(across, base=across.address(run.start + x), columns=along) for x in numbers
             ]
             for part in runs(block.start, block.length, lanes, is_ragged):
-                square = vectors.transpose([each.load(part) for each in rows])
-                for skip, values in enumerate(square):
+                transposed = vectors.transpose([each.load(part) for each in rows])
+                for skip, values in enumerate(transposed):
                     tile.row(part.start - block.start, skip).store(Run(first, lanes), values)

@@ -85,11 +85,11 @@ class _Transform:
 
     @property
     def tile_elements(self) -> int:
-        """Counts the elements of one tile in the transformed domain."""
+        """The number of elements of one tile in the transformed domain."""
         return self.span**2 * self.channels.factor
 
     def _points(self, buffer: ir.Value, first: Index, tile: Index) -> Matrix:
-        """One of the transformed tiles from `first` on, with a row of channels for each point."""
+        """Views a transformed tile, counted from `first`, with a row of channels for each point."""
         return Matrix.dense(
             buffer, first + tile * self.tile_elements, self.span**2, self.channels.factor
         )
@@ -142,7 +142,7 @@ class OutputTransform(_Transform):
 
     @property
     def scratch(self) -> int:
-        """The elements of one tile of pixels, and of the table for convolving it directly."""
+        """The scratch elements for one tile of pixels, and for the table that convolves it."""
         return self.tile**2 * self.channels.factor + self.direct.windows.scratch
 
     def emit(self, bindings: Bindings) -> None:
@@ -176,10 +176,8 @@ class OutputTransform(_Transform):
             columns = Span(left, (point.length(self.epilogue.rows) - left).min(tile))
             for i in emit.loop(0, (point.length((height,)) - top).min(tile)):
                 here = point.at(tuple(outer), at // across // down).at((height,), top + i)
-                acc, features = (
-                    {self.image: pixels.corner(i * tile, 0)},
-                    Span(Index(0), Index(channels)),
-                )
+                acc = {self.image: pixels.corner(i * tile, 0)}
+                features = Span(Index(0), Index(channels))
                 self.epilogue.finish(here, acc, columns, features, self.lanes)
 
     def _transform_tile(self, source: Matrix, pixels: Matrix) -> ir.Value:
@@ -195,7 +193,7 @@ class OutputTransform(_Transform):
         )
 
     def _transform(self, source: Matrix, run: Run, pixels: Matrix, total: ir.Value) -> ir.Value:
-        """Adds the tile's first and last row to `total`. Any overflow in the tile reaches those."""
+        """Transforms a vector of channels. Adds two rows that any overflow reaches to `total`."""
         matrix, span = transforms(self.tile).outputs, self.span
         rows = [
             _apply(matrix, [source.row(p * span + q).load(run) for q in range(span)])
@@ -209,7 +207,7 @@ class OutputTransform(_Transform):
 
 
 def _apply(matrix: np.ndarray, values: Sequence[ir.Value]) -> list[ir.Value]:
-    """Points of opposite sign share their even and their odd terms."""
+    """Multiplies by a transform's matrix. Points of opposite sign share even and odd terms."""
     points = range(1, max(matrix.shape) - 1, 2)
     if len(matrix) < len(values):  # the columns are points
         even, odd = list(values), list(values)

@@ -81,7 +81,7 @@ class WinogradChain:
     def convolve(
         self, bindings: Bindings, share: Span, space: tuple[ir.Value, Index], staged: Staged
     ) -> None:
-        """Takes some tiles through all the steps. The results that are `staged` go there."""
+        """Takes some tiles through all three steps. Results in `staged` go to the scratch."""
         (scratch, base), sizes = space, self.scratch_parts
         transformed, sums, pixels, taps = (base + sum(sizes[:part]) for part in range(len(sizes)))
         table = TapTable(self.inputs.windows, Point(bindings, {}), Pointer.to(scratch).plus(taps))
@@ -102,13 +102,11 @@ class WinogradChain:
         self, bindings: Bindings, scratch: ir.Value, lhs: Index, sums: Index, rows: Index
     ) -> None:
         """Runs whole register tiles. Rows past the last are stale, and their sums go unread."""
-        inputs, outputs, mr, nr, unit = (
-            self.inputs,
-            self.outputs,
-            self.block.mr,
-            self.block.nr,
-            self.cpu.vectors,
-        )
+        inputs = self.inputs
+        outputs = self.outputs
+        mr = self.block.mr
+        nr = self.block.nr
+        unit = self.cpu.vectors
         channels, features = outputs.direct.depth, outputs.direct.features
         depth, whole = Span(Index(0), Index(channels)), features - features % nr
         for point in emit.loop(0, inputs.span**2 * outputs.direct.groups):

@@ -20,7 +20,7 @@ _KEEP_FACTORS = ("addi", "subi", "minui", "maxui", "remui")
 
 
 class GpuBindings(Bindings):
-    """Every buffer starts at a multiple of a quad's size; the pass `fit-buffers` sees to that."""
+    """Bindings whose buffers start at a multiple of a quad's size, as `fit-buffers` ensures."""
 
     ANY_LENGTH = MAX_ELEMENTS
 
@@ -37,7 +37,7 @@ class GpuBindings(Bindings):
         return arith.bitcast(narrow, halves.result)
 
     def count_words(self, of: ir.Type) -> int:
-        """Sizes fit 32 bits, and Vulkan may have room for 32 words only."""
+        """Counts a scalar's constants. A size takes one, as Vulkan may have room for only 32."""
         return 1 if isinstance(of, ir.IndexType) else super().count_words(of)
 
     def in_vectors(self, buffer: ir.Value, of: ir.VectorType) -> ir.Value:
@@ -52,7 +52,7 @@ class GpuBindings(Bindings):
 
 
 def rounded(values: ir.Value, element: ir.Type) -> ir.Value:
-    """By the GPU's own instruction. IREE would round an `arith.truncf` to bf16 in software."""
+    """Narrows floats by the GPU's instruction. IREE would round `arith.truncf` in software."""
     return ir.Operation.create("llvm.fptrunc", [vectors.like(values, element)], [values]).result
 
 
@@ -75,7 +75,7 @@ def lower_accesses(function: ir.Operation, bindings: GpuBindings) -> None:
 
 
 def lower_fences(function: ir.Operation, bindings: GpuBindings) -> None:
-    """No compiler fuses an operation across an exclusive or with a number that it cannot see."""
+    """Replaces each fence by an XOR with a runtime zero, across which no compiler can fuse."""
     for op in ops.walk(function, "llvm.call_intrinsic"):
         if attributes.get(op, "intrin") != vectors.FENCE:
             continue
@@ -113,7 +113,7 @@ def _by_lane(
 
 
 def _factor(index: ir.Value, known: dict[ir.Value, int]) -> int:
-    """A number that divides the index in every call. It is 0 only for a constant 0."""
+    """Finds a number that divides the index in every call. It is 0 only for a constant 0."""
     if index not in known:
         op = ops.producer(index)
         if op is None:

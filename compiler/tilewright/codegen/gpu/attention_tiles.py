@@ -11,7 +11,7 @@ from functools import partial, reduce
 from tilewright.analysis.masked_keys import exposed_operands, guard_of, skips_without_search
 from tilewright.codegen.common import vectors
 from tilewright.codegen.common.epilogue import Epilogue
-from tilewright.codegen.common.online_softmax import is_blind, larger
+from tilewright.codegen.common.online_softmax import is_fully_masked, larger
 from tilewright.codegen.common.points import Point
 from tilewright.codegen.common.visibility import is_extreme, shown
 from tilewright.codegen.gpu.quads import Quad, either, zero_quad
@@ -29,7 +29,7 @@ from tilewright.schedule.gpu_variants import GpuVariant
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets.gpus import QUAD, THREADS
 
-# With one query, a thread loads so many quads of keys or values before it uses the first.
+# With one query, a thread loads this many quads of keys or values before it uses the first.
 _QUADS_IN_FLIGHT = 16
 
 
@@ -90,10 +90,10 @@ class AttentionTile(ABC):
 
 
 class _BlockByBlock(AttentionTile):
-    """Carries each query's largest logit, this thread's denominator, and its accumulators."""
+    """A loop over blocks of keys that carries the largest logits, denominators and sums."""
 
     def over_blocks(self, model: ir.Value, acc: Sequence[ir.Value]) -> list[ir.Value]:
-        """The final state. `model` has the type of its first two values."""
+        """Runs the loop and returns its state, whose first two values have the type of `model`."""
 
         def if_seen(start: Index, state: list[ir.Value]) -> list[ir.Value]:
             is_needed = sees_all is True or emit.any_of(
@@ -102,7 +102,7 @@ class _BlockByBlock(AttentionTile):
             return emit.changed_if(is_needed, state, lambda x: self.take_block(start, x))
 
         def block(start: Index, state: list[ir.Value]) -> list[ir.Value]:
-            is_open = end is None or arith.ori(start < end, is_blind(state[0]))
+            is_open = end is None or arith.ori(start < end, is_fully_masked(state[0]))
             return emit.changed_if(is_open, state, partial(if_seen, start))
 
         initial = [vectors.constant(LOWEST, model), vectors.constant(0, model), *acc]
@@ -112,7 +112,7 @@ class _BlockByBlock(AttentionTile):
         return emit.accumulate(0, self.keys, self.variant.kc, initial, block)
 
     def end(self) -> Index | None:
-        """Finds the place from which the masks hide every key, if that is cheap to do."""
+        """Finds the index from which the masks hide every key, if that is cheap to do."""
         return None
 
     @abstractmethod
@@ -128,14 +128,14 @@ class _BlockByBlock(AttentionTile):
         Until the query has seen a key, a finite mask hides none, since PyTorch takes the softmax
         of a row that such a mask hides whole.
         """
-        return shown(point, self.op, is_blind(largest))
+        return shown(point, self.op, is_fully_masked(largest))
 
 
 class ManyQueries(_BlockByBlock):
-    """Two tiles with the same four queries in each thread, which are the lanes of the state."""
+    """Attention as two tiled products, in which each thread has four queries, one in each lane."""
 
     def generate(self) -> None:
-        tile = self._weighing
+        tile = self._summing
         _, totals, *acc = self.over_blocks(zero_quad(), tile.zeros())
         inverses = map(self.inverse, vectors.lanes_of(tile.neighbours.combined(totals, arith.addf)))
         for query, feature, (quad,) in tile.finished(_scaled(acc, list(inverses))):
@@ -150,7 +150,7 @@ class ManyQueries(_BlockByBlock):
 
     def take_block(self, start: Index, state: list[ir.Value]) -> list[ir.Value]:
         (before, totals, *acc), op, point = state, self.op, self.point
-        scoring, weighing = self._scoring(start), self._weighing
+        scoring, summing = self._scoring(start), self._summing
         query = Elements.of(point, op.query, op.queries, op.depth)
         key = Elements.of(point, op.key, op.keys, op.depth)
         scores = scoring.multiply(query, [key], point.extent(op.depth), scoring.zeros())
@@ -160,17 +160,17 @@ class ManyQueries(_BlockByBlock):
         ]
         own = _quad_of([reduce(larger, vectors.lanes_of(each)) for each in logits])
         largest = scoring.neighbours.combined(larger(own, before), larger)
-        base = max(scoring.shared_quads(), weighing.shared_quads())
+        base = max(scoring.shared_quads(), summing.shared_quads())
         staged, added = Stage(self.group, base, self.variant.mc, self.variant.kc, along_k=True), []
         for at, (quad, top) in enumerate(zip(logits, vectors.lanes_of(largest), strict=True)):
             powers = math_ops.exp(arith.subf(quad, vectors.splat(top, QUAD)))
-            staged.put(*scoring.place(Index(at)), powers)
+            staged.put(*scoring.position(Index(at)), powers)
             added.append(reduce(arith.addf, vectors.lanes_of(powers)))
         barrier()
         correction = math_ops.exp(arith.subf(before, largest))
         value = _Block(Elements.of(point, op.value, op.features, op.keys), start, self.variant.kc)
         acc = _scaled(acc, vectors.lanes_of(correction))
-        acc = weighing.multiply(staged, [value], Extent(self.variant.kc), acc)
+        acc = summing.multiply(staged, [value], Extent(self.variant.kc), acc)
         return [largest, vector.fma(totals, correction, _quad_of(added)), *acc]
 
     def _scoring(self, start: Index) -> Tile:
@@ -178,21 +178,22 @@ class ManyQueries(_BlockByBlock):
         return Tile(self.group, variant, self.row, start)
 
     @property
-    def _weighing(self) -> Tile:
+    def _summing(self) -> Tile:
+        """The tile of the product with V, as `_scoring` is that of the product with K."""
         return Tile(self.group, replace(self.variant, kc=PANEL), Index(0), self.column)
 
     def _quads(self, start: Index) -> list[Quad]:
-        """The thread's keys, for each of its queries."""
+        """Returns the thread's quad of keys, once for each of its queries."""
         op, quads = self.op, []
         for at in range(QUAD):
-            row, column = self._scoring(start).place(Index(at))
+            row, column = self._scoring(start).position(Index(at))
             query = (self.row + row).min(self.point.length(op.queries) - 1)
             quads.append(Quad(self.point.at(op.queries, query), op.keys, start + column))
         return quads
 
 
 class OneQuery(_BlockByBlock):
-    """A thread scores one key. Then teams share out the values, each with a quad of features."""
+    """Attention for one query. Each thread scores a key, then teams each sum a quad of features."""
 
     def generate(self) -> None:
         op, team = self.op, self._team
@@ -210,18 +211,14 @@ class OneQuery(_BlockByBlock):
         self._store_softmax(largest, total)
 
     def end(self) -> Index | None:
-        """Reads the whole mask at once. Most of a cache is often empty, and a test of each block
-        would wait for memory each time.
-        """
+        """Reads the whole mask at once, since a test of each block would wait for memory."""
         op, everyone = self.op, Team(self.group, THREADS)
         if (self.keys.static or math.inf) <= THREADS:
             return None
 
         def extend(key: Index, ends: list[ir.Value]) -> list[ir.Value]:
-            point, is_strict = (
-                self.point.at(op.queries, Index(0)).at(op.keys, key),
-                Scalar.constant(0, integer(1)).value,
-            )
+            point = self.point.at(op.queries, Index(0)).at(op.keys, key)
+            is_strict = Scalar.constant(0, integer(1)).value
             is_seen = shown(point, op, is_strict)
             return [
                 arith.select(is_seen, arith.index_castui(integer(32), (key + 1).value), ends[0])
@@ -248,12 +245,12 @@ class OneQuery(_BlockByBlock):
         value = Elements(self.point, op.value, op.features, op.keys, along_k=False)
         is_even = self.point.extent(op.keys).factor % THREADS == 0
 
-        def weigh(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
+        def add(at: Index, totals: list[ir.Value]) -> list[ir.Value]:
             weight = vectors.splat(memref.load(powers, [at.value]), QUAD)
             quad = value.fetch(team.number * QUAD, start + at, is_even)()
             return [vector.fma(weight, quad, totals[0])]
 
-        (acc,) = team.share(Index(THREADS), _QUADS_IN_FLIGHT, _scaled([acc], [correction]), weigh)
+        (acc,) = team.share(Index(THREADS), _QUADS_IN_FLIGHT, _scaled([acc], [correction]), add)
         barrier()
         return [largest, arith.addf(arith.mulf(total, correction), power), acc]
 
@@ -303,7 +300,7 @@ class OneQuery(_BlockByBlock):
 
 @dataclass(frozen=True)
 class _Block:
-    """`length` steps of K from `start`."""
+    """An operand restricted to `length` steps of K from `start`."""
 
     whole: Elements
     start: Index
@@ -323,6 +320,6 @@ def _quad_of(lanes: Sequence[ir.Value]) -> ir.Value:
 
 
 def _scaled(acc: Sequence[ir.Value], factors: Sequence[ir.Value]) -> list[ir.Value]:
-    """The quads of each row, by its factor."""
+    """Multiplies the quads of each row by that row's factor."""
     in_row = len(acc) // len(factors)
     return [arith.mulf(x, vectors.splat(factors[at // in_row], QUAD)) for at, x in enumerate(acc)]

@@ -37,7 +37,7 @@ from tilewright.targets.gpus import QUAD
 @dataclass(frozen=True)
 class GpuContraction:
     contractions: list[TiledContraction]
-    """They share their left-hand side."""
+    """The contractions of the dispatch, which share their left-hand side."""
     sizes: dict[Hashable, Extent]
     """The size of each axis of the result."""
     batch: Loop
@@ -57,7 +57,7 @@ class GpuContraction:
 
     @property
     def workload(self) -> list[Extent]:
-        """Batch, M, N and K."""
+        """The sizes of the batch, M, N and K."""
         loops = self.batch, self.epilogue.rows, self.epilogue.columns
         return [*(product(self.sizes[axis] for axis in loop) for loop in loops), self._depth]
 

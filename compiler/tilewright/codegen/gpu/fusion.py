@@ -34,15 +34,15 @@ from tilewright.targets.gpus import QUAD, THREADS
 _ROUNDS = 4
 # Neighbouring threads already read neighbouring columns, so a window this small needs no team.
 _SMALL_WINDOW = 64
-# So many teams across fill a memory transaction, and so many threads on their own fill any GPU.
+# This many teams across fill a memory transaction, and this many lone threads fill any GPU.
 _TEAMS_ACROSS, _MANY_THREADS = 8, 1 << 16
-# For rows of unknown length: it wastes little on short ones, and long ones are usually many.
+# The team size for rows of unknown length. It wastes little on short rows; long ones are many.
 _DYNAMIC_TEAM = 64
 
 
 @dataclass(frozen=True)
 class Nest:
-    """Loops that run as one. The last has quads, if its length allows."""
+    """Several loops that are flattened into one. The last steps by quads if its length allows."""
 
     loops: Sequence[Loop]
     lengths: Sequence[Extent]
@@ -62,8 +62,8 @@ class Nest:
         return product(self.lengths)
 
     def enter(self, point: Point, number: Index) -> Point:
-        place = unravel(number, [each.evaluate(point.bindings.size) for each in self.lengths])
-        for loop, index in zip(self.loops, place, strict=True):
+        indices = unravel(number, [each.evaluate(point.bindings.size) for each in self.lengths])
+        for loop, index in zip(self.loops, indices, strict=True):
             has_quads = self.width > 1 and loop is self.loops[-1]
             point = point.at(loop, Run(index * QUAD, QUAD) if has_quads else index)
         return point

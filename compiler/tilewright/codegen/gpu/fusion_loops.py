@@ -22,11 +22,11 @@ class FusionLoops:
     fusion: Fusion
     stores: list[Store]
     outer: list[Loop]
-    """Those of the axes that the reductions keep, or of all the axes if there is none."""
+    """The loops over the axes that the reductions keep, or over all axes if nothing is reduced."""
     is_across: bool
     """Whether the last outer loop runs along memory. If not, a reduced one does."""
     reductions: dict[Reduction, list[Loop]]
-    """Those that a team shares, each after the ones it needs. A thread does the others alone."""
+    """The reductions that a team shares, in order of dependence. A thread does the others alone."""
     inner: list[Loop]
 
     @staticmethod
@@ -60,7 +60,7 @@ class FusionLoops:
 
     @property
     def ragged_rows(self) -> list[Extent]:
-        """Bounds the length of each loop over a segment, which a thread runs alone."""
+        """An upper bound on the length of each loop over a segment, which a thread runs alone."""
         nodes = everything(each for store in self.stores for each in store.operands)
         return [x.rows for each in nodes if isinstance(each, Reduction) for x in each.ragged]
 

@@ -7,13 +7,12 @@ from tilewright.codegen.gpu.workgroups import current_workgroup, unravel
 from tilewright.mlir.emit import Index
 from tilewright.schedule.gpu_variants import GpuSchedule, GpuVariant
 
-# Blocks of rows in a band: about the square root of the number of workgroups that a GPU runs at a
-# time.
+# The blocks of rows in a band: about the square root of the workgroups that run at a time.
 _BAND = 16
 
 
 def count_blocks(schedule: GpuSchedule, sizes: Sequence[Index]) -> Index:
-    """The sizes are the batch, the rows and the columns."""
+    """Counts the workgroups, given the sizes of the batch, the rows and the columns."""
     return partition.by_variant(schedule, sizes[1], lambda variant: [_count(variant, sizes)])[0]
 
 
@@ -23,23 +22,22 @@ def for_each_block(
     order: Callable[[Index, Index, Index, Index], Sequence[Index]],
     emit_tile: Callable[[GpuVariant, Index, Index, Index], None],
 ) -> None:
-    """`emit_tile` gets the batch, and the first row and column.
+    """Calls `emit_tile` with the variant, batch, first row and first column of this workgroup.
 
-    `order` gets a workgroup's number and the counts of blocks, and gives the workgroup's place
-    among them.
+    `order` maps a workgroup's number and the counts of blocks to the coordinates of its block.
     """
     batch, rows, columns = sizes
 
     def run(variant: GpuVariant) -> None:
         for workgroup in current_workgroup(_count(variant, sizes)):
-            place = order(workgroup, batch, rows.ceildiv(variant.mc), columns.ceildiv(variant.nc))
-            emit_tile(variant, place[0], place[1] * variant.mc, place[2] * variant.nc)
+            block = order(workgroup, batch, rows.ceildiv(variant.mc), columns.ceildiv(variant.nc))
+            emit_tile(variant, block[0], block[1] * variant.mc, block[2] * variant.nc)
 
     partition.choose_variant(schedule, rows, run)
 
 
 def in_bands(workgroup: Index, batch: Index, rows: Index, columns: Index) -> Sequence[Index]:
-    """Workgroups that run at the same time form a nearly square patch, and share operands in L2."""
+    """Orders blocks so that concurrent workgroups form a near square, and share operands in L2."""
     if rows.static is not None and rows.static <= _BAND:
         matrix, column, row = unravel(workgroup, [batch, columns, rows])
         return matrix, row, column
@@ -51,7 +49,7 @@ def in_bands(workgroup: Index, batch: Index, rows: Index, columns: Index) -> Seq
 
 
 def last_rows_first(workgroup: Index, batch: Index, rows: Index, columns: Index) -> Sequence[Index]:
-    """Under a causal mask the last rows have the most work, so the others fill in at the end."""
+    """Orders blocks so that the last rows, which have most work under a causal mask, go first."""
     row, matrix, column = unravel(workgroup, [rows, batch, columns])
     return matrix, rows - 1 - row, column
 

@@ -26,7 +26,7 @@ class GpuKernel(Kernel, Protocol):
     def count_tiles(self, workload: Sequence[Index]) -> Index: ...
 
     def count_rounds(self, workload: Sequence[Index]) -> Index:
-        """Gives an upper bound on the iterations of one thread's long loops."""
+        """Returns an upper bound on the iterations of one thread's long loops."""
 
 
 def read_fusion(function: ir.Operation, gpu: Gpu) -> GpuKernel:
@@ -57,7 +57,7 @@ class GpuLauncher:
 
     @property
     def _occupancy(self) -> int:
-        """The workgroups that must fit one core together, as the largest variant asks."""
+        """The number of workgroups that must fit one core together, for the largest variant."""
         if not isinstance(self.kernel, GpuContraction | GpuAttention):
             return 1
         return self.kernel.schedule.variants[-1].occupancy

@@ -1,4 +1,4 @@
-"""An old lavapipe leaves a thread's loops after 65,535 rounds. Such work is refused."""
+"""Refuses work on which an old lavapipe would leave a thread's loops, after 65,535 rounds."""
 
 from functools import reduce
 
@@ -11,7 +11,7 @@ from tilewright.patterns.scatters import SCATTER
 from tilewright.targets import Gpu
 from tilewright_runtime.format.gpu_info import UNLIMITED
 
-# The short loops of an epilogue count too.
+# The rounds that are set aside for the short loops of an epilogue, which count too.
 _SPARE_ROUNDS = 256
 
 
@@ -24,7 +24,7 @@ def require_rounds(rounds: Index, gpu: Gpu) -> None:
 
 
 def check_other_loops(function: ir.Operation, affinities: Affinities) -> None:
-    """Those of the operations that are left to IREE."""
+    """Adds the same check for the loops of the operations that are left to IREE."""
     for op in ops.statements(function):
         gpu = affinities.processor(op)
         if isinstance(gpu, Gpu) and gpu.loop_rounds != UNLIMITED:

@@ -15,13 +15,13 @@ from tilewright.mlir.extents import Extent
 from tilewright.schedule.gpu_variants import GpuVariant
 from tilewright.targets.gpus import QUAD, THREADS
 
-# A thread then has 128 bytes of 16-bit weights in flight.
+# With this unrolling, a thread has 128 bytes of 16-bit weights in flight.
 _UNROLL = 4
 
 
 @dataclass(frozen=True)
 class Slices:
-    """A thread's accumulators are a list of quads: by contraction, then by row."""
+    """A team's slices of K. A thread's accumulators are quads, by contraction and then by row."""
 
     team: Team
     rows: int
@@ -32,7 +32,7 @@ class Slices:
     def of(
         group: Workgroup, variant: GpuVariant, column: Index, along_k: bool, accumulator: ir.Type
     ) -> "Slices":
-        """Neighbouring threads read neighbouring weights."""
+        """Forms the teams so that neighbouring threads read neighbouring weights."""
         teams = variant.nc // QUAD
         team = Team(group, THREADS // teams, 1 if along_k else teams)
         return Slices(team, variant.mr, column + team.number * QUAD, accumulator)
@@ -72,7 +72,7 @@ class Slices:
         return self.team.share(count, _UNROLL, list(acc), advance)
 
     def finished(self, acc: Sequence[ir.Value]) -> Iterator[tuple[Index, Index, list[ir.Value]]]:
-        """The first members each store a row."""
+        """Sums over the team, and yields one row's quads in each of its first members."""
         starts = range(0, len(acc), self.rows)
         totals = [self.team.own_sum(acc[at : at + self.rows]) for at in starts]
         for _ in emit.when(self.team.member < self.rows):

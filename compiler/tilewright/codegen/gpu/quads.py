@@ -18,7 +18,7 @@ Known = Mapping[ir.Value, ir.Value]
 
 @dataclass(frozen=True)
 class Quad:
-    """The indices of a loop from `start`, a multiple of 4. Some or all may lie past its end."""
+    """Four indices of a loop from `start`, a multiple of 4. Some or all may lie past its end."""
 
     point: Point
     loop: Loop
@@ -26,11 +26,11 @@ class Quad:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it lies within one row of the innermost axis, and so can be a vector."""
+        """Whether the quad lies within one row of the innermost axis, and so can be a vector."""
         return bool(self.loop) and self.point.sizes[self.loop[-1]].factor % QUAD == 0
 
     def gather(self, compute: Callable[[Point], ir.Value], known: Known | None = None) -> ir.Value:
-        """A lane past the end repeats an earlier one. `known` has some tensors' quads here."""
+        """Computes a quad, given the quads in `known`. Lanes past the end repeat earlier ones."""
         length, known = self.point.length(self.loop), known or {}
         if self.is_whole:
             point = self._vector_at(self.start.min(length - QUAD)).knowing(known)
@@ -54,7 +54,7 @@ class Quad:
                 yield self.point.at(self.loop, self.start + lane).knowing(own)
 
     def filled(self, values: ir.Value, filling: float) -> ir.Value:
-        """With that number in the lanes past the end."""
+        """Replaces the lanes past the loop's end by `filling`."""
         length = self.point.length(self.loop)
         if self.is_whole:
             return either(self.start < length, values, vectors.constant(filling, values))
@@ -79,7 +79,7 @@ def either(condition: emit.Condition, then: ir.Value, otherwise: ir.Value) -> ir
 
 
 def pick(values: Sequence[ir.Value], index: Index) -> ir.Value:
-    """Registers cannot be indexed. This lets the loop of an epilogue stay rolled."""
+    """Indexes registers by a chain of selections, which lets an epilogue's loop stay rolled."""
     chosen = values[0]
     for at, each in enumerate(values[1:], 1):
         chosen = either(index.equals(at), each, chosen)
@@ -87,23 +87,23 @@ def pick(values: Sequence[ir.Value], index: Index) -> ir.Value:
 
 
 def zero_quad(element: ir.Type | None = None) -> ir.Value:
-    """Of f32, unless told."""
+    """Returns a quad of zeros, of f32 by default."""
     return vectors.zeros(QUAD, element or ir.F32Type.get())
 
 
 def add(a: ir.Value, b: ir.Value) -> ir.Value:
-    """Of accumulators, which are f32 or i32."""
+    """Adds accumulators, which are f32 or i32."""
     return (arith.addi if _are_integers(a) else arith.addf)(a, b)
 
 
-def transposed(square: Sequence[ir.Value]) -> list[ir.Value]:
-    """It costs nothing: a thread's vector is only a group of registers."""
-    columns = zip(*map(vectors.lanes_of, square), strict=True)
-    return [vector.from_elements(square[0].type, each) for each in columns]
+def transposed(quads: Sequence[ir.Value]) -> list[ir.Value]:
+    """Transposes four quads. This is free, since a thread's vector is a group of registers."""
+    columns = zip(*map(vectors.lanes_of, quads), strict=True)
+    return [vector.from_elements(quads[0].type, each) for each in columns]
 
 
 def add_outer_products(total: ir.Value, left: ir.Value, right: Sequence[ir.Value]) -> ir.Value:
-    """`left` has four steps of K, and `right` a quad of columns for each."""
+    """Adds four steps of K: `left` has a factor for each, and `right` a quad of columns."""
     for factor, columns in zip(vectors.lanes_of(left), right, strict=True):
         factors = vectors.splat(factor, QUAD)
         if _are_integers(total):

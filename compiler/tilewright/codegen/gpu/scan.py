@@ -26,7 +26,7 @@ class GpuScan:
 
     @property
     def workload(self) -> list[Extent]:
-        """The lines, and their length."""
+        """The number of lines, and their length."""
         outer, length, inner = self.loops.sizes
         return [outer * inner, length]
 

@@ -33,7 +33,7 @@ class GpuScatter:
 
     @property
     def workload(self) -> list[Extent]:
-        """The indices, and the threads that write one row."""
+        """The number of indices, and of the threads that write one row."""
         return [product(self.loops.fusion.sizes[axis] for axis in self._indices), self._row.rounds]
 
     def count_tiles(self, workload: Sequence[Index]) -> Index:

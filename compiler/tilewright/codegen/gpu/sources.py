@@ -26,14 +26,14 @@ Arrival = Callable[[], ir.Value]
 
 
 class Source(Protocol):
-    """Its rows are its share of M or N. Past the last row lies garbage, and past K zeros."""
+    """An operand whose rows are M or N. Past the last row it reads garbage, and past K zeros."""
 
     @property
     def along_k(self) -> bool:
         """Whether a quad has four steps of K, and not four rows."""
 
     def fetch(self, row: Index, k: Index, is_inside: bool) -> Arrival:
-        """`is_inside` promises that the quad lies before the end of K."""
+        """Starts to load a quad. `is_inside` promises that it lies before the end of K."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Elements:
 
     @staticmethod
     def of(point: Point, operand: Operand, rows: Loop, depth: Loop) -> Elements:
-        """Quads run the way that the elements lie."""
+        """Makes a source whose quads run along the axis that is contiguous in memory."""
         address = view_of(operand.value).address
 
         def is_dense(loop: Loop) -> bool:
@@ -81,15 +81,15 @@ class Elements:
         return QUAD
 
     def steps(self, row: Index, k: Index, is_inside: bool) -> list[ir.Value]:
-        """A quad of rows for each of the `step` steps from `k`."""
-        places = [(row + at, k) if self.along_k else (row, k + at) for at in range(QUAD)]
-        arrivals = [self.fetch(*each, is_inside) for each in places]
-        square = [arrive() for arrive in arrivals]
-        return transposed(square) if self.along_k else square
+        """Loads a quad of rows for each of the `step` steps from `k`."""
+        positions = [(row + at, k) if self.along_k else (row, k + at) for at in range(QUAD)]
+        arrivals = [self.fetch(*each, is_inside) for each in positions]
+        quads = [arrive() for arrive in arrivals]
+        return transposed(quads) if self.along_k else quads
 
     def quad(self, row: Index, k: Index) -> Quad:
-        places = (self.rows, row), (self.depth, k)
-        (fixed, index), (loop, start) = places if self.along_k else reversed(places)
+        positions = (self.rows, row), (self.depth, k)
+        (fixed, index), (loop, start) = positions if self.along_k else reversed(positions)
         return Quad(self.point.at(fixed, index.min(self.point.length(fixed) - 1)), loop, start)
 
     def load(self, quad: Quad) -> ir.Value:
@@ -128,11 +128,11 @@ class QuantizedSource:
         return arrive
 
     def steps(self, row: Index, k: Index, is_inside: bool) -> list[ir.Value]:
-        """A quad for each step of the word that starts at `k`. Its padding decodes to zero."""
+        """Decodes a quad for each step of the word that starts at `k`. Padding decodes to zero."""
         return self.fetch_word(row, k, is_inside=True)()
 
     def fetch_word(self, row: Index, k: Index, is_inside: bool) -> Callable[[], list[ir.Value]]:
-        """As `steps`, for a word that may lie past the padding too."""
+        """Starts to load what `steps` returns, for a word that may lie past the padding too."""
         words, scales = self._load(row, k)
 
         def arrive() -> list[ir.Value]:
@@ -163,7 +163,7 @@ def source_of(
         return Elements.of(point, Operand(tensor, tuple(sizes)), rows, depth)
 
     def panels(tensor: ir.Value, first: int) -> Elements:
-        """`[batch, panel, K, row]`, where the panels are the axis `first`."""
+        """Reads a tensor `[batch, panel, K, row]`, whose panels are the axis `first`."""
         made = elements(tensor, list(range(first)), [first, first + 2], [first + 1])
         return replace(made, along_k=False)
 

@@ -25,10 +25,10 @@ from tilewright.targets.gpus import QUAD, THREADS
 
 @dataclass(frozen=True)
 class Stage:
-    """A block in shared memory, as squares of four rows by four steps.
+    """A block in shared memory, in sub-blocks of four rows by four steps.
 
-    A square is four quads, which run the way that they were fetched. Neighbouring threads read
-    neighbouring squares, and the padding spreads their writes over the banks.
+    A sub-block is four quads, which run the way that they were fetched. Neighbouring threads read
+    neighbouring sub-blocks, and the padding spreads their writes over the banks.
     """
 
     group: Workgroup
@@ -43,14 +43,14 @@ class Stage:
         return depth * (rows // QUAD + 1)
 
     def share(self) -> list[tuple[Index, Index]]:
-        """The row and the step of each quad that this thread fetches."""
-        count, places = self.rows * self.depth // QUAD, []
+        """Returns the row and the step of each quad that this thread fetches."""
+        count, positions = self.rows * self.depth // QUAD, []
         across = (self.depth if self.along_k else self.rows) // QUAD
         thread = self.group.thread % count if count < THREADS else self.group.thread
         for first in range(0, count, THREADS):
             slow, fast = thread // across + first // across, thread % across * QUAD
-            places.append((slow, fast) if self.along_k else (fast, slow))
-        return places
+            positions.append((slow, fast) if self.along_k else (fast, slow))
+        return positions
 
     def put(self, row: Index, k: Index, quad: ir.Value) -> None:
         memref.store(quad, self._buffer, [self._address(row, k).value])
@@ -59,7 +59,7 @@ class Stage:
         quad = memref.load(self._buffer, [self._address(row, k).value])
         return lambda: quad
 
-    def square(self, row_quad: Index, k_quad: Index, along_k: bool) -> list[ir.Value]:
+    def sub_block(self, row_quad: Index, k_quad: Index, along_k: bool) -> list[ir.Value]:
         first = k_quad * (QUAD * self._pitch) + row_quad + self.base
         quads = [
             memref.load(self._buffer, [(first + at * self._pitch).value]) for at in range(QUAD)
@@ -82,7 +82,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Tile:
-    """A thread's accumulators are a list of quads: by contraction, then by row, then by column."""
+    """A workgroup's tile. A thread's accumulators are quads, by contraction, row and column."""
 
     group: Workgroup
     variant: GpuVariant
@@ -92,9 +92,7 @@ class Tile:
 
     @property
     def team(self) -> Team:
-        """The threads that share out K for one register tile, where a block has fewer tiles than
-        threads.
-        """
+        """The threads that split K for one register tile, if there are more threads than tiles."""
         needed = self._down * self._across
         return Team(self.group, THREADS // needed, needed)
 
@@ -105,7 +103,7 @@ class Tile:
 
     @property
     def quads(self) -> int:
-        """Of one contraction in one thread."""
+        """The number of quads that one thread accumulates for one contraction."""
         return self.variant.mr * self.variant.nr // QUAD
 
     def zeros(self, contractions: int = 1) -> list[ir.Value]:
@@ -114,8 +112,8 @@ class Tile:
     def shared_quads(self, contractions: int = 1) -> int:
         return sum(Stage.length(rows, self.variant.kc) for rows in self._sides(contractions))
 
-    def place(self, number: Index) -> tuple[Index, Index]:
-        """The row and the first column of one of the thread's quads, within the tile."""
+    def position(self, number: Index) -> tuple[Index, Index]:
+        """Returns the row and the first column of one of the thread's quads, within the tile."""
         own_row, quad = number // (self.variant.nr // QUAD), number % (self.variant.nr // QUAD)
         row = self._row_quad(own_row // QUAD) * QUAD + own_row % QUAD
         return row, self._column_quad(quad) * QUAD
@@ -126,13 +124,13 @@ class Tile:
         is_shared = self.team.size > 1  # there is then a member for each quad
         for number in [self.team.member] if is_shared else emit.loop(0, self.quads):
             totals = [self.team.own_sum(x) if is_shared else pick(x, number) for x in contractions]
-            row, column = self.place(number)
+            row, column = self.position(number)
             yield self.row + row, self.column + column, totals
 
     def multiply(
         self, lhs: Source, rhs: Sequence[Source], depth: Extent, acc: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        """Adds to the accumulators. K must not be zero."""
+        """Adds the products over all of K, which must not be zero, to the accumulators."""
         kc, sources, sides = self.variant.kc, [lhs, *rhs], self._sides(len(rhs))
         bases = accumulate((Stage.length(rows, kc) for rows in sides), initial=0)
         stages = [
@@ -140,40 +138,40 @@ class Tile:
             for base, rows, source in zip(bases, sides, sources, strict=False)
         ]
         origins = [self.row, *[self.column] * len(rhs)]
-        pieces = [
-            (stage, source, origin, *place)
+        copies = [
+            (stage, source, origin, *position)
             for stage, source, origin in zip(stages, sources, origins, strict=True)
-            for place in stage.share()
+            for position in stage.share()
         ]
         length, is_even = depth.evaluate(self.group.bindings.size), depth.factor % kc == 0
 
         def fetch(start: Index) -> list[Arrival]:
-            return [x.fetch(origin + row, start + k, is_even) for _, x, origin, row, k in pieces]
+            return [x.fetch(origin + row, start + k, is_even) for _, x, origin, row, k in copies]
 
         def block(start: Index, carried: list[ir.Value]) -> list[ir.Value]:
-            for (stage, _, _, row, k), quad in zip(pieces, carried, strict=False):
+            for (stage, _, _, row, k), quad in zip(copies, carried, strict=False):
                 stage.put(row, k, quad)
             barrier()
             # After the last block, the first is fetched again and not used.
             later = fetch(emit.select(start + kc < length, start + kc, 0))
-            totals = self._add_block(stages, carried[len(pieces) :])
+            totals = self._add_block(stages, carried[len(copies) :])
             barrier()
             return [*(arrive() for arrive in later), *totals]
 
         first = [arrive() for arrive in fetch(Index(0))]
-        return emit.accumulate(0, length, kc, [*first, *acc], block)[len(pieces) :]
+        return emit.accumulate(0, length, kc, [*first, *acc], block)[len(copies) :]
 
     def _add_block(self, stages: Sequence[Stage], acc: Sequence[ir.Value]) -> list[ir.Value]:
         (lhs, *rhs), variant, team = stages, self.variant, self.team
 
         def four_steps(number: Index, totals: list[ir.Value]) -> list[ir.Value]:
             k_quad, remaining = number * team.size + team.member, iter(totals)
-            squares = (self._row_quad(Index(at)) for at in range(variant.mr // QUAD))
-            rows = [row for each in squares for row in lhs.square(each, k_quad, along_k=True)]
+            numbers = (self._row_quad(Index(at)) for at in range(variant.mr // QUAD))
+            rows = [row for each in numbers for row in lhs.sub_block(each, k_quad, along_k=True)]
             added = []
             for stage in rhs:
-                squares = (self._column_quad(Index(at)) for at in range(variant.nr // QUAD))
-                columns = [stage.square(each, k_quad, along_k=False) for each in squares]
+                numbers = (self._column_quad(Index(at)) for at in range(variant.nr // QUAD))
+                columns = [stage.sub_block(each, k_quad, along_k=False) for each in numbers]
                 added += [add_outer_products(next(remaining), a, b) for a in rows for b in columns]
             return added
 

@@ -26,12 +26,12 @@ Carried = list[ir.Value]
 
 
 def grid(workgroups: Index) -> list[Index]:
-    """IREE skips a launch whose counts are all 0. CUDA refuses one in which only some are."""
+    """Folds a count into a launch grid. No work is (0, 0, 0), since CUDA refuses other zeros."""
     return [workgroups.min(_FOLD), workgroups.ceildiv(_FOLD), workgroups.min(1)]
 
 
 def current_workgroup(workgroups: Index) -> Iterator[Index]:
-    """A `for` over it emits its body once, for the workgroups whose number is below the count."""
+    """Yields this workgroup's number, under a test that it is below the count."""
     is_exact = workgroups.static is not None and 0 < workgroups.static <= _FOLD
     # With the bound, LLVM drops the tests of edges that no workgroup reaches.
     bound = index_attribute((is_exact and workgroups.static) or _FOLD)
@@ -42,12 +42,12 @@ def current_workgroup(workgroups: Index) -> Iterator[Index]:
 
 
 def unravel(index: Index, sizes: Sequence[IndexLike]) -> list[Index]:
-    """Turns a linear index into row-major coordinates in a grid of the given sizes."""
-    place = []
+    """Turns a linear index into row-major coordinates for the given sizes."""
+    coordinates = []
     for size in reversed(sizes[1:]):
-        place.append(index % size)
+        coordinates.append(index % size)
         index //= size
-    return [index, *reversed(place)][: len(sizes)]
+    return [index, *reversed(coordinates)][: len(sizes)]
 
 
 def barrier() -> None:
@@ -86,7 +86,7 @@ class Workgroup:
         return gpu.shuffle(value, *numbers, mode)[0]
 
     def shared(self, element: ir.Type, length: int) -> ir.Value:
-        """The one buffer of this type, which grows to the largest length that is asked for.
+        """Returns the one shared buffer of this type, which grows to the largest length asked.
 
         Its users take turns: each ends with a barrier.
         """
@@ -102,7 +102,7 @@ class Workgroup:
 
 @dataclass(frozen=True)
 class Team:
-    """`size` threads, `stride` apart, that work on one result. Both are powers of two."""
+    """A group of `size` threads, `stride` apart, with one result. Both are powers of two."""
 
     group: Workgroup
     size: int
@@ -114,7 +114,7 @@ class Team:
 
     @property
     def number(self) -> Index:
-        """Among the workgroup's teams."""
+        """This team's number among the workgroup's teams."""
         thread = self.group.thread
         if self.size * self.stride == THREADS:
             return thread % self.stride
@@ -154,7 +154,7 @@ class Team:
         return carried
 
     def combined(self, value: ir.Value, combine: Combine) -> ir.Value:
-        """Every thread of the workgroup must come here. All members get the same bits."""
+        """Reduces over the team, to the same bits in all. Every thread of the group must call."""
         value, distance = self._within_subgroup(value, combine)
         while distance < (end := self.stride * self.size):
             count = min(_FAN_IN, end // distance)
@@ -167,7 +167,7 @@ class Team:
         return Scalar(self.combined(arith.extui(integer(32), holds), arith.ori)).differs(0).value
 
     def own_sum(self, values: Sequence[ir.Value]) -> ir.Value:
-        """Member `i` gets the team's sum of `values[i]`. It takes one round, however many."""
+        """Returns the team's sum of `values[i]` to member `i`, in one round for all the values."""
         partial = [self._within_subgroup(each, add) for each in values]
         agreeing, teams = partial[0][1] // self.stride, THREADS // self.size
         parts = self.size // agreeing
@@ -199,7 +199,7 @@ class Team:
         return value, distance
 
     def _gathered(self, value: ir.Value, distance: int, count: int) -> list[ir.Value]:
-        """The values of `count` threads. A truth value has no size in memory, and is widened."""
+        """Exchanges values among `count` threads, through shared memory and with i1 widened."""
         thread, is_truth = self.group.thread, tensors.element_type(value) == integer(1)
         stored = arith.extui(vectors.like(value, integer(32)), value) if is_truth else value
         buffer = self.group.shared(stored.type, THREADS)

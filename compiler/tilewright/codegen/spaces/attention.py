@@ -10,7 +10,7 @@ from tilewright.codegen.spaces.estimates import tile_cycles
 from tilewright.codegen.spaces.space import WORKGROUPS, Setting, VariantSpace, name_of, whole
 from tilewright.mlir import ir
 from tilewright.schedule.cpu_heuristics import F32_BYTES
-from tilewright.schedule.cpu_variants import CpuVariant, OnMatrixUnit, Outer
+from tilewright.schedule.cpu_variants import CpuVariant, Outer
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.schedules import PANEL
 from tilewright.schedule.traits import MAX_TILE_ROWS
@@ -49,7 +49,7 @@ class AttentionSpace(VariantSpace):
         yield from ((f"{x} workgroups", replace(plan, jobs_per_worker=x)) for x in WORKGROUPS)
 
     def estimate(self, plan: CpuVariant, setting: Setting) -> float:
-        """Of the two contractions alone."""
+        """Estimates the cycles of the two contractions, and leaves the softmax out."""
         (depth, width), keys = self._features, self._keys or plan.nc
         queries, lanes = setting.sizes[1], self.kernel.unit.lanes
         scores = tile_cycles(plan, queries, keys, depth, lanes)
@@ -64,14 +64,14 @@ class AttentionSpace(VariantSpace):
 
     @property
     def _features(self) -> tuple[int, int]:
-        """Of a key, and of a value."""
+        """The number of elements in a key, and in a value."""
         op = self.kernel.op
         return op.extent(op.depth).factor, op.extent(op.features).factor
 
     @property
     def _tiles(self) -> list[tuple[int, int]]:
         unit = self.kernel.unit
-        if isinstance(self.default, OnMatrixUnit):
+        if self.default.fixed_tiles:
             return [(self.default.mr, self.default.nr)]
         sizes = product(range(THIN, MAX_TILE_ROWS + 1), range(PANEL, 5 * PANEL, PANEL))
         fitting = [

@@ -21,12 +21,10 @@ from tilewright.codegen.spaces.space import (
 from tilewright.mlir import ir, tensors
 from tilewright.patterns.views import argument_of
 from tilewright.schedule.cpu_variants import (
-    SQUARES,
     Access,
     CpuVariant,
     Dot,
     Fetch,
-    OnMatrixUnit,
     Outer,
     from_fields,
 )
@@ -60,18 +58,14 @@ class ContractionSpace(VariantSpace):
             return False
         if plan.unroll not in _UNROLLS or plan.lines_ahead not in _LINES_AHEAD:
             return False
-        if plan.jobs_per_worker not in WORKGROUPS or (
-            plan.columns_first,
-            plan.fetch,
-        ) not in self._orders(plan.lhs):
+        order = plan.columns_first, plan.fetch
+        if plan.jobs_per_worker not in WORKGROUPS or order not in self._orders(plan.lhs):
             return False
         has_whole_k = plan.lhs in _WHOLE_K
         if plan.kc != self._depth if has_whole_k else plan.kc % self._k_unit(plan):
             return False
-        return (
-            self.kernel.scratch_elements(plan) * tensors.byte_width(self.kernel.scratch_type)
-            <= MAX_SCRATCH_BYTES
-        )
+        width = tensors.byte_width(self.kernel.scratch_type)
+        return self.kernel.scratch_elements(plan) * width <= MAX_SCRATCH_BYTES
 
     def changes(self, plan: CpuVariant, setting: Setting) -> Iterator[tuple[str, CpuVariant]]:
         _, rows, columns = setting.sizes
@@ -87,13 +81,9 @@ class ContractionSpace(VariantSpace):
             yield from (changed(f"{x} workgroups", jobs_per_worker=x) for x in WORKGROUPS)
             yield from (changed(f"{x} tiles", mc=x * plan.mr) for x in _TILES_IN_TURN)
         for down, across in [] if plan.takes_rows_in_turn else product(_PARTS, _PARTS):
-            workgroups = max(
-                each for each in WORKGROUPS if each <= max(1, down * across // setting.workers)
-            )
-            if (
-                down * across % setting.workers == 0
-                and down * across <= WORKGROUPS[-1] * setting.workers
-            ):
+            parts = down * across
+            workgroups = max(x for x in WORKGROUPS if x <= max(1, parts // setting.workers))
+            if parts % setting.workers == 0 and parts <= WORKGROUPS[-1] * setting.workers:
                 blocks = {"mc": rows / down, "nc": columns / across}
                 yield changed(f"split {down}x{across}", **blocks, jobs_per_worker=workgroups)
         for scale in [] if plan.takes_rows_in_turn else _SCALES:
@@ -127,7 +117,7 @@ class ContractionSpace(VariantSpace):
         )
 
     def essence(self, plan: CpuVariant, setting: Setting) -> object:
-        """Blocks and workgroups only matter through the split that they lead to."""
+        """Identifies a plan by the split that its blocks and workgroups lead to, not by those."""
         mc = plan.mc if plan.takes_rows_in_turn else plan.mr
         return replace(plan, mc=mc, nc=plan.nr, jobs_per_worker=1), self._workgroups(plan, setting)
 
@@ -138,7 +128,7 @@ class ContractionSpace(VariantSpace):
         return workgroup_counts(replace(self.kernel, schedule=Schedule((plan,))), setting)
 
     def _fitted(self, plan: CpuVariant, changes: dict[str, Any]) -> CpuVariant:
-        """With blocks of whole tiles."""
+        """Applies changes to a plan, and rounds its blocks up to whole tiles."""
         fields = plan.to_fields() | changes
         draft = from_fields(fields | {"mc": fields["mr"], "nc": fields["nr"], "kc": PANEL})
         has_whole_k = draft.lhs in _WHOLE_K
@@ -154,20 +144,17 @@ class ContractionSpace(VariantSpace):
         return self.kernel.problem.depth.static
 
     def _k_unit(self, plan: CpuVariant) -> int:
-        """A block of a convolution holds whole taps."""
+        """Returns what `kc` must be a multiple of. A block of a convolution holds whole taps."""
         return math.lcm(self.kernel.problem.run, plan.k_unit)
 
     @property
     def _tiles(self) -> list[tuple[int, int]]:
         own, unit, problem = self.default, self.cpu.vectors, self.kernel.problem
-        if isinstance(own, Dot):
-            return [(own.mr, own.nr)]
-        if isinstance(own, OnMatrixUnit):
-            return [(SQUARES, SQUARES * count) for count in (1, 2, 4)]
+        if own.fixed_tiles:
+            return own.fixed_tiles
         heights = range(1, (POSITIONS if problem.windows else _MAX_ROWS) + 1)
         widths = range(PANEL // unit.lanes, unit.registers // 2, PANEL // unit.lanes)
-        # Registers also hold a step's vectors and a broadcast, and twice as many if they are
-        # unpacked.
+        # Registers also hold a step's vectors and a broadcast, twice over if they are unpacked.
         row = problem.microkernel(own) or FMA
         besides = row.words if own.form == Outer.form else 2
         fitting = [
@@ -190,28 +177,18 @@ class ContractionSpace(VariantSpace):
         lefts = [own.lhs] if own.lhs is Access.INDIRECT else [own.lhs, Access.PACKED_PER_BLOCK]
         rights = [own.rhs, Access.PACKED_PER_BLOCK, *([Access.IN_PLACE] if is_packed else [])]
         found = [x for x in product(lefts, rights) if x[0] is not Access.PACKED_ONCE]
-        if (
-            is_packed
-            and self._depth
-            and not problem.windows
-            and not problem.lhs.layout.rows.is_tiled
-        ):
+        has_plain_rows = not problem.windows and not problem.lhs.layout.rows.is_tiled
+        if is_packed and self._depth and has_plain_rows:
             found.append((Access.PACKED_ONCE, Access.IN_PLACE))
         return list(dict.fromkeys([(own.lhs, own.rhs), *found]))
 
     def _orders(self, lhs: Access) -> list[tuple[bool, Fetch]]:
-        """Whether columns come first, and what is fetched ahead."""
+        """Lists the pairs of `columns_first` and `fetch` that the tuner may try."""
         if lhs is Access.PACKED_ONCE:
             return [(False, x) for x in (Fetch.NEXT_PANEL, Fetch.NOTHING, Fetch.NEXT_ROWS)]
         orders = [(False, Fetch.NOTHING), (True, Fetch.NOTHING)]
-        if isinstance(self.default, OnMatrixUnit):
-            return [*orders, (True, Fetch.NEXT_PANEL), (False, Fetch.NEXT_ROWS)]
-        if self.default.form == Dot.form or any(
-            x.int_format for x in self.kernel.problem.contractions.values()
-        ):
-            return orders
-        orders += [(False, Fetch.NEXT_BLOCK), (False, Fetch.NEXT_PANEL)]
-        return orders + [(False, Fetch.NEXT_ROWS)] * (lhs is Access.IN_PLACE)
+        is_quantized = any(x.int_format for x in self.kernel.problem.contractions.values())
+        return orders if is_quantized else orders + self.default.prefetching_orders(lhs)
 
 
 def contraction_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[ContractionSpace]:

@@ -30,7 +30,7 @@ WORKGROUPS = (1, 2, 4, 8, 16, 32)
 
 @dataclass(frozen=True)
 class Setting:
-    """The call that is tuned for."""
+    """The call for which a kernel is tuned."""
 
     sizes: Sequence[int]
     """The kernel's workload."""
@@ -42,11 +42,11 @@ class Setting:
 @dataclass
 class Space(ABC, Generic[Plan]):
     workload: str
-    """What a log calls it."""
+    """The name of the kernel or variant in a tuning log."""
     default: Plan
 
     def parse(self, fields: Fields) -> Plan | None:
-        """None unless the kernel can have that schedule. A log may have been edited."""
+        """Reads a log's schedule, which may be edited. Returns None unless it is allowed."""
         own = self.default.to_fields()
         try:
             plan = self._from_fields(own | {x: _like(own[x], value) for x, value in fields.items()})
@@ -62,11 +62,11 @@ class Space(ABC, Generic[Plan]):
         return 1
 
     def essence(self, plan: Plan, setting: Setting) -> object:
-        """Equal for plans that would run alike."""
+        """Returns a key that is equal for plans that would run alike."""
         return plan
 
     def family(self, plan: Plan, setting: Setting) -> object:
-        """Equal for plans that move data alike, and so fare alike in the model."""
+        """Returns a key that plans share if they move data alike, and so cost the same."""
         return self.essence(plan, setting)
 
     @abstractmethod
@@ -77,7 +77,7 @@ class Space(ABC, Generic[Plan]):
 
     @abstractmethod
     def changes(self, plan: Plan, setting: Setting) -> Iterator[tuple[str, Plan]]:
-        """Plans that differ in one respect, each with a name for that. Not all are allowed."""
+        """Yields named plans that differ from `plan` in one respect. Not all are allowed."""
 
     @abstractmethod
     def record(self, plan: Plan) -> None:
@@ -93,9 +93,9 @@ class VariantSpace(Space[CpuVariant]):
     """The space of a kernel that has a variant for each range of row counts."""
 
     holders: list[ir.Operation]
-    """The operations with the schedule."""
+    """The operations that carry the schedule as an attribute."""
     position: int
-    """The CPU's, among the targets."""
+    """The CPU's position among the targets."""
 
     def _from_fields(self, fields: Fields) -> CpuVariant:
         return from_fields(fields)
@@ -128,7 +128,7 @@ class PassSpace(Space[FusionSchedule]):
     kernel: FusionKernel | InputTransform | OutputTransform | WinogradChain
 
     def _from_fields(self, fields: Fields) -> FusionSchedule:
-        """A record whose `vectors` are 0 leaves them to the default."""
+        """Reads a schedule from a record, in which `vectors` of 0 means the default."""
         return FusionSchedule.from_fields(
             {**fields, "vectors": fields["vectors"] or self.default.vectors}
         )
@@ -152,7 +152,7 @@ class PassSpace(Space[FusionSchedule]):
 
 @dataclass
 class FusionSpace(PassSpace):
-    """Adds the loops that the scheduler has considered, at each width."""
+    """The space of a fusion, which also has the scheduler's candidate loops, at each width."""
 
     scheduler: Scheduler
 
@@ -202,14 +202,14 @@ def name_of(function: ir.Operation, variant: CpuVariant) -> str:
 
 
 def workgroup_counts(kernel: CpuKernel, setting: Setting) -> tuple[int, ...]:
-    """Along the batch, the rows and the columns."""
+    """Counts a kernel's workgroups along the batch, the rows and the columns."""
     counts = kernel.count_workgroups(list(map(Index, setting.sizes)), Index(setting.workers))
     along_n, along_m, along_batch = (each.static or 0 for each in counts)
     return along_batch, along_m, along_n // SPACING
 
 
 def whole(size: float, unit: int) -> int:
-    """The least multiple of `unit` that holds the size."""
+    """Rounds a size up to a positive multiple of `unit`."""
     return max(1, math.ceil(size / unit)) * unit
 
 

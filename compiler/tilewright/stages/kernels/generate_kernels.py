@@ -15,7 +15,7 @@ from tilewright.analysis.affinities import AFFINITY, Affinities
 from tilewright.analysis.costs.sizes import sizes_by_entry
 from tilewright.analysis.costs.work import WorkCounter
 from tilewright.analysis.dispatches import dispatch_calls, text_of
-from tilewright.analysis.module_devices import record_matrix_units
+from tilewright.analysis.module_devices import record_kernel_features
 from tilewright.codegen.common.executable import Executable
 from tilewright.codegen.cpu.exponential import expand_exponentials
 from tilewright.codegen.gpu.long_loops import check_other_loops
@@ -37,7 +37,7 @@ def generate_kernels(unit: Unit, _options: Options) -> None:
         for op in ops.walk(caller, "linalg.generic"):  # the loops that IREE will compile
             if affinities.device(op) == CPU:
                 expand_exponentials(op)
-    record_matrix_units(unit.op)
+    record_kernel_features(unit.op)
     counters = {name: WorkCounter(each) for name, each in sizes_by_entry(unit).items()}
     works = [
         counters[entry].count(

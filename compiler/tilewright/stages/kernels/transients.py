@@ -19,7 +19,7 @@ _SIZES_PER_BUFFER = 2
 
 
 def shared_sizes(calls: Sequence[tuple[ir.Operation, ir.Operation]]) -> dict[ir.Value, ir.Value]:
-    """Given calls in one block with their functions: the bytes to allocate for some results."""
+    """Returns a common byte length for some results of these calls, which lie in one block."""
     order = {call: at for at, (call, _) in enumerate(calls)}
     sizes: dict[ir.Value, Extent] = {}
     for call, function in calls:
@@ -52,7 +52,7 @@ def _most_alive(results: Sequence[ir.Value], order: dict[ir.Operation, int]) -> 
 
 
 def _is_known_at_start(value: ir.Value) -> bool:
-    """Whether it is arithmetic on the sizes of the arguments."""
+    """Whether a value is computed from the sizes of the arguments alone."""
     pending, seen = [value], {value}
     while pending:
         op = ops.producer(pending.pop())
@@ -65,7 +65,7 @@ def _is_known_at_start(value: ir.Value) -> bool:
 
 
 def _again(value: ir.Value, moved: dict[ir.Value, ir.Value]) -> ir.Value:
-    """The same value, computed at the insertion point."""
+    """Computes a value again at the insertion point, and returns the copy."""
     if (op := ops.producer(value)) is not None and value not in moved:
         for operand in op.operands:
             _again(operand, moved)

@@ -30,7 +30,7 @@ def _reduces_a_constant(op: ir.Operation) -> bool:
 
 
 def _inline_fills(op: ir.Operation) -> None:
-    """Plain loops would fill the whole tensor, on the stack."""
+    """Replaces filled inputs by their scalar. Plain loops would fill a tensor on the stack."""
     for position, (value, argument) in enumerate(_inputs(op)):
         if fill := ops.producer(value, "linalg.fill"):
             argument.replace_all_uses_with(fill.operands[0])

@@ -13,21 +13,18 @@ from tilewright.mlir.locations import module_path, operator_name, source_line
 from tilewright.mlir.structured import as_copy
 from tilewright.patterns.contraction import as_contraction
 from tilewright.targets import Targets
-from tilewright_runtime.format.costs import UNKNOWN, Work
+from tilewright_runtime.format.costs import Work
 from tilewright_runtime.format.manifest import MOVES_DATA, DispatchInfo
-
-# For IR that was edited, or that an older release left after the stage kernels.
-_UNCOUNTED = dict.fromkeys(("operations", "bytes", "stored_bytes"), UNKNOWN)
 
 
 def _declined_contractions(module: ir.Operation) -> dict[str, str]:
-    """By location, which outlives IREE's rewrites where an attribute may not."""
+    """Returns the reasons by source location, which outlives IREE's rewrites of attributes."""
     marked = [op for op in ops.walk(module) if tags.DECLINED in op.attributes]
-    return {_place(op.location): attributes.get(op, tags.DECLINED) for op in marked}
+    return {_location_key(op.location): attributes.get(op, tags.DECLINED) for op in marked}
 
 
 def name_dispatches(module: ir.Operation) -> None:
-    """IREE's kernels get the name of the user's operator, in place of one such as `generic`."""
+    """Names IREE's kernels after the user's operator, in place of a word such as `generic`."""
     symbols, names = ir.SymbolTable(module), dict[str, str]()
     for dispatch in ops.walk(module, "flow.dispatch"):
         executable = ops.launched(dispatch, symbols)
@@ -50,7 +47,7 @@ def name_dispatches(module: ir.Operation) -> None:
 def list_dispatches(
     module: ir.Operation, launches: Sequence[ir.Operation], sizes: Sizes, unit: Unit
 ) -> list[DispatchInfo]:
-    """`module` is what IREE has made of the unit. The launches are those of one entry point."""
+    """Describes one entry point's launches in `module`, which IREE has made of the unit."""
     symbols, targets, dispatches = ir.SymbolTable(module), Targets.of(module), []
     declined, counter = _declined_contractions(unit.op), WorkCounter(sizes)
     for dispatch in launches:
@@ -61,8 +58,8 @@ def list_dispatches(
             info = DispatchInfo(
                 name, "tilewright", reason, source, ours["layouts"], ours["schedule"]
             )
-            info = replace(info, scratch_bytes=ours.get("scratch_bytes", 0))
-            work = Work(**(attributes.get(dispatch, tags.WORK) or _UNCOUNTED))
+            info = replace(info, scratch_bytes=ours["scratch_bytes"])
+            work = Work(**attributes.get(dispatch, tags.WORK) or {})  # edited IR may lack it
         else:
             sides = [("operand", dispatch.operands), ("result", dispatch.results)]
             layouts = [
@@ -92,7 +89,7 @@ def _reason(executable: ir.Operation, declined: dict[str, str]) -> str:
     ]
     for op in work:
         if contraction := as_contraction(op):
-            obstacle = declined.get(_place(op.location)) or contraction.obstacle()
+            obstacle = declined.get(_location_key(op.location)) or contraction.obstacle()
             return obstacle or "a contraction that only IREE's own passes formed"
         if op.name.startswith("iree_linalg_ext."):
             return f"we have no kernel for {op.name.removeprefix('iree_linalg_ext.')}"
@@ -105,9 +102,9 @@ def _reason(executable: ir.Operation, declined: dict[str, str]) -> str:
     return f"{MOVES_DATA}: a result, or an update in place, needs a slice or a copy in memory"
 
 
-def _place(location: ir.Location) -> str:
-    """IREE adds a call site as it inlines the entry point."""
-    return _place(location.callee) if isinstance(location, ir.CallSiteLoc) else str(location)
+def _location_key(location: ir.Location) -> str:
+    """Returns a location's text without the call sites that IREE adds as it inlines."""
+    return _location_key(location.callee) if isinstance(location, ir.CallSiteLoc) else str(location)
 
 
 def _reduces(op: ir.Operation) -> bool:

@@ -14,7 +14,7 @@ from tilewright_runtime.format.manifest import Manifest, TargetInfo
 
 
 def dump_code(intermediates: Path, artifacts: Sequence[Artifact], dump_dir: Path) -> None:
-    """There is an artifact for each CPU. IREE links all the kernels for one into one library."""
+    """Writes the LLVM IR, the libraries and the assembly, given an artifact for each CPU."""
     manifest = artifacts[0].manifest
     stem = dump_dir / manifest.name
     for path, device in _devices_of(sorted(intermediates.glob("*.ll")), manifest).items():
@@ -32,7 +32,7 @@ def dump_code(intermediates: Path, artifacts: Sequence[Artifact], dump_dir: Path
 
 
 def _devices_of(paths: Sequence[Path], manifest: Manifest) -> dict[Path, str]:
-    """What tells the files of one device from another's. IREE numbers the CPUs' variants."""
+    """Returns the suffix that tells each file's device. IREE numbers the CPUs' variants."""
 
     def library(path: Path) -> list[int | str]:
         parts = re.split(r"(\d+)", path.name.partition(".")[0])

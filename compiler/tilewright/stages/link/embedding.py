@@ -21,12 +21,10 @@ def embed_weights(module: ir.Operation, table: weight_table.WeightTable) -> dict
 
 
 def _store_float8_as_bytes(module: ir.Operation, declared: dict[str, ir.Operation]) -> None:
-    """IREE cannot write a resource of float8."""
+    """Declares float8 weights as bytes and casts their loads, since IREE cannot write float8."""
     for load in ops.walk(module, "util.global.load"):
-        declaration, own = (
-            declared.get(weight_table.loaded_name(load.result) or ""),
-            load.result.type,
-        )
+        declaration = declared.get(weight_table.loaded_name(load.result) or "")
+        own = load.result.type
         if declaration and tensors.is_float8(own.element_type):
             stored = tensors.tensor_type(own.shape, integer(8))
             declaration.attributes["type"] = ir.TypeAttr.get(stored)

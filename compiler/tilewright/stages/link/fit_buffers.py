@@ -19,7 +19,7 @@ def buffer_flags(gpu: Gpu) -> list[str]:
     return [
         # Vulkan's driver replays a reused command buffer's copies on the buffers of its first call.
         *(["--iree-hal-indirect-command-buffers=false"] if gpu.api == VULKAN else []),
-        # Or else kernels may read the weights from the mapped file, across the bus.
+        # Without this, kernels may read the weights from the mapped file, across the bus.
         "--iree-stream-resource-memory-model=discrete",
         f"--iree-stream-resource-min-offset-alignment={_ALIGNMENT}",
         f"--iree-stream-resource-max-allocation-size={gpu.buffer_bytes}",
@@ -40,7 +40,7 @@ def fit_buffers(unit: Unit, _options: Options) -> None:
 
 
 def _keep_whole(dispatch: ir.Operation) -> None:
-    """IREE would bind a part of a larger buffer, at any offset. Our kernels load aligned quads."""
+    """Keeps IREE from binding a slice at any offset, since our kernels load aligned quads."""
     for position, value in enumerate(dispatch.operands):
         if ops.producer(storage(value), "flow.tensor.slice"):
             shield(dispatch, position)

@@ -1,4 +1,4 @@
-"""Hands the module to `iree-compile` and adds our manifest to the file that it writes.
+"""Hands the module to IREE's compiler and adds our manifest to the file that it writes.
 
 IREE runs twice. It first forms dispatches for the operations that we left, which we then list.
 The stage's passes then mend what it has formed. Only the second run, which generates code, sees the
@@ -122,13 +122,11 @@ def link(unit: Unit, passes: Sequence[Step], output: Path, options: Options) -> 
 
 
 def _describe_entries(unit: Unit, formed: Unit) -> Iterator[tuple[Manifest, list[Intermediate]]]:
-    """For each entry point, a manifest as if it were the only one, and its intermediate tensors."""
+    """Yields for each entry point a manifest of it alone, and its intermediate tensors."""
     gpu, every = Targets.of(unit.op).gpu, ops.walk(formed.op, "flow.dispatch")
-    owners, stored, sizes = (
-        formed.entries_of(every),
-        _describe_weights(unit),
-        sizes_by_entry(formed),
-    )
+    owners = formed.entries_of(every)
+    stored = _describe_weights(unit)
+    sizes = sizes_by_entry(formed)
     layers = [
         replace(x, source=x.source and stored_line(x.source)) for x in recorded_layers(unit.op)
     ]

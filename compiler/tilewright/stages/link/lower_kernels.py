@@ -50,7 +50,7 @@ def lower_kernels(module: ir.Operation, folder: Path, options: Options) -> list[
 
 
 def describe_variants(module: ir.Operation) -> list[Variant]:
-    """None for a single CPU. Their libraries are not known yet."""
+    """Describes each CPU's kernels, without their library yet. A single CPU has no variants."""
     targets, symbols = target_infos(module), ir.SymbolTable(module)
 
     def variant(position: int, target: TargetInfo) -> Variant:
@@ -65,12 +65,12 @@ def describe_variants(module: ir.Operation) -> list[Variant]:
 
 
 def _kernel_names(module: ir.Operation) -> dict[str, list[str]]:
-    """By device."""
+    """Lists the names of our kernels for each device."""
     names: dict[str, list[str]] = {}
     for op in ops.operations(ops.body(module)):
         description = op.name == "hal.executable.source" and attributes.get(op, tags.DESCRIPTION)
         if description and attributes.get(op, "sym_visibility") == "private":
-            names.setdefault(description.get("device", CPU), []).append(ops.symbol_name(op))
+            names.setdefault(description["device"], []).append(ops.symbol_name(op))
     return names
 
 
@@ -87,7 +87,7 @@ def _lower(
 
 
 def _merge(executable: ir.Operation, others: list[ir.Operation]) -> None:
-    """The symbol table numbers the variants as it did for the empty kernel."""
+    """Moves other CPUs' variants in. They get the names that IREE gives the empty kernel's."""
     symbols = ir.SymbolTable(executable)
     for other in others:
         (variant,) = ops.walk(other, "hal.executable.variant")
@@ -103,5 +103,5 @@ def _empty(kernel: ir.Operation) -> None:
         op.erase()
     with ir.InsertionPoint(ops.body(function)):
         func.ReturnOp([])
-    # IREE merges executables that differ in their symbol alone.
+    # The tag keeps the empty kernels distinct, or IREE would merge them all.
     attributes.put(function, tags.STANDS_FOR, ops.symbol_name(kernel))

@@ -46,7 +46,7 @@ def lower_transfers(unit: Unit, _options: Options) -> None:
 
 
 def _define_transfer(module: ir.Operation, name: str, receiver: str) -> None:
-    """Inlined, its waits could move before their copies, since IREE orders by operands alone.
+    """Defines a transfer's function. Inlined, its waits could be moved before their copies.
 
     It has one caller: where one of several passes a value twice, IREE merges those two arguments.
     """
@@ -102,8 +102,8 @@ def _copy(name: str, source: ir.Value, target: ir.Value, length: Index) -> None:
     for _ in emit.when(Index(0) < length):
         done = hal.fence_create(device, no_flags)
         fences = util.null(done.type), done
-        places = source, start, target, start, length.value
-        hal.device_queue_copy(device, _any_queue(), *fences, *places, no_flags)
+        ranges = source, start, target, start, length.value
+        hal.device_queue_copy(device, _any_queue(), *fences, *ranges, no_flags)
         status = hal.fence_await(arith.constant(i32, -1), no_flags, [done])
         util.status_check_ok(status, message="a transfer between devices failed")
 

@@ -22,7 +22,7 @@ _BLAMED = 5
 
 
 def limit_buffers(manifest: Manifest, limits: Limits) -> Manifest:
-    """With the guards that the limits need."""
+    """Checks the limits, and returns the manifest with the guards that they need."""
     signature, guards = manifest.signature, []
     ranges = {name: signature.ranges.get(name, (0, None)) for name in dimension_names(manifest)}
     amounts = Amounts({name: high or max(low, 1) for name, (low, high) in ranges.items()})

@@ -30,19 +30,19 @@ from tilewright_runtime.format.gpu_info import CUDA
 from tilewright_runtime.format.manifest import Manifest
 
 HOST_PASS = "iree-hal-materialize-interfaces"
-"""After it, every dispatch has its final constants and bindings."""
+"""The pass of IREE's after which every dispatch has its final constants and bindings."""
 KERNEL_PASS = "iree-hal-translate-all-executables"
-"""After it, each executable can count its workgroups."""
+"""The pass of IREE's after which each executable can count its workgroups."""
 
 _ENTRY_POINT = "tw_host"
-# Where IREE's kernels need a CPU with AVX2, this has the same rounding instructions.
+# The CPU for host code. x86-64-v2 has the rounding instructions that the kernels' CPUs have.
 _HOST_CPUS = BASELINES | {"x86_64": "x86-64-v2"}
 # On a host of another architecture, a program for CUDA runs through IREE's runtime.
 _CUDA_HOST = "x86_64"
 
 
 def has_native_code(targets: Targets) -> bool:
-    """Any other program, for HIP, for Vulkan or for two devices, runs through IREE's runtime."""
+    """Whether all runs on CPUs or all on CUDA. Any other program runs through IREE's runtime."""
     return targets.gpu is None or (targets.gpu.api == CUDA and targets.host is None)
 
 
@@ -55,10 +55,8 @@ def build_native(
     options: Options,
 ) -> tuple[Manifest, dict[str, bytes]]:
     """Returns the manifest with what only native code needs, and the members to add to the file."""
-    constants, symbols = (
-        ops.walk(module.operation, "util.buffer.constant"),
-        ir.SymbolTable(module.operation),
-    )
+    constants = ops.walk(module.operation, "util.buffer.constant")
+    symbols = ir.SymbolTable(module.operation)
     views = [
         replace(each, alignments=argument_alignments(symbols[each.entry].operation, each))
         for each in manifest.by_entry().values()
@@ -93,7 +91,7 @@ def build_native(
 
 
 def python_libraries(targets: Sequence[Target]) -> dict[str, bytes]:
-    """More members for the file. They depend on no program, so any thread may build them."""
+    """Builds the library members. They depend on no program, so any thread may build them."""
     architectures = dict.fromkeys(each.cpu.architecture for each in targets)
     return {library_member(each): _python_library(each) for each in architectures}
 

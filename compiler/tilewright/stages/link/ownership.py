@@ -29,7 +29,7 @@ def updated_operands(op: ir.Operation) -> list[ir.Value]:
 
 
 def borrowed_results(entry: ir.Operation, signature: Signature) -> list[int]:
-    """The results that the runtime must copy, since a caller may write to them."""
+    """Lists the results that may share memory, which the runtime copies for the caller."""
     if len(entry.regions[0].blocks) > 1:  # only in IR that was written elsewhere
         return list(range(len(entry.attributes["function_type"].value.results)))
     borrowed, seen, numbers = [], set[object](), _value_numbers(entry)
@@ -50,7 +50,7 @@ def borrowed_results(entry: ir.Operation, signature: Signature) -> list[int]:
 
 
 def _value_numbers(entry: ir.Operation) -> dict[ir.Value, int]:
-    """Tensors that IREE may yet find to be equal, and merge, get the same number.
+    """Numbers the tensors, so that those that IREE may yet find equal and merge share a number.
 
     They are made by the same kernels from the same arguments, whatever the scalars and weights.
     """

@@ -41,7 +41,7 @@ def _body(loop: ir.Operation) -> ir.Block:
 
 
 def _only_write(loop: ir.Operation, position: int) -> ir.OpOperand | None:
-    """The write that gives a carried tensor its next value, if nothing else sees either value."""
+    """Finds the write that updates a carried tensor, if nothing else sees either value."""
     body = _body(loop)
     new = ops.terminator(body).operands[position]
     if (write := ops.producer(new, *WRITERS)) is None or write.block != body:

@@ -41,7 +41,7 @@ def add_conditions(module: ir.Operation) -> None:
 
 
 def answer_conditions(module: ir.Operation, targets: Sequence[TargetInfo]) -> None:
-    """After IREE's phase `hal`. The targets are in the manifest's order."""
+    """Replaces the queries by calls, after IREE's phase `hal`. Targets are in manifest order."""
     queries = [
         op
         for op in ops.walk(module, "hal.device.query")
@@ -67,7 +67,7 @@ def answer_conditions(module: ir.Operation, targets: Sequence[TargetInfo]) -> No
 
 
 def library_checksums(module: ir.Operation, targets: Sequence[TargetInfo]) -> dict[str, int]:
-    """Each target's CRC-32. A name would not do, since IREE stores equal libraries once."""
+    """Returns the CRC-32 of each CPU's library. IREE stores equal ones once, so names fail."""
     return {
         name: zlib.crc32(np.asarray(binary.attributes["data"]).tobytes())
         for name, binary in _binaries(module, targets).items()
@@ -75,7 +75,7 @@ def library_checksums(module: ir.Operation, targets: Sequence[TargetInfo]) -> di
 
 
 def in_module_order(targets: Sequence[TargetInfo]) -> list[TargetInfo]:
-    """As IREE orders the variants of an executable."""
+    """Sorts the targets as IREE orders the variants of an executable."""
     return sorted(targets, key=lambda each: each.architecture)
 
 
@@ -88,7 +88,7 @@ def _binaries(module: ir.Operation, targets: Sequence[TargetInfo]) -> dict[str, 
 def _detect(
     device: ir.Value, targets: Sequence[TargetInfo], binaries: dict[str, ir.Operation]
 ) -> ir.Value:
-    """The position of the first target that fits. An architecture's last one is taken on trust."""
+    """Emits the position of the first target that fits. An architecture's last is assumed to."""
     i32, floors = integer(32), {each.architecture: each for each in targets}
     is_native = {}
     for architecture, floor in floors.items():
@@ -121,7 +121,7 @@ def _load(device: ir.Value, binary: ir.Operation) -> None:
 
 
 def _query(device: ir.Value, category: str, key: str) -> ir.Value:
-    """False if the device does not know."""
+    """Emits a yes-or-no query of the device, which is false if the device does not know the key."""
     truth = integer(1)
     no = ir.IntegerAttr.get(truth, 0)
     return hal.DeviceQueryOp(truth, truth, device, category, key, default_value=no).results[1]

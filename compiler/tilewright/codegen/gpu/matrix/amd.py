@@ -59,7 +59,7 @@ def _intrinsic(name: str, like: ir.Value, *operands: ir.Value) -> ir.Value:
 
 
 def _floats(words: Registers, element: ir.Type) -> ir.Value:
-    """The intrinsics take bf16 as integers."""
+    """Joins words into an operand. The intrinsics take f16 as it is, but bf16 as integers."""
     return _joined(words, element if isinstance(element, ir.F16Type) else integer(16))
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 
 from tilewright.codegen.common import vectors
-from tilewright.codegen.common.online_softmax import is_blind
+from tilewright.codegen.common.online_softmax import is_fully_masked
 from tilewright.codegen.common.points import Point
 from tilewright.codegen.gpu.attention_tiles import AttentionTile
 from tilewright.codegen.gpu.matrix import amd, blocks, nvidia, results
@@ -31,11 +31,11 @@ from tilewright.mlir.scalars import Scalar
 from tilewright.patterns.attention import LOWEST
 from tilewright.schedule.gpu_variants import OnMatrixUnits
 from tilewright.targets.gpus import THREADS
-from tilewright.targets.matrix_units import SIDE, Place
+from tilewright.targets.matrix_units import SIDE, Offset
 from tilewright_runtime.format.gpu_info import CUDA, HIP
 
 _POWER_OF_TWO = {CUDA: nvidia.power_of_two, HIP: amd.power_of_two}
-# Under this, a finite mask that is scaled too might no longer hide a key.
+# With a scale below this, a finite mask that is scaled too might fail to hide a key.
 _LEAST_SCALE = 1e-20
 
 ByQuery = list[list[ir.Value]]
@@ -44,17 +44,21 @@ ByQuery = list[list[ir.Value]]
 
 @dataclass(frozen=True)
 class MatrixQueries(AttentionTile):
-    """Carries each query's largest logit, its denominator in this thread, and the accumulators."""
+    """Attention on matrix units. It carries each query's largest logit, denominator and sums."""
 
     variant: OnMatrixUnits
 
     def generate(self) -> None:
         count, start = len(self._queries), partial(Scalar.constant, of=ir.F32Type.get())
-        state = [*[start(LOWEST).value] * count, *[start(0).value] * count, *self._weighing.zeros()]
+        state = [
+            *[start(LOWEST).value] * count,
+            *[start(0).value] * count,
+            *self._summing.zeros(),
+        ]
         state = emit.changed_if(Index(0) < self.keys, state, self._over_keys)
         inverses = [self.inverse(self._across(x, arith.addf)) for x in state[count : 2 * count]]
         acc = self._scaled(state[2 * count :], inverses)
-        for query, feature, (quad,) in results.finished(self._weighing, acc):
+        for query, feature, (quad,) in results.finished(self._summing, acc):
             self.store(self.row + query, self.column + feature, quad)
 
     def _over_keys(self, state: Carried) -> Carried:
@@ -94,9 +98,9 @@ class MatrixQueries(AttentionTile):
             PyTorch takes the softmax of a row even if a finite mask hides all of it.
             """
             barrier()
-            blind = reduce(arith.ori, map(is_blind, carried[:count]))
+            is_masked = reduce(arith.ori, map(is_fully_masked, carried[:count]))
             last = emit.select(
-                Team(self.group, THREADS).any(blind), self.keys.ceildiv(variant.kc), seen
+                Team(self.group, THREADS).any(is_masked), self.keys.ceildiv(variant.kc), seen
             )
             first, end = (emit.select(round.equals(0), *x) for x in ((0, seen), (seen, last)))
             return emit.changed_if(
@@ -111,7 +115,7 @@ class MatrixQueries(AttentionTile):
     def _logits(
         self, scores: Carried, start: Index, masks: dict[ir.Value, ir.Value] | None
     ) -> Carried:
-        """`masks` are given for a block whose keys all exist, and are all seen."""
+        """Turns scores into logits. `masks` replace the real ones in a fully visible block."""
         op, tile, found = self.op, self._scoring, []
         own_row, own_column = tile.own(tile.unit.accumulator)
         first = self.row + tile.corner(self.group.subgroup)[0] + own_row
@@ -121,7 +125,7 @@ class MatrixQueries(AttentionTile):
         for number, fragment in enumerate(scores):
             lanes = []
             for score, (row, column) in zip(
-                vectors.lanes_of(fragment), self._places(tile, number), strict=True
+                vectors.lanes_of(fragment), self._offsets(tile, number), strict=True
             ):
                 key = start + own_column + column
                 point = points[row].at(op.keys, key if is_inside else key.min(self.keys - 1))
@@ -155,7 +159,7 @@ class MatrixQueries(AttentionTile):
             )
         ]
         weights, acc = tile.as_lhs(powers), self._scaled(acc, corrections)
-        acc = self._weighing.settled(self._weighing.multiply(weights, [values], acc))
+        acc = self._summing.settled(self._summing.multiply(weights, [values], acc))
         return [*largest, *totals, *acc]
 
     def _exp(self, logit: ir.Value, largest: ir.Value) -> ir.Value:
@@ -170,15 +174,15 @@ class MatrixQueries(AttentionTile):
         return value
 
     def _scaled(self, acc: Carried, factors: Sequence[ir.Value]) -> Carried:
-        return self._map(self._weighing, acc, lambda x, query: arith.mulf(x, factors[query]))
+        return self._map(self._summing, acc, lambda x, query: arith.mulf(x, factors[query]))
 
     def _map(
         self, tile: Fragments, totals: Carried, change: Callable[[ir.Value, int], ir.Value]
     ) -> Carried:
-        """`change` gets each element, and the number of its query in this thread."""
+        """Applies `change` to each element, with the number of its query in this thread."""
 
         def changed(number: int, total: ir.Value) -> ir.Value:
-            queries = [self._queries.index(row) for row, _ in self._places(tile, number)]
+            queries = [self._queries.index(row) for row, _ in self._offsets(tile, number)]
             return vector.from_elements(
                 total.type, [*map(change, vectors.lanes_of(total), queries)]
             )
@@ -188,14 +192,14 @@ class MatrixQueries(AttentionTile):
     def _by_query(self, scores: Carried) -> ByQuery:
         found: dict[int, list[ir.Value]] = {row: [] for row in self._queries}
         for number, fragment in enumerate(scores):
-            places = self._places(self._scoring, number)
-            for (row, _), element in zip(places, vectors.lanes_of(fragment), strict=True):
+            offsets = self._offsets(self._scoring, number)
+            for (row, _), element in zip(offsets, vectors.lanes_of(fragment), strict=True):
                 found[row].append(element)
         return list(found.values())
 
     @staticmethod
-    def _places(tile: Fragments, number: int) -> list[Place]:
-        """Gives the offsets of one accumulator's elements from the thread's first element."""
+    def _offsets(tile: Fragments, number: int) -> list[Offset]:
+        """Returns the offsets of one accumulator's elements from the thread's first element."""
         i, j = divmod(number, tile.tiles[1])
         elements = tile.unit.accumulator.elements
         return [(tile.row_step(i) + row, j * SIDE + column) for row, column in elements]
@@ -206,7 +210,7 @@ class MatrixQueries(AttentionTile):
 
     @cached_property
     def _late_scale(self) -> float | None:
-        """A positive scale keeps the scores' order, and so can join the exponent's factor."""
+        """The scores' scale, if it keeps their order and so can be applied inside the exponent."""
         scale = self.op.scale
         return scale if scale and _LEAST_SCALE <= scale <= 1 else None
 
@@ -216,7 +220,7 @@ class MatrixQueries(AttentionTile):
 
     @cached_property
     def _queries(self) -> list[int]:
-        """This thread's, from its first."""
+        """The offsets of this thread's queries from its first one."""
         tile = self._scoring
         rows = {row for row, _ in tile.unit.accumulator.elements}
         return sorted(tile.row_step(i) + row for i in range(tile.tiles[0]) for row in rows)
@@ -225,8 +229,9 @@ class MatrixQueries(AttentionTile):
     def _scoring(self) -> Fragments:
         depth = math.ceil(self.point.extent(self.op.depth).factor / SIDE) * SIDE
         variant = replace(self.variant, nr=self.variant.kc, nc=self.variant.kc, kc=depth)
-        return replace(self._weighing, variant=variant)
+        return replace(self._summing, variant=variant)
 
     @cached_property
-    def _weighing(self) -> Fragments:
+    def _summing(self) -> Fragments:
+        """The tile of the product with V, as `_scoring` is that of the product with K."""
         return Fragments(self.group, self.variant, tensors.element_type(self.op.value.value))

@@ -16,13 +16,13 @@ from tilewright.codegen.gpu.workgroups import Workgroup
 from tilewright.mlir import arith, ir, memref, tensors
 from tilewright.mlir.emit import Index, IndexLike
 from tilewright.mlir.scalars import integer
-from tilewright.targets.matrix_units import CELL_BYTES, MatrixUnit, Place
+from tilewright.targets.matrix_units import CELL_BYTES, MatrixUnit, Offset
 
 CHUNK_BYTES = 16
-"""The most that a thread moves at a time."""
+"""The most bytes that a thread moves at a time."""
 CHUNK = CHUNK_BYTES // CELL_BYTES
 BANKS_BYTES = 128
-"""All the banks together serve so much in one cycle."""
+"""The bytes that all the banks together serve in one cycle."""
 
 # The bits of an offset that tell its chunk within the banks.
 _SWIZZLED = BANKS_BYTES - CHUNK_BYTES
@@ -30,12 +30,12 @@ _SWIZZLED = BANKS_BYTES - CHUNK_BYTES
 _PERIOD = BANKS_BYTES * BANKS_BYTES // CHUNK_BYTES
 
 Position: TypeAlias = tuple[Index, Index]
-"""A place that differs from thread to thread."""
+"""A row and a column that differ from thread to thread."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`rows` by `depth` cells, as lines that run the way that the operand lies in memory.
+    """The layout of `rows` by `depth` cells, in lines that run as the operand does in memory.
 
     Lines are cut into slabs of `width` cells. Within each 128 bytes, the number of a chunk is
     XORed with the number of those bytes, so the same chunk of eight lines lies in different banks.
@@ -78,8 +78,8 @@ class Block:
     layout: Layout
     start: Index
 
-    def address(self, own: Position, step: Place) -> Index:
-        """Of the sum of the two places, which must have no bits in common.
+    def address(self, own: Position, step: Offset) -> Index:
+        """Returns the address of `own` plus `step`, which must have no bits in common.
 
         The swizzle is linear, so most of a step becomes a displacement in the instruction.
         """
@@ -94,15 +94,15 @@ def steps_in_cell(element: ir.Type) -> int:
 
 
 def allocate(group: Workgroup, unit: MatrixUnit, size: int) -> Index:
-    """The address of so many bytes. They are the same bytes each time, so users take turns."""
+    """Returns the address of `size` shared bytes. All callers get the same, and so take turns."""
     alignment = _PERIOD if unit.subgroups > 1 else BANKS_BYTES
     chunk = vectors.vector_of(CHUNK_BYTES // 4, integer(32))
     buffer = group.shared(chunk, (size + alignment) // CHUNK_BYTES)
     return Index(memref.extract_aligned_pointer_as_index(buffer)).ceildiv(alignment) * alignment
 
 
-def position(number: Index, steps: Sequence[Place]) -> Position:
-    """The sum of the steps for the bits that are set in the number."""
+def position(number: Index, steps: Sequence[Offset]) -> Position:
+    """Sums the steps that belong to the bits that are set in the number."""
     row, column = Index(0), Index(0)
     for at, (down, across) in enumerate(steps):
         bit = number // (1 << at) % 2
@@ -111,7 +111,7 @@ def position(number: Index, steps: Sequence[Place]) -> Position:
 
 
 def word(address: Index) -> ir.Value:
-    """Addresses in shared memory have 32 bits."""
+    """Narrows an address in shared memory to its 32 bits."""
     return arith.index_castui(integer(32), address.value)
 
 

@@ -32,7 +32,7 @@ class MatrixTile:
         depth: Extent,
         totals: Sequence[ir.Value],
     ) -> list[ir.Value]:
-        """Adds to the accumulators. K must not be zero."""
+        """Adds the products over all of K, which must not be zero, to the accumulators."""
         tile = self.fragments
         group, variant, unit = tile.group, tile.variant, tile.unit
 

@@ -28,18 +28,18 @@ from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import number_of
 from tilewright.patterns.views import argument_of, view_of
 from tilewright.targets.gpus import QUAD, THREADS
-from tilewright.targets.matrix_units import CELL_BYTES, SIDE, MatrixUnit, Place
+from tilewright.targets.matrix_units import CELL_BYTES, SIDE, MatrixUnit, Offset
 
 Finish = Callable[[], None]
 """Stores what was loaded. Other work can go before it, while the loads are under way."""
 
-# Given how many lines further, the address of a piece in shared memory.
+# Returns the shared-memory address of a copy unit's line, given that line's number.
 _Target = Callable[[int], Index]
 
 
 @dataclass(frozen=True)
 class Copy(ABC):
-    """Threads take pieces of the block in turn, in the order in which it is stored."""
+    """A copy of a block in small units, which threads take in turn in the order of storage."""
 
     group: Workgroup
     unit: MatrixUnit
@@ -51,19 +51,19 @@ class Copy(ABC):
         return False
 
     def start(self, block: Block, row: Index, k: Index, is_inside: bool) -> list[Finish]:
-        """From this row and step of the operand. `is_inside` promises that K does not end here."""
+        """Starts to copy from this row and step. `is_inside` promises that K does not end here."""
 
-        def target(own: Position, step: Place, further: int) -> Index:
+        def target(own: Position, step: Offset, further: int) -> Index:
             return block.address(own, (step[0], step[1] + further))
 
         return [
-            self._start_piece(
+            self._start_unit(
                 row + own[0] + step[0],
                 k + (own[1] + step[1]) * self._steps,
                 is_inside,
                 partial(target, own, step),
             )
-            for own, step in self._pieces()
+            for own, step in self._own_units()
         ]
 
     @property
@@ -72,34 +72,34 @@ class Copy(ABC):
 
     @property
     @abstractmethod
-    def _piece(self) -> tuple[int, int]:
-        """Its lines, and its cells in each."""
+    def _copy_unit(self) -> tuple[int, int]:
+        """The shape of the unit that a thread copies at once: its lines, and the cells in each."""
 
     @abstractmethod
-    def _start_piece(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish: ...
+    def _start_unit(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish: ...
 
-    def _pieces(self) -> Iterator[tuple[Position, Place]]:
-        """In a last round with too few pieces, several threads copy the same one."""
-        layout, (lines, length) = self.layout, self._piece
+    def _own_units(self) -> Iterator[tuple[Position, Offset]]:
+        """Lists this thread's units. In a last round with too few, several threads copy one."""
+        layout, (lines, length) = self.layout, self._copy_unit
         shape = layout.slabs, layout.lines // lines, layout.width // length
 
-        def place(number: Index) -> Position:
+        def position(number: Index) -> Position:
             slab, down, across = unravel(number, shape)
             line, along = down * lines, slab * layout.width + across * length
             return (line, along) if layout.along_k else (along, line)
 
         rounds, rest = divmod(math.prod(shape), THREADS)
-        own = place(self.group.thread)
+        own = position(self.group.thread)
         for number in range(rounds):
-            row, k = place(Index(number * THREADS))
+            row, k = position(Index(number * THREADS))
             yield own, (row.static or 0, k.static or 0)
         if rest:
-            yield place(self.group.thread % rest + rounds * THREADS), (0, 0)
+            yield position(self.group.thread % rest + rounds * THREADS), (0, 0)
 
 
 @dataclass(frozen=True)
 class _Chunks(Copy):
-    """For a view that lies in aligned chunks, which are copied as they are."""
+    """The copy of a view that lies in aligned chunks, which are moved as they are."""
 
     source: Elements
 
@@ -108,23 +108,23 @@ class _Chunks(Copy):
         return self.unit.copies_async
 
     @property
-    def _piece(self) -> tuple[int, int]:
+    def _copy_unit(self) -> tuple[int, int]:
         return 1, CHUNK
 
-    def _start_piece(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish:
+    def _start_unit(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish:
         source, bindings = self.source, self.group.bindings
         assert isinstance(bindings, GpuBindings)
         if source.point.extent(source.rows).factor % self.layout.rows:
             row = row.min(source.point.length(source.rows) - (1 if source.along_k else CHUNK))
         point = source.point.at(source.rows, row).at(source.depth, k)
-        view, place = view_of(source.operand.value), subscript_of(source.operand.axes)
+        view, position = view_of(source.operand.value), subscript_of(source.operand.axes)
         tests = [] if is_inside else [k < point.length(source.depth)]
         tests += [
-            point.row(None, each, place).base < limit.evaluate(bindings.size)
+            point.row(None, each, position).base < limit.evaluate(bindings.size)
             for each, limit in view.bounds
         ]
         is_wanted = reduce(emit.both, tests, True)
-        first = emit.select(is_wanted, point.row(None, view.address, place).base, 0)
+        first = emit.select(is_wanted, point.row(None, view.address, position).base, 0)
         chunk = vectors.vector_of(CHUNK // 2, integer(32))
         buffer = bindings.in_vectors(bindings.buffer(view.base), chunk)
         if self.is_async:
@@ -137,30 +137,30 @@ class _Chunks(Copy):
 
 @dataclass(frozen=True)
 class _Quads(Copy):
-    """For anything else that a point can compute: an odd stride, float8, or a prologue."""
+    """The copy of anything else that a point can compute: an odd stride, float8 or a prologue."""
 
     source: Elements
 
     @property
-    def _piece(self) -> tuple[int, int]:
+    def _copy_unit(self) -> tuple[int, int]:
         return 1, QUAD // self._steps
 
-    def _start_piece(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish:
+    def _start_unit(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish:
         arrive = self.source.fetch(row, k, is_inside)
         return lambda: blocks.store(target(0), blocks.packed(arrive(), self.element))
 
 
 @dataclass(frozen=True)
 class _Decoded(Copy):
-    """For quantized weights, which are widened in registers. A piece is four rows of one word."""
+    """The copy of quantized weights, which are widened in registers, four rows at a time."""
 
     source: QuantizedSource
 
     @property
-    def _piece(self) -> tuple[int, int]:
+    def _copy_unit(self) -> tuple[int, int]:
         return self.source.step, QUAD
 
-    def _start_piece(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish:
+    def _start_unit(self, row: Index, k: Index, is_inside: bool, target: _Target) -> Finish:
         arrive = self.source.fetch_word(row, k, is_inside)
 
         def finish() -> None:
@@ -175,9 +175,9 @@ def copy_of(
     group: Workgroup,
     unit: MatrixUnit,
     element: ir.Type,
-    shape: Place,
+    shape: Offset,
 ) -> Copy:
-    """For blocks of so many rows and steps."""
+    """Chooses how to copy an operand's blocks, whose `shape` is their rows and steps of K."""
     steps = blocks.steps_in_cell(element)
     if steps > 1:  # no instruction transposes bytes
         source, shape = replace(source, along_k=True), (shape[0], shape[1] // steps)
@@ -192,7 +192,7 @@ def copy_of(
 
 
 def _run_in_chunks(source: Elements, element: ir.Type) -> int | None:
-    """If the operand lies in whole, aligned chunks: how many elements are neighbours, 0 for all."""
+    """Counts an operand's contiguous elements, 0 for all, or None unless in aligned chunks."""
     view, loop = view_of(source.operand.value), source.depth if source.along_k else source.rows
     stored, chunk = tensors.element_type(view.base), CHUNK * blocks.steps_in_cell(element)
     is_alike = stored == (integer(8) if isinstance(element, ir.IntegerType) else element)

@@ -18,7 +18,7 @@ from tilewright.mlir.scalars import integer
 from tilewright.schedule.gpu_variants import OnMatrixUnits
 from tilewright.targets import matrix_units as units
 from tilewright.targets.gpus import THREADS
-from tilewright.targets.matrix_units import MATRIX_UNITS, SIDE, Fragment, MatrixUnit, Place
+from tilewright.targets.matrix_units import MATRIX_UNITS, SIDE, Fragment, MatrixUnit, Offset
 
 _INSTRUCTIONS = {
     units.MMA_K8: nvidia.mma_k8,
@@ -36,7 +36,7 @@ InRegisters: TypeAlias = Sequence[Sequence[Words]]
 
 @dataclass(frozen=True)
 class Fragments:
-    """Subgroups take tiles of rows in turn. Across, each has `nr` neighbouring columns.
+    """The tiles of a block. Subgroups take tiles of rows in turn, and each has `nr` columns.
 
     A thread's accumulators are a list of fragments: by contraction, then by row, then by column.
     """
@@ -44,7 +44,7 @@ class Fragments:
     group: Workgroup
     variant: OnMatrixUnits
     element: ir.Type
-    """Of the left-hand side. Bytes multiply signed bytes, and floats their own type."""
+    """The left-hand side's element type. Bytes multiply signed bytes, and floats their own type."""
 
     @property
     def accumulator(self) -> ir.Type:
@@ -56,12 +56,12 @@ class Fragments:
 
     @property
     def tiles(self) -> tuple[int, int]:
-        """In one subgroup, down and across."""
+        """The number of tiles in one subgroup, down and across."""
         return self.variant.mr // SIDE, self.variant.nr // SIDE
 
     @property
     def subgroups(self) -> tuple[int, int, int]:
-        """Along K, across and down."""
+        """The number of subgroups along K, across and down."""
         across, down = self.variant.nc // self.variant.nr, self.variant.mc // self.variant.mr
         return THREADS // self.group.subgroup_size // (across * down), across, down
 
@@ -70,17 +70,17 @@ class Fragments:
         return [zero] * (contractions * self.tiles[0] * self.tiles[1])
 
     def own(self, fragment: Fragment) -> Position:
-        """The place in a tile of this thread's first element."""
+        """Returns the position in a tile of this thread's first element of the fragment."""
         return blocks.position(self.group.lane, fragment.lane_steps)
 
     def corner(self, subgroup: Index) -> tuple[Index, Index, Index]:
-        """The row, the column and the step of K at which a subgroup's first tile starts."""
+        """Returns the row, the column and the step of K at which a subgroup's first tile starts."""
         parts, across, down = self.subgroups
         row, column = subgroup % down * SIDE, subgroup // down % across * self.variant.nr
         return row, column, subgroup // (down * across) % parts * SIDE
 
     def row_step(self, tile: int) -> int:
-        """From a subgroup's first tile of rows to this one."""
+        """Returns the rows from a subgroup's first tile to the tile with this number."""
         return tile * self.subgroups[2] * SIDE
 
     def multiply(
@@ -117,7 +117,7 @@ class Fragments:
         return [words[at : at + across] for at in range(0, len(words), across)]
 
     def _spread(self, total: ir.Value) -> ir.Value:
-        """Where two lanes have the same fragment of an operand, each has half of its elements."""
+        """Completes an operand's fragment where two lanes need it, and each has computed half."""
         lhs, accumulator = self.unit.lhs, self.unit.accumulator
         if lhs == accumulator:
             return total
@@ -128,12 +128,12 @@ class Fragments:
         count = len(accumulator.elements)
         return vector.shuffle(even, odd, [x for at in range(count) for x in (at, count + at)])
 
-    def _load(self, block: Block, fragment: Fragment, corner: Position, step: Place) -> Words:
+    def _load(self, block: Block, fragment: Fragment, corner: Position, step: Offset) -> Words:
         along_k = block.layout.along_k
 
-        def address(own: Position, element: Place = (0, 0)) -> Index:
-            place = corner[0] + own[0], corner[1] + own[1]
-            return block.address(place, (step[0] + element[0], step[1] + element[1]))
+        def address(own: Position, element: Offset = (0, 0)) -> Index:
+            position = corner[0] + own[0], corner[1] + own[1]
+            return block.address(position, (step[0] + element[0], step[1] + element[1]))
 
         if self.unit.has_ldmatrix:  # eight lanes name the lines of each register's matrix
             lines = [(x, 0) if along_k else (0, x) for x in (1, 2, 4)]
@@ -153,7 +153,7 @@ class Fragments:
         steps: range,
         totals: Sequence[ir.Value] | None,
     ) -> list[ir.Value]:
-        """One instruction takes a tile of rows from each of several subgroups, and all columns."""
+        """Multiplies by wgmma, which takes rows from each of several subgroups, and all columns."""
         (down, across), size = self.tiles, self.unit.subgroups
         row, column, k = self.corner(self.group.uniform(self.group.subgroup // size) * size)
         along_k = [lhs.layout.along_k] if isinstance(lhs, Block) else []

@@ -34,7 +34,7 @@ class KeyRanges:
     """The workgroup's first query."""
 
     def count_seen(self, sees_all: emit.Condition) -> Index:
-        """The number of blocks after which no query of the workgroup needs a key."""
+        """Counts the blocks up to the last one in which a query of the workgroup needs a key."""
         kc, thread = self.variant.kc, self.group.thread
         count = self._keys.ceildiv(kc)
 
@@ -57,7 +57,7 @@ class KeyRanges:
         return self._agreed(emit.select(sees_all, count, last), arith.maxui)
 
     def count_whole(self) -> Index:
-        """Every query of the workgroup sees all the keys of the first so many blocks."""
+        """Counts the leading blocks in which every query of the workgroup sees every key."""
         kc, query = self.variant.kc, self.group.thread % self.variant.mc
         if not self.hides_a_suffix:
             return Index(0)
@@ -67,7 +67,7 @@ class KeyRanges:
         return self._agreed(last, arith.minui)
 
     def open_masks(self) -> dict[ir.Value, ir.Value]:
-        """What the masks are within a whole block."""
+        """Returns the constant value that each mask has within a block that is all visible."""
         return {
             each.operand.value: Scalar.constant(each.hides is Hidden.WHERE_FALSE, integer(1)).value
             for each in self.op.masks

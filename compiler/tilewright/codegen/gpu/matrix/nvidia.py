@@ -19,7 +19,7 @@ _SWIZZLES = {128: 1, 64: 2, 32: 3}
 
 
 def mma_k16(lhs: Registers, rhs: Registers, total: ir.Value, element: ir.Type) -> ir.Value:
-    """One instruction for each half of the columns."""
+    """Multiplies a tile by m16n8k16, with one instruction for each half of the columns."""
     left, right = _halves(vectors.lanes_of(total))
     low, high = _halves(rhs)
     acc = [*_mma(16, 16, lhs, low, left, element), *_mma(16, 16, lhs, high, right, element)]
@@ -27,7 +27,7 @@ def mma_k16(lhs: Registers, rhs: Registers, total: ir.Value, element: ir.Type) -
 
 
 def mma_k8(lhs: Registers, rhs: Registers, total: ir.Value, element: ir.Type) -> ir.Value:
-    """One instruction for each half of the columns and of K. Bytes take half the rows as well."""
+    """Multiplies a tile by m16n8k8, in halves of N and K, and for bytes of the rows too."""
     acc: list[ir.Value] = []
     for columns, own in zip(_halves(rhs), _halves(vectors.lanes_of(total)), strict=True):
         for a, b in zip(_halves(lhs), _halves(columns), strict=True):
@@ -50,14 +50,14 @@ def _mma(
 
 
 def _types(element: ir.Type) -> list[str]:
-    """Of the accumulators and the two operands, in PTX's spelling."""
+    """Returns the types of the accumulators and the two operands, in PTX's spelling."""
     if isinstance(element, ir.IntegerType):
         return ["s32", "u8" if element.is_unsigned else "s8", "s8"]
     return ["f32", str(element), str(element)]
 
 
 def load_matrices(address: Index, transposed: bool) -> Registers:
-    """Four matrices of 8x8. Each lane gives the address of one of their lines."""
+    """Loads four matrices of 8x8. Each lane supplies the address of one of their lines."""
     name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
     return _ptx(f"{name} {{0}}, [{{1}}];", [integer(32)] * 4, word(address))
 
@@ -74,17 +74,17 @@ def commit_copies() -> None:
 
 
 def await_copies(pending: int) -> None:
-    """Until at most so many of this thread's commits are unfinished."""
+    """Waits until at most `pending` of this thread's committed groups of copies are unfinished."""
     _ptx(f"cp.async.wait_group {pending};", [])
 
 
 def publish_to_wgmma() -> None:
-    """wgmma reads shared memory by another route than threads write it."""
+    """Makes the threads' writes to shared memory visible to wgmma, which reads by another route."""
     _ptx("fence.proxy.async.shared::cta;", [])
 
 
 def describe(block: Block, address: Index) -> ir.Value:
-    """The descriptor of an operand of wgmma that starts at this address of the block."""
+    """Builds the descriptor of a wgmma operand that starts at this address of the block."""
     layout = block.layout
     fields = (
         layout.slab_bytes // CHUNK_BYTES << _LEADING_OFFSET
@@ -117,7 +117,7 @@ def wgmma(
 
 
 def begin_wgmma(totals: Registers) -> Registers:
-    """Whatever computes the accumulators must come before."""
+    """Emits the fence that orders earlier writes to the accumulators before a wgmma."""
     return _ordering("wgmma.fence.sync.aligned;", totals)
 
 
@@ -126,7 +126,7 @@ def commit_wgmma() -> None:
 
 
 def await_wgmma(pending: int, totals: Registers = ()) -> Registers:
-    """Until at most so many commits are unfinished. Only then may the accumulators be read."""
+    """Waits until at most `pending` commits are unfinished. Only then may the totals be read."""
     return _ordering(f"wgmma.wait_group.sync.aligned {pending};", totals)
 
 
@@ -135,7 +135,7 @@ def power_of_two(exponent: ir.Value) -> ir.Value:
 
 
 def _ordering(text: str, totals: Registers) -> Registers:
-    """LLVM takes the instruction to change these registers, and moves none of their uses past."""
+    """Emits an instruction that claims to change the totals, so LLVM moves no use of them past."""
     acc = _scalars(totals)
     return _like(totals, _ptx(text, [x.type for x in acc], tied=acc))
 
@@ -163,7 +163,7 @@ def _ptx(
     tied: Registers = (),
     is_pure: bool = False,
 ) -> Registers:
-    """In the template, `{0}` stands for the results and the next numbers for the operands.
+    """Emits inline PTX. In the template `{0}` is the results, and `{1}` on are the operands.
 
     The `tied` values are what the results' registers hold at the start.
     """

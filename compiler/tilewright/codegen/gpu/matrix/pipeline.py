@@ -26,11 +26,11 @@ Carried = list[ir.Value]
 
 @dataclass(frozen=True)
 class Stream:
-    """An operand's blocks, one after the other."""
+    """The sequence of one operand's blocks along K."""
 
     copy: Copy
     corner: Callable[[Index], tuple[Index, Index]]
-    """The row and the step of K at which the block with this number starts."""
+    """Returns the row and the step of K at which the block with a given number starts."""
     is_inside: bool
     """Whether every block is whole along K."""
 
@@ -55,7 +55,7 @@ class Pipeline:
         carried: Carried,
         work: Callable[[Index, list[Block], Carried], Carried],
     ) -> Carried:
-        """Over the blocks from `first` to `end`, of which there must be one at least.
+        """Runs `work` on the blocks from `first` to `end`, of which there must be at least one.
 
         Before the memory is used again, the threads must meet at a barrier.
         """
@@ -79,7 +79,7 @@ class Pipeline:
         return emit.accumulate(first, end, 1, carried, advance)
 
     def _start(self, memory: Index, number: Index, end: Index) -> list[Finish]:
-        """Registers cannot leave a branch, so past the end they take the last block again."""
+        """Starts a block's copies. Those through registers cannot branch, so the last repeats."""
         pairs = list(zip(self.streams, self._blocks(memory, number), strict=True))
 
         def start(is_async: bool, at: Index) -> list[Finish]:

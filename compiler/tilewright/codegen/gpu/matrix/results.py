@@ -32,7 +32,7 @@ def finished(
     contractions = len(totals) // (down * across)
     width = math.gcd(tile.variant.nr, max(SIDE, _COLUMNS >> contractions - 1))
     run, count = min(fragment.run, QUAD), width // SIDE
-    # The rows that lanes write at the same time then lie in different banks.
+    # The padding puts the rows that lanes write at the same time in different banks.
     pitch = width + (2 * QUAD if run == 2 else QUAD)
     size = contractions * parts * wide * high * SIDE * pitch * _WORD_BYTES
     memory = blocks.allocate(group, tile.unit, size)
@@ -47,9 +47,9 @@ def finished(
             first = contraction * down * across + number * count
             for j, total in enumerate(totals[first : first + count]):
                 for at, (below, beside) in list(enumerate(fragment.elements))[::run]:
-                    place = row + below, column + j * SIDE + beside
+                    position = row + below, column + j * SIDE + beside
                     values = vector.shuffle(total, total, range(at, at + run))
-                    blocks.store(address(contraction, group.subgroup, *place), values)
+                    blocks.store(address(contraction, group.subgroup, *position), values)
 
     def total(contraction: int, subgroup: Index, row: Index, column: Index) -> ir.Value:
         quad, owners = vectors.vector_of(QUAD, tile.accumulator), wide * high
