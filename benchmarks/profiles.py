@@ -12,8 +12,7 @@ import zoo
 from harness import milliseconds, print_header, print_machine, print_row
 from tilewright.insight.profile import profile
 from tilewright_runtime.format.costs import Scope
-from tilewright_runtime.tracing.events import memory_change
-from tilewright_runtime.tracing.naming import TRANSIENTS
+from tilewright_runtime.tracing.events import TRANSIENTS, memory_change
 
 SMOL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,7 +36,6 @@ def calls() -> Iterator[tuple[str, tw.Program, Sequence[Any]]]:
 
 def transient_bytes(program: tw.Program, tensors: Sequence[Any]) -> tuple[int | None, int]:
     """As planned, and as recorded."""
-    assert program.manifest.memory is not None
     with tw.trace() as trace:
         program.call_flat(tensors)
     changes = [memory_change(each) for each in trace.events if each.name == TRANSIENTS]

@@ -23,7 +23,7 @@ from harness import (
     time_over,
 )
 from headline import ROWS, SAMPLE, K, N
-from tilewright_runtime.system.cpu import obstacle
+from tilewright_runtime.format.variants import obstacle
 
 
 def rows(

@@ -5,7 +5,7 @@ from tilewright_runtime.backends.native.abi import Step
 
 def blocks_used(program, call):
     """Runs `call`, and returns the addresses of the blocks that the program acquired meanwhile."""
-    engine = program._runner.native.started()
+    engine = program._runner
     engine.start_trace()
     call()
     return {address for kind, address, *_ in engine.end_trace() if kind >= Step.TRANSIENT}

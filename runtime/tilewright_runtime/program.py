@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright_runtime.backends.cuda.engine import CudaEngine
-from tilewright_runtime.backends.iree.gpu_engine import GpuEngine
-from tilewright_runtime.backends.runners import NativeRunner
+from tilewright_runtime.backends.runner import DirectCall, Runner
 from tilewright_runtime.calls import gradients
 from tilewright_runtime.calls.dynamo import hide_frames, untraced
 from tilewright_runtime.calls.effects import Effects
-from tilewright_runtime.calls.running import DirectCall, Running
+from tilewright_runtime.calls.running import Running
 from tilewright_runtime.dtypes import DTYPES, find_dtype
 from tilewright_runtime.errors import ArgumentError, UsageError
 from tilewright_runtime.format import trees
@@ -21,8 +19,8 @@ from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.format.costs import Amounts
 from tilewright_runtime.format.manifest import Manifest
 from tilewright_runtime.format.signature import Signature, default_entry, require_entry
+from tilewright_runtime.format.variants import check_runs_here
 from tilewright_runtime.gpus.tensor import DeviceTensor
-from tilewright_runtime.system.cpu import check_runs_here
 from tilewright_runtime.tracing.log import EventLog
 from tilewright_runtime.tracing.recording import RECORDER
 
@@ -45,7 +43,7 @@ def load(
     artifact = Artifact(path, check_weights, target)
     program = Program(artifact, threads)
     if artifact.manifest.gpu is not None:
-        program._gpu_engine()
+        program._running.started()
     elif artifact.manifest.target is not None:
         check_runs_here(artifact.manifest.target)
     return program
@@ -63,9 +61,9 @@ class Program:
         self._enter(Running(artifact, threads), None)
 
     def _enter(self, running: Running, entry: str | None) -> None:
-        """Without a name, the program is its only entry point, or else `main` if there is one."""
+        """Points this handle at an entry point. The default is the only one, or else `main`."""
         hide_frames()
-        self._running, self._runner, self._chosen = running, running.runner, entry
+        self._running, self._chosen = running, entry
         self.entries: tuple[str, ...] = tuple(running.manifests)
         """The names of the entry points."""
         self._entry = entry or default_entry(self.entries)
@@ -82,9 +80,9 @@ class Program:
         self._effects = Effects(self.signature)
         self._may_be_direct = bool(self.signature.inputs)
         self._direct_flat: DirectCall | None = None
-        """The native call, if nothing needs doing around it. It is known after the first call."""
+        """The built-in function that runs a call, known after the first, if no Python is needed."""
         self._direct: DirectCall | None = None
-        """The same function, if the arguments need no flattening either."""
+        """`_direct_flat` again, if the arguments need no flattening either."""
 
     def __repr__(self) -> str:
         if self._entry is None:
@@ -109,8 +107,8 @@ class Program:
 
     @untraced
     def on_device(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Like a call, but the results stay on the GPU, as `DeviceTensor`s."""
-        self._gpu_engine()
+        """Calls the program, and leaves the results on the GPU as `DeviceTensor`s."""
+        self._require_gpu()
         self._require_entry()
         return self._nested(self._call_flat(self._flatten(args, kwargs), keep=True))
 
@@ -120,9 +118,10 @@ class Program:
         if (dtype := find_dtype(getattr(tensor, "dtype", None))) is None:
             kind = getattr(tensor, "dtype", type(tensor).__name__)
             raise ArgumentError(f"expected a tensor of one of {', '.join(DTYPES)}, got {kind}")
-        engine, sources = self._gpu_engine(), gradients.sources([tensor])
+        self._require_gpu()
+        runner, sources = self._runner, gradients.sources([tensor])
         with self._running.turn():
-            uploaded = engine.upload(tensor, dtype)
+            uploaded = runner.upload(tensor, dtype)
         if sources:
             gradients.block(sources, [uploaded])
         return uploaded
@@ -135,7 +134,7 @@ class Program:
 
     @property
     def manifest(self) -> Manifest:
-        """What the file says about the program, and about this entry point or else the first."""
+        """The file's description of the program and of this entry point, or else of the first."""
         return self._manifest
 
     @property
@@ -149,7 +148,10 @@ class Program:
 
     @property
     def threads(self) -> int | None:
-        """The most that a call uses; None is all usable cores. Native code follows a change."""
+        """The most threads of a call, or None for all usable cores.
+
+        Native code follows a change.
+        """
         return self._running.threads
 
     @threads.setter
@@ -158,12 +160,12 @@ class Program:
 
     @property
     def changes(self) -> int:
-        """How many calls and resets may have changed the state."""
+        """The number of calls and resets that may have changed the state."""
         return self._running.changes
 
     @property
     def needs_reset(self) -> bool:
-        """Whether calls are refused, since one was interrupted or failed as it wrote the state."""
+        """True if calls are refused, since one was interrupted or failed as it wrote the state."""
         with self._running.turn():
             return self._running.is_half_written
 
@@ -241,9 +243,9 @@ class Program:
     def _invoke(self, tensors: Sequence[Any], keep: bool) -> list[Any]:
         entry = self._manifest.entry
         if (recorder := RECORDER.get()) is None:
-            return self._runner.run(entry, tensors, None, keep)
+            return self._running.started().run(entry, tensors, None, keep)
         with EventLog(recorder, self.manifest, self.amounts(tensors)).call(keep) as log:
-            return self._runner.run(entry, tensors, log, keep)
+            return self._running.started(log).run(entry, tensors, log, keep)
 
     def _require_entry(self) -> None:
         if self._entry is None:
@@ -252,10 +254,13 @@ class Program:
                 f"call one, as in program[{self.entries[0]!r}](...)"
             )
 
-    def _gpu_engine(self) -> GpuEngine | CudaEngine:
-        if isinstance(self._runner, NativeRunner) or self._runner.gpu is None:
+    def _require_gpu(self) -> None:
+        if self._manifest.gpu is None:
             raise UsageError("the program runs on the CPU, whose tensors need no moving")
-        return self._runner.gpu.started()
+
+    @property
+    def _runner(self) -> Runner:
+        return self._running.started()
 
     def _nested(self, results: list[Any]) -> Any:
         result = self.signature.result

@@ -1,6 +1,5 @@
-"""Passing numpy arrays and torch tensors to and from a device, without a copy where possible."""
+"""Treats numpy arrays and torch tensors alike, without importing torch or copying needlessly."""
 
-import ctypes
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -10,22 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tilewright_runtime.backends.iree.binding import hal
-from tilewright_runtime.backends.iree.memory_kinds import ON_HOST
-from tilewright_runtime.dtypes import DTYPES, DType
+from tilewright_runtime.dtypes import DType
 from tilewright_runtime.errors import ArgumentError
 
 ALIGNMENT = 64
-"""What kernels assume of every buffer, in bytes."""
-
-# Copying an array of this size takes no longer than asking numpy for its address.
-_ALWAYS_COPY_BYTES = 16 << 10
-_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+"""The alignment, in bytes, that kernels may assume of every buffer."""
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    """Like `numpy.empty`, but aligned so that a program can read the array in place."""
+    """Allocates as `numpy.empty` does, but aligned, so that a program reads the array in place."""
     return _aligned(np.empty, shape, dtype)
+
+
+def aligned_copy(array: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
+    """Returns an aligned copy in row-major order, converted to `dtype` if that is given."""
+    (copy := aligned_empty(array.shape, array.dtype if dtype is None else dtype))[...] = array
+    return copy
 
 
 def aligned_zeros(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
@@ -40,7 +39,7 @@ def _aligned(make: Callable[..., np.ndarray], shape: Sequence[int], dtype: DType
 
 
 def is_torch(value: object) -> bool:
-    """Never imports torch: a caller who holds a tensor has imported it already."""
+    """Tests for a torch tensor without importing torch, which a caller who holds one has done."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
@@ -52,14 +51,14 @@ def is_complex(value: Any) -> bool:
 
 
 def as_pairs(z: Any) -> Any:
-    """A complex tensor as a real one, with a last axis of its two parts."""
+    """Views a complex tensor as a real one whose last axis holds the two parts."""
     if is_torch(z):
         return sys.modules["torch"].view_as_real(z.resolve_conj())
     return np.asarray(z)[..., None].view(z.real.dtype)
 
 
 def as_complex(pairs: Any) -> Any:
-    """A `DeviceTensor` stays as it is."""
+    """Undoes `as_pairs`. A `DeviceTensor` is returned as it is."""
     if isinstance(pairs, np.ndarray):
         return pairs.view(np.result_type(pairs, 1j))[..., 0]
     return sys.modules["torch"].view_as_complex(pairs) if is_torch(pairs) else pairs
@@ -92,11 +91,6 @@ def overlap(a: Any, b: Any) -> bool:
     return np.shares_memory(_as_array(a), _as_array(b))
 
 
-def lies_in(view: Any, tensor: Any) -> bool:
-    """Whether a buffer view of the host's is the tensor's own memory."""
-    return bool(view.byte_length) and np.may_share_memory(np.asarray(view.map()), _as_array(tensor))
-
-
 def overwrite(target: Any, values: Any) -> None:
     if not is_torch(target):
         target[...] = _as_array(values).view(target.dtype.newbyteorder("="))
@@ -107,39 +101,29 @@ def overwrite(target: Any, values: Any) -> None:
         target.copy_(values)
 
 
-def copy(tensor: Any) -> Any:
-    if is_torch(tensor):
-        return tensor.clone()
-    result = aligned_empty(tensor.shape, tensor.dtype)
-    result[...] = tensor
-    return result
-
-
 def _is_plain_torch(tensor: Any) -> bool:
     is_strided = is_torch(tensor) and tensor.layout is sys.modules["torch"].strided
     return is_strided and (tensor.is_cpu or tensor.is_cuda)
 
 
 def _as_array(tensor: Any) -> np.ndarray:
-    """Over the same memory. numpy is handed integers, since torch cannot hand it bf16.
+    """Views a tensor's memory as integers of the same width, since torch cannot export bf16.
 
-    Over a GPU's memory, the array tells where the elements lie, and must not be read.
+    For a tensor on a GPU, the array only tells where the elements lie, and must not be read.
     """
     if not _is_plain_torch(tensor):
         return tensor if isinstance(tensor, np.ndarray) else np.empty(0)
     if tensor.is_cuda:
-        place = {"data": (tensor.data_ptr() or ALIGNMENT, True), "typestr": f"V{tensor.itemsize}"}
-        place |= {
-            "shape": tensor.shape,
-            "strides": tuple(x * tensor.itemsize for x in tensor.stride()),
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=place))
+        strides = tuple(each * tensor.itemsize for each in tensor.stride())
+        layout = {"shape": tensor.shape, "strides": strides, "typestr": f"V{tensor.itemsize}"}
+        layout["data"] = tensor.data_ptr() or ALIGNMENT, True
+        return np.asarray(SimpleNamespace(__array_interface__=layout))
     bits = getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}")
     return tensor.detach().resolve_neg().view(bits).numpy()
 
 
 def checked_array(tensor: Any, dtype: DType | None = None) -> Any:
-    """An argument as numpy has it. A torch tensor passes if its `dtype` is given."""
+    """Returns an argument as an array, or raises ArgumentError. A torch tensor needs `dtype`."""
     if dtype is not None and is_torch(tensor):
         _check_dense(tensor)
         return _as_array(tensor).view(dtype.numpy)
@@ -151,16 +135,15 @@ def checked_array(tensor: Any, dtype: DType | None = None) -> Any:
 
 
 def dense_array(tensor: Any, dtype: DType) -> np.ndarray:
-    """A plain array in row-major order, over the tensor's own memory if that is possible."""
+    """Returns a plain array in row-major order, over the tensor's own memory if possible."""
     array = np.asarray(checked_array(tensor, dtype))
     if array.flags.c_contiguous and array.dtype == dtype.numpy:
         return array.view(dtype.numpy)
-    (dense := aligned_empty(array.shape, dtype.numpy))[...] = array
-    return dense
+    return aligned_copy(array, dtype.numpy)
 
 
 def as_torch(array: np.ndarray) -> Any:
-    """Over the same memory."""
+    """Returns a torch tensor over the array's memory."""
     torch = sys.modules["torch"]
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
@@ -170,78 +153,3 @@ def _check_dense(tensor: Any) -> None:
         advice = "; to pass it in place, compile with the target 'cuda'" * is_on_cuda(tensor)
         got = f"{tensor.layout} on {tensor.device}{advice}"
         raise ArgumentError(f"arguments must be dense tensors on the CPU, got {got}")
-
-
-def from_numpy(device: Any, array: Any, dtype: DType) -> Any:
-    if array.dtype != dtype.numpy:
-        array = array.astype(dtype.numpy)  # only the byte order can differ
-    if array.size == 0:
-        return _empty(device, array.shape, dtype)
-    if array.nbytes <= _ALWAYS_COPY_BYTES:
-        buffer = device.allocator.allocate_buffer_copy(*ON_HOST, device, array.tobytes())
-    else:
-        # Only DLPack makes the buffer keep the array alive. It knows no bf16, hence the bytes.
-        buffer = device.from_dlpack_capsule(_aligned_bytes(array).__dlpack__()).get_buffer()
-    return hal.HalBufferView(buffer, array.shape, dtype.hal)
-
-
-def from_torch(device: Any, tensor: Any, dtype: DType) -> Any:
-    _check_dense(tensor)
-    return (
-        in_place(device, tensor, dtype) if tensor.numel() else _empty(device, tensor.shape, dtype)
-    )
-
-
-def in_place(device: Any, tensor: Any, dtype: DType) -> Any:
-    """For a torch tensor in the device's memory. IREE's DLPack import crashes on an empty one."""
-    torch = sys.modules["torch"]
-    if tensor.data_ptr() % ALIGNMENT or not tensor.is_contiguous() or tensor.is_neg():
-        tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
-    if dtype.is_float8:  # IREE's DLPack knows no such type
-        view = device.from_dlpack_capsule(torch._C._to_dlpack(tensor.view(torch.uint8)))
-        return hal.HalBufferView(view.get_buffer(), tensor.shape, dtype.hal)
-    return device.from_dlpack_capsule(torch._C._to_dlpack(tensor))
-
-
-def as_view(reference: Any) -> Any:
-    """The buffer view that a `VmRef` holds. Passing a reference on takes less time."""
-    return reference.deref(hal.HalBufferView) if hasattr(reference, "deref") else reference
-
-
-def to_numpy(view: Any, dtype: DType) -> np.ndarray:
-    if not view.byte_length:
-        return np.empty(view.shape, dtype.numpy)
-    return np.ndarray(view.shape, dtype.numpy, view.map())
-
-
-def to_torch(device: Any, view: Any, dtype: DType, gpu: int | None = None) -> Any:
-    """Over the same memory, which is the host's or that of the CUDA device with this number."""
-    torch = sys.modules["torch"]
-    if not view.byte_length:
-        home = "cpu" if gpu is None else f"cuda:{gpu}"
-        return torch.empty(view.shape, dtype=getattr(torch, dtype.numpy.name), device=home)
-    if dtype.is_float8:
-        return to_torch(device, view, DTYPES["ui8"], gpu).view(getattr(torch, dtype.numpy.name))
-    if view.element_type != dtype.hal:  # MLIR's integers have no sign
-        view = hal.HalBufferView(view.get_buffer(), view.shape, dtype.hal)
-    kind = _DLPACK_CPU if gpu is None else _DLPACK_CUDA
-    return torch._C._from_dlpack(device.create_dlpack_capsule(view, kind, gpu or 0))
-
-
-def _empty(device: Any, shape: Sequence[int], dtype: DType) -> Any:
-    buffer = device.allocator.allocate_buffer(*ON_HOST, ALIGNMENT)
-    return hal.HalBufferView(buffer, shape, dtype.hal)
-
-
-def _aligned_bytes(array: np.ndarray) -> np.ndarray:
-    """Writable bytes over the array, as IREE demands even of memory that it only reads."""
-    address = array.ctypes.data
-    if address % ALIGNMENT or not array.flags.c_contiguous:
-        copy = aligned_empty(array.shape, array.dtype)
-        copy[...] = array
-        return copy.reshape(-1).view(np.uint8)
-    if array.flags.writeable:
-        return np.asarray(array).reshape(-1).view(np.uint8)
-    alias: Any = (ctypes.c_uint8 * array.nbytes).from_address(address)
-    alias.owner = array
-    return np.frombuffer(alias, np.uint8)

@@ -50,8 +50,8 @@ def test_the_least_quota_above_the_process_bounds_its_threads(
     for name, text in (files | {"memberships": memberships}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(threads, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(threads, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(threads, "CGROUPS", tmp_path)
+    monkeypatch.setattr(threads, "MEMBERSHIPS", tmp_path / "memberships")
     monkeypatch.setattr(threads, "usable_cpus", lambda: range(8))
     assert threads.usable_threads() == expected
     assert min(native_quota(bytes(tmp_path), bytes(tmp_path / "memberships")), 8) == expected

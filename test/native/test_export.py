@@ -233,7 +233,7 @@ def test_it_sees_the_features_that_python_does(tmp_path):
     (tmp_path / "mask.so").write_bytes(code)
     found = ctypes.CDLL(tmp_path / "mask.so").mask()
     assert {x: bool(found >> at & 1) for at, x in enumerate(names)} == {
-        x: cpu._has(x) for x in names
+        x: cpu.has_feature(x) for x in names
     }
     features = tw.compile(torch.neg, (torch.ones(1),)).manifest.target.features
     assert cpu.CHECKED_FEATURES.intersection(features) <= set(names)

@@ -58,14 +58,14 @@ def test_it_takes_exactly_the_sizes_that_the_signature_does():
     shapes = {0: 2 * rows + 1}, {0: rows, 1: torch.export.Dim.AUTO}
     examples = torch.ones(7), torch.ones(3, 8)
     program = tw.compile(lambda x, y: (x[1::2], y.view(y.shape[0], -1, 4)), examples, None, shapes)
-    engine, verdicts = program._runner.native.started().entries["main"], Counter()
+    call, verdicts = program._runner.direct_call("main"), Counter()
     for length, count, columns in itertools.product(range(16), range(8), range(13)):
         arguments = np.ones(length, np.float32), np.ones((count, columns), np.float32)
         try:
             fits = program.signature.check(arguments) is not None
         except tw.ArgumentError:
             fits = False
-        assert (engine.call(arguments) is not None) == fits, (length, count, columns)
+        assert (call(arguments) is not None) == fits, (length, count, columns)
         verdicts[fits] += 1
     assert verdicts[True] >= 10
 

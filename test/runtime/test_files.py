@@ -23,6 +23,7 @@ from tilewright_runtime.backends.iree.memory_kinds import Type, Usage
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.format import artifact, sizes
 from tilewright_runtime.format.manifest import TargetInfo
+from tilewright_runtime.format.variants import check_runs_here
 from tilewright_runtime.gpus.finding import present
 from tilewright_runtime.system import checksums, cpu
 
@@ -138,13 +139,13 @@ def test_a_missing_file_is_named(tmp_path):
 def test_code_for_a_newer_cpu_is_refused(monkeypatch):
     monkeypatch.setitem(cpu.__cpu_features__, "AVX512F", False)
     with pytest.raises(rt.LoadError, match="built for znver4, but this CPU lacks avx512f"):
-        cpu.check_runs_here(TargetInfo("znver4", cpu.host_architecture(), ["avx512f"]))
+        check_runs_here(TargetInfo("znver4", cpu.host_architecture(), ["avx512f"]))
 
 
 def test_a_feature_that_numpy_does_not_know_is_checked_too(monkeypatch):
     monkeypatch.setattr(cpu, "_linux_flags", lambda: ["bmi1"])
     with pytest.raises(rt.LoadError, match=r"this CPU lacks sse4a;"):
-        cpu.check_runs_here(TargetInfo("znver3", cpu.host_architecture(), ["bmi", "sse4a"]))
+        check_runs_here(TargetInfo("znver3", cpu.host_architecture(), ["bmi", "sse4a"]))
 
 
 FORMAT_1 = {name: ROOT / f"test/fixtures/format1-{name}.vmfb" for name in ("x86_64", "aarch64")}

@@ -137,7 +137,7 @@ def test_a_containers_quota_bounds_the_threads(tmp_path, monkeypatch, files, thr
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr("tilewright_runtime.system.threads._CGROUPS", tmp_path)
+    monkeypatch.setattr("tilewright_runtime.system.threads.CGROUPS", tmp_path)
     monkeypatch.setattr("tilewright_runtime.system.threads.usable_cpus", lambda: range(8))
     assert usable_threads() == threads
 

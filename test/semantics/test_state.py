@@ -34,7 +34,7 @@ def example(at, word=1):
 
 
 def buffers(program):
-    return program._runner.native.started().state()
+    return program._runner.state()
 
 
 @pytest.mark.parametrize(

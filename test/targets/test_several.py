@@ -19,6 +19,7 @@ from support import DYNAMIC, assert_like_module
 from tilewright.analysis.disassembly import elf
 from tilewright.analysis.disassembly.instructions import decode
 from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.variants import obstacle
 from tilewright_runtime.system import cpu
 from tilewright_tools.main import main
 
@@ -51,7 +52,7 @@ def built(tmp_path_factory):
 
 def runnable(path):
     variants = Artifact(path).manifest.variants
-    if not (names := [x.target.cpu for x in variants if not cpu.obstacle(x.target)]):
+    if not (names := [x.target.cpu for x in variants if not obstacle(x.target)]):
         pytest.skip("this CPU runs none of the targets")
     return names
 

@@ -16,10 +16,11 @@ import tilewright as tw
 import tilewright_runtime
 from gpu_models import Stack
 from support import DYNAMIC, ROOT
+from tilewright_runtime.backends.iree.profiling import drivers, sessions
+from tilewright_runtime.backends.iree.profiling.naming import name_launches
 from tilewright_runtime.system.cpu import host_architecture
 from tilewright_runtime.system.threads import usable_threads
-from tilewright_runtime.tracing import drivers, log, sessions
-from tilewright_runtime.tracing.naming import name_launches
+from tilewright_runtime.tracing import log
 
 
 class Twins(nn.Module):

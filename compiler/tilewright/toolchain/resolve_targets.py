@@ -15,7 +15,7 @@ from tilewright.toolchain.cpu_devices import cpu_device, describe, joined
 from tilewright_runtime import CompileError, LoadError, UsageError
 from tilewright_runtime.format.gpu_info import TITLES, VULKAN
 from tilewright_runtime.gpus.finding import present
-from tilewright_runtime.system.cpu import TILES, has_tiles, host_architecture
+from tilewright_runtime.system.cpu import TILES, has_feature, host_architecture
 
 HOST = "host"
 
@@ -128,7 +128,8 @@ def _present_gpu(api: str) -> Gpu:
 def _host_cpu(llvm_name: str, features: list[str]) -> Cpu:
     """A virtual machine may hide features and cache, so what is seen overrides the table."""
     architecture = host_architecture()
-    units, has = _UNITS.get(architecture, {}).items(), {*features, *[TILES] * has_tiles()}
+    # A unit needs features that LLVM will build for, and that the runtime will find when it loads.
+    units, has = _UNITS.get(architecture, {}).items(), set(filter(has_feature, [*features, TILES]))
     vectors = next((unit for unit, needs in units if needs <= has), None)
     if vectors is None:
         raise CompileError(f"this CPU ({llvm_name}) has none of AVX-512, AVX2 with FMA, and NEON")

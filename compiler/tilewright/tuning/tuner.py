@@ -37,7 +37,7 @@ from tilewright_runtime import CompileError, Program, UsageError
 from tilewright_runtime.calls.running import check_threads
 from tilewright_runtime.examples import default_inputs
 from tilewright_runtime.format.artifact import Artifact
-from tilewright_runtime.system.cpu import obstacle
+from tilewright_runtime.format.variants import obstacle
 from tilewright_runtime.system.threads import usable_cpus
 from tilewright_runtime.tensors import checked_array
 

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from tilewright_runtime import tensors
-from tilewright_runtime.errors import ArgumentError, RunError
+from tilewright_runtime.errors import RunError
 from tilewright_runtime.format import sizes
+from tilewright_runtime.format.checks import COUNT, IN_PYTHON, Checker
 from tilewright_runtime.format.signature import Signature
 from tilewright_runtime.system.threads import control_groups, read_or_empty
 
 MAX_ELEMENTS = 2**31 - 1
-"""In any one tensor. IREE's own kernels index parts of some with 32 bits."""
+"""The most elements of any tensor. IREE's own kernels index parts of some with 32 bits."""
 
 # Linux grants memory that it does not have, and kills the process that then uses it.
 SURELY_FREE_BYTES = 64 << 20
@@ -23,18 +24,25 @@ class CallTooLarge(RunError):
     """A call was refused for lack of memory before it started."""
 
 
-def check_size(signature: Signature, arguments: Sequence[Any], known: Mapping[str, int]) -> None:
-    counts = [math.prod(argument.shape) for argument in arguments]
-    results = [
-        math.prod(sizes.evaluate(str(size), known) or 0 for size in spec.shape)
-        for spec in signature.outputs
-    ]
-    inner = [sizes.evaluate(formula, known) or 0 for formula in signature.element_counts]
-    if (largest := max([0, *counts, *results, *inner])) > MAX_ELEMENTS:
-        raise ArgumentError(
-            f"with these sizes a tensor has {largest:,} elements, and the limit is "
-            f"{MAX_ELEMENTS:,}; split the call"
-        )
+def check_count(checker: Checker, elements: Any) -> None:
+    text = f"with these sizes a tensor has {COUNT} elements, and the limit is {MAX_ELEMENTS:,}"
+    checker.require(elements <= MAX_ELEMENTS, f"{text}; split the call", elements)
+
+
+def check_counts(checker: Checker, signature: Signature, known: Mapping[str, Any]) -> None:
+    """Checks the size of each result and inner tensor that the named dimensions decide."""
+    results = (spec.element_count for spec in signature.outputs)
+    for formula in dict.fromkeys([*signature.element_counts, *results]):
+        if (elements := checker.interpreter.evaluate(formula, known)) is not None:
+            check_count(checker, elements)
+
+
+def check_call(signature: Signature, arguments: Sequence[Any]) -> None:
+    """Raises unless the arguments fit the signature, the limit on sizes, and the free memory."""
+    known, counts = signature.check(arguments), [math.prod(each.shape) for each in arguments]
+    check_count(IN_PYTHON, max(counts, default=0))
+    check_counts(IN_PYTHON, signature, known)
+    results = [sizes.evaluate(spec.element_count, known) or 0 for spec in signature.outputs]
     copied = [0 if tensors.is_dense(x) else n for x, n in zip(arguments, counts, strict=True)]
     specs = zip([*signature.inputs, *signature.outputs], [*copied, *results], strict=True)
     admit(sum(count * spec.dtype.numpy.itemsize for spec, count in specs), CallTooLarge)
@@ -50,14 +58,14 @@ def admit(needed: int, error: type[RunError] = RunError) -> None:
 
 
 def available_bytes() -> float:
-    """What the machine has free, within the limits of the process's control groups."""
+    """Returns the machine's free memory, within the limits of the process's control groups."""
     found = re.findall(r"(?:MemAvailable|SwapFree):\s*(\d+)", read_or_empty(Path("/proc/meminfo")))
     free = sum(int(each) << 10 for each in found) if found else math.inf
     return min([free, *map(_room_in, control_groups("memory"))])
 
 
 def _room_in(group: Path) -> float:
-    """The bytes by which a control group of either version is under its limit."""
+    """Returns the bytes by which a control group of either version is under its limit."""
     limit = "".join(read_or_empty(group / x) for x in ("memory.max", "memory.limit_in_bytes"))
     if not limit.strip().isdecimal():
         return math.inf

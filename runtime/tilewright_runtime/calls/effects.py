@@ -18,8 +18,7 @@ class Effects:
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        self.changed = [at for at in signature.updates if at < len(signature.inputs)]
-        """The positions of the arguments that a call writes to."""
+        self.changed = signature.changed
 
     def check(self, arguments: Sequence[Any]) -> None:
         """Raises ArgumentError unless the changed arguments can be written."""
@@ -56,7 +55,7 @@ class Effects:
 
     def _check_writable(self, arguments: Sequence[Any], position: int) -> None:
         target = arguments[position]
-        what = f"the program changes argument {position} ({self._signature.inputs[position].name})"
+        what = f"the program changes {self._signature.describe_argument(position)}"
         if not isinstance(target, DeviceTensor) and not tensors.is_writable(target):
             raise CannotWriteBack(f"{what}, which is read-only or broadcast; pass a copy")
         for other, argument in enumerate(arguments):

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from tilewright_runtime.backends.iree import devices
+from tilewright_runtime.backends.choice import start_runner
 from tilewright_runtime.backends.limits import CallTooLarge
-from tilewright_runtime.backends.runners import NativeRunner, runner_for
+from tilewright_runtime.backends.runner import DirectCall, Runner
 from tilewright_runtime.calls.gradients import StateHistory
 from tilewright_runtime.errors import ArgumentError, LoadError, RunError, UsageError
 from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.system.locks import exclusive, fork_safe_lock, reentry_error
 from tilewright_runtime.system.threads import usable_cpus, usable_threads
+from tilewright_runtime.tracing.log import EventLog
+from tilewright_runtime.tracing.recording import RECORDER
 
 _HALF_WRITTEN = (
     "an earlier call was interrupted or failed, and may have written part of the program's state; "
     "call reset() first"
 )
-
-DirectCall = Callable[[tuple[Any, ...]], list[Any] | None]
 
 _all: "weakref.WeakSet[Running]" = weakref.WeakSet()
 
@@ -39,12 +39,14 @@ class Running:
         check_threads(threads)
         self.artifact, self.threads = artifact, threads
         self.manifests = artifact.manifest.by_entry()
-        self.runner = runner_for(artifact, _usable(threads))
+        self.runner: Runner | None = None
+        """The back end. It starts on first use, since a new program may be for another machine."""
+        self._starting = fork_safe_lock()
         self.changes = 0
         self.is_half_written = False
-        """Set while the state is being written, so that it stays set if the writer never ends."""
+        """True while the state is being written, and so for ever if the writer never finishes."""
         self.history: StateHistory | None = None
-        """None until a tensor that requires a gradient has been passed to a call with state."""
+        """The tensors that require a gradient and may have reached the state, if there were any."""
         signature = artifact.manifest.signature
         self._generator = signature.generator
         # The generator's count of calls is as good before its write as after it.
@@ -54,10 +56,13 @@ class Running:
         self._must_seed = self._generator is not None
         self._lock = threading.RLock()
         self.state_lock = fork_safe_lock()
-        """Taken before the turn by whatever may change the state. A task holds it across several
-        calls, so that no other thread changes its cache between them."""
+        """The lock that whatever may change the state takes before the turn.
+
+        A task holds it across several calls, so that no other thread changes its cache between
+        them.
+        """
         self.task: Any = None
-        """What `generate`, `transcribe` or `embed` keeps for all the handles of the program."""
+        """The object that a task, such as `generate`, keeps for all the handles of the program."""
         self._is_inside_direct_call: Callable[[], int] | None = None
         _all.add(self)
 
@@ -67,18 +72,23 @@ class Running:
             raise reentry_error()
         return exclusive(self._lock)
 
+    def started(self, log: EventLog | None = None) -> Runner:
+        """Returns the runner, and starts it if need be. A trace records that as a load."""
+        if self.runner is None:
+            with exclusive(self._starting):
+                if log is None and (recorder := RECORDER.get()):
+                    log = EventLog(recorder, self.artifact.manifest)
+                self.runner = self.runner or start_runner(self.artifact, _usable(self.threads), log)
+        return self.runner
+
     def direct_call(self, entry: str) -> DirectCall | None:
-        """The native function of an entry point without effects, if it may run without a turn."""
-        runner = self.runner
-        if not (isinstance(runner, NativeRunner) and (engine := runner.native.engine)):
-            return None
-        if not engine.guards_calls:
-            return None
-        self._is_inside_direct_call = engine.inside_call_test()
-        return engine.entries[entry].call
+        """Returns a function that runs an entry point without a turn, if the runner has one."""
+        call = (runner := self.started()).direct_call(entry)
+        self._is_inside_direct_call = runner.is_inside_direct_call
+        return call
 
     def begin_call(self) -> None:
-        """Must precede a call with effects, which ends with `end_call` or `fail_call`."""
+        """Starts a call with effects, which must end with `end_call` or `fail_call`."""
         if self.is_half_written:
             raise RunError(_HALF_WRITTEN)
         if self._must_seed:
@@ -92,7 +102,7 @@ class Running:
     def fail_call(self, error: Exception) -> None:
         """Lets calls go on if the error shows that this one has written nothing."""
         if isinstance(error, ArgumentError | LoadError | CallTooLarge) or (
-            isinstance(error, RunError) and self.runner.wrote_nothing(error)
+            isinstance(error, RunError) and (not self.runner or self.runner.wrote_nothing(error))
         ):
             self.is_half_written = False
 
@@ -105,16 +115,18 @@ class Running:
 
     def set_threads(self, threads: int | None) -> None:
         check_threads(threads)
-        self.threads = threads
-        if isinstance(self.runner, NativeRunner):
-            self.runner.native.started().set_threads(_usable(threads))
+        with exclusive(self._starting):
+            self.threads = threads
+            if self.runner:
+                self.runner.set_threads(_usable(threads))
 
     def reset(self) -> None:
         turn = self.turn()
         with self.state_lock, turn:
             self.changes += 1
             self.is_half_written, self._must_seed = self.has_buffers, self._generator is not None
-            self.runner.reset()
+            if self.runner:
+                self.runner.reset()
             self.is_half_written, self.history = False, None
 
     def seed(self, seed: int) -> None:
@@ -122,19 +134,20 @@ class Running:
             self._seed, self._must_seed = seed, self._generator is not None
 
     def snapshot(self) -> dict[str, Any]:
-        """What a copy needs: the file's contents and the present state, but no path."""
+        """Returns what a copy needs: the file's contents and the present state, but no path."""
         with self.turn():
             if self.is_half_written:
                 raise RunError(f"the program cannot be copied: {_HALF_WRITTEN}")
             shared = {"artifact": self.artifact, "threads": self.threads, "seed": self._seed}
-            return shared | {"state": self.runner.save(), "must_seed": self._must_seed}
+            state = self.runner.save() if self.runner else []
+            return shared | {"state": state, "must_seed": self._must_seed}
 
     @staticmethod
     def from_snapshot(snapshot: dict[str, Any]) -> "Running":
-        """The copy continues a stream that the user has seeded, and otherwise starts its own."""
+        """Makes a copy, which continues the random numbers only if the user has seeded them."""
         copy = Running(snapshot["artifact"], snapshot["threads"])
-        if snapshot["state"]:
-            copy.runner.load(snapshot["state"])
+        for position, values in enumerate(snapshot["state"]):
+            copy.started().write(position, values)
         if snapshot["seed"] is not None:
             copy._seed, copy._must_seed = snapshot["seed"], snapshot["must_seed"]
         return copy
@@ -143,22 +156,22 @@ class Running:
         self._lock = threading.RLock()
         if self._seed is None:
             self._must_seed = self._generator is not None
-        self.runner.after_fork()
+        if self.runner:
+            self.runner.after_fork()
 
     def _start_stream(self) -> None:
         assert self._generator is not None
         seed = int.from_bytes(os.urandom(8)) if self._seed is None else self._seed
-        self.runner.write(self._generator, np.array([seed % 2**64, 0], np.uint64).view(np.int64))
+        self.started().write(self._generator, np.array([seed % 2**64, 0], np.uint64).view(np.int64))
         self._must_seed = False
 
 
 def _usable(threads: int | None) -> int:
-    """A number that is asked for may exceed a container's quota, but not the CPUs."""
+    """Resolves the option. An explicit number may exceed a container's quota, but not the CPUs."""
     return usable_threads() if threads is None else min(threads, len(usable_cpus()))
 
 
 def _restart_after_fork() -> None:
-    devices.forget()
     for each in _all:
         each.after_fork()
 

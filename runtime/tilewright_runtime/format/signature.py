@@ -1,15 +1,17 @@
 """What a program takes and returns, and the check of a call against it."""
 
+import ast
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from tilewright_runtime.dtypes import DTYPES, DType, find_dtype
 from tilewright_runtime.errors import ArgumentError, UsageError
 from tilewright_runtime.format import sizes, trees
+from tilewright_runtime.format.checks import IN_PYTHON, NUMBER, Checker
 
 Size = int | str | None
 """A fixed size, a formula over named dimensions, or None for any size."""
@@ -36,6 +38,16 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return describe_tensor(self.dtype, self.shape)
+
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        """The shape of a tensor whose sizes are all fixed, as those of the state are."""
+        return cast(tuple[int, ...], self.shape)
+
+    @property
+    def element_count(self) -> str:
+        """The formula for the number of elements. It has no value if a size is nameless."""
+        return "*".join(f"({size})" for size in (1, *self.shape))
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, "dtype": self.dtype.name, "shape": list(self.shape)}
@@ -65,7 +77,8 @@ class Signature:
     updates: tuple[int, ...] = ()
     """The positions of the operands whose new values the entry point returns after its outputs."""
     repeats: tuple[tuple[int, int], ...] = ()
-    """An output, and the position among the inputs and outputs of the object that it is."""
+    """Pairs of an output and the earlier object that it is, by position among inputs and outputs.
+    """
     zeroed: tuple[int, ...] = ()
     """The parts of the state that start as zeros."""
     in_place: tuple[int, ...] = ()
@@ -83,7 +96,7 @@ class Signature:
 
     @property
     def output_names(self) -> list[str]:
-        """Their keys or fields in the result, such as `logits`, or else `result0` and so on."""
+        """The outputs' keys or fields in the result, such as `logits`, or `result0` and so on."""
         keys = list(trees.leaf_names(self.result))
         names = [key or spec.name for key, spec in zip(keys, self.outputs, strict=True)]
         return names if len(set(names)) == len(names) else [spec.name for spec in self.outputs]
@@ -95,12 +108,22 @@ class Signature:
 
     @property
     def results(self) -> list[TensorSpec]:
-        """All that the entry point returns."""
+        """Everything that the entry point returns: `delivered`, and then the new state."""
         operands = [*self.inputs, *self.state]
         return [*self.outputs, *(operands[at] for at in self.updates)]
 
+    @property
+    def changed(self) -> list[int]:
+        """The positions of the arguments that a call writes to."""
+        return [at for at in self.updates if at < len(self.inputs)]
+
+    @property
+    def delivered(self) -> list[TensorSpec]:
+        """The results that reach the caller: the outputs, and the new values of `changed`."""
+        return [*self.outputs, *(self.inputs[at] for at in self.changed)]
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The tensors among a Python call's arguments, in the entry point's order."""
+        """Returns the tensors among a Python call's arguments, in the entry point's order."""
         if len(args) != len(self.positional):
             args, kwargs = self._as_compiled(args, kwargs)
         if kwargs.keys() != self.keywords.keys():
@@ -131,37 +154,48 @@ class Signature:
         return args[:count], surplus | named
 
     def check(self, tensors: Sequence[Any]) -> dict[str, int]:
-        """The named dimensions' sizes. Raises ArgumentError unless the tensors fit."""
+        """Returns the named dimensions' sizes, or raises ArgumentError unless the tensors fit."""
         self._check_count(len(self.inputs), len(tensors))
-        known: dict[str, int] = {}
-        origins: dict[str, str] = {}
-        # A formula may use a name that only a later argument gives.
-        formulas: list[tuple[str, int, str]] = []
-        for position, (spec, tensor) in enumerate(zip(self.inputs, tensors, strict=True)):
-            where = f"argument {position} ({spec.name})"
-            _check_fixed_parts(spec, tensor, where)
-            for axis, (wanted, size) in enumerate(zip(spec.shape, tensor.shape, strict=True)):
-                if isinstance(wanted, str):
-                    formulas.append((wanted, size, f"dimension {axis} of {where}"))
-        for formula, size, where in sorted(formulas, key=lambda use: not use[0].isidentifier()):
-            known |= sizes.solve(formula, size, known)
+        for position, tensor in enumerate(tensors):
+            _check_fixed_parts(self.inputs[position], tensor, self.describe_argument(position))
+        return self.check_sizes(IN_PYTHON, [each.shape for each in tensors])
+
+    def describe_argument(self, position: int) -> str:
+        return f"argument {position} ({self.inputs[position].name})"
+
+    def check_sizes(self, checker: Checker, shapes: Sequence[Sequence[Any]]) -> dict[str, Any]:
+        """Solves for the named dimensions, checks every rule about them, and returns them.
+
+        The shapes must have the right ranks, and hold the checker's kind of number.
+        """
+        interpreter, known, origins = checker.interpreter, dict[str, Any](), dict[str, str]()
+        uses = [
+            (formula, shape[axis], f"dimension {axis} of {self.describe_argument(position)}")
+            for position, (spec, shape) in enumerate(zip(self.inputs, shapes, strict=True))
+            for axis, formula in enumerate(spec.shape)
+            if isinstance(formula, str)
+        ]
+        # Plain names go first, since a formula may use a name that only a later argument gives.
+        for formula, size, where in sorted(uses, key=lambda use: not use[0].isidentifier()):
+            known |= interpreter.solve(formula, size, known)
             origin = origins.setdefault(formula, where)
-            wanted = sizes.evaluate(formula, known)
-            if wanted is not None and wanted != size:
+            if (wanted := interpreter.evaluate(formula, known)) is not None:
                 rule = f"equal {origin}" if origin != where else f"be {formula}"
-                raise ArgumentError(f"{where} is {size}, but must {rule}, which is {wanted}")
+                text = f"{where} is {NUMBER}, but must {rule}, which is {NUMBER}"
+                checker.require(interpreter.operations[ast.Eq](wanted, size), text, size, wanted)
         for name, value in known.items():
             low, high = self.ranges.get(name, (0, None))
-            if value < low or (high is not None and value > high):
-                bounds = f"at least {low}" if high is None else f"between {low} and {high}"
-                raise ArgumentError(f"{origins.get(name, name)} is {value}, but must be {bounds}")
+            bounds = f"at least {low}" if high is None else f"between {low} and {high}"
+            holds = value >= low if high is None else (value >= low) & (value <= high)
+            text = f"{origins.get(name, name)} is {NUMBER}, but must be {bounds}"
+            checker.require(holds, text, value)
         for guard in self.guards:
-            if not sizes.evaluate(guard, known):
-                names = sorted(sizes.names_in(guard) & known.keys())
-                facts = (
-                    f"{name} ({origins.get(name, 'derived')}) is {known[name]}" for name in names
-                )
-                raise ArgumentError(f"the program needs {guard}, but {' and '.join(facts)}")
+            names = sorted(sizes.names_in(guard) & known.keys())[: checker.most_values]
+            facts = " and ".join(f"{x} ({origins.get(x, 'derived')}) is {NUMBER}" for x in names)
+            value = interpreter.evaluate(guard, known)
+            holds = abs(interpreter.number(0) if value is None else value) > 0
+            text = f"the program needs {guard}, but {facts}"
+            checker.require(holds, text, *(known[name] for name in names))
         return known
 
     def _check_count(self, wanted: int, got: int) -> None:
@@ -174,7 +208,7 @@ class Signature:
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Signature":
-        """Raises one of `MALFORMED`."""
+        """Converts parsed JSON, or raises one of `MALFORMED`."""
         lists = {x: list(map(TensorSpec.from_json, data[x])) for x in _TENSORS}
         signature = msgspec.convert({**data, **lists}, Signature)
         signature._validate()
@@ -182,10 +216,8 @@ class Signature:
 
     def _validate(self) -> None:
         arguments = {"tuple": [*self.positional, *self.keywords.values()]}
-        if [len(trees.leaves(each)) for each in (arguments, self.result)] != [
-            len(self.inputs),
-            len(self.outputs),
-        ]:
+        counts = [len(trees.leaves(each)) for each in (arguments, self.result)]
+        if counts != [len(self.inputs), len(self.outputs)]:
             raise ValueError("the nesting does not hold each tensor once")
         shapes = [size for spec in (*self.inputs, *self.outputs) for size in spec.shape]
         for formula in (*self.guards, *self.element_counts, *map(str, shapes)):
@@ -200,7 +232,7 @@ class Signature:
 
 
 def default_entry(entries: Sequence[str]) -> str | None:
-    """The one that needs no naming."""
+    """Returns the entry point that a caller need not name: the only one, or else `main`."""
     return entries[0] if len(entries) == 1 else ENTRY if ENTRY in entries else None
 
 

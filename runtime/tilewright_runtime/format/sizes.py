@@ -4,6 +4,7 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -55,52 +56,77 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(formula: str, known: Mapping[str, int]) -> Any:
-    """The formula's value, or None if it needs an unknown name or has no value."""
+@dataclass(frozen=True)
+class Interpreter:
+    """Evaluates formulas over one kind of number: Python's, or the values of generated code."""
 
-    def value(node: ast.expr) -> Any:
-        match node:
-            case ast.Constant(value=int(number) | float(number)):
-                return _bounded(number)
-            case ast.Name(id=name):
-                return known[name]
-            case ast.UnaryOp(op=op, operand=operand):
-                return ARITHMETIC[type(op)](value(operand))
-            case ast.BinOp(left=a, op=op, right=b) | ast.Compare(left=a, ops=[op], comparators=[b]):
-                return ARITHMETIC[type(op)](value(a), value(b))
-            case ast.BoolOp(op=op, values=operands):
-                return ARITHMETIC[type(op)](map(value, operands))
-            case ast.IfExp(test=test, body=then, orelse=otherwise):
-                return value(then if value(test) else otherwise)
-            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=operands):
-                return FUNCTIONS[name](*map(value, operands))
-        raise KeyError(node)
+    number: Callable[[Any], Any]
+    """Converts a constant, or the result of an operation, to that kind of number."""
+    operations: Mapping[Any, Callable[..., Any]]
+    """The implementation of each class of operator, and of each function by its name.
 
-    try:
-        return value(parse(formula))
-    except (KeyError, ArithmeticError, ValueError, TypeError, RecursionError):
-        return None
+    `and` and `or` take an iterator, and a conditional takes a function for each branch.
+    """
+    failures: tuple[type[Exception], ...] = (KeyError,)
+    """The exceptions which mean that a formula has no value."""
+
+    def evaluate(self, formula: str, known: Mapping[str, Any]) -> Any:
+        """Returns the formula's value, or None if it needs an unknown name or has no value."""
+
+        def apply(key: object, *operands: Any) -> Any:
+            return self.number(self.operations[key](*operands))
+
+        def value(node: ast.expr) -> Any:
+            match node:
+                case ast.Constant(value=int(number) | float(number)):
+                    return self.number(number)
+                case ast.Name(id=name):
+                    return known[name]
+                case ast.UnaryOp(op=op, operand=operand):
+                    return apply(type(op), value(operand))
+                case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]):
+                    return apply(type(op), value(a), value(b))
+                case ast.BoolOp(op=op, values=operands):
+                    return apply(type(op), map(value, operands))
+                case ast.IfExp(test=test, body=then, orelse=other):
+                    return apply(ast.IfExp, value(test), lambda: value(then), lambda: value(other))
+                case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=operands):
+                    return apply(name, *map(value, operands))
+            raise KeyError(node)
+
+        try:
+            return value(parse(formula))
+        except self.failures:
+            return None
+
+    def solve(self, formula: str, size: Any, known: Mapping[str, Any]) -> dict[str, Any]:
+        """Binds the one unknown name of a linear formula so that it gives `size`, rounding down."""
+        if len(unknown := names_in(formula) - known.keys()) != 1:
+            return {}
+        if (name := unknown.pop()) == formula:
+            return {name: size}
+        zero, one = (self.evaluate(formula, {**known, name: self.number(x)}) for x in (0, 1))
+        if zero is None or one is None:
+            return {}
+        found = self.evaluate("(y - y0) // (y1 - y0)", {"y": size, "y0": zero, "y1": one})
+        return {} if found is None else {name: found}
+
+
+PYTHON = Interpreter(
+    _bounded,
+    {**ARITHMETIC, **FUNCTIONS, ast.IfExp: lambda test, then, other: then() if test else other()},
+    (KeyError, ArithmeticError, ValueError, TypeError, RecursionError),
+)
+evaluate = PYTHON.evaluate
 
 
 def names_in(formula: str) -> set[str]:
     return {node.id for node in ast.walk(parse(formula)) if isinstance(node, ast.Name)}
 
 
-def solve(formula: str, size: int, known: Mapping[str, int]) -> dict[str, int]:
-    """Binds the one unknown name of a linear formula, rounding down if it does not come out."""
-    unknown = names_in(formula) - known.keys()
-    if len(unknown) != 1:
-        return {}
-    (name,) = unknown
-    at_zero, at_one = (evaluate(formula, {**known, name: trial}) for trial in (0, 1))
-    if at_zero is None or at_one is None or at_one == at_zero:
-        return {}
-    return {name: (size - at_zero) // (at_one - at_zero)}
-
-
 @cache
 def parse(formula: str) -> ast.expr:
-    """Raises ValueError for what is no expression."""
+    """Returns a formula's syntax tree, or raises ValueError if it is no expression."""
     try:
         return ast.parse(formula, mode="eval").body
     except (SyntaxError, RecursionError, MemoryError) as error:

@@ -1,19 +1,15 @@
-"""Chooses among the CPUs that a program has kernels for, and tells the program's module."""
+"""Chooses among the CPUs that a program has kernels for, and refuses code that would not run."""
 
-from functools import cache
-from typing import Any
-
-from tilewright_runtime.backends.iree.binding import hal
 from tilewright_runtime.errors import LoadError
-from tilewright_runtime.format.manifest import Manifest, Variant
-from tilewright_runtime.system.cpu import host_architecture, obstacle
+from tilewright_runtime.format.manifest import Manifest, TargetInfo, Variant
+from tilewright_runtime.system.cpu import has_feature, host_architecture
 
 IMPORT = "tilewright.target"
 """The function, from a device to a position in `variants`, that the module calls as it loads."""
 
 
 def choose_variant(manifest: Manifest, forced: str | None) -> Variant | None:
-    """The best that runs here, or else the one that comes closest. None if there is no choice."""
+    """Returns the best variant that runs here, or else the closest; None if there is one CPU."""
     targets = [each.target for each in manifest.variants] or filter(None, [manifest.target])
     names = [each.cpu for each in targets]
     if forced is not None and forced not in names:
@@ -26,15 +22,18 @@ def choose_variant(manifest: Manifest, forced: str | None) -> Variant | None:
     return next((x for x in native if not obstacle(x.target)), (native or manifest.variants)[-1])
 
 
-def imports_of(manifest: Manifest) -> list[Any]:
-    """The IREE modules that the program's own needs, besides the HAL."""
-    targets = [each.target for each in manifest.variants]
-    return [_answering(targets.index(manifest.target))] if manifest.target and targets else []
+def obstacle(target: TargetInfo) -> str | None:
+    """Returns the reason why this machine cannot run the target's code, or None if it can."""
+    if target.architecture != host_architecture():
+        return f"it is {target.architecture} code and this machine is {host_architecture()}"
+    missing = [name for name in target.features if not has_feature(name)]
+    return f"this CPU lacks {', '.join(missing)}" if missing else None
 
 
-@cache
-def _answering(position: int) -> Any:
-    module, function = IMPORT.split(".")
-    interface = hal.PyModuleInterface(module, lambda _interface: None)
-    interface.export(function, "0r_i", lambda _state, _device: position)
-    return interface.create()
+def check_runs_here(target: TargetInfo) -> None:
+    """Raises LoadError for code that would otherwise die of SIGILL."""
+    if problem := obstacle(target):
+        raise LoadError(
+            f"the program was built for {target.cpu}, but {problem}; "
+            "compile it with the target 'host'"
+        )

@@ -1,6 +1,8 @@
 """A tensor that stays on a GPU between calls."""
 
 import importlib
+import sys
+from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -12,7 +14,7 @@ from tilewright_runtime.format.signature import describe_tensor
 
 
 class DeviceMemory(Protocol):
-    """A GPU's memory. Each runtime has its own kind of view, which has a `shape`."""
+    """A GPU's memory. Each back end has its own kind of view, which has a `shape`."""
 
     gpu: Present
 
@@ -23,12 +25,15 @@ class DeviceMemory(Protocol):
 
 
 class DeviceTensor:
-    """Comes from `Program.on_device` or `to_device`. Any program on that GPU reads it in place."""
+    """A tensor from `Program.on_device` or `to_device`.
+
+    Any program on its GPU reads it in place.
+    """
 
     def __init__(self, memory: DeviceMemory, view: Any, dtype: DType, is_torch: bool) -> None:
-        self.memory, self.view, self._dtype = memory, tensors.as_view(view), dtype
+        self.memory, self.view, self._dtype = memory, view, dtype
         self.is_torch = is_torch
-        """Whether it comes from torch tensors, and so leads to results of that kind."""
+        """True if it was made from torch tensors, so that a call with it returns torch tensors."""
         self.shape: tuple[int, ...] = tuple(self.view.shape)
         self.dtype: np.dtype = dtype.numpy
 
@@ -38,11 +43,11 @@ class DeviceTensor:
         )
 
     def numpy(self) -> np.ndarray:
-        """A copy on the host."""
+        """Returns a copy on the host, as an array."""
         return self.memory.read(self.view, self._dtype)
 
     def torch(self) -> Any:
-        """A copy on the host."""
+        """Returns a copy on the host, as a torch tensor."""
         importlib.import_module("torch")
         return tensors.as_torch(self.numpy())
 
@@ -55,6 +60,10 @@ class DeviceTensor:
         raise TypeError("a tensor on a GPU cannot be pickled; take its numpy() first")
 
 
-def leads_to_torch(argument: Any) -> bool:
-    """Whether a call with this argument returns torch tensors."""
-    return argument.is_torch if isinstance(argument, DeviceTensor) else tensors.is_torch(argument)
+def returns_torch(arguments: Sequence[Any]) -> bool:
+    """Tells whether a call's results are torch tensors, as they are if any argument is one.
+
+    Without arguments, they are if the process has imported torch.
+    """
+    kinds = (x.is_torch if isinstance(x, DeviceTensor) else tensors.is_torch(x) for x in arguments)
+    return any(kinds) if arguments else "torch" in sys.modules

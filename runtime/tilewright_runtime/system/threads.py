@@ -1,4 +1,4 @@
-"""How many threads this process can keep busy, and on which CPUs."""
+"""Finds how many threads this process can keep busy, and on which CPUs."""
 
 import ctypes
 import math
@@ -7,8 +7,12 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIPS = Path("/proc/self/cgroup")
+CGROUPS, MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
+"""The files that hold a control group's CPU time and then its period, by tree under `CGROUPS`.
+
+The trees are those of versions 2 and 1. An exported library's `quota` reads the same files.
+"""
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
@@ -24,7 +28,7 @@ def usable_cpus() -> frozenset[int]:
 
 
 def usable_threads() -> int:
-    """A container's quota may allow fewer than there are CPUs."""
+    """Counts the usable CPUs, or fewer if a container's quota allows fewer."""
     return max(1, math.ceil(min(len(usable_cpus()), _quota())))
 
 
@@ -44,8 +48,7 @@ def _quota() -> float:
     """Returns the least CPU quota of the process's control groups and of all those above them."""
     shares = [math.inf]
     for group in control_groups("cpu"):
-        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        limit = " ".join(read_or_empty(group / each) for each in files)
+        limit = " ".join(read_or_empty(group / x) for files in QUOTA_FILES.values() for x in files)
         if found := re.match(r"\s*(\d+)\s+(\d+)", limit):
             shares.append(int(found[1]) / int(found[2]))
     return min(shares)
@@ -56,7 +59,7 @@ def control_groups(controller: str) -> list[Path]:
 
     Version 2 of control groups has one tree, and version 1 has a tree for each controller.
     """
-    roots, text = {"": _CGROUPS, controller: _CGROUPS / controller}, read_or_empty(_MEMBERSHIPS)
+    roots, text = {"": CGROUPS, controller: CGROUPS / controller}, read_or_empty(MEMBERSHIPS)
     folders = list(roots.values())
     for names, path in re.findall(r"^\d+:([^:\n]*):/(.*)", text, re.MULTILINE):
         for name in roots.keys() & names.split(","):

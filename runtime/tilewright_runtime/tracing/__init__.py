@@ -1,1 +1,1 @@
-"""Records what calls really do: IREE's profile of each device, and our own copies around it."""
+"""Records what calls really do: their launches, copies and allocations."""

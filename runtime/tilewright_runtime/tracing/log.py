@@ -1,32 +1,25 @@
-"""Collects the events of one call, or of one load, as an engine goes through its steps."""
+"""Collects the events of one call, or of one load, as a back end reports them."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
-from tilewright_runtime import tensors
-from tilewright_runtime.backends.iree.devices import Binding
-from tilewright_runtime.backends.native.engine import NativeEngine
 from tilewright_runtime.errors import Error
 from tilewright_runtime.format.costs import Amounts, Scope
-from tilewright_runtime.format.manifest import CPU, GPU, Manifest
-from tilewright_runtime.tracing import naming, native
-from tilewright_runtime.tracing.drivers import Drivers
-from tilewright_runtime.tracing.events import FREED, PERSISTED, Command, Event, Trace
+from tilewright_runtime.format.manifest import CPU, Manifest
+from tilewright_runtime.tracing.events import FREED, PERSISTED, RESULTS, Command, Event, Trace
 
 _WEIGHTS = "weights"
 
 
 class Recorder:
-    """What lasts from one call to the next."""
+    """A trace that is being recorded, with its clock and its count of calls."""
 
     def __init__(self) -> None:
         self.trace, self.calls = Trace(), 0
         self.origin = time.monotonic()
-        """IREE reads the same clock."""
+        """The trace's time zero on the clock of `time.monotonic`, which all back ends read."""
 
     def now(self) -> float:
         return time.monotonic() - self.origin
@@ -37,136 +30,94 @@ class Recorder:
 
 
 class EventLog:
-    """Each step is timed from the end of the one before."""
+    """The events of one call or, without `amounts`, of one load.
+
+    A back end reports each step once it is done, and the step is timed from the previous report.
+    """
 
     def __init__(
         self, recorder: Recorder, manifest: Manifest, amounts: Amounts | None = None
     ) -> None:
-        """A load has no amounts."""
-        self._recorder, self._manifest, self._amounts = recorder, manifest, amounts or Amounts()
+        self._recorder, self.manifest, self.amounts = recorder, manifest, amounts or Amounts()
+        self.note = recorder.note
         recorder.calls += amounts is not None
         self._call = 0 if amounts is None else recorder.calls
         self._start = self._mark = self._now = recorder.now()
         self._held: list[Event] = []
-        self._commands: list[Event] = []
-        self._has_loaded = False
+        self._has_loaded = self._is_paused = False
 
     @contextmanager
-    def loading(self, binding: Binding) -> Iterator[None]:
-        before = {name: _allocated(device) for name, device in binding.devices.items()}
-        self._mark = self._recorder.now()
-        yield
-        with self._paused():
-            self._has_loaded = True
-            for name, device in binding.devices.items():
-                if name == CPU:
-                    self.mapped_weights()
-                else:
-                    self._add_upload(_allocated(device) - before[name])
-
-    def mapped_weights(self) -> None:
-        with self._paused():
-            self._has_loaded, note = True, "mapped from the file, not copied"
-            if size := self._weight_bytes(CPU):
-                self._add(Command.TRANSFER_HOST_TO_DEVICE_ONCE, CPU, _WEIGHTS, size, note)
-
-    def native_call(self, engine: NativeEngine, arguments: Sequence[Any]) -> list[Any]:
-        """Makes the call, and records it."""
-        manifest, entry = self._manifest, engine.entries[self._manifest.entry]
-        arrays = entry.arrays(arguments)
-        with self._paused():
-            for at, (spec, array) in enumerate(zip(manifest.signature.inputs, arrays, strict=True)):
-                is_aligned = array.ctypes.data % manifest.alignments[at] == 0
-                is_shared = is_aligned and tensors.overlap(arguments[at], array)
-                self._add_argument(CPU, spec.name, array.nbytes, is_shared)
-            self._add_residents({CPU: sum(each.nbytes for each in engine.state())})
-            engine.start_trace()
-        try:
-            results = entry.run_arrays(arrays, arguments)
-        finally:
-            self._add_steps(engine.end_trace)
-        for position, result in enumerate(results):
-            self.result(position, result.nbytes, is_native=True)
-        return results
-
-    def uploaded_weights(self) -> None:
-        with self._paused():
-            self._has_loaded = True
-            self._add_upload(self._weight_bytes(GPU))
-
-    @contextmanager
-    def recording_steps(self, state_bytes: int) -> Iterator[list[list[int]]]:
-        """Yields the list to which host code for a GPU adds the words of each `Step`."""
-        with self._paused():
-            self._add_residents({GPU: state_bytes})
-        steps: list[list[int]] = []
-        try:
-            yield steps
-        finally:
-            self._add_steps(lambda: steps)
-
-    def gpu_argument(self, position: int, size: int, is_copied: bool) -> None:
-        with self._paused():
-            name = self._manifest.signature.inputs[position].name
-            if is_copied:
-                self._add_argument(GPU, name, size, is_shared=False)
-            else:
-                self._add(Command.ON_DEVICE, GPU, name, size)
-
-    def argument(self, position: int, given: Any, view: Any) -> None:
-        """Once `view` stands for what the caller gave."""
-        with self._paused():
-            device, view = self._manifest.device_of_operand(position), tensors.as_view(view)
-            name, size = self._manifest.signature.inputs[position].name, view.byte_length
-            if getattr(given, "view", None) is view or (
-                device != CPU and tensors.is_on_cuda(given)
-            ):
-                self._add(Command.ON_DEVICE, device, name, size)
-            else:
-                self._add_argument(
-                    device, name, size, device == CPU and tensors.lies_in(view, given)
-                )
-
-    @contextmanager
-    def invoking(self, binding: Binding, operands: Sequence[Any]) -> Iterator[None]:
-        with self._paused():
-            state = Counter[str]()
-            for at in range(len(self._manifest.signature.inputs), len(operands)):
-                size = tensors.as_view(operands[at]).byte_length
-                state[self._manifest.device_of_operand(at)] += size
-            self._add_residents(state)
-            drivers = Drivers(binding, self._manifest.gpu, self._recorder.note)
+    def paused(self) -> Iterator[None]:
+        """Stops the trace's clock, so that the work of recording does not count. Pauses nest."""
+        if self._is_paused:
+            yield
+            return
+        self._now, self._is_paused = self._recorder.now(), True
         try:
             yield
         finally:
-            origin = self._recorder.origin
-            with self._paused():
-                found = drivers.stop(origin + self._mark, self._now - self._mark)
-                self._commands = [
-                    replace(x, start=x.start - origin, call=self._call) for x in found
-                ]
+            self._recorder.origin, self._mark = time.monotonic() - self._now, self._now
+            self._is_paused = False
 
-    def returned(self, views: Sequence[Any]) -> None:
-        """What the entry point returned. It tells the results' memory from the transients'."""
-        with self._paused():
-            manifest, fresh = self._manifest, Counter[str]()
-            state = len(views) - len(manifest.signature.state)
-            for at, view in enumerate(views):
-                device = manifest.device_of_result(at)
-                is_copied_later = device == CPU and at in manifest.borrowed
-                if not is_copied_later and at - state not in manifest.signature.in_place:
-                    fresh[device] += tensors.as_view(view).byte_length
-            self._flush(fresh)
+    @property
+    def last_step(self) -> tuple[float, float]:
+        """The start, by `time.monotonic`, and the seconds of the step before the current pause."""
+        return self._recorder.origin + self._mark, self._now - self._mark
+
+    def weights(self, uploaded_bytes: int | None = None) -> None:
+        """Records the loading of the weights. The default for a GPU's bytes is the plan's."""
+        with self.paused():
+            self._has_loaded, once = True, Command.TRANSFER_HOST_TO_DEVICE_ONCE
+            for device in self.manifest.devices:
+                is_planned = device == CPU or uploaded_bytes is None
+                size = self._weight_bytes(device) if is_planned else uploaded_bytes
+                if size and device == CPU:
+                    self._add(once, device, _WEIGHTS, size, "mapped from the file, not copied")
+                elif size:
+                    self._add(Command.ALLOC, device, _WEIGHTS, size, is_timed=False)
+                    self._add(once, device, _WEIGHTS, size)
+
+    def argument(
+        self, position: int, size: int, *, is_there: bool = False, is_shared: bool = False
+    ) -> None:
+        """Records an argument that was on its GPU already, is read in place, or else was copied."""
+        with self.paused():
+            device = self.manifest.device_of_operand(position)
+            name = self.manifest.signature.inputs[position].name
+            if is_there:
+                self._add(Command.ON_DEVICE, device, name, size)
+                return
+            if not is_shared:
+                self._held.append(self._add(Command.ALLOC, device, name, size, is_timed=False))
+            note = "read in place, not copied" if is_shared else ""
+            self._add(Command.TRANSFER_HOST_TO_DEVICE_ALWAYS, device, name, size, note)
+
+    def residents(self, state_bytes: Mapping[str, int]) -> None:
+        """Records the weights and the state that are on each device as the call starts."""
+        with self.paused():
+            for device in self.manifest.devices:
+                if (size := self._weight_bytes(device)) and not self._has_loaded:
+                    self._add(Command.ON_DEVICE, device, _WEIGHTS, size)
+                if state_bytes[device]:
+                    self._add(Command.ON_DEVICE, device, "state", state_bytes[device])
+
+    def commands(self, events: Iterable[Event], held: Iterable[Event]) -> None:
+        """Records what the devices ran since the last pause, and the allocations still held.
+
+        The events are timed by `time.monotonic`.
+        """
+        with self.paused():
+            origin, own = self._recorder.origin, self._recorder.trace.events
+            own += (replace(x, start=x.start - origin, call=self._call) for x in events)
+            self._held += held
 
     def result(
-        self, position: int, size: int, stays: bool = False, is_native: bool = False
+        self, position: int, size: int, *, stays: bool = False, is_shared: bool = False
     ) -> None:
-        """Once the caller's tensor is made."""
-        with self._paused():
-            manifest = self._manifest
-            device = manifest.device_of_result(position)
-            name = manifest.signature.results[position].name
-            is_shared = device == CPU and (is_native or position not in manifest.borrowed)
+        """Records a result that stays on its GPU, is handed over, or else was copied."""
+        with self.paused():
+            device = self.manifest.device_of_result(position)
+            name = self.manifest.signature.results[position].name
             if stays:
                 self._add(Command.ON_DEVICE, device, name, size, "stays there")
             else:
@@ -175,6 +126,7 @@ class EventLog:
 
     @contextmanager
     def call(self, keeps_results: bool) -> Iterator["EventLog"]:
+        """Surrounds a call, and records its end with the release of what it still holds."""
         try:
             yield self
         except Error as failure:
@@ -183,26 +135,16 @@ class EventLog:
         self._end(keeps_results, None)
 
     def _end(self, keeps_results: bool, failure: Error | None) -> None:
-        with self._paused():
-            self._flush({})
-            signature = self._manifest.signature
+        with self.paused():
+            signature = self.manifest.signature
             keeps_results |= len(signature.in_place) < len(signature.state)
             for each in self._held:
-                lasts = each.name == naming.RESULTS and (keeps_results or each.device == CPU)
+                lasts = each.name == RESULTS and (keeps_results or each.device == CPU)
                 note = PERSISTED if lasts else FREED
                 self._add(Command.DEALLOC, each.device, each.name, each.bytes, note, is_timed=False)
-            self._mark, device = self._start, self._manifest.devices[0]
+            self._mark, device = self._start, self.manifest.devices[0]
             note = f"call {self._call}" + (f" failed: {failure}" if failure else "")
-            self._add(Command.END, device, self._manifest.title, None, note)
-
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        """The trace's clock stands still while we do the recording's own work."""
-        self._now = self._recorder.now()
-        try:
-            yield
-        finally:
-            self._recorder.origin, self._mark = time.monotonic() - self._now, self._now
+            self._add(Command.END, device, self.manifest.title, None, note)
 
     def _add(
         self,
@@ -220,43 +162,5 @@ class EventLog:
         self._recorder.trace.events.append(event)
         return event
 
-    def _add_upload(self, size: int) -> None:
-        if size:
-            self._add(Command.ALLOC, GPU, _WEIGHTS, size, is_timed=False)
-            self._add(Command.TRANSFER_HOST_TO_DEVICE_ONCE, GPU, _WEIGHTS, size)
-
-    def _add_steps(self, read: Callable[[], list[list[int]]]) -> None:
-        origin = self._recorder.origin
-        with self._paused():
-            events, held = native.events_of(read(), self._manifest, self._amounts)
-            events = [replace(x, start=x.start - origin, call=self._call) for x in events]
-            self._recorder.trace.events += events
-            self._held += held
-
     def _weight_bytes(self, device: str) -> int:
-        return int(self._manifest.memory.scopes[device][Scope.WEIGHTS])
-
-    def _add_argument(self, device: str, name: str, size: int, is_shared: bool) -> None:
-        if not is_shared:
-            self._held.append(self._add(Command.ALLOC, device, name, size, is_timed=False))
-        note = "read in place, not copied" if is_shared else ""
-        self._add(Command.TRANSFER_HOST_TO_DEVICE_ALWAYS, device, name, size, note)
-
-    def _add_residents(self, state: Mapping[str, int]) -> None:
-        for device in self._manifest.devices:
-            if (size := self._weight_bytes(device)) and not self._has_loaded:
-                self._add(Command.ON_DEVICE, device, _WEIGHTS, size)
-            if state[device]:
-                self._add(Command.ON_DEVICE, device, "state", state[device])
-
-    def _flush(self, result_bytes: Mapping[str, int]) -> None:
-        events = naming.name_launches(self._commands, self._manifest, self._amounts)
-        events.sort(key=lambda event: event.start)
-        events, held = naming.name_allocations(naming.name_transfers(events), result_bytes)
-        self._recorder.trace.events += events
-        self._held, self._commands = [*self._held, *held], []
-
-
-def _allocated(device: Any) -> int:
-    counts = device.allocator.statistics
-    return counts["device_bytes_allocated"] - counts["device_bytes_freed"]
+        return int(self.manifest.memory.scopes[device][Scope.WEIGHTS])

@@ -16,7 +16,7 @@ from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.format.costs import Amounts
 from tilewright_runtime.format.manifest import LayerInfo, Manifest
 from tilewright_runtime.format.signature import choose_entry
-from tilewright_runtime.system.cpu import obstacle
+from tilewright_runtime.format.variants import obstacle
 from tilewright_runtime.text import file_and_line, table
 
 

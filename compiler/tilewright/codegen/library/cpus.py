@@ -1,4 +1,4 @@
-"""Counts the CPUs that a process can keep busy, as the runtime's `system.threads` does."""
+"""Counts the CPUs that a process can keep busy, from the files that the runtime's table lists."""
 
 from tilewright.mlir.procedures import (
     Variable,
@@ -11,10 +11,9 @@ from tilewright.mlir.procedures import (
     when,
 )
 from tilewright.mlir.records import WORD, Pointer
-from tilewright_runtime.backends.native.abi import MAX_THREADS
+from tilewright_runtime.backends.native.abi import MASK_BYTES, MAX_THREADS
+from tilewright_runtime.system.threads import CGROUPS, MEMBERSHIPS, QUOTA_FILES
 
-MASK_BYTES = 128
-"""The size of the C library's `cpu_set_t`."""
 PATH_BYTES = 4096
 
 # How a line of /proc/self/cgroup names version 2, or has `cpu` in its list for version 1.
@@ -32,7 +31,7 @@ def read_affinity(mask: Word) -> None:
 @procedure
 def usable_threads() -> None:
     allowed = read_affinity(Pointer.on_stack(MASK_BYTES // WORD))
-    return_(allowed.min(quota("/sys/fs/cgroup", "/proc/self/cgroup")))
+    return_(allowed.min(quota(str(CGROUPS), str(MEMBERSHIPS))))
 
 
 @procedure
@@ -59,13 +58,13 @@ def quota(root: Word, memberships: Word) -> None:
 
 @procedure
 def _least_quota(root: Word, group: Word) -> None:
-    """Looks at a group and its ancestors in both versions. It cuts the text of `group` short."""
+    """Returns the least quota of a group and its ancestors. It cuts the text of `group` short."""
     least = Variable(MAX_THREADS)
     with forever() as leave_if:
         limit = Pointer.holding(0, 0, 0)
-        _read_numbers("%s%s/cpu.max", root, group, limit)
-        _read_numbers("%s/cpu%s/cpu.cfs_quota_us", root, group, limit)
-        _read_numbers("%s/cpu%s/cpu.cfs_period_us", root, group, limit[1])
+        for tree, files in QUOTA_FILES.items():
+            for at, file in enumerate(files):
+                _read_numbers(f"%s/{tree}%s/{file}", root, group, limit[at])
         time, period = limit[0].get(), limit[1].get()
         with when((time > 0) & (period > 0)):
             least.set(least.get().min((time + period - 1) / period))
@@ -76,7 +75,7 @@ def _least_quota(root: Word, group: Word) -> None:
 
 @procedure
 def _read_numbers(pattern: Word, root: Word, group: Word, numbers: Pointer) -> None:
-    """Reads up to two numbers from a file, and leaves the cells of those that it lacks alone."""
+    """Reads up to two numbers from a file, and leaves the words of those that it lacks alone."""
     external("snprintf", path := _text(), PATH_BYTES, pattern, root, group)
     with when(file := external("fopen", path, "re")):
         external("fscanf", file, "%ld %ld", numbers[0], numbers[1])

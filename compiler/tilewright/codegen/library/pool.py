@@ -6,7 +6,7 @@ The caller waits for the workgroups, not for the workers, so a worker that is as
 delays nobody unless it holds one.
 """
 
-from tilewright.codegen.library.cpus import MASK_BYTES, read_affinity
+from tilewright.codegen.library.cpus import read_affinity
 from tilewright.codegen.library.machine import enter_ieee_mode, pause
 from tilewright.codegen.library.session import Running, now
 from tilewright.mlir.procedures import (
@@ -24,7 +24,7 @@ from tilewright.mlir.procedures import (
 )
 from tilewright.mlir.records import WORD, Array, Field, Pointer, Record
 from tilewright.mlir.scalars import Scalar
-from tilewright_runtime.backends.native.abi import MAX_THREADS
+from tilewright_runtime.backends.native.abi import MASK_BYTES, MAX_THREADS
 
 SCRATCH_BYTES = 2 << 20
 """For each thread. No schedule needs more than half, and untouched pages cost nothing."""

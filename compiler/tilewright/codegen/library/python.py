@@ -25,8 +25,7 @@ from tilewright.mlir.procedures import (
     zeros,
 )
 from tilewright.mlir.records import WORD, Array, Field, Pointer, Record
-from tilewright_runtime.backends.native.abi import DTYPE_CODES, PYTHON, Status
-from tilewright_runtime.backends.native.torch_abi import TORCH
+from tilewright_runtime.backends.native.abi import DTYPE_CODES, PYTHON, TORCH, Status
 
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _DLPACK_CPU, _BIG_ENDIAN = 1, ord(">")

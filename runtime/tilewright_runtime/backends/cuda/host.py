@@ -15,6 +15,7 @@ from tilewright_runtime.backends.cuda.memory import Block, CudaMemory
 from tilewright_runtime.backends.native.abi import Step
 from tilewright_runtime.backends.native.images import Image
 from tilewright_runtime.backends.native.library import Words, words
+from tilewright_runtime.backends.runner import FAILED_CALL
 from tilewright_runtime.errors import RunError
 from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.gpus.cuda_driver import cu
@@ -77,7 +78,7 @@ class HostCode:
         if request == Request.UPLOAD:
             return self._upload(a, b)
         if request == Request.FAIL:
-            raise RunError(f"the call failed: {_printed(ctypes.string_at(a), [b, c])}")
+            raise RunError(FAILED_CALL + _printed(ctypes.string_at(a), [b, c]))
         self._submit()
         start = self._now()
         if request == Request.COPY:

@@ -1,11 +1,13 @@
 """IREE's CPU devices, shared among all the programs of a process."""
 
 import ctypes
-import threading
+import os
 from functools import cache
 from typing import Any, NamedTuple
 
 from tilewright_runtime.backends.iree.binding import hal
+from tilewright_runtime.format.manifest import CPU
+from tilewright_runtime.system.locks import exclusive, fork_safe_lock
 from tilewright_runtime.system.threads import usable_cpus
 
 # IREE would size a worker's scratch by the L2 cache that it detects, which may be smaller than
@@ -15,19 +17,17 @@ _WORKER_SCRATCH_BYTES = 2 << 20
 # The fields are: the largest block, the total, and the number of blocks.
 _RESULT_CACHE = "caching:*=256mib;256mib;16"
 
-_flags_lock = threading.RLock()
-tracing_lock = threading.RLock()
-"""Held while a traced device is in use."""
+_flags_lock, _tracing_lock = fork_safe_lock(), fork_safe_lock()
 
 
 class Binding(NamedTuple):
     module: Any
     devices: dict[str, Any]
-    """By the manifest's names for them, in the module's order."""
+    """The devices in the module's order, keyed by the manifest's names for them."""
 
 
 def bind(devices: dict[str, Any]) -> Binding:
-    """IREE's module for these devices. Binding two takes each out of any module that it is in."""
+    """Creates IREE's HAL module. Binding two devices takes each out of any module that it is in."""
     return Binding(hal.create_hal_module(vm_instance(), devices=list(devices.values())), devices)
 
 
@@ -38,14 +38,21 @@ def vm_instance() -> Any:
 
 @cache
 def inline_device() -> Any:
-    """Runs kernels on the calling thread."""
+    """Returns the shared device that runs kernels on the calling thread."""
     return _new_inline_device()
 
 
-def threaded_device(threads: int) -> Any:
-    """Runs kernels on a pool of at most `threads` workers, within the process's affinity."""
+def cpu(threads: int, is_traced: bool) -> Binding:
+    """Binds a shared device with at most so many workers, within the process's affinity."""
+    if threads == 1 and not is_traced:
+        return bind({CPU: inline_device()})
     with _flags_lock:
-        return _threaded_device(threads, usable_cpus())
+        return bind({CPU: _threaded_device(threads, is_traced, usable_cpus())})
+
+
+def tracing_turn() -> Any:
+    """Returns the lock of the traced devices. A device that records can serve nobody else."""
+    return exclusive(_tracing_lock)
 
 
 def unshared_device(threads: int) -> Any:
@@ -53,28 +60,17 @@ def unshared_device(threads: int) -> Any:
         return _new_inline_device() if threads == 1 else _new_threaded_device(threads)
 
 
-def traced_device(threads: int) -> Any:
-    """A device that records can serve nobody else."""
-    with _flags_lock:
-        return _traced_device(threads, usable_cpus())
-
-
-@cache
-def _traced_device(threads: int, _cpus: frozenset[int]) -> Any:
-    return _new_threaded_device(threads)
-
-
 def _new_inline_device() -> Any:
     return immortal(hal.create_hal_driver("local-sync").create_default_device([_RESULT_CACHE]))
 
 
 @cache
-def _threaded_device(threads: int, _cpus: frozenset[int]) -> Any:
+def _threaded_device(threads: int, _is_traced: bool, _cpus: frozenset[int]) -> Any:
     return _new_threaded_device(threads)
 
 
 def _new_threaded_device(threads: int) -> Any:
-    """IREE's flags are process-wide and a driver reads them once, so they are put back after."""
+    """Creates a device with a pool. IREE's flags are process-wide, so they are restored after."""
     ours_and_usual = {
         "task_topology_max_group_count": (threads, 64),
         "task_worker_local_memory": (_WORKER_SCRATCH_BYTES, 0),
@@ -88,16 +84,16 @@ def _new_threaded_device(threads: int) -> Any:
     return immortal(driver.create_default_device())
 
 
-def forget() -> None:
-    """Makes the next use create new devices."""
-    global _flags_lock, tracing_lock
-    _flags_lock, tracing_lock = threading.RLock(), threading.RLock()
+def _forget_devices() -> None:
+    """Makes a forked child create its own devices, since it lacks the parent's workers."""
     inline_device.cache_clear()
     _threaded_device.cache_clear()
-    _traced_device.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_devices)
 
 
 def immortal(owner: Any) -> Any:
-    """Results point into their device's allocator, and may be freed after it at exit."""
+    """Keeps an object alive for ever, as a device must be: its results may be freed at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
     return owner

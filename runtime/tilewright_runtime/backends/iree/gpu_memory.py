@@ -13,9 +13,10 @@ from tilewright_runtime import tensors
 from tilewright_runtime.backends.iree.binding import hal
 from tilewright_runtime.backends.iree.devices import bind, immortal, unshared_device
 from tilewright_runtime.backends.iree.instance import IREE_FAILURES, cause
+from tilewright_runtime.backends.iree.memory import as_view
 from tilewright_runtime.backends.iree.memory_kinds import ON_GPU, STAGING, STAGING_BYTES
 from tilewright_runtime.backends.iree.spinning import spinners_demoted
-from tilewright_runtime.dtypes import DType
+from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.errors import ArgumentError, LoadError
 from tilewright_runtime.format.gpu_info import CUDA, TITLES, VULKAN, GpuInfo, Present
 from tilewright_runtime.format.manifest import CPU, GPU
@@ -24,12 +25,14 @@ from tilewright_runtime.gpus import torch_tensors
 from tilewright_runtime.gpus.finding import suitable
 from tilewright_runtime.gpus.processes import claim_gpus
 
+_DLPACK_CUDA = 2
+
 _opened: dict[tuple[Present, int], "GpuMemory"] = {}
 _opening = threading.Lock()
 
 
 def open_gpu(needed: GpuInfo, cpu_threads: int) -> "GpuMemory":
-    """Of the best device that can run such code, with a CPU beside it unless that has 0 threads."""
+    """Opens the best GPU that meets the needs, with a CPU device unless `cpu_threads` is 0."""
     key = suitable(needed), cpu_threads
     claim_gpus()
     with _opening:
@@ -53,7 +56,7 @@ class GpuMemory:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Inside, this thread may use the device. Nothing else may run while it records a trace."""
+        """Gives this thread the device to itself, as a trace requires."""
         claim_gpus()
         with self._lock:
             own = self._context.enter() if self._context else 0
@@ -69,7 +72,7 @@ class GpuMemory:
             sys.modules["torch"].cuda.current_stream(self.gpu.number).synchronize()
 
     def borrow(self, tensor: Any, dtype: DType) -> Any:
-        """A view of a tensor on PyTorch's `cuda` device, in its own memory if it is dense."""
+        """Returns a view of a tensor on PyTorch's `cuda` device, in place if dense and aligned."""
         if self._context is None:
             raise ArgumentError(
                 f"a tensor is on {tensor.device}, but the program runs on "
@@ -77,35 +80,49 @@ class GpuMemory:
             )
         tensor = torch_tensors.dense(tensor, self.gpu)
         self._is_shared_with_torch = True
-        if not tensor.numel():
+        if not tensor.numel():  # IREE's DLPack import would crash
             return self.adopt(np.empty(tensor.shape, dtype.numpy), dtype)
-        return tensors.in_place(self.device, tensor, dtype)
+        if tensor.data_ptr() % tensors.ALIGNMENT:
+            tensor = tensor.detach().clone()
+        torch = sys.modules["torch"]
+        if dtype.is_float8:  # IREE's DLPack knows no such type
+            view = self.device.from_dlpack_capsule(torch._C._to_dlpack(tensor.view(torch.uint8)))
+            return hal.HalBufferView(view.get_buffer(), tensor.shape, dtype.hal)
+        return self.device.from_dlpack_capsule(torch._C._to_dlpack(tensor))
 
     def lend(self, view: Any, dtype: DType) -> Any:
         """Copies a view to PyTorch's `cuda` device. IREE cannot export the buffers of its pools."""
-        return tensors.to_torch(self.device, self.copy(view, dtype), dtype, self.gpu.number)
+        torch, view = sys.modules["torch"], self.copy(view, dtype)
+        wanted = getattr(torch, dtype.numpy.name)
+        if not view.byte_length:
+            return torch.empty(view.shape, dtype=wanted, device=f"cuda:{self.gpu.number}")
+        known = DTYPES["ui8"] if dtype.is_float8 else dtype
+        view = hal.HalBufferView(view.get_buffer(), view.shape, known.hal)
+        capsule = self.device.create_dlpack_capsule(view, _DLPACK_CUDA, self.gpu.number)
+        tensor = torch._C._from_dlpack(capsule)
+        return tensor.view(wanted) if dtype.is_float8 else tensor
 
     def adopt(self, array: np.ndarray, dtype: DType) -> Any:
         # Vulkan binds no empty buffer, so a program takes each size to be at least 1.
         length = math.prod(size or 1 for size in array.shape) * array.itemsize
         with self.turn():
             buffer = self._allocate(length)
-            for start, piece, staged in self._pieces(np.ascontiguousarray(array, dtype.numpy)):
-                staged[...] = piece
-                self._transfer(self._staging, buffer, len(piece), target_offset=start)
+            for start, chunk, staged in self._chunks(np.ascontiguousarray(array, dtype.numpy)):
+                staged[...] = chunk
+                self._transfer(self._staging, buffer, len(chunk), target_offset=start)
         return hal.HalBufferView(buffer, array.shape, dtype.hal)
 
     def read(self, view: Any, dtype: DType) -> np.ndarray:
-        view = tensors.as_view(view)
+        view = as_view(view)
         array = tensors.aligned_empty(view.shape, dtype.numpy)
         with self.turn():
-            for start, piece, staged in self._pieces(array):
-                self._transfer(view.get_buffer(), self._staging, len(piece), source_offset=start)
-                piece[...] = staged
+            for start, chunk, staged in self._chunks(array):
+                self._transfer(view.get_buffer(), self._staging, len(chunk), source_offset=start)
+                chunk[...] = staged
         return array
 
     def copy(self, view: Any, dtype: DType) -> Any:
-        view = tensors.as_view(view)
+        view = as_view(view)
         if not view.byte_length:
             return view
         with self.turn():
@@ -114,23 +131,21 @@ class GpuMemory:
         return hal.HalBufferView(target, view.shape, dtype.hal)
 
     def refill(self, view: Any, dtype: DType, values: np.ndarray | None) -> Any:
-        shape = tensors.as_view(view).shape
+        shape = as_view(view).shape
         return self.adopt(np.zeros(shape, dtype.numpy) if values is None else values, dtype)
 
     def _allocate(self, length: int) -> Any:
         return self.device.allocator.allocate_buffer(*ON_GPU, length)
 
-    def _pieces(self, array: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Its bytes in pieces, each with its offset and with as much of the staging buffer."""
+    def _chunks(self, array: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yields each chunk of an array's bytes, with its offset and its staging area."""
         if self._staging is None:
             self._staging = self.device.allocator.allocate_buffer(*STAGING, STAGING_BYTES)
-        contents, staged = (
-            array.reshape(-1).view(np.uint8),
-            np.frombuffer(self._staging.map(), np.uint8),
-        )
+        contents = array.reshape(-1).view(np.uint8)
+        staged = np.frombuffer(self._staging.map(), np.uint8)
         for start in range(0, len(contents), STAGING_BYTES):
-            piece = contents[start : start + STAGING_BYTES]
-            yield start, piece, staged[: len(piece)]
+            chunk = contents[start : start + STAGING_BYTES]
+            yield start, chunk, staged[: len(chunk)]
 
     def _transfer(self, source: Any, target: Any, length: int, **offsets: int) -> None:
         commands = hal.HalCommandBuffer(self.device)
@@ -141,7 +156,7 @@ class GpuMemory:
 
 
 def _open_device(gpu: Present) -> Any:
-    """The device keeps IREE's own allocator, since the caching one frees CUDA's buffers twice."""
+    """Opens a device with IREE's own allocator. The caching one frees CUDA's buffers twice."""
     try:
         driver = immortal(hal.create_hal_driver(gpu.info.api))
         return immortal(driver.create_device(_identify(gpu, driver.query_available_devices())))

@@ -3,14 +3,18 @@
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any
 
 from tilewright_runtime.backends.iree.binding import hal
 from tilewright_runtime.backends.iree.devices import Binding, vm_instance
+from tilewright_runtime.backends.iree.profiling.drivers import traced_call
 from tilewright_runtime.backends.iree.scheduling import wait_politely
+from tilewright_runtime.backends.runner import FAILED_CALL
 from tilewright_runtime.errors import LoadError, RunError
 from tilewright_runtime.format.artifact import Artifact
-from tilewright_runtime.format.variants import imports_of
+from tilewright_runtime.format.manifest import GPU, Manifest
+from tilewright_runtime.format.variants import IMPORT
 from tilewright_runtime.tracing.log import EventLog
 
 IREE_FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
@@ -23,46 +27,64 @@ class Instance:
     ) -> None:
         self._binding = binding
         self._lock = threading.Lock()  # a VM context serves one call at a time
-        instance = vm_instance()
+        with log.paused() if log else nullcontext():  # opening the device is not the upload
+            instance, before = vm_instance(), _gpu_bytes(binding)
         try:
             # VmModule.mmap wants a writable file, so the mapping is our own.
-            self._module = hal.VmModule.wrap_buffer(instance, artifact.contents)
-            with log.loading(binding) if log else nullcontext():
-                self._context = hal.VmContext(
-                    instance, [binding.module, *imports_of(artifact.manifest), self._module]
-                )
+            module = hal.VmModule.wrap_buffer(instance, artifact.contents)
+            modules = [binding.module, *_imports_of(artifact.manifest), module]
+            context = hal.VmContext(instance, modules)
         except IREE_FAILURES as error:
             raise LoadError(f"IREE cannot load the program: {cause(error)}") from error
-        self._invoke = wait_politely(self._context.invoke) if has_workers else self._context.invoke
-
-    def function(self, name: str) -> Any:
-        return self._module.lookup_function(name)
+        if log:
+            log.weights(_gpu_bytes(binding) - before)
+        self._function = cache(module.lookup_function)
+        self._invoke = wait_politely(context.invoke) if has_workers else context.invoke
 
     def call(
-        self, function: Any, views: Sequence[Any], count: int, log: EventLog | None = None
+        self, name: str, views: Sequence[Any], count: int, log: EventLog | None = None
     ) -> list[Any]:
-        """From buffer views, or references to them, to `count` references."""
+        """Calls a function with buffer views, and returns references to its `count` results."""
+        with self._lock:
+            call = partial(self._call, name, views, count)
+            return call() if log is None else traced_call(log, self._binding, views, call)
+
+    def _call(self, name: str, views: Sequence[Any], count: int) -> list[Any]:
         inputs, outputs = hal.VmVariantList(len(views)), hal.VmVariantList(count)
         for view in views:
             inputs.push_ref(view)
-        with self._lock:
-            if log is None:
-                self._invoke(function, inputs, outputs)
-            else:
-                with log.invoking(self._binding, views):
-                    self._invoke(function, inputs, outputs)
-        results = list(map(outputs.get_as_ref, range(count)))
-        if log:
-            log.returned(results)
-        return results
+        self._invoke(self._function(name), inputs, outputs)
+        return list(map(outputs.get_as_ref, range(count)))
+
+
+def _gpu_bytes(binding: Binding) -> int:
+    """Returns the bytes that are allocated on the GPU, or 0 if there is none."""
+    if GPU not in binding.devices:
+        return 0
+    counts = binding.devices[GPU].allocator.statistics
+    return counts["device_bytes_allocated"] - counts["device_bytes_freed"]
+
+
+def _imports_of(manifest: Manifest) -> list[Any]:
+    """Returns the module that tells a program for several CPUs which one was chosen."""
+    targets = [each.target for each in manifest.variants]
+    return [_answering(targets.index(manifest.target))] if manifest.target and targets else []
+
+
+@cache
+def _answering(position: int) -> Any:
+    module, function = IMPORT.split(".")
+    interface = hal.PyModuleInterface(module, lambda _interface: None)
+    interface.export(function, "0r_i", lambda _state, _device: position)
+    return interface.create()
 
 
 def failed_call(error: Exception) -> RunError:
-    return RunError(f"the call failed: {cause(error)}")
+    return RunError(FAILED_CALL + cause(error))
 
 
 def cause(error: Exception) -> str:
-    """IREE's message without the C source location before it and the VM stack after it."""
+    """Returns IREE's message without the C source location before it and the VM stack after it."""
     parts = str(error).splitlines()[0].split("; ")
     causes = [part for part in parts[1:] if part and not part.startswith("while ")]
     return ": ".join(causes) or parts[0]

@@ -4,7 +4,7 @@ from enum import IntFlag
 
 
 class Type(IntFlag):
-    """Some of IREE's `MemoryType`."""
+    """The members of IREE's `MemoryType` that we use."""
 
     DEVICE_LOCAL = 0x30
     DEVICE_VISIBLE = 0x10
@@ -15,7 +15,7 @@ class Type(IntFlag):
 
 
 class Usage(IntFlag):
-    """Some of IREE's `BufferUsage`."""
+    """The members of IREE's `BufferUsage` that we use."""
 
     DEFAULT = 0xC03
     MAPPING = 0x9000000
@@ -32,7 +32,7 @@ STAGING = (
     int(Type.HOST_LOCAL | Type.HOST_CACHED | Type.HOST_COHERENT | Type.DEVICE_VISIBLE),
     int(Usage.TRANSFER | Usage.MAPPING),
 )
-"""Without the cache, CUDA gives write-combined memory, which is very slow to read."""
+"""A buffer for transfers. Without HOST_CACHED, CUDA gives memory that is very slow to read."""
 
 STAGING_BYTES = 16 << 20
 """The largest staging buffer that is kept, since pinning memory takes longer than copying it.

@@ -17,7 +17,7 @@ _SAMPLES, _SECONDS_BETWEEN = 5, 0.005
 
 @contextlib.contextmanager
 def spinners_demoted() -> Iterator[None]:
-    """The threads that start inside and never sleep get only the time that nobody else wants."""
+    """Gives the lowest priority to the threads that start inside the block and never sleep."""
     before = set(_THREADS.glob("*"))
     yield
     spinning = set(_THREADS.glob("*")) - before

@@ -11,13 +11,15 @@ DTYPE_CODES = {name: code for code, name in enumerate(DTYPES, 1)}
 """No type is 0, so a tensor that was only cleared has none."""
 
 MAX_THREADS = 256
+MASK_BYTES = 128
+"""The size of a set of CPUs, as the C library's `cpu_set_t`."""
 
 
 class Status(IntEnum):
     OK = 0
     BAD_ARGUMENT = 1
     FAILED = 2
-    """A check in the program, as of an index."""
+    """A check in the program has failed, such as that of an index."""
     OUT_OF_MEMORY = 3
     WRONG_CPU = 4
     BAD_WEIGHTS = 5
@@ -32,16 +34,16 @@ class Entry(IntEnum):
 
 
 class Step(IntEnum):
-    """What a trace records, in five words: this, a subject, a size, a start and an end."""
+    """The kinds of step that a trace records, each as: kind, subject, size, start and end."""
 
     LAUNCH = 0
     """The subject is the dispatch's position in the manifest, and the size its workers."""
     COPY = 1
     FILL = 2
     RELEASE = 3
-    """From here on, the subject is an address."""
+    """The release of a block. For this and every later kind, the subject is an address."""
     TRANSIENT = 4
-    """This and the rest allocate, and are also the kinds of block in the arena."""
+    """An allocation, like every later kind. These kinds also label the arena's blocks."""
     RESULT = 5
     ARGUMENT = 6
     PERSISTENT = 7
@@ -57,3 +59,12 @@ PYTHON = (
     *("run_error", "admit"),
 )
 """The words of the table through which a call from Python reaches numpy, torch and this package."""
+
+TORCH = (
+    *("describe", "requires_grad_name", "is_grad_enabled", "is_tracing", "dispatch_mode_count"),
+    *("forward_ad_globals", "dual_level_name"),
+)
+"""The words of the table through which the library inspects torch tensors.
+
+Before either table grows, the runtime needs a way to tell its length in a stored library.
+"""

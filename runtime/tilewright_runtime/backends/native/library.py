@@ -11,8 +11,8 @@ from numpy._core._multiarray_umath import _ARRAY_API
 
 from tilewright_runtime import tensors
 from tilewright_runtime.backends import limits
-from tilewright_runtime.backends.native.abi import PYTHON
-from tilewright_runtime.backends.native.torch_abi import TORCH
+from tilewright_runtime.backends.native.abi import MASK_BYTES, PYTHON, TORCH
+from tilewright_runtime.backends.runner import DirectCall
 from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.errors import LoadError, RunError
 from tilewright_runtime.system.loading import load_library
@@ -22,7 +22,7 @@ from tilewright_runtime.system.threads import usable_cpus
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282
 # The position of `dltensor_from_py_object_no_sync` among the words of `DLPackExchangeAPI`.
 _DLTENSOR_FROM_OBJECT = 5
-_METH_O, _MASK_BYTES = 8, 128
+_METH_O = 8
 # DLPack's code for each kind of type.
 _DLPACK = {"f8E4M3FN": 10, "f8E5M2": 12, "bf": 4, "f": 2, "i1": 6, "i": 0, "ui": 1}
 
@@ -46,7 +46,10 @@ class _Method(ctypes.Structure):
 
 
 class Library:
-    """It is never unloaded: its workers run on, and results call it when they are freed."""
+    """A loaded library.
+
+    It is never unloaded: its workers run on, and results call it when freed.
+    """
 
     def __init__(self, contents: bytes) -> None:
         try:
@@ -57,10 +60,7 @@ class Library:
         self._table = (ctypes.c_int64 * len(PYTHON)).from_address(self("python_table"))
         self._kept: list[object] = [self._method]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._kept))
-        self.knows_torch = False
-        self.guards_calls = hasattr(self._code, "tw_is_inside_call")
-        """Whether it declines a call that autograd records or that interrupts another, and its host
-        code flags a half-written state. For the library of an older file, Python must do both."""
+        self._knows_torch = False
         functions = _words_in(_ARRAY_API, None)
         self._set(
             type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
@@ -83,40 +83,34 @@ class Library:
         function.restype = ctypes.c_int64
         return partial(function, *map(ctypes.c_int64, arguments))
 
-    def bind(self, binding: Words) -> Callable[[tuple[Any, ...]], list[Any] | None]:
-        """The built-in function for a context. The binding must outlive it."""
-        new = _python(
-            "PyCFunction_NewEx",
-            ctypes.py_object,
-            ctypes.c_void_p,
-            ctypes.py_object,
-            ctypes.c_void_p,
-        )
+    def bind(self, binding: Words) -> DirectCall:
+        """Makes the built-in function of one entry point. The binding must outlive it."""
+        thing, pointer = ctypes.py_object, ctypes.c_void_p
+        new = _python("PyCFunction_NewEx", thing, pointer, thing, pointer)
         return new(ctypes.addressof(self._method), ctypes.addressof(binding), None)
 
     def use_cpus(self) -> None:
-        """Tells it where new workers may run."""
-        mask = sum(1 << cpu for cpu in usable_cpus() if cpu < 8 * _MASK_BYTES)
-        contents = ctypes.create_string_buffer(mask.to_bytes(_MASK_BYTES, "little"))
+        """Tells the library on which CPUs new workers may run."""
+        mask = sum(1 << cpu for cpu in usable_cpus() if cpu < 8 * MASK_BYTES)
+        contents = ctypes.create_string_buffer(mask.to_bytes(MASK_BYTES, "little"))
         self("set_cpus", ctypes.addressof(contents))
 
     def meet_torch(self) -> None:
-        """Once the caller has imported it."""
-        if self.knows_torch or (torch := sys.modules.get("torch")) is None:
+        """Lets the library take and return torch tensors, if the process has imported torch."""
+        if self._knows_torch or (torch := sys.modules.get("torch")) is None:
             return
 
         def converter(dtype: DType) -> int:
             return id(torch.from_numpy if dtype.numpy.isbuiltin == 1 else tensors.as_torch)
 
-        self._kept += [to_dlpack := torch._C._to_dlpack, is_neg := torch._C.TensorBase.is_neg]
-        self._set(to_dlpack=id(to_dlpack), is_neg=id(is_neg), to_torch=self._by_dtype(converter))
-        if self.guards_calls:
-            self._fill_torch_table(torch)
+        self._kept.append(is_neg := torch._C.TensorBase.is_neg)
+        self._set(is_neg=id(is_neg), to_torch=self._by_dtype(converter))
+        self._describe_torch(torch)
         self._set(tensor=id(torch.Tensor), parameter=id(torch.nn.Parameter))
-        self.knows_torch = True
+        self._knows_torch = True
 
-    def _fill_torch_table(self, torch: Any) -> None:
-        """Needs DLPack's exchange API. Without that, Python reads the tensors."""
+    def _describe_torch(self, torch: Any) -> None:
+        """Fills the table `TORCH`. Without DLPack's exchange API, Python reads the tensors."""
         if (capsule := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is None:
             return
         objects = {
@@ -139,14 +133,14 @@ class Library:
             self._table[PYTHON.index(name)] = value
 
     def _by_dtype(self, entry: Callable[[DType], int]) -> int:
-        """The address of an array that a type's code indexes."""
+        """Builds an array that a dtype's code indexes, and returns its address."""
         self._kept.append(table := words([0, *map(entry, DTYPES.values())]))
         return ctypes.addressof(table)
 
 
 @cache
-def library_of(contents: bytes) -> Library:
-    return Library(contents)
+def library_of(kind: type[Library], contents: bytes) -> Library:
+    return kind(contents)
 
 
 def _python(name: str, result: Any, *parameters: Any) -> Any:
@@ -154,12 +148,12 @@ def _python(name: str, result: Any, *parameters: Any) -> Any:
 
 
 def _words_in(capsule: object, name: bytes | None) -> Any:
-    """The table of functions that a capsule points to."""
+    """Returns the table of functions that a capsule points to."""
     read = _python("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     return ctypes.cast(read(capsule, name), ctypes.POINTER(ctypes.c_int64))
 
 
 def _dlpack_type(dtype: DType) -> int:
-    """Its `DLDataType` as one number: the code, the bits, and one lane."""
+    """Packs a dtype's `DLDataType` into one number: the code, the bits, and one lane."""
     code = _DLPACK.get(dtype.name, _DLPACK.get(dtype.name.rstrip("0123456789"), 0))
     return code | 8 * dtype.numpy.itemsize << 8 | 1 << 16

@@ -36,7 +36,7 @@ class Family(IntFlag):
 
 
 class Capture:
-    """What one device reported."""
+    """The raw records that one device reported, and the number that it dropped."""
 
     def __init__(self) -> None:
         self.contents: defaultdict[str, bytearray] = defaultdict(bytearray)
@@ -69,12 +69,12 @@ class _Options(Structure):
 
 
 _captures: dict[int, Capture] = {}
-"""By the address of their sink."""
+"""The captures that are being filled, keyed by the address of their sink."""
 
 
 @ctypes.CFUNCTYPE(c_void_p)
 def _accept() -> None:
-    """A null status is success."""
+    """Does nothing, and returns a null status, which means success."""
 
 
 @ctypes.CFUNCTYPE(c_void_p, c_void_p, POINTER(_Chunk), c_size_t, POINTER(_Span))
@@ -85,14 +85,14 @@ def _write(sink: int, chunk: Any, count: int, spans: Any) -> None:
         capture.contents[kind.removeprefix(_CONTENT_TYPE)] += span.read()
 
 
-# They destroy the sink, begin a session, write a chunk, and end a session.
+# The sink's functions, which destroy it, begin a session, write a chunk, and end a session.
 _SINK = (c_void_p * 4)(*(ctypes.cast(x, c_void_p) for x in (_accept, _accept, _write, _accept)))
 _Begin = ctypes.CFUNCTYPE(c_void_p, c_void_p, POINTER(_Options))
 
 
 @contextmanager
 def profiled(device: Any, address: int, families: Family) -> Iterator[Capture]:
-    """The capture is filled when the block ends. Nothing else may use the device meanwhile."""
+    """Profiles a device, which nothing else may use meanwhile. The capture is filled at the end."""
     sink = _Resource(_NEVER_FREED, _SINK)
     capture = _captures[ctypes.addressof(sink)] = Capture()
     try:
@@ -109,7 +109,7 @@ def profiled(device: Any, address: int, families: Family) -> Iterator[Capture]:
 
 @cache
 def address_of(hal_module: Any, position: int) -> int:
-    """Of one of the module's devices. Only the text of a reference tells it."""
+    """Returns the address of one of a module's devices, which only a reference's `repr` reveals."""
     if not version("iree-base-runtime").startswith(_RELEASE):
         raise Error(
             f"tracing needs iree-base-runtime {_RELEASE}, not {version('iree-base-runtime')}"

@@ -1,26 +1,29 @@
-"""One running copy of a program for CUDA: it places the arguments, and delivers the results."""
+"""Runs a program that is all on a CUDA device: passes its arguments, and delivers its results."""
 
 import ctypes
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from tilewright_runtime import tensors
 from tilewright_runtime.backends.cuda.host import HostCode
-from tilewright_runtime.backends.cuda.memory import DEFAULT_STREAM, CudaMemory, View
+from tilewright_runtime.backends.cuda.memory import DEFAULT_STREAM, View, open_memory
 from tilewright_runtime.backends.cuda.results import Results
 from tilewright_runtime.backends.native.abi import DTYPE_CODES, Entry
 from tilewright_runtime.backends.native.library import words
+from tilewright_runtime.backends.native.steps import log_steps
+from tilewright_runtime.backends.runner import FAILED_CALL, Runner
 from tilewright_runtime.dtypes import DType
 from tilewright_runtime.errors import LoadError, RunError
 from tilewright_runtime.format.artifact import Artifact
+from tilewright_runtime.format.manifest import GPU
 from tilewright_runtime.format.signature import Signature, TensorSpec
 from tilewright_runtime.gpus import torch_tensors
-from tilewright_runtime.gpus.tensor import DeviceTensor, leads_to_torch
+from tilewright_runtime.gpus.finding import suitable
+from tilewright_runtime.gpus.tensor import DeviceTensor, returns_torch
 from tilewright_runtime.tracing.log import EventLog
 
 _UNTRACED = nullcontext()
@@ -35,8 +38,7 @@ class _Entry:
 
     def __init__(self, number: int, signature: Signature) -> None:
         self.number, self.signature = number, signature
-        self.specs = signature.results[: len(signature.results) - len(signature.state)]
-        self.changed = [at for at in signature.updates if at < len(signature.inputs)]
+        self.specs, self.changed = signature.delivered, signature.changed
         self.shapes = [words([0] * len(spec.shape)) for spec in signature.inputs]
         self.inputs = words(
             word
@@ -53,13 +55,15 @@ class _Entry:
         return address, (ctypes.c_int64 * rank).from_address(shape)[:]
 
 
-class CudaEngine:
-    def __init__(self, artifact: Artifact, memory: CudaMemory, log: EventLog | None) -> None:
-        self._memory, self._state = memory, artifact.manifest.signature.state
-        views = artifact.manifest.by_entry().items()
+class CudaRunner(Runner):
+    def __init__(self, artifact: Artifact, log: EventLog | None) -> None:
+        super().__init__(artifact)
+        assert artifact.manifest.gpu is not None
+        self._memory = memory = open_memory(suitable(artifact.manifest.gpu))
+        self._state = artifact.manifest.signature.state
         self._entries = {
             name: _Entry(number, each.signature)
-            for number, (name, each) in enumerate(views, Entry.MAIN)
+            for number, (name, each) in enumerate(self._views.items(), Entry.MAIN)
         }
         try:
             with memory:
@@ -68,28 +72,28 @@ class CudaEngine:
         except RunError as error:
             raise LoadError(f"the program cannot be loaded on {memory.gpu.name}: {error}") from None
         if log:
-            log.uploaded_weights()
+            log.weights()
 
     def run(
-        self, name: str, arguments: Sequence[Any], log: EventLog | None = None, keep: bool = False
+        self, entry: str, arguments: Sequence[Any], log: EventLog | None, keep: bool
     ) -> list[Any]:
-        """Runs checked arguments. With `keep`, the outputs are `DeviceTensor`s.
+        """Runs a call, on PyTorch's current stream if any argument is on its `cuda` device.
 
-        If an argument is on PyTorch's `cuda` device, so are the outputs, and the work goes to
-        PyTorch's current stream. If all are, the call returns without waiting for that work.
+        If all the arguments are there, the call returns without waiting for the device.
         """
-        entry, memory, host = self._entries[name], self._memory, self._host
+        self._check_once(entry, arguments)
+        point, memory, host = self._entries[entry], self._memory, self._host
         on_cuda = sum(map(tensors.is_on_cuda, arguments))
         stream = torch_tensors.current_stream(memory.gpu) if on_cuda else DEFAULT_STREAM
         results = Results(memory, is_torchs=not keep) if keep or on_cuda else None
         memory.enter(stream)
         try:
-            held = self._place(entry, arguments, log)
-            entry.results[:] = entry.blank_results
+            held = self._pass_arguments(point, arguments, log)
+            point.results[:] = point.blank_results
             with self._traced(log) if log else _UNTRACED:
                 allocate = results.allocate if results else None
-                host.run(entry.number, entry.inputs, entry.results, allocate)
-            values = self._deliver(entry, arguments, results, log)
+                host.run(point.number, point.inputs, point.results, allocate)
+            values = self._deliver(point, arguments, results, log)
             if keep or on_cuda < len(held):
                 memory.wait()
         finally:
@@ -101,7 +105,7 @@ class CudaEngine:
         memory = self._memory
         if not tensors.is_on_cuda(tensor):
             view = memory.adopt(tensors.checked_array(tensor, dtype), dtype)
-            return DeviceTensor(memory, view, dtype, leads_to_torch(tensor))
+            return DeviceTensor(memory, view, dtype, returns_torch([tensor]))
         memory.enter(torch_tensors.current_stream(memory.gpu))
         try:
             dense = torch_tensors.dense(tensor, memory.gpu)
@@ -110,17 +114,21 @@ class CudaEngine:
             memory.leave()
         return DeviceTensor(memory, view, dtype, is_torch=True)
 
+    def wrote_nothing(self, error: RunError) -> bool:
+        # Any error but a failed check is the driver's, which may come after the last write.
+        return str(error).startswith(FAILED_CALL) and self._precedes_writes(is_failed_check=True)
+
     def reset(self) -> None:
         with self._memory:
             self._prepare(Entry.RESET)
 
-    def read_state(self) -> list[np.ndarray]:
+    def save(self) -> list[np.ndarray]:
         return [
-            self._memory.read(View(self, address, _static_shape(spec), 0), spec.dtype)
+            self._memory.read(View(self, address, spec.static_shape, 0), spec.dtype)
             for address, spec in zip(self._state_addresses, self._state, strict=True)
         ]
 
-    def write_state(self, position: int, values: np.ndarray) -> None:
+    def write(self, position: int, values: np.ndarray) -> None:
         dense = tensors.dense_array(values, self._state[position].dtype)
         with self._memory:
             self._memory.write(self._state_addresses[position], dense)
@@ -135,7 +143,9 @@ class CudaEngine:
         self._memory.wait()
         self._host.arena.clear()
 
-    def _place(self, entry: _Entry, arguments: Sequence[Any], log: EventLog | None) -> list[Any]:
+    def _pass_arguments(
+        self, entry: _Entry, arguments: Sequence[Any], log: EventLog | None
+    ) -> list[Any]:
         """Fills in the descriptors, and returns what must stay alive until the work has started."""
         memory, held, copies = self._memory, [], list[int]()
         for at, (argument, spec) in enumerate(zip(arguments, entry.signature.inputs, strict=True)):
@@ -155,24 +165,26 @@ class CudaEngine:
             entry.inputs[at * _TENSOR_WORDS] = address
             held.append(argument)
             if log:
-                log.gpu_argument(at, _byte_length(shape, spec), is_copied=address in copies)
+                log.argument(at, _byte_length(shape, spec), is_there=address not in copies)
         return held
 
     @contextmanager
     def _traced(self, log: EventLog) -> Iterator[None]:
-        state = sum(_byte_length(_static_shape(spec), spec) for spec in self._state)
-        with log.recording_steps(state) as self._host.steps:
-            try:
-                yield
-            finally:
-                self._host.steps = None
+        log.residents({GPU: sum(_byte_length(x.static_shape, x) for x in self._state)})
+        steps = self._host.steps = []
+        try:
+            yield
+        finally:
+            self._host.steps = None
+            with log.paused():
+                log_steps(log, steps)
 
     def _deliver(
         self, entry: _Entry, arguments: Sequence[Any], results: Results | None, log: EventLog | None
     ) -> list[Any]:
-        """The new value of a changed argument goes to where the old one is."""
+        """Makes the caller's tensors. A changed argument's new value goes where the old one is."""
         memory, values = self._memory, []
-        is_torch = any(map(leads_to_torch, arguments)) if arguments else "torch" in sys.modules
+        is_torch = returns_torch(arguments)
         outputs = len(entry.signature.outputs)
         for at, spec in enumerate(entry.specs):
             address, shape = entry.result(at)
@@ -183,12 +195,10 @@ class CudaEngine:
             elif tensors.is_on_cuda(old):
                 value = tensors.as_torch(memory.read(view, spec.dtype))
             elif isinstance(old, DeviceTensor):
-                own = old.memory is memory
-                view = (
-                    memory.copy(view)
-                    if own
-                    else old.memory.adopt(memory.read(view, spec.dtype), spec.dtype)
-                )
+                if old.memory is memory:
+                    view = memory.copy(view)
+                else:
+                    view = old.memory.adopt(memory.read(view, spec.dtype), spec.dtype)
                 value = DeviceTensor(old.memory, view, spec.dtype, is_torch)
             else:
                 array = memory.read(view, spec.dtype)
@@ -196,12 +206,8 @@ class CudaEngine:
             values.append(value)
             if log:
                 stays = isinstance(value, DeviceTensor) or tensors.is_on_cuda(value)
-                log.result(at, _byte_length(shape, spec), stays)
+                log.result(at, _byte_length(shape, spec), stays=stays)
         return values
-
-
-def _static_shape(spec: TensorSpec) -> Sequence[int]:
-    return cast(Sequence[int], spec.shape)
 
 
 def _byte_length(shape: Sequence[int], spec: TensorSpec) -> int:

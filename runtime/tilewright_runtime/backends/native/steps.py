@@ -4,34 +4,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright_runtime.backends.native.abi import Step
-from tilewright_runtime.format.costs import Amounts
-from tilewright_runtime.format.manifest import Manifest
-from tilewright_runtime.tracing.events import FREED, Command, Event
-from tilewright_runtime.tracing.naming import RESULTS, TRANSIENTS
+from tilewright_runtime.tracing.events import FREED, RESULTS, TRANSIENTS, Command, Event, as_launch
+from tilewright_runtime.tracing.log import EventLog
 
 _COMMANDS = {Step.COPY: Command.COPY, Step.FILL: Command.FILL}
 _BLOCKS = {Step.TRANSIENT: TRANSIENTS, Step.RESULT: RESULTS}
 
 
-def events_of(
-    steps: Sequence[Sequence[int]], manifest: Manifest, amounts: Amounts
-) -> tuple[list[Event], list[Event]]:
-    """The events, on the clock of `time.monotonic`, and the allocations that are still held.
+def log_steps(log: EventLog, steps: Sequence[Sequence[int]]) -> None:
+    """Turns the words of each `Step` into events.
 
     The copies of arguments are left out, since the log has them already.
     """
     events, held, arguments = [], dict[int, Event](), set[int]()
-    (device,) = manifest.devices
+    (device,) = log.manifest.devices
     for number, subject, size, start, end in steps:
         step = Step(number)
         event = Event(Command.LAUNCH, device, "", size, start * 1e-9, (end - start) * 1e-9)
         if step is Step.LAUNCH:
-            events.append(_launch(event, subject, manifest, amounts))
+            if subject < 0:  # IREE adds a few dispatches of its own, such as copies of odd sizes
+                events.append(replace(event, name="builtin", bytes=None))
+            else:
+                events.append(as_launch(event, subject, log.manifest, log.amounts))
             if size > 1:
-                barrier = Event(
-                    Command.BARRIER, device, "", None, event.end, note=f"{size} threads"
-                )
-                events.append(barrier)
+                note = f"{size} threads"
+                events.append(Event(Command.BARRIER, device, "", None, event.end, note=note))
         elif step is Step.ARGUMENT:
             arguments.add(subject)
         elif step in _COMMANDS:
@@ -44,13 +41,4 @@ def events_of(
             if step in _BLOCKS:
                 held[subject] = replace(event, command=Command.ALLOC, name=_BLOCKS[step])
                 events.append(held[subject])
-    return events, list(held.values())
-
-
-def _launch(event: Event, number: int, manifest: Manifest, amounts: Amounts) -> Event:
-    """IREE adds a few dispatches of its own, such as copies of odd sizes, which have no number."""
-    if number < 0:
-        return replace(event, name="builtin", bytes=None)
-    dispatch = manifest.dispatches[number]
-    size = amounts(dispatch.work.bytes) if dispatch.work else None
-    return replace(event, name=dispatch.name, bytes=size, note=dispatch.module, dispatch=number)
+    log.commands(events, held.values())

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
-from tilewright_runtime.tracing.sessions import Capture
+from tilewright_runtime.backends.iree.profiling.sessions import Capture
 
 
 class Operation(IntEnum):
-    """Of a queue."""
+    """The kinds of work that are submitted to a queue."""
 
     BARRIER, DISPATCH, EXECUTE, COPY, FILL, UPDATE, READ, WRITE, ALLOCA, DEALLOCA = range(1, 11)
 
@@ -71,7 +71,7 @@ class Memory(NamedTuple):
     pool: int
     bytes: int
     reserved: int
-    """In the pool, after the change."""
+    """The bytes that the pool has reserved after the change."""
 
 
 class Clock(NamedTuple):
@@ -100,7 +100,7 @@ def read(capture: Capture, kind: type[_Record]) -> list[_Record]:
 
 
 def kernel_names(capture: Capture) -> dict[tuple[int, int], str]:
-    """By the numbers of the executable and of the function."""
+    """Returns each kernel's name, keyed by the numbers of its executable and its function."""
     names = {}
     for record in _split(capture.contents["executable-functions"]):
         executable, function, length = _FUNCTION.unpack_from(record)
@@ -109,7 +109,7 @@ def kernel_names(capture: Capture) -> dict[tuple[int, int], str]:
 
 
 def _split(contents: bytearray) -> Iterator[bytearray]:
-    """A record starts with its length."""
+    """Yields the records, each of which starts with its length."""
     start = 0
     while start < len(contents):
         end = start + struct.unpack_from("<I", contents, start)[0]

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tilewright_runtime.tracing import records
+from tilewright_runtime.backends.iree.profiling import records
+from tilewright_runtime.backends.iree.profiling.records import CommandType, MemoryChange, Operation
+from tilewright_runtime.backends.iree.profiling.sessions import Capture
 from tilewright_runtime.tracing.events import FREED, Command, Event
-from tilewright_runtime.tracing.records import CommandType, MemoryChange, Operation
-from tilewright_runtime.tracing.sessions import Capture
 
 _Span = tuple[float, float]
 _QUEUED = {
@@ -42,11 +42,14 @@ class DeviceCommands:
 
     @property
     def is_partial(self) -> bool:
-        """Whether the driver has kept only the launches of its command buffers."""
+        """True if the driver has kept only the launches of its command buffers."""
         return any(self._launches.values()) and not self._commands
 
     def events(self) -> Iterator[Event]:
-        """A copy on its own is named `queue`, and an allocation has a number for a name."""
+        """Yields the events.
+
+        For `naming`, a lone copy is called `queue` and allocations are numbered.
+        """
         for each in records.read(self._capture, records.Submission):
             start, end = self._spans.get(each.number, (each.time * 1e-9, None))
             if each.operation in (Operation.EXECUTE, Operation.DISPATCH):
@@ -66,7 +69,10 @@ class DeviceCommands:
     def _executed(
         self, submission: records.Submission, start: float, end: float | None
     ) -> Iterator[Event]:
-        """A barrier lasts from the last end before it to the first start after it."""
+        """Yields a command buffer's events.
+
+        A barrier lasts from the last end before it to the first start after it.
+        """
         launches = self._launches[submission.number]
         commands = self._commands.get(submission.command_buffer)
         if not commands:
@@ -104,7 +110,10 @@ class DeviceCommands:
 
 
 def _unrecorded_frees(changes: list[records.Memory]) -> Iterator[records.Memory]:
-    """A buffer that a loop drops has no event of its own, but its pool then holds less."""
+    """Infers the frees of buffers that a loop drops.
+
+    Such a free has no record, but the buffer's pool then holds less.
+    """
     recorded = {each.allocation for each in changes if each.change == MemoryChange.DEALLOCA}
     reserved, held = dict[int, int](), list[records.Memory]()
     for each in changes:
@@ -121,7 +130,7 @@ def _unrecorded_frees(changes: list[records.Memory]) -> Iterator[records.Memory]
 
 
 def _clock(capture: Capture) -> Callable[[int], float] | None:
-    """From a device's ticks to the host's seconds, by a reading at each end of the session."""
+    """Returns a function from the device's ticks to the host's seconds, if it has two readings."""
     readings = records.read(capture, records.Clock)
     if len({each.tick for each in readings}) < 2:
         return None
