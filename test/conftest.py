@@ -124,10 +124,22 @@ def made_once(tmp_path_factory):
     return made
 
 
+@pytest.fixture(scope="module")
+def loaded_programs():
+    """The programs of `together` by path. A GPU's driver compiles their kernels at each load."""
+    return {}
+
+
 @pytest.fixture
-def together(request, made_once):
+def together(request, made_once, loaded_programs):
     """Compiles the cases of a parametrized test as one program. See together.py."""
-    return Together(request.node, made_once)
+    return Together(request.node, made_once, loaded_programs)
+
+
+@pytest.fixture
+def case(together):
+    """The entry point of a test that is marked `compiled`. See together.py."""
+    return together.marked()
 
 
 @pytest.fixture(autouse=True)

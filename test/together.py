@@ -13,6 +13,14 @@ A compile has a fixed cost, which the cases then share. Each is still a pytest c
 
 The parameters of `entry` name those of the test that vary inside a program, and `entry` must not
 close over them. The test's other parameters tell its programs apart, so here each target has one.
+
+Different tests of one file share a program, for the host and with the default options, if they
+carry their entries in a mark. The function in the mark takes parameters of the test by name too:
+
+    @compiled(lambda: example(torch.matmul, (5, 7), (7, 9)))
+    def test_product(case):
+        assert kinds(case.check()) == ["mmt4d"]
+
 A program holds only the cases that are selected, so `-k` compiles a case alone. One worker builds
 it for all. Cases must not share a weight, which would be compiled differently, or any state.
 """
@@ -31,7 +39,15 @@ from support import assert_like_eager, assert_like_module, fenced
 from tilewright_runtime.format.artifact import Artifact
 
 # A search with hundreds of seeds gets several programs, which workers can build side by side.
-_MOST_ENTRIES = 32
+_MOST_ENTRIES = 64
+
+compiled = pytest.mark.compiled.with_args
+
+
+def example(model, *args, dynamic=None):
+    """Returns a `tw.Entry`. An argument that is a tuple is the shape of a random f32 tensor."""
+    args = tuple(torch.randn(each) if isinstance(each, tuple) else each for each in args)
+    return tw.Entry(model, args, None, dynamic)
 
 
 @dataclass(frozen=True)
@@ -56,19 +72,40 @@ class Case:
 class Together:
     """The value of the fixture `together`."""
 
-    def __init__(self, item, made_once):
-        self._item, self._made_once, self._calls = item, made_once, 0
+    def __init__(self, item, made_once, loaded):
+        self._item, self._made_once, self._loaded, self._calls = item, made_once, loaded, 0
 
     def __call__(self, entry, **options):
         """Returns the running test's `Case`. The options are those of `tw.compile`."""
-        names = list(inspect.signature(entry).parameters)
-        items = self._items_of_one_program(names)
+        test, varying = self._item.nodeid.partition("[")[0], inspect.signature(entry).parameters
+
+        def fixed(item):
+            return {
+                name: value if isinstance(value, str | int | float) else id(value)
+                for name, value in _parameters(item).items()
+                if name not in varying
+            }
+
+        cases = (x for x in self._item.session.items if x.nodeid.partition("[")[0] == test)
+        return self._case({x: entry for x in cases if fixed(x) == fixed(self._item)}, options)
+
+    def marked(self):
+        """Returns the `Case` of a test that is marked `compiled`."""
+        items = (each for each in self._item.session.items if each.path == self._item.path)
+        marks = {each: each.get_closest_marker("compiled") for each in items}
+        return self._case({item: mark.args[0] for item, mark in marks.items() if mark}, {})
+
+    def _case(self, entries, options):
+        """Builds or finds the program. `entries` maps each of its tests to an entry's function."""
+        first = list(entries).index(self._item) // _MOST_ENTRIES * _MOST_ENTRIES
+        items = list(entries)[first : first + _MOST_ENTRIES]
         self._calls += 1
         key = hashlib.sha256(f"{items[0].nodeid} {self._calls}".encode()).hexdigest()[:16]
 
         def make(item):
             torch.manual_seed(0)  # every worker must draw the same weights
-            return entry(*(item.callspec.params[name] for name in names))
+            names = inspect.signature(entries[item]).parameters
+            return entries[item](*(_parameters(item)[name] for name in names))
 
         def fill(folder):
             _compile({f"case{at}": each for at, each in enumerate(items)}, make, folder, options)
@@ -76,24 +113,14 @@ class Together:
         folder, name = self._made_once(f"together-{key}", fill), f"case{items.index(self._item)}"
         if (fault := folder / f"{name}.fault").exists():
             pytest.fail(fault.read_text(), pytrace=False)
-        alone = folder / f"{name}.vmfb"
-        program = tw.Program(Artifact(alone if alone.exists() else folder / "all.vmfb"))
-        return Case(program[name], make(self._item))
+        path = alone if (alone := folder / f"{name}.vmfb").exists() else folder / "all.vmfb"
+        if path not in self._loaded:
+            self._loaded[path] = tw.Program(Artifact(path))
+        return Case(self._loaded[path][name], make(self._item))
 
-    def _items_of_one_program(self, varying):
-        def program_of(item):
-            params = getattr(getattr(item, "callspec", None), "params", {})
-            return item.nodeid.partition("[")[0], {
-                name: value if isinstance(value, str | int | float) else id(value)
-                for name, value in params.items()
-                if name not in varying
-            }
 
-        own = program_of(self._item)
-        cases = (x for x in self._item.session.items if x.nodeid.startswith(own[0]))
-        items = [each for each in cases if program_of(each) == own]
-        first = items.index(self._item) // _MOST_ENTRIES * _MOST_ENTRIES
-        return items[first : first + _MOST_ENTRIES]
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def _compile(items, make, folder, options):

@@ -29,7 +29,7 @@ class Decoder(nn.Module):
 
 
 def step(slot, end, queries=1, **faults):
-    """The arguments of a `Decoder`. A fault is the first feature of `q`, `k` or `v`."""
+    """Returns the arguments of a `Decoder`. A fault replaces the first feature of q, k or v."""
     tensors = {x: torch.rand(2, queries if x == "q" else 1, 16) + 1 for x in "qkv"}
     for name, fault in faults.items():
         tensors[name][..., 0] = fault

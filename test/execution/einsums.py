@@ -22,7 +22,7 @@ class Case:
     sizes: dict
     dynamic: set
     constant: int | None
-    """Which operand is a weight."""
+    """The position of the operand that is a weight, if one is."""
     has_bias: bool
 
     @property
@@ -56,7 +56,7 @@ def draw_case(rng, max_work):
         return letters[: rng.choice(counts)]
 
     def arranged(*roles):
-        """Mostly as whole matrices, transposed or not; sometimes with the axes in any order."""
+        """Orders an operand's axes: mostly as a matrix or its transpose, sometimes at random."""
         batch, *matrix = roles
         plain = batch + "".join(rng.sample(matrix, 2))
         return "".join(rng.sample(plain, len(plain))) if rng.random() < 0.25 else plain

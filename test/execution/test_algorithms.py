@@ -16,6 +16,7 @@ from support import (
     generators,
     kinds,
 )
+from together import compiled, example
 
 slow = pytest.mark.slow
 
@@ -27,24 +28,29 @@ TRANSPOSED = {
 }
 
 
-@pytest.mark.exhaustive(but_every=2)
-@pytest.mark.parametrize("name", TRANSPOSED)
-def test_a_transposed_convolution_of_any_length(name):
+def of_any_length(name):
     make, shape = TRANSPOSED[name]
-    layer = make()
-    program = tw.compile(layer, (torch.randn(shape),), None, ({len(shape) - 1: DYNAMIC},))
-    for length in (shape[-1], 2, 37):
-        assert_like_module(program, layer, torch.randn(*shape[:-1], length))
+    return example(make(), shape, dynamic=({len(shape) - 1: DYNAMIC},))
 
 
 @slow
-def test_a_transposed_convolution_multiplies_no_zeros():
+@pytest.mark.parametrize("name", TRANSPOSED)
+@compiled(of_any_length)
+def test_a_transposed_convolution_of_any_length(name, case):
+    _, shape = TRANSPOSED[name]
+    for length in (shape[-1], 2, 37):
+        assert_like_module(case.program, case.entry.model, torch.randn(*shape[:-1], length))
+
+
+@slow
+@compiled(lambda: example(nn.ConvTranspose1d(32, 16, 16, 8, 4), (1, 32, 100)))
+def test_a_transposed_convolution_multiplies_no_zeros(case):
     """Its 8 phases of 16 features each sum 2 taps of 32 channels, for the input's positions."""
-    program = tw.compile(nn.ConvTranspose1d(32, 16, 16, 8, 4), (torch.randn(1, 32, 100),))
-    (product,) = (each.name for each in dispatches(program) if "convolution" in each.name)
+    (product,) = (each.name for each in dispatches(case.program) if "convolution" in each.name)
     assert "_101x128x64_" in product
 
 
+@slow
 def test_doubles_are_multiplied_on_a_register_tile_and_never_rounded():
     weight = torch.randn(70, 53, dtype=torch.float64)
 
@@ -64,8 +70,9 @@ def spectrum(x):
     return torch.view_as_real(torch.fft.rfft2(x))
 
 
-def test_a_fourier_transform_runs_by_butterflies():
-    program = tw.compile(spectrum, (torch.randn(2, 21, 80),), None, ({0: DYNAMIC},))
+@compiled(lambda: example(spectrum, (2, 21, 80), dynamic=({0: DYNAMIC},)))
+def test_a_fourier_transform_runs_by_butterflies(case):
+    program = case.program
     assert "fourier" in kinds(program)
     assert "mmt4d" not in kinds(program)
     for count in (1, 5):

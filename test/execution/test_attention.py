@@ -22,6 +22,7 @@ from support import (
 )
 from tilewright.frontend import import_torch
 from tilewright.targets.table import AVX2, AVX512, NEON
+from together import compiled, example
 
 
 @pytest.mark.slow
@@ -63,76 +64,78 @@ def test_random_attention(seed):
         assert_like_eager(program, function, *map(fenced, arguments(*each)))
 
 
+def capped(q, k, v, bias):
+    scores = 30 * torch.tanh(q @ k.mT / 30) + bias
+    return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2).relu()
+
+
+@compiled(lambda: example(capped, *[(2, 4, 19, 24)] * 3, (4, 19, 19)))
+def test_attention_written_by_hand_with_a_bias_and_a_cap(case):
+    assert kinds(case.check()) == ["attention"]
+
+
+def masked_in_three_ways(q, k, v, mask):
+    lowest = torch.finfo(torch.float32).min
+    return (
+        F.scaled_dot_product_attention(q, k, v, mask),
+        (q @ k.mT).masked_fill(~mask, -torch.inf).softmax(-1) @ v,
+        (q @ v.mT).masked_fill(~mask, lowest).softmax(-1) @ k,
+    )
+
+
 @pytest.mark.slow
-def test_attention_written_by_hand_with_a_bias_and_a_cap():
-    def function(q, k, v, bias):
-        scores = 30 * torch.tanh(q @ k.mT / 30) + bias
-        return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2).relu()
-
-    qkv = torch.randn(3, 2, 4, 19, 24)
-    assert kinds(compile_and_check(function, *qkv, torch.randn(4, 19, 19))) == ["attention"]
-
-
-@pytest.mark.slow
-def test_a_row_that_is_all_masked_gives_what_eager_gives():
-    def function(q, k, v, mask):
-        lowest = torch.finfo(torch.float32).min
-        return (
-            F.scaled_dot_product_attention(q, k, v, mask),
-            (q @ k.mT).masked_fill(~mask, -torch.inf).softmax(-1) @ v,
-            (q @ v.mT).masked_fill(~mask, lowest).softmax(-1) @ k,
-        )
-
-    args = *torch.randn(3, 2, 9, 8), torch.arange(9)[:, None] > torch.arange(9)
-    program = tw.compile(function, args)
-    zeros, nans, mean = (each[:, 0] for each in program(*args))
+@compiled(lambda: example(masked_in_three_ways, *[(2, 9, 8)] * 3, torch.ones(9, 9).tril(-1) > 0))
+def test_a_row_that_is_all_masked_gives_what_eager_gives(case):
+    zeros, nans, mean = (each[:, 0] for each in case.program(*case.entry.args))
     assert not zeros.any() and nans.isnan().all()
-    torch.testing.assert_close(mean, args[1].mean(1))
-    assert_like_module(program, function, *args)
+    torch.testing.assert_close(mean, case.entry.args[1].mean(1))
+    case.check_module()
 
 
 @pytest.mark.slow
-def test_huge_logits_and_nan():
-    q, k, v = torch.randn(3, 2, 300, 16)
+@compiled(lambda: example(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *[(2, 300, 16)] * 3))
+def test_huge_logits_and_nan(case):
+    q = case.entry.args[0]
     q *= 1e4
     q[1, 5, 0] = torch.nan
+    case.check_module(tolerance=2e-2)
 
-    def function(q, k, v):
-        return (q @ k.mT).softmax(-1) @ v
 
-    assert_like_module(tw.compile(function, (q, k, v)), function, q, k, v, tolerance=2e-2)
+def in_16_bits(dtype):
+    qkv = torch.randn(3, 1, 2, 33, 16).to(dtype)
+    return example(lambda *x: F.scaled_dot_product_attention(*x), *qkv)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_16_bit_attention(dtype):
-    qkv = torch.randn(3, 1, 2, 33, 16).to(dtype)
-    program = compile_and_check(lambda *x: F.scaled_dot_product_attention(*x), *qkv)
-    assert kinds(program) == ["attention"]
+@compiled(in_16_bits)
+def test_16_bit_attention(dtype, case):
+    assert kinds(case.check()) == ["attention"]
+
+
+def self_attention():
+    x = torch.randn(2, 7, 16)
+    return example(nn.MultiheadAttention(16, 2, batch_first=True).eval(), x, x, x)
 
 
 @pytest.mark.slow
-def test_weights_that_are_returned_are_computed_apart():
-    model, x = nn.MultiheadAttention(16, 2, batch_first=True).eval(), torch.randn(2, 7, 16)
-    program = tw.compile(model, (x, x, x))
-    assert "attention" not in kinds(program)
-    assert_like_module(program, model, x, x, x)
+@compiled(self_attention)
+def test_weights_that_are_returned_are_computed_apart(case):
+    assert "attention" not in kinds(case.check_module())
+
+
+def reading_twice(q, k):
+    a, b, c = q @ k.T, k @ q.T, (q @ q.T).softmax(-1)
+    return (a + a.T).softmax(-1) @ k, (b.tanh() + b).softmax(-1) @ k, c @ c
 
 
 @pytest.mark.slow
-def test_logits_that_read_the_scores_twice():
-    def function(q, k):
-        a, b, c = q @ k.T, k @ q.T, (q @ q.T).softmax(-1)
-        return (a + a.T).softmax(-1) @ k, (b.tanh() + b).softmax(-1) @ k, c @ c
-
-    assert kinds(compile_and_check(function, *torch.randn(2, 9, 8))).count("attention") == 1
+@compiled(lambda: example(reading_twice, (9, 8), (9, 8)))
+def test_logits_that_read_the_scores_twice(case):
+    assert kinds(case.check()).count("attention") == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("hidden", [None, torch.finfo(torch.float32).min])
-def test_a_tasks_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden, monkeypatch):
-    as_task = partial(import_torch.import_torch, masks_isolate=True)
-    monkeypatch.setattr(import_torch, "import_torch", as_task)
+def over_a_window_of_a_cache(hidden):
     slots = torch.arange(1024)
 
     def function(q, k, v, positions):
@@ -141,9 +144,19 @@ def test_a_tasks_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden,
         rotated = q * 0.5 + torch.cat([-q[..., 16:], q[..., :16]], -1)
         return F.scaled_dot_product_attention(rotated, k, v, mask, enable_gqa=True)
 
-    k, v = torch.randn(2, 2, 1024, 32)
-    example = torch.ones(6, 2, 32), k, v, torch.arange(2)
-    program = tw.compile(function, example, None, ({1: DYNAMIC}, None, None, {0: DYNAMIC}))
+    args = (6, 2, 32), (2, 1024, 32), (2, 1024, 32), torch.arange(2)
+    return example(function, *args, dynamic=({1: DYNAMIC}, None, None, {0: DYNAMIC}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hidden", [None, torch.finfo(torch.float32).min])
+def test_a_tasks_cache_is_read_in_place_and_only_where_the_mask_shows_it(
+    hidden, together, monkeypatch
+):
+    as_task = partial(import_torch.import_torch, masks_isolate=True)
+    monkeypatch.setattr(import_torch, "import_torch", as_task)
+    case, slots = together(over_a_window_of_a_cache), torch.arange(1024)
+    program, function, (_, k, v, _) = case.program, case.entry.model, case.entry.args
     assert kinds(program) == ["attention"]
     assert "in place" in dispatches(program)[0].schedule[0]
     blocks = [
@@ -160,6 +173,7 @@ def test_a_tasks_cache_is_read_in_place_and_only_where_the_mask_shows_it(hidden,
         assert_like_module(program, function, torch.randn(6, len(positions), 32), k, v, positions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unit", "heads", "group"), [(AVX2, 3, 3), (AVX512, 2, 7), (NEON, 2, 2)])
 def test_heads_that_share_keys_decode_together_each_under_its_own_mask(unit, heads, group):
     def function(q, k, v, mask):

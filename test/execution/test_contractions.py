@@ -4,15 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import tilewright as tw
 from support import (
     DYNAMIC,
     assert_like_eager,
     assert_like_module,
-    compile_and_check,
     fenced,
     generators,
 )
+from together import compiled, example
 
 slow = pytest.mark.slow
 
@@ -51,13 +50,9 @@ PRODUCTS = {
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_product_is_ours(name, together):
-    def entry(name):
-        function, shapes = PRODUCTS[name]
-        return tw.Entry(function, [*map(torch.randn, shapes)])
-
-    program = together(entry).check()
-    assert set(generators(program)) == {"tilewright"}
+@compiled(lambda name: example(PRODUCTS[name][0], *PRODUCTS[name][1]))
+def test_product_is_ours(name, case):
+    assert set(generators(case.check())) == {"tilewright"}
 
 
 @slow
@@ -71,101 +66,138 @@ def test_product_is_ours(name, together):
         ("ik,kj->ij", [(13, 1), (37, 19)]),
     ],
 )
-def test_einsum_that_is_more_than_a_contraction(equation, shapes):
-    compile_and_check(einsum(equation), *map(torch.randn, shapes))
+@compiled(lambda equation, shapes: example(einsum(equation), *shapes))
+def test_einsum_that_is_more_than_a_contraction(equation, shapes, case):
+    case.check()
+
+
+def long_sums_of_ones(dtype):
+    """In 16 bits, a running sum of ones would stop growing at 2048 or sooner."""
+    return example(torch.matmul, *(torch.ones(x, dtype=dtype) for x in [(9, 8192), (8192, 33)]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_narrow_operands_are_summed_in_f32(dtype):
-    # In 16 bits, a running sum of ones would stop growing at 2048 or sooner.
-    a, b = torch.ones(9, 8192, dtype=dtype), torch.ones(8192, 33, dtype=dtype)
-    assert (compile_and_check(torch.matmul, a, b)(a, b) == 8192).all()
+@compiled(long_sums_of_ones)
+def test_narrow_operands_are_summed_in_f32(dtype, case):
+    assert (case.check()(*case.entry.args) == 8192).all()
+
+
+def narrow_linear(dtype):
+    return example(F.linear, *(torch.randn(x).to(dtype) for x in [(13, 301), (53, 301), (53,)]))
 
 
 @slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_narrow_linear_rounds_once(dtype):
-    compile_and_check(F.linear, *(torch.randn(s).to(dtype) for s in [(13, 301), (53, 301), (53,)]))
+@compiled(narrow_linear)
+def test_narrow_linear_rounds_once(dtype, case):
+    case.check()
+
+
+def linear_of_sizes(m, n, k, constant):
+    weight, bias = torch.randn(n, k), torch.randn(n)
+    if constant:
+        return example(lambda a: F.linear(a, weight.to(a.dtype), bias.to(a.dtype)), (m, k))
+    return example(F.linear, (m, k), weight, bias)
 
 
 @slow
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 5, 7), (3, 0, 7), (3, 5, 0), (0, 0, 0)])
 @pytest.mark.parametrize("constant", [False, True])
-def test_static_size_of_zero(m, n, k, constant):
-    a, weight, bias = torch.randn(m, k), torch.randn(n, k), torch.randn(n)
-    if constant:
-        compile_and_check(lambda a: F.linear(a, weight.to(a.dtype), bias.to(a.dtype)), a)
-    else:
-        compile_and_check(F.linear, a, weight, bias)
+@compiled(linear_of_sizes)
+def test_static_size_of_zero(m, n, k, constant, case):
+    case.check()
 
 
-@pytest.mark.exhaustive(but="True")
+def product_of_any_sizes(transposed):
+    both = {0: DYNAMIC, 1: DYNAMIC}
+    return example(
+        lambda a, b: a @ (b.T if transposed else b), (8, 8), (8, 8), dynamic=(both, both)
+    )
+
+
 @slow
 @pytest.mark.parametrize("transposed", [False, True])
-def test_every_size_dynamic(transposed):
-    def product(a, b):
-        return a @ (b.T if transposed else b)
-
-    both = {0: DYNAMIC, 1: DYNAMIC}
-    program = tw.compile(product, (torch.empty(8, 8), torch.empty(8, 8)), None, (both, both))
+@compiled(product_of_any_sizes)
+def test_every_size_dynamic(transposed, case):
     for m in [0, 1, 2, 3, 4, 5, 8, 9, 47, 64, 65, 1100]:
         for n, k in [(0, 5), (5, 0), (1, 1), (17, 31), (131, 1709), (1709, 3)]:
             a, b = torch.randn(m, k), torch.randn((n, k) if transposed else (k, n))
-            assert_like_eager(program, product, fenced(a), fenced(b))
+            assert_like_eager(case.program, case.entry.model, fenced(a), fenced(b))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("constant", [False, pytest.param(True, marks=slow)])
-def test_infinities_and_nans_stay_in_their_rows_and_columns(constant):
+def with_infinities_and_nans(constant):
     a, weight = torch.randn(70, 37), torch.randn(19, 37)
     a[0, -1], a[2, 0], weight[-1, -1], weight[3, 5] = torch.inf, torch.nan, -torch.inf, torch.nan
-    rest = () if constant else (weight,)
+    args = (a,) if constant else (a, weight)
 
     def product(a, w=weight):
         return F.linear(a, w.to(a.dtype))
 
-    program = tw.compile(product, (a, *rest), None, [{0: DYNAMIC}, None][: 1 + len(rest)])
+    return example(product, *args, dynamic=[{0: DYNAMIC}, None][: len(args)])
+
+
+@slow
+@pytest.mark.parametrize("constant", [False, True])
+@compiled(with_infinities_and_nans)
+def test_infinities_and_nans_stay_in_their_rows_and_columns(constant, case):
+    a, *rest = case.entry.args
     for rows in (1, 3, 11, 70):
-        assert_like_eager(program, product, fenced(a[:rows]), *map(fenced, rest))
+        assert_like_eager(case.program, case.entry.model, fenced(a[:rows]), *map(fenced, rest))
 
 
-def test_a_beta_of_zero_ignores_nans():
-    def product(c, a, b):
-        return torch.addmm(c, a, b, beta=0)
-
-    args = torch.full((5, 9), torch.nan), torch.randn(5, 7), torch.randn(7, 9)
-    assert compile_and_check(product, *args)(*args).isfinite().all()
+def without_the_addend(c, a, b):
+    return torch.addmm(c, a, b, beta=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, pytest.param(torch.uint8, marks=slow)])
-def test_other_types_go_through_iree(dtype):
-    a, b = ((torch.rand(shape, dtype=torch.float64) * 99).to(dtype) for shape in [(5, 7), (7, 9)])
-    assert set(generators(compile_and_check(torch.matmul, a, b))) == {"iree"}
+@compiled(lambda: example(without_the_addend, torch.full((5, 9), torch.nan), (5, 7), (7, 9)))
+def test_a_beta_of_zero_ignores_nans(case):
+    assert case.check()(*case.entry.args).isfinite().all()
+
+
+def product_of_integers(dtype):
+    return example(torch.matmul, *(torch.randint(99, x, dtype=dtype) for x in [(5, 7), (7, 9)]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8])
+@compiled(product_of_integers)
+def test_other_types_go_through_iree(dtype, case):
+    assert set(generators(case.check())) == {"iree"}
 
 
 @slow
-def test_a_batch_beyond_irees_workgroup_limit():
-    compile_and_check(torch.bmm, torch.randn(70001, 2, 3), torch.randn(70001, 3, 5))
+@compiled(lambda: example(torch.bmm, (70001, 2, 3), (70001, 3, 5)))
+def test_a_batch_beyond_irees_workgroup_limit(case):
+    case.check()
+
+
+def products_of_slices(a, b):
+    return a[3:] @ b[1, 1:], a[:, 1:4] @ b[0, :3]
 
 
 @slow
-def test_operands_that_are_slices():
-    def product(a, b):
-        return a[3:] @ b[1, 1:], a[:, 1:4] @ b[0, :3]
-
-    compile_and_check(product, torch.randn(21, 13), torch.randn(2, 14, 19))
+@compiled(lambda: example(products_of_slices, (21, 13), (2, 14, 19)))
+def test_operands_that_are_slices(case):
+    case.check()
 
 
-def test_a_low_last_tile_borrows_rows_at_every_count():
+def layer_for_any_rows():
     layer = torch.nn.Sequential(torch.nn.Linear(600, 32), torch.nn.GELU())
-    program = tw.compile(layer, (torch.ones(9, 600),), None, ({0: DYNAMIC},))
+    return example(layer, (9, 600), dynamic=({0: DYNAMIC},))
+
+
+@slow
+@compiled(layer_for_any_rows)
+def test_a_low_last_tile_borrows_rows_at_every_count(case):
     for rows in [*range(1, 27), 128, 133, 290]:
-        assert_like_module(program, layer, torch.randn(rows, 600))
+        assert_like_module(case.program, case.entry.model, torch.randn(rows, 600))
 
 
-def test_a_low_last_tile_of_packed_rows_stays_in_its_panel():
+def weight_on_the_left():
     weight = torch.randn(295, 40)
-    function = lambda x: weight.to(x.dtype) @ x  # noqa: E731
-    program = tw.compile(function, (torch.ones(40, 32),))
-    assert "packed at compile time" in program.manifest.dispatches[0].layouts[0]
-    assert_like_module(program, function, torch.randn(40, 32))
+    return example(lambda x: weight.to(x.dtype) @ x, (40, 32))
+
+
+@slow
+@compiled(weight_on_the_left)
+def test_a_low_last_tile_of_packed_rows_stays_in_its_panel(case):
+    assert "packed at compile time" in case.check_module().manifest.dispatches[0].layouts[0]

@@ -19,6 +19,7 @@ from support import (
     kinds,
 )
 from tilewright.targets.table import AVX2, AVX512, NEON
+from together import compiled, example
 
 IMAGE = (dict.fromkeys((0, 2, 3), DYNAMIC),)
 
@@ -32,7 +33,7 @@ def batch_norm(channels):
 
 
 def random_layer(choose, rank, channels, is_dynamic):
-    """The layer, and the channels that it gives."""
+    """Returns a layer and the number of its output channels."""
 
     def each(*values):
         return tuple(choose(values) for _ in range(rank))
@@ -50,6 +51,7 @@ def random_layer(choose, rank, channels, is_dynamic):
     return nn.Sequential(layer, choose([nn.Identity, nn.ReLU, nn.SiLU])()), features
 
 
+@pytest.mark.slow
 def test_random_networks(seed):
     choose = random.Random(seed).choice
     rank, first = choose([1, 2, 2]), choose([1, 3, 16, 20])
@@ -69,35 +71,35 @@ def test_random_networks(seed):
         assert_like_module(program, model, torch.randn(1, first, *[55, 43][:rank]))
 
 
-def test_a_convolution_takes_its_padding_its_batch_norm_and_its_activation():
-    model = nn.Sequential(
-        nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(3, 24, 3, 2), batch_norm(24), nn.ReLU6()
-    )
-    x = torch.randn(2, 3, 17, 20)
-    program = tw.compile(model, (x,))
-    assert kinds(program) == ["convolution"]
-    assert_like_module(program, model, x)
+def padded_and_normed():
+    layers = nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(3, 24, 3, 2), batch_norm(24), nn.ReLU6()
+    return example(nn.Sequential(*layers), (2, 3, 17, 20))
+
+
+@compiled(padded_and_normed)
+def test_a_convolution_takes_its_padding_its_batch_norm_and_its_activation(case):
+    assert kinds(case.check_module()) == ["convolution"]
+
+
+def with_given_filters(x, dense, depthwise):
+    y = F.conv2d(F.pad(x, (1, 2, 2, 0), value=1.5), dense, padding=1)
+    return F.conv2d(y, depthwise, padding=2, groups=21)
 
 
 @pytest.mark.slow
-def test_filters_that_are_arguments_and_padding_that_is_not_zero():
-    def function(x, dense, depthwise):
-        y = F.conv2d(F.pad(x, (1, 2, 2, 0), value=1.5), dense, padding=1)
-        return F.conv2d(y, depthwise, padding=2, groups=21)
-
-    args = torch.randn(2, 18, 9, 8), torch.randn(21, 18, 3, 2), torch.randn(21, 1, 5, 5)
-    program = tw.compile(function, args)
-    assert set(generators(program)) == {"tilewright"}
-    assert_like_module(program, function, *args)
+@compiled(lambda: example(with_given_filters, (2, 18, 9, 8), (21, 18, 3, 2), (21, 1, 5, 5)))
+def test_filters_that_are_arguments_and_padding_that_is_not_zero(case):
+    assert set(generators(case.check_module())) == {"tilewright"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("unit", "channels", "features", "weights"),
     [
         (AVX512, 32, 70, None),
-        pytest.param(AVX2, 21, 5, None, marks=pytest.mark.slow),
-        pytest.param(NEON, 640, 600, None, marks=pytest.mark.slow),
-        pytest.param(None, 72, 64, "int8", marks=pytest.mark.slow),
+        (AVX2, 21, 5, None),
+        (NEON, 640, 600, None),
+        (None, 72, 64, "int8"),
     ],
 )
 def test_a_depthwise_convolution_joins_the_product_after_it(unit, channels, features, weights):
@@ -115,47 +117,55 @@ def test_a_depthwise_convolution_joins_the_product_after_it(unit, channels, feat
         assert_like_module(program, model, each, tolerance=2e-2 if weights else 1e-5)
 
 
-@pytest.mark.exhaustive(but="unit1")
+def with_three_paddings(channels, side):
+    layers = [nn.Conv2d(channels, channels, 3, padding=padding) for padding in (1, 0, 2)]
+    return example(nn.Sequential(*layers, nn.ReLU()), torch.randn(1, channels, side, side + 1) + 3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("unit", [AVX2, AVX512])
-@pytest.mark.parametrize(("channels", "side", "tile"), [(64, 30, 4), (256, 7, 2)])
-def test_winograd_stays_within_its_error(unit, channels, side, tile):
-    layers = [nn.Conv2d(channels, channels, 3, padding=padding) for padding in (1, 0, 2)]
-    model, x = nn.Sequential(*layers, nn.ReLU()), torch.randn(1, channels, side, side + 1) + 3
+@pytest.mark.parametrize(("channels", "side"), [(64, 30), (256, 7)])
+def test_winograd_stays_within_its_error(unit, channels, side, together):
     with emulated(unit):
-        program = tw.compile(model, (x,))
-    assert f"F({tile}x{tile}, 3x3)" in dispatches(program)[1].schedule[0]
-    assert_like_module(program, model, x, tolerance=2e-5)
+        case = together(with_three_paddings)
+    tile = {64: 4, 256: 2}[channels]
+    assert f"F({tile}x{tile}, 3x3)" in dispatches(case.program)[1].schedule[0]
+    case.check_module(tolerance=2e-5)
 
 
-@pytest.mark.slow
-def test_winograd_at_every_size():
+def for_any_image():
     model = nn.Sequential(nn.Conv2d(32, 48, 3, padding=1), nn.ReLU())
-    program = tw.compile(model, (torch.randn(2, 32, 8, 8),), None, IMAGE)
-    assert kinds(program) == ["copy", "winograd"]
-    for shape in [(1, 1, 1), (3, 4, 9), (1, 14, 3), (2, 33, 18), (0, 5, 5)]:
-        assert_like_module(program, model, torch.randn(shape[0], 32, *shape[1:]))
+    return example(model, (2, 32, 8, 8), dynamic=IMAGE)
 
 
 @pytest.mark.slow
-def test_a_transposed_input_is_listed_with_its_reason():
-    copy, _ = dispatches(tw.compile(nn.Conv2d(16, 8, 3, 2), (torch.randn(1, 16, 9, 9),)))
+@compiled(for_any_image)
+def test_winograd_at_every_size(case):
+    assert kinds(case.program) == ["copy", "winograd"]
+    for shape in [(1, 1, 1), (3, 4, 9), (1, 14, 3), (2, 33, 18), (0, 5, 5)]:
+        assert_like_module(case.program, case.entry.model, torch.randn(shape[0], 32, *shape[1:]))
+
+
+@pytest.mark.slow
+@compiled(lambda: example(nn.Conv2d(16, 8, 3, 2), (1, 16, 9, 9)))
+def test_a_transposed_input_is_listed_with_its_reason(case):
+    copy, _ = dispatches(case.program)
     assert copy.only_moves_data
     assert "channels of its input side by side" in copy.reason
 
 
 @pytest.mark.slow
-def test_a_maximum_keeps_nan_and_ignores_its_padding():
-    model = nn.Sequential(nn.Conv2d(1, 20, 1), nn.MaxPool2d(3, 2, 1))
+@compiled(lambda: example(nn.Sequential(nn.Conv2d(1, 20, 1), nn.MaxPool2d(3, 2, 1)), (1, 1, 9, 9)))
+def test_a_maximum_keeps_nan_and_ignores_its_padding(case):
     x = torch.randn(1, 1, 9, 9) - 100
     x[0, 0, 4, 4] = torch.nan
-    assert_like_module(tw.compile(model, (x,)), model, x)
+    assert_like_module(case.program, case.entry.model, x)
 
 
 @pytest.mark.slow
-def test_a_window_far_larger_than_the_image():
-    model, x = nn.AvgPool2d(50_000, ceil_mode=True), torch.randn(2, 5, 7, 7)
-    assert_like_module(tw.compile(model, (x,)), model, x)
+@compiled(lambda: example(nn.AvgPool2d(50_000, ceil_mode=True), (2, 5, 7, 7)))
+def test_a_window_far_larger_than_the_image(case):
+    case.check_module()
 
 
 @pytest.mark.slow

@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import tilewright as tw
-from support import DYNAMIC, assert_like_eager, compile_and_check, fenced, generators
+from support import DYNAMIC, assert_like_eager, fenced, generators
+from together import compiled, example
 
 slow = pytest.mark.slow
 M, N, K = 13, 53, 37
+ROWS = {0: DYNAMIC, 1: DYNAMIC}
 
 # Each takes the sums, a tensor of their shape, a row and a column.
 EPILOGUES = {
@@ -34,91 +35,98 @@ EPILOGUES = {
 }
 
 
-@pytest.mark.exhaustive(but_every=2)
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[] if n in ("bias and gelu", "mask") else [slow]) for n in EPILOGUES],
-)
-def test_epilogue_is_fused(name):
+def product_with(name):
     def model(a, b, *rest):
         return EPILOGUES[name](a @ b, *rest)
 
     # Eighths have exact sums, so that no rounding decides a comparison.
     a, b = (torch.randint(-8, 9, shape) / 8 for shape in [(M, K), (K, N)])
-    program = compile_and_check(model, a, b, torch.randn(M, N), torch.randn(N), torch.randn(M, 1))
-    assert generators(program) == ["tilewright"]
+    return example(model, a, b, (M, N), (N,), (M, 1))
 
 
-@slow
-def test_operands_of_other_types():
+@pytest.mark.parametrize("name", EPILOGUES)
+@compiled(product_with)
+def test_epilogue_is_fused(name, case):
+    assert generators(case.check()) == ["tilewright"]
+
+
+def with_other_operands():
     def model(a, b, mask, counts, scale):
         return (a @ b).masked_fill(mask, -1) * scale + counts
 
     mask, counts = torch.rand(M, N) > 0.5, torch.randint(9, (N,))
-    args = torch.randn(M, K), torch.randn(K, N), mask, counts, torch.tensor(0.5)
-    assert generators(compile_and_check(model, *args)) == ["tilewright"]
+    return example(model, (M, K), (K, N), mask, counts, torch.tensor(0.5))
 
 
 @slow
-def test_weights_of_other_types():
+@compiled(with_other_operands)
+def test_operands_of_other_types(case):
+    assert generators(case.check()) == ["tilewright"]
+
+
+def with_other_weights():
     mask, counts = torch.rand(M, N) > 0.5, torch.randint(200, (N,), dtype=torch.uint8)
-    compile_and_check(
-        lambda a, b: (a @ b).masked_fill(mask, -1) + counts, torch.randn(M, K), torch.randn(K, N)
-    )
+    return example(lambda a, b: (a @ b).masked_fill(mask, -1) + counts, (M, K), (K, N))
+
+
+@slow
+@compiled(with_other_weights)
+def test_weights_of_other_types(case):
+    case.check()
+
+
+def in_a_narrow_type(dtype):
+    args = [torch.randn(shape).to(dtype) for shape in [(M, K), (K, N), (N,)]]
+    return example(lambda a, b, c: torch.maximum(torch.tanh(a @ b), c) * c, *args)
 
 
 @slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_arithmetic_in_narrow_types(dtype):
-    def model(a, b, c):
-        return torch.maximum(torch.tanh(a @ b), c) * c
-
-    args = [torch.randn(shape).to(dtype) for shape in [(M, K), (K, N), (N,)]]
-    program = tw.compile(model, args)
+@compiled(in_a_narrow_type)
+def test_arithmetic_in_narrow_types(dtype, case):
+    program, model, args = case.program, case.entry.model, case.entry.args
     torch.testing.assert_close(program(*args), model(*args), atol=0.02, rtol=0.02)
     assert generators(program) == ["tilewright"]
 
 
+def divided_by_rows(a, b, bias, residual):
+    return torch.relu(F.linear(a, b, bias)) / a.shape[1] + residual
+
+
+def arguments(batch, rows):
+    return [fenced(torch.randn(x)) for x in [(batch, rows, K), (N, K), (N,), (batch, rows, N)]]
+
+
 @slow
-def test_dynamic_sizes_and_a_scalar_made_from_one():
-    def model(a, b, bias, residual):
-        return torch.relu(F.linear(a, b, bias)) / a.shape[1] + residual
-
-    def arguments(batch, rows):
-        shapes = [(batch, rows, K), (N, K), (N,), (batch, rows, N)]
-        return [fenced(torch.randn(shape)) for shape in shapes]
-
-    rows = {0: DYNAMIC, 1: DYNAMIC}
-    program = tw.compile(model, arguments(2, 3), None, (rows, None, None, rows))
-    assert generators(program) == ["tilewright"]
+@compiled(lambda: example(divided_by_rows, *arguments(2, 3), dynamic=(ROWS, None, None, ROWS)))
+def test_dynamic_sizes_and_a_scalar_made_from_one(case):
+    assert generators(case.program) == ["tilewright"]
     for sizes in [(1, 1), (2, 7), (3, 41), (0, 4)]:
-        assert_like_eager(program, model, *arguments(*sizes))
+        assert_like_eager(case.program, divided_by_rows, *arguments(*sizes))
 
 
 @slow
-def test_more_operands_than_a_dispatch_holds():
-    compile_and_check(
-        lambda a, b, *terms: sum(terms, a @ b),
-        torch.randn(M, K),
-        torch.randn(K, N),
-        *(torch.randn(N) for _ in range(36)),
-    )
+@compiled(lambda: example(lambda a, b, *terms: sum(terms, a @ b), (M, K), (K, N), *[(N,)] * 36))
+def test_more_operands_than_a_dispatch_holds(case):
+    case.check()
+
+
+def centred(a, b):
+    y = torch.relu(a @ b)
+    return y - y.mean(-1, keepdim=True)
 
 
 @slow
-def test_a_result_that_is_reduced_and_then_used_again():
-    def model(a, b):
-        y = torch.relu(a @ b)
-        return y - y.mean(-1, keepdim=True)
+@compiled(lambda: example(centred, (M, K), (K, N)))
+def test_a_result_that_is_reduced_and_then_used_again(case):
+    assert generators(case.check())[0] == "tilewright"
 
-    program = compile_and_check(model, torch.randn(M, K), torch.randn(K, N))
-    assert generators(program)[0] == "tilewright"
+
+def gated(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
 
 @slow
-def test_two_products_that_meet():
-    def model(x, gate, up):
-        return F.silu(F.linear(x, gate)) * F.linear(x, up)
-
-    program = compile_and_check(model, torch.randn(M, K), torch.randn(N, K), torch.randn(N, K))
-    assert generators(program) == ["tilewright"] * 2
+@compiled(lambda: example(gated, (M, K), (N, K), (N, K)))
+def test_two_products_that_meet(case):
+    assert generators(case.check()) == ["tilewright"] * 2

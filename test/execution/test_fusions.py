@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import tilewright as tw
 from emulation import emulated
-from support import DYNAMIC, assert_like_eager, compile_and_check, fenced, kinds
+from support import DYNAMIC, assert_like_eager, fenced, kinds
 from tilewright.targets.table import AVX2, AVX512
+from together import compiled, example
 
 
 def rms_norm_by_hand(x, gain):
@@ -33,56 +33,58 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.exhaustive(but_every=2)
-@pytest.mark.parametrize(
-    ("unit", "width"), [(AVX2, 64), pytest.param(AVX512, 166, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("unit", "width"), [(AVX2, 64), (AVX512, 166)])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_one_kernel_for_any_batch_and_length(name, unit, width):
-    function, y = FUNCTIONS[name], torch.randn(width)
+def test_one_kernel_for_any_batch_and_length(name, unit, width, together):
+    def entry(name):
+        rows = {0: DYNAMIC, 1: DYNAMIC}
+        return example(FUNCTIONS[name], (2, 3, width), (width,), dynamic=(rows, None))
+
     with emulated(unit):
-        program = tw.compile(
-            function, (torch.ones(2, 3, width), y), None, ({0: DYNAMIC, 1: DYNAMIC}, None)
-        )
+        program = together(entry).program
     assert len(kinds(program)) == 1
+    y = fenced(torch.randn(width))
     for rows in [(1, 1), (3, 5), (2, 301)]:
-        assert_like_eager(program, function, fenced(torch.randn(*rows, width)), fenced(y))
+        assert_like_eager(program, FUNCTIONS[name], fenced(torch.randn(*rows, width)), y)
+
+
+def reductions(x):
+    return x.softmax(-1), x.amax(-1), (x > 0).sum(-1), x.sum(0)
 
 
 @pytest.mark.slow
-def test_rows_of_every_length():
-    def function(x):
-        return x.softmax(-1), x.amax(-1), (x > 0).sum(-1), x.sum(0)
-
-    program = tw.compile(function, (torch.ones(3, 9),), None, ({1: DYNAMIC},))
+@compiled(lambda: example(reductions, (3, 9), dynamic=({1: DYNAMIC},)))
+def test_rows_of_every_length(case):
     for length in [*range(1, 70), 4099]:
-        assert_like_eager(program, function, fenced(torch.randn(3, length)))
+        assert_like_eager(case.program, reductions, fenced(torch.randn(3, length)))
+
+
+def norm_and_sum(x, y):
+    total = x + y
+    return F.layer_norm(total, [40]), total
 
 
 @pytest.mark.slow
-def test_a_sum_that_a_norm_and_a_later_layer_both_need_is_a_second_result():
-    def function(x, y):
-        total = x + y
-        return F.layer_norm(total, [40]), total
-
-    assert kinds(compile_and_check(function, torch.randn(5, 40), torch.randn(5, 40))) == [
-        "reduction"
-    ]
+@compiled(lambda: example(norm_and_sum, (5, 40), (5, 40)))
+def test_a_sum_that_a_norm_and_a_later_layer_both_need_is_a_second_result(case):
+    assert kinds(case.check()) == ["reduction"]
 
 
 @pytest.mark.slow
-def test_the_scale_of_huge_logits_is_rounded_alike_in_every_pass():
+@compiled(lambda: example(lambda x: (x * 0.3).softmax(-1), (50, 33)))
+def test_the_scale_of_huge_logits_is_rounded_alike_in_every_pass(case):
     x = torch.randn(50, 33) * 1e12
-    program = tw.compile(lambda x: (x * 0.3).softmax(-1), (x,))
-    torch.testing.assert_close(program(x), (x * 0.3).softmax(-1))
+    torch.testing.assert_close(case.program(x), case.entry.model(x))
+
+
+def long_chain_and_concatenation(x):
+    parts = [x[:, : length + 1] * length for length in range(40)]
+    for _ in range(150):
+        x = (x * 0.9).tanh() + 0.1
+    return torch.cat([*parts, x], 1)
 
 
 @pytest.mark.slow
-def test_a_long_chain_and_a_long_concatenation():
-    def function(x):
-        parts = [x[:, : length + 1] * length for length in range(40)]
-        for _ in range(150):
-            x = (x * 0.9).tanh() + 0.1
-        return torch.cat([*parts, x], 1)
-
-    compile_and_check(function, torch.randn(3, 40))
+@compiled(lambda: example(long_chain_and_concatenation, (3, 40)))
+def test_a_long_chain_and_a_long_concatenation(case):
+    case.check()

@@ -5,8 +5,8 @@ import torch
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-import tilewright as tw
-from support import assert_like_eager, compile_and_check, reference_bodies
+from support import assert_like_eager, exhaustive, reference_bodies
+from together import example
 
 
 @pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.slow)])
@@ -25,47 +25,52 @@ def shared_heads(q, k, v, mask):
 
 
 def hiding(dtype):
-    """The rows see a window inside one part, keys in all parts, and nothing."""
+    """Returns a mask whose rows see a window inside one part, keys in all parts, and nothing."""
     seen = torch.zeros(3, 1, 1, 1024, dtype=torch.bool)
     seen[0, ..., 300:333], seen[1, ..., ::7] = True, True
     return seen if dtype == torch.bool else torch.randn(seen.shape).where(seen, -torch.inf)
 
 
-@pytest.mark.exhaustive(but="bool")
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=["bool", "bias"])
-def test_the_keys_of_a_single_query_are_split(dtype, target):
-    q, k, v = torch.randn(3, 6, 1, 20), torch.randn(3, 2, 1024, 20), torch.randn(3, 2, 1024, 16)
-    program = compile_and_check(shared_heads, q, k, v, hiding(dtype), target=target)
+def test_the_keys_of_a_single_query_are_split(dtype, target, together):
+    def entry(dtype):
+        shapes = (3, 6, 1, 20), (3, 2, 1024, 20), (3, 2, 1024, 16)
+        return example(shared_heads, *shapes, hiding(dtype))
+
+    program = together(entry, target=target).check()
     assert [x for x in names(program) if "attention" in x] == ["attention_72x1x256x20_f32"]
 
 
 def hidden_in_two_ways(like):
-    """The first 300 keys then get equal weights, although their two parts are unequal."""
+    """Returns a mask that weights the first 300 keys equally, although they lie in two parts."""
     lowest = like.new_full((1, 1024), torch.finfo(like.dtype).min)
     return lowest.where(torch.arange(1024) < 300, -torch.inf)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda q, k, v: attend(q, k, k),
-        lambda q, k, v: attend(q, k, v, is_causal=True),
-        lambda q, k, v: attend(q[0, 0], k[0, 0], v[0, 0]),
-        lambda q, k, v: attend(q, k, v, torch.arange(1024)[None] > 700).transpose(1, 3) + 1,
-        lambda q, k, v: attend(q, k, v, q.new_full((1, 1024), torch.finfo(q.dtype).min)),
-        lambda q, k, v: attend(q, k, v, hidden_in_two_ways(q)),
-    ],
-)
-def test_other_single_queries(model, target):
-    args = torch.randn(2, 2, 1, 16), *torch.randn(2, 2, 2, 1024, 16)
-    compile_and_check(model, *args, target=target)
+SINGLE_QUERIES = {
+    "keys as values": lambda q, k, v: attend(q, k, k),
+    "causal": lambda q, k, v: attend(q, k, v, is_causal=True),
+    "no batch": lambda q, k, v: attend(q[0, 0], k[0, 0], v[0, 0]),
+    "transposed": lambda q, k, v: (
+        attend(q, k, v, torch.arange(1024)[None] > 700).transpose(1, 3) + 1
+    ),
+    "all lowest": lambda q, k, v: attend(q, k, v, q.new_full((1, 1024), torch.finfo(q.dtype).min)),
+    "hidden in two ways": lambda q, k, v: attend(q, k, v, hidden_in_two_ways(q)),
+}
 
 
-@pytest.mark.exhaustive
-def test_a_single_query_in_bf16(target):
-    args = torch.randn(2, 1, 16).bfloat16(), *torch.randn(2, 2, 1024, 16).bfloat16()
-    compile_and_check(attend, *args, target=target)
+def single_query(name):
+    if name == "bf16":
+        return example(
+            attend, torch.randn(2, 1, 16).bfloat16(), *torch.randn(2, 2, 1024, 16).bfloat16()
+        )
+    return example(SINGLE_QUERIES[name], (2, 2, 1, 16), *[(2, 2, 1024, 16)] * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*SINGLE_QUERIES, "bf16"])
+def test_other_single_queries(name, target, together):
+    together(single_query, target=target).check()
 
 
 def looked_up(q, keys, scales, values, slots):
@@ -73,23 +78,28 @@ def looked_up(q, keys, scales, values, slots):
     return attend(q, k, values[slots].to(q).transpose(1, 2), enable_gqa=True)
 
 
-@pytest.mark.exhaustive(but="20-24")
-@pytest.mark.parametrize(("depth", "width"), [(20, 24), (32, 32), (1, 1)])
-def test_keys_are_looked_up_and_decoded_in_the_kernel(depth, width, target):
-    def inputs(queries, keys):
-        stored = torch.randint(-127, 128, (90, 2, depth), dtype=torch.int8)
-        scales, values = torch.rand(90, 2, 1) / 127, torch.randn(90, 2, width).half()
-        slots = torch.randint(-90, 90, (3, keys))
-        return torch.randn(3, 4, queries, depth), stored, scales, values, slots
+def stored_inputs(depth, width, queries, keys):
+    stored = torch.randint(-127, 128, (90, 2, depth), dtype=torch.int8)
+    scales, values = torch.rand(90, 2, 1) / 127, torch.randn(90, 2, width).half()
+    slots = torch.randint(-90, 90, (3, keys))
+    return torch.randn(3, 4, queries, depth), stored, scales, values, slots
 
+
+def lookup(depth, width):
     shapes = {2: Dim("queries")}, None, None, None, {1: Dim("keys", min=1)}
-    program = tw.compile(looked_up, inputs(5, 7), dynamic_shapes=shapes, target=target)
+    return example(looked_up, *stored_inputs(depth, width, 5, 7), dynamic=shapes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("depth", "width"), [(20, 24), *exhaustive((32, 32), (1, 1))])
+def test_keys_are_looked_up_and_decoded_in_the_kernel(depth, width, target, together):
+    program = together(lookup, target=target).program
     assert depth == 1 or [x for x in names(program) if x.endswith("f32")] == [
         f"attention_12xDxDx{depth}_f32"
     ]
     for sizes in ((1, 1), (1, 300), (13, 37), (70, 530)):
-        assert_like_eager(program, looked_up, *inputs(*sizes))
+        assert_like_eager(program, looked_up, *stored_inputs(depth, width, *sizes))
     if target == "host":
         with reference_bodies():
-            oracle = tw.compile(looked_up, inputs(5, 7), dynamic_shapes=shapes)
-        assert_like_eager(oracle, looked_up, *inputs(3, 9))
+            oracle = together(lookup).program
+        assert_like_eager(oracle, looked_up, *stored_inputs(depth, width, 3, 9))

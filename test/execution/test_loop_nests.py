@@ -13,48 +13,65 @@ from loop_nests import draw_convolution, draw_nest, draw_stencils
 from support import (
     DYNAMIC,
     assert_like_eager,
-    assert_like_module,
     compile_and_check,
     dispatches,
     fenced,
     kinds,
 )
+from together import compiled, example
 
 slow = pytest.mark.slow
 
 
-def check_nest(seed, target):
+def nest(seed):
     function, (x,), shapes = draw_nest(random.Random(seed))
-    program = tw.compile(function, (x,), None, shapes, target)
-    for batch in (len(x), 1, 37) if shapes else (len(x),):
-        assert_like_eager(program, function, fenced(torch.randn(batch, *x.shape[1:])))
+    return example(function, x, dynamic=shapes)
+
+
+def check_nest(case):
+    (x,) = case.entry.args
+    for batch in (len(x), 1, 37) if case.entry.dynamic_shapes else (len(x),):
+        assert_like_eager(case.program, case.entry.model, fenced(torch.randn(batch, *x.shape[1:])))
 
 
 def assert_same_on_any_threads(program, folder, *arguments):
     program.save(path := folder / "program.vmfb")
-    alone, *others = (tw.load(path, threads=count)(*arguments) for count in (1, 2, 5))
+    loaded = (tw.load(path, threads=count)[program.manifest.entry] for count in (1, 2, 5))
+    alone, *others = (each(*arguments) for each in loaded)
     torch.testing.assert_close(others, [alone] * 2, rtol=0, atol=0)
 
 
-def test_random_nests(seed):
-    check_nest(seed, "host")
+@pytest.fixture
+def target(on_gpu, request):
+    return request.getfixturevalue("gpu") if on_gpu else "host"
+
+
+@compiled(nest)
+def test_random_nests(seed, case):
+    check_nest(case)
 
 
 @slow
-def test_random_nests_on_a_gpu(gpu_seed, gpu):
-    check_nest(gpu_seed + 1000, gpu)
+def test_random_nests_on_a_gpu(gpu_seed, gpu, together):
+    check_nest(together(lambda gpu_seed: nest(gpu_seed + 1000), target=gpu))
 
 
 @slow
-def test_random_stencils_on_a_large_image(gpu_seed):
-    function, image = draw_stencils(random.Random(gpu_seed))
-    compile_and_check(function, image)
+@compiled(lambda gpu_seed: example(*draw_stencils(random.Random(gpu_seed))))
+def test_random_stencils_on_a_large_image(gpu_seed, case):
+    case.check()
 
 
 @slow
-def test_random_convolutions_with_their_norms(sparse_seed):
-    model, image = draw_convolution(random.Random(sparse_seed))
-    assert_like_module(tw.compile(model, (image,)), model, fenced(image))
+@compiled(lambda sparse_seed: example(*draw_convolution(random.Random(sparse_seed))))
+def test_random_convolutions_with_their_norms(sparse_seed, case):
+    case.check_module()
+
+
+def between_convolutions(layers, shape):
+    convolution, tail = layers()
+    last = nn.Conv2d(convolution.out_channels, 16, 1)
+    return example(nn.Sequential(nn.Conv2d(2, 16, 1), convolution, tail, last).eval(), shape)
 
 
 @slow
@@ -66,85 +83,92 @@ def test_random_convolutions_with_their_norms(sparse_seed):
         (lambda: [nn.Conv2d(16, 40, 1), nn.InstanceNorm2d(40)], (3, 2, 150, 128), "outer tile"),
     ],
 )
-def test_a_convolution_and_its_norm_run_strip_by_strip(layers, shape, head, tmp_path):
-    convolution, tail = layers()
-    last = nn.Conv2d(convolution.out_channels, 16, 1)
-    model, x = (
-        nn.Sequential(nn.Conv2d(2, 16, 1), convolution, tail, last).eval(),
-        torch.randn(shape),
-    )
-    program = tw.compile(model, (x,))
+@compiled(between_convolutions)
+def test_a_convolution_and_its_norm_run_strip_by_strip(layers, shape, head, case, tmp_path):
+    program = case.check_module()
     assert any(
         head in "".join(each.schedule[1:2]) for each in dispatches(program) if "chain" in each.name
     )
-    assert_like_module(program, model, fenced(x))
-    assert_same_on_any_threads(program, tmp_path, x)
+    assert_same_on_any_threads(program, tmp_path, *case.entry.args)
 
 
-@slow
-def test_a_softmax_between_convolutions_is_no_attention():
+def softmax_of_channels():
     model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.Softmax(1), nn.Conv2d(32, 16, 1))
-    x = torch.randn(2, 16, 32, 33)
-    assert_like_module(tw.compile(model, (x,)), model, x)
+    return example(model, (2, 16, 32, 33))
 
 
 @slow
-def test_a_linear_layer_and_its_softmax_store_no_logits():
-    model, x = nn.Sequential(nn.Linear(24, 333), nn.Softmax(-1)), torch.randn(4001, 24)
-    program = tw.compile(model, (x,))
-    assert kinds(program) == ["chain"]
-    assert_like_module(program, model, fenced(x))
+@compiled(softmax_of_channels)
+def test_a_softmax_between_convolutions_is_no_attention(case):
+    case.check_module()
 
 
 @slow
-@pytest.mark.parametrize(("shape", "axis"), [((5, 1001), 1), ((2, 21, 70), 1), ((1100, 1000), 1)])
-def test_a_softmax_computes_each_exponential_once(shape, axis):
-    (dispatch,) = dispatches(compile_and_check(lambda x: x.softmax(axis), torch.randn(shape)))
+@compiled(lambda: example(nn.Sequential(nn.Linear(24, 333), nn.Softmax(-1)), (4001, 24)))
+def test_a_linear_layer_and_its_softmax_store_no_logits(case):
+    assert kinds(case.check_module()) == ["chain"]
+
+
+@slow
+@pytest.mark.parametrize("shape", [(5, 1001), (2, 21, 70), (1100, 1000)])
+@compiled(lambda shape: example(lambda x: x.softmax(1), shape))
+def test_a_softmax_computes_each_exponential_once(shape, case):
+    (dispatch,) = dispatches(case.check())
     assert "kept row" in dispatch.schedule[0]
 
 
 @slow
-def test_a_row_that_outgrows_the_scratch_is_computed_again():
-    (dispatch,) = dispatches(compile_and_check(lambda x: x.softmax(1), torch.randn(16, 70_000)))
+@compiled(lambda: example(lambda x: x.softmax(1), (16, 70_000)))
+def test_a_row_that_outgrows_the_scratch_is_computed_again(case):
+    (dispatch,) = dispatches(case.check())
     assert "kept row" not in dispatch.schedule[0]
 
 
+def divided_by_norms(x):
+    return x / x.square().sum(1, True).sqrt(), x / x.amax(1, True)
+
+
 @slow
-def test_a_division_by_a_norm_is_right_at_the_ends_of_the_range():
-    def unit(x):
-        return x / x.square().sum(1, True).sqrt(), x / x.amax(1, True)
-
+@compiled(lambda: example(divided_by_norms, (5, 40)))
+def test_a_division_by_a_norm_is_right_at_the_ends_of_the_range(case):
     x = torch.rand(5, 40) * torch.tensor([0, 1e-40, 1e-18, 1e18, 1e38])[:, None]
-    torch.testing.assert_close(tw.compile(unit, (x,))(x), unit(x), equal_nan=True)
+    torch.testing.assert_close(case.program(x), divided_by_norms(x), equal_nan=True)
 
 
-def test_stencils_on_a_large_image_run_strip_by_strip():
+def large_blur():
     taps = torch.rand(9)
 
     def blur(x):
         across = F.conv2d(x, taps.view(1, 1, 1, 9).to(x.dtype), padding=(0, 4))
         return F.conv2d(across, taps.view(1, 1, 9, 1).to(x.dtype), padding=(4, 0))
 
-    assert kinds(compile_and_check(blur, torch.randn(1, 1, 1501, 1030))) == ["chain"]
+    return example(blur, (1, 1, 1501, 1030))
 
 
-def test_a_short_axis_is_unrolled_and_no_difference_is_stored():
-    def forces(points):
-        apart = points[:, None] - points[None]
-        return (apart * (apart.square().sum(-1, True) + 0.01) ** -1.5).sum(1)
+@slow
+@compiled(large_blur)
+def test_stencils_on_a_large_image_run_strip_by_strip(case):
+    assert kinds(case.check()) == ["chain"]
 
-    program = tw.compile(forces, (torch.randn(300, 3),), None, ({0: DYNAMIC},))
-    (dispatch,) = dispatches(program)
+
+def forces(points):
+    apart = points[:, None] - points[None]
+    return (apart * (apart.square().sum(-1, True) + 0.01) ** -1.5).sum(1)
+
+
+@compiled(lambda: example(forces, (300, 3), dynamic=({0: DYNAMIC},)))
+def test_a_short_axis_is_unrolled_and_no_difference_is_stored(case):
+    (dispatch,) = dispatches(case.program)
     assert "3 unrolled" in dispatch.schedule[0]
     for count in (2, 17, 300):
-        assert_like_eager(program, forces, fenced(torch.randn(count, 3)))
+        assert_like_eager(case.program, forces, fenced(torch.randn(count, 3)))
 
 
 @slow
 @pytest.mark.parametrize("shape", [(3, 70, 45), (2, 64, 128), (2, 68, 64), (2, 20, 256)])
-def test_a_permutation_joins_the_arithmetic_around_it(shape):
-    program = compile_and_check(lambda x: (x * 2).mT.contiguous() + 1, torch.randn(shape))
-    assert len(kinds(program)) == 1
+@compiled(lambda shape: example(lambda x: (x * 2).mT.contiguous() + 1, shape))
+def test_a_permutation_joins_the_arithmetic_around_it(shape, case):
+    assert len(kinds(case.check())) == 1
 
 
 @slow
@@ -157,14 +181,14 @@ def test_a_permutation_joins_the_arithmetic_around_it(shape):
         (lambda table, indices: table.new_zeros(50, 50).index_add(0, indices, table * 2), (50,)),
     ],
 )
-def test_a_check_of_indices_joins_their_consumer(function, shape):
-    table, indices = torch.randn(50, 50), torch.randint(50, shape)
-    program = compile_and_check(function, table, indices)
+@compiled(lambda function, shape: example(function, (50, 50), torch.randint(50, shape)))
+def test_a_check_of_indices_joins_their_consumer(function, shape, case):
+    program, (table, indices) = case.check(), case.entry.args
     assert kinds(program)[-1] != "check"
     assert kinds(program)[:-1] in ([], ["copy"], ["elementwise"])  # the zeros of a scatter
-    for place, bad in ((0, 50), (-1, -51), (indices.numel() // 2, 2**32)):
+    for position, bad in ((0, 50), (-1, -51), (indices.numel() // 2, 2**32)):
         wrong = indices.clone()
-        wrong.view(-1)[place] = bad
+        wrong.view(-1)[position] = bad
         with pytest.raises(tw.RunError, match="out of range for a dimension of size 50"):
             program(table, wrong)
     assert_like_eager(program, function, table, indices)
@@ -172,25 +196,29 @@ def test_a_check_of_indices_joins_their_consumer(function, shape):
 
 @slow
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_each_check_of_one_kernel_has_its_own_message(on_gpu, request):
+def test_each_check_of_one_kernel_has_its_own_message(target):
     def both(first, second, rows, columns):
         return first[rows] + second[columns]
 
     tables, good = (torch.randn(7, 20), torch.randn(9, 20)), torch.zeros(40, dtype=torch.long)
-    target = request.getfixturevalue("gpu") if on_gpu else "host"
     program = compile_and_check(both, *tables, good, good.clone(), target=target)
     for rows, columns, size in ((good + 7, good, 7), (good, good + 9, 9), (good + 9, good + 9, 7)):
         with pytest.raises(tw.RunError, match=f"of size {size}"):
             program(*tables, rows, columns)
 
 
-@slow
-def test_indices_are_checked_although_their_consumer_skips_them_or_is_empty():
+def using_some_indices():
     def some(table, indices, batch):
         return table[indices][::2] * 2, table[indices + 1, 0] * batch[:, None]
 
-    table, indices = torch.randn(50, 20), torch.randint(49, (100,))
-    program = tw.compile(some, (table, indices, torch.randn(4)), None, (None, None, {0: DYNAMIC}))
+    args = (50, 20), torch.randint(49, (100,)), (4,)
+    return example(some, *args, dynamic=(None, None, {0: DYNAMIC}))
+
+
+@slow
+@compiled(using_some_indices)
+def test_indices_are_checked_although_their_consumer_skips_them_or_is_empty(case):
+    program, some, (table, indices, _) = case.program, case.entry.model, case.entry.args
     assert_like_eager(program, some, table, indices, torch.randn(0))
     for bad in (-51, 49):
         indices[41] = bad
@@ -198,20 +226,23 @@ def test_indices_are_checked_although_their_consumer_skips_them_or_is_empty():
             program(table, indices, torch.randn(0))
 
 
+def bags_of_many_lengths(width, mode):
+    def bags(table, indices, offsets):
+        return F.embedding_bag(indices, table, offsets, mode=mode, padding_idx=2)
+
+    lengths = torch.tensor([0, 3, 0, 0, 40, 1, *[5] * 17, 0])
+    args = (9000, width), torch.randint(9, (int(lengths.sum()),)), lengths.cumsum(0) - lengths
+    return example(bags, *args, dynamic=(None, {0: DYNAMIC}, {0: DYNAMIC}))
+
+
 @slow
 @pytest.mark.parametrize(
     ("width", "mode", "on_gpu"),
     [(1, "sum", False), (3, "max", False), (70, "mean", False), (1, "mean", True)],
 )
-def test_bags_of_any_length_are_reduced_in_one_kernel(width, mode, on_gpu, request):
-    def bags(table, indices, offsets):
-        return F.embedding_bag(indices, table, offsets, mode=mode, padding_idx=2)
-
-    table, lengths = torch.randn(9000, width), torch.tensor([0, 3, 0, 0, 40, 1, *[5] * 17, 0])
-    indices, offsets = torch.randint(9, (int(lengths.sum()),)), lengths.cumsum(0) - lengths
-    target = request.getfixturevalue("gpu") if on_gpu else "host"
-    shapes = None, {0: DYNAMIC}, {0: DYNAMIC}
-    program = tw.compile(bags, (table, indices, offsets), None, shapes, target)
+def test_bags_of_any_length_are_reduced_in_one_kernel(width, mode, target, together):
+    case = together(bags_of_many_lengths, target=target)
+    program, bags, (table, indices, offsets) = case.program, case.entry.model, case.entry.args
     assert "scatter" not in kinds(program)
     for count in (len(offsets), 5, 1):
         assert_like_eager(program, bags, table, fenced(indices), fenced(offsets[:count]))
@@ -221,33 +252,32 @@ def test_bags_of_any_length_are_reduced_in_one_kernel(width, mode, on_gpu, reque
 
 
 @slow
-def test_a_product_with_a_tiny_matrix_is_a_fusion():
-    def moved(points, rotation):
-        return (points @ rotation).tanh()
-
-    program = compile_and_check(moved, torch.randn(1001, 3), torch.randn(3, 3))
-    assert len(kinds(program)) == 1
-    assert "mmt4d" not in kinds(program)
+@compiled(lambda: example(lambda points, rotation: (points @ rotation).tanh(), (1001, 3), (3, 3)))
+def test_a_product_with_a_tiny_matrix_is_a_fusion(case):
+    (kind,) = kinds(case.check())
+    assert kind != "mmt4d"
 
 
-@slow
-def test_workers_that_own_rows_of_a_scatter_add_every_update(tmp_path):
-    def gathered(messages, targets):
-        return messages.new_zeros(501, 70).index_add(0, targets, messages.relu())
-
-    arguments = torch.randn(30_000, 70), torch.randint(501, (30_000,))
-    assert_same_on_any_threads(compile_and_check(gathered, *arguments), tmp_path, *arguments)
+def gathered(messages, targets):
+    return messages.new_zeros(501, 70).index_add(0, targets, messages.relu())
 
 
 @slow
-def test_one_long_reduction_of_any_length(tmp_path):
-    def summary(x):
-        return x.abs().sum(), x.amax()
+@compiled(lambda: example(gathered, (30_000, 70), torch.randint(501, (30_000,))))
+def test_workers_that_own_rows_of_a_scatter_add_every_update(case, tmp_path):
+    assert_same_on_any_threads(case.check(), tmp_path, *case.entry.args)
 
-    program = tw.compile(summary, (torch.randn(1 << 20),), None, ({0: DYNAMIC},))
+
+def summary(x):
+    return x.abs().sum(), x.amax()
+
+
+@slow
+@compiled(lambda: example(summary, (1 << 20,), dynamic=({0: DYNAMIC},)))
+def test_one_long_reduction_of_any_length(case, tmp_path):
     for length in (40, 1_000_003):
-        assert_like_eager(program, summary, x := fenced(torch.randn(length)))
-        assert_same_on_any_threads(program, tmp_path, x)
+        assert_like_eager(case.program, summary, x := fenced(torch.randn(length)))
+        assert_same_on_any_threads(case.program, tmp_path, x)
 
 
 @slow
@@ -269,24 +299,29 @@ def test_an_edited_schedule_is_followed_or_refused(tmp_path):
         edited("order = [1], lanes = [1], vectors = 1")
 
 
-@slow
-def test_sampling_an_image_is_one_kernel_although_its_corners_have_many_operands():
-    def warp(features, grid):
-        return F.grid_sample(features, grid, align_corners=True)
-
-    program = compile_and_check(warp, torch.randn(2, 20, 9, 8), torch.randn(2, 30, 33, 2) / 2)
-    assert len(kinds(program)) == 1
+def warp(features, grid):
+    return F.grid_sample(features, grid, align_corners=True)
 
 
 @slow
-def test_rows_of_a_large_table_are_prefetched_up_to_the_last_index():
-    def scaled(table, indices):
-        return F.embedding(indices, table) * 2
+@compiled(lambda: example(warp, (2, 20, 9, 8), torch.randn(2, 30, 33, 2) / 2))
+def test_sampling_an_image_is_one_kernel_although_its_corners_have_many_operands(case):
+    assert len(kinds(case.check())) == 1
 
-    table, indices = torch.randn(20_000, 48), torch.randint(20_000, (100,))
-    program = tw.compile(scaled, (table, indices), None, (None, {0: DYNAMIC}))
+
+def rows_of_a_large_table():
+    args = (20_000, 48), torch.randint(20_000, (100,))
+    return example(
+        lambda table, at: F.embedding(at, table) * 2, *args, dynamic=(None, {0: DYNAMIC})
+    )
+
+
+@slow
+@compiled(rows_of_a_large_table)
+def test_rows_of_a_large_table_are_prefetched_up_to_the_last_index(case):
+    table, indices = case.entry.args
     for count in (1, 5, 100):
-        assert_like_eager(program, scaled, table, fenced(indices[:count]))
+        assert_like_eager(case.program, case.entry.model, table, fenced(indices[:count]))
 
 
 @slow

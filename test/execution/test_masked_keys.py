@@ -2,7 +2,6 @@
 
 import math
 import pickle
-from functools import partial
 
 import pytest
 import torch
@@ -13,6 +12,9 @@ import tilewright as tw
 from cached_decoder import Decoder, built_in, step
 from support import DYNAMIC, assert_like_module, dispatches, kinds
 from tilewright.codegen.cpu import extremes
+from together import compiled, example
+
+pytestmark = pytest.mark.slow
 
 KEYS = 300
 LARGEST = torch.finfo(torch.float32).max
@@ -30,12 +32,16 @@ def built_in_added(q, k, v, hidden):
     return F.scaled_dot_product_attention(q, k, v, torch.where(hidden, -LARGEST, 0))
 
 
-def assert_reaches_the_results(function, target):
-    """Puts a different extreme value into each head, and hides every key from the last query."""
+def with_hidden_keys(function):
+    """Returns an entry whose last query sees no key, and whose others see the first 20."""
     q, (k, v) = torch.rand(6, 30, 20) + 1, torch.randn(2, 6, KEYS, 20)
     hidden = torch.arange(KEYS) >= torch.tensor([[20]] * 29 + [[0]])
-    shapes = {1: DYNAMIC}, None, None, {0: DYNAMIC}
-    program = tw.compile(function, (q, k, v, hidden), None, shapes, target)
+    return example(function, q, k, v, hidden, dynamic=({1: DYNAMIC}, None, None, {0: DYNAMIC}))
+
+
+def assert_reaches_the_results(case):
+    """Puts a different extreme value into each head, and compares with eager PyTorch."""
+    program, function, (q, k, v, hidden) = case.program, case.entry.model, case.entry.args
     assert kinds(program) == ["attention"]
     k[0, 200, 3], v[1, -1, -1], k[2, 250], k[3, 250] = math.nan, math.inf, LARGEST, -math.inf
     q[4, -1, 0] = math.nan
@@ -45,17 +51,18 @@ def assert_reaches_the_results(function, target):
 
 
 @pytest.mark.parametrize("function", [built_in, built_in_added, filled, added])
-def test_an_extreme_key_that_is_masked_reaches_the_results(function):
-    assert_reaches_the_results(function, "host")
+@compiled(with_hidden_keys)
+def test_an_extreme_key_that_is_masked_reaches_the_results(function, case):
+    assert_reaches_the_results(case)
 
 
 @pytest.mark.parametrize("function", [built_in, filled])
-def test_it_reaches_them_on_a_gpu_too(gpu, function):
-    assert_reaches_the_results(function, gpu)
+def test_it_reaches_them_on_a_gpu_too(gpu, function, together):
+    assert_reaches_the_results(together(with_hidden_keys, target=gpu))
 
 
 def test_many_queries_skip_the_masked_keys_if_their_search_finds_nothing(monkeypatch):
-    """Here the search finds only a NaN, so that an infinity shows which values are weighed."""
+    """Here the search finds only a NaN, so that an infinity shows which values are multiplied."""
     monkeypatch.setattr(extremes, "_EXTREME_BITS", 0x7F800001)
     q, (k, v) = torch.randn(30, 20), torch.randn(2, KEYS, 20)
     args = q, k, v, torch.arange(KEYS)[None] >= 20
@@ -64,34 +71,39 @@ def test_many_queries_skip_the_masked_keys_if_their_search_finds_nothing(monkeyp
     torch.testing.assert_close(program(*args), expected)
 
 
-def test_a_nan_in_a_bias_under_the_mask_reaches_the_results():
-    def function(q, k, bias, mask):
-        return ((q @ k.mT + bias) / 4 + mask).softmax(-1) @ k
+def biased(q, k, bias, mask):
+    return ((q @ k.mT + bias) / 4 + mask).softmax(-1) @ k
 
-    q, k, bias = torch.randn(9, 16), torch.randn(KEYS, 16), torch.randn(9, KEYS)
+
+@compiled(lambda: example(biased, (9, 16), (KEYS, 16), (9, KEYS), (KEYS,)))
+def test_a_nan_in_a_bias_under_the_mask_reaches_the_results(case):
+    q, k, bias, _ = case.entry.args
     args = q, k, bias, torch.where(torch.arange(KEYS) < 20, 0, -math.inf)
     bias[4, -1] = math.nan
-    assert function(*args).isnan().any()
-    assert_like_module(tw.compile(function, args), function, *args)
+    assert biased(*args).isnan().any()
+    assert_like_module(case.program, biased, *args)
 
 
-def test_a_mask_that_depends_on_the_scores_hides_no_block():
-    def function(q, k):
-        scores = q @ k.mT
-        return scores.masked_fill(scores < -1, -math.inf).softmax(-1) @ k
+def without_low_scores(q, k):
+    scores = q @ k.mT
+    return scores.masked_fill(scores < -1, -math.inf).softmax(-1) @ k
 
-    args = torch.randn(9, 16), torch.randn(KEYS, 16)
-    program = tw.compile(function, args)
+
+@compiled(lambda: example(without_low_scores, (9, 16), (KEYS, 16)))
+def test_a_mask_that_depends_on_the_scores_hides_no_block(case):
+    program = case.check_module()
     assert kinds(program) == ["attention"] and "skipping" not in dispatches(program)[0].schedule[0]
-    assert_like_module(program, function, *args)
 
 
-def test_is_causal_skips_masked_keys_as_pytorchs_kernel_does():
-    function = partial(F.scaled_dot_product_attention, is_causal=True)
-    q, k, v = torch.randn(3, 1, 1, 1200, 8)
-    program = tw.compile(lambda *args: function(*args), (q, k, v))
+def causal(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+@compiled(lambda: example(causal, *[(1, 1, 1200, 8)] * 3))
+def test_is_causal_skips_masked_keys_as_pytorchs_kernel_does(case):
+    program, (q, k, v) = case.program, case.entry.args
     v[..., -1, :] = math.nan
-    torch.testing.assert_close(program(q, k, v)[..., :64, :], function(q, k, v)[..., :64, :])
+    torch.testing.assert_close(program(q, k, v)[..., :64, :], causal(q, k, v)[..., :64, :])
 
 
 def assert_skips(program, args):

@@ -8,6 +8,7 @@ from torch import nn
 
 import tilewright as tw
 from support import DYNAMIC, fenced, generators, kinds, reference_bodies
+from together import compiled, example
 
 slow = pytest.mark.slow
 MATRIX = ({0: DYNAMIC, 1: DYNAMIC},)
@@ -19,7 +20,7 @@ def target(request):
 
 
 def rows_of(length, dtype=torch.float32):
-    """Random, with many ties, ascending, descending and constant, and with the special floats."""
+    """Returns five rows: random, full of ties and extremes, ascending, descending and constant."""
     noise = torch.randn(length) * 100
     rows = torch.stack([noise, noise // 50, noise.sort().values, -noise.sort().values, noise * 0])
     if dtype.is_floating_point:
@@ -38,28 +39,32 @@ def first_of_sorted(x, k, largest):
     return [each[:, :k] for each in x.sort(stable=True, descending=largest)]
 
 
-@pytest.mark.exhaustive(but="dtype0|host-dtype1")
-@pytest.mark.parametrize(
-    "dtype",
-    [torch.float32, torch.int64, *(pytest.param(x, marks=slow) for x in (torch.half, torch.uint8))],
-)
-def test_sorting_is_stable_at_any_length(dtype, target):
-    def function(x):
-        return *x.sort(stable=True), *x.sort(stable=True, descending=True)
+def sorted_both_ways(x):
+    return *x.sort(stable=True), *x.sort(stable=True, descending=True)
 
-    program = tw.compile(function, (rows_of(9, dtype),), None, MATRIX, target)
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.half, torch.uint8])
+def test_sorting_is_stable_at_any_length(dtype, target, together):
+    def entry(dtype):
+        return example(sorted_both_ways, rows_of(9, dtype), dynamic=MATRIX)
+
+    program = together(entry, target=target).program
     assert target != "host" or set(generators(program)) == {"tilewright"}
     for length in (0, 1, 7, 16, 191, 192, 193, 5000):
         x = rows_of(length, dtype)
-        assert_same(program(fenced(x)), function(x))
+        assert_same(program(fenced(x)), sorted_both_ways(x))
+
+
+def top_and_bottom(k, dtype):
+    return example(
+        lambda x: (*x.topk(k), *x.topk(k, largest=False)), rows_of(300, dtype), dynamic=MATRIX
+    )
 
 
 @pytest.mark.parametrize(("k", "dtype"), [(1, torch.int32), (8, torch.float32), (90, torch.double)])
-def test_top_k_takes_the_first_of_equal_values(k, dtype):
-    def function(x):
-        return *x.topk(k), *x.topk(k, largest=False)
-
-    program = tw.compile(function, (rows_of(300, dtype),), None, MATRIX)
+@compiled(top_and_bottom)
+def test_top_k_takes_the_first_of_equal_values(k, dtype, case):
+    program = case.program
     assert kinds(program).count("topk") == 2
     for length in (k, k + 31, k + 32, k + 33, 3 * k, 3 * k + 1, 1000, 40_001):
         x = rows_of(length, dtype)
@@ -67,7 +72,7 @@ def test_top_k_takes_the_first_of_equal_values(k, dtype):
         assert_same(program(fenced(x)), expected)
 
 
-@pytest.mark.exhaustive(but="host")
+@slow
 def test_k_can_be_an_argument(target):
     x = rows_of(500)
     program = tw.compile(lambda x, k: x.topk(k), (x, 5), None, (None, DYNAMIC), target)
@@ -87,19 +92,25 @@ SCANS = {
 }
 
 
-@pytest.mark.exhaustive(but="host")
-@pytest.mark.parametrize("dim", [0, 1])
-def test_scans_at_any_size(dim, target):
+def all_scans(dim):
     def function(x):
         return [scan(x.abs() if name == "cummin" else x, dim) for name, scan in SCANS.items()]
 
-    program = tw.compile(function, (torch.randn(5, 9),), None, MATRIX, target)
+    return example(function, (5, 9), dynamic=MATRIX)
+
+
+@slow
+@pytest.mark.parametrize("dim", [0, 1])
+def test_scans_at_any_size(dim, target, together):
+    case = together(all_scans, target=target)
+    program, function = case.program, case.entry.model
     assert set(generators(program)) == {"tilewright"}
     for shape in [(1, 1), (3, 7), (16, 32), (130, 257), (2, 3001), (3001, 2)]:
         x = torch.randn(shape)
         torch.testing.assert_close(program(fenced(x)), function(x))
 
 
+@slow
 def test_a_scan_between_other_axes(target):
     def function(x):
         return (x.permute(1, 0, 2, 4, 3) + torch.arange(5)).cumsum(2).transpose(0, 3) * 2
@@ -108,45 +119,56 @@ def test_a_scan_between_other_axes(target):
     torch.testing.assert_close(tw.compile(function, (x,), target=target)(x), function(x))
 
 
-def test_a_scan_takes_in_the_work_around_it():
-    x = torch.randn(6, 50)
-    assert kinds(tw.compile(lambda x: SCANS["cumsum"](x, 1), (x,))) == ["cumsum"]
+@compiled(lambda: example(lambda x: SCANS["cumsum"](x, 1), (6, 50)))
+def test_a_scan_takes_in_the_work_around_it(case):
+    assert kinds(case.program) == ["cumsum"]
 
 
-def test_a_running_product_stays_zero_before_large_factors():
-    x = torch.tensor([0, *[1e200] * 40], dtype=torch.double)
-    assert not tw.compile(lambda x: x.cumprod(0), (x,))(x).any()
+@compiled(
+    lambda: example(lambda x: x.cumprod(0), torch.tensor([0, *[1e200] * 40], dtype=torch.double))
+)
+def test_a_running_product_stays_zero_before_large_factors(case):
+    assert not case.program(*case.entry.args).any()
 
 
-@pytest.mark.exhaustive(but="host-width[03]|gpu-width2")
-@pytest.mark.parametrize("width", [(), (1,), (5,), (72,)])
-def test_accumulating_scatters_count_every_duplicate(width, target):
+def scatters_of_rows(width):
     def function(table, index, rows):
         spread = index.view(-1, *[1] * len(width)).expand_as(rows)
         largest = table.scatter_reduce(0, spread, rows, "amax")
         return table.index_add(0, index, rows * 2), largest, table.index_add(0, index[:9], table)
 
-    table, index = torch.randn(9, *width), torch.randint(9, (800,))
-    arguments = table, index, torch.randint(-9, 9, (800, *width)).float()
-    program = tw.compile(function, arguments, target=target)
+    rows = torch.randint(-9, 9, (800, *width)).float()
+    return example(function, (9, *width), torch.randint(9, (800,)), rows)
+
+
+@slow
+@pytest.mark.parametrize("width", [(), (1,), (5,), (72,)])
+def test_accumulating_scatters_count_every_duplicate(width, target, together):
+    case = together(scatters_of_rows, target=target)
+    program, function, arguments = case.program, case.entry.model, case.entry.args
     assert set(generators(program)) == {"tilewright"}
-    before = table.clone()
+    before = arguments[0].clone()
     torch.testing.assert_close(program(*arguments), function(*arguments), atol=1e-4, rtol=1e-5)
-    assert torch.equal(table, before)
+    assert torch.equal(arguments[0], before)
 
 
-def test_accumulating_rows_of_two_vectors_and_of_several_workgroups():
+def rows_of_many_widths():
     """A row of 20 is two vectors and a remainder with AVX2, as one of 40 is with AVX-512."""
 
     def function(index, *updates):
         return [torch.ones(9, each.shape[1]).index_add(0, index, each) for each in updates]
 
     updates = [torch.randint(-9, 9, (800, width)).float() for width in (20, 32, 40, 48, 200)]
-    arguments = torch.randint(9, (800,)), *updates
-    program = tw.compile(function, arguments)
-    torch.testing.assert_close(program(*arguments), function(*arguments), atol=0, rtol=0)
+    return example(function, torch.randint(9, (800,)), *updates)
 
 
+@slow
+@compiled(rows_of_many_widths)
+def test_accumulating_rows_of_two_vectors_and_of_several_workgroups(case):
+    case.check_module(tolerance=0)
+
+
+@slow
 def test_a_buffer_accumulates_in_place_and_not_when_a_check_fails():
     class Counts(nn.Module):
         def __init__(self):
@@ -165,9 +187,9 @@ def test_a_buffer_accumulates_in_place_and_not_when_a_check_fails():
     assert program(index).tolist() == [0, 4, 0, 0, 2, 0]
 
 
-def test_a_dispatch_that_stays_with_iree_has_the_name_of_its_operator():
-    edges, x = torch.arange(9.0), torch.randn(50)
-    program = tw.compile(lambda edges, x: torch.bucketize(x, edges), (edges, x))
+@compiled(lambda: example(lambda edges, x: torch.bucketize(x, edges), torch.arange(9.0), (50,)))
+def test_a_dispatch_that_stays_with_iree_has_the_name_of_its_operator(case):
+    program = case.program
     assert dict(zip(generators(program), kinds(program), strict=True))["iree"] == "bucketize"
 
 

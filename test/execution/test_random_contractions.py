@@ -8,30 +8,40 @@ import torch
 import tilewright as tw
 from einsums import Einsum, draw_case, draw_sizes
 from support import fenced, gpu_with, require_target
+from together import Case
 
 MAX_WORK, MAX_SOFTWARE_WORK = 300_000_000, 10_000_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["host", "x86-64-v3"])
-def test_random_einsum(seed, target):
+def test_random_einsum(seed, target, together):
     require_target(target)
-    check_random_einsum(random.Random(f"{seed} {target}"), target, MAX_WORK)
+
+    def entry(seed):
+        return entry_of(draw_case(random.Random(f"{seed} {target}"), MAX_WORK))
+
+    check_einsum(together(entry, target=target), random.Random(f"{seed} {target}"), MAX_WORK)
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but_every=3)
 def test_random_einsum_on_a_gpu(gpu_seed, vulkan):
     """With few cores, small problems reach the largest tiles."""
+    entry = entry_of(draw_case(random.Random(gpu_seed), MAX_SOFTWARE_WORK))
     with gpu_with(vulkan, cores=1 + gpu_seed % 2 * 99):
-        check_random_einsum(random.Random(gpu_seed), vulkan, MAX_SOFTWARE_WORK)
+        program = tw.compile({"main": entry}, target=vulkan)
+    check_einsum(Case(program, entry), random.Random(gpu_seed), MAX_SOFTWARE_WORK)
 
 
-def check_random_einsum(rng, target, max_work):
-    case = draw_case(rng, max_work)
-    print(case)
+def entry_of(case):
     einsum = Einsum(case)
-    program = tw.compile(einsum.in_float32, einsum.examples, None, einsum.dynamic_shapes, target)
+    return tw.Entry(einsum.in_float32, einsum.examples, None, einsum.dynamic_shapes)
 
+
+def check_einsum(compiled, rng, max_work):
+    """Draws the compiled case again from `rng`, and then further sizes at which to call it."""
+    program, einsum = compiled.program, compiled.entry.model.__self__
+    print(case := draw_case(rng, max_work))
     static = {label: size for label, size in case.sizes.items() if label not in case.dynamic}
     trials = [case.sizes]
     for label in sorted(case.dynamic):

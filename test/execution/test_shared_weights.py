@@ -1,10 +1,13 @@
 """A weight is stored once, although the kernels that read it would like different layouts."""
 
+import pytest
 import torch
 from torch import nn
 
 import tilewright as tw
 from support import assert_like_module, kinds, stored_weights
+
+pytestmark = pytest.mark.slow
 
 
 class Memory(nn.Module):

@@ -8,6 +8,7 @@ from torch import nn
 import tilewright as tw
 from support import DYNAMIC, assert_like_eager, compile_and_check, dispatches, generators
 from tilewright_runtime.format.artifact import Artifact
+from together import compiled, example
 
 slow = pytest.mark.slow
 
@@ -34,21 +35,22 @@ def test_module_with_a_named_dynamic_dimension():
 
 @slow
 def test_exported_program_and_its_file(tmp_path):
-    model = mlp()
+    model = nn.Sequential(nn.Linear(37, 4), nn.GELU()).eval()
     exported = torch.export.export(model, (torch.empty(4, 37),), dynamic_shapes=({0: DYNAMIC},))
-    torch.export.save(exported, tmp_path / "mlp.pt2")
-    for source in (exported, tmp_path / "mlp.pt2", exported.run_decompositions()):
+    torch.export.save(exported, tmp_path / "layer.pt2")
+    for source in (exported, tmp_path / "layer.pt2", exported.run_decompositions()):
         program = tw.compile(source)
         assert_same(program, model, torch.randn(9, 37))
-        assert generators(program) == ["tilewright"] * 2
+        assert generators(program) == ["tilewright"]
     assert_same(exported.module(), model, torch.randn(9, 37))
 
 
+@slow
 def test_weights_stay_out_of_the_ir_and_are_stored_packed(tmp_path):
     layer = nn.Linear(512, 1024, bias=False).half()
     program = tw.compile(layer, (torch.empty(8, 512).half(),), dump_dir=tmp_path)
-    for stage in ("1-import", "5-tiling"):
-        assert (tmp_path / f"{stage}.mlir").stat().st_size < 10_000
+    for stage in ("import", "tiling"):
+        assert next(tmp_path.glob(f"*-{stage}.mlir")).stat().st_size < 10_000
     program.save(tmp_path / "layer.vmfb")
     (weight,) = Artifact(tmp_path / "layer.vmfb").manifest.weights
     assert (weight.type, weight.bytes) == ("tensor<64x512x16x1xf16>", layer.weight.nbytes)
@@ -65,24 +67,20 @@ def test_a_weight_that_is_used_twice_is_stored_once(tmp_path):
     assert len(Artifact(tmp_path / "tied.vmfb").manifest.weights) == 1
 
 
-def test_kernels_that_differ_only_in_their_code_stay_apart():
-    compile_and_check(lambda a, b: torch.relu(a @ b) @ b, torch.randn(8, 16), torch.randn(16, 16))
+@compiled(lambda: example(lambda a, b: torch.relu(a @ b) @ b, (8, 16), (16, 16)))
+def test_kernels_that_differ_only_in_their_code_stay_apart(case):
+    case.check()
 
 
 @slow
-def test_the_program_keeps_the_weights_of_compile_time():
-    model, x = mlp(), torch.randn(3, 37)
-    program, expected = tw.compile(model, (x,)), model(x).detach()
+def test_equal_models_give_equal_files_that_keep_the_weights_of_compile_time(tmp_path):
+    model, x = mlp(), torch.randn(4, 37)
+    for name in "ab":
+        (program := tw.compile(model, (x,))).save(tmp_path / name)
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+    expected = model(x).detach()
     nn.init.zeros_(model[0].weight)
     torch.testing.assert_close(program(x), expected)
-
-
-@slow
-def test_equal_models_give_equal_files(tmp_path):
-    model = mlp()
-    for name in "ab":
-        tw.compile(model, (torch.empty(4, 37),)).save(tmp_path / name)
-    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
 def test_nested_arguments_keywords_and_constants():
@@ -99,6 +97,7 @@ def test_nested_arguments_keywords_and_constants():
         program(args[0], 3.0, **kwargs)
 
 
+@slow
 def test_other_operators_go_through_iree_with_a_reason():
     def model(a, b):
         return (a @ b).double().fmod(0.5)
@@ -111,7 +110,6 @@ def test_other_operators_go_through_iree_with_a_reason():
     assert ours.source == theirs.source == f"test_sources.py:{model.__code__.co_firstlineno + 1}"
 
 
-@pytest.mark.exhaustive(but="None|shape2")
 @slow
 @pytest.mark.parametrize(
     ("build", "shape"),
@@ -127,11 +125,10 @@ def test_other_operators_go_through_iree_with_a_reason():
     ],
 )
 @pytest.mark.parametrize("dynamic", [None, ({0: DYNAMIC},)])
-def test_layers_that_need_no_kernel_of_irees(build, shape, dynamic):
-    model, x = build().eval(), torch.randn(shape)
-    program = tw.compile(model, (x,), dynamic_shapes=dynamic)
-    assert_same(program, model, x)
-    assert set(generators(program)) == {"tilewright"}
+@compiled(lambda build, shape, dynamic: example(build().eval(), shape, dynamic=dynamic))
+def test_layers_that_need_no_kernel_of_irees(build, shape, dynamic, case):
+    assert_same(case.program, case.entry.model, *case.entry.args)
+    assert set(generators(case.program)) == {"tilewright"}
 
 
 @slow

@@ -9,7 +9,6 @@ from torch import nn
 import tilewright as tw
 from support import (
     DYNAMIC,
-    assert_like_module,
     dispatches,
     fenced,
     kinds,
@@ -17,10 +16,13 @@ from support import (
     stored_weights,
 )
 from tilewright.stages.tiling import transform_convolutions
+from together import compiled, example
+
+pytestmark = pytest.mark.slow
 
 
 def convolution(channels, features, kind=nn.Conv2d, groups=1):
-    """A third of the taps are zero or nearly so, and an infinite input tells those apart."""
+    """Returns a layer with many taps that are zero or tiny. An infinite input tells those apart."""
     torch.manual_seed(0)
     layer = kind(channels, features, 3, padding=1, groups=groups).requires_grad_(False)
     factors = torch.tensor([0, 1e-9, 1, 1, 1, 1])
@@ -55,7 +57,13 @@ def test_a_tile_that_is_not_finite_is_convolved_directly(tile, shape, dynamic, m
     assert sizes == [48, (tile + 2) ** 2 * 48 * shape[1]]
 
 
-@pytest.mark.slow
+def large_convolution(shape, kind, groups):
+    layer = convolution(shape[1], 48 * groups, kind, groups)
+    if groups > 1:  # which needs the channels innermost, as an earlier layer leaves them
+        layer = nn.Sequential(nn.Conv2d(shape[1], shape[1], 1), layer).requires_grad_(False)
+    return example(layer, shape)
+
+
 @pytest.mark.parametrize(
     ("shape", "kind", "groups", "kernels"),
     [
@@ -65,21 +73,18 @@ def test_a_tile_that_is_not_finite_is_convolved_directly(tile, shape, dynamic, m
         ((1, 16, 9, 22, 27), nn.Conv3d, 1, 1),
     ],
 )
-def test_large_images_groups_and_volumes(shape, kind, groups, kernels):
+@compiled(large_convolution)
+def test_large_images_groups_and_volumes(shape, kind, groups, kernels, case):
     """On a large image, one kernel takes a block of tiles through all three steps."""
-    layer = convolution(shape[1], 48 * groups, kind, groups)
-    if groups > 1:  # which needs the channels innermost, as an earlier layer leaves them
-        layer = nn.Sequential(nn.Conv2d(shape[1], shape[1], 1), layer).requires_grad_(False)
-    program = tw.compile(layer, (x := torch.randn(shape),))
-    assert sum("winograd" in each for each in kinds(program)) == kernels
-    assert_like_module(program, layer, x, tolerance=2e-5)
-    assert_like_direct(program, layer, shape)
+    assert sum("winograd" in each for each in kinds(case.program)) == kernels
+    case.check_module(tolerance=2e-5)
+    assert_like_direct(case.program, case.entry.model, shape)
 
 
-@pytest.mark.slow
-def test_the_reference_body_convolves_directly_too():
-    layer, shape = convolution(32, 32), (1, 32, 16, 16)
-    assert "winograd_output" in kinds(tw.compile(layer, (torch.randn(shape),)))
+@compiled(lambda: example(convolution(32, 32), (1, 32, 16, 16)))
+def test_the_reference_body_convolves_directly_too(case):
+    layer, shape = case.entry.model, (1, 32, 16, 16)
+    assert "winograd_output" in kinds(case.program)
     with reference_bodies():
         program = tw.compile(layer, (torch.randn(shape),))
     assert_like_direct(program, layer, shape)
