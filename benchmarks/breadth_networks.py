@@ -1,4 +1,4 @@
-"""Networks of kinds that no other benchmark times, with random weights. `breadth.py` times them."""
+"""Networks of kinds that no other section times, with random weights."""
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise

@@ -1,4 +1,4 @@
-"""Numerical programs, written as their users would write them. `breadth.py` times them.
+"""Numerical programs, written as their users would write them.
 
 Each maker takes one size, and returns a function with its arguments.
 """

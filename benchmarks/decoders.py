@@ -1,79 +1,71 @@
 """Language models behind one interface, and how far their logits are from eager PyTorch's."""
 
-import math
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import cast
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+import transformers as hf
 
 import tilewright as tw
-from tilewright_runtime.format.artifact import Artifact
-from tilewright_runtime.language.paging import CHUNK
+from contests import Metric
 from tilewright_runtime.tasks.text.description import Description
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PEER = "llama.cpp"
+# Rounding the weights to 4 bits stays well below this many nats, and a wrong kernel does not.
+DIVERGENCE = Metric(1.0, "KL divergence", ".2g")
+# `generate` feeds a long prompt in prefill chunks of this many tokens.
+_PREFILL_CHUNK = 512
+
 Decoder = Callable[[Sequence[int], int], np.ndarray]
-"""Takes tokens and the position of the first, and gives the logits of the last."""
-
-PROMPT, STEPS = 128, 64
-EXACT_TOLERANCE = 1e-3
+"""Takes tokens and the position of the first, and returns the logits of the last."""
 
 
-class Compiled:
-    """A `Decoder` that is a program of ours."""
+def decoder_of(program: tw.Program) -> Decoder:
+    """Calls the program directly, so that no time goes to sampling and no token is drafted."""
+    description = Description.from_attachments(program.attachments)
 
-    def __init__(self, path: Path, compile_seconds: float) -> None:
-        self.path, self.compile_seconds = path, compile_seconds
-        start = time.perf_counter()
-        self.program = tw.load(path)
-        self.load_seconds = time.perf_counter() - start
-        files = self.program.attachments
-        self._layout = Description.from_attachments(files) if files else Description(0, [])
-        self([0], 0)
-        self.first_call_seconds = time.perf_counter() - start - self.load_seconds
-        manifest = Artifact(path, check_weights=False).manifest
-        self.weight_bytes = sum(each.bytes for each in manifest.weights)
-        self.cache_bytes = sum(
-            math.prod(cast(Sequence[int], each.shape)) * each.dtype.numpy.itemsize
-            for each in manifest.signature.state
-        )
-
-    def __call__(self, tokens: Sequence[int], start: int) -> np.ndarray:
-        for at in range(0, len(tokens), CHUNK):
-            arguments = self._layout.prompt_arguments(tokens[at : at + CHUNK], start + at)
-            logits = self.program(*arguments)
+    def decoder(tokens: Sequence[int], start: int) -> np.ndarray:
+        for at in range(0, len(tokens), _PREFILL_CHUNK):
+            chunk = tokens[at : at + _PREFILL_CHUNK]
+            logits = program(*description.prompt_arguments(chunk, start + at))
         return logits[0]
 
-
-@dataclass(frozen=True)
-class Quality:
-    agreement: float
-    """The share of positions at which the likeliest token is eager's."""
-    largest_error: float
-    divergence: float
-    """The mean Kullback-Leibler divergence from eager's probabilities, in nats."""
+    return decoder
 
 
-def quality(logits: np.ndarray, expected: np.ndarray) -> Quality:
-    ours, eager = (torch.from_numpy(each).double().log_softmax(-1) for each in (logits, expected))
-    return Quality(
-        float(np.mean(logits.argmax(-1) == expected.argmax(-1))),
-        float(np.abs(logits - expected).max()),
-        float((eager.exp() * (eager - ours)).sum(-1).mean()),
-    )
+def decode(decoder: Decoder, tokens: Sequence[int], start: int, count: int) -> None:
+    """Feeds `count` tokens one at a time. The cache must hold the tokens before `start`."""
+    for position in range(start, start + count):
+        decoder([tokens[position]], position)
 
 
-def teacher_forced(decoder: Decoder, tokens: Sequence[int], prompt: int) -> np.ndarray:
-    """The logits after the first `prompt` tokens, and then after each of the others."""
+@cache
+def tokenized(text: str) -> tuple[int, ...]:
+    tokenizer = hf.AutoTokenizer.from_pretrained(MODEL)
+    return tuple(tokenizer(" ".join(text.split()), verbose=False).input_ids)
+
+
+@cache
+def eager_logits(tokens: tuple[int, ...], prompt: int) -> torch.Tensor:
+    """Returns the f32 logits after the first `prompt` tokens, and after each of the others."""
+    return _eager()(torch.tensor([tokens]), logits_to_keep=len(tokens) - prompt + 1).logits[0]
+
+
+def divergence(decoder: Decoder, tokens: tuple[int, ...], prompt: int) -> float:
+    """Returns the mean Kullback-Leibler divergence from eager PyTorch's probabilities, in nats.
+
+    The first `prompt` tokens are fed together, and the others one at a time.
+    """
     rows = [decoder(tokens[:prompt], 0).copy()]
     rows += [decoder([tokens[at]], at).copy() for at in range(prompt, len(tokens))]
-    return np.stack(rows)
+    found = torch.from_numpy(np.stack(rows)).double().log_softmax(-1)
+    expected = eager_logits(tokens, prompt).double().log_softmax(-1)
+    return float((expected.exp() * (expected - found)).sum(-1).mean())
 
 
-def decode(decoder: Decoder, tokens: Sequence[int]) -> None:
-    """The steps that follow a prompt, which the cache must hold."""
-    for position in range(PROMPT, PROMPT + STEPS):
-        decoder([tokens[position]], position)
+@cache
+def _eager() -> Any:
+    return hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""The time and the peak memory of a `tilewright` command, with all the processes that it starts."""
+"""The peak memory of a `tilewright` command, with all the processes that it starts."""
 
 import contextlib
 import re
@@ -16,16 +16,15 @@ _SAMPLE_SECONDS = 0.02
 
 @dataclass
 class Footprint:
-    seconds: float = 0
     resident: int = 0
-    """In bytes. A page that two processes map counts twice."""
+    """The resident bytes of all the processes. A page that two of them map counts twice."""
     anonymous: int = 0
-    """The same without mapped files, which the system can drop and read again."""
+    """The resident bytes without mapped files, which the system can drop and read again."""
 
 
 def footprint(*arguments: object) -> Footprint:
     command = [sys.executable, "-m", "tilewright_tools", *map(str, arguments)]
-    peak, start = Footprint(), time.perf_counter()
+    peak = Footprint()
     with TemporaryFile("w+") as log:
         child = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=log)
         while child.poll() is None:
@@ -34,13 +33,8 @@ def footprint(*arguments: object) -> Footprint:
             time.sleep(_SAMPLE_SECONDS)
         if child.returncode:
             log.seek(0)
-            raise SystemExit(f"{' '.join(command)} failed:\n{log.read()}")
-    peak.seconds = time.perf_counter() - start
+            raise RuntimeError(f"the command failed: {log.read()}")
     return peak
-
-
-def megabytes(size: float) -> str:
-    return f"{size / 1e6:.1f}"
 
 
 def _sample(root: psutil.Process, peak: Footprint) -> None:

@@ -55,7 +55,7 @@ _CPUS = {"x86-64-v3": "x86-64-v4,x86-64-v3", "cortex-a72": "cortex-a72"}[gpu_cas
 _STOCK_LEVELS = ("O0", "O3")
 _STOCK_SECONDS = 30
 # IREE's table lacks these, and the driver compiles an earlier GPU's PTX for them.
-_STOCK_STAND_INS = {"sm_90": "sm_89", "sm_90a": "sm_89", "sm_100": "sm_89"}
+_STOCK_TARGETS = {"sm_90": "sm_89", "sm_90a": "sm_89", "sm_100": "sm_89"}
 
 Files = Iterator[tuple[str, bytes]]
 
@@ -131,7 +131,7 @@ def _software(python: str) -> Files:
 
 
 def _programs(seed: int, target: str, gpu: Gpu) -> list[tuple[str, bytes]]:
-    """The files of one case."""
+    """Returns the name and the contents of each compiled file of one case."""
     warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's own code
     case = gpu_cases.cases(gpu.is_software)[seed]
     operands = case.operands(seed)
@@ -165,7 +165,7 @@ def _ours(
 def _dispatched(
     case: Case, operands: Sequence[torch.Tensor], target: str
 ) -> Iterator[tuple[Unit, Options]]:
-    """The case's IR once its kernels have their schedules."""
+    """Yields the case's IR once its kernels have their schedules."""
     model, count, settings = case.make_model(), len(case.arguments), dict(case.options)
     options = Options(target, place=parse_places(settings.pop("place", None)), **settings)
     with tempfile.TemporaryDirectory() as folder, pipeline.compilation(options):
@@ -188,7 +188,7 @@ def _only_kernel(unit: Unit) -> ir.Operation:
 def _stock(
     function: Callable[..., torch.Tensor], operands: Sequence[torch.Tensor], gpu: Gpu
 ) -> Files:
-    """With static sizes, on which it does best, and with the weights as arguments."""
+    """Yields stock IREE's builds, with static sizes, its best, and the weights as arguments."""
     module = torch.nn.Module()
     module.forward = lambda *given: function(*given)
     source, flags = torch_dialect(torch.export.export(module, tuple(operands))), []
@@ -197,7 +197,7 @@ def _stock(
         source = source.replace("module {", f"module attributes {{{devices}}} {{", 1)
     else:
         back_end = "rocm" if gpu.api == "hip" else gpu.api
-        chip = _STOCK_STAND_INS.get(gpu.architecture, gpu.architecture)
+        chip = _STOCK_TARGETS.get(gpu.architecture, gpu.architecture)
         flags = [f"--iree-hal-target-device={gpu.api}", f"--iree-{back_end}-target={chip}"]
     for level in _STOCK_LEVELS:
         command = [find_tool("iree-compile"), "-", *flags, f"--iree-opt-level={level}"]

@@ -16,7 +16,7 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 # The bundle is for another machine of this architecture.
 ANY_CPU = "cortex-a72" if platform.machine() == "aarch64" else "x86-64-v3"
 POSITION = 200
-"""Of the step that a language model takes."""
+"""The position at which a language model's step is timed."""
 # Large weights repeat so many values, which lets a zip file hold them. It is a prime, so that no
 # tile's rows are alike.
 _PERIOD = 251
@@ -58,7 +58,7 @@ class Case:
     """Further arguments, which are constants in our program."""
     flops: int = 0
     streamed: int = 0
-    """If memory sets the pace: the bytes that a call must read. The cache is emptied before it."""
+    """The bytes that a call must read, if memory sets its pace. The cache is then emptied first."""
     options: Mapping[str, Any] = field(default_factory=dict)
     has_dynamic_rows: bool = False
     has_schedules: bool = False
@@ -69,7 +69,7 @@ class Case:
 
     @property
     def tolerance(self) -> float:
-        """Of the result's scale."""
+        """The largest error that is allowed, as a share of the result's scale."""
         if self.options.get("precision") == "int8":
             return _INT8_NOISE
         dtype = self.arguments[0].dtype
@@ -122,7 +122,7 @@ class _Encoder(torch.nn.Module):
 
 
 def _made(kind: Any, config: Any, dtype: torch.dtype) -> Any:
-    """In f32, with matrices that this type holds exactly."""
+    """Returns a model in f32, whose matrices the given type holds exactly."""
     from transformers.initialization import no_init_weights
 
     with no_init_weights():
@@ -135,7 +135,7 @@ def _made(kind: Any, config: Any, dtype: torch.dtype) -> Any:
 
 
 class _Remembering(torch.nn.Module):
-    """Has state, and two submodules to place."""
+    """A model with state, and with two submodules to place."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -167,13 +167,13 @@ def _convolve(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 
 def _attend_to_slots(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Tensor:
-    """As a step of several streams does. Each row of `slots` says where a sequence's keys lie."""
+    """Attends as a step of several streams does. A row of `slots` locates a sequence's keys."""
     seen = (each[:, slots].transpose(0, 1).to(query.dtype) for each in (keys, values))
     return functional.scaled_dot_product_attention(query, *seen, enable_gqa=True)
 
 
 def cases(small: bool) -> list[Case]:
-    """`small` divides the long sides by 16, for a device that is software."""
+    """Returns all the cases. `small` divides the long sides by 16, for a software device."""
 
     def size(full: int) -> int:
         return max(64, full // 16 // 32 * 32) if small else full

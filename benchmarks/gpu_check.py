@@ -82,7 +82,7 @@ class _Worker:
         self._replies: queue.Queue[str] = queue.Queue()
 
     def do(self, step: Step) -> tuple[list[list[str]], str | None]:
-        """The step's rows, and what went wrong."""
+        """Returns the step's rows, and what went wrong if anything did."""
         if (seconds := min(_STEP_SECONDS, self._deadline - time.monotonic())) <= 0:
             return [], "the time was up"
         process = self._process or self._start()
@@ -105,7 +105,7 @@ class _Worker:
             self._process = None
 
     def _start(self) -> "subprocess.Popen[str]":
-        """It replies on a pipe of its own, since libraries print too."""
+        """Starts the worker, which replies on a pipe of its own, since libraries print too."""
         reading, writing = os.pipe()
         command, replies = [*self._command, str(writing)], queue.Queue[str]()
         self._process = subprocess.Popen(
@@ -118,7 +118,7 @@ class _Worker:
 
 
 def _lines(descriptor: int) -> Iterator[str]:
-    """The last one is empty."""
+    """Yields the lines of a pipe, and an empty text once it is closed."""
     with open(descriptor) as pipe:
         yield from pipe
     yield ""

@@ -45,7 +45,7 @@ class Wrong(Exception):
 
 
 class Trial:
-    """Each table is a method."""
+    """One case of the bundle, with a method that yields its rows for each table."""
 
     def __init__(self, seed: int, rounds: int) -> None:
         small = json.loads((_FOLDER / "bundle.json").read_text())["small"]
@@ -54,7 +54,7 @@ class Trial:
         self._model = self._case.make_model()
 
     def check(self) -> Rows:
-        """Two calls, since a program may have state."""
+        """Checks two calls, since a program may have state."""
         errors = [self._error(self._default(), exact) for exact in self._exact]
         yield [f"{max(errors):.1e}", f"{self._case.tolerance:.1e}"]
 
@@ -95,7 +95,7 @@ class Trial:
             first = first or times["ours"]
             yield [
                 threads,
-                *map(harness.milliseconds, times.values()),
+                *(harness.figure(seconds * 1e3) for seconds in times.values()),
                 f"{first / times['ours']:.1f}x",
             ]
 
@@ -122,7 +122,7 @@ class Trial:
         return partial(program.on_device, *map(program.to_device, given))
 
     def _eager(self, device: str, dtype: torch.dtype | None = None) -> Engine:
-        """It has no contraction of two types, and so gets both in the wider one."""
+        """Returns PyTorch's call. It cannot multiply two types, so it gets both in the wider."""
         model, first = copy.deepcopy(self._model), self._operands[0]
         dtype = dtype or (first.dtype if first.is_floating_point() else torch.float32)
         given = [x.to(device, dtype if x.is_floating_point() else None) for x in self._operands]
@@ -157,7 +157,7 @@ class Trial:
         return call
 
     def _error(self, result: Any, exact: torch.Tensor) -> float:
-        """The largest, as a fraction of the result's scale."""
+        """Returns the largest error as a share of the result's scale, or raises `Wrong`."""
         values = result if torch.is_tensor(result) else result.torch()
         error = float((values.to(exact) - exact).abs().max() / exact.abs().max())
         if not error <= self._case.tolerance:
@@ -183,7 +183,7 @@ def _stream() -> torch.Tensor:
 
 
 def _kernel_seconds(engine: Engine, is_cold: bool = False) -> float:
-    """The time that the device is busy in one call, by its driver's clock, or 0 if that is unknown.
+    """Returns the time that the device is busy in one call, by its driver's clock, or else 0.
 
     To empty the cache, a kernel that no case has reads other memory first.
     """
@@ -214,7 +214,7 @@ def main(rounds: int, descriptor: int) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     with contextlib.redirect_stdout(sys.stderr):
         print(torch.cuda.get_device_name() if _HAS_GPU else "PyTorch has no GPU", end="; ")
-        harness.print_machine("torch")
+        print(f"{harness.cpu_description()}; torch {torch.__version__}\n")
     trial = cache(partial(Trial, rounds=rounds))
     with open(descriptor, "w") as replies, torch.no_grad():
         for table, seed in map(json.loads, sys.stdin):

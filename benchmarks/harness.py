@@ -1,34 +1,40 @@
-"""Timing on a noisy machine: engines take turns in short bursts, and each keeps its best burst."""
+"""Timing on a noisy machine: engines take turns in short bursts, and each keeps its best burst.
+
+A GPU bundle carries this module, so it imports neither the compiler nor a peer.
+"""
 
 import platform
 import re
 import statistics
 import time
-import timeit
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from importlib.metadata import version
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from limits import CPUS
 
 Engine = Callable[[], Any]
-Rows = Iterator[Sequence[object]]
-"""The titles come first."""
+
+PAUSE_SECONDS = 0.2
+"""The pause before a burst, in which the previous engine's spinning threads go to sleep."""
 
 _BURST_SECONDS = 0.15
 _MIN_CALLS = 3
-# Long enough for the previous engine's spinning threads to go to sleep.
-_PAUSE_SECONDS = 0.2
-TOLERANCE = 1e-4
+# Calls that take this long together average out the noise, however few they are.
+_LONG_BURST_SECONDS = 1.0
+_FEATURES = {
+    "avx2": "AVX2",
+    "avx512f": "AVX-512",
+    "avx512_vnni": "VNNI",
+    "avx512_bf16": "bf16",
+    "amx_tile": "AMX",
+}
 
 
 def race(
-    engines: Mapping[str, Engine], rounds: int, pause: float = _PAUSE_SECONDS
+    engines: Mapping[str, Engine], rounds: int, pause: float = PAUSE_SECONDS
 ) -> dict[str, float]:
-    """Each engine's best burst median, in seconds for one call."""
+    """Returns each engine's best burst median, in seconds for one call."""
     best = dict.fromkeys(engines, float("inf"))
     for _ in range(rounds):
         for name, engine in engines.items():
@@ -37,64 +43,31 @@ def race(
     return best
 
 
-def time_over(engine: Engine, other: Engine, seconds: float) -> float:
-    """The median ratio of calls in turn. For engines that do not spin, it resolves a percent."""
-    ratios, deadline = list[float](), time.perf_counter() + seconds
-    while time.perf_counter() < deadline:
-        order = [engine, other][:: -1 if len(ratios) % 2 else 1]
-        times = {each: timeit.repeat(each, number=1, repeat=2)[-1] for each in order}
-        ratios.append(times[engine] / times[other])
-    return statistics.median(ratios)
-
-
-def relative_error(result: Any, expected: np.ndarray) -> float:
-    """The largest error, as a fraction of the result's scale."""
-    return float(np.abs(np.asarray(result) - expected).max() / np.abs(expected).max())
-
-
-def check_answers(engines: Mapping[str, Engine], expected: np.ndarray) -> None:
-    for name, engine in engines.items():
-        error = relative_error(engine(), expected)
-        if not error <= TOLERANCE:
-            raise SystemExit(f"{name} is wrong: its error is {error:.1e} of the result's scale")
-
-
-def fastest(times: Mapping[str, float], prefix: str | tuple[str, ...]) -> float:
-    """The best time among the engines whose name starts so."""
+def fastest(times: Mapping[str, float], prefix: str) -> float:
+    """Returns the best time among the engines whose name starts with `prefix`."""
     return min(seconds for name, seconds in times.items() if name.startswith(prefix))
 
 
-def print_machine(*packages: str) -> None:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    print(f"{model[1] if model else platform.machine()}, {len(CPUS)} cores; {versions}\n")
+def cpu_description() -> str:
+    """Returns the number of usable cores, the CPU's name, and its features that decide speed."""
+    info = Path("/proc/cpuinfo").read_text()
+    model, flags = re.search(r"model name\s*: (.*)", info), set(info.split())
+    features = ", ".join(title for flag, title in _FEATURES.items() if flag in flags)
+    cores = f"{len(CPUS)} cores of {model[1] if model else platform.machine()}"
+    return f"{cores} with {features}" if features else cores
 
 
-def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def print_header(titles: Sequence[str]) -> None:
-    print_row(*titles)
-    print_row(*["---"] * len(titles))
-
-
-def print_table(rows: Rows) -> None:
-    print_header(list(map(str, next(rows))))
-    for row in rows:
-        print_row(*row)
-    print()
-
-
-def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
+def figure(value: float) -> str:
+    """Formats a measurement with three significant digits, or as a whole number if it has more."""
+    return f"{value:#.3g}" if value < 99.95 else f"{value:,.0f}"
 
 
 def _burst(engine: Engine) -> float:
     times: list[float] = []
-    deadline = time.perf_counter() + _BURST_SECONDS
-    while len(times) < _MIN_CALLS or time.perf_counter() < deadline:
+    first = end = time.perf_counter()
+    while end - first < (_LONG_BURST_SECONDS if len(times) < _MIN_CALLS else _BURST_SECONDS):
         start = time.perf_counter()
         engine()
-        times.append(time.perf_counter() - start)
+        end = time.perf_counter()
+        times.append(end - start)
     return statistics.median(times)

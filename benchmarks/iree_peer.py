@@ -31,16 +31,12 @@ def torch_dialect(program: torch.export.ExportedProgram) -> str:
     return str(importer.module)
 
 
-def stock_iree(source: str, flags: Sequence[str]) -> Call:
-    return iree_call(iree_binary(source, flags))
-
-
-def iree_binary(source: str | bytes, flags: Sequence[str]) -> bytes:
+def iree_binary(source: str, flags: Sequence[str]) -> bytes:
     return iree.compiler.compile_str(source, extra_args=[*_IREE_CPU, *flags])
 
 
 def iree_call(binary: bytes) -> Call:
-    """Takes torch tensors without a copy, as our own call does."""
+    """Returns a call that takes torch tensors without a copy, as our own does."""
     config = iree.runtime.Config("local-task")
     module = iree.runtime.VmModule.copy_buffer(config.vm_instance, binary)
     main = iree.runtime.load_vm_module(module, config).main

@@ -17,20 +17,18 @@ from tilewright_runtime.system.cpu import host_architecture
 CPUS = sorted(os.sched_getaffinity(0))
 
 
-def fma_peak(flops: float, cpu: str = "native") -> Callable[[], object]:
-    """Does `flops` operations on registers, shared among all cores, with that CPU's vectors."""
-    library, seed = _library(cpu), aligned_empty([32, 16], np.float32)
+def fma_peak(flops: float) -> Callable[[], object]:
+    """Returns an engine that does `flops` operations on registers, shared among all cores."""
+    library, seed = _library(), aligned_empty([32, 16], np.float32)
     seed[...] = 0.5
     rounds = ctypes.c_long(round(flops / len(CPUS) / library.flops_per_round()))
     return _on_all_cores(lambda _: library.multiply_add(ctypes.c_void_p(seed.ctypes.data), rounds))
 
 
 def read_stream(size: int) -> Callable[[], object]:
-    """Reads `size` bytes, shared among all cores."""
-    library, data = (
-        _library("native"),
-        aligned_empty([len(CPUS), size // len(CPUS) // 64, 16], np.float32),
-    )
+    """Returns an engine that reads `size` bytes, shared among all cores."""
+    library = _library()
+    data = aligned_empty([len(CPUS), size // len(CPUS) // 64, 16], np.float32)
     data[...] = 1
     share = ctypes.c_size_t(data[0].nbytes)
     return _on_all_cores(lambda i: library.stream(ctypes.c_void_p(data[i].ctypes.data), share))
@@ -44,8 +42,8 @@ def _on_all_cores(work: Callable[[int], object]) -> Callable[[], object]:
 
 
 @cache
-def _library(cpu: str) -> ctypes.CDLL:
-    choice = f"-march={cpu}" if host_architecture() == "x86_64" else f"-mcpu={cpu}"
+def _library() -> ctypes.CDLL:
+    choice = "-march=native" if host_architecture() == "x86_64" else "-mcpu=native"
     flags = ["-O3", choice, "-ffp-contract=fast", "-shared", "-fPIC"]
     with TemporaryDirectory() as folder:
         path = Path(folder, "limits.so")

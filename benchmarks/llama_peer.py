@@ -1,45 +1,40 @@
-"""llama.cpp as a peer: a Hugging Face Llama as GGUF files, run through the library's C interface.
+"""llama.cpp as a peer: a Hugging Face Llama as GGUF files, run through its C interface."""
 
-python benchmarks/llama_peer.py FOLDER    writes the files, and checks their logits against eager
-"""
-
-import argparse
 import ctypes
 import json
 import os
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
 import llama_cpp
 import numpy as np
-import torch
 import transformers as hf
 from llama_cpp._logger import set_verbose
 
+from built_files import Files
 from limits import CPUS
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUANTIZED = {
+_QUANTIZED = {
     "Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0,
     "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0,
 }
-FORMATS = ("f16", *QUANTIZED)
 
 set_verbose(False)
 llama_cpp.llama_backend_init()
 
 
 class Llama:
-    """`llama_cpp.Llama` would add bookkeeping and a copy to each step."""
+    """A model with its cache. `llama_cpp.Llama` would add bookkeeping and a copy to each step."""
 
     def __init__(self, path: Path, context: int, streams: int = 1) -> None:
         loading = llama_cpp.llama_model_default_params()
         self._model = llama_cpp.llama_model_load_from_file(os.fsencode(path), loading)
         if not self._model:
-            raise SystemExit(f"llama.cpp cannot load {path}; delete it to have it made again")
+            raise RuntimeError(f"llama.cpp cannot load {path}; delete it to have it made again")
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx = settings.n_batch = context * streams
         settings.n_seq_max = streams
@@ -60,7 +55,7 @@ class Llama:
         return self._logits_at(-1)
 
     def answer(self, prompts: Sequence[Sequence[int]], count: int) -> list[list[int]]:
-        """So many greedy tokens for each. All the prompts are one batch, and so is each step."""
+        """Returns `count` greedy tokens for each. The prompts are one batch, as is each step."""
         llama_cpp.llama_memory_clear(self._memory, False)
         batch = llama_cpp.llama_batch_init(sum(map(len, prompts)), 0, 1)
         sequences, fed = [list(each) for each in prompts], [0] * len(prompts)
@@ -82,7 +77,7 @@ class Llama:
 
     def _decode(self, batch: Any) -> None:
         if status := llama_cpp.llama_decode(self._context, batch):
-            raise SystemExit(f"llama_decode failed with status {status}")
+            raise RuntimeError(f"llama_decode failed with status {status}")
 
     def _logits_at(self, row: int) -> np.ndarray:
         first = llama_cpp.llama_get_logits_ith(self._context, row).contents
@@ -94,32 +89,27 @@ def _free(context: Any, model: Any) -> None:
     llama_cpp.llama_model_free(model)
 
 
-def gguf_file(name: str, kind: str, folder: Path) -> Path:
-    """The model in one of `FORMATS`. A file that the folder already has is used as it is."""
-    path, draft = folder / f"{kind}.gguf", folder / f"{kind}.draft"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        if kind in QUANTIZED:
-            _quantize(gguf_file(name, "f16", folder), draft, QUANTIZED[kind])
-        else:
-            _convert(name, draft)
-        draft.replace(path)
-    return path
+def gguf_file(name: str, kind: str, files: Files) -> Path:
+    """Returns the model in the format f16, Q8_0 or Q4_0."""
+    halves = files.other(f"{name} f16.gguf", partial(_convert, name))
+    if kind == "f16":
+        return halves
+    return files.other(f"{name} {kind}.gguf", partial(_quantize, halves, _QUANTIZED[kind]))
 
 
-def _quantize(source: Path, target: Path, file_type: int) -> None:
+def _quantize(source: Path, file_type: int, target: Path) -> None:
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = file_type
     paths = map(os.fsencode, (source, target))
     if llama_cpp.llama_model_quantize(*paths, ctypes.byref(settings)):
-        raise SystemExit(f"llama.cpp cannot quantize {source}")
+        raise RuntimeError(f"llama.cpp cannot quantize {source}")
 
 
 def _convert(name: str, path: Path) -> None:
     model = hf.AutoModelForCausalLM.from_pretrained(name)
     config = model.config
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-        raise SystemExit(f"expected a Llama without rotary scaling, got {name}")
+        raise RuntimeError(f"expected a Llama without rotary scaling, got {name}")
     writer = gguf.GGUFWriter(path, "llama")
     _add_sizes(writer, config)
     _add_tokenizer(writer, hf.AutoTokenizer.from_pretrained(name), config.vocab_size)
@@ -138,7 +128,7 @@ def _convert(name: str, path: Path) -> None:
 
 
 def _pair_halves(rows: np.ndarray, head_size: int) -> np.ndarray:
-    """transformers rotates a head's row i with row i + half, and llama.cpp with row i + 1."""
+    """Reorders each head: transformers rotates row i with i + half, and llama.cpp with i + 1."""
     order = np.arange(len(rows)).reshape(-1, 2, head_size // 2).transpose(0, 2, 1)
     return rows[order.ravel()]
 
@@ -160,7 +150,7 @@ def _add_sizes(writer: Any, config: Any) -> None:
 
 
 def _add_tokenizer(writer: Any, tokenizer: Any, size: int) -> None:
-    """As a byte-level BPE. It is there for the file's size: the benchmarks pass token ids."""
+    """Adds a byte-level BPE. It counts in the file's size, though the benchmarks pass token ids."""
     words = {index: word for word, index in tokenizer.get_vocab().items()}
     kinds = dict.fromkeys(words, gguf.TokenType.NORMAL)
     for index, added in tokenizer.added_tokens_decoder.items():
@@ -176,27 +166,3 @@ def _add_tokenizer(writer: Any, tokenizer: Any, size: int) -> None:
             getattr(writer, f"add_{role}_token_id")(index)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, help="where the GGUF files go")
-    parser.add_argument("--model", default=MODEL, help="a Llama on Hugging Face, or a folder")
-    flags = parser.parse_args()
-    hf.logging.disable_progress_bar()
-    text = "The sky is blue because the air scatters short waves of light more than long ones."
-    tokens = hf.AutoTokenizer.from_pretrained(flags.model)(text).input_ids
-    eager = hf.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
-    with torch.no_grad():
-        expected = eager(torch.tensor([tokens])).logits[0, -1].numpy()
-    print(llama_cpp.llama_print_system_info().decode())
-    for kind in FORMATS:
-        path = gguf_file(flags.model, kind, flags.folder)
-        llama = Llama(path, len(tokens))
-        llama(tokens[:-1], 0)
-        error = np.abs(llama(tokens[-1:], len(tokens) - 1) - expected).max()
-        print(f"{path}: {path.stat().st_size / 1e6:.1f} MB, largest logit error {error:.3f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,9 +1,9 @@
-"""The ways in which each peer can run a whole model. A race keeps the fastest that is right."""
+"""The set-ups in which each peer can run a whole model. A race keeps the fastest of each."""
 
 import contextlib
 import io
 import logging
-import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,32 +12,26 @@ from pathlib import Path
 from typing import Any
 
 # First, since it turns the peers' telemetry off.
-import iree_peer
 import peers
 
 # isort: split
+import numpy as np
+import onnx
 import openvino
 import torch
-from iree.compiler.extras.fx_importer import FxImporter
+from onnxruntime import quantization
 from onnxruntime.transformers.optimizer import optimize_model
-from torch._decomp import get_decompositions
 
 import zoo
+from built_files import Files
 from peers import Call
 
-# IREE has lowerings of its own for these, which PyTorch's default table would bypass.
-_WHOLE_FOR_IREE = ("scaled_dot_product_attention", "adaptive_avg_pool2d", "linear", "matmul")
-_NOT_IN_IREE = ("_native_batch_norm_legit_no_training", "_native_batch_norm_legit")
-# At O3, a layer norm exceeds the default.
-_IREE_STACK = "--iree-llvmcpu-stack-allocation-limit=131072"
-
-
-class Unavailable(Exception):
-    """A set-up does not work for this model."""
+Setups = Mapping[str, Callable[[], Call]]
+"""Functions by engine name, which each make a call from the input tensors to the first result."""
 
 
 class Flat(torch.nn.Module):
-    """Tensors in and tensors out, which every exporter understands."""
+    """A wrapper that takes and returns only tensors, which every exporter understands."""
 
     def __init__(self, model: zoo.Model) -> None:
         super().__init__()
@@ -51,71 +45,77 @@ class Flat(torch.nn.Module):
 
 @dataclass(frozen=True)
 class Job:
+    """A model that the peers are to run."""
+
     model: zoo.Model
-    folder: Path
-    """Holds this job's exported files. One that is already there is used again."""
+    files: Files
     dynamic_axes: Sequence[int] = ()
-    """Of every input."""
-    precision: str = "f32"
+    """The axes that are dynamic in every input."""
 
     def file(self, name: str, write: Callable[[Path], object]) -> Path:
-        """A failure is kept too. To try again, delete its `.failed` file."""
-        path, failure = self.folder / name, self.folder / f"{name}.failed"
-        if not path.exists() and not failure.exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            try:
-                with _quiet():
-                    write(path)
-            except BaseException as error:
-                path.unlink(missing_ok=True)
-                if not isinstance(error, Exception):
-                    raise
-                failure.write_text(summary(error))
-        if not path.exists():
-            raise Unavailable(failure.read_text())
-        return path
+        kind = "dynamic" if self.dynamic_axes else "static"
+        with _quiet():
+            return self.files.other(f"{self.model.name} {kind} {name}", write)
 
     @property
     def has_attention(self) -> bool:
         return hasattr(self.model.module.config, "num_attention_heads")
 
     @property
+    def exporters(self) -> list[str]:
+        """The ways to write ONNX that are worth a try. They differ in how they write attention."""
+        return ["trace", "export"] if self.has_attention else ["trace"]
+
+    @property
     def dynamic_shapes(self) -> Any:
-        """Of `Flat`, as `torch.export` takes them."""
+        """The dynamic shapes of `Flat`, as `torch.export` takes them."""
         axes = dict.fromkeys(self.dynamic_axes, torch.export.Dim.DYNAMIC)
         return (tuple(axes for _ in self.model.inputs.tensors),) if axes else None
 
 
-def summary(error: BaseException) -> str:
-    """IREE's first diagnostic, OpenVINO's list of operators, or else the first line."""
-    text = str(error).strip() or type(error).__name__
-    found = re.search(r"error: (.*)", text) or re.search(r"Summary:\n-- (.*)", text)
-    return (found[1] if found else text.splitlines()[0])[:200]
+def working(job: Job, setups: Setups) -> dict[str, Call]:
+    """Makes and tries each set-up. Some may fail for a model, but not all those of one peer."""
+    calls = {}
+    for name, make in setups.items():
+        try:
+            (call := make())(*job.model.inputs.tensors)
+        except ImportError:
+            raise
+        except Exception as error:
+            reason = " ".join(str(error).split())[:300]
+            print(f"{job.model.name}: {name} does not work: {reason}", file=sys.stderr)
+        else:
+            calls[name] = call
+    for peer in {name.partition(": ")[0] for name in setups}:
+        if not any(name.startswith(peer) for name in calls):
+            raise RuntimeError(f"no set-up of {peer} works for {job.model.name}")
+    return calls
 
 
-def _eager(job: Job) -> Call:
-    return _inferring(Flat(job.model))
+def pytorch_setups(job: Job) -> Setups:
+    return {"eager": partial(_first_result, Flat(job.model)), "Inductor": partial(_inductor, job)}
 
 
-def _inductor(job: Job) -> Call:
-    torch.compiler.reset()
-    # Dynamo reads this setting too, so an option of the backend is not enough. Even a dynamic job
-    # gets a graph for each shape, which is Inductor's fastest.
-    call = _inferring(torch.compile(Flat(job.model), dynamic=False))
-    seen: set[torch.Size] = set()
+def runtime_setups(job: Job) -> Setups:
+    def session(source: Callable[[Job, str], Path], exporter: str) -> Call:
+        return peers.on_numpy(peers.onnx_runtime(source(job, exporter)))
 
-    def frozen(*tensors: torch.Tensor) -> Any:
-        if tensors[0].shape in seen:
-            return call(*tensors)
-        seen.add(tensors[0].shape)
-        with torch._inductor.config.patch(freezing=True):
-            return call(*tensors)
-
-    return frozen
+    sources = {"plain": onnx_file} | ({"fused": fused_onnx_file} if job.has_attention else {})
+    setups = {
+        f"ONNX Runtime: {exporter}, {form}": partial(session, source, exporter)
+        for exporter in job.exporters
+        for form, source in sources.items()
+    }
+    return {**setups, **open_vino_setups(job, "f32")}
 
 
-def _inferring(module: Call) -> Call:
-    return torch.no_grad()(lambda *tensors: module(*tensors)[0])
+def open_vino_setups(job: Job, precision: str) -> Setups:
+    def request(source: Callable[[], Path]) -> Call:
+        return peers.on_numpy(peers.open_vino(source(), precision))
+
+    sources = {f"ONNX, {each}": partial(onnx_file, job, each) for each in job.exporters}
+    sources["PyTorch"] = partial(open_vino_file, job)
+    return {f"OpenVINO: from {name}": partial(request, each) for name, each in sources.items()}
 
 
 def onnx_file(job: Job, exporter: str) -> Path:
@@ -124,11 +124,11 @@ def onnx_file(job: Job, exporter: str) -> Path:
     save = partial(torch.onnx.export, Flat(job.model), tensors, input_names=names)
 
     def export(path: Path) -> None:
-        """Attention is one operator from this opset on."""
+        """Exports to the first opset in which attention is one operator."""
         save(path, opset_version=23, dynamic_shapes=job.dynamic_shapes, external_data=False)
 
     def trace(path: Path) -> None:
-        """With attention spelled out, which is the form that ONNX Runtime's optimizer knows."""
+        """Spells attention out, which is the form that ONNX Runtime's optimizer knows."""
         module, axes = job.model.module, {axis: f"size{axis}" for axis in job.dynamic_axes}
         usual = module.config._attn_implementation
         module.set_attn_implementation("eager")
@@ -140,16 +140,8 @@ def onnx_file(job: Job, exporter: str) -> Path:
     return job.file(f"{exporter}.onnx", {"export": export, "trace": trace}[exporter])
 
 
-def _onnx_runtime(job: Job, exporter: str) -> Call:
-    return on_numpy(peers.onnx_runtime(onnx_file(job, exporter)))
-
-
-def _onnx_runtime_fused(job: Job, exporter: str) -> Call:
-    return on_numpy(peers.onnx_runtime(fused_onnx_file(job, exporter)))
-
-
 def fused_onnx_file(job: Job, exporter: str) -> Path:
-    """After the offline optimizer for transformers, which fuses attention, GELU and norms."""
+    """Returns the file after the optimizer for transformers has fused attention, GELU and norms."""
     config = job.model.module.config
 
     def write(path: Path) -> None:
@@ -162,12 +154,30 @@ def fused_onnx_file(job: Job, exporter: str) -> Path:
     return job.file(f"{exporter}-fused.onnx", write)
 
 
-def _open_vino_from_onnx(job: Job, exporter: str) -> Call:
-    return on_numpy(peers.open_vino(onnx_file(job, exporter), job.precision))
+def int8_onnx_file(job: Job, examples: Sequence[zoo.Inputs] = ()) -> Path:
+    """Quantizes a transformer dynamically and another model statically, as ONNX Runtime advises."""
+    # Without VNNI its products saturate, unless the weights give up a bit.
+    is_narrow = "vnni" not in Path("/proc/cpuinfo").read_text()
+    settings = {"per_channel": True, "reduce_range": is_narrow}
 
+    class Reader(quantization.CalibrationDataReader):
+        pending = iter(examples)
 
-def _open_vino_from_torch(job: Job) -> Call:
-    return on_numpy(peers.open_vino(open_vino_file(job), job.precision))
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            each = next(self.pending, None)
+            return {f"input{at}": x.numpy() for at, x in enumerate(each.tensors)} if each else None
+
+    def write(path: Path) -> None:
+        if job.has_attention:
+            hint = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+            source = fused_onnx_file(job, "trace")
+            quantization.quantize_dynamic(source, path, extra_options=hint, **settings)
+            return
+        quantization.quant_pre_process(onnx_file(job, "trace"), path)
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(path, path, Reader(), activation_type=unsigned, **settings)
+
+    return job.file("int8.onnx", write)
 
 
 def open_vino_file(job: Job) -> Path:
@@ -183,38 +193,22 @@ def open_vino_file(job: Job) -> Path:
     return job.file("openvino.xml", write)
 
 
-def _stock_iree(job: Job, flags: str) -> Call:
-    def write_source(path: Path) -> None:
-        program = torch.export.export(
-            Flat(job.model), job.model.inputs.tensors, dynamic_shapes=job.dynamic_shapes
-        )
-        table = torch.export.default_decompositions()
-        for name in _WHOLE_FOR_IREE:
-            table.pop(getattr(torch.ops.aten, name).default)
-        table.update(get_decompositions([getattr(torch.ops.aten, name) for name in _NOT_IN_IREE]))
-        program = program.run_decompositions(table)
-        program.state_dict.update(program.constants)  # the importer seeks all buffers there
-        importer = FxImporter()
-        importer.import_frozen_program(program, import_symbolic_shape_expressions=True)
-        with path.open("wb") as file:
-            importer.module.operation.write_bytecode(file)
-
-    def write(path: Path) -> None:
-        source = job.file("torch.mlirbc", write_source).read_bytes()
-        path.write_bytes(
-            iree_peer.iree_binary(source, [*iree_peer.IREE_FLAG_SETS[flags], _IREE_STACK])
-        )
-
-    return iree_peer.iree_call(job.file(f"{flags.replace(' ', '-')}.vmfb", write).read_bytes())
+def _inductor(job: Job) -> Call:
+    """Compiles with frozen weights. Dynamo reads that setting too, so it is no mere option."""
+    torch.compiler.reset()
+    call = _first_result(torch.compile(Flat(job.model), dynamic=False))
+    with torch._inductor.config.patch(freezing=True):
+        call(*job.model.inputs.tensors)
+    return call
 
 
-def on_numpy(call: Call) -> Call:
-    return lambda *tensors: call(*[each.numpy() for each in tensors])
+def _first_result(module: Call) -> Call:
+    return lambda *tensors: module(*tensors)[0]
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Exporters report their progress, which would end up in the table."""
+    """Silences the exporters' reports of their progress."""
     logging.disable(logging.WARNING)
     try:
         with torch.no_grad(), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
@@ -222,27 +216,3 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-TITLES = {
-    "eager": "eager",
-    "inductor": "torch.compile",
-    "onnxruntime": "ONNX Runtime",
-    "openvino": "OpenVINO",
-    "iree": "stock IREE",
-}
-
-
-def setups(peer: str, job: Job) -> Mapping[str, Callable[[], Call]]:
-    """By name. Each makes a call from the model's input tensors to its first result."""
-    exporters = ["trace", "export"] if job.has_attention else ["trace"]
-    if peer == "onnxruntime":
-        plain = {way: partial(_onnx_runtime, job, way) for way in exporters}
-        fused = {f"{way}, fused": partial(_onnx_runtime_fused, job, way) for way in exporters}
-        return plain | fused if job.has_attention else plain
-    if peer == "openvino":
-        ways = {f"from ONNX, {way}": partial(_open_vino_from_onnx, job, way) for way in exporters}
-        return ways | {"from PyTorch": partial(_open_vino_from_torch, job)}
-    if peer == "iree":
-        return {flags: partial(_stock_iree, job, flags) for flags in iree_peer.IREE_FLAG_SETS}
-    return {"default": partial({"eager": _eager, "inductor": _inductor}[peer], job)}

@@ -1,8 +1,10 @@
 """ONNX Runtime and OpenVINO, each set up to be as fast as it can at f32."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import openvino
+import torch
 from onnx import TensorProto, helper, numpy_helper
 
+from harness import Engine
 from limits import CPUS
 
 Call = Callable[..., Any]
@@ -24,8 +28,31 @@ Shape = Sequence[int | str]
 onnxruntime.disable_telemetry_events()
 
 
+def engines(model: bytes, arrays: Sequence[np.ndarray]) -> dict[str, Engine]:
+    """Returns a call of an ONNX model with these arguments, in each of the two runtimes."""
+    return {
+        "ONNX Runtime": partial(onnx_runtime(model), *arrays),
+        "OpenVINO": partial(open_vino(model), *arrays),
+    }
+
+
+def on_numpy(call: Call) -> Call:
+    """Wraps a call that takes numpy arrays, so that it takes torch tensors."""
+    return lambda *tensors: call(*[each.numpy() for each in tensors])
+
+
+def onnx_module(
+    module: torch.nn.Module, args: Sequence[torch.Tensor], opset_version: int = 17, **options: Any
+) -> bytes:
+    file = io.BytesIO()
+    torch.onnx.export(
+        module, tuple(args), file, opset_version=opset_version, dynamo=False, **options
+    )
+    return file.getvalue()
+
+
 def onnx_matmul(lhs: Shape, rhs: Shape | np.ndarray) -> bytes:
-    """`a @ b` in f32. An array is a constant `b`, and is cast in the graph if it is narrower."""
+    """Returns a model of `a @ b` in f32. An array is a constant `b`, which the graph may widen."""
     inputs = [helper.make_tensor_value_info("a", TensorProto.FLOAT, lhs)]
     nodes, constants = [helper.make_node("MatMul", ["a", "b"], ["y"])], []
     if not isinstance(rhs, np.ndarray):
@@ -59,5 +86,5 @@ def open_vino(model: bytes | Path, precision: str = "f32") -> Call:
 
 
 def open_vino_has_bf16() -> bool:
-    """Without it, OpenVINO accepts the bf16 hint and computes in f32."""
+    """Tells whether OpenVINO can use bf16 here. If not, it accepts the hint and computes in f32."""
     return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")

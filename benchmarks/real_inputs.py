@@ -17,7 +17,7 @@ _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def examples(model: zoo.Model, count: int, for_calibration: bool) -> list[zoo.Inputs]:
-    """Of the same shapes as the model's own."""
+    """Returns real inputs with the shapes of the model's example inputs."""
     size = model.inputs.args[0].shape[-1]
     if model.inputs.kwargs:
         tokenizer = hf.AutoTokenizer.from_pretrained(model.module.name_or_path)
@@ -31,7 +31,7 @@ def examples(model: zoo.Model, count: int, for_calibration: bool) -> list[zoo.In
 
 
 def prose(for_calibration: bool) -> list[str]:
-    """Topics of Python's reference manual."""
+    """Returns half of the topics of Python's reference manual: one half calibrates."""
     return [topics[name] for name in sorted(topics)[for_calibration::2]]
 
 

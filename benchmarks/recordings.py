@@ -72,6 +72,22 @@ def noisy(seed: int, level: float | None = None) -> Recording:
     return Recording(samples, " ".join(texts), times)
 
 
+def continuous(minutes: float) -> Recording:
+    """Returns about so many minutes of sentences in faint noise, with no pause worth skipping."""
+    random = np.random.default_rng(0)
+    samples = pink_noise(60 * minutes, _QUIETEST)
+    start, texts, times = 0, list[str](), list[tuple[float, float]]()
+    while True:
+        # A sentence that came twice in one window would look like a decoder's repetition.
+        text = str(random.choice([each for each in SENTENCES if each not in texts[-10:]]))
+        if (end := start + len(sound := spoken(text))) > len(samples):
+            return Recording(samples, " ".join(texts), times)
+        samples[start:end] += sound
+        texts.append(text)
+        times.append((start / RATE, end / RATE))
+        start = end + int(random.uniform(0.1, 0.5) * RATE)
+
+
 def word_error_rate(texts: Sequence[str], said: Sequence[str]) -> float:
     """Returns the words that must be changed, added or dropped, as a share of those said."""
     found, wanted = ([re.findall(r"[\w']+", x.lower()) for x in each] for each in (texts, said))

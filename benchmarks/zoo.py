@@ -33,19 +33,19 @@ class Model:
     inputs: Inputs
 
     @property
-    def weight_bytes(self) -> int:
-        return sum(each.nbytes for each in (*self.module.parameters(), *self.module.buffers()))
+    def title(self) -> str:
+        return _TITLES.get(self.name, self.name)
 
 
 def load(name: str) -> Model:
-    """The same weights and inputs in every run, so that files exported earlier stay right."""
+    """Returns the same weights and inputs in every run, so that built files stay right."""
     make_module, make_inputs = MODELS[name]
     torch.manual_seed(0)
     return Model(name, make_module().eval().requires_grad_(False), make_inputs())
 
 
 def tokens(batch: int = 1, length: int = 128) -> Inputs:
-    """The first row is full, and the others are padded from ever shorter sentences."""
+    """Returns random tokens with a mask. The first row is full, and the others ever shorter."""
     ids = torch.randint(_FIRST_WORD, 20 * _FIRST_WORD, (batch, length))
     lengths = torch.linspace(length, length / 4, batch).ceil()
     mask = (torch.arange(length) < lengths[:, None]).long()
@@ -57,7 +57,7 @@ def images(batch: int = 1, size: int = 224) -> Inputs:
 
 
 def spectrogram() -> Inputs:
-    """Thirty seconds, which is the only length that Whisper takes."""
+    """Returns the features of thirty seconds, which is the only length that Whisper takes."""
     return Inputs((torch.randn(1, 80, 3000) / 2,))
 
 
@@ -91,7 +91,7 @@ def _trained(name: str, kind: Any = hf.AutoModel) -> Callable[[], nn.Module]:
 
 
 def _random(family: str, **settings: Any) -> Callable[[], nn.Module]:
-    """An ImageNet classifier. `settings` are where the published one leaves the defaults."""
+    """Makes an ImageNet classifier. `settings` are where the published one leaves the defaults."""
 
     def make() -> nn.Module:
         config = hf.AutoConfig.for_model(family, num_labels=1000, **settings)
@@ -101,6 +101,15 @@ def _random(family: str, **settings: Any) -> Callable[[], nn.Module]:
     return make
 
 
+_TITLES = {
+    "minilm": "all-MiniLM-L6-v2",
+    "resnet50": "ResNet-50",
+    "distilbert": "DistilBERT",
+    "vit": "ViT-B/16",
+    "whisper": "the encoder of whisper-tiny",
+    "mobilenetv2": "MobileNetV2",
+    "convnext": "ConvNeXt-T",
+}
 MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], Inputs]]] = {
     "minilm": (_trained("sentence-transformers/all-MiniLM-L6-v2"), tokens),
     "resnet50": (_trained("microsoft/resnet-50", hf.AutoModelForImageClassification), images),

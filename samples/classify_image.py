@@ -18,7 +18,7 @@ MODEL = "microsoft/resnet-50"
 
 
 def read_image(path: str) -> Image.Image:
-    """Upright and in RGB, however the camera or the editor stored it."""
+    """Returns the image upright and in RGB, however the camera or the editor stored it."""
     try:
         with Image.open(path) as image:
             upright = ImageOps.exif_transpose(image)

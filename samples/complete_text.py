@@ -29,7 +29,7 @@ class LayerCache(torch.nn.Module):
 
 @dataclass
 class CacheWriter:
-    """Each attention layer hands this its new keys and values, and gets all of them back."""
+    """A cache to which each attention layer hands its new keys and values, to get all back."""
 
     layers: torch.nn.ModuleList
     positions: torch.Tensor
@@ -44,7 +44,7 @@ class CacheWriter:
 
 
 class Decoder(torch.nn.Module):
-    """From tokens and their positions to the logits of the last one."""
+    """A wrapper that takes tokens and their positions, and returns the last token's logits."""
 
     def __init__(self, model: Any, context: int) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ def compile_decoder(model: Any, context: int, weights: str | None = None) -> tw.
 
 
 def likeliest_tokens(program: tw.Program, prompt: list[int], count: int) -> Iterator[int]:
-    """One program takes the whole prompt, and then a token at a time."""
+    """Compiles one program that takes both a whole prompt and a token at a time."""
     tokens, start = prompt, 0
     for _ in range(count):
         logits = program(torch.tensor([tokens]), torch.arange(start, start + len(tokens)))

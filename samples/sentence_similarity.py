@@ -21,7 +21,7 @@ BATCH = 32
 
 
 class Embedder(torch.nn.Module):
-    """The mean of the tokens' states, without the padding, scaled to unit length."""
+    """Returns the mean of the tokens' states, without the padding, scaled to unit length."""
 
     def __init__(self, encoder: torch.nn.Module) -> None:
         super().__init__()
