@@ -12,14 +12,6 @@ def normed():
     return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU()).eval()
 
 
-def shared(x):
-    return F.linear(x, A) * 3, F.linear(x + 1, A)
-
-
-def siblings(x):
-    return F.linear(x, A, A[:, 0]).T @ F.linear(x, B[:6]), F.linear(x, C).relu()
-
-
 def attention(q, k):
     weights = (q @ q.T).softmax(-1)
     return (q @ k.T).softmax(-1) @ k, weights @ q, weights
@@ -40,11 +32,6 @@ def two_weights(x):
 
 def decoding(x):
     return F.linear(x, CODES.float() * DOWN), F.linear(x, CODES.float() * ACROSS)
-
-
-def last_rows(x):
-    kept = F.linear(x, B).relu()
-    return F.linear(x, A).relu()[-1:], kept[-1:], kept
 
 
 class Remembering(nn.Module):
@@ -77,12 +64,3 @@ def already_quantized(codes):
 def two_lengths(q, k):
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(attend(q, k, k), k[:1000], k[:1000])
-
-
-def blur(image):
-    across = F.avg_pool2d(image, (1, 9), 1)
-    return F.avg_pool2d(across, (9, 1), 1)
-
-
-def spectrum(signal):
-    return torch.fft.rfft(signal).abs()

@@ -24,7 +24,7 @@ DEPTHS = (None, 1, 64, 700, 2700, 100_000)
 
 
 def one_contraction(depth):
-    """As much of a `Problem` as the kernel generator reads to size the scratch."""
+    """Returns as much of a `Problem` as the kernel generator reads to size the scratch."""
     problem = SimpleNamespace(
         contractions=[None], windows=None, image=None, depth=SimpleNamespace(static=depth)
     )
@@ -33,7 +33,7 @@ def one_contraction(depth):
     return problem
 
 
-@pytest.mark.exhaustive(but_every=3)
+@pytest.mark.slow
 @pytest.mark.parametrize("cpu", sorted(set(CPUS.values()), key=str), ids=lambda c: c.vectors.name)
 def test_what_the_generator_allocates_fits_what_stock_iree_gives_a_worker(cpu):
     for lhs, rhs, depth in itertools.product(SIDES, SIDES, DEPTHS):

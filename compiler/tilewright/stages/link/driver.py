@@ -9,13 +9,21 @@ It runs as a script, since importing the package `tilewright` takes longer than 
 whole run. Only a program for several CPUs pays for that import.
 """
 
+import gc
 import json
 import mmap
+import os
 import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+
+if __name__ == "__main__":
+    # Starting and ending Python would take a quarter of a small program's run. The bindings import
+    # numpy only if they can, to build attributes that are not needed here.
+    gc.disable()
+    sys.modules["numpy"] = None  # type: ignore[assignment]
 
 from iree.compiler import ir
 from iree.compiler.api import Invocation, Output, Session, _initializeGlobalCL, ctypes_dl
@@ -78,6 +86,7 @@ def embed(declaration: ir.Operation, contents: memoryview) -> None:
 
 def _compile_variants(run: Invocation, module: ir.Operation, checksums: Path) -> None:
     """Runs the phases up to `hal` for several CPUs, and writes their libraries' checksums."""
+    del sys.modules["numpy"]  # our package needs it
     from tilewright.analysis.module_devices import target_infos
     from tilewright.stages.link import variants
 
@@ -114,4 +123,4 @@ def _keep_releasing(maps: Iterable[mmap.mmap]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    os._exit(main(*sys.argv[1:]))  # without tearing down the interpreter
