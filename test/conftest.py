@@ -1,3 +1,9 @@
+"""Options, selection and fixtures for all the tests.
+
+This file imports PyTorch only inside fixtures. Under xdist the controlling process reads it too,
+before it starts the workers, and runs no test.
+"""
+
 import fcntl
 import gc
 import math
@@ -7,12 +13,10 @@ import uuid
 from collections import Counter
 
 import pytest
-import torch
 
 import run_lines
 from tilewright_runtime import LoadError
 from tilewright_runtime.gpus.finding import present
-from together import Together
 
 # For what runs outside a test. A test has a cache of its own.
 os.environ["TILEWRIGHT_CACHE_DIR"] = "off"
@@ -33,6 +37,11 @@ def pytest_addoption(parser):
         choices=["vulkan", "cuda", "hip"],
         help="the driver on which the tests of GPU kernels run",
     )
+
+
+def pytest_configure():
+    """Collects garbage less often, since the imports make millions of objects that never die."""
+    gc.set_threshold(50_000)
 
 
 def pytest_collect_file(file_path, parent):
@@ -61,7 +70,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _may_open_a_gpu(item):
-    """These go last. Once lavapipe is open, threads spin until the worker ends."""
+    """Sorts such tests last. Once lavapipe is open, threads spin until the worker ends."""
     return any(each in item.fixturenames or each in item.name for each in ("gpu", "vulkan"))
 
 
@@ -70,13 +79,12 @@ def _is_excepted(case, position, but=None, but_every=None):
 
 
 def pytest_collection_finish():
-    """Or each full collection would walk all of PyTorch and transformers again."""
+    """Freezes the imported objects, so that no collection walks PyTorch and transformers again."""
     gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `seed` runs for each.
+    """Runs a test that takes `seed` once for each seed that `--seeds` names.
 
     `gpu_seed` has half as many, since lavapipe is slow. `sparse_seed` has a sixth, for a test that
     has many other parameters.
@@ -88,7 +96,7 @@ def pytest_generate_tests(metafunc):
 
 
 def _if_present(api):
-    """The target of this machine's device. In CI, there must be one."""
+    """Returns the API's target if this machine has a device for it. Else skips, or fails in CI."""
     try:
         present(api)
     except LoadError as error:
@@ -108,7 +116,7 @@ def gpu(request):
 
 @pytest.fixture(scope="session")
 def made_once(tmp_path_factory):
-    """Gives a function that returns a folder which one worker fills for all, as by compiling."""
+    """A function `(name, fill)` that returns a folder, which one worker fills for all."""
     own = tmp_path_factory.getbasetemp()
     root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
@@ -133,6 +141,7 @@ def loaded_programs():
 @pytest.fixture
 def together(request, made_once, loaded_programs):
     """Compiles the cases of a parametrized test as one program. See together.py."""
+
     return Together(request.node, made_once, loaded_programs)
 
 
@@ -144,6 +153,7 @@ def case(together):
 
 @pytest.fixture(autouse=True)
 def seeded_torch():
+
     torch.manual_seed(0)
 
 

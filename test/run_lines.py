@@ -19,7 +19,6 @@ from unittest import mock
 
 import filecheck.main
 import pytest
-import torch
 
 from tilewright_tools.main import main as tilewright
 
@@ -62,6 +61,8 @@ class Item(pytest.Item):
     fixturenames = ()
 
     def runtest(self):
+        import torch  # not at the top, for the reason that conftest.py gives
+
         lines = run_lines(self.path)
         if not lines:
             pytest.fail("the file has checks, but no RUN line", pytrace=False)

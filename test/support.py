@@ -37,14 +37,14 @@ def require_target(name):
 
 
 def reference_bodies():
-    """Inside, no kernel is generated, and IREE compiles the dispatch functions."""
+    """Returns a context in which no kernel is generated, and IREE compiles the dispatches."""
     stages = [pipeline.Stage("kernels") if x.name == "kernels" else x for x in pipeline.STAGES]
     return mock.patch.object(pipeline, "STAGES", stages)
 
 
 @contextmanager
 def gpu_with(target, **changes):
-    """Inside, the target gets other limits. With few cores, small problems get large tiles."""
+    """Gives the target other limits inside. With few cores, small problems get large tiles."""
     own = resolve_target(target)
     changed = replace(own, target=replace(own.target, **changes))
     with mock.patch.object(assign_devices, "resolve_target", lambda _: changed):
@@ -52,7 +52,7 @@ def gpu_with(target, **changes):
 
 
 def run_without_torch(*words, nor=()):
-    """Runs a verb in a new process, which must succeed with the runtime alone, less `nor`."""
+    """Runs a verb in a new process, which must import neither the compiler nor those in `nor`."""
     script = f"""
 import sys
 from tilewright_tools.main import main
@@ -67,7 +67,7 @@ sys.exit(status)
 
 
 def kinds(program):
-    """Each dispatch's name, without the model, the number and the sizes."""
+    """Returns each dispatch's name, without the model, the number and the sizes."""
     return [
         re.search(r"dispatch_\d+_([a-z][a-z_4]*?)(_[\dD]|_[fib]f?\d|$)", x.name)[1]
         for x in dispatches(program)
@@ -91,7 +91,7 @@ def generators(program):
 
 
 def fenced(tensor):
-    """A copy that ends where a page begins that traps. Most are aligned to their elements only."""
+    """Returns a copy that ends at a page that traps, and so is rarely aligned beyond an element."""
     if not tensor.nbytes:
         return tensor
     end = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -109,7 +109,7 @@ def in_float64(tree):
 
 
 def assert_like_eager(program, function, *args, **kwargs):
-    """Types and nesting are eager's. Values are those of float64, to the result's precision."""
+    """Checks types and nesting against eager's, and values against float64's, to rounding."""
     with torch.no_grad():
         results, nesting = tree_flatten(program(*args, **kwargs))
         eager, eager_nesting = tree_flatten(function(*args, **kwargs))
@@ -130,7 +130,7 @@ def assert_like_eager(program, function, *args, **kwargs):
 
 
 def assert_like_module(program, module, *args, tolerance=1e-5):
-    """For a model with f32 weights of its own. The tolerance is relative to the result's scale."""
+    """Compares with a model that has f32 weights. The tolerance is relative to the result's size."""
     with torch.no_grad():
         results, expected = program(*map(fenced, args)), module(*args)
     for result, wanted in zip(tree_flatten(results)[0], tree_flatten(expected)[0], strict=True):

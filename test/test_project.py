@@ -28,7 +28,6 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.exhaustive
 @needs_cmake
 def test_cmake_builds_and_tests_the_samples(tmp_path):
     run("cmake", "-S", ROOT, "-B", tmp_path, COMMAND)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import tilewright as tw
-from support import DYNAMIC, fenced, generators, kinds, reference_bodies
+from support import DYNAMIC, exhaustive, fenced, generators, kinds, reference_bodies
 from together import compiled, example
 
 slow = pytest.mark.slow
@@ -43,7 +43,14 @@ def sorted_both_ways(x):
     return *x.sort(stable=True), *x.sort(stable=True, descending=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.half, torch.uint8])
+def on_both(name, first, *others):
+    """Parametrizes a test by `target` and `name`. On lavapipe, which is slow, CI runs the first."""
+    cases = [("host", each) for each in (first, *others)] + [pytest.param("gpu", first, marks=slow)]
+    cases += exhaustive(*(("gpu", each) for each in others))
+    return pytest.mark.parametrize(("target", name), cases, indirect=["target"])
+
+
+@on_both("dtype", torch.float32, torch.int64, torch.half, torch.uint8)
 def test_sorting_is_stable_at_any_length(dtype, target, together):
     def entry(dtype):
         return example(sorted_both_ways, rows_of(9, dtype), dynamic=MATRIX)
@@ -100,7 +107,7 @@ def all_scans(dim):
 
 
 @slow
-@pytest.mark.parametrize("dim", [0, 1])
+@on_both("dim", 1, 0)
 def test_scans_at_any_size(dim, target, together):
     case = together(all_scans, target=target)
     program, function = case.program, case.entry.model
@@ -142,7 +149,7 @@ def scatters_of_rows(width):
 
 
 @slow
-@pytest.mark.parametrize("width", [(), (1,), (5,), (72,)])
+@on_both("width", (5,), (), (1,), (72,))
 def test_accumulating_scatters_count_every_duplicate(width, target, together):
     case = together(scatters_of_rows, target=target)
     program, function, arguments = case.program, case.entry.model, case.entry.args

@@ -25,12 +25,12 @@ def test_random_einsum(seed, target, together):
 
 
 @pytest.mark.slow
-def test_random_einsum_on_a_gpu(gpu_seed, vulkan):
+def test_random_einsum_on_a_gpu(sparse_seed, vulkan):
     """With few cores, small problems reach the largest tiles."""
-    entry = entry_of(draw_case(random.Random(gpu_seed), MAX_SOFTWARE_WORK))
-    with gpu_with(vulkan, cores=1 + gpu_seed % 2 * 99):
+    entry = entry_of(draw_case(random.Random(sparse_seed), MAX_SOFTWARE_WORK))
+    with gpu_with(vulkan, cores=1 + sparse_seed % 2 * 99):
         program = tw.compile({"main": entry}, target=vulkan)
-    check_einsum(Case(program, entry), random.Random(gpu_seed), MAX_SOFTWARE_WORK)
+    check_einsum(Case(program, entry), random.Random(sparse_seed), MAX_SOFTWARE_WORK)
 
 
 def entry_of(case):
