@@ -142,6 +142,8 @@ def loaded_programs():
 def together(request, made_once, loaded_programs):
     """Compiles the cases of a parametrized test as one program. See together.py."""
 
+    from together import Together
+
     return Together(request.node, made_once, loaded_programs)
 
 
@@ -153,6 +155,8 @@ def case(together):
 
 @pytest.fixture(autouse=True)
 def seeded_torch():
+
+    import torch
 
     torch.manual_seed(0)
 

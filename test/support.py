@@ -130,7 +130,7 @@ def assert_like_eager(program, function, *args, **kwargs):
 
 
 def assert_like_module(program, module, *args, tolerance=1e-5):
-    """Compares with a model that has f32 weights. The tolerance is relative to the result's size."""
+    """Compares with a model that has f32 weights, within a share of the largest result."""
     with torch.no_grad():
         results, expected = program(*map(fenced, args)), module(*args)
     for result, wanted in zip(tree_flatten(results)[0], tree_flatten(expected)[0], strict=True):
