@@ -11,23 +11,19 @@ def duration(seconds: float | None) -> str:
 
 
 def figure(number: float | None) -> str:
-    """With three digits or more, and no exponent."""
+    """Formats a number with at least three digits and no exponent."""
     if number is None:
         return "-"
     return f"{number:,.{0 if number >= 100 else 1 if number >= 10 else 2}f}"
 
 
-def count_bytes(size: int | None) -> str:
-    return "-" if size is None else f"{size:,}"
-
-
 def file_and_line(source: str | None) -> str:
-    """Without the folders."""
+    """Drops the folders from a source location."""
     return (source or "").rpartition("/")[2]
 
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """A column whose title starts with `>` is aligned to the right."""
+    """Returns the lines of a table. A column whose title starts with `>` is aligned right."""
     cells = [[each.removeprefix(">") for each in titles], *rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligned = [str.rjust if each.startswith(">") else str.ljust for each in titles]

@@ -22,7 +22,7 @@ def time_calls(
     least: int = 3,
     most: int = _MOST_CALLS,
 ) -> list[float]:
-    """Of the calls that fit into `seconds`."""
+    """Calls for about `seconds`, within the limits on the count, and returns each call's time."""
     times, deadline = list[float](), time.perf_counter() + seconds
     while len(times) < least or (len(times) < most and time.perf_counter() < deadline):
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""For the verbs that both compile and run a SOURCE: the types of its inputs, and their values."""
+"""The types and values of inputs, for the verbs that both compile and run a SOURCE."""
 
 import argparse
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from tilewright_runtime.command.arrays import (
     read_array,
 )
 from tilewright_runtime.command.flags import add_entry, add_inputs
-from tilewright_runtime.command.specs import Spec, parse_spec
+from tilewright_runtime.command.specs import Spec, admits, parse_spec
 from tilewright_runtime.dtypes import find_dtype
 from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.format.signature import describe_tensor
@@ -27,7 +27,7 @@ from tilewright_tools.sources import check_caching, input_names, is_python
 @dataclass(frozen=True)
 class Example:
     spec: Spec
-    """To compile for."""
+    """The type to compile for, which may have dynamic sizes."""
     values: np.ndarray
 
 
@@ -53,7 +53,7 @@ def read_examples(args: argparse.Namespace) -> list[Example]:
 
 
 def specs_for(source: str, examples: Sequence[Example]) -> list[Spec]:
-    """None for a source that has its own types, which the examples must then fit."""
+    """Returns the types to compile for, or none if the source has its own, which must then fit."""
     has_types = not is_python(source) and not (examples and is_forward_pass(source))
     return [] if has_types else [each.spec for each in examples]
 
@@ -72,10 +72,7 @@ def _of_values(values: np.ndarray, given: str, written: str = "") -> Example:
     if (dtype := find_dtype(values.dtype)) is None:
         raise UsageError(f"{given} holds {values.dtype}, which no program takes")
     spec = parse_spec(written) if written else Spec(dtype, values.shape)
-    fixed = zip(spec.shape, values.shape, strict=False)
-    if (spec.dtype, len(spec.shape)) != (dtype, values.ndim) or any(
-        isinstance(x, int) and x != n for x, n in fixed
-    ):
+    if not admits(spec, Spec(dtype, values.shape)):
         raise UsageError(
             f"{given} is {describe_tensor(dtype, values.shape)}, which does not fit {written}"
         )

@@ -37,7 +37,7 @@ def caching(args: argparse.Namespace) -> Caching:
 
 
 def add_code_flags(parser: argparse.ArgumentParser) -> None:
-    """Those that decide which kernels a model has."""
+    """Adds the flags that decide which kernels a model has."""
     parser.add_argument(
         "--target", help="host (the default), one of `tilewright targets`, or CPUs joined by commas"
     )

@@ -16,7 +16,7 @@ _PREFIX = "tilewright_source_"
 
 
 def import_by_name(name: str) -> ModuleType:
-    """With the current folder on the path, as `python -m` has it."""
+    """Imports a module with the current folder on the path, as `python -m` does."""
     sys.path.insert(0, os.getcwd())
     try:
         return importlib.import_module(name)
@@ -27,7 +27,7 @@ def import_by_name(name: str) -> ModuleType:
 
 
 def import_by_path(path: Path) -> ModuleType:
-    """With its own folder on the path. A file with a relative import is part of its package."""
+    """Imports a file with its folder on the path, and inside its package if it needs one."""
     sys.path.insert(0, str(path.parent.resolve()))
     sys.path.append(str(_root_of(path.resolve(), 0)))
     if levels := _levels_up(path):
@@ -36,13 +36,16 @@ def import_by_path(path: Path) -> ModuleType:
 
 
 def _levels_up(path: Path) -> int:
-    """The most dots in one of its imports."""
+    """Returns the most leading dots of any relative import in a file."""
     nodes = ast.walk(ast.parse(path.read_bytes(), str(path)))
     return max((each.level for each in nodes if isinstance(each, ast.ImportFrom)), default=0)
 
 
 def _root_of(path: Path, levels: int) -> Path:
-    """A folder without `__init__.py` is a package too, as far up as the imports reach."""
+    """Returns the folder above a file's outermost package.
+
+    A folder without `__init__.py` counts as a package too, as far up as `levels` dots reach.
+    """
     marked = takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents)
     return path.parents[min(max(levels, len(list(marked))), len(path.parents) - 1)]
 
@@ -59,7 +62,7 @@ def _import_in_package(path: Path, levels: int) -> ModuleType:
 
 
 def _load(name: str, path: Path, folder: Path | None = None) -> ModuleType:
-    """Under a name of our own, since another module may have its name. A folder is a package's."""
+    """Runs a module under a name that no other has. With a folder, the module is a package."""
     loader = importlib.machinery.SourceFileLoader(name, str(path)) if path.is_file() else None
     spec = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
     spec.has_location = bool(loader)

@@ -23,7 +23,7 @@ from tilewright.frontend.sources import (
     load_hugging_face,
 )
 from tilewright_runtime import CompileError, UsageError
-from tilewright_runtime.command.specs import Spec
+from tilewright_runtime.command.specs import Spec, admits
 from tilewright_runtime.examples import EXAMPLE_SIZE
 from tilewright_runtime.format.signature import choose_entry, describe_tensor
 from tilewright_tools import flags
@@ -54,7 +54,7 @@ def _names_a_module(source: str) -> bool:
 def import_source(
     source: str, specs: Sequence[Spec], caching: Caching, entry: str | None = None
 ) -> Unit:
-    """With only this entry point, if one is named."""
+    """Imports a SOURCE as IR. If an entry point is named, the others are dropped."""
     unit = _import_whole(source, specs, caching, entry)
     if entry is not None:
         unit.keep_entry(entry)
@@ -76,7 +76,7 @@ def _import_whole(source: str, specs: Sequence[Spec], caching: Caching, entry: s
 
 
 def input_names(source: str, caching: Caching, entry: str | None) -> list[str]:
-    """It loads the source for this alone."""
+    """Loads a source only to return the names of its inputs."""
     if is_python(source):
         model, _ = load_python(source, has_inputs=True)
         if isinstance(model, Mapping):
@@ -95,27 +95,27 @@ def entry_of(entries: Mapping[str, Entry], name: str | None) -> Entry:
 
 
 def load_python(source: str, has_inputs: bool) -> tuple[Any, str]:
-    """The model, and its name."""
+    """Runs a Python source, and returns the model that it names, with that name."""
     load: Callable[[], ModuleType]
     if _names_a_module(source):
-        place, _, name = source.partition(":")
-        load = partial(import_by_name, place)
+        origin, _, name = source.partition(":")
+        load = partial(import_by_name, origin)
     else:
         path, name = source_path(source), source[source.lower().rindex(".py") + len(".py:") :]
         if not path.is_file():
             raise UsageError(f"no such file: {path}")
         if not name:
             raise UsageError(f"name the function or module to compile, as in {path}:model")
-        place, load = str(path), partial(import_by_path, path)
+        origin, load = str(path), partial(import_by_path, path)
     try:
-        return _instantiate(_look_up(load(), place, name), has_inputs), name
+        return _instantiate(_look_up(load(), origin, name), has_inputs), name
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        stem, frames = Path(place).stem, traceback.extract_tb(error.__traceback__)
-        names = (stem, place.rpartition(".")[2])
+        stem, frames = Path(origin).stem, traceback.extract_tb(error.__traceback__)
+        names = (stem, origin.rpartition(".")[2])
         lines = [f"{x.filename}:{x.lineno}" for x in frames if Path(x.filename).stem in names]
-        raise CompileError(f"{[place, *lines][-1]}: {type(error).__name__}: {error}") from error
+        raise CompileError(f"{[origin, *lines][-1]}: {type(error).__name__}: {error}") from error
 
 
 def _import_python(model: Any, name: str, specs: Sequence[Spec], entry: str | None) -> Unit:
@@ -129,9 +129,8 @@ def _import_python(model: Any, name: str, specs: Sequence[Spec], entry: str | No
     examples, dynamic = [], []
     names: dict[tuple[int, int], str] = {}
     for position, spec in enumerate(specs):
-        examples.append(
-            torch.empty(spec.example_shape, dtype=getattr(torch, spec.dtype.numpy.name))
-        )
+        dtype = getattr(torch, spec.dtype.numpy.name)
+        examples.append(torch.empty(spec.example_shape, dtype=dtype))
         free = {axis: size for axis, size in enumerate(spec.shape) if not isinstance(size, int)}
         dynamic.append(dict.fromkeys(free, torch.export.Dim.DYNAMIC))
         names |= {(position, axis): size for axis, size in free.items() if size}
@@ -147,18 +146,18 @@ def _import_python(model: Any, name: str, specs: Sequence[Spec], entry: str | No
     return unit
 
 
-def _look_up(module: ModuleType, place: str, name: str) -> Any:
+def _look_up(module: ModuleType, origin: str, name: str) -> Any:
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
             own = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-            raise UsageError(f"{place} defines no '{name}'; it has: {', '.join(own) or 'nothing'}")
+            raise UsageError(f"{origin} defines no '{name}'; it has: {', '.join(own) or 'nothing'}")
         found = getattr(found, part)
     return found
 
 
 def _instantiate(found: Any, has_inputs: bool) -> Any:
-    """A class, or a function without parameters, makes the model."""
+    """Calls a class or a function without parameters to make the model. Anything else is one."""
     if inspect.isclass(found):
         model = found()
         return model.eval() if hasattr(model, "eval") else model
@@ -168,15 +167,10 @@ def _instantiate(found: Any, has_inputs: bool) -> Any:
 
 
 def _check_specs(unit: Unit, specs: Sequence[Spec], entry: str | None) -> None:
-    """This kind of source fixes its own input types, so SPECs can only confirm them."""
+    """Checks SPECs against a source that fixes its own input types."""
     signatures = unit.signatures
     own = signatures[choose_entry(entry, list(signatures))].inputs
-    agrees = len(own) == len(specs) and all(
-        (a.dtype, len(a.shape)) == (b.dtype, len(b.shape))
-        and all(x == y for x, y in zip(a.shape, b.shape, strict=True) if isinstance(x, int))
-        for a, b in zip(own, specs, strict=True)
-    )
-    if not agrees:
+    if len(own) != len(specs) or not all(map(admits, own, specs)):
         given = ", ".join(describe_tensor(spec.dtype, spec.shape) for spec in specs)
         taken = ", ".join(map(str, own))
         raise UsageError(f"the source already takes ({taken}), not ({given}); leave out --input")

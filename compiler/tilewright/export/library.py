@@ -24,7 +24,7 @@ from tilewright_runtime.format.signature import choose_entry
 from tilewright_runtime.system.cpu import host_architecture
 from tilewright_runtime.system.files import replacing
 
-_PIECE_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 # A library of these names would hide the system's from the linker.
 _SYSTEM_LIBRARIES = ("c", "m", "dl", "rt", "pthread", "gcc", "gcc_s")
 
@@ -37,7 +37,7 @@ def export(
     architecture: str | None = None,
     entry: str | None = None,
 ) -> list[Path]:
-    """The library has the code for `target`, or for all the file's CPUs of one architecture."""
+    """Writes a C library with the code for `target`, or for all CPUs of one architecture."""
     whole = Artifact(program, True, target)
     views = whole.manifest.by_entry()
     entries = {
@@ -61,7 +61,7 @@ def export(
         written: list[Path] = []
 
         def draft(file: str) -> Path:
-            """No file replaces an earlier one until all are ready."""
+            """Returns a path to write to. No file replaces an earlier one until all are ready."""
             written.append(folder / file)
             return drafts.enter_context(replacing(folder / file))
 
@@ -93,7 +93,7 @@ def _choose(artifacts: Sequence[Artifact], architecture: str | None) -> list[Art
     if gpu := artifacts[0].manifest.gpu:
         raise UsageError(f"the program is for {gpu.name}; only one for the CPU can be exported")
     if artifacts[0].native is None:
-        raise UsageError("this file is older than native code; compile it again")
+        raise UsageError("the file has no native host code; compile it again")
     names = [each.manifest.target.architecture for each in artifacts if each.manifest.target]
     wanted = architecture or (host_architecture() if host_architecture() in names else names[0])
     if wanted not in names:
@@ -112,16 +112,16 @@ def _write_weights(artifact: Artifact, name: str, path: Path) -> Weights:
     with path.open("wb") as file:
         for start, length in artifact.manifest.constants:
             offsets.append(file.tell())
-            for at in range(start, start + length, _PIECE_BYTES):
-                piece = artifact.contents[at : min(at + _PIECE_BYTES, start + length)]
-                piece += bytes(-len(piece) % ALIGNMENT)
-                total += checksum_of(np.frombuffer(piece, np.uint64), file.tell() // 8)
-                file.write(piece)
+            for at in range(start, start + length, _CHUNK_BYTES):
+                chunk = artifact.contents[at : min(at + _CHUNK_BYTES, start + length)]
+                chunk += bytes(-len(chunk) % ALIGNMENT)
+                total += checksum_of(np.frombuffer(chunk, np.uint64), file.tell() // 8)
+                file.write(chunk)
         return Weights(name, file.tell(), total % 2**64, offsets)
 
 
 def _build(interface: Interface, file: str) -> bytes:
-    """Its workers outlive any `dlclose`, so it is never unloaded."""
+    """Builds the library, marked never to be unloaded, since its workers outlive any `dlclose`."""
     architecture, flags = interface.codes[0].target.architecture, ["-z", "nodelete", "-z", "now"]
     flags += [f"--soname={file}", "--strip-all"]
     with new_context(), ir.Location.unknown():

@@ -22,7 +22,7 @@ _TEMPLATES = {
 def write_sources(
     name: str, manifest: Manifest, cpus: Sequence[str], draft: Callable[[str], Path]
 ) -> None:
-    """`draft` gives the path to write a file to."""
+    """Renders each template into the path that `draft` returns for the file's name."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         trim_blocks=True,
@@ -55,5 +55,5 @@ def write_sources(
 
 
 def _comment(text: object) -> str:
-    """Nothing in it can end a C comment, start one, join lines, or form a trigraph."""
+    """Replaces whatever could end a C comment, start one, join lines, or form a trigraph."""
     return re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", "_", str(text))

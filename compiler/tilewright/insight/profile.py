@@ -106,7 +106,6 @@ def profile(
         )
     stored, largest = Counter[str](), Counter[str]()
     for each in (manifest.dispatches[number] for number in numbers):
-        assert each.work is not None
         stored[each.device] += amounts(each.work.stored_bytes) or 0
         largest[each.device] = max(largest[each.device], amounts(each.work.bytes) or 0)
 
@@ -124,7 +123,7 @@ def profile(
         info, own = manifest.dispatches[number], statistics.fmean(x[number] for x in shares)
         count = launches[number]
         work = _against_roof(info, count, amounts, rooflines[info.device], stored[info.device])
-        lanes = info.work.products_per_lane if info.work else 1
+        lanes = info.work.products_per_lane
         what = number, info.name, info.device, info.module, info.source, count, lanes
         return Timed(*what, own, own / whole, *work)
 
@@ -180,7 +179,6 @@ def _against_roof(
     Weights are read at the bandwidth for a working set of all the call's weights, `all_stored`.
     Other operands are read at the bandwidth for their own size.
     """
-    assert info.work is not None
     operations, moved, stored = map(
         amounts, (info.work.operations, info.work.bytes, info.work.stored_bytes)
     )

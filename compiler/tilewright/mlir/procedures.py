@@ -8,7 +8,7 @@
         return_(-1)
 
 Every argument and every result is a word of 64 bits, which may be an address. A procedure is
-defined in the module when it is first called, and one that gives nothing gives 0.
+defined in the module when it is first called, and one that reaches its end returns 0.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class Addressed(Protocol):
 
 
 WordLike: TypeAlias = Scalar | int | str | Addressed
-"""A string stands for its address, in UTF-8 with a zero at the end."""
+"""Anything that converts to a word. A string becomes the address of its zero-terminated UTF-8."""
 
 
 @dataclass
@@ -47,7 +47,7 @@ class _Function:
     entry: ir.Block
     point: ir.InsertionPoint
     is_open: bool = True
-    """Whether the current block still lacks its terminator."""
+    """True while the current block lacks its terminator."""
 
 
 _module = ContextVar[_Module]("module")
@@ -56,7 +56,7 @@ _function = ContextVar[_Function]("function")
 
 @contextmanager
 def defining(body: ir.Block, architecture: str) -> Iterator[None]:
-    """Inside, procedures and their constants go to this module."""
+    """Makes the procedures and constants that are used inside the block go to this module."""
     token = _module.set(_Module(body, architecture))
     try:
         yield
@@ -80,7 +80,10 @@ def word(value: WordLike) -> Word:
 
 
 class Procedure:
-    """`wrappers` make each parameter of its word, as a record does of its address."""
+    """A generated function.
+
+    Each wrapper turns one word into a parameter of `body`, as a record does.
+    """
 
     def __init__(self, name: str, body: Callable[..., None], *wrappers: Callable[[Word], Any]):
         self.name, self._body, self._wrappers = name, body, wrappers
@@ -94,7 +97,7 @@ class Procedure:
         return _address_of(self._symbol)
 
     def export(self, name: str) -> None:
-        """IREE makes every function internal, and leaves an alias as it is."""
+        """Exports the procedure through an alias, since IREE makes every function internal."""
         symbol, linkage = self._symbol, ir.Attribute.parse("#llvm.linkage<external>")
         with ir.InsertionPoint(_module.get().body):
             alias = llvm.AliasOp(self._type, name, linkage)
@@ -133,7 +136,7 @@ class Procedure:
 
 
 def procedure(body: Callable[..., None]) -> Procedure:
-    """A parameter that is annotated with another type than `Word` is wrapped in that type."""
+    """Makes a procedure of a function. A parameter is wrapped in the type of its annotation."""
     kinds = [x.annotation for x in inspect.signature(body, eval_str=True).parameters.values()]
     return Procedure(body.__name__.lstrip("_"), body, *(word if x is Word else x for x in kinds))
 
@@ -150,7 +153,7 @@ def external(name: str, *arguments: WordLike) -> Word:
 
 
 def as_int(result: Word) -> Word:
-    """Of a function that returns C's `int`, and so leaves the upper half undefined."""
+    """Sign-extends a C function's `int` result, whose upper half is undefined."""
     return result.to(integer(32)).to(integer(64))
 
 
@@ -159,7 +162,7 @@ def call_at(address: Word, *arguments: WordLike) -> Word:
 
 
 def assembly(text: str, constraints: str, *arguments: WordLike) -> Word:
-    """With a first constraint that starts with `=`, it has a result."""
+    """Emits inline assembly, which has a result if the first constraint starts with `=`."""
     result = integer(64) if constraints.startswith("=") else None
     operands = [word(each).value for each in arguments]
     op = llvm.InlineAsmOp(result, operands, text, constraints, has_side_effects=True)
@@ -167,14 +170,14 @@ def assembly(text: str, constraints: str, *arguments: WordLike) -> Word:
 
 
 def constant(contents: bytes, section: str | None = None, alignment: int = 1) -> Word:
-    """The address of these bytes."""
+    """Returns the address of a constant with these bytes."""
     kind = ir.Type.parse(f"!llvm.array<{len(contents)} x i8>")
     settings = {"constant": True, "value": ir.StringAttr.get(contents), "section": section}
     return _address_of(_global(contents, kind, alignment, **settings)[0])
 
 
 def zeros(name: str, length: int, per_thread: bool = False) -> Word:
-    """The address of the global variable with this name, which has so many bytes."""
+    """Returns the address of the global variable with this name, which starts as `length` zeros."""
     kind = ir.Type.parse(f"!llvm.array<{length} x i8>")
     mode = {"tls_mode": llvm.ThreadLocalMode.GeneralDynamic} if per_thread else {}
     symbol, new = _global(("zeros", name), kind, 128, **mode)
@@ -185,7 +188,7 @@ def zeros(name: str, length: int, per_thread: bool = False) -> Word:
 
 
 def on_stack(element: ir.Type, length: WordLike = 1) -> ir.Value:
-    """A pointer. With a fixed length it is allocated once, even inside a loop."""
+    """Allocates on the stack. With a fixed length that happens once, even inside a loop."""
     start = ir.InsertionPoint.at_block_begin(_function.get().entry)
     with start if isinstance(length, int) else ir.InsertionPoint.current:
         return llvm.alloca(pointer_type(), word(length).value, element, alignment=16)
@@ -204,7 +207,7 @@ def new_block() -> ir.Block:
 
 
 def enter(block: ir.Block) -> None:
-    """Later statements go there."""
+    """Makes the statements that follow go to this block."""
     function = _function.get()
     function.point.__exit__(None, None, None)
     function.point, function.is_open = ir.InsertionPoint(block), True
@@ -212,14 +215,14 @@ def enter(block: ir.Block) -> None:
 
 
 def jump(block: ir.Block) -> None:
-    """Does nothing after a statement that has already left the block."""
+    """Branches to a block, unless an earlier statement has left the current one."""
     if (function := _function.get()).is_open:
         cf.BranchOp([], block)
         function.is_open = False
 
 
 def branch_if(condition: Scalar, then: ir.Block, otherwise: ir.Block) -> None:
-    """A condition that is wider than a bit holds unless it is 0."""
+    """Emits a conditional branch. A condition that is wider than a bit holds unless it is 0."""
     holds = condition if condition.type.width == 1 else condition.differs(0)
     cf.CondBranchOp(holds.value, [], [], then, otherwise)
     _function.get().is_open = False
@@ -267,22 +270,21 @@ def count(end: WordLike, start: WordLike = 0, step: WordLike = 1) -> Iterator[Wo
 
 
 class Variable:
-    """It is a word, unless another type is given."""
+    """A mutable value on the stack, which is a word unless another type is given."""
 
     def __init__(self, first: WordLike | None = None, of: ir.Type | None = None) -> None:
         self._type = of or integer(64)
-        self._place = on_stack(self._type)
+        self._slot = on_stack(self._type)
         if first is not None:
             self.set(first)
 
     def get(self) -> Scalar:
-        return Scalar(llvm.load(self._type, self._place))
+        return Scalar(llvm.load(self._type, self._slot))
 
     def set(self, value: WordLike) -> None:
-        fits = isinstance(value, Scalar) and value.type == self._type
-        llvm.store(
-            (value if fits and isinstance(value, Scalar) else word(value)).value, self._place
-        )
+        if not isinstance(value, Scalar) or value.type != self._type:
+            value = word(value)
+        llvm.store(value.value, self._slot)
 
 
 def _call(arguments: tuple[WordLike, ...], *target: ir.Value, **settings: Any) -> Word:
@@ -295,7 +297,7 @@ def _address_of(symbol: str) -> Word:
 
 
 def _global(key: object, kind: ir.Type, alignment: int, **settings: Any) -> tuple[str, Any]:
-    """Its symbol, and its operation if that is new."""
+    """Returns the symbol of the global for a key, and its operation if that was just created."""
     module, op = _module.get(), None
     if key not in module.symbols:
         module.symbols[key] = name = f"tw.{len(module.symbols)}"

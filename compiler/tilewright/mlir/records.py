@@ -1,4 +1,4 @@
-"""Memory for `procedures`: cells at an address, and records of them that read like C's structs."""
+"""Memory for `procedures`: pointers to integers, and records that read like C's structs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ WORD = 8
 
 @dataclass(frozen=True)
 class Pointer:
-    """An integer in memory, and the start of an array of them. A narrow one has a sign."""
+    """The address of an integer of `size` bytes, or of an array of them. Loads extend the sign."""
 
     address: Word
     size: int = WORD
@@ -25,11 +25,11 @@ class Pointer:
 
     @staticmethod
     def holding(*values: WordLike) -> Pointer:
-        """An array on the stack."""
-        cells = Pointer.on_stack(max(1, len(values)))
+        """Returns an array on the stack with these values."""
+        array = Pointer.on_stack(max(1, len(values)))
         for at, value in enumerate(values):
-            cells[at].set(value)
-        return cells
+            array[at].set(value)
+        return array
 
     def __getitem__(self, position: WordLike) -> Pointer:
         offset = position * self.size if isinstance(position, int) else word(position) * self.size
@@ -44,7 +44,7 @@ class Pointer:
     def set(self, value: WordLike) -> None:
         llvm.store(word(value).to(integer(8 * self.size)).value, pointer(self.address))
 
-    # The rest are atomic and sequentially consistent. Each gives what the word held before.
+    # The rest are atomic and sequentially consistent. Each returns what the word held before.
 
     def peek(self) -> Word:
         order = llvm.AtomicOrdering.seq_cst
@@ -57,12 +57,12 @@ class Pointer:
         return self._update(llvm.AtomicBinOp.add, value)
 
     def _update(self, operation: llvm.AtomicBinOp, value: WordLike) -> Word:
-        place, order = pointer(self.address), llvm.AtomicOrdering.seq_cst
-        return Scalar(llvm.atomicrmw(operation, place, word(value).value, order))
+        address, order = pointer(self.address), llvm.AtomicOrdering.seq_cst
+        return Scalar(llvm.atomicrmw(operation, address, word(value).value, order))
 
 
 class Record:
-    """Its fields lie in the order in which they are declared, each at a multiple of its size."""
+    """A struct at an address. Its fields lie in declared order, each at a multiple of its size."""
 
     SIZE: ClassVar[int] = 0
 
@@ -92,7 +92,7 @@ class _Member:
 
 
 class Field(_Member):
-    """Reading it emits a load, and assigning to it a store."""
+    """An integer in a record. Reading it emits a load, and assigning to it a store."""
 
     def __get__(self, record: Record, _owner: type) -> Word:
         return self._pointer(record).get()
@@ -102,7 +102,7 @@ class Field(_Member):
 
 
 class Array(_Member):
-    """An array, or a word that threads share."""
+    """A member that is used through a `Pointer`: an array, or a word that threads share."""
 
     def __get__(self, record: Record, _owner: type) -> Pointer:
         return self._pointer(record)

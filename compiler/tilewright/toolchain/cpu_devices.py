@@ -17,7 +17,7 @@ _EXECUTABLE_TARGET = re.compile(r"#hal\.executable\.target<.*?}>")
 
 
 def cpu_device(cpu: str, architecture: str) -> str:
-    """Asks IREE, since only LLVM knows a CPU's features and data layout."""
+    """Asks IREE for a CPU's device attribute, since only LLVM knows its features and layout."""
     flags = [
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-cpu={cpu}",
@@ -33,18 +33,18 @@ def cpu_device(cpu: str, architecture: str) -> str:
 
 
 def joined(devices: Iterable[str]) -> str:
-    """One device with the executable targets of all."""
+    """Returns one device that has the executable targets of all these."""
     targets = [target for each in devices for target in _EXECUTABLE_TARGET.findall(each)]
     return f'#hal.device.target<"local", [{", ".join(targets)}]> : !hal.device'
 
 
 def parts_of(device: str) -> list[str]:
-    """The reverse of `joined`."""
+    """Splits a device into one for each executable target, which undoes `joined`."""
     return [joined([each]) for each in _EXECUTABLE_TARGET.findall(device)]
 
 
 def describe(device: str) -> TargetInfo:
-    """The first CPU in the text of a device, or of an executable target."""
+    """Describes the first CPU in the text of a device or of an executable target."""
     name, flags, triple = (
         re.findall(rf'\b{key} = "([^"]*)"', device)[0]
         for key in ("cpu", "cpu_features", "target_triple")

@@ -41,7 +41,7 @@ class Linking:
     places: Mapping[str, Place] = field(default_factory=dict)
     """The weights that lie in files, and not in the module."""
     checksums: str | None = None
-    """For several CPUs: a file in which to note the CRC-32 of each one's library."""
+    """The file in which to note the CRC-32 of each CPU's library, if there are several CPUs."""
 
 
 def run_tool(
@@ -90,7 +90,7 @@ def run_tool(
 
 
 def python_child(*arguments: str) -> tuple[list[str], dict[str, str]]:
-    """The command and the environment that run Python with this process's packages."""
+    """Returns the command and environment that run a module with this process's packages."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return [sys.executable, "-P", *arguments], environment
 

@@ -13,10 +13,10 @@ from tilewright.toolchain import iree_tools
 from tilewright_runtime import CompileError
 
 BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
-"""For each architecture, LLVM's name for a CPU whose code runs on all."""
+"""LLVM's name, for each architecture, of the CPU whose code runs on all the others."""
 
 AT_LOAD = "_init"
-"""A procedure that is exported under this name stays hidden, and runs as its library is loaded."""
+"""The name under which an exported procedure stays hidden, and runs as its library is loaded."""
 
 _LOWERING = "hal.executable(hal.executable.variant(builtin.module(iree-convert-to-llvm)))"
 _SERIALIZING = "hal.executable(iree-hal-serialize-all-executables)"
@@ -30,7 +30,7 @@ def build_library(
     linker_flags: Sequence[str] = (),
     dump: Path | None = None,
 ) -> bytes:
-    """It exports what `define` does, and nothing else. `dump` is a file for its IR."""
+    """Builds a shared library of the procedures that `define` exports. `dump` gets their IR."""
     with TemporaryDirectory(prefix="tilewright-") as name:
         code, script, library = (Path(name, each) for each in ("code.o", "exports", "library.so"))
         module = _empty_module(architecture, cpu, code)
@@ -55,7 +55,7 @@ def build_library(
 
 
 def _empty_module(architecture: str, cpu: str, output: Path) -> ir.Module:
-    """For a static library, IREE writes an object file and adds nothing of its own."""
+    """Makes an executable for a static library, since IREE then writes a bare object file."""
     settings = attributes.to_attribute(
         {
             "cpu": cpu,

@@ -55,7 +55,7 @@ def _replace_weights(module: ir.Operation) -> bool:
 
 
 def _has_values(op: ir.Operation, name: str) -> bool:
-    """Whether an attribute lists the elements of a tensor."""
+    """Tells whether an attribute lists the elements of a tensor."""
     if isinstance(value := op.attributes.get(name), ir.DenseElementsAttr):
         return isinstance(value.type, ir.RankedTensorType) and not value.is_splat
     return str(value).startswith("dense_resource<")  # the bindings give a resource no class

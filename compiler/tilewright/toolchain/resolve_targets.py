@@ -1,4 +1,4 @@
-"""From a target's name to its row in the table and to LLVM's description of it."""
+"""Resolves a target's name to its row in the table and to LLVM's description of it."""
 
 import difflib
 from dataclasses import asdict, dataclass, replace
@@ -55,7 +55,7 @@ class Resolved:
     device: str
     """The `#hal.device.target` attribute that tells IREE the same."""
     fallbacks: tuple[Target, ...] = ()
-    """Of a list of CPUs, those after the best."""
+    """The CPUs after the best one, if the target is a list."""
 
     @property
     def name(self) -> str:
@@ -94,7 +94,7 @@ def _resolve_list(names: list[str]) -> Resolved:
             devices[resolved.target] = resolved.device
 
     def rank(target: Target) -> tuple[object, ...]:
-        """Wider vectors, then dot products, then any other features."""
+        """Ranks a CPU by its vectors' width, then by its dot products, then by other features."""
         unit, features = target.cpu.vectors, describe(devices[target]).features
         rates = [getattr(unit.microkernel(x), "products", 0) for x in ("bf16", "i8")]
         rates.append(unit.for_bytes().products)
@@ -105,7 +105,10 @@ def _resolve_list(names: list[str]) -> Resolved:
 
 
 def _present_gpu(api: str) -> Gpu:
-    """Vulkan's devices differ so much that each is taken as it describes itself."""
+    """Returns the target for this machine's GPU.
+
+    A Vulkan device is taken as it describes itself.
+    """
     example = next(name for name in GPUS if name.startswith(api))
     advice = f"to compile for another machine, name an architecture, as in {example}"
     try:
@@ -126,7 +129,7 @@ def _present_gpu(api: str) -> Gpu:
 
 
 def _host_cpu(llvm_name: str, features: list[str]) -> Cpu:
-    """A virtual machine may hide features and cache, so what is seen overrides the table."""
+    """Describes this CPU by what it shows, since a virtual machine may hide features and cache."""
     architecture = host_architecture()
     # A unit needs features that LLVM will build for, and that the runtime will find when it loads.
     units, has = _UNITS.get(architecture, {}).items(), set(filter(has_feature, [*features, TILES]))

@@ -122,7 +122,7 @@ class Extraction:
     def _bytes_read(self) -> int:
         """An upper bound on the bytes that a call of the model reads. A small model finds all its
         operands in cache, and so should its harnesses."""
-        works = (each.work for each in self.manifest.dispatches if each.work)
+        works = (each.work for each in self.manifest.dispatches)
         return sum(self.amounts(each.bytes) or 0 for each in works)
 
     def _operand(self, value: ir.Value, sizes: Sizes, folder: Path) -> Buffer | int | None:

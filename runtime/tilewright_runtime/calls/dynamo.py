@@ -10,14 +10,14 @@ _pending: list[Callable[..., Any]] = []
 
 
 def untraced(method: _Method) -> _Method:
-    """Does what `torch.compiler.disable` does, but needs no torch and costs a call nothing."""
+    """Hides a method as `torch.compiler.disable` does, without torch or a cost for each call."""
     vars(method)["_torchdynamo_disable"] = True  # the caller's graph breaks here
     _pending.append(method)
     return method
 
 
 def hide_frames() -> None:
-    """Stops Dynamo from compiling those methods and their callees, once torch is imported."""
+    """Stops Dynamo from compiling `untraced` methods and their callees, once torch is imported."""
     frames = sys.modules.get("torch._C._dynamo.eval_frame")
     if frames is not None and hasattr(frames, "_FrameExecStrategy"):
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)

@@ -1,4 +1,4 @@
-"""What a call does besides returning results: it updates its arguments."""
+"""The effects of a call on its arguments, which are written back after it."""
 
 from collections.abc import Sequence
 from typing import Any

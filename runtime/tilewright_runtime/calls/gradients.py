@@ -132,7 +132,11 @@ def _can_have_gradient(value: Any) -> bool:
 
 
 def _records_writes(value: Any) -> bool:
-    """Eager PyTorch writes to a leaf that requires a gradient only under `no_grad`."""
+    """Tells whether autograd would record a write to this argument.
+
+    A leaf that requires a gradient is left out, since eager PyTorch writes to one only under
+    `no_grad`.
+    """
     if not (sys.modules["torch"].is_tensor(value) and _can_have_gradient(value)):
         return False
     base = value if value._base is None else value._base
@@ -141,14 +145,17 @@ def _records_writes(value: Any) -> bool:
 
 @cache
 def _failing_function() -> Any:
-    """The class is made on first use, since the runtime does not import torch."""
+    """Defines the autograd function on first use, since the runtime does not import torch."""
 
     function: Any = sys.modules["torch"].autograd.Function
 
     class CompiledProgram(function):
         @staticmethod
         def forward(_context: Any, outputs: list[Any], *_sources: Any) -> tuple[Any, ...]:
-            """Autograd does not look into the list, and so gives these very tensors a history."""
+            """Returns the outputs.
+
+            Autograd does not look into the list, so these very tensors get a history.
+            """
             return tuple(outputs)
 
         @staticmethod

@@ -21,14 +21,14 @@ _BF16 = DTYPES["bf16"].numpy
 
 
 def read_arrays(texts: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
-    """As an entry point takes them."""
+    """Reads the inputs in the entry point's order, with complex ones as pairs of reals."""
     return [as_pairs(x) if is_complex(x) else x for x in in_order(texts, names, read_array)]
 
 
 def in_order(
     texts: Sequence[str], names: Sequence[str], read: Callable[[str, int], _Read]
 ) -> list[_Read | np.ndarray]:
-    """The inputs of these names. Those that no .npz file has are the other texts, in turn."""
+    """Returns the inputs of these names: from .npz files by name, and the other texts in order."""
     named: dict[str, _Read | np.ndarray] = {}
     for text in filter(is_archive, texts):
         arrays = read_archive(text, names)
@@ -55,7 +55,7 @@ def is_archive(text: str | Path) -> bool:
 
 
 def read_archive(text: str, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
-    """`numpy.savez` calls an array without a name `arr_0` and so on, which is its position."""
+    """Reads an .npz file, and matches its keys to `names`. `arr_0` and so on mean positions."""
     path = _existing(text)
     try:
         with path.open("rb") as file, NpzFile(file) as archive:
@@ -74,27 +74,25 @@ def read_archive(text: str, names: Sequence[str] | None = None) -> dict[str, np.
 
 
 def is_file(text: str) -> bool:
-    """As opposed to a SPEC."""
+    """Tells a file's name from a SPEC."""
     has_suffix = bool(Path(text.replace("torch.", "")).suffix)
     return text.startswith("@") or has_suffix or "/" in text or Path(text).is_file()
 
 
 def read_array(text: str, seed: int) -> np.ndarray:
-    """The result is aligned, so a program reads it in place."""
+    """Reads a .npy file or fills a SPEC, into an aligned array that a program reads in place."""
     if is_file(text):
-        values = _load(_existing(text))
-    else:
-        spec = parse_spec(text)
-        values = random_array(spec.dtype, _static_shape(spec, text), seed)
-    return aligned(values)
+        return aligned(_load(_existing(text)))
+    spec = _static_spec(text)
+    return aligned(random_array(spec.dtype, spec.example_shape, seed))
 
 
 def read_type(text: str, _seed: int = 0) -> np.ndarray:
-    """Only its shape and its dtype count, so a SPEC takes no memory."""
+    """Returns an array of the right shape and dtype. For a SPEC, it takes no memory."""
     if is_file(text):
         return read_array(text, 0)
-    spec = parse_spec(text)
-    return np.broadcast_to(np.zeros((), spec.dtype.numpy), _static_shape(spec, text))
+    spec = _static_spec(text)
+    return np.broadcast_to(np.zeros((), spec.dtype.numpy), spec.example_shape)
 
 
 def write_array(path: Path, array: np.ndarray) -> None:
@@ -110,7 +108,7 @@ def write_archive(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def _storable(array: np.ndarray) -> np.ndarray:
-    """The .npy format has no bf16 or float8, so those are written as f32, which holds them."""
+    """Converts bf16 and float8, which the .npy format lacks, to f32, which holds them exactly."""
     is_foreign = array.dtype.name.startswith(("bfloat16", "float8"))
     return array.astype(np.float32) if is_foreign else array
 
@@ -131,7 +129,7 @@ def _load(path: Path) -> np.ndarray:
 
 
 def map_array(path: Path) -> np.ndarray:
-    """Only the parts that are used are read."""
+    """Maps a .npy file, so that only the parts that are used are read."""
     try:
         return _with_bf16(np.lib.format.open_memmap(path, "r"))
     except (ValueError, EOFError) as error:
@@ -139,11 +137,11 @@ def map_array(path: Path) -> np.ndarray:
 
 
 def _with_bf16(values: np.ndarray) -> np.ndarray:
-    """This is how numpy.save writes an array of ml_dtypes.bfloat16."""
+    """Reads raw pairs of bytes as bf16, since that is how numpy.save writes that type."""
     return values.view(_BF16) if values.dtype == np.dtype("V2") else values
 
 
-def _static_shape(spec: Spec, text: str) -> list[int]:
-    if spec.static_shape is None:
+def _static_spec(text: str) -> Spec:
+    if not all(isinstance(size, int) for size in (spec := parse_spec(text)).shape):
         raise UsageError(f"'{text}' has a dynamic size; an input needs all of its sizes")
-    return spec.example_shape
+    return spec

@@ -29,11 +29,8 @@ def run(args: argparse.Namespace) -> None:
         seconds = {"median": median, "min": best, "p10": low, "p90": high, "max": worst}
         rates = {"gflop_per_second": gflops, "gb_per_second": gbytes}
         counts = {"calls": len(times), "operations": operations, "bytes": moved}
-        print(
-            json.dumps(
-                {"name": program.manifest.name, "seconds": seconds} | counts | rates, indent=2
-            )
-        )
+        figures = {"name": program.manifest.name, "seconds": seconds} | counts | rates
+        print(json.dumps(figures, indent=2))
         return
     print(f"latency     median {duration(median)} over {len(times):,} calls")
     print(f"spread      {duration(low)} to {duration(high)} for 80% of them; best {duration(best)}")
@@ -44,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _work(program: Program, inputs: list[Any]) -> list[int | None]:
-    """The operations and the bytes of what a call launches, or of the plan if no driver says."""
+    """Counts the operations and bytes that a call launches, by its trace or else by the plan."""
     manifest, amounts = program.manifest, program.amounts(inputs)
     with tilewright_runtime.trace() as trace:
         program.call_flat(inputs)

@@ -58,17 +58,12 @@ def add_timing_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_seconds(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--seconds",
-        type=positive_number,
-        default=1.0,
-        metavar="S",
-        help="how long to call for; default: 1",
-    )
+    meaning = "how long to call for; default: 1"
+    parser.add_argument("--seconds", type=positive_number, default=1.0, metavar="S", help=meaning)
 
 
 def check_output(output: Path | None, source: Path) -> None:
-    """Before the work, not after it."""
+    """Refuses an output that cannot be written or is the source, before any work is done."""
     if output is None:
         return
     if not output.parent.is_dir():

@@ -22,7 +22,7 @@ from tilewright_runtime import Program, UsageError
 _HEAD = struct.Struct("<32sQI")
 
 _Item = TypeVar("_Item")
-_Piece = TypeVar("_Piece")
+_Part = TypeVar("_Part")
 
 
 class Journal:
@@ -32,10 +32,10 @@ class Journal:
         self._file, self._job = file, hashlib.sha256(repr(job).encode())
         self._earlier = {} if file is None else _index(file)
         self.is_needed = False
-        """Whether the file stays although the batch has come to its end."""
+        """True if the file must stay although the batch has come to its end."""
 
     def __contains__(self, key: object) -> bool:
-        """Whether an earlier run of the same job has left a record under this key."""
+        """Tells whether an earlier run of the same job has left a record under this key."""
         return bool(self._earlier) and self._digest(key) in self._earlier
 
     def add(self, key: object, results: object = None) -> None:
@@ -47,24 +47,24 @@ class Journal:
     def resumed(
         self,
         items: Iterable[tuple[object, _Item]],
-        compute: Callable[[Iterable[_Item]], Iterator[Iterable[_Piece]]],
+        compute: Callable[[Iterable[_Item]], Iterator[Iterable[_Part]]],
         kind: Any,
-    ) -> Iterator[tuple[_Item, Iterable[_Piece]]]:
-        """Yields each item with its pieces, which are of this kind. Only new ones are computed.
+    ) -> Iterator[tuple[_Item, Iterable[_Part]]]:
+        """Yields each item with its parts, which are of this kind. Only new ones are computed.
 
         Each item comes with a key whose `repr` tells it from any with another result. An item whose
-        pieces end in an error is not recorded.
+        parts end in an error is not recorded.
         """
         every, ahead = tee((key, item, key in self) for key, item in items)
         computed = compute(item for _, item, is_done in ahead if not is_done)
         for key, item, is_done in every:
             yield item, self._read(key, kind) if is_done else self._recorded(key, next(computed))
 
-    def _recorded(self, key: object, pieces: Iterable[_Piece]) -> Iterator[_Piece]:
+    def _recorded(self, key: object, parts: Iterable[_Part]) -> Iterator[_Part]:
         seen = []
-        for piece in pieces:
-            seen.append(piece)
-            yield piece
+        for part in parts:
+            seen.append(part)
+            yield part
         self.add(key, seen)
 
     def _read(self, key: object, kind: Any) -> list[Any]:

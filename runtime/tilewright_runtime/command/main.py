@@ -28,7 +28,7 @@ class Tool:
     distribution: str
     summary: str
     verbs: Mapping[str, str]
-    """Each one's summary. One that is not the runtime's is a module of `package`."""
+    """The summary of each verb. A verb that is not the runtime's is a module of `package`."""
     package: str = __package__
 
 

@@ -59,7 +59,7 @@ class Output:
         self.path = path.resolve() if path.is_file() and path.is_symlink() else path
         has_earlier = path.is_file() and path.stat().st_size
         self.draft = Path(f"{self.path}.partial") if has_earlier else self.path
-        """Where the results go until all inputs have been tried."""
+        """The file that takes the results until all inputs have been tried."""
         self.has_failures = False
 
     @property

@@ -9,7 +9,7 @@ from tilewright_runtime import UsageError
 from tilewright_runtime.backends.limits import MAX_ELEMENTS
 from tilewright_runtime.dtypes import DTYPES, DType
 from tilewright_runtime.examples import EXAMPLE_SIZE
-from tilewright_runtime.format.signature import describe_tensor
+from tilewright_runtime.format.signature import TensorSpec, describe_tensor
 
 # In lower case: ours, numpy's and PyTorch's names, and some others.
 _TYPES = {
@@ -26,16 +26,14 @@ _NUMBER = re.compile(r"[0-9]{1,18}")
 class Spec:
     dtype: DType
     shape: tuple[int | str | None, ...]
-    """A size, the name of a dynamic one, or None for `?`."""
-
-    @property
-    def static_shape(self) -> tuple[int, ...] | None:
-        sizes = tuple(size for size in self.shape if isinstance(size, int))
-        return sizes if len(sizes) == len(self.shape) else None
+    """Each dimension's size, the name of a dynamic size, or None for `?`."""
 
     @property
     def example_shape(self) -> list[int]:
-        """With a number for each dynamic size. Raises UsageError if it is too large."""
+        """The shape with a number for each dynamic size.
+
+        One that is too large raises UsageError.
+        """
         shape = [size if isinstance(size, int) else EXAMPLE_SIZE for size in self.shape]
         if (count := math.prod(filter(None, shape))) > MAX_ELEMENTS:
             raise UsageError(
@@ -43,6 +41,13 @@ class Spec:
                 f"and the limit is {MAX_ELEMENTS:,}"
             )
         return shape
+
+
+def admits(wanted: Spec | TensorSpec, given: Spec) -> bool:
+    """Tells whether a type has the wanted dtype and rank, and each of the wanted fixed sizes."""
+    pairs = zip(wanted.shape, given.shape, strict=False)
+    is_alike = (wanted.dtype, len(wanted.shape)) == (given.dtype, len(given.shape))
+    return is_alike and all(own == size for own, size in pairs if isinstance(own, int))
 
 
 def parse_spec(text: str) -> Spec:

@@ -23,9 +23,9 @@ _ATTEMPTS = 3
 _AHEAD = 8
 
 _Item = TypeVar("_Item")
-_Piece = TypeVar("_Piece")
-Work = Callable[[Program, _Item], Iterable[_Piece]]
-"""A function that pickles. It gives its results in pieces, which are written as they are made."""
+_Part = TypeVar("_Part")
+Work = Callable[[Program, _Item], Iterable[_Part]]
+"""A picklable function that yields an item's results in parts, which are written as they come."""
 
 
 def add_ray(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +44,9 @@ class Workers:
         self._ray: Any = None
 
     def results(
-        self, work: Work[_Item, _Piece], items: Iterable[_Item]
-    ) -> Iterator[Iterable[_Piece]]:
-        """Yields the pieces of each item. Iterating over them raises what its work has raised."""
+        self, work: Work[_Item, _Part], items: Iterable[_Item]
+    ) -> Iterator[Iterable[_Part]]:
+        """Yields the parts of each item. Iterating over them raises what its work has raised."""
         if self._address is None:
             yield from (work(self._program, each) for each in items)
             return
@@ -75,7 +75,7 @@ class Workers:
     def _replayed(self, result: Any) -> Iterator[Any]:
         errors = self._ray.exceptions
         try:
-            pieces, notices, failure = self._ray.get(result)
+            parts, notices, failure = self._ray.get(result)
         except (errors.WorkerCrashedError, errors.OutOfMemoryError, errors.NodeDiedError) as error:
             cause = type(error).__name__
             raise WorkerDied(
@@ -83,7 +83,7 @@ class Workers:
             ) from error
         for notice in notices:
             warnings.warn(notice, stacklevel=1)
-        yield from pieces
+        yield from parts
         if failure is not None:
             raise failure
 
@@ -124,17 +124,17 @@ def _keeping_to_this_machine(ray: Any) -> Iterator[None]:
 
 
 def _work_remotely(
-    program: list[Any], threads: int, work: Work[_Item, _Piece], item: _Item
-) -> tuple[list[_Piece], list[Any], Error | None]:
-    """Returns the pieces, the warnings and any error. In a list, Ray passes on a mere reference."""
-    pieces, failure, loaded = list[_Piece](), None, _loaded(program[0], threads)
+    program: list[Any], threads: int, work: Work[_Item, _Part], item: _Item
+) -> tuple[list[_Part], list[Any], Error | None]:
+    """Returns the parts, the warnings and any error. In a list, Ray passes on a mere reference."""
+    parts, failure, loaded = list[_Part](), None, _loaded(program[0], threads)
     with warnings.catch_warnings(record=True) as notices:
         try:
-            for piece in work(loaded, item):
-                pieces.append(piece)
+            for part in work(loaded, item):
+                parts.append(part)
         except Error as error:
             failure = error
-    return pieces, [each.message for each in notices], failure
+    return parts, [each.message for each in notices], failure
 
 
 @lru_cache(maxsize=1)

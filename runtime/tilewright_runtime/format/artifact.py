@@ -94,7 +94,7 @@ class Artifact:
 
     @staticmethod
     def for_each_target(path: str | os.PathLike[str]) -> list["Artifact"]:
-        """Their weights are not checked."""
+        """Opens the file once for each of its CPUs, without checking the weights."""
         first = Artifact(path, False)
         return [Artifact(path, False, x.target.cpu) for x in first.manifest.variants] or [first]
 
@@ -107,7 +107,7 @@ class Artifact:
         return list(map(self._member, filter(is_gpu_executable, names)))
 
     def listing(self) -> str:
-        """The text of its GPU code, for HIP and Vulkan."""
+        """Returns the text of the GPU code, which a file for HIP or Vulkan carries."""
         return self._member(_LISTING).decode()
 
     def _member(self, name: str) -> bytes:
@@ -199,7 +199,7 @@ class _Seekable:
 
 
 def _members(archive: zipfile.ZipFile) -> list[list[str | int]]:
-    """IREE finds a member by its offset, so one that has moved is as bad as one that changed."""
+    """Lists the members with their offsets, since IREE would misread one that has moved."""
     return [
         [each.filename, each.header_offset, each.compress_size, each.CRC]
         for each in archive.infolist()
@@ -208,7 +208,7 @@ def _members(archive: zipfile.ZipFile) -> list[list[str | int]]:
 
 
 def member_offset(contents: mmap.mmap | bytes, member: zipfile.ZipInfo) -> int:
-    """Of its data. Its header ends with the lengths of its name and its padding, which follow."""
+    """Returns the offset of a member's data, which follows its header, name and padding."""
     start = member.header_offset
     return start + _HEADER.size + sum(_HEADER.unpack_from(contents, start))
 
@@ -225,11 +225,11 @@ def _native(archive: zipfile.ZipFile, manifest: Manifest) -> Native | None:
 def _verify(
     archive: zipfile.ZipFile, contents: mmap.mmap, manifest: Manifest, check_weights: bool
 ) -> None:
-    """A compressed member is checked when it is read."""
+    """Checks the archive's layout and checksums. A compressed member is checked when it is read."""
     if _members(archive) != manifest.members:
         raise LoadError("it is damaged: its members are not those that its manifest lists")
-    places = [*manifest.constants, *((each.module, 1) for each in manifest.cuda_kernels)]
-    if any(not 0 <= start <= start + size <= len(contents) for start, size in places):
+    spans = [*manifest.constants, *((each.module, 1) for each in manifest.cuda_kernels)]
+    if any(not 0 <= start <= start + size <= len(contents) for start, size in spans):
         raise LoadError("it is damaged: a constant lies outside it")
     for each in archive.infolist():
         archive.open(each).close()  # compares its own header with the archive's directory

@@ -1,4 +1,4 @@
-"""What the manifest says that a call costs. Each amount is a formula over the arguments' sizes."""
+"""The cost of a call, as the manifest's formulas over the arguments' sizes."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,10 @@ from tilewright_runtime.format import sizes
 from tilewright_runtime.format.signature import Signature, TensorSpec
 
 UNKNOWN = "unknown"
-"""In a formula, starts the name of a size that the arguments' shapes do not decide."""
+"""The prefix, in a formula, of the name of a size that the arguments' shapes do not decide."""
 
 KEYS_SEEN, KEYS_READ = "keys_seen", "keys_read"
-"""How many keys a mask shows to the average query, and to any query."""
+"""The names of the number of keys that a mask shows to the average query, and to any query."""
 
 _ALL_KEYS = 1 << 62
 
@@ -42,7 +42,7 @@ class Work:
     products_per_lane: float = 1
     """An instruction's products in an f32 lane: 0.5 for f64, 2 for 16 bits, up to 4 for bytes."""
     is_masked: bool = False
-    """Whether it is attention, and skips the keys that a mask hides."""
+    """True for attention whose kernel skips the keys that a mask hides."""
 
 
 @dataclass(frozen=True)
@@ -57,19 +57,19 @@ class Intermediate:
 @dataclass(frozen=True)
 class MemoryPlan:
     scopes: dict[str, dict[Scope, str]] = field(default_factory=dict)
-    """The bytes, by device and scope."""
+    """A formula for the bytes of each scope on each device."""
     intermediates: list[Intermediate] = field(default_factory=list)
     launches: list[int] = field(default_factory=list)
     """The dispatches, in the order in which they start."""
 
 
 def dimension_name(spec: TensorSpec, axis: int) -> str:
-    """For a size that the signature leaves open and nameless."""
+    """Makes up a name for a size that the signature leaves open and nameless."""
     return re.sub(r"\W|^(?=\d)", "_", f"{spec.name}_{axis}")
 
 
 def bytes_of(spec: TensorSpec) -> list[int | str]:
-    """The factors of its size."""
+    """Returns the factors whose product is a tensor's size in bytes."""
     shape = [dimension_name(spec, at) if x is None else x for at, x in enumerate(spec.shape)]
     return [spec.dtype.numpy.itemsize, *shape]
 

@@ -11,14 +11,15 @@ FEATURES = (
     *("fp64", "fp16", "int64", "int16", "int8"),
     *("storage16", "storage8", "subgroup_shuffle", "subgroup_arithmetic"),
 )
-"""What Vulkan leaves optional. CUDA and HIP have them all."""
+"""The features that are optional in Vulkan. CUDA and HIP have them all."""
 
 CUDA_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120")
 HIP_ARCHITECTURES = (
     *("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1102", "gfx1103"),
     *("gfx1150", "gfx1151", "gfx1152", "gfx1153", "gfx1200", "gfx1201"),
 )
-"""The compiler's targets, from the oldest. A refusal advises one, with no compiler to ask."""
+"""The compiler's targets, oldest first, from which the runtime advises one when it refuses a file.
+"""
 
 UNLIMITED = 2**63 - 1
 
@@ -34,14 +35,14 @@ _LIMITS = {
 class GpuInfo:
     api: str
     architecture: str
-    """Such as `sm_86` or `gfx942`. For Vulkan it is only a name: the other fields decide."""
+    """A name such as `sm_86` or `gfx942`. For Vulkan, only the other fields decide what runs."""
     subgroup_size: int
     workgroup_bytes: int
     workgroup_threads: int = 1024
     features: tuple[str, ...] = FEATURES
     buffer_bytes: int = UNLIMITED
     loop_rounds: int = UNLIMITED
-    """After so many, an old lavapipe leaves any loop, and says nothing."""
+    """The most rounds of loops in a thread. An old lavapipe then leaves any loop in silence."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "features", tuple(self.features))  # JSON gives a list
@@ -59,7 +60,7 @@ class GpuInfo:
         return next((f"{self.api}:{x}" for x in reversed(known) if self._runs(x)), None)
 
     def shortcomings(self, needed: GpuInfo) -> list[str]:
-        """Why this device cannot run code that was built for `needed`."""
+        """Lists the reasons why this device cannot run code that was built for `needed`."""
         found = []
         if not self._runs(needed.architecture):
             found.append(f"is {self.architecture}")
@@ -74,9 +75,10 @@ class GpuInfo:
         return found
 
     def _runs(self, architecture: str) -> bool:
-        """CUDA's driver compiles PTX for any later GPU, unless its name ends in `a`.
+        """Tells whether this device runs code for an architecture.
 
-        HIP gets machine code.
+        CUDA's driver compiles PTX for any later GPU, unless the architecture's name ends in `a`.
+        HIP gets machine code, which needs an exact match.
         """
         if self.api == CUDA and not architecture.endswith("a"):
             return int(self.architecture[3:]) >= int(architecture[3:])
@@ -89,8 +91,8 @@ class Present:
     """A GPU of this machine."""
 
     name: str
-    """As its driver spells it."""
+    """The name as the driver spells it."""
     info: GpuInfo
     is_software: bool = False
     number: int = 0
-    """Among CUDA's or HIP's devices, as in PyTorch's `cuda:1`."""
+    """The position among CUDA's or HIP's devices, as in PyTorch's `cuda:1`."""

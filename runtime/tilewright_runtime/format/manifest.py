@@ -16,7 +16,7 @@ FORMAT_VERSION = 10
 CPU, GPU = "cpu", "gpu"
 
 MOVES_DATA = "only moves data"
-"""How the reason starts, for a dispatch that only packs, transposes, pads or copies."""
+"""The start of the `reason` of a dispatch that only packs, transposes, pads or copies."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Variant:
 
     target: TargetInfo
     schedules: dict[str, list[str]]
-    """Of our kernels, by name."""
+    """The description of each of our kernels' schedules, by the kernel's name."""
     scratch_bytes: dict[str, int]
     library: int | None = None
     """The CRC-32 of the member with its code, if there is any."""
@@ -46,9 +46,9 @@ class DispatchInfo:
 
     name: str
     generator: str
-    """`tilewright` or `iree`."""
+    """The compiler that generated the kernel: `tilewright` or `iree`."""
     reason: str | None
-    """Why IREE generated it, or why it exists although it only moves data."""
+    """The reason why IREE generated the kernel, or why it exists although it only moves data."""
     source: str | None
     """The user's file and line."""
     layouts: list[str]
@@ -58,7 +58,7 @@ class DispatchInfo:
     """The path of the submodule that `source` ran in."""
     work: Work = field(default_factory=Work)
     scratch_bytes: int = 0
-    """That each worker of the CPU keeps for it."""
+    """The bytes of scratch memory that each CPU worker needs for the kernel."""
 
     @property
     def only_moves_data(self) -> bool:
@@ -83,9 +83,9 @@ class LayerInfo:
     module: str
     source: str | None
     type: str
-    """What it multiplies, and how that is scaled or why it is not quantized."""
+    """A description of the type that the layer multiplies, with its scaling or why it has none."""
     error: float | None = None
-    """In its output on the calibration examples, as a share of that output's deviation."""
+    """The error of the layer's output on the calibration examples, relative to its deviation."""
 
 
 @dataclass(frozen=True)
@@ -122,12 +122,12 @@ class EntryPoint:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Of several entry points, it describes one. `by_entry` gives the others."""
+    """The description of a program and of one entry point. `by_entry` describes the others."""
 
     name: str
     signature: Signature
     target: TargetInfo | None
-    """None if all of the program is for its GPU."""
+    """The CPU that the code is for, or None if all of the program is for its GPU."""
     dispatches: list[DispatchInfo]
     weights: list[WeightInfo]
     borrowed: list[int] = field(default_factory=list)
@@ -136,24 +136,24 @@ class Manifest:
     """The name, offset, size and CRC-32 of each other member of the file."""
     gpu: GpuInfo | None = None
     cpu_operands: list[int] = field(default_factory=list)
-    """In a program with a GPU: the entry point's operands that lie in the host's memory."""
+    """The entry point's operands that lie in the host's memory although the program has a GPU."""
     cpu_results: list[int] = field(default_factory=list)
     memory: MemoryPlan = field(default_factory=MemoryPlan)
     variants: list[Variant] = field(default_factory=list)
-    """With several CPUs: the best first. `target` and `dispatches` describe one of them."""
+    """The code for each of several CPUs, best first. `target` and `dispatches` describe one."""
     copied_state: list[int] = field(default_factory=list)
     """The parts of `signature.in_place` that IREE copies all the same, to keep their old values."""
     constants: list[tuple[int, int]] = field(default_factory=list)
     """The offset in the file and the length of each constant that the native code reads."""
     alignments: list[int] = field(default_factory=list)
-    """The native code copies an argument whose address is no multiple of its number."""
+    """The alignment of each argument, without which the native code copies it."""
     cuda_kernels: list[CudaKernel] = field(default_factory=list)
     """The kernels for CUDA, in the order in which native host code numbers them."""
     layers: list[LayerInfo] = field(default_factory=list)
     task: str | None = None
     """The name of the program's row in the table of tasks, if it has a task."""
     state_is_cache: bool = False
-    """Whether the state is only a cache, which a call may write to before a check fails."""
+    """True if the state is only a cache, which a call may write to before a check fails."""
     query_positions: list[str] = field(default_factory=list)
     """The names of the inputs that hold the positions of queries under a causal mask."""
     entry: str = ENTRY
@@ -168,17 +168,17 @@ class Manifest:
 
     @staticmethod
     def joined(views: Sequence["Manifest"]) -> "Manifest":
-        """The reverse of `by_entry`."""
+        """Merges the manifests of single entry points into one, which undoes `by_entry`."""
         return replace(views[0], other_entries=list(map(EntryPoint.of, views[1:])))
 
     def by_entry(self) -> dict[str, "Manifest"]:
-        """For each entry point, a manifest as if it were the only one."""
+        """Returns a manifest for each entry point, which describes it as if it were alone."""
         points = EntryPoint.of(self), *self.other_entries
         return {each.entry: replace(self, other_entries=[], **vars(each)) for each in points}
 
     @property
     def all_dispatches(self) -> list[DispatchInfo]:
-        """Also those of the other entry points."""
+        """The dispatches of all the entry points."""
         return [*self.dispatches, *(x for each in self.other_entries for x in each.dispatches)]
 
     @property

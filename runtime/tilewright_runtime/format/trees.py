@@ -22,7 +22,7 @@ TENSOR, NUMBER, COMPLEX = "tensor", "number", "complex"
 
 
 class Record(dict[str, Any]):
-    """Stands for a dataclass, such as a model's output. Its fields go by name or position."""
+    """A substitute for a dataclass, such as a model's output. Fields go by name or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -34,7 +34,7 @@ class Record(dict[str, Any]):
 
 
 def leaves(tree: Tree) -> list[str]:
-    """Raises ValueError for what is no tree."""
+    """Lists a tree's leaves from left to right, or raises ValueError if it is malformed."""
     match tree:
         case "tensor" | "number" | "complex":
             return [tree]
@@ -51,7 +51,7 @@ def leaves(tree: Tree) -> list[str]:
 
 
 def leaf_names(tree: Tree, name: str = "") -> Iterator[str]:
-    """Such as `hidden.0`. A leaf that lies under no key has the empty name."""
+    """Yields a name such as `hidden.0` for each leaf. A leaf under no key has the empty name."""
     match tree:
         case {"tuple": children} | {"list": children}:
             for index, child in enumerate(children):

@@ -22,7 +22,7 @@ def find() -> list[Present]:
         raise LoadError(f"the HIP driver does not start: it reports error {status}")
 
     def describe(ordinal: int) -> Present:
-        """The properties start with the name. Their other fields move from release to release."""
+        """Reads the name, and searches for the architecture, whose offset varies by release."""
         properties = create_string_buffer(_PROPERTIES_BYTES)
         driver.hipGetDeviceProperties(properties, ordinal)
         found = re.search(rb"gfx[0-9a-f]+", properties.raw[len(properties.value) :])

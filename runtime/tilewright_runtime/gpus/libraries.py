@@ -16,7 +16,7 @@ _ET_DYN, _READ_WRITE, _PAGE = 3, 6, 1 << 16
 
 
 def open_driver(title: str, names: Sequence[str], advice: str) -> ctypes.CDLL:
-    """The first of the names that loads. From then on the very first name loads too.
+    """Loads a driver by the first name that works, and makes it load under `names[0]` too.
 
     IREE asks for `libcuda.so`, a link that only development packages install.
     """

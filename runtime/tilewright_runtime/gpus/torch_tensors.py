@@ -11,7 +11,7 @@ from tilewright_runtime.format.gpu_info import Present
 
 
 def current_device() -> int:
-    """The number of the device that PyTorch has selected for this thread, or 0."""
+    """Returns the number of the device that PyTorch has selected for this thread, or 0."""
     torch = sys.modules.get("torch")
     return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
 
@@ -21,7 +21,7 @@ def current_stream(gpu: Present) -> int:
 
 
 def dense(tensor: Any, gpu: Present) -> Any:
-    """The tensor itself if its values lie in row-major order, and otherwise a copy."""
+    """Returns a tensor in row-major order, copying it only if it is not in that order already."""
     if tensor.get_device() != gpu.number:
         raise ArgumentError(
             f"a tensor is on {tensor.device}, but the program runs on cuda:{gpu.number}; "

@@ -38,7 +38,7 @@ _OLD_LAVAPIPE_ROUNDS, _FIRST_SOUND_MESA = 65535, 26
 
 
 def find() -> list[Present]:
-    """Those of Vulkan 1.3, which IREE needs."""
+    """Lists the devices that support Vulkan 1.3, which IREE needs, with the best first."""
     loader = open_driver("Vulkan", ["libvulkan.so.1"], _ADVICE)
     application, instance = _structure(_APPLICATION), c_void_p()
     application[11] = _VERSION_1_3
@@ -60,7 +60,7 @@ def find() -> list[Present]:
 
 
 def _describe(loader: CDLL, handle: c_void_p) -> tuple[int, Present] | None:
-    """With its rank: a card comes before an integrated GPU, and software last."""
+    """Returns a device's rank and description. A card ranks first, and software last."""
     general, subgroups = _chain(_PROPERTIES_2, _PROPERTIES_1_1).values()
     loader.vkGetPhysicalDeviceProperties2(handle, general)
     if general[_API_VERSION] < _VERSION_1_3:
@@ -93,7 +93,7 @@ def _structure(kind: int) -> "Array[c_uint32]":
 
 
 def _chain(*kinds: int) -> "dict[int, Array[c_uint32]]":
-    """Structures of which each is the `pNext` of the one before."""
+    """Makes a structure of each kind, and links each to the next through `pNext`."""
     structures = list(map(_structure, kinds))
     for first, second in pairwise(structures):
         _point(first, 2, second)

@@ -12,7 +12,10 @@ _CHUNK_BYTES = 16 << 20
 
 
 def crc32(contents: memoryview) -> int:
-    """Threads take the chunks in order, so a file that is not cached is read nearly in sequence."""
+    """Returns the checksum.
+
+    Threads take chunks in order, so an uncached file is read in sequence.
+    """
     chunks = [contents[at : at + _CHUNK_BYTES] for at in range(0, len(contents), _CHUNK_BYTES)]
     if len(chunks) < 2:
         return zlib_ng.crc32(contents)

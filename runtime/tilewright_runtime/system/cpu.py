@@ -22,7 +22,8 @@ REQUEST_FOR_TILES = (158, 0x1023, 18)
 
 class Feature(NamedTuple):
     register: tuple[int, int, str] | int
-    """On x86-64 the leaf, the subleaf and the register of `cpuid`; on Arm a key of `getauxval`."""
+    """The leaf, the subleaf and the register of `cpuid` on x86-64, or a key of `getauxval` on Arm.
+    """
     bit: int
     numpy: str = ""
     """numpy's name. numpy asks the processor, so its answer holds under an emulator too."""

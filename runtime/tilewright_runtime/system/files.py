@@ -43,7 +43,7 @@ def _renaming_over(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _copying_into(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """For a device or a pipe, such as /dev/null, which a rename would destroy."""
+    """Copies the draft into a device or a pipe, such as /dev/null, which a rename would destroy."""
     with open(path, "wb") as sink, TemporaryDirectory() as folder:
         draft = Path(folder, "draft")
         yield draft

@@ -4,31 +4,27 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from enum import StrEnum, auto
+from enum import StrEnum
 from typing import Any
 
 from tilewright_runtime.format.costs import Amounts
 from tilewright_runtime.format.manifest import Manifest
 from tilewright_runtime.system.files import replacing
-from tilewright_runtime.text import count_bytes, duration, table
+from tilewright_runtime.text import duration, table
 
 
 class Command(StrEnum):
-    @staticmethod
-    def _generate_next_value_(name: str, *_: Any) -> str:
-        return name
-
-    ALLOC = auto()
-    TRANSFER_HOST_TO_DEVICE_ONCE = auto()
-    TRANSFER_HOST_TO_DEVICE_ALWAYS = auto()
-    TRANSFER_DEVICE_TO_HOST = auto()
-    ON_DEVICE = auto()
-    LAUNCH = auto()
-    COPY = auto()
-    FILL = auto()
-    BARRIER = auto()
-    DEALLOC = auto()
-    END = auto()
+    ALLOC = "ALLOC"
+    TRANSFER_HOST_TO_DEVICE_ONCE = "TRANSFER_HOST_TO_DEVICE_ONCE"
+    TRANSFER_HOST_TO_DEVICE_ALWAYS = "TRANSFER_HOST_TO_DEVICE_ALWAYS"
+    TRANSFER_DEVICE_TO_HOST = "TRANSFER_DEVICE_TO_HOST"
+    ON_DEVICE = "ON_DEVICE"
+    LAUNCH = "LAUNCH"
+    COPY = "COPY"
+    FILL = "FILL"
+    BARRIER = "BARRIER"
+    DEALLOC = "DEALLOC"
+    END = "END"
 
 
 @dataclass(frozen=True)
@@ -62,18 +58,10 @@ class Trace:
     """Sentences that tell the user what could not be recorded."""
 
     def __str__(self) -> str:
-        rows = [
-            [
-                x.command,
-                x.device,
-                x.name,
-                count_bytes(x.bytes),
-                f"{x.start * 1e3:.3f} ms",
-                duration(x.seconds),
-                x.note,
-            ]
-            for x in self.events
-        ]
+        rows = []
+        for x in self.events:
+            size, start = "-" if x.bytes is None else f"{x.bytes:,}", f"{x.start * 1e3:.3f} ms"
+            rows.append([x.command, x.device, x.name, size, start, duration(x.seconds), x.note])
         lines = table(["command", "device", "name", ">bytes", ">at", ">took", ""], rows)
         return "\n".join([*lines, *(f"note: {each}" for each in self.notes)])
 

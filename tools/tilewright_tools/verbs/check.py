@@ -121,7 +121,7 @@ def _tensor_model(
 
 
 def _exported(exported: torch.export.ExportedProgram, values: list[torch.Tensor]) -> Subject:
-    """Its own examples serve unless others are given."""
+    """Makes the subject of an exported program, with its own examples unless values are given."""
     if exported.example_inputs is None:
         return Subject(exported.module(), exported, values)
     leaves, nesting = tree_flatten(exported.example_inputs)
@@ -133,7 +133,7 @@ def _exported(exported: torch.export.ExportedProgram, values: list[torch.Tensor]
 
 
 def _language_model(args: argparse.Namespace, values: list[torch.Tensor]) -> Subject | None:
-    """None for a checkpoint of another kind."""
+    """Makes the subject of a causal language model, or returns None for another checkpoint."""
     require_transformers()
     from tilewright.frontend.hugging_face import checkpoints
     from tilewright.frontend.hugging_face.import_language_model import wrap
@@ -167,14 +167,8 @@ def _report(verdict: Verdict) -> Iterator[str]:
     if verdict.layers:
         yield "\nthe error that each layer adds, as a share of the root mean square:"
         rows = [
-            [
-                f"{x.added:.1e}",
-                f"{x.own:.1e}",
-                x.origin.module,
-                x.origin.operator,
-                file_and_line(x.origin.source),
-            ]
-            for x in verdict.layers
+            [f"{x.added:.1e}", f"{x.own:.1e}", at.module, at.operator, file_and_line(at.source)]
+            for x, at in ((each, each.origin) for each in verdict.layers)
         ]
         yield from table([">in the results", ">in its own", "module", "operator", "source"], rows)
         yield ""

@@ -69,7 +69,7 @@ def _report_task(found: TaskProfile) -> Iterator[str]:
 
 
 def _report(found: Profile) -> Iterator[str]:
-    """The verdict comes last, where a long table leaves it on the screen."""
+    """Yields the report, with the verdict last, where a long table leaves it on the screen."""
     rows = [[*_figures(x), x.name, x.module, file_and_line(x.source)] for x in found.dispatches]
     yield from table([*_TITLES, "dispatch", "module", "source"], rows)
     if len(kernels := found.kernels) < len(found.dispatches):
@@ -88,8 +88,8 @@ def _report(found: Profile) -> Iterator[str]:
         )
         yield f"roofline of the {device}: {figure(roof.flops / 1e9)} GFLOP/s; GB/s: {rates} MiB"
     if worst := found.worst:
-        place = ", ".join(filter(None, [worst.module, worst.source]))
-        yield f"most to gain: {_verdict(worst)}" + (f" ({place})" if place else "")
+        origin = ", ".join(filter(None, [worst.module, worst.source]))
+        yield f"most to gain: {_verdict(worst)}" + (f" ({origin})" if origin else "")
         if kernels[0].launches > 1:
             yield f"by kernel, over {kernels[0].launches} launches: {_verdict(kernels[0])}"
 

@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _read(args: argparse.Namespace) -> tuple[Artifact, _Values]:
-    """Its page has no IR, which only a compilation can show."""
+    """Opens a compiled file. Its page will have no IR, which only a compilation can show."""
     if replace(build_options(args), target=None) != Options() or caching(args).given:
         raise UsageError(f"{args.source} is compiled already; leave out the flags for compiling")
     if not Path(args.source).exists():
@@ -89,7 +89,7 @@ def _compile(args: argparse.Namespace, lineage: Lineage) -> tuple[Artifact, _Val
 
 
 def _sources(source: str) -> set[str]:
-    """The modules that a trace may have run through, or else the file of IR itself."""
+    """Lists the modules that a trace may have run through, or else the file of IR itself."""
     if is_python(source) or is_hugging_face(source):
         files = (
             vars(each).get("__file__") for each in list(sys.modules.values()) if ismodule(each)
@@ -99,7 +99,7 @@ def _sources(source: str) -> set[str]:
 
 
 def _timings(program: Program, inputs: list[np.ndarray], args: argparse.Namespace) -> Profile | str:
-    """A program for another machine still has its code and its memory to show."""
+    """Profiles the program, or returns why it cannot, since the page can still show its code."""
     try:
         return profile(program, inputs, args.seconds, args.threads)
     except (LoadError, UsageError) as error:

@@ -11,7 +11,7 @@ from tilewright_runtime.gpus.finding import present
 
 
 def add_arguments(_parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Adds nothing, since this verb has no arguments."""
 
 
 def run(_args: argparse.Namespace) -> None:

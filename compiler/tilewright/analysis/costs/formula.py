@@ -59,7 +59,7 @@ class Formula:
         return (self + other - ONE) // other
 
     def covers(self, other: Formula, least: Mapping[str, int]) -> bool:
-        """Whether it is surely no less, if each variable is at least 0 or what `least` says."""
+        """Tells whether this is surely at least `other`, given variables at least 0 or `least`."""
         terms = (self - other).terms
         lowest = sum(n * math.prod(least.get(each, 0) for each in x) for x, n in terms)
         return lowest >= 0 and all(n > 0 for x, n in terms if x)
@@ -72,7 +72,7 @@ class Formula:
         )
 
     def arguments_of(self, function: str) -> tuple[Formula, ...]:
-        """If it is a `min` or a `max` that `extreme` made."""
+        """Returns the arguments if `extreme` made this such a `min` or `max`, or else none."""
         return self.arguments if str(self).startswith(function) else ()
 
     @property
@@ -108,7 +108,7 @@ def of_factors(factors: Iterable[int | str]) -> Formula:
 
 
 def extreme(name: str, parts: Iterable[Formula], least: Mapping[str, int]) -> Formula:
-    """Their `min` or `max`, without those that cannot be it."""
+    """Builds the `min` or `max` of the parts, leaving out those that can never be the extreme."""
 
     def beats(a: Formula, b: Formula) -> bool:
         return a.covers(b, least) if name == "max" else b.covers(a, least)

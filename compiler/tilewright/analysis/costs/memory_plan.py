@@ -39,7 +39,7 @@ def dispatch_number(dispatch: ir.Operation) -> int | None:
 
 
 def list_intermediates(dispatches: Sequence[ir.Operation], sizes: Sizes) -> list[Intermediate]:
-    """The results of dispatches that only other dispatches read."""
+    """Lists the results of dispatches that only other dispatches read."""
     found = []
     for number, op in enumerate(dispatches):
         dynamic = map(sizes.of_index, op.opview.result_dims)
@@ -127,7 +127,7 @@ def _readers(tensor: ir.Value) -> Iterator[ir.Operation]:
 
 
 def _lifetime(allocation: ir.Operation) -> str:
-    """Such as `transient`, from `!stream.resource<transient>`."""
+    """Returns a resource's lifetime, such as `transient` for `!stream.resource<transient>`."""
     return str(allocation.results[0].type).partition("<")[2].rstrip(">")
 
 

@@ -12,7 +12,7 @@ from tilewright_runtime.format.sizes import names_in
 
 # A longer formula helps nobody, and `inspect --json` has it whole.
 _SHOWN_CHARACTERS = 100
-_GUESSED_SIZE = 64
+_ASSUMED_SIZE = 64
 SHOWN_BUFFERS = 8
 
 
@@ -24,7 +24,7 @@ class Amount:
     scope: str
     formula: str
     bytes: int | None
-    """None if the formula needs a size that is not known."""
+    """The formula's value, or None if it needs a size that is not known."""
     name: str = ""
 
     @property
@@ -53,16 +53,16 @@ def scopes(manifest: Manifest, amounts: Amounts) -> list[Amount]:
 
 
 def largest_buffers(manifest: Manifest, amounts: Amounts) -> list[Amount]:
-    """All of them, in order. One of unknown size ranks as if its unknown sizes were 64."""
-    guessed = Amounts(dict.fromkeys(dimension_names(manifest), _GUESSED_SIZE) | amounts.known)
+    """Lists all the buffers, largest first. For the ranking, an unknown size counts as 64."""
+    assumed = Amounts(dict.fromkeys(dimension_names(manifest), _ASSUMED_SIZE) | amounts.known)
     found = [
         Amount(x, scope, size, amounts(size), name) for x, scope, size, name in _buffers(manifest)
     ]
-    return sorted(found, key=lambda each: -(guessed(each.formula) or 0))
+    return sorted(found, key=lambda each: -(assumed(each.formula) or 0))
 
 
 def summary(manifest: Manifest, amounts: Amounts) -> dict[str, list[dict[str, Any]]]:
-    """The scopes and the largest buffers, for JSON."""
+    """Returns the scopes and the largest buffers, for JSON."""
     largest = largest_buffers(manifest, amounts)[:SHOWN_BUFFERS]
     return {"scopes": [*map(asdict, scopes(manifest, amounts))], "largest": [*map(asdict, largest)]}
 
@@ -86,6 +86,6 @@ def _buffers(manifest: Manifest) -> Iterator[tuple[str, Scope, str, str]]:
             yield manifest.device_of_result(at), Scope.RESULTS, size, spec.name
     for each in manifest.memory.intermediates:
         writer = manifest.dispatches[each.writer]
-        place = ", ".join(filter(None, [writer.module, writer.source]))
-        name = f"a result of {writer.name}" + (f" ({place})" if place else "")
+        origin = ", ".join(filter(None, [writer.module, writer.source]))
+        name = f"a result of {writer.name}" + (f" ({origin})" if origin else "")
         yield writer.device, Scope.TRANSIENT, each.bytes, name

@@ -59,7 +59,7 @@ class Sizes:
         self._unknowns = itertools.count(1)
 
     def enter(self, function: ir.Operation, operands: Sequence[ir.Value]) -> None:
-        """From now on, the function's arguments stand for those of this call."""
+        """Makes the function's arguments stand for the operands of this call from here on."""
         self._passed = dict(zip(ops.body(function).arguments, operands, strict=False))
         inner = [x for op in ops.statements(function) for x in op.results]
         for value in [*self._passed, *inner]:
@@ -95,7 +95,7 @@ class Sizes:
         return extreme("max", parts, self._least)
 
     def _unknown(self) -> Formula:
-        """Each has a name of its own, so that no two cancel."""
+        """Makes an unknown size with a name of its own, so that no two cancel."""
         return Formula.of(f"{UNKNOWN}{next(self._unknowns)}")
 
     def _of_symbol(self, symbol: Symbol) -> Formula:
@@ -114,7 +114,10 @@ class Sizes:
         return self._unknown()
 
     def _of_result(self, call: ir.Operation, position: int, axis: int) -> Formula:
-        """A dispatch function's sizes are products of its arguments."""
+        """Returns a size of a call's result.
+
+        A dispatch function's sizes are products of arguments.
+        """
         module = ops.statement_of(call).parent.parent
         callee = ir.SymbolTable(module)[attributes.get(call, "callee")]
         if tags.KIND not in callee.attributes:
@@ -163,20 +166,21 @@ class Sizes:
         return self._unknown()
 
     def _compare(self, a: Formula, relation: str, b: Formula) -> Formula:
-        """IREE writes a division that rounds down with a test for a negative remainder."""
+        """Builds a comparison, and folds the test for a negative remainder in IREE's floor
+        division."""
         if relation in ("<", ">=") and a.covers(b, self._least):
             return Formula.of(int(relation == ">="))
         return Formula.of(f"{a} {relation} {b}")
 
 
 def sizes_by_entry(unit: Unit) -> dict[str, Sizes]:
-    """IR that only `opt` has read has no signature, and so no names."""
+    """Returns each entry point's sizes. IR that only `opt` has read has no signature or names."""
     found = {name: Sizes(unit.entries[name], each) for name, each in unit.signatures.items()}
     return found or {ENTRY: Sizes(None, Signature((), (), (), None))}
 
 
 def _shaped_like(tensor: ir.Value) -> ir.Value | None:
-    """For what `extents` does not see through: loops, scans and barriers."""
+    """Finds a value of the same shape across a loop, a scan or a barrier, as `extents` cannot."""
     if (op := ops.producer(tensor)) is None:
         loop = tensor.owner.owner.operation
         return loop.opview.initArgs[tensor.arg_number - 1] if loop.name == "scf.for" else None

@@ -46,7 +46,7 @@ def of_loops(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Ari
 
 
 def of_contractions(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) -> Arithmetic:
-    """Packing, rounding and decoding are overhead."""
+    """Counts the contractions and their epilogues. Packing, rounding and decoding are overhead."""
     contractions = list(map(read_contraction, scheduled_ops(function)))
     rest = _of_statements(function, sizes, {op for each in contractions for op in each.operations})
     operations = total([*(_of_contraction(each, sizes) for each in contractions), rest])
@@ -60,14 +60,14 @@ def of_attention(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) ->
 
 
 def of_transform(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
-    """The kernel skips the zeros of the transform's matrix, so only its epilogue counts."""
+    """Counts only a Winograd transform's epilogue, since its kernel skips the matrix's zeros."""
     marks = tags.WINOGRAD, tags.RECOMPUTES
     transforms = {op for op in ops.statements(function) if any(x in op.attributes for x in marks)}
     return Arithmetic(_of_statements(function, sizes, transforms))
 
 
 def of_chain(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) -> Arithmetic:
-    """Counts as its first stage would, which takes in all the other statements."""
+    """Counts a chain of dispatches by the rule of its first stage, over all its statements."""
     is_transformed = any(tags.WINOGRAD in each.attributes for each in ops.statements(function))
     is_contraction = scheduled_ops(function) and not is_transformed
     return (of_contractions if is_contraction else of_transform)(function, sizes, processor)
@@ -190,7 +190,7 @@ def _bytes_read(argument: ir.Value, sizes: Sizes) -> Formula:
 
 
 def _elements_read(tensor: ir.Value, sizes: Sizes) -> Formula:
-    """A slice, a lookup and a scatter each touch only a part."""
+    """Counts the elements that are read. A slice, a lookup and a scatter each touch only a part."""
     whole, parts = sizes.elements(tensor), []
     for user in ops.users(tensor):
         if user.name in _VIEWS:

@@ -1,4 +1,4 @@
-"""How each argument must be aligned for the kernels to read it in place.
+"""Finds how each argument must be aligned for the kernels to read it in place.
 
 Our kernels for the CPU ask no more than the size of an element, so numpy's arrays and malloc's
 memory serve as they are. All other kernels take every buffer to start a cache line.

@@ -39,7 +39,7 @@ class CpuDevice:
         return {"staging": Step.TRANSIENT, "globals": Step.PERSISTENT}
 
     def estimate(self, dispatches: Sequence[DispatchInfo], known: formulas.Known) -> list[Word]:
-        """The cycles of each dispatch, on one core. A mask is taken to hide nothing."""
+        """Emits each dispatch's cycles on one core. A mask is taken to hide nothing."""
         known = {**known, **dict.fromkeys((KEYS_SEEN, KEYS_READ), formulas.real(2.0**62))}
 
         def cycles(formula: str) -> Word:

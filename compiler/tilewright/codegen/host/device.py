@@ -31,7 +31,7 @@ class Device(Protocol):
         """The kind of block that holds a resource of each lifetime, and the table of `globals`."""
 
     def estimate(self, dispatches: Sequence[DispatchInfo], known: formulas.Known) -> list[Word]:
-        """The cycles of each dispatch, or nothing if launches do not depend on them."""
+        """Emits the cycles of each dispatch, or nothing if launches do not depend on them."""
 
     def launch(self, context: Context, launch: Launch) -> None: ...
 
@@ -39,10 +39,10 @@ class Device(Protocol):
         """Finishes the commands so far, so that the host may touch their memory."""
 
     def map_constant(self, context: Context, address: Word, length: Word) -> Word:
-        """The address at which kernels read these bytes of the mapped file."""
+        """Returns the address at which kernels read these bytes of the mapped file."""
 
     def entry_point(self, host: Procedure) -> Procedure:
-        """The function to export, given the one that takes a context."""
+        """Returns the function to export, given the one that takes a context."""
 
 
 def count_workgroups(export: ir.Operation, workers: Word, workload: Sequence[Word]) -> list[Word]:

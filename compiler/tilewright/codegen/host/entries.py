@@ -34,13 +34,15 @@ class Host:
         self._module, self._views = module, manifest.by_entry()
         # All entry points have the same state.
         self._signature, self._globals = manifest.signature, ops.walk(module, "util.global")
-        ranks = (sum(len(x.shape) for x in _results(each)) for each in self._views.values())
+        ranks = (
+            sum(len(x.shape) for x in each.signature.delivered) for each in self._views.values()
+        )
         self._flag_at = len(self._signature.state)
         self._shapes_at = self._flag_at + 1
         first = self._shapes_at + max(ranks)
-        places = {ops.symbol_name(op): at for at, op in enumerate(self._globals, first)}
-        self._words = first + len(places)
-        self._program = Program(ir.SymbolTable(module), device, places, constants)
+        slots = {ops.symbol_name(op): at for at, op in enumerate(self._globals, first)}
+        self._words = first + len(slots)
+        self._program = Program(ir.SymbolTable(module), device, slots, constants)
 
     def define(self) -> Procedure:
         bodies: dict[int, tuple[str, Callable[..., None]]] = {
@@ -85,7 +87,7 @@ class Host:
         flag.end_writing()
 
     def _restore_values(self, context: Context) -> None:
-        """Of the state that does not start as zeros."""
+        """Writes the first values of the parts of the state that do not start as zeros."""
 
         def finish(values: list[View]) -> None:
             for at, (own, first) in enumerate(zip(self._state(context), values, strict=True)):
@@ -122,8 +124,11 @@ class Host:
     def _finish(
         self, manifest: Manifest, context: Context, results: Tensor, views: Sequence[View]
     ) -> None:
-        """A result that shares memory is copied first, since the state is about to change."""
-        addresses, specs = [each.address for each in views], _results(manifest)
+        """Writes the new state, and fills in the descriptors of the results.
+
+        A result that shares memory is copied first, since the state is about to change.
+        """
+        addresses, specs = [each.address for each in views], manifest.signature.delivered
         for at, (spec, view) in enumerate(zip(manifest.signature.outputs, views, strict=False)):
             for axis, size in enumerate(view.shape):
                 if not isinstance(spec.shape[axis], int):
@@ -150,20 +155,10 @@ class Host:
     def _state(self, context: Context) -> list[View]:
         addresses, specs = Pointer(context.globals), self._signature.state
         return [
-            View(
-                addresses[at].get(),
-                [word(x) for x in spec.shape if x is not None],
-                word(_static_length(spec)),
-            )
+            View(addresses[at].get(), [*map(word, spec.static_shape)], word(_static_length(spec)))
             for at, spec in enumerate(specs)
         ]
 
 
-def _results(manifest: Manifest) -> list[TensorSpec]:
-    """Those that the caller gets."""
-    results = manifest.signature.results
-    return results[: len(results) - len(manifest.signature.state)]
-
-
 def _static_length(spec: TensorSpec) -> int:
-    return spec.dtype.numpy.itemsize * math.prod(x for x in spec.shape if isinstance(x, int))
+    return spec.dtype.numpy.itemsize * math.prod(spec.static_shape)

@@ -1,4 +1,4 @@
-"""Which buffers a function of IREE's host code will still use, at each of its allocations."""
+"""Finds the buffers that a function of IREE's host code still needs at each allocation."""
 
 from tilewright.mlir import ir, ops
 
@@ -11,7 +11,7 @@ def holds_memory(value: ir.Value) -> bool:
 
 
 def successors(block: ir.Block) -> list[ir.Block]:
-    """A constant can always be mapped, so the branch that would read it instead is left out."""
+    """Lists a block's successors, less the fallback for a constant, which can always be mapped."""
     end = ops.terminator(block)
     is_mapping = end.name == "cf.cond_br" and ops.producer(
         end.operands[0], "stream.resource.try_map"
@@ -20,7 +20,7 @@ def successors(block: ir.Block) -> list[ir.Block]:
 
 
 def in_order(function: ir.Operation) -> list[ir.Block]:
-    """The blocks that can be reached, each after those that dominate it."""
+    """Lists the reachable blocks, each after those that dominate it."""
     entry = ops.body(function)
     seen, finished, path = {entry}, [], [(entry, iter(successors(entry)))]
     while path:
@@ -33,7 +33,7 @@ def in_order(function: ir.Operation) -> list[ir.Block]:
 
 
 def live_after(function: ir.Operation) -> dict[ir.Operation, list[ir.Value]]:
-    """For each allocation and each call, the earlier buffers that are used after it."""
+    """Maps each allocation and each call to the earlier buffers that are used after it."""
     blocks = in_order(function)
     steps = {block: [(op, _reads(op)) for op in ops.operations(block)][::-1] for block in blocks}
     at_start: dict[ir.Block, dict[ir.Value, None]] = {block: {} for block in blocks}

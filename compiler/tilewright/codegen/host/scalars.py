@@ -11,12 +11,12 @@ _HINTS = ("util.assume.int", "util.optimization_barrier")
 
 
 def native_type(kind: ir.Type) -> ir.Type:
-    """A resource is its address."""
+    """Returns the type that host code uses for a value. An index or a resource becomes a word."""
     return kind if isinstance(kind, ir.IntegerType | ir.FloatType) else integer(64)
 
 
 def compute(op: ir.Operation, operands: Sequence[Scalar]) -> list[Scalar] | None:
-    """Its results, or None if it is no arithmetic."""
+    """Emits an operation on these operands and returns its results; None if it is no arithmetic."""
     types = [native_type(each.type) for each in op.results]
     match op.name, operands:
         case name, _ if name in _HINTS:

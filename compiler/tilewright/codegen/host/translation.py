@@ -48,7 +48,7 @@ class View:
     address: Word
     shape: Sequence[Word]
     length: Word
-    """In bytes."""
+    """The length in bytes."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class Program:
     symbols: ir.SymbolTable
     device: Device
     globals: Mapping[str, int]
-    """Their positions in `Context.globals`."""
+    """The position in `Context.globals` of each of IREE's globals."""
     constants: Mapping[ir.Operation, int]
-    """For each `util.buffer.constant`, its position in `Context.weights`."""
+    """The position in `Context.weights` of each `util.buffer.constant`."""
 
 
 def acquire(context: Context, kind: Step, size: WordLike, live: Sequence[Word] = ()) -> Word:
@@ -68,7 +68,10 @@ def acquire(context: Context, kind: Step, size: WordLike, live: Sequence[Word] =
 
 
 def stop_if_failed(context: Context) -> None:
-    """Must precede a read of memory, which may not have been allocated or computed."""
+    """Returns if the call has failed.
+
+    This precedes each read of memory, which may then be absent.
+    """
     with when(context.status):
         return_()
 
@@ -78,11 +81,11 @@ class Translation:
     program: Program
     context: Context
     cycles: Sequence[Word] = ()
-    """Of each dispatch in the manifest, where they have been estimated."""
+    """The estimated cycles of each dispatch in the manifest, if the device needs them."""
     outer: Sequence[Word] = ()
     """The addresses that the function's caller will still use."""
     state_flag: StateFlag | None = None
-    """Given for an entry point of a program that has state."""
+    """The flag for half-written state, in an entry point of a program that has state."""
     is_initializer: bool = False
     _values: dict[ir.Value, Any] = field(default_factory=dict)
     _live: dict[ir.Operation, list[ir.Value]] = field(default_factory=dict)
@@ -90,10 +93,10 @@ class Translation:
     def inline(
         self, function: ir.Operation, arguments: Sequence[Any], finish: Callable[[list[Any]], None]
     ) -> None:
-        """`finish` gets what the function returns, wherever it does. Code can follow the call."""
+        """Emits a function's body here. `finish` is called with its results wherever it returns."""
         self._live, blocks = liveness.live_after(function), liveness.in_order(function)
         self._values.update(zip(blocks[0].arguments, arguments, strict=True))
-        places = {block: procedures.new_block() for block in blocks}
+        native = {block: procedures.new_block() for block in blocks}
         carried = {
             argument: Variable(of=scalars.native_type(argument.type))
             for block in blocks[1:]
@@ -103,12 +106,12 @@ class Translation:
         def go_to(block: ir.Block, operands: Sequence[ir.Value]) -> None:
             for argument, value in zip(block.arguments, self._read(operands), strict=True):
                 carried[argument].set(value)
-            procedures.jump(places[block])
+            procedures.jump(native[block])
 
         after = procedures.new_block()
-        procedures.jump(places[blocks[0]])
+        procedures.jump(native[blocks[0]])
         for block in blocks:
-            procedures.enter(places[block])
+            procedures.enter(native[block])
             self._values.update((x, carried[x].get()) for x in block.arguments if x in carried)
             *work, end = ops.operations(block)
             self._translate(work)
@@ -131,7 +134,10 @@ class Translation:
         return [self._values[each] for each in values]
 
     def _translate(self, statements: Sequence[ir.Operation]) -> None:
-        """The results that a translation leaves out are timepoints, or are never read."""
+        """Emits each operation.
+
+        Results that its handler omits are timepoints or unread, and become 0.
+        """
         for op in statements:
             operands = self._read(op.operands)
             if self.state_flag and op in self.state_flag.writes:
@@ -220,8 +226,8 @@ class Translation:
 
     def _stream_cmd_copy(self, _op: object, *operands: Word) -> None:
         source, _, source_offset, target, _, target_offset, length = operands
-        places = target + target_offset, source + source_offset
-        call_at(self.context.copy, self.context, *places, length)
+        addresses = target + target_offset, source + source_offset
+        call_at(self.context.copy, self.context, *addresses, length)
 
     def _stream_cmd_fill(self, _op: object, *operands: Word) -> None:
         target, _, offset, length, value = operands

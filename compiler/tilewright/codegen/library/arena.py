@@ -37,7 +37,8 @@ _CALLS_KEPT = 2
 # page faults then recur at most once in that many calls.
 _IDLE_CALLS = 16
 SMALL_BYTES = 1 << 20
-"""Blocks up to this size are worth less than the time that it takes to allocate them again."""
+"""The size up to which a block is kept, since it is worth less than the time to allocate it again.
+"""
 # As `last_needed`, this keeps a block that has given up its pages from being discarded again.
 _EMPTIED = 2**63 - 1
 _MADV_DONTNEED = 4
@@ -52,7 +53,7 @@ class Block(Record):
     capacity = Field()
     kind = Field()
     holders = Array()
-    """The arena, and each Python result or C input in it. The last to let go frees it."""
+    """The count of holders: the arena, and each Python result or C input. The last one frees it."""
     age = Field()
     """The calls that have ended since it last served."""
     last_needed = Field()
@@ -63,12 +64,12 @@ class Block(Record):
         return self.address + ALIGNMENT
 
     def holds(self, address: Word) -> Scalar:
-        """An empty tensor may lie at the very end."""
+        """Tests whether an address is in the block. An empty tensor may lie at its very end."""
         return (self.data <= address) & (address <= self.data + self.capacity)
 
 
 def blocks_of(context: Running) -> Iterator[Block]:
-    """The loop's body may free its block."""
+    """Emits a loop over the arena's blocks. The loop's body may free its block."""
     cursor = Variable(context.blocks)
     with forever() as leave_if:
         leave_if((address := cursor.get()).equals(0))
@@ -78,7 +79,7 @@ def blocks_of(context: Running) -> Iterator[Block]:
 
 @procedure
 def acquire(context: Running, kind: Word, size: Word, live: Pointer, live_count: Word) -> None:
-    """Aligned memory, or 0 once the call has failed. Persistent memory starts as zeros."""
+    """Returns aligned memory, or 0 once the call has failed. Persistent memory starts as zeros."""
     with when(context.status):
         return_(0)
     start, best = start_step(context), Variable(0)
@@ -102,7 +103,7 @@ def acquire(context: Running, kind: Word, size: Word, live: Pointer, live_count:
 
 @procedure
 def release(context: Running, address: Word, size: Word) -> None:
-    """Only a trace needs to know."""
+    """Records a release in the trace. The arena itself learns of it from the live addresses."""
     record(context, Step.RELEASE, address, size, start_step(context))
 
 

@@ -33,7 +33,7 @@ from tilewright_runtime.format.signature import Signature
 
 MAX_RANK = 12
 FUNCTIONS = ("create", "reset", "seed", "destroy", "last_error", "target")
-"""Besides one for each entry point."""
+"""The library's functions, besides one for each entry point."""
 
 # Arm's code finds its constants by their pages.
 _PAGE = 4096
@@ -59,7 +59,7 @@ class Weights:
 
 
 class _CTensor(Record):
-    """`tw_tensor`."""
+    """The header's `tw_tensor`."""
 
     data = Field()
     dtype = Field(size=4)
@@ -83,9 +83,9 @@ class _Program(Record):
 class Interface:
     name: str
     entries: Mapping[str, tuple[int, Signature]]
-    """Each with its number in the host code."""
+    """The number in the host code and the signature of each entry point."""
     codes: Sequence[Code]
-    """The best first."""
+    """The code for each CPU, with the best first."""
     weights: Weights
 
     def export_all(self) -> None:
@@ -106,16 +106,16 @@ class Interface:
         if self._generator_at is not None:
             seeds.watch_forks()
 
-    def _create(self, destroy: Procedure, place: Pointer, threads: Word) -> None:
+    def _create(self, destroy: Procedure, result: Pointer, threads: Word) -> None:
         def refuse(status: WordLike, text: str, *values: WordLike) -> None:
             external("snprintf", _thread_message(), MESSAGE_BYTES, text, *values)
             destroy(made.get())
             return_(status)
 
         made, weights = Variable(0), self.weights
-        with when(place.address.equals(0) | (threads < 0)):
+        with when(result.address.equals(0) | (threads < 0)):
             refuse(Status.BAD_ARGUMENT, "expected a place for the program, and 0 threads or more")
-        place.set(0)
+        result.set(0)
         host, kernels, target, lacking = self._choose_code()
         with when(host.equals(0)):
             text = "the library was built for %s, but this CPU lacks %s"
@@ -152,7 +152,7 @@ class Interface:
             refuse(status, "%s", context.message)
         context.keeps_result_addresses = 1
         self._start_stream(program)
-        place.set(program)
+        result.set(program)
 
     def _seed(self, program: _Program, value: Word) -> None:
         context, seed = _lock(program), seeds.Seed(program.seed.address)
@@ -178,7 +178,10 @@ class Interface:
             seeds.start_stream(program.seed, _generator(program, self._generator_at))
 
     def _choose_code(self) -> list[Word]:
-        """The host code, the kernels and the name of the best CPU, and what the last one lacks."""
+        """Returns the host code, kernels and name of the best CPU that runs here, or else zeros.
+
+        A fourth word names a feature that the last CPU to be tried needs, and this one lacks.
+        """
         has, (host, kernels, target, lacking) = read_features(), [Variable(0) for _ in range(4)]
         for code in self.codes:
             with when(host.get().equals(0)):
@@ -204,7 +207,7 @@ def _call(
     entry: int, signature: Signature, program: _Program, given: _CTensor, wanted: _CTensor
 ) -> None:
     counts = len(signature.inputs), len(signature.outputs)
-    changed = [at for at in signature.updates if at < counts[0]]
+    changed = signature.changed
     inputs, results = Tensor.on_stack(counts[0]), Tensor.on_stack(counts[1] + len(changed))
     context = _lock(program)
     for array, length in zip((given, wanted), counts, strict=True):
@@ -228,7 +231,7 @@ def _call(
     calls.run(context, entry, inputs, results)
     with when(holds_any):
         _add_holders(context, inputs, counts[0], Tensor.SIZE // WORD, -1)
-    for position, spec in enumerate([*signature.outputs, *(signature.inputs[x] for x in changed)]):
+    for position, spec in enumerate(signature.delivered):
         size, own = spec.dtype.numpy.itemsize, results[position]
         with when(context.status.equals(0)):
             if position < counts[1]:
@@ -248,7 +251,7 @@ def _generator(program: _Program, position: int) -> Word:
 
 
 def _embed(library: bytes) -> Word:
-    """The address of its entry point, or else of its start."""
+    """Embeds an ELF file's code, and returns the address of its entry point or its start."""
     image, entry = flatten(library)
     return constant(image, ".text.images", _PAGE) + entry
 
@@ -284,7 +287,7 @@ def _describe(theirs: _CTensor, ours: Tensor, length: Word) -> None:
 def _add_holders(
     context: Running, addresses: Pointer, length: Word, step: Word, change: Word
 ) -> None:
-    """Holds or releases the blocks of addresses that lie `step` words apart. Gives 0 for none."""
+    """Holds or releases the blocks of addresses that lie `step` words apart; returns 0 for none."""
     found = Variable(0)
     for block in arena.blocks_of(context):
         for at in count(length):
@@ -298,7 +301,10 @@ def _add_holders(
 def _deliver(
     context: Running, result: Tensor, output: _CTensor, buffer: Word, itemsize: Word, position: Word
 ) -> None:
-    """Fills in an output. Host code from before format 9 checks only some of its sizes."""
+    """Fills in an output, and copies it to the caller's buffer if there is one.
+
+    The buffer's shape is checked here too, since the host code of an old file checks only part.
+    """
     length = Variable(itemsize)
     for axis in count(result.rank):
         size = Pointer(result.shape)[axis].get()

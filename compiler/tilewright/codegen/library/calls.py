@@ -25,7 +25,7 @@ _EACH_BYTE = 0x0101010101010101
 
 @procedure
 def create(host: Word, kernels: Word, weights: Word) -> None:
-    """A context with one thread, or 0 if there is no memory. `initialize` must come next."""
+    """Returns a context with one thread, or 0 without memory. `prepare` must then initialize it."""
     context = Running(external("calloc", Running.SIZE + pool.SCRATCH_BYTES, 1))
     with when(context.address):
         context.acquire, context.release, context.fail = arena.acquire, arena.release, fail
@@ -53,7 +53,7 @@ def set_threads(context: Running, threads: Word) -> None:
 
 @procedure
 def run(context: Running, entry: Word, inputs: Word, results: Word) -> None:
-    """The caller must hold the context's mutex, for as long as it reads the results."""
+    """Runs the host code. The caller holds the context's mutex until it has read the results."""
     arena.count_call(context)
     context.status, mode = 0, enter_ieee_mode()
     call_at(context.host, context, entry, inputs, results)
@@ -93,11 +93,8 @@ def _launch(
 ) -> None:
     with when(context.status):
         return_()
-    start, dispatch, used = (
-        start_step(context),
-        pool.Dispatch(context.dispatch.address),
-        Variable(0),
-    )
+    start, dispatch = start_step(context), pool.Dispatch(context.dispatch.address)
+    used = Variable(0)
     context.function, context.stride, context.across = function, stride, (x + stride - 1) / stride
     dispatch.x, dispatch.y, dispatch.z, total = x, y, z, context.across * y * z
     with when(workers.min(total) > 1):
@@ -121,7 +118,7 @@ def _copy(context: Running, target: Word, source: Word, length: Word) -> None:
 
 @procedure
 def _fill(context: Running, target: Word, pattern: Word, length: Word) -> None:
-    """The pattern is repeated to a whole word."""
+    """Fills memory with a pattern that has been repeated to a whole word."""
     with when(context.status):
         return_()
     start, is_byte = start_step(context), pattern.equals((pattern & 0xFF) * _EACH_BYTE)

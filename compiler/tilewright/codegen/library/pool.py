@@ -27,24 +27,24 @@ from tilewright.mlir.scalars import Scalar
 from tilewright_runtime.backends.native.abi import MASK_BYTES, MAX_THREADS
 
 SCRATCH_BYTES = 2 << 20
-"""For each thread. No schedule needs more than half, and untouched pages cost nothing."""
+"""The scratch memory of each thread. No schedule needs over half, and untouched pages are free."""
 
 # An idle worker spins for this long before it sleeps. That spans the Python between two calls.
 _SPIN_NANOSECONDS = 1_000_000
 # After so many pauses, a few microseconds, a waiting thread offers its core to other processes.
 _PAUSES = 128
-# A range is claimed in at most this many pieces, however small its workgroups are.
-_PIECES = 16
+# A range is claimed in at most this many chunks, however small its workgroups are.
+_CHUNKS = 16
 _SIG_BLOCK, _LOW = 0, 2**32 - 1
 # Words that different threads write are kept two cache lines apart: CPUs fetch lines in pairs.
 _APART = 16
 
 
 class _Thread(Record):
-    """The caller is the first."""
+    """One participant in a dispatch. The calling thread is number 0, and the workers follow."""
 
     range = Array(_APART)
-    """The next workgroup in the lower half, and the end in the upper."""
+    """The thread's share: the next workgroup in the lower 32 bits, and the end in the upper."""
     is_asleep = Array()
     semaphore = Array(4)
     scratch = Field()
@@ -57,7 +57,7 @@ class _Pool(Record):
     finished = Array(_APART)
     context = Field()
     participants = Array()
-    piece = Array()
+    chunk = Array()
     process = Field()
     """The id of the process that started the workers. The child of a fork starts its own."""
     workers = Field()
@@ -118,17 +118,14 @@ def run_workgroups(context: Running, first: Word, end: Word, scratch: Word) -> N
     own.processor, own.scratch, own.scratch_bytes = 0, scratch, SCRATCH_BYTES
     for number in count(end, first):
         row = number / context.across
-        own.x, own.y, own.z = (
-            number % context.across * context.stride,
-            row % dispatch.y,
-            row / dispatch.y,
-        )
+        x = number % context.across * context.stride
+        own.x, own.y, own.z = x, row % dispatch.y, row / dispatch.y
         call_at(context.function, context.environment, dispatch, own)
 
 
 @procedure
 def share(context: Running, total: Word, wanted: Word) -> None:
-    """Runs the workgroups on at most so many threads. Gives 0 if another call has the pool."""
+    """Runs workgroups on up to `wanted` threads. Returns how many, or 0 if the pool is busy."""
     pool, process = _pool(), as_int(external("getpid"))
     # A holder of another process was interrupted by a fork, and will never let go.
     with when(pool.holder.exchange(process).equals(process)):
@@ -143,7 +140,7 @@ def share(context: Running, total: Word, wanted: Word) -> None:
     threads, pool.context = wanted.min(pool.workers + 1), context
     pool.finished.set(0)
     pool.participants.set(threads)
-    pool.piece.set((total / (threads * _PIECES)).max(1))
+    pool.chunk.set((total / (threads * _CHUNKS)).max(1))
     for number in count(threads):
         first, end = (total * each / threads for each in (number, number + 1))
         (thread := pool.thread(number)).range.exchange(end << 32 | first)
@@ -186,15 +183,18 @@ def _has_work(claim: Word) -> Scalar:
 
 @procedure
 def _take_part(own: Word, scratch: Word) -> None:
-    """A late thread may meet the next dispatch here. It reads nothing of one before its claim."""
+    """Claims and runs workgroups: first the thread's own, and then those of the others.
+
+    A late thread may meet the next dispatch here, so it reads nothing of one before its claim.
+    """
     pool, finished = _pool(), Variable(0)
-    threads, piece = pool.participants.peek(), pool.piece.peek()
+    threads, chunk = pool.participants.peek(), pool.chunk.peek()
     for distance in count(threads):
         victim = pool.thread((own + distance) % threads)
         with forever() as leave_if:
             leave_if(~_has_work(victim.range.peek()))
-            leave_if(~_has_work(claim := victim.range.add(piece)))
-            end = ((first := claim & _LOW) + piece).min(claim >> 32)
+            leave_if(~_has_work(claim := victim.range.add(chunk)))
+            end = ((first := claim & _LOW) + chunk).min(claim >> 32)
             run_workgroups(pool.context, first, end, scratch)
             finished.set(finished.get() + end - first)
     with when(finished.get()):
@@ -203,7 +203,7 @@ def _take_part(own: Word, scratch: Word) -> None:
 
 @procedure
 def _start_worker(number: Word) -> None:
-    """Gives 0 if the system has no more threads, or no memory."""
+    """Starts a worker, or returns 0 if the system has no more threads or no memory."""
     thread, handle = _pool().thread(number), Pointer.on_stack()
     thread.scratch = external("malloc", SCRATCH_BYTES)
     with when(thread.scratch):

@@ -43,7 +43,7 @@ class _NumpyArray(Record):
 
 
 class _Descriptor(Record):
-    """numpy's `PyArray_Descr`, likewise."""
+    """numpy's `PyArray_Descr`, after the header of a Python object."""
 
     scalar_type = Field()
     _kind_and_letter = Array(2, size=1)
@@ -72,12 +72,10 @@ class _Binding(Record):
 
 
 def export_all() -> None:
-    """For `tilewright_runtime.backends.native`."""
-    for each in (calls.create, calls.destroy, calls.prepare, calls.set_threads, pool.set_cpus):
-        each.export(f"tw_{each.name}")
-    for each in (call, python_table, torch_table, is_inside_call, after_fork):
-        each.export(f"tw_{each.name}")
-    for each in (message, state_table, trace, steps):
+    """Exports the functions that the runtime's native back end calls."""
+    shared = calls.create, calls.destroy, calls.prepare, calls.set_threads, pool.set_cpus
+    own = call, python_table, torch_table, is_inside_call, after_fork
+    for each in (*shared, *own, message, state_table, trace, steps):
         each.export(f"tw_{each.name}")
 
 
@@ -93,7 +91,7 @@ def torch_table() -> None:
 
 @procedure
 def is_inside_call(context: Running) -> None:
-    """Whether this thread holds the context's mutex. `hook_data` is the holder's thread state."""
+    """Tells whether this thread holds the context's mutex, whose holder is in `hook_data`."""
     return_(context.hook_data.equals(external("PyGILState_GetThisThreadState")))
 
 
@@ -109,7 +107,7 @@ def state_table(context: Running) -> None:
 
 @procedure
 def trace(context: Running, is_traced: Word) -> None:
-    """Gives the number of steps that were recorded until now, and starts again."""
+    """Turns recording on or off, clears the steps, and returns how many there were."""
     recorded, context.is_traced, context.step_count = context.step_count, is_traced, 0
     return_(recorded)
 
@@ -186,7 +184,7 @@ def call(bound: Word, arguments: Word) -> None:
 
 @procedure
 def _check_in(context: Running, size: Word) -> None:
-    """Between two dispatches, runs Python's signal handlers, and asks before a large allocation."""
+    """Runs Python's signal handlers between dispatches, and asks before a large allocation."""
     external("PyEval_RestoreThread", context.hook_data)
     with when(as_int(external("PyErr_CheckSignals")).equals(0) & (size > 0)):
         external("Py_DecRef", external("PyObject_CallFunction", _python("admit"), "L", size))
@@ -227,7 +225,7 @@ def _is_true(answer: Word) -> None:
 
 @procedure
 def _may_torch_record() -> None:
-    """Whether a tracer, a dispatch mode or a level of forward-mode differentiation is active."""
+    """Tells whether a tracer, a dispatch mode or forward-mode differentiation is active."""
     for name in ("is_tracing", "dispatch_mode_count"):
         with when(_is_true(external("PyObject_CallNoArgs", _torch(name)))):
             return_(1)
@@ -237,7 +235,10 @@ def _may_torch_record() -> None:
 
 @procedure
 def _read_torch(argument: Word, tensor: Tensor) -> None:
-    """The tuple of arguments keeps the tensor's memory and its shape alive."""
+    """Fills in a torch tensor's descriptor, or returns 0 if Python must handle the tensor.
+
+    The tuple of arguments keeps the tensor's memory and its shape alive.
+    """
     kind = _type_of(argument)
     is_plain = kind.equals(_python("tensor")) | kind.equals(_python("parameter"))
     with when(~is_plain | _torch("describe").equals(0)):
@@ -267,7 +268,7 @@ def _read_torch(argument: Word, tensor: Tensor) -> None:
 
 @procedure
 def _finish(context: Running, results: Tensor, length: Word, wants_torch: Word) -> None:
-    """The list of results, or 0 with an exception."""
+    """Returns the list of results, or 0 with an exception set."""
     with when(context.status):
         with when(context.status.differs(Status.INTERRUPTED)):
             external("PyErr_Format", _python("run_error"), "the call failed: %s", context.message)
@@ -302,7 +303,7 @@ def _make_result(context: Running, tensor: Tensor, wants_torch: Word) -> None:
 
 @procedure
 def _lend(context: Running, address: Word) -> None:
-    """A capsule that holds the block at this address."""
+    """Returns a capsule that keeps the block at this address from being reused or freed."""
     for block in arena.blocks_of(context):
         with when(block.holds(address)):
             with when(capsule := external("PyCapsule_New", block, 0, _give_back)):

@@ -12,18 +12,18 @@ class Running(Context):
     mutex = Array(8)
     message = Array(MESSAGE_BYTES, size=1)
     blocks = Field()
-    """The first of the arena's list."""
+    """The first block in the arena's list."""
     calls = Field()
     """The number of calls and resets so far, by which the arena tells the time."""
     keeps_result_addresses = Field()
-    """Whether the blocks of results must stay allocated; see `arena.discard`."""
+    """Nonzero if the blocks of results must stay allocated; see `arena.discard`."""
     scratch = Field()
-    """The calling thread's."""
+    """The scratch memory of the calling thread."""
     hook = Field()
-    """None, or a procedure of the context and a size to allocate. If it gives 1, the call ends."""
+    """A procedure of the context and a size to allocate, or 0. If it returns 1, the call ends."""
     hook_data = Field()
     cycles = Field()
-    """Of the dispatches since the hook last ran."""
+    """The estimated cycles of the dispatches since the hook last ran."""
     is_traced = Field()
     steps = Field()
     step_count = Field()
@@ -32,12 +32,12 @@ class Running(Context):
     # The dispatch that is running.
     function = Field()
     stride = Field()
-    """From one workgroup that has work to the next, along x."""
+    """The distance along x from one workgroup that has work to the next."""
     across = Field()
-    """The number of those."""
+    """The number of workgroups along x that have work."""
     dispatch = Array(6)
     environment = Array(12)
-    """IREE's, which stays zero: kernels import nothing."""
+    """IREE's executable environment, which stays zero since kernels import nothing."""
 
 
 class _Step(Record):
@@ -50,7 +50,7 @@ class _Step(Record):
 
 @procedure
 def fail(context: Running, status: Word, text: Word, first: Word, second: Word) -> None:
-    """`text` is a format for the two values. The first failure of a call is kept."""
+    """Fails the call, unless it has failed already. `text` is a format for the two values."""
     with when(context.status.equals(0)):
         context.status = status
         external("snprintf", context.message, MESSAGE_BYTES, text, first, second)
@@ -64,7 +64,7 @@ def consult_hook(context: Running, size: WordLike) -> None:
 
 @procedure
 def now() -> None:
-    """In nanoseconds, on the clock of Python's `time.monotonic`."""
+    """Returns the time in nanoseconds, on the clock of Python's `time.monotonic`."""
     external("clock_gettime", _CLOCK_MONOTONIC, time := Pointer.on_stack(2))
     return_(time[0].get() * 10**9 + time[1].get())
 

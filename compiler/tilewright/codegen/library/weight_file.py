@@ -35,14 +35,14 @@ _CHUNK_WORDS = 1 << 19
 
 
 def checksum_of(words: np.ndarray, first: int) -> int:
-    """Of words in uint64, from this position in the file. Those of several parts add up."""
+    """Returns the checksum of uint64 words that start at word `first`. Those of parts add up."""
     mixed = (words + np.arange(first, first + len(words), dtype=np.uint64) * _STEP) * _MIX
     return int((mixed ^ mixed >> 32).sum(dtype=np.uint64))
 
 
 @procedure
 def checksum(context: Running, start: Word, length: Word) -> None:
-    """Computes it on the context's threads, as a dispatch with a workgroup for each chunk."""
+    """Computes the checksum on the context's threads, with a workgroup for each chunk."""
     total, chunks = Pointer.holding(0), (length / WORD + _CHUNK_WORDS - 1) / _CHUNK_WORDS
     for at, value in enumerate((start, length / WORD, total.address)):
         context.bindings[at].set(value)
@@ -82,7 +82,7 @@ def locate(name: Word) -> None:
 
 @procedure
 def map_file(path: Word, length: Word) -> None:
-    """Its address, or 0 if it has another length, or -1 with `errno` set."""
+    """Maps a file and returns its address: 0 if its length is wrong, or -1 with `errno` set."""
     with when((descriptor := as_int(external("open", path, _O_CLOEXEC))) < 0):
         return_(-1)
     address = Variable(0)

@@ -25,24 +25,28 @@ class Channel(IntEnum):
     ANSWER = 6
     """The runtime's answer to a request, which is 0 if that fails."""
     OPERANDS = 7
-    """A request has up to four."""
+    """The first of a request's operands, of which there are up to four."""
 
 
 class Request(IntEnum):
-    """What host code asks of the runtime. The docstrings list the operands."""
+    """The services that host code asks of the runtime."""
 
     ACQUIRE = 0
-    """A kind of block from `Step`, a size, and an array of live addresses with its length."""
+    """Allocates.
+
+    The operands are a `Step`, a size, and an array of live addresses with its length.
+    """
     UPLOAD = 1
-    """The address and the length of a constant. The answer is the address of its copy."""
+    """Copies a constant, given by address and length, to the device, and answers with its address.
+    """
     COPY = 2
-    """A target, a source and a length."""
+    """Copies. The operands are a target, a source and a length."""
     FILL = 3
-    """A target, a pattern that is repeated to a whole word, and a length."""
+    """Fills. The operands are a target, a pattern repeated to a whole word, and a length."""
     SUBMIT = 4
     WAIT = 5
     FAIL = 6
-    """A format for `printf`, and its two values."""
+    """Fails the call. The operands are a format for `printf` and its two values."""
 
 
 class Row(IntEnum):

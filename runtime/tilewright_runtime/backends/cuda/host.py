@@ -30,7 +30,7 @@ AllocateResult = Callable[[int, Sequence[int]], int]
 
 
 class HostCode:
-    """The caller must have the device's turn."""
+    """A program's mapped host code, with the memory that it holds. Use needs the device's turn."""
 
     def __init__(self, artifact: Artifact, memory: CudaMemory) -> None:
         assert artifact.cuda_host is not None
@@ -46,7 +46,7 @@ class HostCode:
         self._server, self._uploads = _Server(channel), dict[tuple[int, int], int]()
         self.arena = Arena(memory)
         self.steps: list[list[int]] | None = None
-        """While a call is traced, the five words of each `Step` so far."""
+        """The five words of each `Step` so far while a call is traced, and otherwise None."""
         self._allocate_result: AllocateResult | None = None
 
     def run(
@@ -56,7 +56,10 @@ class HostCode:
         results: Words | None = None,
         allocate_result: AllocateResult | None = None,
     ) -> None:
-        """Starts an entry point's work on the device. Results lie in the arena, unless told."""
+        """Starts an entry point's work.
+
+        Its results lie in the arena, unless there is an allocator.
+        """
         self._allocate_result, self._server.host = allocate_result, self
         try:
             if self._enter(self._channel, entry, inputs, results):
@@ -70,7 +73,7 @@ class HostCode:
         return _words_at(self._channel[Channel.GLOBALS], count)
 
     def serve(self, request: int, a: int, b: int, c: int, d: int) -> int:
-        """Returns the answer, which is never 0."""
+        """Carries out a `Request`, and returns its answer, which is never 0."""
         if request == Request.ACQUIRE:
             start, address = self._now(), self._acquire(a, b, _words_at(c, d) if d else ())
             self._record(a, address, b, start)
@@ -103,7 +106,7 @@ class HostCode:
         return self.arena.acquire(kind, size, live, self._submit)
 
     def _upload(self, source: int, length: int) -> int:
-        """A constant goes to the device once, even if each call asks for it."""
+        """Returns a constant's address on the device. It is copied once, even if each call asks."""
         if (source, length) not in self._uploads:
             address = self._keep(self._memory.allocate_lasting(length))
             cu.cuMemcpyHtoDAsync_v2(address, source, length, self._memory.stream)
@@ -115,7 +118,10 @@ class HostCode:
         return block.address
 
     def _fill(self, target: int, pattern: int, length: int) -> None:
-        """IREE fills with elements of up to four bytes, and launches a kernel for longer ones."""
+        """Fills memory with an element of up to four bytes.
+
+        For longer ones IREE launches a kernel.
+        """
         contents = pattern.to_bytes(8, "little", signed=True)
         width = next(each for each in _MEMSETS if contents == contents[:each] * (8 // each))
         if length:
@@ -154,7 +160,8 @@ class _Server:
 
     def __init__(self, channel: Words) -> None:
         self.host: HostCode | None = None
-        """Set only during a call, since the cycle would keep the device's memory alive."""
+        """The running host code, or None between calls, since a cycle would keep its memory alive.
+        """
         self._failure: list[BaseException] = []
         next(requests := self._serve(channel))
         self._function = _SERVE(requests.send)

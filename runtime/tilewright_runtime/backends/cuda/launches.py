@@ -46,7 +46,7 @@ class Launcher:
     """Owns a program's kernels, its queue and its graphs. Its caller has the device's turn."""
 
     def __init__(self, memory: CudaMemory, kernels: Sequence[CudaKernel], file: int) -> None:
-        """`file` is the address at which the program is mapped."""
+        """Loads the kernels from the program's file, which is mapped at the address `file`."""
         self._memory = memory
         self._workgroups = [(*each.workgroup_size, each.workgroup_bytes) for each in kernels]
         self._sequences: dict[bytes, _Graph | None] = {}
@@ -65,7 +65,7 @@ class Launcher:
         self._pointer_rows = [first + at * stride for at in range(QUEUE_ROWS)]
 
     def submit(self, count: int) -> None:
-        """Starts the first so many rows of the queue."""
+        """Launches the first `count` rows of the queue."""
         graph = self._find_graph(count) if count >= _LEAST_NODES else None
         if graph is None:
             for at in range(count):

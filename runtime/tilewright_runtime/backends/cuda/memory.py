@@ -30,17 +30,6 @@ _EVENT_WITHOUT_TIMING = 2
 # A smaller block goes back to the pool with the next allocation, which saves taking a turn for it.
 _SMALL_BYTES = 16 << 20
 
-_opened: dict[Present, CudaMemory] = {}
-_opening = threading.Lock()
-
-
-def open_memory(gpu: Present) -> CudaMemory:
-    claim_gpus()
-    with _opening:
-        if gpu not in _opened:
-            _opened[gpu] = CudaMemory(gpu)
-        return _opened[gpu]
-
 
 class Block:
     """An allocation, which is freed with the last reference to it."""
@@ -59,14 +48,14 @@ class View(NamedTuple):
     """A dense tensor on the device."""
 
     owner: object
-    """Keeps the memory alive."""
+    """The object that keeps the memory alive."""
     address: int
     shape: Sequence[int]
     byte_length: int
 
 
 class CudaMemory:
-    """During its turn, a thread has the device to itself, and its work goes to `stream`."""
+    """A device's memory and stream. Between `enter` and `leave`, one thread has both to itself."""
 
     def __init__(self, gpu: Present) -> None:
         self.gpu, self.stream = gpu, DEFAULT_STREAM
@@ -165,7 +154,8 @@ class CudaMemory:
             free(address)
 
     def _follow_last_turn(self, stream: int) -> None:
-        """Programs reuse their memory from call to call, so a new stream waits for the old one."""
+        """Makes a new stream wait for the last turn's, since programs reuse memory from call to
+        call."""
         cu.cuStreamIsCapturing(stream, byref(is_capturing := c_int()))
         if is_capturing.value:
             raise UsageError(

@@ -17,10 +17,13 @@ class Results:
     def __init__(self, memory: CudaMemory, is_torchs: bool) -> None:
         self._memory, self._is_torchs = memory, is_torchs
         self._blocks: list[tuple[int, int, Any]] = []
-        """The address, the size and the owner of each."""
+        """The address, the size and the owner of each block that the call has allocated."""
 
     def allocate(self, size: int, live: Sequence[int]) -> int:
-        """A loop takes a new block for its results in each round, and may get an earlier one."""
+        """Returns a block's address.
+
+        A loop asks in each round, and may get an earlier, dead block.
+        """
         for address, room, _ in self._blocks:
             if size <= room <= 2 * size and not holds_any(address, room, live):
                 return address
@@ -32,7 +35,7 @@ class Results:
         return address
 
     def suits(self, argument: Any) -> bool:
-        """Whether `tensor` makes tensors of this argument's kind."""
+        """Tells whether `tensor` makes tensors of this argument's kind."""
         if self._is_torchs:
             return tensors.is_on_cuda(argument)
         return isinstance(argument, DeviceTensor) and argument.memory is self._memory

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright_runtime import tensors
 from tilewright_runtime.backends.cuda.host import HostCode
-from tilewright_runtime.backends.cuda.memory import DEFAULT_STREAM, View, open_memory
+from tilewright_runtime.backends.cuda.memory import DEFAULT_STREAM, CudaMemory, View
 from tilewright_runtime.backends.cuda.results import Results
 from tilewright_runtime.backends.native.abi import DTYPE_CODES, Entry
 from tilewright_runtime.backends.native.library import words
@@ -23,6 +23,7 @@ from tilewright_runtime.format.manifest import GPU
 from tilewright_runtime.format.signature import Signature, TensorSpec
 from tilewright_runtime.gpus import torch_tensors
 from tilewright_runtime.gpus.finding import suitable
+from tilewright_runtime.gpus.processes import open_once
 from tilewright_runtime.gpus.tensor import DeviceTensor, returns_torch
 from tilewright_runtime.tracing.log import EventLog
 
@@ -30,7 +31,7 @@ _UNTRACED = nullcontext()
 _UPLOADED = -1
 """The arena's kind of block for a copy of an argument. Host code never asks for one."""
 _TENSOR_WORDS = 4
-"""Host code describes a tensor by its address, its dtype, its rank and the address of its shape."""
+"""The words of a tensor's descriptor: its address, dtype and rank, and the address of its shape."""
 
 
 class _Entry:
@@ -46,7 +47,8 @@ class _Entry:
             for word in (0, DTYPE_CODES[spec.dtype.name], len(shape), ctypes.addressof(shape))
         )
         self.blank_results: list[Any] = [0] * (_TENSOR_WORDS * len(self.specs))
-        """A result that has an address before the call would be a buffer that the caller brings."""
+        """Cleared descriptors, since host code takes a result with an address for a caller's
+        buffer."""
         self.results = words(self.blank_results)
 
     def result(self, position: int) -> tuple[int, list[int]]:
@@ -59,7 +61,7 @@ class CudaRunner(Runner):
     def __init__(self, artifact: Artifact, log: EventLog | None) -> None:
         super().__init__(artifact)
         assert artifact.manifest.gpu is not None
-        self._memory = memory = open_memory(suitable(artifact.manifest.gpu))
+        self._memory = memory = open_once(CudaMemory, suitable(artifact.manifest.gpu))
         self._state = artifact.manifest.signature.state
         self._entries = {
             name: _Entry(number, each.signature)

@@ -66,6 +66,7 @@ def _new_inline_device() -> Any:
 
 @cache
 def _threaded_device(threads: int, _is_traced: bool, _cpus: frozenset[int]) -> Any:
+    """Returns the one device for these arguments, of which the last two only key the cache."""
     return _new_threaded_device(threads)
 
 

@@ -23,22 +23,14 @@ from tilewright_runtime.format.manifest import CPU, GPU
 from tilewright_runtime.gpus import cuda_driver as cuda
 from tilewright_runtime.gpus import torch_tensors
 from tilewright_runtime.gpus.finding import suitable
-from tilewright_runtime.gpus.processes import claim_gpus
+from tilewright_runtime.gpus.processes import claim_gpus, open_once
 
 _DLPACK_CUDA = 2
-
-_opened: dict[tuple[Present, int], "GpuMemory"] = {}
-_opening = threading.Lock()
 
 
 def open_gpu(needed: GpuInfo, cpu_threads: int) -> "GpuMemory":
     """Opens the best GPU that meets the needs, with a CPU device unless `cpu_threads` is 0."""
-    key = suitable(needed), cpu_threads
-    claim_gpus()
-    with _opening:
-        if key not in _opened:
-            _opened[key] = GpuMemory(*key)
-        return _opened[key]
+    return open_once(GpuMemory, suitable(needed), cpu_threads)
 
 
 class GpuMemory:
@@ -106,7 +98,7 @@ class GpuMemory:
         # Vulkan binds no empty buffer, so a program takes each size to be at least 1.
         length = math.prod(size or 1 for size in array.shape) * array.itemsize
         with self.turn():
-            buffer = self._allocate(length)
+            buffer = self.device.allocator.allocate_buffer(*ON_GPU, length)
             for start, chunk, staged in self._chunks(np.ascontiguousarray(array, dtype.numpy)):
                 staged[...] = chunk
                 self._transfer(self._staging, buffer, len(chunk), target_offset=start)
@@ -126,16 +118,13 @@ class GpuMemory:
         if not view.byte_length:
             return view
         with self.turn():
-            target = self._allocate(view.byte_length)
+            target = self.device.allocator.allocate_buffer(*ON_GPU, view.byte_length)
             self._transfer(view.get_buffer(), target, view.byte_length)
         return hal.HalBufferView(target, view.shape, dtype.hal)
 
     def refill(self, view: Any, dtype: DType, values: np.ndarray | None) -> Any:
         shape = as_view(view).shape
         return self.adopt(np.zeros(shape, dtype.numpy) if values is None else values, dtype)
-
-    def _allocate(self, length: int) -> Any:
-        return self.device.allocator.allocate_buffer(*ON_GPU, length)
 
     def _chunks(self, array: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Yields each chunk of an array's bytes, with its offset and its staging area."""

@@ -12,7 +12,7 @@ _LOAD, _WRITABLE = 1, 2
 
 
 def flatten(library: bytes) -> tuple[bytes, int]:
-    """Its code and its constants as they must lie in memory, and the offset of its entry point."""
+    """Lays out an ELF file's code and constants for memory, and returns its entry's offset too."""
     entry, table, size, count = _HEADER.unpack_from(library)
     image = bytearray()
     for at in range(table, table + size * count, size):
@@ -29,7 +29,7 @@ class Image:
         self._memory.write(contents)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self.entry = self.address + entry
-        place = ctypes.c_void_p(self.address), ctypes.c_size_t(len(contents))
-        if ctypes.CDLL(None, use_errno=True).mprotect(*place, mmap.PROT_READ | mmap.PROT_EXEC):
+        span = ctypes.c_void_p(self.address), ctypes.c_size_t(len(contents))
+        if ctypes.CDLL(None, use_errno=True).mprotect(*span, mmap.PROT_READ | mmap.PROT_EXEC):
             reason = os.strerror(ctypes.get_errno())
             raise LoadError(f"the program's code cannot be made executable: {reason}")
