@@ -1,10 +1,8 @@
 """The runtime against a stand-in for NVIDIA's driver, each time in a process of its own."""
 
-import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +10,7 @@ import torch
 from torch._higher_order_ops import scan
 
 import tilewright as tw
+from forked import forking_server
 from support import DYNAMIC, ROOT
 from tilewright.targets import GPUS
 from tilewright_runtime.format.gpu_info import CUDA_ARCHITECTURES, HIP_ARCHITECTURES, GpuInfo
@@ -19,9 +18,8 @@ from tilewright_runtime.system.cpu import host_architecture
 from tilewright_tools.main import main
 
 PRELUDE = """
-import gc, numpy as np, pytest, tilewright_runtime as runtime
+import gc, unittest.mock, numpy as np, pytest, tilewright_runtime as runtime
 from concurrent.futures import ThreadPoolExecutor
-from stand_in import *
 x = np.arange(1 << 20, dtype="f4")
 """
 
@@ -42,16 +40,16 @@ def run(tmp_path_factory):
         folder / "neg.vmfb"
     )
 
-    def run(script, capability=86, **programs):
-        for name, program in programs.items():
-            program.save(folder / f"{name}.vmfb")
-        settings = {"LD_LIBRARY_PATH": str(folder), "CUDA_STAND_IN": str(capability)}
-        command = [sys.executable, "-c", PRELUDE + script]
-        done = subprocess.run(command, cwd=folder, env=os.environ | settings, capture_output=True)
-        assert not done.returncode and not done.stderr, done.stderr.decode()
-        return done.stdout.decode()
+    # The heap keeps its pages, since page faults would take most of the time of the large calls.
+    heap = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1000000000"
+    with forking_server(PRELUDE, folder, LD_LIBRARY_PATH=str(folder), GLIBC_TUNABLES=heap) as fork:
 
-    return run
+        def run(script, capability=86, **programs):
+            for name, program in programs.items():
+                program.save(folder / f"{name}.vmfb")
+            return fork(f"from stand_in import *\n{script}", CUDA_STAND_IN=str(capability))
+
+        yield run
 
 
 class Busy(torch.nn.Module):
@@ -144,13 +142,14 @@ print(count("device_allocations") - before, count("launches"), "iree" in sys.mod
     assert run(script) == "0 101 False\n"
 
 
+@pytest.mark.slow
 @both_runtimes
 def test_each_buffer_is_freed_once_however_the_sizes_vary(run, load):
     """Together the calls take several times the device's memory."""
     script = f"""
-program = {load}("neg.vmfb")
+program, zeros = {load}("neg.vmfb"), np.zeros(20 << 19, "f4")
 for size in range(1, 20):
-    program.on_device(np.zeros(size << 19, "f4"))
+    program.on_device(zeros[: size << 19])
 del program
 gc.collect()
 print(count("double_frees"), count("frees") > 30)"""
@@ -184,6 +183,7 @@ class Recurrence(torch.nn.Module):
         return scan(lambda h, row: ((h + row).tanh(), h.sum()), self.start, rows)[0]
 
 
+@pytest.mark.slow
 def test_a_carried_value_that_starts_from_a_weight_takes_no_new_memory(run):
     """The stand-in runs no kernels, so the number of rounds must not depend on the data."""
     script = """
@@ -197,6 +197,7 @@ print(count("device_allocations") - before)"""
     assert run(script, loop=program) == "0\n"
 
 
+@pytest.mark.slow
 def test_a_split_program_keeps_its_staging_buffers(run):
     script = """
 program, rows = runtime.load("split.vmfb"), x[:64].reshape(-1, 8)
@@ -219,6 +220,7 @@ def test_objdump_shows_the_host_code(capsys):
     )
 
 
+@pytest.mark.slow
 def test_native_host_code_launches_what_irees_runtime_does(run, busy):
     """Graphs replay the later calls, and are patched for each new size."""
     script = """
@@ -233,6 +235,7 @@ assert count("graph_launches") >= 5 and count("patches")"""
     run(script, busy=busy)
 
 
+@pytest.mark.slow
 def test_a_repeated_call_replays_a_graph_as_it_is(run, busy):
     script = """
 program, journals = runtime.load("busy.vmfb"), []
@@ -248,6 +251,7 @@ for each in tensors:
     run(script, busy=busy)
 
 
+@pytest.mark.slow
 def test_the_state_can_be_copied_and_a_trace_times_each_dispatch(run, busy):
     script = """
 import pickle

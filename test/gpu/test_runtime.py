@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -18,18 +19,55 @@ import torch
 
 import tilewright as tw
 from gpu_models import Counting
-from support import DYNAMIC, gpu_with
+from support import DYNAMIC, ROOT, gpu_with
 from tilewright_runtime.backends.iree.gpu_memory import GpuMemory
 from tilewright_runtime.gpus import finding
+from tilewright_runtime.system.cpu import host_architecture
+
+pytestmark = pytest.mark.slow
+
+
+def accumulate(x, total):
+    total += x.sum(0)
+    return x * 2 + 1
+
+
+def add_to_slice(x, y):
+    x[1:] += y
+    return x * 2
+
+
+def linear_layer():
+    torch.manual_seed(0)
+    return torch.nn.Linear(64, 96)
 
 
 @pytest.fixture(scope="module")
-def step(gpu):
-    def function(x, total):
-        total += x.sum(0)
-        return x * 2 + 1
+def shared_file(gpu, made_once):
+    def fill(folder):
+        free, ones = ({0: DYNAMIC}, None), torch.ones
+        entries = {
+            "accumulate": tw.Entry(accumulate, (ones(3, 4), ones(4)), dynamic_shapes=free),
+            "add_to_slice": tw.Entry(add_to_slice, (ones(3, 2), ones(2))),
+            "linear": tw.Entry(linear_layer(), (ones(5, 64),)),
+        }
+        tw.compile(entries, target=gpu).save(folder / "shared.vmfb")
 
-    return tw.compile(function, (torch.ones(3, 4), torch.ones(4)), None, ({0: DYNAMIC}, None), gpu)
+    return made_once("gpu-runtime", fill) / "shared.vmfb"
+
+
+@pytest.fixture(scope="module")
+def step(shared_file):
+    return tw.load(shared_file)["accumulate"]
+
+
+@pytest.fixture(scope="module")
+def vulkan_file(vulkan, gpu, request, tmp_path_factory):
+    if gpu == vulkan:
+        return request.getfixturevalue("shared_file")
+    path = tmp_path_factory.mktemp("vulkan") / "neg.vmfb"
+    tw.compile(torch.neg, (torch.ones(4),), target=vulkan).save(path)
+    return path
 
 
 def test_results_stay_on_the_device_and_go_into_the_next_call(step):
@@ -45,14 +83,10 @@ def test_results_stay_on_the_device_and_go_into_the_next_call(step):
     assert isinstance(result, np.ndarray) and (result == 31).all() and (on_host == 30).all()
 
 
-def test_each_call_copies_from_its_own_arguments(gpu):
-    def function(x, y):
-        x[1:] += y
-        return x * 2
-
-    program = tw.compile(function, (torch.ones(3, 2), torch.ones(2)), target=gpu)
+def test_each_call_copies_from_its_own_arguments(step):
+    program = step["add_to_slice"]
     for x, y in zip(torch.randn(3, 3, 2), torch.randn(3, 2), strict=True):
-        torch.testing.assert_close(program(x.clone(), y), function(x, y))
+        torch.testing.assert_close(program(x.clone(), y), add_to_slice(x, y))
 
 
 def test_a_tensor_on_the_device_is_checked_like_any_other(step):
@@ -62,18 +96,19 @@ def test_a_tensor_on_the_device_is_checked_like_any_other(step):
         step.on_device(wrong, torch.ones(4))
     with pytest.raises(tw.ArgumentError, match="expected a tensor"):
         step.to_device([1.0])
-    on_cpu = tw.compile(torch.neg, (wrong.torch(),))
-    with pytest.raises(tw.ArgumentError, match=r"take its numpy\(\)"):
-        on_cpu(wrong)
-    with pytest.raises(tw.UsageError, match="runs on the CPU"):
-        on_cpu.on_device(wrong.torch())
+    rows, at = step.to_device(torch.ones(2, 3)), torch.tensor([0])
+    for name in ("format10", f"format1-{host_architecture()}"):
+        on_cpu = tw.load(ROOT / f"test/fixtures/{name}.vmfb")
+        with pytest.raises(tw.ArgumentError, match=r"take its numpy\(\)"):
+            on_cpu(rows, at)
+        with pytest.raises(tw.UsageError, match="runs on the CPU"):
+            on_cpu.on_device(rows.torch(), at)
 
 
-def test_the_weights_go_to_the_device_once(gpu, tmp_path):
-    """So the file's copy of them is not needed again."""
-    model, x, path = torch.nn.Linear(64, 96), torch.randn(5, 64), tmp_path / "linear.vmfb"
-    tw.compile(model, (x,), target=gpu).save(path)
-    program = tw.load(path)
+def test_the_weights_go_to_the_device_once(shared_file, tmp_path):
+    """After loading, the program does not read the file's copy of the weights again."""
+    model, x, path = linear_layer(), torch.randn(5, 64), Path(shutil.copy(shared_file, tmp_path))
+    program = tw.load(path)["linear"]
     with zipfile.ZipFile(path) as archive:
         (weights,) = [archive.read(name) for name in archive.namelist() if name.endswith(".bin")]
     with path.open("r+b") as file:
@@ -81,21 +116,20 @@ def test_the_weights_go_to_the_device_once(gpu, tmp_path):
         file.write(bytes(len(weights)))
     for _ in range(2):
         torch.testing.assert_close(program(x), model(x))
-    assert not tw.load(path, check_weights=False)(x).any()
+    assert not tw.load(path, check_weights=False)["linear"](x).any()
 
 
-@pytest.mark.slow
 def test_the_state_stays_on_the_device_and_can_be_reset_and_copied(gpu):
     model, x = Counting(), torch.randn(3, 32)
     program = tw.compile(Counting(), (x,), target=gpu)
     first = model(x)
     torch.testing.assert_close(program(x), first)
-    twin, second = pickle.loads(pickle.dumps(program)), model(x)
+    copy, second = pickle.loads(pickle.dumps(program)), model(x)
     with mock.patch.object(GpuMemory, "adopt", autospec=True, side_effect=GpuMemory.adopt) as adopt:
         torch.testing.assert_close(program(x), second)
-    # CUDA's own engine copies an argument into its arena instead.
+    # CUDA's own back end copies an argument into its arena instead.
     assert [call.args[1].shape for call in adopt.call_args_list] == [x.shape] * (gpu != "cuda")
-    torch.testing.assert_close(twin(x), second)
+    torch.testing.assert_close(copy(x), second)
     program.reset()
     torch.testing.assert_close(program(x), first)
 
@@ -121,15 +155,14 @@ def test_a_forked_child_gets_an_error_and_does_not_hang(step):
         ({"loop_rounds": 9}, "has a limit of 9 rounds of loops"),
     ],
 )
-def test_a_device_that_does_not_match_is_refused(change, message, vulkan, tmp_path):
-    tw.compile(torch.neg, (torch.ones(4),), target=vulkan).save(tmp_path / "step.vmfb")
+def test_a_device_that_does_not_match_is_refused(change, message, vulkan_file):
     device = finding.present("vulkan")[0]
     other = replace(device, info=replace(device.info, **change))
     with (
         mock.patch.object(finding, "present", lambda _: [other]),
         pytest.raises(tw.LoadError, match=message),
     ):
-        tw.load(tmp_path / "step.vmfb")
+        tw.load(vulkan_file)
 
 
 def test_no_thread_of_an_idle_device_competes_with_other_work(step):
@@ -157,14 +190,11 @@ except runtime.LoadError as error:
 
 
 def test_a_missing_driver_is_named(tmp_path):
-    tw.compile(torch.neg, (torch.ones(4),), target="vulkan:ampere").save(
-        path := tmp_path / "step.vmfb"
-    )
+    path = ROOT / "test/fixtures/format3-lavapipe.vmfb"
     none = dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], str(tmp_path / "none.json"))
     assert "the Vulkan driver is missing" in load_elsewhere(path, **none)
 
 
-@pytest.mark.slow
 def test_work_beyond_a_devices_limits_is_refused_and_changes_nothing(vulkan):
     class Keeping(Counting):
         def forward(self, x):

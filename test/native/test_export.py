@@ -20,7 +20,9 @@ from tilewright.core.unit import new_context
 from tilewright.mlir import ir
 from tilewright.mlir.procedures import Procedure, constant, external, return_, word
 from tilewright.mlir.records import Pointer
+from tilewright.toolchain.cpu_devices import describe
 from tilewright.toolchain.native_code import BASELINES, build_library
+from tilewright.toolchain.resolve_targets import resolve_target
 from tilewright_runtime.backends.native.abi import DTYPE_CODES, Status
 from tilewright_runtime.system import cpu
 from tilewright_tools.main import main
@@ -85,20 +87,21 @@ def build_example(folder, name="net"):
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
+def exported(made_once):
     """A folder with the libraries `net` and `tally`, and `net`'s values for 200 rows."""
-    folder = tmp_path_factory.mktemp("exported")
-    model, x = (
-        nn.Sequential(nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 128)),
-        torch.randn(200, 128),
-    )
+    return made_once("native-exported", export_net_and_tally)
+
+
+def export_net_and_tally(folder):
+    # The hidden layer is narrow, since valgrind emulates each multiplication slowly.
+    model = nn.Sequential(nn.Linear(128, 16), nn.Tanh(), nn.Linear(16, 128))
+    x = torch.randn(200, 128)
     rows, targets = {0: torch.export.Dim("rows")}, "x86-64-v3,x86-64-v4,neoverse-n1"
     tw.compile(model, (x,), None, (rows,), targets).save(folder / "net.vmfb")
     tally = tw.compile(Tally(), (torch.tensor([0]), torch.ones(1)), target=PORTABLE)
     tally.save(folder / "tally.vmfb")
     assert [export(folder / f"{name}.vmfb", name, folder) for name in ("net", "tally")] == [0, 0]
     (folder / "values").write_bytes(torch.stack([x, model(x).detach()]).numpy().tobytes())
-    return folder
 
 
 def under_valgrind():
@@ -128,9 +131,13 @@ def test_an_application_uses_and_misuses_two_libraries(exported, compiler, check
 
 
 @pytest.fixture(scope="module")
-def kit(tmp_path_factory):
+def kit(made_once):
     """A folder with the library `kit`, and the program `lifetimes` that calls it."""
-    folder, model = tmp_path_factory.mktemp("kit"), Kit()
+    return made_once("native-kit", export_kit)
+
+
+def export_kit(folder):
+    model = Kit()
     x, index, length = torch.ones(5), torch.tensor([0]), {0: torch.export.Dim("length")}
     entries = {
         "twice": tw.Entry(model.twice, (x,), dynamic_shapes=(length,)),
@@ -142,7 +149,6 @@ def kit(tmp_path_factory):
     assert export(folder / "kit.vmfb", "kit", folder) == 0
     source = Path(__file__).with_name("lifetimes.c")
     run("cc", *STRICT, "-I.", source, "-L.", "-lkit", "-o", "lifetimes", cwd=folder)
-    return folder
 
 
 @pytest.mark.parametrize("checker", [list, under_valgrind], ids=["plain", "valgrind"])
@@ -176,23 +182,22 @@ def test_it_is_small_exports_only_its_names_and_needs_only_libc(exported):
     assert library.stat().st_size < 400_000
 
 
-def test_a_seed_gives_the_numbers_that_it_gives_in_python(tmp_path):
-    program = tw.compile(lambda x: x + torch.randint(10**6, [1]), (x := torch.tensor([0]),))
-    program.save(tmp_path / "dice.vmfb")
-    assert export(tmp_path / "dice.vmfb", "dice", tmp_path) == 0
-    (tmp_path / "dice_example.c").write_text("""
+def test_a_seed_gives_the_numbers_that_it_gives_in_python(kit, tmp_path):
+    (tmp_path / "dice.c").write_text("""
         #include <stdio.h>
-        #include "dice.h"
+        #include "kit.h"
         int main(void) {
           int64_t zero = 0;
-          dice_program *program;
+          kit_program *program;
           tw_tensor in = {&zero, TW_I64, 1, {1}}, out = {0};
-          if (dice_create(&program, 1) || dice_seed(program, 7)) return 1;
-          if (dice_main(program, &in, &out)) return 1;
+          if (kit_create(&program, 1) || kit_seed(program, 7)) return 1;
+          if (kit_draw(program, &in, &out)) return 1;
           printf("%ld", (long)*(int64_t *)out.data);
         }""")
-    program.seed(7)
-    assert int(run(build_example(tmp_path, "dice"))) == program(x)
+    linking = [f"-I{kit}", f"-L{kit}", "-lkit", f"-Wl,-rpath,{kit}"]
+    run("cc", "-std=c99", *STRICT, "dice.c", *linking, "-o", "dice", cwd=tmp_path)
+    (program := tw.load(kit / "kit.vmfb")).seed(7)
+    assert int(run(tmp_path / "dice")) == program["draw"](torch.tensor([0]))
 
 
 def test_the_folder_can_move_and_damaged_weights_are_refused(exported, tmp_path):
@@ -214,7 +219,8 @@ def test_it_picks_the_code_for_its_cpu_or_names_what_that_lacks(exported, tmp_pa
     assert library.net_create(ctypes.byref(program), 1) == Status.OK
     assert library.net_target(program).decode() == tw.load(exported / "net.vmfb").target
     library.net_destroy(program)
-    assert on_haswell(build_example(exported)).stdout == "output 0: [24, 128]\n"
+    example = build_example(shutil.copytree(exported, tmp_path / "all"))
+    assert on_haswell(example).stdout == "output 0: [24, 128]\n"
     assert export(exported / "net.vmfb", "net", tmp_path, "--target", "x86-64-v4") == 0
     done = on_haswell(build_example(tmp_path))
     assert done.returncode == 1 and "built for x86-64-v4, but this CPU lacks avx512" in done.stderr
@@ -235,7 +241,7 @@ def test_it_sees_the_features_that_python_does(tmp_path):
     assert {x: bool(found >> at & 1) for at, x in enumerate(names)} == {
         x: cpu.has_feature(x) for x in names
     }
-    features = tw.compile(torch.neg, (torch.ones(1),)).manifest.target.features
+    features = describe(resolve_target("host").device).features
     assert cpu.CHECKED_FEATURES.intersection(features) <= set(names)
 
 

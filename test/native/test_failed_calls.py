@@ -12,6 +12,8 @@ from tilewright.mlir import attributes, tags
 from tilewright.stages.simplify import guard_writes
 from tilewright_runtime.backends import limits
 
+pytestmark = pytest.mark.slow
+
 
 class Log(nn.Module):
     """Writes a row in place, and allocates its last result only after that."""

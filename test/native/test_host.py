@@ -25,6 +25,8 @@ from tilewright_runtime.system.cpu import host_architecture
 from tilewright_runtime.system.threads import usable_threads
 from tilewright_tools.main import main
 
+pytestmark = pytest.mark.slow
+
 FORMULAS = [
     *("a // b - (a - 9) // b", "(a - 20) % b", "a ** 2 + 2 ** b", "math.floor(a ** 0.5 * b ** -1)"),
     *("a != b and not a < 3 or b >= 7", "max(a, b, 4) * min(a, b)", "a if a % 2 == 0 else -b"),
@@ -53,12 +55,44 @@ def test_formulas_have_the_values_that_they_have_in_python(tmp_path):
         assert native == sizes.evaluate(formula, {"a": a, "b": b}), (formula, a, b)
 
 
-def test_it_takes_exactly_the_sizes_that_the_signature_does():
-    rows = torch.export.Dim("rows", min=2, max=6)
-    shapes = {0: 2 * rows + 1}, {0: rows, 1: torch.export.Dim.AUTO}
-    examples = torch.ones(7), torch.ones(3, 8)
-    program = tw.compile(lambda x, y: (x[1::2], y.view(y.shape[0], -1, 4)), examples, None, shapes)
-    call, verdicts = program._runner.direct_call("main"), Counter()
+def grow_caches(x, *caches):
+    caches = [torch.cat([torch.tensor([]), each], 1) for each in caches]
+    return [torch.cat([each, x], 1) for each in caches]
+
+
+SQUARE_FUNCTIONS = {"neg": torch.neg, "gram": lambda x: x @ x.T, "cumsum": lambda x: x.cumsum(0)}
+# malloc would map and unmap so many f32 for each call.
+MANY = 9 << 20
+
+
+@pytest.fixture
+def assorted(made_once):
+    """A function that loads one entry point of a program which several tests share."""
+
+    def fill(folder):
+        rows, ones = torch.export.Dim("rows", min=2, max=6), torch.ones
+        related = {0: 2 * rows + 1}, {0: rows, 1: torch.export.Dim.AUTO}
+        caches = ones(4, 1, 8), *(ones(4, 5, 8) for _ in range(3))
+        entries = {name: tw.Entry(each, (ones(8, 8),)) for name, each in SQUARE_FUNCTIONS.items()}
+        entries |= {
+            "sizes": tw.Entry(
+                lambda x, y: (x[1::2], y.view(y.shape[0], -1, 4)),
+                (ones(7), ones(3, 8)),
+                None,
+                related,
+            ),
+            "large": tw.Entry(lambda x: (x + 1, x[:4] * 2), (torch.empty(MANY),)),
+            "caches": tw.Entry(grow_caches, caches, None, (None, *[{1: DYNAMIC}] * 3)),
+        }
+        tw.compile(entries).save(folder / "assorted.vmfb")
+
+    path = made_once("native-host", fill) / "assorted.vmfb"
+    return lambda entry: tw.load(path)[entry]
+
+
+def test_it_takes_exactly_the_sizes_that_the_signature_does(assorted):
+    program = assorted("sizes")
+    call, verdicts = program._runner.direct_call("sizes"), Counter()
     for length, count, columns in itertools.product(range(16), range(8), range(13)):
         arguments = np.ones(length, np.float32), np.ones((count, columns), np.float32)
         try:
@@ -97,10 +131,12 @@ def test_a_call_leaves_nothing_behind_but_its_results(chain):
         assert [sys.getrefcount(each) for each in (argument, np.dtype(np.float32))] == before
 
 
-def test_the_memory_of_a_dropped_result_serves_again_and_that_of_a_kept_one_never():
-    x = np.ones(10 << 20, "f4")  # malloc would map and unmap so much for each call
-    program = tw.compile(lambda x: (x + 1, x[:4] * 2), (torch.from_numpy(x),))
-    kept = [program(x * at)[at % 2][:2] for at in range(5)]
+def test_the_memory_of_a_dropped_result_serves_again_and_that_of_a_kept_one_never(assorted):
+    program, x, kept = assorted("large"), np.zeros(MANY, "f4"), []
+    for at in range(5):
+        x[:2] = at
+        kept.append(program(x)[at % 2][:2])
+    x[:2] = 0
     faults = []
     for _ in range(8):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -109,15 +145,13 @@ def test_the_memory_of_a_dropped_result_serves_again_and_that_of_a_kept_one_neve
     assert min(faults) < 10
     del program
     gc.collect()
-    assert (x == 9).all() and [each[1] for each in kept] == [1, 2, 3, 6, 5]
+    assert (x == 8).all() and [each[1] for each in kept] == [1, 2, 3, 6, 5]
 
 
 def test_a_signal_stops_a_call_between_two_dispatches(chain):
     model, program = chain
-    x, earlier = (
-        torch.randn(40_000, 256),
-        signal.signal(signal.SIGVTALRM, signal.default_int_handler),
-    )
+    x = torch.ones(40_000, 256)
+    earlier = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
         with tw.trace() as trace, pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
@@ -127,7 +161,8 @@ def test_a_signal_stops_a_call_between_two_dispatches(chain):
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, earlier)
     assert sum(each.command == "LAUNCH" for each in trace.events) % 24
-    torch.testing.assert_close(program(x[:9]), model(x[:9]).detach())
+    x = torch.randn(9, 256)
+    torch.testing.assert_close(program(x), model(x).detach())
 
 
 def test_a_call_leaves_the_threads_arithmetic_as_it_was(chain):
@@ -150,24 +185,18 @@ def commands(program, *arguments):
     return results, trace.events
 
 
-@pytest.mark.parametrize("function", [torch.neg, lambda x: x @ x.T, lambda x: x.cumsum(0)])
-def test_only_an_argument_that_irees_kernels_read_must_start_a_cache_line(function):
-    x = torch.randn(65)[1:].view(8, 8)
-    program = tw.compile(function, (x,))
+@pytest.mark.parametrize("name", SQUARE_FUNCTIONS)
+def test_only_an_argument_that_irees_kernels_read_must_start_a_cache_line(name, assorted):
+    program, function, x = assorted(name), SQUARE_FUNCTIONS[name], torch.randn(65)[1:].view(8, 8)
     result, events = commands(program, x)
     torch.testing.assert_close(result, function(x))
     (note,) = (each.note for each in events if each.command == "TRANSFER_HOST_TO_DEVICE_ALWAYS")
     assert ("not copied" in note) == (generators(program)[0] == "tilewright")
 
 
-def test_a_growing_cache_is_written_once_and_returned_where_it_lies():
-    def step(x, *caches):
-        caches = [torch.cat([torch.tensor([]), each], 1) for each in caches]
-        return [torch.cat([each, x], 1) for each in caches]
-
+def test_a_growing_cache_is_written_once_and_returned_where_it_lies(assorted):
     arguments = torch.randn(4, 1, 8), *torch.randn(3, 4, 5, 8)
-    program = tw.compile(step, arguments, None, (None, *[{1: DYNAMIC}] * 3))
-    results, events = commands(program, *arguments)
-    torch.testing.assert_close(results, step(*arguments))
+    results, events = commands(assorted("caches"), *arguments)
+    torch.testing.assert_close(results, grow_caches(*arguments))
     work = Counter(each.command for each in events)
     assert (work["LAUNCH"], work["COPY"]) == (3, 0)

@@ -11,6 +11,8 @@ from arena import assert_memory_is_flat, blocks_used
 from support import DYNAMIC
 from tilewright_tools.main import main
 
+pytestmark = pytest.mark.slow
+
 
 class Loops(nn.Module):
     """Its loops carry values that start from a constant, a weight, the state and an argument."""
@@ -64,12 +66,26 @@ def allocated_bytes():
     return mapped + in_heap
 
 
-def test_the_memory_of_a_large_call_goes_with_a_reset_or_after_small_calls():
-    def spread(x):
-        return (x[:, None] * x).softmax(1).T @ x, x[:, None] + x
+def spread(x):
+    return (x[:, None] * x).softmax(1).T @ x, x[:, None] + x
 
+
+@pytest.fixture
+def growing(made_once):
+    """A newly loaded program whose two entry points need more memory for a longer argument."""
+
+    def fill(folder):
+        functions = {"spread": spread, "scan": lambda x: x.cumsum(0).sum()}
+        examples = (torch.ones(8),), None, ({0: DYNAMIC},)
+        entries = {name: tw.Entry(each, *examples) for name, each in functions.items()}
+        tw.compile(entries).save(folder / "growing.vmfb")
+
+    return tw.load(made_once("native-memory", fill) / "growing.vmfb", threads=1)
+
+
+def test_the_memory_of_a_large_call_goes_with_a_reset_or_after_small_calls(growing):
     small, large, margin = torch.randn(8), torch.randn(2048), 2 << 20
-    program = tw.compile(spread, (small,), None, ({0: DYNAMIC},), threads=1)
+    program = growing["spread"]
     program(small)
     start = allocated_bytes()
     for release in (program.reset, lambda: [program(small) for _ in range(32)]):
@@ -83,8 +99,8 @@ def test_the_memory_of_a_large_call_goes_with_a_reset_or_after_small_calls():
         torch.testing.assert_close(program(small), spread(small))
 
 
-def test_large_calls_that_recur_keep_their_memory():
-    program = tw.compile(lambda x: x.cumsum(0).sum(), (torch.ones(8),), None, ({0: DYNAMIC},))
+def test_large_calls_that_recur_keep_their_memory(growing):
+    program = growing["scan"]
     large = torch.ones(1 << 19)
     program(large)
     held = allocated_bytes()

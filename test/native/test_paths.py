@@ -42,6 +42,7 @@ def assert_names_no_folder(path):
     assert [each for each in folders if bytes(each) in contents] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["host", "cuda:sm_86"])
 def test_a_file_names_its_sources_from_their_package_on(package, tmp_path, target):
     spec = importlib.util.spec_from_file_location("model", package / "model.py")
@@ -57,6 +58,7 @@ def test_a_file_names_its_sources_from_their_package_on(package, tmp_path, targe
             program(torch.tensor([1, 10]))
 
 
+@pytest.mark.slow
 def test_a_file_that_was_compiled_from_ir_names_no_folder_either(tmp_path):
     (tmp_path / "square.mlir").write_text("""func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
       %y = arith.mulf %x, %x : tensor<4xf32>
@@ -72,6 +74,7 @@ def test_only_the_folders_of_a_line_are_dropped(package):
     assert stored_line("n must be a/b") == "n must be a/b"
 
 
+@pytest.mark.slow
 def test_a_reproducer_has_the_weights_only_on_request(tmp_path, monkeypatch):
     real, faulty = iree_tools.find_tool, tmp_path / "faulty"
     faulty.write_text("import os, signal\nos.kill(os.getpid(), signal.SIGSEGV)")
@@ -92,8 +95,10 @@ def test_a_reproducer_has_the_weights_only_on_request(tmp_path, monkeypatch):
         assert ("TILEWRIGHT_REPRODUCER_WEIGHTS=1 keeps" in str(raised.value)) != is_asked
 
 
+@pytest.mark.slow
 def test_a_report_still_joins_each_dispatch_to_its_line(package, tmp_path, monkeypatch):
     shown = []
+    monkeypatch.setattr(report, "_timings", lambda *_: "measuring a roofline takes seconds")
     monkeypatch.setattr(report, "render", lambda contents: shown.append(contents) or "")
     source, page = (package / "model.py").rename(package / "reported.py"), tmp_path / "page.html"
     flags = ["--input", "2xi64", "--seconds", "0.01", "-o", str(page)]

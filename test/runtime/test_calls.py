@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-import tilewright as tw
 import tilewright_runtime as rt
 from tilewright_runtime.backends import limits
 from tilewright_runtime.dtypes import DTYPES
@@ -24,7 +23,6 @@ def assert_product(result, a, b):
     np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_results_are_of_the_arguments_kind(program, operands):
     a, b = operands
     for given, kind in [((a, b), torch.Tensor), ((a.numpy(), b.numpy()), np.ndarray)]:
@@ -78,11 +76,11 @@ def test_threads_may_share_a_program(program, operands):
 
 
 @pytest.mark.slow
-def test_every_type_passes_through():
+def test_every_type_passes_through(assorted):
     names = [dtype.numpy.name for dtype in DTYPES.values()]
     args = [torch.tensor([[0, 1, 100]]).to(getattr(torch, name)) for name in names]
     args.append(torch.tensor(2.5))
-    program = tw.compile(lambda *xs: [x.expand(2, 3) for x in xs], args)
+    program = assorted["every_type"]
     torch.testing.assert_close(program(*args), [x.expand(2, 3) for x in args])
     types = [ml_dtypes.bfloat16 if name == "bfloat16" else name for name in names]
     arrays = [np.array([[0, 1, 100]]).astype(each) for each in types]
@@ -116,13 +114,10 @@ def test_an_unexpected_keyword_is_named(program, operands):
         program(*operands, c=operands[1])
 
 
-def test_an_argument_goes_by_position_or_by_keyword_however_it_was_compiled():
-    def function(x, scale, shift, unused=None, last=0):
-        return x * scale + shift + last
-
-    x, scale, shift = torch.randn(3, 4)
-    program = tw.compile(function, (x,), {"last": 1, "shift": shift, "scale": scale})
-    expected = function(x, scale, shift, last=1)
+@pytest.mark.slow
+def test_an_argument_goes_by_position_or_by_keyword_however_it_was_compiled(assorted):
+    program, (x, scale, shift) = assorted["keywords"], torch.randn(3, 3)
+    expected = x * scale + shift + 1
     torch.testing.assert_close(program(x, scale, shift, last=1), expected)
     torch.testing.assert_close(program(last=1, shift=shift, x=x, scale=scale), expected)
     with pytest.raises(rt.ArgumentError, match="scale is given by position and by keyword"):
@@ -131,8 +126,9 @@ def test_an_argument_goes_by_position_or_by_keyword_however_it_was_compiled():
         program(x, scale, shift, 1)
 
 
-def test_a_returned_argument_keeps_its_memory():
-    program = tw.compile(lambda x: x, (torch.empty(1 << 20),))
+@pytest.mark.slow
+def test_a_returned_argument_keeps_its_memory(assorted):
+    program = assorted["identity"]
     results = [program(np.arange(1 << 21, dtype=np.float32)[::2] * n) for n in range(4)]
     gc.collect()
     assert [result[5] for result in results] == [0, 10, 20, 30]
@@ -144,11 +140,9 @@ def test_a_call_past_the_limit_is_refused(program, operands):
         program(rows, operands[1])
 
 
-def test_a_tensor_inside_the_program_counts_too():
-    shapes = ({0: torch.export.Dim.DYNAMIC},)
-    program = tw.compile(
-        lambda x: (x[:, None] * x).softmax(0).sum(), (torch.ones(3),), None, shapes
-    )
+@pytest.mark.slow
+def test_a_tensor_inside_the_program_counts_too(assorted):
+    program = assorted["large_inside"]
     with pytest.raises(rt.ArgumentError, match="2,500,000,000 elements"):
         program(torch.ones(50_000))
 

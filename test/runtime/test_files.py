@@ -22,10 +22,12 @@ from support import ROOT
 from tilewright_runtime.backends.iree.memory_kinds import Type, Usage
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.format import artifact, sizes
-from tilewright_runtime.format.manifest import TargetInfo
+from tilewright_runtime.format.manifest import FORMAT_VERSION, TargetInfo
 from tilewright_runtime.format.variants import check_runs_here
 from tilewright_runtime.gpus.finding import present
 from tilewright_runtime.system import checksums, cpu
+
+CURRENT = ROOT / f"test/fixtures/format{FORMAT_VERSION}.vmfb"
 
 
 def rewritten(source, path, change):
@@ -54,7 +56,7 @@ def test_saving_over_a_loaded_program_does_not_disturb_it(product_file, tmp_path
     expected = program(*operands)
     program.save(path)
     assert path.read_bytes() == product_file.read_bytes()
-    tw.compile(torch.neg, (torch.ones(2),)).save(path)
+    rt.load(CURRENT).save(path)
     assert torch.equal(program(*operands), expected)
     assert list(tmp_path.iterdir()) == [path]
 
@@ -152,8 +154,15 @@ FORMAT_1 = {name: ROOT / f"test/fixtures/format1-{name}.vmfb" for name in ("x86_
 X, ROW = np.ones((2, 3), np.float32), np.array([-1])
 
 
-def test_a_file_of_format_1_still_runs():
-    program = rt.load(FORMAT_1[cpu.host_architecture()])
+# One runs through IREE, and the other as native code. They hold the same model.
+oldest_and_newest = pytest.mark.parametrize(
+    "source", [FORMAT_1[cpu.host_architecture()], CURRENT], ids=["format1", "current"]
+)
+
+
+@oldest_and_newest
+def test_a_file_of_format_1_or_10_still_runs(source):
+    program = rt.load(source)
     for total in ([7, 10], [13, 19]):
         results = program(X, ROW)
         assert (results["y"].tolist(), results["total"].tolist()) == ([[6, 9]] * 2, total)
@@ -216,6 +225,7 @@ def test_our_numbers_for_types_and_memories_are_irees():
         assert all(int(getattr(theirs, name)) == each for name, each in ours.__members__.items())
 
 
+@pytest.mark.slow
 def test_a_file_of_format_3_still_runs_or_names_the_subgroup_size(vulkan):
     path = ROOT / "test/fixtures/format3-lavapipe.vmfb"
     if any(each.info.subgroup_size == 8 for each in present(vulkan)):
@@ -242,12 +252,16 @@ def test_code_for_another_architecture_is_refused():
         rt.load(FORMAT_1[other])
 
 
-def test_any_damaged_byte_is_refused_or_harmless(tmp_path):
-    source, path = FORMAT_1[cpu.host_architecture()], tmp_path / "damaged.vmfb"
-    contents = source.read_bytes()
+@oldest_and_newest
+def test_any_damaged_byte_is_refused_or_harmless(source, tmp_path):
+    """Damages each byte of the headers and the directory, and samples every member's data."""
+    contents, path = source.read_bytes(), tmp_path / "damaged.vmfb"
     with zipfile.ZipFile(source) as archive:
-        headers = [each.header_offset + at for each in archive.infolist() for at in range(160)]
-    for at in {*headers, *range(0, len(contents), 97), *range(len(contents) - 500, len(contents))}:
+        positions = {*range(0, len(contents), 97), *range(archive.start_dir, len(contents))}
+        for each in archive.infolist():
+            end = min(artifact.member_offset(contents, each) + 8, each.header_offset + 160)
+            positions.update(range(each.header_offset, end))
+    for at in positions:
         path.unlink(missing_ok=True)
         path.write_bytes(contents[:at] + bytes([contents[at] ^ 0x15]) + contents[at + 1 :])
         try:
@@ -257,6 +271,7 @@ def test_any_damaged_byte_is_refused_or_harmless(tmp_path):
         assert program(X, ROW)["total"].tolist() == [7, 10], at
 
 
+@pytest.mark.slow
 def test_weights_are_checked_in_chunks_unless_that_is_declined(tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "_CHUNK_BYTES", 3000)
     weight, path = torch.full([5000], 3.0).index_fill(0, torch.tensor(0), 0.1), tmp_path / "w.vmfb"
@@ -280,9 +295,10 @@ def test_the_checksums_of_chunks_add_up(monkeypatch, has_threads):
         assert checksums.crc32(contents[:length]) == zlib.crc32(contents[:length])
 
 
-def test_weights_of_over_half_a_gigabyte_are_checked_too(product_file, tmp_path):
+def test_weights_of_over_half_a_gigabyte_are_checked_too(product_file, tmp_path, monkeypatch):
     """The member is a hole in the file, and its recorded checksum is that of no bytes."""
-    path = tmp_path / "large.vmfb"
+    path, lengths = tmp_path / "large.vmfb", []
+    monkeypatch.setattr(artifact, "crc32", lambda contents: lengths.append(len(contents)) or 1)
     with zipfile.ZipFile(product_file) as old, zipfile.ZipFile(path, "w") as new:
         manifest = json.loads(old.read("manifest.json"))
         new.writestr(member := zipfile.ZipInfo("large.bin"), b"")
@@ -292,6 +308,7 @@ def test_weights_of_over_half_a_gigabyte_are_checked_too(product_file, tmp_path)
         new.writestr("manifest.json", json.dumps(manifest | {"members": members}))
     with pytest.raises(rt.LoadError, match=r"large\.bin fails its CRC-32"):
         rt.load(path)
+    assert lengths == [513 << 20]
 
 
 def test_a_good_file_is_not_called_damaged_when_the_system_runs_out(product_file, monkeypatch):

@@ -56,12 +56,9 @@ def test_a_call_that_asks_for_no_gradient_works(function):
     assert torch.equal(weight.grad, expected.sum().expand_as(x))
 
 
-def test_a_gradient_through_a_changed_argument_is_refused():
-    def scale(target, factor):
-        target.mul_(factor)
-        return target, (factor * 2).bfloat16(), factor.argmax()
-
-    program = tw.compile(scale, (torch.ones(3), torch.ones(3)))
+@pytest.mark.slow
+def test_a_gradient_through_a_changed_argument_is_refused(assorted):
+    program = assorted["scale_in_place"]
     x, twos, base = torch.ones(3, requires_grad=True), torch.full([3], 2.0), torch.ones(2, 3)
     program(inner := x + 1, twos)
     same, narrow, position = program(row := base[1], x * 2)
@@ -88,6 +85,7 @@ def test_a_gradient_through_the_state_is_refused_and_keeps_no_activations():
     assert not program(torch.tensor([1]), torch.ones(1, 2)).requires_grad
 
 
+@pytest.mark.slow
 def test_a_gradient_through_a_tensor_on_the_device_is_refused(vulkan):
     program = tw.compile(lambda x: x * 2, (torch.ones(3),), target=vulkan)
     x = torch.ones(3, requires_grad=True)

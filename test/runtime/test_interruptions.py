@@ -6,10 +6,9 @@ import signal
 
 import numpy as np
 import pytest
-import torch
 
 import tilewright as tw
-from support import DYNAMIC, ROOT
+from support import ROOT
 from tilewright_runtime import tensors
 from tilewright_runtime.backends import limits
 from tilewright_runtime.system import cpu
@@ -60,9 +59,10 @@ def test_a_call_that_fails_a_check_needs_no_reset(rows, monkeypatch):
     assert copy.deepcopy(rows)(np.array([1]), ROW).tolist() == [2, 4]
 
 
-def test_changed_arguments_are_written_all_or_none(monkeypatch):
-    program = tw.compile(lambda a, b: (a.add_(1), b.add_(2)), (torch.ones(2), torch.ones(2)))
-    a, b, overwrite = np.zeros(2, np.float32), np.zeros(2, np.float32), tensors.overwrite
+@pytest.mark.slow
+def test_changed_arguments_are_written_all_or_none(assorted, monkeypatch):
+    program = assorted["add_in_place"]
+    a, b, overwrite = np.zeros(3, np.float32), np.zeros(3, np.float32), tensors.overwrite
 
     def interrupted_once(*arguments):
         monkeypatch.undo()
@@ -72,8 +72,8 @@ def test_changed_arguments_are_written_all_or_none(monkeypatch):
     monkeypatch.setattr(tensors, "overwrite", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         program(a, b)
-    assert (a.tolist(), b.tolist()) == ([1, 1], [2, 2])
-    assert program(a, b)[1].tolist() == [4, 4]
+    assert (a.tolist(), b.tolist()) == ([1] * 3, [2] * 3)
+    assert program(a, b)[1].tolist() == [4] * 3
 
 
 def outcomes_in_a_handler(uses):
@@ -107,12 +107,13 @@ def test_a_handler_cannot_use_a_program_whose_lock_its_thread_holds(rows):
     assert rows(np.array([1]), ROW).tolist() == [2, 4]
 
 
-def test_a_handler_inside_native_code_can_use_only_other_programs(product_file, monkeypatch):
+@pytest.mark.slow
+def test_a_handler_inside_native_code_can_use_only_other_programs(
+    assorted, product_file, monkeypatch
+):
     """The library calls back into Python before a large allocation, with its mutex held."""
-    outer = tw.Entry(lambda x: x[:, None] * x, (torch.ones(3),), dynamic_shapes=({0: DYNAMIC},))
-    program = tw.compile({"outer": outer, "negate": tw.Entry(torch.neg, (torch.ones(3),))})
-    other, x, outcomes = tw.load(product_file), np.ones(3, np.float32), []
-    uses = [lambda: program["outer"](x), lambda: program["negate"](x), program.reset]
+    program, other, x, outcomes = assorted, tw.load(product_file), np.ones(3, np.float32), []
+    uses = [lambda: program["outer"](x), lambda: program["large_inside"](x), program.reset]
     uses += [lambda: copy.deepcopy(program)]
     uses += [lambda: other(np.ones((1, 96), np.float32), np.ones((80, 96), np.float16))]
     for use in uses:
@@ -126,4 +127,4 @@ def test_a_handler_inside_native_code_can_use_only_other_programs(product_file, 
     assert program["outer"](np.full(4200, 2, np.float32)).min() == 4
     assert (outcomes.pop() == 96).all()
     assert_refused(outcomes, len(uses) - 1)
-    assert program["negate"](x).tolist() == [-1] * 3
+    assert program["outer"](-x).tolist() == [[1] * 3] * 3

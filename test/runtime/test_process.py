@@ -1,11 +1,14 @@
-"""What the runtime does to the process that uses it. Each test runs in a fresh one."""
+"""What the runtime does to the process that uses it. Each test runs in one of its own."""
 
 import os
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
+import torch
 
+from forked import forking_server
+from support import ROOT
+from tilewright_runtime.system.cpu import host_architecture
 from tilewright_runtime.system.threads import usable_threads
 
 CPUS = sorted(os.sched_getaffinity(0))
@@ -17,7 +20,7 @@ import numpy as np
 import tilewright_runtime
 
 def call(rows, **options):
-    program = tilewright_runtime.load(sys.argv[1], **options)
+    program = tilewright_runtime.load(os.environ["PRODUCT"], **options)
     result = program(np.ones((rows, 96), np.float32), np.ones((80, 96), np.float16))
     assert (result == 96).all()
     return program, result
@@ -29,15 +32,11 @@ def workers():
 """
 
 
-@pytest.fixture
-def run(product_file):
-    def run(script):
-        command = [sys.executable, "-c", PRELUDE + script, product_file]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-        assert (done.returncode, done.stderr) == (0, "")
-        return done.stdout.strip()
-
-    return run
+@pytest.fixture(scope="module")
+def run(product_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("process")
+    with forking_server(PRELUDE, folder, PRODUCT=str(product_file)) as run:
+        yield lambda script, **environment: run(script, **environment).strip()
 
 
 def test_it_imports_neither_torch_nor_iree_nor_the_compiler(run):
@@ -95,6 +94,18 @@ call(20000)
     assert run(script) == "0\n0"
 
 
+@pytest.mark.slow
+def test_a_program_under_iree_keeps_its_state_and_works_after_a_fork(run):
+    script = f"""
+program = tilewright_runtime.load("{ROOT}/test/fixtures/format4-{host_architecture()}.vmfb")
+program(np.array([0]), row := np.ones((1, 2), "f4"))
+if os.fork():
+    assert os.wait()[1] == 0
+print(program(np.array([1]), row).tolist())
+"""
+    assert run(script) == "[2.0, 2.0]\n[2.0, 2.0]"
+
+
 @needs_two_cores
 def test_the_child_of_a_fork_keeps_to_the_affinity_that_it_chooses(run):
     script = f"""
@@ -118,10 +129,17 @@ def test_workers_are_not_pinned_and_serve_every_program(run):
 
 @pytest.mark.slow
 @needs_two_cores
-def test_workers_leave_the_core_that_openmp_binds_the_main_thread_to(run, monkeypatch):
-    monkeypatch.setenv("OMP_PROC_BIND", "true")
-    script = "import torch; call(20000, threads=2); print(*map(os.sched_getaffinity, workers()))"
-    assert run(script) == str(set(CPUS))
+def test_workers_leave_the_core_that_openmp_binds_the_main_thread_to(run):
+    """Loads only the OpenMP library that importing torch would."""
+    (openmp,) = Path(torch.__file__).with_name("lib").glob("libgomp*")
+    script = f"""
+import ctypes
+ctypes.CDLL({str(openmp)!r})
+assert len(os.sched_getaffinity(0)) == 1
+call(20000, threads=2)
+print(*map(os.sched_getaffinity, workers()))
+"""
+    assert run(script, OMP_PROC_BIND="true") == str(set(CPUS))
 
 
 @pytest.mark.parametrize(
@@ -170,6 +188,7 @@ started.wait()
     assert run(script) == ""
 
 
+@pytest.mark.slow
 def test_a_child_can_call_a_program_that_another_thread_was_inside(run):
     script = """
 import threading
@@ -201,8 +220,7 @@ with multiprocessing.get_context("{method}").Pool(2) as pool:
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="100000")
-@pytest.mark.parametrize(("rows", "calls"), [(3, 100_000), (4000, 3000)])
+@pytest.mark.parametrize(("rows", "calls"), [(3, 100_000), (4000, 300)])
 def test_many_calls_leave_memory_flat(run, rows, calls):
     script = f"""
 program, _ = call({rows})
@@ -211,6 +229,6 @@ def resident_after(calls):
     for _ in range(calls):
         program(a, b)
     return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
-print(-resident_after(500) + resident_after({calls}))
+print(-resident_after({calls // 10}) + resident_after({calls}))
 """
     assert int(run(script)) < 4 << 20

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import zipfile
 from collections import Counter
 from itertools import accumulate
@@ -12,19 +13,23 @@ import torch
 from torch import nn
 
 import tilewright as tw
-from gpu_models import Counting, convolutional
-from support import DYNAMIC
+from gpu_models import Counting
+from support import DYNAMIC, exhaustive
 from tilewright.analysis.disassembly.footprints import footprints
 from tilewright.core.options import parse_limits
+from tilewright.stages.link.memory_limits import limit_buffers, limit_kernels
 from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.tracing.events import memory_change
 
 MLP = "{root}/samples/mlp.py:Mlp --input f32[batch,784]"
-slow = pytest.mark.slow
 
 
 def stateful():
     return nn.Sequential(nn.Linear(32, 300), nn.Softmax(-1), nn.Linear(300, 32), Counting())
+
+
+def convolutional():
+    return nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.MaxPool2d(3, 2, 1), nn.GroupNorm(4, 16))
 
 
 def encoder():
@@ -61,17 +66,17 @@ def recorded(program, x, path):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="stateful-shapes[15]|convolutional")
 @pytest.mark.parametrize(
     ("device", "make", "shapes"),
     [
-        ("cpu", stateful, [(70, 32)]),
         ("cpu", stateful, [(70, 32), (1, 32), (333, 32)]),
-        pytest.param("cpu", encoder, [(2, 9, 32), (5, 77, 32)], marks=slow),
-        pytest.param("cpu", convolutional, [(2, 3, 21, 18), (1, 3, 40, 33)], marks=slow),
-        pytest.param("cpu", sorting, [(40, 50), (7, 300)], marks=slow),
-        pytest.param("gpu", stateful, [(70, 32)], marks=slow),
-        pytest.param("gpu", stateful, [(70, 32), (33, 32)], marks=slow),
+        ("cpu", convolutional, [(2, 3, 21, 18), (1, 3, 40, 33)]),
+        ("gpu", stateful, [(70, 32)]),
+        *exhaustive(
+            ("cpu", encoder, [(2, 9, 32), (5, 77, 32)]),
+            ("cpu", sorting, [(40, 50), (7, 300)]),
+            ("gpu", stateful, [(70, 32), (33, 32)]),
+        ),
     ],
 )
 def test_the_plan_is_what_the_runtime_allocates(device, make, shapes, request, tmp_path):
@@ -88,9 +93,15 @@ def test_the_plan_is_what_the_runtime_allocates(device, make, shapes, request, t
         assert planned == pytest.approx({scope: real[scope] for scope in planned}, rel=0.05)
 
 
+@pytest.fixture
+def mlp(tilewright, made_once):
+    """Puts mlp.vmfb into the test's folder, and returns its artifact."""
+    folder = made_once("memory-mlp", lambda x: tilewright(f"compile {MLP} -o {x}/mlp.vmfb"))
+    return Artifact(shutil.copy(folder / "mlp.vmfb", "mlp.vmfb"))
+
+
 @pytest.mark.slow
-def test_inspect_gives_formulas_and_evaluates_them(tilewright):
-    tilewright(f"compile {MLP} -o mlp.vmfb")
+def test_inspect_gives_formulas_and_evaluates_them(tilewright, mlp):
     printed = tilewright("inspect mlp.vmfb").out
     assert re.search(r"cpu +arguments +3136\*batch\n", printed)
     assert re.search(r"cpu +transient +1024\*batch +a result of Mlp_dispatch_1.*hidden", printed)
@@ -122,7 +133,6 @@ def test_a_gpu_kernel_has_its_tiles_in_workgroup_memory(target, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="transient")
 @pytest.mark.parametrize(
     ("limit", "message"),
     [
@@ -137,15 +147,24 @@ def test_a_gpu_kernel_has_its_tiles_in_workgroup_memory(target, tmp_path):
         ("workgroup=100", r"workgroup memory is .*\n.*workgroup: Mlp_dispatch_1"),
     ],
 )
-def test_a_limit_fails_with_the_buffers_to_blame(limit, message, tilewright):
-    Path("mlp.vmfb").write_text("old")
-    failure = tilewright(f"compile {MLP} --memory-limit {limit} -o mlp.vmfb", 1)
-    assert re.search(message, failure.err) and Path("mlp.vmfb").read_text() == "old"
+def test_a_limit_fails_with_the_buffers_to_blame(limit, message, mlp):
+    with pytest.raises(tw.CompileError, match=message):
+        limit_buffers(mlp.manifest, limits := parse_limits(limit))
+        limit_kernels(mlp, limits)
+
+
+@pytest.mark.slow
+def test_a_limit_that_fails_leaves_the_old_output(tilewright):
+    """A limit on kernels is the last to be checked, once the program has been written."""
+    Path("pair.vmfb").write_text("old")
+    inputs = "--input 8x8xf32 --input 8x8xf32"
+    failure = tilewright(f"compile models.py:pair {inputs} --memory-limit stack=1 -o pair.vmfb", 1)
+    assert "stack memory is" in failure.err and Path("pair.vmfb").read_text() == "old"
 
 
 @pytest.mark.slow
 def test_a_limit_holds_at_every_size():
-    function, x = (lambda x: x.softmax(0) @ x.T), torch.ones(3, 4)
+    function, x = (lambda x: x[:, :1] * x[:, 0]), torch.ones(3, 4)
     bounded = ({0: torch.export.Dim("rows", max=1000)},)
     with pytest.raises(tw.CompileError, match="4,000,000 bytes at rows = 1000"):
         tw.compile(function, (x,), None, bounded, memory_limit={"results": "1MB"})
@@ -161,7 +180,7 @@ def test_a_size_that_depends_on_the_data_is_unknown_and_not_zero():
     program = tw.compile(function, (x,))
     assert program.amounts([x])(program.manifest.memory.scopes["cpu"]["results"]) is None
     with pytest.raises(tw.CompileError, match="depends on the data"):
-        tw.compile(function, (x,), memory_limit="1GB")
+        limit_buffers(program.manifest, parse_limits("1GB"))
 
 
 def test_limits_are_read_as_people_write_them():

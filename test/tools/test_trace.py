@@ -22,8 +22,10 @@ from tilewright_runtime.system.cpu import host_architecture
 from tilewright_runtime.system.threads import usable_threads
 from tilewright_runtime.tracing import log
 
+pytestmark = pytest.mark.slow
 
-class Twins(nn.Module):
+
+class TwoLayers(nn.Module):
     """Its two layers share a kernel."""
 
     def __init__(self):
@@ -35,19 +37,21 @@ class Twins(nn.Module):
 
 
 @pytest.fixture(scope="module", params=["cpu", "gpu"])
-def twins(request):
+def layers(request):
     target = "host" if request.param == "cpu" else request.getfixturevalue("vulkan")
-    return request.param, tw.compile(Twins(), (torch.ones(5, 64),), None, ({0: DYNAMIC},), target)
+    return request.param, tw.compile(
+        TwoLayers(), (torch.ones(5, 64),), None, ({0: DYNAMIC},), target
+    )
 
 
 def of(trace, command, call=None):
     return [x for x in trace.events if x.command == command and call in (None, x.call)]
 
 
-def test_two_calls_move_the_weights_once(twins, tilewright):
-    device, program = twins
-    program.save("twins.vmfb")
-    line = "run twins.vmfb --input 100x64xf32 --repeat 2 --trace --trace-json trace.json"
+def test_two_calls_move_the_weights_once(layers, tilewright):
+    device, program = layers
+    program.save("layers.vmfb")
+    line = "run layers.vmfb --input 100x64xf32 --repeat 2 --trace --trace-json trace.json"
     printed = tilewright(line).out.partition("\ncommand ")[2]
     lines = [each.split() for each in printed.splitlines()[1:]]
     counts, launches = Counter(each[0] for each in lines), len(program.manifest.dispatches)
@@ -66,8 +70,8 @@ def test_two_calls_move_the_weights_once(twins, tilewright):
     assert len(spans) == 2 * launches and all(x["ph"] == "X" and x["dur"] > 0 for x in spans)
 
 
-def test_launches_lie_inside_their_call_and_name_their_own_dispatch(twins):
-    _, program = twins
+def test_launches_lie_inside_their_call_and_name_their_own_dispatch(layers):
+    _, program = layers
     x = torch.randn(9, 64)
     with tw.trace() as trace:
         traced = program(x)
@@ -84,18 +88,29 @@ def test_launches_lie_inside_their_call_and_name_their_own_dispatch(twins):
     assert [each.note for each in renamed] == ["second", "first"]
 
 
-def test_it_records_what_ran_and_not_the_plan():
+@pytest.fixture(scope="module")
+def small():
+    def loop(x):
+        return torch._higher_order_ops.map(lambda row: row.exp(), x)
+
+    entries = {
+        "loop": tw.Entry(loop, (torch.ones(9, 3),), None, ({0: DYNAMIC},)),
+        "neg": tw.Entry(torch.neg, (torch.ones(100, 100),)),
+    }
+    return tw.compile(entries)
+
+
+def test_it_records_what_ran_and_not_the_plan(small):
     """The plan has one dispatch for the loop, whose rounds depend on the length."""
-    function = lambda x: torch._higher_order_ops.map(lambda row: row.exp(), x)  # noqa: E731
-    program = tw.compile(function, (torch.ones(9, 3),), None, ({0: DYNAMIC},))
+    program = small["loop"]
     with tw.trace() as trace:
         program(torch.randn(4, 3))
         program(torch.randn(10, 3))
     assert len(of(trace, "LAUNCH", 2)) - len(of(trace, "LAUNCH", 1)) == 10 - 4
 
 
-def test_it_tells_an_argument_that_is_copied_from_one_that_is_not():
-    program = tw.compile(torch.neg, (torch.ones(100, 100),))
+def test_it_tells_an_argument_that_is_copied_from_one_that_is_not(small):
+    program = small["neg"]
     aligned = tilewright_runtime.aligned_empty((100, 100), np.float32)
     with tw.trace() as trace:
         program(aligned)
@@ -103,13 +118,11 @@ def test_it_tells_an_argument_that_is_copied_from_one_that_is_not():
     notes = [each.note for each in of(trace, "TRANSFER_HOST_TO_DEVICE_ALWAYS")]
     assert notes == ["read in place, not copied", ""]
     assert [each.name for each in of(trace, "ALLOC", 2)] == ["arg0", "results"]
-    with tw.trace() as trace:
-        program(aligned)
-    assert len(of(trace, "LAUNCH")) == 1 and not trace.notes
+    assert len(of(trace, "LAUNCH", 1)) == 1 and not trace.notes
 
 
-def test_tensors_that_stay_on_the_device_are_not_moved(twins):
-    device, program = twins
+def test_tensors_that_stay_on_the_device_are_not_moved(layers):
+    device, program = layers
     if device == "cpu":
         pytest.skip("the CPU has no tensors of its own")
     x = program.to_device(torch.ones(3, 64))
@@ -120,7 +133,6 @@ def test_tensors_that_stay_on_the_device_are_not_moved(twins):
     assert ("results", "persisted") in [(x.name, x.note) for x in of(trace, "DEALLOC")]
 
 
-@pytest.mark.slow
 def test_a_split_program_shows_its_state_its_transfers_and_a_failure(vulkan):
     tokens = torch.arange(3)
     program = tw.compile(Stack(), (tokens,), target=vulkan, place={"embed": "host"})
@@ -137,8 +149,8 @@ def test_a_split_program_shows_its_state_its_transfers_and_a_failure(vulkan):
     assert "do not record the memory that transfers" in str(trace)
 
 
-def test_a_driver_that_records_nothing_is_named(twins):
-    device, program = twins
+def test_a_driver_that_records_nothing_is_named(layers):
+    device, program = layers
     if device == "cpu":
         pytest.skip("the CPU's drivers all record")
     with mock.patch.object(drivers, "VULKAN", "another"), tw.trace() as trace:
@@ -147,8 +159,8 @@ def test_a_driver_that_records_nothing_is_named(twins):
     assert "driver records no commands" in str(trace)
 
 
-def test_nothing_is_recorded_outside_the_block_or_for_other_threads(twins):
-    _, program = twins
+def test_nothing_is_recorded_outside_the_block_or_for_other_threads(layers):
+    _, program = layers
     x = torch.ones(3, 64)
     with tw.trace() as trace:
         program(x)

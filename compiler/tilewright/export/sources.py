@@ -12,11 +12,7 @@ from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.examples import shapes_for
 from tilewright_runtime.format.manifest import Manifest
 
-_TEMPLATES = {
-    "header.h": "{}.h",
-    "example.c": "{}_example.c",
-    "config.cmake": "{}Config.cmake",
-}
+_TEMPLATES = {"header.h": "{}.h", "example.c": "{}_example.c", "config.cmake": "{}Config.cmake"}
 
 
 def write_sources(

@@ -142,6 +142,7 @@ def _with_bf16(values: np.ndarray) -> np.ndarray:
 
 
 def _static_spec(text: str) -> Spec:
-    if not all(isinstance(size, int) for size in (spec := parse_spec(text)).shape):
+    spec = parse_spec(text)
+    if not all(isinstance(size, int) for size in spec.shape):
         raise UsageError(f"'{text}' has a dynamic size; an input needs all of its sizes")
     return spec

@@ -214,7 +214,7 @@ class Manifest:
         return GPU if self.gpu and position not in self.cpu_results else CPU
 
     def to_json(self) -> str:
-        stored = {"format_version": FORMAT_VERSION, **vars(self)}
+        stored = {"format_version": FORMAT_VERSION, **_as_json(self)}
         del stored["has_unguarded_library"], stored["costs_notice"]
         return json.dumps(stored, indent=2, default=_as_json)
 
@@ -250,4 +250,6 @@ class Manifest:
 
 
 def _as_json(record: Any) -> dict[str, Any]:
-    return record.to_json() if isinstance(record, Signature) else vars(record)
+    if isinstance(record, Signature):
+        return record.to_json()
+    return {each.name: getattr(record, each.name) for each in fields(record)}

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import takewhile
 from typing import Any, cast
 
@@ -204,7 +204,8 @@ class Signature:
             raise ArgumentError(f"expected {wanted} {noun}, got {got}; the signature is {self}")
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {x: [spec.to_json() for spec in getattr(self, x)] for x in _TENSORS}
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        return own | {x: [spec.to_json() for spec in getattr(self, x)] for x in _TENSORS}
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Signature":

@@ -24,11 +24,7 @@ from tilewright_runtime.format.signature import ENTRY, choose_entry
 from tilewright_runtime.tasks.text.model import Model
 from tilewright_runtime.tensors import as_torch
 from tilewright_runtime.text import file_and_line, table
-from tilewright_tools.examples import (
-    Example,
-    add_source_flags,
-    read_examples,
-)
+from tilewright_tools.examples import Example, add_source_flags, read_examples
 from tilewright_tools.flags import add_build_flags, build_options, caching
 from tilewright_tools.sources import entry_of, is_python, load_python, source_path
 

@@ -3,12 +3,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from tilewright.analysis.costs.memory_report import (
-    SHOWN_BUFFERS,
-    largest_buffers,
-    scopes,
-    summary,
-)
+from tilewright.analysis.costs.memory_report import SHOWN_BUFFERS, largest_buffers, scopes, summary
 from tilewright.analysis.disassembly.footprints import footprints
 from tilewright_runtime.command.arrays import in_order, read_type
 from tilewright_runtime.command.flags import add_entry, add_inputs, add_program, existing_program
@@ -24,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
     add_entry(parser, "of several entry points, the only one to list")
     add_inputs(
-        parser,
-        "a static SPEC or a .npy file for each argument, at whose sizes memory is counted",
+        parser, "a static SPEC or a .npy file for each argument, at whose sizes memory is counted"
     )
     parser.add_argument("--json", action="store_true", help="print the manifest and the memory")
 
@@ -42,10 +36,7 @@ def run(args: argparse.Namespace) -> None:
         inputs = in_order(args.input, manifest.signature.input_names, read_type)
         amounts = Amounts.of_call(manifest.signature, inputs)
     if args.json:
-        memory = {
-            **summary(manifest, amounts),
-            "kernels": list(map(asdict, footprints(artifact))),
-        }
+        memory = {**summary(manifest, amounts), "kernels": list(map(asdict, footprints(artifact)))}
         print(json.dumps(json.loads(manifest.to_json()) | {"memory_report": memory}, indent=2))
         return
     lines = [line for each in views.values() for line in _signature(each, has_others)]

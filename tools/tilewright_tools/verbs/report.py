@@ -23,11 +23,7 @@ from tilewright_runtime.examples import default_inputs
 from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.format.signature import Signature, choose_entry
 from tilewright_runtime.system.files import replacing
-from tilewright_tools.examples import (
-    add_source_flags,
-    read_examples,
-    specs_for,
-)
+from tilewright_tools.examples import add_source_flags, read_examples, specs_for
 from tilewright_tools.flags import add_build_flags, build_options, caching
 from tilewright_tools.sources import import_source, is_python, source_path
 
