@@ -71,7 +71,8 @@ def pytest_collection_modifyitems(config, items):
 
 def _may_open_a_gpu(item):
     """Sorts such tests last. Once lavapipe is open, threads spin until the worker ends."""
-    return any(each in item.fixturenames or each in item.name for each in ("gpu", "vulkan"))
+    names = item.name, *item.fixturenames
+    return any(word in name for name in names for word in ("gpu", "vulkan"))
 
 
 def _is_excepted(case, position, but=None, but_every=None):
