@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright import progress
+from tilewright import progress, schemes
 from tilewright.core.options import Options
 from tilewright.core.passes import PythonPass, Step, UpstreamPass
 from tilewright.core.unit import Unit, new_context
@@ -33,6 +33,8 @@ from tilewright.stages.link.lower_transfers import lower_transfers
 from tilewright.stages.link.protect_arguments import protect_arguments
 from tilewright.stages.link.separate_updates import separate_updates
 from tilewright.stages.link.spare_loop_copies import spare_loop_copies
+from tilewright.stages.quantize.assign_schemes import assign_schemes
+from tilewright.stages.quantize.write_schemes import write_schemes
 from tilewright.stages.simplify.allow_reciprocals import allow_reciprocals
 from tilewright.stages.simplify.expand_sorts import expand_sorts
 from tilewright.stages.simplify.expand_transforms import expand_transforms
@@ -49,16 +51,10 @@ from tilewright.stages.simplify.propagate_layouts import propagate_layouts
 from tilewright.stages.simplify.sink_reshapes import sink_reshapes
 from tilewright.stages.simplify.sink_widening import sink_widening
 from tilewright.stages.simplify.unfold_windows import unfold_windows
-from tilewright.stages.tiling.calibrate import calibrate
-from tilewright.stages.tiling.fold_dequantization import fold_dequantization
 from tilewright.stages.tiling.guard_caches import guard_caches
 from tilewright.stages.tiling.keep_thin_contractions import keep_thin_contractions
 from tilewright.stages.tiling.narrow_images import narrow_images
 from tilewright.stages.tiling.pack_weights import pack_weights
-from tilewright.stages.tiling.quantize_layers import quantize_layers
-from tilewright.stages.tiling.quantize_weights import quantize_weights
-from tilewright.stages.tiling.round_inputs import round_inputs
-from tilewright.stages.tiling.scale_weights import scale_weights
 from tilewright.stages.tiling.share_weights import share_weights
 from tilewright.stages.tiling.split_attention import split_attention
 from tilewright.stages.tiling.split_k import split_k
@@ -66,7 +62,6 @@ from tilewright.stages.tiling.split_reductions import split_reductions
 from tilewright.stages.tiling.tile_attention import tile_attention
 from tilewright.stages.tiling.tile_contractions import tile_contractions
 from tilewright.stages.tiling.transform_convolutions import transform_convolutions
-from tilewright.stages.tiling.warn_of_precision import warn_of_precision
 from tilewright.targets import Targets
 from tilewright.toolchain.iree_tools import is_upstream_pass
 from tilewright_runtime import Error, UsageError
@@ -128,26 +123,18 @@ STAGES = (
             _CSE,
         ],
     ),
+    Stage("quantize", [PythonPass(assign_schemes), PythonPass(write_schemes)]),
     # From here until the kernels exist, canonicalizing would rewrite the packs that they read.
     Stage(
         "tiling",
         [
-            PythonPass(warn_of_precision),
             PythonPass(split_attention),
-            # The examples run through the program as it is before anything is rounded.
-            PythonPass(calibrate),
             PythonPass(tile_attention),
             PythonPass(guard_caches),
             # The guards of caches are reductions too.
             PythonPass(split_reductions),
-            PythonPass(fold_dequantization),
-            PythonPass(quantize_layers),
-            PythonPass(round_inputs),
             PythonPass(transform_convolutions),
             PythonPass(narrow_images),
-            PythonPass(scale_weights),
-            PythonPass(quantize_weights),
-            # Only now is it known which contractions stay in f32.
             PythonPass(keep_thin_contractions),
             PythonPass(split_k),
             PythonPass(tile_contractions),
@@ -241,8 +228,7 @@ def run_stages(
         raise UsageError(f"the IR is already past the stage {last}: it stopped after {unit.stage}")
     _check_target(unit, options)
     _check_tuning(unit, options)
-    if options.calibration and first > STAGE_NAMES.index("tiling"):
-        raise UsageError("the IR is past the stage tiling, which calibrates; resume from before it")
+    _check_schemes(unit, options)
     for number in range(first, STAGE_NAMES.index(last) + 1):
         progress.enter(STAGE_NAMES[number])
         for step in STAGES[number].steps:
@@ -259,6 +245,18 @@ def build(unit: Unit, output: Path, options: Options) -> None:
     run_stages(unit, options)
     progress.enter(STAGE_NAMES[-1])
     link(unit, STAGES[-1].steps, output, options)
+
+
+def _check_schemes(unit: Unit, options: Options) -> None:
+    if unit.stage in STAGE_NAMES[STAGE_NAMES.index("quantize") :] and options.calibration:
+        raise UsageError(
+            "the IR is past the stage quantize, which calibrates; resume from before it"
+        )
+    missing = [each.name for each in options.schemes if each not in schemes.recorded(unit.op)]
+    if unit.stage == "quantize" and missing:
+        raise UsageError(
+            f"the IR was quantized without {missing[0]}; resume from before that stage"
+        )
 
 
 def _check_tuning(unit: Unit, options: Options) -> None:

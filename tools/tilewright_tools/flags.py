@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilewright.calibration.calibrator import calibrator_for
-from tilewright.core.options import PRECISIONS, Options, parse_patterns, parse_places
+from tilewright.core.options import EXACT, Options, parse_patterns, parse_places
 from tilewright.frontend.caching import CACHE_TYPES, Caching
 from tilewright.schedule.tuning_choices import read_choices
+from tilewright.schemes import values_of
 from tilewright_runtime.command.flags import positive
 
 
@@ -43,13 +44,13 @@ def add_code_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--precision",
-        choices=PRECISIONS,
-        default="exact",
+        choices=[EXACT, *values_of("precision")],
+        default=EXACT,
         help="the type that matmuls and convolutions multiply; they accumulate in 32 bits",
     )
     parser.add_argument(
         "--weights",
-        choices=["int8", "int4", "fp8"],
+        choices=values_of("weights"),
         help="quantize the weights of matmuls, convolutions and embeddings",
     )
     parser.add_argument(

@@ -18,10 +18,10 @@ from tilewright.analysis.module_devices import forget_devices
 from tilewright.calibration.examples import Examples, as_examples
 from tilewright.calibration.sessions import Session, sessions
 from tilewright.core.options import Options
-from tilewright.core.statistics import Probe, Statistics
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.locations import located
+from tilewright.weights.statistics import Probe, Statistics
 from tilewright_runtime import Program, RunError, UsageError
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.format import trees
@@ -37,11 +37,11 @@ class Calibrator:
     examples: Examples
     """The calibration inputs, which are read once and one at a time, so a generator will do."""
 
-    def observe(self, unit: Unit, probes: Mapping[Probe, int]) -> list[Statistics]:
-        """Each probe comes with the position of the statistics that it adds to."""
+    def observe(self, unit: Unit, probes: Mapping[Probe, int]) -> dict[int, Statistics]:
+        """Gathers statistics for each number. Probes with the same number add to the same ones."""
         signatures = unit.signatures
         pending = self._calls(signatures, unit.weights.attachments)
-        seen = list({at: _statistics_for(x) for x, at in probes.items()}.values())
+        seen = {at: _statistics_for(x) for x, at in probes.items()}
         by_entry: dict[str, dict[Probe, Statistics]] = {name: {} for name in signatures}
         bodies = {ops.body(each): name for name, each in unit.entries.items()}
         for probe, at in probes.items():

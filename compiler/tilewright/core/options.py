@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from tilewright.core.statistics import Probe, Statistics
 from tilewright.core.submodules import covers
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir
 from tilewright.mlir.locations import is_kept_exact, module_path
+from tilewright.schemes import SCHEMES, Scheme, requested, values_of
 from tilewright_runtime import UsageError
 from tilewright_runtime.format.costs import Scope
 
 if TYPE_CHECKING:
     from tilewright.schedule.tuning_choices import Choices
+    from tilewright.weights.statistics import Probe, Statistics
 
-PRECISIONS = ("exact", "bf16", "int8")
-WEIGHTS = (None, "int8", "int4", "fp8")
+EXACT = "exact"
 KERNEL_SCOPES = ("workgroup", "stack")
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
@@ -27,7 +27,7 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE |
 class Calibration(Protocol):
     """Runs examples through a unit, which takes the whole pipeline and so lies above it."""
 
-    def observe(self, unit: Unit, probes: Mapping[Probe, int]) -> list[Statistics]: ...
+    def observe(self, unit: Unit, probes: "Mapping[Probe, int]") -> "dict[int, Statistics]": ...
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Options:
     dump_dir: Path | None = None
     timeout: float | None = None
     """Seconds that one run of IREE may take. None scales with the size of the model."""
-    precision: str = PRECISIONS[0]
+    precision: str = EXACT
     weights: str | None = None
     """How weights are quantized. None keeps their values."""
     place: tuple[tuple[str, str], ...] = ()
@@ -53,21 +53,30 @@ class Options:
     """Patterns of the submodules that `precision` and `weights` leave as they are."""
 
     def __post_init__(self) -> None:
-        for name, allowed in (("precision", PRECISIONS), ("weights", WEIGHTS)):
-            if (value := getattr(self, name)) not in allowed:
-                choices = f"{', '.join(map(repr, allowed[:-1]))} or {allowed[-1]!r}"
+        for name, default in (("precision", EXACT), ("weights", None)):
+            if (value := getattr(self, name)) not in (allowed := [default, *values_of(name)]):
+                choices = _either(list(map(repr, allowed)))
                 raise UsageError(f"{name}={value!r} is not supported; choose {choices}")
-        if self.calibration and self.precision != "int8" and self.weights not in ("int8", "int4"):
+        if self.calibration and not any(each.calibrates for each in self.schemes):
+            choices = _either([f"{x.option}={x.value!r}" for x in SCHEMES if x.calibrates])
             raise UsageError(
                 "calibration chooses the integers of a quantized model; "
-                "add precision='int8', weights='int8' or weights='int4', or leave it out"
+                f"add {choices}, or leave it out"
             )
-        if self.exclude and self.precision == "exact" and not self.weights:
+        if self.exclude and not self.schemes:
             raise UsageError("exclude exempts submodules from precision and weights; set one")
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return requested(self.precision, self.weights)
 
     def excludes(self, op: ir.Operation) -> bool:
         path = module_path(op.location)
         return is_kept_exact(op.location) or any(covers(each, path) for each in self.exclude)
+
+
+def _either(choices: list[str]) -> str:
+    return f"{', '.join(choices[:-1])} or {choices[-1]}"
 
 
 def parse_patterns(patterns: Iterable[str] | str | None) -> tuple[str, ...]:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tilewright.core.statistics import Statistics
 from tilewright.core.weight_table import WeightTable
 from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.mlir.diagnostics import compile_error
@@ -31,8 +30,6 @@ class Unit:
     def __init__(self, module: ir.Module) -> None:
         self.module = module
         self.weights = WeightTable()
-        self.statistics: list[Statistics] = []
-        """The statistics that `calibrate` gathers for the later passes of the tiling stage."""
 
     @property
     def op(self) -> ir.Operation:
@@ -90,11 +87,6 @@ class Unit:
 
     def _signatures(self) -> dict[str, Any]:
         return json.loads(attributes.get(self.op, tags.SIGNATURES) or "{}")
-
-    def observation(self, position: int | None) -> Statistics | None:
-        """None unless this process has calibrated, and the tensor had any elements."""
-        found = None if position is None or not self.statistics else self.statistics[position]
-        return found if found and found.rows else None
 
     def functions(self) -> list[ir.Operation]:
         top = ops.operations(ops.body(self.op))

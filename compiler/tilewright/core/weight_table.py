@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.core.spill import Spill
-from tilewright.mlir import ir, ops, util
+from tilewright.mlir import ir, ops, tags, util
 from tilewright_runtime import CompileError
 from tilewright_runtime.backends.iree.binding import hal
 from tilewright_runtime.dtypes import DTYPES
@@ -130,6 +130,15 @@ def declarations(module: ir.Operation) -> dict[str, ir.Operation]:
         and "initial_value" in op.attributes
         and str(op.attributes["initial_value"]).startswith(_REFERENCE)
     }
+
+
+def record_model_scales(declaration: ir.Operation, scales: np.ndarray) -> None:
+    """Records the scales that a weight was dequantized by. They must broadcast to its shape."""
+    for axis in range(scales.ndim):
+        first = scales.take([0], axis)
+        scales = first if (scales == first).all() else scales
+    values = np.ascontiguousarray(scales, np.float32)
+    declaration.attributes[tags.MODEL_SCALES] = ir.DenseElementsAttr.get(values)
 
 
 def load_weight(declaration: ir.Operation) -> ir.Value:

@@ -21,6 +21,7 @@ from tilewright.dynamo.numbers import Numbers, carried
 from tilewright.dynamo.results import Results
 from tilewright.dynamo.views import example, split_off_views
 from tilewright.frontend.recording.generator import refusing_draws
+from tilewright.schemes import requested
 from tilewright_runtime import ArgumentError, CompileError, Program, UsageError
 from tilewright_runtime.calls import gradients
 from tilewright_runtime.calls.effects import CannotWriteBack
@@ -77,7 +78,7 @@ class CompiledGraph:
 
     def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
-        needs_constants = options.get("precision") == "int8"
+        needs_constants = any(x.needs_constants for x in requested(options.get("precision")))
         by_default = needs_constants or bool(torch._inductor.config.freezing)
         freeze = self._options.pop("freeze", by_default)
         if not isinstance(freeze, bool):

@@ -2,7 +2,7 @@
 
 `w.t()`, `w * 2` and a small table of sines become weights. `w.float()`, `w.expand(...)`, ranges and
 masks stay in the graph, where kernels compute them as they go at no cost in memory. A weight that
-PT2E dequantizes is always folded, and becomes integers again in `fold-dequantization`.
+PT2E dequantizes is always folded, and keeps its scales for the stage quantize.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from tilewright.frontend.decompositions import quantized
 from tilewright.frontend.export import summary
 from tilewright.frontend.frames import located_at
+from tilewright.frontend.recording import model_scales
 from tilewright_runtime import CompileError
 
 # Folding may grow the weights by this many bytes plus this share of their size, in total.
@@ -48,7 +49,7 @@ def _fold(graph: Graph, weights: dict[Node, torch.Tensor]) -> None:
         if node not in known:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: evaluate(n, known))
             try:
-                known[node] = node.target(*args, **kwargs)
+                known[node] = model_scales.evaluate(node.target, args, kwargs)
             except (RuntimeError, IndexError) as error:
                 problem = f"{node.target} fails: {summary(error)}"
                 raise CompileError(located_at(node, problem)) from error

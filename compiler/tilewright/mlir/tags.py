@@ -32,15 +32,15 @@ STATE_IS_CACHE = "tilewright.state_is_cache"
 """Says that the state is only a cache, which is written in place even if a check may fail later."""
 MASKS_ISOLATE = "tilewright.masks_isolate"
 """Says that attention masks hide empty slots or other sequences, where a NaN must not count."""
-LAYERS_QUANTIZED = "tilewright.quantized"
-"""Says that `quantize-layers` has run."""
+SCHEMES = "tilewright.schemes"
+"""The names of the quantization schemes that the layers were offered to."""
 
 # On a weight's declaration.
 
 LAYOUT = "tilewright.layout"
 """The name of the layout in which the weight is stored, for reports."""
-QUANTIZED = "tilewright.quantized"
-"""The integer format in which the weight is to be stored."""
+MODEL_SCALES = "tilewright.model_scales"
+"""The scales by which a quantized model has dequantized the weight, broadcast over it."""
 
 # On an operation on tensors.
 
@@ -70,8 +70,10 @@ NARROW_TERMS = "tilewright.narrow_terms"
 """The number of products that an mmt4d of bytes can add in 16 bits."""
 DECODES = "tilewright.decodes"
 """Marks the operation that decodes a weight's quantized panels, with their number of bits."""
-OBSERVED = "tilewright.observed"
-"""The position, among the unit's statistics, of those of the operation's calibrated input."""
+SCHEME = "tilewright.scheme"
+"""The quantization scheme of a layer, or of a weight's declaration, with its parameters."""
+MAY_ROUND = "tilewright.may_round"
+"""Marks attention's second contraction if a scheme lets both multiply in bf16."""
 ATTENTION = "tilewright.attention"
 """Marks the first contraction of attention, which no pass may then treat as a plain matmul."""
 IN_PAIRS = "tilewright.in_pairs"

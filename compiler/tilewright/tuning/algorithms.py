@@ -61,7 +61,7 @@ def choose_algorithms(run: TuningRun, unit: Unit, accepted: Choices) -> list[Tun
 
 def _convolutions(run: TuningRun, unit: Unit, accepted: Choices) -> list[_Convolution]:
     locations, tiles = defaultdict[str, set[tuple[str, str | None]]](set), {}
-    for product, workload, tile in eligible_convolutions(unit, run.model.options, Constants(unit)):
+    for product, workload, tile in eligible_convolutions(unit, Constants(unit)):
         line = source_line(product.op.location)
         locations[workload].add((module_path(product.op.location), line and stored_line(line)))
         tiles[workload] = tile

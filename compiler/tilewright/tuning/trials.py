@@ -12,9 +12,8 @@ from tilewright.tuning.run import TuningRun
 from tilewright.tuning.search import Candidate, Experience, Search, next_candidate
 from tilewright.tuning.workers import Failure
 
-# The tolerance for a kernel's answer, by precision. Under "bf16" a kernel may round its result to
-# bf16, whatever type it stores.
-_TOLERANCES = {"exact": 1e-4, "bf16": 2**-6, "int8": 1e-4}
+# How far a candidate's result may lie from the default schedule's, as a share of its scale.
+_TOLERANCE = 1e-4
 
 
 class Trials:
@@ -63,7 +62,7 @@ class Trials:
         if isinstance(built, Failure):
             return built
         run, harness = self._run, search.task.harness
-        tolerance = _TOLERANCES[run.model.options.precision]
+        tolerance = max([_TOLERANCE, *(x.kernel_tolerance for x in run.model.options.schemes)])
         settings = run.model.threads, tolerance, max(search.speedups.values())
         job = partial(harness.measure, built, self._defaults[search], *settings)
         (result,) = run.workers.run([job], run.timeout or run.limit)

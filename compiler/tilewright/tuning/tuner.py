@@ -41,7 +41,7 @@ from tilewright_runtime.format.variants import obstacle
 from tilewright_runtime.system.threads import usable_cpus
 from tilewright_runtime.tensors import checked_array
 
-_LAST_SHARED_STAGE = "simplify"
+_LAST_SHARED_STAGE = "quantize"
 # With more workers, a batch would try too many candidates before the search learns from any.
 _MOST_WORKERS = 4
 # The tolerances for the model's answers, relative to a result's largest magnitude. The second is
@@ -87,8 +87,7 @@ def tune(
         closing(Workers(min(cores, _MOST_WORKERS), folder := Path(name))) as workers,
     ):
         unit, tensors = load()
-        target = _prepare(unit, options)
-        options = _calibrated(unit, options)
+        target, options = _prepare(unit, options), replace(options, calibration=None)
         model = _save(unit, tensors, options, min(request.threads or cores, cores), folder)
         log, display = TuningLog.for_appending(request.log), Display(deadline, request.progress)
         for notice in log.notices:
@@ -104,6 +103,9 @@ def tune(
 
 def _prepare(unit: Unit, options: Options) -> str:
     """Runs the stages that no schedule affects, checks the target, and returns its name."""
+    # Calibration that only chooses the integers of weights changes no kernel.
+    if not any(each.calibrates == "activations" for each in options.schemes):
+        options = replace(options, calibration=None)
     pipeline.run_stages(unit, options, _LAST_SHARED_STAGE)
     targets = Targets.of(unit.op)
     if targets.gpu:
@@ -114,15 +116,6 @@ def _prepare(unit: Unit, options: Options) -> str:
     if problem := obstacle(target):
         raise UsageError(f"{target.cpu} cannot be tuned on this machine: {problem}")
     return targets.cpus[0].name
-
-
-def _calibrated(unit: Unit, options: Options) -> Options:
-    """Calibrates and quantizes the unit once for all the builds, since that decides which kernels
-    there are. Returns the options without the calibration."""
-    if options.calibration and options.precision == "int8":
-        for name in ("calibrate", "fold-dequantization", "quantize-layers"):
-            pipeline.find_step(name).run(unit, options)
-    return replace(options, calibration=None)
 
 
 def _save(
@@ -136,7 +129,7 @@ def _save(
     (folder / "inputs").write_bytes(pickle.dumps(inputs))
     unit.write(folder / "model.mlir")
     is_short = any(each.dtype.numpy.itemsize < 4 for each in signature.outputs)
-    is_lossy = options.precision != "exact" or options.weights or is_short
+    is_lossy = options.schemes or is_short
     tolerance = _LOSSY_TOLERANCE if is_lossy else _TOLERANCE
     return WholeModel(folder / "model.mlir", folder / "inputs", options, threads, tolerance)
 
@@ -147,7 +140,7 @@ def _tune(run: TuningRun, unit: Unit) -> Tuning:
     run.build(Choices())
     best = Choices.of(run.log.records).best.values()
     known = [each for each in best if each.target == run.target and (each.speedup or 1) > 1]
-    convolutions = eligible_convolutions(unit, run.model.options, Constants(unit))
+    convolutions = eligible_convolutions(unit, Constants(unit))
     names = {workload for _, workload, _ in convolutions}
     accepted = Choices().adding(x for x in known if x.workload in names)
     algorithms = choose_algorithms(run, unit, accepted)

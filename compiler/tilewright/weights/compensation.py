@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewright.core.statistics import Moments
+from tilewright.weights.statistics import Moments
 
 # Errors reach the columns of one batch one by one, and all later columns in one matmul.
 _BATCH = 64

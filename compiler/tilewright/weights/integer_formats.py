@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from tilewright.core.statistics import Moments
 from tilewright.weights.compensation import round_compensating
+from tilewright.weights.statistics import Moments
 from tilewright_runtime.system.threads import usable_cpus
 
 GROUP = 32

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.core.statistics import Moments
 from tilewright.mlir import attributes, ir, ops, tags, tensor, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
@@ -18,8 +17,6 @@ from tilewright.weights.uses import hoisted
 
 Groups = list[list[int]]
 """A tensor's axes for the batch, if there is one, for the rows and for K."""
-
-_SAMPLED_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -43,8 +40,8 @@ class Panels:
 
     def element(self, batch: Index, row: Index, k: Index) -> ir.Value:
         *_, width, together = self.values.type.shape
-        place = [batch, row // width, k // together, row % width, k % together]
-        return _read(self.values, place[-self.values.type.rank :])
+        position = [batch, row // width, k // together, row % width, k % together]
+        return _read(self.values, position[-self.values.type.rank :])
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,6 @@ class QuantizedPanels:
     words: ir.Value
     scales: ir.Value
     int_format: IntegerFormat
-    error: float | None = None
-    """Of the products with the calibration examples, for panels that were just made."""
 
     @staticmethod
     def make(
@@ -64,29 +59,24 @@ class QuantizedPanels:
         groups: Groups,
         width: int,
         int_format: IntegerFormat,
-        moments: Moments | None = None,
+        encoded: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> "QuantizedPanels":
+        """Encodes the weight, unless calibration has `encoded` it already, and packs it."""
         matrices, name = _as_matrices(constants.values(weight), groups), constants.name(weight)
-        matrix, error = matrices.reshape(-1, matrices.shape[2]), None
-        encoded = int_format.encode(matrix, moments)
+        encoded = encoded or int_format.encode(matrices.reshape(-1, matrices.shape[2]))
         words, scales = (
             _in_panels(each.reshape(*matrices.shape[:2], -1), width, 1)[..., 0] for each in encoded
         )
-        if moments:
-            some = slice(None, None, max(1, len(matrix) // _SAMPLED_ROWS))
-            rounded = int_format.decode(*(each[some] for each in encoded))[:, : matrix.shape[1]]
-            error = moments.relative_error(matrix[some].astype(np.float32), rounded)
         layout = f"int{int_format.bits} in panels of {width}, from {weight.type}"
         return QuantizedPanels(
             constants.load(f"{name}.codes", words, integer(32), layout),
             constants.load(f"{name}.scales", scales, ir.BF16Type.get(), f"one for each {GROUP}"),
             int_format,
-            error,
         )
 
     @staticmethod
     def behind(tiles: ir.Value) -> "QuantizedPanels | None":
-        """Reads back `tiles`."""
+        """Recovers the panels from the result of the method `tiles`."""
         op = ops.producer(tiles)
         if op is None or tags.DECODES not in op.attributes:
             return None
@@ -97,7 +87,7 @@ class QuantizedPanels:
         return replace(self, words=hoisted(self.words, user), scales=hoisted(self.scales, user))
 
     def tiles(self, of: ir.Type) -> ir.Value:
-        """What an mmt4d would read. A kernel reads the quantized values instead."""
+        """Builds the decoded tiles that an mmt4d reads. Its kernel reads the integers instead."""
 
         def decode(_old: ir.Value) -> ir.Value:
             *batch, panel, k, row, _ = (Index(loop_index(axis)) for axis in range(of.rank))
@@ -112,30 +102,32 @@ class QuantizedPanels:
     def element(self, batch: Index, row: Index, k: Index) -> ir.Value:
         int_format, width, f32 = self.int_format, self.words.type.shape[-1], ir.F32Type.get()
         word, scale = (
-            Scalar(_read(each, [batch, row // width, k // step, row % width]))
-            for each, step in ((self.words, int_format.per_word), (self.scales, GROUP))
+            Scalar(_read(each, [batch, row // width, k // count, row % width]))
+            for each, count in ((self.words, int_format.per_word), (self.scales, GROUP))
         )
         shift = Scalar.of_index(k % int_format.per_word * int_format.bits).to(word.type)
         code = (word >> shift & 2 * int_format.zero - 1) - int_format.zero
         return (code.to(f32) * scale.to(f32)).value
 
 
-def matrix_place(indices: Sequence[ir.Value], shape: Sequence[int], groups: Groups) -> list[Index]:
-    """The batch, the row and the step of K at which an element of the weight lies."""
-    place = []
+def matrix_indices(
+    indices: Sequence[ir.Value], shape: Sequence[int], groups: Groups
+) -> list[Index]:
+    """Returns the batch, the row and the position along K of an element of the weight."""
+    position = []
     for group in [[], *groups][-3:]:
-        place.append(Index(0))
+        position.append(Index(0))
         for axis in group:
-            place[-1] = place[-1] * shape[axis] + Index(indices[axis])
-    return place
+            position[-1] = position[-1] * shape[axis] + Index(indices[axis])
+    return position
 
 
-def _read(source: ir.Value, place: Sequence[Index]) -> ir.Value:
-    return tensor.extract(source, [each.value for each in place])
+def _read(source: ir.Value, position: Sequence[Index]) -> ir.Value:
+    return tensor.extract(source, [each.value for each in position])
 
 
 def _as_matrices(values: np.ndarray, groups: Groups) -> np.ndarray:
-    """As [batch, rows, K]."""
+    """Rearranges a weight as [batch, rows, K]."""
     order = [axis for group in groups for axis in group]
     units = [axis for axis in range(values.ndim) if axis not in order]
     *_, rows, depth = (math.prod(values.shape[axis] for axis in group) for group in groups)
@@ -143,7 +135,7 @@ def _as_matrices(values: np.ndarray, groups: Groups) -> np.ndarray:
 
 
 def _in_panels(matrices: np.ndarray, width: int, together: int) -> np.ndarray:
-    """From [batch, rows, K] to [batch, panel, K / together, row, together], padded with zeros."""
+    """Packs [batch, rows, K] as [batch, panel, K / together, row, together], padding with zeros."""
     count, rows, depth = matrices.shape
     steps, (whole, rest) = (depth // together, together), divmod(rows, width)
     panels = np.zeros((count, whole + bool(rest), steps[0], width, together), matrices.dtype)

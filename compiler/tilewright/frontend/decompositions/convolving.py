@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.frontend.decompositions.registry import aten, widened
-from tilewright.frontend.recording import primitives
+from tilewright.frontend.recording import model_scales, primitives
 from tilewright.frontend.recording.primitives import Shape
 from tilewright.frontend.recording.symbols import Size, static
 from tilewright.frontend.recording.traced import CURRENT
@@ -170,7 +170,7 @@ def _phase_filters(filters: Any, groups: int, chosen: Sequence[_Phases]) -> Tens
         return arranged(filters)
     values, name = filters.read_constant(), CURRENT.get().name_of(filters)
     with _disable_current_modes():
-        values = arranged(values.detach()).contiguous()
+        values = model_scales.rearranged(lambda x: arranged(x.detach()).contiguous(), values)
     return primitives.constant(values, f"{name}.phases")
 
 

@@ -1,6 +1,7 @@
 """PT2E's operators, with which torchao's quantizers mark a model that they have quantized.
 
-Each is written as its definition. `fold-dequantization` finds the integers again.
+Each is written as its definition. The stage quantize has a layer whose input and weight are both
+dequantized multiply their integers.
 """
 
 from typing import Any, TypeAlias
@@ -78,7 +79,7 @@ def choose_qparams_per_token(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Ten
 
 @decomposes(f"{PREFIX}choose_qparams_per_token_asymmetric")
 def choose_qparams_per_token_asymmetric(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """PyTorch defines it by a composite operator, which decomposes by itself."""
+    """Calls PyTorch's own definition, a composite operator that decomposes by itself."""
     return torch.ops.quantized_decomposed._choose_qparams_per_token_asymmetric_impl(x, dtype)
 
 
@@ -117,7 +118,7 @@ def _groups(x: Tensor, size: int) -> Tensor:
 
 
 def _single(number: Number) -> Number:
-    """A tensor of one element acts as a Python number does: it does not widen the result."""
+    """Makes a tensor of one element act as a Python number, which does not widen the result."""
     return number.float().view(()) if isinstance(number, Tensor) else number
 
 

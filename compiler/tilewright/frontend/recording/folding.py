@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tilewright.frontend.recording import model_scales
 from tilewright.frontend.recording.traced import Traced
 
 
@@ -26,7 +27,7 @@ def evaluated(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         count = torch.broadcast_shapes(*(each.shape for each in inputs)).numel()
         if 1 < count <= largest.numel():
             args, kwargs = tree_map_only(Traced, lambda each: each.constant, (args, kwargs))
-            result = func(*args, **kwargs)
+            result = model_scales.evaluate(func, args, kwargs)
             if isinstance(result, Tensor) and result.nbytes <= largest.nbytes:
                 return result
     return None

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_or
 
-from tilewright.core.weight_table import load_weight
+from tilewright.core.weight_table import load_weight, record_model_scales
 from tilewright.frontend.recording.complex_formulas import FORMULAS
+from tilewright.frontend.recording.model_scales import scales_of
 from tilewright.frontend.recording.symbols import Number, Size, expression_of, static
 from tilewright.frontend.recording.traced import (
     CURRENT,
@@ -146,8 +147,10 @@ def constant(values: Tensor, name: str = "constant") -> Tensor:
             is_short = values.is_floating_point() and values.itemsize < 4
             bits = values.view(getattr(torch, f"int{8 * values.itemsize}")) if is_short else values
             array: np.ndarray = bits.numpy(force=True).view(dtype.numpy)
-        unit, of = recording.unit, tensors.tensor_type(values.shape, element_type(stored))
-        recording.weights[key] = unit.weights.declare(unit.op, name, of, array), values, name
+            unit, of = recording.unit, tensors.tensor_type(values.shape, element_type(stored))
+            recording.weights[key] = unit.weights.declare(unit.op, name, of, array), values, name
+            if (scales := scales_of(values)) is not None and values.dtype == torch.float32:
+                record_model_scales(recording.weights[key][0], scales.numpy(force=True))
     loaded = Traced(load_weight(recording.weights[key][0]), values.shape, stored)
     result = convert(loaded, values.dtype)
     result.constant = values

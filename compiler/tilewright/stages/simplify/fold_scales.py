@@ -8,7 +8,7 @@ becomes
     %acc = linalg.generic ins(%x, %w.scaled)
     %y = %acc + %w.shift
 
-A weight that has other users, or that is not f32, stays as it is.
+A weight that has other users, is not f32, or has a quantized model's scales, stays as it is.
 """
 
 import numpy as np
@@ -31,7 +31,8 @@ def fold_scales(unit: Unit, _options: Options) -> None:
         if contraction.is_normal and not contraction.obstacle():
             for weight in (contraction.rhs, contraction.lhs):
                 is_f32 = isinstance(tensors.element_type(weight.value), ir.F32Type)
-                if is_f32 and constants.is_exclusive(weight.value):
+                is_own = is_f32 and constants.is_exclusive(weight.value)
+                if is_own and constants.model_scales(weight.value) is None:
                     _fold(contraction, weight, constants)
                     break
     constants.drop_unused()

@@ -21,6 +21,7 @@ import numpy as np
 from tilewright.analysis.affine_tails import AffineTail, affine_tail, shifted
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
+from tilewright.core.weight_table import record_model_scales
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.structured import Operand, as_elementwise, as_structured, converted
 from tilewright.patterns.contraction import Contraction, build_contraction, contractions
@@ -54,7 +55,8 @@ def merge_siblings(unit: Unit, options: Options) -> None:
     constants, families = Constants(unit), dict[Hashable, list[_Sibling]]()
     for contraction in contractions(unit.op):
         if sibling := _as_sibling(contraction, constants):
-            family = sibling.family, options.excludes(contraction.op)
+            has_scales = constants.model_scales(contraction.rhs.value) is not None
+            family = sibling.family, options.excludes(contraction.op), has_scales
             families.setdefault(family, []).append(sibling)
     for siblings in families.values():
         if len(siblings) > 1 and len({each.contraction.op.block for each in siblings}) == 1:
@@ -101,6 +103,10 @@ def _merge(siblings: list[_Sibling], constants: Constants) -> None:
     parts = [constants.arranged(each.contraction.rhs, each.weight_axes) for each in siblings]
     element = tensors.element_type(first.contraction.rhs.value)
     weight = constants.load(f"{name}.merged", np.concatenate(parts), element)
+    if constants.model_scales(first.contraction.rhs.value) is not None:
+        sides = [(each.contraction.rhs, each.weight_axes) for each in siblings]
+        scales = [constants.arranged(x, at, constants.model_scales(x.value)) for x, at in sides]
+        record_model_scales(constants.declaration(weight), np.concatenate(scales))
     # An earlier merge may have replaced the left-hand side.
     lhs = Operand(first.contraction.op.operands[0], first.contraction.lhs.axes)
     sums = build_contraction(lhs, Operand(weight, first.weight_axes), axes, ir.F32Type.get())

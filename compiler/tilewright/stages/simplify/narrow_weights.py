@@ -30,11 +30,11 @@ def narrow_weights(unit: Unit, _options: Options) -> None:
         values = constants.values(uses.value)
         if values.dtype != np.float32 or values.size < _LEAST_ELEMENTS:
             continue
+        if constants.model_scales(uses.value) is not None:  # it may be stored as bytes
+            continue
         for element in ("bf16", "f16"):
-            if (
-                _as(element, values.flat[:_LEAST_ELEMENTS]) is not None
-                and (narrow := _as(element, values)) is not None
-            ):
+            may_fit = _narrowed(element, values.flat[:_LEAST_ELEMENTS]) is not None
+            if may_fit and (narrow := _narrowed(element, values)) is not None:
                 with ops.before(uses.value.owner.operation):
                     narrowed[name] = constants.load(
                         f"{name}.{element}", narrow, ir.Type.parse(element)
@@ -47,7 +47,8 @@ def narrow_weights(unit: Unit, _options: Options) -> None:
     constants.drop_unused()
 
 
-def _as(element: str, values: np.ndarray) -> np.ndarray | None:
+def _narrowed(element: str, values: np.ndarray) -> np.ndarray | None:
+    """Converts to the narrower type, or returns None if that would change any bit."""
     with np.errstate(all="ignore"):
         narrow = values.astype(DTYPES[element].numpy)
     is_same = np.array_equal(narrow.astype(np.float32).view(np.int32), values.view(np.int32))

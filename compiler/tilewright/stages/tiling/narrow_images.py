@@ -7,7 +7,8 @@ becomes
 
     %y = linalg.generic ins(windows(%x), %w)
 
-Any other processor would widen each element at every use, and is better off doing so once.
+Any other processor would widen each element at every use, and is better off doing so once. No
+value changes, and Winograd's form has the first choice, so this is no quantization scheme.
 """
 
 from tilewright.analysis.affinities import Affinities
@@ -18,17 +19,18 @@ from tilewright.mlir.structured import Operand, as_elementwise, generic, is_tens
 from tilewright.patterns.contraction import Contraction, build_contraction, contractions
 from tilewright.patterns.views import view_again, view_of
 from tilewright.targets import Cpu, Gpu
+from tilewright.weights.constants import Constants
+from tilewright.weights.quantization import quantization_of
 
 
-def narrow_images(unit: Unit, options: Options) -> None:
-    affinities = Affinities(unit.op)
-    for contraction in [] if options.weights else contractions(unit.op):
-        if not _would_gain(contraction, affinities.processor(contraction.op)):
+def narrow_images(unit: Unit, _options: Options) -> None:
+    affinities, constants = Affinities(unit.op), Constants(unit)
+    for contraction in contractions(unit.op):
+        is_quantized = quantization_of(contraction.rhs.value, constants)
+        if is_quantized or not _would_gain(contraction, affinities.processor(contraction.op)):
             continue
-        view, element = (
-            view_of(contraction.lhs.value, ()),
-            tensors.element_type(contraction.rhs.value),
-        )
+        view = view_of(contraction.lhs.value, ())
+        element = tensors.element_type(contraction.rhs.value)
         if view.bounds and number_of(view.padding) != 0:
             continue
         with ops.before(contraction.op):
@@ -48,15 +50,13 @@ def _would_gain(op: Contraction, processor: Cpu | Gpu) -> bool:
     element = str(tensors.element_type(op.rhs.value))
     if isinstance(processor, Gpu):
         return bool(processor.units_for(element))
-    channels, native = (
-        tensors.static_shape(op.lhs.value)[-1] or 1,
-        processor.vectors.microkernel(element),
-    )
+    channels = tensors.static_shape(op.lhs.value)[-1] or 1
+    native = processor.vectors.microkernel(element)
     return element in ("f16", "bf16") and native is not None and channels % native.steps == 0
 
 
 def _before_widening(wide: ir.Value, element: ir.Type) -> ir.Value | None:
-    """Transposes may lie in between, or be part of the widening."""
+    """Finds the tensor that `wide` was widened from, and repeats on it any transposes between."""
     op = as_elementwise(ops.producer(wide))
     if op is None or (position := op.moved_input("arith.extf")) is None:
         return None

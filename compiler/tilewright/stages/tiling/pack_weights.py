@@ -1,4 +1,4 @@
-"""Packs constant weights now, so that no call has to, and quantizes those that are marked so.
+"""Packs constant weights, so that no call has to, as integers where a scheme asks for those.
 
     %w = util.global.load @w : tensor<8640x3200xf16>
     %rhs = linalg.pack %w inner_tiles = [16, 1]
@@ -21,7 +21,7 @@ from tilewright.mlir import ir, ops
 from tilewright.schedule.schedules import PANEL, is_scheduled
 from tilewright.weights.constants import Constants
 from tilewright.weights.integer_formats import GROUP
-from tilewright.weights.panels import Groups, Panels, QuantizedPanels, matrix_place
+from tilewright.weights.panels import Groups, Panels, QuantizedPanels, matrix_indices
 from tilewright.weights.quantization import quantization_of
 from tilewright.weights.uses import float_weights, redirect
 from tilewright_runtime.format.manifest import LayerInfo
@@ -43,27 +43,20 @@ def pack_weights(unit: Unit, _options: Options) -> None:
         key = constants.name(weight), weight.type, str(groups), of, is_rhs
         with ops.before(pack):
             if key not in packed and chosen:
-                seen = unit.observation(chosen.observed)
-                packed[key] = made = QuantizedPanels.make(
-                    constants,
-                    weight,
-                    groups,
-                    PANEL,
-                    chosen.int_format,
-                    seen.moments if seen else None,
+                fields = constants.assignment(constants.declaration(weight))
+                fitted = (fields["words"], fields["scales"]) if "words" in fields else None
+                packed[key] = QuantizedPanels.make(
+                    constants, weight, groups, PANEL, chosen.int_format, fitted
                 )
                 kind = f"int{chosen.bits} weights, a scale for each {GROUP}"
-                described.append(describe_layer(pack, kind, made.error))
+                described.append(describe_layer(pack, kind, fields.get("error")))
             elif key not in packed:
                 packed[key] = Panels.make(constants, weight, groups, of)
             packed_as[loaded_name(weight)] = packed[key], groups
             ops.replace(pack, [packed[key].near(pack).tiles(of)])
     for name, uses in float_weights(unit.op, constants).items():
-        if (
-            uses.lookups
-            and name not in packed_as
-            and (chosen := quantization_of(uses.value, constants))
-        ):
+        chosen = quantization_of(uses.value, constants)
+        if chosen and uses.lookups and name not in packed_as:
             *rows, features = range(uses.value.type.rank)
             groups = [rows, [features]]
             with ops.before(uses.value.owner.operation):
@@ -78,12 +71,12 @@ def pack_weights(unit: Unit, _options: Options) -> None:
 def _read_from(
     lookups: Sequence[ir.Operation], panels: Panels | QuantizedPanels, groups: Groups
 ) -> None:
-    """The lookups of one statement share a load, so that its kernel gets the weight once."""
+    """Redirects lookups to panels. Those of one statement share a load, and so a binding."""
     loaded = {each: panels.near(each) for each in dict.fromkeys(map(ops.statement_of, lookups))}
 
     def read_from_panels(lookup: ir.Operation) -> None:
         near, shape = loaded[ops.statement_of(lookup)], lookup.operands[0].type.shape
-        redirect(lookup, lambda indices: near.element(*matrix_place(indices, shape, groups)))
+        redirect(lookup, lambda indices: near.element(*matrix_indices(indices, shape, groups)))
 
     for lookup in lookups:
         read_from_panels(lookup)

@@ -23,6 +23,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright import schemes
 from tilewright.analysis.affinities import Affinities
 from tilewright.analysis.cook_toom import TAPS, TILES, transforms
 from tilewright.analysis.winograd import estimated_side
@@ -54,9 +55,9 @@ _WEIGHT_COST_PER_LANE = 1.75
 def transform_convolutions(unit: Unit, options: Options) -> None:
     constants, tuning = Constants(unit), options.tuning
     names = [each.name for each in Targets.of(unit.op).cpus]
-    if tuning and not _may_transform(options):
-        tuning.warn_of_algorithms(names, "under bf16 or weights every convolution is direct")
-    for contraction, workload, tile in eligible_convolutions(unit, options, constants):
+    if tuning and (scheme := _forbidding_scheme(unit)):
+        tuning.warn_of_algorithms(names, f"under {scheme} every convolution is direct")
+    for contraction, workload, tile in eligible_convolutions(unit, constants):
         if tuning and (recorded := _recorded_tile(tuning, names, workload)) is not None:
             tile = recorded
         if tile:
@@ -65,8 +66,8 @@ def transform_convolutions(unit: Unit, options: Options) -> None:
     constants.drop_unused()
 
 
-def _may_transform(options: Options) -> bool:
-    return options.precision != "bf16" and not options.weights
+def _forbidding_scheme(unit: Unit) -> str | None:
+    return next((each.name for each in schemes.recorded(unit.op) if not each.allows_winograd), None)
 
 
 def _recorded_tile(tuning: Choices, targets: Sequence[str], workload: str) -> int | None:
@@ -84,10 +85,10 @@ def _recorded_tile(tuning: Choices, targets: Sequence[str], workload: str) -> in
 
 
 def eligible_convolutions(
-    unit: Unit, options: Options, constants: Constants
+    unit: Unit, constants: Constants
 ) -> Iterator[tuple[Contraction, str, int]]:
     """Each with its name in a tuning log, and its default among `ALGORITHMS`."""
-    if not _may_transform(options):
+    if _forbidding_scheme(unit):
         return
     affinities = Affinities(unit.op)
     for contraction in contractions(unit.op):

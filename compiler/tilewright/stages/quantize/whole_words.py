@@ -6,11 +6,11 @@ from tilewright.mlir import attributes, extents, ir, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.structured import Axes, Operand, as_copy
 from tilewright.patterns.views import build_window, channels_of
-from tilewright.stages.tiling.layers import Layer
+from tilewright.stages.quantize.layers import Layer
 
 
 def padded_input(layer: Layer, values: Operand, filling: ir.Value, per_word: int) -> Operand:
-    """The layer's input, or its windows, taken from `values` in the place of its source."""
+    """Builds the layer's padded input from `values`, which replace its source."""
     views, run, zero = layer.windows.views, layer.run, tensors.zero(filling.type)
     assert run is not None
     extra, sizes = -layer.size((run,)) % per_word, tensors.shape(values.value)
@@ -37,15 +37,15 @@ def padded_input(layer: Layer, values: Operand, filling: ir.Value, per_word: int
 
 
 def padded_weight(layer: Layer, values: np.ndarray, per_word: int) -> tuple[np.ndarray, Axes]:
-    """From `[group, feature, tap, channel]` to an axis for each of these loops."""
-    loops = (*layer.groups, *layer.features, *layer.taps, *layer.depth)
+    """Pads `[group, feature, tap, channel]`, and returns it with an axis for each loop."""
+    loops = (*layer.groups, *layer.features, *layer.summed)
     sizes = [layer.size((each,)) for each in loops]
     padding = [(0, -n % per_word * (x == layer.run)) for x, n in zip(loops, sizes, strict=True)]
     return np.pad(values.reshape(sizes), padding), loops
 
 
 def _with_channels(image: ir.Value, axis: int, extra: int, zero: ir.Value) -> ir.Value:
-    """In memory, since a window that sees the padding would cut each of its runs."""
+    """Pads the channels in memory, since a window that saw the padding would cut its runs."""
     sizes = tensors.shape(image)
     sizes[axis] += extra
     padded = tensors.pad(image, zero, [0] * len(sizes), sizes)

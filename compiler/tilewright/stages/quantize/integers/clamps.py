@@ -37,7 +37,7 @@ def as_clamp(value: ir.Value) -> Clamp | None:
 
 
 def is_never_negative(value: ir.Value, reach: int = _FARTHEST) -> bool:
-    """Whether it comes from a ReLU, through a few operations that keep the sign."""
+    """Tells whether a tensor comes from a ReLU, through a few operations that keep the sign."""
     op = ops.producer(value)
     if clamp := as_clamp(value):
         return clamp.bound >= 0 and (clamp.is_lower or is_never_negative(clamp.source, reach))

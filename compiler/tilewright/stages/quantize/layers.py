@@ -1,29 +1,38 @@
-"""A layer: a contraction of an activation, or of its windows, with a constant weight."""
+"""Selects the layers: the matmuls and convolutions that a scheme may take."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tilewright.core.statistics import Probe, Statistics
-from tilewright.core.unit import Unit
-from tilewright.mlir import attributes, ir, ops, tags, tensors
+from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.structured import Axes, Operand, as_copy, number_of, splat_of
-from tilewright.patterns.contraction import Contraction, contractions
+from tilewright.patterns.attention import Attention
+from tilewright.patterns.contraction import Contraction, as_contraction, contractions
 from tilewright.patterns.views import as_pad, is_window
 from tilewright.schedule.roles import THIN
 from tilewright.schedule.runs import LONGEST_CUT_RUN, MOST_CUT_RUNS
 from tilewright.weights.channels import WORD
 from tilewright.weights.constants import Constants
+from tilewright.weights.statistics import Statistics
 
-# With fewer steps of K, rounding the inputs and scaling the results cost more than is saved.
+# With a shorter K, rounding the inputs and scaling the results cost more than is saved.
 _LEAST_DEPTH = 16
 # So many products of 255 and 128 still fit the accumulator.
 _MAX_DEPTH = 2**31 // (255 * 128)
+
+
+def select_layers(
+    module: ir.Operation, constants: Constants, attention: Iterable[Attention]
+) -> list[Layer]:
+    """Lists the contractions that our kernels sum in f32, but for those of fused attention."""
+    fused = {each.op for op in attention for each in (op.scores, op.value_product)}
+    found = (x for x in contractions(module) if x.is_normal and not x.obstacle())
+    return [Layer(each, constants) for each in found if each.op not in fused]
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Windows:
 
     source: ir.Value
     views: list[ir.Operation]
-    """The paddings and then the window, or nothing."""
+    """The paddings and then the window, or nothing if no window slides."""
 
     @staticmethod
     def behind(value: ir.Value, padding: float = 0) -> Windows:
@@ -44,25 +53,63 @@ class Windows:
         return Windows(views[0].operands[0] if views else value, views)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Layer:
+    """A contraction, seen as the product of an input with a weight.
+
+    Its loops fall into `groups`, `features`, `taps` and `depth`, and the rows, which only the input
+    has. If neither operand is constant, the right-hand side counts as the weight.
+    """
+
     contraction: Contraction
-    position: int
-    """Of the weight among the operands."""
+    constants: Constants
+    seen: Statistics | None = None
+    """The statistics of `source` on the calibration examples. Only `Writer.choose` gets them."""
+
+    @staticmethod
+    def of(op: ir.Operation, constants: Constants) -> Layer:
+        contraction = as_contraction(op)
+        assert contraction is not None
+        return Layer(contraction, constants)
 
     @property
     def op(self) -> ir.Operation:
         return self.contraction.op
+
+    @cached_property
+    def position(self) -> int:
+        """The number of the operand that is the weight."""
+        lhs, rhs = (each in self.constants for each in self.op.operands[:2])
+        return int(rhs or not lhs)
 
     @property
     def weight(self) -> Operand:
         return (self.contraction.lhs, self.contraction.rhs)[self.position]
 
     @property
+    def weight_name(self) -> str:
+        return self.constants.name(self.weight.value)
+
+    @property
     def input(self) -> Operand:
-        """As it is now, since rewriting an earlier layer replaces it."""
+        """The other operand, which is read anew since rewriting an earlier layer replaces it."""
         other = (self.contraction.rhs, self.contraction.lhs)[self.position]
         return Operand(self.op.operands[1 - self.position], other.axes)
+
+    @property
+    def packs_weight(self) -> bool:
+        """Whether the contraction kernel will read the weight from panels."""
+        is_image = self.contraction.is_convolution and self.position == 0
+        return not is_image and not self.contraction.is_depthwise
+
+    @property
+    def has_plain_weight(self) -> bool:
+        """Whether a constant of 16 bits or more multiplies an activation, or its windows."""
+        weight, other = self.weight.value, self.input.value
+        if weight not in self.constants or other in self.constants or 0 in other.type.shape:
+            return False
+        is_plain = bool(self.windows.views) == self.contraction.is_convolution
+        return is_plain and not tensors.is_float8(tensors.element_type(weight))
 
     @property
     def windows(self) -> Windows:
@@ -70,12 +117,13 @@ class Layer:
 
     @property
     def source(self) -> Operand:
-        """The tensor to quantize. The axes of a window are its taps, and then its image's."""
+        """The tensor to quantize: the input, or the image whose windows the input holds."""
         value = self.windows.source
         return Operand(value, self.input.axes[len(self.input.axes) - value.type.rank :])
 
     @cached_property
     def groups(self) -> Axes:
+        """The loops that the source, the weight and the result all have."""
         return tuple(x for x in self._shared if x in self.contraction.init.axes)
 
     @cached_property
@@ -92,19 +140,23 @@ class Layer:
         return tuple(x for x in self._shared if x not in self.groups)
 
     @property
+    def summed(self) -> Axes:
+        return *self.taps, *self.depth
+
+    @property
     def channels(self) -> tuple[int, ...]:
         """The source's axes that the weight has too."""
         return tuple(map(self.source.axes.index, (*self.groups, *self.depth)))
 
     @property
     def order(self) -> Axes:
-        """Of the source's axes among its bytes. An image keeps its own; a matrix ends with K."""
+        """The order of the source's axes as bytes. An image keeps its own; a matrix ends with K."""
         loops, last = self.source.axes, () if self.windows.views else self.depth
         return tuple(sorted(range(len(loops)), key=lambda axis: loops[axis] in last))
 
     @cached_property
     def run(self) -> int | None:
-        """The loop of K whose bytes make up the words, or None if the image has none in a row."""
+        """The loop of K along which the source's elements are neighbours, and so form words."""
         if not self.windows.views:
             return self.depth[-1] if self.depth else None
         last, copy = self.source.moving[-1:], as_copy(self.windows.views[-1])
@@ -113,53 +165,30 @@ class Layer:
         steps = copy[1][self.source.axes.index(last[0])]
         dense = [self.input.axes[axis] for axis, step in steps.items() if step == 1]
         tap = next((x for x in dense if x in self.taps), None)
-        length, others = self.size((tap,)), self.size((*self.taps, *self.depth))
+        length, others = self.size((tap,)), self.size(self.summed)
         return tap if length <= LONGEST_CUT_RUN and others // length <= MOST_CUT_RUNS else None
 
     def size(self, loops: Axes) -> int:
         return math.prod(self.weight.static_size(x) or 1 for x in loops if x is not None)
 
-    def probe(self, with_samples: bool) -> Probe:
-        return Probe(self.source.value, self.channels, not self.groups, with_samples)
-
-    def values(self, constants: Constants) -> np.ndarray:
-        """The weight, as `[group, feature, tap, channel]`."""
+    def values(self, dtype: type | None = np.float32, of: np.ndarray | None = None) -> np.ndarray:
+        """Arranges the weight, or an array `of` its shape, as `[group, feature, tap, channel]`."""
         parts = self.groups, self.features, self.taps, self.depth
-        arranged = constants.arranged(self.weight, sum(parts, ()))
-        return arranged.astype(np.float32).reshape(list(map(self.size, parts)))
+        arranged = self.constants.arranged(self.weight, sum(parts, ()), of)
+        return np.asarray(arranged, dtype).reshape(list(map(self.size, parts)))
 
-    def obstacle(self, constants: Constants) -> str | None:
-        """Why it would not gain from integers, or cannot take them."""
-        depth = self.size((*self.taps, *self.depth))
+    def obstacle(self) -> str | None:
+        """Says why a layer with a plain weight cannot multiply integers, or would not gain."""
         if self.contraction.is_depthwise:
             return "depthwise"
-        if depth < _LEAST_DEPTH or self.size(self.features) < THIN:
+        if self.size(self.summed) < _LEAST_DEPTH or self.size(self.features) < THIN:
             return "too small to gain"
         if self.run is None or 2 * self.size((self.run,)) < WORD:
             return "its inputs do not lie side by side"
-        if depth > _MAX_DEPTH:
+        if self.size(self.summed) > _MAX_DEPTH:
             return "its sums could overflow"
-        return None if np.isfinite(constants.values(self.weight.value)).all() else "not finite"
+        return None if np.isfinite(self.constants.values(self.weight.value)).all() else "not finite"
 
     @property
     def _shared(self) -> list[int]:
         return [x for x in self.source.moving if x in self.weight.axes]
-
-
-def layers(module: ir.Operation, constants: Constants) -> Iterator[Layer]:
-    for op in contractions(module):
-        are_weights = [each.value in constants for each in (op.lhs, op.rhs)]
-        if not op.is_normal or op.obstacle() or tags.ATTENTION in op.op.attributes:
-            continue
-        if sum(are_weights) == 1 and not (op.is_convolution and are_weights[0]):
-            layer = Layer(op, are_weights.index(True))
-            is_float8 = tensors.is_float8(tensors.element_type(layer.weight.value))
-            is_plain = bool(layer.windows.views) == op.is_convolution
-            if is_plain and not is_float8 and 0 not in layer.input.value.type.shape:
-                yield layer
-
-
-def statistics_of(op: ir.Operation, unit: Unit) -> Statistics | None:
-    """None also if the layer's input never varied, since no range can be fixed from that."""
-    seen = unit.observation(attributes.get(op, tags.OBSERVED))
-    return seen if seen and not seen.is_idle.all() else None

@@ -1,67 +1,70 @@
-"""Replaces a layer by a contraction of bytes, and one operation that scales its sums."""
+"""Repositions a layer by a contraction of bytes, and one operation that scales its sums."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright.analysis.affine_tails import affine_tail
-from tilewright.core.statistics import Statistics
 from tilewright.mlir import ir, tensors
 from tilewright.mlir.scalars import Number, Scalar, integer
 from tilewright.mlir.structured import Operand
 from tilewright.patterns.contraction import build_quantized
-from tilewright.stages.tiling.int8.activations import SIGN, Bytes, Term, per_channel, tabulate
-from tilewright.stages.tiling.int8.grids import Grid
-from tilewright.stages.tiling.layers import Layer
-from tilewright.stages.tiling.whole_words import padded_input, padded_weight
+from tilewright.stages.quantize.integers.activations import SIGN, Bytes, Term, per_channel, tabulate
+from tilewright.stages.quantize.integers.parameters import Parameters
+from tilewright.stages.quantize.layers import Layer
+from tilewright.stages.quantize.whole_words import padded_input, padded_weight
 from tilewright.weights.channels import WORD, quantize_features
-from tilewright.weights.constants import Constants
+from tilewright.weights.statistics import Statistics
 
 
 @dataclass(frozen=True)
 class IntegerWeights:
-    """For inputs in a grid's steps. The arrays start with the axes `[group, feature]`."""
+    """A weight for inputs in integer units. The arrays start with the axes `[group, feature]`."""
 
-    values: np.ndarray
-    """Then `[tap, channel]`."""
+    integers: np.ndarray
+    """The bytes, whose further axes are `[tap, channel]`."""
     scales: np.ndarray
     bias: np.ndarray
 
     @staticmethod
     def rounding(
-        layer: Layer, exact: np.ndarray, grid: Grid, seen: Statistics | None
+        layer: Layer,
+        exact: np.ndarray,
+        params: Parameters,
+        seen: Statistics | None,
+        may_saturate: bool,
     ) -> "IntegerWeights":
+        """Folds the input's scales into the weight, and quantizes that for each feature."""
         groups, features, *_ = exact.shape
-        scaled = _along_runs(layer, exact * _by_group(grid.step, exact))
+        scaled = _along_runs(layer, exact * _by_group(params.scale, exact))
         runs_are_channels = layer.run in layer.depth and scaled.shape[-1] == exact.shape[-1]
-        moments = seen.covariances(grid.step) if seen and runs_are_channels else None
+        moments = seen.covariances(params.scale) if seen and runs_are_channels else None
         runs, scales = quantize_features(
-            scaled.reshape(groups * features, *scaled.shape[2:]), moments
+            scaled.reshape(groups * features, *scaled.shape[2:]), may_saturate, moments
         )
         values, scales = _from_runs(layer, runs, exact.shape), scales.reshape(groups, features)
-        bias = (exact * _by_group(grid.shift, exact)).sum((2, 3), np.float64)
+        bias = (exact * _by_group(params.shift, exact)).sum((2, 3), np.float64)
         weights = IntegerWeights(values, scales, bias)
         if seen:  # the mean input times the weights' error is the same in every result
-            errors = (exact - weights.decoded(grid)) * _by_group(seen.mean - grid.shift, exact)
+            errors = (exact - weights.decoded(params)) * _by_group(seen.mean - params.shift, exact)
             bias += errors.sum((2, 3), np.float64)
         return weights
 
-    def decoded(self, grid: Grid) -> np.ndarray:
-        return self.values * self.scales[..., None, None] / _by_group(grid.step, self.values)
+    def decoded(self, params: Parameters) -> np.ndarray:
+        return self.integers * self.scales[..., None, None] / _by_group(params.scale, self.integers)
 
 
-def multiply_bytes(
-    layer: Layer, inputs: Bytes, weights: IntegerWeights, constants: Constants
-) -> None:
-    """A scaling and a bias that follow the layer join those of the integers."""
+def multiply_bytes(layer: Layer, inputs: Bytes, weights: IntegerWeights) -> None:
+    """Rewrites the layer. A scaling and a bias that follow it join those of the integers."""
+    constants, name = layer.constants, layer.weight_name
     tail, f32 = affine_tail(layer.contraction, layer.weight, constants), ir.F32Type.get()
     own = (*layer.groups, *layer.features)
 
     def by_feature(values: np.ndarray) -> np.ndarray:
-        """From the order of the tail's axes."""
+        """Rearranges an array over the tail's features as `[group, feature]`."""
         return values.transpose(list(map(tail.features.index, own))).reshape(weights.scales.shape)
 
-    sums = weights.values.sum((2, 3), np.int32)
+    sums = weights.integers.sum((2, 3), np.int32)
     scales = weights.scales * by_feature(tail.scale)
     bias = weights.bias * by_feature(tail.scale) + by_feature(tail.shift)
     zero, scale = (_in_loops(each, layer) for each in (inputs.zero, inputs.scale))
@@ -76,11 +79,8 @@ def multiply_bytes(
         return scaled + shift if bias.any() else scaled
 
     with ir.InsertionPoint(tail.value.owner), layer.op.location:
-        name = constants.name(layer.weight.value)
-        source, (padded, loops) = (
-            _in_loops(inputs.values, layer),
-            padded_weight(layer, weights.values, WORD),
-        )
+        source = _in_loops(inputs.values, layer)
+        padded, loops = padded_weight(layer, weights.integers, WORD)
         assert isinstance(source, Operand)
         filling = inputs.filling() if layer.windows.views else tensors.zero(integer(8))
         weight = Operand(constants.load(f"{name}.int8", padded, integer(8)), loops)
@@ -99,7 +99,7 @@ def multiply_bytes(
 
 
 def _in_loops(term: Term, layer: Layer) -> Term:
-    """From the axes of the layer's source to its loops."""
+    """Relabels a term from the axes of the layer's source to the layer's loops."""
     if not isinstance(term, Operand):
         return term
     return Operand(term.value, tuple(map(dict(enumerate(layer.source.axes)).get, term.axes)))
@@ -110,8 +110,8 @@ def _by_group(channels: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _along_runs(layer: Layer, weights: np.ndarray) -> np.ndarray:
-    """As `[group, feature, run, step]`, in the order in which the kernel reads them."""
-    loops = (*layer.taps, *layer.depth)
+    """Rearranges a weight as `[group, feature, run, byte]`, the order that the kernel reads."""
+    loops = layer.summed
     split = weights.reshape(*weights.shape[:2], *(layer.size((each,)) for each in loops))
     moved = np.moveaxis(split, 2 + loops.index(layer.run), -1)
     length = moved.shape[-1] if layer.windows.views else weights.shape[-1]
@@ -119,5 +119,5 @@ def _along_runs(layer: Layer, weights: np.ndarray) -> np.ndarray:
 
 
 def _from_runs(layer: Layer, runs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    places = _along_runs(layer, np.arange(shape[2] * shape[3]).reshape(1, 1, *shape[2:]))
-    return runs.reshape(*shape[:2], -1)[..., np.argsort(places.ravel())].reshape(shape)
+    positions = _along_runs(layer, np.arange(shape[2] * shape[3]).reshape(1, 1, *shape[2:]))
+    return runs.reshape(*shape[:2], -1)[..., np.argsort(positions.ravel())].reshape(shape)

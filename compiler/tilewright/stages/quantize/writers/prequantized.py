@@ -3,32 +3,32 @@
     %x = (uitofp(%q) - 7.0) * 0.02
     %y = linalg.generic ins(%x, %w : tensor<8x64xf32>, tensor<32x64xf32>)
 
-becomes, if each feature of %w is a set of bytes times one scale,
+becomes, if the frontend has recorded the scales from which %w was dequantized,
 
     %acc = linalg.generic {tilewright.int8} ins(%q, %w.int8 : tensor<8x64xi8>, tensor<32x64xi8>)
     %y = linalg.generic ins(%acc, %w.scales, %w.bias) { acc * scale + bias }
-
-The weight's integers are found from its values, so they survive a folded batch norm or a merge.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.analysis.layers import describe_layer, record_layers
-from tilewright.core.options import Options
-from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops, tags, tensors
 from tilewright.mlir.scalars import integer
 from tilewright.mlir.structured import Operand, as_elementwise, generic, number_of
 from tilewright.patterns.views import RESHAPES, is_window, view_again, viewed
-from tilewright.stages.tiling.int8.activations import SIGN, Bytes, Term, tabulate, takes_unsigned
-from tilewright.stages.tiling.int8.grids import TOP, Grid
-from tilewright.stages.tiling.int8.integers import IntegerWeights, multiply_bytes
-from tilewright.stages.tiling.layers import Layer, layers
-from tilewright.targets import Targets
-from tilewright.weights.channels import exact_integers
-from tilewright.weights.constants import Constants
+from tilewright.stages.quantize.integers.activations import (
+    SIGN,
+    Bytes,
+    Term,
+    tabulate,
+    takes_unsigned,
+)
+from tilewright.stages.quantize.integers.parameters import TOP, Parameters
+from tilewright.stages.quantize.integers.products import IntegerWeights, multiply_bytes
+from tilewright.stages.quantize.layers import Layer
+from tilewright.stages.quantize.writer import Assigned, Choice, Writer
 
 
 @dataclass(frozen=True)
@@ -42,24 +42,37 @@ class _Decoding:
     scale: Term = 1
 
 
-def fold_dequantization(unit: Unit, _options: Options) -> None:
-    targets, constants, described = Targets.of(unit.op), Constants(unit), []
-    flipped: dict[ir.Value, ir.Value] = {}
-    for layer in list(layers(unit.op, constants)):
-        decoding = _decoding(layer.source.value)
-        if decoding is None or not _can_pad(layer, decoding) or layer.obstacle(constants):
-            continue
-        if found := exact_integers(layer.values(constants)):
-            values, scales = found
-            is_fixed = not isinstance(decoding.scale, Operand)
-            scales = scales * (decoding.scale if is_fixed else 1)
-            inputs = _bytes(layer, decoding, takes_unsigned(targets), flipped)
-            weights = IntegerWeights(values, scales, np.zeros(scales.shape))
-            multiply_bytes(layer, inputs, weights, constants)
-            described.append(describe_layer(layer.op, "int8, with the model's own scales"))
-    if described:
-        record_layers(unit.op, described)
-        constants.drop_unused()
+class Prequantized(Writer):
+    def choose(self, layers: Sequence[Layer]) -> Iterator[Choice]:
+        for layer in layers:
+            decoding = _decoding(layer.source.value) if layer.has_plain_weight else None
+            is_suited = decoding and _can_pad(layer, decoding) and not layer.obstacle()
+            if is_suited and (weights := _own_integers(layer)):
+                yield Choice(layer.op, weights, "int8, with the model's own scales")
+
+    def write(self, assigned: Assigned) -> None:
+        flipped: dict[ir.Value, ir.Value] = {}
+        for op, fields in assigned:
+            layer = Layer.of(op, self.constants)
+            decoding, scales = _decoding(layer.source.value), fields["scales"]
+            assert decoding is not None
+            scales = scales if isinstance(decoding.scale, Operand) else scales * decoding.scale
+            weights = IntegerWeights(fields["integers"], scales, np.zeros(scales.shape))
+            multiply_bytes(
+                layer, _bytes(layer, decoding, takes_unsigned(self.targets), flipped), weights
+            )
+
+
+def _own_integers(layer: Layer) -> dict[str, np.ndarray] | None:
+    """Divides the weight by the model's scales, if each feature has one and bytes result."""
+    if (recorded := layer.constants.model_scales(layer.weight.value)) is None:
+        return None
+    values, scales = layer.values(), layer.values(of=recorded)[:, :, :1, :1]
+    integers = np.rint(values / np.where(scales == 0, 1, scales)).clip(-SIGN, SIGN - 1)
+    # The model may have multiplied in f64, and so have rounded once less.
+    if not np.allclose(integers * scales, values, rtol=2**-22, atol=0):
+        return None
+    return {"integers": integers.astype(np.int8), "scales": scales[:, :, 0, 0]}
 
 
 def _decoding(value: ir.Value) -> _Decoding | None:
@@ -87,7 +100,7 @@ def _decoding(value: ir.Value) -> _Decoding | None:
 
 
 def _can_pad(layer: Layer, decoding: _Decoding) -> bool:
-    """A window needs a known byte that stands for zero."""
+    """Tells whether a constant byte stands for zero, which a window needs for its padding."""
     if not layer.windows.views:
         return True
     zero, lowest = decoding.zero, -SIGN * (not decoding.is_unsigned)
@@ -97,6 +110,7 @@ def _can_pad(layer: Layer, decoding: _Decoding) -> bool:
 def _bytes(
     layer: Layer, decoding: _Decoding, is_unsigned: bool, flipped: dict[ir.Value, ir.Value]
 ) -> Bytes:
+    """Builds the layer's input from the model's bytes, with the sign and the order it needs."""
     values, zero, i8 = decoding.bytes, decoding.zero, integer(8)
     if decoding.is_unsigned != is_unsigned:
         if values not in flipped:
@@ -121,4 +135,4 @@ def _bytes(
         elif not isinstance(zero, Operand):
             zero += SIGN * (not decoding.is_unsigned)
     scale = decoding.scale if isinstance(decoding.scale, Operand) else 1
-    return Bytes(stored, Grid.plain(1), is_unsigned, zero, scale)
+    return Bytes(stored, Parameters.plain(1), is_unsigned, zero, scale)

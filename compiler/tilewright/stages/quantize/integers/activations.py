@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.mlir import attributes, ir, linalg, math, tags, tensors
+from tilewright.mlir import attributes, ir, linalg, math, ops, tags, tensors
 from tilewright.mlir.scalars import Number, Scalar, integer, where
 from tilewright.mlir.structured import Axes, Operand, generic
-from tilewright.stages.tiling.int8.clamps import is_never_negative
-from tilewright.stages.tiling.int8.grids import ROW_STEPS, TOP, Grid
+from tilewright.stages.quantize.integers.clamps import is_never_negative
+from tilewright.stages.quantize.integers.parameters import ROW_SPAN, TOP, Parameters
 from tilewright.targets import Targets
 from tilewright.weights.constants import Constants
 
@@ -25,31 +25,31 @@ _LEAST_SCALE = 1e-37
 
 @dataclass(frozen=True)
 class Bytes:
-    """An activation on a grid. The operands are labelled with the axes of the activation."""
+    """A quantized activation. Its operands are labelled with the axes of the original."""
 
     values: Operand
-    grid: Grid
+    params: Parameters
     is_unsigned: bool
     zero: Term
-    """Without `SIGN`."""
+    """The zero point as an unsigned byte, whichever way the values are stored."""
     scale: Term = 1.0
-    """Found at run time."""
+    """A factor that is found at run time, on top of the scales in `params`."""
 
     def filling(self) -> ir.Value:
-        """The byte that pads it."""
+        """Builds the byte that stands for zero, with which a window pads the tensor."""
         assert not isinstance(self.zero, Operand)
         return Scalar.constant(self.zero - SIGN * (not self.is_unsigned), integer(8)).value
 
 
 def takes_unsigned(targets: Targets) -> bool:
-    """The CPUs of one program have one architecture, and so agree."""
+    """Tells whether activations are unsigned. A program's CPUs have one architecture, and agree."""
     return any(each.cpu.vectors.for_bytes().lhs == "u8" for each in targets.cpus)
 
 
 def tabulate(
     like: Operand, element: ir.Type, terms: Sequence[Term], compute: Callable[..., Scalar]
 ) -> Operand:
-    """A tensor with the axes of `like`, each of whose elements is computed from the terms."""
+    """Builds a tensor with the axes of `like`, and computes each element from the terms."""
     blank = Operand(tensors.empty(tensors.shape(like.value), element), like.axes)
     return _generic(blank, terms, lambda *values: compute(*values[:-1]))
 
@@ -59,10 +59,10 @@ def per_channel(
     of: Operand,
     axes: Axes,
     constants: Constants,
-    name: str = "steps",
+    name: str = "scales",
     element: ir.Type | None = None,
 ) -> Term:
-    """A weight that runs along these axes of a tensor, unless all its values are the same."""
+    """Adds a weight that runs along these axes of a tensor, or returns its only value."""
     if (values == values.flat[0]).all():
         return float(values.flat[0])
     shape = [of.static_size(axis) or 1 for axis in axes]
@@ -71,17 +71,19 @@ def per_channel(
 
 @dataclass(frozen=True)
 class Quantizer:
+    """Rounds one activation to bytes, by fixed parameters or by those found at run time."""
+
     source: ir.Value
     channels: Axes
     order: Axes
-    """In which the bytes have the source's axes."""
-    grid: Grid
+    """The order in which the bytes have the source's axes."""
+    params: Parameters
     is_unsigned: bool
     constants: Constants
 
     def fixed(self) -> Bytes:
-        """A value outside the grid becomes its nearest end, and a NaN its lower one."""
-        zero = self.grid.zero or 0
+        """Uses the fixed parameters. A value beyond their range saturates, and a NaN goes low."""
+        zero = self.params.zero or 0
 
         def byte(x: Scalar, factor: Number, offset: Number) -> Scalar:
             rounded = x.to(ir.F32Type.get()) * factor
@@ -91,16 +93,16 @@ class Quantizer:
             return self._byte(where(rounded < self._lowest + TOP, rounded, self._lowest + TOP))
 
         terms = self._terms(self._lowest + zero)
-        return Bytes(self._bytes(terms, byte), self.grid, self.is_unsigned, zero)
+        return Bytes(self._bytes(terms, byte), self.params, self.is_unsigned, zero)
 
     def by_rows(self) -> Bytes:
-        """Each row spans the bytes. A NaN or an infinity becomes its scale, and so is not lost."""
+        """Fits a scale and a zero point to each row. A NaN or an infinity shows in the scale."""
         f32, rows = ir.F32Type.get(), self._others(self.channels)
-        steps = self._smoothed()
-        high, low = (_extreme(steps, rows, is_low) for is_low in (False, True))
+        units = self._smoothed()
+        high, low = (_extreme(units, rows, is_low) for is_low in (False, True))
 
         def span(high: Scalar, low: Scalar) -> Scalar:
-            size = high.reinterpret(f32) * (1 / ROW_STEPS) - low.reinterpret(f32) * (1 / ROW_STEPS)
+            size = high.reinterpret(f32) * (1 / ROW_SPAN) - low.reinterpret(f32) * (1 / ROW_SPAN)
             return size.max(_LEAST_SCALE)
 
         scale = tabulate(high, f32, [high, low], span)
@@ -110,13 +112,13 @@ class Quantizer:
         for each in (scale, zero):
             attributes.put(each.value.owner, tags.ROW_SCALE, True)
         values = self._bytes(
-            [steps, scale, zero],
+            [units, scale, zero],
             lambda x, size, at: self._byte(x.to(f32) * (1 / size) + (at + self._lowest)),
         )
-        return Bytes(values, self.grid, self.is_unsigned, zero, scale)
+        return Bytes(values, self.params, self.is_unsigned, zero, scale)
 
     def by_images(self, batch: Axes) -> Bytes:
-        """Each image has one scale. The zero point is the same for all, since it pads them."""
+        """Fits a scale to each image. The zero point is the same for all, since it pads them."""
         f32, source = ir.F32Type.get(), self._operand
         zero = 0 if is_never_negative(self.source) else SIGN
         sizes = tabulate(source, f32, [source], lambda x: abs(x.to(f32)))
@@ -133,7 +135,7 @@ class Quantizer:
             [source, scale],
             lambda x, size: self._byte(x.to(f32) * (1 / size) + (zero + self._lowest)),
         )
-        return Bytes(values, self.grid, self.is_unsigned, zero, scale)
+        return Bytes(values, self.params, self.is_unsigned, zero, scale)
 
     @property
     def _operand(self) -> Operand:
@@ -143,8 +145,8 @@ class Quantizer:
         return tuple(x for x in self._operand.moving if x not in axes)
 
     def _terms(self, zero: float) -> list[Term]:
-        """The source, and the factor and the offset that bring it to steps."""
-        arrays = 1 / self.grid.step, zero - np.rint(self.grid.shift / self.grid.step)
+        """Returns the source, and the factor and the offset that bring it to integer units."""
+        arrays = 1 / self.params.scale, zero - np.rint(self.params.shift / self.params.scale)
         source = self._operand
         return [source, *(per_channel(x, source, self.channels, self.constants) for x in arrays)]
 
@@ -162,28 +164,28 @@ class Quantizer:
     def _lowest(self) -> int:
         return 0 if self.is_unsigned else -SIGN
 
-    def _byte(self, steps: Scalar) -> Scalar:
-        return steps.call(math.roundeven).to(integer(8), self.is_unsigned)
+    def _byte(self, units: Scalar) -> Scalar:
+        return units.call(math.roundeven).to(integer(8), self.is_unsigned)
 
 
 def decoded(byte: Scalar, of: Bytes) -> Scalar:
-    """In steps from the zero point, which must be fixed."""
+    """Returns a byte minus its zero point, which must be fixed, as an f32."""
     assert not isinstance(of.zero, Operand)
     whole = Scalar(byte.value, of.is_unsigned).to(ir.F32Type.get())
     zero = of.zero - SIGN * (not of.is_unsigned)
     return whole - zero if zero else whole
 
 
-def dequantize(of: Bytes, channels: Axes, element: ir.Type, constants: Constants) -> ir.Value:
-    step, shift = (
-        per_channel(x, of.values, channels, constants) for x in (of.grid.step, of.grid.shift)
+def dequantize(of: Bytes, channels: Axes, constants: Constants, element: ir.Type) -> ir.Value:
+    scale, shift = (
+        per_channel(x, of.values, channels, constants) for x in (of.params.scale, of.params.shift)
     )
 
-    def value(byte: Scalar, step: Number, shift: Number) -> Scalar:
-        scaled = decoded(byte, of) * step
-        return (scaled + shift if of.grid.shift.any() else scaled).to(element)
+    def value(byte: Scalar, scale: Number, shift: Number) -> Scalar:
+        scaled = decoded(byte, of) * scale
+        return (scaled + shift if of.params.shift.any() else scaled).to(element)
 
-    return tabulate(of.values, element, [of.values, step, shift], value).value
+    return tabulate(of.values, element, [of.values, scale, shift], value).value
 
 
 def with_values(of: Bytes, values: ir.Value) -> Bytes:
@@ -191,7 +193,7 @@ def with_values(of: Bytes, values: ir.Value) -> Bytes:
 
 
 def _extreme(source: Operand, kept: Axes, is_low: bool) -> Operand:
-    """The bits of the highest float or of the lowest, with zero among them.
+    """Reduces to the bits of the highest float or of the lowest, with zero among them.
 
     As integers, positive floats are ordered with a sign and negative ones without. A NaN beats all
     others of its sign, at one instruction where `maximumf` takes four.
@@ -204,14 +206,19 @@ def _extreme(source: Operand, kept: Axes, is_low: bool) -> Operand:
         bits = x.to(ir.F32Type.get()).bits if x.is_float else x
         return Scalar(so_far.value, is_low).max(bits)
 
-    return _generic(init, [source], farther)
+    result = _generic(init, [source], farther)
+    # `split-reductions` would take a dynamic side of an image to be worth a second kernel.
+    if result.value.type.has_static_shape and not source.value.type.has_static_shape:
+        combiner = ops.terminator(ops.body(result.value.owner)).operands[0].owner
+        attributes.put(combiner, tags.SHORT_IN_PRACTICE, True)
+    return result
 
 
 def _generic(init: Operand, terms: Sequence[Term], compute: Callable[..., Scalar]) -> Operand:
     def body(*elements: ir.Value) -> ir.Value:
         read = map(Scalar, elements)
-        given = [next(read) if isinstance(each, Operand) else each for each in terms]
-        return compute(*given, next(read)).value
+        arguments = [next(read) if isinstance(each, Operand) else each for each in terms]
+        return compute(*arguments, next(read)).value
 
     operands = [x for x in terms if isinstance(x, Operand)]
     loops = {*init.axes, *(loop for each in operands for loop in each.moving)}

@@ -1,0 +1,1 @@
+"""What the schemes that multiply bytes share: their parameters, and the IR that they build."""
