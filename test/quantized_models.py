@@ -6,6 +6,13 @@ import torch
 import torch.ao.quantization.fx._decomposed
 from torch import nn
 
+from tilewright import pipeline
+from tilewright.analysis.layers import recorded_layers
+from tilewright.calibration.calibrator import calibrator_for
+from tilewright.core import weight_table
+from tilewright.core.options import Options
+from tilewright.frontend.sources import import_model
+
 OPERATORS = torch.ops.quantized_decomposed
 
 
@@ -16,6 +23,21 @@ def dequantized(x, scale=1.0, zero=0):
 
 def error_of(result, expected):
     return float((result - expected).norm() / expected.norm())
+
+
+def after_quantize(model, args, calibration=None, **options):
+    """Stops after the stage quantize. Returns the layers' records, and the weights by name."""
+    options = Options(calibration=calibrator_for(calibration), **options)
+    with pipeline.compilation(options):
+        unit = import_model(model, args, {}, None)
+        pipeline.run_stages(unit, options, "quantize")
+        declared = weight_table.declarations(unit.op)
+        return recorded_layers(unit.op), {k: unit.weights.values(x) for k, x in declared.items()}
+
+
+def stored(weights, suffix):
+    """The weights whose names end so, in the order of their names."""
+    return [torch.tensor(x) for name, x in sorted(weights.items()) if name.endswith(suffix)]
 
 
 def mlp(*sizes):
@@ -43,6 +65,15 @@ class Residual(nn.Module):
     def forward(self, x):
         x = self.stem(x)
         return self.head((x + self.block(x)).relu())
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.value = (nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(self.query(x), self.key(x), self.value(x))
 
 
 def stock():

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 import tilewright as tw
 from emulation import emulated
 from quantized_models import Residual
-from support import DYNAMIC, assert_like_module, dispatches, kinds
+from support import DYNAMIC, assert_like_module, dispatches, exhaustive, kinds
 from tilewright.targets.table import AMX, AVX512_BF16, NEON_MMLA
 
-UNITS = [None, *(pytest.param(x, marks=pytest.mark.slow) for x in (AVX512_BF16, NEON_MMLA, AMX))]
+# The queries, the keys, and the widths of keys and of values.
+STATIC, ANY = (77, 301, 41, 24), (None, None, 64, 80)
 
 
 def rounded(x):
@@ -25,9 +26,14 @@ def compile_in_bf16(unit, *args):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="37-None|1100-unit2")
-@pytest.mark.parametrize("unit", UNITS)
-@pytest.mark.parametrize("depth", [pytest.param(37, marks=pytest.mark.slow), 1100])
+@pytest.mark.parametrize(
+    ("unit", "depth"),
+    [
+        (None, 37),
+        (NEON_MMLA, 1100),
+        *exhaustive((AMX, 37), (AMX, 1100), (AVX512_BF16, 1100), (NEON_MMLA, 37)),
+    ],
+)
 def test_a_product(unit, depth):
     weight, bias = torch.randn(70, depth), torch.randn(70)
 
@@ -41,9 +47,14 @@ def test_a_product(unit, depth):
         assert_like_module(program, lambda x: layer(x, rounded), torch.randn(rows, depth))
 
 
-@pytest.mark.exhaustive(but="3-None|34-unit2")
-@pytest.mark.parametrize("unit", UNITS)
-@pytest.mark.parametrize("channels", [3, pytest.param(34, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("unit", "channels"),
+    [
+        (None, 3),
+        (NEON_MMLA, 34),
+        *exhaustive((AMX, 3), (AMX, 34), (AVX512_BF16, 34), (NEON_MMLA, 3)),
+    ],
+)
 def test_a_convolution(unit, channels):
     filters, x = torch.randn(40, channels, 3, 3), torch.randn(2, channels, 11, 9)
 
@@ -68,9 +79,14 @@ def test_rounding_joins_the_kernel_that_makes_the_value():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="unit0-sizes0|unit2-sizes1")
-@pytest.mark.parametrize("sizes", [(77, 301, 41, 24), (None, None, 64, 80)])
-@pytest.mark.parametrize("unit", [AMX, AVX512_BF16, NEON_MMLA])
+@pytest.mark.parametrize(
+    ("unit", "sizes"),
+    [
+        (AMX, STATIC),
+        (NEON_MMLA, ANY),
+        *exhaustive((AMX, ANY), (AVX512_BF16, STATIC), (AVX512_BF16, ANY), (NEON_MMLA, STATIC)),
+    ],
+)
 def test_attention(unit, sizes):
     """The keys that no query sees hold NaNs, as a cache may."""
     queries, keys, depth, width = sizes

@@ -14,7 +14,7 @@ from gpu_models import Gated
 from quantized_models import dequantized
 from simulator import simulate
 from support import DYNAMIC, assert_like_eager, assert_like_module, gpu_with
-from tilewright.stages.tiling import fold_dequantization
+from tilewright.stages.quantize.writers import prequantized
 from tilewright.targets import GPUS
 from tilewright_runtime import LoadError
 from tilewright_runtime.gpus.finding import suitable
@@ -152,16 +152,16 @@ def test_quantized_weights_are_widened_on_the_way_to_shared_memory(target, weigh
 def test_bytes_give_exact_sums(target, is_unsigned):
     """A program that is split with an x86 CPU has unsigned bytes. The second K has no chunks."""
     shapes = (264, 656), (40, 52), (24, 32, 3, 3)
-    long, short, filters = (torch.randint(-127, 128, shape).float() for shape in shapes)
-    long[:, 0] = short[:, 0] = filters[:, 0] = 127
+    long, short, filters = (torch.randint(-127, 128, x, dtype=torch.int8) for x in shapes)
 
     def function(a, b, pixels):
         a, b, pixels = (dequantized(x, zero=3) for x in (a, b, pixels))
-        return a @ long.T, b @ short.T, F.conv2d(pixels.movedim(3, 1), filters, padding=1)
+        image = F.conv2d(pixels.movedim(3, 1), dequantized(filters), padding=1)
+        return a @ dequantized(long).T, b @ dequantized(short).T, image
 
     dtype = torch.uint8 if is_unsigned else torch.int8
     args = [torch.randint(256, x).to(dtype) for x in [(140, 656), (13, 52), (1, 9, 8, 32)]]
-    with mock.patch.object(fold_dequantization, "takes_unsigned", lambda _: is_unsigned):
+    with mock.patch.object(prequantized, "takes_unsigned", lambda _: is_unsigned):
         program, schedules = build(target, function, args)
     assert schedules.count("tile for each subgroup") == 3
     torch.testing.assert_close(program(*args), function(*args), rtol=0, atol=0)

@@ -7,9 +7,11 @@ import transformers as hf
 
 import tilewright as tw
 import tiny
+from emulation import emulated
 from gpu_models import convolutional
 from quantized_models import Residual, error_of, mlp
 from support import DYNAMIC, assert_like_module, generators, manifest
+from tilewright.targets.table import AVX2_VNNI
 
 
 @pytest.mark.slow
@@ -51,7 +53,8 @@ def test_int8_with_any_number_of_rows_gives_the_cpus_results(gpu, place):
     model, options = mlp(70, 144, 33), {"dynamic_shapes": ({0: DYNAMIC},), "precision": "int8"}
     program = tw.compile(model, (torch.ones(3, 70),), target=gpu, place=place, **options)
     assert sum(each.name.endswith("i8i8") for each in manifest(program).dispatches) == 2
-    on_cpu = tw.compile(model, (torch.ones(3, 70),), **options)
+    with emulated(None if place else AVX2_VNNI):  # a CPU that can saturate gets other integers
+        on_cpu = tw.compile(model, (torch.ones(3, 70),), **options)
     for rows in (1, 3, 17, 300):
         x = torch.randn(rows, 70)
         assert error_of(program(x), on_cpu(x)) < 1e-3 < error_of(program(x), model(x)) < 0.03

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tracemalloc
 import weakref
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -13,8 +14,9 @@ from torch import nn
 
 import tilewright as tw
 import tiny
-from quantized_models import Residual, error_of, mlp
-from support import DYNAMIC, dispatches, fenced, kinds
+from quantized_models import Residual, after_quantize, error_of, mlp
+from support import DYNAMIC, dispatches, exhaustive, fenced, kinds
+from tilewright_tools.main import main
 
 FIXED = "int8, fixed scales"
 
@@ -47,7 +49,7 @@ def test_a_convolutional_network_stores_no_large_float():
 
 
 @pytest.mark.slow
-def test_a_pooled_image_that_only_a_layer_reads(tmp_path):
+def test_a_pooled_image_that_only_a_layer_reads(tmp_path, monkeypatch):
     """Its floats are erased. glibc overwrites what is freed, so a later use of them crashes."""
     pool = nn.MaxPool2d(3, 2, 1)
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), pool, nn.Conv2d(32, 32, 1))
@@ -55,48 +57,101 @@ def test_a_pooled_image_that_only_a_layer_reads(tmp_path):
     examples = torch.randn(3, 1, 3, 112, 112)
     torch.export.save(torch.export.export(model, (examples[0],)), tmp_path / "net.pt2")
     np.save(tmp_path / "images.npy", examples)
-    flags = ["net.pt2", "--precision=int8", "--calibration=images.npy", "-o", "net.vmfb"]
+    monkeypatch.chdir(tmp_path)
+    assert main(["compile", "net.pt2", "--compile-to=simplify", "-o", "floats.mlir"]) == 0
+    flags = ["--precision=int8", "--calibration=images.npy", "-o", "net.vmfb"]
     tunables = {"GLIBC_TUNABLES": "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"}
-    command = [sys.executable, "-m", "tilewright_tools", "compile", *flags]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | tunables, check=True)
+    command = [sys.executable, "-m", "tilewright_tools", "compile", "floats.mlir", *flags]
+    subprocess.run(command, env=os.environ | tunables, check=True)
     assert error_of(tw.load(tmp_path / "net.vmfb")(examples[0]), model(examples[0])) < 0.03
 
 
-@pytest.mark.slow
-def test_outlying_channels_move_into_the_weights():
-    layer, sizes = mlp(64, 64), torch.ones(64).index_fill(0, torch.tensor([3, 40]), 100)
-    layer[0].weight /= sizes
-    examples, x = [(torch.randn(64, 64) * sizes,) for _ in range(8)], torch.randn(64, 64) * sizes
-    with_data, without = calibrated(layer, examples), tw.compile(layer, (x,), precision="int8")
-    assert error_of(with_data(x), layer(x)) < error_of(without(x), layer(x)) / 3
+OUTLIERS = torch.ones(64).index_fill(0, torch.tensor([3, 40]), 100)
+
+
+def nearly_constant():
+    constant = torch.tensor([2024.1, 1013.3]).expand(256, 2)
+    return torch.cat([torch.randn(256, 28), constant, constant + torch.randn(256, 2) / 100], 1)
+
+
+# For each layer: its features, the number of its examples, and a function that draws one.
+LAYERS = {
+    "outliers": (64, 8, lambda: torch.randn(64, 64) * OUTLIERS),
+    "rows": (64, 4, lambda: torch.randn(64, 64) * torch.randn(64, 1).mul(2).exp()),
+    "sensitive": (16, 2, lambda: torch.randn(99, 16).repeat(1, 2) * 1000 + torch.randn(99, 32)),
+    "identity": (16, 4, lambda: torch.rand(99, 16) * 2 - 1),
+    "partly_idle": (64, 24, lambda: torch.cat([torch.rand(32, 56), torch.zeros(32, 8)], 1)),
+    "idle": (64, 24, lambda: torch.zeros(32, 64)),
+    "constant": (32, 8, nearly_constant),
+}
+
+
+@pytest.fixture
+def layer(made_once):
+    """Looks up a layer's module, program, type and function of examples. All share one build."""
+    modules = {name: mlp(draw().shape[1], n)[0] for name, (n, _, draw) in LAYERS.items()}
+    modules["outliers"].weight /= OUTLIERS
+    modules["sensitive"].weight.copy_(torch.cat([torch.eye(16), -torch.eye(16)], 1))
+    modules["identity"].weight.copy_(torch.eye(16))
+    modules["identity"].bias.zero_()
+
+    def fill(folder):
+        named = {name: nn.Sequential(OrderedDict({name: x})) for name, x in modules.items()}
+        entries = {name: tw.Entry(x, (LAYERS[name][2](),)) for name, x in named.items()}
+        examples = [{name: (draw(),)} for name, (_, n, draw) in LAYERS.items() for _ in range(n)]
+        tw.compile(entries, precision="int8", calibration=examples).save(folder / "all.vmfb")
+
+    program = tw.load(made_once("calibrated-layers", fill) / "all.vmfb")
+    torch.manual_seed(1)
+
+    def look_up(name):
+        (info,) = (x for x in program[name].manifest.layers if x.module == name)
+        return modules[name], program[name], info.type, LAYERS[name][2]
+
+    return look_up
 
 
 @pytest.mark.slow
-def test_rows_of_very_different_sizes_keep_their_own_scales():
-    examples = [(torch.randn(64, 64) * torch.randn(64, 1).mul(2).exp(),) for _ in range(4)]
-    (layer,) = calibrated(mlp(64, 64), examples).manifest.layers
-    assert layer.type == "int8, a scale for each row at run time"
+def test_outlying_channels_move_into_the_weights(layer):
+    module, with_data, _, draw = layer("outliers")
+    without = tw.compile(module, (x := draw(),), precision="int8")
+    assert error_of(with_data(x), module(x)) < error_of(without(x), module(x)) / 3
 
 
 @pytest.mark.slow
-def test_a_sensitive_layer_stays_in_floats():
+def test_rows_of_very_different_sizes_keep_their_own_scales(layer):
+    assert layer("rows")[2] == "int8, a scale for each row at run time"
+
+
+@pytest.mark.slow
+def test_a_sensitive_layer_stays_in_floats(layer):
     """Each of its outputs is the small difference of two large inputs."""
-    layer = mlp(32, 16)
-    layer[0].weight.copy_(torch.eye(16).repeat(1, 2) * torch.tensor([1, -1]).repeat_interleave(16))
-    examples = [(torch.randn(99, 16).repeat(1, 2) * 1000 + torch.randn(99, 32),) for _ in range(3)]
-    program = calibrated(layer, examples[:2])
-    assert program.manifest.layers[0].type.startswith("floats: int8 is off by")
-    assert error_of(program(*examples[2]), layer(*examples[2])) < 1e-3
+    module, program, kind, draw = layer("sensitive")
+    assert kind.startswith("floats: int8 is off by")
+    assert error_of(program(x := draw()), module(x)) < 1e-3
 
 
 @pytest.mark.slow
-def test_a_value_beyond_the_examples_saturates():
-    layer = mlp(16, 16)
-    layer[0].weight.copy_(torch.eye(16))
-    layer[0].bias.zero_()
-    program = calibrated(layer, [(torch.rand(99, 16) * 2 - 1,) for _ in range(4)])
+def test_a_value_beyond_the_examples_saturates(layer):
     x = torch.tensor([1e3, 1e30, torch.inf, -1e3, -1e30, -torch.inf, 0, 0]).repeat(99, 2)
-    assert (program(x) - x.sign()).abs().max() < 0.75
+    assert (layer("identity")[1](x) - x.sign()).abs().max() < 0.75
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["partly_idle", "idle"])
+def test_a_channel_that_was_idle_has_the_range_of_the_others(layer, name):
+    module, program, kind, draw = layer(name)
+    assert kind.startswith("int8")
+    for x in (draw(), torch.rand(32, 64)):
+        assert error_of(program(x), module(x)) < 0.02
+
+
+@pytest.mark.slow
+def test_large_features_that_are_constant_or_nearly_so(layer):
+    module, program, kind, draw = layer("constant")
+    result, expected = program(x := draw()), module(x)
+    assert kind.startswith("int8")
+    assert error_of(result - expected.mean(0), expected - expected.mean(0)) < 0.03
 
 
 @pytest.mark.slow
@@ -105,7 +160,7 @@ def test_a_patch_embedding_is_calibrated_in_little_memory():
     layer, examples = nn.Conv2d(3, 128, 16, 16), [(torch.randn(1, 3, 448, 448),)]
     tracemalloc.start()
     try:
-        calibrated(layer, examples)
+        after_quantize(layer, examples[0], examples, precision="int8")
         assert tracemalloc.get_traced_memory()[1] < 500 << 20
     finally:
         tracemalloc.stop()
@@ -121,7 +176,7 @@ def test_one_example_is_held_at_a_time():
         return (x,)
 
     examples = (example() for _ in range(5))
-    tw.compile(mlp(32, 32), (torch.ones(8, 32),), precision="int8", calibration=examples)
+    after_quantize(mlp(32, 32), (torch.ones(8, 32),), examples, precision="int8")
     assert len(made) == 5
 
 
@@ -163,8 +218,9 @@ def test_calibrated_weights_keep_the_outputs_closer_in_as_many_bytes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"precision": "int8"}, {"weights": "int4"}], ids=str)
-@pytest.mark.exhaustive(but_every=2)
+@pytest.mark.parametrize(
+    "options", [{"precision": "int8"}, *exhaustive({"weights": "int4"})], ids=str
+)
 def test_a_language_model_takes_texts(tmp_path, options):
     tiny.byte_level_tokenizer().save_pretrained(tmp_path)
     tiny.model("llama").save_pretrained(tmp_path)

@@ -7,8 +7,8 @@ from torch import nn
 
 import tilewright as tw
 from emulation import emulated
-from quantized_models import Residual, error_of, mlp
-from support import DYNAMIC, dispatches, fenced, reference_bodies, stored_weights
+from quantized_models import Residual, after_quantize, error_of, mlp
+from support import DYNAMIC, dispatches, exhaustive, fenced, reference_bodies, stored_weights
 from tilewright.targets.table import AMX, AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, NEON, NEON_MMLA
 
 # Each operand of a layer is off by up to half of a 255th of its range.
@@ -59,8 +59,9 @@ def test_images_of_any_size():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="unit0")
-@pytest.mark.parametrize("unit", [AMX, AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, NEON, NEON_MMLA])
+@pytest.mark.parametrize(
+    "unit", [AMX, *exhaustive(AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, NEON, NEON_MMLA)]
+)
 def test_every_instruction_gives_the_integers_of_the_reference_body(unit):
     filters = [torch.randn(each) for each in [(40, 3, 5, 5), (33, 64, 3, 3), (20, 64, 3, 3)]]
 
@@ -76,7 +77,7 @@ def test_every_instruction_gives_the_integers_of_the_reference_body(unit):
     args = [torch.randint(-127, 128, x).float() for x in [(2, 3, 19, 22), (1, 21, 30, 64)]]
     with emulated(unit, everything=True):
         results = tw.compile(layers, args, precision="int8")(*map(fenced, args))
-    with reference_bodies():
+    with emulated(unit), reference_bodies():
         expected = tw.compile(layers, args, precision="int8")(*args)
     torch.testing.assert_close(results, expected, rtol=1e-6, atol=0)
 
@@ -92,8 +93,11 @@ def test_an_excluded_submodule_stays_exact():
 
 def test_a_layer_that_reads_a_quantized_one_directly_is_listed():
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
-    program = tw.compile(model, (torch.randn(5, 32),), precision="int8", exclude=["1"])
-    assert types_of(program) == ["int8, a scale for each row at run time", "floats: excluded"]
+    layers, _ = after_quantize(model, (torch.randn(5, 32),), precision="int8", exclude=("1",))
+    assert [x.type for x in layers] == [
+        "int8, a scale for each row at run time",
+        "floats: excluded",
+    ]
 
 
 def test_a_pattern_that_excludes_nothing_is_refused():
@@ -109,11 +113,10 @@ def test_it_says_when_nothing_gains():
     torch.testing.assert_close(program(x), x @ x.T)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("target", "precision"), [("cortex-a72", "int8"), ("znver3", "bf16")])
 def test_it_says_when_the_type_is_no_faster(target, precision):
     with pytest.warns(tw.PrecisionWarning, match=f"no faster than f32 on {target}"):
-        tw.compile(mlp(32, 32), (torch.ones(4, 32),), target=target, precision=precision)
+        after_quantize(mlp(32, 32), (torch.ones(4, 32),), target=target, precision=precision)
 
 
 @pytest.mark.slow

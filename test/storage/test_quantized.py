@@ -11,7 +11,7 @@ from torch import nn
 import tilewright as tw
 from assembly import SPILL, count, inner_loops
 from emulation import emulated
-from support import DYNAMIC, assert_like_module, dispatches, kinds, stored_weights
+from support import DYNAMIC, assert_like_module, dispatches, exhaustive, kinds, stored_weights
 from tilewright.targets import table
 from tilewright.weights.integer_formats import GROUP, IntegerFormat
 
@@ -52,14 +52,14 @@ def test_the_search_beats_the_plain_scale_at_any_magnitude(bits):
     assert not decoded(torch.zeros(2, 40), f"int{bits}").any()
 
 
-@pytest.mark.exhaustive(but="None")
-@pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
-    ("unit", "features", "depth"),
+    ("form", "unit", "features", "depth"),
     [
-        (None, 203, 100),
-        pytest.param(table.AVX512_VNNI, 400, 64, marks=slow, id="vnni"),
-        pytest.param(table.NEON, 70, 96, marks=slow, id="neon"),
+        ("int8", None, 203, 100),
+        ("int4", None, 203, 100),
+        ("int4", table.NEON, 70, 96),
+        *exhaustive(("int8", table.NEON, 70, 96)),
+        *exhaustive(*((form, table.AVX512_VNNI, 400, 64) for form in FORMATS)),
     ],
 )
 def test_a_product_is_exact_in_integers(form, unit, features, depth):
@@ -179,14 +179,13 @@ def test_a_norm_runs_inside_the_products_that_read_it(form):
         )
 
 
-@pytest.mark.exhaustive(but_every=2)
 @pytest.mark.parametrize(
     ("target", "form", "instruction"),
     [
         ("znver4", "int8", r"^vpdpbusd.*zmm"),
-        pytest.param("cascadelake", "int4", r"^vpdpbusd.*zmm", marks=slow),
-        pytest.param("alderlake", "int8", r"vpdpbusd.*ymm", marks=slow),
-        pytest.param("x86-64-v4", "int8", r"^vpmaddubsw.*zmm", marks=slow),
+        ("cascadelake", "int4", r"^vpdpbusd.*zmm"),
+        ("alderlake", "int8", r"vpdpbusd.*ymm"),
+        ("x86-64-v4", "int8", r"^vpmaddubsw.*zmm"),
         ("x86-64-v3", "int4", r"^vpmaddubsw.*ymm"),
         ("neoverse-n1", "int8", r"^sdot"),
     ],

@@ -6,10 +6,12 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from assembly import SPILL, count, inner_loops
+from emulation import emulated
 from qemu import on_arm
 from support import DYNAMIC
 from tilewright.targets import CPUS
 from tilewright.targets.microkernels import BFMMLA, FMLAL, SDOT, SMMLA
+from tilewright.targets.table import AVX2_VNNI
 from tilewright.toolchain.cpu_devices import describe
 from tilewright.toolchain.resolve_targets import resolve_target
 
@@ -123,7 +125,8 @@ def test_int8_gives_the_integers_of_this_machine(tmp_path, cpu, instruction):
     args = [torch.randint(-127, 128, x).float() for x in [(23, 70), (1, 16, 9, 11)]]
     args[0][:, :2] = torch.tensor([-127, 127])  # so that no value lies halfway between two bytes
     results = on_arm(tw.compile(layers, args, target=cpu, precision="int8"), cpu, tmp_path, *args)
-    assert_close(results, tw.compile(layers, args, precision="int8")(*args), 1e-6)
+    with emulated(AVX2_VNNI):  # a CPU that can saturate gets other integers
+        assert_close(results, tw.compile(layers, args, precision="int8")(*args), 1e-6)
     assert_multiplies_with(instruction, tmp_path, 2)
 
 

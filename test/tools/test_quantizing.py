@@ -32,7 +32,7 @@ def test_a_folder_gives_what_one_file_does(tilewright, examples, tmp_path):
         np.save(tmp_path / "set" / f"{number}.npy", each)
     results = []
     for name in ("examples.npy", "set"):
-        tilewright(f"compile {SOURCE} --calibration {name} --compile-to tiling -o x.mlir")
+        tilewright(f"compile {SOURCE} --calibration {name} --compile-to quantize -o x.mlir")
         results.append([(tmp_path / each).read_bytes() for each in ("x.mlir", "x.irpa")])
     assert results[0] == results[1]
 
@@ -50,7 +50,6 @@ def test_check_ranks_the_layers(tilewright, examples):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_the_report_has_the_layers(tilewright, examples, tmp_path):
     tilewright(f"report {SOURCE} --calibration examples.npy -o report.html")
     data = re.search(r'id="data"[^>]*>([^<]*)', (tmp_path / "report.html").read_text())[1]

@@ -80,7 +80,9 @@ class Int8(Writer):
             shared["is_stored"], summary = is_worth_storing(seen, params), "int8, fixed scales"
         for layer, values in zip(siblings, exact, strict=True):
             weights = IntegerWeights.rounding(layer, values, params, seen, may_saturate)
-            error = seen and parameters.output_error(seen, params, values, weights.decoded(params))
+            error = None
+            if seen:
+                error = parameters.output_error(seen, params, values, weights.decoded(params))
             if error and error > _TOO_SENSITIVE:
                 yield Choice(layer.op, None, f"floats: int8 is off by {error:.0%}")
             else:
