@@ -21,19 +21,6 @@ def convolutions(x):
     return F.conv2d(F.conv2d(x, FILTERS * 2, padding=1), FILTERS, stride=2)
 
 
-EXACT, WIDE = torch.randn(2, 32, 64)
-EXACT, CODES = EXACT.bfloat16().float(), WIDE.to(torch.float8_e4m3fn)
-DOWN, ACROSS = torch.rand(32, 1), torch.rand(64)
-
-
-def two_weights(x):
-    return F.linear(x, EXACT).relu(), F.linear(x, WIDE).relu(), x[:, :4] @ A.T
-
-
-def decoding(x):
-    return F.linear(x, CODES.float() * DOWN), F.linear(x, CODES.float() * ACROSS)
-
-
 class Remembering(nn.Module):
     def __init__(self):
         super().__init__()
@@ -48,17 +35,6 @@ class LookingUp(Remembering):
     def forward(self, at, new, later):
         self.rows[at] = new
         return A[later + self.rows.sum().long()]
-
-
-def wide_and_thin(x):
-    return F.linear(F.linear(x, WIDE).relu()[:, :4], A)
-
-
-BYTES = (WIDE * 8).to(torch.int8)
-
-
-def already_quantized(codes):
-    return F.linear((codes.float() - 7) * 0.02, BYTES.float() * DOWN)
 
 
 def two_lengths(q, k):
