@@ -14,8 +14,9 @@ from tilewright_runtime.tasks.common import TruncationWarning
 from tilewright_runtime.tasks.embed import embed
 from tilewright_runtime.tasks.generate import Generation, generate
 from tilewright_runtime.tasks.generate_many import generate_many
+from tilewright_runtime.tasks.speech.passages import Segment
 from tilewright_runtime.tasks.text.settings import GenerationWarning
-from tilewright_runtime.tasks.transcribe import Segment, Transcription, transcribe
+from tilewright_runtime.tasks.transcribe import Transcription, transcribe
 from tilewright_runtime.tensors import aligned_empty
 from tilewright_runtime.tracing.events import Trace
 from tilewright_runtime.tracing.recording import trace

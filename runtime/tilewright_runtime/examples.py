@@ -1,23 +1,21 @@
 """Seeded random inputs, for tools that call a program and are given no values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tilewright_runtime.dtypes import DType
-from tilewright_runtime.format.artifact import LANGUAGE
 from tilewright_runtime.format.signature import Signature
 from tilewright_runtime.format.sizes import evaluate, names_in
-from tilewright_runtime.tasks.text.description import Description
 from tilewright_runtime.tensors import aligned_empty
 
 EXAMPLE_SIZE = 24
-"""Of a dynamic dimension. All share it, since any two may have to be equal, and it has many
-divisors, since a model may split one."""
+"""The size of a dynamic dimension. All share it, since any two may have to be equal, and it has
+many divisors, since a model may split one."""
 
 
 def aligned(values: np.ndarray) -> np.ndarray:
-    """A copy that a program reads in place."""
+    """Returns a copy that a program reads in place."""
     array = aligned_empty(values.shape, values.dtype.newbyteorder("="))
     array[...] = values
     return array
@@ -30,24 +28,8 @@ def random_array(dtype: DType, shape: Sequence[int], seed: int) -> np.ndarray:
     return generator.integers(0, 2, shape).astype(dtype.numpy)
 
 
-def default_inputs(signature: Signature, attachments: Mapping[str, bytes]) -> list[np.ndarray]:
-    if LANGUAGE not in attachments or Description.from_attachments(attachments).start_tokens:
-        return for_signature(signature)
-    vocabulary = signature.outputs[0].shape[-1]
-    assert isinstance(vocabulary, int)
-    return prompt(vocabulary, Description.from_attachments(attachments))
-
-
-def prompt(vocabulary: int, description: Description) -> list[np.ndarray]:
-    """A language model's inputs: seeded random tokens at the first positions."""
-    tokens = np.random.default_rng(0).integers(
-        0, vocabulary, min(EXAMPLE_SIZE, description.context)
-    )
-    return description.prompt_arguments(tokens.tolist())
-
-
 def shapes_for(signature: Signature) -> list[list[int]]:
-    """Of the inputs, with each dynamic size small and within its range."""
+    """Returns the shapes of the inputs, with each dynamic size small and within its range."""
 
     def size(formula: int | str | None) -> int:
         known = {}
@@ -60,6 +42,6 @@ def shapes_for(signature: Signature) -> list[list[int]]:
 
 
 def for_signature(signature: Signature) -> list[np.ndarray]:
-    """Seeded random values, for a source that fixes its own types."""
+    """Returns seeded random inputs, for a source that fixes its own types."""
     inputs = enumerate(zip(signature.inputs, shapes_for(signature), strict=True))
     return [aligned(random_array(spec.dtype, shape, seed)) for seed, (spec, shape) in inputs]

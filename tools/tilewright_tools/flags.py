@@ -23,7 +23,7 @@ def add_caching(parser: argparse.ArgumentParser) -> None:
         "--streams",
         type=positive,
         metavar="N",
-        help="for a causal language model: a paged cache, and N sequences in one step",
+        help="for a model that decodes: the N prompts or windows of sound that can share a step",
     )
     parser.add_argument(
         "--cache",

@@ -40,7 +40,7 @@ class Calibrator:
     def observe(self, unit: Unit, probes: Mapping[Probe, int]) -> dict[int, Statistics]:
         """Gathers statistics for each number. Probes with the same number add to the same ones."""
         signatures = unit.signatures
-        pending = self._calls(signatures, unit.weights.attachments)
+        pending = self._calls(unit)
         seen = {at: _statistics_for(x) for x, at in probes.items()}
         by_entry: dict[str, dict[Probe, Statistics]] = {name: {} for name in signatures}
         bodies = {ops.body(each): name for name, each in unit.entries.items()}
@@ -63,12 +63,10 @@ class Calibrator:
                 del session
         return seen
 
-    def _calls(
-        self, signatures: Mapping[str, Signature], attachments: Mapping[str, bytes]
-    ) -> Iterator[Session]:
+    def _calls(self, unit: Unit) -> Iterator[Session]:
         """A mistake in the first example, or in a list, shows before anything is compiled."""
 
-        calls = partial(sessions, self.examples, signatures, attachments)
+        calls = partial(sessions, self.examples, unit)
         if isinstance(self.examples, list | tuple):
             deque(calls(), maxlen=0)
         pending = calls()

@@ -1,7 +1,5 @@
 """What each calibration example does with a program: one call, several, or a whole task."""
 
-import warnings
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,11 +15,10 @@ from tilewright.calibration.examples import (
     text_calls,
 )
 from tilewright.calibration.files import read_lines, sound_files
-from tilewright_runtime import Program, TruncationWarning, UsageError, generate, transcribe
-from tilewright_runtime.format.artifact import EMBEDDING, LANGUAGE, SPEECH
+from tilewright.core.unit import Unit
+from tilewright_runtime import Program, UsageError
 from tilewright_runtime.format.signature import Signature, require_entry
-from tilewright_runtime.tasks.common import task_of
-from tilewright_runtime.tasks.embed import embedder_of
+from tilewright_runtime.tasks.table import find_task
 from tilewright_runtime.tasks.text.model import Model
 
 Session = tuple[int, Callable[[Program], object]]
@@ -29,21 +26,20 @@ Session = tuple[int, Callable[[Program], object]]
 
 _Calls = Sequence[tuple[str, Sequence[np.ndarray]]]
 
+_READERS = {"texts": read_lines, "sounds": sound_files}
 
-def sessions(
-    examples: Examples, signatures: Mapping[str, Signature], attachments: Mapping[str, bytes]
-) -> Iterator[Session]:
-    task, ((name, signature), *others) = task_of(attachments), signatures.items()
-    if task == SPEECH:
-        sounds = sound_files(examples) if isinstance(examples, Path) else examples
-        return converted(sounds, lambda each: [partial(_transcribe, each)])
-    if task == EMBEDDING or (task == LANGUAGE and others):
-        texts = read_lines(examples) if isinstance(examples, Path) else examples
-        return converted(texts, lambda x: [partial(_embed if task == EMBEDDING else _generate, x)])
+
+def sessions(examples: Examples, unit: Unit) -> Iterator[Session]:
+    task, signatures = find_task(unit.task), unit.signatures
+    if task and task.examples in _READERS:
+        read = _READERS[task.examples](examples) if isinstance(examples, Path) else examples
+        run = task.module.run_example
+        return converted(read, lambda each: [lambda program: run(program, each)])
+    (name, signature), *others = signatures.items()
     if others:
         return _entry_sessions(examples, signatures)
-    if task == LANGUAGE:
-        calls = text_calls(examples, Model.of(signature, attachments))
+    if task:
+        calls = text_calls(examples, Model.of(signatures, unit.weights.attachments))
     else:
         calls = tensor_calls(examples, signature)
     # A generator would hold each example until the next one has been made.
@@ -51,7 +47,7 @@ def sessions(
 
 
 def _entry_sessions(examples: Examples, signatures: Mapping[str, Signature]) -> Iterator[Session]:
-    """Each example is a dict or a list of pairs: entry points, each with the example of a call."""
+    """Makes sessions of examples that are dicts or pairs: entry points, each with its call."""
     advice = f"as in {{{next(iter(signatures))!r}: (x,)}}"
 
     def is_pair(each: object) -> bool:
@@ -73,16 +69,3 @@ def _entry_sessions(examples: Examples, signatures: Mapping[str, Signature]) -> 
 def _call(calls: _Calls, program: Program) -> None:
     for name, arguments in calls:
         program[name].call_flat(arguments)
-
-
-def _generate(text: Any, program: Program) -> None:
-    with warnings.catch_warnings(action="ignore", category=TruncationWarning):
-        deque(generate(program, text, temperature=0).token_ids(), maxlen=0)
-
-
-def _transcribe(sound: Any, program: Program) -> None:
-    deque(transcribe(program, sound), maxlen=0)
-
-
-def _embed(text: Any, program: Program) -> None:
-    embedder_of(program).vectors(program, [text])

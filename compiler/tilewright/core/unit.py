@@ -67,6 +67,11 @@ class Unit:
         attributes.put(self.op, tags.NAME, re.sub(r"^(?![A-Za-z])", "model", identifier))
 
     @property
+    def task(self) -> str | None:
+        """The name of the program's row in the runtime's table of tasks, if it has one."""
+        return attributes.get(self.op, tags.TASK)
+
+    @property
     def stage(self) -> str | None:
         """The last stage that has run."""
         return attributes.get(self.op, tags.STAGE)

@@ -10,7 +10,7 @@ MAX_STREAMS = 256
 
 @dataclass(frozen=True)
 class Caching:
-    """`tw.compile` describes the fields. None leaves one to its default."""
+    """The options as `tw.compile` describes them. None leaves one to its default."""
 
     context: int | None = None
     streams: int | None = None
@@ -28,14 +28,14 @@ class Caching:
         return [name for name, value in asdict(self).items() if value is not None]
 
     def require_defaults(self, prefix: str = "") -> None:
-        """For a source other than `hf:`. The prefix makes a flag of an option's name."""
+        """Refuses any option, for a source other than `hf:`. The prefix turns names into flags."""
         for name in self.given:
             raise UsageError(
                 f"{prefix}{name} sizes the cache of an hf: source; leave it out for other models"
             )
 
     def context_alone(self, name: str) -> int | None:
-        """For a checkpoint that is no causal language model."""
+        """Returns the context, and refuses the other options, for a checkpoint with no cache."""
         for option in (each for each in self.given if each != "context"):
-            raise UsageError(f"{option} needs a causal language model, and {name} is none")
+            raise UsageError(f"{option} needs a model that decodes text, and {name} is none")
         return self.context

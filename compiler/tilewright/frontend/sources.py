@@ -82,8 +82,7 @@ def is_forward_pass(source: str) -> bool:
     from tilewright.frontend.hugging_face import checkpoints
 
     with checkpoints.quiet():
-        kind = checkpoints.open_checkpoint(source.removeprefix(HUGGING_FACE)).kind
-    return kind is checkpoints.Kind.OTHER
+        return checkpoints.open_checkpoint(source.removeprefix(HUGGING_FACE)).task is None
 
 
 def load_hugging_face(source: str, caching: Caching) -> tuple[Any, str]:

@@ -35,10 +35,10 @@ from tilewright.tuning.workers import Failure, Workers
 from tilewright.weights.constants import Constants
 from tilewright_runtime import CompileError, Program, UsageError
 from tilewright_runtime.calls.running import check_threads
-from tilewright_runtime.examples import default_inputs
 from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.format.variants import obstacle
 from tilewright_runtime.system.threads import usable_cpus
+from tilewright_runtime.tasks.inputs import default_inputs
 from tilewright_runtime.tensors import checked_array
 
 _LAST_SHARED_STAGE = "quantize"
@@ -122,7 +122,7 @@ def _save(
     unit: Unit, tensors: Sequence[Any], options: Options, threads: int, folder: Path
 ) -> WholeModel:
     (signature,) = unit.signatures.values()
-    tensors = tensors or default_inputs(signature, unit.weights.attachments)
+    tensors = tensors or default_inputs(signature, unit.task, unit.weights.attachments)
     signature.check(tensors)
     specs = zip(tensors, signature.inputs, strict=True)
     inputs = [checked_array(tensor, spec.dtype) for tensor, spec in specs]

@@ -17,9 +17,8 @@ from tilewright_runtime.command.journal import open_journal
 from tilewright_runtime.command.lines import read_lines, rereadable
 from tilewright_runtime.command.outputs import Kind, checked_output, writing
 from tilewright_runtime.command.workers import Work, Workers, add_ray
-from tilewright_runtime.format.artifact import EMBEDDING
-from tilewright_runtime.tasks.common import require_task
 from tilewright_runtime.tasks.embed import batched, embedder_of
+from tilewright_runtime.tasks.table import require_task
 
 _ARRAY = Kind("a numpy array", (".npy",), rb"\x93NUMPY")
 # Their vectors are written together, and are what a Ray worker takes at a time.
@@ -49,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     path = checked_output(args.output, _ARRAY, (args.program, *args.texts))
     program = load(existing_program(args), args.threads, target=args.target)
-    require_task(program, EMBEDDING)
+    require_task(program, "embed")
     embedder, work, failed = embedder_of(program), partial(_embed, args.prompt), list[str]()
     width = embedder.vectors(program, [], args.prompt)[0].shape[1]
     with ExitStack() as stack:

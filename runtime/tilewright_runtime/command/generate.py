@@ -31,7 +31,7 @@ _SETTINGS: dict[str, tuple[Any, str, str]] = {
     "top_p": (float, "P", "sample among the likeliest tokens whose probabilities add up to P (1)"),
     "min_p": (float, "P", "leave out tokens less likely than P times the likeliest (0)"),
     "repetition_penalty": (float, "R", "above 1, makes tokens that have occurred less likely (1)"),
-    "beams": (positive, "N", "for an encoder-decoder, search with N beams and do not sample (1)"),
+    "beams": (positive, "N", "search with N beams and do not sample (1)"),
     "length_penalty": (float, "P", "a beam's score is divided by its length to this power (1)"),
 }
 _OTHERS = ("stop", "seed", "system", "raw", "source_language", "target_language")
@@ -145,7 +145,7 @@ def _typed_lines(is_live: bool) -> Iterator[str]:
 
 
 def _variable(text: str) -> tuple[str, Any]:
-    """The value is JSON, `@` and a file of JSON, or else a text."""
+    """Parses NAME=VALUE, whose value is JSON, `@` and a file of JSON, or else a text."""
     name, has_value, value = (each.strip() for each in text.partition("="))
     if not (has_value and name.isidentifier()):
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got '{text}'")

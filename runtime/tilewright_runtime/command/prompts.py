@@ -32,7 +32,7 @@ _SCALARS = {
 _OPEN_ARRAY = re.compile(r"\[(.*[{,])?\n")
 
 _Labelled = tuple[dict[str, Any], Any]
-"""What tells a result from the others, and its request or the error that stands for one."""
+"""The fields that identify a result, and its request or the error that stands for one."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _parsed(text: str) -> Any:
 
 
 def _is_one_prompt(values: list[Any]) -> bool:
-    """Whether a list starts with a token id or with a message, and so holds no prompts."""
+    """Tells whether a list starts with a token id or with a message, and so holds no prompts."""
     return any(isinstance(x, int) or (isinstance(x, dict) and "role" in x) for x in values[:1])
 
 

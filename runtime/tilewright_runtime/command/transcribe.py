@@ -20,10 +20,10 @@ from tilewright_runtime.command.journal import open_journal
 from tilewright_runtime.command.outputs import Output, checked_output, names_folder, writing
 from tilewright_runtime.command.transcripts import FORMATS, Format, Piece
 from tilewright_runtime.command.workers import WorkerDied, Workers, add_ray
-from tilewright_runtime.format.artifact import SPEECH
-from tilewright_runtime.tasks.common import read_settings, require_task
-from tilewright_runtime.tasks.speech.description import Speech
+from tilewright_runtime.tasks.common import read_settings
+from tilewright_runtime.tasks.speech.description import SPEECH, Speech
 from tilewright_runtime.tasks.speech.sound_files import KINDS
+from tilewright_runtime.tasks.table import require_task
 from tilewright_runtime.tasks.transcribe import checked_choices
 
 _BY_SUFFIX = {suffix: each for each in FORMATS.values() for suffix in each.kind.suffixes}
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     program = load(existing_program(args), args.threads, target=args.target)
-    require_task(program, SPEECH)
+    require_task(program, "transcribe")
     checked_choices(
         read_settings(program.attachments, SPEECH, Speech), args.language, args.translate
     )

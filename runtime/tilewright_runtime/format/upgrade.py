@@ -5,6 +5,7 @@ No other module reads a format's version. A field that an old manifest lacks tak
 file cannot provide becomes an explicit field, such as `has_unguarded_library`.
 """
 
+import json
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
@@ -27,6 +28,8 @@ def upgrade(manifest: _Fields, attachments: dict[str, bytes], libraries: Iterabl
         _add_memory_plan(manifest)
     if version < 10:
         _add_task(manifest, attachments)
+        if language := attachments.get("language.json"):
+            attachments["language.json"] = _with_convention(json.loads(language))
         # The guards arrived during format 9, so the version alone does not tell.
         manifest["has_unguarded_library"] = any(b"tw_is_inside_call" not in x for x in libraries)
 
@@ -55,3 +58,17 @@ def _add_task(manifest: _Fields, attachments: dict[str, bytes]) -> None:
         manifest.update(task="causal", state_is_cache=True, query_positions=positions)
     elif "embedding.json" in attachments:
         manifest["task"] = "embedding"
+
+
+def _with_convention(language: _Fields) -> bytes:
+    """Names a language model's calling convention, and describes its cache as pages."""
+    if language.get("start_tokens"):
+        source = {"pages": 1, "holds": "source", "can_rewind": False}
+        paging = {"pools": [{"pages": language["slots"]}, source], "page": 1}
+        added = {"convention_name": "masked", "paging": paging}
+    elif language.get("paging"):
+        added = {"convention_name": "paged"}
+    else:
+        paging = {"pools": [{"pages": 1}], "page": language["context"]}
+        added = {"convention_name": "contiguous", "paging": paging}
+    return json.dumps(language | added).encode()

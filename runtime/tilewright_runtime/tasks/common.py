@@ -8,23 +8,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from tilewright_runtime.errors import Error, LoadError, UsageError
-from tilewright_runtime.format.artifact import EMBEDDING, LANGUAGE, SPEECH
 from tilewright_runtime.program import Program
 from tilewright_runtime.system.locks import exclusive
 from tilewright_runtime.tasks.phases import phase
 
 TOKENIZER = "tokenizer.json"
-TAKEN_OVER = (
-    "a later generation has taken over the program's cache, or a call or a reset has changed it; "
-    "finish one before starting the next, load the file once for each, or compile a causal model "
-    "with streams"
-)
-# A program is for the first task whose file it carries.
-_TASKS = {
-    SPEECH: ("transcribe", "a speech recognizer"),
-    LANGUAGE: ("generate", "a language model"),
-    EMBEDDING: ("embed", "an embedding model"),
-}
 
 # A tokenizer needs about 100 bytes for each character that it is given, so it gets at most this
 # many characters for each token that the model takes, or the second number if that is more.
@@ -36,27 +24,6 @@ _State = TypeVar("_State")
 
 class TruncationWarning(UserWarning):
     """Part of a text, an answer or a recording was left out, and not at the caller's request."""
-
-
-def task_of(attachments: Mapping[str, bytes]) -> str | None:
-    """Returns the name of the attached file that describes the program's task, if it has one."""
-    return next(filter(attachments.__contains__, _TASKS), None)
-
-
-def require_task(program: object, file: str) -> None:
-    if not isinstance(program, Program):
-        raise UsageError(f"expected a program, as load(path) gives, got {type(program).__name__}")
-    if (own := task_of(program.attachments)) != file:
-        verb, kind = _TASKS[file]
-        advice = (
-            f"it is {_TASKS[own][1]}, so use {_TASKS[own][0]}"
-            if own
-            else (
-                f"{verb} needs one that was compiled from an hf: source, "
-                "as by `tilewright compile hf:NAME -o model.vmfb`"
-            )
-        )
-        raise UsageError(f"the program is not {kind}: {advice}")
 
 
 def read_settings(attachments: Mapping[str, bytes], file: str, kind: type[_Settings]) -> _Settings:
@@ -86,14 +53,8 @@ def owning_cache(program: Program) -> Any:
     return exclusive(program._running.state_lock)
 
 
-def recover(program: Program) -> None:
-    """Resets the program if an interrupted call has left its cache half-written."""
-    if program.needs_reset:
-        program.reset()
-
-
 def call(program: Program, entry: str, *tensors: Any) -> Any:
-    """Gives the entry point's first result, if it has any."""
+    """Calls an entry point, and returns its first result if it has any."""
     with phase(entry):
         return next(iter(program[entry].call_flat(tensors)), None)
 

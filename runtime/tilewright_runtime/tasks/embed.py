@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from tilewright_runtime.errors import UsageError
-from tilewright_runtime.format.artifact import EMBEDDING
 from tilewright_runtime.format.signature import ENTRY
 from tilewright_runtime.program import Program
 from tilewright_runtime.tasks.common import (
@@ -20,11 +19,13 @@ from tilewright_runtime.tasks.common import (
     import_extra,
     load_tokenizer,
     read_settings,
-    require_task,
     require_unicode,
     task_state,
 )
 from tilewright_runtime.tasks.phases import phase
+from tilewright_runtime.tasks.table import require_task
+
+EMBEDDING = "embedding.json"
 
 # So many texts or characters are tokenized together, which bounds the memory of their tokens.
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 1 << 20
@@ -56,7 +57,7 @@ class Description:
     limit: int
     """The most tokens of one text."""
     pack: int
-    """A call takes further texts while it has at most so many tokens."""
+    """The most tokens of a call with several texts."""
     prompt: str = ""
     """The text that goes before each text."""
     pools_prompt: bool = True
@@ -77,7 +78,7 @@ def embed(program: Program, texts: Iterable[str], *, prompt: str | None = None) 
     Raises:
         UsageError: The program is no embedding model, or a text is none.
     """
-    require_task(program, EMBEDDING)
+    require_task(program, "embed")
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         raise UsageError(f"expected a list of texts, got {type(texts).__name__}; write [text]")
     embedder = embedder_of(program)
@@ -87,6 +88,10 @@ def embed(program: Program, texts: Iterable[str], *, prompt: str | None = None) 
         notice = f"text {cut[0]} was cut at the model's limit of {embedder.limit} tokens{more}"
         warnings.warn(notice, TruncationWarning, stacklevel=2)
     return vectors
+
+
+def run_example(program: Program, text: str) -> None:
+    embedder_of(program).vectors(program, [text])
 
 
 class Embedder:

@@ -1,25 +1,24 @@
 """`generate`: a prompt in, and a stream of text out."""
 
-import time
 import warnings
+from collections import deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from tilewright_runtime.errors import Error, UsageError
-from tilewright_runtime.format.artifact import LANGUAGE
 from tilewright_runtime.program import Program
-from tilewright_runtime.tasks.common import TruncationWarning, owning_cache, require_task
+from tilewright_runtime.tasks.common import TruncationWarning
 from tilewright_runtime.tasks.phases import phase
-from tilewright_runtime.tasks.text.answer import StopReason, Stream
+from tilewright_runtime.tasks.table import require_task
+from tilewright_runtime.tasks.text.answer import Answer, StopReason
 from tilewright_runtime.tasks.text.beams import search
-from tilewright_runtime.tasks.text.decoders import TreeDecoder
-from tilewright_runtime.tasks.text.model import Model, Prompt, model_of
+from tilewright_runtime.tasks.text.model import Prompt, model_of
+from tilewright_runtime.tasks.text.requests import Request, Strategy
 from tilewright_runtime.tasks.text.rules import Rules
-from tilewright_runtime.tasks.text.sampling import Sampler
+from tilewright_runtime.tasks.text.sampling import Sampler, sample
 from tilewright_runtime.tasks.text.settings import Settings, listed
 
 
@@ -59,7 +58,7 @@ def generate(
         min_p: Leaves out tokens that are less likely than this share of the likeliest (0).
         repetition_penalty: Above 1, lowers the logits of the prompt's and the answer's tokens (1).
         stop: Texts that end the answer, and are left out of it.
-        beams: For an encoder-decoder, searches with so many beams in place of sampling (1).
+        beams: Searches with so many beams in place of sampling (1).
         length_penalty: A beam's score is divided by its length to this power (1).
         seed: Makes the samples repeatable.
         system: A system message to put first.
@@ -71,7 +70,7 @@ def generate(
     Raises:
         UsageError: The program is no language model, or the prompt or an option is wrong.
     """
-    require_task(program, LANGUAGE)
+    require_task(program, "generate")
     variables = {} if template_variables is None else template_variables
     if not isinstance(variables, Mapping) or "messages" in variables:
         raise UsageError("template_variables must be a dict, and the messages are the prompt")
@@ -92,7 +91,7 @@ def generate(
         "length_penalty": length_penalty,
     }
     model, chosen = model_of(program), {name: x for name, x in given.items() if x is not None}
-    settings = _settled(replace(model.description.defaults, **chosen), chosen, model)
+    settings = _settled(replace(model.description.defaults, **chosen), chosen)
     with phase("tokenizing"):
         tokens, is_chat = model.encode(prompt, system, raw, variables)
     start, languages = model.description.start_tokens, model.description.languages.values()
@@ -108,19 +107,17 @@ def generate(
             start = [target]
         else:
             settings = replace(settings, forced_first=target)
-    stream = _stream(start or tokens, settings, seed, model)
     continued = () if is_chat or start else tokens
-    return Generation(program, tokens, stream, continued, has_own_limit=max_tokens is not None)
+    has_own_limit = max_tokens is not None
+    return Generation(program, tokens, settings, start, seed, continued, has_own_limit)
 
 
-def _stream(start: list[int], settings: Settings, seed: int | None, model: Model) -> Stream:
-    fewest, asked = settings.token_range(len(start))
-    most = min(asked, model.description.context + 1 - len(start))
-    rules = Rules(settings, model.description.end_tokens, len(start), fewest, most)
-    return Stream(start, rules, Sampler(settings, seed), asked)
+def run_example(program: Program, prompt: Prompt) -> None:
+    with warnings.catch_warnings(action="ignore", category=TruncationWarning):
+        deque(generate(program, prompt, temperature=0).token_ids(), maxlen=0)
 
 
-def _settled(settings: Settings, chosen: Container[str], model: Model) -> Settings:
+def _settled(settings: Settings, chosen: Container[str]) -> Settings:
     """Checks that a call's settings go together, and that we can follow them all.
 
     Beams do not sample or stop at a text. A keyword for that overrides a checkpoint's beams.
@@ -133,11 +130,18 @@ def _settled(settings: Settings, chosen: Container[str], model: Model) -> Settin
         )
     asks = {"temperature": settings.temperature > 0, "stop": bool(settings.stop)}
     conflict = next((name for name, is_on in asks.items() if is_on and name in chosen), None)
-    if settings.beams > 1 and not model.description.start_tokens:
-        raise UsageError("beams need an encoder-decoder, and this is a causal language model")
     if settings.beams > 1 and conflict and "beams" in chosen:
         raise UsageError(f"a search with beams takes no {conflict}; leave out one of the two")
     return replace(settings, beams=1) if conflict else settings
+
+
+def _answering(answer: Answer, start: list[int], sampler: Sampler) -> Strategy[None]:
+    """Fills the answer: token by token, or all at once when a beam search has ended."""
+    if answer.rules.settings.beams > 1:
+        tokens, _ = yield from search(start, answer.rules)
+        any(map(answer.add, tokens))
+    else:
+        yield from sample(start, answer.rules, sampler, answer.add)
 
 
 class Generation:
@@ -147,33 +151,48 @@ class Generation:
         self,
         program: Program,
         prompt: list[int],
-        stream: Stream,
+        settings: Settings,
+        start: Sequence[int] = (),
+        seed: int | None = None,
         continued: Sequence[int] = (),
         has_own_limit: bool = True,
     ) -> None:
-        """Takes in `continued` the tokens whose text the answer continues, if it does."""
-        self.prompt_tokens = prompt
-        self._program, self._model, self._stream = program, model_of(program), stream
-        self._continued, self._has_own_limit = continued, has_own_limit
-        if stream.rules.settings.stop:
+        """Prepares the request, but does not queue it yet.
+
+        `start` has the first tokens of a decoder whose encoder reads the prompt. `continued` has
+        the tokens whose text the answer continues, if it does.
+        """
+        self.prompt_tokens, self._program, self._model = prompt, program, model_of(program)
+        self._continued, self._has_own_limit, self._given = continued, has_own_limit, 0
+        description, source = self._model.description, None
+        if description.convention.source_arguments:
+            source = np.array([prompt], np.int64)
+        first = list(start or prompt)
+        fewest, asked = settings.token_range(len(first))
+        most = min(asked, description.context + 1 - len(first))
+        rules = Rules(settings, description.end_tokens, len(first), fewest, most)
+        self._answer = answer = Answer(rules, asked)
+        strategy = _answering(answer, first, Sampler(settings, seed))
+        longest = len(first) + most - 1 if settings.beams == 1 else 0
+        self._request = Request(strategy, settings.beams, source, longest, answer.is_ahead)
+        if settings.stop:
             self._start_text()
-        self._given, self._own_steps = 0, self._encode_and_decode()
 
     @staticmethod
     def refused(program: Program, error: Error) -> "Generation":
-        """Stands for a wrong request among others."""
-        generation = Generation(program, [], _stream([], Settings(), None, model_of(program)))
-        generation._stream.fail(error)
+        """Returns a failed generation, which stands for a wrong request among others."""
+        generation = Generation(program, [], Settings())
+        generation._request.fail(error)
         return generation
 
     @property
     def tokens(self) -> list[int]:
         """The tokens generated so far, without an end token."""
-        return self._stream.tokens
+        return self._answer.tokens
 
     @property
     def stop_reason(self) -> StopReason | None:
-        return self._stream.stop_reason
+        return "error" if self.error else self._answer.stop_reason
 
     @property
     def is_cut_by_default(self) -> bool:
@@ -183,45 +202,45 @@ class Generation:
     @property
     def error(self) -> Error | None:
         """What iterating raises, if the reason is "error"."""
-        return self._stream.error
+        return self._request.error
 
     @property
     def reused_tokens(self) -> int:
         """The number of the prompt's tokens that the cache already held."""
-        return self._stream.reused
+        return self._request.reused_tokens
 
     @property
     def guessed_tokens(self) -> int:
-        """The number of tokens that were guessed right, and so took no step of their own."""
-        return self._stream.guessed
+        """The number of draft tokens that were accepted, and so took no step of their own."""
+        return self._request.accepted_drafts
 
     @property
     def prompt_seconds(self) -> float:
-        return self._stream.prompt_seconds
+        return self._request.prompt_seconds
 
     @property
     def steps(self) -> int:
         """The calls after the prompt's, which `decoding_seconds` covers along with sampling."""
-        return self._stream.steps
+        return self._request.steps
 
     @property
     def decoding_seconds(self) -> float:
-        return self._stream.decoding_seconds
+        return self._request.decoding_seconds
 
     def __iter__(self) -> "Generation":
         return self
 
     def __next__(self) -> str:
-        stream = self._stream
-        if stream.text is None and stream.error is None:
+        answer = self._answer
+        if answer.text is None and self.error is None:
             self._start_text()
         while True:
-            is_over = stream.stop_reason is not None
+            is_over = self.stop_reason is not None
             try:
-                if stream.text and (piece := stream.take_text(is_over)):
+                if answer.text and (piece := answer.take_text(is_over)):
                     return piece
             except BaseException:
-                stream.interrupt()
+                self._request.interrupt()
                 raise
             if is_over:
                 self._finish()
@@ -233,18 +252,18 @@ class Generation:
         return iter(self._next_token, None)  # a generator would end at the first Ctrl-C
 
     def _start_text(self) -> None:
-        stop = self._stream.rules.settings.stop
-        self._stream.text = self._model.codec.stream(self._continued, stop)
+        stop = self._answer.rules.settings.stop
+        self._answer.text = self._model.codec.stream(self._continued, stop)
 
     def _next_token(self) -> int | None:
-        stream = self._stream
-        while stream.stop_reason is None and self._given == len(stream.tokens):
+        while self.stop_reason is None and self._given == len(self.tokens):
             advance([self])
-        if self._given == len(stream.tokens):
+        if self._given == len(self.tokens):
             self._finish()
             return None
-        stream.read = self._given = self._given + 1
-        return stream.tokens[self._given - 1]
+        token = self.tokens[self._given]
+        self._answer.read = self._given = self._given + 1
+        return token
 
     def _finish(self) -> None:
         """Tells the reader who has reached the end if that is not the end of the answer."""
@@ -254,41 +273,10 @@ class Generation:
             notice = f"the answer was cut at the default of {len(self.tokens)} tokens"
             warnings.warn(f"{notice}; pass a larger max_tokens", TruncationWarning, stacklevel=3)
 
-    def _encode_and_decode(self) -> Iterator[None]:
-        """Yields after each step of an encoder-decoder. A search with beams is one step."""
-        stream, start = self._stream, time.perf_counter()
-        source = np.array([self.prompt_tokens], np.int64)
-        decoder = TreeDecoder(self._program, self._model.description.slots, source)
-        logits = decoder.feed(stream.sequence)
-        if stream.rules.settings.beams > 1:
-            stream.prompt_seconds = (middle := time.perf_counter()) - start
-            found, _ = search(decoder, logits, stream.sequence, stream.rules)
-            stream.decoding_seconds = time.perf_counter() - middle
-            stream.steps = decoder.length - len(stream.sequence)
-            for token in takewhile(lambda _: stream.stop_reason is None, found):
-                stream.add(token)
-            yield
-        while stream.stop_reason is None:
-            is_decoding = bool(stream.tokens)
-            stream.add(stream.choose(logits[0]))
-            stream.count_step(time.perf_counter() - start, is_decoding)
-            yield
-            start, logits = time.perf_counter(), decoder.feed(stream.sequence[-1:])
-
 
 def advance(generations: Sequence[Generation], is_paced: bool = True) -> None:
     """Takes a step for unfinished generations of one program. Unpaced, they need no reader."""
-    first = generations[0]
-    if (scheduler := first._model.scheduler) is None:
-        with owning_cache(first._program):
-            try:
-                next(first._own_steps)
-            except StopIteration:
-                first._stream.interrupt()
-            except Error as error:
-                first._stream.fail(error)
-        return
     for each in generations:
-        each._stream.is_paced = is_paced
-        scheduler.enqueue(each._stream)
-    scheduler.advance(first._program)
+        each._answer.is_paced = is_paced
+    first = generations[0]
+    first._model.scheduler.advance(first._program, [each._request for each in generations])

@@ -8,10 +8,10 @@ from itertools import islice
 from typing import Any
 
 from tilewright_runtime.errors import UsageError
-from tilewright_runtime.format.artifact import LANGUAGE
 from tilewright_runtime.program import Program
-from tilewright_runtime.tasks.common import TruncationWarning, require_task
+from tilewright_runtime.tasks.common import TruncationWarning
 from tilewright_runtime.tasks.generate import Generation, advance, generate
+from tilewright_runtime.tasks.table import require_task
 from tilewright_runtime.tasks.text.model import Prompt, model_of
 
 Request = Prompt | Mapping[str, Any]
@@ -47,19 +47,18 @@ def finished(
     program: Program, requests: Iterable[Request | UsageError], options: Mapping[str, Any]
 ) -> Iterator[Generation]:
     """Checks the options at once, and generates as it is iterated. An error is a wrong request."""
-    require_task(program, LANGUAGE)
+    require_task(program, "generate")
     _check_names(options)
     need_text = ("system", "template_variables", "source_language")
     generate(program, [0], **{name: x for name, x in options.items() if name not in need_text})
     if (language := options.get("source_language")) is not None:
         model_of(program).language_token(language, "source language")
-    scheduler = model_of(program).scheduler
     waiting = (_start(program, each, options) for each in requests)
-    return _in_order(waiting, scheduler.capacity if scheduler else 1)
+    return _in_order(waiting, model_of(program).description.paging.streams)
 
 
 def _in_order(waiting: Iterator[Generation], capacity: int) -> Iterator[Generation]:
-    """Yields each as soon as it and all before it are done."""
+    """Runs `capacity` generations at a time, and yields each once all before it are done too."""
     started, running = deque[Generation](), list[Generation]()
     while (new := list(islice(waiting, capacity - len(running)))) or running:
         started += new

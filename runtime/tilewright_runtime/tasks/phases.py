@@ -23,7 +23,7 @@ def timed_phases() -> Iterator[Times]:
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
-    """Phases must not nest."""
+    """Adds the time of the block to the named phase. Phases must not nest."""
     start = time.perf_counter()
     yield
     if (times := _times.get()) is not None:

@@ -1,34 +1,27 @@
 """`transcribe`: a recording in, and a stream of text out."""
 
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-
-import numpy as np
+from functools import partial
+from itertools import islice, takewhile
 
 from tilewright_runtime.errors import RunError, UsageError
-from tilewright_runtime.format.artifact import SPEECH
 from tilewright_runtime.program import Program
-from tilewright_runtime.tasks.common import call, owning_cache, read_settings, recover, require_task
+from tilewright_runtime.tasks.common import read_settings
 from tilewright_runtime.tasks.phases import phase
 from tilewright_runtime.tasks.speech import timestamps
-from tilewright_runtime.tasks.speech.description import SPECTROGRAM, Speech
+from tilewright_runtime.tasks.speech.description import SPECTROGRAM, SPEECH, Speech
 from tilewright_runtime.tasks.speech.features import Features
+from tilewright_runtime.tasks.speech.passages import Passage, Segment, split_into_passages
 from tilewright_runtime.tasks.speech.sound import Sound, Source
+from tilewright_runtime.tasks.speech.voice import Voice
 from tilewright_runtime.tasks.speech.windows import WindowDecoder
+from tilewright_runtime.tasks.table import require_task
 from tilewright_runtime.tasks.text.model import model_of
 
 # Where skipping the pauses saves half of the windows, that time pays for a beam search. Such a
 # recording mostly has noise too, in which the search mends about a sixth of the word errors.
 _SPARE_TIME_BEAMS = 5
-
-
-@dataclass(frozen=True)
-class Segment:
-    start: float
-    end: float
-    """The times are in seconds."""
-    text: str
-    tokens: list[int]
 
 
 def transcribe(
@@ -52,12 +45,16 @@ def transcribe(
     Raises:
         UsageError: The program is no speech recognizer, or the sound or an option is wrong.
     """
-    require_task(program, SPEECH)
+    require_task(program, "transcribe")
     speech = read_settings(program.attachments, SPEECH, Speech)
     code, task = checked_choices(speech, language, translate)
     return Transcription(
         program, speech, Sound(sound, speech.spectrogram.rate), code, task, timestamps
     )
+
+
+def run_example(program: Program, sound: Source) -> None:
+    deque(transcribe(program, sound), maxlen=0)
 
 
 def checked_choices(
@@ -89,8 +86,8 @@ class Transcription:
     ) -> None:
         self.seconds = self.seconds_done = 0.0
         """The recording's length once it has been read, and how much of it has been transcribed."""
-        self._program, self._speech = program, speech
-        self._decoder = WindowDecoder(program, speech, language, task)
+        self._program, self._speech, self._model = program, speech, model_of(program)
+        self._decoder = WindowDecoder(self._model, speech, language, task)
         self._pending = self._run(sound, has_timestamps or speech.has_timestamps)
         self._is_whole = False
 
@@ -110,37 +107,74 @@ class Transcription:
         return iter(self._next_segment, None)
 
     def _next_segment(self) -> Segment | None:
-        """Raises in place of ending early, as a generator does once it has raised."""
+        """Returns the next segment. After a failure it raises, where a generator would just end."""
         if (segment := next(self._pending, None)) is None and not self._is_whole:
             raise RunError("the transcription was interrupted or has failed; start it again")
         return segment
 
     def _run(self, sound: Sound, has_timestamps: bool) -> Iterator[Segment]:
-        settings, model = self._speech.spectrogram, model_of(self._program)
-        features = Features(sound, settings, self._spectrogram)
+        settings, scheduler = self._speech.spectrogram, self._model.scheduler
+        features = Features(sound, settings, partial(scheduler.call, self._program, SPECTROGRAM))
         features.skip_pauses()
-        voice, seconds, seek = features.voice, settings.hop / settings.rate, 0
-        self.seconds, first_special = features.length * seconds, min(model.description.end_tokens)
+        voice, self.seconds = features.voice, self._seconds(features.length)
         kept, whole = (-(-each // settings.frames) for each in (voice.length, features.length))
-        beams = _SPARE_TIME_BEAMS if 2 * kept <= whole else 1
-        while seek < voice.end:
-            window, frames = features.window(seek), min(settings.frames, voice.length - seek)
-            tokens = self._decoder.decode(window, has_timestamps or features.is_long, beams)
-            spans, finished = timestamps.split(tokens, frames, self._speech)
-            self.seconds_done = voice.locate(seek, seek + min(finished, frames))[1] * seconds
-            for span in spans:
-                words = [each for each in span.tokens if each < first_special]
-                is_invented = span.start >= frames and self._decoder.knows_silence
-                times = voice.locate(*(min(seek + x, voice.length) for x in span[:2]))
-                with phase("tokenizing"):
-                    text = model.codec.decode(words)
-                if text and not is_invented:
-                    start, end = (round(each * seconds, 3) for each in times)
-                    yield Segment(start, end, text, words)
-            seek += finished
+        options = has_timestamps or features.is_long, _SPARE_TIME_BEAMS if 2 * kept <= whole else 1
+        streams = self._model.description.paging.streams
+        passages = deque(split_into_passages(voice, settings.frames, streams))
+        while passages:
+            if (first := passages[0]).segments:
+                self.seconds_done = self._seconds(voice.locate(0, min(first.seek, first.end))[1])
+                yield first.segments.popleft()
+            elif first.is_done:
+                passages.popleft()
+            else:
+                features.forget(first.seek)
+                # The language is detected from the first speech, so the others wait for that.
+                self._advance(
+                    self._next(passages, streams if self.language else 1), features, options
+                )
         self.seconds_done, self._is_whole = self.seconds, True
 
-    def _spectrogram(self, samples: np.ndarray) -> np.ndarray:
-        with owning_cache(self._program):
-            recover(self._program)
-            return call(self._program, SPECTROGRAM, samples)
+    def _next(self, passages: deque[Passage], count: int) -> list[Passage]:
+        """Returns the first unfinished passages, but none so far ahead that many frames wait."""
+        horizon = passages[0].seek + 2 * count * self._speech.spectrogram.frames
+        near = takewhile(lambda each: each.seek < horizon, passages)
+        return list(islice((each for each in near if not each.is_done), count))
+
+    def _advance(
+        self, running: list[Passage], features: Features, options: tuple[bool, int]
+    ) -> None:
+        """Decodes the next window of each passage, until one of those is done."""
+        requests = []
+        for each in running:
+            if each.request is None:
+                window = features.window(each.seek, each.end - each.seek)
+                each.request = self._decoder.request(window, *options)
+            requests.append(each.request)
+        while not any(each.is_done for each in requests):
+            self._model.scheduler.advance(self._program, requests)
+        for passage, request in zip(running, requests, strict=True):
+            if request.error:
+                raise request.error
+            if request.is_done:
+                self._finish_window(passage, request.result, features.voice)
+
+    def _finish_window(self, passage: Passage, tokens: list[int], voice: Voice) -> None:
+        """Adds the window's segments to the passage, which goes on where they end."""
+        seek, first_special = passage.seek, min(self._model.description.end_tokens)
+        frames = min(self._speech.spectrogram.frames, passage.end - seek)
+        spans, finished = timestamps.split(tokens, frames, self._speech)
+        for span in spans:
+            words = [each for each in span.tokens if each < first_special]
+            is_invented = span.start >= frames and self._decoder.knows_silence
+            start, end = voice.locate(*(min(seek + x, passage.end) for x in span[:2]))
+            with phase("tokenizing"):
+                text = self._model.codec.decode(words)
+            if text and not is_invented:
+                passage.segments.append(
+                    Segment(self._seconds(start), self._seconds(end), text, words)
+                )
+        passage.seek, passage.request = seek + finished, None
+
+    def _seconds(self, frames: int) -> float:
+        return round(frames * self._speech.spectrogram.hop / self._speech.spectrogram.rate, 3)

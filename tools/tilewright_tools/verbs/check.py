@@ -2,7 +2,6 @@ import argparse
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten
@@ -19,8 +18,9 @@ from tilewright.insight.checking.check import LOSSY_TOLERANCE, Subject, Verdict,
 from tilewright.insight.checking.reproducer import write_reproducer
 from tilewright_runtime import Error, UsageError
 from tilewright_runtime.command.flags import check_output, positive_number
-from tilewright_runtime.examples import prompt
+from tilewright_runtime.examples import EXAMPLE_SIZE
 from tilewright_runtime.format.signature import ENTRY, choose_entry
+from tilewright_runtime.tasks.table import CAUSAL
 from tilewright_runtime.tasks.text.model import Model
 from tilewright_runtime.tensors import as_torch
 from tilewright_runtime.text import file_and_line, table
@@ -136,20 +136,18 @@ def _language_model(args: argparse.Namespace, values: list[torch.Tensor]) -> Sub
 
     with checkpoints.quiet():
         checkpoint = checkpoints.open_checkpoint(args.source.removeprefix(HUGGING_FACE))
-        if checkpoint.kind is not checkpoints.Kind.CAUSAL:
+        if checkpoint.task != CAUSAL:
             return None
         entry, _, description = wrap(checkpoint, caching(args))
-        wrapper: Any = entry.model
-        exported = export.export(wrapper, entry.args, {}, entry.dynamic_shapes)
+        exported = export.export(entry.model, entry.args, {}, entry.dynamic_shapes)
         frames.unwrap_paths(exported, "model")
-        vocabulary, pieces = wrapper.model.get_input_embeddings().num_embeddings, None
-        if args.calibration:
-            pieces = [x for _, x in text_calls(args.calibration, Model(description, vocabulary))]
+        model = Model(description, checkpoint.config.get_text_config().vocab_size)
+        pieces = [x for _, x in text_calls(args.calibration, model)] if args.calibration else None
     # The module's own forward needs the branches that transformers takes while it is traced.
     return Subject(
         exported.module(),
         exported,
-        values or list(map(as_torch, prompt(vocabulary, description))),
+        values or list(map(as_torch, model.example_arguments(EXAMPLE_SIZE))),
         calibration=pieces,
     )
 

@@ -19,10 +19,10 @@ from tilewright.insight.report.page import render
 from tilewright_runtime import LoadError, Program, UsageError
 from tilewright_runtime.command.arrays import read_arrays
 from tilewright_runtime.command.flags import add_seconds, add_threads, check_output
-from tilewright_runtime.examples import default_inputs
 from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.format.signature import Signature, choose_entry
 from tilewright_runtime.system.files import replacing
+from tilewright_runtime.tasks.inputs import default_inputs
 from tilewright_tools.examples import add_source_flags, read_examples, specs_for
 from tilewright_tools.flags import add_build_flags, build_options, caching
 from tilewright_tools.sources import import_source, is_python, source_path
@@ -47,7 +47,9 @@ def run(args: argparse.Namespace) -> None:
     artifact, values = _read(args) if is_program else _compile(args, lineage)
     program = Program(artifact, args.threads)
     program = program[choose_entry(args.entry, program.entries)]
-    inputs = values(program.signature) or default_inputs(program.signature, program.attachments)
+    inputs = values(program.signature) or default_inputs(
+        program.signature, program.manifest.task, program.attachments
+    )
     amounts, timings = program.amounts(inputs), _timings(program, inputs, args)
     page = render(
         contents(artifact, program.manifest, lineage, amounts, timings, _sources(args.source))

@@ -1,1 +1,1 @@
-"""`hf:` sources: causal language models from `transformers`, with their tokenizers."""
+"""`hf:` sources: checkpoints of `transformers`, imported for their tasks."""

@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -18,26 +17,18 @@ from transformers.modeling_utils import load_state_dict
 
 from tilewright.frontend.export import summary
 from tilewright_runtime import CompileError, UsageError
+from tilewright_runtime.tasks.table import CAUSAL, EMBEDDING, SPEECH, TEXT_TO_TEXT, Task
 
 MODULES = "modules.json"
-"""The list of a sentence-transformers checkpoint."""
+"""The file that lists the modules of a sentence-transformers checkpoint."""
 # If this key is true, transformers drops the keys that it does not know, which we want to name.
 _STATED = {"_from_model_config": False}
 
-
-class Kind(Enum):
-    CAUSAL = auto()
-    TEXT_TO_TEXT = auto()
-    SPEECH = auto()
-    EMBEDDING = auto()
-    OTHER = auto()
-
-
 _CLASSES = {
-    Kind.CAUSAL: hf.MODEL_FOR_CAUSAL_LM_MAPPING,
-    Kind.TEXT_TO_TEXT: hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
-    Kind.SPEECH: hf.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
-    Kind.EMBEDDING: hf.MODEL_FOR_TEXT_ENCODING_MAPPING,
+    CAUSAL: hf.MODEL_FOR_CAUSAL_LM_MAPPING,
+    TEXT_TO_TEXT: hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    SPEECH: hf.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+    EMBEDDING: hf.MODEL_FOR_TEXT_ENCODING_MAPPING,
 }
 
 
@@ -46,12 +37,12 @@ class Checkpoint:
     name: str
     """A folder, or a name on the hub."""
     config: Any
-    kind: Kind
+    task: Task | None
 
     def load(self, dtype: torch.dtype | str = "auto", is_as_saved: bool = False) -> Any:
-        """transformers gives all weights one type, so a checkpoint with several becomes f32."""
+        """Loads the model. transformers gives all weights one type, so several become f32."""
         self.config.dtype = None  # the weights' own counts, and not what the configuration claims
-        generation, is_bare = _generation_config(self.name), self.kind is Kind.EMBEDDING
+        generation, is_bare = _generation_config(self.name), self.task == EMBEDDING
         load = partial(_load_as, self.name, self.config, self._class(is_as_saved))
         model = load(dtype, is_bare and not is_as_saved)
         if model.dtype.itemsize < 4 and _stored_types(self.name) - {model.dtype}:
@@ -70,7 +61,7 @@ class Checkpoint:
         )
 
     def _class(self, is_as_saved: bool) -> Any:
-        key, own = type(self.config), {} if is_as_saved else _CLASSES[self.kind]
+        key, own = type(self.config), _CLASSES[self.task] if self.task and not is_as_saved else {}
         saved = _saved_as(self.config) if is_as_saved else []
         # A checkpoint that timm has saved names no class, but states the size of its head.
         if not saved and (read_json(self.name, hf.CONFIG_NAME) or {}).get("num_classes"):
@@ -83,7 +74,7 @@ class Checkpoint:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Only a terminal gets the library's progress bars and warnings."""
+    """Hides the library's progress bars and warnings, unless they go to a terminal."""
     if sys.stderr is not None and sys.stderr.isatty():
         yield
         return
@@ -100,7 +91,7 @@ def quiet() -> Iterator[None]:
 
 
 def _locate(name: str) -> str:
-    """A folder, or else a name on the hub. What can only be a path is not looked up there."""
+    """Returns a folder, or else a name on the hub. A mere path is not looked up there."""
     if not name:
         raise UsageError("name a model on Hugging Face or a folder, as in hf:openai-community/gpt2")
     path = Path(name).expanduser()
@@ -114,7 +105,7 @@ def _locate(name: str) -> str:
 
 
 def open_checkpoint(source: str) -> Checkpoint:
-    """Refuses what it can before any weights are fetched."""
+    """Reads the configuration, and refuses what it can before any weights are fetched."""
     name = _locate(source)
     try:
         config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -133,18 +124,18 @@ def open_checkpoint(source: str) -> Checkpoint:
         raise CompileError(
             f"{name} is already quantized; compile the original model with the option weights"
         )
-    return Checkpoint(name, config, _kind_of(name, config))
+    return Checkpoint(name, config, _task_of(name, config))
 
 
-def _kind_of(name: str, config: Any) -> Kind:
+def _task_of(name: str, config: Any) -> Task | None:
     modules = read_json(name, MODULES)
     if isinstance(modules, list) and "Pooling" in str(modules):
-        return Kind.EMBEDDING
+        return EMBEDDING
     # The classes that generate also take a classifier's weights, and make up what is missing.
     if not all(getattr(each, "can_generate", bool)() for each in _saved_as(config)):
-        return Kind.OTHER
-    kinds = (Kind.TEXT_TO_TEXT, Kind.SPEECH) if config.is_encoder_decoder else (Kind.CAUSAL,)
-    return next((kind for kind in kinds if type(config) in _CLASSES[kind]), Kind.OTHER)
+        return None
+    tasks = (TEXT_TO_TEXT, SPEECH) if config.is_encoder_decoder else (CAUSAL,)
+    return next((each for each in tasks if type(config) in _CLASSES[each]), None)
 
 
 def _saved_as(config: Any) -> list[Any]:
@@ -168,7 +159,7 @@ def find_file(name: str, file: str) -> str | None:
 
 
 def read_json(name: str, file: str) -> Any:
-    """Returns None if the file is missing. Unlike transformers, it reads a byte order mark."""
+    """Reads a checkpoint's file, with any byte order mark. Returns None if it is missing."""
     try:
         return json.loads(Path(path).read_bytes()) if (path := find_file(name, file)) else None
     except ValueError as error:
@@ -218,7 +209,7 @@ def _load_as(name: str, config: Any, kind: Any, dtype: torch.dtype | str, is_bar
 
 
 def computed_buffers(model: Any) -> dict[str, torch.Tensor]:
-    """The 16-bit buffers that no checkpoint holds, as a model in f32 would have computed them.
+    """Returns the 16-bit buffers that no checkpoint holds, as a model in f32 would compute them.
 
     A scale of the embeddings, say, has lost most of its digits in a model that is loaded in bf16.
     """
@@ -230,9 +221,9 @@ def computed_buffers(model: Any) -> dict[str, torch.Tensor]:
     }
     if buffers:
         with torch.device("meta"):
-            twin = type(model)(model.config)
+            skeleton = type(model)(model.config)
         for name, buffer in buffers.items():
             owner, _, attribute = name.rpartition(".")
-            setattr(twin.get_submodule(owner), attribute, buffer)
-        twin.initialize_weights()
+            setattr(skeleton.get_submodule(owner), attribute, buffer)
+        skeleton.initialize_weights()
     return buffers

@@ -9,7 +9,7 @@ from tilewright.frontend.hugging_face import known_keys
 from tilewright_runtime import UsageError
 from tilewright_runtime.tasks.text.settings import Settings
 
-# Ours, by the names of transformers.
+# The names of our settings, by those of transformers.
 _FOLLOWED = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -49,7 +49,7 @@ def read_settings(
     refuse in a call that does. A speech recognizer may always sample, to retry a doubtful window.
     """
     neutral, stated = config._get_default_generation_params() | _OFF, config.to_diff_dict()
-    match stated.pop("do_sample", False if has_encoder else None):
+    match samples := stated.pop("do_sample", False if has_encoder else None):
         case True:
             stated = {name: neutral[name] for name in ("temperature", "top_k")} | stated
         case False:
@@ -61,7 +61,7 @@ def read_settings(
         ends = token_ids(config.eos_token_id)  # transformers never bans these
         banned = [each[0] for each in stated.pop("bad_words_ids") if each[0] not in ends]
         stated["suppress_tokens"] = [*(stated.get("suppress_tokens") or ()), *banned]
-    followed = _FOLLOWED_WITH_BEAMS if has_encoder and not stated["temperature"] else _FOLLOWED
+    followed = _FOLLOWED if samples and stated["temperature"] else _FOLLOWED_WITH_BEAMS
     known = known_keys.GENERATION | (known_keys.SPEECH_GENERATION if is_speech else set())
     can_stop, settings, unfollowed = has_tokenizer and not is_speech, Settings(), {}
     for name, value in known_keys.unknown(stated, known - followed.keys()).items():

@@ -12,21 +12,20 @@ from typing import Any
 import msgspec
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from tilewright.core.unit import ENTRY, Unit
+from tilewright.frontend.caching import Caching
 from tilewright.frontend.entries import Entry
 from tilewright.frontend.export import summary
-from tilewright.frontend.hugging_face.attention import Intercepted, narrowed
+from tilewright.frontend.hugging_face.attention import Attention, intercepted, narrowed
 from tilewright.frontend.hugging_face.checkpoints import Checkpoint
 from tilewright.frontend.hugging_face.sentence_modules import Head
 from tilewright.frontend.hugging_face.sentence_settings import read_sentence_settings
 from tilewright.frontend.hugging_face.widened import Widened
 from tilewright.frontend.hugging_face.wrappers import import_wrapped
 from tilewright_runtime import CompileError, UsageError
-from tilewright_runtime.format.artifact import EMBEDDING
 from tilewright_runtime.tasks.common import TOKENIZER
-from tilewright_runtime.tasks.embed import Description, pack
+from tilewright_runtime.tasks.embed import EMBEDDING, Description, pack
 
 # So many rows multiply at full speed, while their activations still fit the L2 cache.
 _PACK = 256
@@ -37,6 +36,8 @@ _NAMES = {(0, 0): "count", (1, 0): "count", (2, 0): "texts", (3, 0): "texts"}
 
 
 class _Apart(Enum):
+    """How the texts of one call are kept from seeing each other."""
+
     BY_ATTENTION = auto()
     """The model's own masks stay, be they causal or windows, and are narrowed."""
     BY_MASK = auto()
@@ -46,12 +47,12 @@ class _Apart(Enum):
 
 class _Packed(Widened):
     def __init__(self, model: Any, head: Head, apart: _Apart, padding: int | None = None) -> None:
-        """Some models count positions from after their padding token's id, and skip that token."""
+        """Takes `padding` if the model counts positions from after that id, and skips it."""
         super().__init__(model)
         self.head, self.apart, self._padding = head, apart, padding
 
     def forward(self, tokens: Tensor, positions: Tensor, firsts: Tensor, ends: Tensor) -> Tensor:
-        """`positions` count from the start of each token's text."""
+        """Returns a vector for each text. Positions count from the start of each token's text."""
         return self.head(self.hidden(tokens, positions), positions, firsts, ends)
 
     def hidden(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -73,17 +74,32 @@ class _Packed(Widened):
             mask = torch.zeros(()).where(visible, -torch.inf)
             return self.in_f32(tokens[None], attention_mask=mask, **keywords)[0][0]
 
-        def attend(attn_mask: Tensor | None = None, is_causal: bool = False, **rest: Any) -> Tensor:
-            own = visible & (rows <= rows[:, None]) if is_causal else visible
-            return scaled_dot_product_attention(attn_mask=narrowed(attn_mask, own), **rest)
+        def attend(
+            own: Attention,
+            module: Any,
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            attention_mask: Tensor | None,
+            **options: Any,
+        ) -> Any:
+            stated = options.get("is_causal")
+            is_causal = getattr(module, "is_causal", True) if stated is None else stated
+            seen = (
+                visible & (rows <= rows[:, None])
+                if is_causal and attention_mask is None
+                else visible
+            )
+            return own(module, query, key, value, narrowed(attention_mask, seen), **options)
 
         # With a mask of its own, the model does not look for texts in the positions.
-        with Intercepted(attend):
+        with intercepted(attend):
             every = torch.ones_like(tokens, dtype=torch.bool)[None]
             return self.in_f32(tokens[None], attention_mask=every, **keywords)[0][0]
 
 
-def import_embedder(checkpoint: Checkpoint, context: int | None) -> Unit:
+def import_embedder(checkpoint: Checkpoint, caching: Caching) -> Unit:
+    context = caching.context_alone(checkpoint.name)
     name, settings = checkpoint.name, read_sentence_settings(checkpoint.name)
     head, limit = Head(name, settings.dimensions), _limit(checkpoint, settings.limit, context)
     packed = _packed(name, checkpoint.load(), head, limit)
@@ -92,7 +108,6 @@ def import_embedder(checkpoint: Checkpoint, context: int | None) -> Unit:
     count = count if size else torch.export.Dim("count", min=1, max=limit)
     examples = [torch.from_numpy(each).clone() for each in pack([[3, 4], [5]])]
     entry = Entry(packed, examples, None, ({0: count}, {0: count}, {0: texts}, {0: texts}))
-    unit = import_wrapped(name, {ENTRY: entry}, {ENTRY: _NAMES})
     description = Description(
         limit,
         size,
@@ -102,9 +117,9 @@ def import_embedder(checkpoint: Checkpoint, context: int | None) -> Unit:
         settings.splits_special_tokens,
         settings.chat,
     )
-    unit.weights.attach(EMBEDDING, msgspec.json.encode(description))
-    unit.weights.attach(TOKENIZER, settings.tokenizer.to_str().encode())
-    return unit
+    tokenizer = settings.tokenizer.to_str().encode()
+    files = {EMBEDDING: msgspec.json.encode(description), TOKENIZER: tokenizer}
+    return import_wrapped(name, {ENTRY: entry}, {ENTRY: _NAMES}, files)
 
 
 def _limit(checkpoint: Checkpoint, stated: int, context: int | None) -> int:
@@ -118,7 +133,7 @@ def _limit(checkpoint: Checkpoint, stated: int, context: int | None) -> int:
 
 
 def _packed(name: str, model: Any, head: Head, limit: int) -> _Packed:
-    """The first way that gives each text of a full call the values that it has alone."""
+    """Returns the first way of packing that gives each text the values that it has alone."""
     alone, vocabulary = _Packed(model, head, _Apart.NOT), model.config.vocab_size
     lengths = [min(limit, _PACK // 2), 3, min(limit, _PACK // 2 - 3)]
     generator = torch.Generator().manual_seed(0)

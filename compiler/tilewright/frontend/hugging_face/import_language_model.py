@@ -9,16 +9,19 @@ from torch.export import Dim
 from tilewright.core.unit import ENTRY, Unit
 from tilewright.frontend.caching import Caching
 from tilewright.frontend.entries import Entry
-from tilewright.frontend.hugging_face.cached_model import CachedModel
 from tilewright.frontend.hugging_face.checkpoints import Checkpoint
+from tilewright.frontend.hugging_face.decoder import Decoder
+from tilewright.frontend.hugging_face.decoder_checks import (
+    check_guards,
+    check_paging,
+    observe_causal,
+)
 from tilewright.frontend.hugging_face.describing import describe
-from tilewright.frontend.hugging_face.paged_model import PagedModel
-from tilewright.frontend.hugging_face.paging_checks import check_guards, paged
 from tilewright.frontend.hugging_face.wrappers import import_wrapped
 from tilewright.frontend.signature import DimensionNames
 from tilewright.mlir import attributes, tags
 from tilewright_runtime import UsageError
-from tilewright_runtime.language.paging import Piece
+from tilewright_runtime.language.paging import Paging, Piece, Pool
 from tilewright_runtime.tasks.text.description import Description
 
 DEFAULT_CONTEXT = 2048
@@ -35,14 +38,13 @@ class Wrapped(NamedTuple):
 
 def import_language_model(checkpoint: Checkpoint, caching: Caching) -> Unit:
     entry, names, description = wrap(checkpoint, caching)
-    unit = import_wrapped(checkpoint.name, {ENTRY: entry}, {ENTRY: names})
-    if description.paging is not None:
+    files = description.to_attachments()
+    unit = import_wrapped(checkpoint.name, {ENTRY: entry}, {ENTRY: names}, files)
+    if caching.streams is not None:
         check_guards(checkpoint.name, unit.signatures[ENTRY], description.paging)
     attributes.put(unit.op, tags.STATE_IS_CACHE, True)
     names_of_inputs = unit.signatures[ENTRY].input_names
     attributes.put(unit.op, tags.QUERY_POSITIONS, [x for x in names_of_inputs if "positions" in x])
-    for file, contents in description.to_attachments().items():
-        unit.weights.attach(file, contents)
     return unit
 
 
@@ -50,18 +52,29 @@ def wrap(checkpoint: Checkpoint, caching: Caching) -> Wrapped:
     name, config = checkpoint.name, checkpoint.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     context, model = checked_context(name, config, caching.context, limit), checkpoint.load()
-    description = describe(name, model, context)
-    if caching.streams is not None:
-        module = paged(name, model, context, caching.streams, caching.cache)
-        return Wrapped(*_step(module), replace(description, paging=module.paging))
+    description, observed = describe(name, model, context), observe_causal(name, model)
+    if caching.streams is None:
+        paging, convention, step = Paging([Pool(1)], page=context), "contiguous", _contiguous_step
+    else:
+        windows = check_paging(name, model, observed, context)
+        paging, convention, step = (
+            Paging.of(caching.streams, context, windows),
+            "paged",
+            _paged_step,
+        )
+    entry, names = step(Decoder(model, observed, paging, caching.cache))
+    return Wrapped(entry, names, replace(description, convention_name=convention, paging=paging))
+
+
+def _contiguous_step(decoder: Decoder) -> tuple[Entry, DimensionNames]:
     examples = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.int64), torch.arange(_EXAMPLE_TOKENS)
-    cached, count = CachedModel(name, model, context, caching.cache), Dim(_COUNT, max=context)
-    entry = Entry(cached, examples, None, ({1: count}, {0: count}))
-    return Wrapped(entry, {(0, 1): _COUNT, (1, 0): _COUNT}, description)
+    count = Dim(_COUNT, max=decoder.paging.page)
+    entry = Entry(decoder.contiguous, examples, None, ({1: count}, {0: count}))
+    return entry, {(0, 1): _COUNT, (1, 0): _COUNT}
 
 
-def _step(module: PagedModel) -> tuple[Entry, DimensionNames]:
-    paging = module.paging
+def _paged_step(decoder: Decoder) -> tuple[Entry, DimensionNames]:
+    paging = decoder.paging
     tables = [[0] * _EXAMPLE_TOKENS * paging.table_step] * len(paging.pools)
     pieces = [Piece([0] * 3, 0, tables, 3), Piece([0] * 5, 0, tables, 1)]
     single, piece, wanted = Dim("singles", min=0), Dim("piece", min=0), Dim("wanted", min=1)
@@ -72,11 +85,8 @@ def _step(module: PagedModel) -> tuple[Entry, DimensionNames]:
         {0: wanted},
     )
     examples = list(map(torch.from_numpy, paging.arguments(pieces)))
-    return Entry(module, examples, None, shapes), {
-        (0, 0): "singles",
-        (3, 0): "piece",
-        (6, 0): "wanted",
-    }
+    names = {(0, 0): "singles", (3, 0): "piece", (6, 0): "wanted"}
+    return Entry(decoder.paged, examples, None, shapes), names
 
 
 def checked_context(
@@ -103,7 +113,7 @@ def checked_context(
 
 
 def _long_rope_switch(config: Any) -> int | None:
-    """The length above which LongRoPE takes other frequencies. Each kind of layer may have one."""
+    """Returns the least length above which LongRoPE takes other frequencies in some layer."""
     parameters = getattr(config, "rope_parameters", None) or {}
     kinds = [each for each in (parameters, *parameters.values()) if isinstance(each, dict)]
     long = [each for each in kinds if each.get("rope_type") == "longrope"]

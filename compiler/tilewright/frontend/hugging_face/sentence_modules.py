@@ -45,7 +45,7 @@ class Head(nn.Module):
             )
 
     def forward(self, hidden: Tensor, positions: Tensor, firsts: Tensor, ends: Tensor) -> Tensor:
-        """`hidden` has a row for each token. Each text pools those from its first to its end."""
+        """Pools the rows of each text's tokens, from its first to its end, and projects them."""
         rows = torch.arange(hidden.shape[0])
         members, counts = (
             (firsts[:, None] <= rows) & (rows < ends[:, None]),

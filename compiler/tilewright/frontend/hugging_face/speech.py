@@ -11,7 +11,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from tilewright.frontend.entries import Entry
 from tilewright.frontend.export import summary
-from tilewright.frontend.hugging_face.checkpoints import Checkpoint, Kind
+from tilewright.frontend.hugging_face.checkpoints import Checkpoint
 from tilewright_runtime import CompileError, UsageError
 from tilewright_runtime.tasks.speech.description import Spectrogram, Speech, Thresholds
 from tilewright_runtime.tasks.speech.features import SILENCE, Features
@@ -23,9 +23,7 @@ _ROUNDING = 1e-3
 
 
 def extractor_of(checkpoint: Checkpoint) -> Any:
-    """Returns the feature extractor, or None unless the model takes sound."""
-    if checkpoint.kind is not Kind.SPEECH:
-        return None
+    """Returns the feature extractor, or refuses one whose features we cannot compute."""
     name = checkpoint.name
     try:
         extractor = hf.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)

@@ -20,7 +20,7 @@ class Widened(torch.nn.Module):
         self._keywords = set(inspect.signature(model.forward).parameters)
 
     def in_f32(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls the model. Outside a trace, a weight is that wide only for each of its uses."""
+        """Calls the model with f32 weights. Outside a trace, each is widened only as it is used."""
         stored = (*self.model.named_parameters(), *self.model.named_buffers())
         narrow = {
             name: x for name, x in stored if x.is_floating_point() and x.dtype != torch.float32
@@ -32,7 +32,7 @@ class Widened(torch.nn.Module):
             return torch.func.functional_call(self.model, self._computed, args, kwargs)
 
     def accepted(self, **offered: Any) -> dict[str, Any]:
-        """Those of the keywords that the model's forward names."""
+        """Returns those of the keywords that the model's forward names."""
         if "cache" in offered and "cache" not in self._keywords:
             offered["past_key_values"] = offered["cache"]
         return {key: value for key, value in offered.items() if key in self._keywords}

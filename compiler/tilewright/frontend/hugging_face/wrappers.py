@@ -10,9 +10,15 @@ from tilewright.frontend.signature import DimensionNames
 
 
 def import_wrapped(
-    name: str, entries: Mapping[str, Entry], names: Mapping[str, DimensionNames]
+    name: str,
+    entries: Mapping[str, Entry],
+    names: Mapping[str, DimensionNames],
+    attachments: Mapping[str, bytes],
 ) -> Unit:
     programs = export.export_entries(entries)
     for program in programs.values():
         frames.unwrap_paths(program, "model")
-    return import_torch.import_torch(programs, Path(name).resolve().name, names, masks_isolate=True)
+    unit = import_torch.import_torch(programs, Path(name).resolve().name, names, masks_isolate=True)
+    for file, contents in attachments.items():
+        unit.weights.attach(file, contents)
+    return unit

@@ -141,7 +141,7 @@ def _describe_entries(unit: Unit, formed: Unit) -> Iterator[tuple[Manifest, list
             dispatches=list_dispatches(formed.op, launches, sizes[name], unit),
             weights=stored,
             layers=layers,
-            task=attributes.get(unit.op, tags.TASK),
+            task=unit.task,
             state_is_cache=tags.STATE_IS_CACHE in unit.op.attributes,
             query_positions=attributes.get(unit.op, tags.QUERY_POSITIONS) or [],
             borrowed=borrowed_results(formed.entries[name], signature),

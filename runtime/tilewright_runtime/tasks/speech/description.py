@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+SPEECH = "speech.json"
+
 SPECTROGRAM = "spectrogram"
 """The entry point that turns samples into the logarithms of each frame's mel bands."""
 
@@ -9,7 +11,7 @@ SPECTROGRAM = "spectrogram"
 @dataclass(frozen=True)
 class Spectrogram:
     rate: int
-    """Samples in a second."""
+    """The number of samples in a second."""
     size: int
     """The samples of one frame."""
     hop: int
@@ -23,11 +25,11 @@ class Thresholds:
     """The limits past which a window's text is distrusted. The defaults are Whisper's own."""
 
     compression_ratio: float = 2.4
-    """A text that zlib shrinks by more than this repeats itself."""
+    """The factor by which zlib must shrink a text for it to count as a repetition."""
     logprob: float = -1.0
     """The lowest mean log-probability of a token in a text that the model is sure of."""
     no_speech: float = 0.6
-    """An unsure text is dropped if the model finds "no speech" likelier than this."""
+    """The probability of "no speech" above which an unsure text is dropped."""
 
 
 @dataclass(frozen=True)

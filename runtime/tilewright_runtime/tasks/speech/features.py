@@ -54,20 +54,29 @@ class Features:
         if self.voice.length < self.length:
             self._pending = self.voice.without_pauses(self._pending)
 
-    def window(self, start: int) -> np.ndarray:
-        """Returns the encoder's input from this frame on. Each must start later than the last."""
-        frames = self._settings.frames
-        while self._first + len(self._held) < start + frames:
-            if (more := next(self._pending, None)) is None:
-                break
-            self._held = np.concatenate([self._held, more])
+    def forget(self, start: int) -> None:
+        """Drops the frames before this one, which no later window may need."""
+        self._read(start)
         self._held, self._first = self._held[start - self._first :], start
+
+    def window(self, start: int, length: int | None = None) -> np.ndarray:
+        """Returns the encoder's input from this frame on, padded after `length` frames."""
+        frames = self._settings.frames
+        self._read(start + frames)
         with phase("spectrogram"):
-            own, window = self._held[:frames], np.zeros((1, self._held.shape[1], frames), "f4")
+            own = self._held[start - self._first :][: min(length or frames, frames)]
+            window = np.zeros((1, self._settings.bands, frames), np.float32)
             if not self.is_long:  # its silence ends with the first window, as in transformers
                 window[..., : frames - start] = (self._floor + 4) / 4
             window[0, :, : len(own)] = ((np.maximum(own, self._floor) + 4) / 4).T
         return window
+
+    def _read(self, end: int) -> None:
+        blocks, missing = [], end - self._first - len(self._held)
+        while missing > 0 and (block := next(self._pending, None)) is not None:
+            blocks.append(block)
+            missing -= len(block)
+        self._held = np.concatenate([self._held, *blocks]) if blocks else self._held
 
 
 def _log_mels(

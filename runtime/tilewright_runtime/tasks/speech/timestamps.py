@@ -11,9 +11,10 @@ from tilewright_runtime.tasks.text.sampling import log_sum_exp
 
 
 class Span(NamedTuple):
+    """The tokens of a segment, with its times in frames from the window's start."""
+
     start: int
     end: int
-    """The times are in frames from the window's start."""
     tokens: Sequence[int]
 
 
@@ -39,7 +40,7 @@ def restrict(logits: np.ndarray, tokens: Sequence[int], speech: Speech, end_toke
 
 
 def split(tokens: Sequence[int], frames: int, speech: Speech) -> tuple[list[Span], int]:
-    """The segments of a window of so many frames, and the frames that they finish.
+    """Returns the segments of a window of so many frames, and the frames that they finish.
 
     The text after the last pair of timestamps is unfinished, and the next window starts with it.
     """
@@ -53,6 +54,6 @@ def split(tokens: Sequence[int], frames: int, speech: Speech) -> tuple[list[Span
     if not cuts:
         return [Span(0, frame(max(tokens, default=0)) or frames, tokens)], frames
     is_whole = is_time[-2:] == [False, True]
-    pieces = [tokens[a:b] for a, b in pairwise([0, *cuts, *[len(tokens)] * is_whole])]
-    spans = [Span(frame(each[0]), frame(each[-1]), each) for each in pieces]
+    segments = [tokens[a:b] for a, b in pairwise([0, *cuts, *[len(tokens)] * is_whole])]
+    spans = [Span(frame(each[0]), frame(each[-1]), each) for each in segments]
     return spans, frames if is_whole else spans[-1].end or frames

@@ -31,24 +31,32 @@ _IMPRECISION = 0.8
 _SPECTRUM_FRAMES = 100
 # The share of the noise's power that subtraction leaves. With less, its residue sounds like speech.
 _NOISE_LEFT = 0.3
+# So many unvoiced cells in a row are longer than the closure of a consonant, and lie between words.
+_BREATH_CELLS = 2
 
 
 class Voice:
     """The voiced stretches of a recording. The model hears them end to end, as the kept frames."""
 
     def __init__(
-        self, stretches: Sequence[range], noises: np.ndarray, quiet_end: int, rate: float
+        self, stretches: Sequence[range], noises: np.ndarray, voiced: np.ndarray, rate: float
     ) -> None:
         """Takes for each stretch the power of its noise in each band.
 
-        `quiet_end` counts the kept frames after the last voiced one, and `rate` those of a second.
+        `voiced` has the first frame of each voiced cell, and `rate` counts the frames of a second.
         """
         self._stretches, self._noises = stretches, noises
         self._seams = [0, *accumulate(map(len, stretches))]
         self._slack = round((_MARGIN + _IMPRECISION) * rate)
         self.length = self._seams[-1]
-        self.end = self.length - quiet_end
+        starts = np.array([each.start for each in stretches], np.intp)
+        owners = starts.searchsorted(voiced, "right") - 1
+        cells = voiced + (self._seams[:-1] - starts)[owners]
+        self.end = int(cells[-1]) + _CELL_FRAMES if len(cells) else 0
         """The kept frame after which nothing is said."""
+        (gaps,) = np.nonzero(np.diff(cells) > _BREATH_CELLS * _CELL_FRAMES)
+        self.breaths = [range(cells[at] + _CELL_FRAMES, cells[at + 1]) for at in gaps]
+        """The unvoiced runs among the kept frames, in which a cut splits no word."""
 
     def without_pauses(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Yields the kept frames of consecutive blocks of log-mels, with their noise subtracted."""
@@ -95,15 +103,14 @@ class VoiceFilter:
         nearby, margin, pause = (round(x * rate) for x in (_NEARBY, _MARGIN, _SHORTEST_PAUSE))
         voiced = _rising(np.concatenate(self._cells), nearby // _CELL_FRAMES) * _CELL_FRAMES
         if not len(voiced):
-            return Voice([], spectra, 0, rate)
+            return Voice([], spectra, voiced, rate)
         # The pauses lie before each voiced cell and after the last one.
         ends = np.append(0, voiced + _CELL_FRAMES + margin)
         starts = np.append(voiced - margin, length)
         is_pause = starts - ends >= pause
         firsts, lasts = np.append(0, starts[is_pause]), np.append(ends[is_pause], length)
         stretches = [x for x in map(range, firsts.tolist(), lasts.tolist()) if x]
-        quiet_end = stretches[-1].stop - int(voiced[-1]) - _CELL_FRAMES
-        return Voice(stretches, _noises(spectra, stretches), quiet_end, rate)
+        return Voice(stretches, _noises(spectra, stretches), voiced, rate)
 
     def _add_cells(self, log_mels: np.ndarray) -> None:
         # A matmul would wake the threads of numpy's BLAS, which then spin beside the model's.

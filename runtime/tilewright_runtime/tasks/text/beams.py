@@ -1,4 +1,4 @@
-"""Beam search. It keeps, scores and stops as `transformers` does, and so finds the same text."""
+"""The strategy of beam search. It scores and stops as `transformers` does, for the same text."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,19 @@ import numpy as np
 
 from tilewright_runtime.errors import RunError
 from tilewright_runtime.tasks.phases import phase
-from tilewright_runtime.tasks.text.decoders import TreeDecoder
+from tilewright_runtime.tasks.text.requests import Strategy, TokenSequence
 from tilewright_runtime.tasks.text.rules import Rules
 
 
-def search(
-    decoder: TreeDecoder, logits: np.ndarray, start: Sequence[int], rules: Rules
-) -> tuple[list[int], float]:
-    """Returns the best tokens after `start`, with their end token, and their log-probability.
-
-    The decoder has been fed `start`, and has given these logits.
-    """
+def search(start: Sequence[int], rules: Rules) -> Strategy[tuple[list[int], float]]:
+    """Returns the best tokens after `start`, with their end token, and their log-probability."""
     settings, width = rules.settings, rules.settings.beams
-    beams, totals = [list(start)], np.zeros(1, np.float32)
+    beams, totals = [TokenSequence(list(start))], np.zeros(1, np.float32)
     finished: list[tuple[float, list[int]]] = []
     for length in range(1, rules.most + 1):
+        logits = yield beams
         with phase("choosing tokens"):
-            scores = _log_probabilities(logits, beams, rules) + totals[:, None]
+            scores = _log_probabilities(np.stack(logits), beams, rules) + totals[:, None]
             # Even if every beam's best tokens end it, enough others go on.
             ranked = _best(scores.ravel(), max(2, 1 + len(rules.end_tokens)) * width)
             running = []
@@ -31,28 +27,38 @@ def search(
                     running.append((parent, token))
                 elif rank < width:
                     score = scores[parent, token] / length**settings.length_penalty
-                    finished.append((score, [*beams[parent], token]))
+                    finished.append((score, [*beams[parent].tokens, token]))
             finished = sorted(finished, key=lambda each: -each[0])[:width]
         if not running:
             break
-        parents, tokens = map(list, zip(*running[:width], strict=True))
         beams, totals = (
-            [[*beams[x], token] for x, token in running[:width]],
-            scores[parents, tokens],
+            _extended(beams, running[:width]),
+            scores[*zip(*running[:width], strict=True)],
         )
         if len(finished) == width and not _may_improve(totals[0], length, finished[-1][0], rules):
             break
-        logits = decoder.branch(parents, tokens)
     if not finished:
         raise RunError("the model gave no token a finite logit; check its weights and settings")
     score, tokens = finished[0][0], finished[0][1][len(start) :]
     return tokens, float(score) * len(tokens) ** settings.length_penalty
 
 
-def _log_probabilities(logits: np.ndarray, beams: list[list[int]], rules: Rules) -> np.ndarray:
+def _extended(beams: list[TokenSequence], choices: list[tuple[int, int]]) -> list[TokenSequence]:
+    """Appends each token to its parent. A parent's first child is the parent, with its cache."""
+    length, children = len(beams[0].tokens), []
+    for parent, token in choices:
+        child = beams[parent]
+        if len(child.tokens) > length:
+            child = TokenSequence(child.tokens[:length])
+        child.tokens.append(token)
+        children.append(child)
+    return children
+
+
+def _log_probabilities(logits: np.ndarray, beams: list[TokenSequence], rules: Rules) -> np.ndarray:
     scores = _log_softmax(logits)
     for own, sequence in zip(scores, beams, strict=True):
-        rules.apply(own, sequence)
+        rules.apply(own, sequence.tokens)
     return _log_softmax(scores) if rules.settings.renormalizes else scores
 
 
@@ -63,13 +69,13 @@ def _log_softmax(scores: np.ndarray) -> np.ndarray:
 
 def _best(scores: np.ndarray, count: int) -> list[int]:
     """Returns the indices of the highest finite scores, from the highest down."""
-    places = np.argpartition(scores, -min(count, len(scores)))[-count:]
-    places = np.sort(places[np.isfinite(scores[places])])
-    return places[np.argsort(-scores[places], kind="stable")].tolist()
+    indices = np.argpartition(scores, -min(count, len(scores)))[-count:]
+    indices = np.sort(indices[np.isfinite(scores[indices])])
+    return indices[np.argsort(-scores[indices], kind="stable")].tolist()
 
 
 def _may_improve(total: float, length: int, worst: float, rules: Rules) -> bool:
-    """Whether the best running beam could still beat the worst of those that have ended."""
+    """Tells whether the best running beam could still beat the worst of those that have ended."""
     stopping, penalty = rules.settings.early_stopping, rules.settings.length_penalty
     if stopping is True:
         return False

@@ -29,7 +29,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 def render(
     template: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
 ) -> str:
-    """The text of the conversation, up to where the assistant's answer starts."""
+    """Returns the text of the conversation, up to where the assistant's answer starts."""
     scope = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
     try:
         request = json.dumps(
@@ -53,7 +53,7 @@ def _tidied(message: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Of an image or another object, a template only asks whether it is there."""
+    """Converts a value for JSON. An image becomes a mere name, since templates only test for it."""
     match value:
         case Mapping():
             return dict(value)
@@ -71,7 +71,7 @@ def _plain(value: Any) -> Any:
 
 
 class _Renderer:
-    """The process is kept, since starting it takes as long as a short prompt does."""
+    """The child process. It is kept, since starting it takes as long as a short prompt does."""
 
     _process: "subprocess.Popen[str] | None"
 

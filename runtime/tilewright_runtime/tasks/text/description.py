@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from tilewright_runtime.errors import UsageError
-from tilewright_runtime.format.artifact import LANGUAGE
+from tilewright_runtime.errors import LoadError, UsageError
+from tilewright_runtime.language.conventions import CONVENTIONS, Convention
 from tilewright_runtime.language.paging import Paging, Piece
 from tilewright_runtime.tasks.common import TOKENIZER, character_limit, read_settings
 from tilewright_runtime.tasks.text.settings import GenerationWarning, Settings, listed
 
-ENCODE, DECODE = "encode", "decode"
-"""The entry points of an encoder-decoder."""
+LANGUAGE = "language.json"
 
 
 @dataclass(frozen=True)
 class Description:
     context: int
-    """The tokens that a sequence of the decoder can have."""
+    """The most tokens that a sequence of the decoder can have."""
     end_tokens: list[int]
     special_tokens: dict[str, str] = field(default_factory=dict)
     """The special tokens, by their names in a chat template, such as `bos_token`."""
@@ -30,18 +29,16 @@ class Description:
     """The tokenizer, in the format of the `tokenizers` library."""
     why_no_tokenizer: str | None = None
     tool_template: str | None = None
-    """Takes the place of the chat template where there are tools."""
+    """The chat template for a conversation with tools."""
     defaults: Settings = field(default_factory=Settings)
     ignored: dict[str, Any] = field(default_factory=dict)
     """The checkpoint's settings that were left out, in a file from before they were refused."""
     start_tokens: list[int] = field(default_factory=list)
     """What an encoder-decoder's decoder starts from. A causal model has none."""
-    slots: int = 0
-    """The size of an encoder-decoder's cache, for all the beams together."""
     source_limit: int = 0
     """The most tokens that its encoder takes."""
-    paging: Paging | None = None
-    """The layout of a causal model's cache. Without it, slot i holds position i."""
+    convention_name: str = "contiguous"
+    paging: Paging = field(default_factory=lambda: Paging([]))
     cleans_spaces: bool = False
     """Whether decoding drops the space before punctuation and before English contractions."""
     splits_special_tokens: bool = False
@@ -50,6 +47,12 @@ class Description:
     """The model's token for each of the tokenizer's that the model does not have."""
     languages: dict[str, int] = field(default_factory=dict)
     """The token of each language's code, for a translator that is told its languages."""
+
+    @property
+    def convention(self) -> Convention:
+        if self.convention_name not in CONVENTIONS:
+            raise LoadError("this runtime cannot call the program's model; upgrade Tilewright")
+        return CONVENTIONS[self.convention_name]
 
     @property
     def prompt_limit(self) -> int:
@@ -63,18 +66,10 @@ class Description:
                 f"tokens takes at most {most:,}; shorten it"
             )
 
-    def arguments(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
-        """Returns the arguments of a causal model's step. Without paging, there is one piece."""
-        if self.paging is not None:
-            return self.paging.arguments(pieces)
-        ((tokens, start, _, _),) = pieces
-        return [np.array([tokens], np.int64), np.arange(start, start + len(tokens))]
-
     def prompt_arguments(self, tokens: Sequence[int], start: int = 0) -> list[np.ndarray]:
-        """Returns the arguments of a step of one sequence, whose slot i holds position i."""
-        paging = self.paging or Paging([])
-        pages = range(-(-(start + len(tokens)) // paging.page))
-        return self.arguments([Piece(tokens, start, [pages] * len(paging.pools), 1)])
+        """Returns a causal model's arguments for one sequence, whose slot i holds position i."""
+        tables = [range(-(-(start + len(tokens)) // self.paging.page))] * len(self.paging.pools)
+        return self.convention.arguments(self.paging, [Piece(tokens, start, tables, 1)])
 
     def warn_of_ignored(self) -> None:
         if self.ignored:

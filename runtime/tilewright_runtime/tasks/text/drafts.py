@@ -1,21 +1,21 @@
-"""Guesses a sequence's next tokens from what followed when it last ended in the same way."""
+"""Proposes draft tokens by prompt lookup: what followed when the sequence last ended alike."""
 
 from collections.abc import Sequence
 
-_SHORTEST_MATCH, _FIRST_GUESSES = 3, 2
+_SHORTEST_MATCH, _FIRST_DRAFTS = 3, 2
 
 
 class Drafter:
-    """Each miss doubles the match that it asks for, so a text that does not repeat has few."""
+    """Drafts for one sequence. Each miss doubles the length of the match that a draft needs."""
 
     def __init__(self) -> None:
         self._followers: dict[tuple[int, ...], int] = {}
-        """For each run of tokens, the position after its latest occurrence."""
+        """The position after the latest occurrence of each run of tokens."""
         self._indexed = self._match = _SHORTEST_MATCH
-        self._count = _FIRST_GUESSES
+        self._count = _FIRST_DRAFTS
 
     def propose(self, sequence: Sequence[int], most: int) -> list[int]:
-        """The sequence may only have grown since the last call."""
+        """Returns up to `most` draft tokens. The sequence may only have grown since last time."""
         end = len(sequence)
         for at in range(self._indexed, end):
             self._followers[tuple(sequence[at - _SHORTEST_MATCH : at])] = at
@@ -26,6 +26,6 @@ class Drafter:
         # A match that overlaps the end is a cycle, which goes on.
         return [sequence[at + step % (end - at)] for step in range(min(self._count, most))]
 
-    def learn(self, guessed: int, right: int) -> None:
-        self._match = max(self._match // 2, _SHORTEST_MATCH) if right else 2 * self._match
-        self._count = 2 * right + 1 if right == guessed else max(right, _FIRST_GUESSES)
+    def learn(self, proposed: int, accepted: int) -> None:
+        self._match = max(self._match // 2, _SHORTEST_MATCH) if accepted else 2 * self._match
+        self._count = 2 * accepted + 1 if accepted == proposed else max(accepted, _FIRST_DRAFTS)

@@ -1,4 +1,4 @@
-"""What all the generations of one program share: its tokenizer, and its one cache."""
+"""What all the generations of one program share: its tokenizer and its scheduler."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -18,22 +18,32 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
 
 
 def model_of(program: Program) -> "Model":
-    """Returns the program's one model. Its last entry point gives the logits."""
-    return task_state(
-        program, lambda: Model.of(program[program.entries[-1]].signature, program.attachments)
-    )
+    """Returns the one model of a program and all its entry points."""
+
+    def make() -> Model:
+        signatures = {name: program[name].signature for name in program.entries}
+        return Model.of(signatures, program.attachments)
+
+    return task_state(program, make)
 
 
 class Model:
     def __init__(self, description: Description, vocabulary: int) -> None:
         self.description, self._vocabulary = description, vocabulary
-        self.scheduler = None if description.start_tokens else Scheduler(description)
+        self.scheduler = Scheduler(description.paging, description.convention)
 
     @staticmethod
-    def of(signature: Signature, attachments: Mapping[str, bytes]) -> "Model":
+    def of(signatures: Mapping[str, Signature], attachments: Mapping[str, bytes]) -> "Model":
         description = Description.from_attachments(attachments)
         description.warn_of_ignored()
-        return Model(description, cast(int, signature.outputs[0].shape[-1]))
+        logits = signatures[description.convention.entry].outputs[0]
+        return Model(description, cast(int, logits.shape[-1]))
+
+    def example_arguments(self, count: int) -> list[np.ndarray]:
+        """Returns a causal model's arguments for a prompt of seeded random tokens."""
+        count = min(count, self.description.context)
+        tokens = np.random.default_rng(0).integers(0, self._vocabulary, count)
+        return self.description.prompt_arguments(tokens.tolist())
 
     @cached_property
     def codec(self) -> Codec:

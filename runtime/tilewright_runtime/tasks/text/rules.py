@@ -10,7 +10,7 @@ from tilewright_runtime.tasks.text.settings import Settings
 
 @dataclass(frozen=True)
 class Rules:
-    """They apply in the order that `transformers` has."""
+    """A request's limits on its tokens, which apply in the order that `transformers` has."""
 
     settings: Settings
     end_tokens: Collection[int]
@@ -18,7 +18,7 @@ class Rules:
     """The length of the sequence that the decoder starts from."""
     fewest: int
     most: int
-    """New tokens."""
+    """The least and the greatest number of new tokens."""
 
     def apply(self, scores: np.ndarray, sequence: Sequence[int]) -> None:
         """Changes the logits or log-probabilities of what follows the whole sequence."""
@@ -41,7 +41,7 @@ class Rules:
 
 
 def _repeating(sequence: Sequence[int], size: int) -> np.ndarray:
-    """The tokens that would complete a run of this size for the second time."""
+    """Returns the tokens that would complete a run of this size for the second time."""
     if len(sequence) < size:
         return np.empty(0, np.intp)
     runs = np.lib.stride_tricks.sliding_window_view(np.array(sequence), size)

@@ -1,173 +1,117 @@
-"""Advances the streams of a causal language model, several in each call of its program.
-
-A step has the last token of each stream that is answering, with any guesses of the next ones, and a
-piece of one prompt. A guess counts only if the token that is then chosen equals it, so guessing
-changes neither the odds nor the random numbers.
-"""
+"""Advances the requests to a language model, several in each call of its program."""
 
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from tilewright_runtime.errors import Error, RunError, UsageError
-from tilewright_runtime.format.signature import ENTRY
-from tilewright_runtime.language.paging import CHUNK, MOST_DRAFTS, Paging, Piece, Pool
+from tilewright_runtime.errors import Error, UsageError
+from tilewright_runtime.language.conventions import ENCODE, Convention
+from tilewright_runtime.language.paging import Paging
 from tilewright_runtime.program import Program
 from tilewright_runtime.system.locks import exclusive, fork_safe_lock
-from tilewright_runtime.tasks.common import TAKEN_OVER, call, owning_cache
-from tilewright_runtime.tasks.text.answer import Stream
-from tilewright_runtime.tasks.text.description import Description
-from tilewright_runtime.tasks.text.pages import Pages, Place
+from tilewright_runtime.tasks.common import call, owning_cache
+from tilewright_runtime.tasks.text.planner import Planner
+from tilewright_runtime.tasks.text.requests import Request
 
-# While other streams answer, a prompt comes in pieces that hold them up for less long.
-_SHARED_CHUNK = 128
-# Up to about so many rows, a step waits for the weights, and a guess costs little.
-_CHEAP_ROWS = 8
-# These last tokens of a prompt are always fed. They then take the same kernels as in a longer
-# piece, so that a prompt gives the same logits the second time.
-_ALWAYS_FED = 2
-
-_Part = tuple[Stream, Place, Piece]
+_TAKEN_OVER = (
+    "a later generation has taken over the program's cache; finish one before starting the next, "
+    "load the file once for each, or compile the model with streams"
+)
+_UNKNOWN = -1
 
 
 class Scheduler:
-    """Decides which tokens each step feeds.
+    """Queues requests from any thread, and takes steps: plan, run and record.
 
-    It takes the program as an argument, since a stored reference would be a cycle.
+    Its methods take the program as an argument, since a stored reference would be a cycle.
     """
 
-    def __init__(self, description: Description) -> None:
-        self._description = description
-        self._paging = description.paging or Paging([Pool(1)], page=description.context)
-        self.capacity = self._paging.streams
-        self._pages, self._changes = Pages(self._paging), -1
+    def __init__(self, paging: Paging, convention: Convention) -> None:
+        self._paging, self._convention = paging, convention
+        self._planner, self._changes = Planner(paging, convention), _UNKNOWN
         """The program's `changes` after the last step. With any other, the cache is unknown."""
-        self._queue, self._queue_lock = weakref.WeakKeyDictionary[Stream, None](), fork_safe_lock()
-        self._places = weakref.WeakKeyDictionary[Stream, Place]()
+        self._queue, self._queue_lock = weakref.WeakKeyDictionary[Request, None](), fork_safe_lock()
         self._round = fork_safe_lock()
-        """Held by the thread that advances the streams, and then replaced. The threads that have
-        waited for it so get to read their tokens, however soon that thread comes back."""
+        """The lock of the thread that is taking steps. That thread replaces it afterwards, so the
+        threads that have waited get to read their tokens, however soon it comes back."""
 
-    def enqueue(self, stream: Stream) -> None:
+    def advance(self, program: Program, requests: Sequence[Request]) -> None:
+        """Queues these requests, and takes steps until some request has chosen a token.
+
+        If another thread is taking steps, it waits for that instead. The cache is owned all the
+        while, or a thread that keeps calling the program could make a long prefill start over.
+        """
         exclusive(self._round)  # refuses a signal handler that has interrupted a step
         with exclusive(self._queue_lock):
-            if self._description.paging is None and stream not in self._queue:
-                for earlier in (each for each in self._queue if each.stop_reason is None):
-                    earlier.fail(UsageError(TAKEN_OVER))
-            self._queue[stream] = None
-
-    def advance(self, program: Program) -> None:
-        """Runs steps until a stream gets a token. If another thread is doing so, waits for that.
-
-        The cache is owned all the while. Otherwise a thread that keeps calling the program could
-        make a long prompt start over after each of its pieces.
-        """
+            for request in (each for each in requests if each not in self._queue):
+                for earlier in self._queue if self._convention.is_exclusive else ():
+                    if not earlier.is_done:
+                        earlier.fail(UsageError(_TAKEN_OVER))
+                self._queue[request] = None
         with exclusive(own := self._round):
             if own is self._round:
                 with owning_cache(program):
                     self._run(program, None)
                 self._round = fork_safe_lock()
 
-    def _run(self, program: Program, only: Stream | None) -> None:
-        """Advances the streams, or only one. Those of a failed step are tried again one by one."""
-        while streams := [each for each in self._wanted() if only in (None, each)]:
+    def call(self, program: Program, entry: str, *tensors: Any) -> Any:
+        """Calls an entry point that leaves the cache alone, so that the next step still uses it."""
+        with owning_cache(program):
+            changes = self._take_cache(program)
+            result, self._changes = call(program, entry, *tensors), changes + 1
+        return result
+
+    def _run(self, program: Program, only: Request | None) -> None:
+        """Advances the requests, or only one. Those of a failed step are tried again one by one."""
+        while requests := [each for each in self._wanted() if only in (None, each)]:
             try:
-                if self._step(program, streams):
+                if self._step(program, requests):
                     return
             except Error as error:
-                if len(streams) == 1:
-                    streams[0].fail(error)
-                for stream in streams:
-                    self._run(program, stream)
+                if len(requests) == 1:
+                    requests[0].fail(error)
+                for request in requests:
+                    self._run(program, request)
                 return
 
-    def _wanted(self) -> list[Stream]:
-        """Drops the streams that have ended, and returns those that need a token."""
+    def _wanted(self) -> list[Request]:
+        """Drops the requests that have ended, and returns those that need a step."""
         with exclusive(self._queue_lock):
-            for stream in [each for each in self._queue if each.stop_reason]:
-                self._places.pop(stream, None)
-                del self._queue[stream]
-            return [each for each in self._queue if each.is_wanted]
+            for request in [each for each in self._queue if each.is_done]:
+                del self._queue[request]
+            return [each for each in self._queue if not each.is_paused()]
 
-    def _step(self, program: Program, streams: Sequence[Stream]) -> bool:
-        """Calls the program once. Returns whether a stream has got a token or has ended."""
-        start, changes = time.perf_counter(), self._changes
-        self._changes = -1
+    def _step(self, program: Program, requests: Sequence[Request]) -> bool:
+        """Takes one step. Returns whether some request has chosen a token or has ended."""
+        start, changes = time.perf_counter(), self._take_cache(program)
+        plan, convention, logits = self._planner.plan(requests), self._convention, np.empty(0)
+        for source in plan.sources:
+            assert convention.source_arguments is not None
+            call(program, ENCODE, *convention.source_arguments(*source))
+        if pieces := [each.piece for each in plan.work]:
+            logits = call(program, convention.entry, *convention.arguments(self._paging, pieces))
+        changes += len(plan.sources) + bool(pieces)
+        if program.changes != changes:  # a signal handler has used the program
+            return False
+        rounds = {each.request: each.request.rounds for each in plan.work}
+        self._planner.record(plan, logits)
+        for request, before in rounds.items():
+            request.count_step(time.perf_counter() - start, is_decoding=before > 0)
+        if not any(each.error for each in rounds):  # its NaNs would reach the others
+            self._changes = changes
+        return bool(plan.overflowing) or any(x.rounds > before for x, before in rounds.items())
+
+    def _take_cache(self, program: Program) -> int:
+        """Empties the cache if something else has changed it, and returns the program's `changes`.
+
+        The cache counts as unknown from here on, until the caller has finished and says otherwise.
+        """
+        changes, self._changes = self._changes, _UNKNOWN
         if program.changes != changes:
             changes = program.changes + 1
             program.reset()
-            self._pages = Pages(self._paging)
-            self._places.clear()
-        parts = sorted(self._plan(streams), key=lambda part: not part[2].is_single_tokens)
-        logits = call(program, ENTRY, *self._description.arguments([x for _, _, x in parts]))
-        if program.changes != changes + 1:  # a signal handler has used the program
-            return False
-        ends = np.cumsum([piece.wanted for _, _, piece in parts])
-        before = [(stream, len(stream.tokens)) for stream, _, _ in parts]
-        for (stream, place, piece), end in zip(parts, ends, strict=True):
-            try:
-                self._accept(stream, place, piece, logits[end - piece.wanted : end])
-            except BaseException:
-                stream.interrupt()
-                raise
-        for stream, count in before:
-            stream.count_step(time.perf_counter() - start, is_decoding=count > 0)
-        if not any(stream.error for stream, _ in before):  # its NaNs would reach the others
-            self._changes = changes + 1
-        return any(stream.stop_reason or len(stream.tokens) > count for stream, count in before)
-
-    def _plan(self, streams: Sequence[Stream]) -> Iterator[_Part]:
-        answering = [x for x in streams if x in self._places and len(self._unfed(x)) == 1]
-        spare = _CHEAP_ROWS - len(answering) if self._description.paging else 0
-        for stream in answering:
-            most = min(spare, MOST_DRAFTS, stream.room - 1)
-            guesses = stream.lookup.propose(stream.sequence, most) if most > 0 else []
-            spare -= len(guesses)
-            yield self._part(stream, [*self._unfed(stream), *guesses], 1 + len(guesses))
-        # A prompt takes its place only now, so that it can start from those that came before.
-        for stream in (each for each in streams if each not in answering):
-            if stream in self._places or self._seat(stream, streams):
-                yield self._part(
-                    stream, self._unfed(stream)[: _SHARED_CHUNK if answering else CHUNK], 1
-                )
-                return
-
-    def _seat(self, stream: Stream, wanted: Sequence[Stream]) -> bool:
-        """Admits a stream. If all places are busy, takes one from a stream that nobody reads."""
-        places = dict(self._places)
-        if len(places) == self.capacity:
-            if (paused := next((each for each in places if each not in wanted), None)) is None:
-                return False
-            del places[paused], self._places[paused]
-        place = self._pages.take(stream.sequence[:-_ALWAYS_FED], set(places.values()))
-        self._places[stream] = place
-        if not stream.tokens:
-            stream.reused = len(place.tokens)
-        return True
-
-    def _unfed(self, stream: Stream) -> list[int]:
-        return stream.sequence[len(self._places[stream].tokens) :]
-
-    def _part(self, stream: Stream, tokens: list[int], wanted: int) -> _Part:
-        place = self._places[stream]
-        tables = self._pages.tables(place, len(tokens))
-        return stream, place, Piece(tokens, len(place.tokens), tables, wanted)
-
-    def _accept(self, stream: Stream, place: Place, piece: Piece, logits: np.ndarray) -> None:
-        """Chooses a token from each row of logits, until one differs from the guess of it."""
-        known, right = len(piece.tokens) + 1 - piece.wanted, 0
-        guesses = piece.tokens[known:]
-        if piece.start + known == len(stream.sequence) and stream.stop_reason is None:
-            try:
-                stream.add(token := stream.choose(logits[0]))
-                while right < len(guesses) and token == guesses[right] and not stream.stop_reason:
-                    right += 1
-                    stream.add(token := stream.choose(logits[right]))
-            except RunError as error:
-                stream.fail(error)
-        if guesses:
-            stream.lookup.learn(len(guesses), right)
-            stream.guessed += right
-        self._pages.keep(place, piece.tokens[: known + right])
+            self._planner = Planner(self._paging, self._convention)
+        return changes

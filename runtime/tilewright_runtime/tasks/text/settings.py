@@ -20,7 +20,7 @@ class GenerationWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Settings:
-    """`generate` describes those that are its keywords."""
+    """The settings of one generation. `generate` describes those that are its keywords."""
 
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -38,9 +38,9 @@ class Settings:
     suppressed_at_first: Sequence[int] = ()
     forced_first: int | None = None
     forced_last: Sequence[int] = ()
-    """One of these ends an answer that reaches its limit."""
+    """The tokens of which one ends an answer that reaches its limit."""
     no_repeat_ngram: int = 0
-    """No run of so many tokens occurs twice."""
+    """The length of a run of tokens that may not occur twice."""
     beams: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
@@ -69,11 +69,10 @@ class Settings:
             raise UsageError(f"stop must be texts that are not empty, got {self.stop!r}")
 
     def token_range(self, prompt: int) -> tuple[int, int]:
-        """The fewest and the most tokens to generate after a prompt of this length."""
+        """Returns the fewest and the most tokens to generate after a prompt of this length."""
         most = self.max_tokens or max(self.max_length - prompt, 0) or MAX_TOKENS
-        return max(
-            self.min_length - prompt, 0
-        ) if self.min_tokens is None else self.min_tokens, most
+        fewest = max(self.min_length - prompt, 0) if self.min_tokens is None else self.min_tokens
+        return fewest, most
 
 
 def listed(settings: Mapping[str, Any]) -> str:

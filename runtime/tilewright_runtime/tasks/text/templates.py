@@ -67,7 +67,7 @@ def _compiled(template: str) -> jinja2.Template:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Through the class `dict`, a template would get the methods that change any dict."""
+    """Jinja's sandbox, which also hides the methods of classes: those of `dict` change any dict."""
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if isinstance(obj, type):
@@ -81,7 +81,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _Variables(Namespace):
-    """Python and Jinja would call what a template stores under a name such as `__html__`."""
+    """A namespace without private names. Jinja would call what is stored under `__html__`."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class _Variables(Namespace):
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+    """Accepts `{% generation %}`, which marks words for training and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -105,7 +105,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts the keys, and escapes for HTML."""
+    """Replaces Jinja's own filter, which sorts the keys and escapes for HTML."""
     if unknown := options.keys() - {"indent", "separators", "sort_keys"}:
         raise SecurityError(f"the option {min(unknown)!r} of tojson is unsafe")
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
