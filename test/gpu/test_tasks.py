@@ -9,18 +9,18 @@ from sentence_transformers import SentenceTransformer
 import checkpoints
 import tilewright as tw
 import tiny
-from support import generators
+from support import exhaustive, generators
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")]
 
 
-@pytest.mark.exhaustive(but="llama-options0")
 @pytest.mark.parametrize(
     ("family", "options", "tolerance"),
     [
         ("llama", {"cache": "f16"}, 0.002),
-        ("llama", {"cache": "int8", "place": {"lm_head": "host"}}, 0.02),
-        ("mistral", {}, 1e-4),
+        *exhaustive(
+            ("llama", {"cache": "int8", "place": {"lm_head": "host"}}, 0.02), ("mistral", {}, 1e-4)
+        ),
     ],
 )
 def test_streams_read_their_pages_in_place(gpu, tmp_path, family, options, tolerance):
@@ -36,8 +36,7 @@ def test_streams_read_their_pages_in_place(gpu, tmp_path, family, options, toler
     assert [each.tokens for each in answers] == expected
 
 
-@pytest.mark.exhaustive(but="exact")
-@pytest.mark.parametrize(("precision", "tolerance"), [("exact", 1e-5), ("int8", 0.03)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("exact", 1e-5), *exhaustive(("int8", 0.03))])
 def test_embed(gpu, tmp_path, precision, tolerance):
     checkpoints.encoder(tmp_path, "bert", hidden_size=64, intermediate_size=256)
     (reference := SentenceTransformer(str(tmp_path))).save(str(tmp_path), create_model_card=False)
@@ -51,28 +50,40 @@ def test_embed(gpu, tmp_path, precision, tolerance):
     )
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("family", "place"),
-    [("t5", None), ("bart", {"*encoder": "host"}), ("bart", {"*encoder_attn": "host"})],
-)
-def test_an_encoder_decoder_with_beams(gpu, tmp_path, family, place):
-    """Split so, both devices read the embeddings, or the checks of indices pass between them."""
-    model, prompt = checkpoints.encoder_decoder(tmp_path, family), list(range(40, 70))
-    program = tw.compile(f"hf:{tmp_path}", target=gpu, context=40, place=place)
+def assert_translates(gpu, folder, place, family):
+    model, prompt = checkpoints.encoder_decoder(folder, family), list(range(40, 70))
+    program = tw.compile(f"hf:{folder}", target=gpu, context=40, place=place)
     for beams in (1, 3):
         lengths = {"max_new_tokens": 6, "min_new_tokens": 6}
         expected = model.generate(torch.tensor([prompt]), num_beams=beams, **lengths)
-        generation = tw.generate(program, prompt, beams=beams, max_tokens=6, min_tokens=6)
-        assert list(generation.token_ids()) == [x for x in expected[0, 1:].tolist() if x != 2]
+        answers = tw.generate_many(program, [prompt] * 2, beams=beams, max_tokens=6, min_tokens=6)
+        assert [x.tokens for x in answers] == [[x for x in expected[0, 1:].tolist() if x != 2]] * 2
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("place", [None, {"*decoder": "host"}])
-def test_transcribe(gpu, tmp_path, place):
-    model, samples = checkpoints.whisper(tmp_path), checkpoints.chirp(1.25)
-    extractor = hf.AutoFeatureExtractor.from_pretrained(tmp_path)
+def assert_transcribes(gpu, folder, place):
+    model, samples = checkpoints.whisper(folder), checkpoints.chirp(1.25)
+    extractor = hf.AutoFeatureExtractor.from_pretrained(folder)
     features = extractor(samples, sampling_rate=16000, return_tensors="pt").input_features
     expected = [x for x in model.generate(features)[0].tolist() if x < checkpoints.END]
-    found = tw.transcribe(tw.compile(f"hf:{tmp_path}", target=gpu, place=place), samples).segments()
+    found = tw.transcribe(tw.compile(f"hf:{folder}", target=gpu, place=place), samples).segments()
     assert expected and [token for each in found for token in each.tokens] == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "place"),
+    [
+        ("bart", {"*encoder": "host"}),
+        *exhaustive(
+            ("t5", None),
+            ("bart", {"*encoder_attn": "host"}),
+            ("whisper", None),
+            ("whisper", {"*decoder": "host"}),
+        ),
+    ],
+)
+def test_an_encoder_decoder(gpu, tmp_path, family, place):
+    """Split so, both devices read the embeddings, or the checks of indices pass between them."""
+    if family == "whisper":
+        assert_transcribes(gpu, tmp_path, place)
+    else:
+        assert_translates(gpu, tmp_path, place, family)

@@ -9,10 +9,13 @@ import torch
 
 import tilewright as tw
 import tiny
+from support import exhaustive
 from tilewright import pipeline
 from tilewright.core.options import Options
 from tilewright.frontend.caching import Caching
+from tilewright.frontend.export import export
 from tilewright.frontend.hugging_face import checkpoints
+from tilewright.frontend.hugging_face.import_language_model import wrap
 from tilewright.frontend.sources import import_hugging_face
 
 SLIDING = {
@@ -21,22 +24,28 @@ SLIDING = {
     "sliding_window": tiny.WINDOW,
 }
 CAPPED = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8}
-SLOW = pytest.mark.slow
+EXPERTS = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+GEMMA_2 = "gemma2", torch.float32, SLIDING | CAPPED
+OTHERS = [
+    ("qwen2", torch.float16, SLIDING | {"use_sliding_window": True}),
+    ("qwen3", torch.float32, {}),
+    ("gemma", torch.float32, {"num_key_value_heads": 1}),
+    ("gemma3_text", torch.bfloat16, SLIDING),
+    ("gpt2", torch.float32, {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 24}),
+]
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="gemma2|gpt2")
-@pytest.mark.parametrize(
-    ("family", "dtype", "settings"),
-    [
-        pytest.param("qwen2", torch.float16, SLIDING | {"use_sliding_window": True}, marks=SLOW),
-        pytest.param("qwen3", torch.float32, {}, marks=SLOW),
-        pytest.param("gemma", torch.float32, {"num_key_value_heads": 1}, marks=SLOW),
-        pytest.param("gemma2", torch.float32, SLIDING | CAPPED, marks=SLOW),
-        pytest.param("gemma3_text", torch.bfloat16, SLIDING, marks=SLOW),
-        ("gpt2", torch.float32, {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 24}),
-    ],
-)
+@pytest.mark.parametrize(("family", "dtype", "settings"), OTHERS)
+def test_the_trace_of_an_architecture_matches_eager(tmp_path, family, dtype, settings):
+    tiny.model(family, **settings).to(dtype).save_pretrained(tmp_path)
+    entry, _, _ = wrap(checkpoints.open_checkpoint(str(tmp_path)), Caching(context=24))
+    traced = export(entry.model, entry.args, {}, entry.dynamic_shapes).module()
+    tiny.assert_steps_like_eager(lambda *x: traced(*map(torch.from_numpy, x)), tiny.eager(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "dtype", "settings"), [GEMMA_2, *exhaustive(*OTHERS)])
 def test_an_architecture_matches_eager(tmp_path, family, dtype, settings):
     tiny.model(family, **settings).to(dtype).save_pretrained(tmp_path)
     program = tw.compile(f"hf:{tmp_path}")
@@ -48,8 +57,7 @@ def test_an_architecture_matches_eager(tmp_path, family, dtype, settings):
 
 @pytest.mark.slow
 def test_a_mixture_of_experts_reads_only_the_chosen_ones(tmp_path):
-    sizes = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
-    tiny.model("qwen3_moe", **sizes).bfloat16().save_pretrained(tmp_path)
+    tiny.model("qwen3_moe", **EXPERTS).bfloat16().save_pretrained(tmp_path)
     program = tw.compile(f"hf:{tmp_path}")
     tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
     with tw.trace() as trace:
@@ -105,8 +113,7 @@ def test_importing_keeps_tied_weights_once_in_16_bits_and_frees_the_model(llama,
     assert "xbf16>" in embeddings
 
 
-@pytest.mark.exhaustive
-@SLOW
+@pytest.mark.slow
 def test_the_sample_wrapper_completes_a_text_as_eager_does(llama, capsys):
     complete_text.main(["the sky is", "--model", str(llama.folder), "--tokens", "6"])
     prompt = llama.tokenizer("the sky is").input_ids

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 import tilewright as tw
+import tiny
 from support import ROOT, run_without_torch
 from tilewright_runtime.tasks.text.description import Description
 from tilewright_tools.main import main
@@ -63,17 +64,20 @@ def test_wrong_calls(llama, tmp_path, capfd):
         assert reason in capfd.readouterr().err
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
-def test_the_tokenizer_survives_stopping_and_resuming(llama, tmp_path, monkeypatch, capfd):
+def test_the_task_and_a_narrow_cache_survive_stopping_and_resuming(
+    llama, tmp_path, monkeypatch, capfd
+):
     monkeypatch.chdir(tmp_path)
-    stop = ["--context", 3, "--dump-dir", "dump", "--compile-to", "tiling"]
+    stop = ["--context", 304, "--cache", "f16", "--dump-dir", "dump", "--compile-to", "tiling"]
     assert run("compile", f"hf:{llama.folder}", *stop, "-o", "x.mlir") == 0
     assert run("compile", "x.mlir", "--compile-from", "tiling", "-o", "x.vmfb") == 0
     assert capfd.readouterr() == ("", "")
     assert Path("dump/1-import.mlir").is_file()
     program = tw.load("x.vmfb")
-    assert Description.from_attachments(program.attachments).context == 3
-    generation = tw.generate(program, "a", raw=True, temperature=0)
+    assert program.manifest.task == "causal"
+    assert Description.from_attachments(program.attachments).context == 304
+    generation = tw.generate(program, "a", raw=True, temperature=0, max_tokens=2)
     assert "".join(generation)
     assert generation.tokens == llama.greedy(generation.prompt_tokens, 2)
+    tiny.assert_cache_stays_narrow(program, llama.eager, "f16", 0.002)

@@ -13,6 +13,7 @@ import torch
 import transformers as hf
 
 import tilewright as tw
+import tiny
 from tilewright.frontend.hugging_face.generation_config import read_settings
 from tilewright_runtime.tasks.text.description import Description
 
@@ -74,6 +75,25 @@ def test_the_checkpoints_settings_are_the_defaults(llama, stated):
     program = with_config(llama, config)
     assert list(tw.generate(program, prompt).token_ids()) == [x for x in expected if x != 2]
     assert len(list(tw.generate(program, prompt, max_tokens=2).token_ids())) == 2
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"num_beams": 2},
+        {"num_beams": 5, "length_penalty": 0.2, "eos_token_id": list(range(2, 40))},
+        {"num_beams": 3, "early_stopping": "never", "eos_token_id": list(range(2, 60))},
+        {"num_beams": 4, "no_repeat_ngram_size": 2, "repetition_penalty": 1.3},
+    ],
+)
+@pytest.mark.filterwarnings("ignore::tilewright.TruncationWarning")
+def test_beams_find_the_tokens_of_transformers(llama, stated):
+    stated = {"max_new_tokens": 20, "eos_token_id": [2]} | stated
+    defaults, _ = read_settings(hf.GenerationConfig(**stated), has_tokenizer=True)
+    program = variant(llama, defaults=defaults, end_tokens=stated["eos_token_id"])
+    for prompt in tiny.prompts(1, 30):
+        expected = tiny.beams_of(llama.eager, prompt, **stated)
+        assert list(tw.generate(program, prompt).token_ids()) == expected
 
 
 def test_a_stored_file_names_the_settings_that_it_was_compiled_without(llama):

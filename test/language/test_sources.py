@@ -79,7 +79,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(llama, tmp_path, changes, rea
     [
         ("generation_config.json", {"guidance_scale": 2.0}, "guidance_scale=2.0"),
         ("generation_config.json", {"bad_words_ids": [[5, 6]]}, "bad_words_ids=[[5, 6]]"),
-        ("generation_config.json", {"num_beams": 4}, "num_beams=4"),
+        ("generation_config.json", {"num_beams": 4, "do_sample": True}, "num_beams=4"),
         ("generation_config.json", {"do_sample": True, "typical_p": 0.2}, "typical_p=0.2"),
         ("generation_config.json", {"do_sample": True, "top_p": 7}, "top_p=7"),
         ("generation_config.json", {"_from_model_config": True, "new": 0, "none": []}, "new=0"),
@@ -119,30 +119,23 @@ def test_the_context_must_fit_a_table_of_positions(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_context_ends_where_long_rope_would_rotate_the_cache_again(tmp_path):
+def test_a_checkpoint_keeps_its_mixed_types_its_settings_and_the_limit_of_long_rope(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-    settings = {"original_max_position_embeddings": 13, "rope_parameters": rope, "hidden_size": 64}
-    tiny.model("phi3", **settings).save_pretrained(tmp_path)
-    with pytest.raises(tw.UsageError, match=r"past the 13 positions .*LongRoPE"):
-        tw.compile(f"hf:{tmp_path}", context=14)
-    program = tw.compile(f"hf:{tmp_path}")
-    assert Description.from_attachments(program.attachments).context == 13
-    tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
-
-
-@pytest.mark.slow
-def test_a_checkpoint_of_mixed_types_is_not_rounded_and_brings_its_settings(tmp_path):
-    model = tiny.model("llama")
+    sizes = {"original_max_position_embeddings": 13, "rope_parameters": rope, "hidden_size": 64}
+    model = tiny.model("phi3", **sizes)
     for each in model.parameters():
         each.data = each.data.bfloat16() if each.dim() > 1 else each.data
     model.generation_config.update(repetition_penalty=1.1)
     model.save_pretrained(tmp_path)
     settings = tmp_path / "generation_config.json"
     settings.write_text(settings.read_text(), "utf-8-sig", newline="\r\n")
+    with pytest.raises(tw.UsageError, match=r"past the 13 positions .*LongRoPE"):
+        tw.compile(f"hf:{tmp_path}", context=14)
     program = tw.compile(f"hf:{tmp_path}")
     tiny.assert_steps_like_eager(program, tiny.eager(tmp_path))
     assert all("bf16" in each.type for each in program.manifest.weights if each.bytes > 4096)
-    assert Description.from_attachments(program.attachments).defaults.repetition_penalty == 1.1
+    description = Description.from_attachments(program.attachments)
+    assert (description.context, description.defaults.repetition_penalty) == (13, 1.1)
     settings.write_text("{'top_k': 3}")
     with pytest.raises(tw.CompileError, match=r"cannot read the generation_config\.json"):
         tw.compile(f"hf:{tmp_path}")

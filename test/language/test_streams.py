@@ -1,4 +1,4 @@
-"""Several streams in a paged cache: `generate_many`, shared starts, guesses and narrow caches."""
+"""Several streams in a paged cache: `generate_many`, shared starts, drafts and narrow caches."""
 
 import copy
 import json
@@ -11,11 +11,14 @@ import torch
 
 import tilewright as tw
 import tiny
-from tilewright.frontend.hugging_face import paged_model, paging_checks
+from support import exhaustive
+from tilewright.frontend.hugging_face import decoder, decoder_checks
+from tilewright.frontend.hugging_face.cache import StepCache
+from tilewright_runtime.format.upgrade import upgrade
 from tilewright_runtime.tasks.text.description import Description
 from tilewright_runtime.tasks.text.drafts import Drafter
 from tilewright_tools.main import main
-from tiny import logit_error, prompts
+from tiny import prompts
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +42,7 @@ def program(file):
 
 @pytest.fixture
 def steps(program, monkeypatch):
-    """Records each call's number of single tokens, the length of its piece, and its pages."""
+    """Records each call's number of decode tokens, its prefill chunk's length, and its pages."""
     seen, call = [], program["main"].call_flat
 
     def watched(x):
@@ -62,8 +65,8 @@ def test_each_stream_gets_what_it_would_alone(llama, program, steps, monkeypatch
     answers = tw.generate_many(program, requests, **GREEDY)
     assert [x.tokens for x in answers] == [alone(llama, **GREEDY | each) for each in requests]
     assert "".join(answers[0]) == llama.tokenizer.decode(answers[0].tokens, True)
-    assert max(singles + bool(piece) for singles, piece, _ in steps) == STREAMS
-    assert any(singles and piece for singles, piece, _ in steps)
+    assert max(decoding + bool(chunk) for decoding, chunk, _ in steps) == STREAMS
+    assert any(decoding and chunk for decoding, chunk, _ in steps)
     assert sum(x + y for x, y, _ in steps) == sum(map(len, texts)) + sum(limits) - len(texts)
 
 
@@ -109,7 +112,7 @@ def test_streams_share_a_common_start(llama, program):
     start, *ends = prompts(50, 3, 20, 8, 1)
     answers = tw.generate_many(program, [start + x for x in ends], max_tokens=4, **GREEDY)
     assert [each.tokens for each in answers] == [llama.greedy(start + x, 4) for x in ends]
-    assert [each.reused_tokens for each in answers] == [0, 48, 48, 49]  # the last has its place
+    assert [each.reused_tokens for each in answers] == [0, 48, 48, 49]  # the last continues a table
 
 
 def test_a_call_or_a_reset_in_between_is_noticed(llama):
@@ -121,14 +124,14 @@ def test_a_call_or_a_reset_in_between_is_noticed(llama):
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.2, "seed": 1}])
-def test_guesses_change_no_token(llama, program, options):
+def test_drafts_change_no_token(llama, program, options):
     settings = {"max_tokens": 120, "min_tokens": 120, "repetition_penalty": 0.5} | options
     (answer,) = tw.generate_many(program, [[5, 6, 7] * 4], **settings)
     assert answer.tokens == alone(llama, [5, 6, 7] * 4, **settings)
     assert answer.guessed_tokens > 20 and answer.steps == 119 - answer.guessed_tokens
 
 
-def test_guesses_stop_at_the_end_of_the_context(llama, program):
+def test_drafts_stop_at_the_end_of_the_context(llama, program):
     prompt = [5, 6, 7] * 195
     (answer,) = tw.generate_many(program, [prompt], repetition_penalty=0.5, **GREEDY)
     assert (answer.stop_reason, len(answer.tokens)) == ("context", llama.context + 1 - len(prompt))
@@ -146,6 +149,28 @@ def test_generations_may_be_read_in_turn_or_from_threads(llama, program, steps):
         assert count > STREAMS or len(steps) < 8 * count / 2 + count
     with ThreadPoolExecutor(len(texts)) as pool:
         assert list(pool.map(lambda x: list(start(x)), texts)) == expected
+
+
+def test_beams_share_steps_and_pages_with_other_requests(llama, program, steps):
+    texts, widths = prompts(40, 7, 70), [2, 1, STREAMS + 1]
+    requests = [{"prompt": x, "beams": n} for x, n in zip(texts, widths, strict=True)]
+    answers = tw.generate_many(program, requests, max_tokens=20, temperature=0)
+    assert [each.tokens for each in answers] == [
+        tiny.beams_of(llama.eager, x, num_beams=n, max_new_tokens=20)
+        for x, n in zip(texts, widths, strict=True)
+    ]
+    assert answers[0].steps < 30 and max(decoding for decoding, _, _ in steps) >= STREAMS
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_a_file_that_names_no_calling_convention_is_upgraded(llama, program, is_paged):
+    program = program if is_paged else tw.load(llama.file)
+    files, manifest = dict(program.attachments), json.loads(program.manifest.to_json())
+    language = json.loads(files["language.json"]) | ({} if is_paged else {"paging": None})
+    del language["convention_name"]
+    files["language.json"] = json.dumps(language).encode()
+    upgrade(manifest | {"format_version": 9}, files, [])
+    assert Description.from_attachments(files) == Description.from_attachments(program.attachments)
 
 
 def test_a_copy_goes_on_without_its_original(llama, program):
@@ -197,28 +222,22 @@ def test_a_chat_keeps_its_cache_from_turn_to_turn(llama, tmp_path, monkeypatch, 
     assert ["cached" in each for each in printed.err.splitlines()] == [False, True, True]
 
 
-@pytest.mark.exhaustive(but="int8-2-options0|f16-None")
 @pytest.mark.parametrize(
     ("cache", "streams", "options", "tolerance"),
     [
         ("int8", 2, {}, 0.02),
-        ("f16", None, {}, 0.002),
-        ("f16", 1, {"target": "x86-64-v3"}, 0.002),
-        ("int8", None, {}, 0.02),
-        ("f16", 2, {"precision": "bf16"}, 0.05),
-        ("f16", 2, {"precision": "int8", "calibration": ["the sky is blue " * 9]}, 0.2),
+        *exhaustive(
+            ("f16", 1, {"target": "x86-64-v3"}, 0.002),
+            ("int8", None, {}, 0.02),
+            ("f16", 2, {"precision": "bf16"}, 0.05),
+            ("f16", 2, {"precision": "int8", "calibration": ["the sky is blue " * 9]}, 0.2),
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")
 def test_a_narrow_cache_is_never_widened_whole(llama, cache, streams, options, tolerance):
     program = tw.compile(f"hf:{llama.folder}", context=304, streams=streams, cache=cache, **options)
-    assert program.signature.state[0].dtype.numpy == {"f16": np.float16, "int8": np.int8}[cache]
-    assert not [
-        x.name
-        for x in program.manifest.dispatches
-        if "304x16_f32" in x.name and "attention" not in x.name
-    ]
-    assert 1e-5 < logit_error(program, llama.eager) < tolerance
+    tiny.assert_cache_stays_narrow(program, llama.eager, cache, tolerance)
 
 
 SLIDING = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -227,14 +246,22 @@ EXPERTS = {"num_hidden_layers": 2, "num_local_experts": 2, "max_position_embeddi
 LLAMA_4 = EXPERTS | {"no_rope_layers": [1, 0], "intermediate_size_mlp": 64, "attn_scale": 1.0}
 LLAMA_4 |= {"floor_scale": 64, "attention_chunk_size": 64}
 GPT_OSS = EXPERTS | {"num_hidden_layers": 1, "sliding_window": 20, "num_experts_per_tok": 1}
+OTHERS = [
+    ("llama4_text", LLAMA_4),
+    ("gemma3_text", SLIDING | {"sliding_window": 20}),
+    ("gemma2", SLIDING | {"sliding_window": 20, "attn_logit_softcapping": 1.0}),
+    ("mistral", {"sliding_window": 20}),
+    ("gpt2", {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 2048}),
+    ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+]
 
 
-@pytest.mark.parametrize(("family", "settings"), [("llama4_text", LLAMA_4), ("gpt_oss", GPT_OSS)])
-def test_prompts_of_unlike_lengths_leave_each_other_alone(tmp_path, family, settings):
-    tiny.model(family, **settings).save_pretrained(tmp_path)
-    program, eager = tw.compile(f"hf:{tmp_path}", streams=4), tiny.eager(tmp_path)
-    for each in tw.generate_many(program, prompts(5, 150, 70, 1, 33), max_tokens=20, **GREEDY):
-        assert_greedy(each, eager)
+@pytest.mark.parametrize(("family", "settings"), OTHERS)
+def test_the_sequences_of_an_architecture_leave_each_other_alone(family, settings):
+    """The check compares a paged cache with the model's own in eager PyTorch, or else raises."""
+    observed = decoder_checks.observe_causal(family, model := tiny.model(family, **settings))
+    window = settings.get("sliding_window") or settings.get("attention_chunk_size", 0)
+    assert max(decoder_checks.check_paging(family, model, observed, 256)) == window
 
 
 def assert_greedy(answer, eager):
@@ -245,14 +272,14 @@ def assert_greedy(answer, eager):
 
 
 def test_a_model_that_takes_one_position_for_all_rows_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(paged_model._Pages, "get_seq_length", lambda self, *_: self.positions[0])
+    monkeypatch.setattr(StepCache, "get_seq_length", lambda self, *_: self._offset[0])
     tiny.model("llama4_text", **LLAMA_4).save_pretrained(tmp_path)
     with pytest.raises(tw.CompileError, match="they would change each other's logits"):
         tw.compile(f"hf:{tmp_path}", streams=2)
 
 
 def test_a_model_that_looks_behind_its_window_is_refused(tmp_path, monkeypatch):
-    for module in (paged_model, paging_checks):
+    for module in (decoder, decoder_checks):
         monkeypatch.setattr(module, "window_of", lambda _: 20)
     tiny.model("mistral", sliding_window=40).save_pretrained(tmp_path)
     with pytest.raises(tw.CompileError, match="they would change each other's logits"):
@@ -262,7 +289,9 @@ def test_a_model_that_looks_behind_its_window_is_refused(tmp_path, monkeypatch):
 def test_a_trace_that_excludes_some_steps_is_refused(program):
     paging = Description.from_attachments(program.attachments).paging
     with pytest.raises(tw.CompileError, match="the program needs singles > 0"):
-        paging_checks.check_guards("it", replace(program.signature, guards=["singles > 0"]), paging)
+        decoder_checks.check_guards(
+            "it", replace(program.signature, guards=["singles > 0"]), paging
+        )
 
 
 def test_a_step_that_fails_ends_only_the_prompt_that_causes_it(llama, program, monkeypatch):
@@ -292,30 +321,24 @@ def test_generations_through_two_handles_share_the_cache(llama, program):
         assert list(pool.map(tokens, handles, texts)) == [tokens(llama.program, x) for x in texts]
 
 
-@pytest.mark.exhaustive(but="gemma3")
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("gemma3_text", SLIDING | {"sliding_window": 20}),
-        ("gemma2", SLIDING | {"sliding_window": 20, "attn_logit_softcapping": 1.0}),
-        ("mistral", {"sliding_window": 20}),
-        ("gpt2", {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 2048}),
-        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
-    ],
-)
+@pytest.mark.parametrize(("family", "settings"), [("gpt_oss", GPT_OSS), *exhaustive(*OTHERS)])
 def test_an_architecture_matches_eager_and_keeps_only_its_window(tmp_path, family, settings):
     tiny.model(family, **settings).save_pretrained(tmp_path)
     program, eager = tw.compile(f"hf:{tmp_path}", context=2048, streams=2), tiny.eager(tmp_path)
     slots = [each.shape[2] for each in program.signature.state]
-    assert min(slots) == (640 if "sliding_window" in settings else 4096)
+    windowed = 640 if "sliding_window" in settings else 736 if family == "llama4_text" else 4096
+    assert min(slots) == windowed
     assert not program.manifest.copied_state
     long, short, more = prompts(1300, 30, 5)
     answers = tw.generate_many(program, [long, short, long[:700]], max_tokens=20, **GREEDY)
     turn = long[:700] + answers[2].tokens + more
     answers += tw.generate_many(program, [turn], max_tokens=20, **GREEDY)
     assert answers[3].reused_tokens == 719
+    answers += tw.generate_many(program, prompts(5, 150, 70, 1, 33), max_tokens=20, **GREEDY)
     for each in answers:
         assert_greedy(each, eager)
+    found = tw.generate(program, long[:50], beams=2, max_tokens=40).token_ids()
+    assert list(found) == tiny.beams_of(eager, long[:50], num_beams=2, max_new_tokens=40)
 
 
 @pytest.mark.parametrize(

@@ -67,10 +67,27 @@ def prompts(*lengths):
 def logit_error(program, eager):
     """Of a prompt and a step, in pages that are out of order if the cache has any."""
     description, (tokens,) = Description.from_attachments(program.attachments), prompts(300)
-    tables = [list(range(19))[::-1]] * len(description.paging.pools if description.paging else [])
+    tables = [list(range(19))[::-1]] * len(description.paging.pools)
     pieces = Piece(tokens[:-1], 0, tables, 1), Piece(tokens[-1:], 299, tables, 1)
-    logits = np.concatenate([program(*description.arguments([each])) for each in pieces])
+    steps = (description.convention.arguments(description.paging, [each]) for each in pieces)
+    logits = np.concatenate([program(*each) for each in steps])
     return np.abs(logits - eager(torch.tensor([tokens])).logits[0, -2:].numpy()).max()
+
+
+def assert_cache_stays_narrow(program, eager, cache, tolerance):
+    """Checks that no kernel widens the whole cache, whose context is 304."""
+    assert program.signature.state[0].dtype.numpy == {"f16": np.float16, "int8": np.int8}[cache]
+    names = [each.name for each in program.manifest.dispatches]
+    assert not [x for x in names if "304x16_f32" in x and "attention" not in x]
+    assert 1e-5 < logit_error(program, eager) < tolerance
+
+
+def beams_of(eager, prompt, **settings):
+    """Returns the tokens that the beam search of transformers finds, without an end token."""
+    found = eager.generate(torch.tensor([prompt]), do_sample=False, **settings)[0, len(prompt) :]
+    return found.tolist()[
+        : -1 if int(found[-1]) in np.ravel(settings.get("eos_token_id", 2)) else None
+    ]
 
 
 def byte_level_tokenizer(template=TEMPLATE):

@@ -11,7 +11,11 @@ from sentence_transformers.sentence_transformer import modules
 import checkpoints
 import tilewright as tw
 from checkpoints import LIMIT, saved, texts
-from support import run_without_torch
+from support import exhaustive, run_without_torch
+from tilewright.frontend.hugging_face import import_embedder
+from tilewright.frontend.hugging_face.checkpoints import open_checkpoint
+from tilewright.frontend.hugging_face.sentence_modules import Head
+from tilewright_runtime.tasks.embed import pack
 
 pytestmark = pytest.mark.slow
 
@@ -44,17 +48,31 @@ def test_what_is_no_text_is_refused(bert, given, message):
         tw.embed(bert.program, given)
 
 
-@pytest.mark.exhaustive(but="mpnet")
+FAMILIES = [
+    ("roberta", "cls", {"pad_token_id": 1}, True),
+    ("distilbert", "mean", {}, True),
+    ("qwen3", "lasttoken", {"num_key_value_heads": 1, "head_dim": 16}, True),
+    ("modernbert", "mean", {"num_hidden_layers": 2, "local_attention": 8}, True),
+    ("convbert", "mean", {"embedding_size": 32}, False),
+]
+
+
+@pytest.mark.parametrize(("family", "pooling", "settings", "is_packed"), FAMILIES)
+def test_the_way_of_packing_gives_each_text_its_vector(
+    tmp_path, family, pooling, settings, is_packed
+):
+    reference, given = saved(tmp_path, family, pooling, settings=settings), texts(3)
+    model = open_checkpoint(name := str(tmp_path)).load()
+    packed = import_embedder._packed(name, model, Head(name, None), LIMIT)
+    assert (packed.apart is not import_embedder._Apart.NOT) == is_packed
+    tokens = reference.tokenizer(given := given[: 3 if is_packed else 1]).input_ids
+    vectors = packed(*map(torch.from_numpy, pack(tokens)))
+    np.testing.assert_allclose(vectors, reference.encode(given, batch_size=1), atol=2e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "pooling", "settings", "is_packed"),
-    [
-        ("mpnet", "mean", {"pad_token_id": 1}, True),
-        ("roberta", "cls", {"pad_token_id": 1}, True),
-        ("distilbert", "mean", {}, True),
-        ("qwen3", "lasttoken", {"num_key_value_heads": 1, "head_dim": 16}, True),
-        ("modernbert", "mean", {"num_hidden_layers": 2, "local_attention": 8}, True),
-        ("convbert", "mean", {"embedding_size": 32}, False),
-    ],
+    [("mpnet", "mean", {"pad_token_id": 1}, True), *exhaustive(*FAMILIES)],
 )
 def test_texts_are_packed_where_the_model_allows(tmp_path, family, pooling, settings, is_packed):
     reference, given = saved(tmp_path, family, pooling, settings=settings), texts(20)

@@ -2,8 +2,9 @@
 
 import io
 import json
+import lzma
+import platform
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -13,8 +14,12 @@ import transformers as hf
 
 import checkpoints
 import tilewright as tw
+import tiny
+from support import ROOT, exhaustive
+from tilewright.frontend.hugging_face.decoder_checks import observe_encoder_decoder
 from tilewright.frontend.hugging_face.generation_config import read_settings
 from tilewright.frontend.hugging_face.tokenizer import load_tokenizer
+from tilewright_runtime.tasks.table import TEXT_TO_TEXT
 from tilewright_runtime.tasks.text.model import model_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::tilewright.TruncationWarning")]
@@ -31,18 +36,30 @@ SETTINGS = [
 ]
 
 
+FAMILIES = ["bart", "marian", "mbart", "pegasus", "umt5", "m2m_100"]
+
+
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    @cache
+def compiled(made_once):
     def compile_family(family):
-        model = checkpoints.encoder_decoder(folder := tmp_path_factory.mktemp(family), family)
-        return tw.compile(f"hf:{folder}", context=40), model
+        def fill(folder):
+            checkpoints.encoder_decoder(folder, family)
+            tw.compile(f"hf:{folder}", context=40, streams=3).save(folder / "model.vmfb")
+
+        folder = made_once(family, fill)
+        return tw.load(folder / "model.vmfb"), hf.AutoModelForSeq2SeqLM.from_pretrained(folder)
 
     return compile_family
 
 
-@pytest.mark.exhaustive(but=r"^t5\]")
-@pytest.mark.parametrize("family", ["t5", "bart", "marian", "mbart", "pegasus", "umt5", "m2m_100"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_keeps_its_logits_inside_the_decoder(tmp_path, family):
+    """The observation compares two beams with the model's own cache, and raises if they differ."""
+    model, source = checkpoints.encoder_decoder(tmp_path, family), torch.tensor([PROMPTS[1]])
+    assert observe_encoder_decoder(family, model, source).logits.shape == (1, 3, tiny.VOCABULARY)
+
+
+@pytest.mark.parametrize("family", ["t5", *exhaustive(*FAMILIES)])
 def test_greedy_and_beams_give_the_tokens_of_transformers(compiled, family, monkeypatch):
     program, model = compiled(family)
     description = model_of(program).description
@@ -59,10 +76,33 @@ def test_greedy_and_beams_give_the_tokens_of_transformers(compiled, family, monk
         changed = replace(description, defaults=defaults, end_tokens=ends)
         monkeypatch.setattr(model_of(program), "description", changed)
         assert not unfollowed
-        for prompt in PROMPTS:
-            expected = model.generate(torch.tensor([prompt]))[0, 1:].tolist()
-            expected = expected[:-1] if expected[-1] in ends else expected
-            assert list(tw.generate(program, prompt).token_ids()) == expected, stated
+        expected = [model.generate(torch.tensor([each]))[0, 1:].tolist() for each in PROMPTS]
+        expected = [each[:-1] if each[-1] in ends else each for each in expected]
+        assert [list(tw.generate(program, x).token_ids()) for x in PROMPTS] == expected, stated
+        assert [x.tokens for x in tw.generate_many(program, PROMPTS * 2)] == expected * 2, stated
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+def test_prompts_share_their_steps(compiled, beams):
+    program, _ = compiled("t5")
+    with tw.trace() as trace:
+        tw.generate_many(program, PROMPTS * 2, beams=beams, min_tokens=5, max_tokens=5)
+    calls = [each.name.rpartition(".")[2] for each in trace.events if each.command.name == "END"]
+    assert (calls.count("encode"), calls.count("decode")) == (6, 10)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored file has code for x86-64")
+def test_a_stored_file_whose_beams_have_a_mask_still_generates(tmp_path):
+    """Format 9 wrote the file from `checkpoints.encoder_decoder(folder, "bart")`."""
+    packed = (ROOT / "test/fixtures/format9-bart.vmfb.xz").read_bytes()
+    (file := tmp_path / "bart.vmfb").write_bytes(lzma.decompress(packed))
+    program, model = tw.load(file), checkpoints.encoder_decoder(tmp_path, "bart")
+    assert program.manifest.task == "text-to-text"
+    for beams in (1, 4):
+        limits = {"num_beams": beams, "min_new_tokens": 9, "max_new_tokens": 9}
+        expected = [model.generate(torch.tensor([x]), **limits)[0, 1:-1].tolist() for x in PROMPTS]
+        answers = tw.generate_many(program, PROMPTS, beams=beams, min_tokens=9, max_tokens=9)
+        assert [each.tokens for each in answers] == expected
 
 
 def test_it_takes_text_and_ends_where_the_context_does(compiled, tilewright):
@@ -87,13 +127,21 @@ def test_a_step_copies_none_of_the_cache(compiled):
     assert len(program["decode"].manifest.state_in_place) == 4
 
 
-def test_a_call_or_a_reset_during_a_generation_is_an_error(compiled):
+def test_a_call_a_reset_or_other_generations_change_no_answer(compiled):
     program, _ = compiled("t5")
-    for disturb in (program.reset, lambda: program["encode"](np.array([[7, 8]]))):
-        tokens = tw.generate(program["decode"], [5, 6], min_tokens=5).token_ids()
-        next(tokens), disturb()
-        with pytest.raises(tw.UsageError, match="a call or a reset has changed it"):
-            next(tokens)
+
+    def start():
+        return tw.generate(program["decode"], [5, 6], min_tokens=9, max_tokens=9).token_ids()
+
+    expected = list(start())
+    for disturb in (
+        program.reset,
+        lambda: program["encode"](np.array([[7, 8]]), np.array([0])),
+        lambda: tw.generate_many(program, PROMPTS * 2, max_tokens=4),
+    ):
+        tokens = start()
+        first, _ = next(tokens), disturb()
+        assert [first, *tokens] == expected
 
 
 def test_what_it_cannot_do_is_refused(compiled):
@@ -110,13 +158,11 @@ def test_what_it_cannot_do_is_refused(compiled):
         list(tw.generate(program, [5], beams=64, min_tokens=40))
 
 
-@pytest.mark.exhaustive
-@pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")
-def test_calibration_runs_the_task(tmp_path):
-    checkpoints.encoder_decoder(tmp_path, "bart")
-    program = tw.compile(f"hf:{tmp_path}", precision="int8", calibration=["the sky", "the sun"])
-    assert any(x.error and ".decoder." in x.module for x in program.manifest.layers)
-    assert list(tw.generate(program, "the air", min_tokens=3, max_tokens=3).token_ids())
+def test_a_calibration_example_runs_the_encoder_and_the_decoder(compiled):
+    with tw.trace() as trace:
+        TEXT_TO_TEXT.module.run_example(compiled("t5")[0], "the sky")
+    calls = {each.name.rpartition(".")[2] for each in trace.events if each.command.name == "END"}
+    assert calls == {"encode", "decode"}
 
 
 def test_marians_two_vocabularies_become_one_tokenizer(tmp_path):

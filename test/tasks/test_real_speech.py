@@ -59,6 +59,20 @@ def test_clean_speech_gets_the_text_of_transformers(real, count):
     assert "".join(tw.transcribe(real.program, samples)) == heard(real, samples)
 
 
+def test_the_windows_of_a_long_recording_share_their_steps(real):
+    said = [*SENTENCES, *SENTENCES[::-1]]
+    sounds = [np.pad(spoken(each), RATE // 8) for each in said]
+    with tw.trace() as trace:
+        segments = list(tw.transcribe(real.program, np.concatenate(sounds), "en").segments())
+    assert word_error_rate(["".join(each.text for each in segments)], [" ".join(said)]) < 0.1
+    times = [time for each in segments for time in (each.start, each.end)]
+    assert times == sorted(times) and times[-1] == pytest.approx(
+        sum(map(len, sounds)) / RATE, abs=2
+    )
+    steps = sum(x.command.name == "END" and x.name.endswith("decode") for x in trace.events)
+    assert steps < sum(len(each.tokens) for each in segments) / 2
+
+
 @pytest.mark.parametrize("number", [0, 1])
 def test_sentences_in_minutes_of_noise_are_found_and_no_others(real, number):
     recording = noisy(number, level=0.005)
@@ -89,13 +103,13 @@ def test_the_model_judges_what_the_voice_filter_lets_through(real):
 
 @pytest.mark.parametrize("fault", ["repeats", "unsure"])
 def test_a_text_that_repeats_or_is_unsure_is_decoded_again(real, fault, monkeypatch):
-    def faulty(decoder, logits, start, rules, own=windows._sample):
-        tokens, total = own(decoder, logits, start, rules)
+    def faulty(start, rules, own=windows._attempt):
+        tokens, total = yield from own(start, rules)
         if rules.settings.temperature:
             return tokens, total
         return (tokens * 9, total) if fault == "repeats" else (tokens[:2], -4.0)
 
-    monkeypatch.setattr(windows, "_sample", faulty)
+    monkeypatch.setattr(windows, "_attempt", faulty)
     text = "".join(tw.transcribe(real.program, spoken(SENTENCES[3])))
     assert word_error_rate([text], [SENTENCES[3]]) < 0.3
 
@@ -118,7 +132,8 @@ def test_the_checkpoints_settings_are_followed(real, settings):
     program, config = stating(real, **settings, logprob_threshold=-99.0)
     config.logprob_threshold = None
     expected = heard(real, samples, config)
-    assert "".join(tw.transcribe(program, samples)) == expected != heard(real, samples)
+    assert "".join(tw.transcribe(program, samples)) == expected
+    assert expected != "".join(tw.transcribe(real.program, samples))
 
 
 def test_a_checkpoint_may_ask_for_timestamps(real):
@@ -140,9 +155,9 @@ def test_a_checkpoint_may_ask_for_timestamps(real):
 )
 def test_a_checkpoint_may_state_its_thresholds(real, settings, attempts, has_text):
     program, _ = stating(real, **settings)
-    with mock.patch.object(windows, "_sample", wraps=windows._sample) as sample:
+    with mock.patch.object(windows, "_attempt", wraps=windows._attempt) as attempt:
         text = "".join(tw.transcribe(program, spoken(SENTENCES[3])))
-    assert (sample.call_count, bool(text)) == (attempts, has_text)
+    assert (attempt.call_count, bool(text)) == (attempts, has_text)
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,7 @@ def test_other_translators_mark_their_languages_in_their_own_way(
     program.attachments = describe(str(tmp_path), model, 40).to_attachments()
     start = tokenizer.convert_tokens_to_ids("ro_RO") if "start" in keyword else 0
     settings = json.loads(program.attachments["language.json"])
-    settings |= {"start_tokens": [start], "slots": own["slots"]}
+    settings |= {"start_tokens": [start], "paging": own["paging"], "convention_name": "batched"}
     program.attachments["language.json"] = json.dumps(settings).encode()
     forced = {keyword: tokenizer.convert_tokens_to_ids(target)}
     assert_translates(program, model, tokenizer, source, target, **forced)

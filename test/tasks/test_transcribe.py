@@ -46,7 +46,9 @@ def test_a_long_file_is_streamed(tmp_path):
     extractor = hf.WhisperFeatureExtractor()
     tracemalloc.start()
     features = speech.eager_features(Sound(tmp_path / "long.wav", RATE), extractor)
-    assert all(features.window(start).any() for start in range(0, features.length, 3000))
+    for start in range(0, features.length, 3000):
+        features.forget(start)
+        assert features.window(start).any()
     (_, peak), _ = tracemalloc.get_traced_memory(), tracemalloc.stop()
     assert features.length == 60_000 and peak < 600 * RATE * 4 / 2
 
@@ -118,7 +120,7 @@ def test_a_transcription_after_ctrl_c_starts_afresh(whisper, monkeypatch):
     assert list(tw.transcribe(program, chirp(1)).segments()) == expected
 
 
-def test_threads_take_turns(whisper):
+def test_threads_share_a_program(whisper):
     def text(seconds):
         return "".join(tw.transcribe(whisper.program, chirp(seconds)))
 
