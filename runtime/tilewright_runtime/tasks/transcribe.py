@@ -148,7 +148,7 @@ class Transcription:
         requests = []
         for each in running:
             if each.request is None:
-                window = features.window(each.seek, each.end - each.seek)
+                window = features.window(each.seek, each.end)
                 each.request = self._decoder.request(window, *options)
             requests.append(each.request)
         while not any(each.is_done for each in requests):

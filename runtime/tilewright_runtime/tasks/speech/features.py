@@ -59,12 +59,14 @@ class Features:
         self._read(start)
         self._held, self._first = self._held[start - self._first :], start
 
-    def window(self, start: int, length: int | None = None) -> np.ndarray:
-        """Returns the encoder's input from this frame on, padded after `length` frames."""
+    def window(self, start: int, end: int | None = None) -> np.ndarray:
+        """Returns the encoder's input from this frame on, without the sound after any `end`."""
         frames = self._settings.frames
         self._read(start + frames)
         with phase("spectrogram"):
-            own = self._held[start - self._first :][: min(length or frames, frames)]
+            own = self._held[start - self._first :][:frames]
+            if end is not None and end < self.voice.length:
+                own = own[: end - start]
             window = np.zeros((1, self._settings.bands, frames), np.float32)
             if not self.is_long:  # its silence ends with the first window, as in transformers
                 window[..., : frames - start] = (self._floor + 4) / 4
