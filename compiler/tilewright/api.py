@@ -62,8 +62,9 @@ def compile(
         place: Targets for submodules, by patterns of their paths: `{"embed": "host"}`.
         memory_limit: The most that a device may hold: "64MiB", or by scope, `{"state": "1GB"}`.
         context: For "hf:", the most tokens of a sequence: 2048 or the model's limit, if lower.
-        streams: For a causal language model, the sequences that can advance in one step. With it,
-            the cache is paged, and `generate` guesses ahead from the earlier text.
+        streams: For a model that decodes text, the prompts or windows of sound that can share a
+            step. A causal model then gets a paged cache and speculative decoding. An
+            encoder-decoder has up to 8 by default.
         cache: The type in which such a model keeps its keys and values: "f32", "f16" or "int8".
         threads: The most workers that the returned program uses.
         dump_dir: A folder for each stage's IR, the LLVM IR, the assembly and the ELF file.

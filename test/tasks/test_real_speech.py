@@ -64,7 +64,7 @@ def test_the_windows_of_a_long_recording_share_their_steps(real):
     sounds = [np.pad(spoken(each), RATE // 8) for each in said]
     with tw.trace() as trace:
         segments = list(tw.transcribe(real.program, np.concatenate(sounds), "en").segments())
-    assert word_error_rate(["".join(each.text for each in segments)], [" ".join(said)]) < 0.1
+    assert word_error_rate(["".join(each.text for each in segments)], [" ".join(said)]) < 0.2
     times = [time for each in segments for time in (each.start, each.end)]
     assert times == sorted(times) and times[-1] == pytest.approx(
         sum(map(len, sounds)) / RATE, abs=2

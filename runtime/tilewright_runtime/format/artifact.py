@@ -23,8 +23,6 @@ from tilewright_runtime.system.checksums import crc32
 from tilewright_runtime.system.cpu import host_architecture
 from tilewright_runtime.system.files import replacing
 
-LANGUAGE, SPEECH, EMBEDDING = "language.json", "speech.json", "embedding.json"
-"""The attachments that describe a task. A speech recognizer has the first two."""
 
 _MANIFEST, _LISTING, _ATTACHED = "manifest.json", "listing.txt", "attached/"
 _HOST_PROGRAM, _LIBRARY = "module.fb", "native/library."
