@@ -23,7 +23,6 @@ from tilewright_runtime.system.checksums import crc32
 from tilewright_runtime.system.cpu import host_architecture
 from tilewright_runtime.system.files import replacing
 
-
 _MANIFEST, _LISTING, _ATTACHED = "manifest.json", "listing.txt", "attached/"
 _HOST_PROGRAM, _LIBRARY = "module.fb", "native/library."
 _CODE_SUFFIX, _GPU_CODE_SUFFIX, _WEIGHTS_SUFFIX = ".so", ".fb", ".bin"
