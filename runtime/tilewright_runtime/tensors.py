@@ -126,6 +126,8 @@ def checked_array(tensor: Any, dtype: DType | None = None) -> Any:
     """Returns an argument as an array, or raises ArgumentError. A torch tensor needs `dtype`."""
     if dtype is not None and is_torch(tensor):
         _check_dense(tensor)
+        if dtype.numpy.isbuiltin == 1 and not (tensor.requires_grad or tensor.is_neg()):
+            return tensor.numpy()
         return _as_array(tensor).view(dtype.numpy)
     if not isinstance(tensor, np.ndarray | np.generic):
         kind = type(tensor).__name__
@@ -145,6 +147,8 @@ def dense_array(tensor: Any, dtype: DType) -> np.ndarray:
 def as_torch(array: np.ndarray) -> Any:
     """Returns a torch tensor over the array's memory."""
     torch = sys.modules["torch"]
+    if array.dtype.isbuiltin == 1:  # as opposed to the types of ml_dtypes, which torch cannot take
+        return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from tilewright_runtime import tensors
 from tilewright_runtime.errors import RunError
-from tilewright_runtime.format import sizes
 from tilewright_runtime.format.checks import COUNT, IN_PYTHON, Checker
 from tilewright_runtime.format.signature import Signature
 from tilewright_runtime.system.threads import control_groups, read_or_empty
@@ -29,20 +28,22 @@ def check_count(checker: Checker, elements: Any) -> None:
     checker.require(elements <= MAX_ELEMENTS, f"{text}; split the call", elements)
 
 
-def check_counts(checker: Checker, signature: Signature, known: Mapping[str, Any]) -> None:
-    """Checks the size of each result and inner tensor that the named dimensions decide."""
-    results = (spec.element_count for spec in signature.outputs)
-    for formula in dict.fromkeys([*signature.element_counts, *results]):
-        if (elements := checker.interpreter.evaluate(formula, known)) is not None:
-            check_count(checker, elements)
+def check_counts(checker: Checker, signature: Signature, known: Mapping[str, Any]) -> list[Any]:
+    """Checks the sizes of the outputs and inner tensors. Returns each output's, if it is known."""
+    outputs = [spec.element_count for spec in signature.outputs]
+    counts = dict.fromkeys([*signature.element_counts, *outputs])
+    for formula in counts:
+        counts[formula] = checker.interpreter.evaluate(formula, known)
+        if counts[formula] is not None:
+            check_count(checker, counts[formula])
+    return [counts[formula] for formula in outputs]
 
 
 def check_call(signature: Signature, arguments: Sequence[Any]) -> None:
     """Raises unless the arguments fit the signature, the limit on sizes, and the free memory."""
     known, counts = signature.check(arguments), [math.prod(each.shape) for each in arguments]
     check_count(IN_PYTHON, max(counts, default=0))
-    check_counts(IN_PYTHON, signature, known)
-    results = [sizes.evaluate(spec.element_count, known) or 0 for spec in signature.outputs]
+    results = [each or 0 for each in check_counts(IN_PYTHON, signature, known)]
     copied = [0 if tensors.is_dense(x) else n for x, n in zip(arguments, counts, strict=True)]
     specs = zip([*signature.inputs, *signature.outputs], [*copied, *results], strict=True)
     admit(sum(count * spec.dtype.numpy.itemsize for spec, count in specs), CallTooLarge)

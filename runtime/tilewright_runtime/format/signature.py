@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, cast
 
@@ -106,13 +107,13 @@ class Signature:
         """The position of the random generator in the state, if there is one."""
         return next((at for at, x in enumerate(self.state) if x.name == GENERATOR), None)
 
-    @property
+    @cached_property
     def results(self) -> list[TensorSpec]:
         """Everything that the entry point returns: `delivered`, and then the new state."""
         operands = [*self.inputs, *self.state]
         return [*self.outputs, *(operands[at] for at in self.updates)]
 
-    @property
+    @cached_property
     def changed(self) -> list[int]:
         """The positions of the arguments that a call writes to."""
         return [at for at in self.updates if at < len(self.inputs)]

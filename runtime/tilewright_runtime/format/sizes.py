@@ -72,6 +72,8 @@ class Interpreter:
 
     def evaluate(self, formula: str, known: Mapping[str, Any]) -> Any:
         """Returns the formula's value, or None if it needs an unknown name or has no value."""
+        if formula in known:
+            return known[formula]
 
         def apply(key: object, *operands: Any) -> Any:
             return self.number(self.operations[key](*operands))
@@ -101,10 +103,11 @@ class Interpreter:
 
     def solve(self, formula: str, size: Any, known: Mapping[str, Any]) -> dict[str, Any]:
         """Binds the one unknown name of a linear formula so that it gives `size`, rounding down."""
+        if formula.isidentifier():
+            return {} if formula in known else {formula: size}
         if len(unknown := names_in(formula) - known.keys()) != 1:
             return {}
-        if (name := unknown.pop()) == formula:
-            return {name: size}
+        (name,) = unknown
         zero, one = (self.evaluate(formula, {**known, name: self.number(x)}) for x in (0, 1))
         if zero is None or one is None:
             return {}

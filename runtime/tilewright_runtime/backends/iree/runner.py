@@ -160,8 +160,8 @@ class IreeRunner(Runner):
         destinations: list[_Destination] = [self._gpu if keep else on_cuda] * len(signature.outputs)
         destinations += [_destination_of(arguments[at]) for at in signature.changed]
         for at, (view, spec) in enumerate(zip(views, signature.results, strict=True)):
-            memory = self._memories[manifest.device_of_result(at)]
-            stays = at >= len(destinations) or destinations[at] is memory  # type: ignore[comparison-overlap]
+            memory: Any = self._memories[manifest.device_of_result(at)]
+            stays = at >= len(destinations) or destinations[at] is memory
             is_borrowed = at in manifest.borrowed
             if is_borrowed and (memory is HOST or stays):
                 views[at] = view = memory.copy(view, spec.dtype)
