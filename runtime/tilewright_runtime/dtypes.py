@@ -13,11 +13,11 @@ class DType:
     name: str
     numpy: np.dtype
     hal: int
-    """IREE's number for it: its kind in the top byte, and its bits in the lowest."""
+    """IREE's number for the type, with its kind in the top byte and its bits in the lowest."""
 
     @property
     def is_float8(self) -> bool:
-        """Such a type is for storage: it can be moved and converted, but has no arithmetic."""
+        """True for a float of 8 bits, which can be moved and converted but has no arithmetic."""
         return self.name.startswith("f8")
 
     def __str__(self) -> str:

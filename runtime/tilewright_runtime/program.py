@@ -82,7 +82,7 @@ class Program:
         self._direct_flat: DirectCall | None = None
         """The built-in function that runs a call, known after the first, if no Python is needed."""
         self._direct: DirectCall | None = None
-        """`_direct_flat` again, if the arguments need no flattening either."""
+        """The same function as `_direct_flat`, if the arguments need no flattening either."""
 
     def __repr__(self) -> str:
         if self._entry is None:

@@ -261,7 +261,7 @@ def forever() -> Iterator[Callable[[Scalar], None]]:
 
 
 def count(end: WordLike, start: WordLike = 0, step: WordLike = 1) -> Iterator[Word]:
-    """`for at in count(n)` emits its body once, as a loop."""
+    """Emits a counted loop: the body of `for at in count(n)` runs once in Python, to emit it."""
     position, limit = Variable(start), word(end)
     with forever() as leave_if:
         leave_if((at := position.get()) >= limit)

@@ -1,1 +1,1 @@
-"""What surrounds a call in Python: its lock, its effects, and PyTorch's autograd and tracers."""
+"""The Python around a call: its lock, its effects, and PyTorch's autograd and tracers."""

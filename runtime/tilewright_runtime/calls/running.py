@@ -1,4 +1,4 @@
-"""What the entry points of one program share: its runner, its lock, and facts about its state."""
+"""The part of a program that its entry points share: the runner, the lock, and the state's flags."""
 
 import os
 import threading

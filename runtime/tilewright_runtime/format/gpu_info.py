@@ -1,4 +1,4 @@
-"""What code needs of a GPU, or what a GPU offers."""
+"""Describes a GPU: both the one that code was built for, and the ones that a machine has."""
 
 from __future__ import annotations
 

@@ -90,7 +90,7 @@ class LayerInfo:
 
 @dataclass(frozen=True)
 class CudaKernel:
-    """What it takes to load and launch a kernel without IREE."""
+    """The facts that the runtime needs to load and launch a kernel without IREE."""
 
     name: str
     module: int

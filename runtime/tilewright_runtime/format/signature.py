@@ -1,4 +1,4 @@
-"""What a program takes and returns, and the check of a call against it."""
+"""The tensors that a program takes and returns, and the check of a call against them."""
 
 import ast
 from collections.abc import Iterable, Mapping, Sequence

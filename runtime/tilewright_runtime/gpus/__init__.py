@@ -1,1 +1,1 @@
-"""Finding a GPU that suits a program, and moving tensors to and from it."""
+"""Finds a GPU that suits a program, and moves tensors to and from it."""

@@ -20,7 +20,7 @@ def _library() -> CDLL:
 
 
 class _Functions:
-    """Each attribute is the driver's function of that name, which raises RunError if it fails.
+    """The driver's functions as attributes, each of which raises RunError if it fails.
 
     All the parameters are integers or pointers, and so travel as words.
     """

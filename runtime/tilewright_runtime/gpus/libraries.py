@@ -1,4 +1,4 @@
-"""Opening a vendor's driver library, for us and for IREE."""
+"""Opens a vendor's driver library, for us and for IREE."""
 
 import ctypes
 import struct

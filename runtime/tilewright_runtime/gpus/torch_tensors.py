@@ -1,4 +1,4 @@
-"""What a call needs of PyTorch's `cuda` device. A caller with such a tensor has imported torch."""
+"""Works with tensors on PyTorch's `cuda` device. A caller who has one has imported torch."""
 
 import sys
 from collections.abc import Sequence

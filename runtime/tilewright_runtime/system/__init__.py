@@ -1,1 +1,1 @@
-"""What the runtime asks of the operating system: CPUs, threads, memory, locks and files."""
+"""The runtime's dealings with the operating system: CPUs, threads, memory, locks and files."""

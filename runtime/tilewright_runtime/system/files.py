@@ -1,4 +1,4 @@
-"""Writing a file so that readers see all of the old contents or all of the new."""
+"""Writes a file so that readers see all of the old contents or all of the new."""
 
 import os
 import secrets

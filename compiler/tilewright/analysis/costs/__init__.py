@@ -1,1 +1,1 @@
-"""What a call will cost in arithmetic and in memory, as formulas over the arguments' sizes."""
+"""Counts a call's arithmetic and memory, as formulas over the arguments' sizes."""

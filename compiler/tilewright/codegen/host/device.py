@@ -1,4 +1,4 @@
-"""What host code does differently for each kind of device that runs its kernels."""
+"""The interface behind which host code differs for each kind of device that runs its kernels."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol

@@ -53,7 +53,7 @@ class View:
 
 @dataclass(frozen=True)
 class Program:
-    """What the functions of one module share."""
+    """The facts that the translations of one module's functions share."""
 
     symbols: ir.SymbolTable
     device: Device

@@ -1,4 +1,4 @@
-"""What differs between x86-64 and Arm in the library."""
+"""The library's instructions that differ between x86-64 and Arm."""
 
 from tilewright.codegen.common.float_mode import FloatMode
 from tilewright.mlir.procedures import Word, architecture, assembly

@@ -62,7 +62,7 @@ class _DlTensor(Record):
 
 
 class _Binding(Record):
-    """What the built-in function is bound to."""
+    """The constants of one entry point's built-in function, which the runtime fills in."""
 
     context = Field()
     input_count = Field()

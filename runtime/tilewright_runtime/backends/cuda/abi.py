@@ -32,10 +32,7 @@ class Request(IntEnum):
     """The services that host code asks of the runtime."""
 
     ACQUIRE = 0
-    """Allocates.
-
-    The operands are a `Step`, a size, and an array of live addresses with its length.
-    """
+    """Allocates, given a `Step`, a size, and an array of live addresses with its length."""
     UPLOAD = 1
     """Copies a constant, given by address and length, to the device, and answers with its address.
     """

@@ -65,5 +65,5 @@ class Arena:
 
 
 def holds_any(start: int, size: int, addresses: Sequence[int]) -> bool:
-    """Whether a block holds one of the addresses. An empty tensor may lie at its very end."""
+    """Tells whether a block holds any of the addresses. An empty tensor may lie at its end."""
     return any(start <= each <= start + size for each in addresses)

@@ -47,8 +47,7 @@ class _Entry:
             for word in (0, DTYPE_CODES[spec.dtype.name], len(shape), ctypes.addressof(shape))
         )
         self.blank_results: list[Any] = [0] * (_TENSOR_WORDS * len(self.specs))
-        """Cleared descriptors, since host code takes a result with an address for a caller's
-        buffer."""
+        """Cleared descriptors. Host code takes a result with an address for a caller's buffer."""
         self.results = words(self.blank_results)
 
     def result(self, position: int) -> tuple[int, list[int]]:

@@ -24,7 +24,7 @@ from tilewright_runtime.tracing.log import EventLog
 _FAILED_CHECK = "FAILED_PRECONDITION"
 _CUDA = "cuda"
 _Destination: TypeAlias = DeviceMemory | str | None
-"""Where a result goes: into a `DeviceTensor`, to PyTorch's `cuda` device, or to the host."""
+"""The place for a result: a `DeviceTensor`'s memory, PyTorch's `cuda` device, or the host."""
 
 
 class IreeRunner(Runner):

@@ -8,7 +8,7 @@ from enum import IntEnum
 from tilewright_runtime.dtypes import DTYPES
 
 DTYPE_CODES = {name: code for code, name in enumerate(DTYPES, 1)}
-"""No type is 0, so a tensor that was only cleared has none."""
+"""The number of each dtype. None is 0, so a descriptor that was only cleared has no dtype."""
 
 MAX_THREADS = 256
 MASK_BYTES = 128
