@@ -20,7 +20,6 @@ from tilewright.analysis.disassembly import elf
 from tilewright.analysis.disassembly.instructions import decode
 from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.format.variants import obstacle
-from tilewright_runtime.system import cpu
 from tilewright_tools.main import main
 
 V3, V4 = "x86-64-v3", "x86-64-v4"
@@ -99,7 +98,10 @@ class TestOneFile:
         foreign = V3 if platform.machine() == "aarch64" else "neoverse-n1"
         with pytest.raises(tw.LoadError, match=f"built for {foreign}, but it is"):
             tw.load(built[2], target=foreign)
-        with mock.patch.object(cpu, "_has", lambda _: False), pytest.raises(tw.LoadError) as raised:
+        with (
+            mock.patch("tilewright_runtime.format.variants.has_feature", lambda _: False),
+            pytest.raises(tw.LoadError) as raised,
+        ):
             tw.load(built[2])
         raised.match(f"built for ({V3}|neoverse-n1), but this CPU lacks")
 

@@ -1,4 +1,4 @@
-"""The part of a program that its entry points share: the runner, the lock, and the state's flags."""
+"""The runner, the lock and the facts about the state that a program's entry points share."""
 
 import os
 import threading
