@@ -116,7 +116,7 @@ def start_result(run: Run, section: Section, is_resumed: bool) -> None:
     result = Result(
         machine=f"{cpu_description()} (`{_host_cpu()}`)",
         date=datetime.date.today().isoformat(),
-        commit=subprocess.run(git, cwd=ROOT, capture_output=True, text=True).stdout.strip(),
+        commits=[subprocess.run(git, cwd=ROOT, capture_output=True, text=True).stdout.strip()],
         versions={name: found for name in packages if (found := _version(name))},
     )
     path = run.result_path(section)
@@ -127,6 +127,8 @@ def start_result(run: Run, section: Section, is_resumed: bool) -> None:
                 return
             again = () if is_resumed else tuple(run.only)
             result.measured = {k: x for k, x in earlier.measured.items() if not k.startswith(again)}
+            if result.measured:
+                result.commits += earlier.commits
     result.save(path)
 
 

@@ -33,7 +33,8 @@ class Row:
 class Result:
     machine: str
     date: str
-    commit: str
+    commits: list[str]
+    """The commits at which its cases were measured. A resumed run can add one."""
     versions: dict[str, str]
     cases: list[str] = field(default_factory=list)
     """The names of all the section's cases, whether or not they have been measured."""

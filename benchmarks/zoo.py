@@ -90,11 +90,11 @@ def _trained(name: str, kind: Any = hf.AutoModel) -> Callable[[], nn.Module]:
     return partial(kind.from_pretrained, name, dtype=torch.float32)
 
 
-def _random(family: str, **settings: Any) -> Callable[[], nn.Module]:
-    """Makes an ImageNet classifier. `settings` are where the published one leaves the defaults."""
+def _random(family: str) -> Callable[[], nn.Module]:
+    """Returns a maker of the family's default ImageNet classifier, with random weights."""
 
     def make() -> nn.Module:
-        config = hf.AutoConfig.for_model(family, num_labels=1000, **settings)
+        config = hf.AutoConfig.for_model(family, num_labels=1000)
         module = hf.AutoModelForImageClassification.from_config(config)
         return randomize(module.eval(), images(batch=2))
 
@@ -114,26 +114,8 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], Inputs]]] = {
     "minilm": (_trained("sentence-transformers/all-MiniLM-L6-v2"), tokens),
     "resnet50": (_trained("microsoft/resnet-50", hf.AutoModelForImageClassification), images),
     "distilbert": (_trained("distilbert/distilbert-base-uncased"), tokens),
-    "mpnet": (_trained("sentence-transformers/all-mpnet-base-v2"), tokens),
     "vit": (_trained("google/vit-base-patch16-224", hf.AutoModelForImageClassification), images),
-    "dinov2": (_trained("facebook/dinov2-small"), images),
     "whisper": (lambda: _trained("openai/whisper-tiny")().encoder, spectrogram),
-    "resnet18": (
-        _random("resnet", layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]),
-        images,
-    ),
-    "mobilenet": (_random("mobilenet_v1"), images),
     "mobilenetv2": (_random("mobilenet_v2"), images),
-    "convnext": (_random("convnext"), images),  # ConvNeXt-T
-    "regnet": (_random("regnet"), images),  # RegNetY-4GF
-    "efficientnet": (  # B0
-        _random(
-            "efficientnet",
-            width_coefficient=1.0,
-            depth_coefficient=1.0,
-            image_size=224,
-            hidden_dim=1280,
-        ),
-        images,
-    ),
+    "convnext": (_random("convnext"), images),
 }

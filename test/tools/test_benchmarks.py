@@ -20,7 +20,7 @@ from support import ROOT
 
 def result(*rows, machine="2 cores of a CPU", **fields):
     measured = {row.title: [row] for row in rows}
-    made = Result(machine, "2030-01-02", "abc1234", {"peer": "1.2"}, list(measured), measured)
+    made = Result(machine, "2030-01-02", ["abc1234"], {"peer": "1.2"}, list(measured), measured)
     return replace(made, **fields)
 
 
