@@ -15,12 +15,14 @@ def fma_loops(path):
     return [loop for loop in inner_loops(path) if count(FMA, loop)]
 
 
-def inner_loops(path):
-    """The instructions of each innermost loop."""
+def inner_loops(path, kernels=None):
+    """The instructions of each innermost loop, in all kernels or in those with these names."""
     artifact = Artifact(path)
     loops = []
     for library in artifact.libraries.values():
         for function in elf.functions(library):
+            if kernels is not None and function.name not in kernels:
+                continue
             code = decode(function, artifact.manifest.target.architecture)
             for last in code:
                 if last.jumps_to is not None and last.jumps_to < last.address:

@@ -15,6 +15,14 @@ def convolutional():
     return layers.eval()
 
 
+def encoder_layer():
+    """One layer of MiniLM's sizes, with random weights and a small vocabulary."""
+    import transformers as hf
+
+    sizes = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
+    return hf.BertModel(hf.BertConfig(vocab_size=100, num_hidden_layers=1, **sizes)).eval()
+
+
 class Gated(nn.Module):
     def __init__(self, features, width):
         super().__init__()

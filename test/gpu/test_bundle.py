@@ -1,11 +1,12 @@
 import subprocess
 import sys
 import zipfile
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 import gpu_bundle
-from support import ROOT
 
 # The machine has no compiler.
 WITHOUT_COMPILER = """
@@ -19,16 +20,18 @@ def test_a_bundle_has_a_wheel_for_each_dependency_of_the_runtime():
     assert gpu_bundle.dependencies() == ["ml_dtypes", "msgspec", "zlib-ng", "iree-base-runtime"]
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
-def test_a_bundle_checks_its_answers_and_times_them(vulkan, tmp_path):
+def test_a_bundle_checks_its_answers_and_times_them(vulkan, tmp_path, monkeypatch):
     def run(*words):
         command = [sys.executable, *words]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
-    packer, cases = ROOT / "benchmarks/gpu_bundle.py", ["int4", "split", "constant f16 1x"]
-    packed = run(packer, "--target", vulkan, "--python", "none", "-o", "all.zip", "--only", *cases)
-    assert packed.returncode == 0, packed.stderr
+    # It packs in this process, which has imported the compiler already.
+    flags = ["--target", vulkan, "--python", "none", "-o", str(tmp_path / "all.zip")]
+    monkeypatch.setattr(sys, "argv", ["", *flags, "--only", "int4", "split", "constant f16 1x"])
+    serial = nullcontext(SimpleNamespace(map=map))
+    monkeypatch.setattr(gpu_bundle, "ProcessPoolExecutor", lambda *_: serial)
+    gpu_bundle.main()
 
     done = run("-c", WITHOUT_COMPILER, "all.zip", "--rounds", "1")
     assert "All 3 answers are right" in done.stdout, done.stdout + done.stderr

@@ -7,15 +7,14 @@ import subprocess
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 
 import tilewright as tw
 import tiny
 from einsums import Einsum, draw_case
-from gpu_models import Gated, convolutional
+from gpu_models import Gated, convolutional, encoder_layer
 from quantized_models import dequantized
-from support import DYNAMIC
+from support import DYNAMIC, exhaustive
 from tilewright.analysis.disassembly import gpu_code
 from tilewright.targets import GPUS
 from tilewright_runtime.format.artifact import Artifact
@@ -24,11 +23,11 @@ pytestmark = pytest.mark.slow
 
 
 class Everything(nn.Module):
-    """The headline job, gated products with the most sums, MiniLM and convolutions."""
+    """The headline job, gated products with the most sums, a layer of MiniLM and convolutions."""
 
     def __init__(self):
         super().__init__()
-        self.encoder = hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+        self.encoder = encoder_layer()
         self.gated, self.network = Gated(64, 1024), convolutional()
 
     def forward(self, x, weights, tokens, image):
@@ -58,8 +57,7 @@ def assert_no_spills(program, folder):
     assert {name: int(spilled) for name, spilled in found if name in ours} == dict.fromkeys(ours, 0)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("target", ["cuda:sm_90", "hip:gfx942"])
+@pytest.mark.parametrize("target", ["hip:gfx942", *exhaustive("cuda:sm_90")])
 def test_products_an_encoder_and_convolutions(target, tmp_path):
     weights, tokens = torch.empty(8640, 3200).half(), torch.ones(1, 70, dtype=torch.int64)
     args = torch.empty(4, 128, 3200), weights, tokens, torch.empty(2, 3, 32, 32)
@@ -79,18 +77,22 @@ def test_random_einsums(target, first, tmp_path):
     assert_no_spills(program, tmp_path)
 
 
-@pytest.mark.exhaustive(but="cuda")
-@pytest.mark.parametrize(("target", "weights"), [("cuda:sm_86", "int4"), ("hip:gfx1100", "int8")])
+@pytest.mark.parametrize(
+    ("target", "weights"), [("cuda:sm_86", "int4"), *exhaustive(("hip:gfx1100", "int8"))]
+)
 def test_a_split_llama(target, weights, tmp_path):
     tiny.model("llama", hidden_size=64, head_dim=64).save_pretrained(tmp_path)
     options = {"target": target, "weights": weights, "place": {"lm_head": "host"}}
     assert_no_spills(tw.compile(f"hf:{tmp_path}", context=256, **options), tmp_path)
 
 
-@pytest.mark.exhaustive(but="sm_90a|gfx942")
 @pytest.mark.parametrize(
     "target",
-    ["cuda:sm_75", "cuda:sm_80", "cuda:sm_90a", "hip:gfx942", "hip:gfx1100", "hip:gfx1201"],
+    [
+        "cuda:sm_90a",
+        "hip:gfx942",
+        *exhaustive("cuda:sm_75", "cuda:sm_80", "hip:gfx1100", "hip:gfx1201"),
+    ],
 )
 def test_the_largest_blocks_of_each_matrix_unit(target, tmp_path):
     def function(a, heads):
@@ -101,8 +103,12 @@ def test_the_largest_blocks_of_each_matrix_unit(target, tmp_path):
     assert_no_spills(tw.compile(function, args, target=target), tmp_path)
 
 
-@pytest.mark.exhaustive(but_every=5)
-@pytest.mark.parametrize("target", [x for x, gpu in GPUS.items() if gpu.matrix_units])
+# The other tests compile for the remaining units. Further chips share a unit with one of these.
+CHIPS = ["cuda:sm_75", "cuda:sm_90a", "hip:gfx90a", "hip:gfx1150", "hip:gfx1201"]
+OTHER_CHIPS = [name for name, gpu in GPUS.items() if gpu.matrix_units and name not in CHIPS]
+
+
+@pytest.mark.parametrize("target", [*CHIPS, *exhaustive(*OTHER_CHIPS)])
 def test_llvm_has_the_matrix_unit_of_every_target(target, tmp_path):
     weights = torch.randint(-127, 128, (32, 32)).float()
     weights[:, 0] = 127

@@ -16,12 +16,28 @@ from support import (
     assert_like_module,
     compile_and_check,
     dispatches,
+    exhaustive,
+    fenced,
     generators,
     gpu_with,
     kinds,
 )
 
 slow = pytest.mark.slow
+
+
+def compile_all(cases, gpu):
+    """Compiles pairs of a model and its arguments as entry points, and returns one for each."""
+    entries = {f"case{at}": tw.Entry(*case) for at, case in enumerate(cases)}
+    program = tw.compile(entries, target=gpu)
+    return [program[name] for name in entries]
+
+
+def check_all(cases, gpu):
+    programs = compile_all(cases, gpu)
+    for program, (function, args) in zip(programs, cases, strict=True):
+        assert_like_eager(program, function, *map(fenced, args))
+    return programs
 
 
 @slow
@@ -35,21 +51,18 @@ def test_one_file_has_a_path_for_every_row_count(gpu):
         assert_like_module(program, model, torch.randn(rows, 37))
 
 
-@pytest.mark.parametrize("rows", [3, 20, 300])
-def test_a_gate_and_its_values_are_one_kernel(rows, gpu):
-    model, x = Gated(40, 136), torch.randn(rows, 40)
+def test_a_gate_and_its_values_are_one_kernel(gpu):
+    cases = [(Gated(40, 136), (torch.randn(rows, 40),)) for rows in (3, 20, 300)]
     with gpu_with(gpu, cores=2):
-        program = tw.compile(model, (x,), target=gpu)
-    assert kinds(program) == ["mmt4d"]
-    assert_like_module(program, model, x)
+        programs = compile_all(cases, gpu)
+    for program, (model, args) in zip(programs, cases, strict=True):
+        assert kinds(program) == ["mmt4d"]
+        assert_like_module(program, model, *args)
 
 
+@slow
 @pytest.mark.parametrize(
-    ("weights", "error"),
-    [
-        ("int4", 0.15),
-        *(pytest.param(*each, marks=slow) for each in [("int8", 0.01), ("fp8", 0.08)]),
-    ],
+    ("weights", "error"), [("int4", 0.15), ("fp8", 0.08), *exhaustive(("int8", 0.01))]
 )
 def test_quantized_weights_are_the_same_for_a_vector_and_a_tile(weights, error, gpu):
     """K ends inside a word of codes, and N inside a panel."""
@@ -62,28 +75,31 @@ def test_quantized_weights_are_the_same_for_a_vector_and_a_tile(weights, error, 
         assert_like_eager(program, lambda x: x @ decoded.to(x.dtype), torch.randn(rows, 250))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_vector_by_weights_of_16_bits(dtype, gpu):
-    weight = torch.randn(50, 1030).to(dtype)
+@slow
+def test_a_vector_by_weights_of_16_bits(gpu):
+    def case(dtype):
+        weight = torch.randn(50, 1030).to(dtype)
 
-    def function(x, along, across):
-        return x @ weight.to(x.dtype).T, x @ along.to(x.dtype).T, x @ across.to(x.dtype)
+        def function(x, along, across):
+            return x @ weight.to(x.dtype).T, x @ along.to(x.dtype).T, x @ across.to(x.dtype)
 
-    args = torch.randn(1, 1030), weight + 1, torch.randn(1030, 48).to(dtype)
-    program = compile_and_check(function, *args, target=gpu)
-    assert all("K over 64 threads" in each.schedule[0] for each in dispatches(program))
+        return function, (torch.randn(1, 1030), weight + 1, torch.randn(1030, 48).to(dtype))
+
+    for program in check_all([case(torch.float16), case(torch.bfloat16)], gpu):
+        assert all("K over 64 threads" in each.schedule[0] for each in dispatches(program))
 
 
-@pytest.mark.parametrize("shape", [(5, 7), (3, 2052), pytest.param((1031, 12), marks=slow)])
-def test_norms_and_reductions(shape, gpu):
+@slow
+def test_norms_and_reductions(gpu):
     def function(x):
         return (
             *(F.layer_norm(x, x.shape[1:]), F.rms_norm(x, x.shape[1:]), x.softmax(1), x.softmax(0)),
             *(x.sum(), (x > 1).sum(0), (x > 2).any(1), x.half().amax(1).to(x.dtype).round()),
         )
 
-    program = compile_and_check(function, torch.randn(shape), target=gpu)
-    assert set(generators(program)) == {"tilewright"}
+    cases = [(function, (torch.randn(shape),)) for shape in [(5, 7), (3, 2052), (1031, 12)]]
+    for program in check_all(cases, gpu):
+        assert set(generators(program)) == {"tilewright"}
 
 
 def test_a_softmax_of_any_length_and_of_huge_logits(gpu):
@@ -93,6 +109,7 @@ def test_a_softmax_of_any_length_and_of_huge_logits(gpu):
         assert_like_eager(program, function, torch.randn(shape) * scale)
 
 
+@slow
 def test_views_that_are_not_aligned(gpu):
     def function(x):
         joined = torch.cat([x[:, 1:6], x[:, 8:] * 2, x[:, :3]], 1)
@@ -101,6 +118,7 @@ def test_views_that_are_not_aligned(gpu):
     compile_and_check(function, torch.randn(4, 16), target=gpu)
 
 
+@slow
 def test_more_workgroups_than_vulkan_counts_along_one_axis(gpu):
     x = torch.randn(256 * 70_000 + 1).to(torch.int8)
     assert torch.equal(tw.compile(torch.neg, (x,), target=gpu)(x), -x)
@@ -118,7 +136,7 @@ def test_of_equal_indices_the_last_is_written(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [32, pytest.param(138, marks=slow)])
+@pytest.mark.parametrize("width", [138, *exhaustive(32)])
 def test_causal_attention_with_grouped_heads(width, gpu):
     def function(q, k, v):
         visible = torch.ones(q.shape[2], k.shape[2]).tril(k.shape[2] - q.shape[2]).bool()
@@ -133,18 +151,22 @@ def test_causal_attention_with_grouped_heads(width, gpu):
         assert_like_eager(program, function, *arguments(*sizes))
 
 
-@pytest.mark.parametrize(
-    ("queries", "hidden"), [(1, torch.finfo().min), (6, torch.finfo().min), (6, -math.inf)]
-)
-def test_a_mask_that_hides_the_first_keys_the_last_or_all(queries, hidden, gpu):
+@slow
+def test_a_mask_that_hides_the_first_keys_the_last_or_all(gpu):
     """Under a finite mask, a query that sees nothing weighs all keys alike."""
-    mask = torch.zeros(4, 1, 1, 600)
-    mask[1, ..., :530], mask[2, ..., 3:], mask[3] = hidden, hidden, hidden
-    args = torch.randn(4, 1, queries, 16), *torch.randn(2, 4, 1, 600, 16), mask
-    program = tw.compile(F.scaled_dot_product_attention, args, target=gpu)
-    assert_like_module(program, F.scaled_dot_product_attention, *args)
+
+    def arguments(queries, hidden):
+        mask = torch.zeros(4, 1, 1, 600)
+        mask[1, ..., :530], mask[2, ..., 3:], mask[3] = hidden, hidden, hidden
+        return torch.randn(4, 1, queries, 16), *torch.randn(2, 4, 1, 600, 16), mask
+
+    attend, lowest = F.scaled_dot_product_attention, torch.finfo().min
+    one, many = compile_all([(attend, arguments(queries, lowest)) for queries in (1, 6)], gpu)
+    for program, queries, hidden in [(one, 1, lowest), (many, 6, lowest), (many, 6, -math.inf)]:
+        assert_like_module(program, attend, *arguments(queries, hidden))
 
 
+@slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_long_k_is_split_among_workgroups_where_the_result_is_small(gpu, dtype):
     weight = torch.randn(10, 6 * 1030).to(dtype)
@@ -162,6 +184,7 @@ def test_a_long_k_is_split_among_workgroups_where_the_result_is_small(gpu, dtype
     assert_like_eager(program, function, *args)
 
 
+@slow
 def test_a_long_reduction_with_few_results_is_split_among_workgroups(gpu):
     def function(line, image, rows):
         return (
@@ -179,6 +202,7 @@ def test_a_long_reduction_with_few_results_is_split_among_workgroups(gpu):
     assert_like_eager(program, function, *args[:2], torch.randn(0, 2048))
 
 
+@slow
 def test_rounds_that_are_unrolled_end_anywhere(gpu):
     """A software device takes rolled loops, so it poses as a real one here."""
     weight = torch.randn(20, 1380)

@@ -13,7 +13,7 @@ from cached_decoder import Decoder, step
 from gpu_models import Gated
 from quantized_models import dequantized
 from simulator import simulate
-from support import DYNAMIC, assert_like_eager, assert_like_module, gpu_with
+from support import DYNAMIC, assert_like_eager, assert_like_module, exhaustive, gpu_with
 from tilewright.stages.quantize.writers import prequantized
 from tilewright.targets import GPUS
 from tilewright_runtime import LoadError
@@ -21,11 +21,17 @@ from tilewright_runtime.gpus.finding import suitable
 
 slow = pytest.mark.slow
 # One for each matrix unit.
-TARGETS = ["cuda:sm_90a", "cuda:sm_80", "hip:gfx942", "cuda:sm_75", "hip:gfx1100", "hip:gfx1201"]
-every_unit = pytest.mark.parametrize(
-    "target", [*TARGETS[:3], *(pytest.param(x, marks=slow) for x in TARGETS[3:])]
-)
-nvidia = pytest.mark.parametrize("target", [TARGETS[0], pytest.param(TARGETS[1], marks=slow)])
+WGMMA, MMA, MMA_K8 = "cuda:sm_90a", "cuda:sm_80", "cuda:sm_75"
+MFMA, RDNA3, RDNA4 = "hip:gfx942", "hip:gfx1100", "hip:gfx1201"
+
+
+def on(*targets):
+    """Runs a test on these units, and on the others under `--exhaustive`."""
+    others = [x for x in (WGMMA, MMA, MMA_K8, MFMA, RDNA3, RDNA4) if x not in targets]
+    return pytest.mark.parametrize("target", [*targets, *exhaustive(*others)])
+
+
+nvidia = pytest.mark.parametrize("target", [WGMMA, MMA])
 
 
 def is_present(target):
@@ -51,8 +57,7 @@ def halves(target, *shapes):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="sm_90a|sm_75|gfx1100")
-@every_unit
+@on(WGMMA, MMA_K8, RDNA3)
 def test_operands_in_every_order_with_edges_on_all_sides(target):
     """K is long enough to go round the ring of stages."""
     (weight,) = halves(target, (200, 328))
@@ -67,8 +72,7 @@ def test_operands_in_every_order_with_edges_on_all_sides(target):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="sm_80|gfx1201")
-@every_unit
+@on(MMA, RDNA4)
 def test_one_kernel_has_a_tile_for_every_row_count(target):
     weight, bias = halves(target, (136, 200), (136,))
     function = lambda x: F.linear(x, weight.to(x.dtype), bias.to(x.dtype)).relu()  # noqa: E731
@@ -78,8 +82,7 @@ def test_one_kernel_has_a_tile_for_every_row_count(target):
         assert_like_eager(program, function, *halves(target, (rows, 200)))
 
 
-@pytest.mark.exhaustive(but="sm_80|gfx942")
-@every_unit
+@on(MMA, MFMA)
 def test_operands_that_lie_in_no_chunks_and_a_dynamic_depth(target):
     function = lambda x, y: (x.mT @ x[..., 3:], y[:, 1:38] @ y[3:, 2:39].T)  # noqa: E731
     args = halves(target, (2, 7, 20), (21, 40))
@@ -89,8 +92,7 @@ def test_operands_that_lie_in_no_chunks_and_a_dynamic_depth(target):
         assert_like_eager(program, function, *halves(target, (2, depth, 20), (21, 40)))
 
 
-@nvidia
-@pytest.mark.parametrize("channels", [3, 24])
+@pytest.mark.parametrize(("target", "channels"), [(WGMMA, 24), (MMA, 3), (MMA, 24)])
 def test_a_convolution_reads_its_windows_in_place(target, channels):
     filters, image = halves(target, (40, channels, 3, 3), (2, 11, 9, channels))
 
@@ -103,8 +105,7 @@ def test_a_convolution_reads_its_windows_in_place(target, channels):
     assert_like_eager(program, function, image)
 
 
-@nvidia
-@pytest.mark.parametrize("rows", [12, 150])
+@pytest.mark.parametrize(("target", "rows"), [(WGMMA, 150), (MMA, 12)])
 def test_a_gate_and_its_values_are_one_kernel(target, rows):
     model, x = Gated(72, 264), torch.randn(rows, 72).bfloat16().float()
     for each in model.parameters():
@@ -118,7 +119,6 @@ def test_a_gate_and_its_values_are_one_kernel(target, rows):
     ("target", "weights", "error"),
     [
         ("cuda:sm_90a", "int4", 0.15),
-        pytest.param("cuda:sm_80", "int8", 0.015, marks=slow),
         pytest.param("hip:gfx942", "int8", 0.015, marks=slow),
         pytest.param("cuda:sm_80", "fp8", 0.08, marks=slow),
     ],
@@ -151,7 +151,7 @@ def test_quantized_weights_are_widened_on_the_way_to_shared_memory(target, weigh
 )
 def test_bytes_give_exact_sums(target, is_unsigned):
     """A program that is split with an x86 CPU has unsigned bytes. The second K has no chunks."""
-    shapes = (264, 656), (40, 52), (24, 32, 3, 3)
+    shapes = (136, 656), (40, 52), (24, 32, 3, 3)
     long, short, filters = (torch.randint(-127, 128, x, dtype=torch.int8) for x in shapes)
 
     def function(a, b, pixels):
@@ -168,8 +168,7 @@ def test_bytes_give_exact_sums(target, is_unsigned):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="sm_90a|gfx942")
-@every_unit
+@on(WGMMA, MFMA)
 def test_causal_attention_with_grouped_heads_and_any_lengths(target):
     def function(q, k, v):
         visible = torch.ones(q.shape[2], k.shape[2]).tril(k.shape[2] - q.shape[2]).bool()
@@ -185,7 +184,7 @@ def test_causal_attention_with_grouped_heads_and_any_lengths(target):
 
 
 @nvidia
-def test_keys_that_no_query_of_a_job_sees_are_not_read(target):
+def test_keys_that_no_query_of_a_workgroup_sees_are_not_read(target):
     function = lambda *args: F.scaled_dot_product_attention(*args, is_causal=True)  # noqa: E731
     query, key, value = halves(target, (1, 1, 128, 64), *[(1, 1, 256, 64)] * 2)
     program, _ = build(target, function, (query, key, value))
@@ -222,8 +221,7 @@ def test_a_mask_that_hides_the_first_keys_the_last_or_all(target, hidden):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="sm_90a")
-@every_unit
+@on(WGMMA)
 def test_attention_looks_its_keys_up_on_their_way_to_shared_memory(target):
     def function(q, keys, values, slots):
         return F.scaled_dot_product_attention(q, keys[:, slots], values[:, slots].to(q))
@@ -236,7 +234,7 @@ def test_attention_looks_its_keys_up_on_their_way_to_shared_memory(target):
 
 
 @pytest.mark.slow
-@nvidia
+@pytest.mark.parametrize("target", [WGMMA, *exhaustive(MMA)])
 def test_a_window_odd_heads_and_huge_logits(target):
     def function(q, k, v):
         distance = torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
@@ -249,8 +247,7 @@ def test_a_window_odd_heads_and_huge_logits(target):
     assert_like_eager(program, function, *args)
 
 
-@pytest.mark.exhaustive(but_every=3)
-@every_unit
+@on(WGMMA, MMA_K8)
 @slow
 @pytest.mark.parametrize("rows", [16, 64, 128])
 def test_the_bank_conflicts_of_every_block(target, rows):

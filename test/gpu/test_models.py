@@ -8,9 +8,9 @@ import transformers as hf
 import tilewright as tw
 import tiny
 from emulation import emulated
-from gpu_models import convolutional
+from gpu_models import convolutional, encoder_layer
 from quantized_models import Residual, error_of, mlp
-from support import DYNAMIC, assert_like_module, generators, manifest
+from support import DYNAMIC, assert_like_module, exhaustive, generators, manifest
 from tilewright.targets.table import AVX2_VNNI
 
 
@@ -24,22 +24,18 @@ def test_the_headline_job_at_its_full_weight_size(gpu):
         assert_like_module(lambda x: program(x, moved), lambda x: mmt.mmt(x, weights), x)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
-def test_minilm(gpu):
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    model, tokenizer = (
-        hf.AutoModel.from_pretrained(name).eval(),
-        hf.AutoTokenizer.from_pretrained(name),
-    )
-    encoded = tokenizer(["The sky is blue today.", "Rain."], padding=True, return_tensors="pt")
-    args = encoded.input_ids, encoded.attention_mask
+@pytest.mark.parametrize("name", [None, *exhaustive("sentence-transformers/all-MiniLM-L6-v2")])
+def test_minilm(gpu, name):
+    model = hf.AutoModel.from_pretrained(name).eval() if name else encoder_layer()
+    args = torch.randint(1, 100, (2, 8)), (torch.arange(8) < torch.tensor([[8], [4]])).long()
     program = tw.compile(model, args, target=gpu)
     assert set(generators(program)) == {"tilewright"}
     with torch.no_grad():
         torch.testing.assert_close(program(*args)[0], model(*args)[0], rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_convolutional_network(gpu):
     model, image = convolutional(), torch.randn(2, 3, 21, 18)
     program = tw.compile(model, (image,), target=gpu)
@@ -47,6 +43,7 @@ def test_a_convolutional_network(gpu):
     assert_like_module(program, model, image)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")
 @pytest.mark.parametrize("place", [None, pytest.param({"0": "host"}, marks=pytest.mark.exhaustive)])
 def test_int8_with_any_number_of_rows_gives_the_cpus_results(gpu, place):
@@ -71,7 +68,6 @@ def test_int8_convolutions(gpu, examples):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_a_llama_decodes_with_its_cache_on_the_device(gpu, tmp_path):
     tiny.model("llama", tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path)
     place = {"model.embed_tokens": "host"}

@@ -7,18 +7,19 @@ import torch
 
 import tilewright as tw
 from gpu_models import Stack
-from support import DYNAMIC, assert_like_module, manifest
+from support import DYNAMIC, assert_like_module, exhaustive, manifest
 
 TOKENS = torch.tensor([3, 49, 0, 7, 7])
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="place0")
 @pytest.mark.parametrize(
     ("target", "place", "threads", "devices"),
     [
         ("vulkan", {"embed": "host"}, None, "cpu gpu gpu"),
-        ("host", ["layers.*=vulkan", "layers.0=host", "h?ad=vulkan"], 1, "cpu cpu gpu"),
+        *exhaustive(
+            ("host", ["layers.*=vulkan", "layers.0=host", "h?ad=vulkan"], 1, "cpu cpu gpu")
+        ),
     ],
 )
 def test_a_split_model_is_like_eager(target, place, threads, devices, vulkan):

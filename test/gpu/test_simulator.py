@@ -15,11 +15,14 @@ from support import gpu_with
 from tilewright.codegen.gpu.matrix import nvidia, pipeline
 
 
-def places_in_iree(intrinsic, operand, lane):
-    """Along each axis, a lane has `outer` runs of `element` places, and `thread` lanes share it."""
+def layout_in_iree(intrinsic, operand):
     with ir.Context():
         attribute = iree_gpu.MMAIntrinsicAttr.get(iree_gpu.MMAIntrinsic[intrinsic])
-        layout = iree_gpu.get_single_subgroup_layout(attribute, operand)
+        return iree_gpu.get_single_subgroup_layout(attribute, operand)
+
+
+def elements_of(layout, lane):
+    """Along each axis, a lane has `outer` runs of `element` indices, shared by `thread` lanes."""
     axes = zip(layout.outer, layout.thread, layout.tstrides, layout.element, strict=True)
     rows, columns = (
         [
@@ -31,7 +34,6 @@ def places_in_iree(intrinsic, operand, lane):
     return list(product(rows, columns))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("instruction", "intrinsic"),
     [
@@ -45,11 +47,11 @@ def places_in_iree(intrinsic, operand, lane):
         (manuals.WMMA_RDNA4, "WMMAR4_I32_16x16x16_I8"),
     ],
 )
-@pytest.mark.exhaustive(but_every=4)
 def test_the_fragments_from_the_manuals_are_those_of_iree(instruction, intrinsic):
     for operand, layout in enumerate([instruction.a, instruction.b, instruction.c]):
+        in_iree = layout_in_iree(intrinsic, operand)
         for lane in range(instruction.lanes):
-            expected = places_in_iree(intrinsic, operand, lane)
+            expected = elements_of(in_iree, lane)
             if instruction is manuals.MMA_K16 and operand == 0:
                 # IREE exchanges the second and third registers as it emits the instruction.
                 expected[2:6] = [*expected[4:6], *expected[2:4]]

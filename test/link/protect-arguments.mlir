@@ -7,7 +7,7 @@
 // CHECK: flow.tensor.update {{.*}}, %[[X]][
 // CHECK-NEXT: util.optimization_barrier %[[X]] :
 // CHECK-NOT: util.optimization_barrier
-module attributes {tilewright.signatures = "{\"main\": {\"inputs\": [{\"name\": \"x\", \"dtype\": \"f32\", \"shape\": [4]}], \"outputs\": [], \"positional\": [\"tensor\"], \"result\": \"tensor\", \"state\": [{\"name\": \"cache\", \"dtype\": \"f32\", \"shape\": [4]}], \"in_place\": [0]}}"} {
+module attributes {tilewright.signatures = "{\"main\": {\"inputs\": [{\"name\": \"x\", \"dtype\": \"f32\", \"shape\": [4]}], \"outputs\": [], \"positional\": [\"tensor\"], \"result\": {\"tuple\": []}, \"state\": [{\"name\": \"cache\", \"dtype\": \"f32\", \"shape\": [4]}], \"in_place\": [0]}}"} {
   util.func public @main(%x: !hal.buffer_view, %cache: !hal.buffer_view, %part: tensor<2xf32>)
       -> (tensor<4xf32>, tensor<4xf32>, tensor<4xf32>) {
     %c0 = arith.constant 0 : index

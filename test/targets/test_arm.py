@@ -8,7 +8,7 @@ import tilewright as tw
 from assembly import SPILL, count, inner_loops
 from emulation import emulated
 from qemu import on_arm
-from support import DYNAMIC
+from support import DYNAMIC, exhaustive
 from tilewright.targets import CPUS
 from tilewright.targets.microkernels import BFMMLA, FMLAL, SDOT, SMMLA
 from tilewright.targets.table import AVX2_VNNI
@@ -17,11 +17,12 @@ from tilewright.toolchain.resolve_targets import resolve_target
 
 N1, V2 = "neoverse-n1", "neoverse-v2"
 slow = pytest.mark.slow
-CASES = [
-    pytest.param(N1, torch.float32, "fmla", marks=slow),
+F32, F16, BF16 = (
+    (N1, torch.float32, "fmla"),
     (V2, torch.float16, "fmlal2?"),
-    pytest.param(V2, torch.bfloat16, "bfmmla", marks=slow),
-]
+    (V2, torch.bfloat16, "bfmmla"),
+)
+TYPES = "cpu", "dtype", "instruction"
 
 
 def assert_close(results, expected, tolerance):
@@ -43,8 +44,7 @@ def assert_multiplies_with(instruction, folder, kernels):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="dtype1")
-@pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES)
+@pytest.mark.parametrize(TYPES, [F16, *exhaustive(F32, BF16)])
 def test_products(tmp_path, cpu, dtype, instruction):
     weight, bias = torch.randn(75, 1110).to(dtype), torch.randn(75).to(dtype)
 
@@ -59,9 +59,8 @@ def test_products(tmp_path, cpu, dtype, instruction):
     assert_multiplies_with(instruction, tmp_path, 3)
 
 
-@pytest.mark.exhaustive(but="bfmmla")
 @slow
-@pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES[1:])
+@pytest.mark.parametrize(TYPES, [BF16, *exhaustive(F16)])
 def test_any_number_of_rows(tmp_path, cpu, dtype, instruction):
     weight, other = torch.randn(37, 70).to(dtype), torch.randn(70, 20).to(dtype)
     program = tw.compile(
@@ -78,8 +77,7 @@ def test_any_number_of_rows(tmp_path, cpu, dtype, instruction):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="dtype1")
-@pytest.mark.parametrize(("cpu", "dtype", "instruction"), CASES)
+@pytest.mark.parametrize(TYPES, [F16, *exhaustive(F32, BF16)])
 def test_convolutions(tmp_path, cpu, dtype, instruction):
     filters = [torch.randn(x).to(dtype) for x in [(42, 32, 3, 3), (48, 32, 3, 3), (32, 1, 3, 3)]]
 
@@ -114,8 +112,7 @@ def test_a_quantized_layer(tmp_path, cpu, weights, tolerance):
 
 
 @slow
-@pytest.mark.exhaustive(but="smmla")
-@pytest.mark.parametrize(("cpu", "instruction"), [(N1, "sdot"), (V2, "smmla")])
+@pytest.mark.parametrize(("cpu", "instruction"), [(V2, "smmla"), *exhaustive((N1, "sdot"))])
 def test_int8_gives_the_integers_of_this_machine(tmp_path, cpu, instruction):
     weight, filters = torch.randn(37, 70), torch.randn(24, 16, 3, 3)
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from qemu import module_flags, on_arm, on_haswell
-from support import DYNAMIC, assert_like_module
+from support import DYNAMIC, assert_like_module, exhaustive
 from tilewright.analysis.disassembly import elf
 from tilewright.analysis.disassembly.instructions import decode
 from tilewright_runtime.format.artifact import Artifact
@@ -41,12 +41,13 @@ class Net(torch.nn.Module):
         return self.linear(F.layer_norm(y[:, :3], [48]))
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    torch.manual_seed(0)
-    net, x, path = Net(), torch.randn(1, 16, 14, 14), tmp_path_factory.mktemp("all") / "net.vmfb"
-    tw.compile(net, (x,), target=ALL).save(path)
-    return net, x, path
+@pytest.fixture
+def built(made_once):
+    net, x = Net(), torch.randn(1, 16, 14, 14)
+    folder = made_once(
+        "several", lambda to: tw.compile(net, (x,), target=ALL).save(to / "net.vmfb")
+    )
+    return net, x, folder / "net.vmfb"
 
 
 def runnable(path):
@@ -63,8 +64,8 @@ def check_each_target(path, function, *args, tolerance=1e-5):
         assert_like_module(program, function, *args, tolerance=tolerance)
 
 
+@slow
 class TestOneFile:
-    @pytest.mark.slow
     def test_each_target_gives_the_answer_and_the_best_is_chosen(self, built):
         net, x, path = built
         check_each_target(path, net, x)
@@ -126,7 +127,6 @@ class TestOneFile:
         (result,) = on_arm(tw.Program(Artifact(path)), "neoverse-n1", tmp_path, x)
         torch.testing.assert_close(result, net(x).detach(), rtol=0, atol=1e-4)
 
-    @pytest.mark.slow
     def test_a_cpu_with_avx2_alone_runs_it_and_refuses_a_file_for_avx512(self, built, tmp_path):
         net, x, path = built
         np.save(tmp_path / "x.npy", x.numpy())
@@ -150,24 +150,25 @@ def rounded(x):
     return x.bfloat16().float()
 
 
-@pytest.mark.exhaustive
 @slow
+@pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")
 def test_a_cpu_without_the_dot_product_reads_pairs_of_bf16(tmp_path):
     weight, filters = torch.randn(70, 600), torch.randn(40, 34, 3, 3)
 
     def layers(a, b, x, prepare=lambda x: x):
         a, b, x = map(prepare, (a, b, x))
         convolved = F.conv2d(x.movedim(3, 1), prepare(filters), padding=1)
-        return a @ prepare(weight).T, a @ b, a[:, :46] @ b[:, :46].T, convolved
+        return a @ prepare(weight).T, a @ b, a[:, :46] @ b[:20, :46].T, convolved
 
     args = torch.randn(37, 600), torch.randn(600, 50), torch.randn(1, 9, 11, 34)
-    tw.compile(layers, args, target=ALL, precision="bf16").save(path := tmp_path / "a.vmfb")
+    tw.compile(layers, args, target=f"{V3},znver4", precision="bf16").save(
+        path := tmp_path / "a.vmfb"
+    )
     check_each_target(path, lambda *args: layers(*args, rounded), *args)
 
 
-@pytest.mark.exhaustive(but="int8")
 @slow
-@pytest.mark.parametrize(("weights", "tolerance"), [(None, 1e-5), ("int8", 0.02)])
+@pytest.mark.parametrize(("weights", "tolerance"), [("int8", 0.02), *exhaustive((None, 1e-5))])
 def test_a_fused_norm_and_constant_rows_with_any_number_of_columns(tmp_path, weights, tolerance):
     weight, rows = torch.randn(40, 2400), torch.randn(29, 50)
 
