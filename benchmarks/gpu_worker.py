@@ -152,7 +152,8 @@ class Trial:
             for each in operands:
                 inputs.push_ref(each)
             context.invoke(function, inputs, outputs)
-            return runtime.DeviceTensor(memory, outputs.get_as_ref(0), dtypes[0], is_torch=True)
+            view = outputs.get_as_ref(0).deref(hal.HalBufferView)
+            return runtime.DeviceTensor(memory, view, dtypes[0], is_torch=True)
 
         return call
 
