@@ -110,10 +110,10 @@ OTHER_CHIPS = [name for name, gpu in GPUS.items() if gpu.matrix_units and name n
 
 @pytest.mark.parametrize("target", [*CHIPS, *exhaustive(*OTHER_CHIPS)])
 def test_llvm_has_the_matrix_unit_of_every_target(target, tmp_path):
-    weights = torch.randint(-127, 128, (32, 32)).float()
-    weights[:, 0] = 127
+    weights = torch.randint(-127, 128, (32, 32), dtype=torch.int8)
     args = torch.empty(16, 16).half(), torch.empty(16, 32, dtype=torch.int8)
-    program = tw.compile(lambda a, b: (a @ a, dequantized(b) @ weights.T), args, target=target)
+    function = lambda a, b: (a @ a, dequantized(b) @ dequantized(weights).T)  # noqa: E731
+    program = tw.compile(function, args, target=target)
     program.save(tmp_path / "program.vmfb")
     listing = gpu_code.listing(Artifact(tmp_path / "program.vmfb"))
     name = GPUS[target].matrix_units[0].partition(".")[0]
