@@ -21,7 +21,7 @@ def upgraded(file, attachments):
     with zipfile.ZipFile(FIXTURES / f"{file}.vmfb") as archive:
         fields = json.loads(archive.read("manifest.json"))
     fields["signature"]["inputs"][0]["name"] = "positions"
-    upgrade(fields, dict.fromkeys(attachments, b"{}"), [])
+    upgrade(fields, dict.fromkeys(attachments, b'{"context": 8}'), [])
     return Manifest.from_json(fields)
 
 
