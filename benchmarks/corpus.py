@@ -20,6 +20,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
+from torch import nn
 
 import tilewright as tw
 import zoo
@@ -48,7 +49,7 @@ def _model(name: str, target: str, precision: str = "exact") -> tw.Program:
 
 
 def _smollm2(weights: str | None, target: str) -> tw.Program:
-    """With one layer of random weights. Further layers would share its kernels."""
+    """Compiles one layer of random weights. Further layers would share its kernels."""
     config = hf.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     config.num_hidden_layers, config.vocab_size = 1, 4096
     torch.manual_seed(0)
@@ -59,11 +60,51 @@ def _smollm2(weights: str | None, target: str) -> tw.Program:
         return tw.compile(f"hf:{model}", target=target, weights=weights)
 
 
+class _Small(nn.Module):
+    """A stem, a pooling, a residual block with a depthwise convolution, and an MLP over pixels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 32, 3, 1, 1), nn.ReLU(), nn.MaxPool2d(2))
+        self.block = nn.Sequential(nn.Conv2d(32, 32, 3, 1, 1, groups=32), nn.Conv2d(32, 32, 1))
+        self.mlp = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 48))
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        x = self.stem(image)
+        return self.mlp((x + self.block(x)).flatten(2).mT)
+
+
+def _small() -> tuple[nn.Module, list[tuple[torch.Tensor]]]:
+    torch.manual_seed(0)
+    return _Small().eval().requires_grad_(False), [(x,) for x in torch.randn(4, 1, 3, 96, 96)]
+
+
+def _int8(target: str, is_calibrated: bool = False) -> tw.Program:
+    model, examples = _small()
+    calibration = examples if is_calibrated else None
+    return tw.compile(model, examples[0], target=target, precision="int8", calibration=calibration)
+
+
+def _pt2e(target: str) -> tw.Program:
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+    model, (example, *_) = _small()
+    config = x86.get_default_x86_inductor_quantization_config()
+    exported = torch.export.export(model, example).module()
+    prepared = prepare_pt2e(exported, x86.X86InductorQuantizer().set_global(config))
+    prepared(*example)
+    return tw.compile(convert_pt2e(prepared), example, target=target)
+
+
 _CASES: dict[str, Callable[[str], tw.Program]] = {
     "mmt": _mmt,
     "constant-mmt": partial(_mmt, is_constant=True),
     **{name: partial(_model, name) for name in ("minilm", "resnet50", "mobilenetv2")},
     "minilm-bf16": partial(_model, "minilm", precision="bf16"),
+    "int8": _int8,
+    "int8-calibrated": partial(_int8, is_calibrated=True),
+    "pt2e": _pt2e,
     **{f"smollm2-{x or 'bf16'}": partial(_smollm2, x) for x in (None, "int8", "int4", "fp8")},
 }
 
@@ -113,7 +154,7 @@ def _compare(old: str, new: str) -> str:
 
 
 def _inner_loops(listing: str) -> Counter[tuple[str, ...]]:
-    """The sorted mnemonics of each innermost loop that multiplies vectors."""
+    """Collects the sorted mnemonics of each innermost loop that multiplies vectors."""
     loops, straight = Counter[tuple[str, ...]](), list[tuple[int, str]]()
     for address, mnemonic, operands in _INSTRUCTION.findall(listing):
         straight.append((int(address, 16), mnemonic))
@@ -127,7 +168,7 @@ def _inner_loops(listing: str) -> Counter[tuple[str, ...]]:
 
 
 def _start(tree: Path, listings: Path) -> "subprocess.Popen[bytes]":
-    """This script again, on that tree's compiler."""
+    """Runs this script again, on that tree's compiler."""
     packages = os.pathsep.join(str(tree / each) for each in ("compiler", "runtime", "tools"))
     command = [sys.executable, *sys.argv, "--only-into", str(listings)]
     return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": packages})

@@ -10,9 +10,7 @@ from tilewright import pipeline, progress
 from tilewright.calibration.calibrator import calibrator_for
 from tilewright.core.options import Options, parse_limits, parse_patterns, parse_places
 from tilewright.frontend.caching import Caching
-from tilewright.frontend.sources import (
-    import_any,
-)
+from tilewright.frontend.sources import import_any
 from tilewright.schedule.tuning_choices import read_choices
 from tilewright_runtime import Program
 from tilewright_runtime.format.artifact import Artifact

@@ -201,7 +201,7 @@ def compilation(options: Options) -> Iterator[None]:
 
 
 def find_step(name: str) -> Step:
-    """One of our passes, or any pass or pipeline that IREE registers."""
+    """Looks up one of our passes, or any pass or pipeline that IREE registers."""
     if name in _STEPS:
         return _STEPS[name]
     if is_upstream_pass(name):

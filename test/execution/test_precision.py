@@ -47,6 +47,7 @@ def test_a_product(unit, depth):
         assert_like_module(program, lambda x: layer(x, rounded), torch.randn(rows, depth))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("unit", "channels"),
     [

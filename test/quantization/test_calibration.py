@@ -25,6 +25,7 @@ def calibrated(model, examples, **options):
     return tw.compile(model, examples[0], precision="int8", calibration=examples, **options)
 
 
+@pytest.mark.slow
 def test_activations_stay_in_bytes(tmp_path):
     model, examples = mlp(64, 96, 80, 32), [(torch.randn(50, 64),) for _ in range(4)]
     calibrated(model, examples, dynamic_shapes=({0: DYNAMIC},)).save(tmp_path / "mlp.vmfb")

@@ -23,6 +23,7 @@ def count_integer_kernels(program):
     return sum(each.name.endswith("i8i8") for each in dispatches(program))
 
 
+@pytest.mark.slow
 def test_any_number_of_rows():
     model = mlp(70, 130, 33)
     program = tw.compile(model, (torch.ones(3, 70),), None, ({0: DYNAMIC},), precision="int8")

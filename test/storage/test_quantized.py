@@ -52,6 +52,7 @@ def test_the_search_beats_the_plain_scale_at_any_magnitude(bits):
     assert not decoded(torch.zeros(2, 40), f"int{bits}").any()
 
 
+@slow
 @pytest.mark.parametrize(
     ("form", "unit", "features", "depth"),
     [
@@ -133,7 +134,8 @@ def test_embeddings_shrink_too_and_a_tied_one_is_stored_once(form, bits, toleran
     assert sum(each.bytes for each in stored_weights(program)) < 1.25 * 250 * 64 * bits / 8
 
 
-@pytest.mark.parametrize("form", [pytest.param("int8", marks=slow), "int4"])
+@slow
+@pytest.mark.parametrize("form", FORMATS)
 def test_sensitive_weights_are_kept_wider(form):
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(12)))
     model[2].weight.data[:, ::GROUP] *= 30
@@ -162,7 +164,7 @@ def test_what_cannot_be_quantized_stays_exact():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", [None, pytest.param("int8", marks=slow)])
+@pytest.mark.parametrize("form", [None, "int8"])
 def test_a_norm_runs_inside_the_products_that_read_it(form):
     norm, gate, up = nn.LayerNorm(100), nn.Linear(100, 150), nn.Linear(100, 150)
 
@@ -179,13 +181,14 @@ def test_a_norm_runs_inside_the_products_that_read_it(form):
         )
 
 
+@slow
 @pytest.mark.parametrize(
     ("target", "form", "instruction"),
     [
         ("znver4", "int8", r"^vpdpbusd.*zmm"),
-        ("cascadelake", "int4", r"^vpdpbusd.*zmm"),
-        ("alderlake", "int8", r"vpdpbusd.*ymm"),
-        ("x86-64-v4", "int8", r"^vpmaddubsw.*zmm"),
+        *exhaustive(("cascadelake", "int4", r"^vpdpbusd.*zmm")),
+        *exhaustive(("alderlake", "int8", r"vpdpbusd.*ymm")),
+        *exhaustive(("x86-64-v4", "int8", r"^vpmaddubsw.*zmm")),
         ("x86-64-v3", "int4", r"^vpmaddubsw.*ymm"),
         ("neoverse-n1", "int8", r"^sdot"),
     ],

@@ -50,15 +50,18 @@ def test_convolutions_and_elementwise_operands_are_narrowed_too():
 
 
 @pytest.mark.parametrize("dtype", FLOAT8)
-def test_every_float8_converts_as_in_eager(dtype):
-    codes = torch.arange(256, dtype=torch.uint8).view(dtype)
-    halves = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(torch.float16).float()
-    values = torch.cat([halves, halves * (1 + 2**-20), halves * 1e9])
+def test_every_float8_converts_as_in_eager(dtype, together):
+    def entry(dtype):
+        halves = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(torch.float16).float()
+        values = torch.cat([halves, halves * (1 + 2**-20), halves * 1e9])
 
-    def function(codes, values):
-        return codes.float(), codes.bfloat16(), torch.cat([codes[9:], codes]), values.to(dtype)
+        def function(codes, values):
+            return codes.float(), codes.bfloat16(), torch.cat([codes[9:], codes]), values.to(dtype)
 
-    program = tw.compile(function, (codes, values))
+        return tw.Entry(function, (torch.arange(256, dtype=torch.uint8).view(dtype), values))
+
+    case = together(entry)
+    program, function, (codes, values) = case.program, case.entry.model, case.entry.args
     for ours, eager in zip(program(codes, values), function(codes, values), strict=True):
         assert ours.dtype == eager.dtype
         torch.testing.assert_close(ours.float(), eager.float(), rtol=0, atol=0, equal_nan=True)
@@ -102,6 +105,7 @@ def test_float8_has_no_arithmetic():
         tw.compile(lambda x: x * x, (torch.ones(4).to(torch.float8_e4m3fn),))
 
 
+@pytest.mark.slow
 def test_fp8_gives_each_feature_a_scale():
     model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.Flatten(), nn.Linear(128, 40, bias=False))
     gains = torch.logspace(-9, 9, 40)

@@ -64,8 +64,7 @@ class Calibrator:
         return seen
 
     def _calls(self, unit: Unit) -> Iterator[Session]:
-        """A mistake in the first example, or in a list, shows before anything is compiled."""
-
+        """Starts the examples, so that a mistake in the first, or in a list, shows at once."""
         calls = partial(sessions, self.examples, unit)
         if isinstance(self.examples, list | tuple):
             deque(calls(), maxlen=0)

@@ -1,4 +1,4 @@
-"""From what a user gives as calibration examples to the tensors of a program's calls."""
+"""Turns a user's calibration examples into the tensors of a program's calls."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,8 +14,8 @@ from tilewright_runtime.format.signature import Signature
 from tilewright_runtime.tasks.text.model import Model
 from tilewright_runtime.tensors import dense_array
 
-# A longer text is cut into pieces, since all the activations of one call are in memory at once.
-_PIECE_TOKENS = 512
+# A longer text is cut into chunks, since all the activations of one call are in memory at once.
+_CHUNK_TOKENS = 512
 
 Examples = Iterable[Any] | Path
 Call = tuple[int, list[np.ndarray]]
@@ -39,28 +39,28 @@ def as_examples(given: Any) -> Examples:
 
 
 def tensor_calls(examples: Examples, signature: Signature) -> Iterator[Call]:
-    """Raises UsageError at the first example that does not fit, or if there is none."""
+    """Yields each example's call. An example that does not fit, or none, is a UsageError."""
     if isinstance(examples, Path):
         return converted(read_tensors(examples, signature), lambda x: [_checked(x, signature)])
     return converted(examples, lambda x: [arguments_of(x, signature)])
 
 
 def text_calls(examples: Examples, model: Model) -> Iterator[Call]:
-    """Each example is a text, a list of messages, or token ids."""
+    """Yields the prompts for examples that are texts, lists of messages, or token ids."""
 
-    def pieces(text: Any) -> list[list[np.ndarray]]:
+    def chunks(text: Any) -> list[list[np.ndarray]]:
         tokens, _ = model.tokenize(text, None, isinstance(text, str), {})
-        length = min(_PIECE_TOKENS, model.description.context)
+        length = min(_CHUNK_TOKENS, model.description.context)
         parts = [tokens[start : start + length] for start in range(0, len(tokens), length)]
         return list(map(model.description.prompt_arguments, parts))
 
-    return converted(read_texts(examples) if isinstance(examples, Path) else examples, pieces)
+    return converted(read_texts(examples) if isinstance(examples, Path) else examples, chunks)
 
 
 def converted(
     examples: Iterable[Any], convert: Callable[[Any], list[_Made]]
 ) -> Iterator[tuple[int, _Made]]:
-    """No name holds an example, so each is freed before the next one is made."""
+    """Converts examples one by one. No name holds one, so it is freed before the next is made."""
     pending = iter(examples)
     for index in count():
         try:
@@ -94,7 +94,7 @@ def _takes_one_dict(signature: Signature) -> bool:
 
 
 def _checked(tensors: list[Any], signature: Signature) -> list[np.ndarray]:
-    """Copies, since a model may change its arguments."""
+    """Checks the arguments and copies them, since a model may change them."""
     signature.check(tensors)
     arrays = []
     for position, (spec, tensor) in enumerate(zip(signature.inputs, tensors, strict=True)):

@@ -14,7 +14,7 @@ _SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".mp4", ".webm")
 
 
 def read_tensors(path: Path, signature: Signature) -> Iterator[list[np.ndarray]]:
-    """The tensors of each example, for `signature.inputs`."""
+    """Reads the tensors of each example, in the order of `signature.inputs`."""
     names = signature.input_names
     for file in _files(path, _ARRAYS):
         if file.suffix.lower() not in _ARRAYS:
@@ -26,7 +26,7 @@ def read_tensors(path: Path, signature: Signature) -> Iterator[list[np.ndarray]]
 
 
 def read_texts(path: Path) -> Iterator[str]:
-    """Each file is one text."""
+    """Reads each file as one text."""
     for file in _files(path, _TEXTS):
         try:
             yield file.read_text(encoding="utf-8-sig").strip()
@@ -35,7 +35,7 @@ def read_texts(path: Path) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Each line that is not blank is one text."""
+    """Reads each line that is not blank as one text."""
     return filter(None, (line.strip() for text in read_texts(path) for line in text.split("\n")))
 
 
@@ -57,7 +57,7 @@ def _files(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
 def _unstacked(
     arrays: list[np.ndarray], signature: Signature, file: Path
 ) -> Iterator[list[np.ndarray]]:
-    """Examples may be stacked along a further first axis, or along a batch of a fixed size."""
+    """Separates examples that are stacked along a further first axis, or along a fixed batch."""
     first, shape = arrays[0], signature.inputs[0].shape
     batch = shape[0] if shape and first.ndim == len(shape) else None
     if first.ndim == len(shape) + 1:

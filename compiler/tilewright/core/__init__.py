@@ -1,1 +1,1 @@
-"""What every stage works with: the unit, its options and weights, passes, and child processes."""
+"""What every stage works with: the unit with its weights, the options, passes and errors."""

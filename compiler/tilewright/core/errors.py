@@ -1,4 +1,4 @@
-"""What only the compiler raises or warns of."""
+"""The errors and warnings that only the compiler has."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,4 +18,4 @@ class PrecisionWarning(UserWarning):
 
 
 class FallbackWarning(UserWarning):
-    """Under `torch.compile`, a part of a model runs eagerly."""
+    """A part of a model runs eagerly under `torch.compile`."""

@@ -25,7 +25,7 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE |
 
 
 class Calibration(Protocol):
-    """Runs examples through a unit, which takes the whole pipeline and so lies above it."""
+    """Runs examples through a unit. That takes the whole pipeline, so the code lies above it."""
 
     def observe(self, unit: Unit, probes: "Mapping[Probe, int]") -> "dict[int, Statistics]": ...
 
@@ -90,7 +90,7 @@ def parse_patterns(patterns: Iterable[str] | str | None) -> tuple[str, ...]:
 def parse_places(
     rules: Mapping[str, str] | Iterable[str] | str | None,
 ) -> tuple[tuple[str, str], ...]:
-    """From a mapping of patterns to targets, or from texts such as `layers.*=vulkan`."""
+    """Parses a mapping of patterns to targets, or texts such as `layers.*=vulkan`."""
     if isinstance(rules, Mapping):
         rules = [f"{pattern}={target}" for pattern, target in rules.items()]
     if rules is not None and not isinstance(rules, Iterable):
@@ -107,7 +107,7 @@ def parse_places(
 def parse_limits(
     limits: Mapping[str, int | str] | Iterable[str] | int | str | None,
 ) -> tuple[tuple[str, int], ...]:
-    """From bytes, from a mapping of scopes to sizes, or from texts such as `weights=64MiB`."""
+    """Parses a number of bytes, a mapping of scopes to sizes, or texts such as `weights=64MiB`."""
     if isinstance(limits, Mapping):
         limits = [f"{scope}={size}" for scope, size in limits.items()]
     if limits is not None and (isinstance(limits, str) or not isinstance(limits, Iterable)):

@@ -15,7 +15,7 @@ LARGE_CONSTANT = 64
 
 @dataclass(frozen=True)
 class PythonPass:
-    """One of ours. `fold_producers` is `fold-producers` in flags and `FoldProducers` in banners."""
+    """A pass of ours. `fold_scales` is `fold-scales` in flags and `FoldScales` in banners."""
 
     rewrite: Callable[[Unit, Options], None]
 

@@ -16,7 +16,7 @@ _SMALL_BYTES = 64 << 10
 # Each file takes two descriptors, so one holds many arrays. It is sparse until they are written.
 _FILE_BYTES = 1 << 30
 
-Place = tuple[int, int, int]
+FileRange = tuple[int, int, int]
 """A file descriptor, an offset and a size."""
 
 
@@ -30,7 +30,7 @@ class Spill:
         return bool(self._files)
 
     def keep(self, array: np.ndarray) -> np.ndarray:
-        """The array itself, or the same values in a file."""
+        """Returns the array itself, or once memory is used up, the same values in a file."""
         if array.nbytes < _SMALL_BYTES or self._held + array.nbytes <= _IN_MEMORY_BYTES:
             self._held += array.nbytes
             return array
@@ -49,7 +49,7 @@ class Spill:
             each.madvise(mmap.MADV_DONTNEED)
         return np.frombuffer(contents, array.dtype, array.size, start).reshape(array.shape)
 
-    def place_of(self, array: np.ndarray) -> Place | None:
+    def range_of(self, array: np.ndarray) -> FileRange | None:
         for file, contents in self._files:
             offset = array.ctypes.data - np.frombuffer(contents, np.uint8).ctypes.data
             if 0 <= offset < len(contents):

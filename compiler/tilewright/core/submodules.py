@@ -10,18 +10,18 @@ _SHOWN_PATHS = 8
 
 
 def with_parents(path: str) -> list[str]:
-    """`a`, `a.b` and `a.b.c`."""
+    """Lists `a`, `a.b` and `a.b.c` for the path `a.b.c`."""
     parts = path.split(".") if path else []
     return [".".join(parts[: count + 1]) for count in range(len(parts))]
 
 
 def covers(pattern: str, path: str) -> bool:
-    """Whether it matches the module, or a module around it."""
+    """Tells whether a pattern matches the module at `path`, or a module around it."""
     return _matches(pattern, with_parents(path))
 
 
 def check_patterns(patterns: Iterable[str], paths: Collection[str], verb: str) -> None:
-    """A pattern that matches nothing is a mistake."""
+    """Refuses a pattern that matches no submodule, and suggests the closest."""
     modules = list(dict.fromkeys(each for path in paths for each in with_parents(path)))
     for pattern in patterns:
         if _matches(pattern, modules):

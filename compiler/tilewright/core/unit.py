@@ -25,7 +25,7 @@ def new_context() -> ir.Context:
 
 
 class Unit:
-    """Everything else that a later stage needs is an attribute of the module, so it can resume."""
+    """A module and its weights. Whatever else a stage needs is a module attribute."""
 
     def __init__(self, module: ir.Module) -> None:
         self.module = module

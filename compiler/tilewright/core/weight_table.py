@@ -50,7 +50,7 @@ class WeightTable:
             ).operation
 
     def copy(self) -> "WeightTable":
-        """With the same arrays, which no pass changes, and no attachments."""
+        """Returns a table with the same arrays, which no pass changes, and no attachments."""
         table = WeightTable()
         table._arrays = {k: x for k, x in self._arrays.items() if not k.startswith(_ATTACHED)}
         return table
@@ -85,9 +85,9 @@ class WeightTable:
         return array.view(dtype).reshape(tensor_type.shape)
 
     def detach(self) -> None:
-        """Copies what is left of a large model's own weights. Each may keep all of it in memory."""
+        """Copies the arrays that are still a large model's own, so that it can be freed."""
         for name, array in self._arrays.items() if self.spill.is_in_use else ():
-            if self.spill.place_of(array) is None:
+            if self.spill.range_of(array) is None:
                 kept = self.spill.keep(array)
                 self._arrays[name] = array.copy() if kept is array else kept
 
@@ -112,7 +112,7 @@ class WeightTable:
 
 
 def _key(declaration: ir.Operation) -> str:
-    """The name in the table, which stays the same when IREE renames the global."""
+    """Returns the name in the table, which stays the same when IREE renames the global."""
     return str(declaration.attributes["initial_value"]).removeprefix(_REFERENCE).split('"')[1]
 
 
@@ -121,7 +121,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def declarations(module: ir.Operation) -> dict[str, ir.Operation]:
-    """The immutable globals whose values are in the weight table, by name."""
+    """Finds the immutable globals whose values are in the weight table, by name."""
     return {
         ops.symbol_name(op): op
         for op in ops.operations(ops.body(module))
@@ -147,6 +147,6 @@ def load_weight(declaration: ir.Operation) -> ir.Value:
 
 
 def loaded_name(value: ir.Value) -> str | None:
-    """The name of the global that `value` is a load of."""
+    """Returns the name of the global that `value` is a load of."""
     load = ops.producer(value, "util.global.load")
     return None if load is None else load.attributes["global"].value

@@ -277,11 +277,15 @@ def windowed(
     return op.results[0]
 
 
-def converted(value: ir.Value, element: ir.Type) -> ir.Value:
-    """Converts a float tensor to another float type."""
-    axes = tuple(range(value.type.rank))
+def converted(
+    value: ir.Value,
+    element: ir.Type,
+    convert: Callable[[ir.Value, ir.Type], ir.Value] | None = None,
+) -> ir.Value:
+    """Converts each element of a tensor. By default it widens or rounds floats."""
+    axes, convert = tuple(range(value.type.rank)), convert or convert_float
     result = Operand(tensors.empty(tensors.shape(value), element), axes)
-    return generic([Operand(value, axes)], result, lambda x, _: convert_float(x, element))
+    return generic([Operand(value, axes)], result, lambda x, _: convert(x, element))
 
 
 def convert_float(value: ir.Value, element: ir.Type) -> ir.Value:

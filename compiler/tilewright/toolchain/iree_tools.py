@@ -15,7 +15,7 @@ from iree.compiler.tools.binaries import find_tool
 
 from tilewright.core.options import Options
 from tilewright.core.passes import LARGE_CONSTANT
-from tilewright.core.spill import Place
+from tilewright.core.spill import FileRange
 from tilewright.mlir import ir, passmanager
 from tilewright.mlir.diagnostics import compile_error, tool_error
 from tilewright.toolchain.reproducers import write_reproducer
@@ -38,7 +38,7 @@ _DRIVER = Path(__file__).parents[1] / "stages/link/driver.py"
 class Linking:
     """The job of our driver, which takes the place of `iree-compile` in the last run."""
 
-    places: Mapping[str, Place] = field(default_factory=dict)
+    places: Mapping[str, FileRange] = field(default_factory=dict)
     """The weights that lie in files, and not in the module."""
     checksums: str | None = None
     """The file in which to note the CRC-32 of each CPU's library, if there are several CPUs."""

@@ -19,7 +19,7 @@ _DAMPING = 0.01
 def round_compensating(
     matrix: np.ndarray, moments: Moments, nearest: Callable[[int, np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """`nearest` gets a column's number and values, and returns the closest that can be stored."""
+    """Rounds a matrix by `nearest`, which maps a column's number and values to storable ones."""
     result, first = np.zeros(matrix.shape[::-1], np.float32), 0
     for block in moments.blocks:
         # The inputs that matter most come first, while many columns can make up for them.
@@ -40,7 +40,7 @@ def round_compensating(
 
 
 def _shares(moments: np.ndarray, rows: int) -> np.ndarray:
-    """How much of each earlier column's error a column takes on: its row of an LDL factor.
+    """Returns the share of each earlier column's error that a column takes on: an LDL factor.
 
     With few rows for their number, inputs correlate by chance, so that is trusted less.
     """

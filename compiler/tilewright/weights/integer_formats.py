@@ -19,8 +19,8 @@ ROUNDER = 1.5 * 2**23
 """Adding this to an f32 rounds it to a whole number, and leaves that in the lowest bits."""
 # Rows are quantized this many elements at a time, which stay in the cache through the search.
 _CHUNK = 1 << 17
-# The candidate scales put a group's largest element so many steps past the lowest integer. With 4
-# bits, clipping it buys finer steps for the rest. With 8, some steps happen to fit a group better.
+# The candidate scales put a group's largest element this far past the lowest integer. With 4 bits,
+# clipping it buys a finer scale for the rest. With 8, some scales happen to fit a group better.
 _OVERSHOOTS = {4: (-1.0, -0.6, -0.3, 0.0, 0.3, 0.6, 1.0, 1.5), 8: (-3.2, -2.4, -1.6, -0.8, 0.0)}
 
 # A column's error counts once for itself, and so many times if its input is as large as the median
@@ -46,25 +46,25 @@ class IntegerFormat:
     def encode(
         self, matrix: np.ndarray, moments: Moments | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The words and the bf16 scales of each row, which is padded with zeros to whole groups.
+        """Returns the words and the bf16 scales of each row, padded with zeros to whole groups.
 
         With the `moments` of its inputs, it keeps the products close, and not each weight.
         """
         rows, depth = matrix.shape
-        count, step = -(-depth // GROUP), max(1, _CHUNK // depth)
+        count, chunk = -(-depth // GROUP), max(1, _CHUNK // depth)
         stored = np.empty((rows, count * GROUP), np.uint8)
         scales = np.empty((rows, count), ml_dtypes.bfloat16)
         importance = grouped(_importance(moments)[None]) if moments else None
 
         def encode_rows(start: int) -> None:
-            part = matrix[start : start + step]
+            part = matrix[start : start + chunk]
             repeated = None if importance is None else np.tile(importance, len(part))
             codes, best = self._search(grouped(part), repeated)
-            stored[start : start + step] = (codes + self.zero).T.reshape(len(part), -1)
-            scales[start : start + step] = best.reshape(-1, count)
+            stored[start : start + chunk] = (codes + self.zero).T.reshape(len(part), -1)
+            scales[start : start + chunk] = best.reshape(-1, count)
 
         with ThreadPoolExecutor(len(usable_cpus())) as pool:
-            list(pool.map(encode_rows, range(0, rows, step)))
+            list(pool.map(encode_rows, range(0, rows, chunk)))
         if moments:
             stored[:, :depth] = self._compensated(matrix, scales, moments) + self.zero
         packed = stored[:, ::2] | stored[:, 1::2] << 4 if self.bits == 4 else stored
@@ -76,11 +76,11 @@ class IntegerFormat:
         return codes * scales.astype(np.float32).repeat(GROUP, 1)
 
     def _compensated(self, matrix: np.ndarray, scales: np.ndarray, moments: Moments) -> np.ndarray:
-        steps = np.ascontiguousarray(scales.T, np.float32)
-        inverses = 1 / np.where(steps == 0, np.inf, steps)
+        by_group = np.ascontiguousarray(scales.T, np.float32)
+        inverses = 1 / np.where(by_group == 0, np.inf, by_group)
 
         def nearest(column: int, values: np.ndarray) -> np.ndarray:
-            return self._nearest(values * inverses[column // GROUP]) * steps[column // GROUP]
+            return self._nearest(values * inverses[column // GROUP]) * by_group[column // GROUP]
 
         rounded = round_compensating(matrix, moments, nearest).T
         return np.rint(rounded * inverses.repeat(GROUP, 0)[: len(rounded)]).T
@@ -91,14 +91,14 @@ class IntegerFormat:
         """Tries several scales for each group, and keeps that with the least squared error."""
         low, high = groups.min(0), groups.max(0)
         extreme = np.where(high > -low, high, low)
-        # In units of the extreme, no square overflows. It gets the lowest code, which has no twin.
+        # In units of the extreme, no square overflows. It gets the code farthest from zero.
         unit = np.where(np.abs(extreme) < np.finfo(np.float32).tiny, 1, extreme)
         relative = groups / unit
         best, least = np.zeros_like(unit), np.full_like(unit, np.inf)
         for overshoot in _OVERSHOOTS[self.bits]:
             codes = self._nearest(relative * np.float32(-self.zero - overshoot))
-            weighed = codes if importance is None else codes * importance
-            fitted = _dot(weighed, relative) / np.maximum(_dot(weighed, codes), 1)
+            weighted = codes if importance is None else codes * importance
+            fitted = _dot(weighted, relative) / np.maximum(_dot(weighted, codes), 1)
             scale = (fitted * unit).astype(ml_dtypes.bfloat16).astype(np.float32)
             codes *= scale / unit
             codes -= relative
@@ -111,14 +111,14 @@ class IntegerFormat:
 
 
 def grouped(matrix: np.ndarray) -> np.ndarray:
-    """In f32, with a column for each group: numpy is slow along short rows."""
+    """Converts to f32 with a column for each group, since numpy is slow along short rows."""
     padded = np.pad(matrix.astype(np.float32), [(0, 0), (0, -matrix.shape[1] % GROUP)])
     return np.ascontiguousarray(padded.reshape(-1, GROUP).T)
 
 
 def _importance(moments: Moments) -> np.ndarray:
-    """Of each column's squared error. It is at least 1."""
-    squares = moments.squares
+    """Returns the factor, at least 1, by which each column's squared error counts."""
+    squares = moments.mean_squares
     return 1 + _MEDIAN_IMPORTANCE * squares / (float(np.median(squares)) or 1)
 
 

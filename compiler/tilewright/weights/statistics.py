@@ -1,4 +1,4 @@
-"""What calibration asks about a program's tensors, and what it learns."""
+"""The tensors that calibration observes, and the statistics that it gathers of them."""
 
 from dataclasses import dataclass
 
@@ -30,16 +30,16 @@ class Moments:
     """The mean product of each two inputs of a layer."""
 
     blocks: list[np.ndarray]
-    """Along the diagonal. The inputs of different blocks count as independent."""
+    """The blocks along the diagonal. Inputs of different blocks count as independent."""
     rows: int
-    """How many were seen."""
+    """The number of rows that were seen."""
 
     @property
-    def squares(self) -> np.ndarray:
+    def mean_squares(self) -> np.ndarray:
         return np.concatenate([np.diag(each) for each in self.blocks])
 
     def relative_error(self, exact: np.ndarray, rounded: np.ndarray) -> float:
-        """Of the products with two weights, as a share of their root mean square."""
+        """Estimates how far the outputs with `rounded` are off, over their root mean square."""
         cuts = np.cumsum([len(each) for each in self.blocks])[:-1]
 
         def power(matrix: np.ndarray) -> float:
@@ -50,20 +50,20 @@ class Moments:
 
 
 class Statistics:
-    """Of each channel, over all the rows so far. Its size does not depend on their number."""
+    """The range, mean and moments of each channel, in memory that does not grow with the rows."""
 
     def __init__(self, channels: int, with_moments: bool = True, with_samples: bool = True) -> None:
         self.rows = 0
         self.most_rows = 0
-        """In one call."""
+        """The most rows that one call had."""
         self.lows, self.highs = (np.full((2, channels), x, np.float32) for x in (np.inf, -np.inf))
-        """In each of two halves of the rows, so that a range can be tried on rows that it lacks."""
+        """The extremes of two halves of the rows, so a range can be tried on the other half."""
         self.samples = np.empty((0, channels), np.float32)
-        """Rows, all equally likely to be among these."""
+        """A uniform sample of the rows."""
         self.halves = np.empty(0, int)
-        """That each sample is from."""
+        """The half that each sample is from."""
         self._calls = 0
-        self._total, self._lots = np.zeros(channels), np.empty(0)
+        self._total, self._keys = np.zeros(channels), np.empty(0)
         fitting = min(_MOST_SAMPLES, _SAMPLE_ELEMENTS // channels)
         self._capacity = max(_LEAST_SAMPLES, fitting) * with_samples
         self._random = np.random.default_rng(0)
@@ -77,7 +77,7 @@ class Statistics:
 
     @property
     def is_idle(self) -> np.ndarray:
-        """Whether each channel had one value in all the rows, which says nothing of its range."""
+        """Marks each channel that had one value in all rows, which says nothing of its range."""
         return self.lows.min(0) == self.highs.max(0)
 
     @property
@@ -86,11 +86,11 @@ class Statistics:
         return self._if_usable([x / self.rows + np.outer(mean, mean) for x, mean in parts])
 
     def covariances(self, unit: np.ndarray) -> Moments | None:
-        """The moments of `(inputs - mean) / unit`."""
+        """Returns the moments of `(inputs - mean) / unit`."""
         if not self._if_usable(self._products):
             return None
         parts = zip(self._products, self._by_block(unit), strict=True)
-        return self._if_usable([x / self.rows / step / step[:, None] for x, step in parts])
+        return self._if_usable([x / self.rows / by / by[:, None] for x, by in parts])
 
     def _if_usable(self, blocks: list[np.ndarray]) -> Moments | None:
         sizes = [np.abs(each).max() for each in blocks]
@@ -127,8 +127,8 @@ class Statistics:
         for half, part in enumerate(np.split(rows, [np.count_nonzero(halves == 0)])):
             self.lows[half] = np.minimum(self.lows[half], part.min(0, initial=np.inf))
             self.highs[half] = np.maximum(self.highs[half], part.max(0, initial=-np.inf))
-        lots = np.concatenate([self._lots, self._random.random(len(rows))])
-        kept, old = np.sort(np.argsort(lots)[: self._capacity]), len(self._lots)
+        keys = np.concatenate([self._keys, self._random.random(len(rows))])
+        kept, old = np.sort(np.argsort(keys)[: self._capacity]), len(self._keys)
         parts = self.samples[kept[kept < old]], rows[kept[kept >= old] - old]
-        self.samples, self._lots = np.concatenate(parts), lots[kept]
+        self.samples, self._keys = np.concatenate(parts), keys[kept]
         self.halves = np.concatenate([self.halves, halves])[kept]

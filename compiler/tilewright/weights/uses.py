@@ -1,4 +1,4 @@
-"""Who reads each weight."""
+"""Finds the readers of each weight."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,14 +15,14 @@ class Uses:
     value: ir.Value
     """A load of the weight."""
     contractions: list[tuple[ir.Operation, int]] = field(default_factory=list)
-    """With the position of the operand, which may be a reshape of the weight."""
+    """The contractions that read it, or a reshape of it, each with the operand's position."""
     lookups: list[ir.Operation] = field(default_factory=list)
     """The `tensor.extract` of each gather, such as an embedding."""
     has_others: bool = False
 
 
 def float_weights(module: ir.Operation, constants: Constants) -> dict[str, Uses]:
-    """Those of f32 or less, by name."""
+    """Finds the uses of each weight of f32 or a narrower float, by its name."""
     found: dict[str, Uses] = {}
 
     def visit(value: ir.Value, uses: Uses) -> None:
@@ -45,7 +45,7 @@ def float_weights(module: ir.Operation, constants: Constants) -> dict[str, Uses]
 
 
 def redirect(lookup: ir.Operation, read: Callable[[list[ir.Value]], ir.Value]) -> None:
-    """`read` gets the indices, and gives the element from wherever it is now."""
+    """Replaces a lookup by what `read` builds from its indices."""
     with ops.before(lookup):
         element = read(list(lookup.operands)[1:])
         if element.type != lookup.result.type:
@@ -54,6 +54,6 @@ def redirect(lookup: ir.Operation, read: Callable[[list[ir.Value]], ir.Value]) -
 
 
 def hoisted(load: ir.Value, user: ir.Operation) -> ir.Value:
-    """The same load, before `user` and whatever operations of its function it lies in."""
+    """Clones a load before `user`, outside any loop or branch that `user` lies in."""
     with ir.InsertionPoint(ops.statement_of(user)):
         return load.owner.operation.clone().result

@@ -28,9 +28,9 @@ _LOOKUPS = ("embedding", "index", "index_select")
 class LayerError:
     origin: Origin
     own: float
-    """In its own result, as a share of that result's root mean square."""
+    """The error in the layer's own result, as a share of that result's root mean square."""
     added: float
-    """In the model's results, likewise."""
+    """The error that it adds to the model's results, as a share of their root mean square."""
 
 
 def rank_layers(
@@ -39,7 +39,7 @@ def rank_layers(
     exclude: Sequence[str] = (),
     examples: Iterable[Sequence[Any]] | None = None,
 ) -> list[LayerError]:
-    """The worst first. `examples` has the tensors of each call to calibrate with."""
+    """Lists the layers, the worst first. `examples` has the tensors of each calibration call."""
     layers = [node for node in whole.steps if _is_changed(node, whole, options)]
     layers = [x for x in layers if not any(covers(each, Origin.of(x).module) for each in exclude)]
     if not layers:

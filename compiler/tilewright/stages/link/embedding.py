@@ -1,19 +1,19 @@
 """Puts the values of the weights into the IR, for IREE's last run."""
 
 from tilewright.core import weight_table
-from tilewright.core.spill import Place
+from tilewright.core.spill import FileRange
 from tilewright.mlir import flow, ir, ops, tensors
 from tilewright.mlir.scalars import integer
 from tilewright.stages.link.driver import embed
 
 
-def embed_weights(module: ir.Operation, table: weight_table.WeightTable) -> dict[str, Place]:
+def embed_weights(module: ir.Operation, table: weight_table.WeightTable) -> dict[str, FileRange]:
     """Embeds the weights that are in memory, and returns where the others lie, for `driver`."""
     declared, places = weight_table.declarations(module), {}
     _store_float8_as_bytes(module, declared)
     for name, op in declared.items():
         values = weight_table.as_bytes(table.values(op))
-        if place := table.spill.place_of(values):
+        if place := table.spill.range_of(values):
             places[name] = place
         else:
             embed(op, values.data)

@@ -40,7 +40,7 @@ def fold_decoding(unit: Unit, _options: Options) -> None:
 
 
 def _decoding(value: ir.Value, constants: Constants) -> Structured | None:
-    """The operation that makes it, if it is a weight that is only converted, moved or scaled."""
+    """Matches the last operation of a weight that is only converted, moved or scaled."""
     op = as_elementwise(ops.producer(value))
     if op is None or not (op.moved_input("arith.extf") is not None or op.only_op("arith.mulf")):
         return None
@@ -50,6 +50,7 @@ def _decoding(value: ir.Value, constants: Constants) -> Structured | None:
 
 
 def _reshape_first(reshape: ir.Operation, constants: Constants) -> None:
+    """Moves a reshape above the widening of a weight, which can then join its contraction."""
     op = _decoding(reshape.operands[0], constants)
     if op is None or not op.only_op("arith.extf") or op.inputs[0].axes != op.init.axes:
         return
@@ -61,6 +62,7 @@ def _reshape_first(reshape: ir.Operation, constants: Constants) -> None:
 
 
 def _element(value: ir.Value, indices: list[ir.Value], constants: Constants) -> ir.Value:
+    """Computes one element of a decoded weight from the stored ones."""
     op = _decoding(value, constants)
     if op is None:
         return tensor.extract(value, indices) if is_tensor(value) else value
@@ -75,7 +77,7 @@ def _element(value: ir.Value, indices: list[ir.Value], constants: Constants) -> 
 
 
 def _scale_afterwards(contraction: Contraction, constants: Constants) -> None:
-    """If the scale is the same for all the terms of a sum."""
+    """Moves a weight's scale to the result, if it is the same for all the terms of a sum."""
     result, sides = contraction.init, (contraction.lhs, contraction.rhs)
     for position, side in enumerate(sides):
         weight = origin(side, set(sides[1 - position].axes) & set(result.axes))

@@ -128,7 +128,7 @@ def _source(value: ir.Value) -> ir.Value:
 
 
 def _copied(op: ir.Operation | None) -> ir.Value | None:
-    """The tensor whose elements an operation widens or looks up."""
+    """Returns the tensor whose elements an operation widens or looks up."""
     if (copy := as_elementwise(op)) is None:
         return None
     element = ops.origin(copy.yielded, "arith.extf")
@@ -146,7 +146,7 @@ def _is_moderate(value: ir.Value, constants: Constants) -> bool:
 
 
 def _raised(largest: ir.Value, scatters: Sequence[Scatter]) -> ir.Value:
-    """The maximum of `largest` and of the magnitudes in the rows that the scatters have written."""
+    """Builds the maximum of `largest` and of the magnitudes in the rows that scatters wrote."""
     if not scatters:
         return largest
     terms = [Operand(each, ()) for each in (largest, *map(_largest_written, scatters))]
@@ -155,20 +155,19 @@ def _raised(largest: ir.Value, scatters: Sequence[Scatter]) -> ir.Value:
 
 
 def _largest_written(scatter: Scatter) -> ir.Value:
-    """Reads the rows back, since updates with a second user would need a dispatch of their own."""
+    """Reduces the rows from the cache, since updates with a second user would need a dispatch."""
     f32, axes = ir.F32Type.get(), tuple(range(scatter.updates.type.rank))
     outer = scatter.rows.type.rank
 
     def magnitude(row: ir.Value, _old: ir.Value) -> ir.Value:
-        place = [Scalar(row).to_index().value, *map(loop_index, axes[outer:])]
-        return abs(read(scatter.op.result, place).to(f32)).value
+        indices = [Scalar(row).to_index().value, *map(loop_index, axes[outer:])]
+        return abs(read(scatter.op.result, indices).to(f32)).value
 
     blank = tensors.empty(tensors.shape(scatter.updates), f32)
     magnitudes = generic([Operand(scatter.rows, axes[:outer])], Operand(blank, axes), magnitude)
     largest = generic([Operand(magnitudes, axes)], Operand(_zero(), ()), arith.maximumf)
-    ops.operations(ops.body(largest.owner))[0].attributes[tags.SHORT_IN_PRACTICE] = (
-        ir.UnitAttr.get()
-    )
+    combiner = ops.operations(ops.body(largest.owner))[0]
+    combiner.attributes[tags.SHORT_IN_PRACTICE] = ir.UnitAttr.get()
     return largest
 
 

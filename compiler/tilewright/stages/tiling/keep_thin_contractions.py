@@ -32,10 +32,8 @@ _SHALLOW = 32
 def keep_thin_contractions(unit: Unit, _options: Options) -> None:
     affinities, constants = Affinities(unit.op), Constants(unit)
     for each in contractions(unit.op):
-        if (
-            any(name in each.op.attributes for name in (tags.ATTENTION, tags.DECLINED))
-            or each.is_depthwise
-        ):
+        is_taken = any(name in each.op.attributes for name in (tags.ATTENTION, tags.DECLINED))
+        if is_taken or each.is_depthwise:
             continue
         operands = each.lhs, each.rhs, each.init
         is_single = all(str(tensors.element_type(x.value)) == "f32" for x in operands)
@@ -52,20 +50,15 @@ def keep_thin_contractions(unit: Unit, _options: Options) -> None:
 
 def _is_thin(op: Contraction) -> bool:
     summed = [loop for loop in op.lhs.moving if loop not in op.init.axes]
-    own = [
-        [x for x in a.moving if x not in b.axes] for a, b in ((op.lhs, op.rhs), (op.rhs, op.lhs))
-    ]
-    depth, rows, columns = extent(op.lhs, summed), extent(op.lhs, own[0]), extent(op.rhs, own[1])
-    results = extent(op.init, op.init.moving)
+    rows = extent(op.lhs, [x for x in op.lhs.moving if x not in op.rhs.axes])
+    columns = extent(op.rhs, [x for x in op.rhs.moving if x not in op.lhs.axes])
+    if not (depth := extent(op.lhs, summed)):
+        return False
     if op.is_convolution:
-        is_thin = bool(depth and columns) and (
-            (columns or 0) <= _FEW_FEATURES or (depth or 0) <= _SHALLOW
-        )
-        return is_thin and (rows or _MANY_ROWS) >= _MANY_ROWS
-    side = min(filter(None, (rows, columns)), default=0)
-    is_tiny = (
-        bool(depth and side) and max(depth or 0, side) < PANEL and (depth or 0) * side <= _TINY
-    )
+        is_thin = columns and (columns <= _FEW_FEATURES or depth <= _SHALLOW)
+        return bool(is_thin) and (rows or _MANY_ROWS) >= _MANY_ROWS
+    side, results = min(filter(None, (rows, columns)), default=0), extent(op.init, op.init.moving)
+    is_tiny = side > 0 and max(depth, side) < PANEL and depth * side <= _TINY
     return is_tiny and (results is None or results >= _MANY_ROWS * side)
 
 

@@ -5,7 +5,7 @@
 becomes
 
     %parts, %largest, %totals = attention(%q, %k, %v : tensor<9x?x256x64xf32>)
-    %y = the sum of %parts, weighed by %totals * exp(%largest - max(%largest))
+    %y = the sum of %parts, weighted by %totals * exp(%largest - max(%largest))
 
 A GPU's workgroup takes one head, and a CPU's worker all the heads that share their keys, so the
 heads alone would leave cores idle.
@@ -42,7 +42,7 @@ def split_attention(unit: Unit, _options: Options) -> None:
 
 
 def _can_split(op: Attention) -> bool:
-    """A part may be all masked, so the softmax must be the kind that then gives zeros."""
+    """Matches one query over many keys. Its softmax must give zeros for a fully masked part."""
     keys = op.extent(op.keys)
     if op.extent(op.queries) != ONE or not 0 < (number_of(op.first_total) or 0) < _TINY:
         return False
@@ -54,7 +54,7 @@ def _can_split(op: Attention) -> bool:
 
 
 def _in_parts(op: Attention) -> list[Operand]:
-    """For each part: its result, its largest logit, and its softmax's denominator."""
+    """Builds each part's result, its largest logit, and its softmax's denominator."""
     count = op.extent(op.keys).evaluate(extents.value_of) // _PART_KEYS
     made: dict[ir.Value, ir.Value] = {}
 
@@ -82,7 +82,7 @@ def _in_parts(op: Attention) -> list[Operand]:
 
 
 def _with_key_loops(op: Attention) -> list[tuple[ir.Operation, Hashable]]:
-    """Each operation in order, and which of its own loops runs over the keys."""
+    """Lists the operations in order, each with its own loop that runs over the keys."""
     (key,) = op.keys
     steps, axes = [], {op.key.value: op.key.axes.index(key)}
     for step in [op.scores.op, *op.modifiers, *op.softmax, op.value_product.op]:
@@ -96,7 +96,7 @@ def _with_key_loops(op: Attention) -> list[tuple[ir.Operation, Hashable]]:
 
 
 def _merge(parts: Operand, largest: Operand, totals: Operand) -> ir.Value:
-    """Each reduction has the result's shape, so that all share one kernel."""
+    """Combines the parts. Each reduction has the result's shape, so that all share a kernel."""
     blank = tensors.empty(tensors.shape(parts.value)[1:], f32 := ir.F32Type.get())
 
     def over_parts(inputs: list[Operand], start: float, add: Callable[..., Scalar]) -> Operand:
@@ -109,5 +109,5 @@ def _merge(parts: Operand, largest: Operand, totals: Operand) -> ir.Value:
     top = over_parts([largest], LOWEST, lambda x, so_far: so_far.call(arith.maximumf, x))
     shares = [largest, totals, top]
     total = over_parts(shares, 0, lambda *x: x[-1] + share(*x[:-1]))
-    weighed = over_parts([parts, *shares], 0, lambda part, *x: x[-1] + share(*x[:-1]) * part)
-    return generic([weighed, total], Operand(blank, total.axes), lambda x, y, _: arith.divf(x, y))
+    weighted = over_parts([parts, *shares], 0, lambda part, *x: x[-1] + share(*x[:-1]) * part)
+    return generic([weighted, total], Operand(blank, total.axes), lambda x, y, _: arith.divf(x, y))

@@ -1,4 +1,4 @@
-"""On a GPU, shares out a long K among workgroups where the result is too small to keep them busy.
+"""Shares out a long K among a GPU's workgroups where the result is too small to keep them busy.
 
     %y = linalg.generic ins(%a, %b : tensor<8x65536xf32>, tensor<32x65536xf32>)
 
@@ -33,9 +33,9 @@ class _Workgroups(NamedTuple):
     rows: int
     columns: int
     per_core: int
-    """So many run side by side at little cost to one another."""
+    """The number that run side by side at little cost to one another."""
     least_depth: int
-    """One takes about as long for so many steps of K as the second launch does."""
+    """The length of K for which one takes about as long as the second launch does."""
 
 
 _ON_MATRIX_UNITS_OR_SLICED = _Workgroups(16, 32, 1, 1024)
@@ -68,7 +68,7 @@ def _is_plain(op: Contraction, constants: Constants) -> bool:
 
 
 def _count_parts(roles: Roles, gpu: Gpu, has_units: bool) -> int:
-    """A divisor of the outermost loop of K, or 1 if a size is dynamic."""
+    """Chooses a divisor of the outermost loop of K, or 1 if a size is dynamic."""
     batch, rows, columns = (extent(roles.result, x) for x in (roles.batch, roles.m, roles.n))
     depth = extent(roles.lhs, roles.k)
     if not (batch and rows and columns and depth and roles.k):

@@ -83,7 +83,7 @@ def split_reductions(unit: Unit, _options: Options) -> None:
 
 
 def _choose(op: Structured, combiner: Combiner, processor: Cpu | Gpu) -> _Split:
-    """Takes a dynamic loop to be long."""
+    """Decides how to split a reduction, if at all. A dynamic loop counts as long."""
     lengths = {x: op.holder(x).static_size(x) for x in _memory_order(op) if x in op.reduced}
     if not lengths or not all(tensors.static_shape(op.init.value)) or 0 in lengths.values():
         return _Split()
@@ -103,9 +103,8 @@ def _choose(op: Structured, combiner: Combiner, processor: Cpu | Gpu) -> _Split:
     if None in lengths.values():
         wanted = 1 if tags.SHORT_IN_PRACTICE in combiner.op.attributes else min(wanted, _CPU_CORES)
     else:
-        wanted = (
-            min(wanted, row * length // _PART_ELEMENTS) if columns * length >= _LONG_ELEMENTS else 1
-        )
+        is_long = columns * length >= _LONG_ELEMENTS
+        wanted = min(wanted, row * length // _PART_ELEMENTS) if is_long else 1
     split = _divided(lengths, wanted, _can_pad(op, combiner)) if wanted > 1 else _Split()
     return replace(split, inner=list(inner))
 
@@ -151,7 +150,7 @@ def _memory_order(op: Structured) -> list[int]:
 
 
 def _can_pad(op: Structured, combiner: Combiner) -> bool:
-    """Whether the terms are the elements of one input, so that neutral ones can be appended."""
+    """Tells whether the terms are one input's elements, so that neutral ones can be appended."""
     return len(op.inputs) == 1 and op.source(ops.origin(combiner.term, "arith.extf")) is not None
 
 
@@ -163,12 +162,8 @@ def _in_parts(op: Structured, combiner: Combiner, split: _Split) -> Operand:
     outside = order[: order.index(split.whole[0] if split.whole or not split.cut else split.cut[0])]
     at = max((at for at, loop in enumerate(op.init.axes, 1) if loop in outside), default=0)
     axes = (*op.init.axes[:at], *added, *op.init.axes[at:], *split.inner)
-    sizes = [
-        Index(1)
-        if loop is None
-        else next(x for x in [op.init, *inputs] if loop in x.axes).size(loop)
-        for loop in axes
-    ]
+    holders = {loop: each for each in reversed([op.init, *inputs]) for loop in each.loops}
+    sizes = [Index(1) if loop is None else holders[loop].size(loop) for loop in axes]
     blank = tensors.empty(sizes, combiner.term.type)
     start = linalg.fill(Scalar.constant(combiner.neutral, combiner.term.type).value, outs=[blank])
     parts = rebuild(op.op, inputs, Operand(start, axes))

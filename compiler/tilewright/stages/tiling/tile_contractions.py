@@ -27,7 +27,7 @@ from tilewright.mlir import arith, attributes, ir, linalg, ops, tags, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import ONE
 from tilewright.mlir.scalars import integer
-from tilewright.mlir.structured import Operand, generic
+from tilewright.mlir.structured import Operand, converted
 from tilewright.patterns.contraction import Contraction, contractions
 from tilewright.patterns.views import view_of
 from tilewright.schedule.cpu_heuristics import choose_schedules
@@ -50,10 +50,8 @@ _GPU_LINE_BYTES = 128
 def tile_contractions(unit: Unit, _options: Options) -> None:
     affinities, constants = Affinities(unit.op), Constants(unit)
     for contraction in contractions(unit.op):
-        if (
-            any(x in contraction.op.attributes for x in (tags.ATTENTION, tags.DECLINED))
-            or contraction.is_in_loops
-        ):
+        is_taken = any(x in contraction.op.attributes for x in (tags.ATTENTION, tags.DECLINED))
+        if is_taken or contraction.is_in_loops:
             continue
         if contraction.is_quantized:
             _tile_bytes(contraction, constants, affinities)
@@ -92,9 +90,8 @@ def _tile_bytes(op: Contraction, constants: Constants, affinities: Affinities) -
     schedules: Sequence[Schedule[Blocking]]
     if isinstance(processor, Cpu):
         weights = constants.arranged(roles.rhs, (*roles.batch, *roles.n, *roles.k))
-        terms = narrow_terms(
-            weights.reshape(-1, (_run(roles) if op.is_convolution else depth) or 1)
-        )
+        run = _run(roles) if op.is_convolution else depth
+        terms = narrow_terms(weights.reshape(-1, run or 1))
         traits = replace(_describe(op, roles, constants, WORD), narrow_terms=terms)
         schedules, together = choose_schedules(traits, affinities.cpus(op.op)), WORD
     else:
@@ -111,24 +108,21 @@ def _sizes(roles: Roles, has_bytes: bool = False) -> ProblemSizes:
 
 
 def _with_a_run(roles: Roles) -> Roles:
-    """In an image of planes the channels lie far apart, and a window's rows make the runs."""
+    """Reorders K to end in a contiguous loop: the channels, or in planes a window's row."""
     orders = [[*(x for x in roles.k if x != last), last] for last in reversed(roles.k)]
     return next((x for k in orders if _run(x := replace(roles, k=k)) > 1), roles)
 
 
 def _run(roles: Roles) -> int:
-    """How many steps of K lie side by side in the left-hand side."""
+    """Counts the elements along K that lie side by side in the left-hand side."""
     axes = [roles.lhs.axes.index(loop) for loop in roles.k]
     return run_length(view_of(roles.lhs.value, ()), axes)
 
 
 def _takes_pairs(op: Contraction, roles: Roles, constants: Constants, cpu: Cpu) -> bool:
-    """Whether the CPU's dot product of bf16 can read two steps of K as one word."""
-    if (
-        not cpu.vectors.microkernel("bf16")
-        or not _are_both(op, "bf16")
-        or roles.lhs.value in constants
-    ):
+    """Tells whether the CPU's dot product of bf16 can read two elements of K as one word."""
+    is_bf16 = cpu.vectors.microkernel("bf16") and _are_both(op, "bf16")
+    if not is_bf16 or roles.lhs.value in constants:
         return False
     # A table of taps holds the addresses of bytes, so a window's words may start anywhere.
     if _run(roles) % 2 if op.is_convolution else not _lies_in_pairs(roles.lhs, roles.k):
@@ -163,29 +157,17 @@ def _describe(op: Contraction, roles: Roles, constants: Constants, together: int
         element = tensors.element_type(operand.value)
         is_word = together > 1 or isinstance(element, ir.F32Type | ir.F64Type)
         is_quantized = quantization is not None and operand is roles.rhs
-        return Side(
-            extent(operand, loops), order, is_word and not is_quantized, tensors.is_float8(element)
-        )
+        is_plain_word = is_word and not is_quantized
+        return Side(extent(operand, loops), order, is_plain_word, tensors.is_float8(element))
 
     depth = extent(roles.lhs, roles.k)
     run = _run(roles) // together if op.is_convolution else None
     lhs, rhs = side(roles.lhs, roles.m), side(roles.rhs, roles.n)
     is_f16 = _are_both(op, "f16") and quantization is None
-    words, image = (
-        depth and depth // together,
-        _padded_image(roles) if run and together > 1 else None,
-    )
-    return Traits(
-        lhs,
-        rhs,
-        words,
-        run,
-        quantization,
-        together > 1,
-        is_f16,
-        image=image,
-        is_f64=op.is_in_doubles,
-    )
+    words = depth and depth // together
+    image = _padded_image(roles) if run and together > 1 else None
+    traits = Traits(lhs, rhs, words, run, quantization, in_words=together > 1, is_f16=is_f16)
+    return replace(traits, image=image, is_f64=op.is_in_doubles)
 
 
 def _padded_image(roles: Roles) -> PaddedImage | None:
@@ -201,7 +183,8 @@ def _tiled(
     terms: int | None = None,
     is_unsigned: bool = False,
 ) -> ir.Value:
-    """The last two are for bytes."""
+    """Builds the packs, the mmt4d and the unpack. `together` elements of K make one word, and the
+    last two arguments apply to a contraction of bytes."""
     batch, element = [roles.batch] if roles.batch else [], tensors.element_type(roles.result.value)
     tile = [schedules[0].variants[-1].mr, PANEL]
     lhs = _pack(to_matrices(roles.lhs, [*batch, roles.m, roles.k]), tile[0], together)
@@ -227,10 +210,8 @@ def _tiled(
 
 
 def _without_sign(tiles: ir.Value) -> ir.Value:
-    """An mmt4d would extend the sign of a byte."""
-    axes, i16 = tuple(range(tiles.type.rank)), integer(16)
-    result = Operand(tensors.empty(tensors.shape(tiles), i16), axes)
-    wide = generic([Operand(tiles, axes)], result, lambda x, _: arith.extui(i16, x))
+    """Widens unsigned bytes first, since an mmt4d would extend their sign."""
+    wide = converted(tiles, integer(16), lambda x, i16: arith.extui(i16, x))
     attributes.put(wide.owner, tags.ROUNDS, "u8")
     return wide
 

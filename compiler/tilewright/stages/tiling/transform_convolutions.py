@@ -71,7 +71,7 @@ def _forbidding_scheme(unit: Unit) -> str | None:
 
 
 def _recorded_tile(tuning: Choices, targets: Sequence[str], workload: str) -> int | None:
-    """All the CPUs of a file share its weights, so the first that has a record decides."""
+    """Looks up a tuned tile. A file's CPUs share its weights, so the first record decides."""
     chosen = None
     for target in targets:
         if (fields := tuning.schedule(target, workload)) is None:
@@ -87,17 +87,14 @@ def _recorded_tile(tuning: Choices, targets: Sequence[str], workload: str) -> in
 def eligible_convolutions(
     unit: Unit, constants: Constants
 ) -> Iterator[tuple[Contraction, str, int]]:
-    """Each with its name in a tuning log, and its default among `ALGORITHMS`."""
+    """Finds the candidates, each with its name in a tuning log and its default algorithm."""
     if _forbidding_scheme(unit):
         return
     affinities = Affinities(unit.op)
     for contraction in contractions(unit.op):
         cpus = affinities.cpus(contraction.op)
-        if (
-            cpus
-            and (layout := _Layout.of(contraction))
-            and _is_eligible(contraction, layout, constants)
-        ):
+        layout = _Layout.of(contraction) if cpus else None
+        if layout and _is_eligible(contraction, layout, constants):
             sizes = [*tensors.static_shape(contraction.init.value), layout.depth]
             name = f"{CONVOLUTION}{'x'.join(str(size or 'D') for size in sizes)}"
             yield contraction, name, _best_tile(contraction, layout, cpus) or 0
@@ -110,10 +107,10 @@ class _Layout:
     terms: Terms
     shape: list[int]
     deep: int
-    """1 if there are taps along a depth, and else 0."""
+    """The number of axes of taps along a depth, 1 or 0."""
     outer: int
     grouped: int
-    """1 if there are groups, and else 0."""
+    """The number of axes of groups, 1 or 0."""
 
     @staticmethod
     def of(op: Contraction) -> "_Layout | None":
@@ -158,15 +155,15 @@ def _is_eligible(op: Contraction, layout: _Layout, constants: Constants) -> bool
 def _best_tile(op: Contraction, layout: _Layout, cpus: Sequence[Cpu]) -> int | None:
     shape = tensors.static_shape(op.init.value)[-len(layout.terms) :]
     features = op.init.value.type.shape[-1]
-    guessed = estimated_side(layout.shape[-1] * layout.groups)
-    lengths = [side or guessed for side in shape[layout.outer : layout.outer + 2]]
+    typical = estimated_side(layout.shape[-1] * layout.groups)
+    lengths = [side or typical for side in shape[layout.outer : layout.outer + 2]]
     images = math.prod(
-        size or (guessed if at else 1) for at, size in enumerate(shape[: layout.outer])
+        size or (typical if at else 1) for at, size in enumerate(shape[: layout.outer])
     )
     least_rows = _WEIGHT_COST_PER_LANE * cpus[0].vectors.lanes
 
     def cost(tile: int | None) -> float:
-        """In multiply-adds for each pair of channels."""
+        """Estimates the time, in multiply-adds for each pair of channels."""
         rows = images * math.prod(math.ceil(length / (tile or 1)) for length in lengths)
         if tile is None:
             return TAPS**2 * max(rows, least_rows)
@@ -243,8 +240,8 @@ def _recomputed(
     f32, axes, channels = ir.F32Type.get(), tuple(range(tiles.type.rank)), layout.shape[-1]
 
     def choose(value: ir.Value, _old: ir.Value) -> ir.Value:
-        places = list(map(loop_index, axes))
-        outer, (y, i, x, j, *group, feature) = places[: layout.outer], places[layout.outer :]
+        indices = list(map(loop_index, axes))
+        outer, (y, i, x, j, *group, feature) = indices[: layout.outer], indices[layout.outer :]
 
         def add_channel(k: Index, totals: list[ir.Value]) -> list[ir.Value]:
             deep, channel = [(k // channels).value] * layout.deep, (k % channels).value
@@ -284,7 +281,7 @@ def _padded(image: ir.Value, at: int, sides: list[Index]) -> ir.Value:
 def _transform(
     tile: int, matrix: np.ndarray, source: Operand, axes: str, sizes: list[Index]
 ) -> ir.Value:
-    """Applies the matrix from p to i, and from q to j."""
+    """Multiplies by the matrix twice: from the loop p to i, and from q to j."""
     values = ir.DenseElementsAttr.get(np.ascontiguousarray(matrix, np.float32))
     constant = arith.ConstantOp(values.type, values).result
     result = generic(

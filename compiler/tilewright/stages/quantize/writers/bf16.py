@@ -15,11 +15,12 @@ max-pooling and a depthwise convolution read that too.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from tilewright.analysis.affinities import Affinities
 from tilewright.mlir import arith, attributes, ir, ops, tags, tensors
-from tilewright.mlir.structured import Operand, convert_float, generic, number_of
+from tilewright.mlir.structured import Operand, convert_float, converted, number_of
 from tilewright.patterns.contraction import build_contraction
 from tilewright.patterns.views import view_again, view_of
 from tilewright.stages.quantize.copies import LEAST_ELEMENTS, MaxPool, QuantizedCopies
@@ -42,30 +43,27 @@ class Bf16(Writer):
         for layer in layers:
             cpus = affinities.cpus(layer.op)
             in_pairs = bool(cpus and cpus[0].vectors.microkernel("bf16"))
-            if layer.contraction.is_depthwise and not (
-                in_pairs and _is_large_image(Windows.behind(layer.op.operands[0]).source)
-            ):
-                continue
-            is_padded = in_pairs and not self.options.weights and _has_odd_runs(layer)
-            element = "bf16" if in_pairs or not cpus else "f32"
-            yield Choice(
-                layer.op, {"element": element, "in_pairs": in_pairs, "is_padded": is_padded}
-            )
+            reads_image = in_pairs and _is_large_image(Windows.behind(layer.op.operands[0]).source)
+            if reads_image or not layer.contraction.is_depthwise:
+                kind = "pairs" if in_pairs else "f32" if cpus else "bf16"
+                is_padded = in_pairs and not self.options.weights and _has_odd_runs(layer)
+                yield Choice(layer.op, {"activations": kind, "is_padded": is_padded})
 
     def write(self, assigned: Assigned) -> None:
-        copies, roundings = QuantizedCopies(), dict[tuple[str, bool], _Rounding]()
+        copies, bf16, f32 = QuantizedCopies(), ir.BF16Type.get(), ir.F32Type.get()
+        roundings = {
+            "pairs": _Rounding(self.constants, bf16, copies),
+            "bf16": _Rounding(self.constants, bf16),
+            "f32": _Rounding(self.constants, f32),
+        }
         for op, fields in assigned:
-            layer, element = Layer.of(op, self.constants), fields["element"]
-            new = _Rounding(self.constants, element, copies if fields["in_pairs"] else None)
-            rounding, old = (
-                roundings.setdefault((element, fields["in_pairs"]), new),
-                layer.contraction,
-            )
+            layer, rounding = Layer.of(op, self.constants), roundings[fields["activations"]]
+            old = layer.contraction
             with ops.before(op):
                 lhs, rhs = _with_even_runs(layer) if fields["is_padded"] else (old.lhs, old.rhs)
                 lhs = Operand(rounding.of(lhs.value), lhs.axes)
                 rhs = rhs if old.is_depthwise else Operand(rounding.of(rhs.value), rhs.axes)
-                ops.replace(op, [build_contraction(lhs, rhs, old.init.axes, ir.F32Type.get())])
+                ops.replace(op, [build_contraction(lhs, rhs, old.init.axes, f32)])
         copies.replace_floats(self.unit.op, self.options)
 
 
@@ -87,18 +85,15 @@ def _is_large_image(value: ir.Value) -> bool:
     return ops.producer(value) is not None and len(sizes) > 2 and math.prod(sizes) >= LEAST_ELEMENTS
 
 
-def _converted(value: ir.Value, element: ir.Type) -> ir.Value:
-    axes = tuple(range(value.type.rank))
-    result = Operand(tensors.empty(tensors.shape(value), element), axes)
-    return generic([Operand(value, axes)], result, lambda x, _: _round(x, element))
-
-
+@dataclass
 class _Rounding:
     """Rounds each tensor once, to values of bf16 that an activation holds in the type `element`."""
 
-    def __init__(self, constants: Constants, element: str, copies: QuantizedCopies | None) -> None:
-        self._constants, self._element, self._copies = constants, ir.Type.parse(element), copies
-        self._done: dict[ir.Value, ir.Value] = {}
+    constants: Constants
+    element: ir.Type
+    copies: QuantizedCopies | None = None
+    """The collector of large images' copies, where those may replace the floats."""
+    _done: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
     def of(self, value: ir.Value) -> ir.Value:
         bf16 = ir.BF16Type.get()
@@ -114,28 +109,28 @@ class _Rounding:
                 self._done[base] = self._rounded(base)
         rounded = self._done[base]
         for op in chain:
-            rounded = view_again(op, rounded, partial(_round, element=self._element))
+            rounded = view_again(op, rounded, partial(_round, element=self.element))
         return rounded
 
     def _rounded(self, value: ir.Value) -> ir.Value:
-        if value in (constants := self._constants):
+        if value in (constants := self.constants):
             name = f"{constants.name(value)}.bf16"
             copy = constants.load(name, constants.values(value), ir.BF16Type.get())
             if scheme := constants.declaration(value).attributes.get(tags.SCHEME):  # of `weights`
                 constants.declaration(copy).attributes[tags.SCHEME] = scheme
             return copy
         is_f32 = isinstance(tensors.element_type(value), ir.F32Type)
-        pool = MaxPool.behind(value) if is_f32 and isinstance(self._element, ir.BF16Type) else None
+        pool = MaxPool.behind(value) if is_f32 and isinstance(self.element, ir.BF16Type) else None
         if pool and _is_large_image(pool.windows.source):
             with ops.before(pool.op.op):
                 pooled = pool.of(self.of(pool.windows.source), -math.inf, ir.F32Type.get())
-                narrow = _converted(pooled, self._element)
-                value.replace_all_uses_with(wide := _converted(narrow, ir.F32Type.get()))
+                narrow = converted(pooled, self.element)
+                value.replace_all_uses_with(wide := converted(narrow, ir.F32Type.get()))
             return self._done.setdefault(wide, narrow)
-        rounded = _converted(value, self._element)
+        rounded = converted(value, self.element, _round)
         attributes.put(rounded.owner, tags.APPROXIMATES, True)
-        if self._copies and _is_large_image(rounded):
-            self._copies.add(rounded, partial(_converted, rounded))
+        if self.copies and _is_large_image(rounded):
+            self.copies.add(rounded, partial(converted, rounded))
         return rounded
 
 

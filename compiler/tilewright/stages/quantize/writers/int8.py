@@ -15,6 +15,7 @@ rounding then joins the kernel that computes %x.
 
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from tilewright.core.errors import PrecisionWarning
@@ -68,11 +69,10 @@ class Int8(Writer):
         may_saturate = any(x.cpu.vectors.for_bytes().narrow_terms for x in self.targets.cpus)
         params = Parameters.plain(first.size((*first.groups, *first.depth)))
         if seen:
-            params, estimate = parameters.best_parameters(
-                seen, exact, True, not image, may_saturate
-            )
+            best = partial(parameters.best_parameters, seen, exact, may_saturate=may_saturate)
+            params, estimate = best(is_fixed=True, may_shift=not image)
             if not image and estimate > _NEGLIGIBLE:
-                by_rows, least = parameters.best_parameters(seen, exact, False, True, may_saturate)
+                by_rows, least = best(is_fixed=False, may_shift=True)
                 params = by_rows if estimate > _AS_ACCURATE * least else params
         shared: dict[str, Any] = {"batch": image and _batch(image), **vars(params)}
         summary = f"int8, a scale for each {'image' if image else 'row'} at run time"
@@ -142,6 +142,5 @@ def _batch(layer: Layer) -> Axes:
     """Returns the image's first axis if it is a batch, along which no window slides."""
     copy = as_copy(layer.windows.views[-1])
     assert copy is not None
-    sizes = zip(copy[1], layer.source.value.type.shape, strict=True)
-    still = [at for at, (terms, size) in enumerate(sizes) if [*terms.values()] == [1] and size != 1]
-    return tuple(at for at in still if at not in layer.channels and at == 0)
+    is_still = [*copy[1][0].values()] == [1] and layer.source.value.type.shape[0] != 1
+    return (0,) if is_still and 0 not in layer.channels else ()
