@@ -34,7 +34,7 @@ _TITLES = {_MATRIX: "matrix-unit"}
 
 
 class Access(StrEnum):
-    """How the register tile reads an operand. The values are those of a tuning log."""
+    """The way in which the register tile reads an operand. Tuning logs store the values."""
 
     IN_PLACE = "in-place"
     PACKED_PER_BLOCK = "staged"
@@ -52,7 +52,7 @@ class Access(StrEnum):
 
 
 class Fetch(StrEnum):
-    """What tiles prefetch for later tiles, where an operand is reused too little to hide a miss."""
+    """The block that tiles prefetch for later ones, if it is reused too little to hide a miss."""
 
     NOTHING = "nothing"
     NEXT_ROWS = "next-rows"
@@ -65,7 +65,7 @@ class Fetch(StrEnum):
 
 @dataclass(frozen=True)
 class _OnCpu(Blocking):
-    """What all kinds of variant have. The defaults describe a tile in vector registers."""
+    """The base of all kinds of variant. The defaults describe a tile in vector registers."""
 
     k_step: ClassVar = 1
     """The steps of K that a tile loads at once. Zeros pad its operands to a multiple of this."""
@@ -228,7 +228,7 @@ class Dot(_OnCpu):
 
 @dataclass(frozen=True, kw_only=True)
 class PackedOnce(_OnCpu):
-    """Outer products of whole rows, which stay in the scratch while packed weights stream past.
+    """A tile of outer products whose rows stay in the scratch while packed weights stream past.
 
     `kc` is all of K, so computing the rows can include a norm, or a rounding to integers.
     """

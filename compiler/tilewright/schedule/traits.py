@@ -33,7 +33,7 @@ class Side:
     is_word: bool
     """Whether a tile can multiply its elements as they are: f32, packed words, or Arm's f16."""
     is_float8: bool = False
-    """Whether it is float8, which widens slowly, so all but the single-row variant pack it."""
+    """Whether the elements are float8, which widens slowly and so is packed for many rows."""
 
     @property
     def is_ready(self) -> bool:

@@ -14,7 +14,7 @@ CONVOLUTION = "convolution3x3_"
 
 
 class TuningWarning(UserWarning):
-    """Some of a tuning log does not apply, or some of a model has no record in it."""
+    """A warning that part of a tuning log does not apply, or that a kernel has no record in it."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tilewright.targets.table import KIB, MAX_SCRATCH_BYTES, Cpu
 
 @dataclass(frozen=True)
 class Costs:
-    """Prices in cycles of one core. An instruction is one on a whole register."""
+    """A processor's prices, in cycles of one core. An instruction takes a whole register."""
 
     lanes: int
     """The number of f32 elements in a register."""

@@ -31,7 +31,7 @@ class Gpu(GpuInfo):
     is_software: bool = False
     """Whether a CPU emulates it. Loading a long kernel then takes longer than running it."""
     matrix_units: tuple[str, ...] = ()
-    """Names from `MATRIX_UNITS`. The first takes tiles of any size, and the last is the fastest."""
+    """The names of its `MATRIX_UNITS`. The first takes any tile, and the last is the fastest."""
     isa: str = "spirv:v1.6,cap:Shader"
     """The version of the instruction set, in IREE's spelling."""
 

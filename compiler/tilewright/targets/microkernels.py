@@ -26,7 +26,7 @@ class Microkernel:
     widening: str | None = None
     """A second intrinsic, which adds up the pairs of i16 that the first leaves."""
     is_unsigned: bool = False
-    """Whether it reads integer weights without a sign."""
+    """Whether the instruction reads integer weights as unsigned."""
     may_saturate: bool = False
     """Whether two neighbours in a row must sum to 128 at most: 255 times that fits 16 bits."""
     temporaries: int = 0
@@ -38,7 +38,7 @@ class Microkernel:
     single: "Microkernel | None" = None
     """The microkernel that takes one word, for what is too small for several `words`."""
     is_on_matrix_unit: bool = False
-    """Whether it works on registers of `TILE_ROWS` rows, such as AMX tiles, and not on vectors."""
+    """Whether the instruction takes registers of `TILE_ROWS` rows, such as AMX tiles."""
 
     @property
     def on_vectors(self) -> "Microkernel":

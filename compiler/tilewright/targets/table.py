@@ -26,8 +26,8 @@ CACHE_LINE = 64
 LINE_OF_F32 = CACHE_LINE // 4
 
 MAX_SCRATCH_BYTES = 1 << 20
-"""Scratch is capped by what stock IREE gives a worker, which is the size of its L2. Beyond this
-size the blocks gain nothing, and a program would only run on fewer machines."""
+"""The most scratch for a worker. Stock IREE grants only the size of the machine's L2, so larger
+blocks, which gain nothing, would only make a program run on fewer machines."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class VectorUnit:
     """The number of f32 elements in a register."""
     registers: int
     instructions: tuple[str, ...] = ()
-    """LLVM's intrinsics for the microkernels that it has beside plain multiply-adds."""
+    """LLVM's intrinsics for the unit's microkernels, beside plain multiply-adds."""
 
     def __post_init__(self) -> None:
         if self.lanes not in (4, 8, 16) or self.registers < 16:

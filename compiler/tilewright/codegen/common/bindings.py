@@ -38,7 +38,7 @@ class Word:
 
 
 class Bindings:
-    """Loads each binding and constant at the top of the kernel, when it is first asked for."""
+    """A kernel's buffers and constants. Each is loaded at its top when first asked for."""
 
     ANY_LENGTH = 1 << 48
     """The length in every buffer's type. Indexing a buffer of rank 1 does not depend on it."""
@@ -71,7 +71,7 @@ class Bindings:
 
     @property
     def has_cheap_extremes(self) -> bool:
-        """Whether one instruction gives the maximum of floats and keeps a NaN. x86 has none."""
+        """Whether one instruction takes the maximum of floats and keeps a NaN. x86 has none."""
         return self._cpu is None or self._cpu.architecture != "x86_64"
 
     @cached_property

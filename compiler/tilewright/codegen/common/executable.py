@@ -72,7 +72,7 @@ class Executable:
 
 
 class Launcher(Protocol):
-    """What differs between the CPU and a GPU in how a kernel becomes an executable."""
+    """The steps from a kernel to an executable that differ between the CPU and a GPU."""
 
     @property
     def kernel(self) -> Kernel: ...

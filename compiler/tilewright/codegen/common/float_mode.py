@@ -34,7 +34,7 @@ _REGISTERS = {"x86_64": _Register(0x1F80, 0x8040, 0x3F), "aarch64": _Register(0,
 
 
 def is_worth_flushing(steps: int | None) -> bool:
-    """Whether so many vector multiply-adds hide a switch of the mode. None is a dynamic count."""
+    """Tells whether `steps` vector multiply-adds hide a switch of mode. None is dynamic."""
     return steps is None or steps >= _LEAST_FLUSHED_STEPS
 
 

@@ -88,7 +88,7 @@ class Matrix:
         return replace(self, rows=self.columns, columns=self.rows)
 
     def is_ragged(self, width: int) -> bool:
-        """Whether the last run of columns may be short, with no padding behind it."""
+        """Tells whether the last run of columns may be short, with no padding behind it."""
         return not self.columns.is_tiled and self.columns.extent.factor % width != 0
 
     def row(self, index: IndexLike, skip: int = 0) -> Row:

@@ -21,7 +21,7 @@ ELEMENTS_PER_WORKGROUP = 8192
 _JOBS_PER_WORKER = 4
 # Loading a block of the right-hand side into L2 is negligible once this many tiles of rows use it.
 _TILES_PER_BLOCK = 8
-# The fewest rows for a workgroup that packs them once. Multiplying so many by a weight takes
+# The fewest rows for a workgroup that packs them once. Multiplying them by a weight takes
 # several times as long as loading it. Quantized weights are smaller, and load sooner.
 _LEAST_FLOAT_ROWS, _LEAST_INTEGER_ROWS = 64, 32
 # With a larger batch than this, a workgroup loops over several matrices. IREE counts the workgroups

@@ -271,7 +271,7 @@ class Point:
         return arith.cmpi(arith.CmpIPredicate.ult, position.value, end.value)
 
     def _is_aligned(self, limit: Limit, row: Row, run: Run) -> bool:
-        """Whether neither end of the limit can fall inside a vector."""
+        """Tells whether neither end of the limit can fall inside a vector."""
         steps = (step for axis, step in limit.position.terms if axis not in self.lanes)
         edges = (limit.end, *limit.position.offsets, *steps)
         is_plain = row.columns.stride == ONE and row.scattered is None

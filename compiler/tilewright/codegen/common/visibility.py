@@ -81,7 +81,7 @@ class Visibility:
 
 
 def shown(point: Point, op: Attention, is_strict: emit.Condition) -> ir.Value:
-    """Whether all the masks let the keys at the point through, or a bias overrides them."""
+    """Tests whether all the masks show the keys at the point, or a bias overrides them."""
     seen = reduce(arith.andi, (_shown_by(point, each, is_strict) for each in op.masks))
     biases = (vectors.to_f32(point.vector(each)) for each in exposed_biases(op))
     return reduce(arith.ori, map(is_extreme, biases), seen)

@@ -181,7 +181,7 @@ class FourierKernel:
                 )
 
     def _is_along(self, point: Point, parts: Sequence[Node]) -> bool:
-        """Whether fewer of the source's loads are gathers along a line than across the lines."""
+        """Tells whether vectors along a line need fewer gathers than vectors across the lines."""
         addresses = [each.address for each in everything(parts) if isinstance(each, Load)]
 
         def gathers(loop: Loop) -> int:

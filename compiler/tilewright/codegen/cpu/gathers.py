@@ -69,7 +69,7 @@ def prefetch_in_segment(point: Point, level: Level) -> None:
 
 
 def _is_far_lookup(load: Load) -> bool:
-    """Whether a load reads a large table at an index from data that is cheap to recompute."""
+    """Tells whether a load reads a large table, at an index from data that is cheap to redo."""
     index = list(everything(indices_of([load.address])))
     is_cheap = len(index) <= _MOST_NODES and not any(isinstance(x, Reduction) for x in index)
     is_from_data = any(isinstance(each, Load) for each in index)

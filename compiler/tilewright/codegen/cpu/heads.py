@@ -147,7 +147,7 @@ Head: TypeAlias = ContractionHead | WinogradHead
 
 
 def _is_row_major(epilogue: Epilogue, order: Sequence[Hashable]) -> bool:
-    """Whether every result has these axes in this order, and otherwise only units."""
+    """Tells whether every result has these axes in this order, beside axes of size 1."""
     return all(Operand(*each).moving == list(order) for each in epilogue.results.items())
 
 

@@ -67,7 +67,7 @@ class Lookahead:
 
 @dataclass(frozen=True)
 class SecondHalf:
-    """Fetches the second half of the tile's own steps of K, at half the pace of its loop."""
+    """A prefetch of the second half of the tile's own steps of K, at half its loop's pace."""
 
     block: Block
 

@@ -98,7 +98,7 @@ class LoopNest:
     """A second scratch and its start, for a variant that packs f16."""
     table: TapTable | None = None
     is_first_turn: emit.Condition = True
-    """Whether these are the first of the blocks of rows that the workgroup takes in turn."""
+    """Whether `rows` are the first of the blocks of rows that the workgroup takes in turn."""
     last_row: Index | None = None
     """The last row of the whole workgroup, if `rows` are only those of one turn."""
 

@@ -79,17 +79,17 @@ class Problem:
         return self.image.row_at(position) if self.image else (position, True)
 
     def has_remainder(self, variant: CpuVariant) -> bool:
-        """Whether a block of K can end inside the steps that a tile loads at once."""
+        """Tells whether a block of K can end inside the steps that a tile loads at once."""
         return math.gcd(self.depth.factor, variant.kc) % variant.k_step != 0
 
     def packs_halves(self, variant: CpuVariant) -> bool:
-        """Whether the right-hand side is packed as f16, which the CPU multiplies as it is."""
+        """Tells whether the right-hand side is packed as f16, which the CPU multiplies."""
         elements = {str(each.element) for each in (self.lhs, *self.contractions.values())}
         is_direct = variant.lhs in (Access.IN_PLACE, Access.INDIRECT)
         is_native = elements == {"f16"} and self.unit.microkernel("f16") is not None
         return variant.rhs is Access.PACKED_PER_BLOCK and is_direct and is_native
 
     def keeps_accumulators(self, variant: CpuVariant) -> bool:
-        """Whether the scratch must hold the accumulators of a whole block, not just one tile's."""
+        """Tells whether the scratch must hold a whole block's accumulators, not one tile's."""
         depth = self.depth.static
         return len(self.contractions) > 1 or depth is None or depth > variant.kc

@@ -14,7 +14,7 @@ from tilewright.schedule.traits import CHAINS
 
 @dataclass(frozen=True)
 class RowTiles:
-    """Evens out the last two tiles where the last would be too low.
+    """A workgroup's tiles of rows. The last two are evened out if the last would be too low.
 
     A tile needs `CHAINS` independent accumulators to keep the multiply-add units busy. If the rows
     that are left over give fewer, the tile before gives up some of its rows. With

@@ -63,7 +63,7 @@ class Windows:
         return replace(self, shape=[sides.get(*each) for each in enumerate(self.shape)], taps=())
 
     def cuts(self, bound: Strides) -> bool:
-        """Whether the bound can fall inside a run."""
+        """Tells whether a bound of the image can fall inside a tap's contiguous run."""
         return self.run_axis is not None and not bound.axes[self.run_axis].is_constant
 
     @property

@@ -17,7 +17,7 @@ from tilewright.targets.microkernels import Microkernel
 
 @dataclass(frozen=True)
 class TileEmitter:
-    """Emits outer products in vector registers. The other kinds override what differs."""
+    """The emitter of outer products in vector registers. Other kinds override what differs."""
 
     variant: CpuVariant
     microkernel: Microkernel | None

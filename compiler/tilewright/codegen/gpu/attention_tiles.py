@@ -35,7 +35,7 @@ _QUADS_IN_FLIGHT = 16
 
 @dataclass(frozen=True)
 class AttentionTile(ABC):
-    """Some queries of one head, from `row`, and some of their features, from `column`."""
+    """A workgroup's queries of one head, from `row`, and their features, from `column`."""
 
     op: Attention
     epilogue: Epilogue
@@ -53,7 +53,7 @@ class AttentionTile(ABC):
     def generate(self) -> None: ...
 
     def sees_all(self) -> emit.Condition:
-        """Whether no key may be skipped. Every thread of the workgroup gets the same answer."""
+        """Tests whether no key may be skipped. All the workgroup's threads agree on it."""
         op, point = self.op, self.point
         if (guard := guard_of(op)) is None:
             return not skips_without_search(op)
@@ -117,7 +117,7 @@ class _BlockByBlock(AttentionTile):
 
     @abstractmethod
     def sees_any(self, start: Index, largest: ir.Value) -> ir.Value:
-        """Whether this thread needs the block of keys."""
+        """Tests whether this thread needs the block of keys that begins at `start`."""
 
     @abstractmethod
     def take_block(self, start: Index, state: list[ir.Value]) -> list[ir.Value]: ...

@@ -38,7 +38,7 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Elements:
-    """Any tensor that a point can compute: a view, a window with padding, or packed panels."""
+    """A source for any tensor that a point can compute: a view, a window, or packed panels."""
 
     point: Point
     operand: Operand
@@ -106,7 +106,7 @@ class Elements:
 
 @dataclass(frozen=True)
 class QuantizedSource:
-    """Quantized weights. They are multiplied in f32, so the other operand is not rounded."""
+    """A source of quantized weights, decoded to f32, so the other operand is not rounded."""
 
     words: Elements
     scales: Elements

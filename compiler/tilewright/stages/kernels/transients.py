@@ -52,7 +52,7 @@ def _most_alive(results: Sequence[ir.Value], order: dict[ir.Operation, int]) -> 
 
 
 def _is_known_at_start(value: ir.Value) -> bool:
-    """Whether a value is computed from the sizes of the arguments alone."""
+    """Tells whether a value is computed from the sizes of the arguments alone."""
     pending, seen = [value], {value}
     while pending:
         op = ops.producer(pending.pop())

@@ -46,7 +46,7 @@ def _readers(value: ir.Value, writer: ir.Operation) -> Iterator[ir.Operation]:
 
 
 def _feeds(op: ir.Operation, writer: ir.Operation) -> bool:
-    """Whether the writer needs the operation's results, and so follows it in any case."""
+    """Tells whether the writer needs the operation's results, and so follows it anyway."""
     pending, seen = [op], {op}
     while pending:
         users = {user for result in pending.pop().results for user in ops.users(result)}

@@ -42,7 +42,7 @@ _CUDA_HOST = "x86_64"
 
 
 def has_native_code(targets: Targets) -> bool:
-    """Whether all runs on CPUs or all on CUDA. Any other program runs through IREE's runtime."""
+    """Tells whether a program is all on CPUs or all on CUDA. IREE's runtime runs the others."""
     return targets.gpu is None or (targets.gpu.api == CUDA and targets.host is None)
 
 
