@@ -7,7 +7,7 @@ import numpy as np
 from tilewright_runtime.dtypes import DType
 from tilewright_runtime.format.signature import Signature
 from tilewright_runtime.format.sizes import evaluate, names_in
-from tilewright_runtime.tensors import aligned_empty
+from tilewright_runtime.tensors import aligned_copy
 
 EXAMPLE_SIZE = 24
 """The size of a dynamic dimension. All share it, since any two may have to be equal, and it has
@@ -16,9 +16,7 @@ many divisors, since a model may split one."""
 
 def aligned(values: np.ndarray) -> np.ndarray:
     """Returns a copy that a program reads in place."""
-    array = aligned_empty(values.shape, values.dtype.newbyteorder("="))
-    array[...] = values
-    return array
+    return aligned_copy(values, values.dtype.newbyteorder("="))
 
 
 def random_array(dtype: DType, shape: Sequence[int], seed: int) -> np.ndarray:

@@ -112,6 +112,12 @@ def test_a_request_that_loses_its_stream_while_paused_starts_over_unharmed():
     assert simulation.run([paused, other]) == expected
 
 
+def test_the_planner_forgets_the_requests_that_have_ended():
+    simulation = Simulation(*CACHES["batched"])
+    simulation.run(requests := [Request(strategy([1], 1, 2), 1, at + 1) for at in range(30)])
+    assert len(simulation.planner._own) <= 3 < len(requests)
+
+
 def test_a_strategy_may_go_on_after_its_beams_have_filled_the_cache():
     def falling_back():
         with pytest.raises(CacheFull, match="have filled the cache's 12 slots"):

@@ -114,7 +114,9 @@ class Planner:
 
     def _take_stream(self, request: Request, running: Sequence[Request]) -> int:
         """Gives the request a free stream, or else that of a request which is not running."""
-        owners = {pages.stream: each for each, pages in self._own.items() if not each.is_done}
+        for ended in [each for each in self._own if each.is_done]:
+            del self._own[ended]
+        owners = {pages.stream: each for each, pages in self._own.items()}
         streams = (x for x in range(self._paging.streams) if owners.get(x) not in running)
         if (stream := min(streams, key=owners.__contains__)) in owners:
             del self._own[owners[stream]]

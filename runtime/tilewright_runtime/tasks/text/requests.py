@@ -52,7 +52,7 @@ class Request:
 
     @property
     def is_done(self) -> bool:
-        return not self.sequences
+        return self.error is not None or not self.sequences
 
     @property
     def waiting(self) -> list[TokenSequence]:
@@ -72,7 +72,7 @@ class Request:
         self._resume(self._strategy.throw, error)
 
     def fail(self, error: Error) -> None:
-        self.error, self.sequences = error, []
+        self.error = error
 
     def interrupt(self) -> None:
         """Fails a request that Ctrl-C has caught in an update, and that may so have lost tokens."""
