@@ -52,7 +52,7 @@ class Run:
 
     folder: Path
     only: Sequence[str] = ()
-    """If not empty, the run takes only the cases whose name starts with one of these."""
+    """The starts of the names of the cases to take. Without any, the run takes all."""
     is_smoke_test: bool = False
 
     def files(self) -> Files:
