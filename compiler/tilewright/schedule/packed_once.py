@@ -58,16 +58,8 @@ class PackedRows:
 
     def many_rows_variant(self, mr: int, nr: int, columns: int, scratch_bytes: int) -> PackedOnce:
         mc, nc = self.fitting(scratch_bytes) // mr * mr, math.ceil(columns / nr) * nr
-        return PackedOnce(
-            mr,
-            nr,
-            mc,
-            nc,
-            self.depth,
-            jobs_per_worker=2,
-            row_type=self.row_type,
-            fetch=Fetch.NEXT_PANEL,
-        )
+        blocks, fetch = (mr, nr, mc, nc, self.depth), Fetch.NEXT_PANEL
+        return PackedOnce(*blocks, jobs_per_worker=2, row_type=self.row_type, fetch=fetch)
 
 
 def integer_rows(weights: Quantization, cpu: Cpu) -> RowType:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tilewright.codegen.common import vectors
 from tilewright.mlir import arith, ir, memref, tensors
 from tilewright.mlir.emit import Index, IndexLike
+from tilewright.mlir.procedures import pointer_type
 from tilewright.mlir.scalars import integer
 
 # In the constant indices of `llvm.getelementptr`, this stands for an operand.
@@ -20,7 +21,7 @@ class Pointer:
 
     @staticmethod
     def at(address: ir.Value, element: ir.Type) -> Pointer:
-        return Pointer(_llvm("inttoptr", _pointer_type(), address), element)
+        return Pointer(_llvm("inttoptr", pointer_type(), address), element)
 
     @staticmethod
     def to(buffer: ir.Value) -> Pointer:
@@ -44,7 +45,7 @@ class Pointer:
         distance = arith.index_cast(integer(64), Index(elements).value)
         moved = _llvm(
             "getelementptr",
-            _pointer_type(),
+            pointer_type(),
             self.value,
             distance,
             elem_type=ir.TypeAttr.get(self._bits),
@@ -75,10 +76,6 @@ class Pointer:
     @property
     def _alignment(self) -> ir.Attribute:
         return ir.IntegerAttr.get(integer(64), min(4, tensors.byte_width(self.element)))
-
-
-def _pointer_type() -> ir.Type:
-    return ir.Type.parse("!llvm.ptr")
 
 
 def _llvm(name: str, result: ir.Type, *operands: ir.Value, **settings: ir.Attribute) -> ir.Value:

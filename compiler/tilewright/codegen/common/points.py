@@ -208,11 +208,9 @@ class Point:
             return condition
         if self.run.is_masked:
             condition = arith.andi(condition, self.run.mask())
-        return (
-            vectors.any_lane(condition)
-            if self.bindings.unit
-            else reduce(arith.ori, vectors.lanes_of(condition))
-        )
+        if self.bindings.unit:
+            return vectors.any_lane(condition)
+        return reduce(arith.ori, vectors.lanes_of(condition))
 
     def _write_one(self, store: Store, buffer: ir.Value, address: Index, value: ir.Value) -> None:
         if store.combine is not None:
@@ -311,10 +309,8 @@ class Point:
                 )
             case Constant():
                 is_integer = isinstance(node.value, int)
-                return arith.constant(
-                    node.type,
-                    ir.IntegerAttr.get(node.type, node.value) if is_integer else node.value,
-                )
+                value = ir.IntegerAttr.get(node.type, node.value) if is_integer else node.value
+                return arith.constant(node.type, value)
             case Load():
                 return self._load(node)
             case Given():
@@ -381,18 +377,14 @@ class Point:
             def blended() -> ir.Value:
                 return arith.select(mask, self.spread(point.value(node.inside)), other)
 
-            if (
-                not self.bindings.unit
-                or len([*postorder([node.inside], self._known)]) <= _WORTH_A_BRANCH
-            ):
+            nodes = len([*postorder([node.inside], self._known)])
+            if not self.bindings.unit or nodes <= _WORTH_A_BRANCH:
                 return blended()
             return emit.choose(vectors.any_lane(mask), blended, lambda: other, of)
 
-        return (
-            emit.choose(reduce(arith.andi, conditions), inside, outside, of)
-            if conditions
-            else inside()
-        )
+        if not conditions:
+            return inside()
+        return emit.choose(reduce(arith.andi, conditions), inside, outside, of)
 
     def _choose_rarely(self, node: Rare) -> ir.Value:
         condition, usual = self._known[node.condition], self._like(node, self._known[node.usual])
@@ -402,12 +394,8 @@ class Point:
             return operations.apply(self.bindings, "arith.select", node.type, operands)
 
         is_taken = self._in_any_lane(arith.xori(condition, vectors.constant(1, condition)))
-        return emit.choose(
-            vectors.rarely(is_taken) if self.bindings.unit else is_taken,
-            blended,
-            lambda: usual,
-            usual.type,
-        )
+        is_taken = vectors.rarely(is_taken) if self.bindings.unit else is_taken
+        return emit.choose(is_taken, blended, lambda: usual, usual.type)
 
     def _reduce(self, node: Reduction, axes: Sequence[Hashable], total_: ir.Value) -> ir.Value:
         """Runs a reduction in plain loops, where no schedule has given it others."""

@@ -175,10 +175,8 @@ class FourierKernel:
             return
         for lane in emit.loop(0, run.valid or self.width):
             for part in runs(Index(0), Index(length), self.width, length % self.width != 0):
-                yield (
-                    point.at(_LINES, run.start + lane).at(_ALONG, part),
-                    area.at(part.start) + lane * 2,
-                )
+                here = point.at(_LINES, run.start + lane).at(_ALONG, part)
+                yield here, area.at(part.start) + lane * 2
 
     def _is_along(self, point: Point, parts: Sequence[Node]) -> bool:
         """Tells whether vectors along a line need fewer gathers than vectors across the lines."""
@@ -206,10 +204,7 @@ class FourierKernel:
                     first = area.at(block) + index * 2
                     operands = [first + step * k for k in range(radix)]
                     head, *rest = butterfly(list(map(area.load, operands)))
-                    results = [
-                        head,
-                        *(x * twiddle for x, twiddle in zip(rest, twiddles, strict=True)),
-                    ]
+                    results = [head, *map(Complex.__mul__, rest, twiddles)]
                     for at, each in zip(operands, results, strict=True):
                         area.store(at, each)
             span = stride
@@ -233,10 +228,5 @@ def _blocks(
         return
     radix, *rest = factors
     for digit in emit.loop(0, radix):
-        yield from _blocks(
-            rest,
-            span // radix,
-            start + digit * (span // radix),
-            frequency + digit * step,
-            step * radix,
-        )
+        first, lowest = start + digit * (span // radix), frequency + digit * step
+        yield from _blocks(rest, span // radix, first, lowest, step * radix)

@@ -60,11 +60,8 @@ class NestEmitter:
                     point, inner
                 )
             return
-        staged = (
-            self.transposer.stage(point, level, span)
-            if self.transposer and level.transposed
-            else None
-        )
+        transposer = self.transposer if level.transposed else None
+        staged = transposer.stage(point, level, span) if transposer else None
 
         def finish(here: Point) -> Totals:
             self._work(here, level)
@@ -223,14 +220,8 @@ class NestEmitter:
             not inner and not level.bundles and (count or 0) * len(level.steps) <= _UNROLLED_NODES
         )
         is_exact = all(each.factors[0].type == each.type for each in bundle.reductions)
-        if (
-            count
-            and start is not None
-            and is_small
-            and is_exact
-            and not level.vectors
-            and count <= _UNROLLED_TAPS
-        ):
+        is_short = is_small and not level.vectors and (count or 0) <= _UNROLLED_TAPS
+        if count and start is not None and is_short and is_exact:
             for tap in range(start, start + count):
                 totals = iterate(point.at(level.loop, Index(tap)), totals)
             return totals

@@ -45,11 +45,8 @@ class Owner:
         def note(at: Index, counts: list[ir.Value]) -> list[ir.Value]:
             row = vectors.as_index(point.at(self.loop, at).value(self.row))
             memref.store(vectors.as_words(at.value), buffer, [(first + Index(counts[0])).value])
-            return [
-                (
-                    Index(counts[0]) + emit.select(row - self.rows.start < self.rows.length, 1, 0)
-                ).value
-            ]
+            is_own = row - self.rows.start < self.rows.length
+            return [(Index(counts[0]) + emit.select(is_own, 1, 0)).value]
 
         def listed(number: Index) -> Index:
             return vectors.as_index(memref.load(buffer, [(first + number).value]))

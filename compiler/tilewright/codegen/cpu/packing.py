@@ -223,11 +223,8 @@ def _interleave_pairs(block: Block, packed: Matrix, unit: VectorUnit) -> None:
             packed.transposed.row(step).store(Run(run.start - rows.start, lanes), words)
 
     whole, used = depth.length // 2, depth.length.ceildiv(2)
-    for count, first, end in (
-        (2, Index(0), whole),
-        (1, whole, used),
-        (0, used, used.ceildiv(PANEL) * PANEL),
-    ):
+    padded = used.ceildiv(PANEL) * PANEL
+    for count, first, end in ((2, Index(0), whole), (1, whole, used), (0, used, padded)):
         for step in emit.loop(first, end):
             move(step, count)
 

@@ -143,11 +143,7 @@ class TapTable:
         distance = moved(view.address) * tensors.byte_width(self._element)
         addresses = arith.addi(addresses, _splat(distance, 64))
         inside = [
-            arith.cmpi(
-                arith.CmpIPredicate.ult,
-                arith.addi(corner, _splat(moved(strides))),
-                _splat(limit.evaluate(self._sizes)),
-            )
+            self._is_within(corner, moved(strides), limit)
             for corner, (strides, limit) in zip(corners, view.bounds, strict=True)
             if not windows.cuts(strides)
         ]
@@ -162,11 +158,7 @@ class TapTable:
         def is_inside(step: int) -> ir.Value:
             """Tests for each position whether this element of its run lies inside the image."""
             tests = [
-                arith.cmpi(
-                    arith.CmpIPredicate.ult,
-                    arith.addi(corner, _splat(self._stride(bound, windows.run_axis or 0) * step)),
-                    _splat(limit.evaluate(self._sizes)),
-                )
+                self._is_within(corner, self._stride(bound, windows.run_axis or 0) * step, limit)
                 for corner, (bound, limit) in zip(corners, windows.view.bounds, strict=True)
                 if windows.cuts(bound)
             ]
@@ -190,6 +182,10 @@ class TapTable:
                         )
                         patch.plus(step).store(Pointer.at(chosen, self._element).load())
                     self._entries.plus(entry).store(patch.address)
+
+    def _is_within(self, corners: ir.Value, step: Index, limit: Extent) -> ir.Value:
+        moved = arith.addi(corners, _splat(step))
+        return arith.cmpi(arith.CmpIPredicate.ult, moved, _splat(limit.evaluate(self._sizes)))
 
     def _stride(self, strides: Strides, axis: int) -> Index:
         return (strides.axes[axis].stride or ONE).evaluate(self._sizes)

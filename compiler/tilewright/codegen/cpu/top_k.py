@@ -136,7 +136,7 @@ class TopKKernel:
             return emit.both(at < length, count + _BLOCK <= buffer.capacity), [count, at]
 
         def add(at: Index, count: list[ir.Value]) -> list[ir.Value]:
-            buffer.put(Index(count[0]), key := self._keys_at(row, at), _as_i32(at))
+            buffer.put(Index(count[0]), key := self._keys_at(row, at), vectors.as_words(at.value))
             return [(Index(count[0]) + emit.select(arith.cmpi(_LESS, key, bound), 1, 0)).value]
 
         def block(count: Index, at: Index) -> list[Index]:
@@ -180,7 +180,9 @@ class TopKKernel:
 
             def compare(at: Index, ranks: list[ir.Value]) -> list[ir.Value]:
                 other = vectors.splat(source.keys.scalar(at), self.lanes)
-                is_earlier = arith.cmpi(_LESS, vectors.splat(_as_i32(at), self.lanes), own)
+                is_earlier = arith.cmpi(
+                    _LESS, vectors.splat(vectors.as_words(at.value), self.lanes), own
+                )
                 wins_tie = arith.andi(is_earlier, arith.cmpi(arith.CmpIPredicate.eq, other, keys))
                 precedes = arith.ori(arith.cmpi(_LESS, other, keys), wins_tie)
                 return [arith.subi(ranks[0], arith.extsi(own.type, precedes))]
@@ -218,7 +220,7 @@ class TopKKernel:
             advance(digit(at))
         differ = Scalar(counts.scalar(digit(0))).to_index() < count
         for _ in emit.when(differ):
-            emit.accumulate(0, _BUCKETS, 1, [_as_i32(Index(0))], start)
+            emit.accumulate(0, _BUCKETS, 1, [vectors.as_words(Index(0).value)], start)
             for at in emit.loop(0, count):
                 key, index = (row.scalar(at) for row in source.rows)
                 target.put(advance(digit(at)).to(integer(64)).to_index(), key, index)
@@ -229,11 +231,7 @@ def _dense(bindings: Bindings, buffer: ir.Value, base: Index) -> Row:
     return Row(buffer, base, Dimension(((Extent(Bindings.ANY_LENGTH), ONE),)), bindings.size)
 
 
-def _as_i32(number: Index) -> ir.Value:
-    return arith.index_cast(integer(32), number.value)
-
-
 def _numbers(run: Run) -> ir.Value:
     steps = vector.step(vectors.vector_of(run.width, ir.IndexType.get()))
     narrow = arith.index_cast(vectors.like(steps, integer(32)), steps)
-    return arith.addi(vectors.splat(_as_i32(run.start), run.width), narrow)
+    return arith.addi(vectors.splat(vectors.as_words(run.start.value), run.width), narrow)

@@ -120,9 +120,7 @@ class WinogradChain:
             for first, end, width in ((0, whole, nr), (whole, features, features - whole)):
                 for column in emit.loop(first, end, width or nr):
                     for row in emit.loop(0, rows, mr):
-                        operands = (
-                            Block(left, Span(row, Index(mr)), depth),
-                            Block(filters, Span(column, Index(width)), depth),
-                        )
-                        tile = Tile(*operands, acc.corner(row, column), True, channels, unit)
+                        tiles = Block(left, Span(row, Index(mr)), depth)
+                        weights = Block(filters, Span(column, Index(width)), depth)
+                        tile = Tile(tiles, weights, acc.corner(row, column), True, channels, unit)
                         tile.outer_products(mr, width // unit.lanes, tile.unroll)

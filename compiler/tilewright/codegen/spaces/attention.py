@@ -38,11 +38,8 @@ class AttentionSpace(VariantSpace):
     def changes(self, plan: CpuVariant, setting: Setting) -> Iterator[tuple[str, CpuVariant]]:
         queries, keys = setting.sizes[1], self._keys or _BLOCKS[-1]
         for mr, nr in self._tiles:
-            blocks = {
-                "mc": whole(plan.mc, mr),
-                "nc": whole(min(plan.nc, keys), self._keys_unit(nr)),
-            }
-            yield f"tile {mr}x{nr}", replace(plan, mr=mr, nr=nr, mc=blocks["mc"], nc=blocks["nc"])
+            mc, nc = whole(plan.mc, mr), whole(min(plan.nc, keys), self._keys_unit(nr))
+            yield f"tile {mr}x{nr}", replace(plan, mr=mr, nr=nr, mc=mc, nc=nc)
         for size in _BLOCKS:
             yield f"{size} queries", replace(plan, mc=whole(min(size, queries), plan.mr))
             yield f"{size} keys", replace(plan, nc=whole(min(size, keys), self._keys_unit(plan.nr)))
@@ -82,10 +79,6 @@ class AttentionSpace(VariantSpace):
 
 def attention_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[AttentionSpace]:
     kernel = AttentionKernel.read(function, cpu, position)
-    return [
-        AttentionSpace(
-            name_of(function, variant), variant, [kernel.op.value_product.op], position, kernel
-        )
-        for variant in kernel.schedule.variants
-        if isinstance(variant, Outer)
-    ]
+    holders = [kernel.op.value_product.op]
+    tunable = (each for each in kernel.schedule.variants if isinstance(each, Outer))
+    return [AttentionSpace(name_of(function, x), x, holders, position, kernel) for x in tunable]

@@ -195,9 +195,5 @@ def contraction_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[
     kernel, holders = ContractionKernel.read(function, cpu, position), scheduled_ops(function)
     cpu = cpu.for_accumulators(str(kernel.scratch_type))
     is_computed = not argument_of(kernel.problem.lhs.tensor)
-    return [
-        ContractionSpace(
-            name_of(function, variant), variant, holders, position, kernel, cpu, is_computed
-        )
-        for variant in kernel.schedule.variants
-    ]
+    common = holders, position, kernel, cpu, is_computed
+    return [ContractionSpace(name_of(function, x), x, *common) for x in kernel.schedule.variants]

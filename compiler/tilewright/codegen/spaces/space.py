@@ -107,10 +107,8 @@ class VariantSpace(Space[CpuVariant]):
     def record(self, plan: CpuVariant) -> None:
         for op in self.holders:
             schedules = cpu_schedules(op)
-            variants = (
-                plan if x.max_rows == plan.max_rows else x
-                for x in schedules[self.position].variants
-            )
+            old = schedules[self.position].variants
+            variants = (plan if x.max_rows == plan.max_rows else x for x in old)
             schedules[self.position] = Schedule(tuple(variants))
             record_schedules(op, schedules)
 
@@ -167,11 +165,8 @@ class FusionSpace(PassSpace):
     ) -> Iterator[tuple[str, FusionSchedule]]:
         yield from super().changes(plan, setting)
         model = self.scheduler.model
-        widths = (
-            x
-            for x in ALLOWED_VECTORS
-            if plan.lanes and x * model.costs.lanes <= model.length(plan.lanes)
-        )
+        length = model.length(plan.lanes) if plan.lanes else 0
+        widths = (x for x in ALLOWED_VECTORS if x * model.costs.lanes <= length)
         yield from ((f"{x} vectors", replace(plan, vectors=x)) for x in widths)
         if self.scheduler.fusion.keepable:
             yield f"keeps {not plan.keeps}", replace(plan, keeps=not plan.keeps)
@@ -184,11 +179,8 @@ def fusion_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[Fusio
     if ops.walk(function, SCATTER):
         return []
     kernel = FusionKernel.read(function, cpu, position)
-    return [
-        FusionSpace(
-            workload_name(function), kernel.schedule, function, position, kernel, kernel.scheduler
-        )
-    ]
+    name = workload_name(function)
+    return [FusionSpace(name, kernel.schedule, function, position, kernel, kernel.scheduler)]
 
 
 def transform_spaces(function: ir.Operation, cpu: Cpu, position: int) -> list[PassSpace]:

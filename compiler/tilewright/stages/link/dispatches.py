@@ -70,23 +70,16 @@ def list_dispatches(
             ]
             info = DispatchInfo(name, "iree", _reason(executable, declined), source, layouts, [])
             (function,) = ops.walk(executable, "func.func")
-            work = counter.count(
-                function,
-                dispatch.opview.arguments,
-                dispatch.results,
-                targets.processor(recorded_device(dispatch)),
-            )
+            processor = targets.processor(recorded_device(dispatch))
+            work = counter.count(function, dispatch.opview.arguments, dispatch.results, processor)
         path = module_path(dispatch.location)
         dispatches.append(replace(info, device=recorded_device(dispatch), module=path, work=work))
     return dispatches
 
 
 def _reason(executable: ir.Operation, declined: dict[str, str]) -> str:
-    work = [
-        op
-        for op in ops.walk(executable)
-        if op.name.startswith(("linalg.", "iree_linalg_ext.")) and op.regions
-    ]
+    with_bodies = (op for op in ops.walk(executable) if op.regions)
+    work = [op for op in with_bodies if op.name.startswith(("linalg.", "iree_linalg_ext."))]
     for op in work:
         if contraction := as_contraction(op):
             obstacle = declined.get(_location_key(op.location)) or contraction.obstacle()

@@ -42,11 +42,8 @@ def add_conditions(module: ir.Operation) -> None:
 
 def answer_conditions(module: ir.Operation, targets: Sequence[TargetInfo]) -> None:
     """Replaces the queries by calls, after IREE's phase `hal`. Targets are in manifest order."""
-    queries = [
-        op
-        for op in ops.walk(module, "hal.device.query")
-        if attributes.get(op, "category") == IMPORT
-    ]
+    every = ops.walk(module, "hal.device.query")
+    queries = [op for op in every if attributes.get(op, "category") == IMPORT]
     if not queries:
         return
     i32, names = integer(32), [each.cpu for each in targets]

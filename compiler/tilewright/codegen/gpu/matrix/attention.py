@@ -50,11 +50,7 @@ class MatrixQueries(AttentionTile):
 
     def generate(self) -> None:
         count, start = len(self._queries), partial(Scalar.constant, of=ir.F32Type.get())
-        state = [
-            *[start(LOWEST).value] * count,
-            *[start(0).value] * count,
-            *self._summing.zeros(),
-        ]
+        state = [start(LOWEST).value] * count + [start(0).value] * count + self._summing.zeros()
         state = emit.changed_if(Index(0) < self.keys, state, self._over_keys)
         inverses = [self.inverse(self._across(x, arith.addf)) for x in state[count : 2 * count]]
         acc = self._scaled(state[2 * count :], inverses)
@@ -152,12 +148,8 @@ class MatrixQueries(AttentionTile):
         ]
         powers = self._map(tile, logits, lambda x, query: self._exp(x, largest[query]))
         corrections = list(map(self._exp, before, largest))
-        totals = [
-            reduce(arith.addf, own, arith.mulf(total, correction))
-            for own, total, correction in zip(
-                self._by_query(powers), totals, corrections, strict=True
-            )
-        ]
+        rows = zip(self._by_query(powers), totals, corrections, strict=True)
+        totals = [reduce(arith.addf, own, arith.mulf(total, factor)) for own, total, factor in rows]
         weights, acc = tile.as_lhs(powers), self._scaled(acc, corrections)
         acc = self._summing.settled(self._summing.multiply(weights, [values], acc))
         return [*largest, *totals, *acc]

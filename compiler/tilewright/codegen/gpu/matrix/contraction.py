@@ -49,10 +49,8 @@ class MatrixTile:
                 nvidia.await_wgmma(lag)
             return carried
 
-        streams = [
-            stream(lhs, self.row, variant.mc),
-            *(stream(x, self.column, variant.nc) for x in rhs),
-        ]
+        streams = [stream(lhs, self.row, variant.mc)]
+        streams += (stream(each, self.column, variant.nc) for each in rhs)
         pipeline = Pipeline(unit, streams, variant.stages, lag)
         memory = blocks.allocate(group, unit, pipeline.bytes)
         count = depth.evaluate(group.bindings.size).ceildiv(variant.kc)
