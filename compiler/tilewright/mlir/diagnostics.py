@@ -8,6 +8,8 @@ from tilewright_runtime import CompileError
 
 _MAX_MESSAGE = 300
 _ERROR_LINE = re.compile(r"(?m)^(?:(?P<where>.+?:\d+)(?::\d+)?: )?error: (?P<message>.+)$")
+# Outside IREE's passes, as while it writes bytecode, MLIR prints `loc("model.py":2:5): error:`.
+_RAW_LOCATION = re.compile(r'(?m)^loc\(.*?"([^"]+)":(\d+):\d+.*?\)(?=: error: )')
 
 
 def compile_error(what: str, error: ir.MLIRError) -> CompileError:
@@ -22,7 +24,7 @@ def compile_error(what: str, error: ir.MLIRError) -> CompileError:
 
 def tool_error(what: str, output: str) -> CompileError | None:
     """Summarizes the first error in an IREE tool's output. Returns None if there is none."""
-    first = _ERROR_LINE.search(output)
+    first = _ERROR_LINE.search(_RAW_LOCATION.sub(r"\1:\2", output))
     if first is None:
         return None
     # Line 0 stands for the bytecode file that the tool was given.
