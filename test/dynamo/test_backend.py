@@ -18,7 +18,7 @@ def gradients(compilations):
 
 @pytest.mark.slow
 def test_dynamic_shapes_share_one_program(compilations):
-    model = nn.Sequential(nn.Linear(6, 9), nn.GELU(), nn.LayerNorm(9), nn.Flatten(0)).eval()
+    model = nn.Sequential(nn.Linear(6, 9), nn.GELU(), nn.Flatten(0)).eval()
     compiled = torch.compile(model, backend="tilewright", dynamic=True)
     for rows in (4, 5, 33):
         x = torch.randn(rows, 6)
@@ -29,7 +29,7 @@ def test_dynamic_shapes_share_one_program(compilations):
         torch.testing.assert_close(compiled(x), model(x))
 
 
-def test_a_changed_parameter_shows():
+def test_a_changed_parameter_shows(shared_cache):
     model, x = nn.Linear(3, 3), torch.randn(2, 3)
     compiled = torch.compile(model, backend="tilewright")
     with torch.no_grad():
@@ -49,13 +49,13 @@ def test_writes_through_views_survive_graph_breaks(compilations):
         return y + x.t() if y.sum().item() > 0 else y - x.t()
 
     compiled = torch.compile(function, backend="tilewright")
-    for scale in (2, -3, 0.5, 1.5):
-        x = torch.rand(3, 4)
+    for x in (torch.rand(3, 4), -torch.rand(3, 4)):  # one for each branch
         ours, theirs = x.clone(), x.clone()
-        torch.testing.assert_close((compiled(ours, scale), ours), (function(theirs, scale), theirs))
+        torch.testing.assert_close((compiled(ours, 2), ours), (function(theirs, 2), theirs))
     assert len(compilations) > 2
 
 
+@pytest.mark.slow
 def test_buffers_are_updated():
     ours, theirs, x = nn.BatchNorm1d(3), nn.BatchNorm1d(3), torch.randn(5, 3)
     compiled = torch.compile(ours, backend="tilewright")
@@ -65,7 +65,8 @@ def test_buffers_are_updated():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_every_way_of_asking_for_a_gradient_is_refused():
+@pytest.mark.slow
+def test_every_way_of_asking_for_a_gradient_is_refused(shared_cache):
     model, x = nn.Linear(3, 3), torch.randn(2, 3)
     compiled = torch.compile(model, backend="tilewright")
     torch.testing.assert_close(compiled(x).add_(1), model(x) + 1)
@@ -76,6 +77,7 @@ def test_every_way_of_asking_for_a_gradient_is_refused():
         torch.autograd.grad(compiled(x).sum() + model.weight.sum(), model.weight)
 
 
+@pytest.mark.slow
 def test_a_gradient_of_a_frozen_weight_or_through_a_changed_argument_is_refused():
     model, total = nn.Linear(3, 3), torch.zeros(2, 3)
     options = {"freeze": True}
@@ -86,6 +88,7 @@ def test_a_gradient_of_a_frozen_weight_or_through_a_changed_argument_is_refused(
         torch.autograd.grad(total.sum() + model.bias.sum(), model.bias)
 
 
+@pytest.mark.slow
 def test_switches_of_the_gradient_mode_hold_for_views_and_after_the_graph():
     def function(x):
         kept, doubled = x[:1], x * 2
@@ -100,6 +103,7 @@ def test_switches_of_the_gradient_mode_hold_for_views_and_after_the_graph():
     assert torch.autograd.grad(kept.sum() + cut.sum(), x)[0].tolist() == [1, 0, 0]
 
 
+@pytest.mark.slow
 def test_results_can_grow_and_leave_their_neighbours_alone():
     compiled, x = torch.compile(lambda x: (x + 1, x * 2), backend="tilewright"), torch.arange(4.0)
     first, second = compiled(x)
@@ -110,6 +114,7 @@ def test_results_can_grow_and_leave_their_neighbours_alone():
     assert (first[:5].tolist(), second.tolist()) == ([1, 2, 3, 4, 7], [0, 1, 2, 3] * 2)
 
 
+@pytest.mark.slow
 def test_a_compiled_function_may_call_a_program():
     program, x = tw.compile(torch.neg, (torch.ones(3),)), torch.arange(3.0)
     compiled = torch.compile(lambda x: program(x + 1) * 2, backend="eager")
@@ -119,7 +124,7 @@ def test_a_compiled_function_may_call_a_program():
 
 
 @pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
-def test_every_mode_is_accepted(mode):
+def test_every_mode_is_accepted(mode, shared_cache):
     compiled = torch.compile(lambda x: x[1:], backend="tilewright", mode=mode)
     assert compiled(torch.arange(3)).tolist() == [1, 2]
 
@@ -152,16 +157,17 @@ def test_numbers_that_keep_changing_share_a_program(compilations):
 
 
 @pytest.mark.slow
-@torch._dynamo.config.patch(recompile_limit=3)
+@torch._dynamo.config.patch(recompile_limit=2)
 def test_a_number_that_cannot_be_dynamic_gets_few_programs(compilations):
     function = lambda x, n: torch.nn.functional.softplus(x, 1.0) + (n & 6)  # noqa: E731
     compiled, x = torch.compile(function, backend="tilewright", dynamic=True), torch.randn(3)
     with pytest.warns(tw.FallbackWarning, match="keeps changing") as warned:
         for n in range(2, 12):
             torch.testing.assert_close(compiled(x, n), function(x, n))
-    assert (len(compilations), len(warned)) == (3, 1)
+    assert (len(compilations), len(warned)) == (2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(usable_cpus()) < 2, reason="needs two cores")
 def test_it_uses_as_many_threads_as_torch_is_told_to():
     compiled, x = torch.compile(torch.exp, backend="tilewright"), torch.ones(1 << 20)

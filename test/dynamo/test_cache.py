@@ -161,7 +161,8 @@ def test_readers_writers_and_eviction_may_overlap(program, tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         loaded = list(pool.map(work, [A, A, B] * 8))
-    for each in filter(None, [*loaded, work(C)]):
+    # While they overlap, an entry may be evicted before it is loaded. Afterwards it may not.
+    for each in [*filter(None, loaded), work(C)]:
         assert_close(each(torch.ones(2)), -torch.ones(2))
 
 

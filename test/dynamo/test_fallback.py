@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 import tilewright as tw
 from gradient_requests import TRANSFORMS
+from support import exhaustive
 from tilewright.dynamo.backend import backend
 from tilewright.dynamo.compiled_graph import CompiledGraph
 
@@ -40,15 +41,15 @@ def under_autocast(y):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive(but="complex|autocast")
 @pytest.mark.parametrize(
     ("middle", "name", "programs"),
     [
-        (lambda y: sum(halves(y)), "halves", 2),
-        pytest.param(lambda y: torch.fft.fft(y).atan().real, "atan", 3, id="complex"),
+        (lambda y: torch.fft.fft(y).atan().real, "atan", 3),
         (lambda y: y * torch.rand(4), "rand", 2),
-        pytest.param(under_autocast, "halves", 4, marks=pytest.mark.slow),
+        (under_autocast, "halves", 4),
+        *exhaustive((lambda y: sum(halves(y)), "halves", 2)),
     ],
+    ids=["complex", "random", "autocast", "two results"],
 )
 def test_only_the_missing_operator_runs_eagerly(middle, name, programs, compilations):
     model = Mixed(middle)
@@ -60,6 +61,7 @@ def test_only_the_missing_operator_runs_eagerly(middle, name, programs, compilat
     assert (len(compilations), len(warned)) == (programs, 1)
 
 
+@pytest.mark.slow
 def test_an_argument_of_another_type_keeps_only_its_own_operators_eager(compilations):
     function, x = lambda x: x.float().exp(), torch.randn(3).to(torch.float8_e4m3fnuz)
     with pytest.warns(tw.FallbackWarning, match="float8_e4m3fnuz"):
@@ -73,6 +75,7 @@ def test_an_option_makes_it_an_error():
         torch.compile(function, backend="tilewright", options={"fallback": False})(torch.eye(2))
 
 
+@pytest.mark.slow
 def test_a_limit_that_the_user_set_is_an_error_unless_errors_are_suppressed():
     compiled = torch.compile(lambda x: x + 1, backend="tilewright", options={"memory_limit": 1})
     with pytest.raises(tw.CompileError, match="limit"):

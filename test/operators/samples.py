@@ -79,16 +79,17 @@ def is_ours(name):
     op = operators()[name]
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
         call = Call(op, next(iter(op.sample_inputs("cpu", torch.float32))))
-        targets = [node.target for node in export(call, (call.tensors,), {}, None).graph.nodes]
+        targets = [node.target for node in _plain_export(call, (call.tensors,)).graph.nodes]
         return any(x in OURS or getattr(x, "overloadpacket", None) in OURS for x in targets)
     return False
 
 
 def _examine_batch(calls, target):
-    """As one program, and one by one if that fails."""
+    """Examines the calls as one program, and one by one if that does not compile."""
     outcome = _compare(calls, target)
     if outcome.verdict in ("declined", "refused") and len(calls) > 1:
-        return _worst([_compare([call], target) for call in calls])
+        # A refusal of the whole program stands, even if each call compiles alone.
+        return _worst([*(_compare([call], target) for call in calls), outcome])
     return outcome
 
 
@@ -168,7 +169,7 @@ def _compare(calls, target):
         exported = export(everything, arguments(), {}, None)
     except tw.CompileError as error:
         return Outcome(
-            "refused" if _torch_exports(everything, arguments()) else "declined", str(error)
+            "refused" if torch_exports(everything, arguments()) else "declined", str(error)
         )
     try:
         results = tw.compile(exported, target=target, threads=1)(*arguments())
@@ -182,9 +183,15 @@ def _compare(calls, target):
     return Outcome("right")
 
 
-def _torch_exports(function, arguments):
-    module = torch.nn.Module()
-    module.forward = function
+def torch_exports(model, args, dynamic_shapes=None):
+    """Tells whether PyTorch exports the model with no part of Tilewright involved."""
     with contextlib.suppress(Exception), contextlib.redirect_stderr(None):
-        return bool(torch.export.export(module, arguments).run_decompositions({}))
+        return bool(_plain_export(model, args, dynamic_shapes).run_decompositions({}))
     return False
+
+
+def _plain_export(model, args, dynamic_shapes=None):
+    module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
+    if module is not model:
+        module.forward = model
+    return torch.export.export(module, args, dynamic_shapes=dynamic_shapes)
