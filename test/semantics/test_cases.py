@@ -7,6 +7,13 @@ from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
 
+WITH_STATE = [
+    "mutate_buffer_cache",
+    "cache_in_plain_attribute",
+    "stream_context_rebound",
+    "buffer_two_names",
+]
+
 
 def storages(values):
     tensors = [each for each in tree_leaves(values) if torch.is_tensor(each) and each.numel()]
@@ -14,11 +21,25 @@ def storages(values):
     return [addresses.index(each) for each in addresses]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_case(name):
-    model, example, dynamic_shapes, further = CASES[name]()
+def entry(name):
+    model, example, dynamic_shapes, _ = CASES[name]()
+    return tw.Entry(model, example, None, dynamic_shapes)
+
+
+# Every entry point carries the whole of its program's state, so those that have none stay apart.
+@pytest.mark.parametrize("name", [name for name in CASES if name not in WITH_STATE])
+def test_case(name, together):
+    check(name, together(entry).program)
+
+
+@pytest.mark.parametrize("name", WITH_STATE)
+def test_case_with_state(name, together):
+    check(name, together(entry).program)
+
+
+def check(name, program):
+    _, example, _, further = CASES[name]()
     eager, eager_example, _, eager_further = CASES[name]()
-    program = tw.compile(model, example, dynamic_shapes=dynamic_shapes)
     calls = list(zip([example, *further], [eager_example, *eager_further], strict=True))
     if name.startswith("rejects_") or name == "dyn_broadcast_unit":
         for args in further:

@@ -36,6 +36,7 @@ def test_the_error_for_an_unknown_operator_shows_the_way():
     torch.testing.assert_close(program(x := torch.randn(5, 3)), model(x))
 
 
+@pytest.mark.slow
 def test_it_can_replace_an_operator_of_pytorch():
     tw.register_decomposition(torch.ops.aten.tanh)(lambda x: x / (1 + x.abs()))
     assert tw.compile(lambda x: x.tanh(), (torch.ones(1),))(torch.ones(1)) == 0.5

@@ -9,7 +9,9 @@ from torch import nn
 
 import tilewright as tw
 from quantized_models import error_of
-from support import DYNAMIC
+from support import DYNAMIC, exhaustive
+
+pytestmark = pytest.mark.slow
 
 ROWS = ({0: DYNAMIC},)
 
@@ -102,19 +104,19 @@ def test_a_call_must_name_its_entry_and_fit_it(compiled):
 
 def test_the_only_entry_and_main_need_no_name():
     x = torch.randn(3)
-    entries = {"negate": tw.Entry(torch.neg, (x,))}
-    assert torch.equal(tw.compile(entries)(x), -x)
-    program = tw.compile(entries | {"main": tw.Entry(torch.abs, (x,))})
-    assert torch.equal(program(x), x.abs()) and torch.equal(program["negate"](x), -x)
+    entries = {"same": tw.Entry(torch.clone, (x,))}
+    assert torch.equal(tw.compile(entries)(x), x)
+    program = tw.compile(entries | {"main": tw.Entry(lambda x: x[1:], (x,))})
+    assert torch.equal(program(x), x[1:]) and torch.equal(program["same"](x), x)
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {},
-        pytest.param({"precision": "int8"}, marks=pytest.mark.slow),
-        pytest.param({"weights": "int4"}, marks=pytest.mark.exhaustive),
-        pytest.param({"precision": "bf16"}, marks=pytest.mark.exhaustive),
+        {"precision": "int8"},
+        {"weights": "int4"},
+        *exhaustive({"precision": "bf16"}),
     ],
 )
 @pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")
@@ -133,7 +135,6 @@ def test_a_weight_is_stored_once_whatever_each_entry_does_with_it(options):
         assert error < (0.15 if options else 1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tilewright.PrecisionWarning")
 def test_a_calibration_example_calls_the_entries_in_turn():
     model, options = Memory(), {"precision": "int8", "exclude": ["head"]}
@@ -146,10 +147,7 @@ def test_a_calibration_example_calls_the_entries_in_turn():
         tw.compile(model.entries(), calibration=[(torch.ones(3, 32),)], **options)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "place", [None, pytest.param({"head": "host"}, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("place", [None, *exhaustive({"head": "host"})])
 def test_entries_on_a_gpu(gpu, place):
     model = Memory()
     assert_like_eager(tw.compile(model.entries(), target=gpu, place=place), model)

@@ -101,6 +101,7 @@ def test_a_generator_of_the_models_own_is_refused():
         tw.compile(lambda x: x + torch.rand(4, generator=generator), (torch.ones(4),))
 
 
+@pytest.mark.slow
 def test_a_model_may_time_itself_and_log(capsys):
     model, x = Timed().eval(), torch.randn(3)
     program = tw.compile(model, (x,))
@@ -123,6 +124,7 @@ def test_a_change_to_a_container_among_the_arguments_is_refused(function, name):
         tw.compile(function, ([torch.ones(3), torch.ones(3)],), {"named": {"a": torch.ones(3)}})
 
 
+@pytest.mark.slow
 def test_a_tensor_in_a_container_is_written_back():
     def function(xs, **options):
         xs[0] += options.pop("step")

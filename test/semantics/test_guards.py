@@ -3,22 +3,22 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from sharing import compiles
 from torch import nn
 from torch.export import Dim
 
 import tilewright as tw
 from support import DYNAMIC, fenced
 
-slow = pytest.mark.slow
+N = Dim("n", min=3, max=9)
 
 
 def ones(*shapes):
     return [torch.randn(shape) for shape in shapes]
 
 
-def test_ranges_and_derived_sizes():
-    n = Dim("n", min=3, max=9)
-    program = tw.compile(lambda a, b: b[1::2] + a, ones(4, 9), None, ({0: n}, {0: 2 * n + 1}))
+@compiles(lambda a, b: b[1::2] + a, ones(4, 9), None, ({0: N}, {0: 2 * N + 1}))
+def test_ranges_and_derived_sizes(program):
     a, b = ones(9, 19)
     torch.testing.assert_close(program(a, b), b[1::2] + a)
     for sizes, message in [((2, 5), "between 3 and 9"), ((10, 21), "between"), ((4, 10), r"2\*n")]:
@@ -33,6 +33,7 @@ class Branching(nn.Module):
         return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [False, True])
 def test_guards_of_branches_hold_in_a_saved_program_too(tmp_path, saved):
     x, y = ones(16, 3)
@@ -50,13 +51,13 @@ def test_guards_of_branches_hold_in_a_saved_program_too(tmp_path, saved):
         program(x, {"y": torch.ones(16)})
 
 
-def test_a_fixed_scalar_is_checked():
-    program = tw.compile(lambda x, *, gain: x * gain, ones(2), {"gain": 2})
+@compiles(lambda x, *, gain: x * gain, ones(2), {"gain": 2})
+def test_a_fixed_scalar_is_checked(program):
     with pytest.raises(tw.ArgumentError, match="fixed to 2 at compile time"):
         program(torch.ones(2), gain=3)
 
 
-@pytest.mark.exhaustive(but_every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "least"),
     [
@@ -72,8 +73,11 @@ def test_a_fixed_scalar_is_checked():
         (lambda x: x if x.shape[0] == 1 else x * 2, 2),
     ],
 )
-def test_sizes_zero_and_one_work_or_are_refused(function, least):
-    program = tw.compile(function, ones((5, 3)), None, ({0: DYNAMIC},))
+def test_sizes_zero_and_one_work_or_are_refused(function, least, together):
+    def entry(function, least):
+        return tw.Entry(function, ones((5, 3)), None, ({0: DYNAMIC},))
+
+    program = together(entry).program
     for rows in (1, 2, 7) if least == 2 else (0, 1, 2, 7):
         x = fenced(torch.randn(rows, 3))
         if rows < least:
@@ -83,27 +87,31 @@ def test_sizes_zero_and_one_work_or_are_refused(function, least):
             torch.testing.assert_close(program(x), function(x), equal_nan=True)
 
 
-@pytest.mark.exhaustive(but_every=2)
-@pytest.mark.parametrize(
-    ("function", "wraps"),
-    [
-        (lambda x, i: x[i], True),
-        (lambda x, i: x.index_put((i,), x[:3], accumulate=True), True),
-        (lambda x, i: F.embedding(i, x), False),
-        pytest.param(lambda x, i: x.index_fill(0, i, 7), True, marks=slow),
-        pytest.param(lambda x, i: x[:, 0].take(i), True, marks=slow),
-        pytest.param(lambda x, i: x.index_select(0, i), False, marks=slow),
-        pytest.param(lambda x, i: x.gather(0, i[:, None]), False, marks=slow),
-        pytest.param(lambda x, i: x.scatter(0, i[:, None], x), False, marks=slow),
-        pytest.param(lambda x, i: x.index_add(0, i, x[:3]), False, marks=slow),
-        pytest.param(lambda x, i: x.index_copy(0, i, x[:3]), False, marks=slow),
-        pytest.param(lambda x, i: F.one_hot(i, 5), False, marks=slow),
-        pytest.param(lambda x, i: F.nll_loss(x.T, i), False, marks=slow),
-    ],
-)
-def test_a_bad_index_raises_and_does_no_harm(function, wraps):
+# Each function, and whether it counts a negative index from the end.
+INDEXING = {
+    "index": (lambda x, i: x[i], True),
+    "index_put": (lambda x, i: x.index_put((i,), x[:3], accumulate=True), True),
+    "embedding": (lambda x, i: F.embedding(i, x), False),
+    "index_fill": (lambda x, i: x.index_fill(0, i, 7), True),
+    "take": (lambda x, i: x[:, 0].take(i), True),
+    "index_select": (lambda x, i: x.index_select(0, i), False),
+    "gather": (lambda x, i: x.gather(0, i[:, None]), False),
+    "scatter": (lambda x, i: x.scatter(0, i[:, None], x), False),
+    "index_add": (lambda x, i: x.index_add(0, i, x[:3]), False),
+    "index_copy": (lambda x, i: x.index_copy(0, i, x[:3]), False),
+    "one_hot": (lambda x, i: F.one_hot(i, 5), False),
+    "nll_loss": (lambda x, i: F.nll_loss(x.T, i), False),
+}
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_a_bad_index_raises_and_does_no_harm(name, together):
+    def entry(name):
+        return tw.Entry(INDEXING[name][0], (torch.ones(5, 3), torch.tensor([0, 1, 2])))
+
+    function, wraps = INDEXING[name]
     x, good = fenced(torch.randn(5, 3)), torch.tensor([4, -5 if wraps else 0, 4])
-    before, program = x.clone(), tw.compile(function, (x, good))
+    before, program = x.clone(), together(entry).program
     for bad in (5, -6 if wraps else -1, 2**32, 2**62, -(2**63)):
         with pytest.raises(tw.RunError, match=r"test_guards.py:\d+: an index is out of range"):
             program(x, torch.tensor([0, bad, 1]))
@@ -111,58 +119,63 @@ def test_a_bad_index_raises_and_does_no_harm(function, wraps):
     assert torch.equal(x, before)
 
 
-def test_indices_into_nothing_are_refused():
-    example = (torch.ones(3), torch.tensor([0, 1]))
-    program = tw.compile(lambda x, i: x[i], example, None, ({0: DYNAMIC}, {0: DYNAMIC}))
-    assert program(torch.ones(0), example[1][:0]).shape == (0,)
+@compiles(lambda x, i: x[i], (torch.ones(3), torch.tensor([0, 1])), None, ({0: DYNAMIC},) * 2)
+def test_indices_into_nothing_are_refused(program):
+    indices = torch.tensor([0, 1])
+    assert program(torch.ones(0), indices[:0]).shape == (0,)
     with pytest.raises(tw.ArgumentError):
-        program(torch.ones(0), example[1])
+        program(torch.ones(0), indices)
+
+
+def sized_by_data(x, count):
+    n = count.item()
+    torch._check(n >= 0)
+    return x.narrow(0, 0, n), x.nonzero(), x.unique(return_counts=True), n
 
 
 @pytest.mark.slow
-def test_sizes_that_depend_on_data():
-    def function(x, count):
-        n = count.item()
-        torch._check(n >= 0)
-        return x.narrow(0, 0, n), x.nonzero(), x.unique(return_counts=True), n
-
+@compiles(sized_by_data, (torch.ones(4), torch.tensor(2)))
+def test_sizes_that_depend_on_data(program):
     x = torch.tensor([3.0, 0, 1, 3])
-    program = tw.compile(function, (x, torch.tensor(2)))
     for count in map(torch.tensor, (0, 4)):
-        torch.testing.assert_close(program(x, count), function(x, count))
+        torch.testing.assert_close(program(x, count), sized_by_data(x, count))
     for count in map(torch.tensor, (-1, 5)):
         with pytest.raises(tw.RunError, match="depends on the data"):
             program(x, count)
 
 
-@pytest.mark.slow
-def test_only_the_branch_that_is_taken_can_fail():
-    def function(x, i):
-        y = torch.cond(i[0] < 3, lambda x, i: x[i] @ x, lambda x, i: x[:2] * 2, (x, i))
-        return y + 1, torch.cond(x.shape[0] > 2, torch.cos, torch.sin, (y,))
+def indexes_in_a_branch(x, i):
+    y = torch.cond(i[0] < 3, lambda x, i: x[i] @ x, lambda x, i: x[:2] * 2, (x, i))
+    return y + 1, torch.cond(x.shape[0] > 2, torch.cos, torch.sin, (y,))
 
+
+@pytest.mark.slow
+@compiles(indexes_in_a_branch, (torch.ones(3, 3), torch.tensor([0, 1])))
+def test_only_the_branch_that_is_taken_can_fail(program):
     x = torch.randn(3, 3)
-    program = tw.compile(function, (x, torch.tensor([0, 1])))
     for index in map(torch.tensor, ([2, 1], [9, 9])):
-        torch.testing.assert_close(program(x, index), function(x, index))
+        torch.testing.assert_close(program(x, index), indexes_in_a_branch(x, index))
     with pytest.raises(tw.RunError, match="out of range"):
         program(x, torch.tensor([0, 9]))
 
 
-def test_a_table_serves_up_to_its_length():
-    table = torch.randn(8)
-    program = tw.compile(lambda x: table[: x.shape[0]] + x, ones(5), None, ({0: DYNAMIC},))
-    assert torch.equal(program(torch.zeros(8)), table)
+TABLE = torch.arange(8.0).sin()
+
+
+@compiles(lambda x: TABLE[: x.shape[0]] + x, ones(5), None, ({0: DYNAMIC},))
+def test_a_table_serves_up_to_its_length(program):
+    assert torch.equal(program(torch.zeros(8)), TABLE)
     with pytest.raises(tw.ArgumentError, match="is 9"):
         program(torch.zeros(9))
 
 
-def test_a_dim_keeps_its_name_wherever_it_is_given():
-    x, y = ones((4, 6), 5)
-    shapes = {"x": [Dim("batch"), 2 * Dim("half")], "extra": {"y": {0: Dim("items")}}}
-    program = tw.compile(
-        lambda x, extra: (x * 2, extra["y"] + 1), (x,), {"extra": {"y": y}}, shapes
-    )
+@compiles(
+    lambda x, extra: (x * 2, extra["y"] + 1),
+    (torch.ones(4, 6),),
+    {"extra": {"y": torch.ones(5)}},
+    {"x": [Dim("batch"), 2 * Dim("half")], "extra": {"y": {0: Dim("items")}}},
+)
+def test_a_dim_keeps_its_name_wherever_it_is_given(program):
     assert list(map(str, program.signature.inputs)) == ["f32[batch,2*half]", "f32[items]"]
 
 

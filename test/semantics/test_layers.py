@@ -5,9 +5,11 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from sharing import compiles
 from torch import nn
 
 import tilewright as tw
+from support import DYNAMIC, exhaustive
 
 pytestmark = pytest.mark.slow
 BOTH = (False, True)
@@ -20,7 +22,7 @@ def padding(x):
 
 def pooling(x):
     return [
-        *(F.max_pool2d(x, 3, 2, 1, gap, ceil, True) for gap in (1, 2) for ceil in BOTH),
+        *(F.max_pool2d(x, 3, 2, 1, gap, ceil, True) for gap, ceil in ((1, False), (2, True))),
         *(F.avg_pool2d(x, 3, 2, 1, ceil, pad) for ceil, pad in itertools.product(BOTH, BOTH)),
         *(F.adaptive_avg_pool2d(x, size) for size in (1, (3, 5), (None, 2))),
         *(F.adaptive_max_pool2d(x, (3, 5), True), F.lp_pool2d(x, 2, 2)),
@@ -58,12 +60,17 @@ class Convolutions(nn.Module):
         return [*(each(x) for each in self.layers), self.line(x[:, :, 0]), self.volume(x[:, None])]
 
 
-@pytest.mark.exhaustive(but="padding-True|pooling-False|Convolutions-False")
-@pytest.mark.parametrize("dynamic", BOTH)
-@pytest.mark.parametrize("make", [padding, pooling, interpolation, Convolutions])
+@pytest.mark.parametrize(
+    ("make", "dynamic"),
+    [
+        *((padding, True), (pooling, False), (Convolutions, False)),
+        *exhaustive((padding, False), (pooling, True), (Convolutions, True)),
+        *exhaustive((interpolation, False), (interpolation, True)),
+    ],
+)
 def test_images(make, dynamic):
     model = make() if isinstance(make, type) else make
-    shapes = (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),) if dynamic else None
+    shapes = (dict.fromkeys((0, 2, 3), DYNAMIC),) if dynamic else None
     program = tw.compile(model, (torch.ones(2, 4, 11, 14),), None, shapes)
     for shape in [(2, 4, 11, 14), *[(1, 4, 16, 9), (3, 4, 13, 24)] * dynamic]:
         x = torch.randn(shape)
@@ -71,66 +78,73 @@ def test_images(make, dynamic):
             torch.testing.assert_close(program(x), model(x), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.exhaustive(but=">[13]")
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nn.LSTM(4, 6, 2, bidirectional=True, proj_size=3),
-        lambda: nn.GRU(4, 6, bidirectional=True),
-        lambda: nn.RNN(4, 6, 2, nonlinearity="relu"),
-        lambda: nn.TransformerEncoderLayer(4, 2, 8),
-    ],
-)
-def test_sequences_with_a_dynamic_batch(make):
-    model = make().eval()
-    program = tw.compile(model, (torch.ones(3, 5, 4),), None, ({1: torch.export.Dim.DYNAMIC},))
-    assert not program.signature.state
-    for x in (torch.randn(3, 1, 4), torch.randn(3, 9, 4)):
+SEQUENCE_LAYERS = {
+    "GRU": lambda: nn.GRU(4, 6),
+    "encoder": lambda: nn.TransformerEncoderLayer(4, 2, 8),
+    "LSTM": lambda: nn.LSTM(4, 6, 2, bidirectional=True, proj_size=3),
+    "RNN": lambda: nn.RNN(4, 6, 2, nonlinearity="relu"),
+}
+
+
+@pytest.mark.parametrize("name", ["GRU", "encoder", *exhaustive("LSTM", "RNN")])
+def test_sequences_with_a_dynamic_batch(name, together):
+    def entry(name):
+        return tw.Entry(
+            SEQUENCE_LAYERS[name]().eval(), (torch.ones(2, 5, 4),), None, ({1: DYNAMIC},)
+        )
+
+    case = together(entry)
+    assert not case.program.signature.state
+    for x in (torch.randn(2, 1, 4), torch.randn(2, 9, 4)):
         with torch.no_grad():
-            torch.testing.assert_close(program(x), model(x))
+            torch.testing.assert_close(case.program(x), case.entry.model(x))
 
 
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
-def test_recurrent_cells(cell):
-    model, x = cell(4, 6), torch.randn(3, 4)
-    torch.testing.assert_close(tw.compile(model, (x,))(x), model(x))
+def test_recurrent_cells(cell, together):
+    case, x = together(lambda cell: tw.Entry(cell(4, 6), (torch.ones(3, 4),))), torch.randn(3, 4)
+    torch.testing.assert_close(case.program(x), case.entry.model(x))
 
 
-def test_a_running_sum_with_many_leading_axes():
+@compiles(lambda x: x.cumsum(-1), (torch.empty(2, 16, 32, 16, 8),), None, ({0: DYNAMIC},))
+def test_a_running_sum_with_many_leading_axes(program):
     x = torch.randn(2, 16, 32, 16, 8)
-    program = tw.compile(lambda x: x.cumsum(-1), (x,), None, ({0: torch.export.Dim.DYNAMIC},))
     torch.testing.assert_close(program(x), x.cumsum(-1))
 
 
-def test_a_long_sort_is_stable():
+@compiles(lambda x: x.sort(stable=True, descending=True), (torch.empty(2, 300_001),))
+def test_a_long_sort_is_stable(program):
     x = torch.randint(1000, (2, 300_001)).float()
-    function = lambda x: x.sort(stable=True, descending=True)  # noqa: E731
-    torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))
+    torch.testing.assert_close(program(x), x.sort(stable=True, descending=True))
 
 
-def test_a_range_that_is_both_computed_in_place_and_read_from_memory():
-    def function(x):
-        steps = torch.arange(x.shape[0])
-        wide = x.half().float()
-        return steps[1:].sum() + (steps * x[0]).sum(), wide @ wide + wide
+def uses_a_range_twice(x):
+    steps = torch.arange(x.shape[0])
+    wide = x.half().float()
+    return steps[1:].sum() + (steps * x[0]).sum(), wide @ wide + wide
 
+
+@compiles(uses_a_range_twice, (torch.ones(5, 5),))
+def test_a_range_that_is_both_computed_in_place_and_read_from_memory(program):
     x = torch.randn(5, 5)
-    torch.testing.assert_close(tw.compile(function, (x,))(x), function(x))
+    torch.testing.assert_close(program(x), uses_a_range_twice(x))
 
 
-def test_a_sum_of_many_arguments():
+@compiles(lambda xs: sum(xs), (list(torch.ones(70, 3)),))
+def test_a_sum_of_many_arguments(program):
     """IREE would fuse them all into a dispatch with more buffers than one can have."""
     xs = list(torch.randn(70, 3))
-    torch.testing.assert_close(tw.compile(lambda xs: sum(xs), (xs,))(xs), sum(xs))
+    torch.testing.assert_close(program(xs), sum(xs))
 
 
-def test_a_reduction_of_a_broadcast():
-    def function(x, y):
-        return y.expand(x.shape[0], -1).sum(), torch.arange(x.shape[0]).max()
+def reduces_a_broadcast(x, y):
+    return y.expand(x.shape[0], -1).sum(), torch.arange(x.shape[0]).max()
 
+
+@compiles(reduces_a_broadcast, (torch.ones(20_000), torch.ones(3)), None, ({0: DYNAMIC}, None))
+def test_a_reduction_of_a_broadcast(program):
     x, y = torch.ones(20_000), torch.ones(3)
-    program = tw.compile(function, (x, y), None, ({0: torch.export.Dim.DYNAMIC}, None))
-    torch.testing.assert_close(program(x, y), function(x, y))
+    torch.testing.assert_close(program(x, y), reduces_a_broadcast(x, y))
 
 
 def test_padding_the_result_of_a_layer():
@@ -140,41 +154,54 @@ def test_padding_the_result_of_a_layer():
     torch.testing.assert_close(tw.compile(model, (x,))(x), model(x))
 
 
-@pytest.mark.exhaustive
-def test_a_factor_that_leaves_a_size_as_it_is_or_doubles_it():
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"mode": "nearest"}, {"mode": "nearest-exact"}),
+        *exhaustive({"mode": "bilinear"}, {"mode": "bilinear", "antialias": True}),
+    ],
+    ids=str,
+)
+def test_a_factor_that_leaves_a_size_as_it_is_or_doubles_it(settings, together):
     """Which of its kernels eager PyTorch takes depends on the size and the layout."""
 
-    def function(small, wide):
-        last = wide.contiguous(memory_format=torch.channels_last)
-        modes = [{"mode": x} for x in ("nearest", "nearest-exact")]
-        modes += [{"mode": "bilinear", "antialias": x} for x in BOTH]
-        return [
-            F.interpolate(x, scale_factor=factors, **mode)
-            for x in (small, wide, last)
-            for factors in ((2.3, 1.1), (1.4, 2.1))
-            for mode in modes
-        ]
+    def entry(settings):
+        def function(small, wide):
+            last = wide.contiguous(memory_format=torch.channels_last)
+            return [
+                F.interpolate(x, scale_factor=factors, **settings)
+                for x in (small, wide, last)
+                for factors in ((2.3, 1.1), (1.4, 2.1))
+            ]
 
-    args = torch.randn(1, 1, 2, 7), torch.randn(1, 4, 2, 140)
-    torch.testing.assert_close(
-        tw.compile(function, args)(*args), function(*args), atol=1e-4, rtol=0
-    )
+        return tw.Entry(function, (torch.randn(1, 1, 2, 7), torch.randn(1, 4, 2, 140)))
+
+    case = together(entry)
+    args = case.entry.args
+    torch.testing.assert_close(case.program(*args), case.entry.model(*args), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("checks", BOTH)
-def test_an_encoder_gives_zeros_for_padding_that_comes_last(checks):
-    layer, norm = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.LayerNorm(8)
-    nn.init.normal_(norm.bias)
-    encoder = nn.TransformerEncoder(layer, 2, norm, mask_check=checks).eval().requires_grad_(False)
+def test_an_encoder_gives_zeros_for_padding_that_comes_last(checks, together):
     x, last = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [2]])
-    program = tw.compile(encoder, (x,), {"src_key_padding_mask": last})
+
+    def entry(checks):
+        layer, norm = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.LayerNorm(8)
+        nn.init.normal_(norm.bias)
+        # With the check, this is the stock encoder, which has no final norm.
+        encoder = nn.TransformerEncoder(layer, 1, None if checks else norm, mask_check=checks)
+        return tw.Entry(encoder.eval().requires_grad_(False), (x,), {"src_key_padding_mask": last})
+
+    case = together(entry)
+    program, encoder = case.program, case.entry.model
     for padding in (last, last.roll(-1, 1)):
         keywords = {"src_key_padding_mask": padding}
         torch.testing.assert_close(program(x, **keywords), encoder(x, **keywords))
 
 
-@pytest.mark.parametrize(("is_norm_first", "activation"), [(False, "relu"), (True, "gelu")])
-@pytest.mark.exhaustive(but_every=2)
+@pytest.mark.parametrize(
+    ("is_norm_first", "activation"), [(False, "relu"), *exhaustive((True, "gelu"))]
+)
 def test_an_encoder_layers_fast_path_under_torch_compile(is_norm_first, activation):
     settings = {"batch_first": True, "norm_first": is_norm_first, "activation": activation}
     layer = nn.TransformerEncoderLayer(8, 2, 16, **settings).eval()

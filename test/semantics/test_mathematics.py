@@ -6,22 +6,24 @@ from torch import linalg, special
 from torch.export import Dim
 
 import tilewright as tw
+from support import exhaustive
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
-def test_a_dynamic_batch_of_matrices_that_need_pivoting():
+@pytest.mark.parametrize("size", [2, *exhaustive(4)])
+def test_a_dynamic_batch_of_matrices_that_need_pivoting(size):
     def everything(a, b):
-        spread = a @ a.mT + torch.eye(4)
+        spread = a @ a.mT + torch.eye(size)
         return (
             *(linalg.det(a), *linalg.slogdet(a), linalg.inv(a), linalg.solve(a, b)),
             *(linalg.cholesky(spread), linalg.solve_triangular(spread, b, upper=True)),
         )
 
     def arguments(count):
-        a = torch.randn(count, 4, 4, dtype=torch.float64)
+        a = torch.randn(count, size, size, dtype=torch.float64)
         a[:, 0, 0] = 0
-        return a, torch.randn(count, 4, 2, dtype=torch.float64)
+        return a, torch.randn(count, size, 2, dtype=torch.float64)
 
     rows = {0: Dim("rows")}
     program = tw.compile(everything, arguments(3), dynamic_shapes=(rows, rows))
@@ -47,7 +49,6 @@ def test_a_large_matrix_is_refused():
         tw.compile(lambda a: linalg.inv(a), (torch.eye(33),))
 
 
-@pytest.mark.slow
 def test_special_functions_over_their_whole_range():
     names = ["i0e", "i1", "i1e", "erfcx", "log_ndtr", "bessel_j0", "spherical_bessel_j0"]
     names += ["bessel_j1", "bessel_y0", "bessel_y1", "modified_bessel_i0"]

@@ -17,6 +17,8 @@ from support import DYNAMIC
 from tilewright.frontend.custom_operators import REGISTERED
 from tilewright.frontend.recording import primitives
 
+pytestmark = pytest.mark.slow
+
 COUNT = 200_000
 WEIGHTS = torch.tensor([0.0, 1, 2, 0, 5, 0.1, 0])
 
@@ -50,12 +52,12 @@ DRAWS = {
 
 def distance(a, b):
     """Kolmogorov and Smirnov's, between two samples."""
-    a, b = (each.flatten().double().sort().values for each in (a, b))
-    ranks = [torch.searchsorted(each, torch.cat([a, b]), right=True) / len(each) for each in (a, b)]
-    return (ranks[0] - ranks[1]).abs().max().item()
+    a, b = (np.sort(each.flatten().double().numpy()) for each in (a, b))
+    steps = np.unique(np.concatenate([a, b]))
+    ranks = [np.searchsorted(each, steps, "right") / len(each) for each in (a, b)]
+    return np.abs(ranks[0] - ranks[1]).max()
 
 
-@pytest.mark.slow
 def test_each_distribution_is_pytorchs():
     def draw(x):
         return {name: function(x) for name, function in DRAWS.items()}
@@ -169,14 +171,13 @@ def test_entries_share_one_generator():
     assert all(torch.equal(program["shuffle"](x), each) for each in (first, second))
 
 
-@pytest.mark.exhaustive
-@pytest.mark.slow
 def test_attention_in_training_drops_weights():
-    model = nn.MultiheadAttention(8, 2, dropout=0.5, batch_first=True)
-    x = torch.randn(1, 5, 8).expand(20_000, 5, 8)
-    (program := tw.compile(lambda x: model(x, x, x, need_weights=False)[0], (x,))).seed(0)
-    ours = program(x)
-    theirs = model(x, x, x, need_weights=False)[0].detach()
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    x = (torch.randn(1, 1, 4, 16) / 2).expand(20_000, 1, 4, 16)
+    (program := tw.compile(attend, (x,))).seed(0)
+    ours, theirs = program(x), attend(x)
     for statistic in (torch.mean, torch.std):
         torch.testing.assert_close(statistic(ours, 0), statistic(theirs, 0), atol=0.02, rtol=0)
 

@@ -58,6 +58,7 @@ def test_a_crash_or_a_hang_leaves_a_reproducer(tmp_path, monkeypatch, script, me
     shutil.rmtree(reproducer.parent)
 
 
+@pytest.mark.slow
 def test_a_huge_step_towards_a_small_constant_is_not_folded():
     function = lambda x: x + torch.ones(40000, 40000).triu()[:3, :3]  # noqa: E731
     program = tw.compile(function, (torch.ones(3, 3),))

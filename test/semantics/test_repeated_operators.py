@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from sharing import compiles
 from torch.export import Dim
 
 import tilewright as tw
-from support import assert_like_eager, compile_and_check
+from support import assert_like_eager, fenced
 from tilewright.frontend.custom_operators import REGISTERED
+
+pytestmark = pytest.mark.slow
 
 
 def test_equal_calls_are_decomposed_twice_however_many_they_are():
@@ -30,21 +33,21 @@ def test_equal_calls_are_decomposed_twice_however_many_they_are():
     assert_like_eager(program, layers, torch.randn(7, 5))
 
 
-def test_calls_that_differ_only_in_a_detail_are_told_apart():
-    def model(x, y, n):
-        products = x * x, x * x, x * y, y * x, y * y
-        zeros = [1 / (x.abs() * zero) for zero in (0.0, 0.0, -0.0, -0.0)]
-        sums = [n + one for one in (1, 1, 1.0, 1.0, True)]
-        return *products, *zeros, *sums, n.byte() >> 1, n.byte() >> 1, n.char() >> 1
-
-    compile_and_check(model, torch.randn(4), torch.randn(4), torch.tensor([-3, 0, 100]))
+def near_repeats(x, y, n):
+    products = x * x, x * x, x * y, y * x, y * y
+    zeros = [1 / (x.abs() * zero) for zero in (0.0, 0.0, -0.0, -0.0)]
+    sums = [n + one for one in (1, 1, 1.0, 1.0, True)]
+    return *products, *zeros, *sums, n.byte() >> 1, n.byte() >> 1, n.char() >> 1
 
 
-def test_each_call_keeps_its_own_check():
-    def model(x, first, second, third):
-        return x[first] + x[second] + x[third]
+@compiles(near_repeats, (torch.ones(4), torch.ones(4), torch.arange(3)))
+def test_calls_that_differ_only_in_a_detail_are_told_apart(program):
+    args = torch.randn(4), torch.randn(4), torch.tensor([-3, 0, 100])
+    assert_like_eager(program, near_repeats, *map(fenced, args))
 
+
+@compiles(lambda x, i, j, k: x[i] + x[j] + x[k], (torch.ones(3), *[torch.tensor([0, 2])] * 3))
+def test_each_call_keeps_its_own_check(program):
     good = torch.tensor([0, 2])
-    program = tw.compile(model, (torch.ones(3), good, good.clone(), good.clone()))
     with pytest.raises(tw.Error, match="index"):
         program(torch.ones(3), good, good, good + 1)

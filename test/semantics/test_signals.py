@@ -9,7 +9,10 @@ from torch import nn
 from torch.export import Dim
 
 import tilewright as tw
+from support import exhaustive
 from tilewright.patterns import fourier
+
+pytestmark = pytest.mark.slow
 
 
 def complex_randn(*shape, dtype=torch.complex64):
@@ -112,17 +115,18 @@ def test_what_has_no_complex_form_is_refused(function, reason):
         tw.compile(function, (complex_randn(3),))
 
 
-# One stage, an odd one, two, three, a prime in one stage, and Bluestein's method.
-@pytest.mark.slow
-@pytest.mark.exhaustive(but="400|257")
-@pytest.mark.parametrize("length", [1, 16, 45, 400, 4096, 202, 257])
-def test_transforms_of_any_length(length):
-    def transforms(x, z):
-        fft = torch.fft
-        return fft.rfft(x), fft.ifft(z, norm="ortho"), fft.irfft(z, length)
+def transforms(x, z):
+    return torch.fft.rfft(x), torch.fft.ifft(z, norm="ortho"), torch.fft.irfft(z, x.shape[-1])
 
-    x, z = torch.randn(3, length), complex_randn(2, length)
-    assert_near(tw.compile(transforms, (x, z))(x, z), transforms(x, z))
+
+# Two stages, and Bluestein's method. Then none, one, an odd one, three, and a prime in one stage.
+@pytest.mark.parametrize("length", [400, 257, *exhaustive(1, 16, 45, 4096, 202)])
+def test_transforms_of_any_length(length, together):
+    def entry(length):
+        return tw.Entry(transforms, (torch.randn(3, length), complex_randn(2, length)))
+
+    case = together(entry)
+    assert_near(case.program(*case.entry.args), transforms(*case.entry.args))
 
 
 def test_the_arithmetic_grows_about_as_n_log_n():
@@ -131,24 +135,19 @@ def test_the_arithmetic_grows_about_as_n_log_n():
         assert sum(radices) <= 8 * (power + 2) // 3
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive(but="there$")
-@pytest.mark.parametrize("way", ["there", "there and back"])
-def test_a_spectrogram_takes_any_number_of_frames(way):
-    window = torch.hann_window(64)
+def test_a_spectrogram_takes_any_number_of_frames_and_is_inverted():
+    window = torch.hann_window(16)
 
     def function(wave):
-        spectrum = torch.stft(wave, 64, 16, window=window, return_complex=True)
-        if way == "there":
-            return spectrum.abs().square()
-        return torch.istft(spectrum * 0.5j, 64, 16, window=window)
+        spectrum = torch.stft(wave, 16, 8, window=window, return_complex=True)
+        return spectrum.abs().square(), torch.istft(spectrum * 0.5j, 16, 8, window=window)
 
     program = tw.compile(function, (torch.randn(2, 400),), dynamic_shapes=({1: Dim.AUTO},))
     for wave in (torch.randn(2, 400), torch.randn(2, 1003)):
-        assert_near(program(wave), function(wave))
+        for results, expected in zip(program(wave), function(wave), strict=True):
+            assert_near(results, expected)
 
 
-@pytest.mark.slow
 def test_no_precision_rounds_a_transform():
     model, x = nn.Linear(256, 256), torch.randn(64, 256)
     program = tw.compile(lambda x: (torch.fft.rfft(x), model(x)), (x,), precision="int8")

@@ -61,6 +61,7 @@ def saved(folder, body, rows):
     return folder / "net.pt2"
 
 
+@pytest.mark.slow
 def test_a_branch_in_a_saved_program_refuses_one_row(tmp_path):
     program, x = tw.compile(saved(tmp_path, CENTRED, Dim("rows"))), torch.randn(2, 3)
     torch.testing.assert_close(program(x), x - x.mean(0))
@@ -91,6 +92,7 @@ def test_a_saved_program_takes_one_row_only_if_nothing_speaks_against_it(
     assert accepts(exported, d0=1) == takes_one_row
 
 
+@pytest.mark.slow
 def test_a_maximum_with_one_is_not_taken_for_granted():
     function = lambda x: x.sum(0) / max(x.shape[0] - 1, 1)  # noqa: E731
     program = tw.compile(function, (torch.ones(4, 3),), None, ({0: DYNAMIC},))
@@ -98,6 +100,7 @@ def test_a_maximum_with_one_is_not_taken_for_granted():
         torch.testing.assert_close(program(x), function(x))
 
 
+@pytest.mark.slow
 def test_a_transformer_takes_one_token_and_any_keywords_of_its_tokenizer():
     config = transformers.DistilBertConfig(vocab_size=9, dim=8, n_layers=1, n_heads=1, hidden_dim=8)
     model, names = transformers.DistilBertModel(config).eval(), ["input_ids", "token_type_ids"]

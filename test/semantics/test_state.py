@@ -7,13 +7,19 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from sharing import compiles
 from torch import nn
 
 import tilewright as tw
 from support import DYNAMIC, kinds, stored_weights
 
+pytestmark = pytest.mark.slow
+
 SLOTS = 12
-slow = pytest.mark.slow
+
+
+def noise(shape):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(1))
 
 
 class Memory(nn.Module):
@@ -37,31 +43,31 @@ def buffers(program):
     return program._runner.state()
 
 
-@pytest.mark.parametrize(
-    ("statement", "shape"),
-    [
-        ("cache[:, at] = rows * 2", (2, SLOTS, 20)),
-        pytest.param("cache.index_copy_(2, at, rows.mT)", (2, 20, SLOTS), marks=slow),
-        (
-            "cache[1, 0][:, at] = rows; cache[0, 1, :, at] = -rows\n"
-            "read = cache[1, 0] - cache[0, 1]",
-            (2, 2, 2, SLOTS, 20),
-        ),
-        pytest.param(
-            "view = cache[0]; cache[:, at] = rows; read = view", (2, SLOTS, 20), marks=slow
-        ),
-        pytest.param(
-            "i = at[0].item(); torch._check(i >= 0); torch._check(i + at.shape[0] <= SLOTS)\n"
-            "cache[:, i : i + at.shape[0]] = rows",
-            (2, SLOTS, 20),
-            marks=slow,
-        ),
-    ],
-)
-def test_a_write_is_in_place_unless_a_check_fails(statement, shape):
-    eager = Memory(statement, shape)
-    program = tw.compile(eager, example([0, 1]), None, ({1: DYNAMIC}, {0: DYNAMIC}, None))
-    assert not stored_weights(program)[1:]
+WRITES = {
+    "index": ("cache[:, at] = rows * 2", (2, SLOTS, 20)),
+    "index_copy_": ("cache.index_copy_(2, at, rows.mT)", (2, 20, SLOTS)),
+    "two parts": (
+        "cache[1, 0][:, at] = rows; cache[0, 1, :, at] = -rows; read = cache[1, 0] - cache[0, 1]",
+        (2, 2, 2, SLOTS, 20),
+    ),
+    "seen by a view": ("view = cache[0]; cache[:, at] = rows; read = view", (2, SLOTS, 20)),
+    "slice": (
+        "i = at[0].item(); torch._check(i >= 0); torch._check(i + at.shape[0] <= SLOTS)\n"
+        "cache[:, i : i + at.shape[0]] = rows",
+        (2, SLOTS, 20),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_is_in_place_unless_a_check_fails(name, together):
+    def entry(name):
+        shapes = {1: DYNAMIC}, {0: DYNAMIC}, None
+        return tw.Entry(Memory(*WRITES[name]), example([0, 1]), None, shapes)
+
+    program, eager = together(entry).program, Memory(*WRITES[name])
+    # The only weights are the embedding's table of three floats. A state of zeros is not stored.
+    assert all(each.bytes <= 12 for each in stored_weights(program))
 
     def step(at):
         args = example(at)
@@ -80,7 +86,6 @@ def test_a_write_is_in_place_unless_a_check_fails(statement, shape):
     assert all(map(np.shares_memory, buffers(program), first))
 
 
-@pytest.mark.slow
 def test_a_check_that_depends_on_a_write_still_leaves_the_state_whole():
     eager = Memory(
         "cache[:, at] = rows; read = cache + cache[0, cache.max().long()]", start=torch.rand
@@ -94,9 +99,9 @@ def test_a_check_that_depends_on_a_write_still_leaves_the_state_whole():
     torch.testing.assert_close(program(*args), eager(*args))
 
 
-def test_copies_and_children_have_a_state_of_their_own():
-    eager = Memory("cache[:, at] = rows", start=torch.rand)
-    program, first = tw.compile(eager, example([0])), eager.cache.clone()
+@compiles(Memory("cache[:, at] = rows", start=noise), example([0]))
+def test_copies_and_children_have_a_state_of_their_own(program, entry):
+    eager, first = copy.deepcopy(entry.model), entry.model.cache.clone()
     eager(*(args := example([0])))
     program(*args)
     copy.deepcopy(program)(*example([1]))
@@ -110,14 +115,15 @@ def test_copies_and_children_have_a_state_of_their_own():
     torch.testing.assert_close(program(*args), eager(*args))
 
 
-def test_a_result_that_is_the_state_is_a_copy():
-    class Returning(Memory):
-        def forward(self, rows, at):
-            self.cache[:, at] = rows
-            return self.cache, self.cache[1]
+class Returning(Memory):
+    def forward(self, rows, at):
+        self.cache[:, at] = rows
+        return self.cache, self.cache[1]
 
+
+@compiles(Returning(""), example([0])[:2])
+def test_a_result_that_is_the_state_is_a_copy(program):
     rows, at, _ = example([0])
-    program = tw.compile(Returning(""), (rows, at))
     kept = program(rows, at)
     before = [each.clone() for each in kept]
     kept[0][:, 5] = 9
@@ -126,35 +132,36 @@ def test_a_result_that_is_the_state_is_a_copy():
     np.testing.assert_array_equal(kept[1], before[1])
 
 
-def test_a_write_joins_the_work_before_it():
-    class Rotating(Memory):
-        def forward(self, rows):
-            self.cache[:, 3:5] = torch.cat([-rows[..., 10:], rows[..., :10]], -1) * rows
-            return self.cache.sum(1)
+class Rotating(Memory):
+    def forward(self, rows):
+        self.cache[:, 3:5] = torch.cat([-rows[..., 10:], rows[..., :10]], -1) * rows
+        return self.cache.sum(1)
 
+
+@compiles(Rotating(""), (torch.ones(2, 2, 20),))
+def test_a_write_joins_the_work_before_it(program):
     rows = torch.randn(2, 2, 20)
-    program = tw.compile(Rotating(""), (rows,))
     assert kinds(program) == ["scatter", "reduction"]
     torch.testing.assert_close(program(rows), Rotating("")(rows))
 
 
-def test_the_old_values_survive_where_they_are_returned():
-    class Reporting(Memory):
-        def forward(self, rows, at):
-            old, sums = self.cache.clone(), self.cache.cumsum(1)
-            self.cache[:, at] = rows
-            return old, sums
+class Reporting(Memory):
+    def forward(self, rows, at):
+        old, sums = self.cache.clone(), self.cache.cumsum(1)
+        self.cache[:, at] = rows
+        return old, sums
 
-    (rows, at, _), eager = example([4]), Reporting("", start=torch.rand)
-    program = tw.compile(eager, (rows, at))
+
+@compiles(Reporting("", start=noise), example([4])[:2])
+def test_the_old_values_survive_where_they_are_returned(program, entry):
+    (rows, at, _), eager = example([4]), copy.deepcopy(entry.model)
     for each in (rows, -rows):
         torch.testing.assert_close(program(each, at), eager(each, at))
 
 
-@slow
-def test_a_write_may_read_the_rows_that_it_changes():
-    eager = Memory("cache[:, at] = rows + cache[:, at - 1]", start=torch.rand)
-    program = tw.compile(eager, example([1, 2, 3]))
+@compiles(Memory("cache[:, at] = rows + cache[:, at - 1]", start=noise), example([1, 2, 3]))
+def test_a_write_may_read_the_rows_that_it_changes(program, entry):
+    eager = copy.deepcopy(entry.model)
     for args in (example([1, 2, 3]), example([4, 3, 2])):
         torch.testing.assert_close(program(*args), eager(*args))
 

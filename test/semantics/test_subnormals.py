@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from sharing import compiles
 from torch import nn
 
 import tilewright as tw
@@ -18,6 +19,8 @@ from support import DYNAMIC, generators, kinds
 from tilewright.stages.devices import assign_devices
 from tilewright.targets.table import AVX512_BF16
 from tilewright.toolchain.resolve_targets import resolve_target
+
+pytestmark = pytest.mark.slow
 
 TINY = 1e-40
 
@@ -36,12 +39,14 @@ def caller_flushes():
     return ctypes.c_float(TINY).value == 0
 
 
-def test_elementwise_code_on_every_thread_and_in_any_mode_of_the_caller():
-    def function(x):
-        return x > 0, x.log(), x * 0.5, x.sum(1), (x.double() * 1e-275).sign()
+def elementwise(x):
+    return x > 0, x.log(), x * 0.5, x.sum(1), (x.double() * 1e-275).sign()
 
+
+@compiles(elementwise, (torch.empty(512, 1024),))
+def test_elementwise_code_on_every_thread_and_in_any_mode_of_the_caller(program):
     x = torch.rand(512, 1024) * TINY
-    program, expected = tw.compile(function, (x,), threads=2), function(x)
+    program.threads, expected = 2, elementwise(x)
     for flushes in (True, False):
         torch.set_flush_denormal(flushes)
         try:
@@ -52,22 +57,24 @@ def test_elementwise_code_on_every_thread_and_in_any_mode_of_the_caller():
         torch.testing.assert_close(results, expected, rtol=1e-5, atol=0)
 
 
-def test_lgamma_is_finite_at_a_negative_subnormal_number():
+@compiles(torch.lgamma, (torch.ones(2, dtype=torch.float64),))
+def test_lgamma_is_finite_at_a_negative_subnormal_number(program):
     x = torch.tensor([-1e-310, -2.5], dtype=torch.float64)
-    torch.testing.assert_close(tw.compile(torch.lgamma, (x,))(x), x.lgamma())
+    torch.testing.assert_close(program(x), x.lgamma())
 
 
-def test_exp_underflows_gradually():
-    def function(x, counts):
-        # A division by a tensor of integers leaves the loop to IREE.
-        return x.exp(), (x * (counts // counts)).exp(), torch.stack([x, 0 * counts], 1).softmax(1)
+def exponentials(x, counts):
+    # A division by a tensor of integers leaves the loop to IREE.
+    return x.exp(), (x * (counts // counts)).exp(), torch.stack([x, 0 * counts], 1).softmax(1)
 
+
+@compiles(exponentials, (torch.ones(4009), torch.ones(4009, dtype=torch.int32)))
+def test_exp_underflows_gradually(program):
     edges = torch.tensor([-math.inf, -1e30, -0.0, 88.72, 88.73, 1e30, math.inf, math.nan])
     x = torch.cat([torch.linspace(-110, 90, 4001), edges])
     args = x, torch.ones(len(x), dtype=torch.int32)
-    program = tw.compile(function, args)
     assert len(set(generators(program))) == 2
-    results, expected = program(*args), function(*args)
+    results, expected = program(*args), exponentials(*args)
     torch.testing.assert_close(results, expected, rtol=5e-7, atol=2**-149, equal_nan=True)
     assert torch.equal(results[0] > 0, expected[0] > 0)
 
@@ -85,11 +92,14 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize("rows", [1, 40])
-def test_a_contraction_keeps_them_in_its_prologue_and_its_epilogue(rows):
-    model = Block().requires_grad_(False)
-    args = torch.randn(rows, 1024) * TINY, (torch.rand(rows, 96) + 1) * TINY
+def test_a_contraction_keeps_them_in_its_prologue_and_its_epilogue(rows, together):
+    def entry(rows):
+        args = torch.randn(rows, 1024) * TINY, (torch.rand(rows, 96) + 1) * TINY
+        return tw.Entry(Block().requires_grad_(False), args)
+
     with stalling_cpu():
-        program = tw.compile(model, args)
+        case = together(entry)
+    program, model, args = case.program, case.entry.model, case.entry.args
     assert rows > 1 or kinds(program) == ["mmt4d"]
     for result, expected in zip(program(*args), model(*args), strict=True):
         torch.testing.assert_close(result, expected, rtol=0, atol=1e-4 * expected.abs().max())
@@ -126,7 +136,6 @@ def test_bf16_keeps_them_although_the_instruction_that_rounds_does_not():
     assert torch.equal(program(x), x * 0.75)
 
 
-@pytest.mark.slow
 def test_on_arm_and_under_irees_threads_which_flush(tmp_path):
     def function(x):
         return x.log(), x.log().exp(), x @ x.log().T
