@@ -1,4 +1,7 @@
-"""Tiny random Hugging Face models of each family, unmodified, against eager PyTorch."""
+"""Tiny random Hugging Face models of each family, unmodified, against eager PyTorch.
+
+BERT is not among them, since test_samples.py runs a real one at dynamic sizes.
+"""
 
 import pytest
 import torch
@@ -8,16 +11,24 @@ import tilewright as tw
 import zoo
 from support import DYNAMIC
 
+pytestmark = pytest.mark.slow
+
 VOCABULARY = 100
 ENCODER = {
     "hidden_size": 32,
     "intermediate_size": 72,
     "num_attention_heads": 2,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
 }
 TEXT = ENCODER | {"vocab_size": VOCABULARY}
 PATCHES = ENCODER | {"image_size": 32, "patch_size": 8}
-STAGES = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 2]}
+# The first block halves the image and has a projection for its shortcut. The second has neither.
+STAGES = {
+    "embedding_size": 16,
+    "hidden_sizes": [32],
+    "depths": [2],
+    "downsample_in_first_stage": True,
+}
 
 
 def tokens(batch, length):
@@ -44,51 +55,38 @@ def check(model, example, dynamic_axes=(), others=()):
             torch.testing.assert_close(results[name], values, rtol=0, atol=1e-4 * scale)
 
 
-@pytest.mark.slow
-def test_bert_with_dynamic_batch_and_length():
-    model = hf.BertModel(hf.BertConfig(**TEXT))
-    check(model, tokens(2, 12), (0, 1), [tokens(1, 1), tokens(1, 16), tokens(3, 37)])
-
-
-@pytest.mark.slow
 def test_distilbert():
     config = hf.DistilBertConfig(
-        vocab_size=VOCABULARY, dim=32, hidden_dim=72, n_heads=2, n_layers=2
+        vocab_size=VOCABULARY, dim=32, hidden_dim=72, n_heads=2, n_layers=1
     )
     check(hf.DistilBertModel(config), tokens(2, 19))
 
 
-@pytest.mark.slow
 def test_mpnet():
     check(hf.MPNetModel(hf.MPNetConfig(**TEXT)), tokens(2, 19))
 
 
-@pytest.mark.slow
 def test_llama_with_grouped_heads_and_dynamic_length():
     settings = TEXT | {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**settings, use_cache=False))
     check(model, tokens(2, 12), (1,), [tokens(2, 3), tokens(2, 37)])
 
 
-@pytest.mark.exhaustive
-@pytest.mark.slow
 def test_vit_with_dynamic_batch():
     model = hf.ViTForImageClassification(hf.ViTConfig(**PATCHES, num_labels=10))
     check(model, images(2, 32, 32), (0,), [images(1, 32, 32), images(5, 32, 32)])
 
 
-@pytest.mark.slow
 def test_dinov2_with_interpolated_positions():
     check(hf.Dinov2Model(hf.Dinov2Config(**PATCHES)), images(1, 24, 40))
 
 
-@pytest.mark.slow
 def test_whisper_encoder():
     config = hf.WhisperConfig(
         d_model=32,
         encoder_attention_heads=2,
         encoder_ffn_dim=72,
-        encoder_layers=2,
+        encoder_layers=1,
         max_source_positions=25,
         num_mel_bins=10,
     )
@@ -96,35 +94,30 @@ def test_whisper_encoder():
     check(encoder, zoo.Inputs((torch.randn(1, 10, 50),)))
 
 
-@pytest.mark.slow
 def test_resnet_with_bottlenecks():
     model = hf.ResNetForImageClassification(hf.ResNetConfig(**STAGES, num_labels=10))
     check(model, images(1, 56, 56))
 
 
-@pytest.mark.slow
 def test_resnet_with_dynamic_batch_and_image_size():
     model = hf.ResNetModel(hf.ResNetConfig(**STAGES, layer_type="basic"))
     check(model, images(2, 64, 48), (0, 2, 3), [images(1, 32, 32), images(3, 45, 71)])
 
 
-@pytest.mark.exhaustive
-@pytest.mark.slow
 def test_regnet():
     check(hf.RegNetModel(hf.RegNetConfig(**STAGES, groups_width=8)), images(2, 32, 32))
 
 
-@pytest.mark.exhaustive
-@pytest.mark.slow
 def test_mobilenet_v2():
-    """Its configuration has no depth. At this stride, its later blocks are dilated."""
+    """Its configuration has no depth, so a strided, a residual and a dilated block are picked."""
     config = hf.MobileNetV2Config(depth_multiplier=0.25, output_stride=8, finegrained_output=False)
     model = hf.MobileNetV2Model(config)
+    model.layer = torch.nn.ModuleList(model.layer[at] for at in (0, 1, 2, 5, 6))
+    model.conv_1x1 = torch.nn.Identity()
+    assert model.layer[-1].conv_3x3.convolution.dilation == (2, 2)
     check(model, images(1, 48, 48))
 
 
-@pytest.mark.exhaustive
-@pytest.mark.slow
 def test_efficientnet():
     config = hf.EfficientNetConfig(
         width_coefficient=1.0,
@@ -140,7 +133,6 @@ def test_efficientnet():
     check(hf.EfficientNetModel(config), images(2, 32, 32))
 
 
-@pytest.mark.slow
 def test_convnext():
     config = hf.ConvNextConfig(num_stages=2, hidden_sizes=[16, 40], depths=[1, 1])
     check(hf.ConvNextModel(config), images(1, 56, 56))

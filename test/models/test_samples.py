@@ -11,7 +11,6 @@ from PIL import Image
 import zoo
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_minilm_ranks_sentences_and_matches_eager_at_every_size(capsys, monkeypatch):
     made, original = [], sentence_similarity.compile_embedder

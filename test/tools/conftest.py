@@ -3,7 +3,10 @@ from dataclasses import dataclass
 
 import pytest
 
+import tilewright_runtime
 from support import ROOT
+from tilewright.insight import roofline
+from tilewright.toolchain.resolve_targets import resolve_target
 from tilewright_tools.main import main
 
 MODELS = """\
@@ -39,6 +42,22 @@ class Outcome:
     status: int
     out: str
     err: str
+
+
+@pytest.fixture(autouse=True)
+def shared_probes(made_once, monkeypatch):
+    """Every profile and report measures a roofline with the same programs, so they are kept."""
+    compile_probe = roofline._compile
+
+    def shared(ranks, build, target, threads):
+        def fill(folder):
+            compile_probe(ranks, build, target, threads).save(folder / "probe.vmfb")
+
+        # "host" and the name of this machine's CPU mean the same.
+        name = f"probe{build.__name__}-{resolve_target(target).target.name}"
+        return tilewright_runtime.load(made_once(name, fill) / "probe.vmfb", threads)
+
+    monkeypatch.setattr(roofline, "_compile", shared)
 
 
 @pytest.fixture

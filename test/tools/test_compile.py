@@ -23,11 +23,20 @@ def banners(dump):
     return re.findall(r"^// -----// IR Dump After \S+: ([\w-]+).* //----- //$", dump, re.MULTILINE)
 
 
-@pytest.mark.parametrize("name", ["Net", *(pytest.param(n, marks=slow) for n in ("net", "make"))])
-def test_a_class_an_instance_or_a_factory(tilewright, name):
-    outcome = tilewright(f"compile models.py:{name} --input f32[rows,8] -o net.vmfb")
+def test_a_class(tilewright):
+    outcome = tilewright("compile models.py:Net --input f32[rows,8] -o net.vmfb")
     assert (outcome.out, outcome.err) == ("", "")
     assert_is_net("net.vmfb")
+
+
+@pytest.mark.parametrize("name", ["net", "make"])
+def test_an_instance_or_a_factory_is_imported_as_its_class_is(tilewright, name):
+    for each in (name, "Net"):
+        line = f"compile models.py:{each} --input f32[rows,8] --compile-to import -o {each}.mlir"
+        outcome = tilewright(line)
+        assert (outcome.out, outcome.err) == ("", "")
+    assert Path(f"{name}.mlir").read_text().replace(name, "Net") == Path("Net.mlir").read_text()
+    assert Path(f"{name}.irpa").read_bytes() == Path("Net.irpa").read_bytes()
 
 
 @slow
@@ -73,15 +82,27 @@ def test_print_ir_after_prints_only_the_named_passes(tilewright):
     assert "llvm.intr.fmuladd" in dump
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive(but="devices|dispatch|kernels")
-@pytest.mark.parametrize(
-    "stage", [pytest.param(each, marks=[] if each == "tiling" else [slow]) for each in STAGE_NAMES]
-)
-def test_stopping_and_resuming_gives_the_same_code(tilewright, stage):
-    tilewright(f"{NET} -o whole.vmfb")
+def kernels_of(tilewright, line):
+    tilewright(f"{line} --compile-to kernels -o kernels.mlir")
+    return Path("kernels.mlir").read_text().splitlines(), Path("kernels.irpa").read_bytes()
+
+
+@pytest.mark.parametrize("stage", STAGE_NAMES[:-2])
+def test_stopping_and_resuming_gives_the_same_kernels(tilewright, stage):
     tilewright(f"{NET} --compile-to {stage} -o stopped.mlir")
-    tilewright(f"compile stopped.mlir --compile-from {stage} -o resumed.vmfb")
+    lines = f"compile stopped.mlir --compile-from {stage}", NET
+    resumed, whole = (kernels_of(tilewright, line) for line in lines)
+    assert resumed == whole
+
+
+@slow
+def test_stopping_and_resuming_at_every_stage_gives_the_same_code(tilewright):
+    tilewright(f"{NET} -o whole.vmfb")
+    line = NET
+    for stage in STAGE_NAMES:
+        tilewright(f"{line} --compile-to {stage} -o {stage}.mlir")
+        line = f"compile {stage}.mlir --compile-from {stage}"
+    tilewright(f"{line} -o resumed.vmfb")
     assert_is_net("resumed.vmfb")
     for verb in ("objdump", "inspect"):
         whole, resumed = (tilewright(f"{verb} {name}.vmfb").out for name in ("whole", "resumed"))

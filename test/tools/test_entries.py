@@ -10,6 +10,8 @@ import retriever
 
 import tilewright as tw
 
+pytestmark = pytest.mark.slow
+
 SOURCE = "{root}/samples/retriever.py:entries"
 
 
@@ -47,7 +49,6 @@ def test_inspect_and_objdump_show_all_entries_or_one(tilewright):
     assert "Dx1000x32" not in tilewright("objdump both.vmfb --entry store").out
 
 
-@pytest.mark.slow
 def test_profile_and_report_read_a_compiled_file(tilewright, tmp_path):
     flags = "both.vmfb --entry search --input 2x64xf32 --seconds 0.01"
     assert "Dx1000x32" in tilewright(f"profile {flags}").out
@@ -56,7 +57,6 @@ def test_profile_and_report_read_a_compiled_file(tilewright, tmp_path):
     assert "compiled already" in tilewright(f"report {flags} -o page.html --weights int8", 2).err
 
 
-@pytest.mark.slow
 def test_compile_and_check_take_entries_from_a_python_file(tilewright):
     tilewright(f"compile {SOURCE} --compile-to tiling -o both.mlir")
     tilewright("compile both.mlir --entry search -o search.vmfb")

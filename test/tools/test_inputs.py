@@ -52,6 +52,7 @@ def test_a_model_in_a_package(tilewright, source, marked):
             del sys.modules[name]
 
 
+@pytest.mark.slow
 def test_an_npz_file_holds_inputs_and_results_by_name(tilewright):
     Path("m.py").write_text("def f(a, b, n=2): return {'sum': a + n * b, 'file': [a - b]}")
     a, b = np.arange(6, dtype="f4").reshape(2, 3)

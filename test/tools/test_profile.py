@@ -44,7 +44,6 @@ def test_bench_and_profile(tilewright, mlp):
     assert "expected a positive number" in tilewright(f"profile {mlp} --seconds nan", 2).err
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_profile_on_vulkan(tilewright, vulkan):
     tilewright(f"compile models.py:net --input 5x8xf32 --target {vulkan} -o net.vmfb")

@@ -123,6 +123,7 @@ def test_the_command_is_quiet_and_runs_without_the_compiler(tmp_path):
     assert not re.search(r"\| +(torch|tilewright|iree\.compiler)$", done.stderr, re.M)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_error(tmp_path):
     command = f"'{sys.executable}' -m tilewright_tools objdump layer.vmfb | head -1"
     done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)

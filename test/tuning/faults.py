@@ -7,7 +7,7 @@ from dataclasses import replace
 from unittest import mock
 
 from tilewright.codegen.cpu import multipliers
-from tilewright.tuning.harness import Harness
+from tilewright.tuning import harness
 from tilewright.tuning.pairs import Pairs
 
 CRASHES, HANGS, IS_WRONG, IS_FAST = (
@@ -23,7 +23,7 @@ def only(*changes):
     return lambda space, _plan, _setting: [("fault", replace(space.default, **x)) for x in changes]
 
 
-class FaultyHarness(Harness):
+class FaultyHarness(harness.Harness):
     def build(self, schedule, output):
         def has(change):
             return change.items() <= schedule.items()
@@ -41,5 +41,6 @@ class FaultyHarness(Harness):
         """Whatever passes the check of its answer is twice as fast as the default."""
         if path.read_bytes() == b"hangs":
             time.sleep(1000)
-        times = super().measure(path, *settings).rival_times
+        with mock.patch.object(harness, "_MOST_SECONDS", 0):  # the times need no precision
+            times = super().measure(path, *settings).rival_times
         return Pairs([each / 2 for each in times], times)

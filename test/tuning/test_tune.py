@@ -13,11 +13,11 @@ import torch
 
 import faults
 import tilewright as tw
-from support import assert_like_module, dispatches
+from support import assert_like_module, dispatches, exhaustive
 from tilewright.codegen.spaces.contraction import ContractionSpace
 from tilewright.codegen.spaces.space import FusionSpace
 from tilewright.schedule.tuning_log import TuningLog
-from tilewright.tuning import tasks
+from tilewright.tuning import tasks, tuner
 from tilewright.tuning.run import TuningRun
 from tilewright.tuning.whole_model import Timing
 
@@ -50,6 +50,8 @@ def script(monkeypatch):
             return [first, *(Timing([x * whole for x in first.calls], scaled) for _ in others)]
 
         monkeypatch.setattr(TuningRun, "time", scripted)
+        # One child and one thread do, since each child imports the compiler and threads spin.
+        monkeypatch.setattr(tuner, "usable_cpus", lambda: [0])
         monkeypatch.setattr(tasks, "Harness", faults.FaultyHarness)
         monkeypatch.setattr(ContractionSpace, "changes", faults.only(*changes))
         monkeypatch.setattr(FusionSpace, "changes", faults.only())
@@ -81,9 +83,8 @@ def test_faults_are_logged_the_winner_is_applied_and_nothing_is_measured_twice(
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.exhaustive(but="0.5")
 @slow
-@pytest.mark.parametrize(("in_place", "whole"), [(1.1, 0.8), (0.5, 1.1)])
+@pytest.mark.parametrize(("in_place", "whole"), [(0.5, 1.1), *exhaustive((1.1, 0.8))])
 def test_a_winner_that_loses_in_the_model_is_not_applied(source, script, in_place, whole):
     script([faults.IS_FAST], in_place, whole)
     tuning = tw.tune(source, log=source.with_name("log"), budget="1h")
@@ -92,7 +93,6 @@ def test_a_winner_that_loses_in_the_model_is_not_applied(source, script, in_plac
     assert dispatches(tw.compile(source, tuning=tuning)) == dispatches(tw.compile(source))
 
 
-@pytest.mark.exhaustive
 @slow
 def test_the_algorithm_of_a_convolution_is_chosen_in_the_model(tmp_path, script):
     script([], 0.5, 0.8)
@@ -122,9 +122,8 @@ def test_a_real_search_with_dynamic_sizes_and_state(tmp_path):
     assert model.calls == 0
 
 
-@pytest.mark.exhaustive(but="9")
 @slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, *exhaustive(signal.SIGINT)])
 def test_stopping_it_keeps_the_log_and_leaves_no_child(source, stop):
     log, folder = source.with_name("log"), source.with_name("temporary")
     folder.mkdir()
