@@ -1,8 +1,7 @@
 import pytest
-from sharing import WholeFile
 
 
 @pytest.fixture
-def program(request, made_once, entry):
-    """The compiled form of what the test's decorator `compiles` names."""
-    return WholeFile(request.node, made_once)(lambda entry: entry).program
+def program(case):
+    """The compiled entry point of a test that is marked `compiled`. See together.py."""
+    return case.program

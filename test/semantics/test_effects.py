@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from sharing import compiles
 from torch import nn
 
 import tilewright as tw
 from support import exhaustive
+from together import compiled
 
 
 def adds_and_doubles(x, y):
@@ -20,7 +20,7 @@ def adds_and_doubles(x, y):
     return x.mul_(2), y
 
 
-@compiles(adds_and_doubles, (torch.ones(3, 2), torch.ones(2)))
+@compiled(lambda: tw.Entry(adds_and_doubles, (torch.ones(3, 2), torch.ones(2))))
 def test_an_argument_is_changed_in_any_layout(program):
     for x in (torch.randn(3, 2), torch.randn(2, 3).T, np.ones((6, 2), ">f4")[::2]):
         y = torch.randn(2)
@@ -35,7 +35,7 @@ def test_an_argument_is_changed_in_any_layout(program):
         program(np.broadcast_to(np.float32(1), (3, 2)), np.ones(2, np.float32))
 
 
-@compiles(lambda a, b: a - b, (torch.ones(2),) * 2)
+@compiled(lambda: tw.Entry(lambda a, b: a - b, (torch.ones(2),) * 2))
 def test_one_example_for_two_arguments(program):
     assert program(torch.ones(2), torch.zeros(2)).tolist() == [1, 1]
 
@@ -98,7 +98,7 @@ def lookalikes(x):
     return y, y * 1, x + 1, x.view(2, 2).clone(), WEIGHT.clone(), torch.zeros(4), x.T.T + 0, y
 
 
-@compiles(lookalikes, (torch.ones(4),))
+@compiled(lambda: tw.Entry(lookalikes, (torch.ones(4),)))
 def test_every_result_may_be_written_to(program):
     x = torch.ones(4)
     for _ in range(2):
@@ -109,13 +109,17 @@ def test_every_result_may_be_written_to(program):
             result.fill_(9)
 
 
-@compiles(lambda x, i: x.index_put((i,), torch.zeros(())), (torch.ones(4), torch.tensor([1])))
+@compiled(
+    lambda: tw.Entry(
+        lambda x, i: x.index_put((i,), torch.zeros(())), (torch.ones(4), torch.tensor([1]))
+    )
+)
 def test_an_argument_is_never_scattered_into(program):
     program(x := torch.ones(4), torch.tensor([1]))
     assert x.tolist() == [1] * 4
 
 
-@compiles(lambda x: x.slice_scatter(x[:1] * 0, 0, 0, 1), (torch.ones(4),))
+@compiled(lambda: tw.Entry(lambda x: x.slice_scatter(x[:1] * 0, 0, 0, 1), (torch.ones(4),)))
 def test_a_slice_of_an_argument_is_never_replaced_in_place(program):
     program(x := torch.ones(4))
     assert x.tolist() == [1] * 4
@@ -137,7 +141,7 @@ def with_fields(pair):
     return Output(pair.low + pair.high, pair.low.max(0)), None, pair.low.shape[0]
 
 
-@compiles(with_fields, (Pair(torch.ones(2), torch.ones(2)),))
+@compiled(lambda: tw.Entry(with_fields, (Pair(torch.ones(2), torch.ones(2)),)))
 def test_fields_of_results_have_their_names(program):
     pair = Pair(torch.tensor([1.0, 5]), torch.ones(2))
     output, nothing, size = pickle.loads(pickle.dumps(program(pair)))
@@ -181,7 +185,7 @@ def updates_temporaries(x, y):
     return own, (torch.ones(4) * 2).add_(1) + x
 
 
-@compiles(updates_temporaries, (torch.ones(4), torch.ones(4)))
+@compiled(lambda: tw.Entry(updates_temporaries, (torch.ones(4), torch.ones(4))))
 def test_updates_of_temporaries_and_of_what_only_looks_like_one(program):
     x, y = torch.randn(4), torch.randn(4)
     ours = y.clone()
@@ -204,7 +208,7 @@ def writes_through_operators(x):
     return [y + 1 for y in copies]
 
 
-@compiles(writes_through_operators, (torch.ones(2, 3),))
+@compiled(lambda: tw.Entry(writes_through_operators, (torch.ones(2, 3),)))
 def test_a_write_reaches_the_input_that_an_operator_has_returned(program):
     x = -torch.rand(2, 3)
     torch.testing.assert_close(program(x), writes_through_operators(x))

@@ -6,13 +6,13 @@ import torch
 import torch.ao.quantization.fx._decomposed  # registers PT2E's operators
 import torch.nn.functional as F
 import transformers
-from sharing import compiles
 from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import tilewright as tw
 from support import DYNAMIC, reference_bodies
 from tilewright.frontend.export import export
+from together import compiled
 
 pytestmark = pytest.mark.slow
 
@@ -39,9 +39,9 @@ def branch_in_loop_writes_captured(x, tally):
 
 
 @pytest.mark.parametrize("function", [while_loop_writes_captured, branch_in_loop_writes_captured])
-def test_a_region_writes_to_a_tensor_from_outside_it(function, together):
+@compiled(lambda function: tw.Entry(function, (torch.ones(4), torch.ones(4))))
+def test_a_region_writes_to_a_tensor_from_outside_it(function, program):
     ours, eager = (list(each) for each in torch.randn(2, 4).repeat(2, 1, 1))
-    program = together(lambda function: tw.Entry(function, (torch.ones(4), torch.ones(4)))).program
     with torch.no_grad():
         expected = function(*(eager := [each.clone() for each in eager]))
     torch.testing.assert_close([program(*ours), *ours], [expected, *eager])
@@ -93,7 +93,9 @@ def test_pt2e_per_token_and_group():
     torch.testing.assert_close(tw.compile(function, (x,))(x), function(x), rtol=1e-5, atol=1e-5)
 
 
-@compiles(torch.masked_select, (torch.ones(3, 1), torch.ones(3, 4, dtype=torch.bool)))
+@compiled(
+    lambda: tw.Entry(torch.masked_select, (torch.ones(3, 1), torch.ones(3, 4, dtype=torch.bool)))
+)
 def test_a_mask_stretches_what_it_selects_from(program):
     x, mask = torch.randn(3, 1), torch.arange(12).view(3, 4) != 5
     assert torch.equal(program(x, mask), x.masked_select(mask))
@@ -141,8 +143,10 @@ def test_any_byte_but_zero_is_true(by_iree):
     torch.testing.assert_close(program(torch.from_numpy(mask.view(bool)), x), expected)
 
 
-@compiles(
-    lambda x, w: F.conv_transpose1d(x, w, stride=2), (torch.ones(1, 1, 3), torch.ones(1, 1, 2))
+@compiled(
+    lambda: tw.Entry(
+        lambda x, w: F.conv_transpose1d(x, w, stride=2), (torch.ones(1, 1, 3), torch.ones(1, 1, 2))
+    )
 )
 def test_a_transposed_convolution_refuses_a_weight_that_is_not_finite(program):
     x, weight = torch.ones(1, 1, 3), torch.tensor([[[1, torch.inf]]])

@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from sharing import compiles
 from torch import nn
 from torch.export import Dim
 
 import tilewright as tw
 from support import DYNAMIC, fenced
+from together import compiled
 
 N = Dim("n", min=3, max=9)
 
@@ -17,7 +17,7 @@ def ones(*shapes):
     return [torch.randn(shape) for shape in shapes]
 
 
-@compiles(lambda a, b: b[1::2] + a, ones(4, 9), None, ({0: N}, {0: 2 * N + 1}))
+@compiled(lambda: tw.Entry(lambda a, b: b[1::2] + a, ones(4, 9), None, ({0: N}, {0: 2 * N + 1})))
 def test_ranges_and_derived_sizes(program):
     a, b = ones(9, 19)
     torch.testing.assert_close(program(a, b), b[1::2] + a)
@@ -51,7 +51,7 @@ def test_guards_of_branches_hold_in_a_saved_program_too(tmp_path, saved):
         program(x, {"y": torch.ones(16)})
 
 
-@compiles(lambda x, *, gain: x * gain, ones(2), {"gain": 2})
+@compiled(lambda: tw.Entry(lambda x, *, gain: x * gain, ones(2), {"gain": 2}))
 def test_a_fixed_scalar_is_checked(program):
     with pytest.raises(tw.ArgumentError, match="fixed to 2 at compile time"):
         program(torch.ones(2), gain=3)
@@ -119,7 +119,11 @@ def test_a_bad_index_raises_and_does_no_harm(name, together):
     assert torch.equal(x, before)
 
 
-@compiles(lambda x, i: x[i], (torch.ones(3), torch.tensor([0, 1])), None, ({0: DYNAMIC},) * 2)
+@compiled(
+    lambda: tw.Entry(
+        lambda x, i: x[i], (torch.ones(3), torch.tensor([0, 1])), None, ({0: DYNAMIC},) * 2
+    )
+)
 def test_indices_into_nothing_are_refused(program):
     indices = torch.tensor([0, 1])
     assert program(torch.ones(0), indices[:0]).shape == (0,)
@@ -134,7 +138,7 @@ def sized_by_data(x, count):
 
 
 @pytest.mark.slow
-@compiles(sized_by_data, (torch.ones(4), torch.tensor(2)))
+@compiled(lambda: tw.Entry(sized_by_data, (torch.ones(4), torch.tensor(2))))
 def test_sizes_that_depend_on_data(program):
     x = torch.tensor([3.0, 0, 1, 3])
     for count in map(torch.tensor, (0, 4)):
@@ -150,7 +154,7 @@ def indexes_in_a_branch(x, i):
 
 
 @pytest.mark.slow
-@compiles(indexes_in_a_branch, (torch.ones(3, 3), torch.tensor([0, 1])))
+@compiled(lambda: tw.Entry(indexes_in_a_branch, (torch.ones(3, 3), torch.tensor([0, 1]))))
 def test_only_the_branch_that_is_taken_can_fail(program):
     x = torch.randn(3, 3)
     for index in map(torch.tensor, ([2, 1], [9, 9])):
@@ -162,18 +166,20 @@ def test_only_the_branch_that_is_taken_can_fail(program):
 TABLE = torch.arange(8.0).sin()
 
 
-@compiles(lambda x: TABLE[: x.shape[0]] + x, ones(5), None, ({0: DYNAMIC},))
+@compiled(lambda: tw.Entry(lambda x: TABLE[: x.shape[0]] + x, ones(5), None, ({0: DYNAMIC},)))
 def test_a_table_serves_up_to_its_length(program):
     assert torch.equal(program(torch.zeros(8)), TABLE)
     with pytest.raises(tw.ArgumentError, match="is 9"):
         program(torch.zeros(9))
 
 
-@compiles(
-    lambda x, extra: (x * 2, extra["y"] + 1),
-    (torch.ones(4, 6),),
-    {"extra": {"y": torch.ones(5)}},
-    {"x": [Dim("batch"), 2 * Dim("half")], "extra": {"y": {0: Dim("items")}}},
+@compiled(
+    lambda: tw.Entry(
+        lambda x, extra: (x * 2, extra["y"] + 1),
+        (torch.ones(4, 6),),
+        {"extra": {"y": torch.ones(5)}},
+        {"x": [Dim("batch"), 2 * Dim("half")], "extra": {"y": {0: Dim("items")}}},
+    )
 )
 def test_a_dim_keeps_its_name_wherever_it_is_given(program):
     assert list(map(str, program.signature.inputs)) == ["f32[batch,2*half]", "f32[items]"]

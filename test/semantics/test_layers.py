@@ -5,11 +5,11 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from sharing import compiles
 from torch import nn
 
 import tilewright as tw
 from support import DYNAMIC, exhaustive
+from together import compiled
 
 pytestmark = pytest.mark.slow
 BOTH = (False, True)
@@ -87,13 +87,12 @@ SEQUENCE_LAYERS = {
 
 
 @pytest.mark.parametrize("name", ["GRU", "encoder", *exhaustive("LSTM", "RNN")])
-def test_sequences_with_a_dynamic_batch(name, together):
-    def entry(name):
-        return tw.Entry(
-            SEQUENCE_LAYERS[name]().eval(), (torch.ones(2, 5, 4),), None, ({1: DYNAMIC},)
-        )
-
-    case = together(entry)
+@compiled(
+    lambda name: tw.Entry(
+        SEQUENCE_LAYERS[name]().eval(), (torch.ones(2, 5, 4),), None, ({1: DYNAMIC},)
+    )
+)
+def test_sequences_with_a_dynamic_batch(name, case):
     assert not case.program.signature.state
     for x in (torch.randn(2, 1, 4), torch.randn(2, 9, 4)):
         with torch.no_grad():
@@ -101,18 +100,25 @@ def test_sequences_with_a_dynamic_batch(name, together):
 
 
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
-def test_recurrent_cells(cell, together):
-    case, x = together(lambda cell: tw.Entry(cell(4, 6), (torch.ones(3, 4),))), torch.randn(3, 4)
+@compiled(lambda cell: tw.Entry(cell(4, 6), (torch.ones(3, 4),)))
+def test_recurrent_cells(cell, case):
+    x = torch.randn(3, 4)
     torch.testing.assert_close(case.program(x), case.entry.model(x))
 
 
-@compiles(lambda x: x.cumsum(-1), (torch.empty(2, 16, 32, 16, 8),), None, ({0: DYNAMIC},))
+@compiled(
+    lambda: tw.Entry(
+        lambda x: x.cumsum(-1), (torch.empty(2, 16, 32, 16, 8),), None, ({0: DYNAMIC},)
+    )
+)
 def test_a_running_sum_with_many_leading_axes(program):
     x = torch.randn(2, 16, 32, 16, 8)
     torch.testing.assert_close(program(x), x.cumsum(-1))
 
 
-@compiles(lambda x: x.sort(stable=True, descending=True), (torch.empty(2, 300_001),))
+@compiled(
+    lambda: tw.Entry(lambda x: x.sort(stable=True, descending=True), (torch.empty(2, 300_001),))
+)
 def test_a_long_sort_is_stable(program):
     x = torch.randint(1000, (2, 300_001)).float()
     torch.testing.assert_close(program(x), x.sort(stable=True, descending=True))
@@ -124,13 +130,13 @@ def uses_a_range_twice(x):
     return steps[1:].sum() + (steps * x[0]).sum(), wide @ wide + wide
 
 
-@compiles(uses_a_range_twice, (torch.ones(5, 5),))
+@compiled(lambda: tw.Entry(uses_a_range_twice, (torch.ones(5, 5),)))
 def test_a_range_that_is_both_computed_in_place_and_read_from_memory(program):
     x = torch.randn(5, 5)
     torch.testing.assert_close(program(x), uses_a_range_twice(x))
 
 
-@compiles(lambda xs: sum(xs), (list(torch.ones(70, 3)),))
+@compiled(lambda: tw.Entry(lambda xs: sum(xs), (list(torch.ones(70, 3)),)))
 def test_a_sum_of_many_arguments(program):
     """IREE would fuse them all into a dispatch with more buffers than one can have."""
     xs = list(torch.randn(70, 3))
@@ -141,7 +147,11 @@ def reduces_a_broadcast(x, y):
     return y.expand(x.shape[0], -1).sum(), torch.arange(x.shape[0]).max()
 
 
-@compiles(reduces_a_broadcast, (torch.ones(20_000), torch.ones(3)), None, ({0: DYNAMIC}, None))
+@compiled(
+    lambda: tw.Entry(
+        reduces_a_broadcast, (torch.ones(20_000), torch.ones(3)), None, ({0: DYNAMIC}, None)
+    )
+)
 def test_a_reduction_of_a_broadcast(program):
     x, y = torch.ones(20_000), torch.ones(3)
     torch.testing.assert_close(program(x, y), reduces_a_broadcast(x, y))

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from sharing import compiles
 from torch import nn
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
 
 import tilewright as tw
 from support import DYNAMIC, assert_like_module, dispatches, exhaustive
+from together import compiled
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:LSTM with projections")]
 MATRIX = {0: DYNAMIC, 1: DYNAMIC}
@@ -21,7 +21,7 @@ def collatz(n):
     return torch.while_loop(lambda n, _: n > 1, step, (n, torch.zeros_like(n)))[1]
 
 
-@compiles(collatz, (torch.tensor(6),))
+@compiled(lambda: tw.Entry(collatz, (torch.tensor(6),)))
 def test_the_data_says_when_a_loop_ends(program):
     assert [program(torch.tensor(n)).item() for n in (1, 6, 27)] == [0, 8, 111]
 
@@ -33,7 +33,11 @@ def counts_in_twos(x, w):
     return torch.while_loop(lambda i, _: i < x.shape[0], step, (0, x.clone()))
 
 
-@compiles(counts_in_twos, (torch.ones(3, 8), torch.ones(8, 8)), None, ({0: DYNAMIC}, None))
+@compiled(
+    lambda: tw.Entry(
+        counts_in_twos, (torch.ones(3, 8), torch.ones(8, 8)), None, ({0: DYNAMIC}, None)
+    )
+)
 def test_an_integer_is_carried_and_returned(program):
     w = torch.randn(8, 8) / 3
     for rows in (0, 1, 6):
@@ -52,7 +56,7 @@ def scatters_in_a_loop(x, rows):
     return torch.while_loop(lambda i, *_: i < 3, step, (torch.tensor(0), x, x * 2))[1:]
 
 
-@compiles(scatters_in_a_loop, (torch.ones(4, 3), torch.tensor([2, 0, 3])))
+@compiled(lambda: tw.Entry(scatters_in_a_loop, (torch.ones(4, 3), torch.tensor([2, 0, 3]))))
 def test_a_loop_leaves_its_arguments_alone(program):
     x, rows = torch.arange(12.0).view(4, 3), torch.tensor([2, 0, 3])
     torch.testing.assert_close(program(x, rows), scatters_in_a_loop(x, rows))
@@ -68,7 +72,11 @@ def maps_in_a_reversed_scan(x, turn):
     return scan(step, torch.zeros_like(turn), x, reverse=True)
 
 
-@compiles(maps_in_a_reversed_scan, (torch.ones(4, 3, 2), torch.ones(2) * 1j), None, (MATRIX, None))
+@compiled(
+    lambda: tw.Entry(
+        maps_in_a_reversed_scan, (torch.ones(4, 3, 2), torch.ones(2) * 1j), None, (MATRIX, None)
+    )
+)
 def test_scan_and_map_nest(program):
     turn = torch.randn(2, dtype=torch.complex64)
     for shape in (1, 2, 2), (7, 5, 2):
@@ -101,7 +109,11 @@ def narrows_in_a_branch(x, n, flag):
     return y + x.narrow(0, 0, n).sum()
 
 
-@compiles(narrows_in_a_branch, (torch.ones(4), 2, torch.tensor(False)), None, (None, DYNAMIC, None))
+@compiled(
+    lambda: tw.Entry(
+        narrows_in_a_branch, (torch.ones(4), 2, torch.tensor(False)), None, (None, DYNAMIC, None)
+    )
+)
 def test_a_condition_inside_a_branch_does_not_hold_after_it(program):
     x, no = torch.ones(4), torch.tensor(False)
     assert program(x, 3, no) == 7
@@ -154,7 +166,7 @@ def maps_to_two_results(x):
     return map_rows(lambda row: (row.sin(), row.cos()), x)
 
 
-@compiles(maps_to_two_results, (torch.ones(3, 5),), None, (MATRIX,))
+@compiled(lambda: tw.Entry(maps_to_two_results, (torch.ones(3, 5),), None, (MATRIX,)))
 def test_results_of_one_shape_are_each_written_in_place(program):
     x = torch.randn(50, 16)
     with tw.trace() as trace:
@@ -171,7 +183,7 @@ def scans_remainders(x):
     return a.fmod(2), b[1:].fmod(2), rows[1:].fmod(2)
 
 
-@compiles(scans_remainders, (torch.ones(3, 5),), None, (MATRIX,))
+@compiled(lambda: tw.Entry(scans_remainders, (torch.ones(3, 5),), None, (MATRIX,)))
 def test_irees_kernels_read_carried_tensors_of_dynamic_size(program):
     for shape in (1, 40), (4, 100):
         x = torch.rand(shape, dtype=torch.float32)
@@ -211,7 +223,7 @@ def counts(x, count):
     return x[:count] * count, torch.arange(count).sum(), count + 1
 
 
-@compiles(counts, (torch.ones(6, 2), 3), None, (None, DYNAMIC))
+@compiled(lambda: tw.Entry(counts, (torch.ones(6, 2), 3), None, (None, DYNAMIC)))
 def test_an_integer_argument_can_be_dynamic(program):
     x = torch.randn(6, 2)
     for count in (0, 1, 4, 9):
@@ -222,7 +234,11 @@ def test_an_integer_argument_can_be_dynamic(program):
         program(x, 2.5)
 
 
-@compiles(lambda x, n: x.view(n, -1) if n % 2 else x, (torch.ones(30), 3), None, (None, DYNAMIC))
+@compiled(
+    lambda: tw.Entry(
+        lambda x, n: x.view(n, -1) if n % 2 else x, (torch.ones(30), 3), None, (None, DYNAMIC)
+    )
+)
 def test_a_branch_on_an_integer_argument_is_checked(program):
     x = torch.randn(30)
     assert torch.equal(program(x, 5), x.view(5, 6))

@@ -7,10 +7,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from sharing import compiles
 
 import tilewright as tw
 from support import exhaustive
+from together import compiled
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +103,7 @@ def with_two_paths(x, y):
     return *logarithms, *angles, size**y, (y * 80).expm1(), x.hypot(y), x.fmod(y)
 
 
-@compiles(with_two_paths, (torch.empty(40_000), torch.empty(40_000)))
+@compiled(lambda: tw.Entry(with_two_paths, (torch.empty(40_000), torch.empty(40_000))))
 def test_functions_of_singles_are_near_float64_over_their_whole_range(program):
     """Most lanes take the path in f32. Huge angles and quotients take the one in f64."""
     x = torch.logspace(-30, 30, 20_000) * torch.randn(20_000)
@@ -118,7 +118,11 @@ def test_functions_of_singles_are_near_float64_over_their_whole_range(program):
 WHOLE = torch.arange(1, 16, dtype=torch.float64)
 
 
-@compiles(lambda n: (3**n, n**2.0, (10**n).log10(), (2**n).log2(), (n * n) ** 0.5), (WHOLE,))
+@compiled(
+    lambda: tw.Entry(
+        lambda n: (3**n, n**2.0, (10**n).log10(), (2**n).log2(), (n * n) ** 0.5), (WHOLE,)
+    )
+)
 def test_results_that_are_whole_are_exact(program):
     assert all(map(torch.equal, program(WHOLE), (3**WHOLE, WHOLE * WHOLE, WHOLE, WHOLE, WHOLE)))
 
@@ -134,16 +138,16 @@ def test_functions_of_integers(dtype):
     )
 
 
-@compiles(lambda a, b: (a // b, a % b), (torch.tensor([1]), torch.tensor([1])))
+@compiled(lambda: tw.Entry(lambda a, b: (a // b, a % b), (torch.tensor([1]), torch.tensor([1]))))
 def test_the_lowest_integer_over_minus_one_does_not_trap(program):
     quotient, rest = program(torch.tensor([-(2**63)]), torch.tensor([-1]))
     assert (quotient.item(), rest.item()) == (-(2**63), 0)
 
 
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
-def test_integer_division_by_zero_raises(divide, together):
+@compiled(lambda divide: tw.Entry(lambda a, b: divide(a, b), (torch.tensor([4, 5]),) * 2))
+def test_integer_division_by_zero_raises(divide, program):
     a = torch.tensor([4, 5])
-    program = together(lambda divide: tw.Entry(lambda a, b: divide(a, b), (a, a))).program
     with pytest.raises(tw.RunError, match=r"test_numbers.py:\d+: integer division by zero"):
         program(a, torch.tensor([2, 0]))
     assert torch.equal(program(a, a), divide(a, a))
@@ -163,7 +167,7 @@ def test_every_conversion():
     torch.testing.assert_close(tw.compile(every, args)(*args), every(*args), rtol=0, atol=0)
 
 
-@compiles(lambda x: x == 0.1, (torch.ones(2).half(),))
+@compiled(lambda: tw.Entry(lambda x: x == 0.1, (torch.ones(2).half(),)))
 def test_a_number_is_compared_in_the_tensors_type(program):
     assert program(torch.tensor([0.1, 0.2]).half()).tolist() == [True, False]
 
@@ -172,7 +176,7 @@ def remainders_of_numbers(x):
     return x % 0.3, x.fmod(0.3), 1000.3 % x, x.int() % 7
 
 
-@compiles(remainders_of_numbers, (torch.ones(3).bfloat16(),))
+@compiled(lambda: tw.Entry(remainders_of_numbers, (torch.ones(3).bfloat16(),)))
 def test_a_number_divides_in_the_tensors_type(program):
     x = torch.tensor([100.9, -127, 0.6]).bfloat16()
     torch.testing.assert_close(program(x), remainders_of_numbers(x), rtol=0, atol=0)
@@ -208,13 +212,14 @@ def test_nan_and_infinity_in_reductions(dtype):
     torch.testing.assert_close(tw.compile(function, (x,))(x), function(x), equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_long_sums_keep_their_precision(dtype, together):
-    def entry(dtype):
-        example = torch.empty(20_000_000, dtype=dtype)
-        return tw.Entry(lambda x: (x.sum(), x.mean(), x.cumsum(0)[-1]), (example,))
+def long_sums(x):
+    return x.sum(), x.mean(), x.cumsum(0)[-1]
 
-    total, mean, running = together(entry).program(torch.full([20_000_000], 2.0**-10, dtype=dtype))
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@compiled(lambda dtype: tw.Entry(long_sums, (torch.empty(20_000_000, dtype=dtype),)))
+def test_long_sums_keep_their_precision(dtype, program):
+    total, mean, running = program(torch.full([20_000_000], 2.0**-10, dtype=dtype))
     exact = torch.tensor(20_000_000 / 1024).to(dtype)
     assert (total, mean, running) == (exact, 2.0**-10, exact)
 
@@ -223,7 +228,7 @@ def reduces_equal_terms(x):
     return torch.ones_like(x).sum(), (x * 0 + 2).prod(1), (x == x).sum(0)
 
 
-@compiles(reduces_equal_terms, (torch.empty(20_000, 3, dtype=torch.int64),))
+@compiled(lambda: tw.Entry(reduces_equal_terms, (torch.empty(20_000, 3, dtype=torch.int64),)))
 def test_a_sum_of_equal_terms_counts_each(program):
     x = torch.arange(60_000).view(-1, 3)
     torch.testing.assert_close(program(x), reduces_equal_terms(x))
@@ -235,7 +240,7 @@ def spreads(x):
     return *norms, F.instance_norm(x), x.std(-1), variance, mean - x[:, 0, 0]
 
 
-@compiles(spreads, (torch.ones(4, 6, 128),))
+@compiled(lambda: tw.Entry(spreads, (torch.ones(4, 6, 128),)))
 def test_equal_values_have_no_spread(program):
     x = torch.tensor([1234.567, 100000.1, -3e-7, 7e20])[:, None, None].repeat(1, 6, 128)
     assert not any(each.any() for each in program(x))

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from sharing import compiles
 from torch.export import Dim
 
 import tilewright as tw
 from support import assert_like_eager, fenced
 from tilewright.frontend.custom_operators import REGISTERED
+from together import compiled
 
 pytestmark = pytest.mark.slow
 
@@ -40,13 +40,17 @@ def near_repeats(x, y, n):
     return *products, *zeros, *sums, n.byte() >> 1, n.byte() >> 1, n.char() >> 1
 
 
-@compiles(near_repeats, (torch.ones(4), torch.ones(4), torch.arange(3)))
+@compiled(lambda: tw.Entry(near_repeats, (torch.ones(4), torch.ones(4), torch.arange(3))))
 def test_calls_that_differ_only_in_a_detail_are_told_apart(program):
     args = torch.randn(4), torch.randn(4), torch.tensor([-3, 0, 100])
     assert_like_eager(program, near_repeats, *map(fenced, args))
 
 
-@compiles(lambda x, i, j, k: x[i] + x[j] + x[k], (torch.ones(3), *[torch.tensor([0, 2])] * 3))
+@compiled(
+    lambda: tw.Entry(
+        lambda x, i, j, k: x[i] + x[j] + x[k], (torch.ones(3), *[torch.tensor([0, 2])] * 3)
+    )
+)
 def test_each_call_keeps_its_own_check(program):
     good = torch.tensor([0, 2])
     with pytest.raises(tw.Error, match="index"):

@@ -7,19 +7,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from sharing import compiles
 from torch import nn
 
 import tilewright as tw
 from support import DYNAMIC, kinds, stored_weights
+from together import compiled
 
 pytestmark = pytest.mark.slow
 
 SLOTS = 12
-
-
-def noise(shape):
-    return torch.rand(shape, generator=torch.Generator().manual_seed(1))
 
 
 class Memory(nn.Module):
@@ -99,9 +95,9 @@ def test_a_check_that_depends_on_a_write_still_leaves_the_state_whole():
     torch.testing.assert_close(program(*args), eager(*args))
 
 
-@compiles(Memory("cache[:, at] = rows", start=noise), example([0]))
-def test_copies_and_children_have_a_state_of_their_own(program, entry):
-    eager, first = copy.deepcopy(entry.model), entry.model.cache.clone()
+@compiled(lambda: tw.Entry(Memory("cache[:, at] = rows", start=torch.rand), example([0])))
+def test_copies_and_children_have_a_state_of_their_own(program, case):
+    eager, first = case.entry.model, case.entry.model.cache.clone()
     eager(*(args := example([0])))
     program(*args)
     copy.deepcopy(program)(*example([1]))
@@ -121,7 +117,7 @@ class Returning(Memory):
         return self.cache, self.cache[1]
 
 
-@compiles(Returning(""), example([0])[:2])
+@compiled(lambda: tw.Entry(Returning(""), example([0])[:2]))
 def test_a_result_that_is_the_state_is_a_copy(program):
     rows, at, _ = example([0])
     kept = program(rows, at)
@@ -138,7 +134,7 @@ class Rotating(Memory):
         return self.cache.sum(1)
 
 
-@compiles(Rotating(""), (torch.ones(2, 2, 20),))
+@compiled(lambda: tw.Entry(Rotating(""), (torch.ones(2, 2, 20),)))
 def test_a_write_joins_the_work_before_it(program):
     rows = torch.randn(2, 2, 20)
     assert kinds(program) == ["scatter", "reduction"]
@@ -152,16 +148,20 @@ class Reporting(Memory):
         return old, sums
 
 
-@compiles(Reporting("", start=noise), example([4])[:2])
-def test_the_old_values_survive_where_they_are_returned(program, entry):
-    (rows, at, _), eager = example([4]), copy.deepcopy(entry.model)
+@compiled(lambda: tw.Entry(Reporting("", start=torch.rand), example([4])[:2]))
+def test_the_old_values_survive_where_they_are_returned(program, case):
+    (rows, at, _), eager = example([4]), case.entry.model
     for each in (rows, -rows):
         torch.testing.assert_close(program(each, at), eager(each, at))
 
 
-@compiles(Memory("cache[:, at] = rows + cache[:, at - 1]", start=noise), example([1, 2, 3]))
-def test_a_write_may_read_the_rows_that_it_changes(program, entry):
-    eager = copy.deepcopy(entry.model)
+@compiled(
+    lambda: tw.Entry(
+        Memory("cache[:, at] = rows + cache[:, at - 1]", start=torch.rand), example([1, 2, 3])
+    )
+)
+def test_a_write_may_read_the_rows_that_it_changes(program, case):
+    eager = case.entry.model
     for args in (example([1, 2, 3]), example([4, 3, 2])):
         torch.testing.assert_close(program(*args), eager(*args))
 

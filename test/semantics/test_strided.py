@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from sharing import compiles
 
 import tilewright as tw
 from support import DYNAMIC
+from together import compiled
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,7 @@ def of_views(x):
     )
 
 
-@compiles(of_views, (torch.ones(6, 4),))
+@compiled(lambda: tw.Entry(of_views, (torch.ones(6, 4),)))
 def test_views_and_permuted_intermediates(program):
     torch.testing.assert_close(program(x := torch.randn(6, 4)), of_views(x))
 
@@ -37,7 +37,7 @@ def windows(x):
     return x.T.exp().as_strided((x.shape[0] - 1, 8), (4, 1))
 
 
-@compiles(windows, (torch.ones(6, 4),), None, ({0: DYNAMIC},))
+@compiled(lambda: tw.Entry(windows, (torch.ones(6, 4),), None, ({0: DYNAMIC},)))
 def test_windows_over_a_dynamic_intermediate(program):
     torch.testing.assert_close(program(x := torch.randn(9, 4)), windows(x))
 

@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from sharing import compiles
 from torch import nn
 
 import tilewright as tw
@@ -19,6 +18,7 @@ from support import DYNAMIC, generators, kinds
 from tilewright.stages.devices import assign_devices
 from tilewright.targets.table import AVX512_BF16
 from tilewright.toolchain.resolve_targets import resolve_target
+from together import compiled
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +43,7 @@ def elementwise(x):
     return x > 0, x.log(), x * 0.5, x.sum(1), (x.double() * 1e-275).sign()
 
 
-@compiles(elementwise, (torch.empty(512, 1024),))
+@compiled(lambda: tw.Entry(elementwise, (torch.empty(512, 1024),)))
 def test_elementwise_code_on_every_thread_and_in_any_mode_of_the_caller(program):
     x = torch.rand(512, 1024) * TINY
     program.threads, expected = 2, elementwise(x)
@@ -57,7 +57,7 @@ def test_elementwise_code_on_every_thread_and_in_any_mode_of_the_caller(program)
         torch.testing.assert_close(results, expected, rtol=1e-5, atol=0)
 
 
-@compiles(torch.lgamma, (torch.ones(2, dtype=torch.float64),))
+@compiled(lambda: tw.Entry(torch.lgamma, (torch.ones(2, dtype=torch.float64),)))
 def test_lgamma_is_finite_at_a_negative_subnormal_number(program):
     x = torch.tensor([-1e-310, -2.5], dtype=torch.float64)
     torch.testing.assert_close(program(x), x.lgamma())
@@ -68,7 +68,7 @@ def exponentials(x, counts):
     return x.exp(), (x * (counts // counts)).exp(), torch.stack([x, 0 * counts], 1).softmax(1)
 
 
-@compiles(exponentials, (torch.ones(4009), torch.ones(4009, dtype=torch.int32)))
+@compiled(lambda: tw.Entry(exponentials, (torch.ones(4009), torch.ones(4009, dtype=torch.int32))))
 def test_exp_underflows_gradually(program):
     edges = torch.tensor([-math.inf, -1e30, -0.0, 88.72, 88.73, 1e30, math.inf, math.nan])
     x = torch.cat([torch.linspace(-110, 90, 4001), edges])
