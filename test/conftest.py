@@ -8,9 +8,7 @@ import fcntl
 import gc
 import math
 import os
-import re
 import uuid
-from collections import Counter
 
 import pytest
 
@@ -50,16 +48,27 @@ def pytest_collect_file(file_path, parent):
     return None
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(name):
+    """Refuses a test function of which CI would run no case."""
+    made = yield
+    is_test = isinstance(made, list) and made  # a function's cases, where a class is one collector
+    if is_test and all(each.get_closest_marker("exhaustive") for each in made):
+        raise pytest.Collector.CollectError(
+            f"every case of {name} is marked exhaustive, so CI would never run it; "
+            "mark only its further cases, with support.exhaustive"
+        )
+    return made
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    seen, quick, kept = Counter(), set(), []
+    quick, kept = set(), []
     for item in items:
-        test, _, case = item.nodeid.partition("[")
-        seen[test] += 1
+        test = item.nodeid.partition("[")[0]
         if any(name.endswith("seed") for name in item.fixturenames):
             item.add_marker("seeded")
-        mark = None if config.getoption("exhaustive") else item.get_closest_marker("exhaustive")
-        if mark and not _is_excepted(case, seen[test] - 1, **mark.kwargs):
+        if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
             continue
         if config.getoption("quick") and (item.get_closest_marker("slow") or test in quick):
             continue
@@ -73,10 +82,6 @@ def _may_open_a_gpu(item):
     """Sorts such tests last. Once lavapipe is open, threads spin until the worker ends."""
     names = item.name, *item.fixturenames
     return any(word in name for name in names for word in ("gpu", "vulkan"))
-
-
-def _is_excepted(case, position, but=None, but_every=None):
-    return bool(but and re.search(but, case)) or bool(but_every and position % but_every == 0)
 
 
 def pytest_collection_finish():
