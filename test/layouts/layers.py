@@ -4,12 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-A, B, C = torch.randn(3, 8, 4)
+import tilewright as tw
+
+A, B = torch.randn(8, 4), torch.randn(8, 4)
 FILTERS = torch.randn(32, 32, 3, 3)
-
-
-def normed():
-    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU()).eval()
 
 
 def attention(q, k):
@@ -40,3 +38,9 @@ class LookingUp(Remembering):
 def two_lengths(q, k):
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(attend(q, k, k), k[:1000], k[:1000])
+
+
+two_entries = {
+    "first": tw.Entry(lambda x: x @ A, (torch.ones(5, 8),)),
+    "second": tw.Entry(lambda x: x @ B, (torch.ones(5, 8),)),
+}
