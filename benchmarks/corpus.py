@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers as hf
@@ -48,7 +49,7 @@ def _model(name: str, target: str, precision: str = "exact") -> tw.Program:
     return tw.compile(model.module, model.inputs.args, model.inputs.kwargs, None, target, precision)
 
 
-def _smollm2(weights: str | None, target: str) -> tw.Program:
+def _smollm2(weights: str | None, target: str, **caching: Any) -> tw.Program:
     """Compiles one layer of random weights. Further layers would share its kernels."""
     config = hf.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     config.num_hidden_layers, config.vocab_size = 1, 4096
@@ -57,7 +58,7 @@ def _smollm2(weights: str | None, target: str) -> tw.Program:
         hf.AutoModelForCausalLM.from_config(config).save_pretrained(
             model := Path(folder, "smollm2")
         )
-        return tw.compile(f"hf:{model}", target=target, weights=weights)
+        return tw.compile(f"hf:{model}", target=target, weights=weights, **caching)
 
 
 class _Small(nn.Module):
@@ -106,6 +107,7 @@ _CASES: dict[str, Callable[[str], tw.Program]] = {
     "int8-calibrated": partial(_int8, is_calibrated=True),
     "pt2e": _pt2e,
     **{f"smollm2-{x or 'bf16'}": partial(_smollm2, x) for x in (None, "int8", "int4", "fp8")},
+    "smollm2-streams": partial(_smollm2, "int8", streams=8, cache="f16"),
 }
 
 

@@ -69,6 +69,8 @@ from tilewright_runtime import Error, UsageError
 
 @dataclass(frozen=True)
 class Stage:
+    number: str
+    """The prefix of its dump's name. Scripts know those names, so a new stage gets a letter."""
     name: str
     steps: Sequence[Step] = ()
 
@@ -82,8 +84,9 @@ _RESOLVE_SIZES = UpstreamPass("resolve-shaped-type-result-dims")
 
 STAGES = (
     # The frontend has made the module by now; this only tidies it.
-    Stage("import", [_CSE]),
+    Stage("1", "import", [_CSE]),
     Stage(
+        "2",
         "linalg",
         [
             PythonPass(lower_primitives),
@@ -92,8 +95,9 @@ STAGES = (
             _CANONICALIZE,
         ],
     ),
-    Stage("devices", [PythonPass(merge_checks), PythonPass(assign_devices)]),
+    Stage("3", "devices", [PythonPass(merge_checks), PythonPass(assign_devices)]),
     Stage(
+        "4",
         "simplify",
         [
             PythonPass(expand_sorts),
@@ -123,9 +127,10 @@ STAGES = (
             _CSE,
         ],
     ),
-    Stage("quantize", [PythonPass(assign_schemes), PythonPass(write_schemes)]),
+    Stage("4b", "quantize", [PythonPass(assign_schemes), PythonPass(write_schemes)]),
     # From here until the kernels exist, canonicalizing would rewrite the packs that they read.
     Stage(
+        "5",
         "tiling",
         [
             PythonPass(split_attention),
@@ -143,6 +148,7 @@ STAGES = (
         ],
     ),
     Stage(
+        "6",
         "dispatch",
         [
             PythonPass(form_dispatches),
@@ -153,9 +159,10 @@ STAGES = (
             PythonPass(round_activations),
         ],
     ),
-    Stage("kernels", [PythonPass(generate_kernels), _CSE, _CANONICALIZE]),
+    Stage("7", "kernels", [PythonPass(generate_kernels), _CSE, _CANONICALIZE]),
     # These run on what IREE has made of the module, between its two runs.
     Stage(
+        "8",
         "link",
         [
             PythonPass(protect_arguments),
@@ -237,7 +244,9 @@ def run_stages(
                 watch(STAGE_NAMES[number], step.name)
         unit.stage = STAGE_NAMES[number]
         if options.dump_dir is not None:
-            unit.write(options.dump_dir / f"{number + 1}-{unit.stage}.mlir", share_weights=True)
+            unit.write(
+                options.dump_dir / f"{STAGES[number].number}-{unit.stage}.mlir", share_weights=True
+            )
 
 
 def build(unit: Unit, output: Path, options: Options) -> None:

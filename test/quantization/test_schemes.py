@@ -71,7 +71,7 @@ def test_resuming_after_the_stage_needs_neither_options_nor_examples(flags, tmp_
     assert main(["compile", *source, *flags, *dumps, "-o", "x.mlir"]) == 0
     whole = [Path(each).read_bytes() for each in ("x.mlir", "x.irpa")]
     assert (b"tilewright.in_pairs" in whole[0]) == ("--precision=bf16" in flags)
-    assert main(["compile", "dumps/5-quantize.mlir", "--compile-to=tiling", "-o", "x.mlir"]) == 0
+    assert main(["compile", "dumps/4b-quantize.mlir", "--compile-to=tiling", "-o", "x.mlir"]) == 0
     assert Path("x.irpa").read_bytes() == whole[1]
     assert Path("x.mlir").read_bytes().count(b"in_pairs") == whole[0].count(b"in_pairs")
 

@@ -135,7 +135,7 @@ def test_dump_dir_has_every_level(tilewright):
     assert "define internal" in (dump / "Net.optimized.ll").read_text()
     assert re.search(r"^Net_dispatch_1_mmt4d_3x20x8_f32f32:$", (dump / "Net.s").read_text(), re.M)
     assert (dump / "Net.elf").read_bytes().startswith(b"\x7fELF")
-    tilewright("compile dump/deep/6-tiling.mlir -o resumed.vmfb")
+    tilewright("compile dump/deep/5-tiling.mlir -o resumed.vmfb")
 
 
 @pytest.mark.parametrize(

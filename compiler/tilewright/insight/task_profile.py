@@ -23,16 +23,16 @@ class Part:
 @dataclass(frozen=True)
 class TaskProfile:
     seconds: float
-    """Of the fastest run."""
+    """The time of the fastest run."""
     inside: list[Part]
     """The kernels of each entry point."""
     outside: list[Part]
     kernels: list[Part]
-    """By falling time."""
+    """Each kernel, with the slowest first."""
 
 
 def profile_task(program: Program, task: Callable[[], object], seconds: float) -> TaskProfile:
-    """The phases are timed in plain runs, and the kernels in traced runs between them."""
+    """Times the phases in plain runs, and the kernels in traced runs between them."""
     task()
     runs, fastest, deadline = list[tuple[float, Times]](), math.inf, time.perf_counter() + seconds
     while len(runs) < _FEWEST_RUNS or time.perf_counter() < deadline:

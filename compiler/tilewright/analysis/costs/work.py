@@ -1,4 +1,4 @@
-"""Counts the arithmetic and the bytes of a dispatch, from its reference body."""
+"""Counts the arithmetic and the bytes of a dispatch for the roofline, from its linalg form."""
 
 import math
 from collections.abc import Callable, Container, Sequence
@@ -33,9 +33,9 @@ _SAME_MEMORY = (*RESHAPES, "flow.tensor.reshape", "flow.tensor.bitcast", "hal.te
 class Arithmetic:
     operations: Formula
     products_per_lane: float = 1
-    """The products that one instruction computes in each f32 lane."""
+    """The factor by which its instructions multiply faster than an FMA of f32."""
     masked: Attention | None = None
-    """The attention, if it has a mask. Its kernel skips hidden keys, which `operations` counts."""
+    """The attention, if it has a mask. `operations` still counts the keys that its kernel skips."""
 
 
 Counter = Callable[[ir.Operation, Sizes, Cpu | Gpu], Arithmetic]
@@ -46,7 +46,7 @@ def of_loops(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Ari
 
 
 def of_contractions(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) -> Arithmetic:
-    """Counts the contractions and their epilogues. Packing, rounding and decoding are overhead."""
+    """Counts the contractions and their epilogues, but no packing, quantizing or dequantizing."""
     contractions = list(map(read_contraction, scheduled_ops(function)))
     rest = _of_statements(function, sizes, {op for each in contractions for op in each.operations})
     operations = total([*(_of_contraction(each, sizes) for each in contractions), rest])
@@ -60,21 +60,25 @@ def of_attention(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) ->
 
 
 def of_transform(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
-    """Counts only a Winograd transform's epilogue, since its kernel skips the matrix's zeros."""
+    """Counts only the epilogue of a Winograd transform.
+
+    The IR has the transform as dense products, and a direct convolution for results that are not
+    finite. The kernel does a few additions in their place, so counting them would overstate it.
+    """
     marks = tags.WINOGRAD, tags.RECOMPUTES
     transforms = {op for op in ops.statements(function) if any(x in op.attributes for x in marks)}
     return Arithmetic(_of_statements(function, sizes, transforms))
 
 
 def of_chain(function: ir.Operation, sizes: Sizes, processor: Cpu | Gpu) -> Arithmetic:
-    """Counts a chain of dispatches by the rule of its first stage, over all its statements."""
+    """Counts several kernels that run strip by strip as one, by the rule for the first of them."""
     is_transformed = any(tags.WINOGRAD in each.attributes for each in ops.statements(function))
     is_contraction = scheduled_ops(function) and not is_transformed
     return (of_contractions if is_contraction else of_transform)(function, sizes, processor)
 
 
 def of_fourier(function: ir.Operation, sizes: Sizes, _processor: Cpu | Gpu) -> Arithmetic:
-    """Takes the usual count, of 5 n log2(n) for a line of n complex numbers."""
+    """Takes the usual count, of 5 n log2(n) for n complex numbers, which are 2 n elements."""
     (op,) = filter(None, map(as_fourier, ops.statements(function)))
     butterflies = sizes.elements(op.source) * Formula.of(round(2.5 * math.log2(op.length)))
     return Arithmetic(total([butterflies, _of_statements(function, sizes, {op.op})]))
@@ -99,9 +103,10 @@ class WorkCounter:
         arithmetic = counter(function, sizes, processor)
         operations = arithmetic.operations
         read = {x: _bytes_read(x, sizes) for x in ops.body(function).arguments}
-        # The flag of a check is only touched in a call that fails.
+        # A check of indices has a flag that it sets on failure, which a good call never touches.
         checks = [op for op in ops.statements(function) if joined_axes(op) is not None]
         read |= {op.operands[1]: ZERO for op in checks}
+        # A call binds KEYS_SEEN to the keys of the average query, and KEYS_READ to those of any.
         if attention := arithmetic.masked:
             keys = sizes.of_extent(attention.extent(attention.keys))
             operations = _part(operations, sizes.least(keys, Formula.of(KEYS_SEEN)), keys)
@@ -110,7 +115,11 @@ class WorkCounter:
             }
             for each in bases & read.keys():
                 read[each] = _part(read[each], sizes.least(keys, Formula.of(KEYS_READ)), keys)
-        stored = [x for x, operand in zip(read, operands, strict=False) if self._is_stored(operand)]
+        stored = [
+            x
+            for x, operand in zip(read, operands, strict=False)
+            if self._is_weight_or_state(operand)
+        ]
         written = [op.operands[0] for op in ops.walk(function, STORE)]
         for own, result in zip(ops.returned(function), results, strict=False):
             if (scatter := as_scatter(ops.producer(own))) is None:
@@ -125,7 +134,7 @@ class WorkCounter:
             attention is not None,
         )
 
-    def _is_stored(self, operand: ir.Value) -> bool:
+    def _is_weight_or_state(self, operand: ir.Value) -> bool:
         source = ops.origin(operand, *_SAME_MEMORY)
         return source in self._state or ops.producer(source, "util.global.load") is not None
 
@@ -142,13 +151,14 @@ def _part(amount: Formula, some: Formula, whole: Formula) -> Formula:
 
 def _of_contraction(tiled: TiledContraction, sizes: Sizes) -> Formula:
     """Counts a contraction's operations, without those on the padding of its tiles."""
-    *_, depth, _, together = map(sizes.of_extent, extents.shape_of(tiled.lhs.tiles))
-    return Formula.of(2) * sizes.elements(tiled.unpack.result) * depth * together
+    *_, outer_k, _, inner_k = map(sizes.of_extent, extents.shape_of(tiled.lhs.tiles))
+    return Formula.of(2) * sizes.elements(tiled.unpack.result) * outer_k * inner_k
 
 
 def _products_per_lane(tiled: TiledContraction, processor: Cpu | Gpu) -> float:
     if isinstance(tensors.element_type(tiled.unpack.result), ir.F64Type):
         return 0.5
+    # The last variant is that for the most rows, at which the arithmetic is the limit.
     variant = cpu_schedules(tiled.mmt4d)[0].variants[-1] if isinstance(processor, Cpu) else None
     if (
         isinstance(processor, Cpu)
@@ -159,8 +169,8 @@ def _products_per_lane(tiled: TiledContraction, processor: Cpu | Gpu) -> float:
             variant.row_type, f"i{quantized.int_format.bits}"
         )
         return microkernel.products if microkernel else 1
-    row = tiled.word_microkernel(processor.vectors) if isinstance(processor, Cpu) else None
-    return variant.microkernel(row).products if variant and row else 1
+    instruction = tiled.word_microkernel(processor.vectors) if isinstance(processor, Cpu) else None
+    return variant.microkernel(instruction).products if variant and instruction else 1
 
 
 def _of_loops(op: ir.Operation, sizes: Sizes) -> Formula:
@@ -168,10 +178,10 @@ def _of_loops(op: ir.Operation, sizes: Sizes) -> Formula:
         return ZERO
     each = sum(_OPERATIONS.get(x.name, x.name.startswith("math.")) for x in ops.walk(op))
     each = 2 if as_contraction(op) else each
-    return Formula.of(each) * _rounds(op, sizes) if each else ZERO
+    return Formula.of(each) * _iterations(op, sizes) if each else ZERO
 
 
-def _rounds(op: ir.Operation, sizes: Sizes) -> Formula:
+def _iterations(op: ir.Operation, sizes: Sizes) -> Formula:
     lengths = {}
     for operand, indexing in zip(op.operands, linalg.get_indexing_maps(op) or [], strict=False):
         for axis, index in enumerate(indexing.value.results):
@@ -190,14 +200,17 @@ def _bytes_read(argument: ir.Value, sizes: Sizes) -> Formula:
 
 
 def _elements_read(tensor: ir.Value, sizes: Sizes) -> Formula:
-    """Counts the elements that are read. A slice, a lookup and a scatter each touch only a part."""
+    """Counts the elements that are read. A slice, a lookup and a scatter each touch only a part.
+
+    A sum over segments looks up a number of rows that depends on data, and counts as reading all.
+    """
     whole, parts = sizes.elements(tensor), []
     for user in ops.users(tensor):
         if user.name in _VIEWS:
             parts.append(_elements_read(user.result, sizes))
         elif user.name == "tensor.extract" and not has_segments(user.parent.parent):
             parts.append(
-                _rounds(user.parent, sizes) if user.parent.name.startswith("linalg.") else ONE
+                _iterations(user.parent, sizes) if user.parent.name.startswith("linalg.") else ONE
             )
         elif (scatter := as_scatter(user)) and scatter.target == tensor:
             parts.append(sizes.elements(scatter.updates))

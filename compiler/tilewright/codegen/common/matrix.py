@@ -63,6 +63,7 @@ class Matrix:
     rows: Dimension
     columns: Dimension
     sizes: Sizes = value_of
+    """The function that gives the value of a dynamic size."""
 
     @staticmethod
     def of(buffer: ir.Value, layout: Layout, batch: Index, sizes: Sizes) -> Matrix:
@@ -88,7 +89,7 @@ class Matrix:
         return replace(self, rows=self.columns, columns=self.rows)
 
     def is_ragged(self, width: int) -> bool:
-        """Tells whether the last run of columns may be short, with no padding behind it."""
+        """Tells whether the last run may be short. Tiles are padded, and `factor` is a divisor."""
         return not self.columns.is_tiled and self.columns.extent.factor % width != 0
 
     def row(self, index: IndexLike, skip: int = 0) -> Row:
@@ -109,10 +110,11 @@ class Row:
     columns: Dimension
     sizes: Sizes
     scattered: ir.Value | None = None
-    """A vector of i32 that is added to the addresses of the lanes."""
+    """The i32 offsets of the lanes, in a gather or a scatter whose indices come from data."""
 
     @property
     def is_constant(self) -> bool:
+        """Whether all the columns are one element, as in a broadcast."""
         return self.columns.is_constant and self.scattered is None
 
     def is_contiguous(self, width: int) -> bool:
@@ -176,7 +178,7 @@ class Row:
             vector.store(value, self.buffer, address)
 
     def apart(self, run: Run) -> tuple[Index, ir.Value]:
-        """Splits a run's addresses into a base and lane offsets that are the same for all runs."""
+        """Splits a run's addresses into a base and lane offsets, which are fixed if strided."""
         if self.columns.stride is None:
             return self.base, self._offsets(run)
         return self.address(run.start, run.skip), self._offsets(Run(Index(0), run.width))

@@ -1,4 +1,8 @@
-"""Keeps the tests of paddings and concatenations out of the loops that do most of the work."""
+"""Keeps the bounds checks of paddings and concatenations out of the loops that do most of the work.
+
+Such a check is a `Limit`, `0 <= position < end`. That of a padding usually holds, since most
+positions are inside. A `Point` is the emitter's state, which includes the limits known to hold.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator
 from functools import reduce
@@ -16,8 +20,9 @@ from tilewright.mlir.emit import Condition, Index
 def interior(point: Point, level: Level) -> tuple[Condition, list[Limit]]:
     """Finds the limits that usually hold in an innermost level, and tests them all at once.
 
-    The test covers every lane, and every iteration of the reductions inside. Limits that differ
-    only in a static offset, as those of a stencil do, share two comparisons.
+    Returns the condition for a path without those checks, or False if there is none, and the
+    limits that it proves. The test covers every lane, and every iteration of the reductions inside.
+    Limits that differ only in a static offset, as those of a stencil do, share two comparisons.
     """
     if point.run is not None and point.run.is_masked:
         return False, []
@@ -37,6 +42,8 @@ def interior(point: Point, level: Level) -> tuple[Condition, list[Limit]]:
 
 
 def _usual_limits(nodes: Iterable[Node], point: Point) -> Iterator[Limit]:
+    """Yields the limits of the paddings in nodes not yet computed, along their in-bounds arms."""
+
     def children(node: Node) -> Iterable[Node]:
         is_usual = isinstance(node, Choice) and node.is_usual
         return *node.operands, *node.deferred[: 1 if is_usual else None]
@@ -49,7 +56,7 @@ def _usual_limits(nodes: Iterable[Node], point: Point) -> Iterator[Limit]:
 def _reach(position: Coordinate, point: Point) -> tuple[Coordinate, tuple[int, int]] | None:
     """Splits a position into a part that is known here, and the least and most that is added to it.
 
-    Returns None if those are not static.
+    Returns None if those two offsets are not static, or if the position depends on data.
     """
     stride = lane_stride(position, point.lanes, point.sizes) if point.run else 0
     taps = {x: step for x, step in position.steps.items() if isinstance(x, ReducedAxis)}
@@ -76,8 +83,15 @@ def without_padding(point: Point, bundle: Bundle, level: Level) -> tuple[Point, 
     common = set.intersection(*({*_skipping_limits(each)} for each in bundle.reductions))
     for limit in _skipping_limits(bundle.reductions[0]) if not level.vectors else []:
         position, step = limit.position, limit.position.step(level.loop[0]).static or 0
-        is_own = len(level.loop) == 1 and position.axes - {*level.loop} <= bound - {*level.loop}
-        if limit in common - point.assured and is_own and step > 0 and not position.variables:
+        is_known_outside = len(level.loop) == 1 and position.axes - {*level.loop} <= bound - {
+            *level.loop
+        }
+        if (
+            limit in common - point.assured
+            and is_known_outside
+            and step > 0
+            and not position.variables
+        ):
             base = point.locate(None, position.substituted({level.loop[0]: 0})).base
             first = first.max(emit.positive(Index(0) - base).ceildiv(step))
             end = end.min(
@@ -88,7 +102,7 @@ def without_padding(point: Point, bundle: Bundle, level: Level) -> tuple[Point, 
 
 
 def _skipping_limits(reduction: Reduction) -> list[Limit]:
-    """Lists the limits outside of which a term changes no total."""
+    """Lists the limits outside of which a term changes no total. A stored row skips nothing."""
     terms = () if isinstance(reduction, KeptRow) else reduction.factors
     choices = (each for each in terms if isinstance(each, Choice))
     neutral = (x for x in choices if number_of(x.outside) == reduction.neutral)
@@ -96,5 +110,5 @@ def _skipping_limits(reduction: Reduction) -> list[Limit]:
 
 
 def _is_below(position: Index, end: Index) -> Condition:
-    """Compares without a sign, so that a negative position fails too."""
+    """Tests `0 <= position < end` in one comparison, since `Index` compares as unsigned."""
     return False if (position.static or 0) < 0 else position < end

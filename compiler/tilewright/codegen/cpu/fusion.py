@@ -1,6 +1,8 @@
 """The fusion kernel: elementwise work, gathers, norms, pooling, other reductions, and scatters.
 
 Its schedule gives the loops. A workgroup runs them on its own part of up to three of them.
+A kept row is a costly value that several passes over a row need, which is stored in the scratch.
+If a scatter accumulates, each thread may own some rows of its target, and add only to those.
 """
 
 from __future__ import annotations
@@ -48,7 +50,7 @@ class FusionKernel:
 
     @staticmethod
     def of(fusion: Fusion, holder: ir.Operation, cpu: Cpu, position: int) -> FusionKernel:
-        """Takes the schedule that `holder` records, or the best one if the IR has none."""
+        """Takes the schedule that `holder` records for the CPU at `position`, or else the best."""
         scheduler = Scheduler(fusion, costs_of(cpu))
         schedule = FusionSchedule.of(holder, position) or scheduler.best()
         if problem := scheduler.problem(schedule):
@@ -59,7 +61,7 @@ class FusionKernel:
 
     @cached_property
     def workload(self) -> list[Extent]:
-        """The sizes of the results' axes, the rows of a scatter's target, and all iterations."""
+        """The sizes of the results' axes, a scatter's target rows, and the iteration count."""
         fusion = self.scheduler.fusion
         targets = [shape_of(each.target)[0] for each in fusion.scatters[:1]]
         return [*fusion.sizes.values(), *targets, fusion.iterations]
@@ -69,7 +71,7 @@ class FusionKernel:
         lengths = [_product(sizes[axis] for axis in loop) for loop in self._shared]
         worthwhile = workload[-1].ceildiv(self._iterations_per_workgroup)
         jobs = self.schedule.jobs_per_worker
-        if self._has_owners:  # each of which reads all the indices
+        if self._has_owners:  # each owner reads all the indices, so more jobs would only cost
             lengths, jobs = [workload[-2], Index(1), Index(1)], 1
         return partition.count_shares(lengths, self._tiles, workers, worthwhile, jobs)
 
@@ -86,13 +88,13 @@ class FusionKernel:
         return ["; ".join(parts)]
 
     def emit(self, bindings: Bindings) -> None:
-        emitter, listed = self.emitter(), Owner.scratch() if self._has_owners else None
+        emitter, index_list = self.emitter(), Owner.scratch() if self._has_owners else None
         for _ in emit.when(partition.has_work()):
             lengths = [self._extent(each).evaluate(bindings.size) for each in self._shared]
-            lengths[0] = self.workload[-2].evaluate(bindings.size) if listed else lengths[0]
+            lengths[0] = self.workload[-2].evaluate(bindings.size) if index_list else lengths[0]
             spans = partition.current_workgroup(lengths, self._tiles)
-            owner = listed and Owner(
-                self.scheduler.fusion.in_order, self._target_row, spans[0], listed
+            owner = index_list and Owner(
+                self.scheduler.fusion.in_order, self._target_row, spans[0], index_list
             )
             shares = {loop: span for loop, span in zip(self._shared, spans, strict=True) if loop}
             self.run(bindings, replace(emitter, owner=owner), shares, {})
@@ -100,19 +102,23 @@ class FusionKernel:
     def emitter(self) -> NestEmitter:
         """Makes the emitter. This allocates its scratch, and so must run outside the loops."""
         width, last = self.schedule.vectors * self._lanes, self._levels[-1]
-        # A load of interleaved elements may pass the end of a row by less than a record.
+        # Interleaved elements, such as x, y and z, are loaded in whole groups of under SHORT, and
+        # the last group may pass the end of a row.
         kept = {
             row: allocate_scratch(elements + SHORT, stored_type(row.type))
             for row, elements in self.scheduler.kept_rows(self.schedule).items()
         }
         transposer = Transposer(last, self.schedule.block, width, self._lanes)
-        ahead = next_rows(self._levels, self.scheduler.fusion.sizes)
-        return NestEmitter(self._lanes, transposer=transposer, kept=kept, ahead=ahead)
+        prefetched = next_rows(self._levels, self.scheduler.fusion.sizes)
+        return NestEmitter(self._lanes, transposer=transposer, kept=kept, ahead=prefetched)
 
     def run(
         self, bindings: Bindings, emitter: NestEmitter, spans: Mapping[Loop, Span], staged: Staged
     ) -> None:
-        """Emits the loop nest. The loops in `spans` run only over those ranges."""
+        """Emits the loop nest. The loops in `spans` run only over those ranges.
+
+        `staged` has the tensors that an earlier stage of a chain has left in the scratch.
+        """
         fusion = self.scheduler.fusion
         readers, staged = {frozenset[ir.Value](): fusion.reader}, {**staged, **emitter.kept}
         origin = Point(bindings, fusion.sizes, readers=readers, staged=staged)
@@ -121,6 +127,7 @@ class FusionKernel:
     @cached_property
     def _has_owners(self) -> bool:
         """Whether each thread owns rows of a scatter's target, which pays if they are long."""
+        # The outermost loop is the second level, since the first has what is outside all loops.
         fusion, first = self.scheduler.fusion, self._levels[:2][-1]
         if len(fusion.scatters) != 1 or not fusion.scatters[0].accumulates or first.vectors:
             return False

@@ -1,9 +1,10 @@
 """A context's memory: a list of blocks that are kept from one call to the next.
 
 Nothing is freed explicitly. With each request, the host code passes the addresses that it will
-still use, and any block of the right kind that holds none of them may serve.
+still use, and any block of the right kind that holds none of them may be handed out again. The
+kinds are the steps of a trace that allocate: transient, result, argument and persistent memory.
 
-The block of a result is lent to Python, and serves again once the result is gone. A new block would
+The block of a result is lent to Python, and reused once the result is gone, since a new block would
 cost a page fault for every page of a large result.
 
 A large block is discarded by a reset, or once a run of calls has had little use for it.
@@ -29,7 +30,7 @@ from tilewright.mlir.scalars import Scalar, where
 from tilewright_runtime.backends.limits import SURELY_FREE_BYTES
 from tilewright_runtime.backends.native.abi import Status, Step
 
-# A result keeps its whole block alive, so it takes none that is more than twice this much larger.
+# A result keeps its whole block alive, so its block must be smaller than 2 * (size + this).
 _SLACK = 2048
 # In `y = program(x)`, the last result lives until the next call has returned.
 _CALLS_KEPT = 2
@@ -37,8 +38,7 @@ _CALLS_KEPT = 2
 # page faults then recur at most once in that many calls.
 _IDLE_CALLS = 16
 SMALL_BYTES = 1 << 20
-"""The size up to which a block is kept, since it is worth less than the time to allocate it again.
-"""
+"""The size up to which a block is always kept, since freeing it would save little memory."""
 # As `last_needed`, this keeps a block that has given up its pages from being discarded again.
 _EMPTIED = 2**63 - 1
 _MADV_DONTNEED = 4
@@ -53,9 +53,9 @@ class Block(Record):
     capacity = Field()
     kind = Field()
     holders = Array()
-    """The count of holders: the arena, and each Python result or C input. The last one frees it."""
+    """The atomic reference count: of the arena, and of each Python result or C input in it."""
     age = Field()
-    """The calls that have ended since it last served."""
+    """The number of calls that have ended since it was last handed out."""
     last_needed = Field()
     """The number of the last call that needed a quarter of it or more."""
 
@@ -137,7 +137,7 @@ trim.is_inlinable = False
 
 @procedure
 def discard(context: Running, block: Block) -> None:
-    """Gives a block's memory back to the system.
+    """Takes a block out of the arena. Its memory is freed once nothing else refers to it.
 
     A caller in C may pass the address of any earlier result again, and the library must tell that
     from a buffer of the caller's. So such a block gives up its pages, but keeps its addresses.
@@ -201,13 +201,13 @@ _grow.is_inlinable = False
 
 @procedure
 def _allocate(context: Running, kind: Word, size: Word, least: Word) -> None:
-    """Adds a block of `size` bytes, or `least` if that is more. Kernels read whole cache lines."""
+    """Adds a block of `size` or `least` bytes, rounded up since kernels read whole cache lines."""
     capacity, allocation = (size.max(least) + (ALIGNMENT - 1)) & -ALIGNMENT, Variable(0)
     with when(kind.equals(Step.PERSISTENT)):
         allocation.set(external("calloc", capacity + 2 * ALIGNMENT, 1))
     with when(kind.differs(Step.PERSISTENT) & (size >= 0) & (capacity >= 0)):
         with when(size > SURELY_FREE_BYTES):
-            consult_hook(context, size)
+            consult_hook(context, size)  # Python may refuse a size that the machine lacks
         with when(context.status):
             return_(0)
         allocation.set(external("malloc", capacity + 2 * ALIGNMENT))

@@ -35,7 +35,7 @@ MAX_RANK = 12
 FUNCTIONS = ("create", "reset", "seed", "destroy", "last_error", "target")
 """The library's functions, besides one for each entry point."""
 
-# Arm's code finds its constants by their pages.
+# The alignment of an embedded image. Arm's `adrp` addresses constants relative to 4 KiB pages.
 _PAGE = 4096
 _NO_PROGRAM = "the program is null"
 
@@ -70,7 +70,7 @@ class _CTensor(Record):
 class _Program(Record):
     context = Field()
     target = Field()
-    mapping = Field()
+    weights_mapping = Field()
     results = Field()
     """An array with the addresses of the last call's outputs, which a reset must leave intact."""
     result_count = Field()
@@ -83,7 +83,7 @@ class _Program(Record):
 class Interface:
     name: str
     entries: Mapping[str, tuple[int, Signature]]
-    """The number in the host code and the signature of each entry point."""
+    """Each entry point's signature, with the number by which the host code selects it."""
     codes: Sequence[Code]
     """The code for each CPU, with the best first."""
     weights: Weights
@@ -129,7 +129,7 @@ class Interface:
         with when(program.context.equals(0)):
             refuse(Status.OUT_OF_MEMORY, "no memory is left for the program")
         context, program.results = Running(program.context), program.constants[len(weights.offsets)]
-        pool.set_cpus(0)
+        pool.set_cpus(0)  # with no mask, workers inherit the affinity of their creator
         calls.set_threads(context, threads)
         with when(threads.equals(0)):
             calls.set_threads(context, cpus.usable_threads())
@@ -139,7 +139,7 @@ class Interface:
                 reason, is_shortage = weight_file.last_system_error()
                 status = where(is_shortage, word(Status.OUT_OF_MEMORY), Status.BAD_WEIGHTS)
                 refuse(status, "cannot read the weights %s: %s", path, reason)
-            program.mapping = mapping
+            program.weights_mapping = mapping
             is_whole = Variable(0)
             with when(mapping):
                 found = weight_file.checksum(context, mapping, weights.length)
@@ -162,6 +162,7 @@ class Interface:
 
     def _reset(self, program: _Program) -> None:
         context = _lock(program)
+        # The last outputs are held through the reset, so that it does not free their blocks.
         _add_holders(context, program.results, program.result_count, 1, 1)
         calls.start_over(context, Entry.RESET)
         _add_holders(context, program.results, program.result_count, 1, -1)
@@ -170,6 +171,7 @@ class Interface:
 
     @property
     def _generator_at(self) -> int | None:
+        """The position of the random generator in the state, which all entry points share."""
         return next(iter(self.entries.values()))[1].generator
 
     def _start_stream(self, program: _Program) -> None:
@@ -198,14 +200,18 @@ class Interface:
         with when(program.address):
             with when(program.context):
                 calls.destroy(program.context)
-            with when(program.mapping):
-                external("munmap", program.mapping, self.weights.length)
+            with when(program.weights_mapping):
+                external("munmap", program.weights_mapping, self.weights.length)
             external("free", program)
 
 
 def _call(
     entry: int, signature: Signature, program: _Program, given: _CTensor, wanted: _CTensor
 ) -> None:
+    """Runs an entry point on the caller's inputs, `given`, and fills in its outputs, `wanted`.
+
+    The host code's results are the outputs, and then the new values of the inputs that it changes.
+    """
     counts = len(signature.inputs), len(signature.outputs)
     changed = signature.changed
     inputs, results = Tensor.on_stack(counts[0]), Tensor.on_stack(counts[1] + len(changed))
@@ -214,8 +220,8 @@ def _call(
         with when(array.address.equals(0) & (word(length) > 0)):
             fail(context, Status.BAD_ARGUMENT, "the inputs or the outputs are null", 0, 0)
             return_(_unlock(context))
-    _describe(given, inputs, counts[0])
-    _describe(wanted, results, counts[1])
+    _copy_descriptors(given, inputs, counts[0])
+    _copy_descriptors(wanted, results, counts[1])
     buffers = Pointer.on_stack(max(1, counts[1]))
     # An output that still points to an earlier result has no buffer of the caller's.
     for at in count(counts[1]):
@@ -276,7 +282,7 @@ def _unlock(context: Running) -> Word:
 
 
 @procedure
-def _describe(theirs: _CTensor, ours: Tensor, length: Word) -> None:
+def _copy_descriptors(theirs: _CTensor, ours: Tensor, length: Word) -> None:
     for at in count(length):
         source, target = theirs[at], ours[at]
         target.data, target.dtype = source.data, source.dtype
@@ -287,7 +293,10 @@ def _describe(theirs: _CTensor, ours: Tensor, length: Word) -> None:
 def _add_holders(
     context: Running, addresses: Pointer, length: Word, step: Word, change: Word
 ) -> None:
-    """Holds or releases the blocks of addresses that lie `step` words apart; returns 0 for none."""
+    """Adds `change` to the reference count of each block that contains one of the addresses.
+
+    The addresses lie `step` words apart. Returns whether any lay in a block.
+    """
     found = Variable(0)
     for block in arena.blocks_of(context):
         for at in count(length):
@@ -303,7 +312,7 @@ def _deliver(
 ) -> None:
     """Fills in an output, and copies it to the caller's buffer if there is one.
 
-    The buffer's shape is checked here too, since the host code of an old file checks only part.
+    The buffer's shape is checked here too, since an exported file's host code may not check it.
     """
     length = Variable(itemsize)
     for axis in count(result.rank):

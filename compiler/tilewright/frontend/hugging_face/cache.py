@@ -86,7 +86,7 @@ class Access(NamedTuple):
     written: Tensor | None
     """The slot of each row, or None if the cache is already filled."""
     groups: Sequence[Group] = ()
-    """Without any, the model attends to all the slots in their order, and needs no hook."""
+    """The groups of rows. If there are none, the model itself attends to all the slots in order."""
 
 
 class StepCache(hf.Cache):

@@ -1,1 +1,1 @@
-"""From sound to text, with a model of Whisper's kind."""
+"""Turns sound into text, with a model of Whisper's kind."""

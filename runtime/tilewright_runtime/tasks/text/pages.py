@@ -20,9 +20,9 @@ class BlockTable:
     """A sequence's part of the cache. It outlives the sequence, so a later one can reuse it."""
 
     pages: list[list[int]]
-    """The pages in each pool, in the order of their positions."""
+    """The pages in the order of their positions, in the pool for each size of sliding window."""
     tokens: list[int] = field(default_factory=list)
-    last_taken: int = 0
+    last_used: int = 0
 
 
 class _Allocator:
@@ -51,7 +51,7 @@ class Pages:
     """Block tables that share the pages of common prefixes. None writes to a shared page."""
 
     def __init__(self, paging: Paging, tables: int, stream: int | None = None) -> None:
-        """Manages the whole cache, or else the equal share of one of its streams."""
+        """Manages the whole cache, or in an encoder-decoder the equal share of one `stream`."""
         share = (0, 1) if stream is None else (stream, paging.streams)
         self.stream, self._page, self._clock = stream, paging.page, count(1)
         self.can_rewind = all(each.can_rewind for each in paging.token_pools)
@@ -63,12 +63,14 @@ class Pages:
     def slots(self) -> int:
         return self._page * min(each.size for each in self._pools)
 
-    def admit(self, sequence: TokenSequence, fed: int, running: Container[TokenSequence]) -> bool:
-        """Gives the sequence a table with the longest cached prefix that leaves `fed` tokens.
+    def admit(
+        self, sequence: TokenSequence, uncached: int, running: Container[TokenSequence]
+    ) -> bool:
+        """Gives the sequence a table with its longest cached prefix, short of `uncached` tokens.
 
-        If all the tables are held, one is taken from a sequence that is not running, if any is.
+        If all tables are held, it evicts a sequence that is not running, or else returns False.
         """
-        held, prefix = dict(self.held), sequence.tokens[:-fed]
+        held, prefix = dict(self.held), sequence.tokens[:-uncached]
         if len(held) == len(self._tables):
             if (victim := next((each for each in held if each not in running), None)) is None:
                 return False
@@ -78,17 +80,17 @@ class Pages:
         def loss(table: BlockTable) -> tuple[int, int]:
             """Prefers a table that is mostly the prefix, and else the least recently used one."""
             is_continued = 2 * common[table] > len(table.tokens)
-            return -common[table] * is_continued, table.last_taken
+            return -common[table] * is_continued, table.last_used
 
         own = min((each for each in self._tables if each not in held.values()), key=loss)
         usable = {each: self._usable(each, common[each], each is own) for each in self._tables}
         origin = max(self._tables, key=usable.__getitem__)
         self._copy(origin, own, usable[origin])
-        own.last_taken, self.held[sequence] = next(self._clock), own
+        own.last_used, self.held[sequence] = next(self._clock), own
         return True
 
     def grow(self, table: BlockTable, more: int, running: Container[TokenSequence]) -> bool:
-        """Adds the pages for so many more tokens. Returns False if the cache has too few."""
+        """Adds pages for more tokens, evicting idle tables if need be. Returns whether they fit."""
         missing = self._count(len(table.tokens) + more) - len(table.pages[0])
         if any(len(pool.free) < missing for pool in self._pools):
             self.held = weakref.WeakKeyDictionary(
@@ -103,7 +105,10 @@ class Pages:
         return True
 
     def arguments(self, table: BlockTable) -> list[list[int]]:
-        """Returns the pages in each pool for a step. Any page stands for one that is gone."""
+        """Returns a step's pages in each pool. The source's one page has its stream's number.
+
+        Page 0 stands for those behind a sliding window, which the model's mask hides.
+        """
         pairs = zip(self._pools, table.pages, strict=True)
         tables = [[max(x, 0) for x in pages] if pool.window else pages for pool, pages in pairs]
         return tables if self.stream is None else [*tables, [self.stream]]
@@ -132,9 +137,10 @@ class Pages:
 
     def _usable(self, table: BlockTable, length: int, is_own: bool) -> int:
         """Returns how many of the table's first `length` tokens another sequence can go on from."""
-        if not self.can_rewind:
+        if not self.can_rewind:  # as with a recurrent state
             return length if is_own and length == len(table.tokens) else 0
         pairs, last = list(zip(self._pools, table.pages, strict=True)), length // self._page
+        # Pages are never copied, so only its sole holder can go on inside a page.
         if length % self._page and not (is_own and all(x.holders[y[last]] == 1 for x, y in pairs)):
             length = last * self._page
         seen = (y[self._first_seen(x, length) : self._count(length)] for x, y in pairs if x.window)

@@ -2,7 +2,11 @@
 
 A step has the last tokens of each sequence that is decoding, with any draft tokens, and one prefill
 chunk. A draft counts only if the token that is then chosen equals it, so speculative decoding
-changes neither the odds nor the random numbers.
+changes neither the distribution of the samples nor the draws from a seed.
+
+A stream is one of the entries of the batch. A causal model has a block table for each. In an
+encoder-decoder each has its own part of the cache, for one source (the encoder's input) and its
+beams.
 """
 
 import weakref
@@ -20,10 +24,10 @@ from tilewright_runtime.tasks.text.requests import Request, TokenSequence
 
 # While other sequences decode, a prompt comes in chunks that hold them up for less long.
 _SHARED_CHUNK = 128
-# Up to about so many rows, a step waits for the weights, and a draft token costs little.
+# Up to about so many rows, a step is bound by memory bandwidth, and a draft token costs little.
 _CHEAP_ROWS = 8
-# These last tokens of a prompt are always fed. They then take the same kernels as in a longer
-# chunk, so that a prompt gives the same logits the second time.
+# These last tokens of a prompt are always fed. Unlike a single token, two take the same kernels as
+# a longer chunk, so that a cached prompt gives the same logits the second time.
 _ALWAYS_FED = 2
 
 
@@ -32,7 +36,7 @@ class CacheFull(RunError):
 
 
 class _Feed(NamedTuple):
-    """The tokens of a piece, before they have their pages."""
+    """A sequence's tokens in a step, and for how many of the last ones logits are wanted."""
 
     request: Request
     sequence: TokenSequence
@@ -56,13 +60,13 @@ class Plan:
 
 
 class Planner:
-    """The bookkeeping of one cache, from when it was empty."""
+    """The bookkeeping of one cache, which starts empty. A reset needs a new planner."""
 
     def __init__(self, paging: Paging, convention: Convention) -> None:
         self._paging, self._convention = paging, convention
         self._shared = Pages(paging, paging.streams)
         self._own = weakref.WeakKeyDictionary[Request, Pages]()
-        """The cache of each request with a source. Its keys depend on that, so it shares none."""
+        """The cache of each request with a source. Keys depend on the source, so none is shared."""
 
     def plan(self, requests: Sequence[Request]) -> Plan:
         """Plans a step for some of the requests, which come with the oldest first."""
@@ -70,10 +74,10 @@ class Planner:
         for request in running:
             if request.source is not None and request not in self._own:
                 plan.sources.append((request.source, self._take_stream(request, running)))
-        # A request with more sequences than there are tables lets those take turns.
+        # If a request has more beams than there are block tables, the beams take turns.
         is_too_wide = running[0].source is None and running[0].width > self._paging.streams
         protected = {
-            x for each in running for x in (each.waiting if is_too_wide else each.sequences)
+            x for each in running for x in (each.unanswered if is_too_wide else each.sequences)
         }
         feeds = self._in_lockstep if self._convention.is_lockstep else self._with_prefill
         for request, sequence, tokens, wanted in feeds(running, protected):
@@ -126,10 +130,13 @@ class Planner:
     def _in_lockstep(
         self, running: Sequence[Request], protected: set[TokenSequence]
     ) -> Iterator[_Feed]:
-        """Feeds the requests that are level with the oldest. Later ones wait to start together."""
+        """Feeds the requests that have the oldest one's position and number of beams.
+
+        An encoder-decoder's step is such a rectangle. Later requests wait, and start together.
+        """
         oldest = None
         for request in running:
-            pages, waiting = self._pages(request), request.waiting
+            pages, waiting = self._pages(request), request.unanswered
             for sequence in (each for each in waiting if each not in pages.held):
                 pages.admit(sequence, 1, protected)
             position = min(len(pages.held[each].tokens) for each in waiting)
@@ -145,10 +152,10 @@ class Planner:
         pages = self._shared
         decoding, prefilling = (list[tuple[Request, TokenSequence]]() for _ in range(2))
         for request in running:
-            for sequence in request.waiting:
-                if request.rounds and sequence not in pages.held:
+            for sequence in request.unanswered:
+                if request.has_chosen and sequence not in pages.held:
                     pages.admit(sequence, 1, protected)
-                most = 1 + MOST_DRAFTS if request.rounds else 1
+                most = 1 + MOST_DRAFTS if request.has_chosen else 1
                 is_short = sequence in pages.held and len(self._unfed(sequence)) <= most
                 (decoding if is_short else prefilling).append((request, sequence))
         takes_drafts = self._convention.takes_drafts and pages.can_rewind
@@ -159,7 +166,7 @@ class Planner:
             drafts = request.drafter.propose(sequence.tokens, most) if most > 0 else []
             spare -= len(drafts)
             yield _Feed(request, sequence, [*unfed, *drafts], 1 + len(drafts))
-        # A prompt is admitted only now, so that it can start from those that came before.
+        # A prompt is admitted only now, so that it can reuse the prefix of an earlier one.
         for request, sequence in prefilling:
             if sequence not in pages.held and pages.admit(sequence, _ALWAYS_FED, protected):
                 request.reused_tokens = len(pages.held[sequence].tokens)

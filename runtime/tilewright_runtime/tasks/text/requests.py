@@ -55,7 +55,12 @@ class Request:
         return self.error is not None or not self.sequences
 
     @property
-    def waiting(self) -> list[TokenSequence]:
+    def has_chosen(self) -> bool:
+        """Whether the prompt is behind it, and it has chosen tokens."""
+        return self.rounds > 0
+
+    @property
+    def unanswered(self) -> list[TokenSequence]:
         """The sequences that do not have their logits yet."""
         return [each for each in self.sequences if each not in self._logits]
 
