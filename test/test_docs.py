@@ -74,7 +74,7 @@ def test_the_walk_through_the_stages_quotes_real_ir(tmp_path):
     outputs = ["--dump-dir", str(tmp_path), "-o", str(tmp_path / "mmt.vmfb")]
     assert main(["compile", f"{ROOT}/samples/mmt.py:mmt", *inputs, *outputs]) == 0
     excerpts = re.findall("```mlir\n(.*?)```", ARCHITECTURE, re.DOTALL)
-    for excerpt, dump in zip(excerpts, sorted(tmp_path.glob("?-*.mlir")), strict=True):
+    for excerpt, dump in zip(excerpts, sorted(tmp_path.glob("[0-9]*-*.mlir")), strict=True):
         for line in excerpt.splitlines():
             pattern = ".*".join(re.escape(part.strip()) for part in line.split("...") if part)
             assert re.search(pattern, dump.read_text()), (dump.name, line)
