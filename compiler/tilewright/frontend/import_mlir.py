@@ -76,12 +76,8 @@ def _move_constants_to_table(unit: Unit) -> None:
 
 
 def _is_weight(values: ir.Attribute) -> bool:
-    if isinstance(values, ir.DenseElementsAttr):
-        has_many_values = not values.is_splat
-    else:  # the bindings give a resource no class of its own
-        has_many_values = str(values).startswith("dense_resource<")
     return (
-        has_many_values
+        attributes.lists_elements(values)
         and isinstance(values.type, ir.RankedTensorType)
         and isinstance(values.type.element_type, ir.F32Type | ir.F16Type | ir.BF16Type)
     )

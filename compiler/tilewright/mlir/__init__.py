@@ -1,5 +1,7 @@
 """A small kit over the MLIR Python bindings, which only this module imports."""
 
+# mypy: implicit-reexport
+# ruff: noqa: F401
 import sys
 from types import ModuleType
 
@@ -25,22 +27,3 @@ from iree.compiler.dialects import (
 # whenever they wrap one of the dialect's types or values.
 for _name in ("torch", "torch_c", "iree_linalg_ext"):
     sys.modules.setdefault(f"iree.compiler.dialects.{_name}", ModuleType(_name))
-
-__all__ = [
-    "arith",
-    "cf",
-    "flow",
-    "func",
-    "gpu",
-    "hal",
-    "ir",
-    "linalg",
-    "llvm",
-    "math",
-    "memref",
-    "passmanager",
-    "scf",
-    "tensor",
-    "util",
-    "vector",
-]

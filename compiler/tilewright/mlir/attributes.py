@@ -37,6 +37,13 @@ def from_attribute(attribute: ir.Attribute) -> Any:
     return attribute.value
 
 
+def lists_elements(attribute: ir.Attribute | None) -> bool:
+    """Tells whether an attribute lists the elements of a tensor, which a splat does not."""
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return isinstance(attribute.type, ir.RankedTensorType) and not attribute.is_splat
+    return str(attribute).startswith("dense_resource<")  # the bindings give a resource no class
+
+
 def get(op: ir.Operation, name: str) -> Any:
     """Returns the named attribute as a Python value, or None if `op` lacks it."""
     return from_attribute(op.attributes[name]) if name in op.attributes else None

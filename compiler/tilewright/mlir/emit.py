@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
-from typing import TypeAlias
+from functools import partial, reduce
+from typing import Any, TypeAlias
 
 from tilewright.mlir import arith, ir, scf
 
@@ -73,52 +73,42 @@ class Index:
     def __floordiv__(self, other: IndexLike) -> Index:
         if self.static == 0 or Index(other).static == 1:
             return self
-        return self._apply(other, operator.floordiv, arith.divui)
+        return Index(self._apply(other, operator.floordiv, arith.divui))
 
     def __mod__(self, other: IndexLike) -> Index:
         if self.static == 0 or Index(other).static == 1:
             return Index(0)
-        return self._apply(other, operator.mod, arith.remui)
+        return Index(self._apply(other, operator.mod, arith.remui))
 
     def __xor__(self, other: IndexLike) -> Index:
-        return self if Index(other).static == 0 else self._apply(other, operator.xor, arith.xori)
+        if Index(other).static == 0:
+            return self
+        return Index(self._apply(other, operator.xor, arith.xori))
 
     def ceildiv(self, other: IndexLike) -> Index:
         return (self + (Index(other) - 1)) // other
 
     def min(self, other: IndexLike) -> Index:
-        return self._apply(other, min, arith.minui)
+        return Index(self._apply(other, min, arith.minui))
 
     def max(self, other: IndexLike) -> Index:
-        return self._apply(other, max, arith.maxui)
+        return Index(self._apply(other, max, arith.maxui))
 
     def __lt__(self, other: IndexLike) -> Condition:
-        return self._compare(other, operator.lt, arith.CmpIPredicate.ult)
+        return self._apply(other, operator.lt, partial(arith.cmpi, arith.CmpIPredicate.ult))
 
     def __le__(self, other: IndexLike) -> Condition:
-        return self._compare(other, operator.le, arith.CmpIPredicate.ule)
+        return self._apply(other, operator.le, partial(arith.cmpi, arith.CmpIPredicate.ule))
 
     def equals(self, other: IndexLike) -> Condition:
-        return self._compare(other, operator.eq, arith.CmpIPredicate.eq)
+        return self._apply(other, operator.eq, partial(arith.cmpi, arith.CmpIPredicate.eq))
 
-    def _apply(
-        self,
-        other: IndexLike,
-        fold: Callable[[int, int], int],
-        build: Callable[[ir.Value, ir.Value], ir.Value],
-    ) -> Index:
-        other = Index(other)
-        if self.static is not None and other.static is not None:
-            return Index(fold(self.static, other.static))
-        return Index(build(self.value, other.value))
-
-    def _compare(
-        self, other: IndexLike, fold: Callable[[int, int], bool], predicate: arith.CmpIPredicate
-    ) -> Condition:
+    def _apply(self, other: IndexLike, fold: Callable[..., int], build: Callable[..., Any]) -> Any:
+        """Returns `fold` of the numbers if both are static, and else `build` of the SSA values."""
         other = Index(other)
         if self.static is not None and other.static is not None:
             return fold(self.static, other.static)
-        return arith.cmpi(predicate, self.value, other.value)
+        return build(self.value, other.value)
 
 
 IndexLike: TypeAlias = Index | int

@@ -9,20 +9,24 @@ from tilewright.mlir import ir
 _EXACT, _OPERATOR = "kept exact", "operator "
 
 
+def _parts(location: ir.Location) -> list[ir.Location]:
+    """Returns the locations that this one wraps. For a call site that is the callee alone."""
+    match location:
+        case ir.CallSiteLoc():
+            return [location.callee]
+        case ir.FusedLoc():
+            return location.locations
+        case ir.NameLoc():
+            return [location.child_loc]
+    return []
+
+
 def source_line(location: ir.Location) -> str | None:
     """Returns `file:line` of the innermost frame, or None if the location names no file."""
-    match location:
-        case ir.FileLineColLoc():
-            return f"{location.filename}:{location.start_line}"
-        case ir.CallSiteLoc():
-            parts = [location.callee, location.caller]
-        case ir.FusedLoc():
-            parts = location.locations
-        case ir.NameLoc():
-            parts = [location.child_loc]
-        case _:
-            parts = []
-    return next(filter(None, map(source_line, parts)), None)
+    if isinstance(location, ir.FileLineColLoc):
+        return f"{location.filename}:{location.start_line}"
+    callers = [location.caller] if isinstance(location, ir.CallSiteLoc) else []
+    return next(filter(None, map(source_line, [*_parts(location), *callers])), None)
 
 
 def stored_path(file: str) -> str:
@@ -45,27 +49,18 @@ def stored_line(text: str) -> str:
 
 def module_path(location: ir.Location) -> str:
     """Returns the path of the operation's submodule, such as `layers.0.mlp`, or "" if unknown."""
-    match location:
-        case ir.NameLoc():
-            return location.name_str
-        case ir.CallSiteLoc():
-            return module_path(location.callee)
-        case ir.FusedLoc():
-            return next(filter(None, map(module_path, location.locations)), "")
-    return ""
+    if isinstance(location, ir.NameLoc):
+        return location.name_str
+    return next(filter(None, map(module_path, _parts(location))), "")
 
 
 def origins(location: ir.Location, path: str = "") -> set[tuple[str, int, str]]:
     """Returns the (file, line, submodule path) of every operation fused into this location."""
-    match location:
-        case ir.FileLineColLoc():
-            return {(location.filename, location.start_line, path)}
-        case ir.CallSiteLoc():
-            return origins(location.callee, path)
-        case ir.FusedLoc():
-            return {x for each in location.locations for x in origins(each, path)}
-        case ir.NameLoc():
-            return origins(location.child_loc, location.name_str)
+    if isinstance(location, ir.FileLineColLoc):
+        return {(location.filename, location.start_line, path)}
+    path = location.name_str if isinstance(location, ir.NameLoc) else path
+    if parts := _parts(location):
+        return {x for each in parts for x in origins(each, path)}
     return {("", 0, path)} if path else set()
 
 
@@ -75,16 +70,10 @@ def of_operator(line: ir.Location, name: str) -> ir.Location:
 
 def operator_name(location: ir.Location) -> str | None:
     """Returns the name of the model's operator that an operation comes from, such as `gcd`."""
-    match location:
-        case ir.CallSiteLoc() if (name := module_path(location.caller)).startswith(_OPERATOR):
-            return name.removeprefix(_OPERATOR)
-        case ir.CallSiteLoc():
-            return operator_name(location.callee)
-        case ir.FusedLoc():
-            return next(filter(None, map(operator_name, location.locations)), None)
-        case ir.NameLoc():
-            return operator_name(location.child_loc)
-    return None
+    name = module_path(location.caller) if isinstance(location, ir.CallSiteLoc) else ""
+    if name.startswith(_OPERATOR):
+        return name.removeprefix(_OPERATOR)
+    return next(filter(None, map(operator_name, _parts(location))), None)
 
 
 def kept_exact() -> ir.Location:

@@ -171,20 +171,14 @@ def assembly(text: str, constraints: str, *arguments: WordLike) -> Word:
 
 def constant(contents: bytes, section: str | None = None, alignment: int = 1) -> Word:
     """Returns the address of a constant with these bytes."""
-    kind = ir.Type.parse(f"!llvm.array<{len(contents)} x i8>")
     settings = {"constant": True, "value": ir.StringAttr.get(contents), "section": section}
-    return _address_of(_global(contents, kind, alignment, **settings)[0])
+    return _global(contents, len(contents), alignment, **settings)
 
 
 def zeros(name: str, length: int, per_thread: bool = False) -> Word:
     """Returns the address of the global variable with this name, which starts as `length` zeros."""
-    kind = ir.Type.parse(f"!llvm.array<{length} x i8>")
     mode = {"tls_mode": llvm.ThreadLocalMode.GeneralDynamic} if per_thread else {}
-    symbol, new = _global(("zeros", name), kind, 128, **mode)
-    if new:
-        with ir.InsertionPoint(new.regions[0].blocks.append()):
-            llvm.ReturnOp(arg=llvm.mlir_zero(kind))
-    return _address_of(symbol)
+    return _global(("zeros", name), length, 128, **mode)
 
 
 def on_stack(element: ir.Type, length: WordLike = 1) -> ir.Value:
@@ -296,12 +290,15 @@ def _address_of(symbol: str) -> Word:
     return Scalar(llvm.ptrtoint(integer(64), llvm.mlir_addressof(pointer_type(), symbol)))
 
 
-def _global(key: object, kind: ir.Type, alignment: int, **settings: Any) -> tuple[str, Any]:
-    """Returns the symbol of the global for a key, and its operation if that was just created."""
-    module, op = _module.get(), None
+def _global(key: object, length: int, alignment: int, **settings: Any) -> Word:
+    """Returns the address of the global bytes for a key, which are zeros unless given a `value`."""
+    module, kind = _module.get(), ir.Type.parse(f"!llvm.array<{length} x i8>")
     if key not in module.symbols:
         module.symbols[key] = name = f"tw.{len(module.symbols)}"
         linkage = ir.Attribute.parse("#llvm.linkage<private>")
         with ir.InsertionPoint(module.body):
             op = llvm.GlobalOp(kind, name, linkage, alignment=alignment, **settings)
-    return module.symbols[key], op
+        if "value" not in settings:
+            with ir.InsertionPoint(op.regions[0].blocks.append()):
+                llvm.ReturnOp(arg=llvm.mlir_zero(kind))
+    return _address_of(module.symbols[key])

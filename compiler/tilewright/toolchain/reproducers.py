@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from tilewright.mlir import ir, ops
+from tilewright.mlir.attributes import lists_elements
 
 _WITH_WEIGHTS = "TILEWRIGHT_REPRODUCER_WEIGHTS"
 _INPUT = "module.mlirbc"
@@ -41,21 +42,15 @@ def _replace_weights(module: ir.Operation) -> bool:
 
     IREE neither folds such a pattern nor merges two that differ, so it compiles the same program.
     """
-    embedded = [x for x in ops.walk(module, "util.global") if _has_values(x, "initial_value")]
+    weights = ops.walk(module, "util.global")
+    embedded = [op for op in weights if lists_elements(op.attributes.get("initial_value"))]
     for number, op in enumerate(embedded, 1):
         pattern = f"#util.byte_pattern<{number}> : {op.attributes['type'].value}"
         op.attributes["initial_value"] = ir.Attribute.parse(pattern)
     # In IR that was written elsewhere, weights of integers are still constants inside a function.
     constants = ops.walk(module, "arith.constant", "flow.tensor.constant")
-    inline = [op for op in constants if _has_values(op, "value")]
+    inline = [op for op in constants if lists_elements(op.attributes["value"])]
     for op in inline:
         one = "1.0" if isinstance(op.result.type.element_type, ir.FloatType) else "1"
         op.attributes["value"] = ir.Attribute.parse(f"dense<{one}> : {op.result.type}")
     return bool(embedded or inline)
-
-
-def _has_values(op: ir.Operation, name: str) -> bool:
-    """Tells whether an attribute lists the elements of a tensor."""
-    if isinstance(value := op.attributes.get(name), ir.DenseElementsAttr):
-        return isinstance(value.type, ir.RankedTensorType) and not value.is_splat
-    return str(value).startswith("dense_resource<")  # the bindings give a resource no class
