@@ -101,16 +101,13 @@ def identical_results(program: ExportedProgram) -> tuple[tuple[int, int], ...]:
     """
     specs = program.graph_signature
     nodes = {node.name: node for node in program.graph.nodes}
-    arguments = [
-        nodes[spec.arg.name]
-        for spec in specs.input_specs
-        if spec.kind == InputKind.USER_INPUT and not isinstance(spec.arg, ConstantArgument)
-    ]
-    results = [
-        _written_by(nodes[spec.arg.name])
-        for spec in specs.output_specs
-        if spec.kind == OutputKind.USER_OUTPUT and not isinstance(spec.arg, ConstantArgument)
-    ]
+
+    def of_kind(listed: list[Any], kind: InputKind | OutputKind) -> list[Node]:
+        given = (spec.arg for spec in listed if spec.kind == kind)
+        return [nodes[each.name] for each in given if not isinstance(each, ConstantArgument)]
+
+    arguments = of_kind(specs.input_specs, InputKind.USER_INPUT)
+    results = list(map(_written_by, of_kind(specs.output_specs, OutputKind.USER_OUTPUT)))
     objects = [*arguments, *results]
     return tuple(
         (position, objects.index(node))

@@ -7,7 +7,6 @@ is the range declared for each size, and the source files that its stack traces 
 import ast
 import linecache
 import re
-import textwrap
 from collections.abc import Iterator
 
 from torch.export import ExportedProgram
@@ -34,7 +33,7 @@ class SavedBranches:
         for file, recorded in lines.items():
             if (source := _unchanged_source(file, recorded)) is None:
                 self._has_source = False
-                code = list(map(_parsed_line, recorded.values()))
+                code = list(filter(None, map(_parsed, recorded.values())))
             else:
                 code = list(_functions_that_ran(source, set(recorded)))
             self._has_branch |= any(map(_tests_for_small_size, code))
@@ -55,18 +54,15 @@ def _unchanged_source(file: str, recorded: dict[int, str]) -> ast.AST | None:
     lines = linecache.getlines(file)
     if any(not 0 < at <= len(lines) or text not in lines[at - 1] for at, text in recorded.items()):
         return None
+    return _parsed("".join(lines))
+
+
+def _parsed(source: str) -> ast.AST | None:
+    """Parses Python source. Returns None if it is invalid, as a part of a statement is."""
     try:
-        return ast.parse("".join(lines))
+        return ast.parse(source)
     except SyntaxError:
         return None
-
-
-def _parsed_line(text: str) -> ast.AST:
-    """Parses one line of source. An incomplete statement gives an empty tree."""
-    try:
-        return ast.parse(textwrap.dedent(text))
-    except SyntaxError:
-        return ast.Module([], [])
 
 
 def _functions_that_ran(source: ast.AST, lines: set[int]) -> Iterator[ast.AST]:

@@ -47,10 +47,8 @@ def import_model(
             "expected a function, an nn.Module, an ExportedProgram or a path, "
             f"got {type(model).__name__}"
         )
-    program, name = (
-        export.export(model, args, kwargs, dynamic_shapes),
-        name or export.model_name(model),
-    )
+    program = export.export(model, args, kwargs, dynamic_shapes)
+    name = name or export.model_name(model)
     return import_torch.import_torch({ENTRY: program}, name, {ENTRY: names or {}})
 
 

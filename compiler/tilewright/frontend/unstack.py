@@ -21,8 +21,8 @@ def unstack(buffer: Node, final: Node | None, most: int) -> int:
     `final` is the buffer's value after the call, unless the graph only reads it.
     """
     shape, levels = buffer.meta["val"].shape, 0
-    versions = _versions([buffer])
-    if final is not None and (final not in versions or _count_uses(final, "output") > 1):
+    versions, outputs = _versions([buffer]), buffer.graph.output_node().args[0]
+    if final is not None and (final not in versions or outputs.count(final) > 1):
         return 0
     while levels < most and 1 < shape[: levels + 1].numel() <= _MAX_PARTS:
         users = {x for node in versions for x in node.users if (node, x.op) != (final, "output")}
@@ -49,10 +49,6 @@ def _versions(first: Sequence[Node]) -> set[Node]:
     for node in found:  # the list grows during the loop
         found += [x for x in node.users if x.target is _SCATTER and x.args[0] is node]
     return set(found)
-
-
-def _count_uses(node: Node, op: str) -> int:
-    return sum(list(user.args[0]).count(node) for user in node.users if user.op == op)
 
 
 def _takes_one_part(user: Node, versions: set[Node]) -> bool:

@@ -4,6 +4,8 @@ PyTorch's own decompositions do most of this. Ours connect the operators that th
 primitives, fill the gaps, and replace the few that differ from eager PyTorch.
 """
 
+import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -13,27 +15,10 @@ import torch._refs.special
 from torch._decomp import decomposition_table
 
 from tilewright.frontend.custom_operators import REGISTERED
-from tilewright.frontend.decompositions import (  # noqa: F401
-    complex_numbers,
-    contractions,
-    control_flow,
-    elementwise,
-    experts,
-    fourier,
-    indexing,
-    linear_algebra,
-    networks,
-    quantized,
-    random,
-    recurrent,
-    reductions,
-    resampling,
-    selection,
-    shapes,
-    sorting,
-    windows,
-)
 from tilewright.frontend.decompositions.registry import OURS
+
+for _module in pkgutil.iter_modules(__path__):  # importing each registers its decompositions
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 
 class Unsupported(NotImplementedError):

@@ -51,14 +51,15 @@ def _divide(name: str, a: Any, b: Any) -> Tensor:
     return result
 
 
-def _rest(name: str, a: Any, b: Any) -> Tensor:
-    """Computes `fmod` or `remainder`. Eager PyTorch first rounds a number to the tensor's type."""
+def _divide_promoted(name: str, a: Any, b: Any) -> Tensor:
+    """Divides in the promoted type. Eager PyTorch first rounds a number to the tensor's type."""
     return _divide(name, *_promoted(a, b))
 
 
 OURS.update({getattr(aten, name): partial(_compare, name) for name in _COMPARISONS})
 OURS.update({getattr(prims, name): partial(_divide, name) for name in ("div", "fmod", "remainder")})
-OURS.update({getattr(aten, name): partial(_rest, name) for name in ("fmod", "remainder")})
+for _name in ("floor_divide", "fmod", "remainder"):
+    OURS[getattr(aten, _name)] = partial(_divide_promoted, _name)
 OURS[aten.__lshift__], OURS[aten.__rshift__] = aten.bitwise_left_shift, aten.bitwise_right_shift
 
 
@@ -81,18 +82,13 @@ def power(x: Any, exponent: Any) -> Tensor:
     return (result.reciprocal() if exponent < 0 and count <= 2 else result).to(x.dtype)
 
 
-@decomposes(aten.floor_divide)
-def floor_divide(a: Any, b: Any) -> Tensor:
-    return _divide("floor_divide", *_promoted(a, b))
-
-
 @decomposes(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return torch.true_divide(a, b)
     if rounding_mode == "floor":
-        return floor_divide(a, b)
-    return _divide("div", *_promoted(a, b)).trunc()
+        return _divide_promoted("floor_divide", a, b)
+    return _divide_promoted("div", a, b).trunc()
 
 
 @decomposes(aten.relu)

@@ -4,6 +4,7 @@ PyTorch's own decompositions bring dropout and the other continuous distribution
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,20 +108,13 @@ def random(x: Tensor, *bounds: Any, generator: Any = None) -> Tensor:
     return _integers(x.shape, low, high, x.dtype, generator)
 
 
-@decomposes(aten.rand_like)
-def rand_like(x: Tensor, *, dtype: Any = None, **options: Any) -> Tensor:
-    return rand(x.shape, dtype=dtype or x.dtype, **options)
-
-
-@decomposes(aten.randn_like)
-def randn_like(x: Tensor, *, dtype: Any = None, **options: Any) -> Tensor:
-    return randn(x.shape, dtype=dtype or x.dtype, **options)
-
-
-@decomposes(aten.randint_like)
-def randint_like(x: Tensor, *bounds: Any, dtype: Any = None, **options: Any) -> Tensor:
+def _like(draw: Any, x: Tensor, *bounds: Any, dtype: Any = None, **options: Any) -> Tensor:
     bounds = tuple(each.item() if isinstance(each, Tensor) else each for each in bounds)
-    return randint(*bounds, x.shape, dtype=dtype or x.dtype, **options)
+    return draw(*bounds, x.shape, dtype=dtype or x.dtype, **options)
+
+
+for _draw in (rand, randn, randint):
+    decomposes(getattr(aten, f"{_draw.__name__}_like"))(partial(_like, _draw))
 
 
 @decomposes(aten.randperm)

@@ -288,8 +288,3 @@ def as_strided_scatter(x: Tensor, part: Tensor, *view: Any) -> Tensor:
 @decomposes(aten.resize)
 def resize(x: Tensor, shape: Shape, **_: Any) -> Tensor:
     return pad(x.flatten(), [0, math.prod(shape) - x.numel()]).view(shape)
-
-
-@decomposes(aten.resize_as)
-def resize_as(x: Tensor, like: Tensor, **_: Any) -> Tensor:
-    return resize(x, like.shape)

@@ -29,16 +29,9 @@ def _rows(x: Tensor) -> Tensor:
     return x.view(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-@decomposes(aten.sort.stable)
-def stable_sort(
-    x: Tensor, *, stable: Any = None, dim: int = -1, descending: bool = False
-) -> Picked:
+@decomposes(aten.sort.default, aten.sort.stable)
+def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Picked:
     return topk(x, x.shape[dim] if x.dim() else 1, dim, descending)
-
-
-@decomposes(aten.sort.default)
-def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Picked:
-    return stable_sort(x, dim=dim, descending=descending)
 
 
 @decomposes(aten.topk)
