@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +19,12 @@ from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.schedule.tuning_log import Fields
 from tilewright.targets import Targets
-from tilewright.tuning.pairs import Pairs, check_answers, seconds_of, turns
+from tilewright.tuning.pairs import Pairs, check_answers, turns
 from tilewright_runtime import Program, load
 from tilewright_runtime.dtypes import DTYPES
 from tilewright_runtime.examples import aligned, random_array
 from tilewright_runtime.format.manifest import CPU
+from tilewright_runtime.timing import time_calls
 
 _LEAST_PAIRS, _MOST_SECONDS, _PRECISION = 9, 0.7, 0.005
 
@@ -99,14 +99,8 @@ class Harness:
             return is_beaten or pairs.uncertainty < _PRECISION or time.monotonic() > deadline
 
         for at in turns(2, _LEAST_PAIRS, is_done):
-            times[at].append(seconds_of(partial(programs[at].call_flat, arguments)) / self.launches)
+            times[at].append(time_calls(programs[at], arguments, 0, least=1)[0] / self.launches)
         return pairs
-
-    @property
-    def _buffers(self) -> list[Buffer]:
-        """The buffers that the entry point takes, with all their copies."""
-        buffers = (each for each in self.operands if isinstance(each, Buffer))
-        return [each for each in buffers for _ in range(self.copies)]
 
     def _arguments(self, seed: int) -> list[np.ndarray]:
         buffers = [each for each in self.operands if isinstance(each, Buffer)]
@@ -120,7 +114,8 @@ class Harness:
     def _emit_entry(self, unit: Unit, executable: Executable) -> None:
         """Emits the entry point. Each launch overwrites the results of the one before, which forces
         the launches to run in sequence."""
-        inputs = [tensors.tensor_type([each.nbytes], integer(8)) for each in self._buffers]
+        buffers = [x for x in self.operands if isinstance(x, Buffer) for _ in range(self.copies)]
+        inputs = [tensors.tensor_type([each.nbytes], integer(8)) for each in buffers]
         outputs = [tensors.tensor_type([None], integer(8))] * len(self.results)
         with ir.InsertionPoint(ops.body(unit.op)):
             entry = func.FuncOp(ENTRY, (inputs, outputs))

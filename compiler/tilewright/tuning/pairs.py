@@ -4,7 +4,6 @@ import itertools
 import math
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -60,12 +59,6 @@ def turns(count: int, least: int, is_done: Callable[[], bool]) -> Iterator[int]:
         if number >= least and is_done():
             return
         yield from shuffler.sample(range(count), count)
-
-
-def seconds_of(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def check_answers(

@@ -4,7 +4,6 @@ import pickle
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +13,10 @@ from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.insight.profile import time_shares
 from tilewright.schedule.tuning_choices import Choices
-from tilewright.tuning.pairs import check_answers, seconds_of, turns
+from tilewright.tuning.pairs import check_answers, turns
 from tilewright_runtime import Program, load, trace
 from tilewright_runtime.examples import aligned
-from tilewright_runtime.timing import warm_up
+from tilewright_runtime.timing import time_calls, warm_up
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 9, 300
 _WARM_UP_SECONDS = 0.1
@@ -76,8 +75,7 @@ class WholeModel:
 
 def _time_turn(program: Program, inputs: list[np.ndarray], timing: Timing) -> None:
     """Times the second of two calls. The first brings the program back into the caches."""
-    program.call_flat(inputs)
-    timing.calls.append(seconds_of(partial(program.call_flat, inputs)))
+    timing.calls.append(time_calls(program, inputs, 0, least=2)[1])
 
 
 def _trace_turn(program: Program, inputs: list[np.ndarray], timing: Timing) -> None:

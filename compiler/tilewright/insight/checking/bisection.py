@@ -6,6 +6,7 @@ read. So everything before that point is fused and laid out as in the whole prog
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,16 +69,12 @@ class Bisection:
             fresh = [x for x in node.all_input_nodes if x not in seen and x in self.whole.varying]
             ancestors += fresh
             seen.update(fresh)
-        steps, count = [x for x in ancestors if x in set(self.whole.steps)], 1
-        while True:
-            try:
-                if found := self._trial(last, steps[:count], [last]):
+        steps = [x for x in ancestors if x in set(self.whole.steps)]
+        for doublings in range((len(steps) - 1).bit_length() + 1):
+            with suppress(CompileError):
+                if found := self._trial(last, steps[: 2**doublings], [last]):
                     return found
-            except CompileError:
-                pass
-            if count >= len(steps):
-                return None
-            count *= 2
+        return None
 
     def _trial(
         self, last: Node, members: Sequence[Node], results: Sequence[Node]

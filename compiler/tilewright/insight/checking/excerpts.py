@@ -4,7 +4,6 @@ import copy
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import torch
@@ -139,7 +138,7 @@ class Whole:
         return Excerpt(GraphModule(root, graph), list(given))
 
     def _attach(self, root: torch.nn.Module, node: Node) -> str:
-        value = reduce(getattr, node.target.split("."), self._module)
+        value = operator.attrgetter(node.target)(self._module)
         if isinstance(value, torch.Tensor):
             root.register_buffer(
                 node.name, copied(value) if node in self._state else value.detach()

@@ -7,7 +7,6 @@ it changes only when a pass changes it, and so that equal layers share their tex
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from tilewright.core.unit import Unit
 from tilewright.mlir import attributes, ir, ops
@@ -23,18 +22,16 @@ _NUMBERED = re.compile(r"%(?!arg\d)(.*?)_?\d*")
 _SHARED = ("arith.constant", "tensor.empty", "tensor.dim", "util.global.load")
 
 
-@dataclass
 class Lineage:
-    passes: list[tuple[str, str]] = field(default_factory=list)
-    """The passes that have run, each as (stage, name)."""
-    texts: dict[str, int] = field(default_factory=dict)
-    """The number of each distinct text of IR. Views refer to texts by these numbers."""
-    views: defaultdict[Site, list[tuple[int, list[int]]]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
-    """Each site's history: the number of each pass that changed its view, and the new texts."""
-    kernels: defaultdict[Site, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
-    _last: str = ""
+    def __init__(self) -> None:
+        self.passes: list[tuple[str, str]] = []
+        """The passes that have run, each as (stage, name)."""
+        self.texts: dict[str, int] = {}
+        """The number of each distinct text of IR. Views refer to texts by these numbers."""
+        self.views = defaultdict[Site, list[tuple[int, list[int]]]](list)
+        """Each site's history: the number of each pass that changed its view, and the new texts."""
+        self.kernels = defaultdict[Site, dict[str, None]](dict)
+        self._last = ""
 
     def record(self, unit: Unit, stage: str, name: str) -> None:
         self.passes.append((stage, name))
