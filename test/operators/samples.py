@@ -75,13 +75,21 @@ def examine(name, dtype, count, seed=0, target="host"):
 
 
 def is_ours(name):
-    """Whether the operator's trace has one that Tilewright decomposes by hand."""
+    """Tells whether the operator's trace has one that Tilewright decomposes by hand.
+
+    One that Tilewright fails to trace counts too, so that the survey examines it.
+    """
     op = operators()[name]
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
-        call = Call(op, next(iter(op.sample_inputs("cpu", torch.float32))))
-        targets = [node.target for node in _plain_export(call, (call.tensors,)).graph.nodes]
-        return any(x in OURS or getattr(x, "overloadpacket", None) in OURS for x in targets)
-    return False
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            call = Call(op, next(iter(op.sample_inputs("cpu", torch.float32))))
+        except Exception:  # some need a GPU
+            return False
+        try:
+            targets = [node.target for node in export(call, (call.tensors,), {}, None).graph.nodes]
+        except tw.CompileError:
+            return True
+    return any(x in OURS or getattr(x, "overloadpacket", None) in OURS for x in targets)
 
 
 def _examine_batch(calls, target):
@@ -185,13 +193,10 @@ def _compare(calls, target):
 
 def torch_exports(model, args, dynamic_shapes=None):
     """Tells whether PyTorch exports the model with no part of Tilewright involved."""
-    with contextlib.suppress(Exception), contextlib.redirect_stderr(None):
-        return bool(_plain_export(model, args, dynamic_shapes).run_decompositions({}))
-    return False
-
-
-def _plain_export(model, args, dynamic_shapes=None):
     module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
     if module is not model:
         module.forward = model
-    return torch.export.export(module, args, dynamic_shapes=dynamic_shapes)
+    with contextlib.suppress(Exception), contextlib.redirect_stderr(None):
+        exported = torch.export.export(module, args, dynamic_shapes=dynamic_shapes)
+        return bool(exported.run_decompositions({}))
+    return False
