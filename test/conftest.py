@@ -161,7 +161,6 @@ def case(together):
 
 @pytest.fixture(autouse=True)
 def seeded_torch():
-
     import torch
 
     torch.manual_seed(0)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from sentence_transformers import SentenceTransformer
 
 import checkpoints
 import tilewright as tw
@@ -39,7 +38,9 @@ def test_streams_read_their_pages_in_place(gpu, tmp_path, family, options, toler
 @pytest.mark.parametrize(("precision", "tolerance"), [("exact", 1e-5), *exhaustive(("int8", 0.03))])
 def test_embed(gpu, tmp_path, precision, tolerance):
     checkpoints.encoder(tmp_path, "bert", hidden_size=64, intermediate_size=256)
-    (reference := SentenceTransformer(str(tmp_path))).save(str(tmp_path), create_model_card=False)
+    (reference := checkpoints.sentence_model(str(tmp_path))).save(
+        str(tmp_path), create_model_card=False
+    )
     program = tw.compile(f"hf:{tmp_path}", target=gpu, precision=precision)
     assert set(generators(program)) == {"tilewright"}
     assert any(x.name.endswith("i8i8") for x in program.manifest.dispatches) == (tolerance > 1e-5)

@@ -102,15 +102,26 @@ def texts(count):
     return [" ".join(random.choice(words, random.integers(1, 40))) for _ in range(count)]
 
 
-def saved(folder, family, pooling="mean", *layers, settings=None, **options):
-    """Saves an embedding model with sentence-transformers, and returns it as the reference."""
+def sentence_model(*args, **options):
+    """Makes a `SentenceTransformer`. Only this imports its library, which takes seconds."""
     from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(*args, **options)
+
+
+def sentence_modules():
     from sentence_transformers.sentence_transformer import modules
 
+    return modules
+
+
+def saved(folder, family, pooling="mean", *layers, settings=None, **options):
+    """Saves an embedding model with sentence-transformers, and returns it as the reference."""
+    modules = sentence_modules()
     encoder(folder, family, **settings or {})
     first = modules.Transformer(str(folder), max_seq_length=LIMIT)
     pool = modules.Pooling(32, pooling, include_prompt="prompts" not in options)
-    reference = SentenceTransformer(modules=[first, pool, *layers], **options)
+    reference = sentence_model(modules=[first, pool, *layers], **options)
     reference.save(str(folder), create_model_card=False)
     return reference
 

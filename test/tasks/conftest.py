@@ -23,9 +23,7 @@ def tilewright(tmp_path, monkeypatch, capfd):
 
 @pytest.fixture(scope="session")
 def bert(made_once):
-    from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer import modules
-
+    modules = checkpoints.sentence_modules()
     modes = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
     layers = modules.Dense(32 * len(modes), 24), modules.Normalize()
     prompt = {"prompts": {"query": "the sun:"}, "default_prompt_name": "query"}
@@ -35,7 +33,7 @@ def bert(made_once):
         tw.compile(f"hf:{folder}").save(folder / "bert.vmfb")
 
     file = made_once("bert", fill) / "bert.vmfb"
-    reference = SentenceTransformer(str(file.parent))
+    reference = checkpoints.sentence_model(str(file.parent))
     return SimpleNamespace(program=tw.load(file), reference=reference, file=file)
 
 

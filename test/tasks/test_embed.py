@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from sentence_transformers.sentence_transformer import modules
 
 import checkpoints
 import tilewright as tw
@@ -84,7 +83,7 @@ def test_texts_are_packed_where_the_model_allows(tmp_path, family, pooling, sett
 
 
 def test_modules_that_we_lack_are_named(tmp_path):
-    saved(tmp_path, "bert", "mean", modules.LayerNorm(32))
+    saved(tmp_path, "bert", "mean", checkpoints.sentence_modules().LayerNorm(32))
     with pytest.raises(tw.CompileError, match="the type LayerNorm is not supported"):
         tw.compile(f"hf:{tmp_path}")
 

@@ -10,8 +10,6 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers as hf
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
 
 import checkpoints
 import tilewright as tw
@@ -159,12 +157,14 @@ def test_a_checkpoint_of_timm_keeps_its_head(tmp_path, classes, kind):
 
 @pytest.mark.filterwarnings("ignore::tilewright.TruncationWarning")
 def test_an_embedder_follows_its_files(tmp_path):
-    checkpoints.saved(tmp_path, "bert", "mean", modules.Normalize(), truncate_dim=8)
+    checkpoints.saved(
+        tmp_path, "bert", "mean", checkpoints.sentence_modules().Normalize(), truncate_dim=8
+    )
     restate(tmp_path / "tokenizer_config.json", truncation_side="left", split_special_tokens=True)
     restate(tmp_path / "sentence_bert_config.json", processing_kwargs={"text": {"max_length": 20}})
     (tmp_path / "sentence_bert_config.json").rename(tmp_path / "sentence_roberta_config.json")
     given = [*texts(9), "a </s> b", "sky " * 50_000 + "the sun"]
-    expected = SentenceTransformer(str(tmp_path)).encode(given)
+    expected = checkpoints.sentence_model(str(tmp_path)).encode(given)
     assert expected.shape == (len(given), 8)
     np.testing.assert_allclose(tw.embed(tw.compile(f"hf:{tmp_path}"), given), expected, atol=1e-5)
 
@@ -173,8 +173,10 @@ def test_an_embedder_follows_its_files(tmp_path):
 def test_an_embedder_with_a_chat_template_takes_its_texts_as_messages(tmp_path):
     checkpoints.encoder(tmp_path, "bert")
     (tmp_path / "chat_template.jinja").write_text(tiny.TEMPLATE)
-    first = modules.Transformer(str(tmp_path), max_seq_length=60)
-    reference = SentenceTransformer(modules=[first, modules.Pooling(32, "lasttoken")])
+    first = checkpoints.sentence_modules().Transformer(str(tmp_path), max_seq_length=60)
+    reference = checkpoints.sentence_model(
+        modules=[first, checkpoints.sentence_modules().Pooling(32, "lasttoken")]
+    )
     reference.save(str(tmp_path), create_model_card=False)
     assert "message" in first.modality_config
     program, given = tw.compile(f"hf:{tmp_path}"), [" the sky ", *texts(6), "sun " * 99]
