@@ -11,7 +11,7 @@ from tilewright.mlir import attributes, ir, ops, tags
 from tilewright.mlir.diagnostics import compile_error
 from tilewright_runtime import UsageError
 from tilewright_runtime.format.signature import ENTRY as ENTRY
-from tilewright_runtime.format.signature import Signature, require_entry
+from tilewright_runtime.format.signature import Signature, as_json, require_entry
 from tilewright_runtime.system.files import replacing
 
 _BYTECODE_MAGIC = b"ML\xefR"
@@ -87,8 +87,7 @@ class Unit:
 
     @signatures.setter
     def signatures(self, signatures: Mapping[str, Signature]) -> None:
-        listed = {name: each.to_json() for name, each in signatures.items()}
-        attributes.put(self.op, tags.SIGNATURES, json.dumps(listed))
+        attributes.put(self.op, tags.SIGNATURES, json.dumps(dict(signatures), default=as_json))
 
     def _signatures(self) -> dict[str, Any]:
         return json.loads(attributes.get(self.op, tags.SIGNATURES) or "{}")

@@ -9,7 +9,7 @@ import msgspec
 
 from tilewright_runtime.format.costs import MemoryPlan, Work
 from tilewright_runtime.format.gpu_info import TITLES, GpuInfo
-from tilewright_runtime.format.signature import ENTRY, Signature, require_positions
+from tilewright_runtime.format.signature import ENTRY, Signature, as_json, require_positions
 
 FORMAT_VERSION = 10
 
@@ -214,9 +214,9 @@ class Manifest:
         return GPU if self.gpu and position not in self.cpu_results else CPU
 
     def to_json(self) -> str:
-        stored = {"format_version": FORMAT_VERSION, **_as_json(self)}
+        stored = {"format_version": FORMAT_VERSION, **as_json(self)}
         del stored["has_unguarded_library"], stored["costs_notice"]
-        return json.dumps(stored, indent=2, default=_as_json)
+        return json.dumps(stored, indent=2, default=as_json)
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Manifest":
@@ -247,9 +247,3 @@ class Manifest:
         require_positions("memory", [*self.memory.launches, *users], len(self.dispatches))
         if any(each.schedules.keys() != each.scratch_bytes.keys() for each in self.variants):
             raise ValueError("a variant lacks a kernel's scratch")
-
-
-def _as_json(record: Any) -> dict[str, Any]:
-    if isinstance(record, Signature):
-        return record.to_json()
-    return {each.name: getattr(record, each.name) for each in fields(record)}

@@ -1,6 +1,7 @@
 """The tensors that a program takes and returns, and the check of a call against them."""
 
 import ast
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -26,8 +27,6 @@ INITIAL_STATE = "initial_state"
 GENERATOR = "(random generator)"
 """The part of the state from which a program draws random numbers: a seed and a count of calls."""
 
-_TENSORS = ("inputs", "outputs", "state")
-
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -50,12 +49,9 @@ class TensorSpec:
         """The formula for the number of elements. It has no value if a size is nameless."""
         return "*".join(f"({size})" for size in (1, *self.shape))
 
-    def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "dtype": self.dtype.name, "shape": list(self.shape)}
-
-    @staticmethod
-    def from_json(data: Mapping[str, Any]) -> "TensorSpec":
-        return msgspec.convert({**data, "dtype": DTYPES[data["dtype"]]}, TensorSpec)
+    def byte_length(self, shape: Sequence[int] | None = None) -> int:
+        """Returns the tensor's bytes for this shape. The default is `static_shape`."""
+        return math.prod(self.static_shape if shape is None else shape) * self.dtype.numpy.itemsize
 
 
 @dataclass(frozen=True)
@@ -204,14 +200,13 @@ class Signature:
             noun = "argument" if wanted == 1 else "arguments"
             raise ArgumentError(f"expected {wanted} {noun}, got {got}; the signature is {self}")
 
-    def to_json(self) -> dict[str, Any]:
-        own = {each.name: getattr(self, each.name) for each in fields(self)}
-        return own | {x: [spec.to_json() for spec in getattr(self, x)] for x in _TENSORS}
-
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Signature":
         """Converts parsed JSON, or raises one of `MALFORMED`."""
-        lists = {x: list(map(TensorSpec.from_json, data[x])) for x in _TENSORS}
+        lists = {
+            name: [{**spec, "dtype": DTYPES[spec["dtype"]]} for spec in data[name]]
+            for name in ("inputs", "outputs", "state")
+        }
         signature = msgspec.convert({**data, **lists}, Signature)
         signature._validate()
         return signature
@@ -231,6 +226,13 @@ class Signature:
         for output, source in self.repeats:
             require_positions("repeats", [output], len(self.outputs))
             require_positions("repeats", [source], len(self.inputs) + output)
+
+
+def as_json(record: Any) -> Any:
+    """Converts a dataclass for `json.dumps`, as its `default`. A dtype is stored as its name."""
+    if isinstance(record, DType):
+        return record.name
+    return {each.name: getattr(record, each.name) for each in fields(record)}
 
 
 def default_entry(entries: Sequence[str]) -> str | None:

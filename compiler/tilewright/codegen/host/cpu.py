@@ -1,15 +1,13 @@
 """Host code for a CPU: how many threads a dispatch deserves, its workgroups, and its launch."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tilewright.codegen.common.context import Context
 from tilewright.codegen.common.partition import SPACING
 from tilewright.codegen.host import formulas
-from tilewright.codegen.host.device import Launch, count_workgroups
-from tilewright.mlir import ir
-from tilewright.mlir.procedures import Procedure, Word, call_at, word
-from tilewright_runtime.backends.native.abi import Step
+from tilewright.codegen.host.device import Device, Launch, count_workgroups
+from tilewright.mlir.procedures import Word, WordLike, call_at, word
 from tilewright_runtime.format import sizes
 from tilewright_runtime.format.costs import KEYS_READ, KEYS_SEEN
 from tilewright_runtime.format.manifest import DispatchInfo
@@ -24,19 +22,12 @@ _UNKNOWN_CYCLES = 2_000_000
 
 
 @dataclass
-class CpuDevice:
-    exports: Mapping[str, ir.Operation]
-    """Each kernel's `hal.executable.export`, whose region counts its workgroups."""
+class CpuDevice(Device):
     addresses: Mapping[str, int]
     """The address of each kernel in the kernels' library."""
     dispatches: Sequence[DispatchInfo]
     """The dispatches of all the entry points."""
     lanes: int
-    _procedures: dict[str, Procedure] = field(default_factory=dict)
-
-    @property
-    def kinds(self) -> Mapping[str, Step]:
-        return {"staging": Step.TRANSIENT, "globals": Step.PERSISTENT}
 
     def estimate(self, dispatches: Sequence[DispatchInfo], known: formulas.Known) -> list[Word]:
         """Emits each dispatch's cycles on one core. A mask is taken to hide nothing."""
@@ -52,20 +43,8 @@ class CpuDevice:
         emitted = {text: cycles(text) for text in dict.fromkeys(texts)}
         return [emitted[text] for text in texts]
 
-    def launch(self, context: Context, launch: Launch) -> None:
-        if launch.kernel not in self._procedures:
-            self._procedures[launch.kernel] = self._define(launch.kernel, len(launch.workload))
-        estimate = _UNKNOWN_CYCLES if launch.cycles is None else launch.cycles
-        self._procedures[launch.kernel](context, launch.number, estimate, *launch.workload)
-
-    def wait(self, context: Context) -> None:
-        """Does nothing, since each command runs to its end before the next."""
-
-    def map_constant(self, context: Context, address: Word, length: Word) -> Word:
-        return address
-
-    def entry_point(self, host: Procedure) -> Procedure:
-        return host
+    def launch(self, context: Context, launch: Launch, *extra: WordLike) -> None:
+        super().launch(context, launch, _UNKNOWN_CYCLES if launch.cycles is None else launch.cycles)
 
     def _formula(self, dispatch: DispatchInfo) -> str:
         # IREE's own kernels are often scalar, and their searches and comparisons are not counted.
@@ -75,7 +54,8 @@ class CpuDevice:
             f"({work.operations}) / {rate} + ({work.bytes}) / {_BYTES_PER_CYCLE if is_ours else 1}"
         )
 
-    def _define(self, name: str, workload_count: int) -> Procedure:
+    def _launcher_body(self, launch: Launch) -> Callable[..., None]:
+        name = launch.kernel
         is_ours = any(x.name == name and x.generator == "tilewright" for x in self.dispatches)
 
         def body(context: Context, number: Word, cycles: Word, *workload: Word) -> None:
@@ -84,6 +64,4 @@ class CpuDevice:
             function, stride = context.kernels + self.addresses[name], SPACING if is_ours else 1
             call_at(context.launch, context, function, *counts, stride, workers, number, cycles)
 
-        made = Procedure(f"launch.{name}", body, Context, *[word] * (2 + workload_count))
-        made.is_inlinable = False
-        return made
+        return body

@@ -4,13 +4,11 @@ The code never calls the driver itself, so a stored file gains from a newer runt
 a `Channel`: the runtime takes the queued launches from it, and turns them into a CUDA graph.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 
 from tilewright.codegen.common.context import Context
-from tilewright.codegen.host import formulas
-from tilewright.codegen.host.device import Launch, count_workgroups
-from tilewright.mlir import ir, passmanager
+from tilewright.codegen.host.device import Device, Launch, count_workgroups
+from tilewright.mlir import passmanager
 from tilewright.mlir.procedures import (
     Procedure,
     Word,
@@ -24,30 +22,16 @@ from tilewright.mlir.procedures import (
 from tilewright.mlir.records import Field, Pointer
 from tilewright_runtime.backends.cuda.abi import QUEUE_ROWS, Channel, Request, Row
 from tilewright_runtime.backends.native.abi import Status, Step
-from tilewright_runtime.format.manifest import DispatchInfo
 
 
 class _Context(Context):
     channel = Field()
 
 
-@dataclass
-class CudaDevice:
-    exports: Mapping[str, ir.Operation]
-    """Each kernel's `hal.executable.export`, in the order of the manifest's `cuda_kernels`."""
-    _procedures: dict[str, Procedure] = field(default_factory=dict)
+class CudaDevice(Device):
+    """A device whose `exports` are in the order of the manifest's `cuda_kernels`."""
 
-    @property
-    def kinds(self) -> Mapping[str, Step]:
-        return {"staging": Step.STAGING, "globals": Step.GLOBALS}
-
-    def estimate(self, dispatches: Sequence[DispatchInfo], known: formulas.Known) -> list[Word]:
-        return []
-
-    def launch(self, context: Context, launch: Launch) -> None:
-        if launch.kernel not in self._procedures:
-            self._procedures[launch.kernel] = self._define(launch)
-        self._procedures[launch.kernel](context, launch.number, *launch.workload)
+    staging_kind, globals_kind = Step.STAGING, Step.GLOBALS
 
     def wait(self, context: Context) -> None:
         _ask(_Context(context.address), Request.WAIT)
@@ -68,14 +52,14 @@ class CudaDevice:
 
         return Procedure("enter", enter, Pointer, *[word] * 3)
 
-    def _define(self, launch: Launch) -> Procedure:
-        """Emits the procedure that adds a row for this kernel to the queue."""
-
+    def _launcher_body(self, launch: Launch) -> Callable[..., None]:
+        """Returns the body of the procedure that adds a row for this kernel to the queue."""
         # IREE leaves the grids of its own GPU kernels as affine maps.
         export = self.exports[launch.kernel]
         passmanager.PassManager.parse("any(lower-affine)").run(export)
 
-        def body(context: _Context, number: Word, *workload: Word) -> None:
+        def body(general: Context, number: Word, *workload: Word) -> None:
+            context = _Context(general.address)
             x, y, z = count_workgroups(export, word(1), workload)
             with when(x.equals(0) | y.equals(0) | z.equals(0)):
                 return_()
@@ -94,10 +78,7 @@ class CudaDevice:
                 row[at].set(value)
             channel[Channel.QUEUED].set(queued + 1)
 
-        wrappers = [word] * (1 + len(launch.workload))
-        made = Procedure(f"launch.{launch.kernel}", body, _Context, *wrappers)
-        made.is_inlinable = False
-        return made
+        return body
 
 
 def _ask(context: _Context, request: Request, *operands: WordLike) -> Word:

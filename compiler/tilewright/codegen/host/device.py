@@ -1,12 +1,14 @@
-"""The interface behind which host code differs for each kind of device that runs its kernels."""
+"""The base class behind which host code differs for each kind of device that runs its kernels."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
 from tilewright.codegen.common.context import Context
 from tilewright.codegen.host import formulas, scalars
 from tilewright.mlir import ir, ops
-from tilewright.mlir.procedures import Procedure, Word, word
+from tilewright.mlir.procedures import Procedure, Word, WordLike, word
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright_runtime import CompileError
 from tilewright_runtime.backends.native.abi import Step
@@ -25,24 +27,45 @@ class Launch(NamedTuple):
     binding_count: int
 
 
-class Device(Protocol):
-    @property
-    def kinds(self) -> Mapping[str, Step]:
-        """The kind of block that holds a resource of each lifetime, and the table of `globals`."""
+@dataclass
+class Device(ABC):
+    """The defaults suit a device that shares the host's memory and runs each command at once."""
+
+    exports: Mapping[str, ir.Operation]
+    """Each kernel's `hal.executable.export`, whose region counts its workgroups."""
+    _launchers: dict[str, Procedure] = field(default_factory=dict, init=False)
+    staging_kind: ClassVar[Step] = Step.TRANSIENT
+    """The kind of block that holds a resource of the lifetime `staging`."""
+    globals_kind: ClassVar[Step] = Step.PERSISTENT
+    """The kind of block that holds the table `Context.globals`."""
 
     def estimate(self, dispatches: Sequence[DispatchInfo], known: formulas.Known) -> list[Word]:
         """Emits the cycles of each dispatch, or nothing if launches do not depend on them."""
+        return []
 
-    def launch(self, context: Context, launch: Launch) -> None: ...
+    def launch(self, context: Context, launch: Launch, *extra: WordLike) -> None:
+        """Calls the kernel's launcher, which takes the extra operands before the workload."""
+        operands = launch.number, *extra, *launch.workload
+        if launch.kernel not in self._launchers:
+            name, body = f"launch.{launch.kernel}", self._launcher_body(launch)
+            self._launchers[launch.kernel] = Procedure(name, body, Context, *[word] * len(operands))
+            self._launchers[launch.kernel].is_inlinable = False
+        self._launchers[launch.kernel](context, *operands)
 
-    def wait(self, context: Context) -> None:
+    def wait(self, context: Context) -> None:  # noqa: B027
         """Finishes the commands so far, so that the host may touch their memory."""
 
     def map_constant(self, context: Context, address: Word, length: Word) -> Word:
         """Returns the address at which kernels read these bytes of the mapped file."""
+        return address
 
     def entry_point(self, host: Procedure) -> Procedure:
         """Returns the function to export, given the one that takes a context."""
+        return host
+
+    @abstractmethod
+    def _launcher_body(self, launch: Launch) -> Callable[..., None]:
+        """Returns the body of the procedure that all the launches of this kernel share."""
 
 
 def count_workgroups(export: ir.Operation, workers: Word, workload: Sequence[Word]) -> list[Word]:

@@ -14,7 +14,7 @@ from tilewright.mlir.procedures import Procedure, Word, call_at, return_, when, 
 from tilewright.mlir.records import WORD, Pointer
 from tilewright_runtime.backends.native.abi import DTYPE_CODES, Entry, Step
 from tilewright_runtime.format.manifest import Manifest
-from tilewright_runtime.format.signature import INITIAL_STATE, TensorSpec
+from tilewright_runtime.format.signature import INITIAL_STATE
 
 
 class Host:
@@ -63,13 +63,11 @@ class Host:
         return self._program.device.entry_point(Procedure("host", choose, *[word] * 4))
 
     def _initialize(self, context: Context, *_none: Tensor) -> None:
-        context.globals = acquire(
-            context, self._program.device.kinds["globals"], self._words * WORD
-        )
+        context.globals = acquire(context, self._program.device.globals_kind, self._words * WORD)
         stop_if_failed(context)
         words = Pointer(context.globals)
         for at, spec in enumerate(self._signature.state):
-            words[at].set(acquire(context, Step.PERSISTENT, _static_length(spec)))
+            words[at].set(acquire(context, Step.PERSISTENT, spec.byte_length()))
         for op in self._globals:
             if isinstance(value := op.attributes.get("initial_value"), ir.IntegerAttr):
                 words[self._program.globals[ops.symbol_name(op)]].set(value.value)
@@ -155,10 +153,6 @@ class Host:
     def _state(self, context: Context) -> list[View]:
         addresses, specs = Pointer(context.globals), self._signature.state
         return [
-            View(addresses[at].get(), [*map(word, spec.static_shape)], word(_static_length(spec)))
+            View(addresses[at].get(), [*map(word, spec.static_shape)], word(spec.byte_length()))
             for at, spec in enumerate(specs)
         ]
-
-
-def _static_length(spec: TensorSpec) -> int:
-    return spec.dtype.numpy.itemsize * math.prod(spec.static_shape)

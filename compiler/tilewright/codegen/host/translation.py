@@ -181,7 +181,7 @@ class Translation:
         a constant is `constant` in every round.
         """
         lifetime = str(op.results[0].type).partition("<")[2][:-1]
-        kinds = {"external": Step.RESULT, **self.program.device.kinds}
+        kinds = {"external": Step.RESULT, "staging": self.program.device.staging_kind}
         if self.is_initializer:
             kinds |= dict.fromkeys(_LASTING, Step.PERSISTENT)
         return [acquire(self.context, kinds.get(lifetime, Step.TRANSIENT), size, self._in_use(op))]
