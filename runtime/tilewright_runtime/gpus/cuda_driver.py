@@ -59,9 +59,10 @@ def find() -> list[Present]:
         raise LoadError(f"the CUDA driver does not start: {_describe(status)}")
 
     def describe(number: int) -> Present:
-        cu.cuDeviceGetName(name := create_string_buffer(256), len(name), _handle(number))
+        cu.cuDeviceGetName(name := create_string_buffer(256), len(name), device := _handle(number))
         size, memory, threads, major, minor = (
-            _attribute(number, x) for x in (_WARP_SIZE, _SHARED_BYTES, _THREADS, _MAJOR, _MINOR)
+            obtain(cu.cuDeviceGetAttribute, x, device)
+            for x in (_WARP_SIZE, _SHARED_BYTES, _THREADS, _MAJOR, _MINOR)
         )
         info = GpuInfo(CUDA, f"sm_{major}{minor}", size, memory, threads)
         return Present(name.value.decode(), info, number=number)
@@ -75,10 +76,6 @@ def memory_bytes(gpu: Present) -> int:
 
 def _handle(number: int) -> int:
     return obtain(cu.cuDeviceGet, number)
-
-
-def _attribute(number: int, attribute: int) -> int:
-    return obtain(cu.cuDeviceGetAttribute, attribute, _handle(number))
 
 
 class Context:

@@ -1,7 +1,8 @@
 """Collects the events of one call, or of one load, as a back end reports them."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -92,9 +93,12 @@ class EventLog:
             note = "read in place, not copied" if is_shared else ""
             self._add(Command.TRANSFER_HOST_TO_DEVICE_ALWAYS, device, name, size, note)
 
-    def residents(self, state_bytes: Mapping[str, int]) -> None:
+    def residents(self) -> None:
         """Records the weights and the state that are on each device as the call starts."""
         with self.paused():
+            signature, state_bytes = self.manifest.signature, Counter[str]()
+            for at, spec in enumerate(signature.state, len(signature.inputs)):
+                state_bytes[self.manifest.device_of_operand(at)] += spec.byte_length()
             for device in self.manifest.devices:
                 if (size := self._weight_bytes(device)) and not self._has_loaded:
                     self._add(Command.ON_DEVICE, device, _WEIGHTS, size)

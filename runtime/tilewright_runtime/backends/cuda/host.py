@@ -44,7 +44,7 @@ class HostCode:
         channel[Channel.QUEUE] = launcher.queue.ctypes.data
         channel[Channel.ROW_WORDS] = launcher.queue.shape[1]
         self._server, self._uploads = _Server(channel), dict[tuple[int, int], int]()
-        self.arena = Arena(memory)
+        self.arena, self._state_count = Arena(memory), len(manifest.signature.state)
         self.steps: list[list[int]] | None = None
         """The five words of each `Step` so far while a call is traced, and otherwise None."""
         self._allocate_result: AllocateResult | None = None
@@ -63,14 +63,14 @@ class HostCode:
         self._allocate_result, self._server.host = allocate_result, self
         try:
             if self._enter(self._channel, entry, inputs, results):
-                raise self._server.take_failure()
+                raise self._server.failure.pop()
             self._submit()
         finally:
             self._channel[Channel.QUEUED] = 0
             self._allocate_result = self._server.host = None
 
-    def state_addresses(self, count: int) -> list[int]:
-        return _words_at(self._channel[Channel.GLOBALS], count)
+    def state_addresses(self) -> list[int]:
+        return _words_at(self._channel[Channel.GLOBALS], self._state_count)
 
     def serve(self, request: int, a: int, b: int, c: int, d: int) -> int:
         """Carries out a `Request`, and returns its answer, which is never 0."""
@@ -162,13 +162,10 @@ class _Server:
         self.host: HostCode | None = None
         """The running host code, or None between calls, since a cycle would keep its memory alive.
         """
-        self._failure: list[BaseException] = []
+        self.failure: list[BaseException] = []
         next(requests := self._serve(channel))
         self._function = _SERVE(requests.send)
         channel[Channel.SERVE] = ctypes.cast(self._function, ctypes.c_void_p).value or 0
-
-    def take_failure(self) -> BaseException:
-        return self._failure.pop()
 
     def _serve(self, channel: Words) -> Generator[None, int, None]:
         while True:
@@ -180,7 +177,7 @@ class _Server:
             except GeneratorExit:
                 raise
             except BaseException as error:
-                self._failure, channel[Channel.ANSWER] = [error], 0
+                self.failure, channel[Channel.ANSWER] = [error], 0
 
 
 def _words_at(address: int, count: int) -> list[int]:

@@ -1,7 +1,6 @@
 """Runs a program that is all on a CUDA device: passes its arguments, and delivers its results."""
 
 import ctypes
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -19,8 +18,7 @@ from tilewright_runtime.backends.runner import FAILED_CALL, Runner
 from tilewright_runtime.dtypes import DType
 from tilewright_runtime.errors import LoadError, RunError
 from tilewright_runtime.format.artifact import Artifact
-from tilewright_runtime.format.manifest import GPU
-from tilewright_runtime.format.signature import Signature, TensorSpec
+from tilewright_runtime.format.signature import Signature
 from tilewright_runtime.gpus import torch_tensors
 from tilewright_runtime.gpus.finding import suitable
 from tilewright_runtime.gpus.processes import open_once
@@ -126,18 +124,14 @@ class CudaRunner(Runner):
     def save(self) -> list[np.ndarray]:
         return [
             self._memory.read(View(self, address, spec.static_shape, 0), spec.dtype)
-            for address, spec in zip(self._state_addresses, self._state, strict=True)
+            for address, spec in zip(self._host.state_addresses(), self._state, strict=True)
         ]
 
     def write(self, position: int, values: np.ndarray) -> None:
         dense = tensors.dense_array(values, self._state[position].dtype)
         with self._memory:
-            self._memory.write(self._state_addresses[position], dense)
+            self._memory.write(self._host.state_addresses()[position], dense)
             self._memory.wait()
-
-    @property
-    def _state_addresses(self) -> list[int]:
-        return self._host.state_addresses(len(self._state))
 
     def _prepare(self, entry: Entry) -> None:
         self._host.run(entry)
@@ -158,7 +152,7 @@ class CudaRunner(Runner):
                 address = argument.view.address
             else:
                 # The kernels take each size to be at least 1; see the pass `allow-empty-tensors`.
-                size = math.prod(each or 1 for each in shape) * spec.dtype.numpy.itemsize
+                size = spec.byte_length([each or 1 for each in shape])
                 copies.append(address := self._host.arena.acquire(_UPLOADED, size, copies))
                 if is_there:
                     array = argument.numpy() if isinstance(argument, DeviceTensor) else argument
@@ -166,12 +160,12 @@ class CudaRunner(Runner):
             entry.inputs[at * _TENSOR_WORDS] = address
             held.append(argument)
             if log:
-                log.argument(at, _byte_length(shape, spec), is_there=address not in copies)
+                log.argument(at, spec.byte_length(shape), is_there=address not in copies)
         return held
 
     @contextmanager
     def _traced(self, log: EventLog) -> Iterator[None]:
-        log.residents({GPU: sum(_byte_length(x.static_shape, x) for x in self._state)})
+        log.residents()
         steps = self._host.steps = []
         try:
             yield
@@ -190,7 +184,7 @@ class CudaRunner(Runner):
         for at, spec in enumerate(entry.specs):
             address, shape = entry.result(at)
             old = arguments[entry.changed[at - outputs]] if at >= outputs else None
-            view = View(None, address, shape, _byte_length(shape, spec))
+            view = View(None, address, shape, spec.byte_length(shape))
             if results and (old is None or results.suits(old)):
                 value = results.tensor(view, spec.dtype, is_torch)
             elif tensors.is_on_cuda(old):
@@ -207,9 +201,5 @@ class CudaRunner(Runner):
             values.append(value)
             if log:
                 stays = isinstance(value, DeviceTensor) or tensors.is_on_cuda(value)
-                log.result(at, _byte_length(shape, spec), stays=stays)
+                log.result(at, view.byte_length, stays=stays)
         return values
-
-
-def _byte_length(shape: Sequence[int], spec: TensorSpec) -> int:
-    return math.prod(shape) * spec.dtype.numpy.itemsize

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright_runtime.backends.iree.binding import hal
 from tilewright_runtime.format.manifest import CPU
-from tilewright_runtime.system.locks import exclusive, fork_safe_lock
+from tilewright_runtime.system.locks import fork_safe_lock
 from tilewright_runtime.system.threads import usable_cpus
 
 # IREE would size a worker's scratch by the L2 cache that it detects, which may be smaller than
@@ -17,7 +17,7 @@ _WORKER_SCRATCH_BYTES = 2 << 20
 # The fields are: the largest block, the total, and the number of blocks.
 _RESULT_CACHE = "caching:*=256mib;256mib;16"
 
-_flags_lock, _tracing_lock = fork_safe_lock(), fork_safe_lock()
+_flags_lock = fork_safe_lock()
 
 
 class Binding(NamedTuple):
@@ -39,7 +39,7 @@ def vm_instance() -> Any:
 @cache
 def inline_device() -> Any:
     """Returns the shared device that runs kernels on the calling thread."""
-    return _new_inline_device()
+    return unshared_device(1)
 
 
 def cpu(threads: int, is_traced: bool) -> Binding:
@@ -50,17 +50,9 @@ def cpu(threads: int, is_traced: bool) -> Binding:
         return bind({CPU: _threaded_device(threads, is_traced, usable_cpus())})
 
 
-def tracing_turn() -> Any:
-    """Returns the lock of the traced devices. A device that records can serve nobody else."""
-    return exclusive(_tracing_lock)
-
-
 def unshared_device(threads: int) -> Any:
-    with _flags_lock:
-        return _new_inline_device() if threads == 1 else _new_threaded_device(threads)
-
-
-def _new_inline_device() -> Any:
+    if threads > 1:
+        return _new_threaded_device(threads)
     return immortal(hal.create_hal_driver("local-sync").create_default_device([_RESULT_CACHE]))
 
 

@@ -1,17 +1,14 @@
 """A program's IREE module, bound to its devices."""
 
-import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from tilewright_runtime.backends.iree.binding import hal
 from tilewright_runtime.backends.iree.devices import Binding, vm_instance
-from tilewright_runtime.backends.iree.profiling.drivers import traced_call
 from tilewright_runtime.backends.iree.scheduling import wait_politely
-from tilewright_runtime.backends.runner import FAILED_CALL
-from tilewright_runtime.errors import LoadError, RunError
+from tilewright_runtime.errors import LoadError
 from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.format.manifest import GPU, Manifest
 from tilewright_runtime.format.variants import IMPORT
@@ -22,11 +19,12 @@ IREE_FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
 
 
 class Instance:
+    """A context of IREE's VM. Like its runner, it serves one call at a time."""
+
     def __init__(
         self, artifact: Artifact, binding: Binding, has_workers: bool, log: EventLog | None
     ) -> None:
-        self._binding = binding
-        self._lock = threading.Lock()  # a VM context serves one call at a time
+        self.binding = binding
         with log.paused() if log else nullcontext():  # opening the device is not the upload
             instance, before = vm_instance(), _gpu_bytes(binding)
         try:
@@ -41,15 +39,8 @@ class Instance:
         self._function = cache(module.lookup_function)
         self._invoke = wait_politely(context.invoke) if has_workers else context.invoke
 
-    def call(
-        self, name: str, views: Sequence[Any], count: int, log: EventLog | None = None
-    ) -> list[Any]:
+    def call(self, name: str, views: Sequence[Any], count: int) -> list[Any]:
         """Calls a function with buffer views, and returns references to its `count` results."""
-        with self._lock:
-            call = partial(self._call, name, views, count)
-            return call() if log is None else traced_call(log, self._binding, views, call)
-
-    def _call(self, name: str, views: Sequence[Any], count: int) -> list[Any]:
         inputs, outputs = hal.VmVariantList(len(views)), hal.VmVariantList(count)
         for view in views:
             inputs.push_ref(view)
@@ -77,10 +68,6 @@ def _answering(position: int) -> Any:
     interface = hal.PyModuleInterface(module, lambda _interface: None)
     interface.export(function, "0r_i", lambda _state, _device: position)
     return interface.create()
-
-
-def failed_call(error: Exception) -> RunError:
-    return RunError(FAILED_CALL + cause(error))
 
 
 def cause(error: Exception) -> str:

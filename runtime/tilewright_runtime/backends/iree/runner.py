@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,15 +10,17 @@ import numpy as np
 from tilewright_runtime import tensors
 from tilewright_runtime.backends.iree import devices
 from tilewright_runtime.backends.iree.gpu_memory import open_gpu
-from tilewright_runtime.backends.iree.instance import IREE_FAILURES, Instance, failed_call
+from tilewright_runtime.backends.iree.instance import IREE_FAILURES, Instance, cause
 from tilewright_runtime.backends.iree.memory import HOST, Memory, as_view
-from tilewright_runtime.backends.runner import Runner
+from tilewright_runtime.backends.iree.profiling.drivers import traced_call
+from tilewright_runtime.backends.runner import FAILED_CALL, Runner
 from tilewright_runtime.dtypes import DType
 from tilewright_runtime.errors import RunError
 from tilewright_runtime.format.artifact import Artifact
 from tilewright_runtime.format.manifest import CPU, GPU, Manifest
 from tilewright_runtime.format.signature import INITIAL_STATE
 from tilewright_runtime.gpus.tensor import DeviceMemory, DeviceTensor, returns_torch
+from tilewright_runtime.system.locks import exclusive, fork_safe_lock
 from tilewright_runtime.tracing.log import EventLog
 
 # The status that IREE gives to a `cf.assert` that fails.
@@ -25,6 +28,9 @@ _FAILED_CHECK = "FAILED_PRECONDITION"
 _CUDA = "cuda"
 _Destination: TypeAlias = DeviceMemory | str | None
 """The place for a result: a `DeviceTensor`'s memory, PyTorch's `cuda` device, or the host."""
+
+_tracing_lock = fork_safe_lock()
+"""The lock of the traced CPU devices. A device that records can serve nobody else."""
 
 
 class IreeRunner(Runner):
@@ -61,10 +67,11 @@ class IreeRunner(Runner):
                 if self._gpu:
                     self._gpu.wait_for_torch()
                 count = len(manifest.signature.results)
-                results = instance.call(entry, views + self._state, count, log)
+                call = partial(instance.call, entry, views + self._state, count)
+                results = traced_call(log, instance.binding, call) if log else call()
             return self._deliver(manifest, arguments, results, log, keep)
         except IREE_FAILURES as error:
-            raise failed_call(error) from error
+            raise RunError(FAILED_CALL + cause(error)) from error
 
     def upload(self, tensor: Any, dtype: DType) -> DeviceTensor:
         assert self._gpu is not None
@@ -75,7 +82,7 @@ class IreeRunner(Runner):
                 view = self._gpu.copy(view, dtype)
             return DeviceTensor(self._gpu, view, dtype, returns_torch([tensor]))
         except IREE_FAILURES as error:
-            raise failed_call(error) from error
+            raise RunError(FAILED_CALL + cause(error)) from error
 
     def wrote_nothing(self, error: RunError) -> bool:
         return self._precedes_writes(_FAILED_CHECK in str(error.__cause__))
@@ -112,7 +119,7 @@ class IreeRunner(Runner):
         """Returns the lock of the devices, if they serve only one program at a time."""
         if self._gpu:
             return self._gpu.turn()
-        return devices.tracing_turn() if log else nullcontext()
+        return exclusive(_tracing_lock) if log else nullcontext()
 
     def _restore_values(self) -> None:
         """Writes the first values of the parts of the state that do not start as zeros."""

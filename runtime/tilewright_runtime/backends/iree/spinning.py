@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from tilewright_runtime.system.threads import read_or_empty
+
 _THREADS = Path("/proc/self/task")
 _LOWEST_PRIORITY = 19
 # Any other new thread has gone to sleep in one of these samples.
@@ -23,14 +25,7 @@ def spinners_demoted() -> Iterator[None]:
     spinning = set(_THREADS.glob("*")) - before
     for _ in range(_SAMPLES):
         time.sleep(_SECONDS_BETWEEN)
-        spinning = set(filter(_is_awake, spinning))
+        spinning = {each for each in spinning if "State:\tR" in read_or_empty(each / "status")}
     for thread in spinning:
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, int(thread.name), _LOWEST_PRIORITY)
-
-
-def _is_awake(thread: Path) -> bool:
-    try:
-        return "State:\tR" in (thread / "status").read_text()
-    except OSError:  # it has ended
-        return False

@@ -17,7 +17,6 @@ from tilewright_runtime.backends.native.steps import log_steps
 from tilewright_runtime.backends.runner import DirectCall, Runner
 from tilewright_runtime.errors import ArgumentError, RunError
 from tilewright_runtime.format.artifact import Artifact
-from tilewright_runtime.format.manifest import CPU
 from tilewright_runtime.gpus.tensor import returns_torch
 from tilewright_runtime.tracing.log import EventLog
 
@@ -118,7 +117,7 @@ class NativeRunner(Runner):
                 is_aligned = array.ctypes.data % log.manifest.alignments[at] == 0
                 is_shared = is_aligned and tensors.overlap(argument, array)
                 log.argument(at, array.nbytes, is_shared=is_shared)
-            log.residents({CPU: sum(each.nbytes for each in self.state())})
+            log.residents()
             self.start_trace()
         try:
             results = call(arrays)
