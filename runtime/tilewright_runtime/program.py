@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilewright_runtime.backends.runner import DirectCall, Runner
-from tilewright_runtime.calls import gradients
+from tilewright_runtime.calls import effects, gradients
 from tilewright_runtime.calls.dynamo import hide_frames, untraced
-from tilewright_runtime.calls.effects import Effects
 from tilewright_runtime.calls.running import Running
 from tilewright_runtime.dtypes import DTYPES, find_dtype
 from tilewright_runtime.errors import ArgumentError, UsageError
@@ -67,9 +66,10 @@ class Program:
         self.entries: tuple[str, ...] = tuple(running.manifests)
         """The names of the entry points."""
         self._entry = entry or default_entry(self.entries)
-        self._manifest = running.manifests[self._entry or self.entries[0]]
+        self.manifest: Manifest = running.manifests[self._entry or self.entries[0]]
+        """The file's description of the program and of this entry point, or else of the first."""
         self._views: dict[str, Program] = {}
-        self.signature: Signature = self._manifest.signature
+        self.signature: Signature = self.manifest.signature
         self.attachments: Mapping[str, bytes] = running.artifact.attachments
         """Files that the program carries, such as a language model's tokenizer."""
         self._takes_plain_tensors = not self.signature.keywords and all(
@@ -77,7 +77,6 @@ class Program:
         )
         self._has_effects = bool(self.signature.updates or self.signature.repeats)
         self._has_one_result = self.signature.result == trees.TENSOR
-        self._effects = Effects(self.signature)
         self._may_be_direct = bool(self.signature.inputs)
         self._direct_flat: DirectCall | None = None
         """The built-in function that runs a call, known after the first, if no Python is needed."""
@@ -86,8 +85,8 @@ class Program:
 
     def __repr__(self) -> str:
         if self._entry is None:
-            return f"<Program {self._manifest.name} with the entries {', '.join(self.entries)}>"
-        return f"<Program {self._manifest.title}{self.signature}>"
+            return f"<Program {self.manifest.name} with the entries {', '.join(self.entries)}>"
+        return f"<Program {self.manifest.title}{self.signature}>"
 
     def __getitem__(self, entry: str) -> "Program":
         if entry not in self._views:
@@ -133,18 +132,13 @@ class Program:
         return self._call_flat(tensors)
 
     @property
-    def manifest(self) -> Manifest:
-        """The file's description of the program and of this entry point, or else of the first."""
-        return self._manifest
-
-    @property
     def target(self) -> str | None:
         """The CPU whose kernels it runs, or None if all of it is for a GPU."""
         return self.manifest.target.cpu if self.manifest.target else None
 
     def amounts(self, tensors: Sequence[Any]) -> Amounts:
         """Evaluates the manifest's formulas for a call with the tensors of `signature.inputs`."""
-        return Amounts.of_call(self.signature, tensors, self._manifest.query_positions)
+        return Amounts.of_call(self.signature, tensors, self.manifest.query_positions)
 
     @property
     def threads(self) -> int | None:
@@ -216,32 +210,32 @@ class Program:
             results = self._run(tensors, keep)
         if sources:
             own = [each for each in results if not any(each is x for x in tensors)]
-            gradients.block(sources, own, [tensors[at] for at in self._effects.changed])
+            gradients.block(sources, own, [tensors[at] for at in self.signature.changed])
         return results
 
     def _run(self, tensors: Sequence[Any], keep: bool) -> list[Any]:
-        running, effects = self._running, self._effects
+        running, signature = self._running, self.signature
         if not self._has_effects:
             results = self._invoke(tensors, keep)
             if self._may_be_direct:
-                self._direct_flat = running.direct_call(self._manifest.entry)
+                self._direct_flat = running.started().direct_call(self.manifest.entry)
                 self._direct = self._direct_flat if self._takes_plain_tensors else None
                 self._may_be_direct = False
             return results
-        if effects.changed:
-            effects.check(tensors)
+        if signature.changed:
+            effects.check(signature, tensors)
         running.begin_call()
         try:
             values = self._invoke(tensors, keep)
         except Exception as error:
             running.fail_call(error)
             raise
-        results = effects.apply(tensors, values)
+        results = effects.apply(signature, tensors, values)
         running.end_call()
         return results
 
     def _invoke(self, tensors: Sequence[Any], keep: bool) -> list[Any]:
-        entry = self._manifest.entry
+        entry = self.manifest.entry
         if (recorder := RECORDER.get()) is None:
             return self._running.started().run(entry, tensors, None, keep)
         with EventLog(recorder, self.manifest, self.amounts(tensors)).call(keep) as log:
@@ -255,7 +249,7 @@ class Program:
             )
 
     def _require_gpu(self) -> None:
-        if self._manifest.gpu is None:
+        if self.manifest.gpu is None:
             raise UsageError("the program runs on the CPU, whose tensors need no moving")
 
     @property

@@ -125,7 +125,10 @@ def _as_array(tensor: Any) -> np.ndarray:
 def checked_array(tensor: Any, dtype: DType | None = None) -> Any:
     """Returns an argument as an array, or raises ArgumentError. A torch tensor needs `dtype`."""
     if dtype is not None and is_torch(tensor):
-        _check_dense(tensor)
+        if not tensor.is_cpu or tensor.layout is not sys.modules["torch"].strided:
+            advice = "; to pass it in place, compile with the target 'cuda'" * is_on_cuda(tensor)
+            got = f"{tensor.layout} on {tensor.device}{advice}"
+            raise ArgumentError(f"arguments must be dense tensors on the CPU, got {got}")
         if dtype.numpy.isbuiltin == 1 and not (tensor.requires_grad or tensor.is_neg()):
             return tensor.numpy()
         return _as_array(tensor).view(dtype.numpy)
@@ -150,10 +153,3 @@ def as_torch(array: np.ndarray) -> Any:
     if array.dtype.isbuiltin == 1:  # as opposed to the types of ml_dtypes, which torch cannot take
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-
-
-def _check_dense(tensor: Any) -> None:
-    if not tensor.is_cpu or tensor.layout is not sys.modules["torch"].strided:
-        advice = "; to pass it in place, compile with the target 'cuda'" * is_on_cuda(tensor)
-        got = f"{tensor.layout} on {tensor.device}{advice}"
-        raise ArgumentError(f"arguments must be dense tensors on the CPU, got {got}")

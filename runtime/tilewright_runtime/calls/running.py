@@ -3,14 +3,14 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright_runtime.backends.choice import start_runner
 from tilewright_runtime.backends.limits import CallTooLarge
-from tilewright_runtime.backends.runner import DirectCall, Runner
+from tilewright_runtime.backends.runner import Runner
 from tilewright_runtime.calls.gradients import StateHistory
 from tilewright_runtime.errors import ArgumentError, LoadError, RunError, UsageError
 from tilewright_runtime.format.artifact import Artifact
@@ -53,7 +53,7 @@ class Running:
         self.has_buffers = len(signature.state) > (self._generator is not None)
         self._seed: int | None = None
         """The seed that the user has chosen. Without one, each stream gets one from the system."""
-        self._must_seed = self._generator is not None
+        self._must_seed = True
         self._lock = threading.RLock()
         self.state_lock = fork_safe_lock()
         """The lock that whatever may change the state takes before the turn.
@@ -63,12 +63,11 @@ class Running:
         """
         self.task: Any = None
         """The object that a task, such as `generate`, keeps for all the handles of the program."""
-        self._is_inside_direct_call: Callable[[], int] | None = None
         _all.add(self)
 
     def turn(self) -> Any:
         """Returns the lock to hold. Raises UsageError if this thread is inside a call already."""
-        if self._is_inside_direct_call and self._is_inside_direct_call():
+        if self.runner and (is_inside := self.runner.is_inside_direct_call) and is_inside():
             raise reentry_error()
         return exclusive(self._lock)
 
@@ -81,18 +80,15 @@ class Running:
                 self.runner = self.runner or start_runner(self.artifact, _usable(self.threads), log)
         return self.runner
 
-    def direct_call(self, entry: str) -> DirectCall | None:
-        """Returns a function that runs an entry point without a turn, if the runner has one."""
-        call = (runner := self.started()).direct_call(entry)
-        self._is_inside_direct_call = runner.is_inside_direct_call
-        return call
-
     def begin_call(self) -> None:
         """Starts a call with effects, which must end with `end_call` or `fail_call`."""
         if self.is_half_written:
             raise RunError(_HALF_WRITTEN)
-        if self._must_seed:
-            self._start_stream()
+        if self._generator is not None and self._must_seed:
+            seed = int.from_bytes(os.urandom(8)) if self._seed is None else self._seed
+            stream = np.array([seed % 2**64, 0], np.uint64).view(np.int64)
+            self.started().write(self._generator, stream)
+            self._must_seed = False
         self.changes += 1
         self.is_half_written = self.has_buffers
 
@@ -124,14 +120,14 @@ class Running:
         turn = self.turn()
         with self.state_lock, turn:
             self.changes += 1
-            self.is_half_written, self._must_seed = self.has_buffers, self._generator is not None
+            self.is_half_written, self._must_seed = self.has_buffers, True
             if self.runner:
                 self.runner.reset()
             self.is_half_written, self.history = False, None
 
     def seed(self, seed: int) -> None:
         with self.turn():
-            self._seed, self._must_seed = seed, self._generator is not None
+            self._seed, self._must_seed = seed, True
 
     def snapshot(self) -> dict[str, Any]:
         """Returns what a copy needs: the file's contents and the present state, but no path."""
@@ -155,15 +151,9 @@ class Running:
     def after_fork(self) -> None:
         self._lock = threading.RLock()
         if self._seed is None:
-            self._must_seed = self._generator is not None
+            self._must_seed = True
         if self.runner:
             self.runner.after_fork()
-
-    def _start_stream(self) -> None:
-        assert self._generator is not None
-        seed = int.from_bytes(os.urandom(8)) if self._seed is None else self._seed
-        self.started().write(self._generator, np.array([seed % 2**64, 0], np.uint64).view(np.int64))
-        self._must_seed = False
 
 
 def _usable(threads: int | None) -> int:

@@ -1,7 +1,6 @@
 """Computes the CRC-32 of a large buffer on all the cores that the process may use."""
 
-import threading
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 
 from zlib_ng import zlib_ng
 
@@ -19,26 +18,11 @@ def crc32(contents: memoryview) -> int:
     chunks = [contents[at : at + _CHUNK_BYTES] for at in range(0, len(contents), _CHUNK_BYTES)]
     if len(chunks) < 2:
         return zlib_ng.crc32(contents)
-    pending, found = list(range(len(chunks)))[::-1], dict[int, int]()
-
-    def work() -> None:
-        with suppress(IndexError):
-            while True:
-                at = pending.pop()
-                found[at] = zlib_ng.crc32(chunks[at])  # which releases the interpreter's lock
-
-    helpers = []
-    try:
-        with suppress(RuntimeError):  # the system has no more threads, so fewer share the work
-            for _ in range(min(usable_threads(), len(chunks)) - 1):
-                (helper := threading.Thread(target=work)).start()
-                helpers.append(helper)
-        work()
-    finally:
-        pending.clear()
-        for helper in helpers:
-            helper.join()
     total = 0
-    for at, chunk in enumerate(chunks):
-        total = zlib_ng.crc32_combine(total, found[at], len(chunk))
+    try:
+        with ThreadPoolExecutor(usable_threads()) as pool:  # zlib releases the interpreter's lock
+            for chunk, own in zip(chunks, pool.map(zlib_ng.crc32, chunks), strict=True):
+                total = zlib_ng.crc32_combine(total, own, len(chunk))
+    except RuntimeError:  # the system has no more threads
+        return zlib_ng.crc32(contents)
     return total

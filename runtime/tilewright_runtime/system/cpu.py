@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__
 
+from tilewright_runtime.system.threads import read_or_empty
+
 TILES = "amx"
 """The feature of a program whose kernels use AMX. LLVM's own names for it are listed by any program
 for such a CPU, and go unchecked, since LLVM never uses AMX unasked."""
@@ -99,8 +101,5 @@ def has_feature(name: str) -> bool:
 def _linux_flags() -> list[str]:
     """Returns the flags in /proc/cpuinfo, or none if it describes another architecture's host."""
     title = "Features" if host_architecture() == "aarch64" else "flags"
-    try:
-        line = re.search(rf"^{title}\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    except OSError:
-        return []
+    line = re.search(rf"^{title}\s*:(.*)", read_or_empty(Path("/proc/cpuinfo")), re.MULTILINE)
     return line[1].split() if line else []

@@ -18,12 +18,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     A program that is loaded from the old file keeps its mapping and is not disturbed.
     """
     try:
-        if Path(path).exists() and not Path(path).is_file():
-            with _copying_into(path) as draft:
-                yield draft
-        else:
-            with _renaming_over(Path(path).resolve()) as draft:
-                yield draft
+        is_special = Path(path).exists() and not Path(path).is_file()
+        with _copying_into(path) if is_special else _renaming_over(Path(path).resolve()) as draft:
+            yield draft
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from error
 
