@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright_runtime import Error, UsageError
-from tilewright_runtime.command.arrays import is_archive, map_array, read_archive
+from tilewright_runtime.command.arrays import is_archive, read_archive, read_npy
 from tilewright_runtime.format.signature import Signature
 
 _ARRAYS, _TEXTS = (".npy", ".npz"), (".txt", ".md")
@@ -19,7 +19,11 @@ def read_tensors(path: Path, signature: Signature) -> Iterator[list[np.ndarray]]
     for file in _files(path, _ARRAYS):
         if file.suffix.lower() not in _ARRAYS:
             raise UsageError(f"{file} is neither .npy nor .npz, and only an hf: model takes text")
-        arrays = read_archive(str(file), names) if is_archive(file) else {names[0]: map_array(file)}
+        arrays = (
+            read_archive(str(file), names)
+            if is_archive(file)
+            else {names[0]: read_npy(file, maps=True)}
+        )
         if missing := [name for name in names if name not in arrays]:
             raise UsageError(f"{file} lacks the input {missing[0]}; save all in one .npz file")
         yield from _unstacked([arrays[name] for name in names], signature, file)

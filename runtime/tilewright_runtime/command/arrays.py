@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.lib.npyio import NpzFile
 
 from tilewright_runtime import Error, UsageError
@@ -82,7 +83,7 @@ def is_file(text: str) -> bool:
 def read_array(text: str, seed: int) -> np.ndarray:
     """Reads a .npy file or fills a SPEC, into an aligned array that a program reads in place."""
     if is_file(text):
-        return aligned(_load(_existing(text)))
+        return aligned(read_npy(_existing(text)))
     spec = _static_spec(text)
     return aligned(random_array(spec.dtype, spec.example_shape, seed))
 
@@ -119,19 +120,11 @@ def _existing(text: str) -> Path:
     return path
 
 
-def _load(path: Path) -> np.ndarray:
+def read_npy(path: Path, maps: bool = False) -> np.ndarray:
+    """Reads a .npy file. If it maps the file, only the parts that are used are read."""
     try:
         with path.open("rb") as file:
-            values = np.lib.format.read_array(file)
-    except (ValueError, EOFError) as error:
-        raise Error(f"{path} is not a readable .npy file: {error}") from error
-    return _with_bf16(values)
-
-
-def map_array(path: Path) -> np.ndarray:
-    """Maps a .npy file, so that only the parts that are used are read."""
-    try:
-        return _with_bf16(np.lib.format.open_memmap(path, "r"))
+            return _with_bf16(npy.open_memmap(path, "r") if maps else npy.read_array(file))
     except (ValueError, EOFError) as error:
         raise Error(f"{path} is not a readable .npy file: {error}") from error
 

@@ -1,19 +1,15 @@
 """Tells the user how a batch of work is going."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from tilewright_runtime.tasks.common import import_extra
 
 
-@contextmanager
-def progress(total: int, unit: str, extra: str) -> Iterator[Any]:
-    """Yields a progress bar that only a terminal gets to see."""
+def progress(total: int, unit: str, extra: str) -> Any:
+    """Returns a progress bar for a `with` statement. Only a terminal gets to see it."""
     tqdm = import_extra("tqdm", extra).tqdm
-    with tqdm(total=total, unit=unit, disable=None, leave=False, dynamic_ncols=True) as bar:
-        yield bar
+    return tqdm(total=total, unit=unit, disable=None, leave=False, dynamic_ncols=True)
 
 
 def report(verb: str, kind: str, message: object, bar: Any = None) -> None:

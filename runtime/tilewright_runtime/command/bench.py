@@ -12,9 +12,7 @@ from tilewright_runtime.format.gpu_info import VULKAN
 from tilewright_runtime.text import duration, figure
 from tilewright_runtime.timing import time_calls, warm_up
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_timing_flags(parser)
+add_arguments = add_timing_flags
 
 
 def run(args: argparse.Namespace) -> None:

@@ -10,12 +10,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tilewright_runtime import Error, Program, UsageError, load
+from tilewright_runtime import Error, Program, UsageError
 from tilewright_runtime.command.batches import progress, report
-from tilewright_runtime.command.flags import add_program, add_threads, existing_program
+from tilewright_runtime.command.flags import add_program, add_threads, load_program
 from tilewright_runtime.command.journal import open_journal
 from tilewright_runtime.command.lines import read_lines, rereadable
-from tilewright_runtime.command.outputs import Kind, checked_output, writing
+from tilewright_runtime.command.outputs import Kind, Output, checked_output
 from tilewright_runtime.command.workers import Work, Workers, add_ray
 from tilewright_runtime.tasks.embed import batched, embedder_of
 from tilewright_runtime.tasks.table import require_task
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     path = checked_output(args.output, _ARRAY, (args.program, *args.texts))
-    program = load(existing_program(args), args.threads, target=args.target)
+    program = load_program(args)
     require_task(program, "embed")
     embedder, work, failed = embedder_of(program), partial(_embed, args.prompt), list[str]()
     width = embedder.vectors(program, [], args.prompt)[0].shape[1]
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         files, total = _readable(args.texts, stack)
         workers = stack.enter_context(closing(Workers(program, args)))
         journal = stack.enter_context(open_journal(path, program, args.prompt))
-        output = stack.enter_context(writing(path, journal, "embed"))
+        output = stack.enter_context(Output(path, journal, "embed"))
         bar = stack.enter_context(progress(total, "text", "embed"))
         texts = (
             (f"{name}:{number}", embedder.clipped(text))

@@ -22,9 +22,13 @@ def add_entry(
     parser.add_argument("--entry", metavar="NAME", help=meaning)
 
 
-def load_entry(args: argparse.Namespace, check_weights: bool | None = None) -> Program:
+def load_program(args: argparse.Namespace, check_weights: bool | None = None) -> Program:
     path = existing_program(args)
-    program = load(path, args.threads, check_weights=check_weights, target=args.target)
+    return load(path, args.threads, check_weights=check_weights, target=args.target)
+
+
+def load_entry(args: argparse.Namespace, check_weights: bool | None = None) -> Program:
+    program = load_program(args, check_weights)
     return program[choose_entry(args.entry, program.entries)]
 
 
@@ -38,10 +42,13 @@ def add_inputs(parser: argparse.ArgumentParser, meaning: str, metavar: str = "X"
     parser.add_argument("--input", action="append", default=[], metavar=metavar, help=meaning)
 
 
-def add_arrays(parser: argparse.ArgumentParser) -> None:
+def add_call_flags(parser: argparse.ArgumentParser) -> None:
+    add_program(parser)
+    add_entry(parser)
     add_inputs(
         parser, "a .npy file, an .npz of inputs by name, or a SPEC like 4x128xf32 for random values"
     )
+    add_threads(parser)
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:
@@ -49,10 +56,7 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
 
 
 def add_timing_flags(parser: argparse.ArgumentParser) -> None:
-    add_program(parser)
-    add_entry(parser)
-    add_arrays(parser)
-    add_threads(parser)
+    add_call_flags(parser)
     add_seconds(parser)
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 

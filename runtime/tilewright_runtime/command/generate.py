@@ -11,13 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import tilewright_runtime
-from tilewright_runtime import Generation, Program, TruncationWarning, UsageError, load
-from tilewright_runtime.command.flags import (
-    add_program,
-    add_threads,
-    existing_program,
-    positive,
-)
+from tilewright_runtime import Generation, Program, TruncationWarning, UsageError
+from tilewright_runtime.command.flags import add_program, add_threads, load_program, positive
 from tilewright_runtime.command.outputs import checked_output
 from tilewright_runtime.command.prompts import ANSWERS, answer_file
 from tilewright_runtime.tasks.text.settings import MAX_TOKENS, TEMPERATURE
@@ -77,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
     if args.output and not args.prompts:
         raise UsageError("--output takes the results of --prompts; leave it out, or redirect")
     output = args.output and checked_output(args.output, ANSWERS, (args.program, args.prompts))
-    program = load(existing_program(args), args.threads, target=args.target)
+    program = load_program(args)
     options = {name: getattr(args, name) for name in (*_SETTINGS, *_OTHERS)}
     options["template_variables"] = dict(args.template_variable)
     if isinstance(sys.stdout, io.TextIOWrapper):

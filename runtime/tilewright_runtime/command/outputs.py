@@ -3,8 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -53,8 +52,8 @@ def checked_output(name: str, kind: Kind, sources: Iterable[Path]) -> Path:
 class Output:
     """A file that is written as the results are made. An earlier one stays until it is whole."""
 
-    def __init__(self, path: Path, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, path: Path, journal: Journal, verb: str) -> None:
+        self._journal, self._verb = journal, verb
         self._file: BinaryIO | None = None
         self.path = path.resolve() if path.is_file() and path.is_symlink() else path
         has_earlier = path.is_file() and path.stat().st_size
@@ -77,27 +76,20 @@ class Output:
         self.file.write(text.encode(errors=errors))
         self.file.flush()
 
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+    def __enter__(self) -> "Output":
+        return self
 
-    def finish(self, verb: str) -> None:
+    def __exit__(self, failure: object, *_details: object) -> None:
         """Puts the draft in place, unless it lacks results that the earlier file may have."""
-        if self._file is None or self.draft == self.path:
+        if self._file is None:
+            return
+        self._file.close()
+        if failure or self.draft == self.path:
             return
         # What an interrupted run of this very job has begun holds nothing that the draft lacks.
         if self.has_failures and self.path.name not in self._journal:
             self._journal.is_needed = True
-            report(verb, "notice", f"{self.path} stays as it was; this run is in {self.draft}")
+            notice = f"{self.path} stays as it was; this run is in {self.draft}"
+            report(self._verb, "notice", notice)
         else:
             self.draft = self.draft.replace(self.path)
-
-
-@contextmanager
-def writing(path: Path, journal: Journal, verb: str) -> Iterator[Output]:
-    output = Output(path, journal)
-    try:
-        yield output
-    finally:
-        output.close()
-    output.finish(verb)

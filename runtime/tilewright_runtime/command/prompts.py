@@ -18,7 +18,7 @@ from tilewright_runtime import Error, Generation, Program, TruncationWarning, Us
 from tilewright_runtime.command.batches import progress, report
 from tilewright_runtime.command.journal import open_journal
 from tilewright_runtime.command.lines import read_lines
-from tilewright_runtime.command.outputs import Kind, writing
+from tilewright_runtime.command.outputs import Kind, Output
 from tilewright_runtime.tasks.generate_many import finished
 
 ANSWERS = Kind("a file of answers", (".jsonl", ".json", ".ndjson"), rb'\{"line": ')
@@ -56,7 +56,7 @@ def answer_file(
     failures, cut = 0, 0
     with (
         open_journal(path, program, options) as journal,
-        writing(path, journal, "generate") if path else nullcontext() as output,
+        Output(path, journal, "generate") if path else nullcontext() as output,
         progress(len(requests), "prompt", "generate") as bar,
     ):
         items = zip(requests, requests, strict=True)

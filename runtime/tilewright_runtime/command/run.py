@@ -8,24 +8,14 @@ import numpy as np
 import tilewright_runtime
 from tilewright_runtime import UsageError
 from tilewright_runtime.command.arrays import is_archive, read_arrays, write_archive, write_array
-from tilewright_runtime.command.flags import (
-    add_arrays,
-    add_entry,
-    add_program,
-    add_threads,
-    check_output,
-    load_entry,
-    positive,
-)
+from tilewright_runtime.command.flags import add_call_flags, check_output, load_entry, positive
 from tilewright_runtime.format import trees
 from tilewright_runtime.format.signature import describe_tensor
 from tilewright_runtime.tensors import as_complex
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_program(parser)
-    add_entry(parser)
-    add_arrays(parser)
+    add_call_flags(parser)
     parser.add_argument(
         "--output",
         action="append",
@@ -43,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trace-json", type=Path, metavar="FILE", help="write that trace for Perfetto or Chrome"
     )
-    add_threads(parser)
     parser.add_argument(
         "--check-weights",
         action=argparse.BooleanOptionalAction,

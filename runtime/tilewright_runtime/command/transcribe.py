@@ -13,11 +13,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tilewright_runtime import Error, Program, UsageError, load, transcribe
+from tilewright_runtime import Error, Program, UsageError, transcribe
 from tilewright_runtime.command.batches import progress, report
-from tilewright_runtime.command.flags import add_program, add_threads, existing_program
+from tilewright_runtime.command.flags import add_program, add_threads, load_program
 from tilewright_runtime.command.journal import open_journal
-from tilewright_runtime.command.outputs import Output, checked_output, names_folder, writing
+from tilewright_runtime.command.outputs import Output, checked_output, names_folder
 from tilewright_runtime.command.transcripts import FORMATS, Format, Piece
 from tilewright_runtime.command.workers import WorkerDied, Workers, add_ray
 from tilewright_runtime.tasks.common import read_settings
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    program = load(existing_program(args), args.threads, target=args.target)
+    program = load_program(args)
     require_task(program, "transcribe")
     checked_choices(
         read_settings(program.attachments, SPEECH, Speech), args.language, args.translate
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         compute = partial(workers.results, partial(_transcribe, *options))
         results = enumerate(journal.resumed(items, compute, Piece))
         for path, count in files:
-            with writing(path, journal, "transcribe") if path else nullcontext() as output:
+            with Output(path, journal, "transcribe") if path else nullcontext() as output:
                 for number, (_, pieces) in islice(results, count):
                     title = f"{args.sounds[number]}: " * (count > 1)
                     texts = form.write(_shown(pieces, bar, number), args.sounds[number], title)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tilewright.insight.profile import Profile, Timed, profile
 from tilewright.insight.task_profile import TaskProfile, profile_task
-from tilewright_runtime import UsageError, embed, generate, load, transcribe
+from tilewright_runtime import UsageError, embed, generate, transcribe
 from tilewright_runtime.command.arrays import read_arrays
-from tilewright_runtime.command.flags import add_timing_flags, existing_program, load_entry
+from tilewright_runtime.command.flags import add_timing_flags, load_entry, load_program
 from tilewright_runtime.command.lines import read_lines
 from tilewright_runtime.text import duration, figure, file_and_line, table
 
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
 def _run_task(args: argparse.Namespace) -> None:
     if args.input or args.entry:
         raise UsageError("a task makes its own calls; leave out --input and --entry")
-    program = load(existing_program(args), args.threads, target=args.target)
+    program = load_program(args)
     texts = [text for _, text in read_lines(args.texts)] if args.texts else []
 
     def task() -> object:
