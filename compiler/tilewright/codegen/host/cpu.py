@@ -44,7 +44,8 @@ class CpuDevice(Device):
         return [emitted[text] for text in texts]
 
     def launch(self, context: Context, launch: Launch, *extra: WordLike) -> None:
-        super().launch(context, launch, _UNKNOWN_CYCLES if launch.cycles is None else launch.cycles)
+        cycles = _UNKNOWN_CYCLES if launch.cycles is None else launch.cycles
+        super().launch(context, launch, cycles, *extra)
 
     def _formula(self, dispatch: DispatchInfo) -> str:
         # IREE's own kernels are often scalar, and their searches and comparisons are not counted.
