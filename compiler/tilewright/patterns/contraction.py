@@ -35,6 +35,11 @@ class Contraction:
         return self.op.name == "linalg.generic" and sums_in_f32 and self.starts_at_zero
 
     @property
+    def is_supported(self) -> bool:
+        """Whether it is in the normal form, and our kernels can sum it."""
+        return self.is_normal and not self.obstacle()
+
+    @property
     def is_quantized(self) -> bool:
         """Whether it sums products of bytes in i32, as `build_quantized` builds it."""
         return tags.INT8 in self.op.attributes

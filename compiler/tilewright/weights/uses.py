@@ -33,7 +33,7 @@ def float_weights(module: ir.Operation, constants: Constants) -> dict[str, Uses]
                 visit(user.result, uses)
             elif user.name == "tensor.extract" and loaded_name(value):
                 uses.lookups.append(user)
-            elif product and product.is_normal and not product.obstacle():
+            elif product and product.is_supported:
                 uses.contractions.append((user, use.operand_number))
             else:
                 uses.has_others = True

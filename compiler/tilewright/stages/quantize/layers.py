@@ -31,7 +31,7 @@ def select_layers(
 ) -> list[Layer]:
     """Lists the contractions that our kernels sum in f32, but for those of fused attention."""
     fused = {each.op for op in attention for each in (op.scores, op.value_product)}
-    found = (x for x in contractions(module) if x.is_normal and not x.obstacle())
+    found = (x for x in contractions(module) if x.is_supported)
     return [Layer(each, constants) for each in found if each.op not in fused]
 
 

@@ -34,7 +34,7 @@ def fold_decoding(unit: Unit, _options: Options) -> None:
         if _decoding(table, constants):
             redirect(op, partial(_element, table, constants=constants))
     for contraction in contractions(unit.op):
-        if contraction.is_normal and not contraction.obstacle():
+        if contraction.is_supported:
             _scale_afterwards(contraction, constants)
     ops.erase_unused(unit.op)
 

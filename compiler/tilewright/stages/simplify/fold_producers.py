@@ -20,7 +20,7 @@ from tilewright.patterns.contraction import build_contraction, contractions, is_
 
 def fold_producers(unit: Unit, _options: Options) -> None:
     for contraction in contractions(unit.op):
-        if not contraction.is_in_doubles and (contraction.obstacle() or not contraction.is_normal):
+        if not contraction.is_in_doubles and not contraction.is_supported:
             continue
         result = contraction.init
         # The right-hand side goes first: if both are broadcast, it is more likely the weights.
@@ -35,6 +35,5 @@ def fold_producers(unit: Unit, _options: Options) -> None:
 
 def _origin(operand: Operand, other: Operand, result: Operand) -> Operand:
     """Traces an operand to its origin, which may lack only unsummed loops that `other` has."""
-    return origin(
-        operand, set(other.axes) & set(result.axes), widening=is_summed_in_f32(result.value)
-    )
+    spare = set(other.axes) & set(result.axes)
+    return origin(operand, spare, widening=is_summed_in_f32(result.value))

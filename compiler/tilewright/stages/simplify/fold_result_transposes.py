@@ -17,7 +17,7 @@ from tilewright.patterns.contraction import Contraction, build_contraction, cont
 
 def fold_result_transposes(unit: Unit, _options: Options) -> None:
     for contraction in contractions(unit.op):
-        if contraction.obstacle() or not contraction.is_normal or contraction.is_convolution:
+        if not contraction.is_supported or contraction.is_convolution:
             continue
         if found := _only_transpose(contraction):
             transpose, axes = found
@@ -36,9 +36,7 @@ def _only_transpose(contraction: Contraction) -> tuple[ir.Operation, Axes] | Non
     source = copy.inputs[0]
     if source.value != contraction.op.result or set(source.axes) != set(copy.init.axes):
         return None
-    if None in source.axes or any(
-        source.static_size(loop) != copy.init.static_size(loop) for loop in source.loops
-    ):
+    if any(x is None or source.static_size(x) != copy.init.static_size(x) for x in source.axes):
         return None
     loops = dict(zip(source.axes, contraction.init.axes, strict=True))
     return copy.op, tuple(loops[axis] for axis in copy.init.axes)

@@ -28,7 +28,7 @@ _SAFE_SCALE = 2.0**40
 def fold_scales(unit: Unit, _options: Options) -> None:
     constants = Constants(unit)
     for contraction in contractions(unit.op):
-        if contraction.is_normal and not contraction.obstacle():
+        if contraction.is_supported:
             for weight in (contraction.rhs, contraction.lhs):
                 is_f32 = isinstance(tensors.element_type(weight.value), ir.F32Type)
                 is_own = is_f32 and constants.is_exclusive(weight.value)

@@ -45,7 +45,7 @@ def narrow_images(unit: Unit, _options: Options) -> None:
 
 
 def _would_gain(op: Contraction, processor: Cpu | Gpu) -> bool:
-    if not op.is_convolution or op.is_depthwise or not op.is_normal or op.obstacle():
+    if not op.is_convolution or op.is_depthwise or not op.is_supported:
         return False
     element = str(tensors.element_type(op.rhs.value))
     if isinstance(processor, Gpu):

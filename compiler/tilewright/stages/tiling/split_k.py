@@ -59,7 +59,7 @@ def split_k(unit: Unit, _options: Options) -> None:
 
 
 def _is_plain(op: Contraction, constants: Constants) -> bool:
-    if tags.ATTENTION in op.op.attributes or op.is_convolution or not op.is_normal or op.obstacle():
+    if tags.ATTENTION in op.op.attributes or op.is_convolution or not op.is_supported:
         return False
     operands = op.lhs.value, op.rhs.value
     # A weight is packed in its parts, so one that has another user would be stored twice.

@@ -138,7 +138,7 @@ class _Layout:
 
 
 def _is_eligible(op: Contraction, layout: _Layout, constants: Constants) -> bool:
-    if not op.is_normal or op.obstacle() or not constants.is_exclusive(op.rhs.value):
+    if not op.is_supported or not constants.is_exclusive(op.rhs.value):
         return False
     shape, rank = layout.shape, len(layout.terms)
     pixels = [loop for loop in op.lhs.moving if loop in op.lhs.axes[-rank:-1]]
