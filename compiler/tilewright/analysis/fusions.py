@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tilewright.mlir import ir, ops
+from tilewright.mlir.extents import Extent, of_axis
 from tilewright.mlir.structured import Axes, Operand, Structured
 
 _NEUTRAL: dict[str, Callable[[int], float]] = {
@@ -32,12 +33,15 @@ class Combiner:
 
 def combiner_of(op: Structured) -> Combiner | None:
     total, last = op.body.arguments[len(op.body.arguments) - 1], ops.producer(op.yielded)
-    if last is None or ops.users(total) != [last]:
-        return None
-    if last.name.removeprefix("arith.") not in _NEUTRAL:
+    if not last or ops.users(total) != [last] or last.name.removeprefix("arith.") not in _NEUTRAL:
         return None
     (term,) = (each for each in last.operands if each != total)
     return Combiner(last, term) if ops.is_inside(term, op.op) else None
+
+
+def loop_extent(op: Structured, loop: int) -> Extent:
+    holder = op.holder(loop)
+    return of_axis(holder.value, holder.axes.index(loop))
 
 
 def follow(op: Structured, known: Mapping[ir.Value, Axes]) -> Axes | None:

@@ -8,8 +8,9 @@ recomputed: in a softmax, the largest element minus its row's maximum is exactly
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
-from tilewright.analysis.fusions import Combiner, combiner_of
+from tilewright.analysis.fusions import Combiner, combiner_of, loop_extent
 from tilewright.loops.building import Attributes, Builder
 from tilewright.loops.coordinates import (
     Coordinate,
@@ -21,7 +22,7 @@ from tilewright.loops.coordinates import (
 )
 from tilewright.loops.expressions import FENCE, Apply, Given, Node, Rare, Reduction
 from tilewright.mlir import attributes, ir, ops, tags
-from tilewright.mlir.extents import ONE, Extent, of_axis, product
+from tilewright.mlir.extents import ONE, Extent, product
 from tilewright.mlir.memo import query
 from tilewright.mlir.scalars import integer, may_use_reciprocal
 from tilewright.mlir.structured import Structured, as_elementwise, as_structured
@@ -65,8 +66,8 @@ class BodyReader:
     def __init__(self, builder: Builder, element: Callable[..., Node]) -> None:
         """`element` returns the expression for a scalar, or for a tensor at a subscript."""
         self.builder, self.element = builder, element
-        self._bodies: dict[ir.Value, list[_Statement]] = {}
-        self._fusable: dict[ir.Value, bool] = {}
+        # A `query` remembers nothing while kernels are generated, since the IR changes then.
+        self._statements, self._may_fuse = cache(_statements), cache(_may_fuse)
 
     def scalar(self, value: ir.Value, op: ir.Operation | None) -> Node:
         if op is not None and op.name.startswith(("arith.", "math.")):
@@ -110,9 +111,7 @@ class BodyReader:
         def operand(value: ir.Value) -> Node:
             return local.get(value) or self.element(value)
 
-        if holder.result not in self._bodies:
-            self._bodies[holder.result] = _statements(holder)
-        for each in self._bodies[holder.result]:
+        for each in self._statements(holder):
             if wanted in local:
                 break
             if each.name == "linalg.index":
@@ -174,28 +173,8 @@ class BodyReader:
         return build(name, of, [self._rounded(each) for each in operands])
 
     def _rounded(self, node: Node) -> Node:
-        is_negation = isinstance(node, Apply) and node.name == "arith.negf"
-        is_product = _is_product(node.operands[0] if is_negation else node)
+        is_product = _is_product(node.operands[0] if _is(node, "arith.negf") else node)
         return self.builder.apply(FENCE, node.type, [node]) if is_product else node
-
-    def _may_fuse(self, value: ir.Value) -> bool:
-        """Whether the scalar is a product with no other use, in this kernel or in any other."""
-        if value not in self._fusable:
-            self._fusable[value] = len(ops.users(value)) == 1 and self._is_own_product(value)
-        return self._fusable[value]
-
-    def _is_own_product(self, value: ir.Value) -> bool:
-        if op := ops.producer(value):
-            return op.name == "arith.mulf"
-        user = as_structured(value.owner.owner.operation)
-        source = user.source(value) if user else None
-        if user is None or source is None or not source.covers(user.init):
-            return False
-        product_ = as_elementwise(ops.producer(source.value))
-        if product_ is None or tags.SHARED in product_.op.attributes:
-            return False
-        is_private = len(ops.users(source.value)) == 1
-        return is_private and ops.producer(product_.yielded, "arith.mulf") is not None
 
     def reduced(
         self, op: Structured, loops: Mapping[int, Coordinate], start: Node | None = None
@@ -205,16 +184,11 @@ class BodyReader:
         assert combiner is not None, op.op
         name, may_fuse = combiner.op.name, self._may_fuse(combiner.term)
         start = start or self.element(op.init.value, tuple(loops[each] for each in op.init.axes))
-        sizes = {
-            x: of_axis(op.holder(x).value, op.holder(x).axes.index(x))
-            for x in op.reduced
-            if x not in loops
-        }
+        sizes = {x: loop_extent(op, x) for x in op.reduced if x not in loops}
 
         def term(coordinates: Iterable[Coordinate]) -> Node:
-            return self._inside(
-                op, {**loops, **dict(zip(sizes, coordinates, strict=True))}, combiner.term
-            )
+            own = dict(zip(sizes, coordinates, strict=True))
+            return self._inside(op, {**loops, **own}, combiner.term)
 
         count = product(sizes.values()).static
         if count is not None and count <= SHORT:
@@ -233,14 +207,12 @@ class BodyReader:
                 return total
         labels = fresh_labels(sizes.values(), axes_of(loops.values()))
         whole, over = term(map(Coordinate.of, labels)), tuple(filter(None, labels))
-        if tags.IN_RUNS in combiner.op.attributes and _is_widened_f32(whole):
+        is_in_runs = tags.IN_RUNS in combiner.op.attributes and _is(whole, "arith.extf")
+        if is_in_runs and isinstance(whole.operands[0].type, ir.F32Type):
             whole, may_fuse = whole.operands[0], True
-        is_fused = name == "arith.addf" and may_fuse and _is_product(whole)
-        factors = (
-            whole.operands
-            if is_fused
-            else (self._rounded(whole) if name == "arith.addf" else whole,)
-        )
+        factors: tuple[Node, ...] = (whole,)
+        if name == "arith.addf":
+            factors = whole.operands if may_fuse and _is_product(whole) else (self._rounded(whole),)
         return self.builder.make(
             Reduction, start.type, name, combiner.neutral, over, start, factors
         )
@@ -255,12 +227,26 @@ def fresh_labels(sizes: Iterable[Extent], taken: Iterable[object]) -> list[Reduc
     return labels
 
 
+def _may_fuse(value: ir.Value) -> bool:
+    """Whether the scalar is a product with no other use, in this kernel or in any other."""
+    if len(ops.users(value)) != 1:
+        return False
+    if op := ops.producer(value):
+        return op.name == "arith.mulf"
+    user = as_structured(value.owner.owner.operation)
+    source = user.source(value) if user else None
+    if user is None or source is None or not source.covers(user.init):
+        return False
+    product_ = as_elementwise(ops.producer(source.value))
+    if product_ is None or tags.SHARED in product_.op.attributes:
+        return False
+    is_private = len(ops.users(source.value)) == 1
+    return is_private and ops.producer(product_.yielded, "arith.mulf") is not None
+
+
+def _is(node: Node, name: str) -> bool:
+    return isinstance(node, Apply) and node.name == name
+
+
 def _is_product(node: Node) -> bool:
-    return (
-        isinstance(node, Apply) and node.name == "arith.mulf" and isinstance(node.type, _FMA_TYPES)
-    )
-
-
-def _is_widened_f32(node: Node) -> bool:
-    is_widening = isinstance(node, Apply) and node.name == "arith.extf"
-    return is_widening and isinstance(node.operands[0].type, ir.F32Type)
+    return _is(node, "arith.mulf") and isinstance(node.type, _FMA_TYPES)

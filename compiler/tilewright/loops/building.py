@@ -102,10 +102,10 @@ class Builder:
             return index.coordinate
         if isinstance(index, Apply) and (index in self._ranges or _width(index.type) == 64):
             if index.name in ("arith.addi", "arith.subi"):
-                a, b = map(self.coordinate, index.arguments)
+                a, b = map(self.coordinate, index.operands)
                 return a + b if index.name == "arith.addi" else a - b
             if index.name == "arith.muli":
-                a, b = sorted(map(self.coordinate, index.arguments), key=lambda x: bool(x.terms))
+                a, b = sorted(map(self.coordinate, index.operands), key=lambda x: bool(x.terms))
                 if a.static is not None:
                     return b * Extent(a.static)
         return Coordinate.of(index)
@@ -225,7 +225,7 @@ class Builder:
 
 def _before_widening(node: Node) -> Node:
     if isinstance(node, Apply) and node.name in _RESIZES:
-        (source,) = node.arguments
+        (source,) = node.operands
         return source if 1 < _width(source.type) <= _width(node.type) else node
     return node
 

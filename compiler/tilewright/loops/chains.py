@@ -19,7 +19,7 @@ from tilewright.loops.accesses import along
 from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import Loop, extent_of
 from tilewright.loops.cost_model import elements_of
-from tilewright.loops.expressions import Load, Reduction, everything
+from tilewright.loops.expressions import Load, Reduction
 from tilewright.loops.fusion import Fusion
 from tilewright.mlir import attributes, emit, ir, ops, tags, tensors
 from tilewright.mlir.emit import Index
@@ -90,15 +90,11 @@ class Chain:
         stages += (Stage.of(Fusion.of(own, owners.keys() - own)) for own in results[len(stages) :])
         found: list[dict[tuple[int, Dimension], _Reach]] = [{} for _ in stages]
         for user, fusion in ((at, x.fusion) for at, x in enumerate(stages) if x.fusion):
-            nodes = everything(each for store in fusion.stores() for each in store.operands)
-            for load in (x for x in nodes if isinstance(x, Load) and x.tensor in owners):
+            for load in (x for x in fusion.nodes if isinstance(x, Load) and x.tensor in owners):
                 within = load.address.substituted(dict.fromkeys(fusion.rows, 0))
-                new = _Reach(
-                    user,
-                    along(load.address, fusion.rows, fusion.sizes),
-                    *fusion.reader.builder.range_of(within),
-                )
-                old = (own := found[owners[load.tensor]]).get(key := (user, new.rows), new)
+                rows = along(load.address, fusion.rows, fusion.sizes)
+                new = _Reach(user, rows, *fusion.reader.builder.range_of(within))
+                old = (own := found[owners[load.tensor]]).get(key := (user, rows), new)
                 own[key] = replace(new, low=min(old.low, new.low), high=max(old.high, new.high))
         return Chain(stages, [list(each.values()) for each in found], ops.returned(function))
 
@@ -113,8 +109,7 @@ class Chain:
 
     @property
     def can_run_in_strips(self) -> bool:
-        *earlier, _ = self.reaches
-        ascends = all(own and all(each.ascends for each in own) for own in earlier)
+        ascends = all(own and all(each.ascends for each in own) for own in self.reaches[:-1])
         return ascends and all(each.rows for each in self.fusions)
 
     def regions(self, strip: Rows) -> list[Rows]:
@@ -125,9 +120,8 @@ class Chain:
             for each in self.reaches[at]:
                 first, end = found[each.user]
                 firsts.append(emit.positive(offset(each.rows, first) + each.low) // width)
-                ends.append(
-                    emit.positive(offset(each.rows, end.max(1) - 1) + each.high + width) // width
-                )
+                highest = offset(each.rows, end.max(1) - 1) + each.high
+                ends.append(emit.positive(highest + width) // width)
             end = reduce(Index.max, ends).min(stage.height)
             found[at] = reduce(Index.min, firsts).min(end), end
         return [found[at] for at in range(len(self.stages))]
@@ -180,8 +174,7 @@ def _row_axes(stage: Fusion) -> Loop:
     """Picks the outer axes that index a stage's rows. A row must be long enough to vectorize, or
     else hold much work in reductions, and no reduction may be repeated for several rows."""
     axes = tuple(stage.axes)
-    nodes = everything(x for store in stage.stores() for x in store.operands)
-    kept = [x.axes for x in nodes if isinstance(x, Reduction) and x.axes & {*axes[:1]}]
+    kept = [x.axes for x in stage.nodes if isinstance(x, Reduction) and x.axes & {*axes[:1]}]
     for at in reversed(range(1, len(axes) + 1)):
         row = extent_of(axes[at:], stage.sizes).factor
         work = stage.iterations.factor // extent_of(axes[:at], stage.sizes).factor

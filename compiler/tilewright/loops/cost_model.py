@@ -6,7 +6,7 @@ traffic that is the same for every schedule is left out.
 """
 
 import math
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Sequence
 from functools import cache, partial
 
 from tilewright.loops.accesses import along, is_interleaved, lane_stride, records
@@ -104,20 +104,20 @@ class CostModel:
         self,
         levels: Sequence[Level],
         outer: Sequence[Level],
-        done: Container[Node],
+        done: Collection[Node],
         totals: Sequence[Reduction] = (),
     ) -> float:
         """Prices one run of the nested levels, of which the last accumulates the `totals`."""
         level, *inner = levels
-        around, known = [*outer, level], _Union(done, set(level.nodes))
+        around = [*outer, level]
         cycles = self.iteration(around, done, () if inner else totals)
-        cycles += self.nest(inner, around, known, totals) if inner else 0
+        cycles += self.nest(inner, around, {*done, *level.nodes}, totals) if inner else 0
         if not level.loop:
             return cycles
         price = 1 + _PRICE_OF_CODE * level.vectors
         return self.trips(around) * (cycles + _ITERATION_CYCLES) * price + _LOOP_CYCLES
 
-    def bundle(self, bundle: Bundle, outer: Sequence[Level], done: Container[Node]) -> float:
+    def bundle(self, bundle: Bundle, outer: Sequence[Level], done: Collection[Node]) -> float:
         cycles = self.nest(bundle.levels, outer, done, bundle.reductions)
         if not bundle.is_along:
             return cycles
@@ -137,11 +137,11 @@ class CostModel:
         return max(1, math.ceil(length / self.costs.lanes) / level.vectors)
 
     def iteration(
-        self, around: Sequence[Level], done: Container[Node], totals: Sequence[Reduction] = ()
+        self, around: Sequence[Level], done: Collection[Node], totals: Sequence[Reduction] = ()
     ) -> float:
         """Prices one iteration of the last level, with its reductions but without deeper levels."""
         level, costs = around[-1], self.costs
-        known = _Union(done, set(level.nodes))
+        known = {*done, *level.nodes}
         nodes = [x for x in level.steps if isinstance(x, Node)]
         issue = sum(self._node(each, around, known) for each in nodes) + self._stores(around)
         issue += sum(
@@ -296,11 +296,3 @@ def _shuffles(stride: int) -> float:
     a power of two, the fields share their shuffles."""
     size = abs(stride)
     return (stride < 0) + (size - 1 if size & size - 1 else math.log2(size))
-
-
-class _Union(Container[Node]):
-    def __init__(self, *parts: Container[Node]) -> None:
-        self._parts = parts
-
-    def __contains__(self, node: object) -> bool:
-        return any(node in part for part in self._parts)

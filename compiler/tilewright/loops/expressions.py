@@ -111,12 +111,8 @@ class Apply(Node):
     """An operation of the `arith` or `math` dialect, or a `FENCE`."""
 
     name: str
-    arguments: tuple[Node, ...]
+    operands: tuple[Node, ...] = field()  # or the property that it overrides would be its default
     attributes: tuple[tuple[str, ir.Attribute], ...] = ()
-
-    @cached_property
-    def operands(self) -> tuple[Node, ...]:
-        return self.arguments
 
 
 FENCE = "fence"

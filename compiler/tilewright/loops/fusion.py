@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import (
@@ -15,7 +16,7 @@ from tilewright.loops.coordinates import (
     extent_of,
     subscript_of,
 )
-from tilewright.loops.expressions import Reduction, Store, everything
+from tilewright.loops.expressions import Node, Reduction, Store, everything
 from tilewright.loops.keeping import rows_to_keep
 from tilewright.loops.reading import Reader
 from tilewright.mlir import ir, ops
@@ -38,7 +39,7 @@ class Fusion:
     """The axes along which a scatter may store to one address twice. Their iterations must run in
     order, so they cannot be divided among workgroups."""
     reader: Reader
-    keepable: dict[ir.Value, tuple[int, ...]] = field(default_factory=dict)
+    keepable: dict[ir.Value, tuple[int, ...]]
     """The tensors that a schedule may keep in the scratch, each with the axes of its row."""
     rows: Loop = ()
     """The outer axes of a stage in a chain. They form one loop, of which each strip runs a part."""
@@ -53,9 +54,8 @@ class Fusion:
         sizes = dict[Hashable, Extent](enumerate(shape_of(domain_of(results[0].owner.operation))))
         axes = tuple(None if size == ONE else axis for axis, size in sizes.items())
         reader, found, in_order = Reader(sizes, stored=stored), dict[ir.Value, Axes](), Axes()
-        checks = {
-            x: (*y.values(),) for x in results if (y := joined_axes(ops.producer(x))) is not None
-        }
+        joined = ((each, joined_axes(ops.producer(each))) for each in results)
+        checks = {flag: tuple(own.values()) for flag, own in joined if own is not None}
         # Read the checks first, so that no index must stay in a register until it is checked.
         for flag, own in checks.items():
             reader.store(flag, subscript_of(own))
@@ -87,11 +87,15 @@ class Fusion:
     def scatters(self) -> list[Scatter]:
         return [each for each in map(as_scatter, map(ops.producer, self.results)) if each]
 
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """All the nodes of one iteration, when nothing is unrolled or kept."""
+        return list(everything(each for store in self.stores() for each in store.operands))
+
     @property
     def iterations(self) -> Extent:
         """The total iterations of the busiest innermost loop, which may be a reduction's."""
-        nodes = everything(each for store in self.stores() for each in store.operands)
-        reductions = [each for each in nodes if isinstance(each, Reduction)]
+        reductions = [each for each in self.nodes if isinstance(each, Reduction)]
         labels = dict.fromkeys([*self.axes, *(axis for each in reductions for axis in each.over)])
 
         def count(reduction: Reduction) -> Extent:

@@ -5,7 +5,8 @@ computed where it is read. The module `bodies` translates the arithmetic inside 
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
 
 from tilewright.loops.bodies import BodyReader, fresh_labels
 from tilewright.loops.building import Builder
@@ -37,7 +38,7 @@ class Reader:
         self.builder, self._is_given, self._stored = Builder(sizes), is_given, stored
         self._kept = kept or {}
         self._elements: dict[tuple[ir.Value, Subscript], Node] = {}
-        self._definitions: dict[ir.Value, Callable[[Subscript], Node]] = {}
+        self._definition = cache(self._read_definition)
         self._bodies = BodyReader(self.builder, self.element)
 
     def element(self, value: ir.Value, subscript: Subscript = ()) -> Node:
@@ -49,15 +50,10 @@ class Reader:
             )
             if own != subscript:
                 node = self.element(value, own)
+            elif value in self._kept:
+                node = self._recall(value, subscript)
             else:
-                if value not in self._definitions:
-                    self._definitions[value] = self._definition(value)
-                define = self._definitions[value]
-                node = (
-                    self._recall(value, subscript, define)
-                    if value in self._kept
-                    else define(subscript)
-                )
+                node = self._definition(value)(subscript)
             self._elements[value, subscript] = node
         return node
 
@@ -81,13 +77,11 @@ class Reader:
             return self._raise(result, dict(zip(joined, subscript, strict=True)))
         scatter = as_scatter(ops.producer(result))
         if scatter is None:
-            address = self.address(Strides.dense(shape_of(result)), subscript)
+            address = self._row_major(shape_of(result), subscript)
             return Store(result, address, self.element(result, subscript), axes_of(subscript))
         outer = subscript[: scatter.rows.type.rank]
         row = self.builder.coordinate(self.element(scatter.rows, outer))
-        address = self.address(
-            Strides.dense(shape_of(scatter.target)), (row, *subscript[len(outer) :])
-        )
+        address = self._row_major(shape_of(scatter.target), (row, *subscript[len(outer) :]))
         gate = None if scatter.gate is None else self.element(scatter.gate, outer)
         combine = ops.body(scatter.op) if scatter.accumulates else None
         updates = self.element(scatter.updates, subscript)
@@ -99,6 +93,9 @@ class Reader:
             parts += self._digits(each, [size for size, _ in dimension.axes])
             steps += (step for _, step in dimension.axes)
         return self._with_one_step(combined(parts, steps))
+
+    def _row_major(self, shape: Sequence[Extent], subscript: Iterable[Coordinate]) -> Coordinate:
+        return self.address(Strides.dense(shape), tuple(subscript))
 
     def _raise(self, flag: ir.Value, loops: Mapping[int, Coordinate]) -> Raise:
         """Returns the store that sets a check's flag. `loops` has coordinates for the check's loops
@@ -131,14 +128,14 @@ class Reader:
             return coordinate
         seen, terms = set(), []
         for variable, step in coordinate.terms:
-            is_second = variable in seen and variable in coordinate.steps
-            seen.add(variable)
-            terms.append(
-                (self.builder.position(Coordinate.of(variable)) if is_second else variable, step)
-            )
+            if variable in seen and variable in coordinate.steps:
+                variable = self.builder.position(Coordinate.of(variable))
+            else:
+                seen.add(variable)
+            terms.append((variable, step))
         return Coordinate(tuple(terms), coordinate.offsets)
 
-    def _definition(self, value: ir.Value) -> Callable[[Subscript], Node]:
+    def _read_definition(self, value: ir.Value) -> Callable[[Subscript], Node]:
         """Returns a function that builds the expression for the value's element at a subscript."""
         op, element = ops.producer(value), tensors.element_type(value)
         if not is_tensor(value):
@@ -162,29 +159,23 @@ class Reader:
             )
         return lambda subscript: self.element(op.operands[0], self._viewed(op, subscript))
 
-    def _recall(
-        self, value: ir.Value, subscript: Subscript, define: Callable[[Subscript], Node]
-    ) -> Node:
-        """Reads an element from a kept row in the scratch. `define` computes the row's elements."""
+    def _recall(self, value: ir.Value, subscript: Subscript) -> Node:
+        """Reads an element from a kept row in the scratch."""
         axes, shape = self._kept[value], shape_of(value)
         sizes = [shape[axis] for axis in axes]
-        labels, strides = fresh_labels(sizes, ()), Strides.dense(sizes)
+        labels = fresh_labels(sizes, ())
         swept = dict(zip(axes, map(Coordinate.of, labels), strict=True))
-        term = define(tuple(swept.get(axis, each) for axis, each in enumerate(subscript)))
+        term = self._definition(value)(tuple(swept.get(at, x) for at, x in enumerate(subscript)))
         name = "arith.addf" if isinstance(term.type, ir.FloatType) else "arith.ori"
         loops = name, 0, tuple(filter(None, labels)), self._bodies.zero(term.type), (term,)
-        row = self.builder.make(
-            KeptRow, term.type, *loops, self.address(strides, (*swept.values(),))
-        )
-        address = self.address(strides, tuple(subscript[axis] for axis in axes))
+        row = self.builder.make(KeptRow, term.type, *loops, self._row_major(sizes, swept.values()))
+        address = self._row_major(sizes, (subscript[axis] for axis in axes))
         return self.builder.make(Recall, term.type, value, address, row)
 
     def _load(self, view: View, subscript: Subscript) -> Node:
         def load() -> Node:
-            element = tensors.element_type(view.base)
-            return self.builder.make(
-                Load, element, view.base, self.address(view.address, subscript)
-            )
+            address = self.address(view.address, subscript)
+            return self.builder.make(Load, tensors.element_type(view.base), view.base, address)
 
         limits = [Limit(self.address(strides, subscript), end) for strides, end in view.bounds]
         return self.builder.choice(limits, load, lambda: self.element(view.padding), True)
@@ -203,18 +194,16 @@ class Reader:
             return subscript
         if op.name == "tensor.expand_shape":
             shape = shape_of(op.result)
-            split = (
-                ([subscript[k] for k in run], Strides.dense([shape[k] for k in run]))
+            return tuple(
+                self._row_major([shape[k] for k in run], (subscript[k] for k in run))
                 for run in runs
             )
-            return tuple(self.address(strides, tuple(parts)) for parts, strides in split)
         shape = shape_of(op.operands[0])
         digits = [Coordinate()] * len(shape)
         for each, run in zip(subscript, runs, strict=True):
             moving = [axis for axis in run if shape[axis] != ONE]
-            for axis, digit in zip(
-                moving, self._digits(each, [shape[k] for k in moving]), strict=True
-            ):
+            own = self._digits(each, [shape[k] for k in moving])
+            for axis, digit in zip(moving, own, strict=True):
                 digits[axis] = digit
         return tuple(digits)
 
@@ -230,9 +219,8 @@ class Reader:
             for axis, size in enumerate(shape_of(whole))
             if (starts[axis], lengths[axis]) != (ZERO, size)
         ]
-        is_joined = ops.producer(
-            ops.origin(whole, "tensor.insert_slice", operand=1), "tensor.empty"
-        )
+        first = ops.origin(whole, "tensor.insert_slice", operand=1)
+        is_joined = ops.producer(first, "tensor.empty")
         is_usual = all(_is_most(lengths[axis], size, not is_joined) for axis, size in cuts)
 
         def either(outside: Callable[[], Node]) -> Node:

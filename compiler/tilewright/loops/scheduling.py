@@ -83,6 +83,7 @@ class Scheduler:
         large = sum(size_in_bytes(each) > costs.cache_bytes for each in accessed)
         self.model = CostModel(fusion.sizes, costs, large)
         self._planner = Planner(self.model)
+        self._unrollable = [x for x in short_axes(fusion.sizes) if x not in fusion.in_order]
 
     def best(self) -> FusionSchedule:
         return min(self.candidates(), key=lambda each: each[0])[1]
@@ -102,7 +103,7 @@ class Scheduler:
         order, lanes, fusion = schedule.order, schedule.lanes, self.fusion
         if Counter(order + schedule.unrolled) != Counter(fusion.free_axes):
             return f"`order` and `unrolled` must list each of the axes {fusion.free_axes} once"
-        if not set(schedule.unrolled) <= set(short_axes(fusion.sizes)) - set(fusion.in_order):
+        if not set(schedule.unrolled) <= set(self._unrollable):
             return "only short static axes can be `unrolled`, and none along a scatter's indices"
         at = order.index(lanes[0]) if lanes and lanes[0] in order else len(order)
         if order[at : at + len(lanes)] != lanes:
@@ -259,9 +260,7 @@ class Scheduler:
         """Lists the sets of axes to try unrolling: none, each short axis alone, and all of them."""
         body, axes = self._body(self._simplest), self.fusion.free_axes
         loops = self._loops(axes, body)
-        short = [
-            x for x in short_axes(self.fusion.sizes) if x in axes and x not in self.fusion.in_order
-        ]
+        short = [x for x in self._unrollable if x in axes]
         short = [x for x in short if any(x in loop and set(loop) <= set(short) for loop in loops)]
         short = [x for x in short if self._gains_by_unrolling(x, body)]
         # A reduction in a branch is repeated for each element, unless unrolling removes the branch.

@@ -302,7 +302,7 @@ class Point:
     def _emit(self, node: Node) -> ir.Value:
         match node:
             case Apply():
-                operands = [self._known[each] for each in node.arguments]
+                operands = [self._known[each] for each in node.operands]
                 location = self.reader.builder.locations.get(node)
                 return operations.apply(
                     self.bindings, node.name, node.type, operands, dict(node.attributes), location
