@@ -66,11 +66,8 @@ def _extended(tail: AffineTail, op: Structured, constants: Constants) -> AffineT
         return None
     tail = replace(tail, value=op.op.result, axes=tuple(map(loops.get, op.init.axes)))
     with np.errstate(all="ignore"):
-        match step.name:
-            case "arith.addf":
-                return replace(tail, shift=tail.shift + term)
-            case "arith.subf":
-                return replace(tail, shift=tail.shift - term)
+        if step.name in ("arith.addf", "arith.subf"):
+            return replace(tail, shift=tail.shift + (term if step.name == "arith.addf" else -term))
         factor = term if step.name == "arith.mulf" else 1 / term
         return replace(tail, scale=tail.scale * factor, shift=tail.shift * factor)
 

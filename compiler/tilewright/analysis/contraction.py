@@ -48,10 +48,6 @@ class TiledContraction:
     unpack: ir.Operation
     result: Relayout
 
-    @property
-    def is_batched(self) -> bool:
-        return self.mmt4d.name == "linalg.batch_mmt4d"
-
     def word_microkernel(self, unit: VectorUnit) -> Microkernel | None:
         """Returns the microkernel for tiles that pack several K into one word, or else None."""
         if (terms := attributes.get(self.mmt4d, tags.NARROW_TERMS)) is not None:

@@ -179,9 +179,7 @@ def as_attention(value_product: Contraction) -> Attention | None:
 
 
 def attentions(root: ir.Operation) -> Iterator[Attention]:
-    for each in contractions(root):
-        if each.is_normal and not each.obstacle() and (op := as_attention(each)):
-            yield op
+    return filter(None, (as_attention(each) for each in contractions(root) if each.is_supported))
 
 
 def _is_convolution(op: Contraction) -> bool:
@@ -212,17 +210,24 @@ def _arguments(result: Operand, name: str) -> list[Operand | float | None]:
     return [inputs[each] if each in inputs else number_of(each) for each in step.operands]
 
 
+def _tensors(result: Operand, name: str) -> list[Operand]:
+    """Matches as `_arguments` does, but only an operation whose operands are all tensors."""
+    arguments = _arguments(result, name)
+    found = [each for each in arguments if isinstance(each, Operand)]
+    return found if len(found) == len(arguments) else []
+
+
 def _is_same(a: object, b: Operand) -> bool:
     return isinstance(a, Operand) and a.value == b.value and a.moving == b.moving
 
 
-def _start(total: object, terms: Operand, key: Hashable, name: str) -> ir.Value | None:
+def _start(total: Operand, terms: Operand, key: Hashable, name: str) -> ir.Value | None:
     """Matches a reduction of `terms` along the keys by the named scalar operation.
 
     Returns the scalar from which `total` starts, or None if it does not match.
     """
-    op = as_structured(ops.producer(total.value)) if isinstance(total, Operand) else None
-    if op is None or not isinstance(total, Operand) or len(op.inputs) != 1:
+    op = as_structured(ops.producer(total.value))
+    if op is None or len(op.inputs) != 1:
         return None
     step, labels = op.only_op(name), dict(zip(op.init.axes, total.axes, strict=True))
     read = Operand(op.inputs[0].value, tuple(labels.get(x, key) for x in op.inputs[0].axes))
@@ -236,28 +241,18 @@ def _softmax(
 ) -> tuple[Operand, list[ir.Operation], tuple[Operand, Operand, ir.Value]] | None:
     """Matches a softmax along `key`. Returns its logits, its operations in program order, and its
     maximum, its sum and that sum's initial value."""
-    made = [weights]
-    match _arguments(weights, "arith.truncf"):
-        case [Operand() as unrounded]:
-            made.append(unrounded)
-    match _arguments(made[-1], "arith.divf"):
-        case [Operand() as powers, Operand() as total]:
-            first_total = _start(total, powers, key, "arith.addf")
-        case _:
-            return None
-    match _arguments(powers, "math.exp"):
-        case [Operand() as shifted] if first_total is not None:
-            pass
-        case _:
-            return None
-    match _arguments(shifted, "arith.subf"):
-        case [Operand() as logits, Operand() as largest] if set(logits.moving) == set(
-            weights.moving
-        ):
-            floor = number_of(_start(largest, logits, key, "arith.maximumf"))
-        case _:
-            return None
-    if floor is None or floor > LOWEST or str(logits.value.type.element_type) != "f32":
+    made = [weights, *_tensors(weights, "arith.truncf")]
+    quotient = _tensors(made[-1], "arith.divf")
+    exponent = quotient and _tensors(quotient[0], "math.exp")
+    difference = exponent and _tensors(exponent[0], "arith.subf")
+    if not difference:
+        return None
+    (powers, total), (shifted,), (logits, largest) = quotient, exponent, difference
+    if set(logits.moving) != set(weights.moving) or str(logits.value.type.element_type) != "f32":
+        return None
+    first_total = _start(total, powers, key, "arith.addf")
+    floor = number_of(_start(largest, logits, key, "arith.maximumf"))
+    if first_total is None or floor is None or floor > LOWEST:
         return None
     made += [total, powers, shifted, largest]
     operations = [each.value.owner.operation for each in reversed(made)]
@@ -269,7 +264,7 @@ def _path_to_scores(value: Operand, steps: int) -> list[Operand]:
     or none. Of several paths it takes the longest, which may include the others."""
     producer = ops.producer(value.value)
     if scores := as_contraction(producer):
-        return [value] if scores.is_normal and not scores.obstacle() else []
+        return [value] if scores.is_supported else []
     op = vectorizable(producer)
     paths = [
         _path_to_scores(source, steps - 1)

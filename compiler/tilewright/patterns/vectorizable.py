@@ -40,12 +40,12 @@ def is_costly(op: Structured) -> bool:
     )
 
 
-def is_free(op: Structured) -> bool:
+def is_free(op: Structured | None) -> bool:
     """Whether each user should recompute it: a copy, a widening, a fill or a mask from indices."""
-    if _is_rearrangement(op):
-        return True
-    if not op.is_elementwise or is_costly(op):
+    if op is None or not op.is_elementwise:
         return False
+    if is_costly(op):
+        return _is_rearrangement(op)
     if op.moved_input("arith.extf") is not None or not op.inputs:
         return True
     return _has_only_positions(op, _MAX_FREE_DEPTH)
@@ -55,7 +55,7 @@ def _is_rearrangement(op: Structured) -> bool:
     """Whether it is a gather at unclamped indices that depend on no data, such as a flip."""
     names = {inner.name for inner in ops.operations(op.body)[:-1]}
     is_lookup = names - {"linalg.index", "arith.index_cast"} == {"tensor.extract"}
-    return is_lookup and op.is_elementwise and _reads_only_positions(op, _MAX_FREE_DEPTH)
+    return is_lookup and _reads_only_positions(op, _MAX_FREE_DEPTH)
 
 
 def _has_only_positions(op: Structured, depth: int) -> bool:

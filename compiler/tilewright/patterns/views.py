@@ -87,9 +87,8 @@ class Strides:
 
     @staticmethod
     def of(shape: Sequence[Extent], strides: Sequence[Extent], *offsets: Extent) -> Strides:
-        return Strides(
-            offsets, tuple(Dimension.over([x]) for x in zip(shape, strides, strict=True))
-        )
+        axes = (Dimension.over([each]) for each in zip(shape, strides, strict=True))
+        return Strides(offsets, tuple(axes))
 
     def along(self, axes: Iterable[int]) -> Dimension:
         return Dimension.over(part for axis in axes for part in self.axes[axis].axes)
@@ -172,7 +171,7 @@ def viewed(op: ir.Operation | None) -> ir.Value | None:
     """Returns the tensor that `op` is a view of, or None. Padding is a view only under a window."""
     if op is None or tags.STORED in op.attributes:
         return None
-    if op.name in RESHAPES or _is_slice(op):
+    if op.name in RESHAPES or is_slice(op):
         return op.operands[0]
     if (copy := as_copy(op)) is None:
         return None
@@ -238,17 +237,21 @@ def channels_of(window: ir.Operation) -> int | None:
     return attributes.get(window, tags.WINDOW).get("channels")
 
 
-def _is_slice(op: ir.Operation) -> bool:
+def is_slice(op: ir.Operation) -> bool:
+    """Whether it is a `tensor.extract_slice` that drops no axis."""
     return op.name == "tensor.extract_slice" and op.operands[0].type.rank == op.result.type.rank
+
+
+def is_block(op: ir.Operation) -> bool:
+    """Whether an `extract_slice` or an `insert_slice` keeps all axes, and skips no elements."""
+    keeps_axes = op.operands[0].type.rank == op.result.type.rank
+    return keeps_axes and all(step == ONE for step in extents.window(op)[2])
 
 
 def as_pad(value: ir.Value) -> ir.Operation | None:
     op = ops.producer(value, "tensor.insert_slice")
-    if op is None or tags.STORED in op.attributes:
-        return None
-    if op.operands[0].type.rank != value.type.rank or not is_splat(op.operands[1]):
-        return None
-    return op if all(step == ONE for step in extents.window(op)[2]) else None
+    is_pad = op and tags.STORED not in op.attributes and is_splat(op.operands[1]) and is_block(op)
+    return op if is_pad else None
 
 
 def _pads_alike(pad: ir.Operation, outermost: ir.Value) -> bool:
@@ -309,16 +312,12 @@ def _single(size: Extent, stride: Extent) -> Dimension:
 def _copy(op: ir.Operation, source: Strides, shape: Sequence[Extent]) -> Strides | None:
     copy = as_copy(op)
     assert copy is not None
-    terms: Terms = copy[1]
     axes = [Dimension.over([(size, ZERO)]) for size in shape]
-    for dimension, followed in zip(source.axes, terms, strict=True):
-        if dimension.stride is None and list(followed.values()) != [1]:
+    for dimension, followed in zip(source.axes, copy[1], strict=True):
+        if (stride := dimension.stride) is None and list(followed.values()) != [1]:
             return None
-        for axis, step in followed.items():
-            stride = dimension.stride
-            axes[axis] = (
-                Dimension.over([(shape[axis], stride * Extent(step))]) if stride else dimension
-            )
+        for at, step in followed.items():
+            axes[at] = Dimension.over([(shape[at], stride * Extent(step))]) if stride else dimension
     return Strides(source.offsets, tuple(axes))
 
 

@@ -49,19 +49,20 @@ class _Mover:
             elif op.name == TRANSFER:
                 self._review(op)
             elif any(isinstance(x.type, ir.ShapedType) for x in op.results):
-                self._supply(op, device := self._device_for(op))
+                device = self._device_for(op)
+                with ops.before(op):
+                    ops.substitute(op, {x: self._on(device, x) for x in tensor_operands(op)})
                 self._holders.update(dict.fromkeys(op.results, device))
         for at, device in enumerate(boundary(function, "res")):
             with ops.before(end):
                 end.operands[at] = self._on(device, end.operands[at])
 
     def _is_literal(self, op: ir.Operation) -> bool:
-        structured = as_structured(op)
-        is_cheap = (structured and is_free(structured)) or viewed(op) is not None
-        is_cheap = is_cheap or op.name in ("tensor.empty", "arith.constant", "flow.tensor.clone")
         if op.name == "util.global.load":
             return weight_table.loaded_name(op.result) in self._weights
-        return bool(is_cheap) and all(each in self._literals for each in tensor_operands(op))
+        is_cheap = is_free(as_structured(op)) or viewed(op) is not None
+        is_cheap = is_cheap or op.name in ("tensor.empty", "arith.constant", "flow.tensor.clone")
+        return is_cheap and all(each in self._literals for each in tensor_operands(op))
 
     def _review(self, transfer: ir.Operation) -> None:
         """Bypasses a transfer that passes have made redundant, as by removing work between two."""
@@ -70,11 +71,6 @@ class _Mover:
         if self._holders.get(source) == device or _has_arrived(source):
             with ops.before(transfer):
                 transfer.result.replace_all_uses_with(self._on(device, source))
-
-    def _supply(self, op: ir.Operation, device: str) -> None:
-        with ops.before(op):
-            moved = {each: self._on(device, each) for each in tensor_operands(op)}
-        ops.substitute(op, moved)
 
     def _on(self, device: str, value: ir.Value) -> ir.Value:
         if (value, device) not in self._copies:

@@ -56,6 +56,7 @@ def contraction_group(
     prologue = _prologue(contractions, {*taken, *epilogue}, cpus) if cpus else []
     operands = [] if prologue else [("lhs", contraction.lhs)]
     operands += [("rhs", each.rhs) for each in contractions]
+    is_batched = contraction.mmt4d.name == "linalg.batch_mmt4d" and not _is_convolution(contraction)
     return Group(
         Kind.CONTRACTION,
         _name(contraction),
@@ -63,11 +64,7 @@ def contraction_group(
         results_of(contraction.result.value, epilogue),
         contraction.mmt4d.location,
         roles={each.value: _role(side, each) for side, each in operands},
-        loose={
-            each.value: each.source.groups[0]
-            for _, each in operands
-            if each.source and contraction.is_batched and not _is_convolution(contraction)
-        },
+        loose={x.value: x.source.groups[0] for _, x in operands if x.source and is_batched},
     )
 
 

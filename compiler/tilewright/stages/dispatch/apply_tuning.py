@@ -26,12 +26,11 @@ from tilewright.targets import Target
 def apply_tuning(unit: Unit, options: Options) -> None:
     if (choices := options.tuning) is None:
         return
-    affinities, notices = Affinities(unit.op), []
-    functions = list(
-        dict.fromkeys(function for call, function in dispatch_calls(unit) if affinities.cpus(call))
-    )
+    affinities, notices = Affinities(unit.op), list[str]()
+    on_cpu = (function for call, function in dispatch_calls(unit) if affinities.cpus(call))
+    functions = list(dict.fromkeys(on_cpu))
     for position, target in enumerate(affinities.targets.cpus):
-        notices += list(_apply(choices, functions, target, position))
+        notices += _apply(choices, functions, target, position)
     if affinities.targets.gpu:
         notices.append(f"the kernels for {affinities.targets.gpu.name} are not tuned: it is a GPU")
     if log := choices.log:

@@ -92,7 +92,4 @@ def _is_worth_fusing(producer: Structured, fused: list[ir.Operation]) -> bool:
 
 def _is_shared(op: ir.Operation, fused: list[ir.Operation]) -> bool:
     """Whether it is a free operation that other kernels will recompute from the same operands."""
-    structured = as_structured(op)
-    return bool(structured and is_free(structured)) and any(
-        x not in fused for x in ops.users(op.result)
-    )
+    return is_free(as_structured(op)) and any(x not in fused for x in ops.users(op.result))

@@ -76,9 +76,7 @@ def _outline_all(
             pending |= {each.result: each for each in copies}
         elif fourier := as_fourier(op):
             anchored[op] = fourier_group(fourier, taken, processor)
-        if group := anchored.pop(op, None) or (
-            None if op in taken else fusion_from(op, taken, processor)
-        ):
+        if group := anchored.pop(op, None) or fusion_from(op, taken, processor):
             function, call = outline(group, caller, stored)
             if affinities.is_split:
                 call.attributes[AFFINITY] = affinity(affinities.device(op))
@@ -111,8 +109,7 @@ def _anchored_groups(
     def add(group: Group) -> None:
         groups.append(group)
         for op in group.members:
-            structured = as_structured(op)
-            if not structured or not is_free(structured) or op.result in group.results:
+            if not is_free(as_structured(op)) or op.result in group.results:
                 taken.add(op)
 
     for attention in scheduled_attention(caller):

@@ -2,18 +2,18 @@
 
 from collections.abc import Collection, Iterable
 
-from tilewright.analysis.fusions import combiner_of
+from tilewright.analysis.fusions import combiner_of, loop_extent
 from tilewright.loops.bodies import SHORT
 from tilewright.loops.coordinates import estimate
 from tilewright.loops.cost_model import size_in_bytes
-from tilewright.mlir import attributes, extents, ir, ops
-from tilewright.mlir.extents import ONE, Extent, of_axis, product
+from tilewright.mlir import attributes, ir, ops
+from tilewright.mlir.extents import Extent, product
 from tilewright.mlir.memo import query
 from tilewright.mlir.structured import as_structured, is_blank
 from tilewright.patterns.contraction import as_contraction
 from tilewright.patterns.segments import has_segments
 from tilewright.patterns.vectorizable import is_free, is_supported, vectorizable
-from tilewright.patterns.views import RESHAPES, is_window
+from tilewright.patterns.views import RESHAPES, is_block, is_slice, is_window
 
 INSERT, CLONE = "tensor.insert_slice", "flow.tensor.clone"
 # An assignment to less than this share of a tensor is better done in place.
@@ -35,9 +35,7 @@ def can_fuse(op: ir.Operation) -> bool:
 def _is_rewritten_whole(op: ir.Operation) -> bool:
     """Whether an insertion is a concatenation, a padding, or an assignment to much of a tensor."""
     part, whole = op.operands[0], op.operands[1]
-    if part.type.rank != whole.type.rank or any(x != ONE for x in extents.window(op)[2]):
-        return False
-    if not is_supported(part):
+    if not is_block(op) or not is_supported(part):
         return False
     if is_blank(whole) or size_in_bytes(part) >= _LEAST_ASSIGNED * size_in_bytes(whole):
         return True
@@ -54,16 +52,13 @@ def is_view(op: ir.Operation) -> bool:
         merges = [sum(shape[axis] != 1 for axis in run) > 1 for run in runs]
         # A merge needs a division, which is cheap if it stays outside a long innermost axis.
         return not any(merges) or (not merges[-1] and shape[-1] >= SHORT)
-    if op.name == "tensor.extract_slice":
-        return op.operands[0].type.rank == op.result.type.rank
-    return op.name in (*RESHAPES, CLONE) or is_window(op)
+    return op.name in (*RESHAPES, CLONE) or is_slice(op) or is_window(op)
 
 
 @query
 def costs_nothing(op: ir.Operation) -> bool:
     """Whether it is a view, a fill or a mask from indices, which every user recomputes."""
-    structured = as_structured(op)
-    return is_view(op) or (structured is not None and is_free(structured))
+    return is_view(op) or is_free(as_structured(op))
 
 
 def statement_of(user: ir.Operation) -> ir.Operation:
@@ -78,9 +73,8 @@ def needs_stored(
     """Whether a user will read its operand from memory, even if the group of `members` fuses it."""
     user = statement_of(user)
     if user not in taken and costs_nothing(user):
-        return any(
-            needs_stored(x, taken, members) for x in ops.users(user.result) if x not in members
-        )
+        others = (each for each in ops.users(user.result) if each not in members)
+        return any(needs_stored(each, taken, members) for each in others)
     return user in taken or not can_fuse(user)
 
 
@@ -90,8 +84,7 @@ def reduced_length(op: ir.Operation) -> Extent | None:
     structured = as_structured(op)
     if structured is None or structured.is_elementwise:
         return None
-    holders = ((structured.holder(loop), loop) for loop in structured.reduced)
-    return product(of_axis(each.value, each.axes.index(loop)) for each, loop in holders)
+    return product(loop_extent(structured, loop) for loop in structured.reduced)
 
 
 def is_long_reduction(op: ir.Operation) -> bool:

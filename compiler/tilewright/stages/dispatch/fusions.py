@@ -9,10 +9,9 @@ that a member reads also joins, with its flag as a result.
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import cast
 
 from tilewright.analysis.dispatches import Kind
-from tilewright.loops.coordinates import Coordinate, estimate
+from tilewright.loops.coordinates import estimate, subscript_of
 from tilewright.loops.cost_model import elements_of
 from tilewright.loops.fusion import domain_of
 from tilewright.mlir import attributes, ir, memo, ops, tags
@@ -89,14 +88,12 @@ class Growth:
         is_check = limits.checks and as_range_check(self._root) is not None
         self._domain = self._root.operands[0] if is_check else domain_of(self._root)
         self._sizes = sizes = dict[Hashable, Extent](enumerate(shape_of(self._domain)))
-        self._subscript = tuple(
-            Coordinate.of(None if size == ONE else x) for x, size in sizes.items()
-        )
+        axes = tuple(None if size == ONE else at for at, size in enumerate(sizes.values()))
+        self._subscript = subscript_of(axes)
         self._costs = costs_of(limits.processor) if limits.processor else ANY_CPU
         self._is_scheduled = isinstance(limits.processor, Cpu)
-        self._estimates = Estimates(
-            sizes, self._costs, limits.unrolled if self._is_scheduled else frozenset()
-        )
+        unrolled = limits.unrolled if self._is_scheduled else frozenset()
+        self._estimates = Estimates(sizes, self._costs, unrolled)
         self._roles: dict[ir.Operation, _Role] = {}
         self._operands, self.is_crowded = Operands(), False
         """Whether a producer was left out because the group would have had too many operands."""
@@ -105,11 +102,7 @@ class Growth:
         self.read: dict[ir.Value, set[Hashable]] = {}
         """Each tensor that a member reads, with the axes that its coordinates follow."""
         self._requests: dict[ir.Operation, dict[Read, None]] = {}
-        self._checks: dict[ir.Operation, KernelAxes] = {}
-        if is_check:
-            self._checks[self._root] = tuple(
-                cast(int | None, each.axis) for each in self._subscript
-            )
+        self._checks: dict[ir.Operation, KernelAxes] = {self._root: axes} if is_check else {}
         for root in roots:
             self._add(root, [Read(self._subscript)], _Role.RESULT)
         while self._requests:

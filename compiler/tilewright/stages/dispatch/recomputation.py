@@ -128,14 +128,9 @@ class Estimates:
         def visit(roots: Iterable[Node], at: Read) -> Iterator[tuple[ir.Value, Read]]:
             for node in postorder(roots, indices):
                 if isinstance(node, Given) and is_tensor(node.value):
-                    is_all = all(
-                        x.terms or n == 1
-                        for x, n in zip(node.subscript, node.value.type.shape, strict=True)
-                    )
-                    yield (
-                        node.value,
-                        replace(at, subscript=node.subscript, is_whole=at.is_whole and is_all),
-                    )
+                    sizes = zip(node.subscript, node.value.type.shape, strict=True)
+                    is_whole = at.is_whole and all(x.terms or n == 1 for x, n in sizes)
+                    yield node.value, replace(at, subscript=node.subscript, is_whole=is_whole)
                 elif isinstance(node, Choice):
                     tested = axes_of(node.coordinates) - self._short
                     is_decided = all(x.axes and x.axes <= self._short for x in node.coordinates)
@@ -190,13 +185,10 @@ class Estimates:
                 if any(step.symbols for _, step in each.terms):  # it is split from a dynamic axis
                     count = count * estimate(size) // self._length(each.axes & loops)
             for positions in itertools.product(*(range(self._sizes[x].factor) for x in short)):
-                subscript = [
-                    x.substituted(dict(zip(short, positions, strict=True))) for x in read.subscript
-                ]
-                if all(
-                    0 <= (x.static or 0) < (n or math.inf)
-                    for x, n in zip(subscript, shape, strict=True)
-                ):
+                fixed = dict(zip(short, positions, strict=True))
+                subscript = [each.substituted(fixed) for each in read.subscript]
+                bounds = zip(subscript, shape, strict=True)
+                if all(0 <= (x.static or 0) < (n or math.inf) for x, n in bounds):
                     key = tuple(_signature(each, positions) for each in subscript)
                     counts[key] = max(counts.get(key, 0), count)
         return sum(counts.values())
@@ -244,9 +236,7 @@ class Estimates:
         """Whether an index from data changes from lane to lane."""
         lanes = {*self._innermost, *(axis for level in read.around[1:] for axis in level)}
         is_dense = any(each.axis in lanes for each in read.subscript[-2:])
-        return not is_dense and any(
-            x.axes & lanes for each in read.subscript for x in each.variables
-        )
+        return not is_dense and any(x.axes & lanes for x in indices_of(read.subscript))
 
     def _cycles_of(self, op: ir.Operation) -> float:
         """Prices the operation alone, for each element of its result."""
@@ -260,15 +250,13 @@ class Estimates:
 
     def _cycles(self, roots: Iterable[Node]) -> float:
         """Prices the expressions for each element."""
-        total = 0.0
+        costs, total = self._costs, 0.0
         for node in postorder(roots):
-            total += (
-                arithmetic_cycles(node, self._costs) * widest_bits(node) / (32 * self._costs.lanes)
-            )
+            total += arithmetic_cycles(node, costs) * widest_bits(node) / (32 * costs.lanes)
             if isinstance(node, Given) and any(each.variables for each in node.subscript[-1:]):
-                total += self._costs.gather
+                total += costs.gather
             elif isinstance(node, Given | Reduction):
-                term = self._cycles(node.deferred) + self._costs.instruction / self._costs.lanes
+                term = self._cycles(node.deferred) + costs.instruction / costs.lanes
                 total += term * self._length(node.binds) / (1 if node.binds else 2)
         return total
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from tilewright.analysis.dispatches import Kind
 from tilewright.mlir import attributes, ir, ops, tags, tensors
 from tilewright.mlir.extents import shape_of
-from tilewright.mlir.structured import Operand, generic, is_tensor
+from tilewright.mlir.structured import converted, is_tensor
 from tilewright.patterns.scatters import Scatter, as_scatter, storage_of
 from tilewright.patterns.views import RESHAPES, view_of
 from tilewright.stages.dispatch.fusions import Growth, Limits
@@ -72,10 +72,8 @@ def _reads_a_target(members: list[ir.Operation], scatters: list[Scatter]) -> boo
 def _copy_operands(scatter: Scatter) -> list[ir.Operation]:
     """Copies the updates and indices, so that they are complete before the first row changes."""
     for position, value in enumerate([scatter.updates, scatter.rows]):
-        axes = tuple(range(value.type.rank))
         with ops.before(scatter.op):
-            blank = tensors.empty(tensors.shape(value), tensors.element_type(value))
-            copy = generic([Operand(value, axes)], Operand(blank, axes), lambda x, _: x)
+            copy = converted(value, tensors.element_type(value), lambda x, _: x)
         attributes.put(copy.owner, tags.STORED, "a write reads the tensor that it changes")
         scatter.op.operands[position] = copy
     return [each.owner.operation for each in scatter.read[:2]]

@@ -34,10 +34,9 @@ def fusion_from(
     root: ir.Operation, taken: Collection[ir.Operation], processor: Cpu | Gpu
 ) -> Group | None:
     """Forms the group that ends with `root`, or returns None if that needs no kernel of ours."""
-    if not can_fuse(root) or is_splat(root.result):
+    if root in taken or not can_fuse(root) or is_splat(root.result):
         return None
-    structured = as_structured(root)
-    if structured and is_free(structured) and not _needs_memory(root.result):
+    if is_free(as_structured(root)) and not _needs_memory(root.result):
         return None
     if as_range_check(root) and isinstance(processor, Cpu):  # no kernel has fused this check
         return _grown([root], taken, processor).group()

@@ -18,7 +18,7 @@ from tilewright.mlir.structured import Operand
 from tilewright.numerics.pointwise import POINTWISE, convert
 from tilewright.patterns.checks import build_range_check
 from tilewright.patterns.fourier import build_fourier
-from tilewright.patterns.primitive import OPERATOR, Primitive, in_memory
+from tilewright.patterns.primitive import OPERATOR, Primitive, in_memory, position
 from tilewright.stages.linalg import movement, reductions, searching
 from tilewright_runtime import CompileError
 
@@ -56,13 +56,16 @@ _LOWERINGS: dict[str, Callable[[Primitive], ir.Value]] = {
     ),
     "check_range": lambda op: build_range_check(*op.inputs),
     "clone": lambda op: in_memory(op.inputs[0]),
+    "empty": lambda op: tensors.empty(op.sizes, op.element),
     "fourier": lambda op: build_fourier(op.inputs[0], op.inputs[1], op["transposed"]),
+    "full": lambda op: op.tabulate([], lambda: Scalar(op.inputs[0])),
+    "iota": lambda op: op.tabulate([], lambda: position(0)),
+    "permute": lambda op: tensors.permute(op.inputs[0], op["order"]),
     "view_of_dtype": lambda op: _map(op, lambda x: x.reinterpret(op.element)),
     **{
         lowering.__name__: lowering
         for lowering in (
-            *(movement.empty, movement.full, movement.iota, movement.broadcast_in_dim),
-            *(movement.permute, movement.view, movement.slice, movement.slice_scatter),
+            *(movement.broadcast_in_dim, movement.view, movement.slice, movement.slice_scatter),
             *(movement.gather, reductions.scatter, reductions.scan, reductions.reduce),
             *(reductions.reduce_window, reductions.convolution, reductions.contract),
             *(reductions.reduce_segments, searching.argsort, searching.searchsorted),

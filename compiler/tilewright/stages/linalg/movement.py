@@ -6,29 +6,13 @@ from tilewright.mlir import ir, tensor, tensors
 from tilewright.mlir.emit import Index
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.structured import Operand
-from tilewright.patterns.primitive import Primitive, clamped, in_memory, loop_index, position, read
-
-
-def empty(op: Primitive) -> ir.Value:
-    return tensors.empty(op.sizes, op.element)
-
-
-def full(op: Primitive) -> ir.Value:
-    return op.tabulate([], lambda: Scalar(op.inputs[0]))
-
-
-def iota(op: Primitive) -> ir.Value:
-    return op.tabulate([], lambda: position(0))
+from tilewright.patterns.primitive import Primitive, clamped, in_memory, loop_index, read
 
 
 def broadcast_in_dim(op: Primitive) -> ir.Value:
     """Broadcasts. `axes` has the result's axis for each of the input's, or -1 to stretch it."""
     axes = tuple(None if axis < 0 else axis for axis in op["axes"])
     return op.tabulate([Operand(op.inputs[0], axes)], lambda x: x)
-
-
-def permute(op: Primitive) -> ir.Value:
-    return tensors.permute(op.inputs[0], op["order"])
 
 
 def view(op: Primitive) -> ir.Value:

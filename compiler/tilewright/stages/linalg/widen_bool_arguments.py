@@ -16,7 +16,7 @@ from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import ir, ops, tensors
 from tilewright.mlir.scalars import Scalar, integer
-from tilewright.mlir.structured import Operand, generic
+from tilewright.mlir.structured import converted
 
 
 def widen_bool_arguments(unit: Unit, _options: Options) -> None:
@@ -36,8 +36,6 @@ def _widen(argument: ir.BlockArgument) -> None:
     # A size is still read from the argument, so that it does not keep the comparison alive.
     uses = [(x.owner, x.operand_number) for x in argument.uses if x.owner.name != "tensor.dim"]
     argument.set_type(ir.RankedTensorType.get(argument.type.shape, integer(8)))
-    axes = tuple(range(argument.type.rank))
-    blank = Operand(tensors.empty(tensors.shape(argument), integer(1)), axes)
-    truth = generic([Operand(argument, axes)], blank, lambda byte, _: Scalar(byte).differs(0).value)
+    truth = converted(argument, integer(1), lambda byte, _: Scalar(byte).differs(0).value)
     for user, position in uses:
         user.operands[position] = truth

@@ -22,12 +22,12 @@ from functools import reduce
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.mlir import arith, extents, ir, ops, tags, tensors
-from tilewright.mlir.extents import ONE, ZERO, shape_of
+from tilewright.mlir.extents import ZERO, shape_of
 from tilewright.mlir.scalars import Scalar, integer
 from tilewright.mlir.structured import Operand, generic
 from tilewright.patterns.primitive import position
 from tilewright.patterns.scatters import SCATTER, as_scatter, build_scatter
-from tilewright.patterns.views import RESHAPES
+from tilewright.patterns.views import RESHAPES, is_block
 from tilewright_runtime.format.signature import Signature
 
 _INSERT = "tensor.insert_slice"
@@ -81,18 +81,12 @@ def _history(initial: ir.Value, final: ir.Value) -> list[ir.Operation]:
     history, value = [], ops.origin(final, *RESHAPES)
     while value != initial:
         op = ops.producer(value)
-        if op is None or not (as_scatter(op) or _is_plain_insertion(op)):
+        if op is None or not (as_scatter(op) or (op.name == _INSERT and is_block(op))):
             return []
         history.append(op)
         value = ops.origin(_target(op), *RESHAPES)
     versions = [initial, *(op.result for op in history)]
     return history if all(op in history for x in versions for op in _writers(x)) else []
-
-
-def _is_plain_insertion(op: ir.Operation) -> bool:
-    if op.name != _INSERT or op.operands[0].type.rank != op.result.type.rank:
-        return False
-    return all(step == ONE for step in extents.window(op)[2])
 
 
 def _target(op: ir.Operation) -> ir.Value:

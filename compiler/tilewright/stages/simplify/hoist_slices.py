@@ -16,7 +16,7 @@ from tilewright.core.unit import Unit
 from tilewright.core.weight_table import loaded_name
 from tilewright.mlir import extents, ir, ops, tensors
 from tilewright.mlir.emit import Index
-from tilewright.mlir.extents import ONE, ZERO, shape_of
+from tilewright.mlir.extents import ZERO, shape_of
 from tilewright.mlir.starts import resized
 from tilewright.mlir.structured import (
     Operand,
@@ -27,14 +27,15 @@ from tilewright.mlir.structured import (
     rebuild,
 )
 from tilewright.patterns.contraction import as_contraction
+from tilewright.patterns.views import is_block
 
 
 def hoist_slices(unit: Unit, _options: Options) -> None:
     for op in reversed(ops.walk(unit.op, "tensor.extract_slice")):
-        source, (starts, lengths, steps) = op.operands[0], extents.window(op)
-        if source.type.rank != op.result.type.rank or any(each != ONE for each in steps):
+        if not is_block(op):
             continue
-        parts = enumerate(zip(starts, lengths, shape_of(source), strict=True))
+        starts, lengths, _ = extents.window(op)
+        parts = enumerate(zip(starts, lengths, shape_of(op.operands[0]), strict=True))
         cut = [axis for axis, (start, length, size) in parts if (start, length) != (ZERO, size)]
         region = _region(op, cut[0]) if len(cut) == 1 else {}
         if any(as_contraction(each) for each in region):
@@ -69,16 +70,12 @@ def _can_cut(op: Structured, loop: int | None) -> bool:
     """Whether to cut this loop. A copy is a free view anyway, and a cut weight cannot be packed."""
     if loop is None or as_copy(op.op) or ops.walk(op.op, "linalg.index", "tensor.extract"):
         return False
-    cuts_weight = any(loaded_name(each.value) for each in op.inputs if loop in each.axes)
-    contraction = as_contraction(op.op)
-    if contraction and (cuts_weight or contraction.is_convolution or not _has_weight(op)):
+    weights = [each for each in op.inputs if loaded_name(each.value)]
+    # Attention's contractions have no weight, and must stay whole to be recognized.
+    keeps_weight = weights and not any(loop in each.axes for each in weights)
+    if (contraction := as_contraction(op.op)) and (contraction.is_convolution or not keeps_weight):
         return False
     return is_blank(op.init.value)
-
-
-def _has_weight(contraction: Structured) -> bool:
-    """Whether an operand is a weight. Attention has none, and must stay whole to be recognized."""
-    return any(loaded_name(each.value) for each in contraction.inputs)
 
 
 def _on_part(region: dict[ir.Operation, int], start: Index, length: Index) -> ir.Value:

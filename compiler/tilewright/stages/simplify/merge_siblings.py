@@ -66,8 +66,7 @@ def merge_siblings(unit: Unit, options: Options) -> None:
 
 
 def _as_sibling(contraction: Contraction, constants: Constants) -> _Sibling | None:
-    is_supported = contraction.is_normal and not contraction.obstacle()
-    if not is_supported or not constants.is_exclusive(contraction.rhs.value):
+    if not contraction.is_supported or not constants.is_exclusive(contraction.rhs.value):
         return None
     tail = affine_tail(contraction, contraction.rhs, constants)
     if tail.features != tail.axes[-1:] or not tail.axes or tail.axes[-1] in contraction.lhs.axes:
@@ -116,7 +115,6 @@ def _merge(siblings: list[_Sibling], constants: Constants) -> None:
         merged = converted(merged, tensors.element_type(first.result))
     start = 0
     for sibling, part in zip(siblings, parts, strict=True):
-        sibling.result.replace_all_uses_with(
-            tensors.narrow(merged, len(axes) - 1, start, len(part))
-        )
+        own = tensors.narrow(merged, len(axes) - 1, start, len(part))
+        sibling.result.replace_all_uses_with(own)
         start += len(part)

@@ -99,9 +99,8 @@ def _regroupable(op: ir.Operation) -> Structured | None:
 
 def _is_computed(value: ir.Value) -> bool:
     source = ops.producer(before_reshapes(value)[-1])
-    if source is not None and source.name == "tensor.insert_slice":
-        return True
-    return as_structured(source) is not None and not as_copy(source)
+    is_insertion = source is not None and source.name == "tensor.insert_slice"
+    return is_insertion or (as_structured(source) is not None and not as_copy(source))
 
 
 def _split_loops(
@@ -180,9 +179,8 @@ def _merge_loops(
         _earliest(merge(each), expand.operands[0] if each == leader else None) for each in op.inputs
     ]
     init = merge(op.init)
-    result = rebuild(
-        op.op, inputs, Operand(resized(op.init.value, tensors.shape(init.value)), init.axes)
-    )
+    start = resized(op.init.value, tensors.shape(init.value))
+    result = rebuild(op.op, inputs, Operand(start, init.axes))
     sizes = [[op.init.size(loop) for loop in loops] for _, loops in _grouped(op.init, runs)]
     is_unit = [size == 1 for size in op.init.value.type.shape]
     return result, tensors.with_unit_axes(tensors.split_axes(result, sizes), is_unit)

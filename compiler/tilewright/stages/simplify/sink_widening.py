@@ -14,14 +14,17 @@ becomes
 from tilewright.core.options import Options
 from tilewright.core.unit import Unit
 from tilewright.core.weight_table import loaded_name
-from tilewright.mlir import extents, ir, ops, tensor, tensors
-from tilewright.mlir.structured import Operand, as_structured, convert_float, generic
+from tilewright.mlir import ir, ops
+from tilewright.mlir.structured import as_structured, converted
+from tilewright.patterns.views import is_slice, view_again
 
 
 def sink_widening(unit: Unit, _options: Options) -> None:
     for op in ops.walk(unit.op, "tensor.extract_slice"):
-        if op.operands[0].type.rank == op.result.type.rank and (weight := _widened_outside(op)):
-            _widen_after(op, weight)
+        if is_slice(op) and (weight := _widened_outside(op)):
+            with ops.before(op):
+                widened = converted(view_again(op, weight), op.result.type.element_type)
+            op.result.replace_all_uses_with(widened)
     ops.erase_unused(unit.op)
 
 
@@ -32,17 +35,3 @@ def _widened_outside(slice_: ir.Operation) -> ir.Value | None:
         return None
     weight = op.inputs[0]
     return weight.value if weight.axes == op.init.axes and loaded_name(weight.value) else None
-
-
-def _widen_after(slice_: ir.Operation, weight: ir.Value) -> None:
-    wide, axes = slice_.result.type.element_type, tuple(range(weight.type.rank))
-    with ops.before(slice_):
-        starts, lengths, steps = (
-            [each.evaluate(extents.value_of) for each in part] for part in extents.window(slice_)
-        )
-        narrow = tensors.tensor_type(lengths, weight.type.element_type)
-        window = tensors.window(starts, lengths, steps)
-        part = tensor.ExtractSliceOp(narrow, weight, *window).result
-        blank = Operand(tensors.empty(lengths, wide), axes)
-        widened = generic([Operand(part, axes)], blank, lambda x, _: convert_float(x, wide))
-        slice_.result.replace_all_uses_with(widened)

@@ -78,10 +78,9 @@ def _unfolded(op: ir.Operation, indexing: Sequence[Terms]) -> ir.Value:
     )
     image = _windows(_padding_last(op.operands[0]), indexing[0], filters, init)
     features = [loop for loop in init.moving if loop not in image.axes]
-    # The batch and the positions come first, then the group, then the features.
-    order = sorted(init.axes, key=lambda loop: (loop in filters.axes) + (loop in features))
-    if not features:
-        order = list(init.axes)
+    order = list(init.axes)
+    if features:  # the batch and the positions come first, then the group, then the features
+        order.sort(key=lambda loop: (loop in filters.axes) + (loop in features))
     start = restart(init, order)
     is_read = bool(ops.users(ops.body(op).arguments[1]))
     result = rebuild(op, [image, filters if is_read else None], start)
