@@ -38,7 +38,9 @@ def require_target(name):
 
 def reference_bodies():
     """Returns a context in which no kernel is generated, and IREE compiles the dispatches."""
-    stages = [pipeline.Stage("kernels") if x.name == "kernels" else x for x in pipeline.STAGES]
+    stages = [
+        pipeline.Stage(x.number, "kernels") if x.name == "kernels" else x for x in pipeline.STAGES
+    ]
     return mock.patch.object(pipeline, "STAGES", stages)
 
 

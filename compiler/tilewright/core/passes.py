@@ -60,8 +60,7 @@ Step = PythonPass | UpstreamPass
 def _run(manager: passmanager.PassManager, name: str, unit: Unit, options: Options) -> None:
     if options.print_after_all or name in options.print_after:
         manager.enable_ir_printing(
-            large_elements_limit=LARGE_CONSTANT,
-            large_resource_limit=LARGE_CONSTANT,
+            large_elements_limit=LARGE_CONSTANT, large_resource_limit=LARGE_CONSTANT
         )
     try:
         manager.run(unit.op)

@@ -36,13 +36,7 @@ from tilewright.mlir import arith, emit, ir, tags
 from tilewright.mlir.emit import Index
 from tilewright.mlir.extents import Extent
 from tilewright.patterns.attention import Attention
-from tilewright.schedule.cpu_variants import (
-    Access,
-    CpuSchedule,
-    CpuVariant,
-    Dot,
-    cpu_schedules,
-)
+from tilewright.schedule.cpu_variants import Access, CpuSchedule, CpuVariant, Dot, cpu_schedules
 from tilewright.schedule.schedules import PANEL
 from tilewright.targets import Cpu, VectorUnit
 

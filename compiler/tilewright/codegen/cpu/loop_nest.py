@@ -32,13 +32,7 @@ from tilewright.codegen.cpu.tile_emitters import TileEmitter, tile_emitter
 from tilewright.codegen.cpu.tiles import Tile
 from tilewright.mlir import emit, ir
 from tilewright.mlir.emit import Index
-from tilewright.schedule.cpu_variants import (
-    Access,
-    CpuVariant,
-    Fetch,
-    Outer,
-    PackedOnce,
-)
+from tilewright.schedule.cpu_variants import Access, CpuVariant, Fetch, Outer, PackedOnce
 from tilewright.schedule.schedules import PANEL
 
 _LHS, _RHS, _TABLE, _REMAINDER = range(1, 5)  # their positions among the parts of the scratch

@@ -20,14 +20,7 @@ from tilewright.codegen.spaces.space import (
 )
 from tilewright.mlir import ir, tensors
 from tilewright.patterns.views import argument_of
-from tilewright.schedule.cpu_variants import (
-    Access,
-    CpuVariant,
-    Dot,
-    Fetch,
-    Outer,
-    from_fields,
-)
+from tilewright.schedule.cpu_variants import Access, CpuVariant, Dot, Fetch, Outer, from_fields
 from tilewright.schedule.schedules import PANEL, WORKGROUPS_PER_WORKER, Schedule
 from tilewright.targets import Cpu
 from tilewright.targets.microkernels import FMA

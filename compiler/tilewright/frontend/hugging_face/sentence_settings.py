@@ -10,11 +10,7 @@ import tokenizers
 from tilewright.frontend.hugging_face import known_keys
 from tilewright.frontend.hugging_face.checkpoints import read_json
 from tilewright.frontend.hugging_face.known_keys import require_known
-from tilewright.frontend.hugging_face.tokenizer import (
-    NoTokenizer,
-    load_tokenizer,
-    unknown_settings,
-)
+from tilewright.frontend.hugging_face.tokenizer import NoTokenizer, load_tokenizer, unknown_settings
 from tilewright_runtime import CompileError
 from tilewright_runtime.tasks.embed import Chat
 
