@@ -60,7 +60,7 @@ def test_clean_speech_gets_the_text_of_transformers(real, count):
 
 
 def test_the_windows_of_a_long_recording_share_their_steps(real):
-    said = [*SENTENCES, *SENTENCES[::-1]]
+    said = [*SENTENCES, *SENTENCES, *SENTENCES[:3]]
     sounds = [np.pad(spoken(each), RATE // 8) for each in said]
     with tw.trace() as trace:
         segments = list(tw.transcribe(real.program, np.concatenate(sounds), "en").segments())

@@ -130,7 +130,8 @@ def test_resuming_checks_the_stage_the_target_and_the_weights(tilewright):
 def test_dump_dir_has_every_level(tilewright):
     tilewright(f"{NET} --target x86-64-v3 -o net.vmfb --dump-dir dump/deep")
     dump = Path("dump/deep")
-    stages = [f"{number}-{name}.mlir" for number, name in enumerate(STAGE_NAMES[:-1], 1)]
+    numbers = ["1", "2", "3", "4", "4b", "5", "6", "7"]
+    stages = [f"{x}-{name}.mlir" for x, name in zip(numbers, STAGE_NAMES[:-1], strict=True)]
     assert sorted(path.name for path in dump.glob("*.mlir")) == [*stages, "Net.host.mlir"]
     assert "define internal" in (dump / "Net.optimized.ll").read_text()
     assert re.search(r"^Net_dispatch_1_mmt4d_3x20x8_f32f32:$", (dump / "Net.s").read_text(), re.M)
