@@ -1,4 +1,7 @@
-"""Records and restores the Python state that a model can reach: attributes, items and variables."""
+"""Records and restores the Python state that a model can reach: attributes, items and variables.
+
+A tensor is a leaf: a snapshot sees that it was replaced, but not that its elements were written.
+"""
 
 import contextlib
 import copyreg
@@ -17,7 +20,8 @@ import torch
 
 from tilewright.frontend.frames import is_users
 
-# A larger container is data, such as a vocabulary, of which only a fingerprint is watched.
+# A larger container is data, such as a vocabulary. Only its fingerprint is kept, under the key
+# "...", so a change to it is detected but cannot be undone.
 _MAX_ITEMS, _MAX_ARRAY_BYTES = 10_000, 1 << 20
 # The search is breadth-first and stops here. A model of a thousand layers has a tenth of this.
 _MAX_VALUES = 500_000
@@ -49,7 +53,7 @@ class Snapshot:
         self._slots: dict[str, tuple[_Holder, Any]] = {}
         self._contents: list[tuple[_Holder, Entries]] = []
         self._outlines: dict[str, Any] = {}
-        """The type of each container, or else the path under which it was first reached."""
+        """Maps a container's path to its type, and an alias's path to the path first seen."""
         first, waiting = dict[int, str](), deque([("", model)])
         while waiting and len(self.values) < _MAX_VALUES:
             path, owner = waiting.popleft()
@@ -58,7 +62,7 @@ class Snapshot:
                 continue
             for holder in _holders(owner, functools.partial(self._get, path), self.putter(path)):
                 self._outlines[path] = type(owner)
-                if not isinstance(owner, tuple):
+                if not isinstance(owner, tuple):  # A tuple is rebuilt in each parent that has it.
                     first[id(owner)] = path
                 self._contents.append((holder, entries := holder.read()))
                 for key, value in entries.items():
@@ -98,7 +102,7 @@ class Snapshot:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """Compares two leaves. Weak references count as equal: RNNs keep them to other attributes."""
+    """Compares two leaves. All weak references count as equal, since an RNN's call renews them."""
     if old is new or type(old) is not type(new):
         return old is new
     return isinstance(old, weakref.ref) or (isinstance(old, _PLAIN) and repr(old) == repr(new))
@@ -209,7 +213,7 @@ def _is_special(name: str) -> bool:
 
 
 def is_closed(module: object) -> bool:
-    """Tells whether snapshots leave out the objects whose classes the named module defines.
+    """Tells whether a snapshot treats instances of the named module's classes as opaque leaves.
 
     Tracing itself changes such objects: loggers, locks and PyTorch's own tables.
     """
