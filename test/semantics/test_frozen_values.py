@@ -7,12 +7,14 @@ import os
 import random
 import secrets
 import time
+import types
 import uuid
 from random import gauss
 from time import perf_counter
 
 import numpy as np
 import pytest
+import sympy.core.random
 import torch
 from torch import manual_seed, nn
 
@@ -178,3 +180,26 @@ def test_a_memo_of_the_first_calls_size_is_refused_unless_later_calls_check_it()
         export(Memoizing(is_checked=False), *example)
     traced = export(Memoizing(is_checked=True), *example).module()
     assert traced(torch.zeros(4)).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("folder", ["/home/a/.local/lib/site-packages", "/usr/lib/dist-packages"])
+def test_a_library_outside_the_environment_may_read_the_clock(folder):
+    library = {"__name__": "progress", "time": time}
+    source = "def is_due(): return bool(time.time() > 0)"
+    exec(compile(source, f"{folder}/progress.py", "exec"), library)
+    module = types.ModuleType("progress")
+    module.is_due = library["is_due"]
+    traced = export(lambda x: (module.is_due(), x + 1)[1], (torch.ones(2),), {}, None)
+    assert traced.module()(torch.zeros(2)).tolist() == [1, 1]
+
+
+def test_the_draws_of_sympy_are_not_the_models(monkeypatch):
+    """SymPy shuffles its assumptions as PyTorch reasons about sizes, wherever it is installed."""
+    monkeypatch.setattr(sympy.core.random, "__file__", "/opt/python/sympy/core/random.py")
+
+    def function(x):
+        sympy.core.random._assumptions_shuffle([1, 2, 3])
+        return x + 1
+
+    traced = export(function, (torch.ones(2),), {}, None)
+    assert traced.module()(torch.zeros(2)).tolist() == [1, 1]

@@ -11,7 +11,9 @@ from torch.export import ExportedProgram
 
 _LIBRARIES = f"{torch.__path__[0]}/", f"{Path(__file__).parents[1]}/"
 _GENERATED = ("<eval_with_key>", "<frozen", "<string>")
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), *_LIBRARIES)
+_NOT_USERS = (sysconfig.get_path("stdlib"), *_LIBRARIES, *_GENERATED)
+# Packages may come from several folders: the environment's, the system's and the account's.
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _MODULES = "nn_module_stack"
 
 FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -19,7 +21,7 @@ FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 def is_users(file: str) -> bool:
     """Tells whether the file is the user's own, and not part of an installed package."""
-    return bool(file) and not file.startswith((*_INSTALLED, *_GENERATED))
+    return bool(file) and not file.startswith(_NOT_USERS) and not _INSTALLED.search(file)
 
 
 def is_framework(file: str) -> bool:

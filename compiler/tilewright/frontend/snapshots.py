@@ -25,7 +25,8 @@ from tilewright.frontend.frames import is_users
 _MAX_ITEMS, _MAX_ARRAY_BYTES = 10_000, 1 << 20
 # The search is breadth-first and stops here. A model of a thousand layers has a tenth of this.
 _MAX_VALUES = 500_000
-_CLOSED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "tilewright", "tilewright_runtime"}
+_TRACER = ("torch", "numpy", "sympy", "tilewright", "tilewright_runtime")
+_CLOSED_PACKAGES = {*sys.stdlib_module_names, *_TRACER}
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"}
@@ -215,6 +216,6 @@ def _is_special(name: str) -> bool:
 def is_closed(module: object) -> bool:
     """Tells whether a snapshot treats instances of the named module's classes as opaque leaves.
 
-    Tracing itself changes such objects: loggers, locks and PyTorch's own tables.
+    Tracing itself changes such objects: loggers, locks, PyTorch's tables and SymPy's generator.
     """
     return str(module).partition(".")[0] in _CLOSED_PACKAGES
