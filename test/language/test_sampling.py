@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright_runtime.tasks.text.sampling import Sampler
+from tilewright_runtime.tasks.text.sampling import Sampler, highest
 from tilewright_runtime.tasks.text.settings import Settings
 
 CHANCES = {700: 0.4, 3: 0.3, 256: 0.2, 999: 0.1}
@@ -38,3 +38,16 @@ def test_tokens_come_with_their_probabilities(settings, odds):
 def test_logits_that_are_no_numbers_are_an_error():
     with pytest.raises(tw.RunError, match="a logit of nan"):
         Sampler(Settings(), None)(np.array([1, np.nan], np.float32))
+
+
+@pytest.mark.parametrize("size", [3, 32, 1001, 128_512])
+@pytest.mark.parametrize("count", [1, 8, 100])
+def test_the_highest_scores_are_those_of_a_stable_sort(size, count):
+    random = np.random.default_rng(size)
+    scores = random.normal(size=size).round(1).astype(np.float32)
+    scores[random.random(size) < 0.3] = -np.inf
+    expected = [x for x in np.argsort(-scores, kind="stable")[:count] if scores[x] > -np.inf]
+    assert highest(scores, count) == expected
+    assert highest(np.full(size, -np.inf, np.float32), count) == []
+    scores[-1] = np.nan
+    assert highest(scores, count) == []

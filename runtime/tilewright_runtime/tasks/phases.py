@@ -3,13 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 Times = dict[str, list[float]]
 """The seconds of each turn of each phase."""
 
 _times: ContextVar[Times | None] = ContextVar("phases", default=None)
+_UNWATCHED = nullcontext()
 
 
 @contextmanager
@@ -21,10 +22,13 @@ def timed_phases() -> Iterator[Times]:
         _times.reset(token)
 
 
-@contextmanager
-def phase(name: str) -> Iterator[None]:
+def phase(name: str) -> AbstractContextManager[None]:
     """Adds the time of the block to the named phase. Phases must not nest."""
+    return _UNWATCHED if (times := _times.get()) is None else _timed(times, name)
+
+
+@contextmanager
+def _timed(times: Times, name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    if (times := _times.get()) is not None:
-        times[name].append(time.perf_counter() - start)
+    times[name].append(time.perf_counter() - start)

@@ -8,6 +8,7 @@ from tilewright_runtime.errors import RunError
 from tilewright_runtime.tasks.phases import phase
 from tilewright_runtime.tasks.text.requests import Strategy, TokenSequence
 from tilewright_runtime.tasks.text.rules import Rules
+from tilewright_runtime.tasks.text.sampling import highest
 
 
 def search(start: Sequence[int], rules: Rules) -> Strategy[tuple[list[int], float]]:
@@ -18,9 +19,10 @@ def search(start: Sequence[int], rules: Rules) -> Strategy[tuple[list[int], floa
     for length in range(1, rules.most + 1):
         logits = yield beams
         with phase("choosing tokens"):
-            scores = _log_probabilities(np.stack(logits), beams, rules) + totals[:, None]
+            scores = _log_probabilities(np.stack(logits), beams, rules)
+            scores += totals[:, None]
             # Even if every beam's best tokens end it, enough others go on.
-            ranked = _best(scores.ravel(), max(2, 1 + len(rules.end_tokens)) * width)
+            ranked = highest(scores.ravel(), max(2, 1 + len(rules.end_tokens)) * width)
             running = []
             for rank, (parent, token) in enumerate(divmod(x, scores.shape[1]) for x in ranked):
                 if token not in rules.end_tokens and length < rules.most:
@@ -31,10 +33,8 @@ def search(start: Sequence[int], rules: Rules) -> Strategy[tuple[list[int], floa
             finished = sorted(finished, key=lambda each: -each[0])[:width]
         if not running:
             break
-        beams, totals = (
-            _extended(beams, running[:width]),
-            scores[*zip(*running[:width], strict=True)],
-        )
+        beams = _extended(beams, running[:width])
+        totals = scores[*zip(*running[:width], strict=True)]
         if len(finished) == width and not _may_improve(totals[0], length, finished[-1][0], rules):
             break
     if not finished:
@@ -63,15 +63,11 @@ def _log_probabilities(logits: np.ndarray, beams: list[TokenSequence], rules: Ru
 
 
 def _log_softmax(scores: np.ndarray) -> np.ndarray:
-    shifted = scores - scores.max(1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
-
-
-def _best(scores: np.ndarray, count: int) -> list[int]:
-    """Returns the indices of the highest finite scores, from the highest down."""
-    indices = np.argpartition(scores, -min(count, len(scores)))[-count:]
-    indices = np.sort(indices[np.isfinite(scores[indices])])
-    return indices[np.argsort(-scores[indices], kind="stable")].tolist()
+    """Works in place, one row at a time, so that the row stays in the cache."""
+    for row in scores:
+        row -= row.max()
+        row -= np.log(np.exp(row).sum())
+    return scores
 
 
 def _may_improve(total: float, length: int, worst: float, rules: Rules) -> bool:

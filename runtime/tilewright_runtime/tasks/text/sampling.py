@@ -55,6 +55,15 @@ def likeliest(logits: np.ndarray) -> int:
     return best
 
 
+def highest(scores: np.ndarray, count: int) -> list[int]:
+    """Returns the indices of the highest finite scores, from the top down. A NaN leaves none."""
+    if np.isnan((left := _Candidates.of(scores)).tops).any():
+        return []
+    left = left.likeliest(min(count, len(scores)))
+    indices = left.columns[np.isfinite(left.values[0])]
+    return indices[np.argsort(-scores[indices], kind="stable")[:count]].tolist()
+
+
 def log_sum_exp(logits: np.ndarray) -> float:
     """Returns log(sum(exp(logits))). It subtracts the largest only where f32's range needs that."""
     if (largest := float(logits.max())) == -math.inf:
