@@ -83,8 +83,8 @@ def _machine(results: Results, with_versions: bool = False) -> str:
         return _NOT_MEASURED
     found = list(results.values())
     dates = _listed(each.date for each in found)
-    commits = _listed(commit for each in found for commit in each.commits)
-    line = f"Measured on {found[0].machine}, on {dates}, at commit {commits}."
+    commits = _listed(f"commit {x}" for each in found for x in each.commits)
+    line = f"Measured on {found[0].machine}, on {dates}, at {commits}."
     versions = _listed(f"{name} {x}" for each in found for name, x in each.versions.items())
     return f"{line}\nThe software is {versions}." if with_versions else line
 
